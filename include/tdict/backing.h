@@ -1,0 +1,108 @@
+/** @file
+ * Where a dict's leaves live, and how other processes reach them.
+ *
+ * Space is reserved when a segment or file is made, so a full /dev/shm or disk is TDICT_E_NO_SPACE
+ * then and not SIGBUS later. A segment or file without a name goes when its last user does, however
+ * that user ends.
+ */
+#ifndef TDICT_BACKING_H
+#define TDICT_BACKING_H
+
+#include <tdict/types.h>
+
+TDICT_BEGIN_DECLS
+
+typedef enum tdict_backing {
+    TDICT_HEAP = 0,  /**< Private memory, the caller's included. */
+    TDICT_SHM = 1,   /**< A shared-memory segment. */
+    TDICT_FILE = 2,  /**< A mapped file. */
+    TDICT_MIXED = -1 /**< From tdict_backing_of(): the leaves differ. */
+} tdict_backing;
+
+typedef enum tdict_access {
+    TDICT_READ_ONLY = 0,    /**< Writes are TDICT_E_READ_ONLY. Others' writes show. */
+    TDICT_READ_WRITE = 1,   /**< Writes reach the segment or file. */
+    TDICT_COPY_ON_WRITE = 2 /**< Writes stay in this process. */
+} tdict_access;
+
+enum {
+    /** Fail with TDICT_E_EXISTS rather than replace what is at the path. */
+    TDICT_EXCLUSIVE = 1 << 0,
+    /** Reserve no disk space for the file's zeros. A write that finds the disk full is SIGBUS. */
+    TDICT_SPARSE = 1 << 1
+};
+
+/** Where to put a new arena. */
+typedef struct tdict_place {
+    uint32_t struct_size;
+    tdict_backing backing;
+    /** The segment's shm_open() name, with or without the slash, or the file's path; NULL for none.
+     *  A segment's name is removed when the process that made it drops its last view. A name in use
+     *  is TDICT_E_EXISTS, and one whose users have all died is taken over. A file without a path is
+     *  made in $TMPDIR, or else /var/tmp. */
+    const char *name;
+    uint32_t mode;  /**< Permissions, before the umask. 0 is 0600 for shm and 0666 for a file. */
+    uint32_t flags; /**< For files: TDICT_EXCLUSIVE, TDICT_SPARSE. */
+    /** If not 0, every non-tensor entry gets room for a value per element, of at least this many
+     *  bytes of JSON. See non_tensor.h. */
+    uint64_t non_tensor_bytes;
+} tdict_place;
+
+#define TDICT_PLACE_(backing, name)                                                                \
+    TDICT_LIST_(tdict_place, {sizeof(tdict_place), backing, name, 0, 0, 0})
+#define TDICT_IN_SHM(name) TDICT_PLACE_(TDICT_SHM, name)
+#define TDICT_IN_FILE(path) TDICT_PLACE_(TDICT_FILE, path)
+
+/** Move the leaves into one segment or file, and lock the dict. Nested dicts and stack members keep
+ *  their handles; tensors and batch views taken earlier keep the old memory. A sub-dict moves its
+ *  parent.
+ *
+ *  Leaves that already have this backing stay where they are, so a dict made of views of a shared
+ *  dict goes on aliasing it. What others may be using is never moved from under them: a change from
+ *  shm to a file or back, or to a new name, is TDICT_E_STATE, and tdict_clone() serves. */
+TDICT_API tdict_status tdict_move_(tdict *td, const tdict_place *place);
+
+/** tdict_move_() to a segment. Without a name, memory outside /dev/shm is used if that is full. */
+TDICT_API tdict_status tdict_share_memory_(tdict *td, const char *name);
+
+/** tdict_move_() to a native file. */
+TDICT_API tdict_status tdict_memmap_(tdict *td, const char *path);
+
+TDICT_API tdict_backing tdict_backing_of(const tdict *td);
+TDICT_API bool tdict_is_shared(const tdict *td); /**< The backing is TDICT_SHM. */
+TDICT_API bool tdict_is_memmap(const tdict *td); /**< The backing is TDICT_FILE. */
+
+/** Wait until the values of file-backed leaves are on disk. TDICT_E_STATE if a native file has been
+ *  removed or replaced since it was mapped, as its path then no longer shows this dict. */
+TDICT_API tdict_status tdict_flush(const tdict *td);
+
+/** @name Reaching a dict from an unrelated process
+ *  The result is locked, and has the structure that the dict had when its arena was made.
+ *  @{ */
+
+/** Map the segment called @p name. It must belong to this user, to root, or to one of this user's
+ *  groups. */
+TDICT_API tdict_status tdict_attach(const char *name, tdict_access access, tdict **out);
+
+/** Map the segment or native file behind @p fd, which stays the caller's. */
+TDICT_API tdict_status tdict_attach_fd(int fd, tdict_access access, tdict **out);
+
+/** The descriptor of the segment or native file that holds @p td. It belongs to the dict.
+ *  TDICT_E_STATE unless attaching to it would give exactly @p td, and not, say, its parent. */
+TDICT_API tdict_status tdict_fd(const tdict *td, int *out);
+
+/** Pass tdict_fd() over a connected Unix socket. Raises no SIGPIPE. */
+TDICT_API tdict_status tdict_send_fd(const tdict *td, int socket);
+
+/** Receive what tdict_send_fd() sent, and attach to it. Blocks as the socket does. */
+TDICT_API tdict_status tdict_receive_fd(int socket, tdict_access access, tdict **out);
+
+/** Remove this user's named segments that no process has open, as when their makers were killed.
+ *  @param removed  Receives their number; may be NULL. */
+TDICT_API tdict_status tdict_shm_sweep(size_t *removed);
+
+/** @} */
+
+TDICT_END_DECLS
+
+#endif

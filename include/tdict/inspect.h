@@ -1,0 +1,75 @@
+/** @file
+ * Listing, describing, comparing and printing.
+ */
+#ifndef TDICT_INSPECT_H
+#define TDICT_INSPECT_H
+
+#include <tdict/types.h>
+
+TDICT_BEGIN_DECLS
+
+typedef enum tdict_kind { TDICT_DENSE = 1, TDICT_SUB_DICT = 2, TDICT_LAZY_STACK = 3 } tdict_kind;
+
+TDICT_API tdict_kind tdict_kind_of(const tdict *td);
+
+typedef enum tdict_entry_kind {
+    TDICT_LEAF = 1,
+    TDICT_NESTED = 2,
+    TDICT_NON_TENSOR = 3
+} tdict_entry_kind;
+
+typedef struct tdict_entry_info {
+    tdict_entry_kind kind;
+    tdict_dtype dtype;   /**< Of a leaf; promoted over a lazy stack's members. Otherwise 0. */
+    tdict_device device; /**< Of a leaf. */
+    bool per_element;    /**< A non-tensor entry with a value for each element of the batch. */
+    int rank;
+    int64_t shape[TDICT_MAX_RANK]; /**< A nested dict's is its batch size. -1 where ragged. */
+} tdict_entry_info;
+
+/** Describe an entry without touching its data. */
+TDICT_API tdict_status tdict_describe(const tdict *td, tdict_key key, tdict_entry_info *out);
+
+/** Whether the entry exists; in a lazy stack, whether every member has it. */
+TDICT_API bool tdict_contains(const tdict *td, tdict_key key);
+
+/** A snapshot of a dict's keys. It stays valid whatever happens to the dict. */
+typedef struct tdict_key_list tdict_key_list;
+
+enum {
+    TDICT_INCLUDE_NESTED = 1 << 0, /**< Every depth; a nested dict comes after its contents. */
+    TDICT_LEAVES_ONLY = 1 << 1     /**< Leave out nested dicts and non-tensor entries. */
+};
+
+/** List the keys, in order. A lazy stack lists those that all its members have. */
+TDICT_API tdict_status tdict_keys(const tdict *td, unsigned flags, tdict_key_list **out);
+
+TDICT_API size_t tdict_key_list_size(const tdict_key_list *list);
+
+/** A key, valid as long as the list; TDICT_ROOT past the end. Its parts also end with a NUL. */
+TDICT_API tdict_key tdict_key_list_at(const tdict_key_list *list, size_t position);
+
+/** NULL is fine. */
+TDICT_API void tdict_key_list_release(tdict_key_list *list);
+
+/** Whether both have the same batch size, keys (in any order), shapes and values. Leaves of
+ *  different dtypes are compared by value, and NaN equals nothing. */
+TDICT_API tdict_status tdict_equal(const tdict *a, const tdict *b, bool *out);
+
+typedef struct tdict_tolerance {
+    double rtol;
+    double atol;
+    bool equal_nan;
+} tdict_tolerance;
+
+/** tdict_equal() with `|a - b| <= atol + rtol * |b|` for values.
+ *  @param tolerance  NULL for PyTorch's defaults: 1e-5, 1e-8 and false. */
+TDICT_API tdict_status tdict_allclose(const tdict *a, const tdict *b,
+                                      const tdict_tolerance *tolerance, bool *out);
+
+/** The structure as an indented tree, for people to read. Free it with tdict_free(). */
+TDICT_API tdict_status tdict_to_string(const tdict *td, char **out);
+
+TDICT_END_DECLS
+
+#endif

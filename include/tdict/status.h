@@ -1,0 +1,54 @@
+/** @file
+ * Status codes and error messages.
+ */
+#ifndef TDICT_STATUS_H
+#define TDICT_STATUS_H
+
+#ifdef __cplusplus
+#define TDICT_BEGIN_DECLS extern "C" {
+#define TDICT_END_DECLS }
+#else
+#define TDICT_BEGIN_DECLS
+#define TDICT_END_DECLS
+#endif
+
+#ifdef __GNUC__
+#define TDICT_API __attribute__((visibility("default")))
+#else
+#define TDICT_API
+#endif
+
+TDICT_BEGIN_DECLS
+
+/** Zero is success. Later releases may add codes. */
+typedef enum tdict_status {
+    TDICT_OK = 0,
+    TDICT_E_ARG = 1,          /**< An argument is NULL or malformed. */
+    TDICT_E_KEY = 2,          /**< A key is missing, or holds another kind of entry. */
+    TDICT_E_INDEX = 3,        /**< An index or dim is out of range. */
+    TDICT_E_SHAPE = 4,        /**< Shapes or batch sizes do not fit together. */
+    TDICT_E_DTYPE = 5,        /**< A dtype cannot be converted, or cannot hold the value. */
+    TDICT_E_LOCKED = 6,       /**< The structure is locked. */
+    TDICT_E_READ_ONLY = 7,    /**< The storage is read-only. */
+    TDICT_E_NO_VIEW = 8,      /**< The result would have to be a copy. */
+    TDICT_E_EXISTS = 9,       /**< The key, name or path is taken. */
+    TDICT_E_NOT_FOUND = 10,   /**< No such file or segment. */
+    TDICT_E_STATE = 11,       /**< The dict's backing or use forbids this. */
+    TDICT_E_LIMIT = 12,       /**< A TDICT_MAX_ limit, or one of the system's, was reached. */
+    TDICT_E_NO_MEMORY = 13,   /**< Out of memory. */
+    TDICT_E_NO_SPACE = 14,    /**< /dev/shm or the disk is full. */
+    TDICT_E_FORMAT = 15,      /**< A file or JSON text is damaged or of an unknown kind. */
+    TDICT_E_UNSUPPORTED = 16, /**< Valid, but beyond this build or this machine. */
+    TDICT_E_OS = 17           /**< Any other system error; errno holds it. */
+} tdict_status;
+
+/** The message of this thread's latest failure, with the key, shapes or path involved.
+ *  Never NULL; valid until the thread next calls the library. */
+TDICT_API const char *tdict_last_error(void);
+
+/** The name of a code, such as "TDICT_E_KEY". */
+TDICT_API const char *tdict_status_name(tdict_status status);
+
+TDICT_END_DECLS
+
+#endif

@@ -1,0 +1,175 @@
+/** @file
+ * Plain values: dtypes, shapes, keys, scalars and arrays. None of them owns anything.
+ *
+ * The literal macros (TDICT_KEY, TDICT_SHAPE, ...) point at temporaries. These last until the end
+ * of the enclosing block in C, and until the end of the full expression in C++.
+ */
+#ifndef TDICT_TYPES_H
+#define TDICT_TYPES_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <tdict/status.h>
+
+#define TDICT_MAX_RANK 16           /**< Dims of a leaf, batch dims included. */
+#define TDICT_MAX_DEPTH 64          /**< Levels of dicts and lazy stacks inside each other. */
+#define TDICT_MAX_KEY_BYTES 4096    /**< Bytes in one part of a key, or in a dim name. */
+#define TDICT_MAX_ENTRIES (1 << 20) /**< Entries in one level of a dict; members of a stack. */
+
+/* clang-format off */
+#ifdef __cplusplus
+#include <initializer_list>
+#define TDICT_VALUE_(type, ...) (type{__VA_ARGS__})
+#define TDICT_LIST_(type, ...) (std::initializer_list<type>{__VA_ARGS__}.begin())
+#define TDICT_COUNT_(type, ...) (std::initializer_list<type>{__VA_ARGS__}.size())
+#else
+#define TDICT_VALUE_(type, ...) ((type){__VA_ARGS__})
+#define TDICT_LIST_(type, ...) ((type const[]){__VA_ARGS__})
+#define TDICT_COUNT_(type, ...) (sizeof((type const[]){__VA_ARGS__}) / sizeof(type))
+#endif
+/* clang-format on */
+
+TDICT_BEGIN_DECLS
+
+/** A dense dict, a sub-dict or a lazy stack. Every call accepts all three. */
+typedef struct tdict tdict;
+
+/** Element types. The values are stored in files. Float8 is storage only: it is copied, zeroed and
+ *  compared bit for bit, and never converted. */
+typedef enum tdict_dtype {
+    TDICT_BOOL = 1,
+    TDICT_UINT8 = 2,
+    TDICT_UINT16 = 3,
+    TDICT_UINT32 = 4,
+    TDICT_UINT64 = 5,
+    TDICT_INT8 = 6,
+    TDICT_INT16 = 7,
+    TDICT_INT32 = 8,
+    TDICT_INT64 = 9,
+    TDICT_FLOAT16 = 10,
+    TDICT_BFLOAT16 = 11,
+    TDICT_FLOAT32 = 12,
+    TDICT_FLOAT64 = 13,
+    TDICT_COMPLEX32 = 14,
+    TDICT_COMPLEX64 = 15,
+    TDICT_COMPLEX128 = 16,
+    TDICT_FLOAT8_E4M3FN = 17,
+    TDICT_FLOAT8_E4M3FNUZ = 18,
+    TDICT_FLOAT8_E5M2 = 19,
+    TDICT_FLOAT8_E5M2FNUZ = 20,
+    TDICT_FLOAT8_E8M0FNU = 21
+} tdict_dtype;
+
+/** Bytes in one element; 0 if @p dtype is not a dtype. */
+TDICT_API size_t tdict_dtype_size(tdict_dtype dtype);
+
+/** PyTorch's name without its prefix, such as "float32"; "invalid" if @p dtype is not a dtype. */
+TDICT_API const char *tdict_dtype_name(tdict_dtype dtype);
+
+/** The reverse of tdict_dtype_name(). */
+TDICT_API tdict_status tdict_dtype_from_name(const char *name, tdict_dtype *out);
+
+typedef enum tdict_device_type { TDICT_CPU = 0 } tdict_device_type;
+
+/** Where a leaf's bytes are. All zeros is the CPU. */
+typedef struct tdict_device {
+    tdict_device_type type;
+    int32_t index;
+} tdict_device;
+
+/** A list of lengths: `TDICT_SHAPE(4, 3)`. */
+typedef struct tdict_shape {
+    int rank;
+    const int64_t *dims;
+} tdict_shape;
+
+#define TDICT_SHAPE(...)                                                                           \
+    TDICT_VALUE_(tdict_shape, (int)TDICT_COUNT_(int64_t, __VA_ARGS__),                             \
+                 TDICT_LIST_(int64_t, __VA_ARGS__))
+/** The shape of rank 0. */
+#define TDICT_NO_DIMS TDICT_VALUE_(tdict_shape, 0, NULL)
+
+/** A path of UTF-8 strings: `TDICT_KEY("next", "obs")`. No character is special. */
+typedef struct tdict_key {
+    size_t count;
+    const char *const *parts;
+    const size_t *lengths; /**< Bytes in each part; NULL if the parts end at their first NUL. */
+} tdict_key;
+
+#define TDICT_KEY(...)                                                                             \
+    TDICT_VALUE_(tdict_key, TDICT_COUNT_(const char *, __VA_ARGS__),                               \
+                 TDICT_LIST_(const char *, __VA_ARGS__), NULL)
+/** The empty path. Where a call allows it, it names the dict itself. */
+#define TDICT_ROOT TDICT_VALUE_(tdict_key, 0, NULL, NULL)
+
+/** A number, held exactly. Make one with tdict_int(), tdict_real() and so on. */
+typedef struct tdict_scalar {
+    tdict_dtype dtype; /**< TDICT_INT64, TDICT_UINT64, TDICT_FLOAT64 or TDICT_COMPLEX128. */
+    union {
+        int64_t i;
+        uint64_t u;
+        double f[2];
+    } as;
+} tdict_scalar;
+
+static inline tdict_scalar tdict_int(int64_t value)
+{
+    tdict_scalar scalar = {TDICT_INT64, {value}};
+    return scalar;
+}
+
+static inline tdict_scalar tdict_uint(uint64_t value)
+{
+    tdict_scalar scalar = {TDICT_UINT64, {0}};
+    scalar.as.u = value;
+    return scalar;
+}
+
+static inline tdict_scalar tdict_complex(double real, double imaginary)
+{
+    tdict_scalar scalar = {TDICT_COMPLEX128, {0}};
+    scalar.as.f[0] = real;
+    scalar.as.f[1] = imaginary;
+    return scalar;
+}
+
+static inline tdict_scalar tdict_real(double value)
+{
+    tdict_scalar scalar = tdict_complex(value, 0);
+    scalar.dtype = TDICT_FLOAT64;
+    return scalar;
+}
+
+enum {
+    TDICT_ARRAY_READ_ONLY = 1 << 0 /**< The memory must not be written. */
+};
+
+/** A description of strided memory. */
+typedef struct tdict_array {
+    void *data; /**< The element at index 0, ..., 0. */
+    tdict_dtype dtype;
+    tdict_device device;
+    uint32_t flags;
+    int rank;
+    int64_t shape[TDICT_MAX_RANK];
+    int64_t strides[TDICT_MAX_RANK]; /**< In elements. Zero and negative ones are allowed. */
+} tdict_array;
+
+/** Describe row-major memory. A bad dtype or shape is reported by the call given the result. */
+TDICT_API tdict_array tdict_array_of(const void *data, tdict_dtype dtype, tdict_shape shape);
+
+/** A pointer to such a description: `TDICT_ARRAY(values, TDICT_FLOAT32, TDICT_SHAPE(4, 3))`. */
+#define TDICT_ARRAY(data, dtype, shape) TDICT_LIST_(tdict_array, tdict_array_of(data, dtype, shape))
+
+/** A pointer to options with `struct_size` filled in, for C:
+ *  `TDICT_OPTS(tdict_open_opts, .access = TDICT_READ_WRITE)`. In every options struct zero means
+ *  the default, and so does a NULL pointer to one. */
+#define TDICT_OPTS(type, ...) (&(const type){.struct_size = sizeof(type), __VA_ARGS__})
+
+/** Free a string that the library returned. NULL is fine. */
+TDICT_API void tdict_free(char *text);
+
+TDICT_END_DECLS
+
+#endif

@@ -1,0 +1,134 @@
+#include "base/quota.h"
+
+#include "base/compiler.h"
+
+#include <fcntl.h>
+#include <limits.h>
+#include <stdio.h>
+#include <string.h>
+
+#define UNKNOWN INT64_MAX
+
+enum { TEXT_BYTES = 8192 };
+
+static bool read_text(const char *directory, const char *name, char text[TEXT_BYTES])
+{
+    char path[PATH_MAX + 64];
+    snprintf(path, sizeof path, "%s/%s", directory, name);
+    TDI_AUTO_CLOSE int fd = open(path, O_RDONLY | O_CLOEXEC);
+    ssize_t size = fd < 0 ? -1 : read(fd, text, TEXT_BYTES - 1);
+    text[TDI_MAX(size, 0)] = '\0';
+    return size > 0;
+}
+
+/* The number after `label` in a file. "max", -1 and anything missing give `otherwise`. */
+static int64_t read_number(const char *directory, const char *name, const char *label,
+                           int64_t otherwise)
+{
+    char text[TEXT_BYTES], *end;
+    const char *at = read_text(directory, name, text) ? strstr(text, label) : NULL;
+    if (!at)
+        return otherwise;
+    at += strlen(label);
+    int64_t number = strtoll(at, &end, 10);
+    return end == at || number < 0 ? otherwise : number;
+}
+
+/* The path of this process's group: in the v1 hierarchy of `controller`, or in v2 for "". */
+static const char *find_group(char *membership, const char *controller)
+{
+    char wanted[32], listed[256], *rest = NULL;
+    snprintf(wanted, sizeof wanted, ",%s,", controller);
+    for (char *line = strtok_r(membership, "\n", &rest); line; line = strtok_r(NULL, "\n", &rest)) {
+        char *list = strchr(line, ':'), *path = list ? strchr(list + 1, ':') : NULL;
+        if (!path)
+            continue;
+        snprintf(listed, sizeof listed, ",%.*s,", (int)(path - list - 1), list + 1);
+        if (strstr(listed, wanted))
+            return path + 1;
+    }
+    return NULL;
+}
+
+/* The tightest limit of the group and its ancestors. In a container only the top one may exist. */
+static int64_t tightest(const char *root, const char *controller, int64_t (*limit)(const char *))
+{
+    char membership[TEXT_BYTES], directory[PATH_MAX];
+    const char *group = NULL;
+    if (read_text(root, "proc/self/cgroup", membership))
+        group = find_group(membership, controller);
+    if (!group)
+        return UNKNOWN;
+    snprintf(directory, sizeof directory, "%s/sys/fs/cgroup/%s", root, controller);
+    size_t top = strlen(directory);
+    snprintf(directory + top, sizeof directory - top, "%s", group);
+    for (int64_t least = UNKNOWN;;) {
+        int64_t here = limit(directory);
+        least = TDI_MIN(least, here);
+        char *slash = strrchr(directory + top, '/');
+        if (!slash)
+            return least;
+        *slash = '\0';
+    }
+}
+
+static int64_t whole_cpus(int64_t quota, int64_t period)
+{
+    return quota == UNKNOWN || period <= 0 ? UNKNOWN : TDI_MAX(quota / period, 1);
+}
+
+static int64_t cpus_v1(const char *group)
+{
+    return whole_cpus(read_number(group, "cpu.cfs_quota_us", "", UNKNOWN),
+                      read_number(group, "cpu.cfs_period_us", "", 0));
+}
+
+static int64_t cpus_v2(const char *group)
+{
+    return whole_cpus(read_number(group, "cpu.max", "", UNKNOWN),
+                      read_number(group, "cpu.max", " ", 0));
+}
+
+int tdi_cpu_quota(const char *root)
+{
+    int64_t v1 = tightest(root, "cpu", cpus_v1), v2 = tightest(root, "", cpus_v2);
+    int64_t least = TDI_MIN(v1, v2);
+    return (int)TDI_MIN(least, INT32_MAX);
+}
+
+/* The page cache gives way under pressure, so only anonymous and shared memory count as used. */
+static int64_t room_under(const char *group, const char *limit_file, const char *anonymous,
+                          const char *shared)
+{
+    int64_t limit = read_number(group, limit_file, "", UNKNOWN);
+    if (limit >= UNKNOWN / 2)
+        return UNKNOWN;
+    int64_t used = read_number(group, "memory.stat", anonymous, 0) +
+                   read_number(group, "memory.stat", shared, 0);
+    return TDI_MAX(limit - used, 0);
+}
+
+static int64_t room_v1(const char *group)
+{
+    return room_under(group, "memory.limit_in_bytes", "total_rss ", "total_shmem ");
+}
+
+static int64_t room_v2(const char *group)
+{
+    return room_under(group, "memory.max", "anon ", "\nshmem ");
+}
+
+int64_t tdi_memory_room(const char *root)
+{
+    int64_t available = read_number(root, "proc/meminfo", "MemAvailable:", UNKNOWN);
+    int64_t v1 = tightest(root, "memory", room_v1), v2 = tightest(root, "", room_v2);
+    int64_t room = TDI_MIN(v1, v2);
+    if (available != UNKNOWN)
+        room = TDI_MIN(room, available * 1024);
+    return room == UNKNOWN ? room : room + read_number(root, "proc/meminfo", "SwapFree:", 0) * 1024;
+}
+
+int64_t tdi_max_mappings(void)
+{
+    return read_number("/proc/sys/vm", "max_map_count", "", 0);
+}

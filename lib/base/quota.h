@@ -1,0 +1,18 @@
+/* What the machine and this process's cgroup allow. */
+#ifndef TDI_QUOTA_H
+#define TDI_QUOTA_H
+
+#include <stdint.h>
+
+/* `root` is "" for the running system; tests pass a directory with their own proc/ and sys/. */
+
+/* The CPU quota in whole CPUs, at least 1; INT32_MAX if there is none. */
+int tdi_cpu_quota(const char *root);
+
+/* Bytes of shared memory that could be had before the OOM killer runs; INT64_MAX if unknown. */
+int64_t tdi_memory_room(const char *root);
+
+/* How many memory mappings a process may have; 0 if unknown. */
+int64_t tdi_max_mappings(void);
+
+#endif

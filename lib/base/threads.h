@@ -1,0 +1,13 @@
+/* Helper threads for large copies. */
+#ifndef TDI_THREADS_H
+#define TDI_THREADS_H
+
+#include <stdint.h>
+
+typedef void tdi_task_fn(void *context, int64_t task);
+
+/* Run tasks 0 to count - 1 on the caller and on as many helpers as are allowed and free. It cannot
+ * fail: without helpers the caller does them all. */
+void tdi_parallel_for(int64_t count, tdi_task_fn *run, void *context);
+
+#endif

@@ -1,0 +1,138 @@
+#include "dict/arena.h"
+
+#include "dict/format.h"
+#include "dict/lock.h"
+#include "dict/text.h"
+
+enum { SMALLEST_FIXED_CELL = 64 };
+
+typedef struct layout {
+    const tdict_place *place;
+    int64_t size;
+} layout;
+
+/* On the heap, cells stay outside the arena so that they can grow. */
+static tdict_status lay_out_text(const layout *self, tdi_text *text, int64_t *bytes)
+{
+    uint64_t asked = self->place->non_tensor_bytes;
+    if (asked) {
+        text->planned_per_element = true;
+        text->planned_width = TDI_MAX(text->planned_width, tdi_text_width_for(asked));
+    }
+    *bytes = 0;
+    if (self->place->backing == TDICT_HEAP)
+        return tdi_text_grow(text, text->planned_width, text->planned_per_element);
+    if (!asked)
+        text->planned_width = TDI_MAX(text->planned_width, SMALLEST_FIXED_CELL);
+    text->planned_offset = self->size;
+    if (__builtin_mul_overflow(tdi_text_cells(text->count, text->planned_per_element),
+                               text->planned_width, bytes))
+        *bytes = INT64_MAX;
+    return TDICT_OK;
+}
+
+/* Offsets count from the start of the data, in the order in which the tree is written. */
+static tdict_status lay_out(layout *self, tdict *td)
+{
+    if (td->kind == TDICT_LAZY_STACK) {
+        TDI_EACH_CHILD (member, td)
+            TDI_TRY(lay_out(self, member));
+        return TDICT_OK;
+    }
+    TDI_EACH_ENTRY (entry, td->table) {
+        int64_t bytes = td->table->rows * entry->field->row_bytes;
+        if (entry->field->kind == TDICT_NESTED) {
+            TDI_TRY(lay_out(self, tdi_child_at(td, entry->child)));
+            continue;
+        }
+        if (entry->field->kind == TDICT_LEAF)
+            entry->offset = self->size;
+        else
+            TDI_TRY(lay_out_text(self, tdi_text_of(entry->storage), &bytes));
+        if (bytes > TDI_MAX_BYTES - self->size)
+            return tdi_fail(TDICT_E_LIMIT, "the dict is too large to address");
+        self->size = TDI_ROUND_UP(self->size + bytes, TDI_ALIGNMENT);
+    }
+    return TDICT_OK;
+}
+
+static void settle_text(tdi_text *text, tdi_storage *arena, int64_t data_offset)
+{
+    const char *value = text->storage.base;
+    size_t length = strlen(value);
+    char *cells = arena->base + data_offset + text->planned_offset;
+    for (int64_t i = 0; length && i < tdi_text_cells(text->count, text->planned_per_element); i++)
+        memcpy(cells + i * text->planned_width, value, length + 1);
+    tdi_text_settle(text, arena, data_offset);
+}
+
+/* Returns the number of references to the arena that the leaves now need. */
+static size_t settle(tdict *td, tdi_storage *arena, int64_t data_offset)
+{
+    size_t leaves = 0;
+    TDI_EACH_CHILD (child, td)
+        leaves += settle(child, arena, data_offset);
+    if (!td->table)
+        return leaves;
+    TDI_EACH_ENTRY (entry, td->table) {
+        if (entry->field->kind == TDICT_LEAF) {
+            entry->storage = arena;
+            entry->offset += data_offset;
+            leaves++;
+        } else if (entry->field->kind == TDICT_NON_TENSOR && data_offset) {
+            settle_text(tdi_text_of(entry->storage), arena, data_offset);
+        }
+    }
+    return leaves;
+}
+
+static void write_header(tdi_storage *arena, const tdi_buffer *tree, int64_t data_offset)
+{
+    tdi_header header = {.version = TDI_FORMAT_VERSION,
+                         .tree_bytes = tree->size,
+                         .data_offset = (uint64_t)data_offset,
+                         .total_bytes = (uint64_t)arena->size};
+    memcpy(header.magic, TDI_MAGIC, sizeof header.magic);
+    header.checksum = tdi_header_checksum(header, tree->data);
+    memcpy(arena->base, &header, sizeof header);
+    memcpy(arena->base + sizeof header, tree->data, tree->size);
+}
+
+tdict_status tdi_arena_new(tdict *sketch, const tdict_place *place, bool zeroed, tdi_storage **out)
+{
+    tdict_place where;
+    TDI_TRY(tdi_place_read(place, &where));
+    layout data = {.place = &where};
+    TDI_TRY(lay_out(&data, sketch));
+    /* Nobody can attach to the heap, so it needs no header. */
+    TDI_BUFFER(tree);
+    int64_t data_offset = 0;
+    if (where.backing != TDICT_HEAP) {
+        TDI_TRY(tdi_tree_encode(sketch, &tree));
+        data_offset = (int64_t)TDI_ROUND_UP(sizeof(tdi_header) + tree.size, TDI_ALIGNMENT);
+    }
+    TDI_TRY(tdi_storage_new(&where, data_offset + data.size, zeroed, out));
+    tdi_ref_add(&(*out)->refs, settle(sketch, *out, data_offset));
+    if (tree.data) {
+        write_header(*out, &tree, data_offset);
+        tdi_arena_hold(sketch, *out);
+    }
+    return TDICT_OK;
+}
+
+void tdi_arena_hold(tdict *td, tdi_storage *arena)
+{
+    if (!tdi_ref_is_sole(&arena->refs))
+        return;
+    while (!td->table)
+        td = tdi_child_at(td, 0);
+    td->table->home = tdi_storage_retain(arena);
+}
+
+tdict_status tdi_arena_publish(tdict *td, tdi_storage *arena)
+{
+    TDI_TRY(tdi_storage_publish(arena, false));
+    if (arena->backing != TDICT_HEAP)
+        tdi_lock(td);
+    return TDICT_OK;
+}

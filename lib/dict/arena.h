@@ -1,0 +1,16 @@
+/* Laying all the leaves of a sketch in one piece of storage. */
+#ifndef TDI_ARENA_H
+#define TDI_ARENA_H
+
+#include "dict/handle.h"
+
+/* Give a sketch its storage at `place`, which may be NULL. Leaves may be dirty unless `zeroed`. */
+tdict_status tdi_arena_new(tdict *sketch, const tdict_place *place, bool zeroed, tdi_storage **out);
+
+/* Once it is filled: give the arena its name, and lock a dict that others can see. */
+tdict_status tdi_arena_publish(tdict *td, tdi_storage *arena);
+
+/* Make a new dict keep its arena even if it has no leaves. The caller's is the only other hold. */
+void tdi_arena_hold(tdict *td, tdi_storage *arena);
+
+#endif

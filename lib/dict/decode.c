@@ -1,0 +1,237 @@
+/* Reading the key tree of an arena, which may be damaged or hostile. */
+#include "dict/arena.h"
+#include "dict/edit.h"
+#include "dict/format.h"
+#include "dict/lock.h"
+#include "dict/text.h"
+
+#include <inttypes.h>
+
+/* Far beyond a million long keys, and yet little enough to copy before it is checked. */
+#define MAX_TREE_BYTES ((uint64_t)1 << 29)
+
+#define damaged(...) tdi_fail(TDICT_E_FORMAT, "damaged: " __VA_ARGS__)
+
+typedef struct decoder {
+    const char *at, *end; /* in a private copy of the tree */
+    tdi_storage *arena;
+    int64_t data_offset, data_bytes;
+    int64_t data_used;
+} decoder;
+
+/* A record with what follows it. */
+typedef struct item {
+    tdi_record record;
+    tdict_shape dims;
+    tdi_name key;
+} item;
+
+static tdict_status take(decoder *self, uint64_t bytes, const char **out)
+{
+    uint64_t left = (uint64_t)(self->end - self->at);
+    if (bytes > left || TDI_ROUND_UP(bytes, TDI_RECORD_ALIGNMENT) > left)
+        return damaged("the key tree ends early");
+    *out = self->at;
+    self->at += TDI_ROUND_UP(bytes, TDI_RECORD_ALIGNMENT);
+    return TDICT_OK;
+}
+
+static tdict_status take_item(decoder *self, item *out)
+{
+    const char *record, *dims;
+    TDI_TRY(take(self, sizeof out->record, &record));
+    memcpy(&out->record, record, sizeof out->record);
+    TDI_TRY(take(self, out->record.rank * sizeof(int64_t), &dims));
+    out->dims = tdi_shape(out->record.rank, (const int64_t *)dims);
+    out->key.length = out->record.key_bytes;
+    TDI_TRY(take(self, out->key.length, &out->key.text));
+    if (out->record.flags & ~(TDI_RECORD_NAMED | TDI_RECORD_PER_ELEMENT))
+        return damaged("unknown flags 0x%x", out->record.flags);
+    return tdi_shape_check(out->dims, 1);
+}
+
+static tdict_status take_dim_name(decoder *self, tdi_field **out)
+{
+    const char *at;
+    uint64_t length;
+    TDI_TRY(take(self, sizeof length, &at));
+    memcpy(&length, at, sizeof length);
+    if (length == TDI_UNNAMED)
+        return TDICT_OK;
+    TDI_TRY(take(self, length, &at));
+    return tdi_field_new((tdi_name){at, length}, 0, 0, TDICT_NO_DIMS, out);
+}
+
+/* Data lies in the order of the records, so one running end rules out any overlap. */
+static tdict_status claim(decoder *self, uint64_t offset, int64_t count, uint64_t item_bytes)
+{
+    uint64_t bytes, room = (uint64_t)self->data_bytes;
+    if (offset % TDI_ALIGNMENT || offset < (uint64_t)self->data_used || offset > room ||
+        __builtin_mul_overflow((uint64_t)count, item_bytes, &bytes) || bytes > room - offset)
+        return damaged("its data at offset %" PRIu64 " overlaps other data or runs past the end",
+                       offset);
+    self->data_used = (int64_t)(offset + bytes);
+    return TDICT_OK;
+}
+
+static tdict_status decode_text(decoder *self, const tdi_record *record, int64_t count,
+                                tdi_storage **out)
+{
+    bool per_element = record->flags & TDI_RECORD_PER_ELEMENT;
+    if (!record->cell_bytes || record->cell_bytes % TDI_RECORD_ALIGNMENT)
+        return damaged("a cell of %" PRIu64 " bytes", record->cell_bytes);
+    TDI_TRY(claim(self, record->offset, tdi_text_cells(count, per_element), record->cell_bytes));
+    TDI_TRY(tdi_text_new((tdi_name){"", 0}, count, out));
+    tdi_text *text = tdi_text_of(*out);
+    text->planned_offset = (int64_t)record->offset;
+    text->planned_width = (int64_t)record->cell_bytes;
+    text->planned_per_element = per_element;
+    tdi_text_settle(text, self->arena, self->data_offset);
+    return TDICT_OK;
+}
+
+static tdict_status decode_data(decoder *self, const item *it, tdict *td)
+{
+    bool is_text = it->record.kind == TDI_RECORD_TEXT;
+    tdict_dtype dtype = is_text ? 0 : it->record.dtype;
+    if (!is_text)
+        TDI_TRY(tdi_dtype_check(dtype));
+    tdi_dims shape;
+    TDI_TRY(tdi_dims_join(&shape, tdi_batch(td), it->dims));
+    TDI_TRY(tdi_shape_check(tdi_dims_shape(&shape), tdi_item_size(dtype)));
+    int64_t count = tdi_numel(tdi_dims_shape(&shape));
+    TDI_ENTRY(entry);
+    TDI_TRY(tdi_field_new(it->key, is_text ? TDICT_NON_TENSOR : TDICT_LEAF, dtype, it->dims,
+                          &entry.field));
+    if (is_text) {
+        TDI_TRY(decode_text(self, &it->record, count, &entry.storage));
+    } else {
+        TDI_TRY(claim(self, it->record.offset, count, (uint64_t)tdi_item_size(dtype)));
+        entry.storage = tdi_storage_retain(self->arena);
+        entry.offset = self->data_offset + (int64_t)it->record.offset;
+    }
+    return tdi_edit_put(NULL, td, &entry);
+}
+
+static tdict_status decode_dict(decoder *self, const item *it, int level, tdict **out);
+
+static tdict_status decode_entry(decoder *self, const item *it, int level, tdict *td)
+{
+    if (it->record.kind == TDI_RECORD_LEAF || it->record.kind == TDI_RECORD_TEXT)
+        return decode_data(self, it, td);
+    TDI_AUTO_DICT tdict *child = NULL;
+    TDI_TRY(decode_dict(self, it, level + 1, &child));
+    if (!tdi_starts_with(tdi_batch(child), tdi_batch(td)))
+        return damaged("batch size %s does not start with the parent's, %s",
+                       TDI_SHOW(tdi_batch(child)), TDI_SHOW(tdi_batch(td)));
+    return tdi_edit_put_child(NULL, td, it->key, child);
+}
+
+static tdict_status decode_dense(decoder *self, const item *it, int level, tdict **out)
+{
+    tdi_table *table;
+    TDI_AUTO_DICT tdict *td = NULL;
+    TDI_TRY(tdi_table_new(it->dims, it->record.count, &table));
+    TDI_TRY(tdi_dense_new(table, &td));
+    table->named = it->record.flags & TDI_RECORD_NAMED;
+    for (int d = 0; table->named && d < it->dims.rank; d++)
+        TDI_TRY(take_dim_name(self, &table->names[d]));
+    for (size_t i = 0; i < it->record.count; i++) {
+        item entry;
+        TDI_TRY(take_item(self, &entry));
+        tdict_status status = decode_entry(self, &entry, level, td);
+        if (!status && table->live != i + 1)
+            status = damaged("the key occurs twice");
+        TDI_TRY(tdi_in_name(status, entry.key));
+    }
+    *out = TDI_TAKE(td);
+    return TDICT_OK;
+}
+
+static tdict_status decode_stack(decoder *self, const item *it, int level, tdict **out)
+{
+    if (!it->record.count || it->record.stack_dim >= TDICT_MAX_RANK)
+        return damaged("a stack of %" PRIu64 " along dim %" PRIu64, it->record.count,
+                       it->record.stack_dim);
+    TDI_ENTRY(name);
+    if (it->record.flags & TDI_RECORD_NAMED)
+        TDI_TRY(take_dim_name(self, &name.field));
+    TDI_AUTO_LIST tdict_list *members = NULL;
+    TDI_TRY(tdi_list_new(it->record.count, &members));
+    for (size_t i = 0; i < members->count; i++) {
+        item member;
+        TDI_TRY(take_item(self, &member));
+        TDI_TRY(
+            tdi_in_member(decode_dict(self, &member, level + 1, &members->items[i]), (int64_t)i));
+    }
+    return tdi_stack_new(TDI_TAKE(members), (int)it->record.stack_dim, name.field, out);
+}
+
+static tdict_status decode_dict(decoder *self, const item *it, int level, tdict **out)
+{
+    TDI_TRY(tdi_level_check(level));
+    if (it->record.kind != TDI_RECORD_DICT && it->record.kind != TDI_RECORD_STACK)
+        return damaged("a record of kind %d where a dict belongs", it->record.kind);
+    if (it->record.count > TDICT_MAX_ENTRIES ||
+        it->record.count > (size_t)(self->end - self->at) / sizeof(tdi_record))
+        return damaged("%" PRIu64 " entries are more than the limit or the key tree allows",
+                       it->record.count);
+    return it->record.kind == TDI_RECORD_DICT ? decode_dense(self, it, level, out)
+                                              : decode_stack(self, it, level, out);
+}
+
+static tdict_status read_header(const tdi_storage *arena, tdi_header *header)
+{
+    uint64_t size = (uint64_t)arena->size;
+    if (memcmp(arena->base, TDI_MAGIC, TDI_MIN(size, TDI_MAGIC_BYTES)) != 0)
+        return tdi_fail(TDICT_E_FORMAT,
+                        "not a tdict file: it does not start with the magic number");
+    if (size < sizeof *header)
+        return damaged("%" PRIu64 " bytes are too short for the header", size);
+    memcpy(header, arena->base, sizeof *header);
+    if (header->version != TDI_FORMAT_VERSION)
+        return tdi_fail(TDICT_E_FORMAT, "format version %u, where this release reads version %d",
+                        header->version, TDI_FORMAT_VERSION);
+    if (header->total_bytes != size)
+        return damaged("it has %" PRIu64 " bytes where its header says %" PRIu64, size,
+                       header->total_bytes);
+    if (header->tree_bytes > MAX_TREE_BYTES || header->data_offset > size ||
+        header->data_offset < sizeof *header + header->tree_bytes ||
+        header->data_offset % TDI_ALIGNMENT)
+        return damaged("the sizes in the header do not add up");
+    return TDICT_OK;
+}
+
+static tdict_status decode_root(decoder *self, tdict **out)
+{
+    item root;
+    TDI_AUTO_DICT tdict *td = NULL;
+    TDI_TRY(take_item(self, &root));
+    TDI_TRY(decode_dict(self, &root, 0, &td));
+    if (self->at != self->end)
+        return damaged("the key tree goes on after its last entry");
+    tdi_arena_hold(td, self->arena);
+    tdi_lock(td);
+    *out = TDI_TAKE(td);
+    return TDICT_OK;
+}
+
+tdict_status tdi_arena_open(tdi_storage *arena, tdict **out)
+{
+    tdi_header header;
+    TDI_TRY(read_header(arena, &header));
+    /* A copy, so that another process cannot change it between the check and the use. */
+    TDI_AUTO_FREE char *tree = malloc(header.tree_bytes + 1);
+    if (!tree)
+        return tdi_no_memory();
+    memcpy(tree, arena->base + sizeof header, header.tree_bytes);
+    if (tdi_header_checksum(header, tree) != header.checksum)
+        return damaged("the checksum of the header and key tree is wrong");
+    decoder self = {.at = tree,
+                    .end = tree + header.tree_bytes,
+                    .arena = arena,
+                    .data_offset = (int64_t)header.data_offset,
+                    .data_bytes = (int64_t)(header.total_bytes - header.data_offset)};
+    tdict_status status = decode_root(&self, out);
+    return status && status != TDICT_E_NO_MEMORY ? TDICT_E_FORMAT : status;
+}

@@ -1,0 +1,89 @@
+/* Keys, and the immutable description of an entry that all dicts of one structure share. */
+#ifndef TDI_FIELD_H
+#define TDI_FIELD_H
+
+#include "base/shape.h"
+
+#include <string.h>
+#include <tdict/inspect.h>
+
+/* One part of a key. */
+typedef struct tdi_name {
+    const char *text;
+    size_t length;
+} tdi_name;
+
+/* Also serves, with only its name set, as the name of a dim. */
+typedef struct tdi_field {
+    tdi_name name; /* also ends with a NUL */
+    uint32_t hash;
+    tdict_entry_kind kind;
+    tdict_dtype dtype; /* 0 unless a leaf */
+    int rank;          /* of the feature dims */
+    int64_t row_bytes; /* of one element of the batch; a non-tensor entry counts cells */
+    tdi_refs refs;
+    int64_t features[];
+} tdi_field;
+
+tdict_status tdi_field_new(tdi_name name, tdict_entry_kind kind, tdict_dtype dtype,
+                           tdict_shape features, tdi_field **out);
+
+static inline tdi_field *tdi_field_retain(tdi_field *field)
+{
+    if (field)
+        tdi_ref_add(&field->refs, 1);
+    return field;
+}
+
+void tdi_field_release(tdi_field *field);
+
+static inline tdict_shape tdi_features(const tdi_field *field)
+{
+    return tdi_shape(field->rank, field->features);
+}
+
+uint32_t tdi_name_hash(tdi_name name);
+
+static inline bool tdi_same_name(tdi_name a, tdi_name b)
+{
+    return a.length == b.length && memcmp(a.text, b.text, a.length) == 0;
+}
+
+static inline tdict_status tdi_in_name(tdict_status status, tdi_name name)
+{
+    return tdi_in_key(status, name.text, name.length);
+}
+
+/* "a leaf", and so on, for messages. */
+const char *tdi_kind_phrase(tdict_entry_kind kind);
+tdict_status tdi_wrong_kind(tdict_entry_kind found, tdict_entry_kind wanted);
+
+#define tdi_no_such_key() tdi_fail(TDICT_E_KEY, "no such key")
+
+/* A key of one part or more. */
+tdict_status tdi_key_check(tdict_key key);
+
+static inline tdi_name tdi_key_first(tdict_key key)
+{
+    return (tdi_name){key.parts[0], key.lengths ? key.lengths[0] : strlen(key.parts[0])};
+}
+
+static inline tdict_key tdi_key_rest(tdict_key key)
+{
+    return (tdict_key){key.count - 1, key.parts + 1, key.lengths ? key.lengths + 1 : NULL};
+}
+
+/* tdi_in_name() for every part of a key. */
+static inline tdict_status tdi_in_path(tdict_status status, tdict_key key)
+{
+    if (status && key.count)
+        tdi_in_name(tdi_in_path(status, tdi_key_rest(key)), tdi_key_first(key));
+    return status;
+}
+
+static inline tdict_key tdi_key_of(const tdi_name *name)
+{
+    return (tdict_key){1, &name->text, &name->length};
+}
+
+#endif

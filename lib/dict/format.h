@@ -1,0 +1,63 @@
+/* The layout of an arena in a segment or native file. docs/format.md is the specification. */
+#ifndef TDI_FORMAT_H
+#define TDI_FORMAT_H
+
+#include "base/buffer.h"
+#include "dict/handle.h"
+
+#if __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
+#error "the native format is little-endian, and is mapped without conversion"
+#endif
+
+enum { TDI_FORMAT_VERSION = 1, TDI_RECORD_ALIGNMENT = 8 };
+
+typedef struct tdi_header {
+    char magic[TDI_MAGIC_BYTES];
+    uint32_t version;
+    uint32_t checksum; /* of the header, with this field as 0, and the tree */
+    uint64_t tree_bytes;
+    uint64_t data_offset;
+    uint64_t total_bytes;
+    uint64_t reserved[3];
+} tdi_header;
+
+typedef enum tdi_record_kind {
+    TDI_RECORD_DICT = 1,
+    TDI_RECORD_STACK = 2,
+    TDI_RECORD_LEAF = 3,
+    TDI_RECORD_TEXT = 4
+} tdi_record_kind;
+
+enum { TDI_RECORD_NAMED = 1, TDI_RECORD_PER_ELEMENT = 2 };
+
+/* Followed by `rank` lengths, the key, and the dim names if it has them. */
+typedef struct tdi_record {
+    uint8_t kind, dtype, rank, flags;
+    uint32_t key_bytes;
+    union {
+        uint64_t count;  /* records directly under a dict or stack */
+        uint64_t offset; /* of the data, from data_offset */
+    };
+    union {
+        uint64_t stack_dim;
+        uint64_t cell_bytes;
+    };
+} tdi_record;
+
+/* The length that stands before a dim name, when there is no name. */
+#define TDI_UNNAMED UINT64_MAX
+
+_Static_assert(sizeof(tdi_header) == 64 && sizeof(tdi_record) == 24, "the format is fixed");
+
+/* Append the key tree of a sketch that has been laid out. */
+tdict_status tdi_tree_encode(const tdict *sketch, tdi_buffer *tree);
+
+/* Whether attaching to `arena` would give `td`. */
+tdict_status tdi_tree_matches(const tdict *td, const tdi_storage *arena, bool *matches);
+
+uint32_t tdi_header_checksum(tdi_header header, const void *tree);
+
+/* The locked dict that an arena describes. Nothing in the arena is trusted. */
+tdict_status tdi_arena_open(tdi_storage *arena, tdict **out);
+
+#endif

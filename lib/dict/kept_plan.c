@@ -1,0 +1,173 @@
+/* Plans that callers keep. The jobs are built once, as a gather and scatter of two stand-in rows;
+ * a run only points them at the real rows. */
+#include "base/opts.h"
+#include "dict/edit.h"
+#include "dict/index.h"
+#include "dict/plan.h"
+#include "dict/write.h"
+#include "kernel/overlap.h"
+
+#include <inttypes.h>
+
+enum { STAND_IN_ROWS = 2, RESERVED_ROWS = 4096 };
+
+struct tdict_plan {
+    tdict *td[2];
+    tdi_picks *rows[2];
+    int64_t capacity; /* of each of `rows` */
+    bool reusable;    /* or else each run plans afresh */
+    tdi_pending jobs;
+};
+
+/* Leave no maps inside a shallow copy, so that picks reach the leaves unchanged. */
+static tdict_status flatten_maps(tdict *td)
+{
+    if (td->kind == TDICT_DENSE)
+        TDI_TRY(tdi_own_table(td));
+    TDI_EACH_CHILD (child, td)
+        TDI_TRY(flatten_maps(child));
+    return TDICT_OK;
+}
+
+static tdict_status snapshot(const tdict *td, tdict **out)
+{
+    if (!td->map.rank || td->map.size[0] == TDI_RAGGED)
+        return tdi_fail(TDICT_E_SHAPE, "batch size %s has no rows to copy",
+                        TDI_SHOW(tdi_batch(td)));
+    TDI_TRY(tdi_derive(td, &tdi_same, TDI_AS_COPY, out));
+    return flatten_maps(*out);
+}
+
+static tdict_status reserve_rows(tdict_plan *plan, int64_t count)
+{
+    TDI_AUTO_PICKS tdi_picks *dst = NULL;
+    TDI_AUTO_PICKS tdi_picks *src = NULL;
+    TDI_TRY(tdi_picks_new(count, 1, &dst));
+    TDI_TRY(tdi_picks_new(count, 1, &src));
+    TDI_SWAP(plan->rows[TDI_DST], dst);
+    TDI_SWAP(plan->rows[TDI_SRC], src);
+    plan->capacity = count;
+    return TDICT_OK;
+}
+
+static void map_rows(tdi_map *map, tdi_picks *rows)
+{
+    tdi_map_through_picks(map, tdi_shape(1, &rows->count), rows);
+}
+
+static tdict_status plan_rows(const tdict_plan *plan, tdi_pending *jobs)
+{
+    TDI_MAP(dst);
+    TDI_MAP(src);
+    map_rows(&dst, plan->rows[TDI_DST]);
+    map_rows(&src, plan->rows[TDI_SRC]);
+    return tdi_plan_copy(jobs, plan->td[TDI_DST], &dst, plan->td[TDI_SRC], &src);
+}
+
+static bool takes_rows_directly(const tdict_plan *plan, const tdi_job *job)
+{
+    for (int s = 0; job && s < 2; s++)
+        if (job->side[s].rows != plan->rows[s]->coords || job->dim[0].pick[s] != 1)
+            return false;
+    return job;
+}
+
+static tdict_status build_jobs(tdict_plan *plan)
+{
+    int64_t shorter = TDI_MIN(plan->td[TDI_DST]->map.size[0], plan->td[TDI_SRC]->map.size[0]);
+    TDI_TRY(reserve_rows(plan, TDI_MAX(TDI_MIN(shorter, RESERVED_ROWS), STAND_IN_ROWS)));
+    for (int s = 0; s < 2; s++) {
+        tdi_picks *rows = plan->rows[s];
+        rows->count = shorter ? STAND_IN_ROWS : 0;
+        rows->coords[0] = rows->coords[1] = 0;
+        rows->max = plan->td[s]->map.size[0] - 1;
+    }
+    TDI_TRY(plan_rows(plan, &plan->jobs));
+    const tdi_queue *queue = &plan->jobs.queue;
+    plan->reusable = queue->count && !plan->jobs.text && tdi_sources_are_apart(queue) &&
+                     !tdi_has_kind(plan->td[TDI_DST], TDICT_LAZY_STACK) &&
+                     !tdi_has_kind(plan->td[TDI_SRC], TDICT_LAZY_STACK);
+    for (size_t i = 0; i < queue->count; i++)
+        plan->reusable &= takes_rows_directly(plan, queue->ops[i].job);
+    return TDICT_OK;
+}
+
+tdict_status tdict_plan_new(tdict *dst, const tdict *src, unsigned flags, tdict_plan **out)
+{
+    TDI_RESULT(out);
+    TDI_REQUIRE(dst);
+    TDI_REQUIRE(src);
+    TDI_TRY(tdi_flags_check(flags, TDICT_SKIP_MISSING));
+    tdict_plan *plan = calloc(1, sizeof *plan);
+    if (!plan)
+        return tdi_no_memory();
+    tdi_pending_init(&plan->jobs);
+    plan->jobs.skip_missing = flags;
+    tdict_status status = snapshot(dst, &plan->td[TDI_DST]);
+    if (!status)
+        status = snapshot(src, &plan->td[TDI_SRC]);
+    if (!status)
+        status = build_jobs(plan);
+    if (status)
+        tdict_plan_release(plan);
+    else
+        *out = plan;
+    return status;
+}
+
+static tdict_status set_rows(tdi_picks *rows, const int64_t *given, int64_t count, int64_t length)
+{
+    rows->count = count;
+    rows->distinct = false;
+    for (int64_t i = 0; !given && i < count; i++)
+        rows->coords[i] = i;
+    TDI_TRY(tdi_positions_resolve(rows->coords, given ? given : rows->coords, count, length));
+    tdi_picks_survey(rows);
+    return TDICT_OK;
+}
+
+static void aim_jobs(tdict_plan *plan, int64_t count)
+{
+    for (size_t i = 0; i < plan->jobs.queue.count; i++) {
+        tdi_op *op = &plan->jobs.queue.ops[i];
+        op->bytes = op->bytes / op->job->dim[0].size * count;
+        op->job->dim[0].size = count;
+        op->job->repeats = !plan->rows[TDI_DST]->distinct;
+        for (int s = 0; s < 2; s++)
+            op->job->side[s].rows = plan->rows[s]->coords;
+    }
+}
+
+tdict_status tdict_plan_run(tdict_plan *plan, const int64_t *dst_rows, const int64_t *src_rows,
+                            int64_t count)
+{
+    TDI_REQUIRE(plan);
+    if (count <= 0)
+        return count ? tdi_fail(TDICT_E_ARG, "a negative count of rows, %" PRId64, count)
+                     : TDICT_OK;
+    if (count > plan->capacity)
+        TDI_TRY(reserve_rows(plan, count));
+    TDI_TRY(set_rows(plan->rows[TDI_DST], dst_rows, count, plan->td[TDI_DST]->map.size[0]));
+    TDI_TRY(set_rows(plan->rows[TDI_SRC], src_rows, count, plan->td[TDI_SRC]->map.size[0]));
+    if (plan->reusable) {
+        aim_jobs(plan, count);
+        tdi_queue_run_apart(&plan->jobs.queue);
+        return TDICT_OK;
+    }
+    TDI_PENDING(jobs);
+    jobs.skip_missing = plan->jobs.skip_missing;
+    TDI_TRY(plan_rows(plan, &jobs));
+    return tdi_plan_run(&jobs);
+}
+
+void tdict_plan_release(tdict_plan *plan)
+{
+    if (!plan)
+        return;
+    tdi_pending_free(&plan->jobs);
+    for (int s = 0; s < 2; s++) {
+        tdict_release(plan->td[s]);
+        tdi_picks_release(plan->rows[s]);
+    }
+    free(plan);
+}

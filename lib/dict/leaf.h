@@ -1,0 +1,84 @@
+/* An entry worked out for one view: where each of its elements is. */
+#ifndef TDI_LEAF_H
+#define TDI_LEAF_H
+
+#include "dict/map.h"
+#include "dict/table.h"
+
+/* Borrows everything. For a non-tensor entry, the dtype is 0 and "bytes" are cells. */
+typedef struct tdi_leaf {
+    tdi_storage *storage; /* NULL for the caller's memory */
+    char *base;
+    int64_t offset;
+    tdict_dtype dtype;
+    bool read_only;
+    tdi_picks *picks;
+    int64_t first_pick;
+    int64_t pick_stride[TDICT_MAX_RANK]; /* for each coordinate of a pick */
+    int rank;
+    int64_t size[TDICT_MAX_RANK];
+    int64_t stride[TDICT_MAX_RANK];
+    int64_t pick_step[TDICT_MAX_RANK];
+} tdi_leaf;
+
+/* The stacks passed on the way to a member's entry, innermost first. */
+typedef struct tdi_cut {
+    const struct tdi_cut *outer;
+    int dim;
+    int64_t position, count;
+} tdi_cut;
+
+static inline tdict_shape tdi_leaf_shape(const tdi_leaf *leaf)
+{
+    return tdi_shape(leaf->rank, leaf->size);
+}
+
+static inline bool tdi_leaf_is_text(const tdi_leaf *leaf)
+{
+    return !leaf->dtype;
+}
+
+tdict_status tdi_leaf_of_entry(const tdi_table *table, const tdi_entry *entry, const tdi_map *map,
+                               tdi_leaf *leaf);
+tdict_status tdi_leaf_of_array(const tdict_array *array, tdi_leaf *leaf);
+void tdi_leaf_row_major(tdi_storage *storage, tdict_dtype dtype, tdict_shape shape, tdi_leaf *leaf);
+
+/* These two are for a leaf that has storage and no picks. The entry reuses `like` if it can. */
+void tdi_leaf_to_array(const tdi_leaf *leaf, tdict_array *array);
+tdict_status tdi_leaf_to_entry(const tdi_leaf *leaf, tdi_name name, tdi_field *like,
+                               tdict_shape batch, tdi_entry *entry);
+
+bool tdi_leaf_is_row_major(const tdi_leaf *leaf);
+
+/* Where pick number `pick` and the element at `coords` are, from `base`. */
+int64_t tdi_leaf_pick_offset(const tdi_leaf *leaf, int64_t pick);
+int64_t tdi_leaf_offset(const tdi_leaf *leaf, const int64_t *coords);
+
+/* Hold a dim at `position`, and drop it. */
+void tdi_leaf_select(tdi_leaf *leaf, int dim, int64_t position);
+
+/* The shape that a member's entry has in the stacks around it. */
+tdict_status tdi_uncut_shape(tdict_shape shape, const tdi_cut *cuts, tdi_dims *out);
+
+/* Broadcast `leaf` to `whole` as NumPy does, then take the part of it that `cuts` name. */
+tdict_status tdi_leaf_fit(tdi_leaf *leaf, tdict_shape whole, const tdi_cut *cuts);
+
+/* Whether a map takes a run of adjacent rows of its table, in order; and if so which. */
+static inline bool tdi_row_span(const tdi_table *table, const tdi_map *map, int64_t *first,
+                                int64_t *count)
+{
+    int64_t start = 0, rows = 1;
+    for (int axis = 0; axis < map->base_rank; axis++)
+        start += map->start[axis] * table->row_stride[axis];
+    for (int d = map->rank - 1; d >= 0; d--) {
+        int axis = map->axis[d];
+        if (map->size[d] != 1 && (axis < 0 || map->step[d] * table->row_stride[axis] != rows))
+            return false;
+        rows *= map->size[d];
+    }
+    *first = rows ? start : 0;
+    *count = rows;
+    return !map->picks;
+}
+
+#endif

@@ -1,0 +1,209 @@
+/* From pairs of leaves to jobs for the copy engine. */
+#include "dict/plan.h"
+
+#include "kernel/cast.h"
+#include "kernel/compare.h"
+
+/* Jobs point into tables of picks, whose maps may be gone before the plan runs. */
+struct tdi_kept_picks {
+    struct tdi_kept_picks *next;
+    tdi_picks *picks;
+};
+
+void tdi_pending_free_extras(tdi_pending *plan)
+{
+    for (struct tdi_kept_picks *kept = plan->kept_picks; kept; kept = kept->next)
+        tdi_picks_release(kept->picks);
+    if (plan->text)
+        tdi_text_writes_free(plan->text);
+}
+
+static tdict_status keep_picks(tdi_pending *plan, tdi_picks *picks)
+{
+    if (plan->kept_picks && plan->kept_picks->picks == picks)
+        return TDICT_OK;
+    struct tdi_kept_picks *kept = tdi_queue_scratch(&plan->queue, sizeof *kept);
+    if (!kept)
+        return tdi_no_memory();
+    tdi_ref_add(&picks->refs, 1);
+    *kept = (struct tdi_kept_picks){plan->kept_picks, picks};
+    plan->kept_picks = kept;
+    return TDICT_OK;
+}
+
+/* Picks of several coordinates become a table of byte offsets, for the picks that are in use. */
+static tdict_status tabulate_picks(tdi_pending *plan, const tdi_leaf *leaf, tdi_side *side)
+{
+    int64_t count = 1;
+    for (int d = 0; d < leaf->rank; d++)
+        count += (leaf->size[d] - 1) * leaf->pick_step[d];
+    int64_t *rows = tdi_queue_scratch(&plan->queue, (size_t)count * sizeof *rows);
+    if (!rows)
+        return tdi_no_memory();
+    side->rows = rows;
+    side->row_bytes = 1;
+    side->row_min = INT64_MAX;
+    side->row_max = INT64_MIN;
+    for (int64_t i = 0; i < count; i++) {
+        rows[i] = tdi_leaf_pick_offset(leaf, leaf->first_pick + i);
+        side->row_min = TDI_MIN(side->row_min, rows[i]);
+        side->row_max = TDI_MAX(side->row_max, rows[i]);
+    }
+    return TDICT_OK;
+}
+
+static tdict_status describe_side(tdi_pending *plan, const tdi_leaf *leaf, tdi_side *side)
+{
+    *side = (tdi_side){
+        .data = leaf->base + leaf->offset,
+        .alias = leaf->storage ? leaf->storage->alias : 0,
+        .dtype = leaf->dtype,
+    };
+    if (!leaf->picks)
+        return TDICT_OK;
+    if (leaf->picks->width != 1)
+        return tabulate_picks(plan, leaf, side);
+    side->rows = leaf->picks->coords + leaf->first_pick;
+    side->row_bytes = leaf->pick_stride[0];
+    side->row_min = leaf->picks->min;
+    side->row_max = leaf->picks->max;
+    return keep_picks(plan, leaf->picks);
+}
+
+static tdict_status make_job(tdi_pending *plan, const tdi_leaf *dst, const tdi_leaf *src,
+                             tdi_job **out)
+{
+    tdi_job *job = *out = tdi_queue_scratch(&plan->queue, tdi_job_size(dst->rank));
+    if (!job)
+        return tdi_no_memory();
+    job->repeats = dst->picks && !dst->picks->distinct;
+    job->rank = dst->rank;
+    for (int d = 0; d < dst->rank; d++)
+        job->dim[d] = (tdi_dim){
+            dst->size[d], {dst->stride[d], src->stride[d]}, {dst->pick_step[d], src->pick_step[d]}};
+    TDI_TRY(describe_side(plan, dst, &job->side[TDI_DST]));
+    return describe_side(plan, src, &job->side[TDI_SRC]);
+}
+
+static bool is_stretched(const tdi_leaf *leaf, int dim)
+{
+    return leaf->size[dim] > 1 && !leaf->stride[dim] && !leaf->pick_step[dim];
+}
+
+static tdict_status compare_leaves(tdi_pending *plan, const tdi_leaf *a, const tdi_leaf *b)
+{
+    bool agree = true;
+    if (tdi_leaf_is_text(a)) {
+        agree = tdi_texts_agree(a, b);
+    } else if (tdi_numel(tdi_leaf_shape(a))) {
+        tdi_job *job;
+        TDI_TRY(make_job(plan, a, b, &job));
+        tdi_job_simplify(job);
+        agree = tdi_job_sides_agree(job, plan->tolerance);
+    }
+    return agree ? TDICT_OK : tdi_fail(TDICT_E_SHAPE, "the values differ");
+}
+
+static tdict_status plan_text(tdi_pending *plan, const tdi_leaf *dst, const tdi_leaf *src)
+{
+    if (!plan->text) {
+        plan->text = tdi_queue_scratch(&plan->queue, sizeof *plan->text);
+        if (!plan->text)
+            return tdi_no_memory();
+        *plan->text = (tdi_text_writes){0};
+    }
+    return tdi_text_writes_add(plan->text, dst, src);
+}
+
+tdict_status tdi_plan_leaf(tdi_pending *plan, const tdi_leaf *dst, const tdi_leaf *src)
+{
+    TDI_TRY(tdi_dtype_check_cast(dst->dtype, src->dtype));
+    if (plan->tolerance)
+        return compare_leaves(plan, dst, src);
+    if (dst->read_only && !tdi_leaf_is_text(dst))
+        return tdi_read_only();
+    int64_t count = tdi_numel(tdi_leaf_shape(dst));
+    if (!count)
+        return TDICT_OK;
+    for (int d = 0; d < dst->rank; d++)
+        if (is_stretched(dst, d))
+            return tdi_fail(TDICT_E_SHAPE,
+                            "dim %d of shape %s is expanded, so its elements share memory; "
+                            "clone the dict before writing to it",
+                            d, TDI_SHOW(tdi_leaf_shape(dst)));
+    if (tdi_leaf_is_text(dst))
+        return plan_text(plan, dst, src);
+    if (dst->dtype == src->dtype && tdi_leaf_is_row_major(dst) && tdi_leaf_is_row_major(src))
+        return tdi_queue_add_run(&plan->queue, dst->base + dst->offset,
+                                 dst->storage ? dst->storage->alias : 0, src->base + src->offset,
+                                 src->storage ? src->storage->alias : 0,
+                                 count * tdi_item_size(dst->dtype));
+    tdi_job *job;
+    TDI_TRY(make_job(plan, dst, src, &job));
+    return tdi_queue_add_job(&plan->queue, job);
+}
+
+static tdict_status plan_fill_leaf(tdi_pending *plan, tdi_leaf *dst, const tdict_scalar *value)
+{
+    char *item = tdi_queue_scratch(&plan->queue, TDI_MAX_ITEM_BYTES);
+    if (!item)
+        return tdi_no_memory();
+    memset(item, 0, TDI_MAX_ITEM_BYTES);
+    if (value)
+        TDI_TRY(tdi_scalar_encode(*value, dst->dtype, item));
+    /* Elements that share memory all want the same value, so a fill may have them. */
+    for (int d = 0; d < dst->rank; d++)
+        if (is_stretched(dst, d))
+            dst->size[d] = 1;
+    tdi_leaf src;
+    tdi_leaf_row_major(NULL, dst->dtype, tdi_leaf_shape(dst), &src);
+    src.base = item;
+    memset(src.stride, 0, sizeof src.stride);
+    return tdi_plan_leaf(plan, dst, &src);
+}
+
+tdict_status tdi_plan_fill_entry(tdi_pending *plan, const tdi_cursor *at, const tdi_entry *entry,
+                                 const tdict_scalar *value)
+{
+    if (entry->field->kind == TDICT_NESTED) {
+        TDI_TRY(tdi_open(at->td));
+        return tdi_plan_fill(plan, tdi_child_at(at->td, entry->child), at->pending, value);
+    }
+    tdi_leaf leaf;
+    TDI_TRY(tdi_leaf_of_entry(at->td->table, entry, at->map, &leaf));
+    return plan_fill_leaf(plan, &leaf, value);
+}
+
+tdict_status tdi_plan_fill(tdi_pending *plan, const tdict *td, const tdi_map *map,
+                           const tdict_scalar *value)
+{
+    TDI_CURSOR(at);
+    TDI_TRY(tdi_cursor_open(&at, td, map));
+    if (tdi_cursor_is_stack(&at)) {
+        TDI_EACH_CHILD (member, at.td)
+            TDI_TRY(tdi_in_member(tdi_plan_fill(plan, member, NULL, value), (int64_t)member_at));
+        return TDICT_OK;
+    }
+    const tdi_table *table = at.td->table;
+    int64_t first, rows;
+    bool zero_runs = !value && tdi_row_span(table, at.map, &first, &rows);
+    TDI_EACH_ENTRY (entry, table) {
+        const tdi_field *field = entry->field;
+        const tdi_storage *storage = entry->storage;
+        if (zero_runs && field->kind == TDICT_LEAF && !entry->strides && !storage->read_only)
+            TDI_TRY(tdi_queue_add_run(&plan->queue,
+                                      storage->base + entry->offset + first * field->row_bytes,
+                                      storage->alias, NULL, 0, rows * field->row_bytes));
+        else if (field->kind != TDICT_NON_TENSOR)
+            TDI_TRY(tdi_in_name(tdi_plan_fill_entry(plan, &at, entry, value), field->name));
+    }
+    return TDICT_OK;
+}
+
+tdict_status tdi_plan_run_with_text(tdi_pending *plan)
+{
+    TDI_TRY(tdi_text_writes_prepare(plan->text));
+    TDI_TRY(tdi_queue_run(&plan->queue));
+    tdi_text_writes_apply(plan->text);
+    return TDICT_OK;
+}

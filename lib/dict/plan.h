@@ -1,0 +1,68 @@
+/* A write that is being checked and collected. Nothing is written until it is run. */
+#ifndef TDI_PLAN_H
+#define TDI_PLAN_H
+
+#include "dict/derive.h"
+#include "dict/text.h"
+#include "kernel/queue.h"
+
+typedef struct tdi_pending {
+    bool skip_missing;
+    /* If set, pairs of leaves are compared instead, and any difference is TDICT_E_SHAPE. */
+    const tdict_tolerance *tolerance;
+    struct tdi_kept_picks *kept_picks;
+    tdi_text_writes *text; /* in the queue's scratch; NULL until needed */
+    tdi_queue queue;
+} tdi_pending;
+
+static inline void tdi_pending_init(tdi_pending *plan)
+{
+    plan->skip_missing = false;
+    plan->tolerance = NULL;
+    plan->kept_picks = NULL;
+    plan->text = NULL;
+    tdi_queue_init(&plan->queue);
+}
+
+void tdi_pending_free_extras(tdi_pending *plan);
+
+static inline void tdi_pending_free(tdi_pending *plan)
+{
+    if (plan->kept_picks || plan->text)
+        tdi_pending_free_extras(plan);
+    tdi_queue_free(&plan->queue);
+}
+
+#define TDI_PENDING(name)                                                                          \
+    TDI_CLEANUP(tdi_pending_free) tdi_pending name;                                                \
+    tdi_pending_init(&name)
+
+#define tdi_read_only()                                                                            \
+    tdi_fail(TDICT_E_READ_ONLY, "the leaf is read-only; open it to write, or clone the dict")
+
+#define tdi_not_lined_up(dst_shape, src_shape)                                                     \
+    tdi_fail(TDICT_E_SHAPE,                                                                        \
+             "cannot write shape %s into shape %s: the batch dims would not line up",              \
+             TDI_SHOW(src_shape), TDI_SHOW(dst_shape))
+
+/* Copy between leaves of one shape. */
+tdict_status tdi_plan_leaf(tdi_pending *plan, const tdi_leaf *dst, const tdi_leaf *src);
+
+/* Copy the entries of `src` into those of `dst`, each seen through a map that may be NULL. */
+tdict_status tdi_plan_copy(tdi_pending *plan, const tdict *dst, const tdi_map *dst_map,
+                           const tdict *src, const tdi_map *src_map);
+
+/* Fill every leaf of a dict, or one entry. `value` is NULL for zero bytes. */
+tdict_status tdi_plan_fill(tdi_pending *plan, const tdict *td, const tdi_map *map,
+                           const tdict_scalar *value);
+tdict_status tdi_plan_fill_entry(tdi_pending *plan, const tdi_cursor *at, const tdi_entry *entry,
+                                 const tdict_scalar *value);
+
+tdict_status tdi_plan_run_with_text(tdi_pending *plan);
+
+static inline tdict_status tdi_plan_run(tdi_pending *plan)
+{
+    return plan->text ? tdi_plan_run_with_text(plan) : tdi_queue_run(&plan->queue);
+}
+
+#endif

@@ -1,0 +1,43 @@
+/* Every new dict starts as a sketch: real handles and tables whose leaves have no storage yet. An
+ * arena then takes them all, a plan fills it, and only then does it get its name. */
+#ifndef TDI_SKETCH_H
+#define TDI_SKETCH_H
+
+#include "dict/arena.h"
+#include "dict/handle.h"
+
+/* What becomes of a key that only some of the dicts being merged have. */
+typedef enum tdi_key_rule { TDI_DROP_KEY, TDI_REFUSE_KEY, TDI_KEEP_KEY } tdi_key_rule;
+
+typedef enum tdi_text_rule {
+    TDI_SAME_TEXT, /* the kind and room of the source, and its value if it has just one */
+    TDI_NULL_TEXT  /* one null for the whole batch */
+} tdi_text_rule;
+
+typedef struct tdi_sketching {
+    /* The sketch's batch size is `head` and then the source's, less its first `replaced` dims. */
+    tdi_dims head;
+    tdi_field *names[TDICT_MAX_RANK]; /* of the head */
+    int replaced;
+    bool dense; /* even stacks along a dim that is not replaced become dense */
+    tdi_key_rule uncommon_keys;
+    tdi_text_rule text;
+    /* Entries for which this is true are left vacant, and sub-dicts empty. May be NULL. */
+    bool (*leaves_out)(const tdi_storage *storage, tdict_backing backing);
+    tdict_backing backing;
+} tdi_sketching;
+
+/* Set the head to `batch`, in place of as many dims of `td`, whose names it takes. */
+void tdi_sketch_head(tdi_sketching *how, const tdict *td, tdict_shape batch);
+
+/* `map` may be NULL. */
+tdict_status tdi_sketch(const tdict *td, const tdi_map *map, const tdi_sketching *how, tdict **out);
+
+/* Widen a dense sketch, made with the same `how`, to hold `td` as well. */
+tdict_status tdi_sketch_merge(tdict *sketch, const tdict *td, const tdi_sketching *how);
+
+/* Sketch, place, fill and publish a copy. */
+tdict_status tdi_copy_as(const tdict *td, const tdi_map *map, const tdi_sketching *how,
+                         const tdict_place *place, tdict **out);
+
+#endif

@@ -1,0 +1,85 @@
+/* One level of a dense dict: its entries in order, and a hash index over them. A table is shared
+ * between a dict and its views, and is changed only by a sole owner. */
+#ifndef TDI_TABLE_H
+#define TDI_TABLE_H
+
+#include "dict/field.h"
+#include "storage/storage.h"
+
+typedef struct tdi_entry {
+    tdi_field *field; /* NULL where an entry was removed: the others keep their positions */
+    tdi_storage *storage;
+    union {
+        int64_t offset; /* of the first element, from storage->base */
+        size_t child;   /* where a nested dict is among the children of the handle */
+    };
+    int64_t *strides; /* in bytes, for batch and feature dims; NULL if row-major */
+} tdi_entry;
+
+typedef struct tdi_table {
+    tdi_entry *entries;
+    size_t used, live, capacity;
+    uint32_t *slots; /* 2 * capacity of them, each a position + 1; NULL for a few entries */
+    int widest;      /* no entry has more feature dims */
+    bool named;
+    int64_t rows;
+    tdi_refs refs;
+    tdi_storage *home; /* keeps the arena of a dict that has no leaf to do it */
+    tdi_dims batch;
+    int64_t row_stride[TDICT_MAX_RANK];
+    tdi_field *names[TDICT_MAX_RANK];
+} tdi_table;
+
+/* The body sees `entry` at each entry that has not been removed. */
+#define TDI_EACH_ENTRY(entry, table)                                                               \
+    for (tdi_entry *entry = (table)->entries; entry != (table)->entries + (table)->used; entry++)  \
+        if (entry->field)
+
+tdict_status tdi_table_new(tdict_shape batch, size_t capacity, tdi_table **out);
+
+/* A table whose positions are all vacant, ready to take the keys that `model` has at them. */
+tdict_status tdi_table_new_like(const tdi_table *model, tdict_shape batch, tdi_table **out);
+
+void tdi_table_destroy(tdi_table *table);
+
+static inline void tdi_table_release(tdi_table *table)
+{
+    if (table && tdi_ref_drop(&table->refs, 1))
+        tdi_table_destroy(table);
+}
+
+static inline void tdi_table_release_at(tdi_table **table)
+{
+    tdi_table_release(*table);
+}
+
+#define TDI_AUTO_TABLE TDI_CLEANUP(tdi_table_release_at)
+
+tdi_entry *tdi_table_find(const tdi_table *table, tdi_name name);
+
+/* Find the key of `field`, which in a dict of like structure is at the same position. */
+static inline tdi_entry *tdi_table_match(const tdi_table *table, const tdi_field *field,
+                                         size_t position)
+{
+    const tdi_field *guess = position < table->used ? table->entries[position].field : NULL;
+    if (TDI_LIKELY(guess == field) ||
+        (guess && guess->hash == field->hash && tdi_same_name(guess->name, field->name)))
+        return &table->entries[position];
+    return tdi_table_find(table, field->name);
+}
+
+/* Add a vacant position for the key of `field`. */
+tdict_status tdi_table_extend(tdi_table *table, const tdi_field *field, size_t *position);
+
+/* Put `entry`, which may be empty, at a position made for its key, and return what was there. */
+tdi_entry tdi_table_exchange(tdi_table *table, size_t position, tdi_entry entry);
+
+/* Close up vacant positions if there are many. */
+void tdi_table_tidy(tdi_table *table);
+
+void tdi_table_name_dim(tdi_table *table, int dim, tdi_field *name);
+
+void tdi_entry_clear(tdi_entry *entry);
+#define TDI_ENTRY(name) TDI_CLEANUP(tdi_entry_clear) tdi_entry name = {0}
+
+#endif

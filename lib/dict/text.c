@@ -1,0 +1,97 @@
+#include "dict/text.h"
+
+#include <inttypes.h>
+
+static void destroy_text(tdi_storage *storage)
+{
+    tdi_text *text = tdi_text_of(storage);
+    if (text->arena)
+        tdi_storage_drop(text->arena, 1);
+    else
+        free(storage->base);
+    free(text);
+}
+
+int64_t tdi_text_width_for(size_t length)
+{
+    return TDI_ROUND_UP((int64_t)length + 1, 8);
+}
+
+tdict_status tdi_text_new(tdi_name value, int64_t count, tdi_storage **out)
+{
+    static const tdi_storage_ops ops = {.destroy = destroy_text};
+    int64_t width = tdi_text_width_for(value.length);
+    TDI_AUTO_FREE char *cell = malloc((size_t)width);
+    tdi_text *text = cell ? malloc(sizeof *text) : NULL;
+    if (!text)
+        return tdi_no_memory();
+    *text = (tdi_text){
+        .storage = {.base = TDI_TAKE(cell), .fd = -1, .ops = &ops, .refs = 1},
+        .count = count,
+        .width = width,
+        .planned_width = width,
+    };
+    tdi_text_store(text, 0, value);
+    *out = &text->storage;
+    return TDICT_OK;
+}
+
+tdi_name tdi_text_at(const tdi_text *text, int64_t element)
+{
+    const char *cell = text->storage.base + (text->per_element ? element * text->width : 0);
+    return *cell ? (tdi_name){cell, strnlen(cell, (size_t)text->width - 1)} : (tdi_name){"null", 4};
+}
+
+void tdi_text_store(tdi_text *text, int64_t cell, tdi_name value)
+{
+    char *at = text->storage.base + cell * text->width;
+    memcpy(at, value.text, value.length);
+    memset(at + value.length, 0, (size_t)text->width - value.length);
+}
+
+tdict_status tdi_text_grow(tdi_text *text, int64_t width, bool per_element)
+{
+    if (width <= text->width && per_element <= text->per_element)
+        return TDICT_OK;
+    per_element |= text->per_element;
+    width = TDI_MAX(width, text->width);
+    int64_t cells = tdi_text_cells(text->count, per_element);
+    char *grown = cells <= TDI_MAX_BYTES / width ? calloc((size_t)cells, (size_t)width) : NULL;
+    if (!grown)
+        return tdi_fail(TDICT_E_NO_MEMORY, "no memory for %" PRId64 " values of %" PRId64 " bytes",
+                        cells, width);
+    for (int64_t i = 0; i < cells; i++)
+        memcpy(grown + i * width, text->storage.base + (text->per_element ? i * text->width : 0),
+               (size_t)text->width);
+    free(text->storage.base);
+    text->storage.base = grown;
+    text->width = width;
+    text->per_element = per_element;
+    return TDICT_OK;
+}
+
+void tdi_text_settle(tdi_text *text, tdi_storage *arena, int64_t data_offset)
+{
+    free(text->storage.base);
+    text->arena = tdi_storage_retain(arena);
+    text->storage.base = arena->base + data_offset + text->planned_offset;
+    text->storage.backing = arena->backing;
+    text->storage.read_only = arena->read_only;
+    text->storage.shares_writes = arena->shares_writes;
+    text->width = text->planned_width;
+    text->per_element = text->planned_per_element;
+}
+
+bool tdi_texts_agree(const tdi_leaf *a, const tdi_leaf *b)
+{
+    const tdi_text *left = tdi_text_of(a->storage), *right = tdi_text_of(b->storage);
+    int64_t at[TDICT_MAX_RANK] = {0};
+    if (!tdi_numel(tdi_leaf_shape(a)))
+        return true;
+    do {
+        if (!tdi_same_name(tdi_text_at(left, tdi_leaf_offset(a, at)),
+                           tdi_text_at(right, tdi_leaf_offset(b, at))))
+            return false;
+    } while ((left->per_element || right->per_element) && tdi_next_coords(at, tdi_leaf_shape(a)));
+    return true;
+}

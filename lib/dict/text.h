@@ -1,0 +1,63 @@
+/* The storage of a non-tensor entry: JSON texts in cells of one width. To the rest of the library
+ * it is a leaf whose strides count cells, so views and stacks need nothing of their own for it. */
+#ifndef TDI_TEXT_H
+#define TDI_TEXT_H
+
+#include "base/buffer.h"
+#include "dict/leaf.h"
+
+typedef struct tdi_text {
+    tdi_storage storage; /* `base` is the cells */
+    int64_t count;       /* elements */
+    int64_t width;       /* of a cell: a value, then NULs. An empty cell is null. */
+    bool per_element;    /* or else one cell serves them all */
+    tdi_storage *arena;  /* holds the cells, which then cannot grow; NULL if they are malloc's */
+    /* The room that a sketch asks for, and where in the arena's data it is. */
+    int64_t planned_width, planned_offset;
+    bool planned_per_element;
+} tdi_text;
+
+static inline tdi_text *tdi_text_of(tdi_storage *storage)
+{
+    return (tdi_text *)storage;
+}
+
+/* There is always a cell 0 to read, even in an empty batch. */
+static inline int64_t tdi_text_cells(int64_t count, bool per_element)
+{
+    return per_element && count ? count : 1;
+}
+
+/* One value for `count` elements. */
+tdict_status tdi_text_new(tdi_name value, int64_t count, tdi_storage **out);
+
+tdi_name tdi_text_at(const tdi_text *text, int64_t element);
+
+/* The cell width for a value of `length` bytes. */
+int64_t tdi_text_width_for(size_t length);
+
+/* Make room on the heap; the values do not change. */
+tdict_status tdi_text_grow(tdi_text *text, int64_t width, bool per_element);
+
+/* Set a cell that is wide enough. */
+void tdi_text_store(tdi_text *text, int64_t cell, tdi_name value);
+
+/* Use the planned cells in an arena instead. */
+void tdi_text_settle(tdi_text *text, tdi_storage *arena, int64_t data_offset);
+
+/* The non-tensor part of a plan. Values are copied as they are added. */
+typedef struct tdi_text_writes {
+    tdi_buffer writes, values;
+} tdi_text_writes;
+
+/* `dst` and `src` have the same shape. */
+tdict_status tdi_text_writes_add(tdi_text_writes *pending, const tdi_leaf *dst,
+                                 const tdi_leaf *src);
+/* Check that every write can be done, and make room. No value changes. */
+tdict_status tdi_text_writes_prepare(tdi_text_writes *pending);
+void tdi_text_writes_apply(const tdi_text_writes *pending);
+void tdi_text_writes_free(tdi_text_writes *pending);
+
+bool tdi_texts_agree(const tdi_leaf *a, const tdi_leaf *b);
+
+#endif

@@ -1,0 +1,159 @@
+/* The calls that write values in place. */
+#include "dict/write.h"
+
+#include "dict/batch.h"
+#include "dict/bind.h"
+#include "dict/index.h"
+#include "dict/lookup.h"
+#include "dict/plan.h"
+#include "kernel/cast.h"
+
+typedef struct writing {
+    tdi_pending *plan;
+    const tdi_leaf *value;
+    bool same_rank;
+} writing;
+
+static tdict_status plan_write(void *context, const tdi_cursor *at, const tdi_entry *entry,
+                               const tdi_cut *cuts)
+{
+    const writing *write = context;
+    tdi_leaf target, source = *write->value;
+    tdi_dims whole;
+    TDI_TRY(tdi_visited_leaf(at, entry, tdi_leaf_is_text(&source) ? TDICT_NON_TENSOR : TDICT_LEAF,
+                             &target));
+    TDI_TRY(tdi_uncut_shape(tdi_leaf_shape(&target), cuts, &whole));
+    if (write->same_rank && source.rank != whole.rank)
+        return tdi_not_lined_up(tdi_dims_shape(&whole), tdi_leaf_shape(&source));
+    TDI_TRY(tdi_leaf_fit(&source, tdi_dims_shape(&whole), cuts));
+    return tdi_plan_leaf(write->plan, &target, &source);
+}
+
+tdict_status tdi_write_entry(tdict *td, const tdi_map *map, tdict_key key, const tdi_leaf *value,
+                             bool same_rank)
+{
+    TDI_PENDING(plan);
+    TDI_TRY(tdi_visit(td, map, key, plan_write, &(writing){&plan, value, same_rank}));
+    return tdi_in_path(tdi_plan_run(&plan), key);
+}
+
+tdict_status tdict_set_(tdict *td, tdict_key key, const tdict_array *value)
+{
+    TDI_REQUIRE(td);
+    TDI_TRY(tdi_key_check(key));
+    tdi_leaf source;
+    TDI_TRY(tdi_leaf_of_array(value, &source));
+    TDI_TRY(tdi_in_path(tdi_check_starts_with(tdi_leaf_shape(&source), tdi_batch(td)), key));
+    return tdi_write_entry(td, NULL, key, &source, td->map.rank > 0);
+}
+
+tdict_status tdict_set_at_(tdict *td, tdict_key key, const tdict_array *value, tdict_idx index)
+{
+    TDI_REQUIRE(td);
+    tdi_leaf source;
+    TDI_TRY(tdi_leaf_of_array(value, &source));
+    TDI_MAP(map);
+    TDI_TRY(tdi_index_to_map(tdi_batch(td), index, &map));
+    return tdi_write_entry(td, &map, key, &source, false);
+}
+
+tdict_status tdi_write_dict(const tdict *dst, const tdi_map *dst_map, const tdict *src,
+                            const tdi_map *src_map, bool skip_missing)
+{
+    TDI_PENDING(plan);
+    plan.skip_missing = skip_missing;
+    TDI_TRY(tdi_plan_copy(&plan, dst, dst_map, src, src_map));
+    return tdi_plan_run(&plan);
+}
+
+static tdict_status add_and_write(tdi_edit *edit, tdict *td, const tdi_map *map, const tdict *src)
+{
+    TDI_AUTO_DICT tdict *part = NULL;
+    if (map)
+        TDI_TRY(tdi_sub_new(td, map, &part));
+    TDI_TRY(tdi_add_missing(edit, part ? part : td, src));
+    return tdi_write_dict(td, map, src, NULL, false);
+}
+
+static tdict_status update(tdict *td, const tdi_map *map, const tdict *src, unsigned flags)
+{
+    if (TDI_LIKELY(flags == 0 || flags == TDICT_SKIP_MISSING))
+        return tdi_write_dict(td, map, src, NULL, flags);
+    if (flags != TDICT_ADD_MISSING)
+        return tdi_fail(TDICT_E_ARG, "flags 0x%x: expected TDICT_SKIP_MISSING or TDICT_ADD_MISSING",
+                        flags);
+    tdi_edit edit = {0};
+    return tdi_bind_end(&edit, add_and_write(&edit, td, map, src));
+}
+
+tdict_status tdict_update_(tdict *td, const tdict *src, unsigned flags)
+{
+    TDI_REQUIRE(td);
+    TDI_REQUIRE(src);
+    return update(td, NULL, src, flags);
+}
+
+tdict_status tdict_update_at_(tdict *td, const tdict *src, tdict_idx index, unsigned flags)
+{
+    TDI_REQUIRE(td);
+    TDI_REQUIRE(src);
+    TDI_MAP(map);
+    TDI_TRY(tdi_index_to_map(tdi_batch(td), index, &map));
+    return update(td, &map, src, flags);
+}
+
+tdict_status tdict_copy_(tdict *td, const tdict *src)
+{
+    return tdict_update_(td, src, 0);
+}
+
+tdict_status tdi_fill_dict(const tdict *td, const tdi_map *map, const tdict_scalar *value)
+{
+    if (value)
+        TDI_TRY(tdi_scalar_check(*value));
+    TDI_PENDING(plan);
+    TDI_TRY(tdi_plan_fill(&plan, td, map, value));
+    tdi_queue_run_apart(&plan.queue);
+    return TDICT_OK;
+}
+
+typedef struct filling {
+    tdi_pending *plan;
+    const tdict_scalar *value;
+} filling;
+
+static tdict_status plan_fill(void *context, const tdi_cursor *at, const tdi_entry *entry,
+                              const tdi_cut *cuts)
+{
+    (void)cuts;
+    const filling *fill = context;
+    if (entry->field->kind == TDICT_NON_TENSOR)
+        return tdi_wrong_kind(TDICT_NON_TENSOR, TDICT_LEAF);
+    return tdi_plan_fill_entry(fill->plan, at, entry, fill->value);
+}
+
+tdict_status tdict_fill_(tdict *td, tdict_key key, tdict_scalar value)
+{
+    TDI_REQUIRE(td);
+    if (!key.count)
+        return tdi_fill_dict(td, NULL, &value);
+    TDI_TRY(tdi_scalar_check(value));
+    TDI_PENDING(plan);
+    TDI_TRY(tdi_visit(td, NULL, key, plan_fill, &(filling){&plan, &value}));
+    tdi_queue_run_apart(&plan.queue);
+    return TDICT_OK;
+}
+
+tdict_status tdict_zero_(tdict *td)
+{
+    TDI_REQUIRE(td);
+    return tdi_fill_dict(td, NULL, NULL);
+}
+
+tdict_status tdict_masked_fill_(tdict *td, const tdict_array *mask, tdict_scalar value)
+{
+    TDI_REQUIRE(td);
+    TDI_MAP(map);
+    TDI_TRY(tdi_mask_to_map(tdi_batch(td), mask, true, &map));
+    return tdi_fill_dict(td, &map, &value);
+}

@@ -1,0 +1,20 @@
+#ifndef TDI_WRITE_H
+#define TDI_WRITE_H
+
+#include "dict/handle.h"
+#include "dict/leaf.h"
+
+#include <tdict/write.h>
+
+/* Broadcast `value`, a leaf or non-tensor, into the entry at `key`. `map` may be NULL. */
+tdict_status tdi_write_entry(tdict *td, const tdi_map *map, tdict_key key, const tdi_leaf *value,
+                             bool same_rank);
+
+/* Plan and run a copy between two dicts, each seen through a map that may be NULL. */
+tdict_status tdi_write_dict(const tdict *dst, const tdi_map *dst_map, const tdict *src,
+                            const tdi_map *src_map, bool skip_missing);
+
+/* `value` is NULL for zero bytes. */
+tdict_status tdi_fill_dict(const tdict *td, const tdi_map *map, const tdict_scalar *value);
+
+#endif

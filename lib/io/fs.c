@@ -1,0 +1,165 @@
+#include "io/fs.h"
+
+#include "storage/mapping.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/file.h>
+
+tdict_status tdi_read_exactly(int fd, void *data, int64_t size)
+{
+    for (int64_t done = 0; done < size;) {
+        ssize_t count =
+            TEMP_FAILURE_RETRY(pread(fd, (char *)data + done, (size_t)(size - done), done));
+        if (count <= 0)
+            return count ? tdi_fail_os(errno, "cannot read")
+                         : tdi_fail(TDICT_E_FORMAT, "the file shrank while it was being read");
+        done += count;
+    }
+    return TDICT_OK;
+}
+
+tdict_status tdi_write_exactly(int fd, const void *data, int64_t size)
+{
+    for (int64_t done = 0; done < size;) {
+        ssize_t count =
+            TEMP_FAILURE_RETRY(pwrite(fd, (const char *)data + done, (size_t)(size - done), done));
+        if (count <= 0)
+            return tdi_fail_os(count ? errno : EIO, "cannot write %" PRId64 " bytes", size);
+        done += count;
+    }
+    return TDICT_OK;
+}
+
+tdict_status tdi_read_file(int directory, const char *name, int64_t limit, tdi_buffer *out)
+{
+    /* O_NONBLOCK, or a FIFO in its place would hang the open. */
+    TDI_AUTO_CLOSE int fd = openat(directory, name, O_RDONLY | O_NONBLOCK | O_CLOEXEC);
+    if (fd < 0)
+        return tdi_fail_os(errno, "cannot open");
+    struct stat file;
+    TDI_TRY(tdi_stat_regular(fd, &file));
+    if (file.st_size > limit)
+        return tdi_fail(TDICT_E_LIMIT, "%jd bytes are over the limit of %" PRId64,
+                        (intmax_t)file.st_size, limit);
+    void *room = tdi_buffer_extend(out, (size_t)file.st_size);
+    return room ? tdi_read_exactly(fd, room, file.st_size) : tdi_no_memory();
+}
+
+static bool is_directory(int parent, const struct dirent *entry)
+{
+    struct stat file;
+    if (entry->d_type != DT_UNKNOWN)
+        return entry->d_type == DT_DIR;
+    return fstatat(parent, entry->d_name, &file, AT_SYMLINK_NOFOLLOW) == 0 && S_ISDIR(file.st_mode);
+}
+
+tdict_status tdi_each_name(int directory, tdi_dirent_fn *visit, void *context)
+{
+    TDI_AUTO_CLOSE int fd = openat(directory, ".", O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    DIR *listing = fd < 0 ? NULL : fdopendir(fd);
+    if (!listing)
+        return tdi_fail_os(errno, "cannot list the directory");
+    tdi_take_fd(&fd);
+    tdict_status status = TDICT_OK;
+    for (const struct dirent *entry; !status && (errno = 0, entry = readdir(listing));)
+        if (strcmp(entry->d_name, ".") != 0 && strcmp(entry->d_name, "..") != 0)
+            status = visit(context, directory, entry->d_name, is_directory(directory, entry));
+    if (!status && errno)
+        status = tdi_fail_os(errno, "cannot list the directory");
+    closedir(listing);
+    return status;
+}
+
+static tdict_status remove_tree(void *unused, int parent, const char *name, bool is_tree)
+{
+    if (is_tree) {
+        TDI_AUTO_CLOSE int fd =
+            openat(parent, name, O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
+        if (fd >= 0)
+            TDI_TRY(tdi_each_name(fd, remove_tree, unused));
+    }
+    if (unlinkat(parent, name, is_tree ? AT_REMOVEDIR : 0))
+        return tdi_fail_os(errno, "cannot remove '%s'", name);
+    return TDICT_OK;
+}
+
+/* The lock says that a save is under way, and goes if the saver dies. */
+static tdict_status open_and_lock(const char *path, int *out)
+{
+    TDI_AUTO_CLOSE int fd = open(path, O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
+    if (fd < 0 && errno == ENOTDIR)
+        return tdi_fail(TDICT_E_EXISTS, "'%s' exists, and is not a directory to replace", path);
+    if (fd < 0)
+        return tdi_fail_os(errno, "cannot open '%s'", path);
+    if ((flock(fd, LOCK_EX | LOCK_NB) && errno == EWOULDBLOCK) || !tdi_still_named(fd, path))
+        return tdi_fail(TDICT_E_STATE, "another save to this path is under way");
+    *out = tdi_take_fd(&fd);
+    return TDICT_OK;
+}
+
+/* The temporary name follows from the path, so the next save clears what a killed one left. */
+static tdict_status choose_paths(const char *given, tdi_dir_draft *draft, char **temp_path)
+{
+    char path[PATH_MAX], parent[PATH_MAX];
+    if (!realpath(given, path)) {
+        if (errno != ENOENT || !*given)
+            return tdi_fail_os(errno, "cannot use the path");
+        snprintf(path, sizeof path, "%s", given);
+        for (size_t end = strlen(path); end > 1 && path[end - 1] == '/';)
+            path[--end] = '\0';
+    }
+    const char *name = tdi_split_path(path, parent);
+    TDI_BUFFER(temp);
+    tdi_buffer_printf(&temp, "%s/.%.200s.tdict-save", parent, name);
+    draft->path = strdup(path);
+    return draft->path ? tdi_buffer_take(&temp, temp_path) : tdi_no_memory();
+}
+
+tdict_status tdi_dir_draft_open(const char *path, tdi_dir_draft *draft)
+{
+    TDI_AUTO_FREE char *temp_path = NULL;
+    TDI_TRY(choose_paths(path, draft, &temp_path));
+    struct stat old;
+    if (lstat(draft->path, &old) == 0)
+        TDI_TRY(open_and_lock(draft->path, &draft->old_fd));
+    if (mkdir(temp_path, 0777) && errno != EEXIST)
+        return tdi_fail_os(errno, "cannot create '%s'", temp_path);
+    TDI_TRY(open_and_lock(temp_path, &draft->fd));
+    draft->temp_path = TDI_TAKE(temp_path);
+    if (draft->old_fd >= 0)
+        fchmod(draft->fd, (old.st_mode & 07777) | S_IRWXU);
+    return tdi_each_name(draft->fd, remove_tree, NULL);
+}
+
+tdict_status tdi_dir_draft_publish(tdi_dir_draft *draft)
+{
+    /* A plain rename replaces nothing but an empty directory. */
+    if (rename(draft->temp_path, draft->path) == 0) {
+        free(TDI_TAKE(draft->temp_path));
+    } else if (draft->old_fd < 0 || (errno != ENOTEMPTY && errno != EEXIST)) {
+        return tdi_fail_os(errno, "cannot put the new directory in place");
+    } else if (renameat2(AT_FDCWD, draft->temp_path, AT_FDCWD, draft->path, RENAME_EXCHANGE)) {
+        if (errno == EINVAL || errno == ENOSYS)
+            return tdi_fail(TDICT_E_UNSUPPORTED, "this file system cannot replace a directory in "
+                                                 "one step; save to a new path");
+        return tdi_fail_os(errno, "cannot replace the directory");
+    }
+    return tdi_sync_parent(draft->path);
+}
+
+void tdi_dir_draft_close(tdi_dir_draft *draft)
+{
+    int error = errno;
+    if (draft->temp_path)
+        remove_tree(NULL, AT_FDCWD, draft->temp_path, true);
+    tdi_close_at(&draft->fd);
+    tdi_close_at(&draft->old_fd);
+    free(draft->path);
+    free(draft->temp_path);
+    errno = error;
+}

@@ -1,0 +1,16 @@
+/* Between JSON and the cells of a non-tensor entry. */
+#ifndef TDI_NON_TENSOR_H
+#define TDI_NON_TENSOR_H
+
+#include "dict/leaf.h"
+#include "io/json.h"
+
+/* One value for all of `shape`, or with `per_element`, lists nested in that shape. */
+tdict_status tdi_text_from_json(tdi_json *json, tdict_shape shape, bool per_element,
+                                tdi_storage **out);
+
+/* Append the entry at `key` as JSON: nested lists if `*per_element` comes back true. */
+tdict_status tdi_print_non_tensor(const tdict *td, tdict_key key, tdi_buffer *out,
+                                  bool *per_element);
+
+#endif

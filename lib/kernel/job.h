@@ -1,0 +1,54 @@
+/* A strided copy between two arrays of one shape. Either side may look its rows up in a table,
+ * which makes it a gather or a scatter; a source with zero strides makes it a broadcast or fill. */
+#ifndef TDI_JOB_H
+#define TDI_JOB_H
+
+#include "kernel/isa.h"
+
+enum { TDI_DST, TDI_SRC };
+
+/* The element at coordinates c is at
+ *     data + sum(c[d] * stride[d]) + rows[sum(c[d] * pick[d])] * row_bytes. */
+typedef struct tdi_side {
+    char *data;
+    uintptr_t alias; /* see tdi_storage */
+    tdict_dtype dtype;
+    const int64_t *rows; /* NULL if every pick is 0 */
+    int64_t row_bytes;
+    int64_t row_min, row_max; /* bounds on the values in `rows` */
+} tdi_side;
+
+typedef struct tdi_dim {
+    int64_t size;
+    int64_t stride[2];
+    int64_t pick[2];
+} tdi_dim;
+
+typedef struct tdi_job {
+    tdi_side side[2];
+    bool repeats; /* a destination row may come up twice, so order matters */
+    int rank;
+    tdi_dim dim[]; /* with room for two more than `rank` */
+} tdi_job;
+
+static inline size_t tdi_job_size(int rank)
+{
+    return sizeof(tdi_job) + (size_t)(rank + 2) * sizeof(tdi_dim);
+}
+
+/* Drop, order and merge dims. What is left is at least two dims, of which the last, the "line", has
+ * no picks. Every function below needs this done. */
+void tdi_job_simplify(tdi_job *job);
+
+int64_t tdi_job_elements(const tdi_job *job);
+
+/* The bytes [low, high) that one side can touch. */
+void tdi_job_extent(const tdi_job *job, int side, uintptr_t *low, uintptr_t *high);
+
+/* Where line number `line` starts on each side. */
+void tdi_job_locate(const tdi_job *job, int64_t line, char *start[2]);
+
+/* Copy elements [begin, end) in row-major order. For `stream`, see kernel/run.h. */
+void tdi_job_run(const tdi_job *job, int64_t begin, int64_t end, const tdi_isa *stream);
+
+#endif

@@ -1,0 +1,77 @@
+/* The copy engine: collect runs and jobs, then do them all, as if every source were read first.
+ * A small queue lives wholly in its caller's stack frame. */
+#ifndef TDI_QUEUE_H
+#define TDI_QUEUE_H
+
+#include "kernel/job.h"
+
+typedef struct tdi_op {
+    char *dst;
+    const char *src; /* NULL for zeros */
+    int64_t bytes;   /* written */
+    tdi_job *job;    /* if set, it stands in for the addresses and aliases */
+    uintptr_t alias[2];
+} tdi_op;
+
+typedef struct tdi_queue {
+    tdi_op *ops;
+    size_t count, capacity;
+    char *scratch, *scratch_end;
+    struct tdi_scratch_block *blocks;
+    tdi_op first_ops[32];
+    _Alignas(16) char first_scratch[2048];
+} tdi_queue;
+
+static inline void tdi_queue_init(tdi_queue *queue)
+{
+    queue->ops = queue->first_ops;
+    queue->count = 0;
+    queue->capacity = TDI_COUNT(queue->first_ops);
+    queue->scratch = queue->first_scratch;
+    queue->scratch_end = queue->scratch + sizeof queue->first_scratch;
+    queue->blocks = NULL;
+}
+
+void tdi_queue_free_overflow(tdi_queue *queue);
+
+static inline void tdi_queue_free(tdi_queue *queue)
+{
+    if (TDI_UNLIKELY(queue->blocks || queue->ops != queue->first_ops))
+        tdi_queue_free_overflow(queue);
+}
+
+/* Memory that lasts as long as the queue; NULL if there is none. */
+void *tdi_queue_scratch(tdi_queue *queue, size_t size);
+
+tdict_status tdi_queue_grow(tdi_queue *queue);
+
+TDI_INLINE tdict_status tdi_queue_add_run(tdi_queue *queue, char *dst, uintptr_t dst_alias,
+                                          const char *src, uintptr_t src_alias, int64_t bytes)
+{
+    if (TDI_UNLIKELY(!bytes || dst == src))
+        return TDICT_OK;
+    if (queue->count) {
+        tdi_op *last = &queue->ops[queue->count - 1];
+        if ((uintptr_t)dst - (uintptr_t)last->dst == (uintptr_t)last->bytes && !last->job &&
+            (src ? (uintptr_t)src - (uintptr_t)last->src == (uintptr_t)last->bytes : !last->src) &&
+            last->alias[TDI_DST] == dst_alias && last->alias[TDI_SRC] == src_alias) {
+            last->bytes += bytes;
+            return TDICT_OK;
+        }
+    }
+    if (TDI_UNLIKELY(queue->count == queue->capacity))
+        TDI_TRY(tdi_queue_grow(queue));
+    queue->ops[queue->count++] = (tdi_op){dst, src, bytes, NULL, {dst_alias, src_alias}};
+    return TDICT_OK;
+}
+
+/* Simplify and add a job that lives in the queue's scratch memory. */
+tdict_status tdi_queue_add_job(tdi_queue *queue, tdi_job *job);
+
+/* Fails only for want of a temporary, and then has written nothing. */
+tdict_status tdi_queue_run(tdi_queue *queue);
+
+/* For a queue in which no source overlaps a destination. */
+void tdi_queue_run_apart(tdi_queue *queue);
+
+#endif

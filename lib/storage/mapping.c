@@ -1,0 +1,260 @@
+#include "storage/mapping.h"
+
+#include "base/quota.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <linux/magic.h>
+#include <pthread.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+#include <sys/vfs.h>
+
+/* Smaller requests skip the look at memory limits, which costs more than they do. */
+enum { CHECKED_MEMORY_BYTES = 4 << 20, SMALLEST_STEP = 64 << 10, STAT_BLOCK = 512 };
+
+tdict_backing tdi_backing_of_fd(int fd)
+{
+    struct statfs system;
+    return fstatfs(fd, &system) == 0 && system.f_type == TMPFS_MAGIC ? TDICT_SHM : TDICT_FILE;
+}
+
+/* INT64_MAX for a file system without a size, such as that of memfds. */
+static int64_t free_bytes(int fd)
+{
+    struct statfs system;
+    if (fstatfs(fd, &system) || !system.f_blocks)
+        return INT64_MAX;
+    return (int64_t)system.f_bavail * (system.f_frsize ? system.f_frsize : system.f_bsize);
+}
+
+static tdict_status no_space(int fd, int64_t wanted)
+{
+    return tdi_fail(TDICT_E_NO_SPACE, "no space for %" PRId64 " bytes: %" PRId64 " are free",
+                    wanted, free_bytes(fd));
+}
+
+/* Asking first spares other programs a moment with a full disk, and this one the OOM killer. */
+static tdict_status check_room(int fd, int64_t wanted)
+{
+    if (wanted > free_bytes(fd))
+        return no_space(fd, wanted);
+    if (wanted < CHECKED_MEMORY_BYTES || tdi_backing_of_fd(fd) != TDICT_SHM)
+        return TDICT_OK;
+    int64_t room = tdi_memory_room("");
+    if (wanted > room)
+        return tdi_fail(TDICT_E_NO_MEMORY,
+                        "%" PRId64 " bytes of shared memory are more than the %" PRId64
+                        " that the machine or cgroup has left; a file can be larger than RAM",
+                        wanted, room);
+    return TDICT_OK;
+}
+
+/* Returns an errno. An interrupted call is undone, so a fast timer calls for shorter steps. */
+static int allocate_blocks(int fd, int mode, int64_t size)
+{
+    for (int64_t done = 0, step = size; done < size;) {
+        int64_t length = TDI_MIN(step, size - done);
+        if (fallocate(fd, mode, done, length) == 0)
+            done += length;
+        else if (errno == EINTR)
+            step = TDI_MAX(step / 2, SMALLEST_STEP);
+        else
+            return errno;
+    }
+    return 0;
+}
+
+static tdict_status reservation_status(int fd, int error, int64_t wanted)
+{
+    if (error == ENOSPC)
+        return no_space(fd, wanted);
+    return error ? tdi_fail_os(error, "cannot reserve %" PRId64 " bytes", wanted) : TDICT_OK;
+}
+
+tdict_status tdi_reserve_new(int fd, int64_t size, bool sparse)
+{
+    /* Growing past this limit would raise SIGXFSZ. */
+    struct rlimit limit;
+    if (getrlimit(RLIMIT_FSIZE, &limit) == 0 && (rlim_t)size > limit.rlim_cur)
+        return tdi_fail(TDICT_E_LIMIT,
+                        "%" PRId64 " bytes are over the file size limit of %ju (ulimit -f)", size,
+                        (uintmax_t)limit.rlim_cur);
+    if (sparse)
+        return reservation_status(fd, ftruncate(fd, size) ? errno : 0, size);
+    TDI_TRY(check_room(fd, size));
+    int error = allocate_blocks(fd, 0, size);
+    /* The C library can reserve by writing, which is safe while nobody else has the file. */
+    if (error == EOPNOTSUPP) {
+        do
+            error = posix_fallocate(fd, 0, size);
+        while (error == EINTR);
+    }
+    return reservation_status(fd, error, size);
+}
+
+tdict_status tdi_reserve_holes(int fd, const struct stat *file)
+{
+    int64_t missing = file->st_size - file->st_blocks * STAT_BLOCK;
+    if (missing <= 0)
+        return TDICT_OK;
+    TDI_TRY(check_room(fd, missing));
+    int error = allocate_blocks(fd, FALLOC_FL_KEEP_SIZE, file->st_size);
+    return reservation_status(fd, error == EOPNOTSUPP ? 0 : error, missing);
+}
+
+tdict_status tdi_stat_regular(int fd, struct stat *file)
+{
+    if (fstat(fd, file))
+        return tdi_fail_os(errno, "cannot examine descriptor %d", fd);
+    return S_ISREG(file->st_mode) ? TDICT_OK : tdi_fail(TDICT_E_FORMAT, "not a regular file");
+}
+
+/* A made-up address for the file's first byte. Two files that collide only cost a needless
+ * temporary in a copy between them. */
+static uintptr_t file_origin(const struct stat *file)
+{
+    uint64_t hash = (file->st_ino ^ (uint64_t)file->st_dev << 40) * 0x9E3779B97F4A7C15u;
+    return (hash >> 2 | 1ull << 63) & ~0xFFFull;
+}
+
+static tdi_mapping *all_mappings;
+static pthread_mutex_t all_mappings_mutex = PTHREAD_MUTEX_INITIALIZER;
+
+static void lock_list_now(void)
+{
+    pthread_mutex_lock(&all_mappings_mutex);
+}
+
+static void unlock_list(void)
+{
+    pthread_mutex_unlock(&all_mappings_mutex);
+}
+
+static void guard_fork(void)
+{
+    pthread_atfork(lock_list_now, unlock_list, unlock_list);
+}
+
+static void lock_list(void)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, guard_fork);
+    lock_list_now();
+}
+
+static void enlist(tdi_mapping *self)
+{
+    lock_list();
+    self->next = all_mappings;
+    self->link = &all_mappings;
+    if (self->next)
+        self->next->link = &self->next;
+    all_mappings = self;
+    unlock_list();
+}
+
+static void delist(const tdi_mapping *self)
+{
+    lock_list();
+    *self->link = self->next;
+    if (self->next)
+        self->next->link = self->link;
+    unlock_list();
+}
+
+tdi_storage *tdi_storage_around(const void *address)
+{
+    lock_list();
+    tdi_mapping *at = all_mappings;
+    while (at && (uintptr_t)address - (uintptr_t)at->storage.base >= (uintptr_t)at->storage.size)
+        at = at->next;
+    unlock_list();
+    return at ? &at->storage : NULL;
+}
+
+static tdict_status mmap_failure(int error, int64_t size)
+{
+    if (error == ENOMEM)
+        return tdi_fail(TDICT_E_NO_MEMORY,
+                        "cannot map %" PRId64 " bytes: out of address space (ulimit -v) or of "
+                        "mappings (vm.max_map_count is %" PRId64 ")",
+                        size, tdi_max_mappings());
+    return tdi_fail_os(error, "cannot map %" PRId64 " bytes", size);
+}
+
+tdict_status tdi_map_file(int fd, const struct stat *file, tdict_access access,
+                          tdict_backing backing, tdi_storage **out)
+{
+    static const tdi_storage_ops ops = {.destroy = tdi_mapping_destroy, .flush = tdi_mapping_flush};
+    bool private = access == TDICT_COPY_ON_WRITE, read_only = access == TDICT_READ_ONLY;
+    TDI_AUTO_FREE tdi_mapping *self = calloc(1, sizeof *self);
+    if (!self)
+        return tdi_no_memory();
+    char *base = mmap(NULL, (size_t)file->st_size, PROT_READ | (read_only ? 0 : PROT_WRITE),
+                      private ? MAP_PRIVATE | MAP_NORESERVE : MAP_SHARED, fd, 0);
+    if (base == MAP_FAILED)
+        return mmap_failure(errno, file->st_size);
+    self->storage = (tdi_storage){
+        .base = base,
+        .alias = file_origin(file) - (uintptr_t)base,
+        .read_only = read_only,
+        .shares_writes = !private,
+        .backing = private && backing == TDICT_SHM ? TDICT_HEAP : backing,
+        .fd = -1,
+        .size = file->st_size,
+        .ops = &ops,
+        .refs = 1,
+    };
+    self->draft.fd = -1;
+    self->linked = file->st_nlink > 0;
+    enlist(self);
+    *out = &TDI_TAKE(self)->storage;
+    return TDICT_OK;
+}
+
+tdict_status tdi_map_draft(tdi_draft *draft, const char *path, tdict_backing backing,
+                           const tdi_storage_ops *ops, tdi_storage **out)
+{
+    TDI_AUTO_FREE char *own_path = path ? strdup(path) : NULL;
+    if (path && !own_path)
+        return tdi_no_memory();
+    struct stat file;
+    TDI_TRY(tdi_stat_regular(draft->fd, &file));
+    TDI_TRY(tdi_map_file(draft->fd, &file, TDICT_READ_WRITE, backing, out));
+    tdi_mapping *self = (tdi_mapping *)*out;
+    self->storage.ops = ops;
+    self->storage.fd = draft->fd;
+    self->path = TDI_TAKE(own_path);
+    self->linked = false;
+    self->draft = *draft;
+    *draft = TDI_NO_DRAFT;
+    return TDICT_OK;
+}
+
+void tdi_mapping_destroy(tdi_storage *storage)
+{
+    tdi_mapping *self = (tdi_mapping *)storage;
+    delist(self);
+    munmap(storage->base, (size_t)storage->size);
+    self->draft.fd = storage->fd;
+    tdi_draft_close(&self->draft);
+    free(self->path);
+    free(self);
+}
+
+tdict_status tdi_mapping_flush(tdi_storage *storage)
+{
+    tdi_mapping *self = (tdi_mapping *)storage;
+    if (storage->backing != TDICT_FILE || storage->read_only)
+        return TDICT_OK;
+    if (msync(storage->base, (size_t)storage->size, MS_SYNC))
+        return tdi_fail_os(errno, "cannot flush %" PRId64 " bytes", storage->size);
+    struct stat file;
+    if (self->linked && storage->fd >= 0 && fstat(storage->fd, &file) == 0 && !file.st_nlink)
+        return tdi_fail(TDICT_E_STATE, "the mapped file has been removed or replaced, so writes no "
+                                       "longer reach its path; save the dict to keep them");
+    return self->path ? tdi_sync_parent(self->path) : TDICT_OK;
+}

@@ -1,0 +1,40 @@
+/* What segments and files have in common: reserving space and mapping it. */
+#ifndef TDI_MAPPING_H
+#define TDI_MAPPING_H
+
+#include "storage/draft.h"
+#include "storage/storage.h"
+
+#include <sys/stat.h>
+
+typedef struct tdi_mapping {
+    tdi_storage storage;
+    struct tdi_mapping *next, **link; /* in the list of all this process's mappings */
+    tdi_draft draft;                  /* until published; its descriptor is storage.fd */
+    char *path;                       /* NULL if it has none, or was not made here */
+    bool exclusive;
+    bool linked;     /* a path led to it when it was mapped or published */
+    pid_t publisher; /* the process that must remove a segment's name */
+} tdi_mapping;
+
+/* Give a new, empty file its length and, unless `sparse`, its blocks. */
+tdict_status tdi_reserve_new(int fd, int64_t size, bool sparse);
+
+/* Give blocks to the holes of an existing file. Its contents do not change. */
+tdict_status tdi_reserve_holes(int fd, const struct stat *file);
+
+/* fstat, refusing all but regular files. */
+tdict_status tdi_stat_regular(int fd, struct stat *file);
+
+/* Map all of a file that is not empty. The descriptor is not kept. */
+tdict_status tdi_map_file(int fd, const struct stat *file, tdict_access access,
+                          tdict_backing backing, tdi_storage **out);
+
+/* Map a reserved draft, to be published as `path` (copied; may be NULL). Takes the draft over. */
+tdict_status tdi_map_draft(tdi_draft *draft, const char *path, tdict_backing backing,
+                           const tdi_storage_ops *ops, tdi_storage **out);
+
+void tdi_mapping_destroy(tdi_storage *storage);
+tdict_status tdi_mapping_flush(tdi_storage *storage);
+
+#endif

@@ -1,0 +1,62 @@
+/* Passing one descriptor over a Unix socket. */
+#include "storage/storage.h"
+
+#include <errno.h>
+#include <string.h>
+#include <sys/socket.h>
+
+/* Ancillary data needs at least one ordinary byte to travel with. */
+typedef struct envelope {
+    struct msghdr message;
+    struct iovec payload;
+    char byte;
+    _Alignas(struct cmsghdr) char control[CMSG_SPACE(sizeof(int))];
+} envelope;
+
+static void prepare(envelope *letter)
+{
+    memset(letter, 0, sizeof *letter);
+    letter->payload = (struct iovec){&letter->byte, 1};
+    letter->message.msg_iov = &letter->payload;
+    letter->message.msg_iovlen = 1;
+    letter->message.msg_control = letter->control;
+    letter->message.msg_controllen = CMSG_LEN(sizeof(int));
+}
+
+tdict_status tdi_socket_send_fd(int socket, int fd)
+{
+    /* Other kinds of socket would send the byte and silently drop the descriptor. */
+    int domain;
+    socklen_t size = sizeof domain;
+    if (getsockopt(socket, SOL_SOCKET, SO_DOMAIN, &domain, &size) || domain != AF_UNIX)
+        return tdi_fail(TDICT_E_ARG, "descriptor %d is not a Unix socket", socket);
+    envelope letter;
+    prepare(&letter);
+    struct cmsghdr *header = (struct cmsghdr *)letter.control;
+    header->cmsg_level = SOL_SOCKET;
+    header->cmsg_type = SCM_RIGHTS;
+    header->cmsg_len = CMSG_LEN(sizeof fd);
+    memcpy(CMSG_DATA(header), &fd, sizeof fd);
+    if (TEMP_FAILURE_RETRY(sendmsg(socket, &letter.message, MSG_NOSIGNAL)) < 0)
+        return tdi_fail_os(errno, "cannot send a descriptor over socket %d", socket);
+    return TDICT_OK;
+}
+
+tdict_status tdi_socket_receive_fd(int socket, int *fd)
+{
+    envelope letter;
+    prepare(&letter);
+    ssize_t received = TEMP_FAILURE_RETRY(recvmsg(socket, &letter.message, MSG_CMSG_CLOEXEC));
+    if (received <= 0)
+        return tdi_fail_os(received ? errno : ECONNRESET,
+                           "cannot receive a descriptor from socket %d", socket);
+    const struct cmsghdr *header = CMSG_FIRSTHDR(&letter.message);
+    if (header && header->cmsg_level == SOL_SOCKET && header->cmsg_type == SCM_RIGHTS &&
+        header->cmsg_len >= CMSG_LEN(sizeof *fd)) {
+        memcpy(fd, CMSG_DATA(header), sizeof *fd);
+        return TDICT_OK;
+    }
+    if (letter.message.msg_flags & MSG_CTRUNC)
+        return tdi_fail_os(EMFILE, "cannot take a descriptor from socket %d", socket);
+    return tdi_fail(TDICT_E_FORMAT, "the message on socket %d carries no descriptor", socket);
+}

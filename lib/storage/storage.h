@@ -1,0 +1,94 @@
+/* Reference-counted bytes, wherever they are. */
+#ifndef TDI_STORAGE_H
+#define TDI_STORAGE_H
+
+#include "base/error.h"
+
+#include <tdict/backing.h>
+
+/* The first bytes of every arena that other processes can open. */
+#define TDI_MAGIC "\x89TDICT\r\n"
+enum { TDI_MAGIC_BYTES = 8, TDI_ALIGNMENT = 64 };
+
+typedef struct tdi_storage tdi_storage;
+
+typedef struct tdi_storage_ops {
+    void (*destroy)(tdi_storage *storage);
+    tdict_status (*publish)(tdi_storage *storage, bool durable); /* may be NULL */
+    tdict_status (*flush)(tdi_storage *storage);                 /* may be NULL */
+} tdi_storage_ops;
+
+struct tdi_storage {
+    char *base;
+    /* Added to an address, this gives a number that is the same in every mapping of one file, so
+     * that overlap can be seen across mappings. 0 for memory that has one address only. */
+    uintptr_t alias;
+    bool read_only;
+    bool shares_writes; /* with forked children and whoever else maps it */
+    tdict_backing backing;
+    tdict_device device;
+    int fd; /* -1 if none is kept */
+    int64_t size;
+    const tdi_storage_ops *ops;
+    tdi_refs refs;
+};
+
+static inline tdi_storage *tdi_storage_retain(tdi_storage *storage)
+{
+    tdi_ref_add(&storage->refs, 1);
+    return storage;
+}
+
+static inline void tdi_storage_drop(tdi_storage *storage, size_t references)
+{
+    if (storage && tdi_ref_drop(&storage->refs, references))
+        storage->ops->destroy(storage);
+}
+
+static inline void tdi_storage_release_at(tdi_storage **storage)
+{
+    tdi_storage_drop(*storage, 1);
+}
+
+#define TDI_AUTO_STORAGE TDI_CLEANUP(tdi_storage_release_at)
+
+/* Check a caller's place, which may be NULL, and bring it to this release's size. */
+tdict_status tdi_place_read(const tdict_place *given, tdict_place *place);
+tdict_status tdi_access_check(tdict_access access);
+
+/* New storage, which has no name until it is published. It may be dirty unless `zeroed` is set. */
+tdict_status tdi_storage_new(const tdict_place *place, int64_t size, bool zeroed,
+                             tdi_storage **out);
+
+/* Give new storage its name or path. `durable` waits for the disk first. */
+static inline tdict_status tdi_storage_publish(tdi_storage *storage, bool durable)
+{
+    return storage->ops->publish ? storage->ops->publish(storage, durable) : TDICT_OK;
+}
+
+static inline tdict_status tdi_storage_flush(tdi_storage *storage)
+{
+    return storage->ops->flush ? storage->ops->flush(storage) : TDICT_OK;
+}
+
+tdict_status tdi_heap_new(int64_t size, bool zeroed, tdi_storage **out);
+tdict_status tdi_heap_wrap(void *data, bool read_only, void (*release)(void *), void *context,
+                           tdi_storage **out);
+
+tdict_status tdi_shm_new(const tdict_place *place, int64_t size, tdi_storage **out);
+tdict_status tdi_shm_attach(const char *name, tdict_access access, tdi_storage **out);
+
+tdict_status tdi_file_new(const tdict_place *place, int64_t size, tdi_storage **out);
+/* Map the whole of a file, with a descriptor of its own. */
+tdict_status tdi_file_attach(int fd, tdict_access access, tdict_backing backing, tdi_storage **out);
+/* TDICT_SHM or TDICT_FILE, going by the file system. */
+tdict_backing tdi_backing_of_fd(int fd);
+
+/* The segment or file of ours that is mapped at `address`, if any. The caller must know that the
+ * address stays valid, as no reference is taken. */
+tdi_storage *tdi_storage_around(const void *address);
+
+tdict_status tdi_socket_send_fd(int socket, int fd);
+tdict_status tdi_socket_receive_fd(int socket, int *fd);
+
+#endif
