@@ -6,3 +6,4 @@ EXTRA_DIST = LICENSE bootstrap
 CLEANFILES =
 
 include lib/Makefile.am
+include examples/Makefile.am

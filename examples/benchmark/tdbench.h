@@ -1,0 +1,134 @@
+/* tdbench: times libtdict beside plain C loops that do only the unavoidable work, and checks every
+ * result without the library's help. It uses nothing but the public API. */
+#ifndef TDBENCH_H
+#define TDBENCH_H
+
+#include <signal.h>
+#include <stdio.h>
+#include <tdict/tdict.h>
+
+#define COUNT(array) (sizeof(array) / sizeof((array)[0]))
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+
+/* main.c */
+
+typedef struct settings {
+    const char *input_path;
+    const tdict *input; /* if set, it stands in for every data set */
+    bool quick, large;
+    int scale;
+} settings;
+
+extern volatile sig_atomic_t interrupted;
+
+__attribute__((noreturn, format(printf, 1, 2))) void die(const char *format, ...);
+void *allocate(size_t count, size_t size);
+
+#define MUST(call) ((call) == TDICT_OK ? (void)0 : die("%s", tdict_last_error()))
+
+/* data.c */
+
+typedef enum data_set { WIDE, NARROW, IMAGES, MANY, CONTROL, FRAMES } data_set;
+
+/* A dense dict's leaves as bare memory. */
+typedef struct raw_leaf {
+    char *data;
+    size_t row_bytes;
+    bool is_bool;
+} raw_leaf;
+
+typedef struct raw_dict {
+    raw_leaf *leaves;
+    size_t count;
+    int64_t rows;
+    size_t row_bytes;
+} raw_dict;
+
+tdict *load_input(const char *path);
+tdict *make_data_set(const settings *with, data_set which, tdict_backing backing);
+void restore_data_set(const settings *with, tdict *td);
+
+raw_dict raw_of(const tdict *td);
+void fill_with_noise(const tdict *td, uint64_t seed);
+uint64_t next_random(uint64_t *state);
+uint64_t hash_row(const raw_dict *raw, int64_t row);
+bool row_is_zero(const raw_dict *raw, int64_t row);
+bool rows_match(const raw_dict *a, int64_t a_row, const raw_dict *b, int64_t b_row);
+
+/* cases.c */
+
+enum { GATHERED_ROWS = 256 };
+
+typedef struct work {
+    const settings *with;
+    tdict_backing backing;
+    tdict *td;     /* the data set */
+    tdict *part;   /* the view of it that the case uses */
+    tdict *other;  /* what is copied in or out */
+    tdict *result; /* of the latest run, if `keep_result` is set */
+    bool keep_result;
+    int64_t count; /* rows in `part` */
+    raw_dict raw, raw_other;
+    uint64_t *row_hashes; /* of the data set before it was written to */
+    tdict **rows;
+    tdict_plan *plan;
+    uint64_t random;
+    int64_t drawn[GATHERED_ROWS];
+    char path[4096];
+} work;
+
+typedef void step_fn(work *w);
+
+typedef struct bench_case {
+    const char *name, *about;
+    data_set data;
+    bool forked;     /* `prepare` and `run` happen in a child, and the parent checks too */
+    bool needs_name; /* or a descriptor: so not for the heap */
+    step_fn *set_up, *prepare, *run;
+    step_fn *floors[2]; /* the faster one counts */
+    bool (*verify)(work *w);
+} bench_case;
+
+extern const bench_case cases[];
+extern const size_t case_count;
+
+void release_work(work *w);
+void remove_scratch(void);
+
+/* floor.c */
+
+void floor_clone_plain(work *w);
+void floor_clone_streaming(work *w);
+void floor_update_plain(work *w);
+void floor_update_streaming(work *w);
+void floor_zero_plain(work *w);
+void floor_zero_streaming(work *w);
+void floor_gather(work *w);
+void draw_rows(work *w);
+
+/* measure.c */
+
+typedef struct outcome {
+    const bench_case *of;
+    const char *backend;
+    double median_ns, floor_ns; /* the floor is 0 if the case has none */
+    int samples;
+    int64_t rows;
+    size_t leaves;
+    long huge_page_kib; /* shared memory or file mapped with huge pages at the time */
+    bool verified;
+} outcome;
+
+outcome run_case(const settings *with, const bench_case *which, tdict_backing backing);
+
+/* report.c */
+
+typedef enum report_format { AS_TABLE, AS_JSON, AS_CSV } report_format;
+
+void report_begin(report_format format, const settings *with);
+void report_outcome(report_format format, const outcome *result, bool last);
+void report_end(report_format format);
+void show_progress(size_t done, size_t total, const char *name, const char *backend);
+void clear_progress(void);
+
+#endif
