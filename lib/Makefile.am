@@ -44,6 +44,8 @@ lib_libtdict_core_la_SOURCES = \
 	lib/storage/draft.c \
 	lib/storage/draft.h \
 	lib/storage/file.c \
+	lib/storage/folder.c \
+	lib/storage/folder.h \
 	lib/storage/heap.c \
 	lib/storage/mapping.c \
 	lib/storage/mapping.h \

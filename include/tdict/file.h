@@ -23,6 +23,9 @@ typedef struct tdict_open_opts {
 /** Map the dict saved at @p path, in whichever format it is. The data is not read, so it may be
  *  larger than RAM. The result is locked. A short, missing or inconsistent file is refused by name.
  *
+ *  Of a memmap directory, the first 64 leaves are mapped now and the others on first use. If one of
+ *  those has been removed or replaced by then, the call that needs it fails and names it.
+ *
  *  As with any mapping, reading a file that another program has since truncated is SIGBUS. This
  *  library replaces files and never truncates them. */
 TDICT_API tdict_status tdict_open(const char *path, const tdict_open_opts *opts, tdict **out);
@@ -34,7 +37,7 @@ typedef struct tdict_save_opts {
 } tdict_save_opts;
 
 /** Write a copy of @p td to @p path and wait until it is on disk. Whenever the call stops, the path
- *  holds all of the old contents or all of the new. Dicts mapped from the old contents keep them. A
+ *  holds all of the old contents or all of the new. What is mapped from the old contents stays. A
  *  directory is replaced only if it holds a saved dict and nothing else. */
 TDICT_API tdict_status tdict_save(const tdict *td, const char *path, const tdict_save_opts *opts);
 

@@ -5,7 +5,11 @@ tdict_status tdi_handle_new(tdict_kind kind, tdict **out)
     tdict *td = malloc(sizeof *td);
     if (!td)
         return tdi_no_memory();
-    memset(td, 0, offsetof(tdict, map));
+    /* In two halves, since GCC clears any more with `rep stos`, which is a third of a view's cost.
+     */
+    memset(td, 0, offsetof(tdict, nestings));
+    __asm__("" : "+r"(td));
+    memset(&td->nestings, 0, offsetof(tdict, map) - offsetof(tdict, nestings));
     td->kind = kind;
     atomic_init(&td->refs, 1);
     td->map.picks = NULL;

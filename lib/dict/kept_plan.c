@@ -126,15 +126,19 @@ static tdict_status set_rows(tdi_picks *rows, const int64_t *given, int64_t coun
     return TDICT_OK;
 }
 
-static void aim_jobs(tdict_plan *plan, int64_t count)
+/* Rows 0, 1, 2, ... need no table, and the engine is faster without one. */
+static void aim_jobs(tdict_plan *plan, int64_t count, const bool in_order[2])
 {
     for (size_t i = 0; i < plan->jobs.queue.count; i++) {
         tdi_op *op = &plan->jobs.queue.ops[i];
         op->bytes = op->bytes / op->job->dim[0].size * count;
         op->job->dim[0].size = count;
         op->job->repeats = !plan->rows[TDI_DST]->distinct;
-        for (int s = 0; s < 2; s++)
+        for (int s = 0; s < 2; s++) {
             op->job->side[s].rows = plan->rows[s]->coords;
+            op->job->dim[0].pick[s] = !in_order[s];
+            op->job->dim[0].stride[s] = in_order[s] ? op->job->side[s].row_bytes : 0;
+        }
     }
 }
 
@@ -150,7 +154,7 @@ tdict_status tdict_plan_run(tdict_plan *plan, const int64_t *dst_rows, const int
     TDI_TRY(set_rows(plan->rows[TDI_DST], dst_rows, count, plan->td[TDI_DST]->map.size[0]));
     TDI_TRY(set_rows(plan->rows[TDI_SRC], src_rows, count, plan->td[TDI_SRC]->map.size[0]));
     if (plan->reusable) {
-        aim_jobs(plan, count);
+        aim_jobs(plan, count, (bool[]){!dst_rows, !src_rows});
         tdi_queue_run_apart(&plan->jobs.queue);
         return TDICT_OK;
     }

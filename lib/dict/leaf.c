@@ -55,6 +55,16 @@ tdict_status tdi_leaf_of_entry(const tdi_table *table, const tdi_entry *entry, c
     return TDICT_OK;
 }
 
+tdict_status tdi_leaf_with_data(const tdi_table *table, const tdi_entry *entry, const tdi_map *map,
+                                tdi_leaf *leaf)
+{
+    tdi_entry loaded = *entry;
+    if (!tdi_storage_if_loaded(entry->storage))
+        TDI_TRY(entry->storage->ops->load(entry->storage));
+    loaded.storage = tdi_storage_if_loaded(entry->storage);
+    return tdi_leaf_of_entry(table, &loaded, map, leaf);
+}
+
 tdict_status tdi_leaf_of_array(const tdict_array *array, tdi_leaf *leaf)
 {
     TDI_TRY(tdi_array_check(array));

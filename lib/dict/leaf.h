@@ -40,6 +40,9 @@ static inline bool tdi_leaf_is_text(const tdi_leaf *leaf)
 
 tdict_status tdi_leaf_of_entry(const tdi_table *table, const tdi_entry *entry, const tdi_map *map,
                                tdi_leaf *leaf);
+/* The same, for a caller that will touch the data: storage that is made on first use is made. */
+tdict_status tdi_leaf_with_data(const tdi_table *table, const tdi_entry *entry, const tdi_map *map,
+                                tdi_leaf *leaf);
 tdict_status tdi_leaf_of_array(const tdict_array *array, tdi_leaf *leaf);
 void tdi_leaf_row_major(tdi_storage *storage, tdict_dtype dtype, tdict_shape shape, tdi_leaf *leaf);
 

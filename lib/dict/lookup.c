@@ -53,7 +53,7 @@ tdict_status tdi_visited_leaf(const tdi_cursor *at, const tdi_entry *entry, tdic
     tdict_entry_kind found = entry->field->kind;
     if (kind ? found != kind : found == TDICT_NESTED)
         return tdi_wrong_kind(found, kind ? kind : TDICT_LEAF);
-    return tdi_leaf_of_entry(at->td->table, entry, at->map, leaf);
+    return tdi_leaf_with_data(at->td->table, entry, at->map, leaf);
 }
 
 typedef struct wanted_leaf {

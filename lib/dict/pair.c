@@ -42,8 +42,8 @@ static TDI_NOINLINE tdict_status pair_entries(const pairing *how, const tdi_curs
     }
     tdi_leaf target, source;
     tdi_dims whole;
-    TDI_TRY(tdi_leaf_of_entry(dst->td->table, to, dst->map, &target));
-    TDI_TRY(tdi_leaf_of_entry(src->td->table, from, src->map, &source));
+    TDI_TRY(tdi_leaf_with_data(dst->td->table, to, dst->map, &target));
+    TDI_TRY(tdi_leaf_with_data(src->td->table, from, src->map, &source));
     TDI_TRY(tdi_uncut_shape(tdi_leaf_shape(&target), how->cuts, &whole));
     if (kind == TDICT_NON_TENSOR && !tdi_text_of(source.storage)->per_element)
         tdi_leaf_row_major(source.storage, 0, TDICT_NO_DIMS, &source);
@@ -54,12 +54,9 @@ static TDI_NOINLINE tdict_status pair_entries(const pairing *how, const tdi_curs
     return tdi_plan_leaf(how->plan, &target, &source);
 }
 
-/* Whether rows of the two entries are the same bytes, with nothing to convert or check. */
-TDI_INLINE bool rows_are_alike(const tdi_entry *to, const tdi_entry *from)
+TDI_INLINE bool rows_are_alike(const tdi_field *a, const tdi_field *b)
 {
-    const tdi_field *a = to->field, *b = from->field;
-    return a->kind == TDICT_LEAF && !to->strides && !from->strides && !to->storage->read_only &&
-           (a == b || (a->dtype == b->dtype && tdi_same_shape(tdi_features(a), tdi_features(b))));
+    return a == b || (a->dtype == b->dtype && tdi_same_shape(tdi_features(a), tdi_features(b)));
 }
 
 static tdict_status missing_key(const tdi_field *field)
@@ -86,14 +83,17 @@ TDI_INLINE tdict_status pair_dense(const pairing *how, const tdi_cursor *dst, co
         if (TDI_UNLIKELY(!to)) {
             if (!plan->skip_missing)
                 return missing_key(field);
-        } else if (TDI_LIKELY(in_runs && rows_are_alike(to, from))) {
-            TDI_TRY(tdi_queue_add_run(
-                &plan->queue, to->storage->base + to->offset + dst_row * field->row_bytes,
-                to->storage->alias, from->storage->base + from->offset + src_row * field->row_bytes,
-                from->storage->alias, rows * field->row_bytes));
-        } else {
-            TDI_TRY(tdi_in_name(pair_entries(how, dst, to, src, from), field->name));
+            continue;
         }
+        const tdi_storage *target = tdi_plain_storage(to), *source = tdi_plain_storage(from);
+        if (TDI_LIKELY(in_runs && target && source && !target->read_only &&
+                       rows_are_alike(to->field, field)))
+            TDI_TRY(tdi_queue_add_run(
+                &plan->queue, target->base + to->offset + dst_row * field->row_bytes, target->alias,
+                source->base + from->offset + src_row * field->row_bytes, source->alias,
+                rows * field->row_bytes));
+        else
+            TDI_TRY(tdi_in_name(pair_entries(how, dst, to, src, from), field->name));
     }
     return TDICT_OK;
 }

@@ -170,7 +170,7 @@ tdict_status tdi_plan_fill_entry(tdi_pending *plan, const tdi_cursor *at, const 
         return tdi_plan_fill(plan, tdi_child_at(at->td, entry->child), at->pending, value);
     }
     tdi_leaf leaf;
-    TDI_TRY(tdi_leaf_of_entry(at->td->table, entry, at->map, &leaf));
+    TDI_TRY(tdi_leaf_with_data(at->td->table, entry, at->map, &leaf));
     return plan_fill_leaf(plan, &leaf, value);
 }
 
@@ -185,12 +185,12 @@ tdict_status tdi_plan_fill(tdi_pending *plan, const tdict *td, const tdi_map *ma
         return TDICT_OK;
     }
     const tdi_table *table = at.td->table;
-    int64_t first, rows;
+    int64_t first = 0, rows = 0;
     bool zero_runs = !value && tdi_row_span(table, at.map, &first, &rows);
     TDI_EACH_ENTRY (entry, table) {
         const tdi_field *field = entry->field;
-        const tdi_storage *storage = entry->storage;
-        if (zero_runs && field->kind == TDICT_LEAF && !entry->strides && !storage->read_only)
+        const tdi_storage *storage = tdi_plain_storage(entry);
+        if (zero_runs && storage && !storage->read_only)
             TDI_TRY(tdi_queue_add_run(&plan->queue,
                                       storage->base + entry->offset + first * field->row_bytes,
                                       storage->alias, NULL, 0, rows * field->row_bytes));

@@ -79,6 +79,13 @@ void tdi_table_tidy(tdi_table *table);
 
 void tdi_table_name_dim(tdi_table *table, int dim, tdi_field *name);
 
+/* The storage of a leaf whose rows are simply adjacent runs of bytes in it; or else NULL. */
+static inline const tdi_storage *tdi_plain_storage(const tdi_entry *entry)
+{
+    bool plain = entry->field->kind == TDICT_LEAF && !entry->strides;
+    return plain ? tdi_storage_if_loaded(entry->storage) : NULL;
+}
+
 void tdi_entry_clear(tdi_entry *entry);
 #define TDI_ENTRY(name) TDI_CLEANUP(tdi_entry_clear) tdi_entry name = {0}
 

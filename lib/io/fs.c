@@ -10,19 +10,6 @@
 #include <string.h>
 #include <sys/file.h>
 
-tdict_status tdi_read_exactly(int fd, void *data, int64_t size)
-{
-    for (int64_t done = 0; done < size;) {
-        ssize_t count =
-            TEMP_FAILURE_RETRY(pread(fd, (char *)data + done, (size_t)(size - done), done));
-        if (count <= 0)
-            return count ? tdi_fail_os(errno, "cannot read")
-                         : tdi_fail(TDICT_E_FORMAT, "the file shrank while it was being read");
-        done += count;
-    }
-    return TDICT_OK;
-}
-
 tdict_status tdi_write_exactly(int fd, const void *data, int64_t size)
 {
     for (int64_t done = 0; done < size;) {

@@ -4,7 +4,6 @@
 
 #include "base/buffer.h"
 
-tdict_status tdi_read_exactly(int fd, void *data, int64_t size);
 tdict_status tdi_write_exactly(int fd, const void *data, int64_t size);
 
 /* Append a whole regular file of at most `limit` bytes. */

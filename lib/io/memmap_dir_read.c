@@ -6,25 +6,19 @@
 #include "io/fs.h"
 #include "io/memmap_dir.h"
 #include "io/non_tensor.h"
-#include "storage/mapping.h"
+#include "storage/folder.h"
 
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
 #include <stdio.h>
 
-enum {
-    NEWEST_VERSION = 1,
-    /* A private copy of a file this small is cheaper than a mapping. */
-    SMALL_FILE_BYTES = 16 << 10,
-    /* A process may have about 65,000 mappings in all. */
-    MAPPING_BUDGET = 16384
-};
+enum { NEWEST_VERSION = 1 };
 
 typedef struct loader {
-    const tdict_open_opts *opts;
-    tdi_buffer path; /* of what is being read; after a failure, of what failed */
-    int64_t mappings;
+    tdi_folder *folder;
+    tdi_buffer path;  /* of what is being read; after a failure, of what failed */
+    size_t root_size; /* how much of it is the folder's */
 } loader;
 
 /* One directory, with its meta.json read. */
@@ -50,7 +44,8 @@ static void close_node(node *self)
 static size_t enter(loader *self, const char *name)
 {
     size_t before = self->path.size;
-    tdi_buffer_printf(&self->path, "/%s", name);
+    tdi_buffer_append(&self->path, "/", 1);
+    tdi_buffer_append(&self->path, name, strlen(name));
     return before;
 }
 
@@ -107,51 +102,29 @@ static bool is_raw_name_of_another(const node *self, tdi_name key, const char *s
              faccessat(self->directory, twice.text, F_OK, 0) == 0);
 }
 
-/* Open the file or directory of `key`, and add it to the path. */
-static tdict_status open_entry(const node *self, tdi_name key, const char *suffix, int flags,
-                               int *fd)
+/* Find the file or directory of `key`, and add it to the path. */
+static tdict_status find_entry(const node *self, tdi_name key, const char *suffix,
+                               tdi_file_name *name)
 {
-    tdi_file_name escaped, raw;
-    bool has_escaped = tdi_escaped_name(key, suffix, &escaped);
-    bool has_raw = (!has_escaped || strchr(escaped.text, '%')) && raw_name(key, suffix, &raw);
+    tdi_file_name raw;
+    bool has_escaped = tdi_escaped_name(key, suffix, name);
+    bool has_raw = (!has_escaped || strchr(name->text, '%')) && raw_name(key, suffix, &raw);
     if (!has_escaped && !has_raw)
         return inconsistent("the key %s makes no file name", TDI_QUOTE(key.text, key.length));
-    bool use_raw = has_raw && (!has_escaped || is_raw_name_of_another(self, key, suffix) ||
-                               (faccessat(self->directory, escaped.text, F_OK, 0) != 0 &&
-                                faccessat(self->directory, raw.text, F_OK, 0) == 0));
-    const char *name = use_raw ? raw.text : escaped.text;
-    enter(self->from, name);
-    *fd = openat(self->directory, name, flags | O_NONBLOCK | O_CLOEXEC);
+    if (has_raw && (!has_escaped || is_raw_name_of_another(self, key, suffix) ||
+                    (faccessat(self->directory, name->text, F_OK, 0) != 0 &&
+                     faccessat(self->directory, raw.text, F_OK, 0) == 0)))
+        *name = raw;
+    enter(self->from, name->text);
+    return tdi_buffer_status(&self->from->path);
+}
+
+static tdict_status open_subdirectory(const node *self, tdi_name key, int *fd)
+{
+    tdi_file_name name;
+    TDI_TRY(find_entry(self, key, "", &name));
+    *fd = openat(self->directory, name.text, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     return *fd < 0 ? tdi_fail_os(errno, "cannot open") : TDICT_OK;
-}
-
-/* Make memory of our own pass for part of the directory. Writes to it would reach no file. */
-static void pass_as_file(const loader *self, tdi_storage *storage, bool holds_values)
-{
-    tdict_access access = self->opts->access;
-    storage->backing = TDICT_FILE;
-    storage->shares_writes = access != TDICT_COPY_ON_WRITE;
-    storage->read_only = holds_values ? storage->shares_writes : access == TDICT_READ_ONLY;
-}
-
-static tdict_status map_leaf_file(loader *self, int fd, const struct stat *file, tdi_storage **out)
-{
-    tdict_access access = self->opts->access;
-    if (file->st_size <= SMALL_FILE_BYTES &&
-        (access == TDICT_COPY_ON_WRITE ||
-         (access == TDICT_READ_ONLY && self->mappings >= MAPPING_BUDGET))) {
-        TDI_TRY(tdi_heap_new(file->st_size, false, out));
-        pass_as_file(self, *out, true);
-        return tdi_read_exactly(fd, (*out)->base, file->st_size);
-    }
-    if (access == TDICT_READ_WRITE && !(self->opts->flags & TDICT_SPARSE))
-        TDI_TRY(tdi_reserve_holes(fd, file));
-    tdict_status status = tdi_map_file(fd, file, access, TDICT_FILE, out);
-    if (status && self->mappings >= MAPPING_BUDGET)
-        tdi_error_prefix("too many leaves to map one by one (open the directory read-only, and "
-                         "save it as a native file)");
-    self->mappings++;
-    return status;
 }
 
 static tdict_status open_leaf_file(const node *self, tdi_name key, const tdi_leaf *leaf,
@@ -159,21 +132,20 @@ static tdict_status open_leaf_file(const node *self, tdi_name key, const tdi_lea
 {
     loader *from = self->from;
     int64_t bytes = tdi_numel(tdi_leaf_shape(leaf)) * tdi_item_size(leaf->dtype);
-    if (!bytes) { /* has no file */
-        TDI_TRY(tdi_heap_new(0, false, out));
-        pass_as_file(from, *out, false);
-        return TDICT_OK;
-    }
+    if (!bytes) /* has no file */
+        return tdi_folder_nothing(from->folder, out);
     size_t before = from->path.size;
-    TDI_AUTO_CLOSE int fd = -1;
+    tdi_file_name name;
     struct stat file;
-    TDI_TRY(open_entry(self, key, TDI_LEAF_SUFFIX,
-                       from->opts->access == TDICT_READ_WRITE ? O_RDWR : O_RDONLY, &fd));
-    TDI_TRY(tdi_stat_regular(fd, &file));
+    TDI_TRY(find_entry(self, key, TDI_LEAF_SUFFIX, &name));
+    if (fstatat(self->directory, name.text, &file, 0))
+        return tdi_fail_os(errno, "cannot open");
+    if (!S_ISREG(file.st_mode))
+        return inconsistent("not a regular file");
     if (file.st_size != bytes)
         return inconsistent("it has %jd bytes, where %s %s takes %" PRId64, (intmax_t)file.st_size,
                             tdict_dtype_name(leaf->dtype), TDI_SHOW(tdi_leaf_shape(leaf)), bytes);
-    TDI_TRY(map_leaf_file(from, fd, &file, out));
+    TDI_TRY(tdi_folder_file(from->folder, from->path.data + from->root_size + 1, &file, out));
     leave(from, before);
     return TDICT_OK;
 }
@@ -220,7 +192,7 @@ static tdict_status load_non_tensor(const node *self, tdict *parent, tdi_name ke
         per_element && !parent->map.rank ? tdi_shape(1, &length) : tdi_batch(parent);
     TDI_AUTO_STORAGE tdi_storage *storage = NULL;
     TDI_TRY(tdi_text_from_json(data, shape, per_element, &storage));
-    pass_as_file(self->from, storage, true);
+    tdi_folder_adopt(self->from->folder, storage);
     tdi_leaf leaf;
     tdi_leaf_row_major(storage, 0, shape, &leaf);
     return tdi_bind_here(NULL, parent, key, &(tdi_value){.leaf = &leaf});
@@ -245,7 +217,7 @@ static tdict_status load_child(const node *self, tdi_name key)
 {
     size_t before = self->from->path.size;
     NODE(child, self->from, self->level + 1);
-    TDI_TRY(open_entry(self, key, "", O_RDONLY | O_DIRECTORY, &child.directory));
+    TDI_TRY(open_subdirectory(self, key, &child.directory));
     TDI_TRY(read_node(&child));
     if (has_class(&child, TDI_CLASS_ONE_VALUE) || has_class(&child, TDI_CLASS_VALUES)) {
         TDI_TRY(in_meta(self->from, load_non_tensor(&child, self->td, key)));
@@ -295,7 +267,7 @@ static tdict_status load_member(const node *stack, size_t position, tdict **out)
     size_t before = stack->from->path.size;
     tdi_name key = {name, (size_t)snprintf(name, sizeof name, "%zu", position)};
     NODE(member, stack->from, stack->level + 1);
-    TDI_TRY(open_entry(stack, key, "", O_RDONLY | O_DIRECTORY, &member.directory));
+    TDI_TRY(open_subdirectory(stack, key, &member.directory));
     TDI_TRY(read_node(&member));
     TDI_TRY(load_dict(&member));
     *out = TDI_TAKE(member.td);
@@ -335,16 +307,17 @@ static tdict_status load_dict(node *self)
     return tdi_json_each_member(self->meta, load_entry, self);
 }
 
-static tdict_status load_root(loader *from, int directory, tdict **out)
+static tdict_status load_root(loader *from, int directory, const tdict_open_opts *opts, tdict **out)
 {
     NODE(root, from, 0);
     root.directory = directory;
     TDI_TRY(tdi_buffer_status(&from->path));
+    TDI_TRY(tdi_folder_new(directory, from->path.data, opts->access, opts->flags & TDICT_SPARSE,
+                           &from->folder));
     TDI_TRY(read_node(&root));
     TDI_TRY(load_dict(&root));
     TDI_AUTO_STORAGE tdi_storage *home = NULL;
-    TDI_TRY(tdi_heap_new(0, false, &home));
-    pass_as_file(from, home, false);
+    TDI_TRY(tdi_folder_nothing(from->folder, &home));
     tdi_arena_hold(root.td, home);
     tdi_lock(root.td);
     *out = TDI_TAKE(root.td);
@@ -354,12 +327,13 @@ static tdict_status load_root(loader *from, int directory, tdict **out)
 tdict_status tdi_memmap_dir_open(int directory, const char *path, const tdict_open_opts *opts,
                                  tdict **out)
 {
-    loader from = {.opts = opts};
     size_t length = strlen(path);
     while (length > 1 && path[length - 1] == '/')
         length--;
+    loader from = {.root_size = length};
     tdi_buffer_append(&from.path, path, length);
-    tdict_status status = load_root(&from, directory, out);
+    tdict_status status = load_root(&from, directory, opts, out);
+    tdi_folder_release(from.folder);
     tdi_in_file(status, from.path.failed ? path : from.path.data);
     tdi_buffer_free(&from.path);
     bool about_contents = status == TDICT_E_ARG || status == TDICT_E_INDEX ||

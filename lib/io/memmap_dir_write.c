@@ -110,7 +110,7 @@ static tdict_status save_entry(saver *self, int directory, const tdict *td, cons
     tdi_json_print_string(key, meta);
     if (entry->field->kind == TDICT_LEAF) {
         tdi_leaf leaf;
-        TDI_TRY(tdi_leaf_of_entry(td->table, entry, &td->map, &leaf));
+        TDI_TRY(tdi_leaf_with_data(td->table, entry, &td->map, &leaf));
         tdi_buffer_printf(meta,
                           ":{\"device\":\"cpu\",\"shape\":%s,\"dtype\":\"" TDI_DTYPE_PREFIX
                           "%s\",\"is_nested\":false},",

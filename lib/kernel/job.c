@@ -4,8 +4,7 @@
 #include "kernel/run.h"
 
 enum {
-    PREFETCH_ROWS = 16,   /* about as many misses as a core keeps in flight */
-    PREFETCH_BYTES = 256, /* past this much of a row, the hardware has caught on */
+    PREFETCH_ROWS = 16, /* about as many misses as a core keeps in flight */
     MIN_FILLED_ITEMS = 8
 };
 
@@ -133,45 +132,72 @@ void tdi_job_locate(const tdi_job *job, int64_t line, char *start[2])
         start[s] = line_at(&at[s], 0);
 }
 
+/* After the first lines of a long row, the hardware has caught on. */
 TDI_INLINE void prefetch_row(const char *row, int64_t bytes)
 {
-    int64_t span = TDI_MIN(bytes, PREFETCH_BYTES);
-    for (int64_t at = 0; at < span; at += TDI_LINE)
-        __builtin_prefetch(row + at);
-    if (span > 8)
-        __builtin_prefetch(row + span - 1);
+    __builtin_prefetch(row);
+    if (bytes > 2 * (int64_t)TDI_LINE)
+        __builtin_prefetch(row + TDI_LINE);
+    if (bytes > 8)
+        __builtin_prefetch(row + TDI_MIN(bytes - 1, 2 * (int64_t)TDI_LINE));
+}
+
+/* One side steps evenly and the other is looked up, row after row: a plain gather or scatter. */
+TDI_INLINE void copy_picked_lines(int64_t bytes, cursor even, cursor picked, bool gather,
+                                  int64_t count)
+{
+    char *line = line_at(&even, 0);
+    for (int64_t i = -PREFETCH_ROWS; i < count; i++) {
+        if (i + PREFETCH_ROWS < count)
+            prefetch_row(picked.data + picked.rows[i + PREFETCH_ROWS] * picked.row_bytes, bytes);
+        if (i < 0)
+            continue;
+        char *row = picked.data + picked.rows[i] * picked.row_bytes;
+        tdi_copy_run(gather ? line : row, gather ? row : line, bytes);
+        line += even.stride;
+    }
 }
 
 /* Inlined with `bytes` constant for the sizes of single items. */
-TDI_INLINE void copy_lines_of(int64_t bytes, cursor dst, cursor src, int64_t count,
-                              const tdi_isa *stream)
+TDI_INLINE void copy_lines_of(int64_t bytes, cursor dst, cursor src, int64_t count)
 {
-    bool streamed = stream && bytes >= TDI_MIN_STREAMED_RUN;
-    if (!dst.pick && !src.pick && !streamed) {
-        char *to = line_at(&dst, 0);
-        const char *from = line_at(&src, 0);
-        for (int64_t i = 0; i < count; i++)
-            tdi_copy_run(to + i * dst.stride, from + i * src.stride, bytes);
+    if (dst.pick || src.pick) {
+        if (src.pick)
+            copy_picked_lines(bytes, dst, src, true, count);
+        else
+            copy_picked_lines(bytes, src, dst, false, count);
         return;
     }
-    const cursor scattered = src.pick || !dst.pick ? src : dst;
-    for (int64_t i = 0; i < TDI_MIN(count, PREFETCH_ROWS); i++)
-        prefetch_row(line_at(&scattered, i), bytes);
+    char *to = line_at(&dst, 0);
+    const char *from = line_at(&src, 0);
+    for (int64_t i = 0; i < count; i++)
+        tdi_copy_run(to + i * dst.stride, from + i * src.stride, bytes);
+}
+
+static void copy_any_lines(int64_t bytes, const cursor at[2], int64_t count, const tdi_isa *stream)
+{
     for (int64_t i = 0; i < count; i++) {
         if (i + PREFETCH_ROWS < count)
-            prefetch_row(line_at(&scattered, i + PREFETCH_ROWS), bytes);
-        if (streamed)
-            tdi_copy_long_run(line_at(&dst, i), line_at(&src, i), bytes, stream);
-        else
-            tdi_copy_run(line_at(&dst, i), line_at(&src, i), bytes);
+            prefetch_row(line_at(&at[TDI_SRC], i + PREFETCH_ROWS), bytes);
+        tdi_copy_long_run(line_at(&at[TDI_DST], i), line_at(&at[TDI_SRC], i), bytes, stream);
     }
+}
+
+static bool is_simple(const cursor *at)
+{
+    return !at->pick || (at->pick == 1 && !at->stride);
 }
 
 static void copy_lines(int64_t bytes, const cursor at[2], int64_t count, const tdi_isa *stream)
 {
+    if ((stream && bytes >= TDI_MIN_STREAMED_RUN) || (at[TDI_DST].pick && at[TDI_SRC].pick) ||
+        !is_simple(&at[TDI_DST]) || !is_simple(&at[TDI_SRC])) {
+        copy_any_lines(bytes, at, count, stream);
+        return;
+    }
 #define FIXED_SIZE(size)                                                                           \
     case size:                                                                                     \
-        copy_lines_of(size, at[TDI_DST], at[TDI_SRC], count, NULL);                                \
+        copy_lines_of(size, at[TDI_DST], at[TDI_SRC], count);                                      \
         break
     switch (bytes) {
         FIXED_SIZE(1);
@@ -180,7 +206,7 @@ static void copy_lines(int64_t bytes, const cursor at[2], int64_t count, const t
         FIXED_SIZE(8);
         FIXED_SIZE(16);
     default:
-        copy_lines_of(bytes, at[TDI_DST], at[TDI_SRC], count, stream);
+        copy_lines_of(bytes, at[TDI_DST], at[TDI_SRC], count);
     }
 }
 

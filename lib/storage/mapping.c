@@ -112,6 +112,19 @@ tdict_status tdi_stat_regular(int fd, struct stat *file)
     return S_ISREG(file->st_mode) ? TDICT_OK : tdi_fail(TDICT_E_FORMAT, "not a regular file");
 }
 
+tdict_status tdi_read_exactly(int fd, void *data, int64_t size)
+{
+    for (int64_t done = 0; done < size;) {
+        ssize_t count =
+            TEMP_FAILURE_RETRY(pread(fd, (char *)data + done, (size_t)(size - done), done));
+        if (count <= 0)
+            return count ? tdi_fail_os(errno, "cannot read")
+                         : tdi_fail(TDICT_E_FORMAT, "the file shrank while it was being read");
+        done += count;
+    }
+    return TDICT_OK;
+}
+
 /* A made-up address for the file's first byte. Two files that collide only cost a needless
  * temporary in a copy between them. */
 static uintptr_t file_origin(const struct stat *file)

@@ -26,6 +26,8 @@ tdict_status tdi_reserve_holes(int fd, const struct stat *file);
 /* fstat, refusing all but regular files. */
 tdict_status tdi_stat_regular(int fd, struct stat *file);
 
+tdict_status tdi_read_exactly(int fd, void *data, int64_t size);
+
 /* Map all of a file that is not empty. The descriptor is not kept. */
 tdict_status tdi_map_file(int fd, const struct stat *file, tdict_access access,
                           tdict_backing backing, tdi_storage **out);

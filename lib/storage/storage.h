@@ -16,10 +16,12 @@ typedef struct tdi_storage_ops {
     void (*destroy)(tdi_storage *storage);
     tdict_status (*publish)(tdi_storage *storage, bool durable); /* may be NULL */
     tdict_status (*flush)(tdi_storage *storage);                 /* may be NULL */
+    tdict_status (*load)(tdi_storage *storage);                  /* if `base` is NULL */
 } tdi_storage_ops;
 
 struct tdi_storage {
-    char *base;
+    char *base; /* NULL in a stand-in for storage that is made on first use, as `loaded` */
+    tdi_storage *_Atomic loaded;
     /* Added to an address, this gives a number that is the same in every mapping of one file, so
      * that overlap can be seen across mappings. 0 for memory that has one address only. */
     uintptr_t alias;
@@ -51,6 +53,12 @@ static inline void tdi_storage_release_at(tdi_storage **storage)
 }
 
 #define TDI_AUTO_STORAGE TDI_CLEANUP(tdi_storage_release_at)
+
+/* The storage that has the bytes; NULL if it has yet to be loaded. */
+static inline tdi_storage *tdi_storage_if_loaded(tdi_storage *storage)
+{
+    return TDI_LIKELY(storage->base) ? storage : storage->loaded;
+}
 
 /* Check a caller's place, which may be NULL, and bring it to this release's size. */
 tdict_status tdi_place_read(const tdict_place *given, tdict_place *place);

@@ -1,0 +1,161 @@
+"""tdbench's cases, written for pytorch/tensordict on the same shapes."""
+
+from __future__ import annotations
+
+import resource
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from tensordict import TensorDict, TensorDictBase, lazy_stack
+
+LARGE_ROWS = 200
+GATHERED_ROWS = 256
+MANY_LEAVES = 900
+
+
+@dataclass(frozen=True)
+class Backing:
+    name: str
+    scratch: Path
+
+    def hold(self, td: TensorDict) -> TensorDictBase:
+        return td.share_memory_() if self.name == "shm" else td.memmap_(str(self.scratch / "data"))
+
+
+@dataclass(frozen=True)
+class Work:
+    run: Callable[[], object]
+    is_right: Callable[[], bool]
+
+
+def noise(*shape: int) -> torch.Tensor:
+    return torch.empty(shape).uniform_(1, 2)
+
+
+def same(a: TensorDictBase, b: TensorDictBase) -> bool:
+    return bool((a == b).all())
+
+
+def a_b_done(rows: int, width: int) -> TensorDict:
+    done = torch.ones(rows, width, dtype=torch.bool)
+    return TensorDict({"a": noise(rows, 2 * width), "b": noise(rows, width), "done": done}, [rows])
+
+
+def images(rows: int = 1000) -> TensorDict:
+    return TensorDict({key: noise(rows, 3, 128, 128) for key in "abc"}, [rows])
+
+
+def many() -> TensorDict:
+    # Sharing takes a descriptor for each leaf.
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    return TensorDict({f"leaf{i}": noise(16) for i in range(MANY_LEAVES)}, [16])
+
+
+def view_row(backing: Backing) -> Work:
+    td = backing.hold(a_b_done(1000, 100))
+    return Work(lambda: td[0], lambda: bool(td[0]["a"].data_ptr() == td["a"].data_ptr()))
+
+
+def zero_row(backing: Backing) -> Work:
+    td = backing.hold(a_b_done(1000, 100))
+    return Work(td[0].zero_, lambda: not td[0].any() and bool(td[1:].all()))
+
+
+def narrow_and_zeroed_rows(backing: Backing) -> tuple[TensorDictBase, list[TensorDictBase]]:
+    td = backing.hold(a_b_done(100, 1))
+    return td, [row.clone().zero_() for row in td.unbind(0)]
+
+
+def stack_copy(backing: Backing) -> Work:
+    td, rows = narrow_and_zeroed_rows(backing)
+    stack = lazy_stack(rows)
+    return Work(lambda: td.copy_(stack), lambda: not td.any())
+
+
+def serial_update_at(backing: Backing) -> Work:
+    td, rows = narrow_and_zeroed_rows(backing)
+
+    def run() -> None:
+        for position, row in enumerate(rows):
+            td.update_at_(row, position)
+
+    return Work(run, lambda: not td.any())
+
+
+def clone_large(backing: Backing) -> Work:
+    part = backing.hold(images())[:LARGE_ROWS]
+    return Work(part.clone, lambda: same(part.clone(), part))
+
+
+def update_large(backing: Backing) -> Work:
+    td, source = backing.hold(images()), images(LARGE_ROWS)
+    part = td._get_sub_tensordict(slice(LARGE_ROWS))
+    return Work(lambda: part.update_(source), lambda: same(td[:LARGE_ROWS], source))
+
+
+def zero_large(backing: Backing) -> Work:
+    td = backing.hold(images())
+    return Work(td.zero_, lambda: not td.any())
+
+
+def gather(td: TensorDictBase) -> Work:
+    def draw() -> torch.Tensor:
+        return torch.randint(len(td), (GATHERED_ROWS,))
+
+    rows = draw()
+    return Work(lambda: td[draw()], lambda: same(td[rows][7], td[int(rows[7])]))
+
+
+def gather_small(backing: Backing) -> Work:
+    rows = 1_000_000
+    done = torch.ones(rows, 1, dtype=torch.bool)
+    after = {"obs": noise(rows, 17), "reward": noise(rows, 1), "done": done}
+    control = {"obs": noise(rows, 17), "action": noise(rows, 6), "next": after}
+    return gather(backing.hold(TensorDict(control, [rows])))
+
+
+def gather_frames(backing: Backing) -> Work:
+    rows = 50_000
+    obs = torch.arange(rows).remainder(255).add(1).to(torch.uint8).view(rows, 1, 1, 1)
+    frames = {
+        "obs": obs.expand(rows, 4, 84, 84).contiguous(),
+        "action": torch.arange(1, rows + 1),
+        "reward": noise(rows),
+    }
+    return gather(backing.hold(TensorDict(frames, [rows])))
+
+
+def share_many(backing: Backing) -> Work:
+    td = many()
+
+    def run() -> TensorDictBase:
+        return td.clone().share_memory_() if backing.name == "shm" else td.clone().memmap_()
+
+    return Work(run, lambda: same(run(), td))
+
+
+def open_many(backing: Backing) -> Work:
+    td, path = many(), backing.scratch / "saved"
+    td.memmap(str(path))
+    return Work(
+        lambda: TensorDict.load_memmap(path), lambda: same(TensorDict.load_memmap(path), td)
+    )
+
+
+CASES: dict[str, Callable[[Backing], Work]] = {
+    "view_row": view_row,
+    "zero_row": zero_row,
+    "stack_copy": stack_copy,
+    "serial_update_at": serial_update_at,
+    "clone_large": clone_large,
+    "update_large": update_large,
+    "zero_large": zero_large,
+    "gather_small": gather_small,
+    "gather_frames": gather_frames,
+    "share_many": share_many,
+    "open_many": open_many,
+    "open_many_native": open_many,  # the peer has no native file; its directory is the yardstick
+}

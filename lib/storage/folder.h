@@ -1,0 +1,31 @@
+/* Storage in a directory that has a file for each leaf.
+ *
+ * Mapping a file costs several times more than checking it, and a process has only some 65,000
+ * mappings. So all but the first few files are mapped on first use, and until then they cost one
+ * descriptor between them. */
+#ifndef TDI_FOLDER_H
+#define TDI_FOLDER_H
+
+#include "storage/storage.h"
+
+#include <sys/stat.h>
+
+typedef struct tdi_folder tdi_folder;
+
+/* `directory` is duplicated, and `path` is copied for messages. */
+tdict_status tdi_folder_new(int directory, const char *path, tdict_access access, bool sparse,
+                            tdi_folder **out);
+void tdi_folder_release(tdi_folder *folder);
+
+/* The file at `name`, relative to the folder, which `file` describes. It must not be empty. */
+tdict_status tdi_folder_file(tdi_folder *folder, const char *name, const struct stat *file,
+                             tdi_storage **out);
+
+/* Storage of no bytes that counts as part of the folder. */
+tdict_status tdi_folder_nothing(const tdi_folder *folder, tdi_storage **out);
+
+/* Make a private copy of something in the folder count as part of it. Writes to the copy would
+ * reach no file, so they are allowed only where that was asked for. */
+void tdi_folder_adopt(const tdi_folder *folder, tdi_storage *copy);
+
+#endif
