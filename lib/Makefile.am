@@ -95,6 +95,7 @@ lib_libtdict_core_la_SOURCES = \
 	lib/dict/field.h \
 	lib/dict/flatten.c \
 	lib/dict/format.h \
+	lib/dict/gather_members.c \
 	lib/dict/handle.c \
 	lib/dict/handle.h \
 	lib/dict/index.c \

@@ -42,6 +42,11 @@ static inline tdict_shape tdi_features(const tdi_field *field)
     return tdi_shape(field->rank, field->features);
 }
 
+static inline bool tdi_rows_are_alike(const tdi_field *a, const tdi_field *b)
+{
+    return a == b || (a->dtype == b->dtype && tdi_same_shape(tdi_features(a), tdi_features(b)));
+}
+
 uint32_t tdi_name_hash(tdi_name name);
 
 static inline bool tdi_same_name(tdi_name a, tdi_name b)

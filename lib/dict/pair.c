@@ -54,11 +54,6 @@ static TDI_NOINLINE tdict_status pair_entries(const pairing *how, const tdi_curs
     return tdi_plan_leaf(how->plan, &target, &source);
 }
 
-TDI_INLINE bool rows_are_alike(const tdi_field *a, const tdi_field *b)
-{
-    return a == b || (a->dtype == b->dtype && tdi_same_shape(tdi_features(a), tdi_features(b)));
-}
-
 static tdict_status missing_key(const tdi_field *field)
 {
     return tdi_in_name(tdi_fail(TDICT_E_KEY, "the destination has no such key; pass "
@@ -87,7 +82,7 @@ TDI_INLINE tdict_status pair_dense(const pairing *how, const tdi_cursor *dst, co
         }
         const tdi_storage *target = tdi_plain_storage(to), *source = tdi_plain_storage(from);
         if (TDI_LIKELY(in_runs && target && source && !target->read_only &&
-                       rows_are_alike(to->field, field)))
+                       tdi_rows_are_alike(to->field, field)))
             TDI_TRY(tdi_queue_add_run(
                 &plan->queue, target->base + to->offset + dst_row * field->row_bytes, target->alias,
                 source->base + from->offset + src_row * field->row_bytes, source->alias,
@@ -127,6 +122,8 @@ static tdict_status pair_by_slices(const pairing *how, const tdi_cursor *dst, co
     if (length < 0 || (sources != slices && sources != 1))
         return tdi_fail(TDICT_E_SHAPE, "cannot write batch size %s into batch size %s",
                         TDI_SHOW(tdi_cursor_batch(src)), TDI_SHOW(tdi_cursor_batch(dst)));
+    if (stacked_source && tdi_plan_gather_members(how->plan, dst, stack->td))
+        return TDICT_OK;
     TDI_MAP(whole);
     TDI_TRY(pending_in_full(other, &whole));
     const pairing within = {how->plan, true, NULL};

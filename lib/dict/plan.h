@@ -52,6 +52,10 @@ tdict_status tdi_plan_leaf(tdi_pending *plan, const tdi_leaf *dst, const tdi_lea
 tdict_status tdi_plan_copy(tdi_pending *plan, const tdict *dst, const tdi_map *dst_map,
                            const tdict *src, const tdi_map *src_map);
 
+/* Plan a copy from `stack` in one go if its members allow. If not, or if anything is wrong, nothing
+ * is planned: going member by member then finds the cause. */
+bool tdi_plan_gather_members(tdi_pending *plan, const tdi_cursor *dst, const tdict *stack);
+
 /* Fill every leaf of a dict, or one entry. `value` is NULL for zero bytes. */
 tdict_status tdi_plan_fill(tdi_pending *plan, const tdict *td, const tdi_map *map,
                            const tdict_scalar *value);
