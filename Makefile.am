@@ -1,9 +1,11 @@
 ACLOCAL_AMFLAGS = -I m4
-AM_CPPFLAGS = -D_GNU_SOURCE -I$(top_srcdir)/include
+PUBLIC_CPPFLAGS = -D_GNU_SOURCE -I$(top_srcdir)/include
+AM_CPPFLAGS = $(PUBLIC_CPPFLAGS)
 AM_CFLAGS = -std=gnu11 $(WARNING_FLAGS) -Wmissing-prototypes
 
-EXTRA_DIST = LICENSE bootstrap
+EXTRA_DIST = LICENSE README.md bootstrap docs bench/compare bench/compare.py bench/peer_cases.py
 CLEANFILES =
 
 include lib/Makefile.am
 include examples/Makefile.am
+include tests/Makefile.am

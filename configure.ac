@@ -5,7 +5,7 @@ AC_CONFIG_SRCDIR([include/tdict/tdict.h])
 AC_CONFIG_AUX_DIR([build-aux])
 AC_CONFIG_MACRO_DIRS([m4])
 
-AM_INIT_AUTOMAKE([1.14 foreign subdir-objects tar-pax -Wall -Wno-portability])
+AM_INIT_AUTOMAKE([1.14 foreign subdir-objects serial-tests tar-pax -Wall -Wno-portability])
 AM_SILENT_RULES([yes])
 
 AC_PROG_CC

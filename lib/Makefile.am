@@ -17,7 +17,7 @@ tdictinclude_HEADERS = \
 
 # The objects, for the installed library and for programs that run in the build tree.
 noinst_LTLIBRARIES = lib/libtdict-core.la
-lib_libtdict_core_la_CPPFLAGS = $(AM_CPPFLAGS) -I$(top_srcdir)/lib $(JSON_C_CFLAGS)
+lib_libtdict_core_la_CPPFLAGS = $(PUBLIC_CPPFLAGS) -I$(top_srcdir)/lib $(JSON_C_CFLAGS)
 lib_libtdict_core_la_CFLAGS = $(AM_CFLAGS) -fvisibility=hidden -fno-semantic-interposition
 lib_libtdict_core_la_LIBADD = $(JSON_C_LIBS)
 lib_libtdict_core_la_SHORTNAME = core

@@ -1,6 +1,6 @@
 #include "support.h"
 
-#include <fcntl.h>
+#include <errno.h>
 #include <ftw.h>
 #include <limits.h>
 #include <stdio.h>

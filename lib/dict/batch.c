@@ -96,8 +96,19 @@ tdict_status tdi_fit_under(const tdict *parent, const tdict *value, tdict **out)
     return TDICT_OK;
 }
 
+static tdict_status check_name_is_new(const tdi_field *name, tdi_field *const *others, int count)
+{
+    for (int d = 0; name && d < count; d++)
+        if (same_dim_name(others[d], name))
+            return tdi_fail(TDICT_E_ARG, "two dims are named %s",
+                            TDI_QUOTE(name->name.text, name->name.length));
+    return TDICT_OK;
+}
+
 tdict_status tdi_name_dims(tdict *td, tdi_field *const *names, int count)
 {
+    for (int d = count; d < td->map.rank; d++)
+        TDI_TRY(check_name_is_new(tdi_dim_name(td, d), names, count));
     tdi_field *inner[TDICT_MAX_RANK];
     int inner_count = 0;
     if (td->kind == TDICT_DENSE)
@@ -133,10 +144,7 @@ static tdict_status make_names(const char *const *texts, int count, tdi_field **
             continue;
         tdi_name name = {texts[d], strlen(texts[d])};
         TDI_TRY(tdi_field_new(name, 0, 0, TDICT_NO_DIMS, &names[d]));
-        for (int earlier = 0; earlier < d; earlier++)
-            if (same_dim_name(names[earlier], names[d]))
-                return tdi_fail(TDICT_E_ARG, "two dims are named %s",
-                                TDI_QUOTE(name.text, name.length));
+        TDI_TRY(check_name_is_new(names[d], names, d));
     }
     return TDICT_OK;
 }

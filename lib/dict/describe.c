@@ -56,7 +56,8 @@ static tdict_status survey_entry(void *context, const tdi_cursor *at, const tdi_
             whole.rank && (text->per_element ||
                            !tdi_same_name(tdi_text_at(text, 0), tdi_text_at(seen->first_text, 0)));
     }
-    TDI_TRY(tdi_dtype_promote(info->dtype, field->dtype, &info->dtype));
+    if (field->kind == TDICT_LEAF)
+        TDI_TRY(tdi_dtype_promote(info->dtype, field->dtype, &info->dtype));
     return merge_shape(info, tdi_dims_shape(&whole));
 }
 

@@ -37,7 +37,7 @@ tdict_status tdi_read_file(int directory, const char *name, int64_t limit, tdi_b
     return room ? tdi_read_exactly(fd, room, file.st_size) : tdi_no_memory();
 }
 
-static bool is_directory(int parent, const struct dirent *entry)
+static bool is_directory(int parent, const struct dirent64 *entry)
 {
     struct stat file;
     if (entry->d_type != DT_UNKNOWN)
@@ -45,21 +45,21 @@ static bool is_directory(int parent, const struct dirent *entry)
     return fstatat(parent, entry->d_name, &file, AT_SYMLINK_NOFOLLOW) == 0 && S_ISDIR(file.st_mode);
 }
 
+/* readdir() would allocate, and a save that ran out of memory must still clear up after itself. */
 tdict_status tdi_each_name(int directory, tdi_dirent_fn *visit, void *context)
 {
     TDI_AUTO_CLOSE int fd = openat(directory, ".", O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-    DIR *listing = fd < 0 ? NULL : fdopendir(fd);
-    if (!listing)
-        return tdi_fail_os(errno, "cannot list the directory");
-    tdi_take_fd(&fd);
-    tdict_status status = TDICT_OK;
-    for (const struct dirent *entry; !status && (errno = 0, entry = readdir(listing));)
-        if (strcmp(entry->d_name, ".") != 0 && strcmp(entry->d_name, "..") != 0)
-            status = visit(context, directory, entry->d_name, is_directory(directory, entry));
-    if (!status && errno)
-        status = tdi_fail_os(errno, "cannot list the directory");
-    closedir(listing);
-    return status;
+    struct dirent64 batch[4];
+    ssize_t size = -1;
+    while (fd >= 0 && (size = getdents64(fd, batch, sizeof batch)) > 0) {
+        for (ssize_t at = 0; at < size;) {
+            const struct dirent64 *entry = (const void *)((const char *)batch + at);
+            at += entry->d_reclen;
+            if (strcmp(entry->d_name, ".") != 0 && strcmp(entry->d_name, "..") != 0)
+                TDI_TRY(visit(context, directory, entry->d_name, is_directory(directory, entry)));
+        }
+    }
+    return size ? tdi_fail_os(errno, "cannot list the directory") : TDICT_OK;
 }
 
 static tdict_status remove_tree(void *unused, int parent, const char *name, bool is_tree)

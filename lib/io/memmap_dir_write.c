@@ -24,11 +24,23 @@ static tdict_status sync_file(saver *self, int fd)
     return TDICT_OK;
 }
 
+/* The directory began empty, so a name that is taken is that of a nested dict such as "meta.json".
+ */
+static tdict_status creation_failure(const char *name)
+{
+    if (errno == EEXIST)
+        return tdi_fail(TDICT_E_UNSUPPORTED,
+                        "this format needs the file name '%s' for two things; rename the entry, or "
+                        "save a native file",
+                        name);
+    return tdi_fail_os(errno, "cannot create '%s'", name);
+}
+
 static tdict_status create_file(int directory, const char *name, int64_t size, int *fd)
 {
     *fd = openat(directory, name, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
     if (*fd < 0)
-        return tdi_fail_os(errno, "cannot create '%s'", name);
+        return creation_failure(name);
     return tdi_reserve_new(*fd, size, false);
 }
 
@@ -36,7 +48,7 @@ static tdict_status create_directory(int parent, const char *name, int *fd)
 {
     if (mkdirat(parent, name, 0777) ||
         (*fd = openat(parent, name, O_RDONLY | O_DIRECTORY | O_CLOEXEC)) < 0)
-        return tdi_fail_os(errno, "cannot create '%s'", name);
+        return creation_failure(name);
     return TDICT_OK;
 }
 

@@ -1,0 +1,38 @@
+# The defaults, which only the tests use. They link the objects directly: some look inside, and one
+# wraps the C library's allocators.
+AM_CPPFLAGS += -I$(top_srcdir)/lib -I$(top_srcdir)/tests $(CHECK_CFLAGS) $(JSON_C_CFLAGS) \
+	-DTEST_DATA_DIRECTORY='"$(abs_top_srcdir)/tests/data"'
+LDADD = tests/libsupport.la
+
+EXTRA_DIST += tests/data tests/test_programs.sh
+
+if HAVE_CHECK
+check_LTLIBRARIES = tests/libsupport.la
+tests_libsupport_la_SOURCES = tests/support.c tests/support.h
+tests_libsupport_la_LIBADD = lib/libtdict-core.la $(CHECK_LIBS)
+
+test_programs = \
+	tests/test_kernels \
+	tests/test_threads \
+	tests/test_memory \
+	tests/test_fork
+
+check_PROGRAMS = $(test_programs) tests/test_cplusplus tests/readme_example
+TESTS = tests/test_programs.sh tests/test_cplusplus $(test_programs)
+
+# These two use the shared library, as an application would.
+tests_test_cplusplus_SOURCES = tests/test_cplusplus.cpp
+tests_test_cplusplus_CXXFLAGS = -std=c++11 -pedantic $(WARNING_FLAGS)
+tests_test_cplusplus_LDADD = lib/libtdict.la
+nodist_tests_readme_example_SOURCES = tests/readme_example.c
+tests_readme_example_CFLAGS = -std=c11 -pedantic $(WARNING_FLAGS)
+tests_readme_example_LDADD = lib/libtdict.la
+
+CLEANFILES += tests/readme_example.c
+tests/readme_example.c: README.md
+	$(AM_V_GEN)$(MKDIR_P) tests && \
+	    awk '/^```/ { if (inside) exit; inside = $$0 == "```c"; next } inside' $< >$@
+else
+check-local:
+	@echo "The tests need check 0.15 or newer; install it and configure again." >&2; exit 1
+endif

@@ -1,0 +1,53 @@
+#!/bin/sh
+# The programs, as a user runs them; and the shared library's symbols. Runs in the build directory.
+set -eu
+top=${srcdir:?}
+bench=examples/tdbench
+
+fail() {
+    echo "test_programs.sh: $*" >&2
+    exit 1
+}
+
+# expect COUNT PATTERN COMMAND...: the command succeeds, and COUNT lines of its output match.
+expect() {
+    count=$1 pattern=$2
+    shift 2
+    output=$("$@") || fail "'$*' failed"
+    found=$(echo "$output" | grep -cE -- "$pattern") || true
+    [ "$found" = "$count" ] || fail "'$*' printed $found lines like '$pattern', not $count: $output"
+}
+
+# refuse STATUS WORDS COMMAND...: the command exits with STATUS, and says WORDS.
+refuse() {
+    wanted=$1 words=$2 status=0
+    shift 2
+    output=$("$@" 2>&1) || status=$?
+    [ "$status" = "$wanted" ] || fail "'$*' exited with $status, not $wanted"
+    echo "$output" | grep -qF -- "$words" || fail "'$*' did not say '$words': $output"
+}
+
+expect 1 '^reward\[2\] = 1\.5$' tests/readme_example
+
+cases=$("$bench" --list | wc -l)
+expect $((2 * cases)) '^[a-z_]+ +(shm|memmap) +[0-9.]+ [num]?s .* yes$' "$bench" --quick
+expect $((2 * cases)) '"median_ns": [0-9.]+, "floor_ns": (null|[0-9.]+), "verified": true.*"rows": 2000,' \
+    "$bench" --quick --json --input "$top/tests/data/cartpole"
+expect 2 '^(zero_row,heap,[0-9.]+,|zero_large,heap,[0-9.]+,[0-9.]+),true,[0-9]+,[0-9]+,3,1,' \
+    "$bench" --quick --csv --case zero_row --case zero_large --backend heap --threads 1
+expect 1 '^usage: tdbench' "$bench" --help
+refuse 2 "no case is called 'nothing'" "$bench" --case nothing
+refuse 2 "no backend is called 'tape'" "$bench" --backend tape
+refuse 2 "--threads takes a number" "$bench" --threads many
+refuse 1 "no/such/path: cannot open" "$bench" --input no/such/path
+refuse 1 "not a tdict file" "$bench" --input "$top/LICENSE"
+
+library=lib/.libs/libtdict.so
+if [ -e "$library" ]; then
+    declared=$(cat "$top"/include/tdict/*.h | sed -n 's/^TDICT_API [^(]*\(tdict_[a-z_]*\)(.*/\1/p' | sort)
+    exported=$(nm -D --defined-only "$library" | sed -n 's/.* [A-Z] \(.*\)@@TDICT_.*/\1/p' |
+        grep -v '^TDICT_' | sort)
+    [ "$declared" = "$exported" ] || fail "lib/tdict.map and the headers list different functions"
+else
+    echo "SKIPPED the exported symbols: there is no shared library in this build"
+fi
