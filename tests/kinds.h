@@ -91,8 +91,9 @@ const char *contents_text(const tdict *td);             /* a: 0 1; n/b: 2 3 */
 
 /* The memory at `data` starts with these values of `type`. */
 #define ASSERT_ITEMS(data, type, ...)                                                              \
-    ck_assert(!memcmp(data, TDICT_LIST_(type, __VA_ARGS__),                                        \
-                      TDICT_COUNT_(type, __VA_ARGS__) * sizeof(type)))
+    for (size_t at_ = 0; at_ < TDICT_COUNT_(type, __VA_ARGS__); at_++)                             \
+    ck_assert_msg(((type const *)(data))[at_] == TDICT_LIST_(type, __VA_ARGS__)[at_],              \
+                  "item %zu differs", at_)
 
 void *address_of(const tdict *td, tdict_key key);
 
