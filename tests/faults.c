@@ -1,0 +1,163 @@
+#include "faults.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <json-c/json.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+
+enum { MAX_LIVE_BLOCKS = 4096 };
+
+static fault current;
+static bool armed, occurred;
+static char trace[4096];
+static void *live[MAX_LIVE_BLOCKS];
+static int live_count;
+
+void fault_arm(fault planned)
+{
+    current = planned;
+    armed = true;
+    occurred = false;
+    trace[0] = '\0';
+}
+
+bool fault_disarm(void)
+{
+    armed = false;
+    return occurred;
+}
+
+const char *fault_trace(void)
+{
+    return trace;
+}
+
+int fault_live_blocks(void)
+{
+    return live_count;
+}
+
+static bool is_due(void)
+{
+    if (occurred ? !current.persistent : current.position-- > 0)
+        return false;
+    if (current.error == FAULT_KILL)
+        raise(SIGKILL);
+    errno = current.error;
+    return occurred = true;
+}
+
+static bool allocation_fails(void)
+{
+    return armed && !current.function && is_due();
+}
+
+static bool system_call_fails(const char *function)
+{
+    if (!armed)
+        return false;
+    size_t used = strlen(trace);
+    snprintf(trace + used, sizeof trace - used, "%s ", function);
+    return current.function && strcmp(current.function, function) == 0 && is_due();
+}
+
+static void *remember(void *block)
+{
+    if (live_count == MAX_LIVE_BLOCKS)
+        abort();
+    if (armed && block)
+        live[live_count++] = block;
+    return block;
+}
+
+static void forget(const void *block)
+{
+    for (int i = live_count; i--;)
+        if (live[i] == block)
+            live[i] = live[--live_count];
+}
+
+/* NOLINTBEGIN(bugprone-reserved-identifier, bugprone-macro-parentheses): the linker's names */
+#define WRAP(type, name, parameters)                                                               \
+    type __real_##name parameters;                                                                 \
+    type __wrap_##name parameters;                                                                 \
+    type __wrap_##name parameters
+
+/* Returns a block for free(). */
+#define WRAP_ALLOCATOR(type, name, parameters, arguments)                                          \
+    WRAP(type, name, parameters)                                                                   \
+    {                                                                                              \
+        return allocation_fails() ? NULL : remember(__real_##name arguments);                      \
+    }
+
+/* Allocates inside a shared library, which --wrap does not reach. */
+#define WRAP_INDIRECT(type, name, parameters, arguments)                                           \
+    WRAP(type, name, parameters)                                                                   \
+    {                                                                                              \
+        return allocation_fails() ? NULL : __real_##name arguments;                                \
+    }
+
+#define WRAP_SYSTEM_CALL(type, name, parameters, arguments)                                        \
+    WRAP(type, name, parameters)                                                                   \
+    {                                                                                              \
+        return system_call_fails(#name) ? -1 : __real_##name arguments;                            \
+    }
+
+/* clang-format off */
+WRAP_ALLOCATOR(void *, malloc, (size_t size), (size))
+WRAP_ALLOCATOR(void *, calloc, (size_t count, size_t size), (count, size))
+WRAP_ALLOCATOR(char *, strdup, (const char *text), (text))
+
+WRAP_INDIRECT(DIR *, fdopendir, (int fd), (fd))
+WRAP_INDIRECT(json_tokener *, json_tokener_new_ex, (int depth), (depth))
+WRAP_INDIRECT(json_object *, json_object_new_string_len, (const char *text, int size), (text, size))
+WRAP_INDIRECT(const char *, json_object_to_json_string_ext, (json_object *value, int flags),
+              (value, flags))
+
+WRAP_SYSTEM_CALL(int, fallocate, (int fd, int mode, off_t at, off_t size), (fd, mode, at, size))
+WRAP_SYSTEM_CALL(int, msync, (void *data, size_t size, int flags), (data, size, flags))
+WRAP_SYSTEM_CALL(int, mkdirat, (int parent, const char *name, mode_t mode), (parent, name, mode))
+WRAP_SYSTEM_CALL(int, rename, (const char *from, const char *to), (from, to))
+WRAP_SYSTEM_CALL(int, renameat2, (int a, const char *from, int b, const char *to, unsigned flags),
+                 (a, from, b, to, flags))
+WRAP_SYSTEM_CALL(int, linkat, (int a, const char *from, int b, const char *to, int flags),
+                 (a, from, b, to, flags))
+/* clang-format on */
+
+WRAP(void *, realloc, (void *block, size_t size))
+{
+    if (allocation_fails())
+        return NULL;
+    forget(block);
+    return remember(__real_realloc(block, size));
+}
+
+WRAP(void, free, (void *block))
+{
+    forget(block);
+    __real_free(block);
+}
+
+WRAP(void *, mmap, (void *at, size_t size, int protection, int flags, int fd, off_t offset))
+{
+    return allocation_fails() ? MAP_FAILED : __real_mmap(at, size, protection, flags, fd, offset);
+}
+
+WRAP(ssize_t, pwrite, (int fd, const void *data, size_t size, off_t at))
+{
+    if (!system_call_fails("pwrite"))
+        return __real_pwrite(fd, data, size, at);
+    return current.error == FAULT_SHORT_WRITE ? __real_pwrite(fd, data, 1, at) : -1;
+}
+
+/* Never passed on: nothing here cuts the power, and thousands of saves would wait for the disk. */
+WRAP(int, fsync, (int fd))
+{
+    (void)fd;
+    return system_call_fails("fsync") ? -1 : 0;
+}
+/* NOLINTEND(bugprone-reserved-identifier, bugprone-macro-parentheses) */

@@ -1,0 +1,29 @@
+/* Making the library's allocations and system calls fail. The program is linked to the static
+ * library with -Wl,--wrap for each function that faults.c defines as __wrap_NAME. */
+#ifndef TESTS_FAULTS_H
+#define TESTS_FAULTS_H
+
+#include <stdbool.h>
+
+/* In place of an errno: the process gets SIGKILL, or a pwrite() writes a single byte. */
+enum { FAULT_KILL = -1, FAULT_SHORT_WRITE = -2 };
+
+typedef struct fault {
+    const char *function; /* a system call, or NULL for all that allocate memory */
+    int error;
+    int position;    /* calls that succeed first */
+    bool persistent; /* all later calls fail too */
+} fault;
+
+void fault_arm(fault planned);
+
+/* Returns whether the fault occurred. */
+bool fault_disarm(void);
+
+/* The system calls made while last armed, each followed by a space. */
+const char *fault_trace(void);
+
+/* Blocks that were allocated while armed and have not been freed. */
+int fault_live_blocks(void);
+
+#endif
