@@ -8,17 +8,40 @@ EXTRA_DIST += tests/data tests/test_programs.sh
 
 if HAVE_CHECK
 check_LTLIBRARIES = tests/libsupport.la
-tests_libsupport_la_SOURCES = tests/support.c tests/support.h
+tests_libsupport_la_SOURCES = tests/support.c tests/support.h tests/kinds.c tests/kinds.h \
+	tests/file_support.c tests/file_support.h
 tests_libsupport_la_LIBADD = lib/libtdict-core.la $(CHECK_LIBS)
 
 test_programs = \
 	tests/test_kernels \
 	tests/test_threads \
+	tests/test_tensor \
+	tests/test_keys \
+	tests/test_index \
+	tests/test_write \
+	tests/test_shapes \
+	tests/test_stack \
+	tests/test_sub_dict \
+	tests/test_non_tensor \
+	tests/test_lock \
+	tests/test_inspect \
+	tests/test_limits \
+	tests/test_shm \
+	tests/test_native_file \
+	tests/test_memmap_dir \
+	tests/test_faults \
 	tests/test_memory \
 	tests/test_fork
 
 check_PROGRAMS = $(test_programs) tests/test_cplusplus tests/readme_example
 TESTS = tests/test_programs.sh tests/test_cplusplus $(test_programs)
+
+tests_test_faults_SOURCES = tests/test_faults.c tests/faults.c tests/faults.h
+tests_test_faults_LDFLAGS = \
+	-Wl,--wrap=malloc,--wrap=calloc,--wrap=realloc,--wrap=strdup,--wrap=free,--wrap=mmap \
+	-Wl,--wrap=json_tokener_new_ex,--wrap=json_object_new_string_len \
+	-Wl,--wrap=json_object_to_json_string_ext,--wrap=fallocate,--wrap=pwrite,--wrap=fsync \
+	-Wl,--wrap=msync,--wrap=mkdirat,--wrap=linkat,--wrap=rename,--wrap=renameat2
 
 # These two use the shared library, as an application would.
 tests_test_cplusplus_SOURCES = tests/test_cplusplus.cpp

@@ -1,6 +1,5 @@
 #include "faults.h"
 
-#include <dirent.h>
 #include <errno.h>
 #include <json-c/json.h>
 #include <signal.h>
@@ -112,7 +111,6 @@ WRAP_ALLOCATOR(void *, malloc, (size_t size), (size))
 WRAP_ALLOCATOR(void *, calloc, (size_t count, size_t size), (count, size))
 WRAP_ALLOCATOR(char *, strdup, (const char *text), (text))
 
-WRAP_INDIRECT(DIR *, fdopendir, (int fd), (fd))
 WRAP_INDIRECT(json_tokener *, json_tokener_new_ex, (int depth), (depth))
 WRAP_INDIRECT(json_object *, json_object_new_string_len, (const char *text, int size), (text, size))
 WRAP_INDIRECT(const char *, json_object_to_json_string_ext, (json_object *value, int flags),

@@ -238,7 +238,7 @@ START_TEST(kernels_are_chosen_by_name_or_by_the_environment)
     OK(tdict_set_isa(NULL));
     ck_assert_str_eq(tdict_isa(), "portable");
     size_t best = TDI_COUNT(isa_names) - 1;
-    while (tdict_set_isa(isa_names[best]))
+    while (best && tdict_set_isa(isa_names[best]))
         best--;
     unsetenv("TDICT_ISA");
     OK(tdict_set_isa(NULL));

@@ -440,6 +440,16 @@ START_TEST(a_leaf_replaced_before_its_first_use_is_refused_by_name)
     assert_many_leaves(saved, 98);
 }
 
+START_TEST(a_flush_notices_that_the_directory_was_replaced)
+{
+    AUTO tdict *td = new_sample(1);
+    OK(save(td));
+    AUTO tdict *saved = open_as(path, TDICT_READ_WRITE);
+    OK(tdict_flush(saved));
+    OK(save(td));
+    FAILS(tdict_flush(saved), TDICT_E_STATE, "replaced");
+}
+
 START_TEST(many_leaves_need_no_more_descriptors)
 {
     /* On a disk that many files take too long. Either count is more than get a mapping each. */
@@ -476,6 +486,7 @@ Suite *test_suite(void)
     tcase_add_test(tests, a_dict_can_be_saved_over_its_own_directory);
     tcase_add_loop_test(tests, a_directory_with_foreign_files_is_not_replaced, 0,
                         COUNT(foreign_files));
+    tcase_add_test(tests, a_flush_notices_that_the_directory_was_replaced);
     tcase_add_test(tests, a_full_disk_keeps_the_old_directory);
     tcase_add_test(tests, sigkill_during_a_save_leaves_the_old_or_the_new);
     tcase_add_test(tests, a_leaf_replaced_before_its_first_use_is_refused_by_name);

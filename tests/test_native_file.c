@@ -122,6 +122,17 @@ START_TEST(saving_over_the_mapped_file_keeps_old_views_whole)
     ck_assert_int_eq(count_names(directory), 1);
 }
 
+START_TEST(a_save_clears_what_a_killed_one_left)
+{
+    save_sample(1);
+    char left[2 * PATH_MAX];
+    snprintf(left, sizeof left, "%s/.%s.tdict-save", directory, strrchr(path, '/') + 1);
+    write_text(left, "from a saver that died before its rename");
+    save_sample(2);
+    ck_assert(holds_sample(path, 2));
+    ck_assert_int_eq(count_names(directory), 1);
+}
+
 START_TEST(a_save_replaces_only_what_it_may)
 {
     AUTO tdict *td = new_sample(50);
@@ -365,6 +376,7 @@ Suite *test_suite(void)
     tcase_add_test(tests, a_flipped_bit_in_the_header_or_tree_is_refused);
     tcase_add_loop_test(tests, damage_under_a_right_checksum_is_refused_or_harmless, 0,
                         COUNT(flips));
+    tcase_add_test(tests, a_save_clears_what_a_killed_one_left);
     tcase_add_test(tests, a_later_format_version_is_refused);
     tcase_add_test(tests, a_file_of_version_1_still_opens);
     tcase_add_loop_test(tests, saving_gives_the_bytes_of_version_1, 0, 2);

@@ -301,6 +301,19 @@ START_TEST(a_key_added_to_a_stack_goes_only_where_the_source_has_it)
 }
 END_TEST
 
+START_TEST(ragged_leaves_that_exist_are_no_obstacle_to_adding_others)
+{
+    tdict *td = MADE(tdict_new, TDICT_SHAPE(2)), *src = MADE(tdict_new, TDICT_SHAPE(2));
+    OK(tdict_set_dict(td, TDICT_KEY("agents"), unlike_members(0)));
+    OK(tdict_set_dict(src, TDICT_KEY("agents"), unlike_members(10)));
+    OK(tdict_delete(td, TDICT_KEY("agents", "c")));
+    OK(tdict_delete(src, TDICT_KEY("agents", "c")));
+    add_ramp(src, C, TDICT_INT8, TDICT_NO_DIMS, 5);
+    OK(tdict_update_at_(td, src, TDICT_RANGE(0, 2), TDICT_ADD_MISSING));
+    ck_assert(dicts_equal(td, src));
+}
+END_TEST
+
 START_TEST(an_empty_slice_of_a_stack_keeps_the_common_keys)
 {
     tdict *stack = three_pairs(0);
@@ -336,6 +349,7 @@ Suite *test_suite(void)
     tcase_add_test(tests, empty_like_keeps_unlike_members_apart_under_the_same_batch_size);
     tcase_add_test(tests, update_keeps_the_private_and_ragged_keys_of_a_like_stack);
     tcase_add_test(tests, a_key_added_to_a_stack_goes_only_where_the_source_has_it);
+    tcase_add_test(tests, ragged_leaves_that_exist_are_no_obstacle_to_adding_others);
     tcase_add_test(tests, an_empty_slice_of_a_stack_keeps_the_common_keys);
     return suite;
 }

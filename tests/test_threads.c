@@ -158,7 +158,8 @@ static bool zero_and_fill(tdict *td, int value)
     tdict_array wide;
     return !tdict_zero_(td) && !tdict_fill_(td, TDICT_ROOT, tdict_int(value)) &&
            !tdict_peek(td, TDICT_KEY("wide"), &wide) && ((float *)wide.data)[0] == (float)value &&
-           memcmp(wide.data, (float *)wide.data + 1, (ROWS * WIDTH - 1) * sizeof(float)) == 0;
+           memcmp(wide.data, (char *)wide.data + sizeof(float),
+                  (ROWS * WIDTH - 1) * sizeof(float)) == 0;
 }
 
 static atomic_bool stop;

@@ -72,8 +72,8 @@ TDICT_API tdict_backing tdict_backing_of(const tdict *td);
 TDICT_API bool tdict_is_shared(const tdict *td); /**< The backing is TDICT_SHM. */
 TDICT_API bool tdict_is_memmap(const tdict *td); /**< The backing is TDICT_FILE. */
 
-/** Wait until the values of file-backed leaves are on disk. TDICT_E_STATE if a native file has been
- *  removed or replaced since it was mapped, as its path then no longer shows this dict. */
+/** Wait until the values of file-backed leaves are on disk. TDICT_E_STATE if the file or directory
+ * has been removed or replaced since it was mapped, as its path then no longer shows this dict. */
 TDICT_API tdict_status tdict_flush(const tdict *td);
 
 /** @name Reaching a dict from an unrelated process

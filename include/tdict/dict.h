@@ -95,7 +95,8 @@ TDICT_API tdict_status tdict_get_dict(const tdict *td, tdict_key key, tdict **ou
 /** @}
  *  @name Locking
  *  A lock freezes the structure at every depth; values stay writable. It is not a mutex. Sharing or
- *  mapping a dict locks it, and its batch views start out locked.
+ *  mapping a dict locks it, and its batch views start out locked. It does not reach the
+ *  parent of a nested sub-dict.
  *  @{ */
 
 TDICT_API tdict_status tdict_lock(tdict *td);

@@ -38,7 +38,8 @@ typedef struct tdict_save_opts {
 
 /** Write a copy of @p td to @p path and wait until it is on disk. Whenever the call stops, the path
  *  holds all of the old contents or all of the new. What is mapped from the old contents stays. A
- *  directory is replaced only if it holds a saved dict and nothing else. */
+ *  directory is replaced only if it holds a saved dict and nothing else. If only the last
+ *  step fails, syncing the directory around the path, the new contents are in place. */
 TDICT_API tdict_status tdict_save(const tdict *td, const char *path, const tdict_save_opts *opts);
 
 TDICT_END_DECLS

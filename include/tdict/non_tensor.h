@@ -2,7 +2,8 @@
  * Entries that hold a JSON value, such as a string: one for the whole batch, or one per element.
  *
  * They are indexed, copied, stacked and saved with the leaves. Writing a different value to part of
- * the batch turns the first kind into the second.
+ * the batch turns the first kind into the second. When a dict gets another batch size, a private
+ * entry of the first kind is made anew to fit, and earlier views keep the old one.
  *
  * On the heap they grow as needed, so for threads a write to one counts as a change of structure.
  * In shm or a native file all processes see the writes, and the room is fixed when the arena is

@@ -83,6 +83,13 @@ void tdi_error_add_member(int64_t position)
     prepend_step(step);
 }
 
+tdict_status tdi_outside_key(tdict_status status)
+{
+    if (status)
+        last.path[0] = '\0';
+    return status;
+}
+
 tdict_status tdi_errno_status(int error)
 {
     switch (error) {

@@ -54,6 +54,9 @@ static inline tdict_status tdi_in_key(tdict_status status, const char *name, siz
     return status;
 }
 
+/* Forget the key path so far, for a caller that will add the same again. */
+tdict_status tdi_outside_key(tdict_status status);
+
 static inline tdict_status tdi_in_member(tdict_status status, int64_t position)
 {
     if (TDI_UNLIKELY(status))

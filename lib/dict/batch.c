@@ -4,6 +4,7 @@
 #include "dict/bind.h"
 #include "dict/derive.h"
 #include "dict/lock.h"
+#include "dict/text.h"
 
 static bool common_dims_agree(tdict_shape shape, tdict_shape batch)
 {
@@ -41,6 +42,11 @@ static tdict_status rebatch_dense(const tdict *td, tdict_shape batch, tdict **ou
         tdi_leaf leaf;
         tdi_value value;
         TDI_TRY(tdi_value_of_entry(td, entry, &leaf, &value));
+        tdi_name text;
+        if (value.leaf && tdi_is_one_private_value(&leaf)) { /* it has no dims of its own to keep */
+            text = tdi_text_at(tdi_text_of(leaf.storage), 0);
+            value = (tdi_value){.text = &text};
+        }
         TDI_TRY(
             tdi_in_name(tdi_bind_here(NULL, copy, entry->field->name, &value), entry->field->name));
     }

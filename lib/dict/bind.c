@@ -24,11 +24,10 @@ static tdict_status new_storage_for(const tdi_value *value, tdict_shape shape, t
     return tdi_heap_new(tdi_numel(shape) * tdi_item_size(value->zeros), true, out);
 }
 
-/* One value for the whole batch fits any batch. If it is private it is simply made again. */
+/* One value for the whole batch also suits a longer batch size, though not as the same entry. */
 static bool must_remake_text(const tdi_leaf *leaf, tdict_shape batch)
 {
-    return tdi_leaf_is_text(leaf) && !tdi_text_of(leaf->storage)->per_element &&
-           (leaf->rank < batch.rank || (leaf->rank > batch.rank && !leaf->storage->shares_writes));
+    return tdi_is_one_private_value(leaf) && leaf->rank < batch.rank;
 }
 
 static tdict_status bind_leaf(tdi_edit *edit, tdict *td, tdi_name name, const tdi_value *value)
@@ -102,8 +101,7 @@ static tdict_status bind_in_stack(tdi_edit *edit, tdict *stack, tdict_key key, t
     if (value.dict) {
         TDI_TRY(tdi_fit_under(stack, value.dict, &fitted));
         value.dict = fitted;
-    } else if (value.leaf && value.leaf->rank < stack->map.rank &&
-               must_remake_text(value.leaf, tdi_batch(stack))) {
+    } else if (value.leaf && must_remake_text(value.leaf, tdi_batch(stack))) {
         text = tdi_text_at(tdi_text_of(value.leaf->storage), 0);
         value = (tdi_value){.text = &text};
     } else if (value.leaf) {

@@ -98,7 +98,8 @@ tdict_status tdict_reshape_copy(const tdict *td, tdict_shape batch_size, const t
     tdi_dims batch;
     TDI_TRY(tdi_infer_batch(tdi_batch(td), batch_size, &batch));
     tdi_sketching how = as_dense;
-    TDI_TRY(replace_batch(&how, td, tdi_dims_shape(&batch)));
+    if (!tdi_same_shape(tdi_dims_shape(&batch), tdi_batch(td)))
+        TDI_TRY(replace_batch(&how, td, tdi_dims_shape(&batch)));
     MAKING(made);
     TDI_TRY(tdi_sketch(td, NULL, &how, &made.td));
     TDI_TRY(tdi_arena_new(made.td, place, false, &made.arena));

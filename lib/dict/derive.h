@@ -41,8 +41,8 @@ static inline void tdi_cursor_close(tdi_cursor *at)
 
 #define TDI_CURSOR(name)                                                                           \
     TDI_CLEANUP(tdi_cursor_close) tdi_cursor name;                                                 \
-    name.temporary = NULL;                                                                         \
-    name.composed.picks = NULL
+    (name).temporary = NULL;                                                                       \
+    (name).composed.picks = NULL
 
 tdict_status tdi_cursor_resolve(tdi_cursor *at);
 

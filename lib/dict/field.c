@@ -70,12 +70,6 @@ const char *tdi_kind_phrase(tdict_entry_kind kind)
     return kind == TDICT_NESTED ? "a nested dict" : "a non-tensor entry";
 }
 
-tdict_status tdi_wrong_kind(tdict_entry_kind found, tdict_entry_kind wanted)
-{
-    return tdi_fail(TDICT_E_KEY, "it is %s, where %s is needed", tdi_kind_phrase(found),
-                    tdi_kind_phrase(wanted));
-}
-
 tdict_status tdi_key_check(tdict_key key)
 {
     if (!key.count || !key.parts)

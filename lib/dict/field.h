@@ -61,8 +61,10 @@ static inline tdict_status tdi_in_name(tdict_status status, tdi_name name)
 
 /* "a leaf", and so on, for messages. */
 const char *tdi_kind_phrase(tdict_entry_kind kind);
-tdict_status tdi_wrong_kind(tdict_entry_kind found, tdict_entry_kind wanted);
 
+#define tdi_wrong_kind(found, wanted)                                                              \
+    tdi_fail(TDICT_E_KEY, "it is %s, where %s is needed", tdi_kind_phrase(found),                  \
+             tdi_kind_phrase(wanted))
 #define tdi_no_such_key() tdi_fail(TDICT_E_KEY, "no such key")
 
 /* A key of one part or more. */

@@ -124,7 +124,7 @@ static inline tdict *tdi_child_at(const tdict *td, size_t position)
 /* The body sees `child` at each child or member of an open handle. */
 #define TDI_EACH_CHILD(child, td)                                                                  \
     for (size_t child##_at = 0; child##_at < tdi_child_count(td); child##_at++)                    \
-        for (tdict *child = tdi_child_at(td, child##_at); child; child = NULL)
+        for (tdict * (child) = tdi_child_at(td, child##_at); (child); (child) = NULL)
 
 /* The nested dict of an entry, borrowed. */
 tdict_status tdi_child(const tdict *td, const tdi_entry *entry, tdict **out);

@@ -145,7 +145,7 @@ static void resolve_pick(const tdi_map *outer, int64_t pick, const tdi_map *inne
 /* Make one table of picks for every dim of `out` that runs through either map's. */
 static tdict_status merge_picks(tdi_map *out, const tdi_map *outer, const tdi_map *inner)
 {
-    int width = 0, dims[TDICT_MAX_RANK];
+    int width = 0, dims[TDICT_MAX_RANK] = {0};
     for (int k = 0; inner->picks && k < inner->picks->width; k++)
         out->pick_axis[width++] = inner->pick_axis[k];
     for (int k = 0; k < outer->picks->width; k++)

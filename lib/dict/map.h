@@ -56,7 +56,7 @@ static inline void tdi_map_clear(tdi_map *map)
 /* Only the parts in use are ever written: clearing a whole map would double the cost of a view. */
 #define TDI_MAP(name)                                                                              \
     TDI_CLEANUP(tdi_map_clear) tdi_map name;                                                       \
-    name.picks = NULL
+    (name).picks = NULL
 
 static inline tdict_shape tdi_map_shape(const tdi_map *map)
 {

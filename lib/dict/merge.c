@@ -72,30 +72,56 @@ tdict_status tdict_update(tdict *td, const tdict *src)
     return tdi_bind_end(&edit, tdi_merge(&edit, td, src, false));
 }
 
-/* Take out of a dense sketch what `td` has, so that no memory is spent on it. */
-static tdict_status prune(tdict *sketch, const tdict *td)
+/* Take what `td` has out of a shallow copy, and say whether anything is left. */
+static tdict_status prune(tdict *copy, const tdict *td, bool *any_left)
 {
-    TDI_EACH_ENTRY (entry, sketch->table) {
+    if (copy->parent)
+        return prune(copy->parent, td, any_left);
+    if (!copy->table) {
+        TDI_EACH_CHILD (member, copy)
+            TDI_TRY(prune(member, td, any_left));
+        return TDICT_OK;
+    }
+    TDI_TRY(tdi_own_table(copy));
+    TDI_EACH_ENTRY (entry, copy->table) {
         tdict_key key = tdi_key_of(&entry->field->name);
         tdict_entry_kind existing = tdi_kind_at(td, key);
-        tdict *child =
-            entry->field->kind == TDICT_NESTED ? tdi_child_at(sketch, entry->child) : NULL;
         bool needed = !existing;
-        if (existing == TDICT_NESTED && child && child->kind == TDICT_DENSE) {
+        if (existing == TDICT_NESTED && entry->field->kind == TDICT_NESTED) {
             TDI_AUTO_DICT tdict *present = NULL;
             TDI_TRY(tdict_get_dict(td, key, &present));
-            TDI_TRY(prune(child, present));
-            needed = child->table->live;
+            TDI_TRY(prune(tdi_child_at(copy, entry->child), present, &needed));
         }
         if (!needed)
-            TDI_TRY(tdi_edit_remove(NULL, sketch, entry));
+            TDI_TRY(tdi_edit_remove(NULL, copy, entry));
+        *any_left |= needed;
     }
+    return TDICT_OK;
+}
+
+/* Like stacks go member by member, so that their leaves may be ragged or private. */
+static tdict_status add_to_members(tdi_edit *edit, tdict *stack, const tdict *src)
+{
+    for (size_t i = 0; i < tdi_child_count(stack); i++)
+        TDI_TRY(tdi_in_member(tdi_add_missing(edit, tdi_member(stack, i), tdi_child_at(src, i)),
+                              (int64_t)i));
     return TDICT_OK;
 }
 
 tdict_status tdi_add_missing(tdi_edit *edit, tdict *td, const tdict *src)
 {
+    if (td->kind == TDICT_LAZY_STACK && tdict_stack_dim(src) == td->stack_dim &&
+        tdi_same_shape(tdi_batch(src), tdi_batch(td)))
+        return add_to_members(edit, td, src);
     tdict *whole = td->parent ? td->parent : td;
+    TDI_AUTO_DICT tdict *missing = NULL;
+    bool any = false;
+    TDI_TRY(tdict_shallow_copy(src, &missing));
+    TDI_TRY(prune(missing, whole, &any));
+    if (!any)
+        return TDICT_OK;
+    if (td->locked && td->parent)
+        return tdi_locked();
     tdi_sketching how = {.replaced = TDI_MIN(src->map.rank, td->map.rank),
                          .dense = src->kind != TDICT_DENSE,
                          .uncommon_keys = TDI_KEEP_KEY,
@@ -104,14 +130,7 @@ tdict_status tdi_add_missing(tdi_edit *edit, tdict *td, const tdict *src)
     for (int d = 0; d < whole->map.rank; d++)
         how.names[d] = tdi_dim_name(whole, d);
     TDI_AUTO_DICT tdict *zeros = NULL;
-    TDI_TRY(tdi_sketch(src, NULL, &how, &zeros));
-    if (zeros->kind == TDICT_DENSE) {
-        TDI_TRY(prune(zeros, whole));
-        if (!zeros->table->live)
-            return TDICT_OK;
-    }
-    if (td->locked)
-        return tdi_locked();
+    TDI_TRY(tdi_sketch(missing, NULL, &how, &zeros));
     TDI_AUTO_STORAGE tdi_storage *arena = NULL;
     TDI_TRY(tdi_arena_new(zeros, NULL, true, &arena));
     return tdi_merge(edit, whole, zeros, true);

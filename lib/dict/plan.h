@@ -35,7 +35,7 @@ static inline void tdi_pending_free(tdi_pending *plan)
 
 #define TDI_PENDING(name)                                                                          \
     TDI_CLEANUP(tdi_pending_free) tdi_pending name;                                                \
-    tdi_pending_init(&name)
+    tdi_pending_init(&(name))
 
 #define tdi_read_only()                                                                            \
     tdi_fail(TDICT_E_READ_ONLY, "the leaf is read-only; open it to write, or clone the dict")

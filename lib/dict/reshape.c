@@ -10,7 +10,7 @@ tdict_status tdi_infer_batch(tdict_shape batch, tdict_shape wanted, tdi_dims *ou
     TDI_TRY(tdi_shape_check(batch, 1));
     TDI_TRY(tdi_rank_check(wanted.rank));
     if (wanted.rank && !wanted.dims)
-        return tdi_shape_check(wanted, 1);
+        return tdi_fail(TDICT_E_ARG, "a shape of rank %d has NULL dims", wanted.rank);
     TDI_TRY(tdi_dims_join(out, wanted, TDICT_NO_DIMS));
     int unknown = 0;
     while (unknown < out->rank && out->size[unknown] != -1)

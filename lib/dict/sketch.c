@@ -181,7 +181,8 @@ static tdict_status merge_entry(tdict *sketch, tdi_entry *entry, const tdi_curso
     if (field->kind == TDICT_NESTED)
         return merge(tdi_child_at(sketch, entry->child), tdi_child_at(at->td, from->child),
                      at->pending, how);
-    if (!tdi_same_shape(tdi_features(field), tdi_features(other)))
+    bool fits_any = field->kind == TDICT_NON_TENSOR && !tdi_text_of(from->storage)->per_element;
+    if (!fits_any && !tdi_same_shape(tdi_features(field), tdi_features(other)))
         return tdi_fail(TDICT_E_SHAPE, "feature dims %s and %s differ, so they cannot be joined",
                         TDI_SHOW(tdi_features(field)), TDI_SHOW(tdi_features(other)));
     if (field->kind == TDICT_LEAF)

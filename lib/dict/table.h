@@ -32,8 +32,9 @@ typedef struct tdi_table {
 
 /* The body sees `entry` at each entry that has not been removed. */
 #define TDI_EACH_ENTRY(entry, table)                                                               \
-    for (tdi_entry *entry = (table)->entries; entry != (table)->entries + (table)->used; entry++)  \
-        if (entry->field)
+    for (tdi_entry * (entry) = (table)->entries; (entry) != (table)->entries + (table)->used;      \
+         (entry)++)                                                                                \
+        if ((entry)->field)
 
 tdict_status tdi_table_new(tdict_shape batch, size_t capacity, tdi_table **out);
 

@@ -22,6 +22,12 @@ static inline tdi_text *tdi_text_of(tdi_storage *storage)
     return (tdi_text *)storage;
 }
 
+static inline bool tdi_is_one_private_value(const tdi_leaf *leaf)
+{
+    return tdi_leaf_is_text(leaf) && !tdi_text_of(leaf->storage)->per_element &&
+           !leaf->storage->shares_writes;
+}
+
 /* There is always a cell 0 to read, even in an empty batch. */
 static inline int64_t tdi_text_cells(int64_t count, bool per_element)
 {

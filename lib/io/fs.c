@@ -89,10 +89,9 @@ static tdict_status open_and_lock(const char *path, int *out)
     return TDICT_OK;
 }
 
-/* The temporary name follows from the path, so the next save clears what a killed one left. */
 static tdict_status choose_paths(const char *given, tdi_dir_draft *draft, char **temp_path)
 {
-    char path[PATH_MAX], parent[PATH_MAX];
+    char path[PATH_MAX], temp[TDI_TEMP_PATH_BYTES];
     if (!realpath(given, path)) {
         if (errno != ENOENT || !*given)
             return tdi_fail_os(errno, "cannot use the path");
@@ -100,11 +99,10 @@ static tdict_status choose_paths(const char *given, tdi_dir_draft *draft, char *
         for (size_t end = strlen(path); end > 1 && path[end - 1] == '/';)
             path[--end] = '\0';
     }
-    const char *name = tdi_split_path(path, parent);
-    TDI_BUFFER(temp);
-    tdi_buffer_printf(&temp, "%s/.%.200s.tdict-save", parent, name);
+    tdi_save_path(path, temp);
     draft->path = strdup(path);
-    return draft->path ? tdi_buffer_take(&temp, temp_path) : tdi_no_memory();
+    *temp_path = strdup(temp);
+    return draft->path && *temp_path ? TDICT_OK : tdi_no_memory();
 }
 
 tdict_status tdi_dir_draft_open(const char *path, tdi_dir_draft *draft)

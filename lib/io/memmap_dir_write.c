@@ -89,7 +89,7 @@ static tdict_status write_leaf_file(saver *self, int directory, const tdict *td,
         TDI_TRY(tdi_map_file(fd, &file, TDICT_READ_WRITE, TDICT_FILE, &mapped));
         tdi_leaf target;
         tdi_leaf_row_major(mapped, leaf->dtype, tdi_leaf_shape(leaf), &target);
-        TDI_TRY(tdi_read_entry(td, tdi_key_of(&key), &target));
+        TDI_TRY(tdi_outside_key(tdi_read_entry(td, tdi_key_of(&key), &target)));
     }
     return sync_file(self, fd);
 }
@@ -100,7 +100,7 @@ static tdict_status save_non_tensor(saver *self, int directory, const tdict *td,
     TDI_BUFFER(meta);
     bool per_element;
     tdi_buffer_printf(&meta, "{\"data\":");
-    TDI_TRY(tdi_print_non_tensor(td, tdi_key_of(&key), &meta, &per_element));
+    TDI_TRY(tdi_outside_key(tdi_print_non_tensor(td, tdi_key_of(&key), &meta, &per_element)));
     if (per_element)
         tdi_buffer_printf(&meta, ",\"_type\":\"%s\",\"stack_dim\":0,\"device\":null}",
                           TDI_CLASS_VALUES);

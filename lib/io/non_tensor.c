@@ -41,7 +41,7 @@ tdict_status tdi_text_from_json(tdi_json *json, tdict_shape shape, bool per_elem
     tdi_text *text = tdi_text_of(storage);
     TDI_TRY(tdi_text_grow(text, tdi_text_width_for(longest), true));
     const char *value = values.data;
-    for (int64_t i = 0; i < text->count; i++, value += strlen(value) + 1)
+    for (int64_t i = 0; value && i < text->count; i++, value += strlen(value) + 1)
         tdi_text_store(text, i, (tdi_name){value, strlen(value)});
     *out = TDI_TAKE(storage);
     return TDICT_OK;

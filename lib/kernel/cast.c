@@ -72,8 +72,8 @@ void tdi_widen(tdi_wide *wide, tdict_dtype dtype, const char *src, int64_t strid
     }
 }
 
-/* C leaves these undefined out of range. Every machine gets what PyTorch gets on x86-64: the most
- * negative value, which narrower types then wrap. */
+/* C leaves these undefined out of range. Every machine gets what x86-64's instructions give: the
+ * most negative value, which narrower types then wrap. */
 static inline int32_t truncate_32(double value)
 {
     return value > -0x1p31 - 1 && value < 0x1p31 ? (int32_t)value : INT32_MIN;
@@ -120,7 +120,7 @@ static void store_real_parts(const tdi_wide *wide, tdict_dtype dtype, char *dst,
         STORE(uint8_t, AS_IS, truncate_64);
     case TDICT_UINT16:
     case TDICT_INT16:
-        STORE(uint16_t, AS_IS, truncate_64);
+        STORE(uint16_t, AS_IS, truncate_32);
     case TDICT_UINT32:
         STORE(uint32_t, AS_IS, truncate_64);
     case TDICT_INT32:

@@ -18,22 +18,31 @@ static const tdi_isa *const built[] = {
 
 static const tdi_isa *_Atomic current;
 
-/* The kernels called `name`, or the best for NULL, if this CPU runs them. */
+/* The kernels called `name`, if this CPU runs them. */
 static const tdi_isa *find(const char *name)
 {
     for (size_t i = 0; i < TDI_COUNT(built); i++)
-        if ((!name || strcmp(name, built[i]->name) == 0) && built[i]->supported())
+        if (strcmp(name, built[i]->name) == 0 && built[i]->supported())
             return built[i];
     return NULL;
+}
+
+static const tdi_isa *best(void)
+{
+    for (size_t i = 0; i < TDI_COUNT(built); i++)
+        if (built[i]->supported())
+            return built[i];
+    return &tdi_isa_portable;
 }
 
 const tdi_isa *tdi_isa_current(void)
 {
     const tdi_isa *isa = atomic_load_explicit(&current, memory_order_relaxed);
     if (TDI_UNLIKELY(!isa)) {
-        isa = find(getenv("TDICT_ISA"));
+        const char *name = getenv("TDICT_ISA");
+        isa = name ? find(name) : NULL;
         if (!isa)
-            isa = find(NULL);
+            isa = best();
         current = isa;
     }
     return isa;
@@ -44,7 +53,7 @@ tdict_status tdict_set_isa(const char *name)
     const tdi_isa *isa = name ? find(name) : NULL;
     if (name && !isa)
         return tdi_fail(TDICT_E_UNSUPPORTED, "this CPU has no kernels called %s; its best are '%s'",
-                        TDI_QUOTE(name, strlen(name)), find(NULL)->name);
+                        TDI_QUOTE(name, strlen(name)), best()->name);
     current = isa;
     return TDICT_OK;
 }

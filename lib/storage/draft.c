@@ -5,11 +5,10 @@
 #include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/file.h>
 #include <sys/random.h>
 #include <sys/stat.h>
 #include <time.h>
-
-enum { TEMP_PATH_BYTES = PATH_MAX + 32 };
 
 const char *tdi_split_path(const char *path, char parent[PATH_MAX])
 {
@@ -39,7 +38,7 @@ tdict_status tdi_sync_parent(const char *path)
     return TDICT_OK;
 }
 
-static void make_temp_path(const char *directory, char path[TEMP_PATH_BYTES])
+static void make_temp_path(const char *directory, char path[TDI_TEMP_PATH_BYTES])
 {
     uint64_t unique;
     if (getrandom(&unique, sizeof unique, GRND_NONBLOCK) != sizeof unique) {
@@ -47,13 +46,13 @@ static void make_temp_path(const char *directory, char path[TEMP_PATH_BYTES])
         clock_gettime(CLOCK_REALTIME, &now);
         unique = (uint64_t)getpid() << 32 ^ (uint64_t)now.tv_nsec;
     }
-    snprintf(path, TEMP_PATH_BYTES, "%s/.tdict-%016" PRIx64, directory, unique);
+    snprintf(path, TDI_TEMP_PATH_BYTES, "%s/.tdict-%016" PRIx64, directory, unique);
 }
 
 static tdict_status open_with_temp_name(const char *directory, mode_t mode, bool to_be_named,
                                         tdi_draft *draft)
 {
-    char path[TEMP_PATH_BYTES];
+    char path[TDI_TEMP_PATH_BYTES];
     make_temp_path(directory, path);
     TDI_AUTO_FREE char *kept = to_be_named ? strdup(path) : NULL;
     if (to_be_named && !kept)
@@ -83,13 +82,33 @@ static int link_nameless(int fd, const char *path)
     return linkat(AT_FDCWD, source, AT_FDCWD, path, AT_SYMLINK_FOLLOW) ? errno : 0;
 }
 
-/* link() cannot replace, so the file has a temporary name for the length of one rename(). */
+void tdi_save_path(const char *path, char temp[TDI_TEMP_PATH_BYTES])
+{
+    char parent[PATH_MAX];
+    const char *name = tdi_split_path(path, parent);
+    snprintf(temp, TDI_TEMP_PATH_BYTES, "%s/.%.200s.tdict-save", parent, name);
+}
+
+static void remove_if_abandoned(const char *path)
+{
+    TDI_AUTO_CLOSE int fd = open(path, O_RDONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC);
+    if (fd >= 0 && flock(fd, LOCK_EX | LOCK_NB) == 0 && tdi_still_named(fd, path))
+        unlink(path);
+}
+
+/* link() cannot replace, so the file has a temporary name for the length of one rename(). The lock
+ * tells a live saver's from one that a kill left. */
 static int replace_with_nameless(int fd, const char *path)
 {
-    char parent[PATH_MAX], temp[TEMP_PATH_BYTES];
-    tdi_split_path(path, parent);
-    make_temp_path(parent, temp);
-    int error = link_nameless(fd, temp);
+    char parent[PATH_MAX], temp[TDI_TEMP_PATH_BYTES];
+    tdi_save_path(path, temp);
+    remove_if_abandoned(temp);
+    int error = flock(fd, LOCK_SH | LOCK_NB) ? EEXIST : link_nameless(fd, temp);
+    if (error == EEXIST) {
+        tdi_split_path(path, parent);
+        make_temp_path(parent, temp);
+        error = link_nameless(fd, temp);
+    }
     if (!error && rename(temp, path)) {
         error = errno;
         unlink(temp);

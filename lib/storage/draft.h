@@ -25,6 +25,12 @@ void tdi_draft_close(tdi_draft *draft);
 /* Put the directory part of `path` in `parent`, and return the rest. */
 const char *tdi_split_path(const char *path, char parent[PATH_MAX]);
 
+enum { TDI_TEMP_PATH_BYTES = PATH_MAX + 256 };
+
+/* The temporary name beside `path`. It is always the same, so that the next save can clear what a
+ * killed one left. */
+void tdi_save_path(const char *path, char temp[TDI_TEMP_PATH_BYTES]);
+
 /* Whether `path` leads to the file that `fd` has open. */
 bool tdi_still_named(int fd, const char *path);
 

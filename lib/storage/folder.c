@@ -58,13 +58,6 @@ void tdi_folder_adopt(const tdi_folder *folder, tdi_storage *copy)
     copy->read_only = copy->shares_writes;
 }
 
-tdict_status tdi_folder_nothing(const tdi_folder *folder, tdi_storage **out)
-{
-    TDI_TRY(tdi_heap_new(0, false, out));
-    describe(folder, *out);
-    return TDICT_OK;
-}
-
 static tdict_status copy_file(const tdi_folder *folder, int fd, int64_t size, tdi_storage **out)
 {
     TDI_AUTO_STORAGE tdi_storage *copy = NULL;
@@ -148,6 +141,32 @@ tdict_status tdi_folder_file(tdi_folder *folder, const char *name, const struct 
     memcpy(self->name, name, strlen(name) + 1);
     describe(folder, &self->storage);
     tdi_ref_add(&folder->refs, 1);
+    *out = &self->storage;
+    return TDICT_OK;
+}
+
+static tdict_status check_still_there(tdi_storage *storage)
+{
+    const tdi_folder *folder = ((deferred *)storage)->folder;
+    struct stat directory;
+    if (folder && fstat(folder->fd, &directory) == 0 && !directory.st_nlink)
+        return tdi_in_file(tdi_writes_go_nowhere(), folder->path);
+    return TDICT_OK;
+}
+
+tdict_status tdi_folder_nothing(tdi_folder *folder, tdi_storage **out)
+{
+    static const tdi_storage_ops ops = {.destroy = destroy_deferred, .flush = check_still_there};
+    deferred *self = malloc(sizeof *self);
+    if (!self)
+        return tdi_no_memory();
+    *self = (deferred){.storage = {.base = (char *)self, .fd = -1, .ops = &ops, .refs = 1}};
+    describe(folder, &self->storage);
+    /* Worth a descriptor only to a writer, whose flush should notice that the folder is gone. */
+    if (folder->access == TDICT_READ_WRITE) {
+        tdi_ref_add(&folder->refs, 1);
+        self->folder = folder;
+    }
     *out = &self->storage;
     return TDICT_OK;
 }

@@ -267,7 +267,6 @@ tdict_status tdi_mapping_flush(tdi_storage *storage)
         return tdi_fail_os(errno, "cannot flush %" PRId64 " bytes", storage->size);
     struct stat file;
     if (self->linked && storage->fd >= 0 && fstat(storage->fd, &file) == 0 && !file.st_nlink)
-        return tdi_fail(TDICT_E_STATE, "the mapped file has been removed or replaced, so writes no "
-                                       "longer reach its path; save the dict to keep them");
+        return tdi_writes_go_nowhere();
     return self->path ? tdi_sync_parent(self->path) : TDICT_OK;
 }

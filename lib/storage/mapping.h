@@ -36,6 +36,10 @@ tdict_status tdi_map_file(int fd, const struct stat *file, tdict_access access,
 tdict_status tdi_map_draft(tdi_draft *draft, const char *path, tdict_backing backing,
                            const tdi_storage_ops *ops, tdi_storage **out);
 
+#define tdi_writes_go_nowhere()                                                                    \
+    tdi_fail(TDICT_E_STATE, "what was mapped has been removed or replaced, so writes no longer "   \
+                            "reach its path; save the dict to keep them")
+
 void tdi_mapping_destroy(tdi_storage *storage);
 tdict_status tdi_mapping_flush(tdi_storage *storage);
 
