@@ -25,7 +25,7 @@ size_t tdi_utf8_char(const char *text, size_t available)
 bool tdi_utf8_valid(const char *text, size_t length)
 {
     for (size_t at = 0, step; at < length; at += step) {
-        step = tdi_utf8_char(text + at, length - at);
+        step = (unsigned char)text[at] < 0x80 ? 1 : tdi_utf8_char(text + at, length - at);
         if (!step)
             return false;
     }

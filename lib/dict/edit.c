@@ -92,7 +92,7 @@ static tdict_status take_step(tdi_edit *edit, tdict *td, const tdi_field *field,
     if (child)
         TDI_TRY(find_child_gap(td, &entry->child));
     step one = {.td = td};
-    const tdi_entry *old = tdi_table_find(td->table, field->name);
+    const tdi_entry *old = tdi_table_find_field(td->table, field);
     if (old)
         one.position = (size_t)(old - td->table->entries);
     else

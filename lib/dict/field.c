@@ -19,12 +19,24 @@ static uint64_t hash_seed(void)
     return value;
 }
 
+/* Folding the whole product keeps every bit of the result dependent on the seed. */
+static uint64_t mix(uint64_t hash, uint64_t word)
+{
+    __uint128_t product = (__uint128_t)(hash ^ word) * 0x9E3779B97F4A7C15u;
+    return (uint64_t)product ^ (uint64_t)(product >> 64);
+}
+
 uint32_t tdi_name_hash(tdi_name name)
 {
-    uint64_t hash = hash_seed();
-    for (size_t i = 0; i < name.length; i++)
-        hash = ((hash << 5 | hash >> 59) ^ (unsigned char)name.text[i]) * 0x9E3779B97F4A7C15u;
-    return (uint32_t)(hash >> 32);
+    uint64_t hash = hash_seed(), word, tail = name.length;
+    size_t at = 0;
+    for (; at + sizeof word <= name.length; at += sizeof word) {
+        memcpy(&word, name.text + at, sizeof word);
+        hash = mix(hash, word);
+    }
+    for (; at < name.length; at++)
+        tail = tail << 8 | (unsigned char)name.text[at];
+    return (uint32_t)mix(mix(hash, tail), 0);
 }
 
 tdict_status tdi_field_new(tdi_name name, tdict_entry_kind kind, tdict_dtype dtype,

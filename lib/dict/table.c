@@ -78,6 +78,8 @@ tdict_status tdi_table_new_like(const tdi_table *model, tdict_shape batch, tdi_t
 
 void tdi_entry_clear(tdi_entry *entry)
 {
+    if (!entry->field && !entry->storage)
+        return;
     tdi_field_release(entry->field);
     tdi_storage_drop(entry->storage, 1);
     free(entry->strides);
@@ -107,15 +109,16 @@ void tdi_table_destroy(tdi_table *table)
     free(table);
 }
 
-tdi_entry *tdi_table_find(const tdi_table *table, tdi_name name)
+static tdi_entry *scan_for(const tdi_table *table, tdi_name name)
 {
-    if (!table->slots) {
-        TDI_EACH_ENTRY (entry, table)
-            if (tdi_same_name(entry->field->name, name))
-                return entry;
-        return NULL;
-    }
-    uint32_t hash = tdi_name_hash(name);
+    TDI_EACH_ENTRY (entry, table)
+        if (tdi_same_name(entry->field->name, name))
+            return entry;
+    return NULL;
+}
+
+static tdi_entry *probe_for(const tdi_table *table, tdi_name name, uint32_t hash)
+{
     size_t mask = 2 * table->capacity - 1;
     for (size_t slot = hash & mask; table->slots[slot]; slot = (slot + 1) & mask) {
         tdi_entry *entry = &table->entries[table->slots[slot] - 1];
@@ -123,6 +126,16 @@ tdi_entry *tdi_table_find(const tdi_table *table, tdi_name name)
             return entry;
     }
     return NULL;
+}
+
+tdi_entry *tdi_table_find(const tdi_table *table, tdi_name name)
+{
+    return table->slots ? probe_for(table, name, tdi_name_hash(name)) : scan_for(table, name);
+}
+
+tdi_entry *tdi_table_find_field(const tdi_table *table, const tdi_field *field)
+{
+    return table->slots ? probe_for(table, field->name, field->hash) : scan_for(table, field->name);
 }
 
 tdict_status tdi_table_extend(tdi_table *table, const tdi_field *field, size_t *position)

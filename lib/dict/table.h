@@ -57,6 +57,7 @@ static inline void tdi_table_release_at(tdi_table **table)
 #define TDI_AUTO_TABLE TDI_CLEANUP(tdi_table_release_at)
 
 tdi_entry *tdi_table_find(const tdi_table *table, tdi_name name);
+tdi_entry *tdi_table_find_field(const tdi_table *table, const tdi_field *field);
 
 /* Find the key of `field`, which in a dict of like structure is at the same position. */
 static inline tdi_entry *tdi_table_match(const tdi_table *table, const tdi_field *field,
@@ -66,7 +67,7 @@ static inline tdi_entry *tdi_table_match(const tdi_table *table, const tdi_field
     if (TDI_LIKELY(guess == field) ||
         (guess && guess->hash == field->hash && tdi_same_name(guess->name, field->name)))
         return &table->entries[position];
-    return tdi_table_find(table, field->name);
+    return tdi_table_find_field(table, field);
 }
 
 /* Add a vacant position for the key of `field`. */
