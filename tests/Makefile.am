@@ -15,6 +15,7 @@ tests_libsupport_la_LIBADD = lib/libtdict-core.la $(CHECK_LIBS)
 test_programs = \
 	tests/test_kernels \
 	tests/test_threads \
+	tests/test_readers \
 	tests/test_tensor \
 	tests/test_keys \
 	tests/test_index \

@@ -413,6 +413,25 @@ START_TEST(a_call_without_memory_fails_cleanly_or_succeeds)
     ck_assert_int_eq(count_mappings(), mappings);
 }
 
+START_TEST(a_kept_plan_and_plain_row_writes_allocate_nothing)
+{
+    AUTO tdict *td = NULL, *batch = NULL, *row = NULL;
+    tdict_plan *plan;
+    OK(tdict_new(TDICT_SHAPE(4), &td));
+    add_ramp(td, OBS, TDICT_FLOAT32, TDICT_SHAPE(2), 1);
+    add_ramp(td, REWARD, TDICT_INT64, TDICT_NO_DIMS, 1);
+    OK(tdict_share_memory_(td, NULL));
+    OK(tdict_empty_like(td, TDICT_SHAPE(3), NULL, &batch));
+    OK(tdict_index_copy(td, TDICT_AT(3), NULL, &row));
+    OK(tdict_plan_new(batch, td, 0, &plan));
+    fault_arm((fault){.error = ENOMEM, .persistent = true});
+    bool failed = tdict_update_at_(td, row, TDICT_AT(1), 0) || tdict_zero_(batch) ||
+                  tdict_plan_run(plan, NULL, (int64_t[]){2, 0, 1}, 3);
+    ck_assert(!fault_disarm() && !failed);
+    ASSERT_VALUES(batch, OBS, 5, 6, 1, 2, 7, 8);
+    tdict_plan_release(plan);
+}
+
 START_TEST(allocations_do_pass_through_the_wrappers)
 {
     AUTO tdict *td = NULL;
@@ -516,6 +535,7 @@ Suite *test_suite(void)
     TCase *tests = add_case(suite, "faults");
     tcase_add_checked_fixture(tests, choose_names, NULL);
     tcase_add_test(tests, allocations_do_pass_through_the_wrappers);
+    tcase_add_test(tests, a_kept_plan_and_plain_row_writes_allocate_nothing);
     tcase_add_loop_test(tests, a_call_without_memory_fails_cleanly_or_succeeds, 0, COUNT(calls));
     tcase_add_loop_test(tests, a_save_that_meets_a_disk_error_says_so_and_keeps_a_whole_dict, 0,
                         2 * COUNT(steps));

@@ -314,6 +314,7 @@ static const struct {
     {"meta.json", "null", TDICT_E_FORMAT, "meta.json"},
     {"meta.json", "{\"shape\":[4", TDICT_E_FORMAT, "meta.json"},
     {"meta.json", DENSE("[4]", OBS_LEAF("obs")) "{}", TDICT_E_FORMAT, "meta.json"},
+    {"meta.json", DENSE("[4]", "\"obs\":null"), TDICT_E_FORMAT, "['obs']: it has no description"},
     {"meta.json", DENSE("[3]", OBS_LEAF("obs")), TDICT_E_FORMAT, "obs"},
     {"meta.json", DENSE("[-4]", OBS_LEAF("obs")), TDICT_E_FORMAT, "meta.json"},
     {"meta.json", DENSE("[4.5]", OBS_LEAF("obs")), TDICT_E_FORMAT, "shape"},

@@ -230,11 +230,24 @@ static tdict_status load_child(const node *self, tdi_name key)
     return TDICT_OK;
 }
 
-/* The members that are not objects describe the dict itself. */
+/* Members that are not objects describe the dict itself, and releases add new ones. But one with a
+ * file or directory to its name is a damaged entry, which must not just go missing. */
+static tdict_status check_is_no_entry(const node *self, tdi_name key)
+{
+    tdi_file_name name;
+    if (key.text[0] == '_' || strcmp(key.text, "shape") == 0 || strcmp(key.text, "device") == 0)
+        return TDICT_OK;
+    for (int is_leaf = 0; is_leaf < 2; is_leaf++)
+        if (tdi_escaped_name(key, is_leaf ? TDI_LEAF_SUFFIX : "", &name) &&
+            faccessat(self->directory, name.text, F_OK, 0) == 0)
+            return in_meta(self->from, tdi_in_name(inconsistent("it has no description"), key));
+    return TDICT_OK;
+}
+
 static tdict_status load_entry(void *context, tdi_name key, tdi_json *entry)
 {
     if (!tdi_json_is_object(entry))
-        return TDICT_OK;
+        return check_is_no_entry(context, key);
     return tdi_json_has(entry, "type") ? load_child(context, key) : load_leaf(context, key, entry);
 }
 
@@ -300,8 +313,9 @@ static tdict_status load_dict(node *self)
         return load_stack(self);
     if (!has_class(self, TDI_CLASS_DENSE)) {
         const char *name = tdi_json_word(tdi_json_get(self->meta, "_type"));
-        return in_meta(self->from, tdi_fail(TDICT_E_UNSUPPORTED, "%s is not supported here",
-                                            TDI_QUOTE(name, strlen(name))));
+        return in_meta(self->from,
+                       tdi_fail(TDICT_E_UNSUPPORTED, "\"_type\" is %s, which is not supported here",
+                                TDI_QUOTE(name, strlen(name))));
     }
     TDI_TRY(in_meta(self->from, begin_dense(self)));
     return tdi_json_each_member(self->meta, load_entry, self);
