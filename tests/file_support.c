@@ -166,7 +166,7 @@ static void print_entry(const tdict *td, tdict_key key, FILE *out)
         /* The cells of a damaged file need not hold JSON. */
         REQUIRE(status == TDICT_OK || status == TDICT_E_FORMAT, "%s", tdict_last_error());
         fprintf(out, "%s:%s", info.per_element ? "each" : "all", json ? json : "damaged");
-        tdict_free(json);
+        tdict_string_free(json);
     }
     fputc(' ', out);
 }

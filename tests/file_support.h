@@ -20,7 +20,7 @@ void free_text_at(char **text);
 #define REWARD TDICT_KEY("next", "reward")
 #define TASK TDICT_KEY("task")
 
-enum { ACCESS_MODES = TDICT_COPY_ON_WRITE + 1, DESCRIPTOR_LIMIT = 64, MANY_LEAVES = 100000 };
+enum { ACCESS_MODES = TDICT_READ_WRITE + 1, DESCRIPTOR_LIMIT = 64, MANY_LEAVES = 100000 };
 
 /* Batch size [4]. OBS is float32 [4, 2] and REWARD int64 [4], both counting up from `first`, and
  * TASK is the string "reach". */

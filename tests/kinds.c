@@ -33,7 +33,7 @@ static void release_all_kept(void)
         tdict_release(one.td);
         tdict_list_release(one.list);
         tdict_tensor_release(one.tensor);
-        tdict_free(one.text);
+        tdict_string_free(one.text);
         tdict_plan_release(one.plan);
     }
 }

@@ -71,9 +71,16 @@ static double *room_for(const tdict *td, tdict_key key, tdict_array *array, size
     return values;
 }
 
+void put_zeros(tdict *td, tdict_key key, tdict_dtype dtype, tdict_shape features)
+{
+    if (tdict_contains(td, key))
+        OK(tdict_delete(td, key));
+    OK(tdict_add(td, key, dtype, features));
+}
+
 void add_ramp(tdict *td, tdict_key key, tdict_dtype dtype, tdict_shape features, double first)
 {
-    OK(tdict_add(td, key, dtype, features));
+    put_zeros(td, key, dtype, features);
     tdict_array array;
     size_t count;
     double *values = room_for(td, key, &array, &count);

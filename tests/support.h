@@ -41,7 +41,10 @@ void release_dict_at(tdict **td);
 const char *scratch_path(const char *name);
 const char *data_path(const char *name);
 
-/* Add a leaf holding first, first + 1, ... in row-major order, converted to `dtype`. */
+/* tdict_add(), in place of any entry of that key. */
+void put_zeros(tdict *td, tdict_key key, tdict_dtype dtype, tdict_shape features);
+
+/* Likewise, a leaf holding first, first + 1, ... in row-major order, converted to `dtype`. */
 void add_ramp(tdict *td, tdict_key key, tdict_dtype dtype, tdict_shape features, double first);
 
 /* A leaf's values in row-major order, to be freed. `count` may be NULL. */

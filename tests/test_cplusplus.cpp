@@ -17,7 +17,8 @@ int main()
     const float ones[] = {1, 1};
     const int64_t rows[] = {2, 0};
     float got[4];
-    require(tdict_new(TDICT_SHAPE(3), &td));
+    size_t length = 3; // not a constant, and so not an int64_t without a cast
+    require(tdict_new(TDICT_SHAPE(length), &td));
     require(tdict_add(td, TDICT_KEY("next", "obs"), TDICT_FLOAT32, TDICT_SHAPE(2)));
     require(tdict_fill_(td, TDICT_ROOT, tdict_real(7)));
     require(tdict_set_at_(td, TDICT_KEY("next", "obs"),

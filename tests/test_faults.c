@@ -315,7 +315,7 @@ static void print_and_release_result(result gives, FILE *text)
         tdict_plan_release(out.plan);
     } else if (gives == TEXT) {
         fputs(out.text, text);
-        tdict_free(out.text);
+        tdict_string_free(out.text);
     }
 }
 

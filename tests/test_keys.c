@@ -363,6 +363,17 @@ START_TEST(update_takes_the_dict_itself_or_a_part_of_it)
 }
 END_TEST
 
+START_TEST(adding_refuses_a_key_that_exists)
+{
+    tdict *td = dense_sample();
+    FAILS(tdict_add(td, TDICT_KEY("n"), TDICT_INT8, TDICT_NO_DIMS), TDICT_E_EXISTS, "['n']");
+    ck_assert(dicts_equal(td, dense_sample()));
+    OK(tdict_add(MADE(tdict_lazy_stack, DICTS(td, td), 0), TDICT_KEY("new"), TDICT_INT8,
+                 TDICT_NO_DIMS));
+    ASSERT_ENTRY(td, TDICT_KEY("new"), "int8 [3, 2]");
+}
+END_TEST
+
 Suite *test_suite(void)
 {
     Suite *suite = suite_create("keys");
@@ -397,5 +408,6 @@ Suite *test_suite(void)
     add_variant_test(tests, any_utf8_string_is_a_key);
     tcase_add_test(tests, order_survives_many_deletions);
     tcase_add_test(tests, update_takes_the_dict_itself_or_a_part_of_it);
+    tcase_add_test(tests, adding_refuses_a_key_that_exists);
     return suite;
 }

@@ -296,7 +296,7 @@ START_TEST(calls_that_cannot_fail_accept_null)
     tdict_list_release(NULL);
     tdict_key_list_release(NULL);
     tdict_plan_release(NULL);
-    tdict_free(NULL);
+    tdict_string_free(NULL);
     ck_assert(!tdict_retain(NULL) && !tdict_tensor_retain(NULL) && !tdict_tensor_array(NULL));
     ck_assert(!tdict_contains(NULL, A) && !tdict_is_locked(NULL) && !tdict_dim_name(NULL, 0));
     ck_assert(!tdict_list_size(NULL) && !tdict_list_items(NULL) && !tdict_key_list_size(NULL));

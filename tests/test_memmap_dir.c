@@ -121,7 +121,7 @@ static void check_entry(tdict *root, const json_object *item, size_t depth)
     OK(tdict_get_json(td, key, &json));
     ck_assert_int_eq(info.per_element, json_object_get_boolean(field(item, "per_element")));
     ck_assert_str_eq(json, json_object_to_json_string_ext(field(item, "value"), 0));
-    tdict_free(json);
+    tdict_string_free(json);
 }
 
 static void check_fixture(tdict *td, const json_object *expected)
@@ -296,7 +296,7 @@ START_TEST(unusual_values_survive_a_round_trip)
     char *json;
     OK(tdict_get_json(saved, TASK, &json));
     ck_assert_str_eq(json, odd_values[_i]);
-    tdict_free(json);
+    tdict_string_free(json);
 }
 
 static const struct {
@@ -353,7 +353,7 @@ START_TEST(a_fifo_or_a_loop_of_links_is_refused)
     assert_refused(path, TDICT_E_FORMAT, "obs.memmap");
     write_text(inside("meta.json"), DENSE("[4]", "\"loop\":{\"type\":\"TensorDict\"}"));
     ck_assert_int_eq(symlink(".", inside("loop")), 0);
-    assert_refused(path, TDICT_E_LIMIT, "loop/loop");
+    assert_refused(path, TDICT_E_FORMAT, "loop: not a directory");
 }
 
 START_TEST(a_stack_keeps_no_members_of_an_earlier_save_and_misses_none)
@@ -383,7 +383,7 @@ START_TEST(a_dict_can_be_saved_over_its_own_directory)
     ck_assert_uint_eq(stat_of(path).st_mode & 0777, 0700);
     FAILS(tdict_save(td, path,
                      TDICT_OPTS(tdict_save_opts, .format = TDICT_FORMAT_MEMMAP_DIR,
-                                .flags = TDICT_EXCLUSIVE)),
+                                .flags = TDICT_NO_REPLACE)),
           TDICT_E_EXISTS, path);
 }
 
@@ -449,6 +449,9 @@ START_TEST(a_flush_notices_that_the_directory_was_replaced)
     OK(tdict_flush(saved));
     OK(save(td));
     FAILS(tdict_flush(saved), TDICT_E_STATE, "replaced");
+    AUTO tdict *nested = NULL;
+    OK(tdict_get_dict(saved, TDICT_KEY("next"), &nested));
+    FAILS(tdict_flush(nested), TDICT_E_STATE, "next/reward.memmap");
 }
 
 START_TEST(many_leaves_need_no_more_descriptors)
@@ -462,6 +465,28 @@ START_TEST(many_leaves_need_no_more_descriptors)
     AUTO tdict *saved = open_as(path, TDICT_READ_ONLY);
     assert_many_leaves(saved, count);
     ck_assert_int_eq(count_descriptors(), descriptors + 1);
+}
+
+START_TEST(a_key_and_its_escaped_spelling_can_stand_side_by_side)
+{
+    AUTO tdict *td = new_sample(1);
+    add_ramp(td, TDICT_KEY("a b"), TDICT_INT8, TDICT_NO_DIMS, 1);
+    add_ramp(td, TDICT_KEY("a%20b", "x"), TDICT_INT8, TDICT_NO_DIMS, 5);
+    OK(save(td));
+    AUTO tdict *saved = open_as(path, TDICT_READ_ONLY);
+    assert_same_contents(saved, td);
+}
+
+START_TEST(values_that_could_not_be_read_back_are_not_saved)
+{
+    AUTO tdict *td = new_sample(1);
+    OK(save(td));
+    AUTO_FREE char *huge = calloc(65, MIB);
+    ck_assert_ptr_nonnull(huge);
+    memset(huge, 'x', (size_t)64 * MIB);
+    OK(tdict_set_string(td, TASK, huge));
+    FAILS(save(td), TDICT_E_LIMIT, "['task']");
+    ck_assert(holds_sample(path, 1));
 }
 
 Suite *test_suite(void)
@@ -492,5 +517,7 @@ Suite *test_suite(void)
     tcase_add_test(tests, sigkill_during_a_save_leaves_the_old_or_the_new);
     tcase_add_test(tests, a_leaf_replaced_before_its_first_use_is_refused_by_name);
     tcase_add_test(tests, many_leaves_need_no_more_descriptors);
+    tcase_add_test(tests, a_key_and_its_escaped_spelling_can_stand_side_by_side);
+    tcase_add_test(tests, values_that_could_not_be_read_back_are_not_saved);
     return suite;
 }

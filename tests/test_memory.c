@@ -47,10 +47,10 @@ static size_t cost_of_views(int64_t rows, int leaves, bool only_a_row)
         OK(tdict_add(row, TDICT_KEY(group, name), TDICT_FLOAT32, TDICT_SHAPE(64)));
     }
     const char *path = scratch_path("rows.tdict");
-    OK(tdict_empty_like(
-        row, TDICT_SHAPE(rows),
-        TDICT_OPTS(tdict_place, .backing = TDICT_FILE, .name = path, .flags = TDICT_SPARSE),
-        &made));
+    OK(tdict_empty_like(row, TDICT_SHAPE(rows),
+                        TDICT_OPTS(tdict_place, .backing = TDICT_FILE, .name = path,
+                                   .flags = TDICT_SPARSE | TDICT_REPLACE),
+                        &made));
 
     enum { HELD = 1000 }; /* enough that malloc's own caches do not show */
     tdict *views[HELD];

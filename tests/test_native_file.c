@@ -43,9 +43,10 @@ static bool can_reserve(int64_t bytes)
 
 static tdict_status new_sparse(const tdict *like, int64_t rows, tdict **out)
 {
-    return tdict_empty_like(
-        like, TDICT_SHAPE(rows),
-        TDICT_OPTS(tdict_place, .backing = TDICT_FILE, .name = path, .flags = TDICT_SPARSE), out);
+    return tdict_empty_like(like, TDICT_SHAPE(rows),
+                            TDICT_OPTS(tdict_place, .backing = TDICT_FILE, .name = path,
+                                       .flags = TDICT_SPARSE | TDICT_REPLACE),
+                            out);
 }
 
 START_TEST(a_file_without_a_path_is_common_to_forks_and_has_no_name)
@@ -136,7 +137,7 @@ START_TEST(a_save_clears_what_a_killed_one_left)
 START_TEST(a_save_replaces_only_what_it_may)
 {
     AUTO tdict *td = new_sample(50);
-    const tdict_save_opts *exclusive = TDICT_OPTS(tdict_save_opts, .flags = TDICT_EXCLUSIVE);
+    const tdict_save_opts *exclusive = TDICT_OPTS(tdict_save_opts, .flags = TDICT_NO_REPLACE);
     save_sample(1);
     FAILS(tdict_save(td, path, exclusive), TDICT_E_EXISTS, path);
     ck_assert(holds_sample(path, 1));
@@ -329,7 +330,7 @@ START_TEST(a_file_of_version_1_still_opens)
     char *labels;
     OK(tdict_get_json(td, TDICT_KEY("labels"), &labels));
     ck_assert_str_eq(labels, "[[\"cat\",null,1.5],[{\"a\":[true]},\"\",-7]]");
-    tdict_free(labels);
+    tdict_string_free(labels);
 }
 
 START_TEST(saving_gives_the_bytes_of_version_1)
@@ -353,6 +354,18 @@ START_TEST(many_leaves_need_no_more_descriptors_or_mappings)
     assert_many_leaves(reopened, MANY_LEAVES);
     ck_assert_int_eq(count_descriptors(), descriptors + 2);
     ck_assert_int_eq(count_mappings(), mappings + 2);
+}
+
+START_TEST(a_live_dict_replaces_a_file_only_when_asked)
+{
+    save_sample(1);
+    AUTO tdict *td = new_sample(50), *made = NULL;
+    FAILS(tdict_empty_like(td, TDICT_SHAPE(4), TDICT_IN_FILE(path), &made), TDICT_E_EXISTS, path);
+    FAILS(tdict_memmap_(td, path), TDICT_E_EXISTS, path);
+    ck_assert(holds_sample(path, 1));
+    OK(tdict_move_(
+        td, TDICT_OPTS(tdict_place, .backing = TDICT_FILE, .name = path, .flags = TDICT_REPLACE)));
+    ck_assert(holds_sample(path, 50));
 }
 
 Suite *test_suite(void)
@@ -381,5 +394,6 @@ Suite *test_suite(void)
     tcase_add_test(tests, a_file_of_version_1_still_opens);
     tcase_add_loop_test(tests, saving_gives_the_bytes_of_version_1, 0, 2);
     tcase_add_test(tests, many_leaves_need_no_more_descriptors_or_mappings);
+    tcase_add_test(tests, a_live_dict_replaces_a_file_only_when_asked);
     return suite;
 }

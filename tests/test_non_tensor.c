@@ -262,6 +262,37 @@ START_TEST(a_single_element_stacks_and_broadcasts)
 }
 END_TEST
 
+START_TEST(a_refused_write_leaves_every_entry_with_its_one_value)
+{
+    tdict *heap = labelled(TDICT_SHAPE(3), "1"),
+          *shared = MADE(tdict_clone, heap, TDICT_IN_SHM(NULL));
+    tdict *other = labelled(TDICT_SHAPE(3), "1");
+    tdict *stack = MADE(tdict_lazy_stack, DICTS(heap, shared, other), 1);
+    FAILS(tdict_update_at_(stack, labelled(TDICT_SHAPE(3), "2"), TDICT_AT(0), 0), TDICT_E_NO_SPACE,
+          "['s']");
+    ASSERT_JSON(heap, "1");
+    ASSERT_JSON(other, "1");
+    FAILS(tdict_move_(shared, TDICT_OPTS(tdict_place, .backing = TDICT_SHM, .non_tensor_bytes = 8)),
+          TDICT_E_STATE, "clone");
+}
+END_TEST
+
+START_TEST(one_long_value_does_not_take_gigabytes_for_many_short_ones)
+{
+    enum { COUNT = 100000, LONG = 50000 };
+    char *json = keep_text(calloc(1, LONG + 2 * COUNT + 8)), *next = json;
+    ck_assert_ptr_nonnull(json);
+    next = stpcpy(next, "[\"");
+    next = (char *)memset(next, 'x', LONG) + LONG;
+    next = stpcpy(next, "\"");
+    for (int i = 1; i < COUNT; i++)
+        next = stpcpy(next, ",0");
+    stpcpy(next, "]");
+    FAILS(tdict_set_json_per_element(MADE(tdict_new, TDICT_SHAPE(COUNT)), S, json), TDICT_E_LIMIT,
+          "longest");
+}
+END_TEST
+
 Suite *test_suite(void)
 {
     Suite *suite = suite_create("non_tensor");
@@ -285,5 +316,7 @@ Suite *test_suite(void)
     add_variant_test(tests, one_value_spreads_over_a_longer_batch_size);
     tcase_add_test(tests, values_per_element_keep_their_shape_under_a_shorter_batch_size);
     tcase_add_test(tests, a_single_element_stacks_and_broadcasts);
+    tcase_add_test(tests, a_refused_write_leaves_every_entry_with_its_one_value);
+    tcase_add_test(tests, one_long_value_does_not_take_gigabytes_for_many_short_ones);
     return suite;
 }

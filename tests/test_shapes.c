@@ -189,7 +189,7 @@ START_TEST(joined_dicts_must_agree)
 {
     tdict *td = sample(_i), *fewer = MADE(tdict_exclude, td, KEYS(N_B));
     tdict *wider = dense_sample(), *shorter = MADE(tdict_index, td, TDICT_RANGE(0, 2));
-    OK(tdict_add(wider, N_B, TDICT_INT64, TDICT_SHAPE(3)));
+    put_zeros(wider, N_B, TDICT_INT64, TDICT_SHAPE(3));
     __typeof__(tdict_cat) *const joins[] = {tdict_stack, tdict_cat};
     for (size_t i = 0; i < COUNT(joins); i++) {
         REFUSED(TDICT_E_KEY, "['n']['b']", joins[i], DICTS(td, fewer), 0, NULL);

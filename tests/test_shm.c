@@ -422,7 +422,7 @@ START_TEST(non_tensor_writes_cross_a_fork_within_their_room)
     char *json;
     OK(tdict_get_json(td, TASK, &json));
     ck_assert_str_eq(json, "[\"reach\",\"reach\",\"fourteen bytes\",\"reach\"]");
-    tdict_free(json);
+    tdict_string_free(json);
 }
 
 START_TEST(overlap_between_two_mappings_of_a_segment_does_not_smear)
@@ -455,6 +455,21 @@ START_TEST(many_leaves_need_no_more_descriptors_or_mappings)
     ck_assert_int_eq(count_mappings(), mappings + 2);
 }
 
+START_TEST(an_array_in_another_mapping_of_the_segment_counts_as_overlap)
+{
+    AUTO tdict *td = new_sample(1), *twin = NULL;
+    int fd;
+    tdict_array reversed;
+    OK(tdict_share_memory_(td, NULL));
+    OK(tdict_fd(td, &fd));
+    OK(tdict_attach_fd(fd, TDICT_READ_ONLY, &twin));
+    OK(tdict_peek(twin, REWARD, &reversed));
+    reversed.data = (int64_t *)reversed.data + 3;
+    reversed.strides[0] = -1;
+    OK(tdict_set_(td, REWARD, &reversed));
+    ASSERT_VALUES(td, REWARD, 4, 3, 2, 1);
+}
+
 Suite *test_suite(void)
 {
     Suite *suite = suite_create("shm");
@@ -485,5 +500,6 @@ Suite *test_suite(void)
     tcase_add_loop_test(tests, overlap_between_two_mappings_of_a_segment_does_not_smear, 0,
                         ACCESS_MODES);
     tcase_add_test(tests, many_leaves_need_no_more_descriptors_or_mappings);
+    tcase_add_test(tests, an_array_in_another_mapping_of_the_segment_counts_as_overlap);
     return suite;
 }

@@ -323,6 +323,23 @@ START_TEST(an_empty_slice_of_a_stack_keeps_the_common_keys)
 }
 END_TEST
 
+START_TEST(a_sub_dict_answers_for_the_members_that_it_selects)
+{
+    tdict *stack = unlike_members(0), *second = MADE(tdict_sub, stack, TDICT_AT(1));
+    ck_assert(tdict_contains(second, C));
+    ck_assert_str_eq(keys_text(second, 0), "a c");
+    FAILS(tdict_add(second, C, TDICT_INT8, TDICT_NO_DIMS), TDICT_E_EXISTS, "['c']");
+    FAILS(tdict_add(MADE(tdict_sub, stack, TDICT_RANGE(0, 2)), C, TDICT_INT8, TDICT_NO_DIMS),
+          TDICT_E_EXISTS, "['c']");
+    ASSERT_VALUES(second, C, 6, 7);
+    tdict *ragged = MADE(tdict_lazy_stack,
+                         DICTS(pair_from(0), ramp_dict(TDICT_SHAPE(5), A, TDICT_NO_DIMS, 0)), 0);
+    ck_assert_str_eq(batch_text(MADE(tdict_sub, ragged, TDICT_AT(1))), "[5]");
+    FAILS(tdict_set_dim_names(MADE(tdict_lazy_stack, DICTS(second), 0), (const char *[]){"p", "q"}),
+          TDICT_E_STATE, "sub-dict");
+}
+END_TEST
+
 Suite *test_suite(void)
 {
     Suite *suite = suite_create("stack");
@@ -351,5 +368,6 @@ Suite *test_suite(void)
     tcase_add_test(tests, a_key_added_to_a_stack_goes_only_where_the_source_has_it);
     tcase_add_test(tests, ragged_leaves_that_exist_are_no_obstacle_to_adding_others);
     tcase_add_test(tests, an_empty_slice_of_a_stack_keeps_the_common_keys);
+    tcase_add_test(tests, a_sub_dict_answers_for_the_members_that_it_selects);
     return suite;
 }

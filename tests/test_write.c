@@ -57,10 +57,10 @@ START_TEST(values_convert_as_in_pytorch)
     OK(tdict_add(td, A, TDICT_UINT8, TDICT_NO_DIMS));
     OK(tdict_set_(td, A, INTS(TDICT_SHAPE(3), 300, -1, 256)));
     ASSERT_VALUES(td, A, 44, 255, 0);
-    OK(tdict_add(td, A, TDICT_BOOL, TDICT_NO_DIMS));
+    put_zeros(td, A, TDICT_BOOL, TDICT_NO_DIMS);
     OK(tdict_set_(td, A, FLOATS(TDICT_SHAPE(3), NAN, 0.25f, -0.0f)));
     ASSERT_VALUES(td, A, 1, 1, 0);
-    OK(tdict_add(td, A, TDICT_INT32, TDICT_NO_DIMS));
+    put_zeros(td, A, TDICT_INT32, TDICT_NO_DIMS);
     const float pairs[] = {NAN, 1, -2.5f, 2, 3.5f, 3};
     OK(tdict_set_(td, A, TDICT_ARRAY(pairs, TDICT_COMPLEX64, TDICT_SHAPE(3))));
     ASSERT_VALUES(td, A, INT32_MIN, -2, 3);
@@ -166,11 +166,11 @@ START_TEST(a_refused_update_writes_nothing)
     FAILS(tdict_update_at_(td, src, TDICT_INDEX(LIST(0, 1, 3)), 0), TDICT_E_INDEX, "index 3");
     add_ramp(src, N_B, TDICT_INT64, TDICT_SHAPE(3), 0);
     FAILS(tdict_copy_(td, src), TDICT_E_SHAPE, "['n']['b']");
-    OK(tdict_add(src, N_B, TDICT_FLOAT8_E4M3FN, TDICT_SHAPE(2)));
+    put_zeros(src, N_B, TDICT_FLOAT8_E4M3FN, TDICT_SHAPE(2));
     FAILS(tdict_copy_(td, src), TDICT_E_DTYPE, "float8_e4m3fn to int64");
-    OK(tdict_add(src, N, TDICT_INT64, TDICT_NO_DIMS));
+    put_zeros(src, N, TDICT_INT64, TDICT_NO_DIMS);
     FAILS(tdict_copy_(td, src), TDICT_E_KEY, "['n']");
-    OK(tdict_add(src, C, TDICT_INT64, TDICT_NO_DIMS));
+    put_zeros(src, C, TDICT_INT64, TDICT_NO_DIMS);
     FAILS(tdict_update_(td, src, TDICT_ADD_MISSING), TDICT_E_KEY, "['n']");
     ASSERT_IS_SAMPLE(td);
 }
@@ -197,10 +197,10 @@ START_TEST(fill_holds_its_value_exactly_or_refuses_it)
     FAILS(tdict_fill_(td, A, tdict_complex(1, 2)), TDICT_E_DTYPE, "imaginary");
     OK(tdict_fill_(td, A, tdict_int(-1)));
     ASSERT_VALUES(td, A, 255);
-    OK(tdict_add(td, A, TDICT_UINT64, TDICT_NO_DIMS));
+    put_zeros(td, A, TDICT_UINT64, TDICT_NO_DIMS);
     OK(tdict_fill_(td, A, tdict_uint(UINT64_MAX - 1)));
     ck_assert_uint_eq(*(uint64_t *)address_of(td, A), UINT64_MAX - 1);
-    OK(tdict_add(td, A, TDICT_COMPLEX64, TDICT_NO_DIMS));
+    put_zeros(td, A, TDICT_COMPLEX64, TDICT_NO_DIMS);
     OK(tdict_fill_(td, A, tdict_complex(1, 2)));
     ASSERT_ITEMS(address_of(td, A), float, 1, 2);
 }
@@ -319,7 +319,8 @@ START_TEST(a_plan_is_checked_when_it_is_made)
     add_ramp(src, A, TDICT_INT16, TDICT_NO_DIMS, 8);
     REFUSED(TDICT_E_KEY, "['c']", tdict_plan_new, dst, src, 0);
     REFUSED(TDICT_E_ARG, "flags", tdict_plan_new, dst, src, TDICT_ADD_MISSING);
-    REFUSED(TDICT_E_SHAPE, "no rows", tdict_plan_new, dst, MADE(tdict_new, TDICT_NO_DIMS), 0);
+    REFUSED(TDICT_E_SHAPE, "differ in rank", tdict_plan_new, dst, MADE(tdict_new, TDICT_NO_DIMS),
+            0);
     REFUSED(TDICT_E_SHAPE, "['a']", tdict_plan_new, dst,
             ramp_dict(TDICT_SHAPE(3, 5), A, TDICT_NO_DIMS, 0), 0);
     OK(tdict_plan_run(PLAN(tdict_plan_new, dst, src, TDICT_SKIP_MISSING), ROWS(1), NULL, 1));
@@ -327,16 +328,48 @@ START_TEST(a_plan_is_checked_when_it_is_made)
 }
 END_TEST
 
-START_TEST(a_plan_keeps_the_leaves_that_it_was_made_for)
+START_TEST(a_plan_follows_changes_of_structure)
 {
     tdict *dst = dense_sample(), *src = ramp_dict(TDICT_SHAPE(1, 2), A, TDICT_NO_DIMS, 8);
     tdict *before = MADE(tdict_shallow_copy, dst);
     tdict_plan *plan = PLAN(tdict_plan_new, dst, src, 0);
-    OK(tdict_delete(src, A));
-    OK(tdict_add(dst, A, TDICT_FLOAT32, TDICT_NO_DIMS));
+    OK(tdict_share_memory_(dst, NULL));
     OK(tdict_plan_run(plan, NULL, NULL, 1));
-    ASSERT_VALUES(before, A, 8, 9, 2, 3, 4, 5);
-    ASSERT_VALUES(dst, A, 0, 0, 0, 0, 0, 0);
+    ASSERT_VALUES(dst, A, 8, 9, 2, 3, 4, 5);
+    ASSERT_VALUES(before, A, 0, 1, 2, 3, 4, 5);
+    add_ramp(src, C, TDICT_INT8, TDICT_NO_DIMS, 0);
+    FAILS(tdict_plan_run(plan, NULL, NULL, 1), TDICT_E_KEY, "['c']");
+    OK(tdict_delete(src, C));
+    add_ramp(src, A, TDICT_INT8, TDICT_NO_DIMS, 20);
+    OK(tdict_plan_run(plan, ROWS(2), NULL, 1));
+    ASSERT_VALUES(dst, A, 8, 9, 2, 3, 20, 21);
+}
+END_TEST
+
+START_TEST(a_plan_takes_a_dict_without_batch_dims_as_one_row)
+{
+    tdict *buffer = ramp_dict(TDICT_SHAPE(3), A, TDICT_SHAPE(2), 0);
+    tdict *row = ramp_dict(TDICT_NO_DIMS, A, TDICT_SHAPE(2), 8);
+    OK(tdict_plan_run(PLAN(tdict_plan_new, buffer, row, 0), ROWS(1), NULL, 1));
+    ASSERT_VALUES(buffer, A, 0, 1, 8, 9, 4, 5);
+}
+END_TEST
+
+START_TEST(batch_dims_do_not_land_on_the_features_of_a_single_row)
+{
+    tdict *dst = ramp_dict(TDICT_SHAPE(4), A, TDICT_SHAPE(5, 3), 0);
+    FAILS(tdict_update_at_(dst, ramp_dict(TDICT_SHAPE(3), A, TDICT_NO_DIMS, 0), TDICT_AT(0), 0),
+          TDICT_E_SHAPE, "would not line up");
+}
+END_TEST
+
+START_TEST(a_stack_is_accepted_wherever_its_dense_copy_is)
+{
+    tdict *dst = ramp_dict(TDICT_SHAPE(3), A, TDICT_SHAPE(2), 0);
+    tdict *left = ramp_dict(TDICT_SHAPE(3), A, TDICT_NO_DIMS, 10);
+    tdict *right = ramp_dict(TDICT_SHAPE(3), A, TDICT_NO_DIMS, 20);
+    OK(tdict_copy_(dst, MADE(tdict_lazy_stack, DICTS(left, right), 1)));
+    ASSERT_VALUES(dst, A, 10, 20, 11, 21, 12, 22);
 }
 END_TEST
 
@@ -386,7 +419,10 @@ Suite *test_suite(void)
     add_variant_test(tests, a_plan_with_a_bad_row_writes_nothing);
     add_variant_test(tests, a_plan_within_one_dict_swaps_rows);
     add_variant_test(tests, a_plan_is_checked_when_it_is_made);
-    tcase_add_test(tests, a_plan_keeps_the_leaves_that_it_was_made_for);
+    tcase_add_test(tests, a_plan_follows_changes_of_structure);
+    tcase_add_test(tests, a_plan_takes_a_dict_without_batch_dims_as_one_row);
+    tcase_add_test(tests, batch_dims_do_not_land_on_the_features_of_a_single_row);
+    tcase_add_test(tests, a_stack_is_accepted_wherever_its_dense_copy_is);
     add_variant_test(tests, an_added_leaf_takes_the_batch_size_of_the_destination);
     add_variant_test(tests, a_plan_may_take_repeated_rows_from_an_expanded_source);
     return suite;

@@ -78,6 +78,15 @@ void restore_data_set(const settings *with, tdict *td)
         fill_with_noise(td, 1);
 }
 
+static bool is_ragged(const tdict *td, tdict_key key)
+{
+    tdict_entry_info info;
+    bool ragged = tdict_describe(td, key, &info) != TDICT_OK;
+    for (int d = 0; !ragged && d < info.rank; d++)
+        ragged = info.shape[d] < 0;
+    return ragged;
+}
+
 /* The leaves of a saved dict, with one batch dim for all its rows. */
 tdict *load_input(const char *path)
 {
@@ -85,10 +94,13 @@ tdict *load_input(const char *path)
     tdict_key_list *list;
     MUST(tdict_open(path, NULL, &saved));
     MUST(tdict_keys(saved, TDICT_INCLUDE_NESTED | TDICT_LEAVES_ONLY, &list));
-    size_t count = tdict_key_list_size(list);
-    tdict_key *keys = allocate(count, sizeof *keys);
-    for (size_t i = 0; i < count; i++)
-        keys[i] = tdict_key_list_at(list, i);
+    size_t listed = tdict_key_list_size(list), count = 0;
+    tdict_key *keys = allocate(listed, sizeof *keys);
+    for (size_t i = 0; i < listed; i++)
+        if (!is_ragged(saved, tdict_key_list_at(list, i)))
+            keys[count++] = tdict_key_list_at(list, i);
+    if (count < listed)
+        fprintf(stderr, "tdbench: leaving out %zu ragged of %zu leaves\n", listed - count, listed);
     MUST(tdict_select(saved, keys, count, 0, &leaves));
     if (tdict_reshape_copy(leaves, TDICT_SHAPE(-1), NULL, &rows))
         die("%s: %s", path, tdict_last_error());

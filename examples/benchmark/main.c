@@ -25,6 +25,8 @@ static const char usage[] =
     "  --json, --csv   print that instead of a table\n"
     "  --help, --version\n"
     "\n"
+    "'vs floor' is our time over the floor's, so lower is better. docs/performance.md\n"
+    "describes the data sets that --list names.\n"
     "Mapped files are made in $TMPDIR, or else /var/tmp. The exit status is 0 if every\n"
     "result was right, 1 if not or on an error, and 2 for bad options.\n";
 
@@ -183,6 +185,8 @@ static request parse_options(int argc, char **argv)
         misuse("unexpected argument '%s'; to time a saved dict, use --input", argv[optind]);
     if (asked.with.input_path && (asked.with.large || asked.with.scale > 1))
         misuse("--input has its own size, so --large and --scale do not go with it");
+    if (asked.with.quick && asked.with.large)
+        misuse("choose one of --quick and --large");
     if (!asked.any_backend)
         asked.chosen_backends[TDICT_SHM] = asked.chosen_backends[TDICT_FILE] = true;
     return asked;

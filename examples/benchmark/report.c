@@ -45,8 +45,8 @@ void report_begin(report_format format, const settings *with)
                tdict_threads(), tdict_threads() == 1 ? "" : "s",
                with->quick && !with->input ? ", reduced sizes" : "");
         if (with->input)
-            printf("every case runs on the %" PRId64 " rows of %s\n",
-                   tdict_batch_size(with->input).dims[0], with->input_path);
+            printf("every case runs on %s (rows: %" PRId64 ")\n", with->input_path,
+                   tdict_batch_size(with->input).dims[0]);
         printf("\n" TABLE_ROW, "case", "backend", "median", "floor", "vs floor", "verified");
     }
 }

@@ -20,17 +20,10 @@ typedef enum tdict_backing {
 } tdict_backing;
 
 typedef enum tdict_access {
-    TDICT_READ_ONLY = 0,    /**< Writes are TDICT_E_READ_ONLY. Others' writes show. */
-    TDICT_READ_WRITE = 1,   /**< Writes reach the segment or file. */
-    TDICT_COPY_ON_WRITE = 2 /**< Writes stay in this process. */
+    TDICT_READ_ONLY = 0,     /**< Writes are TDICT_E_READ_ONLY. Others' writes show. */
+    TDICT_COPY_ON_WRITE = 1, /**< Writes stay in this process. */
+    TDICT_READ_WRITE = 2     /**< Writes reach the segment or file. Equal to O_RDWR. */
 } tdict_access;
-
-enum {
-    /** Fail with TDICT_E_EXISTS rather than replace what is at the path. */
-    TDICT_EXCLUSIVE = 1 << 0,
-    /** Reserve no disk space for the file's zeros. A write that finds the disk full is SIGBUS. */
-    TDICT_SPARSE = 1 << 1
-};
 
 /** Where to put a new arena. */
 typedef struct tdict_place {
@@ -38,11 +31,12 @@ typedef struct tdict_place {
     tdict_backing backing;
     /** The segment's shm_open() name, with or without the slash, or the file's path; NULL for none.
      *  A segment's name is removed when the process that made it drops its last view. A name in use
-     *  is TDICT_E_EXISTS, and one whose users have all died is taken over. A file without a path is
+     *  is TDICT_E_EXISTS, and one whose users have all died is taken over. A path that exists is
+     *  TDICT_E_EXISTS too, unless the flags say otherwise. A file without a path is
      *  made in $TMPDIR, or else /var/tmp. */
     const char *name;
     uint32_t mode;  /**< Permissions, before the umask. 0 is 0600 for shm and 0666 for a file. */
-    uint32_t flags; /**< For files: TDICT_EXCLUSIVE, TDICT_SPARSE. */
+    uint32_t flags; /**< For files: TDICT_REPLACE, TDICT_SPARSE. */
     /** If not 0, every non-tensor entry gets room for a value per element, of at least this many
      *  bytes of JSON. See non_tensor.h. */
     uint64_t non_tensor_bytes;
@@ -65,7 +59,7 @@ TDICT_API tdict_status tdict_move_(tdict *td, const tdict_place *place);
 /** tdict_move_() to a segment. Without a name, memory outside /dev/shm is used if that is full. */
 TDICT_API tdict_status tdict_share_memory_(tdict *td, const char *name);
 
-/** tdict_move_() to a native file. */
+/** tdict_move_() to a new native file, which is one file and not a directory. */
 TDICT_API tdict_status tdict_memmap_(tdict *td, const char *path);
 
 TDICT_API tdict_backing tdict_backing_of(const tdict *td);
@@ -73,7 +67,8 @@ TDICT_API bool tdict_is_shared(const tdict *td); /**< The backing is TDICT_SHM. 
 TDICT_API bool tdict_is_memmap(const tdict *td); /**< The backing is TDICT_FILE. */
 
 /** Wait until the values of file-backed leaves are on disk. TDICT_E_STATE if the file or directory
- * has been removed or replaced since it was mapped, as its path then no longer shows this dict. */
+ * has been removed or replaced since it was mapped, as its path then no longer shows this dict. One
+ *  that was only renamed is flushed under its new name. */
 TDICT_API tdict_status tdict_flush(const tdict *td);
 
 /** @name Reaching a dict from an unrelated process

@@ -47,7 +47,8 @@ TDICT_API tdict_status tdict_set_dim_names(tdict *td, const char *const *names);
  *  copied into it, and an existing key is TDICT_E_EXISTS.
  *  @{ */
 
-/** Bind @p key to a new leaf of zeros whose shape is the batch size followed by @p features. */
+/** Add a leaf of zeros whose shape is the batch size followed by @p features. The key must be new.
+ */
 TDICT_API tdict_status tdict_add(tdict *td, tdict_key key, tdict_dtype dtype, tdict_shape features);
 
 /** Bind @p key to the memory of @p value. */
@@ -63,10 +64,6 @@ TDICT_API tdict_status tdict_update(tdict *td, const tdict *src);
 
 /** Remove an entry; from a lazy stack, out of every member that has it. */
 TDICT_API tdict_status tdict_delete(tdict *td, tdict_key key);
-
-enum {
-    TDICT_NO_REPLACE = 1 << 0 /**< Fail with TDICT_E_EXISTS if the target exists. */
-};
 
 /** Move an entry, across levels if need be, to the end of its new dict.
  *  @param flags  0 or TDICT_NO_REPLACE. */

@@ -33,7 +33,7 @@ TDICT_API tdict_status tdict_open(const char *path, const tdict_open_opts *opts,
 typedef struct tdict_save_opts {
     uint32_t struct_size;
     tdict_format format;
-    uint32_t flags; /**< 0 or TDICT_EXCLUSIVE. */
+    uint32_t flags; /**< 0 or TDICT_NO_REPLACE. */
 } tdict_save_opts;
 
 /** Write a copy of @p td to @p path and wait until it is on disk. Whenever the call stops, the path

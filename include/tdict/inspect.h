@@ -36,12 +36,8 @@ TDICT_API bool tdict_contains(const tdict *td, tdict_key key);
 /** A snapshot of a dict's keys. It stays valid whatever happens to the dict. */
 typedef struct tdict_key_list tdict_key_list;
 
-enum {
-    TDICT_INCLUDE_NESTED = 1 << 0, /**< Every depth; a nested dict comes after its contents. */
-    TDICT_LEAVES_ONLY = 1 << 1     /**< Leave out nested dicts and non-tensor entries. */
-};
-
-/** List the keys, in order. A lazy stack lists those that all its members have. */
+/** List the keys, in order. A lazy stack lists those that all its members have.
+ *  @param flags  TDICT_INCLUDE_NESTED, TDICT_LEAVES_ONLY, both or 0. */
 TDICT_API tdict_status tdict_keys(const tdict *td, unsigned flags, tdict_key_list **out);
 
 TDICT_API size_t tdict_key_list_size(const tdict_key_list *list);
@@ -67,7 +63,7 @@ typedef struct tdict_tolerance {
 TDICT_API tdict_status tdict_allclose(const tdict *a, const tdict *b,
                                       const tdict_tolerance *tolerance, bool *out);
 
-/** The structure as an indented tree, for people to read. Free it with tdict_free(). */
+/** The structure as an indented tree, for people to read. Free it with tdict_string_free(). */
 TDICT_API tdict_status tdict_to_string(const tdict *td, char **out);
 
 TDICT_END_DECLS

@@ -5,7 +5,10 @@
  * the batch turns the first kind into the second. When a dict gets another batch size, a private
  * entry of the first kind is made anew to fit, and earlier views keep the old one.
  *
- * On the heap they grow as needed, so for threads a write to one counts as a change of structure.
+ * On the heap they grow as needed, and growing moves the values: a write that could make one grow
+ * must not run while another thread uses that entry, through any view. A dict made with
+ * tdict_place.non_tensor_bytes does not grow for values that fit.
+ *
  * In shm or a native file all processes see the writes, and the room is fixed when the arena is
  * made: each value gets the length of the longest, and at least 63 bytes, unless
  * tdict_place.non_tensor_bytes asks for more. A write that does not fit is TDICT_E_NO_SPACE. Those
@@ -28,7 +31,7 @@ TDICT_API tdict_status tdict_set_json_per_element(tdict *td, tdict_key key, cons
 TDICT_API tdict_status tdict_set_json_(tdict *td, tdict_key key, const char *json);
 
 /** The value as compact JSON, or nested lists if tdict_describe() says that it is per element.
- *  Free it with tdict_free(). */
+ *  Free it with tdict_string_free(). */
 TDICT_API tdict_status tdict_get_json(const tdict *td, tdict_key key, char **out);
 
 /** tdict_set_json() for a plain UTF-8 string. */

@@ -36,7 +36,7 @@ typedef enum tdict_status {
     TDICT_E_STATE = 11,       /**< The dict's backing or use forbids this. */
     TDICT_E_LIMIT = 12,       /**< A TDICT_MAX_ limit, or one of the system's, was reached. */
     TDICT_E_NO_MEMORY = 13,   /**< Out of memory. */
-    TDICT_E_NO_SPACE = 14,    /**< /dev/shm or the disk is full. */
+    TDICT_E_NO_SPACE = 14,    /**< /dev/shm, the disk or a non-tensor entry is full. */
     TDICT_E_FORMAT = 15,      /**< A file or JSON text is damaged or of an unknown kind. */
     TDICT_E_UNSUPPORTED = 16, /**< Valid, but beyond this build or this machine. */
     TDICT_E_OS = 17           /**< Any other system error; errno holds it. */

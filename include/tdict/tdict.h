@@ -7,11 +7,13 @@
  *   failed call has changed nothing, and its pointer results are NULL.
  * - **Ownership.** Every handle that comes back through an out-parameter is the caller's, to drop
  *   with the matching `_release` call. Arguments are only borrowed. A view keeps its storage alive.
- * - **Names.** A trailing underscore means "in place": no new dict is made. What view.h declares
- *   always aliases its source; what copy.h declares never does.
+ * - **Names.** As in tensordict, tdict_set() and tdict_update() bind keys, and with a trailing
+ *   underscore they write values. What view.h declares always aliases its source; what copy.h
+ *   declares never does.
  * - **Threads.** Any number of threads may read a dict, take views of it and write different
  *   elements of it at once. A change of structure (keys, batch size, names, lock, backing) needs
  *   that dict, and those that contain it, to itself. Earlier views of a dense dict do not see it.
+ *   Writes to non-tensor entries on the heap have a rule of their own, in non_tensor.h.
  * - **Fork.** Handles work in a forked child. Data in shm or in a read-write file is common to
  *   both processes; heap data and the structure are each one's own.
  *

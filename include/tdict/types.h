@@ -19,14 +19,25 @@
 
 /* clang-format off */
 #ifdef __cplusplus
+#include <array>
 #include <initializer_list>
 #define TDICT_VALUE_(type, ...) (type{__VA_ARGS__})
 #define TDICT_LIST_(type, ...) (std::initializer_list<type>{__VA_ARGS__}.begin())
 #define TDICT_COUNT_(type, ...) (std::initializer_list<type>{__VA_ARGS__}.size())
+#define TDICT_RANK_(...) int(std::tuple_size<decltype(tdict_dims_(__VA_ARGS__))>::value)
+#define TDICT_DIMS_(...) (tdict_dims_(__VA_ARGS__).data())
+#define TDICT_OPTS_(type, ...) TDICT_LIST_(type, type{.struct_size = sizeof(type), __VA_ARGS__})
+template <typename... T> std::array<int64_t, sizeof...(T)> tdict_dims_(T... dims)
+{
+    return {{static_cast<int64_t>(dims)...}};
+}
 #else
 #define TDICT_VALUE_(type, ...) ((type){__VA_ARGS__})
 #define TDICT_LIST_(type, ...) ((type const[]){__VA_ARGS__})
 #define TDICT_COUNT_(type, ...) (sizeof((type const[]){__VA_ARGS__}) / sizeof(type))
+#define TDICT_RANK_(...) (int)TDICT_COUNT_(int64_t, __VA_ARGS__)
+#define TDICT_DIMS_(...) TDICT_LIST_(int64_t, __VA_ARGS__)
+#define TDICT_OPTS_(type, ...) (&(const type){.struct_size = sizeof(type), __VA_ARGS__})
 #endif
 /* clang-format on */
 
@@ -85,8 +96,7 @@ typedef struct tdict_shape {
 } tdict_shape;
 
 #define TDICT_SHAPE(...)                                                                           \
-    TDICT_VALUE_(tdict_shape, (int)TDICT_COUNT_(int64_t, __VA_ARGS__),                             \
-                 TDICT_LIST_(int64_t, __VA_ARGS__))
+    TDICT_VALUE_(tdict_shape, TDICT_RANK_(__VA_ARGS__), TDICT_DIMS_(__VA_ARGS__))
 /** The shape of rank 0. */
 #define TDICT_NO_DIMS TDICT_VALUE_(tdict_shape, 0, NULL)
 
@@ -141,8 +151,17 @@ static inline tdict_scalar tdict_real(double value)
     return scalar;
 }
 
+/** Each call and struct says which of these it takes, and refuses the others. */
 enum {
-    TDICT_ARRAY_READ_ONLY = 1 << 0 /**< The memory must not be written. */
+    TDICT_SKIP_MISSING = 1 << 0,   /**< Pass over a key that the other side lacks. */
+    TDICT_ADD_MISSING = 1 << 1,    /**< Add it first, as full-size zeros, like `td[i] = src`. */
+    TDICT_INCLUDE_NESTED = 1 << 2, /**< Every depth; a nested dict comes after its contents. */
+    TDICT_LEAVES_ONLY = 1 << 3,    /**< Leave out nested dicts and non-tensor entries. */
+    TDICT_REPLACE = 1 << 4,        /**< Replace what is there, rather than TDICT_E_EXISTS. */
+    TDICT_NO_REPLACE = 1 << 5,     /**< The reverse, for calls that replace by default. */
+    /** Reserve no disk space for a file's zeros. A write that finds the disk full is SIGBUS. */
+    TDICT_SPARSE = 1 << 6,
+    TDICT_ARRAY_READ_ONLY = 1 << 7 /**< The memory must not be written. */
 };
 
 /** A description of strided memory. */
@@ -150,7 +169,7 @@ typedef struct tdict_array {
     void *data; /**< The element at index 0, ..., 0. */
     tdict_dtype dtype;
     tdict_device device;
-    uint32_t flags;
+    uint32_t flags; /**< 0 or TDICT_ARRAY_READ_ONLY. */
     int rank;
     int64_t shape[TDICT_MAX_RANK];
     int64_t strides[TDICT_MAX_RANK]; /**< In elements. Zero and negative ones are allowed. */
@@ -162,13 +181,13 @@ TDICT_API tdict_array tdict_array_of(const void *data, tdict_dtype dtype, tdict_
 /** A pointer to such a description: `TDICT_ARRAY(values, TDICT_FLOAT32, TDICT_SHAPE(4, 3))`. */
 #define TDICT_ARRAY(data, dtype, shape) TDICT_LIST_(tdict_array, tdict_array_of(data, dtype, shape))
 
-/** A pointer to options with `struct_size` filled in, for C:
+/** A pointer to options with `struct_size` filled in, for C and C++20:
  *  `TDICT_OPTS(tdict_open_opts, .access = TDICT_READ_WRITE)`. In every options struct zero means
  *  the default, and so does a NULL pointer to one. */
-#define TDICT_OPTS(type, ...) (&(const type){.struct_size = sizeof(type), __VA_ARGS__})
+#define TDICT_OPTS(type, ...) TDICT_OPTS_(type, __VA_ARGS__)
 
 /** Free a string that the library returned. NULL is fine. */
-TDICT_API void tdict_free(char *text);
+TDICT_API void tdict_string_free(char *text);
 
 TDICT_END_DECLS
 

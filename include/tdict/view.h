@@ -44,7 +44,8 @@ TDICT_API tdict_status tdict_member(const tdict *stack, int64_t position, tdict 
 
 /** The same elements in row-major order under @p batch_size, in which one length may be -1.
  *  TDICT_E_NO_VIEW if a leaf's strides forbid it. Merging or splitting a stack dim, or the dim of
- *  an index array, gives a sub-dict. */
+ *  an index array, gives a sub-dict. Of any other sub-dict it gives a view of the parent, with
+ *  keys of its own. */
 TDICT_API tdict_status tdict_view(const tdict *td, tdict_shape batch_size, tdict **out);
 
 /** Reorder the leading `dims.rank` batch dims: `tdict_permute(td, TDICT_SHAPE(1, 0), &out)`. */
@@ -99,7 +100,7 @@ TDICT_API void tdict_list_release(tdict_list *list);
 TDICT_API tdict_status tdict_shallow_copy(const tdict *td, tdict **out);
 
 /** Only @p keys, in that order.
- *  @param flags  0, or TDICT_SKIP_MISSING (write.h) to pass over keys that @p td lacks. */
+ *  @param flags  0, or TDICT_SKIP_MISSING to pass over keys that @p td lacks. */
 TDICT_API tdict_status tdict_select(const tdict *td, const tdict_key *keys, size_t count,
                                     unsigned flags, tdict **out);
 

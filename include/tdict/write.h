@@ -22,15 +22,10 @@ TDICT_API tdict_status tdict_set_(tdict *td, tdict_key key, const tdict_array *v
 TDICT_API tdict_status tdict_set_at_(tdict *td, tdict_key key, const tdict_array *value,
                                      tdict_idx index);
 
-/** What to do with a source key that the destination lacks. By default it is TDICT_E_KEY. */
-enum {
-    TDICT_SKIP_MISSING = 1 << 0, /**< Leave it out. */
-    TDICT_ADD_MISSING = 1 << 1   /**< Add a full-size entry of zeros first, as `td[i] = src`. */
-};
-
 /** Copy every entry of @p src into the entry of @p td with the same key; others are left alone. To
  *  copy only some keys, pass tdict_select() of the source.
- *  @param flags  0, TDICT_SKIP_MISSING or TDICT_ADD_MISSING. */
+ *  @param flags  A key that @p td lacks is TDICT_E_KEY, unless this is TDICT_SKIP_MISSING or
+ *                TDICT_ADD_MISSING. */
 TDICT_API tdict_status tdict_update_(tdict *td, const tdict *src, unsigned flags);
 
 /** tdict_update_() on the indexed part of @p td. */
@@ -53,8 +48,9 @@ TDICT_API tdict_status tdict_masked_fill_(tdict *td, const tdict_array *mask, td
 /** A copy of rows between two dicts, matched and checked once and run many times. */
 typedef struct tdict_plan tdict_plan;
 
-/** Prepare to copy rows (positions along batch dim 0) of @p src into rows of @p dst. The plan
- *  refers to the leaves that both have now. One thread at a time may run it.
+/** Prepare to copy rows (positions along batch dim 0) of @p src into rows of @p dst. A dict with no
+ *  batch dims is one row. If the structure of either changes, the next run prepares again. One
+ *  thread at a time may run a plan.
  *  @param flags  0 or TDICT_SKIP_MISSING. */
 TDICT_API tdict_status tdict_plan_new(tdict *dst, const tdict *src, unsigned flags,
                                       tdict_plan **out);

@@ -68,7 +68,7 @@ tdict_status tdi_buffer_take(tdi_buffer *buffer, char **out)
     return TDICT_OK;
 }
 
-void tdict_free(char *text)
+void tdict_string_free(char *text)
 {
     free(text);
 }

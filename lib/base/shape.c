@@ -1,5 +1,7 @@
 #include "base/shape.h"
 
+#include "base/opts.h"
+
 #include <inttypes.h>
 #include <stdio.h>
 
@@ -80,6 +82,7 @@ tdict_status tdi_array_check(const tdict_array *array)
     int64_t item_size = tdi_item_size(array->dtype);
     tdict_shape shape = tdi_array_shape(array);
     TDI_TRY(tdi_shape_check(shape, item_size));
+    TDI_TRY(tdi_flags_check(array->flags, TDICT_ARRAY_READ_ONLY));
     if (array->device.type != TDICT_CPU)
         return tdi_fail(TDICT_E_UNSUPPORTED, "device type %d is not supported",
                         (int)array->device.type);

@@ -155,14 +155,20 @@ static tdict_status make_names(const char *const *texts, int count, tdi_field **
     return TDICT_OK;
 }
 
+#define names_are_the_parents()                                                                    \
+    tdi_fail(TDICT_E_STATE, "a sub-dict has its parent's dim names; set them there")
+
 static tdict_status rename_dims(tdict *td, tdi_field *const *names)
 {
     if (td->parent)
-        return tdi_fail(TDICT_E_STATE, "a sub-dict has its parent's dim names; set them there");
+        return names_are_the_parents();
     TDI_TRY(tdi_check_swappable(td));
     TDI_AUTO_DICT tdict *renamed = NULL;
     TDI_TRY(tdi_derive(td, &tdi_same, TDI_AS_COPY, &renamed));
     TDI_TRY(tdi_name_dims(renamed, names, td->map.rank));
+    for (int d = 0; d < td->map.rank; d++)
+        if (!same_dim_name(tdi_dim_name(renamed, d), names[d]))
+            return names_are_the_parents();
     tdi_swap_contents(td, renamed);
     return TDICT_OK;
 }
@@ -223,6 +229,7 @@ tdict_status tdict_set_batch_size(tdict *td, tdict_shape batch_size)
     TDI_SWAP(td->table, fresh->table);
     TDI_SWAP(td->map, fresh->map);
     td->identity = true;
+    td->changed = tdi_new_walk();
     move_children(fresh, td);
     if (was_locked)
         tdi_lock(td);

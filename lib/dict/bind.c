@@ -55,6 +55,8 @@ tdict_status tdi_bind_here(tdi_edit *edit, tdict *td, tdi_name name, const tdi_v
 {
     if (td->locked)
         return tdi_locked();
+    if (value->zeros && !tdi_seen_before(td, value->walk) && tdi_table_find(td->table, name))
+        return tdi_fail(TDICT_E_EXISTS, "the key exists already; tdict_set() replaces");
     if (!value->dict)
         return bind_leaf(edit, td, name, value);
     TDI_AUTO_DICT tdict *child = NULL;
@@ -118,10 +120,22 @@ typedef struct deferred_write {
     tdict *sub, *values;
 } deferred_write;
 
+static bool any_member_has(const tdict *td, tdi_name name)
+{
+    if (td->table)
+        return tdi_table_find(td->table, name);
+    TDI_EACH_CHILD (member, td)
+        if (any_member_has(member, name))
+            return true;
+    return td->parent && any_member_has(td->parent, name);
+}
+
 static tdict_status bind_in_sub(tdi_edit *edit, tdict *sub, tdict_key key, const tdi_value *value)
 {
     tdi_name name = tdi_key_first(key);
-    tdict_entry_kind existing = tdi_kind_at(sub, tdi_key_of(&name));
+    TDI_CURSOR(selected);
+    TDI_TRY(tdi_cursor_open(&selected, sub, NULL));
+    bool existing = any_member_has(selected.td, name);
     if (existing && key.count > 1) {
         TDI_AUTO_DICT tdict *child = NULL;
         TDI_TRY(tdict_get_dict(sub, tdi_key_of(&name), &child));
@@ -186,7 +200,8 @@ tdict_status tdict_add(tdict *td, tdict_key key, tdict_dtype dtype, tdict_shape 
     TDI_REQUIRE(td);
     TDI_TRY(tdi_dtype_check(dtype));
     TDI_TRY(tdi_shape_check(features, 1));
-    return tdi_bind_one(td, key, &(tdi_value){.zeros = dtype, .features = features});
+    return tdi_bind_one(td, key,
+                        &(tdi_value){.zeros = dtype, .features = features, .walk = tdi_new_walk()});
 }
 
 tdict_status tdict_set(tdict *td, tdict_key key, const tdict_tensor *value)

@@ -12,6 +12,7 @@ typedef struct tdi_value {
     const tdi_name *text; /* one JSON value for the whole batch */
     tdict_dtype zeros;    /* a new leaf, with `features` */
     tdict_shape features;
+    uint64_t walk;   /* with `zeros`, since a stack may hold one dict twice */
     tdi_field *like; /* a field that may serve again */
 } tdi_value;
 

@@ -7,9 +7,6 @@
 
 #include <inttypes.h>
 
-/* Far beyond a million long keys, and yet little enough to copy before it is checked. */
-#define MAX_TREE_BYTES ((uint64_t)1 << 29)
-
 #define damaged(...) tdi_fail(TDICT_E_FORMAT, "damaged: " __VA_ARGS__)
 
 typedef struct decoder {
@@ -195,7 +192,7 @@ static tdict_status read_header(const tdi_storage *arena, tdi_header *header)
     if (header->total_bytes != size)
         return damaged("it has %" PRIu64 " bytes where its header says %" PRIu64, size,
                        header->total_bytes);
-    if (header->tree_bytes > MAX_TREE_BYTES || header->data_offset > size ||
+    if (header->tree_bytes > TDI_MAX_TREE_BYTES || header->data_offset > size ||
         header->data_offset < sizeof *header + header->tree_bytes ||
         header->data_offset % TDI_ALIGNMENT)
         return damaged("the sizes in the header do not add up");

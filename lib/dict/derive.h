@@ -23,6 +23,12 @@ typedef tdict_status tdi_transform_fn(const tdict *td, const void *context, tdic
 tdict_status tdi_transform_parts(const tdict *td, tdi_transform_fn *transform, const void *context,
                                  tdict **out);
 
+/* The batch rank of `td` through a map that may be NULL. */
+static inline int tdi_rank_through(const tdict *td, const tdi_map *map)
+{
+    return td->map.rank + (map ? map->rank - map->base_rank : 0);
+}
+
 /* A handle seen through a map that has not been applied, reduced to a dense dict or a stack. For a
  * dense dict this allocates nothing. */
 typedef struct tdi_cursor {

@@ -107,6 +107,7 @@ static tdict_status take_step(tdi_edit *edit, tdict *td, const tdi_field *field,
     exchange(&one);
     if (logged) {
         *logged = one;
+        td->changed = tdi_new_walk();
         tdict_retain(td);
     } else {
         discard(&one);

@@ -102,7 +102,11 @@ static tdict_status put_dict(encoder *self, const tdict *td, tdi_name key, int l
 
 tdict_status tdi_tree_encode(const tdict *sketch, tdi_buffer *tree)
 {
-    return put_dict(&(encoder){.tree = tree}, sketch, (tdi_name){0}, 0);
+    TDI_TRY(put_dict(&(encoder){.tree = tree}, sketch, (tdi_name){0}, 0));
+    if (tree->size > TDI_MAX_TREE_BYTES)
+        return tdi_fail(TDICT_E_LIMIT, "a key tree of %zu bytes is over the limit of 512 MiB",
+                        tree->size);
+    return TDICT_OK;
 }
 
 tdict_status tdi_tree_matches(const tdict *td, const tdi_storage *arena, bool *matches)

@@ -11,6 +11,9 @@
 
 enum { TDI_FORMAT_VERSION = 1, TDI_RECORD_ALIGNMENT = 8 };
 
+/* Far beyond a million long keys, and yet little enough to copy before it is checked. */
+#define TDI_MAX_TREE_BYTES ((uint64_t)1 << 29)
+
 typedef struct tdi_header {
     char magic[TDI_MAGIC_BYTES];
     uint32_t version;

@@ -183,6 +183,16 @@ bool tdi_seen_before(tdict *td, uint64_t walk)
     return seen;
 }
 
+uint64_t tdi_last_change(const tdict *td)
+{
+    uint64_t latest = td->parent ? tdi_last_change(td->parent) : td->changed;
+    TDI_EACH_CHILD (child, td) {
+        uint64_t of_child = tdi_last_change(child);
+        latest = TDI_MAX(latest, of_child);
+    }
+    return latest;
+}
+
 int tdi_level(const tdict *td)
 {
     return owner_count(td) ? td->level : 0;

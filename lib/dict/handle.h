@@ -42,6 +42,7 @@ struct tdict {
     atomic_int owner_rank; /* the longest batch size of the dense ones */
     atomic_int level;      /* how deep it lies */
 
+    uint64_t changed;   /* a tdi_new_walk() from the last change of its structure */
     uint64_t last_walk; /* see tdi_seen_before() */
 
     /* To the table's coordinates, or the parent's. A stack uses only the shape. Dense handles have
@@ -135,6 +136,9 @@ tdict *tdi_member(const tdict *stack, size_t position);
 /* For a walk that changes structure, and so has its handles to itself: has it been here already? */
 uint64_t tdi_new_walk(void);
 bool tdi_seen_before(tdict *td, uint64_t walk);
+
+/* A number that grows whenever the structure of `td`, or of anything in it, changes. */
+uint64_t tdi_last_change(const tdict *td);
 
 int tdi_level(const tdict *td);
 tdict_status tdi_level_check(int level);

@@ -12,10 +12,13 @@
 enum { STAND_IN_ROWS = 2, RESERVED_ROWS = 4096 };
 
 struct tdict_plan {
-    tdict *td[2];
+    tdict *given[2];
+    uint64_t built_after; /* the last change to those; UINT64_MAX while there are no jobs */
+    tdict *td[2];         /* shallow copies of them, with rows */
     tdi_picks *rows[2];
     int64_t capacity; /* of each of `rows` */
     bool reusable;    /* or else each run plans afresh */
+    bool skip_missing;
     tdi_pending jobs;
 };
 
@@ -31,10 +34,14 @@ static tdict_status flatten_maps(tdict *td)
 
 static tdict_status snapshot(const tdict *td, tdict **out)
 {
-    if (!td->map.rank || td->map.size[0] == TDI_RAGGED)
+    if (td->map.rank && td->map.size[0] == TDI_RAGGED)
         return tdi_fail(TDICT_E_SHAPE, "batch size %s has no rows to copy",
                         TDI_SHOW(tdi_batch(td)));
-    TDI_TRY(tdi_derive(td, &tdi_same, TDI_AS_COPY, out));
+    tdi_map rows;
+    tdi_map_begin(&rows, 0);
+    if (!td->map.rank)
+        tdi_map_push(&rows, 1, TDI_NO_AXIS, 0);
+    TDI_TRY(tdi_derive(td, &rows, TDI_AS_COPY, out));
     return flatten_maps(*out);
 }
 
@@ -74,6 +81,10 @@ static bool takes_rows_directly(const tdict_plan *plan, const tdi_job *job)
 
 static tdict_status build_jobs(tdict_plan *plan)
 {
+    tdict_shape dst = tdi_batch(plan->td[TDI_DST]), src = tdi_batch(plan->td[TDI_SRC]);
+    if (dst.rank != src.rank)
+        return tdi_fail(TDICT_E_SHAPE, "the rows of batch sizes %s and %s differ in rank",
+                        TDI_SHOW(dst), TDI_SHOW(src));
     int64_t shorter = TDI_MIN(plan->td[TDI_DST]->map.size[0], plan->td[TDI_SRC]->map.size[0]);
     TDI_TRY(reserve_rows(plan, TDI_MAX(TDI_MIN(shorter, RESERVED_ROWS), STAND_IN_ROWS)));
     for (int s = 0; s < 2; s++) {
@@ -92,22 +103,40 @@ static tdict_status build_jobs(tdict_plan *plan)
     return TDICT_OK;
 }
 
+/* A plan that went on writing to leaves that its dict no longer has would lose those writes. */
+static tdict_status keep_up_to_date(tdict_plan *plan)
+{
+    uint64_t dst = tdi_last_change(plan->given[TDI_DST]),
+             src = tdi_last_change(plan->given[TDI_SRC]);
+    if (plan->built_after == TDI_MAX(dst, src))
+        return TDICT_OK;
+    plan->built_after = UINT64_MAX;
+    tdi_pending_free(&plan->jobs);
+    tdi_pending_init(&plan->jobs);
+    plan->jobs.skip_missing = plan->skip_missing;
+    for (int s = 0; s < 2; s++) {
+        tdict_release(TDI_TAKE(plan->td[s]));
+        TDI_TRY(snapshot(plan->given[s], &plan->td[s]));
+    }
+    TDI_TRY(build_jobs(plan));
+    plan->built_after = TDI_MAX(dst, src);
+    return TDICT_OK;
+}
+
 tdict_status tdict_plan_new(tdict *dst, const tdict *src, unsigned flags, tdict_plan **out)
 {
     TDI_RESULT(out);
     TDI_REQUIRE(dst);
     TDI_REQUIRE(src);
     TDI_TRY(tdi_flags_check(flags, TDICT_SKIP_MISSING));
-    tdict_plan *plan = calloc(1, sizeof *plan);
+    tdict_plan *plan = malloc(sizeof *plan);
     if (!plan)
         return tdi_no_memory();
+    *plan = (tdict_plan){.given = {tdict_retain(dst), tdi_retain(src)},
+                         .built_after = UINT64_MAX,
+                         .skip_missing = flags};
     tdi_pending_init(&plan->jobs);
-    plan->jobs.skip_missing = flags;
-    tdict_status status = snapshot(dst, &plan->td[TDI_DST]);
-    if (!status)
-        status = snapshot(src, &plan->td[TDI_SRC]);
-    if (!status)
-        status = build_jobs(plan);
+    tdict_status status = keep_up_to_date(plan);
     if (status)
         tdict_plan_release(plan);
     else
@@ -115,15 +144,20 @@ tdict_status tdict_plan_new(tdict *dst, const tdict *src, unsigned flags, tdict_
     return status;
 }
 
-static tdict_status set_rows(tdi_picks *rows, const int64_t *given, int64_t count, int64_t length)
+static tdict_status set_rows(tdict_plan *plan, int side, const int64_t *given, int64_t count)
 {
+    tdi_picks *rows = plan->rows[side];
     rows->count = count;
     rows->distinct = false;
     for (int64_t i = 0; !given && i < count; i++)
         rows->coords[i] = i;
-    TDI_TRY(tdi_positions_resolve(rows->coords, given ? given : rows->coords, count, length));
-    tdi_picks_survey(rows);
-    return TDICT_OK;
+    tdict_status status = tdi_positions_resolve(rows->coords, given ? given : rows->coords, count,
+                                                plan->td[side]->map.size[0]);
+    if (status)
+        tdi_error_prefix(side == TDI_DST ? "dst_rows" : "src_rows");
+    else
+        tdi_picks_survey(rows);
+    return status;
 }
 
 /* Rows 0, 1, 2, ... need no table, and the engine is faster without one. */
@@ -149,17 +183,18 @@ tdict_status tdict_plan_run(tdict_plan *plan, const int64_t *dst_rows, const int
     if (count <= 0)
         return count ? tdi_fail(TDICT_E_ARG, "a negative count of rows, %" PRId64, count)
                      : TDICT_OK;
+    TDI_TRY(keep_up_to_date(plan));
     if (count > plan->capacity)
         TDI_TRY(reserve_rows(plan, count));
-    TDI_TRY(set_rows(plan->rows[TDI_DST], dst_rows, count, plan->td[TDI_DST]->map.size[0]));
-    TDI_TRY(set_rows(plan->rows[TDI_SRC], src_rows, count, plan->td[TDI_SRC]->map.size[0]));
+    TDI_TRY(set_rows(plan, TDI_DST, dst_rows, count));
+    TDI_TRY(set_rows(plan, TDI_SRC, src_rows, count));
     if (plan->reusable) {
         aim_jobs(plan, count, (bool[]){!dst_rows, !src_rows});
         tdi_queue_run_apart(&plan->jobs.queue);
         return TDICT_OK;
     }
     TDI_PENDING(jobs);
-    jobs.skip_missing = plan->jobs.skip_missing;
+    jobs.skip_missing = plan->skip_missing;
     TDI_TRY(plan_rows(plan, &jobs));
     return tdi_plan_run(&jobs);
 }
@@ -170,6 +205,7 @@ void tdict_plan_release(tdict_plan *plan)
         return;
     tdi_pending_free(&plan->jobs);
     for (int s = 0; s < 2; s++) {
+        tdict_release(plan->given[s]);
         tdict_release(plan->td[s]);
         tdi_picks_release(plan->rows[s]);
     }

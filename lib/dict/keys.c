@@ -73,10 +73,12 @@ tdict_status tdict_keys(const tdict *td, unsigned flags, tdict_key_list **out)
     TDI_RESULT(out);
     TDI_REQUIRE(td);
     TDI_TRY(tdi_flags_check(flags, TDICT_INCLUDE_NESTED | TDICT_LEAVES_ONLY));
+    TDI_CURSOR(at);
+    TDI_TRY(tdi_cursor_open(&at, td, NULL));
     lister self = {.list = calloc(1, sizeof *self.list), .flags = flags};
     if (!self.list)
         return tdi_no_memory();
-    tdict_status status = list_keys(&self, td, 0);
+    tdict_status status = list_keys(&self, at.td, 0);
     if (status)
         tdict_key_list_release(self.list);
     else

@@ -3,6 +3,7 @@
 static void begin(tdi_leaf *leaf, tdi_storage *storage, tdict_dtype dtype)
 {
     leaf->storage = storage;
+    leaf->field = NULL;
     leaf->base = storage ? storage->base : NULL;
     leaf->read_only = storage && storage->read_only;
     leaf->dtype = dtype;
@@ -34,6 +35,7 @@ tdict_status tdi_leaf_of_entry(const tdi_table *table, const tdi_entry *entry, c
         strides = row_major;
     }
     begin(leaf, entry->storage, field->dtype);
+    leaf->field = field;
     for (int d = 0; d < map->rank; d++) {
         int axis = map->axis[d];
         push(leaf, map->size[d], axis >= 0 ? map->step[d] * strides[axis] : 0,

@@ -7,7 +7,8 @@
 
 /* Borrows everything. For a non-tensor entry, the dtype is 0 and "bytes" are cells. */
 typedef struct tdi_leaf {
-    tdi_storage *storage; /* NULL for the caller's memory */
+    tdi_storage *storage;   /* NULL for the caller's memory */
+    const tdi_field *field; /* for messages; NULL unless it came from an entry */
     char *base;
     int64_t offset;
     tdict_dtype dtype;

@@ -132,6 +132,7 @@ void tdi_swap_contents(tdict *td, tdict *fresh)
         TDI_SWAP(td->dim_name, fresh->dim_name);
         return;
     }
+    td->changed = tdi_new_walk();
     TDI_SWAP(td->table, fresh->table);
     TDI_SWAP(td->map, fresh->map);
     TDI_SWAP(td->identity, fresh->identity);

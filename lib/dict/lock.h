@@ -4,7 +4,9 @@
 #include "dict/handle.h"
 
 #define tdi_locked()                                                                               \
-    tdi_fail(TDICT_E_LOCKED, "the dict is locked: write in place, or call tdict_unlock() first")
+    tdi_fail(TDICT_E_LOCKED,                                                                       \
+             "the dict is locked: write in place (tdict_set_(), tdict_set_string_(), ...), or "    \
+             "call tdict_unlock(); other processes never see a change of keys")
 
 void tdi_lock(tdict *td);
 

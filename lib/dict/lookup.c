@@ -182,5 +182,10 @@ tdict_entry_kind tdi_kind_at(const tdict *td, tdict_key key)
 
 bool tdict_contains(const tdict *td, tdict_key key)
 {
-    return td && tdi_key_check(key) == TDICT_OK && tdi_kind_at(td, key);
+    if (!td || tdi_key_check(key))
+        return false;
+    /* A sub-dict may select only some members of a stack, and so have more keys than it. */
+    TDI_CURSOR(at);
+    return tdi_kind_at(td, key) ||
+           (td->parent && !tdi_cursor_open(&at, td, NULL) && tdi_kind_at(at.td, key));
 }

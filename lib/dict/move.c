@@ -91,6 +91,9 @@ tdict_status tdict_move_(tdict *td, const tdict_place *place)
         return tdi_fail(TDICT_E_STATE,
                         "the dict is already %s, so it cannot move to '%s'; clone it",
                         where.backing == TDICT_SHM ? "shared" : "in a file", where.name);
+    if (seen.some_stay && where.non_tensor_bytes && where.backing != TDICT_HEAP)
+        return tdi_fail(TDICT_E_STATE, "entries that have this backing already keep the room that "
+                                       "they have; for non_tensor_bytes, clone the dict");
     if (seen.some_move || !seen.some_stay)
         TDI_TRY(move_leaves(td, &where));
     tdi_lock(td);

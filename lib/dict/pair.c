@@ -20,8 +20,8 @@ static tdict_status check_leaf_ranks(const pairing *how, tdict_shape dst, int ds
     int added = dst.rank - src.rank;
     if (how->plan->tolerance && !tdi_same_shape(dst, src))
         return tdi_fail(TDICT_E_SHAPE, "the shapes differ");
-    if (added && (how->lined_up || (added > 0 && dst_batch_rank && src_batch_rank &&
-                                    added + src_batch_rank > dst_batch_rank)))
+    if (added &&
+        (how->lined_up || (added > 0 && src_batch_rank && added + src_batch_rank > dst_batch_rank)))
         return tdi_not_lined_up(dst, src);
     return TDICT_OK;
 }
@@ -56,8 +56,9 @@ static TDI_NOINLINE tdict_status pair_entries(const pairing *how, const tdi_curs
 
 static tdict_status missing_key(const tdi_field *field)
 {
-    return tdi_in_name(tdi_fail(TDICT_E_KEY, "the destination has no such key; pass "
-                                             "TDICT_SKIP_MISSING or TDICT_ADD_MISSING to allow it"),
+    return tdi_in_name(tdi_fail(TDICT_E_KEY,
+                                "the destination has no such key; tdict_update_() allows that with "
+                                "TDICT_SKIP_MISSING or TDICT_ADD_MISSING"),
                        field->name);
 }
 
@@ -187,15 +188,10 @@ static tdict_status pair(const pairing *how, const tdict *dst, const tdi_map *ds
     return pair_cursors(how, &to, &from);
 }
 
-static int rank_through(const tdict *td, const tdi_map *map)
-{
-    return td->map.rank + (map ? map->rank - map->base_rank : 0);
-}
-
 tdict_status tdi_plan_copy(tdi_pending *plan, const tdict *dst, const tdi_map *dst_map,
                            const tdict *src, const tdi_map *src_map)
 {
-    int rank = rank_through(dst, dst_map);
-    const pairing how = {plan, rank && rank_through(src, src_map) >= rank, NULL};
+    int rank = tdi_rank_through(dst, dst_map);
+    const pairing how = {plan, rank && tdi_rank_through(src, src_map) >= rank, NULL};
     return pair(&how, dst, dst_map, src, src_map);
 }

@@ -52,11 +52,21 @@ static tdict_status tabulate_picks(tdi_pending *plan, const tdi_leaf *leaf, tdi_
     return TDICT_OK;
 }
 
-static tdict_status describe_side(tdi_pending *plan, const tdi_leaf *leaf, tdi_side *side)
+/* The caller's memory may be a second mapping of the file that `other` is in. */
+static uintptr_t alias_of(const tdi_leaf *leaf, const tdi_leaf *other)
+{
+    const tdi_storage *storage = leaf->storage;
+    if (!storage && other->storage && other->storage->mapped_twice)
+        storage = tdi_storage_around(leaf->base);
+    return storage ? storage->alias : 0;
+}
+
+static tdict_status describe_side(tdi_pending *plan, const tdi_leaf *leaf, const tdi_leaf *other,
+                                  tdi_side *side)
 {
     *side = (tdi_side){
         .data = leaf->base + leaf->offset,
-        .alias = leaf->storage ? leaf->storage->alias : 0,
+        .alias = alias_of(leaf, other),
         .dtype = leaf->dtype,
     };
     if (!leaf->picks)
@@ -81,8 +91,8 @@ static tdict_status make_job(tdi_pending *plan, const tdi_leaf *dst, const tdi_l
     for (int d = 0; d < dst->rank; d++)
         job->dim[d] = (tdi_dim){
             dst->size[d], {dst->stride[d], src->stride[d]}, {dst->pick_step[d], src->pick_step[d]}};
-    TDI_TRY(describe_side(plan, dst, &job->side[TDI_DST]));
-    return describe_side(plan, src, &job->side[TDI_SRC]);
+    TDI_TRY(describe_side(plan, dst, src, &job->side[TDI_DST]));
+    return describe_side(plan, src, dst, &job->side[TDI_SRC]);
 }
 
 static bool is_stretched(const tdi_leaf *leaf, int dim)
@@ -134,9 +144,8 @@ tdict_status tdi_plan_leaf(tdi_pending *plan, const tdi_leaf *dst, const tdi_lea
     if (tdi_leaf_is_text(dst))
         return plan_text(plan, dst, src);
     if (dst->dtype == src->dtype && tdi_leaf_is_row_major(dst) && tdi_leaf_is_row_major(src))
-        return tdi_queue_add_run(&plan->queue, dst->base + dst->offset,
-                                 dst->storage ? dst->storage->alias : 0, src->base + src->offset,
-                                 src->storage ? src->storage->alias : 0,
+        return tdi_queue_add_run(&plan->queue, dst->base + dst->offset, alias_of(dst, src),
+                                 src->base + src->offset, alias_of(src, dst),
                                  count * tdi_item_size(dst->dtype));
     tdi_job *job;
     TDI_TRY(make_job(plan, dst, src, &job));

@@ -42,7 +42,8 @@ static inline void tdi_pending_free(tdi_pending *plan)
 
 #define tdi_not_lined_up(dst_shape, src_shape)                                                     \
     tdi_fail(TDICT_E_SHAPE,                                                                        \
-             "cannot write shape %s into shape %s: the batch dims would not line up",              \
+             "cannot write shape %s into shape %s: the batch dims would not line up; add or drop " \
+             "dims of length 1",                                                                   \
              TDI_SHOW(src_shape), TDI_SHOW(dst_shape))
 
 /* Copy between leaves of one shape. */

@@ -3,8 +3,6 @@
 #include "dict/bind.h"
 #include "dict/lookup.h"
 
-#include <tdict/write.h>
-
 tdict_status tdict_shallow_copy(const tdict *td, tdict **out)
 {
     TDI_RESULT(out);

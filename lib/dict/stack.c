@@ -63,7 +63,10 @@ tdict_status tdict_lazy_stack(tdict *const *members, size_t count, int dim, tdic
     for (size_t i = 0; i < count; i++) {
         if (!members[i])
             return tdi_fail(TDICT_E_ARG, "dict %zu of those to stack is NULL", i);
-        TDI_TRY(tdi_check_nesting(NULL, members[i]));
+        bool parent_is_checked =
+            i && members[i]->parent && members[i]->parent == members[i - 1]->parent;
+        if (!parent_is_checked)
+            TDI_TRY(tdi_check_nesting(NULL, members[i]));
         list->items[i] = tdict_retain(members[i]);
     }
     return tdi_stack_new(TDI_TAKE(list), dim, NULL, out);
@@ -91,6 +94,7 @@ tdict_status tdict_append(tdict *stack, tdict *member)
     TDI_TRY(tdi_list_reserve(&members));
     members->items[members->count++] = tdict_retain(member);
     stack->children = members;
+    stack->changed = tdi_new_walk();
     tdi_link(stack, member);
     stack->map.size[stack->stack_dim]++;
     widen_batch(stack, member);

@@ -58,6 +58,7 @@ tdict_status tdict_tensor_wrap(const tdict_array *array, void (*release)(void *c
     } else {
         TDI_TRY(tdi_heap_wrap(array->data, read_only, release, context, &tensor->storage));
         tensor->array.data = tensor->storage->base;
+        tensor->storage->alias = ours ? ours->alias : 0;
     }
     tensor->array.flags = tensor->storage->read_only ? TDICT_ARRAY_READ_ONLY : 0;
     *out = TDI_TAKE(tensor);

@@ -21,7 +21,7 @@ tdict_status tdi_text_new(tdi_name value, int64_t count, tdi_storage **out)
 {
     static const tdi_storage_ops ops = {.destroy = destroy_text};
     int64_t width = tdi_text_width_for(value.length);
-    TDI_AUTO_FREE char *cell = malloc((size_t)width);
+    TDI_AUTO_FREE char *cell = calloc(1, (size_t)width);
     tdi_text *text = cell ? malloc(sizeof *text) : NULL;
     if (!text)
         return tdi_no_memory();
@@ -44,29 +44,46 @@ tdi_name tdi_text_at(const tdi_text *text, int64_t element)
 
 void tdi_text_store(tdi_text *text, int64_t cell, tdi_name value)
 {
+    /* Only the old value needs clearing, which leaves the pages of wide cells untouched. */
     char *at = text->storage.base + cell * text->width;
+    size_t old_length = strnlen(at, (size_t)text->width - 1);
     memcpy(at, value.text, value.length);
-    memset(at + value.length, 0, (size_t)text->width - value.length);
+    memset(at + value.length, 0, TDI_MAX(old_length, value.length) - value.length + 1);
 }
 
-tdict_status tdi_text_grow(tdi_text *text, int64_t width, bool per_element)
+tdict_status tdi_text_reserve(tdi_text *text, int64_t width, bool per_element)
 {
     if (width <= text->width && per_element <= text->per_element)
         return TDICT_OK;
-    per_element |= text->per_element;
     width = TDI_MAX(width, text->width);
-    int64_t cells = tdi_text_cells(text->count, per_element);
+    int64_t cells = tdi_text_cells(text->count, per_element || text->per_element);
     char *grown = cells <= TDI_MAX_BYTES / width ? calloc((size_t)cells, (size_t)width) : NULL;
     if (!grown)
         return tdi_fail(TDICT_E_NO_MEMORY, "no memory for %" PRId64 " values of %" PRId64 " bytes",
                         cells, width);
-    for (int64_t i = 0; i < cells; i++)
-        memcpy(grown + i * width, text->storage.base + (text->per_element ? i * text->width : 0),
-               (size_t)text->width);
+    for (int64_t i = 0; i < tdi_text_cells(text->count, text->per_element); i++) {
+        const char *cell = text->storage.base + i * text->width;
+        memcpy(grown + i * width, cell, strlen(cell) + 1);
+    }
     free(text->storage.base);
     text->storage.base = grown;
     text->width = width;
-    text->per_element = per_element;
+    return TDICT_OK;
+}
+
+void tdi_text_spread(tdi_text *text)
+{
+    const char *first = text->storage.base;
+    for (int64_t i = 1; !text->per_element && *first && i < text->count; i++)
+        tdi_text_store(text, i, tdi_text_at(text, 0));
+    text->per_element = true;
+}
+
+tdict_status tdi_text_grow(tdi_text *text, int64_t width, bool per_element)
+{
+    TDI_TRY(tdi_text_reserve(text, width, per_element));
+    if (per_element)
+        tdi_text_spread(text);
     return TDICT_OK;
 }
 

@@ -42,7 +42,10 @@ tdi_name tdi_text_at(const tdi_text *text, int64_t element);
 /* The cell width for a value of `length` bytes. */
 int64_t tdi_text_width_for(size_t length);
 
-/* Make room on the heap; the values do not change. */
+/* Make room on the heap, which nothing can observe; give each element the one value, in that room;
+ * or do both. */
+tdict_status tdi_text_reserve(tdi_text *text, int64_t width, bool per_element);
+void tdi_text_spread(tdi_text *text);
 tdict_status tdi_text_grow(tdi_text *text, int64_t width, bool per_element);
 
 /* Set a cell that is wide enough. */
@@ -54,6 +57,7 @@ void tdi_text_settle(tdi_text *text, tdi_storage *arena, int64_t data_offset);
 /* The non-tensor part of a plan. Values are copied as they are added. */
 typedef struct tdi_text_writes {
     tdi_buffer writes, values;
+    uint64_t touched; /* a Bloom filter of the texts in `writes` */
 } tdi_text_writes;
 
 /* `dst` and `src` have the same shape. */

@@ -7,9 +7,11 @@ enum { EVERY_ELEMENT = -1 };
 
 typedef struct text_write {
     tdi_text *text;
+    const tdi_field *field;
     int64_t element;
     size_t order;
     size_t value_at, length;
+    bool spreads; /* on a text's first write: it must become per element */
 } text_write;
 
 static tdi_name value_of(const tdi_text_writes *pending, const text_write *write)
@@ -17,10 +19,12 @@ static tdi_name value_of(const tdi_text_writes *pending, const text_write *write
     return (tdi_name){pending->values.data + write->value_at, write->length};
 }
 
-static void add_write(tdi_text_writes *pending, tdi_text *text, int64_t element, tdi_name value)
+static void add_write(tdi_text_writes *pending, const tdi_leaf *dst, int64_t element,
+                      tdi_name value)
 {
     size_t order = TDI_ITEMS(&pending->writes, text_write);
-    text_write write = {text, element, order, pending->values.size, value.length};
+    text_write write = {tdi_text_of(dst->storage), dst->field,   element, order,
+                        pending->values.size,      value.length, false};
     const text_write *last = order ? (text_write *)pending->writes.data + order - 1 : NULL;
     if (last && !pending->values.failed && tdi_same_name(value_of(pending, last), value))
         write.value_at = last->value_at;
@@ -31,15 +35,22 @@ static void add_write(tdi_text_writes *pending, tdi_text *text, int64_t element,
 
 tdict_status tdi_text_writes_add(tdi_text_writes *pending, const tdi_leaf *dst, const tdi_leaf *src)
 {
-    tdi_text *to = tdi_text_of(dst->storage);
+    const tdi_text *to = tdi_text_of(dst->storage);
     const tdi_text *from = tdi_text_of(src->storage);
     tdict_shape shape = tdi_leaf_shape(dst);
     int64_t count = tdi_numel(shape), at[TDICT_MAX_RANK] = {0};
-    if (!to->per_element && !from->per_element && count == to->count && !dst->picks) {
-        add_write(pending, to, EVERY_ELEMENT, tdi_text_at(from, 0));
+    bool one_for_one = !to->per_element && !from->per_element;
+    uint64_t mark = 1ull << ((uintptr_t)to * 0x9E3779B97F4A7C15u >> 58);
+    /* The value that it has already matters only if it might overrule an earlier write. */
+    if (one_for_one && !(pending->touched & mark) &&
+        tdi_same_name(tdi_text_at(to, 0), tdi_text_at(from, 0)))
+        return TDICT_OK;
+    pending->touched |= mark;
+    if (one_for_one && count == to->count && !dst->picks) {
+        add_write(pending, dst, EVERY_ELEMENT, tdi_text_at(from, 0));
     } else {
         for (int64_t i = 0; i < count && !pending->writes.failed; i++, tdi_next_coords(at, shape))
-            add_write(pending, to, tdi_leaf_offset(dst, at),
+            add_write(pending, dst, tdi_leaf_offset(dst, at),
                       tdi_text_at(from, tdi_leaf_offset(src, at)));
     }
     TDI_TRY(tdi_buffer_status(&pending->writes));
@@ -61,7 +72,8 @@ static tdict_status no_room(const tdi_text *text, size_t longest, bool per_eleme
     if (per_element && !text->per_element)
         return tdi_fail(TDICT_E_NO_SPACE,
                         "a shared or mapped non-tensor entry has one value for the whole batch and "
-                        "no room for one per element; make the dict with non_tensor_bytes set");
+                        "no room for one per element; set tdict_place.non_tensor_bytes when making "
+                        "or moving the dict");
     return tdi_fail(TDICT_E_NO_SPACE,
                     "a value of %zu bytes does not fit the %" PRId64 " that a shared or mapped "
                     "non-tensor entry has; make the dict with a larger non_tensor_bytes",
@@ -69,8 +81,7 @@ static tdict_status no_room(const tdi_text *text, size_t longest, bool per_eleme
 }
 
 /* Make room for all the writes to one text, which are in order of element. */
-static tdict_status prepare_text(const tdi_text_writes *pending, const text_write *writes,
-                                 size_t count)
+static tdict_status prepare_text(const tdi_text_writes *pending, text_write *writes, size_t count)
 {
     tdi_text *text = writes->text;
     bool changes = false, alike = true;
@@ -92,20 +103,24 @@ static tdict_status prepare_text(const tdi_text_writes *pending, const text_writ
     int64_t width = tdi_text_width_for(longest);
     if (text->arena && (width > text->width || per_element != text->per_element))
         return no_room(text, longest, per_element);
+    writes->spreads = per_element && !text->per_element;
     /* Doubling keeps a series of ever longer values linear. */
-    return tdi_text_grow(text, width > text->width ? TDI_MAX(width, 2 * text->width) : width,
-                         per_element);
+    return tdi_text_reserve(text, width > text->width ? TDI_MAX(width, 2 * text->width) : width,
+                            per_element);
 }
 
 tdict_status tdi_text_writes_prepare(tdi_text_writes *pending)
 {
     text_write *writes = (text_write *)pending->writes.data;
     size_t count = TDI_ITEMS(&pending->writes, text_write);
-    qsort(writes, count, sizeof *writes, by_text_and_element);
+    if (count)
+        qsort(writes, count, sizeof *writes, by_text_and_element);
     for (size_t first = 0, end = 0; first < count; first = end) {
         while (end < count && writes[end].text == writes[first].text)
             end++;
-        TDI_TRY(prepare_text(pending, writes + first, end - first));
+        tdict_status status = prepare_text(pending, writes + first, end - first);
+        if (status)
+            return writes[first].field ? tdi_in_name(status, writes[first].field->name) : status;
     }
     return TDICT_OK;
 }
@@ -124,6 +139,8 @@ void tdi_text_writes_apply(const tdi_text_writes *pending)
     for (size_t i = 0; i < TDI_ITEMS(&pending->writes, text_write); i++) {
         tdi_text *text = writes[i].text;
         tdi_name value = value_of(pending, &writes[i]);
+        if (writes[i].spreads)
+            tdi_text_spread(text);
         if (!text->per_element)
             store_if_new(text, 0, value);
         else if (writes[i].element != EVERY_ELEMENT)

@@ -24,13 +24,30 @@ tdict_status tdict_index(const tdict *td, tdict_idx index, tdict **out)
     return map.picks ? index_by_picks(td, &map, out) : tdi_derive(td, &map, TDI_AS_INDEX, out);
 }
 
+/* The members that a sub-dict selects may agree where the whole stack does not. */
+static tdict_status settle_ragged_dims(tdict *sub)
+{
+    for (int d = 0; d < sub->map.rank; d++) {
+        if (sub->map.size[d] != TDI_RAGGED)
+            continue;
+        TDI_CURSOR(selected);
+        TDI_TRY(tdi_cursor_open(&selected, sub, NULL));
+        sub->map.size[d] = selected.map->size[d];
+    }
+    return TDICT_OK;
+}
+
 tdict_status tdict_sub(tdict *td, tdict_idx index, tdict **out)
 {
     TDI_RESULT(out);
     TDI_REQUIRE(td);
     TDI_MAP(map);
     TDI_TRY(tdi_index_to_map(tdi_batch(td), index, &map));
-    return tdi_sub_new(td, &map, out);
+    TDI_AUTO_DICT tdict *sub = NULL;
+    TDI_TRY(tdi_sub_new(td, &map, &sub));
+    TDI_TRY(settle_ragged_dims(sub));
+    *out = TDI_TAKE(sub);
+    return TDICT_OK;
 }
 
 tdict_status tdict_permute(const tdict *td, tdict_shape dims, tdict **out)

@@ -6,6 +6,7 @@
 #include "dict/index.h"
 #include "dict/lookup.h"
 #include "dict/plan.h"
+#include "dict/sketch.h"
 #include "kernel/cast.h"
 
 typedef struct writing {
@@ -34,7 +35,7 @@ tdict_status tdi_write_entry(tdict *td, const tdi_map *map, tdict_key key, const
 {
     TDI_PENDING(plan);
     TDI_TRY(tdi_visit(td, map, key, plan_write, &(writing){&plan, value, same_rank}));
-    return tdi_in_path(tdi_plan_run(&plan), key);
+    return tdi_in_path(tdi_outside_key(tdi_plan_run(&plan)), key);
 }
 
 tdict_status tdict_set_(tdict *td, tdict_key key, const tdict_array *value)
@@ -66,19 +67,40 @@ tdict_status tdi_write_dict(const tdict *dst, const tdi_map *dst_map, const tdic
     return tdi_plan_run(&plan);
 }
 
+/* A stack is cut along batch dims, but a dense leaf lines up by its own rank, which allows more. */
+static TDI_NOINLINE tdict_status retry_as_dense(tdict *td, const tdi_map *map, const tdict *src,
+                                                bool skip_missing)
+{
+    TDI_AUTO_DICT tdict *dense = NULL;
+    tdict_status status = tdi_copy_as(
+        src, NULL, &(tdi_sketching){.dense = true, .uncommon_keys = TDI_REFUSE_KEY}, NULL, &dense);
+    if (status == TDICT_E_NO_MEMORY)
+        return status;
+    return tdi_write_dict(td, map, status ? src : dense, NULL, skip_missing);
+}
+
+static tdict_status write_update(tdict *td, const tdi_map *map, const tdict *src, bool skip_missing)
+{
+    tdict_status status = tdi_write_dict(td, map, src, NULL, skip_missing);
+    if (TDI_UNLIKELY(status == TDICT_E_SHAPE) && tdi_has_kind(src, TDICT_LAZY_STACK) &&
+        src->map.rank != tdi_rank_through(td, map))
+        return retry_as_dense(td, map, src, skip_missing);
+    return status;
+}
+
 static tdict_status add_and_write(tdi_edit *edit, tdict *td, const tdi_map *map, const tdict *src)
 {
     TDI_AUTO_DICT tdict *part = NULL;
     if (map)
         TDI_TRY(tdi_sub_new(td, map, &part));
     TDI_TRY(tdi_add_missing(edit, part ? part : td, src));
-    return tdi_write_dict(td, map, src, NULL, false);
+    return write_update(td, map, src, false);
 }
 
 static tdict_status update(tdict *td, const tdi_map *map, const tdict *src, unsigned flags)
 {
     if (TDI_LIKELY(flags == 0 || flags == TDICT_SKIP_MISSING))
-        return tdi_write_dict(td, map, src, NULL, flags);
+        return write_update(td, map, src, flags);
     if (flags != TDICT_ADD_MISSING)
         return tdi_fail(TDICT_E_ARG, "flags 0x%x: expected TDICT_SKIP_MISSING or TDICT_ADD_MISSING",
                         flags);

@@ -44,8 +44,10 @@ tdict_status tdict_open(const char *path, const tdict_open_opts *opts, tdict **o
 
 static tdict_status save_native(const tdict *td, const char *path, unsigned flags)
 {
-    const tdict_place place = {
-        .struct_size = sizeof place, .backing = TDICT_FILE, .name = path, .flags = flags};
+    const tdict_place place = {.struct_size = sizeof place,
+                               .backing = TDICT_FILE,
+                               .name = path,
+                               .flags = flags & TDICT_NO_REPLACE ? 0 : TDICT_REPLACE};
     TDI_AUTO_DICT tdict *copy = NULL;
     TDI_AUTO_STORAGE tdi_storage *arena = NULL;
     TDI_TRY(tdi_sketch(td, NULL, &(tdi_sketching){0}, &copy));
@@ -60,7 +62,7 @@ tdict_status tdict_save(const tdict *td, const char *path, const tdict_save_opts
     TDI_REQUIRE(path);
     tdict_save_opts known;
     TDI_TRY(tdi_opts_read(&known, sizeof known, opts));
-    TDI_TRY(tdi_flags_check(known.flags, TDICT_EXCLUSIVE));
+    TDI_TRY(tdi_flags_check(known.flags, TDICT_NO_REPLACE));
     switch (known.format) {
     case TDICT_FORMAT_DEFAULT:
     case TDICT_FORMAT_NATIVE:

@@ -5,9 +5,6 @@
 
 #include <stdio.h>
 
-/* Some 700,000 leaves, for which the parser needs over a GiB. */
-enum { MAX_META_BYTES = 64 << 20 };
-
 bool tdi_escaped_name(tdi_name key, const char *suffix, tdi_file_name *out)
 {
     bool only_dots = key.length <= 2 && memcmp(key.text, "..", key.length) == 0;
@@ -32,7 +29,7 @@ tdict_status tdi_read_meta(int directory, tdi_json **out)
 {
     TDI_BUFFER(text);
     TDI_AUTO_JSON tdi_json *meta = NULL;
-    TDI_TRY(tdi_read_file(directory, TDI_META_FILE, MAX_META_BYTES, &text));
+    TDI_TRY(tdi_read_file(directory, TDI_META_FILE, TDI_MAX_META_BYTES, &text));
     TDI_TRY(tdi_json_parse(text.data, text.size, &meta));
     if (!tdi_json_word(tdi_json_get(meta, "_type")))
         return tdi_fail(TDICT_E_FORMAT, "it has no \"_type\", so tensordict did not write it");

@@ -17,6 +17,9 @@
 #define TDI_CLASS_ONE_VALUE "<class 'tensordict.tensorclass.NonTensorData'>"
 #define TDI_CLASS_VALUES "<class 'tensordict.tensorclass.NonTensorStack'>"
 
+/* Some 700,000 leaves, for which the parser needs over a GiB. */
+enum { TDI_MAX_META_BYTES = 64 << 20 };
+
 typedef struct tdi_file_name {
     char text[NAME_MAX + 1];
 } tdi_file_name;

@@ -111,9 +111,9 @@ static tdict_status find_entry(const node *self, tdi_name key, const char *suffi
     bool has_raw = (!has_escaped || strchr(name->text, '%')) && raw_name(key, suffix, &raw);
     if (!has_escaped && !has_raw)
         return inconsistent("the key %s makes no file name", TDI_QUOTE(key.text, key.length));
-    if (has_raw && (!has_escaped || is_raw_name_of_another(self, key, suffix) ||
-                    (faccessat(self->directory, name->text, F_OK, 0) != 0 &&
-                     faccessat(self->directory, raw.text, F_OK, 0) == 0)))
+    if (has_raw && (!has_escaped || (faccessat(self->directory, raw.text, F_OK, 0) == 0 &&
+                                     (faccessat(self->directory, name->text, F_OK, 0) != 0 ||
+                                      is_raw_name_of_another(self, key, suffix)))))
         *name = raw;
     enter(self->from, name->text);
     return tdi_buffer_status(&self->from->path);
@@ -123,7 +123,10 @@ static tdict_status open_subdirectory(const node *self, tdi_name key, int *fd)
 {
     tdi_file_name name;
     TDI_TRY(find_entry(self, key, "", &name));
-    *fd = openat(self->directory, name.text, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    /* A few links to directories could spell out billions of entries. */
+    *fd = openat(self->directory, name.text, O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
+    if (*fd < 0 && (errno == ENOTDIR || errno == ELOOP))
+        return inconsistent("not a directory (only links to files are followed)");
     return *fd < 0 ? tdi_fail_os(errno, "cannot open") : TDICT_OK;
 }
 
@@ -136,14 +139,11 @@ static tdict_status open_leaf_file(const node *self, tdi_name key, const tdi_lea
         return tdi_folder_nothing(from->folder, out);
     size_t before = from->path.size;
     tdi_file_name name;
-    struct stat file;
+    tdi_file_id file;
     TDI_TRY(find_entry(self, key, TDI_LEAF_SUFFIX, &name));
-    if (fstatat(self->directory, name.text, &file, 0))
-        return tdi_fail_os(errno, "cannot open");
-    if (!S_ISREG(file.st_mode))
-        return inconsistent("not a regular file");
-    if (file.st_size != bytes)
-        return inconsistent("it has %jd bytes, where %s %s takes %" PRId64, (intmax_t)file.st_size,
+    TDI_TRY(tdi_identify(self->directory, name.text, &file));
+    if (file.size != bytes)
+        return inconsistent("it has %jd bytes, where %s %s takes %" PRId64, (intmax_t)file.size,
                             tdict_dtype_name(leaf->dtype), TDI_SHOW(tdi_leaf_shape(leaf)), bytes);
     TDI_TRY(tdi_folder_file(from->folder, from->path.data + from->root_size + 1, &file, out));
     leave(from, before);
@@ -328,7 +328,10 @@ static tdict_status load_root(loader *from, int directory, const tdict_open_opts
     TDI_TRY(tdi_buffer_status(&from->path));
     TDI_TRY(tdi_folder_new(directory, from->path.data, opts->access, opts->flags & TDICT_SPARSE,
                            &from->folder));
-    TDI_TRY(read_node(&root));
+    tdict_status status = read_node(&root);
+    if (status == TDICT_E_NOT_FOUND)
+        return tdi_fail(status, "there is no such file, so this is not a memmap directory");
+    TDI_TRY(status);
     TDI_TRY(load_dict(&root));
     TDI_AUTO_STORAGE tdi_storage *home = NULL;
     TDI_TRY(tdi_folder_nothing(from->folder, &home));

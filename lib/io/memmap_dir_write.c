@@ -57,6 +57,11 @@ static tdict_status write_meta(saver *self, int directory, const tdi_buffer *met
 {
     TDI_AUTO_CLOSE int fd = -1;
     TDI_TRY(tdi_buffer_status(meta));
+    if (meta->size > TDI_MAX_META_BYTES)
+        return tdi_fail(TDICT_E_LIMIT,
+                        "a " TDI_META_FILE
+                        " of %zu bytes is over the limit of %d; save a native file",
+                        meta->size, TDI_MAX_META_BYTES);
     TDI_TRY(create_file(directory, TDI_META_FILE, (int64_t)meta->size, &fd));
     TDI_TRY(tdi_write_exactly(fd, meta->data, (int64_t)meta->size));
     TDI_TRY(sync_file(self, fd));

@@ -8,6 +8,9 @@
 
 #include <tdict/non_tensor.h>
 
+/* A small file must not be able to ask for a great deal of memory. */
+enum { MAX_PADDING_BYTES = 256 << 20, MAX_PADDING_RATIO = 256, MAX_EMPTY_LISTS = 1 << 20 };
+
 /* Append each element's JSON and a NUL. */
 static tdict_status print_elements(tdi_json *json, tdict_shape shape, tdi_buffer *out,
                                    size_t *longest)
@@ -36,6 +39,12 @@ tdict_status tdi_text_from_json(tdi_json *json, tdict_shape shape, bool per_elem
     TDI_TRY(print_elements(json, per_element ? shape : TDICT_NO_DIMS, &values, &longest));
     if (!per_element)
         return tdi_text_new((tdi_name){values.data, longest}, tdi_numel(shape), out);
+    double cell_bytes = (double)tdi_numel(shape) * (double)longest;
+    if (cell_bytes > MAX_PADDING_BYTES && cell_bytes > MAX_PADDING_RATIO * (double)values.size)
+        return tdi_fail(
+            TDICT_E_LIMIT,
+            "every value takes the room of the longest, so these %zu bytes would take %.0f",
+            values.size, cell_bytes);
     TDI_AUTO_STORAGE tdi_storage *storage = NULL;
     TDI_TRY(tdi_text_new((tdi_name){"", 0}, tdi_numel(shape), &storage));
     tdi_text *text = tdi_text_of(storage);
@@ -74,6 +83,13 @@ tdict_status tdi_print_non_tensor(const tdict *td, tdict_key key, tdi_buffer *ou
     TDI_AUTO_STORAGE tdi_storage *copy = NULL;
     TDI_TRY(tdi_read_text(td, key, &shape, &copy));
     *per_element = shape.rank;
+    int64_t lists = 1;
+    for (int d = 0; d < shape.rank && shape.size[d]; d++)
+        lists *= shape.size[d];
+    if (!tdi_numel(tdi_dims_shape(&shape)) && lists > MAX_EMPTY_LISTS)
+        return tdi_in_path(tdi_fail(TDICT_E_LIMIT, "shape %s is too many empty lists to print",
+                                    TDI_SHOW(tdi_dims_shape(&shape))),
+                           key);
     return tdi_in_path(print_cells(tdi_text_of(copy), tdi_dims_shape(&shape), &(int64_t){0}, out),
                        key);
 }

@@ -14,7 +14,7 @@ static tdict_status publish_file(tdi_storage *storage, bool durable)
     durable |= access(self->path, F_OK) == 0;
     if (durable && fsync(storage->fd))
         return tdi_fail_os(errno, "cannot write '%s' to disk", self->path);
-    TDI_TRY(tdi_draft_link(&self->draft, self->path, !self->exclusive));
+    TDI_TRY(tdi_draft_link(&self->draft, self->path, self->may_replace));
     self->linked = true;
     return durable ? tdi_sync_parent(self->path) : TDICT_OK;
 }
@@ -35,10 +35,11 @@ static tdict_status open_draft_for(const tdict_place *place, char absolute[2 * P
     const char *name = tdi_split_path(place->name, parent);
     struct stat old;
     bool exists = stat(place->name, &old) == 0;
-    if (exists && (place->flags & TDICT_EXCLUSIVE))
-        return tdi_fail(TDICT_E_EXISTS, "it exists already");
     if (exists && !S_ISREG(old.st_mode))
-        return tdi_fail(TDICT_E_EXISTS, "it exists, and is not a regular file to replace");
+        return tdi_fail(TDICT_E_EXISTS, "it exists, and is not a regular file to replace%s",
+                        S_ISDIR(old.st_mode) ? "; TDICT_FORMAT_MEMMAP_DIR saves a directory" : "");
+    if (exists && !(place->flags & TDICT_REPLACE))
+        return tdi_fail(TDICT_E_EXISTS, "it exists already; open it, or ask for it to be replaced");
     if (!*name)
         return tdi_fail(TDICT_E_ARG, "the path has no file name");
     if (!realpath(parent, real_parent))
@@ -65,7 +66,7 @@ tdict_status tdi_file_new(const tdict_place *place, int64_t size, tdi_storage **
     if (!status)
         status = tdi_map_draft(&draft, place->name ? path : NULL, TDICT_FILE, &ops, out);
     if (!status)
-        ((tdi_mapping *)*out)->exclusive = place->flags & TDICT_EXCLUSIVE;
+        ((tdi_mapping *)*out)->may_replace = place->flags & TDICT_REPLACE;
     return tdi_in_file(status, where);
 }
 

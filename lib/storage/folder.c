@@ -58,6 +58,34 @@ void tdi_folder_adopt(const tdi_folder *folder, tdi_storage *copy)
     copy->read_only = copy->shares_writes;
 }
 
+tdict_status tdi_folder_nothing(const tdi_folder *folder, tdi_storage **out)
+{
+    TDI_TRY(tdi_heap_new(0, false, out));
+    describe(folder, *out);
+    return TDICT_OK;
+}
+
+tdict_status tdi_identify(int directory, const char *name, tdi_file_id *out)
+{
+    struct statx file;
+    if (statx(directory, name, AT_EMPTY_PATH, STATX_TYPE | STATX_INO | STATX_SIZE | STATX_BTIME,
+              &file))
+        return tdi_fail_os(errno, "cannot open");
+    if (!S_ISREG(file.stx_mode))
+        return tdi_fail(TDICT_E_FORMAT, "not a regular file");
+    *out = (tdi_file_id){.inode = file.stx_ino, .size = (int64_t)file.stx_size};
+    if (file.stx_mask & STATX_BTIME)
+        out->born = (uint64_t)file.stx_btime.tv_sec * 1000000000 + file.stx_btime.tv_nsec;
+    return TDICT_OK;
+}
+
+static bool is_still(int directory, const char *name, const tdi_file_id *was)
+{
+    tdi_file_id now;
+    return tdi_identify(directory, name, &now) == TDICT_OK && now.inode == was->inode &&
+           now.born == was->born && now.size == was->size;
+}
+
 static tdict_status copy_file(const tdi_folder *folder, int fd, int64_t size, tdi_storage **out)
 {
     TDI_AUTO_STORAGE tdi_storage *copy = NULL;
@@ -68,7 +96,7 @@ static tdict_status copy_file(const tdi_folder *folder, int fd, int64_t size, td
     return TDICT_OK;
 }
 
-static tdict_status map_file(tdi_folder *folder, const char *name, ino_t inode, int64_t size,
+static tdict_status map_file(tdi_folder *folder, const char *name, const tdi_file_id *id,
                              tdi_storage **out)
 {
     bool to_write = folder->access == TDICT_READ_WRITE;
@@ -78,11 +106,11 @@ static tdict_status map_file(tdi_folder *folder, const char *name, ino_t inode, 
         return tdi_fail_os(errno, "cannot open");
     struct stat file;
     TDI_TRY(tdi_stat_regular(fd, &file));
-    if (file.st_ino != inode || file.st_size != size)
+    if (!is_still(fd, "", id))
         return tdi_fail(TDICT_E_STATE, "it has been replaced or resized since the dict was opened");
     bool over_budget = folder->mappings >= MAPPING_BUDGET;
-    if (over_budget && !to_write && size <= SMALL_FILE_BYTES)
-        return copy_file(folder, fd, size, out);
+    if (over_budget && !to_write && id->size <= SMALL_FILE_BYTES)
+        return copy_file(folder, fd, id->size, out);
     if (to_write && !folder->sparse)
         TDI_TRY(tdi_reserve_holes(fd, &file));
     folder->mappings++;
@@ -96,26 +124,37 @@ static tdict_status map_file(tdi_folder *folder, const char *name, ino_t inode, 
 typedef struct deferred {
     tdi_storage storage;
     tdi_folder *folder;
-    ino_t inode;
+    tdi_file_id id;
     char name[];
 } deferred;
+
+static tdict_status in_leaf_file(const deferred *self, tdict_status status)
+{
+    if (status)
+        tdi_error_prefix("%s/%s", self->folder->path, self->name);
+    return status;
+}
 
 /* Readers on several threads may get here at once; the first to finish wins. */
 static tdict_status load_deferred(tdi_storage *storage)
 {
     deferred *self = (deferred *)storage;
     tdi_storage *loaded, *none = NULL;
-    tdict_status status = map_file(self->folder, self->name, self->inode, storage->size, &loaded);
-    if (status)
-        tdi_error_prefix("%s/%s", self->folder->path, self->name);
-    else if (!atomic_compare_exchange_strong(&storage->loaded, &none, loaded))
+    TDI_TRY(in_leaf_file(self, map_file(self->folder, self->name, &self->id, &loaded)));
+    if (!atomic_compare_exchange_strong(&storage->loaded, &none, loaded))
         tdi_storage_drop(loaded, 1);
-    return status;
+    return TDICT_OK;
 }
 
 static tdict_status flush_deferred(tdi_storage *storage)
 {
-    return storage->loaded ? tdi_storage_flush(storage->loaded) : TDICT_OK;
+    const deferred *self = (deferred *)storage;
+    if (!storage->loaded || storage->read_only)
+        return TDICT_OK;
+    tdict_status status = is_still(self->folder->fd, self->name, &self->id)
+                              ? tdi_storage_flush(storage->loaded)
+                              : tdi_writes_go_nowhere();
+    return in_leaf_file(self, status);
 }
 
 static void destroy_deferred(tdi_storage *storage)
@@ -125,48 +164,32 @@ static void destroy_deferred(tdi_storage *storage)
     free(storage);
 }
 
-tdict_status tdi_folder_file(tdi_folder *folder, const char *name, const struct stat *file,
+tdict_status tdi_folder_file(tdi_folder *folder, const char *name, const tdi_file_id *file,
                              tdi_storage **out)
 {
     static const tdi_storage_ops ops = {
         .destroy = destroy_deferred, .flush = flush_deferred, .load = load_deferred};
+    TDI_AUTO_STORAGE tdi_storage *mapped = NULL;
     if (folder->mappings < MAPPED_AT_ONCE)
-        return map_file(folder, name, file->st_ino, file->st_size, out);
+        TDI_TRY(map_file(folder, name, file, &mapped));
+    /* A writer keeps the name even so, for a flush to check that it still leads to the file. */
+    if (mapped && folder->access != TDICT_READ_WRITE) {
+        *out = TDI_TAKE(mapped);
+        return TDICT_OK;
+    }
     deferred *self = malloc(sizeof *self + strlen(name) + 1);
     if (!self)
         return tdi_no_memory();
-    *self = (deferred){.storage = {.fd = -1, .size = file->st_size, .ops = &ops, .refs = 1},
+    *self = (deferred){.storage = {.loaded = TDI_TAKE(mapped),
+                                   .fd = -1,
+                                   .size = file->size,
+                                   .ops = &ops,
+                                   .refs = 1},
                        .folder = folder,
-                       .inode = file->st_ino};
+                       .id = *file};
     memcpy(self->name, name, strlen(name) + 1);
     describe(folder, &self->storage);
     tdi_ref_add(&folder->refs, 1);
-    *out = &self->storage;
-    return TDICT_OK;
-}
-
-static tdict_status check_still_there(tdi_storage *storage)
-{
-    const tdi_folder *folder = ((deferred *)storage)->folder;
-    struct stat directory;
-    if (folder && fstat(folder->fd, &directory) == 0 && !directory.st_nlink)
-        return tdi_in_file(tdi_writes_go_nowhere(), folder->path);
-    return TDICT_OK;
-}
-
-tdict_status tdi_folder_nothing(tdi_folder *folder, tdi_storage **out)
-{
-    static const tdi_storage_ops ops = {.destroy = destroy_deferred, .flush = check_still_there};
-    deferred *self = malloc(sizeof *self);
-    if (!self)
-        return tdi_no_memory();
-    *self = (deferred){.storage = {.base = (char *)self, .fd = -1, .ops = &ops, .refs = 1}};
-    describe(folder, &self->storage);
-    /* Worth a descriptor only to a writer, whose flush should notice that the folder is gone. */
-    if (folder->access == TDICT_READ_WRITE) {
-        tdi_ref_add(&folder->refs, 1);
-        self->folder = folder;
-    }
     *out = &self->storage;
     return TDICT_OK;
 }

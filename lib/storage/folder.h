@@ -8,9 +8,16 @@
 
 #include "storage/storage.h"
 
-#include <sys/stat.h>
-
 typedef struct tdi_folder tdi_folder;
+
+/* Inode numbers are reused at once, so the time of birth goes with them where it is known. */
+typedef struct tdi_file_id {
+    uint64_t inode, born;
+    int64_t size;
+} tdi_file_id;
+
+/* Of the regular file at `name`, or of `directory` itself for "". */
+tdict_status tdi_identify(int directory, const char *name, tdi_file_id *out);
 
 /* `directory` is duplicated, and `path` is copied for messages. */
 tdict_status tdi_folder_new(int directory, const char *path, tdict_access access, bool sparse,
@@ -18,11 +25,11 @@ tdict_status tdi_folder_new(int directory, const char *path, tdict_access access
 void tdi_folder_release(tdi_folder *folder);
 
 /* The file at `name`, relative to the folder, which `file` describes. It must not be empty. */
-tdict_status tdi_folder_file(tdi_folder *folder, const char *name, const struct stat *file,
+tdict_status tdi_folder_file(tdi_folder *folder, const char *name, const tdi_file_id *file,
                              tdi_storage **out);
 
 /* Storage of no bytes that counts as part of the folder. */
-tdict_status tdi_folder_nothing(tdi_folder *folder, tdi_storage **out);
+tdict_status tdi_folder_nothing(const tdi_folder *folder, tdi_storage **out);
 
 /* Make a private copy of something in the folder count as part of it. Writes to the copy would
  * reach no file, so they are allowed only where that was asked for. */

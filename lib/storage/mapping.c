@@ -133,7 +133,8 @@ static uintptr_t file_origin(const struct stat *file)
     return (hash >> 2 | 1ull << 63) & ~0xFFFull;
 }
 
-static tdi_mapping *all_mappings;
+/* Hashed by file. */
+static tdi_mapping *all_mappings[128];
 static pthread_mutex_t all_mappings_mutex = PTHREAD_MUTEX_INITIALIZER;
 
 static void lock_list_now(void)
@@ -158,14 +159,22 @@ static void lock_list(void)
     lock_list_now();
 }
 
+static uintptr_t origin_of(const tdi_mapping *self)
+{
+    return (uintptr_t)self->storage.base + self->storage.alias;
+}
+
 static void enlist(tdi_mapping *self)
 {
     lock_list();
-    self->next = all_mappings;
-    self->link = &all_mappings;
+    self->link = &all_mappings[(origin_of(self) >> 32) % TDI_COUNT(all_mappings)];
+    self->next = *self->link;
+    for (tdi_mapping *other = self->next; other && !self->storage.mapped_twice; other = other->next)
+        if (origin_of(other) == origin_of(self))
+            self->storage.mapped_twice = other->storage.mapped_twice = true;
     if (self->next)
         self->next->link = &self->next;
-    all_mappings = self;
+    *self->link = self;
     unlock_list();
 }
 
@@ -181,9 +190,11 @@ static void delist(const tdi_mapping *self)
 tdi_storage *tdi_storage_around(const void *address)
 {
     lock_list();
-    tdi_mapping *at = all_mappings;
-    while (at && (uintptr_t)address - (uintptr_t)at->storage.base >= (uintptr_t)at->storage.size)
-        at = at->next;
+    tdi_mapping *at = NULL;
+    for (size_t bucket = 0; !at && bucket < TDI_COUNT(all_mappings); bucket++)
+        for (at = all_mappings[bucket];
+             at && (uintptr_t)address - (uintptr_t)at->storage.base >= (uintptr_t)at->storage.size;)
+            at = at->next;
     unlock_list();
     return at ? &at->storage : NULL;
 }

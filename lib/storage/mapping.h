@@ -12,7 +12,7 @@ typedef struct tdi_mapping {
     struct tdi_mapping *next, **link; /* in the list of all this process's mappings */
     tdi_draft draft;                  /* until published; its descriptor is storage.fd */
     char *path;                       /* NULL if it has none, or was not made here */
-    bool exclusive;
+    bool may_replace;
     bool linked;     /* a path led to it when it was mapped or published */
     pid_t publisher; /* the process that must remove a segment's name */
 } tdi_mapping;

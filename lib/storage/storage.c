@@ -22,12 +22,12 @@ tdict_status tdi_place_read(const tdict_place *given, tdict_place *place)
         return tdi_fail(TDICT_E_LIMIT, "non_tensor_bytes is over the limit of %d",
                         MAX_NON_TENSOR_BYTES);
     return tdi_flags_check(place->flags,
-                           TDICT_EXCLUSIVE | (place->backing == TDICT_FILE ? TDICT_SPARSE : 0));
+                           place->backing == TDICT_FILE ? TDICT_REPLACE | TDICT_SPARSE : 0);
 }
 
 tdict_status tdi_access_check(tdict_access access)
 {
-    if ((unsigned)access > TDICT_COPY_ON_WRITE)
+    if ((unsigned)access > TDICT_READ_WRITE)
         return tdi_fail(TDICT_E_ARG, "%d is not a tdict_access", (int)access);
     return TDICT_OK;
 }

@@ -25,6 +25,7 @@ struct tdi_storage {
     /* Added to an address, this gives a number that is the same in every mapping of one file, so
      * that overlap can be seen across mappings. 0 for memory that has one address only. */
     uintptr_t alias;
+    atomic_bool mapped_twice; /* its file has, or had, another mapping in this process */
     bool read_only;
     bool shares_writes; /* with forked children and whoever else maps it */
     tdict_backing backing;
