@@ -108,9 +108,13 @@ static void stay_on_first_member(tdi_map *map, int dim, int stack_dim)
     for (int d = 0; d < map->rank; d++)
         if (map->axis[d] == axis)
             map->axis[d] = TDI_NO_AXIS;
-    if (axis == TDI_PICK_AXIS)
-        tdi_map_clear(map);
-    map->start[stack_dim] = 0;
+    if (axis != TDI_PICK_AXIS)
+        return;
+    const tdi_picks *picks = map->picks;
+    for (int k = 0; map->first_pick < picks->count && k < picks->width; k++)
+        if (map->pick_axis[k] == stack_dim)
+            map->start[stack_dim] += picks->coords[map->first_pick * picks->width + k];
+    tdi_map_clear(map);
 }
 
 /* Unroll the dims along which the member changes into stacks, until one member is left in each.

@@ -140,6 +140,37 @@ static tdict_status pair_by_slices(const pairing *how, const tdi_cursor *dst, co
     return TDICT_OK;
 }
 
+/* Where an index of several dims repeats, the last value in row-major order must win, so its outer
+ * dims have to be walked before a stack along an inner one. Returns such a dim, or -1. */
+static int dim_to_walk_first(const tdi_cursor *dst, const tdi_cursor *src)
+{
+    const tdi_map *map = dst->map;
+    int stack_dim = src->td->stack_dim;
+    if (!map->picks || map->picks->distinct || stack_dim >= map->rank ||
+        map->axis[stack_dim] != TDI_PICK_AXIS)
+        return -1;
+    for (int d = 0; d < stack_dim; d++)
+        if (map->axis[d] == TDI_PICK_AXIS && map->size[d] > 1 &&
+            (src->map->size[d] == map->size[d] || src->map->size[d] == 1))
+            return d;
+    return -1;
+}
+
+static tdict_status pair_along(const pairing *how, const tdi_cursor *dst, const tdi_cursor *src,
+                               int dim)
+{
+    TDI_MAP(whole);
+    TDI_TRY(pending_in_full(dst, &whole));
+    for (int64_t i = 0; i < whole.size[dim]; i++) {
+        TDI_MAP(to);
+        tdi_map from;
+        tdi_map_fix(&to, &whole, dim, i);
+        tdi_map_select(&from, tdi_cursor_batch(src), dim, src->map->size[dim] == 1 ? 0 : i);
+        TDI_TRY(pair(&(pairing){how->plan, true, NULL}, dst->td, &to, src->td, &from));
+    }
+    return TDICT_OK;
+}
+
 /* Stacks in the source cannot wait for its leaves, so its batch size must say how it lines up: as
  * the trailing dims of the destination's if it can, or else as the leading ones. */
 static tdict_status pair_expanded(const pairing *how, const tdi_cursor *dst, const tdi_cursor *src)
@@ -164,7 +195,8 @@ static TDI_NOINLINE tdict_status pair_with_stack(const pairing *how, const tdi_c
         return pair_by_cuts(how, dst, src);
     if (fewer_dims && !how->lined_up)
         return pair_expanded(how, dst, src);
-    return pair_by_slices(how, dst, src);
+    int first = dim_to_walk_first(dst, src);
+    return first < 0 ? pair_by_slices(how, dst, src) : pair_along(how, dst, src, first);
 }
 
 TDI_INLINE tdict_status pair_cursors(const pairing *how, const tdi_cursor *dst,

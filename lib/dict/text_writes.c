@@ -11,7 +11,7 @@ typedef struct text_write {
     int64_t element;
     size_t order;
     size_t value_at, length;
-    bool spreads; /* on a text's first write: it must become per element */
+    bool spreads; /* the text must become per element first */
 } text_write;
 
 static tdi_name value_of(const tdi_text_writes *pending, const text_write *write)
@@ -59,12 +59,18 @@ tdict_status tdi_text_writes_add(tdi_text_writes *pending, const tdi_leaf *dst, 
 
 #define ORDER(a, b) (((a) > (b)) - ((a) < (b)))
 
+static int by_order(const void *left, const void *right)
+{
+    const text_write *a = left, *b = right;
+    return ORDER(a->order, b->order);
+}
+
 static int by_text_and_element(const void *left, const void *right)
 {
     const text_write *a = left, *b = right;
     if (a->text != b->text)
         return ORDER((uintptr_t)a->text, (uintptr_t)b->text);
-    return a->element != b->element ? ORDER(a->element, b->element) : ORDER(a->order, b->order);
+    return ORDER(a->element, b->element);
 }
 
 static tdict_status no_room(const tdi_text *text, size_t longest, bool per_element)
@@ -103,7 +109,8 @@ static tdict_status prepare_text(const tdi_text_writes *pending, text_write *wri
     int64_t width = tdi_text_width_for(longest);
     if (text->arena && (width > text->width || per_element != text->per_element))
         return no_room(text, longest, per_element);
-    writes->spreads = per_element && !text->per_element;
+    for (size_t i = 0; i < count; i++)
+        writes[i].spreads = per_element && !text->per_element;
     /* Doubling keeps a series of ever longer values linear. */
     return tdi_text_reserve(text, width > text->width ? TDI_MAX(width, 2 * text->width) : width,
                             per_element);
@@ -113,8 +120,9 @@ tdict_status tdi_text_writes_prepare(tdi_text_writes *pending)
 {
     text_write *writes = (text_write *)pending->writes.data;
     size_t count = TDI_ITEMS(&pending->writes, text_write);
-    if (count)
-        qsort(writes, count, sizeof *writes, by_text_and_element);
+    if (!count)
+        return TDICT_OK;
+    qsort(writes, count, sizeof *writes, by_text_and_element);
     for (size_t first = 0, end = 0; first < count; first = end) {
         while (end < count && writes[end].text == writes[first].text)
             end++;
@@ -122,6 +130,7 @@ tdict_status tdi_text_writes_prepare(tdi_text_writes *pending)
         if (status)
             return writes[first].field ? tdi_in_name(status, writes[first].field->name) : status;
     }
+    qsort(writes, count, sizeof *writes, by_order);
     return TDICT_OK;
 }
 

@@ -48,7 +48,8 @@ tdict_status tdi_queue_grow(tdi_queue *queue);
 TDI_INLINE tdict_status tdi_queue_add_run(tdi_queue *queue, char *dst, uintptr_t dst_alias,
                                           const char *src, uintptr_t src_alias, int64_t bytes)
 {
-    if (TDI_UNLIKELY(!bytes || dst == src))
+    /* A copy onto itself counts only where it may overrule an earlier write. */
+    if (TDI_UNLIKELY(!bytes || (dst == src && !queue->count)))
         return TDICT_OK;
     if (queue->count) {
         tdi_op *last = &queue->ops[queue->count - 1];
