@@ -1,0 +1,150 @@
+/* Operations on locks, backings and files. */
+#include "../support.h"
+#include "operations.h"
+
+static bool has_no_lock_of_its_own(const handle *h)
+{
+    bool is_sub = tdict_kind_of(h->td) == TDICT_SUB_DICT;
+    if (is_sub)
+        must_fail(TDICT_E_STATE);
+    return is_sub;
+}
+
+static bool lock(handle *h)
+{
+    has_no_lock_of_its_own(h);
+    if (!SUCCEEDS(tdict_lock(h->td)))
+        return false;
+    spread_lock(h, h->plain ? LOCKED : MAYBE_LOCKED);
+    if (!tdict_is_locked(h->td))
+        MISMATCH("h%d is not locked", h->id);
+    return true;
+}
+
+static bool unlock(handle *h)
+{
+    if (!has_no_lock_of_its_own(h) && (h->lock == MAYBE_LOCKED || !h->plain))
+        may_fail(TDICT_E_LOCKED);
+    if (!SUCCEEDS(tdict_unlock(h->td)))
+        return false;
+    if (h->lock != UNLOCKED)
+        spread_lock(h, h->plain ? UNLOCKED : MAYBE_LOCKED);
+    return true;
+}
+
+/* Whether the model knows every dense dict behind `h`. */
+static bool can_move(const handle *h)
+{
+    for (int i = 0; i < h->source_count; i++)
+        if (!can_move(h->sources[i]))
+            return false;
+    return !h->stale && (h->tie != UNTIED || h->plain);
+}
+
+static bool has_values(const dict *model)
+{
+    for (int i = 0; i < model->count; i++)
+        if (model->entries[i].kind != TDICT_NESTED)
+            return true;
+    return false;
+}
+
+static void expect_move(const handle *h, tdict_backing backing)
+{
+    /* One dict in two places, a sub-dict inside, or a backing that no cell shows. */
+    if (h->tie != UNTIED || !has_values(h->model))
+        may_fail(TDICT_E_STATE);
+    if (h->lock == MAYBE_LOCKED || (h->lock == LOCKED && !h->plain))
+        may_fail(TDICT_E_LOCKED);
+    for (int i = 0; i < h->source_count; i++)
+        expect_move(h->sources[i], backing);
+    unsigned foreign = ~(1U << TDICT_HEAP | 1U << backing);
+    for (int i = 0; h->tie == UNTIED && i < h->model->count; i++)
+        if (h->model->entries[i].kind != TDICT_NESTED &&
+            h->model->entries[i].had_backings & foreign)
+            must_fail(TDICT_E_STATE);
+}
+
+static void move_cells(handle *h, tdict_backing backing)
+{
+    for (int i = 0; i < h->source_count; i++)
+        move_cells(h->sources[i], backing);
+    if (h->tie != UNTIED)
+        return;
+    h->reshaped = true;
+    for (entry *e = h->model->entries; e < h->model->entries + h->model->count; e++)
+        if (e->had_backings != 1U << backing)
+            *e = copy_entry(e, backing, false);
+}
+
+static bool move_to(handle *h, tdict_backing backing)
+{
+    if (!can_move(h))
+        return false;
+    expect_move(h, backing);
+    if (!SUCCEEDS((backing == TDICT_SHM ? tdict_share_memory_ : tdict_memmap_)(h->td, NULL)))
+        return false;
+    move_cells(h, backing);
+    verify_backing(h, backing);
+    spread_lock(h, h->plain ? LOCKED : MAYBE_LOCKED);
+    spread_change(&(handle){.kin = h->kin, .plain = true});
+    return true;
+}
+
+static bool share_memory(handle *h)
+{
+    return move_to(h, TDICT_SHM);
+}
+
+static bool memmap(handle *h)
+{
+    return move_to(h, TDICT_FILE);
+}
+
+/* Saving over a file must not disturb the handles that still map its old contents. */
+static bool save_and_open(handle *h, tdict_format kind, const char *name)
+{
+    static const tdict_access accesses[] = {TDICT_READ_ONLY, TDICT_READ_WRITE, TDICT_COPY_ON_WRITE};
+    tdict_access access = accesses[below(3)];
+    NOTE("    with access %d", access);
+    tdict *td;
+    REQUIRE(tdict_save(h->td, scratch_path(name), TDICT_OPTS(tdict_save_opts, .format = kind)));
+    REQUIRE(tdict_open(scratch_path(name), TDICT_OPTS(tdict_open_opts, .access = access), &td));
+    dict *model = copy_dict(h->model, TDICT_FILE, false);
+    bool is_directory = kind == TDICT_FORMAT_MEMMAP_DIR;
+    for (entry *e = model->entries; e < model->entries + model->count; e++) {
+        e->had_read_only =
+            access == TDICT_READ_ONLY || (is_directory && e->kind == TDICT_NON_TENSOR);
+        /* Like heap memory, a private mapping may be moved. */
+        if (access == TDICT_COPY_ON_WRITE)
+            e->had_backings = 1U << TDICT_HEAP;
+        for (int64_t i = 0; i < numel(e->shape); i++)
+            if (e->cells[i])
+                e->cells[i]->read_only = e->had_read_only;
+    }
+    handle *opened = new_handle(td, model, h->plain);
+    opened->lock = LOCKED;
+    return admit(opened);
+}
+
+static bool save_native(handle *h)
+{
+    return save_and_open(h, TDICT_FORMAT_NATIVE, "saved.tdict");
+}
+
+static bool save_directory(handle *h)
+{
+    /* Each member of a stack is a directory of files that have to reach the disk. */
+    return (h->plain || numel(h->model->batch) <= 6) &&
+           save_and_open(h, TDICT_FORMAT_MEMMAP_DIR, "saved");
+}
+
+const operation storage_operations[] = {
+    {"lock", 1, lock},
+    {"unlock", 3, unlock},
+    {"share_memory_", 3, share_memory},
+    {"memmap_", 2, memmap},
+    {"save a native file", 1, save_native},
+    {"save a directory", 1, save_directory},
+    {0},
+};
