@@ -27,6 +27,7 @@ test_programs = \
 	tests/test_lock \
 	tests/test_inspect \
 	tests/test_limits \
+	tests/test_model \
 	tests/test_shm \
 	tests/test_native_file \
 	tests/test_memmap_dir \
@@ -36,6 +37,26 @@ test_programs = \
 
 check_PROGRAMS = $(test_programs) tests/test_cplusplus tests/readme_example
 TESTS = tests/test_programs.sh tests/test_cplusplus $(test_programs)
+
+tests_test_model_SOURCES = \
+	tests/test_model.c \
+	tests/model/copies.c \
+	tests/model/generate.c \
+	tests/model/generate.h \
+	tests/model/index.c \
+	tests/model/keys.c \
+	tests/model/memory.c \
+	tests/model/model.c \
+	tests/model/model.h \
+	tests/model/operations.h \
+	tests/model/shape.c \
+	tests/model/storage.c \
+	tests/model/verify.c \
+	tests/model/verify.h \
+	tests/model/views.c \
+	tests/model/world.c \
+	tests/model/world.h \
+	tests/model/writes.c
 
 tests_test_faults_SOURCES = tests/test_faults.c tests/faults.c tests/faults.h
 tests_test_faults_LDFLAGS = \

@@ -194,7 +194,7 @@ START_TEST(a_name_in_use_is_refused)
     FAILS(tdict_share_memory_(rival, name), TDICT_E_EXISTS, name);
     ck_assert(tdict_backing_of(rival) == TDICT_HEAP && !tdict_is_locked(rival));
     OK(tdict_attach(name, TDICT_READ_ONLY, &attached));
-    ck_assert(is_sample(attached, 1));
+    ck_assert(is_sample(attached, 1) && is_sample(owner, 1));
 }
 
 START_TEST(a_malformed_name_is_refused)

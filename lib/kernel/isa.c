@@ -14,6 +14,7 @@ static const tdi_isa *const built[] = {
     &tdi_isa_neon,
 #endif
     &tdi_isa_portable,
+    NULL,
 };
 
 static const tdi_isa *_Atomic current;
@@ -21,7 +22,7 @@ static const tdi_isa *_Atomic current;
 /* The kernels called `name`, if this CPU runs them. */
 static const tdi_isa *find(const char *name)
 {
-    for (size_t i = 0; i < TDI_COUNT(built); i++)
+    for (size_t i = 0; built[i]; i++)
         if (strcmp(name, built[i]->name) == 0 && built[i]->supported())
             return built[i];
     return NULL;
@@ -29,7 +30,7 @@ static const tdi_isa *find(const char *name)
 
 static const tdi_isa *best(void)
 {
-    for (size_t i = 0; i < TDI_COUNT(built); i++)
+    for (size_t i = 0; built[i]; i++)
         if (built[i]->supported())
             return built[i];
     return &tdi_isa_portable;

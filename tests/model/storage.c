@@ -134,8 +134,8 @@ static bool save_native(handle *h)
 
 static bool save_directory(handle *h)
 {
-    /* Each member of a stack is a directory of files that have to reach the disk. */
-    return (h->plain || numel(h->model->batch) <= 6) &&
+    /* Seldom, and never a large stack, since each file of the directory has to reach the disk. */
+    return one_in(3) && (h->plain || numel(h->model->batch) <= 4) &&
            save_and_open(h, TDICT_FORMAT_MEMMAP_DIR, "saved");
 }
 
