@@ -65,6 +65,7 @@ lib_libtdict_core_la_SOURCES = \
 	lib/kernel/isa.h \
 	lib/kernel/job.c \
 	lib/kernel/job.h \
+	lib/kernel/lines.c \
 	lib/kernel/neon.c \
 	lib/kernel/overlap.c \
 	lib/kernel/overlap.h \
@@ -93,6 +94,7 @@ lib_libtdict_core_la_SOURCES = \
 	lib/dict/equal.c \
 	lib/dict/field.c \
 	lib/dict/field.h \
+	lib/dict/fill.c \
 	lib/dict/flatten.c \
 	lib/dict/format.h \
 	lib/dict/gather_members.c \

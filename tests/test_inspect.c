@@ -179,6 +179,20 @@ START_TEST(status_codes_have_names)
 }
 END_TEST
 
+START_TEST(one_difference_in_a_long_leaf_is_found)
+{
+    const tdict_dtype dtypes[] = {TDICT_FLOAT32, TDICT_INT16};
+    for (int i = 0; i < 2; i++) {
+        tdict *td = MADE(tdict_new, TDICT_SHAPE(1000));
+        add_ramp(td, A, dtypes[i], TDICT_NO_DIMS, 1);
+        tdict *other = MADE(tdict_clone, td, NULL);
+        ck_assert(dicts_equal(td, other));
+        OK(tdict_zero_(MADE(tdict_index, other, TDICT_AT(511))));
+        ck_assert(!dicts_equal(td, other));
+    }
+}
+END_TEST
+
 Suite *test_suite(void)
 {
     Suite *suite = suite_create("inspect");
@@ -194,5 +208,6 @@ Suite *test_suite(void)
     tcase_add_test(tests, a_long_stack_prints_its_first_members);
     tcase_add_test(tests, dtypes_have_their_pytorch_names_and_sizes);
     tcase_add_test(tests, status_codes_have_names);
+    tcase_add_test(tests, one_difference_in_a_long_leaf_is_found);
     return suite;
 }

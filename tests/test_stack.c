@@ -340,6 +340,42 @@ START_TEST(a_sub_dict_answers_for_the_members_that_it_selects)
 }
 END_TEST
 
+START_TEST(a_stack_of_many_members_copies_as_each_would_by_itself)
+{
+    enum { COUNT = 20 };
+    /* Like members take a short cut, which the last one then spoils in one way after another. */
+    enum { ALIKE, OTHER_DTYPE, OTHER_ORDER, STRIDED, EXTRA_KEY, ODDITIES };
+    for (int round = 0; round < 2 * ODDITIES; round++) {
+        int dim = round % 2, oddity = round / 2;
+        tdict *members[COUNT];
+        for (int i = 0; i < COUNT; i++) {
+            bool odd = i == COUNT - 1;
+            members[i] = pair_from(10 * i);
+            add_ramp(members[i], N_B, odd && oddity == OTHER_DTYPE ? TDICT_INT16 : TDICT_INT32,
+                     TDICT_SHAPE(3), i);
+            if (odd && oddity == OTHER_ORDER)
+                add_ramp(members[i], A, TDICT_FLOAT32, TDICT_NO_DIMS, 7);
+            if (odd && oddity == STRIDED)
+                members[i] =
+                    MADE(tdict_expand, MADE(tdict_index, members[i], TDICT_AT(1)), TDICT_SHAPE(2));
+            if (odd && oddity == EXTRA_KEY)
+                add_ramp(members[i], C, TDICT_INT8, TDICT_NO_DIMS, 1);
+        }
+        tdict *stack = MADE(tdict_lazy_stack, members, COUNT, dim);
+        tdict *at_once = MADE(tdict_new, tdict_batch_size(stack));
+        put_zeros(at_once, A, TDICT_FLOAT64, TDICT_NO_DIMS);
+        put_zeros(at_once, N_B, TDICT_INT32, TDICT_SHAPE(3));
+        put_zeros(at_once, C, TDICT_INT8, TDICT_NO_DIMS);
+        tdict *one_by_one = MADE(tdict_clone, at_once, NULL);
+        OK(tdict_copy_(at_once, stack));
+        tdict *by_member = MADE(tdict_transpose, one_by_one, 0, dim);
+        for (int i = 0; i < COUNT; i++)
+            OK(tdict_update_at_(by_member, members[i], TDICT_AT(i), 0));
+        ck_assert_msg(dicts_equal(at_once, one_by_one), "round %d", round);
+    }
+}
+END_TEST
+
 Suite *test_suite(void)
 {
     Suite *suite = suite_create("stack");
@@ -369,5 +405,6 @@ Suite *test_suite(void)
     tcase_add_test(tests, ragged_leaves_that_exist_are_no_obstacle_to_adding_others);
     tcase_add_test(tests, an_empty_slice_of_a_stack_keeps_the_common_keys);
     tcase_add_test(tests, a_sub_dict_answers_for_the_members_that_it_selects);
+    tcase_add_test(tests, a_stack_of_many_members_copies_as_each_would_by_itself);
     return suite;
 }

@@ -284,6 +284,34 @@ START_TEST(cgroup_v1_limits_count_too)
 }
 END_TEST
 
+START_TEST(large_transpositions_and_masks_reach_the_right_elements)
+{
+    enum { HEIGHT = 1031, LENGTH = 517 };
+    AUTO tdict *td = NULL, *turned = NULL, *copy = NULL;
+    OK(tdict_new(TDICT_SHAPE(HEIGHT, LENGTH), &td));
+    add_ramp(td, TDICT_KEY("x"), TDICT_INT32, TDICT_NO_DIMS, 0);
+    add_ramp(td, TDICT_KEY("pair"), TDICT_FLOAT64, TDICT_SHAPE(2), 0);
+    OK(tdict_transpose(td, 0, 1, &turned));
+    OK(tdict_clone(turned, NULL, &copy));
+    static bool mask[LENGTH * HEIGHT];
+    for (int i = 0; i < LENGTH * HEIGHT; i++)
+        mask[i] = i % 7 == 0;
+    const tdict_array *where = TDICT_ARRAY(mask, TDICT_BOOL, TDICT_SHAPE(LENGTH, HEIGHT));
+    OK(tdict_masked_fill_(copy, where, tdict_int(-1)));
+    tdict_array x, pair;
+    OK(tdict_peek(copy, TDICT_KEY("x"), &x));
+    OK(tdict_peek(copy, TDICT_KEY("pair"), &pair));
+    for (int i = 0; i < LENGTH * HEIGHT; i++) {
+        int from = i % HEIGHT * LENGTH + i / HEIGHT;
+        if (((int32_t *)x.data)[i] != (mask[i] ? -1 : from) ||
+            ((double *)pair.data)[2 * i + 1] != (mask[i] ? -1 : 2 * from + 1))
+            ck_abort_msg("element %d is wrong", i);
+    }
+    OK(tdict_masked_fill_(turned, where, tdict_int(-1)));
+    ck_assert(dicts_equal(turned, copy));
+}
+END_TEST
+
 Suite *test_suite(void)
 {
     Suite *suite = suite_create("threads");
@@ -295,5 +323,6 @@ Suite *test_suite(void)
     tcase_add_test(tests, helpers_leave_signals_to_the_application);
     tcase_add_test(tests, the_tightest_cgroup_v2_limit_counts);
     tcase_add_test(tests, cgroup_v1_limits_count_too);
+    tcase_add_test(tests, large_transpositions_and_masks_reach_the_right_elements);
     return suite;
 }

@@ -211,14 +211,13 @@ tdict_status tdict_gather(const tdict *td, int dim, const tdict_array *index,
     return tdi_copy_as(td, &map, &how, place, out);
 }
 
-static tdict_status condition_map(const tdict *td, const tdict_array *condition, bool wanted,
-                                  tdi_map *map)
+static tdict_status check_condition(const tdict *td, const tdict_array *condition)
 {
     TDI_TRY(tdi_array_check(condition));
     if (!tdi_same_shape(tdi_array_shape(condition), tdi_batch(td)))
         return tdi_fail(TDICT_E_SHAPE, "a condition of shape %s is not the batch size %s",
                         TDI_SHOW(tdi_array_shape(condition)), TDI_SHOW(tdi_batch(td)));
-    return tdi_mask_to_map(tdi_batch(td), condition, wanted, map);
+    return TDICT_OK;
 }
 
 /* Only these, since the pad need not fit the dtypes of the others. */
@@ -243,10 +242,12 @@ tdict_status tdict_where(const tdict *td, const tdict_array *condition, const td
     TDI_RESULT(out);
     TDI_REQUIRE(td);
     TDI_REQUIRE(other);
+    TDI_TRY(check_condition(td, condition));
+    TDI_TRY(check_condition(other, condition));
     TDI_MAP(when_true);
     TDI_MAP(when_false);
-    TDI_TRY(condition_map(td, condition, true, &when_true));
-    TDI_TRY(condition_map(other, condition, false, &when_false));
+    TDI_TRY(tdi_mask_to_map(tdi_batch(td), condition, true, &when_true));
+    TDI_TRY(tdi_mask_to_map(tdi_batch(td), condition, false, &when_false));
     tdi_sketching how = {.dense = true, .uncommon_keys = pad ? TDI_KEEP_KEY : TDI_REFUSE_KEY};
     MAKING(made);
     TDI_TRY(tdi_sketch(td, NULL, &how, &made.td));
@@ -264,12 +265,11 @@ tdict_status tdict_where_scalar(const tdict *td, const tdict_array *condition, t
 {
     TDI_RESULT(out);
     TDI_REQUIRE(td);
-    TDI_MAP(when_false);
-    TDI_TRY(condition_map(td, condition, false, &when_false));
+    TDI_TRY(check_condition(td, condition));
     MAKING(made);
     TDI_TRY(tdi_sketch(td, NULL, &as_it_is, &made.td));
     TDI_TRY(tdi_arena_new(made.td, place, false, &made.arena));
     TDI_TRY(tdi_write_dict(made.td, NULL, td, NULL, false));
-    TDI_TRY(tdi_fill_dict(made.td, &when_false, &other));
+    TDI_TRY(tdi_fill_where(made.td, condition, false, other));
     return finish(&made, out);
 }

@@ -77,27 +77,46 @@ tdict_status tdi_array_positions(const tdict_array *array, tdi_picks **out)
     return TDICT_OK;
 }
 
-/* `dims` are the batch dims from the first that the mask covers. */
-static tdict_status mask_picks(tdict_shape dims, const tdict_array *mask, bool wanted,
-                               tdi_picks **out)
+tdict_status tdi_mask_flags(tdict_shape dims, const tdict_array *mask, bool wanted,
+                            tdi_storage **out)
 {
+    TDI_TRY(tdi_array_check(mask));
+    if (mask->dtype != TDICT_BOOL)
+        return tdi_fail(TDICT_E_DTYPE, "a mask must be bool, not %s",
+                        tdict_dtype_name(mask->dtype));
     tdict_shape shape = tdi_array_shape(mask);
     if (!tdi_starts_with(dims, shape))
         return tdi_fail(TDICT_E_INDEX, "a mask of shape %s does not fit batch dims %s",
                         TDI_SHOW(shape), TDI_SHOW(dims));
-    int64_t total = tdi_numel(shape), count = 0, at[TDICT_MAX_RANK] = {0};
-    /* A copy, since another process may be changing the mask between the two passes. */
-    TDI_AUTO_FREE uint8_t *flags = calloc((size_t)total + 1, 1);
-    if (!flags)
-        return tdi_no_memory();
+    int64_t total = tdi_numel(shape);
+    TDI_TRY(tdi_heap_new(total, false, out));
+    char *flags = (*out)->base;
     pack(mask, TDICT_BOOL, flags);
-    for (int64_t i = 0; i < total; i++)
-        count += (flags[i] != 0) == wanted;
-    TDI_TRY(tdi_picks_new(count, shape.rank, out));
+    for (int64_t i = 0; !wanted && i < total; i++)
+        flags[i] = (char)!flags[i];
+    return TDICT_OK;
+}
+
+static tdict_status mask_picks(tdict_shape dims, const tdict_array *mask, bool wanted,
+                               tdi_picks **out)
+{
+    TDI_AUTO_STORAGE tdi_storage *flags = NULL;
+    TDI_TRY(tdi_mask_flags(dims, mask, wanted, &flags));
+    const char *flag = flags->base;
+    int64_t count = 0, at[TDICT_MAX_RANK] = {0};
+    for (int64_t i = 0; i < flags->size; i++)
+        count += flag[i] != 0;
+    /* Every element is written and only the picked ones kept, which needs no branch but one spare.
+     */
+    TDI_TRY(tdi_picks_new(count + 1, mask->rank, out));
+    (*out)->count = count;
+    tdict_shape shape = tdi_array_shape(mask);
     int64_t *next = (*out)->coords;
-    for (int64_t i = 0; i < total; i++, tdi_next_coords(at, shape))
-        for (int d = 0; (flags[i] != 0) == wanted && d < shape.rank; d++)
-            *next++ = at[d];
+    for (int64_t i = 0, total = flags->size; i < total; i++, tdi_next_coords(at, shape)) {
+        for (int d = 0; d < shape.rank; d++)
+            next[d] = at[d];
+        next += (flag[i] != 0) * shape.rank;
+    }
     (*out)->distinct = true;
     tdi_picks_survey(*out);
     return TDICT_OK;
@@ -105,10 +124,6 @@ static tdict_status mask_picks(tdict_shape dims, const tdict_array *mask, bool w
 
 tdict_status tdi_mask_to_map(tdict_shape batch, const tdict_array *mask, bool wanted, tdi_map *map)
 {
-    TDI_TRY(tdi_array_check(mask));
-    if (mask->dtype != TDICT_BOOL)
-        return tdi_fail(TDICT_E_DTYPE, "a mask must be bool, not %s",
-                        tdict_dtype_name(mask->dtype));
     TDI_AUTO_PICKS tdi_picks *picks = NULL;
     TDI_TRY(mask_picks(batch, mask, wanted, &picks));
     tdi_map_through_picks(map, tdi_shape(1, &picks->count), picks);

@@ -3,6 +3,7 @@
 #define TDI_INDEX_H
 
 #include "dict/map.h"
+#include "storage/storage.h"
 
 #include <tdict/index.h>
 
@@ -27,6 +28,11 @@ tdict_status tdi_positions_resolve(int64_t *out, const int64_t *positions, int64
 
 /* The values of an integer array, in row-major order. */
 tdict_status tdi_array_positions(const tdict_array *array, tdi_picks **out);
+
+/* Row-major bytes, not 0 where a mask over the first of `dims` equals `wanted`. They are a copy,
+ * since the mask may be a leaf that is about to be written, here or by another process. */
+tdict_status tdi_mask_flags(tdict_shape dims, const tdict_array *mask, bool wanted,
+                            tdi_storage **out);
 
 /* The map that picks the elements at which a mask over the leading dims equals `wanted`. */
 tdict_status tdi_mask_to_map(tdict_shape batch, const tdict_array *mask, bool wanted, tdi_map *map);

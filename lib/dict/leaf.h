@@ -39,6 +39,12 @@ static inline bool tdi_leaf_is_text(const tdi_leaf *leaf)
     return !leaf->dtype;
 }
 
+/* Whether the elements along a dim share memory. */
+static inline bool tdi_leaf_is_stretched(const tdi_leaf *leaf, int dim)
+{
+    return leaf->size[dim] > 1 && !leaf->stride[dim] && !leaf->pick_step[dim];
+}
+
 tdict_status tdi_leaf_of_entry(const tdi_table *table, const tdi_entry *entry, const tdi_map *map,
                                tdi_leaf *leaf);
 /* The same, for a caller that will touch the data: storage that is made on first use is made. */

@@ -123,6 +123,11 @@ static tdict_status pair_by_slices(const pairing *how, const tdi_cursor *dst, co
     if (length < 0 || (sources != slices && sources != 1))
         return tdi_fail(TDICT_E_SHAPE, "cannot write batch size %s into batch size %s",
                         TDI_SHOW(tdi_cursor_batch(src)), TDI_SHOW(tdi_cursor_batch(dst)));
+    if (!slices) { /* nothing to write, but keys and shapes are still checked */
+        tdi_map none;
+        tdi_map_narrow(&none, tdi_cursor_batch(src), dim, 0, 0);
+        return pair(how, dst->td, dst->pending, src->td, &none);
+    }
     if (stacked_source && tdi_plan_gather_members(how->plan, dst, stack->td))
         return TDICT_OK;
     TDI_MAP(whole);

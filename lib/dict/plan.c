@@ -1,7 +1,6 @@
 /* From pairs of leaves to jobs for the copy engine. */
 #include "dict/plan.h"
 
-#include "kernel/cast.h"
 #include "kernel/compare.h"
 
 /* Jobs point into tables of picks, whose maps may be gone before the plan runs. */
@@ -80,12 +79,13 @@ static tdict_status describe_side(tdi_pending *plan, const tdi_leaf *leaf, const
     return keep_picks(plan, leaf->picks);
 }
 
-static tdict_status make_job(tdi_pending *plan, const tdi_leaf *dst, const tdi_leaf *src,
-                             tdi_job **out)
+tdict_status tdi_plan_make_job(tdi_pending *plan, const tdi_leaf *dst, const tdi_leaf *src,
+                               tdi_job **out)
 {
     tdi_job *job = *out = tdi_queue_scratch(&plan->queue, tdi_job_size(dst->rank));
     if (!job)
         return tdi_no_memory();
+    job->masked_item = NULL;
     job->repeats = dst->picks && !dst->picks->distinct;
     job->rank = dst->rank;
     for (int d = 0; d < dst->rank; d++)
@@ -95,11 +95,6 @@ static tdict_status make_job(tdi_pending *plan, const tdi_leaf *dst, const tdi_l
     return describe_side(plan, src, dst, &job->side[TDI_SRC]);
 }
 
-static bool is_stretched(const tdi_leaf *leaf, int dim)
-{
-    return leaf->size[dim] > 1 && !leaf->stride[dim] && !leaf->pick_step[dim];
-}
-
 static tdict_status compare_leaves(tdi_pending *plan, const tdi_leaf *a, const tdi_leaf *b)
 {
     bool agree = true;
@@ -107,7 +102,7 @@ static tdict_status compare_leaves(tdi_pending *plan, const tdi_leaf *a, const t
         agree = tdi_texts_agree(a, b);
     } else if (tdi_numel(tdi_leaf_shape(a))) {
         tdi_job *job;
-        TDI_TRY(make_job(plan, a, b, &job));
+        TDI_TRY(tdi_plan_make_job(plan, a, b, &job));
         tdi_job_simplify(job);
         agree = tdi_job_sides_agree(job, plan->tolerance);
     }
@@ -136,7 +131,7 @@ tdict_status tdi_plan_leaf(tdi_pending *plan, const tdi_leaf *dst, const tdi_lea
     if (!count)
         return TDICT_OK;
     for (int d = 0; d < dst->rank; d++)
-        if (is_stretched(dst, d))
+        if (tdi_leaf_is_stretched(dst, d))
             return tdi_fail(TDICT_E_SHAPE,
                             "dim %d of shape %s is expanded, so its elements share memory; "
                             "clone the dict before writing to it",
@@ -148,65 +143,8 @@ tdict_status tdi_plan_leaf(tdi_pending *plan, const tdi_leaf *dst, const tdi_lea
                                  src->base + src->offset, alias_of(src, dst),
                                  count * tdi_item_size(dst->dtype));
     tdi_job *job;
-    TDI_TRY(make_job(plan, dst, src, &job));
+    TDI_TRY(tdi_plan_make_job(plan, dst, src, &job));
     return tdi_queue_add_job(&plan->queue, job);
-}
-
-static tdict_status plan_fill_leaf(tdi_pending *plan, tdi_leaf *dst, const tdict_scalar *value)
-{
-    char *item = tdi_queue_scratch(&plan->queue, TDI_MAX_ITEM_BYTES);
-    if (!item)
-        return tdi_no_memory();
-    memset(item, 0, TDI_MAX_ITEM_BYTES);
-    if (value)
-        TDI_TRY(tdi_scalar_encode(*value, dst->dtype, item));
-    /* Elements that share memory all want the same value, so a fill may have them. */
-    for (int d = 0; d < dst->rank; d++)
-        if (is_stretched(dst, d))
-            dst->size[d] = 1;
-    tdi_leaf src;
-    tdi_leaf_row_major(NULL, dst->dtype, tdi_leaf_shape(dst), &src);
-    src.base = item;
-    memset(src.stride, 0, sizeof src.stride);
-    return tdi_plan_leaf(plan, dst, &src);
-}
-
-tdict_status tdi_plan_fill_entry(tdi_pending *plan, const tdi_cursor *at, const tdi_entry *entry,
-                                 const tdict_scalar *value)
-{
-    if (entry->field->kind == TDICT_NESTED) {
-        TDI_TRY(tdi_open(at->td));
-        return tdi_plan_fill(plan, tdi_child_at(at->td, entry->child), at->pending, value);
-    }
-    tdi_leaf leaf;
-    TDI_TRY(tdi_leaf_with_data(at->td->table, entry, at->map, &leaf));
-    return plan_fill_leaf(plan, &leaf, value);
-}
-
-tdict_status tdi_plan_fill(tdi_pending *plan, const tdict *td, const tdi_map *map,
-                           const tdict_scalar *value)
-{
-    TDI_CURSOR(at);
-    TDI_TRY(tdi_cursor_open(&at, td, map));
-    if (tdi_cursor_is_stack(&at)) {
-        TDI_EACH_CHILD (member, at.td)
-            TDI_TRY(tdi_in_member(tdi_plan_fill(plan, member, NULL, value), (int64_t)member_at));
-        return TDICT_OK;
-    }
-    const tdi_table *table = at.td->table;
-    int64_t first = 0, rows = 0;
-    bool zero_runs = !value && tdi_row_span(table, at.map, &first, &rows);
-    TDI_EACH_ENTRY (entry, table) {
-        const tdi_field *field = entry->field;
-        const tdi_storage *storage = tdi_plain_storage(entry);
-        if (zero_runs && storage && !storage->read_only)
-            TDI_TRY(tdi_queue_add_run(&plan->queue,
-                                      storage->base + entry->offset + first * field->row_bytes,
-                                      storage->alias, NULL, 0, rows * field->row_bytes));
-        else if (field->kind != TDICT_NON_TENSOR)
-            TDI_TRY(tdi_in_name(tdi_plan_fill_entry(plan, &at, entry, value), field->name));
-    }
-    return TDICT_OK;
 }
 
 tdict_status tdi_plan_run_with_text(tdi_pending *plan)

@@ -46,6 +46,10 @@ static inline void tdi_pending_free(tdi_pending *plan)
              "dims of length 1",                                                                   \
              TDI_SHOW(src_shape), TDI_SHOW(dst_shape))
 
+/* A job for two leaves of one shape, in the queue's scratch memory and not yet added. */
+tdict_status tdi_plan_make_job(tdi_pending *plan, const tdi_leaf *dst, const tdi_leaf *src,
+                               tdi_job **out);
+
 /* Copy between leaves of one shape. */
 tdict_status tdi_plan_leaf(tdi_pending *plan, const tdi_leaf *dst, const tdi_leaf *src);
 
@@ -57,11 +61,12 @@ tdict_status tdi_plan_copy(tdi_pending *plan, const tdict *dst, const tdi_map *d
  * is planned: going member by member then finds the cause. */
 bool tdi_plan_gather_members(tdi_pending *plan, const tdi_cursor *dst, const tdict *stack);
 
-/* Fill every leaf of a dict, or one entry. `value` is NULL for zero bytes. */
+/* Fill every leaf of a dict, or one entry. `value` is NULL for zero bytes. `mask` is NULL, or bools
+ * over the leading batch dims that last, unchanged, until the plan has run. */
 tdict_status tdi_plan_fill(tdi_pending *plan, const tdict *td, const tdi_map *map,
-                           const tdict_scalar *value);
+                           const tdict_scalar *value, const tdi_leaf *mask);
 tdict_status tdi_plan_fill_entry(tdi_pending *plan, const tdi_cursor *at, const tdi_entry *entry,
-                                 const tdict_scalar *value);
+                                 const tdict_scalar *value, const tdi_leaf *mask);
 
 tdict_status tdi_plan_run_with_text(tdi_pending *plan);
 

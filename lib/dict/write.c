@@ -129,12 +129,12 @@ tdict_status tdict_copy_(tdict *td, const tdict *src)
     return tdict_update_(td, src, 0);
 }
 
-tdict_status tdi_fill_dict(const tdict *td, const tdi_map *map, const tdict_scalar *value)
+static tdict_status fill_dict(const tdict *td, const tdict_scalar *value, const tdi_leaf *mask)
 {
     if (value)
         TDI_TRY(tdi_scalar_check(*value));
     TDI_PENDING(plan);
-    TDI_TRY(tdi_plan_fill(&plan, td, map, value));
+    TDI_TRY(tdi_plan_fill(&plan, td, NULL, value, mask));
     tdi_queue_run_apart(&plan.queue);
     return TDICT_OK;
 }
@@ -151,14 +151,14 @@ static tdict_status plan_fill(void *context, const tdi_cursor *at, const tdi_ent
     const filling *fill = context;
     if (entry->field->kind == TDICT_NON_TENSOR)
         return tdi_wrong_kind(TDICT_NON_TENSOR, TDICT_LEAF);
-    return tdi_plan_fill_entry(fill->plan, at, entry, fill->value);
+    return tdi_plan_fill_entry(fill->plan, at, entry, fill->value, NULL);
 }
 
 tdict_status tdict_fill_(tdict *td, tdict_key key, tdict_scalar value)
 {
     TDI_REQUIRE(td);
     if (!key.count)
-        return tdi_fill_dict(td, NULL, &value);
+        return fill_dict(td, &value, NULL);
     TDI_TRY(tdi_scalar_check(value));
     TDI_PENDING(plan);
     TDI_TRY(tdi_visit(td, NULL, key, plan_fill, &(filling){&plan, &value}));
@@ -169,13 +169,20 @@ tdict_status tdict_fill_(tdict *td, tdict_key key, tdict_scalar value)
 tdict_status tdict_zero_(tdict *td)
 {
     TDI_REQUIRE(td);
-    return tdi_fill_dict(td, NULL, NULL);
+    return fill_dict(td, NULL, NULL);
+}
+
+tdict_status tdi_fill_where(tdict *td, const tdict_array *mask, bool wanted, tdict_scalar value)
+{
+    TDI_AUTO_STORAGE tdi_storage *flags = NULL;
+    TDI_TRY(tdi_mask_flags(tdi_batch(td), mask, wanted, &flags));
+    tdi_leaf leaf;
+    tdi_leaf_row_major(flags, TDICT_BOOL, tdi_array_shape(mask), &leaf);
+    return fill_dict(td, &value, &leaf);
 }
 
 tdict_status tdict_masked_fill_(tdict *td, const tdict_array *mask, tdict_scalar value)
 {
     TDI_REQUIRE(td);
-    TDI_MAP(map);
-    TDI_TRY(tdi_mask_to_map(tdi_batch(td), mask, true, &map));
-    return tdi_fill_dict(td, &map, &value);
+    return tdi_fill_where(td, mask, true, value);
 }

@@ -14,7 +14,7 @@ tdict_status tdi_write_entry(tdict *td, const tdi_map *map, tdict_key key, const
 tdict_status tdi_write_dict(const tdict *dst, const tdi_map *dst_map, const tdict *src,
                             const tdi_map *src_map, bool skip_missing);
 
-/* `value` is NULL for zero bytes. */
-tdict_status tdi_fill_dict(const tdict *td, const tdi_map *map, const tdict_scalar *value);
+/* Fill every leaf where `mask`, over the leading batch dims, equals `wanted`. */
+tdict_status tdi_fill_where(tdict *td, const tdict_array *mask, bool wanted, tdict_scalar value);
 
 #endif

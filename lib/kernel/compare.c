@@ -49,6 +49,26 @@ static bool blocks_agree(const tdi_wide *a, const tdi_wide *b, int count,
     return true;
 }
 
+static bool floats_are_equal(const char *a, const char *b)
+{
+    int unequal = 0;
+    for (size_t at = 0; at < TDI_WIDE_COUNT * sizeof(float); at += sizeof(float)) {
+        float left, right;
+        memcpy(&left, a + at, sizeof left);
+        memcpy(&right, b + at, sizeof right);
+        unequal |= left != right;
+    }
+    return !unequal;
+}
+
+/* A quick yes for a full block of adjacent items of one dtype; a no settles nothing. */
+static bool is_plainly_equal(tdict_dtype dtype, const char *a, const char *b)
+{
+    if (tdi_family_of(dtype) < TDI_FLOAT)
+        return memcmp(a, b, (size_t)tdi_item_size(dtype) * TDI_WIDE_COUNT) == 0;
+    return dtype == TDICT_FLOAT32 && floats_are_equal(a, b);
+}
+
 static bool lines_agree(const tdi_job *job, char *const start[2], const tdict_tolerance *tolerance)
 {
     const tdi_dim *line = &job->dim[job->rank - 1];
@@ -58,9 +78,16 @@ static bool lines_agree(const tdi_job *job, char *const start[2], const tdict_to
                 return false;
         return true;
     }
+    tdict_dtype dtype = job->side[TDI_DST].dtype;
+    int64_t size = tdi_item_size(dtype);
+    bool adjacent =
+        job->side[TDI_SRC].dtype == dtype && line->stride[0] == size && line->stride[1] == size;
     tdi_wide wide[2];
     for (int64_t done = 0; done < line->size; done += TDI_WIDE_COUNT) {
         int count = (int)TDI_MIN(line->size - done, TDI_WIDE_COUNT);
+        if (adjacent && count == TDI_WIDE_COUNT &&
+            is_plainly_equal(dtype, start[0] + done * size, start[1] + done * size))
+            continue;
         for (int s = 0; s < 2; s++)
             tdi_widen(&wide[s], job->side[s].dtype, start[s] + done * line->stride[s],
                       line->stride[s], count);

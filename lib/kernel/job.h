@@ -7,6 +7,9 @@
 
 enum { TDI_DST, TDI_SRC };
 
+/* Fewer are quicker stored one by one than as a run. */
+enum { TDI_MIN_FILLED_ITEMS = 8 };
+
 /* The element at coordinates c is at
  *     data + sum(c[d] * stride[d]) + rows[sum(c[d] * pick[d])] * row_bytes. */
 typedef struct tdi_side {
@@ -26,6 +29,8 @@ typedef struct tdi_dim {
 
 typedef struct tdi_job {
     tdi_side side[2];
+    /* If set, the source is a mask, and this item is stored wherever that is true. */
+    const char *masked_item;
     bool repeats; /* a destination row may come up twice, so order matters */
     int rank;
     tdi_dim dim[]; /* with room for two more than `rank` */
