@@ -47,6 +47,8 @@ lib_libtdict_core_la_SOURCES = \
 	lib/storage/folder.c \
 	lib/storage/folder.h \
 	lib/storage/heap.c \
+	lib/storage/huge_pages.c \
+	lib/storage/huge_pages.h \
 	lib/storage/mapping.c \
 	lib/storage/mapping.h \
 	lib/storage/shm.c \

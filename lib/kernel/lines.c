@@ -4,7 +4,7 @@
 #include "kernel/run.h"
 
 enum {
-    PREFETCH_ROWS = 16, /* about as many misses as a core keeps in flight */
+    PREFETCH_ROWS = 32, /* enough to keep every miss that a core can have in flight */
     TILE = 64
 };
 
@@ -104,7 +104,9 @@ static bool is_simple(const cursor *at)
     return !at->pick || (at->pick == 1 && !at->stride);
 }
 
-static void copy_lines(int64_t bytes, const cursor at[2], int64_t count, const tdi_isa *stream)
+/* Inlined into its caller, a gather of small rows takes half as long again. */
+static TDI_NOINLINE void copy_lines(int64_t bytes, const cursor at[2], int64_t count,
+                                    const tdi_isa *stream)
 {
     if ((stream && bytes >= TDI_MIN_STREAMED_RUN) || (at[TDI_DST].pick && at[TDI_SRC].pick) ||
         !is_simple(&at[TDI_DST]) || !is_simple(&at[TDI_SRC])) {

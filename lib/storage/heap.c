@@ -1,76 +1,50 @@
 /* Private memory: our own, or the caller's. */
+#include "storage/huge_pages.h"
 #include "storage/storage.h"
 
 #include <inttypes.h>
 #include <sys/mman.h>
 
-enum {
-    HUGE_PAGE = 2 << 20,
-    /* Below this malloc reuses freed blocks, which beats even huge page faults. */
-    OWN_MAPPING_BYTES = 32 << 20
-};
-
-typedef struct block {
-    tdi_storage storage;
-    void *mapping;
-    size_t mapping_size;
-} block;
+/* Below this malloc reuses freed blocks, which beats even huge page faults. */
+enum { OWN_MAPPING_BYTES = 32 << 20 };
 
 static void destroy_block(tdi_storage *storage)
 {
-    block *self = (block *)storage;
-    if (self->mapping)
-        munmap(self->mapping, self->mapping_size);
-    free(self);
+    if (storage->size >= OWN_MAPPING_BYTES)
+        munmap(storage->base, (size_t)storage->size);
+    free(storage);
 }
 
-static char *align_up(void *pointer, uintptr_t unit)
+/* The data follows the struct. */
+static tdi_storage *allocate_inline(int64_t size, bool zeroed, char **base)
 {
-    return (char *)pointer + (-(uintptr_t)pointer & (unit - 1));
-}
-
-static void ask_for_huge_pages(char *data, int64_t size)
-{
-    char *first = align_up(data, HUGE_PAGE);
-    madvise(first, (size_t)(data + size - first) / HUGE_PAGE * HUGE_PAGE, MADV_HUGEPAGE);
-}
-
-static block *allocate_inline(int64_t size, bool zeroed)
-{
-    size_t total = sizeof(block) + TDI_ALIGNMENT + (size_t)size;
-    block *self = zeroed ? calloc(1, total) : malloc(total);
+    size_t total = sizeof(tdi_storage) + TDI_ALIGNMENT + (size_t)size;
+    tdi_storage *self = zeroed ? calloc(1, total) : malloc(total);
     if (self)
-        *self = (block){.storage.base = align_up(self + 1, TDI_ALIGNMENT)};
+        *base = (char *)(self + 1) + -(uintptr_t)(self + 1) % TDI_ALIGNMENT;
     return self;
 }
 
-static block *allocate_mapped(int64_t size)
+static tdi_storage *allocate_mapped(int64_t size, char **base)
 {
-    block *self = calloc(1, sizeof *self);
+    TDI_AUTO_FREE tdi_storage *self = malloc(sizeof *self);
     if (!self)
         return NULL;
-    self->mapping_size = (size_t)size + HUGE_PAGE;
-    self->mapping =
-        mmap(NULL, self->mapping_size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (self->mapping == MAP_FAILED) {
-        free(self);
-        return NULL;
-    }
-    self->storage.base = align_up(self->mapping, HUGE_PAGE);
-    return self;
+    *base = tdi_map_aligned(size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1);
+    return *base == MAP_FAILED ? NULL : TDI_TAKE(self);
 }
 
 tdict_status tdi_heap_new(int64_t size, bool zeroed, tdi_storage **out)
 {
     static const tdi_storage_ops ops = {.destroy = destroy_block};
-    block *self = size < OWN_MAPPING_BYTES ? allocate_inline(size, zeroed) : allocate_mapped(size);
+    char *base = NULL;
+    tdi_storage *self = size < OWN_MAPPING_BYTES ? allocate_inline(size, zeroed, &base)
+                                                 : allocate_mapped(size, &base);
     if (!self)
         return tdi_fail(TDICT_E_NO_MEMORY, "cannot allocate %" PRId64 " bytes", size);
-    char *base = self->storage.base;
-    if (size >= 2 * (int64_t)HUGE_PAGE)
-        ask_for_huge_pages(base, size);
-    self->storage = (tdi_storage){.base = base, .size = size, .fd = -1, .ops = &ops, .refs = 1};
-    *out = &self->storage;
+    tdi_ask_for_huge_pages(base, size);
+    *self = (tdi_storage){.base = base, .size = size, .fd = -1, .ops = &ops, .refs = 1};
+    *out = self;
     return TDICT_OK;
 }
 

@@ -1,6 +1,7 @@
 #include "storage/mapping.h"
 
 #include "base/quota.h"
+#include "storage/huge_pages.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -85,6 +86,8 @@ tdict_status tdi_reserve_new(int fd, int64_t size, bool sparse)
     if (sparse)
         return reservation_status(fd, ftruncate(fd, size) ? errno : 0, size);
     TDI_TRY(check_room(fd, size));
+    if (size >= TDI_WORTH_HUGE_PAGES && tdi_backing_of_fd(fd) == TDICT_SHM)
+        tdi_preallocate_huge_pages(fd, size);
     int error = allocate_blocks(fd, 0, size);
     /* The C library can reserve by writing, which is safe while nobody else has the file. */
     if (error == EOPNOTSUPP) {
@@ -217,8 +220,8 @@ tdict_status tdi_map_file(int fd, const struct stat *file, tdict_access access,
     TDI_AUTO_FREE tdi_mapping *self = calloc(1, sizeof *self);
     if (!self)
         return tdi_no_memory();
-    char *base = mmap(NULL, (size_t)file->st_size, PROT_READ | (read_only ? 0 : PROT_WRITE),
-                      private ? MAP_PRIVATE | MAP_NORESERVE : MAP_SHARED, fd, 0);
+    char *base = tdi_map_aligned(file->st_size, PROT_READ | (read_only ? 0 : PROT_WRITE),
+                                 private ? MAP_PRIVATE | MAP_NORESERVE : MAP_SHARED, fd);
     if (base == MAP_FAILED)
         return mmap_failure(errno, file->st_size);
     self->storage = (tdi_storage){
