@@ -76,22 +76,24 @@ static void write_rows(const raw_dict *dst, const raw_dict *src, int64_t rows, b
 
 static void clone_rows(work *w, bool streaming)
 {
-    size_t size = w->raw.row_bytes * (size_t)w->count + w->raw.count * LINE + HUGE_PAGE;
-    char *block = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (block == MAP_FAILED)
+    /* malloc() reuses a small block, and maps a large one afresh. */
+    size_t size = w->raw.row_bytes * (size_t)w->count + w->raw.count * LINE;
+    size_t alignment = size < 2 * (size_t)HUGE_PAGE ? LINE : HUGE_PAGE;
+    char *block = malloc(size + alignment);
+    if (!block)
         die("out of memory");
-    if (size >= 2 * (size_t)HUGE_PAGE)
-        madvise(block, size, MADV_HUGEPAGE);
+    char *next = block + -(uintptr_t)block % alignment;
+    if (alignment == HUGE_PAGE)
+        madvise(next, size, MADV_HUGEPAGE);
     raw_dict copy = w->raw;
     copy.leaves = allocate(copy.count, sizeof *copy.leaves);
-    char *next = block + (-(uintptr_t)block % HUGE_PAGE);
     for (size_t i = 0; i < copy.count; i++) {
         copy.leaves[i] = (raw_leaf){.data = next, .row_bytes = w->raw.leaves[i].row_bytes};
         next += (copy.leaves[i].row_bytes * (size_t)w->count + LINE - 1) / LINE * LINE;
     }
     write_rows(&copy, &w->raw, w->count, streaming);
     free(copy.leaves);
-    munmap(block, size);
+    free(block);
 }
 
 void floor_clone_plain(work *w)

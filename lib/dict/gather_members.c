@@ -4,122 +4,121 @@
 
 enum { FEWEST_MEMBERS = 16, LARGEST_MEMBER_LEAF = 1024 };
 
-/* The same nested dict in each member. */
-typedef struct column {
-    const tdict *td;
-    int64_t first_row;
-} column;
-
 typedef struct gathering {
     tdi_pending *plan;
     int dim;
     size_t count;
 } gathering;
 
-static bool find_rows(const gathering *how, column *members)
+/* One entry of the first member, and its counterpart in each of the others. */
+typedef struct column {
+    const tdi_entry *to;
+    tdi_leaf *first;        /* of a leaf */
+    tdi_picks *addresses;   /* of a leaf: in bytes from the first member's */
+    const tdict **children; /* of a nested dict */
+} column;
+
+static bool are_alike(const tdi_field *a, const tdi_field *b)
 {
-    const tdict *first = members->td;
-    for (column *one = members; one < members + how->count; one++) {
-        const tdict *td = one->td;
-        int64_t rows;
-        if (!td->table || td->table->used != first->table->used ||
-            td->table->live != first->table->live ||
-            !tdi_same_shape(tdi_batch(td), tdi_batch(first)) ||
-            !tdi_row_span(td->table, &td->map, &one->first_row, &rows))
-            return false;
-    }
-    return true;
+    return a == b || (a && b && a->kind == b->kind && tdi_rows_are_alike(a, b) &&
+                      tdi_same_name(a->name, b->name));
 }
 
-static const tdi_entry *like_entry(const tdict *td, size_t position, const tdi_field *field)
+/* Fill in one member's part of every column, so that each member is visited once. */
+static bool survey_member(const tdict *first, const tdict *td, size_t member, const column *columns)
 {
-    const tdi_entry *entry = &td->table->entries[position];
-    const tdi_field *own = entry->field;
-    bool alike =
-        own == field || (own && own->kind == field->kind && tdi_rows_are_alike(own, field) &&
-                         tdi_same_name(own->name, field->name));
-    return alike ? entry : NULL;
-}
-
-/* Where the leaf is in each member, in bytes from where it is in the first. */
-static bool find_addresses(const gathering *how, const column *members, size_t position,
-                           const tdi_leaf *first, int64_t *offsets)
-{
-    const tdi_field *field = members->td->table->entries[position].field;
-    uintptr_t origin = (uintptr_t)(first->base + first->offset);
-    for (size_t i = 0; i < how->count; i++) {
-        const tdi_entry *entry = like_entry(members[i].td, position, field);
-        const tdi_storage *storage = entry ? tdi_plain_storage(entry) : NULL;
-        if (!storage || storage->alias != first->storage->alias)
-            return false;
-        const char *data = storage->base + entry->offset + members[i].first_row * field->row_bytes;
-        offsets[i] = (int64_t)((uintptr_t)data - origin);
-    }
-    return true;
-}
-
-static bool gather_leaf(const gathering *how, const tdi_cursor *dst, const tdi_entry *to,
-                        const column *members, size_t position)
-{
-    const tdict *first = members->td;
-    tdi_leaf target, source;
-    tdi_dims whole;
-    TDI_AUTO_PICKS tdi_picks *addresses = NULL;
-    if (tdi_leaf_with_data(dst->td->table, to, dst->map, &target) ||
-        tdi_leaf_with_data(first->table, &first->table->entries[position], &first->map, &source) ||
-        tdi_numel(tdi_leaf_shape(&source)) * tdi_item_size(source.dtype) > LARGEST_MEMBER_LEAF ||
-        tdi_uncut_shape(tdi_leaf_shape(&source), &(tdi_cut){NULL, how->dim, 0, (int64_t)how->count},
-                        &whole) ||
-        !tdi_same_shape(tdi_dims_shape(&whole), tdi_leaf_shape(&target)) ||
-        tdi_picks_new((int64_t)how->count, 1, &addresses) ||
-        !find_addresses(how, members, position, &source, addresses->coords))
+    int64_t row, rows;
+    if (!td->table || td->table->used != first->table->used || tdi_open(td) ||
+        !tdi_same_shape(tdi_batch(td), tdi_batch(first)) ||
+        !tdi_row_span(td->table, &td->map, &row, &rows))
         return false;
-    tdi_picks_survey(addresses);
-    for (int d = source.rank++; d >= 0; d--) {
-        source.size[d] = whole.size[d];
-        source.stride[d] = d == how->dim ? 0 : source.stride[d - (d > how->dim)];
-        source.pick_step[d] = d == how->dim;
+    for (size_t i = 0; i < td->table->used; i++) {
+        const tdi_entry *entry = &td->table->entries[i];
+        const column *at = &columns[i];
+        if (!are_alike(entry->field, first->table->entries[i].field))
+            return false;
+        if (at->children)
+            at->children[member] = tdi_child_at(td, entry->child);
+        if (!at->addresses)
+            continue;
+        const tdi_storage *storage = tdi_plain_storage(entry);
+        if (!storage || storage->alias != at->first->storage->alias)
+            return false;
+        const char *data = storage->base + entry->offset + row * entry->field->row_bytes;
+        at->addresses->coords[member] =
+            (int64_t)((uintptr_t)data - (uintptr_t)(at->first->base + at->first->offset));
     }
-    source.picks = addresses;
-    source.first_pick = 0;
-    source.pick_stride[0] = 1;
-    return tdi_plan_leaf(how->plan, &target, &source) == TDICT_OK;
+    return true;
 }
 
-static bool gather_level(const gathering *how, const tdi_cursor *dst, column *members);
+static bool begin_column(const gathering *how, const tdi_cursor *dst, const tdict *first,
+                         size_t position, column *at)
+{
+    const tdi_entry *from = &first->table->entries[position];
+    tdict_entry_kind kind = from->field->kind;
+    at->to = tdi_table_match(dst->td->table, from->field, position);
+    if (!at->to || at->to->field->kind != kind || kind == TDICT_NON_TENSOR)
+        return false;
+    if (kind == TDICT_NESTED) {
+        at->children = tdi_queue_scratch(&how->plan->queue, how->count * sizeof(tdict *));
+        return at->children;
+    }
+    at->first = tdi_queue_scratch(&how->plan->queue, sizeof *at->first);
+    return at->first && !tdi_leaf_with_data(first->table, from, &first->map, at->first) &&
+           tdi_numel(tdi_leaf_shape(at->first)) * tdi_item_size(at->first->dtype) <=
+               LARGEST_MEMBER_LEAF &&
+           !tdi_picks_new((int64_t)how->count, 1, &at->addresses);
+}
 
-static bool gather_nested(const gathering *how, const tdi_cursor *dst, const tdi_entry *to,
-                          const column *members, size_t position)
+static bool gather_leaf(const gathering *how, const tdi_cursor *dst, const column *at)
+{
+    tdi_leaf target, *source = at->first;
+    tdi_dims whole;
+    if (tdi_leaf_with_data(dst->td->table, at->to, dst->map, &target) ||
+        tdi_uncut_shape(tdi_leaf_shape(source), &(tdi_cut){NULL, how->dim, 0, (int64_t)how->count},
+                        &whole) ||
+        !tdi_same_shape(tdi_dims_shape(&whole), tdi_leaf_shape(&target)))
+        return false;
+    tdi_picks_survey(at->addresses);
+    for (int d = source->rank++; d >= 0; d--) {
+        source->size[d] = whole.size[d];
+        source->stride[d] = d == how->dim ? 0 : source->stride[d - (d > how->dim)];
+        source->pick_step[d] = d == how->dim;
+    }
+    source->picks = at->addresses;
+    source->first_pick = 0;
+    source->pick_stride[0] = 1;
+    return tdi_plan_leaf(how->plan, &target, source) == TDICT_OK;
+}
+
+static bool gather_level(const gathering *how, const tdi_cursor *dst, const tdict *const *members);
+
+static bool gather_nested(const gathering *how, const tdi_cursor *dst, const column *at)
 {
     TDI_CURSOR(child);
-    column *children = tdi_queue_scratch(&how->plan->queue, how->count * sizeof *children);
-    if (!children || tdi_open(dst->td) ||
-        tdi_cursor_open(&child, tdi_child_at(dst->td, to->child), dst->pending))
-        return false;
-    const tdi_field *field = members->td->table->entries[position].field;
-    for (size_t i = 0; i < how->count; i++) {
-        const tdi_entry *entry = like_entry(members[i].td, position, field);
-        if (!entry || tdi_open(members[i].td))
-            return false;
-        children[i].td = tdi_child_at(members[i].td, entry->child);
-    }
-    return gather_level(how, &child, children);
+    return !tdi_open(dst->td) &&
+           !tdi_cursor_open(&child, tdi_child_at(dst->td, at->to->child), dst->pending) &&
+           gather_level(how, &child, at->children);
 }
 
-static bool gather_level(const gathering *how, const tdi_cursor *dst, column *members)
+static bool gather_level(const gathering *how, const tdi_cursor *dst, const tdict *const *members)
 {
-    if (tdi_cursor_is_stack(dst) || !find_rows(how, members))
+    const tdict *first = members[0];
+    if (tdi_cursor_is_stack(dst) || !first->table)
         return false;
-    const tdi_table *first = members->td->table;
-    TDI_EACH_ENTRY (from, first) {
-        size_t position = (size_t)(from - first->entries);
-        tdict_entry_kind kind = from->field->kind;
-        const tdi_entry *to = tdi_table_match(dst->td->table, from->field, position);
-        if (!to || to->field->kind != kind || kind == TDICT_NON_TENSOR ||
-            !(kind == TDICT_LEAF ? gather_leaf : gather_nested)(how, dst, to, members, position))
-            return false;
+    size_t width = first->table->used;
+    TDI_AUTO_FREE column *columns = calloc(width + 1, sizeof *columns);
+    bool fine = columns;
+    for (size_t i = 0; fine && i < width; i++)
+        fine = !first->table->entries[i].field || begin_column(how, dst, first, i, &columns[i]);
+    for (size_t member = 0; fine && member < how->count; member++)
+        fine = survey_member(first, members[member], member, columns);
+    for (size_t i = 0; columns && i < width; i++) {
+        if (fine && columns[i].to)
+            fine = (columns[i].children ? gather_nested : gather_leaf)(how, dst, &columns[i]);
+        tdi_picks_release(columns[i].addresses);
     }
-    return true;
+    return fine;
 }
 
 bool tdi_plan_gather_members(tdi_pending *plan, const tdi_cursor *dst, const tdict *stack)
@@ -127,13 +126,9 @@ bool tdi_plan_gather_members(tdi_pending *plan, const tdi_cursor *dst, const tdi
     const gathering how = {plan, stack->stack_dim, tdi_child_count(stack)};
     if (how.count < FEWEST_MEMBERS || plan->tolerance)
         return false;
-    column *members = tdi_queue_scratch(&plan->queue, how.count * sizeof *members);
-    if (!members)
-        return false;
-    TDI_EACH_CHILD (member, stack)
-        members[member_at].td = member;
+    const tdict_list *members = stack->children;
     size_t planned = plan->queue.count;
-    if (gather_level(&how, dst, members))
+    if (gather_level(&how, dst, (const tdict *const *)members->items))
         return true;
     plan->queue.count = planned; /* jobs never merge into earlier ops, so this undoes them */
     return false;
