@@ -35,7 +35,7 @@ test_programs = \
 	tests/test_memory \
 	tests/test_fork
 
-check_PROGRAMS = $(test_programs) tests/test_cplusplus tests/readme_example
+check_PROGRAMS = $(test_programs) tests/test_cplusplus tests/readme_example tests/broken_tdbench
 TESTS = tests/test_programs.sh tests/test_cplusplus $(test_programs)
 
 tests_test_model_SOURCES = \
@@ -64,6 +64,10 @@ tests_test_faults_LDFLAGS = \
 	-Wl,--wrap=json_tokener_new_ex,--wrap=json_object_new_string_len \
 	-Wl,--wrap=json_object_to_json_string_ext,--wrap=fallocate,--wrap=pwrite,--wrap=fsync \
 	-Wl,--wrap=msync,--wrap=mkdirat,--wrap=linkat,--wrap=rename,--wrap=renameat2
+
+tests_broken_tdbench_SOURCES = $(examples_tdbench_SOURCES) tests/broken_zero.c
+tests_broken_tdbench_LDFLAGS = -Wl,--wrap=tdict_zero_
+tests_broken_tdbench_LDADD = lib/libtdict-core.la
 
 # These two use the shared library, as an application would.
 tests_test_cplusplus_SOURCES = tests/test_cplusplus.cpp

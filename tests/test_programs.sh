@@ -39,6 +39,8 @@ expect 1 '^usage: tdbench' "$bench" --help
 refuse 2 "no case is called 'nothing'" "$bench" --case nothing
 refuse 2 "no backend is called 'tape'" "$bench" --backend tape
 refuse 2 "--threads takes a number" "$bench" --threads many
+refuse 1 "4 of 6 results were wrong" tests/broken_tdbench --quick \
+    --case view_row --case zero_large --case fork_zero_sub
 refuse 1 "no/such/path: cannot open" "$bench" --input no/such/path
 refuse 1 "not a tdict file" "$bench" --input "$top/LICENSE"
 
