@@ -28,7 +28,7 @@ struct tdict {
     tdict *parent;       /* sub-dict; never itself a sub-dict */
     tdi_field *dim_name; /* stack */
 
-    /* A dense dict's nested dicts, or a stack's members. Read it with tdi_children(). */
+    /* A dense dict's nested dicts, or a stack's members. Call tdi_open() before reading it. */
     tdict_list *_Atomic children;
     /* A locked dense dict's children as they stand, in the table's coordinates, and never handed
      * out. Its views share these and make children of their own only when asked for one, which is
