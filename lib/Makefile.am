@@ -1,18 +1,23 @@
 tdictincludedir = $(includedir)/tdict
 tdictinclude_HEADERS = \
 	include/tdict/backing.h \
+	include/tdict/board.h \
 	include/tdict/copy.h \
 	include/tdict/dict.h \
 	include/tdict/file.h \
 	include/tdict/index.h \
 	include/tdict/inspect.h \
+	include/tdict/loader.h \
 	include/tdict/non_tensor.h \
+	include/tdict/pool.h \
+	include/tdict/replay.h \
 	include/tdict/runtime.h \
 	include/tdict/status.h \
 	include/tdict/tdict.h \
 	include/tdict/tensor.h \
 	include/tdict/types.h \
 	include/tdict/view.h \
+	include/tdict/wait.h \
 	include/tdict/write.h
 
 # The objects, for the installed library and for programs that run in the build tree.
@@ -35,6 +40,8 @@ lib_libtdict_core_la_SOURCES = \
 	lib/base/opts.h \
 	lib/base/quota.c \
 	lib/base/quota.h \
+	lib/base/random.c \
+	lib/base/random.h \
 	lib/base/shape.c \
 	lib/base/shape.h \
 	lib/base/threads.c \
@@ -51,6 +58,8 @@ lib_libtdict_core_la_SOURCES = \
 	lib/storage/huge_pages.h \
 	lib/storage/mapping.c \
 	lib/storage/mapping.h \
+	lib/storage/paging.c \
+	lib/storage/paging.h \
 	lib/storage/shm.c \
 	lib/storage/socket.c \
 	lib/storage/storage.c \
@@ -94,6 +103,8 @@ lib_libtdict_core_la_SOURCES = \
 	lib/dict/edit.h \
 	lib/dict/encode.c \
 	lib/dict/equal.c \
+	lib/dict/extents.c \
+	lib/dict/extents.h \
 	lib/dict/field.c \
 	lib/dict/field.h \
 	lib/dict/fill.c \
@@ -147,7 +158,37 @@ lib_libtdict_core_la_SOURCES = \
 	lib/io/memmap_dir_read.c \
 	lib/io/memmap_dir_write.c \
 	lib/io/non_tensor.c \
-	lib/io/non_tensor.h
+	lib/io/non_tensor.h \
+	lib/ipc/board.c \
+	lib/ipc/desk.h \
+	lib/ipc/keeper.c \
+	lib/ipc/keeper.h \
+	lib/ipc/pool.c \
+	lib/ipc/pool.h \
+	lib/ipc/pool_attach.c \
+	lib/ipc/pool_map.c \
+	lib/ipc/pool_tasks.c \
+	lib/ipc/pool_watch.c \
+	lib/ipc/presence.c \
+	lib/ipc/presence.h \
+	lib/ipc/private_fd.c \
+	lib/ipc/private_fd.h \
+	lib/ipc/wait.c \
+	lib/ipc/wait.h \
+	lib/ipc/worker.c \
+	lib/ipc/worker.h \
+	lib/replay/checkpoint.c \
+	lib/replay/draw.c \
+	lib/replay/draw.h \
+	lib/replay/episodes.c \
+	lib/replay/episodes.h \
+	lib/replay/loader.c \
+	lib/replay/priorities.c \
+	lib/replay/priorities.h \
+	lib/replay/ring.c \
+	lib/replay/ring.h \
+	lib/replay/sample.c \
+	lib/replay/write.c
 
 # nodelete: helper threads run the library's code for as long as the process lives.
 lib_LTLIBRARIES = lib/libtdict.la

@@ -71,6 +71,10 @@ TDICT_API bool tdict_is_memmap(const tdict *td); /**< The backing is TDICT_FILE.
  *  that was only renamed is flushed under its new name. */
 TDICT_API tdict_status tdict_flush(const tdict *td);
 
+/** Take now the page faults that this process would take on first touching those leaves that are in
+ *  shm. A forked child takes its own. */
+TDICT_API tdict_status tdict_populate(const tdict *td);
+
 /** @name Reaching a dict from an unrelated process
  *  The result is locked, and has the structure that the dict had when its arena was made.
  *  @{ */

@@ -14,8 +14,10 @@
 
 #ifdef __GNUC__
 #define TDICT_API __attribute__((visibility("default")))
+#define TDICT_PRINTF_(at) __attribute__((format(printf, at, (at) + 1)))
 #else
 #define TDICT_API
+#define TDICT_PRINTF_(at)
 #endif
 
 TDICT_BEGIN_DECLS
@@ -39,7 +41,10 @@ typedef enum tdict_status {
     TDICT_E_NO_SPACE = 14,    /**< /dev/shm, the disk or a non-tensor entry is full. */
     TDICT_E_FORMAT = 15,      /**< A file or JSON text is damaged or of an unknown kind. */
     TDICT_E_UNSUPPORTED = 16, /**< Valid, but beyond this build or this machine. */
-    TDICT_E_OS = 17           /**< Any other system error; errno holds it. */
+    TDICT_E_OS = 17,          /**< Any other system error; errno holds it. */
+    TDICT_E_TIMEOUT = 18,     /**< A wait ran out of time. */
+    TDICT_E_INTERRUPTED = 19, /**< The thread's interrupt check ended a wait. */
+    TDICT_E_WORKER = 20       /**< A worker's callback failed, or the worker died. */
 } tdict_status;
 
 /** The message of this thread's latest failure, with the key, shapes or path involved.

@@ -4,7 +4,7 @@
  * These rules hold for every call, and the other headers do not repeat them.
  *
  * - **Errors.** A call that can fail returns a tdict_status, and tdict_last_error() says why. A
- *   failed call has changed nothing, and its pointer results are NULL.
+ *   failed call has changed nothing, unless it says otherwise, and its pointer results are NULL.
  * - **Ownership.** Every handle that comes back through an out-parameter is the caller's, to drop
  *   with the matching `_release` call. Arguments are only borrowed. A view keeps its storage alive.
  * - **Names.** As in tensordict, tdict_set() and tdict_update() bind keys, and with a trailing
@@ -23,17 +23,22 @@
 #define TDICT_TDICT_H
 
 #include <tdict/backing.h>
+#include <tdict/board.h>
 #include <tdict/copy.h>
 #include <tdict/dict.h>
 #include <tdict/file.h>
 #include <tdict/index.h>
 #include <tdict/inspect.h>
+#include <tdict/loader.h>
 #include <tdict/non_tensor.h>
+#include <tdict/pool.h>
+#include <tdict/replay.h>
 #include <tdict/runtime.h>
 #include <tdict/status.h>
 #include <tdict/tensor.h>
 #include <tdict/types.h>
 #include <tdict/view.h>
+#include <tdict/wait.h>
 #include <tdict/write.h>
 
 #endif

@@ -161,7 +161,9 @@ enum {
     TDICT_NO_REPLACE = 1 << 5,     /**< The reverse, for calls that replace by default. */
     /** Reserve no disk space for a file's zeros. A write that finds the disk full is SIGBUS. */
     TDICT_SPARSE = 1 << 6,
-    TDICT_ARRAY_READ_ONLY = 1 << 7 /**< The memory must not be written. */
+    TDICT_ARRAY_READ_ONLY = 1 << 7, /**< The memory must not be written. */
+    TDICT_NO_SHUFFLE = 1 << 8,      /**< Take the rows in order. */
+    TDICT_DROP_LAST = 1 << 9        /**< Leave out an epoch's last batch if it is short. */
 };
 
 /** A description of strided memory. */

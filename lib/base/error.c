@@ -33,6 +33,11 @@ void tdi_error_set(const char *format, ...)
     last.path[0] = '\0';
 }
 
+void tdi_error_clear(void)
+{
+    last.detail[0] = last.path[0] = '\0';
+}
+
 void tdi_error_set_os(int error, const char *format, ...)
 {
     char what[DETAIL_BYTES - 256];
@@ -116,12 +121,13 @@ const char *tdict_status_name(tdict_status status)
 {
 #define NAME(code) [code] = #code
     static const char *const names[] = {
-        NAME(TDICT_OK),       NAME(TDICT_E_ARG),         NAME(TDICT_E_KEY),
-        NAME(TDICT_E_INDEX),  NAME(TDICT_E_SHAPE),       NAME(TDICT_E_DTYPE),
-        NAME(TDICT_E_LOCKED), NAME(TDICT_E_READ_ONLY),   NAME(TDICT_E_NO_VIEW),
-        NAME(TDICT_E_EXISTS), NAME(TDICT_E_NOT_FOUND),   NAME(TDICT_E_STATE),
-        NAME(TDICT_E_LIMIT),  NAME(TDICT_E_NO_MEMORY),   NAME(TDICT_E_NO_SPACE),
-        NAME(TDICT_E_FORMAT), NAME(TDICT_E_UNSUPPORTED), NAME(TDICT_E_OS),
+        NAME(TDICT_OK),        NAME(TDICT_E_ARG),         NAME(TDICT_E_KEY),
+        NAME(TDICT_E_INDEX),   NAME(TDICT_E_SHAPE),       NAME(TDICT_E_DTYPE),
+        NAME(TDICT_E_LOCKED),  NAME(TDICT_E_READ_ONLY),   NAME(TDICT_E_NO_VIEW),
+        NAME(TDICT_E_EXISTS),  NAME(TDICT_E_NOT_FOUND),   NAME(TDICT_E_STATE),
+        NAME(TDICT_E_LIMIT),   NAME(TDICT_E_NO_MEMORY),   NAME(TDICT_E_NO_SPACE),
+        NAME(TDICT_E_FORMAT),  NAME(TDICT_E_UNSUPPORTED), NAME(TDICT_E_OS),
+        NAME(TDICT_E_TIMEOUT), NAME(TDICT_E_INTERRUPTED), NAME(TDICT_E_WORKER),
     };
 #undef NAME
     return (size_t)status < TDI_COUNT(names) ? names[status] : "unknown status";

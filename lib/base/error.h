@@ -35,6 +35,7 @@ TDI_COLD TDI_PRINTF(1) void tdi_error_prefix(const char *format, ...);
 TDI_COLD void tdi_error_add_key(const char *name, size_t length);
 TDI_COLD void tdi_error_add_member(int64_t position);
 TDI_COLD tdict_status tdi_errno_status(int error);
+void tdi_error_clear(void);
 
 /* These are macros so that the compiler and the analyser see the status. */
 #define tdi_fail(status, ...) (tdi_error_set(__VA_ARGS__), (status))

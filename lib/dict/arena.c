@@ -98,26 +98,38 @@ static void write_header(tdi_storage *arena, const tdi_buffer *tree, int64_t dat
     memcpy(arena->base + sizeof header, tree->data, tree->size);
 }
 
-tdict_status tdi_arena_new(tdict *sketch, const tdict_place *place, bool zeroed, tdi_storage **out)
+tdict_status tdi_arena_new_by(tdict *sketch, const tdict_place *where, tdi_provide_fn *provide,
+                              void *context, tdi_storage **out)
 {
-    tdict_place where;
-    TDI_TRY(tdi_place_read(place, &where));
-    layout data = {.place = &where};
+    layout data = {.place = where};
     TDI_TRY(lay_out(&data, sketch));
     /* Nobody can attach to the heap, so it needs no header. */
     TDI_BUFFER(tree);
     int64_t data_offset = 0;
-    if (where.backing != TDICT_HEAP) {
+    if (where->backing != TDICT_HEAP) {
         TDI_TRY(tdi_tree_encode(sketch, &tree));
         data_offset = (int64_t)TDI_ROUND_UP(sizeof(tdi_header) + tree.size, TDI_ALIGNMENT);
     }
-    TDI_TRY(tdi_storage_new(&where, data_offset + data.size, zeroed, out));
+    TDI_TRY(provide(context, where, data_offset + data.size, out));
     tdi_ref_add(&(*out)->refs, settle(sketch, *out, data_offset));
     if (tree.data) {
         write_header(*out, &tree, data_offset);
         tdi_arena_hold(sketch, *out);
     }
     return TDICT_OK;
+}
+
+static tdict_status new_storage(void *zeroed, const tdict_place *where, int64_t size,
+                                tdi_storage **out)
+{
+    return tdi_storage_new(where, size, *(bool *)zeroed, out);
+}
+
+tdict_status tdi_arena_new(tdict *sketch, const tdict_place *place, bool zeroed, tdi_storage **out)
+{
+    tdict_place where;
+    TDI_TRY(tdi_place_read(place, &where));
+    return tdi_arena_new_by(sketch, &where, new_storage, &zeroed, out);
 }
 
 void tdi_arena_hold(tdict *td, tdi_storage *arena)

@@ -7,6 +7,13 @@
 /* Give a sketch its storage at `place`, which may be NULL. Leaves may be dirty unless `zeroed`. */
 tdict_status tdi_arena_new(tdict *sketch, const tdict_place *place, bool zeroed, tdi_storage **out);
 
+/* The same, with storage of `size` bytes from `provide`. `where` has been through tdi_place_read().
+ */
+typedef tdict_status tdi_provide_fn(void *context, const tdict_place *where, int64_t size,
+                                    tdi_storage **out);
+tdict_status tdi_arena_new_by(tdict *sketch, const tdict_place *where, tdi_provide_fn *provide,
+                              void *context, tdi_storage **out);
+
 /* Once it is filled: give the arena its name, and lock a dict that others can see. */
 tdict_status tdi_arena_publish(tdict *td, tdi_storage *arena);
 

@@ -189,6 +189,8 @@ static tdict_status read_header(const tdi_storage *arena, tdi_header *header)
     if (header->version != TDI_FORMAT_VERSION)
         return tdi_fail(TDICT_E_FORMAT, "format version %u, where this release reads version %d",
                         header->version, TDI_FORMAT_VERSION);
+    if (header->role == TDI_ROLE_BOARD)
+        return tdi_fail(TDICT_E_FORMAT, "it holds a board; use tdict_board_attach()");
     if (header->total_bytes != size)
         return damaged("it has %" PRIu64 " bytes where its header says %" PRIu64, size,
                        header->total_bytes);

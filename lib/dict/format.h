@@ -9,7 +9,7 @@
 #error "the native format is little-endian, and is mapped without conversion"
 #endif
 
-enum { TDI_FORMAT_VERSION = 1, TDI_RECORD_ALIGNMENT = 8 };
+enum { TDI_FORMAT_VERSION = 1, TDI_RECORD_ALIGNMENT = 8, TDI_ROLE_BOARD = 1 };
 
 /* Far beyond a million long keys, and yet little enough to copy before it is checked. */
 #define TDI_MAX_TREE_BYTES ((uint64_t)1 << 29)
@@ -21,7 +21,8 @@ typedef struct tdi_header {
     uint64_t tree_bytes;
     uint64_t data_offset;
     uint64_t total_bytes;
-    uint64_t reserved[3];
+    uint64_t role; /* 0, or TDI_ROLE_BOARD in a segment that holds a board instead of a dict */
+    uint64_t reserved[2];
 } tdi_header;
 
 typedef enum tdi_record_kind {

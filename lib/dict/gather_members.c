@@ -104,7 +104,8 @@ static bool gather_nested(const gathering *how, const tdi_cursor *dst, const col
 static bool gather_level(const gathering *how, const tdi_cursor *dst, const tdict *const *members)
 {
     const tdict *first = members[0];
-    if (tdi_cursor_is_stack(dst) || !first->table)
+    if (tdi_cursor_is_stack(dst) || !first->table ||
+        (how->plan->same_keys && first->table->live != dst->td->table->live))
         return false;
     size_t width = first->table->used;
     TDI_AUTO_FREE column *columns = calloc(width + 1, sizeof *columns);

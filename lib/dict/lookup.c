@@ -99,6 +99,26 @@ tdict_status tdict_peek(const tdict *td, tdict_key key, tdict_array *out)
     return TDICT_OK;
 }
 
+static tdict_status find_row_major(const tdict *td, tdict_key key, tdict_dtype dtype,
+                                   tdi_leaf *leaf)
+{
+    TDI_REQUIRE(td);
+    TDI_TRY(tdi_find_leaf(td, key, TDICT_LEAF, leaf));
+    tdict_status status = TDICT_OK;
+    if (leaf->dtype != dtype)
+        status = tdi_fail(TDICT_E_DTYPE, "the leaf is %s, not %s", tdict_dtype_name(leaf->dtype),
+                          tdict_dtype_name(dtype));
+    else if (!tdi_leaf_is_row_major(leaf))
+        status = tdi_fail(TDICT_E_NO_VIEW, "the leaf is not row-major; tdict_peek() gives strides");
+    return tdi_in_path(status, key);
+}
+
+void *tdict_data(const tdict *td, tdict_key key, tdict_dtype dtype)
+{
+    tdi_leaf leaf;
+    return find_row_major(td, key, dtype, &leaf) ? NULL : leaf.base + leaf.offset;
+}
+
 typedef struct reading {
     tdi_pending *plan;
     const tdi_leaf *into;

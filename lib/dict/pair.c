@@ -62,6 +62,23 @@ static tdict_status missing_key(const tdi_field *field)
                        field->name);
 }
 
+static tdict_status check_keys_are_in(const tdi_table *table, const tdi_table *other,
+                                      const char *complaint)
+{
+    TDI_EACH_ENTRY (entry, table)
+        if (!tdi_table_match(other, entry->field, (size_t)(entry - table->entries)))
+            return tdi_in_name(tdi_fail(TDICT_E_KEY, "%s", complaint), entry->field->name);
+    return TDICT_OK;
+}
+
+static TDI_NOINLINE tdict_status check_same_keys(const tdi_table *into, const tdi_table *out_of)
+{
+    TDI_TRY(check_keys_are_in(into, out_of, "the source lacks this key, and must have them all"));
+    if (into->live == out_of->live)
+        return TDICT_OK;
+    return check_keys_are_in(out_of, into, "there is no room for this key; tdict_exclude() it");
+}
+
 TDI_INLINE tdict_status pair_dense(const pairing *how, const tdi_cursor *dst, const tdi_cursor *src)
 {
     tdi_pending *plan = how->plan;
@@ -73,6 +90,8 @@ TDI_INLINE tdict_status pair_dense(const pairing *how, const tdi_cursor *dst, co
                    tdi_row_span(out_of, src->map, &src_row, &rows);
     if (plan->tolerance && into->live != out_of->live)
         return tdi_fail(TDICT_E_KEY, "the keys differ");
+    if (TDI_UNLIKELY(plan->same_keys))
+        TDI_TRY(check_same_keys(into, out_of));
     TDI_EACH_ENTRY (from, out_of) {
         const tdi_field *field = from->field;
         const tdi_entry *to = tdi_table_match(into, field, (size_t)(from - out_of->entries));

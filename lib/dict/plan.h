@@ -8,6 +8,7 @@
 
 typedef struct tdi_pending {
     bool skip_missing;
+    bool same_keys; /* no entry of the destination may be left as it was */
     /* If set, pairs of leaves are compared instead, and any difference is TDICT_E_SHAPE. */
     const tdict_tolerance *tolerance;
     struct tdi_kept_picks *kept_picks;
@@ -17,7 +18,7 @@ typedef struct tdi_pending {
 
 static inline void tdi_pending_init(tdi_pending *plan)
 {
-    plan->skip_missing = false;
+    plan->skip_missing = plan->same_keys = false;
     plan->tolerance = NULL;
     plan->kept_picks = NULL;
     plan->text = NULL;

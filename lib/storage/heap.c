@@ -30,7 +30,7 @@ static tdi_storage *allocate_mapped(int64_t size, char **base)
     TDI_AUTO_FREE tdi_storage *self = malloc(sizeof *self);
     if (!self)
         return NULL;
-    *base = tdi_map_aligned(size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1);
+    *base = tdi_map_aligned(size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     return *base == MAP_FAILED ? NULL : TDI_TAKE(self);
 }
 

@@ -14,16 +14,16 @@ static char *next_boundary(char *address)
     return address + (-(uintptr_t)address % TDI_HUGE_PAGE);
 }
 
-void *tdi_map_aligned(int64_t size, int protection, int flags, int fd)
+void *tdi_map_aligned(int64_t size, int protection, int flags, int fd, int64_t offset)
 {
     if (size < TDI_WORTH_HUGE_PAGES)
-        return mmap(NULL, (size_t)size, protection, flags, fd, 0);
+        return mmap(NULL, (size_t)size, protection, flags, fd, offset);
     size_t page = (size_t)sysconf(_SC_PAGESIZE), length = TDI_ROUND_UP((size_t)size, page);
     char *room = mmap(NULL, length + TDI_HUGE_PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (room == MAP_FAILED)
         return room;
     char *start = next_boundary(room);
-    if (mmap(start, length, protection, flags | MAP_FIXED, fd, 0) == MAP_FAILED) {
+    if (mmap(start, length, protection, flags | MAP_FIXED, fd, offset) == MAP_FAILED) {
         int error = errno;
         munmap(room, length + TDI_HUGE_PAGE);
         errno = error;
@@ -45,15 +45,15 @@ void tdi_ask_for_huge_pages(char *data, int64_t size)
 
 /* Most systems never give shared memory huge pages on a fault, but allow a collapse, which needs
  * one small page to start from. The first refusal ends it, since each may have compacted memory. */
-void tdi_preallocate_huge_pages(int fd, int64_t size)
+void tdi_preallocate_huge_pages(int fd, int64_t offset, int64_t size)
 {
-    if (size < TDI_WORTH_HUGE_PAGES || ftruncate(fd, size))
+    if (size < TDI_WORTH_HUGE_PAGES || ftruncate(fd, offset + size))
         return;
-    char *data = tdi_map_aligned(size, PROT_READ | PROT_WRITE, MAP_SHARED, fd);
+    char *data = tdi_map_aligned(size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, offset);
     if (data == MAP_FAILED)
         return;
     for (int64_t at = 0; at + TDI_HUGE_PAGE <= size; at += TDI_HUGE_PAGE)
-        if (pwrite(fd, "", 1, at) != 1 || madvise(data + at, TDI_HUGE_PAGE, MADV_COLLAPSE))
+        if (pwrite(fd, "", 1, offset + at) != 1 || madvise(data + at, TDI_HUGE_PAGE, MADV_COLLAPSE))
             break;
     munmap(data, (size_t)size);
 }

@@ -54,11 +54,11 @@ static tdict_status check_room(int fd, int64_t wanted)
 }
 
 /* Returns an errno. An interrupted call is undone, so a fast timer calls for shorter steps. */
-static int allocate_blocks(int fd, int mode, int64_t size)
+static int allocate_blocks(int fd, int mode, int64_t offset, int64_t size)
 {
     for (int64_t done = 0, step = size; done < size;) {
         int64_t length = TDI_MIN(step, size - done);
-        if (fallocate(fd, mode, done, length) == 0)
+        if (fallocate(fd, mode, offset + done, length) == 0)
             done += length;
         else if (errno == EINTR)
             step = TDI_MAX(step / 2, SMALLEST_STEP);
@@ -75,27 +75,39 @@ static tdict_status reservation_status(int fd, int error, int64_t wanted)
     return error ? tdi_fail_os(error, "cannot reserve %" PRId64 " bytes", wanted) : TDICT_OK;
 }
 
-tdict_status tdi_reserve_new(int fd, int64_t size, bool sparse)
+/* Growing past this limit would raise SIGXFSZ. */
+static tdict_status check_size_limit(int64_t size)
 {
-    /* Growing past this limit would raise SIGXFSZ. */
     struct rlimit limit;
     if (getrlimit(RLIMIT_FSIZE, &limit) == 0 && (rlim_t)size > limit.rlim_cur)
         return tdi_fail(TDICT_E_LIMIT,
                         "%" PRId64 " bytes are over the file size limit of %ju (ulimit -f)", size,
                         (uintmax_t)limit.rlim_cur);
-    if (sparse)
-        return reservation_status(fd, ftruncate(fd, size) ? errno : 0, size);
+    return TDICT_OK;
+}
+
+tdict_status tdi_reserve_end(int fd, int64_t offset, int64_t size)
+{
+    TDI_TRY(check_size_limit(offset + size));
     TDI_TRY(check_room(fd, size));
     if (size >= TDI_WORTH_HUGE_PAGES && tdi_backing_of_fd(fd) == TDICT_SHM)
-        tdi_preallocate_huge_pages(fd, size);
-    int error = allocate_blocks(fd, 0, size);
-    /* The C library can reserve by writing, which is safe while nobody else has the file. */
+        tdi_preallocate_huge_pages(fd, offset, size);
+    int error = allocate_blocks(fd, 0, offset, size);
+    /* The C library can reserve by writing, which is safe while nobody else uses these bytes. */
     if (error == EOPNOTSUPP) {
         do
-            error = posix_fallocate(fd, 0, size);
+            error = posix_fallocate(fd, offset, size);
         while (error == EINTR);
     }
     return reservation_status(fd, error, size);
+}
+
+tdict_status tdi_reserve_new(int fd, int64_t size, bool sparse)
+{
+    if (!sparse)
+        return tdi_reserve_end(fd, 0, size);
+    TDI_TRY(check_size_limit(size));
+    return reservation_status(fd, ftruncate(fd, size) ? errno : 0, size);
 }
 
 tdict_status tdi_reserve_holes(int fd, const struct stat *file)
@@ -104,7 +116,7 @@ tdict_status tdi_reserve_holes(int fd, const struct stat *file)
     if (missing <= 0)
         return TDICT_OK;
     TDI_TRY(check_room(fd, missing));
-    int error = allocate_blocks(fd, FALLOC_FL_KEEP_SIZE, file->st_size);
+    int error = allocate_blocks(fd, FALLOC_FL_KEEP_SIZE, 0, file->st_size);
     return reservation_status(fd, error == EOPNOTSUPP ? 0 : error, missing);
 }
 
@@ -221,7 +233,7 @@ tdict_status tdi_map_file(int fd, const struct stat *file, tdict_access access,
     if (!self)
         return tdi_no_memory();
     char *base = tdi_map_aligned(file->st_size, PROT_READ | (read_only ? 0 : PROT_WRITE),
-                                 private ? MAP_PRIVATE | MAP_NORESERVE : MAP_SHARED, fd);
+                                 private ? MAP_PRIVATE | MAP_NORESERVE : MAP_SHARED, fd, 0);
     if (base == MAP_FAILED)
         return mmap_failure(errno, file->st_size);
     self->storage = (tdi_storage){
@@ -239,6 +251,35 @@ tdict_status tdi_map_file(int fd, const struct stat *file, tdict_access access,
     self->linked = file->st_nlink > 0;
     enlist(self);
     *out = &TDI_TAKE(self)->storage;
+    return TDICT_OK;
+}
+
+static void unmap_window(tdi_storage *window)
+{
+    munmap(window->base, (size_t)window->size);
+    free(window);
+}
+
+tdict_status tdi_map_window(const tdi_storage *segment, int64_t offset, int64_t size,
+                            tdi_storage **out)
+{
+    static const tdi_storage_ops ops = {.destroy = unmap_window};
+    TDI_AUTO_FREE tdi_storage *self = malloc(sizeof *self);
+    if (!self)
+        return tdi_no_memory();
+    char *base = tdi_map_aligned(size, PROT_READ | (segment->read_only ? 0 : PROT_WRITE),
+                                 MAP_SHARED, segment->fd, offset);
+    if (base == MAP_FAILED)
+        return mmap_failure(errno, size);
+    *self = (tdi_storage){.base = base,
+                          .read_only = segment->read_only,
+                          .shares_writes = true,
+                          .backing = TDICT_SHM,
+                          .fd = -1,
+                          .size = size,
+                          .ops = &ops,
+                          .refs = 1};
+    *out = TDI_TAKE(self);
     return TDICT_OK;
 }
 

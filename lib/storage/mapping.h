@@ -20,6 +20,9 @@ typedef struct tdi_mapping {
 /* Give a new, empty file its length and, unless `sparse`, its blocks. */
 tdict_status tdi_reserve_new(int fd, int64_t size, bool sparse);
 
+/* Give a file `size` more bytes, from `offset` on, and their blocks. */
+tdict_status tdi_reserve_end(int fd, int64_t offset, int64_t size);
+
 /* Give blocks to the holes of an existing file. Its contents do not change. */
 tdict_status tdi_reserve_holes(int fd, const struct stat *file);
 
@@ -31,6 +34,10 @@ tdict_status tdi_read_exactly(int fd, void *data, int64_t size);
 /* Map all of a file that is not empty. The descriptor is not kept. */
 tdict_status tdi_map_file(int fd, const struct stat *file, tdict_access access,
                           tdict_backing backing, tdi_storage **out);
+
+/* Map a part of a segment by itself. tdi_storage_around() does not know of it. */
+tdict_status tdi_map_window(const tdi_storage *segment, int64_t offset, int64_t size,
+                            tdi_storage **out);
 
 /* Map a reserved draft, to be published as `path` (copied; may be NULL). Takes the draft over. */
 tdict_status tdi_map_draft(tdi_draft *draft, const char *path, tdict_backing backing,

@@ -93,9 +93,9 @@ static tdict_status reserve_named(const char *path, mode_t mode, int64_t size, t
     return status;
 }
 
-static tdict_status reserve_nameless(mode_t mode, int64_t size, tdi_draft *draft)
+static tdict_status reserve_nameless(mode_t mode, int64_t size, bool grows, tdi_draft *draft)
 {
-    if (tdi_draft_open(SHM_DIRECTORY, mode, false, draft) == TDICT_OK) {
+    if (!grows && tdi_draft_open(SHM_DIRECTORY, mode, false, draft) == TDICT_OK) {
         tdict_status status = tdi_reserve_new(draft->fd, size, false);
         if (status != TDICT_E_NO_SPACE)
             return status;
@@ -109,7 +109,7 @@ static tdict_status reserve_nameless(mode_t mode, int64_t size, tdi_draft *draft
     return TDICT_OK;
 }
 
-tdict_status tdi_shm_new(const tdict_place *place, int64_t size, tdi_storage **out)
+tdict_status tdi_shm_new(const tdict_place *place, int64_t size, bool grows, tdi_storage **out)
 {
     static const tdi_storage_ops ops = {.destroy = destroy_segment, .publish = publish_segment};
     mode_t mode = place->mode ? place->mode : 0600;
@@ -119,7 +119,7 @@ tdict_status tdi_shm_new(const tdict_place *place, int64_t size, tdi_storage **o
         TDI_TRY(path_of(place->name, path));
         TDI_TRY(reserve_named(path, mode, size, &draft));
     } else {
-        TDI_TRY(reserve_nameless(mode, size, &draft));
+        TDI_TRY(reserve_nameless(mode, size, grows, &draft));
     }
     return tdi_map_draft(&draft, place->name ? path : NULL, TDICT_SHM, &ops, out);
 }

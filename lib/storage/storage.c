@@ -36,7 +36,7 @@ tdict_status tdi_storage_new(const tdict_place *place, int64_t size, bool zeroed
 {
     switch (place->backing) {
     case TDICT_SHM:
-        return tdi_shm_new(place, size, out);
+        return tdi_shm_new(place, size, false, out);
     case TDICT_FILE:
         return tdi_file_new(place, size, out);
     default:

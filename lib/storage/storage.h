@@ -84,7 +84,8 @@ tdict_status tdi_heap_new(int64_t size, bool zeroed, tdi_storage **out);
 tdict_status tdi_heap_wrap(void *data, bool read_only, void (*release)(void *), void *context,
                            tdi_storage **out);
 
-tdict_status tdi_shm_new(const tdict_place *place, int64_t size, tdi_storage **out);
+/* A nameless segment that `grows` stays out of /dev/shm, whose limit it might meet later. */
+tdict_status tdi_shm_new(const tdict_place *place, int64_t size, bool grows, tdi_storage **out);
 tdict_status tdi_shm_attach(const char *name, tdict_access access, tdi_storage **out);
 
 tdict_status tdi_file_new(const tdict_place *place, int64_t size, tdi_storage **out);

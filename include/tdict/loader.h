@@ -1,0 +1,56 @@
+/** @file
+ * Walking a data set in shuffled batches, which forked workers fetch ahead.
+ *
+ * The order depends on the seed, the epoch and the number of rows, and on nothing else. One thread
+ * at a time may use a loader, and only in the process that made it.
+ */
+#ifndef TDICT_LOADER_H
+#define TDICT_LOADER_H
+
+#include <tdict/pool.h>
+
+TDICT_BEGIN_DECLS
+
+typedef struct tdict_loader tdict_loader;
+
+typedef struct tdict_loader_opts {
+    uint32_t struct_size;
+    int workers;    /**< 0 is 1. */
+    int prefetch;   /**< Batches that are fetched ahead. 0 is two for each worker. */
+    uint32_t flags; /**< TDICT_NO_SHUFFLE, TDICT_DROP_LAST. */
+    uint64_t seed;
+    /** Changes a batch in place, in the worker; may be NULL. The task's one dict is the batch, and
+     *  its seed goes by the loader's seed, the epoch and the batch. */
+    tdict_task_fn *transform;
+    void *context;
+} tdict_loader_opts;
+
+/** Start walking the rows of @p data, which may be of any kind and larger than RAM. */
+TDICT_API tdict_status tdict_loader_new(const tdict *data, int64_t batch_rows,
+                                        const tdict_loader_opts *opts, double timeout,
+                                        tdict_loader **out);
+
+/** The next batch, as a view whose values last until the next call. After the last batch of an
+ *  epoch it is NULL once, and then the next epoch begins.
+ *
+ *  A batch whose transform failed or whose worker died is TDICT_E_WORKER when its turn comes, and
+ *  dead workers are replaced. Any failure leaves the position as it was, so calling again fetches
+ *  the same batch again. */
+TDICT_API tdict_status tdict_loader_next(tdict_loader *loader, double timeout, tdict **out);
+
+/** The number of batches in an epoch. */
+TDICT_API int64_t tdict_loader_length(const tdict_loader *loader);
+
+/** What tdict_loader_next() will give; @p batch is the length at the end of an epoch. */
+TDICT_API tdict_status tdict_loader_tell(const tdict_loader *loader, int64_t *epoch,
+                                         int64_t *batch);
+
+/** Go to such a position, as when resuming. */
+TDICT_API tdict_status tdict_loader_seek(tdict_loader *loader, int64_t epoch, int64_t batch);
+
+/** NULL is fine. */
+TDICT_API void tdict_loader_release(tdict_loader *loader);
+
+TDICT_END_DECLS
+
+#endif

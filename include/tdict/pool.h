@@ -1,0 +1,175 @@
+/** @file
+ * Persistent worker processes, each running a callback on its own rows of shared dicts.
+ *
+ * One thread at a time may use a pool, and only in the process that made it.
+ *
+ * Any wait gives TDICT_E_WORKER as soon as a callback has failed or a worker has died, once for
+ * each such event; tdict_pool_failure() has the details. After that, or after a timeout or an
+ * interruption, the other tasks go on, and tdict_pool_wait() finishes them.
+ */
+#ifndef TDICT_POOL_H
+#define TDICT_POOL_H
+
+#include <tdict/types.h>
+#include <tdict/wait.h>
+
+#define TDICT_MAX_WORKERS 1024
+#define TDICT_MAX_POOL_DICTS 64
+
+TDICT_BEGIN_DECLS
+
+/** @name In a worker
+ *  @{ */
+
+/** What a callback is given. It and the dicts belong to the library, which may add fields. */
+typedef struct tdict_task {
+    int worker;      /**< From 0. */
+    int workers;     /**< In the pool. */
+    int64_t command; /**< As the caller gave it. */
+    /** Rows [first_row, first_row + rows) of each of the pool's dicts. In a map: that chunk of the
+     *  input, and of the output if there is one. */
+    tdict *const *dicts;
+    size_t dict_count;
+    int64_t first_row, rows;
+    /** Follows from the pool's seed, and differs for each worker and each restart. In a map it goes
+     *  by the chunk instead, so that the result does not depend on who takes which. */
+    uint64_t seed;
+    void *context; /**< From the options. A callback may change it for the later ones. */
+} tdict_task;
+
+/** Any status but TDICT_OK fails the task, with the text given to tdict_task_fail() or else with
+ *  tdict_last_error(). */
+typedef tdict_status tdict_task_fn(tdict_task *task);
+
+/** `return tdict_task_fail(task, "no level %d", level);` Up to 8 KiB of text are kept. */
+TDICT_API tdict_status tdict_task_fail(tdict_task *task, const char *format, ...) TDICT_PRINTF_(2);
+
+/** Whether a long task should return now: it was cancelled, or the pool is closing or gone. */
+TDICT_API bool tdict_task_cancelled(tdict_task *task);
+
+/** @}
+ *  @name Starting and stopping
+ *  @{ */
+
+typedef struct tdict_pool tdict_pool;
+
+typedef struct tdict_pool_opts {
+    uint32_t struct_size;
+    int workers; /**< 0 is one for each CPU that this process may use. */
+    /** Dicts in shm or files, of one length along batch dim 0. Worker i of n has the rows from
+     *  `length * i / n` up to the next one's, and has touched those in shm before it starts. */
+    tdict *const *dicts;
+    size_t dict_count;
+    tdict_task_fn *run;
+    tdict_task_fn *init;            /**< Once in each worker; may be NULL. A failure ends it. */
+    void (*exit)(tdict_task *task); /**< When a worker is told to end; may be NULL. */
+    void *context;
+    uint64_t seed;
+    const int *cpus; /**< A CPU for each worker, or -1 for any; NULL for no affinity. */
+    double grace;    /**< Seconds that workers get to end before they are killed. 0 is 1. */
+    /** The last this many workers are not forked, but are programs that call tdict_pool_serve()
+     *  with `name`. The dicts must then be such as tdict_fd() accepts. */
+    int attached;
+    const char *name; /**< Up to 64 bytes. It is known to this user, and goes with the pool. */
+} tdict_pool_opts;
+
+/** Fork the workers, and wait until their `init` hooks have run. They see this process's memory as
+ *  it is now, even after a restart; they ignore SIGINT, and end when this process does. */
+TDICT_API tdict_status tdict_pool_new(const tdict_pool_opts *opts, double timeout,
+                                      tdict_pool **out);
+
+/** Cancel all tasks and end the workers, killing forked ones that outstay their grace. It takes at
+ *  most two seconds longer than that. In a forked child it only frees the handle. NULL is fine. */
+TDICT_API void tdict_pool_release(tdict_pool *pool);
+
+/** Replace a worker, killing it if it lives. Its task is dropped. An attached worker is told to
+ *  leave instead, and once it has, its place is open to the next program. */
+TDICT_API tdict_status tdict_pool_restart(tdict_pool *pool, int worker, double timeout);
+
+TDICT_API int tdict_pool_size(const tdict_pool *pool);
+
+/** A worker's process id; 0 if it is known to be dead, or has not attached. */
+TDICT_API int tdict_pool_pid(const tdict_pool *pool, int worker);
+
+/** The rows that belong to a worker. */
+TDICT_API tdict_status tdict_pool_rows(const tdict_pool *pool, int worker, int64_t *first_row,
+                                       int64_t *rows);
+
+typedef struct tdict_serve_opts {
+    uint32_t struct_size;
+    tdict_task_fn *run, *init; /**< These are as in tdict_pool_opts. */
+    void (*exit)(tdict_task *task);
+    void *context;
+} tdict_serve_opts;
+
+/** Be worker number @p worker of the pool called @p name, on this thread, until it is closed or
+ *  this worker is restarted. If its process dies instead, that is TDICT_E_STATE.
+ *  @param timeout  For being let in, which happens while the pool's owner is in a wait. */
+TDICT_API tdict_status tdict_pool_serve(const char *name, int worker, const tdict_serve_opts *opts,
+                                        double timeout);
+
+/** @}
+ *  @name Giving work
+ *  What the caller wrote before it gave a task shows in the callback, and what the callback wrote
+ *  shows once the task has been waited for. A task for a worker that has yet to attach is kept.
+ *  @{ */
+
+/** One task on every worker, in lock-step: tdict_pool_wait(), send to all, and wait again. */
+TDICT_API tdict_status tdict_pool_run(tdict_pool *pool, int64_t command, double timeout);
+
+/** As the worker of tdict_pool_send(). */
+#define TDICT_ALL_WORKERS (-1)
+
+/** Start a task, and do not wait. TDICT_E_STATE if the worker's last one has not been received, and
+ *  TDICT_E_WORKER if it has been reported dead. */
+TDICT_API tdict_status tdict_pool_send(tdict_pool *pool, int worker, int64_t command);
+
+/** Wait until @p count tasks are done, and take the first @p count to have finished.
+ *  @param workers  Receives their workers' numbers, in that order. */
+TDICT_API tdict_status tdict_pool_receive(tdict_pool *pool, int count, int *workers,
+                                          double timeout);
+
+/** Receive every task that has been sent. */
+TDICT_API tdict_status tdict_pool_wait(tdict_pool *pool, double timeout);
+
+/** Make tdict_task_cancelled() true for the tasks sent so far. They must still be received. */
+TDICT_API tdict_status tdict_pool_cancel(tdict_pool *pool);
+
+typedef struct tdict_map_opts {
+    uint32_t struct_size;
+    int64_t command;
+    int64_t chunk_rows; /**< 0 cuts the rows into 256 chunks, or fewer. */
+    /** Called on this thread, every 20 ms or so while rows are being done and at the end.
+     *  It may call tdict_pool_cancel(), which makes the map TDICT_E_INTERRUPTED. */
+    void (*progress)(int64_t done, int64_t total, void *context);
+    void *context;
+} tdict_map_opts;
+
+/** Run the callback on every chunk of rows of @p in, together with the same rows of @p out, which
+ *  may be NULL. A worker takes the next chunk when it is free. Like tdict_pool_run(), this first
+ *  waits for earlier tasks. A map that fails or times out starts no more chunks.
+ *
+ *  The pool's own dicts are used in place, and so are those that tdict_fd() accepts. Others go
+ *  through a copy in shm, and such an output changes only on success. Treat @p in as read-only. */
+TDICT_API tdict_status tdict_pool_map(tdict_pool *pool, const tdict *in, tdict *out,
+                                      const tdict_map_opts *opts, double timeout);
+
+/** The library may add fields. */
+typedef struct tdict_failure {
+    int worker;
+    bool alive;              /**< If not, it needs tdict_pool_restart(). */
+    tdict_status status;     /**< What the callback or `init` returned, or TDICT_OK. */
+    int exit_code;           /**< -1 unless it is known to have exited. */
+    int signal;              /**< 0 unless it is known to have been killed. */
+    int64_t first_row, rows; /**< Now undefined, in the pool's dicts or the map's output. */
+    const char *text;        /**< The callback's error text, or how the worker ended. */
+} tdict_failure;
+
+/** The cause of the latest TDICT_E_WORKER, valid until the next; NULL if there has been none. */
+TDICT_API const tdict_failure *tdict_pool_failure(const tdict_pool *pool);
+
+/** @} */
+
+TDICT_END_DECLS
+
+#endif

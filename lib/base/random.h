@@ -1,0 +1,49 @@
+/* Random numbers that follow from a seed and a counter, so that processes share no state.
+ * Checkpoints and loaders promise the same draws in every release: the results must not change. */
+#ifndef TDI_RANDOM_H
+#define TDI_RANDOM_H
+
+#include <stdint.h>
+
+#define TDI_GOLDEN_GAMMA 0x9E3779B97F4A7C15u
+
+/* SplitMix64's finaliser, which is one-to-one. */
+static inline uint64_t tdi_mix(uint64_t x)
+{
+    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9u;
+    x = (x ^ x >> 27) * 0x94D049BB133111EBu;
+    return x ^ x >> 31;
+}
+
+/* Under one seed, no two streams get the same result. */
+static inline uint64_t tdi_seed_for(uint64_t seed, uint64_t stream)
+{
+    return tdi_mix(tdi_mix(seed) + (stream + 1) * TDI_GOLDEN_GAMMA);
+}
+
+static inline uint64_t tdi_random(uint64_t *state)
+{
+    return tdi_mix(*state += TDI_GOLDEN_GAMMA);
+}
+
+static inline int64_t tdi_random_below(uint64_t *state, int64_t limit)
+{
+    return (int64_t)(__extension__(unsigned __int128) tdi_random(state) * (uint64_t)limit >> 64);
+}
+
+/* In [0, 1). */
+static inline double tdi_random_unit(uint64_t *state)
+{
+    return (double)(int64_t)(tdi_random(state) >> 11) * 0x1p-53;
+}
+
+/* The bits that tdi_scramble() needs for `count` items. */
+int tdi_scramble_bits(int64_t count);
+
+/* Item `position` of a permutation of [0, 2^bits), which takes no memory. */
+int64_t tdi_scramble(uint64_t key, int bits, int64_t position);
+
+/* The same for [0, count). */
+int64_t tdi_shuffled(uint64_t key, int64_t count, int64_t position);
+
+#endif

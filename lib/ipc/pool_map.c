@@ -1,0 +1,126 @@
+/* Mapping a pool over the chunks of a dict. */
+#include "base/opts.h"
+#include "dict/handle.h"
+#include "ipc/pool.h"
+
+#include <inttypes.h>
+#include <tdict/copy.h>
+#include <tdict/write.h>
+
+/* Not tied to the number of workers, since each chunk has its own seed. */
+enum { DEFAULT_CHUNKS = 256 };
+
+/* How workers reach one of the two dicts. */
+typedef struct passage {
+    int where;
+    int fd;
+    tdict *stand_in;
+} passage;
+
+static void close_passage(passage *way)
+{
+    tdict_release(way->stand_in);
+}
+
+#define PASSAGE(name) TDI_CLEANUP(close_passage) passage name = {.where = TDI_NO_DICT}
+
+static tdict_status open_passage(const tdict_pool *pool, const tdict *td, passage *way)
+{
+    for (way->where = 0; way->where < (int)pool->desk->dict_count; way->where++)
+        if (td == pool->given_dicts[way->where] &&
+            tdi_last_change(td) == pool->given_at[way->where])
+            return TDICT_OK;
+    way->where = TDI_DICT_BY_SOCKET;
+    if (!tdict_fd(td, &way->fd))
+        return TDICT_OK;
+    tdict_status status = tdict_clone(td, TDICT_IN_SHM(NULL), &way->stand_in);
+    if (status)
+        return tdi_error_prefix("copying a dict that is not one of the pool's own"), status;
+    return tdict_fd(way->stand_in, &way->fd);
+}
+
+/* A worker that misses a descriptor is out of step, so it is sent away, and reported as dead. */
+static void hand_out(tdict_pool *pool, const passage *way)
+{
+    for (int worker = 0; way->where == TDI_DICT_BY_SOCKET && worker < pool->size; worker++)
+        if (tdi_socket_send_fd(pool->members[worker].socket.fd, way->fd))
+            tdi_dismiss(pool->desk, worker, worker + 1);
+}
+
+static tdict_status check_dicts(const tdict *in, const tdict *out)
+{
+    tdict_shape batch = tdi_batch(in);
+    if (!batch.rank || batch.dims[0] < 0)
+        return tdi_fail(TDICT_E_SHAPE, "batch size %s has no rows to map", TDI_SHOW(batch));
+    if (out && (!out->map.rank || out->map.size[0] != batch.dims[0]))
+        return tdi_fail(TDICT_E_SHAPE,
+                        "the output's batch size %s lacks the input's %" PRId64 " rows",
+                        TDI_SHOW(tdi_batch(out)), batch.dims[0]);
+    return TDICT_OK;
+}
+
+/* Descriptors can go only to workers that are there. */
+static tdict_status await_attendance(tdict_pool *pool, tdi_waiter *waiter)
+{
+    TDI_TRY(tdi_pool_settle(pool, waiter));
+    for (int worker = pool->forked; worker < pool->size; worker++)
+        if (pool->members[worker].life == TDI_VACANT)
+            tdi_pool_post(pool, worker, worker + 1, TDI_PING_ORDER, 0, false);
+    return tdi_pool_settle(pool, waiter);
+}
+
+typedef struct reporter {
+    const tdict_map_opts *opts;
+    const tdi_map_order *map;
+    int64_t reported;
+} reporter;
+
+static void report_progress(void *context)
+{
+    reporter *self = context;
+    int64_t done = self->map->done_rows;
+    if (self->opts->progress && done != self->reported)
+        self->opts->progress(done, self->map->rows, self->opts->context);
+    self->reported = done;
+}
+
+tdict_status tdict_pool_map(tdict_pool *pool, const tdict *in, tdict *out,
+                            const tdict_map_opts *opts, double timeout)
+{
+    TDI_TRY(tdi_pool_check(pool));
+    TDI_REQUIRE(in);
+    tdict_map_opts known;
+    TDI_TRY(tdi_opts_read(&known, sizeof known, opts));
+    if (known.chunk_rows < 0)
+        return tdi_fail(TDICT_E_ARG, "chunks of %" PRId64 " rows", known.chunk_rows);
+    TDI_TRY(check_dicts(in, out));
+    tdi_waiter waiter = {.timeout = timeout};
+    TDI_TRY(await_attendance(pool, &waiter));
+    PASSAGE(input);
+    PASSAGE(output);
+    TDI_TRY(open_passage(pool, in, &input));
+    if (out)
+        TDI_TRY(open_passage(pool, out, &output));
+
+    tdi_map_order *map = &pool->desk->map;
+    int64_t rows = in->map.size[0];
+    int64_t chunk_rows = known.chunk_rows ? known.chunk_rows : (rows - 1) / DEFAULT_CHUNKS + 1;
+    *map = (tdi_map_order){.dicts = {input.where, output.where},
+                           .rows = rows,
+                           .chunk_rows = TDI_MIN(chunk_rows, rows)};
+    for (int worker = 0; worker < pool->size; worker++)
+        pool->desk->boxes[worker].chunk = -1;
+    hand_out(pool, &input);
+    hand_out(pool, &output);
+    tdi_pool_post(pool, 0, pool->size, TDI_MAP_ORDER, known.command, false);
+    reporter progress = {&known, map, rows ? 0 : -1};
+    const tdi_goal all = {
+        .pool = pool, .end = pool->size, .on_slice = report_progress, .context = &progress};
+    tdict_status status = tdi_pool_finish(&all, &waiter);
+    if (status)
+        return tdict_pool_cancel(pool), status;
+    if (pool->desk->boxes[0].cancelled == pool->members[0].order)
+        return tdi_fail(TDICT_E_INTERRUPTED, "the map was cancelled");
+    report_progress(&progress);
+    return output.stand_in ? tdict_copy_(out, output.stand_in) : TDICT_OK;
+}

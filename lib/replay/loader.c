@@ -1,0 +1,293 @@
+/* Batches are numbered on through the epochs, and a task's command is such a number. A worker works
+ * out its rows from that alone, and fetches them into that number's place in a ring of trays. */
+#include "base/opts.h"
+#include "base/random.h"
+#include "dict/extents.h"
+#include "dict/write.h"
+#include "ipc/pool.h"
+
+#include <inttypes.h>
+#include <tdict/copy.h>
+#include <tdict/loader.h>
+
+enum { MAX_PREFETCH = 1 << 16, NONE = -1 };
+
+typedef struct tray {
+    tdict *rows;
+    int64_t batch; /* that it has or is getting, or NONE */
+    int worker;    /* that is filling it, or NONE */
+    char *error;   /* if the batch failed */
+} tray;
+
+struct tdict_loader {
+    tdict_loader_opts opts;
+    tdict *data, *all_trays;
+    int64_t rows, batch_rows, length;
+    bool exceeds_memory;
+    tdi_picks *picks; /* each worker's own */
+    tdict_pool *pool;
+    int64_t next;       /* the batch to hand out */
+    bool ends_an_epoch; /* but NULL comes first */
+    int tray_count;
+    tray trays[];
+};
+
+static tray *tray_for(tdict_loader *self, int64_t batch)
+{
+    return &self->trays[batch % self->tray_count];
+}
+
+static int64_t rows_in(const tdict_loader *self, int64_t batch)
+{
+    return TDI_MIN(self->batch_rows, self->rows - batch % self->length * self->batch_rows);
+}
+
+static tdict_status view_batch(tdict_loader *self, int64_t batch, tdict **out)
+{
+    return tdict_index(tray_for(self, batch)->rows, TDICT_RANGE(0, rows_in(self, batch)), out);
+}
+
+static void choose_rows(const tdict_loader *self, int64_t batch, tdi_map *map)
+{
+    int64_t first = batch % self->length * self->batch_rows, count = rows_in(self, batch);
+    if (self->opts.flags & TDICT_NO_SHUFFLE) {
+        tdi_map_narrow(map, tdi_batch(self->data), 0, first, count);
+        return;
+    }
+    uint64_t key = tdi_seed_for(self->opts.seed, (uint64_t)(batch / self->length));
+    self->picks->count = count;
+    for (int64_t i = 0; i < count; i++)
+        self->picks->coords[i] = tdi_shuffled(key, self->rows, first + i);
+    tdi_picks_survey(self->picks);
+    tdi_map_through_picks(map, tdi_shape(1, &count), self->picks);
+}
+
+static tdict_status fetch(tdict_task *task)
+{
+    tdict_loader *self = task->context;
+    TDI_AUTO_DICT tdict *batch = NULL;
+    TDI_MAP(rows);
+    choose_rows(self, task->command, &rows);
+    if (self->exceeds_memory)
+        TDI_TRY(tdi_each_extent(self->data, &rows, tdi_fetch_range));
+    TDI_TRY(view_batch(self, task->command, &batch));
+    TDI_TRY(tdi_write_dict(batch, NULL, self->data, &rows, true));
+    if (!self->opts.transform)
+        return TDICT_OK;
+    task->dicts = &batch;
+    task->dict_count = 1;
+    task->rows = rows_in(self, task->command);
+    task->seed = tdi_seed_for(~self->opts.seed, (uint64_t)task->command);
+    task->context = self->opts.context;
+    tdict_status status = self->opts.transform(task);
+    self->opts.context = task->context;
+    task->context = self;
+    task->dicts = NULL;
+    return status;
+}
+
+static tdict_status prepare_worker(tdict_task *task)
+{
+    const tdict_loader *self = task->context;
+    if (self->exceeds_memory && !(self->opts.flags & TDICT_NO_SHUFFLE))
+        TDI_TRY(tdi_each_extent(self->data, NULL, tdi_expect_random_reads));
+    return tdict_populate(self->all_trays);
+}
+
+static tdict_status make_trays(tdict_loader *self)
+{
+    tdi_dims batch;
+    TDI_TRY(tdi_dims_join(&batch, tdi_batch(self->data), TDICT_NO_DIMS));
+    batch.size[0] = self->tray_count * self->batch_rows;
+    TDI_TRY(
+        tdict_empty_like(self->data, tdi_dims_shape(&batch), TDICT_IN_SHM(NULL), &self->all_trays));
+    for (int64_t i = 0; i < self->tray_count; i++)
+        TDI_TRY(tdict_index(self->all_trays,
+                            TDICT_RANGE(i * self->batch_rows, (i + 1) * self->batch_rows),
+                            &self->trays[i].rows));
+    return tdict_populate(self->all_trays);
+}
+
+static bool is_fetching(const tdict_loader *self, int worker)
+{
+    return self->pool->members[worker].task != TDI_IDLE;
+}
+
+/* The tray before the next batch's is the caller's, and is left alone. */
+static tdict_status give_out_work(tdict_loader *self, tdi_waiter *waiter)
+{
+    int worker = 0;
+    for (int64_t batch = self->next; self->length && batch < self->next + self->opts.prefetch;
+         batch++) {
+        tray *it = tray_for(self, batch);
+        if (it->batch == batch || it->worker != NONE)
+            continue;
+        while (worker < self->opts.workers &&
+               (is_fetching(self, worker) || self->pool->members[worker].life == TDI_DIED))
+            worker++;
+        if (worker == self->opts.workers)
+            break;
+        if (self->pool->members[worker].life == TDI_DEAD)
+            TDI_TRY(tdi_pool_replace(self->pool, worker, waiter));
+        TDI_TRY(tdict_pool_send(self->pool, worker, batch));
+        free(TDI_TAKE(it->error));
+        it->batch = batch;
+        it->worker = worker;
+    }
+    return TDICT_OK;
+}
+
+/* Wait for any worker to finish or fail. */
+static tdict_status collect(tdict_loader *self, tdi_waiter *waiter)
+{
+    int worker;
+    tdict_status status = tdi_pool_receive(self->pool, 1, &worker, waiter);
+    if (status == TDICT_E_WORKER)
+        worker = self->pool->failure.worker;
+    else
+        TDI_TRY(status);
+    for (tray *it = self->trays; it < self->trays + self->tray_count; it++) {
+        if (it->worker != worker)
+            continue;
+        it->worker = NONE;
+        it->error = status ? strdup(tdict_last_error()) : NULL;
+        if (status && !it->error)
+            it->batch = NONE;
+    }
+    return TDICT_OK;
+}
+
+static tdict_status check_opts(tdict_loader_opts *opts, const tdict *data, int64_t batch_rows)
+{
+    if (!data->map.rank || data->map.size[0] < 0)
+        return tdi_fail(TDICT_E_SHAPE, "batch size %s has no rows to load",
+                        TDI_SHOW(tdi_batch(data)));
+    if (batch_rows < 1)
+        return tdi_fail(TDICT_E_ARG, "batches of %" PRId64 " rows", batch_rows);
+    if (opts->workers < 0 || opts->workers > TDICT_MAX_WORKERS || opts->prefetch < 0 ||
+        opts->prefetch > MAX_PREFETCH)
+        return tdi_fail(TDICT_E_ARG,
+                        "%d workers and a prefetch of %d: expected 0 to %d and 0 to %d",
+                        opts->workers, opts->prefetch, TDICT_MAX_WORKERS, MAX_PREFETCH);
+    if (!opts->workers)
+        opts->workers = 1;
+    if (!opts->prefetch)
+        opts->prefetch = 2 * opts->workers;
+    return tdi_flags_check(opts->flags, TDICT_NO_SHUFFLE | TDICT_DROP_LAST);
+}
+
+static tdict_status start(tdict_loader *self, const tdict *data, int64_t batch_rows, double timeout)
+{
+    self->data = tdi_retain(data);
+    self->rows = data->map.size[0];
+    self->batch_rows = TDI_MIN(batch_rows, self->rows);
+    self->length = self->rows / batch_rows +
+                   (self->rows % batch_rows && !(self->opts.flags & TDICT_DROP_LAST));
+    self->exceeds_memory = tdi_exceeds_memory(data);
+    TDI_TRY(tdi_picks_new(self->batch_rows, 1, &self->picks));
+    TDI_TRY(make_trays(self));
+    TDI_TRY(tdict_pool_new(TDICT_OPTS(tdict_pool_opts, .workers = self->opts.workers, .run = fetch,
+                                      .init = prepare_worker, .context = self),
+                           timeout, &self->pool));
+    return give_out_work(self, TDI_WAITER(timeout));
+}
+
+tdict_status tdict_loader_new(const tdict *data, int64_t batch_rows, const tdict_loader_opts *opts,
+                              double timeout, tdict_loader **out)
+{
+    TDI_RESULT(out);
+    TDI_REQUIRE(data);
+    tdict_loader_opts known;
+    TDI_TRY(tdi_opts_read(&known, sizeof known, opts));
+    TDI_TRY(check_opts(&known, data, batch_rows));
+    tdict_loader *self = calloc(1, sizeof *self + (size_t)(known.prefetch + 1) * sizeof(tray));
+    if (!self)
+        return tdi_no_memory();
+    self->opts = known;
+    self->tray_count = known.prefetch + 1;
+    for (int i = 0; i < self->tray_count; i++)
+        self->trays[i].batch = self->trays[i].worker = NONE;
+    tdict_status status = start(self, data, batch_rows, timeout);
+    if (status)
+        tdict_loader_release(self);
+    else
+        *out = self;
+    return status;
+}
+
+/* Workers that have finished are put to work again even if the batch is there already. */
+static tdict_status await_next(tdict_loader *self, tdi_waiter *waiter)
+{
+    const tray *it = tray_for(self, self->next);
+    while (tdi_pool_has_news(self->pool))
+        TDI_TRY(collect(self, waiter));
+    TDI_TRY(give_out_work(self, waiter));
+    while (it->batch != self->next || it->worker != NONE) {
+        TDI_TRY(collect(self, waiter));
+        TDI_TRY(give_out_work(self, waiter));
+    }
+    return TDICT_OK;
+}
+
+tdict_status tdict_loader_next(tdict_loader *loader, double timeout, tdict **out)
+{
+    TDI_RESULT(out);
+    TDI_REQUIRE(loader);
+    TDI_TRY(tdi_pool_check(loader->pool));
+    if (loader->ends_an_epoch || !loader->length) {
+        loader->ends_an_epoch = false;
+        return TDICT_OK;
+    }
+    TDI_TRY(await_next(loader, TDI_WAITER(timeout)));
+    tray *it = tray_for(loader, loader->next);
+    it->batch = NONE;
+    if (it->error)
+        return tdi_fail(TDICT_E_WORKER, "batch %" PRId64 " of epoch %" PRId64 ": %s",
+                        loader->next % loader->length, loader->next / loader->length, it->error);
+    TDI_TRY(view_batch(loader, loader->next, out));
+    loader->ends_an_epoch = ++loader->next % loader->length == 0;
+    return TDICT_OK;
+}
+
+int64_t tdict_loader_length(const tdict_loader *loader)
+{
+    return loader ? loader->length : 0;
+}
+
+tdict_status tdict_loader_tell(const tdict_loader *loader, int64_t *epoch, int64_t *batch)
+{
+    TDI_REQUIRE(loader);
+    TDI_REQUIRE(epoch);
+    TDI_REQUIRE(batch);
+    *epoch = loader->length ? loader->next / loader->length - loader->ends_an_epoch : 0;
+    *batch = loader->next - *epoch * loader->length;
+    return TDICT_OK;
+}
+
+tdict_status tdict_loader_seek(tdict_loader *loader, int64_t epoch, int64_t batch)
+{
+    TDI_REQUIRE(loader);
+    if (epoch < 0 || epoch > INT64_MAX / 2 / TDI_MAX(loader->length, 1) || batch < 0 ||
+        batch > loader->length)
+        return tdi_fail(TDICT_E_INDEX,
+                        "no batch %" PRId64 " of epoch %" PRId64 "; each has %" PRId64, batch,
+                        epoch, loader->length);
+    loader->next = epoch * loader->length + batch;
+    loader->ends_an_epoch = batch == loader->length;
+    return TDICT_OK;
+}
+
+void tdict_loader_release(tdict_loader *loader)
+{
+    if (!loader)
+        return;
+    tdict_pool_release(loader->pool);
+    for (int i = 0; i < loader->tray_count; i++) {
+        tdict_release(loader->trays[i].rows);
+        free(loader->trays[i].error);
+    }
+    tdict_release(loader->all_trays);
+    tdict_release(loader->data);
+    tdi_picks_release(loader->picks);
+    free(loader);
+}

@@ -1,0 +1,166 @@
+#include "replay/priorities.h"
+
+#include "base/random.h"
+
+/* Draws go down a level at a time in groups of this many, so that their cache misses overlap. */
+enum { DRAWS_AT_ONCE = 64 };
+
+static uint64_t peek(const tdi_word *word)
+{
+    return atomic_load_explicit(word, memory_order_relaxed);
+}
+
+int64_t tdi_priorities_lay_out(tdi_priorities *tree, int64_t capacity, tdi_word *stamps,
+                               tdi_word *nodes)
+{
+    int64_t words = 0;
+    tree->level[0] = stamps;
+    tree->width[0] = capacity;
+    for (tree->levels = 1; tree->levels == 1 || capacity > 1; tree->levels++) {
+        capacity = (capacity + TDI_FAN_OUT - 1) / TDI_FAN_OUT;
+        tree->level[tree->levels] = nodes ? nodes + words : NULL;
+        tree->width[tree->levels] = capacity;
+        words += TDI_ROUND_UP(capacity, TDI_FAN_OUT);
+    }
+    return words;
+}
+
+TDI_INLINE uint64_t combine(const tdi_word *children, int least_at_bit)
+{
+    double sum = 0;
+    /* Positive floats are in the order of their bits, and taking 1 away puts 0 last. */
+    uint32_t least = UINT32_MAX;
+#pragma GCC unroll 8
+    for (int i = 0; i < TDI_FAN_OUT; i++) {
+        uint64_t child = peek(&children[i]);
+        sum += tdi_mass_in(child);
+        least = TDI_MIN(least, (uint32_t)(child >> least_at_bit) - 1);
+    }
+    return (uint64_t)(uint32_t)(least + 1) << 32 | tdi_float_bits((float)sum);
+}
+
+/* Whether the node was right already. */
+static bool mend(const tdi_priorities *tree, int level, int64_t node)
+{
+    const tdi_word *children = &tree->level[level - 1][node * TDI_FAN_OUT];
+    uint64_t right = level == 1 ? combine(children, 0) : combine(children, 32);
+    if (peek(&tree->level[level][node]) == right)
+        return true;
+    atomic_store_explicit(&tree->level[level][node], right, memory_order_relaxed);
+    return false;
+}
+
+/* With a fence between its store and its next look, the last process to store a node has seen all
+ * that the others did to its children. `nodes` is NULL for a range. */
+static void settle(const tdi_priorities *tree, int level, const int64_t *nodes, int64_t first,
+                   int64_t end)
+{
+    for (bool right = false; !right;) {
+        right = true;
+        for (int64_t i = first; i < end; i++)
+            right &= mend(tree, level, nodes ? nodes[i] : i);
+        if (!right)
+            atomic_thread_fence(memory_order_seq_cst);
+    }
+}
+
+/* In groups, since under busy writers a pass over many nodes would never find them all right. */
+static void settle_in_groups(const tdi_priorities *tree, int level, const int64_t *nodes,
+                             int64_t first, int64_t end)
+{
+    enum { GROUP = 16 };
+    for (; first < end; first += GROUP)
+        settle(tree, level, nodes, first, TDI_MIN(first + GROUP, end));
+}
+
+void tdi_priorities_refresh(const tdi_priorities *tree, int64_t first, int64_t count)
+{
+    if (!tree->levels || !count)
+        return;
+    atomic_thread_fence(memory_order_seq_cst);
+    int64_t last = first + count - 1;
+    for (int level = 1; level < tree->levels; level++) {
+        first /= TDI_FAN_OUT;
+        last /= TDI_FAN_OUT;
+        settle_in_groups(tree, level, NULL, first, last + 1);
+    }
+}
+
+void tdi_priorities_refresh_each(const tdi_priorities *tree, int64_t *slots, int64_t count)
+{
+    atomic_thread_fence(memory_order_seq_cst);
+    for (int level = 1; level < tree->levels; level++) {
+        if (tree->width[level] <= count) {
+            settle_in_groups(tree, level, NULL, 0, tree->width[level]);
+            continue;
+        }
+        for (int64_t i = 0; i < count; i++)
+            __builtin_prefetch(&tree->level[level][slots[i] /= TDI_FAN_OUT], 1);
+        settle_in_groups(tree, level, slots, 0, count);
+    }
+}
+
+void tdi_priorities_scrub(const tdi_priorities *tree, tdi_word *scrubbed, int64_t size,
+                          int64_t count)
+{
+    count = TDI_MIN(count, size);
+    int64_t first = (int64_t)(atomic_fetch_add(scrubbed, (uint64_t)count) % (uint64_t)size);
+    int64_t before_end = TDI_MIN(count, size - first);
+    tdi_priorities_refresh(tree, first, before_end);
+    tdi_priorities_refresh(tree, 0, count - before_end);
+}
+
+float tdi_priorities_total(const tdi_priorities *tree)
+{
+    return tdi_mass_in(peek(tree->level[tree->levels - 1]));
+}
+
+float tdi_priorities_least(const tdi_priorities *tree)
+{
+    return tdi_mass_in(peek(tree->level[tree->levels - 1]) >> 32);
+}
+
+/* The child in whose share `*point` lies, and the point within that; TDI_FAN_OUT if it is beyond
+ * them all. There is no branch, as none could be predicted. */
+TDI_INLINE int find_child(const tdi_word *children, double *point)
+{
+    double before[TDI_FAN_OUT + 1];
+    int child = 0;
+    before[0] = 0;
+#pragma GCC unroll 8
+    for (int i = 0; i < TDI_FAN_OUT; i++) {
+        before[i + 1] = before[i] + tdi_mass_in(peek(&children[i]));
+        child += before[i + 1] <= *point;
+    }
+    *point -= before[child];
+    return child;
+}
+
+static void draw_group(const tdi_priorities *tree, uint64_t *random, int64_t *nodes, int count)
+{
+    double points[DRAWS_AT_ONCE], total = tdi_priorities_total(tree);
+    for (int i = 0; i < count; i++) {
+        points[i] = tdi_random_unit(random) * total;
+        nodes[i] = 0;
+    }
+    for (int level = tree->levels - 2; level >= 0; level--) {
+        const tdi_word *words = tree->level[level], *below = tree->level[TDI_MAX(level - 1, 0)];
+        for (int i = 0; i < count; i++) {
+            if (TDI_UNLIKELY(nodes[i] < 0))
+                continue;
+            int child = find_child(&words[nodes[i] * TDI_FAN_OUT], &points[i]);
+            nodes[i] = nodes[i] * TDI_FAN_OUT + child;
+            if (TDI_UNLIKELY(child == TDI_FAN_OUT || nodes[i] >= tree->width[level]))
+                nodes[i] = -1;
+            else if (level)
+                __builtin_prefetch(&below[nodes[i] * TDI_FAN_OUT]);
+        }
+    }
+}
+
+void tdi_priorities_draw(const tdi_priorities *tree, uint64_t *random, int64_t *slots,
+                         int64_t count)
+{
+    for (int64_t done = 0; done < count; done += DRAWS_AT_ONCE)
+        draw_group(tree, random, slots + done, (int)TDI_MIN(count - done, DRAWS_AT_ONCE));
+}

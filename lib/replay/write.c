@@ -1,0 +1,231 @@
+/* Adding rows to a replay buffer, and changing their priorities. */
+#include "dict/plan.h"
+#include "replay/ring.h"
+
+#include <inttypes.h>
+#include <math.h>
+
+/* A writer that dies or stops takes its claim out of use, so no claim is a large part of the ring.
+ */
+enum { CLAIMS_PER_LAP = 4, LARGEST_CLAIM = 1 << 16 };
+
+/* No sum of these overflows a float, and no ratio of them a double. */
+static const double least_mass = 1e-30, most_mass = 1e25;
+
+typedef struct adding {
+    tdict_replay *ring;
+    const tdict *rows;
+    bool lone; /* `rows` lacks dim 0 */
+    int64_t count, done;
+    int64_t *ids;
+    uint32_t ticket;
+    uint32_t alive, dead; /* the last tickets found to be so */
+} adding;
+
+static uint32_t mass_of(const tdi_ring_settings *settings, double priority)
+{
+    double mass = pow(priority + settings->epsilon, settings->alpha);
+    return tdi_float_bits((float)TDI_MIN(TDI_MAX(mass, least_mass), most_mass));
+}
+
+static uint32_t mass_of_new_rows(const tdict_replay *ring)
+{
+    uint32_t highest = (uint32_t)ring->control->highest_mass;
+    return highest                   ? highest
+           : ring->priorities.levels ? mass_of(&ring->settings, 1)
+                                     : tdi_float_bits(1);
+}
+
+static tdict_status plan_rows(const adding *self, tdi_pending *plan, int64_t slot, int64_t first,
+                              int64_t count)
+{
+    const tdict *data = self->ring->data;
+    tdi_map to, from;
+    plan->same_keys = true;
+    if (self->lone) {
+        tdi_map_select(&to, tdi_batch(data), 0, slot);
+        return tdi_plan_copy(plan, data, &to, self->rows, NULL);
+    }
+    tdi_map_narrow(&to, tdi_batch(data), 0, slot, count);
+    tdi_map_narrow(&from, tdi_batch(self->rows), 0, first, count);
+    return tdi_plan_copy(plan, data, &to, self->rows, count == self->count ? NULL : &from);
+}
+
+/* A claim cannot be undone, so whatever could be wrong with the rows is found first. */
+static tdict_status rehearse(const adding *self)
+{
+    tdict_shape row = tdi_shape_after(tdi_batch(self->ring->data), 1),
+                given = tdi_batch(self->rows);
+    if (!tdi_same_shape(tdi_shape_after(given, !self->lone), row) || self->count < 0)
+        return tdi_fail(TDICT_E_SHAPE, "batch size %s is not %s of batch size %s", TDI_SHOW(given),
+                        self->lone ? "a row" : "a list of rows", TDI_SHOW(row));
+    int64_t first = 0;
+    do {
+        TDI_PENDING(plan);
+        TDI_TRY(
+            plan_rows(self, &plan, 0, first, TDI_MIN(self->count - first, self->ring->capacity)));
+        if (plan.text)
+            TDI_TRY(tdi_text_writes_prepare(plan.text));
+    } while ((first += self->ring->capacity) < self->count);
+    return TDICT_OK;
+}
+
+static bool is_abandoned(adding *self, uint32_t ticket)
+{
+    if (ticket != self->alive && ticket != self->dead)
+        *(tdi_ticket_is_alive(self->ring->arena->fd, ticket) ? &self->alive : &self->dead) = ticket;
+    return ticket == self->dead;
+}
+
+/* Not if a live writer has it, or if this one was so slow that it holds a later row. */
+static bool claim(adding *self, int64_t slot, int64_t lap)
+{
+    uint64_t stamp = tdi_stamp_at(self->ring, slot);
+    do {
+        if (tdi_is_whole(stamp) ? (int32_t)(tdi_tag_in(stamp) - (uint32_t)lap) >= 0
+                                : stamp && !is_abandoned(self, tdi_tag_in(stamp)))
+            return false;
+    } while (!atomic_compare_exchange_weak(&self->ring->stamps[slot], &stamp,
+                                           tdi_stamp(self->ticket, 0)));
+    return true;
+}
+
+static tdict_status copy_rows(const adding *self, int64_t slot, int64_t count)
+{
+    TDI_PENDING(plan);
+    TDI_TRY(plan_rows(self, &plan, slot, self->done, count));
+    return tdi_plan_run(&plan);
+}
+
+static tdict_status fill_claim(adding *self, int64_t slot, int64_t lap, int64_t count)
+{
+    tdict_replay *ring = self->ring;
+    int64_t id = lap * ring->capacity + slot;
+    atomic_thread_fence(memory_order_release);
+    tdict_status status = copy_rows(self, slot, count);
+    if (!status)
+        status = tdi_episodes_link(&ring->episodes, self->ticket, id, count);
+    uint64_t stamp = status ? 0 : tdi_stamp((uint32_t)lap, mass_of_new_rows(ring));
+    for (int64_t i = 0; i < count; i++)
+        atomic_store_explicit(&ring->stamps[slot + i], stamp, memory_order_release);
+    tdi_priorities_refresh(&ring->priorities, slot, count);
+    for (int64_t i = 0; self->ids && i < count; i++)
+        self->ids[self->done + i] = id + i;
+    self->done += count;
+    return status;
+}
+
+/* Take ids for the next rows, and write to those of their positions that can be claimed. */
+static tdict_status add_some(adding *self)
+{
+    int64_t capacity = self->ring->capacity;
+    int64_t most = TDI_MIN(TDI_MAX(capacity / CLAIMS_PER_LAP, 1), LARGEST_CLAIM);
+    int64_t left = TDI_MIN(self->count - self->done, most);
+    for (int64_t id = atomic_fetch_add(&self->ring->control->cursor, left); left;) {
+        int64_t slot = id % capacity, lap = id / capacity, claimed = 0;
+        while (claimed < TDI_MIN(left, capacity - slot) && claim(self, slot + claimed, lap))
+            claimed++;
+        if (claimed)
+            TDI_TRY(fill_claim(self, slot, lap, claimed));
+        id += TDI_MAX(claimed, 1);
+        left -= TDI_MAX(claimed, 1);
+    }
+    return TDICT_OK;
+}
+
+static tdict_status add_all(adding *self, tdi_waiter *waiter)
+{
+    for (int64_t refusals = 0; self->done < self->count;) {
+        int64_t before = self->done;
+        TDI_TRY(add_some(self));
+        refusals = self->done > before ? 0 : refusals + 1;
+        if (refusals >= self->ring->capacity) {
+            TDI_TRY(tdi_waiting_for(tdi_waiter_nap(waiter), "other writers to free a position"));
+            self->alive = self->ticket;
+        }
+    }
+    return TDICT_OK;
+}
+
+static tdict_status add(tdict_replay *ring, const tdict *rows, bool lone, int64_t *ids,
+                        double timeout)
+{
+    adding self = {ring, rows, lone, .count = lone ? 1 : rows->map.size[0], .ids = ids};
+    TDI_TRY(rehearse(&self));
+    TDI_TRY(tdi_presence_ticket(&ring->presence, ring->arena->fd, &self.ticket));
+    self.alive = self.ticket;
+    tdict_status status = add_all(&self, TDI_WAITER(timeout));
+    if (status)
+        tdi_episodes_forget(&ring->episodes);
+    return status;
+}
+
+tdict_status tdict_replay_extend(tdict_replay *replay, const tdict *rows, int64_t *ids,
+                                 double timeout)
+{
+    TDI_REQUIRE(replay);
+    TDI_REQUIRE(rows);
+    return add(replay, rows, !rows->map.rank, ids, timeout);
+}
+
+tdict_status tdict_replay_add(tdict_replay *replay, const tdict *row, int64_t *id, double timeout)
+{
+    TDI_REQUIRE(replay);
+    TDI_REQUIRE(row);
+    return add(replay, row, true, id, timeout);
+}
+
+static tdict_status check_priorities(const tdict_replay *ring, const int64_t *ids,
+                                     const float *priorities, int64_t count)
+{
+    if (!ring->priorities.levels)
+        return tdi_no_priorities();
+    if (count < 0 || (count && (!ids || !priorities)))
+        return tdi_fail(TDICT_E_ARG, "%" PRId64 " priorities, or NULL for them or their ids",
+                        count);
+    int64_t cursor = tdict_replay_cursor(ring);
+    for (int64_t i = 0; i < count; i++) {
+        if (ids[i] < 0 || ids[i] >= cursor)
+            return tdi_fail(TDICT_E_INDEX, "no row has had id %" PRId64, ids[i]);
+        if (!(priorities[i] >= 0) || isinf(priorities[i]))
+            return tdi_fail(TDICT_E_ARG,
+                            "priority %" PRId64 " is %g; it must be finite and not negative", i,
+                            priorities[i]);
+    }
+    return TDICT_OK;
+}
+
+static bool set_mass(tdi_word *word, int64_t lap, uint32_t mass)
+{
+    uint64_t stamp = atomic_load_explicit(word, memory_order_relaxed);
+    while (tdi_holds_lap(stamp, lap))
+        if (atomic_compare_exchange_weak(word, &stamp, tdi_stamp((uint32_t)lap, mass)))
+            return true;
+    return false;
+}
+
+tdict_status tdict_replay_set_priorities(tdict_replay *replay, const int64_t *ids,
+                                         const float *priorities, int64_t count)
+{
+    enum { AT_ONCE = 256 };
+    TDI_REQUIRE(replay);
+    TDI_TRY(check_priorities(replay, ids, priorities, count));
+    uint32_t highest = mass_of_new_rows(replay);
+    for (int64_t first = 0, slots[AT_ONCE]; first < count; first += AT_ONCE) {
+        int64_t some = TDI_MIN(count - first, AT_ONCE);
+        uint32_t masses[AT_ONCE];
+        for (int64_t i = 0; i < some; i++) {
+            __builtin_prefetch(&replay->stamps[slots[i] = ids[first + i] % replay->capacity], 1);
+            masses[i] = mass_of(&replay->settings, priorities[first + i]);
+        }
+        for (int64_t i = 0; i < some; i++)
+            if (set_mass(&replay->stamps[slots[i]], ids[first + i] / replay->capacity, masses[i]))
+                highest = TDI_MAX(highest, masses[i]);
+        tdi_priorities_refresh_each(&replay->priorities, slots, some);
+    }
+    uint64_t known = replay->control->highest_mass;
+    while (known < highest &&
+           !atomic_compare_exchange_weak(&replay->control->highest_mass, &known, highest))
+        continue;
+    return TDICT_OK;
+}

@@ -1,0 +1,34 @@
+#include "storage/paging.h"
+
+#include <sys/mman.h>
+
+#ifndef MADV_POPULATE_READ
+#define MADV_POPULATE_READ 22 /* Linux 5.14 */
+#endif
+
+static int advise(char *start, int64_t size, int advice)
+{
+    size_t into_page = (uintptr_t)start % (size_t)getpagesize();
+    return madvise(start - into_page, (size_t)size + into_page, advice);
+}
+
+/* In shm a page that is mapped for reading takes no second fault to be written. */
+void tdi_populate_range(const tdi_storage *storage, char *start, int64_t size)
+{
+    if (storage->backing != TDICT_SHM || !advise(start, size, MADV_POPULATE_READ))
+        return;
+    for (int64_t at = 0, page = getpagesize(); at < size + page; at += page)
+        (void)*(volatile char *)(start + TDI_MIN(at, size - 1));
+}
+
+void tdi_fetch_range(const tdi_storage *storage, char *start, int64_t size)
+{
+    if (storage->backing == TDICT_FILE)
+        advise(start, size, MADV_WILLNEED);
+}
+
+void tdi_expect_random_reads(const tdi_storage *storage, char *start, int64_t size)
+{
+    if (storage->backing == TDICT_FILE)
+        advise(start, size, MADV_RANDOM);
+}

@@ -1,0 +1,16 @@
+/* Telling the kernel which pages will be needed. All of it is advice, which cannot fail. */
+#ifndef TDI_PAGING_H
+#define TDI_PAGING_H
+
+#include "storage/storage.h"
+
+/* Map the pages of a range in shm now. */
+void tdi_populate_range(const tdi_storage *storage, char *start, int64_t size);
+
+/* Start reading a range of a file from disk. */
+void tdi_fetch_range(const tdi_storage *storage, char *start, int64_t size);
+
+/* Turn off read-ahead for a file. */
+void tdi_expect_random_reads(const tdi_storage *storage, char *start, int64_t size);
+
+#endif
