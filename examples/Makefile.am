@@ -1,5 +1,10 @@
 # Linked with the objects rather than the shared library, so that it runs in place with no wrapper.
-noinst_PROGRAMS = examples/tdbench
+noinst_PROGRAMS = examples/tdbench examples/cartpole
+
+examples_cartpole_LDADD = lib/libtdict-core.la
+examples_cartpole_CPPFLAGS = $(PUBLIC_CPPFLAGS)
+examples_cartpole_SOURCES = examples/cartpole.c examples/cartpole_env.h examples/cartpole_net.h
+
 examples_tdbench_LDADD = lib/libtdict-core.la
 examples_tdbench_CPPFLAGS = $(PUBLIC_CPPFLAGS)
 examples_tdbench_SOURCES = \
