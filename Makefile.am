@@ -3,7 +3,8 @@ PUBLIC_CPPFLAGS = -D_GNU_SOURCE -I$(top_srcdir)/include
 AM_CPPFLAGS = $(PUBLIC_CPPFLAGS)
 AM_CFLAGS = -std=gnu11 $(WARNING_FLAGS) -Wmissing-prototypes
 
-EXTRA_DIST = LICENSE README.md bootstrap docs bench/compare bench/compare.py bench/peer_cases.py
+EXTRA_DIST = LICENSE README.md bootstrap docs bench/compare bench/compare.py bench/peer_cases.py \
+	bench/peer_worker_cases.py
 CLEANFILES =
 
 include lib/Makefile.am

@@ -28,6 +28,7 @@ class Backing:
 class Work:
     run: Callable[[], object]
     is_right: Callable[[], bool]
+    stop: Callable[[], None] = lambda: None
 
 
 def noise(*shape: int) -> torch.Tensor:
@@ -45,6 +46,12 @@ def a_b_done(rows: int, width: int) -> TensorDict:
 
 def images(rows: int = 1000) -> TensorDict:
     return TensorDict({key: noise(rows, 3, 128, 128) for key in "abc"}, [rows])
+
+
+def control(rows: int = 1_000_000) -> TensorDict:
+    done = torch.ones(rows, 1, dtype=torch.bool)
+    after = {"obs": noise(rows, 17), "reward": noise(rows, 1), "done": done}
+    return TensorDict({"obs": noise(rows, 17), "action": noise(rows, 6), "next": after}, [rows])
 
 
 def many() -> TensorDict:
@@ -110,11 +117,7 @@ def gather(td: TensorDictBase) -> Work:
 
 
 def gather_small(backing: Backing) -> Work:
-    rows = 1_000_000
-    done = torch.ones(rows, 1, dtype=torch.bool)
-    after = {"obs": noise(rows, 17), "reward": noise(rows, 1), "done": done}
-    control = {"obs": noise(rows, 17), "action": noise(rows, 6), "next": after}
-    return gather(backing.hold(TensorDict(control, [rows])))
+    return gather(backing.hold(control()))
 
 
 def gather_frames(backing: Backing) -> Work:

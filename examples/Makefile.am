@@ -9,9 +9,11 @@ examples_tdbench_LDADD = lib/libtdict-core.la
 examples_tdbench_CPPFLAGS = $(PUBLIC_CPPFLAGS)
 examples_tdbench_SOURCES = \
 	examples/benchmark/cases.c \
+	examples/benchmark/crew.c \
 	examples/benchmark/data.c \
 	examples/benchmark/floor.c \
 	examples/benchmark/main.c \
 	examples/benchmark/measure.c \
 	examples/benchmark/report.c \
-	examples/benchmark/tdbench.h
+	examples/benchmark/tdbench.h \
+	examples/benchmark/worker_cases.c

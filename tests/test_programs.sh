@@ -29,12 +29,17 @@ refuse() {
 
 expect 1 '^reward\[2\] = 1\.5$' tests/readme_example
 
+expect 1 '^the poles stay up$' examples/cartpole
+refuse 2 "usage: cartpole" examples/cartpole none
+
 cases=$("$bench" --list | wc -l)
 expect $((2 * cases)) '^[a-z_]+ +(shm|memmap) +[0-9.]+ [num]?s .* yes$' "$bench" --quick
 expect $((2 * cases)) '"median_ns": [0-9.]+, "floor_ns": (null|[0-9.]+), "verified": true.*"rows": 2000,' \
     "$bench" --quick --json --input "$top/tests/data/cartpole"
 expect 2 '^(zero_row,heap,[0-9.]+,|zero_large,heap,[0-9.]+,[0-9.]+),true,[0-9]+,[0-9]+,3,1,' \
     "$bench" --quick --csv --case zero_row --case zero_large --backend heap --threads 1
+expect 3 '"verified": true.*"workers": 3}' \
+    "$bench" --quick --json --backend shm --workers 3 --case round_trip --case pool_sample --case pool_extend
 expect 1 '^usage: tdbench' "$bench" --help
 refuse 2 "no case is called 'nothing'" "$bench" --case nothing
 refuse 2 "no backend is called 'tape'" "$bench" --backend tape

@@ -8,7 +8,7 @@
 
 enum { LARGE_ROWS = 200, MAX_STACKED_ROWS = 10000 };
 
-static void finish_with(work *w, tdict *result)
+void finish_with(work *w, tdict *result)
 {
     if (w->keep_result)
         w->result = result;
@@ -18,13 +18,13 @@ static void finish_with(work *w, tdict *result)
 
 /* Setting up */
 
-static void take_rows(work *w, int64_t count)
+void take_rows(work *w, int64_t count)
 {
     w->count = MIN(count, w->raw.rows);
     MUST(tdict_index(w->td, TDICT_RANGE(0, count), &w->part));
 }
 
-static void remember_rows(work *w)
+void remember_rows(work *w)
 {
     w->row_hashes = allocate((size_t)w->raw.rows, sizeof *w->row_hashes);
     for (int64_t row = 0; row < w->raw.rows; row++)
@@ -90,7 +90,7 @@ static void leading_rows(work *w)
     take_rows(w, large_rows(w));
 }
 
-static void make_other(work *w, int64_t rows)
+void make_other(work *w, int64_t rows)
 {
     MUST(tdict_empty_like(w->td, TDICT_SHAPE(rows), NULL, &w->other));
     fill_with_noise(w->other, 2);
@@ -165,6 +165,7 @@ static void save_native(work *w)
 
 void release_work(work *w)
 {
+    end_workers(w);
     for (int64_t i = 0; w->rows && i < w->count; i++)
         tdict_release(w->rows[i]);
     tdict_plan_release(w->plan);
@@ -319,7 +320,7 @@ static bool result_is_one_arena(work *w)
     .set_up = batch_buffer, .run = (how), .floors = {floor_gather}, .verify = result_is_drawn
 #define OPEN(how) .needs_name = true, .set_up = (how), .run = open_saved, .verify = result_is_part
 
-const bench_case cases[] = {
+const bench_case dict_cases[] = {
     {"view_row", "make and drop wide[0]", WIDE, VIEW},
     {"view_row_many", "the same on 900 leaves", MANY, VIEW},
     {"zero_row", "zero_ on wide[0]", WIDE, ZERO(row_as_view)},
@@ -349,6 +350,5 @@ const bench_case cases[] = {
      STACK(update_each_row)},
     {"fork_read", "clone_large in a child", IMAGES, .forked = true, CLONE},
     {"fork_write", "update_large in a child", IMAGES, .forked = true, UPDATE},
+    {0},
 };
-
-const size_t case_count = COUNT(cases);

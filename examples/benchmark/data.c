@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MANY_LEAVES = 900 };
+enum { MANY_LEAVES = 900, WEIGHT_LEAVES = 100 };
 
 static void add_float(tdict *row, tdict_key key, tdict_shape features)
 {
@@ -39,6 +39,12 @@ static int64_t describe_row(const settings *with, data_set which, tdict *row)
             add_float(row, TDICT_KEY(name), TDICT_NO_DIMS);
         }
         return 16;
+    case WEIGHTS:
+        for (int i = 0; i < WEIGHT_LEAVES; i++) {
+            snprintf(name, sizeof name, "layer%d", i);
+            add_float(row, TDICT_KEY(name), TDICT_SHAPE(1024));
+        }
+        return (with->quick ? 25L : 250L) * with->scale;
     case CONTROL:
         add_float(row, TDICT_KEY("obs"), TDICT_SHAPE(17));
         add_float(row, TDICT_KEY("action"), TDICT_SHAPE(6));

@@ -116,6 +116,16 @@ void floor_update_streaming(work *w)
     write_rows(&w->raw, &w->raw_other, w->count, true);
 }
 
+void floor_copy_out_plain(work *w)
+{
+    write_rows(&w->raw_other, &w->raw, w->raw.rows, false);
+}
+
+void floor_copy_out_streaming(work *w)
+{
+    write_rows(&w->raw_other, &w->raw, w->raw.rows, true);
+}
+
 void floor_zero_plain(work *w)
 {
     write_rows(&w->raw, NULL, w->count, false);

@@ -17,6 +17,7 @@ static const char usage[] =
     "  --case NAME     run this case; repeatable (default: all)\n"
     "  --backend NAME  shm, memmap, heap or all; repeatable (default: shm and memmap)\n"
     "  --threads N     the most threads that one copy may use\n"
+    "  --workers N     the workers in the round_trip and pool_ cases (default: 1)\n"
     "  --input PATH    run the cases on a saved dict, which is only read: a memmap\n"
     "                  directory from pytorch/tensordict, or a native file\n"
     "  --quick         smaller data and fewer samples: under 10 seconds\n"
@@ -41,6 +42,15 @@ typedef struct request {
 } request;
 
 volatile sig_atomic_t interrupted;
+
+static const bench_case *cases[MAX_CASES];
+static size_t case_count;
+
+static void add_cases(const bench_case *list)
+{
+    while (list->name)
+        cases[case_count++] = list++;
+}
 
 static void complain(const char *format, va_list args) __attribute__((format(printf, 1, 0)));
 
@@ -94,7 +104,7 @@ static int parse_count(const char *option, const char *text, long most)
 static void choose_case(request *asked, const char *name)
 {
     size_t i = 0;
-    while (i < case_count && strcmp(cases[i].name, name) != 0)
+    while (i < case_count && strcmp(cases[i]->name, name) != 0)
         i++;
     if (i == case_count)
         misuse("no case is called '%s'; --list shows them", name);
@@ -130,6 +140,9 @@ static void apply_option(request *asked, int option)
     case 't':
         MUST(tdict_set_threads(parse_count("--threads", optarg, 256)));
         break;
+    case 'w':
+        asked->with.workers = parse_count("--workers", optarg, 256);
+        break;
     case 's':
         asked->with.scale = parse_count("--scale", optarg, MAX_SCALE);
         break;
@@ -148,7 +161,7 @@ static void apply_option(request *asked, int option)
         break;
     case 'l':
         for (size_t i = 0; i < case_count; i++)
-            printf("%-22s %s\n", cases[i].name, cases[i].about);
+            printf("%-22s %s\n", cases[i]->name, cases[i]->about);
         exit(EXIT_SUCCESS);
     case 'h':
         printf("%s", usage);
@@ -164,21 +177,15 @@ static void apply_option(request *asked, int option)
 static request parse_options(int argc, char **argv)
 {
     static const struct option options[] = {
-        {"case", required_argument, NULL, 'c'},
-        {"backend", required_argument, NULL, 'b'},
-        {"threads", required_argument, NULL, 't'},
-        {"scale", required_argument, NULL, 's'},
-        {"input", required_argument, NULL, 'i'},
-        {"quick", no_argument, NULL, 'q'},
-        {"large", no_argument, NULL, 'L'},
-        {"json", no_argument, NULL, 'j'},
-        {"csv", no_argument, NULL, 'C'},
-        {"list", no_argument, NULL, 'l'},
-        {"help", no_argument, NULL, 'h'},
-        {"version", no_argument, NULL, 'V'},
-        {0},
+        {"case", required_argument, NULL, 'c'},    {"backend", required_argument, NULL, 'b'},
+        {"threads", required_argument, NULL, 't'}, {"workers", required_argument, NULL, 'w'},
+        {"scale", required_argument, NULL, 's'},   {"input", required_argument, NULL, 'i'},
+        {"quick", no_argument, NULL, 'q'},         {"large", no_argument, NULL, 'L'},
+        {"json", no_argument, NULL, 'j'},          {"csv", no_argument, NULL, 'C'},
+        {"list", no_argument, NULL, 'l'},          {"help", no_argument, NULL, 'h'},
+        {"version", no_argument, NULL, 'V'},       {0},
     };
-    request asked = {.with.scale = 1};
+    request asked = {.with = {.scale = 1, .workers = 1}};
     for (int option; (option = getopt_long(argc, argv, "h", options, NULL)) != -1;)
         apply_option(&asked, option);
     if (optind < argc)
@@ -203,8 +210,8 @@ static size_t list_runs(const request *asked, run *runs)
     for (size_t i = 0; i < case_count; i++)
         for (tdict_backing backing = TDICT_HEAP; backing <= TDICT_FILE; backing++)
             if ((asked->chosen_cases[i] || !asked->any_case) && asked->chosen_backends[backing] &&
-                (backing != TDICT_HEAP || !(cases[i].forked || cases[i].needs_name)))
-                runs[count++] = (run){&cases[i], backing};
+                (backing != TDICT_HEAP || !(cases[i]->forked || cases[i]->needs_name)))
+                runs[count++] = (run){cases[i], backing};
     return count;
 }
 
@@ -215,6 +222,8 @@ static void note_signal(int number)
 
 int main(int argc, char **argv)
 {
+    add_cases(dict_cases);
+    add_cases(worker_cases);
     request asked = parse_options(argc, argv);
     run runs[MAX_CASES * COUNT(backend_names)];
     size_t count = list_runs(&asked, runs), failures = 0;

@@ -11,31 +11,38 @@
 enum { MIN_SAMPLES = 5, MAX_SAMPLES = 2000 };
 
 /* Each sample repeats the work for this long, so that the clock itself does not count. */
-static const double sample_ns = 200e3;
+static const double usual_sample_ns = 200e3;
 
 typedef struct timer {
+    const bench_case *of;
     step_fn *run;
     long repeats;
     double samples[MAX_SAMPLES];
 } timer;
 
-static double now_ns(void)
+double read_clock(clockid_t clock)
 {
     struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
+    clock_gettime(clock, &now);
     return (double)now.tv_sec * 1e9 + (double)now.tv_nsec;
+}
+
+static double now_ns(void)
+{
+    return read_clock(CLOCK_MONOTONIC);
 }
 
 static double time_once(const timer *t, work *w)
 {
-    double start = now_ns();
+    double start = t->of->clock ? t->of->clock(w) : now_ns();
     for (long i = 0; i < t->repeats; i++)
         t->run(w);
-    return (now_ns() - start) / (double)t->repeats;
+    return ((t->of->clock ? t->of->clock(w) : now_ns()) - start) / (double)t->repeats;
 }
 
 static void warm_up(timer *t, work *w)
 {
+    double sample_ns = t->of->sample_ns ? t->of->sample_ns : usual_sample_ns;
     t->run(w);
     t->repeats = 1;
     while (time_once(t, w) * (double)t->repeats < sample_ns)
@@ -75,8 +82,10 @@ static void take_samples(const bench_case *which, work *w, outcome *result)
     timers[count++].run = which->run;
     for (size_t i = 0; i < COUNT(which->floors) && which->floors[i]; i++)
         timers[count++].run = which->floors[i];
-    for (size_t i = 0; i < count; i++)
+    for (size_t i = 0; i < count; i++) {
+        timers[i].of = which;
         warm_up(&timers[i], w);
+    }
     double deadline = now_ns() + (w->with->quick ? 20e6 : 300e6) * (double)count;
     int taken = 0;
     for (; taken < MIN_SAMPLES || (taken < MAX_SAMPLES && now_ns() < deadline); taken++)
@@ -132,7 +141,7 @@ outcome run_case(const settings *with, const bench_case *which, tdict_backing ba
     w.raw = raw_of(w.td);
     if (which->set_up)
         which->set_up(&w);
-    outcome result = {.of = which, .rows = w.raw.rows, .leaves = w.raw.count};
+    outcome result = {.of = which, .rows = w.raw.rows, .leaves = w.raw.count, .workers = w.workers};
     (which->forked ? time_in_child : time_and_verify)(which, &w, &result);
     release_work(&w);
     return result;

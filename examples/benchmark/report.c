@@ -39,7 +39,7 @@ void report_begin(report_format format, const settings *with)
         printf("[\n");
     } else if (format == AS_CSV) {
         printf("case,backend,median_ns,floor_ns,verified,samples,rows,leaves,threads,isa,"
-               "huge_page_kib\n");
+               "huge_page_kib,workers\n");
     } else {
         printf("libtdict %s, %s kernels, %d thread%s%s\n", tdict_version(), tdict_isa(),
                tdict_threads(), tdict_threads() == 1 ? "" : "s",
@@ -58,14 +58,15 @@ void report_outcome(report_format format, const outcome *result, bool last)
     if (format == AS_JSON)
         printf("  {\"case\": \"%s\", \"backend\": \"%s\", \"median_ns\": %.1f, \"floor_ns\": %s, "
                "\"verified\": %s, \"samples\": %d, \"rows\": %" PRId64 ", \"leaves\": %zu, "
-               "\"threads\": %d, \"isa\": \"%s\", \"huge_page_kib\": %ld}%s\n",
+               "\"threads\": %d, \"isa\": \"%s\", \"huge_page_kib\": %ld, \"workers\": %d}%s\n",
                name, result->backend, result->median_ns, as_number(floor, 1, "", "null").text,
                verified, result->samples, result->rows, result->leaves, tdict_threads(),
-               tdict_isa(), result->huge_page_kib, last ? "" : ",");
+               tdict_isa(), result->huge_page_kib, result->workers, last ? "" : ",");
     else if (format == AS_CSV)
-        printf("%s,%s,%.1f,%s,%s,%d,%" PRId64 ",%zu,%d,%s,%ld\n", name, result->backend,
+        printf("%s,%s,%.1f,%s,%s,%d,%" PRId64 ",%zu,%d,%s,%ld,%d\n", name, result->backend,
                result->median_ns, as_number(floor, 1, "", "").text, verified, result->samples,
-               result->rows, result->leaves, tdict_threads(), tdict_isa(), result->huge_page_kib);
+               result->rows, result->leaves, tdict_threads(), tdict_isa(), result->huge_page_kib,
+               result->workers);
     else
         printf(TABLE_ROW, name, result->backend, as_duration(result->median_ns).text,
                as_duration(floor).text,

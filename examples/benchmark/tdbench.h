@@ -3,9 +3,11 @@
 #ifndef TDBENCH_H
 #define TDBENCH_H
 
+#include <sched.h>
 #include <signal.h>
 #include <stdio.h>
 #include <tdict/tdict.h>
+#include <time.h>
 
 #define COUNT(array) (sizeof(array) / sizeof((array)[0]))
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
@@ -16,7 +18,7 @@ typedef struct settings {
     const char *input_path;
     const tdict *input; /* if set, it stands in for every data set */
     bool quick, large;
-    int scale;
+    int scale, workers;
 } settings;
 
 extern volatile sig_atomic_t interrupted;
@@ -28,7 +30,7 @@ void *allocate(size_t count, size_t size);
 
 /* data.c */
 
-typedef enum data_set { WIDE, NARROW, IMAGES, MANY, CONTROL, FRAMES } data_set;
+typedef enum data_set { WIDE, NARROW, IMAGES, MANY, CONTROL, FRAMES, WEIGHTS } data_set;
 
 /* A dense dict's leaves as bare memory. */
 typedef struct raw_leaf {
@@ -59,6 +61,8 @@ bool rows_match(const raw_dict *a, int64_t a_row, const raw_dict *b, int64_t b_r
 
 enum { GATHERED_ROWS = 256 };
 
+typedef struct crew crew;
+
 typedef struct work {
     const settings *with;
     tdict_backing backing;
@@ -75,6 +79,14 @@ typedef struct work {
     uint64_t random;
     int64_t drawn[GATHERED_ROWS];
     char path[4096];
+    /* For worker_cases.c. */
+    int workers;
+    tdict_pool *pool;
+    crew *crew;
+    tdict_replay *replay;
+    tdict_board *board;
+    float weights[GATHERED_ROWS];
+    cpu_set_t affinity; /* to go back to, unless it is empty */
 } work;
 
 typedef void step_fn(work *w);
@@ -87,13 +99,33 @@ typedef struct bench_case {
     step_fn *set_up, *prepare, *run;
     step_fn *floors[2]; /* the faster one counts */
     bool (*verify)(work *w);
+    double sample_ns;               /* if not the usual */
+    double (*clock)(const work *w); /* if not the wall clock */
 } bench_case;
 
-extern const bench_case cases[];
-extern const size_t case_count;
+/* Each list ends with a case that has no name. */
+extern const bench_case dict_cases[];
 
+void finish_with(work *w, tdict *result);
+void take_rows(work *w, int64_t count);
+void remember_rows(work *w);
+void make_other(work *w, int64_t rows);
 void release_work(work *w);
 void remove_scratch(void);
+
+/* worker_cases.c */
+
+extern const bench_case worker_cases[];
+
+int64_t first_row_of(const work *w, int worker, int workers);
+void end_workers(work *w);
+
+/* crew.c */
+
+crew *start_crew(const work *w, int count, bool spins);
+void end_crew(crew *all);
+void round_over_pipes(work *w);
+void round_by_spinning(work *w);
 
 /* floor.c */
 
@@ -101,6 +133,8 @@ void floor_clone_plain(work *w);
 void floor_clone_streaming(work *w);
 void floor_update_plain(work *w);
 void floor_update_streaming(work *w);
+void floor_copy_out_plain(work *w);
+void floor_copy_out_streaming(work *w);
 void floor_zero_plain(work *w);
 void floor_zero_streaming(work *w);
 void floor_gather(work *w);
@@ -112,13 +146,14 @@ typedef struct outcome {
     const bench_case *of;
     const char *backend;
     double median_ns, floor_ns; /* the floor is 0 if the case has none */
-    int samples;
+    int samples, workers;
     int64_t rows;
     size_t leaves;
     long huge_page_kib; /* shared memory or file mapped with huge pages at the time */
     bool verified;
 } outcome;
 
+double read_clock(clockid_t clock);
 outcome run_case(const settings *with, const bench_case *which, tdict_backing backing);
 
 /* report.c */
