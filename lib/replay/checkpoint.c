@@ -1,5 +1,4 @@
 /* Copying a replay buffer that may be in use. A checkpoint is such a copy in a file. */
-#include "dict/extents.h"
 #include "replay/ring.h"
 #include "storage/draft.h"
 
@@ -21,8 +20,6 @@ static tdict_status copy_rows(const tdict_replay *from, tdict_replay *to, int64_
     }
     tdi_map rows;
     tdi_map_narrow(&rows, tdi_batch(from->data), 0, first, count);
-    if (from->exceeds_memory)
-        TDI_TRY(tdi_each_extent(from->data, &rows, tdi_fetch_range));
     return tdi_ring_peek(from, &rows, to->data, &rows, false);
 }
 

@@ -89,8 +89,6 @@ static tdict_status fetch(tdict_task *task)
 static tdict_status prepare_worker(tdict_task *task)
 {
     const tdict_loader *self = task->context;
-    if (self->exceeds_memory && !(self->opts.flags & TDICT_NO_SHUFFLE))
-        TDI_TRY(tdi_each_extent(self->data, NULL, tdi_expect_random_reads));
     return tdict_populate(self->all_trays);
 }
 

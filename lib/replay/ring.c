@@ -134,8 +134,7 @@ static tdict_status find_parts(tdict_replay *ring)
     TDI_TRY(find_marks(ring, settings->episode_leaf, &ring->episodes.episode));
     TDI_TRY(find_marks(ring, settings->done_leaf, &ring->episodes.done));
     ring->exceeds_memory = tdi_exceeds_memory(ring->data);
-    return ring->exceeds_memory ? tdi_each_extent(ring->data, NULL, tdi_expect_random_reads)
-                                : TDICT_OK;
+    return TDICT_OK;
 }
 
 static tdict_status new_handle(tdict *whole, tdict_replay **out)

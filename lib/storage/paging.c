@@ -26,9 +26,3 @@ void tdi_fetch_range(const tdi_storage *storage, char *start, int64_t size)
     if (storage->backing == TDICT_FILE)
         advise(start, size, MADV_WILLNEED);
 }
-
-void tdi_expect_random_reads(const tdi_storage *storage, char *start, int64_t size)
-{
-    if (storage->backing == TDICT_FILE)
-        advise(start, size, MADV_RANDOM);
-}

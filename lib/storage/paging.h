@@ -7,10 +7,8 @@
 /* Map the pages of a range in shm now. */
 void tdi_populate_range(const tdi_storage *storage, char *start, int64_t size);
 
-/* Start reading a range of a file from disk. */
+/* Start reading a range of a file from disk. A fault on it then brings no read-ahead, so there is
+ * no need for MADV_RANDOM, which would make writing several times slower. */
 void tdi_fetch_range(const tdi_storage *storage, char *start, int64_t size);
-
-/* Turn off read-ahead for a file. */
-void tdi_expect_random_reads(const tdi_storage *storage, char *start, int64_t size);
 
 #endif
