@@ -1,0 +1,10 @@
+/* Each of these starts a small system, strikes at it, and leaves no actor behind. */
+#ifndef TESTS_KILL_ROUNDS_H
+#define TESTS_KILL_ROUNDS_H
+
+void board_round(void);
+void replay_round(void);
+void pool_round(void);
+void loader_round(void);
+
+#endif
