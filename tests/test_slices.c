@@ -1,0 +1,243 @@
+/* Sampling slices of episodes, against a naive model that remembers each row's predecessor. */
+#include "file_support.h"
+#include "replay_support.h"
+
+enum { NONE = -1, MOST_IDS = 4000, MOST_WRITERS = 3, MOST_ENVS = 40, MOST_LENGTH = 200 };
+enum { BY_EPISODE = 1, BY_DONE = 2, BY_BOTH = 3 };
+
+static int64_t step_before[MOST_IDS];
+
+static bool ends_a_slice(const tdict_replay *replay, int64_t id, int64_t length)
+{
+    while (id != NONE && --length)
+        id = step_before[id];
+    return id != NONE && id >= tdict_replay_cursor(replay) - tdict_replay_capacity(replay);
+}
+
+/* The buffer gives all of the model's slices, equally often, and no others. */
+static void assert_slices_match_model(tdict_replay *replay, int64_t length, int64_t draws)
+{
+    enum { SLICES = 50 };
+    int64_t capacity = tdict_replay_capacity(replay), cursor = tdict_replay_cursor(replay);
+    int64_t counts[MOST_IDS] = {0}, ids[SLICES * MOST_LENGTH], valid = 0;
+    double shares[MOST_IDS] = {0};
+    for (int64_t id = cursor - tdict_replay_size(replay); id < cursor; id++) {
+        shares[id % capacity] = ends_a_slice(replay, id, length);
+        valid += ends_a_slice(replay, id, length);
+    }
+    AUTO tdict *batch = NULL;
+    AUTO tdict *expected = NULL;
+    const tdict *ring = tdict_replay_data(replay);
+    const tdict_sample_opts *opts = SAMPLING(.sampler = TDICT_SLICES, .ids = ids);
+    OK(tdict_empty_like(ring, TDICT_SHAPE(SLICES, length), NULL, &batch));
+    if (!valid) {
+        FAILS(tdict_replay_sample(replay, batch, opts, 0), TDICT_E_TIMEOUT, "a slice that long");
+        return;
+    }
+    OK(tdict_replay_sample(replay, batch, opts, 0));
+    for (int64_t i = SLICES * length - 1; i >= 0; i--) {
+        REQUIRE(i % length == 0 || ids[i - 1] == step_before[ids[i]], "a slice jumps");
+        REQUIRE(ends_a_slice(replay, ids[i], 1), "a slice has a row that is gone");
+        ids[i] %= capacity;
+    }
+    const tdict_array *slots = TDICT_ARRAY(ids, TDICT_INT64, TDICT_SHAPE(SLICES, length));
+    OK(tdict_index_copy(ring, TDICT_INDEX(tdict_ix_array(slots)), NULL, &expected));
+    ck_assert(dicts_equal(batch, expected));
+    if (valid > 1 && draws) {
+        tally(replay, TDICT_SLICES, length, draws, counts);
+        assert_in_proportion(counts, shares, capacity);
+    }
+}
+
+static tdict_replay *new_marked(int64_t capacity, int marks)
+{
+    return NEW_REPLAY(capacity, .episode_key = marks & BY_EPISODE ? ENV : TDICT_ROOT,
+                      .done_key = marks & BY_DONE ? DONE : TDICT_ROOT);
+}
+
+/* A handle that adds steps of several environments. All writers use the same episode numbers. */
+typedef struct writer {
+    tdict_replay *handle;
+    int marks, envs;
+    int64_t last_id[MOST_ENVS];
+    int32_t episodes[MOST_ENVS];
+} writer;
+
+static writer new_writer(const tdict_replay *replay, int marks, int envs)
+{
+    writer self = {.marks = marks, .envs = envs};
+    OK(tdict_replay_attach_fd(tdict_replay_fd(replay), &self.handle));
+    for (int env = 0; env < envs; env++)
+        self.last_id[env] = NONE;
+    return self;
+}
+
+static void add_random_steps(writer *self, int64_t count, unsigned short seed[3])
+{
+    int64_t first = tdict_replay_cursor(self->handle);
+    AUTO tdict *rows = new_rows(TDICT_SHAPE(count), first);
+    int32_t *marked = tdict_data(rows, ENV, TDICT_INT32);
+    bool *done = tdict_data(rows, DONE, TDICT_BOOL);
+    for (int64_t i = 0; i < count; i++) {
+        int env = (int)(nrand48(seed) % self->envs);
+        done[i] = nrand48(seed) % 8 == 0;
+        marked[i] = self->marks == BY_EPISODE ? self->episodes[env] * MOST_ENVS - env : env;
+        self->episodes[env] += done[i];
+        step_before[first + i] = self->last_id[env];
+        self->last_id[env] = done[i] ? NONE : first + i;
+    }
+    MUST(tdict_replay_extend(self->handle, rows, NULL, 0));
+}
+
+static const struct {
+    int marks, writers, envs;
+    int64_t capacity;
+} setups[] = {{BY_DONE, 1, 1, 31},         {BY_DONE, 3, 1, 64},  {BY_EPISODE, 1, 1, 9},
+              {BY_EPISODE, 2, 5, 150},     {BY_BOTH, 1, 4, 100}, {BY_BOTH, 3, 3, 57},
+              {BY_BOTH, 1, MOST_ENVS, 333}};
+
+START_TEST(slices_are_those_of_the_model_as_interleaved_writers_lap_the_ring)
+{
+    int64_t capacity = setups[_i].capacity;
+    AUTO_REPLAY tdict_replay *replay = new_marked(capacity, setups[_i].marks);
+    unsigned short seed[3] = {(unsigned short)_i};
+    writer writers[MOST_WRITERS];
+    for (int i = 0; i < MOST_WRITERS; i++)
+        writers[i] = new_writer(replay, setups[_i].marks, setups[_i].envs);
+    for (int round = 0; tdict_replay_cursor(replay) < 6 * capacity; round++) {
+        add_random_steps(&writers[nrand48(seed) % setups[_i].writers], 1 + nrand48(seed) % 12,
+                         seed);
+        assert_slices_match_model(replay, 1 + round % 9, 0);
+    }
+    for (int length = 1; length <= 5; length += 2)
+        assert_slices_match_model(replay, length, 200000);
+    for (int i = 0; i < MOST_WRITERS; i++)
+        tdict_replay_release(writers[i].handle);
+}
+END_TEST
+
+static bool add_episode(tdict_replay *replay, int64_t steps, bool ends)
+{
+    int64_t first = tdict_replay_cursor(replay);
+    AUTO tdict *rows = new_rows(TDICT_SHAPE(steps), first);
+    bool *done = tdict_data(rows, DONE, TDICT_BOOL);
+    for (int64_t i = 0; i < steps; i++) {
+        done[i] = ends && i == steps - 1;
+        step_before[first + i] = i ? first + i - 1 : NONE;
+    }
+    return !tdict_replay_extend(replay, rows, NULL, 0);
+}
+
+START_TEST(a_few_valid_slices_among_thousands_of_rows_are_found_and_equally_likely)
+{
+    AUTO_REPLAY tdict_replay *replay = new_marked(3000, BY_DONE);
+    for (int episode = 0; episode < 1200; episode++)
+        REQUIRE(add_episode(replay,
+                            episode == 400   ? 11
+                            : episode == 999 ? 10
+                                             : 3,
+                            true),
+                "refused");
+    assert_slices_match_model(replay, 10, 200000);
+    assert_slices_match_model(replay, 11, 0);
+    assert_slices_match_model(replay, 12, 0);
+}
+END_TEST
+
+START_TEST(a_slice_may_be_the_whole_ring_and_does_not_join_its_ends)
+{
+    AUTO_REPLAY tdict_replay *replay = new_marked(10, BY_DONE);
+    ck_assert(add_episode(replay, 34, false));
+    assert_slices_match_model(replay, 10, 0);
+    assert_slices_match_model(replay, 4, 200000);
+}
+END_TEST
+
+static bool add_open_episode(tdict_replay *replay, int64_t steps)
+{
+    return add_episode(replay, steps, false);
+}
+
+START_TEST(a_forked_child_starts_episodes_of_its_own_and_the_parent_carries_on)
+{
+    AUTO_REPLAY tdict_replay *replay = new_marked(20, BY_DONE);
+    ck_assert(add_open_episode(replay, 3));
+    assert_child_succeeds(start_child(add_open_episode, replay, 3));
+    ck_assert(add_open_episode(replay, 2));
+    memcpy(step_before, (int64_t[]){NONE, 0, 1, NONE, 3, 4, 2, 6}, 8 * sizeof *step_before);
+    for (int length = 2; length <= 6; length++)
+        assert_slices_match_model(replay, length, 20000);
+}
+END_TEST
+
+enum { RACERS = 2, STEPS_EACH = 40000, STEPS_AT_ONCE = 4 };
+static atomic_int *racers_done;
+
+static bool add_own_steps(tdict_replay *replay, int64_t first)
+{
+    AUTO tdict *rows = new_rows(TDICT_SHAPE(STEPS_AT_ONCE), 0);
+    bool added = true;
+    for (int64_t step = 0; step < STEPS_EACH; step += STEPS_AT_ONCE) {
+        number_rows(rows, first + step);
+        added &= !tdict_replay_extend(replay, rows, NULL, PATIENCE);
+    }
+    ++*racers_done;
+    return added;
+}
+
+START_TEST(slices_stay_whole_and_consecutive_under_racing_writers)
+{
+    enum { SLICES = 4, LENGTH = 3 };
+    AUTO_REPLAY tdict_replay *replay = new_marked(64, BY_BOTH);
+    AUTO tdict *batch = new_rows(TDICT_SHAPE(SLICES, LENGTH), 0);
+    const int64_t *numbers = numbers_in(batch);
+    pid_t racers[RACERS];
+    racers_done = shared_zeros(sizeof *racers_done);
+    for (int i = 0; i < RACERS; i++)
+        racers[i] = start_child(add_own_steps, replay, 2 * STEPS_EACH * i);
+    do {
+        MUST(tdict_replay_sample(replay, batch, SAMPLING(.sampler = TDICT_SLICES), PATIENCE));
+        REQUIRE(are_whole(batch), "a row is torn");
+        for (int i = 1; i < SLICES * LENGTH; i++)
+            REQUIRE(i % LENGTH == 0 || (numbers[i] == numbers[i - 1] + ENVS &&
+                                        numbers[i - 1] % DONE_EVERY != DONE_EVERY - 1),
+                    "%lld follows %lld", (long long)numbers[i], (long long)numbers[i - 1]);
+    } while (*racers_done < RACERS);
+    for (int i = 0; i < RACERS; i++)
+        assert_child_succeeds(racers[i]);
+}
+END_TEST
+
+START_TEST(slices_of_real_episodes_follow_their_trajectory_ids)
+{
+    const tdict_key trajectory = TDICT_KEY("collector", "traj_ids");
+    AUTO tdict *steps = open_as(data_path("cartpole"), TDICT_READ_ONLY);
+    AUTO_REPLAY tdict_replay *replay = NULL;
+    const int64_t *trajectories = tdict_data(steps, trajectory, TDICT_INT64);
+    for (int64_t id = 0; id < tdict_batch_size(steps).dims[0]; id++)
+        step_before[id] = id && trajectories[id] == trajectories[id - 1] ? id - 1 : NONE;
+    OK(tdict_replay_new(steps, 1500,
+                        TDICT_OPTS(tdict_replay_opts,
+                                   .episode_key = _i & BY_EPISODE ? trajectory : TDICT_ROOT,
+                                   .done_key = _i & BY_DONE ? DONE : TDICT_ROOT),
+                        &replay));
+    OK(tdict_replay_extend(replay, steps, NULL, 0));
+    assert_slices_match_model(replay, 8, 100000);
+    assert_slices_match_model(replay, 80, 20000);
+}
+END_TEST
+
+Suite *test_suite(void)
+{
+    Suite *suite = suite_create("slices");
+    TCase *tests = add_case(suite, "slices");
+    tcase_add_loop_test(tests, slices_are_those_of_the_model_as_interleaved_writers_lap_the_ring, 0,
+                        COUNT(setups));
+    tcase_add_test(tests, a_few_valid_slices_among_thousands_of_rows_are_found_and_equally_likely);
+    tcase_add_test(tests, a_slice_may_be_the_whole_ring_and_does_not_join_its_ends);
+    tcase_add_test(tests, a_forked_child_starts_episodes_of_its_own_and_the_parent_carries_on);
+    tcase_add_test(tests, slices_stay_whole_and_consecutive_under_racing_writers);
+    tcase_add_loop_test(tests, slices_of_real_episodes_follow_their_trajectory_ids, BY_EPISODE,
+                        BY_BOTH + 1);
+    return suite;
+}
