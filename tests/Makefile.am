@@ -33,7 +33,25 @@ test_programs = \
 	tests/test_memmap_dir \
 	tests/test_faults \
 	tests/test_memory \
-	tests/test_fork
+	tests/test_fork \
+	tests/test_pool \
+	tests/test_pool_map \
+	tests/test_pool_failures \
+	tests/test_pool_attach \
+	tests/test_pool_host \
+	tests/test_pool_resources \
+	tests/test_board \
+	tests/test_board_sharing \
+	tests/test_replay \
+	tests/test_replay_dicts \
+	tests/test_replay_sharing \
+	tests/test_samplers \
+	tests/test_slices \
+	tests/test_replay_checkpoint \
+	tests/test_loader \
+	tests/test_cartpole \
+	tests/test_races \
+	tests/test_kill
 
 check_PROGRAMS = $(test_programs) tests/test_cplusplus tests/readme_example tests/broken_tdbench
 TESTS = tests/test_programs.sh tests/test_cplusplus $(test_programs)
@@ -57,6 +75,43 @@ tests_test_model_SOURCES = \
 	tests/model/world.c \
 	tests/model/world.h \
 	tests/model/writes.c
+
+check_LTLIBRARIES += tests/libpool.la tests/libboard.la tests/libreplay.la
+tests_libpool_la_SOURCES = tests/pool_support.c tests/pool_support.h
+tests_libboard_la_SOURCES = tests/board_support.c tests/board_support.h tests/kill/proof.c \
+	tests/kill/proof.h
+tests_libreplay_la_SOURCES = tests/replay_support.c tests/replay_support.h
+tests_test_pool_LDADD = tests/libpool.la $(LDADD)
+tests_test_pool_map_LDADD = tests/libpool.la $(LDADD)
+tests_test_pool_failures_LDADD = tests/libpool.la $(LDADD)
+tests_test_pool_attach_LDADD = tests/libpool.la $(LDADD)
+tests_test_pool_host_LDADD = tests/libpool.la $(LDADD)
+tests_test_pool_resources_LDADD = tests/libpool.la $(LDADD)
+tests_test_races_LDADD = tests/libboard.la $(LDADD)
+tests_test_kill_LDADD = tests/libboard.la $(LDADD)
+tests_test_board_LDADD = tests/libboard.la $(LDADD)
+tests_test_board_sharing_LDADD = tests/libboard.la $(LDADD)
+tests_test_replay_LDADD = tests/libreplay.la $(LDADD)
+tests_test_replay_dicts_LDADD = tests/libreplay.la $(LDADD)
+tests_test_replay_sharing_LDADD = tests/libreplay.la $(LDADD)
+tests_test_samplers_LDADD = tests/libreplay.la $(LDADD)
+tests_test_slices_LDADD = tests/libreplay.la $(LDADD)
+tests_test_replay_checkpoint_LDADD = tests/libreplay.la $(LDADD)
+tests_test_loader_LDADD = tests/libreplay.la $(LDADD)
+
+tests_test_pool_resources_SOURCES = tests/test_pool_resources.c tests/faults.c
+tests_test_pool_resources_LDFLAGS = $(tests_test_faults_LDFLAGS)
+tests_test_kill_SOURCES = \
+	tests/test_kill.c \
+	tests/kill/board_round.c \
+	tests/kill/crew.c \
+	tests/kill/crew.h \
+	tests/kill/loader_round.c \
+	tests/kill/pool_round.c \
+	tests/kill/replay_round.c \
+	tests/kill/rounds.h \
+	tests/kill/stage.c \
+	tests/kill/stage.h
 
 tests_test_faults_SOURCES = tests/test_faults.c tests/faults.c tests/faults.h
 tests_test_faults_LDFLAGS = \

@@ -123,6 +123,7 @@ START_TEST(a_step_starts_nothing_if_a_worker_died_beforehand)
     kill_worker(pool, 1);
     FAILS(tdict_pool_run(pool, 100, PATIENCE), TDICT_E_WORKER, "worker 1 is dead");
     ASSERT_FAILURE(pool, .worker = 1, KILLED_BY(SIGKILL), .text = "signal 9");
+    ck_assert(tdict_pool_failure(pool)->nothing_started);
     OK(tdict_pool_restart(pool, 1, PATIENCE));
     OK(tdict_pool_run(pool, 10, PATIENCE));
     assert_counts_from(td, 10);
@@ -385,6 +386,7 @@ START_TEST(a_stopped_keeper_delays_only_restarts)
     scripts[1].mishap = IS_KILLED;
     FAILS(tdict_pool_run(pool, 0, PATIENCE), TDICT_E_WORKER, "worker 1 is dead");
     ASSERT_FAILURE(pool, IN_WORKER_1, .exit_code = -1, .text = "not answering");
+    ck_assert(!tdict_pool_failure(pool)->nothing_started);
     FAILS(tdict_pool_restart(pool, 1, MOMENT), TDICT_E_TIMEOUT, "worker 1 to end");
     ck_assert_int_eq(kill(keeper, SIGCONT), 0);
     scripts[1].mishap = NO_MISHAP;

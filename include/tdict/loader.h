@@ -1,8 +1,9 @@
 /** @file
  * Walking a data set in shuffled batches, which forked workers fetch ahead.
  *
- * The order depends on the seed, the epoch and the number of rows, and on nothing else. One thread
- * at a time may use a loader, and only in the process that made it.
+ * Each call for a batch gives every idle worker one more to fetch. The order depends on the seed,
+ * the epoch and the number of rows, and on nothing else. One thread at a time may use a loader, and
+ * only in the process that made it.
  */
 #ifndef TDICT_LOADER_H
 #define TDICT_LOADER_H
@@ -16,7 +17,7 @@ typedef struct tdict_loader tdict_loader;
 typedef struct tdict_loader_opts {
     uint32_t struct_size;
     int workers;    /**< 0 is 1. */
-    int prefetch;   /**< Batches that are fetched ahead. 0 is two for each worker. */
+    int prefetch;   /**< The most batches that are ready ahead. 0 is two for each worker. */
     uint32_t flags; /**< TDICT_NO_SHUFFLE, TDICT_DROP_LAST. */
     uint64_t seed;
     /** Changes a batch in place, in the worker; may be NULL. The task's one dict is the batch, and

@@ -5,7 +5,8 @@
  *
  * Any wait gives TDICT_E_WORKER as soon as a callback has failed or a worker has died, once for
  * each such event; tdict_pool_failure() has the details. After that, or after a timeout or an
- * interruption, the other tasks go on, and tdict_pool_wait() finishes them.
+ * interruption, the other tasks go on, and tdict_pool_wait() finishes them. Giving a task to a dead
+ * worker is TDICT_E_WORKER every time, until it is restarted.
  */
 #ifndef TDICT_POOL_H
 #define TDICT_POOL_H
@@ -65,7 +66,7 @@ typedef struct tdict_pool_opts {
     void (*exit)(tdict_task *task); /**< When a worker is told to end; may be NULL. */
     void *context;
     uint64_t seed;
-    const int *cpus; /**< A CPU for each worker, or -1 for any; NULL for no affinity. */
+    const int *cpus; /**< A CPU for each forked worker, or -1 for any; NULL for no affinity. */
     double grace;    /**< Seconds that workers get to end before they are killed. 0 is 1. */
     /** The last this many workers are not forked, but are programs that call tdict_pool_serve()
      *  with `name`. The dicts must then be such as tdict_fd() accepts. */
@@ -74,7 +75,8 @@ typedef struct tdict_pool_opts {
 } tdict_pool_opts;
 
 /** Fork the workers, and wait until their `init` hooks have run. They see this process's memory as
- *  it is now, even after a restart; they ignore SIGINT, and end when this process does. */
+ *  it is now, even after a restart, unless the keeper process that forks them is killed too. They
+ * ignore SIGINT, and end when this process does. */
 TDICT_API tdict_status tdict_pool_new(const tdict_pool_opts *opts, double timeout,
                                       tdict_pool **out);
 
@@ -147,7 +149,8 @@ typedef struct tdict_map_opts {
 
 /** Run the callback on every chunk of rows of @p in, together with the same rows of @p out, which
  *  may be NULL. A worker takes the next chunk when it is free. Like tdict_pool_run(), this first
- *  waits for earlier tasks. A map that fails or times out starts no more chunks.
+ *  waits for earlier tasks. A map that fails or times out starts no more chunks, so any rows of the
+ * output may be still to do.
  *
  *  The pool's own dicts are used in place, and so are those that tdict_fd() accepts. Others go
  *  through a copy in shm, and such an output changes only on success. Treat @p in as read-only. */
@@ -162,7 +165,8 @@ typedef struct tdict_failure {
     int exit_code;           /**< -1 unless it is known to have exited. */
     int signal;              /**< 0 unless it is known to have been killed. */
     int64_t first_row, rows; /**< Now undefined, in the pool's dicts or the map's output. */
-    const char *text;        /**< The callback's error text, or how the worker ended. */
+    bool nothing_started; /**< The call met this before it gave any task, so it can be repeated. */
+    const char *text;     /**< The callback's error text, or how the worker ended. */
 } tdict_failure;
 
 /** The cause of the latest TDICT_E_WORKER, valid until the next; NULL if there has been none. */

@@ -25,7 +25,8 @@ typedef struct tdict_replay_opts {
     const tdict_place *place;
     uint64_t seed;
     /** Above 0, rows have priorities, and TDICT_PRIORITIZED draws them in proportion to
-     *  `(priority + epsilon) ^ alpha`. A new row has the highest priority so far, at first 1. */
+     *  `(priority + epsilon) ^ alpha`. That is kept between 1e-30 and 1e25. A new row has the
+     * highest priority so far, at first 1. */
     double alpha;
     double epsilon; /**< 0 is 1e-8. */
     /** Either or both make TDICT_SLICES possible. Each names a leaf with one integer or bool a row.
@@ -83,7 +84,7 @@ TDICT_API tdict_status tdict_replay_add(tdict_replay *replay, const tdict *row, 
 typedef enum tdict_sampler {
     TDICT_UNIFORM = 0,
     /** In epochs that all processes share. A row that stays in the buffer through an epoch is drawn
-     *  once in it. No batch spans two: see `count`. */
+     *  once in it, unless its batch is dropped. No batch spans two: see `count`. */
     TDICT_WITHOUT_REPLACEMENT = 1,
     TDICT_PRIORITIZED = 2,
     /** Into batch size [slices, length]: consecutive steps of one episode. Every such slice that is
@@ -131,7 +132,8 @@ TDICT_API tdict_status tdict_replay_set_priorities(tdict_replay *replay, const i
 TDICT_API tdict_status tdict_replay_save(const tdict_replay *replay, const char *path);
 
 /** A new buffer at @p place (NULL for a segment without a name) that goes on where the saved one
- *  was. The file is only read; tdict_replay_open() would carry on in it. */
+ *  was. Steps added to it begin new episodes. The file is only read; tdict_replay_open() would
+ * carry on in it. */
 TDICT_API tdict_status tdict_replay_load(const char *path, const tdict_place *place,
                                          tdict_replay **out);
 

@@ -122,7 +122,8 @@ static tdict_status add_slot(tdict_board *board)
     if (index == MAX_SLOTS)
         return tdi_fail(TDICT_E_LIMIT, "readers hold %d versions", MAX_SLOTS);
     slot added, first;
-    TDI_TRY(tdi_reserve_end(board->segment->fd, slot_offset(board, index), board->slot_bytes));
+    TDI_TRY(tdi_shm_explain(
+        tdi_reserve_end(board->segment->fd, slot_offset(board, index), board->slot_bytes)));
     TDI_TRY(get_slot(board, index, false, &added));
     TDI_TRY(get_slot(board, 0, false, &first));
     if (index)

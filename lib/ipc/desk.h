@@ -41,12 +41,13 @@ typedef struct tdi_mailbox {
 enum { TDI_NO_DICT = -1, TDI_DICT_BY_SOCKET = -2 };
 
 typedef struct tdi_map_order {
-    int dicts[2]; /* input, output */
-    int64_t rows, chunk_rows;
     _Alignas(TDI_APART) _Atomic int64_t next_row;
     _Atomic int64_t done_rows;
+    int64_t rows, chunk_rows;
+    int dicts[2]; /* input, output */
 } tdi_map_order;
 
+/* NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding): it keeps the futexes apart */
 typedef struct tdi_desk {
     uint32_t version;
     int workers;

@@ -169,6 +169,8 @@ static __attribute__((noreturn)) void be_keeper(keeping *self)
     sigaddset(&child_only, SIGCHLD);
     sigaction(SIGCHLD, &(struct sigaction){.sa_handler = SIG_DFL}, &self->host_on_child);
     prctl(PR_SET_NAME, "tdict-keeper");
+    /* If it is stopped when the owner dies, nobody else would continue it. */
+    prctl(PR_SET_PDEATHSIG, SIGCONT);
     self->self = getpid();
     if (!tdi_private_open(&self->child_signals,
                           signalfd(-1, &child_only, SFD_NONBLOCK | SFD_CLOEXEC)))
@@ -213,10 +215,15 @@ static bool ask(const tdi_keeper *keeper, request asked)
 tdict_status tdi_keeper_spawn(tdi_keeper *keeper, int worker, int socket, tdi_waiter *waiter)
 {
     TDI_TRY(tdi_waiter_poll(waiter, keeper->socket.fd, POLLOUT));
+    tdict_status waited = TDICT_OK;
+    bool going = ask(keeper, worker);
+    /* A user may have only so many descriptors on their way, in all its processes together. */
+    while (going && tdi_socket_send_fd(keeper->socket.fd, socket))
+        going = errno == ETOOMANYREFS && !(waited = tdi_waiter_nap(waiter));
     /* It would take the next request for the descriptor, so half of one is the end of it. */
-    if (!ask(keeper, worker) || tdi_socket_send_fd(keeper->socket.fd, socket))
+    if (!going)
         shutdown(keeper->socket.fd, SHUT_WR);
-    return TDICT_OK;
+    return tdi_waiting_for(waited, "room to send worker %d its socket", worker);
 }
 
 void tdi_keeper_kill(tdi_keeper *keeper, int worker)
@@ -230,6 +237,8 @@ void tdi_keeper_stop(tdi_keeper *keeper, double timeout)
         return;
     shutdown(keeper->socket.fd, SHUT_WR);
     /* While its socket is open, the pid is still its own. */
+    if (!tdi_hung_up(keeper->socket.fd))
+        kill(keeper->pid, SIGCONT);
     if (tdi_waiter_poll(&(tdi_waiter){.timeout = timeout + 2 * dying_seconds, .quiet = true},
                         keeper->socket.fd, 0))
         kill(keeper->pid, SIGKILL);

@@ -153,7 +153,11 @@ static tdict_status make_desk(tdict_pool *pool, const tdict_pool_opts *opts)
         pool->given_dicts[i] = tdict_retain(opts->dicts[i]);
         pool->given_at[i] = tdi_last_change(opts->dicts[i]);
         TDI_TRY(tdict_shallow_copy(opts->dicts[i], &pool->dicts[i]));
-        TDI_TRY(tdict_lock(pool->dicts[i]));
+        /* A sub-dict has the lock of its parent, which was copied with it. */
+        tdict *root = pool->dicts[i];
+        while (root->parent)
+            root = root->parent;
+        TDI_TRY(tdict_lock(root));
     }
     return TDICT_OK;
 }
@@ -183,8 +187,8 @@ static tdict_status start(tdict_pool *pool, const tdict_pool_opts *opts, tdi_wai
     };
     for (int worker = 0; worker < pool->size; worker++)
         reset_member(pool, worker);
-    for (int worker = pool->forked; worker < pool->size; worker++)
-        TDI_TRY(tdi_pool_listen(pool, opts->name, worker));
+    if (opts->name)
+        TDI_TRY(tdi_pool_listen(pool, opts->name));
     for (int worker = 0; worker < pool->forked; worker++)
         TDI_TRY(fork_worker(pool, worker, waiter));
     return await_init(pool, 0, pool->forked, waiter);
@@ -230,6 +234,7 @@ void tdict_pool_release(tdict_pool *pool)
     if (pool->ownership.open)
         end_workers(pool);
     tdi_private_close(&pool->ownership);
+    tdi_private_close(&pool->name);
     for (int worker = 0; worker < pool->size; worker++) {
         tdi_private_close(&pool->members[worker].socket);
         tdi_private_close(&pool->members[worker].listener);

@@ -30,6 +30,7 @@ struct tdict_pool {
     tdi_desk *desk;
     int size, forked;
     tdi_private_fd ownership; /* closed in a forked child */
+    tdi_private_fd name;      /* a socket that only keeps other pools from taking it */
     tdi_keeper keeper;
     tdi_brood brood;
     tdi_spinner spinner;
@@ -88,7 +89,8 @@ tdict_status tdi_pool_report(tdict_pool *pool, int worker);
 
 /* pool_attach.c */
 
-tdict_status tdi_pool_listen(tdict_pool *pool, const char *name, int worker);
+/* Take the name, and open the places of the attached workers. */
+tdict_status tdi_pool_listen(tdict_pool *pool, const char *name);
 void tdi_pool_admit(tdict_pool *pool, int worker);
 
 /* tdict_pool_serve(), with `serve` in place of tdi_worker_main(). A test that has workers on

@@ -39,9 +39,8 @@ static bool peer_is_this_user(int socket, pid_t *pid)
     return peer.uid == geteuid();
 }
 
-tdict_status tdi_pool_listen(tdict_pool *pool, const char *name, int worker)
+static tdict_status listen_for(const char *name, int worker, tdi_private_fd *listener)
 {
-    tdi_private_fd *listener = &pool->members[worker].listener;
     address at;
     TDI_TRY(address_of(name, worker, &at));
     if (tdi_private_open(listener, socket(AF_UNIX, SOCK_SEQPACKET | FLAGS, 0)) &&
@@ -49,7 +48,15 @@ tdict_status tdi_pool_listen(tdict_pool *pool, const char *name, int worker)
         return TDICT_OK;
     if (errno == EADDRINUSE)
         return tdi_fail(TDICT_E_EXISTS, "another pool is called '%s'", name);
-    return tdi_fail_os(errno, "cannot listen for worker %d of pool '%s'", worker, name);
+    return tdi_fail_os(errno, "cannot listen for the workers of pool '%s'", name);
+}
+
+tdict_status tdi_pool_listen(tdict_pool *pool, const char *name)
+{
+    TDI_TRY(listen_for(name, TDICT_ALL_WORKERS, &pool->name));
+    for (int worker = pool->forked; worker < pool->size; worker++)
+        TDI_TRY(listen_for(name, worker, &pool->members[worker].listener));
+    return TDICT_OK;
 }
 
 static bool welcome(const tdict_pool *pool, int socket)

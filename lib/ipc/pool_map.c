@@ -1,8 +1,9 @@
 /* Mapping a pool over the chunks of a dict. */
 #include "base/opts.h"
-#include "dict/handle.h"
+#include "dict/backing.h"
 #include "ipc/pool.h"
 
+#include <errno.h>
 #include <inttypes.h>
 #include <tdict/copy.h>
 #include <tdict/write.h>
@@ -39,12 +40,50 @@ static tdict_status open_passage(const tdict_pool *pool, const tdict *td, passag
     return tdict_fd(way->stand_in, &way->fd);
 }
 
-/* A worker that misses a descriptor is out of step, so it is sent away, and reported as dead. */
-static void hand_out(tdict_pool *pool, const passage *way)
+typedef struct launch {
+    tdict_pool *pool;
+    int64_t command;
+    int ordered; /* workers so far */
+} launch;
+
+static void order_up_to(launch *self, int end)
 {
-    for (int worker = 0; way->where == TDI_DICT_BY_SOCKET && worker < pool->size; worker++)
-        if (tdi_socket_send_fd(pool->members[worker].socket.fd, way->fd))
-            tdi_dismiss(pool->desk, worker, worker + 1);
+    tdi_pool_post(self->pool, self->ordered, end, TDI_MAP_ORDER, self->command, false);
+    self->ordered = end;
+}
+
+/* A user may have only so many descriptors on their way, and then earlier workers must take theirs
+ * first. A worker that misses one is out of step, so it is sent away, and reported as dead. */
+static tdict_status hand_to(launch *self, int worker, const passage *way, tdi_waiter *waiter)
+{
+    tdict_status waited = TDICT_OK;
+    while (way->where == TDI_DICT_BY_SOCKET &&
+           tdi_socket_send_fd(self->pool->members[worker].socket.fd, way->fd)) {
+        bool congested = errno == ETOOMANYREFS;
+        order_up_to(self, worker);
+        if (!congested || (waited = tdi_waiter_nap(waiter))) {
+            tdi_dismiss(self->pool->desk, worker, worker + 1);
+            break;
+        }
+    }
+    return tdi_waiting_for(waited, "room to send worker %d a descriptor", worker);
+}
+
+static tdict_status hand_out(launch *self, const passage *input, const passage *output,
+                             tdi_waiter *waiter)
+{
+    for (int worker = 0; worker < self->pool->size; worker++) {
+        TDI_TRY(hand_to(self, worker, input, waiter));
+        TDI_TRY(hand_to(self, worker, output, waiter));
+    }
+    order_up_to(self, self->pool->size);
+    return TDICT_OK;
+}
+
+static tdict_status refuse_read_only(void *unused, tdi_storage *storage)
+{
+    (void)unused;
+    return storage->read_only ? tdi_fail(TDICT_E_READ_ONLY, "the output is read-only") : TDICT_OK;
 }
 
 static tdict_status check_dicts(const tdict *in, const tdict *out)
@@ -56,7 +95,7 @@ static tdict_status check_dicts(const tdict *in, const tdict *out)
         return tdi_fail(TDICT_E_SHAPE,
                         "the output's batch size %s lacks the input's %" PRId64 " rows",
                         TDI_SHOW(tdi_batch(out)), batch.dims[0]);
-    return TDICT_OK;
+    return out ? tdi_each_storage(out, refuse_read_only, NULL) : TDICT_OK;
 }
 
 /* Descriptors can go only to workers that are there. */
@@ -79,7 +118,7 @@ static void report_progress(void *context)
 {
     reporter *self = context;
     int64_t done = self->map->done_rows;
-    if (self->opts->progress && done != self->reported)
+    if (self->opts->progress && (done < self->map->rows || done != self->reported))
         self->opts->progress(done, self->map->rows, self->opts->context);
     self->reported = done;
 }
@@ -110,13 +149,12 @@ tdict_status tdict_pool_map(tdict_pool *pool, const tdict *in, tdict *out,
                            .chunk_rows = TDI_MIN(chunk_rows, rows)};
     for (int worker = 0; worker < pool->size; worker++)
         pool->desk->boxes[worker].chunk = -1;
-    hand_out(pool, &input);
-    hand_out(pool, &output);
-    tdi_pool_post(pool, 0, pool->size, TDI_MAP_ORDER, known.command, false);
+    tdict_status status = hand_out(&(launch){pool, known.command, 0}, &input, &output, &waiter);
     reporter progress = {&known, map, rows ? 0 : -1};
     const tdi_goal all = {
         .pool = pool, .end = pool->size, .on_slice = report_progress, .context = &progress};
-    tdict_status status = tdi_pool_finish(&all, &waiter);
+    if (!status)
+        status = tdi_pool_finish(&all, &waiter);
     if (status)
         return tdict_pool_cancel(pool), status;
     if (pool->desk->boxes[0].cancelled == pool->members[0].order)

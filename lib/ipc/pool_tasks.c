@@ -23,6 +23,12 @@ typedef struct survey {
     int failed;  /* a worker, or -1 */
 } survey;
 
+static void note_if_reaped(tdict_pool *pool, int worker)
+{
+    if (pool->members[worker].life == TDI_ALIVE && pool->desk->boxes[worker].reaped)
+        pool->members[worker].life = TDI_DIED;
+}
+
 static bool is_over(void *context)
 {
     survey *found = context;
@@ -33,8 +39,7 @@ static bool is_over(void *context)
         tdi_member_state *member = &goal->pool->members[worker];
         const tdi_mailbox *box = &goal->pool->desk->boxes[worker];
         /* In this order, so that an answer given just before a death counts. */
-        if (member->life == TDI_ALIVE && box->reaped)
-            member->life = TDI_DIED;
+        note_if_reaped(goal->pool, worker);
         if (member->task == TDI_BUSY && box->answered == member->order)
             member->task = box->status ? TDI_FAILED : TDI_READY;
         if (member->life == TDI_DIED || member->task == TDI_FAILED)
@@ -107,12 +112,18 @@ static tdict_status finish_all(tdict_pool *pool, tdi_waiter *waiter)
     return tdi_pool_finish(&(tdi_goal){.pool = pool, .end = pool->size}, waiter);
 }
 
+static tdict_status before_starting(tdict_pool *pool, tdict_status status)
+{
+    pool->failure.nothing_started |= status == TDICT_E_WORKER;
+    return tdi_in_file(status, "nothing was started");
+}
+
 static tdict_status check_can_take_orders(tdict_pool *pool, int first, int end)
 {
     for (int worker = first; worker < end; worker++) {
         const tdi_member_state *member = &pool->members[worker];
         if (TDI_UNLIKELY(member->life == TDI_DIED || member->life == TDI_DEAD))
-            return tdi_pool_report(pool, worker);
+            return before_starting(pool, tdi_pool_report(pool, worker));
         if (TDI_UNLIKELY(member->task != TDI_IDLE))
             return tdi_fail(TDICT_E_STATE, "worker %d has a task that has not been received",
                             worker);
@@ -123,11 +134,12 @@ static tdict_status check_can_take_orders(tdict_pool *pool, int first, int end)
 tdict_status tdi_pool_settle(tdict_pool *pool, tdi_waiter *waiter)
 {
     bool idle = true;
-    for (int worker = 0; worker < pool->size; worker++)
+    for (int worker = 0; worker < pool->size; worker++) {
+        note_if_reaped(pool, worker);
         idle &= pool->members[worker].task == TDI_IDLE;
-    tdict_status status = idle ? TDICT_OK : finish_all(pool, waiter);
-    if (status)
-        return tdi_error_prefix("nothing was started, because of an earlier task"), status;
+    }
+    if (!idle)
+        TDI_TRY(before_starting(pool, finish_all(pool, waiter)));
     return check_can_take_orders(pool, 0, pool->size);
 }
 

@@ -110,9 +110,12 @@ typedef struct epoch {
     int64_t number, position;
 } epoch;
 
-static epoch unpack(uint64_t word)
+/* A new buffer's word starts the first epoch. So does a damaged one, whose walk might never end. */
+static epoch unpack(const tdi_draw *self, uint64_t word)
 {
-    int bits = TDI_MIN((int)(word >> BITS_AT), TDI_LINK_DISTANCE_BITS);
+    int bits = (int)(word >> BITS_AT), fewest = tdi_scramble_bits(1);
+    if (bits < fewest || bits > tdi_scramble_bits(self->ring->capacity))
+        return (epoch){fewest, 0, 0};
     int64_t rest = (int64_t)(word & ((1ull << BITS_AT) - 1));
     return (epoch){bits, rest >> (bits + 1), rest & (((int64_t)2 << bits) - 1)};
 }
@@ -148,7 +151,7 @@ static int64_t draw_from_epoch(tdi_draw *self, int64_t size)
 {
     int bits = tdi_scramble_bits(size);
     for (uint64_t word = self->ring->control->epoch;; word = self->ring->control->epoch) {
-        epoch at = unpack(word);
+        epoch at = unpack(self, word);
         bool fresh = !at.position;
         if (fresh)
             at.bits = bits;
@@ -168,7 +171,7 @@ static int64_t draw_from_epoch(tdi_draw *self, int64_t size)
 static bool draw_from_same_epoch(tdi_draw *self, int64_t unit)
 {
     for (uint64_t word = self->ring->control->epoch;;) {
-        epoch at = unpack(word);
+        epoch at = unpack(self, word);
         if (at.number != self->epoch || walk_on(self, &at, unit, unit + 1) == unit)
             return false;
         if (move_on(self, &word, at))

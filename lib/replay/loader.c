@@ -97,6 +97,8 @@ static tdict_status make_trays(tdict_loader *self)
     tdi_dims batch;
     TDI_TRY(tdi_dims_join(&batch, tdi_batch(self->data), TDICT_NO_DIMS));
     batch.size[0] = self->tray_count * self->batch_rows;
+    /* Under its own batch size a lazy stack would stay lazy, each row with its member's keys. */
+    batch.size[0] += batch.size[0] == self->rows;
     TDI_TRY(
         tdict_empty_like(self->data, tdi_dims_shape(&batch), TDICT_IN_SHM(NULL), &self->all_trays));
     for (int64_t i = 0; i < self->tray_count; i++)
@@ -111,11 +113,12 @@ static bool is_fetching(const tdict_loader *self, int worker)
     return self->pool->members[worker].task != TDI_IDLE;
 }
 
-/* The tray before the next batch's is the caller's, and is left alone. */
+/* The caller holds no batch now, so every tray may be filled: the next batch's, and those after it
+ * that go on being fetched while the caller has that one. */
 static tdict_status give_out_work(tdict_loader *self, tdi_waiter *waiter)
 {
     int worker = 0;
-    for (int64_t batch = self->next; self->length && batch < self->next + self->opts.prefetch;
+    for (int64_t batch = self->next; self->length && batch < self->next + self->tray_count;
          batch++) {
         tray *it = tray_for(self, batch);
         if (it->batch == batch || it->worker != NONE)

@@ -176,6 +176,7 @@ tdict_status tdi_ring_new(const tdict *model, int64_t capacity, const tdi_ring_s
     tdi_lock(whole);
     TDI_TRY(new_handle(whole, &ring));
     ring->control->settings = *settings;
+    ring->control->settings.sparse = (where.flags & TDICT_SPARSE) != 0;
     TDI_TRY(find_parts(ring));
     *out = TDI_TAKE(ring);
     return TDICT_OK;
@@ -231,12 +232,24 @@ tdict_status tdict_replay_attach(const char *name, tdict_replay **out)
     return tdi_in_file(tdi_ring_adopt(whole, out), name);
 }
 
+static tdict_status open_file(const char *path, uint32_t flags, tdict_replay **out)
+{
+    TDI_AUTO_DICT tdict *whole = NULL;
+    TDI_TRY(tdict_open(
+        path, TDICT_OPTS(tdict_open_opts, .access = TDICT_READ_WRITE, .flags = flags), &whole));
+    return tdi_in_file(tdi_ring_adopt(whole, out), path);
+}
+
+/* Only the file can say whether its holes are meant, or came from copying and must be reserved. */
 tdict_status tdict_replay_open(const char *path, tdict_replay **out)
 {
     TDI_RESULT(out);
-    TDI_AUTO_DICT tdict *whole = NULL;
-    TDI_TRY(tdict_open(path, TDICT_OPTS(tdict_open_opts, .access = TDICT_READ_WRITE), &whole));
-    return tdi_in_file(tdi_ring_adopt(whole, out), path);
+    TDI_AUTO_RING tdict_replay *ring = NULL;
+    TDI_TRY(open_file(path, TDICT_SPARSE, &ring));
+    if (!ring->settings.sparse)
+        return open_file(path, 0, out);
+    *out = TDI_TAKE(ring);
+    return TDICT_OK;
 }
 
 tdict_status tdict_replay_attach_fd(int fd, tdict_replay **out)

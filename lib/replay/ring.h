@@ -31,7 +31,8 @@ typedef struct tdi_ring_settings {
     double alpha, epsilon;
     /* Positions among the leaves of the rows, in the order of tdict_keys(); or TDI_NO_MARK. */
     int64_t episode_leaf, done_leaf;
-    uint64_t reserved[10];
+    uint64_t sparse; /* 1 if this file was made with TDICT_SPARSE, and so is to keep its holes */
+    uint64_t reserved[9];
 } tdi_ring_settings;
 
 /* Writers and samplers have their counters TDI_APART. */

@@ -5,6 +5,7 @@
 #include "dict/plan.h"
 #include "replay/draw.h"
 
+#include <float.h>
 #include <inttypes.h>
 #include <math.h>
 
@@ -48,14 +49,15 @@ static tdict_status copy_units(const sampling *self, int64_t first, int64_t coun
                          self->skip_missing);
 }
 
-/* So that a destination that will not do is refused at once, and uses up no draws. */
+/* So that a destination that will not do is refused at once, and uses up no draws. It takes two
+ * units to show that one is stretched. */
 static tdict_status rehearse(const sampling *self)
 {
     TDI_MAP(from);
     TDI_PENDING(plan);
     tdi_map to;
     memset(self->draw.slots, 0, (size_t)self->picks->count * sizeof(int64_t));
-    map_units(self, 0, TDI_MIN(self->draw.units, 1), &from, &to);
+    map_units(self, 0, TDI_MIN(self->draw.units, 2), &from, &to);
     plan.skip_missing = self->skip_missing;
     return tdi_plan_copy(&plan, self->out, &to, self->draw.ring->data, &from);
 }
@@ -89,15 +91,17 @@ static tdict_status mend(sampling *self, int64_t unit)
     return TDICT_OK;
 }
 
-static tdict_status try_once(sampling *self)
+static tdict_status try_without_waiting(sampling *self)
 {
-    self->count = tdi_draw_all(&self->draw);
-    if (!self->count)
-        return TDICT_OK;
-    TDI_TRY(copy_units(self, 0, self->count));
-    for (int64_t unit = 0; unit < self->count; unit++)
-        if (TDI_UNLIKELY(!is_intact(&self->draw, unit)))
-            TDI_TRY(mend(self, unit));
+    for (int tries = 0; !self->count && tries < FREE_RETRIES; tries++) {
+        self->count = tdi_draw_all(&self->draw);
+        if (!self->count)
+            break;
+        TDI_TRY(copy_units(self, 0, self->count));
+        for (int64_t unit = 0; unit < self->count; unit++)
+            if (TDI_UNLIKELY(!is_intact(&self->draw, unit)))
+                TDI_TRY(mend(self, unit));
+    }
     return TDICT_OK;
 }
 
@@ -124,8 +128,10 @@ static void give_weights(const sampling *self, double beta, float *weights)
     for (int64_t i = 0; i < rows; i++)
         if (!least || tdi_mass_in(draw->stamps[i]) < least)
             least = tdi_mass_in(draw->stamps[i]);
-    for (int64_t i = 0; i < rows; i++)
-        weights[i] = powf(least / tdi_mass_in(draw->stamps[i]), (float)beta);
+    for (int64_t i = 0; i < rows; i++) {
+        double ratio = (double)least / tdi_mass_in(draw->stamps[i]);
+        weights[i] = ratio < FLT_MIN ? (float)pow(ratio, beta) : powf((float)ratio, (float)beta);
+    }
 }
 
 static tdict_status check_opts(const tdict_replay *ring, const tdict_sample_opts *opts)
@@ -189,7 +195,7 @@ static tdict_status draw_and_copy(sampling *self, const tdict_sample_opts *opts)
     while (!status) {
         self->draw.random = tdi_seed_for(shared ? ring->settings.seed : opts->seed, call);
         if (tdict_replay_size(ring) >= opts->min_size)
-            status = try_once(self);
+            status = try_without_waiting(self);
         if (status || self->count)
             break;
         status =

@@ -76,6 +76,14 @@ static void destroy_segment(tdi_storage *storage)
     tdi_mapping_destroy(storage);
 }
 
+tdict_status tdi_shm_explain(tdict_status reserved)
+{
+    if (reserved == TDICT_E_NO_SPACE)
+        tdi_error_prefix(SHM_DIRECTORY " is too small (in Docker, raise --shm-size; a segment "
+                                       "without a name is not bound by it)");
+    return reserved;
+}
+
 static tdict_status reserve_named(const char *path, mode_t mode, int64_t size, tdi_draft *draft)
 {
     /* A dead holder of the name goes first, as it may also hold the space. */
@@ -85,12 +93,7 @@ static tdict_status reserve_named(const char *path, mode_t mode, int64_t size, t
     TDI_TRY(tdi_draft_open(SHM_DIRECTORY, mode | SEGMENT_MARK, true, draft));
     if (flock(draft->fd, LOCK_SH | LOCK_NB))
         return tdi_fail_os(errno, "cannot lock '%s'", path);
-    tdict_status status = tdi_reserve_new(draft->fd, size, false);
-    if (status == TDICT_E_NO_SPACE)
-        tdi_error_prefix("%s: " SHM_DIRECTORY " is too small (in Docker, raise --shm-size; a "
-                         "segment without a name is not bound by it)",
-                         path);
-    return status;
+    return tdi_in_file(tdi_shm_explain(tdi_reserve_new(draft->fd, size, false)), path);
 }
 
 static tdict_status reserve_nameless(mode_t mode, int64_t size, bool grows, tdi_draft *draft)

@@ -86,6 +86,9 @@ tdict_status tdi_heap_wrap(void *data, bool read_only, void (*release)(void *), 
 
 /* A nameless segment that `grows` stays out of /dev/shm, whose limit it might meet later. */
 tdict_status tdi_shm_new(const tdict_place *place, int64_t size, bool grows, tdi_storage **out);
+
+/* Say what to do if reserving room in a segment found /dev/shm full. Returns its argument. */
+tdict_status tdi_shm_explain(tdict_status reserved);
 tdict_status tdi_shm_attach(const char *name, tdict_access access, tdi_storage **out);
 
 tdict_status tdi_file_new(const tdict_place *place, int64_t size, tdi_storage **out);
