@@ -227,6 +227,38 @@ START_TEST(a_stopped_or_dead_writer_costs_only_its_own_positions)
 }
 END_TEST
 
+static bool kill_and_allow_no_more_waiting(void *context)
+{
+    pid_t *writer = context;
+    if (!*writer)
+        return true;
+    kill(*writer, SIGKILL);
+    assert_child_killed(*writer);
+    *writer = 0;
+    return false;
+}
+
+START_TEST(a_writer_waits_after_one_lap_of_refusals_until_any_position_is_free)
+{
+    enum { CLAIMS = 4, CLAIM = 5000, CAPACITY = CLAIMS * CLAIM };
+    AUTO_REPLAY tdict_replay *replay = new_replay(CAPACITY, NULL);
+    AUTO tdict *rows = new_rows(TDICT_SHAPE(_i ? CLAIM : 1), 0);
+    pid_t writers[CLAIMS];
+    for (int i = 0; i < CLAIMS; i++)
+        writers[i] = start_stalled_writer(replay, CLAIM);
+    FAILS(tdict_replay_extend(replay, rows, NULL, 0.01), TDICT_E_TIMEOUT, "other writers");
+    ck_assert_int_eq(tdict_replay_cursor(replay), 2 * (int64_t)CAPACITY);
+
+    tdict_set_interrupt_check(kill_and_allow_no_more_waiting, &writers[CLAIMS - 1]);
+    OK(tdict_replay_extend(replay, rows, NULL, PATIENCE));
+    tdict_set_interrupt_check(NULL, NULL);
+    for (int i = 0; i < CLAIMS - 1; i++) {
+        kill(writers[i], SIGCONT);
+        assert_child_succeeds(writers[i]);
+    }
+}
+END_TEST
+
 enum { OVERTAKEN_CAPACITY = 12 };
 
 /* The sampler stops with NUMBER copied and ECHO still to come. */
@@ -335,6 +367,8 @@ Suite *test_suite(void)
                         SAMPLERS);
     tests = add_case(suite, "processes");
     tcase_add_loop_test(tests, a_stopped_or_dead_writer_costs_only_its_own_positions, 0, 2);
+    tcase_add_loop_test(tests, a_writer_waits_after_one_lap_of_refusals_until_any_position_is_free,
+                        0, 2);
     tcase_add_loop_test(tests, a_sampler_that_is_overtaken_in_mid_copy_draws_again, 0, SAMPLERS);
     tcase_add_loop_test(tests, racing_writers_get_distinct_ids_and_samplers_get_whole_rows, 0, 2);
     return suite;

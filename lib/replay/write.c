@@ -78,12 +78,17 @@ static bool is_abandoned(adding *self, uint32_t ticket)
 }
 
 /* Not if a live writer has it, or if this one was so slow that it holds a later row. */
+static bool may_claim(adding *self, uint64_t stamp, int64_t lap)
+{
+    return tdi_is_whole(stamp) ? (int32_t)(tdi_tag_in(stamp) - (uint32_t)lap) < 0
+                               : !stamp || is_abandoned(self, tdi_tag_in(stamp));
+}
+
 static bool claim(adding *self, int64_t slot, int64_t lap)
 {
     uint64_t stamp = tdi_stamp_at(self->ring, slot);
     do {
-        if (tdi_is_whole(stamp) ? (int32_t)(tdi_tag_in(stamp) - (uint32_t)lap) >= 0
-                                : stamp && !is_abandoned(self, tdi_tag_in(stamp)))
+        if (!may_claim(self, stamp, lap))
             return false;
     } while (!atomic_compare_exchange_weak(&self->ring->stamps[slot], &stamp,
                                            tdi_stamp(self->ticket, 0)));
@@ -116,11 +121,9 @@ static tdict_status fill_claim(adding *self, int64_t slot, int64_t lap, int64_t 
 }
 
 /* Take ids for the next rows, and write to those of their positions that can be claimed. */
-static tdict_status add_some(adding *self)
+static tdict_status add_some(adding *self, int64_t count)
 {
-    int64_t capacity = self->ring->capacity;
-    int64_t most = TDI_MIN(TDI_MAX(capacity / CLAIMS_PER_LAP, 1), LARGEST_CLAIM);
-    int64_t left = TDI_MIN(self->count - self->done, most);
+    int64_t capacity = self->ring->capacity, left = count;
     for (int64_t id = atomic_fetch_add(&self->ring->control->cursor, left); left;) {
         int64_t slot = id % capacity, lap = id / capacity, claimed = 0;
         while (claimed < TDI_MIN(left, capacity - slot) && claim(self, slot + claimed, lap))
@@ -133,16 +136,32 @@ static tdict_status add_some(adding *self)
     return TDICT_OK;
 }
 
+static bool has_free_position(adding *self)
+{
+    const tdict_replay *ring = self->ring;
+    self->alive = self->ticket; /* the other one may have died since */
+    for (int64_t slot = 0; slot < ring->capacity; slot++) {
+        uint64_t stamp = tdi_stamp_at(ring, slot);
+        if (may_claim(self, stamp, ring->control->cursor / ring->capacity + 1))
+            return true;
+    }
+    return false;
+}
+
+/* After a lap's worth of refusals it only looks, so that waiting uses up no ids. */
 static tdict_status add_all(adding *self, tdi_waiter *waiter)
 {
+    int64_t capacity = self->ring->capacity;
+    int64_t most = TDI_MIN(TDI_MAX(capacity / CLAIMS_PER_LAP, 1), LARGEST_CLAIM);
     for (int64_t refusals = 0; self->done < self->count;) {
-        int64_t before = self->done;
-        TDI_TRY(add_some(self));
-        refusals = self->done > before ? 0 : refusals + 1;
-        if (refusals >= self->ring->capacity) {
+        int64_t before = self->done, count = TDI_MIN(self->count - before, most);
+        TDI_TRY(add_some(self, count));
+        refusals = self->done > before ? 0 : refusals + count;
+        if (refusals < capacity)
+            continue;
+        while (!has_free_position(self))
             TDI_TRY(tdi_waiting_for(tdi_waiter_nap(waiter), "other writers to free a position"));
-            self->alive = self->ticket;
-        }
+        refusals = 0;
     }
     return TDICT_OK;
 }
