@@ -1,5 +1,6 @@
 /* Sampling slices of episodes, against a naive model that remembers each row's predecessor. */
 #include "file_support.h"
+#include "replay/episodes.h"
 #include "replay_support.h"
 
 enum { NONE = -1, MOST_IDS = 4000, MOST_WRITERS = 3, MOST_ENVS = 40, MOST_LENGTH = 200 };
@@ -227,6 +228,24 @@ START_TEST(slices_of_real_episodes_follow_their_trajectory_ids)
 }
 END_TEST
 
+/* Threads that share a handle take their ids in one order, and may link their rows in another. */
+START_TEST(a_slow_thread_with_earlier_ids_does_not_cut_the_episodes_of_others)
+{
+    enum { CAPACITY = 100, SLOW_ROWS = 40, TICKET = 1 };
+    tdi_word links[CAPACITY] = {0};
+    int64_t numbers[CAPACITY] = {0};
+    for (int i = 0; i < SLOW_ROWS; i++)
+        numbers[i] = i + 1;
+    tdi_episodes episodes = {
+        .links = links, .capacity = CAPACITY, .episode = {(char *)numbers, sizeof *numbers}};
+    OK(tdi_episodes_link(&episodes, TICKET, SLOW_ROWS, 1));
+    OK(tdi_episodes_link(&episodes, TICKET, 0, SLOW_ROWS));
+    OK(tdi_episodes_link(&episodes, TICKET, SLOW_ROWS + 1, 1));
+    tdi_episodes_forget(&episodes);
+    ck_assert_int_eq(tdi_steps_before(links[SLOW_ROWS + 1]), 1);
+}
+END_TEST
+
 Suite *test_suite(void)
 {
     Suite *suite = suite_create("slices");
@@ -237,6 +256,7 @@ Suite *test_suite(void)
     tcase_add_test(tests, a_slice_may_be_the_whole_ring_and_does_not_join_its_ends);
     tcase_add_test(tests, a_forked_child_starts_episodes_of_its_own_and_the_parent_carries_on);
     tcase_add_test(tests, slices_stay_whole_and_consecutive_under_racing_writers);
+    tcase_add_test(tests, a_slow_thread_with_earlier_ids_does_not_cut_the_episodes_of_others);
     tcase_add_loop_test(tests, slices_of_real_episodes_follow_their_trajectory_ids, BY_EPISODE,
                         BY_BOTH + 1);
     return suite;

@@ -26,9 +26,10 @@ static episode *find(episode *table, size_t size, uint64_t number)
     return &table[at];
 }
 
+/* Another thread's episode may be ahead of `id`. */
 static bool goes_on(const tdi_episodes *self, const episode *it, int64_t id)
 {
-    return it->steps && id > it->last_id && id - it->last_id < self->capacity;
+    return it->steps && id - it->last_id < self->capacity;
 }
 
 /* Episodes that are done, or have left the ring, are dropped here. */
@@ -58,7 +59,7 @@ static tdict_status link_row(tdi_episodes *self, int64_t id, int64_t slot)
         TDI_TRY(make_room(self, id));
     uint64_t number = mark_at(&self->episode, slot);
     episode *it = find(self->open, self->size, number);
-    int64_t steps = goes_on(self, it, id) ? it->steps : 0;
+    int64_t steps = id > it->last_id && goes_on(self, it, id) ? it->steps : 0;
     uint64_t link = (uint64_t)steps << TDI_LINK_DISTANCE_BITS | (uint64_t)(id - it->last_id);
     atomic_store_explicit(&self->links[slot], steps ? link : 0, memory_order_relaxed);
     self->used += !it->used;
