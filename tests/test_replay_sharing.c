@@ -3,6 +3,7 @@
 #include "replay/ring.h"
 #include "replay_support.h"
 
+#include <fcntl.h>
 #include <signal.h>
 #include <unistd.h>
 
@@ -115,6 +116,19 @@ START_TEST(a_buffer_larger_than_memory_gives_the_same_samples_and_checkpoints)
     OK(tdict_replay_save(large, scratch_path("large")));
     OK(tdict_replay_save(small, scratch_path("small")));
     ck_assert_uint_eq(fingerprint(scratch_path("large")), fingerprint(scratch_path("small")));
+}
+END_TEST
+
+START_TEST(adding_is_refused_while_another_program_locks_the_whole_file)
+{
+    AUTO_REPLAY tdict_replay *replay = new_at(IN_A_FILE, 10);
+    AUTO tdict *rows = new_rows(TDICT_SHAPE(3), 0);
+    int other = open(scratch_path("ring"), O_RDWR);
+    ck_assert_int_eq(fcntl(other, F_OFD_SETLK, &(struct flock){.l_type = F_RDLCK}), 0);
+    FAILS(tdict_replay_extend(replay, rows, NULL, 0), TDICT_E_STATE, "lock on the whole");
+    close(other);
+    add_rows(replay, 3);
+    assert_holds_last_of(replay, 3);
 }
 END_TEST
 
@@ -358,6 +372,7 @@ Suite *test_suite(void)
                         IN_A_FILE + 1);
     tcase_add_test(tests, a_sparse_file_takes_room_only_for_the_rows_that_it_has);
     tcase_add_test(tests, a_buffer_larger_than_memory_gives_the_same_samples_and_checkpoints);
+    tcase_add_test(tests, adding_is_refused_while_another_program_locks_the_whole_file);
     tests = add_case(suite, "damage");
     tcase_add_test(tests, other_files_are_not_taken_for_buffers);
     tcase_add_loop_test(tests, a_file_with_a_part_missing_or_of_another_size_is_refused, 0,

@@ -10,6 +10,9 @@
 
 #define FIRST_TICKET_BYTE ((off_t)1 << 32)
 
+/* So many random tickets are all taken only under a lock that is not one of ours. */
+enum { TICKET_TRIES = 16 };
+
 static struct flock one_byte(short type, off_t at)
 {
     return (struct flock){.l_type = type, .l_whence = SEEK_SET, .l_start = at, .l_len = 1};
@@ -36,7 +39,12 @@ static bool is_locked(int fd, off_t at)
     return fcntl(fd, F_OFD_GETLK, &range) || range.l_type != F_UNLCK;
 }
 
-#define lock_failure() tdi_fail_os(errno, "cannot reopen and lock the storage, which needs /proc")
+static tdict_status lock_failure(void)
+{
+    if (errno == EAGAIN)
+        return tdi_fail(TDICT_E_STATE, "something else holds a lock on the whole file or segment");
+    return tdi_fail_os(errno, "cannot reopen and lock the storage, which needs /proc");
+}
 
 /* At random rather than from a counter, which a file could lose in a power cut. */
 static int open_with_ticket(int fd, uint32_t *ticket)
@@ -45,11 +53,11 @@ static int open_with_ticket(int fd, uint32_t *ticket)
     if (getrandom(&random, sizeof random, GRND_NONBLOCK) != sizeof random)
         random = tdi_seed_for((uint64_t)tdi_now(), (uint64_t)getpid());
     int own = reopen(fd, O_RDWR);
-    while (own >= 0) {
+    for (int tries = 1; own >= 0; tries++) {
         *ticket = 1 + (uint32_t)tdi_random_below(&random, UINT32_MAX);
         if (take_lock(own, F_WRLCK, FIRST_TICKET_BYTE + *ticket))
             break;
-        if (errno != EAGAIN && errno != EACCES) {
+        if ((errno != EAGAIN && errno != EACCES) || tries == TICKET_TRIES) {
             close(own);
             return -1;
         }
