@@ -282,6 +282,28 @@ START_TEST(progress_can_cancel_a_map)
 }
 END_TEST
 
+static void restart_the_stuck_worker(int64_t done, int64_t total, void *context)
+{
+    watch *self = context;
+    if (done == total - 1 && !self->calls++)
+        MUST(tdict_pool_restart(self->pool, chunks[0].seen.worker, PATIENCE));
+}
+
+START_TEST(a_map_fails_if_progress_restarts_a_worker_that_has_a_chunk)
+{
+    AUTO_POOL tdict_pool *pool = new_mapper(2);
+    AUTO tdict *td = new_rows(ROWS);
+    watch seen = {.pool = pool};
+    chunks[0].hold = STUCK;
+    FAILS(tdict_pool_map(pool, td, td,
+                         MAP_OPTS(.command = 7, .chunk_rows = 1,
+                                  .progress = restart_the_stuck_worker, .context = &seen),
+                         PATIENCE),
+          TDICT_E_STATE, "restarted");
+    assert_counts_from(td, 0);
+}
+END_TEST
+
 START_TEST(a_map_that_times_out_starts_no_more_chunks)
 {
     AUTO_POOL tdict_pool *pool = new_mapper(1);
@@ -388,6 +410,7 @@ Suite *test_suite(void)
     tcase_add_test(tests, seeds_go_by_the_chunk_whatever_the_number_of_workers);
     tcase_add_test(tests, a_free_worker_does_all_the_chunks_that_a_slow_one_cannot);
     tcase_add_loop_test(tests, progress_can_cancel_a_map, 0, 3);
+    tcase_add_test(tests, a_map_fails_if_progress_restarts_a_worker_that_has_a_chunk);
     tcase_add_test(tests, a_map_that_times_out_starts_no_more_chunks);
     tcase_add_loop_test(tests, a_failure_names_the_rows_of_its_chunk, 0, 4);
     tcase_add_test(tests, a_worker_that_died_beforehand_spoils_no_rows);

@@ -159,6 +159,9 @@ tdict_status tdict_pool_map(tdict_pool *pool, const tdict *in, tdict *out,
         return tdict_pool_cancel(pool), status;
     if (pool->desk->boxes[0].cancelled == pool->members[0].order)
         return tdi_fail(TDICT_E_INTERRUPTED, "the map was cancelled");
+    if (map->done_rows < rows)
+        return tdi_fail(TDICT_E_STATE,
+                        "a worker was restarted during the map, and left rows undone");
     report_progress(&progress);
     return output.stand_in ? tdict_copy_(out, output.stand_in) : TDICT_OK;
 }
