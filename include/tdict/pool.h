@@ -85,7 +85,8 @@ TDICT_API tdict_status tdict_pool_new(const tdict_pool_opts *opts, double timeou
 TDICT_API void tdict_pool_release(tdict_pool *pool);
 
 /** Replace a worker, killing it if it lives. Its task is dropped. An attached worker is told to
- *  leave instead, and once it has, its place is open to the next program. */
+ *  leave instead, and once it has, its place is open to the next program. If this stops
+ *  waiting during the new worker's `init`, that counts as a task, which must be received. */
 TDICT_API tdict_status tdict_pool_restart(tdict_pool *pool, int worker, double timeout);
 
 TDICT_API int tdict_pool_size(const tdict_pool *pool);
