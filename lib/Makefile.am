@@ -173,6 +173,8 @@ lib_libtdict_core_la_SOURCES = \
 	lib/ipc/presence.h \
 	lib/ipc/private_fd.c \
 	lib/ipc/private_fd.h \
+	lib/ipc/streams.c \
+	lib/ipc/streams.h \
 	lib/ipc/wait.c \
 	lib/ipc/wait.h \
 	lib/ipc/worker.c \

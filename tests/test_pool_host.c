@@ -251,6 +251,31 @@ START_TEST(buffered_output_appears_once_and_exit_handlers_do_not_run)
 }
 END_TEST
 
+static void *start_and_run_a_pool(void *unused)
+{
+    AUTO_POOL tdict_pool *pool =
+        new_pool(POOL_OPTS(.workers = 1, .run = log_task, .grace = PATIENCE));
+    OK(tdict_pool_run(pool, NO_MISHAP, PATIENCE));
+    return unused;
+}
+
+/* A thread that is blocked in fgets() holds its stream in the same way. */
+START_TEST(a_stream_that_another_thread_holds_is_not_waited_for_or_written_twice)
+{
+    pthread_t thread;
+    log_file = fopen(scratch_path("log"), "a");
+    ck_assert_ptr_nonnull(log_file);
+    fputs("held", log_file);
+    flockfile(log_file);
+    ck_assert_int_eq(pthread_create(&thread, NULL, start_and_run_a_pool, NULL), 0);
+    pthread_join(thread, NULL);
+    funlockfile(log_file);
+    fclose(log_file);
+    AUTO_FREE char *text = read_file(scratch_path("log"), NULL);
+    ck_assert_str_eq(text, "task held");
+}
+END_TEST
+
 static tdict_status add_context(tdict_task *task)
 {
     task->command = (*(int *)task->context)++;
@@ -401,6 +426,7 @@ Suite *test_suite(void)
     tcase_add_loop_test(tests, ctrl_c_leaves_workers_and_keeper_running, 0, 2);
     tcase_add_test(tests, sigterm_ends_a_worker_without_the_hosts_handler);
     tcase_add_test(tests, buffered_output_appears_once_and_exit_handlers_do_not_run);
+    tcase_add_test(tests, a_stream_that_another_thread_holds_is_not_waited_for_or_written_twice);
     tcase_add_test(tests, a_restarted_worker_sees_memory_as_it_was_at_the_start);
     tcase_add_test(tests, a_restart_needs_no_name_that_was_removed);
     tcase_add_test(tests, a_forked_child_can_only_release_the_handle);

@@ -1,5 +1,6 @@
 #include "ipc/keeper.h"
 
+#include "ipc/streams.h"
 #include "storage/storage.h"
 
 #include <errno.h>
@@ -172,6 +173,7 @@ static __attribute__((noreturn)) void be_keeper(keeping *self)
     /* If it is stopped when the owner dies, nobody else would continue it. */
     prctl(PR_SET_PDEATHSIG, SIGCONT);
     self->self = getpid();
+    tdi_drop_pending_output();
     if (!tdi_private_open(&self->child_signals,
                           signalfd(-1, &child_only, SFD_NONBLOCK | SFD_CLOEXEC)))
         _exit(EXIT_FAILURE);
@@ -191,8 +193,7 @@ tdict_status tdi_keeper_start(tdi_keeper *keeper, const tdi_brood *brood)
     TDI_PRIVATE_FD(theirs);
     TDI_TRY(tdi_private_socket_pair(&keeper->socket, &theirs));
     keeping state = {.brood = brood, .desk = brood->model.desk, .owner = &theirs};
-    /* Or else each worker would print what is buffered again. */
-    fflush(NULL);
+    tdi_flush_free_streams();
     sigset_t everything;
     sigfillset(&everything);
     pthread_sigmask(SIG_SETMASK, &everything, &state.host_mask);
