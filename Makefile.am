@@ -8,5 +8,6 @@ EXTRA_DIST = LICENSE README.md bootstrap docs bench/compare bench/compare.py ben
 CLEANFILES =
 
 include lib/Makefile.am
+include tools/Makefile.am
 include examples/Makefile.am
 include tests/Makefile.am

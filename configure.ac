@@ -21,13 +21,22 @@ AC_SEARCH_LIBS([shm_open], [rt])
 AC_SEARCH_LIBS([hypotl], [m])
 PKG_CHECK_MODULES([JSON_C], [json-c >= 0.15])
 
-AC_ARG_WITH([check],
-            [AS_HELP_STRING([--without-check], [do not look for check, which `make check' needs])],
-            [], [with_check=auto])
-have_check=no
-AS_IF([test "$with_check" != no],
-      [PKG_CHECK_MODULES([CHECK], [check >= 0.15], [have_check=yes],
-                         [AS_IF([test "$with_check" = yes], [AC_MSG_ERROR([check was not found])])])])
+dnl TDICT_OPTIONAL(option, VARIABLE, module, what it is for)
+AC_DEFUN([TDICT_OPTIONAL], [
+    AC_ARG_WITH([$1], [AS_HELP_STRING([--without-$1], [do without $3, which $4 need])], [], [with_$1=auto])
+    have_$1=no
+    AS_IF([test "$with_$1" != no],
+          [PKG_CHECK_MODULES([$2], [$3],
+                             [have_$1=yes
+                              AC_DEFINE([HAVE_$2])],
+                             [AS_IF([test "$with_$1" = yes], [AC_MSG_ERROR([$3 was not found])])])])])
+
+TDICT_OPTIONAL([zlib], [ZLIB], [zlib], [deflated archives])
+TDICT_OPTIONAL([lz4], [LZ4], [liblz4], [snapshots])
+TDICT_OPTIONAL([check], [CHECK], [check >= 0.15], [the tests])
+AS_IF([test "$have_zlib" = yes], [PRIVATE_MODULES="$PRIVATE_MODULES zlib"])
+AS_IF([test "$have_lz4" = yes], [PRIVATE_MODULES="$PRIVATE_MODULES liblz4"])
+AC_SUBST([PRIVATE_MODULES])
 AM_CONDITIONAL([HAVE_CHECK], [test "$have_check" = yes])
 
 AC_ARG_ENABLE([werror], [AS_HELP_STRING([--enable-werror], [make compiler warnings errors])])
@@ -44,5 +53,7 @@ AC_MSG_RESULT([
   prefix:    $prefix
   compiler:  $CC $CFLAGS
   libraries: shared $enable_shared, static $enable_static
+  deflate:   $have_zlib (zlib)
+  snapshots: $have_lz4 (liblz4)
   tests:     $have_check
 ])

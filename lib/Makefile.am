@@ -22,9 +22,10 @@ tdictinclude_HEADERS = \
 
 # The objects, for the installed library and for programs that run in the build tree.
 noinst_LTLIBRARIES = lib/libtdict-core.la
-lib_libtdict_core_la_CPPFLAGS = $(PUBLIC_CPPFLAGS) -I$(top_srcdir)/lib $(JSON_C_CFLAGS)
+lib_libtdict_core_la_CPPFLAGS = $(PUBLIC_CPPFLAGS) -I$(top_srcdir)/lib $(JSON_C_CFLAGS) \
+	$(ZLIB_CFLAGS) $(LZ4_CFLAGS)
 lib_libtdict_core_la_CFLAGS = $(AM_CFLAGS) -fvisibility=hidden -fno-semantic-interposition
-lib_libtdict_core_la_LIBADD = $(JSON_C_LIBS)
+lib_libtdict_core_la_LIBADD = $(JSON_C_LIBS) $(ZLIB_LIBS) $(LZ4_LIBS)
 lib_libtdict_core_la_SHORTNAME = core
 lib_libtdict_core_la_SOURCES = \
 	lib/base/buffer.c \
@@ -148,17 +149,50 @@ lib_libtdict_core_la_SOURCES = \
 	lib/dict/view.c \
 	lib/dict/write.c \
 	lib/dict/write.h \
-	lib/io/file.c \
+	lib/io/checksum.c \
+	lib/io/consolidated.h \
+	lib/io/consolidated_read.c \
+	lib/io/consolidated_write.c \
+	lib/io/deflate.c \
+	lib/io/deflate.h \
+	lib/io/formats.h \
 	lib/io/fs.c \
 	lib/io/fs.h \
+	lib/io/inventory.c \
+	lib/io/inventory.h \
 	lib/io/json.c \
 	lib/io/json.h \
+	lib/io/manifest.c \
+	lib/io/manifest.h \
 	lib/io/memmap_dir.c \
 	lib/io/memmap_dir.h \
 	lib/io/memmap_dir_read.c \
 	lib/io/memmap_dir_write.c \
+	lib/io/native.c \
 	lib/io/non_tensor.c \
 	lib/io/non_tensor.h \
+	lib/io/npy_header.c \
+	lib/io/npy_header.h \
+	lib/io/numpy.c \
+	lib/io/open.c \
+	lib/io/outlet.c \
+	lib/io/outlet.h \
+	lib/io/reader.c \
+	lib/io/reader.h \
+	lib/io/safetensors.c \
+	lib/io/save.c \
+	lib/io/snapshot.h \
+	lib/io/snapshot_read.c \
+	lib/io/snapshot_write.c \
+	lib/io/stored.c \
+	lib/io/stored.h \
+	lib/io/tree.c \
+	lib/io/tree.h \
+	lib/io/tree_writer.c \
+	lib/io/tree_writer.h \
+	lib/io/zip.h \
+	lib/io/zip_read.c \
+	lib/io/zip_write.c \
 	lib/ipc/board.c \
 	lib/ipc/desk.h \
 	lib/ipc/keeper.c \
@@ -190,6 +224,8 @@ lib_libtdict_core_la_SOURCES = \
 	lib/replay/ring.c \
 	lib/replay/ring.h \
 	lib/replay/sample.c \
+	lib/replay/torchrl.c \
+	lib/replay/torchrl.h \
 	lib/replay/write.c
 
 # nodelete: helper threads run the library's code for as long as the process lives.

@@ -96,6 +96,18 @@ TDICT_API tdict_status tdict_send_fd(const tdict *td, int socket);
 /** Receive what tdict_send_fd() sent, and attach to it. Blocks as the socket does. */
 TDICT_API tdict_status tdict_receive_fd(int socket, tdict_access access, tdict **out);
 
+/** The library may add fields. */
+typedef struct tdict_segment_info {
+    const char *name;
+    int64_t bytes; /**< Of memory. */
+    bool in_use;   /**< Some process has it open. */
+} tdict_segment_info;
+
+/** Call @p visit on each of this user's named segments: dicts, boards and replay buffers. */
+TDICT_API tdict_status tdict_shm_list(void (*visit)(const tdict_segment_info *segment,
+                                                    void *context),
+                                      void *context);
+
 /** Remove this user's named segments that no process has open, as when their makers were killed.
  *  @param removed  Receives their number; may be NULL. */
 TDICT_API tdict_status tdict_shm_sweep(size_t *removed);

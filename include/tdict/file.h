@@ -1,5 +1,5 @@
 /** @file
- * Opening and saving dicts on disk.
+ * Opening and saving dicts on disk. docs/files.md says what each format can hold.
  */
 #ifndef TDICT_FILE_H
 #define TDICT_FILE_H
@@ -8,20 +8,62 @@
 
 TDICT_BEGIN_DECLS
 
+/** Each with its name, and the ending of a path that selects it. */
 typedef enum tdict_format {
-    TDICT_FORMAT_DEFAULT = 0,   /**< Native. */
-    TDICT_FORMAT_NATIVE = 1,    /**< One file, by convention `*.tdict`. See docs/format.md. */
-    TDICT_FORMAT_MEMMAP_DIR = 2 /**< The directory that pytorch/tensordict's memmap_() writes. */
+    TDICT_FORMAT_DEFAULT = 0,      /**< By the path's ending, or else native. */
+    TDICT_FORMAT_NATIVE = 1,       /**< "native", `.tdict`. See docs/format.md. */
+    TDICT_FORMAT_MEMMAP_DIR = 2,   /**< "memmap", `/`: what tensordict's memmap_() writes. */
+    TDICT_FORMAT_CONSOLIDATED = 3, /**< "consolidated", `.consolidated`: its consolidate(). */
+    TDICT_FORMAT_TDZ = 4,          /**< "tdz", `.tdz`: its directory as a zip archive. */
+    TDICT_FORMAT_SAFETENSORS = 5,  /**< "safetensors", `.safetensors`. */
+    TDICT_FORMAT_NPY = 6,          /**< "npy", `.npy`: one leaf. */
+    TDICT_FORMAT_NPZ = 7,          /**< "npz", `.npz`. */
+    TDICT_FORMAT_LZ4 = 8           /**< "lz4", `.lz4`: a compressed snapshot. */
 } tdict_format;
+
+/** NULL for TDICT_FORMAT_DEFAULT, or if @p format is not a format. */
+TDICT_API const char *tdict_format_name(tdict_format format);
+
+/** The reverse of tdict_format_name(). */
+TDICT_API tdict_status tdict_format_from_name(const char *name, tdict_format *out);
+
+/** The format that the ending of @p path selects; TDICT_FORMAT_DEFAULT if none does. */
+TDICT_API tdict_format tdict_format_for_path(const char *path);
+
+/** The key of the one leaf in a .npy file that this library did not write. */
+#define TDICT_NPY_KEY "array"
 
 typedef struct tdict_open_opts {
     uint32_t struct_size;
-    tdict_access access; /**< TDICT_READ_ONLY by default. */
-    uint32_t flags;      /**< TDICT_SPARSE: do not reserve the holes of a file opened to write. */
+    /** TDICT_READ_ONLY by default. TDICT_READ_WRITE is TDICT_E_UNSUPPORTED where writes could not
+     *  reach the file: in archives and snapshots, and for big-endian or misaligned leaves. */
+    tdict_access access;
+    /** TDICT_SPARSE: do not reserve the holes of a file opened to write.
+     *  TDICT_SKIP_PICKLES, TDICT_VERIFY, TDICT_STRUCTURE_ONLY. */
+    uint32_t flags;
+    /** If there are any, take only these keys. Compressed data of the others is not expanded. */
+    const tdict_key *keys;
+    size_t key_count;
+    /** Likewise, take only this many rows (0 for all that follow) from `first_row` on. */
+    int64_t first_row, rows;
+    /** Bytes of RAM for data that cannot be mapped. The rest goes to a file without a name, in
+     *  $TMPDIR or else /var/tmp. 0 is half of the memory that is free. */
+    int64_t max_memory;
+    /** Told of each pickle that is skipped; may be NULL. */
+    void (*skipped)(const char *entry, void *context);
+    void *context;
+
+    /* Where to put further results. Each may be NULL. */
+    tdict_format *format;
+    /** A safetensors file's own metadata, as a JSON object to be freed with tdict_string_free().
+     *  NULL if there is none. */
+    char **metadata;
 } tdict_open_opts;
 
-/** Map the dict saved at @p path, in whichever format it is. The data is not read, so it may be
- *  larger than RAM. The result is locked. A short, missing or inconsistent file is refused by name.
+/** Map the dict saved at @p path, in whichever format its contents show. Data that can be mapped is
+ *  not read, so it may be larger than RAM. The result is locked, and its backing is TDICT_FILE. A
+ *  short, missing or inconsistent file is refused by name. A pickle is never loaded: it is
+ *  TDICT_E_UNSUPPORTED, unless the flags say to skip it.
  *
  *  Of a memmap directory, the first 64 leaves are mapped now and the others on first use. If one of
  *  those has been removed or replaced by then, the call that needs it fails and names it.
@@ -33,13 +75,22 @@ TDICT_API tdict_status tdict_open(const char *path, const tdict_open_opts *opts,
 typedef struct tdict_save_opts {
     uint32_t struct_size;
     tdict_format format;
-    uint32_t flags; /**< 0 or TDICT_NO_REPLACE. */
+    /** TDICT_NO_REPLACE. TDICT_DEFLATE for .npz and .tdz. TDICT_AS_RAGGED for directories and .tdz.
+     */
+    uint32_t flags;
+    const char *metadata; /**< For safetensors: a JSON object of strings. May be NULL. */
+    /** Told of the bytes of leaves written, every few MiB and at the end; may be NULL. */
+    void (*progress)(int64_t done, int64_t total, void *context);
+    void *context;
 } tdict_save_opts;
 
-/** Write a copy of @p td to @p path and wait until it is on disk. Whenever the call stops, the path
- *  holds all of the old contents or all of the new. What is mapped from the old contents stays. A
- *  directory is replaced only if it holds a saved dict and nothing else. If only the last
- *  step fails, syncing the directory around the path, the new contents are in place. */
+/** Write a copy of @p td to @p path, in memory that does not grow with its leaves, and wait until
+ * it is on disk. What the format cannot hold is TDICT_E_UNSUPPORTED, and is never dropped.
+ *
+ *  Whenever the call stops, the path holds all of the old contents or all of the new. What is
+ * mapped from the old contents stays. A directory is replaced only if it holds a saved dict and
+ * nothing else. If only the last step fails, syncing the directory around the path, the new
+ * contents are in place. */
 TDICT_API tdict_status tdict_save(const tdict *td, const char *path, const tdict_save_opts *opts);
 
 TDICT_END_DECLS

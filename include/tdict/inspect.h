@@ -63,6 +63,10 @@ typedef struct tdict_tolerance {
 TDICT_API tdict_status tdict_allclose(const tdict *a, const tdict *b,
                                       const tdict_tolerance *tolerance, bool *out);
 
+/** zlib's CRC-32 of a leaf's elements, row-major and little-endian, in bounded memory. In a lazy
+ *  stack that is TDICT_E_NO_VIEW: ask its members. */
+TDICT_API tdict_status tdict_checksum(const tdict *td, tdict_key key, uint32_t *out);
+
 /** The structure as an indented tree, for people to read. Free it with tdict_string_free(). */
 TDICT_API tdict_status tdict_to_string(const tdict *td, char **out);
 

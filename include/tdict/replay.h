@@ -132,8 +132,8 @@ TDICT_API tdict_status tdict_replay_set_priorities(tdict_replay *replay, const i
 TDICT_API tdict_status tdict_replay_save(const tdict_replay *replay, const char *path);
 
 /** A new buffer at @p place (NULL for a segment without a name) that goes on where the saved one
- *  was. Steps added to it begin new episodes. The file is only read; tdict_replay_open() would
- * carry on in it. */
+ *  was. Steps added to it begin new episodes. @p path may also be the directory that TorchRL's
+ * ReplayBuffer.dumps() writes. It is only read; tdict_replay_open() would carry on in it. */
 TDICT_API tdict_status tdict_replay_load(const char *path, const tdict_place *place,
                                          tdict_replay **out);
 

@@ -163,7 +163,16 @@ enum {
     TDICT_SPARSE = 1 << 6,
     TDICT_ARRAY_READ_ONLY = 1 << 7, /**< The memory must not be written. */
     TDICT_NO_SHUFFLE = 1 << 8,      /**< Take the rows in order. */
-    TDICT_DROP_LAST = 1 << 9        /**< Leave out an epoch's last batch if it is short. */
+    TDICT_DROP_LAST = 1 << 9,       /**< Leave out an epoch's last batch if it is short. */
+    /** Leave out entries that are Python pickles, rather than refuse the file. */
+    TDICT_SKIP_PICKLES = 1 << 10,
+    TDICT_VERIFY = 1 << 11, /**< Read all of a file's data that has checksums, and check them. */
+    /** Expand nothing while opening. A snapshot's leaves can then be described but not used. */
+    TDICT_STRUCTURE_ONLY = 1 << 12,
+    TDICT_DEFLATE = 1 << 13, /**< Compress the members of an archive; they cannot then be mapped. */
+    /** Save a lazy stack along dim 0 as one dict, with nested tensors where its leaves are ragged.
+     */
+    TDICT_AS_RAGGED = 1 << 14
 };
 
 /** A description of strided memory. */

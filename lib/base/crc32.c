@@ -1,5 +1,16 @@
 #include "base/crc32.h"
 
+#ifdef HAVE_ZLIB
+
+#include <zlib.h>
+
+uint32_t tdi_crc32(uint32_t crc, const void *data, size_t size)
+{
+    return size ? (uint32_t)crc32_z(crc, data, size) : crc;
+}
+
+#else
+
 #include <pthread.h>
 #include <string.h>
 
@@ -37,3 +48,5 @@ uint32_t tdi_crc32(uint32_t crc, const void *data, size_t size)
         crc = crc >> 8 ^ tables[0][(crc ^ *bytes) & 0xFF];
     return ~crc;
 }
+
+#endif

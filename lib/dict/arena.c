@@ -86,34 +86,39 @@ static size_t settle(tdict *td, tdi_storage *arena, int64_t data_offset)
     return leaves;
 }
 
-static void write_header(tdi_storage *arena, const tdi_buffer *tree, int64_t data_offset)
+tdict_status tdi_arena_lay_out(tdict *sketch, const tdict_place *where, tdi_buffer *head,
+                               int64_t *size)
 {
-    tdi_header header = {.version = TDI_FORMAT_VERSION,
-                         .tree_bytes = tree->size,
-                         .data_offset = (uint64_t)data_offset,
-                         .total_bytes = (uint64_t)arena->size};
+    layout data = {.place = where};
+    TDI_TRY(lay_out(&data, sketch));
+    *size = data.size;
+    /* Nobody can attach to the heap, so it needs no header. */
+    if (where->backing == TDICT_HEAP)
+        return TDICT_OK;
+    tdi_header header = {.version = TDI_FORMAT_VERSION};
     memcpy(header.magic, TDI_MAGIC, sizeof header.magic);
-    header.checksum = tdi_header_checksum(header, tree->data);
-    memcpy(arena->base, &header, sizeof header);
-    memcpy(arena->base + sizeof header, tree->data, tree->size);
+    tdi_buffer_extend(head, sizeof header);
+    TDI_TRY(tdi_tree_encode(sketch, head));
+    header.tree_bytes = head->size - sizeof header;
+    tdi_buffer_extend(head, -head->size % TDI_ALIGNMENT);
+    TDI_TRY(tdi_buffer_status(head));
+    header.data_offset = head->size;
+    header.total_bytes = (uint64_t)(*size += (int64_t)head->size);
+    header.checksum = tdi_header_checksum(header, head->data + sizeof header);
+    memcpy(head->data, &header, sizeof header);
+    return TDICT_OK;
 }
 
 tdict_status tdi_arena_new_by(tdict *sketch, const tdict_place *where, tdi_provide_fn *provide,
                               void *context, tdi_storage **out)
 {
-    layout data = {.place = where};
-    TDI_TRY(lay_out(&data, sketch));
-    /* Nobody can attach to the heap, so it needs no header. */
-    TDI_BUFFER(tree);
-    int64_t data_offset = 0;
-    if (where->backing != TDICT_HEAP) {
-        TDI_TRY(tdi_tree_encode(sketch, &tree));
-        data_offset = (int64_t)TDI_ROUND_UP(sizeof(tdi_header) + tree.size, TDI_ALIGNMENT);
-    }
-    TDI_TRY(provide(context, where, data_offset + data.size, out));
-    tdi_ref_add(&(*out)->refs, settle(sketch, *out, data_offset));
-    if (tree.data) {
-        write_header(*out, &tree, data_offset);
+    TDI_BUFFER(head);
+    int64_t size;
+    TDI_TRY(tdi_arena_lay_out(sketch, where, &head, &size));
+    TDI_TRY(provide(context, where, size, out));
+    tdi_ref_add(&(*out)->refs, settle(sketch, *out, (int64_t)head.size));
+    if (head.size) {
+        memcpy((*out)->base, head.data, head.size);
         tdi_arena_hold(sketch, *out);
     }
     return TDICT_OK;

@@ -2,7 +2,12 @@
 #ifndef TDI_ARENA_H
 #define TDI_ARENA_H
 
+#include "base/buffer.h"
 #include "dict/handle.h"
+
+/* Give each entry of a sketch its offset. `head` gets all that comes before the data. */
+tdict_status tdi_arena_lay_out(tdict *sketch, const tdict_place *where, tdi_buffer *head,
+                               int64_t *size);
 
 /* Give a sketch its storage at `place`, which may be NULL. Leaves may be dirty unless `zeroed`. */
 tdict_status tdi_arena_new(tdict *sketch, const tdict_place *place, bool zeroed, tdi_storage **out);

@@ -12,6 +12,7 @@
 typedef struct decoder {
     const char *at, *end; /* in a private copy of the tree */
     tdi_storage *arena;
+    tdi_get_bytes_fn *get_cells;
     int64_t data_offset, data_bytes;
     int64_t data_used;
 } decoder;
@@ -83,7 +84,15 @@ static tdict_status decode_text(decoder *self, const tdi_record *record, int64_t
     text->planned_offset = (int64_t)record->offset;
     text->planned_width = (int64_t)record->cell_bytes;
     text->planned_per_element = per_element;
-    tdi_text_settle(text, self->arena, self->data_offset);
+    if (!self->get_cells) {
+        tdi_text_settle(text, self->arena, self->data_offset);
+        return TDICT_OK;
+    }
+    TDI_AUTO_STORAGE tdi_storage *cells = NULL;
+    TDI_TRY(self->get_cells(self->arena, self->data_offset + text->planned_offset,
+                            self->data_used - text->planned_offset, &cells));
+    text->planned_offset = 0;
+    tdi_text_settle(text, cells, 0);
     return TDICT_OK;
 }
 
@@ -177,15 +186,14 @@ static tdict_status decode_dict(decoder *self, const item *it, int level, tdict 
                                               : decode_stack(self, it, level, out);
 }
 
-static tdict_status read_header(const tdi_storage *arena, tdi_header *header)
+tdict_status tdi_header_check(const tdi_header *header, int64_t arena_bytes)
 {
-    uint64_t size = (uint64_t)arena->size;
-    if (memcmp(arena->base, TDI_MAGIC, TDI_MIN(size, TDI_MAGIC_BYTES)) != 0)
+    uint64_t size = (uint64_t)arena_bytes;
+    if (memcmp(header->magic, TDI_MAGIC, TDI_MIN(size, TDI_MAGIC_BYTES)) != 0)
         return tdi_fail(TDICT_E_FORMAT,
                         "not a tdict file: it does not start with the magic number");
     if (size < sizeof *header)
         return damaged("%" PRIu64 " bytes are too short for the header", size);
-    memcpy(header, arena->base, sizeof *header);
     if (header->version != TDI_FORMAT_VERSION)
         return tdi_fail(TDICT_E_FORMAT, "format version %u, where this release reads version %d",
                         header->version, TDI_FORMAT_VERSION);
@@ -215,22 +223,30 @@ static tdict_status decode_root(decoder *self, tdict **out)
     return TDICT_OK;
 }
 
+tdict_status tdi_tree_decode(const tdi_header *header, const char *tree, tdi_storage *arena,
+                             tdi_get_bytes_fn *get_cells, tdict **out)
+{
+    if (tdi_header_checksum(*header, tree) != header->checksum)
+        return damaged("the checksum of the header and key tree is wrong");
+    decoder self = {.at = tree,
+                    .end = tree + header->tree_bytes,
+                    .arena = arena,
+                    .get_cells = get_cells,
+                    .data_offset = (int64_t)header->data_offset,
+                    .data_bytes = (int64_t)(header->total_bytes - header->data_offset)};
+    tdict_status status = decode_root(&self, out);
+    return status && status != TDICT_E_NO_MEMORY ? TDICT_E_FORMAT : status;
+}
+
 tdict_status tdi_arena_open(tdi_storage *arena, tdict **out)
 {
-    tdi_header header;
-    TDI_TRY(read_header(arena, &header));
+    tdi_header header = {0};
+    memcpy(&header, arena->base, TDI_MIN(sizeof header, (size_t)arena->size));
+    TDI_TRY(tdi_header_check(&header, arena->size));
     /* A copy, so that another process cannot change it between the check and the use. */
     TDI_AUTO_FREE char *tree = malloc(header.tree_bytes + 1);
     if (!tree)
         return tdi_no_memory();
     memcpy(tree, arena->base + sizeof header, header.tree_bytes);
-    if (tdi_header_checksum(header, tree) != header.checksum)
-        return damaged("the checksum of the header and key tree is wrong");
-    decoder self = {.at = tree,
-                    .end = tree + header.tree_bytes,
-                    .arena = arena,
-                    .data_offset = (int64_t)header.data_offset,
-                    .data_bytes = (int64_t)(header.total_bytes - header.data_offset)};
-    tdict_status status = decode_root(&self, out);
-    return status && status != TDICT_E_NO_MEMORY ? TDICT_E_FORMAT : status;
+    return tdi_tree_decode(&header, tree, arena, NULL, out);
 }

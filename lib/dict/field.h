@@ -54,6 +54,33 @@ static inline bool tdi_same_name(tdi_name a, tdi_name b)
     return a.length == b.length && memcmp(a.text, b.text, a.length) == 0;
 }
 
+static inline tdi_name tdi_name_of(const char *text)
+{
+    return (tdi_name){text, strlen(text)};
+}
+
+static inline bool tdi_name_is(tdi_name name, const char *text)
+{
+    return tdi_same_name(name, tdi_name_of(text));
+}
+
+static inline bool tdi_name_starts_with(tdi_name name, tdi_name start)
+{
+    return name.length >= start.length && memcmp(name.text, start.text, start.length) == 0;
+}
+
+static inline bool tdi_name_ends_with(tdi_name name, const char *end)
+{
+    size_t length = strlen(end);
+    return name.length >= length && memcmp(name.text + name.length - length, end, length) == 0;
+}
+
+static inline int tdi_name_order(tdi_name a, tdi_name b)
+{
+    int order = memcmp(a.text, b.text, TDI_MIN(a.length, b.length));
+    return order ? order : TDI_ORDER(a.length, b.length);
+}
+
 static inline tdict_status tdi_in_name(tdict_status status, tdi_name name)
 {
     return tdi_in_key(status, name.text, name.length);

@@ -61,6 +61,13 @@ tdict_status tdi_tree_matches(const tdict *td, const tdi_storage *arena, bool *m
 
 uint32_t tdi_header_checksum(tdi_header header, const void *tree);
 
+/* The two halves of what follows, for an arena whose bytes are not at hand. `get_cells`, which may
+ * be NULL, is called with the arena for those of each non-tensor entry. */
+tdict_status tdi_header_check(const tdi_header *header, int64_t arena_bytes);
+typedef tdict_status tdi_get_bytes_fn(void *arena, int64_t offset, int64_t size, tdi_storage **out);
+tdict_status tdi_tree_decode(const tdi_header *header, const char *tree, tdi_storage *arena,
+                             tdi_get_bytes_fn *get_cells, tdict **out);
+
 /* The locked dict that an arena describes. Nothing in the arena is trusted. */
 tdict_status tdi_arena_open(tdi_storage *arena, tdict **out);
 

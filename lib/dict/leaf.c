@@ -157,12 +157,18 @@ int64_t tdi_leaf_offset(const tdi_leaf *leaf, const int64_t *coords)
     return leaf->picks ? offset + tdi_leaf_pick_offset(leaf, pick) : offset;
 }
 
-void tdi_leaf_select(tdi_leaf *leaf, int dim, int64_t position)
+void tdi_leaf_narrow(tdi_leaf *leaf, int dim, int64_t start, int64_t length)
 {
     if (tdi_numel(tdi_leaf_shape(leaf))) {
-        leaf->offset += position * leaf->stride[dim];
-        leaf->first_pick += position * leaf->pick_step[dim];
+        leaf->offset += start * leaf->stride[dim];
+        leaf->first_pick += start * leaf->pick_step[dim];
     }
+    leaf->size[dim] = length;
+}
+
+void tdi_leaf_select(tdi_leaf *leaf, int dim, int64_t position)
+{
+    tdi_leaf_narrow(leaf, dim, position, 1);
     int rank = leaf->rank;
     leaf->rank = dim;
     for (int d = dim + 1; d < rank; d++)

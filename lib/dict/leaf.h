@@ -64,6 +64,9 @@ bool tdi_leaf_is_row_major(const tdi_leaf *leaf);
 int64_t tdi_leaf_pick_offset(const tdi_leaf *leaf, int64_t pick);
 int64_t tdi_leaf_offset(const tdi_leaf *leaf, const int64_t *coords);
 
+/* Keep `length` positions of a dim, from `start` on. */
+void tdi_leaf_narrow(tdi_leaf *leaf, int dim, int64_t start, int64_t length);
+
 /* Hold a dim at `position`, and drop it. */
 void tdi_leaf_select(tdi_leaf *leaf, int dim, int64_t position);
 

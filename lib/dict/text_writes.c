@@ -57,20 +57,18 @@ tdict_status tdi_text_writes_add(tdi_text_writes *pending, const tdi_leaf *dst, 
     return tdi_buffer_status(&pending->values);
 }
 
-#define ORDER(a, b) (((a) > (b)) - ((a) < (b)))
-
 static int by_order(const void *left, const void *right)
 {
     const text_write *a = left, *b = right;
-    return ORDER(a->order, b->order);
+    return TDI_ORDER(a->order, b->order);
 }
 
 static int by_text_and_element(const void *left, const void *right)
 {
     const text_write *a = left, *b = right;
     if (a->text != b->text)
-        return ORDER((uintptr_t)a->text, (uintptr_t)b->text);
-    return ORDER(a->element, b->element);
+        return TDI_ORDER((uintptr_t)a->text, (uintptr_t)b->text);
+    return TDI_ORDER(a->element, b->element);
 }
 
 static tdict_status no_room(const tdi_text *text, size_t longest, bool per_element)

@@ -10,11 +10,11 @@
 #include <string.h>
 #include <sys/file.h>
 
-tdict_status tdi_write_exactly(int fd, const void *data, int64_t size)
+tdict_status tdi_write_exactly(int fd, const void *data, int64_t size, int64_t offset)
 {
     for (int64_t done = 0; done < size;) {
-        ssize_t count =
-            TEMP_FAILURE_RETRY(pwrite(fd, (const char *)data + done, (size_t)(size - done), done));
+        ssize_t count = TEMP_FAILURE_RETRY(
+            pwrite(fd, (const char *)data + done, (size_t)(size - done), offset + done));
         if (count <= 0)
             return tdi_fail_os(count ? errno : EIO, "cannot write %" PRId64 " bytes", size);
         done += count;

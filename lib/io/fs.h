@@ -4,7 +4,7 @@
 
 #include "base/buffer.h"
 
-tdict_status tdi_write_exactly(int fd, const void *data, int64_t size);
+tdict_status tdi_write_exactly(int fd, const void *data, int64_t size, int64_t offset);
 
 /* Append a whole regular file of at most `limit` bytes. */
 tdict_status tdi_read_file(int directory, const char *name, int64_t limit, tdi_buffer *out);

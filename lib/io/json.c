@@ -3,10 +3,14 @@
 #include "base/utf8.h"
 
 #include <ctype.h>
+#include <inttypes.h>
 #include <json-c/json.h>
 #include <limits.h>
 
-enum { MAX_NESTING = 128 };
+/* A manifest takes three levels for each of a dict's. The costs are those of json-c 0.16. */
+enum { MAX_NESTING = 256, OBJECT_COST = 800, ARRAY_COST = 400, VALUE_COST = 112, TEXT_COPIES = 4 };
+
+#define BYTE_ORDER_MARK "\xEF\xBB\xBF"
 
 /* json-c ends a key at a NUL, so inside it NUL is spelled as these bytes, which are not UTF-8. */
 #define STAND_IN_NUL "\xC0\x80"
@@ -17,6 +21,8 @@ typedef struct scanner {
     const char *start, *at, *end;
     const char *copied; /* up to where the text is in `out` */
     tdi_buffer *out;
+    int64_t cost;
+    int depth, deepest;
 } scanner;
 
 static tdict_status bad_json(const scanner *self, const char *problem)
@@ -94,9 +100,21 @@ static tdict_status scan_number(scanner *self)
     return TDICT_OK;
 }
 
+static void scan_punctuation(scanner *self)
+{
+    char mark = *self->at++;
+    if (mark == '{' || mark == '[') {
+        self->cost += VALUE_COST + (mark == '{' ? OBJECT_COST : ARRAY_COST);
+        self->depth++;
+        self->deepest = TDI_MAX(self->deepest, self->depth);
+    }
+    self->depth -= mark == '}' || mark == ']';
+    self->cost += mark == ',' || mark == ':' ? VALUE_COST : 0;
+}
+
 static tdict_status scan(scanner *self)
 {
-    if (self->end - self->at >= 3 && memcmp(self->at, "\xEF\xBB\xBF", 3) == 0)
+    if (self->end - self->at >= 3 && memcmp(self->at, BYTE_ORDER_MARK, 3) == 0)
         respell(self, 3, "", 0);
     while (self->at < self->end) {
         if (*self->at == '"')
@@ -106,18 +124,53 @@ static tdict_status scan(scanner *self)
         else if (!*self->at || *self->at == '\'' || (unsigned char)*self->at >= 0xFE)
             return bad_json(self, "an unexpected character (the text must be UTF-8)");
         else
-            self->at++;
+            scan_punctuation(self);
     }
     respell(self, 0, "", 0);
     return tdi_buffer_status(self->out);
 }
 
-tdict_status tdi_json_parse(const char *text, size_t length, tdi_json **out)
+tdict_status tdi_json_check_size(int64_t bytes)
 {
-    if (length >= INT_MAX)
-        return tdi_fail(TDICT_E_LIMIT, "%zu bytes of JSON are too many", length);
+    if (bytes > TDI_MAX_JSON_BYTES)
+        return tdi_fail(TDICT_E_LIMIT, "%" PRId64 " bytes of JSON are over the limit of %d", bytes,
+                        TDI_MAX_JSON_BYTES);
+    return TDICT_OK;
+}
+
+static tdict_status make_safe(const char *text, size_t length, int64_t *budget, tdi_buffer *safe)
+{
+    scanner self = {text, text, text + length, text, safe, TEXT_COPIES * (int64_t)length, 0, 0};
+    TDI_TRY(scan(&self));
+    if (self.deepest >= MAX_NESTING)
+        return tdi_fail(TDICT_E_FORMAT, "bad JSON: its nesting is too deep");
+    if (self.cost > *budget)
+        return tdi_too_much_structure();
+    *budget -= self.cost;
+    return TDICT_OK;
+}
+
+/* The rest of the budget is for what is made of it. */
+tdict_status tdi_json_check_readable(const tdi_buffer *text)
+{
     TDI_BUFFER(safe);
-    TDI_TRY(scan(&(scanner){text, text, text + length, text, &safe}));
+    TDI_TRY(tdi_buffer_status(text));
+    TDI_TRY(tdi_json_check_size((int64_t)text->size));
+    return make_safe(text->data, text->size, &(int64_t){TDI_STRUCTURE_BUDGET * 3L / 4}, &safe);
+}
+
+bool tdi_json_may_be_object(tdi_name text)
+{
+    size_t at = tdi_name_starts_with(text, tdi_name_of(BYTE_ORDER_MARK)) ? 3 : 0;
+    while (at < text.length && text.text[at] && strchr(" \t\r\n", text.text[at]))
+        at++;
+    return at < text.length && text.text[at] == '{';
+}
+
+static tdict_status parse(const char *text, size_t length, int64_t *budget, tdi_json **out)
+{
+    TDI_BUFFER(safe);
+    TDI_TRY(make_safe(text, length, budget, &safe));
     struct json_tokener *parser = json_tokener_new_ex(MAX_NESTING);
     if (!parser)
         return tdi_no_memory();
@@ -132,6 +185,19 @@ tdict_status tdi_json_parse(const char *text, size_t length, tdi_json **out)
     return tdi_fail(TDICT_E_FORMAT, "bad JSON near byte %zu: %s", stopped,
                     error == json_tokener_continue ? "it ends early"
                                                    : json_tokener_error_desc(error));
+}
+
+tdict_status tdi_json_parse_within(const char *text, size_t length, int64_t *budget, tdi_json **out)
+{
+    TDI_TRY(tdi_json_check_size((int64_t)length));
+    return parse(text, length, budget, out);
+}
+
+tdict_status tdi_json_parse(const char *text, size_t length, tdi_json **out)
+{
+    if (length >= INT_MAX)
+        return tdi_fail(TDICT_E_LIMIT, "%zu bytes of JSON are too many", length);
+    return parse(text, length, &(int64_t){INT64_MAX}, out);
 }
 
 void tdi_json_release_at(tdi_json **value)
@@ -155,6 +221,18 @@ bool tdi_json_integer(const tdi_json *value, int64_t *out)
     return json_object_is_type(value, json_type_int) && *out != INT64_MAX;
 }
 
+bool tdi_json_number(const tdi_json *value, double *out)
+{
+    *out = json_object_get_double(value);
+    return json_object_is_type(value, json_type_int) ||
+           json_object_is_type(value, json_type_double);
+}
+
+int64_t tdi_json_member_count(const tdi_json *object)
+{
+    return tdi_json_is_object(object) ? json_object_object_length(object) : -1;
+}
+
 bool tdi_json_has(const tdi_json *object, const char *key)
 {
     return json_object_object_get_ex(object, key, NULL);
@@ -173,7 +251,8 @@ int64_t tdi_json_length(const tdi_json *array)
 
 tdi_json *tdi_json_at(const tdi_json *array, int64_t position)
 {
-    return json_object_array_get_idx(array, (size_t)position);
+    return position < tdi_json_length(array) ? json_object_array_get_idx(array, (size_t)position)
+                                             : NULL;
 }
 
 const char *tdi_json_word(const tdi_json *value)

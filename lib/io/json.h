@@ -8,6 +8,27 @@
 /* NULL is JSON's null. Every accessor takes any value, and says no to one of the wrong type. */
 typedef struct json_object tdi_json;
 
+/* Parsed JSON takes up to 300 times the room of its text, and handles more than that. What one file
+ * may ask for in all is bounded, so that it fits well inside 1 GiB. */
+enum { TDI_MAX_JSON_BYTES = 100 << 20, TDI_STRUCTURE_BUDGET = 640 << 20 };
+
+#define tdi_too_much_structure()                                                                   \
+    tdi_fail(TDICT_E_LIMIT,                                                                        \
+             "its keys and values would take over %d MiB, which is the limit for every format "    \
+             "but the native one",                                                                 \
+             TDI_STRUCTURE_BUDGET >> 20)
+
+tdict_status tdi_json_check_size(int64_t bytes);
+
+/* For writers: whether such text could be read back. */
+tdict_status tdi_json_check_readable(const tdi_buffer *text);
+
+/* Whether the text starts as an object does. */
+bool tdi_json_may_be_object(tdi_name text);
+
+/* The first takes what the result will cost out of `*budget`, before any of it is allocated. */
+tdict_status tdi_json_parse_within(const char *text, size_t length, int64_t *budget,
+                                   tdi_json **out);
 tdict_status tdi_json_parse(const char *text, size_t length, tdi_json **out);
 void tdi_json_release_at(tdi_json **value);
 #define TDI_AUTO_JSON TDI_CLEANUP(tdi_json_release_at)
@@ -15,7 +36,10 @@ void tdi_json_release_at(tdi_json **value);
 bool tdi_json_is_object(const tdi_json *value);
 bool tdi_json_is_true(const tdi_json *value);
 bool tdi_json_integer(const tdi_json *value, int64_t *out);
+bool tdi_json_number(const tdi_json *value, double *out);
 
+/* -1 if it is not an object. */
+int64_t tdi_json_member_count(const tdi_json *object);
 bool tdi_json_has(const tdi_json *object, const char *key);
 tdi_json *tdi_json_get(const tdi_json *object, const char *key);
 

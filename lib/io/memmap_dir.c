@@ -1,8 +1,6 @@
 /* What reading and writing a memmap directory have in common. */
 #include "io/memmap_dir.h"
 
-#include "io/fs.h"
-
 #include <stdio.h>
 
 bool tdi_escaped_name(tdi_name key, const char *suffix, tdi_file_name *out)
@@ -25,12 +23,10 @@ bool tdi_escaped_name(tdi_name key, const char *suffix, tdi_file_name *out)
     return true;
 }
 
-tdict_status tdi_read_meta(int directory, tdi_json **out)
+tdict_status tdi_parse_meta(const tdi_buffer *text, int64_t *budget, tdi_json **out)
 {
-    TDI_BUFFER(text);
     TDI_AUTO_JSON tdi_json *meta = NULL;
-    TDI_TRY(tdi_read_file(directory, TDI_META_FILE, TDI_MAX_META_BYTES, &text));
-    TDI_TRY(tdi_json_parse(text.data, text.size, &meta));
+    TDI_TRY(tdi_json_parse_within(text->data, text->size, budget, &meta));
     if (!tdi_json_word(tdi_json_get(meta, "_type")))
         return tdi_fail(TDICT_E_FORMAT, "it has no \"_type\", so tensordict did not write it");
     *out = TDI_TAKE(meta);

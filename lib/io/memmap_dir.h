@@ -6,19 +6,17 @@
 #include "io/json.h"
 
 #include <limits.h>
-#include <tdict/file.h>
 
 #define TDI_META_FILE "meta.json"
 #define TDI_LEAF_SUFFIX ".memmap"
+#define TDI_SHAPES_SUFFIX ".shape.memmap" /* of the table of a ragged leaf */
+#define TDI_PICKLE_FILE "other.pickle"
 #define TDI_DTYPE_PREFIX "torch."
 
 #define TDI_CLASS_DENSE "<class 'tensordict._td.TensorDict'>"
 #define TDI_CLASS_STACK "<class 'tensordict._lazy.LazyStackedTensorDict'>"
 #define TDI_CLASS_ONE_VALUE "<class 'tensordict.tensorclass.NonTensorData'>"
 #define TDI_CLASS_VALUES "<class 'tensordict.tensorclass.NonTensorStack'>"
-
-/* Some 700,000 leaves, for which the parser needs over a GiB. */
-enum { TDI_MAX_META_BYTES = 64 << 20 };
 
 typedef struct tdi_file_name {
     char text[NAME_MAX + 1];
@@ -27,12 +25,7 @@ typedef struct tdi_file_name {
 /* A key's file name as tensordict escapes it from 0.14 on; false if that is too long. */
 bool tdi_escaped_name(tdi_name key, const char *suffix, tdi_file_name *out);
 
-/* Parse the meta.json in `directory`, which must name a class. */
-tdict_status tdi_read_meta(int directory, tdi_json **out);
-
-/* Takes `directory` over. */
-tdict_status tdi_memmap_dir_open(int directory, const char *path, const tdict_open_opts *opts,
-                                 tdict **out);
-tdict_status tdi_memmap_dir_save(const tdict *td, const char *path, bool exclusive);
+/* Parse a meta.json, which must name a class. */
+tdict_status tdi_parse_meta(const tdi_buffer *text, int64_t *budget, tdi_json **out);
 
 #endif

@@ -1,31 +1,25 @@
 #include "base/utf8.h"
-#include "dict/arena.h"
 #include "dict/batch.h"
-#include "dict/bind.h"
-#include "dict/lock.h"
-#include "io/fs.h"
+#include "io/formats.h"
 #include "io/memmap_dir.h"
-#include "io/non_tensor.h"
-#include "storage/folder.h"
+#include "io/tree.h"
 
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
 #include <stdio.h>
 
-enum { NEWEST_VERSION = 1 };
+enum { NEWEST_VERSION = 1, KEPT_BYTES_PER_ENTRY = 256 };
 
-typedef struct loader {
-    tdi_folder *folder;
-    tdi_buffer path;  /* of what is being read; after a failure, of what failed */
-    size_t root_size; /* how much of it is the folder's */
-} loader;
+#define WRAPPED "_tensordict" /* where a tensorclass has its dict */
 
 /* One directory, with its meta.json read. */
 typedef struct node {
-    loader *from;
+    tdi_tree *tree;
     int directory, level;
+    bool is_root, is_wrapped;
     tdi_json *meta;
+    int64_t meta_cost; /* taken from the budget until the node is closed */
     tdict *td;
 } node;
 
@@ -33,56 +27,24 @@ static void close_node(node *self)
 {
     tdi_close_at(&self->directory);
     tdi_json_release_at(&self->meta);
+    self->tree->reader->budget += self->meta_cost;
     tdict_release(self->td);
 }
 
 #define NODE(name, owner, depth)                                                                   \
-    TDI_CLEANUP(close_node) node name = {.from = (owner), .directory = -1, .level = (depth)}
-
-#define inconsistent(...) tdi_fail(TDICT_E_FORMAT, __VA_ARGS__)
-
-static size_t enter(loader *self, const char *name)
-{
-    size_t before = self->path.size;
-    tdi_buffer_append(&self->path, "/", 1);
-    tdi_buffer_append(&self->path, name, strlen(name));
-    return before;
-}
-
-static void leave(loader *self, size_t before)
-{
-    tdi_buffer_truncate(&self->path, before);
-}
+    TDI_CLEANUP(close_node) node name = {.tree = (owner), .directory = -1, .level = (depth)}
 
 /* Blame the meta.json of the current directory for a failure. */
-static tdict_status in_meta(loader *self, tdict_status status)
+static tdict_status in_meta(const node *self, tdict_status status)
 {
     if (status)
-        enter(self, TDI_META_FILE);
+        tdi_tree_enter(self->tree, TDI_META_FILE);
     return status;
 }
 
-static tdict_status read_shape(const tdi_json *object, tdi_dims *out)
+static bool has(const node *self, const char *name)
 {
-    const tdi_json *list = tdi_json_get(object, "shape");
-    if (tdi_json_length(list) < 0)
-        return inconsistent("\"shape\" is missing or is not a list");
-    TDI_TRY(tdi_rank_check((int)TDI_MIN(tdi_json_length(list), INT_MAX)));
-    out->rank = (int)tdi_json_length(list);
-    for (int d = 0; d < out->rank; d++)
-        if (!tdi_json_integer(tdi_json_at(list, d), &out->size[d]))
-            return inconsistent("\"shape\" holds something that is not a length");
-    return tdi_shape_check(tdi_dims_shape(out), 1);
-}
-
-static tdict_status read_dim_name(const tdi_json *value, tdi_field **out)
-{
-    if (!tdi_json_word(value))
-        return TDICT_OK;
-    TDI_BUFFER(name);
-    tdi_json_append_string(value, &name);
-    TDI_TRY(tdi_buffer_status(&name));
-    return tdi_field_new((tdi_name){name.data, name.size}, 0, 0, TDICT_NO_DIMS, out);
+    return tdi_tree_has(self->tree, self->directory, name);
 }
 
 /* The name that releases before 0.14 gave, provided that it stays inside the directory. */
@@ -97,83 +59,148 @@ static bool raw_name(tdi_name key, const char *suffix, tdi_file_name *out)
 static bool is_raw_name_of_another(const node *self, tdi_name key, const char *suffix)
 {
     tdi_file_name once, twice;
-    return tdi_escaped_name(key, "", &once) && tdi_json_has(self->meta, once.text) &&
-           !(tdi_escaped_name((tdi_name){once.text, strlen(once.text)}, suffix, &twice) &&
-             faccessat(self->directory, twice.text, F_OK, 0) == 0);
+    if (!tdi_escaped_name(key, "", &once))
+        return false;
+    const tdi_json *other = tdi_json_get(self->meta, once.text);
+    return tdi_json_is_object(other) && tdi_json_has(other, "type") == !*suffix &&
+           !(tdi_escaped_name(tdi_name_of(once.text), suffix, &twice) && has(self, twice.text));
 }
 
-/* Find the file or directory of `key`, and add it to the path. */
+/* No two keys may lead to one directory, or each level of a small tree could double it. */
 static tdict_status find_entry(const node *self, tdi_name key, const char *suffix,
                                tdi_file_name *name)
 {
     tdi_file_name raw;
     bool has_escaped = tdi_escaped_name(key, suffix, name);
-    bool has_raw = (!has_escaped || strchr(name->text, '%')) && raw_name(key, suffix, &raw);
-    if (!has_escaped && !has_raw)
-        return inconsistent("the key %s makes no file name", TDI_QUOTE(key.text, key.length));
-    if (has_raw && (!has_escaped || (faccessat(self->directory, raw.text, F_OK, 0) == 0 &&
-                                     (faccessat(self->directory, name->text, F_OK, 0) != 0 ||
-                                      is_raw_name_of_another(self, key, suffix)))))
+    if (has_escaped && !strchr(name->text, '%'))
+        return TDICT_OK;
+    bool has_raw = raw_name(key, suffix, &raw), taken = is_raw_name_of_another(self, key, suffix);
+    bool only_raw = !has_escaped || (taken && !*suffix);
+    if (only_raw && !has_raw)
+        return tdi_damaged("the key %s makes no file name", TDI_QUOTE(key.text, key.length));
+    if (only_raw || (has_raw && has(self, raw.text) && (taken || !has(self, name->text))))
         *name = raw;
-    enter(self->from, name->text);
-    return tdi_buffer_status(&self->from->path);
-}
-
-static tdict_status open_subdirectory(const node *self, tdi_name key, int *fd)
-{
-    tdi_file_name name;
-    TDI_TRY(find_entry(self, key, "", &name));
-    /* A few links to directories could spell out billions of entries. */
-    *fd = openat(self->directory, name.text, O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
-    if (*fd < 0 && (errno == ENOTDIR || errno == ELOOP))
-        return inconsistent("not a directory (only links to files are followed)");
-    return *fd < 0 ? tdi_fail_os(errno, "cannot open") : TDICT_OK;
-}
-
-static tdict_status open_leaf_file(const node *self, tdi_name key, const tdi_leaf *leaf,
-                                   tdi_storage **out)
-{
-    loader *from = self->from;
-    int64_t bytes = tdi_numel(tdi_leaf_shape(leaf)) * tdi_item_size(leaf->dtype);
-    if (!bytes) /* has no file */
-        return tdi_folder_nothing(from->folder, out);
-    size_t before = from->path.size;
-    tdi_file_name name;
-    tdi_file_id file;
-    TDI_TRY(find_entry(self, key, TDI_LEAF_SUFFIX, &name));
-    TDI_TRY(tdi_identify(self->directory, name.text, &file));
-    if (file.size != bytes)
-        return inconsistent("it has %jd bytes, where %s %s takes %" PRId64, (intmax_t)file.size,
-                            tdict_dtype_name(leaf->dtype), TDI_SHOW(tdi_leaf_shape(leaf)), bytes);
-    TDI_TRY(tdi_folder_file(from->folder, from->path.data + from->root_size + 1, &file, out));
-    leave(from, before);
     return TDICT_OK;
 }
 
-static tdict_status describe_leaf(const node *self, const tdi_json *entry, tdi_leaf *leaf)
+static tdict_status read_meta(node *self)
 {
-    if (tdi_json_is_true(tdi_json_get(entry, "is_nested")))
-        return tdi_fail(TDICT_E_UNSUPPORTED, "ragged (nested) tensors are not supported");
-    const char *name = tdi_json_word(tdi_json_get(entry, "dtype"));
-    if (!name || strncmp(name, TDI_DTYPE_PREFIX, strlen(TDI_DTYPE_PREFIX)) != 0)
-        return inconsistent("\"dtype\" is missing or is not one of PyTorch's");
-    tdict_dtype dtype;
-    tdi_dims shape;
-    TDI_TRY(tdict_dtype_from_name(name + strlen(TDI_DTYPE_PREFIX), &dtype));
-    TDI_TRY(read_shape(entry, &shape));
-    TDI_TRY(tdi_shape_check(tdi_dims_shape(&shape), tdi_item_size(dtype)));
-    tdi_leaf_row_major(NULL, dtype, tdi_dims_shape(&shape), leaf);
-    return tdi_check_starts_with(tdi_dims_shape(&shape), tdi_batch(self->td));
+    tdi_reader *reader = self->tree->reader;
+    size_t before = self->tree->path.size;
+    int64_t left = reader->budget, version;
+    TDI_BUFFER(text);
+    TDI_TRY(tdi_tree_read_text(self->tree, self->directory, TDI_META_FILE, &text));
+    TDI_TRY(tdi_parse_meta(&text, &left, &self->meta));
+    self->meta_cost = reader->budget - left;
+    reader->budget = left;
+    TDI_TRY(tdi_reader_charge(reader, tdi_json_member_count(self->meta), KEPT_BYTES_PER_ENTRY));
+    if (tdi_json_integer(tdi_json_get(self->meta, "_format_version"), &version) &&
+        version > NEWEST_VERSION)
+        return tdi_fail(TDICT_E_UNSUPPORTED, "format version %" PRId64 " is newer than version %d",
+                        version, NEWEST_VERSION);
+    tdi_tree_leave(self->tree, before);
+    return TDICT_OK;
+}
+
+static tdict_status open_child(const node *self, tdi_name key, node *child)
+{
+    tdi_file_name name;
+    TDI_TRY(find_entry(self, key, "", &name));
+    TDI_TRY(tdi_tree_open_directory(self->tree, self->directory, name.text, &child->directory));
+    TDI_TRY(tdi_level_check(child->level - 1)); /* a non-tensor entry is a directory, not a level */
+    return read_meta(child);
+}
+
+static tdict_status open_leaf_file(const node *self, tdi_name key, const char *suffix,
+                                   tdi_leaf *leaf, tdi_storage **held)
+{
+    if (!tdi_numel(tdi_leaf_shape(leaf))) { /* has no file */
+        TDI_TRY(tdi_tree_nothing(self->tree, held));
+        leaf->storage = *held;
+        return TDICT_OK;
+    }
+    size_t before = self->tree->path.size;
+    tdi_file_name name;
+    TDI_TRY(find_entry(self, key, suffix, &name));
+    TDI_TRY(tdi_tree_open_leaf(self->tree, self->directory, name.text, leaf, held));
+    tdi_tree_leave(self->tree, before);
+    return TDICT_OK;
+}
+
+static tdict_status describe_leaf(const node *self, tdi_name key, const tdi_json *entry,
+                                  tdi_leaf *leaf)
+{
+    return in_meta(self, tdi_in_name(tdi_read_torch_leaf(tdi_json_get(entry, "dtype"),
+                                                         tdi_json_get(entry, "shape"), leaf),
+                                     key));
 }
 
 static tdict_status load_leaf(const node *self, tdi_name key, const tdi_json *entry)
 {
     tdi_leaf leaf;
-    TDI_AUTO_STORAGE tdi_storage *storage = NULL;
-    TDI_TRY(in_meta(self->from, tdi_in_name(describe_leaf(self, entry, &leaf), key)));
-    TDI_TRY(open_leaf_file(self, key, &leaf, &storage));
-    leaf.storage = storage;
-    return tdi_in_name(tdi_bind_here(NULL, self->td, key, &(tdi_value){.leaf = &leaf}), key);
+    TDI_AUTO_STORAGE tdi_storage *held = NULL;
+    TDI_TRY(describe_leaf(self, key, entry, &leaf));
+    TDI_TRY(in_meta(
+        self, tdi_in_name(tdi_check_starts_with(tdi_leaf_shape(&leaf), tdi_batch(self->td)), key)));
+    TDI_TRY(open_leaf_file(self, key, TDI_LEAF_SUFFIX, &leaf, &held));
+    return tdi_in_name(tdi_add_leaf(self->td, key, &leaf), key);
+}
+
+/* A ragged leaf is a table of its pieces' shapes, and the pieces end to end. */
+typedef struct ragged {
+    tdi_leaf shapes, values;
+    int64_t used; /* elements */
+} ragged;
+
+static tdict_status next_piece(void *context, int64_t position, tdi_leaf *piece)
+{
+    ragged *self = context;
+    tdi_dims shape = {.rank = (int)self->shapes.size[1]};
+    for (int d = 0; d < shape.rank; d++)
+        TDI_TRY(tdi_leaf_integer(&self->shapes, position * shape.rank + d, &shape.size[d]));
+    int64_t item_size = tdi_item_size(self->values.dtype);
+    TDI_TRY(tdi_shape_check(tdi_dims_shape(&shape), item_size));
+    tdi_leaf_row_major(self->values.storage, self->values.dtype, tdi_dims_shape(&shape), piece);
+    piece->offset = self->values.offset + self->used * item_size;
+    self->used += tdi_numel(tdi_dims_shape(&shape));
+    /* The table is read twice, and another process could change it in between. */
+    if (self->used > self->values.size[0])
+        return tdi_damaged("the pieces are larger than their file");
+    return TDICT_OK;
+}
+
+static tdict_status add_ragged(node *self, tdi_name key, const tdi_leaf *described)
+{
+    TDI_AUTO_STORAGE tdi_storage *shapes = NULL;
+    TDI_AUTO_STORAGE tdi_storage *values = NULL;
+    if (described->rank != 2 || described->size[0] > TDICT_MAX_ENTRIES ||
+        described->size[1] > TDICT_MAX_RANK)
+        return in_meta(self, tdi_damaged("%s is not a ragged leaf's count and rank",
+                                         TDI_SHOW(tdi_leaf_shape(described))));
+    ragged it = {.values = {.dtype = described->dtype,
+                            .size = {TDI_MAX_BYTES / tdi_item_size(described->dtype)}}};
+    tdi_leaf_row_major(NULL, TDICT_INT64, tdi_leaf_shape(described), &it.shapes);
+    TDI_TRY(open_leaf_file(self, key, TDI_SHAPES_SUFFIX, &it.shapes, &shapes));
+    for (int64_t i = 0; i < described->size[0]; i++)
+        TDI_TRY(tdi_in_member(next_piece(&it, i, &(tdi_leaf){0}), i));
+    tdi_leaf_row_major(NULL, described->dtype, TDICT_SHAPE(it.used), &it.values);
+    TDI_TRY(open_leaf_file(self, key, TDI_LEAF_SUFFIX, &it.values, &values));
+    it.used = 0;
+    return tdi_add_ragged(self->tree->reader, &self->td, key, described->size[0], next_piece, &it);
+}
+
+static bool is_ragged(const tdi_json *entry)
+{
+    return !tdi_json_has(entry, "type") && tdi_json_is_true(tdi_json_get(entry, "is_nested"));
+}
+
+static tdict_status load_if_ragged(void *context, tdi_name key, tdi_json *entry)
+{
+    tdi_leaf described;
+    if (!is_ragged(entry))
+        return TDICT_OK;
+    TDI_TRY(describe_leaf(context, key, entry, &described));
+    return tdi_in_name(add_ragged(context, key, &described), key);
 }
 
 static bool has_class(const node *self, const char *name)
@@ -181,52 +208,37 @@ static bool has_class(const node *self, const char *name)
     return strcmp(tdi_json_word(tdi_json_get(self->meta, "_type")), name) == 0;
 }
 
+/* The entry is named by its path from the root. */
+static tdict_status meet_pickle(const node *self)
+{
+    const tdi_tree *tree = self->tree;
+    TDI_TRY(tdi_buffer_status(&tree->path));
+    return tdi_reader_meet_pickle(tree->reader, tree->path.data + tree->root_size + 1);
+}
+
 static tdict_status load_non_tensor(const node *self, tdict *parent, tdi_name key)
 {
     bool per_element = has_class(self, TDI_CLASS_VALUES);
     tdi_json *data = tdi_json_get(self->meta, "data");
     if (!tdi_json_has(self->meta, "data") || (per_element && tdi_json_word(data)))
-        return tdi_fail(TDICT_E_UNSUPPORTED, "the value is a Python pickle, which is never loaded");
-    int64_t length = TDI_MAX(tdi_json_length(data), 0);
-    tdict_shape shape =
-        per_element && !parent->map.rank ? tdi_shape(1, &length) : tdi_batch(parent);
-    TDI_AUTO_STORAGE tdi_storage *storage = NULL;
-    TDI_TRY(tdi_text_from_json(data, shape, per_element, &storage));
-    tdi_folder_adopt(self->from->folder, storage);
-    tdi_leaf leaf;
-    tdi_leaf_row_major(storage, 0, shape, &leaf);
-    return tdi_bind_here(NULL, parent, key, &(tdi_value){.leaf = &leaf});
-}
-
-static tdict_status read_node(node *self)
-{
-    TDI_TRY(tdi_level_check(self->level - 1)); /* a non-tensor entry is a directory, not a level */
-    TDI_TRY(in_meta(self->from, tdi_read_meta(self->directory, &self->meta)));
-    int64_t version;
-    if (tdi_json_integer(tdi_json_get(self->meta, "_format_version"), &version) &&
-        version > NEWEST_VERSION)
-        return in_meta(self->from, tdi_fail(TDICT_E_UNSUPPORTED,
-                                            "format version %" PRId64 " is newer than version %d",
-                                            version, NEWEST_VERSION));
-    return TDICT_OK;
+        return meet_pickle(self);
+    return in_meta(self, tdi_add_json(self->tree->reader, parent, key, data, per_element));
 }
 
 static tdict_status load_dict(node *self);
 
 static tdict_status load_child(const node *self, tdi_name key)
 {
-    size_t before = self->from->path.size;
-    NODE(child, self->from, self->level + 1);
-    TDI_TRY(open_subdirectory(self, key, &child.directory));
-    TDI_TRY(read_node(&child));
+    size_t before = self->tree->path.size;
+    NODE(child, self->tree, self->level + 1);
+    TDI_TRY(open_child(self, key, &child));
     if (has_class(&child, TDI_CLASS_ONE_VALUE) || has_class(&child, TDI_CLASS_VALUES)) {
-        TDI_TRY(in_meta(self->from, load_non_tensor(&child, self->td, key)));
+        TDI_TRY(load_non_tensor(&child, self->td, key));
     } else {
         TDI_TRY(load_dict(&child));
-        TDI_TRY(tdi_check_starts_with(tdi_batch(child.td), tdi_batch(self->td)));
-        TDI_TRY(tdi_edit_put_child(NULL, self->td, key, child.td));
+        TDI_TRY(tdi_add_child(self->td, key, child.td));
     }
-    leave(self->from, before);
+    tdi_tree_leave(self->tree, before);
     return TDICT_OK;
 }
 
@@ -235,75 +247,74 @@ static tdict_status load_child(const node *self, tdi_name key)
 static tdict_status check_is_no_entry(const node *self, tdi_name key)
 {
     tdi_file_name name;
-    if (key.text[0] == '_' || strcmp(key.text, "shape") == 0 || strcmp(key.text, "device") == 0)
+    if (key.text[0] == '_' || tdi_name_is(key, "shape") || tdi_name_is(key, "device"))
         return TDICT_OK;
     for (int is_leaf = 0; is_leaf < 2; is_leaf++)
-        if (tdi_escaped_name(key, is_leaf ? TDI_LEAF_SUFFIX : "", &name) &&
-            faccessat(self->directory, name.text, F_OK, 0) == 0)
-            return in_meta(self->from, tdi_in_name(inconsistent("it has no description"), key));
+        if (tdi_escaped_name(key, is_leaf ? TDI_LEAF_SUFFIX : "", &name) && has(self, name.text))
+            return in_meta(self, tdi_in_name(tdi_damaged("it has no description"), key));
     return TDICT_OK;
 }
 
 static tdict_status load_entry(void *context, tdi_name key, tdi_json *entry)
 {
+    const node *self = context;
     if (!tdi_json_is_object(entry))
-        return check_is_no_entry(context, key);
-    return tdi_json_has(entry, "type") ? load_child(context, key) : load_leaf(context, key, entry);
+        return check_is_no_entry(self, key);
+    if (is_ragged(entry) || (self->is_root && !tdi_reader_wants(self->tree->reader, key)))
+        return TDICT_OK;
+    return tdi_json_has(entry, "type") ? load_child(self, key) : load_leaf(self, key, entry);
 }
 
-static tdict_status begin_dense(node *self)
+static tdict_status load_inner(const node *outer, const char *name, int level, tdict **out)
 {
-    tdi_dims batch;
-    TDI_TRY(read_shape(self->meta, &batch));
-    TDI_TRY(tdict_new(tdi_dims_shape(&batch), &self->td));
-    const tdi_json *names = tdi_json_get(self->meta, "_names");
-    self->td->table->named = tdi_json_length(names) == batch.rank;
-    for (int d = 0; self->td->table->named && d < batch.rank; d++)
-        TDI_TRY(read_dim_name(tdi_json_at(names, d), &self->td->table->names[d]));
+    size_t before = outer->tree->path.size;
+    NODE(inner, outer->tree, level);
+    TDI_TRY(open_child(outer, tdi_name_of(name), &inner));
+    inner.is_wrapped = level == outer->level;
+    TDI_TRY(load_dict(&inner));
+    *out = TDI_TAKE(inner.td);
+    tdi_tree_leave(outer->tree, before);
     return TDICT_OK;
 }
 
-/* The count is not stored. Taking the highest number shows up a member that has gone missing. */
-static tdict_status count_member(void *context, int directory, const char *name, bool is_directory)
-{
-    (void)directory;
-    (void)is_directory;
-    size_t *count = context, digits = strspn(name, "0123456789");
-    if (!name[digits] && digits < 8 && (name[0] != '0' || digits == 1))
-        *count = TDI_MAX(*count, strtoul(name, NULL, 10) + 1);
-    return TDICT_OK;
-}
-
-static tdict_status load_member(const node *stack, size_t position, tdict **out)
-{
-    char name[24];
-    size_t before = stack->from->path.size;
-    tdi_name key = {name, (size_t)snprintf(name, sizeof name, "%zu", position)};
-    NODE(member, stack->from, stack->level + 1);
-    TDI_TRY(open_subdirectory(stack, key, &member.directory));
-    TDI_TRY(read_node(&member));
-    TDI_TRY(load_dict(&member));
-    *out = TDI_TAKE(member.td);
-    leave(stack->from, before);
-    return TDICT_OK;
-}
-
+/* The count is not stored. Going by the highest number shows up a member that has gone missing. */
 static tdict_status load_stack(node *self)
 {
-    int64_t dim;
-    if (!tdi_json_integer(tdi_json_get(self->meta, "stack_dim"), &dim) || dim != (int)dim)
-        return in_meta(self->from, inconsistent("\"stack_dim\" is missing or is not a dim"));
-    size_t count = 1;
-    TDI_TRY(tdi_each_name(self->directory, count_member, &count));
+    size_t count;
+    TDI_AUTO_LIST tdict_list *members = NULL;
+    TDI_TRY(tdi_tree_count_members(self->tree, self->directory, &count));
     if (count > TDICT_MAX_ENTRIES)
         return tdi_fail(TDICT_E_LIMIT, "a stack may have at most %d members", TDICT_MAX_ENTRIES);
-    TDI_ENTRY(name);
-    TDI_AUTO_LIST tdict_list *members = NULL;
-    TDI_TRY(read_dim_name(tdi_json_get(self->meta, "stack_dim_name"), &name.field));
     TDI_TRY(tdi_list_new(count, &members));
-    for (size_t i = 0; i < count; i++)
-        TDI_TRY(load_member(self, i, &members->items[i]));
-    return tdi_stack_new(TDI_TAKE(members), (int)dim, name.field, &self->td);
+    for (size_t i = 0; i < count; i++) {
+        char name[24];
+        snprintf(name, sizeof name, "%zu", i);
+        TDI_TRY(load_inner(self, name, self->level + 1, &members->items[i]));
+    }
+    return in_meta(self, tdi_read_stack(TDI_TAKE(members), tdi_json_get(self->meta, "stack_dim"),
+                                        tdi_json_get(self->meta, "stack_dim_name"), &self->td));
+}
+
+/* Older releases keep some of a tensorclass's fields beside its dict. None is no entry. */
+static tdict_status load_field(void *context, tdi_name key, tdi_json *value)
+{
+    const node *self = context;
+    if (!value || tdi_name_is(key, "_type") || tdi_name_is(key, "_class") ||
+        tdi_name_is(key, "_format_version") || tdict_contains(self->td, tdi_key_of(&key)))
+        return TDICT_OK;
+    return in_meta(self,
+                   tdi_in_name(tdi_add_json(self->tree->reader, self->td, key, value, false), key));
+}
+
+static tdict_status load_tensorclass(node *self)
+{
+    TDI_TRY(load_inner(self, WRAPPED, self->level, &self->td));
+    if (has(self, TDI_PICKLE_FILE)) {
+        size_t before = tdi_tree_enter(self->tree, TDI_PICKLE_FILE);
+        TDI_TRY(meet_pickle(self));
+        tdi_tree_leave(self->tree, before);
+    }
+    return tdi_json_each_member(self->meta, load_field, self);
 }
 
 static tdict_status load_dict(node *self)
@@ -311,49 +322,67 @@ static tdict_status load_dict(node *self)
     TDI_TRY(tdi_level_check(self->level));
     if (has_class(self, TDI_CLASS_STACK))
         return load_stack(self);
+    if (!has_class(self, TDI_CLASS_DENSE) && !self->is_wrapped && has(self, WRAPPED))
+        return load_tensorclass(self);
     if (!has_class(self, TDI_CLASS_DENSE)) {
         const char *name = tdi_json_word(tdi_json_get(self->meta, "_type"));
-        return in_meta(self->from,
+        return in_meta(self,
                        tdi_fail(TDICT_E_UNSUPPORTED, "\"_type\" is %s, which is not supported here",
                                 TDI_QUOTE(name, strlen(name))));
     }
-    TDI_TRY(in_meta(self->from, begin_dense(self)));
-    return tdi_json_each_member(self->meta, load_entry, self);
+    TDI_TRY(in_meta(self, tdi_read_dict(tdi_json_get(self->meta, "shape"), "shape",
+                                        tdi_json_get(self->meta, "_names"), &self->td)));
+    TDI_TRY(tdi_json_each_member(self->meta, load_entry, self));
+    return tdi_json_each_member(self->meta, load_if_ragged, self);
 }
 
-static tdict_status load_root(loader *from, int directory, const tdict_open_opts *opts, tdict **out)
+static tdict_status load_root(tdi_tree *tree, int directory, tdict **out)
 {
-    NODE(root, from, 0);
-    root.directory = directory;
-    TDI_TRY(tdi_buffer_status(&from->path));
-    TDI_TRY(tdi_folder_new(directory, from->path.data, opts->access, opts->flags & TDICT_SPARSE,
-                           &from->folder));
-    tdict_status status = read_node(&root);
+    NODE(root, tree, 0);
+    root.is_root = true;
+    TDI_TRY(tdi_buffer_status(&tree->path));
+    if (!tree->zip) {
+        const tdict_open_opts *opts = &tree->reader->opts;
+        TDI_TRY(tdi_folder_new(directory, tree->path.data, opts->access, opts->flags & TDICT_SPARSE,
+                               &tree->folder));
+        if ((root.directory = fcntl(directory, F_DUPFD_CLOEXEC, 0)) < 0)
+            return tdi_fail_os(errno, "cannot hold the directory open");
+    }
+    if (!has(&root, TDI_META_FILE) && has(&root, "meta.pt"))
+        return tdi_fail(TDICT_E_UNSUPPORTED, "meta.pt is a Python pickle, which is never loaded; "
+                                             "save the dict with a newer tensordict");
+    tdict_status status = read_meta(&root);
     if (status == TDICT_E_NOT_FOUND)
         return tdi_fail(status, "there is no such file, so this is not a memmap directory");
     TDI_TRY(status);
     TDI_TRY(load_dict(&root));
-    TDI_AUTO_STORAGE tdi_storage *home = NULL;
-    TDI_TRY(tdi_folder_nothing(from->folder, &home));
-    tdi_arena_hold(root.td, home);
-    tdi_lock(root.td);
     *out = TDI_TAKE(root.td);
     return TDICT_OK;
 }
 
-tdict_status tdi_memmap_dir_open(int directory, const char *path, const tdict_open_opts *opts,
-                                 tdict **out)
+static tdict_status load_tree(tdi_reader *reader, const tdi_zip *zip, tdi_name folder,
+                              int directory, tdict **out)
 {
-    size_t length = strlen(path);
-    while (length > 1 && path[length - 1] == '/')
-        length--;
-    loader from = {.root_size = length};
-    tdi_buffer_append(&from.path, path, length);
-    tdict_status status = load_root(&from, directory, opts, out);
-    tdi_folder_release(from.folder);
-    tdi_in_file(status, from.path.failed ? path : from.path.data);
-    tdi_buffer_free(&from.path);
-    bool about_contents = status == TDICT_E_ARG || status == TDICT_E_INDEX ||
-                          status == TDICT_E_SHAPE || status == TDICT_E_DTYPE;
-    return about_contents ? TDICT_E_FORMAT : status;
+    tdi_tree tree = {.reader = reader, .zip = zip, .root_size = strlen(reader->path)};
+    while (tree.root_size > 1 && reader->path[tree.root_size - 1] == '/')
+        tree.root_size--;
+    tdi_buffer_append(&tree.path, reader->path, tree.root_size);
+    tdi_buffer_append(&tree.path, "/", folder.length > 0);
+    tdi_buffer_append(&tree.path, folder.text, folder.length);
+    tdict_status status = load_root(&tree, directory, out);
+    tdi_folder_release(tree.folder);
+    tdi_in_file(status, tree.path.failed ? reader->path : tree.path.data);
+    reader->named_in_error = status;
+    tdi_buffer_free(&tree.path);
+    return status;
+}
+
+tdict_status tdi_memmap_dir_read(tdi_reader *reader, int directory, tdict **out)
+{
+    return load_tree(reader, NULL, tdi_name_of(""), directory, out);
+}
+
+tdict_status tdi_tdz_read(tdi_reader *reader, const tdi_zip *zip, tdi_name folder, tdict **out)
+{
+    return load_tree(reader, zip, folder, -1, out);
 }

@@ -1,282 +1,283 @@
-#include "base/utf8.h"
-#include "dict/derive.h"
 #include "dict/lookup.h"
-#include "io/fs.h"
+#include "io/formats.h"
 #include "io/memmap_dir.h"
 #include "io/non_tensor.h"
-#include "storage/mapping.h"
+#include "io/tree_writer.h"
 
-#include <errno.h>
-#include <fcntl.h>
+#include <inttypes.h>
 #include <stdio.h>
 
-/* Past this many files, one sync of the whole file system beats a sync of each. */
-enum { FILES_SYNCED_SINGLY = 64 };
-
-typedef struct saver {
-    int64_t files;
-} saver;
-
-static tdict_status sync_file(saver *self, int fd)
+static tdict_status put_text(tdi_outlet *outlet, const void *buffer)
 {
-    if (++self->files <= FILES_SYNCED_SINGLY && fsync(fd))
-        return tdi_fail_os(errno, "cannot write to disk");
-    return TDICT_OK;
+    return tdi_put_buffer(outlet, buffer);
 }
 
-/* The directory began empty, so a name that is taken is that of a nested dict such as "meta.json".
- */
-static tdict_status creation_failure(const char *name)
+static tdict_status put_leaf(tdi_outlet *outlet, const void *item)
 {
-    if (errno == EEXIST)
-        return tdi_fail(TDICT_E_UNSUPPORTED,
-                        "this format needs the file name '%s' for two things; rename the entry, or "
-                        "save a native file",
-                        name);
-    return tdi_fail_os(errno, "cannot create '%s'", name);
-}
-
-static tdict_status create_file(int directory, const char *name, int64_t size, int *fd)
-{
-    *fd = openat(directory, name, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
-    if (*fd < 0)
-        return creation_failure(name);
-    return tdi_reserve_new(*fd, size, false);
-}
-
-static tdict_status create_directory(int parent, const char *name, int *fd)
-{
-    if (mkdirat(parent, name, 0777) ||
-        (*fd = openat(parent, name, O_RDONLY | O_DIRECTORY | O_CLOEXEC)) < 0)
-        return creation_failure(name);
-    return TDICT_OK;
+    return tdi_put_item(outlet, item);
 }
 
 /* The last thing written in each directory. */
-static tdict_status write_meta(saver *self, int directory, const tdi_buffer *meta)
+static tdict_status write_meta(const tdi_branch *branch, const tdi_buffer *meta)
 {
-    TDI_AUTO_CLOSE int fd = -1;
-    TDI_TRY(tdi_buffer_status(meta));
-    if (meta->size > TDI_MAX_META_BYTES)
-        return tdi_fail(TDICT_E_LIMIT,
-                        "a " TDI_META_FILE
-                        " of %zu bytes is over the limit of %d; save a native file",
-                        meta->size, TDI_MAX_META_BYTES);
-    TDI_TRY(create_file(directory, TDI_META_FILE, (int64_t)meta->size, &fd));
-    TDI_TRY(tdi_write_exactly(fd, meta->data, (int64_t)meta->size));
-    TDI_TRY(sync_file(self, fd));
-    return sync_file(self, directory);
+    TDI_TRY(tdi_json_check_readable(meta));
+    TDI_TRY(tdi_branch_add_file(branch, TDI_META_FILE, (int64_t)meta->size, put_text, meta));
+    return tdi_branch_finish(branch);
 }
 
-static tdict_status file_name(tdi_name key, const char *suffix, tdi_file_name *out)
+static tdict_status file_name(const tdi_item *item, const char *suffix, tdi_file_name *out)
 {
-    if (!tdi_escaped_name(key, suffix, out))
-        return tdi_fail(TDICT_E_LIMIT, "the key makes a file name of over %d bytes", NAME_MAX);
-    return TDICT_OK;
-}
-
-static tdict_status write_leaf_file(saver *self, int directory, const tdict *td, tdi_name key,
-                                    const tdi_leaf *leaf)
-{
-    int64_t bytes = tdi_numel(tdi_leaf_shape(leaf)) * tdi_item_size(leaf->dtype);
-    tdi_file_name name;
-    TDI_AUTO_CLOSE int fd = -1;
-    if (!bytes)
+    if (tdi_escaped_name(tdi_item_key(item), suffix, out))
         return TDICT_OK;
-    TDI_TRY(file_name(key, TDI_LEAF_SUFFIX, &name));
-    TDI_TRY(create_file(directory, name.text, bytes, &fd));
-    if (tdi_leaf_is_row_major(leaf)) {
-        TDI_TRY(tdi_write_exactly(fd, leaf->base + leaf->offset, bytes));
-    } else {
-        struct stat file;
-        TDI_AUTO_STORAGE tdi_storage *mapped = NULL;
-        TDI_TRY(tdi_stat_regular(fd, &file));
-        TDI_TRY(tdi_map_file(fd, &file, TDICT_READ_WRITE, TDICT_FILE, &mapped));
-        tdi_leaf target;
-        tdi_leaf_row_major(mapped, leaf->dtype, tdi_leaf_shape(leaf), &target);
-        TDI_TRY(tdi_outside_key(tdi_read_entry(td, tdi_key_of(&key), &target)));
-    }
-    return sync_file(self, fd);
+    return tdi_in_item(
+        tdi_fail(TDICT_E_LIMIT, "the key makes a file name of over %d bytes", NAME_MAX), item);
 }
 
-static tdict_status save_non_tensor(saver *self, int directory, const tdict *td, tdi_name key,
-                                    const char **type)
+static tdict_status write_file(const tdi_branch *branch, const tdi_item *item, const char *suffix,
+                               int64_t size, tdi_fill_fn *fill, const void *context)
 {
+    tdi_file_name name;
+    if (!size)
+        return TDICT_OK;
+    TDI_TRY(file_name(item, suffix, &name));
+    return tdi_branch_add_file(branch, name.text, size, fill, context);
+}
+
+static bool has_sibling_without(const tdi_item *item, const char *suffix)
+{
+    tdi_name key = tdi_item_key(item);
+    if (!tdi_name_ends_with(key, suffix))
+        return false;
+    key.length -= strlen(suffix);
+    return tdi_kind_at((item - item->up)->td, tdi_key_of(&key)) == TDICT_LEAF;
+}
+
+static tdict_status open_subdirectory(const tdi_branch *parent, const tdi_item *item,
+                                      tdi_branch *out)
+{
+    tdi_file_name name;
+    TDI_TRY(file_name(item, "", &name));
+    if (strcmp(name.text, TDI_META_FILE) == 0 || has_sibling_without(item, TDI_LEAF_SUFFIX) ||
+        has_sibling_without(item, TDI_SHAPES_SUFFIX))
+        return tdi_cannot_hold(item, "two things with the file name '%s'", name.text);
+    return tdi_branch_new(parent, name.text, out);
+}
+
+static void describe_leaf(tdi_buffer *meta, tdict_dtype dtype, tdict_shape shape, bool ragged)
+{
+    tdi_buffer_printf(meta,
+                      ":{\"device\":\"cpu\",\"shape\":%s,\"dtype\":\"" TDI_DTYPE_PREFIX
+                      "%s\",\"is_nested\":%s},",
+                      TDI_SHOW(shape), tdict_dtype_name(dtype), ragged ? "true" : "false");
+}
+
+/* `holder` is the item's dict, or the stack that that is the first member of. */
+static tdict_status save_non_tensor(const tdi_branch *parent, const tdi_item *item,
+                                    const tdict *holder, tdi_buffer *outer_meta)
+{
+    TDI_BRANCH(own);
     TDI_BUFFER(meta);
     bool per_element;
+    tdi_name key = tdi_item_key(item);
+    TDI_TRY(open_subdirectory(parent, item, &own));
     tdi_buffer_printf(&meta, "{\"data\":");
-    TDI_TRY(tdi_outside_key(tdi_print_non_tensor(td, tdi_key_of(&key), &meta, &per_element)));
+    TDI_TRY(tdi_in_item(
+        tdi_outside_key(tdi_print_non_tensor(holder, tdi_key_of(&key), &meta, &per_element)),
+        item));
     if (per_element)
         tdi_buffer_printf(&meta, ",\"_type\":\"%s\",\"stack_dim\":0,\"device\":null}",
                           TDI_CLASS_VALUES);
     else
         tdi_buffer_printf(&meta, ",\"_type\":\"%s\",\"_is_non_tensor\":true,\"_metadata\":null}",
                           TDI_CLASS_ONE_VALUE);
-    *type = per_element ? "NonTensorStack" : "NonTensorData";
-    return write_meta(self, directory, &meta);
-}
-
-static tdict_status save_dict(saver *self, int directory, const tdict *td, int level,
-                              const char **type);
-
-/* `td` is dense, and may have picks. */
-static tdict_status save_entry(saver *self, int directory, const tdict *td, const tdi_entry *entry,
-                               int level, tdi_buffer *meta)
-{
-    tdi_name key = entry->field->name;
-    tdi_json_print_string(key, meta);
-    if (entry->field->kind == TDICT_LEAF) {
-        tdi_leaf leaf;
-        TDI_TRY(tdi_leaf_with_data(td->table, entry, &td->map, &leaf));
-        tdi_buffer_printf(meta,
-                          ":{\"device\":\"cpu\",\"shape\":%s,\"dtype\":\"" TDI_DTYPE_PREFIX
-                          "%s\",\"is_nested\":false},",
-                          TDI_SHOW(tdi_leaf_shape(&leaf)), tdict_dtype_name(leaf.dtype));
-        return write_leaf_file(self, directory, td, key, &leaf);
-    }
-    tdi_file_name name;
-    TDI_AUTO_CLOSE int own = -1;
-    const char *type = NULL;
-    TDI_TRY(file_name(key, "", &name));
-    TDI_TRY(create_directory(directory, name.text, &own));
-    TDI_TRY(entry->field->kind == TDICT_NESTED
-                ? save_dict(self, own, tdi_child_at(td, entry->child), level + 1, &type)
-                : save_non_tensor(self, own, td, key, &type));
-    tdi_buffer_printf(meta, ":{\"type\":\"%s\"},", type);
-    return TDICT_OK;
-}
-
-static void print_dim_name(const tdi_field *name, tdi_buffer *meta)
-{
-    if (name)
-        tdi_json_print_string(name->name, meta);
-    else
-        tdi_buffer_printf(meta, "null");
+    tdi_buffer_printf(outer_meta, ":{\"type\":\"%s\"},",
+                      per_element ? "NonTensorStack" : "NonTensorData");
+    return tdi_in_item(write_meta(&own, &meta), item);
 }
 
 /* Entries and the dict's own description share one JSON object. */
-static tdict_status check_not_reserved(const tdict *td, bool named)
+static tdict_status begin_entry(const tdi_item *item, const tdict *holder, tdi_buffer *meta)
 {
-    static const char *const reserved[] = {"shape", "device", "_type", "_names"};
-    for (size_t i = 0; i < TDI_COUNT(reserved) - !named; i++) {
-        tdi_name key = {reserved[i], strlen(reserved[i])};
-        if (tdi_table_find(td->table, key))
-            return tdi_in_name(tdi_fail(TDICT_E_UNSUPPORTED,
-                                        "this format cannot hold an entry of that name; rename it, "
-                                        "or save a native file"),
-                               key);
-    }
+    tdi_name key = tdi_item_key(item);
+    if (tdi_name_is(key, "shape") || tdi_name_is(key, "device") || tdi_name_is(key, "_type") ||
+        (tdi_name_is(key, "_names") && tdi_has_dim_names(holder)))
+        return tdi_cannot_hold(item, "an entry of that name");
+    tdi_json_print_string(key, meta);
     return TDICT_OK;
 }
 
-static tdict_status save_dense(saver *self, int directory, const tdict *td, int level,
-                               tdi_buffer *meta)
+static tdict_status end_dense(const tdi_branch *branch, const tdict *td, tdi_buffer *meta)
 {
-    bool named = false;
-    for (int d = 0; d < td->map.rank; d++)
-        named |= tdi_dim_name(td, d) != NULL;
-    TDI_TRY(check_not_reserved(td, named));
-    TDI_TRY(tdi_open(td));
-    TDI_EACH_ENTRY (entry, td->table)
-        TDI_TRY(
-            tdi_in_name(save_entry(self, directory, td, entry, level, meta), entry->field->name));
-    for (int d = 0; named && d < td->map.rank; d++) {
-        tdi_buffer_printf(meta, "%s", d ? "" : "\"_names\":[");
-        print_dim_name(tdi_dim_name(td, d), meta);
-        tdi_buffer_printf(meta, "%s", d + 1 < td->map.rank ? "," : "],");
+    if (tdi_has_dim_names(td)) {
+        tdi_buffer_printf(meta, "\"_names\":");
+        tdi_print_dim_names(td, meta);
+        tdi_buffer_printf(meta, ",");
     }
     tdi_buffer_printf(meta, "\"shape\":%s,\"device\":\"cpu\",\"_type\":\"%s\"}",
                       TDI_SHOW(tdi_batch(td)), TDI_CLASS_DENSE);
+    return write_meta(branch, meta);
+}
+
+/* With TDICT_AS_RAGGED, a lazy stack along dim 0 whose members differ only in their leaves' lengths
+ * is one dict. An entry is then a column: the same item of each member, `stride` items apart. */
+typedef struct column {
+    const tdi_item *first;
+    size_t stride;
+    int64_t count;
+} column;
+
+static const tdi_item *item_in(const column *self, int64_t member)
+{
+    return self->first + (size_t)member * self->stride;
+}
+
+static bool are_alike(const tdi_item *a, const tdi_item *b)
+{
+    return a->kind == b->kind && a->kind != TDI_STACK_ITEM && a->extent == b->extent &&
+           tdi_same_shape(tdi_batch(a->td), tdi_batch(b->td)) &&
+           (!a->entry || (tdi_same_name(tdi_item_key(a), tdi_item_key(b)) &&
+                          tdi_item_dtype(a) == tdi_item_dtype(b) &&
+                          a->entry->field->rank == b->entry->field->rank));
+}
+
+static bool merges(const tdi_branch *branch, const tdi_item *stack)
+{
+    if (stack->kind != TDI_STACK_ITEM || stack->td->stack_dim ||
+        !(branch->writer->meter->opts->flags & TDICT_AS_RAGGED))
+        return false;
+    TDI_EACH_INSIDE(member, stack)
+    for (size_t i = 0; i < member->extent; i++)
+        if (!are_alike(stack + 1 + i, member + i))
+            return false;
+    return true;
+}
+
+static tdict_status put_column(tdi_outlet *outlet, const void *context)
+{
+    for (int64_t i = 0; i < ((const column *)context)->count; i++)
+        TDI_TRY(tdi_put_item(outlet, item_in(context, i)));
     return TDICT_OK;
 }
 
-static tdict_status save_stack(saver *self, int directory, const tdict *stack, int level,
+static tdict_status put_shapes(tdi_outlet *outlet, const void *context)
+{
+    for (int64_t i = 0; i < ((const column *)context)->count; i++) {
+        tdi_dims shape = tdi_item_shape(item_in(context, i));
+        TDI_TRY(tdi_put(outlet, shape.size, shape.rank * (int64_t)sizeof *shape.size));
+    }
+    return TDICT_OK;
+}
+
+static tdict_status save_column(const tdi_branch *branch, const column *leaves, tdi_buffer *meta)
+{
+    const tdi_item *first = leaves->first;
+    tdi_dims piece = tdi_item_shape(first), whole;
+    int64_t bytes = 0;
+    bool ragged = false;
+    for (int64_t i = 0; i < leaves->count; i++) {
+        bytes += item_in(leaves, i)->bytes;
+        ragged |= !tdi_rows_are_alike(first->entry->field, item_in(leaves, i)->entry->field);
+    }
+    TDI_TRY(tdi_dims_join(&whole, TDICT_SHAPE(leaves->count),
+                          ragged ? TDICT_SHAPE(piece.rank) : tdi_dims_shape(&piece)));
+    describe_leaf(meta, tdi_item_dtype(first), tdi_dims_shape(&whole), ragged);
+    if (has_sibling_without(first, ".shape"))
+        return tdi_cannot_hold(first, "that key beside a leaf that may be ragged");
+    if (ragged)
+        TDI_TRY(write_file(branch, first, TDI_SHAPES_SUFFIX,
+                           leaves->count * piece.rank * (int64_t)sizeof(int64_t), put_shapes,
+                           leaves));
+    return write_file(branch, first, TDI_LEAF_SUFFIX, bytes, put_column, leaves);
+}
+
+static tdict_status save_merged(const tdi_branch *branch, const tdict *stack, column dicts)
+{
+    TDI_BUFFER(meta);
+    tdi_buffer_printf(&meta, "{");
+    TDI_EACH_INSIDE(item, dicts.first)
+    {
+        const column entries = {item, dicts.stride, dicts.count};
+        tdi_name key = tdi_item_key(item);
+        TDI_TRY(begin_entry(item, stack, &meta));
+        if (item->kind == TDI_LEAF_ITEM) {
+            TDI_TRY(save_column(branch, &entries, &meta));
+        } else if (item->kind == TDI_TEXT_ITEM) {
+            TDI_TRY(save_non_tensor(branch, item, stack, &meta));
+        } else {
+            TDI_BRANCH(own);
+            TDI_AUTO_DICT tdict *nested = NULL;
+            TDI_TRY(open_subdirectory(branch, item, &own));
+            TDI_TRY(tdict_get_dict(stack, tdi_key_of(&key), &nested));
+            TDI_TRY(save_merged(&own, nested, entries));
+            tdi_buffer_printf(&meta, ":{\"type\":\"TensorDict\"},");
+        }
+    }
+    return end_dense(branch, stack, &meta);
+}
+
+static tdict_status save_dict(const tdi_branch *branch, const void *context);
+
+static tdict_status save_entry(const tdi_branch *branch, const tdi_item *item, const tdict *holder,
                                tdi_buffer *meta)
 {
-    TDI_EACH_CHILD (member, stack) {
-        char name[24];
-        TDI_AUTO_CLOSE int own = -1;
-        const char *type;
-        snprintf(name, sizeof name, "%zu", member_at);
-        TDI_TRY(create_directory(directory, name, &own));
-        TDI_TRY(tdi_in_member(save_dict(self, own, member, level + 1, &type), (int64_t)member_at));
+    TDI_TRY(begin_entry(item, holder, meta));
+    if (item->kind == TDI_TEXT_ITEM)
+        return save_non_tensor(branch, item, holder, meta);
+    if (item->kind == TDI_LEAF_ITEM) {
+        tdi_dims shape = tdi_item_shape(item);
+        describe_leaf(meta, tdi_item_dtype(item), tdi_dims_shape(&shape), false);
+        return write_file(branch, item, TDI_LEAF_SUFFIX, item->bytes, put_leaf, item);
     }
-    if (stack->dim_name) {
-        tdi_buffer_printf(meta, "\"stack_dim_name\":");
-        print_dim_name(stack->dim_name, meta);
-        tdi_buffer_printf(meta, ",");
-    }
-    tdi_buffer_printf(meta, "\"stack_dim\":%d,\"_type\":\"%s\"}", stack->stack_dim,
-                      TDI_CLASS_STACK);
-    return TDICT_OK;
+    TDI_BRANCH(own);
+    bool lazy = item->kind == TDI_STACK_ITEM && !merges(branch, item);
+    tdi_buffer_printf(meta, ":{\"type\":\"%s\"},", lazy ? "LazyStackedTensorDict" : "TensorDict");
+    TDI_TRY(open_subdirectory(branch, item, &own));
+    return save_dict(&own, item);
 }
 
-static tdict_status save_dict(saver *self, int directory, const tdict *td, int level,
-                              const char **type)
+static tdict_status save_stack(const tdi_branch *branch, const tdi_item *stack)
 {
-    TDI_TRY(tdi_level_check(level));
-    if (td->parent) {
-        TDI_AUTO_DICT tdict *resolved = NULL;
-        TDI_TRY(tdi_derive(td->parent, &td->map, TDI_AS_VIEW, &resolved));
-        return save_dict(self, directory, resolved, level, type);
+    TDI_EACH_INSIDE(member, stack)
+    {
+        char name[24];
+        TDI_BRANCH(own);
+        snprintf(name, sizeof name, "%" PRId64, member->position);
+        TDI_TRY(tdi_branch_new(branch, name, &own));
+        TDI_TRY(save_dict(&own, member));
     }
     TDI_BUFFER(meta);
     tdi_buffer_printf(&meta, "{");
-    TDI_TRY((td->table ? save_dense : save_stack)(self, directory, td, level, &meta));
-    *type = td->table ? "TensorDict" : "LazyStackedTensorDict";
-    return write_meta(self, directory, &meta);
-}
-
-static bool has_suffix(const char *name, const char *suffix)
-{
-    size_t length = strlen(name);
-    return length >= strlen(suffix) && strcmp(name + length - strlen(suffix), suffix) == 0;
-}
-
-typedef struct inspection {
-    int level;
-    bool has_meta;
-} inspection;
-
-static tdict_status check_ours(void *context, int directory, const char *name, bool is_directory)
-{
-    inspection *seen = context;
-    if (!seen->has_meta) {
-        TDI_AUTO_JSON tdi_json *meta = NULL;
-        tdict_status status = tdi_read_meta(directory, &meta);
-        if (status == TDICT_E_NO_MEMORY)
-            return status;
-        seen->has_meta = !status;
+    if (stack->td->dim_name) {
+        tdi_buffer_printf(&meta, "\"stack_dim_name\":");
+        tdi_print_dim_name(stack->td->dim_name, &meta);
+        tdi_buffer_printf(&meta, ",");
     }
-    bool known = is_directory
-                     ? seen->level <= TDICT_MAX_DEPTH
-                     : strcmp(name, TDI_META_FILE) == 0 || has_suffix(name, TDI_LEAF_SUFFIX) ||
-                           strcmp(name, "other.pickle") == 0 || strcmp(name, "pickle.pkl") == 0;
-    if (!seen->has_meta || !known)
-        return tdi_fail(
-            TDICT_E_EXISTS,
-            "the directory holds %s, which is no part of a saved dict; not replacing it",
-            TDI_QUOTE(name, strlen(name)));
-    if (!is_directory)
-        return TDICT_OK;
-    TDI_AUTO_CLOSE int fd = openat(directory, name, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-    if (fd < 0)
-        return tdi_fail_os(errno, "cannot look inside '%s'", name);
-    return tdi_each_name(fd, check_ours, &(inspection){.level = seen->level + 1});
+    tdi_buffer_printf(&meta, "\"stack_dim\":%d,\"_type\":\"%s\"}", stack->td->stack_dim,
+                      TDI_CLASS_STACK);
+    return write_meta(branch, &meta);
 }
 
-tdict_status tdi_memmap_dir_save(const tdict *td, const char *path, bool exclusive)
+static tdict_status save_dict(const tdi_branch *branch, const void *context)
 {
-    TDI_DIR_DRAFT(draft);
-    TDI_TRY(tdi_dir_draft_open(path, &draft));
-    if (draft.old_fd >= 0 && exclusive)
-        return tdi_fail(TDICT_E_EXISTS, "it exists already");
-    if (draft.old_fd >= 0)
-        TDI_TRY(tdi_each_name(draft.old_fd, check_ours, &(inspection){0}));
-    saver self = {0};
-    const char *type;
-    TDI_TRY(save_dict(&self, draft.fd, td, 0, &type));
-    if (self.files > FILES_SYNCED_SINGLY && syncfs(draft.fd))
-        return tdi_fail_os(errno, "cannot write to disk");
-    return tdi_dir_draft_publish(&draft);
+    const tdi_item *dict = context;
+    if (merges(branch, dict))
+        return save_merged(branch, dict->td,
+                           (column){dict + 1, dict[1].extent, dict->td->map.size[0]});
+    if (dict->kind == TDI_STACK_ITEM)
+        return save_stack(branch, dict);
+    TDI_BUFFER(meta);
+    tdi_buffer_printf(&meta, "{");
+    TDI_EACH_INSIDE(item, dict)
+    TDI_TRY(save_entry(branch, item, dict->td, &meta));
+    return end_dense(branch, dict->td, &meta);
+}
+
+tdict_status tdi_memmap_dir_save(const tdi_inventory *all, const char *path, tdi_meter *meter)
+{
+    return tdi_write_tree_to_disk(path, meter, save_dict, all->root);
+}
+
+tdict_status tdi_tdz_write(const tdi_inventory *all, tdi_file_outlet *file)
+{
+    return tdi_write_tree_to_zip(file, save_dict, all->root);
 }

@@ -11,49 +11,56 @@
 /* A small file must not be able to ask for a great deal of memory. */
 enum { MAX_PADDING_BYTES = 256 << 20, MAX_PADDING_RATIO = 256, MAX_EMPTY_LISTS = 1 << 20 };
 
-/* Append each element's JSON and a NUL. */
-static tdict_status print_elements(tdi_json *json, tdict_shape shape, tdi_buffer *out,
-                                   size_t *longest)
+tdict_status tdi_values_add(tdi_values *values, tdi_json *value)
 {
-    if (!shape.rank) {
-        size_t before = out->size;
-        tdi_json_print(json, out);
-        *longest = TDI_MAX(*longest, out->size - before);
-        tdi_buffer_extend(out, 1);
-        return tdi_buffer_status(out);
-    }
+    size_t before = values->text.size;
+    tdi_json_print(value, &values->text);
+    values->longest = TDI_MAX(values->longest, values->text.size - before);
+    tdi_buffer_extend(&values->text, 1);
+    return tdi_buffer_status(&values->text);
+}
+
+tdict_status tdi_text_from_values(const tdi_values *values, tdict_shape shape, tdi_storage **out)
+{
+    double cell_bytes = (double)tdi_numel(shape) * (double)values->longest;
+    if (cell_bytes > MAX_PADDING_BYTES &&
+        cell_bytes > MAX_PADDING_RATIO * (double)values->text.size)
+        return tdi_fail(
+            TDICT_E_LIMIT,
+            "every value takes the room of the longest, so these %zu bytes would take %.0f",
+            values->text.size, cell_bytes);
+    TDI_AUTO_STORAGE tdi_storage *storage = NULL;
+    TDI_TRY(tdi_text_new((tdi_name){"", 0}, tdi_numel(shape), &storage));
+    tdi_text *text = tdi_text_of(storage);
+    TDI_TRY(tdi_text_grow(text, tdi_text_width_for(values->longest), true));
+    const char *value = values->text.data;
+    for (int64_t i = 0; value && i < text->count; i++, value += strlen(value) + 1)
+        tdi_text_store(text, i, tdi_name_of(value));
+    *out = TDI_TAKE(storage);
+    return TDICT_OK;
+}
+
+static tdict_status add_elements(tdi_values *values, tdi_json *json, tdict_shape shape)
+{
+    if (!shape.rank)
+        return tdi_values_add(values, json);
     if (tdi_json_length(json) != shape.dims[0])
         return tdi_fail(TDICT_E_SHAPE, "the values are not lists nested as %s", TDI_SHOW(shape));
     for (int64_t i = 0; i < shape.dims[0]; i++)
-        TDI_TRY(tdi_in_member(
-            print_elements(tdi_json_at(json, i), tdi_shape_after(shape, 1), out, longest), i));
+        TDI_TRY(tdi_in_member(add_elements(values, tdi_json_at(json, i), tdi_shape_after(shape, 1)),
+                              i));
     return TDICT_OK;
 }
 
 tdict_status tdi_text_from_json(tdi_json *json, tdict_shape shape, bool per_element,
                                 tdi_storage **out)
 {
-    TDI_BUFFER(values);
-    size_t longest = 0;
+    TDI_VALUES(values);
     TDI_TRY(tdi_shape_check(shape, 1));
-    TDI_TRY(print_elements(json, per_element ? shape : TDICT_NO_DIMS, &values, &longest));
-    if (!per_element)
-        return tdi_text_new((tdi_name){values.data, longest}, tdi_numel(shape), out);
-    double cell_bytes = (double)tdi_numel(shape) * (double)longest;
-    if (cell_bytes > MAX_PADDING_BYTES && cell_bytes > MAX_PADDING_RATIO * (double)values.size)
-        return tdi_fail(
-            TDICT_E_LIMIT,
-            "every value takes the room of the longest, so these %zu bytes would take %.0f",
-            values.size, cell_bytes);
-    TDI_AUTO_STORAGE tdi_storage *storage = NULL;
-    TDI_TRY(tdi_text_new((tdi_name){"", 0}, tdi_numel(shape), &storage));
-    tdi_text *text = tdi_text_of(storage);
-    TDI_TRY(tdi_text_grow(text, tdi_text_width_for(longest), true));
-    const char *value = values.data;
-    for (int64_t i = 0; value && i < text->count; i++, value += strlen(value) + 1)
-        tdi_text_store(text, i, (tdi_name){value, strlen(value)});
-    *out = TDI_TAKE(storage);
-    return TDICT_OK;
+    TDI_TRY(add_elements(&values, json, per_element ? shape : TDICT_NO_DIMS));
+    if (per_element)
+        return tdi_text_from_values(&values, shape, out);
+    return tdi_text_new((tdi_name){values.text.data, values.longest}, tdi_numel(shape), out);
 }
 
 /* Cells may come from a file, so they are parsed rather than trusted. */

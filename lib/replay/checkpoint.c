@@ -1,7 +1,9 @@
 /* Copying a replay buffer that may be in use. A checkpoint is such a copy in a file. */
 #include "replay/ring.h"
+#include "replay/torchrl.h"
 #include "storage/draft.h"
 
+#include <sys/stat.h>
 #include <tdict/file.h>
 
 enum { ROWS_AT_ONCE = 4096, TRIES = 4 };
@@ -73,6 +75,10 @@ tdict_status tdict_replay_save(const tdict_replay *replay, const char *path)
 tdict_status tdict_replay_load(const char *path, const tdict_place *place, tdict_replay **out)
 {
     TDI_RESULT(out);
+    TDI_REQUIRE(path);
+    struct stat file;
+    if (stat(path, &file) == 0 && S_ISDIR(file.st_mode))
+        return tdi_torchrl_load(path, place, out);
     TDI_AUTO_DICT tdict *whole = NULL;
     TDI_AUTO_RING tdict_replay *saved = NULL;
     TDI_TRY(tdict_open(path, NULL, &whole));

@@ -29,6 +29,12 @@ static inline uint32_t tdi_float_bits(float value)
     return bits;
 }
 
+/* No sum of masses in this range overflows a float, and no ratio of them a double. */
+static inline uint32_t tdi_mass_bits(double mass)
+{
+    return tdi_float_bits((float)TDI_MIN(TDI_MAX(mass, 1e-30), 1e25));
+}
+
 static inline float tdi_mass_in(uint64_t word)
 {
     float value;

@@ -103,7 +103,8 @@ static tdict_status find_control(tdict_replay *ring)
     TDI_TRY(find_words(ring->whole, "control", CONTROL_WORDS, &words));
     ring->control = (tdi_ring_control *)words;
     ring->arena = tdi_storage_around(words);
-    if (!ring->arena || ring->arena->fd < 0)
+    if (!ring->arena || ring->arena->fd < 0 ||
+        memcmp(ring->arena->base, TDI_MAGIC, TDI_MAGIC_BYTES) != 0)
         return tdi_fail(TDICT_E_FORMAT, "it is not one native file");
     return TDICT_OK;
 }
@@ -204,6 +205,18 @@ static tdict_status leaf_position(const tdict *model, tdict_key key, int64_t *ou
     return tdi_in_path(tdi_fail(TDICT_E_KEY, "the model has no such leaf to mark episodes"), key);
 }
 
+tdict_status tdi_ring_from_opts(const tdict *model, int64_t capacity, const tdict_replay_opts *opts,
+                                tdict_replay **out)
+{
+    tdi_ring_settings settings = {.version = TDI_RING_VERSION,
+                                  .seed = opts->seed,
+                                  .alpha = opts->alpha,
+                                  .epsilon = opts->epsilon ? opts->epsilon : 1e-8};
+    TDI_TRY(leaf_position(model, opts->episode_key, &settings.episode_leaf));
+    TDI_TRY(leaf_position(model, opts->done_key, &settings.done_leaf));
+    return tdi_ring_new(model, capacity, &settings, opts->place, out);
+}
+
 tdict_status tdict_replay_new(const tdict *model, int64_t capacity, const tdict_replay_opts *opts,
                               tdict_replay **out)
 {
@@ -211,14 +224,8 @@ tdict_status tdict_replay_new(const tdict *model, int64_t capacity, const tdict_
     TDI_REQUIRE(model);
     tdict_replay_opts known;
     TDI_TRY(tdi_opts_read(&known, sizeof known, opts));
-    tdi_ring_settings settings = {.version = TDI_RING_VERSION,
-                                  .seed = known.seed,
-                                  .alpha = known.alpha,
-                                  .epsilon = known.epsilon ? known.epsilon : 1e-8};
-    TDI_TRY(leaf_position(model, known.episode_key, &settings.episode_leaf));
-    TDI_TRY(leaf_position(model, known.done_key, &settings.done_leaf));
     TDI_AUTO_RING tdict_replay *ring = NULL;
-    TDI_TRY(tdi_ring_new(model, capacity, &settings, known.place, &ring));
+    TDI_TRY(tdi_ring_from_opts(model, capacity, &known, &ring));
     TDI_TRY(tdi_storage_publish(ring->arena, false));
     *out = TDI_TAKE(ring);
     return TDICT_OK;

@@ -9,9 +9,6 @@
  */
 enum { CLAIMS_PER_LAP = 4, LARGEST_CLAIM = 1 << 16 };
 
-/* No sum of these overflows a float, and no ratio of them a double. */
-static const double least_mass = 1e-30, most_mass = 1e25;
-
 typedef struct adding {
     tdict_replay *ring;
     const tdict *rows;
@@ -24,8 +21,7 @@ typedef struct adding {
 
 static uint32_t mass_of(const tdi_ring_settings *settings, double priority)
 {
-    double mass = pow(priority + settings->epsilon, settings->alpha);
-    return tdi_float_bits((float)TDI_MIN(TDI_MAX(mass, least_mass), most_mass));
+    return tdi_mass_bits(pow(priority + settings->epsilon, settings->alpha));
 }
 
 static uint32_t mass_of_new_rows(const tdict_replay *ring)

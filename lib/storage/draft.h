@@ -6,6 +6,7 @@
 
 #include <limits.h>
 #include <sys/types.h>
+#include <tdict/backing.h>
 
 typedef struct tdi_draft {
     int fd;
@@ -21,6 +22,12 @@ tdict_status tdi_draft_open(const char *directory, mode_t mode, bool to_be_named
 tdict_status tdi_draft_link(tdi_draft *draft, const char *path, bool replace);
 
 void tdi_draft_close(tdi_draft *draft);
+
+/* A draft of the file that `place` names, and putting it there. `durable` waits for the disk. */
+enum { TDI_ABSOLUTE_PATH_BYTES = 2 * PATH_MAX };
+tdict_status tdi_file_draft_open(const tdict_place *place, char absolute[TDI_ABSOLUTE_PATH_BYTES],
+                                 tdi_draft *draft);
+tdict_status tdi_file_draft_publish(tdi_draft *draft, const char *path, bool replace, bool durable);
 
 /* Put the directory part of `path` in `parent`, and return the rest. */
 const char *tdi_split_path(const char *path, char parent[PATH_MAX]);

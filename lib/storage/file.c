@@ -5,18 +5,22 @@
 #include <fcntl.h>
 #include <stdio.h>
 
+tdict_status tdi_file_draft_publish(tdi_draft *draft, const char *path, bool replace, bool durable)
+{
+    /* A power cut must not trade the old contents for new ones that never reached the disk. */
+    durable |= access(path, F_OK) == 0;
+    if (durable && fsync(draft->fd))
+        return tdi_fail_os(errno, "cannot write '%s' to disk", path);
+    TDI_TRY(tdi_draft_link(draft, path, replace));
+    return durable ? tdi_sync_parent(path) : TDICT_OK;
+}
+
 static tdict_status publish_file(tdi_storage *storage, bool durable)
 {
     tdi_mapping *self = (tdi_mapping *)storage;
-    if (!self->path)
-        return TDICT_OK;
-    /* A power cut must not trade the old contents for new ones that never reached the disk. */
-    durable |= access(self->path, F_OK) == 0;
-    if (durable && fsync(storage->fd))
-        return tdi_fail_os(errno, "cannot write '%s' to disk", self->path);
-    TDI_TRY(tdi_draft_link(&self->draft, self->path, self->may_replace));
-    self->linked = true;
-    return durable ? tdi_sync_parent(self->path) : TDICT_OK;
+    self->linked = self->path;
+    return self->path ? tdi_file_draft_publish(&self->draft, self->path, self->may_replace, durable)
+                      : TDICT_OK;
 }
 
 /* /tmp is often in RAM, which would defeat the purpose. */
@@ -28,8 +32,8 @@ static const char *scratch_directory(void)
     return access("/var/tmp", W_OK) == 0 ? "/var/tmp" : "/tmp";
 }
 
-static tdict_status open_draft_for(const tdict_place *place, char absolute[2 * PATH_MAX],
-                                   tdi_draft *draft)
+tdict_status tdi_file_draft_open(const tdict_place *place, char absolute[TDI_ABSOLUTE_PATH_BYTES],
+                                 tdi_draft *draft)
 {
     char parent[PATH_MAX], real_parent[PATH_MAX];
     const char *name = tdi_split_path(place->name, parent);
@@ -44,7 +48,7 @@ static tdict_status open_draft_for(const tdict_place *place, char absolute[2 * P
         return tdi_fail(TDICT_E_ARG, "the path has no file name");
     if (!realpath(parent, real_parent))
         return tdi_fail_os(errno, "cannot use the directory '%s'", parent);
-    snprintf(absolute, 2 * (size_t)PATH_MAX, "%s/%s", real_parent, name);
+    snprintf(absolute, TDI_ABSOLUTE_PATH_BYTES, "%s/%s", real_parent, name);
     TDI_TRY(tdi_draft_open(real_parent, place->mode ? place->mode : 0666, true, draft));
     /* A private file stays private when it is replaced. */
     if (exists && !place->mode)
@@ -57,9 +61,9 @@ tdict_status tdi_file_new(const tdict_place *place, int64_t size, tdi_storage **
     static const tdi_storage_ops ops = {
         .destroy = tdi_mapping_destroy, .publish = publish_file, .flush = tdi_mapping_flush};
     const char *where = place->name ? place->name : scratch_directory();
-    char path[2 * PATH_MAX];
+    char path[TDI_ABSOLUTE_PATH_BYTES];
     TDI_DRAFT(draft);
-    tdict_status status = place->name ? open_draft_for(place, path, &draft)
+    tdict_status status = place->name ? tdi_file_draft_open(place, path, &draft)
                                       : tdi_draft_open(where, 0600, false, &draft);
     if (!status)
         status = tdi_reserve_new(draft.fd, size, place->flags & TDICT_SPARSE);
@@ -68,6 +72,13 @@ tdict_status tdi_file_new(const tdict_place *place, int64_t size, tdi_storage **
     if (!status)
         ((tdi_mapping *)*out)->may_replace = place->flags & TDICT_REPLACE;
     return tdi_in_file(status, where);
+}
+
+tdict_status tdi_scratch_file_new(int64_t size, tdi_storage **out)
+{
+    TDI_TRY(tdi_file_new(&(tdict_place){0}, size, out));
+    close(tdi_take_fd(&(*out)->fd));
+    return TDICT_OK;
 }
 
 tdict_status tdi_file_attach(int fd, tdict_access access, tdict_backing backing, tdi_storage **out)

@@ -52,7 +52,9 @@ static void describe(const tdi_folder *folder, tdi_storage *storage)
     storage->read_only = folder->access == TDICT_READ_ONLY;
 }
 
-void tdi_folder_adopt(const tdi_folder *folder, tdi_storage *copy)
+/* Writes to a private copy would reach no file, so they are allowed only where that was asked for.
+ */
+static void adopt(const tdi_folder *folder, tdi_storage *copy)
 {
     describe(folder, copy);
     copy->read_only = copy->shares_writes;
@@ -91,7 +93,7 @@ static tdict_status copy_file(const tdi_folder *folder, int fd, int64_t size, td
     TDI_AUTO_STORAGE tdi_storage *copy = NULL;
     TDI_TRY(tdi_heap_new(size, false, &copy));
     TDI_TRY(tdi_read_exactly(fd, copy->base, size));
-    tdi_folder_adopt(folder, copy);
+    adopt(folder, copy);
     *out = TDI_TAKE(copy);
     return TDICT_OK;
 }

@@ -31,8 +31,4 @@ tdict_status tdi_folder_file(tdi_folder *folder, const char *name, const tdi_fil
 /* Storage of no bytes that counts as part of the folder. */
 tdict_status tdi_folder_nothing(const tdi_folder *folder, tdi_storage **out);
 
-/* Make a private copy of something in the folder count as part of it. Writes to the copy would
- * reach no file, so they are allowed only where that was asked for. */
-void tdi_folder_adopt(const tdi_folder *folder, tdi_storage *copy);
-
 #endif

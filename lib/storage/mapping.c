@@ -75,8 +75,7 @@ static tdict_status reservation_status(int fd, int error, int64_t wanted)
     return error ? tdi_fail_os(error, "cannot reserve %" PRId64 " bytes", wanted) : TDICT_OK;
 }
 
-/* Growing past this limit would raise SIGXFSZ. */
-static tdict_status check_size_limit(int64_t size)
+tdict_status tdi_check_file_size(int64_t size)
 {
     struct rlimit limit;
     if (getrlimit(RLIMIT_FSIZE, &limit) == 0 && (rlim_t)size > limit.rlim_cur)
@@ -88,7 +87,7 @@ static tdict_status check_size_limit(int64_t size)
 
 tdict_status tdi_reserve_end(int fd, int64_t offset, int64_t size)
 {
-    TDI_TRY(check_size_limit(offset + size));
+    TDI_TRY(tdi_check_file_size(offset + size));
     TDI_TRY(check_room(fd, size));
     if (size >= TDI_WORTH_HUGE_PAGES && tdi_backing_of_fd(fd) == TDICT_SHM)
         tdi_preallocate_huge_pages(fd, offset, size);
@@ -106,7 +105,7 @@ tdict_status tdi_reserve_new(int fd, int64_t size, bool sparse)
 {
     if (!sparse)
         return tdi_reserve_end(fd, 0, size);
-    TDI_TRY(check_size_limit(size));
+    TDI_TRY(tdi_check_file_size(size));
     return reservation_status(fd, ftruncate(fd, size) ? errno : 0, size);
 }
 

@@ -17,6 +17,9 @@ typedef struct tdi_mapping {
     pid_t publisher; /* the process that must remove a segment's name */
 } tdi_mapping;
 
+/* Growing a file past RLIMIT_FSIZE would raise SIGXFSZ. */
+tdict_status tdi_check_file_size(int64_t size);
+
 /* Give a new, empty file its length and, unless `sparse`, its blocks. */
 tdict_status tdi_reserve_new(int fd, int64_t size, bool sparse);
 

@@ -26,3 +26,12 @@ void tdi_fetch_range(const tdi_storage *storage, char *start, int64_t size)
     if (storage->backing == TDICT_FILE)
         advise(start, size, MADV_WILLNEED);
 }
+
+void tdi_forget_range(const tdi_storage *storage, char *start, int64_t size)
+{
+    enum { WORTH_FORGETTING = 64 << 10 };
+    bool is_mapping = storage->alias;
+    if (size >= WORTH_FORGETTING && is_mapping && storage->shares_writes &&
+        storage->backing == TDICT_FILE)
+        advise(start, size, MADV_DONTNEED);
+}

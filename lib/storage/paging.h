@@ -11,4 +11,8 @@ void tdi_populate_range(const tdi_storage *storage, char *start, int64_t size);
  * no need for MADV_RANDOM, which would make writing several times slower. */
 void tdi_fetch_range(const tdi_storage *storage, char *start, int64_t size);
 
+/* Unmap the pages of a range of a shared file, which stay in the page cache. Passing over a large
+ * file would otherwise count all of it against this process. Any other storage is left alone. */
+void tdi_forget_range(const tdi_storage *storage, char *start, int64_t size);
+
 #endif

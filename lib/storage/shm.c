@@ -39,16 +39,23 @@ static bool is_our_segment(const struct stat *file)
     return S_ISREG(file->st_mode) && (file->st_mode & SEGMENT_MARK) && file->st_uid == geteuid();
 }
 
-static bool remove_if_dead(const char *path)
+/* -1 unless `path` is a segment of this user's. */
+static int open_our_segment(const char *path, struct stat *file)
 {
-    struct stat file;
-    if (lstat(path, &file) || !is_our_segment(&file))
-        return false;
+    if (lstat(path, file) || !is_our_segment(file))
+        return -1;
     TDI_AUTO_CLOSE int fd = open(path, O_RDONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC);
     char magic[TDI_MAGIC_BYTES];
-    return fd >= 0 && pread(fd, magic, sizeof magic, 0) == sizeof magic &&
-           memcmp(magic, TDI_MAGIC, sizeof magic) == 0 && flock(fd, LOCK_EX | LOCK_NB) == 0 &&
-           tdi_still_named(fd, path) && unlink(path) == 0;
+    bool ours = fd >= 0 && pread(fd, magic, sizeof magic, 0) == sizeof magic &&
+                memcmp(magic, TDI_MAGIC, sizeof magic) == 0;
+    return ours ? tdi_take_fd(&fd) : -1;
+}
+
+static bool remove_if_dead(const char *path)
+{
+    TDI_AUTO_CLOSE int fd = open_our_segment(path, &(struct stat){0});
+    return fd >= 0 && flock(fd, LOCK_EX | LOCK_NB) == 0 && tdi_still_named(fd, path) &&
+           unlink(path) == 0;
 }
 
 static tdict_status name_in_use(const char *path)
@@ -157,18 +164,39 @@ tdict_status tdi_shm_attach(const char *name, tdict_access access, tdi_storage *
     return tdi_in_file(attach_path(path, access, out), path);
 }
 
-tdict_status tdict_shm_sweep(size_t *removed)
+tdict_status tdict_shm_list(void (*visit)(const tdict_segment_info *segment, void *context),
+                            void *context)
 {
-    size_t count = 0;
+    TDI_REQUIRE(visit);
     DIR *directory = opendir(SHM_DIRECTORY);
     if (!directory)
         return tdi_fail_os(errno, "cannot list " SHM_DIRECTORY);
     for (const struct dirent *entry; (entry = readdir(directory));) {
         char path[SHM_PATH_BYTES];
+        struct stat file;
         snprintf(path, sizeof path, SHM_DIRECTORY "/%s", entry->d_name);
-        count += remove_if_dead(path);
+        int fd = open_our_segment(path, &file);
+        if (fd < 0)
+            continue;
+        tdict_segment_info segment = {entry->d_name, file.st_blocks * S_BLKSIZE,
+                                      flock(fd, LOCK_EX | LOCK_NB) != 0};
+        close(fd);
+        visit(&segment, context);
     }
     closedir(directory);
+    return TDICT_OK;
+}
+
+static void sweep_one(const tdict_segment_info *segment, void *count)
+{
+    char path[SHM_PATH_BYTES];
+    *(size_t *)count += !segment->in_use && !path_of(segment->name, path) && remove_if_dead(path);
+}
+
+tdict_status tdict_shm_sweep(size_t *removed)
+{
+    size_t count = 0;
+    TDI_TRY(tdict_shm_list(sweep_one, &count));
     if (removed)
         *removed = count;
     return TDICT_OK;

@@ -92,6 +92,8 @@ tdict_status tdi_shm_explain(tdict_status reserved);
 tdict_status tdi_shm_attach(const char *name, tdict_access access, tdi_storage **out);
 
 tdict_status tdi_file_new(const tdict_place *place, int64_t size, tdi_storage **out);
+/* Memory that the disk backs, and that takes no descriptor. */
+tdict_status tdi_scratch_file_new(int64_t size, tdi_storage **out);
 /* Map the whole of a file, with a descriptor of its own. */
 tdict_status tdi_file_attach(int fd, tdict_access access, tdict_backing backing, tdi_storage **out);
 /* TDICT_SHM or TDICT_FILE, going by the file system. */

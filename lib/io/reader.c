@@ -1,0 +1,241 @@
+#include "io/reader.h"
+
+#include "base/utf8.h"
+#include "dict/batch.h"
+#include "dict/bind.h"
+#include "dict/text.h"
+#include "io/memmap_dir.h"
+#include "io/non_tensor.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
+
+/* About what a handle with its table takes, and an entry in one. */
+enum { HANDLE_BYTES = 1536, ENTRY_BYTES = 256 };
+
+tdict_status tdi_reader_map(const tdi_reader *self, int directory, const char *name,
+                            tdi_storage **out)
+{
+    /* O_NONBLOCK, or a FIFO in its place would hang the open. */
+    int mode = self->opts.access == TDICT_READ_WRITE ? O_RDWR : O_RDONLY;
+    TDI_AUTO_CLOSE int fd = openat(directory, name, mode | O_NONBLOCK | O_NOCTTY | O_CLOEXEC);
+    if (fd < 0)
+        return tdi_fail_os(errno, "cannot open");
+    return tdi_file_attach(fd, self->opts.access, TDICT_FILE, out);
+}
+
+tdict_status tdi_reader_charge(tdi_reader *self, int64_t count, int64_t bytes)
+{
+    if (count > self->budget / TDI_MAX(bytes, 1))
+        return tdi_too_much_structure();
+    self->budget -= count * bytes;
+    return TDICT_OK;
+}
+
+void tdi_reader_adopt(const tdi_reader *self, tdi_storage *copy)
+{
+    copy->backing = TDICT_FILE;
+    copy->read_only = copy->shares_writes = self->opts.access != TDICT_COPY_ON_WRITE;
+}
+
+tdict_status tdi_reader_meet_pickle(const tdi_reader *self, const char *entry)
+{
+    if (!(self->opts.flags & TDICT_SKIP_PICKLES))
+        return tdi_fail(TDICT_E_UNSUPPORTED,
+                        "%s is a Python pickle, which could run code and is never loaded; "
+                        "TDICT_SKIP_PICKLES (--skip-pickles) leaves it out",
+                        TDI_QUOTE(entry, strlen(entry)));
+    if (self->opts.skipped)
+        self->opts.skipped(entry, self->opts.context);
+    return TDICT_OK;
+}
+
+bool tdi_reader_wants(const tdi_reader *self, tdi_name key)
+{
+    for (size_t i = 0; i < self->opts.key_count; i++)
+        if (tdi_same_name(key, tdi_key_first(self->opts.keys[i])))
+            return true;
+    return !self->opts.key_count;
+}
+
+tdict_status tdi_blame_contents(tdict_status status)
+{
+    bool about_contents = status == TDICT_E_ARG || status == TDICT_E_INDEX ||
+                          status == TDICT_E_KEY || status == TDICT_E_SHAPE ||
+                          status == TDICT_E_DTYPE;
+    return about_contents ? TDICT_E_FORMAT : status;
+}
+
+tdict_status tdi_wrong_size(int64_t bytes, const tdi_leaf *leaf)
+{
+    return tdi_damaged("it has %" PRId64 " bytes, where %s %s takes %" PRId64, bytes,
+                       tdict_dtype_name(leaf->dtype), TDI_SHOW(tdi_leaf_shape(leaf)),
+                       tdi_numel(tdi_leaf_shape(leaf)) * tdi_item_size(leaf->dtype));
+}
+
+tdict_status tdi_leaf_integer(const tdi_leaf *leaf, int64_t position, int64_t *out)
+{
+    if ((leaf->dtype != TDICT_INT64 && leaf->dtype != TDICT_INT32) ||
+        position >= tdi_numel(tdi_leaf_shape(leaf)))
+        return tdi_damaged("%s %s is not a table of its pieces", tdict_dtype_name(leaf->dtype),
+                           TDI_SHOW(tdi_leaf_shape(leaf)));
+    if (!tdi_storage_if_loaded(leaf->storage))
+        TDI_TRY(leaf->storage->ops->load(leaf->storage));
+    const void *table = tdi_storage_if_loaded(leaf->storage)->base + leaf->offset;
+    *out = leaf->dtype == TDICT_INT64 ? ((const int64_t *)table)[position]
+                                      : ((const int32_t *)table)[position];
+    return TDICT_OK;
+}
+
+tdict_status tdi_read_shape(const tdi_json *list, const char *what, tdi_dims *out)
+{
+    if (tdi_json_length(list) < 0)
+        return tdi_damaged("\"%s\" is missing or is not a list", what);
+    TDI_TRY(tdi_rank_check((int)TDI_MIN(tdi_json_length(list), INT_MAX)));
+    out->rank = (int)tdi_json_length(list);
+    for (int d = 0; d < out->rank; d++)
+        if (!tdi_json_integer(tdi_json_at(list, d), &out->size[d]))
+            return tdi_damaged("\"%s\" holds something that is not a length", what);
+    return tdi_shape_check(tdi_dims_shape(out), 1);
+}
+
+tdict_status tdi_read_dim_name(const tdi_json *value, tdi_field **out)
+{
+    if (!tdi_json_word(value))
+        return TDICT_OK;
+    TDI_BUFFER(name);
+    tdi_json_append_string(value, &name);
+    TDI_TRY(tdi_buffer_status(&name));
+    return tdi_field_new((tdi_name){name.data, name.size}, 0, 0, TDICT_NO_DIMS, out);
+}
+
+tdict_status tdi_read_torch_leaf(const tdi_json *dtype, const tdi_json *shape, tdi_leaf *out)
+{
+    const char *name = tdi_json_word(dtype);
+    if (!name || strncmp(name, TDI_DTYPE_PREFIX, strlen(TDI_DTYPE_PREFIX)) != 0)
+        return tdi_damaged("\"dtype\" is missing or is not one of PyTorch's");
+    tdict_dtype type;
+    tdi_dims dims;
+    TDI_TRY(tdict_dtype_from_name(name + strlen(TDI_DTYPE_PREFIX), &type));
+    TDI_TRY(tdi_read_shape(shape, "shape", &dims));
+    TDI_TRY(tdi_shape_check(tdi_dims_shape(&dims), tdi_item_size(type)));
+    tdi_leaf_row_major(NULL, type, tdi_dims_shape(&dims), out);
+    return TDICT_OK;
+}
+
+tdict_status tdi_read_dict(const tdi_json *batch, const char *what, const tdi_json *names,
+                           tdict **out)
+{
+    tdi_dims dims;
+    TDI_TRY(tdi_read_shape(batch, what, &dims));
+    TDI_TRY(tdict_new(tdi_dims_shape(&dims), out));
+    tdi_table *table = (*out)->table;
+    table->named = tdi_json_length(names) == dims.rank;
+    for (int d = 0; table->named && d < dims.rank; d++)
+        TDI_TRY(tdi_read_dim_name(tdi_json_at(names, d), &table->names[d]));
+    return TDICT_OK;
+}
+
+tdict_status tdi_read_stack(tdict_list *members, const tdi_json *dim, const tdi_json *name,
+                            tdict **out)
+{
+    TDI_AUTO_LIST tdict_list *owned = members;
+    TDI_ENTRY(named);
+    int64_t position;
+    if (!tdi_json_integer(dim, &position) || position != (int)position)
+        return tdi_damaged("\"stack_dim\" is missing or is not a dim");
+    if (!members->count || members->count > TDICT_MAX_ENTRIES)
+        return tdi_damaged("a lazy stack of %zu members", members->count);
+    TDI_TRY(tdi_read_dim_name(name, &named.field));
+    return tdi_stack_new(TDI_TAKE(owned), (int)position, named.field, out);
+}
+
+static tdict_status check_is_new(const tdict *td, tdi_name key)
+{
+    return tdi_table_find(td->table, key) ? tdi_damaged("the key occurs twice") : TDICT_OK;
+}
+
+tdict_status tdi_add_leaf(tdict *td, tdi_name key, const tdi_leaf *leaf)
+{
+    TDI_TRY(check_is_new(td, key));
+    return tdi_bind_here(NULL, td, key, &(tdi_value){.leaf = leaf});
+}
+
+tdict_status tdi_add_child(tdict *td, tdi_name key, tdict *child)
+{
+    TDI_TRY(check_is_new(td, key));
+    TDI_TRY(tdi_check_starts_with(tdi_batch(child), tdi_batch(td)));
+    return tdi_edit_put_child(NULL, td, key, child);
+}
+
+tdict_status tdi_add_text(tdi_reader *self, tdict *td, tdi_name key, tdi_storage *text,
+                          tdict_shape shape)
+{
+    const tdi_text *cells = tdi_text_of(text);
+    TDI_TRY(
+        tdi_reader_charge(self, tdi_text_cells(cells->count, cells->per_element), cells->width));
+    tdi_reader_adopt(self, text);
+    tdi_leaf leaf;
+    tdi_leaf_row_major(text, 0, shape, &leaf);
+    return td->table ? tdi_add_leaf(td, key, &leaf)
+                     : tdi_bind_one(td, tdi_key_of(&key), &(tdi_value){.leaf = &leaf});
+}
+
+tdict_status tdi_add_json(tdi_reader *self, tdict *td, tdi_name key, tdi_json *value,
+                          bool per_element)
+{
+    int64_t length = TDI_MAX(tdi_json_length(value), 0);
+    tdict_shape shape = per_element && !td->map.rank ? tdi_shape(1, &length) : tdi_batch(td);
+    TDI_AUTO_STORAGE tdi_storage *text = NULL;
+    TDI_TRY(tdi_text_from_json(value, shape, per_element, &text));
+    return tdi_add_text(self, td, key, text, shape);
+}
+
+static int64_t bytes_of_view(const tdict *td)
+{
+    int64_t bytes = HANDLE_BYTES + (td->table ? (int64_t)td->table->used * ENTRY_BYTES : 0);
+    TDI_EACH_CHILD (child, td)
+        bytes += bytes_of_view(child);
+    return bytes;
+}
+
+/* A lazy stack of the rows of `td`, or of `count` empty dicts if that is NULL. */
+static tdict_status stack_of_rows(tdi_reader *self, const tdict *td, int64_t count, tdict **out)
+{
+    TDI_AUTO_LIST tdict_list *rows = NULL;
+    TDI_TRY(tdi_reader_charge(self, count, td ? bytes_of_view(td) : HANDLE_BYTES));
+    TDI_TRY(tdi_list_new((size_t)count, &rows));
+    for (int64_t i = 0; i < count; i++)
+        TDI_TRY(td ? tdict_index(td, TDICT_AT(i), &rows->items[i])
+                   : tdict_new(TDICT_NO_DIMS, &rows->items[i]));
+    return tdi_stack_new(TDI_TAKE(rows), 0, td ? tdi_dim_name(td, 0) : NULL, out);
+}
+
+tdict_status tdi_add_ragged(tdi_reader *self, tdict **td, tdi_name key, int64_t count,
+                            tdi_piece_fn *get_piece, void *context)
+{
+    bool has_rows = (*td)->map.rank;
+    if (has_rows && (*td)->map.size[0] != count)
+        return tdi_damaged("a ragged leaf of %" PRId64 " pieces in batch size %s", count,
+                           TDI_SHOW(tdi_batch(*td)));
+    if (!count)
+        return tdi_fail(TDICT_E_UNSUPPORTED, "a ragged leaf with no pieces");
+    TDI_AUTO_DICT tdict *stack = NULL;
+    if ((*td)->table)
+        TDI_TRY(stack_of_rows(self, has_rows ? *td : NULL, count, &stack));
+    else
+        stack = tdict_retain(*td);
+    TDI_TRY(tdi_reader_charge(self, count, ENTRY_BYTES));
+    for (int64_t i = 0; i < count; i++) {
+        tdi_leaf piece;
+        TDI_TRY(tdi_in_member(get_piece(context, i, &piece), i));
+        TDI_TRY(tdi_in_member(tdi_add_leaf(tdi_member(stack, (size_t)i),
+                                           has_rows ? key : (tdi_name){"value", 5}, &piece),
+                              i));
+    }
+    if (!has_rows)
+        return tdi_add_child(*td, key, stack);
+    TDI_SWAP(*td, stack);
+    return TDICT_OK;
+}

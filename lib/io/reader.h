@@ -1,0 +1,81 @@
+/* What the readers of all formats share. Nothing in a file is trusted. */
+#ifndef TDI_READER_H
+#define TDI_READER_H
+
+#include "dict/handle.h"
+#include "dict/leaf.h"
+#include "io/json.h"
+
+#include <tdict/file.h>
+
+#define tdi_damaged(...) tdi_fail(TDICT_E_FORMAT, __VA_ARGS__)
+
+typedef struct tdi_reader {
+    tdict_open_opts opts;
+    const char *path;
+    tdi_storage *file;     /* all of it, mapped; NULL for a directory */
+    tdi_storage *stand_in; /* for the data of a snapshot */
+    bool named_in_error;   /* the path is, already */
+    tdict_format format;
+    tdi_buffer metadata;
+    int64_t budget;   /* memory left for structure, as opposed to the leaves' data */
+    int64_t expanded; /* bytes of data that could not be mapped */
+} tdi_reader;
+
+/* Map a whole file as the options ask. `name` is relative to `directory`. */
+tdict_status tdi_reader_map(const tdi_reader *self, int directory, const char *name,
+                            tdi_storage **out);
+
+/* Take `count` things of `bytes` each from the budget. */
+tdict_status tdi_reader_charge(tdi_reader *self, int64_t count, int64_t bytes);
+
+/* Make private memory count as part of the file: read-only, unless that is copy-on-write. */
+void tdi_reader_adopt(const tdi_reader *self, tdi_storage *copy);
+
+/* Success if the pickle called `entry` is to be skipped. */
+tdict_status tdi_reader_meet_pickle(const tdi_reader *self, const char *entry);
+
+/* Whether the options leave the top-level `key` in. */
+bool tdi_reader_wants(const tdi_reader *self, tdi_name key);
+
+/* Whatever a file's contents made go wrong is TDICT_E_FORMAT, and not the caller's mistake. */
+tdict_status tdi_blame_contents(tdict_status status);
+
+/* The failure for data of `bytes` where `leaf` takes another number. */
+tdict_status tdi_wrong_size(int64_t bytes, const tdi_leaf *leaf);
+
+/* An element of a row-major leaf of int32 or int64. */
+tdict_status tdi_leaf_integer(const tdi_leaf *leaf, int64_t position, int64_t *out);
+
+/* JSON that several formats have in common. */
+tdict_status tdi_read_shape(const tdi_json *list, const char *what, tdi_dims *out);
+tdict_status tdi_read_dim_name(const tdi_json *value, tdi_field **out);
+
+/* A row-major leaf with no storage yet, from PyTorch's name for its dtype. */
+tdict_status tdi_read_torch_leaf(const tdi_json *dtype, const tdi_json *shape, tdi_leaf *out);
+
+/* An empty dense dict. `names` may be anything but a list of the right length, for none. */
+tdict_status tdi_read_dict(const tdi_json *batch, const char *what, const tdi_json *names,
+                           tdict **out);
+
+/* Takes `members` over. */
+tdict_status tdi_read_stack(tdict_list *members, const tdi_json *dim, const tdi_json *name,
+                            tdict **out);
+
+/* Add an entry to a dense dict that does not have the key yet. */
+tdict_status tdi_add_leaf(tdict *td, tdi_name key, const tdi_leaf *leaf);
+tdict_status tdi_add_child(tdict *td, tdi_name key, tdict *child);
+tdict_status tdi_add_text(tdi_reader *self, tdict *td, tdi_name key, tdi_storage *text,
+                          tdict_shape shape);
+
+/* One value for the whole of `td`, or with `per_element`, lists nested in its batch size. */
+tdict_status tdi_add_json(tdi_reader *self, tdict *td, tdi_name key, tdi_json *value,
+                          bool per_element);
+
+/* Add a ragged leaf of `count` pieces, once all other entries are in. That makes `*td` a lazy stack
+ * of its rows; if it has none, `key` becomes a lazy stack whose members have the leaf "value". */
+typedef tdict_status tdi_piece_fn(void *context, int64_t position, tdi_leaf *piece);
+tdict_status tdi_add_ragged(tdi_reader *self, tdict **td, tdi_name key, int64_t count,
+                            tdi_piece_fn *get_piece, void *context);
+
+#endif

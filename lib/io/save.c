@@ -1,0 +1,93 @@
+/* Choosing a format, and putting what it writes in place. */
+#include "base/opts.h"
+#include "io/formats.h"
+#include "storage/draft.h"
+
+static const struct format {
+    const char *name, *ending;
+    tdi_write_fn *write; /* NULL for a directory */
+    unsigned flags;
+} formats[] = {
+    [TDICT_FORMAT_NATIVE] = {"native", ".tdict", tdi_native_write, 0},
+    [TDICT_FORMAT_MEMMAP_DIR] = {"memmap", "/", NULL, TDICT_AS_RAGGED},
+    [TDICT_FORMAT_CONSOLIDATED] = {"consolidated", ".consolidated", tdi_consolidated_write, 0},
+    [TDICT_FORMAT_TDZ] = {"tdz", ".tdz", tdi_tdz_write, TDICT_AS_RAGGED | TDICT_DEFLATE},
+    [TDICT_FORMAT_SAFETENSORS] = {"safetensors", ".safetensors", tdi_safetensors_write, 0},
+    [TDICT_FORMAT_NPY] = {"npy", ".npy", tdi_npy_write, 0},
+    [TDICT_FORMAT_NPZ] = {"npz", ".npz", tdi_npz_write, TDICT_DEFLATE},
+    [TDICT_FORMAT_LZ4] = {"lz4", ".lz4", tdi_snapshot_write, 0},
+};
+
+const char *tdict_format_name(tdict_format format)
+{
+    return (size_t)format < TDI_COUNT(formats) ? formats[format].name : NULL;
+}
+
+tdict_status tdict_format_from_name(const char *name, tdict_format *out)
+{
+    TDI_REQUIRE(name);
+    TDI_REQUIRE(out);
+    for (size_t i = TDICT_FORMAT_NATIVE; i < TDI_COUNT(formats); i++)
+        if (strcmp(name, formats[i].name) == 0)
+            return *out = (tdict_format)i, TDICT_OK;
+    return tdi_fail(TDICT_E_ARG,
+                    "no format is called '%s'; there are native, memmap, consolidated, "
+                    "tdz, safetensors, npy, npz and lz4",
+                    name);
+}
+
+tdict_format tdict_format_for_path(const char *path)
+{
+    for (size_t i = TDICT_FORMAT_NATIVE; path && i < TDI_COUNT(formats); i++) {
+        size_t length = strlen(path), ending = strlen(formats[i].ending);
+        if (length >= ending && strcasecmp(path + length - ending, formats[i].ending) == 0)
+            return (tdict_format)i;
+    }
+    return TDICT_FORMAT_DEFAULT;
+}
+
+static tdict_status check_opts(const char *path, tdict_save_opts *opts)
+{
+    if (!opts->format)
+        opts->format = tdict_format_for_path(path);
+    if (!opts->format)
+        opts->format = TDICT_FORMAT_NATIVE;
+    const char *name = tdict_format_name(opts->format);
+    if (!name)
+        return tdi_fail(TDICT_E_ARG, "%d is not a tdict_format", (int)opts->format);
+    if (opts->metadata && opts->format != TDICT_FORMAT_SAFETENSORS)
+        return tdi_fail(TDICT_E_UNSUPPORTED, "only safetensors has metadata, and not %s", name);
+    return tdi_in_file(tdi_flags_check(opts->flags, TDICT_NO_REPLACE | formats[opts->format].flags),
+                       name);
+}
+
+static tdict_status save_file(const tdi_inventory *all, const char *path, tdi_meter *meter)
+{
+    const tdict_place place = {.name = path,
+                               .flags = meter->opts->flags & TDICT_NO_REPLACE ? 0 : TDICT_REPLACE};
+    char absolute[TDI_ABSOLUTE_PATH_BYTES];
+    TDI_DRAFT(draft);
+    TDI_FILE_OUTLET(file);
+    TDI_TRY(tdi_file_draft_open(&place, absolute, &draft));
+    tdi_file_outlet_begin(&file, draft.fd, meter);
+    TDI_TRY(formats[meter->opts->format].write(all, &file));
+    TDI_TRY(tdi_file_outlet_flush(&file));
+    return tdi_file_draft_publish(&draft, absolute, place.flags, true);
+}
+
+tdict_status tdict_save(const tdict *td, const char *path, const tdict_save_opts *opts)
+{
+    TDI_REQUIRE(td);
+    TDI_REQUIRE(path);
+    tdict_save_opts known;
+    TDI_INVENTORY(all);
+    TDI_TRY(tdi_opts_read(&known, sizeof known, opts));
+    TDI_TRY(check_opts(path, &known));
+    TDI_TRY(tdi_take_inventory(td, &all));
+    tdi_meter meter = {.opts = &known, .total = all.bytes};
+    TDI_TRY(tdi_in_file(
+        (formats[known.format].write ? save_file : tdi_memmap_dir_save)(&all, path, &meter), path));
+    if (known.progress)
+        known.progress(all.bytes, all.bytes, known.context);
+    return TDICT_OK;
+}

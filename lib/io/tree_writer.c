@@ -1,0 +1,149 @@
+#include "io/tree_writer.h"
+
+#include "base/utf8.h"
+#include "io/fs.h"
+#include "io/memmap_dir.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <sys/stat.h>
+
+/* Past this many files, one sync of the whole file system beats a sync of each. */
+enum { FILES_SYNCED_SINGLY = 64 };
+
+static tdict_status sync_file(tdi_tree_writer *self, int fd)
+{
+    if (++self->files <= FILES_SYNCED_SINGLY && fsync(fd))
+        return tdi_fail_os(errno, "cannot write to disk");
+    return TDICT_OK;
+}
+
+static tdict_status creation_failure(const char *name)
+{
+    return tdi_fail_os(errno, "cannot create '%s'", name);
+}
+
+tdict_status tdi_branch_new(const tdi_branch *parent, const char *name, tdi_branch *out)
+{
+    tdi_tree_writer *writer = out->writer = parent->writer;
+    out->outer_path_size = writer->path.size;
+    if (writer->zip) {
+        tdi_buffer_printf(&writer->path, "%s/", name);
+        return tdi_buffer_status(&writer->path);
+    }
+    if (mkdirat(parent->fd, name, 0777) ||
+        (out->fd = openat(parent->fd, name, O_RDONLY | O_DIRECTORY | O_CLOEXEC)) < 0)
+        return creation_failure(name);
+    return TDICT_OK;
+}
+
+void tdi_branch_close(tdi_branch *self)
+{
+    tdi_close_at(&self->fd);
+    if (self->writer)
+        tdi_buffer_truncate(&self->writer->path, self->outer_path_size);
+}
+
+static tdict_status add_member(tdi_tree_writer *self, const char *name, int64_t size,
+                               tdi_fill_fn *fill, const void *context)
+{
+    size_t before = self->path.size;
+    tdi_buffer_printf(&self->path, "%s", name);
+    TDI_TRY(tdi_buffer_status(&self->path));
+    TDI_TRY(tdi_zip_begin_member(self->zip, (tdi_name){self->path.data, self->path.size}, size));
+    tdi_buffer_truncate(&self->path, before);
+    TDI_TRY(fill(&self->zip->outlet, context));
+    return tdi_zip_end_member(self->zip);
+}
+
+tdict_status tdi_branch_add_file(const tdi_branch *self, const char *name, int64_t size,
+                                 tdi_fill_fn *fill, const void *context)
+{
+    tdi_tree_writer *writer = self->writer;
+    if (writer->zip)
+        return add_member(writer, name, size, fill, context);
+    TDI_AUTO_CLOSE int fd = openat(self->fd, name, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+    if (fd < 0)
+        return creation_failure(name);
+    tdi_file_outlet_begin(&writer->file, fd, writer->meter);
+    TDI_TRY(tdi_file_outlet_reserve(&writer->file, size));
+    TDI_TRY(fill(&writer->file.outlet, context));
+    TDI_TRY(tdi_file_outlet_flush(&writer->file));
+    return sync_file(writer, fd);
+}
+
+tdict_status tdi_branch_finish(const tdi_branch *self)
+{
+    return self->writer->zip ? TDICT_OK : sync_file(self->writer, self->fd);
+}
+
+typedef struct inspection {
+    int level;
+    bool has_meta;
+} inspection;
+
+static tdict_status check_has_meta(int directory, bool *has_meta)
+{
+    TDI_BUFFER(text);
+    TDI_AUTO_JSON tdi_json *meta = NULL;
+    tdict_status status = tdi_read_file(directory, TDI_META_FILE, TDI_MAX_JSON_BYTES, &text);
+    if (!status)
+        status = tdi_parse_meta(&text, &(int64_t){TDI_STRUCTURE_BUDGET}, &meta);
+    *has_meta = !status;
+    return status == TDICT_E_NO_MEMORY ? status : TDICT_OK;
+}
+
+static tdict_status check_ours(void *context, int directory, const char *name, bool is_directory)
+{
+    inspection *seen = context;
+    if (!seen->has_meta)
+        TDI_TRY(check_has_meta(directory, &seen->has_meta));
+    /* A tensorclass takes two directories for one level. */
+    bool known = is_directory
+                     ? seen->level <= 2 * TDICT_MAX_DEPTH
+                     : strcmp(name, TDI_META_FILE) == 0 ||
+                           tdi_name_ends_with(tdi_name_of(name), TDI_LEAF_SUFFIX) ||
+                           strcmp(name, TDI_PICKLE_FILE) == 0 || strcmp(name, "pickle.pkl") == 0;
+    if (!seen->has_meta || !known)
+        return tdi_fail(
+            TDICT_E_EXISTS,
+            "the directory holds %s, which is no part of a saved dict; not replacing it",
+            TDI_QUOTE(name, strlen(name)));
+    if (!is_directory)
+        return TDICT_OK;
+    TDI_AUTO_CLOSE int fd = openat(directory, name, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (fd < 0)
+        return tdi_fail_os(errno, "cannot look inside '%s'", name);
+    return tdi_each_name(fd, check_ours, &(inspection){.level = seen->level + 1});
+}
+
+static void free_writer(tdi_tree_writer *self)
+{
+    tdi_buffer_free(&self->path);
+    tdi_file_outlet_free(&self->file);
+}
+
+tdict_status tdi_write_tree_to_disk(const char *path, tdi_meter *meter, tdi_grow_fn *grow,
+                                    const void *context)
+{
+    TDI_DIR_DRAFT(draft);
+    TDI_TRY(tdi_dir_draft_open(path, &draft));
+    if (draft.old_fd >= 0 && (meter->opts->flags & TDICT_NO_REPLACE))
+        return tdi_fail(TDICT_E_EXISTS, "it exists already");
+    if (draft.old_fd >= 0)
+        TDI_TRY(tdi_each_name(draft.old_fd, check_ours, &(inspection){0}));
+    TDI_CLEANUP(free_writer) tdi_tree_writer self = {.meter = meter};
+    TDI_TRY(grow(&(tdi_branch){.writer = &self, .fd = draft.fd}, context));
+    if (self.files > FILES_SYNCED_SINGLY && syncfs(draft.fd))
+        return tdi_fail_os(errno, "cannot write to disk");
+    return tdi_dir_draft_publish(&draft);
+}
+
+tdict_status tdi_write_tree_to_zip(tdi_file_outlet *file, tdi_grow_fn *grow, const void *context)
+{
+    TDI_ZIP_WRITER(zip);
+    TDI_CLEANUP(free_writer) tdi_tree_writer self = {.meter = file->outlet.meter, .zip = &zip};
+    TDI_TRY(tdi_zip_begin(&zip, file, self.meter->opts->flags & TDICT_DEFLATE));
+    TDI_TRY(grow(&(tdi_branch){.writer = &self, .fd = -1}, context));
+    return tdi_zip_finish(&zip, tdi_name_of(""));
+}

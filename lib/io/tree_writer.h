@@ -1,0 +1,41 @@
+/* Making the files of a memmap directory, on disk or in a zip archive. */
+#ifndef TDI_TREE_WRITER_H
+#define TDI_TREE_WRITER_H
+
+#include "io/zip.h"
+
+typedef struct tdi_tree_writer {
+    tdi_meter *meter;
+    tdi_zip_writer *zip; /* NULL on disk */
+    tdi_buffer path;     /* in the archive, with its last slash */
+    tdi_file_outlet file;
+    int64_t files;
+} tdi_tree_writer;
+
+/* On disk, a directory's descriptor; in an archive, how to get back out of it. */
+typedef struct tdi_branch {
+    tdi_tree_writer *writer;
+    int fd;
+    size_t outer_path_size;
+} tdi_branch;
+
+#define TDI_BRANCH(name) TDI_CLEANUP(tdi_branch_close) tdi_branch name = {.fd = -1}
+
+tdict_status tdi_branch_new(const tdi_branch *parent, const char *name, tdi_branch *out);
+void tdi_branch_close(tdi_branch *self);
+
+/* `fill` puts exactly `size` bytes. */
+typedef tdict_status tdi_fill_fn(tdi_outlet *outlet, const void *context);
+tdict_status tdi_branch_add_file(const tdi_branch *self, const char *name, int64_t size,
+                                 tdi_fill_fn *fill, const void *context);
+
+/* Once it has all its files. */
+tdict_status tdi_branch_finish(const tdi_branch *self);
+
+/* Write a tree in the place of the directory at `path`, or as the archive in `file`. */
+typedef tdict_status tdi_grow_fn(const tdi_branch *root, const void *context);
+tdict_status tdi_write_tree_to_disk(const char *path, tdi_meter *meter, tdi_grow_fn *grow,
+                                    const void *context);
+tdict_status tdi_write_tree_to_zip(tdi_file_outlet *file, tdi_grow_fn *grow, const void *context);
+
+#endif

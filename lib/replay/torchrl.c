@@ -1,0 +1,241 @@
+#include "replay/torchrl.h"
+
+#include "io/fs.h"
+#include "io/reader.h"
+#include "io/tree.h"
+#include "replay/ring.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <limits.h>
+#include <math.h>
+#include <stdio.h>
+
+#define STORAGE_JSON "storage/storage_metadata.json"
+#define WRITER_JSON "writer/metadata.json"
+#define SAMPLER_JSON "sampler/sampler_metadata.json"
+#define MASSES "sampler/sumtree.memmap"
+#define LONE_TENSOR "_-single-tensor-_"
+
+typedef struct checkpoint {
+    tdi_reader reader;
+    int directory;
+    tdi_json *storage, *writer, *sampler;
+    tdict *rows;
+    tdi_storage *masses; /* a float64 for each position; NULL unless it has priorities */
+} checkpoint;
+
+static void close_checkpoint(checkpoint *self)
+{
+    tdi_close_at(&self->directory);
+    tdi_json_release_at(&self->storage);
+    tdi_json_release_at(&self->writer);
+    tdi_json_release_at(&self->sampler);
+    tdict_release(self->rows);
+    tdi_storage_drop(self->masses, 1);
+}
+
+static tdict_status read_json(checkpoint *self, const char *name, bool optional, tdi_json **out)
+{
+    TDI_BUFFER(text);
+    tdict_status status = tdi_read_file(self->directory, name, TDI_MAX_JSON_BYTES, &text);
+    if (status == TDICT_E_NOT_FOUND && optional)
+        return TDICT_OK;
+    if (!status)
+        status = tdi_json_parse_within(text.data, text.size, &self->reader.budget, out);
+    return tdi_in_file(status, name);
+}
+
+typedef struct tree_of_tensors {
+    tdi_tree tree;
+    int directory;
+    tdict *flat;
+} tree_of_tensors;
+
+/* The tensor at "a.b" is in a/b.memmap. With no dots and no slashes left, no name leads outside. */
+static tdict_status open_tensor(tree_of_tensors *self, int directory, const char *path, int level,
+                                tdi_leaf *leaf, tdi_storage **held)
+{
+    char name[NAME_MAX + 1];
+    int length = (int)strcspn(path, "./");
+    TDI_TRY(tdi_level_check(level));
+    if (!length || path[length] == '/' ||
+        snprintf(name, sizeof name, "%.*s%s", length, path, path[length] ? "" : ".memmap") >=
+            NAME_MAX)
+        return tdi_damaged("it makes no file name");
+    if (!path[length])
+        return tdi_tree_open_leaf(&self->tree, directory, name, leaf, held);
+    TDI_AUTO_CLOSE int inner = -1;
+    TDI_TRY(tdi_tree_open_directory(&self->tree, directory, name, &inner));
+    return open_tensor(self, inner, path + length + 1, level + 1, leaf, held);
+}
+
+static tdict_status add_tensor(void *context, tdi_name key, tdi_json *entry)
+{
+    tree_of_tensors *self = context;
+    tdi_leaf leaf;
+    TDI_AUTO_STORAGE tdi_storage *held = NULL;
+    TDI_TRY(tdi_in_name(
+        tdi_read_torch_leaf(tdi_json_get(entry, "dtype"), tdi_json_get(entry, "shape"), &leaf),
+        key));
+    if (!self->flat)
+        TDI_TRY(tdict_new(tdi_shape(TDI_MIN(leaf.rank, 1), leaf.size), &self->flat));
+    TDI_TRY(tdi_in_name(open_tensor(self, self->directory, key.text, 0, &leaf, &held), key));
+    tdi_tree_leave(&self->tree, self->tree.root_size);
+    return tdi_in_name(
+        tdi_add_leaf(self->flat, tdi_name_is(key, LONE_TENSOR) ? tdi_name_of("data") : key, &leaf),
+        key);
+}
+
+static void close_tensors(tree_of_tensors *self)
+{
+    tdi_close_at(&self->directory);
+    tdi_folder_release(self->tree.folder);
+    tdi_buffer_free(&self->tree.path);
+    tdict_release(self->flat);
+}
+
+static tdict_status read_rows(checkpoint *self)
+{
+    TDI_CLEANUP(close_tensors) tree_of_tensors tensors = {{.reader = &self->reader}, -1, NULL};
+    tdi_buffer *path = &tensors.tree.path;
+    tdi_buffer_printf(path, "%s/storage", self->reader.path);
+    TDI_TRY(tdi_buffer_status(path));
+    if (!tdi_json_is_true(tdi_json_get(self->storage, "is_pytree")))
+        return tdict_open(path->data, NULL, &self->rows);
+    const tdi_json *described = tdi_json_get(self->storage, "metadata");
+    if (tdi_json_member_count(described) < 1)
+        return tdi_damaged(STORAGE_JSON " describes no tensors");
+    tensors.tree.root_size = path->size;
+    if ((tensors.directory = open(path->data, O_RDONLY | O_DIRECTORY | O_CLOEXEC)) < 0)
+        return tdi_fail_os(errno, "cannot open 'storage'");
+    TDI_TRY(tdi_folder_new(tensors.directory, path->data, TDICT_READ_ONLY, false,
+                           &tensors.tree.folder));
+    TDI_TRY(tdi_json_each_member(described, add_tensor, &tensors));
+    return tdict_unflatten_keys(tensors.flat, ".", &self->rows);
+}
+
+/* In a storage of several dims "len" counts elements, and only the writer counts rows. */
+static tdict_status find_ids(const checkpoint *self, int64_t *size, int64_t *cursor)
+{
+    tdict_shape batch = tdi_batch(self->rows);
+    int64_t capacity = batch.dims[0], length, next, written;
+    if (!tdi_json_integer(tdi_json_get(self->storage, "len"), &length) || length < 0)
+        return tdi_damaged(STORAGE_JSON " has no \"len\"");
+    *size = TDI_MIN(length, capacity);
+    if (!tdi_json_integer(tdi_json_get(self->writer, "cursor"), &next))
+        next = *size % capacity;
+    if (next < 0 || next >= capacity)
+        return tdi_damaged("the cursor, %" PRId64 ", is not in a storage of %" PRId64, next,
+                           capacity);
+    bool counted = tdi_json_integer(tdi_json_get(self->writer, "write_count"), &written) &&
+                   written >= 0 && written < INT64_MAX / 4 && written % capacity == next;
+    for (int rank = 2; counted && written < capacity && rank <= batch.rank; rank++)
+        if (length == written * tdi_numel(tdi_shape(rank - 1, batch.dims + 1)))
+            *size = written;
+    *cursor = *size < capacity ? *size : counted && written >= capacity ? written : capacity + next;
+    return TDICT_OK;
+}
+
+/* TorchRL's own order of preference. A leaf must have one integer a row to serve. */
+static void find_episodes(const tdict *rows, tdict_replay_opts *opts)
+{
+    static const char *const candidates[][2] = {
+        {"collector", "traj_ids"}, {"episode"}, {"next", "done"}};
+    for (size_t i = 0; i < TDI_COUNT(candidates); i++) {
+        tdict_key key = {candidates[i][1] ? 2 : 1, candidates[i], NULL};
+        tdict_entry_info leaf;
+        if (tdict_describe(rows, key, &leaf) || leaf.kind != TDICT_LEAF ||
+            tdi_family_of(leaf.dtype) > TDI_SIGNED ||
+            tdi_numel(tdi_shape(leaf.rank - 1, leaf.shape + 1)) != 1)
+            continue;
+        *(i + 1 < TDI_COUNT(candidates) ? &opts->episode_key : &opts->done_key) = key;
+        return;
+    }
+}
+
+static tdict_status read_priorities(checkpoint *self, tdict_replay_opts *opts)
+{
+    if (!tdi_json_has(self->sampler, "_alpha"))
+        return TDICT_OK;
+    if (!tdi_json_number(tdi_json_get(self->sampler, "_alpha"), &opts->alpha) ||
+        !tdi_json_number(tdi_json_get(self->sampler, "_eps"), &opts->epsilon))
+        return tdi_damaged(SAMPLER_JSON ": \"_alpha\" or \"_eps\" is not a number");
+    TDI_TRY(
+        tdi_in_file(tdi_reader_map(&self->reader, self->directory, MASSES, &self->masses), MASSES));
+    if (self->masses->size != self->rows->map.size[0] * (int64_t)sizeof(double))
+        return tdi_fail(TDICT_E_UNSUPPORTED,
+                        MASSES " does not have one priority for each of %" PRId64 " rows",
+                        self->rows->map.size[0]);
+    return TDICT_OK;
+}
+
+static tdict_status set_masses(const checkpoint *self, tdict_replay *ring, int64_t size)
+{
+    const tdi_json *given = tdi_json_get(self->sampler, "_max_priority");
+    double priority;
+    uint32_t highest = 0;
+    if (tdi_json_number(tdi_json_length(given) > 0 ? tdi_json_at(given, 0) : given, &priority) &&
+        priority >= 0)
+        highest = tdi_mass_bits(pow(priority + ring->settings.epsilon, ring->settings.alpha));
+    for (int64_t slot = 0; slot < size; slot++) {
+        double mass = ((const double *)self->masses->base)[slot];
+        if (!(mass >= 0))
+            return tdi_damaged(MASSES ": priority %" PRId64 " is %g", slot, mass);
+        ring->stamps[slot] = tdi_stamp(tdi_tag_in(ring->stamps[slot]), tdi_mass_bits(mass));
+        highest = TDI_MAX(highest, tdi_mass_bits(mass));
+    }
+    ring->control->highest_mass = highest;
+    tdi_priorities_refresh(&ring->priorities, 0, size);
+    return TDICT_OK;
+}
+
+static tdict_status add_range(const checkpoint *self, tdict_replay *ring, int64_t first,
+                              int64_t end)
+{
+    TDI_AUTO_DICT tdict *some = NULL;
+    if (first == end)
+        return TDICT_OK;
+    TDI_TRY(tdict_index(self->rows, TDICT_RANGE(first, end), &some));
+    return tdict_replay_extend(ring, some, NULL, 0);
+}
+
+/* The oldest rows go in first, so that episodes link up, and each lands where it was. */
+static tdict_status load(checkpoint *self, const tdict_place *place, tdict_replay **out)
+{
+    TDI_TRY(read_json(self, STORAGE_JSON, false, &self->storage));
+    TDI_TRY(read_json(self, WRITER_JSON, true, &self->writer));
+    TDI_TRY(read_json(self, SAMPLER_JSON, true, &self->sampler));
+    TDI_TRY(read_rows(self));
+    TDI_INVENTORY(all);
+    TDI_TRY(tdi_take_inventory(self->rows, &all));
+    int64_t capacity = self->rows->map.rank ? self->rows->map.size[0] : 0, size, cursor;
+    if (capacity < 1 || !all.bytes || tdi_shape_check(tdi_batch(self->rows), 1))
+        return tdi_damaged("its storage has no rows, or nothing in them");
+    tdict_replay_opts opts = {.place = place};
+    TDI_TRY(find_ids(self, &size, &cursor));
+    TDI_TRY(read_priorities(self, &opts));
+    find_episodes(self->rows, &opts);
+    TDI_AUTO_RING tdict_replay *ring = NULL;
+    TDI_TRY(tdi_ring_from_opts(self->rows, capacity, &opts, &ring));
+    int64_t oldest = (ring->control->cursor = cursor - size) % capacity;
+    TDI_TRY(add_range(self, ring, oldest, size));
+    TDI_TRY(add_range(self, ring, 0, oldest));
+    tdi_episodes_forget(&ring->episodes);
+    if (ring->priorities.levels)
+        TDI_TRY(set_masses(self, ring, size));
+    TDI_TRY(tdi_storage_publish(ring->arena, false));
+    *out = TDI_TAKE(ring);
+    return TDICT_OK;
+}
+
+tdict_status tdi_torchrl_load(const char *path, const tdict_place *place, tdict_replay **out)
+{
+    TDI_CLEANUP(close_checkpoint)
+    checkpoint self = {.reader = {.path = path, .budget = TDI_STRUCTURE_BUDGET},
+                       .directory = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC)};
+    return tdi_in_file(self.directory < 0 ? tdi_fail_os(errno, "cannot open")
+                                          : tdi_blame_contents(load(&self, place, out)),
+                       path);
+}

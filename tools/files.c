@@ -1,0 +1,118 @@
+/* The commands that take a file as a whole: verify and convert. */
+#include "tool.h"
+
+#include <sys/stat.h>
+#include <time.h>
+#include <unistd.h>
+
+static tdict_status read_everything(const source *from)
+{
+    tdict_status status = TDICT_OK;
+    for (const entry *it = from->entries; !status && it != from->entries + from->count; it++) {
+        char *json = NULL;
+        if (it->info.kind == TDICT_LEAF)
+            status = tdict_checksum(it->td, own_key(it), &(uint32_t){0});
+        else if (it->info.kind == TDICT_NON_TENSOR)
+            status = tdict_get_json(it->td, own_key(it), &json);
+        tdict_string_free(json);
+    }
+    return status;
+}
+
+static bool verify_one(const request *asked, const char *path)
+{
+    source from;
+    if (!open_source(asked, path, TDICT_VERIFY, false, &from)) {
+        warn("%s", tdict_last_error());
+        return false;
+    }
+    bool whole = read_everything(&from) == TDICT_OK;
+    bool summed = from.format == TDICT_FORMAT_TDZ || from.format == TDICT_FORMAT_NPZ ||
+                  from.format == TDICT_FORMAT_LZ4;
+    if (!whole) {
+        warn("%s: %s", path, tdict_last_error());
+    } else if (!asked->quiet) {
+        print_escaped(stdout, path, strlen(path), AS_TEXT);
+        printf(": OK (%s, %s; %s)\n", from.format_name, as_size(from.bytes).text,
+               summed ? "its checksums are right" : "this format has no checksum of its values");
+    }
+    close_source(&from);
+    return whole;
+}
+
+int verify(const request *asked)
+{
+    bool whole = true;
+    for (int i = 0; i < asked->path_count; i++)
+        whole &= verify_one(asked, asked->paths[i]);
+    return whole ? EXIT_SUCCESS : EXIT_FAILURE;
+}
+
+static double seconds(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
+}
+
+typedef struct progress_bar {
+    double started, drawn;
+} progress_bar;
+
+static void draw_progress(int64_t done, int64_t total, void *context)
+{
+    static const char full[] = "##############################";
+    progress_bar *bar = context;
+    double now = seconds(), share = total ? (double)done / (double)total : 1;
+    if (done < total && now - bar->drawn < 0.1)
+        return;
+    bar->drawn = now;
+    fprintf(stderr, "\r[%-*.*s] %3.0f%% of %s, %s/s\033[K", (int)sizeof full - 1,
+            (int)(share * (sizeof full - 1)), full, 100 * share, as_size(total).text,
+            as_size((int64_t)((double)done / (now - bar->started + 1e-9))).text);
+}
+
+static tdict_format choose_format(const request *asked, const char *path)
+{
+    struct stat file;
+    tdict_format format = asked->format ? asked->format : tdict_format_for_path(path);
+    if (!format && stat(path, &file) == 0 && S_ISDIR(file.st_mode))
+        format = TDICT_FORMAT_MEMMAP_DIR;
+    if (!format)
+        quit(EXIT_USAGE,
+             "the ending of '%s' selects no format; give --format, or end a directory with /",
+             path);
+    if (asked->deflate && format != TDICT_FORMAT_NPZ && format != TDICT_FORMAT_TDZ)
+        quit(EXIT_USAGE, "--deflate is for npz and tdz");
+    if (asked->ragged && format != TDICT_FORMAT_MEMMAP_DIR && format != TDICT_FORMAT_TDZ)
+        quit(EXIT_USAGE, "--ragged is for memmap and tdz");
+    return format;
+}
+
+int convert(const request *asked)
+{
+    const char *path = asked->paths[1];
+    tdict_format format = choose_format(asked, path);
+    source from;
+    if (!open_source(asked, asked->paths[0], TDICT_VERIFY, false, &from))
+        quit(failure_status, "%s", tdict_last_error());
+    bool keeps_metadata = format == TDICT_FORMAT_SAFETENSORS;
+    progress_bar bar = {.started = seconds()};
+    unsigned flags = (asked->no_clobber ? TDICT_NO_REPLACE : 0) |
+                     (asked->deflate ? TDICT_DEFLATE : 0) | (asked->ragged ? TDICT_AS_RAGGED : 0);
+    tdict_status status = tdict_save(
+        from.td, path,
+        TDICT_OPTS(tdict_save_opts, .format = format, .flags = flags,
+                   .metadata = keeps_metadata ? from.metadata : NULL,
+                   .progress = !asked->quiet && isatty(STDERR_FILENO) ? draw_progress : NULL,
+                   .context = &bar));
+    if (bar.drawn)
+        fputc('\n', stderr);
+    MUST(status);
+    if (from.metadata && !keeps_metadata)
+        warn("only safetensors has a place for the file's own metadata, so it was not copied: "
+             "%.200s",
+             from.metadata);
+    close_source(&from);
+    return EXIT_SUCCESS;
+}

@@ -1,0 +1,254 @@
+#include "tool.h"
+
+static uint32_t checksum_of(const entry *leaf)
+{
+    uint32_t crc;
+    MUST(tdict_checksum(leaf->td, own_key(leaf), &crc));
+    return crc;
+}
+
+static bool has_dim_names(const entry *dict)
+{
+    bool named = false;
+    for (int d = 0; d < dict->info.rank; d++)
+        named |= tdict_dim_name(dict->td, d) != NULL;
+    return named;
+}
+
+static void print_json_string(const char *text, size_t length)
+{
+    putchar('"');
+    print_escaped(stdout, text, length, AS_JSON_STRING);
+    putchar('"');
+}
+
+static void print_dim_names(const entry *dict)
+{
+    putchar('[');
+    for (int d = 0; d < dict->info.rank; d++) {
+        const char *name = tdict_dim_name(dict->td, d);
+        printf("%s%s", d ? ", " : "", name ? "" : "null");
+        if (name)
+            print_json_string(name, strlen(name));
+    }
+    putchar(']');
+}
+
+/* As a tree */
+
+static void describe_dict(const entry *it)
+{
+    printf("%s ", tdict_stack_dim(it->td) < 0 ? "dict" : "lazy stack");
+    print_shape(stdout, it->info.rank, it->info.shape);
+    if (tdict_stack_dim(it->td) >= 0)
+        printf(" along dim %d", tdict_stack_dim(it->td));
+    if (has_dim_names(it)) {
+        printf(" named ");
+        print_dim_names(it);
+    }
+}
+
+static void describe_non_tensor(const entry *it)
+{
+    enum { SHOWN_BYTES = 60 };
+    char *json;
+    if (it->info.per_element) {
+        printf("non-tensor, a value for each of ");
+        print_shape(stdout, it->info.rank, it->info.shape);
+        return;
+    }
+    MUST(tdict_get_json(it->td, own_key(it), &json));
+    size_t length = MIN(strlen(json), SHOWN_BYTES);
+    while ((json[length] & 0xC0) == 0x80)
+        length--;
+    printf("non-tensor ");
+    print_escaped(stdout, json, length, AS_JSON);
+    printf("%s", json[length] ? "..." : "");
+    tdict_string_free(json);
+}
+
+/* Its own part of the path, indented. Returns the columns that that takes. */
+static int print_name(FILE *out, const entry *it)
+{
+    char *name = spell_key(own_key(it));
+    int columns = 2 * (int)it->key.count;
+    if (out)
+        fprintf(out, "%*s%s", columns, "", name);
+    for (const char *at = name; *at; at++)
+        columns += (*at & 0xC0) != 0x80;
+    free(name);
+    return columns;
+}
+
+static void print_tree(const request *asked, const source *from)
+{
+    enum { WIDEST_NAME = 56, TYPE_COLUMNS = 32 };
+    const entry *root = from->entries, *end = root + from->count;
+    int width = 0;
+    for (const entry *it = root + 1; it != end; it++) {
+        int columns = print_name(NULL, it);
+        width = columns > width && columns <= WIDEST_NAME ? columns : width;
+    }
+    print_escaped(stdout, from->path, strlen(from->path), AS_TEXT);
+    printf(": %s, ", from->format_name);
+    describe_dict(root);
+    printf(", %zu %s, %s\n", from->leaves, from->leaves == 1 ? "leaf" : "leaves",
+           as_size(from->bytes).text);
+    for (const entry *it = root + 1; it != end; it++) {
+        int columns = print_name(stdout, it);
+        printf("%*s  ", columns < width ? width - columns : 0, "");
+        if (it->info.kind == TDICT_LEAF) {
+            columns = printf("%s ", tdict_dtype_name(it->info.dtype));
+            columns += print_shape(stdout, it->info.rank, it->info.shape);
+            printf("%*s %10s", columns < TYPE_COLUMNS ? TYPE_COLUMNS - columns : 0, "",
+                   as_size(it->bytes).text);
+            if (asked->checksum)
+                printf("  crc32 %08" PRIx32, checksum_of(it));
+        } else {
+            (it->info.kind == TDICT_NESTED ? describe_dict : describe_non_tensor)(it);
+        }
+        putchar('\n');
+    }
+    if (from->metadata) {
+        printf("metadata: ");
+        print_escaped(stdout, from->metadata, strlen(from->metadata), AS_JSON);
+        putchar('\n');
+    }
+}
+
+/* As JSON */
+
+static void begin_item(tdict_key key, bool *any)
+{
+    printf("%s\n    {\"key\": [", *any ? "," : "");
+    for (size_t i = 0; i < key.count; i++) {
+        printf("%s", i ? ", " : "");
+        print_json_string(key.parts[i], key.lengths[i]);
+    }
+    printf("]");
+    *any = true;
+}
+
+static void print_node(const source *from, const entry *it)
+{
+    int dim = tdict_stack_dim(it->td);
+    printf(", \"kind\": \"%s\", \"batch_size\": ", dim < 0 ? "dict" : "lazy_stack");
+    print_shape(stdout, it->info.rank, it->info.shape);
+    if (dim >= 0)
+        printf(", \"stack_dim\": %d, \"members\": %" PRId64, dim, it->info.shape[dim]);
+    if (has_dim_names(it) || (dim < 0 && from->format == TDICT_FORMAT_CONSOLIDATED)) {
+        printf(", \"names\": ");
+        print_dim_names(it);
+    }
+}
+
+static void print_leaf(const request *asked, const entry *it)
+{
+    printf(", \"dtype\": \"%s\", \"shape\": ", tdict_dtype_name(it->info.dtype));
+    print_shape(stdout, it->info.rank, it->info.shape);
+    if (asked->checksum)
+        printf(", \"crc32\": %" PRIu32, checksum_of(it));
+}
+
+static void print_non_tensor(const entry *it)
+{
+    char *json;
+    MUST(tdict_get_json(it->td, own_key(it), &json));
+    printf(", \"per_element\": %s, \"value\": ", it->info.per_element ? "true" : "false");
+    print_escaped(stdout, json, strlen(json), AS_JSON);
+    tdict_string_free(json);
+}
+
+static void print_list(const request *asked, const source *from, const char *name,
+                       tdict_entry_kind kind, bool keyless)
+{
+    bool any = false;
+    printf(",\n  \"%s\": [", name);
+    for (const entry *it = from->entries; it != from->entries + from->count; it++) {
+        if (it->info.kind != kind)
+            continue;
+        begin_item(keyless ? TDICT_ROOT : it->key, &any);
+        if (kind == TDICT_NESTED)
+            print_node(from, it);
+        else if (kind == TDICT_LEAF)
+            print_leaf(asked, it);
+        else
+            print_non_tensor(it);
+        putchar('}');
+    }
+    printf("%s]", any ? "\n  " : "");
+}
+
+static bool can_be_stacked(const tdict *stack, tdict_key key, tdict_entry_info *info)
+{
+    bool can = tdict_describe(stack, key, info) == TDICT_OK;
+    for (int d = 0; can && d < info->rank; d++)
+        can = info->shape[d] >= 0;
+    return can;
+}
+
+/* Each is made dense by itself, to be summed. */
+static void print_stacked_leaves(const request *asked, const tdict *stack)
+{
+    tdict_key_list *keys;
+    bool any = false;
+    MUST(tdict_keys(stack, TDICT_INCLUDE_NESTED | TDICT_LEAVES_ONLY, &keys));
+    printf(",\n  \"stacked_leaves\": [");
+    for (size_t i = 0; i < tdict_key_list_size(keys); i++) {
+        entry dense = {.key = tdict_key_list_at(keys, i)};
+        tdict_tensor *copy = NULL;
+        if (!can_be_stacked(stack, dense.key, &dense.info))
+            continue;
+        if (asked->checksum) {
+            MUST(tdict_get_copy(stack, dense.key, &copy));
+            MUST(tdict_new(TDICT_NO_DIMS, &dense.td));
+            MUST(tdict_set(dense.td, own_key(&dense), copy));
+        }
+        begin_item(dense.key, &any);
+        print_leaf(asked, &dense);
+        putchar('}');
+        tdict_tensor_release(copy);
+        tdict_release(dense.td);
+    }
+    printf("%s]", any ? "\n  " : "");
+    tdict_key_list_release(keys);
+}
+
+static void print_json(const request *asked, const source *from)
+{
+    const entry *root = from->entries;
+    bool bare = (from->format == TDICT_FORMAT_SAFETENSORS || from->format == TDICT_FORMAT_NPY ||
+                 from->format == TDICT_FORMAT_NPZ) &&
+                !root->info.rank && from->count == from->leaves + 1;
+    printf("{\n  \"format\": \"%s\",\n  \"path\": ", from->format_name);
+    print_json_string(from->path, strlen(from->path));
+    printf(",\n  \"batch_size\": %s", bare ? "null" : "");
+    if (!bare) {
+        print_shape(stdout, root->info.rank, root->info.shape);
+        print_list(asked, from, "nodes", TDICT_NESTED, false);
+    }
+    print_list(asked, from, "leaves", TDICT_LEAF,
+               bare && from->format == TDICT_FORMAT_NPY &&
+                   tdict_contains(from->td, TDICT_KEY(TDICT_NPY_KEY)));
+    if (!bare)
+        print_list(asked, from, "non_tensors", TDICT_NON_TENSOR, false);
+    if (tdict_stack_dim(from->td) >= 0)
+        print_stacked_leaves(asked, from->td);
+    if (from->format == TDICT_FORMAT_SAFETENSORS) {
+        const char *metadata = from->metadata ? from->metadata : "null";
+        printf(",\n  \"metadata\": ");
+        print_escaped(stdout, metadata, strlen(metadata), AS_JSON);
+    }
+    printf("\n}\n");
+}
+
+int list_entries(const request *asked)
+{
+    source from;
+    if (!open_source(asked, asked->paths[0], asked->checksum ? 0 : TDICT_STRUCTURE_ONLY, true,
+                     &from))
+        quit(failure_status, "%s", tdict_last_error());
+    (asked->json ? print_json : print_tree)(asked, &from);
+    close_source(&from);
+    return EXIT_SUCCESS;
+}

@@ -1,0 +1,140 @@
+#include "tool.h"
+
+#include <ctype.h>
+#include <stdarg.h>
+
+int failure_status = EXIT_FAILURE;
+
+__attribute__((format(printf, 1, 0))) static void complain(const char *format, va_list args)
+{
+    char message[8192];
+    vsnprintf(message, sizeof message, format, args);
+    fflush(stdout);
+    fprintf(stderr, "tdict: ");
+    print_escaped(stderr, message, strlen(message), AS_TEXT);
+    fprintf(stderr, "\n");
+}
+
+void warn(const char *format, ...)
+{
+    va_list args;
+    va_start(args, format);
+    complain(format, args);
+    va_end(args);
+}
+
+void quit(int status, const char *format, ...)
+{
+    va_list args;
+    va_start(args, format);
+    complain(format, args);
+    va_end(args);
+    _Exit(status);
+}
+
+void *reallocate(void *memory, size_t count, size_t size)
+{
+    memory = reallocarray(memory, count + 1, size);
+    if (!memory)
+        quit(failure_status, "out of memory");
+    return memory;
+}
+
+/* The bytes in the character at `text`, and its value; 0 if it is not UTF-8. */
+static size_t decode(const unsigned char *text, size_t available, uint32_t *point)
+{
+    size_t length = text[0] < 0x80   ? 1
+                    : text[0] < 0xC2 ? 0
+                    : text[0] < 0xE0 ? 2
+                    : text[0] < 0xF0 ? 3
+                                     : 4;
+    *point = length > 1 ? text[0] & (0x7Fu >> length) : text[0];
+    for (size_t i = 1; i < length; i++) {
+        if (i == available || (text[i] & 0xC0) != 0x80)
+            return 0;
+        *point = *point << 6 | (text[i] & 0x3F);
+    }
+    return length;
+}
+
+/* Those that reorder text count too. */
+static bool is_control(uint32_t point)
+{
+    return point < ' ' || (point >= 0x7F && point <= 0x9F) ||
+           (point >= 0x2028 && point <= 0x202E) || (point >= 0x2066 && point <= 0x2069);
+}
+
+void print_escaped(FILE *out, const char *text, size_t length, escaping how)
+{
+    const char *special = how == AS_KEY_PART ? "\\/" : how == AS_JSON_STRING ? "\\\"" : "";
+    bool json = how == AS_JSON || how == AS_JSON_STRING;
+    for (size_t at = 0, size; at < length; at += size) {
+        uint32_t point;
+        size = decode((const unsigned char *)text + at, length - at, &point);
+        if (size && !is_control(point)) {
+            fprintf(out, "%s%.*s", strchr(special, text[at]) ? "\\" : "", (int)size, text + at);
+            continue;
+        }
+        if (json)
+            fprintf(out, "\\u%04x", size ? point : 0xFFFD);
+        size += !size;
+        for (size_t i = 0; !json && i < size; i++)
+            fprintf(out, "\\x%02x", (unsigned char)text[at + i]);
+    }
+}
+
+char *spell_key(tdict_key key)
+{
+    char *text = NULL;
+    size_t length;
+    FILE *out = open_memstream(&text, &length);
+    for (size_t i = 0; out && i < key.count; i++) {
+        fputs(i ? "/" : "", out);
+        print_escaped(out, key.parts[i], key.lengths[i], AS_KEY_PART);
+    }
+    if (!out || fclose(out))
+        quit(failure_status, "out of memory");
+    return text;
+}
+
+tdict_key parse_key(char *text)
+{
+    const char **parts = reallocate(NULL, strlen(text), sizeof *parts);
+    size_t *lengths = reallocate(NULL, strlen(text), sizeof *lengths), count = 0;
+    parts[0] = text;
+    for (char *from = text, *to = text;; from++) {
+        if (!*from || *from == '/') {
+            lengths[count] = (size_t)(to - parts[count]);
+            if (!*from)
+                return (tdict_key){count + 1, parts, lengths};
+            parts[++count] = to;
+        } else if (from[0] == '\\' && from[1] == 'x' && isxdigit((unsigned char)from[2]) &&
+                   isxdigit((unsigned char)from[3])) {
+            *to++ = (char)strtol((char[]){from[2], from[3], '\0'}, NULL, 16);
+            from += 3;
+        } else {
+            from += from[0] == '\\' && from[1];
+            *to++ = *from;
+        }
+    }
+}
+
+int print_shape(FILE *out, int rank, const int64_t *dims)
+{
+    int columns = fprintf(out, "[");
+    for (int d = 0; d < rank; d++)
+        columns += fprintf(out, "%s%" PRId64, d ? ", " : "", dims[d]);
+    return columns + fprintf(out, "]");
+}
+
+size_text as_size(int64_t bytes)
+{
+    static const char *const units[] = {"B", "KiB", "MiB", "GiB", "TiB", "PiB"};
+    double value = (double)bytes;
+    size_t unit = 0;
+    for (; value >= 1024 && unit + 1 < COUNT(units); unit++)
+        value /= 1024;
+    size_text shown;
+    snprintf(shown.text, sizeof shown.text, "%.*f %s", unit > 0, value, units[unit]);
+    return shown;
+}

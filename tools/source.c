@@ -1,0 +1,240 @@
+/* Opening what a path names, and listing what is in it. */
+#include "tool.h"
+
+#define SEGMENT_PREFIX "shm:"
+
+/* What cannot be mapped goes to a temporary file beyond this. */
+enum { MAX_MEMORY = 64 << 20 };
+
+static void note_pickle(const char *name, void *path)
+{
+    warn("%s: leaving out the pickle '%s'", (const char *)path, name);
+}
+
+static tdict_status attach(const char *name, source *self)
+{
+    self->format_name = "segment";
+    tdict_status status = tdict_attach(name, TDICT_READ_ONLY, &self->td);
+    if (status != TDICT_E_FORMAT || !strstr(tdict_last_error(), "board"))
+        return status;
+    tdict_board *board;
+    self->format_name = "board";
+    status = tdict_board_attach(name, TDICT_READ_ONLY, &board);
+    if (!status)
+        status = tdict_board_latest(board, &self->td, NULL);
+    tdict_board_release(board);
+    return status;
+}
+
+static void replace(tdict **td, tdict *by)
+{
+    tdict_release(*td);
+    *td = by;
+}
+
+static tdict_status set_batch_dims(tdict **td, int rank)
+{
+    tdict_key_list *keys;
+    tdict_entry_info first = {0};
+    MUST(tdict_keys(*td, TDICT_INCLUDE_NESTED | TDICT_LEAVES_ONLY, &keys));
+    if (tdict_key_list_size(keys))
+        MUST(tdict_describe(*td, tdict_key_list_at(keys, 0), &first));
+    tdict_key_list_release(keys);
+    if (first.rank < rank)
+        quit(failure_status, "the first leaf has fewer than %d dims", rank);
+    tdict *copy;
+    MUST(tdict_shallow_copy(*td, &copy));
+    replace(td, copy);
+    return tdict_set_batch_size(copy, (tdict_shape){rank, first.shape});
+}
+
+/* Leaves with no batch dims are cut along their own first. */
+static tdict_status narrow(const request *asked, bool has_rows_already, tdict **td)
+{
+    bool cuts = asked->has_rows && !has_rows_already;
+    int rank = cuts && asked->batch_dims < 0 && !tdict_batch_size(*td).rank ? 1 : asked->batch_dims;
+    tdict_status status = rank >= 0 ? set_batch_dims(td, rank) : TDICT_OK;
+    tdict *rows;
+    if (!status && cuts &&
+        !(status = tdict_index(*td, TDICT_RANGE(asked->first_row, asked->end_row), &rows)))
+        replace(td, rows);
+    return status;
+}
+
+/* The library is given the keys and rows where it can be, so that it expands nothing else. */
+static tdict_status open_dict(const request *asked, unsigned flags, size_t key_count, source *self)
+{
+    tdict_status status;
+    if (strncmp(self->path, SEGMENT_PREFIX, strlen(SEGMENT_PREFIX)) == 0) {
+        tdict *some;
+        status = attach(self->path + strlen(SEGMENT_PREFIX), self);
+        if (!status && key_count &&
+            !(status = tdict_select(self->td, asked->keys, key_count, 0, &some)))
+            replace(&self->td, some);
+        return status ? status : narrow(asked, false, &self->td);
+    }
+    bool by_rows = asked->has_rows && asked->batch_dims < 0 && asked->first_row >= 0 &&
+                   asked->end_row > asked->first_row;
+    for (;; by_rows = false) {
+        status =
+            tdict_open(self->path,
+                       TDICT_OPTS(tdict_open_opts,
+                                  .flags = flags | (asked->skip_pickles ? TDICT_SKIP_PICKLES : 0),
+                                  .keys = key_count ? asked->keys : NULL, .key_count = key_count,
+                                  .first_row = by_rows ? asked->first_row : 0,
+                                  .rows = by_rows ? asked->end_row - asked->first_row : 0,
+                                  .max_memory = MAX_MEMORY, .skipped = note_pickle,
+                                  .context = (void *)self->path, .format = &self->format,
+                                  .metadata = &self->metadata),
+                       &self->td);
+        if (status != TDICT_E_INDEX || !by_rows)
+            break;
+    }
+    self->format_name = tdict_format_name(self->format);
+    return status ? status : narrow(asked, by_rows, &self->td);
+}
+
+tdict_key own_key(const entry *it)
+{
+    return (tdict_key){1, it->key.parts + it->key.count - 1, it->key.lengths + it->key.count - 1};
+}
+
+int64_t element_count(const entry *it)
+{
+    int64_t count = 1;
+    for (int d = 0; d < it->info.rank; d++)
+        count *= it->info.shape[d];
+    return count;
+}
+
+/* One allocation, at `parts`, has the pointers, the lengths and the last part. */
+static tdict_key extend_key(tdict_key outer, const char *name, size_t length)
+{
+    size_t count = outer.count + 1;
+    const char **parts = reallocate(NULL, count * (sizeof(char *) + sizeof(size_t)) + length, 1);
+    size_t *lengths = (size_t *)(parts + count);
+    for (size_t i = 0; i < outer.count; i++) {
+        parts[i] = outer.parts[i];
+        lengths[i] = outer.lengths[i];
+    }
+    parts[outer.count] = memcpy(lengths + count, name, length + 1);
+    lengths[outer.count] = length;
+    return (tdict_key){count, parts, lengths};
+}
+
+static void add_entry(source *self, tdict_key key, tdict *td, tdict_entry_info info)
+{
+    if (!(self->count & (self->count - 1)))
+        self->entries = reallocate(self->entries, 2 * self->count, sizeof *self->entries);
+    entry *it = &self->entries[self->count++];
+    *it = (entry){.key = key, .path = spell_key(key), .info = info, .td = tdict_retain(td)};
+    if (info.kind == TDICT_LEAF)
+        it->bytes = element_count(it) * (int64_t)tdict_dtype_size(info.dtype);
+}
+
+/* Takes `td` over. */
+static void add_dict(source *self, tdict_key key, tdict *td)
+{
+    tdict_shape batch = tdict_batch_size(td);
+    tdict_entry_info info = {.kind = TDICT_NESTED, .rank = batch.rank};
+    for (int d = 0; d < batch.rank; d++)
+        info.shape[d] = batch.dims[d];
+    add_entry(self, key, td, info);
+    tdict *inner;
+    tdict_key_list *keys = NULL;
+    if (tdict_stack_dim(td) < 0)
+        MUST(tdict_keys(td, 0, &keys));
+    for (int64_t i = 0; !keys && i < batch.dims[tdict_stack_dim(td)]; i++) {
+        char name[24];
+        MUST(tdict_member(td, i, &inner));
+        add_dict(self, extend_key(key, name, (size_t)snprintf(name, sizeof name, "%" PRId64, i)),
+                 inner);
+    }
+    for (size_t i = 0; keys && i < tdict_key_list_size(keys); i++) {
+        tdict_key name = tdict_key_list_at(keys, i),
+                  whole = extend_key(key, name.parts[0], name.lengths[0]);
+        MUST(tdict_describe(td, name, &info));
+        if (info.kind != TDICT_NESTED) {
+            add_entry(self, whole, td, info);
+            continue;
+        }
+        MUST(tdict_get_dict(td, name, &inner));
+        add_dict(self, whole, inner);
+    }
+    tdict_key_list_release(keys);
+    tdict_release(td);
+}
+
+static bool on_one_line(tdict_key a, tdict_key b)
+{
+    for (size_t i = 0; i < MIN(a.count, b.count); i++)
+        if (a.lengths[i] != b.lengths[i] || memcmp(a.parts[i], b.parts[i], a.lengths[i]) != 0)
+            return false;
+    return true;
+}
+
+static void free_entry(entry *it)
+{
+    free((void *)it->key.parts);
+    free(it->path);
+    tdict_release(it->td);
+}
+
+/* Keep what is under the keys, and the dicts on the way to them. */
+static void filter_entries(const request *asked, source *self)
+{
+    for (const tdict_key *key = asked->keys; key != asked->keys + asked->key_count; key++) {
+        size_t i = 0;
+        while (i < self->count && (self->entries[i].key.count != key->count ||
+                                   !on_one_line(self->entries[i].key, *key)))
+            i++;
+        if (i == self->count)
+            quit(failure_status, "%s: no entry has the key '%s'; 'tdict ls' lists them", self->path,
+                 spell_key(*key));
+    }
+    /* From the end, since a key borrows the parts of those around it. */
+    size_t first = self->count;
+    for (size_t i = self->count; i--;) {
+        bool kept = false;
+        for (size_t k = 0; k < asked->key_count; k++)
+            kept |= on_one_line(self->entries[i].key, asked->keys[k]);
+        if (kept)
+            self->entries[--first] = self->entries[i];
+        else
+            free_entry(&self->entries[i]);
+    }
+    memmove(self->entries, self->entries + first, (self->count -= first) * sizeof *self->entries);
+}
+
+bool open_source(const request *asked, const char *path, unsigned flags, bool by_member,
+                 source *out)
+{
+    *out = (source){.path = path};
+    tdict_status status = open_dict(asked, flags, asked->key_count, out);
+    bool filters = by_member && status == TDICT_E_KEY;
+    if (filters) {
+        replace(&out->td, NULL);
+        status = open_dict(asked, flags, 0, out);
+    }
+    if (status) {
+        close_source(out);
+        return false;
+    }
+    add_dict(out, TDICT_ROOT, tdict_retain(out->td));
+    if (filters)
+        filter_entries(asked, out);
+    for (const entry *it = out->entries; it != out->entries + out->count; it++) {
+        out->leaves += it->info.kind == TDICT_LEAF;
+        out->bytes += it->bytes;
+    }
+    return true;
+}
+
+void close_source(source *self)
+{
+    for (size_t i = 0; i < self->count; i++)
+        free_entry(&self->entries[i]);
+    free(self->entries);
+    tdict_string_free(self->metadata);
+    tdict_release(self->td);
+}
