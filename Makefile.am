@@ -4,7 +4,7 @@ AM_CPPFLAGS = $(PUBLIC_CPPFLAGS)
 AM_CFLAGS = -std=gnu11 $(WARNING_FLAGS) -Wmissing-prototypes
 
 EXTRA_DIST = LICENSE README.md bootstrap docs bench/compare bench/compare.py bench/peer_cases.py \
-	bench/peer_worker_cases.py
+	bench/files.py bench/peer_worker_cases.py
 CLEANFILES =
 
 include lib/Makefile.am

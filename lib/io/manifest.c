@@ -4,7 +4,7 @@
 
 #include <inttypes.h>
 
-enum { VERSION = 1 };
+enum { MANIFEST_VERSION = 1 };
 
 /* Writing */
 
@@ -146,7 +146,7 @@ tdict_status tdi_manifest_make(const tdi_inventory *all, bool (*is_usable)(tdi_n
         plain &= item->kind == TDI_LEAF_ITEM;
     if (plain)
         return TDICT_OK;
-    tdi_buffer_printf(&out->json, "{\"version\":%d,\"root\":", VERSION);
+    tdi_buffer_printf(&out->json, "{\"version\":%d,\"root\":", MANIFEST_VERSION);
     TDI_TRY(print_level(out, all->root));
     tdi_buffer_printf(&out->json, "}");
     return tdi_json_check_readable(&out->json);
@@ -234,8 +234,9 @@ static tdict_status apply(tdi_reader *reader, tdi_name json, tdict **td)
         return tdi_no_memory();
     TDI_TRY(tdi_json_parse_within(json.text, json.length, &reader->budget, &manifest));
     int64_t version;
-    if (!tdi_json_integer(tdi_json_get(manifest, "version"), &version) || version != VERSION)
-        return tdi_fail(TDICT_E_UNSUPPORTED, "its version is not %d", VERSION);
+    if (!tdi_json_integer(tdi_json_get(manifest, "version"), &version) ||
+        version != MANIFEST_VERSION)
+        return tdi_fail(TDICT_E_UNSUPPORTED, "its version is not %d", MANIFEST_VERSION);
     TDI_TRY(build_level(&(building){reader, *td, used, NULL, -1}, tdi_json_get(manifest, "root"),
                         &built));
     TDI_EACH_ENTRY (entry, table)
