@@ -80,7 +80,8 @@ static tdict_status sleep_until_over(survey *found, tdi_waiter *waiter)
             tdi_waiter_check(waiter, &until), "worker %d%s", first_busy(goal),
             goal->pool->members[first_busy(goal)].life == TDI_VACANT ? " to attach" : ""));
         /* An answer is either seen by this second look, or counts `awaited` down. */
-        int missing = *awaited = found->missing;
+        int missing = found->missing;
+        *awaited = missing;
         if (!is_over(found) && found->missing == missing)
             tdi_futex_sleep(awaited, missing, TDI_ALL_BITS, until);
         *awaited = 0;
