@@ -131,7 +131,7 @@ static tdict_status add_jagged(node *self, tdi_name key)
                           jagged_piece, &parts);
 }
 
-/* Any part stands for the whole, so that one whose values are missing does not go unnoticed. */
+/* The values stand for the whole, but any part whose values are missing must not go unnoticed. */
 static tdict_status read_jagged(void *context, tdi_name key, tdi_json *entry)
 {
     (void)entry;
@@ -140,10 +140,13 @@ static tdict_status read_jagged(void *context, tdi_name key, tdi_json *entry)
     if (!tdi_name_starts_with(key, tdi_name_of(TDI_JAGGED)))
         return TDICT_OK;
     tdi_name own = end ? (tdi_name){end + 1, key.length - (size_t)(end + 1 - key.text)} : key;
-    bool is_values = tdi_name_starts_with(key, tdi_name_of(TDI_JAGGED "VALUES>"));
-    if (is_values || !tdict_contains(self->td, tdi_key_of(&own)))
-        return tdi_in_name(add_jagged(self, own), own);
-    return TDICT_OK;
+    TDI_BUFFER(values);
+    tdi_buffer_printf(&values, TDI_JAGGED "VALUES>%s", own.text);
+    TDI_TRY(tdi_buffer_status(&values));
+    if (strcmp(key.text, values.data) != 0 &&
+        tdi_json_has(tdi_json_get(self->json, "leaves"), values.data))
+        return TDICT_OK;
+    return tdi_in_name(add_jagged(self, own), own);
 }
 
 /* From [value, batch size, device]. */
