@@ -169,12 +169,24 @@ tdict_status tdi_add_child(tdict *td, tdi_name key, tdict *child)
     return tdi_edit_put_child(NULL, td, key, child);
 }
 
+/* A stack's entry is one in every member, each with its own copy of the key. */
+static tdict_status charge_entry(tdi_reader *self, const tdict *td, tdi_name key)
+{
+    if (td->table)
+        return tdi_reader_charge(self, 1, ENTRY_BYTES + (int64_t)key.length);
+    TDI_EACH_CHILD (member, td)
+        TDI_TRY(charge_entry(self, member, key));
+    return TDICT_OK;
+}
+
 tdict_status tdi_add_text(tdi_reader *self, tdict *td, tdi_name key, tdi_storage *text,
                           tdict_shape shape)
 {
     const tdi_text *cells = tdi_text_of(text);
     TDI_TRY(
         tdi_reader_charge(self, tdi_text_cells(cells->count, cells->per_element), cells->width));
+    if (!td->table)
+        TDI_TRY(charge_entry(self, td, key));
     tdi_reader_adopt(self, text);
     tdi_leaf leaf;
     tdi_leaf_row_major(text, 0, shape, &leaf);
@@ -226,7 +238,7 @@ tdict_status tdi_add_ragged(tdi_reader *self, tdict **td, tdi_name key, int64_t 
         TDI_TRY(stack_of_rows(self, has_rows ? *td : NULL, count, &stack));
     else
         stack = tdict_retain(*td);
-    TDI_TRY(tdi_reader_charge(self, count, ENTRY_BYTES));
+    TDI_TRY(charge_entry(self, stack, key));
     for (int64_t i = 0; i < count; i++) {
         tdi_leaf piece;
         TDI_TRY(tdi_in_member(get_piece(context, i, &piece), i));
