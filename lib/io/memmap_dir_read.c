@@ -94,6 +94,7 @@ static tdict_status read_meta(node *self)
     self->meta_cost = reader->budget - left;
     reader->budget = left;
     TDI_TRY(tdi_reader_charge(reader, tdi_json_member_count(self->meta), KEPT_BYTES_PER_ENTRY));
+    TDI_TRY(tdi_reader_charge(reader, 1, (int64_t)text.size)); /* it may be all keys, which stay */
     if (tdi_json_integer(tdi_json_get(self->meta, "_format_version"), &version) &&
         version > NEWEST_VERSION)
         return tdi_fail(TDICT_E_UNSUPPORTED, "format version %" PRId64 " is newer than version %d",
