@@ -24,6 +24,8 @@ typedef struct image {
     tdi_storage storage;
     tdi_reader *reader; /* only while the file is being opened */
     int64_t chunks;
+    char *recent; /* one chunk, expanded; may be NULL */
+    int64_t recent_chunk;
     mark marks[];
 } image;
 
@@ -133,17 +135,39 @@ static tdict_status expand(const image *self, const want *wants, size_t count,
     return failure ? tdi_damaged("a compressed chunk is damaged: %s", failure) : TDICT_OK;
 }
 
+/* Thousands of non-tensor entries may share a chunk, and are asked for one by one. */
+static tdict_status expand_one(image *self, want wanted, const tdi_storage *target)
+{
+    int64_t chunk = chunk_around(self, wanted.from);
+    int64_t start = self->marks[chunk].full, end = self->marks[chunk + 1].full;
+    if (wanted.from + wanted.size > end)
+        return expand(self, &wanted, 1, target);
+    if (!self->recent || self->recent_chunk != chunk) {
+        free(TDI_TAKE(self->recent));
+        TDI_AUTO_FREE char *whole = malloc((size_t)(end - start));
+        if (!whole)
+            return tdi_no_memory();
+        TDI_TRY(expand(self, &(want){start, end - start, whole}, 1, NULL));
+        self->recent = TDI_TAKE(whole);
+        self->recent_chunk = chunk;
+    }
+    memcpy(wanted.to, self->recent + (wanted.from - start), (size_t)wanted.size);
+    return TDICT_OK;
+}
+
 static tdict_status read_bytes(void *context, int64_t offset, int64_t size, tdi_storage **out)
 {
-    const image *self = context;
+    image *self = context;
     TDI_TRY(tdi_expansion_new(size, tdi_spills(self->reader, size), out));
-    TDI_TRY(expand(self, &(want){offset, size, (*out)->base}, size > 0, *out));
+    if (size)
+        TDI_TRY(expand_one(self, (want){offset, size, (*out)->base}, *out));
     tdi_reader_adopt(self->reader, *out);
     return TDICT_OK;
 }
 
 static void destroy_image(tdi_storage *storage)
 {
+    free(((image *)storage)->recent);
     free(storage);
 }
 
@@ -186,7 +210,7 @@ static tdict_status read_index(tdi_reader *reader, tdi_storage **out)
     image *self = malloc(sizeof *self + (tail.chunks + (size_t)1) * sizeof(mark));
     if (!self)
         return tdi_no_memory();
-    *self = (image){{.fd = -1, .ops = &ops, .refs = 1}, reader, tail.chunks};
+    *self = (image){{.fd = -1, .ops = &ops, .refs = 1}, reader, .chunks = tail.chunks};
     *out = &self->storage;
     tdi_reader_adopt(reader, *out);
     mark *at = self->marks;
@@ -225,7 +249,7 @@ tdict_status tdi_snapshot_read(tdi_reader *reader, tdict **out)
     TDI_TRY(read_index(reader, &stand_in));
     image *self = (image *)stand_in;
     tdi_header header;
-    TDI_TRY(expand(self, &(want){0, sizeof header, (char *)&header}, 1, NULL));
+    TDI_TRY(expand_one(self, (want){0, sizeof header, (char *)&header}, NULL));
     TDI_TRY(tdi_header_check(&header, stand_in->size));
     if (header.tree_bytes > TDI_SNAPSHOT_TREE_BYTES)
         return tdi_too_much_structure();
