@@ -9,8 +9,10 @@ enum {
     TDI_SNAPSHOT_VERSION = 1,
     TDI_SKIPPABLE_FRAME = 0x184D2A5D,
     TDI_CHUNK_BYTES = 1 << 20,
-    /* Its handles take up to 25 times as much, and it may have been compressed 255 times. */
-    TDI_SNAPSHOT_TREE_BYTES = 16 << 20
+    /* Its handles take up to 50 times as much, and it may have been compressed 255 times. */
+    TDI_SNAPSHOT_TREE_BYTES = 16 << 20,
+    /* Opening then makes a second handle for each. */
+    TDI_SNAPSHOT_DICTS = 1 << 18
 };
 
 typedef struct tdi_snapshot_head {
@@ -27,6 +29,8 @@ typedef struct tdi_snapshot_tail {
     uint32_t chunks;
     uint32_t checksum; /* of the sizes */
 } tdi_snapshot_tail;
+
+tdict_status tdi_snapshot_check_dicts(const tdict *td);
 
 #define tdi_no_lz4() tdi_fail(TDICT_E_UNSUPPORTED, "snapshots need liblz4, which this build lacks")
 

@@ -242,6 +242,24 @@ static tdict_status verify_all(const image *self)
     return TDICT_OK;
 }
 
+static int64_t count_dicts(const tdict *td)
+{
+    int64_t count = 1;
+    TDI_EACH_CHILD (child, td)
+        count += count_dicts(child);
+    return count;
+}
+
+tdict_status tdi_snapshot_check_dicts(const tdict *td)
+{
+    if (count_dicts(td) <= TDI_SNAPSHOT_DICTS)
+        return TDICT_OK;
+    return tdi_fail(
+        TDICT_E_LIMIT,
+        "a snapshot may have %d dicts and stack members; a native file has no such limit",
+        TDI_SNAPSHOT_DICTS);
+}
+
 tdict_status tdi_snapshot_read(tdi_reader *reader, tdict **out)
 {
     TDI_AUTO_STORAGE tdi_storage *stand_in = NULL;
@@ -257,7 +275,8 @@ tdict_status tdi_snapshot_read(tdi_reader *reader, tdict **out)
         TDI_TRY(verify_all(self));
     TDI_TRY(read_bytes(self, sizeof header, (int64_t)header.tree_bytes, &tree));
     reader->stand_in = tdi_storage_retain(stand_in);
-    return tdi_tree_decode(&header, tree->base, stand_in, read_bytes, out);
+    TDI_TRY(tdi_tree_decode(&header, tree->base, stand_in, read_bytes, out));
+    return tdi_snapshot_check_dicts(*out);
 }
 
 static int by_place(const void *left, const void *right)

@@ -124,6 +124,7 @@ static tdict_status write_index(packer *self)
 
 tdict_status tdi_snapshot_write(const tdi_inventory *all, tdi_file_outlet *file)
 {
+    TDI_TRY(tdi_snapshot_check_dicts(all->root->td));
     TDI_CLEANUP(free_packer)
     packer self = {.outlet = {put_in_chunks, file->outlet.meter},
                    .file = file,
