@@ -18,8 +18,9 @@ typedef struct tdi_reader {
     bool named_in_error;   /* the path is, already */
     tdict_format format;
     tdi_buffer metadata;
-    int64_t budget;   /* memory left for structure, as opposed to the leaves' data */
-    int64_t expanded; /* bytes of data that could not be mapped */
+    int64_t budget;    /* memory left for structure, as opposed to the leaves' data */
+    int64_t expanded;  /* bytes of data that could not be mapped */
+    int64_t unspilled; /* of those, in RAM although that is full */
 } tdi_reader;
 
 /* Map a whole file as the options ask. `name` is relative to `directory`. */

@@ -23,8 +23,13 @@ bool tdi_spills(tdi_reader *reader, int64_t bytes)
     reader->expanded = TDI_MIN(reader->expanded + bytes, TDI_MAX_BYTES);
     if (!reader->opts.max_memory && reader->expanded > SURELY_FITS)
         reader->opts.max_memory = tdi_memory_room("") / 2 + 1;
-    return bytes >= SMALLEST_SPILL && reader->opts.max_memory &&
-           reader->expanded > reader->opts.max_memory;
+    if (!reader->opts.max_memory || reader->expanded <= reader->opts.max_memory)
+        return false;
+    /* A small thing is not worth a file, unless there are a great many. */
+    if (bytes >= SMALLEST_SPILL || reader->unspilled > SURELY_FITS)
+        return bytes > 0;
+    reader->unspilled += bytes;
+    return false;
 }
 
 tdict_status tdi_expansion_new(int64_t bytes, bool spills, tdi_storage **out)
