@@ -1,5 +1,6 @@
 #include "replay/torchrl.h"
 
+#include "dict/text.h"
 #include "io/fs.h"
 #include "io/reader.h"
 #include "io/tree.h"
@@ -201,6 +202,26 @@ static tdict_status add_range(const checkpoint *self, tdict_replay *ring, int64_
     return tdict_replay_extend(ring, some, NULL, 0);
 }
 
+/* One non-tensor value in the checkpoint becomes a cell for each element, which no file bounds. */
+static tdict_status check_expansion(const tdi_inventory *all)
+{
+    enum { LEAST_CELL_BYTES = 64, ALWAYS_ALLOWED = 16 << 20, MOST_EXPANSION = 1024 };
+    double stored = (double)all->bytes, cells = 0;
+    for (const tdi_item *item = all->root; item != all->end; item++) {
+        if (item->kind != TDI_TEXT_ITEM)
+            continue;
+        const tdi_text *text = tdi_text_of(item->entry->storage);
+        tdi_dims shape = tdi_item_shape(item);
+        stored += (double)(tdi_text_cells(text->count, text->per_element) * text->width);
+        cells += (double)tdi_numel(tdi_dims_shape(&shape)) *
+                 (double)TDI_MAX(text->width, LEAST_CELL_BYTES);
+    }
+    if (cells > ALWAYS_ALLOWED + MOST_EXPANSION * stored)
+        return tdi_fail(TDICT_E_LIMIT, "its %.0f bytes would need %.0f for non-tensor values",
+                        stored, cells);
+    return TDICT_OK;
+}
+
 /* The oldest rows go in first, so that episodes link up, and each lands where it was. */
 static tdict_status load(checkpoint *self, const tdict_place *place, tdict_replay **out)
 {
@@ -213,6 +234,7 @@ static tdict_status load(checkpoint *self, const tdict_place *place, tdict_repla
     int64_t capacity = self->rows->map.rank ? self->rows->map.size[0] : 0, size, cursor;
     if (capacity < 1 || !all.bytes || tdi_shape_check(tdi_batch(self->rows), 1))
         return tdi_damaged("its storage has no rows, or nothing in them");
+    TDI_TRY(check_expansion(&all));
     tdict_replay_opts opts = {.place = place};
     TDI_TRY(find_ids(self, &size, &cursor));
     TDI_TRY(read_priorities(self, &opts));
