@@ -15,6 +15,8 @@ static tdict_status put_cells(tdi_outlet *outlet, const tdi_item *item, const td
         tdi_name value = {"", 0};
         if (planned->count || !text->per_element)
             value = tdi_text_at(text, planned->count ? tdi_leaf_offset(&leaf, at) : 0);
+        if (tdi_name_is(value, "null")) /* an empty cell, as in an arena */
+            value.length = 0;
         TDI_TRY(tdi_put(outlet, value.text, (int64_t)value.length));
         TDI_TRY(tdi_put_zeros(outlet, planned->planned_width - (int64_t)value.length));
         tdi_next_coords(at, tdi_leaf_shape(&leaf));
