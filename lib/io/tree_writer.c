@@ -90,7 +90,9 @@ static tdict_status check_has_meta(int directory, bool *has_meta)
     if (!status)
         status = tdi_parse_meta(&text, &(int64_t){TDI_STRUCTURE_BUDGET}, &meta);
     *has_meta = !status;
-    return status == TDICT_E_NO_MEMORY ? status : TDICT_OK;
+    bool is_foreign =
+        status == TDICT_E_NOT_FOUND || status == TDICT_E_FORMAT || status == TDICT_E_LIMIT;
+    return is_foreign ? TDICT_OK : tdi_in_file(status, TDI_META_FILE);
 }
 
 static tdict_status check_ours(void *context, int directory, const char *name, bool is_directory)
