@@ -106,6 +106,9 @@ static tdict_status read_file(tdi_reader *reader, tdict **out)
     TDI_TRY(tdi_reader_map(reader, AT_FDCWD, reader->path, &reader->file));
     tdi_name bytes = {reader->file->base, (size_t)reader->file->size};
     tdi_read_fn *read = recognise_start(bytes, &reader->format);
+    /* The others know their exact length, but anything may follow a zip archive. */
+    if (read == read_archive && tdi_is_consolidated(bytes))
+        read = NULL;
     tdict_status status = read ? read(reader, out) : explain_unknown(bytes);
     if (!status || status == TDICT_E_NO_MEMORY || !tdi_is_consolidated(bytes))
         return status;
