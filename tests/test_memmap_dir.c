@@ -327,7 +327,7 @@ static const struct {
     {"meta.json", DENSE("[4]", OBS_LEAF("\xC0\x80")), TDICT_E_FORMAT, "UTF-8"},
     {"meta.json", DENSE("[4]", OBS_LEAF("../dict/obs")), TDICT_E_NOT_FOUND, "..%2Fdict%2Fobs"},
     {"meta.json", DENSE("[4]", "\".\":{\"type\":\"TensorDict\"}"), TDICT_E_NOT_FOUND, "%2E"},
-    {"meta.json", DENSE("[4]", "\"obs\":{\"is_nested\":true}"), TDICT_E_UNSUPPORTED, "ragged"},
+    {"meta.json", DENSE("[4]", "\"obs\":{\"is_nested\":true}"), TDICT_E_FORMAT, "dtype"},
     {"meta.json", "{\"_type\":\"<class 'mine.Batch'>\"}", TDICT_E_UNSUPPORTED, "mine.Batch"},
     {"next/meta.json", DENSE("[2]", "\"a\":1"), TDICT_E_FORMAT, "dict/next"},
     {"task/meta.json", "{\"data\":[1,2,3]," VALUES_TYPE "}", TDICT_E_FORMAT, "task/meta.json"},
@@ -481,9 +481,9 @@ START_TEST(values_that_could_not_be_read_back_are_not_saved)
 {
     AUTO tdict *td = new_sample(1);
     OK(save(td));
-    AUTO_FREE char *huge = calloc(65, MIB);
+    AUTO_FREE char *huge = calloc(101, MIB);
     ck_assert_ptr_nonnull(huge);
-    memset(huge, 'x', (size_t)64 * MIB);
+    memset(huge, 'x', (size_t)100 * MIB);
     OK(tdict_set_string(td, TASK, huge));
     FAILS(save(td), TDICT_E_LIMIT, "['task']");
     ck_assert(holds_sample(path, 1));

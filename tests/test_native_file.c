@@ -142,7 +142,7 @@ START_TEST(a_save_replaces_only_what_it_may)
     FAILS(tdict_save(td, path, exclusive), TDICT_E_EXISTS, path);
     ck_assert(holds_sample(path, 1));
     OK(tdict_save(td, scratch_path("new"), exclusive));
-    FAILS(tdict_save(td, directory, NULL), TDICT_E_EXISTS, "not a regular file");
+    FAILS(save_as(td, directory, TDICT_FORMAT_NATIVE), TDICT_E_EXISTS, "not a regular file");
     FAILS(tdict_save(td, scratch_path("absent/dict"), NULL), TDICT_E_NOT_FOUND, "absent");
     ck_assert_int_eq(count_names(directory), 2);
 }
