@@ -145,7 +145,9 @@ uint32_t leaf_crc32(const tdict *td, tdict_key key)
     return crc;
 }
 
-static void print_entry(const tdict *td, tdict_key key, FILE *out)
+static void print_level(const tdict *td, bool sorted, FILE *out);
+
+static void print_entry(const tdict *td, tdict_key key, bool sorted, FILE *out)
 {
     tdict_entry_info info;
     MUST(tdict_describe(td, key, &info));
@@ -155,7 +157,7 @@ static void print_entry(const tdict *td, tdict_key key, FILE *out)
     if (info.kind == TDICT_NESTED) {
         AUTO tdict *nested = NULL;
         MUST(tdict_get_dict(td, key, &nested));
-        print_contents(nested, out);
+        print_level(nested, sorted, out);
     } else if (info.kind == TDICT_LEAF) {
         for (int d = 0; d < info.rank; d++)
             fprintf(out, "%" PRId64 "x", info.shape[d]);
@@ -171,7 +173,30 @@ static void print_entry(const tdict *td, tdict_key key, FILE *out)
     fputc(' ', out);
 }
 
-void print_contents(const tdict *td, FILE *out)
+static int by_name(const void *left, const void *right)
+{
+    const tdict_key *a = left, *b = right;
+    return a->lengths[0] != b->lengths[0] ? (int)a->lengths[0] - (int)b->lengths[0]
+                                          : memcmp(a->parts[0], b->parts[0], a->lengths[0]);
+}
+
+static void print_entries(const tdict *td, bool sorted, FILE *out)
+{
+    tdict_key_list *list;
+    MUST(tdict_keys(td, 0, &list));
+    size_t count = tdict_key_list_size(list);
+    tdict_key *keys = calloc(count + 1, sizeof *keys);
+    for (size_t i = 0; i < count; i++)
+        keys[i] = tdict_key_list_at(list, i);
+    if (sorted)
+        qsort(keys, count, sizeof *keys, by_name);
+    for (size_t i = 0; i < count; i++)
+        print_entry(td, keys[i], sorted, out);
+    free(keys);
+    tdict_key_list_release(list);
+}
+
+static void print_level(const tdict *td, bool sorted, FILE *out)
 {
     tdict_shape batch = tdict_batch_size(td);
     for (int d = 0; d < batch.rank; d++) {
@@ -184,33 +209,44 @@ void print_contents(const tdict *td, FILE *out)
         for (int64_t i = 0; i < batch.dims[stack_dim]; i++) {
             AUTO tdict *member = NULL;
             MUST(tdict_member(td, i, &member));
-            print_contents(member, out);
+            print_level(member, sorted, out);
         }
     } else {
-        tdict_key_list *keys;
-        MUST(tdict_keys(td, 0, &keys));
         fputc('(', out);
-        for (size_t i = 0; i < tdict_key_list_size(keys); i++)
-            print_entry(td, tdict_key_list_at(keys, i), out);
-        tdict_key_list_release(keys);
+        print_entries(td, sorted, out);
     }
     fputc(')', out);
 }
 
-static char *contents_of(const tdict *td)
+void print_contents(const tdict *td, FILE *out)
+{
+    print_level(td, false, out);
+}
+
+static char *contents_of(const tdict *td, bool sorted)
 {
     char *text;
     size_t size;
     FILE *out = open_memstream(&text, &size);
-    print_contents(td, out);
+    print_level(td, sorted, out);
     fclose(out);
     return text;
 }
 
+static void compare_contents(const tdict *td, const tdict *expected, bool sorted)
+{
+    AUTO_FREE char *found = contents_of(td, sorted), *wanted = contents_of(expected, sorted);
+    ck_assert_msg(strcmp(found, wanted) == 0, "found %.1800s\nexpected %.1800s", found, wanted);
+}
+
 void assert_same_contents(const tdict *td, const tdict *expected)
 {
-    AUTO_FREE char *found = contents_of(td), *wanted = contents_of(expected);
-    ck_assert_msg(strcmp(found, wanted) == 0, "found %.1800s\nexpected %.1800s", found, wanted);
+    compare_contents(td, expected, false);
+}
+
+void assert_same_entries(const tdict *td, const tdict *expected)
+{
+    compare_contents(td, expected, true);
 }
 
 static void assert_read_only(tdict *td, const tdict *source)
@@ -262,6 +298,74 @@ bool holds_sample(const char *path, double first)
 {
     AUTO tdict *td = open_as(path, TDICT_READ_ONLY);
     return is_sample(td, first);
+}
+
+const encoding encodings[ENCODINGS] = {
+    {"a.tdict", TDICT_FORMAT_NATIVE, 0, true, true},
+    {"a/", TDICT_FORMAT_MEMMAP_DIR, 0, true, true},
+    {"a.consolidated", TDICT_FORMAT_CONSOLIDATED, 0, true, true},
+    {"a.tdz", TDICT_FORMAT_TDZ, 0, true, false},
+    {"a.safetensors", TDICT_FORMAT_SAFETENSORS, 0, true, true},
+    {"a.npy", TDICT_FORMAT_NPY, 0, true, true},
+    {"a.npz", TDICT_FORMAT_NPZ, 0, true, false},
+    {"a.tdict.lz4", TDICT_FORMAT_LZ4, 0, false, false},
+    {"deflated.tdz", TDICT_FORMAT_TDZ, TDICT_DEFLATE, false, false},
+    {"deflated.npz", TDICT_FORMAT_NPZ, TDICT_DEFLATE, false, false},
+};
+
+const char *lack_of(const encoding *way)
+{
+#ifndef HAVE_LZ4
+    if (way->format == TDICT_FORMAT_LZ4)
+        return "this build has no liblz4";
+#endif
+#ifndef HAVE_ZLIB
+    if (way->flags & TDICT_DEFLATE)
+        return "this build has no zlib";
+#endif
+    (void)way;
+    return NULL;
+}
+
+tdict_status save_in(const encoding *way, const tdict *td, const char *path)
+{
+    return tdict_save(td, path,
+                      TDICT_OPTS(tdict_save_opts, .format = way->format, .flags = way->flags));
+}
+
+tdict *new_sample_for(const encoding *way, double first)
+{
+    tdict *td = new_sample(first);
+    if (way->format == TDICT_FORMAT_NPY)
+        MUST(tdict_delete(td, REWARD));
+    return td;
+}
+
+void save_sample_in(const encoding *way, double first, const char *path)
+{
+    AUTO tdict *td = new_sample_for(way, first);
+    MUST(save_in(way, td, path));
+}
+
+bool holds_sample_in(const encoding *way, const char *path, double first)
+{
+    AUTO tdict *td = open_as(path, TDICT_READ_ONLY), *expected = new_sample_for(way, first);
+    return dicts_equal(td, expected);
+}
+
+tdict *new_noise(int64_t rows, int64_t row_bytes)
+{
+    static uint64_t state = 1;
+    tdict *td;
+    tdict_array leaf;
+    MUST(tdict_new(TDICT_SHAPE(rows), &td));
+    MUST(tdict_add(td, OBS, TDICT_UINT8, TDICT_SHAPE(row_bytes)));
+    MUST(tdict_peek(td, OBS, &leaf));
+    for (int64_t i = 0; i < rows * row_bytes; i++) {
+        state = state * 6364136223846793005u + 1442695040888963407u;
+        ((uint8_t *)leaf.data)[i] = (uint8_t)(state >> 56);
+    }
+    return td;
 }
 
 void assert_refused(const char *path, tdict_status status, const char *words)
