@@ -1,8 +1,10 @@
 #include "faults.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <json-c/json.h>
 #include <signal.h>
+#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -12,7 +14,7 @@ enum { MAX_LIVE_BLOCKS = 4096 };
 
 static fault current;
 static bool armed, occurred;
-static char trace[4096];
+static char trace[16384];
 static void *live[MAX_LIVE_BLOCKS];
 static int live_count;
 
@@ -61,7 +63,9 @@ static bool system_call_fails(const char *function)
         return false;
     size_t used = strlen(trace);
     snprintf(trace + used, sizeof trace - used, "%s ", function);
-    return current.function && strcmp(current.function, function) == 0 && is_due();
+    return current.function &&
+           (!strcmp(current.function, function) || !strcmp(current.function, ANY_SYSTEM_CALL)) &&
+           is_due();
 }
 
 static void *remember(void *block)
@@ -110,6 +114,7 @@ static void forget(const void *block)
 WRAP_ALLOCATOR(void *, malloc, (size_t size), (size))
 WRAP_ALLOCATOR(void *, calloc, (size_t count, size_t size), (count, size))
 WRAP_ALLOCATOR(char *, strdup, (const char *text), (text))
+WRAP_ALLOCATOR(char *, strndup, (const char *text, size_t size), (text, size))
 
 WRAP_INDIRECT(json_tokener *, json_tokener_new_ex, (int depth), (depth))
 WRAP_INDIRECT(json_object *, json_object_new_string_len, (const char *text, int size), (text, size))
@@ -117,6 +122,11 @@ WRAP_INDIRECT(const char *, json_object_to_json_string_ext, (json_object *value,
               (value, flags))
 
 WRAP_SYSTEM_CALL(int, fallocate, (int fd, int mode, off_t at, off_t size), (fd, mode, at, size))
+WRAP_SYSTEM_CALL(int, ftruncate, (int fd, off_t size), (fd, size))
+WRAP_SYSTEM_CALL(int, flock, (int fd, int operation), (fd, operation))
+WRAP_SYSTEM_CALL(ssize_t, getdents64, (int fd, void *room, size_t size), (fd, room, size))
+WRAP_SYSTEM_CALL(int, unlinkat, (int parent, const char *name, int flags), (parent, name, flags))
+WRAP_SYSTEM_CALL(int, mkdir, (const char *path, mode_t mode), (path, mode))
 WRAP_SYSTEM_CALL(int, msync, (void *data, size_t size, int flags), (data, size, flags))
 WRAP_SYSTEM_CALL(int, mkdirat, (int parent, const char *name, mode_t mode), (parent, name, mode))
 WRAP_SYSTEM_CALL(int, rename, (const char *from, const char *to), (from, to))
@@ -152,10 +162,39 @@ WRAP(ssize_t, pwrite, (int fd, const void *data, size_t size, off_t at))
     return current.error == FAULT_SHORT_WRITE ? __real_pwrite(fd, data, 1, at) : -1;
 }
 
+static mode_t mode_if_any(int flags, va_list rest)
+{
+    return (flags & O_CREAT) || (flags & O_TMPFILE) == O_TMPFILE ? va_arg(rest, mode_t) : 0;
+}
+
+WRAP(int, openat, (int parent, const char *name, int flags, ...))
+{
+    va_list rest;
+    va_start(rest, flags);
+    mode_t mode = mode_if_any(flags, rest);
+    va_end(rest);
+    return system_call_fails("openat") ? -1 : __real_openat(parent, name, flags, mode);
+}
+
+WRAP(int, open, (const char *path, int flags, ...))
+{
+    va_list rest;
+    va_start(rest, flags);
+    mode_t mode = mode_if_any(flags, rest);
+    va_end(rest);
+    return system_call_fails("open") ? -1 : __real_open(path, flags, mode);
+}
+
 /* Never passed on: nothing here cuts the power, and thousands of saves would wait for the disk. */
 WRAP(int, fsync, (int fd))
 {
     (void)fd;
     return system_call_fails("fsync") ? -1 : 0;
+}
+
+WRAP(int, syncfs, (int fd))
+{
+    (void)fd;
+    return system_call_fails("syncfs") ? -1 : 0;
 }
 /* NOLINTEND(bugprone-reserved-identifier, bugprone-macro-parentheses) */

@@ -8,8 +8,10 @@
 /* In place of an errno: the process gets SIGKILL, or a pwrite() writes a single byte. */
 enum { FAULT_KILL = -1, FAULT_SHORT_WRITE = -2 };
 
+#define ANY_SYSTEM_CALL "*"
+
 typedef struct fault {
-    const char *function; /* a system call, or NULL for all that allocate memory */
+    const char *function; /* a system call, ANY_SYSTEM_CALL, or NULL for all that allocate memory */
     int error;
     int position;    /* calls that succeed first */
     bool persistent; /* all later calls fail too */

@@ -1,12 +1,11 @@
-/* Every allocation of every call fails in turn, and so does every system call of a save. */
+/* Every allocation of every call fails in turn. */
 #include "faults.h"
 #include "file_support.h"
 
 #include <errno.h>
 #include <limits.h>
-#include <signal.h>
+#include <pthread.h>
 #include <sys/socket.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
 enum { DENSE, VIEW, SUB_DICT, LAZY_STACK, KINDS };
@@ -50,6 +49,8 @@ static union {
 typedef enum result { NOTHING, DICT, TENSOR, LIST, KEYS, PLAN, TEXT } result;
 
 #define LABELS TDICT_KEY("labels")
+#define DONE TDICT_KEY("done")
+#define PATIENCE 60.0
 #define NEW_KEY TDICT_KEY("new", "path", "entry")
 #define POSITIONS ((const int64_t[]){3, 0, 2, 1})
 #define SHUFFLED TDICT_ROWS(POSITIONS, 4)
@@ -441,79 +442,118 @@ START_TEST(allocations_do_pass_through_the_wrappers)
     ck_assert_int_gt(fault_live_blocks(), 0);
 }
 
-#define NATIVE TDICT_FORMAT_NATIVE
-#define FOLDER TDICT_FORMAT_MEMMAP_DIR
+static struct {
+    const encoding *way;
+    tdict *td, *slices, *result;
+    tdict_board *board, *reader;
+    tdict_replay *replay, *loaded;
+    tdict_loader *loader;
+} story;
 
-static const struct {
-    tdict_format format;
-    const char *function;
-} steps[] = {{NATIVE, "fallocate"}, {NATIVE, "fsync"},    {NATIVE, "linkat"}, {NATIVE, "rename"},
-             {FOLDER, "fallocate"}, {FOLDER, "pwrite"},   {FOLDER, "fsync"},  {FOLDER, "mkdirat"},
-             {FOLDER, "rename"},    {FOLDER, "renameat2"}};
+/* A step that finds no memory must say so, and must work when it is tried again. */
+#define STEP(call)                                                                                 \
+    do {                                                                                           \
+        tdict_status first_ = (call);                                                              \
+        REQUIRE(!first_ || first_ == TDICT_E_NO_MEMORY, "%s: %s", #call, tdict_last_error());      \
+        if (first_)                                                                                \
+            MUST(call);                                                                            \
+    } while (0)
 
-/* Save a sample of 50 over one of 1. */
-static tdict_status replace_with_fault(tdict_format format, fault planned, bool *occurred)
+static void save_and_open(void)
 {
-    AUTO tdict *old = new_sample(1), *td = new_sample(50);
-    MUST(save_as(old, path, format));
-    fault_arm(planned);
-    tdict_status status = save_as(td, path, format);
-    *occurred = fault_disarm();
-    return status;
+    STEP(save_in(story.way, story.td, path));
+    STEP(save_in(story.way, story.td, path));
+    STEP(tdict_open(path, TDICT_OPTS(tdict_open_opts, .flags = TDICT_VERIFY), &story.result));
 }
 
-START_TEST(a_save_that_meets_a_disk_error_says_so_and_keeps_a_whole_dict)
+static void publish_and_read(void)
 {
-    int step = _i / 2, descriptors = count_descriptors();
-    fault planned = {steps[step].function, .error = _i % 2 ? ENOSPC : EIO};
-    for (bool occurred;; planned.position++) {
-        tdict_status status = replace_with_fault(steps[step].format, planned, &occurred);
-        int error = errno;
-        if (!occurred)
-            break;
-        FAILS(status, _i % 2 ? TDICT_E_NO_SPACE : TDICT_E_OS, directory);
-        ck_assert(status != TDICT_E_OS || error == EIO);
-        /* Only the sync of the parent directory comes after the new contents are in place. */
-        bool in_place = !strcmp(planned.function, "fsync") && strstr(fault_trace(), "rename");
-        ck_assert(holds_sample(path, in_place ? 50 : 1));
-        ck_assert_int_eq(count_names(directory), 1);
-        ck_assert_int_eq(count_descriptors(), descriptors);
+    STEP(tdict_board_new(story.td, NULL, &story.board));
+    STEP(tdict_board_publish(story.board, story.td));
+    STEP(tdict_board_attach_fd(tdict_board_fd(story.board), TDICT_READ_ONLY, &story.reader));
+    STEP(tdict_board_latest(story.reader, &story.result, NULL));
+}
+
+/* One step, since a buffer keeps the first rows of an extension that fails. */
+static tdict_status new_full_buffer(void)
+{
+    const tdict_replay_opts *opts = TDICT_OPTS(tdict_replay_opts, .alpha = 1, .done_key = DONE);
+    tdict_replay_release(story.replay);
+    tdict_status status = tdict_replay_new(story.td, 4, opts, &story.replay);
+    return status ? status : tdict_replay_extend(story.replay, story.td, NULL, 0);
+}
+
+static void fill_sample_and_checkpoint(void)
+{
+    story.replay = NULL;
+    STEP(new_full_buffer());
+    STEP(tdict_replay_sample(story.replay, story.slices,
+                             TDICT_OPTS(tdict_sample_opts, .sampler = TDICT_SLICES), 0));
+    STEP(tdict_replay_save(story.replay, path));
+    STEP(tdict_replay_load(path, NULL, &story.loaded));
+    STEP(tdict_clone(tdict_replay_data(story.loaded), NULL, &story.result));
+}
+
+static void load_a_batch(void)
+{
+    const tdict_loader_opts *opts = TDICT_OPTS(tdict_loader_opts, .flags = TDICT_NO_SHUFFLE);
+    STEP(tdict_loader_new(story.td, 4, opts, PATIENCE, &story.loader));
+    STEP(tdict_loader_next(story.loader, PATIENCE, &story.result));
+}
+
+/* `tell` leaves a copy of story.td in story.result, whichever one allocation fails. */
+static void fail_each_allocation_of(void (*tell)(void))
+{
+    mount_private_tmpfs(directory, 0);
+    int descriptors = count_descriptors();
+    fault planned = {.error = ENOMEM};
+    for (bool occurred = true; occurred; planned.position++) {
+        fault_arm(planned);
+        tell();
+        occurred = fault_disarm();
+        REQUIRE(dicts_equal(story.result, story.td), "allocation %d changed it", planned.position);
+        tdict_release(story.result);
+        tdict_board_release(story.board);
+        tdict_board_release(story.reader);
+        tdict_replay_release(story.replay);
+        tdict_replay_release(story.loaded);
+        tdict_loader_release(story.loader);
+        remove_tree(path);
+        REQUIRE(!fault_live_blocks() && count_descriptors() == descriptors &&
+                    !count_names(directory),
+                "allocation %d leaks memory, a descriptor or a file", planned.position);
     }
-    ck_assert_int_gt(planned.position, 0);
-    ck_assert(holds_sample(path, 50));
+    ck_assert_int_gt(planned.position, 10);
 }
 
-START_TEST(a_save_killed_at_any_step_leaves_the_old_or_the_new)
+START_TEST(every_format_is_saved_and_opened_whichever_allocation_fails)
 {
-    fault planned = {steps[_i].function, .error = FAULT_KILL};
-    for (int status = 1; status; planned.position++) {
-        pid_t child = fork();
-        if (!child)
-            _exit(replace_with_fault(steps[_i].format, planned, &(bool){0}));
-        ck_assert_int_eq(waitpid(child, &status, 0), child);
-        ck_assert(!status || (WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL));
-        ck_assert(holds_sample(path, 50) || (status && holds_sample(path, 1)));
-    }
-    ck_assert_int_gt(planned.position, 1);
+    CHOOSE(story.way, _i);
+    AUTO tdict *td = story.td = new_sample_for(story.way, 1), *member = new_sample(7),
+               *stack = NULL;
+    OK(tdict_set_json_per_element(td, LABELS, "[1,\"two\",[3],null]"));
+    OK(tdict_set_dim_names(td, (const char *[]){"time"}));
+    OK(tdict_lazy_stack((tdict *[]){member, member}, 2, 1, &stack));
+    if (story.way->format != TDICT_FORMAT_NPY)
+        OK(tdict_set_dict(td, TDICT_KEY("a.b"), stack));
+    fail_each_allocation_of(save_and_open);
 }
 
-static const fault harmless[] = {{"fallocate", .error = EINTR},
-                                 {"fallocate", .error = EOPNOTSUPP, .persistent = true},
-                                 {"pwrite", .error = EINTR},
-                                 {"pwrite", .error = FAULT_SHORT_WRITE, .persistent = true}};
-
-START_TEST(a_save_carries_on_after_interruptions_and_short_writes)
+static void spare_worker(void)
 {
-    bool occurred;
-    OK(replace_with_fault(FOLDER, harmless[_i], &occurred));
-    ck_assert(occurred && holds_sample(path, 50));
+    fault_disarm();
 }
 
-START_TEST(data_is_synced_before_it_gets_its_name_and_the_name_after)
+static void (*const stories[])(void) = {publish_and_read, fill_sample_and_checkpoint, load_a_batch};
+
+START_TEST(boards_replay_buffers_and_loaders_work_whichever_allocation_fails)
 {
-    OK(replace_with_fault(_i ? FOLDER : NATIVE, (fault){.function = "none"}, &(bool){0}));
-    ck_assert_ptr_nonnull(strstr(fault_trace(), _i ? "pwrite fsync fsync rename renameat2 fsync "
-                                                   : "fsync linkat linkat rename fsync "));
+    AUTO tdict *td = story.td = new_sample(1), *slices = NULL;
+    OK(tdict_add(td, DONE, TDICT_BOOL, TDICT_NO_DIMS));
+    OK(tdict_empty_like(td, TDICT_SHAPE(2, 2), NULL, &slices));
+    story.slices = slices;
+    pthread_atfork(NULL, NULL, spare_worker);
+    fail_each_allocation_of(stories[_i]);
 }
 
 START_TEST(a_move_to_a_full_disk_or_a_failed_flush_is_an_error)
@@ -537,13 +577,10 @@ Suite *test_suite(void)
     tcase_add_test(tests, allocations_do_pass_through_the_wrappers);
     tcase_add_test(tests, a_kept_plan_and_plain_row_writes_allocate_nothing);
     tcase_add_loop_test(tests, a_call_without_memory_fails_cleanly_or_succeeds, 0, COUNT(calls));
-    tcase_add_loop_test(tests, a_save_that_meets_a_disk_error_says_so_and_keeps_a_whole_dict, 0,
-                        2 * COUNT(steps));
-    tcase_add_loop_test(tests, a_save_killed_at_any_step_leaves_the_old_or_the_new, 0,
-                        COUNT(steps));
-    tcase_add_loop_test(tests, a_save_carries_on_after_interruptions_and_short_writes, 0,
-                        COUNT(harmless));
-    tcase_add_loop_test(tests, data_is_synced_before_it_gets_its_name_and_the_name_after, 0, 2);
+    tcase_add_loop_test(tests, every_format_is_saved_and_opened_whichever_allocation_fails, 0,
+                        ENCODINGS);
+    tcase_add_loop_test(tests, boards_replay_buffers_and_loaders_work_whichever_allocation_fails, 0,
+                        COUNT(stories));
     tcase_add_test(tests, a_move_to_a_full_disk_or_a_failed_flush_is_an_error);
     return suite;
 }
