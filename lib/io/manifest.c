@@ -136,7 +136,7 @@ static tdict_status print_level(tdi_manifest *self, const tdi_item *level)
 tdict_status tdi_manifest_make(const tdi_inventory *all, bool (*is_usable)(tdi_name name),
                                const char *only_name, tdi_manifest *out)
 {
-    bool plain;
+    bool plain = false;
     TDI_TRY(name_leaves(all, false, NULL, out));
     TDI_TRY(check_names(all, out, is_usable, &plain));
     if (!plain)
