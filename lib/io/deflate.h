@@ -10,7 +10,7 @@ enum { TDI_MOST_DEFLATION = 1032 };
 typedef struct tdi_zlib tdi_zlib;
 
 void tdi_zlib_free(tdi_zlib **self);
-#define TDI_INFLATER(name) TDI_CLEANUP(tdi_zlib_free) tdi_zlib *name = NULL
+#define TDI_INFLATER(name) TDI_CLEANUP(tdi_zlib_free) tdi_zlib *(name) = NULL
 
 tdict_status tdi_inflater_new(const char *data, int64_t size, tdi_zlib **out);
 
