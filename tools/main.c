@@ -142,8 +142,6 @@ static void apply_option(request *asked, int option)
     case 'V':
         printf("tdict (libtdict) %s\n", tdict_version());
         exit(EXIT_SUCCESS);
-    case '?':
-        quit(EXIT_USAGE, "try 'tdict --help'");
     default:
         asked->skip_pickles |= option == 'P';
         asked->json |= option == 'J';
@@ -167,10 +165,22 @@ static const struct command *find_command(const char *name)
     quit(EXIT_USAGE, "there is no command '%s'; try 'tdict --help'", name);
 }
 
+/* getopt_long() would print the word with its control characters. */
+static void refuse_option(int fault, const char *word)
+{
+    const char letter[] = {'-', (char)optopt, '\0'};
+    bool is_long = strncmp(word, "--", 2) == 0;
+    quit(EXIT_USAGE, "'%s' %s; try 'tdict --help'", is_long ? word : letter,
+         fault == ':' ? "needs a value" : "is not an option");
+}
+
 static const struct command *parse_arguments(int argc, char **argv, request *asked)
 {
     bool given[UCHAR_MAX + 1] = {0};
-    for (int option; (option = getopt_long(argc, argv, "k:r:f:nqh", options, NULL)) != -1;) {
+    for (int option, at = optind;
+         (option = getopt_long(argc, argv, ":k:r:f:nqh", options, NULL)) != -1; at = optind) {
+        if (option == '?' || option == ':')
+            refuse_option(option, optind > at ? argv[optind - 1] : "");
         apply_option(asked, option);
         given[option] = true;
     }
