@@ -111,6 +111,13 @@ static void add_key(request *asked, char *text)
     asked->keys[asked->key_count++] = parse_key(text);
 }
 
+__attribute__((noreturn)) static void finish(int status)
+{
+    if (fflush(stdout) || ferror(stdout))
+        quit(failure_status, "cannot write the output");
+    exit(status);
+}
+
 static void apply_option(request *asked, int option)
 {
     switch (option) {
@@ -138,10 +145,10 @@ static void apply_option(request *asked, int option)
         break;
     case 'h':
         printf("%s", usage);
-        exit(EXIT_SUCCESS);
+        finish(EXIT_SUCCESS);
     case 'V':
         printf("tdict (libtdict) %s\n", tdict_version());
-        exit(EXIT_SUCCESS);
+        finish(EXIT_SUCCESS);
     default:
         asked->skip_pickles |= option == 'P';
         asked->json |= option == 'J';
@@ -205,8 +212,5 @@ int main(int argc, char **argv)
     const struct command *command = parse_arguments(argc, argv, &asked);
     if (command->run == diff)
         failure_status = EXIT_TROUBLE_IN_DIFF;
-    int status = command->run(&asked);
-    if (fflush(stdout) || ferror(stdout))
-        quit(failure_status, "cannot write the output");
-    return status;
+    finish(command->run(&asked));
 }
