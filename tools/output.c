@@ -54,7 +54,10 @@ static size_t decode(const unsigned char *text, size_t available, uint32_t *poin
             return 0;
         *point = *point << 6 | (text[i] & 0x3F);
     }
-    return length;
+    static const uint32_t least[] = {0, 0, 0x80, 0x800, 0x10000};
+    bool is_surrogate = *point >= 0xD800 && *point <= 0xDFFF;
+    return text[0] > 0xF4 || *point < least[length] || *point > 0x10FFFF || is_surrogate ? 0
+                                                                                         : length;
 }
 
 /* Those that reorder text count too. */
