@@ -41,16 +41,25 @@ static bool same_layout(const entry *a, const entry *b)
     return same;
 }
 
+/* Doubles would round these before they are subtracted. */
+static double between_integers(tdict_dtype dtype, const char *left, const char *right)
+{
+    uint64_t a = *(const uint64_t *)left, b = *(const uint64_t *)right;
+    bool ascending = dtype == TDICT_INT64 ? (int64_t)a < (int64_t)b : a < b;
+    return (double)(ascending ? b - a : a - b);
+}
+
 /* How far apart two elements with different bytes are; negative if that is close enough. NaN is the
- * same as NaN. Large integers can differ where their doubles do not. */
-static double distance(const request *asked, tdict_dtype dtype, const double *a, const double *b)
+ * same as NaN. */
+static double distance(const request *asked, tdict_dtype dtype, const double *a, const double *b,
+                       const char *raw_a, const char *raw_b)
 {
     double parts[2] = {0}, size = is_complex(dtype) ? hypot(b[0], b[1]) : fabs(b[0]);
     for (int i = 0; i <= is_complex(dtype); i++)
         parts[i] = a[i] == b[i] || (isnan(a[i]) && isnan(b[i])) ? 0 : a[i] - b[i];
     double apart = hypot(parts[0], parts[1]);
-    if (dtype > TDICT_BOOL && dtype < TDICT_FLOAT16)
-        apart = fmax(apart, 1);
+    if (dtype == TDICT_INT64 || dtype == TDICT_UINT64)
+        apart = between_integers(dtype, raw_a, raw_b);
     return apart == 0 || (isfinite(apart) && apart <= asked->atol + asked->rtol * size) ? -1
                                                                                         : apart;
 }
@@ -67,9 +76,11 @@ static void compare_leaves(comparison *self, const entry *a, const entry *b)
             continue;
         const double *x = block_values(&left), *y = block_values(&right);
         for (size_t i = 0; i < (size_t)left.count; i++) {
-            if (memcmp(left.raw + i * size, right.raw + i * size, size) == 0)
+            const char *p = left.raw + i * size, *q = right.raw + i * size;
+            if (memcmp(p, q, size) == 0)
                 continue;
-            double apart = x ? distance(self->asked, dtype, x + i * width, y + i * width) : NAN;
+            double apart =
+                x ? distance(self->asked, dtype, x + i * width, y + i * width, p, q) : NAN;
             if (apart < 0)
                 continue;
             first = count++ ? first : left.first + (int64_t)i;
