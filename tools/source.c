@@ -6,9 +6,14 @@
 /* What cannot be mapped goes to a temporary file beyond this. */
 enum { MAX_MEMORY = 64 << 20 };
 
-static void note_pickle(const char *name, void *path)
+/* A file may be opened again, and then the same pickles come in the same order. */
+static void note_pickle(const char *name, void *context)
 {
-    warn("%s: leaving out the pickle '%s'", (const char *)path, name);
+    source *self = context;
+    if (++self->pickles_met <= self->pickles_named)
+        return;
+    self->pickles_named++;
+    warn("%s: leaving out the pickle '%s'", self->path, name);
 }
 
 static tdict_status attach(const char *name, source *self)
@@ -76,6 +81,7 @@ static tdict_status open_dict(const request *asked, unsigned flags, size_t key_c
     bool by_rows = asked->has_rows && asked->batch_dims < 0 && asked->first_row >= 0 &&
                    asked->end_row > asked->first_row;
     for (;; by_rows = false) {
+        self->pickles_met = 0;
         status =
             tdict_open(self->path,
                        TDICT_OPTS(tdict_open_opts,
@@ -83,9 +89,8 @@ static tdict_status open_dict(const request *asked, unsigned flags, size_t key_c
                                   .keys = key_count ? asked->keys : NULL, .key_count = key_count,
                                   .first_row = by_rows ? asked->first_row : 0,
                                   .rows = by_rows ? asked->end_row - asked->first_row : 0,
-                                  .max_memory = MAX_MEMORY, .skipped = note_pickle,
-                                  .context = (void *)self->path, .format = &self->format,
-                                  .metadata = &self->metadata),
+                                  .max_memory = MAX_MEMORY, .skipped = note_pickle, .context = self,
+                                  .format = &self->format, .metadata = &self->metadata),
                        &self->td);
         if (status != TDICT_E_INDEX || !by_rows)
             break;

@@ -81,7 +81,7 @@ typedef struct source {
     char *metadata;
     tdict *td;
     entry *entries; /* the root first, and each dict before what is in it */
-    size_t count, leaves;
+    size_t count, leaves, pickles_met, pickles_named;
     int64_t bytes;
 } source;
 
