@@ -95,6 +95,7 @@ static void parse_rows(request *asked, const char *text)
     asked->has_rows = true;
     asked->first_row = strtoll(text, &end, 10);
     bool is_range = *end == ':', has_start = end != text;
+    asked->one_row = !is_range;
     if (is_range && *++end)
         asked->end_row = strtoll(end, &end, 10);
     else

@@ -63,6 +63,8 @@ static tdict_status narrow(const request *asked, bool has_rows_already, tdict **
     if (!status && cuts &&
         !(status = tdict_index(*td, TDICT_RANGE(asked->first_row, asked->end_row), &rows)))
         replace(td, rows);
+    if (!status && asked->one_row && !tdict_batch_size(*td).dims[0])
+        quit(failure_status, "there is no row %" PRId64, asked->first_row);
     return status;
 }
 

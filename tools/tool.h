@@ -20,7 +20,7 @@ typedef struct request {
     int path_count;
     tdict_key *keys;
     size_t key_count;
-    bool has_rows;
+    bool has_rows, one_row;
     int64_t first_row, end_row;
     int batch_dims; /* -1 for the file's own */
     tdict_format format;
