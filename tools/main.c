@@ -33,7 +33,7 @@ static const char usage[] =
     "      --deflate       convert: compress an npz or tdz archive\n"
     "      --ragged        convert: write ragged lazy stacks as nested tensors\n"
     "  -n, --no-clobber    convert: fail if TO exists\n"
-    "  -q, --quiet         diff, verify, convert, gc: print only errors\n"
+    "  -q, --quiet         diff, verify, convert, gc: print only errors and warnings\n"
     "  -h, --help, --version\n"
     "\n"
     "The exit status is 0 for success, 1 for failure and 2 for bad options; for diff it is\n"
