@@ -174,9 +174,11 @@ tdict_status tdi_npy_header_print(const tdi_item *leaf, const tdi_buffer *commen
         tdi_buffer_printf(out, " #tdict %s", comment->data);
     tdi_buffer_printf(out, "%*s\n", (int)(-(out->size + 1) % TDI_ALIGNMENT), "");
     TDI_TRY(tdi_buffer_status(out));
+    const tdi_item *root = leaf;
+    while (root->up)
+        root -= root->up;
     if (out->size > LONGEST_WRITTEN)
-        return tdi_cannot_hold(leaf - leaf->up, "%zu bytes of keys and non-tensor values",
-                               out->size);
+        return tdi_cannot_hold(root, "%zu bytes of keys and non-tensor values", out->size);
     memcpy(out->data + start - 2, &(uint16_t){(uint16_t)(out->size - start)}, 2);
     return TDICT_OK;
 }
