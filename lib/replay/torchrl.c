@@ -117,11 +117,32 @@ static tdict_status read_rows(checkpoint *self)
     return tdict_unflatten_keys(tensors.flat, ".", &self->rows);
 }
 
-/* In a storage of several dims "len" counts elements, and only the writer counts rows. */
-static tdict_status find_ids(const checkpoint *self, int64_t *size, int64_t *cursor)
+/* Whether that many rows have `length` elements, in a storage that has the first few of `dims`. */
+static bool have_length(int64_t rows, const tdi_dims *dims, int64_t length)
 {
-    tdict_shape batch = tdi_batch(self->rows);
-    int64_t capacity = batch.dims[0], length, next, written;
+    for (int rank = 1; rank <= dims->rank; rank++)
+        if (length == rows * tdi_numel(tdi_shape(rank - 1, dims->size + 1)))
+            return true;
+    return false;
+}
+
+/* A tree of tensors has no batch size to say how many dims the storage might have. */
+static tdi_dims storage_dims(const checkpoint *self, const tdi_inventory *all)
+{
+    const tdi_item *first = all->root;
+    tdi_dims batch;
+    (void)tdi_dims_join(&batch, tdi_batch(self->rows), TDICT_NO_DIMS);
+    if (!tdi_json_is_true(tdi_json_get(self->storage, "is_pytree")))
+        return batch;
+    while (first->kind != TDI_LEAF_ITEM)
+        first++;
+    return tdi_item_shape(first);
+}
+
+/* In a storage of several dims "len" counts elements, and only the writer counts rows. */
+static tdict_status find_ids(const checkpoint *self, tdi_dims dims, int64_t *size, int64_t *cursor)
+{
+    int64_t capacity = dims.size[0], length, next, written;
     if (!tdi_json_integer(tdi_json_get(self->storage, "len"), &length) || length < 0)
         return tdi_damaged(STORAGE_JSON " has no \"len\"");
     *size = TDI_MIN(length, capacity);
@@ -132,9 +153,11 @@ static tdict_status find_ids(const checkpoint *self, int64_t *size, int64_t *cur
                            capacity);
     bool counted = tdi_json_integer(tdi_json_get(self->writer, "write_count"), &written) &&
                    written >= 0 && written < INT64_MAX / 4 && written % capacity == next;
-    for (int rank = 2; counted && written < capacity && rank <= batch.rank; rank++)
-        if (length == written * tdi_numel(tdi_shape(rank - 1, batch.dims + 1)))
-            *size = written;
+    if (have_length(next, &dims, length) && (counted ? written < capacity : length != capacity))
+        *size = next;
+    else if (length > capacity && !have_length(capacity, &dims, length))
+        return tdi_damaged(STORAGE_JSON ": \"len\", %" PRId64 ", is more than the storage holds",
+                           length);
     *cursor = *size < capacity ? *size : counted && written >= capacity ? written : capacity + next;
     return TDICT_OK;
 }
@@ -236,7 +259,7 @@ static tdict_status load(checkpoint *self, const tdict_place *place, tdict_repla
         return tdi_damaged("its storage has no rows, or nothing in them");
     TDI_TRY(check_expansion(&all));
     tdict_replay_opts opts = {.place = place};
-    TDI_TRY(find_ids(self, &size, &cursor));
+    TDI_TRY(find_ids(self, storage_dims(self, &all), &size, &cursor));
     TDI_TRY(read_priorities(self, &opts));
     find_episodes(self->rows, &opts);
     TDI_AUTO_RING tdict_replay *ring = NULL;
