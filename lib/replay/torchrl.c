@@ -148,6 +148,8 @@ static tdict_status find_ids(const checkpoint *self, tdi_dims dims, int64_t *siz
     *size = TDI_MIN(length, capacity);
     if (!tdi_json_integer(tdi_json_get(self->writer, "cursor"), &next))
         next = *size % capacity;
+    if (next == capacity && length > capacity) /* not wrapped, for plain tensors of several dims */
+        next = 0;
     if (next < 0 || next >= capacity)
         return tdi_damaged("the cursor, %" PRId64 ", is not in a storage of %" PRId64, next,
                            capacity);
