@@ -25,11 +25,10 @@ import safetensors.torch
 LIBRARY = Path(__file__).resolve().parent.parent / "build/lib/.libs/libtdict.so"
 TENSORS, TENSOR_ELEMENTS = 100, 1_250_000  # 500 MB of float32
 CHUNK_BYTES = 1 << 20
-FLOAT32, LZ4F_VERSION = 12, 100
+LZ4F_VERSION = 100
 
 tdict = ctypes.CDLL(str(LIBRARY))
 tdict.tdict_last_error.restype = ctypes.c_char_p
-tdict.tdict_data.restype = ctypes.POINTER(ctypes.c_float)
 lz4 = ctypes.CDLL("liblz4.so.1")
 lz4.LZ4F_compressFrame.restype = lz4.LZ4F_decompress.restype = ctypes.c_size_t
 
@@ -57,9 +56,9 @@ def opened(path: Path) -> Iterator[ctypes.c_void_p]:
 
 def leaf(td: ctypes.c_void_p, name: str, elements: int) -> Any:
     part = ctypes.c_char_p(name.encode())
-    data = tdict.tdict_data(td, Key(1, ctypes.addressof(part), None), FLOAT32)
-    must(not data)
-    return np.ctypeslib.as_array(data, (elements,))
+    array = (ctypes.c_void_p * 64)()  # room for a tdict_array, which starts with the address
+    must(tdict.tdict_peek(td, Key(1, ctypes.addressof(part), None), array))
+    return np.frombuffer((ctypes.c_float * elements).from_address(array[0]), np.float32)
 
 
 def digest(array: Any) -> int:

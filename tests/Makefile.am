@@ -1,10 +1,12 @@
 # The defaults, which only the tests use. They link the objects directly: some look inside, and one
 # wraps the C library's allocators.
 AM_CPPFLAGS += -I$(top_srcdir)/lib -I$(top_srcdir)/tests $(CHECK_CFLAGS) $(JSON_C_CFLAGS) \
+	$(LZ4_CFLAGS) \
 	-DTEST_DATA_DIRECTORY='"$(abs_top_srcdir)/tests/data"'
 LDADD = tests/libsupport.la
 
-EXTRA_DIST += tests/data tests/test_programs.sh
+EXTRA_DIST += tests/data tests/test_programs.sh tests/test_tool.py tests/interop \
+	tests/fuzz/corpus tests/fuzz/main.c tests/fuzz/run tests/fuzz/tokens
 
 if HAVE_CHECK
 check_LTLIBRARIES = tests/libsupport.la
@@ -31,6 +33,12 @@ test_programs = \
 	tests/test_shm \
 	tests/test_native_file \
 	tests/test_memmap_dir \
+	tests/test_formats \
+	tests/test_snapshot \
+	tests/test_saving \
+	tests/test_untrusted \
+	tests/test_corpus \
+	tests/test_torchrl \
 	tests/test_faults \
 	tests/test_memory \
 	tests/test_fork \
@@ -54,7 +62,7 @@ test_programs = \
 	tests/test_kill
 
 check_PROGRAMS = $(test_programs) tests/test_cplusplus tests/readme_example tests/broken_tdbench
-TESTS = tests/test_programs.sh tests/test_cplusplus $(test_programs)
+TESTS = tests/test_programs.sh tests/test_tool.py tests/test_cplusplus $(test_programs)
 
 tests_test_model_SOURCES = \
 	tests/test_model.c \
@@ -97,6 +105,7 @@ tests_test_replay_sharing_LDADD = tests/libreplay.la $(LDADD)
 tests_test_samplers_LDADD = tests/libreplay.la $(LDADD)
 tests_test_slices_LDADD = tests/libreplay.la $(LDADD)
 tests_test_replay_checkpoint_LDADD = tests/libreplay.la $(LDADD)
+tests_test_torchrl_LDADD = tests/libreplay.la $(LDADD)
 tests_test_loader_LDADD = tests/libreplay.la $(LDADD)
 
 tests_test_pool_resources_SOURCES = tests/test_pool_resources.c tests/faults.c
@@ -118,7 +127,14 @@ tests_test_faults_LDFLAGS = \
 	-Wl,--wrap=malloc,--wrap=calloc,--wrap=realloc,--wrap=strdup,--wrap=free,--wrap=mmap \
 	-Wl,--wrap=json_tokener_new_ex,--wrap=json_object_new_string_len \
 	-Wl,--wrap=json_object_to_json_string_ext,--wrap=fallocate,--wrap=pwrite,--wrap=fsync \
-	-Wl,--wrap=msync,--wrap=mkdirat,--wrap=linkat,--wrap=rename,--wrap=renameat2
+	-Wl,--wrap=msync,--wrap=mkdirat,--wrap=linkat,--wrap=rename,--wrap=renameat2 \
+	-Wl,--wrap=strndup,--wrap=ftruncate,--wrap=flock,--wrap=getdents64,--wrap=unlinkat \
+	-Wl,--wrap=mkdir,--wrap=open,--wrap=openat,--wrap=syncfs
+tests_test_saving_SOURCES = tests/test_saving.c tests/faults.c
+tests_test_saving_LDFLAGS = $(tests_test_faults_LDFLAGS)
+
+tests_test_corpus_SOURCES = tests/test_corpus.c tests/fuzz/fuzz.h tests/fuzz/inputs.c \
+	tests/fuzz/targets.c tests/fuzz/trials.c
 
 tests_broken_tdbench_SOURCES = $(examples_tdbench_SOURCES) tests/broken_zero.c
 tests_broken_tdbench_LDFLAGS = -Wl,--wrap=tdict_zero_

@@ -104,7 +104,7 @@ typedef struct block {
     tdict_array leaf;
     bool row_major;
     int64_t first, count;
-    const char *raw;
+    const char *raw; /* aligned */
     char *gathered;
     tdict *wide;
 } block;

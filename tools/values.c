@@ -35,11 +35,14 @@ bool next_block(block *self)
     if (self->count <= 0)
         return false;
     size_t size = tdict_dtype_size(self->leaf.dtype);
-    if (!self->row_major && !self->gathered)
+    bool in_place = self->row_major && (uintptr_t)self->leaf.data % size == 0;
+    if (!in_place && !self->gathered)
         self->gathered = reallocate(NULL, (size_t)self->count, size);
+    if (!in_place && self->row_major)
+        memcpy(self->gathered, element_at(&self->leaf, self->first), (size_t)self->count * size);
     for (int64_t i = 0; !self->row_major && i < self->count; i++)
         memcpy(self->gathered + (size_t)i * size, element_at(&self->leaf, self->first + i), size);
-    self->raw = self->row_major ? element_at(&self->leaf, self->first) : self->gathered;
+    self->raw = in_place ? element_at(&self->leaf, self->first) : self->gathered;
     return true;
 }
 

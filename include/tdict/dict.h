@@ -86,8 +86,9 @@ TDICT_API tdict_status tdict_read(const tdict *td, tdict_key key, const tdict_ar
 /** tdict_get() with nothing to release: @p out is valid while @p td holds the leaf. */
 TDICT_API tdict_status tdict_peek(const tdict *td, tdict_key key, tdict_array *out);
 
-/** The address of a leaf that is row-major and of @p dtype, valid while @p td holds the leaf; or
- *  else NULL, and tdict_last_error() says why. Write to it only if the storage is writable. */
+/** The address of a leaf that is row-major, aligned and of @p dtype, valid while @p td holds the
+ * leaf; or else NULL, and tdict_last_error() says why. Write to it only if the storage is writable.
+ */
 TDICT_API void *tdict_data(const tdict *td, tdict_key key, tdict_dtype dtype);
 
 /** A nested dict. Changes to its structure show in @p td. */

@@ -36,10 +36,11 @@ TDICT_API tdict_format tdict_format_for_path(const char *path);
 typedef struct tdict_open_opts {
     uint32_t struct_size;
     /** TDICT_READ_ONLY by default. TDICT_READ_WRITE is TDICT_E_UNSUPPORTED where writes could not
-     *  reach the file: in archives and snapshots, and for big-endian or misaligned leaves. */
+     *  reach the file: in archives and snapshots, and for leaves that are big-endian or are to be
+     * aligned. */
     tdict_access access;
     /** TDICT_SPARSE: do not reserve the holes of a file opened to write.
-     *  TDICT_SKIP_PICKLES, TDICT_VERIFY, TDICT_STRUCTURE_ONLY. */
+     *  TDICT_SKIP_PICKLES, TDICT_VERIFY, TDICT_STRUCTURE_ONLY, TDICT_ALIGN. */
     uint32_t flags;
     /** If there are any, take only these keys. Compressed data of the others is not expanded. */
     const tdict_key *keys;

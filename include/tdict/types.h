@@ -172,7 +172,9 @@ enum {
     TDICT_DEFLATE = 1 << 13, /**< Compress the members of an archive; they cannot then be mapped. */
     /** Save a lazy stack along dim 0 as one dict, with nested tensors where its leaves are ragged.
      */
-    TDICT_AS_RAGGED = 1 << 14
+    TDICT_AS_RAGGED = 1 << 14,
+    /** Copy, on first use, leaves that the file does not align to the size of their elements. */
+    TDICT_ALIGN = 1 << 15
 };
 
 /** A description of strided memory. */

@@ -34,6 +34,12 @@ static inline tdi_family tdi_family_of(tdict_dtype dtype)
     return tdi_dtypes[dtype].family;
 }
 
+/* Of an element, or of each half of a complex one: what it is aligned to, and swapped in. */
+static inline int64_t tdi_word_size(tdict_dtype dtype)
+{
+    return tdi_item_size(dtype) / (tdi_family_of(dtype) == TDI_COMPLEX ? 2 : 1);
+}
+
 static inline bool tdi_is_integer(tdict_dtype dtype)
 {
     return tdi_family_of(dtype) == TDI_UNSIGNED || tdi_family_of(dtype) == TDI_SIGNED;

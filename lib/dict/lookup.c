@@ -110,6 +110,10 @@ static tdict_status find_row_major(const tdict *td, tdict_key key, tdict_dtype d
                           tdict_dtype_name(dtype));
     else if (!tdi_leaf_is_row_major(leaf))
         status = tdi_fail(TDICT_E_NO_VIEW, "the leaf is not row-major; tdict_peek() gives strides");
+    else if ((uintptr_t)(leaf->base + leaf->offset) % (uintptr_t)tdi_word_size(dtype))
+        status =
+            tdi_fail(TDICT_E_NO_VIEW, "the leaf is not aligned; open its file with TDICT_ALIGN, "
+                                      "or take the address from tdict_peek()");
     return tdi_in_path(status, key);
 }
 

@@ -11,6 +11,7 @@
 typedef struct node {
     tdi_reader *reader;
     int64_t data_bytes;
+    int64_t *unclaimed; /* of those, by all nodes */
     const tdi_json *json;
     int level;
     tdict *td;
@@ -62,6 +63,9 @@ static tdict_status find_leaf(const node *self, const tdi_json *entry, tdi_leaf 
         padding > stop - start)
         return tdi_damaged("bytes %" PRId64 " to %" PRId64 " are not among the %" PRId64 " of data",
                            start, stop, self->data_bytes);
+    /* Leaves that shared their data could make a copy of a small file as large as they liked. */
+    if ((*self->unclaimed -= stop - padding - start) < 0)
+        return tdi_damaged("the leaves overlap");
     TDI_TRY(tdi_read_torch_leaf(tdi_json_at(entry, 0), tdi_json_at(entry, 1), leaf));
     tdi_stored stored = tdi_plainly_stored(self->reader->file, start, stop - padding - start);
     return tdi_stored_leaf(self->reader, &stored, leaf, held);
@@ -149,15 +153,24 @@ static tdict_status read_jagged(void *context, tdi_name key, tdi_json *entry)
     return tdi_in_name(add_jagged(self, own), own);
 }
 
-/* From [value, batch size, device]. */
+/* From [value, batch size, device]. That batch size may be longer than the dict's. */
+static tdict_status add_value(const node *self, tdi_name key, const tdi_json *entry)
+{
+    tdi_dims own;
+    if (tdi_json_length(entry) < 2)
+        return tdi_damaged("it is not described as [value, batch size, device]");
+    TDI_TRY(tdi_read_shape(tdi_json_at(entry, 1), "batch_size", &own));
+    tdict_shape shape = tdi_dims_shape(&own);
+    if (!tdi_starts_with(shape, tdi_batch(self->td)))
+        shape = tdi_batch(self->td);
+    TDI_AUTO_STORAGE tdi_storage *text = NULL;
+    TDI_TRY(tdi_text_from_json(tdi_json_at(entry, 0), shape, false, &text));
+    return tdi_add_text(self->reader, self->td, key, text, shape);
+}
+
 static tdict_status read_value(void *context, tdi_name key, tdi_json *entry)
 {
-    const node *self = context;
-    return tdi_in_name(
-        tdi_json_length(entry) < 1
-            ? tdi_damaged("it is not described as [value, batch size, device]")
-            : tdi_add_json(self->reader, self->td, key, tdi_json_at(entry, 0), false),
-        key);
+    return tdi_in_name(add_value(context, key, entry), key);
 }
 
 /* The value at `coords` in a stack of non-tensor values, whose members may be stacks too. */
@@ -268,7 +281,7 @@ static tdict_status read_entries(node *self)
 /* Any other class, a tensorclass say, is a plain dict. */
 static tdict_status read_node(const node *outer, const tdi_json *json, tdict **out)
 {
-    node self = {outer->reader, outer->data_bytes, json, outer->level + 1, NULL};
+    node self = {outer->reader, outer->data_bytes, outer->unclaimed, json, outer->level + 1, NULL};
     TDI_TRY(tdi_level_check(self.level));
     if (has_class(json, TDI_STACK_CLASS))
         return read_stack(&self, out);
@@ -282,5 +295,6 @@ tdict_status tdi_consolidated_read(tdi_reader *reader, tdict **out)
     tdi_name text = find_json((tdi_name){reader->file->base, (size_t)reader->file->size});
     TDI_AUTO_JSON tdi_json *json = NULL;
     TDI_TRY(tdi_json_parse_within(text.text, text.length, &reader->budget, &json));
-    return read_node(&(node){reader, text.text - reader->file->base, .level = -1}, json, out);
+    int64_t data_bytes = text.text - reader->file->base, unclaimed = data_bytes;
+    return read_node(&(node){reader, data_bytes, &unclaimed, .level = -1}, json, out);
 }

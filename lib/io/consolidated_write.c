@@ -82,7 +82,7 @@ static tdict_status print_text(const printing *self, const tdi_item *item, bool 
     print_key(self->out, tdi_item_key(item));
     if (!as_child) {
         tdi_buffer_printf(self->out, "[%s,%s,null]", is_empty ? "null" : text.data,
-                          TDI_SHOW(tdi_batch(item->td)));
+                          tdi_item_shape_text(item).text);
         return TDICT_OK;
     }
     if (tdi_is_consolidated_field(tdi_item_key(item)))

@@ -224,8 +224,8 @@ static tdict_status check_opts(const tdict_open_opts *opts)
         return tdi_fail(TDICT_E_ARG, "'keys' and 'key_count' go together");
     for (size_t i = 0; i < opts->key_count; i++)
         TDI_TRY(tdi_key_check(opts->keys[i]));
-    return tdi_flags_check(opts->flags,
-                           TDICT_SPARSE | TDICT_SKIP_PICKLES | TDICT_VERIFY | TDICT_STRUCTURE_ONLY);
+    return tdi_flags_check(opts->flags, TDICT_SPARSE | TDICT_SKIP_PICKLES | TDICT_VERIFY |
+                                            TDICT_STRUCTURE_ONLY | TDICT_ALIGN);
 }
 
 static void free_reader(tdi_reader *reader)

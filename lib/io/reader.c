@@ -6,6 +6,7 @@
 #include "dict/text.h"
 #include "io/memmap_dir.h"
 #include "io/non_tensor.h"
+#include "kernel/cast.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -82,9 +83,9 @@ tdict_status tdi_leaf_integer(const tdi_leaf *leaf, int64_t position, int64_t *o
                            TDI_SHOW(tdi_leaf_shape(leaf)));
     if (!tdi_storage_if_loaded(leaf->storage))
         TDI_TRY(leaf->storage->ops->load(leaf->storage));
-    const void *table = tdi_storage_if_loaded(leaf->storage)->base + leaf->offset;
-    *out = leaf->dtype == TDICT_INT64 ? ((const int64_t *)table)[position]
-                                      : ((const int32_t *)table)[position];
+    const char *table = tdi_storage_if_loaded(leaf->storage)->base + leaf->offset;
+    tdi_cast(TDICT_INT64, (char *)out, 0, leaf->dtype,
+             table + position * tdi_item_size(leaf->dtype), 0, 1);
     return TDICT_OK;
 }
 

@@ -67,17 +67,14 @@ tdict_status tdi_stored_read(const tdi_stored *stored, int64_t size, tdi_buffer 
                                     : check_crc(stored, tdi_crc32(0, room, (size_t)size));
 }
 
-static void swap_bytes(char *data, int64_t size, int64_t word_bytes)
+static void swap_bytes(void *data, int64_t size, int64_t word_bytes)
 {
-#define SWAP_AS(bits)                                                                              \
-    for (uint##bits##_t *word = (void *)data; (char *)word < data + size; word++)                  \
-    *word = __builtin_bswap##bits(*word)
-    if (word_bytes == 2)
-        SWAP_AS(16);
-    else if (word_bytes == 4)
-        SWAP_AS(32);
-    else if (word_bytes == 8)
-        SWAP_AS(64);
+    for (int64_t i = 0; word_bytes == 2 && i < size / 2; i++)
+        ((uint16_t *)data)[i] = __builtin_bswap16(((uint16_t *)data)[i]);
+    for (int64_t i = 0; word_bytes == 4 && i < size / 4; i++)
+        ((uint32_t *)data)[i] = __builtin_bswap32(((uint32_t *)data)[i]);
+    for (int64_t i = 0; word_bytes == 8 && i < size / 8; i++)
+        ((uint64_t *)data)[i] = __builtin_bswap64(((uint64_t *)data)[i]);
 }
 
 static tdict_status copy_bytes(char *dst, const char *src, int64_t size)
@@ -162,7 +159,7 @@ static tdict_status promise_copy(tdi_reader *reader, const tdi_stored *stored, i
     if (reader->opts.access == TDICT_READ_WRITE)
         return tdi_fail(TDICT_E_UNSUPPORTED,
                         "the data is %s, so writes could not reach the file; open it copy-on-write",
-                        stored->big_endian ? "big-endian" : "misaligned");
+                        stored->big_endian ? "big-endian" : "to be aligned");
     size_t path_bytes = strlen(reader->path) + 1;
     copy_to_be *self = malloc(sizeof *self + path_bytes);
     if (!self)
@@ -183,14 +180,14 @@ tdict_status tdi_stored_leaf(tdi_reader *reader, const tdi_stored *stored, tdi_l
                              tdi_storage **held)
 {
     int64_t item_bytes = tdi_item_size(leaf->dtype), start = stored->offset + stored->skip;
-    int64_t word_bytes = tdi_family_of(leaf->dtype) == TDI_COMPLEX ? item_bytes / 2 : item_bytes;
+    int64_t word_bytes = tdi_word_size(leaf->dtype);
     int64_t bytes = tdi_numel(tdi_leaf_shape(leaf)) * item_bytes;
     if (stored->full_size - stored->skip != bytes)
         return tdi_wrong_size(stored->full_size - stored->skip, leaf);
     if (reader->opts.flags & TDICT_VERIFY)
         TDI_TRY(verify_in_place(stored));
-    bool as_it_is =
-        !stored->deflated && !(stored->big_endian && word_bytes > 1) && !(start % word_bytes);
+    bool as_it_is = !stored->deflated && !(stored->big_endian && word_bytes > 1) &&
+                    !(start % word_bytes && (reader->opts.flags & TDICT_ALIGN));
     if (as_it_is || !bytes)
         *held = tdi_storage_retain(stored->file);
     else
