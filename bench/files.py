@@ -13,6 +13,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -170,34 +171,45 @@ def time_snapshots(scratch: Path, rounds: int, threads: int) -> None:
     colours = np.random.default_rng(0).integers(0, 16, TENSORS * TENSOR_ELEMENTS // 4, np.uint8)
     data: Any = np.repeat(colours, 16).view(np.float32)
     np.save(scratch / "frames.npy", data)
-    snapshot, plain = scratch / "frames.lz4", scratch / "plain"
+    snapshot = scratch / "frames.lz4"
 
     def open_and_drop() -> None:
         with opened(snapshot):
             pass
 
-    with opened(scratch / "frames.npy") as td:
-        source = leaf(td, "array", data.size)
+    def compress_all(parts: list[Any]) -> None:
+        list(
+            team.map(
+                lambda i: write_plainly(scratch / str(i), compress(parts[i])), range(len(parts))
+            )
+        )
+
+    def expand_all(parts: list[Any]) -> list[Any]:
+        return list(
+            team.map(lambda i: expand(scratch / str(i), parts[i].nbytes), range(len(parts)))
+        )
+
+    with opened(scratch / "frames.npy") as td, ThreadPoolExecutor(threads) as team:
         for count in sorted({1, threads}):
             must(tdict.tdict_set_threads(count))
-            label, most = f"{count} thread{'s' * (count > 1)}", 1 / 0.9 / count
+            # Each of liblz4's threads has a part of the data, and a file, to itself.
+            parts = np.array_split(leaf(td, "array", data.size), count)
+            label, most = f"{count} thread{'s' * (count > 1)}", 1 / 0.9
             ours, theirs = race(
-                rounds,
-                partial(save, td, str(snapshot)),
-                lambda: write_plainly(plain, compress(source)),
+                rounds, partial(save, td, str(snapshot)), partial(compress_all, parts)
             )
-            report(f"save `.lz4`, {label}", "liblz4, 1 thread", ours, theirs, most)
-            ours, theirs = race(rounds, open_and_drop, partial(expand, plain, data.nbytes))
-            report(f"open `.lz4`, {label}", "liblz4, 1 thread", ours, theirs, most)
-    with opened(snapshot) as td:
-        for result in (leaf(td, "array", data.size), expand(plain, data.nbytes)):
-            if not np.array_equal(result.view(np.uint32), data.view(np.uint32)):
-                raise RuntimeError("the frames came back wrong")
+            report(f"save `.lz4`, {label}", "liblz4", ours, theirs, most)
+            ours, theirs = race(rounds, open_and_drop, partial(expand_all, parts))
+            report(f"open `.lz4`, {label}", "liblz4", ours, theirs, most)
+        with opened(snapshot) as expanded:
+            for result in (leaf(expanded, "array", data.size), np.concatenate(expand_all(parts))):
+                if not np.array_equal(result.view(np.uint32), data.view(np.uint32)):
+                    raise RuntimeError("the frames came back wrong")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=7, help="default: %(default)s")
+    parser.add_argument("--rounds", type=int, default=11, help="default: %(default)s")
     parser.add_argument("--model", type=Path, help="also read this float32 safetensors file")
     args = parser.parse_args()
     print("| case | against | libtdict | its time | ratio | at most | |")

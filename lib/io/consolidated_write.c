@@ -77,6 +77,8 @@ static tdict_status print_text(const printing *self, const tdi_item *item, bool 
     tdi_dims shape = tdi_item_shape(item);
     TDI_TRY(tdi_item_print_text(item, &text, &per_element));
     bool is_empty = per_element && !tdi_numel(tdi_dims_shape(&shape));
+    if (is_empty && tdi_numel(tdi_batch(item->td)))
+        return tdi_cannot_hold(item, "values of shape %s", tdi_item_shape_text(item).text);
     if (as_child != (per_element && !is_empty))
         return TDICT_OK;
     print_key(self->out, tdi_item_key(item));

@@ -274,7 +274,7 @@ static tdict_status save_dict(const tdi_branch *branch, const void *context)
 
 tdict_status tdi_memmap_dir_save(const tdi_inventory *all, const char *path, tdi_meter *meter)
 {
-    return tdi_write_tree_to_disk(path, meter, save_dict, all->root);
+    return tdi_write_tree_to_disk(path, all->root->extent, meter, save_dict, all->root);
 }
 
 tdict_status tdi_tdz_write(const tdi_inventory *all, tdi_file_outlet *file)

@@ -58,7 +58,6 @@ static const char *expand_chunk(const image *self, LZ4F_dctx *context, int64_t c
     size_t stored = (size_t)(at[1].stored - at->stored), full = (size_t)(at[1].full - at->full);
     size_t read = stored, written = full;
     size_t left = LZ4F_decompress(context, to, &written, file->base + at->stored, &read, NULL);
-    tdi_forget_range(file, file->base + at->stored, (int64_t)stored);
     if (LZ4F_isError(left))
         return LZ4F_getErrorName(left);
     return left || read != stored || written != full ? "it has another size than the index says"
@@ -75,6 +74,12 @@ static const char *meet_need(const expansion *self, LZ4F_dctx *context, const ne
         return out_of_memory;
     char *to = direct ? wanted->to + (start - wanted->from) : *spare;
     const char *failure = expand_chunk(self->of, context, it->chunk, to);
+    /* Unmapping interrupts the other threads, and gains little if the result is to stay in RAM. */
+    if (!self->target || self->target->backing == TDICT_FILE) {
+        const mark *at = &self->of->marks[it->chunk];
+        const tdi_storage *file = self->of->reader->file;
+        tdi_forget_range(file, file->base + at->stored, at[1].stored - at->stored);
+    }
     if (direct && self->target)
         tdi_forget_range(self->target, to, end - start);
     for (; !failure && !direct && wanted != self->end && wanted->from < end; wanted++) {

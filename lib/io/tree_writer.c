@@ -8,12 +8,12 @@
 #include <fcntl.h>
 #include <sys/stat.h>
 
-/* Past this many files, one sync of the whole file system beats a sync of each. */
-enum { FILES_SYNCED_SINGLY = 64 };
+/* Past this many entries, one sync of the whole file system beats a sync of each. */
+enum { ENTRIES_SYNCED_SINGLY = 64 };
 
 static tdict_status sync_file(tdi_tree_writer *self, int fd)
 {
-    if (++self->files <= FILES_SYNCED_SINGLY && fsync(fd))
+    if (self->syncs_singly && fsync(fd))
         return tdi_fail_os(errno, "cannot write to disk");
     return TDICT_OK;
 }
@@ -125,8 +125,8 @@ static void free_writer(tdi_tree_writer *self)
     tdi_file_outlet_free(&self->file);
 }
 
-tdict_status tdi_write_tree_to_disk(const char *path, tdi_meter *meter, tdi_grow_fn *grow,
-                                    const void *context)
+tdict_status tdi_write_tree_to_disk(const char *path, size_t entries, tdi_meter *meter,
+                                    tdi_grow_fn *grow, const void *context)
 {
     TDI_DIR_DRAFT(draft);
     TDI_TRY(tdi_dir_draft_open(path, &draft));
@@ -134,9 +134,10 @@ tdict_status tdi_write_tree_to_disk(const char *path, tdi_meter *meter, tdi_grow
         return tdi_fail(TDICT_E_EXISTS, "it exists already");
     if (draft.old_fd >= 0)
         TDI_TRY(tdi_each_name(draft.old_fd, check_ours, &(inspection){0}));
-    TDI_CLEANUP(free_writer) tdi_tree_writer self = {.meter = meter};
+    TDI_CLEANUP(free_writer)
+    tdi_tree_writer self = {.meter = meter, .syncs_singly = entries <= ENTRIES_SYNCED_SINGLY};
     TDI_TRY(grow(&(tdi_branch){.writer = &self, .fd = draft.fd}, context));
-    if (self.files > FILES_SYNCED_SINGLY && syncfs(draft.fd))
+    if (!self.syncs_singly && syncfs(draft.fd))
         return tdi_fail_os(errno, "cannot write to disk");
     return tdi_dir_draft_publish(&draft);
 }

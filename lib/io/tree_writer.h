@@ -9,7 +9,7 @@ typedef struct tdi_tree_writer {
     tdi_zip_writer *zip; /* NULL on disk */
     tdi_buffer path;     /* in the archive, with its last slash */
     tdi_file_outlet file;
-    int64_t files;
+    bool syncs_singly;
 } tdi_tree_writer;
 
 /* On disk, a directory's descriptor; in an archive, how to get back out of it. */
@@ -34,8 +34,8 @@ tdict_status tdi_branch_finish(const tdi_branch *self);
 
 /* Write a tree in the place of the directory at `path`, or as the archive in `file`. */
 typedef tdict_status tdi_grow_fn(const tdi_branch *root, const void *context);
-tdict_status tdi_write_tree_to_disk(const char *path, tdi_meter *meter, tdi_grow_fn *grow,
-                                    const void *context);
+tdict_status tdi_write_tree_to_disk(const char *path, size_t entries, tdi_meter *meter,
+                                    tdi_grow_fn *grow, const void *context);
 tdict_status tdi_write_tree_to_zip(tdi_file_outlet *file, tdi_grow_fn *grow, const void *context);
 
 #endif
