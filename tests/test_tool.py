@@ -308,6 +308,27 @@ class Converting(ToolTest):
             self.check(f"convert flat {path.rstrip('/')}")
             self.check(f"diff flat {path}")
 
+    def test_a_directory_keeps_what_its_meta_json_does_not_list(self):
+        self.check("convert a b/")
+        self.check("convert flat b/best/")
+        self.refuse("convert a b/", 1, "holds 'best'")
+        self.check("diff flat b/best")
+        Path("b/best/tokens.memmap").write_text("mine")
+        self.refuse("convert a b/best/", 1, "holds 'tokens.memmap'")
+        os.mkdir("c")
+        Path("c/meta.json").write_text('{"_type": "experiment"}')
+        self.refuse("convert a c/", 1, "holds 'meta.json'")
+
+    def test_every_saved_directory_can_be_replaced(self):
+        keys = "", ".", "a\0b", "a/b", "%", "%41", "a b", "x.shape", "x.memmap"
+        write_safetensors("b", dict.fromkeys(keys, SAMPLE["step"]))
+        self.check("convert b c/")
+        self.check("convert a c/")
+        for meta in Path().glob("*/meta.json"):
+            with self.subTest(meta.parent.name):
+                shutil.copytree(meta.parent, f"copies/{meta.parent}")
+                self.check(f"convert a copies/{meta.parent}/")
+
     def test_deflate_compresses_every_leaf(self):
         self.need("b.npz", "--deflate")
         with zipfile.ZipFile("b.npz") as archive:

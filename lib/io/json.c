@@ -12,9 +12,6 @@ enum { MAX_NESTING = 256, OBJECT_COST = 800, ARRAY_COST = 400, VALUE_COST = 112,
 
 #define BYTE_ORDER_MARK "\xEF\xBB\xBF"
 
-/* json-c ends a key at a NUL, so inside it NUL is spelled as these bytes, which are not UTF-8. */
-#define STAND_IN_NUL "\xC0\x80"
-
 /* The parser clamps integers that are too large, mangles some surrogate pairs, and does not check
  * UTF-8 fully. One pass beforehand refuses or respells whatever it would misread. */
 typedef struct scanner {
@@ -53,7 +50,7 @@ static tdict_status scan_escape(scanner *self)
 {
     long unit = unicode_escape(self->at, self->end);
     if (unit == 0) {
-        respell(self, 6, STAND_IN_NUL, 2);
+        respell(self, 6, TDI_JSON_NUL, 2);
     } else if (unit >= 0xD800 && unit <= 0xDFFF) {
         long low = unicode_escape(self->at + 6, self->end);
         if (unit > 0xDBFF || low < 0xDC00 || low > 0xDFFF)
@@ -263,7 +260,7 @@ const char *tdi_json_word(const tdi_json *value)
 
 static void append_with_nuls_as(const char *text, tdi_name nul, tdi_buffer *out)
 {
-    for (const char *found; (found = strstr(text, STAND_IN_NUL)); text = found + 2) {
+    for (const char *found; (found = strstr(text, TDI_JSON_NUL)); text = found + 2) {
         tdi_buffer_append(out, text, (size_t)(found - text));
         tdi_buffer_append(out, nul.text, nul.length);
     }

@@ -8,6 +8,9 @@
 /* NULL is JSON's null. Every accessor takes any value, and says no to one of the wrong type. */
 typedef struct json_object tdi_json;
 
+/* json-c ends a key at a NUL, so inside it NUL is spelled as these bytes, which are not UTF-8. */
+#define TDI_JSON_NUL "\xC0\x80"
+
 /* Parsed JSON takes up to 300 times the room of its text, and handles more than that. What one file
  * may ask for in all is bounded, so that it fits well inside 1 GiB. */
 enum { TDI_MAX_JSON_BYTES = 100 << 20, TDI_STRUCTURE_BUDGET = 640 << 20 };

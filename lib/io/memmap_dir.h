@@ -11,6 +11,7 @@
 #define TDI_LEAF_SUFFIX ".memmap"
 #define TDI_SHAPES_SUFFIX ".shape.memmap" /* of the table of a ragged leaf */
 #define TDI_PICKLE_FILE "other.pickle"
+#define TDI_WRAPPED "_tensordict" /* where a tensorclass has its dict */
 #define TDI_DTYPE_PREFIX "torch."
 
 #define TDI_CLASS_DENSE "<class 'tensordict._td.TensorDict'>"
@@ -27,5 +28,8 @@ bool tdi_escaped_name(tdi_name key, const char *suffix, tdi_file_name *out);
 
 /* Parse a meta.json, which must name a class. */
 tdict_status tdi_parse_meta(const tdi_buffer *text, int64_t *budget, tdi_json **out);
+
+/* Whether a file or directory beside that meta.json is a part of what it describes. */
+bool tdi_meta_describes(const tdi_json *meta, const char *name, bool is_directory);
 
 #endif

@@ -11,8 +11,6 @@
 
 enum { NEWEST_VERSION = 1, KEPT_BYTES_PER_ENTRY = 256 };
 
-#define WRAPPED "_tensordict" /* where a tensorclass has its dict */
-
 /* One directory, with its meta.json read. */
 typedef struct node {
     tdi_tree *tree;
@@ -309,7 +307,7 @@ static tdict_status load_field(void *context, tdi_name key, tdi_json *value)
 
 static tdict_status load_tensorclass(node *self)
 {
-    TDI_TRY(load_inner(self, WRAPPED, self->level, &self->td));
+    TDI_TRY(load_inner(self, TDI_WRAPPED, self->level, &self->td));
     if (has(self, TDI_PICKLE_FILE)) {
         size_t before = tdi_tree_enter(self->tree, TDI_PICKLE_FILE);
         TDI_TRY(meet_pickle(self));
@@ -323,7 +321,7 @@ static tdict_status load_dict(node *self)
     TDI_TRY(tdi_level_check(self->level));
     if (has_class(self, TDI_CLASS_STACK))
         return load_stack(self);
-    if (!has_class(self, TDI_CLASS_DENSE) && !self->is_wrapped && has(self, WRAPPED))
+    if (!has_class(self, TDI_CLASS_DENSE) && !self->is_wrapped && has(self, TDI_WRAPPED))
         return load_tensorclass(self);
     if (!has_class(self, TDI_CLASS_DENSE)) {
         const char *name = tdi_json_word(tdi_json_get(self->meta, "_type"));

@@ -79,34 +79,29 @@ tdict_status tdi_branch_finish(const tdi_branch *self)
 
 typedef struct inspection {
     int level;
-    bool has_meta;
+    tdi_json *meta; /* NULL if the directory has none of tensordict's */
+    int64_t budget;
 } inspection;
 
-static tdict_status check_has_meta(int directory, bool *has_meta)
+static tdict_status read_meta_if_any(int directory, inspection *seen)
 {
     TDI_BUFFER(text);
-    TDI_AUTO_JSON tdi_json *meta = NULL;
     tdict_status status = tdi_read_file(directory, TDI_META_FILE, TDI_MAX_JSON_BYTES, &text);
     if (!status)
-        status = tdi_parse_meta(&text, &(int64_t){TDI_STRUCTURE_BUDGET}, &meta);
-    *has_meta = !status;
+        status = tdi_parse_meta(&text, &seen->budget, &seen->meta);
     bool is_foreign =
         status == TDICT_E_NOT_FOUND || status == TDICT_E_FORMAT || status == TDICT_E_LIMIT;
     return is_foreign ? TDICT_OK : tdi_in_file(status, TDI_META_FILE);
 }
 
+static tdict_status check_all_ours(int directory, int level, int64_t budget);
+
 static tdict_status check_ours(void *context, int directory, const char *name, bool is_directory)
 {
-    inspection *seen = context;
-    if (!seen->has_meta)
-        TDI_TRY(check_has_meta(directory, &seen->has_meta));
+    const inspection *seen = context;
     /* A tensorclass takes two directories for one level. */
-    bool known = is_directory
-                     ? seen->level <= 2 * TDICT_MAX_DEPTH
-                     : strcmp(name, TDI_META_FILE) == 0 ||
-                           tdi_name_ends_with(tdi_name_of(name), TDI_LEAF_SUFFIX) ||
-                           strcmp(name, TDI_PICKLE_FILE) == 0 || strcmp(name, "pickle.pkl") == 0;
-    if (!seen->has_meta || !known)
+    if (!tdi_meta_describes(seen->meta, name, is_directory) ||
+        (is_directory && seen->level > 2 * TDICT_MAX_DEPTH))
         return tdi_fail(
             TDICT_E_EXISTS,
             "the directory holds %s, which is no part of a saved dict; not replacing it",
@@ -116,7 +111,17 @@ static tdict_status check_ours(void *context, int directory, const char *name, b
     TDI_AUTO_CLOSE int fd = openat(directory, name, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     if (fd < 0)
         return tdi_fail_os(errno, "cannot look inside '%s'", name);
-    return tdi_each_name(fd, check_ours, &(inspection){.level = seen->level + 1});
+    return check_all_ours(fd, seen->level + 1, seen->budget);
+}
+
+static tdict_status check_all_ours(int directory, int level, int64_t budget)
+{
+    inspection seen = {.level = level, .budget = budget};
+    tdict_status status = read_meta_if_any(directory, &seen);
+    if (!status)
+        status = tdi_each_name(directory, check_ours, &seen);
+    tdi_json_release_at(&seen.meta);
+    return status;
 }
 
 static void free_writer(tdi_tree_writer *self)
@@ -133,7 +138,7 @@ tdict_status tdi_write_tree_to_disk(const char *path, size_t entries, tdi_meter 
     if (draft.old_fd >= 0 && (meter->opts->flags & TDICT_NO_REPLACE))
         return tdi_fail(TDICT_E_EXISTS, "it exists already");
     if (draft.old_fd >= 0)
-        TDI_TRY(tdi_each_name(draft.old_fd, check_ours, &(inspection){0}));
+        TDI_TRY(check_all_ours(draft.old_fd, 0, TDI_STRUCTURE_BUDGET));
     TDI_CLEANUP(free_writer)
     tdi_tree_writer self = {.meter = meter, .syncs_singly = entries <= ENTRIES_SYNCED_SINGLY};
     TDI_TRY(grow(&(tdi_branch){.writer = &self, .fd = draft.fd}, context));
