@@ -329,6 +329,13 @@ class Converting(ToolTest):
                 shutil.copytree(meta.parent, f"copies/{meta.parent}")
                 self.check(f"convert a copies/{meta.parent}/")
 
+    def test_a_key_is_not_taken_from_another_shard_than_the_index_says(self):
+        write_safetensors("b", {"step": ("I64", [3], [1, 2, 3])})
+        Path("index").write_text(json.dumps({"weight_map": {"obs": "a", "step": "b"}}))
+        self.refuse("convert index c.tdict", 1, "the key occurs twice")
+        os.remove("b")
+        self.refuse("convert index c.tdict", 1, "'b': cannot open")
+
     def test_deflate_compresses_every_leaf(self):
         self.need("b.npz", "--deflate")
         with zipfile.ZipFile("b.npz") as archive:

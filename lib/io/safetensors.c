@@ -8,6 +8,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
+#include <tdict/non_tensor.h>
 
 #define METADATA "__metadata__"
 
@@ -191,16 +192,18 @@ typedef struct gathering {
     tdi_reader *reader;
     int directory;
     tdict *td;
+    tdict *shards_read; /* as keys */
 } gathering;
 
 static tdict_status read_shard(const gathering *self, const char *name)
 {
     TDI_AUTO_STORAGE tdi_storage *file = NULL;
     TDI_TRY(tdi_reader_map(self->reader, self->directory, name, &file));
-    return read_file(self->reader, file, self->td, NULL);
+    TDI_TRY(read_file(self->reader, file, self->td, NULL));
+    return tdict_set_json(self->shards_read, TDICT_KEY(name), "null");
 }
 
-/* A shard that is read for a second time fails, since its keys are there already. */
+/* Every shard is read, so that a key which two of them hold is an error. */
 static tdict_status find_in_shard(void *context, tdi_name key, tdi_json *shard)
 {
     const gathering *self = context;
@@ -208,7 +211,7 @@ static tdict_status find_in_shard(void *context, tdi_name key, tdi_json *shard)
     if (!name || strchr(name, '/') || !tdi_utf8_valid(name, strlen(name)))
         return tdi_in_name(tdi_damaged("its shard is not the name of a file beside the index"),
                            key);
-    if (!tdi_table_find(self->td->table, key))
+    if (!tdi_table_find(self->shards_read->table, tdi_name_of(name)))
         TDI_TRY(tdi_in_file(read_shard(self, name), TDI_QUOTE(name, strlen(name))));
     if (!tdi_table_find(self->td->table, key))
         return tdi_in_name(tdi_damaged("%s lacks it", TDI_QUOTE(name, strlen(name))), key);
@@ -232,7 +235,10 @@ tdict_status tdi_shards_read(tdi_reader *reader, tdict **out)
     if (directory < 0)
         return tdi_fail_os(errno, "cannot open its directory");
     TDI_TRY(tdict_new(TDICT_NO_DIMS, out));
-    return tdi_json_each_member(shards, find_in_shard, &(gathering){reader, directory, *out});
+    TDI_AUTO_DICT tdict *shards_read = NULL;
+    TDI_TRY(tdict_new(TDICT_NO_DIMS, &shards_read));
+    return tdi_json_each_member(shards, find_in_shard,
+                                &(gathering){reader, directory, *out, shards_read});
 }
 
 /* Writing */
