@@ -336,6 +336,14 @@ class Converting(ToolTest):
         os.remove("b")
         self.refuse("convert index c.tdict", 1, "'b': cannot open")
 
+    def test_numpy_cannot_take_one_array_for_another(self):
+        for first, second in ("x", "x%2Enpy.npy"), ("y", "x.npy.npy"):
+            write_safetensors("b", {first: SAMPLE["obs"], "x.npy": SAMPLE["step"]})
+            self.check("convert b c.npz")
+            with zipfile.ZipFile("c.npz") as archive:
+                self.assertEqual(archive.namelist(), [first + ".npy", second])
+            self.check("diff b c.npz")
+
     def test_deflate_compresses_every_leaf(self):
         self.need("b.npz", "--deflate")
         with zipfile.ZipFile("b.npz") as archive:

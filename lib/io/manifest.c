@@ -68,7 +68,7 @@ static int by_name(const void *left, const void *right)
 }
 
 static tdict_status check_names(const tdi_inventory *all, const tdi_manifest *self,
-                                bool (*is_usable)(tdi_name), bool *fine)
+                                bool (*is_usable)(tdi_name), const char *suffix, bool *fine)
 {
     TDI_AUTO_FREE tdi_name *names = calloc(all->root->extent, sizeof *names);
     if (!names)
@@ -82,6 +82,11 @@ static tdict_status check_names(const tdi_inventory *all, const tdi_manifest *se
     *fine = true;
     for (size_t i = 0; i < count; i++)
         *fine &= is_usable(names[i]) && !(i && tdi_same_name(names[i - 1], names[i]));
+    for (size_t i = 0; suffix && i < count; i++)
+        if (tdi_name_ends_with(names[i], suffix)) {
+            tdi_name stem = {names[i].text, names[i].length - strlen(suffix)};
+            *fine &= !bsearch(&stem, names, count, sizeof *names, by_name);
+        }
     return TDICT_OK;
 }
 
@@ -134,11 +139,11 @@ static tdict_status print_level(tdi_manifest *self, const tdi_item *level)
 }
 
 tdict_status tdi_manifest_make(const tdi_inventory *all, bool (*is_usable)(tdi_name name),
-                               const char *only_name, tdi_manifest *out)
+                               const char *only_name, const char *suffix, tdi_manifest *out)
 {
     bool plain = false;
     TDI_TRY(name_leaves(all, false, NULL, out));
-    TDI_TRY(check_names(all, out, is_usable, &plain));
+    TDI_TRY(check_names(all, out, is_usable, suffix, &plain));
     if (!plain)
         TDI_TRY(name_leaves(all, true, only_name, out));
     plain &= !all->root->td->map.rank;

@@ -15,9 +15,10 @@ typedef struct tdi_manifest {
 #define TDI_MANIFEST(name) TDI_CLEANUP(tdi_manifest_free) tdi_manifest name = {0}
 
 /* `is_usable` says whether the format can take a name as it is. `only_name`, if not NULL, is that
- * of a lone leaf, whatever its key. */
+ * of a lone leaf, whatever its key.
+ * With a `suffix`, no name may be another with that added. */
 tdict_status tdi_manifest_make(const tdi_inventory *all, bool (*is_usable)(tdi_name name),
-                               const char *only_name, tdi_manifest *out);
+                               const char *only_name, const char *suffix, tdi_manifest *out);
 tdi_name tdi_manifest_name(const tdi_manifest *self, const tdi_item *leaf);
 void tdi_manifest_free(tdi_manifest *self);
 

@@ -94,15 +94,14 @@ tdict_status tdi_npy_write(const tdi_inventory *all, tdi_file_outlet *file)
                         leaves);
     TDI_MANIFEST(manifest);
     TDI_BUFFER(header);
-    TDI_TRY(tdi_manifest_make(all, is_npy_key, TDICT_NPY_KEY, &manifest));
+    TDI_TRY(tdi_manifest_make(all, is_npy_key, TDICT_NPY_KEY, NULL, &manifest));
     TDI_TRY(tdi_npy_header_print(only, &manifest.json, &header));
     TDI_TRY(tdi_file_outlet_reserve(file, (int64_t)header.size + only->bytes));
     TDI_TRY(tdi_put_buffer(&file->outlet, &header));
     return tdi_put_item(&file->outlet, only);
 }
 
-/* Unzipping the archive must not write outside its folder, and NumPy must not take "a" for "a.npy".
- */
+/* Unzipping the archive must not write outside its folder. */
 static bool is_member_name(tdi_name name)
 {
     for (size_t i = 0; i < name.length; i++)
@@ -131,7 +130,8 @@ tdict_status tdi_npz_write(const tdi_inventory *all, tdi_file_outlet *file)
     TDI_MANIFEST(manifest);
     TDI_ZIP_WRITER(zip);
     TDI_BUFFER(comment);
-    TDI_TRY(tdi_manifest_make(all, is_member_name, NULL, &manifest));
+    /* Asked for "a.npy", NumPy would give the array "a". */
+    TDI_TRY(tdi_manifest_make(all, is_member_name, NULL, SUFFIX, &manifest));
     TDI_TRY(tdi_zip_begin(&zip, file, file->outlet.meter->opts->flags & TDICT_DEFLATE));
     TDI_EACH_LEAF(leaf, all)
     TDI_TRY(write_member(&zip, tdi_manifest_name(&manifest, leaf), leaf));

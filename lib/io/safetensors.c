@@ -290,7 +290,7 @@ enum { SIZE_CLASSES = 4 };
 static tdict_status print_header(const tdi_inventory *all, const char *metadata, tdi_buffer *out)
 {
     TDI_MANIFEST(manifest);
-    TDI_TRY(tdi_manifest_make(all, is_usable, NULL, &manifest));
+    TDI_TRY(tdi_manifest_make(all, is_usable, NULL, NULL, &manifest));
     int64_t next[SIZE_CLASSES] = {0};
     TDI_EACH_LEAF(leaf, all)
     {
