@@ -135,6 +135,15 @@ class Listing(ToolTest):
             leaves = json.loads(self.output("ls", "--json", "lazy_stack", key))["leaves"]
             self.assertEqual([leaf["key"] for leaf in leaves], [[i, "n", "b"] for i in members])
 
+    def test_tensordicts_metadata_entries_are_values(self):
+        os.makedirs("b/note")
+        outer = {"note": {"type": "MetaData"}, "shape": [2]}
+        outer["_type"] = "<class 'tensordict._td.TensorDict'>"
+        inner = {"_type": "<class 'tensordict.tensorclass.MetaData'>", "data": "hello"}
+        Path("b/meta.json").write_text(json.dumps(outer))
+        Path("b/note/meta.json").write_text(json.dumps(inner))
+        self.check("show b", 'note: "hello"')
+
     def test_pickles_are_refused_or_else_named_once(self):
         with zipfile.ZipFile("p", "w") as archive:
             archive.writestr("n.npy", npy_header("|u1", (2,)) + b"\5\6")

@@ -17,6 +17,7 @@
 #define TDI_CLASS_DENSE "<class 'tensordict._td.TensorDict'>"
 #define TDI_CLASS_STACK "<class 'tensordict._lazy.LazyStackedTensorDict'>"
 #define TDI_CLASS_ONE_VALUE "<class 'tensordict.tensorclass.NonTensorData'>"
+#define TDI_CLASS_METADATA "<class 'tensordict.tensorclass.MetaData'>"
 #define TDI_CLASS_VALUES "<class 'tensordict.tensorclass.NonTensorStack'>"
 
 typedef struct tdi_file_name {

@@ -231,7 +231,8 @@ static tdict_status load_child(const node *self, tdi_name key)
     size_t before = self->tree->path.size;
     NODE(child, self->tree, self->level + 1);
     TDI_TRY(open_child(self, key, &child));
-    if (has_class(&child, TDI_CLASS_ONE_VALUE) || has_class(&child, TDI_CLASS_VALUES)) {
+    if (has_class(&child, TDI_CLASS_ONE_VALUE) || has_class(&child, TDI_CLASS_METADATA) ||
+        has_class(&child, TDI_CLASS_VALUES)) {
         TDI_TRY(load_non_tensor(&child, self->td, key));
     } else {
         TDI_TRY(load_dict(&child));
