@@ -386,7 +386,7 @@ class Converting(ToolTest):
         for name, dtype in ("little", "<f4"), ("big", ">f4"):
             Path(name).write_bytes(npy_header(dtype, (size >> 12, 1024)))
             os.truncate(name, 128 + size)
-        for pair in ("little", "b.npz"), ("big", "b.lz4"), ("b.lz4", "b/"):
+        for pair in ("little", "b.npz"), ("b.npz", "b/"), ("big", "b.lz4"), ("b.lz4", "b/"):
             with self.subTest(pair):
                 self.need("probe.lz4" if "b.lz4" in pair else "probe.npz")
                 child = os.posix_spawn(TOOL, [TOOL, "convert", *pair], environment)

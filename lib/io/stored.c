@@ -47,8 +47,14 @@ static tdict_status verify_in_place(const tdi_stored *stored)
 {
     if (!stored->has_crc || stored->deflated)
         return TDICT_OK;
-    return check_crc(stored,
-                     tdi_crc32(0, stored->file->base + stored->offset, (size_t)stored->size));
+    uint32_t crc = 0;
+    for (int64_t done = 0, step; done < stored->size; done += step) {
+        char *from = stored->file->base + stored->offset + done;
+        step = TDI_MIN(stored->size - done, STEP_BYTES);
+        crc = tdi_crc32(crc, from, (size_t)step);
+        tdi_forget_range(stored->file, from, step);
+    }
+    return check_crc(stored, crc);
 }
 
 tdict_status tdi_stored_read(const tdi_stored *stored, int64_t size, tdi_buffer *out)
