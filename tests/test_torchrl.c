@@ -219,6 +219,20 @@ START_TEST(a_damaged_checkpoint_is_refused_by_name_and_leaves_nothing_behind)
 }
 END_TEST
 
+START_TEST(a_checkpoint_of_whole_trajectories_is_refused)
+{
+    AUTO tdict *td = NULL;
+    copy_changed(PRIORITIZED, WRITER, NULL);
+    OK(tdict_new(TDICT_NO_DIMS, &td));
+    OK(tdict_set_json(td, TDICT_KEY("_storage_shape"), "[6]"));
+    OK(tdict_save(td, scratch_path("flat/"), NULL));
+    ck_assert(
+        !rename(scratch_path("flat/meta.json"), scratch_path("copy/storage/meta.json")) &&
+        !rename(scratch_path("flat/_storage_shape"), scratch_path("copy/storage/_storage_shape")));
+    assert_copy_is_refused(TDICT_E_UNSUPPORTED, "flat or nested checkpointer");
+}
+END_TEST
+
 START_TEST(a_priority_that_is_negative_or_nan_is_refused)
 {
     const double masses[CAPACITY] = {1, 2, 3, _i ? NAN : -1, 5, 6};
@@ -241,5 +255,6 @@ Suite *test_suite(void)
     tcase_add_loop_test(tests, a_damaged_checkpoint_is_refused_by_name_and_leaves_nothing_behind, 0,
                         COUNT(damages));
     tcase_add_loop_test(tests, a_priority_that_is_negative_or_nan_is_refused, 0, 2);
+    tcase_add_test(tests, a_checkpoint_of_whole_trajectories_is_refused);
     return suite;
 }

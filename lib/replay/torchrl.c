@@ -1,5 +1,6 @@
 #include "replay/torchrl.h"
 
+#include "dict/lookup.h"
 #include "dict/text.h"
 #include "io/fs.h"
 #include "io/reader.h"
@@ -254,6 +255,10 @@ static tdict_status load(checkpoint *self, const tdict_place *place, tdict_repla
     TDI_TRY(read_json(self, WRITER_JSON, true, &self->writer));
     TDI_TRY(read_json(self, SAMPLER_JSON, true, &self->sampler));
     TDI_TRY(read_rows(self));
+    if (tdi_kind_at(self->rows, TDICT_KEY("_storage_shape")) == TDICT_NON_TENSOR)
+        return tdi_fail(
+            TDICT_E_UNSUPPORTED,
+            "TorchRL's flat or nested checkpointer wrote it; dump the buffer with the default one");
     TDI_INVENTORY(all);
     TDI_TRY(tdi_take_inventory(self->rows, &all));
     int64_t capacity = self->rows->map.rank ? self->rows->map.size[0] : 0, size, cursor;
