@@ -411,14 +411,19 @@ START_TEST(a_full_disk_keeps_the_old_directory)
     ck_assert_int_eq(count_names(directory), 1);
 }
 
+static tdict *versions[2];
+
+/* Even an assertion that holds writes to Check's log, which a kill would tear. */
 static void save_one_then_another(void)
 {
-    save_sample(50);
-    save_sample(1);
+    for (int i = 0; i < COUNT(versions); i++)
+        if (save(versions[i]))
+            _exit(1);
 }
 
 START_TEST(sigkill_during_a_save_leaves_the_old_or_the_new)
 {
+    AUTO tdict *one = versions[0] = new_sample(50), *another = versions[1] = new_sample(1);
     save_sample(1);
     for (int i = 0; i < 40; i++) {
         kill_at_random(save_one_then_another, 20000);
