@@ -251,6 +251,8 @@ static tdict_status check_expansion(const tdi_inventory *all)
 /* The oldest rows go in first, so that episodes link up, and each lands where it was. */
 static tdict_status load(checkpoint *self, const tdict_place *place, tdict_replay **out)
 {
+    if (faccessat(self->directory, "storage", F_OK, 0) && errno == ENOENT)
+        return tdi_damaged("not a replay buffer: TorchRL's directories have a 'storage'");
     TDI_TRY(read_json(self, STORAGE_JSON, false, &self->storage));
     TDI_TRY(read_json(self, WRITER_JSON, true, &self->writer));
     TDI_TRY(read_json(self, SAMPLER_JSON, true, &self->sampler));
