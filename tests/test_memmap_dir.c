@@ -416,14 +416,16 @@ static tdict *versions[2];
 /* Even an assertion that holds writes to Check's log, which a kill would tear. */
 static void save_one_then_another(void)
 {
-    for (int i = 0; i < COUNT(versions); i++)
-        if (save(versions[i]))
-            _exit(1);
+    if (save(versions[0]) || save(versions[1]))
+        _exit(1);
 }
 
 START_TEST(sigkill_during_a_save_leaves_the_old_or_the_new)
 {
-    AUTO tdict *one = versions[0] = new_sample(50), *another = versions[1] = new_sample(1);
+    AUTO tdict *one = new_sample(50);
+    AUTO tdict *another = new_sample(1);
+    versions[0] = one;
+    versions[1] = another;
     save_sample(1);
     for (int i = 0; i < 40; i++) {
         kill_at_random(save_one_then_another, 20000);

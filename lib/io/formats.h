@@ -35,7 +35,8 @@ tdi_write_fn tdi_native_write, tdi_consolidated_write, tdi_tdz_write, tdi_safete
     tdi_npy_write, tdi_npz_write, tdi_snapshot_write;
 tdict_status tdi_memmap_dir_save(const tdi_inventory *all, const char *path, tdi_meter *meter);
 
-/* The bytes of a native file. `file`, if not NULL, is told their number first. */
-tdict_status tdi_put_native(const tdi_inventory *all, tdi_outlet *outlet, tdi_file_outlet *file);
+/* The bytes of a native file. `reserves` says that `outlet` is a file's, to be told their number.
+ */
+tdict_status tdi_put_native(const tdi_inventory *all, tdi_outlet *outlet, bool reserves);
 
 #endif

@@ -24,7 +24,7 @@ static tdict_status put_cells(tdi_outlet *outlet, const tdi_item *item, const td
     return TDICT_OK;
 }
 
-tdict_status tdi_put_native(const tdi_inventory *all, tdi_outlet *outlet, tdi_file_outlet *file)
+tdict_status tdi_put_native(const tdi_inventory *all, tdi_outlet *outlet, bool reserves)
 {
     TDI_AUTO_DICT tdict *sketch = NULL;
     TDI_INVENTORY(layout);
@@ -33,8 +33,8 @@ tdict_status tdi_put_native(const tdi_inventory *all, tdi_outlet *outlet, tdi_fi
     TDI_TRY(tdi_sketch(all->root->td, NULL, &(tdi_sketching){0}, &sketch));
     TDI_TRY(tdi_arena_lay_out(sketch, &(tdict_place){.backing = TDICT_FILE}, &head, &total));
     TDI_TRY(tdi_take_inventory(sketch, &layout));
-    if (file)
-        TDI_TRY(tdi_file_outlet_reserve(file, total));
+    if (reserves)
+        TDI_TRY(tdi_file_outlet_reserve((tdi_file_outlet *)outlet, total));
     TDI_TRY(tdi_put_buffer(outlet, &head));
     for (const tdi_item *item = all->root, *planned = layout.root; item != all->end;
          item++, planned++) {
@@ -53,5 +53,5 @@ tdict_status tdi_put_native(const tdi_inventory *all, tdi_outlet *outlet, tdi_fi
 
 tdict_status tdi_native_write(const tdi_inventory *all, tdi_file_outlet *file)
 {
-    return tdi_put_native(all, &file->outlet, file);
+    return tdi_put_native(all, &file->outlet, true);
 }

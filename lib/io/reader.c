@@ -60,14 +60,6 @@ bool tdi_reader_wants(const tdi_reader *self, tdi_name key)
     return !self->opts.key_count;
 }
 
-tdict_status tdi_blame_contents(tdict_status status)
-{
-    bool about_contents = status == TDICT_E_ARG || status == TDICT_E_INDEX ||
-                          status == TDICT_E_KEY || status == TDICT_E_SHAPE ||
-                          status == TDICT_E_DTYPE;
-    return about_contents ? TDICT_E_FORMAT : status;
-}
-
 tdict_status tdi_wrong_size(int64_t bytes, const tdi_leaf *leaf)
 {
     return tdi_damaged("it has %" PRId64 " bytes, where %s %s takes %" PRId64, bytes,

@@ -40,7 +40,13 @@ tdict_status tdi_reader_meet_pickle(const tdi_reader *self, const char *entry);
 bool tdi_reader_wants(const tdi_reader *self, tdi_name key);
 
 /* Whatever a file's contents made go wrong is TDICT_E_FORMAT, and not the caller's mistake. */
-tdict_status tdi_blame_contents(tdict_status status);
+static inline tdict_status tdi_blame_contents(tdict_status status)
+{
+    bool about_contents = status == TDICT_E_ARG || status == TDICT_E_INDEX ||
+                          status == TDICT_E_KEY || status == TDICT_E_SHAPE ||
+                          status == TDICT_E_DTYPE;
+    return about_contents ? TDICT_E_FORMAT : status;
+}
 
 /* The failure for data of `bytes` where `leaf` takes another number. */
 tdict_status tdi_wrong_size(int64_t bytes, const tdi_leaf *leaf);

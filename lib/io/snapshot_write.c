@@ -159,7 +159,7 @@ tdict_status tdi_snapshot_write(const tdi_inventory *all, tdi_file_outlet *file)
     tdi_snapshot_head head = {.version = TDI_SNAPSHOT_VERSION};
     memcpy(head.magic, TDI_SNAPSHOT_MAGIC, sizeof head.magic);
     TDI_TRY(tdi_put(&file->outlet, &head, sizeof head));
-    TDI_TRY(tdi_put_native(all, &self.outlet, NULL));
+    TDI_TRY(tdi_put_native(all, &self.outlet, false));
     TDI_TRY(compress_batch(&self));
     TDI_TRY(write_compressed(&self));
     return write_index(&self);
