@@ -61,8 +61,7 @@ tdict_status tdi_leaf_with_data(const tdi_table *table, const tdi_entry *entry, 
                                 tdi_leaf *leaf)
 {
     tdi_entry loaded = *entry;
-    if (!tdi_storage_if_loaded(entry->storage))
-        TDI_TRY(entry->storage->ops->load(entry->storage));
+    TDI_TRY(tdi_storage_load(entry->storage));
     loaded.storage = tdi_storage_if_loaded(entry->storage);
     return tdi_leaf_of_entry(table, &loaded, map, leaf);
 }

@@ -143,7 +143,7 @@ static tdict_status spell_string(const char *string, tdi_buffer *out)
 {
     if (!tdi_utf8_valid(string, strlen(string)))
         return tdi_fail(TDICT_E_ARG, "the string is not valid UTF-8");
-    tdi_json_print_string((tdi_name){string, strlen(string)}, out);
+    tdi_json_print_string(tdi_name_of(string), out);
     return tdi_buffer_status(out);
 }
 

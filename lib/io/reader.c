@@ -73,8 +73,7 @@ tdict_status tdi_leaf_integer(const tdi_leaf *leaf, int64_t position, int64_t *o
         position >= tdi_numel(tdi_leaf_shape(leaf)))
         return tdi_damaged("%s %s is not a table of its pieces", tdict_dtype_name(leaf->dtype),
                            TDI_SHOW(tdi_leaf_shape(leaf)));
-    if (!tdi_storage_if_loaded(leaf->storage))
-        TDI_TRY(leaf->storage->ops->load(leaf->storage));
+    TDI_TRY(tdi_storage_load(leaf->storage));
     const char *table = tdi_storage_if_loaded(leaf->storage)->base + leaf->offset;
     tdi_cast(TDICT_INT64, (char *)out, 0, leaf->dtype,
              table + position * tdi_item_size(leaf->dtype), 0, 1);
@@ -236,7 +235,7 @@ tdict_status tdi_add_ragged(tdi_reader *self, tdict **td, tdi_name key, int64_t 
         tdi_leaf piece;
         TDI_TRY(tdi_in_member(get_piece(context, i, &piece), i));
         TDI_TRY(tdi_in_member(tdi_add_leaf(tdi_member(stack, (size_t)i),
-                                           has_rows ? key : (tdi_name){"value", 5}, &piece),
+                                           has_rows ? key : tdi_name_of("value"), &piece),
                               i));
     }
     if (!has_rows)

@@ -132,14 +132,13 @@ static tdict_status make_copy(copy_to_be *self, tdi_storage **out)
     return TDICT_OK;
 }
 
-/* Readers on several threads may get here at once; the first to finish wins. */
 static tdict_status load(tdi_storage *storage)
 {
     copy_to_be *self = (copy_to_be *)storage;
     TDI_AUTO_STORAGE tdi_storage *copy = NULL;
     TDI_TRY(tdi_in_file(make_copy(self, &copy), self->path));
-    if (atomic_compare_exchange_strong(&storage->loaded, &(tdi_storage *){NULL}, copy))
-        copy = NULL;
+    tdi_storage_set_loaded(storage, copy);
+    copy = NULL;
     return TDICT_OK;
 }
 

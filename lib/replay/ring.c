@@ -22,8 +22,8 @@ static bool has_episodes(const tdi_ring_settings *settings)
 static tdict_status sketch_words(tdict *root, const char *name, int64_t count)
 {
     TDI_ENTRY(entry);
-    TDI_TRY(tdi_field_new((tdi_name){name, strlen(name)}, TDICT_LEAF, TDICT_UINT64,
-                          TDICT_SHAPE(count), &entry.field));
+    TDI_TRY(tdi_field_new(tdi_name_of(name), TDICT_LEAF, TDICT_UINT64, TDICT_SHAPE(count),
+                          &entry.field));
     return tdi_edit_put(NULL, root, &entry);
 }
 
@@ -44,7 +44,7 @@ static tdict_status sketch_ring(const tdict *model, int64_t capacity,
     if (has_episodes(settings))
         TDI_TRY(sketch_words(*out, "links", capacity));
     TDI_TRY(tdi_level_check(tdi_level(data) + 1));
-    return tdi_edit_put_child(NULL, *out, (tdi_name){"data", 4}, data);
+    return tdi_edit_put_child(NULL, *out, tdi_name_of("data"), data);
 }
 
 static tdict_status find_words(const tdict *whole, const char *name, int64_t count, tdi_word **out)

@@ -137,14 +137,12 @@ static tdict_status in_leaf_file(const deferred *self, tdict_status status)
     return status;
 }
 
-/* Readers on several threads may get here at once; the first to finish wins. */
 static tdict_status load_deferred(tdi_storage *storage)
 {
     deferred *self = (deferred *)storage;
-    tdi_storage *loaded, *none = NULL;
+    tdi_storage *loaded;
     TDI_TRY(in_leaf_file(self, map_file(self->folder, self->name, &self->id, &loaded)));
-    if (!atomic_compare_exchange_strong(&storage->loaded, &none, loaded))
-        tdi_storage_drop(loaded, 1);
+    tdi_storage_set_loaded(storage, loaded);
     return TDICT_OK;
 }
 

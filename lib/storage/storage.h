@@ -61,6 +61,19 @@ static inline tdi_storage *tdi_storage_if_loaded(tdi_storage *storage)
     return TDI_LIKELY(storage->base) ? storage : storage->loaded;
 }
 
+static inline tdict_status tdi_storage_load(tdi_storage *storage)
+{
+    return tdi_storage_if_loaded(storage) ? TDICT_OK : storage->ops->load(storage);
+}
+
+/* For `load`: hand over a reference. Several threads may load at once; the first to finish wins. */
+static inline void tdi_storage_set_loaded(tdi_storage *stand_in, tdi_storage *loaded)
+{
+    tdi_storage *none = NULL;
+    if (!atomic_compare_exchange_strong(&stand_in->loaded, &none, loaded))
+        tdi_storage_drop(loaded, 1);
+}
+
 /* Check a caller's place, which may be NULL, and bring it to this release's size. */
 tdict_status tdi_place_read(const tdict_place *given, tdict_place *place);
 tdict_status tdi_access_check(tdict_access access);
