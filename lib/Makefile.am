@@ -9,6 +9,7 @@ tdictinclude_HEADERS = \
 	include/tdict/inspect.h \
 	include/tdict/loader.h \
 	include/tdict/non_tensor.h \
+	include/tdict/parcel.h \
 	include/tdict/pool.h \
 	include/tdict/replay.h \
 	include/tdict/runtime.h \
@@ -59,6 +60,8 @@ lib_libtdict_core_la_SOURCES = \
 	lib/storage/huge_pages.h \
 	lib/storage/mapping.c \
 	lib/storage/mapping.h \
+	lib/storage/origin.c \
+	lib/storage/origin.h \
 	lib/storage/paging.c \
 	lib/storage/paging.h \
 	lib/storage/shm.c \
@@ -126,6 +129,7 @@ lib_libtdict_core_la_SOURCES = \
 	lib/dict/lookup.h \
 	lib/dict/map.c \
 	lib/dict/map.h \
+	lib/dict/measure.c \
 	lib/dict/merge.c \
 	lib/dict/move.c \
 	lib/dict/pair.c \
@@ -197,6 +201,9 @@ lib_libtdict_core_la_SOURCES = \
 	lib/ipc/desk.h \
 	lib/ipc/keeper.c \
 	lib/ipc/keeper.h \
+	lib/ipc/parcel.h \
+	lib/ipc/parcel_open.c \
+	lib/ipc/parcel_pack.c \
 	lib/ipc/pool.c \
 	lib/ipc/pool.h \
 	lib/ipc/pool_attach.c \

@@ -24,6 +24,7 @@ typedef struct tdict_loader_opts {
      *  its seed goes by the loader's seed, the epoch and the batch. */
     tdict_task_fn *transform;
     void *context;
+    tdict_fork_fn *at_fork; /**< As in tdict_pool_opts. */
 } tdict_loader_opts;
 
 /** Start walking the rows of @p data, which may be of any kind and larger than RAM. */

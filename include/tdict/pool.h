@@ -54,6 +54,16 @@ TDICT_API bool tdict_task_cancelled(tdict_task *task);
 
 typedef struct tdict_pool tdict_pool;
 
+typedef enum tdict_fork_stage {
+    TDICT_BEFORE_FORK = 1, /**< In the owner, on the thread that called the library. */
+    TDICT_IN_OWNER = 2,    /**< Right afterwards, whether or not the fork worked. */
+    TDICT_IN_WORKER = 3    /**< First thing in each worker that descends from that fork. */
+} tdict_fork_stage;
+
+/** For a runtime, such as an interpreter, that must be told of forks. One fork in the owner leads
+ * to any number of workers, which all start from the state that TDICT_BEFORE_FORK left. */
+typedef void tdict_fork_fn(tdict_fork_stage stage, void *context);
+
 typedef struct tdict_pool_opts {
     uint32_t struct_size;
     int workers; /**< 0 is one for each CPU that this process may use. */
@@ -72,6 +82,7 @@ typedef struct tdict_pool_opts {
      *  with `name`. The dicts must then be such as tdict_fd() accepts. */
     int attached;
     const char *name; /**< Up to 64 bytes. It is known to this user, and goes with the pool. */
+    tdict_fork_fn *at_fork; /**< May be NULL. It is given `context`. */
 } tdict_pool_opts;
 
 /** Fork the workers, and wait until their `init` hooks have run. They see this process's memory as
@@ -93,6 +104,9 @@ TDICT_API int tdict_pool_size(const tdict_pool *pool);
 
 /** A worker's process id; 0 if it is known to be dead, or has not attached. */
 TDICT_API int tdict_pool_pid(const tdict_pool *pool, int worker);
+
+/** Whether a worker has a task that has not been received, or reported as failed. */
+TDICT_API bool tdict_pool_is_busy(const tdict_pool *pool, int worker);
 
 /** The rows that belong to a worker. */
 TDICT_API tdict_status tdict_pool_rows(const tdict_pool *pool, int worker, int64_t *first_row,

@@ -31,6 +31,7 @@
 #include <tdict/inspect.h>
 #include <tdict/loader.h>
 #include <tdict/non_tensor.h>
+#include <tdict/parcel.h>
 #include <tdict/pool.h>
 #include <tdict/replay.h>
 #include <tdict/runtime.h>

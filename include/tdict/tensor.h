@@ -21,6 +21,18 @@ TDICT_API tdict_status tdict_tensor_new(tdict_dtype dtype, tdict_shape shape, td
 TDICT_API tdict_status tdict_tensor_wrap(const tdict_array *array, void (*release)(void *context),
                                          void *context, tdict_tensor **out);
 
+/** A tensor over a part of the memory of @p base, which it keeps alive in the same way. For memory
+ *  that was lent out and comes back, where wrapping it again would build a chain of loans.
+ *  TDICT_E_ARG unless @p array lies between the first and last byte of @p base. */
+TDICT_API tdict_status tdict_tensor_view(const tdict_tensor *base, const tdict_array *array,
+                                         tdict_tensor **out);
+
+/** The address to give a library that has no read-only tensors, such as PyTorch. The same elements
+ *  show there, with no copy, and a write by mistake neither crashes nor reaches a segment or file.
+ *  It is valid as long as the tensor; for a writable one it is the tensor's own.
+ *  @return TDICT_E_NO_VIEW for a caller's memory that is protected against writes. */
+TDICT_API tdict_status tdict_tensor_shield(const tdict_tensor *tensor, void **data);
+
 /** The tensor's address, dtype, device, shape and strides. Valid as long as the tensor. */
 TDICT_API const tdict_array *tdict_tensor_array(const tdict_tensor *tensor);
 

@@ -167,7 +167,8 @@ enum {
     /** Leave out entries that are Python pickles, rather than refuse the file. */
     TDICT_SKIP_PICKLES = 1 << 10,
     TDICT_VERIFY = 1 << 11, /**< Read all of a file's data that has checksums, and check them. */
-    /** Expand nothing while opening. A snapshot's leaves can then be described but not used. */
+    /** Expand nothing while opening: a snapshot's leaves can then be described but not used. When
+     *  saving a directory, reserve the leaves' files and leave them as zeros. */
     TDICT_STRUCTURE_ONLY = 1 << 12,
     TDICT_DEFLATE = 1 << 13, /**< Compress the members of an archive; they cannot then be mapped. */
     /** Save a lazy stack along dim 0 as one dict, with nested tensors where its leaves are ragged.

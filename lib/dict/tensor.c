@@ -1,5 +1,7 @@
 #include "dict/tensor.h"
 
+#include "storage/origin.h"
+
 struct tdict_tensor {
     tdi_refs refs;
     tdi_storage *storage;
@@ -62,6 +64,48 @@ tdict_status tdict_tensor_wrap(const tdict_array *array, void (*release)(void *c
     }
     tensor->array.flags = tensor->storage->read_only ? TDICT_ARRAY_READ_ONLY : 0;
     *out = TDI_TAKE(tensor);
+    return TDICT_OK;
+}
+
+/* The first byte, and the one after the last. They are equal if there are no elements. */
+static void span_of(const tdict_array *array, uintptr_t span[2])
+{
+    int64_t item_size = tdi_item_size(array->dtype);
+    span[0] = span[1] = (uintptr_t)array->data;
+    if (!tdi_numel(tdi_array_shape(array)))
+        return;
+    span[1] += (uintptr_t)item_size;
+    for (int d = 0; d < array->rank; d++)
+        span[array->strides[d] > 0] +=
+            (uintptr_t)((array->shape[d] - 1) * array->strides[d] * item_size);
+}
+
+tdict_status tdict_tensor_view(const tdict_tensor *base, const tdict_array *array,
+                               tdict_tensor **out)
+{
+    TDI_RESULT(out);
+    TDI_REQUIRE(base);
+    TDI_TRY(tdi_array_check(array));
+    uintptr_t whole[2], part[2];
+    span_of(&base->array, whole);
+    span_of(array, part);
+    if (part[0] < whole[0] || part[1] > whole[1])
+        return tdi_fail(TDICT_E_ARG, "the array reaches outside the tensor");
+    if (array->flags & ~base->array.flags)
+        return tdi_fail(TDICT_E_ARG, "a view of a writable tensor cannot be read-only");
+    tdi_leaf leaf;
+    tdi_leaf_of_tensor(&(tdict_tensor){.storage = base->storage, .array = *array}, &leaf);
+    return tdi_tensor_of_leaf(&leaf, out);
+}
+
+tdict_status tdict_tensor_shield(const tdict_tensor *tensor, void **data)
+{
+    TDI_RESULT(data);
+    TDI_REQUIRE(tensor);
+    char *base = tensor->storage->base;
+    if (tensor->storage->read_only && tdi_numel(tdi_array_shape(&tensor->array)))
+        TDI_TRY(tdi_storage_shield(tensor->storage, &base));
+    *data = base + ((char *)tensor->array.data - tensor->storage->base);
     return TDICT_OK;
 }
 

@@ -12,9 +12,11 @@ static tdict_status put_text(tdi_outlet *outlet, const void *buffer)
     return tdi_put_buffer(outlet, buffer);
 }
 
+/* The file has been reserved, so what is not written reads as zeros. */
 static tdict_status put_leaf(tdi_outlet *outlet, const void *item)
 {
-    return tdi_put_item(outlet, item);
+    bool as_zeros = outlet->meter && (outlet->meter->opts->flags & TDICT_STRUCTURE_ONLY);
+    return as_zeros ? TDICT_OK : tdi_put_item(outlet, item);
 }
 
 /* The last thing written in each directory. */
@@ -155,7 +157,7 @@ static bool merges(const tdi_branch *branch, const tdi_item *stack)
 static tdict_status put_column(tdi_outlet *outlet, const void *context)
 {
     for (int64_t i = 0; i < ((const column *)context)->count; i++)
-        TDI_TRY(tdi_put_item(outlet, item_in(context, i)));
+        TDI_TRY(put_leaf(outlet, item_in(context, i)));
     return TDICT_OK;
 }
 

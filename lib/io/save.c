@@ -9,7 +9,7 @@ static const struct format {
     unsigned flags;
 } formats[] = {
     [TDICT_FORMAT_NATIVE] = {"native", ".tdict", tdi_native_write, 0},
-    [TDICT_FORMAT_MEMMAP_DIR] = {"memmap", "/", NULL, TDICT_AS_RAGGED},
+    [TDICT_FORMAT_MEMMAP_DIR] = {"memmap", "/", NULL, TDICT_AS_RAGGED | TDICT_STRUCTURE_ONLY},
     [TDICT_FORMAT_CONSOLIDATED] = {"consolidated", ".consolidated", tdi_consolidated_write, 0},
     [TDICT_FORMAT_TDZ] = {"tdz", ".tdz", tdi_tdz_write, TDICT_AS_RAGGED | TDICT_DEFLATE},
     [TDICT_FORMAT_SAFETENSORS] = {"safetensors", ".safetensors", tdi_safetensors_write, 0},

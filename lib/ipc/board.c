@@ -46,7 +46,7 @@ struct tdict_board {
 typedef struct hold {
     tdi_storage storage;
     tdict_board *board;
-    int pin;
+    tdi_origin origin; /* its descriptor is the pin */
 } hold;
 
 static uint32_t slot_in(uint64_t latest)
@@ -277,7 +277,7 @@ static void let_go(tdi_storage *storage)
     hold *self = (hold *)storage;
     /* The kernel orders our reads before the next write; this says so in terms of C11 too. */
     tdi_hold_forks();
-    close(self->pin);
+    close(self->origin.fd);
     tdi_allow_forks();
     tdict_board_release(self->board);
     free(self);
@@ -308,16 +308,19 @@ tdict_status tdict_board_latest(tdict_board *board, tdict **out, uint64_t *versi
     if (!held)
         return tdi_no_memory();
     tdi_ref_add(&board->refs, 1);
-    *held = (hold){.storage = {.base = pinned.window->base,
-                               .read_only = true,
-                               .shares_writes = true,
-                               .backing = TDICT_SHM,
-                               .fd = -1,
-                               .size = board->slot_bytes,
-                               .ops = &ops,
-                               .refs = 1},
-                   .board = board,
-                   .pin = tdi_take_fd(&pin)};
+    *held =
+        (hold){.storage = {.base = pinned.window->base,
+                           .read_only = true,
+                           .shares_writes = true,
+                           .pinned = true,
+                           .backing = TDICT_SHM,
+                           .fd = -1,
+                           .origin = &held->origin,
+                           .size = board->slot_bytes,
+                           .ops = &ops,
+                           .refs = 1},
+               .board = board,
+               .origin = {.fd = tdi_take_fd(&pin), .offset = slot_offset(board, slot_in(latest))}};
     TDI_AUTO_STORAGE tdi_storage *arena = &held->storage;
     TDI_TRY(tdi_arena_open(arena, out));
     if (version)

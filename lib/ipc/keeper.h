@@ -14,6 +14,7 @@
 /* What the workers are to be. Borrowed. */
 typedef struct tdi_brood {
     tdi_worker model;
+    tdict_fork_fn *at_fork;
     const int *cpus;
     int threads; /* for each one's large copies */
     double grace;

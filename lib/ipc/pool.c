@@ -181,6 +181,7 @@ static tdict_status start(tdict_pool *pool, const tdict_pool_opts *opts, tdi_wai
         .model = {.desk = pool->desk,
                   .whole_dicts = pool->dicts,
                   .hooks = {0, opts->run, opts->init, opts->exit, opts->context}},
+        .at_fork = opts->at_fork,
         .cpus = pool->cpus,
         .threads = TDI_MAX(TDI_MIN(threads, cpus / pool->size), 1),
         .grace = opts->grace ? opts->grace : 1,
@@ -300,6 +301,11 @@ int tdict_pool_pid(const tdict_pool *pool, int worker)
     if (!pool || worker < 0 || worker >= pool->size || pool->members[worker].life != TDI_ALIVE)
         return 0;
     return pool->desk->boxes[worker].reaped ? 0 : pool->desk->boxes[worker].pid;
+}
+
+bool tdict_pool_is_busy(const tdict_pool *pool, int worker)
+{
+    return pool && worker >= 0 && worker < pool->size && pool->members[worker].task != TDI_IDLE;
 }
 
 tdict_status tdict_pool_rows(const tdict_pool *pool, int worker, int64_t *first_row, int64_t *rows)

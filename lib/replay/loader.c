@@ -92,6 +92,13 @@ static tdict_status prepare_worker(tdict_task *task)
     return tdict_populate(self->all_trays);
 }
 
+static void tell_of_fork(tdict_fork_stage stage, void *context)
+{
+    const tdict_loader *self = context;
+    if (self->opts.at_fork)
+        self->opts.at_fork(stage, self->opts.context);
+}
+
 static tdict_status make_trays(tdict_loader *self)
 {
     tdi_dims batch;
@@ -108,11 +115,6 @@ static tdict_status make_trays(tdict_loader *self)
     return tdict_populate(self->all_trays);
 }
 
-static bool is_fetching(const tdict_loader *self, int worker)
-{
-    return self->pool->members[worker].task != TDI_IDLE;
-}
-
 /* The caller holds no batch now, so every tray may be filled: the next batch's, and those after it
  * that go on being fetched while the caller has that one. */
 static tdict_status give_out_work(tdict_loader *self, tdi_waiter *waiter)
@@ -123,8 +125,8 @@ static tdict_status give_out_work(tdict_loader *self, tdi_waiter *waiter)
         tray *it = tray_for(self, batch);
         if (it->batch == batch || it->worker != NONE)
             continue;
-        while (worker < self->opts.workers &&
-               (is_fetching(self, worker) || self->pool->members[worker].life == TDI_DIED))
+        while (worker < self->opts.workers && (tdict_pool_is_busy(self->pool, worker) ||
+                                               self->pool->members[worker].life == TDI_DIED))
             worker++;
         if (worker == self->opts.workers)
             break;
@@ -187,9 +189,10 @@ static tdict_status start(tdict_loader *self, const tdict *data, int64_t batch_r
     self->exceeds_memory = tdi_exceeds_memory(data);
     TDI_TRY(tdi_picks_new(self->batch_rows, 1, &self->picks));
     TDI_TRY(make_trays(self));
-    TDI_TRY(tdict_pool_new(TDICT_OPTS(tdict_pool_opts, .workers = self->opts.workers, .run = fetch,
-                                      .init = prepare_worker, .context = self),
-                           timeout, &self->pool));
+    TDI_TRY(
+        tdict_pool_new(TDICT_OPTS(tdict_pool_opts, .workers = self->opts.workers, .run = fetch,
+                                  .init = prepare_worker, .context = self, .at_fork = tell_of_fork),
+                       timeout, &self->pool));
     return give_out_work(self, TDI_WAITER(timeout));
 }
 

@@ -67,25 +67,41 @@ tdict_status tdi_folder_nothing(const tdi_folder *folder, tdi_storage **out)
     return TDICT_OK;
 }
 
-tdict_status tdi_identify(int directory, const char *name, tdi_file_id *out)
+/* The origin of each storage here. */
+typedef struct leaf_file {
+    tdi_origin origin;
+    tdi_folder *folder;
+    char name[];
+} leaf_file;
+
+static leaf_file *file_of(const tdi_storage *storage)
 {
-    struct statx file;
-    if (statx(directory, name, AT_EMPTY_PATH, STATX_TYPE | STATX_INO | STATX_SIZE | STATX_BTIME,
-              &file))
-        return tdi_fail_os(errno, "cannot open");
-    if (!S_ISREG(file.stx_mode))
-        return tdi_fail(TDICT_E_FORMAT, "not a regular file");
-    *out = (tdi_file_id){.inode = file.stx_ino, .size = (int64_t)file.stx_size};
-    if (file.stx_mask & STATX_BTIME)
-        out->born = (uint64_t)file.stx_btime.tv_sec * 1000000000 + file.stx_btime.tv_nsec;
+    return (leaf_file *)storage->origin;
+}
+
+static tdict_status give_origin(tdi_storage *storage, tdi_folder *folder, const tdi_origin *origin)
+{
+    size_t name_bytes = strlen(origin->name) + 1;
+    leaf_file *file = malloc(sizeof *file + name_bytes);
+    if (!file)
+        return tdi_no_memory();
+    *file = (leaf_file){*origin, folder};
+    file->origin.name = memcpy(file->name, origin->name, name_bytes);
+    tdi_ref_add(&folder->refs, 1);
+    storage->origin = &file->origin;
     return TDICT_OK;
 }
 
-static bool is_still(int directory, const char *name, const tdi_file_id *was)
+static void drop_origin(const tdi_storage *storage)
 {
-    tdi_file_id now;
-    return tdi_identify(directory, name, &now) == TDICT_OK && now.inode == was->inode &&
-           now.born == was->born && now.size == was->size;
+    tdi_folder_release(file_of(storage)->folder);
+    free(file_of(storage));
+}
+
+static void destroy_mapped(tdi_storage *storage)
+{
+    drop_origin(storage);
+    tdi_mapping_destroy(storage);
 }
 
 static tdict_status copy_file(const tdi_folder *folder, int fd, int64_t size, tdi_storage **out)
@@ -98,69 +114,62 @@ static tdict_status copy_file(const tdi_folder *folder, int fd, int64_t size, td
     return TDICT_OK;
 }
 
-static tdict_status map_file(tdi_folder *folder, const char *name, const tdi_file_id *id,
-                             tdi_storage **out)
+static tdict_status map_file(tdi_folder *folder, const tdi_origin *origin, tdi_storage **out)
 {
+    static const tdi_storage_ops ops = {.destroy = destroy_mapped, .flush = tdi_mapping_flush};
     bool to_write = folder->access == TDICT_READ_WRITE;
-    TDI_AUTO_CLOSE int fd =
-        openat(folder->fd, name, (to_write ? O_RDWR : O_RDONLY) | O_NONBLOCK | O_CLOEXEC);
-    if (fd < 0)
-        return tdi_fail_os(errno, "cannot open");
+    TDI_AUTO_CLOSE int fd = -1;
     struct stat file;
+    TDI_TRY(tdi_origin_open(origin, to_write ? O_RDWR : O_RDONLY, &fd));
     TDI_TRY(tdi_stat_regular(fd, &file));
-    if (!is_still(fd, "", id))
-        return tdi_fail(TDICT_E_STATE, "it has been replaced or resized since the dict was opened");
     bool over_budget = folder->mappings >= MAPPING_BUDGET;
-    if (over_budget && !to_write && id->size <= SMALL_FILE_BYTES)
-        return copy_file(folder, fd, id->size, out);
+    if (over_budget && !to_write && origin->id.size <= SMALL_FILE_BYTES)
+        return copy_file(folder, fd, origin->id.size, out);
     if (to_write && !folder->sparse)
         TDI_TRY(tdi_reserve_holes(fd, &file));
     folder->mappings++;
-    tdict_status status = tdi_map_file(fd, &file, folder->access, TDICT_FILE, out);
+    TDI_AUTO_STORAGE tdi_storage *mapped = NULL;
+    tdict_status status = tdi_map_file(fd, &file, folder->access, TDICT_FILE, &mapped);
     if (status && over_budget)
         tdi_error_prefix("too many leaves to map one by one (open the directory read-only, and "
                          "save it as a native file)");
-    return status;
+    TDI_TRY(status);
+    TDI_TRY(give_origin(mapped, folder, origin));
+    mapped->ops = &ops;
+    *out = TDI_TAKE(mapped);
+    return TDICT_OK;
 }
 
-typedef struct deferred {
-    tdi_storage storage;
-    tdi_folder *folder;
-    tdi_file_id id;
-    char name[];
-} deferred;
-
-static tdict_status in_leaf_file(const deferred *self, tdict_status status)
+static tdict_status in_leaf_file(const tdi_storage *storage, tdict_status status)
 {
     if (status)
-        tdi_error_prefix("%s/%s", self->folder->path, self->name);
+        tdi_error_prefix("%s/%s", file_of(storage)->folder->path, storage->origin->name);
     return status;
 }
 
 static tdict_status load_deferred(tdi_storage *storage)
 {
-    deferred *self = (deferred *)storage;
     tdi_storage *loaded;
-    TDI_TRY(in_leaf_file(self, map_file(self->folder, self->name, &self->id, &loaded)));
+    TDI_TRY(in_leaf_file(storage, map_file(file_of(storage)->folder, storage->origin, &loaded)));
     tdi_storage_set_loaded(storage, loaded);
     return TDICT_OK;
 }
 
 static tdict_status flush_deferred(tdi_storage *storage)
 {
-    const deferred *self = (deferred *)storage;
+    const tdi_origin *origin = storage->origin;
     if (!storage->loaded || storage->read_only)
         return TDICT_OK;
-    tdict_status status = is_still(self->folder->fd, self->name, &self->id)
+    tdict_status status = tdi_is_still(origin->fd, origin->name, &origin->id)
                               ? tdi_storage_flush(storage->loaded)
                               : tdi_writes_go_nowhere();
-    return in_leaf_file(self, status);
+    return in_leaf_file(storage, status);
 }
 
 static void destroy_deferred(tdi_storage *storage)
 {
     tdi_storage_drop(storage->loaded, 1);
-    tdi_folder_release(((deferred *)storage)->folder);
+    drop_origin(storage);
     free(storage);
 }
 
@@ -169,27 +178,23 @@ tdict_status tdi_folder_file(tdi_folder *folder, const char *name, const tdi_fil
 {
     static const tdi_storage_ops ops = {
         .destroy = destroy_deferred, .flush = flush_deferred, .load = load_deferred};
+    const tdi_origin origin = {.fd = folder->fd, .name = name, .id = *file};
     TDI_AUTO_STORAGE tdi_storage *mapped = NULL;
     if (folder->mappings < MAPPED_AT_ONCE)
-        TDI_TRY(map_file(folder, name, file, &mapped));
-    /* A writer keeps the name even so, for a flush to check that it still leads to the file. */
+        TDI_TRY(map_file(folder, &origin, &mapped));
+    /* A writer keeps a stand-in even so, whose flush checks that the name still leads to the file.
+     */
     if (mapped && folder->access != TDICT_READ_WRITE) {
         *out = TDI_TAKE(mapped);
         return TDICT_OK;
     }
-    deferred *self = malloc(sizeof *self + strlen(name) + 1);
+    TDI_AUTO_FREE tdi_storage *self = malloc(sizeof *self);
     if (!self)
         return tdi_no_memory();
-    *self = (deferred){.storage = {.loaded = TDI_TAKE(mapped),
-                                   .fd = -1,
-                                   .size = file->size,
-                                   .ops = &ops,
-                                   .refs = 1},
-                       .folder = folder,
-                       .id = *file};
-    memcpy(self->name, name, strlen(name) + 1);
-    describe(folder, &self->storage);
-    tdi_ref_add(&folder->refs, 1);
-    *out = &self->storage;
+    *self = (tdi_storage){.fd = -1, .size = file->size, .ops = &ops, .refs = 1};
+    TDI_TRY(give_origin(self, folder, &origin));
+    self->loaded = TDI_TAKE(mapped);
+    describe(folder, self);
+    *out = TDI_TAKE(self);
     return TDICT_OK;
 }

@@ -6,18 +6,9 @@
 #ifndef TDI_FOLDER_H
 #define TDI_FOLDER_H
 
-#include "storage/storage.h"
+#include "storage/origin.h"
 
 typedef struct tdi_folder tdi_folder;
-
-/* Inode numbers are reused at once, so the time of birth goes with them where it is known. */
-typedef struct tdi_file_id {
-    uint64_t inode, born;
-    int64_t size;
-} tdi_file_id;
-
-/* Of the regular file at `name`, or of `directory` itself for "". */
-tdict_status tdi_identify(int directory, const char *name, tdi_file_id *out);
 
 /* `directory` is duplicated, and `path` is copied for messages. */
 tdict_status tdi_folder_new(int directory, const char *path, tdict_access access, bool sparse,

@@ -178,10 +178,15 @@ static uintptr_t origin_of(const tdi_mapping *self)
     return (uintptr_t)self->storage.base + self->storage.alias;
 }
 
+static tdi_mapping **bucket_for(uintptr_t origin)
+{
+    return &all_mappings[(origin >> 32) % TDI_COUNT(all_mappings)];
+}
+
 static void enlist(tdi_mapping *self)
 {
     lock_list();
-    self->link = &all_mappings[(origin_of(self) >> 32) % TDI_COUNT(all_mappings)];
+    self->link = bucket_for(origin_of(self));
     self->next = *self->link;
     for (tdi_mapping *other = self->next; other && !self->storage.mapped_twice; other = other->next)
         if (origin_of(other) == origin_of(self))
@@ -211,6 +216,30 @@ tdi_storage *tdi_storage_around(const void *address)
             at = at->next;
     unlock_list();
     return at ? &at->storage : NULL;
+}
+
+static bool retain_unless_dying(tdi_storage *storage)
+{
+    size_t refs = storage->refs;
+    while (refs && !atomic_compare_exchange_weak(&storage->refs, &refs, refs + 1))
+        continue;
+    return refs;
+}
+
+tdi_storage *tdi_find_mapping(const tdi_file_id *id, tdict_backing backing, bool read_only)
+{
+    uintptr_t origin = file_origin(&(struct stat){.st_dev = id->device, .st_ino = id->inode});
+    tdi_storage *found = NULL;
+    lock_list();
+    for (tdi_mapping *at = *bucket_for(origin); at && !found; at = at->next) {
+        tdi_storage *it = &at->storage;
+        if (origin_of(at) == origin && it->shares_writes && it->backing == backing &&
+            it->read_only == read_only && it->fd >= 0 && tdi_is_still(it->fd, "", id) &&
+            retain_unless_dying(it))
+            found = it;
+    }
+    unlock_list();
+    return found;
 }
 
 static tdict_status mmap_failure(int error, int64_t size)

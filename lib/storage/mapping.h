@@ -3,7 +3,7 @@
 #define TDI_MAPPING_H
 
 #include "storage/draft.h"
-#include "storage/storage.h"
+#include "storage/origin.h"
 
 #include <sys/stat.h>
 
@@ -37,6 +37,9 @@ tdict_status tdi_read_exactly(int fd, void *data, int64_t size);
 /* Map all of a file that is not empty. The descriptor is not kept. */
 tdict_status tdi_map_file(int fd, const struct stat *file, tdict_access access,
                           tdict_backing backing, tdi_storage **out);
+
+/* A new reference to a shared mapping, with a descriptor, of all of that file; or NULL. */
+tdi_storage *tdi_find_mapping(const tdi_file_id *id, tdict_backing backing, bool read_only);
 
 /* Map a part of a segment by itself. tdi_storage_around() does not know of it. */
 tdict_status tdi_map_window(const tdi_storage *segment, int64_t offset, int64_t size,

@@ -28,9 +28,12 @@ struct tdi_storage {
     atomic_bool mapped_twice; /* its file has, or had, another mapping in this process */
     bool read_only;
     bool shares_writes; /* with forked children and whoever else maps it */
+    bool pinned;        /* its descriptor holds a lock that keeps the bytes as they are */
     tdict_backing backing;
     tdict_device device;
-    int fd; /* -1 if none is kept */
+    int fd;                          /* -1 if none is kept */
+    const struct tdi_origin *origin; /* NULL if that is all of `fd` */
+    char *_Atomic shield;            /* see tdi_storage_shield() */
     int64_t size;
     const tdi_storage_ops *ops;
     tdi_refs refs;
@@ -42,10 +45,14 @@ static inline tdi_storage *tdi_storage_retain(tdi_storage *storage)
     return storage;
 }
 
+void tdi_storage_destroy(tdi_storage *storage);
+
+/* Even a sole owner counts down, which is how tdi_find_mapping() knows to keep away. */
 static inline void tdi_storage_drop(tdi_storage *storage, size_t references)
 {
-    if (storage && tdi_ref_drop(&storage->refs, references))
-        storage->ops->destroy(storage);
+    if (storage &&
+        atomic_fetch_sub_explicit(&storage->refs, references, memory_order_acq_rel) == references)
+        tdi_storage_destroy(storage);
 }
 
 static inline void tdi_storage_release_at(tdi_storage **storage)

@@ -1,0 +1,39 @@
+/** @file
+ * Handing any dict or view to another process on this machine, so that both use the same memory.
+ *
+ * A parcel is some bytes and some descriptors, for the caller to carry over. Leaves in a segment, a
+ * shared file or a memmap directory go as references, whatever their size. Private ones go by
+ * value, in the bytes. The dict that comes out has the same kind, keys, dim names and lock, and is
+ * read-only where the first was. A board's version stays held while the descriptors or the dict
+ * last.
+ */
+#ifndef TDICT_PARCEL_H
+#define TDICT_PARCEL_H
+
+#include <tdict/types.h>
+
+TDICT_BEGIN_DECLS
+
+typedef struct tdict_parcel tdict_parcel;
+
+TDICT_API tdict_status tdict_parcel_new(const tdict *td, tdict_parcel **out);
+
+/** Valid as long as the parcel. They are not for storing: only this release can open them. */
+TDICT_API const void *tdict_parcel_bytes(const tdict_parcel *parcel, size_t *size);
+
+/** One for each segment, file or directory. They belong to the parcel. */
+TDICT_API const int *tdict_parcel_fds(const tdict_parcel *parcel, size_t *count);
+
+/** NULL is fine. */
+TDICT_API void tdict_parcel_release(tdict_parcel *parcel);
+
+/** Make the dict again. Segments and files that this process has mapped are not mapped twice.
+ *  Damage to the bytes is TDICT_E_FORMAT, but their sender is trusted not to forge them.
+ *  @param fds  They stay the caller's. For one that was lost, as with a sender that ended too soon,
+ *              pass -1: that works if this process has the same file mapped, or it has a path. */
+TDICT_API tdict_status tdict_parcel_open(const void *bytes, size_t size, const int *fds,
+                                         size_t fd_count, tdict **out);
+
+TDICT_END_DECLS
+
+#endif

@@ -1,0 +1,48 @@
+/* What a dict holds, found without touching its data or making a handle. */
+#include "dict/handle.h"
+
+/* `rows` elements stand in for the first `skipped` batch dims. */
+static double bytes_in(const tdict *td, int skipped, double rows)
+{
+    double bytes = 0;
+    if (td->kind == TDICT_LAZY_STACK) {
+        bool in_rows = td->stack_dim < skipped;
+        TDI_EACH_CHILD (member, td)
+            bytes += bytes_in(member, skipped - in_rows, rows);
+        return in_rows ? bytes / (double)tdi_child_count(td) : bytes;
+    }
+    for (int d = skipped; d < td->map.rank; d++)
+        rows *= td->map.size[d] == TDI_RAGGED ? 1 : (double)td->map.size[d];
+    if (td->parent)
+        return bytes_in(td->parent, td->parent->map.rank, rows);
+    const tdict_list *children = tdi_children_to_read(td);
+    int covered = td->frozen ? td->table->batch.rank : td->map.rank;
+    TDI_EACH_ENTRY (entry, td->table) {
+        if (entry->field->kind == TDICT_LEAF)
+            bytes += rows * (double)entry->field->row_bytes;
+        else if (entry->field->kind == TDICT_NESTED)
+            bytes += bytes_in(children->items[entry->child], covered, rows);
+    }
+    return bytes;
+}
+
+int64_t tdict_bytes(const tdict *td)
+{
+    double bytes = td ? bytes_in(td, 0, 1) : 0;
+    return bytes < (double)INT64_MAX ? (int64_t)bytes : INT64_MAX;
+}
+
+bool tdict_has_non_tensors(const tdict *td)
+{
+    if (!td || td->parent)
+        return td && tdict_has_non_tensors(td->parent);
+    if (td->table)
+        TDI_EACH_ENTRY (entry, td->table)
+            if (entry->field->kind == TDICT_NON_TENSOR)
+                return true;
+    const tdict_list *children = tdi_children_to_read(td);
+    for (size_t i = 0; children && i < children->count; i++)
+        if (tdict_has_non_tensors(children->items[i]))
+            return true;
+    return false;
+}

@@ -1,0 +1,326 @@
+/* Making a dict from a parcel. Once its checksum is right, the bytes are as they were packed. */
+#include "dict/edit.h"
+#include "dict/lock.h"
+#include "dict/text.h"
+#include "ipc/parcel.h"
+#include "storage/folder.h"
+#include "storage/mapping.h"
+
+#include <fcntl.h>
+#include <inttypes.h>
+#include <tdict/runtime.h>
+
+typedef struct source {
+    tdi_folder *folder;
+    tdi_storage *storage; /* in a folder, that of the file last asked for */
+    const char *name;     /* of that file */
+} source;
+
+typedef struct unpacking {
+    const char *at;
+    const int *fds;
+    source *sources;
+    size_t met; /* sources so far */
+} unpacking;
+
+static const void *take(unpacking *self, size_t size)
+{
+    const char *taken = self->at;
+    self->at += TDI_ROUND_UP(size, TDI_PARCEL_ALIGNMENT);
+    return taken;
+}
+
+static int64_t take_number(unpacking *self)
+{
+    return *(const int64_t *)take(self, sizeof(int64_t));
+}
+
+static void take_numbers(unpacking *self, int64_t *numbers, int64_t count)
+{
+    size_t size = (size_t)count * sizeof *numbers;
+    memcpy(numbers, take(self, size), size);
+}
+
+static tdict_shape take_shape(unpacking *self)
+{
+    int rank = (int)take_number(self);
+    return tdi_shape(rank, take(self, (size_t)rank * sizeof(int64_t)));
+}
+
+/* The text is NULL for TDI_NO_NAME. */
+static tdi_name take_text(unpacking *self)
+{
+    int64_t length = take_number(self);
+    if (length == TDI_NO_NAME)
+        return (tdi_name){0};
+    return (tdi_name){take(self, (size_t)length + 1), (size_t)length};
+}
+
+static tdict_status take_dim_name(unpacking *self, tdi_field **out)
+{
+    tdi_name name = take_text(self);
+    return name.text ? tdi_field_new(name, 0, 0, TDICT_NO_DIMS, out) : TDICT_OK;
+}
+
+static tdict_access access_for(const tdi_parcel_file *file)
+{
+    return file->traits.read_only ? TDICT_READ_ONLY : TDICT_READ_WRITE;
+}
+
+static tdict_status lost(const tdi_parcel_file *file)
+{
+    return tdi_fail(TDICT_E_NOT_FOUND,
+                    "the descriptor of a %s did not arrive, and nothing else leads to it; the "
+                    "sender must live until the dict has been received",
+                    file->traits.backing == TDICT_SHM ? "segment" : "file");
+}
+
+static tdict_status attach_directory(const tdi_parcel_file *file, int fd, const char *path,
+                                     source *out)
+{
+    TDI_AUTO_CLOSE int by_path = fd < 0 ? open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC) : -1;
+    if (fd < 0 && by_path < 0)
+        return lost(file);
+    /* Holes are as the sender chose to leave them. */
+    return tdi_folder_new(fd < 0 ? by_path : fd, path, access_for(file), true, &out->folder);
+}
+
+/* A board grows, so its size says nothing. */
+static bool is_the_file(int fd, const tdi_parcel_file *file)
+{
+    tdi_file_id now;
+    return !tdi_identify(fd, "", &now) && now.inode == file->id.inode &&
+           now.born == file->id.born && (file->traits.pinned || now.size == file->id.size);
+}
+
+static tdict_status attach_file(const tdi_parcel_file *file, int fd, const char *path, source *out)
+{
+    const tdi_parcel_traits *traits = &file->traits;
+    if (!traits->pinned &&
+        (out->storage = tdi_find_mapping(&file->id, traits->backing, traits->read_only)))
+        return TDICT_OK;
+    int mode = (traits->read_only ? O_RDONLY : O_RDWR) | O_NONBLOCK | O_NOCTTY | O_CLOEXEC;
+    TDI_AUTO_CLOSE int by_path = fd < 0 && !traits->pinned ? open(path, mode) : -1;
+    if (!is_the_file(fd < 0 ? by_path : fd, file))
+        return fd < 0 ? lost(file)
+                      : tdi_fail(TDICT_E_ARG, "descriptor %d is not the one that was packed", fd);
+    TDI_TRY(
+        tdi_file_attach(fd < 0 ? by_path : fd, access_for(file), traits->backing, &out->storage));
+    out->storage->pinned = traits->pinned;
+    return TDICT_OK;
+}
+
+/* Borrowed. */
+static tdict_status take_source(unpacking *self, size_t position, tdi_storage **out)
+{
+    source *from = &self->sources[position];
+    if (position == self->met) {
+        const tdi_parcel_file *file = take(self, sizeof *file);
+        const char *path = take_text(self).text;
+        self->met++;
+        TDI_TRY((file->is_directory ? attach_directory : attach_file)(file, self->fds[position],
+                                                                      path, from));
+    }
+    if (from->folder) {
+        const char *name = take_text(self).text;
+        const tdi_file_id *id = take(self, sizeof *id);
+        if (!from->name || strcmp(name, from->name) != 0) {
+            tdi_storage_drop(TDI_TAKE(from->storage), 1);
+            TDI_TRY(tdi_in_file(tdi_folder_file(from->folder, name, id, &from->storage), name));
+            from->name = name;
+        }
+    }
+    *out = from->storage;
+    return TDICT_OK;
+}
+
+static tdict_status take_text_values(unpacking *self, int64_t count, tdi_storage **out)
+{
+    bool per_element = take_number(self);
+    int64_t width = take_number(self);
+    TDI_TRY(tdi_text_new((tdi_name){"", 0}, count, out));
+    tdi_text *text = tdi_text_of(*out);
+    TDI_TRY(tdi_text_grow(text, width, per_element));
+    for (int64_t i = 0; i < tdi_text_cells(count, per_element); i++)
+        tdi_text_store(text, i, take_text(self));
+    return TDICT_OK;
+}
+
+static tdict_status take_by_value(unpacking *self, const tdi_leaf *leaf, tdi_storage **out)
+{
+    const tdi_parcel_traits *traits = take(self, sizeof *traits);
+    int64_t count = tdi_numel(tdi_leaf_shape(leaf)), bytes = count * tdi_item_size(leaf->dtype);
+    if (tdi_leaf_is_text(leaf)) {
+        TDI_TRY(take_text_values(self, count, out));
+    } else {
+        TDI_TRY(tdi_heap_new(bytes, false, out));
+        memcpy((*out)->base, take(self, (size_t)bytes), (size_t)bytes);
+    }
+    (*out)->backing = traits->backing;
+    (*out)->read_only = traits->read_only;
+    (*out)->shares_writes = traits->shares_writes;
+    return TDICT_OK;
+}
+
+static tdict_status take_cells(unpacking *self, tdi_storage *arena, tdi_storage **out)
+{
+    const tdi_parcel_cells *cells = take(self, sizeof *cells);
+    TDI_TRY(tdi_text_new((tdi_name){"", 0}, cells->count, out));
+    tdi_text *text = tdi_text_of(*out);
+    text->planned_offset = cells->offset;
+    text->planned_width = cells->width;
+    text->planned_per_element = cells->per_element;
+    tdi_text_settle(text, arena, 0);
+    return TDICT_OK;
+}
+
+static tdict_status take_by_reference(unpacking *self, size_t position, tdi_leaf *leaf,
+                                      tdi_storage **out)
+{
+    tdi_storage *file;
+    TDI_TRY(take_source(self, position, &file));
+    if (tdi_leaf_is_text(leaf))
+        TDI_TRY(take_cells(self, file, out));
+    else
+        *out = tdi_storage_retain(file);
+    leaf->offset = take_number(self);
+    take_numbers(self, leaf->stride, leaf->rank);
+    return TDICT_OK;
+}
+
+static tdict_status take_data(unpacking *self, tdict *td, tdi_name key)
+{
+    tdi_leaf leaf;
+    tdict_dtype dtype = (tdict_dtype)take_number(self);
+    tdi_leaf_row_major(NULL, dtype, take_shape(self), &leaf);
+    TDI_AUTO_STORAGE tdi_storage *storage = NULL;
+    int64_t position = take_number(self);
+    TDI_TRY(position == TDI_BY_VALUE ? take_by_value(self, &leaf, &storage)
+                                     : take_by_reference(self, (size_t)position, &leaf, &storage));
+    leaf.storage = storage;
+    TDI_ENTRY(entry);
+    TDI_TRY(tdi_leaf_to_entry(&leaf, key, NULL, tdi_batch(td), &entry));
+    return tdi_edit_put(NULL, td, &entry);
+}
+
+static tdict_status take_dict(unpacking *self, tdict **out);
+
+static tdict_status take_entry(unpacking *self, tdict *td, tdi_name key)
+{
+    if (take_number(self) != TDICT_NESTED)
+        return take_data(self, td, key);
+    TDI_AUTO_DICT tdict *child = NULL;
+    TDI_TRY(take_dict(self, &child));
+    return tdi_edit_put_child(NULL, td, key, child);
+}
+
+static tdict_status take_dense(unpacking *self, tdict **out)
+{
+    TDI_TRY(tdict_new(take_shape(self), out));
+    tdi_table *table = (*out)->table;
+    for (int d = 0; d < table->batch.rank; d++) {
+        TDI_TRY(take_dim_name(self, &table->names[d]));
+        table->named |= table->names[d] != NULL;
+    }
+    for (int64_t left = take_number(self); left; left--) {
+        tdi_name key = take_text(self);
+        TDI_TRY(tdi_in_name(take_entry(self, *out, key), key));
+    }
+    return TDICT_OK;
+}
+
+static tdict_status take_stack(unpacking *self, tdict **out)
+{
+    int dim = (int)take_number(self);
+    TDI_ENTRY(name);
+    TDI_TRY(take_dim_name(self, &name.field));
+    TDI_AUTO_LIST tdict_list *members = NULL;
+    TDI_TRY(tdi_list_new((size_t)take_number(self), &members));
+    for (size_t i = 0; i < members->count; i++)
+        TDI_TRY(tdi_in_member(take_dict(self, &members->items[i]), (int64_t)i));
+    return tdi_stack_new(TDI_TAKE(members), dim, name.field, out);
+}
+
+static tdict_status take_map(unpacking *self, tdi_map *map)
+{
+    tdi_map_begin(map, (int)take_number(self));
+    take_numbers(self, map->start, map->base_rank);
+    map->rank = (int)take_number(self);
+    take_numbers(self, map->size, map->rank);
+    take_numbers(self, map->step, map->rank);
+    for (int d = 0; d < map->rank; d++)
+        map->axis[d] = (int16_t)take_number(self);
+    if (!take_number(self))
+        return TDICT_OK;
+    int64_t count = take_number(self), width = take_number(self);
+    map->first_pick = take_number(self);
+    TDI_TRY(tdi_picks_new(count, (int)width, &map->picks));
+    for (int k = 0; k < width; k++)
+        map->pick_axis[k] = (int16_t)take_number(self);
+    take_numbers(self, map->picks->coords, count * width);
+    tdi_picks_survey(map->picks);
+    return TDICT_OK;
+}
+
+static tdict_status take_sub_dict(unpacking *self, tdict **out)
+{
+    TDI_MAP(map);
+    TDI_AUTO_DICT tdict *parent = NULL;
+    TDI_TRY(take_map(self, &map));
+    TDI_TRY(take_dict(self, &parent));
+    return tdi_sub_new(parent, &map, out);
+}
+
+/* `*out` is the caller's to release, even after a failure. */
+static tdict_status take_dict(unpacking *self, tdict **out)
+{
+    tdict_kind kind = (tdict_kind)take_number(self);
+    bool locked = take_number(self);
+    TDI_TRY((kind == TDICT_DENSE      ? take_dense
+             : kind == TDICT_SUB_DICT ? take_sub_dict
+                                      : take_stack)(self, out));
+    if (locked)
+        tdi_lock(*out);
+    return TDICT_OK;
+}
+
+static tdict_status check_head(const char *bytes, size_t size, size_t fd_count)
+{
+    const tdi_parcel_head *head = (const tdi_parcel_head *)bytes;
+    if (size < sizeof *head || head->checksum != tdi_parcel_checksum(bytes, size))
+        return tdi_fail(TDICT_E_FORMAT, "the parcel is damaged or cut short");
+    if (head->release != TDICT_VERSION_NUMBER)
+        return tdi_fail(TDICT_E_FORMAT, "the parcel is not from libtdict " TDICT_VERSION);
+    if (head->fd_count != fd_count)
+        return tdi_fail(TDICT_E_ARG, "the parcel needs %" PRIu64 " descriptors, and has %zu",
+                        head->fd_count, fd_count);
+    return TDICT_OK;
+}
+
+tdict_status tdict_parcel_open(const void *bytes, size_t size, const int *fds, size_t fd_count,
+                               tdict **out)
+{
+    TDI_RESULT(out);
+    TDI_REQUIRE(bytes);
+    if (fd_count)
+        TDI_REQUIRE(fds);
+    TDI_BUFFER(aligned);
+    if ((uintptr_t)bytes % TDI_PARCEL_ALIGNMENT && size) {
+        tdi_buffer_append(&aligned, bytes, size);
+        TDI_TRY(tdi_buffer_status(&aligned));
+        bytes = aligned.data;
+    }
+    TDI_TRY(check_head(bytes, size, fd_count));
+    TDI_AUTO_FREE source *sources = calloc(fd_count + 1, sizeof *sources);
+    if (!sources)
+        return tdi_no_memory();
+    unpacking self = {(const char *)bytes + sizeof(tdi_parcel_head), fds, sources, 0};
+    tdict_status status = take_dict(&self, out);
+    for (size_t i = 0; i < self.met; i++) {
+        tdi_storage_drop(sources[i].storage, 1);
+        tdi_folder_release(sources[i].folder);
+    }
+    if (status)
+        tdict_release(TDI_TAKE(*out));
+    return status;
+}

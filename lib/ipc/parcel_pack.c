@@ -1,0 +1,268 @@
+/* Describing a dict by where its leaves can be mapped from. */
+#include "base/crc32.h"
+#include "dict/plan.h"
+#include "ipc/parcel.h"
+#include "storage/mapping.h"
+
+#include <stdio.h>
+#include <tdict/runtime.h>
+
+struct tdict_parcel {
+    tdi_buffer bytes;
+    tdi_buffer fds;
+    tdi_buffer owners; /* for each descriptor, storage that keeps it open */
+};
+
+static void put_number(tdict_parcel *self, int64_t number)
+{
+    tdi_buffer_append(&self->bytes, &number, sizeof number);
+}
+
+static void put_numbers(tdict_parcel *self, const int64_t *numbers, int64_t count)
+{
+    tdi_buffer_append(&self->bytes, numbers, (size_t)count * sizeof *numbers);
+}
+
+static void put_shape(tdict_parcel *self, tdict_shape shape)
+{
+    put_number(self, shape.rank);
+    put_numbers(self, shape.dims, shape.rank);
+}
+
+static char *make_room(tdict_parcel *self, size_t size)
+{
+    return tdi_buffer_extend(&self->bytes, TDI_ROUND_UP(size, TDI_PARCEL_ALIGNMENT));
+}
+
+static void put_text(tdict_parcel *self, tdi_name text)
+{
+    put_number(self, (int64_t)text.length);
+    char *room = make_room(self, text.length + 1);
+    if (room)
+        memcpy(room, text.text, text.length);
+}
+
+static void put_dim_name(tdict_parcel *self, const tdi_field *name)
+{
+    if (name)
+        put_text(self, name->name);
+    else
+        put_number(self, TDI_NO_NAME);
+}
+
+static tdi_parcel_traits traits_of(const tdi_storage *storage)
+{
+    return (tdi_parcel_traits){(int16_t)storage->backing, storage->read_only,
+                               storage->shares_writes, storage->pinned};
+}
+
+static void put_path(tdict_parcel *self, const tdi_storage *storage, int fd)
+{
+    /* The kernel goes on calling a file that was made without a name deleted. */
+    const char *made_as = storage->fd >= 0 ? ((const tdi_mapping *)storage)->path : NULL;
+    char link[sizeof "/proc/self/fd/" + 12], path[PATH_MAX];
+    snprintf(link, sizeof link, "/proc/self/fd/%d", fd);
+    ssize_t length = made_as ? 0 : readlink(link, path, sizeof path);
+    put_text(self, made_as ? tdi_name_of(made_as) : (tdi_name){path, (size_t)TDI_MAX(length, 0)});
+}
+
+static tdict_status put_new_descriptor(tdict_parcel *self, tdi_storage *storage,
+                                       const tdi_origin *origin)
+{
+    tdi_parcel_file file = {.traits = traits_of(storage), .is_directory = origin->name != NULL};
+    if (!origin->name)
+        TDI_TRY(tdi_identify(origin->fd, "", &file.id));
+    tdi_buffer_append(&self->bytes, &file, sizeof file);
+    put_path(self, storage, origin->fd);
+    tdi_buffer_append(&self->fds, &origin->fd, sizeof origin->fd);
+    tdi_storage **owner = tdi_buffer_extend(&self->owners, sizeof(tdi_storage *));
+    if (!owner)
+        return tdi_no_memory();
+    *owner = tdi_storage_retain(storage);
+    return tdi_buffer_status(&self->fds);
+}
+
+static tdict_status put_source(tdict_parcel *self, tdi_storage *storage, const tdi_origin *origin)
+{
+    size_t count = TDI_ITEMS(&self->fds, int), position = count;
+    for (size_t i = count; i-- && position == count;)
+        if (((const int *)self->fds.data)[i] == origin->fd)
+            position = i;
+    put_number(self, (int64_t)position);
+    if (position == count)
+        TDI_TRY(put_new_descriptor(self, storage, origin));
+    if (origin->name) {
+        put_text(self, tdi_name_of(origin->name));
+        tdi_buffer_append(&self->bytes, &origin->id, sizeof origin->id);
+    }
+    return TDICT_OK;
+}
+
+static void put_text_values(tdict_parcel *self, const tdi_leaf *leaf)
+{
+    const tdi_text *text = tdi_text_of(leaf->storage);
+    int64_t at[TDICT_MAX_RANK] = {0};
+    bool per_element = text->per_element && tdi_numel(tdi_leaf_shape(leaf));
+    put_number(self, per_element);
+    put_number(self, text->width);
+    do
+        put_text(self, tdi_text_at(text, per_element ? tdi_leaf_offset(leaf, at) : 0));
+    while (per_element && tdi_next_coords(at, tdi_leaf_shape(leaf)));
+}
+
+static tdict_status put_by_value(tdict_parcel *self, const tdict *td, const tdi_entry *entry)
+{
+    tdi_leaf leaf, copy;
+    TDI_TRY(tdi_leaf_with_data(td->table, entry, &td->map, &leaf));
+    tdi_parcel_traits traits = traits_of(leaf.storage);
+    put_number(self, TDI_BY_VALUE);
+    tdi_buffer_append(&self->bytes, &traits, sizeof traits);
+    if (tdi_leaf_is_text(&leaf))
+        return put_text_values(self, &leaf), TDICT_OK;
+    tdict_shape shape = tdi_leaf_shape(&leaf);
+    tdi_leaf_row_major(NULL, leaf.dtype, shape, &copy);
+    copy.base = make_room(self, (size_t)(tdi_numel(shape) * tdi_item_size(leaf.dtype)));
+    if (!copy.base)
+        return tdi_no_memory();
+    TDI_PENDING(plan);
+    TDI_TRY(tdi_plan_leaf(&plan, &copy, &leaf));
+    return tdi_plan_run(&plan);
+}
+
+static tdict_status put_data(tdict_parcel *self, const tdict *td, const tdi_entry *entry)
+{
+    tdi_leaf leaf;
+    TDI_TRY(tdi_leaf_of_entry(td->table, entry, &td->map, &leaf));
+    put_number(self, leaf.dtype);
+    put_shape(self, tdi_leaf_shape(&leaf));
+    const tdi_text *text = tdi_leaf_is_text(&leaf) ? tdi_text_of(leaf.storage) : NULL;
+    tdi_storage *storage = text ? text->arena : leaf.storage;
+    tdi_origin origin;
+    if (!storage || !tdi_origin_of(storage, &origin))
+        return put_by_value(self, td, entry);
+    TDI_TRY(put_source(self, storage, &origin));
+    if (text) {
+        tdi_parcel_cells cells = {origin.offset + (text->storage.base - storage->base), text->count,
+                                  text->width, text->per_element};
+        tdi_buffer_append(&self->bytes, &cells, sizeof cells);
+    }
+    put_number(self, leaf.offset + (text ? 0 : origin.offset));
+    put_numbers(self, leaf.stride, leaf.rank);
+    return TDICT_OK;
+}
+
+static tdict_status put_dict(tdict_parcel *self, const tdict *td);
+
+static tdict_status put_dense(tdict_parcel *self, const tdict *td)
+{
+    TDI_TRY(tdi_open(td));
+    put_shape(self, tdi_batch(td));
+    for (int d = 0; d < td->map.rank; d++)
+        put_dim_name(self, tdi_dim_name(td, d));
+    put_number(self, (int64_t)td->table->live);
+    TDI_EACH_ENTRY (entry, td->table) {
+        put_text(self, entry->field->name);
+        put_number(self, entry->field->kind);
+        TDI_TRY(tdi_in_name(entry->field->kind == TDICT_NESTED
+                                ? put_dict(self, tdi_child_at(td, entry->child))
+                                : put_data(self, td, entry),
+                            entry->field->name));
+    }
+    return TDICT_OK;
+}
+
+static tdict_status put_stack(tdict_parcel *self, const tdict *stack)
+{
+    put_number(self, stack->stack_dim);
+    put_dim_name(self, stack->dim_name);
+    put_number(self, (int64_t)tdi_child_count(stack));
+    TDI_EACH_CHILD (member, stack)
+        TDI_TRY(tdi_in_member(put_dict(self, member), (int64_t)member_at));
+    return TDICT_OK;
+}
+
+/* Only the parts of a map that are in use have values. */
+static void put_map(tdict_parcel *self, const tdi_map *map)
+{
+    put_shape(self, tdi_shape(map->base_rank, map->start));
+    put_shape(self, tdi_map_shape(map));
+    put_numbers(self, map->step, map->rank);
+    for (int d = 0; d < map->rank; d++)
+        put_number(self, map->axis[d]);
+    put_number(self, map->picks != NULL);
+    if (!map->picks)
+        return;
+    put_numbers(self, (int64_t[]){map->picks->count, map->picks->width, map->first_pick}, 3);
+    for (int k = 0; k < map->picks->width; k++)
+        put_number(self, map->pick_axis[k]);
+    put_numbers(self, map->picks->coords, map->picks->count * map->picks->width);
+}
+
+static tdict_status put_dict(tdict_parcel *self, const tdict *td)
+{
+    put_number(self, td->kind);
+    put_number(self, td->locked);
+    if (!td->parent)
+        return td->table ? put_dense(self, td) : put_stack(self, td);
+    put_map(self, &td->map);
+    return put_dict(self, td->parent);
+}
+
+uint32_t tdi_parcel_checksum(const char *bytes, size_t size)
+{
+    size_t skipped = offsetof(tdi_parcel_head, fd_count);
+    return tdi_crc32(0, bytes + skipped, size - skipped);
+}
+
+static tdict_status pack(tdict_parcel *self, const tdict *td)
+{
+    tdi_buffer_extend(&self->bytes, sizeof(tdi_parcel_head));
+    TDI_TRY(put_dict(self, td));
+    TDI_TRY(tdi_buffer_status(&self->bytes));
+    tdi_parcel_head *head = (tdi_parcel_head *)self->bytes.data;
+    head->release = TDICT_VERSION_NUMBER;
+    head->fd_count = TDI_ITEMS(&self->fds, int);
+    head->checksum = tdi_parcel_checksum(self->bytes.data, self->bytes.size);
+    return TDICT_OK;
+}
+
+tdict_status tdict_parcel_new(const tdict *td, tdict_parcel **out)
+{
+    TDI_RESULT(out);
+    TDI_REQUIRE(td);
+    tdict_parcel *self = calloc(1, sizeof *self);
+    if (!self)
+        return tdi_no_memory();
+    tdict_status status = pack(self, td);
+    if (status)
+        tdict_parcel_release(self);
+    else
+        *out = self;
+    return status;
+}
+
+const void *tdict_parcel_bytes(const tdict_parcel *parcel, size_t *size)
+{
+    if (size)
+        *size = parcel ? parcel->bytes.size : 0;
+    return parcel ? parcel->bytes.data : NULL;
+}
+
+const int *tdict_parcel_fds(const tdict_parcel *parcel, size_t *count)
+{
+    if (count)
+        *count = parcel ? TDI_ITEMS(&parcel->fds, int) : 0;
+    return parcel ? (const int *)parcel->fds.data : NULL;
+}
+
+void tdict_parcel_release(tdict_parcel *parcel)
+{
+    if (!parcel)
+        return;
+    for (size_t i = 0; i < TDI_ITEMS(&parcel->owners, tdi_storage *); i++)
+        tdi_storage_drop(((tdi_storage **)parcel->owners.data)[i], 1);
+    tdi_buffer_free(&parcel->bytes);
+    tdi_buffer_free(&parcel->fds);
+    tdi_buffer_free(&parcel->owners);
+    free(parcel);
+}

@@ -1,0 +1,95 @@
+#include "storage/origin.h"
+
+#include "storage/huge_pages.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <sys/sysmacros.h>
+
+#ifndef MADV_POPULATE_WRITE
+#define MADV_POPULATE_WRITE 23 /* Linux 5.14 */
+#endif
+
+tdict_status tdi_identify(int directory, const char *name, tdi_file_id *out)
+{
+    struct statx file;
+    if (statx(directory, name, AT_EMPTY_PATH, STATX_TYPE | STATX_INO | STATX_SIZE | STATX_BTIME,
+              &file))
+        return tdi_fail_os(errno, "cannot open");
+    if (!S_ISREG(file.stx_mode))
+        return tdi_fail(TDICT_E_FORMAT, "not a regular file");
+    *out = (tdi_file_id){.device = makedev(file.stx_dev_major, file.stx_dev_minor),
+                         .inode = file.stx_ino,
+                         .size = (int64_t)file.stx_size};
+    if (file.stx_mask & STATX_BTIME)
+        out->born = (uint64_t)file.stx_btime.tv_sec * 1000000000 + file.stx_btime.tv_nsec;
+    return TDICT_OK;
+}
+
+bool tdi_is_still(int directory, const char *name, const tdi_file_id *was)
+{
+    tdi_file_id now;
+    return tdi_identify(directory, name, &now) == TDICT_OK && now.inode == was->inode &&
+           now.born == was->born && now.size == was->size;
+}
+
+bool tdi_origin_of(const tdi_storage *storage, tdi_origin *out)
+{
+    *out = storage->origin ? *storage->origin : (tdi_origin){.fd = storage->fd};
+    return storage->shares_writes && out->fd >= 0;
+}
+
+tdict_status tdi_origin_open(const tdi_origin *origin, int mode, int *fd)
+{
+    TDI_AUTO_CLOSE int opened = openat(origin->fd, origin->name, mode | O_NONBLOCK | O_CLOEXEC);
+    if (opened < 0)
+        return tdi_fail_os(errno, "cannot open");
+    if (!tdi_is_still(opened, "", &origin->id))
+        return tdi_fail(TDICT_E_STATE, "it has been replaced or resized since the dict was opened");
+    *fd = tdi_take_fd(&opened);
+    return TDICT_OK;
+}
+
+/* Pages of a private mapping are the file's own until they are written. */
+static tdict_status map_privately(const tdi_origin *origin, int64_t size, char **out)
+{
+    TDI_AUTO_CLOSE int reopened = -1;
+    if (origin->name)
+        TDI_TRY(tdi_in_file(tdi_origin_open(origin, O_RDONLY, &reopened), origin->name));
+    *out = tdi_map_aligned(size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE,
+                           origin->name ? reopened : origin->fd, origin->offset);
+    return *out == MAP_FAILED ? tdi_fail_os(errno, "cannot map the file again") : TDICT_OK;
+}
+
+static bool is_writable(char *address)
+{
+    size_t into_page = (uintptr_t)address % (size_t)getpagesize();
+    return madvise(address - into_page, 1, MADV_POPULATE_WRITE) == 0;
+}
+
+tdict_status tdi_storage_shield(tdi_storage *storage, char **out)
+{
+    if ((*out = storage->shield))
+        return TDICT_OK;
+    tdi_origin origin;
+    char *made = storage->base;
+    if (tdi_origin_of(storage, &origin))
+        TDI_TRY(map_privately(&origin, storage->size, &made));
+    else if (!is_writable(made))
+        return tdi_fail(TDICT_E_NO_VIEW, "the memory is protected, and is not ours to map again");
+    if (atomic_compare_exchange_strong(&storage->shield, out, made))
+        *out = made;
+    else if (made != storage->base)
+        munmap(made, (size_t)storage->size);
+    return TDICT_OK;
+}
+
+void tdi_storage_destroy(tdi_storage *storage)
+{
+    char *shield = storage->shield;
+    if (shield && shield != storage->base)
+        munmap(shield, (size_t)storage->size);
+    storage->ops->destroy(storage);
+}
