@@ -1,0 +1,62 @@
+"""Tensordicts on libtdict, with NumPy leaves. `pytdict.torch` has the same with torch tensors."""
+
+from pytdict import _core
+from pytdict._board import Board
+from pytdict._classes import LazyStackedTensorDict, TensorDict, TensorDictBase
+from pytdict._errors import WorkerError
+from pytdict._functions import (
+    SegmentInfo,
+    assert_allclose_td,
+    assert_close,
+    get_threads,
+    is_tensor_collection,
+    list_segments,
+    save,
+    set_threads,
+    sweep_segments,
+)
+from pytdict._loader import Loader
+from pytdict._pool import Pool
+from pytdict._replay import ReplayBuffer
+from pytdict._task import Task
+
+__version__ = _core.VERSION
+
+lazy_stack = TensorDict.lazy_stack
+maybe_dense_stack = TensorDict.maybe_dense_stack
+stack = TensorDict.stack
+cat = TensorDict.cat
+from_dict = TensorDict.from_dict
+from_consolidated = TensorDict.from_consolidated
+from_tensordict = TensorDict.from_tensordict
+load = load_memmap = TensorDict.load_memmap
+
+__all__ = [
+    "Board",
+    "LazyStackedTensorDict",
+    "Loader",
+    "Pool",
+    "ReplayBuffer",
+    "SegmentInfo",
+    "Task",
+    "TensorDict",
+    "TensorDictBase",
+    "WorkerError",
+    "assert_allclose_td",
+    "assert_close",
+    "cat",
+    "from_consolidated",
+    "from_dict",
+    "from_tensordict",
+    "get_threads",
+    "is_tensor_collection",
+    "lazy_stack",
+    "list_segments",
+    "load",
+    "load_memmap",
+    "maybe_dense_stack",
+    "save",
+    "set_threads",
+    "stack",
+    "sweep_segments",
+]

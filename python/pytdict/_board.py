@@ -1,0 +1,60 @@
+"""Whole versions of a dict, from one writer to any number of readers."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar, Literal, Self
+
+from pytdict import _core
+from pytdict._classes import TensorDict
+from pytdict._pickling import Segment
+from pytdict._storage import access_for, place
+
+
+class Board(Segment):
+    """A board whose version 1 is a copy of `first`. With a `name`, others can attach()."""
+
+    _dict_class: ClassVar[type[Any]] = TensorDict
+
+    def __init__(self, first: Any, *, name: str | None = None, non_tensor_bytes: int = 0) -> None:
+        self._gives: type[Any] = getattr(first, "_dense_class", self._dict_class)
+        self._access = _core.READ_WRITE
+        where = place(_core.SHM, name, non_tensor_bytes)
+        self._core = _core.new_board(self._gives._as_dict(first), where)
+
+    @classmethod
+    def _attached(cls, name: str | None, fd: int, access: int, gives: type[Any]) -> Self:
+        board = cls.__new__(cls)
+        board._core, board._access, board._gives = (
+            _core.attach_board(name, fd, access),
+            access,
+            gives,
+        )
+        return board
+
+    @classmethod
+    def attach(cls, name: str, mode: Literal["r", "r+"] = "r") -> Self:
+        """Another process's board; with "r+", to publish as well."""
+        return cls._attached(name, -1, access_for(mode), cls._dict_class)
+
+    @classmethod
+    def _from_descriptor(cls, fd: int, access: int, gives: type[Any]) -> Self:
+        return cls._attached(None, fd, access, gives)
+
+    def _describe_segment(self) -> tuple[int, tuple[Any, ...]]:
+        return self._core.fileno(), (self._access, self._gives)
+
+    def publish(self, td: Any) -> None:
+        """Make a copy of `td`, which has the board's keys, the next version."""
+        self._core.publish(self._gives._as_dict(td))
+
+    @property
+    def version(self) -> int:
+        return self._core.version()
+
+    def latest(self) -> tuple[Any, int]:
+        """A read-only view of the latest version, which never changes, and its number."""
+        return self._core.latest(self._gives._flavour)
+
+    def wait(self, version: int, *, timeout: float | None = None) -> None:
+        """Until the latest version is `version` or later."""
+        self._core.wait(version, timeout)

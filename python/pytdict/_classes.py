@@ -1,0 +1,148 @@
+"""The tensordict classes, with NumPy leaves."""
+
+from __future__ import annotations
+
+import json
+import operator
+from collections.abc import Callable, Iterable, Mapping
+from multiprocessing import reduction
+from typing import Any, Self, SupportsIndex
+
+import numpy as np
+
+from pytdict import _core, _pickling, _repr
+from pytdict._entries import Entries, Key, Names, Size, check_device, is_foreign, shape_of
+from pytdict._leaves import Leaves
+from pytdict._storage import Storage
+
+
+class TensorDictBase(Storage):
+    """A nested, keyed set of arrays that share leading batch dims."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        reduction.register(cls, _pickling.reduce_to_handle)
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> _pickling.Reduced:
+        return _pickling.reduce_to_data(self, operator.index(protocol))
+
+    def __repr__(self) -> str:
+        return _repr.describe(self)
+
+    def __array_function__(
+        self, function: Callable[..., Any], types: Any, args: Any, kwargs: dict[str, Any]
+    ) -> Any:
+        join = {np.stack: self.stack, np.concatenate: self.cat}.get(function)
+        if join is None:
+            return NotImplemented
+        return join(*args, **{"dim" if name == "axis" else name: v for name, v in kwargs.items()})
+
+    @classmethod
+    def from_dict(
+        cls,
+        input_dict: Mapping[Any, Any],
+        *,
+        auto_batch_size: bool | None = None,
+        batch_size: Size | None = None,
+        device: Any = None,
+        batch_dims: int | None = None,
+        names: Names | None = None,
+    ) -> Self:
+        if batch_size is not None and (batch_dims is not None or auto_batch_size):
+            raise ValueError("give batch_size, or have it found, but not both")
+        td: Self = cls._dense_class(input_dict, batch_size, device)
+        if auto_batch_size or (batch_dims is not None and auto_batch_size is None):
+            td.auto_batch_size_(batch_dims)
+        if names is not None:
+            td.names = names
+        return td
+
+    @classmethod
+    def fromkeys(cls, keys: Iterable[Key], value: Any = 0) -> Self:
+        return cls._as_dict(dict.fromkeys(keys, value))
+
+    @classmethod
+    def from_tensordict(cls, td: Any) -> Self:
+        """A dict over the leaves of one of the tensordict package's, or of the other flavour."""
+        converted = cls._as_dict(td)
+        return converted.lock_() if td.is_locked and not converted.is_locked else converted
+
+    def as_tensordict(self) -> Any:
+        """One of the tensordict package's own dicts, over the same leaves."""
+        from pytdict import torch
+
+        return torch._to_foreign(self._in_flavour(torch.TensorDict._flavour))
+
+
+class TensorDict(TensorDictBase):
+    """`TensorDict({"obs": obs, "next": {"reward": reward}}, [rows])` binds the arrays as they are."""
+
+    def __init__(
+        self,
+        source: Any = None,
+        batch_size: Size | None = None,
+        device: Any = None,
+        names: Names | None = None,
+        non_blocking: bool | None = None,
+        lock: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        check_device(device)
+        if kwargs and source is not None:
+            raise ValueError("give the entries as a dict or as keywords, but not both")
+        source = kwargs if source is None else source
+        if not isinstance(source, Mapping | Entries) and not is_foreign(source):
+            raise ValueError(f"the source is a dict or a tensordict, not {type(source).__name__}")
+        self._begin_dense(() if batch_size is None else shape_of(batch_size))
+        if names is not None:
+            self.names = names
+        for key, value in source.items():
+            self._put(key, value)
+        if lock:
+            self._set_locked(True)
+
+
+class _SubTensorDict(TensorDictBase):
+    """What _get_sub_tensordict() gives."""
+
+    def __init__(self) -> None:
+        raise TypeError("use _get_sub_tensordict()")
+
+
+class LazyStackedTensorDict(TensorDictBase):
+    """Dicts seen as one, with no copy. They may differ in keys, dtypes and shapes."""
+
+    def __init__(
+        self, *tensordicts: Any, stack_dim: int = 0, stack_dim_name: str | None = None
+    ) -> None:
+        self._begin_stack(self._parts(tensordicts), stack_dim)
+        if stack_dim_name is not None:
+            names = self.names
+            names[self._stack_dim] = stack_dim_name
+            self.names = names
+
+    @property
+    def stack_dim(self) -> int:
+        return self._stack_dim
+
+    @property
+    def tensordicts(self) -> list[Any]:
+        """The members, in a new list."""
+        return self._members()
+
+    def append(self, tensordict: Any) -> None:
+        self._append(self._as_dict(tensordict))
+
+    def extend(self, tensordict: Iterable[Any]) -> None:
+        added = [self._as_dict(member) for member in tensordict]
+        self._restacked([self._member(0), *added])  # refuses them before any has gone in
+        for member in added:
+            self._append(member)
+
+
+def give_flavour(base: Any, dense: Any, sub: Any, stack: Any, leaves: Leaves) -> None:
+    base._leaves, base._dense_class, base._stack_class = leaves, dense, stack
+    base._flavour = _core.Flavour(dense, sub, stack, leaves.to_leaf, leaves.to_index, json.loads)
+
+
+give_flavour(TensorDictBase, TensorDict, _SubTensorDict, LazyStackedTensorDict, Leaves())

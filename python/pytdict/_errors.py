@@ -1,0 +1,55 @@
+"""The exception for each status of the library."""
+
+from __future__ import annotations
+
+import errno
+import re
+
+
+class WorkerError(RuntimeError):
+    """A worker raised, or died. The message has its traceback, and `__cause__` what it raised."""
+
+    worker: int | None = None
+    alive: bool | None = None  # if not, it needs Pool.restart()
+    exit_code: int | None = None
+    signal: int | None = None
+    rows: range = range(0)  # now undefined, in the pool's dicts or a map's output
+
+
+_CLASSES: dict[str, type[Exception]] = {
+    "ARG": ValueError,
+    "KEY": KeyError,
+    "INDEX": IndexError,
+    "NO_MEMORY": MemoryError,
+    "TIMEOUT": TimeoutError,
+    "INTERRUPTED": InterruptedError,
+    "WORKER": WorkerError,
+}
+_ERRNOS = {"EXISTS": errno.EEXIST, "NOT_FOUND": errno.ENOENT, "NO_SPACE": errno.ENOSPC}
+
+# The remedies that the library names, as Python spells them.
+_REMEDIES = {
+    "TDICT_SKIP_PICKLES (--skip-pickles)": "skip_pickles=True",
+    "TDICT_FORMAT_MEMMAP_DIR": 'format="memmap"',
+    "TDICT_SKIP_MISSING": "select()",
+    "TDICT_AS_RAGGED": "as_ragged=True",
+    "tdict_place.": "",
+    "tdict_board_attach()": "Board.attach()",
+    "tdict_reshape_copy()": "reshape()",
+}
+_C_NAME = re.compile("|".join(map(re.escape, _REMEDIES)) + r"|\btdict_(?=\w+\(\))")
+
+
+def from_status(status: str, message: bytes, os_error: int) -> Exception:
+    name = status.removeprefix("TDICT_E_")
+    text = message.decode(errors="replace")
+    if name != "WORKER":
+        text = _C_NAME.sub(lambda found: _REMEDIES.get(found[0], ""), text)
+    if name in _ERRNOS or name == "OS":
+        return OSError(_ERRNOS.get(name, os_error), text)
+    return _CLASSES.get(name, RuntimeError)(text)
+
+
+def retyped(error: Exception, kind: type[Exception]) -> Exception:
+    """For the calls where tensordict raises another type than is usual for the cause."""
+    return kind(error.args[-1])

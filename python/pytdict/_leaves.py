@@ -1,0 +1,169 @@
+"""Arrays in and out, without copies. This is the NumPy flavour, which the PyTorch one extends."""
+
+from __future__ import annotations
+
+import operator
+import sys
+from typing import Any
+
+import numpy as np
+
+from pytdict import _core
+
+_NUMBERS = (bool, int, float, complex)
+
+
+def is_torch_tensor(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def is_array(value: object) -> bool:
+    return isinstance(value, np.ndarray) or is_torch_tensor(value)
+
+
+def from_torch(value: Any) -> _core.Tensor:
+    if value.requires_grad:
+        raise RuntimeError(
+            "the tensor requires grad, and pytdict has no autograd; pass tensor.detach()"
+        )
+    if not value.is_cpu:
+        raise RuntimeError(f"the tensor is on {value.device}; leaves are on the CPU")
+    if value.is_conj() or value.is_neg():
+        value = value.resolve_conj().resolve_neg()
+    try:
+        capsule = sys.modules["torch"].utils.dlpack.to_dlpack(value)
+        start = value.untyped_storage().data_ptr()
+    except (BufferError, RuntimeError) as error:
+        raise TypeError(f"a leaf is a dense tensor of numbers: {error}") from None
+    return _core.from_dlpack(capsule, start)
+
+
+def _from_numpy(array: np.ndarray[Any, Any]) -> _core.Tensor | None:
+    owner: Any = array
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    if isinstance(owner, memoryview):
+        owner = owner.obj
+    dtype = array.dtype
+    if dtype.kind in "USO":
+        return None
+    if isinstance(array, np.ma.MaskedArray):
+        raise TypeError("a leaf cannot have a mask; pass array.filled()")
+    if dtype.isbuiltin == 2:  # one of ml_dtypes
+        return _core.from_buffer(array.view(f"u{dtype.itemsize}"), owner, dtype.name)
+    if dtype.kind not in "biufc" or not dtype.isnative:
+        raise TypeError(f"a leaf cannot have dtype {dtype}; convert it with astype()")
+    return _core.from_buffer(array, owner)
+
+
+def _first_item(items: Any) -> Any:
+    while isinstance(items, list | tuple) and items:
+        items = items[0]
+    return items
+
+
+class Leaves:
+    """What differs between NumPy and PyTorch."""
+
+    xp: Any = np
+    device: Any = "cpu"
+    size: Any = tuple
+
+    def to_leaf(self, tensor: _core.Tensor) -> Any:
+        array = np.asarray(tensor)
+        return array if tensor.has_format else array.view(self.dtype(tensor.dtype))
+
+    def to_tensor(self, value: Any) -> _core.Tensor | None:
+        """None for a value that is not numbers."""
+        if isinstance(value, np.ndarray):
+            return _from_numpy(value)
+        if is_torch_tensor(value):
+            return from_torch(value)
+        if isinstance(value, np.generic):
+            return _from_numpy(np.array(value))
+        if isinstance(value, (*_NUMBERS, list, tuple, range)):
+            return self._from_literal(value)
+        if hasattr(value, "__dlpack__"):
+            return _from_numpy(np.from_dlpack(value))
+        if isinstance(value, memoryview) or hasattr(value, "__array__"):
+            return _from_numpy(np.asarray(value))
+        return None
+
+    def _from_literal(self, value: Any) -> _core.Tensor | None:
+        first = _first_item(value)
+        if is_array(first):
+            items = [self.as_leaf(item) for item in value]
+            return self.to_tensor(self.xp.stack(items))
+        try:
+            array = np.array(value)
+        except ValueError:  # lists of unequal lengths
+            return None
+        return _from_numpy(array if isinstance(first, np.generic) else self._as_literal(array))
+
+    def _as_literal(self, array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+        return array
+
+    def numbers(self, value: Any) -> _core.Tensor:
+        """For values to be copied, so Python's numbers keep all their digits."""
+        tensor = self.to_tensor(np.array(value) if isinstance(value, _NUMBERS) else value)
+        if tensor is None:
+            raise TypeError(f"expected numbers, not {type(value).__name__}")
+        return tensor
+
+    def as_leaf(self, value: Any) -> Any:
+        return self.to_leaf(self.numbers(value))
+
+    def to_index(self, term: Any) -> int | _core.Tensor:
+        if isinstance(term, list | tuple | range):
+            tensor = self.to_tensor(term if len(term) else np.empty(0, np.int64))
+        elif is_array(term):
+            tensor = self.to_tensor(term)
+        elif hasattr(term, "__index__") and term is not False:
+            return operator.index(term)
+        else:
+            tensor = None
+        if tensor is None:
+            raise IndexError(
+                "an index is made of integers, slices, ..., None, and arrays of integers or "
+                f"bools, not {term!r}"
+            )
+        if not tensor.shape and "int" in tensor.dtype:
+            return operator.index(term)
+        return tensor
+
+    def dtype(self, name: str) -> Any:
+        try:
+            return np.dtype(name)
+        except TypeError:
+            pass
+        try:
+            import ml_dtypes
+
+            return np.dtype(getattr(ml_dtypes, name))
+        except (ImportError, AttributeError):
+            raise TypeError(
+                f"NumPy has no {name}; use pytdict.torch, or install ml_dtypes"
+            ) from None
+
+    def dtype_name(self, dtype: Any) -> str:
+        name = str(dtype)
+        return name.removeprefix("torch.") if name.startswith("torch.") else np.dtype(dtype).name
+
+    def cast(self, leaf: Any, dtype: Any) -> Any:
+        return leaf.astype(self.dtype(self.dtype_name(dtype)), copy=False)
+
+    def from_numpy(self, array: np.ndarray[Any, Any]) -> Any:
+        return array
+
+    def plain(self, leaf: Any) -> np.ndarray[Any, Any]:
+        """A leaf as a NumPy array."""
+        return np.asarray(leaf)
+
+
+def to_number(value: Any) -> bool | int | float | complex:
+    if hasattr(value, "item"):
+        value = value.item()
+    if not isinstance(value, _NUMBERS):
+        raise TypeError(f"expected a number, not {type(value).__name__}")
+    return value

@@ -1,0 +1,69 @@
+"""Walking a data set in shuffled batches, which forked workers fetch ahead."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any, Self
+
+from pytdict import _core
+from pytdict._classes import TensorDict, TensorDictBase
+from pytdict._task import Task, flush_output
+
+
+class Loader:
+    """Each iteration gives the rest of the present epoch, in an order that follows from the seed.
+
+    `transform(batch)` runs in a worker, and changes the batch in place or returns new values for
+    it. Without `copy` a batch is a view whose values last only until the next one is asked for.
+    """
+
+    def __init__(
+        self,
+        data: TensorDictBase,
+        batch_size: int,
+        *,
+        shuffle: bool = True,
+        drop_last: bool = False,
+        workers: int = 1,
+        prefetch: int | None = None,
+        seed: int = 0,
+        transform: Callable[[Any], Any] | None = None,
+        copy: bool = True,
+        timeout: float | None = None,
+    ) -> None:
+        def run(task: Task) -> None:
+            (batch,) = task.dicts
+            if transform and (changed := transform(batch)) is not None and changed is not batch:
+                batch.update_at_(changed, ())
+
+        dict_class = getattr(data, "_dense_class", TensorDict)
+        flags = (not shuffle) * _core.NO_SHUFFLE | drop_last * _core.DROP_LAST
+        options = (batch_size, workers, prefetch or 0, flags, seed, timeout)
+        flush_output()
+        task = Task(run, None, None, dict_class)
+        self._core = _core.Loader(task, transform is not None, data, *options)
+        self._flavour, self._copy, self._timeout = dict_class._flavour, copy, timeout
+
+    def __iter__(self) -> Iterator[Any]:
+        while (batch := self._core.next(self._flavour, self._timeout)) is not None:
+            yield batch.clone() if self._copy else batch
+
+    def __len__(self) -> int:
+        """The batches in an epoch."""
+        return self._core.tell()[2]
+
+    def tell(self) -> tuple[int, int]:
+        """The epoch and the batch that come next."""
+        return self._core.tell()[:2]
+
+    def seek(self, epoch: int, batch: int = 0) -> None:
+        self._core.seek(epoch, batch)
+
+    def close(self) -> None:
+        self._core.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

@@ -1,0 +1,145 @@
+"""A plain pickle holds the data. One made by multiprocessing holds a handle to shared memory."""
+
+from __future__ import annotations
+
+import array
+import os
+import pickle
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from multiprocessing import AuthenticationError, context, reduction
+from typing import Any
+
+import numpy as np
+
+from pytdict import _core
+
+Reduced = tuple[Any, tuple[Any, ...]]
+
+
+def _pack_leaf(tensor: _core.Tensor, protocol: int) -> tuple[Any, ...]:
+    data = np.ascontiguousarray(tensor).reshape(-1).view(np.uint8)
+    buffer = pickle.PickleBuffer(data) if protocol >= 5 else bytearray(data.data)
+    return tensor.dtype, tensor.shape, tensor.read_only, buffer
+
+
+def _unpack_leaf(dtype: str, shape: tuple[int, ...], was_read_only: bool, buffer: Any) -> Any:
+    # Such a buffer came in the pickle itself, so the copy is the receiver's to write.
+    if was_read_only and isinstance(buffer, bytes):
+        buffer = bytearray(buffer)
+    data = np.frombuffer(buffer, np.uint8)
+    item = {"bfloat16": "u2", "complex32": "u4"}.get(dtype, "u1" if "float8" in dtype else dtype)
+    return _core.from_buffer(data.view(item).reshape(shape), None, dtype)
+
+
+def _pack_entry(td: Any, key: str, protocol: int) -> tuple[str, int, Any]:
+    kind, _, _, per_element = td._describe(key)
+    if kind == _core.LEAF:
+        return key, kind, _pack_leaf(td._get_tensor(key), protocol)
+    return key, kind, td._get(key) if kind == _core.NESTED else (td._get(key), per_element)
+
+
+def reduce_to_data(td: Any, protocol: int) -> Reduced:
+    if td._kind == _core.SUB_DICT:
+        return reduce_to_data(td._clone(None), protocol)
+    if td._kind == _core.LAZY_STACK:
+        return load_stack, (type(td), td._members(), td._stack_dim, td.names, td._locked)
+    entries = [_pack_entry(td, key, protocol) for key in td._keys()]
+    return load_dense, (type(td), td._shape, td.names, entries, td._locked)
+
+
+# Stored pickles name these two, so their names and arguments must stay.
+
+
+def load_dense(
+    cls: type[Any], shape: tuple[int, ...], names: list[Any], entries: list[Any], locked: bool
+) -> Any:
+    td = _core.Dict.__new__(cls)
+    td._begin_dense(shape)
+    td.names = names
+    for key, kind, value in entries:
+        if kind == _core.NON_TENSOR:
+            td._put_json(key, *value)
+        else:
+            td._bind(key, _unpack_leaf(*value) if kind == _core.LEAF else value)
+    if locked:
+        td._set_locked(True)
+    return td
+
+
+def load_stack(cls: type[Any], members: list[Any], dim: int, names: list[Any], locked: bool) -> Any:
+    stack = _core.Dict.__new__(cls)
+    stack._begin_stack(tuple(members), dim)
+    if names[dim] is not None:
+        stack.names = names
+    if locked:
+        stack._set_locked(True)
+    return stack
+
+
+def send_descriptor(fd: int) -> Any:
+    """What multiprocessing turns into the receiver's own descriptor."""
+    starting = context.get_spawning_popen()
+    if starting is not None:
+        # It passes the number as it is, later, and cannot pass one number twice.
+        fd = os.dup(fd)
+        weakref.finalize(starting, os.close, fd)
+    return reduction.DupFd(fd)
+
+
+@contextmanager
+def received_descriptors(tickets: list[Any]) -> Iterator[list[int]]:
+    """With -1 for those whose sender has gone."""
+    fds = []
+    try:
+        for ticket in tickets:
+            try:
+                fds.append(ticket.detach())
+            except (ConnectionError, FileNotFoundError, EOFError, AuthenticationError):
+                fds.append(-1)
+        yield fds
+    finally:
+        for fd in fds:
+            if fd >= 0:
+                os.close(fd)
+
+
+def reduce_to_handle(td: Any) -> Reduced:
+    if td._backing == _core.HEAP:
+        return reduce_to_data(td, pickle.DEFAULT_PROTOCOL)
+    parcel, fds = td._parcel()
+    return _load_handle, (td._dense_class, parcel, [send_descriptor(fd) for fd in fds])
+
+
+def _load_handle(cls: type[Any], parcel: bytes, tickets: list[Any]) -> Any:
+    with received_descriptors(tickets) as fds:
+        return _core.open_parcel(cls._flavour, parcel, array.array("i", fds))
+
+
+class Segment:
+    """A board or replay buffer, which multiprocessing sends as its descriptor."""
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        reduction.register(cls, cls._reduce_to_handle)
+
+    def _describe_segment(self) -> tuple[int, tuple[Any, ...]]:
+        """The descriptor, and the other arguments of _from_descriptor()."""
+        raise NotImplementedError
+
+    def _reduce_to_handle(self) -> Reduced:
+        fd, arguments = self._describe_segment()
+        return _load_segment, (type(self), send_descriptor(fd), arguments)
+
+    def __reduce__(self) -> Reduced:
+        raise TypeError(
+            f"a {type(self).__name__} is shared, not pickled: send it through multiprocessing"
+        )
+
+
+def _load_segment(cls: type[Any], ticket: Any, arguments: tuple[Any, ...]) -> Any:
+    with received_descriptors([ticket]) as (fd,):
+        if fd < 0:
+            raise FileNotFoundError(f"the sender of a {cls.__name__} ended before it was received")
+        return cls._from_descriptor(fd, *arguments)

@@ -1,0 +1,205 @@
+"""Persistent worker processes, each with its own rows of shared dicts."""
+
+from __future__ import annotations
+
+import array
+import re
+import time
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, ClassVar, Self
+
+from pytdict import _core
+from pytdict._classes import TensorDict, TensorDictBase
+from pytdict._errors import WorkerError
+from pytdict._mailbox import FOR_ALL, Mailbox
+from pytdict._task import Task, flush_output
+
+Callback = Callable[[Task], Any]
+
+
+class Pool:
+    """Forks workers that call `run(task)`. They see this process as it is now, even after a restart.
+
+    Worker i of n has the rows of `dicts` from `length * i // n` on. `init(task)` runs once in each,
+    and its result becomes `task.context`; `exit(task)` runs when the pool closes. The last
+    `attached` workers are instead programs that call serve() with `name`.
+    """
+
+    _dict_class: ClassVar[type[Any]] = TensorDict
+
+    def __init__(
+        self,
+        run: Callback | None,
+        dicts: TensorDictBase | Iterable[TensorDictBase] = (),
+        *,
+        workers: int | None = None,
+        init: Callback | None = None,
+        exit: Callback | None = None,
+        seed: int = 0,
+        cpus: Sequence[int] | None = None,
+        grace: float = 1,
+        attached: int = 0,
+        name: str | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        given = (dicts,) if isinstance(dicts, TensorDictBase) else tuple(dicts)
+        if workers is None:
+            workers = 0 if cpus is None else len(cpus)
+        elif workers < 1:
+            raise ValueError(f"a pool needs a worker or more, not {workers}")
+        if not callable(run) and not 0 < workers == attached:
+            raise TypeError("forked workers need a callable to run")
+        self._mailbox = Mailbox()
+        self._attached = attached
+        self._has_failed = False  # and the other tasks of that call have yet to be waited for
+        dict_class = getattr(given[0], "_dense_class", None) if given else None
+        task = Task(run, init, exit, dict_class or self._dict_class, self._mailbox)
+        pinned = None if cpus is None else array.array("i", cpus)
+        flush_output()
+        try:
+            self._core = _core.Pool(
+                task, given, workers, seed, pinned, grace, attached, name, timeout
+            )
+        except WorkerError as error:
+            if number := re.match(r"worker (\d+)", str(error)):
+                error.alive = False
+                self._add_traceback(error, int(number[1]))
+            raise
+        self._workers = range(len(self._core.pids()))
+
+    def _add_traceback(self, error: WorkerError, worker: int) -> None:
+        error.worker = worker
+        if failure := self._mailbox.take_failure(worker):
+            error.args = (f"{str(error).partition(chr(10))[0].rstrip()}\n{failure[0]}",)
+            error.__cause__ = failure[1]
+
+    def _call(self, method: Callable[..., Any], *args: Any) -> Any:
+        try:
+            return method(*args)
+        except WorkerError as error:
+            if failure := self._core.failure():
+                worker, error.alive, exit_code, signal, first_row, rows, _ = failure
+                error.exit_code = None if exit_code < 0 else exit_code
+                error.signal = signal or None
+                error.rows = range(first_row, first_row + rows)
+                self._add_traceback(error, worker)
+            raise
+
+    def _number_for(self, command: Any, worker: int | None) -> int:
+        if type(command) is int and FOR_ALL < command < 1 << 63:
+            return command
+        if self._attached and (worker is None or worker >= len(self) - self._attached):
+            raise TypeError("attached workers take only integers as commands")
+        return self._mailbox.post_command(worker, command)
+
+    def _settle(self, timeout: float | None) -> float | None:
+        """Finish earlier tasks, dropping their results. Returns what is left of the timeout."""
+        deadline = time.monotonic() + (timeout or 0)
+        while self._core.busy():
+            try:
+                self.wait(timeout=timeout)
+            except WorkerError as error:
+                # One exception is enough for a call in which several workers raised.
+                if not (self._has_failed and error.alive):
+                    raise
+            timeout = timeout and max(deadline - time.monotonic(), 0)
+        self._has_failed = False
+        return timeout
+
+    def _all_at_once(self, method: Callable[..., Any], *args: Any) -> list[Any]:
+        try:
+            self._call(method, *args)
+        except WorkerError:
+            self._has_failed = True
+            raise
+        return list(map(self._mailbox.take_result, self._workers))
+
+    def run(self, command: Any = 0, *, timeout: float | None = None) -> list[Any]:
+        """One task on every worker. Returns what each returned."""
+        if self._has_failed or self._core.busy():
+            timeout = self._settle(timeout)
+        return self._all_at_once(self._core.run, self._number_for(command, None), timeout)
+
+    def send(self, command: Any = 0, worker: int | None = None) -> None:
+        """Start a task on one idle worker, or on all, and do not wait."""
+        if worker is not None and worker not in self._workers:
+            raise IndexError(f"no worker {worker} in a pool of {len(self)}")
+        if self._has_failed:
+            self._settle(None)
+        for busy in self._core.busy():
+            if worker in (None, busy):
+                raise RuntimeError(f"worker {busy} has a task that has not been received")
+        number = self._number_for(command, worker)
+        self._call(self._core.send, _core.ALL_WORKERS if worker is None else worker, number)
+
+    def receive(self, count: int = 1, *, timeout: float | None = None) -> dict[int, Any]:
+        """The results of the first `count` tasks to finish, by worker, in that order."""
+        workers = self._call(self._core.receive, count, timeout)
+        return {worker: self._mailbox.take_result(worker) for worker in workers}
+
+    def wait(self, *, timeout: float | None = None) -> dict[int, Any]:
+        """The results of all the tasks that have been sent, by worker."""
+        workers = self._core.busy()
+        self._call(self._core.wait, timeout)
+        self._has_failed = False
+        return {worker: self._mailbox.take_result(worker) for worker in workers}
+
+    def map(
+        self,
+        input: TensorDictBase,
+        out: TensorDictBase | None = None,
+        command: Any = 0,
+        *,
+        chunk_rows: int = 0,
+        progress: Callable[[int, int], object] | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        """Run the callback on each chunk of the rows of `input` and `out`, as `task.dicts`."""
+        timeout = self._settle(timeout)
+        number = self._number_for(command, None)
+        self._all_at_once(self._core.map, input, out, number, chunk_rows, progress, timeout)
+
+    def cancel(self) -> None:
+        """Make `task.cancelled` true for the tasks sent so far. They must still be received."""
+        self._core.cancel()
+
+    def restart(self, worker: int, *, timeout: float | None = None) -> None:
+        """Replace a worker, killing it if it lives."""
+        self._call(self._core.restart, worker, timeout)
+        self._mailbox.discard(worker)
+
+    def rows(self, worker: int) -> range:
+        first, count = self._core.rows(worker)
+        return range(first, first + count)
+
+    @property
+    def pids(self) -> list[int | None]:
+        """None for a worker that is dead, or has not attached."""
+        return [pid or None for pid in self._core.pids()]
+
+    def __len__(self) -> int:
+        return len(self._workers)
+
+    def close(self) -> None:
+        """End the workers, killing those that outstay their grace."""
+        self._core.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @classmethod
+    def serve(
+        cls,
+        name: str,
+        worker: int,
+        run: Callback,
+        *,
+        init: Callback | None = None,
+        exit: Callback | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        """Be a worker of another program's pool until it closes. Results are not passed back."""
+        _core.serve(Task(run, init, exit, cls._dict_class), name, worker, timeout)

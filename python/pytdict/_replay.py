@@ -1,0 +1,184 @@
+"""A ring of rows that many processes add to and sample from at once."""
+
+from __future__ import annotations
+
+import os
+from typing import Any, ClassVar, Literal, Self
+
+import numpy as np
+
+from pytdict import _core
+from pytdict._classes import TensorDict
+from pytdict._entries import Key, Size, shape_of
+from pytdict._pickling import Segment
+from pytdict._storage import PathLike, place
+
+Sampler = Literal["uniform", "without_replacement", "prioritized", "slices"]
+_SAMPLERS = {
+    "uniform": _core.UNIFORM,
+    "without_replacement": _core.WITHOUT_REPLACEMENT,
+    "prioritized": _core.PRIORITIZED,
+    "slices": _core.SLICES,
+}
+
+
+def _place(name: str | None, path: PathLike | None, non_tensor_bytes: int = 0) -> _core.Place:
+    if name is not None and path is not None:
+        raise ValueError("a buffer has a segment's name or a file's path, but not both")
+    if path is None:
+        return place(_core.SHM, name, non_tensor_bytes)
+    return place(_core.FILE, path, non_tensor_bytes)
+
+
+class ReplayBuffer(Segment):
+    """An empty buffer for `capacity` rows like those of `model`, in shared memory or at `path`.
+
+    `alpha` above 0 gives rows priorities. `episode_key` or `done_key` makes slices possible.
+    """
+
+    _dict_class: ClassVar[type[Any]] = TensorDict
+
+    def __init__(
+        self,
+        model: Any,
+        capacity: int,
+        *,
+        name: str | None = None,
+        path: PathLike | None = None,
+        seed: int = 0,
+        alpha: float = 0,
+        epsilon: float = 1e-8,
+        episode_key: Key | None = None,
+        done_key: Key | None = None,
+        non_tensor_bytes: int = 0,
+    ) -> None:
+        gives = getattr(model, "_dense_class", self._dict_class)
+        where = _place(name, path, non_tensor_bytes)
+        options = (seed, alpha, epsilon, episode_key, done_key)
+        self._begin(_core.new_replay(gives._as_dict(model), capacity, where, *options), gives)
+
+    def _begin(self, core: _core.Replay, gives: type[Any]) -> Self:
+        self._core, self._gives = core, gives
+        self._ring = core.data(gives._flavour)
+        self._row_shape = self._ring._shape[1:]
+        return self
+
+    @classmethod
+    def attach(cls, name: str) -> Self:
+        return cls.__new__(cls)._begin(_core.attach_replay(name, -1), cls._dict_class)
+
+    @classmethod
+    def open(cls, path: PathLike) -> Self:
+        """Carry on in the file at `path`."""
+        return cls.__new__(cls)._begin(_core.open_replay(os.fsencode(path)), cls._dict_class)
+
+    @classmethod
+    def load(
+        cls, checkpoint: PathLike, *, name: str | None = None, path: PathLike | None = None
+    ) -> Self:
+        """A new buffer that goes on from what save(), or TorchRL's dumps(), wrote."""
+        core = _core.open_replay(os.fsencode(checkpoint), _place(name, path))
+        return cls.__new__(cls)._begin(core, cls._dict_class)
+
+    @classmethod
+    def _from_descriptor(cls, fd: int, gives: type[Any]) -> Self:
+        return cls.__new__(cls)._begin(_core.attach_replay(None, fd), gives)
+
+    def _describe_segment(self) -> tuple[int, tuple[Any, ...]]:
+        return self._core.fileno(), (self._gives,)
+
+    def save(self, path: PathLike) -> None:
+        """Write a checkpoint, even while others add."""
+        self._core.save(os.fsencode(path))
+
+    def __len__(self) -> int:
+        return self._core.counts()[0]
+
+    @property
+    def cursor(self) -> int:
+        """How many ids have been given out."""
+        return self._core.counts()[1]
+
+    @property
+    def capacity(self) -> int:
+        return self._core.counts()[2]
+
+    @property
+    def data(self) -> Any:
+        """The ring itself. Its rows may be torn while there are writers."""
+        return self._core.data(self._gives._flavour)
+
+    def add(self, row: Any, *, timeout: float | None = None) -> int:
+        """Add one row, and return its id."""
+        return self._core.extend(self._gives._as_dict(row, self._row_shape), None, timeout)
+
+    def extend(self, rows: Any, *, timeout: float | None = None) -> Any:
+        """Add the rows along batch dim 0, and return their ids."""
+        td = self._gives._as_dict(rows)
+        if isinstance(rows, dict):
+            td.auto_batch_size_(1 + len(self._row_shape))
+        ids = np.empty(len(td) if td._shape else 1, np.int64)
+        self._core.extend(td, ids, timeout)
+        return self._gives._leaves.from_numpy(ids)
+
+    def sample(
+        self,
+        batch_size: Size | None = None,
+        return_info: bool = False,
+        *,
+        sampler: Sampler = "uniform",
+        out: Any = None,
+        beta: float = 0,
+        min_size: int = 0,
+        seed: int | None = None,
+        drop_last: bool = False,
+        timeout: float | None = None,
+    ) -> Any:
+        """Draw rows into a new dict, or the keys of `out`, waiting until there are any.
+
+        For "slices" the batch size is (slices, length). The info has the "ids" and importance
+        "weights" of the rows, and the "epoch".
+        """
+        if sampler not in _SAMPLERS:
+            raise ValueError(f"sampler is one of {', '.join(_SAMPLERS)}, not {sampler!r}")
+        if (batch_size is None) == (out is None):
+            raise ValueError("give either batch_size or out")
+        flags = 0 if out is None else _core.SKIP_MISSING
+        dims = 2 if sampler == "slices" else 1
+        if out is None:
+            shape = shape_of(batch_size)
+            if len(shape) != dims:
+                raise ValueError(f"the {sampler} sampler takes a batch size of {dims} dims")
+            out = self._ring._empty_like(shape + self._row_shape, None)
+        shape = out._shape[:dims]
+        ids = np.empty(shape, np.int64) if return_info else None
+        weights = np.empty(shape, np.float32) if return_info else None
+        # To the library 0 is no seed.
+        own_seed = 0 if seed is None else seed % ((1 << 64) - 1) + 1
+        count, epoch = self._core.sample(
+            out,
+            _SAMPLERS[sampler],
+            flags,
+            min_size,
+            own_seed,
+            beta,
+            ids,
+            weights,
+            drop_last,
+            timeout,
+        )
+        if sampler == "without_replacement" and shape and count < shape[0]:
+            out = out[:count]
+        if ids is None or weights is None:
+            return out
+        convert, drawn = self._gives._leaves.from_numpy, slice(len(out)) if shape else ...
+        return out, {"ids": convert(ids[drawn]), "weights": convert(weights[drawn]), "epoch": epoch}
+
+    def set_priorities(self, ids: Any, priorities: Any) -> None:
+        """Rows that have been overwritten since are passed over."""
+        leaves = self._gives._leaves
+        numbers = np.asarray(leaves.numbers(ids)).astype(np.int64, casting="same_kind").ravel()
+        values = leaves.plain(leaves.cast(leaves.as_leaf(priorities), np.float32)).ravel()
+        if len(values) not in (1, len(numbers)):
+            raise ValueError(f"{len(values)} priorities for {len(numbers)} ids")
+        self._core.set_priorities(numbers, np.resize(values, len(numbers)))

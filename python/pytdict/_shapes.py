@@ -1,0 +1,300 @@
+"""Views, copies and joins over the batch dims."""
+
+from __future__ import annotations
+
+import array
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from pytdict import _core
+from pytdict._entries import NOT_GIVEN, Names, Size, check_device, shape_of
+from pytdict._errors import retyped
+from pytdict._leaves import is_array, to_number
+from pytdict._writes import Writes
+
+
+def _lengths(given: tuple[Any, ...], by_keyword: Size | None) -> tuple[int, ...]:
+    """From either `f(2, 3)` or `f((2, 3))`."""
+    if by_keyword is not None:
+        return shape_of(by_keyword)
+    return shape_of(given[0] if len(given) == 1 else given)
+
+
+class Shapes(Writes):
+    def _dim(self, dim: int) -> int:
+        if not -self.dim() <= dim < self.dim():
+            raise IndexError(f"dim {dim} is out of range for batch size {list(self._shape)}")
+        return dim % self.dim()
+
+    def _get_sub_tensordict(self, idx: Any) -> Self:
+        """`self[idx]` for any index, which writes through and follows changes of keys."""
+        return self._sub(idx)
+
+    def view(self, *shape: Any, size: Size | None = None) -> Self:
+        return self._view(_lengths(shape, size))
+
+    def reshape(self, *args: Any, shape: Size | None = None) -> Self:
+        return self._reshape(_lengths(args, shape))
+
+    def flatten(self, start_dim: int = 0, end_dim: int = -1) -> Self:
+        shape = self._shape
+        if not shape:
+            return self._unsqueeze(0)
+        start, end = self._dim(start_dim), self._dim(end_dim) + 1
+        if start >= end:
+            raise ValueError(f"start_dim {start_dim} comes after end_dim {end_dim}")
+        return self._reshape((*shape[:start], math.prod(shape[start:end]), *shape[end:]))
+
+    def unflatten(self, dim: int, unflattened_size: Size) -> Self:
+        dim, shape = self._dim(dim), self._shape
+        return self._reshape((*shape[:dim], *shape_of(unflattened_size), *shape[dim + 1 :]))
+
+    def permute(self, *args: Any, dims: Size | None = None) -> Self:
+        try:
+            return self._permute(_lengths(args, dims))
+        except (IndexError, RuntimeError) as error:
+            raise retyped(error, ValueError) from None
+
+    def transpose(self, dim0: int, dim1: int) -> Self:
+        try:
+            return self._transpose(dim0, dim1)
+        except IndexError as error:
+            raise retyped(error, ValueError) from None
+
+    swapaxes = swapdims = transpose
+
+    def movedim(self, source: Size, destination: Size) -> Self:
+        moved = [self._dim(dim) for dim in shape_of(source)]
+        order = [dim for dim in range(self.dim()) if dim not in moved]
+        for to, dim in sorted(zip(map(self._dim, shape_of(destination)), moved, strict=True)):
+            order.insert(to, dim)
+        return self.permute(order)
+
+    moveaxis = movedim
+
+    def squeeze(self, dim: int | None = None) -> Self:
+        return self._squeeze(_core.ALL_DIMS if dim is None else dim)
+
+    def unsqueeze(self, dim: int) -> Self:
+        try:
+            return self._unsqueeze(dim)
+        except IndexError as error:
+            raise retyped(error, RuntimeError) from None
+
+    def expand(self, *args: Any, shape: Size | None = None) -> Self:
+        return self._expand(_lengths(args, shape))
+
+    def broadcast_to(self, shape: Size) -> Self:
+        return self._expand(shape_of(shape))
+
+    def expand_as(self, other: Any) -> Self:
+        return self._expand(other.shape)
+
+    def narrow(self, dim: int, start: int, length: int) -> Self:
+        dim = self._dim(dim)
+        start += self._shape[dim] if start < 0 else 0
+        if not 0 <= start <= start + length <= self._shape[dim]:
+            raise RuntimeError(f"{length} rows from {start} do not fit in {self._shape[dim]}")
+        return self[(slice(None),) * dim + (slice(start, start + length),)]  # type: ignore[no-any-return]
+
+    def split(self, split_size: Size, dim: int = 0) -> tuple[Self, ...]:
+        if isinstance(split_size, Sequence):
+            return self._split_sizes(array.array("q", split_size), dim)
+        return self._split(split_size, dim)
+
+    def chunk(self, chunks: int, dim: int = 0) -> tuple[Self, ...]:
+        return self._chunk(chunks, dim)
+
+    def unbind(self, dim: int = 0) -> tuple[Self, ...]:
+        return self._unbind(dim)
+
+    # Copies
+
+    def clone(self, recurse: bool = True) -> Self:
+        return self._clone(None) if recurse else self._shallow_copy()
+
+    def copy(self) -> Self:
+        """The same leaves under keys of its own."""
+        return self._shallow_copy()
+
+    __copy__ = copy
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self._clone(None)
+
+    def detach(self) -> Self:
+        return self._shallow_copy()
+
+    def to_tensordict(self, *, retain_none: bool | None = None) -> Self:
+        """A dense copy. For the tensordict package's own class, see as_tensordict()."""
+        return self._contiguous(None)
+
+    def is_contiguous(self) -> bool:
+        if self._kind != _core.DENSE:
+            return False
+        tensors = (self._get_tensor(key) for key in self._keys(_core.LEAVES_ONLY))
+        return all(memoryview(tensor).c_contiguous for tensor in tensors) and all(
+            self._get(key).is_contiguous()
+            for key in self._keys()
+            if self._kind_at(key) == _core.NESTED
+        )
+
+    def contiguous(self) -> Self:
+        """A dense dict of row-major leaves. Those that are so already are not copied."""
+        if self._kind != _core.DENSE:
+            return self._contiguous(None)
+        result, scattered = self._shallow_copy(), []
+        for key in self._keys():
+            kind = self._kind_at(key)
+            if kind == _core.NESTED:
+                result._bind(key, self._get(key).contiguous())
+            elif kind == _core.LEAF and not memoryview(self._get_tensor(key)).c_contiguous:
+                scattered.append(key)
+        result._bind_all(self._select(tuple(scattered), 0)._clone(None))
+        return result
+
+    def empty(
+        self,
+        recurse: bool = False,
+        *,
+        batch_size: Size | None = None,
+        device: Any = None,
+        names: Names | None = NOT_GIVEN,
+    ) -> Self:
+        """A dict of the same batch size with no leaves; with `recurse`, it has the nested dicts."""
+        check_device(device)
+        if self._kind == _core.LAZY_STACK and batch_size is None:
+            return self._restacked(member.empty(recurse) for member in self._members())
+        if names is NOT_GIVEN:
+            names = self.names if batch_size is None else None
+        result = self._new(self._shape if batch_size is None else shape_of(batch_size), names)
+        for key in self._keys() if recurse else ():
+            if self._kind_at(key) == _core.NESTED:
+                result._bind(key, self._get(key).empty(True, batch_size=batch_size))
+        return result
+
+    def new_zeros(self, *size: Any) -> Self:
+        """The same keys, dtypes and feature dims under another batch size."""
+        return self._empty_like(_lengths(size, None), None)
+
+    new_empty = new_zeros
+
+    def new_full(self, size: Size, fill_value: Any) -> Self:
+        result = self.new_zeros(size)
+        result._fill(None, to_number(fill_value))
+        return result
+
+    def new_ones(self, *size: Any) -> Self:
+        return self.new_full(_lengths(size, None), 1)
+
+    def _into(self, out: Any) -> Self:
+        if out is None:
+            return self
+        if out._shape != self._shape:
+            raise RuntimeError(f"out has batch size {list(out._shape)}, not {list(self._shape)}")
+        out._write_all_at(self, (), True)
+        return out  # type: ignore[no-any-return]
+
+    def gather(self, dim: int, index: Any, out: Any = None) -> Self:
+        try:
+            return self._gather(dim, self._leaves.numbers(index))._into(out)
+        except IndexError as error:
+            raise retyped(error, RuntimeError) from None
+
+    def masked_select(self, mask: Any) -> Self:
+        return self[mask]  # type: ignore[no-any-return]
+
+    def where(self, condition: Any, other: Any, *, out: Any = None, pad: Any = None) -> Self:
+        """The elements of this dict where `condition` is true, and of `other` elsewhere."""
+        mask = np.asarray(self._leaves.numbers(condition))
+        if mask.ndim < self.dim():
+            mask = mask.reshape(mask.shape + (1,) * (self.dim() - mask.ndim))
+        if mask.ndim == self.dim() and all(
+            n in (1, m) for n, m in zip(mask.shape, self._shape, strict=True)
+        ):
+            mask = np.broadcast_to(mask, self._shape)
+        flags = self._leaves.numbers(mask)
+        if is_array(other) or isinstance(other, int | float | complex | np.generic):
+            return self._where(flags, None, to_number(other))._into(out)
+        padding = () if pad is None else (to_number(pad),)
+        return self._where(flags, self._as_dict(other, self._shape), *padding)._into(out)
+
+    # Joins
+
+    @classmethod
+    def _parts(cls, parts: Iterable[Any]) -> tuple[Self, ...]:
+        dicts = tuple(p if isinstance(p, Shapes) else cls._as_dict(p) for p in parts)
+        if not dicts:
+            raise RuntimeError("there are no tensordicts to join")
+        return dicts  # type: ignore[return-value]
+
+    @classmethod
+    def lazy_stack(
+        cls,
+        input: Iterable[Any],
+        dim: int = 0,
+        *,
+        out: Any = None,
+        stack_dim_name: str | None = None,
+    ) -> Self:
+        """Stack without copying. The members may differ in keys and shapes."""
+        parts = cls._parts(input)
+        return parts[0]._new_stack(parts, dim, stack_dim_name)._into(out)
+
+    @classmethod
+    def stack(cls, input: Iterable[Any], dim: int = 0, *, out: Any = None) -> Self:
+        parts = cls._parts(input)
+        try:
+            if out is not None and len({frozenset(part._leaf_keys()) for part in parts}) == 1:
+                return cls.lazy_stack(parts, dim, out=out)
+            if _are_like_stacks(parts):
+                return _join_members(parts, dim, True)._into(out)
+            return parts[0]._join(parts, dim, True)._into(out)
+        except KeyError as error:
+            raise retyped(error, RuntimeError) from None
+
+    @classmethod
+    def maybe_dense_stack(cls, input: Iterable[Any], dim: int = 0, *, out: Any = None) -> Self:
+        parts = cls._parts(input)
+        try:
+            return cls.stack(parts, dim, out=out)
+        except RuntimeError:
+            return cls.lazy_stack(parts, dim, out=out)
+
+    @classmethod
+    def cat(cls, input: Iterable[Any], dim: int = 0, *, out: Any = None) -> Self:
+        parts = cls._parts(input)
+        first = parts[0]
+        try:
+            dim = first._dim(dim)
+        except IndexError as error:
+            raise retyped(error, RuntimeError) from None
+        if dim == first._stack_dim and all(part._stack_dim == dim for part in parts):
+            members = [member for part in parts for member in part._members()]
+            return first._restacked(members)._clone(None)._into(out)
+        if _are_like_stacks(parts):
+            return _join_members(parts, dim, False)._into(out)
+        return first._join(parts, dim, False)._into(out)
+
+
+def _are_like_stacks(parts: Sequence[Shapes]) -> bool:
+    dim = parts[0]._stack_dim
+    return dim >= 0 and all(
+        part._stack_dim == dim and part._shape[dim] == parts[0]._shape[dim] for part in parts
+    )
+
+
+def _join_members(stacks: Sequence[Any], dim: int, along_new_dim: bool) -> Any:
+    """Lazy stacks are joined member by member, since their members may differ."""
+    first = stacks[0]
+    if along_new_dim:
+        dim = first._unsqueeze(dim)._dim(dim)
+    before = dim <= first._stack_dim
+    join = first.stack if along_new_dim else first.cat
+    groups = zip(*(stack._members() for stack in stacks), strict=True)
+    members = [join(group, dim - (not before)) for group in groups]
+    stack_dim = first._stack_dim + (before and along_new_dim)
+    return first._new_stack(members, stack_dim, first.names[first._stack_dim])

@@ -1,0 +1,311 @@
+"""Where the leaves live: shared memory, mapped files and saves."""
+
+from __future__ import annotations
+
+import json
+import os
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any, Literal, Self, TypeAlias
+
+from pytdict import _core
+from pytdict._entries import Key, check_device
+from pytdict._errors import retyped
+from pytdict._math import Arithmetic
+
+PathLike: TypeAlias = str | os.PathLike[str]
+Mode: TypeAlias = Literal["r", "c", "r+"]
+Format: TypeAlias = Literal[
+    "native", "memmap", "consolidated", "tdz", "safetensors", "npy", "npz", "lz4"
+]
+
+_ACCESS = {"r": _core.READ_ONLY, "c": _core.COPY_ON_WRITE, "r+": _core.READ_WRITE}
+
+
+def access_for(mode: str) -> int:
+    if mode not in _ACCESS:
+        raise ValueError(f"mode is 'r' (read-only), 'c' (copy-on-write) or 'r+', not {mode!r}")
+    return _ACCESS[mode]
+
+
+def place(
+    backing: int, name: PathLike | None = None, non_tensor_bytes: int = 0, flags: int = 0
+) -> _core.Place:
+    return backing, None if name is None else os.fsencode(name), 0, flags, non_tensor_bytes
+
+
+def _format_for(path: PathLike) -> str:
+    return _core.format_for_path(os.fsencode(path)) or "memmap"
+
+
+class Storage(Arithmetic):
+    _saved_path: Path | None = None
+    _consolidated = False
+
+    def is_shared(self) -> bool:
+        return self._backing == _core.SHM
+
+    def is_memmap(self) -> bool:
+        return self._backing == _core.FILE
+
+    def is_consolidated(self) -> bool:
+        return self._consolidated and self._locked
+
+    @property
+    def saved_path(self) -> Path:
+        if self._saved_path is None:
+            raise AttributeError("the tensordict was not mapped from a path, or is a view")
+        return self._saved_path
+
+    def share_memory_(self, name: str | None = None, *, non_tensor_bytes: int = 0) -> Self:
+        """Move the leaves into one segment, and lock. Earlier leaves and views keep the old memory.
+
+        With a `name`, unrelated processes can attach(). `non_tensor_bytes` gives each element room
+        for a non-tensor value of its own.
+        """
+        self._move(place(_core.SHM, name, non_tensor_bytes))
+        return self
+
+    @classmethod
+    def attach(cls, name: str, mode: Mode = "r+") -> Self:
+        """The dict that another process shared under `name`."""
+        return _core.attach(cls._flavour, os.fsencode(name), access_for(mode))  # type: ignore[no-any-return]
+
+    def flush(self) -> None:
+        """Wait until the values of file-backed leaves are on disk."""
+        self._flush()
+
+    def populate(self) -> Self:
+        """Take the page faults of shared leaves now."""
+        self._populate()
+        return self
+
+    @classmethod
+    def open(
+        cls,
+        path: PathLike,
+        mode: Mode = "r",
+        *,
+        keys: Iterable[Key] = (),
+        rows: range | None = None,
+        verify: bool = False,
+        skip_pickles: bool = False,
+        max_memory: int = 0,
+    ) -> Self:
+        """Map a saved dict of any format: read-only, copy-on-write ("c") or to write ("r+")."""
+        if rows is not None and (rows.step != 1 or not rows):
+            raise ValueError(f"rows must be adjacent, and one or more, unlike {rows}")
+        flags = verify * _core.VERIFY | skip_pickles * _core.SKIP_PICKLES | _core.ALIGN
+        first, count = (0, 0) if rows is None else (rows.start, len(rows))
+        wanted = (keys,) if isinstance(keys, str) else tuple(keys)
+        td: Self
+        td, _, _, skipped = _core.open(
+            cls._flavour,
+            os.fsencode(path),
+            access_for(mode),
+            flags,
+            wanted,
+            first,
+            count,
+            max_memory,
+        )
+        if skipped:
+            warnings.warn(f"{path}: left out the pickled {', '.join(skipped)}", stacklevel=2)
+        td._saved_path = Path(path)
+        return td
+
+    @classmethod
+    def read_metadata(cls, path: PathLike) -> dict[str, str]:
+        """What a safetensors file says of itself."""
+        arguments = (_core.READ_ONLY, _core.STRUCTURE_ONLY, (), 0, 0, 0)
+        metadata = _core.open(cls._flavour, os.fsencode(path), *arguments)[2]
+        return dict(json.loads(metadata or "{}"))
+
+    @classmethod
+    def load_memmap(
+        cls,
+        prefix: PathLike,
+        device: Any = None,
+        non_blocking: bool = False,
+        *,
+        out: Any = None,
+        mode: Literal["r", "r+"] | None = None,
+        robust_key: bool | None = None,
+        num_threads: int = 0,
+    ) -> Self:
+        """Unlocked, as in tensordict. Writes reach a directory or native file that can be written.
+
+        With mode "r", and for other formats, they stay in this process.
+        """
+        check_device(device)
+        if mode not in (None, "r", "r+"):
+            raise ValueError(f"mode is 'r', 'r+' or None, not {mode!r}")
+        in_place = os.path.isdir(prefix) or _format_for(prefix) == "native"
+        try:
+            td = cls.open(prefix, "r+" if mode == "r+" or (in_place and not mode) else "c")
+        except OSError:
+            if mode or os.access(prefix, os.W_OK) and not _has_protected_file(prefix):
+                raise
+            td = cls.open(prefix, "c")
+        if out is not None:
+            return out.update(td, inplace=True)  # type: ignore[no-any-return]
+        td._set_locked(False)
+        return td
+
+    load = load_memmap
+
+    def load_memmap_(self, prefix: PathLike) -> Self:
+        return self.load_memmap(prefix, out=self)
+
+    load_ = load_memmap_
+
+    def save(
+        self,
+        prefix: PathLike,
+        copy_existing: bool = False,
+        *,
+        format: Format | None = None,
+        existsok: bool = True,
+        deflate: bool = False,
+        as_ragged: bool = False,
+        metadata: Mapping[str, str] | None = None,
+        progress: Callable[[int, int], object] | None = None,
+        num_threads: int = 0,
+        robust_key: bool | None = None,
+    ) -> Self | None:
+        """Write a copy, safely, in the format that the path's ending names, or as a directory.
+
+        A directory is mapped and returned, as in tensordict.
+        """
+        name = format or _format_for(prefix)
+        flags = deflate * _core.DEFLATE | as_ragged * _core.AS_RAGGED
+        described = None if metadata is None else json.dumps(dict(metadata))
+        self._write_file(prefix, name, existsok, flags, described, progress)
+        return self.open(prefix, "r+") if name == "memmap" else None
+
+    dumps = save
+
+    def _write_file(
+        self,
+        path: PathLike,
+        format: str,
+        existsok: bool,
+        flags: int = 0,
+        metadata: str | None = None,
+        progress: Callable[[int, int], object] | None = None,
+    ) -> None:
+        if format == "memmap":
+            Path(path).absolute().parent.mkdir(parents=True, exist_ok=True)
+            existsok = existsok or (os.path.isdir(path) and not os.listdir(path))
+        flags |= 0 if existsok else _core.NO_REPLACE
+        try:
+            self._save(os.fsencode(path), format, flags, metadata, progress)
+        except FileExistsError as error:
+            raise (error if existsok else retyped(error, RuntimeError)) from None
+
+    def _mapped_copy(self, prefix: PathLike, existsok: bool, flags: int = 0) -> Self:
+        format = _format_for(prefix)
+        self._write_file(prefix, format, existsok, flags)
+        return self.open(prefix, "r+" if format in ("memmap", "native") else "c")
+
+    def memmap(
+        self,
+        prefix: PathLike | None = None,
+        copy_existing: bool = False,
+        *,
+        num_threads: int = 0,
+        existsok: bool = True,
+        robust_key: bool | None = None,
+    ) -> Self:
+        """A locked copy in a directory; in one file if the path ends in .tdict, or is None."""
+        if prefix is None:
+            return self._clone(place(_core.FILE))
+        return self._mapped_copy(prefix, existsok)
+
+    def memmap_like(
+        self,
+        prefix: PathLike | None = None,
+        copy_existing: bool = False,
+        *,
+        num_threads: int = 0,
+        existsok: bool = True,
+        robust_key: bool | None = None,
+    ) -> Self:
+        """memmap() with leaves of zeros, whose space is reserved but not written."""
+        if prefix is not None and _format_for(prefix) != "native":
+            return self._mapped_copy(prefix, existsok, _core.STRUCTURE_ONLY)
+        td = self._empty_like(self._shape, place(_core.FILE, prefix, 0, existsok * _core.REPLACE))
+        td._saved_path = None if prefix is None else Path(prefix)
+        return td
+
+    def memmap_(
+        self,
+        prefix: PathLike | None = None,
+        copy_existing: bool = False,
+        *,
+        num_threads: int = 0,
+        existsok: bool = True,
+        robust_key: bool | None = None,
+    ) -> Self:
+        """memmap(), in place."""
+        if prefix is None:
+            self._move(place(_core.FILE))
+            return self
+        if self._kind == _core.SUB_DICT or self.is_shared():
+            raise RuntimeError("a sub-dict or shared dict cannot move to a file; use memmap()")
+        if self.is_memmap() and self._saved_path and not copy_existing:
+            if not _is_same_path(self._saved_path, prefix):
+                raise RuntimeError(f"the dict is in {self._saved_path}; pass copy_existing=True")
+        if _format_for(prefix) not in ("memmap", "native"):
+            raise ValueError(f"writes could not reach {prefix}; use save()")
+        self._check_can_rebind()
+        self._rebind(self._mapped_copy(prefix, existsok))
+        self._saved_path = Path(prefix)
+        return self
+
+    def _check_can_rebind(self) -> None:
+        """Raises if a locked dict holds this one."""
+        if self._locked:
+            self._set_locked(False)
+            self._set_locked(True)
+
+    def consolidate(
+        self,
+        filename: PathLike | None = None,
+        *,
+        num_threads: int = 0,
+        device: Any = None,
+        inplace: bool = False,
+        share_memory: bool = False,
+        metadata: bool = False,
+    ) -> Self:
+        """A locked copy in one piece of memory, or in one file in tensordict's format."""
+        check_device(device)
+        if inplace:
+            self._check_can_rebind()
+        if filename is None:
+            td = self._clone(place(_core.SHM) if share_memory else None).lock_()
+        else:
+            self._write_file(filename, "consolidated", True)
+            td = self.open(filename, "r+")
+        if inplace:
+            self._rebind(td)
+            td = self
+        td._consolidated = True
+        return td
+
+    @classmethod
+    def from_consolidated(cls, filename: PathLike) -> Self:
+        """Writes stay in this process."""
+        td = cls.open(filename, "c")
+        td._set_locked(False)
+        return td
+
+
+def _is_same_path(a: PathLike, b: PathLike) -> bool:
+    return os.path.realpath(a) == os.path.realpath(b)
+
+
+def _has_protected_file(directory: PathLike) -> bool:
+    return not all(os.access(path, os.W_OK) for path in Path(directory).rglob("*.memmap"))

@@ -1,0 +1,127 @@
+"""Leaves as torch tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from pytdict import _core
+from pytdict._leaves import Leaves
+
+_IN_PLACE_OPERATORS = [
+    "add",
+    "sub",
+    "mul",
+    "truediv",
+    "div",
+    "floordiv",
+    "mod",
+    "pow",
+    "and",
+    "or",
+    "xor",
+    "lshift",
+    "rshift",
+]
+_WRITERS = {"__setitem__", *(f"__i{name}__" for name in _IN_PLACE_OPERATORS)}
+# These end in an underscore, but change only how a tensor is seen.
+_HARMLESS = {"requires_grad_", "detach_", "squeeze_", "unsqueeze_", "t_", "transpose_"}
+
+
+def _tensors_in(value: Any) -> Iterator[Any]:
+    if isinstance(value, list | tuple):
+        for item in value:
+            yield from _tensors_in(item)
+    elif isinstance(value, torch.Tensor):
+        yield value
+
+
+def _written_by(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Any]:
+    in_place = name.endswith("_") and not name.endswith("__") and name not in _HARMLESS
+    if in_place or name in _WRITERS or kwargs.get("inplace"):
+        yield from _tensors_in(args[0] if args else next(iter(kwargs.values()), None))
+    yield from _tensors_in(kwargs.get("out"))
+
+
+class ReadOnlyTensor(torch.Tensor):
+    """A leaf that refuses writes, as do its views. Whatever is computed from it is a plain tensor.
+
+    PyTorch has no such thing. A write that gets past this lands in the shield that the library puts
+    over the memory, and does no harm to the process or the data.
+    """
+
+    @classmethod
+    def __torch_function__(
+        cls,
+        func: Callable[..., Any],
+        types: Any,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        if not all(issubclass(kind, torch.Tensor) for kind in types):
+            return NotImplemented
+        name = getattr(func, "__name__", "")
+        if any(isinstance(tensor, cls) for tensor in _written_by(name, args, kwargs)):
+            raise RuntimeError("the leaf is read-only; clone() it, or open its file to write")
+        with torch._C.DisableTorchFunctionSubclass():
+            result = func(*args, **kwargs)
+            if args and isinstance(args[0], cls) and name != "__get__":
+                return _guard_views(result, args[0])
+            return _guard_views(result, args[0]) if _is_view_property(func) else result
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.clone().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        return self.clone()
+
+
+def _is_view_property(getter: Any) -> bool:
+    name = getattr(getattr(getter, "__self__", None), "__name__", "")
+    return name in ("data", "T", "mT", "H", "mH", "real", "imag")
+
+
+def _guard_views(result: Any, source: Any) -> Any:
+    if type(result) in (tuple, list):
+        return type(result)(_guard_views(item, source) for item in result)
+    if isinstance(result, np.ndarray) and result.base is not None:
+        result.flags.writeable = not torch._C._is_alias_of(result.base, source)
+    elif type(result) is torch.Tensor and torch._C._is_alias_of(result, source):
+        return result.as_subclass(ReadOnlyTensor)
+    return result
+
+
+class TorchLeaves(Leaves):
+    xp = torch
+    device = torch.device("cpu")
+    size = torch.Size
+
+    def to_leaf(self, tensor: _core.Tensor) -> Any:
+        try:
+            leaf = torch.from_dlpack(tensor.__dlpack__())
+        except BufferError:
+            # Writes to this copy would be lost, so it refuses them too.
+            bits = torch.from_numpy(np.array(tensor, order="C"))
+            return bits.view(self.dtype(tensor.dtype)).as_subclass(ReadOnlyTensor)
+        return leaf.as_subclass(ReadOnlyTensor) if tensor.read_only else leaf
+
+    def _as_literal(self, array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+        if array.dtype.kind in "fc" and torch.get_default_dtype() != torch.float64:
+            return array.astype(np.float32 if array.dtype.kind == "f" else np.complex64)
+        return array
+
+    def dtype(self, name: str) -> Any:
+        return getattr(torch, name)
+
+    def cast(self, leaf: Any, dtype: Any) -> Any:
+        return leaf.to(self.dtype(self.dtype_name(dtype)))
+
+    def from_numpy(self, array: np.ndarray[Any, Any]) -> Any:
+        return torch.from_numpy(array)
+
+    def plain(self, leaf: Any) -> Any:
+        return leaf.numpy()

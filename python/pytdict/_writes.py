@@ -1,0 +1,179 @@
+"""Setting and updating, by binding or in place."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any, Self
+
+from pytdict import _core
+from pytdict._entries import Entries, Key, is_foreign
+from pytdict._errors import retyped
+from pytdict._leaves import is_array, to_number
+
+
+class Writes(Entries):
+    def _source(
+        self, source: Any, keywords: dict[str, Any], keys: Iterable[Key] | None, shape: Any = ()
+    ) -> Self:
+        td = self._as_dict({} if source is None else source, shape)
+        if keywords:
+            td = td._shallow_copy()
+            td._bind_all(self._as_dict(keywords, td._shape))
+        return td if keys is None else td._select(tuple(keys), _core.SKIP_MISSING)
+
+    def _one_entry(self, key: Key, value: Any, shape: tuple[int, ...]) -> Self:
+        self._describe(key)  # it must exist
+        return self._as_dict({key: value}, shape)
+
+    def _is_leaf_write(self, key: Key, value: Any) -> bool:
+        return is_array(value) or self._kind_at(key) == _core.LEAF
+
+    def set(
+        self, key: Key, item: Any, inplace: bool = False, *, non_blocking: bool = False
+    ) -> Self:
+        """Bind `key` to `item`, with no copy; or with `inplace`, write it if the key exists."""
+        if inplace and self._kind_at(key):
+            if self._kind_at(key) == _core.NESTED:
+                self._get(key).update(item, inplace=True)
+                return self
+            return self.set_(key, item)
+        try:
+            self._put(key, item)
+        except FileExistsError as error:
+            raise retyped(error, RuntimeError) from None
+        return self
+
+    def setdefault(self, key: Key, default: Any, inplace: bool = False) -> Any:
+        if not self._kind_at(key):
+            self.set(key, default)
+        return self._get(key)
+
+    def set_(self, key: Key, item: Any, *, non_blocking: bool = False) -> Self:
+        if self._is_leaf_write(key, item):
+            self._write(key, self._leaves.numbers(item))
+        else:
+            self._write_all_at(self._one_entry(key, item, self._shape), (), False)
+        return self
+
+    def set_at_(self, key: Key, value: Any, index: Any, *, non_blocking: bool = False) -> Self:
+        if self._is_leaf_write(key, value):
+            self._write_at(key, self._leaves.numbers(value), index)
+        else:
+            self._write_all_at(self._one_entry(key, value, self._sub(index)._shape), index, False)
+        return self
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        if _core.is_key(index):
+            self.set(index, value, self._kind == _core.SUB_DICT)
+        elif isinstance(value, _core.Dict):
+            self._write_all_at(value, index, True)
+        elif isinstance(value, Mapping) or is_foreign(value):
+            self._write_all_at(self._rows_from(value, index), index, True)
+        elif is_array(value) and value.ndim:
+            every_leaf = dict.fromkeys(self._leaf_keys(), value)
+            self._write_all_at(self._as_dict(every_leaf), index, False)
+        else:
+            self._sub(index)._fill(None, to_number(value))
+
+    def _rows_from(self, source: Any, index: Any) -> Self:
+        """A plain dict has the batch size of the rows, unless it is to be broadcast over them."""
+        shape = self._sub(index)._shape
+        try:
+            return self._as_dict(source, shape)
+        except RuntimeError:
+            return self._as_dict(source)
+
+    def update(
+        self,
+        input_dict_or_td: Any = None,
+        clone: bool = False,
+        inplace: bool = False,
+        *,
+        non_blocking: bool = False,
+        keys_to_update: Iterable[Key] | None = None,
+        **kwargs: Any,
+    ) -> Self:
+        """Bind the source's entries. With `inplace`, those that exist here are written instead."""
+        if input_dict_or_td is self:
+            return self
+        shape = () if -1 in self._shape else self._shape
+        source = self._source(input_dict_or_td, kwargs, keys_to_update, shape)
+        if clone:
+            source = source._clone(None)
+        if inplace or self._kind == _core.SUB_DICT:
+            self._write_and_bind(source)
+        else:
+            self._check_unlocked()
+            self._bind_all(source)
+        return self
+
+    def _write_and_bind(self, source: Self) -> None:
+        every_key = source._keys(_core.INCLUDE_NESTED)
+        missing = tuple(key for key in every_key if not self._kind_at(key))
+        if not missing:
+            self._write_all(source)
+            return
+        new = source._select(missing, 0)
+        # Either step can fail, so the second is rehearsed first.
+        self._check_unlocked()
+        self._new(self._shape)._bind_all(new)
+        self._write_all(source._exclude(missing))
+        if self._kind == _core.SUB_DICT:
+            self._write_all_at(new, (), True)
+        else:
+            self._bind_all(new)
+
+    def replace(self, *args: Any, **kwargs: Any) -> Self:
+        return self._shallow_copy().update(*args, **kwargs)
+
+    def update_(
+        self,
+        input_dict_or_td: Any = None,
+        clone: bool = False,
+        *,
+        non_blocking: bool = False,
+        keys_to_update: Iterable[Key] | None = None,
+        **kwargs: Any,
+    ) -> Self:
+        """Copy into the present storage. Keys that are not here are skipped, unless all are."""
+        source = input_dict_or_td
+        if kwargs or keys_to_update is not None or not isinstance(source, _core.Dict):
+            source = self._source(source, kwargs, keys_to_update)
+        self._write_all(source)
+        return self
+
+    def copy_(self, tensordict: Any, non_blocking: bool = False) -> Self:
+        return self.update_(tensordict)
+
+    def update_at_(
+        self,
+        input_dict_or_td: Any,
+        idx: Any,
+        clone: bool = False,
+        *,
+        non_blocking: bool = False,
+        keys_to_update: Iterable[Key] | None = None,
+    ) -> Self:
+        source = input_dict_or_td
+        if keys_to_update is not None or not isinstance(source, _core.Dict):
+            source = self._source(source, {}, keys_to_update)
+        self._write_all_at(source, idx, False)
+        return self
+
+    def copy_at_(self, tensordict: Any, idx: Any, non_blocking: bool = False) -> Self:
+        return self.update_at_(tensordict, idx)
+
+    def fill_(self, key: Key, value: Any) -> Self:
+        self._fill(key, to_number(value))
+        return self
+
+    def zero_(self) -> Self:
+        self._zero()
+        return self
+
+    def masked_fill_(self, mask: Any, value: Any) -> Self:
+        self._masked_fill(self._leaves.numbers(mask), to_number(value))
+        return self
+
+    def masked_fill(self, mask: Any, value: Any) -> Self:
+        return self._clone(None).masked_fill_(mask, value)

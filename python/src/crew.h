@@ -1,0 +1,24 @@
+/* What a pool and a loader have in common: workers, which go when it is closed. */
+#ifndef PYTDICT_CREW_H
+#define PYTDICT_CREW_H
+
+#include "task.h"
+
+typedef struct py_crew {
+    PyObject_HEAD
+    void *handle;
+    void (*release)(void *handle);
+    turn turn;
+    PyObject *task;
+} py_crew;
+
+/* A crew of `type` with its turn taken, for the call that will set its handle. */
+py_crew *crew_new(PyTypeObject *type, PyObject *task, void (*release)(void *handle));
+
+/* End the turn, and close if that was asked for meanwhile. False, with an exception, on failure. */
+bool crew_end_turn(py_crew *self, tdict_status status);
+
+PyObject *crew_close(PyObject *self, PyObject *args);
+int crew_add_type(PyObject *module, const char *name, newfunc create, PyMethodDef *methods);
+
+#endif

@@ -1,0 +1,266 @@
+#include "dict.h"
+
+PyTypeObject *dict_type, *flavour_type;
+
+static PyObject *new_flavour(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords))
+{
+    py_flavour given = {0};
+    if (!PyArg_ParseTuple(args, "O!O!O!OOO", &PyType_Type, &given.classes[TDICT_DENSE],
+                          &PyType_Type, &given.classes[TDICT_SUB_DICT], &PyType_Type,
+                          &given.classes[TDICT_LAZY_STACK], &given.to_leaf, &given.to_index,
+                          &given.from_json))
+        return NULL;
+    for (int kind = TDICT_DENSE; kind <= TDICT_LAZY_STACK; kind++)
+        if (!PyType_IsSubtype(given.classes[kind], dict_type))
+            return PyErr_Format(PyExc_TypeError, "%R is not a dict class", given.classes[kind]);
+    py_flavour *self = (given.known = PyDict_New()) ? PyObject_New(py_flavour, type) : NULL;
+    if (!self)
+        return Py_XDECREF(given.known), NULL;
+    given.ob_base = self->ob_base;
+    *self = given;
+    Py_INCREF(args);
+    return Py_NewRef((PyObject *)self);
+}
+
+PyObject *wrap_dict(py_flavour *flavour, tdict *td)
+{
+    py_dict *self = (py_dict *)PyType_GenericAlloc(flavour->classes[tdict_kind_of(td)], 0);
+    if (!self)
+        return tdict_release(td), NULL;
+    self->td = td;
+    self->flavour = flavour;
+    return (PyObject *)self;
+}
+
+/* Borrowed. One that is being destroyed may not have been taken out yet. */
+static PyObject *known_object(const py_flavour *flavour, PyObject *key)
+{
+    PyObject *address = PyDict_GetItem(flavour->known, key);
+    PyObject *object = address ? PyLong_AsVoidPtr(address) : NULL;
+    return object && Py_REFCNT(object) ? object : NULL;
+}
+
+bool make_known(PyObject *self)
+{
+    py_dict *dict = (py_dict *)self;
+    if (dict->known_as)
+        return true;
+    OWNED PyObject *key = PyLong_FromVoidPtr(dict->td);
+    OWNED PyObject *address = key ? PyLong_FromVoidPtr(self) : NULL;
+    if (!address || PyDict_SetItem(dict->flavour->known, key, address))
+        return false;
+    dict->known_as = Py_NewRef(key);
+    return true;
+}
+
+PyObject *wrap_known_dict(py_flavour *flavour, tdict *td)
+{
+    OWNED PyObject *key = PyLong_FromVoidPtr(td);
+    PyObject *self = key ? known_object(flavour, key) : NULL;
+    if (self || !key)
+        return tdict_release(td), Py_XNewRef(self);
+    self = wrap_dict(flavour, td);
+    if (self && !make_known(self))
+        Py_CLEAR(self);
+    return self;
+}
+
+PyObject *dict_unless(tdict_status status, py_flavour *flavour, tdict **made)
+{
+    if (!status && PyErr_Occurred())
+        return tdict_release(*made), NULL;
+    return status ? raise_status(status) : wrap_dict(flavour, *made);
+}
+
+PyObject *view_unless(tdict_status status, PyObject *source, tdict **made)
+{
+    if (status)
+        return raise_status(status);
+    bool may_be_member = tdict_kind_of(((py_dict *)source)->td) == TDICT_LAZY_STACK;
+    return (may_be_member ? wrap_known_dict : wrap_dict)(flavour_of(source), *made);
+}
+
+int to_dict(PyObject *object, tdict **out)
+{
+    if (!PyObject_TypeCheck(object, dict_type))
+        return PyErr_Format(PyExc_TypeError, "expected a tensordict, not %R", Py_TYPE(object)) !=
+               NULL;
+    *out = handle_of(object);
+    return true;
+}
+
+int to_dict_or_null(PyObject *object, tdict **out)
+{
+    *out = NULL;
+    return object == Py_None || to_dict(object, out);
+}
+
+int to_dicts(PyObject *object, dicts_argument *out)
+{
+    Py_ssize_t count = PyTuple_Size(object);
+    if (count <= 0)
+        return !count;
+    if (!(out->dicts = calloc((size_t)count, sizeof(tdict *))))
+        return PyErr_NoMemory(), false;
+    for (; out->count < (size_t)count; out->count++)
+        if (!to_dict(PyTuple_GetItem(object, (Py_ssize_t)out->count), &out->dicts[out->count]))
+            return false;
+    return true;
+}
+
+static PyObject *new_dict(PyTypeObject *type, PyObject *Py_UNUSED(args),
+                          PyObject *Py_UNUSED(keywords))
+{
+    OWNED PyObject *flavour = PyObject_GetAttrString((PyObject *)type, "_flavour");
+    if (flavour && Py_TYPE(flavour) != flavour_type)
+        return PyErr_Format(PyExc_TypeError, "%R has no flavour", type);
+    PyObject *self = flavour ? PyType_GenericAlloc(type, 0) : NULL;
+    if (self)
+        ((py_dict *)self)->flavour = (py_flavour *)flavour;
+    return self;
+}
+
+static void dealloc(PyObject *object)
+{
+    py_dict *self = (py_dict *)object;
+    if (self->known_as) {
+        PyObject *address = PyDict_GetItem(self->flavour->known, self->known_as);
+        if (address && PyLong_AsVoidPtr(address) == object)
+            PyDict_DelItem(self->flavour->known, self->known_as);
+        Py_DECREF(self->known_as);
+    }
+    tdict_release(self->td);
+    free_object(object);
+}
+
+/* A handle stays for good, since calls without the GIL count on it. */
+static PyObject *begin_with(PyObject *self, tdict_status status, tdict **made)
+{
+    if (!status && ((py_dict *)self)->td) {
+        tdict_release(*made);
+        return PyErr_Format(PyExc_RuntimeError, "a tensordict cannot be initialised twice");
+    }
+    if (!status)
+        ((py_dict *)self)->td = *made;
+    return none_unless(status);
+}
+
+static PyObject *begin_dense(PyObject *self, PyObject *batch_size)
+{
+    shape_argument batch;
+    tdict *td;
+    return to_shape(batch_size, &batch) ? begin_with(self, tdict_new(batch.shape, &td), &td) : NULL;
+}
+
+static PyObject *begin_stack(PyObject *self, PyObject *args)
+{
+    DICTS_ARGUMENT(members);
+    int dim;
+    if (!PyArg_ParseTuple(args, "O&i", to_dicts, &members, &dim))
+        return NULL;
+    for (size_t i = 0; i < members.count; i++)
+        if (!make_known(PyTuple_GetItem(PyTuple_GetItem(args, 0), (Py_ssize_t)i)))
+            return NULL;
+    tdict *td;
+    return begin_with(self, tdict_lazy_stack(members.dicts, members.count, dim, &td), &td);
+}
+
+static PyObject *in_flavour(PyObject *self, PyObject *args)
+{
+    py_flavour *flavour;
+    if (!PyArg_ParseTuple(args, "O!", flavour_type, &flavour))
+        return NULL;
+    return flavour == flavour_of(self) ? Py_NewRef(self)
+                                       : wrap_known_dict(flavour, tdict_retain(handle_of(self)));
+}
+
+static PyObject *get_item(PyObject *self, PyObject *item)
+{
+    bool is_key = !PyLong_CheckExact(item) && looks_like_key(item);
+    return is_key ? get_entry(self, item, NULL) : get_rows(self, item);
+}
+
+static Py_ssize_t length(PyObject *self)
+{
+    tdict_shape batch = tdict_batch_size(((py_dict *)self)->td);
+    if (batch.rank && batch.dims[0] < 0)
+        return PyErr_SetString(PyExc_RuntimeError, "the members differ in length"), -1;
+    return batch.rank ? batch.dims[0] : 0;
+}
+
+static PyObject *get_shape(PyObject *self, void *Py_UNUSED(closure))
+{
+    return tuple_of(tdict_batch_size(((py_dict *)self)->td));
+}
+
+static PyObject *get_kind(PyObject *self, void *Py_UNUSED(closure))
+{
+    return PyLong_FromLong(tdict_kind_of(((py_dict *)self)->td));
+}
+
+static PyObject *get_stack_dim(PyObject *self, void *Py_UNUSED(closure))
+{
+    return PyLong_FromLong(tdict_stack_dim(((py_dict *)self)->td));
+}
+
+static PyObject *get_backing(PyObject *self, void *Py_UNUSED(closure))
+{
+    return PyLong_FromLong(tdict_backing_of(((py_dict *)self)->td));
+}
+
+static PyObject *get_bytes(PyObject *self, void *Py_UNUSED(closure))
+{
+    return PyLong_FromLongLong(tdict_bytes(((py_dict *)self)->td));
+}
+
+static PyObject *get_locked(PyObject *self, void *Py_UNUSED(closure))
+{
+    return PyBool_FromLong(tdict_is_locked(((py_dict *)self)->td));
+}
+
+static PyObject *is_key(PyObject *Py_UNUSED(module), PyObject *object)
+{
+    return PyBool_FromLong(looks_like_key(object));
+}
+
+static int add_methods(PyMethodDef *methods)
+{
+    for (; methods->ml_name; methods++) {
+        OWNED PyObject *method = PyDescr_NewMethod(dict_type, methods);
+        if (!method || PyObject_SetAttrString((PyObject *)dict_type, methods->ml_name, method))
+            return -1;
+    }
+    return 0;
+}
+
+int add_dict(PyObject *module)
+{
+    static PyGetSetDef properties[] = {{.name = "_shape", .get = get_shape},
+                                       {.name = "_kind", .get = get_kind},
+                                       {.name = "_stack_dim", .get = get_stack_dim},
+                                       {.name = "_backing", .get = get_backing},
+                                       {.name = "_bytes", .get = get_bytes},
+                                       {.name = "_locked", .get = get_locked},
+                                       {0}};
+    static PyMethodDef methods[] = {{"_begin_dense", begin_dense, METH_O, NULL},
+                                    {"_begin_stack", begin_stack, METH_VARARGS, NULL},
+                                    {"_in_flavour", in_flavour, METH_VARARGS, NULL},
+                                    {0}};
+    static PyType_Slot slots[] = {{Py_tp_new, new_dict},
+                                  {Py_tp_dealloc, dealloc},
+                                  {Py_tp_getset, properties},
+                                  {Py_tp_methods, methods},
+                                  {Py_mp_subscript, get_item},
+                                  {Py_mp_length, length},
+                                  {0}};
+    static PyType_Spec spec = {"pytdict._core.Dict", sizeof(py_dict), 0,
+                               Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE, slots};
+    static PyType_Slot flavour_slots[] = {{Py_tp_new, new_flavour}, {0}};
+    static PyType_Spec flavour_spec = {"pytdict._core.Flavour", sizeof(py_flavour), 0,
+                                       Py_TPFLAGS_DEFAULT, flavour_slots};
+    static PyMethodDef functions[] = {{"is_key", is_key, METH_O, NULL}, {0}};
+    return add_type(module, &spec, &dict_type) || add_type(module, &flavour_spec, &flavour_type) ||
+           add_methods(dict_entry_methods) || add_methods(dict_view_methods) ||
+           add_methods(dict_write_methods) || add_methods(dict_copy_methods) ||
+           add_methods(dict_file_methods) || PyModule_AddFunctions(module, functions);
+}

@@ -1,0 +1,151 @@
+/* copy.h, and moving to another backing. */
+#include "dict.h"
+
+/* Making a file waits for the disk however little goes in. */
+static int64_t cost_of(const tdict *td, const tdict_place *place)
+{
+    return place->backing == TDICT_FILE ? ALWAYS_LARGE : tdict_bytes(td);
+}
+
+static PyObject *copy_by(tdict_status (*call)(const tdict *, const tdict_place *, tdict **),
+                         PyObject *self, PyObject *where)
+{
+    tdict_place place;
+    if (!to_place(where, &place))
+        return NULL;
+    tdict *td = handle_of(self), *out;
+    return dict_unless(WORK(cost_of(td, &place), &td, 1, call(td, &place, &out)), flavour_of(self),
+                       &out);
+}
+
+static PyObject *clone_dict(PyObject *self, PyObject *place)
+{
+    return copy_by(tdict_clone, self, place);
+}
+
+static PyObject *contiguous(PyObject *self, PyObject *place)
+{
+    return copy_by(tdict_contiguous, self, place);
+}
+
+static PyObject *empty_like(PyObject *self, PyObject *args)
+{
+    shape_argument batch;
+    tdict_place place;
+    if (!PyArg_ParseTuple(args, "O&O&", to_shape, &batch, to_place, &place))
+        return NULL;
+    tdict *td = handle_of(self), *out;
+    return dict_unless(WORK(place.backing == TDICT_HEAP ? 0 : ALWAYS_LARGE, &td, 1,
+                            tdict_empty_like(td, batch.shape, &place, &out)),
+                       flavour_of(self), &out);
+}
+
+/* A view where the strides allow one. */
+static PyObject *reshape(PyObject *self, PyObject *batch_size)
+{
+    shape_argument batch;
+    if (!to_shape(batch_size, &batch))
+        return NULL;
+    tdict *td = handle_of(self), *out;
+    tdict_status status = tdict_view(td, batch.shape, &out);
+    if (status == TDICT_E_NO_VIEW)
+        status = WORK(tdict_bytes(td), &td, 1, tdict_reshape_copy(td, batch.shape, NULL, &out));
+    return view_unless(status, self, &out);
+}
+
+/* _join(parts, dim, along_new_dim), in the flavour of `self`. */
+static PyObject *join(PyObject *self, PyObject *args)
+{
+    DICTS_ARGUMENT(parts);
+    int dim, stacks;
+    if (!PyArg_ParseTuple(args, "O&ip", to_dicts, &parts, &dim, &stacks))
+        return NULL;
+    int64_t bytes = 0;
+    for (size_t i = 0; i < parts.count && !is_large(bytes); i++)
+        bytes += tdict_bytes(parts.dicts[i]);
+    tdict *out;
+    return dict_unless(
+        WORK(bytes, parts.dicts, parts.count,
+             (stacks ? tdict_stack : tdict_cat)(parts.dicts, parts.count, dim, NULL, &out)),
+        flavour_of(self), &out);
+}
+
+static PyObject *gather(PyObject *self, PyObject *args)
+{
+    int dim;
+    const tdict_array *index;
+    if (!PyArg_ParseTuple(args, "iO&", &dim, to_array, &index))
+        return NULL;
+    tdict *td = handle_of(self), *out;
+    return dict_unless(WORK(tdict_bytes(td), &td, 1, tdict_gather(td, dim, index, NULL, &out)),
+                       flavour_of(self), &out);
+}
+
+/* _where(condition, other, number): with no other dict, the number stands in for it. */
+static PyObject *where(PyObject *self, PyObject *args)
+{
+    const tdict_array *condition;
+    tdict *pair[] = {handle_of(self), NULL}, *out;
+    tdict_scalar number = tdict_int(0);
+    if (!PyArg_ParseTuple(args, "O&O&|O&", to_array, &condition, to_dict_or_null, &pair[1],
+                          to_scalar, &number))
+        return NULL;
+    const tdict_scalar *pad = PyTuple_Size(args) > 2 ? &number : NULL;
+    return dict_unless(WORK(tdict_bytes(pair[0]), pair, 2,
+                            pair[1] ? tdict_where(pair[0], condition, pair[1], pad, NULL, &out)
+                                    : tdict_where_scalar(pair[0], condition, number, NULL, &out)),
+                       flavour_of(self), &out);
+}
+
+/* Bind the entries of `moved`, which has the same keys, and lock. */
+static tdict_status take_leaves(tdict *td, const tdict *moved)
+{
+    bool was_locked = tdict_is_locked(td);
+    tdict_status status = tdict_unlock(td);
+    if (!status)
+        status = tdict_update(td, moved);
+    if (!status || was_locked)
+        tdict_lock(td);
+    return status;
+}
+
+static PyObject *rebind(PyObject *self, PyObject *source)
+{
+    tdict *moved;
+    return to_dict(source, &moved) ? none_unless(take_leaves(handle_of(self), moved)) : NULL;
+}
+
+static tdict_status move_and_keep(tdict *td, const tdict_place *place, tdict **out)
+{
+    *out = tdict_retain(td);
+    return tdict_move_(td, place);
+}
+
+/* Without the GIL only a copy of the keys can be moved. Whatever that cannot do, or explain, is
+ * left to the call on the dict itself. A file's path is taken once, so it gets no second try. */
+static PyObject *move(PyObject *self, PyObject *where)
+{
+    tdict_place place;
+    if (!to_place(where, &place))
+        return NULL;
+    tdict *td = handle_of(self), *copy = td, *moved = NULL;
+    bool done = false;
+    if (tdict_kind_of(td) != TDICT_SUB_DICT && tdict_backing_of(td) == TDICT_HEAP &&
+        is_large(tdict_bytes(td)) && !(place.name && place.backing == TDICT_FILE)) {
+        done = !WORK(ALWAYS_LARGE, &copy, 1, move_and_keep(copy, &place, &moved)) &&
+               !take_leaves(td, moved);
+        tdict_release(moved);
+    }
+    return none_unless(done ? TDICT_OK : tdict_move_(handle_of(self), &place));
+}
+
+PyMethodDef dict_copy_methods[] = {{"_clone", clone_dict, METH_O, NULL},
+                                   {"_contiguous", contiguous, METH_O, NULL},
+                                   {"_empty_like", empty_like, METH_VARARGS, NULL},
+                                   {"_reshape", reshape, METH_O, NULL},
+                                   {"_join", join, METH_VARARGS, NULL},
+                                   {"_gather", gather, METH_VARARGS, NULL},
+                                   {"_where", where, METH_VARARGS, NULL},
+                                   {"_rebind", rebind, METH_O, NULL},
+                                   {"_move", move, METH_O, NULL},
+                                   {0}};

@@ -1,0 +1,111 @@
+/* write.h */
+#include "dict.h"
+
+static PyObject *write_leaf(PyObject *self, PyObject *args)
+{
+    key_argument at;
+    const tdict_array *value;
+    if (!PyArg_ParseTuple(args, "O&O&", to_key, &at, to_array, &value))
+        return NULL;
+    tdict *td = handle_of(self);
+    return none_unless(WORK(leaf_bytes(td, at.key), &td, 1, tdict_set_(td, at.key, value)));
+}
+
+static PyObject *write_leaf_at(PyObject *self, PyObject *args)
+{
+    key_argument at;
+    const tdict_array *value;
+    PyObject *index;
+    INDEX_ARGUMENT(rows);
+    if (!PyArg_ParseTuple(args, "O&O&O", to_key, &at, to_array, &value, &index) ||
+        !read_index(index, flavour_of(self)->to_index, &rows))
+        return NULL;
+    tdict *td = handle_of(self);
+    return none_unless(WORK(indexed_bytes(td, leaf_bytes(td, at.key), rows.index), &td, 1,
+                            tdict_set_at_(td, at.key, value, rows.index)));
+}
+
+static tdict_status update(tdict *td, tdict *src, const tdict_idx *index, unsigned flags)
+{
+    tdict *pair[] = {td, src};
+    if (!index)
+        return WORK(tdict_bytes(td), pair, 2, tdict_update_(pair[0], pair[1], flags));
+    return WORK(indexed_bytes(td, tdict_bytes(td), *index), pair, 2,
+                tdict_update_at_(pair[0], pair[1], *index, flags));
+}
+
+/* Whether `src` has leaves, and `td` none of them. Only then does tensordict's update_() mind. */
+static bool has_nothing_for(const tdict *src, const tdict *td)
+{
+    tdict_key_list *keys;
+    if (tdict_keys(src, TDICT_INCLUDE_NESTED | TDICT_LEAVES_ONLY, &keys))
+        return true;
+    size_t count = tdict_key_list_size(keys), missing = 0;
+    while (missing < count && !tdict_contains(td, tdict_key_list_at(keys, missing)))
+        missing++;
+    tdict_key_list_release(keys);
+    return count && missing == count;
+}
+
+static PyObject *write_all(PyObject *self, PyObject *source)
+{
+    tdict *td = handle_of(self), *src;
+    if (!to_dict(source, &src))
+        return NULL;
+    tdict_status status = update(td, src, NULL, 0);
+    if (status == TDICT_E_KEY)
+        status = update(td, src, NULL, has_nothing_for(src, td) ? 0 : TDICT_SKIP_MISSING);
+    return none_unless(status);
+}
+
+/* _write_all_at(source, index, add_missing) */
+static PyObject *write_all_at(PyObject *self, PyObject *const *args, Py_ssize_t count)
+{
+    tdict *src;
+    INDEX_ARGUMENT(rows);
+    if (count != 3)
+        return PyErr_Format(PyExc_TypeError, "expected 3 arguments");
+    if (!read_index(args[1], flavour_of(self)->to_index, &rows) || !to_dict(args[0], &src))
+        return NULL;
+    tdict_status status = update(handle_of(self), src, &rows.index, 0);
+    /* This changes the keys, so it cannot be done on a copy of them. */
+    if (status == TDICT_E_KEY && args[2] == Py_True)
+        status = tdict_update_at_(handle_of(self), src, rows.index, TDICT_ADD_MISSING);
+    return none_unless(status);
+}
+
+static PyObject *fill(PyObject *self, PyObject *args)
+{
+    key_argument at;
+    tdict_scalar value;
+    if (!PyArg_ParseTuple(args, "O&O&", to_key_or_root, &at, to_scalar, &value))
+        return NULL;
+    tdict *td = handle_of(self);
+    return none_unless(WORK(leaf_bytes(td, at.key), &td, 1, tdict_fill_(td, at.key, value)));
+}
+
+static PyObject *zero(PyObject *self, PyObject *Py_UNUSED(args))
+{
+    tdict *td = handle_of(self);
+    return none_unless(WORK(tdict_bytes(td), &td, 1, tdict_zero_(td)));
+}
+
+static PyObject *masked_fill(PyObject *self, PyObject *args)
+{
+    const tdict_array *mask;
+    tdict_scalar value;
+    if (!PyArg_ParseTuple(args, "O&O&", to_array, &mask, to_scalar, &value))
+        return NULL;
+    tdict *td = handle_of(self);
+    return none_unless(WORK(tdict_bytes(td), &td, 1, tdict_masked_fill_(td, mask, value)));
+}
+
+PyMethodDef dict_write_methods[] = {
+    {"_write", write_leaf, METH_VARARGS, NULL},
+    {"_write_at", write_leaf_at, METH_VARARGS, NULL},
+    {"_write_all", write_all, METH_O, NULL},
+    {"_write_all_at", (PyCFunction)(void (*)(void))write_all_at, METH_FASTCALL, NULL},
+    {"_fill", fill, METH_VARARGS, NULL},
+    {"_zero", zero, METH_NOARGS, NULL},
+    {"_masked_fill", masked_fill, METH_VARARGS, NULL},
+    {0}};

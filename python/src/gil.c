@@ -1,0 +1,152 @@
+#include "gil.h"
+
+#include <errno.h>
+#include <pthread.h>
+#include <unistd.h>
+
+/* Some 50 µs of copying. Getting the GIL back from a busy thread can take 5 ms. */
+enum { LARGE_BYTES = 1 << 20, NAP_MICROSECONDS = 200 };
+
+unsigned long text_user;
+
+bool is_large(int64_t bytes)
+{
+    return bytes >= LARGE_BYTES;
+}
+
+int64_t leaf_bytes(const tdict *td, tdict_key key)
+{
+    tdict_entry_info leaf;
+    int64_t whole = tdict_bytes(td);
+    if (!is_large(whole) || !key.count || tdict_describe(td, key, &leaf) || leaf.kind != TDICT_LEAF)
+        return whole;
+    double bytes = (double)tdict_dtype_size(leaf.dtype);
+    for (int d = 0; d < leaf.rank; d++)
+        bytes *= (double)leaf.shape[d];
+    return bytes >= 0 && bytes < (double)whole ? (int64_t)bytes : whole;
+}
+
+int64_t indexed_bytes(const tdict *td, int64_t bytes, tdict_idx index)
+{
+    tdict_shape batch = tdict_batch_size(td);
+    int64_t rows = 1;
+    if (!index.count || !batch.rank || batch.dims[0] <= 0)
+        return bytes;
+    tdict_ix first = index.terms[0];
+    const tdict_array *array = first.data;
+    if (first.kind == TDICT_IX_SLICE)
+        rows = PySlice_AdjustIndices(batch.dims[0], &first.start, &first.stop, first.step);
+    else if (first.kind != TDICT_IX_INT && (!array || array->dtype == TDICT_BOOL))
+        return bytes;
+    for (int d = 0; array && d < array->rank; d++)
+        rows *= array->shape[d];
+    return __builtin_mul_overflow(bytes / batch.dims[0], rows, &bytes) ? INT64_MAX : bytes;
+}
+
+static void forget_text_user(void)
+{
+    text_user = 0;
+}
+
+static void guard_fork(void)
+{
+    pthread_atfork(NULL, NULL, forget_text_user);
+}
+
+void await_texts(const tdict *td)
+{
+    while (text_user && text_user != PyThread_get_thread_ident() && tdict_has_non_tensors(td)) {
+        PyThreadState *released = PyEval_SaveThread();
+        usleep(NAP_MICROSECONDS);
+        PyEval_RestoreThread(released);
+    }
+}
+
+static void hold_texts(work *self)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, guard_fork);
+    self->holds_texts = true;
+    text_user = PyThread_get_thread_ident();
+}
+
+tdict_status work_begin(work *self, int64_t bytes, tdict **dicts, size_t count)
+{
+    *self = (work){.dicts = dicts};
+    for (size_t i = 0; text_user && i < count; i++)
+        await_texts(dicts[i]);
+    if (!is_large(bytes))
+        return TDICT_OK;
+    for (; self->copied < count; self->copied++) {
+        tdict **td = &dicts[self->copied];
+        if (!text_user && tdict_has_non_tensors(*td))
+            hold_texts(self);
+        tdict_status status = *td ? tdict_shallow_copy(*td, td) : TDICT_OK;
+        if (status)
+            return status;
+    }
+    self->released = PyEval_SaveThread();
+    return TDICT_OK;
+}
+
+tdict_status work_end(work *self, tdict_status status)
+{
+    if (!self->released && !self->copied && !self->holds_texts)
+        return status;
+    int os_error = errno;
+    for (size_t i = 0; i < self->copied; i++)
+        tdict_release(self->dicts[i]);
+    if (self->released)
+        PyEval_RestoreThread(self->released);
+    if (self->holds_texts)
+        text_user = 0;
+    errno = os_error;
+    return status;
+}
+
+bool take_turn(turn *self, const void *handle)
+{
+    if (!handle || self->taken) {
+        PyErr_SetString(PyExc_RuntimeError,
+                        handle ? "another call is under way; one thread at a time may use it"
+                               : "it has been closed");
+        return false;
+    }
+    return self->taken = true;
+}
+
+static _Thread_local interruption *innermost;
+
+static bool is_interrupted(void *Py_UNUSED(context))
+{
+    if (!innermost)
+        return false;
+    PyGILState_STATE gil = PyGILState_Ensure();
+    bool raised = PyErr_Occurred() || PyErr_CheckSignals();
+    if (!raised && innermost->turn && innermost->turn->closing) {
+        PyErr_SetString(PyExc_RuntimeError, "it was closed during the wait");
+        raised = true;
+    }
+    PyGILState_Release(gil);
+    return raised;
+}
+
+void interruption_begin(interruption *self, const turn *whose)
+{
+    *self = (interruption){innermost, whose};
+    innermost = self;
+    tdict_set_interrupt_check(is_interrupted, NULL);
+}
+
+void interruption_end(const interruption *self)
+{
+    innermost = self->outer;
+}
+
+void report_progress(int64_t done, int64_t total, void *callable)
+{
+    PyGILState_STATE gil = PyGILState_Ensure();
+    if (!PyErr_Occurred())
+        Py_XDECREF(PyObject_CallFunction(callable, "LL", (long long)done, (long long)total));
+    PyGILState_Release(gil);
+}

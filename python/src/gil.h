@@ -1,0 +1,73 @@
+/* Letting other threads run during large copies and waits. */
+#ifndef PYTDICT_GIL_H
+#define PYTDICT_GIL_H
+
+#include "core.h"
+
+/* For work that is worth releasing the GIL whatever its size. */
+#define ALWAYS_LARGE INT64_MAX
+
+/* A call that reads or writes the values of some dicts. If it is large, the dicts are replaced with
+ * shallow copies for its duration, so that other threads may change their keys meanwhile. */
+typedef struct work {
+    tdict **dicts;
+    size_t copied;
+    bool holds_texts;
+    PyThreadState *released;
+} work;
+
+bool is_large(int64_t bytes);
+
+/* Rough sizes: of one entry, and of the part of `bytes` that the first term of `index` takes. */
+int64_t leaf_bytes(const tdict *td, tdict_key key);
+int64_t indexed_bytes(const tdict *td, int64_t bytes, tdict_idx index);
+
+tdict_status work_begin(work *self, int64_t bytes, tdict **dicts, size_t count);
+tdict_status work_end(work *self, tdict_status status);
+
+/* The status of `call`, which uses `dicts[0]` to `dicts[count - 1]` and no Python object. */
+#define WORK(bytes, dicts, count, call)                                                            \
+    __extension__({                                                                                \
+        work work_;                                                                                \
+        tdict_status began_ = work_begin(&work_, bytes, dicts, count);                             \
+        work_end(&work_, began_ ? began_ : (call));                                                \
+    })
+
+/* Non-tensor values move when they grow, so one thread at a time may use them. This is the one
+ * that is doing so without the GIL, or 0. */
+extern unsigned long text_user;
+void await_texts(const tdict *td);
+
+/* A pool or loader: one thread at a time may use it, and any may close it. */
+typedef struct turn {
+    bool taken;
+    _Atomic bool closing;
+} turn;
+
+/* False, with an exception, if it is taken or `handle` is NULL. */
+bool take_turn(turn *self, const void *handle);
+
+/* While one of these is in force, a signal handler that raises ends any wait, and so does closing.
+ */
+typedef struct interruption {
+    struct interruption *outer;
+    const turn *turn;
+} interruption;
+
+void interruption_begin(interruption *self, const turn *whose);
+void interruption_end(const interruption *self);
+
+/* WORK() for a call that may wait. `turn` may be NULL. */
+#define WAIT(turn, dicts, count, call)                                                             \
+    __extension__({                                                                                \
+        interruption interruption_;                                                                \
+        interruption_begin(&interruption_, turn);                                                  \
+        tdict_status waited_ = WORK(ALWAYS_LARGE, dicts, count, call);                             \
+        interruption_end(&interruption_);                                                          \
+        waited_;                                                                                   \
+    })
+
+/* A progress callback whose context is a callable. Once that has raised, it is not called again. */
+void report_progress(int64_t done, int64_t total, void *callable);
+
+#endif

@@ -1,0 +1,161 @@
+/* The module itself, its errors, and what all its types share. */
+#include "tensor.h"
+
+#include <errno.h>
+
+/* Builds the exception for a status, a message and an errno. */
+static PyObject *make_error;
+
+PyObject *raise_status(tdict_status status)
+{
+    int os_error = errno;
+    if (!PyErr_Occurred()) {
+        OWNED PyObject *error = PyObject_CallFunction(make_error, "syi", tdict_status_name(status),
+                                                      tdict_last_error(), os_error);
+        if (error)
+            PyErr_SetObject((PyObject *)Py_TYPE(error), error);
+    }
+    return_loans();
+    return NULL;
+}
+
+PyObject *none_unless(tdict_status status)
+{
+    if (status || PyErr_Occurred())
+        return raise_status(status);
+    return_loans();
+    Py_RETURN_NONE;
+}
+
+PyObject *text_or_none(const char *text)
+{
+    return text ? PyUnicode_DecodeUTF8(text, (Py_ssize_t)strlen(text), "replace")
+                : Py_NewRef(Py_None);
+}
+
+PyObject *take_string(char *text)
+{
+    PyObject *string = text_or_none(text);
+    tdict_string_free(text);
+    return string;
+}
+
+PyObject *tuple_of(tdict_shape shape)
+{
+    PyObject *tuple = PyTuple_New(shape.rank);
+    for (int d = 0; tuple && d < shape.rank; d++) {
+        PyObject *length = PyLong_FromLongLong(shape.dims[d]);
+        if (!length || PyTuple_SetItem(tuple, d, length))
+            Py_CLEAR(tuple);
+    }
+    return tuple;
+}
+
+bool put_item(PyObject **list, size_t position, PyObject *item)
+{
+    if (!item || PyList_SetItem(*list, (Py_ssize_t)position, item))
+        Py_CLEAR(*list);
+    return *list;
+}
+
+int add_type(PyObject *module, PyType_Spec *spec, PyTypeObject **out)
+{
+    *out = (PyTypeObject *)PyType_FromSpec(spec);
+    return *out ? PyModule_AddType(module, *out) : -1;
+}
+
+void free_object(PyObject *self)
+{
+    PyTypeObject *type = Py_TYPE(self);
+    ((freefunc)PyType_GetSlot(type, Py_tp_free))(self);
+    Py_DECREF(type);
+    return_loans();
+}
+
+static PyObject *set_threads(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    int count;
+    return PyArg_ParseTuple(args, "i", &count) ? none_unless(tdict_set_threads(count)) : NULL;
+}
+
+static PyObject *threads(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args))
+{
+    return PyLong_FromLong(tdict_threads());
+}
+
+static void list_segment(const tdict_segment_info *segment, void *list)
+{
+    if (PyErr_Occurred())
+        return;
+    OWNED PyObject *item =
+        Py_BuildValue("NLN", PyUnicode_DecodeFSDefault(segment->name), (long long)segment->bytes,
+                      PyBool_FromLong(segment->in_use));
+    if (item)
+        PyList_Append(list, item);
+}
+
+static PyObject *shm_list(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args))
+{
+    OWNED PyObject *list = PyList_New(0);
+    OWNED PyObject *listed = list ? none_unless(tdict_shm_list(list_segment, list)) : NULL;
+    return listed ? Py_NewRef(list) : NULL;
+}
+
+static PyObject *shm_sweep(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args))
+{
+    size_t removed;
+    tdict_status status = tdict_shm_sweep(&removed);
+    return status ? raise_status(status) : PyLong_FromSize_t(removed);
+}
+
+static int add_constants(PyObject *module)
+{
+#define CONSTANT(name)                                                                             \
+    {                                                                                              \
+#name, TDICT_##name                                                                        \
+    }
+    /* clang-format off */
+    static const struct {
+        const char *name;
+        long value;
+    } constants[] = {
+        CONSTANT(SKIP_MISSING), CONSTANT(INCLUDE_NESTED), CONSTANT(LEAVES_ONLY), CONSTANT(REPLACE),
+        CONSTANT(NO_REPLACE), CONSTANT(SPARSE), CONSTANT(NO_SHUFFLE), CONSTANT(DROP_LAST),
+        CONSTANT(SKIP_PICKLES), CONSTANT(VERIFY), CONSTANT(STRUCTURE_ONLY), CONSTANT(DEFLATE),
+        CONSTANT(AS_RAGGED), CONSTANT(ALIGN),
+        CONSTANT(HEAP), CONSTANT(SHM), CONSTANT(FILE),
+        CONSTANT(READ_ONLY), CONSTANT(COPY_ON_WRITE), CONSTANT(READ_WRITE),
+        CONSTANT(DENSE), CONSTANT(SUB_DICT), CONSTANT(LAZY_STACK),
+        CONSTANT(LEAF), CONSTANT(NESTED), CONSTANT(NON_TENSOR),
+        CONSTANT(UNIFORM), CONSTANT(WITHOUT_REPLACEMENT), CONSTANT(PRIORITIZED), CONSTANT(SLICES),
+        CONSTANT(ALL_DIMS), CONSTANT(ALL_WORKERS), CONSTANT(MAX_WORKERS),
+    };
+    /* clang-format on */
+    for (size_t i = 0; i < COUNT(constants); i++)
+        if (PyModule_AddIntConstant(module, constants[i].name, constants[i].value))
+            return -1;
+    return PyModule_AddStringConstant(module, "VERSION", tdict_version());
+}
+
+PyMODINIT_FUNC PyInit__core(void);
+
+PyMODINIT_FUNC PyInit__core(void)
+{
+    static PyMethodDef functions[] = {{"set_threads", set_threads, METH_VARARGS, NULL},
+                                      {"threads", threads, METH_NOARGS, NULL},
+                                      {"shm_list", shm_list, METH_NOARGS, NULL},
+                                      {"shm_sweep", shm_sweep, METH_NOARGS, NULL},
+                                      {0}};
+    static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "pytdict._core", .m_size = -1,
+                                     .m_methods = functions};
+    static int (*const parts[])(PyObject *) = {add_constants, add_tensor, add_dict,
+                                               add_files,     add_task,   add_pool,
+                                               add_board,     add_replay, add_loader};
+    OWNED PyObject *errors = PyImport_ImportModule("pytdict._errors");
+    make_error = errors ? PyObject_GetAttrString(errors, "from_status") : NULL;
+    PyObject *module = make_error ? PyModule_Create(&definition) : NULL;
+    for (size_t i = 0; module && i < COUNT(parts); i++)
+        if (parts[i](module))
+            Py_CLEAR(module);
+    return module;
+}

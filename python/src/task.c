@@ -1,0 +1,140 @@
+#include "task.h"
+
+typedef struct py_task {
+    PyObject_HEAD
+    tdict_task *task; /* NULL outside a callback */
+} py_task;
+
+PyTypeObject *task_type;
+static PyObject *start_name, *run_name, *stop_name;
+
+static tdict_status call_hook(tdict_task *task, PyObject *name)
+{
+    PyGILState_STATE gil = PyGILState_Ensure();
+    py_task *self = task->context;
+    self->task = task;
+    PyObject *failure = PyObject_CallMethodObjArgs((PyObject *)self, name, NULL);
+    self->task = NULL;
+    tdict_status status = TDICT_OK;
+    if (failure != Py_None) {
+        const char *text = failure ? PyUnicode_AsUTF8AndSize(failure, NULL) : NULL;
+        /* In a program that serves a pool, Ctrl-C stays raised, and ends its next wait. */
+        if (!text && !PyErr_ExceptionMatches(PyExc_KeyboardInterrupt))
+            PyErr_WriteUnraisable((PyObject *)self);
+        status = tdict_task_fail(task, "%s", text ? text : "the worker was interrupted");
+    }
+    Py_XDECREF(failure);
+    PyGILState_Release(gil);
+    return status;
+}
+
+tdict_status task_start(tdict_task *task)
+{
+    return call_hook(task, start_name);
+}
+
+tdict_status task_run(tdict_task *task)
+{
+    return call_hook(task, run_name);
+}
+
+void task_stop(tdict_task *task)
+{
+    PyObject *type, *value, *traceback;
+    PyGILState_STATE gil = PyGILState_Ensure();
+    PyErr_Fetch(&type, &value, &traceback);
+    call_hook(task, stop_name);
+    PyErr_Restore(type, value, traceback);
+    PyGILState_Release(gil);
+}
+
+/* The keeper runs no Python, so each worker finishes the fork as if it had come straight from us.
+ */
+void task_at_fork(tdict_fork_stage stage, void *task)
+{
+    static _Thread_local PyGILState_STATE gil;
+    if (stage == TDICT_BEFORE_FORK) {
+        gil = PyGILState_Ensure();
+        PyOS_BeforeFork();
+        return;
+    }
+    if (stage == TDICT_IN_OWNER) {
+        PyOS_AfterFork_Parent();
+    } else {
+        PyOS_AfterFork_Child();
+        Py_XDECREF(PyObject_CallMethod(task, "_enter", NULL));
+        if (PyErr_Occurred())
+            PyErr_WriteUnraisable(task);
+    }
+    PyGILState_Release(gil);
+}
+
+static tdict_task *current(PyObject *self)
+{
+    tdict_task *task = ((py_task *)self)->task;
+    if (!task)
+        PyErr_SetString(PyExc_RuntimeError, "a task is valid only during its callback");
+    return task;
+}
+
+/* (worker, workers, first_row, rows, seed) */
+static PyObject *get_fields(PyObject *self, void *Py_UNUSED(closure))
+{
+    const tdict_task *task = current(self);
+    return task ? Py_BuildValue("iillk", task->worker, task->workers, task->first_row, task->rows,
+                                task->seed)
+                : NULL;
+}
+
+static PyObject *get_command(PyObject *self, void *Py_UNUSED(closure))
+{
+    const tdict_task *task = current(self);
+    return task ? PyLong_FromLongLong(task->command) : NULL;
+}
+
+static PyObject *get_cancelled(PyObject *self, void *Py_UNUSED(closure))
+{
+    tdict_task *task = current(self);
+    return task ? PyBool_FromLong(tdict_task_cancelled(task)) : NULL;
+}
+
+static PyObject *dicts(PyObject *self, PyObject *flavour)
+{
+    const tdict_task *task = current(self);
+    if (task && Py_TYPE(flavour) != flavour_type)
+        return PyErr_Format(PyExc_TypeError, "expected a flavour");
+    OWNED PyObject *list = task ? PyList_New((Py_ssize_t)task->dict_count) : NULL;
+    for (size_t i = 0; list && i < task->dict_count; i++)
+        put_item(&list, i, wrap_dict((py_flavour *)flavour, tdict_retain(task->dicts[i])));
+    return list ? PyList_AsTuple(list) : NULL;
+}
+
+/* serve(task, name, worker, timeout) */
+static PyObject *serve(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    tdict_serve_opts opts = {sizeof opts, task_run, task_start, task_stop, NULL};
+    const char *name;
+    int worker;
+    double timeout;
+    if (!PyArg_ParseTuple(args, "O!siO&", task_type, &opts.context, &name, &worker, to_timeout,
+                          &timeout))
+        return NULL;
+    return none_unless(WAIT(NULL, NULL, 0, tdict_pool_serve(name, worker, &opts, timeout)));
+}
+
+int add_task(PyObject *module)
+{
+    static PyGetSetDef properties[] = {{.name = "_fields", .get = get_fields},
+                                       {.name = "_command", .get = get_command},
+                                       {.name = "_cancelled", .get = get_cancelled},
+                                       {0}};
+    static PyMethodDef methods[] = {{"_dicts", dicts, METH_O, NULL}, {0}};
+    static PyType_Slot slots[] = {{Py_tp_getset, properties}, {Py_tp_methods, methods}, {0}};
+    static PyType_Spec spec = {"pytdict._core.Task", sizeof(py_task), 0,
+                               Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE, slots};
+    static PyMethodDef functions[] = {{"serve", serve, METH_VARARGS, NULL}, {0}};
+    return !(start_name = PyUnicode_InternFromString("_start")) ||
+           !(run_name = PyUnicode_InternFromString("_run")) ||
+           !(stop_name = PyUnicode_InternFromString("_stop")) ||
+           add_type(module, &spec, &task_type) || PyModule_AddFunctions(module, functions);
+}

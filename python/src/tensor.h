@@ -1,0 +1,40 @@
+/* Tensors, which cross to and from other libraries by the buffer protocol and by DLPack. */
+#ifndef PYTDICT_TENSOR_H
+#define PYTDICT_TENSOR_H
+
+#include "core.h"
+
+typedef struct py_tensor {
+    PyObject_HEAD
+    tdict_tensor *tensor;
+    char *lent_at;                  /* the address that others were given; NULL until then */
+    struct py_tensor *next, **link; /* among those lent by DLPack */
+    Py_ssize_t byte_strides[TDICT_MAX_RANK];
+} py_tensor;
+
+extern PyTypeObject *tensor_type;
+
+/* Takes the tensor over. */
+PyObject *wrap_tensor(tdict_tensor *tensor);
+
+/* `*tensor` is memory that came from another library. If that had it from `lender`, replace it with
+ * a view of the lender's. Otherwise `td["a"] = td["a"]` would keep every earlier tensor alive. */
+bool take_back(tdict_tensor **tensor, const py_tensor *lender);
+
+/* Another library's memory, in use by libtdict. */
+typedef struct loan {
+    struct loan *next;
+    void (*give_back)(struct loan *self); /* with the GIL; it also frees the loan */
+} loan;
+
+/* A loan may end on any thread and in the middle of any call, where no Python code can be allowed
+ * to run. So the first only notes it, and the second is called once the library is done. */
+void end_loan(void *ended);
+void return_loans(void);
+
+/* dlpack.c */
+PyObject *tensor_to_dlpack(PyObject *self, PyObject *args, PyObject *keywords);
+PyObject *tensor_from_dlpack(PyObject *module, PyObject *args);
+void forget_lending(py_tensor *self);
+
+#endif

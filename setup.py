@@ -1,0 +1,124 @@
+"""Builds pytdict's extension with libtdict inside it, so that it needs no Autotools to build and
+no libtdict to run. Libraries that have a static archive go inside too."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+import subprocess
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+from setuptools.errors import PlatformError
+
+# For each library, its header and the macro that says that it is there. json-c is required.
+LIBRARIES = {
+    "json-c": ("json-c", "json-c/json.h", None),
+    "z": ("zlib", "zlib.h", "HAVE_ZLIB"),
+    "lz4": ("liblz4", "lz4frame.h", "HAVE_LZ4"),
+}
+NO_JSON_C = (
+    "pytdict needs the headers of json-c to build: install libjson-c-dev (Debian, Ubuntu), "
+    "json-c-devel (Fedora) or json-c (Arch, conda-forge)"
+)
+BUILD = "build/pip"
+
+
+def files(*patterns: str) -> list[str]:
+    return sorted(str(path) for pattern in patterns for path in Path().glob(pattern))
+
+
+def pkg_config(option: str, module: str) -> list[str]:
+    try:
+        answer = subprocess.run(["pkg-config", option, module], capture_output=True, text=True)
+    except FileNotFoundError:
+        return []
+    return shlex.split(answer.stdout)
+
+
+class Build(build_ext):
+    compiler: Any
+
+    def links(self, header: str, flags: list[str]) -> bool:
+        with tempfile.TemporaryDirectory() as scratch:
+            source = Path(scratch, "probe.c")
+            source.write_text(f"#include <{header}>\n")
+            command = [*self.compiler.linker_so, str(source), *flags, "-o", f"{scratch}/probe.so"]
+            return subprocess.run(command, capture_output=True).returncode == 0
+
+    def add_library(self, extension: Extension, name: str) -> None:
+        module, header, macro = LIBRARIES[name]
+        includes, directories = pkg_config("--cflags", module), pkg_config("--libs-only-L", module)
+        archive = f"-l:lib{name}.a"
+        # All of an archive must be fit for a shared object, not only what the probe would use.
+        whole = ["-Wl,--exclude-libs,ALL", "-Wl,--whole-archive", archive, "-Wl,--no-whole-archive"]
+        for tried, used in ((whole, archive), ([f"-l{name}"], f"-l{name}")):
+            if self.links(header, includes + directories + tried):
+                extension.extra_compile_args += includes + ([f"-D{macro}"] if macro else [])
+                extension.extra_link_args += [*directories, used]
+                return
+        if not macro:
+            raise PlatformError(NO_JSON_C)
+        self.warn(f"building without {module}")
+
+    def build_extension(self, ext: Extension) -> None:
+        for name in LIBRARIES:
+            self.add_library(ext, name)
+        # Setuptools would compile every file again, one at a time.
+        flags = [*self.compiler.compiler_so, *ext.extra_compile_args]
+        stamp = Path(self.build_temp, "flags")
+        stamp.parent.mkdir(parents=True, exist_ok=True)
+        if not stamp.exists() or stamp.read_text() != str(flags):
+            stamp.write_text(str(flags))
+        newest = max(map(os.path.getmtime, [*ext.depends, stamp]))
+
+        def compile_one(source: str) -> str:
+            (target,) = self.compiler.object_filenames([source], output_dir=self.build_temp)
+            if not os.path.exists(target) or os.path.getmtime(target) < max(
+                newest, os.path.getmtime(source)
+            ):
+                self.compiler.compile(
+                    [source], self.build_temp, extra_postargs=ext.extra_compile_args
+                )
+            return str(target)
+
+        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+            ext.extra_objects = list(pool.map(compile_one, map(str, ext.sources)))
+        self.compiler.link_shared_object(
+            ext.extra_objects, self.get_ext_fullpath(ext.name), extra_postargs=ext.extra_link_args
+        )
+
+
+def version() -> str:
+    header = Path("include/tdict/runtime.h").read_text()
+    return str(re.findall(r'#define TDICT_VERSION "(.*)"', header)[0])
+
+
+Path(BUILD).mkdir(parents=True, exist_ok=True)
+setup(
+    version=version(),
+    ext_modules=[
+        Extension(
+            "pytdict._core",
+            files("python/src/*.c", "lib/*/*.c"),
+            depends=files("python/src/*.h", "lib/*/*.h", "include/tdict/*.h"),
+            extra_compile_args=[
+                *("-std=gnu11", "-O2", "-D_GNU_SOURCE=1", "-Iinclude", "-Ilib", "-pthread"),
+                *("-fvisibility=hidden", "-fno-semantic-interposition"),
+            ],
+            extra_link_args=["-pthread", "-lrt", "-lm", "-Wl,--version-script=python/src/core.map"],
+            py_limited_api=True,
+        )
+    ],
+    cmdclass={"build_ext": Build},
+    options={
+        "bdist_wheel": {"py_limited_api": "cp311"},
+        "build": {"build_base": BUILD},
+        "egg_info": {"egg_base": BUILD},
+    },
+)
