@@ -75,7 +75,7 @@ class Build(build_ext):
         stamp.parent.mkdir(parents=True, exist_ok=True)
         if not stamp.exists() or stamp.read_text() != str(flags):
             stamp.write_text(str(flags))
-        newest = max(map(os.path.getmtime, [*ext.depends, stamp]))
+        newest = max(os.path.getmtime(str(path)) for path in [*ext.depends, stamp])
 
         def compile_one(source: str) -> str:
             (target,) = self.compiler.object_filenames([source], output_dir=self.build_temp)

@@ -1,4 +1,4 @@
-"""tdbench's cases, written for pytorch/tensordict on the same shapes."""
+"""tdbench's cases, on the same shapes, for pytorch/tensordict or anything with its API."""
 
 from __future__ import annotations
 
@@ -6,9 +6,11 @@ import resource
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+import tensordict
 import torch
-from tensordict import TensorDict, TensorDictBase, lazy_stack
+from tensordict import TensorDict, TensorDictBase
 
 LARGE_ROWS = 200
 GATHERED_ROWS = 256
@@ -19,6 +21,7 @@ MANY_LEAVES = 900
 class Backing:
     name: str
     scratch: Path
+    package: Any = tensordict
 
     def hold(self, td: TensorDict) -> TensorDictBase:
         return td.share_memory_() if self.name == "shm" else td.memmap_(str(self.scratch / "data"))
@@ -39,46 +42,50 @@ def same(a: TensorDictBase, b: TensorDictBase) -> bool:
     return bool((a == b).all())
 
 
-def a_b_done(rows: int, width: int) -> TensorDict:
+def a_b_done(backing: Backing, rows: int, width: int) -> TensorDict:
     done = torch.ones(rows, width, dtype=torch.bool)
-    return TensorDict({"a": noise(rows, 2 * width), "b": noise(rows, width), "done": done}, [rows])
+    return backing.package.TensorDict(
+        {"a": noise(rows, 2 * width), "b": noise(rows, width), "done": done}, [rows]
+    )
 
 
-def images(rows: int = 1000) -> TensorDict:
-    return TensorDict({key: noise(rows, 3, 128, 128) for key in "abc"}, [rows])
+def images(backing: Backing, rows: int = 1000) -> TensorDict:
+    return backing.package.TensorDict({key: noise(rows, 3, 128, 128) for key in "abc"}, [rows])
 
 
-def control(rows: int = 1_000_000) -> TensorDict:
+def control(backing: Backing, rows: int = 1_000_000) -> TensorDict:
     done = torch.ones(rows, 1, dtype=torch.bool)
     after = {"obs": noise(rows, 17), "reward": noise(rows, 1), "done": done}
-    return TensorDict({"obs": noise(rows, 17), "action": noise(rows, 6), "next": after}, [rows])
+    return backing.package.TensorDict(
+        {"obs": noise(rows, 17), "action": noise(rows, 6), "next": after}, [rows]
+    )
 
 
-def many() -> TensorDict:
+def many(backing: Backing) -> TensorDict:
     # Sharing takes a descriptor for each leaf.
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    return TensorDict({f"leaf{i}": noise(16) for i in range(MANY_LEAVES)}, [16])
+    return backing.package.TensorDict({f"leaf{i}": noise(16) for i in range(MANY_LEAVES)}, [16])
 
 
 def view_row(backing: Backing) -> Work:
-    td = backing.hold(a_b_done(1000, 100))
+    td = backing.hold(a_b_done(backing, 1000, 100))
     return Work(lambda: td[0], lambda: bool(td[0]["a"].data_ptr() == td["a"].data_ptr()))
 
 
 def zero_row(backing: Backing) -> Work:
-    td = backing.hold(a_b_done(1000, 100))
+    td = backing.hold(a_b_done(backing, 1000, 100))
     return Work(td[0].zero_, lambda: not td[0].any() and bool(td[1:].all()))
 
 
 def narrow_and_zeroed_rows(backing: Backing) -> tuple[TensorDictBase, list[TensorDictBase]]:
-    td = backing.hold(a_b_done(100, 1))
+    td = backing.hold(a_b_done(backing, 100, 1))
     return td, [row.clone().zero_() for row in td.unbind(0)]
 
 
 def stack_copy(backing: Backing) -> Work:
     td, rows = narrow_and_zeroed_rows(backing)
-    stack = lazy_stack(rows)
+    stack = backing.package.lazy_stack(rows)
     return Work(lambda: td.copy_(stack), lambda: not td.any())
 
 
@@ -93,18 +100,18 @@ def serial_update_at(backing: Backing) -> Work:
 
 
 def clone_large(backing: Backing) -> Work:
-    part = backing.hold(images())[:LARGE_ROWS]
+    part = backing.hold(images(backing))[:LARGE_ROWS]
     return Work(part.clone, lambda: same(part.clone(), part))
 
 
 def update_large(backing: Backing) -> Work:
-    td, source = backing.hold(images()), images(LARGE_ROWS)
+    td, source = backing.hold(images(backing)), images(backing, LARGE_ROWS)
     part = td._get_sub_tensordict(slice(LARGE_ROWS))
     return Work(lambda: part.update_(source), lambda: same(td[:LARGE_ROWS], source))
 
 
 def zero_large(backing: Backing) -> Work:
-    td = backing.hold(images())
+    td = backing.hold(images(backing))
     return Work(td.zero_, lambda: not td.any())
 
 
@@ -117,7 +124,7 @@ def gather(td: TensorDictBase) -> Work:
 
 
 def gather_small(backing: Backing) -> Work:
-    return gather(backing.hold(control()))
+    return gather(backing.hold(control(backing)))
 
 
 def gather_frames(backing: Backing) -> Work:
@@ -128,11 +135,11 @@ def gather_frames(backing: Backing) -> Work:
         "action": torch.arange(1, rows + 1),
         "reward": noise(rows),
     }
-    return gather(backing.hold(TensorDict(frames, [rows])))
+    return gather(backing.hold(backing.package.TensorDict(frames, [rows])))
 
 
 def share_many(backing: Backing) -> Work:
-    td = many()
+    td = many(backing)
 
     def run() -> TensorDictBase:
         return td.clone().share_memory_() if backing.name == "shm" else td.clone().memmap_()
@@ -141,10 +148,11 @@ def share_many(backing: Backing) -> Work:
 
 
 def open_many(backing: Backing) -> Work:
-    td, path = many(), backing.scratch / "saved"
+    td, path = many(backing), backing.scratch / "saved"
     td.memmap(str(path))
     return Work(
-        lambda: TensorDict.load_memmap(path), lambda: same(TensorDict.load_memmap(path), td)
+        lambda: backing.package.TensorDict.load_memmap(path),
+        lambda: same(backing.package.TensorDict.load_memmap(path), td),
     )
 
 

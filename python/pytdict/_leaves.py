@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from pytdict import _core
+from pytdict._from_torch import from_torch, refuse_grad
 
 _NUMBERS = (bool, int, float, complex)
 
@@ -20,23 +21,6 @@ def is_torch_tensor(value: object) -> bool:
 
 def is_array(value: object) -> bool:
     return isinstance(value, np.ndarray) or is_torch_tensor(value)
-
-
-def from_torch(value: Any) -> _core.Tensor:
-    if value.requires_grad:
-        raise RuntimeError(
-            "the tensor requires grad, and pytdict has no autograd; pass tensor.detach()"
-        )
-    if not value.is_cpu:
-        raise RuntimeError(f"the tensor is on {value.device}; leaves are on the CPU")
-    if value.is_conj() or value.is_neg():
-        value = value.resolve_conj().resolve_neg()
-    try:
-        capsule = sys.modules["torch"].utils.dlpack.to_dlpack(value)
-        start = value.untyped_storage().data_ptr()
-    except (BufferError, RuntimeError) as error:
-        raise TypeError(f"a leaf is a dense tensor of numbers: {error}") from None
-    return _core.from_dlpack(capsule, start)
 
 
 def _from_numpy(array: np.ndarray[Any, Any]) -> _core.Tensor | None:
@@ -74,12 +58,12 @@ class Leaves:
         array = np.asarray(tensor)
         return array if tensor.has_format else array.view(self.dtype(tensor.dtype))
 
-    def to_tensor(self, value: Any) -> _core.Tensor | None:
+    def to_tensor(self, value: Any, to_keep: bool = True) -> _core.Tensor | None:
         """None for a value that is not numbers."""
         if isinstance(value, np.ndarray):
             return _from_numpy(value)
         if is_torch_tensor(value):
-            return from_torch(value)
+            return from_torch(value, to_keep)
         if isinstance(value, np.generic):
             return _from_numpy(np.array(value))
         if isinstance(value, (*_NUMBERS, list, tuple, range)):
@@ -106,7 +90,7 @@ class Leaves:
 
     def numbers(self, value: Any) -> _core.Tensor:
         """For values to be copied, so Python's numbers keep all their digits."""
-        tensor = self.to_tensor(np.array(value) if isinstance(value, _NUMBERS) else value)
+        tensor = self.to_tensor(np.array(value) if isinstance(value, _NUMBERS) else value, False)
         if tensor is None:
             raise TypeError(f"expected numbers, not {type(value).__name__}")
         return tensor
@@ -118,7 +102,7 @@ class Leaves:
         if isinstance(term, list | tuple | range):
             tensor = self.to_tensor(term if len(term) else np.empty(0, np.int64))
         elif is_array(term):
-            tensor = self.to_tensor(term)
+            tensor = self.to_tensor(term, False)
         elif hasattr(term, "__index__") and term is not False:
             return operator.index(term)
         else:
@@ -162,6 +146,7 @@ class Leaves:
 
 
 def to_number(value: Any) -> bool | int | float | complex:
+    refuse_grad(value)
     if hasattr(value, "item"):
         value = value.item()
     if not isinstance(value, _NUMBERS):

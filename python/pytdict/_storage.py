@@ -195,8 +195,8 @@ class Storage(Arithmetic):
         metadata: str | None = None,
         progress: Callable[[int, int], object] | None = None,
     ) -> None:
+        _make_parents(path)
         if format == "memmap":
-            Path(path).absolute().parent.mkdir(parents=True, exist_ok=True)
             existsok = existsok or (os.path.isdir(path) and not os.listdir(path))
         flags |= 0 if existsok else _core.NO_REPLACE
         try:
@@ -235,6 +235,8 @@ class Storage(Arithmetic):
         """memmap() with leaves of zeros, whose space is reserved but not written."""
         if prefix is not None and _format_for(prefix) != "native":
             return self._mapped_copy(prefix, existsok, _core.STRUCTURE_ONLY)
+        if prefix is not None:
+            _make_parents(prefix)
         td = self._empty_like(self._shape, place(_core.FILE, prefix, 0, existsok * _core.REPLACE))
         td._saved_path = None if prefix is None else Path(prefix)
         return td
@@ -254,9 +256,12 @@ class Storage(Arithmetic):
             return self
         if self._kind == _core.SUB_DICT or self.is_shared():
             raise RuntimeError("a sub-dict or shared dict cannot move to a file; use memmap()")
-        if self.is_memmap() and self._saved_path and not copy_existing:
-            if not _is_same_path(self._saved_path, prefix):
-                raise RuntimeError(f"the dict is in {self._saved_path}; pass copy_existing=True")
+        present = self._saved_path if self.is_memmap() else None
+        if present and not copy_existing:
+            if not _is_same_path(present, prefix):
+                raise RuntimeError(f"the dict is in {present}; pass copy_existing=True")
+            if self._locked:
+                return self  # saving anew would cut off whoever else has it mapped
         if _format_for(prefix) not in ("memmap", "native"):
             raise ValueError(f"writes could not reach {prefix}; use save()")
         self._check_can_rebind()
@@ -301,6 +306,10 @@ class Storage(Arithmetic):
         td = cls.open(filename, "c")
         td._set_locked(False)
         return td
+
+
+def _make_parents(path: PathLike) -> None:
+    Path(path).absolute().parent.mkdir(parents=True, exist_ok=True)
 
 
 def _is_same_path(a: PathLike, b: PathLike) -> bool:

@@ -11,22 +11,8 @@ import torch
 from pytdict import _core
 from pytdict._leaves import Leaves
 
-_IN_PLACE_OPERATORS = [
-    "add",
-    "sub",
-    "mul",
-    "truediv",
-    "div",
-    "floordiv",
-    "mod",
-    "pow",
-    "and",
-    "or",
-    "xor",
-    "lshift",
-    "rshift",
-]
-_WRITERS = {"__setitem__", *(f"__i{name}__" for name in _IN_PLACE_OPERATORS)}
+_IN_PLACE_OPERATORS = "add sub mul truediv div floordiv mod pow and or xor lshift rshift"
+_WRITERS = {"__setitem__", *(f"__i{name}__" for name in _IN_PLACE_OPERATORS.split())}
 # These end in an underscore, but change only how a tensor is seen.
 _HARMLESS = {"requires_grad_", "detach_", "squeeze_", "unsqueeze_", "t_", "transpose_"}
 
@@ -104,10 +90,18 @@ class TorchLeaves(Leaves):
         try:
             leaf = torch.from_dlpack(tensor.__dlpack__())
         except BufferError:
-            # Writes to this copy would be lost, so it refuses them too.
-            bits = torch.from_numpy(np.array(tensor, order="C"))
-            return bits.view(self.dtype(tensor.dtype)).as_subclass(ReadOnlyTensor)
+            return self._read_only_copy(tensor)
         return leaf.as_subclass(ReadOnlyTensor) if tensor.read_only else leaf
+
+    def _read_only_copy(self, tensor: _core.Tensor) -> Any:
+        """For memory that PyTorch cannot be trusted with. Writes to a copy would be lost."""
+        bits = np.array(tensor, order="C")
+        sealed = _core.from_buffer(bits.data.toreadonly(), None, tensor.dtype)
+        try:
+            leaf = torch.from_dlpack(sealed.__dlpack__())
+        except BufferError:  # before Linux 5.14
+            leaf = torch.from_numpy(bits).view(self.dtype(tensor.dtype))
+        return leaf.as_subclass(ReadOnlyTensor)
 
     def _as_literal(self, array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
         if array.dtype.kind in "fc" and torch.get_default_dtype() != torch.float64:

@@ -43,7 +43,7 @@ class TensorDictBase(_classes.TensorDictBase):
 
 
 class TensorDict(TensorDictBase, _classes.TensorDict):
-    """`TensorDict({"obs": obs, "next": {"reward": reward}}, [rows])` binds the tensors as they are."""
+    """`TensorDict({"obs": obs, "next": {"reward": reward}}, [rows])` copies no tensor."""
 
 
 class _SubTensorDict(TensorDictBase, _classes._SubTensorDict):
@@ -71,6 +71,14 @@ class ReplayBuffer(_replay.ReplayBuffer):
     _dict_class = TensorDict
 
 
+def _stacked_values(values: Any, dims: int) -> Any:
+    import tensordict
+
+    if not dims:
+        return tensordict.NonTensorData(values)
+    return tensordict.NonTensorStack(*(_stacked_values(item, dims - 1) for item in values))
+
+
 def _to_foreign(td: Any) -> Any:
     import tensordict
 
@@ -84,7 +92,7 @@ def _to_foreign(td: Any) -> Any:
     for key, value in td.items():
         kind, _, shape, per_element = td._describe(key)
         if kind == _core.NON_TENSOR and per_element:
-            value = tensordict.NonTensorStack.from_list(value, ndim=len(shape))
+            value = _stacked_values(value, len(shape))
         elif kind == _core.NON_TENSOR:
             value = tensordict.NonTensorData(value, batch_size=shape)
         theirs.set(key, _to_foreign(value) if kind == _core.NESTED else value)

@@ -1,0 +1,59 @@
+"""Every Python example in the README and docs/ runs by itself, outside the checkout."""
+
+import importlib.util
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[2]
+EXAMPLES = {
+    f"{page.stem}-{number}": code
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    for number, code in enumerate(
+        re.findall(r"^```python\n(.*?)^```", page.read_text(), re.S | re.M)
+    )
+}
+NEEDS = {"torch": "torch", "tensordict": "import tensordict", "gymnasium": "gymnasium"}
+
+
+def run(code, directory):
+    (directory / "example.py").write_text(code)
+    command = [sys.executable, "example.py"]
+    done = subprocess.run(command, cwd=directory, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_example_runs_and_prints_what_its_comments_say(name, tmp_path):
+    for package, sign in NEEDS.items():
+        if sign in EXAMPLES[name] and not importlib.util.find_spec(package):
+            pytest.skip(f"it needs {package}")
+    printed = run(EXAMPLES[name], tmp_path)
+    for promised in re.findall(r"print\(.*\)  # (.*)", EXAMPLES[name]):
+        assert promised in printed
+
+
+def test_readme_has_an_example():
+    assert "from pytdict import" in EXAMPLES["README-0"]
+
+
+def test_numpy_is_the_only_import(tmp_path):
+    code = "import pytdict, sys; print(*sys.modules)"
+    assert not {"torch", "gymnasium", "tensordict"} & set(run(code, tmp_path).split())
+
+
+def test_package_has_stubs_and_needs_no_json_c():
+    import pytdict
+
+    package = Path(pytdict.__file__).parent
+    assert (package / "py.typed").exists() and (package / "_core.pyi").exists()
+    needed = subprocess.check_output(["ldd", package / "_core.abi3.so"], text=True)
+    assert "libc.so" in needed
+    assert "tdict" not in needed
+    if "json-c" in needed and not list(Path("/usr").glob("lib*/**/libjson-c.a")):
+        pytest.skip("this system has no static json-c to build in")
+    assert "json-c" not in needed

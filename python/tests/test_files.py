@@ -1,0 +1,166 @@
+"""Sharing by name, mapping and saving."""
+
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytdict
+import pytest
+from pytdict import TensorDict, lazy_stack
+
+pytestmark = pytest.mark.usefixtures("scratch")
+FORMATS = ["d", "d.tdict", "d.consolidated", "d.tdz", "d.safetensors", "d.npz", "d.lz4"]
+
+
+def sample(rows=4):
+    nested = {"b": np.arange(rows * 2, dtype=np.float32).reshape(rows, 2)}
+    return TensorDict({"a": np.arange(rows), "n": nested, "tag": "text"}, [rows])
+
+
+@pytest.mark.parametrize("path", FORMATS)
+def test_every_format_round_trips(path):
+    sample().save(path)
+    assert os.path.isdir(path) == (path == "d")
+    opened = TensorDict.open(path, verify=True)
+    assert opened.equals(sample()) and opened.is_memmap() and opened.is_locked
+    part = TensorDict.open(path, keys=[("n", "b")], rows=range(1, 3))
+    assert part.equals(sample()[1:3].select("n"))
+
+
+def test_format_metadata_and_progress():
+    seen = []
+    sample().save(
+        "w", format="safetensors", metadata={"by": "é"}, progress=lambda *n: seen.append(n)
+    )
+    assert TensorDict.read_metadata("w") == {"by": "é"}
+    assert seen[-1] == (sample().bytes(),) * 2
+    with pytest.raises(ZeroDivisionError):
+        sample().save("w.tdict", progress=lambda *_: 1 / 0)
+    with pytest.raises(ValueError, match="no format is called 'zip'"):
+        sample().save("w", format="zip")
+
+
+@pytest.mark.parametrize("path", ["d", "deep/er/d", "d.tdict"])
+@pytest.mark.parametrize("rows", [4, 200_000])
+def test_memmap_moves_in_place_and_writes_through(path, rows):
+    td = sample(rows)
+    nested = td["n"]
+    assert td.memmap_(path) is td
+    assert td.is_memmap() and td.is_locked and str(td.saved_path) == path
+    assert nested is td["n"] and nested.is_memmap()
+    nested["b"][1] = -1
+    td[0] = td[2]
+    td.flush()
+    assert TensorDict.open(path).equals(td)
+    assert TensorDict.open(path)["n", "b"][1].tolist() == [-1, -1]
+
+
+def test_memmap_of_a_lazy_stack_keeps_its_members():
+    members = [TensorDict({"a": np.ones(n), f"own{n}": np.ones(1)}) for n in (1, 2)]
+    stack = lazy_stack(members).memmap_("d")
+    assert stack[1] is members[1] and members[1].is_memmap()
+    members[1].zero_()
+    assert TensorDict.load_memmap("d")[1]["own2"].tolist() == [0]
+
+
+@pytest.mark.parametrize("move", ["share_memory_", "memmap_"])
+def test_a_large_move_keeps_handles_and_values(move):
+    td = sample(200_000)
+    nested = td["n"]
+    getattr(td, move)()
+    assert td.equals(sample(200_000)) and td.is_locked
+    assert (
+        nested is td["n"] and nested.is_shared() == (move == "share_memory_") != nested.is_memmap()
+    )
+
+
+@pytest.mark.parametrize("rows", [4, 200_000])
+def test_a_move_that_is_refused_changes_nothing(rows):
+    td = sample(rows).lock_()
+    for move in td["n"].share_memory_, td["n"].memmap_, lambda: td["n"].memmap_("d"):
+        with pytest.raises(RuntimeError, match="locked"):
+            move()
+    assert not td.is_shared() and td["n"].is_locked and not os.listdir()
+    with pytest.raises(RuntimeError, match="shared"):
+        sample().share_memory_().memmap_("d")
+    with pytest.raises(RuntimeError, match="copy_existing"):
+        sample().memmap_("d").memmap_("e")
+
+
+@pytest.mark.parametrize("path", [None, "d", "new/d.tdict"])
+def test_memmap_like_gives_zeros(path):
+    td = sample()[0].expand(1000).memmap_like(path)
+    assert td.is_memmap() and td.batch_size == (1000,) and td["tag"] == "text"
+    assert not td.any()
+    td[7] = sample()[3]
+    assert (td if path is None else TensorDict.open(path))["a"].sum() == 3
+
+
+@pytest.mark.parametrize("mode, reaches", [(None, True), ("r+", True), ("r", False)])
+def test_load_memmap_modes(mode, reaches):
+    sample().memmap("d")
+    td = pytdict.load_memmap("d", mode=mode)
+    assert not td.is_locked
+    td.zero_()
+    assert (TensorDict.open("d")["a"].sum() == 0) == reaches
+
+
+def test_memmap_again_in_the_same_place_keeps_other_users():
+    td = sample().memmap_("d")
+    other = TensorDict.open("d")
+    td.memmap_("d").zero_()
+    assert not other.any()
+    td.unlock_().set("new", np.ones(4)).memmap_("d")
+    assert "new" in TensorDict.open("d")
+
+
+def test_existsok():
+    os.mkdir("d")
+    sample().memmap("d", existsok=False)
+    for write in sample(2).memmap, sample(2).memmap_like, sample(2).save:
+        with pytest.raises(RuntimeError, match="exists"):
+            write("d", existsok=False)
+    assert len(TensorDict.open("d")) == 4
+
+
+def test_consolidate():
+    assert sample().consolidate().is_consolidated()
+    assert sample().consolidate(share_memory=True).is_shared()
+    sample().consolidate("c").fill_("a", 9)
+    private = pytdict.from_consolidated("c")
+    assert private["a"].tolist() == [9] * 4
+    private.zero_()
+    assert TensorDict.open("c")["a"].tolist() == [9] * 4
+
+
+def test_bad_files_are_named():
+    with pytest.raises(FileNotFoundError, match="missing"):
+        TensorDict.load_memmap("missing")
+    sample().save("d")
+    os.truncate("d/a.memmap", 3)
+    with pytest.raises(RuntimeError, match="a.memmap"):
+        TensorDict.load_memmap("d")
+    with pytest.raises(ValueError, match="mode"):
+        TensorDict.open("d", "w")
+
+
+def test_pickles_are_never_loaded():
+    np.savez("p.npz", good=np.ones(2), bad=np.array([{}]))
+    with pytest.raises(RuntimeError, match="skip_pickles=True"):
+        TensorDict.open("p.npz")
+    with pytest.warns(UserWarning, match="bad"):
+        assert list(TensorDict.open("p.npz", skip_pickles=True).keys()) == ["good"]
+
+
+def test_an_unrelated_process_attaches_by_name():
+    name = f"pytdict-test-{os.getpid()}"
+    td = sample().share_memory_(name, non_tensor_bytes=20)
+    assert [segment.in_use for segment in pytdict.list_segments() if segment.name == name] == [True]
+    code = f"import pytdict; pytdict.TensorDict.attach({name!r})[1] = dict(a=7, tag='mine')"
+    subprocess.run([sys.executable, "-c", code], check=True)
+    assert td["a"].tolist() == [0, 7, 2, 3]
+    assert td["tag"] == ["text", "mine", "text", "text"]
+    del td
+    with pytest.raises(FileNotFoundError, match=name):
+        TensorDict.attach(name)
