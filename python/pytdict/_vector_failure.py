@@ -1,0 +1,65 @@
+"""An environment's exception on its way from a worker, keeping its type."""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+import traceback
+from typing import Any
+
+from pytdict._errors import WorkerError
+
+
+def _pickled(value: Any) -> bytes:
+    try:
+        return pickle.dumps(value)
+    except Exception:
+        return b""
+
+
+def _identity(kind: type) -> tuple[int, str]:
+    """A class that pickle cannot name still has the same address on both sides of a fork."""
+    return id(kind), kind.__qualname__
+
+
+def _known_exceptions() -> dict[tuple[int, str], type[Exception]]:
+    kinds = [Exception]
+    for kind in kinds:
+        kinds += type.__subclasses__(kind)
+    return {_identity(kind): kind for kind in kinds}
+
+
+class Failure:
+    def __init__(self, error: Exception, rows: range) -> None:
+        self._rows = rows
+        self._traceback = "".join(traceback.format_exception(error)).rstrip()
+        self._whole = _pickled(error)
+        self._state = _pickled((error.args, vars(error)))
+        self._message = str(error)
+        self._ancestry = [_identity(kind) for kind in type(error).__mro__]
+
+    def _rebuild(self) -> Exception:
+        error: Exception
+        with contextlib.suppress(Exception):
+            error = pickle.loads(self._whole)
+            # Pickle passes the message to __init__, which may have been meant to make it.
+            if str(error) == self._message:
+                return error
+        known = _known_exceptions()
+        kind = next(known[identity] for identity in self._ancestry if identity in known)
+        with contextlib.suppress(Exception):
+            error = kind.__new__(kind)
+            error.args = (self._message,)
+            with contextlib.suppress(Exception):
+                error.args, error.__dict__ = pickle.loads(self._state)
+            return error
+        return RuntimeError(self._message)
+
+    def exception(self) -> Exception:
+        """With the worker's traceback as its cause."""
+        first, last = self._rows[0], self._rows[-1]
+        cause = WorkerError(f"in the worker of environments {first} to {last}\n{self._traceback}")
+        cause.alive, cause.rows = True, self._rows
+        error = self._rebuild()
+        error.__cause__ = cause
+        return error
