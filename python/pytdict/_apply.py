@@ -8,7 +8,20 @@ from typing import Any, Self
 
 from pytdict import _core
 from pytdict._entries import NOT_GIVEN, Names, Size, check_device, key_of, shape_of
-from pytdict._shapes import Shapes
+from pytdict._leaves import to_number
+from pytdict._shapes import Shapes, lengths_of
+
+
+def _for_each_member(stack: Any, other: Any) -> Sequence[Any]:
+    """`other` cut along the stack dim; or whole each time, if its leaves lack the batch dims."""
+    count = stack._shape[stack._stack_dim]
+    if isinstance(other, Shapes) and other.dim() < stack.dim() and other._kind == _core.DENSE:
+        other = other._shallow_copy()
+        try:
+            other._set_shape(stack._shape)
+        except RuntimeError:
+            return [other] * count
+    return other.unbind(stack._stack_dim) if isinstance(other, Shapes) else [other] * count
 
 
 @dataclass(slots=True)
@@ -18,6 +31,7 @@ class Walk:
     filter_empty: bool | None = False
     call_on_nested: bool = False
     keeps_non_tensors: bool = True
+    keeps_inner_dims: bool = False  # the batch dims that a nested dict has beyond its parent's
 
     def over(
         self, td: Any, others: Sequence[Any], shape: Any = None, path: tuple[str, ...] = ()
@@ -35,8 +49,8 @@ class Walk:
             theirs = [self._entry_of(other, key) for other in others]
             if isinstance(value, _core.Dict) and not self.call_on_nested:
                 theirs = [item if isinstance(item, _core.Dict) else {} for item in theirs]
-                inner = shape if shape is None else shape + value._shape[len(td._shape) :]
-                value = self.over(value, theirs, inner if shape else shape, (*path, key))
+                inner = shape + value._shape[td.dim() :] if self.keeps_inner_dims else shape
+                value = self.over(value, theirs, inner, (*path, key))
             else:
                 value = self.call((*path, key), value, *theirs)
             if value is not None:
@@ -58,10 +72,7 @@ class Walk:
 
     def _over_members(self, stack: Any, others: Sequence[Any], path: tuple[str, ...]) -> Any:
         members = stack._members()
-        pieces = [
-            other.unbind(stack._stack_dim) if isinstance(other, _core.Dict) else [{}] * len(members)
-            for other in others
-        ]
+        pieces = [_for_each_member(stack, other) for other in others]
         results = [
             self.over(m, theirs, None, path) for m, *theirs in zip(members, *pieces, strict=True)
         ]
@@ -128,7 +139,13 @@ class Applying(Shapes):
         return self._kind == _core.DENSE and all(child._has_addresses() for child in nested)
 
     def _map(self, fn: Callable[..., Any], *others: Any) -> Self:
-        return Walk(lambda _, *leaves: fn(*leaves)).over(self, others)  # type: ignore[no-any-return]
+        result: Self = Walk(lambda _, *leaves: fn(*leaves)).over(self, others)
+        return result
+
+    def _locked_alike(self, result: Self) -> Self:
+        if self._locked:
+            result._set_locked(True)
+        return result
 
     def to(
         self, *args: Any, dtype: Any = None, device: Any = None, non_blocking: bool = False
@@ -146,4 +163,20 @@ class Applying(Shapes):
         return self
 
     def _as_type(self, name: str) -> Self:
-        return self.to(dtype=self._leaves.dtype(name))
+        return self._locked_alike(self.to(dtype=self._leaves.dtype(name)))
+
+    def new_zeros(self, *size: Any, dtype: Any = None, device: Any = None) -> Self:
+        """The same keys, dtypes and feature dims under another batch size."""
+        return self._empty_like(lengths_of(size, None), None).to(dtype=dtype, device=device)
+
+    new_empty = new_zeros
+
+    def new_full(
+        self, size: Size, fill_value: Any, *, dtype: Any = None, device: Any = None
+    ) -> Self:
+        result = self.new_zeros(size, dtype=dtype, device=device)
+        result._fill(None, to_number(fill_value))
+        return result
+
+    def new_ones(self, *size: Any, dtype: Any = None, device: Any = None) -> Self:
+        return self.new_full(lengths_of(size, None), 1, dtype=dtype, device=device)

@@ -12,6 +12,7 @@ import numpy as np
 
 from pytdict import _core, _pickling, _repr
 from pytdict._entries import Entries, Key, Names, Size, check_device, is_foreign, shape_of
+from pytdict._errors import retyped
 from pytdict._leaves import Leaves
 from pytdict._storage import Storage
 
@@ -75,7 +76,7 @@ class TensorDictBase(Storage):
 
 
 class TensorDict(TensorDictBase):
-    """`TensorDict({"obs": obs, "next": {"reward": reward}}, [rows])` binds the arrays as they are."""
+    """`TensorDict({"obs": obs, "next": {"reward": reward}}, [rows])` binds with no copy."""
 
     def __init__(
         self,
@@ -96,8 +97,7 @@ class TensorDict(TensorDictBase):
         self._begin_dense(() if batch_size is None else shape_of(batch_size))
         if names is not None:
             self.names = names
-        for key, value in source.items():
-            self._put(key, value)
+        self._put_all(source)
         if lock:
             self._set_locked(True)
 
@@ -113,9 +113,17 @@ class LazyStackedTensorDict(TensorDictBase):
     """Dicts seen as one, with no copy. They may differ in keys, dtypes and shapes."""
 
     def __init__(
-        self, *tensordicts: Any, stack_dim: int = 0, stack_dim_name: str | None = None
+        self,
+        *tensordicts: Any,
+        stack_dim: int = 0,
+        stack_dim_name: str | None = None,
+        device: Any = None,
     ) -> None:
-        self._begin_stack(self._parts(tensordicts), stack_dim)
+        check_device(device)
+        try:
+            self._begin_stack(self._parts(tensordicts), stack_dim)
+        except IndexError as error:
+            raise retyped(error, RuntimeError) from None
         if stack_dim_name is not None:
             names = self.names
             names[self._stack_dim] = stack_dim_name
@@ -129,6 +137,12 @@ class LazyStackedTensorDict(TensorDictBase):
     def tensordicts(self) -> list[Any]:
         """The members, in a new list."""
         return self._members()
+
+    def get(self, key: Key, default: Any = None, *, as_list: bool = False) -> Any:
+        """A stacked copy; or with `as_list` each member's own entry, whatever its shape."""
+        if as_list and self._kind_at(key):
+            return [member._get(key) for member in self._members()]
+        return self._get(key, default)
 
     def append(self, tensordict: Any) -> None:
         self._append(self._as_dict(tensordict))

@@ -6,13 +6,11 @@ import json
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, KeysView, Mapping, Sequence
-from types import TracebackType
 from typing import Any, ClassVar, Self, TypeAlias
 
 import numpy as np
 
 from pytdict import _core
-from pytdict._errors import retyped
 from pytdict._leaves import Leaves
 
 Key: TypeAlias = "str | tuple[Key, ...]"
@@ -79,7 +77,7 @@ class Keys(KeysView[Key]):
     def _list(self) -> list[Key]:
         flags = self._nested * _core.INCLUDE_NESTED | self._leaves_only * _core.LEAVES_ONLY
         keys = self._td._keys(flags)
-        return sorted(keys, key=parts_of) if self._sort else keys
+        return sorted(keys, key=lambda key: ".".join(parts_of(key))) if self._sort else keys
 
     def __iter__(self) -> Iterator[Key]:
         return iter(self._list())
@@ -104,8 +102,7 @@ class Entries(_core.Dict):
     _leaves: ClassVar[Leaves]
     _dense_class: ClassVar[type[Any]]
     _stack_class: ClassVar[type[Any]]
-    _was_locked: bool | None = None  # before the last lock_() or unlock_()
-    _locks_to_restore: tuple[bool, ...] = ()
+    __reversed__ = None
 
     # Making others of the same flavour
 
@@ -126,14 +123,14 @@ class Entries(_core.Dict):
     def _as_dict(cls, value: Any, shape: Sequence[int] = ()) -> Self:
         """A tensordict as it is, or else one of batch size `shape` over the same leaves."""
         if isinstance(value, Entries):
-            return value._in_flavour(cls._flavour)  # type: ignore[return-value]
+            ours: Self = value._in_flavour(cls._flavour)
+            return ours
         if is_foreign(value):
             return cls._from_foreign(value)
         if not isinstance(value, Mapping):
             raise TypeError(f"expected a tensordict or a dict, not {type(value).__name__}")
         td = cls._new(shape)
-        for key, item in value.items():
-            td._put(key, item)
+        td._put_all(value)
         return td
 
     @classmethod
@@ -145,6 +142,17 @@ class Entries(_core.Dict):
         for key, item in td.items():
             ours._put(key, item)
         return ours
+
+    def _put_all(self, source: Any) -> None:
+        """Paths go in last, as in tensordict, so they add to nested dicts given beside them."""
+        paths = []
+        for key, value in source.items():
+            if isinstance(key, tuple) and len(key) > 1:
+                paths.append((key, value))
+            else:
+                self._put(key, value)
+        for key, value in paths:
+            self._put(key, value)
 
     def _put(self, key: Key, value: Any) -> None:
         """Bind anything that can be an entry."""
@@ -189,24 +197,6 @@ class Entries(_core.Dict):
 
     def _leaf_keys(self) -> list[Key]:
         return self._keys(_core.INCLUDE_NESTED | _core.LEAVES_ONLY)
-
-    def _become(self, other: Self, in_place: bool) -> Self:
-        """`other`; or else `self`, with the entries of `other`."""
-        if not in_place:
-            return other
-        self._check_unlocked()
-        if self._kind == _core.LAZY_STACK:
-            for mine, theirs in zip(self._members(), other._members(), strict=True):
-                mine._become(theirs, True)
-            return self
-        if self._kind == _core.SUB_DICT:
-            raise RuntimeError("a sub-dict cannot do this in place; do it to the parent")
-        self.clear()._bind_all(other)
-        return self
-
-    def _check_unlocked(self) -> None:
-        if self._locked:
-            raise RuntimeError("the dict is locked; write in place with set_(), or unlock_() it")
 
     # The batch
 
@@ -262,7 +252,9 @@ class Entries(_core.Dict):
 
     @names.setter
     def names(self, names: Names | None) -> None:
-        self._set_names(*([None] * self.dim() if names is None else names))
+        new = [None] * self.dim() if names is None else list(names)
+        if self._kind != _core.SUB_DICT or new != self._get_names():
+            self._set_names(*new)
 
     def refine_names(self, *names: Any) -> Self:
         old, new = self.names, list(names)
@@ -314,6 +306,8 @@ class Entries(_core.Dict):
     def get_at(self, key: Key, index: Any, default: Any = None) -> Any:
         if not self._kind_at(key):
             return default
+        if not self._shape:
+            self._sub(index)  # for its IndexError
         return self._select((key,), 0)[index][key]
 
     def get_non_tensor(self, key: Key, default: Any = NOT_GIVEN) -> Any:
@@ -370,7 +364,8 @@ class Entries(_core.Dict):
 
     def __getitems__(self, rows: Sequence[int]) -> Self:
         """How a DataLoader takes a batch at once."""
-        return self[rows]
+        batch: Self = self[rows]
+        return batch
 
     def _to_dict(self, convert: Callable[[Any], Any], retain_none: bool) -> dict[str, Any]:
         plain = {}
@@ -393,111 +388,3 @@ class Entries(_core.Dict):
 
     def numpy(self) -> dict[str, Any]:
         return self.to_dict(convert_tensors="numpy")
-
-    # Changing the keys
-
-    def set_non_tensor(self, key: Key, value: Any) -> Self:
-        """Bind one value for the whole batch, even a number, list or dict."""
-        self._put_json(key, value, False)
-        return self
-
-    def create_nested(self, key: Key) -> Self:
-        self._put(key, {})
-        return self
-
-    def del_(self, key: Key) -> Self:
-        self._delete(key)
-        return self
-
-    def __delitem__(self, key: Key) -> None:
-        self._delete(key)
-
-    def pop(self, key: Key, default: Any = NOT_GIVEN) -> Any:
-        if default is not NOT_GIVEN and not self._kind_at(key):
-            return default
-        value = self._get(key)
-        self._delete(key)
-        return value
-
-    def popitem(self) -> tuple[Key, Any]:
-        if not (keys := self._keys()):
-            raise KeyError("the tensordict is empty")
-        return keys[-1], self.pop(keys[-1])
-
-    def clear(self) -> Self:
-        for key in self._keys():
-            self._delete(key)
-        return self
-
-    def rename_key_(self, old_key: Key, new_key: Key, safe: bool = False) -> Self:
-        try:
-            self._rename_key(old_key, new_key, _core.NO_REPLACE if safe else 0)
-        except FileExistsError as error:
-            raise retyped(error, KeyError) from None
-        return self
-
-    def select(self, *keys: Key, inplace: bool = False, strict: bool = True) -> Self:
-        return self._become(self._select(keys, 0 if strict else _core.SKIP_MISSING), inplace)
-
-    def exclude(self, *keys: Key, inplace: bool = False) -> Self:
-        if not inplace:
-            return self._exclude(keys)
-        self._check_unlocked()
-        for key in keys:
-            for td in self._members() if self._kind == _core.LAZY_STACK else [self]:
-                td.pop(key, None)
-        return self
-
-    def flatten_keys(self, separator: str = ".", inplace: bool = False) -> Self:
-        try:
-            return self._become(self._flatten_keys(separator), inplace)
-        except FileExistsError as error:
-            raise retyped(error, KeyError) from None
-
-    def unflatten_keys(self, separator: str = ".", inplace: bool = False) -> Self:
-        try:
-            return self._become(self._unflatten_keys(separator), inplace)
-        except FileExistsError as error:
-            raise retyped(error, KeyError) from None
-
-    # Locking
-
-    @property
-    def is_locked(self) -> bool:
-        return self._locked
-
-    @is_locked.setter
-    def is_locked(self, locked: bool) -> None:
-        self._set_locked(bool(locked))
-
-    def _lock_as(self, locked: bool) -> Self:
-        was_locked = self._locked
-        if self._kind != _core.SUB_DICT or was_locked != locked:
-            self._set_locked(locked)
-        self._was_locked = was_locked
-        return self
-
-    def lock_(self) -> Self:
-        """Freeze the keys; in a `with` statement, until it ends."""
-        return self._lock_as(True)
-
-    def unlock_(self) -> Self:
-        return self._lock_as(False)
-
-    def __enter__(self) -> Self:
-        if self._was_locked is None:
-            raise RuntimeError("only the results of lock_() and unlock_() are context managers")
-        self._locks_to_restore += (self._was_locked,)
-        self._was_locked = None
-        return self
-
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        *outer, locked = self._locks_to_restore
-        self._locks_to_restore = tuple(outer)
-        if locked != self._locked:
-            self._set_locked(locked)

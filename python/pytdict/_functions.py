@@ -1,4 +1,4 @@
-"""The functions that tensordict has beside its classes. Their results have their arguments' flavour."""
+"""The functions that tensordict has beside its classes, for both flavours."""
 
 from __future__ import annotations
 

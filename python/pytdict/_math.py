@@ -18,6 +18,7 @@ from pytdict._leaves import is_array
 T = TypeVar("T", bound="Arithmetic")
 # The name of a function of NumPy and PyTorch, or one that suits the arrays of both.
 Operation = str | Callable[..., Any]
+_ORDERINGS = (operator.lt, operator.le, operator.gt, operator.ge)
 
 
 class _Method(Protocol):
@@ -43,7 +44,7 @@ def _scaled(operation: Callable[[Any, Any], Any], alpha: Any) -> Callable[[Any, 
 
 def _elementwise(operation: Operation) -> _Method:
     def method(self: T, *others: Any, default: Any = None) -> T:
-        return self._combine(operation, others, default)
+        return self._locked_alike(self._combine(operation, others, default))
 
     return method
 
@@ -70,7 +71,8 @@ def _operator(operation: Operation, swapped: bool = False) -> _Method:
         if not _is_operand(other):
             return NotImplemented  # type: ignore[no-any-return]
         call = self._function(operation)
-        return self._combine((lambda a, b: call(b, a)) if swapped else call, (other,))
+        result = self._combine((lambda a, b: call(b, a)) if swapped else call, (other,))
+        return result if operation in _ORDERINGS else self._locked_alike(result)
 
     return method
 
@@ -99,12 +101,16 @@ def _reduction(name: str, **fixed: Any) -> Callable[..., Any]:
     return method
 
 
+def _add_to(leaf: Any, amount: Any) -> None:
+    leaf += amount
+
+
 def _lerp(leaf: Any, end: Any, weight: Any) -> Any:
     return leaf + (end - leaf) * weight
 
 
-def _lerp_(leaf: Any, end: Any, weight: Any) -> Any:
-    return operator.iadd(leaf, (end - leaf) * weight)
+def _lerp_(leaf: Any, end: Any, weight: Any) -> None:
+    _add_to(leaf, (end - leaf) * weight)
 
 
 class Arithmetic(Applying):
@@ -137,7 +143,8 @@ class Arithmetic(Applying):
             if isinstance(operand, Arithmetic):
                 if default is None:
                     td._check_same_keys(operand)
-                dicts.append(operand if operand._shape == td._shape else operand._expand(td._shape))
+                as_it_is = operand._shape in ((), td._shape)
+                dicts.append(operand if as_it_is else operand._expand(td._shape))
 
         def with_constants(_: Any, leaf: Any, *theirs: Any) -> Any:
             rest = iter(theirs)
@@ -179,7 +186,8 @@ class Arithmetic(Applying):
         if default is not None and len(others) == 1 and not is_array(others[0]):
             return self._combine_unlike(operation, self._operand(others[0]), default)
         td, dicts, call = self._line_up(operation, others, None)
-        return Walk(call).over(td, dicts)  # type: ignore[no-any-return]
+        result: Self = Walk(call).over(td, dicts)
+        return result
 
     def _combine_unlike(self, operation: Operation, other: Any, default: Any) -> Self:
         """`default` stands in for missing leaves; or with "intersection" those are left out."""
@@ -304,7 +312,7 @@ class Arithmetic(Applying):
         axis = dims[0] if len(dims) == 1 else dims
         kept = [d for d in range(self.dim()) if keepdim or d not in dims]
         shape = tuple(1 if d in dims else self._shape[d] for d in kept)
-        walk = Walk(lambda _, leaf: call(leaf, axis=axis, keepdims=keepdim))
+        walk = Walk(lambda _, leaf: call(leaf, axis=axis, keepdims=keepdim), keeps_inner_dims=True)
         result = walk.over(self, (), shape)
         result.names = [self.names[d] for d in kept]
         return result
@@ -333,10 +341,10 @@ class Arithmetic(Applying):
     # Arithmetic
 
     def add(self, other: Any, *, alpha: Any = None, default: Any = None) -> Self:
-        return self._combine(_scaled(operator.add, alpha), (other,), default)
+        return self._locked_alike(self._combine(_scaled(operator.add, alpha), (other,), default))
 
     def sub(self, other: Any, *, alpha: Any = None, default: Any = None) -> Self:
-        return self._combine(_scaled(operator.sub, alpha), (other,), default)
+        return self._locked_alike(self._combine(_scaled(operator.sub, alpha), (other,), default))
 
     def add_(self, other: Any, *, alpha: Any = None) -> Self:
         return self._combine_(_scaled(operator.iadd, alpha), (other,))
@@ -351,14 +359,10 @@ class Arithmetic(Applying):
         return self._combine(lambda leaf, a, b: leaf + a / b * value, (other1, other2))
 
     def addcmul_(self, other1: Any, other2: Any, *, value: Any = 1) -> Self:
-        return self._combine_(
-            lambda leaf, a, b: operator.iadd(leaf, a * b * value), (other1, other2)
-        )
+        return self._combine_(lambda leaf, a, b: _add_to(leaf, a * b * value), (other1, other2))
 
     def addcdiv_(self, other1: Any, other2: Any, *, value: Any = 1) -> Self:
-        return self._combine_(
-            lambda leaf, a, b: operator.iadd(leaf, a / b * value), (other1, other2)
-        )
+        return self._combine_(lambda leaf, a, b: _add_to(leaf, a / b * value), (other1, other2))
 
     def clamp(self, min: Any = None, max: Any = None) -> Self:
         td = self if min is None else self.clamp_min(min)

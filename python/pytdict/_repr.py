@@ -16,6 +16,10 @@ def _short(dtype: str) -> str:
     return re.sub("^[a-z]+", lambda name: _SHORT_DTYPES.get(name[0], name[0]), dtype)
 
 
+def _lengths(shape: tuple[int, ...]) -> str:
+    return f"[{','.join(map(str, shape))}]"
+
+
 def _braces(items: list[str], used: int) -> str:
     """On one line, if that fits beside `used` other characters."""
     line = "{" + ", ".join(items) + "}"
@@ -28,15 +32,15 @@ def _field(td: Any, key: str, depth: int) -> str:
     kind = td._kind_at(key)
     if kind == _core.NESTED:
         child = td._get(key)
-        extra = list(child._shape[td.dim() :])
-        head = f"{key}: {'' if child._kind == _core.DENSE else type(child).__name__}{extra or ''}"
+        extra = _lengths(child._shape[td.dim() :]) if child.dim() > td.dim() else ""
+        head = f"{key}: {'' if child._kind == _core.DENSE else type(child).__name__}{extra}"
         return head + _braces(_fields(child, depth + 1), len(_INDENT) * depth + len(head) + 1)
     try:
         _, dtype, shape, per_element = td._describe(key)
     except RuntimeError:  # the members of a stack give it different ranks
         return f"{key}: ?"
     if kind == _core.LEAF:
-        return f"{key}: {_short(dtype)}{list(shape[td.dim() :])}"
+        return f"{key}: {_short(dtype)}{_lengths(shape[td.dim() :])}"
     return f"{key}: {'NonTensorStack' if per_element else type(td._get(key)).__name__}"
 
 
@@ -53,7 +57,7 @@ def _exclusive_fields(stack: Any) -> str:
 
 
 def describe(td: Any) -> str:
-    head, tail = f"{type(td).__name__}(batch_size={list(td._shape)}, ", ")"
+    head, tail = f"{type(td).__name__}(batch_size={_lengths(td._shape)}, ", ")"
     if td._kind == _core.LAZY_STACK:
         head += f"stack_dim={td._stack_dim}, "
         tail = _exclusive_fields(td) + tail

@@ -16,7 +16,7 @@ from pytdict._leaves import is_array, to_number
 from pytdict._writes import Writes
 
 
-def _lengths(given: tuple[Any, ...], by_keyword: Size | None) -> tuple[int, ...]:
+def lengths_of(given: tuple[Any, ...], by_keyword: Size | None) -> tuple[int, ...]:
     """From either `f(2, 3)` or `f((2, 3))`."""
     if by_keyword is not None:
         return shape_of(by_keyword)
@@ -33,34 +33,50 @@ class Shapes(Writes):
         """`self[idx]` for any index, which writes through and follows changes of keys."""
         return self._sub(idx)
 
+    def _unless_same(self, reshaped: Self) -> Self:
+        """As in tensordict, a change of shape that changes nothing gives the dict itself."""
+        return self if reshaped._shape == self._shape else reshaped
+
     def view(self, *shape: Any, size: Size | None = None) -> Self:
-        return self._view(_lengths(shape, size))
+        return self._unless_same(self._view(lengths_of(shape, size)))
 
     def reshape(self, *args: Any, shape: Size | None = None) -> Self:
-        return self._reshape(_lengths(args, shape))
+        return self._unless_same(self._reshape(lengths_of(args, shape)))
 
     def flatten(self, start_dim: int = 0, end_dim: int = -1) -> Self:
         shape = self._shape
         if not shape:
             return self._unsqueeze(0)
-        start, end = self._dim(start_dim), self._dim(end_dim) + 1
+        try:
+            start, end = self._dim(start_dim), self._dim(end_dim) + 1
+        except IndexError as error:
+            raise retyped(error, ValueError) from None
         if start >= end:
             raise ValueError(f"start_dim {start_dim} comes after end_dim {end_dim}")
         return self._reshape((*shape[:start], math.prod(shape[start:end]), *shape[end:]))
 
     def unflatten(self, dim: int, unflattened_size: Size) -> Self:
         dim, shape = self._dim(dim), self._shape
-        return self._reshape((*shape[:dim], *shape_of(unflattened_size), *shape[dim + 1 :]))
+        lengths, names = shape_of(unflattened_size), self.names
+        if lengths.count(-1) == 1 and (others := -math.prod(lengths)) > 0:
+            lengths = tuple(shape[dim] // others if n == -1 else n for n in lengths)
+        result = self._reshape((*shape[:dim], *lengths, *shape[dim + 1 :]))
+        if names[dim] and lengths and result._kind == _core.DENSE:
+            result.names = [*names[:dim], *[None] * (len(lengths) - 1), *names[dim:]]
+        return result
 
     def permute(self, *args: Any, dims: Size | None = None) -> Self:
+        order = lengths_of(args, dims)
         try:
-            return self._permute(_lengths(args, dims))
+            result = self._permute(order)
         except (IndexError, RuntimeError) as error:
             raise retyped(error, ValueError) from None
+        unmoved = all(self._dim(dim) == at for at, dim in enumerate(order))
+        return self if unmoved and self._kind == _core.DENSE else result
 
     def transpose(self, dim0: int, dim1: int) -> Self:
         try:
-            return self._transpose(dim0, dim1)
+            return self if self._dim(dim0) == self._dim(dim1) else self._transpose(dim0, dim1)
         except IndexError as error:
             raise retyped(error, ValueError) from None
 
@@ -76,7 +92,7 @@ class Shapes(Writes):
     moveaxis = movedim
 
     def squeeze(self, dim: int | None = None) -> Self:
-        return self._squeeze(_core.ALL_DIMS if dim is None else dim)
+        return self._unless_same(self._squeeze(_core.ALL_DIMS if dim is None else dim))
 
     def unsqueeze(self, dim: int) -> Self:
         try:
@@ -85,7 +101,7 @@ class Shapes(Writes):
             raise retyped(error, RuntimeError) from None
 
     def expand(self, *args: Any, shape: Size | None = None) -> Self:
-        return self._expand(_lengths(args, shape))
+        return self._expand(lengths_of(args, shape))
 
     def broadcast_to(self, shape: Size) -> Self:
         return self._expand(shape_of(shape))
@@ -98,7 +114,8 @@ class Shapes(Writes):
         start += self._shape[dim] if start < 0 else 0
         if not 0 <= start <= start + length <= self._shape[dim]:
             raise RuntimeError(f"{length} rows from {start} do not fit in {self._shape[dim]}")
-        return self[(slice(None),) * dim + (slice(start, start + length),)]  # type: ignore[no-any-return]
+        rows: Self = self[(slice(None),) * dim + (slice(start, start + length),)]
+        return rows
 
     def split(self, split_size: Size, dim: int = 0) -> tuple[Self, ...]:
         if isinstance(split_size, Sequence):
@@ -106,6 +123,10 @@ class Shapes(Writes):
         return self._split(split_size, dim)
 
     def chunk(self, chunks: int, dim: int = 0) -> tuple[Self, ...]:
+        if chunks < 1:
+            raise ValueError(f"the number of chunks must be positive, not {chunks}")
+        if not self._shape[self._dim(dim)]:
+            return self.split([0] * chunks, dim)
         return self._chunk(chunks, dim)
 
     def unbind(self, dim: int = 0) -> tuple[Self, ...]:
@@ -142,7 +163,7 @@ class Shapes(Writes):
             if self._kind_at(key) == _core.NESTED
         )
 
-    def contiguous(self) -> Self:
+    def contiguous(self, *, canonical: bool = False) -> Self:
         """A dense dict of row-major leaves. Those that are so already are not copied."""
         if self._kind != _core.DENSE:
             return self._contiguous(None)
@@ -176,20 +197,6 @@ class Shapes(Writes):
                 result._bind(key, self._get(key).empty(True, batch_size=batch_size))
         return result
 
-    def new_zeros(self, *size: Any) -> Self:
-        """The same keys, dtypes and feature dims under another batch size."""
-        return self._empty_like(_lengths(size, None), None)
-
-    new_empty = new_zeros
-
-    def new_full(self, size: Size, fill_value: Any) -> Self:
-        result = self.new_zeros(size)
-        result._fill(None, to_number(fill_value))
-        return result
-
-    def new_ones(self, *size: Any) -> Self:
-        return self.new_full(_lengths(size, None), 1)
-
     def _into(self, out: Any) -> Self:
         if out is None:
             return self
@@ -205,7 +212,8 @@ class Shapes(Writes):
             raise retyped(error, RuntimeError) from None
 
     def masked_select(self, mask: Any) -> Self:
-        return self[mask]  # type: ignore[no-any-return]
+        rows: Self = self[mask]
+        return rows._contiguous(None) if rows._kind == _core.SUB_DICT else rows
 
     def where(self, condition: Any, other: Any, *, out: Any = None, pad: Any = None) -> Self:
         """The elements of this dict where `condition` is true, and of `other` elsewhere."""
@@ -217,7 +225,17 @@ class Shapes(Writes):
         ):
             mask = np.broadcast_to(mask, self._shape)
         flags = self._leaves.numbers(mask)
-        if is_array(other) or isinstance(other, int | float | complex | np.generic):
+        is_number = is_array(other) or isinstance(other, int | float | complex | np.generic)
+        if self._kind == _core.LAZY_STACK and mask.shape == self._shape:  # members may differ
+            dim, members = self._stack_dim, self._members()
+            others = (
+                [other] * len(members)
+                if is_number
+                else self._as_dict(other, self._shape).unbind(dim)
+            )
+            groups = zip(members, np.moveaxis(mask, dim, 0), others, strict=True)
+            return self._restacked(m.where(c, o, pad=pad) for m, c, o in groups)._into(out)
+        if is_number:
             return self._where(flags, None, to_number(other))._into(out)
         padding = () if pad is None else (to_number(pad),)
         return self._where(flags, self._as_dict(other, self._shape), *padding)._into(out)
@@ -238,9 +256,11 @@ class Shapes(Writes):
         dim: int = 0,
         *,
         out: Any = None,
+        device: Any = None,
         stack_dim_name: str | None = None,
     ) -> Self:
         """Stack without copying. The members may differ in keys and shapes."""
+        check_device(device)
         parts = cls._parts(input)
         return parts[0]._new_stack(parts, dim, stack_dim_name)._into(out)
 
@@ -251,7 +271,7 @@ class Shapes(Writes):
             if out is not None and len({frozenset(part._leaf_keys()) for part in parts}) == 1:
                 return cls.lazy_stack(parts, dim, out=out)
             if _are_like_stacks(parts):
-                return _join_members(parts, dim, True)._into(out)
+                return cls._join_members(parts, dim, True)._into(out)
             return parts[0]._join(parts, dim, True)._into(out)
         except KeyError as error:
             raise retyped(error, RuntimeError) from None
@@ -276,8 +296,21 @@ class Shapes(Writes):
             members = [member for part in parts for member in part._members()]
             return first._restacked(members)._clone(None)._into(out)
         if _are_like_stacks(parts):
-            return _join_members(parts, dim, False)._into(out)
+            return cls._join_members(parts, dim, False)._into(out)
         return first._join(parts, dim, False)._into(out)
+
+    @classmethod
+    def _join_members(cls, stacks: Sequence[Self], dim: int, along_new_dim: bool) -> Self:
+        """Lazy stacks are joined member by member, since their members may differ."""
+        first = stacks[0]
+        if along_new_dim:
+            dim = first._unsqueeze(dim)._dim(dim)
+        before = dim <= first._stack_dim
+        join = first.stack if along_new_dim else first.cat
+        groups = zip(*(stack._members() for stack in stacks), strict=True)
+        members = [join(group, dim - (not before)) for group in groups]
+        stack_dim = first._stack_dim + (before and along_new_dim)
+        return first._new_stack(members, stack_dim, first.names[first._stack_dim])
 
 
 def _are_like_stacks(parts: Sequence[Shapes]) -> bool:
@@ -285,16 +318,3 @@ def _are_like_stacks(parts: Sequence[Shapes]) -> bool:
     return dim >= 0 and all(
         part._stack_dim == dim and part._shape[dim] == parts[0]._shape[dim] for part in parts
     )
-
-
-def _join_members(stacks: Sequence[Any], dim: int, along_new_dim: bool) -> Any:
-    """Lazy stacks are joined member by member, since their members may differ."""
-    first = stacks[0]
-    if along_new_dim:
-        dim = first._unsqueeze(dim)._dim(dim)
-    before = dim <= first._stack_dim
-    join = first.stack if along_new_dim else first.cat
-    groups = zip(*(stack._members() for stack in stacks), strict=True)
-    members = [join(group, dim - (not before)) for group in groups]
-    stack_dim = first._stack_dim + (before and along_new_dim)
-    return first._new_stack(members, stack_dim, first.names[first._stack_dim])

@@ -6,12 +6,13 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 from pytdict import _core
-from pytdict._entries import Entries, Key, is_foreign
+from pytdict._entries import Key, is_foreign
 from pytdict._errors import retyped
 from pytdict._leaves import is_array, to_number
+from pytdict._structure import Structure
 
 
-class Writes(Entries):
+class Writes(Structure):
     def _source(
         self, source: Any, keywords: dict[str, Any], keys: Iterable[Key] | None, shape: Any = ()
     ) -> Self:
@@ -91,9 +92,14 @@ class Writes(Entries):
         *,
         non_blocking: bool = False,
         keys_to_update: Iterable[Key] | None = None,
+        is_leaf: None = None,
+        update_batch_size: bool = False,
+        ignore_lock: bool = False,
         **kwargs: Any,
     ) -> Self:
         """Bind the source's entries. With `inplace`, those that exist here are written instead."""
+        if is_leaf or update_batch_size or ignore_lock:  # named, or they would become entries
+            raise NotImplementedError("update() has no is_leaf, update_batch_size or ignore_lock")
         if input_dict_or_td is self:
             return self
         shape = () if -1 in self._shape else self._shape
@@ -160,7 +166,9 @@ class Writes(Entries):
         self._write_all_at(source, idx, False)
         return self
 
-    def copy_at_(self, tensordict: Any, idx: Any, non_blocking: bool = False) -> Self:
+    def copy_at_(
+        self, tensordict: Any, idx: Any, non_blocking: bool = False, *, fast: bool = True
+    ) -> Self:
         return self.update_at_(tensordict, idx)
 
     def fill_(self, key: Key, value: Any) -> Self:
@@ -172,7 +180,10 @@ class Writes(Entries):
         return self
 
     def masked_fill_(self, mask: Any, value: Any) -> Self:
-        self._masked_fill(self._leaves.numbers(mask), to_number(value))
+        try:
+            self._masked_fill(self._leaves.numbers(mask), to_number(value))
+        except IndexError as error:
+            raise retyped(error, RuntimeError) from None
         return self
 
     def masked_fill(self, mask: Any, value: Any) -> Self:

@@ -10,10 +10,14 @@ static bool takes_everything(tdict_idx index)
     return true;
 }
 
-static PyObject *raise_index_error(const tdict *td, tdict_status status)
+/* With the type that tensordict gives each cause. */
+static PyObject *raise_index_error(tdict_idx index, tdict_status status)
 {
-    if (status == TDICT_E_INDEX && !tdict_batch_size(td).rank)
-        return PyErr_Format(PyExc_RuntimeError, "a tensordict with no batch dims has no rows");
+    int ellipses = 0;
+    for (size_t i = 0; i < index.count; i++)
+        ellipses += index.terms[i].kind == TDICT_IX_ELLIPSIS;
+    if (ellipses > 1)
+        return PyErr_Format(PyExc_RuntimeError, "an index may have only one ellipsis");
     return raise_status(status == TDICT_E_SHAPE || status == TDICT_E_DTYPE ? TDICT_E_INDEX
                                                                            : status);
 }
@@ -33,7 +37,9 @@ PyObject *get_rows(PyObject *self, PyObject *index)
     if (status == TDICT_E_NO_VIEW)
         status = WORK(indexed_bytes(td, tdict_bytes(td), at.index), &td, 1,
                       tdict_index_copy(td, at.index, NULL, &rows));
-    return status ? raise_index_error(handle_of(self), status) : view_unless(status, self, &rows);
+    if (status == TDICT_E_INDEX && !tdict_batch_size(handle_of(self)).rank)
+        return PyErr_Format(PyExc_RuntimeError, "a tensordict with no batch dims has no rows");
+    return status ? raise_index_error(at.index, status) : view_unless(status, self, &rows);
 }
 
 static PyObject *sub(PyObject *self, PyObject *index)
@@ -43,7 +49,7 @@ static PyObject *sub(PyObject *self, PyObject *index)
     if (!read_index(index, flavour_of(self)->to_index, &at))
         return NULL;
     tdict_status status = tdict_sub(handle_of(self), at.index, &out);
-    return status ? raise_index_error(handle_of(self), status) : view_unless(status, self, &out);
+    return status ? raise_index_error(at.index, status) : view_unless(status, self, &out);
 }
 
 static PyObject *member(PyObject *self, PyObject *args)
