@@ -25,7 +25,6 @@ from typing import Any
 import gymnasium
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
-
 from pytdict.vector import VectorEnv
 
 ENVS = 16

@@ -39,9 +39,8 @@ class Failure:
         self._ancestry = [_identity(kind) for kind in type(error).__mro__]
 
     def _rebuild(self) -> Exception:
-        error: Exception
         with contextlib.suppress(Exception):
-            error = pickle.loads(self._whole)
+            error: Exception = pickle.loads(self._whole)
             # Pickle passes the message to __init__, which may have been meant to make it.
             if str(error) == self._message:
                 return error

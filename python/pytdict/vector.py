@@ -251,8 +251,8 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Array]):
     def render(self) -> tuple[Any, ...]:
         return self.call("render")
 
-    @property
-    def np_random(self) -> tuple[np.random.Generator, ...]:  # type: ignore[override, misc]
+    @property  # type: ignore[misc]
+    def np_random(self) -> tuple[np.random.Generator, ...]:  # type: ignore[override]
         return self.get_attr("np_random")
 
     @property

@@ -20,7 +20,6 @@ from gymnasium import spaces
 from gymnasium.error import AlreadyPendingCallError, ClosedEnvironmentError, NoAsyncCallError
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from gymnasium.wrappers import vector as wrappers
-
 from pytdict import WorkerError
 from pytdict.vector import VectorEnv
 
@@ -184,7 +183,7 @@ SPACES = {
 @pytest.mark.parametrize("name", SPACES)
 def test_spaces(make, name, isolated):
     space = SPACES[name]
-    env_fn = partial(Echo, space, BOX if name == "image" else space)
+    env_fn = partial(Echo, space, BOX if name in ("image", "long double") else space)
     ours = make(env_fn, isolated=isolated, autoreset_mode="SameStep")
     assert_same_run(ours, SyncVectorEnv([env_fn] * ENVS, autoreset_mode="SameStep"), steps=6)
 
