@@ -280,6 +280,9 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Array]):
             if team.is_settled and not terminate:
                 team.run(Group.close, timeout=timeout)
 
+    def __del__(self) -> None:
+        """The pool ends its own workers. Gymnasium 1.1 would close(), which fails during exit."""
+
 
 def _processes(
     envs: int, workers: int | None, isolated: bool, max_concurrency: int | None
