@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
@@ -38,13 +39,19 @@ class Loader:
 
         dict_class = getattr(data, "_dense_class", TensorDict)
         flags = (not shuffle) * _core.NO_SHUFFLE | drop_last * _core.DROP_LAST
-        options = (batch_size, workers, prefetch or 0, flags, seed, timeout)
+        options = (batch_size, workers, prefetch or 0, flags, operator.index(seed), timeout)
         flush_output()
         task = Task(run, None, None, dict_class)
         self._core = _core.Loader(task, transform is not None, data, *options)
         self._flavour, self._copy, self._timeout = dict_class._flavour, copy, timeout
+        self._was_placed = False  # by seek(), since the last iteration
 
     def __iter__(self) -> Iterator[Any]:
+        epoch, position, length = self._core.tell()
+        # A loop that took the last batch and asked for no more, as zip() may, finished its epoch.
+        if position == length > 0 and not self._was_placed:
+            self._core.seek(epoch + 1, 0)
+        self._was_placed = False
         while (batch := self._core.next(self._flavour, self._timeout)) is not None:
             yield batch.clone() if self._copy else batch
 
@@ -58,6 +65,7 @@ class Loader:
 
     def seek(self, epoch: int, batch: int = 0) -> None:
         self._core.seek(epoch, batch)
+        self._was_placed = True
 
     def close(self) -> None:
         self._core.close()

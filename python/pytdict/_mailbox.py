@@ -7,11 +7,14 @@ says whose turn it is, so nothing here waits, whatever the size and whoever dies
 from __future__ import annotations
 
 import contextlib
+import io
 import mmap
 import os
 import pickle
 import weakref
+from collections.abc import Iterable
 from multiprocessing.reduction import ForkingPickler
+from multiprocessing.resource_sharer import DupFd
 from typing import Any
 
 from pytdict import _core
@@ -25,15 +28,31 @@ _COMMON = _core.MAX_WORKERS
 _EMPTY, _COMMAND, _RESULT, _FAILURE = range(4)
 
 
+def _dumps(value: Any) -> tuple[memoryview, bool]:
+    """The pickle, and whether it has descriptors, in which case it can be loaded only once."""
+    file, tickets = io.BytesIO(), []
+
+    def note(ticket: DupFd) -> Any:
+        tickets.append(ticket)
+        return ticket.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+
+    pickler: Any = ForkingPickler(file, pickle.HIGHEST_PROTOCOL)
+    pickler.dispatch_table[DupFd] = note
+    pickler.dump(value)
+    return file.getbuffer(), bool(tickets)
+
+
 class Mailbox:
     def __init__(self) -> None:
         self._fd = os.memfd_create("pytdict-mailbox")
         weakref.finalize(self, os.close, self._fd).atexit = False
-        words = memoryview(mmap.mmap(-1, 2 * 8 * (_COMMON + 1))).cast("q")
-        self._kinds, self._sizes = words[: _COMMON + 1], words[_COMMON + 1 :]
+        self._kinds, self._sizes, self._serials = (
+            memoryview(mmap.mmap(-1, 8 * (_COMMON + 1))).cast("q") for _ in range(3)
+        )
+        self._serial = 0  # of the command that this process last posted or read
+        self._command: Any = None
 
-    def _write(self, stretch: int, kind: int, value: Any) -> None:
-        data = memoryview(ForkingPickler.dumps(value, pickle.HIGHEST_PROTOCOL))
+    def _write(self, stretch: int, kind: int, data: memoryview) -> None:
         done = 0
         while done < len(data):
             done += os.pwrite(self._fd, data[done:], stretch * _STRETCH_BYTES + done)
@@ -52,19 +71,35 @@ class Mailbox:
         self._kinds[worker] = _EMPTY
         return self._read(worker)
 
-    def post_command(self, worker: int | None, command: Any) -> int:
-        """For an idle worker, or with None for all. Returns the number that stands for it."""
-        self._write(_COMMON if worker is None else worker, _COMMAND, command)
-        return FOR_ALL if worker is None else FOR_ONE
+    def _post_command(self, stretch: int, data: memoryview) -> None:
+        self._serial += 1
+        self._serials[stretch] = self._serial
+        self._write(stretch, _COMMAND, data)
+
+    def post_command(self, workers: range, command: Any) -> int:
+        """For one idle worker, or all. Returns the number that stands for it."""
+        data, single_use = _dumps(command)
+        if len(workers) > 1 and not single_use:
+            self._post_command(_COMMON, data)
+            return FOR_ALL
+        for worker in workers:
+            self._post_command(worker, data if worker == workers[0] else _dumps(command)[0])
+        return FOR_ONE
 
     def read_command(self, number: int, worker: int) -> Any:
-        return self._read(_COMMON if number == FOR_ALL else worker)
+        """It is loaded once, however many chunks of a map ask for it."""
+        stretch = _COMMON if number == FOR_ALL else worker
+        if self._serial != self._serials[stretch]:
+            self._command = self._read(stretch)
+            self._serial = self._serials[stretch]
+        return self._command
 
     def post_result(self, worker: int, result: Any) -> None:
-        self._write(worker, _RESULT, result)
+        self._write(worker, _RESULT, _dumps(result)[0])
 
-    def take_result(self, worker: int) -> Any:
-        return self._take(worker, _RESULT)
+    def take_results(self, workers: Iterable[int]) -> list[Any]:
+        kinds = self._kinds
+        return [self._take(w, _RESULT) if kinds[w] == _RESULT else None for w in workers]
 
     def post_failure(self, worker: int, text: str, error: BaseException) -> None:
         try:
@@ -72,7 +107,7 @@ class Mailbox:
         except Exception:
             pickled = b""
         with contextlib.suppress(OSError):
-            self._write(worker, _FAILURE, (text, pickled))
+            self._write(worker, _FAILURE, _dumps((text, pickled))[0])
 
     def take_failure(self, worker: int) -> tuple[str, BaseException | None] | None:
         """The traceback, and the exception if it survives pickling."""
@@ -84,5 +119,7 @@ class Mailbox:
         except Exception:
             return failure[0], None
 
-    def discard(self, worker: int) -> None:
-        self._kinds[worker] = _EMPTY
+    def begin_task(self, worker: int) -> None:
+        """Drop any answer that the owner never took, so that it cannot pass for this task's."""
+        if self._kinds[worker]:
+            self._kinds[worker] = _EMPTY

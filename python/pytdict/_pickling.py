@@ -8,7 +8,7 @@ import pickle
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
-from multiprocessing import AuthenticationError, context, reduction
+from multiprocessing import AuthenticationError, context, reduction, resource_sharer
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,9 @@ import numpy as np
 from pytdict import _core
 
 Reduced = tuple[Any, tuple[Any, ...]]
+
+# A fork server takes some 250 with a new process.
+_MAX_DESCRIPTORS_AT_START = 200
 
 
 def _pack_leaf(tensor: _core.Tensor, protocol: int) -> tuple[Any, ...]:
@@ -30,7 +33,9 @@ def _unpack_leaf(dtype: str, shape: tuple[int, ...], was_read_only: bool, buffer
         buffer = bytearray(buffer)
     data = np.frombuffer(buffer, np.uint8)
     item = {"bfloat16": "u2", "complex32": "u4"}.get(dtype, "u1" if "float8" in dtype else dtype)
-    return _core.from_buffer(data.view(item).reshape(shape), None, dtype)
+    leaf = data.view(item).reshape(shape)
+    # A transport may put a buffer at any address.
+    return _core.from_buffer(leaf if leaf.flags.aligned else leaf.copy(), None, dtype)
 
 
 def _pack_entry(td: Any, key: str, protocol: int) -> tuple[str, int, Any]:
@@ -81,6 +86,8 @@ def load_stack(cls: type[Any], members: list[Any], dim: int, names: list[Any], l
 def send_descriptor(fd: int) -> Any:
     """What multiprocessing turns into the receiver's own descriptor."""
     starting = context.get_spawning_popen()
+    if len(getattr(starting, "_fds", ())) >= _MAX_DESCRIPTORS_AT_START:
+        return resource_sharer.DupFd(fd)
     if starting is not None:
         # It passes the number as it is, later, and cannot pass one number twice.
         fd = os.dup(fd)
@@ -109,12 +116,15 @@ def reduce_to_handle(td: Any) -> Reduced:
     if td._backing == _core.HEAP:
         return reduce_to_data(td, pickle.DEFAULT_PROTOCOL)
     parcel, fds = td._parcel()
-    return _load_handle, (td._dense_class, parcel, [send_descriptor(fd) for fd in fds])
+    tickets = [send_descriptor(fd) for fd in fds]
+    return _load_handle, (td._dense_class, parcel, tickets, td._saved_path)
 
 
-def _load_handle(cls: type[Any], parcel: bytes, tickets: list[Any]) -> Any:
+def _load_handle(cls: type[Any], parcel: bytes, tickets: list[Any], saved_path: Any) -> Any:
     with received_descriptors(tickets) as fds:
-        return _core.open_parcel(cls._flavour, parcel, array.array("i", fds))
+        td = _core.open_parcel(cls._flavour, parcel, array.array("i", fds))
+    td._saved_path = saved_path
+    return td
 
 
 class Segment:

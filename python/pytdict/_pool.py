@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import array
+import operator
 import re
 import time
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, TypeVar
 
 from pytdict import _core
 from pytdict._classes import TensorDict, TensorDictBase
@@ -15,10 +16,11 @@ from pytdict._mailbox import FOR_ALL, Mailbox
 from pytdict._task import Task, flush_output
 
 Callback = Callable[[Task], Any]
+_Result = TypeVar("_Result")
 
 
 class Pool:
-    """Forks workers that call `run(task)`. They see this process as it is now, even after a restart.
+    """Forks workers that call `run(task)`. Even restarted, they see this process as it is now.
 
     Worker i of n has the rows of `dicts` from `length * i // n` on. `init(task)` runs once in each,
     and its result becomes `task.context`; `exit(task)` runs when the pool closes. The last
@@ -58,7 +60,7 @@ class Pool:
         flush_output()
         try:
             self._core = _core.Pool(
-                task, given, workers, seed, pinned, grace, attached, name, timeout
+                task, given, workers, operator.index(seed), pinned, grace, attached, name, timeout
             )
         except WorkerError as error:
             if number := re.match(r"worker (\d+)", str(error)):
@@ -73,24 +75,24 @@ class Pool:
             error.args = (f"{str(error).partition(chr(10))[0].rstrip()}\n{failure[0]}",)
             error.__cause__ = failure[1]
 
-    def _call(self, method: Callable[..., Any], *args: Any) -> Any:
+    def _call(self, method: Callable[..., _Result], *args: Any) -> _Result:
         try:
             return method(*args)
         except WorkerError as error:
-            if failure := self._core.failure():
-                worker, error.alive, exit_code, signal, first_row, rows, _ = failure
-                error.exit_code = None if exit_code < 0 else exit_code
-                error.signal = signal or None
-                error.rows = range(first_row, first_row + rows)
-                self._add_traceback(error, worker)
+            self._explain(error)
             raise
+
+    def _results(self, workers: list[int]) -> dict[int, Any]:
+        return dict(zip(workers, self._mailbox.take_results(workers), strict=True))
 
     def _number_for(self, command: Any, worker: int | None) -> int:
         if type(command) is int and FOR_ALL < command < 1 << 63:
             return command
         if self._attached and (worker is None or worker >= len(self) - self._attached):
             raise TypeError("attached workers take only integers as commands")
-        return self._mailbox.post_command(worker, command)
+        return self._mailbox.post_command(
+            self._workers if worker is None else range(worker, worker + 1), command
+        )
 
     def _settle(self, timeout: float | None) -> float | None:
         """Finish earlier tasks, dropping their results. Returns what is left of the timeout."""
@@ -106,19 +108,25 @@ class Pool:
         self._has_failed = False
         return timeout
 
-    def _all_at_once(self, method: Callable[..., Any], *args: Any) -> list[Any]:
-        try:
-            self._call(method, *args)
-        except WorkerError:
-            self._has_failed = True
-            raise
-        return list(map(self._mailbox.take_result, self._workers))
+    def _explain(self, error: WorkerError) -> None:
+        if failure := self._core.failure():
+            worker, error.alive, exit_code, signal, first_row, rows, _ = failure
+            error.exit_code = None if exit_code < 0 else exit_code
+            error.signal = signal or None
+            error.rows = range(first_row, first_row + rows)
+            self._add_traceback(error, worker)
 
     def run(self, command: Any = 0, *, timeout: float | None = None) -> list[Any]:
         """One task on every worker. Returns what each returned."""
         if self._has_failed or self._core.busy():
             timeout = self._settle(timeout)
-        return self._all_at_once(self._core.run, self._number_for(command, None), timeout)
+        try:
+            self._core.run(self._number_for(command, None), timeout)
+        except WorkerError as error:
+            self._has_failed = True
+            self._explain(error)
+            raise
+        return self._mailbox.take_results(self._workers)
 
     def send(self, command: Any = 0, worker: int | None = None) -> None:
         """Start a task on one idle worker, or on all, and do not wait."""
@@ -134,15 +142,14 @@ class Pool:
 
     def receive(self, count: int = 1, *, timeout: float | None = None) -> dict[int, Any]:
         """The results of the first `count` tasks to finish, by worker, in that order."""
-        workers = self._call(self._core.receive, count, timeout)
-        return {worker: self._mailbox.take_result(worker) for worker in workers}
+        return self._results(self._call(self._core.receive, count, timeout))
 
     def wait(self, *, timeout: float | None = None) -> dict[int, Any]:
         """The results of all the tasks that have been sent, by worker."""
         workers = self._core.busy()
         self._call(self._core.wait, timeout)
         self._has_failed = False
-        return {worker: self._mailbox.take_result(worker) for worker in workers}
+        return self._results(workers)
 
     def map(
         self,
@@ -157,7 +164,11 @@ class Pool:
         """Run the callback on each chunk of the rows of `input` and `out`, as `task.dicts`."""
         timeout = self._settle(timeout)
         number = self._number_for(command, None)
-        self._all_at_once(self._core.map, input, out, number, chunk_rows, progress, timeout)
+        try:
+            self._call(self._core.map, input, out, number, chunk_rows, progress, timeout)
+        except WorkerError:
+            self._has_failed = True
+            raise
 
     def cancel(self) -> None:
         """Make `task.cancelled` true for the tasks sent so far. They must still be received."""
@@ -166,7 +177,6 @@ class Pool:
     def restart(self, worker: int, *, timeout: float | None = None) -> None:
         """Replace a worker, killing it if it lives."""
         self._call(self._core.restart, worker, timeout)
-        self._mailbox.discard(worker)
 
     def rows(self, worker: int) -> range:
         first, count = self._core.rows(worker)
@@ -174,8 +184,8 @@ class Pool:
 
     @property
     def pids(self) -> list[int | None]:
-        """None for a worker that is dead, or has not attached."""
-        return [pid or None for pid in self._core.pids()]
+        """None for a worker that has ended, or has not attached."""
+        return [pid or None for pid in self._core.pids() or [0] * len(self)]
 
     def __len__(self) -> int:
         return len(self._workers)
@@ -202,4 +212,6 @@ class Pool:
         timeout: float | None = None,
     ) -> None:
         """Be a worker of another program's pool until it closes. Results are not passed back."""
+        if not callable(run):
+            raise TypeError("a worker needs a callable to run")
         _core.serve(Task(run, init, exit, cls._dict_class), name, worker, timeout)

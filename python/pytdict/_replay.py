@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import os
 from typing import Any, ClassVar, Literal, Self
 
@@ -54,7 +55,7 @@ class ReplayBuffer(Segment):
     ) -> None:
         gives = getattr(model, "_dense_class", self._dict_class)
         where = _place(name, path, non_tensor_bytes)
-        options = (seed, alpha, epsilon, episode_key, done_key)
+        options = (operator.index(seed), alpha, epsilon, episode_key, done_key)
         self._begin(_core.new_replay(gives._as_dict(model), capacity, where, *options), gives)
 
     def _begin(self, core: _core.Replay, gives: type[Any]) -> Self:
@@ -154,7 +155,7 @@ class ReplayBuffer(Segment):
         ids = np.empty(shape, np.int64) if return_info else None
         weights = np.empty(shape, np.float32) if return_info else None
         # To the library 0 is no seed.
-        own_seed = 0 if seed is None else seed % ((1 << 64) - 1) + 1
+        own_seed = 0 if seed is None else operator.index(seed) % ((1 << 64) - 1) + 1
         count, epoch = self._core.sample(
             out,
             _SAMPLERS[sampler],

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from pytdict import _core
-from pytdict._mailbox import FOR_ALL, FOR_ONE, Mailbox
+from pytdict._mailbox import FOR_ALL, Mailbox
 
 # The library passes on some 2,000 bytes of a failure, and the end of a traceback matters most.
 _FAILURE_BYTES = 1800
@@ -27,11 +27,41 @@ def flush_output() -> None:
             stream.flush()
 
 
+def _renew_output() -> None:
+    """At the fork, another thread may have held a stream's lock, or had text in its buffer."""
+    streams: list[Any] = [sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__]
+    for stream in streams:
+        if type(stream) is not io.TextIOWrapper:
+            continue
+        with contextlib.suppress(OSError, ValueError):
+            # In place, since logging handlers and the like refer to these objects.
+            buffer = stream.buffer
+            if isinstance(buffer, io.BufferedWriter):
+                io.BufferedWriter.__init__(buffer, buffer.raw)
+            io.TextIOWrapper.__init__(
+                stream, buffer, stream.encoding, stream.errors, line_buffering=True
+            )
+
+
 def _seed_generators(seed: int) -> None:
     random.seed(seed)
     np.random.seed(divmod(seed, 1 << 32))
     if torch := sys.modules.get("torch"):
         torch.default_generator.manual_seed(seed)
+
+
+def _save_generators() -> Callable[[], None]:
+    """Returns what puts them back."""
+    torch = sys.modules.get("torch")
+    states = random.getstate(), np.random.get_state(), torch and torch.get_rng_state()
+
+    def restore() -> None:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        if torch:
+            torch.set_rng_state(states[2])
+
+    return restore
 
 
 class Task(_core.Task):
@@ -54,7 +84,8 @@ class Task(_core.Task):
         self._flavour = dict_class._flavour
         self._mailbox = mailbox
         self._forked = False
-        self._seeded_with: int | None = None
+        self._own_seed: int | None = None  # a chunk of a map, or a loader's batch, has another
+        self._restore_generators: Callable[[], None] | None = None
 
     @property
     def worker(self) -> int:
@@ -94,50 +125,73 @@ class Task(_core.Task):
         # What multiprocessing does in its own children, so that queues work here.
         multiprocessing.util._finalizer_registry.clear()  # type: ignore[attr-defined]
         multiprocessing.util._run_after_forkers()  # type: ignore[attr-defined]
-        if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.closed:
-            sys.stdout.reconfigure(line_buffering=True)
+        _renew_output()
+        # The old one's lock may be held by a thread that is not here.
+        np.random.set_bit_generator(np.random.MT19937(0))
         # OpenMP's threads did not survive the fork, and would be waited for.
         if torch := sys.modules.get("torch"):
             torch.set_num_threads(1)
 
-    def _call(self, hook: Callable[[Task], Any] | None) -> Any:
-        seed = self._fields[4]
-        if self._forked and seed != self._seeded_with:
-            _seed_generators(seed)
-            self._seeded_with = seed
-        return hook(self) if hook else None
-
     def _start(self) -> str | None:
         try:
-            self.context = self._call(self._hooks[1])
+            if self._mailbox:
+                self._mailbox.begin_task(self.worker)
+            self._own_seed = self.seed
+            if self._forked:
+                _seed_generators(self._own_seed)
+            if init := self._hooks[1]:
+                self.context = init(self)
         except BaseException as error:
-            return self._report(error)
+            text = self._report(error)
+            self._leave()
+            return text
         return None
+
+    def _choose_generators(self, seed: int) -> None:
+        """A chunk draws the same numbers in any worker, and leaves that worker's own stream be."""
+        if seed != self._own_seed:
+            self._restore_generators = self._restore_generators or _save_generators()
+            _seed_generators(seed)
+        elif self._restore_generators:
+            self._restore_generators()
+            self._restore_generators = None
 
     def _run(self) -> str | None:
         try:
-            mailbox, command = self._mailbox, self._command
-            if mailbox and command in (FOR_ONE, FOR_ALL):
-                command = mailbox.read_command(command, self.worker)
+            worker, _, _, _, seed = self._fields
+            mailbox, command, run = self._mailbox, self._command, self._hooks[0]
+            is_chunk = seed != self._own_seed
+            if mailbox:
+                mailbox.begin_task(worker)
+                if command <= FOR_ALL:
+                    command = mailbox.read_command(command, worker)
             self.command = command
-            result = self._call(self._hooks[0])
-            if mailbox and result is not None:
-                mailbox.post_result(self.worker, result)
+            if (is_chunk or self._restore_generators) and self._forked:
+                self._choose_generators(seed)
+            result = run(self) if run else None
+            if result is not None and mailbox and not is_chunk:
+                mailbox.post_result(worker, result)
         except BaseException as error:
             return self._report(error)
         return None
 
     def _stop(self) -> None:
         try:
-            self._call(self._hooks[2])
+            if exit := self._hooks[2]:
+                exit(self)
         except Exception:
             traceback.print_exc()
+        finally:
+            self._leave()
+
+    def _leave(self) -> None:
         if self._forked:
-            multiprocessing.util._run_finalizers()  # type: ignore[attr-defined]
             flush_output()
+            multiprocessing.util._run_finalizers()  # type: ignore[attr-defined]
 
     def _report(self, error: BaseException) -> str:
-        if isinstance(error, KeyboardInterrupt) and not self._forked:
+        # Ctrl-C and sys.exit() end a program that serves a pool.
+        if not isinstance(error, Exception) and not self._forked:
             raise error
         described = traceback.TracebackException.from_exception(error)
         described.stack[:] = [frame for frame in described.stack if frame.filename != __file__]

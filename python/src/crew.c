@@ -1,12 +1,17 @@
 #include "crew.h"
 
-py_crew *crew_new(PyTypeObject *type, PyObject *task, void (*release)(void *handle))
+#include <unistd.h>
+
+py_crew *crew_new(PyTypeObject *type, const char *noun, PyObject *task,
+                  void (*release)(void *handle))
 {
     py_crew *self = (py_crew *)PyType_GenericAlloc(type, 0);
     if (self) {
         self->task = Py_NewRef(task);
         self->release = release;
-        self->turn.taken = true;
+        self->owner = getpid();
+        self->turn.noun = noun;
+        self->turn.holder = PyThread_get_thread_ident();
     }
     return self;
 }
@@ -27,9 +32,9 @@ bool crew_end_turn(py_crew *self, tdict_status status)
     bool failed = status || PyErr_Occurred();
     if (failed)
         raise_status(status);
-    self->turn.taken = false;
     if (self->turn.closing)
         end_workers(self);
+    self->turn.holder = 0;
     return !failed;
 }
 
@@ -37,8 +42,15 @@ PyObject *crew_close(PyObject *self, PyObject *Py_UNUSED(args))
 {
     py_crew *crew = (py_crew *)self;
     crew->turn.closing = true;
-    if (!crew->turn.taken)
-        end_workers(crew);
+    unsigned long self_thread = PyThread_get_thread_ident();
+    if (!crew->turn.holder) {
+        crew->turn.holder = self_thread;
+        crew_end_turn(crew, TDICT_OK);
+    }
+    /* Whoever has the turn closes. A signal handler cannot wait for that, nor a forked child. */
+    while (crew->turn.holder && crew->turn.holder != self_thread && crew->owner == getpid() &&
+           !PyErr_CheckSignals())
+        nap();
     return none_unless(TDICT_OK);
 }
 

@@ -9,11 +9,13 @@ typedef struct py_crew {
     void *handle;
     void (*release)(void *handle);
     turn turn;
+    pid_t owner;
     PyObject *task;
 } py_crew;
 
 /* A crew of `type` with its turn taken, for the call that will set its handle. */
-py_crew *crew_new(PyTypeObject *type, PyObject *task, void (*release)(void *handle));
+py_crew *crew_new(PyTypeObject *type, const char *noun, PyObject *task,
+                  void (*release)(void *handle));
 
 /* End the turn, and close if that was asked for meanwhile. False, with an exception, on failure. */
 bool crew_end_turn(py_crew *self, tdict_status status);

@@ -53,13 +53,17 @@ static void guard_fork(void)
     pthread_atfork(NULL, NULL, forget_text_user);
 }
 
+void nap(void)
+{
+    PyThreadState *released = PyEval_SaveThread();
+    usleep(NAP_MICROSECONDS);
+    PyEval_RestoreThread(released);
+}
+
 void await_texts(const tdict *td)
 {
-    while (text_user && text_user != PyThread_get_thread_ident() && tdict_has_non_tensors(td)) {
-        PyThreadState *released = PyEval_SaveThread();
-        usleep(NAP_MICROSECONDS);
-        PyEval_RestoreThread(released);
-    }
+    while (text_user && text_user != PyThread_get_thread_ident() && tdict_has_non_tensors(td))
+        nap();
 }
 
 static void hold_texts(work *self)
@@ -106,25 +110,29 @@ tdict_status work_end(work *self, tdict_status status)
 
 bool take_turn(turn *self, const void *handle)
 {
-    if (!handle || self->taken) {
-        PyErr_SetString(PyExc_RuntimeError,
-                        handle ? "another call is under way; one thread at a time may use it"
-                               : "it has been closed");
+    if (!handle || self->holder) {
+        PyErr_Format(PyExc_RuntimeError,
+                     handle ? "another call is under way; one thread at a time may use a %s"
+                            : "the %s has been closed",
+                     self->noun);
         return false;
     }
-    return self->taken = true;
+    self->holder = PyThread_get_thread_ident();
+    return true;
 }
 
 static _Thread_local interruption *innermost;
 
 static bool is_interrupted(void *Py_UNUSED(context))
 {
-    if (!innermost)
+    /* A daemon thread may wait on after the interpreter has gone. */
+    if (!innermost || !Py_IsInitialized())
         return false;
     PyGILState_STATE gil = PyGILState_Ensure();
     bool raised = PyErr_Occurred() || PyErr_CheckSignals();
     if (!raised && innermost->turn && innermost->turn->closing) {
-        PyErr_SetString(PyExc_RuntimeError, "it was closed during the wait");
+        PyErr_Format(PyExc_RuntimeError, "the %s was closed during the wait",
+                     innermost->turn->noun);
         raised = true;
     }
     PyGILState_Release(gil);
@@ -145,6 +153,8 @@ void interruption_end(const interruption *self)
 
 void report_progress(int64_t done, int64_t total, void *callable)
 {
+    if (!Py_IsInitialized())
+        return;
     PyGILState_STATE gil = PyGILState_Ensure();
     if (!PyErr_Occurred())
         Py_XDECREF(PyObject_CallFunction(callable, "LL", (long long)done, (long long)total));

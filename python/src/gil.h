@@ -40,9 +40,13 @@ void await_texts(const tdict *td);
 
 /* A pool or loader: one thread at a time may use it, and any may close it. */
 typedef struct turn {
-    bool taken;
+    const char *noun;
+    unsigned long holder; /* a thread, or 0 */
     _Atomic bool closing;
 } turn;
+
+/* Let other threads run for a moment. */
+void nap(void);
 
 /* False, with an exception, if it is taken or `handle` is NULL. */
 bool take_turn(turn *self, const void *handle);

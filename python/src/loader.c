@@ -20,7 +20,7 @@ static PyObject *new_loader(PyTypeObject *type, PyObject *args, PyObject *Py_UNU
         return NULL;
     opts.transform = transforms ? task_run : NULL;
     opts.at_fork = task_at_fork;
-    py_crew *self = crew_new(type, opts.context, release_loader);
+    py_crew *self = crew_new(type, "loader", opts.context, release_loader);
     tdict_loader *loader;
     if (self &&
         !crew_end_turn(self, WAIT(NULL, &data, 1,

@@ -26,7 +26,7 @@ static PyObject *new_pool(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSE
     opts.cpus = cpus.buf;
     opts.dicts = given.dicts;
     opts.dict_count = given.count;
-    py_crew *self = crew_new(type, opts.context, release_pool);
+    py_crew *self = crew_new(type, "pool", opts.context, release_pool);
     tdict_pool *pool;
     if (self && !crew_end_turn(self, WAIT(NULL, NULL, 0, tdict_pool_new(&opts, timeout, &pool))))
         Py_CLEAR(self);
@@ -95,8 +95,15 @@ static PyObject *restart(PyObject *self, PyObject *args)
                    IN_TURN(self, NULL, 0, tdict_pool_restart(pool, worker, timeout)));
 }
 
-/* map(input, output, command, chunk_rows, progress, timeout). Locked dicts are passed as they are,
- * since the pool knows its own by their handles. */
+/* The pool knows its own dicts by their handles, so one that may be such is not copied, provided
+ * that neither its keys nor its strings can move under the map. */
+static bool can_go_uncopied(const tdict *td)
+{
+    return tdict_is_locked(td) &&
+           (tdict_is_shared(td) || (tdict_is_memmap(td) && !tdict_has_non_tensors(td)));
+}
+
+/* map(input, output, command, chunk_rows, progress, timeout) */
 static PyObject *map(PyObject *self, PyObject *args)
 {
     tdict_map_opts opts = {.struct_size = sizeof opts};
@@ -107,7 +114,7 @@ static PyObject *map(PyObject *self, PyObject *args)
         return NULL;
     opts.progress = opts.context == Py_None ? NULL : report_progress;
     for (size_t i = 0; i < COUNT(pair); i++)
-        copied[i] = tdict_is_locked(pair[i]) ? NULL : pair[i];
+        copied[i] = !pair[i] || can_go_uncopied(pair[i]) ? NULL : pair[i];
     return none_if(IN_TURN(self, copied, 2,
                            tdict_pool_map(pool, copied[0] ? copied[0] : pair[0],
                                           copied[1] ? copied[1] : pair[1], &opts, timeout)));
@@ -152,6 +159,8 @@ static PyObject *rows(PyObject *self, PyObject *args)
     int64_t first, count;
     if (!PyArg_ParseTuple(args, "i", &worker))
         return NULL;
+    if (!pool_of(self))
+        return PyErr_Format(PyExc_RuntimeError, "the pool has been closed");
     tdict_status status = tdict_pool_rows(pool_of(self), worker, &first, &count);
     return status ? raise_status(status) : Py_BuildValue("ll", first, count);
 }

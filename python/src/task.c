@@ -3,6 +3,7 @@
 typedef struct py_task {
     PyObject_HEAD
     tdict_task *task; /* NULL outside a callback */
+    bool serves;      /* in a program of its own, which Ctrl-C or sys.exit() is to end */
 } py_task;
 
 PyTypeObject *task_type;
@@ -10,16 +11,19 @@ static PyObject *start_name, *run_name, *stop_name;
 
 static tdict_status call_hook(tdict_task *task, PyObject *name)
 {
+    if (!Py_IsInitialized())
+        return tdict_task_fail(task, "the worker's interpreter has ended");
     PyGILState_STATE gil = PyGILState_Ensure();
     py_task *self = task->context;
     self->task = task;
-    PyObject *failure = PyObject_CallMethodObjArgs((PyObject *)self, name, NULL);
+    PyObject *failure =
+        PyErr_Occurred() ? NULL : PyObject_CallMethodObjArgs((PyObject *)self, name, NULL);
     self->task = NULL;
     tdict_status status = TDICT_OK;
     if (failure != Py_None) {
         const char *text = failure ? PyUnicode_AsUTF8AndSize(failure, NULL) : NULL;
-        /* In a program that serves a pool, Ctrl-C stays raised, and ends its next wait. */
-        if (!text && !PyErr_ExceptionMatches(PyExc_KeyboardInterrupt))
+        /* In a program that serves a pool it stays raised, and ends the next wait. */
+        if (!text && !self->serves)
             PyErr_WriteUnraisable((PyObject *)self);
         status = tdict_task_fail(task, "%s", text ? text : "the worker was interrupted");
     }
@@ -40,16 +44,18 @@ tdict_status task_run(tdict_task *task)
 
 void task_stop(tdict_task *task)
 {
+    if (!Py_IsInitialized())
+        return;
     PyObject *type, *value, *traceback;
     PyGILState_STATE gil = PyGILState_Ensure();
     PyErr_Fetch(&type, &value, &traceback);
     call_hook(task, stop_name);
-    PyErr_Restore(type, value, traceback);
+    if (type)
+        PyErr_Restore(type, value, traceback);
     PyGILState_Release(gil);
 }
 
-/* The keeper runs no Python, so each worker finishes the fork as if it had come straight from us.
- */
+/* The keeper runs no Python, so each worker finishes the fork as if it came straight from us. */
 void task_at_fork(tdict_fork_stage stage, void *task)
 {
     static _Thread_local PyGILState_STATE gil;
@@ -119,6 +125,7 @@ static PyObject *serve(PyObject *Py_UNUSED(module), PyObject *args)
     if (!PyArg_ParseTuple(args, "O!siO&", task_type, &opts.context, &name, &worker, to_timeout,
                           &timeout))
         return NULL;
+    ((py_task *)opts.context)->serves = true;
     return none_unless(WAIT(NULL, NULL, 0, tdict_pool_serve(name, worker, &opts, timeout)));
 }
 
