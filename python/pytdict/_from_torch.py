@@ -21,8 +21,8 @@ def refuse_grad(value: Any) -> None:
 
 
 def from_torch(value: Any, to_keep: bool) -> _core.Tensor:
-    refuse_grad(value)
-    if not value.is_cpu:
+    if value.requires_grad or not value.is_cpu:
+        refuse_grad(value)
         raise RuntimeError(f"the tensor is on {value.device}; leaves are on the CPU")
     if value.is_conj() or value.is_neg():
         value = value.resolve_conj().resolve_neg()
@@ -33,7 +33,8 @@ def from_torch(value: Any, to_keep: bool) -> _core.Tensor:
         raise TypeError(f"a leaf is a dense tensor of numbers: {error}") from None
     if storage is None:
         return _core.from_dlpack(capsule)
-    _hold_still(value, storage)
+    if not storage.__dict__.get("_has_leaves"):
+        _hold_still(value, storage)
     return _core.from_dlpack(capsule, storage.data_ptr())
 
 

@@ -9,7 +9,11 @@ import numpy as np
 import torch
 
 from pytdict import _core
+from pytdict._from_torch import from_torch
 from pytdict._leaves import Leaves
+
+# The public wrapper around it costs as much again.
+_from_capsule = getattr(torch._C, "_from_dlpack", torch.from_dlpack)
 
 _IN_PLACE_OPERATORS = "add sub mul truediv div floordiv mod pow and or xor lshift rshift"
 _WRITERS = {"__setitem__", *(f"__i{name}__" for name in _IN_PLACE_OPERATORS.split())}
@@ -88,17 +92,22 @@ class TorchLeaves(Leaves):
 
     def to_leaf(self, tensor: _core.Tensor) -> Any:
         try:
-            leaf = torch.from_dlpack(tensor.__dlpack__())
+            leaf = _from_capsule(tensor.__dlpack__())
         except BufferError:
             return self._read_only_copy(tensor)
         return leaf.as_subclass(ReadOnlyTensor) if tensor.read_only else leaf
+
+    def to_tensor(self, value: Any, to_keep: bool = True) -> _core.Tensor | None:
+        if type(value) is torch.Tensor:
+            return from_torch(value, to_keep)
+        return super().to_tensor(value, to_keep)
 
     def _read_only_copy(self, tensor: _core.Tensor) -> Any:
         """For memory that PyTorch cannot be trusted with. Writes to a copy would be lost."""
         bits = np.array(tensor, order="C")
         sealed = _core.from_buffer(bits.data.toreadonly(), None, tensor.dtype)
         try:
-            leaf = torch.from_dlpack(sealed.__dlpack__())
+            leaf = _from_capsule(sealed.__dlpack__())
         except BufferError:  # before Linux 5.14
             leaf = torch.from_numpy(bits).view(self.dtype(tensor.dtype))
         return leaf.as_subclass(ReadOnlyTensor)
