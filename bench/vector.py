@@ -137,8 +137,8 @@ class Form:
 
 def all_forms() -> list[Form]:
     forms = [
-        Form(OURS, "isolated=False", partial(gymnasium_api, VectorEnv, isolated=False)),
         Form(OURS, "default", partial(gymnasium_api, VectorEnv)),
+        Form(OURS, "isolated=False", partial(gymnasium_api, VectorEnv, isolated=False)),
         Form("AsyncVectorEnv", "default", partial(gymnasium_api, AsyncVectorEnv)),
         Form("AsyncVectorEnv", "copy=False", partial(gymnasium_api, AsyncVectorEnv, copy=False)),
         Form("SyncVectorEnv", "copy=False", partial(gymnasium_api, SyncVectorEnv, copy=False)),

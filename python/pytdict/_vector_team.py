@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import multiprocessing
+import os
 import pickle
 import time
 import zlib
@@ -19,7 +20,7 @@ from pytdict._vector_group import NOTHING, Group, Plan, run_in_worker
 
 
 class Team:
-    def __init__(self, plan: Plan, workers: int, isolated: bool) -> None:
+    def __init__(self, plan: Plan, workers: int, isolated: bool, pin: bool) -> None:
         groups = workers if isolated else workers + 1
         # Rounded so that this process, which comes last and has other work, never has the most.
         bounds = [-(-len(plan.env_fns) * group // groups) for group in range(groups + 1)]
@@ -29,10 +30,13 @@ class Team:
         self._command: Any = None
         self.is_settled = True
         """False from a send() until all its answers are in, which an exception can prevent."""
+        # The CPU that wakes the workers is busy just then, so the kernel would put two on another.
+        cpus = sorted(os.sched_getaffinity(0))
         with clear_mpi_env_vars():
             self.pool = Pool(
                 run_in_worker,
                 workers=workers,
+                cpus=cpus if pin and workers == len(cpus) else None,
                 init=lambda task: Group(plan, shares[task.worker]),
                 exit=lambda task: task.context.close(),
                 # Workers' global generators repeat from run to run only if this process's does.

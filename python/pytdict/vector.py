@@ -45,7 +45,9 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Array]):
 
     With `isolated=False` this process steps a share of the environments too, during the wait. That
     is faster for short steps, but a crash or a hang in that share is this process's own.
-    By default there is one stepping process for each CPU.
+
+    By default there is one stepping process for each CPU. If there are exactly as many workers as
+    CPUs, `pin` keeps each on its own; turn that off if other programs keep some of them busy.
     """
 
     _team: Team | None = None
@@ -64,6 +66,7 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Array]):
         *,
         workers: int | None = None,
         isolated: bool = True,
+        pin: bool = True,
     ) -> None:
         self.env_fns = list(env_fns)
         self.num_envs = len(self.env_fns)
@@ -85,7 +88,7 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Array]):
             self.num_envs,
         )
         self._pending: str | None = None
-        self._start()
+        self._start(pin)
 
     def _describe(self) -> None:
         """The shared dict must be there before the fork, so a spare environment gives its shape."""
@@ -109,7 +112,7 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Array]):
         else:
             self.observation_space = batch_space(self.single_observation_space, self.num_envs)
 
-    def _start(self) -> None:
+    def _start(self, pin: bool) -> None:
         plan = Plan(
             self.env_fns,
             self._buffers,
@@ -119,7 +122,7 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Array]):
             self.observation_mode == "same",
             self.autoreset_mode,
         )
-        team = Team(plan, self.workers, self.isolated)
+        team = Team(plan, self.workers, self.isolated, pin)
         try:
             team.run(Group.start)
             if self.observation_mode == "different":

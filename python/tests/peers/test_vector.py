@@ -299,6 +299,25 @@ def test_who_steps_what(make, options, in_workers, here):
     assert pids.count(os.getpid()) == here
 
 
+def test_workers_are_pinned_only_if_there_is_one_for_each_cpu(make):
+    allowed = os.sched_getaffinity(0)
+    if len(allowed) < 2:
+        pytest.skip("needs two CPUs")
+    first, second = sorted(allowed)[:2]
+    both = {first, second}
+    os.sched_setaffinity(0, both)
+    try:
+        for options, expected in [
+            ({"workers": None}, [{first}, {second}]),
+            ({"workers": None, "pin": False}, [both] * 2),
+            ({"workers": None, "isolated": False}, [both]),
+            ({"workers": 3}, [both] * 3),
+        ]:
+            assert [os.sched_getaffinity(pid) for pid in make(Echo, **options).pids] == expected
+    finally:
+        os.sched_setaffinity(0, allowed)
+
+
 def test_global_generators_differ_by_worker_and_follow_the_owners(make):
     def draws(seed):
         np.random.seed(seed)
