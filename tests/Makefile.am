@@ -31,6 +31,9 @@ test_programs = \
 	tests/test_limits \
 	tests/test_model \
 	tests/test_shm \
+	tests/test_parcel \
+	tests/test_parcel_sources \
+	tests/test_shield \
 	tests/test_native_file \
 	tests/test_memmap_dir \
 	tests/test_formats \
@@ -84,11 +87,15 @@ tests_test_model_SOURCES = \
 	tests/model/world.h \
 	tests/model/writes.c
 
-check_LTLIBRARIES += tests/libpool.la tests/libboard.la tests/libreplay.la
+check_LTLIBRARIES += tests/libpool.la tests/libboard.la tests/libreplay.la tests/libparcel.la
 tests_libpool_la_SOURCES = tests/pool_support.c tests/pool_support.h
 tests_libboard_la_SOURCES = tests/board_support.c tests/board_support.h tests/kill/proof.c \
 	tests/kill/proof.h
 tests_libreplay_la_SOURCES = tests/replay_support.c tests/replay_support.h
+tests_libparcel_la_SOURCES = tests/parcel_support.c tests/parcel_support.h
+tests_test_parcel_LDADD = tests/libparcel.la tests/libboard.la $(LDADD)
+tests_test_parcel_sources_LDADD = tests/libparcel.la tests/libboard.la $(LDADD)
+tests_test_shield_LDADD = tests/libparcel.la tests/libboard.la $(LDADD)
 tests_test_pool_LDADD = tests/libpool.la $(LDADD)
 tests_test_pool_map_LDADD = tests/libpool.la $(LDADD)
 tests_test_pool_failures_LDADD = tests/libpool.la $(LDADD)

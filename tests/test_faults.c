@@ -31,6 +31,8 @@ static struct {
     tdict *extra; /* for a call's own use */
     tdict_tensor *value;
     tdict_plan *plan;
+    char bytes[4096];
+    size_t size;
     struct DLManagedTensorVersioned *loan;
     int ends[2];
     bool answer;
@@ -159,6 +161,30 @@ static void shared(void)
         MUST(tdict_send_fd(s.extra, s.ends[0]));
 }
 
+/* What was saved is not left mapped, and the bytes are not aligned. */
+static void pack_saved(void)
+{
+    AUTO tdict *saved = open_as(path, TDICT_READ_WRITE);
+    tdict_parcel *parcel;
+    MUST(tdict_parcel_new(saved, &parcel));
+    const void *bytes = tdict_parcel_bytes(parcel, &s.size);
+    REQUIRE(s.size < sizeof s.bytes, "a parcel of %zu bytes", s.size);
+    memcpy(s.bytes + 1, bytes, s.size);
+    tdict_parcel_release(parcel);
+}
+
+static void packed_file(void)
+{
+    file();
+    pack_saved();
+}
+
+static void packed_folder(void)
+{
+    folder();
+    pack_saved();
+}
+
 static tdict_status read_into_value(void)
 {
     void *room = tdict_tensor_array(s.value)->data;
@@ -171,6 +197,25 @@ static tdict_status through_dlpack(void)
     out.tensor = NULL;
     tdict_status status = s.loan ? TDICT_OK : tdict_tensor_to_dlpack(s.value, &s.loan);
     return status ? status : tdict_tensor_from_dlpack(s.loan, &out.tensor);
+}
+
+static tdict_status through_parcel(const tdict *td)
+{
+    tdict_parcel *parcel;
+    size_t size, count;
+    out.dict = NULL;
+    tdict_status status = tdict_parcel_new(td, &parcel);
+    const void *bytes = tdict_parcel_bytes(parcel, &size);
+    const int *fds = tdict_parcel_fds(parcel, &count);
+    if (!status)
+        status = tdict_parcel_open(bytes, size, fds, count, &out.dict);
+    tdict_parcel_release(parcel);
+    return status;
+}
+
+static tdict_status from_path_in_parcel(void)
+{
+    return tdict_parcel_open(s.bytes + 1, s.size, (int[]){-1}, 1, &out.dict);
 }
 
 /* Name, kinds of dict, preparation, kind of result, and the call. */
@@ -263,6 +308,12 @@ static tdict_status through_dlpack(void)
     X(attach, ANY, shared, DICT, tdict_attach(segment, TDICT_READ_WRITE, &out.dict))               \
     X(send_fd, ANY, shared, NOTHING, tdict_send_fd(s.extra, s.ends[0]))                            \
     X(receive_fd, ANY, shared, DICT, tdict_receive_fd(s.ends[1], TDICT_READ_ONLY, &out.dict))      \
+    X(parcel, ANY, bare, DICT, through_parcel(s.td))                                               \
+    X(parcel_shared, ANY, shared, DICT, through_parcel(s.extra))                                   \
+    X(parcel_file, 1 << DENSE, packed_file, DICT, from_path_in_parcel())                           \
+    X(parcel_folder, 1 << DENSE, packed_folder, DICT, from_path_in_parcel())                       \
+    X(tensor_view, 1 << DENSE, bare, TENSOR,                                                       \
+      tdict_tensor_view(s.value, tdict_tensor_array(s.value), &out.tensor))                        \
     X(save_file, ANY, bare, NOTHING, tdict_save(s.td, path, NULL))                                 \
     X(replace_file, 1 << DENSE, file, NOTHING, tdict_save(s.other, path, NULL))                    \
     X(open_file, ANY, file, DICT, tdict_open(path, NULL, &out.dict))                               \

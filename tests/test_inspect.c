@@ -193,6 +193,57 @@ START_TEST(one_difference_in_a_long_leaf_is_found)
 }
 END_TEST
 
+START_TEST(bytes_are_those_of_the_elements_that_show)
+{
+    enum { ELEMENT = sizeof(float) + 2 * sizeof(int64_t) };
+    tdict *owner, *td = as_variant(dense_sample(), _i, &owner);
+    for (int locked = 0; locked < 2; locked++) {
+        ck_assert_int_eq(tdict_bytes(td), 6 * ELEMENT);
+        ck_assert_int_eq(tdict_bytes(MADE(tdict_index, td, TDICT_AT(1))), 2 * ELEMENT);
+        ck_assert_int_eq(tdict_bytes(MADE(tdict_index, td, TDICT_RANGE(1, 1))), 0);
+        ck_assert_int_eq(tdict_bytes(MADE(tdict_sub, td, TDICT_INDEX(LIST(0, 0, 2, 1)))),
+                         8 * ELEMENT);
+        ck_assert_int_eq(tdict_bytes(MADE(tdict_expand, td, TDICT_SHAPE(5, 3, 2))), 30 * ELEMENT);
+        ck_assert_int_eq(tdict_bytes(MADE(tdict_get_dict, td, N)), 12 * sizeof(int64_t));
+        OK(tdict_lock(owner));
+    }
+    ck_assert_int_eq(tdict_bytes(NULL), 0);
+}
+END_TEST
+
+START_TEST(bytes_of_a_ragged_stack_are_those_of_the_members_that_show)
+{
+    tdict *small = ramp_dict(TDICT_SHAPE(1), A, TDICT_NO_DIMS, 0),
+          *large = ramp_dict(TDICT_SHAPE(5), A, TDICT_SHAPE(2), 0),
+          *stack = MADE(tdict_lazy_stack, DICTS(small, large), 0),
+          *outer = MADE(tdict_new, TDICT_SHAPE(2));
+    OK(tdict_set_dict(outer, N, stack));
+    for (int locked = 0; locked < 2; locked++) {
+        ck_assert_int_eq(tdict_bytes(outer), 44);
+        ck_assert_int_eq(tdict_bytes(MADE(tdict_index, outer, TDICT_AT(0))), 4);
+        ck_assert_int_eq(tdict_bytes(MADE(tdict_sub, outer, TDICT_INDEX(LIST(1, 0, 1)))), 84);
+        ck_assert_int_eq(tdict_bytes(MADE(tdict_sub, stack, TDICT_INDEX(LIST(1, 1)))), 80);
+        OK(tdict_lock(outer));
+    }
+}
+END_TEST
+
+START_TEST(a_non_tensor_entry_is_found_at_any_depth_in_any_member_and_has_no_bytes)
+{
+    tdict *owner, *td = as_variant(dense_sample(), _i, &owner);
+    ck_assert(!tdict_has_non_tensors(td) && !tdict_has_non_tensors(NULL));
+    int64_t bytes = tdict_bytes(td);
+    tdict *holder = tdict_kind_of(td) == TDICT_LAZY_STACK ? MADE(tdict_member, td, 2) : owner;
+    OK(tdict_set_dict(holder, TDICT_KEY("gap"), MADE(tdict_new, tdict_batch_size(holder))));
+    OK(tdict_set_string(holder, TDICT_KEY("z", "note"), "text"));
+    OK(tdict_delete(holder, TDICT_KEY("gap")));
+    ck_assert(tdict_has_non_tensors(td) && !tdict_has_non_tensors(MADE(tdict_get_dict, td, N)));
+    OK(tdict_lock(owner));
+    ck_assert(tdict_has_non_tensors(MADE(tdict_index, td, TDICT_RANGE(1, 3))));
+    ck_assert_int_eq(tdict_bytes(td), bytes);
+}
+END_TEST
+
 Suite *test_suite(void)
 {
     Suite *suite = suite_create("inspect");
@@ -203,6 +254,10 @@ Suite *test_suite(void)
     tcase_add_test(tests, dtypes_are_compared_by_exact_value);
     tcase_add_test(tests, float8_is_compared_bit_for_bit);
     tcase_add_test(tests, allclose_scales_with_its_second_argument);
+    add_variant_test(tests, bytes_are_those_of_the_elements_that_show);
+    tcase_add_test(tests, bytes_of_a_ragged_stack_are_those_of_the_members_that_show);
+    add_variant_test(tests,
+                     a_non_tensor_entry_is_found_at_any_depth_in_any_member_and_has_no_bytes);
     tcase_add_test(tests, a_dict_prints_as_a_tree);
     tcase_add_test(tests, a_sub_dict_prints_its_own_shapes);
     tcase_add_test(tests, a_long_stack_prints_its_first_members);

@@ -408,6 +408,28 @@ START_TEST(release_ends_a_stuck_worker_and_leaves_the_last_batch_readable)
 }
 END_TEST
 
+static void note_stage(tdict_fork_stage stage, void *stages)
+{
+    *(int *)stages = *(int *)stages * 10 + (int)stage;
+}
+
+static tdict_status write_stages(tdict_task *task)
+{
+    return tdict_fill_(task->dicts[0], ENV, tdict_int(*(int *)task->context));
+}
+
+START_TEST(the_fork_hook_is_given_the_callers_context)
+{
+    int stages = 0;
+    AUTO_LOADER tdict_loader *loader =
+        NEW_LOADER(data_set(ROWS), BATCH, .workers = 2, .transform = write_stages,
+                   .at_fork = note_stage, .context = &stages);
+    for (tdict *batch; (batch = next_batch(loader));)
+        ck_assert_int_eq(*(int32_t *)tdict_data(batch, ENV, TDICT_INT32), 13);
+    ck_assert_int_eq(stages, 12);
+}
+END_TEST
+
 Suite *test_suite(void)
 {
     Suite *suite = suite_create("loader");
@@ -430,6 +452,7 @@ Suite *test_suite(void)
     tests = add_kinds_case(suite, "workers");
     tcase_add_test(tests,
                    a_transform_changes_the_batch_with_a_seed_for_each_loader_seed_epoch_and_batch);
+    tcase_add_test(tests, the_fork_hook_is_given_the_callers_context);
     tcase_add_loop_test(tests, batches_are_fetched_ahead_and_never_into_the_one_that_is_held, 1, 4);
     tcase_add_loop_test(tests, a_batch_that_fails_does_so_in_its_turn_and_can_be_asked_for_again, 0,
                         COUNT(mishaps));

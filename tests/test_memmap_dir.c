@@ -496,6 +496,25 @@ START_TEST(values_that_could_not_be_read_back_are_not_saved)
     ck_assert(holds_sample(path, 1));
 }
 
+START_TEST(structure_only_saves_zeros_in_reserved_files_and_keeps_the_rest)
+{
+    const tdict_save_opts *opts =
+        TDICT_OPTS(tdict_save_opts, .flags = TDICT_STRUCTURE_ONLY | (_i ? TDICT_AS_RAGGED : 0));
+    AUTO tdict *first = new_sample(1), *second = new_sample(9), *td = NULL;
+    add_ramp(first, OBS, TDICT_FLOAT32, TDICT_SHAPE(4096), 1);
+    add_ramp(second, OBS, TDICT_FLOAT32, TDICT_SHAPE(3), 1);
+    OK(tdict_lazy_stack((tdict *[]){first, second}, 2, 0, &td));
+    FAILS(tdict_save(td, scratch_path("a.tdz"), opts), TDICT_E_ARG, "flags");
+    OK(tdict_save(td, scratch_path("a/"), opts));
+    ASSERT_VALUES(second, REWARD, 9, 10, 11, 12);
+    struct stat file = stat_of(scratch_path(_i ? "a/obs.memmap" : "a/0/obs.memmap"));
+    ck_assert_int_ge(file.st_blocks * 512, file.st_size);
+    AUTO tdict *saved = open_as(scratch_path("a"), TDICT_READ_ONLY);
+    OK(tdict_fill_(td, OBS, tdict_int(0)));
+    OK(tdict_fill_(td, REWARD, tdict_int(0)));
+    ck_assert(dicts_equal(saved, td));
+}
+
 Suite *test_suite(void)
 {
     Suite *suite = suite_create("memmap directory");
@@ -514,6 +533,8 @@ Suite *test_suite(void)
     tcase_add_loop_test(tests, unusual_values_survive_a_round_trip, 0, COUNT(odd_values));
     tcase_add_loop_test(tests, a_damaged_directory_is_refused_by_name_and_left_alone, 0,
                         COUNT(damages));
+    tcase_add_loop_test(tests, structure_only_saves_zeros_in_reserved_files_and_keeps_the_rest, 0,
+                        2);
     tcase_add_test(tests, a_fifo_or_a_loop_of_links_is_refused);
     tcase_add_test(tests, a_stack_keeps_no_members_of_an_earlier_save_and_misses_none);
     tcase_add_test(tests, a_dict_can_be_saved_over_its_own_directory);

@@ -463,6 +463,28 @@ START_TEST(data_says_why_there_is_no_address)
 }
 END_TEST
 
+START_TEST(a_worker_is_busy_until_its_task_is_received_or_reported)
+{
+    AUTO tdict *td = new_shared_rows(4);
+    AUTO_POOL tdict_pool *pool = new_pool(SCRIPTED(.workers = 2, ONE_DICT(td)));
+    ck_assert(!tdict_pool_is_busy(pool, 1));
+    OK(tdict_pool_send(pool, 1, 0));
+    AWAIT(scripts[1].finished);
+    ck_assert(tdict_pool_is_busy(pool, 1) && !tdict_pool_is_busy(pool, 0));
+    ck_assert(!tdict_pool_is_busy(pool, -1) && !tdict_pool_is_busy(pool, 2) &&
+              !tdict_pool_is_busy(NULL, 1));
+    ck_assert_int_eq(receive_one(pool), 1);
+    for (int dies = 0; dies < 2; dies++) {
+        ck_assert(!tdict_pool_is_busy(pool, 1));
+        scripts[1].mishap = dies ? IS_KILLED : EXPLAINS;
+        OK(tdict_pool_send(pool, 1, 0));
+        ck_assert(tdict_pool_is_busy(pool, 1));
+        FAILS(tdict_pool_wait(pool, PATIENCE), TDICT_E_WORKER, "worker 1");
+    }
+    ck_assert(!tdict_pool_is_busy(pool, 1));
+}
+END_TEST
+
 Suite *test_suite(void)
 {
     Suite *suite = suite_create("pool");
@@ -478,6 +500,7 @@ Suite *test_suite(void)
     tcase_add_test(tests, quick_workers_go_on_while_one_is_busy);
     tcase_add_test(tests, a_step_first_waits_for_earlier_tasks);
     tcase_add_test(tests, a_worker_takes_one_task_at_a_time);
+    tcase_add_test(tests, a_worker_is_busy_until_its_task_is_received_or_reported);
     tcase_add_test(tests, cancel_reaches_only_the_tasks_sent_so_far);
     tcase_add_test(tests, hooks_run_once_and_hand_the_context_on);
     tcase_add_test(tests, seeds_differ_by_pool_worker_and_restart_and_repeat_between_runs);

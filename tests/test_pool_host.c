@@ -413,6 +413,40 @@ START_TEST(children_that_another_thread_forks_meanwhile_get_none_of_the_sockets)
 }
 END_TEST
 
+/* The context is the stages that this process, and those that it was forked from, were told. */
+static void note_stage(tdict_fork_stage stage, void *stages)
+{
+    *(int *)stages = *(int *)stages * 10 + (int)stage;
+}
+
+static tdict_status tell_stages(tdict_task *task)
+{
+    scripts[task->worker].parent = getppid();
+    scripts[task->worker].inits = *(int *)task->context;
+    return TDICT_OK;
+}
+
+START_TEST(the_fork_hook_is_told_of_each_fork_in_the_owner_and_once_in_each_worker)
+{
+    int stages = 0;
+    AUTO_POOL tdict_pool *pool =
+        new_pool(POOL_OPTS(.workers = WORKERS, .init = tell_stages, .run = tell_stages,
+                           .at_fork = note_stage, .context = &stages));
+    ck_assert(stages == 12 && scripts[0].inits == 13 && scripts[1].inits == 13);
+    scripts[1].inits = 0;
+    OK(tdict_pool_restart(pool, 1, PATIENCE));
+    ck_assert(stages == 12 && scripts[1].inits == 13);
+
+    /* Without its keeper, the owner forks again. */
+    ck_assert_int_eq(kill(scripts[0].parent, SIGKILL), 0);
+    for (int worker = 0; worker < WORKERS; worker++)
+        AWAIT(tdict_pool_wait(pool, PATIENCE) == TDICT_E_WORKER);
+    for (int worker = 0; worker < WORKERS; worker++)
+        OK(tdict_pool_restart(pool, worker, PATIENCE));
+    ck_assert(stages == 1212 && scripts[0].inits == 1213 && scripts[1].inits == 1213);
+}
+END_TEST
+
 Suite *test_suite(void)
 {
     Suite *suite = suite_create("pool host");
@@ -428,6 +462,7 @@ Suite *test_suite(void)
     tcase_add_test(tests, buffered_output_appears_once_and_exit_handlers_do_not_run);
     tcase_add_test(tests, a_stream_that_another_thread_holds_is_not_waited_for_or_written_twice);
     tcase_add_test(tests, a_restarted_worker_sees_memory_as_it_was_at_the_start);
+    tcase_add_test(tests, the_fork_hook_is_told_of_each_fork_in_the_owner_and_once_in_each_worker);
     tcase_add_test(tests, a_restart_needs_no_name_that_was_removed);
     tcase_add_test(tests, a_forked_child_can_only_release_the_handle);
     tcase_add_test(tests, a_worker_can_have_a_pool_of_its_own);

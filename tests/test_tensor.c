@@ -242,6 +242,56 @@ START_TEST(an_import_is_owned_only_once_it_succeeds)
 }
 END_TEST
 
+START_TEST(a_view_of_a_tensor_keeps_the_loan_and_adds_none)
+{
+    float values[] = {0, 1, 2, 3, 4, 5};
+    int releases = 0;
+    tdict_tensor *base, *view;
+    OK(tdict_tensor_wrap(TDICT_ARRAY(values, TDICT_FLOAT32, TDICT_SHAPE(3, 2)), count_call,
+                         &releases, &base));
+    tdict_array part = *TDICT_ARRAY(values + 5, TDICT_FLOAT32, TDICT_SHAPE(3));
+    part.strides[0] = -2;
+    OK(tdict_tensor_view(base, &part, &view));
+    tdict_tensor_release(base);
+    tdict *td = MADE(tdict_new, TDICT_SHAPE(3));
+    OK(tdict_set(td, A, view));
+    tdict_tensor_release(view);
+    ASSERT_VALUES(td, A, 5, 3, 1);
+    OK(tdict_zero_(td));
+    ASSERT_ITEMS(values, float, 0, 0, 2, 0, 4, 0);
+    ck_assert_int_eq(releases, 0);
+    OK(tdict_delete(td, A));
+    ck_assert_int_eq(releases, 1);
+}
+END_TEST
+
+START_TEST(a_view_of_a_tensor_stays_within_it_and_has_its_access)
+{
+    float values[6] = {0};
+    tdict_array whole = *TDICT_ARRAY(values + 1, TDICT_FLOAT32, TDICT_SHAPE(4));
+    tdict_tensor *base = TENSOR(tdict_tensor_wrap, &whole, NULL, NULL);
+    TENSOR(tdict_tensor_view, base, TDICT_ARRAY(values + 1, TDICT_UINT8, TDICT_SHAPE(16)));
+    TENSOR(tdict_tensor_view, base, TDICT_ARRAY(values + 5, TDICT_FLOAT32, TDICT_SHAPE(0)));
+    const struct {
+        int64_t first, stride;
+    } outside[] = {
+        {0, 1}, {4, 1}, {1, -1}, {1, 4}, {1, (int64_t)1 << 50}, {1, -((int64_t)1 << 50)}};
+    for (size_t i = 0; i < COUNT(outside); i++) {
+        tdict_array part = *TDICT_ARRAY(values + outside[i].first, TDICT_FLOAT32, TDICT_SHAPE(2));
+        part.strides[0] = outside[i].stride;
+        REFUSED(TDICT_E_ARG, "outside", tdict_tensor_view, base, &part);
+    }
+    REFUSED(TDICT_E_ARG, "NULL", tdict_tensor_view, NULL, &whole);
+    REFUSED(TDICT_E_ARG, "NULL", tdict_tensor_view, base, NULL);
+
+    tdict_array guarded = whole;
+    guarded.flags = TDICT_ARRAY_READ_ONLY;
+    REFUSED(TDICT_E_ARG, "read-only", tdict_tensor_view, base, &guarded);
+    base = TENSOR(tdict_tensor_wrap, &guarded, NULL, NULL);
+    ck_assert(tdict_tensor_array(TENSOR(tdict_tensor_view, base, &whole))->flags == guarded.flags);
+}
+END_TEST
+
 Suite *test_suite(void)
 {
     Suite *suite = suite_create("tensor");
@@ -255,6 +305,8 @@ Suite *test_suite(void)
     tcase_add_test(tests, unaligned_memory_is_read_and_written);
     tcase_add_test(tests, read_only_memory_is_never_written);
     tcase_add_test(tests, shared_memory_is_recognised_when_it_is_wrapped);
+    tcase_add_test(tests, a_view_of_a_tensor_keeps_the_loan_and_adds_none);
+    tcase_add_test(tests, a_view_of_a_tensor_stays_within_it_and_has_its_access);
     tcase_add_test(tests, an_export_describes_the_view_and_keeps_it_alive);
     tcase_add_test(tests, dtypes_cross_dlpack_in_both_directions);
     tcase_add_test(tests, an_import_is_owned_only_once_it_succeeds);

@@ -77,7 +77,7 @@ typedef struct tdict_save_opts {
     uint32_t struct_size;
     tdict_format format;
     /** TDICT_NO_REPLACE. TDICT_DEFLATE for .npz and .tdz. TDICT_AS_RAGGED for directories and .tdz.
-     *  TDICT_STRUCTURE_ONLY for directories.     */
+     *  TDICT_STRUCTURE_ONLY for directories. */
     uint32_t flags;
     const char *metadata; /**< For safetensors: a JSON object of strings. May be NULL. */
     /** Told of the bytes of leaves written, every few MiB and at the end; may be NULL. */

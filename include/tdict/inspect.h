@@ -33,8 +33,7 @@ TDICT_API tdict_status tdict_describe(const tdict *td, tdict_key key, tdict_entr
 /** Whether the entry exists; in a lazy stack, whether every member has it. */
 TDICT_API bool tdict_contains(const tdict *td, tdict_key key);
 
-/** The bytes that the elements of the leaves would take side by side. Of a sub-dict that picks
- * among a lazy stack's members it goes by their average. */
+/** The bytes that the elements of the leaves would take side by side, in all members of stacks. */
 TDICT_API int64_t tdict_bytes(const tdict *td);
 
 /** Whether there is a non-tensor entry at any depth, in any member. */

@@ -16,6 +16,9 @@ TDICT_BEGIN_DECLS
 
 typedef struct tdict_parcel tdict_parcel;
 
+/** A sub-dict takes its parent along, with all of that one's private leaves.
+ *  @return TDICT_E_STATE if a leaf's directory has been removed or replaced, or its file cut short.
+ */
 TDICT_API tdict_status tdict_parcel_new(const tdict *td, tdict_parcel **out);
 
 /** Valid as long as the parcel. They are not for storing: only this release can open them. */
@@ -27,10 +30,11 @@ TDICT_API const int *tdict_parcel_fds(const tdict_parcel *parcel, size_t *count)
 /** NULL is fine. */
 TDICT_API void tdict_parcel_release(tdict_parcel *parcel);
 
-/** Make the dict again. Segments and files that this process has mapped are not mapped twice.
+/** Make the dict again. What this process has mapped with the same access is not mapped twice.
  *  Damage to the bytes is TDICT_E_FORMAT, but their sender is trusted not to forge them.
  *  @param fds  They stay the caller's. For one that was lost, as with a sender that ended too soon,
- *              pass -1: that works if this process has the same file mapped, or it has a path. */
+ *              pass -1: that works if this process has the same file mapped, or it has a path.
+ *              A board's version always needs its descriptor. */
 TDICT_API tdict_status tdict_parcel_open(const void *bytes, size_t size, const int *fds,
                                          size_t fd_count, tdict **out);
 

@@ -1,7 +1,8 @@
-/* What a dict holds, found without touching its data or making a handle. */
-#include "dict/handle.h"
+/* What a dict holds, found without touching its data. */
+#include "dict/derive.h"
 
-/* `rows` elements stand in for the first `skipped` batch dims. */
+/* `rows` elements stand in for the first `skipped` batch dims. A stack along one of those counts as
+ * its average member, so a map that chooses among members is applied first, memory permitting. */
 static double bytes_in(const tdict *td, int skipped, double rows)
 {
     double bytes = 0;
@@ -11,12 +12,18 @@ static double bytes_in(const tdict *td, int skipped, double rows)
             bytes += bytes_in(member, skipped - in_rows, rows);
         return in_rows ? bytes / (double)tdi_child_count(td) : bytes;
     }
+    bool chooses =
+        (td->parent || (td->frozen && !td->identity)) && tdi_has_kind(td, TDICT_LAZY_STACK);
+    TDI_AUTO_DICT tdict *chosen = NULL;
+    if (chooses && td->parent && !tdi_derive(td->parent, &td->map, TDI_AS_VIEW, &chosen))
+        return bytes_in(chosen, skipped, rows);
     for (int d = skipped; d < td->map.rank; d++)
         rows *= td->map.size[d] == TDI_RAGGED ? 1 : (double)td->map.size[d];
     if (td->parent)
         return bytes_in(td->parent, td->parent->map.rank, rows);
-    const tdict_list *children = tdi_children_to_read(td);
-    int covered = td->frozen ? td->table->batch.rank : td->map.rank;
+    bool as_frozen = td->frozen && (!chooses || tdi_open(td));
+    const tdict_list *children = as_frozen ? td->frozen : td->children;
+    int covered = as_frozen ? td->table->batch.rank : td->map.rank;
     TDI_EACH_ENTRY (entry, td->table) {
         if (entry->field->kind == TDICT_LEAF)
             bytes += rows * (double)entry->field->row_bytes;

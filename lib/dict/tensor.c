@@ -67,17 +67,17 @@ tdict_status tdict_tensor_wrap(const tdict_array *array, void (*release)(void *c
     return TDICT_OK;
 }
 
-/* The first byte, and the one after the last. They are equal if there are no elements. */
-static void span_of(const tdict_array *array, uintptr_t span[2])
+/* The first byte, and the one after the last. They are equal if there are no elements. Signed, as
+ * strides can lead below address 0. */
+static void span_of(const tdict_array *array, int64_t span[2])
 {
     int64_t item_size = tdi_item_size(array->dtype);
-    span[0] = span[1] = (uintptr_t)array->data;
+    span[0] = span[1] = (intptr_t)array->data;
     if (!tdi_numel(tdi_array_shape(array)))
         return;
-    span[1] += (uintptr_t)item_size;
+    span[1] += item_size;
     for (int d = 0; d < array->rank; d++)
-        span[array->strides[d] > 0] +=
-            (uintptr_t)((array->shape[d] - 1) * array->strides[d] * item_size);
+        span[array->strides[d] > 0] += (array->shape[d] - 1) * array->strides[d] * item_size;
 }
 
 tdict_status tdict_tensor_view(const tdict_tensor *base, const tdict_array *array,
@@ -86,7 +86,7 @@ tdict_status tdict_tensor_view(const tdict_tensor *base, const tdict_array *arra
     TDI_RESULT(out);
     TDI_REQUIRE(base);
     TDI_TRY(tdi_array_check(array));
-    uintptr_t whole[2], part[2];
+    int64_t whole[2], part[2];
     span_of(&base->array, whole);
     span_of(array, part);
     if (part[0] < whole[0] || part[1] > whole[1])

@@ -2,9 +2,11 @@
  * bytes and a NUL, padded to 8.
  *
  *   dict    kind, locked, and then
- *             dense:     shape, a dim name for each dim, count, (key, entry kind, entry)...
+ *             dense:     shape, a dim name for each dim, count, (key, entry kind, entry)...,
+ *                        whether it has a home, and if so a source and, by value, its traits
  *             stack:     dim, dim name, count, dict...
- *             sub-dict:  its map and any picks, then the parent as a dict
+ *             sub-dict:  its map and any picks, whether its parent is the last sub-dict's, and if
+ *                        not the parent as a dict
  *   entry   a dict; or dtype (0 if non-tensor), shape, source, and then
  *             by value:      tdi_parcel_traits, the elements
  *             by reference:  [tdi_parcel_cells], offset, strides

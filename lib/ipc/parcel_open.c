@@ -8,19 +8,20 @@
 
 #include <fcntl.h>
 #include <inttypes.h>
+#include <sys/file.h>
 #include <tdict/runtime.h>
 
 typedef struct source {
     tdi_folder *folder;
     tdi_storage *storage; /* in a folder, that of the file last asked for */
-    const char *name;     /* of that file */
 } source;
 
 typedef struct unpacking {
     const char *at;
     const int *fds;
     source *sources;
-    size_t met; /* sources so far */
+    size_t met;         /* sources so far */
+    tdict *last_parent; /* of a sub-dict */
 } unpacking;
 
 static const void *take(unpacking *self, size_t size)
@@ -67,46 +68,63 @@ static tdict_access access_for(const tdi_parcel_file *file)
     return file->traits.read_only ? TDICT_READ_ONLY : TDICT_READ_WRITE;
 }
 
-static tdict_status lost(const tdi_parcel_file *file)
+static tdict_status not_the_source(const tdi_parcel_file *file, int fd)
 {
+    if (fd >= 0)
+        return tdi_fail(TDICT_E_ARG, "descriptor %d is not the one that was packed", fd);
     return tdi_fail(TDICT_E_NOT_FOUND,
                     "the descriptor of a %s did not arrive, and nothing else leads to it; the "
                     "sender must live until the dict has been received",
-                    file->traits.backing == TDICT_SHM ? "segment" : "file");
+                    file->is_directory                  ? "directory"
+                    : file->traits.backing == TDICT_SHM ? "segment"
+                                                        : "file");
+}
+
+static bool is_the_source(int fd, const tdi_parcel_file *file)
+{
+    tdi_file_id now;
+    if (file->is_directory ? tdi_identify_directory(fd, &now) : tdi_identify(fd, "", &now))
+        return false;
+    if (file->traits.pinned) /* a board grows */
+        now.size = file->id.size;
+    return tdi_same_file(&now, &file->id);
 }
 
 static tdict_status attach_directory(const tdi_parcel_file *file, int fd, const char *path,
-                                     source *out)
+                                     const tdi_file_id *first_leaf, tdi_folder **out)
 {
+    if ((*out = tdi_folder_find(&file->id, access_for(file), first_leaf)))
+        return TDICT_OK;
     TDI_AUTO_CLOSE int by_path = fd < 0 ? open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC) : -1;
-    if (fd < 0 && by_path < 0)
-        return lost(file);
+    if (!is_the_source(fd < 0 ? by_path : fd, file))
+        return not_the_source(file, fd);
     /* Holes are as the sender chose to leave them. */
-    return tdi_folder_new(fd < 0 ? by_path : fd, path, access_for(file), true, &out->folder);
+    return tdi_folder_new(fd < 0 ? by_path : fd, path, access_for(file), true, out);
 }
 
-/* A board grows, so its size says nothing. */
-static bool is_the_file(int fd, const tdi_parcel_file *file)
+static bool maps_the_source(const tdi_storage *mapping, const void *context)
 {
-    tdi_file_id now;
-    return !tdi_identify(fd, "", &now) && now.inode == file->id.inode &&
-           now.born == file->id.born && (file->traits.pinned || now.size == file->id.size);
+    const tdi_parcel_file *file = context;
+    return mapping->fd >= 0 && mapping->backing == file->traits.backing &&
+           mapping->read_only == file->traits.read_only && is_the_source(mapping->fd, file);
 }
 
-static tdict_status attach_file(const tdi_parcel_file *file, int fd, const char *path, source *out)
+static tdict_status attach_file(const tdi_parcel_file *file, int fd, const char *path,
+                                tdi_storage **out)
 {
     const tdi_parcel_traits *traits = &file->traits;
-    if (!traits->pinned &&
-        (out->storage = tdi_find_mapping(&file->id, traits->backing, traits->read_only)))
+    if (!traits->pinned && (*out = tdi_find_mapping(&file->id, maps_the_source, file)))
         return TDICT_OK;
     int mode = (traits->read_only ? O_RDONLY : O_RDWR) | O_NONBLOCK | O_NOCTTY | O_CLOEXEC;
     TDI_AUTO_CLOSE int by_path = fd < 0 && !traits->pinned ? open(path, mode) : -1;
-    if (!is_the_file(fd < 0 ? by_path : fd, file))
-        return fd < 0 ? lost(file)
-                      : tdi_fail(TDICT_E_ARG, "descriptor %d is not the one that was packed", fd);
-    TDI_TRY(
-        tdi_file_attach(fd < 0 ? by_path : fd, access_for(file), traits->backing, &out->storage));
-    out->storage->pinned = traits->pinned;
+    if (!is_the_source(fd < 0 ? by_path : fd, file))
+        return not_the_source(file, fd);
+    /* As every user of a named segment does, so that it is not taken for dead. */
+    if (fd < 0 && traits->backing == TDICT_SHM)
+        flock(by_path, LOCK_SH | LOCK_NB);
+    TDI_TRY(tdi_file_attach(fd < 0 ? by_path : fd, access_for(file), traits->backing, out));
+    if (traits->pinned)
+        (*out)->pinned = true;
     return TDICT_OK;
 }
 
@@ -114,21 +132,18 @@ static tdict_status attach_file(const tdi_parcel_file *file, int fd, const char 
 static tdict_status take_source(unpacking *self, size_t position, tdi_storage **out)
 {
     source *from = &self->sources[position];
-    if (position == self->met) {
-        const tdi_parcel_file *file = take(self, sizeof *file);
-        const char *path = take_text(self).text;
-        self->met++;
-        TDI_TRY((file->is_directory ? attach_directory : attach_file)(file, self->fds[position],
-                                                                      path, from));
-    }
-    if (from->folder) {
+    const tdi_parcel_file *file = position == self->met ? take(self, sizeof *file) : NULL;
+    const char *path = file ? take_text(self).text : NULL;
+    self->met += file != NULL;
+    if (file ? file->is_directory : from->folder != NULL) {
         const char *name = take_text(self).text;
         const tdi_file_id *id = take(self, sizeof *id);
-        if (!from->name || strcmp(name, from->name) != 0) {
-            tdi_storage_drop(TDI_TAKE(from->storage), 1);
-            TDI_TRY(tdi_in_file(tdi_folder_file(from->folder, name, id, &from->storage), name));
-            from->name = name;
-        }
+        if (file)
+            TDI_TRY(attach_directory(file, self->fds[position], path, id, &from->folder));
+        tdi_storage_drop(TDI_TAKE(from->storage), 1);
+        TDI_TRY(tdi_in_file(tdi_folder_file(from->folder, name, id, &from->storage), name));
+    } else if (file) {
+        TDI_TRY(attach_file(file, self->fds[position], path, &from->storage));
     }
     *out = from->storage;
     return TDICT_OK;
@@ -146,6 +161,13 @@ static tdict_status take_text_values(unpacking *self, int64_t count, tdi_storage
     return TDICT_OK;
 }
 
+static void give_traits(tdi_storage *copy, const tdi_parcel_traits *traits)
+{
+    copy->backing = traits->backing;
+    copy->read_only = traits->read_only;
+    copy->shares_writes = traits->shares_writes;
+}
+
 static tdict_status take_by_value(unpacking *self, const tdi_leaf *leaf, tdi_storage **out)
 {
     const tdi_parcel_traits *traits = take(self, sizeof *traits);
@@ -156,9 +178,7 @@ static tdict_status take_by_value(unpacking *self, const tdi_leaf *leaf, tdi_sto
         TDI_TRY(tdi_heap_new(bytes, false, out));
         memcpy((*out)->base, take(self, (size_t)bytes), (size_t)bytes);
     }
-    (*out)->backing = traits->backing;
-    (*out)->read_only = traits->read_only;
-    (*out)->shares_writes = traits->shares_writes;
+    give_traits(*out, traits);
     return TDICT_OK;
 }
 
@@ -214,6 +234,20 @@ static tdict_status take_entry(unpacking *self, tdict *td, tdi_name key)
     return tdi_edit_put_child(NULL, td, key, child);
 }
 
+static tdict_status take_home(unpacking *self, tdi_storage **out)
+{
+    int64_t position = take_number(self);
+    if (position == TDI_BY_VALUE) {
+        TDI_TRY(tdi_heap_new(0, false, out));
+        give_traits(*out, take(self, sizeof(tdi_parcel_traits)));
+        return TDICT_OK;
+    }
+    tdi_storage *file;
+    TDI_TRY(take_source(self, (size_t)position, &file));
+    *out = tdi_storage_retain(file);
+    return TDICT_OK;
+}
+
 static tdict_status take_dense(unpacking *self, tdict **out)
 {
     TDI_TRY(tdict_new(take_shape(self), out));
@@ -226,7 +260,7 @@ static tdict_status take_dense(unpacking *self, tdict **out)
         tdi_name key = take_text(self);
         TDI_TRY(tdi_in_name(take_entry(self, *out, key), key));
     }
-    return TDICT_OK;
+    return take_number(self) ? take_home(self, &table->home) : TDICT_OK;
 }
 
 static tdict_status take_stack(unpacking *self, tdict **out)
@@ -255,6 +289,7 @@ static tdict_status take_map(unpacking *self, tdi_map *map)
     int64_t count = take_number(self), width = take_number(self);
     map->first_pick = take_number(self);
     TDI_TRY(tdi_picks_new(count, (int)width, &map->picks));
+    map->picks->distinct = take_number(self);
     for (int k = 0; k < width; k++)
         map->pick_axis[k] = (int16_t)take_number(self);
     take_numbers(self, map->picks->coords, count * width);
@@ -267,8 +302,11 @@ static tdict_status take_sub_dict(unpacking *self, tdict **out)
     TDI_MAP(map);
     TDI_AUTO_DICT tdict *parent = NULL;
     TDI_TRY(take_map(self, &map));
-    TDI_TRY(take_dict(self, &parent));
-    return tdi_sub_new(parent, &map, out);
+    if (!take_number(self)) {
+        TDI_TRY(take_dict(self, &parent));
+        TDI_SWAP(parent, self->last_parent);
+    }
+    return tdi_sub_new(self->last_parent, &map, out);
 }
 
 /* `*out` is the caller's to release, even after a failure. */
@@ -314,8 +352,9 @@ tdict_status tdict_parcel_open(const void *bytes, size_t size, const int *fds, s
     TDI_AUTO_FREE source *sources = calloc(fd_count + 1, sizeof *sources);
     if (!sources)
         return tdi_no_memory();
-    unpacking self = {(const char *)bytes + sizeof(tdi_parcel_head), fds, sources, 0};
+    unpacking self = {(const char *)bytes + sizeof(tdi_parcel_head), fds, sources, 0, NULL};
     tdict_status status = take_dict(&self, out);
+    tdict_release(self.last_parent);
     for (size_t i = 0; i < self.met; i++) {
         tdi_storage_drop(sources[i].storage, 1);
         tdi_folder_release(sources[i].folder);

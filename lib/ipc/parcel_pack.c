@@ -10,7 +10,8 @@
 struct tdict_parcel {
     tdi_buffer bytes;
     tdi_buffer fds;
-    tdi_buffer owners; /* for each descriptor, storage that keeps it open */
+    tdi_buffer owners;        /* for each descriptor, storage that keeps it open */
+    const tdict *last_parent; /* of a sub-dict, while packing */
 };
 
 static void put_number(tdict_parcel *self, int64_t number)
@@ -66,12 +67,27 @@ static void put_path(tdict_parcel *self, const tdi_storage *storage, int fd)
     put_text(self, made_as ? tdi_name_of(made_as) : (tdi_name){path, (size_t)TDI_MAX(length, 0)});
 }
 
+/* Better said here than by a receiver that cannot tell the sender. */
+static tdict_status identify_source(const tdi_storage *storage, const tdi_origin *origin,
+                                    tdi_file_id *out)
+{
+    struct stat directory;
+    if (origin->name && !fstat(origin->fd, &directory) && !directory.st_nlink)
+        return tdi_fail(TDICT_E_STATE, "its directory has been removed or replaced since it was "
+                                       "opened, so no other process can map it; send a clone");
+    if (origin->name)
+        return tdi_identify_directory(origin->fd, out);
+    TDI_TRY(tdi_identify(origin->fd, "", out));
+    if (out->size < storage->size)
+        return tdi_fail(TDICT_E_STATE, "its file has been cut short since it was opened");
+    return TDICT_OK;
+}
+
 static tdict_status put_new_descriptor(tdict_parcel *self, tdi_storage *storage,
                                        const tdi_origin *origin)
 {
     tdi_parcel_file file = {.traits = traits_of(storage), .is_directory = origin->name != NULL};
-    if (!origin->name)
-        TDI_TRY(tdi_identify(origin->fd, "", &file.id));
+    TDI_TRY(identify_source(storage, origin, &file.id));
     tdi_buffer_append(&self->bytes, &file, sizeof file);
     put_path(self, storage, origin->fd);
     tdi_buffer_append(&self->fds, &origin->fd, sizeof origin->fd);
@@ -102,21 +118,26 @@ static void put_text_values(tdict_parcel *self, const tdi_leaf *leaf)
 {
     const tdi_text *text = tdi_text_of(leaf->storage);
     int64_t at[TDICT_MAX_RANK] = {0};
-    bool per_element = text->per_element && tdi_numel(tdi_leaf_shape(leaf));
-    put_number(self, per_element);
+    bool varies = text->per_element && tdi_numel(tdi_leaf_shape(leaf));
+    put_number(self, text->per_element);
     put_number(self, text->width);
     do
-        put_text(self, tdi_text_at(text, per_element ? tdi_leaf_offset(leaf, at) : 0));
-    while (per_element && tdi_next_coords(at, tdi_leaf_shape(leaf)));
+        put_text(self, tdi_text_at(text, varies ? tdi_leaf_offset(leaf, at) : 0));
+    while (varies && tdi_next_coords(at, tdi_leaf_shape(leaf)));
+}
+
+static void put_traits_for_source(tdict_parcel *self, const tdi_storage *storage)
+{
+    tdi_parcel_traits traits = traits_of(storage);
+    put_number(self, TDI_BY_VALUE);
+    tdi_buffer_append(&self->bytes, &traits, sizeof traits);
 }
 
 static tdict_status put_by_value(tdict_parcel *self, const tdict *td, const tdi_entry *entry)
 {
     tdi_leaf leaf, copy;
     TDI_TRY(tdi_leaf_with_data(td->table, entry, &td->map, &leaf));
-    tdi_parcel_traits traits = traits_of(leaf.storage);
-    put_number(self, TDI_BY_VALUE);
-    tdi_buffer_append(&self->bytes, &traits, sizeof traits);
+    put_traits_for_source(self, leaf.storage);
     if (tdi_leaf_is_text(&leaf))
         return put_text_values(self, &leaf), TDICT_OK;
     tdict_shape shape = tdi_leaf_shape(&leaf);
@@ -151,6 +172,18 @@ static tdict_status put_data(tdict_parcel *self, const tdict *td, const tdi_entr
     return TDICT_OK;
 }
 
+/* It is all that gives a dict without leaves its backing. */
+static tdict_status put_home(tdict_parcel *self, tdi_storage *home)
+{
+    tdi_origin origin;
+    put_number(self, home != NULL);
+    if (home && tdi_origin_of(home, &origin))
+        return put_source(self, home, &origin);
+    if (home)
+        put_traits_for_source(self, home);
+    return TDICT_OK;
+}
+
 static tdict_status put_dict(tdict_parcel *self, const tdict *td);
 
 static tdict_status put_dense(tdict_parcel *self, const tdict *td)
@@ -168,7 +201,7 @@ static tdict_status put_dense(tdict_parcel *self, const tdict *td)
                                 : put_data(self, td, entry),
                             entry->field->name));
     }
-    return TDICT_OK;
+    return put_home(self, td->table->home);
 }
 
 static tdict_status put_stack(tdict_parcel *self, const tdict *stack)
@@ -181,6 +214,26 @@ static tdict_status put_stack(tdict_parcel *self, const tdict *stack)
     return TDICT_OK;
 }
 
+/* A few rows of a shuffled data set go without the rest of its order. */
+static void put_picks(tdict_parcel *self, const tdi_map *map)
+{
+    const tdi_picks *picks = map->picks;
+    int64_t first = map->first_pick, end = first + 1;
+    bool is_empty = false;
+    for (int d = 0; d < map->rank; d++) {
+        is_empty |= !map->size[d];
+        if (map->axis[d] == TDI_PICK_AXIS)
+            end += (map->size[d] - 1) * map->step[d];
+    }
+    if (is_empty)
+        first = 0, end = picks->count;
+    put_numbers(
+        self, (int64_t[]){end - first, picks->width, map->first_pick - first, picks->distinct}, 4);
+    for (int k = 0; k < picks->width; k++)
+        put_number(self, map->pick_axis[k]);
+    put_numbers(self, picks->coords + first * picks->width, (end - first) * picks->width);
+}
+
 /* Only the parts of a map that are in use have values. */
 static void put_map(tdict_parcel *self, const tdi_map *map)
 {
@@ -190,12 +243,8 @@ static void put_map(tdict_parcel *self, const tdi_map *map)
     for (int d = 0; d < map->rank; d++)
         put_number(self, map->axis[d]);
     put_number(self, map->picks != NULL);
-    if (!map->picks)
-        return;
-    put_numbers(self, (int64_t[]){map->picks->count, map->picks->width, map->first_pick}, 3);
-    for (int k = 0; k < map->picks->width; k++)
-        put_number(self, map->pick_axis[k]);
-    put_numbers(self, map->picks->coords, map->picks->count * map->picks->width);
+    if (map->picks)
+        put_picks(self, map);
 }
 
 static tdict_status put_dict(tdict_parcel *self, const tdict *td)
@@ -205,7 +254,11 @@ static tdict_status put_dict(tdict_parcel *self, const tdict *td)
     if (!td->parent)
         return td->table ? put_dense(self, td) : put_stack(self, td);
     put_map(self, &td->map);
-    return put_dict(self, td->parent);
+    put_number(self, td->parent == self->last_parent);
+    if (td->parent != self->last_parent)
+        TDI_TRY(put_dict(self, td->parent));
+    self->last_parent = td->parent;
+    return TDICT_OK;
 }
 
 uint32_t tdi_parcel_checksum(const char *bytes, size_t size)

@@ -92,5 +92,6 @@ tdict_status tdi_file_attach(int fd, tdict_access access, tdict_backing backing,
         return tdi_fail_os(errno, "cannot duplicate descriptor %d", fd);
     TDI_TRY(tdi_map_file(own, &file, access, backing, out));
     (*out)->fd = tdi_take_fd(&own);
+    tdi_mapping_offer(*out);
     return TDICT_OK;
 }

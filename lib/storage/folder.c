@@ -16,6 +16,7 @@ enum {
 struct tdi_folder {
     tdi_refs refs;
     int fd;
+    tdi_file_id id;
     tdict_access access;
     bool sparse;
     _Atomic int64_t mappings;
@@ -28,10 +29,13 @@ tdict_status tdi_folder_new(int directory, const char *path, tdict_access access
     TDI_AUTO_CLOSE int fd = fcntl(directory, F_DUPFD_CLOEXEC, 0);
     if (fd < 0)
         return tdi_fail_os(errno, "cannot hold the directory open");
+    tdi_file_id id;
+    TDI_TRY(tdi_identify_directory(fd, &id));
     tdi_folder *folder = malloc(sizeof *folder + strlen(path) + 1);
     if (!folder)
         return tdi_no_memory();
-    *folder = (tdi_folder){.refs = 1, .fd = tdi_take_fd(&fd), .access = access, .sparse = sparse};
+    *folder = (tdi_folder){
+        .refs = 1, .fd = tdi_take_fd(&fd), .id = id, .access = access, .sparse = sparse};
     memcpy(folder->path, path, strlen(path) + 1);
     *out = folder;
     return TDICT_OK;
@@ -92,16 +96,52 @@ static tdict_status give_origin(tdi_storage *storage, tdi_folder *folder, const 
     return TDICT_OK;
 }
 
-static void drop_origin(const tdi_storage *storage)
+static void release_file(leaf_file *file)
 {
-    tdi_folder_release(file_of(storage)->folder);
-    free(file_of(storage));
+    tdi_folder_release(file->folder);
+    free(file);
 }
 
+/* The origin goes last, as a search may look at it until the mapping is off the list. */
 static void destroy_mapped(tdi_storage *storage)
 {
-    drop_origin(storage);
+    leaf_file *file = file_of(storage);
+    file->folder->mappings--;
     tdi_mapping_destroy(storage);
+    release_file(file);
+}
+
+typedef struct wanted {
+    const tdi_file_id *file;
+    const tdi_folder *folder; /* or, if that is NULL, any with the following */
+    const tdi_file_id *directory;
+    tdict_access access;
+} wanted;
+
+static bool is_wanted(const tdi_storage *mapping, const void *context)
+{
+    const wanted *it = context;
+    if (!mapping->origin || !tdi_same_file(&mapping->origin->id, it->file))
+        return false;
+    const tdi_folder *folder = file_of(mapping)->folder;
+    return it->folder ? folder == it->folder
+                      : folder->access == it->access && tdi_same_file(&folder->id, it->directory);
+}
+
+static tdi_storage *find_mapped(const tdi_folder *folder, const tdi_file_id *file)
+{
+    return tdi_find_mapping(file, is_wanted, &(wanted){.file = file, .folder = folder});
+}
+
+tdi_folder *tdi_folder_find(const tdi_file_id *directory, tdict_access access,
+                            const tdi_file_id *file)
+{
+    TDI_AUTO_STORAGE tdi_storage *mapped =
+        tdi_find_mapping(file, is_wanted, &(wanted){file, NULL, directory, access});
+    if (!mapped)
+        return NULL;
+    tdi_ref_add(&file_of(mapped)->folder->refs, 1);
+    return file_of(mapped)->folder;
 }
 
 static tdict_status copy_file(const tdi_folder *folder, int fd, int64_t size, tdi_storage **out)
@@ -127,7 +167,6 @@ static tdict_status map_file(tdi_folder *folder, const tdi_origin *origin, tdi_s
         return copy_file(folder, fd, origin->id.size, out);
     if (to_write && !folder->sparse)
         TDI_TRY(tdi_reserve_holes(fd, &file));
-    folder->mappings++;
     TDI_AUTO_STORAGE tdi_storage *mapped = NULL;
     tdict_status status = tdi_map_file(fd, &file, folder->access, TDICT_FILE, &mapped);
     if (status && over_budget)
@@ -136,6 +175,8 @@ static tdict_status map_file(tdi_folder *folder, const tdi_origin *origin, tdi_s
     TDI_TRY(status);
     TDI_TRY(give_origin(mapped, folder, origin));
     mapped->ops = &ops;
+    folder->mappings++;
+    tdi_mapping_offer(mapped);
     *out = TDI_TAKE(mapped);
     return TDICT_OK;
 }
@@ -149,8 +190,10 @@ static tdict_status in_leaf_file(const tdi_storage *storage, tdict_status status
 
 static tdict_status load_deferred(tdi_storage *storage)
 {
-    tdi_storage *loaded;
-    TDI_TRY(in_leaf_file(storage, map_file(file_of(storage)->folder, storage->origin, &loaded)));
+    tdi_folder *folder = file_of(storage)->folder;
+    tdi_storage *loaded = find_mapped(folder, &storage->origin->id);
+    if (!loaded)
+        TDI_TRY(in_leaf_file(storage, map_file(folder, storage->origin, &loaded)));
     tdi_storage_set_loaded(storage, loaded);
     return TDICT_OK;
 }
@@ -169,7 +212,7 @@ static tdict_status flush_deferred(tdi_storage *storage)
 static void destroy_deferred(tdi_storage *storage)
 {
     tdi_storage_drop(storage->loaded, 1);
-    drop_origin(storage);
+    release_file(file_of(storage));
     free(storage);
 }
 
@@ -179,11 +222,10 @@ tdict_status tdi_folder_file(tdi_folder *folder, const char *name, const tdi_fil
     static const tdi_storage_ops ops = {
         .destroy = destroy_deferred, .flush = flush_deferred, .load = load_deferred};
     const tdi_origin origin = {.fd = folder->fd, .name = name, .id = *file};
-    TDI_AUTO_STORAGE tdi_storage *mapped = NULL;
-    if (folder->mappings < MAPPED_AT_ONCE)
+    TDI_AUTO_STORAGE tdi_storage *mapped = find_mapped(folder, file);
+    if (!mapped && folder->mappings < MAPPED_AT_ONCE)
         TDI_TRY(map_file(folder, &origin, &mapped));
-    /* A writer keeps a stand-in even so, whose flush checks that the name still leads to the file.
-     */
+    /* A writer keeps a stand-in even so: its flush checks that the name leads to the file. */
     if (mapped && folder->access != TDICT_READ_WRITE) {
         *out = TDI_TAKE(mapped);
         return TDICT_OK;

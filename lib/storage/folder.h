@@ -13,6 +13,11 @@ typedef struct tdi_folder tdi_folder;
 /* `directory` is duplicated, and `path` is copied for messages. */
 tdict_status tdi_folder_new(int directory, const char *path, tdict_access access, bool sparse,
                             tdi_folder **out);
+
+/* A new reference to a folder of `directory` through which `file` is mapped; or NULL. */
+tdi_folder *tdi_folder_find(const tdi_file_id *directory, tdict_access access,
+                            const tdi_file_id *file);
+
 void tdi_folder_release(tdi_folder *folder);
 
 /* The file at `name`, relative to the folder, which `file` describes. It must not be empty. */

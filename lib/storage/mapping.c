@@ -226,16 +226,22 @@ static bool retain_unless_dying(tdi_storage *storage)
     return refs;
 }
 
-tdi_storage *tdi_find_mapping(const tdi_file_id *id, tdict_backing backing, bool read_only)
+void tdi_mapping_offer(tdi_storage *storage)
+{
+    lock_list();
+    ((tdi_mapping *)storage)->offered = true;
+    unlock_list();
+}
+
+tdi_storage *tdi_find_mapping(const tdi_file_id *id, tdi_suits_fn *suits, const void *context)
 {
     uintptr_t origin = file_origin(&(struct stat){.st_dev = id->device, .st_ino = id->inode});
     tdi_storage *found = NULL;
     lock_list();
     for (tdi_mapping *at = *bucket_for(origin); at && !found; at = at->next) {
         tdi_storage *it = &at->storage;
-        if (origin_of(at) == origin && it->shares_writes && it->backing == backing &&
-            it->read_only == read_only && it->fd >= 0 && tdi_is_still(it->fd, "", id) &&
-            retain_unless_dying(it))
+        if (at->offered && origin_of(at) == origin && it->shares_writes && it->size == id->size &&
+            suits(it, context) && retain_unless_dying(it))
             found = it;
     }
     unlock_list();
@@ -327,6 +333,7 @@ tdict_status tdi_map_draft(tdi_draft *draft, const char *path, tdict_backing bac
     self->linked = false;
     self->draft = *draft;
     *draft = TDI_NO_DRAFT;
+    tdi_mapping_offer(*out);
     return TDICT_OK;
 }
 

@@ -15,6 +15,7 @@ typedef struct tdi_mapping {
     bool may_replace;
     bool linked;     /* a path led to it when it was mapped or published */
     pid_t publisher; /* the process that must remove a segment's name */
+    bool offered;    /* see tdi_mapping_offer() */
 } tdi_mapping;
 
 /* Growing a file past RLIMIT_FSIZE would raise SIGXFSZ. */
@@ -38,8 +39,13 @@ tdict_status tdi_read_exactly(int fd, void *data, int64_t size);
 tdict_status tdi_map_file(int fd, const struct stat *file, tdict_access access,
                           tdict_backing backing, tdi_storage **out);
 
-/* A new reference to a shared mapping, with a descriptor, of all of that file; or NULL. */
-tdi_storage *tdi_find_mapping(const tdi_file_id *id, tdict_backing backing, bool read_only);
+/* Let tdi_find_mapping() give out a mapping that is now complete. */
+void tdi_mapping_offer(tdi_storage *storage);
+
+/* A new reference to an offered, shared mapping of all of that file; or NULL. `suits` must check
+ * that it is the very file, and must not map or unmap anything. */
+typedef bool tdi_suits_fn(const tdi_storage *mapping, const void *context);
+tdi_storage *tdi_find_mapping(const tdi_file_id *id, tdi_suits_fn *suits, const void *context);
 
 /* Map a part of a segment by itself. tdi_storage_around() does not know of it. */
 tdict_status tdi_map_window(const tdi_storage *segment, int64_t offset, int64_t size,

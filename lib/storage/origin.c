@@ -12,27 +12,41 @@
 #define MADV_POPULATE_WRITE 23 /* Linux 5.14 */
 #endif
 
-tdict_status tdi_identify(int directory, const char *name, tdi_file_id *out)
+static tdict_status identify(int directory, const char *name, mode_t type, tdi_file_id *out)
 {
     struct statx file;
     if (statx(directory, name, AT_EMPTY_PATH, STATX_TYPE | STATX_INO | STATX_SIZE | STATX_BTIME,
               &file))
         return tdi_fail_os(errno, "cannot open");
-    if (!S_ISREG(file.stx_mode))
-        return tdi_fail(TDICT_E_FORMAT, "not a regular file");
+    if ((file.stx_mode & S_IFMT) != type)
+        return tdi_fail(TDICT_E_FORMAT, "not a %s", type == S_IFREG ? "regular file" : "directory");
     *out = (tdi_file_id){.device = makedev(file.stx_dev_major, file.stx_dev_minor),
                          .inode = file.stx_ino,
-                         .size = (int64_t)file.stx_size};
+                         .size = type == S_IFREG ? (int64_t)file.stx_size : 0};
     if (file.stx_mask & STATX_BTIME)
         out->born = (uint64_t)file.stx_btime.tv_sec * 1000000000 + file.stx_btime.tv_nsec;
     return TDICT_OK;
 }
 
+tdict_status tdi_identify(int directory, const char *name, tdi_file_id *out)
+{
+    return identify(directory, name, S_IFREG, out);
+}
+
+tdict_status tdi_identify_directory(int directory, tdi_file_id *out)
+{
+    return identify(directory, "", S_IFDIR, out);
+}
+
+bool tdi_same_file(const tdi_file_id *a, const tdi_file_id *b)
+{
+    return a->inode == b->inode && a->born == b->born && a->size == b->size;
+}
+
 bool tdi_is_still(int directory, const char *name, const tdi_file_id *was)
 {
     tdi_file_id now;
-    return tdi_identify(directory, name, &now) == TDICT_OK && now.inode == was->inode &&
-           now.born == was->born && now.size == was->size;
+    return tdi_identify(directory, name, &now) == TDICT_OK && tdi_same_file(&now, was);
 }
 
 bool tdi_origin_of(const tdi_storage *storage, tdi_origin *out)
@@ -75,9 +89,10 @@ tdict_status tdi_storage_shield(tdi_storage *storage, char **out)
         return TDICT_OK;
     tdi_origin origin;
     char *made = storage->base;
+    bool is_the_callers = !storage->size; /* a private copy of our own is always writable */
     if (tdi_origin_of(storage, &origin))
         TDI_TRY(map_privately(&origin, storage->size, &made));
-    else if (!is_writable(made))
+    else if (is_the_callers && !is_writable(made))
         return tdi_fail(TDICT_E_NO_VIEW, "the memory is protected, and is not ours to map again");
     if (atomic_compare_exchange_strong(&storage->shield, out, made))
         *out = made;

@@ -12,6 +12,9 @@ typedef struct tdi_file_id {
 
 /* Of the regular file at `name`, or of `directory` itself for "". */
 tdict_status tdi_identify(int directory, const char *name, tdi_file_id *out);
+/* Its size is given as 0. */
+tdict_status tdi_identify_directory(int directory, tdi_file_id *out);
+bool tdi_same_file(const tdi_file_id *a, const tdi_file_id *b);
 bool tdi_is_still(int directory, const char *name, const tdi_file_id *was);
 
 typedef struct tdi_origin {
