@@ -24,11 +24,8 @@ class Board(Segment):
     @classmethod
     def _attached(cls, name: str | None, fd: int, access: int, gives: type[Any]) -> Self:
         board = cls.__new__(cls)
-        board._core, board._access, board._gives = (
-            _core.attach_board(name, fd, access),
-            access,
-            gives,
-        )
+        board._core = _core.attach_board(name, fd, access)
+        board._access, board._gives = access, gives
         return board
 
     @classmethod
@@ -45,7 +42,8 @@ class Board(Segment):
 
     def publish(self, td: Any) -> None:
         """Make a copy of `td`, which has the board's keys, the next version."""
-        self._core.publish(self._gives._as_dict(td))
+        shape = self.latest()[0]._shape if isinstance(td, dict) else ()
+        self._core.publish(self._gives._as_dict(td, shape))
 
     @property
     def version(self) -> int:

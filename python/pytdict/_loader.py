@@ -14,8 +14,8 @@ from pytdict._task import Task, flush_output
 class Loader:
     """Each iteration gives the rest of the present epoch, in an order that follows from the seed.
 
-    `transform(batch)` runs in a worker, and changes the batch in place or returns new values for
-    it. Without `copy` a batch is a view whose values last only until the next one is asked for.
+    `transform(batch)` runs in a worker, and changes the batch's values or returns new ones.
+    Without `copy` a batch is a view whose values last only until the next one is asked for.
     """
 
     def __init__(
@@ -34,8 +34,10 @@ class Loader:
     ) -> None:
         def run(task: Task) -> None:
             (batch,) = task.dicts
-            if transform and (changed := transform(batch)) is not None and changed is not batch:
-                batch.update_at_(changed, ())
+            # Unlocked, so that `batch[key] = value` works. Entries left as they are cost no copy.
+            given = batch.copy()
+            changed = transform(given) if transform else None
+            batch.update_at_(given if changed is None else changed, ())
 
         dict_class = getattr(data, "_dense_class", TensorDict)
         flags = (not shuffle) * _core.NO_SHUFFLE | drop_last * _core.DROP_LAST

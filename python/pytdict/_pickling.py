@@ -23,7 +23,7 @@ _MAX_DESCRIPTORS_AT_START = 200
 
 def _pack_leaf(tensor: _core.Tensor, protocol: int) -> tuple[Any, ...]:
     data = np.ascontiguousarray(tensor).reshape(-1).view(np.uint8)
-    buffer = pickle.PickleBuffer(data) if protocol >= 5 else bytearray(data.data)
+    buffer = pickle.PickleBuffer(data.data) if protocol >= 5 else bytearray(data.data)
     return tensor.dtype, tensor.shape, tensor.read_only, buffer
 
 

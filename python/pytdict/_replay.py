@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Literal, Self
 import numpy as np
 
 from pytdict import _core
-from pytdict._classes import TensorDict
+from pytdict._classes import TensorDict, TensorDictBase
 from pytdict._entries import Key, Size, shape_of
 from pytdict._pickling import Segment
 from pytdict._storage import PathLike, place
@@ -144,6 +144,8 @@ class ReplayBuffer(Segment):
             raise ValueError(f"sampler is one of {', '.join(_SAMPLERS)}, not {sampler!r}")
         if (batch_size is None) == (out is None):
             raise ValueError("give either batch_size or out")
+        if out is not None and not isinstance(out, TensorDictBase):
+            raise TypeError(f"out is a tensordict, not {type(out).__name__}")
         flags = 0 if out is None else _core.SKIP_MISSING
         dims = 2 if sampler == "slices" else 1
         if out is None:
@@ -178,8 +180,10 @@ class ReplayBuffer(Segment):
     def set_priorities(self, ids: Any, priorities: Any) -> None:
         """Rows that have been overwritten since are passed over."""
         leaves = self._gives._leaves
-        numbers = np.asarray(leaves.numbers(ids)).astype(np.int64, casting="same_kind").ravel()
+        numbers = np.asarray(leaves.numbers(ids)).ravel()
+        if numbers.size and numbers.dtype.kind not in "iu":
+            raise TypeError(f"ids are integers, not {numbers.dtype}")
         values = leaves.plain(leaves.cast(leaves.as_leaf(priorities), np.float32)).ravel()
         if len(values) not in (1, len(numbers)):
             raise ValueError(f"{len(values)} priorities for {len(numbers)} ids")
-        self._core.set_priorities(numbers, np.resize(values, len(numbers)))
+        self._core.set_priorities(numbers.astype(np.int64), np.resize(values, len(numbers)))

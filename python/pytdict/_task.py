@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import importlib
 import io
 import multiprocessing.util
 import random
@@ -38,8 +39,9 @@ def _renew_output() -> None:
             buffer = stream.buffer
             if isinstance(buffer, io.BufferedWriter):
                 io.BufferedWriter.__init__(buffer, buffer.raw)
+            # Line-buffered, so that a killed worker's lines are not lost.
             io.TextIOWrapper.__init__(
-                stream, buffer, stream.encoding, stream.errors, line_buffering=True
+                stream, buffer, stream.encoding, stream.errors, None, True, stream.write_through
             )
 
 
@@ -80,6 +82,8 @@ class Task(_core.Task):
         dict_class: type[Any],
         mailbox: Mailbox | None = None,
     ) -> None:
+        # NumPy loads it on first use: in every worker, or in a thread that the fork cuts short.
+        importlib.import_module("numpy.random")
         self._hooks = run, init, exit
         self._flavour = dict_class._flavour
         self._mailbox = mailbox
@@ -127,7 +131,7 @@ class Task(_core.Task):
         multiprocessing.util._run_after_forkers()  # type: ignore[attr-defined]
         _renew_output()
         # The old one's lock may be held by a thread that is not here.
-        np.random.set_bit_generator(np.random.MT19937(0))
+        np.random.mtrand.set_bit_generator(np.random.MT19937(0))
         # OpenMP's threads did not survive the fork, and would be waited for.
         if torch := sys.modules.get("torch"):
             torch.set_num_threads(1)

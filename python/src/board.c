@@ -34,7 +34,7 @@ static PyObject *new_board(PyObject *Py_UNUSED(module), PyObject *args)
 {
     tdict *first;
     tdict_place place;
-    tdict_board *out;
+    tdict_board *out = NULL;
     if (!PyArg_ParseTuple(args, "O&O&", to_dict, &first, to_place, &place))
         return NULL;
     return board_unless(WORK(tdict_bytes(first), &first, 1, tdict_board_new(first, &place, &out)),
@@ -47,7 +47,7 @@ static PyObject *attach_board(PyObject *Py_UNUSED(module), PyObject *args)
     const char *name;
     int fd;
     tdict_access access;
-    tdict_board *out;
+    tdict_board *out = NULL;
     if (!PyArg_ParseTuple(args, "zii", &name, &fd, &access))
         return NULL;
     return board_unless(name ? tdict_board_attach(name, access, &out)

@@ -47,9 +47,10 @@ PyObject *crew_close(PyObject *self, PyObject *Py_UNUSED(args))
         crew->turn.holder = self_thread;
         crew_end_turn(crew, TDICT_OK);
     }
-    /* Whoever has the turn closes. A signal handler cannot wait for that, nor a forked child. */
+    /* Whoever has the turn closes. A signal handler cannot wait for that, nor a forked child,
+     * and a daemon thread does not get to it once the interpreter is ending. */
     while (crew->turn.holder && crew->turn.holder != self_thread && crew->owner == getpid() &&
-           !PyErr_CheckSignals())
+           Py_IsInitialized() && !PyErr_CheckSignals())
         nap();
     return none_unless(TDICT_OK);
 }
@@ -67,6 +68,7 @@ static void dealloc_crew(PyObject *self)
     PyObject_GC_UnTrack(self);
     end_workers((py_crew *)self);
     Py_XDECREF(((py_crew *)self)->task);
+    free_dicts(&((py_crew *)self)->dicts);
     free_object(self);
 }
 

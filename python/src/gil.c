@@ -8,6 +8,7 @@
 enum { LARGE_BYTES = 1 << 20, NAP_MICROSECONDS = 200 };
 
 unsigned long text_user;
+static int text_waiters;
 
 bool is_large(int64_t bytes)
 {
@@ -46,6 +47,7 @@ int64_t indexed_bytes(const tdict *td, int64_t bytes, tdict_idx index)
 static void forget_text_user(void)
 {
     text_user = 0;
+    text_waiters = 0;
 }
 
 static void guard_fork(void)
@@ -60,10 +62,30 @@ void nap(void)
     PyEval_RestoreThread(released);
 }
 
+/* While the interpreter ends, the user may be a daemon thread that will never finish. */
 void await_texts(const tdict *td)
 {
-    while (text_user && text_user != PyThread_get_thread_ident() && tdict_has_non_tensors(td))
+    text_waiters++;
+    while (text_user && text_user != PyThread_get_thread_ident() && tdict_has_non_tensors(td) &&
+           Py_IsInitialized())
         nap();
+    text_waiters--;
+}
+
+/* A map may last for hours, and does not touch its dicts while it waits for the workers. */
+static void lend_texts(void)
+{
+    unsigned long self = PyThread_get_thread_ident();
+    if (!text_waiters || text_user != self)
+        return;
+    text_user = 0;
+    while (text_waiters && !text_user)
+        nap();
+    text_waiters++;
+    while (text_user)
+        nap();
+    text_waiters--;
+    text_user = self;
 }
 
 static void hold_texts(work *self)
@@ -129,6 +151,8 @@ static bool is_interrupted(void *Py_UNUSED(context))
     if (!innermost || !Py_IsInitialized())
         return false;
     PyGILState_STATE gil = PyGILState_Ensure();
+    if (innermost->may_lend_texts)
+        lend_texts();
     bool raised = PyErr_Occurred() || PyErr_CheckSignals();
     if (!raised && innermost->turn && innermost->turn->closing) {
         PyErr_Format(PyExc_RuntimeError, "the %s was closed during the wait",
@@ -141,7 +165,7 @@ static bool is_interrupted(void *Py_UNUSED(context))
 
 void interruption_begin(interruption *self, const turn *whose)
 {
-    *self = (interruption){innermost, whose};
+    *self = (interruption){innermost, whose, whose && text_user != PyThread_get_thread_ident()};
     innermost = self;
     tdict_set_interrupt_check(is_interrupted, NULL);
 }

@@ -56,6 +56,7 @@ bool take_turn(turn *self, const void *handle);
 typedef struct interruption {
     struct interruption *outer;
     const turn *turn;
+    bool may_lend_texts;
 } interruption;
 
 void interruption_begin(interruption *self, const turn *whose);

@@ -21,7 +21,7 @@ static PyObject *new_loader(PyTypeObject *type, PyObject *args, PyObject *Py_UNU
     opts.transform = transforms ? task_run : NULL;
     opts.at_fork = task_at_fork;
     py_crew *self = crew_new(type, "loader", opts.context, release_loader);
-    tdict_loader *loader;
+    tdict_loader *loader = NULL;
     if (self &&
         !crew_end_turn(self, WAIT(NULL, &data, 1,
                                   tdict_loader_new(data, batch_rows, &opts, timeout, &loader))))

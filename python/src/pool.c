@@ -27,11 +27,14 @@ static PyObject *new_pool(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSE
     opts.dicts = given.dicts;
     opts.dict_count = given.count;
     py_crew *self = crew_new(type, "pool", opts.context, release_pool);
-    tdict_pool *pool;
+    tdict_pool *pool = NULL;
     if (self && !crew_end_turn(self, WAIT(NULL, NULL, 0, tdict_pool_new(&opts, timeout, &pool))))
         Py_CLEAR(self);
-    if (self)
+    if (self) {
         self->handle = pool;
+        self->dicts = given;
+        given.dicts = NULL;
+    }
     return (PyObject *)self;
 }
 
@@ -69,7 +72,7 @@ static PyObject *send_task(PyObject *self, PyObject *args)
 
 static PyObject *receive(PyObject *self, PyObject *args)
 {
-    int count, workers[TDICT_MAX_WORKERS];
+    int count, workers[TDICT_MAX_WORKERS] = {0};
     double timeout;
     if (!PyArg_ParseTuple(args, "iO&", &count, to_timeout, &timeout) ||
         !IN_TURN(self, NULL, 0, tdict_pool_receive(pool, count, workers, timeout)))
@@ -95,12 +98,13 @@ static PyObject *restart(PyObject *self, PyObject *args)
                    IN_TURN(self, NULL, 0, tdict_pool_restart(pool, worker, timeout)));
 }
 
-/* The pool knows its own dicts by their handles, so one that may be such is not copied, provided
- * that neither its keys nor its strings can move under the map. */
-static bool can_go_uncopied(const tdict *td)
+/* The pool knows its own dicts by their handles, so those cannot be swapped for shallow copies. */
+static bool is_own(const py_crew *crew, const tdict *td)
 {
-    return tdict_is_locked(td) &&
-           (tdict_is_shared(td) || (tdict_is_memmap(td) && !tdict_has_non_tensors(td)));
+    for (size_t i = 0; i < crew->dicts.count; i++)
+        if (td == crew->dicts.dicts[i])
+            return tdict_is_locked(td);
+    return false;
 }
 
 /* map(input, output, command, chunk_rows, progress, timeout) */
@@ -114,7 +118,7 @@ static PyObject *map(PyObject *self, PyObject *args)
         return NULL;
     opts.progress = opts.context == Py_None ? NULL : report_progress;
     for (size_t i = 0; i < COUNT(pair); i++)
-        copied[i] = !pair[i] || can_go_uncopied(pair[i]) ? NULL : pair[i];
+        copied[i] = is_own((py_crew *)self, pair[i]) ? NULL : pair[i];
     return none_if(IN_TURN(self, copied, 2,
                            tdict_pool_map(pool, copied[0] ? copied[0] : pair[0],
                                           copied[1] ? copied[1] : pair[1], &opts, timeout)));

@@ -43,7 +43,7 @@ static PyObject *new_replay(PyObject *Py_UNUSED(module), PyObject *args)
         return NULL;
     opts.episode_key = episode.key;
     opts.done_key = done.key;
-    tdict_replay *out;
+    tdict_replay *out = NULL;
     return replay_unless(
         WORK(ALWAYS_LARGE, &model, 1, tdict_replay_new(model, capacity, &opts, &out)), &out);
 }
@@ -53,7 +53,7 @@ static PyObject *attach_replay(PyObject *Py_UNUSED(module), PyObject *args)
 {
     const char *name;
     int fd;
-    tdict_replay *out;
+    tdict_replay *out = NULL;
     if (!PyArg_ParseTuple(args, "zi", &name, &fd))
         return NULL;
     return replay_unless(name ? tdict_replay_attach(name, &out) : tdict_replay_attach_fd(fd, &out),
@@ -65,7 +65,7 @@ static PyObject *open_replay(PyObject *Py_UNUSED(module), PyObject *args)
 {
     const char *path;
     tdict_place place = {0};
-    tdict_replay *out;
+    tdict_replay *out = NULL;
     if (!PyArg_ParseTuple(args, "y|O&", &path, to_place, &place))
         return NULL;
     return replay_unless(WORK(ALWAYS_LARGE, NULL, 0,
