@@ -1,0 +1,174 @@
+"""The replay buffer."""
+
+import numpy as np
+import pytest
+from processes import numbered, unique_name
+from pytdict import Pool, ReplayBuffer, TensorDict
+
+
+def filled(rows=8, **options):
+    buffer = ReplayBuffer(numbered(), rows, **options)
+    buffer.extend(numbered(rows))
+    return buffer
+
+
+def test_rows_replace_the_oldest():
+    buffer = ReplayBuffer(numbered(), 5)
+    assert (len(buffer), buffer.cursor, buffer.capacity) == (0, 0, 5)
+    assert buffer.extend(numbered(3)).tolist() == [0, 1, 2]
+    assert buffer.add(numbered()[3]) == 3
+    assert buffer.add({"x": 4, "y": 0.5}) == 4
+    assert buffer.extend({"x": np.array([5, 6]), "y": np.zeros(2)}).tolist() == [5, 6]
+    assert buffer.extend(numbered(0)).tolist() == []
+    assert (len(buffer), buffer.cursor) == (5, 7)
+    assert buffer.data["x"].tolist() == [5, 6, 2, 3, 4]
+
+
+def test_refused_rows_add_nothing():
+    buffer = ReplayBuffer(numbered(), 5)
+    with pytest.raises(KeyError, match="y"):
+        buffer.extend(numbered().exclude("y"))
+    with pytest.raises(RuntimeError, match="shape"):
+        buffer.extend(numbered().set("y", np.zeros((4, 2))))
+    assert len(buffer) == 0
+    with pytest.raises(TimeoutError):
+        buffer.sample(1, timeout=0)
+
+
+def test_uniform_samples_are_whole_rows_and_follow_the_seed():
+    batch, info = filled(seed=1).sample(200, return_info=True)
+    assert batch.batch_size == (200,) and set(batch["x"]) == set(range(8))
+    assert info["ids"].tolist() == batch["x"].tolist() and (info["weights"] == 1).all()
+    assert filled(seed=1).sample(200)["x"].tolist() == batch["x"].tolist()
+    assert filled(seed=2).sample(200)["x"].tolist() != batch["x"].tolist()
+
+
+@pytest.mark.parametrize("seed", [0, np.int64(5), -1])
+def test_a_call_can_have_its_own_seed(seed):
+    buffer = filled()
+    assert buffer.sample(50, seed=seed)["x"].tolist() == buffer.sample(50, seed=seed)["x"].tolist()
+
+
+def test_sampling_some_keys_into_a_dict():
+    out = TensorDict({"x": np.full(30, -1), "other": np.ones(30)}, [30])
+    assert filled().sample(out=out) is out
+    assert out["x"].min() >= 0 and out["other"].all() and "y" not in out
+
+
+def test_min_size():
+    with pytest.raises(TimeoutError):
+        ReplayBuffer(numbered(), 8).sample(1, min_size=5, timeout=0.01)
+    assert len(filled().sample(3, min_size=8, timeout=0)) == 3
+
+
+@pytest.mark.parametrize(("drop_last", "sizes"), [(False, [3, 3, 2]), (True, [3, 3])])
+def test_without_replacement(drop_last, sizes):
+    buffer, seen = filled(), []
+    options = {"sampler": "without_replacement", "drop_last": drop_last}
+    for size in sizes:
+        batch, info = buffer.sample(3, True, **options)
+        assert (len(batch), len(info["weights"]), info["epoch"]) == (size, size, 0)
+        assert info["ids"].tolist() == batch["x"].tolist()
+        seen += batch["x"].tolist()
+    assert len(set(seen)) == sum(sizes)
+    assert buffer.sample(3, True, **options)[1]["epoch"] == 1
+
+
+def test_priorities_set_the_odds_and_weights():
+    buffer = filled(4, alpha=1)
+    buffer.set_priorities(range(4), 0)
+    buffer.set_priorities([], [])
+    buffer.set_priorities(np.array([1, 2], np.int32), [1, 3])
+    assert 0.7 < (buffer.sample(2000, sampler="prioritized")["x"] == 2).mean() < 0.8
+    buffer.set_priorities([0, 3], np.ones((2, 1)))
+    batch, info = buffer.sample(50, True, sampler="prioritized", beta=1)
+    np.testing.assert_allclose(info["weights"], np.where(batch["x"] == 2, 1 / 3, 1), rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("ids", "priorities", "error"),
+    [([0, 1, 2], [1, 2], ValueError), ([0], -1, ValueError), ([0.5], 1, TypeError)],
+)
+def test_bad_priorities(ids, priorities, error):
+    with pytest.raises(error):
+        filled(alpha=1).set_priorities(ids, priorities)
+
+
+@pytest.mark.parametrize("keys", [{"episode_key": "episode"}, {"done_key": ("next", "done")}])
+def test_slices_stay_within_an_episode(keys):
+    x = np.arange(12)
+    steps = TensorDict({"x": x, "episode": x // 4, "next": {"done": x % 4 == 3}}, [12])
+    buffer = ReplayBuffer(steps, 12, **keys)
+    buffer.extend(steps)
+    batch, info = buffer.sample((100, 3), True, sampler="slices")
+    assert batch.batch_size == info["ids"].shape == (100, 3)
+    assert (np.diff(batch["x"]) == 1).all()
+    assert set(batch["x"][:, 0]) == {0, 1, 4, 5, 8, 9}
+
+
+def test_rows_with_batch_dims_and_strings():
+    rows = TensorDict({"x": np.arange(6).reshape(3, 2)}, [3, 2])
+    buffer = ReplayBuffer(rows, 3)
+    buffer.extend(rows.to_dict())
+    assert buffer.sample(5).batch_size == (5, 2)
+    words = ["a", "bb", "c" * 100]
+    rows = TensorDict({"x": np.arange(3), "word": np.array(words)}, [3])
+    buffer = ReplayBuffer(rows, 3)
+    buffer.extend(rows)
+    batch = buffer.sample(20)
+    assert batch["word"] == [words[x] for x in batch["x"]]
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "text"),
+    [
+        ({"batch_size": 2, "sampler": "best"}, ValueError, "sampler is one of"),
+        ({}, ValueError, "either batch_size or out"),
+        ({"out": {"x": np.zeros(2)}}, TypeError, "tensordict"),
+        ({"batch_size": 2, "sampler": "slices"}, ValueError, "2 dims"),
+        ({"batch_size": 2, "sampler": "prioritized"}, RuntimeError, "alpha"),
+        ({"batch_size": (2, 2), "sampler": "slices"}, RuntimeError, "episode_key"),
+    ],
+)
+def test_bad_samples(options, error, text):
+    with pytest.raises(error, match=text):
+        filled().sample(**options)
+
+
+def test_a_checkpoint_draws_what_the_original_would(tmp_path):
+    buffer = filled(alpha=0.5, seed=3)
+    buffer.set_priorities(range(8), np.arange(8))
+    buffer.sample(5)
+    buffer.save(tmp_path / "saved.tdict")
+    expected = buffer.sample(40, sampler="prioritized")["x"].tolist()
+    for where in ({}, {"path": tmp_path / "live.tdict"}):
+        loaded = ReplayBuffer.load(tmp_path / "saved.tdict", **where)
+        assert loaded.sample(40, sampler="prioritized")["x"].tolist() == expected
+        assert loaded.add(numbered()[0]) == 8
+
+
+def test_a_buffer_in_a_file_or_under_a_name(tmp_path):
+    path, name = tmp_path / "ring.tdict", unique_name()
+    filled(path=path)
+    assert ReplayBuffer.open(path).add(numbered()[0]) == 8
+    assert ReplayBuffer.open(path).cursor == 9
+    with pytest.raises(FileExistsError):
+        filled(path=path)
+    with pytest.raises(ValueError, match="not both"):
+        filled(path=path, name=name)
+    buffer = filled(name=name)
+    ReplayBuffer.attach(name).add(numbered()[0])
+    assert buffer.cursor == 9
+
+
+def test_workers_add_at_once():
+    def collect(task):
+        for step in range(50):
+            buffer.add({"x": 50 * task.worker + step, "y": task.worker})
+
+    buffer = ReplayBuffer(numbered(), 1000)
+    with Pool(collect, workers=2) as pool:
+        pool.run()
+    batch = buffer.sample(100, sampler="without_replacement")
+    assert sorted(batch["x"]) == list(range(100))
+    assert (batch["x"] // 50 == batch["y"]).all()
