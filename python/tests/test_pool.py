@@ -257,6 +257,28 @@ def test_forking_while_threads_print_and_draw():
     assert output.count("worker") == 8
 
 
+def test_forking_while_a_thread_holds_the_lock_of_stdout():
+    output = run_script("""
+        import io, os, sys, threading, pytdict
+        owner, inside, may_leave = os.getpid(), threading.Event(), threading.Event()
+        class Slow(io.FileIO):
+            def write(self, data):
+                if os.getpid() == owner:
+                    inside.set()
+                    may_leave.wait()
+                return super().write(data)
+        sys.stdout = io.TextIOWrapper(io.BufferedWriter(Slow(1, "w", closefd=False)))
+        thread = threading.Thread(target=lambda: print("thread", flush=True))
+        os.register_at_fork(
+            before=lambda: (thread.start(), inside.wait()), after_in_parent=may_leave.set
+        )
+        with pytdict.Pool(lambda task: print("worker"), workers=1, timeout=20) as pool:
+            thread.join()
+            pool.run(timeout=20)
+    """)
+    assert output.split() == ["thread", "worker"]
+
+
 def test_collecting_a_pool_ends_its_workers_and_frees_its_descriptors():
     class Owner:
         def __init__(self):
