@@ -79,7 +79,7 @@ START_TEST(a_write_does_not_reach_a_board_and_the_shield_goes_with_the_version)
 }
 END_TEST
 
-START_TEST(a_leaf_that_is_mapped_late_has_one_unless_its_file_has_gone)
+START_TEST(a_leaf_that_is_mapped_late_or_whose_file_has_gone_has_one)
 {
     OK(tdict_save(keep_dict(new_many_leaves(70)), scratch_path("a/"), NULL));
     tdict *td = keep_dict(open_as(scratch_path("a"), TDICT_READ_ONLY));
@@ -88,8 +88,10 @@ START_TEST(a_leaf_that_is_mapped_late_has_one_unless_its_file_has_gone)
     ASSERT_VALUES(td, TDICT_KEY("k69"), 69, -69);
     remove_tree(scratch_path("a"));
     ck_assert(shield_of(late)[0] == 99);
-    REFUSED(TDICT_E_NOT_FOUND, "k0.memmap", tdict_tensor_shield,
-            TENSOR(tdict_get, td, TDICT_KEY("k0")));
+    tdict_tensor *orphan = TENSOR(tdict_get, td, TDICT_KEY("k1"));
+    ck_assert_mem_eq(shield_of(orphan), ((int32_t[]){1, -1}), 2 * sizeof(int32_t));
+    shield_of(orphan)[0] = 99;
+    ASSERT_VALUES(td, TDICT_KEY("k1"), 1, -1);
 }
 END_TEST
 
@@ -118,7 +120,7 @@ Suite *test_suite(void)
     add_encoding_test(tests, a_write_does_not_reach_a_file_of_any_format, 1);
     tcase_add_test(tests, a_write_does_not_reach_a_segment);
     tcase_add_test(tests, a_write_does_not_reach_a_board_and_the_shield_goes_with_the_version);
-    tcase_add_test(tests, a_leaf_that_is_mapped_late_has_one_unless_its_file_has_gone);
+    tcase_add_test(tests, a_leaf_that_is_mapped_late_or_whose_file_has_gone_has_one);
     tcase_add_test(tests, the_callers_memory_has_one_only_if_it_can_be_written);
     return suite;
 }

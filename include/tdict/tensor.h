@@ -31,9 +31,9 @@ TDICT_API tdict_status tdict_tensor_view(const tdict_tensor *base, const tdict_a
  *  show there, with no copy, and a write by mistake neither crashes nor reaches a segment or file.
  *  A page that is written shows the mistake from then on, and no longer others' writes. Private
  *  memory, and any that the caller wrapped, is not mapped again: a write does change that.
+ *  A leaf of a memmap directory whose file has gone is copied, once, if it fits in memory.
  *  It is valid as long as the tensor; for a writable one it is the tensor's own.
- *  @return TDICT_E_NO_VIEW for a caller's memory that is protected against writes. The first call
- *          for a leaf of a memmap directory fails if its file has been removed or replaced. */
+ *  @return TDICT_E_NO_VIEW for a caller's memory that is protected against writes. */
 TDICT_API tdict_status tdict_tensor_shield(const tdict_tensor *tensor, void **data);
 
 /** The tensor's address, dtype, device, shape and strides. Valid as long as the tensor. */

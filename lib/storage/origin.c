@@ -1,9 +1,11 @@
 #include "storage/origin.h"
 
+#include "base/quota.h"
 #include "storage/huge_pages.h"
 
 #include <errno.h>
 #include <fcntl.h>
+#include <string.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <sys/sysmacros.h>
@@ -11,6 +13,8 @@
 #ifndef MADV_POPULATE_WRITE
 #define MADV_POPULATE_WRITE 23 /* Linux 5.14 */
 #endif
+
+enum { SURELY_FITS = 64 << 20 };
 
 static tdict_status identify(int directory, const char *name, mode_t type, tdi_file_id *out)
 {
@@ -66,13 +70,28 @@ tdict_status tdi_origin_open(const tdi_origin *origin, int mode, int *fd)
     return TDICT_OK;
 }
 
+/* For a file that its name no longer leads to. */
+static tdict_status copy_privately(const tdi_storage *storage, char **out)
+{
+    if (storage->size > SURELY_FITS && storage->size > tdi_memory_room("") / 2)
+        return tdi_fail(TDICT_E_NO_MEMORY, "the file has gone, and is too large to copy");
+    *out =
+        tdi_map_aligned(storage->size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (*out == MAP_FAILED)
+        return tdi_no_memory();
+    memcpy(*out, storage->base, (size_t)storage->size);
+    return TDICT_OK;
+}
+
 /* Pages of a private mapping are the file's own until they are written. */
-static tdict_status map_privately(const tdi_origin *origin, int64_t size, char **out)
+static tdict_status map_privately(const tdi_storage *storage, const tdi_origin *origin, char **out)
 {
     TDI_AUTO_CLOSE int reopened = -1;
-    if (origin->name)
-        TDI_TRY(tdi_in_file(tdi_origin_open(origin, O_RDONLY, &reopened), origin->name));
-    *out = tdi_map_aligned(size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE,
+    tdict_status status = origin->name ? tdi_origin_open(origin, O_RDONLY, &reopened) : TDICT_OK;
+    if (status == TDICT_E_NOT_FOUND || status == TDICT_E_STATE)
+        return copy_privately(storage, out);
+    TDI_TRY(tdi_in_file(status, origin->name));
+    *out = tdi_map_aligned(storage->size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE,
                            origin->name ? reopened : origin->fd, origin->offset);
     return *out == MAP_FAILED ? tdi_fail_os(errno, "cannot map the file again") : TDICT_OK;
 }
@@ -91,7 +110,7 @@ tdict_status tdi_storage_shield(tdi_storage *storage, char **out)
     char *made = storage->base;
     bool is_the_callers = !storage->size; /* a private copy of our own is always writable */
     if (tdi_origin_of(storage, &origin))
-        TDI_TRY(map_privately(&origin, storage->size, &made));
+        TDI_TRY(map_privately(storage, &origin, &made));
     else if (is_the_callers && !is_writable(made))
         return tdi_fail(TDICT_E_NO_VIEW, "the memory is protected, and is not ours to map again");
     if (atomic_compare_exchange_strong(&storage->shield, out, made))
