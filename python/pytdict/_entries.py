@@ -192,6 +192,12 @@ class Entries(_core.Dict):
     def _members(self) -> list[Self]:
         return [self._member(i) for i in range(self._shape[self._stack_dim])]
 
+    def _has_exclusive_keys(self) -> bool:
+        if self._kind != _core.LAZY_STACK:
+            return False
+        count, members = len(self._keys()), self._members()
+        return any(len(it._keys()) > count or it._has_exclusive_keys() for it in members)
+
     def _restacked(self, members: Iterable[Any]) -> Self:
         return self._new_stack(members, self._stack_dim, self._get_names()[self._stack_dim])
 
@@ -253,7 +259,8 @@ class Entries(_core.Dict):
     @names.setter
     def names(self, names: Names | None) -> None:
         new = [None] * self.dim() if names is None else list(names)
-        if self._kind != _core.SUB_DICT or new != self._get_names():
+        fixed = self._kind == _core.SUB_DICT or self._locked
+        if not fixed or new != self._get_names():
             self._set_names(*new)
 
     def refine_names(self, *names: Any) -> Self:
@@ -287,9 +294,14 @@ class Entries(_core.Dict):
     @property
     def dtype(self) -> Any:
         """That of the leaves, if they all have the same; otherwise None."""
-        names = {self._describe(key)[1] for key in self._leaf_keys()}
+        names = self._dtype_names()
         name = names.pop() if len(names) == 1 else None
         return name and self._leaves.dtype(name)
+
+    def _dtype_names(self) -> set[str | None]:
+        if self._kind == _core.LAZY_STACK:
+            return {name for member in self._members() for name in member._dtype_names()}
+        return {self._describe(key)[1] for key in self._leaf_keys()}
 
     @property
     def depth(self) -> int:
@@ -368,6 +380,8 @@ class Entries(_core.Dict):
         return batch
 
     def _to_dict(self, convert: Callable[[Any], Any], retain_none: bool) -> dict[str, Any]:
+        if self._has_exclusive_keys():
+            raise RuntimeError("the members have exclusive keys; convert each of .tensordicts")
         plain = {}
         for key, value in self.items():
             if isinstance(value, Entries):

@@ -34,6 +34,8 @@ _REMEDIES = {
     "TDICT_SKIP_MISSING": "select()",
     "TDICT_AS_RAGGED": "as_ragged=True",
     "tdict_place.": "",
+    "tdict_set_string_()": "update_()",
+    "tdict_unlock()": "unlock_()",
     "tdict_board_attach()": "Board.attach()",
     "tdict_reshape_copy()": "reshape()",
 }

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 from pytdict import _core
 
@@ -20,46 +20,68 @@ def _lengths(shape: tuple[int, ...]) -> str:
     return f"[{','.join(map(str, shape))}]"
 
 
-def _braces(items: list[str], used: int) -> str:
-    """On one line, if that fits beside `used` other characters."""
-    line = "{" + ", ".join(items) + "}"
-    if not items or ("\n" not in line and used + len(line) <= _WIDTH):
-        return line
-    return "{" + ("\n" + ",\n".join(items)).replace("\n", "\n" + _INDENT) + "}"
+class _Field(NamedTuple):
+    head: str
+    inner: list[_Field] | None = None  # what goes in braces after the head
+
+    def line(self) -> str:
+        if self.inner is None:
+            return self.head
+        return self.head + "{" + ", ".join(field.line() for field in self.inner) + "}"
+
+    def text(self, depth: int, after: int) -> str:
+        """On one line, if that leaves room for the indent and for `after` more characters."""
+        line = self.line()
+        if not self.inner or len(_INDENT) * depth + len(line) + after <= _WIDTH:
+            return line
+        *others, last = self.inner
+        texts = [field.text(depth + 1, 1) for field in others] + [last.text(depth + 1, after + 1)]
+        return self.head + "{" + ",".join(f"\n{_INDENT * (depth + 1)}{it}" for it in texts) + "}"
 
 
-def _field(td: Any, key: str, depth: int) -> str:
+def _class_of_nested(td: Any, key: str) -> str:
+    """Nothing for a dense dict. In a stack it is that of the first member's."""
+    while td._kind == _core.LAZY_STACK:
+        td = td._member(0)
+    child = td._get(key)
+    return "" if child._kind == _core.DENSE else type(child).__name__
+
+
+def _field(td: Any, key: str) -> _Field:
     kind = td._kind_at(key)
     if kind == _core.NESTED:
         child = td._get(key)
         extra = _lengths(child._shape[td.dim() :]) if child.dim() > td.dim() else ""
-        head = f"{key}: {'' if child._kind == _core.DENSE else type(child).__name__}{extra}"
-        return head + _braces(_fields(child, depth + 1), len(_INDENT) * depth + len(head) + 1)
+        return _Field(f"{key}: {_class_of_nested(td, key)}{extra}", _fields(child, child._keys()))
     try:
         _, dtype, shape, per_element = td._describe(key)
     except RuntimeError:  # the members of a stack give it different ranks
-        return f"{key}: ?"
+        return _Field(f"{key}: ?")
     if kind == _core.LEAF:
-        return f"{key}: {_short(dtype)}{_lengths(shape[td.dim() :])}"
-    return f"{key}: {'NonTensorStack' if per_element else type(td._get(key)).__name__}"
+        return _Field(f"{key}: {_short(dtype)}{_lengths(shape[td.dim() :])}")
+    return _Field(f"{key}: {'NonTensorStack' if per_element else type(td._get(key)).__name__}")
 
 
-def _fields(td: Any, depth: int, keys: list[str] | None = None) -> list[str]:
-    return sorted(_field(td, key, depth) for key in (td._keys() if keys is None else keys))
+def _fields(td: Any, keys: list[str]) -> list[_Field]:
+    return sorted((_field(td, key) for key in keys), key=lambda field: field.head)
 
 
-def _exclusive_fields(stack: Any) -> str:
-    common, members = set(stack._keys()), []
-    for position, member in enumerate(stack._members()):
-        if own := [key for key in member._keys() if key not in common]:
-            members.append(f"{position}: {_braces(_fields(member, 2, own), 2 * len(_INDENT))}")
-    return f", exclusive_fields={_braces(members, len('exclusive_fields=)'))}" if members else ""
+def _exclusive_fields(stack: Any) -> list[_Field]:
+    common = set(stack._keys())
+    return [
+        _Field(f"{position}: ", _fields(member, own))
+        for position, member in enumerate(stack._members())
+        if (own := [key for key in member._keys() if key not in common])
+    ]
 
 
 def describe(td: Any) -> str:
-    head, tail = f"{type(td).__name__}(batch_size={_lengths(td._shape)}, ", ")"
-    if td._kind == _core.LAZY_STACK:
-        head += f"stack_dim={td._stack_dim}, "
-        tail = _exclusive_fields(td) + tail
-    head += "fields="
-    return head + _braces(_fields(td, 1), len(head) + len(tail)) + tail
+    is_stack = td._kind == _core.LAZY_STACK
+    head = f"{type(td).__name__}(batch_size={_lengths(td._shape)}, "
+    head += f"stack_dim={td._stack_dim}, fields=" if is_stack else "fields="
+    fields = _Field(head, _fields(td, td._keys()))
+    if not is_stack or not (exclusive := _exclusive_fields(td)):
+        return fields.text(0, 1) + ")"
+    label = ", exclusive_fields="
+    above, newline, last = fields.text(0, len(label) + 1).rpartition("\n")
+    return above + newline + _Field(last + label, exclusive).text(0, 1) + ")"

@@ -53,17 +53,27 @@ class Shapes(Writes):
             raise retyped(error, ValueError) from None
         if start >= end:
             raise ValueError(f"start_dim {start_dim} comes after end_dim {end_dim}")
-        return self._reshape((*shape[:start], math.prod(shape[start:end]), *shape[end:]))
+        return self._with_dims(start, end, (math.prod(shape[start:end]),))
+
+    def _with_dims(self, start: int, end: int, lengths: tuple[int, ...]) -> Self:
+        """Other dims in place of those from `start` to `end`; the rest keep their names."""
+        shape, names = self._shape, self.names
+        result = self._reshape((*shape[:start], *lengths, *shape[end:]))
+        new: list[str | None] = [None] * len(lengths)
+        if lengths and end == start + 1:
+            new[-1] = names[start]
+        if any(names) and result._kind == _core.DENSE:
+            result.names = [*names[:start], *new, *names[end:]]
+        return result
 
     def unflatten(self, dim: int, unflattened_size: Size) -> Self:
         dim, shape = self._dim(dim), self._shape
-        lengths, names = shape_of(unflattened_size), self.names
+        lengths = shape_of(unflattened_size)
         if lengths.count(-1) == 1 and (others := -math.prod(lengths)) > 0:
             lengths = tuple(shape[dim] // others if n == -1 else n for n in lengths)
-        result = self._reshape((*shape[:dim], *lengths, *shape[dim + 1 :]))
-        if names[dim] and lengths and result._kind == _core.DENSE:
-            result.names = [*names[:dim], *[None] * (len(lengths) - 1), *names[dim:]]
-        return result
+        if math.prod(lengths) != shape[dim]:
+            raise RuntimeError(f"cannot unflatten length {shape[dim]} to {unflattened_size}")
+        return self._with_dims(dim, dim + 1, lengths)
 
     def permute(self, *args: Any, dims: Size | None = None) -> Self:
         order = lengths_of(args, dims)

@@ -33,6 +33,8 @@ class Structure(Entries):
     def _check_unlocked(self) -> None:
         if self._locked:
             raise RuntimeError("the dict is locked; write in place with set_(), or unlock_() it")
+        for member in self._members() if self._kind == _core.LAZY_STACK else ():
+            member._check_unlocked()
 
     def set_non_tensor(self, key: Key, value: Any) -> Self:
         """Bind one value for the whole batch, even a number, list or dict."""
@@ -102,7 +104,10 @@ class Structure(Entries):
         if inplace:
             self._check_unlocked()
         if self._kind == _core.LAZY_STACK:
-            members = (member.flatten_keys(separator) for member in self._members())
+            members = (
+                member._shallow_copy().flatten_keys(separator, inplace)
+                for member in self._members()
+            )
             return self._become(self._restacked(members), inplace)
         try:
             flat = self._without_stacks()._flatten_keys(separator)
@@ -125,8 +130,11 @@ class Structure(Entries):
     def unflatten_keys(self, separator: str = ".", inplace: bool = False) -> Self:
         if inplace:
             self._check_unlocked()
+        td = self
+        if self._kind == _core.DENSE:  # the keys that stay keep their places
+            td = self._select(tuple(sorted(self._keys(), key=lambda key: separator in key)), 0)
         try:
-            return self._become(self._unflatten_keys(separator), inplace)
+            return self._become(td._unflatten_keys(separator), inplace)
         except FileExistsError as error:
             raise retyped(error, KeyError) from None
 

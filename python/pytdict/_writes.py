@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 from pytdict import _core
-from pytdict._entries import Key, is_foreign
+from pytdict._entries import Key, is_foreign, parts_of
 from pytdict._errors import retyped
 from pytdict._leaves import is_array, to_number
 from pytdict._structure import Structure
@@ -121,7 +121,10 @@ class Writes(Structure):
             return
         new = source._select(missing, 0)
         # Either step can fail, so the second is rehearsed first.
-        self._check_unlocked()
+        for key in missing:
+            holder = parts_of(key)[:-1]
+            if not holder or self._kind_at(holder) == _core.NESTED:
+                (self._get(holder) if holder else self)._check_unlocked()
         self._new(self._shape)._bind_all(new)
         self._write_all(source._exclude(missing))
         if self._kind == _core.SUB_DICT:
@@ -145,6 +148,8 @@ class Writes(Structure):
         source = input_dict_or_td
         if kwargs or keys_to_update is not None or not isinstance(source, _core.Dict):
             source = self._source(source, kwargs, keys_to_update)
+            for key in () if keys_to_update is None else source._leaf_keys():
+                self._describe(key)  # one that was asked for must be here
         self._write_all(source)
         return self
 
