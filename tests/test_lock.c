@@ -169,6 +169,14 @@ START_TEST(a_locked_dict_may_change_its_batch_size_and_names)
     ASSERT_CONTENTS(child, "b: 14 15 16 17");
     FAILS(tdict_set_batch_size(MADE(tdict_get_dict, td, N), TDICT_SHAPE(3)), TDICT_E_LOCKED,
           "locked");
+
+    tdict *member = dense_sample();
+    OK(tdict_lock(MADE(tdict_lazy_stack, DICTS(member), 0)));
+    tdict *other = MADE(tdict_lazy_stack, DICTS(member), 0);
+    OK(tdict_set_dim_names(other, NAMES("worker", NULL, NULL)));
+    ASSERT_NAMES(other, "worker - -");
+    FAILS(tdict_set_dim_names(other, NAMES("task", "env", NULL)), TDICT_E_LOCKED, "locked");
+    ASSERT_NAMES(other, "worker - -");
 }
 END_TEST
 

@@ -158,11 +158,29 @@ static tdict_status make_names(const char *const *texts, int count, tdi_field **
 #define names_are_the_parents()                                                                    \
     tdi_fail(TDICT_E_STATE, "a sub-dict has its parent's dim names; set them there")
 
+static bool members_keep_their_names(const tdict *stack, tdi_field *const *names)
+{
+    TDI_EACH_CHILD (member, stack)
+        for (int d = 0; d < member->map.rank; d++)
+            if (!same_dim_name(tdi_dim_name(member, d), names[d + (d >= stack->stack_dim)]))
+                return false;
+    return true;
+}
+
 static tdict_status rename_dims(tdict *td, tdi_field *const *names)
 {
     if (td->parent)
         return names_are_the_parents();
-    TDI_TRY(tdi_check_swappable(td));
+    tdict_status status = tdi_check_swappable(td);
+    /* The name of a stack dim is the stack's own, whoever else has locked the members. */
+    if (status == TDICT_E_LOCKED && td->kind == TDICT_LAZY_STACK && !td->locks &&
+        members_keep_their_names(td, names)) {
+        tdi_field *old = td->dim_name;
+        td->dim_name = tdi_field_retain(names[td->stack_dim]);
+        tdi_field_release(old);
+        return TDICT_OK;
+    }
+    TDI_TRY(status);
     TDI_AUTO_DICT tdict *renamed = NULL;
     TDI_TRY(tdi_derive(td, &tdi_same, TDI_AS_COPY, &renamed));
     TDI_TRY(tdi_name_dims(renamed, names, td->map.rank));
