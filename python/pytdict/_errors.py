@@ -31,6 +31,9 @@ _ERRNOS = {"EXISTS": errno.EEXIST, "NOT_FOUND": errno.ENOENT, "NO_SPACE": errno.
 _REMEDIES = {
     "TDICT_SKIP_PICKLES (--skip-pickles)": "skip_pickles=True",
     "TDICT_FORMAT_MEMMAP_DIR": 'format="memmap"',
+    "tdict_update_() allows that with TDICT_SKIP_MISSING or TDICT_ADD_MISSING": (
+        "set() it first, or select() from the source"
+    ),
     "TDICT_SKIP_MISSING": "select()",
     "TDICT_AS_RAGGED": "as_ragged=True",
     "tdict_place.": "",

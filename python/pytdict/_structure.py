@@ -9,8 +9,6 @@ from pytdict import _core
 from pytdict._entries import NOT_GIVEN, Entries, Key, parts_of
 from pytdict._errors import retyped
 
-_NOT_ON_SUB_DICT = "a sub-dict cannot do this in place; do it to the parent"
-
 
 class Structure(Entries):
     _was_locked: bool | None = None  # before the last lock_() or unlock_()
@@ -20,15 +18,20 @@ class Structure(Entries):
         """`other`; or else `self`, with the entries of `other`."""
         if not in_place:
             return other
-        self._check_unlocked()
+        self._check_can_replace_keys()
         if self._kind == _core.LAZY_STACK:
             for mine, theirs in zip(self._members(), other._members(), strict=True):
                 mine._become(theirs, True)
             return self
-        if self._kind == _core.SUB_DICT:
-            raise RuntimeError(_NOT_ON_SUB_DICT)
         self.clear()._bind_all(other)
         return self
+
+    def _check_can_replace_keys(self) -> None:
+        self._check_unlocked()
+        if self._kind == _core.SUB_DICT:
+            raise RuntimeError("a sub-dict cannot do this in place; do it to the parent")
+        for member in self._members() if self._kind == _core.LAZY_STACK else ():
+            member._check_can_replace_keys()
 
     def _check_unlocked(self) -> None:
         if self._locked:
@@ -85,15 +88,13 @@ class Structure(Entries):
 
     def select(self, *keys: Key, inplace: bool = False, strict: bool = True) -> Self:
         if inplace:
-            self._check_unlocked()
+            self._check_can_replace_keys()
         return self._become(self._select(keys, 0 if strict else _core.SKIP_MISSING), inplace)
 
     def exclude(self, *keys: Key, inplace: bool = False) -> Self:
         if not inplace:
             return self._exclude(keys)
-        self._check_unlocked()
-        if self._kind == _core.SUB_DICT:
-            raise RuntimeError(_NOT_ON_SUB_DICT)
+        self._check_can_replace_keys()
         for key in keys:
             for td in self._members() if self._kind == _core.LAZY_STACK else [self]:
                 td.pop(key, None)
@@ -102,7 +103,7 @@ class Structure(Entries):
     def flatten_keys(self, separator: str = ".", inplace: bool = False) -> Self:
         """The same leaves, except that those of nested lazy stacks are copied."""
         if inplace:
-            self._check_unlocked()
+            self._check_can_replace_keys()
         if self._kind == _core.LAZY_STACK:
             members = (
                 member._shallow_copy().flatten_keys(separator, inplace)
@@ -129,7 +130,10 @@ class Structure(Entries):
 
     def unflatten_keys(self, separator: str = ".", inplace: bool = False) -> Self:
         if inplace:
-            self._check_unlocked()
+            self._check_can_replace_keys()
+        if self._kind == _core.LAZY_STACK:
+            members = (member.unflatten_keys(separator) for member in self._members())
+            return self._become(self._restacked(members), inplace)
         td = self
         if self._kind == _core.DENSE:  # the keys that stay keep their places
             td = self._select(tuple(sorted(self._keys(), key=lambda key: separator in key)), 0)
