@@ -29,6 +29,11 @@ COPIES = {
 # A name, the operations (None for all), and a pattern for "our outcome / their outcome".
 OUTCOMES = [
     (
+        "a sub-dict's update_() skips unknown keys",
+        {"update_"},
+        '^ok / KeyError: .key "z" not found',
+    ),
+    (
         "bounds are checked against the batch size",
         INDEXED | {"get_rows", "sub_dict", "gather", "masked_select"},
         "^(IndexError: .*(too long|out of range|does not fit)|RuntimeError: index . is not in)",
@@ -198,7 +203,7 @@ OUTCOMES = [
     ),
     (
         "batch sizes are compared even with no leaves",
-        {"cat", "stack", "where", "update", "update_in_place"},
+        {"cat", "stack", "where", "update", "update_", "update_in_place"},
         "^RuntimeError: .*(conflicts with batch size|join batch sizes|write batch size|"
         "condition of shape).* / ok",
     ),
@@ -281,19 +286,22 @@ def _whole_step(step):
         r"'(\w)', \('\1',|\('(\w)', .*\), '\2'", line
     ):
         return "selecting a dict and a key within it keeps the whole dict"
-    if operation == "compare" and "to_dict" in line and "Lazy" in str(step.before):
+    if operation == "compare" and re.search(r"to_dict|: 1}$", line) and "Lazy" in str(step.before):
         return "a nested dict's longer batch size is not lost"
     if operation == "from_dict" and "auto" in line and "'keys': []" in str(step.before):
         return "an empty nested dict does not shorten a batch size"
     if "Not all dim names match" in step.theirs.seen.get("unreadable", ""):
         return "the members of a stack may differ in dim names"
-    if operation == "rename_key_" and re.search(r"\('(\w)', \('\1',", line):
+    if operation == "rename_key_" and re.search(r"_\(\(?('\w'(, '\w')*)\)?, \(\1,", line):
         return "renaming n to (n, x) moves it there"
     if operation == "fill_" and "_Sub" in str(step.before) and _fills_nested_dict(step):
         return "fill_ of a nested dict goes through an index array"
     no_rows = operation == "get_rows" and not step.ours.error and not step.ours.result.numel()
     if (operation == "sub_dict" or no_rows) and step.td._has_exclusive_keys():
         return "a sub-dict has the keys of the members that it picks, or of the first"
+    by_number = operation == "set_rows" and "TensorDict" not in line
+    if (operation == "gather" or by_number) and step.td._has_exclusive_keys():
+        return "keys that only some members have are not passed over"
     only_values = all(path[-1] == "values" for path, *_ in step.found)
     if operation == "flatten_keys" and step.td.is_locked and _is_composite(step) and only_values:
         return "a locked dict caches no results, which go stale"
@@ -323,16 +331,21 @@ def _one_place(step, path, ours, theirs):
         return "views of a locked dict are locked"
     if last == "locked" and operation in ("select", "exclude", "masked_select") and theirs:
         return "select() and exclude() share no nested dict"
-    if last == "locked" and operation == "arithmetic" and "* array" in step.line and ours:
+    if (
+        last == "locked"
+        and operation == "arithmetic"
+        and ("* array" in step.line or step.td.is_empty())
+        and ours
+    ):
         return "arithmetic always passes the lock on"
     if last == "locked" and operation in ("share_memory_", "memmap") and path[0] == "live":
         return "views of a stack have members of their own"
     if last == "locked" and operation in ("flatten", "reshape", "unflatten") and theirs:
         return "a copy is unlocked"
-    if path[0] == "result" and _differs_by_empty_dicts(step):
+    if _differs_by_empty_dicts(step):
         return "empty nested dicts stay in arithmetic, and select() makes none"
-    if operation == "flatten_keys" and _is_of_another_dict(step, path):
-        return "flatten_keys() in place leaves the old nested dicts whole"
+    if operation in ("flatten_keys", "select") and _is_of_another_dict(step, path):
+        return "in place, select() and flatten_keys() leave the old nested dicts whole"
     if (
         last == "names"
         and operation == "names"
@@ -340,6 +353,8 @@ def _one_place(step, path, ours, theirs):
         and _is_of_another_dict(step, path)
     ):
         return "a sub-dict has its parent's dim names"
+    if last == "class" and operation == "remove" and ours == "_SubTensorDict":
+        return "results from stacks and sub-dicts may be of another class"
     if last == "order" and operation == "rename_key_":
         return "a renamed key goes last, even over another"
     if last == "order" and operation == "load_memmap":
@@ -374,7 +389,8 @@ _KEEPING_NAMES = {
 
 
 def _row_major(side, td):
-    return [leaf.is_contiguous() for leaf in td.values() if hasattr(leaf, "stride")]
+    values = [] if hasattr(td, "tensordicts") else td.values()
+    return [leaf.is_contiguous() for leaf in values if hasattr(leaf, "stride")]
 
 
 def later_difference(step):

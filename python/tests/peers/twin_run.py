@@ -59,7 +59,7 @@ def _leaves(td, path=()):
     for key in list(td.keys()):
         try:
             value = td.get(key)
-        except RuntimeError:  # the members of a stack give it different shapes
+        except (RuntimeError, TypeError):  # the members of a stack differ in it
             value = "ragged"
         yield from (
             _leaves(value, (*path, key)) if isinstance(value, DICTS) else [((*path, key), value)]
@@ -237,6 +237,8 @@ class TwinRun:
             self.theirs.result.lock_()
         elif known:
             return operation not in ("share_memory_", "memmap") and self.in_step()
+        if operation == "memmap" and ours.error:
+            return False  # tensordict has set its flags by the time it fails
         if not later_difference(step):
             self.keep_result()
         elif any(td is ours.result for td in ours.live.values()):
