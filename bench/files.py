@@ -59,7 +59,7 @@ def leaf(td: ctypes.c_void_p, name: str, elements: int) -> Any:
     part = ctypes.c_char_p(name.encode())
     array = (ctypes.c_void_p * 64)()  # room for a tdict_array, which starts with the address
     must(tdict.tdict_peek(td, Key(1, ctypes.addressof(part), None), array))
-    return np.frombuffer((ctypes.c_float * elements).from_address(array[0] or 0), np.float32)
+    return np.ctypeslib.as_array((ctypes.c_float * elements).from_address(array[0] or 0))
 
 
 def digest(array: Any) -> int:

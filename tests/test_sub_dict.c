@@ -134,6 +134,20 @@ START_TEST(dim_names_are_set_on_the_parent)
 }
 END_TEST
 
+START_TEST(a_sub_dict_of_a_stack_reaches_the_nested_dicts_of_its_members)
+{
+    tdict *members[] = {ramp_dict(TDICT_SHAPE(2), A, TDICT_NO_DIMS, 0),
+                        ramp_dict(TDICT_SHAPE(2), N_B, TDICT_NO_DIMS, 5)};
+    tdict *stack = MADE(tdict_lazy_stack, members, 2, 0);
+    tdict *last = MADE(tdict_sub, stack, TDICT_INDEX(tdict_ix_int(1), tdict_ix_int(1)));
+    OK(tdict_zero_(MADE(tdict_get_dict, last, N)));
+    ASSERT_VALUES(members[1], N_B, 5, 0);
+    OK(tdict_zero_(MADE(tdict_get_dict, MADE(tdict_sub, stack, TDICT_RANGE(1, 2)), N)));
+    ASSERT_VALUES(members[1], N_B, 0, 0);
+    REFUSED(TDICT_E_KEY, "no such key", tdict_get_dict, MADE(tdict_sub, stack, TDICT_AT(0)), N);
+}
+END_TEST
+
 Suite *test_suite(void)
 {
     Suite *suite = suite_create("sub_dict");
@@ -148,5 +162,6 @@ Suite *test_suite(void)
     tcase_add_test(tests, moving_a_sub_dict_moves_its_parent);
     add_variant_test(tests, a_sub_dict_nests_in_another_dict);
     tcase_add_test(tests, dim_names_are_set_on_the_parent);
+    tcase_add_test(tests, a_sub_dict_of_a_stack_reaches_the_nested_dicts_of_its_members);
     return suite;
 }

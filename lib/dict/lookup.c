@@ -176,12 +176,23 @@ static tdict_status get_dict(const tdict *td, const void *context, tdict **out)
     return tdi_in_name(get_dict(child, &rest, out), name);
 }
 
+/* A sub-dict may select only some members of a stack, and so have more keys than it. */
+static tdict_status get_dict_of_selected(const tdict *sub, tdict_key key, tdict **out)
+{
+    TDI_CURSOR(at);
+    TDI_AUTO_DICT tdict *nested = NULL;
+    TDI_TRY(tdi_cursor_open(&at, sub, NULL));
+    TDI_TRY(get_dict(at.td, &key, &nested));
+    return tdi_sub_new(nested, at.pending ? at.pending : &tdi_same, out);
+}
+
 tdict_status tdict_get_dict(const tdict *td, tdict_key key, tdict **out)
 {
     TDI_RESULT(out);
     TDI_REQUIRE(td);
     TDI_TRY(tdi_key_check(key));
-    return get_dict(td, &key, out);
+    tdict_status status = get_dict(td, &key, out);
+    return status == TDICT_E_KEY && td->parent ? get_dict_of_selected(td, key, out) : status;
 }
 
 /* Only keys matter here, so frozen children do as well as live ones and nothing is allocated. */

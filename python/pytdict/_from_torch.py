@@ -27,7 +27,8 @@ def from_torch(value: Any, to_keep: bool) -> _core.Tensor:
     if value.is_conj() or value.is_neg():
         value = value.resolve_conj().resolve_neg()
     try:
-        capsule = sys.modules["torch"].utils.dlpack.to_dlpack(value)
+        # A capsule holds the tensor, whose owner may give it other storage, as Module.half() does.
+        capsule = sys.modules["torch"].utils.dlpack.to_dlpack(value.data if to_keep else value)
         storage = value.untyped_storage() if to_keep else None
     except (BufferError, RuntimeError) as error:
         raise TypeError(f"a leaf is a dense tensor of numbers: {error}") from None

@@ -11,6 +11,14 @@ from pytdict._classes import TensorDict, TensorDictBase
 from pytdict._task import Task, flush_output
 
 
+def _check_same_dtypes(batch: Any, result: Any) -> None:
+    """Converting back would turn `pixels / 255` into zeros."""
+    for key in result._leaf_keys():
+        had, has = batch._describe(key)[1], result._describe(key)[1]
+        if had and "float" in has and "float" not in had:
+            raise TypeError(f"key {key!r}: a transform cannot turn {had} into {has}")
+
+
 class Loader:
     """Each iteration gives the rest of the present epoch, in an order that follows from the seed.
 
@@ -37,7 +45,9 @@ class Loader:
             # Unlocked, so that `batch[key] = value` works. Entries left as they are cost no copy.
             given = batch.copy()
             changed = transform(given) if transform else None
-            batch.update_at_(given if changed is None else changed, ())
+            result = batch._as_dict(given if changed is None else changed)
+            _check_same_dtypes(batch, result)
+            batch.update_at_(result, ())
 
         dict_class = getattr(data, "_dense_class", TensorDict)
         flags = (not shuffle) * _core.NO_SHUFFLE | drop_last * _core.DROP_LAST

@@ -41,6 +41,7 @@ def _format_for(path: PathLike) -> str:
 
 class Storage(Arithmetic):
     _saved_path: Path | None = None
+    _mapped_from: str | None = None  # the real path that writes reach
     _consolidated = False
 
     def is_shared(self) -> bool:
@@ -57,6 +58,22 @@ class Storage(Arithmetic):
         if self._saved_path is None:
             raise AttributeError("the tensordict was not mapped from a path, or is a view")
         return self._saved_path
+
+    def _note_path(self, path: PathLike, writes_through: bool) -> None:
+        self._saved_path = Path(path)
+        self._mapped_from = os.path.realpath(path) if writes_through else None
+
+    def _lives_at(self, path: PathLike) -> bool:
+        return self._mapped_from == os.path.realpath(path) and self._backing != _core.HEAP
+
+    def _is_just_what_is_at(self, path: PathLike) -> bool:
+        """Whether opening `path` would give the same keys over the same bytes."""
+        try:
+            return self.is_memmap() and (
+                self.copy()._parcel()[0] == self.open(path, "r+").copy()._parcel()[0]
+            )
+        except (OSError, RuntimeError):
+            return False
 
     def share_memory_(self, name: str | None = None, *, non_tensor_bytes: int = 0) -> Self:
         """Move the leaves into one segment, and lock. Earlier leaves and views keep the old memory.
@@ -112,7 +129,7 @@ class Storage(Arithmetic):
         )
         if skipped:
             warnings.warn(f"{path}: left out the pickled {', '.join(skipped)}", stacklevel=2)
-        td._saved_path = Path(path)
+        td._note_path(path, mode == "r+")
         return td
 
     @classmethod
@@ -149,11 +166,20 @@ class Storage(Arithmetic):
                 raise
             td = cls.open(prefix, "c")
         if out is not None:
-            return out.update(td, inplace=True)  # type: ignore[no-any-return]
+            return out._take_over(td)  # type: ignore[no-any-return]
         td._set_locked(False)
         return td
 
     load = load_memmap
+
+    def _take_over(self, opened: Self) -> Self:
+        """Bind the entries of a dict that was just opened. The lock stays as it is."""
+        was_locked = self._locked
+        self._rebind(opened.copy())
+        if not was_locked:
+            self._set_locked(False)
+        self._saved_path, self._mapped_from = opened._saved_path, opened._mapped_from
+        return self
 
     def load_memmap_(self, prefix: PathLike) -> Self:
         return self.load_memmap(prefix, out=self)
@@ -196,6 +222,13 @@ class Storage(Arithmetic):
         progress: Callable[[int, int], object] | None = None,
     ) -> None:
         _make_parents(path)
+        # Replacing its own files would cut this dict off from the path, and all who have it open.
+        in_place = self._lives_at(path) and existsok and not flags and format == _format_at(path)
+        if in_place and self._is_just_what_is_at(path):
+            self._flush()
+            return
+        if in_place:
+            self._check_can_rebind()
         if format == "memmap":
             existsok = existsok or (os.path.isdir(path) and not os.listdir(path))
         flags |= 0 if existsok else _core.NO_REPLACE
@@ -203,11 +236,15 @@ class Storage(Arithmetic):
             self._save(os.fsencode(path), format, flags, metadata, progress)
         except FileExistsError as error:
             raise (error if existsok else retyped(error, RuntimeError)) from None
+        if in_place:
+            self._take_over(self.open(path, "r+"))
 
     def _mapped_copy(self, prefix: PathLike, existsok: bool, flags: int = 0) -> Self:
         format = _format_for(prefix)
+        if format not in ("memmap", "native", "tdz"):
+            raise ValueError(f"writes could not reach {prefix}; use save()")
         self._write_file(prefix, format, existsok, flags)
-        return self.open(prefix, "r+" if format in ("memmap", "native") else "c")
+        return self.open(prefix, "c" if format == "tdz" else "r+")
 
     def memmap(
         self,
@@ -238,7 +275,8 @@ class Storage(Arithmetic):
         if prefix is not None:
             _make_parents(prefix)
         td = self._empty_like(self._shape, place(_core.FILE, prefix, 0, existsok * _core.REPLACE))
-        td._saved_path = None if prefix is None else Path(prefix)
+        if prefix is not None:
+            td._note_path(prefix, True)
         return td
 
     def memmap_(
@@ -250,23 +288,20 @@ class Storage(Arithmetic):
         existsok: bool = True,
         robust_key: bool | None = None,
     ) -> Self:
-        """memmap(), in place."""
-        if prefix is None:
+        """memmap(), in place. A dict that is in a directory already brings that up to date."""
+        home = self._mapped_from if self._backing != _core.HEAP else None
+        if prefix is None and home is None:
             self._move(place(_core.FILE))
             return self
+        path = prefix or home or ""
         if self._kind == _core.SUB_DICT or self.is_shared():
             raise RuntimeError("a sub-dict or shared dict cannot move to a file; use memmap()")
-        present = self._saved_path if self.is_memmap() else None
-        if present and not copy_existing:
-            if not _is_same_path(present, prefix):
-                raise RuntimeError(f"the dict is in {present}; pass copy_existing=True")
-            if self._locked:
-                return self  # saving anew would cut off whoever else has it mapped
-        if _format_for(prefix) not in ("memmap", "native"):
-            raise ValueError(f"writes could not reach {prefix}; use save()")
+        if home and not self._lives_at(path) and not copy_existing:
+            raise RuntimeError(f"the dict is in {home}; pass copy_existing=True")
+        if _format_for(path) == "tdz":
+            raise ValueError(f"writes could not reach {path}; use save()")
         self._check_can_rebind()
-        self._rebind(self._mapped_copy(prefix, existsok))
-        self._saved_path = Path(prefix)
+        self._take_over(self._mapped_copy(path, existsok))._set_locked(True)
         return self
 
     def _check_can_rebind(self) -> None:
@@ -312,8 +347,9 @@ def _make_parents(path: PathLike) -> None:
     Path(path).absolute().parent.mkdir(parents=True, exist_ok=True)
 
 
-def _is_same_path(a: PathLike, b: PathLike) -> bool:
-    return os.path.realpath(a) == os.path.realpath(b)
+def _format_at(path: PathLike) -> str:
+    """Of a path that can be written through. A consolidated file may have any name."""
+    return "memmap" if os.path.isdir(path) else _format_for(path)
 
 
 def _has_protected_file(directory: PathLike) -> bool:

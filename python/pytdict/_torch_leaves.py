@@ -12,7 +12,8 @@ from pytdict import _core
 from pytdict._from_torch import from_torch
 from pytdict._leaves import Leaves
 
-# The public wrapper around it costs as much again.
+# The public wrappers around these cost as much again.
+_set_grad_enabled = getattr(torch._C, "_set_grad_enabled", torch.set_grad_enabled)
 _from_capsule = getattr(torch._C, "_from_dlpack", torch.from_dlpack)
 
 _IN_PLACE_OPERATORS = "add sub mul truediv div floordiv mod pow and or xor lshift rshift"
@@ -66,6 +67,9 @@ class ReadOnlyTensor(torch.Tensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.clone().__reduce_ex__(protocol)
 
+    def __format__(self, spec: str) -> str:
+        return format(self.as_subclass(torch.Tensor), spec)
+
     def __deepcopy__(self, memo: Any) -> Any:
         return self.clone()
 
@@ -95,7 +99,15 @@ class TorchLeaves(Leaves):
             leaf = _from_capsule(tensor.__dlpack__())
         except BufferError:
             return self._read_only_copy(tensor)
-        return leaf.as_subclass(ReadOnlyTensor) if tensor.read_only else leaf
+        if tensor.read_only:
+            return leaf.as_subclass(ReadOnlyTensor)
+        # Autograd refuses to write into a view made like this. The graph would go with the object.
+        recording = torch.is_grad_enabled()
+        try:
+            _set_grad_enabled(False)
+            return leaf[...]
+        finally:
+            _set_grad_enabled(recording)
 
     def to_tensor(self, value: Any, to_keep: bool = True) -> _core.Tensor | None:
         if type(value) is torch.Tensor:

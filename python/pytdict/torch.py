@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils.data._utils.collate import default_collate_fn_map
 
-from pytdict import _board, _classes, _core, _pool, _replay
+from pytdict import _board, _classes, _core, _pickling, _pool, _replay
 from pytdict._errors import WorkerError
 from pytdict._functions import (
     SegmentInfo,
@@ -135,6 +135,10 @@ def _collate(batch: Any, *, collate_fn_map: Any = None) -> Any:
 
 
 default_collate_fn_map[_classes.TensorDictBase] = _collate
+# For torch.load(), which by default builds only what is known to run no code.
+torch.serialization.add_safe_globals(
+    [_pickling.load_dense, _pickling.load_stack, TensorDict, LazyStackedTensorDict]
+)
 
 lazy_stack = TensorDict.lazy_stack
 maybe_dense_stack = TensorDict.maybe_dense_stack

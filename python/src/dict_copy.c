@@ -121,22 +121,28 @@ static tdict_status move_and_keep(tdict *td, const tdict_place *place, tdict **o
     return tdict_move_(td, place);
 }
 
-/* Without the GIL only a copy of the keys can be moved. Whatever that cannot do, or explain, is
- * left to the call on the dict itself. A file's path is taken once, so it gets no second try. */
+/* A copy of the keys can be moved without the GIL, and has no dict in two places. */
+static bool move_by_copy(tdict *td, const tdict_place *place)
+{
+    tdict *copy = td, *moved = NULL;
+    bool done = tdict_kind_of(td) != TDICT_SUB_DICT &&
+                !WORK(ALWAYS_LARGE, &copy, 1, move_and_keep(copy, place, &moved)) &&
+                !take_leaves(td, moved);
+    tdict_release(moved);
+    return done;
+}
+
+/* The call on the dict itself comes last if it fails, since it explains best. */
 static PyObject *move(PyObject *self, PyObject *where)
 {
     tdict_place place;
     if (!to_place(where, &place))
         return NULL;
-    tdict *td = handle_of(self), *copy = td, *moved = NULL;
-    bool done = false;
-    if (tdict_kind_of(td) != TDICT_SUB_DICT && tdict_backing_of(td) == TDICT_HEAP &&
-        is_large(tdict_bytes(td)) && !(place.name && place.backing == TDICT_FILE)) {
-        done = !WORK(ALWAYS_LARGE, &copy, 1, move_and_keep(copy, &place, &moved)) &&
-               !take_leaves(td, moved);
-        tdict_release(moved);
-    }
-    return none_unless(done ? TDICT_OK : tdict_move_(handle_of(self), &place));
+    tdict *td = handle_of(self);
+    bool copies_much = is_large(tdict_bytes(td)) && tdict_backing_of(td) != place.backing;
+    if ((!copies_much && !tdict_move_(td, &place)) || move_by_copy(td, &place))
+        return none_unless(TDICT_OK);
+    return none_unless(PyErr_Occurred() ? TDICT_E_STATE : tdict_move_(handle_of(self), &place));
 }
 
 PyMethodDef dict_copy_methods[] = {{"_clone", clone_dict, METH_O, NULL},

@@ -58,6 +58,32 @@ static PyObject *write_all(PyObject *self, PyObject *source)
     return none_unless(status);
 }
 
+/* Write none of the rows of `src`, which checks all that writing them would, and adds its keys. */
+static tdict_status add_keys(tdict *td, const tdict *src, tdict_idx index)
+{
+    const tdict_ix no_rows = tdict_ix_slice(0, 0, 1);
+    tdict *rows = NULL, *none_of_src = NULL;
+    tdict_status status = tdict_sub(td, index, &rows);
+    tdict_shape to = tdict_batch_size(rows), from = tdict_batch_size(src);
+    bool alike = !status && to.rank && to.rank == from.rank && to.dims[0] == from.dims[0];
+    status = alike ? tdict_index(src, TDICT_INDEX(no_rows), &none_of_src) : TDICT_E_SHAPE;
+    if (!status)
+        status = tdict_update_at_(rows, none_of_src, TDICT_INDEX(no_rows), TDICT_ADD_MISSING);
+    tdict_release(none_of_src);
+    tdict_release(rows);
+    return status;
+}
+
+/* Keys cannot change without the GIL, so a large write has them added first. */
+static tdict_status add_and_update(tdict *td, tdict *src, tdict_idx index)
+{
+    bool plain = tdict_kind_of(td) == TDICT_DENSE && tdict_kind_of(src) == TDICT_DENSE &&
+                 !tdict_has_non_tensors(src);
+    if (plain && is_large(tdict_bytes(src)) && !add_keys(td, src, index))
+        return update(td, src, &index, 0);
+    return tdict_update_at_(td, src, index, TDICT_ADD_MISSING);
+}
+
 /* _write_all_at(source, index, add_missing) */
 static PyObject *write_all_at(PyObject *self, PyObject *const *args, Py_ssize_t count)
 {
@@ -68,9 +94,8 @@ static PyObject *write_all_at(PyObject *self, PyObject *const *args, Py_ssize_t 
     if (!read_index(args[1], flavour_of(self)->to_index, &rows) || !to_dict(args[0], &src))
         return NULL;
     tdict_status status = update(handle_of(self), src, &rows.index, 0);
-    /* This changes the keys, so it cannot be done on a copy of them. */
     if (status == TDICT_E_KEY && args[2] == Py_True)
-        status = tdict_update_at_(handle_of(self), src, rows.index, TDICT_ADD_MISSING);
+        status = add_and_update(handle_of(self), src, rows.index);
     return none_unless(status);
 }
 

@@ -99,8 +99,15 @@ static void hold_texts(work *self)
 tdict_status work_begin(work *self, int64_t bytes, tdict **dicts, size_t count)
 {
     *self = (work){.dicts = dicts};
-    for (size_t i = 0; text_user && i < count; i++)
+    for (size_t i = 0; text_user && i < count; i++) {
         await_texts(dicts[i]);
+        if (text_user && tdict_has_non_tensors(dicts[i])) {
+            PyErr_SetString(PyExc_RuntimeError,
+                            "a callback or signal handler cannot copy non-tensor "
+                            "values while its caller is using some");
+            return TDICT_E_STATE;
+        }
+    }
     if (!is_large(bytes))
         return TDICT_OK;
     for (; self->copied < count; self->copied++) {

@@ -219,12 +219,10 @@ static PyObject *dlpack_device(PyObject *Py_UNUSED(self), PyObject *Py_UNUSED(ar
 
 int add_tensor(PyObject *module)
 {
-    static PyGetSetDef properties[] = {{.name = "dtype", .get = get_dtype},
-                                       {.name = "shape", .get = get_shape},
-                                       {.name = "strides", .get = get_strides},
-                                       {.name = "read_only", .get = get_read_only},
-                                       {.name = "has_format", .get = get_has_format},
-                                       {0}};
+    static PyGetSetDef properties[] = {
+        {.name = "dtype", .get = get_dtype},           {.name = "shape", .get = get_shape},
+        {.name = "strides", .get = get_strides},       {.name = "read_only", .get = get_read_only},
+        {.name = "has_format", .get = get_has_format}, {0}};
     static PyMethodDef methods[] = {{"__dlpack__", (PyCFunction)(void (*)(void))tensor_to_dlpack,
                                      METH_VARARGS | METH_KEYWORDS, NULL},
                                     {"__dlpack_device__", dlpack_device, METH_NOARGS, NULL},

@@ -186,3 +186,10 @@ def test_bad_loaders():
         Loader([1, 2], 1)
     with Loader(numbered(), 2) as loader, pytest.raises(IndexError, match="no batch 3"):
         loader.seek(0, 3)
+
+
+def test_a_transform_is_not_truncated_to_integers():
+    data = TensorDict({"pixels": np.ones(2, np.uint8)}, [2])
+    loader = Loader(data, 2, transform=lambda batch: {"pixels": batch["pixels"] / 255})
+    with loader, pytest.raises(WorkerError, match="cannot turn uint8 into float64"):
+        next(iter(loader))

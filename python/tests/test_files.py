@@ -106,13 +106,65 @@ def test_load_memmap_modes(mode, reaches):
     assert (TensorDict.open("d")["a"].sum() == 0) == reaches
 
 
-def test_memmap_again_in_the_same_place_keeps_other_users():
-    td = sample().memmap_("d")
-    other = TensorDict.open("d")
-    td.memmap_("d").zero_()
+@pytest.mark.parametrize("again", ["memmap_", "memmap", "save"])
+@pytest.mark.parametrize("path", ["d", "d.tdict"])
+@pytest.mark.parametrize("loaded", [False, True])
+def test_saving_a_dict_where_it_is_cuts_nobody_off(again, path, loaded):
+    td = sample().memmap_(path)
+    td = TensorDict.load_memmap(path) if loaded else td
+    other = TensorDict.open(path)
+    getattr(td, again)(path)
+    td.zero_()
     assert not other.any()
-    td.unlock_().set("new", np.ones(4)).memmap_("d")
-    assert "new" in TensorDict.open("d")
+    td.unlock_().set("new", np.ones(4))
+    getattr(td, again)(path)
+    td["new"][0] = 7
+    assert TensorDict.open(path)["new"].tolist() == [7, 1, 1, 1]
+    assert td.is_locked == (again == "memmap_")
+
+
+def test_memmap_with_no_path_keeps_a_directory_up_to_date():
+    td = sample().memmap_("d").unlock_()
+    td["a"], td["n", "b"] = td["n", "b"], td["a"]
+    assert TensorDict.open("d").equals(sample())
+    assert TensorDict.open(td.memmap_().saved_path).equals(td)
+
+
+def test_load_memmap_in_place_binds_the_files():
+    sample().memmap("d")
+    earlier = np.zeros(4, int)
+    TensorDict({"a": earlier}, [4]).load_memmap_("d").fill_("a", 5)
+    assert not earlier.any() and TensorDict.open("d")["a"].tolist() == [5] * 4
+
+
+def test_a_format_that_takes_no_writes_cannot_be_memmapped():
+    for write in sample().memmap, sample().memmap_, sample().memmap_like:
+        with pytest.raises(ValueError, match="use save"):
+            write("d.npz")
+
+
+def test_a_progress_callback_cannot_change_the_strings_being_saved():
+    td = sample(2_000_000)
+    with pytest.raises(RuntimeError, match="non-tensor"):
+        td.save("d.tdict", progress=lambda *_: td.update_({"tag": "y" * 2000}))
+    assert TensorDict.open("d.tdict").equals(sample(2_000_000))
+
+
+@pytest.mark.parametrize("rows", [4, 200_000])
+def test_a_dict_in_two_places_can_be_shared(rows):
+    inner = sample(rows)
+    td = TensorDict({"obs": inner, "next": inner}, [rows]).share_memory_()
+    assert td.is_shared() and td["obs"] is td["next"] is inner and inner.equals(sample(rows))
+
+
+@pytest.mark.parametrize("rows", [4, 200_000])
+def test_the_first_write_of_a_row_makes_the_leaves(rows):
+    td, row = TensorDict({"a": np.ones((2, rows, 3))}, [2, rows]), sample(rows).exclude("tag")
+    with pytest.raises(RuntimeError, match="shape"):
+        td[1] = row.copy().set("a", np.ones((rows, 2)))
+    assert list(td.keys()) == ["a"]
+    td.del_("a")[1] = row
+    assert td[1].equals(row) and not td[0].any()
 
 
 def test_existsok():

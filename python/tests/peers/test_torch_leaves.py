@@ -115,6 +115,33 @@ def test_a_tensor_that_requires_grad_is_refused(use):
     assert td.equals({"a": torch.zeros(2)})
 
 
+def test_a_leaf_refuses_a_write_that_autograd_would_have_to_remember():
+    td, weight = TensorDict(r=torch.zeros(3)), torch.ones((), requires_grad=True)
+    with pytest.raises(RuntimeError, match="inplace with grad mode"):
+        td["r"][0] = weight * 2
+    with pytest.raises(RuntimeError, match="inplace with grad mode"):
+        td["r"].add_(weight)
+    assert not td.any() and torch.is_grad_enabled()
+    with torch.no_grad():
+        td["r"][0] = weight * 2
+        assert not torch.is_grad_enabled()
+    (td["r"] * weight).sum().backward()
+    assert weight.grad == 2
+
+
+def test_a_leaf_stays_when_its_tensor_is_given_other_storage():
+    model = torch.nn.Linear(1 << 12, 1 << 12).requires_grad_(False)
+    td, total = TensorDict(dict(model.named_parameters())), model.weight.sum()
+    model.half()
+    assert td["weight"].sum() == total
+
+
+def test_torch_save_and_load(tmp_path):
+    td = TensorDict.lazy_stack([TensorDict(a=torch.ones(n), tag="x") for n in (1, 2)])
+    torch.save(td, tmp_path / "saved")
+    assert torch.load(tmp_path / "saved").equals(td)
+
+
 def test_other_kinds_of_tensor():
     with pytest.raises(TypeError, match="dense"):
         TensorDict(a=torch.eye(2).to_sparse())
@@ -182,7 +209,7 @@ def test_a_read_only_leaf_computes_like_any_other(read_only):
     assert (model.weight.grad == 3).all()
     model.load_state_dict({"weight": leaf, "bias": leaf[:, 0]})
     assert model(leaf).sum() == 27
-    assert "1." in repr(leaf)
+    assert "1." in repr(leaf) and f"{leaf[0, 0]:.2f}" == "1.00"
     assert (torch.zeros(3, 2).add_(leaf) == 1).all()
 
 
