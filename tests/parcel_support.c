@@ -96,9 +96,11 @@ const char *all_about(const tdict *td)
     return keep_text(new_account(td));
 }
 
+/* The other side does not stay for an empty answer. */
 static void put(const void *data, size_t size)
 {
-    REQUIRE(send(line, data, size, MSG_NOSIGNAL) == (ssize_t)size, "the other side has gone");
+    REQUIRE(!size || send(line, data, size, MSG_NOSIGNAL) == (ssize_t)size,
+            "the other side has gone");
 }
 
 /* With a NUL after them; NULL if the other side has gone. */

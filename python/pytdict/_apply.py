@@ -30,7 +30,6 @@ class Walk:
     default: Any = NOT_GIVEN
     filter_empty: bool | None = False
     call_on_nested: bool = False
-    keeps_non_tensors: bool = True
     keeps_inner_dims: bool = False  # the batch dims that a nested dict has beyond its parent's
 
     def over(
@@ -40,14 +39,15 @@ class Walk:
         if td._kind == _core.LAZY_STACK and shape is None:
             return self._over_members(td, others, path)
         result = td._new(td._shape, td._get_names()) if shape is None else td._new(shape)
-        keys, any_result = td._keys(), False
-        for key in keys:
-            value = td._get(key)
-            if td._kind_at(key) == _core.NON_TENSOR and self.keeps_non_tensors:
+        any_result = False
+        for key in td._keys():
+            kind = td._kind_at(key)
+            if kind == _core.NON_TENSOR:
                 any_result |= self._keep(td, key, result)
                 continue
-            theirs = [self._entry_of(other, key) for other in others]
-            if isinstance(value, _core.Dict) and not self.call_on_nested:
+            value = td._get(key)
+            theirs = [self._entry_of(other, key) for other in others] if others else []
+            if kind == _core.NESTED and not self.call_on_nested:
                 theirs = [item if isinstance(item, _core.Dict) else {} for item in theirs]
                 inner = shape + value._shape[td.dim() :] if self.keeps_inner_dims else shape
                 value = self.over(value, theirs, inner, (*path, key))
@@ -56,8 +56,9 @@ class Walk:
             if value is not None:
                 result._put(key, value)
                 any_result = True
-        dropped = self.filter_empty or (self.filter_empty is None and keys and not td.is_empty())
-        return None if dropped and not any_result else result
+        if any_result or self.filter_empty is False:
+            return result
+        return None if self.filter_empty or not td.is_empty() else result
 
     def _entry_of(self, other: Any, key: str) -> Any:
         return other[key] if self.default is NOT_GIVEN else other.get(key, self.default)

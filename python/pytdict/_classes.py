@@ -6,7 +6,7 @@ import json
 import operator
 from collections.abc import Callable, Iterable, Mapping
 from multiprocessing import reduction
-from typing import Any, Self, SupportsIndex
+from typing import TYPE_CHECKING, Any, Self, SupportsIndex
 
 import numpy as np
 
@@ -15,6 +15,8 @@ from pytdict._entries import Entries, Key, Names, Size, check_device, is_foreign
 from pytdict._errors import retyped
 from pytdict._leaves import Leaves
 from pytdict._storage import Storage
+
+_SOURCES = (dict, Entries, Mapping)
 
 
 class TensorDictBase(Storage):
@@ -92,7 +94,7 @@ class TensorDict(TensorDictBase):
         if kwargs and source is not None:
             raise ValueError("give the entries as a dict or as keywords, but not both")
         source = kwargs if source is None else source
-        if not isinstance(source, Mapping | Entries) and not is_foreign(source):
+        if not isinstance(source, _SOURCES) and not is_foreign(source):
             raise ValueError(f"the source is a dict or a tensordict, not {type(source).__name__}")
         self._begin_dense(() if batch_size is None else shape_of(batch_size))
         if names is not None:
@@ -128,6 +130,12 @@ class LazyStackedTensorDict(TensorDictBase):
             names = self.names
             names[self._stack_dim] = stack_dim_name
             self.names = names
+
+    if TYPE_CHECKING:  # these may give a dense dict
+
+        def __getitem__(self, item: Any, /) -> Any: ...
+        def contiguous(self, *, canonical: bool = False) -> Any: ...
+        def to_tensordict(self, *, retain_none: bool | None = None) -> Any: ...
 
     @property
     def stack_dim(self) -> int:

@@ -30,7 +30,8 @@ def key_of(parts: tuple[str, ...]) -> Key:
 
 def shape_of(size: Any) -> tuple[int, ...]:
     try:
-        return tuple(map(operator.index, size)) if np.iterable(size) else (operator.index(size),)
+        is_list = isinstance(size, (list, tuple)) or np.iterable(size)
+        return tuple(map(operator.index, size)) if is_list else (operator.index(size),)
     except TypeError:
         raise ValueError(f"a batch size is a list of integers, not {size!r}") from None
 
@@ -110,7 +111,7 @@ class Entries(_core.Dict):
     def _new(cls, shape: Sequence[int], names: Names | None = None) -> Self:
         td: Self = _core.Dict.__new__(cls._dense_class)
         td._begin_dense(shape)
-        if names is not None and any(name is not None for name in names):
+        if names and names.count(None) < len(names):
             td._set_names(*names)
         return td
 
@@ -207,8 +208,9 @@ class Entries(_core.Dict):
     # The batch
 
     @property
-    def batch_size(self) -> tuple[int, ...]:
-        return self._leaves.size(self._shape)  # type: ignore[no-any-return]
+    def batch_size(self) -> Any:
+        """A tuple, or a torch.Size."""
+        return self._leaves.size(self._shape)
 
     @batch_size.setter
     def batch_size(self, size: Size) -> None:

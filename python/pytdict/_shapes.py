@@ -268,7 +268,7 @@ class Shapes(Writes):
         out: Any = None,
         device: Any = None,
         stack_dim_name: str | None = None,
-    ) -> Self:
+    ) -> Any:
         """Stack without copying. The members may differ in keys and shapes."""
         check_device(device)
         parts = cls._parts(input)
@@ -279,7 +279,7 @@ class Shapes(Writes):
         parts = cls._parts(input)
         try:
             if out is not None and len({frozenset(part._leaf_keys()) for part in parts}) == 1:
-                return cls.lazy_stack(parts, dim, out=out)
+                return parts[0]._new_stack(parts, dim)._into(out)
             if _are_like_stacks(parts):
                 return cls._join_members(parts, dim, True)._into(out)
             return parts[0]._join(parts, dim, True)._into(out)
@@ -292,7 +292,7 @@ class Shapes(Writes):
         try:
             return cls.stack(parts, dim, out=out)
         except RuntimeError:
-            return cls.lazy_stack(parts, dim, out=out)
+            return parts[0]._new_stack(parts, dim)._into(out)
 
     @classmethod
     def cat(cls, input: Iterable[Any], dim: int = 0, *, out: Any = None) -> Self:

@@ -199,10 +199,10 @@ class Storage(Arithmetic):
         progress: Callable[[int, int], object] | None = None,
         num_threads: int = 0,
         robust_key: bool | None = None,
-    ) -> Self | None:
+    ) -> Any:
         """Write a copy, safely, in the format that the path's ending names, or as a directory.
 
-        A directory is mapped and returned, as in tensordict.
+        A directory is mapped and returned, as in tensordict. Other formats give None.
         """
         name = format or _format_for(prefix)
         flags = deflate * _core.DEFLATE | as_ragged * _core.AS_RAGGED

@@ -1,6 +1,7 @@
 #include "dict.h"
 
 PyTypeObject *dict_type, *flavour_type;
+static PyObject *flavour_name;
 
 static PyObject *new_flavour(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords))
 {
@@ -111,7 +112,7 @@ int to_dicts(PyObject *object, dicts_argument *out)
 static PyObject *new_dict(PyTypeObject *type, PyObject *Py_UNUSED(args),
                           PyObject *Py_UNUSED(keywords))
 {
-    OWNED PyObject *flavour = PyObject_GetAttrString((PyObject *)type, "_flavour");
+    OWNED PyObject *flavour = PyObject_GetAttr((PyObject *)type, flavour_name);
     if (flavour && Py_TYPE(flavour) != flavour_type)
         return PyErr_Format(PyExc_TypeError, "%R has no flavour", type);
     PyObject *self = flavour ? PyType_GenericAlloc(type, 0) : NULL;
@@ -259,7 +260,8 @@ int add_dict(PyObject *module)
     static PyType_Spec flavour_spec = {"pytdict._core.Flavour", sizeof(py_flavour), 0,
                                        Py_TPFLAGS_DEFAULT, flavour_slots};
     static PyMethodDef functions[] = {{"is_key", is_key, METH_O, NULL}, {0}};
-    return add_type(module, &spec, &dict_type) || add_type(module, &flavour_spec, &flavour_type) ||
+    return !(flavour_name = PyUnicode_InternFromString("_flavour")) ||
+           add_type(module, &spec, &dict_type) || add_type(module, &flavour_spec, &flavour_type) ||
            add_methods(dict_entry_methods) || add_methods(dict_view_methods) ||
            add_methods(dict_write_methods) || add_methods(dict_copy_methods) ||
            add_methods(dict_file_methods) || PyModule_AddFunctions(module, functions);
