@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from types import TracebackType
 from typing import Any, Self
 
@@ -111,7 +112,7 @@ class Structure(Entries):
             )
             return self._become(self._restacked(members), inplace)
         try:
-            flat = self._without_stacks()._flatten_keys(separator)
+            flat = self._flattened(separator)
         except FileExistsError as error:
             raise retyped(error, KeyError) from None
         if inplace:  # the keys that stay keep their places
@@ -119,9 +120,15 @@ class Structure(Entries):
             flat = flat._select(tuple(staying_first), 0)
         return self._become(flat, inplace)
 
+    def _flattened(self, separator: str) -> Self:
+        if self._kind == _core.SUB_DICT:
+            with contextlib.suppress(RuntimeError):  # it has a nested stack
+                return self._flatten_keys(separator)
+        return self._without_stacks()._flatten_keys(separator)
+
     def _without_stacks(self) -> Self:
         if self._kind != _core.DENSE:
-            return self._contiguous(None) if self._kind == _core.LAZY_STACK else self
+            return self._contiguous(None)
         result = self._shallow_copy()
         for key in self._keys():
             if self._kind_at(key) == _core.NESTED:

@@ -114,6 +114,8 @@ class Writes(Structure):
         return self
 
     def _write_and_bind(self, source: Self) -> None:
+        if any(-1 != a != b != -1 for a, b in zip(self._shape, source._shape, strict=False)):
+            raise RuntimeError(f"batch size {list(source._shape)} is not {list(self._shape)}")
         every_key = source._keys(_core.INCLUDE_NESTED)
         missing = tuple(key for key in every_key if not self._kind_at(key))
         if not missing:
