@@ -117,7 +117,7 @@ class Storage(Arithmetic):
         first, count = (0, 0) if rows is None else (rows.start, len(rows))
         wanted = (keys,) if isinstance(keys, str) else tuple(keys)
         td: Self
-        td, _, _, skipped = _core.open(
+        td, format, _, skipped = _core.open(
             cls._flavour,
             os.fsencode(path),
             access_for(mode),
@@ -129,7 +129,9 @@ class Storage(Arithmetic):
         )
         if skipped:
             warnings.warn(f"{path}: left out the pickled {', '.join(skipped)}", stacklevel=2)
-        td._note_path(path, mode == "r+")
+        # A part must never be saved over the whole.
+        is_whole = not wanted and rows is None and not skipped
+        td._note_path(path, mode == "r+" and is_whole and format == _mappable_format(path))
         return td
 
     @classmethod
@@ -223,7 +225,9 @@ class Storage(Arithmetic):
     ) -> None:
         _make_parents(path)
         # Replacing its own files would cut this dict off from the path, and all who have it open.
-        in_place = self._lives_at(path) and existsok and not flags and format == _format_at(path)
+        in_place = (
+            self._lives_at(path) and format == _mappable_format(path) and existsok and not flags
+        )
         if in_place and self._is_just_what_is_at(path):
             self._flush()
             return
@@ -347,9 +351,8 @@ def _make_parents(path: PathLike) -> None:
     Path(path).absolute().parent.mkdir(parents=True, exist_ok=True)
 
 
-def _format_at(path: PathLike) -> str:
-    """Of a path that can be written through. A consolidated file may have any name."""
-    return "memmap" if os.path.isdir(path) else _format_for(path)
+def _mappable_format(path: PathLike) -> str:
+    return "native" if _format_for(path) == "native" else "memmap"
 
 
 def _has_protected_file(directory: PathLike) -> bool:

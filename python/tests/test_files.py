@@ -130,6 +130,14 @@ def test_memmap_with_no_path_keeps_a_directory_up_to_date():
     assert TensorDict.open(td.memmap_().saved_path).equals(td)
 
 
+@pytest.mark.parametrize("path", ["d", "d.tdict", "d.safetensors"])
+@pytest.mark.parametrize("part", [{"keys": ["a"]}, {"rows": range(2)}, {}])
+def test_memmap_with_no_path_never_saves_a_part_over_the_whole(path, part):
+    sample().save(path)
+    TensorDict.open(path, "r+", **part).memmap_()["a"][0] = 9
+    assert TensorDict.open(path).equals(sample().set_at_("a", 9, 0))
+
+
 def test_load_memmap_in_place_binds_the_files():
     sample().memmap("d")
     earlier = np.zeros(4, int)
