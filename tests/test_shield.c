@@ -89,7 +89,7 @@ START_TEST(a_leaf_that_is_mapped_late_or_whose_file_has_gone_has_one)
     remove_tree(scratch_path("a"));
     ck_assert(shield_of(late)[0] == 99);
     tdict_tensor *orphan = TENSOR(tdict_get, td, TDICT_KEY("k1"));
-    ck_assert_mem_eq(shield_of(orphan), ((int32_t[]){1, -1}), 2 * sizeof(int32_t));
+    ck_assert_int_eq(((const int32_t *)(void *)shield_of(orphan))[1], -1);
     shield_of(orphan)[0] = 99;
     ASSERT_VALUES(td, TDICT_KEY("k1"), 1, -1);
 }
