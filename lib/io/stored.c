@@ -8,7 +8,7 @@
 
 #include <inttypes.h>
 
-enum { STEP_BYTES = 16 << 20, SMALLEST_SPILL = 64 << 10, SURELY_FITS = 64 << 20 };
+enum { STEP_BYTES = 16 << 20, SMALLEST_SPILL = 64 << 10 };
 
 typedef struct copy_to_be {
     tdi_storage storage;
@@ -21,12 +21,12 @@ typedef struct copy_to_be {
 bool tdi_spills(tdi_reader *reader, int64_t bytes)
 {
     reader->expanded = TDI_MIN(reader->expanded + bytes, TDI_MAX_BYTES);
-    if (!reader->opts.max_memory && reader->expanded > SURELY_FITS)
+    if (!reader->opts.max_memory && reader->expanded > TDI_SURELY_FITS)
         reader->opts.max_memory = tdi_memory_room("") / 2 + 1;
     if (!reader->opts.max_memory || reader->expanded <= reader->opts.max_memory)
         return false;
     /* A small thing is not worth a file, unless there are a great many. */
-    if (bytes >= SMALLEST_SPILL || reader->unspilled > SURELY_FITS)
+    if (bytes >= SMALLEST_SPILL || reader->unspilled > TDI_SURELY_FITS)
         return bytes > 0;
     reader->unspilled += bytes;
     return false;

@@ -2,6 +2,7 @@
 
 #include "base/quota.h"
 #include "storage/huge_pages.h"
+#include "storage/paging.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -9,12 +10,6 @@
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <sys/sysmacros.h>
-
-#ifndef MADV_POPULATE_WRITE
-#define MADV_POPULATE_WRITE 23 /* Linux 5.14 */
-#endif
-
-enum { SURELY_FITS = 64 << 20 };
 
 static tdict_status identify(int directory, const char *name, mode_t type, tdi_file_id *out)
 {
@@ -73,7 +68,7 @@ tdict_status tdi_origin_open(const tdi_origin *origin, int mode, int *fd)
 /* For a file that its name no longer leads to. */
 static tdict_status copy_privately(const tdi_storage *storage, char **out)
 {
-    if (storage->size > SURELY_FITS && storage->size > tdi_memory_room("") / 2)
+    if (storage->size > TDI_SURELY_FITS && storage->size > tdi_memory_room("") / 2)
         return tdi_fail(TDICT_E_NO_MEMORY, "the file has gone, and is too large to copy");
     *out =
         tdi_map_aligned(storage->size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -96,12 +91,6 @@ static tdict_status map_privately(const tdi_storage *storage, const tdi_origin *
     return *out == MAP_FAILED ? tdi_fail_os(errno, "cannot map the file again") : TDICT_OK;
 }
 
-static bool is_writable(char *address)
-{
-    size_t into_page = (uintptr_t)address % (size_t)getpagesize();
-    return madvise(address - into_page, 1, MADV_POPULATE_WRITE) == 0;
-}
-
 tdict_status tdi_storage_shield(tdi_storage *storage, char **out)
 {
     if ((*out = storage->shield))
@@ -111,7 +100,7 @@ tdict_status tdi_storage_shield(tdi_storage *storage, char **out)
     bool is_the_callers = !storage->size; /* a private copy of our own is always writable */
     if (tdi_origin_of(storage, &origin))
         TDI_TRY(map_privately(storage, &origin, &made));
-    else if (is_the_callers && !is_writable(made))
+    else if (is_the_callers && !tdi_is_writable(made))
         return tdi_fail(TDICT_E_NO_VIEW, "the memory is protected, and is not ours to map again");
     if (atomic_compare_exchange_strong(&storage->shield, out, made))
         *out = made;

@@ -4,6 +4,7 @@
 
 #ifndef MADV_POPULATE_READ
 #define MADV_POPULATE_READ 22 /* Linux 5.14 */
+#define MADV_POPULATE_WRITE 23
 #endif
 
 static int advise(char *start, int64_t size, int advice)
@@ -34,4 +35,9 @@ void tdi_forget_range(const tdi_storage *storage, char *start, int64_t size)
     if (size >= WORTH_FORGETTING && is_mapping && storage->shares_writes &&
         storage->backing == TDICT_FILE)
         advise(start, size, MADV_DONTNEED);
+}
+
+bool tdi_is_writable(char *address)
+{
+    return advise(address, 1, MADV_POPULATE_WRITE) == 0;
 }

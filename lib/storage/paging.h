@@ -15,4 +15,7 @@ void tdi_fetch_range(const tdi_storage *storage, char *start, int64_t size);
  * file would otherwise count all of it against this process. Any other storage is left alone. */
 void tdi_forget_range(const tdi_storage *storage, char *start, int64_t size);
 
+/* Whether a write there would succeed. Always false before Linux 5.14. */
+bool tdi_is_writable(char *address);
+
 #endif

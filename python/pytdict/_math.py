@@ -12,7 +12,7 @@ import numpy as np
 
 from pytdict import _core
 from pytdict._apply import Applying, Walk
-from pytdict._entries import NOT_GIVEN, is_foreign, shape_of
+from pytdict._entries import is_foreign, shape_of
 from pytdict._leaves import is_array
 
 T = TypeVar("T", bound="Arithmetic")
@@ -301,7 +301,7 @@ class Arithmetic(Applying):
         return call(self._leaves.xp.concatenate([leaf.reshape(-1) for leaf in self._every_leaf()]))
 
     def _reduce(self, call: Callable[..., Any], dim: Any, keepdim: builtins.bool) -> Any:
-        if dim is None or dim is NOT_GIVEN:
+        if dim is None:
             return Walk(lambda _, leaf: call(leaf)).over(self, (), ())
         if dim == "feature":
             shape = self._shape

@@ -16,10 +16,9 @@ class Structure(Entries):
     _locks_to_restore: tuple[bool, ...] = ()
 
     def _become(self, other: Self, in_place: bool) -> Self:
-        """`other`; or else `self`, with the entries of `other`."""
+        """`other`; or else `self` with its entries, after _check_can_replace_keys()."""
         if not in_place:
             return other
-        self._check_can_replace_keys()
         if self._kind == _core.LAZY_STACK:
             for mine, theirs in zip(self._members(), other._members(), strict=True):
                 mine._become(theirs, True)
@@ -98,7 +97,8 @@ class Structure(Entries):
         self._check_can_replace_keys()
         for key in keys:
             for td in self._members() if self._kind == _core.LAZY_STACK else [self]:
-                td.pop(key, None)
+                if td._kind_at(key):
+                    td._delete(key)
         return self
 
     def flatten_keys(self, separator: str = ".", inplace: bool = False) -> Self:
