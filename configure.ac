@@ -19,6 +19,7 @@ AS_CASE([$host_os], [linux*], [], [AC_MSG_ERROR([libtdict needs Linux])])
 AC_SEARCH_LIBS([pthread_create], [pthread])
 AC_SEARCH_LIBS([shm_open], [rt])
 AC_SEARCH_LIBS([hypotl], [m])
+AC_SEARCH_LIBS([dlopen], [dl])
 PKG_CHECK_MODULES([JSON_C], [json-c >= 0.15])
 
 dnl TDICT_OPTIONAL(option, VARIABLE, module, what it is for)
@@ -34,17 +35,42 @@ AC_DEFUN([TDICT_OPTIONAL], [
 TDICT_OPTIONAL([zlib], [ZLIB], [zlib], [deflated archives])
 TDICT_OPTIONAL([lz4], [LZ4], [liblz4], [snapshots])
 TDICT_OPTIONAL([check], [CHECK], [check >= 0.15], [the tests])
+
+AC_ARG_VAR([MPI_MODULE], [the pkg-config name of MPI; the default is the first of mpi-c, ompi-c and mpich])
+for module in mpi-c ompi-c mpich; do
+    AS_IF([test -z "$MPI_MODULE"], [PKG_CHECK_EXISTS([$module], [MPI_MODULE=$module])])
+done
+: "${MPI_MODULE:=mpi-c}"
+AC_ARG_WITH([mpi], [AS_HELP_STRING([--without-mpi], [do not build libtdict-mpi])], [], [with_mpi=auto])
+have_mpi=no
+AS_IF([test "$with_mpi" != no],
+      [PKG_CHECK_MODULES([MPI], [$MPI_MODULE], [have_mpi=yes],
+                         [AS_IF([test "$with_mpi" = yes], [AC_MSG_ERROR([MPI was not found])])])])
+AM_CONDITIONAL([HAVE_MPI], [test "$have_mpi" = yes])
+
 AS_IF([test "$have_zlib" = yes], [PRIVATE_MODULES="$PRIVATE_MODULES zlib"])
 AS_IF([test "$have_lz4" = yes], [PRIVATE_MODULES="$PRIVATE_MODULES liblz4"])
 AC_SUBST([PRIVATE_MODULES])
 AM_CONDITIONAL([HAVE_CHECK], [test "$have_check" = yes])
 
+dnl The driver is found at run time, and the kernels come compiled, so there is nothing to look for.
+AC_ARG_WITH([cuda], [AS_HELP_STRING([--without-cuda], [never load the CUDA driver])], [], [with_cuda=yes])
+AS_IF([test "$with_cuda" != no], [AC_DEFINE([HAVE_CUDA])])
+
 AC_ARG_ENABLE([werror], [AS_HELP_STRING([--enable-werror], [make compiler warnings errors])])
 WARNING_FLAGS="-Wall -Wextra -Wshadow -Wformat=2 -Wvla"
+AC_MSG_CHECKING([whether $CC takes a variable with a cleanup for unused])
+given_cflags=$CFLAGS
+CFLAGS="$CFLAGS -Werror=unused-variable"
+AC_COMPILE_IFELSE([AC_LANG_PROGRAM([[void drop(int *);]], [[__attribute__((cleanup(drop))) int held = 0;]])],
+                  [AC_MSG_RESULT([no])],
+                  [AC_MSG_RESULT([yes])
+                   WARNING_FLAGS="$WARNING_FLAGS -Wno-unused-variable"])
+CFLAGS=$given_cflags
 AS_IF([test "$enable_werror" = yes], [WARNING_FLAGS="$WARNING_FLAGS -Werror"])
 AC_SUBST([WARNING_FLAGS])
 
-AC_CONFIG_FILES([Makefile lib/tdict.pc])
+AC_CONFIG_FILES([Makefile lib/tdict.pc lib/mpi/tdict-mpi.pc])
 AC_OUTPUT
 
 AC_MSG_RESULT([
@@ -55,5 +81,7 @@ AC_MSG_RESULT([
   libraries: shared $enable_shared, static $enable_static
   deflate:   $have_zlib (zlib)
   snapshots: $have_lz4 (liblz4)
+  GPUs:      $with_cuda (the CUDA driver, loaded at run time)
+  MPI:       $have_mpi (libtdict-mpi, on $MPI_MODULE)
   tests:     $have_check
 ])

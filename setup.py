@@ -1,5 +1,6 @@
 """Builds pytdict's extension with libtdict inside it, so that it needs no Autotools to build and
-no libtdict to run. Libraries that have a static archive go inside too."""
+no libtdict to run. Libraries that have a static archive go inside too. Where there is MPI, a second
+extension holds libtdict-mpi, and uses the libtdict in the first."""
 
 from __future__ import annotations
 
@@ -26,6 +27,8 @@ NO_JSON_C = (
     "pytdict needs the headers of json-c to build: install libjson-c-dev (Debian, Ubuntu), "
     "json-c-devel (Fedora) or json-c (Arch, conda-forge)"
 )
+# As for configure, $MPI_MODULE may name another.
+MPI_MODULES = os.environ.get("MPI_MODULE", "").split() or ["mpi-c", "ompi-c", "mpich"]
 BUILD = "build/pip"
 
 
@@ -66,12 +69,32 @@ class Build(build_ext):
             raise PlatformError(NO_JSON_C)
         self.warn(f"building without {module}")
 
-    def build_extension(self, ext: Extension) -> None:
+    def add_mpi(self, extension: Extension, core: Path) -> bool:
+        for module in MPI_MODULES:
+            includes, libraries = pkg_config("--cflags", module), pkg_config("--libs", module)
+            if libraries and self.links("mpi.h", includes + libraries):
+                extension.extra_compile_args += includes
+                extension.extra_link_args += [f"-L{core.parent}", f"-l:{core.name}"]
+                extension.extra_link_args += ["-Wl,-rpath,$ORIGIN", *libraries]
+                return True
+        return False
+
+    def build_extensions(self) -> None:
+        core, mpi = self.extensions
         for name in LIBRARIES:
-            self.add_library(ext, name)
+            self.add_library(core, name)
+        self.build_extension(core)
+        if self.add_mpi(mpi, Path(self.get_ext_fullpath(core.name))):
+            self.build_extension(mpi)
+        else:
+            self.warn("building without MPI")
+            self.extensions.remove(mpi)
+            Path(self.get_ext_fullpath(mpi.name)).unlink(missing_ok=True)
+
+    def build_extension(self, ext: Extension) -> None:
         # Setuptools would compile every file again, one at a time.
         flags = [*self.compiler.compiler_so, *ext.extra_compile_args]
-        stamp = Path(self.build_temp, "flags")
+        stamp = Path(self.build_temp, f"{ext.name}.flags")
         stamp.parent.mkdir(parents=True, exist_ok=True)
         if not stamp.exists() or stamp.read_text() != str(flags):
             stamp.write_text(str(flags))
@@ -99,21 +122,34 @@ def version() -> str:
     return str(re.findall(r'#define TDICT_VERSION "(.*)"', header)[0])
 
 
+def extension(name: str, sources: list[str]) -> Extension:
+    return Extension(
+        f"pytdict._{name}",
+        sources,
+        depends=files("python/src/**/*.h", "lib/*/*.h", "include/tdict/*.h"),
+        extra_compile_args=[
+            *("-std=gnu11", "-O2", "-D_GNU_SOURCE=1", "-Iinclude", "-Ilib", "-pthread"),
+            *("-DHAVE_CUDA", "-fvisibility=hidden", "-fno-semantic-interposition"),
+            *("-ffp-contract=off", "-fno-math-errno"),
+        ],
+        extra_link_args=[
+            *("-pthread", "-lrt", "-lm", "-ldl", "-Wl,-Bsymbolic"),
+            f"-Wl,--version-script=python/src/{name}.map",
+        ],
+        py_limited_api=True,
+    )
+
+
+MPI_SOURCES = files("python/src/mpi/*.c", "lib/mpi/*.c")
 Path(BUILD).mkdir(parents=True, exist_ok=True)
 setup(
     version=version(),
     ext_modules=[
-        Extension(
-            "pytdict._core",
-            files("python/src/*.c", "lib/*/*.c"),
-            depends=files("python/src/*.h", "lib/*/*.h", "include/tdict/*.h"),
-            extra_compile_args=[
-                *("-std=gnu11", "-O2", "-D_GNU_SOURCE=1", "-Iinclude", "-Ilib", "-pthread"),
-                *("-fvisibility=hidden", "-fno-semantic-interposition"),
-            ],
-            extra_link_args=["-pthread", "-lrt", "-lm", "-Wl,--version-script=python/src/core.map"],
-            py_limited_api=True,
-        )
+        extension(
+            "core",
+            [name for name in files("python/src/*.c", "lib/*/*.c") if name not in MPI_SOURCES],
+        ),
+        extension("mpi", MPI_SOURCES),
     ],
     cmdclass={"build_ext": Build},
     options={

@@ -1,21 +1,27 @@
 tdictincludedir = $(includedir)/tdict
 tdictinclude_HEADERS = \
 	include/tdict/backing.h \
+	include/tdict/bag.h \
 	include/tdict/board.h \
+	include/tdict/cache.h \
 	include/tdict/copy.h \
 	include/tdict/dict.h \
 	include/tdict/file.h \
+	include/tdict/grow.h \
 	include/tdict/index.h \
 	include/tdict/inspect.h \
 	include/tdict/loader.h \
+	include/tdict/memory.h \
 	include/tdict/non_tensor.h \
-	include/tdict/parcel.h \
+	include/tdict/optimizer.h \
 	include/tdict/pool.h \
 	include/tdict/replay.h \
 	include/tdict/runtime.h \
+	include/tdict/stateful.h \
 	include/tdict/status.h \
 	include/tdict/tdict.h \
 	include/tdict/tensor.h \
+	include/tdict/transfer.h \
 	include/tdict/types.h \
 	include/tdict/view.h \
 	include/tdict/wait.h \
@@ -25,19 +31,27 @@ tdictinclude_HEADERS = \
 noinst_LTLIBRARIES = lib/libtdict-core.la
 lib_libtdict_core_la_CPPFLAGS = $(PUBLIC_CPPFLAGS) -I$(top_srcdir)/lib $(JSON_C_CFLAGS) \
 	$(ZLIB_CFLAGS) $(LZ4_CFLAGS)
-lib_libtdict_core_la_CFLAGS = $(AM_CFLAGS) -fvisibility=hidden -fno-semantic-interposition
+lib_libtdict_core_la_CFLAGS = $(AM_CFLAGS) -fvisibility=hidden -fno-semantic-interposition \
+	-ffp-contract=off -fno-math-errno
 lib_libtdict_core_la_LIBADD = $(JSON_C_LIBS) $(ZLIB_LIBS) $(LZ4_LIBS)
 lib_libtdict_core_la_SHORTNAME = core
+lib_libtdict_core_la_LIBTOOLFLAGS = $(COMPILE_ONCE)
 lib_libtdict_core_la_SOURCES = \
 	lib/base/buffer.c \
 	lib/base/buffer.h \
 	lib/base/compiler.h \
 	lib/base/crc32.c \
 	lib/base/crc32.h \
+	lib/base/device.c \
+	lib/base/device.h \
 	lib/base/dtype.c \
 	lib/base/dtype.h \
+	lib/base/entropy.c \
+	lib/base/entropy.h \
 	lib/base/error.c \
 	lib/base/error.h \
+	lib/base/generation.c \
+	lib/base/generation.h \
 	lib/base/opts.c \
 	lib/base/opts.h \
 	lib/base/quota.c \
@@ -50,45 +64,8 @@ lib_libtdict_core_la_SOURCES = \
 	lib/base/threads.h \
 	lib/base/utf8.c \
 	lib/base/utf8.h \
-	lib/storage/draft.c \
-	lib/storage/draft.h \
-	lib/storage/file.c \
-	lib/storage/folder.c \
-	lib/storage/folder.h \
-	lib/storage/heap.c \
-	lib/storage/huge_pages.c \
-	lib/storage/huge_pages.h \
-	lib/storage/mapping.c \
-	lib/storage/mapping.h \
-	lib/storage/origin.c \
-	lib/storage/origin.h \
-	lib/storage/paging.c \
-	lib/storage/paging.h \
-	lib/storage/shm.c \
-	lib/storage/socket.c \
-	lib/storage/storage.c \
-	lib/storage/storage.h \
-	lib/kernel/avx2.c \
-	lib/kernel/avx512.c \
-	lib/kernel/cast.c \
-	lib/kernel/cast.h \
-	lib/kernel/compare.c \
-	lib/kernel/compare.h \
-	lib/kernel/engine.c \
-	lib/kernel/half.h \
-	lib/kernel/isa.c \
-	lib/kernel/isa.h \
-	lib/kernel/job.c \
-	lib/kernel/job.h \
-	lib/kernel/lines.c \
-	lib/kernel/neon.c \
-	lib/kernel/overlap.c \
-	lib/kernel/overlap.h \
-	lib/kernel/portable.c \
-	lib/kernel/queue.c \
-	lib/kernel/queue.h \
-	lib/kernel/run.c \
-	lib/kernel/run.h \
+	lib/base/wait.c \
+	lib/base/wait.h \
 	lib/dict/arena.c \
 	lib/dict/arena.h \
 	lib/dict/backing.c \
@@ -103,6 +80,7 @@ lib_libtdict_core_la_SOURCES = \
 	lib/dict/derive.h \
 	lib/dict/describe.c \
 	lib/dict/dlpack.c \
+	lib/dict/dlpack.h \
 	lib/dict/edit.c \
 	lib/dict/edit.h \
 	lib/dict/encode.c \
@@ -115,6 +93,7 @@ lib_libtdict_core_la_SOURCES = \
 	lib/dict/flatten.c \
 	lib/dict/format.h \
 	lib/dict/gather_members.c \
+	lib/dict/grow.c \
 	lib/dict/handle.c \
 	lib/dict/handle.h \
 	lib/dict/index.c \
@@ -140,6 +119,7 @@ lib_libtdict_core_la_SOURCES = \
 	lib/dict/reshape.c \
 	lib/dict/reshape.h \
 	lib/dict/select.c \
+	lib/dict/shield.h \
 	lib/dict/sketch.c \
 	lib/dict/sketch.h \
 	lib/dict/stack.c \
@@ -147,9 +127,12 @@ lib_libtdict_core_la_SOURCES = \
 	lib/dict/table.h \
 	lib/dict/tensor.c \
 	lib/dict/tensor.h \
+	lib/dict/tensor_move.c \
 	lib/dict/text.c \
 	lib/dict/text.h \
 	lib/dict/text_writes.c \
+	lib/dict/tiers.c \
+	lib/dict/transfer.c \
 	lib/dict/view.c \
 	lib/dict/write.c \
 	lib/dict/write.h \
@@ -166,6 +149,8 @@ lib_libtdict_core_la_SOURCES = \
 	lib/io/inventory.h \
 	lib/io/json.c \
 	lib/io/json.h \
+	lib/io/json_scan.c \
+	lib/io/json_scan.h \
 	lib/io/manifest.c \
 	lib/io/manifest.h \
 	lib/io/memmap_dir.c \
@@ -198,10 +183,15 @@ lib_libtdict_core_la_SOURCES = \
 	lib/io/zip_read.c \
 	lib/io/zip_write.c \
 	lib/ipc/board.c \
+	lib/ipc/board.h \
 	lib/ipc/desk.h \
 	lib/ipc/keeper.c \
 	lib/ipc/keeper.h \
+	lib/ipc/layout.c \
+	lib/ipc/layout.h \
+	lib/ipc/layout_match.c \
 	lib/ipc/parcel.h \
+	lib/ipc/parcel_format.h \
 	lib/ipc/parcel_open.c \
 	lib/ipc/parcel_pack.c \
 	lib/ipc/pool.c \
@@ -216,10 +206,49 @@ lib_libtdict_core_la_SOURCES = \
 	lib/ipc/private_fd.h \
 	lib/ipc/streams.c \
 	lib/ipc/streams.h \
-	lib/ipc/wait.c \
-	lib/ipc/wait.h \
 	lib/ipc/worker.c \
 	lib/ipc/worker.h \
+	lib/kernel/avx2.c \
+	lib/kernel/avx512.c \
+	lib/kernel/bag_avx2.c \
+	lib/kernel/bag_avx512.c \
+	lib/kernel/bag_gpu.c \
+	lib/kernel/bag_job.h \
+	lib/kernel/bag_loops.h \
+	lib/kernel/bag_portable.c \
+	lib/kernel/bag_run.c \
+	lib/kernel/bag_run.h \
+	lib/kernel/bag_step.h \
+	lib/kernel/cast.c \
+	lib/kernel/cast.h \
+	lib/kernel/compare.c \
+	lib/kernel/compare.h \
+	lib/kernel/descent.c \
+	lib/kernel/descent.h \
+	lib/kernel/descent_lanes.h \
+	lib/kernel/engine.c \
+	lib/kernel/gpu_engine.c \
+	lib/kernel/gpu_launch.c \
+	lib/kernel/gpu_launch.h \
+	lib/kernel/gpu_pipe.c \
+	lib/kernel/gpu_pipe.h \
+	lib/kernel/gpu_ptx.h \
+	lib/kernel/gpu_step.h \
+	lib/kernel/half.h \
+	lib/kernel/isa.c \
+	lib/kernel/isa.h \
+	lib/kernel/job.c \
+	lib/kernel/job.h \
+	lib/kernel/lines.c \
+	lib/kernel/neon.c \
+	lib/kernel/overlap.c \
+	lib/kernel/overlap.h \
+	lib/kernel/portable.c \
+	lib/kernel/queue.c \
+	lib/kernel/queue.h \
+	lib/kernel/run.c \
+	lib/kernel/run.h \
+	lib/kernel/truncate.h \
 	lib/replay/checkpoint.c \
 	lib/replay/draw.c \
 	lib/replay/draw.h \
@@ -233,7 +262,76 @@ lib_libtdict_core_la_SOURCES = \
 	lib/replay/sample.c \
 	lib/replay/torchrl.c \
 	lib/replay/torchrl.h \
-	lib/replay/write.c
+	lib/replay/write.c \
+	lib/replay/write.h \
+	lib/storage/block_source.c \
+	lib/storage/block_source.h \
+	lib/storage/blocks.c \
+	lib/storage/blocks.h \
+	lib/storage/budget.c \
+	lib/storage/budget.h \
+	lib/storage/cuda.c \
+	lib/storage/cuda.h \
+	lib/storage/cuda_driver.h \
+	lib/storage/directory.c \
+	lib/storage/directory.h \
+	lib/storage/draft.c \
+	lib/storage/draft.h \
+	lib/storage/event.c \
+	lib/storage/event.h \
+	lib/storage/file.c \
+	lib/storage/folder.c \
+	lib/storage/folder.h \
+	lib/storage/heap.c \
+	lib/storage/huge_pages.c \
+	lib/storage/huge_pages.h \
+	lib/storage/mapping.c \
+	lib/storage/mapping.h \
+	lib/storage/origin.c \
+	lib/storage/origin.h \
+	lib/storage/paging.c \
+	lib/storage/paging.h \
+	lib/storage/pinning.c \
+	lib/storage/pinning.h \
+	lib/storage/shm.c \
+	lib/storage/socket.c \
+	lib/storage/storage.c \
+	lib/storage/storage.h \
+	lib/train/aliasing.c \
+	lib/train/aliasing.h \
+	lib/train/bag.c \
+	lib/train/bag.h \
+	lib/train/bag_arrays.c \
+	lib/train/bag_backward.c \
+	lib/train/bag_batch.c \
+	lib/train/bag_forward.c \
+	lib/train/cache.c \
+	lib/train/cache.h \
+	lib/train/cache_reorder.c \
+	lib/train/cache_rows.c \
+	lib/train/cache_state.h \
+	lib/train/ids.c \
+	lib/train/ids.h \
+	lib/train/ledger.c \
+	lib/train/ledger.h \
+	lib/train/optimizer.c \
+	lib/train/optimizer.h \
+	lib/train/optimizer_checkpoint.c \
+	lib/train/optimizer_gradients.c \
+	lib/train/optimizer_options.c \
+	lib/train/optimizer_parameters.c \
+	lib/train/optimizer_passes.c \
+	lib/train/optimizer_team.c \
+	lib/train/placement.c \
+	lib/train/radix.c \
+	lib/train/radix.h \
+	lib/train/slot_map.h \
+	lib/train/slot_set.c \
+	lib/train/slot_set.h \
+	lib/train/stateful.c \
+	lib/train/team.h \
+	lib/train/victims.c \
+	lib/train/victims.h
 
 # nodelete: helper threads run the library's code for as long as the process lives.
 lib_LTLIBRARIES = lib/libtdict.la
@@ -242,6 +340,6 @@ lib_libtdict_la_LIBADD = lib/libtdict-core.la
 lib_libtdict_la_LDFLAGS = -no-undefined -version-info 0:0:0 -Wl,-z,nodelete \
 	-Wl,-Bsymbolic-functions -Wl,--version-script=$(top_srcdir)/lib/tdict.map
 EXTRA_lib_libtdict_la_DEPENDENCIES = lib/tdict.map
-EXTRA_DIST += lib/tdict.map
+EXTRA_DIST += lib/tdict.map lib/kernel/gpu.cu lib/kernel/make-ptx
 
 pkgconfig_DATA = lib/tdict.pc

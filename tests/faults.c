@@ -121,6 +121,15 @@ WRAP_INDIRECT(json_object *, json_object_new_string_len, (const char *text, int 
 WRAP_INDIRECT(const char *, json_object_to_json_string_ext, (json_object *value, int flags),
               (value, flags))
 
+/* As json-c 0.16 does without memory: it stops, and reports no error. */
+WRAP(json_object *, json_tokener_parse_ex, (json_tokener *parser, const char *text, int size))
+{
+    if (!allocation_fails())
+        return __real_json_tokener_parse_ex(parser, text, size);
+    parser->char_offset = 0;
+    return NULL;
+}
+
 WRAP_SYSTEM_CALL(int, fallocate, (int fd, int mode, off_t at, off_t size), (fd, mode, at, size))
 WRAP_SYSTEM_CALL(int, ftruncate, (int fd, off_t size), (fd, size))
 WRAP_SYSTEM_CALL(int, flock, (int fd, int operation), (fd, operation))

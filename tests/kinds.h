@@ -5,9 +5,6 @@
 
 #include "support.h"
 
-/* NOLINTNEXTLINE(bugprone-sizeof-expression): it mistakes arrays of handles for pointers */
-#define COUNT(array) (sizeof(array) / sizeof *(array))
-
 /* add_case(), for tests that use this header. */
 TCase *add_kinds_case(Suite *suite, const char *name);
 
@@ -70,8 +67,8 @@ tdict_plan *keep_plan(tdict_plan *plan);
 #define COUNTED(type, ...) TDICT_LIST_(type, __VA_ARGS__), TDICT_COUNT_(type, __VA_ARGS__)
 #define DICTS(...) COUNTED(tdict *, __VA_ARGS__)
 #define KEYS(...) COUNTED(tdict_key, __VA_ARGS__)
-#define LIST(...) tdict_ix_list(COUNTED(int64_t, __VA_ARGS__))
-#define MASK(...) tdict_ix_mask(COUNTED(bool, __VA_ARGS__))
+#define LIST(...) tdict_term_list(COUNTED(int64_t, __VA_ARGS__))
+#define MASK(...) tdict_term_mask(COUNTED(bool, __VA_ARGS__))
 #define NAMES(...) TDICT_LIST_(const char *, __VA_ARGS__)
 
 /* clang-format off */

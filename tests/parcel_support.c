@@ -19,45 +19,45 @@ typedef struct request {
 static int line;
 static pid_t receiver;
 
-void release_parcel_at(tdict_parcel **parcel)
+void release_parcel_at(tdi_parcel **parcel)
 {
-    tdict_parcel_release(*parcel);
+    tdi_parcel_release(*parcel);
 }
 
-tdict_parcel *parcel_of(const tdict *td)
+tdi_parcel *parcel_of(const tdict *td)
 {
-    tdict_parcel *parcel;
-    MUST(tdict_parcel_new(td, &parcel));
+    tdi_parcel *parcel;
+    MUST(tdi_parcel_new(td, &parcel));
     return parcel;
 }
 
 size_t size_of_parcel(const tdict *td)
 {
-    AUTO_PARCEL tdict_parcel *parcel = parcel_of(td);
+    AUTO_PARCEL tdi_parcel *parcel = parcel_of(td);
     size_t size;
-    tdict_parcel_bytes(parcel, &size);
+    tdi_parcel_bytes(parcel, &size);
     return size;
 }
 
 size_t descriptors_for(const tdict *td)
 {
-    AUTO_PARCEL tdict_parcel *parcel = parcel_of(td);
+    AUTO_PARCEL tdi_parcel *parcel = parcel_of(td);
     size_t count;
-    tdict_parcel_fds(parcel, &count);
+    tdi_parcel_fds(parcel, &count);
     return count;
 }
 
-tdict_status open_parcel(const tdict_parcel *parcel, tdict **out)
+tdict_status open_parcel(const tdi_parcel *parcel, tdict **out)
 {
     size_t size, count;
-    const void *bytes = tdict_parcel_bytes(parcel, &size);
-    const int *fds = tdict_parcel_fds(parcel, &count);
-    return tdict_parcel_open(bytes, size, fds, count, out);
+    const void *bytes = tdi_parcel_bytes(parcel, &size);
+    const int *fds = tdi_parcel_fds(parcel, &count);
+    return tdi_parcel_open(bytes, size, fds, count, out);
 }
 
 tdict *round_trip(const tdict *td)
 {
-    AUTO_PARCEL tdict_parcel *parcel = parcel_of(td);
+    AUTO_PARCEL tdi_parcel *parcel = parcel_of(td);
     return MADE(open_parcel, parcel);
 }
 
@@ -71,7 +71,7 @@ static void print_traits(const tdict *td, FILE *out)
         tdict_array leaf;
         AUTO tdict *nested = NULL;
         if (!tdict_peek(td, tdict_key_list_at(keys, i), &leaf))
-            fputc(leaf.flags & TDICT_ARRAY_READ_ONLY ? 'r' : 'w', out);
+            fputc(leaf.flags & TDICT_NO_WRITE ? 'r' : 'w', out);
         else if (!tdict_get_dict(td, tdict_key_list_at(keys, i), &nested))
             fprintf(out, "(%d %d)", tdict_kind_of(nested), tdict_is_locked(nested));
     }
@@ -121,7 +121,7 @@ static tdict_status receive_parcel(const request *asked, tdict **held)
     for (size_t i = 0; i < sent; i++)
         MUST(tdi_socket_receive_fd(line, &fds[i]));
     let_go(held);
-    tdict_status status = tdict_parcel_open(bytes, asked->size, fds, asked->fd_count, held);
+    tdict_status status = tdi_parcel_open(bytes, asked->size, fds, asked->fd_count, held);
     for (size_t i = 0; i < sent; i++)
         close(fds[i]);
     return status;
@@ -176,11 +176,11 @@ static const char *get_answer(void)
     return keep_text(get(*(size_t *)size));
 }
 
-static const char *send_parcel(const tdict_parcel *parcel, const int *fds, size_t count)
+static const char *send_parcel(const tdi_parcel *parcel, const int *fds, size_t count)
 {
     request asked;
     memset(&asked, 0, sizeof asked);
-    const void *bytes = tdict_parcel_bytes(parcel, &asked.size);
+    const void *bytes = tdi_parcel_bytes(parcel, &asked.size);
     asked.fd_count = count;
     asked.lost = count && fds[0] < 0;
     REQUIRE(count <= MAX_FDS, "%zu descriptors", count);
@@ -193,13 +193,13 @@ static const char *send_parcel(const tdict_parcel *parcel, const int *fds, size_
 
 const char *deliver(const tdict *td)
 {
-    AUTO_PARCEL tdict_parcel *parcel = parcel_of(td);
+    AUTO_PARCEL tdi_parcel *parcel = parcel_of(td);
     size_t count;
-    const int *fds = tdict_parcel_fds(parcel, &count);
+    const int *fds = tdi_parcel_fds(parcel, &count);
     return send_parcel(parcel, fds, count);
 }
 
-const char *deliver_with(const tdict_parcel *parcel, int only_fd)
+const char *deliver_with(const tdi_parcel *parcel, int only_fd)
 {
     return send_parcel(parcel, &only_fd, 1);
 }

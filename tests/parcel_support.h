@@ -2,22 +2,23 @@
 #ifndef TESTS_PARCEL_SUPPORT_H
 #define TESTS_PARCEL_SUPPORT_H
 
-#include "kinds.h"
-#undef COUNT
 #include "board_support.h"
+#include "dict/shield.h"
+#include "ipc/parcel.h"
+#include "kinds.h"
 
 /* Its tests fail if the receiver is left with a descriptor or a mapping. */
 TCase *add_parcel_case(Suite *suite, const char *name);
 
 #define AUTO_PARCEL __attribute__((cleanup(release_parcel_at)))
-void release_parcel_at(tdict_parcel **parcel);
+void release_parcel_at(tdi_parcel **parcel);
 
-tdict_parcel *parcel_of(const tdict *td);
+tdi_parcel *parcel_of(const tdict *td);
 size_t size_of_parcel(const tdict *td);
 size_t descriptors_for(const tdict *td);
 
 /* In this process. */
-tdict_status open_parcel(const tdict_parcel *parcel, tdict **out);
+tdict_status open_parcel(const tdi_parcel *parcel, tdict **out);
 tdict *round_trip(const tdict *td);
 
 /* Kind, lock, backing, which entries are read-only, and contents. It lasts until the test ends. */
@@ -25,7 +26,7 @@ const char *all_about(const tdict *td);
 
 /* These three give all_about() the dict that the receiver then has, or else its error. */
 const char *deliver(const tdict *td);
-const char *deliver_with(const tdict_parcel *parcel, int only_fd); /* in place of the parcel's */
+const char *deliver_with(const tdi_parcel *parcel, int only_fd); /* in place of the parcel's */
 const char *in_receiver(tdict_status (*act)(tdict **held));
 
 /* For in_receiver(). */

@@ -10,13 +10,6 @@
 #include <time.h>
 #include <unistd.h>
 
-double seconds_now(void)
-{
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (double)now.tv_sec + (double)now.tv_nsec / 1e9;
-}
-
 void nap(void)
 {
     usleep(500);
@@ -186,13 +179,13 @@ void close_pool(tdict_pool **pool)
 int receive_one(tdict_pool *pool)
 {
     int worker = -1;
-    MUST(tdict_pool_receive(pool, 1, &worker, PATIENCE));
+    MUST(tdict_pool_receive(pool, 1, PATIENCE, &worker));
     return worker;
 }
 
-void assert_failure(const tdict_pool *pool, tdict_failure expected)
+void assert_failure(const tdict_pool *pool, tdict_failure_info expected)
 {
-    const tdict_failure *failure = tdict_pool_failure(pool);
+    const tdict_failure_info *failure = tdict_pool_failure(pool);
     ck_assert_ptr_nonnull(failure);
     ck_assert_msg(strstr(failure->text, expected.text), "no \"%s\" in: %.200s", expected.text,
                   failure->text);

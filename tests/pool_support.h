@@ -16,7 +16,6 @@
 #define AWAIT(condition)                                                                           \
     for (double give_up_ = seconds_now() + PATIENCE; !(condition); nap())                          \
     REQUIRE(seconds_now() < give_up_, "it never came true that %s", #condition)
-double seconds_now(void);
 void nap(void);
 
 #define VALUE TDICT_KEY("value")
@@ -86,8 +85,8 @@ void close_pool(tdict_pool **pool);
 int receive_one(tdict_pool *pool);
 
 /* Every field is as expected, and the text contains the expected one. */
-#define ASSERT_FAILURE(pool, ...) assert_failure(pool, (tdict_failure){__VA_ARGS__})
-void assert_failure(const tdict_pool *pool, tdict_failure expected);
+#define ASSERT_FAILURE(pool, ...) assert_failure(pool, (tdict_failure_info){__VA_ARGS__})
+void assert_failure(const tdict_pool *pool, tdict_failure_info expected);
 
 /* Until the keeper has the exit status, which a wait gives only a short time to arrive. */
 void await_death(const tdict_pool *pool, int worker);

@@ -104,16 +104,22 @@ void release_replay_at(tdict_replay **replay)
 
 tdict_replay *new_replay(int64_t capacity, const tdict_replay_opts *opts)
 {
+    return new_replay_at(NULL, capacity, opts);
+}
+
+tdict_replay *new_replay_at(const tdict_place *place, int64_t capacity,
+                            const tdict_replay_opts *opts)
+{
     AUTO tdict *model = new_rows(TDICT_NO_DIMS, -1);
     tdict_replay *replay;
-    MUST(tdict_replay_new(model, capacity, opts, &replay));
+    MUST(tdict_replay_new(model, capacity, place, opts, &replay));
     return replay;
 }
 
 void add_rows(tdict_replay *replay, int64_t count)
 {
     AUTO tdict *rows = new_rows(TDICT_SHAPE(count), tdict_replay_cursor(replay));
-    MUST(tdict_replay_extend(replay, rows, NULL, 0));
+    MUST(tdict_replay_extend(replay, rows, 0, NULL));
 }
 
 void assert_holds_last_of(const tdict_replay *replay, int64_t added)
@@ -134,7 +140,8 @@ void set_priority(tdict_replay *replay, int64_t id, float priority)
 
 tdict *new_batch_for(tdict_sampler sampler, int64_t rows)
 {
-    return new_rows(sampler == TDICT_SLICES ? TDICT_SHAPE(rows / 2, 2) : TDICT_SHAPE(rows), -rows);
+    return new_rows(sampler == TDICT_SAMPLE_SLICES ? TDICT_SHAPE(rows / 2, 2) : TDICT_SHAPE(rows),
+                    -rows);
 }
 
 void draw(tdict_replay *replay, int64_t rows, const tdict_sample_opts *opts)
@@ -152,7 +159,7 @@ void tally(tdict_replay *replay, tdict_sampler sampler, int64_t length, int64_t 
 {
     enum { UNITS = 1000 };
     AUTO tdict *no_keys = NULL;
-    OK(tdict_new(sampler == TDICT_SLICES ? TDICT_SHAPE(UNITS, length) : TDICT_SHAPE(UNITS),
+    OK(tdict_new(sampler == TDICT_SAMPLE_SLICES ? TDICT_SHAPE(UNITS, length) : TDICT_SHAPE(UNITS),
                  &no_keys));
     int64_t *ids = calloc((size_t)(UNITS * length), sizeof *ids);
     int64_t capacity = tdict_replay_capacity(replay);
@@ -245,7 +252,7 @@ static bool add_with_a_stall(tdict_replay *replay, int64_t count)
 {
     AUTO tdict *rows = new_rows(TDICT_SHAPE(count), tdict_replay_cursor(replay));
     stall_at_echo(rows);
-    return !tdict_replay_extend(replay, rows, NULL, 0);
+    return !tdict_replay_extend(replay, rows, 0, NULL);
 }
 
 pid_t start_stalled_writer(tdict_replay *replay, int64_t count)

@@ -16,7 +16,7 @@
 #define ECHO TDICT_KEY("next", "echo")
 #define ENV TDICT_KEY("env")
 #define DONE TDICT_KEY("next", "done")
-enum { ECHO_WIDTH = 12, ENVS = 2, DONE_EVERY = 7, SAMPLERS = TDICT_SLICES + 1 };
+enum { ECHO_WIDTH = 12, ENVS = 2, DONE_EVERY = 7, SAMPLERS = TDICT_SAMPLE_SLICES + 1 };
 
 /* Rows numbered from `first`, in row-major order. */
 tdict *new_rows(tdict_shape batch, int64_t first);
@@ -35,8 +35,12 @@ void release_replay_at(tdict_replay **replay);
 
 /* An empty buffer for such rows. */
 #define NEW_REPLAY(capacity, ...) new_replay(capacity, TDICT_OPTS(tdict_replay_opts, __VA_ARGS__))
+#define NEW_REPLAY_AT(place, capacity, ...)                                                        \
+    new_replay_at(place, capacity, TDICT_OPTS(tdict_replay_opts, __VA_ARGS__))
 #define FOR_EVERY_SAMPLER .alpha = 1, .episode_key = ENV, .done_key = DONE
 tdict_replay *new_replay(int64_t capacity, const tdict_replay_opts *opts);
+tdict_replay *new_replay_at(const tdict_place *place, int64_t capacity,
+                            const tdict_replay_opts *opts);
 
 /* Number the rows on from the cursor, so that with one writer each row's number is its id. */
 void add_rows(tdict_replay *replay, int64_t count);

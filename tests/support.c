@@ -6,6 +6,7 @@
 #include <stdio.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
+#include <time.h>
 #include <unistd.h>
 
 enum { TIMEOUT_SECONDS = 240, PATHS_KEPT = 8 };
@@ -50,6 +51,33 @@ void report_skip(const char *test, const char *why)
 {
     printf("SKIPPED %s: %s\n", test, why);
     fflush(stdout);
+}
+
+uint64_t number_from_environment(const char *name, uint64_t otherwise)
+{
+    const char *text = getenv(name);
+    if (!text || !*text)
+        return otherwise;
+    char *end;
+    uint64_t value = strtoull(text, &end, 0);
+    if (*end) {
+        fprintf(stderr, "%s is '%s', which is not a number\n", name, text);
+        exit(EXIT_FAILURE);
+    }
+    return value;
+}
+
+double seconds_now(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec + (double)now.tv_nsec / 1e9;
+}
+
+bool is_full_size(void)
+{
+    const char *choice = getenv("TDICT_TEST_FULL_SIZE");
+    return choice && !strcmp(choice, "1");
 }
 
 void release_dict_at(tdict **td)

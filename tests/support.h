@@ -8,6 +8,9 @@
 #include <sys/types.h>
 #include <tdict/tdict.h>
 
+/* NOLINTNEXTLINE(bugprone-sizeof-expression): it mistakes arrays of handles for pointers */
+#define COUNT(array) ((int)(sizeof(array) / sizeof *(array)))
+
 Suite *test_suite(void);
 
 /* A test case with a generous timeout, and an empty scratch directory for each test. */
@@ -32,6 +35,14 @@ TCase *add_case(Suite *suite, const char *name);
         return;                                                                                    \
     } while (0)
 void report_skip(const char *test, const char *why);
+
+/* A seed or a count of rounds. A variable that is set, but not to a number, ends the program. */
+uint64_t number_from_environment(const char *name, uint64_t otherwise);
+
+double seconds_now(void);
+
+/* Whether TDICT_TEST_FULL_SIZE=1 asks for what is too large for every run. */
+bool is_full_size(void);
 
 /* A handle that is released when it leaves scope. */
 #define AUTO __attribute__((cleanup(release_dict_at)))

@@ -1,5 +1,6 @@
 /* A board's versions, and the views that hold them, in one process. */
 #include "board_support.h"
+#include "dlpack_abi.h"
 
 START_TEST(versions_are_copies_and_count_from_1)
 {
@@ -27,7 +28,7 @@ START_TEST(a_view_is_shared_read_only_and_no_copy)
     OK(tdict_peek(view, OBS, &leaf));
     OK(tdict_peek(again, OBS, &same));
     ck_assert_ptr_eq(leaf.data, same.data);
-    ck_assert(leaf.flags & TDICT_ARRAY_READ_ONLY);
+    ck_assert(leaf.flags & TDICT_NO_WRITE);
     ck_assert(tdict_is_shared(view) && tdict_is_locked(view));
     FAILS(tdict_zero_(view), TDICT_E_READ_ONLY, "read-only");
     FAILS(tdict_set_string_(view, TASK, "push"), TDICT_E_READ_ONLY, "task");
@@ -35,13 +36,6 @@ START_TEST(a_view_is_shared_read_only_and_no_copy)
     ck_assert(is_sample(view, 1));
 }
 END_TEST
-
-/* The start of what dlpack.h 1.x declares. */
-struct DLManagedTensorVersioned {
-    uint32_t major, minor;
-    void *manager;
-    void (*deleter)(struct DLManagedTensorVersioned *self);
-};
 
 enum { THE_VIEW, A_ROW, A_NESTED_DICT, A_STACK, A_TENSOR, A_DLPACK_TENSOR, WAYS_TO_HOLD };
 

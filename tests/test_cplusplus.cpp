@@ -11,6 +11,18 @@ static void require(tdict_status status)
     }
 }
 
+static bool macros_evaluate_each_argument_once()
+{
+    int calls = 0;
+    auto part = [&] { return calls++, "a"; };
+    size_t parts = TDICT_KEY(part(), part()).count;
+    size_t terms = TDICT_INDEX(tdict_term_int(calls++), tdict_term_ellipsis()).count;
+    terms += TDICT_AT(calls++).count;
+    terms += TDICT_RANGE(0, calls++).count;
+    int rank = TDICT_SHAPE(calls++).rank;
+    return calls == 6 && parts == 2 && terms == 4 && rank == 1;
+}
+
 int main()
 {
     tdict *td, *picked;
@@ -30,5 +42,5 @@ int main()
         tdict_is_shared(picked) && got[0] == 1 && got[1] == 1 && got[2] == 7 && got[3] == 7;
     tdict_release(picked);
     tdict_release(td);
-    return right ? EXIT_SUCCESS : EXIT_FAILURE;
+    return right && macros_evaluate_each_argument_once() ? EXIT_SUCCESS : EXIT_FAILURE;
 }

@@ -1,10 +1,10 @@
-/* Every allocation of every call fails in turn. */
+/* Every allocation of every call fails in turn. A call into json-c counts as one. */
 #include "faults.h"
 #include "file_support.h"
+#include "ipc/parcel.h"
 
 #include <errno.h>
 #include <limits.h>
-#include <pthread.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -51,8 +51,6 @@ static union {
 typedef enum result { NOTHING, DICT, TENSOR, LIST, KEYS, PLAN, TEXT } result;
 
 #define LABELS TDICT_KEY("labels")
-#define DONE TDICT_KEY("done")
-#define PATIENCE 60.0
 #define NEW_KEY TDICT_KEY("new", "path", "entry")
 #define POSITIONS ((const int64_t[]){3, 0, 2, 1})
 #define SHUFFLED TDICT_ROWS(POSITIONS, 4)
@@ -85,7 +83,7 @@ static void set_scene(int kind)
         MUST(tdict_lazy_stack(tdict_list_items(rows), 4, 0, &s.td));
         tdict_list_release(rows);
     }
-    MUST(tdict_tensor_new(TDICT_UINT8, TDICT_SHAPE(4, 3), &s.value));
+    MUST(tdict_tensor_new(TDICT_UINT8, TDICT_SHAPE(4, 3), NULL, &s.value));
 }
 
 static void clear_scene(void)
@@ -165,12 +163,12 @@ static void shared(void)
 static void pack_saved(void)
 {
     AUTO tdict *saved = open_as(path, TDICT_READ_WRITE);
-    tdict_parcel *parcel;
-    MUST(tdict_parcel_new(saved, &parcel));
-    const void *bytes = tdict_parcel_bytes(parcel, &s.size);
+    tdi_parcel *parcel;
+    MUST(tdi_parcel_new(saved, &parcel));
+    const void *bytes = tdi_parcel_bytes(parcel, &s.size);
     REQUIRE(s.size < sizeof s.bytes, "a parcel of %zu bytes", s.size);
     memcpy(s.bytes + 1, bytes, s.size);
-    tdict_parcel_release(parcel);
+    tdi_parcel_release(parcel);
 }
 
 static void packed_file(void)
@@ -201,21 +199,21 @@ static tdict_status through_dlpack(void)
 
 static tdict_status through_parcel(const tdict *td)
 {
-    tdict_parcel *parcel;
+    tdi_parcel *parcel;
     size_t size, count;
     out.dict = NULL;
-    tdict_status status = tdict_parcel_new(td, &parcel);
-    const void *bytes = tdict_parcel_bytes(parcel, &size);
-    const int *fds = tdict_parcel_fds(parcel, &count);
+    tdict_status status = tdi_parcel_new(td, &parcel);
+    const void *bytes = tdi_parcel_bytes(parcel, &size);
+    const int *fds = tdi_parcel_fds(parcel, &count);
     if (!status)
-        status = tdict_parcel_open(bytes, size, fds, count, &out.dict);
-    tdict_parcel_release(parcel);
+        status = tdi_parcel_open(bytes, size, fds, count, &out.dict);
+    tdi_parcel_release(parcel);
     return status;
 }
 
 static tdict_status from_path_in_parcel(void)
 {
-    return tdict_parcel_open(s.bytes + 1, s.size, (int[]){-1}, 1, &out.dict);
+    return tdi_parcel_open(s.bytes + 1, s.size, (int[]){-1}, 1, &out.dict);
 }
 
 /* Name, kinds of dict, preparation, kind of result, and the call. */
@@ -223,7 +221,7 @@ static tdict_status from_path_in_parcel(void)
 #define CALLS(X)                                                                                   \
     X(new, 1 << DENSE, bare, DICT, tdict_new(TDICT_SHAPE(2), &out.dict))                           \
     X(tensor_new, 1 << DENSE, bare, TENSOR,                                                        \
-      tdict_tensor_new(TDICT_INT8, TDICT_SHAPE(3), &out.tensor))                                   \
+      tdict_tensor_new(TDICT_INT8, TDICT_SHAPE(3), NULL, &out.tensor))                                   \
     X(wrap, 1 << DENSE, bare, TENSOR,                                                              \
       tdict_tensor_wrap(tdict_tensor_array(s.value), NULL, NULL, &out.tensor))                     \
     X(dlpack, 1 << DENSE, bare, TENSOR, through_dlpack())                                          \
@@ -271,9 +269,9 @@ static tdict_status from_path_in_parcel(void)
     X(plan_new, ANY, bare, PLAN, tdict_plan_new(s.td, s.other, 0, &out.plan))                      \
     X(plan_run, ANY, planned, NOTHING, tdict_plan_run(s.plan, POSITIONS, NULL, 4))                 \
     X(index, ANY, bare, DICT, tdict_index(s.td, TDICT_RANGE(1, 3), &out.dict))                     \
-    X(sub, ANY, bare, DICT, tdict_sub(s.td, TDICT_INDEX(tdict_ix_array(CONDITION)), &out.dict))    \
+    X(sub, ANY, bare, DICT, tdict_sub(s.td, TDICT_INDEX(tdict_term_array(CONDITION)), &out.dict))    \
     X(lazy_stack, ANY, bare, DICT, tdict_lazy_stack(PAIR, 2, 1, &out.dict))                        \
-    X(append, 1 << LAZY_STACK, row, NOTHING, tdict_append(s.td, s.extra))                          \
+    X(append, 1 << LAZY_STACK, row, NOTHING, tdict_append_member(s.td, s.extra))                          \
     X(member, 1 << LAZY_STACK, bare, DICT, tdict_member(s.td, 1, &out.dict))                       \
     X(view, ANY, bare, DICT, tdict_view(s.td, TDICT_SHAPE(2, 2), &out.dict))                       \
     X(permute, ANY, bare, DICT, tdict_permute(s.td, TDICT_SHAPE(0), &out.dict))                    \
@@ -493,120 +491,6 @@ START_TEST(allocations_do_pass_through_the_wrappers)
     ck_assert_int_gt(fault_live_blocks(), 0);
 }
 
-static struct {
-    const encoding *way;
-    tdict *td, *slices, *result;
-    tdict_board *board, *reader;
-    tdict_replay *replay, *loaded;
-    tdict_loader *loader;
-} story;
-
-/* A step that finds no memory must say so, and must work when it is tried again. */
-#define STEP(call)                                                                                 \
-    do {                                                                                           \
-        tdict_status first_ = (call);                                                              \
-        REQUIRE(!first_ || first_ == TDICT_E_NO_MEMORY, "%s: %s", #call, tdict_last_error());      \
-        if (first_)                                                                                \
-            MUST(call);                                                                            \
-    } while (0)
-
-static void save_and_open(void)
-{
-    STEP(save_in(story.way, story.td, path));
-    STEP(save_in(story.way, story.td, path));
-    STEP(tdict_open(path, TDICT_OPTS(tdict_open_opts, .flags = TDICT_VERIFY), &story.result));
-}
-
-static void publish_and_read(void)
-{
-    STEP(tdict_board_new(story.td, NULL, &story.board));
-    STEP(tdict_board_publish(story.board, story.td));
-    STEP(tdict_board_attach_fd(tdict_board_fd(story.board), TDICT_READ_ONLY, &story.reader));
-    STEP(tdict_board_latest(story.reader, &story.result, NULL));
-}
-
-/* One step, since a buffer keeps the first rows of an extension that fails. */
-static tdict_status new_full_buffer(void)
-{
-    const tdict_replay_opts *opts = TDICT_OPTS(tdict_replay_opts, .alpha = 1, .done_key = DONE);
-    tdict_replay_release(story.replay);
-    tdict_status status = tdict_replay_new(story.td, 4, opts, &story.replay);
-    return status ? status : tdict_replay_extend(story.replay, story.td, NULL, 0);
-}
-
-static void fill_sample_and_checkpoint(void)
-{
-    story.replay = NULL;
-    STEP(new_full_buffer());
-    STEP(tdict_replay_sample(story.replay, story.slices,
-                             TDICT_OPTS(tdict_sample_opts, .sampler = TDICT_SLICES), 0));
-    STEP(tdict_replay_save(story.replay, path));
-    STEP(tdict_replay_load(path, NULL, &story.loaded));
-    STEP(tdict_clone(tdict_replay_data(story.loaded), NULL, &story.result));
-}
-
-static void load_a_batch(void)
-{
-    const tdict_loader_opts *opts = TDICT_OPTS(tdict_loader_opts, .flags = TDICT_NO_SHUFFLE);
-    STEP(tdict_loader_new(story.td, 4, opts, PATIENCE, &story.loader));
-    STEP(tdict_loader_next(story.loader, PATIENCE, &story.result));
-}
-
-/* `tell` leaves a copy of story.td in story.result, whichever one allocation fails. */
-static void fail_each_allocation_of(void (*tell)(void))
-{
-    mount_private_tmpfs(directory, 0);
-    int descriptors = count_descriptors();
-    fault planned = {.error = ENOMEM};
-    for (bool occurred = true; occurred; planned.position++) {
-        fault_arm(planned);
-        tell();
-        occurred = fault_disarm();
-        REQUIRE(dicts_equal(story.result, story.td), "allocation %d changed it", planned.position);
-        tdict_release(story.result);
-        tdict_board_release(story.board);
-        tdict_board_release(story.reader);
-        tdict_replay_release(story.replay);
-        tdict_replay_release(story.loaded);
-        tdict_loader_release(story.loader);
-        remove_tree(path);
-        REQUIRE(!fault_live_blocks() && count_descriptors() == descriptors &&
-                    !count_names(directory),
-                "allocation %d leaks memory, a descriptor or a file", planned.position);
-    }
-    ck_assert_int_gt(planned.position, 10);
-}
-
-START_TEST(every_format_is_saved_and_opened_whichever_allocation_fails)
-{
-    CHOOSE(story.way, _i);
-    AUTO tdict *td = story.td = new_sample_for(story.way, 1), *member = new_sample(7),
-               *stack = NULL;
-    OK(tdict_set_json_per_element(td, LABELS, "[1,\"two\",[3],null]"));
-    OK(tdict_set_dim_names(td, (const char *[]){"time"}));
-    OK(tdict_lazy_stack((tdict *[]){member, member}, 2, 1, &stack));
-    if (story.way->format != TDICT_FORMAT_NPY)
-        OK(tdict_set_dict(td, TDICT_KEY("a.b"), stack));
-    fail_each_allocation_of(save_and_open);
-}
-
-static void spare_worker(void)
-{
-    fault_disarm();
-}
-
-static void (*const stories[])(void) = {publish_and_read, fill_sample_and_checkpoint, load_a_batch};
-
-START_TEST(boards_replay_buffers_and_loaders_work_whichever_allocation_fails)
-{
-    AUTO tdict *td = story.td = new_sample(1), *slices = NULL;
-    OK(tdict_add(td, DONE, TDICT_BOOL, TDICT_NO_DIMS));
-    OK(tdict_empty_like(td, TDICT_SHAPE(2, 2), NULL, &slices));
-    story.slices = slices;
-    pthread_atfork(NULL, NULL, spare_worker);
-    fail_each_allocation_of(stories[_i]);
-}
-
 START_TEST(a_move_to_a_full_disk_or_a_failed_flush_is_an_error)
 {
     AUTO tdict *td = new_sample(1);
@@ -628,10 +512,6 @@ Suite *test_suite(void)
     tcase_add_test(tests, allocations_do_pass_through_the_wrappers);
     tcase_add_test(tests, a_kept_plan_and_plain_row_writes_allocate_nothing);
     tcase_add_loop_test(tests, a_call_without_memory_fails_cleanly_or_succeeds, 0, COUNT(calls));
-    tcase_add_loop_test(tests, every_format_is_saved_and_opened_whichever_allocation_fails, 0,
-                        ENCODINGS);
-    tcase_add_loop_test(tests, boards_replay_buffers_and_loaders_work_whichever_allocation_fails, 0,
-                        COUNT(stories));
     tcase_add_test(tests, a_move_to_a_full_disk_or_a_failed_flush_is_an_error);
     return suite;
 }

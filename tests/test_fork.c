@@ -52,9 +52,7 @@ static double await_done(channel child)
 
 static double now_us(void)
 {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (double)now.tv_sec * 1e6 + (double)now.tv_nsec / 1e3;
+    return seconds_now() * 1e6;
 }
 
 static const char *const keys[] = {"a", "b", "done"};
@@ -205,7 +203,7 @@ static bool by_slice;
 
 static bool read_then_write_ones(tdict *td, channel parent)
 {
-    tdict_ix term = by_slice ? tdict_ix_slice(0, 200, 1) : tdict_ix_int(0);
+    tdict_term term = by_slice ? tdict_term_slice(0, 200, 1) : tdict_term_int(0);
     tdict *view, *sub, *copy;
     bool same = false;
     if (tdict_index(td, TDICT_INDEX(term), &view) || tdict_sub(td, TDICT_INDEX(term), &sub))

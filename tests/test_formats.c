@@ -70,6 +70,15 @@ START_TEST(every_kind_of_entry_comes_back)
         assert_round_trip(td);
 }
 
+START_TEST(a_manifest_of_version_1_still_opens)
+{
+    AUTO tdict *td = NULL, *expected = new_menagerie();
+    OK(tdict_delete(expected, TDICT_KEY("dtypes")));
+    OK(tdict_open(data_path(_i ? "manifest-v1.npz" : "manifest-v1.safetensors"),
+                  TDICT_OPTS(tdict_open_opts, .flags = TDICT_VERIFY), &td));
+    assert_same_contents(td, expected);
+}
+
 static bool lacks(tdict_dtype dtype)
 {
     if (is_among(NUMPY))
@@ -114,7 +123,7 @@ START_TEST(views_and_sub_dicts_are_saved_as_what_they_show)
     tdict *views[VIEWS];
     OK(tdict_index(td, TDICT_AT(1), &row));
     OK(tdict_index(row, TDICT_AT(1), &views[0]));
-    OK(tdict_index(td, TDICT_INDEX(tdict_ix_slice(0, 3, 2)), &views[1]));
+    OK(tdict_index(td, TDICT_INDEX(tdict_term_slice(0, 3, 2)), &views[1]));
     OK(tdict_transpose(td, 0, 1, &views[2]));
     OK(tdict_expand(row, TDICT_SHAPE(4, 2), &views[3]));
     OK(tdict_sub(td, SHUFFLED, &views[4]));
@@ -534,6 +543,7 @@ Suite *test_suite(void)
     TCase *tests = add_case(suite, "formats");
     tcase_add_checked_fixture(tests, choose_path, NULL);
     add_encoding_test(tests, every_kind_of_entry_comes_back, 1);
+    tcase_add_loop_test(tests, a_manifest_of_version_1_still_opens, 0, 2);
     add_encoding_test(tests, every_dtype_comes_back_or_is_refused_by_key, 1);
     add_encoding_test(tests, views_and_sub_dicts_are_saved_as_what_they_show, 1);
     add_encoding_test(tests, stacks_stay_stacks, 1);

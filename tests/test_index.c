@@ -1,9 +1,9 @@
 /* Every kind of index, for reading and for writing. The expected values are PyTorch's. */
 #include "kinds.h"
 
-#define ALL tdict_ix_all()
-#define DOTS tdict_ix_ellipsis()
-#define NEW_AXIS tdict_ix_new_axis()
+#define ALL tdict_term_all()
+#define DOTS tdict_term_ellipsis()
+#define NEW_AXIS tdict_term_new_axis()
 
 typedef struct indexing {
     tdict_idx index;
@@ -31,19 +31,19 @@ START_TEST(basic_indices_give_views)
     const indexing cases[] = {
         {TDICT_AT(1), "[2]", "2 3"},
         {TDICT_AT(-1), "[2]", "4 5"},
-        {TDICT_INDEX(tdict_ix_array(INTS(TDICT_NO_DIMS, 1))), "[2]", "2 3"},
-        {TDICT_INDEX(tdict_ix_int(2), tdict_ix_int(-2)), "[]", "4"},
-        {TDICT_INDEX(tdict_ix_slice(0, TDICT_END, 2)), "[2, 2]", "0 1 4 5"},
-        {TDICT_INDEX(tdict_ix_slice(INT64_MIN, TDICT_END, INT64_MAX)), "[1, 2]", "0 1"},
+        {TDICT_INDEX(tdict_term_array(INTS(TDICT_NO_DIMS, 1))), "[2]", "2 3"},
+        {TDICT_INDEX(tdict_term_int(2), tdict_term_int(-2)), "[]", "4"},
+        {TDICT_INDEX(tdict_term_slice(0, TDICT_END, 2)), "[2, 2]", "0 1 4 5"},
+        {TDICT_INDEX(tdict_term_slice(INT64_MIN, TDICT_END, INT64_MAX)), "[1, 2]", "0 1"},
         {TDICT_RANGE(1, 99), "[2, 2]", "2 3 4 5"},
         {TDICT_RANGE(-2, -1), "[1, 2]", "2 3"},
         {TDICT_RANGE(2, 1), "[0, 2]", ""},
         {{0, NULL}, "[3, 2]", "0 1 2 3 4 5"},
         {TDICT_INDEX(DOTS), "[3, 2]", "0 1 2 3 4 5"},
-        {TDICT_INDEX(DOTS, tdict_ix_int(0)), "[3]", "0 2 4"},
-        {TDICT_INDEX(tdict_ix_int(1), DOTS, tdict_ix_int(1)), "[]", "3"},
+        {TDICT_INDEX(DOTS, tdict_term_int(0)), "[3]", "0 2 4"},
+        {TDICT_INDEX(tdict_term_int(1), DOTS, tdict_term_int(1)), "[]", "3"},
         {TDICT_INDEX(NEW_AXIS), "[1, 3, 2]", "0 1 2 3 4 5"},
-        {TDICT_INDEX(tdict_ix_int(0), NEW_AXIS), "[1, 2]", "0 1"},
+        {TDICT_INDEX(tdict_term_int(0), NEW_AXIS), "[1, 2]", "0 1"},
         {TDICT_INDEX(DOTS, NEW_AXIS), "[3, 2, 1]", "0 1 2 3 4 5"},
     };
     tdict *td = sample(_i);
@@ -60,22 +60,22 @@ START_TEST(arrays_and_masks_choose_elements)
     const indexing cases[] = {
         {TDICT_INDEX(LIST(2, -3, 2)), "[3, 2]", "4 5 0 1 4 5"},
         {TDICT_ROWS(NULL, 0), "[0, 2]", ""},
-        {TDICT_INDEX(tdict_ix_array(TDICT_ARRAY(narrow, TDICT_UINT8, TDICT_SHAPE(2)))), "[2, 2]",
+        {TDICT_INDEX(tdict_term_array(TDICT_ARRAY(narrow, TDICT_UINT8, TDICT_SHAPE(2)))), "[2, 2]",
          "4 5 2 3"},
-        {TDICT_INDEX(tdict_ix_array(INTS(TDICT_SHAPE(2, 2), 2, 0, 1, 1))), "[2, 2, 2]",
+        {TDICT_INDEX(tdict_term_array(INTS(TDICT_SHAPE(2, 2), 2, 0, 1, 1))), "[2, 2, 2]",
          "4 5 0 1 2 3 2 3"},
         {TDICT_INDEX(ALL, LIST(1, 0)), "[3, 2]", "1 0 3 2 5 4"},
         {TDICT_INDEX(LIST(2, 0), LIST(0, 1)), "[2]", "4 1"},
-        {TDICT_INDEX(LIST(2, 0), tdict_ix_int(1)), "[2]", "5 1"},
-        {TDICT_INDEX(tdict_ix_array(INTS(TDICT_SHAPE(2, 1), 2, 0)), LIST(1, 0)), "[2, 2]",
+        {TDICT_INDEX(LIST(2, 0), tdict_term_int(1)), "[2]", "5 1"},
+        {TDICT_INDEX(tdict_term_array(INTS(TDICT_SHAPE(2, 1), 2, 0)), LIST(1, 0)), "[2, 2]",
          "5 4 1 0"},
         {TDICT_INDEX(MASK(true, false, true)), "[2, 2]", "0 1 4 5"},
         {TDICT_INDEX(MASK(false, false, false)), "[0, 2]", ""},
         {TDICT_INDEX(DOTS, MASK(false, true)), "[3, 1]", "1 3 5"},
         {TDICT_INDEX(MASK(true, false, true), LIST(1, 0)), "[2]", "1 4"},
-        {TDICT_INDEX(tdict_ix_array(BOOLS(TDICT_SHAPE(3, 2), 0, 1, 1, 0, 0, 1))), "[3]", "1 2 5"},
-        {TDICT_INDEX(tdict_ix_array(BOOLS(TDICT_NO_DIMS, true))), "[1, 3, 2]", "0 1 2 3 4 5"},
-        {TDICT_INDEX(tdict_ix_array(BOOLS(TDICT_NO_DIMS, false))), "[0, 3, 2]", ""},
+        {TDICT_INDEX(tdict_term_array(BOOLS(TDICT_SHAPE(3, 2), 0, 1, 1, 0, 0, 1))), "[3]", "1 2 5"},
+        {TDICT_INDEX(tdict_term_array(BOOLS(TDICT_NO_DIMS, true))), "[1, 3, 2]", "0 1 2 3 4 5"},
+        {TDICT_INDEX(tdict_term_array(BOOLS(TDICT_NO_DIMS, false))), "[0, 3, 2]", ""},
     };
     tdict *td = sample(_i);
     for (size_t i = 0; i < COUNT(cases); i++)
@@ -89,7 +89,7 @@ START_TEST(separated_arrays_put_their_dim_first)
         {TDICT_INDEX(ALL, LIST(2, 0, 1), LIST(0, 1, 1)), "[2, 3]", "4 1 3 10 7 9"},
         {TDICT_INDEX(LIST(1, 0), ALL, LIST(0, 1)), "[2, 3]", "6 8 10 1 3 5"},
         {TDICT_INDEX(ALL, LIST(2, 0, 1), NEW_AXIS, LIST(1)), "[3, 2, 1]", "5 11 1 7 3 9"},
-        {TDICT_INDEX(tdict_ix_int(1), ALL, LIST(1, 0)), "[3, 2]", "7 6 9 8 11 10"},
+        {TDICT_INDEX(tdict_term_int(1), ALL, LIST(1, 0)), "[3, 2]", "7 6 9 8 11 10"},
     };
     tdict *td = as_variant(ramp_dict(TDICT_SHAPE(2, 3, 2), A, TDICT_NO_DIMS, 0), _i, NULL);
     for (size_t i = 0; i < COUNT(cases); i++)
@@ -109,18 +109,18 @@ START_TEST(bad_indices_are_refused_with_or_without_leaves)
         {TDICT_AT(INT64_MIN), TDICT_E_INDEX, "out of range"},
         {TDICT_INDEX(LIST(0, 1, 3)), TDICT_E_INDEX, "index 3"},
         {TDICT_INDEX(
-             tdict_ix_array(TDICT_ARRAY(&(uint64_t){UINT64_MAX}, TDICT_UINT64, TDICT_SHAPE(1)))),
+             tdict_term_array(TDICT_ARRAY(&(uint64_t){UINT64_MAX}, TDICT_UINT64, TDICT_SHAPE(1)))),
          TDICT_E_INDEX, "18446744073709551615"},
-        {TDICT_INDEX(tdict_ix_slice(2, 0, -1)), TDICT_E_INDEX, "positive step"},
-        {TDICT_INDEX(tdict_ix_slice(0, 2, 0)), TDICT_E_INDEX, "positive step"},
+        {TDICT_INDEX(tdict_term_slice(2, 0, -1)), TDICT_E_INDEX, "positive step"},
+        {TDICT_INDEX(tdict_term_slice(0, 2, 0)), TDICT_E_INDEX, "positive step"},
         {TDICT_INDEX(DOTS, DOTS), TDICT_E_INDEX, "one ellipsis"},
         {TDICT_INDEX(MASK(true, false)), TDICT_E_INDEX, "mask of shape [2]"},
-        {TDICT_INDEX(ALL, ALL, tdict_ix_int(0)), TDICT_E_INDEX, "too long"},
+        {TDICT_INDEX(ALL, ALL, tdict_term_int(0)), TDICT_E_INDEX, "too long"},
         {TDICT_INDEX(LIST(0, 1, 2), LIST(0, 1)), TDICT_E_INDEX, "do not broadcast"},
-        {TDICT_INDEX(tdict_ix_array(FLOATS(TDICT_SHAPE(1), 0))), TDICT_E_DTYPE, "float32"},
+        {TDICT_INDEX(tdict_term_array(FLOATS(TDICT_SHAPE(1), 0))), TDICT_E_DTYPE, "float32"},
         {TDICT_ROWS(NULL, 1), TDICT_E_ARG, "NULL"},
-        {TDICT_INDEX(tdict_ix_array(NULL)), TDICT_E_ARG, "NULL"},
-        {TDICT_INDEX((tdict_ix){0}), TDICT_E_ARG, "no known kind"},
+        {TDICT_INDEX(tdict_term_array(NULL)), TDICT_E_ARG, "NULL"},
+        {TDICT_INDEX((tdict_term){0}), TDICT_E_ARG, "no known kind"},
         {{1, NULL}, TDICT_E_ARG, "NULL"},
     };
     tdict *td = sample(_i), *empty = MADE(tdict_select, td, NULL, 0, 0);
@@ -159,7 +159,7 @@ START_TEST(writes_to_a_view_reach_the_source_and_those_to_a_copy_do_not)
     OK(tdict_zero_(MADE(tdict_index_copy, td, TDICT_AT(1), NULL)));
     ASSERT_IS_SAMPLE(td);
     tdict *rows = MADE(tdict_index, td, TDICT_RANGE(1, 3));
-    OK(tdict_zero_(MADE(tdict_index, rows, TDICT_INDEX(DOTS, tdict_ix_int(1)))));
+    OK(tdict_zero_(MADE(tdict_index, rows, TDICT_INDEX(DOTS, tdict_term_int(1)))));
     ASSERT_CONTENTS(td, "a: 0 1 2 0 4 0; n/b: 10 11 12 13 14 15 0 0 18 19 0 0");
 }
 END_TEST
@@ -167,7 +167,7 @@ END_TEST
 START_TEST(an_ellipsis_spans_batch_dims_only_in_writes_too)
 {
     tdict *td = sample(_i);
-    OK(tdict_set_at_(td, N_B, INTS(TDICT_NO_DIMS, 0), TDICT_INDEX(DOTS, tdict_ix_int(0))));
+    OK(tdict_set_at_(td, N_B, INTS(TDICT_NO_DIMS, 0), TDICT_INDEX(DOTS, tdict_term_int(0))));
     ASSERT_VALUES(td, N_B, 0, 0, 12, 13, 0, 0, 16, 17, 0, 0, 20, 21);
 }
 END_TEST
@@ -177,7 +177,7 @@ START_TEST(a_nested_dict_keeps_its_extra_batch_dims)
     tdict *content = MADE(tdict_new, TDICT_SHAPE(3));
     OK(tdict_set_dict(content, N, ramp_dict(TDICT_SHAPE(3, 2), A, TDICT_NO_DIMS, 0)));
     tdict *td = as_variant(content, _i, NULL);
-    tdict *last = MADE(tdict_index, td, TDICT_INDEX(DOTS, tdict_ix_int(2)));
+    tdict *last = MADE(tdict_index, td, TDICT_INDEX(DOTS, tdict_term_int(2)));
     ASSERT_ENTRY(last, N, "dict [2]");
     ASSERT_CONTENTS(last, "n/a: 4 5");
     tdict *chosen = MADE(tdict_index_copy, td, TDICT_INDEX(LIST(1), NEW_AXIS), NULL);
@@ -189,7 +189,7 @@ END_TEST
 START_TEST(a_view_has_the_address_and_strides_of_its_part)
 {
     tdict *td = dense_sample();
-    tdict_idx index = TDICT_INDEX(tdict_ix_slice(0, TDICT_END, 2), tdict_ix_int(1));
+    tdict_idx index = TDICT_INDEX(tdict_term_slice(0, TDICT_END, 2), tdict_term_int(1));
     tdict_array leaf;
     OK(tdict_peek(MADE(tdict_index, td, index), N_B, &leaf));
     ck_assert_ptr_eq(leaf.data, (int64_t *)address_of(td, N_B) + 2);

@@ -28,7 +28,7 @@ START_TEST(set_rebinds_without_copying_and_keeps_the_position)
 {
     tdict *td = dense_sample();
     tdict_tensor *old = TENSOR(tdict_get, td, A);
-    tdict_tensor *fresh = TENSOR(tdict_tensor_new, TDICT_INT8, TDICT_SHAPE(3, 2, 4));
+    tdict_tensor *fresh = TENSOR(tdict_tensor_new, TDICT_INT8, TDICT_SHAPE(3, 2, 4), NULL);
     OK(tdict_set(td, A, fresh));
     ASSERT_KEYS(td, "a n/b n");
     ASSERT_ENTRY(td, A, "int8 [3, 2, 4]");
@@ -43,7 +43,7 @@ START_TEST(a_refused_set_leaves_no_empty_dicts_behind)
     const tdict_shape misfits[] = {TDICT_SHAPE(3, 1), TDICT_SHAPE(1, 2), TDICT_SHAPE(3),
                                    TDICT_NO_DIMS};
     for (size_t i = 0; i < COUNT(misfits); i++) {
-        tdict_tensor *value = TENSOR(tdict_tensor_new, TDICT_BOOL, misfits[i]);
+        tdict_tensor *value = TENSOR(tdict_tensor_new, TDICT_BOOL, misfits[i], NULL);
         FAILS(tdict_set(td, TDICT_KEY("p", "q", "r"), value), TDICT_E_SHAPE, "batch size [3, 2]");
     }
     ASSERT_KEYS(td, "a n/b n");

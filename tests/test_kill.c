@@ -11,30 +11,16 @@
 
 enum { DEFAULT_ROUNDS = 300, DEFAULT_SEED = 1 };
 
-static uint64_t setting(const char *name, uint64_t otherwise)
-{
-    const char *text = getenv(name);
-    if (!text || !*text)
-        return otherwise;
-    char *end;
-    uint64_t value = strtoull(text, &end, 10);
-    if (*end) {
-        fprintf(stderr, "%s is '%s', which is not a number\n", name, text);
-        exit(EXIT_FAILURE);
-    }
-    return value;
-}
-
 static int round_count(void)
 {
-    return (int)setting("TDICT_KILL_ROUNDS", DEFAULT_ROUNDS);
+    return (int)number_from_environment("TDICT_KILL_ROUNDS", DEFAULT_ROUNDS);
 }
 
 START_TEST(survivors_see_nothing_torn_and_carry_on)
 {
     static void (*const kinds[])(void) = {board_round, replay_round, pool_round,  replay_round,
                                           pool_round,  board_round,  loader_round};
-    uint64_t seed = setting("TDICT_KILL_SEED", DEFAULT_SEED);
+    uint64_t seed = number_from_environment("TDICT_KILL_SEED", DEFAULT_SEED);
     int rounds = round_count(), descriptors = count_descriptors();
     /* Where it can be had, this keeps the sweeps away from other programs' segments. */
     bool own_shm = mount_private_tmpfs("/dev/shm", 0);

@@ -1,4 +1,5 @@
 /* The stated limits, at and just past each, and arguments that make no sense. */
+#include "base/opts.h"
 #include "kinds.h"
 
 #include <pthread.h>
@@ -27,11 +28,11 @@ START_TEST(a_batch_size_may_have_the_most_dims)
     tdict *td = ramp_dict(ones(TDICT_MAX_RANK), A, TDICT_NO_DIMS, 7);
     ASSERT_VALUES(MADE(tdict_clone, td, TDICT_IN_SHM(NULL)), A, 7);
     REFUSED(TDICT_E_LIMIT, "17 dims are over the limit of 16", tdict_new, ones(TDICT_MAX_RANK + 1));
-    REFUSED(TDICT_E_LIMIT, "17 dims", tdict_tensor_new, TDICT_BOOL, ones(TDICT_MAX_RANK + 1));
+    REFUSED(TDICT_E_LIMIT, "17 dims", tdict_tensor_new, TDICT_BOOL, ones(TDICT_MAX_RANK + 1), NULL);
     FAILS(tdict_add(td, N, TDICT_BOOL, ones(1)), TDICT_E_LIMIT, "17 dims");
     FAILS(tdict_set_(td, A, FLOATS(ones(TDICT_MAX_RANK + 1), 0)), TDICT_E_LIMIT, "17 dims");
     REFUSED(TDICT_E_LIMIT, "17 dims", tdict_lazy_stack, DICTS(td), 0);
-    REFUSED(TDICT_E_LIMIT, "17 dims", tdict_sub, td, TDICT_INDEX(tdict_ix_new_axis()));
+    REFUSED(TDICT_E_LIMIT, "17 dims", tdict_sub, td, TDICT_INDEX(tdict_term_new_axis()));
 }
 END_TEST
 
@@ -99,7 +100,7 @@ END_TEST
 START_TEST(one_level_may_have_the_most_entries)
 {
     tdict *td = MADE(tdict_new, TDICT_NO_DIMS);
-    tdict_tensor *value = TENSOR(tdict_tensor_new, TDICT_BOOL, TDICT_NO_DIMS);
+    tdict_tensor *value = TENSOR(tdict_tensor_new, TDICT_BOOL, TDICT_NO_DIMS, NULL);
     for (int i = 0; i < TDICT_MAX_ENTRIES; i++) {
         char name[16];
         snprintf(name, sizeof name, "%d", i);
@@ -110,6 +111,11 @@ START_TEST(one_level_may_have_the_most_entries)
     OK(tdict_set(td, TDICT_KEY("7"), value));
     OK(tdict_rename_key(td, TDICT_KEY("7"), A, 0));
     ck_assert(tdict_contains(td, A) && tdict_contains(td, TDICT_KEY("1048575")));
+
+    tdict *shared = MADE(tdict_clone, td, TDICT_IN_SHM(NULL));
+    int fd;
+    OK(tdict_fd(shared, &fd));
+    ck_assert(dicts_equal(MADE(tdict_attach_fd, fd, TDICT_READ_ONLY), td));
 }
 END_TEST
 
@@ -121,7 +127,7 @@ START_TEST(a_stack_may_have_the_most_members)
         members[i] = one;
     REFUSED(TDICT_E_LIMIT, "1048577 members", tdict_lazy_stack, members, COUNT(members), 0);
     tdict *stack = MADE(tdict_lazy_stack, members, TDICT_MAX_ENTRIES, 0);
-    FAILS(tdict_append(stack, one), TDICT_E_LIMIT, "1048577 members");
+    FAILS(tdict_append_member(stack, one), TDICT_E_LIMIT, "1048577 members");
     ASSERT_BATCH(stack, "[1048576]");
 }
 END_TEST
@@ -150,7 +156,7 @@ START_TEST(shapes_that_cannot_be_addressed_are_refused)
     REFUSED(TDICT_E_LIMIT, "too large", tdict_new, vast);
     REFUSED(TDICT_E_LIMIT, "too large", tdict_new, TDICT_SHAPE(0, HUGE_LENGTH, HUGE_LENGTH));
     REFUSED(TDICT_E_LIMIT, "too large", tdict_tensor_new, TDICT_COMPLEX128,
-            TDICT_SHAPE(INT64_MAX / 8));
+            TDICT_SHAPE(INT64_MAX / 8), NULL);
     REFUSED(TDICT_E_LIMIT, "too large", tdict_expand, td, vast);
     REFUSED(TDICT_E_LIMIT, "too large", tdict_view, td, vast);
     REFUSED(TDICT_E_LIMIT, "too large", tdict_empty_like, td, TDICT_SHAPE(HUGE_LENGTH), NULL);
@@ -189,9 +195,9 @@ START_TEST(malformed_values_are_refused)
     FAILS(tdict_delete(td, (tdict_key){1, NULL, NULL}), TDICT_E_ARG, "no parts");
     FAILS(tdict_add(td, A, 99, TDICT_NO_DIMS), TDICT_E_DTYPE, "99 is not a dtype");
     FAILS(tdict_fill_(td, A, (tdict_scalar){0}), TDICT_E_ARG, "tdict_int()");
-    FAILS(tdict_rename_key(td, A, N, 0x80), TDICT_E_ARG, "0x80");
-    REFUSED(TDICT_E_ARG, "0x80", tdict_keys, td, 0x80);
-    REFUSED(TDICT_E_ARG, "0x80", tdict_select, td, KEYS(A), 0x80);
+    FAILS(tdict_rename_key(td, A, N, TDICT_NO_WRITE), TDICT_E_ARG, "TDICT_NO_WRITE");
+    REFUSED(TDICT_E_ARG, "TDICT_NO_WRITE", tdict_keys, td, TDICT_NO_WRITE);
+    REFUSED(TDICT_E_ARG, "TDICT_NO_WRITE", tdict_select, td, KEYS(A), TDICT_NO_WRITE);
     tdict_array elsewhere = *FLOATS(TDICT_NO_DIMS, 0);
     elsewhere.device.type = 9;
     REFUSED(TDICT_E_UNSUPPORTED, "device type 9", tdict_tensor_wrap, &elsewhere, NULL, NULL);
@@ -263,7 +269,7 @@ START_TEST(other_calls_refuse_null)
                                      tdict_peek(td, A, NULL),
                                      tdict_lock(NULL),
                                      tdict_unlock(NULL),
-                                     tdict_append(NULL, td),
+                                     tdict_append_member(NULL, td),
                                      tdict_set_(td, A, NULL),
                                      tdict_set_at_(td, A, NULL, TDICT_AT(0)),
                                      tdict_update_(td, NULL, 0),
@@ -310,7 +316,10 @@ START_TEST(options_may_come_from_older_and_newer_programs)
     tdict *td = dense_sample();
     const tdict_place older = {
         .struct_size = offsetof(tdict_place, name), .backing = TDICT_SHM, .flags = ~0u};
-    ck_assert(tdict_is_shared(MADE(tdict_clone, td, &older)));
+    tdict_place read;
+    OK(TDI_OPTS_READ(&read, &older, backing)); /* as if a release had ended there */
+    ck_assert(read.backing == TDICT_SHM && !read.flags);
+    REFUSED(TDICT_E_ARG, "no release has had struct_size 8", tdict_clone, td, &older);
     struct {
         tdict_place known;
         uint64_t added;
@@ -321,6 +330,18 @@ START_TEST(options_may_come_from_older_and_newer_programs)
     REFUSED(TDICT_E_ARG, "struct_size 0", tdict_clone, td, &(tdict_place){.backing = TDICT_SHM});
     REFUSED(TDICT_E_ARG, "not a backing", tdict_clone, td,
             TDICT_OPTS(tdict_place, .backing = TDICT_MIXED));
+
+    struct {
+        tdict_memory_info known;
+        uint64_t added;
+    } info = {{.struct_size = sizeof info}, 7};
+    OK(tdict_memory_info_of(TDICT_RAM_DEVICE, &info.known));
+    ck_assert(info.known.struct_size == sizeof info && !info.added);
+
+    char *metadata = &(char){0};
+    REFUSED(TDICT_E_ARG, "'path'", tdict_open, NULL,
+            TDICT_OPTS(tdict_open_opts, .metadata = &metadata));
+    ck_assert_ptr_null(metadata);
 }
 END_TEST
 

@@ -113,11 +113,11 @@ START_TEST(each_row_comes_once_an_epoch_unless_its_batch_is_dropped)
     AUTO_LOADER tdict_loader *loader =
         NEW_LOADER(data_set(rows), batch, .workers = 2,
                    .flags = (drops ? TDICT_DROP_LAST : 0) | (in_order ? TDICT_NO_SHUFFLE : 0));
-    ck_assert_int_eq(tdict_loader_length(loader), rows / batch + (!drops && rows % batch));
+    ck_assert_int_eq(tdict_loader_size(loader), rows / batch + (!drops && rows % batch));
     for (int epoch = 0; epoch < 2; epoch++) {
         order got = rest_of_epoch(loader);
         bool seen[MOST_ROWS] = {0};
-        ck_assert_int_eq(got.batches, tdict_loader_length(loader));
+        ck_assert_int_eq(got.batches, tdict_loader_size(loader));
         ck_assert_int_eq(got.count, drops ? rows - rows % batch : rows);
         for (int64_t i = 0; i < got.count; i++) {
             ck_assert(!seen[got.numbers[i]] && (!in_order || got.numbers[i] == i));

@@ -149,7 +149,7 @@ START_TEST(a_stack_is_locked_if_all_its_members_are)
     ck_assert(!tdict_is_locked(stack));
     OK(tdict_lock(second));
     ck_assert(tdict_is_locked(stack));
-    FAILS(tdict_append(stack, dense_sample()), TDICT_E_LOCKED, "locked");
+    FAILS(tdict_append_member(stack, dense_sample()), TDICT_E_LOCKED, "locked");
     OK(tdict_unlock(stack));
     ck_assert(!tdict_is_locked(first) && !tdict_is_locked(second));
     OK(tdict_lock(stack));
@@ -183,7 +183,7 @@ END_TEST
 START_TEST(sharing_locks_and_keeps_nested_handles)
 {
     tdict *td = dense_sample(), *child = MADE(tdict_get_dict, td, N);
-    tdict *earlier = MADE(tdict_index, td, TDICT_INDEX(tdict_ix_ellipsis()));
+    tdict *earlier = MADE(tdict_index, td, TDICT_INDEX(tdict_term_ellipsis()));
     OK(tdict_share_memory_(td, NULL));
     ck_assert(tdict_is_locked(child) && tdict_is_shared(child));
     FAILS(tdict_memmap_(td, NULL), TDICT_E_STATE, "clone it");

@@ -3,7 +3,11 @@
 
 #include <malloc.h>
 #include <stdio.h>
+#include <string.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 enum { LEAVES = 900, OVERHEAD_PER_LEAF = 256 };
 
@@ -80,6 +84,67 @@ START_TEST(views_stacks_and_open_files_take_nothing_that_grows_with_the_data)
 }
 END_TEST
 
+enum { LARGE = 40 << 20 };
+
+static uint8_t *bytes_of(tdict *td)
+{
+    return tdict_data(td, TDICT_KEY("a"), TDICT_UINT8);
+}
+
+static bool is_mapped(uint8_t *address)
+{
+    return msync(address - (uintptr_t)address % (uintptr_t)getpagesize(), 1, MS_ASYNC) == 0;
+}
+
+static tdict *large_sevens(void)
+{
+    tdict *td;
+    OK(tdict_new(TDICT_SHAPE(LARGE), &td));
+    OK(tdict_add(td, TDICT_KEY("a"), TDICT_UINT8, TDICT_NO_DIMS));
+    OK(tdict_fill_(td, TDICT_ROOT, tdict_int(7)));
+    return td;
+}
+
+/* Returns where the middle of the clone was. */
+static uint8_t *clone_and_drop(const tdict *td)
+{
+    AUTO tdict *clone = NULL;
+    OK(tdict_clone(td, NULL, &clone));
+    return bytes_of(clone) + LARGE / 2;
+}
+
+START_TEST(a_large_block_is_kept_only_in_a_loop_and_until_a_trim)
+{
+    AUTO tdict *td = large_sevens();
+    ck_assert(!is_mapped(clone_and_drop(td)));
+    uint8_t *kept = clone_and_drop(td);
+    ck_assert(is_mapped(kept));
+    ck_assert_ptr_eq(clone_and_drop(td), kept);
+    OK(tdict_memory_trim(TDICT_CPU_DEVICE));
+    ck_assert(!is_mapped(kept));
+}
+END_TEST
+
+START_TEST(a_reused_block_reaches_a_child_and_never_passes_for_zeros)
+{
+    AUTO tdict *td = large_sevens();
+    AUTO tdict *zeros = NULL;
+    tdict *reused;
+    clone_and_drop(td);
+    uint8_t *kept = clone_and_drop(td);
+    OK(tdict_clone(td, NULL, &reused));
+    ck_assert_ptr_eq(bytes_of(reused) + LARGE / 2, kept);
+    int status;
+    pid_t child = fork();
+    if (child == 0)
+        _exit(memcmp(bytes_of(reused), bytes_of(td), LARGE) != 0);
+    ck_assert(waitpid(child, &status, 0) == child && status == 0);
+    tdict_release(reused);
+    OK(tdict_empty_like(td, TDICT_SHAPE(LARGE), NULL, &zeros));
+    ck_assert_ptr_null(memchr(bytes_of(zeros), 7, LARGE));
+}
+END_TEST
+
 Suite *test_suite(void)
 {
     Suite *suite = suite_create("memory");
@@ -87,5 +152,7 @@ Suite *test_suite(void)
     tcase_add_test(tests, an_arena_is_its_payload_and_at_most_256_bytes_a_leaf_and_its_key);
     tcase_add_loop_test(tests, views_stacks_and_open_files_take_nothing_that_grows_with_the_data, 0,
                         2);
+    tcase_add_test(tests, a_large_block_is_kept_only_in_a_loop_and_until_a_trim);
+    tcase_add_test(tests, a_reused_block_reaches_a_child_and_never_passes_for_zeros);
     return suite;
 }

@@ -45,16 +45,10 @@ static void take_step(menu *all)
         verify(pool_at(i));
 }
 
-static uint64_t setting(const char *name, uint64_t otherwise)
-{
-    const char *text = getenv(name);
-    return text && *text ? strtoull(text, NULL, 0) : otherwise;
-}
-
 START_TEST(random_operations_agree_with_the_model)
 {
-    uint64_t seed = setting("TDICT_MODEL_SEED", DEFAULT_SEED);
-    uint64_t rounds = setting("TDICT_MODEL_ROUNDS", DEFAULT_ROUNDS);
+    uint64_t seed = number_from_environment("TDICT_MODEL_SEED", DEFAULT_SEED);
+    uint64_t rounds = number_from_environment("TDICT_MODEL_ROUNDS", DEFAULT_ROUNDS);
     menu all = all_operations();
     for (uint64_t round = 0; round < rounds; round++) {
         begin_round(seed + round);

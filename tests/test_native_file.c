@@ -315,6 +315,15 @@ START_TEST(a_later_format_version_is_refused)
     assert_refused(path, TDICT_E_FORMAT, "format version 2");
 }
 
+START_TEST(an_unknown_role_is_refused)
+{
+    size_t size;
+    AUTO_FREE char *bytes = read_file(GOLDEN, &size);
+    bytes[offsetof(tdi_header, role)] = 2;
+    write_with_right_checksum(bytes, size);
+    assert_refused(path, TDICT_E_FORMAT, "role 2");
+}
+
 START_TEST(a_file_of_version_1_still_opens)
 {
     AUTO tdict *td = open_as(GOLDEN, TDICT_READ_ONLY), *expected = new_menagerie();
@@ -368,6 +377,32 @@ START_TEST(a_live_dict_replaces_a_file_only_when_asked)
     ck_assert(holds_sample(path, 50));
 }
 
+/* Entries that are read together share blocks of memory, unless their keys are long. */
+START_TEST(an_entry_outlasts_those_that_were_read_with_it)
+{
+    enum { KEYS = 300 };
+    char name[KEYS + 1] = "";
+    AUTO tdict *made = NULL;
+    OK(tdict_new(TDICT_SHAPE(2), &made));
+    for (int i = 0; i < KEYS; i++) {
+        name[i] = 'k';
+        OK(tdict_add(made, TDICT_KEY(name), TDICT_INT32, TDICT_SHAPE(i + 1)));
+    }
+    OK(tdict_save(made, path, NULL));
+    for (int length = KEYS; length > 0; length -= 23) {
+        tdict *opened;
+        AUTO tdict *kept = NULL;
+        tdict_entry_info info;
+        name[length] = '\0';
+        OK(tdict_open(path, NULL, &opened));
+        OK(tdict_select(opened, &TDICT_KEY(name), 1, 0, &kept));
+        tdict_release(opened);
+        OK(tdict_describe(kept, TDICT_KEY(name), &info));
+        ck_assert_int_eq(info.shape[1], length);
+    }
+}
+END_TEST
+
 Suite *test_suite(void)
 {
     Suite *suite = suite_create("native file");
@@ -376,6 +411,7 @@ Suite *test_suite(void)
     tcase_add_test(tests, a_file_without_a_path_is_common_to_forks_and_has_no_name);
     tcase_add_loop_test(tests, opening_gives_the_access_asked_for, 0, ACCESS_MODES);
     tcase_add_test(tests, writes_outlast_the_dict);
+    tcase_add_test(tests, an_entry_outlasts_those_that_were_read_with_it);
     tcase_add_test(tests, a_descriptor_of_the_file_attaches_and_stays_the_callers);
     tcase_add_test(tests, saving_over_the_mapped_file_keeps_old_views_whole);
     tcase_add_test(tests, a_save_replaces_only_what_it_may);
@@ -391,6 +427,7 @@ Suite *test_suite(void)
                         COUNT(flips));
     tcase_add_test(tests, a_save_clears_what_a_killed_one_left);
     tcase_add_test(tests, a_later_format_version_is_refused);
+    tcase_add_test(tests, an_unknown_role_is_refused);
     tcase_add_test(tests, a_file_of_version_1_still_opens);
     tcase_add_loop_test(tests, saving_gives_the_bytes_of_version_1, 0, 2);
     tcase_add_test(tests, many_leaves_need_no_more_descriptors_or_mappings);

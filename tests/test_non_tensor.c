@@ -104,7 +104,7 @@ START_TEST(values_per_element_move_with_the_leaves)
     tdict *td = numbered(_i);
     ck_assert(is_per_element(td));
     ASSERT_JSON(td, "[[0,1],[2,3],[4,5]]");
-    ASSERT_JSON(MADE(tdict_index, td, TDICT_INDEX(tdict_ix_int(1), tdict_ix_int(1))), "3");
+    ASSERT_JSON(MADE(tdict_index, td, TDICT_INDEX(tdict_term_int(1), tdict_term_int(1))), "3");
     ASSERT_JSON(MADE(tdict_index_copy, td, TDICT_INDEX(LIST(2, 0)), NULL), "[[4,5],[0,1]]");
     ASSERT_JSON(MADE(tdict_transpose, td, 0, 1), "[[0,2,4],[1,3,5]]");
     ASSERT_JSON(MADE(tdict_view, td, TDICT_SHAPE(2, 3)), "[[0,1,2],[3,4,5]]");
@@ -177,7 +177,7 @@ START_TEST(only_the_heap_grows_for_a_longer_value)
     char longer[101] = {0};
     memset(longer, 'x', sizeof longer - 1);
     tdict *td = numbered(_i), *src = ramp_dict(TDICT_NO_DIMS, A, TDICT_NO_DIMS, 9);
-    tdict_idx corner = TDICT_INDEX(tdict_ix_int(0), tdict_ix_int(0));
+    tdict_idx corner = TDICT_INDEX(tdict_term_int(0), tdict_term_int(0));
     OK(tdict_set_string(src, S, longer));
     if (backing_of_variant(_i) == TDICT_HEAP) {
         OK(tdict_update_at_(td, src, corner, 0));
@@ -238,7 +238,7 @@ START_TEST(one_value_spreads_over_a_longer_batch_size)
     tdict *td = sample(_i), *settings = MADE(tdict_new, TDICT_NO_DIMS);
     OK(tdict_set_json(settings, S, "7"));
     OK(tdict_update_(td, settings, TDICT_ADD_MISSING));
-    ASSERT_JSON(MADE(tdict_index, td, TDICT_INDEX(tdict_ix_int(2), tdict_ix_int(1))), "7");
+    ASSERT_JSON(MADE(tdict_index, td, TDICT_INDEX(tdict_term_int(2), tdict_term_int(1))), "7");
     OK(tdict_set_dict(td, TDICT_KEY("settings"), settings));
     ASSERT_ENTRY(td, TDICT_KEY("settings", "s"), "non-tensor [3, 2]");
 }
@@ -255,7 +255,8 @@ END_TEST
 START_TEST(a_single_element_stacks_and_broadcasts)
 {
     tdict *td = numbered(0);
-    tdict *cell = MADE(tdict_index_copy, td, TDICT_INDEX(tdict_ix_int(1), tdict_ix_int(1)), NULL);
+    tdict *cell =
+        MADE(tdict_index_copy, td, TDICT_INDEX(tdict_term_int(1), tdict_term_int(1)), NULL);
     ASSERT_JSON(MADE(tdict_stack, DICTS(cell, cell), 0, NULL), "[3,3]");
     OK(tdict_update_at_(td, cell, TDICT_AT(0), 0));
     ASSERT_JSON(td, "[[3,3],[2,3],[4,5]]");
@@ -274,6 +275,8 @@ START_TEST(a_refused_write_leaves_every_entry_with_its_one_value)
     ASSERT_JSON(other, "1");
     FAILS(tdict_move_(shared, TDICT_OPTS(tdict_place, .backing = TDICT_SHM, .non_tensor_bytes = 8)),
           TDICT_E_STATE, "clone");
+    FAILS(tdict_move_(shared, TDICT_OPTS(tdict_place, .backing = TDICT_SHM, .mode = 0644)),
+          TDICT_E_STATE, "for a mode");
 }
 END_TEST
 

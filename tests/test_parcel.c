@@ -17,7 +17,7 @@ static tdict *shared(const tdict *td)
     return MADE(tdict_clone, td, TDICT_IN_SHM(NULL));
 }
 
-#define EVERY_OTHER tdict_ix_slice(0, TDICT_END, 2)
+#define EVERY_OTHER tdict_term_slice(0, TDICT_END, 2)
 
 /* Of batch size [3, 2]. Those before EMPTY_VIEWS have elements; the last is stretched. */
 enum { EMPTY_VIEWS = 13, VIEWS = 17 };
@@ -29,14 +29,14 @@ static tdict *view_of(tdict *td, int which)
     case 0: return td;
     case 1: return MADE(tdict_index, td, TDICT_AT(1));
     case 2: return MADE(tdict_index, td, TDICT_RANGE(1, 3));
-    case 3: return MADE(tdict_index, td, TDICT_INDEX(EVERY_OTHER, tdict_ix_int(1)));
+    case 3: return MADE(tdict_index, td, TDICT_INDEX(EVERY_OTHER, tdict_term_int(1)));
     case 4: return MADE(tdict_transpose, td, 0, 1);
     case 5: return MADE(tdict_view, td, TDICT_SHAPE(6, 1));
     case 6: return MADE(tdict_get_dict, td, N);
     case 7: return MADE(tdict_flatten_keys, td, NULL);
     case 8: return MADE(tdict_sub, td, TDICT_INDEX(LIST(2, 0)));
-    case 9: return MADE(tdict_sub, td, TDICT_INDEX(tdict_ix_array(mask)));
-    case 10: return MADE(tdict_index, view_of(td, 9), TDICT_INDEX(tdict_ix_slice(1, 4, 2)));
+    case 9: return MADE(tdict_sub, td, TDICT_INDEX(tdict_term_array(mask)));
+    case 10: return MADE(tdict_index, view_of(td, 9), TDICT_INDEX(tdict_term_slice(1, 4, 2)));
     case 11: return MADE(tdict_sub, td, TDICT_INDEX(LIST(2, 0, 2), LIST(1, 0, 0)));
     case 12: return MADE(tdict_lazy_stack, DICTS(view_of(td, 2), view_of(td, 8)), 1);
     case 13: return MADE(tdict_index, td, TDICT_RANGE(3, 3));
@@ -78,7 +78,7 @@ START_TEST(odd_dtypes_keys_and_stacks_arrive)
 {
     tdict *td = MADE(tdict_clone, keep_dict(new_menagerie()), place_of(_i));
     assert_arrives(td);
-    assert_arrives(MADE(tdict_index, td, TDICT_INDEX(tdict_ix_all(), EVERY_OTHER)));
+    assert_arrives(MADE(tdict_index, td, TDICT_INDEX(tdict_term_all(), EVERY_OTHER)));
     assert_arrives(MADE(tdict_index, td, TDICT_RANGE(1, 1)));
     tdict *dense = MADE(tdict_exclude, td, KEYS(TDICT_KEY("agents")));
     assert_arrives(MADE(tdict_sub, dense, TDICT_INDEX(LIST(1, 1, 0))));
@@ -147,7 +147,7 @@ START_TEST(non_tensor_entries_are_shared_or_private_as_they_were)
     OK(tdict_set_json_per_element(content, LABELS, "[0,\"one\",[2],null]"));
     const tdict_place *roomy = TDICT_OPTS(tdict_place, .backing = _i, .non_tensor_bytes = 16);
     tdict *td = MADE(tdict_clone, content, roomy);
-    assert_arrives(MADE(tdict_index, td, TDICT_INDEX(tdict_ix_slice(1, 4, 2))));
+    assert_arrives(MADE(tdict_index, td, TDICT_INDEX(tdict_term_slice(1, 4, 2))));
     ASSERT_SAYS(in_receiver(relabel), "labels=each:[\"new\",\"new\"]");
     ck_assert_str_eq(TEXT(tdict_get_json, td, LABELS),
                      _i == TDICT_HEAP ? "[0,\"one\",[2],null]" : "[0,\"new\",[2],\"new\"]");
@@ -183,7 +183,7 @@ START_TEST(the_callers_read_only_memory_goes_by_value_and_stays_read_only)
     static const float values[] = {1, 2, 3};
     tdict_array array = *TDICT_ARRAY(values + 2, TDICT_FLOAT32, TDICT_SHAPE(3));
     array.strides[0] = -1;
-    array.flags = TDICT_ARRAY_READ_ONLY;
+    array.flags = TDICT_NO_WRITE;
     tdict *td = MADE(tdict_new, TDICT_SHAPE(3));
     OK(tdict_set(td, A, TENSOR(tdict_tensor_wrap, &array, NULL, NULL)));
     assert_arrives(td);
@@ -238,11 +238,11 @@ START_TEST(a_parcel_outlives_its_dict_and_can_be_opened_again)
     int descriptors = count_descriptors(), mappings = count_mappings();
     tdict *td, *first, *second;
     OK(tdict_clone(dense_sample(), place_of(_i), &td));
-    tdict_parcel *parcel = parcel_of(td);
+    tdi_parcel *parcel = parcel_of(td);
     tdict_release(td);
     OK(open_parcel(parcel, &first));
     OK(open_parcel(parcel, &second));
-    tdict_parcel_release(parcel);
+    tdi_parcel_release(parcel);
     ck_assert_int_eq(count_descriptors(), descriptors + (_i != TDICT_HEAP));
     ck_assert_int_eq(count_mappings(), mappings + (_i != TDICT_HEAP));
     tdict_release(first);
@@ -255,39 +255,39 @@ END_TEST
 
 START_TEST(damaged_or_cut_bytes_are_refused_and_unaligned_ones_are_not)
 {
-    AUTO_PARCEL tdict_parcel *parcel = parcel_of(sample(4));
+    AUTO_PARCEL tdi_parcel *parcel = parcel_of(sample(4));
     size_t size, count;
-    const char *whole = tdict_parcel_bytes(parcel, &size);
-    const int *fds = tdict_parcel_fds(parcel, &count);
+    const char *whole = tdi_parcel_bytes(parcel, &size);
+    const int *fds = tdi_parcel_fds(parcel, &count);
     AUTO_FREE char *room = calloc(size + 2, 1);
     char *bytes = memcpy(room + 1, whole, size);
     tdict *td;
     for (size_t at = 0; at < size; at++) {
-        REQUIRE(tdict_parcel_open(bytes, at, fds, count, &td) == TDICT_E_FORMAT, "cut at %zu", at);
+        REQUIRE(tdi_parcel_open(bytes, at, fds, count, &td) == TDICT_E_FORMAT, "cut at %zu", at);
         bytes[at] ^= 0x10;
-        REQUIRE(tdict_parcel_open(bytes, size, fds, count, &td) == TDICT_E_FORMAT, "byte %zu", at);
+        REQUIRE(tdi_parcel_open(bytes, size, fds, count, &td) == TDICT_E_FORMAT, "byte %zu", at);
         bytes[at] ^= 0x10;
     }
-    REFUSED(TDICT_E_FORMAT, "damaged", tdict_parcel_open, bytes, size + 1, fds, count);
-    ASSERT_IS_SAMPLE(MADE(tdict_parcel_open, bytes, size, fds, count));
+    REFUSED(TDICT_E_FORMAT, "damaged", tdi_parcel_open, bytes, size + 1, fds, count);
+    ASSERT_IS_SAMPLE(MADE(tdi_parcel_open, bytes, size, fds, count));
     bytes[0]++;
-    REFUSED(TDICT_E_FORMAT, "not from libtdict", tdict_parcel_open, bytes, size, fds, count);
+    REFUSED(TDICT_E_FORMAT, "not from libtdict", tdi_parcel_open, bytes, size, fds, count);
 }
 END_TEST
 
 START_TEST(bad_arguments_are_refused)
 {
-    AUTO_PARCEL tdict_parcel *parcel = parcel_of(shared(dense_sample()));
+    AUTO_PARCEL tdi_parcel *parcel = parcel_of(shared(dense_sample()));
     size_t size, count = 1;
-    const void *bytes = tdict_parcel_bytes(parcel, &size);
-    REFUSED(TDICT_E_ARG, "NULL", tdict_parcel_new, NULL);
-    REFUSED(TDICT_E_ARG, "NULL", tdict_parcel_open, NULL, size, NULL, 0);
-    REFUSED(TDICT_E_ARG, "NULL", tdict_parcel_open, bytes, size, NULL, 1);
-    REFUSED(TDICT_E_ARG, "needs 1 descriptors, and has 0", tdict_parcel_open, bytes, size, NULL, 0);
-    REFUSED(TDICT_E_ARG, "and has 2", tdict_parcel_open, bytes, size, COUNTED(int, -1, -1));
-    ck_assert(!tdict_parcel_bytes(NULL, &size) && !size);
-    ck_assert(!tdict_parcel_fds(NULL, &count) && !count);
-    tdict_parcel_release(NULL);
+    const void *bytes = tdi_parcel_bytes(parcel, &size);
+    REFUSED(TDICT_E_ARG, "NULL", tdi_parcel_new, NULL);
+    REFUSED(TDICT_E_ARG, "NULL", tdi_parcel_open, NULL, size, NULL, 0);
+    REFUSED(TDICT_E_ARG, "NULL", tdi_parcel_open, bytes, size, NULL, 1);
+    REFUSED(TDICT_E_ARG, "needs 1 descriptors, and has 0", tdi_parcel_open, bytes, size, NULL, 0);
+    REFUSED(TDICT_E_ARG, "and has 2", tdi_parcel_open, bytes, size, COUNTED(int, -1, -1));
+    ck_assert(!tdi_parcel_bytes(NULL, &size) && !size);
+    ck_assert(!tdi_parcel_fds(NULL, &count) && !count);
+    tdi_parcel_release(NULL);
 }
 END_TEST
 

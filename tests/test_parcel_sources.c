@@ -87,7 +87,7 @@ END_TEST
 static tdict_status pass_on_to_self(tdict **held)
 {
     int descriptors = count_descriptors(), mappings = count_mappings();
-    AUTO_PARCEL tdict_parcel *parcel = parcel_of(*held);
+    AUTO_PARCEL tdi_parcel *parcel = parcel_of(*held);
     tdict *copies[TIMES];
     for (int i = 0; i < TIMES; i++) {
         MUST(open_parcel(parcel, &copies[i]));
@@ -125,16 +125,16 @@ START_TEST(a_file_that_has_changed_size_is_not_read_past_its_mapping)
     int fd = open(scratch_path("a.npy"), O_WRONLY);
     ck_assert_int_eq(write(fd, larger, size), size);
     tdict *after = open_as(scratch_path("a.npy"), TDICT_READ_ONLY);
-    tdict_parcel *parcel = parcel_of(after);
-    const void *bytes = tdict_parcel_bytes(parcel, &size);
+    tdi_parcel *parcel = parcel_of(after);
+    const void *bytes = tdi_parcel_bytes(parcel, &size);
     memcpy(larger, bytes, size);
-    tdict_parcel_release(parcel);
+    tdi_parcel_release(parcel);
     tdict_release(after);
-    after = MADE(tdict_parcel_open, larger, size, COUNTED(int, -1));
+    after = MADE(tdi_parcel_open, larger, size, COUNTED(int, -1));
     ck_assert_ptr_ne(address_of(after, OBS), address_of(before, OBS));
     ck_assert(dicts_equal(after, opened("b.npy", TDICT_READ_ONLY)));
     ck_assert_int_eq(ftruncate(fd, 200), 0);
-    REFUSED(TDICT_E_STATE, "cut short", tdict_parcel_new, after);
+    REFUSED(TDICT_E_STATE, "cut short", tdi_parcel_new, after);
     close(fd);
 }
 END_TEST
@@ -144,7 +144,7 @@ START_TEST(a_replaced_file_still_goes_but_a_replaced_directory_cannot)
     save(new_sample(1), "a.tdict");
     save(new_sample(1), "a/");
     tdict *file = opened("a.tdict", TDICT_READ_WRITE), *directory = opened("a", TDICT_READ_WRITE);
-    AUTO_PARCEL tdict_parcel *earlier = parcel_of(directory), *of_file = parcel_of(file);
+    AUTO_PARCEL tdi_parcel *earlier = parcel_of(directory), *of_file = parcel_of(file);
     save(new_sample(50), "a.tdict");
     save(new_sample(50), "a/");
     assert_aliases(file);
@@ -152,8 +152,8 @@ START_TEST(a_replaced_file_still_goes_but_a_replaced_directory_cannot)
     in_receiver(let_go);
     ASSERT_SAYS(deliver_with(of_file, -1), "descriptor of a file did not arrive");
 
-    REFUSED(TDICT_E_STATE, "removed or replaced", tdict_parcel_new, directory);
-    ASSERT_SAYS(deliver_with(earlier, *tdict_parcel_fds(earlier, NULL)), "obs.memmap");
+    REFUSED(TDICT_E_STATE, "removed or replaced", tdi_parcel_new, directory);
+    ASSERT_SAYS(deliver_with(earlier, *tdi_parcel_fds(earlier, NULL)), "obs.memmap");
     ASSERT_SAYS(deliver_with(earlier, -1), "descriptor of a directory did not arrive");
     ck_assert(is_sample(MADE(open_parcel, earlier), 1));
 }
@@ -166,7 +166,7 @@ START_TEST(a_directory_may_be_renamed_but_a_replaced_leaf_is_refused_by_name)
     tdict *td = opened("a", TDICT_READ_WRITE);
     ck_assert_int_eq(rename(scratch_path("a"), scratch_path("b")), 0);
     assert_aliases(td);
-    AUTO_PARCEL tdict_parcel *parcel = parcel_of(td);
+    AUTO_PARCEL tdi_parcel *parcel = parcel_of(td);
     ck_assert_str_eq(deliver_with(parcel, -1), all_about(td));
     ck_assert_int_eq(rename(scratch_path("other/obs.memmap"), scratch_path("b/obs.memmap")), 0);
     ASSERT_SAYS(deliver(td), "obs.memmap: it has been replaced");
@@ -200,10 +200,10 @@ static tdict *sample_in(int source, const char *name)
 START_TEST(a_lost_descriptor_is_made_up_for_by_a_mapping_or_a_path)
 {
     tdict *td = sample_in(_i, "a");
-    AUTO_PARCEL tdict_parcel *parcel = parcel_of(td);
+    AUTO_PARCEL tdi_parcel *parcel = parcel_of(td);
     size_t size;
-    const void *bytes = tdict_parcel_bytes(parcel, &size);
-    tdict *here = MADE(tdict_parcel_open, bytes, size, COUNTED(int, -1));
+    const void *bytes = tdi_parcel_bytes(parcel, &size);
+    tdict *here = MADE(tdi_parcel_open, bytes, size, COUNTED(int, -1));
     ck_assert_ptr_eq(address_of(here, OBS), address_of(td, OBS));
     if (_i < NAMED_SEGMENT) {
         ASSERT_SAYS(deliver_with(parcel, -1), "the sender must live until");
@@ -217,11 +217,11 @@ END_TEST
 
 START_TEST(a_wrong_descriptor_is_refused)
 {
-    AUTO_PARCEL tdict_parcel *parcel = parcel_of(sample_in(_i, "a")),
-                             *twin = parcel_of(sample_in(_i, "b"));
+    AUTO_PARCEL tdi_parcel *parcel = parcel_of(sample_in(_i, "a")),
+                           *twin = parcel_of(sample_in(_i, "b"));
     int ends[2], directory = open(scratch_path(""), O_RDONLY | O_DIRECTORY);
     ck_assert_int_eq(pipe(ends), 0);
-    const int wrong[] = {*tdict_parcel_fds(twin, NULL), ends[0], directory};
+    const int wrong[] = {*tdi_parcel_fds(twin, NULL), ends[0], directory};
     for (int i = 0; i < COUNT(wrong); i++)
         ASSERT_SAYS(deliver_with(parcel, wrong[i]), "is not the one that was packed");
 }
@@ -229,7 +229,7 @@ END_TEST
 
 static tdict_status keep_only_a_forwarded_copy(tdict **held)
 {
-    AUTO_PARCEL tdict_parcel *parcel = parcel_of(*held);
+    AUTO_PARCEL tdi_parcel *parcel = parcel_of(*held);
     let_go(held);
     return open_parcel(parcel, held);
 }
@@ -241,13 +241,13 @@ START_TEST(a_version_is_held_by_a_parcel_then_by_the_receiver_and_by_whom_that_s
     tdict *version = latest(board), *rows;
     OK(tdict_index(version, TDICT_RANGE(1, 3), &rows));
     const char *expected = all_about(rows);
-    tdict_parcel *parcel = parcel_of(rows);
+    tdi_parcel *parcel = parcel_of(rows);
     tdict_release(rows);
     tdict_release(version);
     publish(board, 3);
     ASSERT_SAYS(deliver_with(parcel, -1), "did not arrive");
-    ck_assert_str_eq(deliver_with(parcel, *tdict_parcel_fds(parcel, NULL)), expected);
-    tdict_parcel_release(parcel);
+    ck_assert_str_eq(deliver_with(parcel, *tdi_parcel_fds(parcel, NULL)), expected);
+    tdi_parcel_release(parcel);
     publish(board, 3);
     ASSERT_SAYS(in_receiver(fill_with_7), "read-only");
     ck_assert_str_eq(in_receiver(keep_only_a_forwarded_copy), expected);
@@ -290,10 +290,9 @@ START_TEST(the_rows_of_a_shared_replay_buffer_go_by_reference)
 {
     tdict *td = dense_sample();
     tdict_replay *replay;
-    OK(tdict_replay_new(td, 3, TDICT_OPTS(tdict_replay_opts, .place = TDICT_IN_SHM(NULL)),
-                        &replay));
+    OK(tdict_replay_new(td, 3, TDICT_IN_SHM(NULL), NULL, &replay));
     assert_arrives(tdict_replay_data(replay));
-    OK(tdict_replay_extend(replay, td, NULL, 0));
+    OK(tdict_replay_extend(replay, td, 0, NULL));
     ck_assert_str_eq(in_receiver(look), all_about(tdict_replay_data(replay)));
     tdict_replay_release(replay);
 }
@@ -309,7 +308,7 @@ static void *open_over_and_over(void *unused)
 {
     for (int i = 0; i < 200; i++) {
         AUTO tdict *td = NULL;
-        MUST(tdict_parcel_open(kept.bytes, kept.size, (int[]){-1}, 1, &td));
+        MUST(tdi_parcel_open(kept.bytes, kept.size, (int[]){-1}, 1, &td));
         REQUIRE(*(float *)tdict_data(td, OBS, TDICT_FLOAT32) == 1, "a wrong value");
     }
     return unused;
@@ -321,11 +320,11 @@ START_TEST(threads_may_open_and_release_the_same_source)
     save(new_sample(1), name);
     int descriptors = count_descriptors(), mappings = count_mappings();
     tdict *td = open_as(scratch_path(name), TDICT_READ_WRITE);
-    tdict_parcel *parcel = parcel_of(td);
-    const void *bytes = tdict_parcel_bytes(parcel, &kept.size);
+    tdi_parcel *parcel = parcel_of(td);
+    const void *bytes = tdi_parcel_bytes(parcel, &kept.size);
     ck_assert_uint_le(kept.size, sizeof kept.bytes);
     memcpy(kept.bytes, bytes, kept.size);
-    tdict_parcel_release(parcel);
+    tdi_parcel_release(parcel);
     tdict_release(td);
     pthread_t other;
     ck_assert_int_eq(pthread_create(&other, NULL, open_over_and_over, NULL), 0);

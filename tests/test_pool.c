@@ -70,7 +70,7 @@ static tdict *view_of(tdict *td, int kind)
     if (kind == SLICE)
         OK(tdict_index(td, TDICT_RANGE(1, 4), &view));
     if (kind == EVERY_OTHER_ROW)
-        OK(tdict_index(td, TDICT_INDEX(tdict_ix_slice(1, 6, 2)), &view));
+        OK(tdict_index(td, TDICT_INDEX(tdict_term_slice(1, 6, 2)), &view));
     if (kind == LISTED_ROWS)
         OK(tdict_sub(td, TDICT_ROWS(listed, 3), &view));
     if (kind == SUB_DICT)
@@ -178,18 +178,18 @@ START_TEST(receive_takes_the_first_to_finish_in_that_order)
     AUTO_POOL tdict_pool *pool = new_pool(SCRIPTED(.workers = 5, ONE_DICT(td)));
     int ready[3];
     send_to_held_workers(pool, 10);
-    FAILS(tdict_pool_receive(pool, 1, ready, 0), TDICT_E_TIMEOUT, "worker 0");
+    FAILS(tdict_pool_receive(pool, 1, 0, ready), TDICT_E_TIMEOUT, "worker 0");
     let_finish(3);
     let_finish(0);
     let_finish(4);
-    OK(tdict_pool_receive(pool, 2, ready, PATIENCE));
+    OK(tdict_pool_receive(pool, 2, PATIENCE, ready));
     ck_assert(ready[0] == 3 && ready[1] == 0);
     ASSERT_VALUES(td, VALUE, 10, 1, 2, 13, 14);
 
-    FAILS(tdict_pool_receive(pool, 2, ready, MOMENT), TDICT_E_TIMEOUT, "worker 1");
+    FAILS(tdict_pool_receive(pool, 2, MOMENT, ready), TDICT_E_TIMEOUT, "worker 1");
     let_finish(2);
     let_finish(1);
-    OK(tdict_pool_receive(pool, 3, ready, PATIENCE));
+    OK(tdict_pool_receive(pool, 3, PATIENCE, ready));
     ck_assert(ready[0] == 4 && ready[1] == 2 && ready[2] == 1);
     assert_counts_from(td, 10);
 }
@@ -223,7 +223,7 @@ START_TEST(a_step_first_waits_for_earlier_tasks)
     scripts[1].hold = NOT_HELD;
     OK(tdict_pool_run(pool, 10, PATIENCE));
     ASSERT_VALUES(td, VALUE, 10, 111);
-    FAILS(tdict_pool_receive(pool, 1, &(int){0}, 0), TDICT_E_STATE, "0 are outstanding");
+    FAILS(tdict_pool_receive(pool, 1, 0, &(int){0}), TDICT_E_STATE, "0 are outstanding");
 }
 END_TEST
 
@@ -235,7 +235,7 @@ START_TEST(a_worker_takes_one_task_at_a_time)
     OK(tdict_pool_send(pool, 1, 10));
     FAILS(tdict_pool_send(pool, 1, 100), TDICT_E_STATE, "worker 1");
     FAILS(tdict_pool_send(pool, TDICT_ALL_WORKERS, 100), TDICT_E_STATE, "worker 1");
-    FAILS(tdict_pool_receive(pool, 2, (int[2]){0}, PATIENCE), TDICT_E_STATE, "1 are outstanding");
+    FAILS(tdict_pool_receive(pool, 2, PATIENCE, (int[2]){0}), TDICT_E_STATE, "1 are outstanding");
     OK(tdict_pool_wait(pool, PATIENCE));
     ASSERT_VALUES(td, VALUE, 0, 11);
 }
@@ -411,13 +411,13 @@ START_TEST(bad_arguments_are_refused)
     FAILS(tdict_pool_restart(pool, TDICT_ALL_WORKERS, 0), TDICT_E_INDEX, "no worker -1");
     FAILS(tdict_pool_rows(pool, 2, &rows, &rows), TDICT_E_INDEX, "no worker 2");
     FAILS(tdict_pool_rows(pool, 0, NULL, &rows), TDICT_E_ARG, "NULL");
-    FAILS(tdict_pool_receive(pool, 0, &worker, 0), TDICT_E_ARG, "0 tasks");
-    FAILS(tdict_pool_receive(pool, 1, NULL, 0), TDICT_E_ARG, "NULL");
+    FAILS(tdict_pool_receive(pool, 0, 0, &worker), TDICT_E_ARG, "0 tasks");
+    FAILS(tdict_pool_receive(pool, 1, 0, NULL), TDICT_E_ARG, "NULL");
     ck_assert(tdict_pool_pid(pool, 2) == 0 && tdict_pool_pid(pool, -1) == 0);
 
     FAILS(tdict_pool_run(NULL, 0, 0), TDICT_E_ARG, "NULL");
     FAILS(tdict_pool_send(NULL, 0, 0), TDICT_E_ARG, "NULL");
-    FAILS(tdict_pool_receive(NULL, 1, &worker, 0), TDICT_E_ARG, "NULL");
+    FAILS(tdict_pool_receive(NULL, 1, 0, &worker), TDICT_E_ARG, "NULL");
     FAILS(tdict_pool_wait(NULL, 0), TDICT_E_ARG, "NULL");
     FAILS(tdict_pool_cancel(NULL), TDICT_E_ARG, "NULL");
     FAILS(tdict_pool_restart(NULL, 0, 0), TDICT_E_ARG, "NULL");

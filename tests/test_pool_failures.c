@@ -13,7 +13,7 @@
 
 static const struct outcome {
     mishap mishap;
-    tdict_failure failure;
+    tdict_failure_info failure;
 } outcomes[] = {
     {EXPLAINS, {IN_WORKER_1, ALIVE, .status = TDICT_E_WORKER, .text = "no level 41"}},
     {MISSES_A_KEY, {IN_WORKER_1, ALIVE, .status = TDICT_E_KEY, .text = "absent"}},
@@ -27,7 +27,7 @@ static const struct outcome {
 
 START_TEST(a_failure_is_reported_once_while_the_others_go_on)
 {
-    const tdict_failure *expected = &outcomes[_i].failure;
+    const tdict_failure_info *expected = &outcomes[_i].failure;
     AUTO tdict *td = new_shared_rows(8);
     AUTO_POOL tdict_pool *pool = new_pool(SCRIPTED(.workers = 3, ONE_DICT(td)));
     scripts[0].hold = STUCK;
@@ -108,7 +108,7 @@ START_TEST(a_death_between_tasks_spoils_no_rows_and_loses_no_answer)
     OK(tdict_pool_send(pool, 1, 10));
     AWAIT(scripts[1].finished && state_of(scripts[1].pid) == 'S');
     kill_worker(pool, 1);
-    FAILS(tdict_pool_receive(pool, 1, &(int){0}, PATIENCE), TDICT_E_WORKER, "worker 1 is dead:");
+    FAILS(tdict_pool_receive(pool, 1, PATIENCE, &(int){0}), TDICT_E_WORKER, "worker 1 is dead:");
     ASSERT_FAILURE(pool, .worker = 1, KILLED_BY(SIGKILL), .text = "signal 9");
     ck_assert_int_eq(receive_one(pool), 1);
     ASSERT_VALUES(td, VALUE, 0, 11);
@@ -186,7 +186,7 @@ START_TEST(a_restart_whose_init_fails_can_be_repeated)
     AUTO_POOL tdict_pool *pool = new_pool(SCRIPTED(.workers = 2, ONE_DICT(td)));
     scripts[1].init_mishap = MISSES_A_KEY;
     FAILS(tdict_pool_restart(pool, 1, PATIENCE), TDICT_E_WORKER, "worker 1 could not start");
-    const tdict_failure *failure = tdict_pool_failure(pool);
+    const tdict_failure_info *failure = tdict_pool_failure(pool);
     ck_assert(!failure->alive && failure->status == TDICT_E_KEY && failure->rows == 0);
     ck_assert_int_eq(tdict_pool_pid(pool, 1), 0);
     scripts[1].init_mishap = NO_MISHAP;
@@ -221,7 +221,7 @@ START_TEST(a_timeout_names_the_late_worker_and_loses_nothing)
     stop_process(tdict_pool_pid(pool, 2));
     OK(tdict_pool_send(pool, 2, 10));
     FAILS(tdict_pool_wait(pool, timeout), TDICT_E_TIMEOUT, "waiting for worker 2");
-    FAILS(tdict_pool_receive(pool, 1, &(int){0}, timeout), TDICT_E_TIMEOUT, "waiting for worker 2");
+    FAILS(tdict_pool_receive(pool, 1, timeout, &(int){0}), TDICT_E_TIMEOUT, "waiting for worker 2");
     ck_assert_int_eq(kill(scripts[2].pid, SIGCONT), 0);
     AWAIT(tdict_pool_wait(pool, timeout) == TDICT_OK);
     ASSERT_VALUES(td, VALUE, 0, 1, 12);

@@ -311,7 +311,7 @@ static bool refuses_everything(tdict_pool *pool, tdict *td)
 {
     const tdict_status results[] = {
         tdict_pool_run(pool, 1, 0),     tdict_pool_send(pool, 0, 1),
-        tdict_pool_wait(pool, 0),       tdict_pool_receive(pool, 1, &(int){0}, 0),
+        tdict_pool_wait(pool, 0),       tdict_pool_receive(pool, 1, 0, &(int){0}),
         tdict_pool_cancel(pool),        tdict_pool_map(pool, td, td, NULL, 0),
         tdict_pool_restart(pool, 0, 0),
     };

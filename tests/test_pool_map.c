@@ -328,7 +328,7 @@ START_TEST(a_failure_names_the_rows_of_its_chunk)
     AUTO tdict *out = new_shared_rows(10);
     chunks[first_row].mishap = dies ? IS_KILLED : EXPLAINS;
     FAILS(map_by(pool, in, out, 4), TDICT_E_WORKER, _i / 2 ? "rows 8 to 9" : "rows 4 to 7");
-    const tdict_failure *failure = tdict_pool_failure(pool);
+    const tdict_failure_info *failure = tdict_pool_failure(pool);
     ck_assert_int_eq(failure->worker, chunks[first_row].seen.worker);
     ck_assert(failure->first_row == first_row && failure->rows == rows && failure->alive == !dies);
 

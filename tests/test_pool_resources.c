@@ -128,7 +128,7 @@ static void take_steps(tdict_pool *pool)
     for (int step = 0; step < STEPS; step += 2) {
         MUST(tdict_pool_run(pool, STEP, PATIENCE));
         MUST(tdict_pool_send(pool, TDICT_ALL_WORKERS, STEP));
-        MUST(tdict_pool_receive(pool, tdict_pool_size(pool), ready, PATIENCE));
+        MUST(tdict_pool_receive(pool, tdict_pool_size(pool), PATIENCE, ready));
     }
 }
 

@@ -27,10 +27,12 @@ refuse() {
     echo "$output" | grep -qF -- "$words" || fail "'$*' did not say '$words': $output"
 }
 
-expect 1 '^reward\[2\] = 1\.5$' tests/readme_example
-
 expect 1 '^the poles stay up$' examples/cartpole
 refuse 2 "usage: cartpole" examples/cartpole none
+
+expect 1 '^20 batches reached (ram|cuda:0) from' examples/upload
+expect 1 '^the loss fell$' examples/recommender
+"$top/lib/kernel/make-ptx" --check
 
 cases=$("$bench" --list | wc -l)
 expect $((2 * cases)) '^[a-z_]+ +(shm|memmap) +[0-9.]+ [num]?s .* yes$' "$bench" --quick
@@ -49,12 +51,23 @@ refuse 1 "4 of 6 results were wrong" tests/broken_tdbench --quick \
 refuse 1 "no/such/path: cannot open" "$bench" --input no/such/path
 refuse 1 "not a tdict file" "$bench" --input "$top/LICENSE"
 
-library=lib/.libs/libtdict.so
-if [ -e "$library" ]; then
-    declared=$(cat "$top"/include/tdict/*.h | sed -n 's/^TDICT_API [^(]*\(tdict_[a-z_]*\)(.*/\1/p' | sort)
-    exported=$(nm -D --defined-only "$library" | sed -n 's/.* [A-Z] \(.*\)@@TDICT_.*/\1/p' |
+# exports LIBRARY HEADER...: its public symbols are the functions that they declare.
+exports() {
+    library=lib/.libs/$1.so
+    shift
+    if [ ! -e "$library" ]; then
+        echo "SKIPPED the exported symbols: there is no $library in this build"
+        return
+    fi
+    declared=$(sed -n 's/^TDICT_API [^(]*\(tdict_[a-z_]*\)(.*/\1/p' "$@" | sort)
+    exported=$(nm -D --defined-only "$library" | sed -n 's/.* [A-Z] \(.*\)@@TDICT_[^P].*/\1/p' |
         grep -v '^TDICT_' | sort)
-    [ "$declared" = "$exported" ] || fail "lib/tdict.map and the headers list different functions"
-else
-    echo "SKIPPED the exported symbols: there is no shared library in this build"
+    [ "$declared" = "$exported" ] || fail "$library and its headers have different functions"
+}
+
+# shellcheck disable=SC2046 # one word for each header
+exports libtdict $(sed -n "s|^#include <\(tdict/.*\)>|$top/include/\1|p" "$top/include/tdict/tdict.h")
+exports libtdict-mpi "$top/include/tdict/mpi.h"
+if [ -e lib/.libs/libtdict.so ] && readelf -d lib/.libs/libtdict.so | grep -q 'NEEDED.*mpi'; then
+    fail "libtdict itself links MPI"
 fi

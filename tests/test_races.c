@@ -117,7 +117,7 @@ END_TEST
 
 /* Replay buffers */
 
-enum { CAPACITY = 200, WRITERS = 2, SAMPLERS = TDICT_SLICES + 1, UPDATERS = 2 };
+enum { CAPACITY = 200, WRITERS = 2, SAMPLERS = TDICT_SAMPLE_SLICES + 1, UPDATERS = 2 };
 enum { WRITE_ROWS = 5, SLICES = 4, SLICE_STEPS = 3, BATCH = SLICES * SLICE_STEPS };
 enum { REPLAY_STEPS = 2000, CHECKPOINTS = 5 };
 
@@ -129,13 +129,13 @@ static void add_rows(int number)
     AUTO tdict *rows = new_proof(TDICT_SHAPE(WRITE_ROWS), WIDTH, 0);
     for (int64_t step = 0; goes_on(step, REPLAY_STEPS); step++) {
         write_proof(rows, ((int64_t)number << PROOF_STREAM_BIT) + step * WRITE_ROWS);
-        MUST(tdict_replay_extend(replay, rows, NULL, PATIENCE));
+        MUST(tdict_replay_extend(replay, rows, PATIENCE, NULL));
     }
 }
 
 static void sample_and_check(tdict_sampler sampler)
 {
-    bool slices = sampler == TDICT_SLICES;
+    bool slices = sampler == TDICT_SAMPLE_SLICES;
     AUTO tdict *batch =
         new_proof(slices ? TDICT_SHAPE(SLICES, SLICE_STEPS) : TDICT_SHAPE(BATCH), WIDTH, 0);
     int64_t ids[BATCH], count, length = slices ? SLICE_STEPS : 1;
@@ -189,8 +189,8 @@ static void save_checkpoints(int number)
     (void)number;
     for (int i = 0; i < CHECKPOINTS; i++) {
         tdict_replay *copy;
-        sample_and_check(TDICT_SLICES); /* waits for rows */
-        MUST(tdict_replay_save(replay, scratch_path("checkpoint")));
+        sample_and_check(TDICT_SAMPLE_SLICES); /* waits for rows */
+        MUST(tdict_replay_save(replay, scratch_path("checkpoint"), NULL));
         MUST(tdict_replay_load(scratch_path("checkpoint"), NULL, &copy));
         REQUIRE(priorities_are_exact(copy), "a checkpoint's priorities are off");
         REQUIRE(count_proven_rows(copy) > 0, "a checkpoint has a torn row, or none");
@@ -202,7 +202,7 @@ static void save_checkpoints(int number)
 START_TEST(writers_samplers_updaters_and_checkpoints_share_a_replay_handle)
 {
     AUTO tdict *model = new_proof(TDICT_SHAPE(1), WIDTH, 0);
-    OK(tdict_replay_new(model, CAPACITY,
+    OK(tdict_replay_new(model, CAPACITY, NULL,
                         TDICT_OPTS(tdict_replay_opts, .alpha = 0.6, .episode_key = PROOF_EPISODE,
                                    .done_key = PROOF_DONE),
                         &replay));
@@ -222,7 +222,7 @@ static void add_one_row(int number)
 {
     (void)number;
     AUTO tdict *row = new_proof(TDICT_NO_DIMS, WIDTH, 7);
-    MUST(tdict_replay_add(replay, row, NULL, PATIENCE));
+    MUST(tdict_replay_add(replay, row, PATIENCE, NULL));
 }
 
 /* A sampler's own copying is hidden from ThreadSanitizer, since it may race by design. Here nothing
@@ -230,7 +230,7 @@ static void add_one_row(int number)
 START_TEST(a_row_is_written_before_it_can_be_drawn)
 {
     AUTO tdict *batch = new_proof(TDICT_SHAPE(1), WIDTH, 0);
-    OK(tdict_replay_new(batch, 1, NULL, &replay));
+    OK(tdict_replay_new(batch, 1, NULL, NULL, &replay));
     start_threads(add_one_row, 1);
     MUST(tdict_replay_sample(replay, batch, NULL, PATIENCE));
     int64_t tag = proven_tag(tdict_replay_data(replay), 0);
@@ -349,7 +349,7 @@ START_TEST(a_received_task_shows_its_rows_while_others_run)
         send_with_new_inputs(worker, sent[worker] = ++command);
     for (int step = 0; step < POOL_STEPS; step++) {
         int count = 1 + step % WORKERS, done[WORKERS];
-        MUST(tdict_pool_receive(pool, count, done, PATIENCE));
+        MUST(tdict_pool_receive(pool, count, PATIENCE, done));
         for (int i = 0; i < count; i++) {
             int64_t first, rows;
             MUST(tdict_pool_rows(pool, done[i], &first, &rows));

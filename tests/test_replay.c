@@ -10,7 +10,7 @@ START_TEST(a_new_buffer_is_empty_and_shaped_like_a_row_of_its_model)
     AUTO tdict *model = new_rows(_i ? TDICT_SHAPE(_i - 1) : TDICT_NO_DIMS, 5);
     AUTO tdict *zeros = new_rows(TDICT_SHAPE(9), 0);
     AUTO_REPLAY tdict_replay *replay = NULL;
-    OK(tdict_replay_new(model, 9, NULL, &replay));
+    OK(tdict_replay_new(model, 9, NULL, NULL, &replay));
     ck_assert_int_eq(tdict_replay_capacity(replay), 9);
     assert_holds_last_of(replay, 0);
     OK(tdict_zero_(zeros));
@@ -30,7 +30,7 @@ START_TEST(rows_get_consecutive_ids_and_replace_the_oldest)
     for (int call = 0; call < COUNT(counts); call++) {
         AUTO tdict *rows = new_rows(TDICT_SHAPE(counts[call]), added);
         ids[counts[call]] = -1;
-        OK(tdict_replay_extend(replay, rows, ids, 0));
+        OK(tdict_replay_extend(replay, rows, 0, ids));
         for (int64_t i = 0; i < counts[call]; i++)
             ck_assert_int_eq(ids[i], added++);
         ck_assert_int_eq(ids[counts[call]], -1);
@@ -44,7 +44,7 @@ START_TEST(a_dict_without_batch_dims_is_one_row_to_add_and_to_extend)
     AUTO_REPLAY tdict_replay *replay = new_replay(capacities[_i], NULL);
     for (int64_t number = 0, id; number < 20; number++) {
         AUTO tdict *row = new_rows(TDICT_NO_DIMS, number);
-        OK((number % 2 ? tdict_replay_add : tdict_replay_extend)(replay, row, &id, 0));
+        OK((number % 2 ? tdict_replay_add : tdict_replay_extend)(replay, row, 0, &id));
         ck_assert_int_eq(id, number);
         assert_holds_last_of(replay, number + 1);
     }
@@ -71,10 +71,10 @@ START_TEST(rows_may_have_batch_dims_of_their_own)
     AUTO tdict *batch = new_rows(TDICT_SHAPE(4, 3), -99);
     AUTO_REPLAY tdict_replay *replay = NULL;
     int64_t ids[4];
-    OK(tdict_replay_new(rows, 4, TDICT_OPTS(tdict_replay_opts, .alpha = 1), &replay));
-    OK(tdict_replay_extend(replay, rows, NULL, 0));
-    OK(tdict_replay_add(replay, row, NULL, 0));
-    FAILS(tdict_replay_extend(replay, row, NULL, 0), TDICT_E_SHAPE, "a list of rows");
+    OK(tdict_replay_new(rows, 4, NULL, TDICT_OPTS(tdict_replay_opts, .alpha = 1), &replay));
+    OK(tdict_replay_extend(replay, rows, 0, NULL));
+    OK(tdict_replay_add(replay, row, 0, NULL));
+    FAILS(tdict_replay_extend(replay, row, 0, NULL), TDICT_E_SHAPE, "a list of rows");
     ASSERT_VALUES(tdict_replay_data(replay), NUMBER, 12, 13, 14, 15, 16, 17, 6, 7, 8, 9, 10, 11);
     OK(tdict_replay_sample(replay, batch, SAMPLING(.sampler = _i, .ids = ids), 0));
     for (int i = 0; i < 4 * 3; i++)
@@ -92,36 +92,36 @@ START_TEST(bad_settings_are_refused_and_leave_no_file)
         tdict_status status;
         const char *words;
     } cases[] = {
-        {0, {.place = file}, TDICT_E_ARG, "capacity"},
-        {-1, {.place = file}, TDICT_E_ARG, "capacity"},
-        {INT64_MAX, {.place = file}, TDICT_E_ARG, "capacity"},
-        {4, {.place = file, .alpha = -1}, TDICT_E_ARG, "alpha"},
-        {4, {.place = file, .alpha = NAN}, TDICT_E_ARG, "alpha"},
-        {4, {.place = file, .epsilon = -1}, TDICT_E_ARG, "epsilon"},
-        {4, {.place = file, .epsilon = INFINITY}, TDICT_E_ARG, "epsilon"},
-        {4, {.place = file, .episode_key = TDICT_KEY("absent")}, TDICT_E_KEY, "absent"},
-        {4, {.place = file, .done_key = TDICT_KEY("next")}, TDICT_E_KEY, "next"},
-        {4, {.place = file, .done_key = ECHO}, TDICT_E_DTYPE, "echo"},
-        {4, {.place = TDICT_OPTS(tdict_place, .backing = TDICT_HEAP)}, TDICT_E_ARG, "TDICT_SHM"},
+        {0, {0}, TDICT_E_ARG, "capacity"},
+        {-1, {0}, TDICT_E_ARG, "capacity"},
+        {INT64_MAX, {0}, TDICT_E_ARG, "capacity"},
+        {4, {.alpha = -1}, TDICT_E_ARG, "alpha"},
+        {4, {.alpha = NAN}, TDICT_E_ARG, "alpha"},
+        {4, {.eps = -1}, TDICT_E_ARG, "eps"},
+        {4, {.eps = INFINITY}, TDICT_E_ARG, "eps"},
+        {4, {.episode_key = TDICT_KEY("absent")}, TDICT_E_KEY, "absent"},
+        {4, {.done_key = TDICT_KEY("next")}, TDICT_E_KEY, "next"},
+        {4, {.done_key = ECHO}, TDICT_E_DTYPE, "echo"},
     };
     AUTO tdict *model = new_rows(TDICT_NO_DIMS, 0);
     for (int i = 0; i < COUNT(cases); i++) {
         tdict_replay_opts opts = cases[i].opts;
         tdict_replay *replay = (tdict_replay *)&opts;
         opts.struct_size = sizeof opts;
-        FAILS(tdict_replay_new(model, cases[i].capacity, &opts, &replay), cases[i].status,
+        FAILS(tdict_replay_new(model, cases[i].capacity, file, &opts, &replay), cases[i].status,
               cases[i].words);
         ck_assert_ptr_null(replay);
         ck_assert(!exists(file->name));
     }
+    tdict_replay *replay;
+    FAILS(tdict_replay_new(model, 4, TDICT_IN_HEAP, NULL, &replay), TDICT_E_ARG, "TDICT_SHM");
 }
 END_TEST
 
 /* The buffer is in a file, so that its fingerprint covers every counter and stamp. */
 static tdict_replay *new_full_file(void)
 {
-    tdict_replay *replay =
-        NEW_REPLAY(8, .place = TDICT_IN_FILE(scratch_path("ring")), FOR_EVERY_SAMPLER);
+    tdict_replay *replay = NEW_REPLAY_AT(TDICT_IN_FILE(scratch_path("ring")), 8, FOR_EVERY_SAMPLER);
     add_rows(replay, 11);
     return replay;
 }
@@ -153,9 +153,9 @@ START_TEST(a_dict_that_does_not_fit_is_refused_as_source_and_as_destination)
     if (misfits[_i].dtype)
         OK(tdict_add(rows, TDICT_KEY(name), misfits[_i].dtype,
                      misfits[_i].rank ? TDICT_SHAPE(5) : TDICT_NO_DIMS));
-    CHANGES_NOTHING(tdict_replay_extend(replay, rows, NULL, 0), misfits[_i].status, name);
+    CHANGES_NOTHING(tdict_replay_extend(replay, rows, 0, NULL), misfits[_i].status, name);
     /* A leaf with more dims is a valid destination, as the values broadcast. */
-    for (int sampler = 0; !misfits[_i].rank && sampler < TDICT_SLICES; sampler++)
+    for (int sampler = 0; !misfits[_i].rank && sampler < TDICT_SAMPLE_SLICES; sampler++)
         CHANGES_NOTHING(tdict_replay_sample(replay, rows, SAMPLING(.sampler = sampler), 0),
                         misfits[_i].status, name);
     ASSERT_VALUES(rows, NUMBER, 100, 101, 102, 103, 104, 105);
@@ -167,11 +167,11 @@ START_TEST(rows_with_another_key_or_batch_size_are_refused)
     AUTO_REPLAY tdict_replay *replay = new_full_file();
     AUTO tdict *rows = new_rows(TDICT_SHAPE(2), 0);
     AUTO tdict *grid = new_rows(TDICT_SHAPE(2, 1), 0);
-    CHANGES_NOTHING(tdict_replay_add(replay, rows, NULL, 0), TDICT_E_SHAPE, "a row");
-    CHANGES_NOTHING(tdict_replay_extend(replay, grid, NULL, 0), TDICT_E_SHAPE, "[2, 1]");
-    CHANGES_NOTHING(tdict_replay_extend(replay, NULL, NULL, 0), TDICT_E_ARG, "rows");
+    CHANGES_NOTHING(tdict_replay_add(replay, rows, 0, NULL), TDICT_E_SHAPE, "a row");
+    CHANGES_NOTHING(tdict_replay_extend(replay, grid, 0, NULL), TDICT_E_SHAPE, "[2, 1]");
+    CHANGES_NOTHING(tdict_replay_extend(replay, NULL, 0, NULL), TDICT_E_ARG, "rows");
     put_zeros(rows, TDICT_KEY("next", "extra"), TDICT_BOOL, TDICT_NO_DIMS);
-    CHANGES_NOTHING(tdict_replay_extend(replay, rows, NULL, 0), TDICT_E_KEY, "extra");
+    CHANGES_NOTHING(tdict_replay_extend(replay, rows, 0, NULL), TDICT_E_KEY, "extra");
 }
 END_TEST
 
@@ -183,19 +183,23 @@ START_TEST(bad_requests_for_a_sample_are_refused)
         tdict_status status;
         const char *words;
     } cases[] = {
-        {TDICT_SHAPE(2), SAMPLING(.sampler = TDICT_SLICES + 1), TDICT_E_ARG, "tdict_sampler"},
+        {TDICT_SHAPE(2), SAMPLING(.sampler = TDICT_SAMPLE_SLICES + 1), TDICT_E_ARG,
+         "tdict_sampler"},
         {TDICT_SHAPE(2), SAMPLING(.flags = TDICT_REPLACE), TDICT_E_ARG, "flag"},
         {TDICT_SHAPE(2), SAMPLING(.min_size = 9), TDICT_E_ARG, "min_size"},
         {TDICT_SHAPE(2), SAMPLING(.beta = -1), TDICT_E_ARG, "beta"},
         {TDICT_SHAPE(2), SAMPLING(.beta = NAN), TDICT_E_ARG, "beta"},
-        {TDICT_SHAPE(2), SAMPLING(.sampler = TDICT_WITHOUT_REPLACEMENT, .seed = 1), TDICT_E_ARG,
-         "seed"},
-        {TDICT_SHAPE(9), SAMPLING(.sampler = TDICT_WITHOUT_REPLACEMENT), TDICT_E_SHAPE, "capacity"},
+        {TDICT_SHAPE(2), SAMPLING(.sampler = TDICT_SAMPLE_WITHOUT_REPLACEMENT, .seed = 1),
+         TDICT_E_ARG, "seed"},
+        {TDICT_SHAPE(9), SAMPLING(.sampler = TDICT_SAMPLE_WITHOUT_REPLACEMENT), TDICT_E_SHAPE,
+         "capacity"},
         {TDICT_NO_DIMS, NULL, TDICT_E_SHAPE, "[rows]"},
         {TDICT_SHAPE(2, 2), NULL, TDICT_E_SHAPE, "[rows]"},
-        {TDICT_SHAPE(2), SAMPLING(.sampler = TDICT_SLICES), TDICT_E_SHAPE, "[slices, length]"},
-        {TDICT_SHAPE(2, 0), SAMPLING(.sampler = TDICT_SLICES), TDICT_E_SHAPE, "[slices, length]"},
-        {TDICT_SHAPE(2, 9), SAMPLING(.sampler = TDICT_SLICES), TDICT_E_SHAPE, "capacity"},
+        {TDICT_SHAPE(2), SAMPLING(.sampler = TDICT_SAMPLE_SLICES), TDICT_E_SHAPE,
+         "[slices, length]"},
+        {TDICT_SHAPE(2, 0), SAMPLING(.sampler = TDICT_SAMPLE_SLICES), TDICT_E_SHAPE,
+         "[slices, length]"},
+        {TDICT_SHAPE(2, 9), SAMPLING(.sampler = TDICT_SAMPLE_SLICES), TDICT_E_SHAPE, "capacity"},
     };
     AUTO_REPLAY tdict_replay *replay = new_full_file();
     for (int i = 0; i < COUNT(cases); i++) {
@@ -247,12 +251,12 @@ START_TEST(a_plain_buffer_says_which_option_a_sampler_needs)
     AUTO_REPLAY tdict_replay *replay = new_replay(4, NULL);
     AUTO tdict *batch = new_rows(TDICT_SHAPE(2), 0);
     add_rows(replay, 4);
-    FAILS(tdict_replay_sample(replay, batch, SAMPLING(.sampler = TDICT_PRIORITIZED), 0),
+    FAILS(tdict_replay_sample(replay, batch, SAMPLING(.sampler = TDICT_SAMPLE_PRIORITIZED), 0),
           TDICT_E_STATE, "alpha");
     FAILS(tdict_replay_set_priorities(replay, &(int64_t){0}, &(float){1}, 1), TDICT_E_STATE,
           "alpha");
-    FAILS(tdict_replay_sample(replay, batch, SAMPLING(.sampler = TDICT_SLICES), 0), TDICT_E_STATE,
-          "episode_key");
+    FAILS(tdict_replay_sample(replay, batch, SAMPLING(.sampler = TDICT_SAMPLE_SLICES), 0),
+          TDICT_E_STATE, "episode_key");
 }
 END_TEST
 
@@ -273,13 +277,14 @@ static bool on_third_look(void *looks)
 START_TEST(waiting_for_rows_times_out_or_is_interrupted_and_changes_nothing)
 {
     AUTO_REPLAY tdict_replay *replay =
-        NEW_REPLAY(8, .place = TDICT_IN_FILE(scratch_path("ring")), FOR_EVERY_SAMPLER);
+        NEW_REPLAY_AT(TDICT_IN_FILE(scratch_path("ring")), 8, FOR_EVERY_SAMPLER);
     AUTO tdict *batch = new_batch_for(_i, 2);
     CHANGES_NOTHING(tdict_replay_sample(replay, batch, SAMPLING(.sampler = _i), 0), TDICT_E_TIMEOUT,
                     "a buffer of 0 rows");
     add_rows(replay, 5);
     const tdict_sample_opts *six = SAMPLING(.sampler = _i, .min_size = 6);
     CHANGES_NOTHING(tdict_replay_sample(replay, batch, six, 0.01), TDICT_E_TIMEOUT, "of 5 rows");
+    CHANGES_NOTHING(tdict_replay_sample(replay, batch, six, -1), TDICT_E_TIMEOUT, "does not wait");
     int looks = 0;
     tdict_set_interrupt_check(on_third_look, &looks);
     CHANGES_NOTHING(tdict_replay_sample(replay, batch, six, TDICT_FOREVER), TDICT_E_INTERRUPTED,
@@ -318,15 +323,15 @@ START_TEST(a_writer_waits_while_every_position_is_being_written)
     AUTO_REPLAY tdict_replay *replay = new_replay(1, NULL);
     AUTO tdict *row = new_rows(TDICT_SHAPE(1), 77);
     pid_t writer = start_stalled_writer(replay, 1);
-    FAILS(tdict_replay_extend(replay, row, NULL, 0.01), TDICT_E_TIMEOUT, "other writers");
+    FAILS(tdict_replay_extend(replay, row, 0.01, NULL), TDICT_E_TIMEOUT, "other writers");
     FAILS(tdict_replay_sample(replay, row, NULL, 0), TDICT_E_TIMEOUT, "enough to draw");
     int looks = 0;
     tdict_set_interrupt_check(on_third_look, &looks);
-    FAILS(tdict_replay_extend(replay, row, NULL, TDICT_FOREVER), TDICT_E_INTERRUPTED, "writers");
+    FAILS(tdict_replay_extend(replay, row, TDICT_FOREVER, NULL), TDICT_E_INTERRUPTED, "writers");
     tdict_set_interrupt_check(NULL, NULL);
     kill(writer, _i ? SIGKILL : SIGCONT);
     int64_t added, drawn;
-    OK(tdict_replay_extend(replay, row, &added, PATIENCE));
+    OK(tdict_replay_extend(replay, row, PATIENCE, &added));
     (_i ? assert_child_killed : assert_child_succeeds)(writer);
     number_rows(row, 0);
     OK(tdict_replay_sample(replay, row, SAMPLING(.ids = &drawn), 0));
@@ -343,8 +348,8 @@ Suite *test_suite(void)
     tcase_add_loop_test(tests, rows_get_consecutive_ids_and_replace_the_oldest, 0,
                         COUNT(capacities));
     tcase_add_loop_test(tests, a_dict_without_batch_dims_is_one_row_to_add_and_to_extend, 0, 4);
-    tcase_add_loop_test(tests, a_buffer_of_one_row_gives_its_latest, 0, TDICT_SLICES);
-    tcase_add_loop_test(tests, rows_may_have_batch_dims_of_their_own, 0, TDICT_SLICES);
+    tcase_add_loop_test(tests, a_buffer_of_one_row_gives_its_latest, 0, TDICT_SAMPLE_SLICES);
+    tcase_add_loop_test(tests, rows_may_have_batch_dims_of_their_own, 0, TDICT_SAMPLE_SLICES);
     tests = add_case(suite, "refusals");
     tcase_add_test(tests, bad_settings_are_refused_and_leave_no_file);
     tcase_add_loop_test(tests, a_dict_that_does_not_fit_is_refused_as_source_and_as_destination, 0,
@@ -352,7 +357,7 @@ Suite *test_suite(void)
     tcase_add_test(tests, rows_with_another_key_or_batch_size_are_refused);
     tcase_add_test(tests, bad_requests_for_a_sample_are_refused);
     tcase_add_loop_test(tests, a_destination_that_cannot_be_written_uses_up_no_draws, 0,
-                        TDICT_SLICES);
+                        TDICT_SAMPLE_SLICES);
     tcase_add_test(tests, one_bad_priority_or_id_refuses_the_whole_call);
     tcase_add_test(tests, a_plain_buffer_says_which_option_a_sampler_needs);
     tests = add_case(suite, "waiting");

@@ -26,7 +26,7 @@ static outcome train(tdict_replay *replay, tdict_sampler sampler)
     AUTO tdict *rows = new_rows(TDICT_SHAPE(5), tdict_replay_cursor(replay));
     bool *done = tdict_data(rows, DONE, TDICT_BOOL);
     done[3] = done[4] = true;
-    MUST(tdict_replay_extend(replay, rows, NULL, 0));
+    MUST(tdict_replay_extend(replay, rows, 0, NULL));
     outcome got = sample_once(replay, sampler);
     for (int64_t i = 0; i < got.count; i++)
         set_priority(replay, got.ids[i], got.ids[i] == 3 ? 50 : (float)(got.ids[i] % 11));
@@ -43,7 +43,7 @@ START_TEST(a_run_that_is_resumed_again_and_again_equals_the_unbroken_one)
     for (int round = 0; round < 40; round++) {
         if (round % 7 == 0) {
             const char *path = scratch_path(round % 2 ? "odd" : "even");
-            OK(tdict_replay_save(resumed, path));
+            OK(tdict_replay_save(resumed, path, NULL));
             tdict_replay_release(resumed);
             OK(way == OPEN_IN_PLACE
                    ? tdict_replay_open(path, &resumed)
@@ -65,21 +65,56 @@ START_TEST(a_loaded_buffer_leaves_the_file_alone_and_an_opened_one_carries_on_in
     AUTO_REPLAY tdict_replay *loaded = NULL;
     AUTO_REPLAY tdict_replay *opened = NULL;
     add_rows(replay, 10000);
-    OK(tdict_replay_save(replay, path));
+    OK(tdict_replay_save(replay, path, NULL));
     uint32_t saved = fingerprint(path);
     OK(tdict_replay_load(path, NULL, &loaded));
     assert_holds_last_of(loaded, 10000);
-    train(loaded, TDICT_PRIORITIZED);
+    train(loaded, TDICT_SAMPLE_PRIORITIZED);
     ck_assert_uint_eq(fingerprint(path), saved);
 
     OK(tdict_replay_open(path, &opened));
     add_rows(opened, 3);
-    FAILS(tdict_replay_save(opened, path), TDICT_E_STATE, "own file");
+    FAILS(tdict_replay_save(opened, path, NULL), TDICT_E_STATE, "own file");
     tdict_replay_release(loaded);
     FAILS(tdict_replay_load(path, TDICT_IN_FILE(path), &loaded), TDICT_E_EXISTS, "saved");
     OK(tdict_replay_load(path, NULL, &loaded));
     assert_holds_last_of(loaded, 10003);
-    FAILS(tdict_replay_save(replay, scratch_path("absent/saved")), TDICT_E_NOT_FOUND, "absent");
+    FAILS(tdict_replay_save(replay, scratch_path("absent/saved"), NULL), TDICT_E_NOT_FOUND,
+          "absent");
+}
+END_TEST
+
+typedef struct progress {
+    int64_t calls, done, total;
+} progress;
+
+static void note_progress(int64_t done, int64_t total, void *context)
+{
+    progress *seen = context;
+    ck_assert(done >= seen->done && done <= total);
+    *seen = (progress){seen->calls + 1, done, total};
+}
+
+START_TEST(a_save_reports_progress_and_refuses_to_replace_or_to_write_another_format)
+{
+    const char *path = scratch_path("saved");
+    AUTO_REPLAY tdict_replay *replay = NEW_REPLAY(9000, FOR_EVERY_SAMPLER);
+    progress seen = {0};
+    const tdict_save_opts *once = TDICT_OPTS(tdict_save_opts, .flags = TDICT_NO_REPLACE,
+                                             .progress = note_progress, .context = &seen);
+    add_rows(replay, 10000);
+    OK(tdict_replay_save(replay, path, once));
+    ck_assert(seen.calls > 2 && seen.done == seen.total);
+    ck_assert_int_eq(seen.total, tdict_bytes(tdict_replay_data(replay)));
+
+    uint32_t saved = fingerprint(path);
+    add_rows(replay, 1);
+    seen = (progress){0};
+    FAILS(tdict_replay_save(replay, path, once), TDICT_E_EXISTS, "saved");
+    FAILS(tdict_replay_save(replay, path, TDICT_OPTS(tdict_save_opts, .format = TDICT_FORMAT_NPZ)),
+          TDICT_E_UNSUPPORTED, "native");
+    FAILS(tdict_replay_save(replay, scratch_path("a.lz4"), NULL), TDICT_E_UNSUPPORTED, "a.lz4");
+    ck_assert_uint_eq(fingerprint(path), saved);
 }
 END_TEST
 
@@ -89,12 +124,12 @@ START_TEST(rows_that_are_being_written_are_left_out_and_their_positions_are_free
     AUTO_REPLAY tdict_replay *loaded = NULL;
     add_rows(replay, 11);
     pid_t writer = start_stalled_writer(replay, 2);
-    OK(tdict_replay_save(replay, scratch_path("saved")));
+    OK(tdict_replay_save(replay, scratch_path("saved"), NULL));
     kill(writer, SIGCONT);
     assert_child_succeeds(writer);
     OK(tdict_replay_load(scratch_path("saved"), NULL, &loaded));
     int64_t counts[8] = {0};
-    tally(loaded, _i ? TDICT_PRIORITIZED : TDICT_UNIFORM, 1, 20000, counts);
+    tally(loaded, _i ? TDICT_SAMPLE_PRIORITIZED : TDICT_SAMPLE_UNIFORM, 1, 20000, counts);
     assert_in_proportion(counts, (double[]){1, 1, 1, 0, 0, 1, 1, 1}, 8);
     add_rows(loaded, 8);
     assert_holds_last_of(loaded, 21);
@@ -108,7 +143,7 @@ static bool add_until_told(tdict_replay *replay, int64_t count)
     AUTO tdict *rows = new_rows(TDICT_SHAPE(count), 0);
     while (*rounds_left) {
         number_rows(rows, tdict_replay_cursor(replay));
-        if (tdict_replay_extend(replay, rows, NULL, 0))
+        if (tdict_replay_extend(replay, rows, 0, NULL))
             return false;
     }
     return true;
@@ -125,12 +160,12 @@ START_TEST(a_checkpoint_taken_under_a_live_writer_has_only_whole_rows_under_thei
     for (; *rounds_left; --*rounds_left) {
         AUTO_REPLAY tdict_replay *loaded = NULL;
         int64_t ids[CAPACITY], count;
-        OK(tdict_replay_save(replay, scratch_path("saved")));
+        OK(tdict_replay_save(replay, scratch_path("saved"), NULL));
         OK(tdict_replay_load(scratch_path("saved"), NULL, &loaded));
         draw(loaded, CAPACITY,
-             SAMPLING(.sampler = TDICT_WITHOUT_REPLACEMENT, .ids = ids, .count = &count));
-        draw(loaded, 100, SAMPLING(.sampler = TDICT_PRIORITIZED, .ids = ids));
-        draw(loaded, 100, SAMPLING(.sampler = TDICT_SLICES, .ids = ids));
+             SAMPLING(.sampler = TDICT_SAMPLE_WITHOUT_REPLACEMENT, .ids = ids, .count = &count));
+        draw(loaded, 100, SAMPLING(.sampler = TDICT_SAMPLE_PRIORITIZED, .ids = ids));
+        draw(loaded, 100, SAMPLING(.sampler = TDICT_SAMPLE_SLICES, .ids = ids));
         for (int i = 0; i < 100; i += 2)
             REQUIRE(ids[i + 1] == ids[i] + ENVS, "a slice jumps");
     }
@@ -144,7 +179,7 @@ static tdict_replay *old_and_new[2];
 static void save_new_then_old(void)
 {
     for (int i = 1; i >= 0; i--)
-        if (tdict_replay_save(old_and_new[i], scratch_path("saved")))
+        if (tdict_replay_save(old_and_new[i], scratch_path("saved"), NULL))
             abort();
 }
 
@@ -169,7 +204,7 @@ END_TEST
 /* What tests/data/replay-v1.tdict was saved from. */
 static tdict_replay *new_golden(void)
 {
-    tdict_replay *replay = NEW_REPLAY(13, .seed = 2024, .epsilon = 1, FOR_EVERY_SAMPLER);
+    tdict_replay *replay = NEW_REPLAY(13, .seed = 2024, .eps = 1, FOR_EVERY_SAMPLER);
     add_rows(replay, 20);
     for (int64_t id = 7; id < 20; id++)
         set_priority(replay, id, (float)((1 << id % 4) - 1));
@@ -182,13 +217,13 @@ static const struct {
     tdict_sampler sampler;
     outcome expected;
 } golden_draws[] = {
-    {TDICT_UNIFORM, {{9, 9, 9, 17, 10, 7}, 6, 0, {1, 1, 1, 1, 1, 1}}},
-    {TDICT_WITHOUT_REPLACEMENT, {{14, 9, 17, 11, 8, 10}, 6, 0, {1, 1, 1, 1, 1, 1}}},
-    {TDICT_WITHOUT_REPLACEMENT, {{18}, 1, 0, {1}}},
-    {TDICT_WITHOUT_REPLACEMENT, {{9, 7, 17, 11, 13, 10}, 6, 1, {1, 1, 1, 1, 1, 1}}},
-    {TDICT_PRIORITIZED,
+    {TDICT_SAMPLE_UNIFORM, {{9, 9, 9, 17, 10, 7}, 6, 0, {1, 1, 1, 1, 1, 1}}},
+    {TDICT_SAMPLE_WITHOUT_REPLACEMENT, {{14, 9, 17, 11, 8, 10}, 6, 0, {1, 1, 1, 1, 1, 1}}},
+    {TDICT_SAMPLE_WITHOUT_REPLACEMENT, {{18}, 1, 0, {1}}},
+    {TDICT_SAMPLE_WITHOUT_REPLACEMENT, {{9, 7, 17, 11, 13, 10}, 6, 1, {1, 1, 1, 1, 1, 1}}},
+    {TDICT_SAMPLE_PRIORITIZED,
      {{11, 15, 18, 19, 11, 11}, 6, 0, {0.125f, 0.125f, 0.25f, 0.125f, 0.125f, 0.125f}}},
-    {TDICT_SLICES, {{16, 18, 10, 12, 10, 12}, 6, 0, {1, 1, 1, 1, 1, 1}}},
+    {TDICT_SAMPLE_SLICES, {{16, 18, 10, 12, 10, 12}, 6, 0, {1, 1, 1, 1, 1, 1}}},
 };
 
 START_TEST(the_first_format_version_keeps_its_rows_and_its_next_draws)
@@ -209,10 +244,10 @@ START_TEST(the_first_format_version_keeps_its_rows_and_its_next_draws)
     /* New rows get the highest priority so far, and the marks are still known. */
     add_rows(replay, 13);
     set_priority(replay, 32, 0);
-    outcome got = sample_once(replay, TDICT_PRIORITIZED);
+    outcome got = sample_once(replay, TDICT_SAMPLE_PRIORITIZED);
     for (int i = 0; i < BATCH; i++)
         ck_assert(got.weights[i] == (got.ids[i] == 32 ? 1 : 0.125));
-    got = sample_once(replay, TDICT_SLICES);
+    got = sample_once(replay, TDICT_SAMPLE_SLICES);
     for (int i = 0; i < BATCH; i += 2)
         ck_assert_int_eq(got.ids[i + 1], got.ids[i] + ENVS);
 }
@@ -225,6 +260,8 @@ Suite *test_suite(void)
     tcase_add_loop_test(tests, a_run_that_is_resumed_again_and_again_equals_the_unbroken_one, 0,
                         WAYS_TO_RESUME * SAMPLERS);
     tcase_add_test(tests, a_loaded_buffer_leaves_the_file_alone_and_an_opened_one_carries_on_in_it);
+    tcase_add_test(tests,
+                   a_save_reports_progress_and_refuses_to_replace_or_to_write_another_format);
     tcase_add_loop_test(
         tests, rows_that_are_being_written_are_left_out_and_their_positions_are_free, 0, 2);
     tcase_add_test(tests,

@@ -7,9 +7,9 @@ START_TEST(any_kind_of_dict_is_a_model_and_a_source)
     AUTO tdict *content = new_rows(TDICT_SHAPE(16), 0);
     tdict *rows = as_variant(content, _i, NULL);
     AUTO_REPLAY tdict_replay *replay = NULL;
-    OK(tdict_replay_new(rows, 9, TDICT_OPTS(tdict_replay_opts, FOR_EVERY_SAMPLER), &replay));
-    OK(tdict_replay_add(replay, MADE(tdict_index, rows, TDICT_AT(0)), NULL, 0));
-    OK(tdict_replay_extend(replay, MADE(tdict_index, rows, TDICT_RANGE(1, 16)), NULL, 0));
+    OK(tdict_replay_new(rows, 9, NULL, TDICT_OPTS(tdict_replay_opts, FOR_EVERY_SAMPLER), &replay));
+    OK(tdict_replay_add(replay, MADE(tdict_index, rows, TDICT_AT(0)), 0, NULL));
+    OK(tdict_replay_extend(replay, MADE(tdict_index, rows, TDICT_RANGE(1, 16)), 0, NULL));
     assert_holds_last_of(replay, 16);
 }
 END_TEST
@@ -25,7 +25,7 @@ START_TEST(any_kind_of_dict_is_a_destination)
             int64_t ids[10], count;
             OK(tdict_replay_sample(replay, batch,
                                    SAMPLING(.sampler = sampler, .ids = ids, .count = &count), 0));
-            ck_assert_int_eq(count, call && sampler == TDICT_WITHOUT_REPLACEMENT ? 6 : 10);
+            ck_assert_int_eq(count, call && sampler == TDICT_SAMPLE_WITHOUT_REPLACEMENT ? 6 : 10);
             tdict *dense = MADE(tdict_contiguous, batch, NULL);
             ck_assert_mem_eq(numbers_in(dense), ids, (size_t)count * sizeof *ids);
             ck_assert(are_whole(dense));
@@ -38,10 +38,10 @@ START_TEST(strided_and_stretched_views_are_sources)
 {
     tdict *rows = keep_dict(new_rows(TDICT_SHAPE(6), 10));
     AUTO_REPLAY tdict_replay *replay = new_replay(6, NULL);
-    tdict *odd = MADE(tdict_index, rows, TDICT_INDEX(tdict_ix_slice(1, 6, 2)));
+    tdict *odd = MADE(tdict_index, rows, TDICT_INDEX(tdict_term_slice(1, 6, 2)));
     tdict *same = MADE(tdict_expand, MADE(tdict_index, rows, TDICT_AT(2)), TDICT_SHAPE(4));
-    OK(tdict_replay_extend(replay, odd, NULL, 0));
-    OK(tdict_replay_extend(replay, same, NULL, 0));
+    OK(tdict_replay_extend(replay, odd, 0, NULL));
+    OK(tdict_replay_extend(replay, same, 0, NULL));
     ASSERT_VALUES(tdict_replay_data(replay), NUMBER, 12, 13, 15, 12, 12, 12);
     ck_assert(are_whole(tdict_replay_data(replay)));
 }
@@ -53,8 +53,8 @@ START_TEST(values_are_converted_on_the_way_in_and_on_the_way_out)
     put_zeros(bytes, A, TDICT_INT8, TDICT_SHAPE(3));
     put_zeros(halves, A, TDICT_FLOAT16, TDICT_SHAPE(3));
     AUTO_REPLAY tdict_replay *replay = NULL;
-    OK(tdict_replay_new(bytes, 2, NULL, &replay));
-    OK(tdict_replay_add(replay, ramp_dict(TDICT_NO_DIMS, A, TDICT_SHAPE(3), -2.75), NULL, 0));
+    OK(tdict_replay_new(bytes, 2, NULL, NULL, &replay));
+    OK(tdict_replay_add(replay, ramp_dict(TDICT_NO_DIMS, A, TDICT_SHAPE(3), -2.75), 0, NULL));
     ASSERT_ENTRY(tdict_replay_data(replay), A, "int8 [2, 3]");
     OK(tdict_replay_sample(replay, halves, NULL, 0));
     ASSERT_CONTENTS(halves, "a: -2 -1 0 -2 -1 0");
@@ -85,8 +85,8 @@ START_TEST(each_row_keeps_its_own_non_tensor_value)
     tdict *rows = as_variant(labelled_rows(13, 0, LENGTH), _i, NULL);
     tdict *batch = as_variant(labelled_rows(8, 50, LENGTH), _i, NULL);
     AUTO_REPLAY tdict_replay *replay = NULL;
-    OK(tdict_replay_new(rows, 8, NULL, &replay));
-    OK(tdict_replay_extend(replay, rows, NULL, 0));
+    OK(tdict_replay_new(rows, 8, NULL, NULL, &replay));
+    OK(tdict_replay_extend(replay, rows, 0, NULL));
     assert_holds_last_of(replay, 13);
     ck_assert(labels_match_numbers(tdict_replay_data(replay), LENGTH));
     int64_t ids[8];
@@ -102,10 +102,10 @@ START_TEST(a_value_for_a_whole_batch_goes_to_each_of_its_rows)
     tdict *rows = ramp_dict(TDICT_SHAPE(2), A, TDICT_NO_DIMS, 0);
     OK(tdict_set_string(rows, LABEL, "reach"));
     AUTO_REPLAY tdict_replay *replay = NULL;
-    OK(tdict_replay_new(rows, 3, NULL, &replay));
-    OK(tdict_replay_extend(replay, rows, NULL, 0));
+    OK(tdict_replay_new(rows, 3, NULL, NULL, &replay));
+    OK(tdict_replay_extend(replay, rows, 0, NULL));
     OK(tdict_set_string(rows, LABEL, "push"));
-    OK(tdict_replay_extend(replay, rows, NULL, 0));
+    OK(tdict_replay_extend(replay, rows, 0, NULL));
     ck_assert_str_eq(TEXT(tdict_get_json, tdict_replay_data(replay), LABEL),
                      "[\"push\",\"reach\",\"push\"]");
 }
@@ -123,22 +123,22 @@ START_TEST(the_room_for_a_value_is_as_documented_also_after_a_checkpoint)
         TDICT_OPTS(tdict_place, .backing = TDICT_SHM, .non_tensor_bytes = rooms[_i].asked);
     AUTO_REPLAY tdict_replay *made = NULL;
     AUTO_REPLAY tdict_replay *loaded = NULL;
-    OK(tdict_replay_new(labelled_rows(2, 0, rooms[_i].in_model), 4,
-                        TDICT_OPTS(tdict_replay_opts, .place = place), &made));
-    OK(tdict_replay_save(made, scratch_path("saved")));
+    OK(tdict_replay_new(labelled_rows(2, 0, rooms[_i].in_model), 4, place, NULL, &made));
+    OK(tdict_replay_save(made, scratch_path("saved"), NULL));
     OK(tdict_replay_load(scratch_path("saved"), NULL, &loaded));
     for (int i = 0; i < 2; i++) {
         tdict_replay *replay = i ? loaded : made;
-        OK(tdict_replay_extend(replay, labelled_rows(4, 0, rooms[_i].longest), NULL, 0));
+        OK(tdict_replay_extend(replay, labelled_rows(4, 0, rooms[_i].longest), 0, NULL));
         tdict *late_misfit = labelled_rows(10, 4, 8);
         tdict *last = MADE(tdict_index, late_misfit, TDICT_RANGE(9, 10));
         OK(tdict_copy_(last, labelled_rows(1, 0, 1000)));
-        FAILS(tdict_replay_extend(replay, late_misfit, NULL, 0), TDICT_E_NO_SPACE, "label");
+        FAILS(tdict_replay_extend(replay, late_misfit, 0, NULL), TDICT_E_NO_SPACE, "label");
         assert_holds_last_of(replay, 4);
 
         const tdict *ring = tdict_replay_data(replay);
         tdict *batch = MADE(tdict_empty_like, ring, TDICT_SHAPE(4), i ? TDICT_IN_SHM(NULL) : NULL);
-        OK(tdict_replay_sample(replay, batch, SAMPLING(.sampler = TDICT_WITHOUT_REPLACEMENT), 0));
+        OK(tdict_replay_sample(replay, batch, SAMPLING(.sampler = TDICT_SAMPLE_WITHOUT_REPLACEMENT),
+                               0));
         ck_assert(labels_match_numbers(batch, rooms[_i].longest));
     }
 }
@@ -150,10 +150,10 @@ START_TEST(a_model_whose_members_differ_in_keys_is_refused)
     tdict *other = ramp_dict(TDICT_NO_DIMS, A, TDICT_NO_DIMS, 0);
     put_zeros(other, ENV, TDICT_INT32, TDICT_NO_DIMS);
     tdict *stack = MADE(tdict_lazy_stack, DICTS(one, other), 0);
-    REFUSED(TDICT_E_KEY, "env", tdict_replay_new, stack, 4, NULL);
+    REFUSED(TDICT_E_KEY, "env", tdict_replay_new, stack, 4, NULL, NULL);
     AUTO_REPLAY tdict_replay *replay = NULL;
-    OK(tdict_replay_new(one, 1, NULL, &replay));
-    FAILS(tdict_replay_extend(replay, stack, NULL, 0), TDICT_E_KEY, "env");
+    OK(tdict_replay_new(one, 1, NULL, NULL, &replay));
+    FAILS(tdict_replay_extend(replay, stack, 0, NULL), TDICT_E_KEY, "env");
     ck_assert_int_eq(tdict_replay_cursor(replay), 0);
 }
 END_TEST

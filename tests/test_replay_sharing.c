@@ -24,7 +24,7 @@ static tdict_replay *new_at(int place, int64_t capacity)
         NULL, TDICT_IN_SHM(segment_name()), TDICT_IN_FILE(path),
         TDICT_OPTS(tdict_place, .backing = TDICT_FILE, .name = path, .flags = TDICT_SPARSE),
         TDICT_IN_FILE(NULL)};
-    return NEW_REPLAY(capacity, .place = places[place], FOR_EVERY_SAMPLER);
+    return NEW_REPLAY_AT(places[place], capacity, FOR_EVERY_SAMPLER);
 }
 
 static tdict_status join(const tdict_replay *replay, int64_t place, tdict_replay **out)
@@ -40,7 +40,7 @@ static bool join_and_add_seven(tdict_replay *replay, int64_t place)
 {
     AUTO_REPLAY tdict_replay *joined = NULL;
     AUTO tdict *rows = new_rows(TDICT_SHAPE(7), tdict_replay_cursor(replay));
-    return !join(replay, place, &joined) && !tdict_replay_extend(joined, rows, NULL, 0);
+    return !join(replay, place, &joined) && !tdict_replay_extend(joined, rows, 0, NULL);
 }
 
 START_TEST(handles_that_join_share_the_rows_and_the_random_state)
@@ -55,7 +55,7 @@ START_TEST(handles_that_join_share_the_rows_and_the_random_state)
     assert_holds_last_of(replay, 13);
     assert_holds_last_of(joined, 13);
     add_rows(twin, 13);
-    for (int call = 0; call < 2 * TDICT_SLICES; call++) {
+    for (int call = 0; call < 2 * TDICT_SAMPLE_SLICES; call++) {
         int64_t ids[4], expected[4];
         draw(call % 2 ? joined : replay, 4, SAMPLING(.sampler = call / 2, .ids = ids));
         draw(twin, 4, SAMPLING(.sampler = call / 2, .ids = expected));
@@ -78,8 +78,7 @@ START_TEST(a_name_is_taken_until_its_buffer_goes_and_a_path_for_good)
     tdict_replay *replay = new_at(_i, 4);
     AUTO_REPLAY tdict_replay *other = NULL;
     add_rows(replay, 5);
-    FAILS(tdict_replay_new(model, 4, TDICT_OPTS(tdict_replay_opts, .place = place), &other),
-          TDICT_E_EXISTS, place->name);
+    FAILS(tdict_replay_new(model, 4, place, NULL, &other), TDICT_E_EXISTS, place->name);
     tdict_replay_release(replay);
     ck_assert_int_eq(join(NULL, _i, &other), _i == NAMED ? TDICT_E_NOT_FOUND : TDICT_OK);
     if (other)
@@ -113,8 +112,8 @@ START_TEST(a_buffer_larger_than_memory_gives_the_same_samples_and_checkpoints)
         draw(small, ROWS, SAMPLING(.sampler = sampler, .ids = expected));
         ck_assert_mem_eq(ids, expected, sizeof ids);
     }
-    OK(tdict_replay_save(large, scratch_path("large")));
-    OK(tdict_replay_save(small, scratch_path("small")));
+    OK(tdict_replay_save(large, scratch_path("large"), NULL));
+    OK(tdict_replay_save(small, scratch_path("small"), NULL));
     ck_assert_uint_eq(fingerprint(scratch_path("large")), fingerprint(scratch_path("small")));
 }
 END_TEST
@@ -125,7 +124,7 @@ START_TEST(adding_is_refused_while_another_program_locks_the_whole_file)
     AUTO tdict *rows = new_rows(TDICT_SHAPE(3), 0);
     int other = open(scratch_path("ring"), O_RDWR);
     ck_assert_int_eq(fcntl(other, F_OFD_SETLK, &(struct flock){.l_type = F_RDLCK}), 0);
-    FAILS(tdict_replay_extend(replay, rows, NULL, 0), TDICT_E_STATE, "lock on the whole");
+    FAILS(tdict_replay_extend(replay, rows, 0, NULL), TDICT_E_STATE, "lock on the whole");
     close(other);
     add_rows(replay, 3);
     assert_holds_last_of(replay, 3);
@@ -182,7 +181,7 @@ static const struct {
     const char *words;
 } bad_words[] = {{offsetof(tdi_ring_control, settings.version), 2, "version is 2"},
                  {offsetof(tdi_ring_control, settings.alpha), -1, "alpha"},
-                 {offsetof(tdi_ring_control, settings.epsilon), 0, "epsilon"},
+                 {offsetof(tdi_ring_control, settings.eps), 0, "eps"},
                  {offsetof(tdi_ring_control, settings.episode_leaf), 1, "echo"},
                  {offsetof(tdi_ring_control, settings.done_leaf), 99, "not a replay buffer"},
                  {offsetof(tdi_ring_control, settings.done_leaf), -2, "not a replay buffer"},
@@ -226,10 +225,10 @@ START_TEST(a_stopped_or_dead_writer_costs_only_its_own_positions)
     pid_t writer = start_stalled_writer(replay, 2);
     AUTO tdict *rows = new_rows(TDICT_SHAPE(8), 100);
     int64_t ids[8] = {0};
-    OK(tdict_replay_extend(replay, rows, ids, 0));
+    OK(tdict_replay_extend(replay, rows, 0, ids));
     static const int64_t expected[] = {10, 11, 12, 13, 14, 15, 18, 19};
     ck_assert_mem_eq(ids, expected, sizeof ids);
-    for (int sampler = TDICT_UNIFORM; sampler <= TDICT_PRIORITIZED; sampler += 2) {
+    for (int sampler = TDICT_SAMPLE_UNIFORM; sampler <= TDICT_SAMPLE_PRIORITIZED; sampler += 2) {
         int64_t counts[8] = {0};
         tally(replay, sampler, 1, 20000, counts);
         assert_in_proportion(counts, (double[]){0, 0, 1, 1, 1, 1, 1, 1}, 8);
@@ -260,11 +259,11 @@ START_TEST(a_writer_waits_after_one_lap_of_refusals_until_any_position_is_free)
     pid_t writers[CLAIMS];
     for (int i = 0; i < CLAIMS; i++)
         writers[i] = start_stalled_writer(replay, CLAIM);
-    FAILS(tdict_replay_extend(replay, rows, NULL, 0.01), TDICT_E_TIMEOUT, "other writers");
+    FAILS(tdict_replay_extend(replay, rows, 0.01, NULL), TDICT_E_TIMEOUT, "other writers");
     ck_assert_int_eq(tdict_replay_cursor(replay), 2 * (int64_t)CAPACITY);
 
     tdict_set_interrupt_check(kill_and_allow_no_more_waiting, &writers[CLAIMS - 1]);
-    OK(tdict_replay_extend(replay, rows, NULL, PATIENCE));
+    OK(tdict_replay_extend(replay, rows, PATIENCE, NULL));
     tdict_set_interrupt_check(NULL, NULL);
     for (int i = 0; i < CLAIMS - 1; i++) {
         kill(writers[i], SIGCONT);
@@ -310,11 +309,11 @@ static bool write_own_numbers(tdict_replay *replay, int64_t writer)
 {
     AUTO tdict *rows = new_rows(TDICT_SHAPE(AT_ONCE), 0);
     bool right = true;
-    await_at_least(&race->ready, TDICT_SLICES);
+    await_at_least(&race->ready, TDICT_SAMPLE_SLICES);
     for (int64_t first = writer * ROWS_EACH; first < (writer + 1) * ROWS_EACH; first += AT_ONCE) {
         number_rows(rows, first);
         label_rows(rows, LABEL_LENGTH);
-        right &= !tdict_replay_extend(replay, rows, race->id_of + first, PATIENCE);
+        right &= !tdict_replay_extend(replay, rows, PATIENCE, race->id_of + first);
     }
     race->writers_done++;
     return right;
@@ -340,9 +339,9 @@ START_TEST(racing_writers_get_distinct_ids_and_samplers_get_whole_rows)
     AUTO tdict *model = new_rows(TDICT_SHAPE(1), 0);
     AUTO_REPLAY tdict_replay *replay = NULL;
     label_rows(model, LABEL_LENGTH);
-    OK(tdict_replay_new(model, capacity, TDICT_OPTS(tdict_replay_opts, .alpha = 1), &replay));
+    OK(tdict_replay_new(model, capacity, NULL, TDICT_OPTS(tdict_replay_opts, .alpha = 1), &replay));
     race = shared_zeros(sizeof *race);
-    pid_t children[WRITERS + TDICT_SLICES];
+    pid_t children[WRITERS + TDICT_SAMPLE_SLICES];
     for (int i = 0; i < COUNT(children); i++)
         children[i] = i < WRITERS ? start_child(write_own_numbers, replay, i)
                                   : start_child(sample_until_writers_end, replay, i - WRITERS);

@@ -27,7 +27,8 @@ START_TEST(rows_of_equal_priority_are_equally_likely)
 {
     AUTO_REPLAY tdict_replay *replay = NEW_REPLAY(fills[_i / 2].capacity, .alpha = 0.6, .seed = _i);
     add_rows(replay, fills[_i / 2].added);
-    assert_draws_follow(replay, _i % 2 ? TDICT_PRIORITIZED : TDICT_UNIFORM, NULL, MANY_DRAWS);
+    assert_draws_follow(replay, _i % 2 ? TDICT_SAMPLE_PRIORITIZED : TDICT_SAMPLE_UNIFORM, NULL,
+                        MANY_DRAWS);
 }
 END_TEST
 
@@ -36,7 +37,7 @@ START_TEST(draws_are_independent_within_a_call_and_between_calls)
     enum { ROWS = 5 };
     AUTO_REPLAY tdict_replay *replay = NEW_REPLAY(ROWS, .alpha = 1);
     int64_t triples[ROWS * ROWS * ROWS] = {0}, first[2], second[2];
-    const tdict_sampler sampler = _i ? TDICT_PRIORITIZED : TDICT_UNIFORM;
+    const tdict_sampler sampler = _i ? TDICT_SAMPLE_PRIORITIZED : TDICT_SAMPLE_UNIFORM;
     add_rows(replay, ROWS);
     for (int round = 0; round < 10000; round++) {
         draw(replay, 2, SAMPLING(.sampler = sampler, .ids = first));
@@ -58,7 +59,8 @@ static void assert_weights(tdict_replay *replay, const double *masses, int64_t s
     for (int64_t slot = 0; slot < size; slot++)
         least = fmin(least, masses[slot]);
     draw(replay, ROWS,
-         SAMPLING(.sampler = TDICT_PRIORITIZED, .beta = beta, .ids = ids, .weights = weights));
+         SAMPLING(.sampler = TDICT_SAMPLE_PRIORITIZED, .beta = beta, .ids = ids,
+                  .weights = weights));
     for (int i = 0; i < ROWS; i++) {
         double expected = pow(least / masses[ids[i] % tdict_replay_capacity(replay)], beta);
         REQUIRE(fabs(weights[i] / expected - 1) < 5e-6, "a weight is %g, not %g", weights[i],
@@ -67,7 +69,7 @@ static void assert_weights(tdict_replay *replay, const double *masses, int64_t s
 }
 
 static const struct {
-    double alpha, epsilon;
+    double alpha, eps;
     float priorities[10];
 } spreads[] = {
     {1, 0, {1, 2, 3, 4, 5, 6, 7, 8, 9, 10}},
@@ -81,17 +83,17 @@ static const struct {
 START_TEST(priorities_set_the_odds_and_the_weights)
 {
     enum { ROWS = COUNT(spreads->priorities) };
-    double alpha = spreads[_i].alpha, epsilon = spreads[_i].epsilon, masses[ROWS];
-    AUTO_REPLAY tdict_replay *replay = NEW_REPLAY(ROWS + 3, .alpha = alpha, .epsilon = epsilon);
+    double alpha = spreads[_i].alpha, eps = spreads[_i].eps, masses[ROWS];
+    AUTO_REPLAY tdict_replay *replay = NEW_REPLAY(ROWS + 3, .alpha = alpha, .eps = eps);
     add_rows(replay, ROWS);
     for (int id = 0; id < ROWS; id++) {
         set_priority(replay, id, spreads[_i].priorities[id]);
-        masses[id] = pow(spreads[_i].priorities[id] + (epsilon ? epsilon : 1e-8), alpha);
+        masses[id] = pow(spreads[_i].priorities[id] + (eps ? eps : 1e-8), alpha);
     }
     assert_weights(replay, masses, ROWS, 0);
     assert_weights(replay, masses, ROWS, 0.4);
     int64_t counts[ROWS + 3] = {0};
-    tally(replay, TDICT_PRIORITIZED, 1, MANY_DRAWS, counts);
+    tally(replay, TDICT_SAMPLE_PRIORITIZED, 1, MANY_DRAWS, counts);
     /* What is expected less than once in a million such tests must not happen. */
     for (int id = 0; id < ROWS; id++)
         masses[id] = masses[id] < masses[0] * 1e-12 ? 0 : masses[id];
@@ -105,7 +107,7 @@ START_TEST(the_odds_and_weights_stay_exact_through_many_updates_and_laps)
 {
     enum { MOST_UPDATES = 300 };
     int64_t capacity = tree_capacities[_i], ids[MOST_UPDATES];
-    AUTO_REPLAY tdict_replay *replay = NEW_REPLAY(capacity, .alpha = 1, .epsilon = 0.5);
+    AUTO_REPLAY tdict_replay *replay = NEW_REPLAY(capacity, .alpha = 1, .eps = 0.5);
     double masses[MOST_ROWS] = {0}, highest = 1.5;
     float priorities[MOST_UPDATES];
     unsigned short seed[3] = {(unsigned short)_i};
@@ -131,7 +133,7 @@ START_TEST(the_odds_and_weights_stay_exact_through_many_updates_and_laps)
         REQUIRE(tdi_priorities_total(&replay->priorities) == total, "round %d's sum is off", round);
         assert_weights(replay, masses, size, 1);
     }
-    assert_draws_follow(replay, TDICT_PRIORITIZED, masses, MANY_DRAWS);
+    assert_draws_follow(replay, TDICT_SAMPLE_PRIORITIZED, masses, MANY_DRAWS);
 }
 END_TEST
 
@@ -143,13 +145,13 @@ START_TEST(a_huge_priority_that_comes_and_goes_leaves_no_trace_in_the_sums)
         set_priority(replay, id, 1e20f);
         set_priority(replay, id, 1e-3f);
     }
-    assert_draws_follow(replay, TDICT_PRIORITIZED, NULL, SOME_DRAWS);
+    assert_draws_follow(replay, TDICT_SAMPLE_PRIORITIZED, NULL, SOME_DRAWS);
 }
 END_TEST
 
 START_TEST(a_new_row_has_the_highest_priority_so_far_and_stale_ids_do_not_count)
 {
-    AUTO_REPLAY tdict_replay *replay = NEW_REPLAY(4, .alpha = 2, .epsilon = 1);
+    AUTO_REPLAY tdict_replay *replay = NEW_REPLAY(4, .alpha = 2, .eps = 1);
     add_rows(replay, 2);
     set_priority(replay, 0, 0);
     add_rows(replay, 1);
@@ -174,9 +176,9 @@ START_TEST(only_prioritized_samples_have_weights_other_than_1)
         float weights[4] = {0};
         draw(replay, 4, SAMPLING(.sampler = sampler, .beta = 1, .ids = ids, .weights = weights));
         for (int i = 0; i < 4; i++)
-            ck_assert((weights[i] == 1) == (sampler != TDICT_PRIORITIZED));
+            ck_assert((weights[i] == 1) == (sampler != TDICT_SAMPLE_PRIORITIZED));
     }
-    assert_draws_follow(replay, TDICT_UNIFORM, NULL, SOME_DRAWS);
+    assert_draws_follow(replay, TDICT_SAMPLE_UNIFORM, NULL, SOME_DRAWS);
 }
 END_TEST
 
@@ -186,7 +188,7 @@ enum { SUMS_TOO_LOW, SUMS_TOO_HIGH, SUMS_ALL_ZERO, KINDS_OF_STALENESS };
 START_TEST(sampling_heals_a_stale_tree)
 {
     enum { ROWS = 100, NODES = 16 + 8 + 8 };
-    AUTO_REPLAY tdict_replay *replay = NEW_REPLAY(ROWS, .alpha = 1, .epsilon = 1e-30);
+    AUTO_REPLAY tdict_replay *replay = NEW_REPLAY(ROWS, .alpha = 1, .eps = 1e-30);
     uint64_t stale[NODES] = {0};
     double masses[ROWS];
     add_rows(replay, ROWS);
@@ -197,9 +199,9 @@ START_TEST(sampling_heals_a_stale_tree)
                      (float)(masses[id] = (1 + id % 9) * (_i == SUMS_TOO_HIGH ? 0x1p-12 : 4)));
     memcpy(replay->priorities.level[1], stale, sizeof stale);
     for (int64_t drawn = 0, ids[4]; drawn < ROWS; drawn += 4)
-        draw(replay, 4, SAMPLING(.sampler = TDICT_PRIORITIZED, .ids = ids));
+        draw(replay, 4, SAMPLING(.sampler = TDICT_SAMPLE_PRIORITIZED, .ids = ids));
     ck_assert(tdi_priorities_total(&replay->priorities) == 496 * masses[0]);
-    assert_draws_follow(replay, TDICT_PRIORITIZED, masses, SOME_DRAWS);
+    assert_draws_follow(replay, TDICT_SAMPLE_PRIORITIZED, masses, SOME_DRAWS);
 }
 END_TEST
 
@@ -215,7 +217,7 @@ static bool update_own_rows(tdict_replay *replay, int64_t first)
 
 START_TEST(concurrent_updates_settle_on_the_exact_sum)
 {
-    AUTO_REPLAY tdict_replay *replay = NEW_REPLAY(CONTESTED_ROWS, .alpha = 1, .epsilon = 1);
+    AUTO_REPLAY tdict_replay *replay = NEW_REPLAY(CONTESTED_ROWS, .alpha = 1, .eps = 1);
     pid_t children[PROCESSES];
     add_rows(replay, CONTESTED_ROWS);
     for (int i = 0; i < PROCESSES; i++)
@@ -227,7 +229,7 @@ START_TEST(concurrent_updates_settle_on_the_exact_sum)
 }
 END_TEST
 
-#define IN_EPOCHS(...) SAMPLING(.sampler = TDICT_WITHOUT_REPLACEMENT, __VA_ARGS__)
+#define IN_EPOCHS(...) SAMPLING(.sampler = TDICT_SAMPLE_WITHOUT_REPLACEMENT, __VA_ARGS__)
 
 static const struct {
     int64_t capacity, added, batch;
@@ -400,7 +402,7 @@ START_TEST(draws_follow_from_the_seed_of_the_buffer_or_of_the_call)
     ck_assert(!draws_match(third, 0, other, 0, _i));
     ck_assert(!draws_match(third, 0, third, 0, _i));
     ck_assert(draws_match(replay, 0, twin, 0, _i));
-    if (_i != TDICT_WITHOUT_REPLACEMENT) {
+    if (_i != TDICT_SAMPLE_WITHOUT_REPLACEMENT) {
         ck_assert(draws_match(replay, 7, other, 7, _i));
         ck_assert(!draws_match(replay, 7, replay, 8, _i));
     }

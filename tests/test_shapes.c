@@ -36,7 +36,7 @@ START_TEST(view_is_refused_where_the_strides_forbid_it)
     tdict *td = dense_sample();
     REFUSED(TDICT_E_NO_VIEW, "tdict_reshape_copy()", tdict_view, MADE(tdict_transpose, td, 0, 1),
             TDICT_SHAPE(6));
-    tdict *column = MADE(tdict_index, td, TDICT_INDEX(tdict_ix_all(), tdict_ix_slice(1, 2, 1)));
+    tdict *column = MADE(tdict_index, td, TDICT_INDEX(tdict_term_all(), tdict_term_slice(1, 2, 1)));
     ASSERT_CONTENTS(MADE(tdict_view, column, TDICT_SHAPE(3)), "a: 1 3 5; n/b: 12 13 16 17 20 21");
 }
 END_TEST
@@ -274,7 +274,7 @@ START_TEST(dim_names_follow_their_dims)
         {MADE(tdict_index, td, TDICT_AT(0)), "time"},
         {MADE(tdict_index_copy, td, TDICT_INDEX(LIST(2, 0)), NULL), "env time"},
         {MADE(tdict_index_copy, td,
-              TDICT_INDEX(tdict_ix_array(BOOLS(TDICT_SHAPE(3, 2), 1, 0, 1, 0, 0, 0))), NULL),
+              TDICT_INDEX(tdict_term_array(BOOLS(TDICT_SHAPE(3, 2), 1, 0, 1, 0, 0, 0))), NULL),
          "-"},
         {MADE(tdict_transpose, td, 0, 1), "time env"},
         {MADE(tdict_unsqueeze, td, 1), "env - time"},
@@ -327,7 +327,7 @@ START_TEST(the_batch_size_changes_without_moving_data)
     OK(tdict_set_batch_size(td, TDICT_SHAPE(3)));
     ASSERT_ENTRY(td, N, "dict [3, 2]");
     REFUSED(TDICT_E_INDEX, "too long", tdict_index, td,
-            TDICT_INDEX(tdict_ix_int(0), tdict_ix_int(0)));
+            TDICT_INDEX(tdict_term_int(0), tdict_term_int(0)));
     FAILS(tdict_set_batch_size(td, TDICT_SHAPE(2)), TDICT_E_SHAPE, "['a']");
     FAILS(tdict_set_batch_size(td, TDICT_SHAPE(3, 2, 2)), TDICT_E_SHAPE, "['a']");
     ASSERT_BATCH(td, "[3]");

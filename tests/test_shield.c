@@ -6,7 +6,7 @@
 static float *shield_of(const tdict_tensor *tensor)
 {
     void *data;
-    OK(tdict_tensor_shield(tensor, &data));
+    OK(tdi_tensor_shield(tensor, &data));
     return data;
 }
 
@@ -65,7 +65,7 @@ START_TEST(a_write_does_not_reach_a_board_and_the_shield_goes_with_the_version)
     int descriptors = count_descriptors(), mappings = count_mappings();
     for (int was_sent = 0; was_sent < 2; was_sent++) {
         AUTO tdict *version = latest(board), *received = NULL;
-        AUTO_PARCEL tdict_parcel *parcel = parcel_of(version);
+        AUTO_PARCEL tdi_parcel *parcel = parcel_of(version);
         tdict_tensor *tensor;
         OK(open_parcel(parcel, &received));
         OK(tdict_get(was_sent ? received : version, OBS, &tensor));
@@ -100,10 +100,10 @@ START_TEST(the_callers_memory_has_one_only_if_it_can_be_written)
     float *page = mmap(NULL, 16, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     ck_assert_ptr_ne(page, MAP_FAILED);
     tdict_array array = *TDICT_ARRAY(page + 1, TDICT_FLOAT32, TDICT_SHAPE(2));
-    array.flags = TDICT_ARRAY_READ_ONLY;
+    array.flags = TDICT_NO_WRITE;
     tdict_tensor *tensor = TENSOR(tdict_tensor_wrap, &array, NULL, NULL);
-    REFUSED(TDICT_E_NO_VIEW, "protected", tdict_tensor_shield, tensor);
-    REFUSED(TDICT_E_ARG, "NULL", tdict_tensor_shield, NULL);
+    REFUSED(TDICT_E_NO_VIEW, "protected", tdi_tensor_shield, tensor);
+    REFUSED(TDICT_E_ARG, "NULL", tdi_tensor_shield, NULL);
     array.shape[0] = 0;
     ck_assert_ptr_eq(shield_of(TENSOR(tdict_tensor_wrap, &array, NULL, NULL)), page + 1);
     ck_assert_int_eq(mprotect(page, 16, PROT_READ | PROT_WRITE), 0);

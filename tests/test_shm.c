@@ -434,7 +434,7 @@ START_TEST(overlap_between_two_mappings_of_a_segment_does_not_smear)
     OK(tdict_share_memory_(td, name));
     OK(tdict_attach(name, _i, &twin));
     OK(tdict_index(twin, TDICT_RANGE(0, ROWS / 2), &head));
-    OK(tdict_update_at_(td, head, TDICT_INDEX(tdict_ix_slice(1, TDICT_END, 2)), 0));
+    OK(tdict_update_at_(td, head, TDICT_INDEX(tdict_term_slice(1, TDICT_END, 2)), 0));
     double *values = read_values(td, OBS, NULL);
     for (int i = 0; i < ROWS; i++) {
         int expected = i % 2 ? i / 2 : i;

@@ -29,7 +29,7 @@ static void assert_slices_match_model(tdict_replay *replay, int64_t length, int6
     AUTO tdict *batch = NULL;
     AUTO tdict *expected = NULL;
     const tdict *ring = tdict_replay_data(replay);
-    const tdict_sample_opts *opts = SAMPLING(.sampler = TDICT_SLICES, .ids = ids);
+    const tdict_sample_opts *opts = SAMPLING(.sampler = TDICT_SAMPLE_SLICES, .ids = ids);
     OK(tdict_empty_like(ring, TDICT_SHAPE(SLICES, length), NULL, &batch));
     if (!valid) {
         FAILS(tdict_replay_sample(replay, batch, opts, 0), TDICT_E_TIMEOUT, "a slice that long");
@@ -42,10 +42,10 @@ static void assert_slices_match_model(tdict_replay *replay, int64_t length, int6
         ids[i] %= capacity;
     }
     const tdict_array *slots = TDICT_ARRAY(ids, TDICT_INT64, TDICT_SHAPE(SLICES, length));
-    OK(tdict_index_copy(ring, TDICT_INDEX(tdict_ix_array(slots)), NULL, &expected));
+    OK(tdict_index_copy(ring, TDICT_INDEX(tdict_term_array(slots)), NULL, &expected));
     ck_assert(dicts_equal(batch, expected));
     if (valid > 1 && draws) {
-        tally(replay, TDICT_SLICES, length, draws, counts);
+        tally(replay, TDICT_SAMPLE_SLICES, length, draws, counts);
         assert_in_proportion(counts, shares, capacity);
     }
 }
@@ -59,6 +59,7 @@ static tdict_replay *new_marked(int64_t capacity, int marks)
 /* A handle that adds steps of several environments. All writers use the same episode numbers. */
 typedef struct writer {
     tdict_replay *handle;
+    int64_t source; /* on whose behalf, or NONE */
     int marks, envs;
     int64_t last_id[MOST_ENVS];
     int32_t episodes[MOST_ENVS];
@@ -66,7 +67,7 @@ typedef struct writer {
 
 static writer new_writer(const tdict_replay *replay, int marks, int envs)
 {
-    writer self = {.marks = marks, .envs = envs};
+    writer self = {.source = NONE, .marks = marks, .envs = envs};
     OK(tdict_replay_attach_fd(tdict_replay_fd(replay), &self.handle));
     for (int env = 0; env < envs; env++)
         self.last_id[env] = NONE;
@@ -87,7 +88,9 @@ static void add_random_steps(writer *self, int64_t count, unsigned short seed[3]
         step_before[first + i] = self->last_id[env];
         self->last_id[env] = done[i] ? NONE : first + i;
     }
-    MUST(tdict_replay_extend(self->handle, rows, NULL, 0));
+    MUST(self->source == NONE
+             ? tdict_replay_extend(self->handle, rows, 0, NULL)
+             : tdict_replay_extend_from(self->handle, rows, self->source, 0, NULL));
 }
 
 static const struct {
@@ -117,6 +120,28 @@ START_TEST(slices_are_those_of_the_model_as_interleaved_writers_lap_the_ring)
 }
 END_TEST
 
+START_TEST(one_handle_keeps_its_own_episodes_and_those_of_each_source_apart)
+{
+    const int64_t sources[] = {NONE, 0, (int64_t)1 << 32, INT64_MAX};
+    AUTO_REPLAY tdict_replay *replay = new_marked(90, _i);
+    unsigned short seed[3] = {(unsigned short)_i};
+    writer writers[COUNT(sources)];
+    for (int i = 0; i < COUNT(sources); i++) {
+        writers[i] = new_writer(replay, _i, 1);
+        tdict_replay_release(writers[i].handle);
+        writers[i].handle = replay;
+        writers[i].source = sources[i];
+    }
+    for (int round = 0; round < 100; round++) {
+        add_random_steps(&writers[nrand48(seed) % COUNT(sources)], 1 + nrand48(seed) % 4, seed);
+        assert_slices_match_model(replay, 1 + round % 6, 0);
+    }
+    assert_slices_match_model(replay, 4, 200000);
+    AUTO tdict *rows = new_rows(TDICT_SHAPE(1), 0);
+    FAILS(tdict_replay_extend_from(replay, rows, -1, 0, NULL), TDICT_E_ARG, "from 0, not -1");
+}
+END_TEST
+
 static bool add_episode(tdict_replay *replay, int64_t steps, bool ends)
 {
     int64_t first = tdict_replay_cursor(replay);
@@ -126,7 +151,7 @@ static bool add_episode(tdict_replay *replay, int64_t steps, bool ends)
         done[i] = ends && i == steps - 1;
         step_before[first + i] = i ? first + i - 1 : NONE;
     }
-    return !tdict_replay_extend(replay, rows, NULL, 0);
+    return !tdict_replay_extend(replay, rows, 0, NULL);
 }
 
 START_TEST(a_few_valid_slices_among_thousands_of_rows_are_found_and_equally_likely)
@@ -180,7 +205,7 @@ static bool add_own_steps(tdict_replay *replay, int64_t first)
     bool added = true;
     for (int64_t step = 0; step < STEPS_EACH; step += STEPS_AT_ONCE) {
         number_rows(rows, first + step);
-        added &= !tdict_replay_extend(replay, rows, NULL, PATIENCE);
+        added &= !tdict_replay_extend(replay, rows, PATIENCE, NULL);
     }
     ++*racers_done;
     return added;
@@ -197,7 +222,8 @@ START_TEST(slices_stay_whole_and_consecutive_under_racing_writers)
     for (int i = 0; i < RACERS; i++)
         racers[i] = start_child(add_own_steps, replay, 2 * STEPS_EACH * i);
     do {
-        MUST(tdict_replay_sample(replay, batch, SAMPLING(.sampler = TDICT_SLICES), PATIENCE));
+        MUST(
+            tdict_replay_sample(replay, batch, SAMPLING(.sampler = TDICT_SAMPLE_SLICES), PATIENCE));
         REQUIRE(are_whole(batch), "a row is torn");
         for (int i = 1; i < SLICES * LENGTH; i++)
             REQUIRE(i % LENGTH == 0 || (numbers[i] == numbers[i - 1] + ENVS &&
@@ -217,12 +243,12 @@ START_TEST(slices_of_real_episodes_follow_their_trajectory_ids)
     const int64_t *trajectories = tdict_data(steps, trajectory, TDICT_INT64);
     for (int64_t id = 0; id < tdict_batch_size(steps).dims[0]; id++)
         step_before[id] = id && trajectories[id] == trajectories[id - 1] ? id - 1 : NONE;
-    OK(tdict_replay_new(steps, 1500,
+    OK(tdict_replay_new(steps, 1500, NULL,
                         TDICT_OPTS(tdict_replay_opts,
                                    .episode_key = _i & BY_EPISODE ? trajectory : TDICT_ROOT,
                                    .done_key = _i & BY_DONE ? DONE : TDICT_ROOT),
                         &replay));
-    OK(tdict_replay_extend(replay, steps, NULL, 0));
+    OK(tdict_replay_extend(replay, steps, 0, NULL));
     assert_slices_match_model(replay, 8, 100000);
     assert_slices_match_model(replay, 80, 20000);
 }
@@ -231,16 +257,16 @@ END_TEST
 /* Threads that share a handle take their ids in one order, and may link their rows in another. */
 START_TEST(a_slow_thread_with_earlier_ids_does_not_cut_the_episodes_of_others)
 {
-    enum { CAPACITY = 100, SLOW_ROWS = 40, TICKET = 1 };
+    enum { CAPACITY = 100, SLOW_ROWS = 40, TICKET = 1, OWN_SOURCE = 0 };
     tdi_word links[CAPACITY] = {0};
     int64_t numbers[CAPACITY] = {0};
     for (int i = 0; i < SLOW_ROWS; i++)
         numbers[i] = i + 1;
     tdi_episodes episodes = {
         .links = links, .capacity = CAPACITY, .episode = {(char *)numbers, sizeof *numbers}};
-    OK(tdi_episodes_link(&episodes, TICKET, SLOW_ROWS, 1));
-    OK(tdi_episodes_link(&episodes, TICKET, 0, SLOW_ROWS));
-    OK(tdi_episodes_link(&episodes, TICKET, SLOW_ROWS + 1, 1));
+    OK(tdi_episodes_link(&episodes, TICKET, OWN_SOURCE, SLOW_ROWS, 1));
+    OK(tdi_episodes_link(&episodes, TICKET, OWN_SOURCE, 0, SLOW_ROWS));
+    OK(tdi_episodes_link(&episodes, TICKET, OWN_SOURCE, SLOW_ROWS + 1, 1));
     tdi_episodes_forget(&episodes);
     ck_assert_int_eq(tdi_steps_before(links[SLOW_ROWS + 1]), 1);
 }
@@ -252,6 +278,8 @@ Suite *test_suite(void)
     TCase *tests = add_case(suite, "slices");
     tcase_add_loop_test(tests, slices_are_those_of_the_model_as_interleaved_writers_lap_the_ring, 0,
                         COUNT(setups));
+    tcase_add_loop_test(tests, one_handle_keeps_its_own_episodes_and_those_of_each_source_apart,
+                        BY_EPISODE, BY_BOTH + 1);
     tcase_add_test(tests, a_few_valid_slices_among_thousands_of_rows_are_found_and_equally_likely);
     tcase_add_test(tests, a_slice_may_be_the_whole_ring_and_does_not_join_its_ends);
     tcase_add_test(tests, a_forked_child_starts_episodes_of_its_own_and_the_parent_carries_on);

@@ -57,12 +57,12 @@ END_TEST
 START_TEST(append_grows_a_stack_that_nothing_depends_on)
 {
     tdict *stack = three_pairs(1);
-    OK(tdict_append(stack, pair_from(30)));
+    OK(tdict_append_member(stack, pair_from(30)));
     ASSERT_VALUES(stack, A, 0, 10, 20, 30, 1, 11, 21, 31);
-    FAILS(tdict_append(stack, dense_sample()), TDICT_E_SHAPE, "rank");
-    FAILS(tdict_append(pair_from(0), pair_from(0)), TDICT_E_ARG, "not a lazy stack");
+    FAILS(tdict_append_member(stack, dense_sample()), TDICT_E_SHAPE, "rank");
+    FAILS(tdict_append_member(pair_from(0), pair_from(0)), TDICT_E_ARG, "not a lazy stack");
     MADE(tdict_sub, stack, TDICT_AT(0));
-    FAILS(tdict_append(stack, pair_from(40)), TDICT_E_STATE, "depends on");
+    FAILS(tdict_append_member(stack, pair_from(40)), TDICT_E_STATE, "depends on");
     ASSERT_BATCH(stack, "[2, 4]");
 }
 END_TEST
@@ -113,7 +113,7 @@ START_TEST(ragged_leaves_stay_lazy)
     tdict *shared = MADE(tdict_clone, stack, TDICT_IN_SHM(NULL));
     ck_assert(tdict_is_shared(shared) && dicts_equal(shared, stack));
     ASSERT_CONTENTS(
-        member(MADE(tdict_index, shared, TDICT_INDEX(tdict_ix_all(), tdict_ix_int(1))), 1),
+        member(MADE(tdict_index, shared, TDICT_INDEX(tdict_term_all(), tdict_term_int(1))), 1),
         "a: 4 5; c: 7");
 }
 END_TEST
@@ -137,7 +137,7 @@ START_TEST(unequal_batch_lengths_show_as_minus_one)
     ASSERT_BATCH(MADE(tdict_index, stack, TDICT_RANGE(1, 2)), "[1, 3]");
     ASSERT_BATCH(MADE(tdict_transpose, stack, 0, 1), "[-1, 2]");
     REFUSED(TDICT_E_INDEX, "differ", tdict_index, stack,
-            TDICT_INDEX(tdict_ix_all(), tdict_ix_int(0)));
+            TDICT_INDEX(tdict_term_all(), tdict_term_int(0)));
     REFUSED(TDICT_E_SHAPE, "differ", tdict_unbind, stack, 1);
     REFUSED(TDICT_E_SHAPE, "", tdict_contiguous, stack, NULL);
     tdict *copy = MADE(tdict_clone, stack, NULL);
@@ -157,7 +157,7 @@ START_TEST(indices_on_the_stack_dim_give_the_members_themselves)
     ck_assert_ptr_eq(member(MADE(tdict_index, stack, TDICT_INDEX(LIST(2, 0))), 0), last);
     ck_assert_ptr_eq(member(MADE(tdict_index, stack, TDICT_INDEX(MASK(1, 0, 1))), 1), last);
     REFUSED(TDICT_E_NO_VIEW, "tdict_sub()", tdict_index, stack,
-            TDICT_INDEX(tdict_ix_all(), LIST(1)));
+            TDICT_INDEX(tdict_term_all(), LIST(1)));
 }
 END_TEST
 
@@ -249,7 +249,7 @@ START_TEST(flattening_a_stack_nested_along_a_batch_dim_gives_a_stack)
     tdict *td = ramp_dict(TDICT_SHAPE(3), C, TDICT_NO_DIMS, 7), *stack = three_pairs(0);
     OK(tdict_set_dict(td, N, stack));
     ck_assert_ptr_eq(MADE(tdict_get_dict, td, N), stack);
-    FAILS(tdict_append(stack, pair_from(0)), TDICT_E_STATE, "depends on");
+    FAILS(tdict_append_member(stack, pair_from(0)), TDICT_E_STATE, "depends on");
     tdict *flat = MADE(tdict_flatten_keys, td, NULL);
     ck_assert_int_eq(tdict_stack_dim(flat), 0);
     OK(tdict_zero_(member(flat, 1)));
@@ -342,14 +342,14 @@ END_TEST
 
 START_TEST(a_stack_of_many_members_copies_as_each_would_by_itself)
 {
-    enum { COUNT = 20 };
+    enum { FEW = 20, PREFETCHED = 1030 };
     /* Like members take a short cut, which the last one then spoils in one way after another. */
     enum { ALIKE, OTHER_DTYPE, OTHER_ORDER, STRIDED, EXTRA_KEY, ODDITIES };
-    for (int round = 0; round < 2 * ODDITIES; round++) {
-        int dim = round % 2, oddity = round / 2;
-        tdict *members[COUNT];
-        for (int i = 0; i < COUNT; i++) {
-            bool odd = i == COUNT - 1;
+    for (int round = 0; round <= 2 * ODDITIES; round++) {
+        int dim = round % 2, oddity = round / 2, count = oddity == ODDITIES ? PREFETCHED : FEW;
+        tdict *members[PREFETCHED];
+        for (int i = 0; i < count; i++) {
+            bool odd = i == count - 1;
             members[i] = pair_from(10 * i);
             add_ramp(members[i], N_B, odd && oddity == OTHER_DTYPE ? TDICT_INT16 : TDICT_INT32,
                      TDICT_SHAPE(3), i);
@@ -361,7 +361,7 @@ START_TEST(a_stack_of_many_members_copies_as_each_would_by_itself)
             if (odd && oddity == EXTRA_KEY)
                 add_ramp(members[i], C, TDICT_INT8, TDICT_NO_DIMS, 1);
         }
-        tdict *stack = MADE(tdict_lazy_stack, members, COUNT, dim);
+        tdict *stack = MADE(tdict_lazy_stack, members, count, dim);
         tdict *at_once = MADE(tdict_new, tdict_batch_size(stack));
         put_zeros(at_once, A, TDICT_FLOAT64, TDICT_NO_DIMS);
         put_zeros(at_once, N_B, TDICT_INT32, TDICT_SHAPE(3));
@@ -369,7 +369,7 @@ START_TEST(a_stack_of_many_members_copies_as_each_would_by_itself)
         tdict *one_by_one = MADE(tdict_clone, at_once, NULL);
         OK(tdict_copy_(at_once, stack));
         tdict *by_member = MADE(tdict_transpose, one_by_one, 0, dim);
-        for (int i = 0; i < COUNT; i++)
+        for (int i = 0; i < count; i++)
             OK(tdict_update_at_(by_member, members[i], TDICT_AT(i), 0));
         ck_assert_msg(dicts_equal(at_once, one_by_one), "round %d", round);
     }

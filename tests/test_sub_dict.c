@@ -8,9 +8,9 @@ enum { INDEX_KINDS = 4 };
 /* Rows 0 and 2, by each kind of index that can say so. */
 static tdict *outer_rows(tdict *td, int how)
 {
-    const tdict_ix terms[INDEX_KINDS] = {tdict_ix_slice(0, TDICT_END, 2), LIST(0, -1),
-                                         MASK(true, false, true),
-                                         tdict_ix_array(INTS(TDICT_SHAPE(2), 0, 2))};
+    const tdict_term terms[INDEX_KINDS] = {tdict_term_slice(0, TDICT_END, 2), LIST(0, -1),
+                                           MASK(true, false, true),
+                                           tdict_term_array(INTS(TDICT_SHAPE(2), 0, 2))};
     return MADE(tdict_sub, td, TDICT_INDEX(terms[how]));
 }
 
@@ -139,7 +139,7 @@ START_TEST(a_sub_dict_of_a_stack_reaches_the_nested_dicts_of_its_members)
     tdict *members[] = {ramp_dict(TDICT_SHAPE(2), A, TDICT_NO_DIMS, 0),
                         ramp_dict(TDICT_SHAPE(2), N_B, TDICT_NO_DIMS, 5)};
     tdict *stack = MADE(tdict_lazy_stack, members, 2, 0);
-    tdict *last = MADE(tdict_sub, stack, TDICT_INDEX(tdict_ix_int(1), tdict_ix_int(1)));
+    tdict *last = MADE(tdict_sub, stack, TDICT_INDEX(tdict_term_int(1), tdict_term_int(1)));
     OK(tdict_zero_(MADE(tdict_get_dict, last, N)));
     ASSERT_VALUES(members[1], N_B, 5, 0);
     OK(tdict_zero_(MADE(tdict_get_dict, MADE(tdict_sub, stack, TDICT_RANGE(1, 2)), N)));

@@ -1,31 +1,6 @@
 /* Tensors over new memory, the caller's memory and another library's. */
+#include "dlpack_abi.h"
 #include "kinds.h"
-
-/* As dlpack.h 1.x declares it; distributions still ship 0.x. */
-typedef struct DLManagedTensorVersioned {
-    uint32_t major, minor;
-    void *manager;
-    void (*deleter)(struct DLManagedTensorVersioned *self);
-    uint64_t flags;
-    void *data;
-    int32_t device_type, device_id, ndim;
-    uint8_t code, bits;
-    uint16_t lanes;
-    int64_t *shape, *strides;
-    uint64_t byte_offset;
-} managed_tensor;
-
-enum { DL_CPU = 1, DL_CUDA = 2, DL_READ_ONLY = 1 };
-enum {
-    DL_INT,
-    DL_UINT,
-    DL_FLOAT,
-    DL_BFLOAT = 4,
-    DL_COMPLEX,
-    DL_BOOL,
-    DL_FLOAT8_E4M3FN = 10,
-    DL_FLOAT8_E8M0FNU = 14
-};
 
 static void count_call(void *calls)
 {
@@ -47,7 +22,7 @@ static tdict *dict_around(const tdict_array *array)
 START_TEST(a_new_tensor_is_row_major_zeros)
 {
     const tdict_array *array =
-        tdict_tensor_array(TENSOR(tdict_tensor_new, TDICT_INT16, TDICT_SHAPE(2, 3)));
+        tdict_tensor_array(TENSOR(tdict_tensor_new, TDICT_INT16, TDICT_SHAPE(2, 3), NULL));
     ck_assert(array->dtype == TDICT_INT16 && array->rank == 2 && array->flags == 0);
     ck_assert(array->shape[0] == 2 && array->shape[1] == 3);
     ck_assert(array->strides[0] == 3 && array->strides[1] == 1);
@@ -138,7 +113,7 @@ START_TEST(read_only_memory_is_never_written)
 {
     static const float values[] = {1, 2};
     tdict_array array = tdict_array_of(values, TDICT_FLOAT32, TDICT_SHAPE(2));
-    array.flags = TDICT_ARRAY_READ_ONLY;
+    array.flags = TDICT_NO_WRITE;
     tdict *td = ramp_dict(TDICT_SHAPE(2), N, TDICT_NO_DIMS, 8);
     OK(tdict_update(td, dict_around(&array)));
     tdict *clone = MADE(tdict_clone, td, NULL);
@@ -148,7 +123,7 @@ START_TEST(read_only_memory_is_never_written)
     FAILS(tdict_read(clone, A, &array), TDICT_E_READ_ONLY, "read-only");
     REFUSED(TDICT_E_READ_ONLY, "['a']", tdict_plan_new, td, clone, 0);
     ASSERT_CONTENTS(td, "n: 8 9; a: 1 2");
-    ck_assert_uint_eq(tdict_tensor_array(TENSOR(tdict_get, td, A))->flags, TDICT_ARRAY_READ_ONLY);
+    ck_assert_uint_eq(tdict_tensor_array(TENSOR(tdict_get, td, A))->flags, TDICT_NO_WRITE);
 }
 END_TEST
 
@@ -196,7 +171,8 @@ START_TEST(dtypes_cross_dlpack_in_both_directions)
                                    {TDICT_FLOAT8_E8M0FNU, DL_FLOAT8_E8M0FNU, 8}};
     for (size_t i = 0; i < COUNT(cases); i++) {
         managed_tensor *managed;
-        OK(tdict_tensor_to_dlpack(TENSOR(tdict_tensor_new, cases[i][0], TDICT_NO_DIMS), &managed));
+        OK(tdict_tensor_to_dlpack(TENSOR(tdict_tensor_new, cases[i][0], TDICT_NO_DIMS, NULL),
+                                  &managed));
         ck_assert(managed->code == cases[i][1] && managed->bits == cases[i][2] &&
                   managed->lanes == 1);
         ck_assert_int_eq(tdict_tensor_array(TENSOR(tdict_tensor_from_dlpack, managed))->dtype,
@@ -223,10 +199,10 @@ START_TEST(an_import_is_owned_only_once_it_succeeds)
                                   .byte_offset = sizeof *values};
     managed_tensor newer = valid, remote = valid, vector = valid, managed = valid;
     newer.major = 2;
-    remote.device_type = DL_CUDA;
+    remote.device_type = DL_OPENCL;
     vector.lanes = 4;
     REFUSED(TDICT_E_UNSUPPORTED, "DLPack 2.0", tdict_tensor_from_dlpack, &newer);
-    REFUSED(TDICT_E_UNSUPPORTED, "device type 2", tdict_tensor_from_dlpack, &remote);
+    REFUSED(TDICT_E_UNSUPPORTED, "device type 4", tdict_tensor_from_dlpack, &remote);
     REFUSED(TDICT_E_DTYPE, "4 lanes", tdict_tensor_from_dlpack, &vector);
 
     tdict_tensor *tensor;
@@ -285,7 +261,7 @@ START_TEST(a_view_of_a_tensor_stays_within_it_and_has_its_access)
     REFUSED(TDICT_E_ARG, "NULL", tdict_tensor_view, base, NULL);
 
     tdict_array guarded = whole;
-    guarded.flags = TDICT_ARRAY_READ_ONLY;
+    guarded.flags = TDICT_NO_WRITE;
     REFUSED(TDICT_E_ARG, "read-only", tdict_tensor_view, base, &guarded);
     base = TENSOR(tdict_tensor_wrap, &guarded, NULL, NULL);
     ck_assert(tdict_tensor_array(TENSOR(tdict_tensor_view, base, &whole))->flags == guarded.flags);

@@ -1,5 +1,7 @@
 /* Large copies on several threads: the same results as on one, wherever threads are allowed. */
+#include "base/compiler.h"
 #include "base/quota.h"
+#include "base/threads.h"
 #include "support.h"
 
 #include <dirent.h>
@@ -67,8 +69,8 @@ static void write_large(int which, tdict *td)
         OK(tdict_update_at_(td, src, TDICT_ROWS(rows, ROWS), 0));
         break;
     case STRIDED:
-        OK(tdict_index(src, TDICT_INDEX(tdict_ix_slice(1, ROWS, 2)), &part));
-        OK(tdict_update_at_(td, part, TDICT_INDEX(tdict_ix_slice(0, ROWS - 1, 2)), 0));
+        OK(tdict_index(src, TDICT_INDEX(tdict_term_slice(1, ROWS, 2)), &part));
+        OK(tdict_update_at_(td, part, TDICT_INDEX(tdict_term_slice(0, ROWS - 1, 2)), 0));
         break;
     case BROADCAST_ROW:
         OK(tdict_index(src, TDICT_AT(5), &part));
@@ -199,6 +201,35 @@ START_TEST(a_child_forked_during_a_threaded_copy_has_threads_of_its_own)
 }
 END_TEST
 
+typedef struct tally {
+    int done[8];
+    useconds_t pause;
+} tally;
+
+static void count_task(void *context, int64_t task)
+{
+    tally *self = context;
+    if (self->pause)
+        usleep(self->pause * (useconds_t)(1 + task % 2));
+    self->done[task]++;
+}
+
+/* The pauses make the caller and the helpers go through every mix of spinning and sleeping. */
+START_TEST(a_batch_ends_with_each_task_done_once)
+{
+    for (int batch = 0; batch < 20000; batch++) {
+        int count = 2 + batch % 7;
+        tally tasks = {.pause = batch % 101 ? 0 : 200};
+        if (batch % 97 == 0)
+            usleep(300);
+        tdi_parallel_for(count, count_task, &tasks);
+        for (int task = 0; task < (int)TDI_COUNT(tasks.done); task++)
+            if (tasks.done[task] != (task < count))
+                ck_abort_msg("batch %d did task %d %d times", batch, task, tasks.done[task]);
+    }
+}
+END_TEST
+
 START_TEST(no_helper_starts_beyond_the_affinity_or_the_setting)
 {
     cpu_set_t one;
@@ -316,13 +347,18 @@ Suite *test_suite(void)
 {
     Suite *suite = suite_create("threads");
     TCase *tests = add_case(suite, "threads");
-    tcase_add_loop_test(tests, threads_and_vector_kernels_give_the_portable_result, 0,
-                        LARGE_WRITES);
-    tcase_add_test(tests, a_child_forked_during_a_threaded_copy_has_threads_of_its_own);
+    tcase_add_test(tests, a_batch_ends_with_each_task_done_once);
     tcase_add_loop_test(tests, no_helper_starts_beyond_the_affinity_or_the_setting, 0, 3);
     tcase_add_test(tests, helpers_leave_signals_to_the_application);
     tcase_add_test(tests, the_tightest_cgroup_v2_limit_counts);
     tcase_add_test(tests, cgroup_v1_limits_count_too);
-    tcase_add_test(tests, large_transpositions_and_masks_reach_the_right_elements);
+    TCase *large = add_case(suite, "large");
+    tcase_set_tags(large, "large");
+    tcase_add_loop_test(large, threads_and_vector_kernels_give_the_portable_result, 0,
+                        LARGE_WRITES);
+    tcase_add_test(large, large_transpositions_and_masks_reach_the_right_elements);
+    TCase *forking = add_case(suite, "fork");
+    tcase_set_tags(forking, "threads-after-fork");
+    tcase_add_test(forking, a_child_forked_during_a_threaded_copy_has_threads_of_its_own);
     return suite;
 }

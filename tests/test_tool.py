@@ -382,7 +382,8 @@ class Converting(ToolTest):
     def test_memory_stays_well_below_the_size_of_the_data(self):
         size = 192 << 20
         # AddressSanitizer would otherwise hold on to what is freed.
-        environment = os.environ | {"TMPDIR": ".", "ASAN_OPTIONS": "quarantine_size_mb=1"}
+        sanitizer = os.environ.get("ASAN_OPTIONS", "") + ":quarantine_size_mb=1"
+        environment = os.environ | {"TMPDIR": ".", "ASAN_OPTIONS": sanitizer}
         for name, dtype in ("little", "<f4"), ("big", ">f4"):
             Path(name).write_bytes(npy_header(dtype, (size >> 12, 1024)))
             os.truncate(name, 128 + size)

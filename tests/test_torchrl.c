@@ -75,7 +75,7 @@ static tdict *sample(tdict_replay *replay, tdict_shape batch, const tdict_sample
 
 #define NUMBERS_BY(...) SAMPLING(.flags = TDICT_SKIP_MISSING, .seed = 1, .sampler = __VA_ARGS__)
 
-/* Each position's (priority + epsilon) ^ alpha, the least of which is 1. */
+/* Each position's (priority + eps) ^ alpha, the least of which is 1. */
 static void assert_masses(tdict_replay *replay, const double masses[CAPACITY])
 {
     int64_t ids[DRAWS];
@@ -83,7 +83,7 @@ static void assert_masses(tdict_replay *replay, const double masses[CAPACITY])
     unsigned seen = 0;
     AUTO tdict *rows =
         sample(replay, TDICT_SHAPE(DRAWS),
-               NUMBERS_BY(TDICT_PRIORITIZED, .beta = 1, .ids = ids, .weights = weights));
+               NUMBERS_BY(TDICT_SAMPLE_PRIORITIZED, .beta = 1, .ids = ids, .weights = weights));
     for (int i = 0; i < DRAWS; i++) {
         ck_assert_double_eq_tol(weights[i], 1 / masses[ids[i] % CAPACITY], 1e-6);
         seen |= 1u << ids[i] % CAPACITY;
@@ -96,7 +96,7 @@ static void add_a_row(tdict_replay *replay)
     AUTO tdict *row = NULL;
     OK(tdict_index_copy(tdict_replay_data(replay), TDICT_RANGE(1, 2), NULL, &row));
     numbers_in(row)[0] = 99;
-    OK(tdict_replay_extend(replay, row, NULL, 0));
+    OK(tdict_replay_extend(replay, row, 0, NULL));
 }
 
 START_TEST(a_wrapped_buffer_goes_on_where_it_was_and_leaves_the_checkpoint_alone)
@@ -125,7 +125,7 @@ END_TEST
 START_TEST(an_episode_runs_over_the_end_of_the_ring)
 {
     AUTO_REPLAY tdict_replay *replay = load(data_path(PRIORITIZED));
-    AUTO tdict *rows = sample(replay, TDICT_SHAPE(4, 3), NUMBERS_BY(TDICT_SLICES));
+    AUTO tdict *rows = sample(replay, TDICT_SHAPE(4, 3), NUMBERS_BY(TDICT_SAMPLE_SLICES));
     ASSERT_VALUES(rows, NUMBER, 4, 5, 6, 4, 5, 6, 4, 5, 6, 4, 5, 6);
 }
 END_TEST

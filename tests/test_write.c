@@ -98,6 +98,7 @@ START_TEST(an_unknown_key_is_refused_skipped_or_added)
     add_ramp(src, TDICT_KEY("n", "c"), TDICT_INT8, TDICT_NO_DIMS, 40);
     FAILS(tdict_copy_(td, src), TDICT_E_KEY, "['n']['c']");
     FAILS(tdict_update_(td, src, TDICT_SKIP_MISSING | TDICT_ADD_MISSING), TDICT_E_ARG, "flags");
+    FAILS(tdict_update_(td, src, 1u << 30), TDICT_E_UNSUPPORTED, "does not know");
     ASSERT_IS_SAMPLE(td);
     OK(tdict_update_(td, src, TDICT_SKIP_MISSING));
     ASSERT_CONTENTS(td, "a: 30 31 32 33 34 35; n/b: 10 11 12 13 14 15 16 17 18 19 20 21");
@@ -126,11 +127,11 @@ START_TEST(update_at_writes_through_every_index)
         {TDICT_AT(-1), "0 1 2 3 8 9"},
         {TDICT_RANGE(0, 2), "8 9 8 9 4 5"},
         {TDICT_RANGE(0, 0), "0 1 2 3 4 5"},
-        {TDICT_INDEX(tdict_ix_slice(0, 3, 2), tdict_ix_int(1)), "0 8 2 3 4 9"},
+        {TDICT_INDEX(tdict_term_slice(0, 3, 2), tdict_term_int(1)), "0 8 2 3 4 9"},
         {TDICT_INDEX(LIST(2, 0)), "8 9 2 3 8 9"},
         {TDICT_INDEX(LIST(2, 0), LIST(0, 1)), "0 9 2 3 8 5"},
         {TDICT_INDEX(MASK(false, true, false)), "0 1 8 9 4 5"},
-        {TDICT_INDEX(tdict_ix_array(BOOLS(TDICT_SHAPE(3, 2), 0, 1, 1, 0, 0, 0))), "0 8 9 3 4 5"},
+        {TDICT_INDEX(tdict_term_array(BOOLS(TDICT_SHAPE(3, 2), 0, 1, 1, 0, 0, 0))), "0 8 9 3 4 5"},
     };
     for (size_t i = 0; i < COUNT(cases); i++) {
         tdict *td = sample(_i);
@@ -220,8 +221,8 @@ END_TEST
 
 START_TEST(overlapping_copies_act_as_through_a_temporary)
 {
-    const tdict_ix all = tdict_ix_all(), head = tdict_ix_slice(0, -1, 1),
-                   tail = tdict_ix_slice(1, TDICT_END, 1);
+    const tdict_term all = tdict_term_all(), head = tdict_term_slice(0, -1, 1),
+                     tail = tdict_term_slice(1, TDICT_END, 1);
     const struct {
         tdict_idx to, from;
         const char *values;
@@ -232,7 +233,7 @@ START_TEST(overlapping_copies_act_as_through_a_temporary)
         {TDICT_INDEX(all, tail), TDICT_INDEX(all, head), "0 0 1 3 3 4 6 6 7"},
         {TDICT_INDEX(all), TDICT_INDEX(LIST(2, 0, 1)), "6 7 8 0 1 2 3 4 5"},
         {TDICT_INDEX(LIST(2, 0, 1)), TDICT_INDEX(all), "3 4 5 6 7 8 0 1 2"},
-        {TDICT_INDEX(all), TDICT_INDEX(all, tdict_ix_int(0)), "0 3 6 0 3 6 0 3 6"},
+        {TDICT_INDEX(all), TDICT_INDEX(all, tdict_term_int(0)), "0 3 6 0 3 6 0 3 6"},
     };
     for (size_t i = 0; i < COUNT(cases); i++) {
         tdict *td = as_variant(ramp_dict(TDICT_SHAPE(3, 3), A, TDICT_NO_DIMS, 0), _i, NULL);
@@ -318,7 +319,9 @@ START_TEST(a_plan_is_checked_when_it_is_made)
     tdict *dst = sample(_i), *src = ramp_dict(TDICT_SHAPE(1, 2), C, TDICT_NO_DIMS, 0);
     add_ramp(src, A, TDICT_INT16, TDICT_NO_DIMS, 8);
     REFUSED(TDICT_E_KEY, "['c']", tdict_plan_new, dst, src, 0);
-    REFUSED(TDICT_E_ARG, "flags", tdict_plan_new, dst, src, TDICT_ADD_MISSING);
+    REFUSED(TDICT_E_ARG, "TDICT_ADD_MISSING is not", tdict_plan_new, dst, src, TDICT_ADD_MISSING);
+    REFUSED(TDICT_E_ARG, "TDICT_ALIGN is not", tdict_plan_new, dst, src, TDICT_ALIGN);
+    REFUSED(TDICT_E_UNSUPPORTED, "does not know", tdict_plan_new, dst, src, 1u << 31);
     REFUSED(TDICT_E_SHAPE, "differ in rank", tdict_plan_new, dst, MADE(tdict_new, TDICT_NO_DIMS),
             0);
     REFUSED(TDICT_E_SHAPE, "['a']", tdict_plan_new, dst,

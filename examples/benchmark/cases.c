@@ -166,6 +166,8 @@ static void save_native(work *w)
 void release_work(work *w)
 {
     end_workers(w);
+    end_embedding(w);
+    end_training(w);
     for (int64_t i = 0; w->rows && i < w->count; i++)
         tdict_release(w->rows[i]);
     tdict_plan_release(w->plan);
@@ -326,12 +328,10 @@ const bench_case dict_cases[] = {
     {"zero_row", "zero_ on wide[0]", WIDE, ZERO(row_as_view)},
     {"stack_copy", "narrow.copy_(lazy stack of its 100 rows)", NARROW, STACK(copy_into_part)},
     {"serial_update_at", "the same by 100 update_at_", NARROW, STACK(update_each_row)},
-    {"clone_large", "clone and drop images[:200]", IMAGES, CLONE,
-     .floors = {floor_clone_plain, floor_clone_streaming}},
+    {"clone_large", "clone and drop images[:200]", IMAGES, CLONE, .floors = {FLOORS(clone)}},
     {"update_large", "update_ of the sub-dict images[:200]", IMAGES, UPDATE,
-     .floors = {floor_update_plain, floor_update_streaming}},
-    {"zero_large", "images.zero_()", IMAGES, ZERO(all_rows),
-     .floors = {floor_zero_plain, floor_zero_streaming}},
+     .floors = {FLOORS(update)}},
+    {"zero_large", "images.zero_()", IMAGES, ZERO(all_rows), .floors = {FLOORS(zero)}},
     {"gather_small", "draw 256 rows of control into a new dict", CONTROL, GATHER(gather)},
     {"gather_small_plan", "the same into a kept dict, by a kept plan", CONTROL,
      GATHER(gather_by_plan)},

@@ -23,15 +23,34 @@ __attribute__((target("avx2"))) static size_t stream_lines(char *dst, const char
 
 enum { HUGE_PAGE = 2 << 20, LINE = 64, MAX_THREADS = 256, THREADED_BYTES = 1 << 20, AHEAD = 16 };
 
+typedef enum stores { PLAIN, STREAMING, PREFETCHING } stores;
+
+static size_t prefetch_lines(char *dst, const char *src, size_t bytes)
+{
+    enum { LEAD = 2048 };
+    size_t at = 0;
+    for (; src && at + LEAD < bytes; at += LINE) {
+        __builtin_prefetch(src + at + LEAD);
+        __builtin_prefetch(dst + at + LEAD, 1);
+        memcpy(dst + at, src + at, LINE);
+    }
+    for (; !src && at + LEAD < bytes; at += LINE) {
+        __builtin_prefetch(dst + at + LEAD, 1);
+        memset(dst + at, 0, LINE);
+    }
+    return at;
+}
+
 /* `dst` is aligned to a line. A NULL `src` writes zeros. */
-static void write_bytes(char *dst, const char *src, size_t bytes, bool streaming)
+static void write_bytes(char *dst, const char *src, size_t bytes, stores how)
 {
     size_t done = 0;
 #ifdef __x86_64__
-    if (streaming && __builtin_cpu_supports("avx2"))
+    if (how == STREAMING && __builtin_cpu_supports("avx2"))
         done = stream_lines(dst, src, bytes);
 #endif
-    (void)streaming;
+    if (how == PREFETCHING)
+        done = prefetch_lines(dst, src, bytes);
     if (src)
         memcpy(dst + done, src + done, bytes - done);
     else
@@ -41,7 +60,7 @@ static void write_bytes(char *dst, const char *src, size_t bytes, bool streaming
 typedef struct share {
     const raw_dict *dst, *src;
     int64_t rows;
-    bool streaming;
+    stores how;
     size_t index, of;
     pthread_t thread;
 } share;
@@ -54,17 +73,17 @@ static void *write_share(void *argument)
         size_t each = (bytes / mine->of / LINE + 1) * LINE, begin = MIN(each * mine->index, bytes);
         write_bytes(mine->dst->leaves[i].data + begin,
                     mine->src ? mine->src->leaves[i].data + begin : NULL, MIN(each, bytes - begin),
-                    mine->streaming);
+                    mine->how);
     }
     return NULL;
 }
 
-static void write_rows(const raw_dict *dst, const raw_dict *src, int64_t rows, bool streaming)
+static void write_rows(const raw_dict *dst, const raw_dict *src, int64_t rows, stores how)
 {
     share shares[MAX_THREADS];
     size_t threads = dst->row_bytes * (size_t)rows < THREADED_BYTES ? 1 : (size_t)tdict_threads();
     for (size_t i = threads; i--;) {
-        shares[i] = (share){dst, src, rows, streaming, i, threads, 0};
+        shares[i] = (share){dst, src, rows, how, i, threads, 0};
         if (!i)
             write_share(shares);
         else if (pthread_create(&shares[i].thread, NULL, write_share, &shares[i]))
@@ -74,7 +93,7 @@ static void write_rows(const raw_dict *dst, const raw_dict *src, int64_t rows, b
         pthread_join(shares[i].thread, NULL);
 }
 
-static void clone_rows(work *w, bool streaming)
+static void clone_rows(work *w, stores how)
 {
     /* malloc() reuses a small block, and maps a large one afresh. */
     size_t size = w->raw.row_bytes * (size_t)w->count + w->raw.count * LINE;
@@ -91,50 +110,26 @@ static void clone_rows(work *w, bool streaming)
         copy.leaves[i] = (raw_leaf){.data = next, .row_bytes = w->raw.leaves[i].row_bytes};
         next += (copy.leaves[i].row_bytes * (size_t)w->count + LINE - 1) / LINE * LINE;
     }
-    write_rows(&copy, &w->raw, w->count, streaming);
+    write_rows(&copy, &w->raw, w->count, how);
     free(copy.leaves);
     free(block);
 }
 
-void floor_clone_plain(work *w)
-{
-    clone_rows(w, false);
-}
+#define DEFINE_FLOOR(name, suffix, way, call)                                                      \
+    void floor_##name##_##suffix(work *w)                                                          \
+    {                                                                                              \
+        const stores how = way;                                                                    \
+        call;                                                                                      \
+    }
+#define DEFINE_FLOORS(name, call)                                                                  \
+    DEFINE_FLOOR(name, plain, PLAIN, call)                                                         \
+    DEFINE_FLOOR(name, streaming, STREAMING, call)                                                 \
+    DEFINE_FLOOR(name, prefetching, PREFETCHING, call)
 
-void floor_clone_streaming(work *w)
-{
-    clone_rows(w, true);
-}
-
-void floor_update_plain(work *w)
-{
-    write_rows(&w->raw, &w->raw_other, w->count, false);
-}
-
-void floor_update_streaming(work *w)
-{
-    write_rows(&w->raw, &w->raw_other, w->count, true);
-}
-
-void floor_copy_out_plain(work *w)
-{
-    write_rows(&w->raw_other, &w->raw, w->raw.rows, false);
-}
-
-void floor_copy_out_streaming(work *w)
-{
-    write_rows(&w->raw_other, &w->raw, w->raw.rows, true);
-}
-
-void floor_zero_plain(work *w)
-{
-    write_rows(&w->raw, NULL, w->count, false);
-}
-
-void floor_zero_streaming(work *w)
-{
-    write_rows(&w->raw, NULL, w->count, true);
-}
+DEFINE_FLOORS(clone, clone_rows(w, how))
+DEFINE_FLOORS(update, write_rows(&w->raw, &w->raw_other, w->count, how))
+DEFINE_FLOORS(copy_out, write_rows(&w->raw_other, &w->raw, w->raw.rows, how))
+DEFINE_FLOORS(zero, write_rows(&w->raw, NULL, w->count, how))
 
 void draw_rows(work *w)
 {

@@ -7,7 +7,7 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { EXIT_USAGE = 2, MAX_CASES = 64, MAX_SCALE = 1000 };
+enum { EXIT_USAGE = 2, MAX_CASES = 64, MAX_SCALE = 10000 };
 
 static const char usage[] =
     "usage: tdbench [OPTION]...\n"
@@ -224,6 +224,8 @@ int main(int argc, char **argv)
 {
     add_cases(dict_cases);
     add_cases(worker_cases);
+    add_cases(bag_cases);
+    add_cases(optimizer_cases);
     request asked = parse_options(argc, argv);
     run runs[MAX_CASES * COUNT(backend_names)];
     size_t count = list_runs(&asked, runs), failures = 0;

@@ -49,18 +49,6 @@ static void warm_up(timer *t, work *w)
         t->repeats *= 2;
 }
 
-static int by_value(const void *left, const void *right)
-{
-    double a = *(const double *)left, b = *(const double *)right;
-    return (a > b) - (a < b);
-}
-
-static double median(timer *t, int count)
-{
-    qsort(t->samples, (size_t)count, sizeof *t->samples, by_value);
-    return (t->samples[(count - 1) / 2] + t->samples[count / 2]) / 2;
-}
-
 static long huge_page_kib(void)
 {
     long total = 0;
@@ -94,9 +82,9 @@ static void take_samples(const bench_case *which, work *w, outcome *result)
     if (interrupted)
         return;
     result->samples = taken;
-    result->median_ns = median(&timers[0], taken);
+    result->median_ns = median(timers[0].samples, taken);
     for (size_t i = 1; i < count; i++) {
-        double floor = median(&timers[i], taken);
+        double floor = median(timers[i].samples, taken);
         result->floor_ns = i == 1 ? floor : MIN(floor, result->floor_ns);
     }
     result->huge_page_kib = huge_page_kib();

@@ -6,23 +6,6 @@
 
 #define TABLE_ROW "%-22s %-7s %10s %10s %9s  %s\n"
 
-typedef struct cell {
-    char text[32];
-} cell;
-
-static cell as_duration(double ns)
-{
-    static const char *const units[] = {"ns", "us", "ms", "s "};
-    size_t unit = 0;
-    for (; ns >= 999.5 && unit + 1 < COUNT(units); unit++)
-        ns /= 1000;
-    cell shown = {"-"};
-    if (ns > 0)
-        snprintf(shown.text, sizeof shown.text, "%.*f %s", (ns < 99.95) + (ns < 9.995), ns,
-                 units[unit]);
-    return shown;
-}
-
 static cell as_number(double value, int decimals, const char *suffix, const char *if_absent)
 {
     cell shown;

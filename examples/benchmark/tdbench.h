@@ -3,13 +3,14 @@
 #ifndef TDBENCH_H
 #define TDBENCH_H
 
+#include "figures.h"
+
 #include <sched.h>
 #include <signal.h>
 #include <stdio.h>
 #include <tdict/tdict.h>
 #include <time.h>
 
-#define COUNT(array) (sizeof(array) / sizeof((array)[0]))
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 
 /* main.c */
@@ -86,7 +87,9 @@ typedef struct work {
     tdict_replay *replay;
     tdict_board *board;
     float weights[GATHERED_ROWS];
-    cpu_set_t affinity; /* to go back to, unless it is empty */
+    cpu_set_t affinity;          /* to go back to, unless it is empty */
+    struct training *training;   /* for optimizer_cases.c */
+    struct embedding *embedding; /* for bag_cases.c */
 } work;
 
 typedef void step_fn(work *w);
@@ -97,7 +100,7 @@ typedef struct bench_case {
     bool forked;     /* `prepare` and `run` happen in a child, and the parent checks too */
     bool needs_name; /* or a descriptor: so not for the heap */
     step_fn *set_up, *prepare, *run;
-    step_fn *floors[2]; /* the faster one counts */
+    step_fn *floors[3]; /* the fastest one counts */
     bool (*verify)(work *w);
     double sample_ns;               /* if not the usual */
     double (*clock)(const work *w); /* if not the wall clock */
@@ -120,6 +123,18 @@ extern const bench_case worker_cases[];
 int64_t first_row_of(const work *w, int worker, int workers);
 void end_workers(work *w);
 
+/* bag_cases.c */
+
+extern const bench_case bag_cases[];
+
+void end_embedding(work *w);
+
+/* optimizer_cases.c */
+
+extern const bench_case optimizer_cases[];
+
+void end_training(work *w);
+
 /* crew.c */
 
 crew *start_crew(const work *w, int count, bool spins);
@@ -129,14 +144,8 @@ void round_by_spinning(work *w);
 
 /* floor.c */
 
-void floor_clone_plain(work *w);
-void floor_clone_streaming(work *w);
-void floor_update_plain(work *w);
-void floor_update_streaming(work *w);
-void floor_copy_out_plain(work *w);
-void floor_copy_out_streaming(work *w);
-void floor_zero_plain(work *w);
-void floor_zero_streaming(work *w);
+#define FLOORS(name) floor_##name##_plain, floor_##name##_streaming, floor_##name##_prefetching
+step_fn FLOORS(clone), FLOORS(update), FLOORS(copy_out), FLOORS(zero);
 void floor_gather(work *w);
 void draw_rows(work *w);
 

@@ -117,10 +117,9 @@ static double cpu_ns(const work *w)
 static void fill_buffer(work *w, int64_t capacity, double alpha)
 {
     const tdict_place *place = TDICT_OPTS(tdict_place, .backing = w->backing);
-    MUST(tdict_replay_new(w->td, capacity,
-                          TDICT_OPTS(tdict_replay_opts, .place = place, .alpha = alpha),
+    MUST(tdict_replay_new(w->td, capacity, place, TDICT_OPTS(tdict_replay_opts, .alpha = alpha),
                           &w->replay));
-    MUST(tdict_replay_extend(w->replay, w->td, NULL, patience));
+    MUST(tdict_replay_extend(w->replay, w->td, patience, NULL));
     make_other(w, GATHERED_ROWS);
     for (int64_t id = 0; alpha && id < w->raw.rows; id++) {
         float priority = (float)(next_random(&w->random) % 1000 + 1) / 1000;
@@ -142,7 +141,7 @@ static tdict_status keep_writing(tdict_task *task)
         tdict *rows;
         status = tdict_index(w->td, TDICT_RANGE(first, first + ADDED_ROWS), &rows);
         if (!status)
-            status = tdict_replay_extend(w->replay, rows, NULL, patience);
+            status = tdict_replay_extend(w->replay, rows, patience, NULL);
         tdict_release(rows);
     }
     return status;
@@ -179,7 +178,7 @@ static void sample(work *w)
 static void sample_by_priority(work *w)
 {
     MUST(tdict_replay_sample(w->replay, w->other,
-                             TDICT_OPTS(tdict_sample_opts, .sampler = TDICT_PRIORITIZED,
+                             TDICT_OPTS(tdict_sample_opts, .sampler = TDICT_SAMPLE_PRIORITIZED,
                                         .beta = 0.4, .ids = w->drawn, .weights = w->weights),
                              patience));
 }
@@ -234,7 +233,7 @@ static tdict_status extend_often(tdict_task *task)
     const work *w = task->context;
     tdict_status status = TDICT_OK;
     for (int i = 0; !status && i < CALLS_PER_TASK; i++)
-        status = tdict_replay_extend(w->replay, w->part, NULL, patience);
+        status = tdict_replay_extend(w->replay, w->part, patience, NULL);
     return status;
 }
 
@@ -342,7 +341,7 @@ const bench_case worker_cases[] = {
      .needs_name = true, .set_up = buffer_and_writers, .run = run_pool,
      .verify = latest_rows_are_the_added},
     {"publish", "publish weights, while a reader holds an older version", BOARD(publish),
-     .floors = {floor_copy_out_plain, floor_copy_out_streaming}},
+     .floors = {FLOORS(copy_out)}},
     {"take_latest", "take and drop a view of the latest weights", BOARD(take_latest)},
     {0},
 };

@@ -13,10 +13,12 @@
 TDICT_BEGIN_DECLS
 
 typedef enum tdict_backing {
-    TDICT_HEAP = 0,  /**< Private memory, the caller's included. */
-    TDICT_SHM = 1,   /**< A shared-memory segment. */
-    TDICT_FILE = 2,  /**< A mapped file. */
-    TDICT_MIXED = -1 /**< From tdict_backing_of(): the leaves differ. */
+    TDICT_HEAP = 0,   /**< Private memory, the caller's included. */
+    TDICT_SHM = 1,    /**< A shared-memory segment. */
+    TDICT_FILE = 2,   /**< A mapped file. */
+    TDICT_PINNED = 3, /**< Private memory that is page-locked; see memory.h. */
+    TDICT_DEVICE = 4, /**< A GPU, or TDICT_RAM_DEVICE. */
+    TDICT_MIXED = -1  /**< From tdict_backing_of(): the leaves differ. */
 } tdict_backing;
 
 typedef enum tdict_access {
@@ -40,20 +42,25 @@ typedef struct tdict_place {
     /** If not 0, every non-tensor entry gets room for a value per element, of at least this many
      *  bytes of JSON. See non_tensor.h. */
     uint64_t non_tensor_bytes;
+    tdict_device device; /**< For TDICT_DEVICE, where the CPU means the heap. */
 } tdict_place;
 
-#define TDICT_PLACE_(backing, name)                                                                \
-    TDICT_LIST_(tdict_place, {sizeof(tdict_place), backing, name, 0, 0, 0})
-#define TDICT_IN_SHM(name) TDICT_PLACE_(TDICT_SHM, name)
-#define TDICT_IN_FILE(path) TDICT_PLACE_(TDICT_FILE, path)
+#define TDICT_PLACE_(backing, name, device)                                                        \
+    TDICT_LIST_(tdict_place, {sizeof(tdict_place), backing, name, 0, 0, 0, device})
+#define TDICT_IN_HEAP TDICT_PLACE_(TDICT_HEAP, NULL, TDICT_CPU_DEVICE)
+#define TDICT_IN_SHM(name) TDICT_PLACE_(TDICT_SHM, name, TDICT_CPU_DEVICE)
+#define TDICT_IN_FILE(path) TDICT_PLACE_(TDICT_FILE, path, TDICT_CPU_DEVICE)
+#define TDICT_IN_PINNED TDICT_PLACE_(TDICT_PINNED, NULL, TDICT_CPU_DEVICE)
+#define TDICT_ON(device) TDICT_PLACE_(TDICT_DEVICE, NULL, device)
 
-/** Move the leaves into one segment or file, and lock the dict. Nested dicts and stack members keep
- *  their handles; tensors and batch views taken earlier keep the old memory. A sub-dict moves its
- *  parent.
+/** Move the leaves into one arena, and lock the dict if that is a segment or file. Nested dicts and
+ *  stack members keep their handles; tensors and batch views taken earlier keep the old memory. A
+ *  sub-dict moves its parent.
  *
- *  Leaves that already have this backing stay where they are, so a dict made of views of a shared
- *  dict goes on aliasing it. What others may be using is never moved from under them: a change from
- *  shm to a file or back, or to a new name, is TDICT_E_STATE, and tdict_clone() serves. */
+ *  Leaves that already have this backing and device stay where they are, so a dict made of views of
+ *  a shared dict goes on aliasing it. What others may be using is never moved from under them:
+ *  leaving shm or a file, or giving it a name, mode or room afterwards, is TDICT_E_STATE, and
+ *  tdict_clone() serves. */
 TDICT_API tdict_status tdict_move_(tdict *td, const tdict_place *place);
 
 /** tdict_move_() to a segment. Without a name, memory outside /dev/shm is used if that is full. */
@@ -62,13 +69,14 @@ TDICT_API tdict_status tdict_share_memory_(tdict *td, const char *name);
 /** tdict_move_() to a new native file, which is one file and not a directory. */
 TDICT_API tdict_status tdict_memmap_(tdict *td, const char *path);
 
+/** Where the leaves are; TDICT_MIXED if they differ. */
 TDICT_API tdict_backing tdict_backing_of(const tdict *td);
 TDICT_API bool tdict_is_shared(const tdict *td); /**< The backing is TDICT_SHM. */
 TDICT_API bool tdict_is_memmap(const tdict *td); /**< The backing is TDICT_FILE. */
 
 /** Wait until the values of file-backed leaves are on disk. TDICT_E_STATE if the file or directory
- * has been removed or replaced since it was mapped, as its path then no longer shows this dict. One
- *  that was only renamed is flushed under its new name. */
+ *  has been removed or replaced since it was mapped, as its path then no longer shows this dict.
+ *  One that was only renamed is flushed under its new name. */
 TDICT_API tdict_status tdict_flush(const tdict *td);
 
 /** Take now the page faults that this process would take on first touching those leaves that are in

@@ -25,6 +25,8 @@ TDICT_API tdict_status tdict_board_new(const tdict *first, const tdict_place *pl
 /** Reach a board from an unrelated process, as with a dict.
  *  @param access  TDICT_READ_ONLY, or TDICT_READ_WRITE to publish as well. */
 TDICT_API tdict_status tdict_board_attach(const char *name, tdict_access access, tdict_board **out);
+
+/** tdict_board_attach() by a descriptor, such as another's tdict_board_fd(). */
 TDICT_API tdict_status tdict_board_attach_fd(int fd, tdict_access access, tdict_board **out);
 
 /** The descriptor of the segment. It belongs to the board. */

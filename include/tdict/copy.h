@@ -1,6 +1,7 @@
 /** @file
  * New dicts with storage of their own. Each result has all its leaves in one arena, row-major and
- * 64-byte aligned, at @p place: NULL for the heap, or see backing.h. Results in shm or a file are
+ * 64-byte aligned, at @p place (see backing.h). NULL is the heap, unless all the leaves of the
+ * first source are on one device, which the result is then on too. Results in shm or a file are
  * locked, and a name or path appears only once the result is whole.
  */
 #ifndef TDICT_COPY_H
@@ -33,7 +34,8 @@ TDICT_API tdict_status tdict_reshape_copy(const tdict *td, tdict_shape batch_siz
                                           const tdict_place *place, tdict **out);
 
 /** Join dicts along a new dim. Keys and feature dims must agree; dtypes are promoted. To stack into
- *  a dict that exists, tdict_copy_() a lazy stack into it. */
+ *  a dict that exists, tdict_copy_() a lazy stack into it. @p parts are only read, so const ones
+ *  may be cast; C would not convert a plain array to a list of const dicts. */
 TDICT_API tdict_status tdict_stack(tdict *const *parts, size_t count, int dim,
                                    const tdict_place *place, tdict **out);
 

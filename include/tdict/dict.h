@@ -26,7 +26,8 @@ TDICT_API void tdict_release(tdict *td);
 /** @name Batch size and dim names
  *  @{ */
 
-/** Valid until the batch size changes. Where a lazy stack's members disagree, the length is -1. */
+/** The batch size, valid until it changes. Where a lazy stack's members disagree, the length is -1.
+ */
 TDICT_API tdict_shape tdict_batch_size(const tdict *td);
 
 /** Move the line between batch and feature dims; every entry must still fit. No data moves, and a
@@ -48,7 +49,7 @@ TDICT_API tdict_status tdict_set_dim_names(tdict *td, const char *const *names);
  *  @{ */
 
 /** Add a leaf of zeros whose shape is the batch size followed by @p features. The key must be new.
- */
+ *  It is on the heap, or on the device that all of @p td is on. */
 TDICT_API tdict_status tdict_add(tdict *td, tdict_key key, tdict_dtype dtype, tdict_shape features);
 
 /** Bind @p key to the memory of @p value. */
@@ -67,17 +68,18 @@ TDICT_API tdict_status tdict_delete(tdict *td, tdict_key key);
 
 /** Move an entry, across levels if need be, to the end of its new dict.
  *  @param flags  0 or TDICT_NO_REPLACE. */
-TDICT_API tdict_status tdict_rename_key(tdict *td, tdict_key from, tdict_key to, unsigned flags);
+TDICT_API tdict_status tdict_rename_key(tdict *td, tdict_key from, tdict_key to, uint32_t flags);
 
 /** @}
  *  @name Reading entries
  *  @{ */
 
 /** A view of a leaf. A leaf spread over the members of a lazy stack, or seen through an index array
- *  or mask, has no single address: that is TDICT_E_NO_VIEW, and the next two calls serve. */
+ *  or mask, has no single address: that is TDICT_E_NO_VIEW; use tdict_get_copy() or tdict_read().
+ */
 TDICT_API tdict_status tdict_get(const tdict *td, tdict_key key, tdict_tensor **out);
 
-/** A row-major copy of a leaf. The dtypes of a lazy stack's members are promoted. */
+/** A row-major copy of a leaf, on its device. The dtypes of a lazy stack's members are promoted. */
 TDICT_API tdict_status tdict_get_copy(const tdict *td, tdict_key key, tdict_tensor **out);
 
 /** Copy a leaf into the caller's memory, which has the leaf's shape and any dtype. */
@@ -87,8 +89,8 @@ TDICT_API tdict_status tdict_read(const tdict *td, tdict_key key, const tdict_ar
 TDICT_API tdict_status tdict_peek(const tdict *td, tdict_key key, tdict_array *out);
 
 /** The address of a leaf that is row-major, aligned and of @p dtype, valid while @p td holds the
- * leaf; or else NULL, and tdict_last_error() says why. Write to it only if the storage is writable.
- */
+ *  leaf; or else NULL, and tdict_last_error() says why. Write to it only if the storage is
+ *  writable. It is for the host, so a leaf on a GPU is refused; tdict_peek() has that address. */
 TDICT_API void *tdict_data(const tdict *td, tdict_key key, tdict_dtype dtype);
 
 /** A nested dict. Changes to its structure show in @p td. */
@@ -101,6 +103,7 @@ TDICT_API tdict_status tdict_get_dict(const tdict *td, tdict_key key, tdict **ou
  *  parent of a nested sub-dict.
  *  @{ */
 
+/** Lock @p td and the dicts in it. */
 TDICT_API tdict_status tdict_lock(tdict *td);
 
 /** Fails while a locked dict contains @p td. The storage stays where it is. */

@@ -37,7 +37,7 @@ typedef struct tdict_open_opts {
     uint32_t struct_size;
     /** TDICT_READ_ONLY by default. TDICT_READ_WRITE is TDICT_E_UNSUPPORTED where writes could not
      *  reach the file: in archives and snapshots, and for leaves that are big-endian or are to be
-     * aligned. */
+     *  aligned. */
     tdict_access access;
     /** TDICT_SPARSE: do not reserve the holes of a file opened to write.
      *  TDICT_SKIP_PICKLES, TDICT_VERIFY, TDICT_STRUCTURE_ONLY, TDICT_ALIGN. */
@@ -45,7 +45,8 @@ typedef struct tdict_open_opts {
     /** If there are any, take only these keys. Compressed data of the others is not expanded. */
     const tdict_key *keys;
     size_t key_count;
-    /** Likewise, take only this many rows (0 for all that follow) from `first_row` on. */
+    /** Likewise, take only this many rows (0 for all that follow) from `first_row` on. As in a
+     *  slice, rows past the end are left out. */
     int64_t first_row, rows;
     /** Bytes of RAM for data that cannot be mapped. The rest goes to a file without a name, in
      *  $TMPDIR or else /var/tmp. 0 is half of the memory that is free. */
@@ -86,12 +87,12 @@ typedef struct tdict_save_opts {
 } tdict_save_opts;
 
 /** Write a copy of @p td to @p path, in memory that does not grow with its leaves, and wait until
- * it is on disk. What the format cannot hold is TDICT_E_UNSUPPORTED, and is never dropped.
+ *  it is on disk. What the format cannot hold is TDICT_E_UNSUPPORTED, and is never dropped.
  *
  *  Whenever the call stops, the path holds all of the old contents or all of the new. What is
- * mapped from the old contents stays. A directory is replaced only if it holds a saved dict and
- * nothing else. If only the last step fails, syncing the directory around the path, the new
- * contents are in place. */
+ *  mapped from the old contents stays. A directory is replaced only if it holds a saved dict and
+ *  nothing else. If only the last step fails, syncing the directory around the path, the new
+ *  contents are in place. */
 TDICT_API tdict_status tdict_save(const tdict *td, const char *path, const tdict_save_opts *opts);
 
 TDICT_END_DECLS

@@ -10,6 +10,7 @@ TDICT_BEGIN_DECLS
 
 typedef enum tdict_kind { TDICT_DENSE = 1, TDICT_SUB_DICT = 2, TDICT_LAZY_STACK = 3 } tdict_kind;
 
+/** Whether it is dense, a sub-dict or a lazy stack. */
 TDICT_API tdict_kind tdict_kind_of(const tdict *td);
 
 typedef enum tdict_entry_kind {
@@ -25,6 +26,7 @@ typedef struct tdict_entry_info {
     bool per_element;    /**< A non-tensor entry with a value for each element of the batch. */
     int rank;
     int64_t shape[TDICT_MAX_RANK]; /**< A nested dict's is its batch size. -1 where ragged. */
+    uint64_t reserved[4];          /**< Zeros: room for later releases. */
 } tdict_entry_info;
 
 /** Describe an entry without touching its data. */
@@ -44,14 +46,15 @@ typedef struct tdict_key_list tdict_key_list;
 
 /** List the keys, in order. A lazy stack lists those that all its members have.
  *  @param flags  TDICT_INCLUDE_NESTED, TDICT_LEAVES_ONLY, both or 0. */
-TDICT_API tdict_status tdict_keys(const tdict *td, unsigned flags, tdict_key_list **out);
+TDICT_API tdict_status tdict_keys(const tdict *td, uint32_t flags, tdict_key_list **out);
 
+/** The number of keys. */
 TDICT_API size_t tdict_key_list_size(const tdict_key_list *list);
 
 /** A key, valid as long as the list; TDICT_ROOT past the end. Its parts also end with a NUL. */
 TDICT_API tdict_key tdict_key_list_at(const tdict_key_list *list, size_t position);
 
-/** NULL is fine. */
+/** Drop @p list. NULL is fine. */
 TDICT_API void tdict_key_list_release(tdict_key_list *list);
 
 /** Whether both have the same batch size, keys (in any order), shapes and values. Leaves of

@@ -41,16 +41,16 @@ TDICT_API tdict_status tdict_loader_new(const tdict *data, int64_t batch_rows,
 TDICT_API tdict_status tdict_loader_next(tdict_loader *loader, double timeout, tdict **out);
 
 /** The number of batches in an epoch. */
-TDICT_API int64_t tdict_loader_length(const tdict_loader *loader);
+TDICT_API int64_t tdict_loader_size(const tdict_loader *loader);
 
-/** What tdict_loader_next() will give; @p batch is the length at the end of an epoch. */
+/** What tdict_loader_next() will give; @p batch is tdict_loader_size() at an epoch's end. */
 TDICT_API tdict_status tdict_loader_tell(const tdict_loader *loader, int64_t *epoch,
                                          int64_t *batch);
 
-/** Go to such a position, as when resuming. */
+/** Go to a position from tdict_loader_tell(), as when resuming. */
 TDICT_API tdict_status tdict_loader_seek(tdict_loader *loader, int64_t epoch, int64_t batch);
 
-/** NULL is fine. */
+/** Drop @p loader. NULL is fine. */
 TDICT_API void tdict_loader_release(tdict_loader *loader);
 
 TDICT_END_DECLS

@@ -42,7 +42,8 @@ typedef struct tdict_task {
  *  tdict_last_error(). */
 typedef tdict_status tdict_task_fn(tdict_task *task);
 
-/** `return tdict_task_fail(task, "no level %d", level);` Up to 8 KiB of text are kept. */
+/** Give the reason for failing, of which 8 KiB are kept:
+ *  `return tdict_task_fail(task, "no level %d", level);` */
 TDICT_API tdict_status tdict_task_fail(tdict_task *task, const char *format, ...) TDICT_PRINTF_(2);
 
 /** Whether a long task should return now: it was cancelled, or the pool is closing or gone. */
@@ -55,13 +56,13 @@ TDICT_API bool tdict_task_cancelled(tdict_task *task);
 typedef struct tdict_pool tdict_pool;
 
 typedef enum tdict_fork_stage {
-    TDICT_BEFORE_FORK = 1, /**< In the owner, on the thread that called the library. */
-    TDICT_IN_OWNER = 2,    /**< Right afterwards, whether or not the fork worked. */
-    TDICT_IN_WORKER = 3    /**< First thing in each worker that descends from that fork. */
+    TDICT_FORK_BEFORE = 1,   /**< In the owner, on the thread that called the library. */
+    TDICT_FORK_IN_OWNER = 2, /**< Right afterwards, whether or not the fork worked. */
+    TDICT_FORK_IN_WORKER = 3 /**< First thing in each worker that descends from that fork. */
 } tdict_fork_stage;
 
 /** For a runtime, such as an interpreter, that must be told of forks. One fork in the owner leads
- * to any number of workers, which all start from the state that TDICT_BEFORE_FORK left. */
+ *  to any number of workers, which all start from the state that TDICT_FORK_BEFORE left. */
 typedef void tdict_fork_fn(tdict_fork_stage stage, void *context);
 
 typedef struct tdict_pool_opts {
@@ -87,7 +88,7 @@ typedef struct tdict_pool_opts {
 
 /** Fork the workers, and wait until their `init` hooks have run. They see this process's memory as
  *  it is now, even after a restart, unless the keeper process that forks them is killed too. They
- * ignore SIGINT, and end when this process does. */
+ *  ignore SIGINT, and end when this process does. */
 TDICT_API tdict_status tdict_pool_new(const tdict_pool_opts *opts, double timeout,
                                       tdict_pool **out);
 
@@ -100,6 +101,7 @@ TDICT_API void tdict_pool_release(tdict_pool *pool);
  *  waiting during the new worker's `init`, that counts as a task, which must be received. */
 TDICT_API tdict_status tdict_pool_restart(tdict_pool *pool, int worker, double timeout);
 
+/** The number of workers. */
 TDICT_API int tdict_pool_size(const tdict_pool *pool);
 
 /** A worker's process id; 0 if it is known to be dead, or has not attached. */
@@ -143,8 +145,8 @@ TDICT_API tdict_status tdict_pool_send(tdict_pool *pool, int worker, int64_t com
 
 /** Wait until @p count tasks are done, and take the first @p count to have finished.
  *  @param workers  Receives their workers' numbers, in that order. */
-TDICT_API tdict_status tdict_pool_receive(tdict_pool *pool, int count, int *workers,
-                                          double timeout);
+TDICT_API tdict_status tdict_pool_receive(tdict_pool *pool, int count, double timeout,
+                                          int *workers);
 
 /** Receive every task that has been sent. */
 TDICT_API tdict_status tdict_pool_wait(tdict_pool *pool, double timeout);
@@ -165,7 +167,7 @@ typedef struct tdict_map_opts {
 /** Run the callback on every chunk of rows of @p in, together with the same rows of @p out, which
  *  may be NULL. A worker takes the next chunk when it is free. Like tdict_pool_run(), this first
  *  waits for earlier tasks. A map that fails or times out starts no more chunks, so any rows of the
- * output may be still to do.
+ *  output may be still to do.
  *
  *  The pool's own dicts are used in place, and so are those that tdict_fd() accepts. Others go
  *  through a copy in shm, and such an output changes only on success. Treat @p in as read-only. */
@@ -173,7 +175,7 @@ TDICT_API tdict_status tdict_pool_map(tdict_pool *pool, const tdict *in, tdict *
                                       const tdict_map_opts *opts, double timeout);
 
 /** The library may add fields. */
-typedef struct tdict_failure {
+typedef struct tdict_failure_info {
     int worker;
     bool alive;              /**< If not, it needs tdict_pool_restart(). */
     tdict_status status;     /**< What the callback or `init` returned, or TDICT_OK. */
@@ -182,10 +184,10 @@ typedef struct tdict_failure {
     int64_t first_row, rows; /**< Now undefined, in the pool's dicts or the map's output. */
     bool nothing_started; /**< The call met this before it gave any task, so it can be repeated. */
     const char *text;     /**< The callback's error text, or how the worker ended. */
-} tdict_failure;
+} tdict_failure_info;
 
 /** The cause of the latest TDICT_E_WORKER, valid until the next; NULL if there has been none. */
-TDICT_API const tdict_failure *tdict_pool_failure(const tdict_pool *pool);
+TDICT_API const tdict_failure_info *tdict_pool_failure(const tdict_pool *pool);
 
 /** @} */
 

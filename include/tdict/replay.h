@@ -11,7 +11,7 @@
 #ifndef TDICT_REPLAY_H
 #define TDICT_REPLAY_H
 
-#include <tdict/backing.h>
+#include <tdict/file.h>
 #include <tdict/wait.h>
 
 TDICT_BEGIN_DECLS
@@ -20,43 +20,50 @@ typedef struct tdict_replay tdict_replay;
 
 typedef struct tdict_replay_opts {
     uint32_t struct_size;
-    /** NULL for a segment without a name. A file may be larger than RAM. Each row has room for
-     *  its own non-tensor values: 63 bytes, or as in the model, unless the place asks for more. */
-    const tdict_place *place;
     uint64_t seed;
-    /** Above 0, rows have priorities, and TDICT_PRIORITIZED draws them in proportion to
-     *  `(priority + epsilon) ^ alpha`. That is kept between 1e-30 and 1e25. A new row has the
-     * highest priority so far, at first 1. */
+    /** Above 0, rows have priorities, and TDICT_SAMPLE_PRIORITIZED draws them in proportion to
+     *  `(priority + eps) ^ alpha`. That is kept between 1e-30 and 1e25. A new row has the
+     *  highest priority so far, at first 1. */
     double alpha;
-    double epsilon; /**< 0 is 1e-8. */
-    /** Either or both make TDICT_SLICES possible. Each names a leaf with one integer or bool a row.
-     *  A row continues the last one that its process added, through the same handle, with the same
-     *  value at `episode_key`, unless that one was not zero at `done_key`. So writers need not
-     *  agree on episode numbers, and with both keys an environment's number will do. */
+    double eps; /**< 0 is 1e-8. */
+    /** Either or both make TDICT_SAMPLE_SLICES possible. Each names a leaf with one integer or bool
+     *  a row. A row continues the last one that its process added, through the same handle, with
+     *  the same value at `episode_key`, unless that one was not zero at `done_key`. So writers need
+     *  not agree on episode numbers, and with both keys an environment's number will do. */
     tdict_key episode_key, done_key;
 } tdict_replay_opts;
 
-/** An empty buffer for @p capacity rows like those of @p model, whose values do not matter. */
+/** An empty buffer for @p capacity rows like those of @p model, whose values do not matter.
+ *  @param place  NULL for a segment without a name. A file may be larger than RAM. Each row has
+ *                room for its own non-tensor values: 63 bytes, or as in the model, unless this asks
+ *                for more. */
 TDICT_API tdict_status tdict_replay_new(const tdict *model, int64_t capacity,
-                                        const tdict_replay_opts *opts, tdict_replay **out);
+                                        const tdict_place *place, const tdict_replay_opts *opts,
+                                        tdict_replay **out);
 
-/** Share the buffer in the segment called @p name, in the file at @p path, or behind @p fd. */
+/** Share the buffer in the segment called @p name. That needs write access, as sampling writes. */
 TDICT_API tdict_status tdict_replay_attach(const char *name, tdict_replay **out);
+
+/** Share the buffer in the file at @p path. */
 TDICT_API tdict_status tdict_replay_open(const char *path, tdict_replay **out);
+
+/** Share the buffer behind @p fd, such as another's tdict_replay_fd(). */
 TDICT_API tdict_status tdict_replay_attach_fd(int fd, tdict_replay **out);
 
 /** The descriptor of the segment or file. It belongs to the buffer. */
 TDICT_API int tdict_replay_fd(const tdict_replay *replay);
 
-/** NULL is fine. */
+/** Drop @p replay. NULL is fine. */
 TDICT_API void tdict_replay_release(tdict_replay *replay);
 
+/** How many rows it can hold. */
 TDICT_API int64_t tdict_replay_capacity(const tdict_replay *replay);
 
 /** How many ids have been given out. */
 TDICT_API int64_t tdict_replay_cursor(const tdict_replay *replay);
 
-/** The lesser of those two. It counts rows that are being written, or whose writer died. */
+/** The lesser of the capacity and the cursor.
+ *  It counts rows that are being written, or whose writer died. */
 TDICT_API int64_t tdict_replay_size(const tdict_replay *replay);
 
 /** The ring itself, which belongs to the buffer: a model for tdict_empty_like(). Its rows may be
@@ -69,27 +76,34 @@ TDICT_API const tdict *tdict_replay_data(const tdict_replay *replay);
  *  are such. If it times out then, or runs out of memory, its first rows may have been added.
  *  @{ */
 
-/** @param ids  Receives an id for each row; may be NULL. */
-TDICT_API tdict_status tdict_replay_extend(tdict_replay *replay, const tdict *rows, int64_t *ids,
-                                           double timeout);
+/** Add every row of @p rows.
+ *  @param ids  Receives an id for each row; may be NULL. */
+TDICT_API tdict_status tdict_replay_extend(tdict_replay *replay, const tdict *rows, double timeout,
+                                           int64_t *ids);
+
+/** tdict_replay_extend() on behalf of another writer, such as an actor whose rows came over a
+ *  network. They continue only episodes from the same @p source, and never this process's own.
+ *  @param source  Any number from 0, such as a rank. */
+TDICT_API tdict_status tdict_replay_extend_from(tdict_replay *replay, const tdict *rows,
+                                                int64_t source, double timeout, int64_t *ids);
 
 /** Add one row, which lacks the buffer's batch dim 0. */
-TDICT_API tdict_status tdict_replay_add(tdict_replay *replay, const tdict *row, int64_t *id,
-                                        double timeout);
+TDICT_API tdict_status tdict_replay_add(tdict_replay *replay, const tdict *row, double timeout,
+                                        int64_t *id);
 
 /** @}
  *  @name Sampling
  *  @{ */
 
 typedef enum tdict_sampler {
-    TDICT_UNIFORM = 0,
+    TDICT_SAMPLE_UNIFORM = 0,
     /** In epochs that all processes share. A row that stays in the buffer through an epoch is drawn
      *  once in it, unless its batch is dropped. No batch spans two: see `count`. */
-    TDICT_WITHOUT_REPLACEMENT = 1,
-    TDICT_PRIORITIZED = 2,
+    TDICT_SAMPLE_WITHOUT_REPLACEMENT = 1,
+    TDICT_SAMPLE_PRIORITIZED = 2,
     /** Into batch size [slices, length]: consecutive steps of one episode. Every such slice that is
      *  wholly in the buffer is equally likely. */
-    TDICT_SLICES = 3
+    TDICT_SAMPLE_SLICES = 3
 } tdict_sampler;
 
 typedef struct tdict_sample_opts {
@@ -98,19 +112,19 @@ typedef struct tdict_sample_opts {
     uint32_t flags;   /**< TDICT_SKIP_MISSING: the destination wants only some of the keys. */
     int64_t min_size; /**< First wait until tdict_replay_size() is this. */
     /** If not 0, draw from this and leave the buffer's random state alone; so each of several
-     *  samplers can repeat its own draws. Not for TDICT_WITHOUT_REPLACEMENT. */
+     *  samplers can repeat its own draws. Not for TDICT_SAMPLE_WITHOUT_REPLACEMENT. */
     uint64_t seed;
     double beta; /**< For `weights`. */
 
     /* Where to put further results. Each may be NULL. */
     int64_t *ids; /**< One for each row drawn. */
     /** Importance weights, one for each row: `(least probability / its probability) ^ beta`. They
-     *  are 1 unless the sampler is TDICT_PRIORITIZED. */
+     *  are 1 unless the sampler is TDICT_SAMPLE_PRIORITIZED. */
     float *weights;
     /** The number of rows drawn, which is short in the last batch of an epoch; the rest of the
      *  destination is then undefined. If this is NULL, such a batch is dropped instead. */
     int64_t *count;
-    int64_t *epoch; /**< From 0. Only TDICT_WITHOUT_REPLACEMENT has others. */
+    int64_t *epoch; /**< From 0. Only TDICT_SAMPLE_WITHOUT_REPLACEMENT has others. */
 } tdict_sample_opts;
 
 /** Fill the rows of @p out, waiting if there is nothing to draw yet. Keys that the buffer lacks are
@@ -128,12 +142,15 @@ TDICT_API tdict_status tdict_replay_set_priorities(tdict_replay *replay, const i
  *  @{ */
 
 /** Write the rows, cursor, priorities and random state to a native file, as safely as tdict_save().
- *  Others may carry on meanwhile; rows that they are writing are left out. */
-TDICT_API tdict_status tdict_replay_save(const tdict_replay *replay, const char *path);
+ *  Others may carry on meanwhile; rows that they are writing are left out.
+ *  @param opts  For TDICT_NO_REPLACE and `progress`. Another format, whether by these or by the
+ *               path's ending, is TDICT_E_UNSUPPORTED. */
+TDICT_API tdict_status tdict_replay_save(const tdict_replay *replay, const char *path,
+                                         const tdict_save_opts *opts);
 
 /** A new buffer at @p place (NULL for a segment without a name) that goes on where the saved one
  *  was. Steps added to it begin new episodes. @p path may also be the directory that TorchRL's
- * ReplayBuffer.dumps() writes. It is only read; tdict_replay_open() would carry on in it. */
+ *  ReplayBuffer.dumps() writes. It is only read; tdict_replay_open() would carry on in it. */
 TDICT_API tdict_status tdict_replay_load(const char *path, const tdict_place *place,
                                          tdict_replay **out);
 

@@ -36,7 +36,7 @@ typedef enum tdict_status {
     TDICT_E_EXISTS = 9,       /**< The key, name or path is taken. */
     TDICT_E_NOT_FOUND = 10,   /**< No such file or segment. */
     TDICT_E_STATE = 11,       /**< The dict's backing or use forbids this. */
-    TDICT_E_LIMIT = 12,       /**< A TDICT_MAX_ limit, or one of the system's, was reached. */
+    TDICT_E_LIMIT = 12,       /**< A limit of the library or of the system was reached. */
     TDICT_E_NO_MEMORY = 13,   /**< Out of memory. */
     TDICT_E_NO_SPACE = 14,    /**< /dev/shm, the disk or a non-tensor entry is full. */
     TDICT_E_FORMAT = 15,      /**< A file or JSON text is damaged or of an unknown kind. */
@@ -44,11 +44,13 @@ typedef enum tdict_status {
     TDICT_E_OS = 17,          /**< Any other system error; errno holds it. */
     TDICT_E_TIMEOUT = 18,     /**< A wait ran out of time. */
     TDICT_E_INTERRUPTED = 19, /**< The thread's interrupt check ended a wait. */
-    TDICT_E_WORKER = 20       /**< A worker's callback failed, or the worker died. */
+    TDICT_E_WORKER = 20,      /**< A worker's callback failed, or the worker died. */
+    TDICT_E_DEVICE = 21,      /**< The GPU's driver failed; a write may be partly done. */
+    TDICT_E_MPI = 22          /**< MPI failed; a write may be partly done. */
 } tdict_status;
 
 /** The message of this thread's latest failure, with the key, shapes or path involved.
- *  Never NULL; valid until the thread next calls the library. */
+ *  Never NULL. The thread's next call may change it, unless that only gives a `_name`. */
 TDICT_API const char *tdict_last_error(void);
 
 /** The name of a code, such as "TDICT_E_KEY". */

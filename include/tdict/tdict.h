@@ -1,42 +1,66 @@
 /** @file
- * libtdict: nested, keyed tensors that share leading batch dims, in memory that processes share.
+ * Includes every header but mpi.h.
+ *
+ * @mainpage libtdict
+ * Nested, keyed tensors that share leading batch dims, in memory that processes share.
  *
  * These rules hold for every call, and the other headers do not repeat them.
  *
  * - **Errors.** A call that can fail returns a tdict_status, and tdict_last_error() says why. A
  *   failed call has changed nothing, unless it says otherwise, and its pointer results are NULL.
+ * - **Arguments.** The subject or destination comes first. Then come the inputs, a place, options
+ *   or flags, a timeout, and last the results.
  * - **Ownership.** Every handle that comes back through an out-parameter is the caller's, to drop
- *   with the matching `_release` call. Arguments are only borrowed. A view keeps its storage alive.
- * - **Names.** As in tensordict, tdict_set() and tdict_update() bind keys, and with a trailing
- *   underscore they write values. What view.h declares always aliases its source; what copy.h
- *   declares never does.
+ *   with the matching `_release` call. Arguments, and pointers that a call returns, are only
+ *   borrowed, except from `_retain`. A view keeps its storage alive.
+ * - **Names.** As in tensordict, tdict_set() and tdict_update() bind keys. A trailing underscore
+ *   marks a call that changes values or storage in place, where the bare verb might bind or make
+ *   something new; a step, run or sample needs none. What view.h declares always aliases its
+ *   source; what copy.h declares never does.
+ * - **Structs.** A tdict_place or one named `_opts` is given to the library, and one named `_info`
+ *   is filled in by it. If it has a `struct_size`, the caller sets that, and later releases may add
+ *   fields. The others keep their size, unless they say otherwise.
  * - **Threads.** Any number of threads may read a dict, take views of it and write different
  *   elements of it at once. A change of structure (keys, batch size, names, lock, backing) needs
  *   that dict, and those that contain it, to itself. Earlier views of a dense dict do not see it.
  *   Writes to non-tensor entries on the heap have a rule of their own, in non_tensor.h.
- * - **Fork.** Handles work in a forked child. Data in shm or in a read-write file is common to
- *   both processes; heap data and the structure are each one's own.
+ * - **Fork.** Handles work in a forked child, unless their header says otherwise. Data in shm or in
+ *   a read-write file is common to both processes; heap data and the structure are each one's own.
  *
  * The library never prints, aborts or exits, and installs no signal handler.
+ *
+ * | Topic    | Headers                                                                  |
+ * |----------|--------------------------------------------------------------------------|
+ * | Basics   | types.h, status.h, index.h, tensor.h, wait.h, runtime.h                  |
+ * | Dicts    | dict.h, view.h, copy.h, write.h, grow.h, non_tensor.h, inspect.h         |
+ * | Places   | backing.h, file.h, memory.h, transfer.h                                  |
+ * | Workers  | pool.h, board.h, replay.h, loader.h, mpi.h                               |
+ * | Training | stateful.h, cache.h, bag.h, optimizer.h                                  |
  */
 #ifndef TDICT_TDICT_H
 #define TDICT_TDICT_H
 
 #include <tdict/backing.h>
+#include <tdict/bag.h>
 #include <tdict/board.h>
+#include <tdict/cache.h>
 #include <tdict/copy.h>
 #include <tdict/dict.h>
 #include <tdict/file.h>
+#include <tdict/grow.h>
 #include <tdict/index.h>
 #include <tdict/inspect.h>
 #include <tdict/loader.h>
+#include <tdict/memory.h>
 #include <tdict/non_tensor.h>
-#include <tdict/parcel.h>
+#include <tdict/optimizer.h>
 #include <tdict/pool.h>
 #include <tdict/replay.h>
 #include <tdict/runtime.h>
+#include <tdict/stateful.h>
 #include <tdict/status.h>
 #include <tdict/tensor.h>
+#include <tdict/transfer.h>
 #include <tdict/types.h>
 #include <tdict/view.h>
 #include <tdict/wait.h>

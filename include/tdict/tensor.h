@@ -4,18 +4,32 @@
 #ifndef TDICT_TENSOR_H
 #define TDICT_TENSOR_H
 
-#include <tdict/types.h>
+#include <tdict/backing.h>
 
 TDICT_BEGIN_DECLS
 
 typedef struct tdict_tensor tdict_tensor;
 
-/** A new row-major tensor of zeros on the heap. */
-TDICT_API tdict_status tdict_tensor_new(tdict_dtype dtype, tdict_shape shape, tdict_tensor **out);
+/** A new row-major tensor of zeros: on the heap (NULL), in pinned memory or on a device. */
+TDICT_API tdict_status tdict_tensor_new(tdict_dtype dtype, tdict_shape shape,
+                                        const tdict_place *place, tdict_tensor **out);
+
+/** A row-major copy in new memory, at a place as in tdict_tensor_new(). NULL is its own device. */
+TDICT_API tdict_status tdict_tensor_clone(const tdict_tensor *tensor, const tdict_place *place,
+                                          tdict_tensor **out);
+
+/** Take the values to @p device, unless they are there; on the CPU they go to the heap. The handle
+ *  then describes the new memory, while dicts, views and DLPack keep the old. What is in shm or a
+ *  shared file is TDICT_E_STATE, as in tdict_move_(). No other thread may be using the handle. */
+TDICT_API tdict_status tdict_tensor_move_(tdict_tensor *tensor, tdict_device device);
+
+/** Copy the values into the memory of @p target, which has the same shape, and then empty
+ *  @p source: it lets its memory go, keeps its dtype and device, and has shape [0]. */
+TDICT_API tdict_status tdict_tensor_move_into_(tdict_tensor *source, const tdict_tensor *target);
 
 /** A tensor over the caller's memory, which is not copied. Memory inside one of this library's
  *  own segments or files is recognised as such: the tensor holds on to that, and the caller's
- *  claim is released at once.
+ *  claim is released at once. Other host memory is on the CPU, whatever @p array says.
  *  @param release  Called with @p context, on any thread, once no tensor, dict or view uses the
  *                  memory; not called if this call fails. NULL if the memory outlives them all. */
 TDICT_API tdict_status tdict_tensor_wrap(const tdict_array *array, void (*release)(void *context),
@@ -27,16 +41,8 @@ TDICT_API tdict_status tdict_tensor_wrap(const tdict_array *array, void (*releas
 TDICT_API tdict_status tdict_tensor_view(const tdict_tensor *base, const tdict_array *array,
                                          tdict_tensor **out);
 
-/** The address to give a library that has no read-only tensors, such as PyTorch. The same elements
- *  show there, with no copy, and a write by mistake neither crashes nor reaches a segment or file.
- *  A page that is written shows the mistake from then on, and no longer others' writes. Private
- *  memory, and any that the caller wrapped, is not mapped again: a write does change that.
- *  A leaf of a memmap directory whose file has gone is copied, once, if it fits in memory.
- *  It is valid as long as the tensor; for a writable one it is the tensor's own.
- *  @return TDICT_E_NO_VIEW for a caller's memory that is protected against writes. */
-TDICT_API tdict_status tdict_tensor_shield(const tdict_tensor *tensor, void **data);
-
-/** The tensor's address, dtype, device, shape and strides. Valid as long as the tensor. */
+/** The tensor's address, dtype, device, shape and strides. Valid as long as the tensor, and
+ *  changed by moving it. */
 TDICT_API const tdict_array *tdict_tensor_array(const tdict_tensor *tensor);
 
 /** Take another reference. Returns @p tensor. */
@@ -48,8 +54,9 @@ TDICT_API void tdict_tensor_release(tdict_tensor *tensor);
 /** Defined by DLPack 1.x, in its own dlpack.h. */
 struct DLManagedTensorVersioned;
 
-/** Lend the memory to another library, which calls the result's deleter when it is done. */
-TDICT_API tdict_status tdict_tensor_to_dlpack(tdict_tensor *tensor,
+/** Lend the memory to another library, which calls the result's deleter when it is done. For
+ *  a tensor on a GPU, see tdict_tensor_ready_on(). */
+TDICT_API tdict_status tdict_tensor_to_dlpack(const tdict_tensor *tensor,
                                               struct DLManagedTensorVersioned **out);
 
 /** Wrap another library's tensor. On success the library owns @p managed and calls its deleter. */

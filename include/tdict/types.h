@@ -2,7 +2,8 @@
  * Plain values: dtypes, shapes, keys, scalars and arrays. None of them owns anything.
  *
  * The literal macros (TDICT_KEY, TDICT_SHAPE, ...) point at temporaries. These last until the end
- * of the enclosing block in C, and until the end of the full expression in C++.
+ * of the enclosing block in C, and until the end of the full expression in C++. They evaluate each
+ * argument once.
  */
 #ifndef TDICT_TYPES_H
 #define TDICT_TYPES_H
@@ -19,17 +20,20 @@
 
 /* clang-format off */
 #ifdef __cplusplus
+extern "C++" {
 #include <array>
 #include <initializer_list>
 #define TDICT_VALUE_(type, ...) (type{__VA_ARGS__})
 #define TDICT_LIST_(type, ...) (std::initializer_list<type>{__VA_ARGS__}.begin())
-#define TDICT_COUNT_(type, ...) (std::initializer_list<type>{__VA_ARGS__}.size())
+#define TDICT_COUNT_(type, ...) sizeof(tdict_count_<type>({__VA_ARGS__}))
 #define TDICT_RANK_(...) int(std::tuple_size<decltype(tdict_dims_(__VA_ARGS__))>::value)
 #define TDICT_DIMS_(...) (tdict_dims_(__VA_ARGS__).data())
 #define TDICT_OPTS_(type, ...) TDICT_LIST_(type, type{.struct_size = sizeof(type), __VA_ARGS__})
 template <typename... T> std::array<int64_t, sizeof...(T)> tdict_dims_(T... dims)
 {
     return {{static_cast<int64_t>(dims)...}};
+}
+template <typename T, size_t N> char (&tdict_count_(const T (&items)[N]))[N];
 }
 #else
 #define TDICT_VALUE_(type, ...) ((type){__VA_ARGS__})
@@ -81,13 +85,21 @@ TDICT_API const char *tdict_dtype_name(tdict_dtype dtype);
 /** The reverse of tdict_dtype_name(). */
 TDICT_API tdict_status tdict_dtype_from_name(const char *name, tdict_dtype *out);
 
-typedef enum tdict_device_type { TDICT_CPU = 0 } tdict_device_type;
+typedef enum tdict_device_type {
+    TDICT_CPU = 0,
+    TDICT_CUDA = 1, /**< A GPU's memory, which the host must not touch. */
+    TDICT_RAM = 2   /**< Host memory under a budget of its own: the fast tier without a GPU. */
+} tdict_device_type;
 
 /** Where a leaf's bytes are. All zeros is the CPU. */
 typedef struct tdict_device {
     tdict_device_type type;
     int32_t index;
 } tdict_device;
+
+#define TDICT_CPU_DEVICE TDICT_VALUE_(tdict_device, TDICT_CPU, 0)
+#define TDICT_RAM_DEVICE TDICT_VALUE_(tdict_device, TDICT_RAM, 0)
+#define TDICT_CUDA_DEVICE(index) TDICT_VALUE_(tdict_device, TDICT_CUDA, (int32_t)(index))
 
 /** A list of lengths: `TDICT_SHAPE(4, 3)`. */
 typedef struct tdict_shape {
@@ -158,12 +170,12 @@ enum {
     TDICT_INCLUDE_NESTED = 1 << 2, /**< Every depth; a nested dict comes after its contents. */
     TDICT_LEAVES_ONLY = 1 << 3,    /**< Leave out nested dicts and non-tensor entries. */
     TDICT_REPLACE = 1 << 4,        /**< Replace what is there, rather than TDICT_E_EXISTS. */
-    TDICT_NO_REPLACE = 1 << 5,     /**< The reverse, for calls that replace by default. */
+    TDICT_NO_REPLACE = 1 << 5,     /**< TDICT_E_EXISTS, from calls that replace by default. */
     /** Reserve no disk space for a file's zeros. A write that finds the disk full is SIGBUS. */
     TDICT_SPARSE = 1 << 6,
-    TDICT_ARRAY_READ_ONLY = 1 << 7, /**< The memory must not be written. */
-    TDICT_NO_SHUFFLE = 1 << 8,      /**< Take the rows in order. */
-    TDICT_DROP_LAST = 1 << 9,       /**< Leave out an epoch's last batch if it is short. */
+    TDICT_NO_WRITE = 1 << 7,   /**< An array, or a cache's slots, will only be read. */
+    TDICT_NO_SHUFFLE = 1 << 8, /**< Take the rows in order. */
+    TDICT_DROP_LAST = 1 << 9,  /**< Leave out an epoch's last batch if it is short. */
     /** Leave out entries that are Python pickles, rather than refuse the file. */
     TDICT_SKIP_PICKLES = 1 << 10,
     TDICT_VERIFY = 1 << 11, /**< Read all of a file's data that has checksums, and check them. */
@@ -171,8 +183,7 @@ enum {
      *  saving a directory, reserve the leaves' files and leave them as zeros. */
     TDICT_STRUCTURE_ONLY = 1 << 12,
     TDICT_DEFLATE = 1 << 13, /**< Compress the members of an archive; they cannot then be mapped. */
-    /** Save a lazy stack along dim 0 as one dict, with nested tensors where its leaves are ragged.
-     */
+    /** Save a lazy stack along dim 0 as one dict, with nested tensors for its ragged leaves. */
     TDICT_AS_RAGGED = 1 << 14,
     /** Copy, on first use, leaves that the file does not align to the size of their elements. */
     TDICT_ALIGN = 1 << 15
@@ -183,7 +194,7 @@ typedef struct tdict_array {
     void *data; /**< The element at index 0, ..., 0. */
     tdict_dtype dtype;
     tdict_device device;
-    uint32_t flags; /**< 0 or TDICT_ARRAY_READ_ONLY. */
+    uint32_t flags; /**< 0 or TDICT_NO_WRITE. */
     int rank;
     int64_t shape[TDICT_MAX_RANK];
     int64_t strides[TDICT_MAX_RANK]; /**< In elements. Zero and negative ones are allowed. */
@@ -197,7 +208,8 @@ TDICT_API tdict_array tdict_array_of(const void *data, tdict_dtype dtype, tdict_
 
 /** A pointer to options with `struct_size` filled in, for C and C++20:
  *  `TDICT_OPTS(tdict_open_opts, .access = TDICT_READ_WRITE)`. In every options struct zero means
- *  the default, and so does a NULL pointer to one. */
+ *  the default, and so does a NULL pointer to one; only an optimizer's start from
+ *  tdict_optimizer_defaults(). */
 #define TDICT_OPTS(type, ...) TDICT_OPTS_(type, __VA_ARGS__)
 
 /** Free a string that the library returned. NULL is fine. */

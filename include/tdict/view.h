@@ -30,7 +30,7 @@ TDICT_API tdict_status tdict_sub(tdict *td, tdict_idx index, tdict **out);
 TDICT_API tdict_status tdict_lazy_stack(tdict *const *members, size_t count, int dim, tdict **out);
 
 /** Add a member to an unlocked lazy stack that no other dict contains or depends on. */
-TDICT_API tdict_status tdict_append(tdict *stack, tdict *member);
+TDICT_API tdict_status tdict_append_member(tdict *stack, tdict *member);
 
 /** The dim along which a lazy stack is stacked; -1 for other dicts. */
 TDICT_API int tdict_stack_dim(const tdict *td);
@@ -51,6 +51,7 @@ TDICT_API tdict_status tdict_view(const tdict *td, tdict_shape batch_size, tdict
 /** Reorder the leading `dims.rank` batch dims: `tdict_permute(td, TDICT_SHAPE(1, 0), &out)`. */
 TDICT_API tdict_status tdict_permute(const tdict *td, tdict_shape dims, tdict **out);
 
+/** Swap two batch dims. */
 TDICT_API tdict_status tdict_transpose(const tdict *td, int dim0, int dim1, tdict **out);
 
 /** As the dim of tdict_squeeze(): every dim of length 1. */
@@ -59,6 +60,7 @@ TDICT_API tdict_status tdict_transpose(const tdict *td, int dim0, int dim1, tdic
 /** Drop @p dim if its length is 1. */
 TDICT_API tdict_status tdict_squeeze(const tdict *td, int dim, tdict **out);
 
+/** Insert a batch dim of length 1, which becomes @p dim. */
 TDICT_API tdict_status tdict_unsqueeze(const tdict *td, int dim, tdict **out);
 
 /** Add leading dims and stretch dims of length 1. Copying into a stretched leaf is an error. */
@@ -83,12 +85,13 @@ TDICT_API tdict_status tdict_chunk(const tdict *td, int64_t chunks, int dim, tdi
 /** One view for each position along @p dim, without that dim. */
 TDICT_API tdict_status tdict_unbind(const tdict *td, int dim, tdict_list **out);
 
+/** The number of pieces. */
 TDICT_API size_t tdict_list_size(const tdict_list *list);
 
 /** The pieces, which belong to the list: retain one to keep it longer. */
 TDICT_API tdict *const *tdict_list_items(const tdict_list *list);
 
-/** NULL is fine. */
+/** Drop @p list. NULL is fine. */
 TDICT_API void tdict_list_release(tdict_list *list);
 
 /** @}
@@ -102,7 +105,7 @@ TDICT_API tdict_status tdict_shallow_copy(const tdict *td, tdict **out);
 /** Only @p keys, in that order.
  *  @param flags  0, or TDICT_SKIP_MISSING to pass over keys that @p td lacks. */
 TDICT_API tdict_status tdict_select(const tdict *td, const tdict_key *keys, size_t count,
-                                    unsigned flags, tdict **out);
+                                    uint32_t flags, tdict **out);
 
 /** All but @p keys. Missing ones are ignored, and emptied nested dicts stay. */
 TDICT_API tdict_status tdict_exclude(const tdict *td, const tdict_key *keys, size_t count,

@@ -26,11 +26,11 @@ TDICT_API tdict_status tdict_set_at_(tdict *td, tdict_key key, const tdict_array
  *  copy only some keys, pass tdict_select() of the source.
  *  @param flags  A key that @p td lacks is TDICT_E_KEY, unless this is TDICT_SKIP_MISSING or
  *                TDICT_ADD_MISSING. */
-TDICT_API tdict_status tdict_update_(tdict *td, const tdict *src, unsigned flags);
+TDICT_API tdict_status tdict_update_(tdict *td, const tdict *src, uint32_t flags);
 
 /** tdict_update_() on the indexed part of @p td. */
 TDICT_API tdict_status tdict_update_at_(tdict *td, const tdict *src, tdict_idx index,
-                                        unsigned flags);
+                                        uint32_t flags);
 
 /** tdict_update_() with no flags. */
 TDICT_API tdict_status tdict_copy_(tdict *td, const tdict *src);
@@ -52,7 +52,7 @@ typedef struct tdict_plan tdict_plan;
  *  batch dims is one row. If the structure of either changes, the next run prepares again. One
  *  thread at a time may run a plan.
  *  @param flags  0 or TDICT_SKIP_MISSING. */
-TDICT_API tdict_status tdict_plan_new(tdict *dst, const tdict *src, unsigned flags,
+TDICT_API tdict_status tdict_plan_new(tdict *dst, const tdict *src, uint32_t flags,
                                       tdict_plan **out);
 
 /** `dst[dst_rows[i]] = src[src_rows[i]]` for i below @p count; NULL rows stand for 0, 1, 2, ...
@@ -61,7 +61,7 @@ TDICT_API tdict_status tdict_plan_new(tdict *dst, const tdict *src, unsigned fla
 TDICT_API tdict_status tdict_plan_run(tdict_plan *plan, const int64_t *dst_rows,
                                       const int64_t *src_rows, int64_t count);
 
-/** NULL is fine. */
+/** Drop @p plan. NULL is fine. */
 TDICT_API void tdict_plan_release(tdict_plan *plan);
 
 TDICT_END_DECLS

@@ -14,6 +14,9 @@
 #define TDI_NOINLINE __attribute__((noinline))
 #define TDI_PRINTF(format_arg) __attribute__((format(printf, format_arg, (format_arg) + 1)))
 
+/* Exported for libtdict-mpi alone, under a version that only its own release has. */
+#define TDI_SHARED __attribute__((visibility("default")))
+
 #define TDI_MIN(a, b) ((a) < (b) ? (a) : (b))
 #define TDI_MAX(a, b) ((a) > (b) ? (a) : (b))
 #define TDI_ORDER(a, b) (((a) > (b)) - ((a) < (b)))

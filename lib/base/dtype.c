@@ -49,7 +49,7 @@ tdict_status tdict_dtype_from_name(const char *name, tdict_dtype *out)
     TDI_REQUIRE(name);
     TDI_REQUIRE(out);
     for (int dtype = 1; dtype < TDI_DTYPE_END; dtype++) {
-        if (strcmp(name, tdi_dtypes[dtype].name) == 0) {
+        if (*name == *tdi_dtypes[dtype].name && strcmp(name, tdi_dtypes[dtype].name) == 0) {
             *out = (tdict_dtype)dtype;
             return TDICT_OK;
         }

@@ -40,6 +40,16 @@ static inline int64_t tdi_word_size(tdict_dtype dtype)
     return tdi_item_size(dtype) / (tdi_family_of(dtype) == TDI_COMPLEX ? 2 : 1);
 }
 
+/* The dtype of such a word. */
+static inline tdict_dtype tdi_real_dtype(tdict_dtype dtype)
+{
+    if (tdi_family_of(dtype) != TDI_COMPLEX)
+        return dtype;
+    if (dtype == TDICT_COMPLEX32)
+        return TDICT_FLOAT16;
+    return dtype == TDICT_COMPLEX64 ? TDICT_FLOAT32 : TDICT_FLOAT64;
+}
+
 static inline bool tdi_is_integer(tdict_dtype dtype)
 {
     return tdi_family_of(dtype) == TDI_UNSIGNED || tdi_family_of(dtype) == TDI_SIGNED;

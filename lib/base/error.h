@@ -29,9 +29,9 @@
 
 #define TDI_COLD __attribute__((cold))
 
-TDI_COLD TDI_PRINTF(1) void tdi_error_set(const char *format, ...);
+TDI_SHARED TDI_COLD TDI_PRINTF(1) void tdi_error_set(const char *format, ...);
 TDI_COLD TDI_PRINTF(2) void tdi_error_set_os(int error, const char *format, ...);
-TDI_COLD TDI_PRINTF(1) void tdi_error_prefix(const char *format, ...);
+TDI_SHARED TDI_COLD TDI_PRINTF(1) void tdi_error_prefix(const char *format, ...);
 TDI_COLD void tdi_error_add_key(const char *name, size_t length);
 TDI_COLD void tdi_error_add_member(int64_t position);
 TDI_COLD tdict_status tdi_errno_status(int error);

@@ -128,6 +128,23 @@ int64_t tdi_memory_room(const char *root)
     return room == UNKNOWN ? room : room + read_number(root, "proc/meminfo", "SwapFree:", 0) * 1024;
 }
 
+static int64_t limit_v1(const char *group)
+{
+    return read_number(group, "memory.limit_in_bytes", "", UNKNOWN);
+}
+
+static int64_t limit_v2(const char *group)
+{
+    return read_number(group, "memory.max", "", UNKNOWN);
+}
+
+int64_t tdi_memory_total(const char *root)
+{
+    int64_t physical = (int64_t)sysconf(_SC_PHYS_PAGES) * getpagesize();
+    int64_t v1 = tightest(root, "memory", limit_v1), v2 = tightest(root, "", limit_v2);
+    return TDI_MIN(physical, TDI_MIN(v1, v2));
+}
+
 int64_t tdi_max_mappings(void)
 {
     return read_number("/proc/sys/vm", "max_map_count", "", 0);

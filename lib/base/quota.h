@@ -12,6 +12,9 @@ int tdi_cpu_quota(const char *root);
 /* Bytes of shared memory that could be had before the OOM killer runs; INT64_MAX if unknown. */
 int64_t tdi_memory_room(const char *root);
 
+/* The physical memory, or the cgroup's limit if that is lower. */
+int64_t tdi_memory_total(const char *root);
+
 /* How many memory mappings a process may have; 0 if unknown. */
 int64_t tdi_max_mappings(void);
 

@@ -1,5 +1,18 @@
 #include "base/random.h"
 
+#include "base/wait.h"
+
+#include <sys/random.h>
+#include <unistd.h>
+
+uint64_t tdi_entropy(void)
+{
+    uint64_t bits;
+    if (getrandom(&bits, sizeof bits, GRND_NONBLOCK) == sizeof bits)
+        return bits;
+    return tdi_seed_for((uint64_t)tdi_now(), (uint64_t)getpid());
+}
+
 /* A Feistel network over fewer bits favours some orders. */
 enum { FEWEST_BITS = 8, DOUBLE_ROUNDS = 3 };
 

@@ -3,7 +3,10 @@
 #ifndef TDI_RANDOM_H
 #define TDI_RANDOM_H
 
+#include "base/compiler.h"
+
 #include <stdint.h>
+#include <string.h>
 
 #define TDI_GOLDEN_GAMMA 0x9E3779B97F4A7C15u
 
@@ -13,6 +16,18 @@ static inline uint64_t tdi_mix(uint64_t x)
     x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9u;
     x = (x ^ x >> 27) * 0x94D049BB133111EBu;
     return x ^ x >> 31;
+}
+
+/* To tell bytes apart that nobody chose to collide. Never 0. */
+static inline uint64_t tdi_fingerprint(const void *bytes, size_t size)
+{
+    uint64_t hash = size;
+    for (size_t at = 0; at < size; at += sizeof hash) {
+        uint64_t word = 0;
+        memcpy(&word, (const char *)bytes + at, size - at < sizeof word ? size - at : sizeof word);
+        hash = tdi_mix(hash ^ word) + TDI_GOLDEN_GAMMA;
+    }
+    return hash ? hash : 1;
 }
 
 /* Under one seed, no two streams get the same result. */
@@ -36,6 +51,9 @@ static inline double tdi_random_unit(uint64_t *state)
 {
     return (double)(int64_t)(tdi_random(state) >> 11) * 0x1p-53;
 }
+
+/* Unlike the rest, a number that no other call or process is to get. */
+TDI_SHARED uint64_t tdi_entropy(void);
 
 /* The bits that tdi_scramble() needs for `count` items. */
 int tdi_scramble_bits(int64_t count);

@@ -1,5 +1,6 @@
 #include "base/shape.h"
 
+#include "base/device.h"
 #include "base/opts.h"
 
 #include <inttypes.h>
@@ -82,10 +83,9 @@ tdict_status tdi_array_check(const tdict_array *array)
     int64_t item_size = tdi_item_size(array->dtype);
     tdict_shape shape = tdi_array_shape(array);
     TDI_TRY(tdi_shape_check(shape, item_size));
-    TDI_TRY(tdi_flags_check(array->flags, TDICT_ARRAY_READ_ONLY));
+    TDI_TRY(tdi_flags_check(array->flags, TDICT_NO_WRITE));
     if (array->device.type != TDICT_CPU)
-        return tdi_fail(TDICT_E_UNSUPPORTED, "device type %d is not supported",
-                        (int)array->device.type);
+        TDI_TRY(tdi_device_check(array->device));
     if (!array->data && tdi_numel(shape))
         return tdi_fail(TDICT_E_ARG, "an array of shape %s has NULL data", TDI_SHOW(shape));
     for (int d = 0; d < array->rank; d++) {
@@ -97,6 +97,17 @@ tdict_status tdi_array_check(const tdict_array *array)
                             TDI_SHOW(tdi_shape(array->rank, array->strides)));
     }
     return TDICT_OK;
+}
+
+void tdi_array_span(const tdict_array *array, int64_t span[2])
+{
+    int64_t item_size = tdi_item_size(array->dtype);
+    span[0] = span[1] = (intptr_t)array->data;
+    if (!tdi_numel(tdi_array_shape(array)))
+        return;
+    span[1] += item_size;
+    for (int d = 0; d < array->rank; d++)
+        span[array->strides[d] > 0] += (array->shape[d] - 1) * array->strides[d] * item_size;
 }
 
 tdi_shape_text tdi_shape_to_text(tdict_shape shape)

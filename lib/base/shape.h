@@ -85,6 +85,10 @@ tdict_status tdi_dim_resolve(int64_t dim, int rank, int *out);
 void tdi_row_major_strides(tdict_shape shape, int64_t item_size, int64_t *strides);
 tdict_status tdi_array_check(const tdict_array *array);
 
+/* The first byte, and the one after the last. They are equal if there are no elements. Signed, as
+ * strides can lead below address 0. */
+void tdi_array_span(const tdict_array *array, int64_t span[2]);
+
 typedef struct tdi_shape_text {
     char text[TDICT_MAX_RANK * 22 + 4];
 } tdi_shape_text;

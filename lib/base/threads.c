@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 #include "base/quota.h"
+#include "base/wait.h"
 
 #include <pthread.h>
 #include <sched.h>
@@ -11,39 +12,37 @@
 /* Memory bandwidth runs out well before a large machine's cores do. */
 enum { DEFAULT_THREADS = 16, MAX_THREADS = 256, HELPER_STACK_BYTES = 1 << 20 };
 
-typedef struct batch {
+/* What threads write often has cache lines of its own. */
+typedef struct batch { // NOLINT(*.Padding)
     tdi_task_fn *run;
     void *context;
     int64_t count;
-    _Atomic int64_t next;
+    _Alignas(TDI_APART) _Atomic int64_t next;
 } batch;
 
-typedef struct thread_pool {
-    atomic_bool taken; /* by the one caller whose batch the helpers serve */
+/* One word counts the helpers that may still join the batch, and those that have. */
+enum { SEAT = 1, BUSY = 1 << 12, CALLER_SLEEPS = 1 << 24 };
+enum { SEATS = BUSY - SEAT, ALL_BUSY = CALLER_SLEEPS - BUSY };
+
+typedef struct thread_pool { // NOLINT(*.Padding)
+    atomic_bool taken;       /* by the one caller whose batch the helpers serve */
     pthread_t helpers[MAX_THREADS];
     int started;
     cpu_set_t affinity;
-    pthread_mutex_t mutex; /* guards the rest */
-    pthread_cond_t work_offered, helpers_left;
-    batch *batch;
-    int seats; /* helpers that may still join the batch */
-    int busy;
+    _Alignas(TDI_APART) batch *batch;
+    atomic_int crew;     /* that word, on which the caller sleeps */
+    atomic_int offers;   /* of batches so far, on which the helpers sleep */
+    atomic_int sleepers; /* among them */
 } thread_pool;
 
-#define EMPTY_POOL                                                                                 \
-    {                                                                                              \
-        .mutex = PTHREAD_MUTEX_INITIALIZER, .work_offered = PTHREAD_COND_INITIALIZER,              \
-        .helpers_left = PTHREAD_COND_INITIALIZER                                                   \
-    }
-
-static thread_pool pool = EMPTY_POOL;
+static thread_pool pool;
 static atomic_int chosen_limit, default_limit, cpu_quota;
 static atomic_bool fork_safe;
 
-/* The helpers do not exist in a child, and may have held the mutex: start over. */
+/* The helpers do not exist in a child. */
 static void forget_helpers(void)
 {
-    pool = (thread_pool)EMPTY_POOL;
+    pool = (thread_pool){0};
     cpu_quota = 0;
 }
 
@@ -95,23 +94,45 @@ static void drain(batch *work)
         work->run(work->context, task);
 }
 
-static void *help(void *unused)
+static bool take_seat(void)
 {
+    for (int crew = pool.crew; crew & SEATS;)
+        if (atomic_compare_exchange_weak(&pool.crew, &crew, crew - SEAT + BUSY))
+            return true;
+    return false;
+}
+
+static bool is_new_offer(void *seen)
+{
+    return pool.offers != *(int *)seen;
+}
+
+/* A batch wakes the helpers from the first on, so that the same ones keep their caches warm. */
+static int first_helpers(int count)
+{
+    return count < 31 ? (1 << count) - 1 : TDI_ALL_BITS;
+}
+
+/* Waking from a sleep takes as long as a small batch, so a helper spins while that pays. */
+static void *help(void *place)
+{
+    int bit = 1 << TDI_MIN((pthread_t *)place - pool.helpers, 30);
+    tdi_spinner spinner = {.allowed = true};
     pthread_setname_np(pthread_self(), "tdict-copy");
-    pthread_mutex_lock(&pool.mutex);
     for (;;) {
-        while (!pool.seats)
-            pthread_cond_wait(&pool.work_offered, &pool.mutex);
-        pool.seats--;
-        pool.busy++;
-        batch *work = pool.batch;
-        pthread_mutex_unlock(&pool.mutex);
-        drain(work);
-        pthread_mutex_lock(&pool.mutex);
-        if (--pool.busy == 0)
-            pthread_cond_signal(&pool.helpers_left);
+        int seen = pool.offers;
+        if (take_seat()) {
+            drain(pool.batch);
+            if (atomic_fetch_sub(&pool.crew, BUSY) == CALLER_SLEEPS + BUSY)
+                tdi_futex_wake(&pool.crew, TDI_ALL_BITS);
+            if (tdi_spin(&spinner, is_new_offer, &seen))
+                continue;
+        }
+        pool.sleepers++;
+        tdi_futex_sleep(&pool.offers, seen, bit, TDI_NEVER);
+        pool.sleepers--;
     }
-    return unused;
+    return NULL;
 }
 
 /* Helpers block asynchronous signals, which belong to the application's own threads. */
@@ -127,9 +148,9 @@ static void start_helpers(int wanted)
     sigdelset(&blocked, SIGBUS);
     sigdelset(&blocked, SIGSEGV);
     pthread_sigmask(SIG_SETMASK, &blocked, &previous);
-    while (pool.started < wanted &&
-           pthread_create(&pool.helpers[pool.started], &attributes, help, NULL) == 0)
-        pool.started++;
+    for (pthread_t helper; pool.started < wanted; pool.helpers[pool.started++] = helper)
+        if (pthread_create(&helper, &attributes, help, &pool.helpers[pool.started]))
+            break;
     pthread_sigmask(SIG_SETMASK, &previous, NULL);
     pthread_attr_destroy(&attributes);
 }
@@ -143,25 +164,33 @@ static void follow_affinity(const cpu_set_t *affinity)
         pthread_setaffinity_np(pool.helpers[i], sizeof *affinity, affinity);
 }
 
+static bool all_have_left(void *unused)
+{
+    (void)unused;
+    return !(pool.crew & ALL_BUSY);
+}
+
+/* A helper that has not woken yet is not waited for. */
+static void dismiss_helpers(void)
+{
+    pool.crew &= ~SEATS;
+    if (tdi_spin(&(tdi_spinner){.allowed = true}, all_have_left, NULL))
+        return;
+    for (int crew; (crew = atomic_fetch_or(&pool.crew, CALLER_SLEEPS)) & ALL_BUSY;)
+        tdi_futex_sleep(&pool.crew, crew | CALLER_SLEEPS, TDI_ALL_BITS, TDI_NEVER);
+}
+
 static void share(batch *work, int helpers)
 {
     int cancel_state;
     pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
-    pthread_mutex_lock(&pool.mutex);
     pool.batch = work;
-    pool.seats = helpers;
-    pthread_mutex_unlock(&pool.mutex);
-    for (int i = 0; i < helpers; i++)
-        pthread_cond_signal(&pool.work_offered);
-
+    pool.crew = helpers * SEAT;
+    pool.offers++;
+    if (helpers && pool.sleepers)
+        tdi_futex_wake(&pool.offers, first_helpers(helpers));
     drain(work);
-
-    /* A helper that has not woken yet is not waited for. */
-    pthread_mutex_lock(&pool.mutex);
-    pool.seats = 0;
-    while (pool.busy)
-        pthread_cond_wait(&pool.helpers_left, &pool.mutex);
-    pthread_mutex_unlock(&pool.mutex);
+    dismiss_helpers();
     pthread_setcancelstate(cancel_state, NULL);
 }
 

@@ -4,14 +4,12 @@
 #include "dict/lock.h"
 #include "dict/text.h"
 
-enum { SMALLEST_FIXED_CELL = 64 };
-
 typedef struct layout {
     const tdict_place *place;
     int64_t size;
 } layout;
 
-/* On the heap, cells stay outside the arena so that they can grow. */
+/* In private memory, cells stay outside the arena so that they can grow. */
 static tdict_status lay_out_text(const layout *self, tdi_text *text, int64_t *bytes)
 {
     uint64_t asked = self->place->non_tensor_bytes;
@@ -20,10 +18,10 @@ static tdict_status lay_out_text(const layout *self, tdi_text *text, int64_t *by
         text->planned_width = TDI_MAX(text->planned_width, tdi_text_width_for(asked));
     }
     *bytes = 0;
-    if (self->place->backing == TDICT_HEAP)
+    if (!tdi_is_mapped(self->place->backing))
         return tdi_text_grow(text, text->planned_width, text->planned_per_element);
     if (!asked)
-        text->planned_width = TDI_MAX(text->planned_width, SMALLEST_FIXED_CELL);
+        text->planned_width = TDI_MAX(text->planned_width, TDI_SMALLEST_FIXED_CELL);
     text->planned_offset = self->size;
     if (__builtin_mul_overflow(tdi_text_cells(text->count, text->planned_per_element),
                                text->planned_width, bytes))
@@ -69,11 +67,11 @@ static void settle_text(tdi_text *text, tdi_storage *arena, int64_t data_offset)
 /* Returns the number of references to the arena that the leaves now need. */
 static size_t settle(tdict *td, tdi_storage *arena, int64_t data_offset)
 {
-    size_t leaves = 0;
+    size_t below = 0, leaves = 0;
     TDI_EACH_CHILD (child, td)
-        leaves += settle(child, arena, data_offset);
+        below += settle(child, arena, data_offset);
     if (!td->table)
-        return leaves;
+        return below;
     TDI_EACH_ENTRY (entry, td->table) {
         if (entry->field->kind == TDICT_LEAF) {
             entry->storage = arena;
@@ -83,7 +81,45 @@ static size_t settle(tdict *td, tdi_storage *arena, int64_t data_offset)
             settle_text(tdi_text_of(entry->storage), arena, data_offset);
         }
     }
-    return leaves;
+    td->table->latest = arena;
+    td->table->in_latest = leaves;
+    /* With no leaf to say so, it is still on the device, and so are keys that are added to it. */
+    if (arena->backing == TDICT_DEVICE && !leaves && !td->children)
+        td->table->home = tdi_storage_retain(arena);
+    return below + leaves;
+}
+
+/* Count the leaves that are followed by padding, and list their ends if `starts` is set. */
+static size_t find_padding(const tdict *td, int64_t *starts, size_t count)
+{
+    if (!td->table) {
+        TDI_EACH_CHILD (member, td)
+            count = find_padding(member, starts, count);
+        return count;
+    }
+    TDI_EACH_ENTRY (entry, td->table) {
+        const tdi_field *field = entry->field;
+        int64_t bytes = field->kind == TDICT_LEAF ? td->table->rows * field->row_bytes : 0;
+        if (field->kind == TDICT_NESTED)
+            count = find_padding(tdi_child_at(td, entry->child), starts, count);
+        else if (bytes % TDI_ALIGNMENT && starts)
+            starts[count++] = entry->offset + bytes;
+        else if (bytes % TDI_ALIGNMENT)
+            count++;
+    }
+    return count;
+}
+
+void tdi_arena_note_padding(const tdict *td, tdi_storage *arena)
+{
+    size_t count = find_padding(td, NULL, 0);
+    tdi_padding *none = NULL,
+                *found = count ? malloc(sizeof *found + count * sizeof(int64_t)) : NULL;
+    if (!found)
+        return;
+    found->count = find_padding(td, found->starts, 0);
+    if (!atomic_compare_exchange_strong(&arena->padding, &none, found))
+        free(found);
 }
 
 tdict_status tdi_arena_lay_out(tdict *sketch, const tdict_place *where, tdi_buffer *head,
@@ -92,8 +128,8 @@ tdict_status tdi_arena_lay_out(tdict *sketch, const tdict_place *where, tdi_buff
     layout data = {.place = where};
     TDI_TRY(lay_out(&data, sketch));
     *size = data.size;
-    /* Nobody can attach to the heap, so it needs no header. */
-    if (where->backing == TDICT_HEAP)
+    /* Nobody can attach to private memory, so it needs no header. */
+    if (!tdi_is_mapped(where->backing))
         return TDICT_OK;
     tdi_header header = {.version = TDI_FORMAT_VERSION};
     memcpy(header.magic, TDI_MAGIC, sizeof header.magic);
@@ -121,6 +157,7 @@ tdict_status tdi_arena_new_by(tdict *sketch, const tdict_place *where, tdi_provi
         memcpy((*out)->base, head.data, head.size);
         tdi_arena_hold(sketch, *out);
     }
+    tdi_arena_note_padding(sketch, *out);
     return TDICT_OK;
 }
 
@@ -149,7 +186,7 @@ void tdi_arena_hold(tdict *td, tdi_storage *arena)
 tdict_status tdi_arena_publish(tdict *td, tdi_storage *arena)
 {
     TDI_TRY(tdi_storage_publish(arena, false));
-    if (arena->backing != TDICT_HEAP)
+    if (tdi_is_mapped(arena->backing))
         tdi_lock(td);
     return TDICT_OK;
 }

@@ -19,6 +19,10 @@ typedef tdict_status tdi_provide_fn(void *context, const tdict_place *where, int
 tdict_status tdi_arena_new_by(tdict *sketch, const tdict_place *where, tdi_provide_fn *provide,
                               void *context, tdi_storage **out);
 
+/* Tell an arena where the leaves of `td`, the dict that was laid out in it, leave gaps. Only an
+ * economy, so it cannot fail. */
+void tdi_arena_note_padding(const tdict *td, tdi_storage *arena);
+
 /* Once it is filled: give the arena its name, and lock a dict that others can see. */
 tdict_status tdi_arena_publish(tdict *td, tdi_storage *arena);
 

@@ -30,8 +30,11 @@ static tdict_status walk_storage(storage_walk *walk, const tdict *td)
         return walk_storage(walk, td->parent);
     if (td->table) {
         TDI_TRY(meet(walk, td->table->home));
-        TDI_EACH_ENTRY (entry, td->table)
-            TDI_TRY(meet(walk, storage_behind(entry)));
+        tdi_storage *sole = tdi_table_sole_storage(td->table);
+        TDI_TRY(meet(walk, sole));
+        if (!sole)
+            TDI_EACH_ENTRY (entry, td->table)
+                TDI_TRY(meet(walk, storage_behind(entry)));
     }
     const tdict_list *children = tdi_children_to_read(td);
     for (size_t i = 0; children && i < children->count; i++)
@@ -47,15 +50,20 @@ tdict_status tdi_each_storage(const tdict *td, tdi_storage_fn *visit, void *cont
 
 typedef struct census {
     tdi_storage *first;
-    bool mixed;
+    bool mixed, has_heap_text;
 } census;
 
 static tdict_status count_storage(void *context, tdi_storage *storage)
 {
     census *seen = context;
+    if (storage->backing == TDICT_HEAP && tdi_is_private_text(storage)) {
+        seen->has_heap_text = true;
+        return TDICT_OK;
+    }
     if (!seen->first)
         seen->first = storage;
-    seen->mixed |= storage->backing != seen->first->backing;
+    seen->mixed |= storage->backing != seen->first->backing ||
+                   !tdi_same_device(storage->device, seen->first->device);
     return TDICT_OK;
 }
 
@@ -70,7 +78,7 @@ static census take_census(const tdict *td)
 tdict_backing tdict_backing_of(const tdict *td)
 {
     census seen = take_census(td);
-    if (seen.mixed)
+    if (seen.mixed || (seen.has_heap_text && seen.first && tdi_is_mapped(seen.first->backing)))
         return TDICT_MIXED;
     return seen.first ? seen.first->backing : TDICT_HEAP;
 }

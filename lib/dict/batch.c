@@ -30,6 +30,21 @@ tdict_status tdi_check_batches_agree(tdict_shape batch, tdict_shape parent_batch
     return TDICT_OK;
 }
 
+tdict_status tdi_check_has_rows(const tdict *td, const char *verb)
+{
+    tdict_shape batch = tdi_batch(td);
+    if (!batch.rank || batch.dims[0] == TDI_RAGGED)
+        return tdi_fail(TDICT_E_SHAPE, "batch size %s has no rows to %s", TDI_SHOW(batch), verb);
+    return TDICT_OK;
+}
+
+tdict_status tdi_check_no_dependents(const tdict *td)
+{
+    if (td->users)
+        return tdi_fail(TDICT_E_STATE, "a lazy stack or sub-dict depends on this batch size");
+    return TDICT_OK;
+}
+
 static tdict_status rebatch(const tdict *td, tdict_shape batch, tdict **out);
 
 static tdict_status rebatch_dense(const tdict *td, tdict_shape batch, tdict **out)
@@ -76,6 +91,40 @@ static bool same_dim_name(const tdi_field *a, const tdi_field *b)
     return a == b || (a && b && tdi_same_name(a->name, b->name));
 }
 
+static tdict_status check_name_is_new(const tdi_field *name, tdi_field *const *others, int count)
+{
+    for (int d = 0; name && d < count; d++)
+        if (same_dim_name(others[d], name))
+            return tdi_fail(TDICT_E_ARG, "two dims are named %s",
+                            TDI_QUOTE(name->name.text, name->name.length));
+    return TDICT_OK;
+}
+
+/* Name the first `count` dims of a new, unlocked dict and of all that is nested in it. */
+static tdict_status name_dims(tdict *td, tdi_field *const *names, int count)
+{
+    for (int d = count; d < td->map.rank; d++)
+        TDI_TRY(check_name_is_new(tdi_dim_name(td, d), names, count));
+    tdi_field *inner[TDICT_MAX_RANK];
+    int inner_count = 0;
+    if (td->kind == TDICT_DENSE)
+        TDI_TRY(tdi_own_table(td));
+    for (int d = 0; d < count; d++) {
+        if (td->kind == TDICT_LAZY_STACK && d == td->stack_dim) {
+            tdi_field *old = td->dim_name;
+            td->dim_name = tdi_field_retain(names[d]);
+            tdi_field_release(old);
+            continue;
+        }
+        inner[inner_count++] = names[d];
+        if (td->kind == TDICT_DENSE)
+            tdi_table_name_dim(td->table, d, names[d]);
+    }
+    TDI_EACH_CHILD (child, td)
+        TDI_TRY(name_dims(child, inner, inner_count));
+    return TDICT_OK;
+}
+
 tdict_status tdi_fit_under(const tdict *parent, const tdict *value, tdict **out)
 {
     tdict_shape batch = tdi_batch(parent);
@@ -96,42 +145,9 @@ tdict_status tdi_fit_under(const tdict *parent, const tdict *value, tdict **out)
     if (named && !same && !fitted->parent) {
         TDI_AUTO_DICT tdict *original = TDI_TAKE(fitted);
         TDI_TRY(tdi_derive(original, &tdi_same, TDI_AS_COPY, &fitted));
-        TDI_TRY(tdi_name_dims(fitted, names, batch.rank));
+        TDI_TRY(name_dims(fitted, names, batch.rank));
     }
     *out = TDI_TAKE(fitted);
-    return TDICT_OK;
-}
-
-static tdict_status check_name_is_new(const tdi_field *name, tdi_field *const *others, int count)
-{
-    for (int d = 0; name && d < count; d++)
-        if (same_dim_name(others[d], name))
-            return tdi_fail(TDICT_E_ARG, "two dims are named %s",
-                            TDI_QUOTE(name->name.text, name->name.length));
-    return TDICT_OK;
-}
-
-tdict_status tdi_name_dims(tdict *td, tdi_field *const *names, int count)
-{
-    for (int d = count; d < td->map.rank; d++)
-        TDI_TRY(check_name_is_new(tdi_dim_name(td, d), names, count));
-    tdi_field *inner[TDICT_MAX_RANK];
-    int inner_count = 0;
-    if (td->kind == TDICT_DENSE)
-        TDI_TRY(tdi_own_table(td));
-    for (int d = 0; d < count; d++) {
-        if (td->kind == TDICT_LAZY_STACK && d == td->stack_dim) {
-            tdi_field *old = td->dim_name;
-            td->dim_name = tdi_field_retain(names[d]);
-            tdi_field_release(old);
-            continue;
-        }
-        inner[inner_count++] = names[d];
-        if (td->kind == TDICT_DENSE)
-            tdi_table_name_dim(td->table, d, names[d]);
-    }
-    TDI_EACH_CHILD (child, td)
-        TDI_TRY(tdi_name_dims(child, inner, inner_count));
     return TDICT_OK;
 }
 
@@ -183,7 +199,7 @@ static tdict_status rename_dims(tdict *td, tdi_field *const *names)
     TDI_TRY(status);
     TDI_AUTO_DICT tdict *renamed = NULL;
     TDI_TRY(tdi_derive(td, &tdi_same, TDI_AS_COPY, &renamed));
-    TDI_TRY(tdi_name_dims(renamed, names, td->map.rank));
+    TDI_TRY(name_dims(renamed, names, td->map.rank));
     for (int d = 0; d < td->map.rank; d++)
         if (!same_dim_name(tdi_dim_name(renamed, d), names[d]))
             return names_are_the_parents();
@@ -208,8 +224,7 @@ static tdict_status check_may_rebatch(const tdict *td, tdict_shape batch)
     if (td->kind != TDICT_DENSE)
         return tdi_fail(TDICT_E_STATE, "the batch size of a lazy stack or sub-dict follows from "
                                        "its parts, and cannot be set");
-    if (td->users)
-        return tdi_fail(TDICT_E_STATE, "a lazy stack or sub-dict depends on this batch size");
+    TDI_TRY(tdi_check_no_dependents(td));
     if (td->locks)
         return tdi_locked();
     tdict_shape inherited = tdi_shape(TDI_MIN(td->owner_rank, td->map.rank), td->map.size);

@@ -8,11 +8,14 @@
 tdict_status tdi_check_starts_with(tdict_shape shape, tdict_shape batch);
 tdict_status tdi_check_batches_agree(tdict_shape batch, tdict_shape parent_batch);
 
+/* Dim 0 exists and is not ragged. `verb` is what was to be done with the rows, for the message. */
+tdict_status tdi_check_has_rows(const tdict *td, const char *verb);
+
+/* Before a change of the batch size. */
+tdict_status tdi_check_no_dependents(const tdict *td);
+
 /* `value` itself if it has the batch dims and names of `parent`, or else a shallow copy that has.
  */
 tdict_status tdi_fit_under(const tdict *parent, const tdict *value, tdict **out);
-
-/* Name the first `count` dims of a new, unlocked dict and of all that is nested in it. */
-tdict_status tdi_name_dims(tdict *td, tdi_field *const *names, int count);
 
 #endif

@@ -1,5 +1,6 @@
 #include "dict/bind.h"
 
+#include "dict/backing.h"
 #include "dict/batch.h"
 #include "dict/lock.h"
 #include "dict/lookup.h"
@@ -21,7 +22,8 @@ static tdict_status new_storage_for(const tdi_value *value, tdict_shape shape, t
     TDI_TRY(tdi_shape_check(shape, tdi_item_size(value->zeros)));
     if (value->text)
         return tdi_text_new(*value->text, tdi_numel(shape), out);
-    return tdi_heap_new(tdi_numel(shape) * tdi_item_size(value->zeros), true, out);
+    return tdi_tensor_storage_new(value->place, tdi_numel(shape) * tdi_item_size(value->zeros),
+                                  true, out);
 }
 
 /* One value for the whole batch also suits a longer batch size, though not as the same entry. */
@@ -201,7 +203,10 @@ tdict_status tdict_add(tdict *td, tdict_key key, tdict_dtype dtype, tdict_shape 
     TDI_TRY(tdi_dtype_check(dtype));
     TDI_TRY(tdi_shape_check(features, 1));
     return tdi_bind_one(td, key,
-                        &(tdi_value){.zeros = dtype, .features = features, .walk = tdi_new_walk()});
+                        &(tdi_value){.zeros = dtype,
+                                     .features = features,
+                                     .place = tdi_place_beside(td, &(tdict_place){0}),
+                                     .walk = tdi_new_walk()});
 }
 
 tdict_status tdict_set(tdict *td, tdict_key key, const tdict_tensor *value)

@@ -12,8 +12,9 @@ typedef struct tdi_value {
     const tdi_name *text; /* one JSON value for the whole batch */
     tdict_dtype zeros;    /* a new leaf, with `features` */
     tdict_shape features;
-    uint64_t walk;   /* with `zeros`, since a stack may hold one dict twice */
-    tdi_field *like; /* a field that may serve again */
+    const tdict_place *place; /* of the zeros; may be NULL */
+    uint64_t walk;            /* with `zeros`, since a stack may hold one dict twice */
+    tdi_field *like;          /* a field that may serve again */
 } tdi_value;
 
 /* The value of an entry of an open dense dict. `leaf` is room for it to point at. */
@@ -27,9 +28,6 @@ tdict_status tdi_bind_here(tdi_edit *edit, tdict *td, tdi_name name, const tdi_v
 
 /* Remove `key` from every member that has it, and count them. */
 tdict_status tdi_unbind_key(tdi_edit *edit, tdict *td, tdict_key key, size_t *removed);
-
-/* Bind the entries of `src`. With `only_new`, those that `td` has already are left as they are. */
-tdict_status tdi_merge(tdi_edit *edit, tdict *td, const tdict *src, bool only_new);
 
 /* Give `td` a full-size entry of zeros for each key of `src` that it lacks. */
 tdict_status tdi_add_missing(tdi_edit *edit, tdict *td, const tdict *src);

@@ -1,4 +1,5 @@
 /* The calls that make new dicts with storage of their own. */
+#include "dict/backing.h"
 #include "dict/index.h"
 #include "dict/plan.h"
 #include "dict/reshape.h"
@@ -34,7 +35,7 @@ tdict_status tdi_copy_as(const tdict *td, const tdi_map *map, const tdi_sketchin
 {
     MAKING(made);
     TDI_TRY(tdi_sketch(td, map, how, &made.td));
-    TDI_TRY(tdi_arena_new(made.td, place, false, &made.arena));
+    TDI_TRY(tdi_arena_new(made.td, TDI_PLACE_BESIDE(td, place), false, &made.arena));
     TDI_TRY(tdi_write_dict(made.td, NULL, td, map, true));
     return finish(&made, out);
 }
@@ -86,7 +87,7 @@ tdict_status tdict_empty_like(const tdict *td, tdict_shape batch_size, const tdi
     }
     MAKING(made);
     TDI_TRY(tdi_sketch(td, NULL, &how, &made.td));
-    TDI_TRY(tdi_arena_new(made.td, place, true, &made.arena));
+    TDI_TRY(tdi_arena_new(made.td, TDI_PLACE_BESIDE(td, place), true, &made.arena));
     return finish(&made, out);
 }
 
@@ -102,7 +103,7 @@ tdict_status tdict_reshape_copy(const tdict *td, tdict_shape batch_size, const t
         TDI_TRY(replace_batch(&how, td, tdi_dims_shape(&batch)));
     MAKING(made);
     TDI_TRY(tdi_sketch(td, NULL, &how, &made.td));
-    TDI_TRY(tdi_arena_new(made.td, place, false, &made.arena));
+    TDI_TRY(tdi_arena_new(made.td, TDI_PLACE_BESIDE(td, place), false, &made.arena));
     TDI_AUTO_DICT tdict *as_before = NULL;
     TDI_TRY(tdict_view(made.td, tdi_batch(td), &as_before));
     TDI_TRY(tdi_write_dict(as_before, NULL, td, NULL, true));
@@ -157,7 +158,7 @@ tdict_status tdict_cat(tdict *const *parts, size_t count, int dim, const tdict_p
     TDI_TRY(tdi_sketch(parts[0], NULL, &how, &made.td));
     for (size_t i = 1; i < count; i++)
         TDI_TRY(tdi_in_member(tdi_sketch_merge(made.td, parts[i], &how), (int64_t)i));
-    TDI_TRY(tdi_arena_new(made.td, place, false, &made.arena));
+    TDI_TRY(tdi_arena_new(made.td, TDI_PLACE_BESIDE(parts[0], place), false, &made.arena));
 
     TDI_PENDING(plan);
     int64_t start = 0;
@@ -252,7 +253,7 @@ tdict_status tdict_where(const tdict *td, const tdict_array *condition, const td
     MAKING(made);
     TDI_TRY(tdi_sketch(td, NULL, &how, &made.td));
     TDI_TRY(tdi_sketch_merge(made.td, other, &how));
-    TDI_TRY(tdi_arena_new(made.td, place, false, &made.arena));
+    TDI_TRY(tdi_arena_new(made.td, TDI_PLACE_BESIDE(td, place), false, &made.arena));
     if (pad)
         TDI_TRY(pad_one_sided(made.td, td, other, pad));
     TDI_TRY(tdi_write_dict(made.td, &when_true, td, &when_true, false));
@@ -268,7 +269,7 @@ tdict_status tdict_where_scalar(const tdict *td, const tdict_array *condition, t
     TDI_TRY(check_condition(td, condition));
     MAKING(made);
     TDI_TRY(tdi_sketch(td, NULL, &as_it_is, &made.td));
-    TDI_TRY(tdi_arena_new(made.td, place, false, &made.arena));
+    TDI_TRY(tdi_arena_new(made.td, TDI_PLACE_BESIDE(td, place), false, &made.arena));
     TDI_TRY(tdi_write_dict(made.td, NULL, td, NULL, false));
     TDI_TRY(tdi_fill_where(made.td, condition, false, other));
     return finish(&made, out);

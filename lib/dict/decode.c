@@ -15,6 +15,7 @@ typedef struct decoder {
     tdi_get_bytes_fn *get_cells;
     int64_t data_offset, data_bytes;
     int64_t data_used;
+    tdi_field_block *fields;
 } decoder;
 
 /* A record with what follows it. */
@@ -107,8 +108,8 @@ static tdict_status decode_data(decoder *self, const item *it, tdict *td)
     TDI_TRY(tdi_shape_check(tdi_dims_shape(&shape), tdi_item_size(dtype)));
     int64_t count = tdi_numel(tdi_dims_shape(&shape));
     TDI_ENTRY(entry);
-    TDI_TRY(tdi_field_new(it->key, is_text ? TDICT_NON_TENSOR : TDICT_LEAF, dtype, it->dims,
-                          &entry.field));
+    TDI_TRY(tdi_field_new_in(&self->fields, it->key, is_text ? TDICT_NON_TENSOR : TDICT_LEAF, dtype,
+                             it->dims, &entry.field));
     if (is_text) {
         TDI_TRY(decode_text(self, &it->record, count, &entry.storage));
     } else {
@@ -133,6 +134,14 @@ static tdict_status decode_entry(decoder *self, const item *it, int level, tdict
     return tdi_edit_put_child(NULL, td, it->key, child);
 }
 
+/* The next record is most likely of this table too. If it is damaged, that shows in its turn. */
+static void expect_next(decoder ahead, const tdi_table *table)
+{
+    item next;
+    if (ahead.at < ahead.end && take_item(&ahead, &next) == TDICT_OK)
+        tdi_table_expect(table, next.key);
+}
+
 static tdict_status decode_dense(decoder *self, const item *it, int level, tdict **out)
 {
     tdi_table *table;
@@ -145,6 +154,8 @@ static tdict_status decode_dense(decoder *self, const item *it, int level, tdict
     for (size_t i = 0; i < it->record.count; i++) {
         item entry;
         TDI_TRY(take_item(self, &entry));
+        if (it->record.count >= TDI_UNCACHED_ENTRIES)
+            expect_next(*self, table);
         tdict_status status = decode_entry(self, &entry, level, td);
         if (!status && table->live != i + 1)
             status = damaged("the key occurs twice");
@@ -199,6 +210,9 @@ tdict_status tdi_header_check(const tdi_header *header, int64_t arena_bytes)
                         header->version, TDI_FORMAT_VERSION);
     if (header->role == TDI_ROLE_BOARD)
         return tdi_fail(TDICT_E_FORMAT, "it holds a board; use tdict_board_attach()");
+    if (header->role)
+        return tdi_fail(TDICT_E_FORMAT, "it has role %" PRIu64 ", which this release does not know",
+                        header->role);
     if (header->total_bytes != size)
         return damaged("it has %" PRIu64 " bytes where its header says %" PRIu64, size,
                        header->total_bytes);
@@ -235,6 +249,7 @@ tdict_status tdi_tree_decode(const tdi_header *header, const char *tree, tdi_sto
                     .data_offset = (int64_t)header->data_offset,
                     .data_bytes = (int64_t)(header->total_bytes - header->data_offset)};
     tdict_status status = decode_root(&self, out);
+    tdi_field_block_close(self.fields);
     return status && status != TDICT_E_NO_MEMORY ? TDICT_E_FORMAT : status;
 }
 
@@ -248,5 +263,7 @@ tdict_status tdi_arena_open(tdi_storage *arena, tdict **out)
     if (!tree)
         return tdi_no_memory();
     memcpy(tree, arena->base + sizeof header, header.tree_bytes);
-    return tdi_tree_decode(&header, tree, arena, NULL, out);
+    TDI_TRY(tdi_tree_decode(&header, tree, arena, NULL, out));
+    tdi_arena_note_padding(*out, arena);
+    return TDICT_OK;
 }

@@ -90,7 +90,8 @@ tdict_status tdict_get_copy(const tdict *td, tdict_key key, tdict_tensor **out)
     tdict_shape shape = tdi_shape(info.rank, info.shape);
     TDI_TRY(tdi_shape_check(shape, tdi_item_size(info.dtype)));
     TDI_AUTO_STORAGE tdi_storage *storage = NULL;
-    TDI_TRY(tdi_heap_new(tdi_numel(shape) * tdi_item_size(info.dtype), false, &storage));
+    TDI_TRY(tdi_tensor_storage_new(TDICT_ON(info.device),
+                                   tdi_numel(shape) * tdi_item_size(info.dtype), false, &storage));
     tdi_leaf copy;
     tdi_leaf_row_major(storage, info.dtype, shape, &copy);
     TDI_TRY(tdi_read_entry(td, key, &copy));

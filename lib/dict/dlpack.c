@@ -1,23 +1,7 @@
-/* Tensors to and from other libraries. Distributions still ship DLPack 0.x, so the layout of the
- * 1.x exchange struct, which is a stable ABI, is spelled out here. */
+/* Tensors to and from other libraries. */
+#include "dict/dlpack.h"
+
 #include "dict/tensor.h"
-
-enum { ABI_MAJOR = 1, ABI_MINOR = 1, FLAG_READ_ONLY = 1 };
-enum { DEVICE_CPU = 1, DEVICE_CUDA_HOST = 3 };
-
-struct DLManagedTensorVersioned {
-    uint32_t major, minor;
-    void *manager;
-    void (*deleter)(struct DLManagedTensorVersioned *self);
-    uint64_t flags;
-    void *data;
-    int32_t device_type, device_index;
-    int32_t rank;
-    uint8_t type_code, type_bits;
-    uint16_t type_lanes;
-    int64_t *shape, *strides;
-    uint64_t byte_offset;
-};
 
 static uint8_t type_code(tdict_dtype dtype)
 {
@@ -32,28 +16,25 @@ static uint8_t type_code(tdict_dtype dtype)
     return dtype == TDICT_BFLOAT16 ? BFLOAT : of_family[tdi_family_of(dtype)];
 }
 
-static void delete_export(struct DLManagedTensorVersioned *self)
+static void delete_export(tdi_dl_versioned *self)
 {
     tdict_tensor_release(self->manager);
     free(self);
 }
 
-tdict_status tdict_tensor_to_dlpack(tdict_tensor *tensor, struct DLManagedTensorVersioned **out)
+tdict_status tdict_tensor_to_dlpack(const tdict_tensor *tensor, tdi_dl_versioned **out)
 {
     TDI_RESULT(out);
     TDI_REQUIRE(tensor);
-    *out = malloc(sizeof **out);
-    if (!*out)
-        return tdi_no_memory();
-    tdict_array *array = (tdict_array *)tdict_tensor_array(tensor);
-    **out = (struct DLManagedTensorVersioned){
-        .major = ABI_MAJOR,
-        .minor = ABI_MINOR,
-        .manager = tdict_tensor_retain(tensor),
-        .deleter = delete_export,
-        .flags = array->flags & TDICT_ARRAY_READ_ONLY ? FLAG_READ_ONLY : 0,
+    tdict_tensor *lent;
+    TDI_TRY(tdi_tensor_share(tensor, &lent));
+    if (!(*out = malloc(sizeof **out)))
+        return tdict_tensor_release(lent), tdi_no_memory();
+    tdict_array *array = &lent->array;
+    tdi_dl_tensor described = {
         .data = array->data,
-        .device_type = DEVICE_CPU,
+        .device_type = array->device.type == TDICT_CUDA ? TDI_DL_CUDA : TDI_DL_CPU,
+        .device_index = array->device.index,
         .rank = array->rank,
         .type_code = type_code(array->dtype),
         .type_bits = (uint8_t)(8 * tdi_item_size(array->dtype)),
@@ -61,44 +42,56 @@ tdict_status tdict_tensor_to_dlpack(tdict_tensor *tensor, struct DLManagedTensor
         .shape = array->shape,
         .strides = array->strides,
     };
+    **out = (tdi_dl_versioned){
+        .major = TDI_DL_MAJOR,
+        .minor = TDI_DL_MINOR,
+        .manager = lent,
+        .deleter = delete_export,
+        .flags = array->flags & TDICT_NO_WRITE ? TDI_DL_READ_ONLY : 0,
+        .tensor = described,
+    };
     return TDICT_OK;
 }
 
-static tdict_status import_dtype(const struct DLManagedTensorVersioned *managed, tdict_dtype *out)
+static tdict_status import_dtype(const tdi_dl_tensor *given, tdict_dtype *out)
 {
     for (*out = 1; (int)*out < TDI_DTYPE_END; (*out)++)
-        if (type_code(*out) == managed->type_code &&
-            8 * tdi_item_size(*out) == managed->type_bits && managed->type_lanes == 1)
+        if (type_code(*out) == given->type_code && 8 * tdi_item_size(*out) == given->type_bits &&
+            given->type_lanes == 1)
             return TDICT_OK;
     return tdi_fail(TDICT_E_DTYPE, "no dtype for DLPack type code %d of %d bits and %d lanes",
-                    managed->type_code, managed->type_bits, managed->type_lanes);
+                    given->type_code, given->type_bits, given->type_lanes);
 }
 
 static void release_import(void *context)
 {
-    struct DLManagedTensorVersioned *managed = context;
+    tdi_dl_versioned *managed = context;
     if (managed->deleter)
         managed->deleter(managed);
 }
 
-tdict_status tdict_tensor_from_dlpack(struct DLManagedTensorVersioned *managed, tdict_tensor **out)
+tdict_status tdict_tensor_from_dlpack(tdi_dl_versioned *managed, tdict_tensor **out)
 {
     TDI_RESULT(out);
     TDI_REQUIRE(managed);
-    if (managed->major != ABI_MAJOR)
+    if (managed->major != TDI_DL_MAJOR)
         return tdi_fail(TDICT_E_UNSUPPORTED, "DLPack %u.%u is not version %d", managed->major,
-                        managed->minor, ABI_MAJOR);
-    if (managed->device_type != DEVICE_CPU && managed->device_type != DEVICE_CUDA_HOST)
-        return tdi_fail(TDICT_E_UNSUPPORTED, "DLPack device type %d is not host memory",
-                        managed->device_type);
+                        managed->minor, TDI_DL_MAJOR);
+    const tdi_dl_tensor *given = &managed->tensor;
+    bool on_gpu = given->device_type == TDI_DL_CUDA;
+    if (!on_gpu && given->device_type != TDI_DL_CPU && given->device_type != TDI_DL_CUDA_HOST)
+        return tdi_fail(TDICT_E_UNSUPPORTED,
+                        "DLPack device type %d is neither host memory nor CUDA",
+                        given->device_type);
     tdict_dtype dtype;
-    TDI_TRY(import_dtype(managed, &dtype));
-    tdict_shape shape = tdi_shape(managed->rank, managed->shape);
+    TDI_TRY(import_dtype(given, &dtype));
+    tdict_shape shape = tdi_shape(given->rank, given->shape);
     TDI_TRY(tdi_shape_check(shape, tdi_item_size(dtype)));
-    char *data = managed->data;
-    tdict_array array = tdict_array_of(data ? data + managed->byte_offset : NULL, dtype, shape);
-    for (int d = 0; managed->strides && d < shape.rank; d++)
-        array.strides[d] = managed->strides[d];
-    array.flags = managed->flags & FLAG_READ_ONLY ? TDICT_ARRAY_READ_ONLY : 0;
+    char *data = given->data;
+    tdict_array array = tdict_array_of(data ? data + given->byte_offset : NULL, dtype, shape);
+    for (int d = 0; given->strides && d < shape.rank; d++)
+        array.strides[d] = given->strides[d];
+    array.device = on_gpu ? TDICT_CUDA_DEVICE(given->device_index) : TDICT_CPU_DEVICE;
+    array.flags = managed->flags & TDI_DL_READ_ONLY ? TDICT_NO_WRITE : 0;
     return tdict_tensor_wrap(&array, release_import, managed, out);
 }

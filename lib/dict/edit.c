@@ -32,7 +32,7 @@ tdict_status tdi_own_table(tdict *td)
     TDI_EACH_ENTRY (entry, old) {
         tdi_entry copy;
         TDI_TRY(tdi_entry_rebase(td, entry, &copy));
-        tdi_table_exchange(table, (size_t)(entry - old->entries), copy);
+        tdi_table_fill(table, (size_t)(entry - old->entries), copy);
     }
     for (int d = 0; d < td->map.rank; d++)
         tdi_table_name_dim(table, d, tdi_dim_name(td, d));
@@ -146,7 +146,9 @@ tdict_status tdi_edit_end(tdi_edit *edit, tdict_status status)
         tdi_table *table = steps[i].td->table;
         if (tdi_ref_is_sole(&table->refs)) {
             tdi_table_tidy(table);
-            if (!status)
+            bool names_device =
+                table->home && table->home->backing == TDICT_DEVICE && !table->in_latest;
+            if (!status && !names_device)
                 tdi_storage_drop(TDI_TAKE(table->home), 1);
         }
         tdict_release(steps[i].td);

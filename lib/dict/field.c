@@ -1,21 +1,15 @@
 #include "dict/field.h"
 
+#include "base/entropy.h"
 #include "base/utf8.h"
-
-#include <sys/auxv.h>
 
 /* Differs from run to run, so that a file cannot be made of keys that all collide. */
 static uint64_t hash_seed(void)
 {
     static _Atomic uint64_t seed;
     uint64_t value = atomic_load_explicit(&seed, memory_order_relaxed);
-    if (TDI_UNLIKELY(!value)) {
-        const void *random = (const void *)getauxval(AT_RANDOM); // NOLINT(*-no-int-to-ptr)
-        uint32_t words[4] = {0};
-        if (random)
-            memcpy(words, random, sizeof words);
-        seed = value = 1 | ((uint64_t)(words[0] ^ words[2]) << 32 | (words[1] ^ words[3]));
-    }
+    if (TDI_UNLIKELY(!value))
+        seed = value = 1 | tdi_run_entropy();
     return value;
 }
 
@@ -39,8 +33,47 @@ uint32_t tdi_name_hash(tdi_name name)
     return (uint32_t)mix(mix(hash, tail), 0);
 }
 
-tdict_status tdi_field_new(tdi_name name, tdict_entry_kind kind, tdict_dtype dtype,
-                           tdict_shape features, tdi_field **out)
+/* Small, since one field that outlives the others keeps it all. */
+enum { BLOCK_BYTES = 2048, LARGEST_IN_BLOCK = BLOCK_BYTES / 8 };
+
+struct tdi_field_block {
+    tdi_refs refs; /* BLOCK_BYTES while it is open, less the fields released: making one is free */
+    uint16_t used, fields;
+};
+
+_Static_assert(sizeof(tdi_field_block) % _Alignof(tdi_field) == 0, "fields follow it");
+
+static void drop_block(tdi_field_block *block, size_t count)
+{
+    if (tdi_ref_drop(&block->refs, count))
+        free(block);
+}
+
+void tdi_field_block_close(tdi_field_block *block)
+{
+    if (block)
+        drop_block(block, BLOCK_BYTES - block->fields);
+}
+
+static tdi_field *allocate(tdi_field_block **open, size_t bytes, uint16_t *offset)
+{
+    if (!open || bytes > LARGEST_IN_BLOCK)
+        return malloc(bytes);
+    if (!*open || (*open)->used + bytes > BLOCK_BYTES) {
+        tdi_field_block_close(*open);
+        if (!(*open = malloc(BLOCK_BYTES)))
+            return NULL;
+        **open = (tdi_field_block){.refs = BLOCK_BYTES, .used = sizeof **open};
+    }
+    tdi_field_block *block = *open;
+    *offset = block->used;
+    block->used += TDI_ROUND_UP(bytes, _Alignof(tdi_field));
+    block->fields++;
+    return (tdi_field *)((char *)block + *offset);
+}
+
+tdict_status tdi_field_new_in(tdi_field_block **block, tdi_name name, tdict_entry_kind kind,
+                              tdict_dtype dtype, tdict_shape features, tdi_field **out)
 {
     if (name.length > TDICT_MAX_KEY_BYTES)
         return tdi_fail(TDICT_E_LIMIT, "a name of %zu bytes is over the limit of %d", name.length,
@@ -49,7 +82,8 @@ tdict_status tdi_field_new(tdi_name name, tdict_entry_kind kind, tdict_dtype dty
         return tdi_fail(TDICT_E_ARG, "the name is not valid UTF-8");
     TDI_TRY(tdi_shape_check(features, tdi_item_size(dtype)));
     size_t name_at = sizeof(tdi_field) + (size_t)features.rank * sizeof(int64_t);
-    tdi_field *field = malloc(name_at + name.length + 1);
+    uint16_t offset = 0;
+    tdi_field *field = allocate(block, name_at + name.length + 1, &offset);
     if (!field)
         return tdi_no_memory();
     char *text = memcpy((char *)field + name_at, name.text, name.length);
@@ -59,7 +93,8 @@ tdict_status tdi_field_new(tdi_name name, tdict_entry_kind kind, tdict_dtype dty
         .hash = tdi_name_hash(name),
         .kind = kind,
         .dtype = dtype,
-        .rank = features.rank,
+        .rank = (int16_t)features.rank,
+        .in_block = offset,
         .row_bytes = tdi_numel(features) * tdi_item_size(dtype),
         .refs = 1,
     };
@@ -71,7 +106,11 @@ tdict_status tdi_field_new(tdi_name name, tdict_entry_kind kind, tdict_dtype dty
 
 void tdi_field_release(tdi_field *field)
 {
-    if (field && tdi_ref_drop(&field->refs, 1))
+    if (!field || !tdi_ref_drop(&field->refs, 1))
+        return;
+    if (field->in_block)
+        drop_block((tdi_field_block *)((char *)field - field->in_block), 1);
+    else
         free(field);
 }
 

@@ -19,14 +19,28 @@ typedef struct tdi_field {
     uint32_t hash;
     tdict_entry_kind kind;
     tdict_dtype dtype; /* 0 unless a leaf */
-    int rank;          /* of the feature dims */
+    int16_t rank;      /* of the feature dims */
+    uint16_t in_block; /* its offset in a tdi_field_block; 0 if it has memory of its own */
     int64_t row_bytes; /* of one element of the batch; a non-tensor entry counts cells */
     tdi_refs refs;
     int64_t features[];
 } tdi_field;
 
-tdict_status tdi_field_new(tdi_name name, tdict_entry_kind kind, tdict_dtype dtype,
-                           tdict_shape features, tdi_field **out);
+/* Memory that fields made in a row share, which saves a malloc() and a free() for each. */
+typedef struct tdi_field_block tdi_field_block;
+
+/* `*block` starts as NULL, and is replaced when it is full. Without `block` the field is alone. */
+tdict_status tdi_field_new_in(tdi_field_block **block, tdi_name name, tdict_entry_kind kind,
+                              tdict_dtype dtype, tdict_shape features, tdi_field **out);
+
+/* No more will be made in it. It goes with its last field. */
+void tdi_field_block_close(tdi_field_block *block);
+
+static inline tdict_status tdi_field_new(tdi_name name, tdict_entry_kind kind, tdict_dtype dtype,
+                                         tdict_shape features, tdi_field **out)
+{
+    return tdi_field_new_in(NULL, name, kind, dtype, features, out);
+}
 
 static inline tdi_field *tdi_field_retain(tdi_field *field)
 {

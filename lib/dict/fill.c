@@ -36,6 +36,7 @@ static tdict_status plan_fill_leaf(tdi_pending *plan, tdi_leaf *dst, const tdict
     tdi_leaf src;
     tdi_leaf_row_major(NULL, dst->dtype, tdi_leaf_shape(dst), &src);
     src.base = item;
+    src.is_literal = true;
     memset(src.stride, 0, sizeof src.stride);
     return tdi_plan_leaf(plan, dst, &src);
 }

@@ -2,7 +2,7 @@
  * becomes one gather whose rows are the members' addresses, instead of one run for each member. */
 #include "dict/plan.h"
 
-enum { FEWEST_MEMBERS = 16, LARGEST_MEMBER_LEAF = 1024 };
+enum { FEWEST_MEMBERS = 16, LARGEST_MEMBER_LEAF = 1024, UNCACHED_MEMBERS = 1024, AHEAD = 4 };
 
 typedef struct gathering {
     tdi_pending *plan;
@@ -22,6 +22,25 @@ static bool are_alike(const tdi_field *a, const tdi_field *b)
 {
     return a == b || (a && b && a->kind == b->kind && tdi_rows_are_alike(a, b) &&
                       tdi_same_name(a->name, b->name));
+}
+
+/* A member's leaves are four pointers away. Each step is taken for another of the coming members,
+ * once the step before it has arrived. */
+TDI_INLINE void prefetch_members(const tdict *const *coming)
+{
+    __builtin_prefetch(coming[4 * (size_t)AHEAD]);
+    __builtin_prefetch(&coming[4 * (size_t)AHEAD]->map);
+    const tdi_table *table = coming[3 * (size_t)AHEAD]->table;
+    if (table) {
+        __builtin_prefetch(table);
+        __builtin_prefetch(&table->batch);
+    }
+    if ((table = coming[2 * (size_t)AHEAD]->table)) {
+        __builtin_prefetch(table->entries);
+        __builtin_prefetch(table->entries + 2);
+    }
+    if ((table = coming[AHEAD]->table) && table->used)
+        __builtin_prefetch(table->entries[0].storage);
 }
 
 /* Fill in one member's part of every column, so that each member is visited once. */
@@ -112,8 +131,11 @@ static bool gather_level(const gathering *how, const tdi_cursor *dst, const tdic
     bool fine = columns;
     for (size_t i = 0; fine && i < width; i++)
         fine = !first->table->entries[i].field || begin_column(how, dst, first, i, &columns[i]);
-    for (size_t member = 0; fine && member < how->count; member++)
+    for (size_t member = 0; fine && member < how->count; member++) {
+        if (how->count >= UNCACHED_MEMBERS && member + 4 * (size_t)AHEAD < how->count)
+            prefetch_members(&members[member]);
         fine = survey_member(first, members[member], member, columns);
+    }
     for (size_t i = 0; columns && i < width; i++) {
         if (fine && columns[i].to)
             fine = (columns[i].children ? gather_nested : gather_leaf)(how, dst, &columns[i]);

@@ -1,6 +1,6 @@
 #include "dict/index.h"
 
-#include "kernel/job.h"
+#include "dict/plan.h"
 
 #include <inttypes.h>
 
@@ -44,11 +44,21 @@ tdict_status tdi_positions_resolve(int64_t *out, const int64_t *positions, int64
     return TDICT_OK;
 }
 
-/* Copy a checked array into row-major memory of `dtype`. */
-static void pack(const tdict_array *array, tdict_dtype dtype, void *out)
+static TDI_NOINLINE tdict_status download(const tdict_array *array, tdict_dtype dtype, void *out)
 {
-    _Alignas(tdi_job) char room[sizeof(tdi_job) + (TDICT_MAX_RANK + 2) * sizeof(tdi_dim)];
-    tdi_job *job = (tdi_job *)room;
+    tdi_leaf source, packed;
+    TDI_TRY(tdi_leaf_of_array(array, &source));
+    tdi_leaf_row_major(NULL, dtype, tdi_array_shape(array), &packed);
+    packed.base = out;
+    return tdi_copy_leaf(&packed, &source);
+}
+
+/* Copy a checked array into row-major memory of `dtype`. */
+static tdict_status pack(const tdict_array *array, tdict_dtype dtype, void *out)
+{
+    if (array->device.type == TDICT_CUDA)
+        return download(array, dtype, out);
+    TDI_JOB(job);
     *job = (tdi_job){
         .side = {{.data = out, .dtype = dtype}, {.data = array->data, .dtype = array->dtype}},
         .rank = array->rank};
@@ -58,6 +68,7 @@ static void pack(const tdict_array *array, tdict_dtype dtype, void *out)
         job->dim[d] = (tdi_dim){array->shape[d], {strides[d], array->strides[d] * item_size}, {0}};
     tdi_job_simplify(job);
     tdi_job_run(job, 0, tdi_job_elements(job), NULL);
+    return TDICT_OK;
 }
 
 tdict_status tdi_array_positions(const tdict_array *array, tdi_picks **out)
@@ -68,7 +79,7 @@ tdict_status tdi_array_positions(const tdict_array *array, tdi_picks **out)
                         tdict_dtype_name(array->dtype));
     TDI_AUTO_PICKS tdi_picks *picks = NULL;
     TDI_TRY(tdi_picks_new(tdi_numel(tdi_array_shape(array)), 1, &picks));
-    pack(array, TDICT_INT64, picks->coords);
+    TDI_TRY(pack(array, TDICT_INT64, picks->coords));
     for (int64_t i = 0; array->dtype == TDICT_UINT64 && i < picks->count; i++)
         if (picks->coords[i] < 0)
             return tdi_fail(TDICT_E_INDEX, "index %" PRIu64 " is out of range",
@@ -91,7 +102,7 @@ tdict_status tdi_mask_flags(tdict_shape dims, const tdict_array *mask, bool want
     int64_t total = tdi_numel(shape);
     TDI_TRY(tdi_heap_new(total, false, out));
     char *flags = (*out)->base;
-    pack(mask, TDICT_BOOL, flags);
+    TDI_TRY(pack(mask, TDICT_BOOL, flags));
     for (int64_t i = 0; !wanted && i < total; i++)
         flags[i] = (char)!flags[i];
     return TDICT_OK;
@@ -165,7 +176,7 @@ static int64_t clamp_bound(int64_t bound, int64_t length)
     return bound < 0 ? TDI_MAX(bound + length, 0) : TDI_MIN(bound, length);
 }
 
-static tdict_status parse_slice(parser *self, const tdict_ix *term)
+static tdict_status parse_slice(parser *self, const tdict_term *term)
 {
     if (term->step <= 0)
         return tdi_fail(TDICT_E_INDEX, "a slice needs a positive step, not %" PRId64, term->step);
@@ -218,23 +229,23 @@ static tdict_status parse_array(parser *self, const tdict_array *array)
     return parse_positions(self, picks->coords, &picks, tdi_array_shape(array));
 }
 
-static tdict_status parse_term(parser *self, const tdict_ix *term, int spare_dims)
+static tdict_status parse_term(parser *self, const tdict_term *term, int spare_dims)
 {
     TDI_AUTO_PICKS tdi_picks *picks = NULL;
     tdict_shape length = tdi_shape(1, &term->stop);
     switch (term->kind) {
-    case TDICT_IX_INT:
+    case TDICT_TERM_INT:
         return parse_int(self, term->start);
-    case TDICT_IX_SLICE:
+    case TDICT_TERM_SLICE:
         return parse_slice(self, term);
-    case TDICT_IX_ELLIPSIS:
+    case TDICT_TERM_ELLIPSIS:
         return skip_dims(self, spare_dims);
-    case TDICT_IX_NEW_AXIS:
+    case TDICT_TERM_NEW_AXIS:
         return push_plain(self, 1, TDI_NO_AXIS, 0);
-    case TDICT_IX_LIST:
+    case TDICT_TERM_LIST:
         TDI_TRY(tdi_picks_new(term->stop, 1, &picks));
         return parse_positions(self, term->data, &picks, length);
-    case TDICT_IX_MASK:
+    case TDICT_TERM_MASK:
         return parse_array(self, TDICT_ARRAY(term->data, TDICT_BOOL, length));
     default:
         return parse_array(self, term->data);
@@ -248,22 +259,22 @@ static tdict_status survey_terms(tdict_idx index, size_t *consumed)
         return tdi_fail(TDICT_E_ARG, "the index has NULL terms");
     bool ellipsis = false;
     for (size_t i = 0; i < index.count; i++) {
-        const tdict_ix *term = &index.terms[i];
+        const tdict_term *term = &index.terms[i];
         const tdict_array *array = term->data;
-        if (term->kind < TDICT_IX_INT || term->kind > TDICT_IX_ARRAY)
+        if (term->kind < TDICT_TERM_INT || term->kind > TDICT_TERM_ARRAY)
             return tdi_fail(TDICT_E_ARG, "term %zu of the index is of no known kind", i);
-        if ((term->kind == TDICT_IX_LIST || term->kind == TDICT_IX_MASK) &&
+        if ((term->kind == TDICT_TERM_LIST || term->kind == TDICT_TERM_MASK) &&
             (term->stop < 0 || (term->stop && !term->data)))
             return tdi_fail(TDICT_E_ARG, "term %zu of the index is NULL or of negative length", i);
-        if (term->kind == TDICT_IX_ARRAY) {
+        if (term->kind == TDICT_TERM_ARRAY) {
             TDI_TRY(tdi_array_check(array));
             *consumed += array->dtype == TDICT_BOOL ? (size_t)array->rank : 1;
-        } else if (term->kind == TDICT_IX_ELLIPSIS) {
+        } else if (term->kind == TDICT_TERM_ELLIPSIS) {
             if (ellipsis)
                 return tdi_fail(TDICT_E_INDEX, "an index may have only one ellipsis");
             ellipsis = true;
         } else {
-            *consumed += term->kind != TDICT_IX_NEW_AXIS;
+            *consumed += term->kind != TDICT_TERM_NEW_AXIS;
         }
     }
     return TDICT_OK;

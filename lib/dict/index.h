@@ -13,7 +13,7 @@ tdict_status tdi_index_parse(tdict_shape batch, tdict_idx index, tdi_map *map);
 static inline tdict_status tdi_index_to_map(tdict_shape batch, tdict_idx index, tdi_map *map)
 {
     /* One row is by far the commonest index. */
-    if (index.count == 1 && index.terms && index.terms->kind == TDICT_IX_INT && batch.rank &&
+    if (index.count == 1 && index.terms && index.terms->kind == TDICT_TERM_INT && batch.rank &&
         index.terms->start >= 0 && index.terms->start < batch.dims[0]) {
         tdi_map_begin(map, 1);
         map->start[0] = index.terms->start;

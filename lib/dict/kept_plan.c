@@ -123,7 +123,7 @@ static tdict_status keep_up_to_date(tdict_plan *plan)
     return TDICT_OK;
 }
 
-tdict_status tdict_plan_new(tdict *dst, const tdict *src, unsigned flags, tdict_plan **out)
+tdict_status tdict_plan_new(tdict *dst, const tdict *src, uint32_t flags, tdict_plan **out)
 {
     TDI_RESULT(out);
     TDI_REQUIRE(dst);
@@ -176,10 +176,9 @@ static void aim_jobs(tdict_plan *plan, int64_t count, const bool in_order[2])
     }
 }
 
-tdict_status tdict_plan_run(tdict_plan *plan, const int64_t *dst_rows, const int64_t *src_rows,
-                            int64_t count)
+tdict_status tdi_kept_plan_run(tdict_plan *plan, const int64_t *dst_rows, const int64_t *src_rows,
+                               int64_t count, tdi_lane *lane)
 {
-    TDI_REQUIRE(plan);
     if (count <= 0)
         return count ? tdi_fail(TDICT_E_ARG, "a negative count of rows, %" PRId64, count)
                      : TDICT_OK;
@@ -189,14 +188,22 @@ tdict_status tdict_plan_run(tdict_plan *plan, const int64_t *dst_rows, const int
     TDI_TRY(set_rows(plan, TDI_DST, dst_rows, count));
     TDI_TRY(set_rows(plan, TDI_SRC, src_rows, count));
     if (plan->reusable) {
+        plan->jobs.queue.lane = lane;
         aim_jobs(plan, count, (bool[]){!dst_rows, !src_rows});
-        tdi_queue_run_apart(&plan->jobs.queue);
-        return TDICT_OK;
+        return tdi_queue_run_apart(&plan->jobs.queue);
     }
     TDI_PENDING(jobs);
     jobs.skip_missing = plan->skip_missing;
+    jobs.queue.lane = lane;
     TDI_TRY(plan_rows(plan, &jobs));
     return tdi_plan_run(&jobs);
+}
+
+tdict_status tdict_plan_run(tdict_plan *plan, const int64_t *dst_rows, const int64_t *src_rows,
+                            int64_t count)
+{
+    TDI_REQUIRE(plan);
+    return tdi_kept_plan_run(plan, dst_rows, src_rows, count, NULL);
 }
 
 void tdict_plan_release(tdict_plan *plan)

@@ -11,7 +11,7 @@ struct tdict_key_list {
 
 typedef struct lister {
     tdict_key_list *list;
-    unsigned flags;
+    uint32_t flags;
     /* The outermost stack on the path, if any, and how many parts lead to it. */
     const tdict *stack;
     size_t stack_depth;
@@ -68,7 +68,7 @@ static tdict_status list_keys(lister *self, const tdict *td, size_t depth)
     return TDICT_OK;
 }
 
-tdict_status tdict_keys(const tdict *td, unsigned flags, tdict_key_list **out)
+tdict_status tdict_keys(const tdict *td, uint32_t flags, tdict_key_list **out)
 {
     TDI_RESULT(out);
     TDI_REQUIRE(td);

@@ -1,11 +1,15 @@
 #include "dict/leaf.h"
 
+#include "storage/cuda.h"
+
 static void begin(tdi_leaf *leaf, tdi_storage *storage, tdict_dtype dtype)
 {
     leaf->storage = storage;
     leaf->field = NULL;
     leaf->base = storage ? storage->base : NULL;
     leaf->read_only = storage && storage->read_only;
+    leaf->device = storage ? storage->device : TDICT_CPU_DEVICE;
+    leaf->is_literal = false;
     leaf->dtype = dtype;
     leaf->picks = NULL;
     leaf->offset = leaf->first_pick = 0;
@@ -71,7 +75,10 @@ tdict_status tdi_leaf_of_array(const tdict_array *array, tdi_leaf *leaf)
     TDI_TRY(tdi_array_check(array));
     begin(leaf, NULL, array->dtype);
     leaf->base = array->data;
-    leaf->read_only = array->flags & TDICT_ARRAY_READ_ONLY;
+    leaf->device = array->device;
+    if (array->device.type == TDICT_CUDA)
+        TDI_TRY(tdi_gpu_check_array(array));
+    leaf->read_only = array->flags & TDICT_NO_WRITE;
     for (int d = 0; d < array->rank; d++)
         push(leaf, array->shape[d], array->strides[d] * tdi_item_size(array->dtype), 0);
     return TDICT_OK;
@@ -91,7 +98,7 @@ void tdi_leaf_to_array(const tdi_leaf *leaf, tdict_array *array)
         .data = leaf->base + leaf->offset,
         .dtype = leaf->dtype,
         .device = leaf->storage->device,
-        .flags = leaf->read_only ? TDICT_ARRAY_READ_ONLY : 0,
+        .flags = leaf->read_only ? TDICT_NO_WRITE : 0,
         .rank = leaf->rank,
     };
     for (int d = 0; d < leaf->rank; d++) {

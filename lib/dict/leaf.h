@@ -12,7 +12,9 @@ typedef struct tdi_leaf {
     char *base;
     int64_t offset;
     tdict_dtype dtype;
+    tdict_device device;
     bool read_only;
+    bool is_literal; /* see tdi_side */
     tdi_picks *picks;
     int64_t first_pick;
     int64_t pick_stride[TDICT_MAX_RANK]; /* for each coordinate of a pick */

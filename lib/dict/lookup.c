@@ -3,6 +3,8 @@
 #include "dict/plan.h"
 #include "dict/tensor.h"
 
+#include <tdict/memory.h>
+
 typedef struct visitor {
     tdi_visit_fn *visit;
     void *context;
@@ -105,7 +107,12 @@ static tdict_status find_row_major(const tdict *td, tdict_key key, tdict_dtype d
     TDI_REQUIRE(td);
     TDI_TRY(tdi_find_leaf(td, key, TDICT_LEAF, leaf));
     tdict_status status = TDICT_OK;
-    if (leaf->dtype != dtype)
+    if (leaf->device.type == TDICT_CUDA)
+        status = tdi_fail(TDICT_E_STATE,
+                          "the leaf is on %s, where the host cannot use its address; "
+                          "copy it with tdict_read()",
+                          tdict_device_name(leaf->device));
+    else if (leaf->dtype != dtype)
         status = tdi_fail(TDICT_E_DTYPE, "the leaf is %s, not %s", tdict_dtype_name(leaf->dtype),
                           tdict_dtype_name(dtype));
     else if (!tdi_leaf_is_row_major(leaf))

@@ -1,9 +1,13 @@
 /* Binding all the entries of one dict in another. */
+#include "dict/backing.h"
 #include "dict/batch.h"
 #include "dict/bind.h"
 #include "dict/lock.h"
 #include "dict/lookup.h"
 #include "dict/sketch.h"
+
+/* Bind the entries of `src`. With `only_new`, those that `td` has already are left as they are. */
+static tdict_status merge(tdi_edit *edit, tdict *td, const tdict *src, bool only_new);
 
 static tdict_status merge_into_members(tdi_edit *edit, tdict *stack, const tdict *src,
                                        bool only_new)
@@ -13,7 +17,7 @@ static tdict_status merge_into_members(tdi_edit *edit, tdict *stack, const tdict
     for (int64_t i = 0; i < stack->map.size[stack->stack_dim]; i++) {
         TDI_AUTO_DICT tdict *slice = NULL;
         TDI_TRY(tdi_derive_slice(fitted, stack->stack_dim, i, &slice));
-        TDI_TRY(tdi_in_member(tdi_merge(edit, tdi_member(stack, (size_t)i), slice, only_new), i));
+        TDI_TRY(tdi_in_member(merge(edit, tdi_member(stack, (size_t)i), slice, only_new), i));
     }
     return TDICT_OK;
 }
@@ -47,10 +51,10 @@ static tdict_status merge_entry(tdi_edit *edit, tdict *td, const tdict *src, con
         return existing && only_new ? TDICT_OK : tdi_bind(edit, td, key, &value);
     TDI_AUTO_DICT tdict *child = NULL;
     TDI_TRY(tdict_get_dict(td, key, &child));
-    return tdi_in_name(tdi_merge(edit, child, value.dict, only_new), name);
+    return tdi_in_name(merge(edit, child, value.dict, only_new), name);
 }
 
-tdict_status tdi_merge(tdi_edit *edit, tdict *td, const tdict *src, bool only_new)
+static tdict_status merge(tdi_edit *edit, tdict *td, const tdict *src, bool only_new)
 {
     TDI_TRY(tdi_check_batches_agree(tdi_batch(src), tdi_batch(td)));
     if (td->kind == TDICT_LAZY_STACK)
@@ -69,7 +73,7 @@ tdict_status tdict_update(tdict *td, const tdict *src)
     TDI_REQUIRE(td);
     TDI_REQUIRE(src);
     tdi_edit edit = {0};
-    return tdi_bind_end(&edit, tdi_merge(&edit, td, src, false));
+    return tdi_bind_end(&edit, merge(&edit, td, src, false));
 }
 
 /* Take what `td` has out of a shallow copy, and say whether anything is left. */
@@ -132,6 +136,6 @@ tdict_status tdi_add_missing(tdi_edit *edit, tdict *td, const tdict *src)
     TDI_AUTO_DICT tdict *zeros = NULL;
     TDI_TRY(tdi_sketch(missing, NULL, &how, &zeros));
     TDI_AUTO_STORAGE tdi_storage *arena = NULL;
-    TDI_TRY(tdi_arena_new(zeros, NULL, true, &arena));
-    return tdi_merge(edit, whole, zeros, true);
+    TDI_TRY(tdi_arena_new(zeros, tdi_place_beside(whole, &(tdict_place){0}), true, &arena));
+    return merge(edit, whole, zeros, true);
 }

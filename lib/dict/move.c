@@ -3,34 +3,42 @@
 #include "dict/edit.h"
 #include "dict/lock.h"
 #include "dict/sketch.h"
+#include "dict/text.h"
 #include "dict/write.h"
 
-static bool stays(const tdi_storage *storage, tdict_backing backing)
-{
-    return storage->backing == backing && (storage->shares_writes || backing == TDICT_HEAP);
-}
-
-typedef struct survey {
-    tdict_backing backing;
+typedef struct move {
+    const tdict_place *place;
+    bool spares_shared; /* instead of refusing it */
     bool some_stay, some_move;
-} survey;
+} move;
+
+static bool stays(const tdi_storage *storage, const void *context)
+{
+    const move *how = context;
+    const tdict_place *place = how->place;
+    if (tdi_is_mapped(place->backing))
+        return storage->backing == place->backing && storage->shares_writes;
+    if (storage->shares_writes)
+        return how->spares_shared;
+    return (storage->backing == place->backing &&
+            tdi_same_device(storage->device, place->device)) ||
+           (storage->backing == TDICT_HEAP && tdi_is_private_text(storage));
+}
 
 static tdict_status survey_storage(void *context, tdi_storage *storage)
 {
-    survey *seen = context;
-    bool staying = stays(storage, seen->backing);
-    if (!staying && storage->shares_writes)
-        return tdi_fail(TDICT_E_STATE,
-                        "the dict is in %s, where others may be using it; clone it instead",
-                        storage->backing == TDICT_SHM ? "shared memory" : "a file");
+    move *seen = context;
+    bool staying = stays(storage, seen);
+    if (!staying)
+        TDI_TRY(tdi_check_private(storage, "move"));
     *(staying ? &seen->some_stay : &seen->some_move) = true;
     return TDICT_OK;
 }
 
-static tdict_status check_parts(tdict *td, tdict_backing backing, uint64_t walk)
+static tdict_status check_parts(tdict *td, const move *how, uint64_t walk)
 {
     if (td->parent) {
-        survey seen = {.backing = backing};
+        move seen = {how->place, how->spares_shared, false, false};
         TDI_TRY(tdi_each_storage(td, survey_storage, &seen));
         if (seen.some_move)
             return tdi_fail(TDICT_E_STATE, "the dict contains a sub-dict; move its parent first");
@@ -39,7 +47,7 @@ static tdict_status check_parts(tdict *td, tdict_backing backing, uint64_t walk)
                         "the dict contains one dict in two places; clone it instead");
     }
     TDI_EACH_CHILD (child, td)
-        TDI_TRY(check_parts(child, backing, walk));
+        TDI_TRY(check_parts(child, how, walk));
     return TDICT_OK;
 }
 
@@ -61,20 +69,25 @@ static tdict_status keep_the_rest(tdict *moved, const tdict *td)
     return TDICT_OK;
 }
 
-static tdict_status move_leaves(tdict *td, const tdict_place *place)
+static tdict_status move_leaves(tdict *td, const move *how)
 {
     TDI_TRY(tdi_check_swappable(td));
-    TDI_TRY(check_parts(td, place->backing, tdi_new_walk()));
+    TDI_TRY(check_parts(td, how, tdi_new_walk()));
     TDI_AUTO_DICT tdict *moved = NULL;
     TDI_AUTO_STORAGE tdi_storage *arena = NULL;
-    TDI_TRY(tdi_sketch(td, NULL, &(tdi_sketching){.leaves_out = stays, .backing = place->backing},
-                       &moved));
-    TDI_TRY(tdi_arena_new(moved, place, false, &arena));
+    TDI_TRY(tdi_sketch(td, NULL, &(tdi_sketching){.leaves_out = stays, .context = how}, &moved));
+    TDI_TRY(tdi_arena_new(moved, how->place, false, &arena));
     TDI_TRY(tdi_write_dict(moved, NULL, td, NULL, true));
     TDI_TRY(keep_the_rest(moved, td));
     TDI_TRY(tdi_storage_publish(arena, false));
     tdi_swap_contents(td, moved);
     return TDICT_OK;
+}
+
+tdict_status tdi_move_private_leaves(tdict *td, const tdict_place *place)
+{
+    return move_leaves(td->parent ? td->parent : td,
+                       &(move){.place = place, .spares_shared = true});
 }
 
 tdict_status tdict_move_(tdict *td, const tdict_place *place)
@@ -85,18 +98,22 @@ tdict_status tdict_move_(tdict *td, const tdict_place *place)
     where.struct_size = sizeof where;
     if (td->parent)
         td = td->parent;
-    survey seen = {.backing = where.backing};
+    move seen = {.place = &where};
     TDI_TRY(tdi_each_storage(td, survey_storage, &seen));
     if (seen.some_stay && where.name)
         return tdi_fail(TDICT_E_STATE,
                         "the dict is already %s, so it cannot move to '%s'; clone it",
                         where.backing == TDICT_SHM ? "shared" : "in a file", where.name);
-    if (seen.some_stay && where.non_tensor_bytes && where.backing != TDICT_HEAP)
+    if (seen.some_stay && where.non_tensor_bytes && tdi_is_mapped(where.backing))
         return tdi_fail(TDICT_E_STATE, "entries that have this backing already keep the room that "
                                        "they have; for non_tensor_bytes, clone the dict");
+    if (seen.some_stay && where.mode && tdi_is_mapped(where.backing))
+        return tdi_fail(TDICT_E_STATE, "entries that have this backing already keep the "
+                                       "permissions that they have; for a mode, clone the dict");
     if (seen.some_move || !seen.some_stay)
-        TDI_TRY(move_leaves(td, &where));
-    tdi_lock(td);
+        TDI_TRY(move_leaves(td, &seen));
+    if (tdi_is_mapped(where.backing))
+        tdi_lock(td);
     return TDICT_OK;
 }
 

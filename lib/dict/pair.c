@@ -79,6 +79,15 @@ static TDI_NOINLINE tdict_status check_same_keys(const tdi_table *into, const td
     return check_keys_are_in(out_of, into, "there is no room for this key; tdict_exclude() it");
 }
 
+/* Taking the padding along lets runs merge, so that an arena reaches a GPU in one copy. A file's
+ * padding stays zero. */
+static TDI_NOINLINE int64_t common_padding(const tdi_storage *target, int64_t target_end,
+                                           const tdi_storage *source, int64_t source_end)
+{
+    int64_t bytes = target->backing == TDICT_FILE ? 0 : tdi_padding_at(target, target_end);
+    return bytes && bytes == tdi_padding_at(source, source_end) ? bytes : 0;
+}
+
 TDI_INLINE tdict_status pair_dense(const pairing *how, const tdi_cursor *dst, const tdi_cursor *src)
 {
     tdi_pending *plan = how->plan;
@@ -101,14 +110,18 @@ TDI_INLINE tdict_status pair_dense(const pairing *how, const tdi_cursor *dst, co
             continue;
         }
         const tdi_storage *target = tdi_plain_storage(to), *source = tdi_plain_storage(from);
-        if (TDI_LIKELY(in_runs && target && source && !target->read_only &&
-                       tdi_rows_are_alike(to->field, field)))
-            TDI_TRY(tdi_queue_add_run(
-                &plan->queue, target->base + to->offset + dst_row * field->row_bytes, target->alias,
-                source->base + from->offset + src_row * field->row_bytes, source->alias,
-                rows * field->row_bytes));
-        else
+        if (TDI_UNLIKELY(!in_runs || !target || !source || target->read_only ||
+                         !tdi_rows_are_alike(to->field, field))) {
             TDI_TRY(tdi_in_name(pair_entries(how, dst, to, src, from), field->name));
+            continue;
+        }
+        int64_t bytes = rows * field->row_bytes, write_at = to->offset + dst_row * field->row_bytes,
+                read_at = from->offset + src_row * field->row_bytes;
+        if (TDI_UNLIKELY((target->alias | source->alias) & TDI_GPU_BITS) && bytes &&
+            (write_at + bytes) % TDI_ALIGNMENT)
+            bytes += common_padding(target, write_at + bytes, source, read_at + bytes);
+        TDI_TRY(tdi_queue_add_run(&plan->queue, target->base + write_at, target->alias,
+                                  source->base + read_at, source->alias, bytes));
     }
     return TDICT_OK;
 }

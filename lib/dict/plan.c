@@ -54,6 +54,8 @@ static tdict_status tabulate_picks(tdi_pending *plan, const tdi_leaf *leaf, tdi_
 /* The caller's memory may be a second mapping of the file that `other` is in. */
 static uintptr_t alias_of(const tdi_leaf *leaf, const tdi_leaf *other)
 {
+    if (TDI_UNLIKELY(leaf->device.type == TDICT_CUDA))
+        return tdi_gpu_alias(leaf->device.index);
     const tdi_storage *storage = leaf->storage;
     if (!storage && other->storage && other->storage->mapped_twice)
         storage = tdi_storage_around(leaf->base);
@@ -67,6 +69,7 @@ static tdict_status describe_side(tdi_pending *plan, const tdi_leaf *leaf, const
         .data = leaf->base + leaf->offset,
         .alias = alias_of(leaf, other),
         .dtype = leaf->dtype,
+        .is_literal = leaf->is_literal,
     };
     if (!leaf->picks)
         return TDICT_OK;
@@ -97,7 +100,13 @@ tdict_status tdi_plan_make_job(tdi_pending *plan, const tdi_leaf *dst, const tdi
 
 static tdict_status compare_leaves(tdi_pending *plan, const tdi_leaf *a, const tdi_leaf *b)
 {
-    bool agree = true;
+    TDI_AUTO_STORAGE tdi_storage *fetched = NULL;
+    bool agree = true, a_on_gpu = a->device.type == TDICT_CUDA;
+    if (a_on_gpu || b->device.type == TDICT_CUDA) {
+        tdi_leaf copy;
+        TDI_TRY(tdi_copy_to_heap(a_on_gpu ? a : b, &fetched, &copy));
+        return compare_leaves(plan, a_on_gpu ? &copy : a, a_on_gpu ? b : &copy);
+    }
     if (tdi_leaf_is_text(a)) {
         agree = tdi_texts_agree(a, b);
     } else if (tdi_numel(tdi_leaf_shape(a))) {
@@ -137,7 +146,7 @@ tdict_status tdi_plan_leaf(tdi_pending *plan, const tdi_leaf *dst, const tdi_lea
                             "clone the dict before writing to it",
                             d, TDI_SHOW(tdi_leaf_shape(dst)));
     if (tdi_leaf_is_text(dst))
-        return plan_text(plan, dst, src);
+        return plan->without_text ? TDICT_OK : plan_text(plan, dst, src);
     if (dst->dtype == src->dtype && tdi_leaf_is_row_major(dst) && tdi_leaf_is_row_major(src))
         return tdi_queue_add_run(&plan->queue, dst->base + dst->offset, alias_of(dst, src),
                                  src->base + src->offset, alias_of(src, dst),
@@ -153,4 +162,20 @@ tdict_status tdi_plan_run_with_text(tdi_pending *plan)
     TDI_TRY(tdi_queue_run(&plan->queue));
     tdi_text_writes_apply(plan->text);
     return TDICT_OK;
+}
+
+tdict_status tdi_copy_leaf(const tdi_leaf *dst, const tdi_leaf *src)
+{
+    TDI_PENDING(plan);
+    TDI_TRY(tdi_plan_leaf(&plan, dst, src));
+    return tdi_plan_run(&plan);
+}
+
+tdict_status tdi_copy_to_heap(const tdi_leaf *leaf, tdi_storage **storage, tdi_leaf *copy)
+{
+    if (!*storage)
+        TDI_TRY(tdi_heap_new(tdi_numel(tdi_leaf_shape(leaf)) * tdi_item_size(leaf->dtype), false,
+                             storage));
+    tdi_leaf_row_major(*storage, leaf->dtype, tdi_leaf_shape(leaf), copy);
+    return tdi_copy_leaf(copy, leaf);
 }

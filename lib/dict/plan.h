@@ -8,7 +8,8 @@
 
 typedef struct tdi_pending {
     bool skip_missing;
-    bool same_keys; /* no entry of the destination may be left as it was */
+    bool same_keys;    /* no entry of the destination may be left as it was */
+    bool without_text; /* non-tensor entries are passed over */
     /* If set, pairs of leaves are compared instead, and any difference is TDICT_E_SHAPE. */
     const tdict_tolerance *tolerance;
     struct tdi_kept_picks *kept_picks;
@@ -18,7 +19,7 @@ typedef struct tdi_pending {
 
 static inline void tdi_pending_init(tdi_pending *plan)
 {
-    plan->skip_missing = plan->same_keys = false;
+    plan->skip_missing = plan->same_keys = plan->without_text = false;
     plan->tolerance = NULL;
     plan->kept_picks = NULL;
     plan->text = NULL;
@@ -68,6 +69,12 @@ tdict_status tdi_plan_fill(tdi_pending *plan, const tdict *td, const tdi_map *ma
                            const tdict_scalar *value, const tdi_leaf *mask);
 tdict_status tdi_plan_fill_entry(tdi_pending *plan, const tdi_cursor *at, const tdi_entry *entry,
                                  const tdict_scalar *value, const tdi_leaf *mask);
+
+/* Plan and run one tdi_plan_leaf(). */
+tdict_status tdi_copy_leaf(const tdi_leaf *dst, const tdi_leaf *src);
+
+/* The same into row-major `*storage`, which is made unless it is there already. */
+tdict_status tdi_copy_to_heap(const tdi_leaf *leaf, tdi_storage **storage, tdi_leaf *copy);
 
 tdict_status tdi_plan_run_with_text(tdi_pending *plan);
 

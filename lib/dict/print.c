@@ -4,6 +4,7 @@
 #include "dict/text.h"
 
 #include <inttypes.h>
+#include <tdict/memory.h>
 
 enum { INDENT = 4, SHOWN_MEMBERS = 3 };
 
@@ -53,8 +54,14 @@ static tdict_status print_members(tdi_buffer *out, const tdict *stack, int depth
 
 static void print_state(tdi_buffer *out, const tdict *td)
 {
-    static const char *const backings[] = {"mixed", "heap", "shm", "file"};
-    tdi_buffer_printf(out, " %s%s", backings[tdict_backing_of(td) - TDICT_MIXED],
+    static const char *const backings[] = {"mixed", "heap", "shm", "file", "pinned"};
+    tdict_backing backing = tdict_backing_of(td);
+    tdict_device device = {0};
+    if (backing == TDICT_DEVICE)
+        tdict_device_of(td, &device);
+    tdi_buffer_printf(out, " %s%s",
+                      backing == TDICT_DEVICE ? tdict_device_name(device)
+                                              : backings[backing - TDICT_MIXED],
                       tdict_is_locked(td) ? " locked" : "");
 }
 

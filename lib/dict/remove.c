@@ -58,7 +58,7 @@ static tdict_status move_entry(tdi_edit *edit, tdict *td, tdict_key from, tdict_
 
 /* The move happens in the deepest dense dict that holds both keys. */
 static tdict_status rename_key(tdi_edit *edit, tdict *td, tdict_key from, tdict_key to,
-                               unsigned flags, uint64_t walk)
+                               uint32_t flags, uint64_t walk)
 {
     if (td->locked)
         return tdi_in_path(tdi_locked(), from);
@@ -86,7 +86,7 @@ static tdict_status rename_key(tdi_edit *edit, tdict *td, tdict_key from, tdict_
     return move_entry(edit, td, from, to);
 }
 
-tdict_status tdict_rename_key(tdict *td, tdict_key from, tdict_key to, unsigned flags)
+tdict_status tdict_rename_key(tdict *td, tdict_key from, tdict_key to, uint32_t flags)
 {
     TDI_REQUIRE(td);
     TDI_TRY(tdi_key_check(from));

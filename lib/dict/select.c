@@ -71,7 +71,7 @@ static tdict_status check_keys(const tdict_key *keys, size_t count)
     return TDICT_OK;
 }
 
-tdict_status tdict_select(const tdict *td, const tdict_key *keys, size_t count, unsigned flags,
+tdict_status tdict_select(const tdict *td, const tdict_key *keys, size_t count, uint32_t flags,
                           tdict **out)
 {
     TDI_RESULT(out);

@@ -28,8 +28,8 @@ static tdict_status sketch_text(const tdi_table *table, const tdi_entry *from,
 }
 
 /* A leaf or non-tensor entry like `from`, for `table`. */
-static tdict_status sketch_entry(const tdi_table *table, const tdi_entry *from,
-                                 const tdi_sketching *how, tdi_entry *entry)
+TDI_INLINE tdict_status sketch_entry(const tdi_table *table, const tdi_entry *from,
+                                     const tdi_sketching *how, tdi_entry *entry)
 {
     tdi_field *field = from->field;
     int64_t bytes;
@@ -80,12 +80,12 @@ static tdict_status sketch_dense(const tdi_cursor *at, const tdi_sketching *how,
             TDI_TRY(tdi_in_name(sketch_child(at, from, how, &children->items[from->child]),
                                 from->field->name));
             entry.field = tdi_field_retain(from->field);
-        } else if (how->leaves_out && how->leaves_out(from->storage, how->backing)) {
+        } else if (how->leaves_out && how->leaves_out(from->storage, how->context)) {
             continue;
         } else {
             TDI_TRY(tdi_in_name(sketch_entry(table, from, how, &entry), from->field->name));
         }
-        tdi_table_exchange(table, (size_t)(from - model->entries), entry);
+        tdi_table_fill(table, (size_t)(from - model->entries), entry);
     }
     TDI_TRY(tdi_dense_new(TDI_TAKE(table), out));
     tdi_set_children(*out, TDI_TAKE(children));

@@ -23,8 +23,8 @@ typedef struct tdi_sketching {
     tdi_key_rule uncommon_keys;
     tdi_text_rule text;
     /* Entries for which this is true are left vacant, and sub-dicts empty. May be NULL. */
-    bool (*leaves_out)(const tdi_storage *storage, tdict_backing backing);
-    tdict_backing backing;
+    bool (*leaves_out)(const tdi_storage *storage, const void *context);
+    const void *context;
 } tdi_sketching;
 
 /* Set the head to `batch`, in place of as many dims of `td`, whose names it takes. */

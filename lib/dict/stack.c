@@ -78,7 +78,7 @@ static tdict_status check_is_stack(const tdict *td)
                                         : tdi_fail(TDICT_E_ARG, "the dict is not a lazy stack");
 }
 
-tdict_status tdict_append(tdict *stack, tdict *member)
+tdict_status tdict_append_member(tdict *stack, tdict *member)
 {
     TDI_REQUIRE(stack);
     TDI_REQUIRE(member);

@@ -1,14 +1,23 @@
 #include "dict/table.h"
 
+#include "storage/huge_pages.h"
+
 /* Up to this many entries, a scan is as fast as a hash. */
 enum { SCANNED_ENTRIES = 8 };
+
+/* A slot keeps the bits of the hash that did not choose it, so that a search passes over other
+ * keys without reading their entries. */
+static uint32_t slot_value(uint32_t hash, size_t mask, size_t position)
+{
+    return (hash & ~(uint32_t)mask) | ((uint32_t)position + 1);
+}
 
 static void index_position(tdi_table *table, uint32_t hash, size_t position)
 {
     size_t mask = 2 * table->capacity - 1, slot = hash & mask;
     while (table->slots[slot])
         slot = (slot + 1) & mask;
-    table->slots[slot] = (uint32_t)position + 1;
+    table->slots[slot] = slot_value(hash, mask, position);
 }
 
 /* One block holds the entries and then the slots. */
@@ -18,10 +27,12 @@ static tdict_status allocate(tdi_table *table, size_t wanted)
     while (capacity < wanted)
         capacity *= 2;
     size_t slots = capacity > SCANNED_ENTRIES ? 2 * capacity : 0;
-    tdi_entry *entries =
-        realloc(table->entries, capacity * sizeof *entries + slots * sizeof *table->slots);
+    size_t bytes = capacity * sizeof(tdi_entry) + slots * sizeof *table->slots;
+    tdi_entry *entries = realloc(table->entries, bytes);
     if (!entries)
         return tdi_no_memory();
+    if (bytes >= TDI_WORTH_HUGE_PAGES)
+        tdi_ask_for_huge_pages((char *)entries, (int64_t)bytes);
     table->entries = entries;
     table->capacity = capacity;
     table->slots = slots ? (uint32_t *)(entries + capacity) : NULL;
@@ -121,8 +132,10 @@ static tdi_entry *probe_for(const tdi_table *table, tdi_name name, uint32_t hash
 {
     size_t mask = 2 * table->capacity - 1;
     for (size_t slot = hash & mask; table->slots[slot]; slot = (slot + 1) & mask) {
-        tdi_entry *entry = &table->entries[table->slots[slot] - 1];
-        if (entry->field && entry->field->hash == hash && tdi_same_name(entry->field->name, name))
+        if ((table->slots[slot] ^ hash) & ~mask)
+            continue;
+        tdi_entry *entry = &table->entries[(table->slots[slot] & mask) - 1];
+        if (entry->field && tdi_same_name(entry->field->name, name))
             return entry;
     }
     return NULL;
@@ -136,6 +149,11 @@ tdi_entry *tdi_table_find(const tdi_table *table, tdi_name name)
 tdi_entry *tdi_table_find_field(const tdi_table *table, const tdi_field *field)
 {
     return table->slots ? probe_for(table, field->name, field->hash) : scan_for(table, field->name);
+}
+
+void tdi_table_expect(const tdi_table *table, tdi_name name)
+{
+    __builtin_prefetch(&table->slots[tdi_name_hash(name) & (2 * table->capacity - 1)], 1);
 }
 
 tdict_status tdi_table_extend(tdi_table *table, const tdi_field *field, size_t *position)
@@ -158,7 +176,7 @@ static bool is_indexed(const tdi_table *table, uint32_t hash, size_t position)
 {
     size_t mask = 2 * table->capacity - 1;
     for (size_t slot = hash & mask; table->slots[slot]; slot = (slot + 1) & mask)
-        if (table->slots[slot] == position + 1)
+        if (table->slots[slot] == slot_value(hash, mask, position))
             return true;
     return false;
 }
@@ -167,10 +185,14 @@ tdi_entry tdi_table_exchange(tdi_table *table, size_t position, tdi_entry entry)
 {
     tdi_entry old = table->entries[position];
     table->entries[position] = entry;
-    table->live -= old.field != NULL;
+    if (old.field) {
+        table->live--;
+        table->stored -= old.field->kind != TDICT_NESTED;
+        table->in_latest -=
+            table->in_latest && old.field->kind == TDICT_LEAF && old.storage == table->latest;
+    }
     if (entry.field) {
-        table->live++;
-        table->widest = TDI_MAX(table->widest, entry.field->rank);
+        tdi_table_fill(table, position, entry);
         if (table->slots && !is_indexed(table, entry.field->hash, position))
             index_position(table, entry.field->hash, position);
     }

@@ -19,11 +19,15 @@ typedef struct tdi_entry {
 typedef struct tdi_table {
     tdi_entry *entries;
     size_t used, live, capacity;
-    uint32_t *slots; /* 2 * capacity of them, each a position + 1; NULL for a few entries */
+    uint32_t *slots; /* 2 * capacity of them, which lead to positions; NULL for a few entries */
     int widest;      /* no entry has more feature dims */
     bool named;
     int64_t rows;
     tdi_refs refs;
+    size_t stored; /* leaves and non-tensor entries */
+    /* The storage of the leaf that was put in last, and how many leaves at least have it. */
+    tdi_storage *latest;
+    size_t in_latest;
     tdi_storage *home; /* keeps the arena of a dict that has no leaf to do it */
     tdi_dims batch;
     int64_t row_stride[TDICT_MAX_RANK];
@@ -70,11 +74,34 @@ static inline tdi_entry *tdi_table_match(const tdi_table *table, const tdi_field
     return tdi_table_find_field(table, field);
 }
 
+/* Say that a key will soon be sought in a table too large for the nearest caches. */
+enum { TDI_UNCACHED_ENTRIES = 1 << 16 };
+void tdi_table_expect(const tdi_table *table, tdi_name name);
+
 /* Add a vacant position for the key of `field`. */
 tdict_status tdi_table_extend(tdi_table *table, const tdi_field *field, size_t *position);
 
 /* Put `entry`, which may be empty, at a position made for its key, and return what was there. */
 tdi_entry tdi_table_exchange(tdi_table *table, size_t position, tdi_entry entry);
+
+/* The same for a vacant position of tdi_table_new_like() at which the model has that key. */
+static inline void tdi_table_fill(tdi_table *table, size_t position, tdi_entry entry)
+{
+    table->entries[position] = entry;
+    table->live++;
+    table->widest = TDI_MAX(table->widest, entry.field->rank);
+    table->stored += entry.field->kind != TDICT_NESTED;
+    if (entry.field->kind == TDICT_LEAF) {
+        table->in_latest = (entry.storage == table->latest ? table->in_latest : 0) + 1;
+        table->latest = entry.storage;
+    }
+}
+
+/* If it is known to hold only leaves of one storage, and nested dicts: that storage. */
+static inline tdi_storage *tdi_table_sole_storage(const tdi_table *table)
+{
+    return table->stored && table->in_latest == table->stored ? table->latest : NULL;
+}
 
 /* Close up vacant positions if there are many. */
 void tdi_table_tidy(tdi_table *table);

@@ -1,12 +1,8 @@
 #include "dict/tensor.h"
 
+#include "storage/budget.h"
+#include "storage/cuda.h"
 #include "storage/origin.h"
-
-struct tdict_tensor {
-    tdi_refs refs;
-    tdi_storage *storage;
-    tdict_array array;
-};
 
 tdict_status tdi_tensor_of_leaf(const tdi_leaf *leaf, tdict_tensor **out)
 {
@@ -29,16 +25,42 @@ void tdi_leaf_of_tensor(const tdict_tensor *tensor, tdi_leaf *leaf)
         leaf->stride[d] = array->strides[d] * tdi_item_size(array->dtype);
 }
 
-tdict_status tdict_tensor_new(tdict_dtype dtype, tdict_shape shape, tdict_tensor **out)
+tdict_status tdi_tensor_share(const tdict_tensor *tensor, tdict_tensor **out)
+{
+    tdi_leaf leaf;
+    tdi_leaf_of_tensor(tensor, &leaf);
+    return tdi_tensor_of_leaf(&leaf, out);
+}
+
+tdict_status tdi_tensor_storage_new(const tdict_place *place, int64_t size, bool zeroed,
+                                    tdi_storage **out)
+{
+    tdict_place where;
+    TDI_TRY(tdi_place_read(place, &where));
+    if (tdi_is_mapped(where.backing))
+        return tdi_fail(TDICT_E_ARG, "a segment or file holds a dict; put the tensor in one");
+    return tdi_storage_new(&where, size, zeroed, out);
+}
+
+tdict_status tdict_tensor_new(tdict_dtype dtype, tdict_shape shape, const tdict_place *place,
+                              tdict_tensor **out)
 {
     TDI_RESULT(out);
     TDI_TRY(tdi_dtype_check(dtype));
     TDI_TRY(tdi_shape_check(shape, tdi_item_size(dtype)));
     TDI_AUTO_STORAGE tdi_storage *storage = NULL;
-    TDI_TRY(tdi_heap_new(tdi_numel(shape) * tdi_item_size(dtype), true, &storage));
+    TDI_TRY(tdi_tensor_storage_new(place, tdi_numel(shape) * tdi_item_size(dtype), true, &storage));
     tdi_leaf leaf;
     tdi_leaf_row_major(storage, dtype, shape, &leaf);
     return tdi_tensor_of_leaf(&leaf, out);
+}
+
+static void lies_on_gpu(tdi_storage *storage, tdict_device device)
+{
+    storage->backing = TDICT_DEVICE;
+    storage->device = device;
+    storage->alias = tdi_gpu_alias(device.index);
+    tdi_devices_in_use = true;
 }
 
 tdict_status tdict_tensor_wrap(const tdict_array *array, void (*release)(void *context),
@@ -46,13 +68,16 @@ tdict_status tdict_tensor_wrap(const tdict_array *array, void (*release)(void *c
 {
     TDI_RESULT(out);
     TDI_TRY(tdi_array_check(array));
+    bool on_gpu = array->device.type == TDICT_CUDA;
+    if (on_gpu)
+        TDI_TRY(tdi_gpu_check_array(array));
     TDI_AUTO_FREE tdict_tensor *tensor = malloc(sizeof *tensor);
     if (!tensor)
         return tdi_no_memory();
     *tensor = (tdict_tensor){.refs = 1, .array = *array};
     /* Shared memory that came back through another library must still count as shared. */
-    bool read_only = array->flags & TDICT_ARRAY_READ_ONLY;
-    tdi_storage *ours = tdi_storage_around(array->data);
+    bool read_only = array->flags & TDICT_NO_WRITE;
+    tdi_storage *ours = on_gpu ? NULL : tdi_storage_around(array->data);
     if (ours && (ours->read_only || !read_only)) {
         tensor->storage = tdi_storage_retain(ours);
         if (release)
@@ -61,23 +86,13 @@ tdict_status tdict_tensor_wrap(const tdict_array *array, void (*release)(void *c
         TDI_TRY(tdi_heap_wrap(array->data, read_only, release, context, &tensor->storage));
         tensor->array.data = tensor->storage->base;
         tensor->storage->alias = ours ? ours->alias : 0;
+        if (on_gpu)
+            lies_on_gpu(tensor->storage, array->device);
     }
-    tensor->array.flags = tensor->storage->read_only ? TDICT_ARRAY_READ_ONLY : 0;
+    tensor->array.device = tensor->storage->device;
+    tensor->array.flags = tensor->storage->read_only ? TDICT_NO_WRITE : 0;
     *out = TDI_TAKE(tensor);
     return TDICT_OK;
-}
-
-/* The first byte, and the one after the last. They are equal if there are no elements. Signed, as
- * strides can lead below address 0. */
-static void span_of(const tdict_array *array, int64_t span[2])
-{
-    int64_t item_size = tdi_item_size(array->dtype);
-    span[0] = span[1] = (intptr_t)array->data;
-    if (!tdi_numel(tdi_array_shape(array)))
-        return;
-    span[1] += item_size;
-    for (int d = 0; d < array->rank; d++)
-        span[array->strides[d] > 0] += (array->shape[d] - 1) * array->strides[d] * item_size;
 }
 
 tdict_status tdict_tensor_view(const tdict_tensor *base, const tdict_array *array,
@@ -87,8 +102,8 @@ tdict_status tdict_tensor_view(const tdict_tensor *base, const tdict_array *arra
     TDI_REQUIRE(base);
     TDI_TRY(tdi_array_check(array));
     int64_t whole[2], part[2];
-    span_of(&base->array, whole);
-    span_of(array, part);
+    tdi_array_span(&base->array, whole);
+    tdi_array_span(array, part);
     if (part[0] < whole[0] || part[1] > whole[1])
         return tdi_fail(TDICT_E_ARG, "the array reaches outside the tensor");
     if (array->flags & ~base->array.flags)
@@ -98,7 +113,7 @@ tdict_status tdict_tensor_view(const tdict_tensor *base, const tdict_array *arra
     return tdi_tensor_of_leaf(&leaf, out);
 }
 
-tdict_status tdict_tensor_shield(const tdict_tensor *tensor, void **data)
+tdict_status tdi_tensor_shield(const tdict_tensor *tensor, void **data)
 {
     TDI_RESULT(data);
     TDI_REQUIRE(tensor);

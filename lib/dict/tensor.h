@@ -2,8 +2,34 @@
 #define TDI_TENSOR_H
 
 #include "dict/leaf.h"
+#include "dict/shield.h"
 
-#include <tdict/tensor.h>
+struct tdict_tensor {
+    tdi_refs refs;
+    tdi_storage *storage;
+    tdict_array array;
+};
+
+static inline tdi_storage *tdi_tensor_storage(const tdict_tensor *tensor)
+{
+    return tensor->storage;
+}
+
+static inline int64_t tdi_element_bytes(const tdict_tensor *tensor)
+{
+    return tdi_numel(tdi_array_shape(&tensor->array)) * tdi_item_size(tensor->array.dtype);
+}
+
+/* Storage at a place that suits a lone tensor. `place` may be NULL. */
+tdict_status tdi_tensor_storage_new(const tdict_place *place, int64_t size, bool zeroed,
+                                    tdi_storage **out);
+
+/* A new handle on the same memory, which moving the old one does not change. */
+tdict_status tdi_tensor_share(const tdict_tensor *tensor, tdict_tensor **out);
+
+/* A row-major copy, in storage that is large enough. */
+tdict_status tdi_tensor_copy_to(const tdict_tensor *tensor, tdi_storage *storage,
+                                tdict_tensor **out);
 
 /* For a leaf that has storage and no picks. */
 tdict_status tdi_tensor_of_leaf(const tdi_leaf *leaf, tdict_tensor **out);

@@ -17,16 +17,22 @@ int64_t tdi_text_width_for(size_t length)
     return TDI_ROUND_UP((int64_t)length + 1, 8);
 }
 
+static const tdi_storage_ops text_ops = {.destroy = destroy_text};
+
+bool tdi_is_private_text(const tdi_storage *storage)
+{
+    return storage->ops == &text_ops && !storage->shares_writes;
+}
+
 tdict_status tdi_text_new(tdi_name value, int64_t count, tdi_storage **out)
 {
-    static const tdi_storage_ops ops = {.destroy = destroy_text};
     int64_t width = tdi_text_width_for(value.length);
     TDI_AUTO_FREE char *cell = calloc(1, (size_t)width);
     tdi_text *text = cell ? malloc(sizeof *text) : NULL;
     if (!text)
         return tdi_no_memory();
     *text = (tdi_text){
-        .storage = {.base = TDI_TAKE(cell), .fd = -1, .ops = &ops, .refs = 1},
+        .storage = {.base = TDI_TAKE(cell), .fd = -1, .ops = &text_ops, .refs = 1},
         .count = count,
         .width = width,
         .planned_width = width,

@@ -6,6 +6,8 @@
 #include "base/buffer.h"
 #include "dict/leaf.h"
 
+enum { TDI_SMALLEST_FIXED_CELL = 64 };
+
 typedef struct tdi_text {
     tdi_storage storage; /* `base` is the cells */
     int64_t count;       /* elements */
@@ -27,6 +29,9 @@ static inline bool tdi_is_one_private_value(const tdi_leaf *leaf)
     return tdi_leaf_is_text(leaf) && !tdi_text_of(leaf->storage)->per_element &&
            !leaf->storage->shares_writes;
 }
+
+/* Such cells stay on the heap when the leaves beside them are pinned, or on a device. */
+bool tdi_is_private_text(const tdi_storage *storage);
 
 /* There is always a cell 0 to read, even in an empty batch. */
 static inline int64_t tdi_text_cells(int64_t count, bool per_element)

@@ -1,6 +1,7 @@
 /* The calls that write values in place. */
 #include "dict/write.h"
 
+#include "base/opts.h"
 #include "dict/batch.h"
 #include "dict/bind.h"
 #include "dict/index.h"
@@ -97,25 +98,26 @@ static tdict_status add_and_write(tdi_edit *edit, tdict *td, const tdi_map *map,
     return write_update(td, map, src, false);
 }
 
-static tdict_status update(tdict *td, const tdi_map *map, const tdict *src, unsigned flags)
+static tdict_status update(tdict *td, const tdi_map *map, const tdict *src, uint32_t flags)
 {
     if (TDI_LIKELY(flags == 0 || flags == TDICT_SKIP_MISSING))
         return write_update(td, map, src, flags);
+    TDI_TRY(tdi_flags_check(flags, TDICT_SKIP_MISSING | TDICT_ADD_MISSING));
     if (flags != TDICT_ADD_MISSING)
-        return tdi_fail(TDICT_E_ARG, "flags 0x%x: expected TDICT_SKIP_MISSING or TDICT_ADD_MISSING",
-                        flags);
+        return tdi_fail(TDICT_E_ARG,
+                        "the flags TDICT_SKIP_MISSING and TDICT_ADD_MISSING exclude each other");
     tdi_edit edit = {0};
     return tdi_bind_end(&edit, add_and_write(&edit, td, map, src));
 }
 
-tdict_status tdict_update_(tdict *td, const tdict *src, unsigned flags)
+tdict_status tdict_update_(tdict *td, const tdict *src, uint32_t flags)
 {
     TDI_REQUIRE(td);
     TDI_REQUIRE(src);
     return update(td, NULL, src, flags);
 }
 
-tdict_status tdict_update_at_(tdict *td, const tdict *src, tdict_idx index, unsigned flags)
+tdict_status tdict_update_at_(tdict *td, const tdict *src, tdict_idx index, uint32_t flags)
 {
     TDI_REQUIRE(td);
     TDI_REQUIRE(src);
@@ -135,8 +137,7 @@ static tdict_status fill_dict(const tdict *td, const tdict_scalar *value, const 
         TDI_TRY(tdi_scalar_check(*value));
     TDI_PENDING(plan);
     TDI_TRY(tdi_plan_fill(&plan, td, NULL, value, mask));
-    tdi_queue_run_apart(&plan.queue);
-    return TDICT_OK;
+    return tdi_queue_run_apart(&plan.queue);
 }
 
 typedef struct filling {
@@ -162,8 +163,7 @@ tdict_status tdict_fill_(tdict *td, tdict_key key, tdict_scalar value)
     TDI_TRY(tdi_scalar_check(value));
     TDI_PENDING(plan);
     TDI_TRY(tdi_visit(td, NULL, key, plan_fill, &(filling){&plan, &value}));
-    tdi_queue_run_apart(&plan.queue);
-    return TDICT_OK;
+    return tdi_queue_run_apart(&plan.queue);
 }
 
 tdict_status tdict_zero_(tdict *td)

@@ -17,4 +17,9 @@ tdict_status tdi_write_dict(const tdict *dst, const tdi_map *dst_map, const tdic
 /* Fill every leaf where `mask`, over the leading batch dims, equals `wanted`. */
 tdict_status tdi_fill_where(tdict *td, const tdict_array *mask, bool wanted, tdict_scalar value);
 
+/* tdict_plan_run(), leaving a GPU's part running unless `lane` is NULL. */
+struct tdi_lane;
+tdict_status tdi_kept_plan_run(tdict_plan *plan, const int64_t *dst_rows, const int64_t *src_rows,
+                               int64_t count, struct tdi_lane *lane);
+
 #endif

@@ -1,4 +1,4 @@
-/* Small jobs on files and directories. */
+/* Writing and reading the bytes of a file. */
 #ifndef TDI_FS_H
 #define TDI_FS_H
 
@@ -8,26 +8,5 @@ tdict_status tdi_write_exactly(int fd, const void *data, int64_t size, int64_t o
 
 /* Append a whole regular file of at most `limit` bytes. */
 tdict_status tdi_read_file(int directory, const char *name, int64_t limit, tdi_buffer *out);
-
-/* Call `visit` on each name but "." and "..". Symbolic links are not directories. */
-typedef tdict_status tdi_dirent_fn(void *context, int directory, const char *name,
-                                   bool is_directory);
-tdict_status tdi_each_name(int directory, tdi_dirent_fn *visit, void *context);
-
-/* A directory that takes the place of `path` in one step once it is whole. */
-typedef struct tdi_dir_draft {
-    int fd;
-    int old_fd; /* what is at the path now, or -1 */
-    char *path, *temp_path;
-} tdi_dir_draft;
-
-#define TDI_DIR_DRAFT(name)                                                                        \
-    TDI_CLEANUP(tdi_dir_draft_close) tdi_dir_draft name = {.fd = -1, .old_fd = -1}
-
-tdict_status tdi_dir_draft_open(const char *path, tdi_dir_draft *draft);
-tdict_status tdi_dir_draft_publish(tdi_dir_draft *draft);
-
-/* Removes whichever is not at the path: the draft, or what it replaced. */
-void tdi_dir_draft_close(tdi_dir_draft *draft);
 
 #endif

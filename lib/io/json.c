@@ -1,200 +1,157 @@
 #include "io/json.h"
 
-#include "base/utf8.h"
+#include "base/random.h"
+#include "io/json_scan.h"
 
-#include <ctype.h>
-#include <inttypes.h>
 #include <json-c/json.h>
 #include <limits.h>
 
-/* A manifest takes three levels for each of a dict's. The costs are those of json-c 0.16. */
-enum { MAX_NESTING = 256, OBJECT_COST = 800, ARRAY_COST = 400, VALUE_COST = 112, TEXT_COPIES = 4 };
+enum { RECENT_VALUES = 256 };
 
-#define BYTE_ORDER_MARK "\xEF\xBB\xBF"
-
-/* The parser clamps integers that are too large, mangles some surrogate pairs, and does not check
- * UTF-8 fully. One pass beforehand refuses or respells whatever it would misread. */
-typedef struct scanner {
-    const char *start, *at, *end;
-    const char *copied; /* up to where the text is in `out` */
-    tdi_buffer *out;
-    int64_t cost;
-    int depth, deepest;
-} scanner;
-
-static tdict_status bad_json(const scanner *self, const char *problem)
+static bool is_space(char byte)
 {
-    return tdi_fail(TDICT_E_FORMAT, "bad JSON at byte %td: %s", self->at - self->start, problem);
+    return byte == ' ' || byte == '\t' || byte == '\r' || byte == '\n';
 }
 
-static void respell(scanner *self, size_t length, const char *spelling, size_t spelling_length)
+static tdi_name trimmed(const char *start, const char *end)
 {
-    tdi_buffer_append(self->out, self->copied, (size_t)(self->at - self->copied));
-    tdi_buffer_append(self->out, spelling, spelling_length);
-    self->copied = self->at += length;
+    while (start < end && is_space(*start))
+        start++;
+    while (start < end && is_space(end[-1]))
+        end--;
+    return (tdi_name){start, (size_t)(end - start)};
 }
 
-/* The value of the \uXXXX at `at`; -1 if there is none. */
-static long unicode_escape(const char *at, const char *end)
+/* `text` is followed by a NUL, which tells the parser that a number at the very end is complete. */
+static tdict_status parse_text(struct json_tokener *parser, tdi_name text, tdi_json **out)
 {
-    char digits[5] = {0};
-    if (end - at < 6 || at[0] != '\\' || at[1] != 'u')
-        return -1;
-    for (int i = 0; i < 4; i++)
-        if (!isxdigit((unsigned char)(digits[i] = at[2 + i])))
-            return -1;
-    return strtol(digits, NULL, 16);
+    json_tokener_reset(parser);
+    *out = json_tokener_parse_ex(parser, text.text, (int)text.length + 1);
+    enum json_tokener_error error = json_tokener_get_error(parser);
+    size_t stopped = json_tokener_get_parse_end(parser);
+    if (error != json_tokener_success)
+        return tdi_fail(TDICT_E_FORMAT, "bad JSON near byte %zu: %s", stopped,
+                        error == json_tokener_continue ? "it ends early"
+                                                       : json_tokener_error_desc(error));
+    if (stopped >= text.length)
+        return TDICT_OK;
+    /* Before 0.17, json-c only stops when memory runs out, and what it gives looks like a value. */
+    json_object_put(TDI_TAKE(*out));
+    return tdi_no_memory();
 }
 
-static tdict_status scan_escape(scanner *self)
+/* An outermost object that is being put together from its members. */
+typedef struct assembly {
+    struct json_tokener *parser;
+    tdi_json *object;
+    struct recent {
+        tdi_name text;
+        tdi_json *value;
+    } recent[RECENT_VALUES];
+} assembly;
+
+static void end_assembly(assembly *self)
 {
-    long unit = unicode_escape(self->at, self->end);
-    if (unit == 0) {
-        respell(self, 6, TDI_JSON_NUL, 2);
-    } else if (unit >= 0xD800 && unit <= 0xDFFF) {
-        long low = unicode_escape(self->at + 6, self->end);
-        if (unit > 0xDBFF || low < 0xDC00 || low > 0xDFFF)
-            return bad_json(self, "half of a surrogate pair");
-        char bytes[4];
-        uint32_t point = (uint32_t)(0x10000 + ((unit - 0xD800) << 10) + (low - 0xDC00));
-        respell(self, 12, bytes, tdi_utf8_encode(point, bytes));
-    } else {
-        self->at += TDI_MIN(self->end - self->at, 2);
+    for (int i = 0; i < RECENT_VALUES; i++)
+        json_object_put(self->recent[i].value);
+    json_object_put(self->object);
+}
+
+/* The value is borrowed. */
+static bool parse_or_recall(assembly *self, char *start, char *end, tdi_json **value)
+{
+    tdi_name text = {start, (size_t)(end - start)};
+    struct recent *recent = &self->recent[tdi_fingerprint(start, text.length) % RECENT_VALUES];
+    if (!recent->text.text || !tdi_same_name(recent->text, text)) {
+        char mark = *end;
+        *end = '\0';
+        json_object_put(recent->value);
+        tdict_status status = parse_text(self->parser, text, &recent->value);
+        recent->text = text;
+        *end = mark;
+        if (status)
+            return false;
     }
-    return TDICT_OK;
+    *value = recent->value;
+    return true;
 }
 
-static tdict_status scan_string(scanner *self)
+/* What lies between three marks, if the key has no escapes. */
+static bool add_member(assembly *self, char *before, char *colon, char *after)
 {
-    for (self->at++; self->at < self->end && *self->at != '"';) {
-        unsigned char byte = (unsigned char)*self->at;
-        size_t length = byte < 0x80 ? 1 : tdi_utf8_char(self->at, (size_t)(self->end - self->at));
-        if (!length || byte < ' ')
-            return bad_json(self, length ? "a control character in a string" : "not UTF-8");
-        if (byte == '\\')
-            TDI_TRY(scan_escape(self));
-        else
-            self->at += length;
-    }
-    self->at += self->at < self->end;
-    return TDICT_OK;
+    tdi_name quoted = trimmed(before + 1, colon);
+    tdi_json *value;
+    if (*colon != ':' || quoted.length < 2 || quoted.text[0] != '"')
+        return false;
+    char *key = before + (quoted.text - before) + 1, *quote = key + quoted.length - 2;
+    if (key + strcspn(key, "\"\\") != quote || *quote != '"' ||
+        !parse_or_recall(self, colon + 1, after, &value))
+        return false;
+    *quote = '\0';
+    bool added = json_object_object_add(self->object, key, value) == 0;
+    *quote = '"';
+    if (added)
+        json_object_get(value);
+    return added;
 }
 
-static tdict_status scan_number(scanner *self)
+/* NULL for all but a sound object with plain keys, so the parser has the last word on the rest. */
+static tdi_json *parse_members(struct json_tokener *parser, const tdi_buffer *safe,
+                               const tdi_buffer *marks)
 {
-    bool negative = self->at > self->start && self->at[-1] == '-', too_large = false;
-    uint64_t magnitude = 0;
-    const char *at = self->at;
-    for (; at < self->end && isdigit((unsigned char)*at); at++)
-        too_large |= __builtin_mul_overflow(magnitude, 10u, &magnitude) ||
-                     __builtin_add_overflow(magnitude, (unsigned)(*at - '0'), &magnitude);
-    const char *digits_end = at;
-    while (at < self->end && *at && strchr("0123456789.eE+-", *at))
-        at++;
-    if (at == digits_end && (too_large || (negative && magnitude > (uint64_t)INT64_MAX + 1)))
-        return bad_json(self, "an integer that does not fit in 64 bits");
-    self->at = at;
-    return TDICT_OK;
+    char *text = safe->data;
+    const size_t *at = (const size_t *)marks->data, count = TDI_ITEMS(marks, size_t);
+    if (count < 3 || count % 2 == 0 || !tdi_name_is(trimmed(text, text + at[0] + 1), "{") ||
+        !tdi_name_is(trimmed(text + at[count - 1], text + safe->size), "}"))
+        return NULL;
+    TDI_CLEANUP(end_assembly) assembly self = {parser, .object = json_object_new_object()};
+    for (size_t i = 0; self.object && i + 2 < count; i += 2)
+        if ((i && text[at[i]] != ',') ||
+            !add_member(&self, text + at[i], text + at[i + 1], text + at[i + 2]))
+            return NULL;
+    return TDI_TAKE(self.object);
 }
 
-static void scan_punctuation(scanner *self)
+static void free_parser(struct json_tokener **parser)
 {
-    char mark = *self->at++;
-    if (mark == '{' || mark == '[') {
-        self->cost += VALUE_COST + (mark == '{' ? OBJECT_COST : ARRAY_COST);
-        self->depth++;
-        self->deepest = TDI_MAX(self->deepest, self->depth);
-    }
-    self->depth -= mark == '}' || mark == ']';
-    self->cost += mark == ',' || mark == ':' ? VALUE_COST : 0;
+    if (*parser)
+        json_tokener_free(*parser);
 }
 
-static tdict_status scan(scanner *self)
-{
-    if (self->end - self->at >= 3 && memcmp(self->at, BYTE_ORDER_MARK, 3) == 0)
-        respell(self, 3, "", 0);
-    while (self->at < self->end) {
-        if (*self->at == '"')
-            TDI_TRY(scan_string(self));
-        else if (isdigit((unsigned char)*self->at))
-            TDI_TRY(scan_number(self));
-        else if (!*self->at || *self->at == '\'' || (unsigned char)*self->at >= 0xFE)
-            return bad_json(self, "an unexpected character (the text must be UTF-8)");
-        else
-            scan_punctuation(self);
-    }
-    respell(self, 0, "", 0);
-    return tdi_buffer_status(self->out);
-}
-
-tdict_status tdi_json_check_size(int64_t bytes)
-{
-    if (bytes > TDI_MAX_JSON_BYTES)
-        return tdi_fail(TDICT_E_LIMIT, "%" PRId64 " bytes of JSON are over the limit of %d", bytes,
-                        TDI_MAX_JSON_BYTES);
-    return TDICT_OK;
-}
-
-static tdict_status make_safe(const char *text, size_t length, int64_t *budget, tdi_buffer *safe)
-{
-    scanner self = {text, text, text + length, text, safe, TEXT_COPIES * (int64_t)length, 0, 0};
-    TDI_TRY(scan(&self));
-    if (self.deepest >= MAX_NESTING)
-        return tdi_fail(TDICT_E_FORMAT, "bad JSON: its nesting is too deep");
-    if (self.cost > *budget)
-        return tdi_too_much_structure();
-    *budget -= self.cost;
-    return TDICT_OK;
-}
-
-/* The rest of the budget is for what is made of it. */
-tdict_status tdi_json_check_readable(const tdi_buffer *text)
+static tdict_status parse(const char *text, size_t length, bool repetitive, int64_t *budget,
+                          tdi_json **out)
 {
     TDI_BUFFER(safe);
-    TDI_TRY(tdi_buffer_status(text));
-    TDI_TRY(tdi_json_check_size((int64_t)text->size));
-    return make_safe(text->data, text->size, &(int64_t){TDI_STRUCTURE_BUDGET * 3L / 4}, &safe);
-}
-
-bool tdi_json_may_be_object(tdi_name text)
-{
-    size_t at = tdi_name_starts_with(text, tdi_name_of(BYTE_ORDER_MARK)) ? 3 : 0;
-    while (at < text.length && text.text[at] && strchr(" \t\r\n", text.text[at]))
-        at++;
-    return at < text.length && text.text[at] == '{';
-}
-
-static tdict_status parse(const char *text, size_t length, int64_t *budget, tdi_json **out)
-{
-    TDI_BUFFER(safe);
-    TDI_TRY(make_safe(text, length, budget, &safe));
-    struct json_tokener *parser = json_tokener_new_ex(MAX_NESTING);
+    TDI_BUFFER(marks);
+    TDI_TRY(tdi_json_scan(text, length, budget, &safe, repetitive ? &marks : NULL));
+    TDI_CLEANUP(free_parser)
+    struct json_tokener *parser = json_tokener_new_ex(TDI_JSON_MAX_NESTING);
     if (!parser)
         return tdi_no_memory();
     json_tokener_set_flags(parser, JSON_TOKENER_STRICT);
-    /* The final NUL tells the parser that a number at the very end is complete. */
-    *out = json_tokener_parse_ex(parser, safe.data, (int)safe.size + 1);
-    enum json_tokener_error error = json_tokener_get_error(parser);
-    size_t stopped = json_tokener_get_parse_end(parser);
-    json_tokener_free(parser);
-    if (error == json_tokener_success)
+    if (repetitive && (*out = parse_members(parser, &safe, &marks)))
         return TDICT_OK;
-    return tdi_fail(TDICT_E_FORMAT, "bad JSON near byte %zu: %s", stopped,
-                    error == json_tokener_continue ? "it ends early"
-                                                   : json_tokener_error_desc(error));
+    return parse_text(parser, (tdi_name){safe.data, safe.size}, out);
 }
 
 tdict_status tdi_json_parse_within(const char *text, size_t length, int64_t *budget, tdi_json **out)
 {
     TDI_TRY(tdi_json_check_size((int64_t)length));
-    return parse(text, length, budget, out);
+    return parse(text, length, false, budget, out);
+}
+
+tdict_status tdi_json_parse_repetitive(const char *text, size_t length, int64_t *budget,
+                                       tdi_json **out)
+{
+    TDI_TRY(tdi_json_check_size((int64_t)length));
+    return parse(text, length, true, budget, out);
 }
 
 tdict_status tdi_json_parse(const char *text, size_t length, tdi_json **out)
 {
     if (length >= INT_MAX)
         return tdi_fail(TDICT_E_LIMIT, "%zu bytes of JSON are too many", length);
-    return parse(text, length, &(int64_t){INT64_MAX}, out);
+    return parse(text, length, false, &(int64_t){INT64_MAX}, out);
 }
 
 void tdi_json_release_at(tdi_json **value)

@@ -33,6 +33,12 @@ bool tdi_json_may_be_object(tdi_name text);
 tdict_status tdi_json_parse_within(const char *text, size_t length, int64_t *budget,
                                    tdi_json **out);
 tdict_status tdi_json_parse(const char *text, size_t length, tdi_json **out);
+
+/* As the first, but faster for an object in which many members have the same text for a value, as
+ * the leaves of one dtype and shape do: those share one parsed value. */
+tdict_status tdi_json_parse_repetitive(const char *text, size_t length, int64_t *budget,
+                                       tdi_json **out);
+
 void tdi_json_release_at(tdi_json **value);
 #define TDI_AUTO_JSON TDI_CLEANUP(tdi_json_release_at)
 

@@ -29,7 +29,7 @@ bool tdi_escaped_name(tdi_name key, const char *suffix, tdi_file_name *out)
 tdict_status tdi_parse_meta(const tdi_buffer *text, int64_t *budget, tdi_json **out)
 {
     TDI_AUTO_JSON tdi_json *meta = NULL;
-    TDI_TRY(tdi_json_parse_within(text->data, text->size, budget, &meta));
+    TDI_TRY(tdi_json_parse_repetitive(text->data, text->size, budget, &meta));
     if (!tdi_json_word(tdi_json_get(meta, "_type")))
         return tdi_fail(TDICT_E_FORMAT, "it has no \"_type\", so tensordict did not write it");
     *out = TDI_TAKE(meta);

@@ -15,7 +15,7 @@ enum { NEWEST_VERSION = 1, KEPT_BYTES_PER_ENTRY = 256 };
 typedef struct node {
     tdi_tree *tree;
     int directory, level;
-    bool is_root, is_wrapped;
+    bool is_root, is_wrapped, has_ragged;
     tdi_json *meta;
     int64_t meta_cost; /* taken from the budget until the node is closed */
     tdict *td;
@@ -257,10 +257,12 @@ static tdict_status check_is_no_entry(const node *self, tdi_name key)
 
 static tdict_status load_entry(void *context, tdi_name key, tdi_json *entry)
 {
-    const node *self = context;
+    node *self = context;
     if (!tdi_json_is_object(entry))
         return check_is_no_entry(self, key);
-    if (is_ragged(entry) || (self->is_root && !tdi_reader_wants(self->tree->reader, key)))
+    bool comes_later = is_ragged(entry);
+    self->has_ragged |= comes_later;
+    if (comes_later || (self->is_root && !tdi_reader_wants(self->tree->reader, key)))
         return TDICT_OK;
     return tdi_json_has(entry, "type") ? load_child(self, key) : load_leaf(self, key, entry);
 }
@@ -333,7 +335,7 @@ static tdict_status load_dict(node *self)
     TDI_TRY(in_meta(self, tdi_read_dict(tdi_json_get(self->meta, "shape"), "shape",
                                         tdi_json_get(self->meta, "_names"), &self->td)));
     TDI_TRY(tdi_json_each_member(self->meta, load_entry, self));
-    return tdi_json_each_member(self->meta, load_if_ragged, self);
+    return self->has_ragged ? tdi_json_each_member(self->meta, load_if_ragged, self) : TDICT_OK;
 }
 
 static tdict_status load_root(tdi_tree *tree, int directory, tdict **out)

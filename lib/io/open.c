@@ -215,8 +215,6 @@ static tdict_status settle(tdi_reader *reader, tdict *td)
 
 static tdict_status check_opts(const tdict_open_opts *opts)
 {
-    if (opts->metadata)
-        *opts->metadata = NULL;
     TDI_TRY(tdi_access_check(opts->access));
     if (opts->first_row < 0 || opts->rows < 0 || opts->max_memory < 0)
         return tdi_fail(TDICT_E_ARG, "'first_row', 'rows' and 'max_memory' cannot be negative");
@@ -237,14 +235,17 @@ static void free_reader(tdi_reader *reader)
 
 tdict_status tdict_open(const char *path, const tdict_open_opts *opts, tdict **out)
 {
-    TDI_RESULT(out);
-    TDI_REQUIRE(path);
     TDI_CLEANUP(free_reader) tdi_reader reader = {.path = path, .budget = TDI_STRUCTURE_BUDGET};
-    TDI_TRY(tdi_opts_read(&reader.opts, sizeof reader.opts, opts));
+    tdict_status status = TDI_OPTS_READ(&reader.opts, opts, metadata);
+    if (reader.opts.metadata)
+        *reader.opts.metadata = NULL;
+    TDI_RESULT(out);
+    TDI_TRY(status);
+    TDI_REQUIRE(path);
     TDI_TRY(check_opts(&reader.opts));
     TDI_BUFFER(inner_path);
     TDI_AUTO_DICT tdict *td = NULL;
-    tdict_status status = read_anything(&reader, &inner_path, &td);
+    status = read_anything(&reader, &inner_path, &td);
     if (!status)
         status = keep_wanted(&reader.opts, &td);
     if (!status)

@@ -5,8 +5,6 @@
 #include "storage/mapping.h"
 #include "storage/paging.h"
 
-#include <fcntl.h>
-
 enum { PIECE_BYTES = 16 << 20, PENDING_BYTES = 256 << 10, SENT_AT_ONCE = 4 << 20 };
 
 tdict_status tdi_put_zeros(tdi_outlet *outlet, int64_t size)
@@ -30,18 +28,14 @@ static tdict_status put_piece(tdi_outlet *outlet, const tdi_leaf *piece, int64_t
                               tdi_storage **staging)
 {
     char *data = piece->base + piece->offset;
-    if (!tdi_leaf_is_row_major(piece)) {
-        if (!*staging)
-            TDI_TRY(tdi_heap_new(bytes, false, staging));
+    bool in_place = tdi_leaf_is_row_major(piece) && piece->device.type != TDICT_CUDA;
+    if (!in_place) {
         tdi_leaf copy;
-        TDI_PENDING(plan);
-        tdi_leaf_row_major(*staging, piece->dtype, tdi_leaf_shape(piece), &copy);
-        TDI_TRY(tdi_plan_leaf(&plan, &copy, piece));
-        TDI_TRY(tdi_plan_run(&plan));
+        TDI_TRY(tdi_copy_to_heap(piece, staging, &copy));
         data = copy.base;
     }
     TDI_TRY(outlet->put(outlet, data, bytes, piece->rank ? bytes / piece->size[0] : bytes));
-    if (piece->read_only && tdi_leaf_is_row_major(piece))
+    if (piece->read_only && in_place)
         tdi_forget_range(piece->storage, data, bytes);
     count_bytes(outlet->meter, bytes);
     return TDICT_OK;
@@ -89,8 +83,7 @@ static tdict_status write_through(tdi_file_outlet *self, const char *data, int64
         self->written += step;
         int64_t whole_steps = self->written / SENT_AT_ONCE * SENT_AT_ONCE;
         if (whole_steps > self->sent_to_disk)
-            sync_file_range(self->fd, self->sent_to_disk, whole_steps - self->sent_to_disk,
-                            SYNC_FILE_RANGE_WRITE);
+            tdi_start_writeback(self->fd, self->sent_to_disk, whole_steps - self->sent_to_disk);
         self->sent_to_disk = whole_steps;
     }
     return TDICT_OK;

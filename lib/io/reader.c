@@ -92,7 +92,7 @@ tdict_status tdi_read_shape(const tdi_json *list, const char *what, tdi_dims *ou
     return tdi_shape_check(tdi_dims_shape(out), 1);
 }
 
-tdict_status tdi_read_dim_name(const tdi_json *value, tdi_field **out)
+static tdict_status read_dim_name(const tdi_json *value, tdi_field **out)
 {
     if (!tdi_json_word(value))
         return TDICT_OK;
@@ -125,7 +125,7 @@ tdict_status tdi_read_dict(const tdi_json *batch, const char *what, const tdi_js
     tdi_table *table = (*out)->table;
     table->named = tdi_json_length(names) == dims.rank;
     for (int d = 0; table->named && d < dims.rank; d++)
-        TDI_TRY(tdi_read_dim_name(tdi_json_at(names, d), &table->names[d]));
+        TDI_TRY(read_dim_name(tdi_json_at(names, d), &table->names[d]));
     return TDICT_OK;
 }
 
@@ -139,7 +139,7 @@ tdict_status tdi_read_stack(tdict_list *members, const tdi_json *dim, const tdi_
         return tdi_damaged("\"stack_dim\" is missing or is not a dim");
     if (!members->count || members->count > TDICT_MAX_ENTRIES)
         return tdi_damaged("a lazy stack of %zu members", members->count);
-    TDI_TRY(tdi_read_dim_name(name, &named.field));
+    TDI_TRY(read_dim_name(name, &named.field));
     return tdi_stack_new(TDI_TAKE(owned), (int)position, named.field, out);
 }
 

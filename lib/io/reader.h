@@ -56,7 +56,6 @@ tdict_status tdi_leaf_integer(const tdi_leaf *leaf, int64_t position, int64_t *o
 
 /* JSON that several formats have in common. */
 tdict_status tdi_read_shape(const tdi_json *list, const char *what, tdi_dims *out);
-tdict_status tdi_read_dim_name(const tdi_json *value, tdi_field **out);
 
 /* A row-major leaf with no storage yet, from PyTorch's name for its dtype. */
 tdict_status tdi_read_torch_leaf(const tdi_json *dtype, const tdi_json *shape, tdi_leaf *out);

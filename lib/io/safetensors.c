@@ -3,10 +3,8 @@
 #include "io/formats.h"
 #include "io/manifest.h"
 #include "io/stored.h"
-#include "storage/draft.h"
+#include "storage/directory.h"
 
-#include <errno.h>
-#include <fcntl.h>
 #include <inttypes.h>
 #include <tdict/non_tensor.h>
 
@@ -229,11 +227,8 @@ tdict_status tdi_shards_read(tdi_reader *reader, tdict **out)
         return tdi_damaged("%s", tdi_json_has(index, "_type")
                                      ? "it describes a memmap directory; open the directory"
                                      : "JSON, but not the index of a sharded safetensors set");
-    char parent[PATH_MAX];
-    tdi_split_path(reader->path, parent);
-    TDI_AUTO_CLOSE int directory = open(parent, O_PATH | O_DIRECTORY | O_CLOEXEC);
-    if (directory < 0)
-        return tdi_fail_os(errno, "cannot open its directory");
+    TDI_AUTO_CLOSE int directory = -1;
+    TDI_TRY(tdi_open_parent(reader->path, &directory));
     TDI_TRY(tdict_new(TDICT_NO_DIMS, out));
     TDI_AUTO_DICT tdict *shards_read = NULL;
     TDI_TRY(tdict_new(TDICT_NO_DIMS, &shards_read));

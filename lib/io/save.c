@@ -6,7 +6,7 @@
 static const struct format {
     const char *name, *ending;
     tdi_write_fn *write; /* NULL for a directory */
-    unsigned flags;
+    uint32_t flags;
 } formats[] = {
     [TDICT_FORMAT_NATIVE] = {"native", ".tdict", tdi_native_write, 0},
     [TDICT_FORMAT_MEMMAP_DIR] = {"memmap", "/", NULL, TDICT_AS_RAGGED | TDICT_STRUCTURE_ONLY},
@@ -81,7 +81,7 @@ tdict_status tdict_save(const tdict *td, const char *path, const tdict_save_opts
     TDI_REQUIRE(path);
     tdict_save_opts known;
     TDI_INVENTORY(all);
-    TDI_TRY(tdi_opts_read(&known, sizeof known, opts));
+    TDI_TRY(TDI_OPTS_READ(&known, opts, context));
     TDI_TRY(check_opts(path, &known));
     TDI_TRY(tdi_take_inventory(td, &all));
     tdi_meter meter = {.opts = &known, .total = all.bytes};

@@ -88,7 +88,7 @@ static tdict_status copy_bytes(char *dst, const char *src, int64_t size)
     TDI_CLEANUP(tdi_queue_free) tdi_queue queue;
     tdi_queue_init(&queue);
     TDI_TRY(tdi_queue_add_run(&queue, dst, 0, src, 0, size));
-    tdi_queue_run_apart(&queue);
+    tdi_queue_run_on_host(&queue);
     return TDICT_OK;
 }
 

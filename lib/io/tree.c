@@ -1,6 +1,7 @@
 #include "io/tree.h"
 
 #include "io/fs.h"
+#include "storage/directory.h"
 
 #include <errno.h>
 #include <fcntl.h>

@@ -3,6 +3,7 @@
 #include "base/utf8.h"
 #include "io/fs.h"
 #include "io/memmap_dir.h"
+#include "storage/directory.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -142,8 +143,8 @@ tdict_status tdi_write_tree_to_disk(const char *path, size_t entries, tdi_meter 
     TDI_CLEANUP(free_writer)
     tdi_tree_writer self = {.meter = meter, .syncs_singly = entries <= ENTRIES_SYNCED_SINGLY};
     TDI_TRY(grow(&(tdi_branch){.writer = &self, .fd = draft.fd}, context));
-    if (!self.syncs_singly && syncfs(draft.fd))
-        return tdi_fail_os(errno, "cannot write to disk");
+    if (!self.syncs_singly)
+        TDI_TRY(tdi_dir_draft_sync(&draft));
     return tdi_dir_draft_publish(&draft);
 }
 

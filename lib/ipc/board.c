@@ -6,16 +6,17 @@
  * So a pin that the writer missed was taken after the slot had ceased to be the latest, and fails
  * its check.
  */
+#include "ipc/board.h"
+
+#include "base/wait.h"
 #include "dict/format.h"
 #include "dict/plan.h"
 #include "dict/sketch.h"
 #include "ipc/presence.h"
-#include "ipc/wait.h"
 #include "storage/huge_pages.h"
 #include "storage/mapping.h"
 
 #include <inttypes.h>
-#include <tdict/board.h>
 
 enum { SLOT_BITS = 20, MAX_SLOTS = 1 << SLOT_BITS, LARGEST_PAGE = 64 << 10 };
 
@@ -231,40 +232,55 @@ int tdict_board_fd(const tdict_board *board)
     return board ? board->segment->fd : -1;
 }
 
-static tdict_status fill_free_slot(tdict_board *board, const tdict *td)
+static tdict_status take_free_slot(tdict_board *board, tdi_board_draft *draft)
 {
     control *shared = board->shared;
-    uint64_t latest = shared->latest;
     uint32_t index = 0;
     while (index < shared->slots &&
-           (index == slot_in(latest) || tdi_is_pinned(board->segment->fd, index)))
+           (index == slot_in(shared->latest) || tdi_is_pinned(board->segment->fd, index)))
         index++;
     if (index == shared->slots)
         TDI_TRY(add_slot(board));
     slot free_slot;
     TDI_TRY(get_slot(board, index, true, &free_slot));
-    TDI_TRY(copy_whole(free_slot.td, td));
-    shared->latest = ((latest >> SLOT_BITS) + 1) << SLOT_BITS | index;
+    draft->td = free_slot.td;
+    draft->slot = index;
     return TDICT_OK;
+}
+
+tdict_status tdi_board_begin(tdict_board *board, const tdict *td, tdi_board_draft *draft)
+{
+    if (board->segment->read_only)
+        return tdi_fail(TDICT_E_READ_ONLY, "the board was attached read-only");
+    uint32_t ticket, writer = 0;
+    TDI_TRY(tdi_presence_ticket(&board->presence, board->segment->fd, &ticket));
+    while (!atomic_compare_exchange_strong(&board->shared->writer, &writer, ticket))
+        if (writer && tdi_ticket_is_alive(board->segment->fd, writer))
+            return tdi_fail(TDICT_E_STATE, "another writer is publishing on this board");
+    draft->board = board;
+    TDI_TRY(take_free_slot(board, draft));
+    return td ? copy_whole(draft->td, td) : TDICT_OK;
+}
+
+tdict_status tdi_board_end(const tdi_board_draft *draft, tdict_status status)
+{
+    if (!draft->board)
+        return status;
+    control *shared = draft->board->shared;
+    if (!status)
+        shared->latest = ((shared->latest >> SLOT_BITS) + 1) << SLOT_BITS | draft->slot;
+    shared->writer = 0;
+    shared->publications++;
+    tdi_futex_wake(&shared->publications, TDI_ALL_BITS);
+    return status;
 }
 
 tdict_status tdict_board_publish(tdict_board *board, const tdict *td)
 {
     TDI_REQUIRE(board);
     TDI_REQUIRE(td);
-    if (board->segment->read_only)
-        return tdi_fail(TDICT_E_READ_ONLY, "the board was attached read-only");
-    control *shared = board->shared;
-    uint32_t ticket, writer = 0;
-    TDI_TRY(tdi_presence_ticket(&board->presence, board->segment->fd, &ticket));
-    while (!atomic_compare_exchange_strong(&shared->writer, &writer, ticket))
-        if (writer && tdi_ticket_is_alive(board->segment->fd, writer))
-            return tdi_fail(TDICT_E_STATE, "another writer is publishing on this board");
-    tdict_status status = fill_free_slot(board, td);
-    shared->writer = 0;
-    shared->publications++;
-    tdi_futex_wake(&shared->publications, TDI_ALL_BITS);
-    return status;
+    tdi_board_draft draft = {0};
+    return tdi_board_end(&draft, tdi_board_begin(board, td, &draft));
 }
 
 uint64_t tdict_board_version(const tdict_board *board)
@@ -312,7 +328,7 @@ tdict_status tdict_board_latest(tdict_board *board, tdict **out, uint64_t *versi
         (hold){.storage = {.base = pinned.window->base,
                            .read_only = true,
                            .shares_writes = true,
-                           .pinned = true,
+                           .leased = true,
                            .backing = TDICT_SHM,
                            .fd = -1,
                            .origin = &held->origin,

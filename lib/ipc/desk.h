@@ -4,7 +4,7 @@
 #ifndef TDI_DESK_H
 #define TDI_DESK_H
 
-#include "ipc/wait.h"
+#include "base/wait.h"
 
 /* An attached worker may be of another release. Raise this with any change to what follows. */
 enum { TDI_DESK_VERSION = 1, TDI_ERROR_TEXT_BYTES = 8192 };

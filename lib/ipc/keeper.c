@@ -86,7 +86,7 @@ static __attribute__((noreturn)) void be_worker(const keeping *self, int index, 
     set_worker_signals(self);
     tdict_set_interrupt_check(NULL, NULL);
     tdict_set_threads(self->brood->threads);
-    tell_of_fork(self->brood, TDICT_IN_WORKER);
+    tell_of_fork(self->brood, TDICT_FORK_IN_WORKER);
     tdi_worker worker = self->brood->model;
     worker.index = index;
     worker.socket = socket;
@@ -200,7 +200,7 @@ tdict_status tdi_keeper_start(tdi_keeper *keeper, const tdi_brood *brood)
     TDI_PRIVATE_FD(theirs);
     TDI_TRY(tdi_private_socket_pair(&keeper->socket, &theirs));
     keeping state = {.brood = brood, .desk = brood->model.desk, .owner = &theirs};
-    tell_of_fork(brood, TDICT_BEFORE_FORK);
+    tell_of_fork(brood, TDICT_FORK_BEFORE);
     tdi_flush_free_streams();
     sigset_t everything;
     sigfillset(&everything);
@@ -210,7 +210,7 @@ tdict_status tdi_keeper_start(tdi_keeper *keeper, const tdi_brood *brood)
         be_keeper(&state);
     int error = errno;
     pthread_sigmask(SIG_SETMASK, &state.host_mask, NULL);
-    tell_of_fork(brood, TDICT_IN_OWNER);
+    tell_of_fork(brood, TDICT_FORK_IN_OWNER);
     if (keeper->pid > 0)
         return TDICT_OK;
     tdi_private_close(&keeper->socket);

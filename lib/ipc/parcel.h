@@ -1,46 +1,38 @@
-/* The bytes of a parcel: a head, and then a dict. Numbers are int64; text is a length, then its
- * bytes and a NUL, padded to 8.
+/* Handing any dict or view to another process on this machine, so that both use the same memory.
  *
- *   dict    kind, locked, and then
- *             dense:     shape, a dim name for each dim, count, (key, entry kind, entry)...,
- *                        whether it has a home, and if so a source and, by value, its traits
- *             stack:     dim, dim name, count, dict...
- *             sub-dict:  its map and any picks, whether its parent is the last sub-dict's, and if
- *                        not the parent as a dict
- *   entry   a dict; or dtype (0 if non-tensor), shape, source, and then
- *             by value:      tdi_parcel_traits, the elements
- *             by reference:  [tdi_parcel_cells], offset, strides
- *   source  TDI_BY_VALUE, or the position of a descriptor. At its first use, tdi_parcel_file and a
- *           path follow. In a directory, a name and a tdi_file_id follow every time. */
+ * A parcel is some bytes and some descriptors, for the caller to carry over. Leaves in a segment, a
+ * shared file or a memmap directory go as references, whatever their size. Private ones go by
+ * value, in the bytes. The dict that comes out has the same kind, keys, dim names and lock, and is
+ * read-only where the first was. A board's version stays held while the descriptors or the dict
+ * last.
+ */
 #ifndef TDI_PARCEL_H
 #define TDI_PARCEL_H
 
-#include "storage/origin.h"
+#include <tdict/types.h>
 
-#include <tdict/parcel.h>
+typedef struct tdi_parcel tdi_parcel;
 
-enum { TDI_BY_VALUE = -1, TDI_NO_NAME = -1, TDI_PARCEL_ALIGNMENT = 8 };
+/* A sub-dict takes its parent along, with all of that one's private leaves.
+ * It is TDICT_E_STATE if a leaf's directory has been removed or replaced, or its file cut short.
+ */
+tdict_status tdi_parcel_new(const tdict *td, tdi_parcel **out);
 
-typedef struct tdi_parcel_head {
-    uint32_t release;  /* TDICT_VERSION_NUMBER */
-    uint32_t checksum; /* of all that follows it */
-    uint64_t fd_count;
-} tdi_parcel_head;
+/* Valid as long as the parcel. They are not for storing: only this release can open them. */
+const void *tdi_parcel_bytes(const tdi_parcel *parcel, size_t *size);
 
-typedef struct tdi_parcel_traits {
-    int16_t backing, read_only, shares_writes, pinned;
-} tdi_parcel_traits;
+/* One for each segment, file or directory. They belong to the parcel. */
+const int *tdi_parcel_fds(const tdi_parcel *parcel, size_t *count);
 
-typedef struct tdi_parcel_file {
-    tdi_parcel_traits traits;
-    int64_t is_directory;
-    tdi_file_id id;
-} tdi_parcel_file;
+/* NULL is fine. */
+void tdi_parcel_release(tdi_parcel *parcel);
 
-typedef struct tdi_parcel_cells {
-    int64_t offset, count, width, per_element;
-} tdi_parcel_cells;
-
-uint32_t tdi_parcel_checksum(const char *bytes, size_t size);
+/* Make the dict again. What this process has mapped with the same access is not mapped twice.
+ * Damage to the bytes is TDICT_E_FORMAT, but their sender is trusted not to forge them.
+ * `fds` stay the caller's. For one that was lost, as with a sender that ended too soon,
+ * pass -1: that works if this process has the same file mapped, or it has a path.
+ * A board's version always needs its descriptor. */
+tdict_status tdi_parcel_open(const void *bytes, size_t size, const int *fds, size_t fd_count,
+                             tdict **out);
 
 #endif

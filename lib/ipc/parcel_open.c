@@ -2,7 +2,7 @@
 #include "dict/edit.h"
 #include "dict/lock.h"
 #include "dict/text.h"
-#include "ipc/parcel.h"
+#include "ipc/parcel_format.h"
 #include "storage/folder.h"
 #include "storage/mapping.h"
 
@@ -48,19 +48,18 @@ static tdict_shape take_shape(unpacking *self)
     return tdi_shape(rank, take(self, (size_t)rank * sizeof(int64_t)));
 }
 
-/* The text is NULL for TDI_NO_NAME. */
 static tdi_name take_text(unpacking *self)
 {
     int64_t length = take_number(self);
-    if (length == TDI_NO_NAME)
-        return (tdi_name){0};
     return (tdi_name){take(self, (size_t)length + 1), (size_t)length};
 }
 
 static tdict_status take_dim_name(unpacking *self, tdi_field **out)
 {
-    tdi_name name = take_text(self);
-    return name.text ? tdi_field_new(name, 0, 0, TDICT_NO_DIMS, out) : TDICT_OK;
+    if (*(const int64_t *)self->at != TDI_NO_NAME)
+        return tdi_field_new(take_text(self), 0, 0, TDICT_NO_DIMS, out);
+    take_number(self);
+    return TDICT_OK;
 }
 
 static tdict_access access_for(const tdi_parcel_file *file)
@@ -85,7 +84,7 @@ static bool is_the_source(int fd, const tdi_parcel_file *file)
     tdi_file_id now;
     if (file->is_directory ? tdi_identify_directory(fd, &now) : tdi_identify(fd, "", &now))
         return false;
-    if (file->traits.pinned) /* a board grows */
+    if (file->traits.leased) /* a board grows */
         now.size = file->id.size;
     return tdi_same_file(&now, &file->id);
 }
@@ -113,18 +112,18 @@ static tdict_status attach_file(const tdi_parcel_file *file, int fd, const char 
                                 tdi_storage **out)
 {
     const tdi_parcel_traits *traits = &file->traits;
-    if (!traits->pinned && (*out = tdi_find_mapping(&file->id, maps_the_source, file)))
+    if (!traits->leased && (*out = tdi_find_mapping(&file->id, maps_the_source, file)))
         return TDICT_OK;
     int mode = (traits->read_only ? O_RDONLY : O_RDWR) | O_NONBLOCK | O_NOCTTY | O_CLOEXEC;
-    TDI_AUTO_CLOSE int by_path = fd < 0 && !traits->pinned ? open(path, mode) : -1;
+    TDI_AUTO_CLOSE int by_path = fd < 0 && !traits->leased ? open(path, mode) : -1;
     if (!is_the_source(fd < 0 ? by_path : fd, file))
         return not_the_source(file, fd);
     /* As every user of a named segment does, so that it is not taken for dead. */
     if (fd < 0 && traits->backing == TDICT_SHM)
         flock(by_path, LOCK_SH | LOCK_NB);
     TDI_TRY(tdi_file_attach(fd < 0 ? by_path : fd, access_for(file), traits->backing, out));
-    if (traits->pinned)
-        (*out)->pinned = true;
+    if (traits->leased)
+        (*out)->leased = true;
     return TDICT_OK;
 }
 
@@ -335,8 +334,8 @@ static tdict_status check_head(const char *bytes, size_t size, size_t fd_count)
     return TDICT_OK;
 }
 
-tdict_status tdict_parcel_open(const void *bytes, size_t size, const int *fds, size_t fd_count,
-                               tdict **out)
+tdict_status tdi_parcel_open(const void *bytes, size_t size, const int *fds, size_t fd_count,
+                             tdict **out)
 {
     TDI_RESULT(out);
     TDI_REQUIRE(bytes);

@@ -1,41 +1,42 @@
 /* Describing a dict by where its leaves can be mapped from. */
 #include "base/crc32.h"
 #include "dict/plan.h"
-#include "ipc/parcel.h"
+#include "ipc/parcel_format.h"
 #include "storage/mapping.h"
 
 #include <stdio.h>
+#include <tdict/memory.h>
 #include <tdict/runtime.h>
 
-struct tdict_parcel {
+struct tdi_parcel {
     tdi_buffer bytes;
     tdi_buffer fds;
     tdi_buffer owners;        /* for each descriptor, storage that keeps it open */
     const tdict *last_parent; /* of a sub-dict, while packing */
 };
 
-static void put_number(tdict_parcel *self, int64_t number)
+static void put_number(tdi_parcel *self, int64_t number)
 {
     tdi_buffer_append(&self->bytes, &number, sizeof number);
 }
 
-static void put_numbers(tdict_parcel *self, const int64_t *numbers, int64_t count)
+static void put_numbers(tdi_parcel *self, const int64_t *numbers, int64_t count)
 {
     tdi_buffer_append(&self->bytes, numbers, (size_t)count * sizeof *numbers);
 }
 
-static void put_shape(tdict_parcel *self, tdict_shape shape)
+static void put_shape(tdi_parcel *self, tdict_shape shape)
 {
     put_number(self, shape.rank);
     put_numbers(self, shape.dims, shape.rank);
 }
 
-static char *make_room(tdict_parcel *self, size_t size)
+static char *make_room(tdi_parcel *self, size_t size)
 {
     return tdi_buffer_extend(&self->bytes, TDI_ROUND_UP(size, TDI_PARCEL_ALIGNMENT));
 }
 
-static void put_text(tdict_parcel *self, tdi_name text)
+static void put_text(tdi_parcel *self, tdi_name text)
 {
     put_number(self, (int64_t)text.length);
     char *room = make_room(self, text.length + 1);
@@ -43,7 +44,7 @@ static void put_text(tdict_parcel *self, tdi_name text)
         memcpy(room, text.text, text.length);
 }
 
-static void put_dim_name(tdict_parcel *self, const tdi_field *name)
+static void put_dim_name(tdi_parcel *self, const tdi_field *name)
 {
     if (name)
         put_text(self, name->name);
@@ -53,11 +54,12 @@ static void put_dim_name(tdict_parcel *self, const tdi_field *name)
 
 static tdi_parcel_traits traits_of(const tdi_storage *storage)
 {
-    return (tdi_parcel_traits){(int16_t)storage->backing, storage->read_only,
-                               storage->shares_writes, storage->pinned};
+    tdict_backing backing = tdi_is_mapped(storage->backing) ? storage->backing : TDICT_HEAP;
+    return (tdi_parcel_traits){(int16_t)backing, storage->read_only, storage->shares_writes,
+                               storage->leased};
 }
 
-static void put_path(tdict_parcel *self, const tdi_storage *storage, int fd)
+static void put_path(tdi_parcel *self, const tdi_storage *storage, int fd)
 {
     /* The kernel goes on calling a file that was made without a name deleted. */
     const char *made_as = storage->fd >= 0 ? ((const tdi_mapping *)storage)->path : NULL;
@@ -83,7 +85,7 @@ static tdict_status identify_source(const tdi_storage *storage, const tdi_origin
     return TDICT_OK;
 }
 
-static tdict_status put_new_descriptor(tdict_parcel *self, tdi_storage *storage,
+static tdict_status put_new_descriptor(tdi_parcel *self, tdi_storage *storage,
                                        const tdi_origin *origin)
 {
     tdi_parcel_file file = {.traits = traits_of(storage), .is_directory = origin->name != NULL};
@@ -98,7 +100,7 @@ static tdict_status put_new_descriptor(tdict_parcel *self, tdi_storage *storage,
     return tdi_buffer_status(&self->fds);
 }
 
-static tdict_status put_source(tdict_parcel *self, tdi_storage *storage, const tdi_origin *origin)
+static tdict_status put_source(tdi_parcel *self, tdi_storage *storage, const tdi_origin *origin)
 {
     size_t count = TDI_ITEMS(&self->fds, int), position = count;
     for (size_t i = count; i-- && position == count;)
@@ -114,7 +116,7 @@ static tdict_status put_source(tdict_parcel *self, tdi_storage *storage, const t
     return TDICT_OK;
 }
 
-static void put_text_values(tdict_parcel *self, const tdi_leaf *leaf)
+static void put_text_values(tdi_parcel *self, const tdi_leaf *leaf)
 {
     const tdi_text *text = tdi_text_of(leaf->storage);
     int64_t at[TDICT_MAX_RANK] = {0};
@@ -126,17 +128,21 @@ static void put_text_values(tdict_parcel *self, const tdi_leaf *leaf)
     while (varies && tdi_next_coords(at, tdi_leaf_shape(leaf)));
 }
 
-static void put_traits_for_source(tdict_parcel *self, const tdi_storage *storage)
+static void put_traits_for_source(tdi_parcel *self, const tdi_storage *storage)
 {
     tdi_parcel_traits traits = traits_of(storage);
     put_number(self, TDI_BY_VALUE);
     tdi_buffer_append(&self->bytes, &traits, sizeof traits);
 }
 
-static tdict_status put_by_value(tdict_parcel *self, const tdict *td, const tdi_entry *entry)
+static tdict_status put_by_value(tdi_parcel *self, const tdict *td, const tdi_entry *entry)
 {
     tdi_leaf leaf, copy;
     TDI_TRY(tdi_leaf_with_data(td->table, entry, &td->map, &leaf));
+    if (leaf.device.type == TDICT_CUDA)
+        return tdi_fail(TDICT_E_STATE,
+                        "a leaf on %s cannot go to another process; clone it to the CPU",
+                        tdict_device_name(leaf.device));
     put_traits_for_source(self, leaf.storage);
     if (tdi_leaf_is_text(&leaf))
         return put_text_values(self, &leaf), TDICT_OK;
@@ -145,12 +151,10 @@ static tdict_status put_by_value(tdict_parcel *self, const tdict *td, const tdi_
     copy.base = make_room(self, (size_t)(tdi_numel(shape) * tdi_item_size(leaf.dtype)));
     if (!copy.base)
         return tdi_no_memory();
-    TDI_PENDING(plan);
-    TDI_TRY(tdi_plan_leaf(&plan, &copy, &leaf));
-    return tdi_plan_run(&plan);
+    return tdi_copy_leaf(&copy, &leaf);
 }
 
-static tdict_status put_data(tdict_parcel *self, const tdict *td, const tdi_entry *entry)
+static tdict_status put_data(tdi_parcel *self, const tdict *td, const tdi_entry *entry)
 {
     tdi_leaf leaf;
     TDI_TRY(tdi_leaf_of_entry(td->table, entry, &td->map, &leaf));
@@ -173,7 +177,7 @@ static tdict_status put_data(tdict_parcel *self, const tdict *td, const tdi_entr
 }
 
 /* It is all that gives a dict without leaves its backing. */
-static tdict_status put_home(tdict_parcel *self, tdi_storage *home)
+static tdict_status put_home(tdi_parcel *self, tdi_storage *home)
 {
     tdi_origin origin;
     put_number(self, home != NULL);
@@ -184,9 +188,9 @@ static tdict_status put_home(tdict_parcel *self, tdi_storage *home)
     return TDICT_OK;
 }
 
-static tdict_status put_dict(tdict_parcel *self, const tdict *td);
+static tdict_status put_dict(tdi_parcel *self, const tdict *td);
 
-static tdict_status put_dense(tdict_parcel *self, const tdict *td)
+static tdict_status put_dense(tdi_parcel *self, const tdict *td)
 {
     TDI_TRY(tdi_open(td));
     put_shape(self, tdi_batch(td));
@@ -204,7 +208,7 @@ static tdict_status put_dense(tdict_parcel *self, const tdict *td)
     return put_home(self, td->table->home);
 }
 
-static tdict_status put_stack(tdict_parcel *self, const tdict *stack)
+static tdict_status put_stack(tdi_parcel *self, const tdict *stack)
 {
     put_number(self, stack->stack_dim);
     put_dim_name(self, stack->dim_name);
@@ -215,7 +219,7 @@ static tdict_status put_stack(tdict_parcel *self, const tdict *stack)
 }
 
 /* A few rows of a shuffled data set go without the rest of its order. */
-static void put_picks(tdict_parcel *self, const tdi_map *map)
+static void put_picks(tdi_parcel *self, const tdi_map *map)
 {
     const tdi_picks *picks = map->picks;
     int64_t first = map->first_pick, end = first + 1;
@@ -235,7 +239,7 @@ static void put_picks(tdict_parcel *self, const tdi_map *map)
 }
 
 /* Only the parts of a map that are in use have values. */
-static void put_map(tdict_parcel *self, const tdi_map *map)
+static void put_map(tdi_parcel *self, const tdi_map *map)
 {
     put_shape(self, tdi_shape(map->base_rank, map->start));
     put_shape(self, tdi_map_shape(map));
@@ -247,7 +251,7 @@ static void put_map(tdict_parcel *self, const tdi_map *map)
         put_picks(self, map);
 }
 
-static tdict_status put_dict(tdict_parcel *self, const tdict *td)
+static tdict_status put_dict(tdi_parcel *self, const tdict *td)
 {
     put_number(self, td->kind);
     put_number(self, td->locked);
@@ -267,7 +271,7 @@ uint32_t tdi_parcel_checksum(const char *bytes, size_t size)
     return tdi_crc32(0, bytes + skipped, size - skipped);
 }
 
-static tdict_status pack(tdict_parcel *self, const tdict *td)
+static tdict_status pack(tdi_parcel *self, const tdict *td)
 {
     tdi_buffer_extend(&self->bytes, sizeof(tdi_parcel_head));
     TDI_TRY(put_dict(self, td));
@@ -279,36 +283,36 @@ static tdict_status pack(tdict_parcel *self, const tdict *td)
     return TDICT_OK;
 }
 
-tdict_status tdict_parcel_new(const tdict *td, tdict_parcel **out)
+tdict_status tdi_parcel_new(const tdict *td, tdi_parcel **out)
 {
     TDI_RESULT(out);
     TDI_REQUIRE(td);
-    tdict_parcel *self = calloc(1, sizeof *self);
+    tdi_parcel *self = calloc(1, sizeof *self);
     if (!self)
         return tdi_no_memory();
     tdict_status status = pack(self, td);
     if (status)
-        tdict_parcel_release(self);
+        tdi_parcel_release(self);
     else
         *out = self;
     return status;
 }
 
-const void *tdict_parcel_bytes(const tdict_parcel *parcel, size_t *size)
+const void *tdi_parcel_bytes(const tdi_parcel *parcel, size_t *size)
 {
     if (size)
         *size = parcel ? parcel->bytes.size : 0;
     return parcel ? parcel->bytes.data : NULL;
 }
 
-const int *tdict_parcel_fds(const tdict_parcel *parcel, size_t *count)
+const int *tdi_parcel_fds(const tdi_parcel *parcel, size_t *count)
 {
     if (count)
         *count = parcel ? TDI_ITEMS(&parcel->fds, int) : 0;
     return parcel ? (const int *)parcel->fds.data : NULL;
 }
 
-void tdict_parcel_release(tdict_parcel *parcel)
+void tdi_parcel_release(tdi_parcel *parcel)
 {
     if (!parcel)
         return;

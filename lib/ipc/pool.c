@@ -5,6 +5,7 @@
 #include "base/quota.h"
 #include "base/random.h"
 #include "dict/backing.h"
+#include "dict/batch.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -65,9 +66,8 @@ static tdict_status check_dict(const tdict_pool_opts *opts, const tdict *td)
 {
     if (!td)
         return tdi_fail(TDICT_E_ARG, "it is NULL");
+    TDI_TRY(tdi_check_has_rows(td, "divide"));
     tdict_shape batch = tdi_batch(td), first = tdi_batch(opts->dicts[0]);
-    if (!batch.rank || batch.dims[0] < 0)
-        return tdi_fail(TDICT_E_SHAPE, "batch size %s has no rows to divide", TDI_SHOW(batch));
     if (batch.dims[0] != first.dims[0])
         return tdi_fail(TDICT_E_SHAPE, "batch size %s differs from the first one's, %s, in dim 0",
                         TDI_SHOW(batch), TDI_SHOW(first));
@@ -199,7 +199,7 @@ tdict_status tdict_pool_new(const tdict_pool_opts *opts, double timeout, tdict_p
 {
     TDI_RESULT(out);
     tdict_pool_opts known;
-    TDI_TRY(tdi_opts_read(&known, sizeof known, opts));
+    TDI_TRY(TDI_OPTS_READ(&known, opts, at_fork));
     if (!known.workers && known.cpus)
         return tdi_fail(TDICT_E_ARG, "'cpus' needs the number of 'workers'");
     if (!known.workers)

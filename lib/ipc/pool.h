@@ -40,7 +40,7 @@ struct tdict_pool {
     tdict *given_dicts[TDICT_MAX_POOL_DICTS];
     uint64_t given_at[TDICT_MAX_POOL_DICTS]; /* their tdi_last_change() */
     tdict *dicts[TDICT_MAX_POOL_DICTS];      /* as they were then */
-    tdict_failure failure;
+    tdict_failure_info failure;
     char failure_text[TDI_ERROR_TEXT_BYTES];
     tdi_member_state members[];
 };

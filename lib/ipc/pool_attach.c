@@ -143,7 +143,7 @@ tdict_status tdi_pool_serve_by(const char *name, int worker, const tdict_serve_o
                                double timeout, tdi_worker_fn *serve)
 {
     tdi_worker self = {.index = worker, .attached = true};
-    TDI_TRY(tdi_opts_read(&self.hooks, sizeof self.hooks, opts));
+    TDI_TRY(TDI_OPTS_READ(&self.hooks, opts, context));
     if (!self.hooks.run)
         return tdi_fail(TDICT_E_ARG, "a worker needs a 'run' callback");
     if (worker < 0 || worker >= TDICT_MAX_WORKERS)

@@ -1,6 +1,7 @@
 /* Mapping a pool over the chunks of a dict. */
 #include "base/opts.h"
 #include "dict/backing.h"
+#include "dict/batch.h"
 #include "ipc/pool.h"
 
 #include <errno.h>
@@ -88,9 +89,8 @@ static tdict_status refuse_read_only(void *unused, tdi_storage *storage)
 
 static tdict_status check_dicts(const tdict *in, const tdict *out)
 {
+    TDI_TRY(tdi_check_has_rows(in, "map"));
     tdict_shape batch = tdi_batch(in);
-    if (!batch.rank || batch.dims[0] < 0)
-        return tdi_fail(TDICT_E_SHAPE, "batch size %s has no rows to map", TDI_SHOW(batch));
     if (out && (!out->map.rank || out->map.size[0] != batch.dims[0]))
         return tdi_fail(TDICT_E_SHAPE,
                         "the output's batch size %s lacks the input's %" PRId64 " rows",
@@ -129,7 +129,7 @@ tdict_status tdict_pool_map(tdict_pool *pool, const tdict *in, tdict *out,
     TDI_TRY(tdi_pool_check(pool));
     TDI_REQUIRE(in);
     tdict_map_opts known;
-    TDI_TRY(tdi_opts_read(&known, sizeof known, opts));
+    TDI_TRY(TDI_OPTS_READ(&known, opts, context));
     if (known.chunk_rows < 0)
         return tdi_fail(TDICT_E_ARG, "chunks of %" PRId64 " rows", known.chunk_rows);
     TDI_TRY(check_dicts(in, out));

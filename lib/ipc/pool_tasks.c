@@ -197,7 +197,7 @@ tdict_status tdi_pool_receive(tdict_pool *pool, int count, int *workers, tdi_wai
     return TDICT_OK;
 }
 
-tdict_status tdict_pool_receive(tdict_pool *pool, int count, int *workers, double timeout)
+tdict_status tdict_pool_receive(tdict_pool *pool, int count, double timeout, int *workers)
 {
     TDI_TRY(tdi_pool_check(pool));
     TDI_REQUIRE(workers);

@@ -53,7 +53,7 @@ static void await_status(tdict_pool *pool, int worker)
 static void describe_end(tdict_pool *pool, int worker)
 {
     const tdi_mailbox *box = &pool->desk->boxes[worker];
-    tdict_failure *failure = &pool->failure;
+    tdict_failure_info *failure = &pool->failure;
     char *text = pool->failure_text;
     size_t room = sizeof pool->failure_text;
     int status = box->reaped ? box->wait_status : -1;
@@ -89,11 +89,11 @@ tdict_status tdi_pool_report(tdict_pool *pool, int worker)
 {
     tdi_member_state *member = &pool->members[worker];
     const tdi_mailbox *box = &pool->desk->boxes[worker];
-    tdict_failure *failure = &pool->failure;
+    tdict_failure_info *failure = &pool->failure;
     bool ended = member->life == TDI_DIED || member->life == TDI_DEAD;
     if (member->life == TDI_DIED)
         await_status(pool, worker);
-    *failure = (tdict_failure){
+    *failure = (tdict_failure_info){
         .worker = worker, .alive = !ended, .exit_code = -1, .text = pool->failure_text};
     if (ended) {
         describe_end(pool, worker);
@@ -120,7 +120,7 @@ tdict_status tdi_pool_report(tdict_pool *pool, int worker)
                     rows, failure->text);
 }
 
-const tdict_failure *tdict_pool_failure(const tdict_pool *pool)
+const tdict_failure_info *tdict_pool_failure(const tdict_pool *pool)
 {
     return pool && pool->failure.text ? &pool->failure : NULL;
 }

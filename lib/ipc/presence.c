@@ -1,12 +1,10 @@
 #include "ipc/presence.h"
 
 #include "base/random.h"
-#include "ipc/wait.h"
 
 #include <errno.h>
 #include <fcntl.h>
 #include <stdio.h>
-#include <sys/random.h>
 
 #define FIRST_TICKET_BYTE ((off_t)1 << 32)
 
@@ -49,9 +47,7 @@ static tdict_status lock_failure(void)
 /* At random rather than from a counter, which a file could lose in a power cut. */
 static int open_with_ticket(int fd, uint32_t *ticket)
 {
-    uint64_t random;
-    if (getrandom(&random, sizeof random, GRND_NONBLOCK) != sizeof random)
-        random = tdi_seed_for((uint64_t)tdi_now(), (uint64_t)getpid());
+    uint64_t random = tdi_entropy();
     int own = reopen(fd, O_RDWR);
     for (int tries = 1; own >= 0; tries++) {
         *ticket = 1 + (uint32_t)tdi_random_below(&random, UINT32_MAX);

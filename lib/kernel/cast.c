@@ -1,6 +1,7 @@
 #include "kernel/cast.h"
 
 #include "kernel/half.h"
+#include "kernel/truncate.h"
 
 #include <float.h>
 #include <math.h>
@@ -12,13 +13,6 @@
         (into)[k] = convert(item);                                                                 \
     }                                                                                              \
     return
-
-static tdict_dtype part_of_complex(tdict_dtype dtype)
-{
-    if (dtype == TDICT_COMPLEX32)
-        return TDICT_FLOAT16;
-    return dtype == TDICT_COMPLEX64 ? TDICT_FLOAT32 : TDICT_FLOAT64;
-}
 
 static void load_reals(double *into, tdict_dtype dtype, const char *src, int64_t stride, int count)
 {
@@ -61,7 +55,7 @@ void tdi_widen(tdi_wide *wide, tdict_dtype dtype, const char *src, int64_t strid
 {
     wide->family = tdi_family_of(dtype);
     if (wide->family == TDI_COMPLEX) {
-        tdict_dtype part = part_of_complex(dtype);
+        tdict_dtype part = tdi_real_dtype(dtype);
         load_reals(wide->real, part, src, stride, count);
         load_reals(wide->imaginary, part, src + tdi_item_size(part), stride, count);
     } else if (wide->family == TDI_FLOAT) {
@@ -70,23 +64,6 @@ void tdi_widen(tdi_wide *wide, tdict_dtype dtype, const char *src, int64_t strid
         load_integers(wide->i, dtype, src, stride, count);
         wide->family = dtype == TDICT_UINT64 ? TDI_UNSIGNED : TDI_SIGNED;
     }
-}
-
-/* C leaves these undefined out of range. Every machine gets what x86-64's instructions give: the
- * most negative value, which narrower types then wrap. */
-static inline int32_t truncate_32(double value)
-{
-    return value > -0x1p31 - 1 && value < 0x1p31 ? (int32_t)value : INT32_MIN;
-}
-
-static inline int64_t truncate_64(double value)
-{
-    return value >= -0x1p63 && value < 0x1p63 ? (int64_t)value : INT64_MIN;
-}
-
-static inline uint64_t truncate_u64(double value)
-{
-    return value >= 0x1p63 && value < 0x1p64 ? (uint64_t)value : (uint64_t)truncate_64(value);
 }
 
 #define STORE_EACH(Type, value)                                                                    \
@@ -117,18 +94,18 @@ static void store_real_parts(const tdi_wide *wide, tdict_dtype dtype, char *dst,
         STORE(uint8_t, IS_TRUE, IS_TRUE);
     case TDICT_UINT8:
     case TDICT_INT8:
-        STORE(uint8_t, AS_IS, truncate_64);
+        STORE(uint8_t, AS_IS, tdi_truncate_64);
     case TDICT_UINT16:
     case TDICT_INT16:
-        STORE(uint16_t, AS_IS, truncate_32);
+        STORE(uint16_t, AS_IS, tdi_truncate_32);
     case TDICT_UINT32:
-        STORE(uint32_t, AS_IS, truncate_64);
+        STORE(uint32_t, AS_IS, tdi_truncate_64);
     case TDICT_INT32:
-        STORE(uint32_t, AS_IS, truncate_32);
+        STORE(uint32_t, AS_IS, tdi_truncate_32);
     case TDICT_UINT64:
-        STORE(uint64_t, AS_IS, truncate_u64);
+        STORE(uint64_t, AS_IS, tdi_truncate_u64);
     case TDICT_INT64:
-        STORE(uint64_t, AS_IS, truncate_64);
+        STORE(uint64_t, AS_IS, tdi_truncate_64);
     case TDICT_FLOAT16:
         STORE(uint16_t, TO_HALF, TO_HALF);
     case TDICT_BFLOAT16:
@@ -147,7 +124,7 @@ static void narrow(tdi_wide *wide, tdict_dtype dtype, char *dst, int64_t stride,
         store_real_parts(wide, dtype, dst, stride, count);
         return;
     }
-    tdict_dtype part = part_of_complex(dtype);
+    tdict_dtype part = tdi_real_dtype(dtype);
     store_real_parts(wide, part, dst, stride, count);
     for (int k = 0; k < count; k++)
         wide->real[k] = wide->family == TDI_COMPLEX ? wide->imaginary[k] : 0;
@@ -206,7 +183,7 @@ static bool can_hold(tdict_dtype dtype, long double value)
         return !isfinite(value) || dtype == TDICT_FLOAT64 ||
                magnitude <= (dtype == TDICT_FLOAT16 ? 65504 : FLT_MAX);
     case TDI_COMPLEX:
-        return can_hold(part_of_complex(dtype), value);
+        return can_hold(tdi_real_dtype(dtype), value);
     default:
         return value == 0;
     }
@@ -228,4 +205,15 @@ tdict_status tdi_scalar_encode(tdict_scalar value, tdict_dtype dtype, char item[
     if (family != TDI_STORAGE_ONLY)
         tdi_cast(dtype, item, 0, value.dtype, (const char *)&value.as, 0, 1);
     return TDICT_OK;
+}
+
+void tdi_convert(tdict_dtype to, char *dst, tdict_dtype from, const char *src, int64_t count)
+{
+    tdi_cast_fn *fast = tdi_fast_cast(tdi_isa_current(), to, from);
+    if (to == from)
+        memcpy(dst, src, (size_t)(count * tdi_item_size(to)));
+    else if (fast)
+        fast(dst, src, count);
+    else
+        tdi_cast(to, dst, tdi_item_size(to), from, src, tdi_item_size(from), count);
 }

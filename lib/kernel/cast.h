@@ -25,6 +25,10 @@ void tdi_cast(tdict_dtype to, char *dst, int64_t dst_stride, tdict_dtype from, c
 /* The kernel for contiguous data, if there is one. */
 tdi_cast_fn *tdi_fast_cast(const tdi_isa *isa, tdict_dtype to, tdict_dtype from);
 
+/* Contiguous data, by that kernel if it can. */
+TDI_SHARED void tdi_convert(tdict_dtype to, char *dst, tdict_dtype from, const char *src,
+                            int64_t count);
+
 /* One element of `dtype` for a fill. Refuses values that the dtype cannot hold. */
 tdict_status tdi_scalar_encode(tdict_scalar value, tdict_dtype dtype,
                                char item[TDI_MAX_ITEM_BYTES]);

@@ -3,7 +3,7 @@
 #include "base/threads.h"
 #include "kernel/overlap.h"
 #include "kernel/run.h"
-#include "storage/storage.h"
+#include "storage/blocks.h"
 
 enum {
     /* Waking a helper takes about as long as copying a few hundred KiB. */
@@ -78,7 +78,7 @@ static bool order_matters(const tdi_op *op)
 
 static TDI_NOINLINE void run_large(const tdi_queue *queue, int64_t bytes)
 {
-    const tdi_isa *stream = bytes >= STREAMED_BYTES ? tdi_isa_current() : NULL;
+    const tdi_isa *stream = bytes >= STREAMED_BYTES ? tdi_isa_for_streaming() : NULL;
     bool in_any_order = tdi_destinations_are_apart(queue);
     for (size_t i = 0; i < queue->count; i++)
         in_any_order &= !order_matters(&queue->ops[i]);
@@ -99,7 +99,16 @@ static TDI_NOINLINE void run_large(const tdi_queue *queue, int64_t bytes)
         stream->fence();
 }
 
-void tdi_queue_run_apart(tdi_queue *queue)
+void tdi_run_on_host(const tdi_op *op)
+{
+    const tdi_isa *stream = op->bytes >= STREAMED_BYTES ? tdi_isa_for_streaming() : NULL;
+    if (op->bytes >= THREADED_BYTES && !order_matters(op))
+        run_on_threads(op, 1, stream);
+    else
+        run_part(op, 0, op->bytes, NULL);
+}
+
+void tdi_queue_run_on_host(const tdi_queue *queue)
 {
     const tdi_op *end = queue->ops + queue->count;
     int64_t bytes = 0;
@@ -119,49 +128,25 @@ void tdi_queue_run_apart(tdi_queue *queue)
     }
 }
 
-static bool source_varies(const tdi_dim *dim)
-{
-    return dim->stride[TDI_SRC] || dim->pick[TDI_SRC];
-}
-
-/* Room for a copy of the op's source. A broadcast source stays small. */
 static int64_t staged_bytes(const tdi_op *op)
 {
-    int64_t bytes = op->job ? tdi_item_size(op->job->side[TDI_SRC].dtype) : op->bytes;
-    for (int d = 0; op->job && d < op->job->rank; d++)
-        if (source_varies(&op->job->dim[d]))
-            bytes *= op->job->dim[d].size;
-    return TDI_ROUND_UP(bytes, TDI_LINE);
+    return TDI_ROUND_UP(op->job ? tdi_job_source_bytes(op->job) : op->bytes, TDI_LINE);
 }
 
 /* Have `first` copy the op's source to `temporary`, and the op read it from there. */
-static tdict_status stage(tdi_op *op, char *temporary, tdi_queue *first)
+static tdict_status stage(tdi_op *op, char *temporary, uintptr_t alias, tdi_queue *first)
 {
-    tdi_job *job = op->job;
-    if (!job) {
-        const char *src = op->src;
+    if (!op->job) {
+        TDI_TRY(tdi_queue_add_run(first, temporary, alias, op->src, op->alias[TDI_SRC], op->bytes));
         op->src = temporary;
-        return tdi_queue_add_run(first, temporary, 0, src, 0, op->bytes);
+        op->alias[TDI_SRC] = alias;
+        return TDICT_OK;
     }
-    tdi_job *save = tdi_queue_scratch(first, tdi_job_size(job->rank));
-    if (!save)
+    tdi_job *pack = tdi_queue_scratch(first, tdi_job_size(op->job->rank));
+    if (!pack)
         return tdi_no_memory();
-    tdi_side staged = {.data = temporary, .dtype = job->side[TDI_SRC].dtype};
-    *save = (tdi_job){.side = {staged, job->side[TDI_SRC]}, .rank = job->rank};
-    job->side[TDI_SRC] = staged;
-    int64_t stride = tdi_item_size(staged.dtype);
-    for (int d = job->rank - 1; d >= 0; d--) {
-        tdi_dim *dim = &job->dim[d];
-        save->dim[d] = (tdi_dim){.size = 1};
-        if (!source_varies(dim))
-            continue;
-        save->dim[d] =
-            (tdi_dim){dim->size, {stride, dim->stride[TDI_SRC]}, {0, dim->pick[TDI_SRC]}};
-        dim->stride[TDI_SRC] = stride;
-        dim->pick[TDI_SRC] = 0;
-        stride *= dim->size;
-    }
-    return tdi_queue_add_job(first, save);
+    tdi_job_split(op->job, temporary, alias, pack);
+    return tdi_queue_add_job(first, pack);
 }
 
 static TDI_NOINLINE tdict_status run_through_temporary(tdi_queue *queue)
@@ -171,30 +156,39 @@ static TDI_NOINLINE tdict_status run_through_temporary(tdi_queue *queue)
         return tdi_no_memory();
     TDI_TRY(tdi_find_overlaps(queue, hit));
     int64_t bytes = 0;
-    for (size_t i = 0; i < queue->count; i++)
-        bytes += hit[i] ? staged_bytes(&queue->ops[i]) : 0;
+    int gpu = TDI_NO_GPU;
+    for (size_t i = 0; i < queue->count; i++) {
+        if (!hit[i])
+            continue;
+        int source = tdi_gpu_in(tdi_op_alias(&queue->ops[i], TDI_SRC));
+        if (!bytes)
+            gpu = source;
+        else if (source != gpu) /* a stream would not keep the two halves in order */
+            queue->lane = NULL;
+        bytes += staged_bytes(&queue->ops[i]);
+    }
     TDI_AUTO_STORAGE tdi_storage *temporary = NULL;
-    TDI_TRY(tdi_heap_new(bytes, false, &temporary));
+    TDI_TRY(gpu == TDI_NO_GPU ? tdi_heap_new(bytes, false, &temporary)
+                              : tdi_scratch_block_new(TDICT_CUDA_DEVICE(gpu), bytes, &temporary));
 
     TDI_CLEANUP(tdi_queue_free) tdi_queue first;
     tdi_queue_init(&first);
+    first.lane = queue->lane;
     char *next = temporary->base;
     for (size_t i = 0; i < queue->count; i++) {
         if (!hit[i])
             continue;
         int64_t taken = staged_bytes(&queue->ops[i]);
-        TDI_TRY(stage(&queue->ops[i], next, &first));
+        TDI_TRY(stage(&queue->ops[i], next, temporary->alias, &first));
         next += taken;
     }
-    tdi_queue_run_apart(&first);
-    tdi_queue_run_apart(queue);
-    return TDICT_OK;
+    TDI_TRY(tdi_queue_run_apart(&first));
+    return tdi_queue_run_apart(queue);
 }
 
 tdict_status tdi_queue_run(tdi_queue *queue)
 {
     if (TDI_UNLIKELY(!tdi_sources_are_apart(queue)))
         return run_through_temporary(queue);
-    tdi_queue_run_apart(queue);
-    return TDICT_OK;
+    return tdi_queue_run_apart(queue);
 }

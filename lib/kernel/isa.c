@@ -18,6 +18,7 @@ static const tdi_isa *const built[] = {
 };
 
 static const tdi_isa *_Atomic current;
+static atomic_bool was_named;
 
 /* The kernels called `name`, if this CPU runs them. */
 static const tdi_isa *find(const char *name)
@@ -42,11 +43,31 @@ const tdi_isa *tdi_isa_current(void)
     if (TDI_UNLIKELY(!isa)) {
         const char *name = getenv("TDICT_ISA");
         isa = name ? find(name) : NULL;
+        was_named = isa != NULL;
         if (!isa)
             isa = best();
         current = isa;
     }
     return isa;
+}
+
+/* On these Xeons a core streams more slowly than it writes through the cache. Streaming
+ * still spares the memory a read of each line, which counts once enough cores are at it. */
+static bool streaming_is_slow(void)
+{
+#ifdef __x86_64__
+    enum { MOST_THREADS = 8 };
+    return (__builtin_cpu_is("skylake-avx512") || __builtin_cpu_is("cascadelake")) &&
+           tdict_threads() <= MOST_THREADS;
+#else
+    return false;
+#endif
+}
+
+const tdi_isa *tdi_isa_for_streaming(void)
+{
+    const tdi_isa *isa = tdi_isa_current();
+    return !was_named && streaming_is_slow() ? &tdi_isa_portable : isa;
 }
 
 tdict_status tdict_set_isa(const char *name)
@@ -55,6 +76,7 @@ tdict_status tdict_set_isa(const char *name)
     if (name && !isa)
         return tdi_fail(TDICT_E_UNSUPPORTED, "this CPU has no kernels called %s; its best are '%s'",
                         TDI_QUOTE(name, strlen(name)), best()->name);
+    was_named = isa != NULL;
     current = isa;
     return TDICT_OK;
 }

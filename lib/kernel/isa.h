@@ -49,4 +49,7 @@ extern const tdi_isa tdi_isa_portable, tdi_isa_avx2, tdi_isa_avx512, tdi_isa_neo
 
 const tdi_isa *tdi_isa_current(void);
 
+/* The kernels whose `stream_` members to use: the current ones, unless others are faster here. */
+const tdi_isa *tdi_isa_for_streaming(void);
+
 #endif

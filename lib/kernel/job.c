@@ -1,11 +1,6 @@
 /* Bringing a job to its simplest form. kernel/lines.c runs it. */
 #include "kernel/job.h"
 
-static bool has_picks(const tdi_dim *dim)
-{
-    return dim->pick[TDI_DST] || dim->pick[TDI_SRC];
-}
-
 static bool can_merge(const tdi_dim *outer, const tdi_dim *inner)
 {
     for (int s = 0; s < 2; s++)
@@ -27,7 +22,7 @@ static void sort_by_destination(tdi_dim *dim, int rank)
 static bool makes_a_line(const tdi_job *job, const tdi_dim *dim)
 {
     int64_t item = tdi_item_size(job->side[TDI_DST].dtype), src_stride = dim->stride[TDI_SRC];
-    if (has_picks(dim))
+    if (tdi_dim_has_picks(dim))
         return false;
     if (job->masked_item || job->side[TDI_DST].dtype != job->side[TDI_SRC].dtype)
         return true;
@@ -83,4 +78,49 @@ void tdi_job_extent(const tdi_job *job, int side, uintptr_t *low, uintptr_t *hig
     }
     *low = (uintptr_t)at->data + (uintptr_t)below;
     *high = (uintptr_t)at->data + (uintptr_t)above;
+}
+
+void tdi_job_narrow(const tdi_job *job, int dim, int64_t start, int64_t length, tdi_job *out)
+{
+    *out = *job;
+    for (int d = 0; d < job->rank; d++)
+        out->dim[d] = job->dim[d];
+    out->dim[dim].size = length;
+    for (int s = 0; s < 2; s++) {
+        out->side[s].data += start * job->dim[dim].stride[s];
+        if (out->side[s].rows)
+            out->side[s].rows += start * job->dim[dim].pick[s];
+    }
+}
+
+static bool source_varies(const tdi_dim *dim)
+{
+    return dim->stride[TDI_SRC] || dim->pick[TDI_SRC];
+}
+
+int64_t tdi_job_source_bytes(const tdi_job *job)
+{
+    int64_t bytes = tdi_item_size(job->side[TDI_SRC].dtype);
+    for (int d = 0; d < job->rank; d++)
+        bytes *= source_varies(&job->dim[d]) ? job->dim[d].size : 1;
+    return bytes;
+}
+
+void tdi_job_split(tdi_job *job, char *temporary, uintptr_t alias, tdi_job *pack)
+{
+    tdi_side packed = {.data = temporary, .alias = alias, .dtype = job->side[TDI_SRC].dtype};
+    *pack = (tdi_job){.side = {packed, job->side[TDI_SRC]}, .rank = job->rank};
+    job->side[TDI_SRC] = packed;
+    int64_t stride = tdi_item_size(packed.dtype);
+    for (int d = job->rank - 1; d >= 0; d--) {
+        tdi_dim *dim = &job->dim[d];
+        pack->dim[d] = (tdi_dim){.size = 1};
+        if (!source_varies(dim))
+            continue;
+        pack->dim[d] =
+            (tdi_dim){dim->size, {stride, dim->stride[TDI_SRC]}, {0, dim->pick[TDI_SRC]}};
+        dim->stride[TDI_SRC] = stride;
+        dim->pick[TDI_SRC] = 0;
+        stride *= dim->size;
+    }
 }

@@ -12,7 +12,7 @@ static const extent nowhere = {UINTPTR_MAX, 0};
 
 TDI_INLINE uintptr_t alias_of(const tdi_op *op, int side)
 {
-    return op->job ? op->job->side[side].alias : op->alias[side];
+    return tdi_op_alias(op, side) & ~(uintptr_t)TDI_GPU_BITS;
 }
 
 TDI_INLINE extent extent_of(const tdi_op *op, int side, space in)

@@ -7,15 +7,27 @@ static bool supported(void)
     return true;
 }
 
+/* C has no store that goes past the cache. The next best is to send for each line early. */
+enum { LINES_AHEAD = 32, BYTES_AHEAD = LINES_AHEAD * TDI_LINE };
+
 static void stream_copy(char *dst, const char *src, int64_t lines)
 {
-    memcpy(dst, src, (size_t)lines * TDI_LINE);
+    for (; lines; lines--, dst += TDI_LINE, src += TDI_LINE) {
+        if (lines > LINES_AHEAD) {
+            __builtin_prefetch(src + BYTES_AHEAD);
+            __builtin_prefetch(dst + BYTES_AHEAD, 1);
+        }
+        memcpy(dst, src, TDI_LINE);
+    }
 }
 
 static void stream_fill(char *dst, const char line[TDI_LINE], int64_t lines)
 {
-    for (; lines; lines--, dst += TDI_LINE)
+    for (; lines; lines--, dst += TDI_LINE) {
+        if (lines > LINES_AHEAD)
+            __builtin_prefetch(dst + BYTES_AHEAD, 1);
         memcpy(dst, line, TDI_LINE);
+    }
 }
 
 static void fence(void)

@@ -65,6 +65,7 @@ tdict_status tdi_queue_add_job(tdi_queue *queue, tdi_job *job)
     tdi_job_simplify(job);
     if (queue->count == queue->capacity)
         TDI_TRY(tdi_queue_grow(queue));
+    queue->aliases |= job->side[TDI_DST].alias | job->side[TDI_SRC].alias;
     queue->ops[queue->count++] = (tdi_op){.bytes = bytes, .job = job};
     return TDICT_OK;
 }

@@ -4,6 +4,7 @@
 #define TDI_QUEUE_H
 
 #include "kernel/job.h"
+#include "storage/storage.h"
 
 typedef struct tdi_op {
     char *dst;
@@ -13,7 +14,21 @@ typedef struct tdi_op {
     uintptr_t alias[2];
 } tdi_op;
 
+TDI_INLINE uintptr_t tdi_op_alias(const tdi_op *op, int side)
+{
+    return op->job ? op->job->side[side].alias : op->alias[side];
+}
+
+/* Asks that a GPU's part of a queue be left running on a stream. */
+typedef struct tdi_lane {
+    void *stream;
+    int gpu;        /* set if some was */
+    bool uses_host; /* set if that reads or writes host memory */
+} tdi_lane;
+
 typedef struct tdi_queue {
+    uintptr_t aliases; /* of all ops, or-ed together */
+    tdi_lane *lane;    /* may be NULL */
     tdi_op *ops;
     size_t count, capacity;
     char *scratch, *scratch_end;
@@ -24,6 +39,8 @@ typedef struct tdi_queue {
 
 static inline void tdi_queue_init(tdi_queue *queue)
 {
+    queue->aliases = 0;
+    queue->lane = NULL;
     queue->ops = queue->first_ops;
     queue->count = 0;
     queue->capacity = TDI_COUNT(queue->first_ops);
@@ -62,6 +79,7 @@ TDI_INLINE tdict_status tdi_queue_add_run(tdi_queue *queue, char *dst, uintptr_t
     }
     if (TDI_UNLIKELY(queue->count == queue->capacity))
         TDI_TRY(tdi_queue_grow(queue));
+    queue->aliases |= dst_alias | src_alias;
     queue->ops[queue->count++] = (tdi_op){dst, src, bytes, NULL, {dst_alias, src_alias}};
     return TDICT_OK;
 }
@@ -69,10 +87,20 @@ TDI_INLINE tdict_status tdi_queue_add_run(tdi_queue *queue, char *dst, uintptr_t
 /* Simplify and add a job that lives in the queue's scratch memory. */
 tdict_status tdi_queue_add_job(tdi_queue *queue, tdi_job *job);
 
-/* Fails only for want of a temporary, and then has written nothing. */
+/* For want of a temporary it fails having written nothing. Only a GPU has other ways to fail. */
 tdict_status tdi_queue_run(tdi_queue *queue);
 
-/* For a queue in which no source overlaps a destination. */
-void tdi_queue_run_apart(tdi_queue *queue);
+/* These are for ops of which no source overlaps a destination. */
+void tdi_run_on_host(const tdi_op *op);
+void tdi_queue_run_on_host(const tdi_queue *queue);
+tdict_status tdi_queue_run_on_gpu(const tdi_queue *queue);
+
+static inline tdict_status tdi_queue_run_apart(const tdi_queue *queue)
+{
+    if (TDI_UNLIKELY(queue->aliases & TDI_GPU_BITS) && queue->count)
+        return tdi_queue_run_on_gpu(queue);
+    tdi_queue_run_on_host(queue);
+    return TDICT_OK;
+}
 
 #endif

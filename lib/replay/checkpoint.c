@@ -1,10 +1,11 @@
 /* Copying a replay buffer that may be in use. A checkpoint is such a copy in a file. */
+#include "base/opts.h"
 #include "replay/ring.h"
 #include "replay/torchrl.h"
 #include "storage/draft.h"
 
 #include <sys/stat.h>
-#include <tdict/file.h>
+#include <tdict/inspect.h>
 
 enum { ROWS_AT_ONCE = 4096, TRIES = 4 };
 
@@ -36,14 +37,25 @@ static tdict_status vouch_for_row(const tdict_replay *from, tdict_replay *to, in
     return TDICT_OK;
 }
 
-static tdict_status copy_ring(const tdict_replay *from, const tdict_place *place, bool durable,
-                              tdict_replay **out)
+static void report(const tdict_save_opts *saving, const tdict_replay *from, int64_t done,
+                   int64_t rows)
+{
+    if (!saving || !saving->progress)
+        return;
+    int64_t row_bytes = tdict_bytes(from->data) / from->capacity;
+    saving->progress(done * row_bytes, rows * row_bytes, saving->context);
+}
+
+/* `saving` is NULL unless the copy is a checkpoint. */
+static tdict_status copy_ring(const tdict_replay *from, const tdict_place *place,
+                              const tdict_save_opts *saving, tdict_replay **out)
 {
     TDI_AUTO_RING tdict_replay *to = NULL;
     TDI_TRY(tdi_ring_new(from->data, from->capacity, &from->settings, place, &to));
     int64_t size = tdict_replay_size(from);
     for (int64_t first = 0; first < size; first += ROWS_AT_ONCE) {
         int64_t count = TDI_MIN(size - first, ROWS_AT_ONCE);
+        report(saving, from, first, size);
         TDI_TRY(copy_rows(from, to, first, count));
         for (int64_t slot = first; slot < first + count; slot++)
             TDI_TRY(vouch_for_row(from, to, slot));
@@ -54,22 +66,32 @@ static tdict_status copy_ring(const tdict_replay *from, const tdict_place *place
     to->control->epoch = from->control->epoch;
     to->control->highest_mass = from->control->highest_mass;
     tdi_priorities_refresh(&to->priorities, 0, size);
-    TDI_TRY(tdi_storage_publish(to->arena, durable));
+    TDI_TRY(tdi_storage_publish(to->arena, saving != NULL));
+    report(saving, from, size, size);
     *out = TDI_TAKE(to);
     return TDICT_OK;
 }
 
-tdict_status tdict_replay_save(const tdict_replay *replay, const char *path)
+tdict_status tdict_replay_save(const tdict_replay *replay, const char *path,
+                               const tdict_save_opts *opts)
 {
     TDI_REQUIRE(replay);
     TDI_REQUIRE(path);
+    tdict_save_opts known;
+    TDI_TRY(TDI_OPTS_READ(&known, opts, context));
+    TDI_TRY(tdi_flags_check(known.flags, TDICT_NO_REPLACE));
+    tdict_format format = known.format ? known.format : tdict_format_for_path(path);
+    if ((format && format != TDICT_FORMAT_NATIVE) || known.metadata)
+        return tdi_fail(TDICT_E_UNSUPPORTED,
+                        "'%s': a buffer is saved only as a native file, without metadata", path);
     if (tdi_still_named(replay->arena->fd, path))
         return tdi_fail(TDICT_E_STATE, "'%s' is the buffer's own file; save to another", path);
+    const tdict_place place = {.struct_size = sizeof place,
+                               .backing = TDICT_FILE,
+                               .name = path,
+                               .flags = known.flags & TDICT_NO_REPLACE ? 0 : TDICT_REPLACE};
     TDI_AUTO_RING tdict_replay *copy = NULL;
-    return copy_ring(
-        replay,
-        TDICT_OPTS(tdict_place, .backing = TDICT_FILE, .name = path, .flags = TDICT_REPLACE), true,
-        &copy);
+    return copy_ring(replay, &place, &known, &copy);
 }
 
 tdict_status tdict_replay_load(const char *path, const tdict_place *place, tdict_replay **out)
@@ -83,5 +105,5 @@ tdict_status tdict_replay_load(const char *path, const tdict_place *place, tdict
     TDI_AUTO_RING tdict_replay *saved = NULL;
     TDI_TRY(tdict_open(path, NULL, &whole));
     TDI_TRY(tdi_in_file(tdi_ring_adopt(whole, &saved), path));
-    return copy_ring(saved, place, false, out);
+    return copy_ring(saved, place, NULL, out);
 }

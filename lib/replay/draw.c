@@ -32,7 +32,7 @@ static bool take_unit(const tdi_draw *self, int64_t unit, int64_t slot)
 /* Whether there is anything to draw. It uses `unit` for scratch. */
 static bool survey(tdi_draw *self, int64_t unit, int64_t size)
 {
-    bool prioritized = self->sampler == TDICT_PRIORITIZED, found = false;
+    bool prioritized = self->sampler == TDICT_SAMPLE_PRIORITIZED, found = false;
     self->misses = 0;
     if (prioritized)
         tdi_priorities_refresh(&self->ring->priorities, 0, self->ring->capacity);
@@ -48,7 +48,7 @@ static bool survey(tdi_draw *self, int64_t unit, int64_t size)
 static int64_t try_a_slot(tdi_draw *self, int64_t size)
 {
     int64_t slot, known = self->ends.failed ? 0 : (int64_t)TDI_ITEMS(&self->ends, int64_t);
-    if (self->sampler == TDICT_PRIORITIZED)
+    if (self->sampler == TDICT_SAMPLE_PRIORITIZED)
         tdi_priorities_draw(&self->ring->priorities, &self->random, &slot, 1);
     else if (known)
         slot = ((int64_t *)self->ends.data)[tdi_random_below(&self->random, known)];
@@ -78,7 +78,7 @@ static bool draw_unit(tdi_draw *self, int64_t unit)
 static int64_t draw_independent(tdi_draw *self, int64_t size)
 {
     tdict_replay *ring = self->ring;
-    if (self->sampler == TDICT_PRIORITIZED) {
+    if (self->sampler == TDICT_SAMPLE_PRIORITIZED) {
         tdi_priorities_scrub(&ring->priorities, &ring->control->scrubbed, size, self->units);
         tdi_priorities_draw(&ring->priorities, &self->random, self->slots, self->units);
     } else {
@@ -184,12 +184,12 @@ int64_t tdi_draw_all(tdi_draw *self)
     int64_t size = tdict_replay_size(self->ring);
     if (!size)
         return 0;
-    return self->sampler == TDICT_WITHOUT_REPLACEMENT ? draw_from_epoch(self, size)
-                                                      : draw_independent(self, size);
+    return self->sampler == TDICT_SAMPLE_WITHOUT_REPLACEMENT ? draw_from_epoch(self, size)
+                                                             : draw_independent(self, size);
 }
 
 bool tdi_draw_again(tdi_draw *self, int64_t unit)
 {
-    return self->sampler == TDICT_WITHOUT_REPLACEMENT ? draw_from_same_epoch(self, unit)
-                                                      : draw_unit(self, unit);
+    return self->sampler == TDICT_SAMPLE_WITHOUT_REPLACEMENT ? draw_from_same_epoch(self, unit)
+                                                             : draw_unit(self, unit);
 }

@@ -5,7 +5,7 @@
 
 typedef struct tdi_open_episode {
     bool used;
-    uint64_t number;
+    uint64_t source, number;
     int64_t last_id;
     int64_t steps; /* so far; 0 once it is done */
 } episode;
@@ -18,10 +18,10 @@ static uint64_t mark_at(const tdi_marks *marks, int64_t slot)
     return value;
 }
 
-static episode *find(episode *table, size_t size, uint64_t number)
+static episode *find(episode *table, size_t size, uint64_t source, uint64_t number)
 {
-    size_t at = tdi_mix(number) & (size - 1);
-    while (table[at].used && table[at].number != number)
+    size_t at = tdi_mix(number + source * TDI_GOLDEN_GAMMA) & (size - 1);
+    while (table[at].used && (table[at].number != number || table[at].source != source))
         at = (at + 1) & (size - 1);
     return &table[at];
 }
@@ -45,7 +45,7 @@ static tdict_status make_room(tdi_episodes *self, int64_t id)
         return tdi_no_memory();
     for (size_t i = 0; i < self->size; i++)
         if (goes_on(self, &self->open[i], id))
-            *find(table, size, self->open[i].number) = self->open[i];
+            *find(table, size, self->open[i].source, self->open[i].number) = self->open[i];
     free(self->open);
     self->open = table;
     self->size = size;
@@ -53,17 +53,17 @@ static tdict_status make_room(tdi_episodes *self, int64_t id)
     return TDICT_OK;
 }
 
-static tdict_status link_row(tdi_episodes *self, int64_t id, int64_t slot)
+static tdict_status link_row(tdi_episodes *self, uint64_t source, int64_t id, int64_t slot)
 {
     if (2 * self->used >= self->size)
         TDI_TRY(make_room(self, id));
     uint64_t number = mark_at(&self->episode, slot);
-    episode *it = find(self->open, self->size, number);
+    episode *it = find(self->open, self->size, source, number);
     int64_t steps = id > it->last_id && goes_on(self, it, id) ? it->steps : 0;
     uint64_t link = (uint64_t)steps << TDI_LINK_DISTANCE_BITS | (uint64_t)(id - it->last_id);
     atomic_store_explicit(&self->links[slot], steps ? link : 0, memory_order_relaxed);
     self->used += !it->used;
-    *it = (episode){true, number, id,
+    *it = (episode){true, source, number, id,
                     mark_at(&self->done, slot) ? 0 : TDI_MIN(steps + 1, TDI_MOST_STEPS)};
     return TDICT_OK;
 }
@@ -74,7 +74,8 @@ static void clear(tdi_episodes *self)
     self->size = self->used = 0;
 }
 
-tdict_status tdi_episodes_link(tdi_episodes *self, uint32_t ticket, int64_t id, int64_t count)
+tdict_status tdi_episodes_link(tdi_episodes *self, uint32_t ticket, uint64_t source, int64_t id,
+                               int64_t count)
 {
     if (!self->links)
         return TDICT_OK;
@@ -85,7 +86,7 @@ tdict_status tdi_episodes_link(tdi_episodes *self, uint32_t ticket, int64_t id, 
         clear(self);
     self->ticket = ticket;
     for (int64_t i = 0; !status && i < count; i++)
-        status = link_row(self, id + i, slot + i);
+        status = link_row(self, source, id + i, slot + i);
     tdi_allow_forks();
     return status;
 }

@@ -39,7 +39,8 @@ typedef struct tdi_episodes {
 } tdi_episodes;
 
 /* Link rows that the caller has claimed and written, with ids from `id` and no wrap-around. */
-tdict_status tdi_episodes_link(tdi_episodes *self, uint32_t ticket, int64_t id, int64_t count);
+tdict_status tdi_episodes_link(tdi_episodes *self, uint32_t ticket, uint64_t source, int64_t id,
+                               int64_t count);
 
 /* After rows were lost, so that no slice spans the gap. */
 void tdi_episodes_forget(tdi_episodes *self);

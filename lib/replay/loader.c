@@ -2,6 +2,7 @@
  * out its rows from that alone, and fetches them into that number's place in a ring of trays. */
 #include "base/opts.h"
 #include "base/random.h"
+#include "dict/batch.h"
 #include "dict/extents.h"
 #include "dict/write.h"
 #include "ipc/pool.h"
@@ -162,9 +163,7 @@ static tdict_status collect(tdict_loader *self, tdi_waiter *waiter)
 
 static tdict_status check_opts(tdict_loader_opts *opts, const tdict *data, int64_t batch_rows)
 {
-    if (!data->map.rank || data->map.size[0] < 0)
-        return tdi_fail(TDICT_E_SHAPE, "batch size %s has no rows to load",
-                        TDI_SHOW(tdi_batch(data)));
+    TDI_TRY(tdi_check_has_rows(data, "load"));
     if (batch_rows < 1)
         return tdi_fail(TDICT_E_ARG, "batches of %" PRId64 " rows", batch_rows);
     if (opts->workers < 0 || opts->workers > TDICT_MAX_WORKERS || opts->prefetch < 0 ||
@@ -202,7 +201,7 @@ tdict_status tdict_loader_new(const tdict *data, int64_t batch_rows, const tdict
     TDI_RESULT(out);
     TDI_REQUIRE(data);
     tdict_loader_opts known;
-    TDI_TRY(tdi_opts_read(&known, sizeof known, opts));
+    TDI_TRY(TDI_OPTS_READ(&known, opts, at_fork));
     TDI_TRY(check_opts(&known, data, batch_rows));
     tdict_loader *self = calloc(1, sizeof *self + (size_t)(known.prefetch + 1) * sizeof(tray));
     if (!self)
@@ -253,7 +252,7 @@ tdict_status tdict_loader_next(tdict_loader *loader, double timeout, tdict **out
     return TDICT_OK;
 }
 
-int64_t tdict_loader_length(const tdict_loader *loader)
+int64_t tdict_loader_size(const tdict_loader *loader)
 {
     return loader ? loader->length : 0;
 }

@@ -7,8 +7,7 @@
 #define TDI_PRIORITIES_H
 
 #include "base/compiler.h"
-
-#include <string.h>
+#include "kernel/half.h"
 
 typedef _Atomic uint64_t tdi_word;
 
@@ -22,13 +21,6 @@ typedef struct tdi_priorities {
     int64_t width[TDI_MAX_LEVELS];
 } tdi_priorities;
 
-static inline uint32_t tdi_float_bits(float value)
-{
-    uint32_t bits;
-    memcpy(&bits, &value, sizeof bits);
-    return bits;
-}
-
 /* No sum of masses in this range overflows a float, and no ratio of them a double. */
 static inline uint32_t tdi_mass_bits(double mass)
 {
@@ -37,9 +29,7 @@ static inline uint32_t tdi_mass_bits(double mass)
 
 static inline float tdi_mass_in(uint64_t word)
 {
-    float value;
-    memcpy(&value, &(uint32_t){(uint32_t)word}, sizeof value);
-    return value;
+    return tdi_float_from_bits((uint32_t)word);
 }
 
 /* Returns the number of words that `nodes` has. With NULL for both it only counts. */

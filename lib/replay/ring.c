@@ -90,10 +90,9 @@ static tdict_status check_settings(const tdi_ring_settings *settings, int64_t ca
     if (capacity < 1 || capacity > TDI_MAX_CAPACITY)
         return tdi_fail(TDICT_E_ARG, "a capacity of %" PRId64 " rows: expected 1 to %" PRId64,
                         capacity, TDI_MAX_CAPACITY);
-    if (!(settings->alpha >= 0 && settings->epsilon > 0) ||
-        !isfinite(settings->alpha + settings->epsilon))
-        return tdi_fail(TDICT_E_ARG, "alpha (%g) and epsilon (%g) must be finite and not negative",
-                        settings->alpha, settings->epsilon);
+    if (!(settings->alpha >= 0 && settings->eps > 0) || !isfinite(settings->alpha + settings->eps))
+        return tdi_fail(TDICT_E_ARG, "alpha (%g) and eps (%g) must be finite and not negative",
+                        settings->alpha, settings->eps);
     return TDICT_OK;
 }
 
@@ -164,7 +163,7 @@ tdict_status tdi_ring_new(const tdict *model, int64_t capacity, const tdi_ring_s
 {
     tdict_place where;
     TDI_TRY(tdi_place_read(place ? place : TDICT_IN_SHM(NULL), &where));
-    if (where.backing == TDICT_HEAP)
+    if (!tdi_is_mapped(where.backing))
         return tdi_fail(TDICT_E_ARG, "a replay buffer lives in TDICT_SHM or TDICT_FILE");
     if (!where.non_tensor_bytes)
         where.non_tensor_bytes = DEFAULT_TEXT_BYTES;
@@ -205,27 +204,27 @@ static tdict_status leaf_position(const tdict *model, tdict_key key, int64_t *ou
     return tdi_in_path(tdi_fail(TDICT_E_KEY, "the model has no such leaf to mark episodes"), key);
 }
 
-tdict_status tdi_ring_from_opts(const tdict *model, int64_t capacity, const tdict_replay_opts *opts,
-                                tdict_replay **out)
+tdict_status tdi_ring_from_opts(const tdict *model, int64_t capacity, const tdict_place *place,
+                                const tdict_replay_opts *opts, tdict_replay **out)
 {
     tdi_ring_settings settings = {.version = TDI_RING_VERSION,
                                   .seed = opts->seed,
                                   .alpha = opts->alpha,
-                                  .epsilon = opts->epsilon ? opts->epsilon : 1e-8};
+                                  .eps = opts->eps ? opts->eps : 1e-8};
     TDI_TRY(leaf_position(model, opts->episode_key, &settings.episode_leaf));
     TDI_TRY(leaf_position(model, opts->done_key, &settings.done_leaf));
-    return tdi_ring_new(model, capacity, &settings, opts->place, out);
+    return tdi_ring_new(model, capacity, &settings, place, out);
 }
 
-tdict_status tdict_replay_new(const tdict *model, int64_t capacity, const tdict_replay_opts *opts,
-                              tdict_replay **out)
+tdict_status tdict_replay_new(const tdict *model, int64_t capacity, const tdict_place *place,
+                              const tdict_replay_opts *opts, tdict_replay **out)
 {
     TDI_RESULT(out);
     TDI_REQUIRE(model);
     tdict_replay_opts known;
-    TDI_TRY(tdi_opts_read(&known, sizeof known, opts));
+    TDI_TRY(TDI_OPTS_READ(&known, opts, done_key));
     TDI_AUTO_RING tdict_replay *ring = NULL;
-    TDI_TRY(tdi_ring_from_opts(model, capacity, &known, &ring));
+    TDI_TRY(tdi_ring_from_opts(model, capacity, place, &known, &ring));
     TDI_TRY(tdi_storage_publish(ring->arena, false));
     *out = TDI_TAKE(ring);
     return TDICT_OK;

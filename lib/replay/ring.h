@@ -12,9 +12,9 @@
 #ifndef TDI_RING_H
 #define TDI_RING_H
 
+#include "base/wait.h"
 #include "dict/handle.h"
 #include "ipc/presence.h"
-#include "ipc/wait.h"
 #include "replay/episodes.h"
 #include "replay/priorities.h"
 
@@ -28,7 +28,7 @@ enum { TDI_RING_VERSION = 1, TDI_NO_MARK = -1 };
 typedef struct tdi_ring_settings {
     uint64_t version;
     uint64_t seed;
-    double alpha, epsilon;
+    double alpha, eps;
     /* Positions among the leaves of the rows, in the order of tdict_keys(); or TDI_NO_MARK. */
     int64_t episode_leaf, done_leaf;
     uint64_t sparse; /* 1 if this file was made with TDICT_SPARSE, and so is to keep its holes */
@@ -107,8 +107,8 @@ static inline void tdi_ring_release_at(tdict_replay **ring)
 /* An empty buffer that has no name until its arena is published. `place` may be NULL. */
 tdict_status tdi_ring_new(const tdict *model, int64_t capacity, const tdi_ring_settings *settings,
                           const tdict_place *place, tdict_replay **out);
-tdict_status tdi_ring_from_opts(const tdict *model, int64_t capacity, const tdict_replay_opts *opts,
-                                tdict_replay **out);
+tdict_status tdi_ring_from_opts(const tdict *model, int64_t capacity, const tdict_place *place,
+                                const tdict_replay_opts *opts, tdict_replay **out);
 
 /* A handle on a dict that claims to be a buffer. Nothing in it is trusted. */
 tdict_status tdi_ring_adopt(tdict *whole, tdict_replay **out);

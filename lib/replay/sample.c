@@ -31,7 +31,7 @@ static void map_units(const sampling *self, int64_t first, int64_t count, tdi_ma
                       tdi_map *to)
 {
     const int64_t shape[] = {count, self->draw.length};
-    tdi_map_through_picks(from, tdi_shape(self->draw.sampler == TDICT_SLICES ? 2 : 1, shape),
+    tdi_map_through_picks(from, tdi_shape(self->draw.sampler == TDICT_SAMPLE_SLICES ? 2 : 1, shape),
                           self->picks);
     from->first_pick = first * self->draw.length;
     tdi_map_narrow(to, tdi_batch(self->out), 0, first, count);
@@ -79,7 +79,7 @@ static tdict_status mend(sampling *self, int64_t unit)
             TDI_TRY(tdi_waiting_for(tdi_waiter_check(&self->waiter, &until),
                                     "rows that last long enough to be copied"));
         if (!tdi_draw_again(draw, unit)) {
-            bool shrinks = draw->may_be_short && draw->sampler == TDICT_WITHOUT_REPLACEMENT;
+            bool shrinks = draw->may_be_short && draw->sampler == TDICT_SAMPLE_WITHOUT_REPLACEMENT;
             self->count = shrinks ? self->count - 1 : 0;
             if (unit >= self->count)
                 break;
@@ -118,7 +118,7 @@ static void give_weights(const sampling *self, double beta, float *weights)
 {
     const tdi_draw *draw = &self->draw;
     int64_t rows = self->count * draw->length;
-    if (draw->sampler != TDICT_PRIORITIZED) {
+    if (draw->sampler != TDICT_SAMPLE_PRIORITIZED) {
         for (int64_t i = 0; i < rows; i++)
             weights[i] = 1;
         return;
@@ -136,14 +136,14 @@ static void give_weights(const sampling *self, double beta, float *weights)
 
 static tdict_status check_opts(const tdict_replay *ring, const tdict_sample_opts *opts)
 {
-    if ((unsigned)opts->sampler > TDICT_SLICES)
+    if ((unsigned)opts->sampler > TDICT_SAMPLE_SLICES)
         return tdi_fail(TDICT_E_ARG, "%d is not a tdict_sampler", (int)opts->sampler);
-    if (opts->sampler == TDICT_PRIORITIZED && !ring->priorities.levels)
+    if (opts->sampler == TDICT_SAMPLE_PRIORITIZED && !ring->priorities.levels)
         return tdi_no_priorities();
-    if (opts->sampler == TDICT_SLICES && !ring->episodes.links)
+    if (opts->sampler == TDICT_SAMPLE_SLICES && !ring->episodes.links)
         return tdi_fail(TDICT_E_STATE,
                         "the buffer knows no episodes; make it with an episode_key or a done_key");
-    if (opts->sampler == TDICT_WITHOUT_REPLACEMENT && opts->seed)
+    if (opts->sampler == TDICT_SAMPLE_WITHOUT_REPLACEMENT && opts->seed)
         return tdi_fail(TDICT_E_ARG, "epochs are shared, and follow the buffer's own seed");
     if (!(opts->beta >= 0) || isinf(opts->beta))
         return tdi_fail(TDICT_E_ARG, "beta is %g; it must be finite and not negative", opts->beta);
@@ -157,7 +157,7 @@ static tdict_status measure(sampling *self)
 {
     tdi_draw *draw = &self->draw;
     tdict_shape batch = tdi_batch(self->out), row = tdi_shape_after(tdi_batch(draw->ring->data), 1);
-    int leading = draw->sampler == TDICT_SLICES ? 2 : 1;
+    int leading = draw->sampler == TDICT_SAMPLE_SLICES ? 2 : 1;
     if (batch.rank < leading || !tdi_same_shape(tdi_shape_after(batch, leading), row) ||
         batch.dims[0] < 0 || (leading == 2 && batch.dims[1] < 1))
         return tdi_fail(TDICT_E_SHAPE, "batch size %s is not %s and then the rows' %s",
@@ -165,7 +165,7 @@ static tdict_status measure(sampling *self)
                         TDI_SHOW(row));
     draw->units = batch.dims[0];
     draw->length = leading == 2 ? batch.dims[1] : 1;
-    bool needs_all = draw->sampler == TDICT_WITHOUT_REPLACEMENT && !draw->may_be_short;
+    bool needs_all = draw->sampler == TDICT_SAMPLE_WITHOUT_REPLACEMENT && !draw->may_be_short;
     int64_t distinct = needs_all ? draw->units : draw->length;
     if (distinct > draw->ring->capacity)
         return tdi_fail(TDICT_E_SHAPE, "%" PRId64 " different rows are over the capacity, %" PRId64,
@@ -189,7 +189,7 @@ static tdict_status allocate(sampling *self)
 static tdict_status draw_and_copy(sampling *self, const tdict_sample_opts *opts)
 {
     tdict_replay *ring = self->draw.ring;
-    bool shared = !opts->seed && opts->sampler != TDICT_WITHOUT_REPLACEMENT;
+    bool shared = !opts->seed && opts->sampler != TDICT_SAMPLE_WITHOUT_REPLACEMENT;
     uint64_t call = shared ? atomic_fetch_add(&ring->control->draws, 1) : 0;
     tdict_status status = TDICT_OK;
     while (!status) {
@@ -198,10 +198,10 @@ static tdict_status draw_and_copy(sampling *self, const tdict_sample_opts *opts)
             status = try_without_waiting(self);
         if (status || self->count)
             break;
-        status =
-            tdi_waiting_for(tdi_waiter_nap(&self->waiter), "%s in a buffer of %" PRId64 " rows",
-                            opts->sampler == TDICT_SLICES ? "a slice that long" : "enough to draw",
-                            tdict_replay_size(ring));
+        status = tdi_waiting_for(
+            tdi_waiter_nap(&self->waiter), "%s in a buffer of %" PRId64 " rows",
+            opts->sampler == TDICT_SAMPLE_SLICES ? "a slice that long" : "enough to draw",
+            tdict_replay_size(ring));
     }
     if (status && shared)
         atomic_compare_exchange_strong(&ring->control->draws, &(uint64_t){call + 1}, call);
@@ -214,7 +214,7 @@ tdict_status tdict_replay_sample(tdict_replay *replay, tdict *out, const tdict_s
     TDI_REQUIRE(replay);
     TDI_REQUIRE(out);
     tdict_sample_opts known;
-    TDI_TRY(tdi_opts_read(&known, sizeof known, opts));
+    TDI_TRY(TDI_OPTS_READ(&known, opts, epoch));
     TDI_TRY(check_opts(replay, &known));
     TDI_CLEANUP(end_sampling)
     sampling self = {

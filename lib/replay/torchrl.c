@@ -187,7 +187,7 @@ static tdict_status read_priorities(checkpoint *self, tdict_replay_opts *opts)
     if (!tdi_json_has(self->sampler, "_alpha"))
         return TDICT_OK;
     if (!tdi_json_number(tdi_json_get(self->sampler, "_alpha"), &opts->alpha) ||
-        !tdi_json_number(tdi_json_get(self->sampler, "_eps"), &opts->epsilon))
+        !tdi_json_number(tdi_json_get(self->sampler, "_eps"), &opts->eps))
         return tdi_damaged(SAMPLER_JSON ": \"_alpha\" or \"_eps\" is not a number");
     TDI_TRY(
         tdi_in_file(tdi_reader_map(&self->reader, self->directory, MASSES, &self->masses), MASSES));
@@ -205,7 +205,7 @@ static tdict_status set_masses(const checkpoint *self, tdict_replay *ring, int64
     uint32_t highest = 0;
     if (tdi_json_number(tdi_json_length(given) > 0 ? tdi_json_at(given, 0) : given, &priority) &&
         priority >= 0)
-        highest = tdi_mass_bits(pow(priority + ring->settings.epsilon, ring->settings.alpha));
+        highest = tdi_mass_bits(pow(priority + ring->settings.eps, ring->settings.alpha));
     for (int64_t slot = 0; slot < size; slot++) {
         double mass = ((const double *)self->masses->base)[slot];
         if (!(mass >= 0))
@@ -225,7 +225,7 @@ static tdict_status add_range(const checkpoint *self, tdict_replay *ring, int64_
     if (first == end)
         return TDICT_OK;
     TDI_TRY(tdict_index(self->rows, TDICT_RANGE(first, end), &some));
-    return tdict_replay_extend(ring, some, NULL, 0);
+    return tdict_replay_extend(ring, some, 0, NULL);
 }
 
 /* One non-tensor value in the checkpoint becomes a cell for each element, which no file bounds. */
@@ -267,12 +267,12 @@ static tdict_status load(checkpoint *self, const tdict_place *place, tdict_repla
     if (capacity < 1 || !all.bytes || tdi_shape_check(tdi_batch(self->rows), 1))
         return tdi_damaged("its storage has no rows, or nothing in them");
     TDI_TRY(check_expansion(&all));
-    tdict_replay_opts opts = {.place = place};
+    tdict_replay_opts opts = {0};
     TDI_TRY(find_ids(self, storage_dims(self, &all), &size, &cursor));
     TDI_TRY(read_priorities(self, &opts));
     find_episodes(self->rows, &opts);
     TDI_AUTO_RING tdict_replay *ring = NULL;
-    TDI_TRY(tdi_ring_from_opts(self->rows, capacity, &opts, &ring));
+    TDI_TRY(tdi_ring_from_opts(self->rows, capacity, place, &opts, &ring));
     int64_t oldest = (ring->control->cursor = cursor - size) % capacity;
     TDI_TRY(add_range(self, ring, oldest, size));
     TDI_TRY(add_range(self, ring, 0, oldest));

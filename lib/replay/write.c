@@ -1,4 +1,6 @@
 /* Adding rows to a replay buffer, and changing their priorities. */
+#include "replay/write.h"
+
 #include "dict/plan.h"
 #include "replay/ring.h"
 
@@ -15,13 +17,14 @@ typedef struct adding {
     bool lone; /* `rows` lacks dim 0 */
     int64_t count, done;
     int64_t *ids;
+    uint64_t source; /* 0 is the process itself */
     uint32_t ticket;
     uint32_t alive, dead; /* the last tickets found to be so */
 } adding;
 
 static uint32_t mass_of(const tdi_ring_settings *settings, double priority)
 {
-    return tdi_mass_bits(pow(priority + settings->epsilon, settings->alpha));
+    return tdi_mass_bits(pow(priority + settings->eps, settings->alpha));
 }
 
 static uint32_t mass_of_new_rows(const tdict_replay *ring)
@@ -105,7 +108,7 @@ static tdict_status fill_claim(adding *self, int64_t slot, int64_t lap, int64_t 
     atomic_thread_fence(memory_order_release);
     tdict_status status = copy_rows(self, slot, count);
     if (!status)
-        status = tdi_episodes_link(&ring->episodes, self->ticket, id, count);
+        status = tdi_episodes_link(&ring->episodes, self->ticket, self->source, id, count);
     uint64_t stamp = status ? 0 : tdi_stamp((uint32_t)lap, mass_of_new_rows(ring));
     for (int64_t i = 0; i < count; i++)
         atomic_store_explicit(&ring->stamps[slot + i], stamp, memory_order_release);
@@ -162,10 +165,15 @@ static tdict_status add_all(adding *self, tdi_waiter *waiter)
     return TDICT_OK;
 }
 
-static tdict_status add(tdict_replay *ring, const tdict *rows, bool lone, int64_t *ids,
-                        double timeout)
+static adding to_add(tdict_replay *ring, const tdict *rows, bool lone, int64_t *ids)
 {
-    adding self = {ring, rows, lone, .count = lone ? 1 : rows->map.size[0], .ids = ids};
+    lone |= !rows->map.rank;
+    return (adding){ring, rows, lone, .count = lone ? 1 : rows->map.size[0], .ids = ids};
+}
+
+static tdict_status add(adding self, double timeout)
+{
+    tdict_replay *ring = self.ring;
     TDI_TRY(rehearse(&self));
     TDI_TRY(tdi_presence_ticket(&ring->presence, ring->arena->fd, &self.ticket));
     self.alive = self.ticket;
@@ -175,19 +183,37 @@ static tdict_status add(tdict_replay *ring, const tdict *rows, bool lone, int64_
     return status;
 }
 
-tdict_status tdict_replay_extend(tdict_replay *replay, const tdict *rows, int64_t *ids,
-                                 double timeout)
+tdict_status tdict_replay_extend(tdict_replay *replay, const tdict *rows, double timeout,
+                                 int64_t *ids)
 {
     TDI_REQUIRE(replay);
     TDI_REQUIRE(rows);
-    return add(replay, rows, !rows->map.rank, ids, timeout);
+    return add(to_add(replay, rows, false, ids), timeout);
 }
 
-tdict_status tdict_replay_add(tdict_replay *replay, const tdict *row, int64_t *id, double timeout)
+tdict_status tdict_replay_extend_from(tdict_replay *replay, const tdict *rows, int64_t source,
+                                      double timeout, int64_t *ids)
+{
+    TDI_REQUIRE(replay);
+    TDI_REQUIRE(rows);
+    if (source < 0)
+        return tdi_fail(TDICT_E_ARG, "a source is a number from 0, not %" PRId64, source);
+    adding self = to_add(replay, rows, false, ids);
+    self.source = (uint64_t)source + 1;
+    return add(self, timeout);
+}
+
+tdict_status tdict_replay_add(tdict_replay *replay, const tdict *row, double timeout, int64_t *id)
 {
     TDI_REQUIRE(replay);
     TDI_REQUIRE(row);
-    return add(replay, row, true, id, timeout);
+    return add(to_add(replay, row, true, id), timeout);
+}
+
+tdict_status tdi_replay_check_rows(tdict_replay *ring, const tdict *rows)
+{
+    adding self = to_add(ring, rows, false, NULL);
+    return rehearse(&self);
 }
 
 static tdict_status check_priorities(const tdict_replay *ring, const int64_t *ids,

@@ -1,14 +1,14 @@
 #include "storage/draft.h"
 
+#include "base/random.h"
+
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/file.h>
-#include <sys/random.h>
 #include <sys/stat.h>
-#include <time.h>
 
 const char *tdi_split_path(const char *path, char parent[PATH_MAX])
 {
@@ -40,13 +40,7 @@ tdict_status tdi_sync_parent(const char *path)
 
 static void make_temp_path(const char *directory, char path[TDI_TEMP_PATH_BYTES])
 {
-    uint64_t unique;
-    if (getrandom(&unique, sizeof unique, GRND_NONBLOCK) != sizeof unique) {
-        struct timespec now;
-        clock_gettime(CLOCK_REALTIME, &now);
-        unique = (uint64_t)getpid() << 32 ^ (uint64_t)now.tv_nsec;
-    }
-    snprintf(path, TDI_TEMP_PATH_BYTES, "%s/.tdict-%016" PRIx64, directory, unique);
+    snprintf(path, TDI_TEMP_PATH_BYTES, "%s/.tdict-%016" PRIx64, directory, tdi_entropy());
 }
 
 static tdict_status open_with_temp_name(const char *directory, mode_t mode, bool to_be_named,

@@ -4,6 +4,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <stdio.h>
+#include <sys/mman.h>
 
 tdict_status tdi_file_draft_publish(tdi_draft *draft, const char *path, bool replace, bool durable)
 {
@@ -78,6 +79,16 @@ tdict_status tdi_scratch_file_new(int64_t size, tdi_storage **out)
 {
     TDI_TRY(tdi_file_new(&(tdict_place){0}, size, out));
     close(tdi_take_fd(&(*out)->fd));
+    return TDICT_OK;
+}
+
+tdict_status tdi_file_make_private(tdi_storage *file)
+{
+    if (mmap(file->base, (size_t)file->size, PROT_READ | PROT_WRITE,
+             MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE, file->fd, 0) == MAP_FAILED)
+        return tdi_fail_os(errno, "cannot map the file again");
+    file->shares_writes = false;
+    close(tdi_take_fd(&file->fd));
     return TDICT_OK;
 }
 

@@ -8,11 +8,44 @@
 /* Below this malloc reuses freed blocks, which beats even huge page faults. */
 enum { OWN_MAPPING_BYTES = 32 << 20 };
 
-static void destroy_block(tdi_storage *storage)
+/* The kernel takes longer to clear new pages than we take to fill them. So once a mapping of the
+ * same size is released twice running, as in a loop, it is kept for the next time round. */
+static _Atomic(tdi_storage *) spare;
+static _Atomic int64_t last_released;
+
+static int64_t largest_spare(void)
 {
-    if (storage->size >= OWN_MAPPING_BYTES)
+    return (int64_t)sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE) / 16;
+}
+
+static void unmap(tdi_storage *storage)
+{
+    if (storage)
         munmap(storage->base, (size_t)storage->size);
     free(storage);
+}
+
+static bool advise(const tdi_storage *storage, int advice)
+{
+    return madvise(storage->base, (size_t)storage->size, advice) == 0;
+}
+
+static void destroy_block(tdi_storage *storage)
+{
+    int64_t size = storage->size;
+    if (size < OWN_MAPPING_BYTES)
+        free(storage);
+    /* The kernel may take a spare's pages whenever it needs them, and a child gets none. */
+    else if (atomic_exchange(&last_released, size) == size && size <= largest_spare() &&
+             advise(storage, MADV_FREE) && advise(storage, MADV_WIPEONFORK))
+        unmap(atomic_exchange(&spare, storage));
+    else
+        unmap(storage);
+}
+
+void tdi_heap_trim(void)
+{
+    unmap(atomic_exchange(&spare, NULL));
 }
 
 /* The data follows the struct. */
@@ -25,8 +58,14 @@ static tdi_storage *allocate_inline(int64_t size, bool zeroed, char **base)
     return self;
 }
 
-static tdi_storage *allocate_mapped(int64_t size, char **base)
+static tdi_storage *allocate_mapped(int64_t size, bool zeroed, char **base)
 {
+    tdi_storage *kept = atomic_exchange(&spare, NULL);
+    if (kept && kept->size == size && !zeroed && advise(kept, MADV_KEEPONFORK)) {
+        *base = kept->base;
+        return kept;
+    }
+    unmap(kept);
     TDI_AUTO_FREE tdi_storage *self = malloc(sizeof *self);
     if (!self)
         return NULL;
@@ -39,7 +78,7 @@ tdict_status tdi_heap_new(int64_t size, bool zeroed, tdi_storage **out)
     static const tdi_storage_ops ops = {.destroy = destroy_block};
     char *base = NULL;
     tdi_storage *self = size < OWN_MAPPING_BYTES ? allocate_inline(size, zeroed, &base)
-                                                 : allocate_mapped(size, &base);
+                                                 : allocate_mapped(size, zeroed, &base);
     if (!self)
         return tdi_fail(TDICT_E_NO_MEMORY, "cannot allocate %" PRId64 " bytes", size);
     tdi_ask_for_huge_pages(base, size);
@@ -72,7 +111,12 @@ tdict_status tdi_heap_wrap(void *data, bool read_only, void (*release)(void *), 
     /* An empty array may have no address; pointer arithmetic still needs one. */
     char *base = data ? data : (void *)self;
     *self = (loan){
-        .storage = {.base = base, .read_only = read_only, .fd = -1, .ops = &ops, .refs = 1},
+        .storage = {.base = base,
+                    .read_only = read_only,
+                    .borrowed = true,
+                    .fd = -1,
+                    .ops = &ops,
+                    .refs = 1},
         .release = release,
         .context = context,
     };

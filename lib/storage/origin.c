@@ -97,7 +97,8 @@ tdict_status tdi_storage_shield(tdi_storage *storage, char **out)
         return TDICT_OK;
     tdi_origin origin;
     char *made = storage->base;
-    bool is_the_callers = !storage->size; /* a private copy of our own is always writable */
+    /* A private copy of our own is always writable, and a GPU's memory has no protection. */
+    bool is_the_callers = storage->borrowed && storage->device.type != TDICT_CUDA;
     if (tdi_origin_of(storage, &origin))
         TDI_TRY(map_privately(storage, &origin, &made));
     else if (is_the_callers && !tdi_is_writable(made))
@@ -107,12 +108,4 @@ tdict_status tdi_storage_shield(tdi_storage *storage, char **out)
     else if (made != storage->base)
         munmap(made, (size_t)storage->size);
     return TDICT_OK;
-}
-
-void tdi_storage_destroy(tdi_storage *storage)
-{
-    char *shield = storage->shield;
-    if (shield && shield != storage->base)
-        munmap(shield, (size_t)storage->size);
-    storage->ops->destroy(storage);
 }

@@ -1,5 +1,6 @@
 #include "storage/paging.h"
 
+#include <fcntl.h>
 #include <sys/mman.h>
 
 #ifndef MADV_POPULATE_READ
@@ -35,6 +36,11 @@ void tdi_forget_range(const tdi_storage *storage, char *start, int64_t size)
     if (size >= WORTH_FORGETTING && is_mapping && storage->shares_writes &&
         storage->backing == TDICT_FILE)
         advise(start, size, MADV_DONTNEED);
+}
+
+void tdi_start_writeback(int fd, int64_t offset, int64_t size)
+{
+    sync_file_range(fd, offset, size, SYNC_FILE_RANGE_WRITE);
 }
 
 bool tdi_is_writable(char *address)

@@ -15,6 +15,9 @@ void tdi_fetch_range(const tdi_storage *storage, char *start, int64_t size);
  * file would otherwise count all of it against this process. Any other storage is left alone. */
 void tdi_forget_range(const tdi_storage *storage, char *start, int64_t size);
 
+/* Start writing a range of a file to disk. */
+void tdi_start_writeback(int fd, int64_t offset, int64_t size);
+
 /* Whether a write there would succeed. Always false before Linux 5.14. */
 bool tdi_is_writable(char *address);
 

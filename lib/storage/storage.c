@@ -1,6 +1,11 @@
 #include "storage/storage.h"
 
 #include "base/opts.h"
+#include "storage/blocks.h"
+#include "storage/event.h"
+#include "storage/pinning.h"
+
+#include <sys/mman.h>
 
 enum { MAX_NON_TENSOR_BYTES = 1 << 30 };
 
@@ -10,12 +15,17 @@ tdict_status tdi_place_read(const tdict_place *given, tdict_place *place)
         *place = (tdict_place){0};
         return TDICT_OK;
     }
-    TDI_TRY(tdi_opts_read(place, sizeof *place, given));
-    if (place->backing < TDICT_HEAP || place->backing > TDICT_FILE)
+    TDI_TRY(TDI_OPTS_READ(place, given, device));
+    if (place->backing < TDICT_HEAP || place->backing > TDICT_DEVICE)
         return tdi_fail(TDICT_E_ARG, "%d is not a backing", (int)place->backing);
-    if (place->backing == TDICT_HEAP && place->name)
-        return tdi_fail(TDICT_E_ARG, "'%s': the heap has no names; choose TDICT_SHM or TDICT_FILE",
-                        place->name);
+    TDI_TRY(tdi_device_check(place->device));
+    if (place->backing != TDICT_DEVICE && place->device.type != TDICT_CPU)
+        return tdi_fail(TDICT_E_ARG, "a place on a device needs the backing TDICT_DEVICE");
+    if (place->backing == TDICT_DEVICE && place->device.type == TDICT_CPU)
+        place->backing = TDICT_HEAP;
+    if (!tdi_is_mapped(place->backing) && place->name)
+        return tdi_fail(TDICT_E_ARG, "'%s': %s has no names; choose TDICT_SHM or TDICT_FILE",
+                        place->name, place->backing == TDICT_HEAP ? "the heap" : "private memory");
     if (place->mode & ~0777u)
         return tdi_fail(TDICT_E_ARG, "mode 0%o has more than permission bits", place->mode);
     if (place->non_tensor_bytes > MAX_NON_TENSOR_BYTES)
@@ -39,7 +49,56 @@ tdict_status tdi_storage_new(const tdict_place *place, int64_t size, bool zeroed
         return tdi_shm_new(place, size, false, out);
     case TDICT_FILE:
         return tdi_file_new(place, size, out);
+    case TDICT_PINNED:
+    case TDICT_DEVICE:
+        return tdi_block_new(place->device, size, zeroed, out);
     default:
         return tdi_heap_new(size, zeroed, out);
     }
+}
+
+tdict_status tdi_check_private(const tdi_storage *storage, const char *verb)
+{
+    if (storage->shares_writes)
+        return tdi_fail(TDICT_E_STATE,
+                        "it is in %s, where others may be using it and would not follow, so it "
+                        "cannot %s; clone it instead",
+                        storage->backing == TDICT_SHM ? "shared memory" : "a file", verb);
+    return TDICT_OK;
+}
+
+static int by_value(const void *a, const void *b)
+{
+    return TDI_ORDER(*(const int64_t *)a, *(const int64_t *)b);
+}
+
+int64_t tdi_padding_at(const tdi_storage *storage, int64_t offset)
+{
+    const tdi_padding *known = storage->padding;
+    int64_t bytes = -offset & (TDI_ALIGNMENT - 1);
+    if (!bytes || !known || offset + bytes > storage->size)
+        return 0;
+    return bsearch(&offset, known->starts, known->count, sizeof offset, by_value) ? bytes : 0;
+}
+
+/* Blocks outlive their last copy by themselves. Other memory is gone once this returns. */
+static TDI_NOINLINE void leave_gpus(tdi_storage *storage)
+{
+    TDI_AUTO_EVENT tdi_event *last_use = TDI_TAKE(storage->last_use);
+    if (storage->borrowed)
+        tdi_event_wait(last_use);
+    if (storage->backing != TDICT_PINNED)
+        tdi_unpin_in_place(storage);
+}
+
+void tdi_storage_destroy(tdi_storage *storage)
+{
+    if (TDI_UNLIKELY(storage->last_use || storage->locked_in))
+        leave_gpus(storage);
+    char *shield = storage->shield;
+    if (shield && shield != storage->base)
+        munmap(shield, (size_t)storage->size);
+    if (storage->padding)
+        free(atomic_exchange(&storage->padding, NULL));
+    storage->ops->destroy(storage);
 }

@@ -2,7 +2,7 @@
 #ifndef TDI_STORAGE_H
 #define TDI_STORAGE_H
 
-#include "base/error.h"
+#include "base/device.h"
 
 #include <tdict/backing.h>
 
@@ -23,21 +23,67 @@ struct tdi_storage {
     char *base; /* NULL in a stand-in for storage that is made on first use, as `loaded` */
     tdi_storage *_Atomic loaded;
     /* Added to an address, this gives a number that is the same in every mapping of one file, so
-     * that overlap can be seen across mappings. 0 for memory that has one address only. */
+     * that overlap can be seen across mappings. 0 for host memory that has one address only. On a
+     * GPU it is tdi_gpu_alias(), which is how the copy engine learns of that at no cost. */
     uintptr_t alias;
     atomic_bool mapped_twice; /* its file has, or had, another mapping in this process */
     bool read_only;
     bool shares_writes; /* with forked children and whoever else maps it */
-    bool pinned;        /* its descriptor holds a lock that keeps the bytes as they are */
+    bool leased;        /* its descriptor holds a lock that keeps the bytes as they are */
+    bool borrowed;      /* the caller's memory */
     tdict_backing backing;
     tdict_device device;
     int fd;                          /* -1 if none is kept */
     const struct tdi_origin *origin; /* NULL if that is all of `fd` */
     char *_Atomic shield;            /* see tdi_storage_shield() */
     int64_t size;
+    _Atomic int64_t filled; /* if not 0, a leaf that ends here may grow into the rest */
+    struct tdi_padding *_Atomic padding; /* of an arena that has any */
+    atomic_uint locked_in;               /* the tdi_generation() that locked its pages, or 0 */
+    struct tdict_transfer *last_use;     /* the end of the transfers that use it */
     const tdi_storage_ops *ops;
     tdi_refs refs;
 };
+
+/* The aliases of files are multiples of the page size, which leaves these bits free. */
+enum { TDI_GPU_BITS = 0xFF };
+
+static inline uintptr_t tdi_gpu_alias(int gpu)
+{
+    return (uintptr_t)gpu + 1;
+}
+
+/* TDI_NO_GPU for host memory. */
+static inline int tdi_gpu_in(uintptr_t alias)
+{
+    return (int)(alias & TDI_GPU_BITS) - 1;
+}
+
+/* Where those leaves of an arena end that stop short of TDI_ALIGNMENT, in order. */
+typedef struct tdi_padding {
+    size_t count;
+    int64_t starts[];
+} tdi_padding;
+
+/* How many bytes from `offset` on belong to no leaf. */
+int64_t tdi_padding_at(const tdi_storage *storage, int64_t offset);
+
+/* Whether an arena there has a header, and can be reached by other processes. */
+static inline bool tdi_is_mapped(tdict_backing backing)
+{
+    return backing == TDICT_SHM || backing == TDICT_FILE;
+}
+
+/* Private memory of the same kind: pinned, on the same device, or else the heap. */
+static inline tdict_place tdi_place_like(const tdi_storage *storage)
+{
+    return (tdict_place){.struct_size = sizeof(tdict_place),
+                         .backing = tdi_is_mapped(storage->backing) ? TDICT_HEAP : storage->backing,
+                         .device = storage->device};
+}
+
+/* TDICT_E_STATE if other processes may be using it, since they would not follow. */
+tdict_status tdi_check_private(const tdi_storage *storage, const char *verb);
 
 static inline tdi_storage *tdi_storage_retain(tdi_storage *storage)
 {
@@ -45,7 +91,7 @@ static inline tdi_storage *tdi_storage_retain(tdi_storage *storage)
     return storage;
 }
 
-void tdi_storage_destroy(tdi_storage *storage);
+TDI_SHARED void tdi_storage_destroy(tdi_storage *storage);
 
 /* Even a sole owner counts down, which is how tdi_find_mapping() knows to keep away. */
 static inline void tdi_storage_drop(tdi_storage *storage, size_t references)
@@ -100,7 +146,10 @@ static inline tdict_status tdi_storage_flush(tdi_storage *storage)
     return storage->ops->flush ? storage->ops->flush(storage) : TDICT_OK;
 }
 
-tdict_status tdi_heap_new(int64_t size, bool zeroed, tdi_storage **out);
+TDI_SHARED tdict_status tdi_heap_new(int64_t size, bool zeroed, tdi_storage **out);
+
+/* Unmap the large block that the heap may have kept for reuse. */
+void tdi_heap_trim(void);
 tdict_status tdi_heap_wrap(void *data, bool read_only, void (*release)(void *), void *context,
                            tdi_storage **out);
 
@@ -114,6 +163,9 @@ tdict_status tdi_shm_attach(const char *name, tdict_access access, tdi_storage *
 tdict_status tdi_file_new(const tdict_place *place, int64_t size, tdi_storage **out);
 /* Memory that the disk backs, and that takes no descriptor. */
 tdict_status tdi_scratch_file_new(int64_t size, tdi_storage **out);
+/* Let a new, nameless file keep what it has been given, out of this process's resident memory and
+ * with no descriptor. Later writes are copy-on-write, so a fork does not share them. */
+tdict_status tdi_file_make_private(tdi_storage *file);
 /* Map the whole of a file, with a descriptor of its own. */
 tdict_status tdi_file_attach(int fd, tdict_access access, tdict_backing backing, tdi_storage **out);
 /* TDICT_SHM or TDICT_FILE, going by the file system. */

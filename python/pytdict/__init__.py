@@ -1,8 +1,11 @@
 """Tensordicts on libtdict, with NumPy leaves. `pytdict.torch` has the same with torch tensors."""
 
-from pytdict import _core
+from pytdict import _core, memory
+from pytdict._bag import Bag, Lookup
 from pytdict._board import Board
+from pytdict._cache import CacheInfo, RowCache
 from pytdict._classes import LazyStackedTensorDict, TensorDict, TensorDictBase
+from pytdict._devices import Stream, Transfer
 from pytdict._errors import WorkerError
 from pytdict._functions import (
     SegmentInfo,
@@ -16,8 +19,10 @@ from pytdict._functions import (
     sweep_segments,
 )
 from pytdict._loader import Loader
+from pytdict._optimizer import Optimizer, StepInfo
 from pytdict._pool import Pool
 from pytdict._replay import ReplayBuffer
+from pytdict._stateful import Ledger, State, StatefulTensor
 from pytdict._task import Task
 
 __version__ = _core.VERSION
@@ -32,15 +37,26 @@ from_tensordict = TensorDict.from_tensordict
 load = load_memmap = TensorDict.load_memmap
 
 __all__ = [
+    "Bag",
     "Board",
+    "CacheInfo",
     "LazyStackedTensorDict",
+    "Ledger",
     "Loader",
+    "Lookup",
+    "Optimizer",
     "Pool",
     "ReplayBuffer",
+    "RowCache",
     "SegmentInfo",
+    "State",
+    "StatefulTensor",
+    "StepInfo",
+    "Stream",
     "Task",
     "TensorDict",
     "TensorDictBase",
+    "Transfer",
     "WorkerError",
     "assert_allclose_td",
     "assert_close",
@@ -55,6 +71,7 @@ __all__ = [
     "load",
     "load_memmap",
     "maybe_dense_stack",
+    "memory",
     "save",
     "set_threads",
     "stack",

@@ -7,21 +7,10 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from pytdict import _core
-from pytdict._entries import NOT_GIVEN, Names, Size, check_device, key_of, shape_of
+from pytdict._devices import Device, device_name, is_gpu, place, place_on
+from pytdict._entries import NOT_GIVEN, Names, Size, key_of, shape_of
 from pytdict._leaves import to_number
 from pytdict._shapes import Shapes, lengths_of
-
-
-def _for_each_member(stack: Any, other: Any) -> Sequence[Any]:
-    """`other` cut along the stack dim; or whole each time, if its leaves lack the batch dims."""
-    count = stack._shape[stack._stack_dim]
-    if isinstance(other, Shapes) and other.dim() < stack.dim() and other._kind == _core.DENSE:
-        other = other._shallow_copy()
-        try:
-            other._set_shape(stack._shape)
-        except RuntimeError:
-            return [other] * count
-    return other.unbind(stack._stack_dim) if isinstance(other, Shapes) else [other] * count
 
 
 @dataclass(slots=True)
@@ -31,6 +20,7 @@ class Walk:
     filter_empty: bool | None = False
     call_on_nested: bool = False
     keeps_inner_dims: bool = False  # the batch dims that a nested dict has beyond its parent's
+    keeps_device: bool = True
 
     def over(
         self, td: Any, others: Sequence[Any], shape: Any = None, path: tuple[str, ...] = ()
@@ -56,6 +46,8 @@ class Walk:
             if value is not None:
                 result._put(key, value)
                 any_result = True
+        if any_result and self.keeps_device and not path:
+            return td._brought_here(result)
         if any_result or self.filter_empty is False:
             return result
         return None if self.filter_empty or not td.is_empty() else result
@@ -73,7 +65,7 @@ class Walk:
 
     def _over_members(self, stack: Any, others: Sequence[Any], path: tuple[str, ...]) -> Any:
         members = stack._members()
-        pieces = [_for_each_member(stack, other) for other in others]
+        pieces = [stack._for_each_member(other) for other in others]
         results = [
             self.over(m, theirs, None, path) for m, *theirs in zip(members, *pieces, strict=True)
         ]
@@ -99,7 +91,7 @@ class Applying(Shapes):
         *others: Any,
         nested_keys: bool = False,
         batch_size: Size | None = None,
-        device: Any = None,
+        device: Device = None,
         names: Names | None = NOT_GIVEN,
         inplace: bool = False,
         default: Any = NOT_GIVEN,
@@ -108,14 +100,22 @@ class Applying(Shapes):
         call_on_nested: bool = False,
         out: Any = None,
     ) -> Any:
-        """A dict of `fn(key, leaf, *other leaves)`, without the results that are None."""
-        check_device(device)
+        """A dict of `fn(key, leaf, *other leaves)`, without the results that are None.
+
+        They go to `device`, or else to this dict's.
+        """
+        target = None if device is None else device_name(device)
+        if inplace and target not in (None, self._device):
+            raise ValueError(
+                f"in place, the results stay where the leaves are, and not on {target}"
+            )
 
         def call(path: tuple[str, ...], *leaves: Any) -> Any:
             return fn(key_of(path) if nested_keys else path[-1], *leaves)
 
         shape = None if batch_size is None else shape_of(batch_size)
         walk = Walk(call, default, filter_empty, call_on_nested)
+        walk.keeps_device = target is None and not inplace
         # A function may change its argument and return nothing, and some leaves are only copies.
         scattered = inplace and not self._has_addresses()
         source = self._clone(None) if scattered else self
@@ -126,6 +126,8 @@ class Applying(Shapes):
             return self
         if result is None:
             return None
+        if target is not None:
+            result = result._sent_to(target)
         if names is not NOT_GIVEN:
             result.names = names
         if out is not None:
@@ -139,45 +141,75 @@ class Applying(Shapes):
         nested = (self._get(key) for key in self._keys() if self._kind_at(key) == _core.NESTED)
         return self._kind == _core.DENSE and all(child._has_addresses() for child in nested)
 
-    def _map(self, fn: Callable[..., Any], *others: Any) -> Self:
-        result: Self = Walk(lambda _, *leaves: fn(*leaves)).over(self, others)
-        return result
-
-    def _locked_alike(self, result: Self) -> Self:
-        if self._locked:
-            result._set_locked(True)
-        return result
-
     def to(
-        self, *args: Any, dtype: Any = None, device: Any = None, non_blocking: bool = False
+        self, *args: Any, dtype: Any = None, device: Device = None, non_blocking: bool = False
     ) -> Self:
-        """Convert every leaf to a dtype. The only device is the CPU."""
-        for given in args:
-            if isinstance(given, str) or type(given).__name__ == "device":
-                device = given
-            elif given is not None and not isinstance(given, bool):
-                dtype = given.dtype if hasattr(given, "ndim") and not callable(given) else given
-        check_device(device)
-        return self if dtype is None else self._map(lambda leaf: self._leaves.cast(leaf, dtype))
+        """The dict on a device, with a dtype, or like an array; `self` if that changes nothing.
 
-    def cpu(self) -> Self:
-        return self
+        With `non_blocking` the copy is queued on the current stream, and a download is pinned.
+        """
+        for given in args:
+            if isinstance(given, bool):
+                non_blocking = given
+            elif isinstance(given, str | int) or type(given).__name__ == "device":
+                device = given
+            elif hasattr(given, "ndim") and not callable(given):
+                dtype, device = given.dtype, getattr(given, "device", None)
+            elif given is not None:
+                dtype = given
+        name = None if device is None else device_name(device)
+        return self._locked_alike(self._converted(name, dtype, non_blocking))
+
+    def _converted(self, name: str | None, dtype: Any, non_blocking: bool) -> Self:
+        if dtype is None or self._dtype_names() <= {self._leaves.dtype_name(dtype)}:
+            return self if name is None else self._sent_to(name, non_blocking)
+        if name is None:
+            return self._cast(dtype)
+        # PyTorch converts on the GPU, where that is fast and in stream order. NumPy cannot.
+        if self._leaves.reads_gpus and is_gpu(name):
+            return self._sent_to(name, non_blocking)._cast(dtype)
+        td = self if self._leaves.reads_gpus or not self._gpu() else self._sent_to("cpu")
+        return td._cast(dtype, False)._sent_to(name, non_blocking)
+
+    def _cast(self, dtype: Any, keeps_device: bool = True) -> Self:
+        walk = Walk(lambda _, leaf: self._leaves.cast(leaf, dtype), keeps_device=keeps_device)
+        result: Self = walk.over(self, ())
+        return result
+
+    def cpu(self, **options: Any) -> Self:
+        return self.to("cpu", **options)
+
+    def cuda(self, device: Device = None, **options: Any) -> Self:
+        name = device_name("cuda" if device is None else device)
+        if not is_gpu(name):
+            raise RuntimeError(f"{name} is not a CUDA device")
+        return self.to(name, **options)
 
     def _as_type(self, name: str) -> Self:
-        return self._locked_alike(self.to(dtype=self._leaves.dtype(name)))
+        return self._locked_alike(self._cast(self._leaves.dtype(name)))
 
-    def new_zeros(self, *size: Any, dtype: Any = None, device: Any = None) -> Self:
+    def new_zeros(
+        self, *size: Any, dtype: Any = None, device: Device = None, pin_memory: bool = False
+    ) -> Self:
         """The same keys, dtypes and feature dims under another batch size."""
-        return self._empty_like(lengths_of(size, None), None).to(dtype=dtype, device=device)
+        shape = lengths_of(size, None)
+        name = (self._device or "cpu") if device is None else device_name(device)
+        if pin_memory and name != "cpu":
+            raise RuntimeError("only memory on the CPU can be pinned; pass device='cpu'")
+        model = self
+        if dtype is not None:  # converted on the host, and with no rows
+            model = self._empty_like([0] * len(shape), place_on("cpu"))._cast(dtype)
+        if pin_memory:
+            return model._empty_like(shape, place(_core.PINNED))._warn_unless_pinned()
+        return model._empty_like(shape, place_on(name))
 
     new_empty = new_zeros
 
-    def new_full(
-        self, size: Size, fill_value: Any, *, dtype: Any = None, device: Any = None
-    ) -> Self:
-        result = self.new_zeros(size, dtype=dtype, device=device)
+    def new_full(self, size: Size, fill_value: Any, **options: Any) -> Self:
+        """It takes the options of new_zeros()."""
+        result = self.new_zeros(size, **options)
         result._fill(None, to_number(fill_value))
         return result
 
-    def new_ones(self, *size: Any, dtype: Any = None, device: Any = None) -> Self:
-        return self.new_full(lengths_of(size, None), 1, dtype=dtype, device=device)
+    def new_ones(self, *size: Any, **options: Any) -> Self:
+        return self.new_full(lengths_of(size, None), 1, **options)

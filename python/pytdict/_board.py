@@ -6,8 +6,9 @@ from typing import Any, ClassVar, Literal, Self
 
 from pytdict import _core
 from pytdict._classes import TensorDict
+from pytdict._devices import place
 from pytdict._pickling import Segment
-from pytdict._storage import access_for, place
+from pytdict._storage import access_for
 
 
 class Board(Segment):
@@ -42,8 +43,10 @@ class Board(Segment):
 
     def publish(self, td: Any) -> None:
         """Make a copy of `td`, which has the board's keys, the next version."""
-        shape = self.latest()[0]._shape if isinstance(td, dict) else ()
-        self._core.publish(self._gives._as_dict(td, shape))
+        self._core.publish(self._as_version(td))
+
+    def _as_version(self, td: Any) -> Any:
+        return self._gives._as_dict(td, self.latest()[0]._shape if isinstance(td, dict) else ())
 
     @property
     def version(self) -> int:

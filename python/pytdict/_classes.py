@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any, Self, SupportsIndex
 import numpy as np
 
 from pytdict import _core, _pickling, _repr
-from pytdict._entries import Entries, Key, Names, Size, check_device, is_foreign, shape_of
+from pytdict._devices import Device, device_name
+from pytdict._entries import Entries, Key, Names, Size, is_foreign, shape_of
 from pytdict._errors import retyped
 from pytdict._leaves import Leaves
 from pytdict._storage import Storage
@@ -47,7 +48,7 @@ class TensorDictBase(Storage):
         *,
         auto_batch_size: bool | None = None,
         batch_size: Size | None = None,
-        device: Any = None,
+        device: Device = None,
         batch_dims: int | None = None,
         names: Names | None = None,
     ) -> Self:
@@ -84,13 +85,12 @@ class TensorDict(TensorDictBase):
         self,
         source: Any = None,
         batch_size: Size | None = None,
-        device: Any = None,
+        device: Device = None,
         names: Names | None = None,
         non_blocking: bool | None = None,
         lock: bool = False,
         **kwargs: Any,
     ) -> None:
-        check_device(device)
         if kwargs and source is not None:
             raise ValueError("give the entries as a dict or as keywords, but not both")
         source = kwargs if source is None else source
@@ -99,7 +99,12 @@ class TensorDict(TensorDictBase):
         self._begin_dense(() if batch_size is None else shape_of(batch_size))
         if names is not None:
             self.names = names
+        name = None if device is None else device_name(device)
+        if name:
+            self._mean_for(name)  # while it is empty, in case it gets no leaves
         self._put_all(source)
+        if name and (moved := self._sent_to(name, bool(non_blocking))) is not self:
+            self._become(moved, True)
         if lock:
             self._set_locked(True)
 
@@ -119,11 +124,10 @@ class LazyStackedTensorDict(TensorDictBase):
         *tensordicts: Any,
         stack_dim: int = 0,
         stack_dim_name: str | None = None,
-        device: Any = None,
+        device: Device = None,
     ) -> None:
-        check_device(device)
         try:
-            self._begin_stack(self._parts(tensordicts), stack_dim)
+            self._begin_stack(self._parts(tensordicts, device), stack_dim)
         except IndexError as error:
             raise retyped(error, RuntimeError) from None
         if stack_dim_name is not None:

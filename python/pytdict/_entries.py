@@ -36,11 +36,6 @@ def shape_of(size: Any) -> tuple[int, ...]:
         raise ValueError(f"a batch size is a list of integers, not {size!r}") from None
 
 
-def check_device(device: Any) -> None:
-    if device is not None and device is not NOT_GIVEN and str(device).split(":")[0] != "cpu":
-        raise RuntimeError(f"leaves are on the CPU, and cannot go to {device}")
-
-
 def is_foreign(value: object) -> bool:
     """Whether it is one of the tensordict package's own."""
     return any(kind.__module__.startswith("tensordict.") for kind in type(value).__mro__) and (
@@ -193,11 +188,35 @@ class Entries(_core.Dict):
     def _members(self) -> list[Self]:
         return [self._member(i) for i in range(self._shape[self._stack_dim])]
 
+    def _for_each_member(self, other: Any) -> Sequence[Any]:
+        """`other` cut along the stack dim; or whole each time, if it lacks the batch dims."""
+        count = self._shape[self._stack_dim]
+        if isinstance(other, Entries) and other.dim() < self.dim() and other._kind == _core.DENSE:
+            other = other._shallow_copy()
+            try:
+                other._set_shape(self._shape)
+            except RuntimeError:
+                return [other] * count
+        return other._unbind(self._stack_dim) if isinstance(other, Entries) else [other] * count
+
     def _has_exclusive_keys(self) -> bool:
         if self._kind != _core.LAZY_STACK:
             return False
         count, members = len(self._keys()), self._members()
         return any(len(it._keys()) > count or it._has_exclusive_keys() for it in members)
+
+    def _has_uneven_stack(self) -> bool:
+        """_has_exclusive_keys(), for stacks and keys at any depth."""
+        if not self._has_stack():
+            return False
+        if self._kind != _core.LAZY_STACK:
+            nested = (self._get(key) for key in self._keys() if self._kind_at(key) == _core.NESTED)
+            return any(child._has_uneven_stack() for child in nested)
+        common = len(self._keys(_core.INCLUDE_NESTED))
+        return any(
+            len(member._keys(_core.INCLUDE_NESTED)) > common or member._has_uneven_stack()
+            for member in self._members()
+        )
 
     def _restacked(self, members: Iterable[Any]) -> Self:
         return self._new_stack(members, self._stack_dim, self._get_names()[self._stack_dim])
@@ -288,10 +307,6 @@ class Entries(_core.Dict):
 
     def rename(self, *names: str | None, **rename_map: str | None) -> Self:
         return self._shallow_copy().rename_(*names, **rename_map)
-
-    @property
-    def device(self) -> Any:
-        return self._leaves.device
 
     @property
     def dtype(self) -> Any:

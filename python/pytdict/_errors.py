@@ -37,12 +37,15 @@ _REMEDIES = {
     "TDICT_SKIP_MISSING": "select()",
     "TDICT_AS_RAGGED": "as_ragged=True",
     "tdict_place.": "",
+    "tdict_stateful_reset_payload()": "reset_payload()",
     "tdict_set_string_()": "update_()",
     "tdict_unlock()": "unlock_()",
     "tdict_board_attach()": "Board.attach()",
     "tdict_reshape_copy()": "reshape()",
 }
 _C_NAME = re.compile("|".join(map(re.escape, _REMEDIES)) + r"|\btdict_(?=\w+\(\))")
+# How a rank takes part in a call once its arguments have raised.
+_STOOD_ASIDE = re.compile(r"(?<=\d: )'td' is NULL$")
 
 
 def from_status(status: str, message: bytes, os_error: int) -> Exception:
@@ -50,6 +53,7 @@ def from_status(status: str, message: bytes, os_error: int) -> Exception:
     text = message.decode(errors="replace")
     if name != "WORKER":
         text = _C_NAME.sub(lambda found: _REMEDIES.get(found[0], ""), text)
+        text = _STOOD_ASIDE.sub("its arguments are wrong, and its own exception says how", text)
     if name in _ERRNOS or name == "OS":
         return OSError(_ERRNOS.get(name, os_error), text)
     return _CLASSES.get(name, RuntimeError)(text)

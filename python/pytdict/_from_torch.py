@@ -21,9 +21,9 @@ def refuse_grad(value: Any) -> None:
 
 
 def from_torch(value: Any, to_keep: bool) -> _core.Tensor:
-    if value.requires_grad or not value.is_cpu:
+    if value.requires_grad or not (value.is_cpu or value.is_cuda):
         refuse_grad(value)
-        raise RuntimeError(f"the tensor is on {value.device}; leaves are on the CPU")
+        raise RuntimeError(f"the tensor is on {value.device}; leaves are on the CPU or CUDA")
     if value.is_conj() or value.is_neg():
         value = value.resolve_conj().resolve_neg()
     try:
@@ -34,7 +34,8 @@ def from_torch(value: Any, to_keep: bool) -> _core.Tensor:
         raise TypeError(f"a leaf is a dense tensor of numbers: {error}") from None
     if storage is None:
         return _core.from_dlpack(capsule)
-    if not storage.__dict__.get("_has_leaves"):
+    # Nothing can stop a resize on a GPU, and sharing leaves the memory there where it is.
+    if not storage.__dict__.get("_has_leaves") and value.is_cpu:
         _hold_still(value, storage)
     return _core.from_dlpack(capsule, storage.data_ptr())
 

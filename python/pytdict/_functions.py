@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from pytdict import _core
 from pytdict._classes import TensorDictBase
-from pytdict._storage import PathLike
+from pytdict._devices import PathLike
 
 
 def is_tensor_collection(value: object) -> bool:

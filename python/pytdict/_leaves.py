@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 
 from pytdict import _core
+from pytdict._devices import place_on
 from pytdict._from_torch import from_torch, refuse_grad
 
 _NUMBERS = (bool, int, float, complex)
+_DLPACK_CUDA = 2
 
 
 def is_torch_tensor(value: object) -> bool:
@@ -41,6 +43,19 @@ def _from_numpy(array: np.ndarray[Any, Any]) -> _core.Tensor | None:
     return _core.from_buffer(array, owner)
 
 
+def _from_dlpack(value: Any) -> _core.Tensor | None:
+    if isinstance(value, _core.Tensor):
+        return value
+    if hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] == _DLPACK_CUDA:
+        return _core.from_dlpack(value.__dlpack__())
+    return _from_numpy(np.from_dlpack(value))
+
+
+def on_host(tensor: _core.Tensor) -> _core.Tensor:
+    """For indices and masks, which the host must read to check and to count."""
+    return tensor.clone(place_on("cpu")) if tensor.on_gpu else tensor
+
+
 def _first_item(items: Any) -> Any:
     while isinstance(items, list | tuple) and items:
         items = items[0]
@@ -51,8 +66,11 @@ class Leaves:
     """What differs between NumPy and PyTorch."""
 
     xp: Any = np
-    device: Any = "cpu"
     size: Any = tuple
+    reads_gpus = False
+
+    def device(self, name: str) -> Any:
+        return name
 
     def to_leaf(self, tensor: _core.Tensor) -> Any:
         array = np.asarray(tensor)
@@ -69,7 +87,7 @@ class Leaves:
         if isinstance(value, (*_NUMBERS, list, tuple, range)):
             return self._from_literal(value)
         if hasattr(value, "__dlpack__"):
-            return _from_numpy(np.from_dlpack(value))
+            return _from_dlpack(value)
         if isinstance(value, memoryview) or hasattr(value, "__array__"):
             return _from_numpy(np.asarray(value))
         return None
@@ -95,6 +113,11 @@ class Leaves:
             raise TypeError(f"expected numbers, not {type(value).__name__}")
         return tensor
 
+    def to_keep(self, value: Any) -> _core.Tensor:
+        if (tensor := self.to_tensor(value)) is None:
+            raise TypeError(f"expected numbers, not {type(value).__name__}")
+        return tensor
+
     def as_leaf(self, value: Any) -> Any:
         return self.to_leaf(self.numbers(value))
 
@@ -114,7 +137,7 @@ class Leaves:
             )
         if not tensor.shape and "int" in tensor.dtype:
             return operator.index(term)
-        return tensor
+        return on_host(tensor)
 
     def dtype(self, name: str) -> Any:
         try:

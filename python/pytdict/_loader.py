@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterator
-from typing import Any, Self
+from typing import Any
 
 from pytdict import _core
 from pytdict._classes import TensorDict, TensorDictBase
+from pytdict._closing import Closing
 from pytdict._task import Task, flush_output
 
 
@@ -19,7 +20,7 @@ def _check_same_dtypes(batch: Any, result: Any) -> None:
             raise TypeError(f"key {key!r}: a transform cannot turn {had} into {has}")
 
 
-class Loader:
+class Loader(Closing):
     """Each iteration gives the rest of the present epoch, in an order that follows from the seed.
 
     `transform(batch)` runs in a worker, and changes the batch's values or returns new ones.
@@ -81,9 +82,3 @@ class Loader:
 
     def close(self) -> None:
         self._core.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()

@@ -14,6 +14,8 @@ from typing import Any
 import numpy as np
 
 from pytdict import _core
+from pytdict._devices import place_on
+from pytdict._leaves import on_host
 
 Reduced = tuple[Any, tuple[Any, ...]]
 
@@ -22,12 +24,15 @@ _MAX_DESCRIPTORS_AT_START = 200
 
 
 def _pack_leaf(tensor: _core.Tensor, protocol: int) -> tuple[Any, ...]:
-    data = np.ascontiguousarray(tensor).reshape(-1).view(np.uint8)
+    data = np.ascontiguousarray(on_host(tensor)).reshape(-1).view(np.uint8)
     buffer = pickle.PickleBuffer(data.data) if protocol >= 5 else bytearray(data.data)
-    return tensor.dtype, tensor.shape, tensor.read_only, buffer
+    packed = tensor.dtype, tensor.shape, tensor.read_only, buffer
+    return packed if tensor.device == "cpu" else (*packed, tensor.device)
 
 
-def _unpack_leaf(dtype: str, shape: tuple[int, ...], was_read_only: bool, buffer: Any) -> Any:
+def _unpack_leaf(
+    dtype: str, shape: tuple[int, ...], was_read_only: bool, buffer: Any, device: str = "cpu"
+) -> Any:
     # Such a buffer came in the pickle itself, so the copy is the receiver's to write.
     if was_read_only and isinstance(buffer, bytes):
         buffer = bytearray(buffer)
@@ -35,7 +40,8 @@ def _unpack_leaf(dtype: str, shape: tuple[int, ...], was_read_only: bool, buffer
     item = {"bfloat16": "u2", "complex32": "u4"}.get(dtype, "u1" if "float8" in dtype else dtype)
     leaf = data.view(item).reshape(shape)
     # A transport may put a buffer at any address.
-    return _core.from_buffer(leaf if leaf.flags.aligned else leaf.copy(), None, dtype)
+    tensor = _core.from_buffer(leaf if leaf.flags.aligned else leaf.copy(), None, dtype)
+    return tensor if device == "cpu" else tensor.clone(place_on(device))
 
 
 def _pack_entry(td: Any, key: str, protocol: int) -> tuple[str, int, Any]:
@@ -46,6 +52,8 @@ def _pack_entry(td: Any, key: str, protocol: int) -> tuple[str, int, Any]:
 
 
 def reduce_to_data(td: Any, protocol: int) -> Reduced:
+    if td._device not in ("cpu", None):
+        return load_on_device, (td._clone(place_on("cpu")), td._device, td._locked)
     if td._kind == _core.SUB_DICT:
         return reduce_to_data(td._clone(None), protocol)
     if td._kind == _core.LAZY_STACK:
@@ -54,7 +62,7 @@ def reduce_to_data(td: Any, protocol: int) -> Reduced:
     return load_dense, (type(td), td._shape, td.names, entries, td._locked)
 
 
-# Stored pickles name these two, so their names and arguments must stay.
+# Stored pickles name these three, so their names and arguments must stay.
 
 
 def load_dense(
@@ -81,6 +89,12 @@ def load_stack(cls: type[Any], members: list[Any], dim: int, names: list[Any], l
     if locked:
         stack._set_locked(True)
     return stack
+
+
+def load_on_device(td: Any, device: str, locked: bool) -> Any:
+    moved = td._clone(place_on(device))
+    moved._set_locked(locked)
+    return moved
 
 
 def send_descriptor(fd: int) -> Any:
@@ -113,7 +127,7 @@ def received_descriptors(tickets: list[Any]) -> Iterator[list[int]]:
 
 
 def reduce_to_handle(td: Any) -> Reduced:
-    if td._backing == _core.HEAP:
+    if td._backing in (_core.HEAP, _core.PINNED, _core.DEVICE):
         return reduce_to_data(td, pickle.DEFAULT_PROTOCOL)
     parcel, fds = td._parcel()
     tickets = [send_descriptor(fd) for fd in fds]

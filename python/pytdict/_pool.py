@@ -7,10 +7,11 @@ import operator
 import re
 import time
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from pytdict import _core
 from pytdict._classes import TensorDict, TensorDictBase
+from pytdict._closing import Closing
 from pytdict._errors import WorkerError
 from pytdict._mailbox import FOR_ALL, Mailbox
 from pytdict._task import Task, flush_output
@@ -19,7 +20,7 @@ Callback = Callable[[Task], Any]
 _Result = TypeVar("_Result")
 
 
-class Pool:
+class Pool(Closing):
     """Forks workers that call `run(task)`. Even restarted, they see this process as it is now.
 
     Worker i of n has the rows of `dicts` from `length * i // n` on. `init(task)` runs once in each,
@@ -144,7 +145,7 @@ class Pool:
         """The results of the first `count` tasks to finish, by worker, in that order."""
         return self._results(self._call(self._core.receive, count, timeout))
 
-    def wait(self, *, timeout: float | None = None) -> dict[int, Any]:
+    def wait(self, timeout: float | None = None) -> dict[int, Any]:
         """The results of all the tasks that have been sent, by worker."""
         workers = self._core.busy()
         self._call(self._core.wait, timeout)
@@ -193,12 +194,6 @@ class Pool:
     def close(self) -> None:
         """End the workers, killing those that outstay their grace."""
         self._core.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     @classmethod
     def serve(

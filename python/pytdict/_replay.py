@@ -10,16 +10,17 @@ import numpy as np
 
 from pytdict import _core
 from pytdict._classes import TensorDict, TensorDictBase
+from pytdict._devices import PathLike, place
 from pytdict._entries import Key, Size, shape_of
+from pytdict._leaves import on_host
 from pytdict._pickling import Segment
-from pytdict._storage import PathLike, place
 
 Sampler = Literal["uniform", "without_replacement", "prioritized", "slices"]
 _SAMPLERS = {
-    "uniform": _core.UNIFORM,
-    "without_replacement": _core.WITHOUT_REPLACEMENT,
-    "prioritized": _core.PRIORITIZED,
-    "slices": _core.SLICES,
+    "uniform": _core.SAMPLE_UNIFORM,
+    "without_replacement": _core.SAMPLE_WITHOUT_REPLACEMENT,
+    "prioritized": _core.SAMPLE_PRIORITIZED,
+    "slices": _core.SAMPLE_SLICES,
 }
 
 
@@ -48,14 +49,14 @@ class ReplayBuffer(Segment):
         path: PathLike | None = None,
         seed: int = 0,
         alpha: float = 0,
-        epsilon: float = 1e-8,
+        eps: float = 1e-8,
         episode_key: Key | None = None,
         done_key: Key | None = None,
         non_tensor_bytes: int = 0,
     ) -> None:
         gives = getattr(model, "_dense_class", self._dict_class)
         where = _place(name, path, non_tensor_bytes)
-        options = (operator.index(seed), alpha, epsilon, episode_key, done_key)
+        options = (operator.index(seed), alpha, eps, episode_key, done_key)
         self._begin(_core.new_replay(gives._as_dict(model), capacity, where, *options), gives)
 
     def _begin(self, core: _core.Replay, gives: type[Any]) -> Self:
@@ -113,13 +114,16 @@ class ReplayBuffer(Segment):
         """Add one row, and return its id."""
         return self._core.extend(self._gives._as_dict(row, self._row_shape), None, timeout)
 
-    def extend(self, rows: Any, *, timeout: float | None = None) -> Any:
-        """Add the rows along batch dim 0, and return their ids."""
+    def extend(self, rows: Any, *, source: int | None = None, timeout: float | None = None) -> Any:
+        """Add the rows along batch dim 0, and return their ids.
+
+        `source` numbers another writer whose rows they are. They continue only its episodes.
+        """
         td = self._gives._as_dict(rows)
         if isinstance(rows, dict):
             td.auto_batch_size_(1 + len(self._row_shape))
         ids = np.empty(len(td) if td._shape else 1, np.int64)
-        self._core.extend(td, ids, timeout)
+        self._core.extend(td, ids, timeout, *(() if source is None else (source,)))
         return self._gives._leaves.from_numpy(ids)
 
     def sample(
@@ -180,10 +184,11 @@ class ReplayBuffer(Segment):
     def set_priorities(self, ids: Any, priorities: Any) -> None:
         """Rows that have been overwritten since are passed over."""
         leaves = self._gives._leaves
-        numbers = np.asarray(leaves.numbers(ids)).ravel()
+        numbers = np.asarray(on_host(leaves.numbers(ids))).ravel()
         if numbers.size and numbers.dtype.kind not in "iu":
             raise TypeError(f"ids are integers, not {numbers.dtype}")
-        values = leaves.plain(leaves.cast(leaves.as_leaf(priorities), np.float32)).ravel()
+        given = leaves.to_leaf(on_host(leaves.numbers(priorities)))
+        values = leaves.plain(leaves.cast(given, np.float32)).ravel()
         if len(values) not in (1, len(numbers)):
             raise ValueError(f"{len(values)} priorities for {len(numbers)} ids")
         self._core.set_priorities(numbers.astype(np.int64), np.resize(values, len(numbers)))

@@ -78,6 +78,7 @@ def _exclusive_fields(stack: Any) -> list[_Field]:
 def describe(td: Any) -> str:
     is_stack = td._kind == _core.LAZY_STACK
     head = f"{type(td).__name__}(batch_size={_lengths(td._shape)}, "
+    head += "" if td.is_cpu else f"device={td._device}, "
     head += f"stack_dim={td._stack_dim}, fields=" if is_stack else "fields="
     fields = _Field(head, _fields(td, td._keys()))
     if not is_stack or not (exclusive := _exclusive_fields(td)):

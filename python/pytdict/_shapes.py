@@ -10,9 +10,10 @@ from typing import Any, Self
 import numpy as np
 
 from pytdict import _core
-from pytdict._entries import NOT_GIVEN, Names, Size, check_device, shape_of
+from pytdict._devices import Device, device_name
+from pytdict._entries import NOT_GIVEN, Names, Size, shape_of
 from pytdict._errors import retyped
-from pytdict._leaves import is_array, to_number
+from pytdict._leaves import is_array, on_host, to_number
 from pytdict._writes import Writes
 
 
@@ -149,7 +150,7 @@ class Shapes(Writes):
 
     def copy(self) -> Self:
         """The same leaves under keys of its own."""
-        return self._shallow_copy()
+        return self.clone(False)
 
     __copy__ = copy
 
@@ -167,7 +168,7 @@ class Shapes(Writes):
         if self._kind != _core.DENSE:
             return False
         tensors = (self._get_tensor(key) for key in self._keys(_core.LEAVES_ONLY))
-        return all(memoryview(tensor).c_contiguous for tensor in tensors) and all(
+        return all(tensor.row_major for tensor in tensors) and all(
             self._get(key).is_contiguous()
             for key in self._keys()
             if self._kind_at(key) == _core.NESTED
@@ -182,7 +183,7 @@ class Shapes(Writes):
             kind = self._kind_at(key)
             if kind == _core.NESTED:
                 result._bind(key, self._get(key).contiguous())
-            elif kind == _core.LEAF and not memoryview(self._get_tensor(key)).c_contiguous:
+            elif kind == _core.LEAF and not self._get_tensor(key).row_major:
                 scattered.append(key)
         result._bind_all(self._select(tuple(scattered), 0)._clone(None))
         return result
@@ -192,20 +193,24 @@ class Shapes(Writes):
         recurse: bool = False,
         *,
         batch_size: Size | None = None,
-        device: Any = None,
+        device: Device = None,
         names: Names | None = NOT_GIVEN,
     ) -> Self:
         """A dict of the same batch size with no leaves; with `recurse`, it has the nested dicts."""
-        check_device(device)
+        home = (self._device or "cpu") if device is None else device_name(device)
         if self._kind == _core.LAZY_STACK and batch_size is None:
-            return self._restacked(member.empty(recurse) for member in self._members())
+            members = (member.empty(recurse) for member in self._members())
+            stack = self._restacked(members)
+            if names is not NOT_GIVEN:
+                stack.names = names
+            return stack._mean_for(home)
         if names is NOT_GIVEN:
             names = self.names if batch_size is None else None
         result = self._new(self._shape if batch_size is None else shape_of(batch_size), names)
         for key in self._keys() if recurse else ():
             if self._kind_at(key) == _core.NESTED:
                 result._bind(key, self._get(key).empty(True, batch_size=batch_size))
-        return result
+        return result._mean_for(home)
 
     def _into(self, out: Any) -> Self:
         if out is None:
@@ -217,7 +222,7 @@ class Shapes(Writes):
 
     def gather(self, dim: int, index: Any, out: Any = None) -> Self:
         try:
-            return self._gather(dim, self._leaves.numbers(index))._into(out)
+            return self._gather(dim, on_host(self._leaves.numbers(index)))._into(out)
         except IndexError as error:
             raise retyped(error, RuntimeError) from None
 
@@ -227,7 +232,7 @@ class Shapes(Writes):
 
     def where(self, condition: Any, other: Any, *, out: Any = None, pad: Any = None) -> Self:
         """The elements of this dict where `condition` is true, and of `other` elsewhere."""
-        mask = np.asarray(self._leaves.numbers(condition))
+        mask = np.asarray(on_host(self._leaves.numbers(condition)))
         if mask.ndim < self.dim():
             mask = mask.reshape(mask.shape + (1,) * (self.dim() - mask.ndim))
         if mask.ndim == self.dim() and all(
@@ -253,10 +258,12 @@ class Shapes(Writes):
     # Joins
 
     @classmethod
-    def _parts(cls, parts: Iterable[Any]) -> tuple[Self, ...]:
+    def _parts(cls, parts: Iterable[Any], device: Device = None) -> tuple[Self, ...]:
         dicts = tuple(p if isinstance(p, Shapes) else cls._as_dict(p) for p in parts)
         if not dicts:
             raise RuntimeError("there are no tensordicts to join")
+        if device is not None:
+            dicts = tuple(part._sent_to(device_name(device)) for part in dicts)
         return dicts  # type: ignore[return-value]
 
     @classmethod
@@ -266,12 +273,11 @@ class Shapes(Writes):
         dim: int = 0,
         *,
         out: Any = None,
-        device: Any = None,
+        device: Device = None,
         stack_dim_name: str | None = None,
     ) -> Any:
         """Stack without copying. The members may differ in keys and shapes."""
-        check_device(device)
-        parts = cls._parts(input)
+        parts = cls._parts(input, device)
         return parts[0]._new_stack(parts, dim, stack_dim_name)._into(out)
 
     @classmethod

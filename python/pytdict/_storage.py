@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any, Literal, Self, TypeAlias
 
 from pytdict import _core
-from pytdict._entries import Key, check_device
+from pytdict._devices import Device, PathLike, device_name, place, place_on
+from pytdict._entries import Key
 from pytdict._errors import retyped
 from pytdict._math import Arithmetic
 
-PathLike: TypeAlias = str | os.PathLike[str]
 Mode: TypeAlias = Literal["r", "c", "r+"]
 Format: TypeAlias = Literal[
     "native", "memmap", "consolidated", "tdz", "safetensors", "npy", "npz", "lz4"
@@ -29,26 +29,24 @@ def access_for(mode: str) -> int:
     return _ACCESS[mode]
 
 
-def place(
-    backing: int, name: PathLike | None = None, non_tensor_bytes: int = 0, flags: int = 0
-) -> _core.Place:
-    return backing, None if name is None else os.fsencode(name), 0, flags, non_tensor_bytes
-
-
 def _format_for(path: PathLike) -> str:
     return _core.format_for_path(os.fsencode(path)) or "memmap"
+
+
+def _listed(keys: Iterable[Key]) -> tuple[Key, ...]:
+    listed = (keys,) if isinstance(keys, str) else tuple(keys)
+    if not listed:
+        raise ValueError("keys must name one or more, or be None for all")
+    if isinstance(keys, tuple) and len(keys) > 1 and all(isinstance(key, str) for key in keys):
+        raise TypeError(f"keys={keys} could be one key or several: write {[keys]} or {list(keys)}")
+    return listed
 
 
 class Storage(Arithmetic):
     _saved_path: Path | None = None
     _mapped_from: str | None = None  # the real path that writes reach
+    _is_borrowed = False  # from a cache or a module, which could not follow it to a new file
     _consolidated = False
-
-    def is_shared(self) -> bool:
-        return self._backing == _core.SHM
-
-    def is_memmap(self) -> bool:
-        return self._backing == _core.FILE
 
     def is_consolidated(self) -> bool:
         return self._consolidated and self._locked
@@ -62,6 +60,10 @@ class Storage(Arithmetic):
     def _note_path(self, path: PathLike, writes_through: bool) -> None:
         self._saved_path = Path(path)
         self._mapped_from = os.path.realpath(path) if writes_through else None
+
+    def _borrowed_from(self, mapped_from: str | None) -> Self:
+        self._mapped_from, self._is_borrowed = mapped_from, True
+        return self
 
     def _lives_at(self, path: PathLike) -> bool:
         return self._mapped_from == os.path.realpath(path) and self._backing != _core.HEAP
@@ -104,7 +106,7 @@ class Storage(Arithmetic):
         path: PathLike,
         mode: Mode = "r",
         *,
-        keys: Iterable[Key] = (),
+        keys: Iterable[Key] | None = None,
         rows: range | None = None,
         verify: bool = False,
         skip_pickles: bool = False,
@@ -115,7 +117,7 @@ class Storage(Arithmetic):
             raise ValueError(f"rows must be adjacent, and one or more, unlike {rows}")
         flags = verify * _core.VERIFY | skip_pickles * _core.SKIP_PICKLES | _core.ALIGN
         first, count = (0, 0) if rows is None else (rows.start, len(rows))
-        wanted = (keys,) if isinstance(keys, str) else tuple(keys)
+        wanted = () if keys is None else _listed(keys)
         td: Self
         td, format, _, skipped = _core.open(
             cls._flavour,
@@ -145,7 +147,7 @@ class Storage(Arithmetic):
     def load_memmap(
         cls,
         prefix: PathLike,
-        device: Any = None,
+        device: Device = None,
         non_blocking: bool = False,
         *,
         out: Any = None,
@@ -153,11 +155,15 @@ class Storage(Arithmetic):
         robust_key: bool | None = None,
         num_threads: int = 0,
     ) -> Self:
-        """Unlocked, as in tensordict. Writes reach a directory or native file that can be written.
+        """Unlocked, as in tensordict. Writes reach a directory or .tdict file that can be written.
 
-        With mode "r", and for other formats, they stay in this process.
+        With mode "r", and for other formats, they stay in this process. On a `device`, which by
+        default is that of `out`, it is a copy.
         """
-        check_device(device)
+        if out is not None:
+            out._check_not_shared()
+        home = "cpu" if out is None else out._device or "cpu"
+        target = home if device is None else device_name(device)
         if mode not in (None, "r", "r+"):
             raise ValueError(f"mode is 'r', 'r+' or None, not {mode!r}")
         in_place = os.path.isdir(prefix) or _format_for(prefix) == "native"
@@ -167,6 +173,7 @@ class Storage(Arithmetic):
             if mode or os.access(prefix, os.W_OK) and not _has_protected_file(prefix):
                 raise
             td = cls.open(prefix, "c")
+        td = td._sent_to(target, non_blocking)
         if out is not None:
             return out._take_over(td)  # type: ignore[no-any-return]
         td._set_locked(False)
@@ -228,9 +235,14 @@ class Storage(Arithmetic):
         in_place = (
             self._lives_at(path) and format == _mappable_format(path) and existsok and not flags
         )
-        if in_place and self._is_just_what_is_at(path):
+        if in_place and metadata is None and self._is_just_what_is_at(path):
             self._flush()
             return
+        if self._is_borrowed and self._lives_at(path):
+            raise RuntimeError(
+                f"the table is mapped from {path}, and a new file would cut it off; "
+                "flush it, or save other keys or options to another path"
+            )
         if in_place:
             self._check_can_rebind()
         if format == "memmap":
@@ -308,6 +320,13 @@ class Storage(Arithmetic):
         self._take_over(self._mapped_copy(path, existsok))._set_locked(True)
         return self
 
+    def _check_not_shared(self) -> None:
+        if self.is_shared():
+            raise RuntimeError(
+                "a shared dict cannot leave the segment that others may be using; "
+                "clone() it, or write with update_()"
+            )
+
     def _check_can_rebind(self) -> None:
         """Raises if a locked dict holds this one."""
         if self._locked:
@@ -319,22 +338,32 @@ class Storage(Arithmetic):
         filename: PathLike | None = None,
         *,
         num_threads: int = 0,
-        device: Any = None,
+        device: Device = None,
         inplace: bool = False,
         share_memory: bool = False,
+        pin_memory: bool = False,
         metadata: bool = False,
     ) -> Self:
         """A locked copy in one piece of memory, or in one file in tensordict's format."""
-        check_device(device)
+        target = None if device is None else device_name(device)
+        on_host = share_memory or pin_memory or filename is not None
+        if on_host and target not in (None, "cpu"):
+            raise RuntimeError(f"a file, shared or pinned memory is on the CPU, not on {target}")
         if inplace:
+            self._check_not_shared()
             self._check_can_rebind()
-        if filename is None:
-            td = self._clone(place(_core.SHM) if share_memory else None).lock_()
-        else:
+        if filename is not None:
             self._write_file(filename, "consolidated", True)
             td = self.open(filename, "r+")
+        elif on_host:
+            td = self._clone(place(_core.SHM if share_memory else _core.PINNED)).lock_()
+        else:
+            td = self._clone(None if target is None else place_on(target)).lock_()
+        if pin_memory:
+            td.pin_memory_()
         if inplace:
             self._rebind(td)
+            self._saved_path, self._mapped_from = td._saved_path, td._mapped_from
             td = self
         td._consolidated = True
         return td

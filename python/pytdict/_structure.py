@@ -44,10 +44,6 @@ class Structure(Entries):
         self._put_json(key, value, False)
         return self
 
-    def create_nested(self, key: Key) -> Self:
-        self._put(key, {})
-        return self
-
     def del_(self, key: Key) -> Self:
         self._delete(key)
         return self
@@ -96,10 +92,17 @@ class Structure(Entries):
             return self._exclude(keys)
         self._check_can_replace_keys()
         for key in keys:
-            for td in self._members() if self._kind == _core.LAZY_STACK else [self]:
-                if td._kind_at(key):
-                    td._delete(key)
+            self._delete_wherever(key)
         return self
+
+    def _delete_wherever(self, key: Key) -> None:
+        if self._kind == _core.LAZY_STACK:
+            for member in self._members():
+                member._delete_wherever(key)
+        elif self._kind_at(key):
+            self._delete(key)
+        elif len(parts := parts_of(key)) > 1 and self._kind_at(parts[0]) == _core.NESTED:
+            self._get(parts[0])._delete_wherever(parts[1:])
 
     def flatten_keys(self, separator: str = ".", inplace: bool = False) -> Self:
         """The same leaves, except that those of nested lazy stacks are copied."""

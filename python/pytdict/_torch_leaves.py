@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from pytdict import _core
+from pytdict._devices import current_stream
 from pytdict._from_torch import from_torch
 from pytdict._leaves import Leaves
 
@@ -89,15 +90,26 @@ def _guard_views(result: Any, source: Any) -> Any:
     return result
 
 
+def _from_gpu(tensor: _core.Tensor) -> Any:
+    """The current stream waits for the library's transfers. DLPack calls the default one None."""
+    return _from_capsule(tensor.__dlpack__(stream=current_stream(tensor.device) or None))
+
+
 class TorchLeaves(Leaves):
     xp = torch
-    device = torch.device("cpu")
     size = torch.Size
+    reads_gpus = True
+
+    def device(self, name: str) -> Any:
+        """PyTorch has no such device as "ram"."""
+        return name if name == "ram" else torch.device(name)
 
     def to_leaf(self, tensor: _core.Tensor) -> Any:
         try:
-            leaf = _from_capsule(tensor.__dlpack__())
+            leaf = _from_gpu(tensor) if tensor.on_gpu else _from_capsule(tensor.__dlpack__())
         except BufferError:
+            if tensor.on_gpu:
+                return _from_gpu(tensor.clone(None)).as_subclass(ReadOnlyTensor)
             return self._read_only_copy(tensor)
         if tensor.read_only:
             return leaf.as_subclass(ReadOnlyTensor)

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
 from pytdict import _core
 from pytdict._entries import Key, is_foreign, parts_of
 from pytdict._errors import retyped
-from pytdict._leaves import is_array, to_number
-from pytdict._structure import Structure
+from pytdict._leaves import is_array, on_host, to_number
+from pytdict._placement import Placement
 
 
-class Writes(Structure):
+class Writes(Placement):
     def _source(
         self, source: Any, keywords: dict[str, Any], keys: Iterable[Key] | None, shape: Any = ()
     ) -> Self:
@@ -20,6 +20,8 @@ class Writes(Structure):
         if keywords:
             td = td._shallow_copy()
             td._bind_all(self._as_dict(keywords, td._shape))
+        if isinstance(keys, str):
+            raise TypeError(f"keys_to_update is a list of keys, such as {[keys]}")
         return td if keys is None else td._select(tuple(keys), _core.SKIP_MISSING)
 
     def _one_entry(self, key: Key, value: Any, shape: tuple[int, ...]) -> Self:
@@ -32,17 +34,39 @@ class Writes(Structure):
     def set(
         self, key: Key, item: Any, inplace: bool = False, *, non_blocking: bool = False
     ) -> Self:
-        """Bind `key` to `item`, with no copy; or with `inplace`, write it if the key exists."""
+        """Bind `key` to `item`, with no copy; or with `inplace`, write it if the key exists.
+
+        If this dict is on a device and `item` is not, it is copied there.
+        """
         if inplace and self._kind_at(key):
             if self._kind_at(key) == _core.NESTED:
                 self._get(key).update(item, inplace=True)
                 return self
             return self.set_(key, item)
         try:
-            self._put(key, item)
+            if self._device == "cpu":
+                self._put(key, item)
+            else:
+                self._put(key, self._entry_here(key, item, non_blocking))
         except FileExistsError as error:
             raise retyped(error, RuntimeError) from None
         return self
+
+    def _entry_here(self, key: Key, item: Any, non_blocking: bool) -> Any:
+        """`item`, or a copy of it on this dict's device."""
+        if isinstance(item, _core.Dict):
+            return self._brought_here(self._as_dict(item), non_blocking)
+        shape = self._shape_at(key)
+        holder = self._new(() if is_array(item) or -1 in shape else shape)
+        holder._put("item", item)
+        kind = holder._kind_at("item")
+        if kind == _core.NON_TENSOR:
+            return item
+        holder = self._brought_here(holder, non_blocking)
+        return holder._get_tensor("item") if kind == _core.LEAF else holder._get("item")
+
+    def create_nested(self, key: Key) -> Self:
+        return self.set(key, {})
 
     def setdefault(self, key: Key, default: Any, inplace: bool = False) -> Any:
         if not self._kind_at(key):
@@ -100,7 +124,7 @@ class Writes(Structure):
         """Bind the source's entries. With `inplace`, those that exist here are written instead."""
         if is_leaf or update_batch_size or ignore_lock:  # named, or they would become entries
             raise NotImplementedError("update() has no is_leaf, update_batch_size or ignore_lock")
-        if input_dict_or_td is self:
+        if input_dict_or_td is self and not kwargs:
             return self
         shape = () if -1 in self._shape else self._shape
         source = self._source(input_dict_or_td, kwargs, keys_to_update, shape)
@@ -110,12 +134,15 @@ class Writes(Structure):
             self._write_and_bind(source)
         else:
             self._check_unlocked()
-            self._bind_all(source)
+            self._bind_all(self._brought_here(source, non_blocking))
         return self
 
     def _write_and_bind(self, source: Self) -> None:
         if any(-1 != a != b != -1 for a, b in zip(self._shape, source._shape, strict=False)):
             raise RuntimeError(f"batch size {list(source._shape)} is not {list(self._shape)}")
+        if self._has_uneven_stack() or source._has_uneven_stack():
+            self._write_and_bind_by_member(source)
+            return
         every_key = source._keys(_core.INCLUDE_NESTED)
         missing = tuple(key for key in every_key if not self._kind_at(key))
         if not missing:
@@ -127,12 +154,37 @@ class Writes(Structure):
             holder = parts_of(key)[:-1]
             if not holder or self._kind_at(holder) == _core.NESTED:
                 (self._get(holder) if holder else self)._check_unlocked()
+        new = self._brought_here(new)
         self._new(self._shape)._bind_all(new)
         self._write_all(source._exclude(missing))
+        self._add_all(new)
+
+    def _add_all(self, new: Self) -> None:
         if self._kind == _core.SUB_DICT:
             self._write_all_at(new, (), True)
         else:
             self._bind_all(new)
+
+    def _lacking(self, source: Any) -> Iterator[tuple[Self, Self]]:
+        """Each member or nested dict that lacks some of the source's entries, and those."""
+        if self._kind == _core.LAZY_STACK:
+            for member, part in zip(self._members(), self._for_each_member(source), strict=True):
+                yield from member._lacking(part)
+            return
+        if missing := tuple(key for key in source._keys() if not self._kind_at(key)):
+            yield self, self._brought_here(source._select(missing, 0))
+        for key in source._keys():
+            if self._kind_at(key) == source._kind_at(key) == _core.NESTED:
+                yield from self._get(key)._lacking(source._get(key))
+
+    def _write_and_bind_by_member(self, source: Self) -> None:
+        lacking = list(self._lacking(source))
+        for holder, new in lacking:
+            holder._check_unlocked()
+            holder._new(holder._shape)._bind_all(new)
+        self._write_known(source)
+        for holder, new in lacking:
+            holder._add_all(new)
 
     def replace(self, *args: Any, **kwargs: Any) -> Self:
         return self._shallow_copy().update(*args, **kwargs)
@@ -152,11 +204,24 @@ class Writes(Structure):
             source = self._source(source, kwargs, keys_to_update)
             for key in () if keys_to_update is None else source._leaf_keys():
                 self._describe(key)  # one that was asked for must be here
-        self._write_all(source)
+        if non_blocking and (self._gpu() or source._gpu()):
+            self._start_write(source)
+        else:
+            self._write_all(source)
         return self
 
+    def _start_write(self, source: Self) -> None:
+        try:
+            self.copy_async_(source)
+        except KeyError:
+            every_key = source._keys(_core.INCLUDE_NESTED)
+            known = source._exclude(tuple(key for key in every_key if not self._kind_at(key)))
+            if source._has_leaves() and not known._has_leaves():
+                raise
+            self.copy_async_(known)
+
     def copy_(self, tensordict: Any, non_blocking: bool = False) -> Self:
-        return self.update_(tensordict)
+        return self.update_(tensordict, non_blocking=non_blocking)
 
     def update_at_(
         self,
@@ -188,10 +253,25 @@ class Writes(Structure):
 
     def masked_fill_(self, mask: Any, value: Any) -> Self:
         try:
-            self._masked_fill(self._leaves.numbers(mask), to_number(value))
+            self._masked_fill(on_host(self._leaves.numbers(mask)), to_number(value))
         except IndexError as error:
             raise retyped(error, RuntimeError) from None
         return self
 
     def masked_fill(self, mask: Any, value: Any) -> Self:
         return self._clone(None).masked_fill_(mask, value)
+
+    # Growing
+
+    def append_(self, key: Key, rows: Any) -> Self:
+        """Grow one leaf along dim 0, in amortised linear time. Its dict has no batch dims."""
+        self._grow_leaf(key, self._leaves.numbers(rows))
+        return self
+
+    def extend_(self, rows: Any) -> Self:
+        """Grow along batch dim 0, in amortised linear time, by rows with the same keys."""
+        source = self._as_dict(rows)
+        if isinstance(rows, Mapping) and not is_foreign(rows) and (keys := source._leaf_keys()):
+            source = self._as_dict(rows, source._describe(keys[0])[2][:1] + self._shape[1:])
+        self._grow(source)
+        return self

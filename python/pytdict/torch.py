@@ -8,7 +8,23 @@ from typing import Any
 import torch
 from torch.utils.data._utils.collate import default_collate_fn_map
 
-from pytdict import _board, _classes, _core, _pickling, _pool, _replay
+from pytdict import (
+    _board,
+    _classes,
+    _communicator,
+    _core,
+    _optimizer,
+    _pickling,
+    _pool,
+    _replay,
+    _stateful,
+    _torch_optimizer,
+    memory,
+)
+from pytdict._bag import Bag, Lookup
+from pytdict._cache import CacheInfo, RowCache
+from pytdict._communicator import Envelope, Request
+from pytdict._devices import Stream, Transfer
 from pytdict._errors import WorkerError
 from pytdict._functions import (
     SegmentInfo,
@@ -22,7 +38,10 @@ from pytdict._functions import (
     sweep_segments,
 )
 from pytdict._loader import Loader
+from pytdict._optimizer import StepInfo
+from pytdict._stateful import State, StatefulTensor
 from pytdict._task import Task
+from pytdict._torch_bag import EmbeddingBag
 from pytdict._torch_leaves import ReadOnlyTensor, TorchLeaves
 
 
@@ -71,6 +90,22 @@ class ReplayBuffer(_replay.ReplayBuffer):
     _dict_class = TensorDict
 
 
+class Optimizer(_optimizer.Optimizer):
+    _dict_class = TensorDict
+
+
+class ModuleOptimizer(_torch_optimizer.ModuleOptimizer):
+    _dict_class = TensorDict
+
+
+class Communicator(_communicator.Communicator):
+    _dict_class = TensorDict
+
+
+class Ledger(_stateful.Ledger):
+    _leaves = TensorDict._leaves
+
+
 def _stacked_values(values: Any, dims: int) -> Any:
     import tensordict
 
@@ -88,7 +123,8 @@ def _to_foreign(td: Any) -> Any:
         return tensordict.LazyStackedTensorDict(
             *members, stack_dim=td.stack_dim, stack_dim_name=name
         )
-    theirs = tensordict.TensorDict({}, td.batch_size, names=td.names if any(td.names) else None)
+    device, names = td.device if td.is_cuda else None, td.names if any(td.names) else None
+    theirs = tensordict.TensorDict({}, td.batch_size, device, names)
     for key, value in td.items():
         kind, _, shape, per_element = td._describe(key)
         if kind == _core.NON_TENSOR and per_element:
@@ -109,8 +145,8 @@ def _joining(join: Callable[..., Any]) -> Callable[..., Any]:
     )
 
 
-def _filled_like(td: Any, value: Any, *, dtype: Any = None) -> Any:
-    return td.to(dtype=dtype).new_full(td.batch_size, value)
+def _filled_like(td: Any, value: Any, **options: Any) -> Any:
+    return td.new_full(td.batch_size, value, **options)
 
 
 _METHODS = "clone flatten gather masked_select permute split squeeze transpose unbind unflatten"
@@ -137,7 +173,8 @@ def _collate(batch: Any, *, collate_fn_map: Any = None) -> Any:
 default_collate_fn_map[_classes.TensorDictBase] = _collate
 # For torch.load(), which by default builds only what is known to run no code.
 torch.serialization.add_safe_globals(
-    [_pickling.load_dense, _pickling.load_stack, TensorDict, LazyStackedTensorDict]
+    [_pickling.load_dense, _pickling.load_stack, _pickling.load_on_device]
+    + [TensorDict, LazyStackedTensorDict]
 )
 
 lazy_stack = TensorDict.lazy_stack
@@ -150,16 +187,32 @@ from_tensordict = TensorDict.from_tensordict
 load = load_memmap = TensorDict.load_memmap
 
 __all__ = [
+    "Bag",
     "Board",
+    "CacheInfo",
+    "Communicator",
+    "EmbeddingBag",
+    "Envelope",
     "LazyStackedTensorDict",
+    "Ledger",
     "Loader",
+    "Lookup",
+    "ModuleOptimizer",
+    "Optimizer",
     "Pool",
     "ReadOnlyTensor",
     "ReplayBuffer",
+    "Request",
+    "RowCache",
     "SegmentInfo",
+    "State",
+    "StatefulTensor",
+    "StepInfo",
+    "Stream",
     "Task",
     "TensorDict",
     "TensorDictBase",
+    "Transfer",
     "WorkerError",
     "assert_allclose_td",
     "assert_close",
@@ -174,6 +227,7 @@ __all__ = [
     "load",
     "load_memmap",
     "maybe_dense_stack",
+    "memory",
     "save",
     "set_threads",
     "stack",

@@ -92,11 +92,20 @@ int to_output(PyObject *object, Py_buffer *out)
     return object == Py_None || !PyObject_GetBuffer(object, out, PyBUF_WRITABLE);
 }
 
-int to_array(PyObject *tensor, const tdict_array **out)
+int to_tensor(PyObject *tensor, const tdict_tensor **out)
 {
     if (Py_TYPE(tensor) != tensor_type)
         return PyErr_Format(PyExc_TypeError, "expected a tensor, not %R", Py_TYPE(tensor)), false;
-    *out = tdict_tensor_array(((py_tensor *)tensor)->tensor);
+    *out = ((py_tensor *)tensor)->tensor;
+    return true;
+}
+
+int to_array(PyObject *tensor, const tdict_array **out)
+{
+    const tdict_tensor *handle;
+    if (!to_tensor(tensor, &handle))
+        return false;
+    *out = tdict_tensor_array(handle);
     return true;
 }
 
@@ -115,14 +124,31 @@ int to_scalar(PyObject *number, tdict_scalar *out)
     return !PyErr_Occurred();
 }
 
+int to_device(PyObject *name, tdict_device *out)
+{
+    const char *text;
+    if (!PyArg_Parse(name, "s", &text))
+        return false;
+    tdict_status status = tdict_device_from_name(text, out);
+    if (status)
+        raise_status(status);
+    return !status;
+}
+
+int to_stream(PyObject *address, void **out)
+{
+    *out = PyLong_AsVoidPtr(address);
+    return !PyErr_Occurred();
+}
+
 int to_place(PyObject *object, tdict_place *out)
 {
-    *out = (tdict_place){.struct_size = sizeof *out};
+    *out = (tdict_place){.struct_size = object == Py_None ? 0 : sizeof *out};
     if (object == Py_None)
         return true;
     PyObject *name;
-    if (!PyArg_ParseTuple(object, "iOIIl", &out->backing, &name, &out->mode, &out->flags,
-                          &out->non_tensor_bytes))
+    if (!PyArg_ParseTuple(object, "iOIIlO&", &out->backing, &name, &out->mode, &out->flags,
+                          &out->non_tensor_bytes, to_device, &out->device))
         return false;
     return name == Py_None || !PyBytes_AsStringAndSize(name, (char **)&out->name, NULL);
 }
@@ -133,24 +159,25 @@ int to_timeout(PyObject *object, double *out)
     return !PyErr_Occurred();
 }
 
-static bool read_position(PyObject *object, tdict_ix *term)
+static bool read_position(PyObject *object, tdict_term *term)
 {
-    *term = tdict_ix_int(PyNumber_AsSsize_t(object, PyExc_IndexError));
+    *term = tdict_term_int(PyNumber_AsSsize_t(object, PyExc_IndexError));
     return term->start != -1 || !PyErr_Occurred();
 }
 
-static bool read_slice(PyObject *object, tdict_ix *term)
+static bool read_slice(PyObject *object, tdict_term *term)
 {
     Py_ssize_t start, stop, step;
     if (PySlice_Unpack(object, &start, &stop, &step))
         return false;
     if (step < 0)
         return PyErr_Format(PyExc_ValueError, "the step of a slice must be greater than zero");
-    *term = tdict_ix_slice(start, stop, step);
+    *term = tdict_term_slice(start, stop, step);
     return true;
 }
 
-static bool read_converted(PyObject *object, PyObject *convert, index_argument *out, tdict_ix *term)
+static bool read_converted(PyObject *object, PyObject *convert, index_argument *out,
+                           tdict_term *term)
 {
     OWNED PyObject *converted = PyObject_CallFunctionObjArgs(convert, object, NULL);
     const tdict_array *array;
@@ -161,7 +188,7 @@ static bool read_converted(PyObject *object, PyObject *convert, index_argument *
     out->tensors[out->tensor_count++] = Py_NewRef(converted);
     out->has_arrays = true;
     out->has_masks |= array->dtype == TDICT_BOOL;
-    *term = tdict_ix_array(array);
+    *term = tdict_term_array(array);
     return true;
 }
 
@@ -169,14 +196,14 @@ static bool add_term(PyObject *object, PyObject *convert, index_argument *out)
 {
     if (out->index.count == COUNT(out->terms))
         return PyErr_Format(PyExc_IndexError, "too many indices");
-    tdict_ix *term = &out->terms[out->index.count++];
+    tdict_term *term = &out->terms[out->index.count++];
     if (PyLong_CheckExact(object))
         return read_position(object, term);
     if (PySlice_Check(object))
         return read_slice(object, term);
     if (object != Py_None && object != Py_True && object != Py_Ellipsis)
         return read_converted(object, convert, out, term);
-    *term = object == Py_Ellipsis ? tdict_ix_ellipsis() : tdict_ix_new_axis();
+    *term = object == Py_Ellipsis ? tdict_term_ellipsis() : tdict_term_new_axis();
     return true;
 }
 

@@ -38,21 +38,31 @@ int to_shape(PyObject *object, shape_argument *out);
 int to_output(PyObject *object, Py_buffer *out);
 #define BUFFER_ARGUMENT(name) CLEANUP(PyBuffer_Release) Py_buffer name = {0}
 
+int to_tensor(PyObject *tensor, const tdict_tensor **out);
 int to_array(PyObject *tensor, const tdict_array **out);
 int to_scalar(PyObject *number, tdict_scalar *out);
 
-/* None for the heap, or (backing, name as bytes or None, mode, flags, non_tensor_bytes). */
-int to_place(PyObject *object, tdict_place *out);
+int to_device(PyObject *name, tdict_device *out);
+int to_stream(PyObject *address, void **out);
+
+/* (backing, name as bytes or None, mode, flags, non_tensor_bytes, device), or None. */
+int to_place(PyObject *object, tdict_place *out) SHARED(to_place);
+
+/* NULL if it was None, which the library takes for the source's device. */
+static inline const tdict_place *if_given(const tdict_place *place)
+{
+    return place->struct_size ? place : NULL;
+}
 
 /* Seconds, or None for no limit. */
-int to_timeout(PyObject *object, double *out);
+int to_timeout(PyObject *object, double *out) SHARED(to_timeout);
 
 /* Two terms for each dim are the most that can mean anything. */
 typedef struct index_argument {
     tdict_idx index;
     bool has_arrays, has_masks;
     size_t tensor_count;
-    tdict_ix terms[2 * TDICT_MAX_RANK];
+    tdict_term terms[2 * TDICT_MAX_RANK];
     PyObject *tensors[2 * TDICT_MAX_RANK];
 } index_argument;
 

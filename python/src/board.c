@@ -1,5 +1,6 @@
 /* board.h */
 #include "dict.h"
+#include "handles.h"
 
 typedef struct py_board {
     PyObject_HEAD
@@ -11,6 +12,14 @@ static PyTypeObject *board_type;
 static tdict_board *board_of(PyObject *self)
 {
     return ((py_board *)self)->board;
+}
+
+int to_board(PyObject *object, tdict_board **out)
+{
+    if (Py_TYPE(object) != board_type)
+        return PyErr_Format(PyExc_TypeError, "expected a board, not %R", Py_TYPE(object)), false;
+    *out = board_of(object);
+    return true;
 }
 
 static PyObject *board_unless(tdict_status status, tdict_board **made)

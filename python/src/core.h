@@ -12,6 +12,10 @@
 #define COUNT(array) (sizeof(array) / sizeof((array)[0]))
 #define CLEANUP(function) __attribute__((cleanup(function)))
 
+/* For pytdict._mpi too. It is exported with a prefix, so that no other library's is taken for it.
+ */
+#define SHARED(name) __asm__("pytdict_" #name) __attribute__((visibility("default")))
+
 static inline void drop_at(PyObject **object)
 {
     Py_XDECREF(*object);
@@ -23,22 +27,23 @@ static inline void drop_at(PyObject **object)
 /* module.c */
 
 /* Raise for `status`, unless a callback has raised already. Returns NULL. */
-PyObject *raise_status(tdict_status status);
+PyObject *raise_status(tdict_status status) SHARED(raise_status);
 
 /* NULL, with an exception, or else None. */
-PyObject *none_unless(tdict_status status);
+PyObject *none_unless(tdict_status status) SHARED(none_unless);
 
 /* These give None for NULL; the second also frees its argument. */
-PyObject *text_or_none(const char *text);
+PyObject *text_or_none(const char *text) SHARED(text_or_none);
 PyObject *take_string(char *text);
 
 PyObject *tuple_of(tdict_shape shape);
+PyObject *name_of(tdict_device device);
 
 /* Put `item`, which may be NULL with an exception, in a new list; or else clear the list. */
 bool put_item(PyObject **list, size_t position, PyObject *item);
 
-int add_type(PyObject *module, PyType_Spec *spec, PyTypeObject **out);
-void free_object(PyObject *self);
+int add_type(PyObject *module, PyType_Spec *spec, PyTypeObject **out) SHARED(add_type);
+void free_object(PyObject *self) SHARED(free_object);
 
 /* One for each file that has types or functions. */
 int add_tensor(PyObject *module);
@@ -49,5 +54,11 @@ int add_pool(PyObject *module);
 int add_board(PyObject *module);
 int add_replay(PyObject *module);
 int add_loader(PyObject *module);
+int add_memory(PyObject *module);
+int add_transfer(PyObject *module);
+int add_stateful(PyObject *module);
+int add_optimizer(PyObject *module);
+int add_cache(PyObject *module);
+int add_bag(PyObject *module);
 
 #endif

@@ -209,6 +209,18 @@ static PyObject *get_backing(PyObject *self, void *Py_UNUSED(closure))
     return PyLong_FromLong(tdict_backing_of(((py_dict *)self)->td));
 }
 
+/* None if the leaves differ. */
+static PyObject *get_device(PyObject *self, void *Py_UNUSED(closure))
+{
+    tdict_device device;
+    return tdict_device_of(((py_dict *)self)->td, &device) ? Py_NewRef(Py_None) : name_of(device);
+}
+
+static PyObject *get_pinned(PyObject *self, void *Py_UNUSED(closure))
+{
+    return PyBool_FromLong(tdict_is_pinned(((py_dict *)self)->td));
+}
+
 static PyObject *get_bytes(PyObject *self, void *Py_UNUSED(closure))
 {
     return PyLong_FromLongLong(tdict_bytes(((py_dict *)self)->td));
@@ -240,6 +252,8 @@ int add_dict(PyObject *module)
                                        {.name = "_kind", .get = get_kind},
                                        {.name = "_stack_dim", .get = get_stack_dim},
                                        {.name = "_backing", .get = get_backing},
+                                       {.name = "_device", .get = get_device},
+                                       {.name = "_pinned", .get = get_pinned},
                                        {.name = "_bytes", .get = get_bytes},
                                        {.name = "_locked", .get = get_locked},
                                        {0}};

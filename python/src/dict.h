@@ -21,7 +21,7 @@ typedef struct py_dict {
     PyObject *known_as; /* its key in the flavour's `known`, if it is there */
 } py_dict;
 
-extern PyTypeObject *dict_type, *flavour_type;
+extern PyTypeObject *dict_type, *flavour_type SHARED(flavour_type);
 
 static inline py_flavour *flavour_of(PyObject *self)
 {
@@ -45,14 +45,14 @@ PyObject *wrap_known_dict(py_flavour *flavour, tdict *td);
 bool make_known(PyObject *self);
 
 /* `*made` in `flavour`, or the exception for `status`. */
-PyObject *dict_unless(tdict_status status, py_flavour *flavour, tdict **made);
+PyObject *dict_unless(tdict_status status, py_flavour *flavour, tdict **made) SHARED(dict_unless);
 
 /* The same, for a view of `source`. */
 PyObject *view_unless(tdict_status status, PyObject *source, tdict **made);
 
 /* Converters. The last takes a tuple. */
-int to_dict(PyObject *object, tdict **out);
-int to_dict_or_null(PyObject *object, tdict **out);
+int to_dict(PyObject *object, tdict **out) SHARED(to_dict);
+int to_dict_or_null(PyObject *object, tdict **out) SHARED(to_dict_or_null);
 
 typedef struct dicts_argument {
     size_t count;

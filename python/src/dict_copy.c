@@ -1,12 +1,6 @@
 /* copy.h, and moving to another backing. */
 #include "dict.h"
 
-/* Making a file waits for the disk however little goes in. */
-static int64_t cost_of(const tdict *td, const tdict_place *place)
-{
-    return place->backing == TDICT_FILE ? ALWAYS_LARGE : tdict_bytes(td);
-}
-
 static PyObject *copy_by(tdict_status (*call)(const tdict *, const tdict_place *, tdict **),
                          PyObject *self, PyObject *where)
 {
@@ -14,8 +8,9 @@ static PyObject *copy_by(tdict_status (*call)(const tdict *, const tdict_place *
     if (!to_place(where, &place))
         return NULL;
     tdict *td = handle_of(self), *out;
-    return dict_unless(WORK(cost_of(td, &place), &td, 1, call(td, &place, &out)), flavour_of(self),
-                       &out);
+    return dict_unless(
+        WORK(cost_at(&place, tdict_bytes(td)), &td, 1, call(td, if_given(&place), &out)),
+        flavour_of(self), &out);
 }
 
 static PyObject *clone_dict(PyObject *self, PyObject *place)
@@ -36,7 +31,7 @@ static PyObject *empty_like(PyObject *self, PyObject *args)
         return NULL;
     tdict *td = handle_of(self), *out;
     return dict_unless(WORK(place.backing == TDICT_HEAP ? 0 : ALWAYS_LARGE, &td, 1,
-                            tdict_empty_like(td, batch.shape, &place, &out)),
+                            tdict_empty_like(td, batch.shape, if_given(&place), &out)),
                        flavour_of(self), &out);
 }
 
@@ -97,14 +92,19 @@ static PyObject *where(PyObject *self, PyObject *args)
                        flavour_of(self), &out);
 }
 
-/* Bind the entries of `moved`, which has the same keys, and lock. */
-static tdict_status take_leaves(tdict *td, const tdict *moved)
+static bool is_mapping(tdict_backing backing)
+{
+    return backing == TDICT_SHM || backing == TDICT_FILE;
+}
+
+/* Bind the entries of `moved`, which has the same keys. A lock stays, and `locks` adds one. */
+static tdict_status take_leaves(tdict *td, const tdict *moved, bool locks)
 {
     bool was_locked = tdict_is_locked(td);
     tdict_status status = tdict_unlock(td);
     if (!status)
         status = tdict_update(td, moved);
-    if (!status || was_locked)
+    if ((!status && locks) || was_locked)
         tdict_lock(td);
     return status;
 }
@@ -112,13 +112,19 @@ static tdict_status take_leaves(tdict *td, const tdict *moved)
 static PyObject *rebind(PyObject *self, PyObject *source)
 {
     tdict *moved;
-    return to_dict(source, &moved) ? none_unless(take_leaves(handle_of(self), moved)) : NULL;
+    return to_dict(source, &moved) ? none_unless(take_leaves(handle_of(self), moved, true)) : NULL;
+}
+
+/* With no place, pin. */
+static tdict_status move_or_pin(tdict *td, const tdict_place *place)
+{
+    return place ? tdict_move_(td, place) : tdict_pin_memory_(td);
 }
 
 static tdict_status move_and_keep(tdict *td, const tdict_place *place, tdict **out)
 {
     *out = tdict_retain(td);
-    return tdict_move_(td, place);
+    return move_or_pin(td, place);
 }
 
 /* A copy of the keys can be moved without the GIL, and has no dict in two places. */
@@ -126,23 +132,40 @@ static bool move_by_copy(tdict *td, const tdict_place *place)
 {
     tdict *copy = td, *moved = NULL;
     bool done = tdict_kind_of(td) != TDICT_SUB_DICT &&
-                !WORK(ALWAYS_LARGE, &copy, 1, move_and_keep(copy, place, &moved)) &&
-                !take_leaves(td, moved);
+                !WORK(ALWAYS_LARGE, &copy, 1, move_and_keep(copy, place, &moved));
+    bool pinned_in_place = done && !place && is_mapping(tdict_backing_of(moved));
+    if (done && !pinned_in_place)
+        done = !take_leaves(td, moved, place && is_mapping(place->backing));
     tdict_release(moved);
-    return done;
+    /* Binding leaves does not bring along the dicts that have none. */
+    return done && (!place || is_mapping(place->backing) || !tdict_move_(td, place));
 }
 
 /* The call on the dict itself comes last if it fails, since it explains best. */
+static PyObject *move_slowly(PyObject *self, const tdict_place *place)
+{
+    if (move_by_copy(handle_of(self), place))
+        return none_unless(TDICT_OK);
+    return none_unless(PyErr_Occurred() ? TDICT_E_STATE : move_or_pin(handle_of(self), place));
+}
+
 static PyObject *move(PyObject *self, PyObject *where)
 {
     tdict_place place;
     if (!to_place(where, &place))
         return NULL;
     tdict *td = handle_of(self);
-    bool copies_much = is_large(tdict_bytes(td)) && tdict_backing_of(td) != place.backing;
-    if ((!copies_much && !tdict_move_(td, &place)) || move_by_copy(td, &place))
+    tdict_backing backing = tdict_backing_of(td);
+    bool is_slow = backing == TDICT_DEVICE || place.backing == TDICT_DEVICE ||
+                   (is_large(tdict_bytes(td)) && backing != place.backing);
+    if (!is_slow && !tdict_move_(td, &place))
         return none_unless(TDICT_OK);
-    return none_unless(PyErr_Occurred() ? TDICT_E_STATE : tdict_move_(handle_of(self), &place));
+    return move_slowly(self, &place);
+}
+
+static PyObject *pin(PyObject *self, PyObject *Py_UNUSED(args))
+{
+    return move_slowly(self, NULL);
 }
 
 PyMethodDef dict_copy_methods[] = {{"_clone", clone_dict, METH_O, NULL},
@@ -154,4 +177,5 @@ PyMethodDef dict_copy_methods[] = {{"_clone", clone_dict, METH_O, NULL},
                                    {"_where", where, METH_VARARGS, NULL},
                                    {"_rebind", rebind, METH_O, NULL},
                                    {"_move", move, METH_O, NULL},
+                                   {"_pin", pin, METH_NOARGS, NULL},
                                    {0}};

@@ -1,6 +1,8 @@
 /* Reading entries and changing structure: dict.h, inspect.h and non_tensor.h. */
 #include "dict.h"
 
+#include "dict/handle.h"
+
 /* As in tensordict, a leaf that has no single address is given as a copy. */
 static PyObject *tensor_at(tdict *td, tdict_key key)
 {
@@ -98,6 +100,11 @@ static PyObject *kind_at(PyObject *self, PyObject *key)
         return PyLong_FromLong(0);
     /* Only leaves can differ so much between members that they cannot be described. */
     return PyLong_FromLong(tdict_describe(handle_of(self), at.key, &info) ? TDICT_LEAF : info.kind);
+}
+
+static PyObject *has_stack(PyObject *self, PyObject *Py_UNUSED(args))
+{
+    return PyBool_FromLong(tdi_has_kind(handle_of(self), TDICT_LAZY_STACK));
 }
 
 static PyObject *key_object(tdict_key key)
@@ -255,6 +262,7 @@ PyMethodDef dict_entry_methods[] = {{"_get", get, METH_VARARGS, NULL},
                                     {"_get_tensor", get_tensor, METH_O, NULL},
                                     {"_describe", describe, METH_O, NULL},
                                     {"_kind_at", kind_at, METH_O, NULL},
+                                    {"_has_stack", has_stack, METH_NOARGS, NULL},
                                     {"_keys", keys, METH_VARARGS, NULL},
                                     {"_bind", bind_entry, METH_VARARGS, NULL},
                                     {"_bind_json", bind_json, METH_VARARGS, NULL},

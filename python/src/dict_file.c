@@ -1,5 +1,6 @@
 /* Saving, opening and reaching dicts from other processes: file.h, backing.h and parcel.h. */
 #include "dict.h"
+#include "ipc/parcel.h"
 
 static PyObject *save(PyObject *self, PyObject *args)
 {
@@ -30,18 +31,18 @@ static PyObject *populate(PyObject *self, PyObject *Py_UNUSED(args))
 /* (bytes, descriptors). The descriptors belong to the dict's storage. */
 static PyObject *parcel(PyObject *self, PyObject *Py_UNUSED(args))
 {
-    tdict_parcel *packed;
-    tdict_status status = tdict_parcel_new(handle_of(self), &packed);
+    tdi_parcel *packed;
+    tdict_status status = tdi_parcel_new(handle_of(self), &packed);
     if (status)
         return raise_status(status);
     size_t size, count;
-    const char *bytes = tdict_parcel_bytes(packed, &size);
-    const int *fds = tdict_parcel_fds(packed, &count);
+    const char *bytes = tdi_parcel_bytes(packed, &size);
+    const int *fds = tdi_parcel_fds(packed, &count);
     PyObject *list = PyList_New((Py_ssize_t)count);
     for (size_t i = 0; list && i < count; i++)
         put_item(&list, i, PyLong_FromLong(fds[i]));
     PyObject *result = list ? Py_BuildValue("y#N", bytes, (Py_ssize_t)size, list) : NULL;
-    tdict_parcel_release(packed);
+    tdi_parcel_release(packed);
     return result;
 }
 
@@ -60,9 +61,9 @@ static PyObject *open_parcel(PyObject *Py_UNUSED(module), PyObject *args)
     tdict *out;
     if (!PyArg_ParseTuple(args, "O!y*y*", flavour_type, &flavour, &bytes, &fds))
         return NULL;
-    return dict_unless(tdict_parcel_open(bytes.buf, (size_t)bytes.len, fds.buf,
-                                         (size_t)fds.len / sizeof(int), &out),
-                       flavour, &out);
+    return dict_unless(
+        tdi_parcel_open(bytes.buf, (size_t)bytes.len, fds.buf, (size_t)fds.len / sizeof(int), &out),
+        flavour, &out);
 }
 
 static PyObject *attach(PyObject *Py_UNUSED(module), PyObject *args)
@@ -107,8 +108,7 @@ static PyObject *open_path(PyObject *Py_UNUSED(module), PyObject *args)
     opts.keys = wanted.keys;
     opts.key_count = wanted.count;
     tdict *out;
-    OWNED PyObject *td =
-        dict_unless(WORK(ALWAYS_LARGE, NULL, 0, tdict_open(path, &opts, &out)), flavour, &out);
+    OWNED PyObject *td = dict_unless(WITHOUT_GIL(tdict_open(path, &opts, &out)), flavour, &out);
     PyObject *result =
         td ? Py_BuildValue("OszO", td, tdict_format_name(format), metadata, skipped) : NULL;
     tdict_string_free(metadata);

@@ -1,12 +1,30 @@
 /* view.h, and indexing. */
 #include "dict.h"
 
-static bool takes_everything(tdict_idx index)
+static bool is_ellipsis_or_colon(PyObject *term)
 {
-    for (const tdict_ix *term = index.terms; term < index.terms + index.count; term++)
-        if (term->kind != TDICT_IX_ELLIPSIS && !(term->kind == TDICT_IX_SLICE && !term->start &&
-                                                 term->stop == TDICT_END && term->step == 1))
+    static PyObject *colon;
+    if (term == Py_Ellipsis)
+        return true;
+    if (!colon)
+        colon = PySlice_New(NULL, NULL, NULL);
+    bool same = colon && PyObject_RichCompareBool(term, colon, Py_EQ) > 0;
+    PyErr_Clear();
+    return same;
+}
+
+/* As in tensordict, `td[:]` is the dict itself, while `td[0:]` is a view like `td[1:]`. */
+static bool means_self(PyObject *given, tdict_idx index)
+{
+    for (size_t i = 0; i < index.count; i++) {
+        const tdict_term *term = &index.terms[i];
+        bool takes_all =
+            term->kind == TDICT_TERM_ELLIPSIS ||
+            (term->kind == TDICT_TERM_SLICE && !term->start && term->stop == TDICT_END);
+        if (!takes_all || !is_ellipsis_or_colon(
+                              PyTuple_Check(given) ? PyTuple_GetItem(given, (Py_ssize_t)i) : given))
             return false;
+    }
     return true;
 }
 
@@ -15,7 +33,7 @@ static PyObject *raise_index_error(tdict_idx index, tdict_status status)
 {
     int ellipses = 0;
     for (size_t i = 0; i < index.count; i++)
-        ellipses += index.terms[i].kind == TDICT_IX_ELLIPSIS;
+        ellipses += index.terms[i].kind == TDICT_TERM_ELLIPSIS;
     if (ellipses > 1)
         return PyErr_Format(PyExc_RuntimeError, "an index may have only one ellipsis");
     return raise_status(status == TDICT_E_SHAPE || status == TDICT_E_DTYPE ? TDICT_E_INDEX
@@ -32,7 +50,7 @@ PyObject *get_rows(PyObject *self, PyObject *index)
     tdict_kind kind = tdict_kind_of(td);
     bool copies = kind == TDICT_DENSE ? at.has_arrays : kind == TDICT_LAZY_STACK && at.has_masks;
     tdict_status status = copies ? TDICT_E_NO_VIEW : tdict_index(td, at.index, &rows);
-    if (!status && takes_everything(at.index))
+    if (!status && means_self(index, at.index))
         return tdict_release(rows), Py_NewRef(self);
     if (status == TDICT_E_NO_VIEW)
         status = WORK(indexed_bytes(td, tdict_bytes(td), at.index), &td, 1,
@@ -64,8 +82,9 @@ static PyObject *member(PyObject *self, PyObject *args)
 static PyObject *append(PyObject *self, PyObject *added)
 {
     tdict *td;
-    return to_dict(added, &td) && make_known(added) ? none_unless(tdict_append(handle_of(self), td))
-                                                    : NULL;
+    return to_dict(added, &td) && make_known(added)
+               ? none_unless(tdict_append_member(handle_of(self), td))
+               : NULL;
 }
 
 static PyObject *by_shape(tdict_status (*call)(const tdict *, tdict_shape, tdict **),

@@ -1,4 +1,4 @@
-/* write.h */
+/* write.h and grow.h */
 #include "dict.h"
 
 static PyObject *write_leaf(PyObject *self, PyObject *args)
@@ -8,7 +8,8 @@ static PyObject *write_leaf(PyObject *self, PyObject *args)
     if (!PyArg_ParseTuple(args, "O&O&", to_key, &at, to_array, &value))
         return NULL;
     tdict *td = handle_of(self);
-    return none_unless(WORK(leaf_bytes(td, at.key), &td, 1, tdict_set_(td, at.key, value)));
+    return none_unless(
+        WORK(cost_from(value, leaf_bytes(td, at.key)), &td, 1, tdict_set_(td, at.key, value)));
 }
 
 static PyObject *write_leaf_at(PyObject *self, PyObject *args)
@@ -21,8 +22,9 @@ static PyObject *write_leaf_at(PyObject *self, PyObject *args)
         !read_index(index, flavour_of(self)->to_index, &rows))
         return NULL;
     tdict *td = handle_of(self);
-    return none_unless(WORK(indexed_bytes(td, leaf_bytes(td, at.key), rows.index), &td, 1,
-                            tdict_set_at_(td, at.key, value, rows.index)));
+    int64_t bytes = indexed_bytes(td, leaf_bytes(td, at.key), rows.index);
+    return none_unless(
+        WORK(cost_from(value, bytes), &td, 1, tdict_set_at_(td, at.key, value, rows.index)));
 }
 
 static tdict_status update(tdict *td, tdict *src, const tdict_idx *index, unsigned flags)
@@ -58,10 +60,18 @@ static PyObject *write_all(PyObject *self, PyObject *source)
     return none_unless(status);
 }
 
+static PyObject *write_known(PyObject *self, PyObject *source)
+{
+    tdict *src;
+    return to_dict(source, &src)
+               ? none_unless(update(handle_of(self), src, NULL, TDICT_SKIP_MISSING))
+               : NULL;
+}
+
 /* Write none of the rows of `src`, which checks all that writing them would, and adds its keys. */
 static tdict_status add_keys(tdict *td, const tdict *src, tdict_idx index)
 {
-    const tdict_ix no_rows = tdict_ix_slice(0, 0, 1);
+    const tdict_term no_rows = tdict_term_slice(0, 0, 1);
     tdict *rows = NULL, *none_of_src = NULL;
     tdict_status status = tdict_sub(td, index, &rows);
     tdict_shape to = tdict_batch_size(rows), from = tdict_batch_size(src);
@@ -125,12 +135,31 @@ static PyObject *masked_fill(PyObject *self, PyObject *args)
     return none_unless(WORK(tdict_bytes(td), &td, 1, tdict_masked_fill_(td, mask, value)));
 }
 
+/* Growing changes shapes, so it keeps the GIL. */
+static PyObject *grow_leaf(PyObject *self, PyObject *args)
+{
+    key_argument at;
+    const tdict_array *rows;
+    if (!PyArg_ParseTuple(args, "O&O&", to_key, &at, to_array, &rows))
+        return NULL;
+    return none_unless(tdict_extend_leaf_(handle_of(self), at.key, rows));
+}
+
+static PyObject *grow(PyObject *self, PyObject *source)
+{
+    tdict *rows;
+    return to_dict(source, &rows) ? none_unless(tdict_extend_(handle_of(self), rows)) : NULL;
+}
+
 PyMethodDef dict_write_methods[] = {
     {"_write", write_leaf, METH_VARARGS, NULL},
     {"_write_at", write_leaf_at, METH_VARARGS, NULL},
     {"_write_all", write_all, METH_O, NULL},
+    {"_write_known", write_known, METH_O, NULL},
     {"_write_all_at", (PyCFunction)(void (*)(void))write_all_at, METH_FASTCALL, NULL},
     {"_fill", fill, METH_VARARGS, NULL},
     {"_zero", zero, METH_NOARGS, NULL},
     {"_masked_fill", masked_fill, METH_VARARGS, NULL},
+    {"_grow_leaf", grow_leaf, METH_VARARGS, NULL},
+    {"_grow", grow, METH_O, NULL},
     {0}};

@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <pthread.h>
+#include <time.h>
 #include <unistd.h>
 
 /* Some 50 µs of copying. Getting the GIL back from a busy thread can take 5 ms. */
@@ -33,15 +34,37 @@ int64_t indexed_bytes(const tdict *td, int64_t bytes, tdict_idx index)
     int64_t rows = 1;
     if (!index.count || !batch.rank || batch.dims[0] <= 0)
         return bytes;
-    tdict_ix first = index.terms[0];
+    tdict_term first = index.terms[0];
     const tdict_array *array = first.data;
-    if (first.kind == TDICT_IX_SLICE)
+    if (first.kind == TDICT_TERM_SLICE)
         rows = PySlice_AdjustIndices(batch.dims[0], &first.start, &first.stop, first.step);
-    else if (first.kind != TDICT_IX_INT && (!array || array->dtype == TDICT_BOOL))
+    else if (first.kind != TDICT_TERM_INT && (!array || array->dtype == TDICT_BOOL))
         return bytes;
     for (int d = 0; array && d < array->rank; d++)
         rows *= array->shape[d];
     return __builtin_mul_overflow(bytes / batch.dims[0], rows, &bytes) ? INT64_MAX : bytes;
+}
+
+/* A file waits for the disk, and pinned memory for the driver. */
+int64_t cost_at(const tdict_place *place, int64_t bytes)
+{
+    bool waits = place->backing == TDICT_FILE || place->backing == TDICT_PINNED ||
+                 place->device.type == TDICT_CUDA;
+    return waits ? ALWAYS_LARGE : bytes;
+}
+
+int64_t cost_from(const tdict_array *array, int64_t bytes)
+{
+    return array->device.type == TDICT_CUDA ? ALWAYS_LARGE : bytes;
+}
+
+static bool may_use_gpu(tdict *const *dicts, size_t count)
+{
+    tdict_device device;
+    for (size_t i = 0; i < count; i++)
+        if (dicts[i] && (tdict_device_of(dicts[i], &device) || device.type == TDICT_CUDA))
+            return true;
+    return false;
 }
 
 static void forget_text_user(void)
@@ -108,7 +131,7 @@ tdict_status work_begin(work *self, int64_t bytes, tdict **dicts, size_t count)
             return TDICT_E_STATE;
         }
     }
-    if (!is_large(bytes))
+    if (!is_large(bytes) && !may_use_gpu(dicts, count))
         return TDICT_OK;
     for (; self->copied < count; self->copied++) {
         tdict **td = &dicts[self->copied];
@@ -152,10 +175,23 @@ bool take_turn(turn *self, const void *handle)
 
 static _Thread_local interruption *innermost;
 
+static bool is_time_to_look(interruption *self)
+{
+    const double pause = 0.01;
+    struct timespec clock;
+    if (!self->turn || !self->turn->spins)
+        return true;
+    clock_gettime(CLOCK_MONOTONIC, &clock);
+    double now = (double)clock.tv_sec + (double)clock.tv_nsec / 1e9, due = self->next_look;
+    if (now >= due)
+        self->next_look = now + pause;
+    return due > 0 && now >= due;
+}
+
 static bool is_interrupted(void *Py_UNUSED(context))
 {
     /* A daemon thread may wait on after the interpreter has gone. */
-    if (!innermost || !Py_IsInitialized())
+    if (!innermost || !Py_IsInitialized() || !is_time_to_look(innermost))
         return false;
     PyGILState_STATE gil = PyGILState_Ensure();
     if (innermost->may_lend_texts)
@@ -172,7 +208,8 @@ static bool is_interrupted(void *Py_UNUSED(context))
 
 void interruption_begin(interruption *self, const turn *whose)
 {
-    *self = (interruption){innermost, whose, whose && text_user != PyThread_get_thread_ident()};
+    *self = (interruption){innermost, whose,
+                           .may_lend_texts = whose && text_user != PyThread_get_thread_ident()};
     innermost = self;
     tdict_set_interrupt_check(is_interrupted, NULL);
 }

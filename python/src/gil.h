@@ -7,8 +7,9 @@
 /* For work that is worth releasing the GIL whatever its size. */
 #define ALWAYS_LARGE INT64_MAX
 
-/* A call that reads or writes the values of some dicts. If it is large, the dicts are replaced with
- * shallow copies for its duration, so that other threads may change their keys meanwhile. */
+/* A call that reads or writes the values of some dicts. If it is large, or may wait for a GPU, the
+ * dicts are replaced with shallow copies for its duration, so that other threads may change their
+ * keys meanwhile. */
 typedef struct work {
     tdict **dicts;
     size_t copied;
@@ -22,8 +23,12 @@ bool is_large(int64_t bytes);
 int64_t leaf_bytes(const tdict *td, tdict_key key);
 int64_t indexed_bytes(const tdict *td, int64_t bytes, tdict_idx index);
 
-tdict_status work_begin(work *self, int64_t bytes, tdict **dicts, size_t count);
-tdict_status work_end(work *self, tdict_status status);
+/* `bytes`, unless copying them to that place or from that array is slow however few they are. */
+int64_t cost_at(const tdict_place *place, int64_t bytes);
+int64_t cost_from(const tdict_array *array, int64_t bytes);
+
+tdict_status work_begin(work *self, int64_t bytes, tdict **dicts, size_t count) SHARED(work_begin);
+tdict_status work_end(work *self, tdict_status status) SHARED(work_end);
 
 /* The status of `call`, which uses `dicts[0]` to `dicts[count - 1]` and no Python object. */
 #define WORK(bytes, dicts, count, call)                                                            \
@@ -33,23 +38,26 @@ tdict_status work_end(work *self, tdict_status status);
         work_end(&work_, began_ ? began_ : (call));                                                \
     })
 
+#define WITHOUT_GIL(call) WORK(ALWAYS_LARGE, NULL, 0, call)
+
 /* Non-tensor values move when they grow, so one thread at a time may use them. This is the one
  * that is doing so without the GIL, or 0. */
 extern unsigned long text_user;
-void await_texts(const tdict *td);
+void await_texts(const tdict *td) SHARED(await_texts);
 
-/* A pool or loader: one thread at a time may use it, and any may close it. */
+/* A pool, loader or communicator: one thread at a time may use it, and any may close it. */
 typedef struct turn {
     const char *noun;
     unsigned long holder; /* a thread, or 0 */
     _Atomic bool closing;
+    bool spins; /* its waits never sleep, and would take the GIL at every look */
 } turn;
 
 /* Let other threads run for a moment. */
 void nap(void);
 
 /* False, with an exception, if it is taken or `handle` is NULL. */
-bool take_turn(turn *self, const void *handle);
+bool take_turn(turn *self, const void *handle) SHARED(take_turn);
 
 /* While one of these is in force, a signal handler that raises ends any wait, and so does closing.
  */
@@ -57,10 +65,11 @@ typedef struct interruption {
     struct interruption *outer;
     const turn *turn;
     bool may_lend_texts;
+    double next_look; /* if the turn spins */
 } interruption;
 
-void interruption_begin(interruption *self, const turn *whose);
-void interruption_end(const interruption *self);
+void interruption_begin(interruption *self, const turn *whose) SHARED(interruption_begin);
+void interruption_end(const interruption *self) SHARED(interruption_end);
 
 /* WORK() for a call that may wait. `turn` may be NULL. */
 #define WAIT(turn, dicts, count, call)                                                             \

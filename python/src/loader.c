@@ -51,7 +51,7 @@ static PyObject *next(PyObject *self, PyObject *args)
 static PyObject *tell(PyObject *self, PyObject *Py_UNUSED(args))
 {
     py_crew *crew = (py_crew *)self;
-    int64_t epoch, batch, length = tdict_loader_length(crew->handle);
+    int64_t epoch, batch, length = tdict_loader_size(crew->handle);
     if (!take_turn(&crew->turn, crew->handle) ||
         !crew_end_turn(crew, tdict_loader_tell(crew->handle, &epoch, &batch)))
         return NULL;

@@ -51,6 +51,15 @@ PyObject *tuple_of(tdict_shape shape)
     return tuple;
 }
 
+PyObject *name_of(tdict_device device)
+{
+    /* Setting a key asks for this one. */
+    static PyObject *cpu;
+    if (device.type != TDICT_CPU)
+        return PyUnicode_FromString(tdict_device_name(device));
+    return Py_XNewRef(cpu ? cpu : (cpu = PyUnicode_InternFromString("cpu")));
+}
+
 bool put_item(PyObject **list, size_t position, PyObject *item)
 {
     if (!item || PyList_SetItem(*list, (Py_ssize_t)position, item))
@@ -123,11 +132,12 @@ static int add_constants(PyObject *module)
         CONSTANT(NO_REPLACE), CONSTANT(NO_SHUFFLE), CONSTANT(DROP_LAST),
         CONSTANT(SKIP_PICKLES), CONSTANT(VERIFY), CONSTANT(STRUCTURE_ONLY), CONSTANT(DEFLATE),
         CONSTANT(AS_RAGGED), CONSTANT(ALIGN),
-        CONSTANT(HEAP), CONSTANT(SHM), CONSTANT(FILE),
+        CONSTANT(HEAP), CONSTANT(SHM), CONSTANT(FILE), CONSTANT(PINNED), CONSTANT(DEVICE),
         CONSTANT(READ_ONLY), CONSTANT(COPY_ON_WRITE), CONSTANT(READ_WRITE),
         CONSTANT(DENSE), CONSTANT(SUB_DICT), CONSTANT(LAZY_STACK),
         CONSTANT(LEAF), CONSTANT(NESTED), CONSTANT(NON_TENSOR),
-        CONSTANT(UNIFORM), CONSTANT(WITHOUT_REPLACEMENT), CONSTANT(PRIORITIZED), CONSTANT(SLICES),
+        CONSTANT(SAMPLE_UNIFORM), CONSTANT(SAMPLE_WITHOUT_REPLACEMENT),
+        CONSTANT(SAMPLE_PRIORITIZED), CONSTANT(SAMPLE_SLICES),
         CONSTANT(ALL_DIMS), CONSTANT(ALL_WORKERS), CONSTANT(MAX_WORKERS),
     };
     /* clang-format on */
@@ -148,9 +158,10 @@ PyMODINIT_FUNC PyInit__core(void)
                                       {0}};
     static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "pytdict._core", .m_size = -1,
                                      .m_methods = functions};
-    static int (*const parts[])(PyObject *) = {add_constants, add_tensor, add_dict,
-                                               add_files,     add_task,   add_pool,
-                                               add_board,     add_replay, add_loader};
+    static int (*const parts[])(PyObject *) = {
+        add_constants, add_tensor,   add_dict,      add_files,  add_task,
+        add_pool,      add_board,    add_replay,    add_loader, add_memory,
+        add_transfer,  add_stateful, add_optimizer, add_cache,  add_bag};
     OWNED PyObject *errors = PyImport_ImportModule("pytdict._errors");
     make_error = errors ? PyObject_GetAttrString(errors, "from_status") : NULL;
     PyObject *module = make_error ? PyModule_Create(&definition) : NULL;

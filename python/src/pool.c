@@ -75,7 +75,7 @@ static PyObject *receive(PyObject *self, PyObject *args)
     int count, workers[TDICT_MAX_WORKERS] = {0};
     double timeout;
     if (!PyArg_ParseTuple(args, "iO&", &count, to_timeout, &timeout) ||
-        !IN_TURN(self, NULL, 0, tdict_pool_receive(pool, count, workers, timeout)))
+        !IN_TURN(self, NULL, 0, tdict_pool_receive(pool, count, timeout, workers)))
         return NULL;
     PyObject *list = PyList_New(count);
     for (int i = 0; list && i < count; i++)
@@ -172,7 +172,7 @@ static PyObject *rows(PyObject *self, PyObject *args)
 /* (worker, alive, exit_code, signal, first_row, rows, nothing_started) */
 static PyObject *failure(PyObject *self, PyObject *Py_UNUSED(args))
 {
-    const tdict_failure *it = tdict_pool_failure(pool_of(self));
+    const tdict_failure_info *it = tdict_pool_failure(pool_of(self));
     if (!it)
         Py_RETURN_NONE;
     return Py_BuildValue("iNiillN", it->worker, PyBool_FromLong(it->alive), it->exit_code,

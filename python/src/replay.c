@@ -1,5 +1,6 @@
 /* replay.h. Ids are buffers of int64, and weights and priorities buffers of float32. */
 #include "dict.h"
+#include "handles.h"
 
 typedef struct py_replay {
     PyObject_HEAD
@@ -11,6 +12,15 @@ static PyTypeObject *replay_type;
 static tdict_replay *replay_of(PyObject *self)
 {
     return ((py_replay *)self)->replay;
+}
+
+int to_replay(PyObject *object, tdict_replay **out)
+{
+    if (Py_TYPE(object) != replay_type)
+        return PyErr_Format(PyExc_TypeError, "expected a replay buffer, not %R", Py_TYPE(object)),
+               false;
+    *out = replay_of(object);
+    return true;
 }
 
 static PyObject *replay_unless(tdict_status status, tdict_replay **made)
@@ -36,16 +46,17 @@ static PyObject *new_replay(PyObject *Py_UNUSED(module), PyObject *args)
     int64_t capacity;
     tdict_place place;
     key_argument episode, done;
-    tdict_replay_opts opts = {.struct_size = sizeof opts, .place = &place};
+    tdict_replay_opts opts = {.struct_size = sizeof opts};
     if (!PyArg_ParseTuple(args, "O&lO&kddO&O&", to_dict, &model, &capacity, to_place, &place,
-                          &opts.seed, &opts.alpha, &opts.epsilon, to_key_or_root, &episode,
+                          &opts.seed, &opts.alpha, &opts.eps, to_key_or_root, &episode,
                           to_key_or_root, &done))
         return NULL;
     opts.episode_key = episode.key;
     opts.done_key = done.key;
     tdict_replay *out = NULL;
     return replay_unless(
-        WORK(ALWAYS_LARGE, &model, 1, tdict_replay_new(model, capacity, &opts, &out)), &out);
+        WORK(ALWAYS_LARGE, &model, 1, tdict_replay_new(model, capacity, &place, &opts, &out)),
+        &out);
 }
 
 /* attach_replay(name or None, fd) */
@@ -68,9 +79,8 @@ static PyObject *open_replay(PyObject *Py_UNUSED(module), PyObject *args)
     tdict_replay *out = NULL;
     if (!PyArg_ParseTuple(args, "y|O&", &path, to_place, &place))
         return NULL;
-    return replay_unless(WORK(ALWAYS_LARGE, NULL, 0,
-                              place.struct_size ? tdict_replay_load(path, &place, &out)
-                                                : tdict_replay_open(path, &out)),
+    return replay_unless(WITHOUT_GIL(place.struct_size ? tdict_replay_load(path, &place, &out)
+                                                       : tdict_replay_open(path, &out)),
                          &out);
 }
 
@@ -90,20 +100,24 @@ static int64_t rows_of(const tdict *td, int dims)
     return rows;
 }
 
-/* extend(rows, ids, timeout); with no ids it adds one row, and returns its id. */
+/* extend(rows, ids, timeout[, source]); with no ids it adds one row, and returns its id. */
 static PyObject *extend(PyObject *self, PyObject *args)
 {
     tdict_replay *replay = replay_of(self);
     tdict *rows;
     BUFFER_ARGUMENT(ids);
     double timeout;
-    int64_t id = -1;
-    if (!PyArg_ParseTuple(args, "O&O&O&", to_dict, &rows, to_output, &ids, to_timeout, &timeout) ||
+    int64_t id = -1, source = 0;
+    bool has_source = PyTuple_Size(args) > 3;
+    if (!PyArg_ParseTuple(args, "O&O&O&|l", to_dict, &rows, to_output, &ids, to_timeout, &timeout,
+                          &source) ||
         !has_room(&ids, sizeof id, rows_of(rows, 1)))
         return NULL;
-    tdict_status status = WAIT(NULL, &rows, 1,
-                               ids.obj ? tdict_replay_extend(replay, rows, ids.buf, timeout)
-                                       : tdict_replay_add(replay, rows, &id, timeout));
+    tdict_status status =
+        WAIT(NULL, &rows, 1,
+             has_source ? tdict_replay_extend_from(replay, rows, source, timeout, ids.buf)
+             : ids.obj  ? tdict_replay_extend(replay, rows, timeout, ids.buf)
+                        : tdict_replay_add(replay, rows, timeout, &id));
     return status ? raise_status(status) : PyLong_FromLongLong(id);
 }
 
@@ -124,7 +138,7 @@ static PyObject *sample(PyObject *self, PyObject *args)
                           &opts.min_size, &opts.seed, &opts.beta, to_output, &ids, to_output,
                           &weights, &drop_last, to_timeout, &timeout))
         return NULL;
-    int64_t rows = rows_of(out, opts.sampler == TDICT_SLICES ? 2 : 1);
+    int64_t rows = rows_of(out, opts.sampler == TDICT_SAMPLE_SLICES ? 2 : 1);
     if (!has_room(&ids, sizeof *opts.ids, rows) || !has_room(&weights, sizeof *opts.weights, rows))
         return NULL;
     opts.ids = ids.buf;
@@ -156,7 +170,7 @@ static PyObject *save(PyObject *self, PyObject *args)
     const char *path;
     if (!PyArg_ParseTuple(args, "y", &path))
         return NULL;
-    return none_unless(WORK(ALWAYS_LARGE, NULL, 0, tdict_replay_save(replay, path)));
+    return none_unless(WITHOUT_GIL(tdict_replay_save(replay, path, NULL)));
 }
 
 /* A view, so that nobody can change the buffer's own keys. */

@@ -59,12 +59,12 @@ void task_stop(tdict_task *task)
 void task_at_fork(tdict_fork_stage stage, void *task)
 {
     static _Thread_local PyGILState_STATE gil;
-    if (stage == TDICT_BEFORE_FORK) {
+    if (stage == TDICT_FORK_BEFORE) {
         gil = PyGILState_Ensure();
         PyOS_BeforeFork();
         return;
     }
-    if (stage == TDICT_IN_OWNER) {
+    if (stage == TDICT_FORK_IN_OWNER) {
         PyOS_AfterFork_Parent();
     } else {
         PyOS_AfterFork_Child();

@@ -1,5 +1,9 @@
 #include "tensor.h"
 
+#include "arguments.h"
+#include "dict/shield.h"
+#include "gil.h"
+
 #include <stdatomic.h>
 
 PyTypeObject *tensor_type;
@@ -61,6 +65,7 @@ bool take_back(tdict_tensor **tensor, const py_tensor *lender)
     tdict_array array = *tdict_tensor_array(*tensor);
     array.data =
         (char *)tdict_tensor_array(lender->tensor)->data + ((char *)array.data - lender->lent_at);
+    array.device = tdict_tensor_array(lender->tensor)->device;
     tdict_tensor *view;
     if (tdict_tensor_view(lender->tensor, &array, &view))
         return false;
@@ -82,16 +87,26 @@ static const char *format_of(tdict_dtype dtype)
     return dtype < COUNT(formats) ? formats[dtype] : NULL;
 }
 
+static PyObject *refuse_host(PyObject *kind, const tdict_array *array)
+{
+    return PyErr_Format(kind,
+                        "the leaf is on %s, which the host cannot read; copy it to the CPU first, "
+                        "or use pytdict.torch",
+                        tdict_device_name(array->device));
+}
+
 static int get_buffer(PyObject *object, Py_buffer *view, int flags)
 {
     py_tensor *self = (py_tensor *)object;
     const tdict_array *array = array_of(object);
+    if (is_on_gpu(array))
+        return refuse_host(PyExc_BufferError, array), -1;
     Py_ssize_t item_size = (Py_ssize_t)tdict_dtype_size(array->dtype), bytes = item_size;
     const char *format = format_of(array->dtype);
     if (!format)
         format = item_size == 1 ? "B" : item_size == 2 ? "H" : "I";
     /* Even here, since torch.from_numpy() only warns that an array is read-only. */
-    if (!self->lent_at && tdict_tensor_shield(self->tensor, (void **)&self->lent_at))
+    if (!self->lent_at && tdi_tensor_shield(self->tensor, (void **)&self->lent_at))
         self->lent_at = array->data;
     for (int d = 0; d < array->rank; d++) {
         self->byte_strides[d] = array->strides[d] * item_size;
@@ -100,7 +115,7 @@ static int get_buffer(PyObject *object, Py_buffer *view, int flags)
     *view = (Py_buffer){.buf = self->lent_at,
                         .len = bytes,
                         .itemsize = item_size,
-                        .readonly = !!(array->flags & TDICT_ARRAY_READ_ONLY),
+                        .readonly = !!(array->flags & TDICT_NO_WRITE),
                         .ndim = array->rank,
                         .format = flags & PyBUF_FORMAT ? (char *)format : NULL,
                         .shape = (Py_ssize_t *)array->shape,
@@ -148,7 +163,7 @@ static bool describe_buffer(const Py_buffer *view, const char *dtype_name, tdict
         return PyErr_Format(PyExc_TypeError, "a leaf cannot have elements of format '%s'",
                             view->format);
     *array = tdict_array_of(view->buf, dtype, (tdict_shape){view->ndim, view->shape});
-    array->flags = view->readonly ? TDICT_ARRAY_READ_ONLY : 0;
+    array->flags = view->readonly ? TDICT_NO_WRITE : 0;
     for (int d = 0; view->strides && d < view->ndim && d < TDICT_MAX_RANK; d++) {
         if (view->shape[d] > 1 && view->strides[d] % view->itemsize)
             return PyErr_Format(PyExc_ValueError,
@@ -204,7 +219,7 @@ static PyObject *get_strides(PyObject *self, void *Py_UNUSED(closure))
 
 static PyObject *get_read_only(PyObject *self, void *Py_UNUSED(closure))
 {
-    return PyBool_FromLong(array_of(self)->flags & TDICT_ARRAY_READ_ONLY);
+    return PyBool_FromLong(array_of(self)->flags & TDICT_NO_WRITE);
 }
 
 static PyObject *get_has_format(PyObject *self, void *Py_UNUSED(closure))
@@ -212,20 +227,63 @@ static PyObject *get_has_format(PyObject *self, void *Py_UNUSED(closure))
     return PyBool_FromLong(format_of(array_of(self)->dtype) != NULL);
 }
 
-static PyObject *dlpack_device(PyObject *Py_UNUSED(self), PyObject *Py_UNUSED(args))
+static PyObject *get_device(PyObject *self, void *Py_UNUSED(closure))
 {
-    return Py_BuildValue("ii", 1, 0);
+    return name_of(array_of(self)->device);
+}
+
+static PyObject *get_on_gpu(PyObject *self, void *Py_UNUSED(closure))
+{
+    return PyBool_FromLong(is_on_gpu(array_of(self)));
+}
+
+static PyObject *get_row_major(PyObject *self, void *Py_UNUSED(closure))
+{
+    const tdict_array *array = array_of(self);
+    bool in_order = true;
+    int64_t elements = 1;
+    for (int d = array->rank; d--; elements *= array->shape[d])
+        in_order &= array->shape[d] == 1 || array->strides[d] == elements;
+    return PyBool_FromLong(in_order || !elements);
+}
+
+/* NumPy comes here when it is refused a buffer, and would otherwise make an array of one object. */
+static PyObject *get_array_interface(PyObject *self, void *Py_UNUSED(closure))
+{
+    if (is_on_gpu(array_of(self)))
+        return refuse_host(PyExc_TypeError, array_of(self));
+    return PyErr_Format(PyExc_AttributeError, "a tensor has the buffer protocol instead");
+}
+
+static PyObject *clone_tensor(PyObject *self, PyObject *where)
+{
+    tdict_place place;
+    if (!to_place(where, &place))
+        return NULL;
+    const tdict_tensor *tensor = ((py_tensor *)self)->tensor;
+    tdict_tensor *out = NULL;
+    tdict_usage used = tdict_tensor_usage(tensor);
+    int64_t cost = cost_at(&place, cost_from(array_of(self), used.device + used.host));
+    tdict_status status = WORK(cost, NULL, 0, tdict_tensor_clone(tensor, if_given(&place), &out));
+    return status ? raise_status(status) : wrap_tensor(out);
 }
 
 int add_tensor(PyObject *module)
 {
-    static PyGetSetDef properties[] = {
-        {.name = "dtype", .get = get_dtype},           {.name = "shape", .get = get_shape},
-        {.name = "strides", .get = get_strides},       {.name = "read_only", .get = get_read_only},
-        {.name = "has_format", .get = get_has_format}, {0}};
+    static PyGetSetDef properties[] = {{.name = "dtype", .get = get_dtype},
+                                       {.name = "shape", .get = get_shape},
+                                       {.name = "strides", .get = get_strides},
+                                       {.name = "read_only", .get = get_read_only},
+                                       {.name = "has_format", .get = get_has_format},
+                                       {.name = "device", .get = get_device},
+                                       {.name = "on_gpu", .get = get_on_gpu},
+                                       {.name = "row_major", .get = get_row_major},
+                                       {.name = "__array_interface__", .get = get_array_interface},
+                                       {0}};
     static PyMethodDef methods[] = {{"__dlpack__", (PyCFunction)(void (*)(void))tensor_to_dlpack,
                                      METH_VARARGS | METH_KEYWORDS, NULL},
-                                    {"__dlpack_device__", dlpack_device, METH_NOARGS, NULL},
+                                    {"__dlpack_device__", tensor_dlpack_device, METH_NOARGS, NULL},
+                                    {"clone", clone_tensor, METH_O, NULL},
                                     {0}};
     static PyType_Slot slots[] = {{Py_tp_dealloc, dealloc},
                                   {Py_tp_getset, properties},

@@ -14,6 +14,11 @@ typedef struct py_tensor {
 
 extern PyTypeObject *tensor_type;
 
+static inline bool is_on_gpu(const tdict_array *array)
+{
+    return array->device.type == TDICT_CUDA;
+}
+
 /* Takes the tensor over. */
 PyObject *wrap_tensor(tdict_tensor *tensor);
 
@@ -34,6 +39,7 @@ void return_loans(void);
 
 /* dlpack.c */
 PyObject *tensor_to_dlpack(PyObject *self, PyObject *args, PyObject *keywords);
+PyObject *tensor_dlpack_device(PyObject *self, PyObject *args);
 PyObject *tensor_from_dlpack(PyObject *module, PyObject *args);
 void forget_lending(py_tensor *self);
 

@@ -1,4 +1,4 @@
-"""What the differential test found with other seeds than its own."""
+"""Corners that the differential test does not reach with its own seeds."""
 
 import numpy as np
 import pytest
@@ -14,3 +14,76 @@ def test_a_sub_dict_with_a_nested_stack_can_be_flattened():
     members = [TensorDict({"a": np.arange(3) * i}, [3]) for i in (1, 2)]
     td = TensorDict({"n": lazy_stack(members, 1)}, [3])
     assert td._get_sub_tensordict(2).flatten_keys()["n.a"].tolist() == [2, 4]
+
+
+def test_only_an_index_without_bounds_gives_the_dict_itself():
+    td = TensorDict({"a": np.ones((3, 2))}, [3, 2])
+    assert all(same is td for same in (td[:], td[:, :], td[...], td[..., :], td[()]))
+    for view in td[0:], td[::1], td[:, 0:]:
+        view["b"] = view["a"]
+        assert "b" not in td
+
+
+def pair(value=0.0):
+    return TensorDict({"a": np.full(2, value), "n": {"x": np.full(2, value)}}, [2])
+
+
+def uneven(value=0.0):
+    """Only its first member has "e"."""
+    return lazy_stack([pair(value).set("e", np.full(2, value)), pair(value)])
+
+
+@pytest.mark.parametrize("nest", [lambda td: td, lambda td: TensorDict({"s": td}, [2])])
+def test_update_in_place_reaches_keys_that_only_some_members_have(nest):
+    even = lazy_stack([pair(), pair()])
+    nest(even).update(nest(uneven(3.0)), inplace=True)
+    assert even[0]["e"].tolist() == even[1]["a"].tolist() == [3, 3] and "e" not in even[1]
+    stack = uneven()
+    leaf = stack[0]["e"]
+    nest(stack).update(nest(TensorDict({"e": np.full((2, 2), 7.0)}, [2, 2])), inplace=True)
+    assert leaf.tolist() == stack[1]["e"].tolist() == [7, 7]
+
+
+def test_exclude_in_place_reaches_keys_that_only_some_members_have():
+    inner = uneven()
+    TensorDict({"s": inner}, [2]).exclude(("s", "e"), inplace=True)
+    assert "e" not in inner[0]
+    assert "e" not in lazy_stack([uneven(), uneven()]).exclude("e", inplace=True)[0][0]
+
+
+def test_a_default_in_arithmetic_drops_no_entry():
+    total = uneven(1.0).add(uneven(2.0).set("z", np.ones((2, 2))), default=10)
+    assert total[0]["e"].tolist() == [3, 3] and total[1]["z"].tolist() == [11, 11]
+    left, right = pair(1.0).set("name", "left"), pair(2.0).exclude("n").set("name", "right")
+    assert left.sub(right, default=5).to_dict()["name"] == "left"
+    assert left.sub(right, default=5)["n", "x"].tolist() == [-4, -4]
+    assert left.sub(right, default="intersection").keys(True, True) == {"a"}
+
+
+def test_reductions_heed_reduce_and_keepdim():
+    td = TensorDict({"a": np.array([[1, 2], [3, 4]]), "b": np.array([[5, 6], [7, 8]])}, [2])
+    assert td.sum(0, reduce=True).tolist() == [16, 20]
+    assert td.sum(0, True, reduce=True).tolist() == [[16, 20]]
+    assert td.mean("feature", reduce=True).tolist() == [3.5, 5.5]
+    assert td.sum(keepdim=True)["a"].tolist() == [[10]] and td.sum(keepdim=True).shape == (1,)
+    with pytest.raises(TypeError, match="feature"):
+        td.sum("feature", True)
+    with pytest.raises(RuntimeError, match="only some members"):
+        uneven().sum(0, reduce=True)
+
+
+def test_keywords_are_not_ignored():
+    td = pair()
+    assert "c" in td.update(td, c=np.ones(2))
+    assert uneven().empty(names=["q", "w"]).names == ["q", "w"]
+    with pytest.raises(TypeError, match="list of keys"):
+        td.update_(pair(1.0), keys_to_update="a")
+    with pytest.raises(ValueError, match="not on ram"):
+        td.apply_(np.negative, device="ram")
+
+
+def test_later_leaves_go_to_the_device():
+    assert TensorDict({"s": "x"}, [2], device="ram").set("a", np.ones(2)).device == "ram"
+    td = pair().to("ram").create_nested("m")
+    td["m"]["a"] = np.ones(2)
+    assert td.device == "ram"

@@ -1,12 +1,14 @@
 """Every Python example in the README and docs/ runs by itself, outside the checkout."""
 
 import importlib.util
+import os
 import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from launcher import SETTINGS, why_not_mpi
 
 ROOT = Path(__file__).resolve().parents[2]
 EXAMPLES = {
@@ -22,7 +24,14 @@ NEEDS = {"torch": "torch", "tensordict": "import tensordict", "gymnasium": "gymn
 def run(code, directory):
     (directory / "example.py").write_text(code)
     command = [sys.executable, "example.py"]
-    done = subprocess.run(command, cwd=directory, capture_output=True, text=True, timeout=120)
+    done = subprocess.run(
+        command,
+        cwd=directory,
+        env=os.environ | SETTINGS,
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
     assert done.returncode == 0, done.stderr
     return done.stdout
 
@@ -32,9 +41,17 @@ def test_example_runs_and_prints_what_its_comments_say(name, tmp_path):
     for package, sign in NEEDS.items():
         if sign in EXAMPLES[name] and not importlib.util.find_spec(package):
             pytest.skip(f"it needs {package}")
+    if "mpi4py" in EXAMPLES[name] and (reason := why_not_mpi()):
+        pytest.skip(reason)
     printed = run(EXAMPLES[name], tmp_path)
     for promised in re.findall(r"print\(.*\)  # (.*)", EXAMPLES[name]):
         assert promised in printed
+
+
+def test_tutorial_prints_the_same_in_python_as_in_c(tmp_path):
+    page = (ROOT / "docs/tutorial.md").read_text()
+    from_c = re.findall(r"^```text\n(.*?)^```", page, re.S | re.M)[-1]
+    assert run(EXAMPLES["tutorial-0"], tmp_path) == from_c
 
 
 def test_readme_has_an_example():
@@ -43,7 +60,7 @@ def test_readme_has_an_example():
 
 def test_numpy_is_the_only_import(tmp_path):
     code = "import pytdict, sys; print(*sys.modules)"
-    assert not {"torch", "gymnasium", "tensordict"} & set(run(code, tmp_path).split())
+    assert not {"torch", "gymnasium", "tensordict", "mpi4py"} & set(run(code, tmp_path).split())
 
 
 def test_package_has_stubs_and_needs_no_json_c():
@@ -53,7 +70,7 @@ def test_package_has_stubs_and_needs_no_json_c():
     assert (package / "py.typed").exists() and (package / "_core.pyi").exists()
     needed = subprocess.check_output(["ldd", package / "_core.abi3.so"], text=True)
     assert "libc.so" in needed
-    assert "tdict" not in needed
+    assert "tdict" not in needed and "mpi" not in needed
     if "json-c" in needed and not list(Path("/usr").glob("lib*/**/libjson-c.a")):
         pytest.skip("this system has no static json-c to build in")
     assert "json-c" not in needed

@@ -28,6 +28,20 @@ def test_every_format_round_trips(path):
     assert part.equals(sample()[1:3].select("n"))
 
 
+def test_keys_that_are_none_or_ambiguous_are_refused():
+    sample().save("a.tdict")
+    with pytest.raises(ValueError, match="one or more"):
+        TensorDict.open("a.tdict", keys=[])
+    with pytest.raises(TypeError, match="one key or several"):
+        TensorDict.open("a.tdict", keys=("n", "b"))
+
+
+def test_metadata_is_not_dropped_by_a_save_to_its_own_path():
+    sample().save("a.tdict")
+    with pytest.raises((RuntimeError, ValueError), match="metadata"):
+        TensorDict.open("a.tdict", "r+").save("a.tdict", metadata={"by": "me"})
+
+
 def test_format_metadata_and_progress():
     seen = []
     sample().save(
@@ -224,3 +238,33 @@ def test_an_unrelated_process_attaches_by_name():
     del td
     with pytest.raises(FileNotFoundError, match=name):
         TensorDict.attach(name)
+
+
+@pytest.mark.parametrize("filename", ["f", None])
+def test_consolidating_in_place_leaves_the_old_path_alone(filename):
+    td = sample().memmap_("d")
+    td.consolidate(filename, inplace=True).zero_().memmap_()
+    assert TensorDict.open("d").equals(sample())
+    assert str(getattr(td, "saved_path", None)) == str(filename)
+
+
+@pytest.mark.parametrize(
+    "leave",
+    [
+        lambda td: td.load_("d"),
+        lambda td: TensorDict.load_memmap("d", out=td),
+        lambda td: td.consolidate(inplace=True),
+    ],
+)
+def test_a_shared_dict_stays_in_its_segment(leave):
+    sample().save("d")
+    td = sample().share_memory_()
+    with pytest.raises(RuntimeError, match="cannot leave the segment"):
+        leave(td)
+    assert td.is_shared()
+
+
+def test_loading_into_a_dict_keeps_its_device():
+    sample().save("d")
+    td = sample().to("ram").zero_().load_("d")
+    assert td.device == "ram" and td.equals(sample())

@@ -100,7 +100,7 @@ def test_receive_gives_the_first_to_finish():
         pool.send("one", 1)
         pool.cancel()
         assert pool.wait() == {0: "cancelled", 1: "one"}
-        assert pool.wait() == {}
+        assert pool.wait(0) == {}
         pool.send("all")
         assert pool.receive(3) == dict.fromkeys(range(3), "all")
 

@@ -85,6 +85,13 @@ def test_priorities_set_the_odds_and_weights():
     np.testing.assert_allclose(info["weights"], np.where(batch["x"] == 2, 1 / 3, 1), rtol=1e-5)
 
 
+def test_eps_is_added_to_every_priority():
+    buffer = filled(4, alpha=1, eps=1)
+    buffer.set_priorities(range(4), [0, 0, 3, 0])
+    batch, info = buffer.sample(50, True, sampler="prioritized", beta=1)
+    np.testing.assert_allclose(info["weights"], np.where(batch["x"] == 2, 1 / 4, 1), rtol=1e-5)
+
+
 @pytest.mark.parametrize(
     ("ids", "priorities", "error"),
     [([0, 1, 2], [1, 2], ValueError), ([0], -1, ValueError), ([0.5], 1, TypeError)],
@@ -104,6 +111,17 @@ def test_slices_stay_within_an_episode(keys):
     assert batch.batch_size == info["ids"].shape == (100, 3)
     assert (np.diff(batch["x"]) == 1).all()
     assert set(batch["x"][:, 0]) == {0, 1, 4, 5, 8, 9}
+
+
+def test_each_source_has_episodes_of_its_own():
+    buffer = ReplayBuffer({"x": 0, "done": False}, 12, done_key="done")
+    for step in range(3):
+        for start, source in (10, None), (20, 0), (30, 7):
+            buffer.extend({"x": np.array([start + step]), "done": np.zeros(1, bool)}, source=source)
+    slices = buffer.sample((100, 3), sampler="slices")["x"]
+    assert set(map(tuple, slices)) == {(10, 11, 12), (20, 21, 22), (30, 31, 32)}
+    with pytest.raises(ValueError, match="from 0"):
+        buffer.extend(buffer.data[:1], source=-1)
 
 
 def test_rows_with_batch_dims_and_strings():

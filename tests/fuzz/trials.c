@@ -175,7 +175,7 @@ bool try_dict(trial *self)
 static void use_and_release(trial *self, tdict_replay *replay)
 {
     enum { ROWS = 2 };
-    tdict_sampler sampler = (tdict_sampler)choose(self, TDICT_SLICES + 1);
+    tdict_sampler sampler = (tdict_sampler)choose(self, TDICT_SAMPLE_SLICES + 1);
     TDI_AUTO_DICT tdict *rows = NULL;
     TDI_AUTO_DICT tdict *slices = NULL;
     const tdict *data = tdict_replay_data(replay);
@@ -185,12 +185,12 @@ static void use_and_release(trial *self, tdict_replay *replay)
     if (!tdict_index_copy(data, TDICT_RANGE(0, ROWS), NULL, &rows) &&
         !tdict_unsqueeze(rows, 0, &slices))
         for (int round = 0; round < 2; round++) {
-            tdict_replay_sample(replay, sampler == TDICT_SLICES ? slices : rows,
+            tdict_replay_sample(replay, sampler == TDICT_SAMPLE_SLICES ? slices : rows,
                                 TDICT_OPTS(tdict_sample_opts, .sampler = sampler, .beta = 1,
                                            .ids = ids, .weights = weights),
                                 0);
             tdict_replay_set_priorities(replay, ids, (const float[ROWS]){3, 0}, ROWS);
-            tdict_replay_extend(replay, rows, NULL, 0);
+            tdict_replay_extend(replay, rows, 0, NULL);
         }
     tdict_replay_release(replay);
 }
@@ -210,13 +210,15 @@ bool try_replay(trial *self)
 /* JSON */
 
 /* From a copy with nothing after it, as in a mapped file. */
-static tdict_status respell(const tdi_buffer *text, tdi_buffer *out)
+typedef tdict_status parse_fn(const char *text, size_t length, int64_t *budget, tdi_json **out);
+
+static tdict_status respell(parse_fn *parse, const tdi_buffer *text, tdi_buffer *out)
 {
     TDI_AUTO_FREE char *exact = malloc(TDI_MAX(text->size, 1));
     TDI_AUTO_JSON tdi_json *value = NULL;
     EXPECT(exact, "no memory for the text");
     memcpy(exact, text->data, text->size);
-    TDI_TRY(tdi_json_parse_within(exact, text->size, &(int64_t){TDI_STRUCTURE_BUDGET}, &value));
+    TDI_TRY(parse(exact, text->size, &(int64_t){TDI_STRUCTURE_BUDGET}, &value));
     tdi_json_print(value, out);
     return tdi_buffer_status(out);
 }
@@ -227,11 +229,17 @@ bool try_json(trial *self)
     TDI_BUFFER(text);
     TDI_BUFFER(once);
     TDI_BUFFER(twice);
+    TDI_BUFFER(by_members);
     SUCCEEDS(tdi_read_file(AT_FDCWD, self->path, TDI_MAX_JSON_BYTES, &text));
-    if (respell(&text, &once))
+    tdict_status status = respell(tdi_json_parse_within, &text, &once);
+    EXPECT(respell(tdi_json_parse_repetitive, &text, &by_members) == status,
+           "only one way of parsing takes %s", text.data);
+    if (status)
         return false;
+    EXPECT(strcmp(once.data, by_members.data) == 0, "%s is also read as %s", once.data,
+           by_members.data);
     EXPECT(tdi_utf8_valid(once.data, once.size), "this is not UTF-8: %s", once.data);
-    SUCCEEDS(respell(&once, &twice));
+    SUCCEEDS(respell(tdi_json_parse_within, &once, &twice));
     EXPECT(strcmp(once.data, twice.data) == 0, "%s became %s", once.data, twice.data);
     return true;
 }

@@ -32,6 +32,7 @@ class Place(ctypes.Structure):
         ("mode", c_uint32),
         ("flags", c_uint32),
         ("non_tensor_bytes", c_uint64),
+        ("device", c_int * 2),
     ]
 
 

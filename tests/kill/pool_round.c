@@ -35,10 +35,10 @@ static tdict_status write_rows(tdict_task *task)
     return TDICT_OK;
 }
 
-static const tdict_failure *note_failure(owner *self, tdict_status status)
+static const tdict_failure_info *note_failure(owner *self, tdict_status status)
 {
     EXPECT(status == TDICT_E_WORKER, "%s: %s", tdict_status_name(status), tdict_last_error());
-    const tdict_failure *failure = tdict_pool_failure(self->pool);
+    const tdict_failure_info *failure = tdict_pool_failure(self->pool);
     expect_loss_of(failure->worker);
     EXPECT(!self->dead[failure->worker], "reported twice: %s", tdict_last_error());
     /* The signal is unknown if the keeper is dead, or slow. */
@@ -51,7 +51,7 @@ static const tdict_failure *note_failure(owner *self, tdict_status status)
     return failure;
 }
 
-static void expect_own_rows(const owner *self, const tdict_failure *failure)
+static void expect_own_rows(const owner *self, const tdict_failure_info *failure)
 {
     int64_t first, count;
     EXPECT_OK(tdict_pool_rows(self->pool, failure->worker, &first, &count));
@@ -99,9 +99,9 @@ static void step_one_by_one(owner *self)
         self->sent[worker] = status ? 0 : self->command;
     }
     if (!status)
-        status = tdict_pool_receive(self->pool, 1, &worker, PATIENCE);
+        status = tdict_pool_receive(self->pool, 1, PATIENCE, &worker);
     if (status) {
-        const tdict_failure *failure = note_failure(self, status);
+        const tdict_failure_info *failure = note_failure(self, status);
         expect_own_rows(self, failure);
         self->sent[failure->worker] = 0;
         return;
@@ -126,7 +126,7 @@ static void step_by_map(owner *self)
         TDICT_OPTS(tdict_map_opts, .command = self->command += ROWS, .chunk_rows = CHUNK_ROWS),
         PATIENCE);
     for (tdict_status status = outcome; status; status = tdict_pool_wait(self->pool, PATIENCE)) {
-        const tdict_failure *failure = note_failure(self, status);
+        const tdict_failure_info *failure = note_failure(self, status);
         EXPECT(failure->first_row % CHUNK_ROWS == 0 && failure->rows <= CHUNK_ROWS,
                "not a chunk: %s", tdict_last_error());
     }

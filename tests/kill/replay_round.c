@@ -35,8 +35,8 @@ static void be_founder(actor *self)
 {
     tdict_replay *replay;
     const tdict_place *place = path ? TDICT_IN_FILE(path) : TDICT_IN_SHM(segment_name());
-    EXPECT_OK(tdict_replay_new(new_proof(TDICT_SHAPE(1), WIDTH, 0), CAPACITY,
-                               TDICT_OPTS(tdict_replay_opts, .place = place, .alpha = 0.7,
+    EXPECT_OK(tdict_replay_new(new_proof(TDICT_SHAPE(1), WIDTH, 0), CAPACITY, place,
+                               TDICT_OPTS(tdict_replay_opts, .alpha = 0.7,
                                           .seed = random_below(INT64_MAX),
                                           .episode_key = PROOF_EPISODE, .done_key = PROOF_DONE),
                                &replay));
@@ -68,7 +68,7 @@ static void be_writer(actor *self)
         EXPECT_OK(tdict_index(room, count == 1 ? TDICT_AT(0) : TDICT_RANGE(0, count), &rows));
         write_proof(rows, tag);
         self->writing = true;
-        EXPECT_OK(tdict_replay_extend(replay, rows, ids, PATIENCE));
+        EXPECT_OK(tdict_replay_extend(replay, rows, PATIENCE, ids));
         self->writing = false;
         for (int64_t i = 0; i < count; i++)
             ledger[ids[i] % LEDGER_IDS] = ledger_entry(ids[i], tag++);
@@ -93,16 +93,17 @@ static void sample_and_check(actor *self, tdict_replay *replay, tdict *batch, td
                                   TDICT_OPTS(tdict_sample_opts, .sampler = sampler, .beta = 0.5,
                                              .ids = ids, .weights = weights, .count = &count),
                                   PATIENCE));
-    EXPECT(count == BATCH || (sampler == TDICT_WITHOUT_REPLACEMENT && count > 0 && count < BATCH),
+    EXPECT(count == BATCH ||
+               (sampler == TDICT_SAMPLE_WITHOUT_REPLACEMENT && count > 0 && count < BATCH),
            "sampler %d gave %" PRId64 " rows", (int)sampler, count);
     for (int64_t row = 0; row < count; row++) {
         check_row(batch, row, ids[row], sampler);
         EXPECT(weights[row] > 0 && weights[row] <= 1, "a weight of %g", weights[row]);
         priorities[row] = (float)random_below(100);
-        for (int64_t other = 0; sampler == TDICT_WITHOUT_REPLACEMENT && other < row; other++)
+        for (int64_t other = 0; sampler == TDICT_SAMPLE_WITHOUT_REPLACEMENT && other < row; other++)
             EXPECT(ids[other] != ids[row], "id %" PRId64 " came twice in an epoch", ids[row]);
     }
-    for (int64_t row = 0; sampler == TDICT_SLICES && row < count; row += SLICE_STEPS)
+    for (int64_t row = 0; sampler == TDICT_SAMPLE_SLICES && row < count; row += SLICE_STEPS)
         EXPECT(is_proven_slice(batch, row, SLICE_STEPS),
                "the slice from id %" PRId64 " is not steps of one episode", ids[row]);
     self->writing = true;
@@ -116,8 +117,8 @@ static void be_sampler(actor *self)
     tdict *rows = new_proof(TDICT_SHAPE(BATCH), WIDTH, 0);
     tdict *slices = new_proof(TDICT_SHAPE(SLICES, SLICE_STEPS), WIDTH, 0);
     do {
-        tdict_sampler sampler = (tdict_sampler)random_below(TDICT_SLICES + 1);
-        sample_and_check(self, replay, sampler == TDICT_SLICES ? slices : rows, sampler);
+        tdict_sampler sampler = (tdict_sampler)random_below(TDICT_SAMPLE_SLICES + 1);
+        sample_and_check(self, replay, sampler == TDICT_SAMPLE_SLICES ? slices : rows, sampler);
     } while (carry_on(self, true));
 }
 
@@ -146,8 +147,8 @@ static void found_buffer(void)
 /* As many prioritized draws as there are rows mend whatever the dead left undone. */
 static void expect_priorities_to_heal(tdict *all)
 {
-    EXPECT_OK(tdict_replay_sample(inherited, all,
-                                  TDICT_OPTS(tdict_sample_opts, .sampler = TDICT_PRIORITIZED), 0));
+    EXPECT_OK(tdict_replay_sample(
+        inherited, all, TDICT_OPTS(tdict_sample_opts, .sampler = TDICT_SAMPLE_PRIORITIZED), 0));
     for (int64_t row = 0; row < CAPACITY; row++)
         EXPECT(proven_tag(all, row) != TORN, "a dead writer's row was drawn");
     EXPECT(priorities_are_exact(inherited), "the tree of priorities has not healed");
@@ -157,7 +158,7 @@ static void expect_every_position_back(tdict *all)
 {
     int64_t ids[CAPACITY], cursor = tdict_replay_cursor(inherited);
     write_proof(all, 0);
-    EXPECT_OK(tdict_replay_extend(inherited, all, ids, 0));
+    EXPECT_OK(tdict_replay_extend(inherited, all, 0, ids));
     for (int64_t row = 0; row < CAPACITY; row++)
         EXPECT(ids[row] == cursor + row &&
                    proven_tag(tdict_replay_data(inherited), ids[row] % CAPACITY) == row,

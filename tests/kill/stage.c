@@ -227,7 +227,7 @@ void resume_actor(actor *stopped)
     kill(stopped->pid, SIGCONT);
 }
 
-void restart_actor(actor *dead)
+static void restart_actor(actor *dead)
 {
     launch(dead, false);
 }

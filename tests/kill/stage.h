@@ -71,7 +71,6 @@ void stop_actor(actor *victim);
 void kill_actor_now(actor *victim);
 
 void resume_actor(actor *stopped);
-void restart_actor(actor *dead);
 
 /* Have it clean up and exit. */
 void dismiss_actor(actor *living);

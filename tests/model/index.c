@@ -6,7 +6,7 @@ enum { MAX_TERMS = 24, NEW_AXIS = -1 };
 typedef struct drafting {
     shape batch;
     any_index index;
-    tdict_ix *terms;
+    tdict_term *terms;
     int axis;     /* the next one to be consumed */
     shape origin; /* from integers and the starts of slices */
     shape sliced; /* the dims that slices and new axes give */
@@ -24,11 +24,11 @@ static drafting begin(shape batch)
 {
     return (drafting){.batch = batch,
                       .index = {.text = "", .valid = true},
-                      .terms = NEW(tdict_ix, MAX_TERMS),
+                      .terms = NEW(tdict_term, MAX_TERMS),
                       .origin = {.rank = batch.rank}};
 }
 
-static void add_term(drafting *draft, tdict_ix term, const char *text)
+static void add_term(drafting *draft, tdict_term term, const char *text)
 {
     draft->index.text =
         format("%s%s%s", draft->index.text, draft->index.terms.count ? ", " : "", text);
@@ -62,7 +62,7 @@ static void add_slice(drafting *draft, int64_t start, int64_t stop, int64_t step
         count++;
     draft->origin.dims[draft->axis] = clamp(start, length);
     add_dim(draft, draft->axis++, count, step);
-    add_term(draft, tdict_ix_slice(start, stop, step),
+    add_term(draft, tdict_term_slice(start, stop, step),
              format("%d:%d:%d", (int)start, stop == TDICT_END ? 99 : (int)stop, (int)step));
 }
 
@@ -75,11 +75,11 @@ static int64_t random_position(drafting *draft)
     return 0;
 }
 
-static tdict_ix array_term(const double *values, tdict_dtype dtype, shape of)
+static tdict_term array_term(const double *values, tdict_dtype dtype, shape of)
 {
     tdict_array *array = NEW(tdict_array, 1);
     *array = scattered_array(values, dtype, of);
-    return tdict_ix_array(array);
+    return tdict_term_array(array);
 }
 
 static void add_integer(drafting *draft)
@@ -89,7 +89,7 @@ static void add_integer(drafting *draft)
     draft->axis++;
     add_term(draft,
              one_in(6) ? array_term(&(double){(double)position}, TDICT_INT32, (shape){0})
-                       : tdict_ix_int(position),
+                       : tdict_term_int(position),
              format("%d", (int)position));
 }
 
@@ -131,7 +131,7 @@ static void add_array(drafting *draft, shape of)
     add_positions(draft, values, of);
     add_term(draft,
              of.rank == 1 && one_in(2)
-                 ? tdict_ix_list(list, of.dims[0])
+                 ? tdict_term_list(list, of.dims[0])
                  : array_term(values, one_in(2) ? TDICT_INT64 : TDICT_INT16, of),
              show_values(values, of));
 }
@@ -152,8 +152,8 @@ static void add_mask(drafting *draft, int rank)
         add_positions(draft, values, (shape){1, {count}});
     }
     add_term(draft,
-             rank == 1 && mask->strides[0] == 1 ? tdict_ix_mask(mask->data, of.dims[0])
-                                                : tdict_ix_array(mask),
+             rank == 1 && mask->strides[0] == 1 ? tdict_term_mask(mask->data, of.dims[0])
+                                                : tdict_term_array(mask),
              format("mask%s", show_values(flags, of)));
 }
 
@@ -172,7 +172,7 @@ static void add_terms(drafting *draft, int end, bool arrays)
         int64_t length = draft->batch.dims[draft->axis];
         if (one_in(8) && draft->sliced.rank < 3) {
             add_dim(draft, NEW_AXIS, 1, 0);
-            add_term(draft, tdict_ix_new_axis(), "None");
+            add_term(draft, tdict_term_new_axis(), "None");
         }
         int choice = below(arrays ? 9 : 5);
         if (choice == 0) {
@@ -233,9 +233,9 @@ static void add_fault(drafting *draft)
     int64_t length = draft->axis < draft->batch.rank ? draft->batch.dims[draft->axis] : 0;
     int64_t *positions = NEW(int64_t, 2);
     positions[1] = length;
-    const tdict_ix faults[] = {tdict_ix_int(length), tdict_ix_int(-length - 1),
-                               tdict_ix_slice(0, 1, -1), tdict_ix_list(positions, 2),
-                               tdict_ix_mask(NEW(bool, length + 1), length + 1)};
+    const tdict_term faults[] = {tdict_term_int(length), tdict_term_int(-length - 1),
+                                 tdict_term_slice(0, 1, -1), tdict_term_list(positions, 2),
+                                 tdict_term_mask(NEW(bool, length + 1), length + 1)};
     int choice = below(sizeof faults / sizeof *faults);
     add_term(draft, faults[choice], format("fault %d", choice));
     draft->index.valid = false;
@@ -249,7 +249,7 @@ any_index random_index(shape batch)
     if (one_in(25)) {
         add_fault(&draft);
     } else if (one_in(3)) {
-        add_term(&draft, tdict_ix_ellipsis(), "...");
+        add_term(&draft, tdict_term_ellipsis(), "...");
         skip_to(&draft, draft.axis + below(batch.rank - draft.axis + 1));
         add_terms(&draft, batch.rank, arrays);
     }

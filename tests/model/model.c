@@ -8,7 +8,7 @@ const tdict_dtype dtypes[DTYPE_COUNT] = {TDICT_BOOL,    TDICT_UINT8,   TDICT_INT
                                          TDICT_INT32,   TDICT_INT64,   TDICT_FLOAT16,
                                          TDICT_FLOAT32, TDICT_FLOAT64, TDICT_COMPLEX128};
 
-tdict_dtype promote(tdict_dtype a, tdict_dtype b)
+static tdict_dtype promote(tdict_dtype a, tdict_dtype b)
 {
     for (int i = DTYPE_COUNT - 1; i >= 0; i--)
         if (dtypes[i] == a || dtypes[i] == b)

@@ -36,7 +36,6 @@ int64_t broadcast_position(shape from, shape to, int64_t position);
 
 /* In order of promotion. Values are multiples of 0.5 below 256, which each float holds exactly. */
 extern const tdict_dtype dtypes[DTYPE_COUNT];
-tdict_dtype promote(tdict_dtype a, tdict_dtype b);
 double convert(double value, tdict_dtype dtype);
 
 /* A non-tensor value is a JSON integer. A nested dict's cells only mark where it exists. */

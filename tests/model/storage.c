@@ -10,12 +10,18 @@ static bool has_no_lock_of_its_own(const handle *h)
     return is_sub;
 }
 
+/* A locked stack that may hold `h` still does, and would refuse to let it be unlocked. */
+static void note_lock(handle *h)
+{
+    spread_lock(h, h->plain && h->lock != MAYBE_LOCKED ? LOCKED : MAYBE_LOCKED);
+}
+
 static bool lock(handle *h)
 {
     has_no_lock_of_its_own(h);
     if (!SUCCEEDS(tdict_lock(h->td)))
         return false;
-    spread_lock(h, h->plain ? LOCKED : MAYBE_LOCKED);
+    note_lock(h);
     if (!tdict_is_locked(h->td))
         MISMATCH("h%d is not locked", h->id);
     return true;
@@ -86,7 +92,7 @@ static bool move_to(handle *h, tdict_backing backing)
         return false;
     move_cells(h, backing);
     verify_backing(h, backing);
-    spread_lock(h, h->plain ? LOCKED : MAYBE_LOCKED);
+    note_lock(h);
     spread_change(&(handle){.kin = h->kin, .plain = true});
     return true;
 }

@@ -133,7 +133,8 @@ handle *new_view(tdict *td, dict *model, const handle *of)
     return view;
 }
 
-dict *follow_ties(const handle *tied)
+/* What the ties give now; NULL if the sources clash. */
+static dict *follow_ties(const handle *tied)
 {
     dict *sources[MAX_SOURCES] = {0};
     for (int i = 0; i < tied->source_count; i++)

@@ -62,9 +62,6 @@ handle *new_handle(tdict *td, dict *model, bool plain);
 handle *new_view(tdict *td, dict *model, const handle *of);
 handle *new_tied(tdict *td, handle recipe);
 
-/* What the ties give now; NULL if the sources clash. */
-dict *follow_ties(const handle *tied);
-
 /* Compare a handle with its model, and keep it in the pool unless it is unwieldy. */
 bool admit(handle *fresh);
 

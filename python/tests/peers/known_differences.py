@@ -105,7 +105,7 @@ OUTCOMES = [
         {"storage"},
         "^ok / RuntimeError: tensordicts \\w+ status mismatch",
     ),
-    ("the device is always the CPU", None, "^ok / RuntimeError: [dD]evices differ"),
+    ("the device is where the leaves are", None, "^ok / RuntimeError: [dD]evices differ"),
     (
         "dim names are not compared",
         None,
@@ -215,7 +215,7 @@ OUTCOMES = [
         INDEXED | {"get_rows", "sub_dict"},
         "^IndexError: .*do not broadcast.* / RuntimeError",
     ),
-    ("the device is always the CPU", None, "^ok / .*Failed to reconstruct the lazy stack"),
+    ("the device is where the leaves are", None, "^ok / .*Failed to reconstruct the lazy stack"),
     (
         "a stack refuses unknown keys as a dense dict does",
         {"update_at_"},
@@ -273,7 +273,7 @@ def _whole_step(step):
     ):
         return "a sub-dict's index is checked at once"
     if operation == "text" and "device=cpu" in str(step.theirs.result):
-        return "the device is always the CPU"
+        return "the device is where the leaves are"
     if operation == "storage" and not step.theirs.error:
         pairs = zip(step.ours.result, step.theirs.result, strict=True)
         if step.td.is_empty() or all(ours or not theirs for ours, theirs in pairs):

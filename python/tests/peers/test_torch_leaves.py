@@ -10,6 +10,7 @@ import weakref
 
 import numpy as np
 import pytdict
+import pytdict.torch
 import pytest
 import torch
 from pytdict.torch import Board, TensorDict
@@ -232,3 +233,12 @@ def test_a_read_only_leaf_is_no_copy(tmp_path):
     leaf = TensorDict.open(tmp_path / "d")["a"]
     writer.fill_("a", 7)
     assert leaf.tolist() == [7, 7, 7]
+
+
+def test_the_torch_flavour_has_every_public_name():
+    """Type checkers need each list spelled out."""
+    of_mpi = {"Communicator", "Envelope", "Request"}
+    its_own = {"EmbeddingBag", "ModuleOptimizer", "ReadOnlyTensor"}
+    assert set(pytdict.torch.__all__) == set(pytdict.__all__) | of_mpi | its_own
+    for module in (pytdict, pytdict.torch):
+        assert [name for name in module.__all__ if not hasattr(module, name)] == []

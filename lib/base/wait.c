@@ -1,4 +1,4 @@
-#include "ipc/wait.h"
+#include "base/wait.h"
 
 #include <linux/futex.h>
 #include <poll.h>
@@ -44,6 +44,14 @@ static struct timespec as_timespec(int64_t nanoseconds)
     return (struct timespec){nanoseconds / SECOND, nanoseconds % SECOND};
 }
 
+static tdict_status timed_out(double timeout)
+{
+    if (timeout >= 0)
+        return tdi_fail(TDICT_E_TIMEOUT, "timed out after %g s", timeout);
+    return tdi_fail(TDICT_E_TIMEOUT, "timed out: a timeout of %g does not wait, and infinity does",
+                    timeout);
+}
+
 tdict_status tdi_waiter_check(tdi_waiter *waiter, int64_t *sleep_until)
 {
     if (check.interrupted && !waiter->quiet && check.interrupted(check.context))
@@ -52,8 +60,7 @@ tdict_status tdi_waiter_check(tdi_waiter *waiter, int64_t *sleep_until)
     if (!waiter->deadline)
         waiter->deadline = tdi_after(now, waiter->timeout);
     if (now >= waiter->deadline)
-        return waiter->quiet ? TDICT_E_TIMEOUT
-                             : tdi_fail(TDICT_E_TIMEOUT, "timed out after %g s", waiter->timeout);
+        return waiter->quiet ? TDICT_E_TIMEOUT : timed_out(waiter->timeout);
     *sleep_until = TDI_MIN(waiter->deadline, now + TDI_SLICE);
     return TDICT_OK;
 }

@@ -29,7 +29,7 @@ typedef struct tdi_waiter {
 #define TDI_WAITER(seconds) (&(tdi_waiter){.timeout = (seconds)})
 
 /* Fail if the wait must end, or else say when the next sleep must. */
-tdict_status tdi_waiter_check(tdi_waiter *waiter, int64_t *sleep_until);
+TDI_SHARED tdict_status tdi_waiter_check(tdi_waiter *waiter, int64_t *sleep_until);
 
 /* The same, and sleep a little longer than last time. For what is too rare to have a futex. */
 tdict_status tdi_waiter_nap(tdi_waiter *waiter);

@@ -1,0 +1,39 @@
+EXTRA_DIST += tests/docs
+
+if HAVE_CHECK
+TESTS += tests/docs/examples tests/docs/references
+
+# The examples link as an application would: to the shared library, if this build has one.
+export EXAMPLE_CC = $(CC) -std=c11 -pedantic-errors $(WARNING_FLAGS) $(PUBLIC_CPPFLAGS) \
+	$(CPPFLAGS) $(CFLAGS) $(LDFLAGS) -Llib/.libs -Wl,-rpath,'$(abs_builddir)/lib/.libs'
+export EXAMPLE_LIBS = -ltdict $(lib_libtdict_core_la_LIBADD) $(LIBS)
+export EXAMPLE_LZ4 = $(LZ4_LIBS)
+if HAVE_MPI
+export EXAMPLE_MPI_FLAGS = $(MPI_CFLAGS) -ltdict-mpi $(MPI_LIBS)
+else
+export EXAMPLE_MPI_FLAGS =
+endif
+endif
+
+# The headers refer to the manual.
+install-data-local:
+	$(MKDIR_P) '$(DESTDIR)$(docdir)/docs'
+	$(INSTALL_DATA) $(top_srcdir)/docs/*.md $(top_srcdir)/docs/*.svg '$(DESTDIR)$(docdir)/docs'
+
+uninstall-local:
+	rm -rf '$(DESTDIR)$(docdir)/docs'
+
+doc_DATA = CONTRIBUTING.md LICENSE README.md
+
+DOXYGEN = doxygen
+
+.PHONY: reference
+reference:
+	@command -v $(DOXYGEN) >/dev/null || { \
+	    echo "The reference needs Doxygen 1.9.2 or newer: apt-get install doxygen" >&2; exit 1; }
+	$(AM_V_GEN)rm -rf reference && \
+	    SOURCE='$(abs_top_srcdir)' VERSION='$(VERSION)' $(DOXYGEN) $(top_srcdir)/docs/Doxyfile
+	@echo "The reference starts at $(abs_builddir)/reference/index.html"
+
+clean-local:
+	rm -rf reference

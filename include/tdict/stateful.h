@@ -1,0 +1,122 @@
+/** @file
+ * Stateful tensors: payloads with a label that says whether they may be moved off a device, and the
+ * ledger that counts them and moves them to fit its capacity.
+ *
+ * A ledger joins a fast tier to a slow one: a GPU to pinned memory, or TDICT_RAM_DEVICE to files.
+ * One thread at a time may use it and its tensors.
+ */
+#ifndef TDICT_STATEFUL_H
+#define TDICT_STATEFUL_H
+
+#include <tdict/memory.h>
+
+TDICT_BEGIN_DECLS
+
+typedef enum tdict_state {
+    TDICT_STATE_FREE = 0, /**< Exactly when there is no payload. */
+    TDICT_STATE_HOLD = 1, /**< Idle. The three HOLD states may be evicted. */
+    TDICT_STATE_HOLD_AFTER_FWD = 2,
+    TDICT_STATE_HOLD_AFTER_BWD = 3,
+    TDICT_STATE_COMPUTE = 4, /**< In use, and wanted on the device. */
+    TDICT_STATE_ANY = -1     /**< For the ledger's totals. */
+} tdict_state;
+
+typedef struct tdict_ledger tdict_ledger;
+typedef struct tdict_stateful tdict_stateful;
+
+/** @name The ledger
+ *  @{ */
+
+typedef struct tdict_ledger_opts {
+    uint32_t struct_size;
+    /** Where payloads go when they leave the device: TDICT_PINNED, or TDICT_FILE for a nameless
+     *  file each. 0 is the first for a GPU and the second for RAM. */
+    tdict_backing slow_tier;
+} tdict_ledger_opts;
+
+/** A ledger with no tensors.
+ *  @param device  The fast tier, such as tdict_fast_device(); not the CPU. */
+TDICT_API tdict_status tdict_ledger_new(tdict_device device, const tdict_ledger_opts *opts,
+                                        tdict_ledger **out);
+
+/** It lasts until its tensors have been released too. NULL is fine. */
+TDICT_API void tdict_ledger_release(tdict_ledger *ledger);
+
+/** Its fast tier. */
+TDICT_API tdict_device tdict_ledger_device(const tdict_ledger *ledger);
+
+/** How many of its tensors are in @p state. */
+TDICT_API int64_t tdict_ledger_count(const tdict_ledger *ledger, tdict_state state);
+
+/** The bytes of the elements of its tensors that are on @p device and in @p state. */
+TDICT_API int64_t tdict_ledger_bytes(const tdict_ledger *ledger, tdict_device device,
+                                     tdict_state state);
+
+/** One step of a pass: bring every TDICT_STATE_COMPUTE tensor to the device, evicting held ones to
+ *  stay within an allowance.
+ *
+ *  The first pass records which tensors each step uses, and what else is on the device until the
+ *  next step. It is allowed 20% of the capacity, and evicts the tensor that was used longest ago.
+ *  Later passes are allowed 90%, less that step's other use, and evict the one whose next use is
+ *  farthest off. A step beyond the record expects the most other use of any. A payload whose memory
+ *  something else refers to, or that is the caller's, is never evicted: that would free nothing,
+ *  and part the two. One ledger at a time should be in its first pass on a device.
+ *
+ *  @return TDICT_E_NO_MEMORY, with nothing moved, if evicting would free too little. If a move
+ *          itself fails, the earlier ones stand; no value or state is lost. A call that fails is
+ *          not a step. */
+TDICT_API tdict_status tdict_ledger_place(tdict_ledger *ledger);
+
+/** In the first pass, say that other libraries took up to @p bytes of the device in this step. What
+ *  this library takes is counted without being told. In later passes it does nothing. */
+TDICT_API tdict_status tdict_ledger_note_other_use(tdict_ledger *ledger, int64_t bytes);
+
+/** The next step is the first of a new pass. */
+TDICT_API tdict_status tdict_ledger_end_pass(tdict_ledger *ledger);
+
+/** @}
+ *  @name Stateful tensors
+ *  Calls that need a payload give TDICT_E_STATE for a TDICT_STATE_FREE tensor.
+ *  @{ */
+
+/** A stateful tensor that @p ledger counts.
+ *  @param payload  Its memory is shared, not copied, and the state is TDICT_STATE_HOLD. Or NULL. */
+TDICT_API tdict_status tdict_stateful_new(tdict_ledger *ledger, const tdict_tensor *payload,
+                                          tdict_stateful **out);
+
+/** Drop @p tensor. NULL is fine. */
+TDICT_API void tdict_stateful_release(tdict_stateful *tensor);
+
+/** Its present state. */
+TDICT_API tdict_state tdict_stateful_state(const tdict_stateful *tensor);
+
+/** TDICT_STATE_FREE drops the payload, and from there only a new payload leads out. */
+TDICT_API tdict_status tdict_stateful_set_state(tdict_stateful *tensor, tdict_state state);
+
+/** Borrowed until the payload moves or goes; NULL if there is none. It serves tdict_tensor_usage(),
+ *  tdict_tensor_clone(), tdict_set(), and as the target of a move. */
+TDICT_API const tdict_tensor *tdict_stateful_payload(const tdict_stateful *tensor);
+
+/** Swap in another payload. TDICT_STATE_FREE becomes TDICT_STATE_HOLD, and other states stay. */
+TDICT_API tdict_status tdict_stateful_reset_payload(tdict_stateful *tensor,
+                                                    const tdict_tensor *payload);
+
+/** Overwrite the values, in row-major order, with as many of any shape and dtype. */
+TDICT_API tdict_status tdict_stateful_copy_payload_(tdict_stateful *tensor,
+                                                    const tdict_array *values);
+
+/** Hand the payload, uncopied, to a TDICT_STATE_FREE tensor, which becomes TDICT_STATE_HOLD. */
+TDICT_API tdict_status tdict_stateful_relay(tdict_stateful *giver, tdict_stateful *taker);
+
+/** tdict_tensor_move_(), keeping the state. On the CPU it goes to the ledger's slow tier. */
+TDICT_API tdict_status tdict_stateful_move_(tdict_stateful *tensor, tdict_device device);
+
+/** tdict_tensor_move_into_(), after which @p source is TDICT_STATE_FREE. */
+TDICT_API tdict_status tdict_stateful_move_into_(tdict_stateful *source,
+                                                 const tdict_tensor *target);
+
+/** @} */
+
+TDICT_END_DECLS
+
+#endif

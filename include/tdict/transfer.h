@@ -1,0 +1,59 @@
+/** @file
+ * Copies to, from and on a GPU that run while the caller goes on.
+ *
+ * Every other call that touches a GPU first waits for all its streams, and is complete when it
+ * returns. These are instead queued on a stream: a CUstream or cudaStream_t of the device's primary
+ * context, which is the one that the CUDA runtime and PyTorch use. NULL is the default stream.
+ *
+ * Until a transfer is complete, the host must not write its source or touch its destination.
+ * Anything may be released at any time. Transfers that use the same memory on a GPU run in the
+ * order of their calls, whatever their streams; but the library's own memory is not recognised in
+ * tdict_tensor_wrap(), for which there is tdict_tensor_view().
+ *
+ * Only pinned memory is left to the GPU. Other host memory goes through staging buffers, and has
+ * been read or written when the call returns. Where no GPU is involved, the stream is ignored and
+ * the transfer is complete at once; so is one between two GPUs.
+ */
+#ifndef TDICT_TRANSFER_H
+#define TDICT_TRANSFER_H
+
+#include <tdict/backing.h>
+#include <tdict/tensor.h>
+#include <tdict/wait.h>
+
+TDICT_BEGIN_DECLS
+
+typedef struct tdict_transfer tdict_transfer;
+
+/** tdict_copy_() on a stream. With sub-dicts it gathers or scatters.
+ *  @param transfer  May be NULL, for a caller that waits on the stream. */
+TDICT_API tdict_status tdict_copy_async_(tdict *td, const tdict *src, void *stream,
+                                         tdict_transfer **transfer);
+
+/** tdict_clone() on a stream, to any place but a segment or file. */
+TDICT_API tdict_status tdict_clone_async(const tdict *td, const tdict_place *place, void *stream,
+                                         tdict **out, tdict_transfer **transfer);
+
+/** Wait until the transfer is complete. Any thread may. */
+TDICT_API tdict_status tdict_transfer_wait(const tdict_transfer *transfer, double timeout);
+
+/** Make what is queued on @p stream from now on wait for the transfer. The host does not wait. */
+TDICT_API tdict_status tdict_transfer_precede(const tdict_transfer *transfer, void *stream);
+
+/** tdict_transfer_precede() for every transfer so far that uses the tensor's memory on a GPU. Call
+ *  it before giving the tensor to another library, with the stream on which that will use it. */
+TDICT_API tdict_status tdict_tensor_ready_on(const tdict_tensor *tensor, void *stream);
+
+/** The copy goes on. NULL is fine. */
+TDICT_API void tdict_transfer_release(tdict_transfer *transfer);
+
+/** A stream of a GPU, for programs that have none from elsewhere. It does not wait for the default
+ *  stream. For any other device the result is NULL. */
+TDICT_API tdict_status tdict_stream_new(tdict_device device, void **out);
+
+/** Its work goes on. NULL is fine. */
+TDICT_API void tdict_stream_release(void *stream);
+
+TDICT_END_DECLS
+
+#endif

@@ -1,0 +1,186 @@
+#include "io/json_scan.h"
+
+#include "base/utf8.h"
+
+#include <ctype.h>
+#include <inttypes.h>
+
+/* Those of json-c 0.16. */
+enum { OBJECT_COST = 800, ARRAY_COST = 400, VALUE_COST = 112, TEXT_COPIES = 4 };
+
+#define BYTE_ORDER_MARK "\xEF\xBB\xBF"
+
+typedef struct scanner {
+    const char *start, *at, *end;
+    const char *copied; /* up to where the text is in `out` */
+    tdi_buffer *out, *marks;
+    int64_t cost;
+    int depth, deepest;
+} scanner;
+
+static tdict_status bad_json(const scanner *self, const char *problem)
+{
+    return tdi_fail(TDICT_E_FORMAT, "bad JSON at byte %td: %s", self->at - self->start, problem);
+}
+
+static void respell(scanner *self, size_t length, const char *spelling, size_t spelling_length)
+{
+    tdi_buffer_append(self->out, self->copied, (size_t)(self->at - self->copied));
+    tdi_buffer_append(self->out, spelling, spelling_length);
+    self->copied = self->at += length;
+}
+
+/* The value of the \uXXXX at `at`; -1 if there is none. */
+static long unicode_escape(const char *at, const char *end)
+{
+    char digits[5] = {0};
+    if (end - at < 6 || at[0] != '\\' || at[1] != 'u')
+        return -1;
+    for (int i = 0; i < 4; i++)
+        if (!isxdigit((unsigned char)(digits[i] = at[2 + i])))
+            return -1;
+    return strtol(digits, NULL, 16);
+}
+
+static tdict_status scan_escape(scanner *self)
+{
+    long unit = unicode_escape(self->at, self->end);
+    if (unit == 0) {
+        respell(self, 6, TDI_JSON_NUL, 2);
+    } else if (unit >= 0xD800 && unit <= 0xDFFF) {
+        long low = unicode_escape(self->at + 6, self->end);
+        if (unit > 0xDBFF || low < 0xDC00 || low > 0xDFFF)
+            return bad_json(self, "half of a surrogate pair");
+        char bytes[4];
+        uint32_t point = (uint32_t)(0x10000 + ((unit - 0xD800) << 10) + (low - 0xDC00));
+        respell(self, 12, bytes, tdi_utf8_encode(point, bytes));
+    } else {
+        self->at += TDI_MIN(self->end - self->at, 2);
+    }
+    return TDICT_OK;
+}
+
+static const char *skip_plain(const char *at, const char *end)
+{
+    while (at < end && *at >= ' ' && *at <= '~' && *at != '"' && *at != '\\')
+        at++;
+    return at;
+}
+
+static tdict_status scan_string(scanner *self)
+{
+    self->at++;
+    while ((self->at = skip_plain(self->at, self->end)) < self->end && *self->at != '"') {
+        unsigned char byte = (unsigned char)*self->at;
+        size_t length = byte < 0x80 ? 1 : tdi_utf8_char(self->at, (size_t)(self->end - self->at));
+        if (!length || byte < ' ')
+            return bad_json(self, length ? "a control character in a string" : "not UTF-8");
+        if (byte == '\\')
+            TDI_TRY(scan_escape(self));
+        else
+            self->at += length;
+    }
+    self->at += self->at < self->end;
+    return TDICT_OK;
+}
+
+static tdict_status scan_number(scanner *self)
+{
+    bool negative = self->at > self->start && self->at[-1] == '-', too_large = false;
+    uint64_t magnitude = 0;
+    const char *at = self->at;
+    for (; at < self->end && isdigit((unsigned char)*at); at++)
+        too_large |= __builtin_mul_overflow(magnitude, 10u, &magnitude) ||
+                     __builtin_add_overflow(magnitude, (unsigned)(*at - '0'), &magnitude);
+    const char *digits_end = at;
+    while (at < self->end && *at && strchr("0123456789.eE+-", *at))
+        at++;
+    if (at == digits_end && (too_large || (negative && magnitude > (uint64_t)INT64_MAX + 1)))
+        return bad_json(self, "an integer that does not fit in 64 bits");
+    self->at = at;
+    return TDICT_OK;
+}
+
+static void scan_punctuation(scanner *self)
+{
+    char mark = *self->at;
+    bool opens = mark == '{' || mark == '[', closes = mark == '}' || mark == ']';
+    bool separates = mark == ',' || mark == ':';
+    if (opens) {
+        self->cost += VALUE_COST + (mark == '{' ? OBJECT_COST : ARRAY_COST);
+        self->depth++;
+        self->deepest = TDI_MAX(self->deepest, self->depth);
+    }
+    if (self->marks && self->depth == 1 && (opens || closes || separates)) {
+        size_t place = self->out->size + (size_t)(self->at - self->copied);
+        tdi_buffer_append(self->marks, &place, sizeof place);
+    }
+    self->depth -= closes;
+    self->cost += separates ? VALUE_COST : 0;
+    self->at++;
+}
+
+static tdict_status scan(scanner *self)
+{
+    if (self->end - self->at >= 3 && memcmp(self->at, BYTE_ORDER_MARK, 3) == 0)
+        respell(self, 3, "", 0);
+    while (self->at < self->end) {
+        if (*self->at == '"')
+            TDI_TRY(scan_string(self));
+        else if (*self->at >= '0' && *self->at <= '9')
+            TDI_TRY(scan_number(self));
+        else if (!*self->at || *self->at == '\'' || (unsigned char)*self->at >= 0xFE)
+            return bad_json(self, "an unexpected character (the text must be UTF-8)");
+        else
+            scan_punctuation(self);
+    }
+    respell(self, 0, "", 0);
+    return tdi_buffer_status(self->out);
+}
+
+tdict_status tdi_json_check_size(int64_t bytes)
+{
+    if (bytes > TDI_MAX_JSON_BYTES)
+        return tdi_fail(TDICT_E_LIMIT, "%" PRId64 " bytes of JSON are over the limit of %d", bytes,
+                        TDI_MAX_JSON_BYTES);
+    return TDICT_OK;
+}
+
+tdict_status tdi_json_scan(const char *text, size_t length, int64_t *budget, tdi_buffer *safe,
+                           tdi_buffer *marks)
+{
+    scanner self = {.start = text,
+                    .at = text,
+                    .end = text + length,
+                    .copied = text,
+                    .out = safe,
+                    .marks = marks,
+                    .cost = TEXT_COPIES * (int64_t)length};
+    TDI_TRY(scan(&self));
+    if (marks)
+        TDI_TRY(tdi_buffer_status(marks));
+    if (self.deepest >= TDI_JSON_MAX_NESTING)
+        return tdi_fail(TDICT_E_FORMAT, "bad JSON: its nesting is too deep");
+    if (self.cost > *budget)
+        return tdi_too_much_structure();
+    *budget -= self.cost;
+    return TDICT_OK;
+}
+
+/* The rest of the budget is for what is made of it. */
+tdict_status tdi_json_check_readable(const tdi_buffer *text)
+{
+    TDI_BUFFER(safe);
+    TDI_TRY(tdi_buffer_status(text));
+    TDI_TRY(tdi_json_check_size((int64_t)text->size));
+    return tdi_json_scan(text->data, text->size, &(int64_t){TDI_STRUCTURE_BUDGET * 3L / 4}, &safe,
+                         NULL);
+}
+
+bool tdi_json_may_be_object(tdi_name text)
+{
+    size_t at = tdi_name_starts_with(text, tdi_name_of(BYTE_ORDER_MARK)) ? 3 : 0;
+    while (at < text.length && text.text[at] && strchr(" \t\r\n", text.text[at]))
+        at++;
+    return at < text.length && text.text[at] == '{';
+}

@@ -1,0 +1,168 @@
+/* Making layouts, and copying to and from their images. */
+#include "ipc/layout.h"
+
+#include "base/random.h"
+#include "dict/format.h"
+#include "dict/plan.h"
+#include "dict/sketch.h"
+
+typedef void entry_fn(void *context, const tdi_table *table, const tdi_entry *entry);
+
+/* In the order of the image. Only for sketches and layouts' own dicts, which have no maps. */
+static void each_stored(const tdict *td, entry_fn *visit, void *context)
+{
+    const tdict_list *children = tdi_children_to_read(td);
+    if (!td->table) {
+        for (size_t i = 0; i < children->count; i++)
+            each_stored(children->items[i], visit, context);
+        return;
+    }
+    TDI_EACH_ENTRY (entry, td->table) {
+        if (entry->field->kind == TDICT_NESTED)
+            each_stored(children->items[entry->child], visit, context);
+        else
+            visit(context, td->table, entry);
+    }
+}
+
+static void give_room(void *context, const tdi_table *table, const tdi_entry *entry)
+{
+    (void)table;
+    const tdi_text_room *room = context;
+    if (entry->field->kind != TDICT_NON_TENSOR)
+        return;
+    tdi_text *text = tdi_text_of(entry->storage);
+    text->planned_width = TDI_MAX(text->planned_width, room->width);
+    text->planned_per_element |= room->per_element;
+}
+
+static void survey(void *context, const tdi_table *table, const tdi_entry *entry)
+{
+    tdi_layout *self = context;
+    if (entry->field->kind == TDICT_NON_TENSOR) {
+        const tdi_text *text = tdi_text_of(entry->storage);
+        tdi_text_room_widen(&self->room, (tdi_text_room){text->width, text->per_element});
+        return;
+    }
+    tdi_stretch leaf = {entry->offset,
+                        TDI_ROUND_UP(table->rows * entry->field->row_bytes, TDI_ALIGNMENT),
+                        entry->field->dtype};
+    size_t count = TDI_ITEMS(&self->stretches, tdi_stretch);
+    tdi_stretch *last = count ? (tdi_stretch *)self->stretches.data + count - 1 : NULL;
+    if (last && last->dtype == leaf.dtype && last->offset + last->bytes == leaf.offset)
+        last->bytes += leaf.bytes;
+    else
+        tdi_buffer_append(&self->stretches, &leaf, sizeof leaf);
+}
+
+tdict_status tdi_layout_decode(const void *structure, size_t size, tdi_layout **out)
+{
+    tdi_header header = {0};
+    memcpy(&header, structure, TDI_MIN(size, sizeof header));
+    if (header.version != TDI_FORMAT_VERSION || header.tree_bytes != size - sizeof header)
+        return tdi_fail(TDICT_E_FORMAT, "the structure is damaged, or of another release");
+    TDI_AUTO_LAYOUT tdi_layout *self = calloc(1, sizeof *self);
+    if (!self)
+        return tdi_no_memory();
+    self->refs = 1;
+    self->bytes = (int64_t)header.total_bytes;
+    tdi_buffer_append(&self->structure, structure, size);
+    TDI_TRY(tdi_buffer_status(&self->structure));
+    self->fingerprint = tdi_fingerprint(structure, size);
+    TDI_TRY(tdi_heap_wrap(NULL, false, NULL, NULL, &self->window));
+    TDI_TRY(tdi_tree_decode(&header, self->structure.data + sizeof header, self->window, NULL,
+                            &self->td));
+    each_stored(self->td, survey, self);
+    TDI_TRY(tdi_buffer_status(&self->stretches));
+    *out = TDI_TAKE(self);
+    return TDICT_OK;
+}
+
+/* The structure is a native file's header and key tree, with offsets from the start of the data. */
+tdict_status tdi_layout_new(const tdict *td, tdi_text_room room, tdi_layout **out)
+{
+    TDI_AUTO_DICT tdict *sketch = NULL;
+    TDI_BUFFER(head);
+    tdi_header header;
+    int64_t size;
+    TDI_TRY(tdi_sketch(td, NULL, &(tdi_sketching){0}, &sketch));
+    each_stored(sketch, give_room, &room);
+    TDI_TRY(tdi_arena_lay_out(sketch, TDICT_IN_SHM(NULL), &head, &size));
+    memcpy(&header, head.data, sizeof header);
+    header.total_bytes -= header.data_offset;
+    header.data_offset = 0;
+    header.checksum = tdi_header_checksum(header, head.data + sizeof header);
+    memcpy(head.data, &header, sizeof header);
+    return tdi_layout_decode(head.data, sizeof header + header.tree_bytes, out);
+}
+
+void tdi_layout_release(tdi_layout *layout)
+{
+    if (!layout || --layout->refs)
+        return;
+    tdict_release(layout->td);
+    tdi_storage_drop(layout->window, 1);
+    tdi_buffer_free(&layout->structure);
+    tdi_buffer_free(&layout->stretches);
+    free(layout);
+}
+
+static void move_cells(void *image, const tdi_table *table, const tdi_entry *entry)
+{
+    (void)table;
+    if (entry->field->kind == TDICT_NON_TENSOR)
+        entry->storage->base = (char *)image + tdi_text_of(entry->storage)->planned_offset;
+}
+
+const tdict *tdi_layout_over(tdi_layout *layout, char *image)
+{
+    layout->window->base = image;
+    if (layout->room.width)
+        each_stored(layout->td, move_cells, image);
+    return layout->td;
+}
+
+/* An image may be made over an earlier one, of which nothing must reach the receiver's cells. */
+static void clear_cells(void *context, const tdi_table *table, const tdi_entry *entry)
+{
+    (void)context, (void)table;
+    if (entry->field->kind != TDICT_NON_TENSOR)
+        return;
+    const tdi_text *text = tdi_text_of(entry->storage);
+    int64_t bytes = tdi_text_cells(text->count, text->per_element) * text->width;
+    memset(text->storage.base, 0, (size_t)TDI_ROUND_UP(bytes, TDI_ALIGNMENT));
+}
+
+tdict_status tdi_layout_pack(tdi_layout *layout, char *image, const tdict *td, unsigned how)
+{
+    const tdict *packed = tdi_layout_over(layout, image);
+    TDI_PENDING(plan);
+    plan.without_text = how & TDI_WITHOUT_TEXT;
+    if (layout->room.width && !plan.without_text)
+        each_stored(packed, clear_cells, NULL);
+    TDI_TRY(tdi_plan_copy(&plan, packed, NULL, td, NULL));
+    return tdi_plan_run(&plan);
+}
+
+/* A plan keeps addresses and copies of non-tensor values, so the window may move on. */
+tdict_status tdi_layout_unpack(tdi_layout *layout, char *images, tdict *const *dicts, size_t count,
+                               unsigned how)
+{
+    TDI_PENDING(plan);
+    plan.without_text = how & (TDI_WITHOUT_TEXT | TDI_REHEARSE);
+    for (size_t i = 0; i < count; i++, images += layout->bytes)
+        TDI_TRY(tdi_plan_copy(&plan, dicts[i], NULL, tdi_layout_over(layout, images), NULL));
+    return how & TDI_REHEARSE ? TDICT_OK : tdi_plan_run(&plan);
+}
+
+/* A file's padding stays zero, whatever the sender had there. */
+void tdi_span_written(const tdi_span *span, int64_t bytes)
+{
+    const tdi_padding *padding = span->storage->padding;
+    int64_t first = span->image - span->storage->base;
+    for (size_t i = 0; span->storage->backing == TDICT_FILE && padding && i < padding->count; i++) {
+        int64_t start = padding->starts[i];
+        if (start >= first && start < first + bytes)
+            memset(span->storage->base + start, 0, (size_t)(-start & (TDI_ALIGNMENT - 1)));
+    }
+}

@@ -1,0 +1,90 @@
+/* A dict as one run of bytes, for sending to another machine. Its *image* is the data of a native
+ * file, and its *layout* says what lies where. An arena is its own image. */
+#ifndef TDI_LAYOUT_H
+#define TDI_LAYOUT_H
+
+#include "base/buffer.h"
+#include "storage/storage.h"
+
+/* The least room that each non-tensor entry gets. */
+typedef struct tdi_text_room {
+    int64_t width;
+    int64_t per_element;
+} tdi_text_room;
+
+static inline void tdi_text_room_widen(tdi_text_room *room, tdi_text_room other)
+{
+    *room =
+        (tdi_text_room){TDI_MAX(room->width, other.width), room->per_element || other.per_element};
+}
+
+/* Adjacent leaves of one dtype in an image, with their padding. */
+typedef struct tdi_stretch {
+    int64_t offset, bytes;
+    tdict_dtype dtype;
+} tdi_stretch;
+
+/* One thread at a time may use it. */
+typedef struct tdi_layout {
+    size_t refs;
+    uint64_t fingerprint; /* never 0 */
+    int64_t bytes;        /* of an image: a multiple of TDI_ALIGNMENT */
+    tdi_text_room room;   /* the most that any entry has; zero if there is none */
+    tdi_buffer structure; /* for tdi_layout_decode() */
+    tdi_buffer stretches;
+    tdict *td; /* over `window`, which is moved from image to image */
+    tdi_storage *window;
+} tdi_layout;
+
+/* Where a dict is its own image. */
+typedef struct tdi_span {
+    char *image; /* NULL if it is not */
+    tdi_storage *storage;
+} tdi_span;
+
+TDI_SHARED tdict_status tdi_layout_new(const tdict *td, tdi_text_room room, tdi_layout **out);
+TDI_SHARED tdict_status tdi_layout_decode(const void *structure, size_t size, tdi_layout **out);
+TDI_SHARED void tdi_layout_release(tdi_layout *layout);
+
+static inline tdi_layout *tdi_layout_retain(tdi_layout *layout)
+{
+    layout->refs++;
+    return layout;
+}
+
+static inline void tdi_layout_release_at(tdi_layout **layout)
+{
+    tdi_layout_release(*layout);
+}
+
+#define TDI_AUTO_LAYOUT TDI_CLEANUP(tdi_layout_release_at)
+
+/* Whether tdi_layout_new() would give this layout again. It takes a few nanoseconds a leaf. */
+TDI_SHARED bool tdi_layout_is_of(tdi_layout *layout, const tdict *td, tdi_text_room room,
+                                 tdi_span *span);
+
+/* Name the first difference in keys, dtypes or shapes. The layout is that of `owner`: "rank 0". */
+TDI_SHARED tdict_status tdi_layout_check(const tdi_layout *layout, const char *owner,
+                                         const tdict *td);
+
+/* Add the key of the first leaf of `dtype` to the last error. */
+TDI_SHARED void tdi_layout_blame(const tdi_layout *layout, tdict_dtype dtype);
+
+/* A dict over `image`, borrowed until the layout is next used. */
+TDI_SHARED const tdict *tdi_layout_over(tdi_layout *layout, char *image);
+
+enum { TDI_WITHOUT_TEXT = 1, TDI_REHEARSE = 2 };
+
+/* Write the image of a dict that matches. */
+TDI_SHARED tdict_status tdi_layout_pack(tdi_layout *layout, char *image, const tdict *td,
+                                        unsigned how);
+
+/* Write images that lie side by side to dicts that match: to all of them, or to none. A rehearsal
+ * only checks, and says nothing of non-tensor values. */
+TDI_SHARED tdict_status tdi_layout_unpack(tdi_layout *layout, char *images, tdict *const *dicts,
+                                          size_t count, unsigned how);
+
+/* Call this once an image has been written over a span. */
+TDI_SHARED void tdi_span_written(const tdi_span *span, int64_t bytes);
+
+#endif

@@ -1,0 +1,74 @@
+/* The arithmetic of an embedding bag. Both passes reduce *groups* of *entries*, each of which names
+ * a row: forward, a bag's rows of the table; backward, a table row's rows of the gradient.
+ *
+ * Every kernel does the same operations in the same order, so all give the same bits. */
+#ifndef TDI_BAG_JOB_H
+#define TDI_BAG_JOB_H
+
+#include <stdbool.h>
+#include <stdint.h>
+
+typedef enum tdi_bag_op {
+    TDI_BAG_SUM,     /* target = the sum of a group's sources, from zero and in order */
+    TDI_BAG_MEAN,    /* that, over their number */
+    TDI_BAG_MAX,     /* the first source, unless a later one is greater; so for NaN too */
+    TDI_BAG_SGD,     /* target -= lr * sum */
+    TDI_BAG_ADAGRAD, /* state += sum . sum / dim; target -= lr / (sqrt(state) + eps) * sum */
+    TDI_BAG_DOT      /* no groups: each entry's product = source . target, or 0 for source -1 */
+} tdi_bag_op;
+
+/* A dot product has this many running sums, which are then folded in halves. The columns that are
+ * left over are added last. */
+enum { TDI_DOT_LANES = 16 };
+
+/* What an entry adds to a sum. */
+typedef enum tdi_bag_term { TDI_TERM_PLAIN, TDI_TERM_SCALED, TDI_TERM_WON } tdi_bag_term;
+
+/* Rows of adjacent floats. On the host they need not be aligned. */
+typedef struct tdi_rows {
+    char *data;
+    int64_t stride;
+} tdi_rows;
+
+typedef struct tdi_bag_job {
+    tdi_bag_op op;
+    int32_t groups, entries;
+    int64_t dim;
+    float lr, eps;
+
+    /* These are where the work is done. */
+    tdi_rows source, target, state;
+    int32_t *winners; /* an entry for each bag and column, which TDI_BAG_MAX writes; or NULL */
+    float *products;
+
+    /* These are given on the host. */
+    const int32_t *starts;  /* of the groups, and the end of the last */
+    const int64_t *sources; /* for each entry */
+    const int64_t *targets; /* for each group, all different; NULL for 0, 1, 2... */
+    const float *scales;    /* for each entry; or NULL */
+    const int32_t *numbers; /* or NULL; an entry counts only where its number is in `winners` */
+
+    /* These are for the kernels. */
+    float *sums, *rates; /* Adagrad's, between its phases */
+    uint64_t steps;
+    bool wide; /* a step is four columns, and all rows are aligned for that */
+} tdi_bag_job;
+
+static inline char *tdi_row_at(tdi_rows rows, int64_t row, int64_t column)
+{
+    return rows.data + row * rows.stride + column * (int64_t)sizeof(float);
+}
+
+static inline int64_t tdi_bag_target(const tdi_bag_job *job, int64_t group)
+{
+    return job->targets ? job->targets[group] : group;
+}
+
+/* Add a row's squared gradient to its state, and give the factor of its update. */
+static inline float tdi_adagrad_rate(const tdi_bag_job *job, float *state, float squares)
+{
+    *state += squares / (float)job->dim;
+    return job->lr / (__builtin_sqrtf(*state) + job->eps);
+}
+
+#endif

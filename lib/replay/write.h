@@ -1,0 +1,12 @@
+/* For a caller that adds several lists of rows, or none of them. */
+#ifndef TDI_REPLAY_WRITE_H
+#define TDI_REPLAY_WRITE_H
+
+#include "base/compiler.h"
+
+#include <tdict/replay.h>
+
+/* Whether tdict_replay_extend() would take these rows. */
+TDI_SHARED tdict_status tdi_replay_check_rows(tdict_replay *ring, const tdict *rows);
+
+#endif

@@ -1,0 +1,357 @@
+/* A cache's life, and the calls on the whole of it. Rows come and go in cache_rows.c. */
+#include "base/generation.h"
+#include "base/opts.h"
+#include "dict/backing.h"
+#include "dict/extents.h"
+#include "dict/lock.h"
+#include "dict/plan.h"
+#include "dict/write.h"
+#include "storage/origin.h"
+#include "train/aliasing.h"
+#include "train/cache_state.h"
+
+#include <inttypes.h>
+#include <sys/stat.h>
+#include <tdict/copy.h>
+#include <tdict/inspect.h>
+
+enum { MOST_SLOTS = 1 << 30, ROWS_PER_DEFAULT_SLOT = 100, LEAST_ROOM = 4096 };
+
+static void destroy(tdict_cache *cache)
+{
+    tdict_plan_release(cache->load);
+    tdict_plan_release(cache->store);
+    tdict_release(cache->table);
+    tdict_release(cache->slots);
+    tdict_release(cache->shown_table);
+    tdict_release(cache->shown_slots);
+    tdi_storage_drop(cache->books, 1);
+    tdi_storage_drop(cache->ranks, 1);
+    free(cache->lists.found);
+    free(cache);
+}
+
+static tdict_status check_table(const tdict *table)
+{
+    if (tdi_has_kind(table, TDICT_LAZY_STACK) || tdi_has_kind(table, TDICT_SUB_DICT))
+        return tdi_fail(TDICT_E_UNSUPPORTED,
+                        "a cache's table must be dense, with no lazy stack or "
+                        "sub-dict in it; tdict_contiguous() makes such a copy");
+    if (tdict_has_non_tensors(table))
+        return tdi_fail(TDICT_E_UNSUPPORTED,
+                        "non-tensor entries cannot be cached; tdict_exclude() them");
+    if (table->map.rank != 1)
+        return tdi_fail(TDICT_E_SHAPE, "a cache's table has one batch dim, not batch size %s",
+                        TDI_SHOW(tdi_batch(table)));
+    return TDICT_OK;
+}
+
+/* Planning a copy onto itself finds leaves that are read-only or expanded. */
+static bool can_be_written(const tdict *table, tdict_status *failure)
+{
+    TDI_PENDING(trial);
+    tdict_status status = tdi_plan_copy(&trial, table, NULL, table, NULL);
+    *failure = status == TDICT_E_READ_ONLY || status == TDICT_E_SHAPE ? TDICT_OK : status;
+    bool aliases = true;
+    if (!status)
+        *failure = tdi_may_alias(table, &aliases);
+    return !aliases;
+}
+
+static tdict_status make_dicts(tdict_cache *cache, const tdict *table, tdict_device device)
+{
+    TDI_TRY(tdict_shallow_copy(table, &cache->table));
+    TDI_TRY(
+        tdict_empty_like(table, TDICT_SHAPE(cache->slot_count), TDICT_ON(device), &cache->slots));
+    TDI_TRY(tdict_shallow_copy(cache->table, &cache->shown_table));
+    TDI_TRY(tdict_shallow_copy(cache->slots, &cache->shown_slots));
+    tdi_lock(cache->shown_table);
+    tdi_lock(cache->shown_slots);
+    cache->row_bytes = tdict_bytes(cache->slots) / cache->slot_count;
+    cache->exceeds_memory = tdi_exceeds_memory(table);
+    TDI_TRY(tdict_plan_new(cache->slots, cache->table, 0, &cache->load));
+    tdict_status failure;
+    if (!can_be_written(cache->table, &failure))
+        return failure;
+    return tdict_plan_new(cache->table, cache->slots, 0, &cache->store);
+}
+
+/* One block, so that it gets huge pages: a batch reaches all over it. */
+static tdict_status make_books(tdict_cache *cache)
+{
+    int64_t count = cache->usable, map_at = count * (int64_t)sizeof(tdi_slot);
+    int64_t heap_at = map_at + tdi_slot_map_bytes(count);
+    int64_t set_at = heap_at + count * (int64_t)sizeof(tdi_run_head);
+    TDI_TRY(tdi_heap_new(set_at + tdi_slot_set_bytes(count), true, &cache->books));
+    char *zeros = cache->books->base;
+    cache->slot = (tdi_slot *)zeros;
+    cache->map = tdi_slot_map_in(zeros + map_at, count);
+    cache->victims = (tdi_victims){cache->slot, (tdi_run_head *)(zeros + heap_at), 0};
+    cache->vacant = tdi_slot_set_in(zeros + set_at, count);
+    for (int64_t slot = 0; slot < count; slot++)
+        tdi_slot_set_add(&cache->vacant, slot);
+    return tdi_cache_reserve(cache, TDI_MIN(count + 1, LEAST_ROOM));
+}
+
+tdict_status tdict_cache_new(tdict *table, const tdict_cache_opts *opts, tdict_cache **out)
+{
+    TDI_RESULT(out);
+    TDI_REQUIRE(table);
+    tdict_cache_opts known;
+    TDI_TRY(TDI_OPTS_READ(&known, opts, device));
+    TDI_TRY(check_table(table));
+    if ((unsigned)known.eviction > TDICT_EVICT_LRU)
+        return tdi_fail(TDICT_E_ARG, "%d is not an eviction policy", (int)known.eviction);
+    if (known.slots < 0)
+        return tdi_fail(TDICT_E_ARG, "a negative number of slots, %" PRId64, known.slots);
+    int64_t rows = table->map.size[0];
+    int64_t slots = known.slots ? known.slots : TDI_MAX(rows / ROWS_PER_DEFAULT_SLOT, 1);
+    if (slots > MOST_SLOTS)
+        return tdi_fail(TDICT_E_LIMIT, "a cache may have %d slots, not %" PRId64, MOST_SLOTS,
+                        slots);
+    if (!tdi_slot_map_can_hold(rows, TDI_MIN(slots, rows)))
+        return tdi_fail(TDICT_E_LIMIT, "%" PRId64 " rows times %" PRId64 " slots is over 2^62",
+                        rows, slots);
+    tdict_cache *cache = malloc(sizeof *cache);
+    if (!cache)
+        return tdi_no_memory();
+    *cache = (tdict_cache){.refs = 1,
+                           .generation = tdi_generation(),
+                           .eviction = known.eviction,
+                           .gpu = known.device.type == TDICT_CUDA ? known.device.index : TDI_NO_GPU,
+                           .rows = rows,
+                           .slot_count = slots,
+                           .usable = TDI_MIN(slots, rows)};
+    tdict_status status = make_dicts(cache, table, known.device);
+    if (status || (status = make_books(cache)))
+        destroy(cache);
+    else
+        *out = cache;
+    return status;
+}
+
+tdict_cache *tdi_cache_retain(tdict_cache *cache)
+{
+    tdi_ref_add(&cache->refs, 1);
+    return cache;
+}
+
+void tdict_cache_release(tdict_cache *cache)
+{
+    if (!cache || !tdi_ref_drop(&cache->refs, 1))
+        return;
+    if (cache->generation == tdi_generation())
+        tdict_cache_write_back(cache);
+    destroy(cache);
+}
+
+tdict_status tdi_cache_check(const tdict_cache *cache, bool will_write)
+{
+    if (!cache)
+        return tdi_fail(TDICT_E_ARG, "the cache is NULL");
+    if (cache->generation != tdi_generation())
+        return tdi_fail(TDICT_E_STATE, "a cache belongs to the process that made it; "
+                                       "a forked child needs one of its own");
+    if (will_write && !cache->store)
+        return tdi_fail(TDICT_E_READ_ONLY, "the cache's table is read-only, or its leaves or rows "
+                                           "may share memory, so the cache can only read it");
+    return TDICT_OK;
+}
+
+tdict_status tdi_cache_reserve(tdict_cache *cache, int64_t room)
+{
+    enum { LISTS = 8 };
+    if (room <= cache->lists.room)
+        return TDICT_OK;
+    room += room / 4;
+    int64_t *block = malloc((size_t)room * LISTS * sizeof *block);
+    if (!block)
+        return tdi_no_memory();
+    free(cache->lists.found);
+
+    cache->lists = (tdi_cache_lists){.room = room,
+                                     .found = block,
+                                     .hits = block + room,
+                                     .leaving = block + 2 * room,
+                                     .ids = block + 3 * room,
+                                     .slots = block + 4 * room,
+                                     .misses = (uint64_t *)block + 5 * room,
+                                     .dirty = (uint64_t *)block + 6 * room,
+                                     .spare = (uint64_t *)block + 7 * room};
+    return TDICT_OK;
+}
+
+tdict_status tdi_cache_fetch(const tdict_cache *cache, const int64_t *ids, int64_t count)
+{
+    if (!cache->exceeds_memory || !count)
+        return TDICT_OK;
+    TDI_AUTO_PICKS tdi_picks *picks = NULL;
+    TDI_TRY(tdi_picks_new(count, 1, &picks));
+    memcpy(picks->coords, ids, (size_t)count * sizeof *ids);
+    tdi_picks_survey(picks);
+    TDI_MAP(rows);
+    tdi_map_through_picks(&rows, tdi_shape(1, &count), picks);
+    return tdi_each_extent(cache->table, &rows, tdi_fetch_range);
+}
+
+/* From rising ids the plan sees that none repeats, and so may write them in parallel. */
+tdict_status tdi_cache_store(tdict_cache *cache, int64_t count)
+{
+    if (!count)
+        return TDICT_OK;
+    const tdi_cache_lists *lists = &cache->lists;
+    const uint64_t *sorted =
+        tdi_radix_sort(lists->dirty, lists->spare, (uint32_t)count, cache->map.slot_bits);
+    for (int64_t i = 0; i < count; i++) {
+        lists->ids[i] = tdi_pair_key(cache, sorted[i]);
+        lists->slots[i] = tdi_pair_item(cache, sorted[i]);
+    }
+    TDI_TRY(tdi_cache_fetch(cache, lists->ids, count));
+    return tdi_kept_plan_run(cache->store, lists->ids, lists->slots, count, cache->lane);
+}
+
+/* Rows stay dirty, as the caller may still be writing to them. */
+static tdict_status store_all(tdict_cache *cache, int64_t *stored)
+{
+    *stored = 0;
+    int64_t unseen = cache->usable - cache->vacant.count;
+    for (int64_t at = 0; unseen;) {
+        int64_t count = 0;
+        for (; unseen && count < cache->lists.room; unseen -= cache->slot[at++].resident)
+            if (cache->slot[at].dirty)
+                cache->lists.dirty[count++] = tdi_pair(cache, cache->slot[at].id, at);
+        TDI_TRY(tdi_cache_store(cache, count));
+        *stored += count;
+    }
+    return TDICT_OK;
+}
+
+tdict_status tdict_cache_write_back(tdict_cache *cache)
+{
+    int64_t stored;
+    TDI_TRY(tdi_cache_check(cache, false));
+    TDI_TRY(store_all(cache, &stored));
+    cache->info.rows_out += stored;
+    return TDICT_OK;
+}
+
+tdict_status tdi_cache_retire(tdict_cache *cache)
+{
+    TDI_TRY(tdict_cache_write_back(cache));
+    int64_t unseen = cache->usable - cache->vacant.count;
+    for (tdi_slot *slot = cache->slot; unseen; unseen -= slot++->resident)
+        slot->dirty = false;
+    return TDICT_OK;
+}
+
+static tdict_status check_none_held(const tdict_cache *cache, bool will_write)
+{
+    TDI_TRY(tdi_cache_check(cache, will_write));
+    if (cache->info.held_slots)
+        return tdi_fail(TDICT_E_STATE,
+                        "the cache cannot be emptied while rows are held (%" PRId64
+                        " now), as by a lookup that awaits its gradient",
+                        cache->info.held_slots);
+    return TDICT_OK;
+}
+
+static void drop_all(tdict_cache *cache)
+{
+    for (int64_t at = 0; cache->vacant.count < cache->usable; at++) {
+        if (!cache->slot[at].resident)
+            continue;
+        tdi_slot_map_remove(cache->map, cache->slot[at].id);
+        tdi_slot_set_add(&cache->vacant, at);
+        cache->slot[at] = (tdi_slot){0};
+    }
+    cache->victims.runs = 0;
+}
+
+tdict_status tdict_cache_flush(tdict_cache *cache)
+{
+    TDI_TRY(check_none_held(cache, false));
+    TDI_TRY(tdict_cache_write_back(cache));
+    drop_all(cache);
+    return TDICT_OK;
+}
+
+static tdict_status refuse_own_file(void *target, tdi_storage *storage)
+{
+    const struct stat *file = target;
+    struct stat own;
+    tdi_origin origin;
+    const tdi_storage *loaded = tdi_storage_if_loaded(storage);
+    if (!loaded || loaded->read_only || !loaded->shares_writes || !tdi_origin_of(loaded, &origin) ||
+        fstat(origin.fd, &own) || own.st_dev != file->st_dev || own.st_ino != file->st_ino)
+        return TDICT_OK;
+    return tdi_fail(TDICT_E_STATE, "the table is mapped from there, and a new file would cut it "
+                                   "off; writing back updates that one");
+}
+
+tdict_status tdict_cache_save(tdict_cache *cache, const char *path, const tdict_save_opts *opts)
+{
+    int64_t stored;
+    struct stat target;
+    TDI_TRY(tdi_cache_check(cache, false));
+    TDI_REQUIRE(path);
+    if (!stat(path, &target))
+        TDI_TRY(tdi_in_file(tdi_each_storage(cache->table, refuse_own_file, &target), path));
+    TDI_TRY(store_all(cache, &stored));
+    TDI_TRY(tdict_save(cache->table, path, opts));
+    cache->info.rows_out += stored;
+    return TDICT_OK;
+}
+
+tdict_status tdict_cache_load_(tdict_cache *cache, const tdict *src)
+{
+    TDI_TRY(check_none_held(cache, true));
+    TDI_REQUIRE(src);
+    if (!tdi_same_shape(tdi_batch(src), tdi_batch(cache->table)))
+        return tdi_fail(TDICT_E_SHAPE, "cannot load batch size %s into a table of %" PRId64 " rows",
+                        TDI_SHOW(tdi_batch(src)), cache->rows);
+    TDI_PENDING(plan);
+    plan.same_keys = true;
+    TDI_TRY(tdi_plan_copy(&plan, cache->table, NULL, src, NULL));
+    TDI_TRY(tdi_plan_run(&plan));
+    drop_all(cache);
+    return TDICT_OK;
+}
+
+tdict *tdict_cache_table(const tdict_cache *cache)
+{
+    return cache ? cache->shown_table : NULL;
+}
+
+tdict *tdict_cache_slots(const tdict_cache *cache)
+{
+    return cache ? cache->shown_slots : NULL;
+}
+
+int64_t tdict_cache_slot_of(const tdict_cache *cache, int64_t id)
+{
+    return cache && id >= 0 && id < cache->rows ? tdi_slot_map_find(cache->map, id) : -1;
+}
+
+int64_t tdict_cache_id_in(const tdict_cache *cache, int64_t slot)
+{
+    bool resident = cache && slot >= 0 && slot < cache->usable && cache->slot[slot].resident;
+    return resident ? cache->slot[slot].id : -1;
+}
+
+int64_t tdict_cache_rank_of(const tdict_cache *cache, int64_t id)
+{
+    return cache && id >= 0 && id < cache->rows ? tdi_cache_rank(cache, id) : -1;
+}
+
+tdict_status tdict_cache_info_of(const tdict_cache *cache, tdict_cache_info *out)
+{
+    TDI_REQUIRE(cache);
+    TDI_REQUIRE(out);
+    TDI_TRY(TDI_SIZE_CHECK(out, bytes_out));
+    tdict_cache_info info = cache->info;
+    info.free_slots = cache->slot_count - cache->usable + cache->vacant.count;
+    info.bytes_in = info.rows_in * cache->row_bytes;
+    info.bytes_out = info.rows_out * cache->row_bytes;
+    tdi_fill_in(out, &info, sizeof info);
+    return TDICT_OK;
+}

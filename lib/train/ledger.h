@@ -1,0 +1,54 @@
+/* A ledger and its tensors. It keeps no totals, so none can be wrong: they are summed on demand. */
+#ifndef TDI_LEDGER_H
+#define TDI_LEDGER_H
+
+#include "base/buffer.h"
+#include "dict/tensor.h"
+#include "storage/budget.h"
+
+#include <tdict/stateful.h>
+
+struct tdict_stateful {
+    tdict_ledger *ledger;
+    tdict_stateful *older, *newer;
+    tdict_tensor
+        *payload; /* a handle of its own; NULL exactly when the state is TDICT_STATE_FREE */
+    tdict_state state;
+    int64_t last_use; /* by the ledger's clock; 0 for never */
+    tdi_buffer uses;  /* of int64_t: the steps of the first pass that used it, in order */
+};
+
+/* What else was on the device during one step of the first pass. */
+typedef struct tdi_other_use {
+    int64_t measured, noted;
+} tdi_other_use;
+
+struct tdict_ledger {
+    tdict_device device;
+    tdi_account *account;
+    tdict_backing slow_tier;
+    size_t refs; /* the caller's, and one for each tensor */
+    tdict_stateful *oldest, *newest;
+
+    bool recorded;        /* the first pass is over */
+    int64_t step, clock;  /* steps so far: in this pass, and in all */
+    tdi_buffer other_use; /* of tdi_other_use, for each step of the first pass */
+    int64_t own_use;      /* what the payloads took of the budget when the last step was placed */
+};
+
+void tdi_ledger_add(tdict_ledger *ledger, tdict_stateful *tensor);
+void tdi_ledger_remove(tdict_stateful *tensor);
+
+/* False for a free tensor. */
+static inline bool tdi_stateful_is_on(const tdict_stateful *tensor, tdict_device device)
+{
+    return tensor->payload && tdi_same_device(tdict_tensor_array(tensor->payload)->device, device);
+}
+
+/* Stretched payloads take no memory to claim any size, so their sum stops short of overflowing. */
+static inline int64_t tdi_add_bytes(int64_t sum, int64_t bytes)
+{
+    return TDI_MIN(sum + bytes, INT64_MAX / 4);
+}
+
+#endif

@@ -1,0 +1,142 @@
+"""Pooled lookups in a table of rows, and their gradients applied in place."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from pytdict import _core
+from pytdict._cache import RowCache
+from pytdict._classes import TensorDictBase
+from pytdict._devices import is_gpu
+from pytdict._entries import Key
+from pytdict._leaves import Leaves
+
+Mode: TypeAlias = Literal["mean", "sum", "max"]
+Rule: TypeAlias = Literal["sgd", "adagrad"]
+
+# In the order of their enums.
+MODES = ("mean", "sum", "max")
+RULES = ("sgd", "adagrad")
+
+
+def number_of(what: str, name: str, names: tuple[str, ...]) -> int:
+    if name not in names:
+        raise ValueError(f"{what} is one of {', '.join(map(repr, names))}, not {name!r}")
+    return names.index(name)
+
+
+def _floats(leaves: Leaves, shape: tuple[int, ...], device: str) -> Any:
+    """NumPy cannot read a GPU, so its results come to the host."""
+    if leaves.reads_gpus:
+        where = device if is_gpu(device) else "cpu"
+        return leaves.xp.empty(shape, dtype=leaves.xp.float32, device=where)
+    return np.empty(shape, np.float32)
+
+
+def _integers(leaves: Leaves, values: Any) -> _core.Tensor:
+    is_empty_list = isinstance(values, list | tuple) and not values
+    return leaves.numbers(np.empty(0, np.int64) if is_empty_list else values)
+
+
+class Lookup:
+    """A forward pass that awaits its gradient. Its rows stay in the cache until then."""
+
+    def __init__(self, core: _core.Lookup, leaves: Leaves, weights: _core.Tensor | None) -> None:
+        self._core, self._leaves = core, leaves
+        self._weights_layout = weights and (weights.shape, weights.device)
+
+    def backward(
+        self,
+        gradient: Any,
+        lr: float | None,
+        *,
+        rule: Rule = "sgd",
+        eps: float = 1e-10,
+        weights_gradient: bool = False,
+    ) -> Any:
+        """Update the rows, unless `lr` is None. Gives the weights' gradient if asked to."""
+        leaves, result = self._leaves, None
+        if weights_gradient:
+            if not self._weights_layout:
+                raise ValueError("the forward pass had no weights, so they have no gradient")
+            result = _floats(leaves, *self._weights_layout)
+        into = None if result is None else leaves.numbers(result)
+        self._core.backward(leaves.numbers(gradient), into, number_of("rule", rule, RULES), lr, eps)
+        return result
+
+    def release(self) -> None:
+        """Let the rows go with no backward pass, as dropping this does."""
+        self._core.release()
+
+
+class Bag:
+    """Pools rows of the float32 leaf `weight` of a dict of batch size [rows], or of its RowCache.
+
+    Adagrad keeps a number for each row in the leaf `state`. Results have the dict's flavour.
+    """
+
+    def __init__(
+        self,
+        table: TensorDictBase | RowCache,
+        mode: Mode = "mean",
+        *,
+        include_last_offset: bool = False,
+        padding_idx: int | None = None,
+        weight: Key = "weight",
+        state: Key = "sum",
+    ) -> None:
+        if not isinstance(table, TensorDictBase | RowCache):
+            raise TypeError(
+                f"the table is a pytdict dict or a RowCache, not {type(table).__name__}"
+            )
+        rows = table.slots if isinstance(table, RowCache) else table
+        self._core = _core.Bag(
+            table._core if isinstance(table, RowCache) else table.copy(),
+            number_of("mode", mode, MODES),
+            include_last_offset,
+            None if padding_idx is None else operator.index(padding_idx),
+            weight,
+            state,
+        )
+        leaf = rows._get_tensor(weight)
+        self._leaves: Leaves = rows._leaves
+        self._dim, self._device = leaf.shape[-1], leaf.device
+        self._spare_offsets = int(bool(include_last_offset))
+
+    def __call__(self, ids: Any, offsets: Any = None, weights: Any = None, out: Any = None) -> Any:
+        """Row b of the result pools `ids[offsets[b]:offsets[b + 1]]`, or else `ids[b]`."""
+        return self._run(ids, offsets, weights, out, False)[0]
+
+    def forward(
+        self, ids: Any, offsets: Any = None, weights: Any = None, out: Any = None
+    ) -> tuple[Any, Lookup]:
+        """The same, and the lookup that takes the result's gradient."""
+        return self._run(ids, offsets, weights, out, True)
+
+    def _run(self, ids: Any, offsets: Any, weights: Any, out: Any, keep: bool) -> tuple[Any, Any]:
+        leaves = self._leaves
+        ids = _integers(leaves, ids)
+        offsets = None if offsets is None else _integers(leaves, offsets)
+        if isinstance(weights, list | tuple):
+            weights = np.array(weights, np.float32)
+        weights = None if weights is None else leaves.numbers(weights)
+        if out is None:
+            bags = count_bags(ids.shape, offsets and offsets.shape, self._spare_offsets)
+            out = _floats(leaves, (bags, self._dim), self._device)
+        elif isinstance(out, list | tuple):
+            raise TypeError("out is an array, not a list")
+        lookup = self._core.forward(ids, offsets, weights, leaves.numbers(out), keep)
+        return out, lookup and Lookup(lookup, leaves, weights)
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a bag cannot be copied or pickled; make another over its table")
+
+
+def count_bags(ids: tuple[int, ...], offsets: tuple[int, ...] | None, spare_offsets: int) -> int:
+    """From shapes. Those that make no sense give 0, and are left to the library to name."""
+    if offsets is None:
+        return ids[0] if len(ids) == 2 else 0
+    return max(offsets[0] - spare_offsets, 0) if offsets else 0

@@ -1,0 +1,188 @@
+"""A few rows of a large dict, kept in RAM or on a GPU."""
+
+from __future__ import annotations
+
+import json
+import math
+import operator
+import os
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import numpy as np
+
+from pytdict import _core
+from pytdict._classes import TensorDictBase
+from pytdict._closing import Closing
+from pytdict._devices import Device, PathLike, device_name, is_gpu, place_on
+from pytdict._storage import Format, _format_for, _make_parents
+
+Policy: TypeAlias = Literal["lfu", "dataset", "lru"]
+_POLICIES = ("lfu", "dataset", "lru")
+
+
+def policy_number(policy: str) -> int:
+    if policy not in _POLICIES:
+        raise ValueError(f"the policy is 'lfu', 'dataset' or 'lru', not {policy!r}")
+    return _POLICIES.index(policy)
+
+
+class CacheInfo(NamedTuple):
+    free_slots: int
+    held_slots: int
+    hits: int  # these two count the distinct rows of each prepare()
+    misses: int
+    lookups: int  # and these two every id
+    missed_lookups: int
+    evictions: int
+    rows_in: int  # from the table to the slots
+    bytes_in: int
+    rows_out: int
+    bytes_out: int
+
+    @property
+    def miss_ratio(self) -> float:
+        return self.missed_lookups / max(self.lookups, 1)
+
+
+def _count_slots(table: TensorDictBase, slots: int | None, ratio: float | None) -> int:
+    """0 leaves it to the library."""
+    if slots is not None and ratio is not None:
+        raise ValueError("give slots or ratio, not both")
+    if ratio is not None:
+        if not 0 < ratio < math.inf:
+            raise ValueError(f"the ratio must be positive, not {ratio}")
+        return max(math.floor(math.prod(table._shape[:1]) * ratio), 1)
+    if slots is not None and operator.index(slots) < 1:
+        raise ValueError(f"a cache needs at least one slot, not {slots}")
+    return slots or 0
+
+
+class RowCache(Closing):
+    """Keeps rows of `table`, a dict of batch size [rows], in `slots`, a dict with the same keys.
+
+    There are `slots` of them, or `ratio` (by default 0.01) of the rows, on `device` or else the
+    CPU. The table is not copied, and a resident row is stale there until it is written back.
+    """
+
+    def __init__(
+        self,
+        table: TensorDictBase,
+        slots: int | None = None,
+        *,
+        ratio: float | None = None,
+        policy: Policy = "lfu",
+        device: Device = None,
+    ) -> None:
+        if not isinstance(table, TensorDictBase):
+            raise TypeError(f"the table is a pytdict dict, not {type(table).__name__}")
+        eviction = policy_number(policy)
+        self._device = "cpu" if device is None else device_name(device)
+        count = _count_slots(table, slots, ratio)
+        self._core = _core.Cache(table, count, eviction, self._device)
+        self._flavour, self._leaves = table._flavour, table._leaves
+        self._mapped_from, self._policy = table._mapped_from, policy
+        self._loan: Any = None  # shared by the PyTorch modules on this cache
+
+    @property
+    def table(self) -> Any:
+        """A view of the leaves that the table had when the cache was made."""
+        return self._core.view(self._flavour, False)._borrowed_from(self._mapped_from)
+
+    @property
+    def slots(self) -> Any:
+        return self._core.view(self._flavour, True)
+
+    def _integers(self, values: Any) -> _core.Tensor:
+        is_empty = isinstance(values, list | tuple | range) and not values
+        return self._leaves.numbers(np.empty(0, np.int64) if is_empty else values)
+
+    def reorder(self, frequencies: Any = None, warm_up: float = 0.7) -> None:
+        """Rank the ids by frequency, and fill `warm_up` of an empty cache with the commonest."""
+        given = () if frequencies is None else (self._leaves.numbers(frequencies),)
+        self._core.reorder(warm_up, *given)
+
+    def prepare(self, ids: Any, *, read_only: bool = False) -> Any:
+        """Make the rows resident, and give a slot for each id, in the shape of `ids`.
+
+        `read_only` promises that those slots will not be written, which spares writing them back.
+        With PyTorch the result is on the slots' GPU, if they are on one.
+        """
+        wanted = self._integers(ids)
+        slots = np.empty(wanted.shape, np.int64)
+        self._core.prepare(wanted, read_only, slots)
+        if is_gpu(self._device) and self._leaves.reads_gpus:
+            return self._leaves.to_leaf(self._leaves.numbers(slots).clone(place_on(self._device)))
+        return self._leaves.from_numpy(slots)
+
+    def admit(self, id: int, *, read_only: bool = False) -> int:
+        """Make one row resident without counting a lookup, and give its slot."""
+        return self._core.admit(id, read_only)
+
+    def evict(self) -> int:
+        """Write one victim back, free its slot, and give its id."""
+        return self._core.evict()
+
+    def _hold(self, slots: Any, whether: bool) -> None:
+        tensor = self._integers(slots)
+        if "int" not in tensor.dtype:
+            raise TypeError(f"slots are integers, not {tensor.dtype}")
+        self._core.hold(np.asarray(tensor.clone(place_on("cpu"))).astype(np.int64), whether)
+
+    def hold(self, slots: Any) -> None:
+        """Keep the rows in these slots from leaving, until each has been let go as often."""
+        self._hold(slots, True)
+
+    def let_go(self, slots: Any) -> None:
+        self._hold(slots, False)
+
+    def write_back(self) -> None:
+        """Bring the table up to date. The rows stay resident."""
+        self._core.write_back()
+
+    def flush(self) -> None:
+        """Write back, and empty the cache."""
+        self._core.flush()
+
+    def save(
+        self,
+        path: PathLike,
+        *,
+        format: Format | None = None,
+        existsok: bool = True,
+        metadata: Mapping[str, str] | None = None,
+        progress: Callable[[int, int], object] | None = None,
+    ) -> None:
+        """Write back, and save() the table. The file that it is mapped from is only flushed."""
+        if self._mapped_from == os.path.realpath(path):
+            self.write_back()
+            self.table.save(path, format=format, existsok=existsok, metadata=metadata)
+            return
+        _make_parents(path)
+        flags = 0 if existsok else _core.NO_REPLACE
+        described = None if metadata is None else json.dumps(dict(metadata))
+        self._core.save(os.fsencode(path), format or _format_for(path), flags, described, progress)
+
+    def load_(self, source: Any) -> None:
+        """Copy a dict with the table's keys into the table, and drop the resident rows."""
+        table = self.table
+        self._core.load(table._as_dict(source, table._shape))
+
+    def slot_of(self, id: int) -> int | None:
+        return self._core.slot_of(id)
+
+    def id_in(self, slot: int) -> int | None:
+        return self._core.id_in(slot)
+
+    def rank_of(self, id: int) -> int | None:
+        return self._core.rank_of(id)
+
+    def info(self) -> CacheInfo:
+        return CacheInfo(*self._core.info())
+
+    def close(self) -> None:
+        """Write back, and let go of the slots. Bags that are on the cache stop working."""
+        self._core.close()
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a cache cannot be copied or pickled; save() its table")

@@ -1,0 +1,18 @@
+"""What the classes that have close() share."""
+
+from __future__ import annotations
+
+from typing import Self
+
+
+class Closing:
+    """A `with` block closes it at the end."""
+
+    def close(self) -> None:
+        raise NotImplementedError
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

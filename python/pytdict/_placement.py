@@ -1,0 +1,145 @@
+"""Which device the leaves are on, copies to another, and pinning."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any, Self
+
+from pytdict import _core
+from pytdict._devices import (
+    Device,
+    Transfer,
+    device_name,
+    is_gpu,
+    keep_until_done,
+    place,
+    place_on,
+    stream_address,
+)
+from pytdict._structure import Structure
+
+
+class Placement(Structure):
+    def _has_leaves(self) -> bool:
+        if self._kind == _core.LAZY_STACK:
+            return any(member._has_leaves() for member in self._members())
+        return bool(self._bytes or self._leaf_keys())
+
+    @property
+    def device(self) -> Any:
+        """That of the leaves, if they all have the same; otherwise None."""
+        name = self._device
+        return name and self._leaves.device(name)
+
+    @property
+    def is_cuda(self) -> bool:
+        return is_gpu(self._device)
+
+    @property
+    def is_cpu(self) -> bool:
+        return self._device == "cpu"
+
+    def _gpu(self) -> str | None:
+        """A GPU that some leaf is on."""
+        if (name := self._device) is not None:
+            return name if is_gpu(name) else None
+        if self._kind == _core.LAZY_STACK:
+            names = [member._gpu() for member in self._members()]
+        else:
+            names = [
+                self._get(key)._gpu()
+                if self._kind_at(key) == _core.NESTED
+                else self._select((key,), 0)._device
+                for key in self._keys()
+            ]
+        return next(filter(is_gpu, names), None)
+
+    def _mean_for(self, device: str) -> Self:
+        """Put a dict without leaves on a device, where those that it is given will go."""
+        if device != "cpu" and not self._has_leaves():
+            self._move(place_on(device))
+        return self
+
+    def _sent_to(self, device: str, non_blocking: bool = False) -> Self:
+        """The leaves that are elsewhere go in one copy. If there are none, this is `self`."""
+        if self._device == device:
+            return self
+        if self._device is None and self._has_dense_tree():
+            strays = (k for k in self._leaf_keys() if self._get_tensor(k).device != device)
+            result = self._shallow_copy()
+            result._bind_all(self._select(tuple(strays), 0)._copied_to(device, non_blocking))
+            return result
+        return self._copied_to(device, non_blocking)
+
+    def _has_dense_tree(self) -> bool:
+        nested = (self._get(key) for key in self._keys() if self._kind_at(key) == _core.NESTED)
+        return self._kind == _core.DENSE and all(child._has_dense_tree() for child in nested)
+
+    def _copied_to(self, device: str, non_blocking: bool) -> Self:
+        return self.clone_async(device)[0] if non_blocking else self._clone(place_on(device))
+
+    def _brought_here(self, other: Self, non_blocking: bool = False) -> Self:
+        """`other` on this dict's device. A dict on the CPU, like a mixed one, takes anything."""
+        home = self._device
+        return other if home is None or home == "cpu" else other._sent_to(home, non_blocking)
+
+    def clone_async(self, device: Device = None, *, stream: Any = None) -> tuple[Self, Transfer]:
+        """Start a copy on `stream`, or the current one. From a GPU to the CPU, it is pinned."""
+        name = self._device if device is None else device_name(device)
+        if name is None:
+            raise RuntimeError("the leaves are on several devices; name one for the copy")
+        gpu = name if is_gpu(name) else self._gpu()
+        where = place(_core.PINNED) if gpu and name == "cpu" else place_on(name)
+        copy, transfer = _core.clone_async(self, where, stream_address(stream, gpu))
+        keep_until_done(transfer, self)
+        return copy, Transfer(transfer, gpu)
+
+    def copy_async_(self, source: Any, *, stream: Any = None) -> Transfer:
+        """Start copy_() on `stream`, or the current one. Every key of `source` must be here."""
+        source = self._as_dict(source)
+        gpu = self._gpu() or source._gpu()
+        transfer = _core.copy_async(self, source, stream_address(stream, gpu))
+        keep_until_done(transfer, source)
+        return Transfer(transfer, gpu)
+
+    def is_pinned(self) -> bool:
+        return self._pinned
+
+    def pin_memory(self, num_threads: int | None = None, inplace: bool = False) -> Self:
+        """The same values in pinned memory. Private leaves are copied, into one block.
+
+        Those in a segment or shared file are pinned where they are, and go on being shared.
+        """
+        if self._pinned:
+            return self
+        if inplace or self.is_shared():
+            result = self
+        elif self._kind == _core.SUB_DICT and self._backing != _core.FILE and self.is_cpu:
+            result = self._clone(place(_core.PINNED))
+        else:
+            result = self._shallow_copy()
+        result._pin()
+        return self._locked_alike(result)._warn_unless_pinned()
+
+    def pin_memory_(self, num_threads: int | None = None) -> Self:
+        """pin_memory(), in place. Earlier views of private leaves keep the old memory."""
+        if not self._pinned:
+            self._pin()
+        return self._warn_unless_pinned()
+
+    def _warn_unless_pinned(self) -> Self:
+        if self._bytes and not self._pinned:
+            reason = _core.memory_info("cpu")[-1]
+            warnings.warn(f"the memory is usable, but not pinned: {reason}", RuntimeWarning, 3)
+        return self
+
+    def is_shared(self) -> bool:
+        return self._backing == _core.SHM
+
+    def is_memmap(self) -> bool:
+        return self._backing == _core.FILE
+
+    def _locked_alike(self, result: Self) -> Self:
+        if self._locked and result is not self:
+            result._set_locked(True)
+        return result

@@ -1,0 +1,92 @@
+"""Reductions over the leaves, done by NumPy or PyTorch."""
+
+from __future__ import annotations
+
+import builtins
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from pytdict._apply import Walk
+from pytdict._comparison import Comparing
+from pytdict._entries import shape_of
+
+
+def _reduction(name: str, **fixed: Any) -> Callable[..., Any]:
+    def method(
+        self: Reducing,
+        dim: Any = None,
+        keepdim: bool = False,
+        *,
+        reduce: bool | None = None,
+        **options: Any,
+    ) -> Any:
+        call = functools.partial(self._function(name), **{**fixed, **options})
+        if keepdim and dim == "feature":
+            raise TypeError("dim='feature' leaves no dim to keep")
+        return (self._reduce_all if reduce else self._reduce)(call, dim, keepdim)
+
+    return method
+
+
+class Reducing(Comparing):
+    def _every_leaf(self) -> list[Any]:
+        leaves: list[Any] = []
+        Walk(lambda _, leaf: leaves.append(leaf)).over(self, ())
+        return leaves
+
+    def _reduce_all(self, call: Callable[..., Any], dim: Any, keepdim: bool) -> Any:
+        """One array, from the leaves joined along what is reduced."""
+        join = self._leaves.xp.concatenate
+        if dim is None:
+            return call(join([leaf.reshape(-1) for leaf in self._every_leaf()]))
+        if self._has_uneven_stack():
+            raise RuntimeError("keys that only some members of a stack have cannot be joined")
+        leaves = [self._get(key) for key in self._leaf_keys()]
+        if dim == "feature":
+            return call(join([leaf.reshape(*self._shape, -1) for leaf in leaves], -1), axis=-1)
+        dims = tuple(map(self._dim, shape_of(dim)))
+        return call(
+            join(leaves, dims[0]), axis=dims[0] if len(dims) == 1 else dims, keepdims=keepdim
+        )
+
+    def _reduce(self, call: Callable[..., Any], dim: Any, keepdim: bool) -> Any:
+        if dim is None and keepdim:
+            walk = Walk(lambda _, leaf: call(leaf).reshape((1,) * leaf.ndim))
+            return walk.over(self, (), (1,) * self.dim())
+        if dim is None:
+            return Walk(lambda _, leaf: call(leaf)).over(self, (), ())
+        if dim == "feature":
+            shape = self._shape
+            return Walk(lambda _, leaf: call(leaf.reshape(*shape, -1), axis=len(shape))).over(
+                self, (), shape
+            )
+        dims = tuple(map(self._dim, shape_of(dim)))
+        axis = dims[0] if len(dims) == 1 else dims
+        kept = [d for d in range(self.dim()) if keepdim or d not in dims]
+        shape = tuple(1 if d in dims else self._shape[d] for d in kept)
+        walk = Walk(lambda _, leaf: call(leaf, axis=axis, keepdims=keepdim), keeps_inner_dims=True)
+        result = walk.over(self, (), shape)
+        result.names = [self.names[d] for d in kept]
+        return result
+
+    def _truth(self, name: str, dim: int | None) -> Any:
+        if dim is None:
+            return getattr(builtins, name)(getattr(leaf, name)() for leaf in self._every_leaf())
+        if not -self.dim() <= dim < self.dim():
+            raise RuntimeError(f"dim {dim} is out of range for batch size {list(self._shape)}")
+        return self._reduce(self._function(name), dim, False)
+
+    def all(self, dim: int | None = None) -> Any:
+        return self._truth("all", dim)
+
+    def any(self, dim: int | None = None) -> Any:
+        return self._truth("any", dim)
+
+    sum = _reduction("sum")
+    mean = _reduction("mean")
+    prod = _reduction("prod")
+    amin = _reduction("amin")
+    amax = _reduction("amax")
+    std = _reduction("std", correction=1)
+    var = _reduction("var", correction=1)

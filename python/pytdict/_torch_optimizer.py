@@ -1,0 +1,130 @@
+"""The CPU optimizer of a torch.nn.Module, wherever that computes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from pytdict._communicator import Communicator
+from pytdict._optimizer import Algorithm, Optimizer, StepInfo
+
+
+class ModuleOptimizer(Optimizer):
+    """Trains the parameters that require grad now, under their dotted names.
+
+    If all are contiguous float32 on the CPU, they are updated where they are. Otherwise they have
+    float32 masters, pinned for a GPU, and each update overwrites them. The options are Optimizer's.
+    """
+
+    def __init__(
+        self, module: torch.nn.Module, algorithm: Algorithm = "adamw", **options: Any
+    ) -> None:
+        self._weights = {name: p for name, p in module.named_parameters() if p.requires_grad}
+        if not self._weights:
+            raise ValueError("the module has no parameters that require grad")
+        self._module = module
+        self._homes = self._find_homes()
+        weights = self._detached()
+        self._has_masters = not all(
+            w.is_cpu and w.dtype == torch.float32 and w.is_contiguous() for w in weights.values()
+        )
+        if self._has_masters:
+            masters = self._masters_of(weights)
+            super().__init__(masters, algorithm, rounded=weights, **options)
+        else:
+            super().__init__(weights, algorithm, **options)
+        self._note_writes()
+
+    @property
+    def parameters(self) -> Any:
+        """The masters, or else the weights. The keys are a copy, so they stay with the module."""
+        return self._parameters.copy()
+
+    def _detached(self) -> Any:
+        return self._dict_class({name: p.detach() for name, p in self._weights.items()}, [])
+
+    def _masters_of(self, weights: Any) -> Any:
+        empty = {
+            name: torch.empty(p.shape, dtype=torch.float32, device="cpu")
+            for name, p in self._weights.items()
+        }
+        masters = self._dict_class(empty, [])
+        on_gpu = any(p.is_cuda for p in self._weights.values())
+        masters = masters.pin_memory() if on_gpu else masters.clone()
+        return masters.copy_(weights)
+
+    def _find_homes(self) -> list[Any]:
+        return [(p.data_ptr(), p.dtype, p.stride()) for p in self._weights.values()]
+
+    def _note_writes(self) -> None:
+        """Autograd then refuses a graph that was built on the old values."""
+        for p in self._weights.values():
+            torch.autograd.graph.increment_version(p)
+        self._versions = [p._version for p in self._weights.values()]
+
+    def _follow_module(self, to_step: bool = False) -> None:
+        """Catch up with load_state_dict(), to(), share_memory() and other writes to the module."""
+        present = dict(self._module.named_parameters())
+        for name, p in self._weights.items():
+            if present.get(name) is not p:
+                raise RuntimeError(f"the module's {name!r} has been replaced; make a new optimizer")
+        if to_step and len(present) > len(self._weights):
+            self._refuse_newcomers(present)
+        homes = self._find_homes()
+        if homes != self._homes:
+            # update() would copy them to the device of the leaves that they replace.
+            (self._rounded if self._has_masters else self._parameters)._bind_all(self._detached())
+        if self._has_masters:
+            for i, (name, p) in enumerate(self._weights.items()):
+                if p._version != self._versions[i] or homes[i] != self._homes[i]:
+                    _adopt_changes(self._parameters[name], p.detach().cpu())
+                    self._versions[i] = p._version
+        self._homes = homes
+
+    def _refuse_newcomers(self, present: dict[str, Any]) -> None:
+        for name, p in present.items():
+            if p.requires_grad and name not in self._weights:
+                raise RuntimeError(
+                    f"{name!r} requires grad, but did not when the optimizer was made; "
+                    "make a new one, or thaw parameters with frozen={pattern: iteration}"
+                )
+
+    def step(self, gradients: Any = None, *, comm: Any = None) -> StepInfo:
+        """One iteration. It takes each `grad` that is not None, and sets it to None."""
+        return super().step(gradients, comm=comm)
+
+    def _step(self, gradients: Any, ranks: Communicator | None) -> StepInfo:
+        self._follow_module(to_step=True)
+        taken = self._weights if gradients is None else {}
+        if gradients is None:
+            gradients = {name: _dense(p.grad) for name, p in taken.items() if p.grad is not None}
+        info = super()._step(gradients, ranks)
+        for p in taken.values():
+            p.grad = None
+        if info.outcome == "updated":
+            self._note_writes()
+        return info
+
+    def zero_grad(self) -> None:
+        """Needed only to discard gradients without a step."""
+        for p in self._weights.values():
+            p.grad = None
+
+    def state_dict(self) -> Any:
+        self._follow_module()
+        return super().state_dict()
+
+    def load_state_dict(self, state: Any) -> None:
+        self._follow_module()
+        super().load_state_dict(state)
+        self._note_writes()
+
+
+def _dense(gradient: torch.Tensor) -> torch.Tensor:
+    return (gradient.to_dense() if gradient.is_sparse else gradient).detach()
+
+
+def _adopt_changes(master: torch.Tensor, weight: torch.Tensor) -> None:
+    """Elements that still round to the weight keep their low bits."""
+    master.copy_(torch.where(master.to(weight.dtype) == weight, master, weight))

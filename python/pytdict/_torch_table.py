@@ -1,0 +1,172 @@
+"""The table of an EmbeddingBag: finding or making it, and lending it out to be written."""
+
+from __future__ import annotations
+
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from pytdict import _core
+from pytdict._cache import RowCache
+from pytdict._classes import TensorDictBase
+from pytdict._devices import PathLike
+
+
+def dict_class() -> Any:
+    from pytdict.torch import TensorDict
+
+    return TensorDict
+
+
+def open_table(given: Any, writable: bool) -> Any:
+    """A dict of the module's own over the same memory, with the rows under "weight"."""
+    may_rename, mapped_from = not isinstance(given, RowCache), None
+    if isinstance(given, RowCache):
+        given = given.table
+    elif isinstance(given, str | os.PathLike):
+        mapped_from = os.path.realpath(given) if writable else None
+        given = dict_class().open(given, "r+" if writable else "r")
+    elif hasattr(given, "dtype") and not hasattr(given, "batch_size"):
+        given = {"weight": given.detach() if isinstance(given, torch.Tensor) else given}
+    if isinstance(given, TensorDictBase):
+        if given._kind != _core.DENSE:
+            raise TypeError("a lazy stack or sub-dict would have to be copied; pass a dense table")
+        mapped_from = mapped_from or given._mapped_from
+        given = given._in_flavour(dict_class()._flavour)
+    leaves = dict(dict_class()._as_dict(given).items())
+    if len(leaves) == 1 and may_rename:
+        leaves = {"weight": leaves.popitem()[1]}
+    if not isinstance(weight := leaves.get("weight"), torch.Tensor):
+        raise KeyError(f"the table has no leaf 'weight' among {list(leaves)}")
+    if weight.ndim != 2:
+        raise ValueError(f"the table's shape is [rows, dim], not {list(weight.shape)}")
+    if weight.dtype != torch.float32:
+        raise TypeError(f"the table is float32, not {weight.dtype}")
+    return dict_class()(leaves, weight.shape[:1])._borrowed_from(mapped_from)
+
+
+def randomise(weight: Any, padding_idx: int | None) -> None:
+    weight.normal_()
+    if padding_idx is not None:
+        weight[padding_idx] = 0
+
+
+def make_file(path: PathLike, zeros: Any, padding_idx: int | None) -> None:
+    """It gets its name when it is whole, or a later run would take it for a finished table."""
+    partial = Path(path).with_name(f".{os.getpid()}.{Path(path).name}")
+    if partial.suffix != ".tdict":
+        raise FileNotFoundError(f"there is no table at {path}; a new one's name ends in .tdict")
+    try:
+        table = zeros.memmap_like(partial)
+        randomise(table["weight"], padding_idx)
+        table.flush()
+        os.link(partial, path)
+    except FileExistsError:
+        pass  # another process was quicker
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+class _Watched:
+    """A tensor over a leaf of the table, and what it was like when it was last looked at."""
+
+    def __init__(self, table: Any, key: str) -> None:
+        with torch.inference_mode(False):  # or it would have no version
+            self.tensor = table[key]
+        self.storage, self.address = self.tensor.untyped_storage(), self.tensor.data_ptr()
+        self.version, self.layout = self.tensor._version, self.present_layout()
+        self.own_references = self.references()
+
+    def references(self) -> tuple[int, int]:
+        """To the tensor, and from all views of it."""
+        return sys.getrefcount(self.tensor), torch._C._storage_Use_Count(self.storage._cdata)
+
+    def present_layout(self) -> Any:
+        return self.tensor.shape, self.tensor.stride(), self.tensor.requires_grad
+
+
+class Loan:
+    """Makes writes to what a module hands out count, or else raises. One serves a whole cache.
+
+    A cache that has lent its table reads the resident rows again before it next uses any, so until
+    then every kind of write counts. A later one misses those rows, and shows in a tensor's version.
+    Each method is given the cache, if any: a reference would be a cycle, and delay its write-back.
+    """
+
+    def __init__(self, table: Any, reorder: tuple[Any, float] | None) -> None:
+        self._table, self._reorder = table, reorder
+        self._watched: dict[str, _Watched] = {}
+        self._is_open = self.is_tied = False
+        self.needs_attention = reorder is not None
+
+    def lend(self, cache: RowCache | None) -> None:
+        self.check(cache)
+        self._open(cache)
+
+    def leaf(self, key: str) -> Any:
+        """After lend()."""
+        watched = self._watched.get(key)
+        if watched is None or watched.layout != watched.present_layout():
+            watched = self._watched[key] = _Watched(self._table, key)
+        self.needs_attention = True
+        return watched.tensor
+
+    def _open(self, cache: RowCache | None) -> None:
+        if cache is not None and self._is_read_only():
+            cache.write_back()
+        elif cache is not None:
+            cache._core.lend(self._close)
+            self._is_open = True
+
+    def _close(self) -> None:
+        self._is_open = False
+        for watched in self._watched.values():
+            watched.version = watched.tensor._version
+
+    def _is_read_only(self) -> bool:
+        return bool(self._table._get_tensor("weight").read_only)
+
+    def before_lookup(self, cache: RowCache | None) -> None:
+        self.check(cache)
+        # Not until now, as the table is often filled or moved before its first lookup.
+        if self._reorder:
+            if cache is not None and cache.info().free_slots == len(cache.slots):
+                cache.reorder(*self._reorder)
+            self._reorder = None
+        # What nobody else has cannot be written, and later lookups need not pay to look at it.
+        for key, watched in tuple(self._watched.items()):
+            if watched.references() == watched.own_references:
+                self._watched.pop(key, None)
+        self.needs_attention = bool(self._watched)
+
+    def check(self, cache: RowCache | None) -> None:
+        for key, watched in tuple(self._watched.items()):
+            tensor = watched.tensor
+            is_late = tensor._version != watched.version and cache is not None and not self._is_open
+            if is_late or tensor.data_ptr() != watched.address or type(tensor) is not torch.Tensor:
+                self._stop_watching(key, cache, is_late)
+
+    def _stop_watching(self, key: str, cache: RowCache | None, is_late: bool) -> None:
+        """Also for a read-only tensor, which is slow to look at, and one that was moved to shm."""
+        watched = self._watched[key]
+        tensor, leaf = watched.tensor, self._table[key]
+        if tensor.untyped_storage() is not watched.storage:
+            del self._watched[key]
+            if tensor.shape != leaf.shape:
+                raise RuntimeError(
+                    f"{key}.data was given shape {list(tensor.shape)}, not {list(leaf.shape)}"
+                )
+            self._open(cache)
+            leaf.copy_(tensor.detach())
+            tensor.data = leaf
+        elif is_late:
+            watched.version = tensor._version
+            raise RuntimeError(
+                f"{key!r} was written through a tensor from before the last lookup, which misses "
+                "the rows in the cache; take it from the module again, and repeat the write"
+            )
+        else:
+            del self._watched[key]

@@ -1,0 +1,37 @@
+/* The row cache, for the bags that are made on one. */
+#ifndef PYTDICT_CACHE_H
+#define PYTDICT_CACHE_H
+
+#include "core.h"
+
+typedef struct py_cache {
+    PyObject_HEAD
+    tdict_cache *cache; /* NULL once it is closed */
+    pid_t owner;
+    unsigned long user;       /* the thread that is inside, or 0 */
+    struct put_off *releases; /* for that one to do as it leaves */
+    bool may_wait;            /* for a disk or a GPU, however few the rows */
+    int64_t row_bytes;
+    PyObject *on_return; /* set while the table is lent, and so has the true rows: see lend() */
+} py_cache;
+
+extern PyTypeObject *cache_type;
+
+/* Borrowed. NULL, with an exception, if `object` is not a cache or has been closed. */
+tdict_cache *cache_of(PyObject *object);
+
+/* Every call on a cache, or on a bag or lookup that uses it, goes between these two, which need the
+ * GIL. They take the cache's object, closed or not, or NULL for none. The first waits for other
+ * threads to leave, so call cache_of() after it. It is false, with an exception, if this thread is
+ * inside already, as in a callback, or if the interpreter is ending. */
+bool cache_enter(PyObject *cache);
+void cache_leave(PyObject *cache);
+
+/* cache_enter() for a call that uses rows: the cache must be open, and takes back a lent table. */
+bool cache_enter_to_use(PyObject *cache);
+
+/* For a destructor, which can neither fail nor wait: call `release(handle)` now, or else as soon as
+ * the thread that is inside leaves. It runs without the GIL if the cache may write back. */
+void cache_release_inside(PyObject *cache, void (*release)(void *handle), void *handle);
+
+#endif

@@ -1,0 +1,45 @@
+/* pytdict._mpi: mpi.h, call for call, on the libtdict and the helpers in pytdict._core. */
+#ifndef PYTDICT_COMMUNICATOR_H
+#define PYTDICT_COMMUNICATOR_H
+
+#include "../dict.h"
+
+#include <tdict/mpi.h>
+
+/* It outlives its object if that is collected while some call has the handle. */
+typedef struct pending {
+    struct pending *next;
+    tdict_mpi_request *request;
+} pending;
+
+typedef struct py_communicator {
+    PyObject_HEAD
+    tdict_mpi *mpi; /* NULL once closed */
+    py_flavour *flavour;
+    turn turn;
+    _Atomic unsigned long calls; /* that reached the library, or could not have the turn */
+    pending *dropped;
+    bool awaits_texts; /* as of the last call */
+} py_communicator;
+
+/* A call's own two dicts, and room for one that enter() may add. */
+typedef tdict *call_dicts[3];
+
+bool enter(py_communicator *self, call_dicts dicts);
+tdict_status leave(py_communicator *self, tdict_status status);
+
+/* WAIT() for a call that uses the handle. */
+#define EXCHANGE(self, dicts, call)                                                                \
+    (enter(self, dicts)                                                                            \
+         ? leave(self, WAIT(&(self)->turn, dicts, COUNT(dicts), ((void)(self)->calls++, call)))    \
+         : TDICT_E_STATE)
+
+/* Release it as soon as no call has the handle. */
+void drop_pending(py_communicator *self, pending *dropped);
+
+/* request.c */
+PyObject *start_send(PyObject *self, PyObject *args);
+PyObject *start_receive(PyObject *self, PyObject *args);
+int add_request(PyObject *module);
+
+#endif

@@ -1,0 +1,223 @@
+"""What reaches an EmbeddingBag's table: writes, loads, saves, scaled gradients and tied modules."""
+
+import copy
+
+import pytest
+import torch
+from pytdict.torch import EmbeddingBag, ModuleOptimizer, RowCache, TensorDict
+from torch import nn
+
+NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch finds no GPU")
+DEVICES = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=NEEDS_GPU)])
+CACHES = pytest.mark.parametrize("cache_rows", [None, 4])
+IDS = torch.tensor([[1, 2]])
+
+
+def zeros(cache_rows=4, **options):
+    options.setdefault("table", torch.zeros(10, 2))
+    return EmbeddingBag(10, 2, mode="sum", lr=1, cache_rows=cache_rows, **options)
+
+
+def step(bag):
+    bag(IDS).sum().backward()
+
+
+def column(weight):
+    return weight[:4, 0].tolist()
+
+
+def sevens(bag):
+    return torch.full((10, 2), 7.0, device=bag.weight.device)
+
+
+WRITES = {
+    "in place": lambda bag: nn.init.constant_(bag.weight, 7),
+    "through data": lambda bag: bag.weight.data.fill_(7),
+    "assigned data": lambda bag: setattr(bag.weight, "data", sevens(bag)),
+    "state_dict": lambda bag: bag.state_dict()["weight"].fill_(7),
+    "table": lambda bag: bag.table.update_({"weight": sevens(bag)}),
+}
+
+
+@CACHES
+@DEVICES
+@pytest.mark.parametrize("write", WRITES)
+def test_writes_reach_resident_and_held_rows(cache_rows, device, write):
+    bag = zeros(cache_rows, device=device)
+    step(bag)
+    pending = bag(IDS)
+    WRITES[write](bag)
+    assert bag(IDS).tolist() == [[14, 14]]
+    pending.sum().backward()
+    assert column(bag.weight) == [7, 6, 6, 7]
+
+
+@pytest.mark.parametrize("end", [RowCache.write_back, RowCache.flush, RowCache.close, id])
+def test_writing_back_does_not_undo_a_write(end):
+    weight = torch.zeros(10, 2)
+    bag = zeros(table=weight)
+    step(bag)
+    bag.weight.fill_(7)
+    end(bag.cache)
+    if end is RowCache.flush:
+        assert bag(IDS).tolist() == [[14, 14]]
+    del bag
+    assert column(weight) == [7] * 4
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("mode", "mean"), ("padding_idx", 1), ("include_last_offset", True), ("max_norm", 1.0)],
+)
+def test_options_that_would_be_ignored_cannot_be_set(name, value):
+    bag = zeros()
+    before = getattr(bag, name)
+    with pytest.raises(AttributeError, match=f"{name} is fixed"):
+        setattr(bag, name, value)
+    assert getattr(bag, name) == before
+
+
+@CACHES
+def test_a_copy_stays_on_the_ram_device(cache_rows):
+    twin = copy.deepcopy(zeros(cache_rows, device="ram"))
+    assert (twin.cache.slots if cache_rows else twin.table).device == "ram"
+
+
+def test_every_row_of_a_large_cache_sees_a_write():
+    ids = torch.arange(0, 10_000, 2)[:, None]
+    bag = EmbeddingBag(10_000, 1, cache_rows=6000, warm_up=0).requires_grad_(False)
+    bag(ids)
+    bag.cache.evict()
+    bag.weight.copy_(torch.arange(10_000.0)[:, None])
+    assert torch.equal(bag(ids), ids.float())
+
+
+def test_writes_that_cannot_count_are_errors():
+    bag = zeros()
+    with pytest.raises(RuntimeError, match="lock"):
+        bag.table["weight"] = sevens(bag)
+    with pytest.raises(RuntimeError, match="lock"):
+        bag.table.update({"weight": sevens(bag)})
+    bag.weight.data = torch.ones(3)
+    with pytest.raises(RuntimeError, match=r"shape \[3\]"):
+        step(bag)
+    for take in (lambda: bag.weight, lambda: bag.state_dict()["weight"], lambda: bag.weight[:]):
+        early = take()
+        step(bag)
+        early[9] = 7
+        with pytest.raises(RuntimeError, match="before the last lookup"):
+            step(bag)
+    assert column(bag.weight) == [0, -3, -3, 0]
+
+
+@CACHES
+def test_sending_the_weight_to_a_process_does_not_cut_it_off(cache_rows):
+    bag = zeros(cache_rows)
+    early = bag.state_dict()["weight"]
+    step(bag)
+    early.share_memory_()
+    step(bag)
+    assert column(bag.weight) == [0, -2, -2, 0]
+
+
+def test_reading_the_weight_keeps_the_cache_and_its_counts():
+    bag = zeros(2, warm_up=0).requires_grad_(False)
+    bag(torch.tensor([[9, 9, 9, 1]]))
+    with torch.inference_mode():
+        assert not bag.weight.any()
+    bag(torch.tensor([[5]]))
+    assert [bag.cache.slot_of(id) is not None for id in (1, 5, 9)] == [False, True, True]
+
+
+@CACHES
+@pytest.mark.parametrize("rule", ["sgd", "adagrad"])
+def test_saving_to_its_own_file_keeps_the_table_there(tmp_path, cache_rows, rule):
+    path = tmp_path / "items.tdict"
+    bag = zeros(cache_rows, table=path, rule=rule)
+    for owner in ["table", "cache"] if cache_rows else ["table"]:
+        getattr(bag, owner).save(path)
+        step(bag)
+        getattr(bag, owner).save(path)
+        assert torch.equal(TensorDict.open(path)["weight"].clone(), bag.weight)
+
+
+@pytest.mark.parametrize("name", ["items.tdict", "items", "items.safetensors"])
+def test_other_keys_are_not_saved_over_its_own_file(tmp_path, name):
+    path = tmp_path / name
+    TensorDict({"weight": torch.zeros(10, 2)}, [10]).save(path)
+    bag = zeros(table=path, rule="adagrad")
+    for owner in (bag.table, bag.cache):
+        with pytest.raises(RuntimeError, match="mapped from"):
+            owner.save(path)
+    step(bag)
+    bag.flush()
+    assert column(TensorDict.open(path)["weight"]) == [0, -1, -1, 0]
+
+
+@CACHES
+def test_adagrad_resumes_from_a_state_dict(cache_rows):
+    first, second = (zeros(cache_rows, rule="adagrad") for _ in range(2))
+    step(first)
+    second.load_state_dict(first.state_dict())
+    step(second)
+    assert second.weight[1, 0].item() == pytest.approx(-1 - 0.5**0.5)
+    with pytest.raises(RuntimeError, match="size mismatch for sum"):
+        second.load_state_dict({"weight": sevens(second), "sum": torch.zeros(3)})
+    assert second.weight[0, 0] == 0
+    second.load_state_dict({"weight": sevens(second)})
+    step(second)
+    assert column(second.weight) == [7, 6, 6, 7]
+
+
+@DEVICES
+def test_a_loss_scale_is_undone_and_an_overflow_leaves_the_rows(device):
+    bag, weights = zeros(device=device), nn.Parameter(torch.ones(1, 2, device=device))
+    bag.weight.fill_(3)
+    optimizer = ModuleOptimizer(nn.ParameterList([weights]), "sgd", lr=0, scaling="dynamic")
+    bag.grad_scale = lambda: optimizer.scale
+    outcomes = []
+    for factor in (torch.inf, 1):
+        (bag(IDS, None, weights).sum() * factor * optimizer.loss_factor).backward()
+        outcomes.append(optimizer.step())
+    assert outcomes == [("skipped", None), ("updated", pytest.approx(72**0.5))]
+    assert column(bag.weight) == [3, 2, 2, 3]
+    bag.grad_scale = 0
+    with pytest.raises(ValueError, match="grad_scale"):
+        step(bag)
+
+
+def test_a_gradient_for_the_per_sample_weights_alone_leaves_the_rows():
+    bag, weights = zeros(table=torch.ones(10, 2)), torch.ones(1, 2, requires_grad=True)
+    assert torch.autograd.grad(bag(IDS, None, weights).sum(), weights)[0].tolist() == [[2, 2]]
+    bag(IDS, None, weights).sum().backward(inputs=[weights])
+    assert column(bag.weight) == [1] * 4
+    torch.autograd.grad(bag(IDS, None, weights).sum(), [weights, bag.anchor], allow_unused=True)
+    assert column(bag.weight) == [1, 0, 0, 1]
+
+
+@DEVICES
+def test_modules_share_a_cache(device):
+    first = zeros(device=device)
+    second = EmbeddingBag.from_pretrained(first.cache, freeze=False, lr=1)
+    nn.ModuleList([first, second]).to(device)
+    first.weight.fill_(7)
+    (second(IDS) + first(IDS)).sum().backward()
+    assert column(second.weight) == column(first.weight) == [7, 5.5, 5.5, 7]
+    with pytest.raises(TypeError, match="share the cache"):
+        copy.deepcopy(first)
+    with pytest.raises(RuntimeError, match="cannot move"):
+        first._move("ram")
+    with pytest.raises(ValueError, match="cache already"):
+        zeros(table=first.cache)
+    with pytest.raises(KeyError, match="sum"):
+        zeros(None, table=first.cache, rule="adagrad")
+
+
+@CACHES
+@DEVICES
+def test_only_the_output_follows_a_dtype(cache_rows, device):
+    bag = zeros(cache_rows, table=torch.full((10, 2), 1 + 2**-12))
+    out = bag.to(torch.bfloat16).to(device)(IDS)
+    assert out.dtype == torch.bfloat16 and out.tolist() == [[2, 2]]
+    out.sum().backward()
+    assert bag.weight[1, 0] == 2**-12 and bag.float()(IDS).dtype == torch.float32

@@ -1,0 +1,264 @@
+/* The row cache over tables of every backing, and through their owners' changes. */
+#include "train/cache_support.h"
+
+#include <unistd.h>
+
+static void *address_of_weight(const tdict *td)
+{
+    tdict_array weight;
+    OK(tdict_peek(td, WEIGHT, &weight));
+    return weight.data;
+}
+
+/* Give the row of `id` a new value, which only its slot has so far. */
+static void update(tdict_cache *cache, int64_t id, float value)
+{
+    int64_t slot;
+    OK(tdict_cache_prepare(cache, IDS(id), 0, &slot));
+    set_weight(tdict_cache_slots(cache), slot, value);
+}
+
+START_TEST(a_table_is_used_where_it_is)
+{
+    tdict_device device = cache_device(_i % DEVICES);
+    const tdict_place *places[] = {TDICT_IN_HEAP, TDICT_IN_SHM(NULL),
+                                   TDICT_IN_FILE(scratch_path("table.tdict")), TDICT_ON(device)};
+    AUTO tdict *table = ramp_table(50, 2);
+    OK(tdict_move_(table, places[_i / DEVICES]));
+    tdict_cache *cache = cache_on(table, 1, TDICT_EVICT_LRU, device);
+    ck_assert_ptr_eq(address_of_weight(tdict_cache_table(cache)), address_of_weight(table));
+    ck_assert(tdict_is_locked(tdict_cache_table(cache)) && !info_of(cache).rows_in);
+    update(cache, 10, -1);
+    update(cache, 49, -2);
+    ck_assert(weight_at(table, 10) == -1 && weight_at(table, 49) == 98);
+    tdict_cache_release(cache);
+    ck_assert(weight_at(table, 49) == -2);
+}
+END_TEST
+
+/* More rows than a list, a plan or a layer of the free slots first has room for. */
+START_TEST(large_batches_turn_the_whole_cache_over)
+{
+    enum { SLOTS = 6000, ROWS = 3 * SLOTS };
+    static int64_t ids[SLOTS], slots[SLOTS];
+    AUTO tdict *table = ramp_table(ROWS, 64);
+    AUTO_CACHE tdict_cache *cache = cache_on(table, SLOTS, TDICT_EVICT_LFU, cache_device(_i));
+    OK(tdict_cache_reorder(cache, NULL, 1));
+    for (int64_t batch = 0; batch < 3; batch++) {
+        for (int64_t i = 0; i < SLOTS; i++)
+            ids[i] = (batch * SLOTS + i) * 7919 % ROWS;
+        OK(tdict_cache_prepare(cache, TDICT_ARRAY(ids, TDICT_INT64, TDICT_SHAPE(SLOTS)), 0, slots));
+        OK(tdict_set_at_(tdict_cache_slots(cache), WEIGHT,
+                         TDICT_ARRAY(ids, TDICT_INT64, TDICT_SHAPE(SLOTS, 1)),
+                         TDICT_ROWS(slots, SLOTS)));
+    }
+    OK(tdict_cache_flush(cache));
+    const float *weight = address_of_weight(table);
+    for (int64_t id = 0; id < ROWS; id++)
+        if (weight[id * 64] != (float)id || weight[id * 64 + 63] != (float)id)
+            ck_abort_msg("row %ld has %g", id, weight[id * 64]);
+}
+END_TEST
+
+START_TEST(a_table_that_cannot_be_written_can_still_be_read)
+{
+    AUTO tdict *source = ramp_table(_i ? 1 : 9, 1);
+    AUTO tdict *table = NULL;
+    OK(tdict_save(source, scratch_path("table.tdict"), NULL));
+    OK(_i ? tdict_expand(source, TDICT_SHAPE(9), &table)
+          : tdict_open(scratch_path("table.tdict"), NULL, &table));
+    AUTO_CACHE tdict_cache *cache = cache_on(table, 2, TDICT_EVICT_LFU, TDICT_CPU_DEVICE);
+    OK(tdict_cache_reorder(cache, NULL, 1));
+    FAILS(tdict_cache_prepare(cache, IDS(5), 0, NULL), TDICT_E_READ_ONLY, "read-only");
+    FAILS(tdict_cache_admit(cache, 0, 0, NULL), TDICT_E_READ_ONLY, "read-only");
+    FAILS(tdict_cache_load_(cache, table), TDICT_E_READ_ONLY, "read-only");
+    OK(tdict_cache_prepare(cache, IDS(5, 8), TDICT_NO_WRITE, NULL));
+    ck_assert(weight_at(tdict_cache_slots(cache), 1) == (_i ? 0 : 8));
+    OK(tdict_cache_flush(cache));
+    ck_assert(info_of(cache).evictions == 2 && !info_of(cache).rows_out);
+}
+END_TEST
+
+/* Two leaves of 4 rows and 2 columns, among 32 floats. */
+static const struct {
+    struct {
+        int64_t start, row_stride, column_stride;
+    } leaves[2];
+    bool share_memory;
+} placings[] = {
+    {{{0, 2, 1}, {0, 2, 1}}, true},     {{{0, 2, 1}, {6, 2, 1}}, true},
+    {{{0, 4, 1}, {1, 4, 1}}, true},     {{{0, 4, 1}, {3, 4, 1}}, true},
+    {{{0, 4, 1}, {2, 2, 1}}, true},     {{{0, 2, 1}, {15, -2, -1}}, false},
+    {{{0, 2, 1}, {13, -2, 1}}, true},   {{{0, 1, 1}, {16, 2, 1}}, true},
+    {{{0, 2, 1}, {8, 2, 1}}, false},    {{{0, 4, 1}, {2, 4, 1}}, false},
+    {{{3, 4, -1}, {16, -4, 1}}, false}, {{{0, 1, 4}, {8, 1, 4}}, false},
+};
+
+START_TEST(rows_that_share_memory_cannot_be_written)
+{
+    static float floats[32];
+    AUTO tdict *table = NULL;
+    OK(tdict_new(TDICT_SHAPE(4), &table));
+    for (int i = 0; i < 2; i++) {
+        tdict_array array =
+            tdict_array_of(floats + placings[_i].leaves[i].start, TDICT_FLOAT32, TDICT_SHAPE(4, 2));
+        array.strides[0] = placings[_i].leaves[i].row_stride;
+        array.strides[1] = placings[_i].leaves[i].column_stride;
+        tdict_tensor *leaf;
+        OK(tdict_tensor_wrap(&array, NULL, NULL, &leaf));
+        OK(tdict_set(table, i ? TDICT_KEY("head", "weight") : WEIGHT, leaf));
+        tdict_tensor_release(leaf);
+    }
+    AUTO_CACHE tdict_cache *cache = cache_on(table, 2, TDICT_EVICT_LFU, TDICT_CPU_DEVICE);
+    OK(tdict_cache_prepare(cache, IDS(1), TDICT_NO_WRITE, NULL));
+    if (placings[_i].share_memory) {
+        FAILS(tdict_cache_prepare(cache, IDS(1), 0, NULL), TDICT_E_READ_ONLY, "share memory");
+        return;
+    }
+    update(cache, 1, -1);
+    OK(tdict_cache_flush(cache));
+    ck_assert(weight_at(table, 1) == -1);
+}
+END_TEST
+
+START_TEST(a_sparse_table_may_be_far_larger_than_ram)
+{
+    const int64_t rows = ((int64_t)1 << 33) + 3, far = rows - 1, wraps = far - ((int64_t)1 << 32);
+    tdict_device device = cache_device(_i);
+    AUTO tdict *model = ramp_table(1, 16);
+    AUTO tdict *table = NULL;
+    tdict_place file = *TDICT_IN_FILE(scratch_path("huge.tdict"));
+    file.flags = TDICT_SPARSE;
+    if (tdict_empty_like(model, TDICT_SHAPE(rows), &file, &table))
+        SKIP("a sparse file of 512 GiB cannot be made or mapped here");
+    AUTO_CACHE tdict_cache *cache = cache_on(table, 2, TDICT_EVICT_DATASET, device);
+    OK(tdict_cache_reorder(cache, NULL, 0.5));
+    update(cache, far, 1);
+    update(cache, wraps, 2);
+    ASSERT_RESIDENTS(cache, 0, wraps);
+    ck_assert(weight_at(table, far) == 1 && tdict_cache_slot_of(cache, far) == -1);
+    OK(tdict_cache_prepare(cache, IDS(far, 2, far), 0, NULL));
+    ASSERT_RESIDENTS(cache, 2, far);
+    ck_assert(weight_at(table, wraps) == 2 && weight_at(tdict_cache_slots(cache), 1) == 1);
+    ck_assert(tdict_cache_rank_of(cache, far) == far && weight_at(table, 2) == 0);
+}
+END_TEST
+
+START_TEST(a_save_has_the_dirty_rows_and_a_load_drops_them)
+{
+    AUTO tdict *table = ramp_table(10, 1);
+    AUTO tdict *saved = NULL;
+    AUTO_CACHE tdict_cache *cache = cache_on(table, 3, TDICT_EVICT_LFU, cache_device(_i));
+    OK(tdict_cache_reorder(cache, IDS(0, 1, 2, 3, 4, 5, 6, 7, 8, 9), 0));
+    update(cache, 4, -1);
+    OK(tdict_cache_hold(cache, LIST(0)));
+    OK(tdict_cache_save(cache, scratch_path("saved.safetensors"), NULL));
+    OK(tdict_cache_let_go(cache, LIST(0)));
+    OK(tdict_open(scratch_path("saved.safetensors"), NULL, &saved));
+    ASSERT_VALUES(saved, WEIGHT, 0, 1, 2, 3, -1, 5, 6, 7, 8, 9);
+    set_weight(tdict_cache_slots(cache), 0, -2);
+    OK(tdict_cache_write_back(cache));
+    ck_assert(weight_at(table, 4) == -2);
+    update(cache, 5, -3);
+    OK(tdict_cache_load_(cache, saved));
+    ASSERT_RESIDENTS(cache, -1, -1, -1);
+    OK(tdict_cache_flush(cache));
+    ck_assert(dicts_equal(table, saved) && tdict_cache_rank_of(cache, 9) == 0);
+}
+END_TEST
+
+START_TEST(saving_over_the_tables_own_file_is_refused)
+{
+    const char *name = _i ? "table/" : "table.tdict";
+    AUTO tdict *source = ramp_table(10, 1);
+    AUTO tdict *table = NULL;
+    OK(tdict_save(source, scratch_path(name), NULL));
+    OK(tdict_open(scratch_path(name), TDICT_OPTS(tdict_open_opts, .access = TDICT_READ_WRITE),
+                  &table));
+    AUTO_CACHE tdict_cache *cache = cache_on(table, 3, TDICT_EVICT_LFU, TDICT_CPU_DEVICE);
+    FAILS(tdict_cache_save(cache, scratch_path(name), NULL), TDICT_E_STATE, "mapped from there");
+    OK(tdict_flush(table));
+}
+END_TEST
+
+START_TEST(a_view_is_cached_in_its_own_coordinates)
+{
+    AUTO tdict *whole = ramp_table(10, 1);
+    AUTO tdict *odd = NULL;
+    OK(tdict_index(whole, TDICT_INDEX(tdict_term_slice(1, TDICT_END, 2)), &odd));
+    AUTO_CACHE tdict_cache *cache = cache_on(odd, 2, TDICT_EVICT_LFU, cache_device(_i));
+    OK(tdict_cache_prepare(cache, IDS(4, 1), 0, NULL));
+    ASSERT_VALUES(tdict_cache_slots(cache), WEIGHT, 3, 9);
+    update(cache, 1, -1);
+    OK(tdict_cache_flush(cache));
+    ASSERT_VALUES(whole, WEIGHT, 0, 1, 2, -1, 4, 5, 6, 7, 8, 9);
+}
+END_TEST
+
+START_TEST(the_cache_keeps_the_leaves_that_it_was_given)
+{
+    tdict *table = ramp_table(4, 1);
+    AUTO tdict *more = ramp_table(100, 1);
+    AUTO_CACHE tdict_cache *cache = cache_on(table, 2, TDICT_EVICT_LFU, TDICT_CPU_DEVICE);
+    update(cache, 3, -1);
+    OK(tdict_extend_(table, more));
+    OK(tdict_share_memory_(table, NULL));
+    OK(tdict_unlock(table));
+    OK(tdict_delete(table, WEIGHT));
+    tdict_release(table);
+    OK(tdict_unlock(tdict_cache_slots(cache)));
+    OK(tdict_delete(tdict_cache_slots(cache), WEIGHT));
+    FAILS(tdict_cache_admit(cache, 4, 0, NULL), TDICT_E_INDEX, "[0, 4)");
+    OK(tdict_cache_flush(cache));
+    ASSERT_VALUES(tdict_cache_table(cache), WEIGHT, 0, 1, 2, -1);
+}
+END_TEST
+
+START_TEST(a_forked_child_cannot_write_its_stale_rows_back)
+{
+    AUTO tdict *table = ramp_table(4, 1);
+    OK(tdict_share_memory_(table, NULL));
+    AUTO_CACHE tdict_cache *cache = cache_on(table, 1, TDICT_EVICT_LFU, TDICT_CPU_DEVICE);
+    update(cache, 3, -1);
+    pid_t child = fork();
+    if (!child) {
+        bool refused = tdict_cache_prepare(cache, IDS(0), 0, NULL) == TDICT_E_STATE &&
+                       tdict_cache_flush(cache) == TDICT_E_STATE &&
+                       strstr(tdict_last_error(), "forked");
+        tdict_cache_release(cache);
+        _exit(!refused);
+    }
+    assert_child_succeeds(child);
+    ck_assert(weight_at(table, 3) == 3);
+}
+END_TEST
+
+START_TEST(a_table_may_have_no_rows)
+{
+    AUTO tdict *table = NULL;
+    OK(tdict_new(TDICT_SHAPE(0), &table));
+    put_zeros(table, WEIGHT, TDICT_FLOAT32, TDICT_SHAPE(2));
+    AUTO_CACHE tdict_cache *cache = cache_on(table, 0, TDICT_EVICT_LFU, TDICT_CPU_DEVICE);
+    const tdict_array *none = TDICT_ARRAY(NULL, TDICT_INT64, TDICT_SHAPE(0));
+    OK(tdict_cache_reorder(cache, none, 1));
+    OK(tdict_cache_prepare(cache, none, 0, NULL));
+    FAILS(tdict_cache_prepare(cache, IDS(0), 0, NULL), TDICT_E_INDEX, "[0, 0)");
+    ck_assert_int_eq(info_of(cache).free_slots, 1);
+}
+END_TEST
+
+void add_cache_table_cases(Suite *suite)
+{
+    TCase *tests = add_case(suite, "cache_tables");
+    tcase_add_loop_test(tests, a_table_is_used_where_it_is, 0, 4 * DEVICES);
+    tcase_add_loop_test(tests, large_batches_turn_the_whole_cache_over, 0, DEVICES);
+    tcase_add_loop_test(tests, a_table_that_cannot_be_written_can_still_be_read, 0, 2);
+    tcase_add_loop_test(tests, rows_that_share_memory_cannot_be_written, 0, COUNT(placings));
+    tcase_add_loop_test(tests, a_sparse_table_may_be_far_larger_than_ram, 0, DEVICES);
+    tcase_add_loop_test(tests, a_save_has_the_dirty_rows_and_a_load_drops_them, 0, DEVICES);
+    tcase_add_loop_test(tests, saving_over_the_tables_own_file_is_refused, 0, 2);
+    tcase_add_loop_test(tests, a_view_is_cached_in_its_own_coordinates, 0, DEVICES);
+    tcase_add_test(tests, the_cache_keeps_the_leaves_that_it_was_given);
+    tcase_add_test(tests, a_forked_child_cannot_write_its_stale_rows_back);
+    tcase_add_test(tests, a_table_may_have_no_rows);
+}
