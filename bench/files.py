@@ -1,12 +1,10 @@
-#!/usr/bin/env python3
 """Time opening, saving and LZ4 snapshots beside safetensors, a plain write, and liblz4 itself.
 
-Run it through `bench/compare --files`. Both sides of a row take turns, and each figure is a median.
+Both sides of a row take turns, and each figure is a median.
 """
 
 from __future__ import annotations
 
-import argparse
 import ctypes
 import os
 import statistics
@@ -22,6 +20,7 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 import safetensors.torch
+from results import FLOOR, Result, Settings
 
 LIBRARY = Path(__file__).resolve().parent.parent / "build/lib/.libs/libtdict.so"
 TENSORS, TENSOR_ELEMENTS = 100, 1_250_000  # 500 MB of float32
@@ -77,19 +76,7 @@ def race(rounds: int, *runs: Callable[[], object]) -> list[float]:
     return [statistics.median(times[1:]) for times in samples]
 
 
-def report(case: str, against: str, ours: float, theirs: float, most: float) -> None:
-    verdict = "met" if ours / theirs <= most else "MISSED"
-    cells = [
-        case,
-        against,
-        f"{ours * 1e3:.0f} ms",
-        f"{theirs * 1e3:.0f} ms",
-        f"{ours / theirs:.2f}",
-    ]
-    print("| " + " | ".join([*cells, f"{most:.3g}", verdict]) + " |", flush=True)
-
-
-def time_reading(case: str, path: Path, rounds: int) -> None:
+def time_reading(what: str, path: Path, rounds: int) -> Result:
     expected = {name: (a.size, digest(a)) for name, a in safetensors.numpy.load_file(path).items()}
 
     def check(get: Callable[[str, int], Any]) -> None:
@@ -109,8 +96,8 @@ def time_reading(case: str, path: Path, rounds: int) -> None:
         check(lambda name, _: tensors[name].numpy())
 
     mine, numpy_time, torch_time = race(rounds, ours, by_numpy, by_torch)
-    report(case, "safetensors.numpy", mine, numpy_time, 1)
-    report(case, "safetensors.torch", mine, torch_time, 1)
+    peers = {"safetensors.numpy": numpy_time, "safetensors.torch": torch_time}
+    return Result("open and read", what, mine, peers, {}, dict.fromkeys(peers, 1))
 
 
 def save(td: ctypes.c_void_p, path: str) -> None:
@@ -127,11 +114,13 @@ def write_plainly(path: Path, pieces: Iterator[Any] | list[Any]) -> None:
     draft.replace(path)
 
 
-def time_saving(td: ctypes.c_void_p, arrays: list[Any], scratch: Path, rounds: int) -> None:
+def time_saving(
+    td: ctypes.c_void_p, arrays: list[Any], scratch: Path, rounds: int
+) -> Iterator[Result]:
     for ending in [".tdict", ".safetensors", ".consolidated", "/", ".tdz", ".npz"]:
         plain = partial(write_plainly, scratch / "plain", arrays)
         ours, theirs = race(rounds, partial(save, td, f"{scratch}/saved{ending}"), plain)
-        report(f"save `{ending}`", "write and fsync", ours, theirs, 1.2)
+        yield Result("save", f"`{ending}`", ours, {}, {FLOOR: theirs}, {FLOOR: 1 / 1.2})
 
 
 def address(array: Any, offset: int = 0) -> ctypes.c_void_p:
@@ -166,7 +155,7 @@ def expand(path: Path, size: int) -> Any:
     return data
 
 
-def time_snapshots(scratch: Path, rounds: int, threads: int) -> None:
+def time_snapshots(scratch: Path, rounds: int, threads: int) -> Iterator[Result]:
     """In memory, so that the disk does not hide the codec. The data is like a game's frames."""
     colours = np.random.default_rng(0).integers(0, 16, TENSORS * TENSOR_ELEMENTS // 4, np.uint8)
     data: Any = np.repeat(colours, 16).view(np.float32)
@@ -194,40 +183,31 @@ def time_snapshots(scratch: Path, rounds: int, threads: int) -> None:
             must(tdict.tdict_set_threads(count))
             # Each of liblz4's threads has a part of the data, and a file, to itself.
             parts = np.array_split(leaf(td, "array", data.size), count)
-            label, most = f"{count} thread{'s' * (count > 1)}", 1 / 0.9
+            label, target = f"{count} thread{'s' * (count > 1)}", {"liblz4": 0.9}
             ours, theirs = race(
                 rounds, partial(save, td, str(snapshot)), partial(compress_all, parts)
             )
-            report(f"save `.lz4`, {label}", "liblz4", ours, theirs, most)
+            yield Result("save `.lz4`", label, ours, {"liblz4": theirs}, {}, target)
             ours, theirs = race(rounds, open_and_drop, partial(expand_all, parts))
-            report(f"open `.lz4`, {label}", "liblz4", ours, theirs, most)
+            yield Result("open `.lz4`", label, ours, {"liblz4": theirs}, {}, target)
         with opened(snapshot) as expanded:
             for result in (leaf(expanded, "array", data.size), np.concatenate(expand_all(parts))):
                 if not np.array_equal(result.view(np.uint32), data.view(np.uint32)):
                     raise RuntimeError("the frames came back wrong")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=11, help="default: %(default)s")
-    parser.add_argument("--model", type=Path, help="also read this float32 safetensors file")
-    args = parser.parse_args()
-    print("| case | against | libtdict | its time | ratio | at most | |")
-    print("|:--|:--|--:|--:|--:|--:|--:|")
+def files(settings: Settings) -> Iterator[Result]:
+    rounds = 3 * settings.rounds  # a round is one sample
     random = np.random.default_rng(0)
     arrays = {f"layer{i}": random.random(TENSOR_ELEMENTS, np.float32) for i in range(TENSORS)}
     with tempfile.TemporaryDirectory(dir="/var/tmp", prefix="tdict-files-") as folder:
         weights = Path(folder) / "weights.safetensors"
         safetensors.numpy.save_file(arrays, weights)
         os.sync()
-        time_reading("open and read 500 MB", weights, args.rounds)
-        if args.model:
-            time_reading(f"open and read {args.model.name}", args.model, args.rounds)
+        yield time_reading("500 MB", weights, rounds)
+        if settings.model:
+            yield time_reading(settings.model.name, settings.model, rounds)
         with opened(weights) as td:
-            time_saving(td, list(arrays.values()), Path(folder), args.rounds)
+            yield from time_saving(td, list(arrays.values()), Path(folder), rounds)
     with tempfile.TemporaryDirectory(dir="/dev/shm", prefix="tdict-files-") as folder:
-        time_snapshots(Path(folder), args.rounds, tdict.tdict_threads())
-
-
-if __name__ == "__main__":
-    main()
+        yield from time_snapshots(Path(folder), rounds, tdict.tdict_threads())

@@ -1,27 +1,21 @@
-#!/usr/bin/env python3
-"""Time pytdict.torch and tensordict on the same code. Run it as bench/compare --python."""
+"""The same code on pytdict.torch and on tensordict."""
 
 from __future__ import annotations
 
-import argparse
-import statistics
-import sys
-import tempfile
-from collections.abc import Callable
-from importlib.metadata import version
-from pathlib import Path
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import peer_cases
+import plain_cases
 import pytdict.torch
-import tensordict
 import torch
-from compare import BACKENDS, duration, time_work
-from peer_cases import Backing, Work, a_b_done, control, noise, same
+from peer_cases import Backing, Work, a_b_done, noise, same, transitions
+from results import FLOOR, Result, Settings
+from timing import BACKENDS, OURS, Times, medians, result_of, tdbench, time_case
 
 
 def small(backing: Backing) -> Any:
-    return control(backing, 64)
+    return transitions(backing, 64)
 
 
 def get_leaf(backing: Backing) -> Work:
@@ -57,7 +51,7 @@ def add(backing: Backing) -> Work:
 
 
 # The speed-up that each of tdbench's cases is to reach.
-TARGETS = {
+TARGETS: Times = {
     "view_row": 20,
     "zero_row": 20,
     "stack_copy": 20,
@@ -72,48 +66,26 @@ TARGETS = {
 }
 # These make or take a tensor object for each leaf. They are on the heap, and have no target.
 EVERYDAY = {case.__name__: case for case in (get_leaf, set_leaf, construct, stack_rows, apply, add)}
+HAVE_FLOORS = {"clone_large", "update_large", "zero_large", "gather_small", "gather_frames"}
 
 
-def time_case(make: Callable[[Backing], Work], backend: str, package: Any) -> float:
-    where = "/dev/shm" if backend == "shm" else "/var/tmp"
-    with tempfile.TemporaryDirectory(dir=where, prefix="tdict-compare-") as scratch:
-        work = make(Backing(backend, Path(scratch), package))
-        median = time_work(work)
-        if not work.is_right():
-            sys.exit(f"{package.__name__}'s result for {make.__name__} on {backend} is wrong")
-        return median
+def race(case: str, make: Callable[[Backing], Work], backend: str, rounds: int) -> Result:
+    peers = {"tensordict": make}
+    peers |= {peer: loop for (name, peer), loop in plain_cases.CASES.items() if name == case}
+
+    def time_round() -> Times:
+        times = {OURS: time_case(make, backend, package=pytdict.torch)}
+        times |= {peer: time_case(rival, backend) for peer, rival in peers.items()}
+        return times | ({FLOOR: tdbench(case, backend)[FLOOR]} if case in HAVE_FLOORS else {})
+
+    targets = {"tensordict": TARGETS[case]} if case in TARGETS else {}
+    return result_of(case, backend, medians(rounds, time_round), list(peers), targets)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--case", action="append", choices=[*TARGETS, *EVERYDAY], help="repeatable")
-    parser.add_argument("--backend", action="append", choices=BACKENDS, help="repeatable")
-    parser.add_argument("--rounds", type=int, default=3, help="default: %(default)s")
-    args = parser.parse_args()
-    if args.rounds < 1:
-        parser.error("--rounds must be at least 1")
+def python(settings: Settings) -> Iterator[Result]:
     pytdict.set_threads(torch.get_num_threads())
-
-    peers = ", ".join(f"{name} {version(name)}" for name in ("tensordict", "torch"))
-    print(f"{peers}; {torch.get_num_threads()} threads, median of {args.rounds} rounds\n")
-    print("| case | backend | pytdict | tensordict | speed-up | target | |")
-    print("|:--|:--|--:|--:|--:|--:|--:|")
-    for case in args.case or [*TARGETS, *EVERYDAY]:
-        make, target = EVERYDAY.get(case) or peer_cases.CASES[case], TARGETS.get(case)
-        for backend in (args.backend or BACKENDS) if target else ["heap"]:
-            rounds = [
-                [time_case(make, backend, package) for package in (pytdict.torch, tensordict)]
-                for _ in range(args.rounds)
-            ]
-            ours, theirs = map(statistics.median, zip(*rounds, strict=True))
-            cells = [case, backend, duration(ours), duration(theirs), f"{theirs / ours:.1f}x"]
-            cells += (
-                [f"{target}x", "met" if theirs >= target * ours else "MISSED"]
-                if target
-                else ["-", ""]
-            )
-            print("| " + " | ".join(cells) + " |", flush=True)
-
-
-if __name__ == "__main__":
-    main()
+    for case in filter(settings.wants, TARGETS):
+        for backend in BACKENDS:
+            yield race(case, peer_cases.CASES[case], backend, settings.rounds)
+    for case in filter(settings.wants, EVERYDAY):
+        yield race(case, EVERYDAY[case], "heap", settings.rounds)

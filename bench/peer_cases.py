@@ -15,6 +15,7 @@ from tensordict import TensorDict, TensorDictBase
 LARGE_ROWS = 200
 GATHERED_ROWS = 256
 MANY_LEAVES = 900
+CONTROL_ROWS = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -22,8 +23,11 @@ class Backing:
     name: str
     scratch: Path
     package: Any = tensordict
+    scale: int = 1
 
     def hold(self, td: TensorDict) -> TensorDictBase:
+        if self.name == "heap":
+            return td
         return td.share_memory_() if self.name == "shm" else td.memmap_(str(self.scratch / "data"))
 
 
@@ -49,11 +53,26 @@ def a_b_done(backing: Backing, rows: int, width: int) -> TensorDict:
     )
 
 
-def images(backing: Backing, rows: int = 1000) -> TensorDict:
+def wide(backing: Backing) -> TensorDictBase:
+    return backing.hold(a_b_done(backing, 1000 * backing.scale, 100))
+
+
+def images(backing: Backing) -> TensorDictBase:
+    """Filled only once it is held, so that it is never in memory twice."""
+    rows = 1000 * backing.scale
+    leaves = {key: torch.empty(rows, 3, 128, 128) for key in "abc"}
+    td = backing.hold(backing.package.TensorDict(leaves, [rows]))
+    for leaf in td.values():
+        leaf.copy_(noise(rows, 1, 1, 1))
+    return td
+
+
+def new_images(backing: Backing) -> TensorDict:
+    rows = LARGE_ROWS * backing.scale
     return backing.package.TensorDict({key: noise(rows, 3, 128, 128) for key in "abc"}, [rows])
 
 
-def control(backing: Backing, rows: int = 1_000_000) -> TensorDict:
+def transitions(backing: Backing, rows: int = CONTROL_ROWS) -> TensorDict:
     done = torch.ones(rows, 1, dtype=torch.bool)
     after = {"obs": noise(rows, 17), "reward": noise(rows, 1), "done": done}
     return backing.package.TensorDict(
@@ -61,25 +80,42 @@ def control(backing: Backing, rows: int = 1_000_000) -> TensorDict:
     )
 
 
+def control(backing: Backing) -> TensorDictBase:
+    return backing.hold(transitions(backing, CONTROL_ROWS * backing.scale))
+
+
+def frames(backing: Backing) -> TensorDictBase:
+    rows = 50_000 * backing.scale
+    leaves = {
+        "obs": torch.empty(rows, 4, 84, 84, dtype=torch.uint8),
+        "action": torch.arange(1, rows + 1),
+        "reward": noise(rows),
+    }
+    td = backing.hold(backing.package.TensorDict(leaves, [rows]))
+    td["obs"].copy_(torch.arange(rows).remainder(255).add(1).to(torch.uint8).view(rows, 1, 1, 1))
+    return td
+
+
 def many(backing: Backing) -> TensorDict:
     # Sharing takes a descriptor for each leaf.
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    return backing.package.TensorDict({f"leaf{i}": noise(16) for i in range(MANY_LEAVES)}, [16])
+    leaves = {f"leaf{i}": noise(16) for i in range(MANY_LEAVES * backing.scale)}
+    return backing.package.TensorDict(leaves, [16])
 
 
 def view_row(backing: Backing) -> Work:
-    td = backing.hold(a_b_done(backing, 1000, 100))
+    td = wide(backing)
     return Work(lambda: td[0], lambda: bool(td[0]["a"].data_ptr() == td["a"].data_ptr()))
 
 
 def zero_row(backing: Backing) -> Work:
-    td = backing.hold(a_b_done(backing, 1000, 100))
+    td = wide(backing)
     return Work(td[0].zero_, lambda: not td[0].any() and bool(td[1:].all()))
 
 
 def narrow_and_zeroed_rows(backing: Backing) -> tuple[TensorDictBase, list[TensorDictBase]]:
-    td = backing.hold(a_b_done(backing, 100, 1))
+    td = backing.hold(a_b_done(backing, 100 * backing.scale, 1))
     return td, [row.clone().zero_() for row in td.unbind(0)]
 
 
@@ -100,18 +136,18 @@ def serial_update_at(backing: Backing) -> Work:
 
 
 def clone_large(backing: Backing) -> Work:
-    part = backing.hold(images(backing))[:LARGE_ROWS]
+    part = images(backing)[: LARGE_ROWS * backing.scale]
     return Work(part.clone, lambda: same(part.clone(), part))
 
 
 def update_large(backing: Backing) -> Work:
-    td, source = backing.hold(images(backing)), images(backing, LARGE_ROWS)
-    part = td._get_sub_tensordict(slice(LARGE_ROWS))
-    return Work(lambda: part.update_(source), lambda: same(td[:LARGE_ROWS], source))
+    td, source = images(backing), new_images(backing)
+    part = td._get_sub_tensordict(slice(len(source)))
+    return Work(lambda: part.update_(source), lambda: same(td[: len(source)], source))
 
 
 def zero_large(backing: Backing) -> Work:
-    td = backing.hold(images(backing))
+    td = images(backing)
     return Work(td.zero_, lambda: not td.any())
 
 
@@ -124,18 +160,11 @@ def gather(td: TensorDictBase) -> Work:
 
 
 def gather_small(backing: Backing) -> Work:
-    return gather(backing.hold(control(backing)))
+    return gather(control(backing))
 
 
 def gather_frames(backing: Backing) -> Work:
-    rows = 50_000
-    obs = torch.arange(rows).remainder(255).add(1).to(torch.uint8).view(rows, 1, 1, 1)
-    frames = {
-        "obs": obs.expand(rows, 4, 84, 84).contiguous(),
-        "action": torch.arange(1, rows + 1),
-        "reward": noise(rows),
-    }
-    return gather(backing.hold(backing.package.TensorDict(frames, [rows])))
+    return gather(frames(backing))
 
 
 def share_many(backing: Backing) -> Work:

@@ -11,7 +11,7 @@ from typing import Any
 
 import cpprb
 import torch
-from peer_cases import GATHERED_ROWS, Backing, Work, a_b_done, control, same
+from peer_cases import GATHERED_ROWS, Backing, Work, a_b_done, same, transitions, wide
 from torchrl.data import (
     LazyMemmapStorage,
     LazyTensorStorage,
@@ -47,7 +47,7 @@ def in_child(work: Callable[[], None]) -> Callable[[], None]:
 
 
 def round_trip(backing: Backing) -> Work:
-    td, row = backing.hold(a_b_done(backing, 1000, 100)), a_b_done(backing, 1, 100)[0]
+    td, row = wide(backing), a_b_done(backing, 1, 100)[0]
     ours, theirs = fork.Pipe()
 
     def serve() -> None:
@@ -85,7 +85,7 @@ def priorities(rows: int) -> torch.Tensor:
 
 
 def torchrl_sample(prioritized: bool, backing: Backing) -> Work:
-    data = control(backing)
+    data = transitions(backing)
     rows = len(data)
     if backing.name == "shm":
         storage = LazyTensorStorage(rows)
@@ -110,7 +110,7 @@ def torchrl_sample(prioritized: bool, backing: Backing) -> Work:
 
 
 def cpprb_sample(kind: Any, backing: Backing) -> Work:
-    data = {key: leaf.numpy() for key, leaf in control(backing).flatten_keys("_").items()}
+    data = {key: leaf.numpy() for key, leaf in transitions(backing).flatten_keys("_").items()}
     rows = len(data["obs"])
     fields = {key: {"shape": leaf.shape[1:], "dtype": leaf.dtype} for key, leaf in data.items()}
     if kind is cpprb.MPReplayBuffer:

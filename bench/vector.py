@@ -1,13 +1,10 @@
-#!/usr/bin/env python3
-"""Step 16 CartPole-v1 on two cores with VectorEnv and its peers, and print a Markdown table.
+"""Step 16 CartPole-v1 on two cores with VectorEnv and its peers.
 
 Each figure is the median over interleaved rounds, and a peer counts in its fastest form.
-PufferLib's pins are not needed for this: pip install --no-deps pufferlib-core psutil
 """
 
 from __future__ import annotations
 
-import argparse
 import contextlib
 import itertools
 import logging
@@ -18,23 +15,27 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
-from importlib.metadata import version
-from importlib.util import find_spec
 from typing import Any
 
 import gymnasium
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 from pytdict.vector import VectorEnv
+from results import Result, Settings
 
 ENVS = 16
 CORES = 2
 SEED = 0
-WARM_UP_SECONDS = 0.05
+WARM_UP_SECONDS, ROUND_SECONDS = 0.05, 0.3
 ACTIONS = list(np.random.default_rng(SEED).integers(2, size=(1024, ENVS)))
 OURS = "pytdict"
 # How many times each peer's speed ours must be.
-TARGETS = {"AsyncVectorEnv": 8, "SyncVectorEnv": 1, "TorchRL ParallelEnv": 1, "PufferLib": 1}
+TARGETS: dict[str, float] = {
+    "AsyncVectorEnv": 8,
+    "SyncVectorEnv": 1,
+    "TorchRL ParallelEnv": 1,
+    "PufferLib": 1,
+}
 
 # Takes an action for each environment, steps them all, and returns observations.
 Step = Callable[[Any], Any]
@@ -113,24 +114,24 @@ class Form:
     start: Callable[[], contextlib.AbstractContextManager[Step]]
     # The others seed and reset in their own ways.
     follows_gymnasium: bool = True
-    rates: list[float] = field(default_factory=list)
+    step_times: list[float] = field(default_factory=list)
     # For each round, the number of steps taken and the last two observations.
     endings: list[tuple[int, Any, Any]] = field(default_factory=list)
 
     @property
-    def rate(self) -> float:
-        return statistics.median(self.rates)
+    def step_time(self) -> float:
+        return statistics.median(self.step_times)
 
-    def time_round(self, seconds: float) -> None:
+    def time_round(self) -> None:
         actions, total = itertools.cycle(ACTIONS), 0
         with self.start() as step:
-            for span in WARM_UP_SECONDS, seconds:
+            for span in WARM_UP_SECONDS, ROUND_SECONDS:
                 steps, started = 0, time.perf_counter()
                 while (elapsed := time.perf_counter() - started) < span:
                     step(next(actions))
                     steps += 1
                 total += steps
-            self.rates.append(steps * ENVS / elapsed)
+            self.step_times.append(elapsed / steps)
             before, last = (np.asarray(step(next(actions))).copy() for _ in range(2))
             self.endings.append((total + 2, before, last))
 
@@ -143,16 +144,14 @@ def all_forms() -> list[Form]:
         Form("AsyncVectorEnv", "copy=False", partial(gymnasium_api, AsyncVectorEnv, copy=False)),
         Form("SyncVectorEnv", "copy=False", partial(gymnasium_api, SyncVectorEnv, copy=False)),
     ]
-    if find_spec("torchrl"):
-        forms += [
-            Form("TorchRL ParallelEnv", f"workers={workers}", partial(torchrl, workers), False)
-            for workers in (1, CORES)
-        ]
-    if find_spec("pufferlib"):
-        forms += [
-            Form("PufferLib", f"workers={n}, batches={k}", partial(pufferlib, n, k), False)
-            for n, k in [(1, 1), (CORES, 1), (CORES, CORES)]
-        ]
+    forms += [
+        Form("TorchRL ParallelEnv", f"workers={workers}", partial(torchrl, workers), False)
+        for workers in (1, CORES)
+    ]
+    forms += [
+        Form("PufferLib", f"workers={n}, batches={k}", partial(pufferlib, n, k), False)
+        for n, k in [(1, 1), (CORES, 1), (CORES, CORES)]
+    ]
     return forms
 
 
@@ -172,44 +171,18 @@ def verify(forms: list[Form]) -> None:
                 sys.exit(f"{form.library} ({form.name}) gave wrong observations")
 
 
-def print_table(forms: list[Form]) -> None:
-    ours = [form for form in forms if form.library == OURS]
-    print("| Ours | Steps/s | Peer | Steps/s | Ratio | Target | |")
-    print("| --- | ---: | --- | ---: | ---: | ---: | --- |")
-    for form, (library, target) in itertools.product(ours, TARGETS.items()):
-        start = f"| {form.name} | {form.rate:,.0f} | {library}"
-        if peers := [peer for peer in forms if peer.library == library]:
-            best = max(peers, key=lambda peer: peer.rate)
-            ratio = form.rate / best.rate
-            verdict = "met" if ratio > target else "MISSED"
-            print(
-                f"{start} ({best.name}) | {best.rate:,.0f} | {ratio:.2f}x | {target}x | {verdict} |"
-            )
-        else:
-            print(f"{start} | not installed | - | {target}x | not measured |")
-    packages = {"gymnasium": "gymnasium", "torchrl": "torchrl", "pufferlib": "pufferlib-core"}
-    found = [f"{name} {version(name)}" for module, name in packages.items() if find_spec(module)]
-    print(f"\n{ENVS} CartPole-v1 on {len(os.sched_getaffinity(0))} cores; {', '.join(found)}.")
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--seconds", type=float, default=0.3, help="for each form in each round")
-    parser.add_argument("--verbose", action="store_true", help="also list every form's rounds")
-    options = parser.parse_args()
-    if options.rounds < 1 or options.seconds <= 0:
-        parser.error("--rounds and --seconds must be positive")
+def vector(settings: Settings) -> Iterator[Result]:
+    if not settings.wants("vector_env"):
+        return
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:CORES])
     forms = all_forms()
-    for _, form in itertools.product(range(options.rounds), forms):
-        form.time_round(options.seconds)
+    for _, form in itertools.product(range(settings.rounds), forms):
+        form.time_round()
     verify(forms)
-    print_table(forms)
-    if options.verbose:
-        for form in forms:
-            print(f"- {form.library} ({form.name}):", *(f"{rate:,.0f}" for rate in form.rates))
-
-
-if __name__ == "__main__":
-    main()
+    peers = {
+        library: min(form.step_time for form in forms if form.library == library)
+        for library in TARGETS
+    }
+    for form in forms:
+        if form.library == OURS:
+            yield Result("vector_env", form.name, form.step_time, peers, {}, TARGETS)

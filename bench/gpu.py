@@ -1,0 +1,266 @@
+"""Time moving dicts to and from a GPU beside PyTorch and tensordict, and print Markdown tables.
+
+Each time is the median over interleaved rounds, on the host's clock, until the GPU has finished.
+The floor is PyTorch copying as many bytes between one pinned tensor and one on the GPU.
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import tensordict
+import torch
+from cached_bag import compare_cached
+from pytdict import memory
+from pytdict.torch import TensorDict
+from tables import duration
+
+GIB = 1 << 30
+HUGE_PAGE = 2 << 20
+Run = Callable[[], Any]
+
+
+@dataclass
+class Case:
+    name: str
+    ours: Run
+    peers: dict[str, Run]
+    floor: Run | None
+    verify: Callable[[], bool]
+    floor_target: float | None = None  # at most this many times the floor's time
+    peer_target: float | None = None  # at least this many times faster than the best peer
+    rounds: int = 15
+    # Run each side once more just before it is timed. The floor would otherwise find its code in
+    # the CPU's caches, left there by the peer, and pytdict would not.
+    warm: bool = False
+
+
+def seconds(run: Run, warm: bool) -> float:
+    if warm:
+        run()
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    run()
+    torch.cuda.synchronize()
+    return time.perf_counter() - start
+
+
+def same(ours: Any, expected: dict[str, Any]) -> bool:
+    return all(torch.equal(ours[key].cpu(), value.cpu()) for key, value in expected.items())
+
+
+def floor_pair(size: int) -> tuple[Any, Any]:
+    host = torch.randint(256, (size,), dtype=torch.uint8).pin_memory()
+    return host, host.cuda()
+
+
+def copy_each(into: dict[str, Any], source: dict[str, Any]) -> None:
+    for key, value in source.items():
+        into[key].copy_(value, non_blocking=True)
+
+
+def large_cases(directory: str) -> Iterator[Case]:
+    rows = 1024
+    values = {key: torch.rand(rows, GIB // 16 // rows) for key in "abcd"}
+    host, device = floor_pair(GIB)
+    shared = TensorDict(values, [rows]).clone().share_memory_().pin_memory_()
+    theirs = {key: value.clone().share_memory_() for key, value in values.items()}
+    theirs_on_gpu = {key: value.cuda() for key, value in values.items()}
+    on_gpu = shared.to("cuda").zero_()
+
+    def up() -> None:
+        device.copy_(host, non_blocking=True)
+
+    yield Case(
+        "1 GiB shared, up",
+        lambda: on_gpu.copy_(shared),
+        {"pageable": lambda: copy_each(theirs_on_gpu, theirs)},
+        up,
+        lambda: same(on_gpu, values),
+        floor_target=1 / 0.95,
+    )
+    yield Case(
+        "1 GiB shared, up into a new dict",
+        lambda: shared.to("cuda"),
+        {"pageable": lambda: [value.cuda() for value in theirs.values()]},
+        up,
+        lambda: same(shared.to("cuda"), values),
+        floor_target=1 / 0.95,
+    )
+    shared.zero_()
+    yield Case(
+        "1 GiB shared, down",
+        lambda: shared.copy_(on_gpu),
+        {"pageable": lambda: copy_each(theirs, theirs_on_gpu)},
+        lambda: host.copy_(device, non_blocking=True),
+        lambda: same(shared, values),
+        floor_target=1 / 0.95,
+    )
+
+    their_file = tensordict.TensorDict(values, [rows]).memmap(directory)
+    mapped, theirs_mapped = TensorDict.load_memmap(directory), dict(their_file.items())
+    os.sync()
+    on_gpu.zero_()
+    yield Case(
+        "1 GiB from a file, up",
+        lambda: on_gpu.copy_(mapped),
+        {"pageable": lambda: copy_each(theirs_on_gpu, theirs_mapped)},
+        up,
+        lambda: same(on_gpu, values),
+        peer_target=2,
+    )
+    pageable = shared.clone().zero_()
+    yield Case(
+        "1 GiB pageable, down",
+        lambda: pageable.copy_(on_gpu),
+        {"pageable": lambda: copy_each(theirs, theirs_on_gpu)},
+        lambda: host.copy_(device, non_blocking=True),
+        lambda: same(pageable, values),
+    )
+
+
+def many_leaf_cases() -> Iterator[Case]:
+    values = {f"leaf{i}": torch.rand(4096).pin_memory() for i in range(900)}
+    host, device = floor_pair(900 * 4096 * 4)
+    pinned = TensorDict(values, []).pin_memory()
+    on_gpu = pinned.to("cuda").zero_()
+    theirs_on_gpu = {key: value.cuda() for key, value in values.items()}
+    joined = tensordict.TensorDict(values, []).consolidate(pin_memory=True)
+    yield Case(
+        "900 pinned leaves, up",
+        lambda: on_gpu.copy_(pinned, non_blocking=True),
+        {"leaf by leaf": lambda: copy_each(theirs_on_gpu, values)},
+        lambda: device.copy_(host, non_blocking=True),
+        lambda: same(on_gpu, values),
+        floor_target=1.2,
+        rounds=100,
+        warm=True,
+    )
+    yield Case(
+        "900 pinned leaves, up into a new dict",
+        lambda: pinned.to("cuda", non_blocking=True),
+        {
+            "leaf by leaf": lambda: [
+                leaf.to("cuda", non_blocking=True) for leaf in values.values()
+            ],
+            "consolidated": lambda: joined.to("cuda", non_blocking=True),
+        },
+        lambda: device.copy_(host, non_blocking=True),
+        lambda: same(pinned.to("cuda", non_blocking=True), values),
+        floor_target=1.2,
+        rounds=100,
+        warm=True,
+    )
+
+
+def gather_cases() -> Iterator[Case]:
+    rows = 20_000
+    values = {
+        "obs": torch.randint(256, (rows, 4, 84, 84), dtype=torch.uint8),
+        "action": torch.randint(18, (rows,)),
+        "reward": torch.rand(rows),
+    }
+    index = torch.randint(rows, (256,))
+    expected = {key: value[index] for key, value in values.items()}
+    pinned = TensorDict(values, [rows]).pin_memory()
+    on_gpu = pinned.to("cuda")
+    theirs = tensordict.TensorDict(values, [rows])
+    theirs_on_gpu, batch = theirs.to("cuda"), on_gpu[:256].clone().zero_()
+    host, device = floor_pair(sum(value.nbytes for value in expected.values()))
+    yield Case(
+        "256 frames gathered on the GPU",
+        lambda: on_gpu[index],
+        {"tensordict": lambda: theirs_on_gpu[index.cuda()]},
+        None,
+        lambda: same(on_gpu[index], expected),
+        rounds=100,
+        warm=True,
+    )
+    yield Case(
+        "256 frames gathered from pinned memory",
+        lambda: batch.copy_(pinned._get_sub_tensordict(index)),
+        {"tensordict": lambda: theirs[index].to("cuda")},
+        lambda: device.copy_(host, non_blocking=True),
+        lambda: same(batch, expected),
+        rounds=100,
+        warm=True,
+    )
+
+
+def measure(case: Case) -> str:
+    runs = [case.ours, *case.peers.values(), *([case.floor] if case.floor else [])]
+    rounds = [[seconds(run, case.warm) for run in runs] for _ in range(2 + case.rounds)][2:]
+    ours, *others = (statistics.median(times) for times in zip(*rounds, strict=True))
+    if not case.verify():
+        sys.exit(f"{case.name}: the result is wrong")
+    floor = others.pop() if case.floor else None
+    best, peer = min(zip(others, case.peers, strict=True))
+    target = ""
+    if case.floor_target and floor:
+        met = ours <= case.floor_target * floor
+        target = f"{case.floor_target:.3g}x floor, {'met' if met else 'MISSED'}"
+    elif case.peer_target:
+        met = best >= case.peer_target * ours
+        target = f"{case.peer_target:g}x, {'met' if met else 'MISSED'}"
+    against_floor = f"{duration(floor)} | {ours / floor:.2f}x" if floor else "- | -"
+    return (
+        f"| {case.name} | {duration(ours)} | {peer} | {duration(best)} | {best / ours:.1f}x "
+        f"| {against_floor} | {target} |"
+    )
+
+
+def resident_bytes() -> int:
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
+def measure_pinning(name: str, pin: Callable[[Any], Any], judged: bool) -> str:
+    source = torch.rand(1024, 1024, 1025)
+    before, start = resident_bytes(), time.perf_counter()
+    pinned = pin(source)
+    took, held = time.perf_counter() - start, resident_bytes() - before
+    if not (pinned.is_pinned() and torch.equal(pinned, source)):
+        sys.exit(f"{name}: the result is wrong")
+    del pinned
+    left = resident_bytes() - before
+    met = held <= source.nbytes + HUGE_PAGE and left <= HUGE_PAGE
+    verdict = f"floor + 2 MiB, {'met' if met else 'MISSED'}" if judged else ""
+    return (
+        f"| {name} | {held / GIB:.4f} GiB | {left / GIB:.4f} GiB | {duration(took)} | {verdict} |"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--directory", default="/var/tmp", help="on a disk, for the file")
+    directory = parser.parse_args().directory
+    if not torch.cuda.is_available() or not memory.cuda_count():
+        sys.exit("gpu.py: there is no GPU")
+    print(
+        f"{torch.cuda.get_device_name()}, {len(os.sched_getaffinity(0))} cores, "
+        f"torch {torch.__version__}, tensordict {version('tensordict')}\n"
+    )
+    print("| case | pytdict | peer | its time | speed-up | floor | vs floor | target |")
+    print("| :-- | --: | :-- | --: | --: | --: | --: | --: |")
+    with tempfile.TemporaryDirectory(dir=directory) as scratch:
+        for cases in (large_cases(scratch), many_leaf_cases(), gather_cases()):
+            for case in cases:
+                print(measure(case), flush=True)
+    print("\n| pinning 4.0039 GiB | resident | once freed | time | target |")
+    print("| :-- | --: | --: | --: | --: |")
+    print(measure_pinning("pytdict", lambda it: TensorDict({"a": it}, []).pin_memory()["a"], True))
+    print(measure_pinning("PyTorch", lambda it: it.pin_memory(), False))
+    compare_cached("cuda")
+
+
+if __name__ == "__main__":
+    main()
