@@ -32,7 +32,8 @@ typedef struct tdict_freeze {
     int64_t until;
 } tdict_freeze;
 
-/** Zero is a useful value for many of these, so they start from tdict_optimizer_defaults(). */
+/** Zero is a useful value for many of these, so they start from tdict_optimizer_defaults(). One
+ *  that the algorithm or the kind of scaling has no use for must keep its default. */
 typedef struct tdict_optimizer_opts {
     uint32_t struct_size;
     tdict_algorithm algorithm;

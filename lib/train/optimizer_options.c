@@ -12,25 +12,27 @@ static tdict_status check_algorithm(tdict_algorithm algorithm)
     return TDICT_OK;
 }
 
+static const tdict_optimizer_opts usual = {
+    .lr = 0.001,
+    .from_defaults = true,
+    .beta1 = 0.9,
+    .beta2 = 0.999,
+    .eps = 1e-8,
+    .interval = 1,
+    .growth = 2,
+    .backoff = 0.5,
+    .growth_interval = 2000,
+    .min_scale = 1,
+};
+
 tdict_status tdict_optimizer_defaults(tdict_algorithm algorithm, tdict_optimizer_opts *opts)
 {
     TDI_REQUIRE(opts);
     TDI_TRY(check_algorithm(algorithm));
     TDI_TRY(TDI_SIZE_CHECK(opts, rounded));
-    const tdict_optimizer_opts defaults = {
-        .algorithm = algorithm,
-        .lr = 0.001,
-        .weight_decay = algorithm == TDICT_ADAMW ? 0.01 : 0,
-        .from_defaults = true,
-        .beta1 = 0.9,
-        .beta2 = 0.999,
-        .eps = 1e-8,
-        .interval = 1,
-        .growth = 2,
-        .backoff = 0.5,
-        .growth_interval = 2000,
-        .min_scale = 1,
-    };
+    tdict_optimizer_opts defaults = usual;
+    defaults.algorithm = algorithm;
+    defaults.weight_decay = algorithm == TDICT_ADAMW ? 0.01 : 0;
     tdi_fill_in(opts, &defaults, sizeof defaults);
     return TDICT_OK;
 }
@@ -43,6 +45,9 @@ tdict_status tdict_optimizer_defaults(tdict_algorithm algorithm, tdict_optimizer
             return tdi_fail(TDICT_E_ARG, "%s is %g; it must be %s", #name, x, expected);           \
     } while (0)
 
+/* An option that would have no effect is refused, as the caller meant something else. */
+#define CHANGED(name) (opts->name != usual.name)
+
 static tdict_status check_rule(const tdict_optimizer_opts *opts)
 {
     CHECK(lr, x >= 0, "finite, and 0 or more");
@@ -52,9 +57,11 @@ static tdict_status check_rule(const tdict_optimizer_opts *opts)
         CHECK(dampening, x >= 0 && x <= 1, "from 0 to 1");
         if (opts->nesterov && (opts->momentum == 0 || opts->dampening != 0))
             return tdi_fail(TDICT_E_ARG, "nesterov needs a momentum, and no dampening");
+        if (CHANGED(beta1) || CHANGED(beta2) || CHANGED(eps))
+            return tdi_fail(TDICT_E_ARG, "the betas and eps are for Adam and AdamW");
         return TDICT_OK;
     }
-    if (opts->momentum != 0 || opts->dampening != 0 || opts->nesterov)
+    if (CHANGED(momentum) || CHANGED(dampening) || CHANGED(nesterov))
         return tdi_fail(TDICT_E_ARG, "momentum, dampening and nesterov are for SGD");
     CHECK(beta1, x >= 0 && x < 1, "0 or more, and under 1");
     CHECK(beta2, x >= 0 && x < 1, "0 or more, and under 1");
@@ -77,6 +84,10 @@ static tdict_status settle_scale(tdict_optimizer_opts *opts)
         CHECK(growth_interval, x >= 1, "1 or more");
         CHECK(min_scale, x >= FLT_MIN && (float)x <= (float)opts->scale,
               "positive, and no more than the scale");
+    } else if (CHANGED(growth) || CHANGED(backoff) || CHANGED(growth_interval) ||
+               CHANGED(min_scale)) {
+        return tdi_fail(TDICT_E_ARG,
+                        "growth, backoff, growth_interval and min_scale are for dynamic scaling");
     }
     opts->scale = (float)opts->scale;
     return TDICT_OK;

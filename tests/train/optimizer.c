@@ -154,6 +154,13 @@ START_TEST(bad_options_are_refused)
     REFUSED(TDICT_SGD, o.dampening = 2, "dampening");
     REFUSED(TDICT_SGD, o.nesterov = true, "nesterov needs");
     REFUSED(TDICT_ADAM, o.momentum = 0.9, "for SGD");
+    REFUSED(TDICT_SGD, o.beta1 = 0.8, "for Adam");
+    REFUSED(TDICT_SGD, o.beta2 = 0.99, "for Adam");
+    REFUSED(TDICT_SGD, o.eps = 1e-6, "for Adam");
+    REFUSED(TDICT_SGD, o.growth = 4, "for dynamic scaling");
+    REFUSED(TDICT_SGD, o.backoff = 0.25, "for dynamic scaling");
+    REFUSED(TDICT_SGD, o.min_scale = 0.5, "for dynamic scaling");
+    REFUSED(TDICT_ADAM, (o.scaling = TDICT_SCALE_STATIC, o.growth_interval = 5), "for dynamic");
     REFUSED(TDICT_ADAM, o.beta1 = 1, "beta1");
     REFUSED(TDICT_ADAM, o.beta2 = -0.1, "beta2");
     REFUSED(TDICT_ADAM, o.eps = -1, "eps");
