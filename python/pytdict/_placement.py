@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Iterator
 from typing import Any, Self
 
 from pytdict import _core
@@ -16,6 +17,7 @@ from pytdict._devices import (
     place_on,
     stream_address,
 )
+from pytdict._entries import Key
 from pytdict._structure import Structure
 
 
@@ -62,14 +64,38 @@ class Placement(Structure):
 
     def _sent_to(self, device: str, non_blocking: bool = False) -> Self:
         """The leaves that are elsewhere go in one copy. If there are none, this is `self`."""
-        if self._device == device:
+        home = self._device
+        if home == device == "cpu":
             return self
-        if self._device is None and self._has_dense_tree():
-            strays = (k for k in self._leaf_keys() if self._get_tensor(k).device != device)
-            result = self._shallow_copy()
-            result._bind_all(self._select(tuple(strays), 0)._copied_to(device, non_blocking))
-            return result
-        return self._copied_to(device, non_blocking)
+        if home in (None, device) and self._has_dense_tree() and not self._is_bare():
+            return self._with_strays_sent_to(device, non_blocking)
+        return self if home == device else self._copied_to(device, non_blocking)
+
+    def _is_bare(self) -> bool:
+        return all(self._kind_at(key) == _core.NON_TENSOR for key in self._keys())
+
+    def _tips(self) -> Iterator[tuple[Key, str | None]]:
+        """The keys at which branches end, with their devices. A bare dict has one too."""
+        for key in self._keys():
+            if (kind := self._kind_at(key)) != _core.NESTED:
+                yield key, self._get_tensor(key).device if kind == _core.LEAF else None
+            elif not (child := self._get(key))._is_bare():
+                yield from (((key, inner), device) for inner, device in child._tips())
+            else:
+                yield key, child._device
+
+    def _with_strays_sent_to(self, device: str, non_blocking: bool) -> Self:
+        tips = dict(self._tips())
+        strays = tuple(key for key, found in tips.items() if found not in (None, device))
+        if not strays and self._device == device:
+            return self
+        moved = self._select(strays, 0)._copied_to(device, non_blocking)
+        # Selecting makes the inner dicts anew, so they forget any device that they were made on.
+        result = self._select(tuple(tips), 0)
+        for key in strays:
+            is_leaf = moved._kind_at(key) == _core.LEAF
+            result._bind(key, moved._get_tensor(key) if is_leaf else moved._get(key))
+        return result
 
     def _has_dense_tree(self) -> bool:
         nested = (self._get(key) for key in self._keys() if self._kind_at(key) == _core.NESTED)

@@ -138,6 +138,31 @@ def test_dicts_without_leaves_keep_their_device():
     assert memory.move(TensorDict({}, [4]), "ram").device == "ram"
 
 
+@pytest.mark.parametrize("beside", [{}, {"a": np.ones(4)}, {"m": {"a": np.ones(4)}}])
+@pytest.mark.parametrize("how", ["made", "set", "updated"])
+def test_nested_dicts_without_leaves_take_the_device(beside, how):
+    empties = {"n": {}, "deep": {"er": {"note": "kept"}}, "last": "text"}
+    if how == "made":
+        td = TensorDict(beside | empties, [4], device="ram")
+    else:
+        td = TensorDict({}, [4], device="ram")
+        given = TensorDict(beside, [4], device="ram").to_dict() | empties
+        td = td.update(given) if how == "updated" else td.set("top", given)["top"]
+    assert list(td.keys()) == [*beside, *empties] and td.to("ram") is td
+    td["n"]["x"] = td["deep", "er"]["x"] = np.arange(4)
+    assert td.device == "ram" and td["deep", "er", "note"] == "kept"
+
+
+def test_a_dict_leaves_the_device_that_it_was_made_on():
+    td = TensorDict({"m": {"a": np.ones(4)}}, [4], device="ram")
+    host = TensorDict({"b": np.zeros(4), "n": TensorDict({}, [4], device="ram")}, [4])
+    td["m"].clear()["host"] = host
+    for mixed in td, host:
+        back = mixed.cpu()
+        assert (mixed.device, back.device) == (None, "cpu") and back.equals(mixed)
+    assert np.shares_memory(td.cpu()["m", "host", "b"], host["b"])
+
+
 def test_a_child_does_not_share_evicted_payloads():
     tensor = StatefulTensor(Ledger("ram"), np.ones(5000))
     tensor.move_("ram")
