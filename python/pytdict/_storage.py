@@ -237,6 +237,8 @@ class Storage(Arithmetic):
         )
         if in_place and metadata is None and self._is_just_what_is_at(path):
             self._flush()
+            if progress is not None:
+                progress(self._bytes, self._bytes)
             return
         if self._is_borrowed and self._lives_at(path):
             raise RuntimeError(

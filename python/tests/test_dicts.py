@@ -82,6 +82,15 @@ def test_keywords_are_not_ignored():
         td.apply_(np.negative, device="ram")
 
 
+@pytest.mark.parametrize("stacked", [False, True])
+def test_apply_in_place_keeps_the_keys_that_a_nested_call_adds(stacked):
+    rows = [TensorDict({"n": {"b": np.array(1.0)}}, []) for _ in range(2)]
+    td = lazy_stack(rows) if stacked else lazy_stack(rows).contiguous()
+    first = td[0]["n", "b"]
+    td.apply_(lambda n: {"b": n["b"] + 1, "c": n["b"] * 5}, call_on_nested=True)
+    assert (first, td["n", "c"].tolist()) == (2, [5, 5])
+
+
 def test_later_leaves_go_to_the_device():
     assert TensorDict({"s": "x"}, [2], device="ram").set("a", np.ones(2)).device == "ram"
     td = pair().to("ram").create_nested("m")

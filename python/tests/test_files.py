@@ -42,6 +42,13 @@ def test_metadata_is_not_dropped_by_a_save_to_its_own_path():
         TensorDict.open("a.tdict", "r+").save("a.tdict", metadata={"by": "me"})
 
 
+@pytest.mark.parametrize("path", ["d", "d.tdict"])
+def test_a_save_to_its_own_path_reports_its_end(path):
+    seen = []
+    sample().memmap_(path).save(path, progress=lambda *n: seen.append(n))
+    assert seen == [(sample().bytes(),) * 2]
+
+
 def test_format_metadata_and_progress():
     seen = []
     sample().save(
