@@ -325,6 +325,8 @@ START_TEST(options_may_come_from_older_and_newer_programs)
         uint64_t added;
     } newer = {.known = {.struct_size = sizeof newer, .backing = TDICT_SHM}};
     ck_assert(tdict_is_shared(MADE(tdict_clone, td, &newer.known)));
+    OK(TDI_OPTS_READ(&read, &newer.known, device));
+    ck_assert_uint_eq(read.struct_size, sizeof read);
     newer.added = 1;
     REFUSED(TDICT_E_UNSUPPORTED, "does not know", tdict_clone, td, &newer.known);
     REFUSED(TDICT_E_ARG, "struct_size 0", tdict_clone, td, &(tdict_place){.backing = TDICT_SHM});

@@ -29,6 +29,7 @@ tdict_status tdi_opts_read(void *known, size_t known_size, const void *opts, siz
     TDI_TRY(tdi_size_check(opts, least));
     uint32_t size = size_of(opts);
     memcpy(known, opts, TDI_MIN(size, known_size));
+    memcpy(known, &(uint32_t){(uint32_t)known_size}, sizeof size); /* so it can be read again */
     for (size_t at = known_size; at < size; at++)
         if (((const char *)opts)[at])
             return tdi_fail(TDICT_E_UNSUPPORTED, "an option is set that libtdict %s does not know",

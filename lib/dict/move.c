@@ -95,7 +95,6 @@ tdict_status tdict_move_(tdict *td, const tdict_place *place)
     TDI_REQUIRE(td);
     tdict_place where;
     TDI_TRY(tdi_place_read(place, &where));
-    where.struct_size = sizeof where;
     if (td->parent)
         td = td->parent;
     move seen = {.place = &where};

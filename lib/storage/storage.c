@@ -12,7 +12,7 @@ enum { MAX_NON_TENSOR_BYTES = 1 << 30 };
 tdict_status tdi_place_read(const tdict_place *given, tdict_place *place)
 {
     if (!given) {
-        *place = (tdict_place){0};
+        *place = (tdict_place){.struct_size = sizeof *place};
         return TDICT_OK;
     }
     TDI_TRY(TDI_OPTS_READ(place, given, device));
