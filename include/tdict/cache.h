@@ -44,10 +44,10 @@ TDICT_API tdict_status tdict_cache_new(tdict *table, const tdict_cache_opts *opt
  *  forked child it does not. NULL is fine. */
 TDICT_API void tdict_cache_release(tdict_cache *cache);
 
-/** The table, borrowed and locked. */
+/** The table, borrowed. To unlock it, or to move its leaves, is TDICT_E_LOCKED. */
 TDICT_API tdict *tdict_cache_table(const tdict_cache *cache);
 
-/** The dict whose rows are the slots, borrowed and locked. */
+/** The dict whose rows are the slots, borrowed and fixed as the table is. */
 TDICT_API tdict *tdict_cache_slots(const tdict_cache *cache);
 
 /** Rank the ids, and preload ranks 0 to n - 1 into slots 0 to n - 1. Until then an id is its own
@@ -89,7 +89,8 @@ TDICT_API tdict_status tdict_cache_write_back(tdict_cache *cache);
 TDICT_API tdict_status tdict_cache_flush(tdict_cache *cache);
 
 /** Write back, and tdict_save() the table. The file that the table writes to is TDICT_E_STATE as
- *  @p path: for that one, write back and tdict_flush() the table. */
+ *  @p path: for that one, write back and tdict_flush() the table. If the save fails, the table
+ *  may have been brought up to date. */
 TDICT_API tdict_status tdict_cache_save(tdict_cache *cache, const char *path,
                                         const tdict_save_opts *opts);
 

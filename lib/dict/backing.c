@@ -3,6 +3,9 @@
 
 #include "dict/format.h"
 #include "dict/text.h"
+#include "storage/origin.h"
+
+#include <sys/stat.h>
 
 typedef struct storage_walk {
     tdi_storage_fn *visit;
@@ -91,6 +94,39 @@ bool tdict_is_shared(const tdict *td)
 bool tdict_is_memmap(const tdict *td)
 {
     return tdict_backing_of(td) == TDICT_FILE;
+}
+
+static tdict_status stop_at_file(void *target, tdi_storage *storage)
+{
+    const struct stat *file = target;
+    struct stat own;
+    tdi_origin origin;
+    const tdi_storage *loaded = tdi_storage_if_loaded(storage);
+    bool found = loaded && !loaded->read_only && loaded->shares_writes &&
+                 tdi_origin_of(loaded, &origin) && !fstat(origin.fd, &own) &&
+                 own.st_dev == file->st_dev && own.st_ino == file->st_ino;
+    return found ? TDICT_E_EXISTS : TDICT_OK;
+}
+
+bool tdi_writes_to(const tdict *td, const char *path)
+{
+    struct stat target;
+    return !stat(path, &target) && tdi_each_storage(td, stop_at_file, &target);
+}
+
+/* Memory that was bound from outside has no alias, so its address is tried too. */
+static tdict_status stop_inside(void *context, tdi_storage *storage)
+{
+    const tdi_storage *mapping = context;
+    uintptr_t past_start = (uintptr_t)storage->base - (uintptr_t)mapping->base;
+    bool found = past_start < (uintptr_t)mapping->size ||
+                 past_start + storage->alias - mapping->alias < (uintptr_t)mapping->size;
+    return found ? TDICT_E_EXISTS : TDICT_OK;
+}
+
+bool tdi_lies_in(const tdict *td, const tdi_storage *mapping)
+{
+    return tdi_each_storage(td, stop_inside, (void *)mapping);
 }
 
 static tdict_status flush_storage(void *unused, tdi_storage *storage)

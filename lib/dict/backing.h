@@ -8,6 +8,12 @@ typedef tdict_status tdi_storage_fn(void *context, tdi_storage *storage);
 /* Call `visit` on the storage behind `td`; more than once on some, but not twice in a row. */
 tdict_status tdi_each_storage(const tdict *td, tdi_storage_fn *visit, void *context);
 
+/* Whether writes to some leaf reach the file or directory that is at `path` now. */
+bool tdi_writes_to(const tdict *td, const char *path);
+
+/* Whether some of `td` lies in `mapping`, or in another mapping of the same file. */
+bool tdi_lies_in(const tdict *td, const tdi_storage *mapping);
+
 /* The place for a result made from `td`: the caller's, or else the device that all of `td` is on,
  * or else NULL. */
 #define TDI_PLACE_BESIDE(td, place) ((place) ? (place) : tdi_place_beside(td, &(tdict_place){0}))

@@ -71,7 +71,9 @@ static tdict_status check_has_own_lock(const tdict *td)
 
 static tdict_status held_by_another(void)
 {
-    return tdi_fail(TDICT_E_LOCKED, "the dict is part of a locked dict; unlock that one");
+    return tdi_fail(
+        TDICT_E_LOCKED,
+        "the dict is part of a locked dict, which must be unlocked first, or belongs to a cache");
 }
 
 tdict_status tdict_lock(tdict *td)

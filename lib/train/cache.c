@@ -6,25 +6,35 @@
 #include "dict/lock.h"
 #include "dict/plan.h"
 #include "dict/write.h"
-#include "storage/origin.h"
 #include "train/aliasing.h"
 #include "train/cache_state.h"
 
 #include <inttypes.h>
-#include <sys/stat.h>
 #include <tdict/copy.h>
 #include <tdict/inspect.h>
 
 enum { MOST_SLOTS = 1 << 30, ROWS_PER_DEFAULT_SLOT = 100, LEAST_ROOM = 4096 };
 
+/* As if it were part of a locked dict, so that no caller can move it away from the plans. */
+static void fix_in_place(tdict *td)
+{
+    tdi_lock(td);
+    td->locks++;
+}
+
+static void release_fixed(tdict *td)
+{
+    if (td)
+        td->locks--;
+    tdict_release(td);
+}
+
 static void destroy(tdict_cache *cache)
 {
     tdict_plan_release(cache->load);
     tdict_plan_release(cache->store);
-    tdict_release(cache->table);
-    tdict_release(cache->slots);
-    tdict_release(cache->shown_table);
-    tdict_release(cache->shown_slots);
+    release_fixed(cache->table);
+    release_fixed(cache->slots);
     tdi_storage_drop(cache->books, 1);
     tdi_storage_drop(cache->ranks, 1);
     free(cache->lists.found);
@@ -61,12 +71,10 @@ static bool can_be_written(const tdict *table, tdict_status *failure)
 static tdict_status make_dicts(tdict_cache *cache, const tdict *table, tdict_device device)
 {
     TDI_TRY(tdict_shallow_copy(table, &cache->table));
+    fix_in_place(cache->table);
     TDI_TRY(
         tdict_empty_like(table, TDICT_SHAPE(cache->slot_count), TDICT_ON(device), &cache->slots));
-    TDI_TRY(tdict_shallow_copy(cache->table, &cache->shown_table));
-    TDI_TRY(tdict_shallow_copy(cache->slots, &cache->shown_slots));
-    tdi_lock(cache->shown_table);
-    tdi_lock(cache->shown_slots);
+    fix_in_place(cache->slots);
     cache->row_bytes = tdict_bytes(cache->slots) / cache->slot_count;
     cache->exceeds_memory = tdi_exceeds_memory(table);
     TDI_TRY(tdict_plan_new(cache->slots, cache->table, 0, &cache->load));
@@ -275,27 +283,16 @@ tdict_status tdict_cache_flush(tdict_cache *cache)
     return TDICT_OK;
 }
 
-static tdict_status refuse_own_file(void *target, tdi_storage *storage)
-{
-    const struct stat *file = target;
-    struct stat own;
-    tdi_origin origin;
-    const tdi_storage *loaded = tdi_storage_if_loaded(storage);
-    if (!loaded || loaded->read_only || !loaded->shares_writes || !tdi_origin_of(loaded, &origin) ||
-        fstat(origin.fd, &own) || own.st_dev != file->st_dev || own.st_ino != file->st_ino)
-        return TDICT_OK;
-    return tdi_fail(TDICT_E_STATE, "the table is mapped from there, and a new file would cut it "
-                                   "off; writing back updates that one");
-}
-
 tdict_status tdict_cache_save(tdict_cache *cache, const char *path, const tdict_save_opts *opts)
 {
     int64_t stored;
-    struct stat target;
     TDI_TRY(tdi_cache_check(cache, false));
     TDI_REQUIRE(path);
-    if (!stat(path, &target))
-        TDI_TRY(tdi_in_file(tdi_each_storage(cache->table, refuse_own_file, &target), path));
+    if (tdi_writes_to(cache->table, path))
+        return tdi_in_file(tdi_fail(TDICT_E_STATE,
+                                    "the table is mapped from there, and a new file "
+                                    "would cut it off; writing back updates that one"),
+                           path);
     TDI_TRY(store_all(cache, &stored));
     TDI_TRY(tdict_save(cache->table, path, opts));
     cache->info.rows_out += stored;
@@ -319,12 +316,12 @@ tdict_status tdict_cache_load_(tdict_cache *cache, const tdict *src)
 
 tdict *tdict_cache_table(const tdict_cache *cache)
 {
-    return cache ? cache->shown_table : NULL;
+    return cache ? cache->table : NULL;
 }
 
 tdict *tdict_cache_slots(const tdict_cache *cache)
 {
-    return cache ? cache->shown_slots : NULL;
+    return cache ? cache->slots : NULL;
 }
 
 int64_t tdict_cache_slot_of(const tdict_cache *cache, int64_t id)

@@ -28,9 +28,8 @@ struct tdict_cache {
     int gpu; /* of the slots, or TDI_NO_GPU */
 
     tdict *table, *slots;
-    tdict *shown_table, *shown_slots; /* whatever callers do to these, the plans do not see it */
-    tdict_plan *load, *store;         /* no `store` for a table that cannot be written */
-    struct tdi_lane *lane;            /* while their copies are not to be waited for */
+    tdict_plan *load, *store; /* no `store` for a table that cannot be written */
+    struct tdi_lane *lane;    /* while their copies are not to be waited for */
 
     tdi_storage *books; /* the memory of the next four */
     tdi_slot *slot;

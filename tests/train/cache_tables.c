@@ -181,6 +181,21 @@ START_TEST(saving_over_the_tables_own_file_is_refused)
 }
 END_TEST
 
+START_TEST(a_caches_dicts_cannot_be_moved_from_under_it)
+{
+    AUTO tdict *table = ramp_table(10, 1);
+    tdict_cache *cache = cache_on(table, 2, TDICT_EVICT_LFU, TDICT_CPU_DEVICE);
+    AUTO tdict *shown = tdict_retain(_i ? tdict_cache_slots(cache) : tdict_cache_table(cache));
+    FAILS(tdict_share_memory_(shown, NULL), TDICT_E_LOCKED, "belongs to a cache");
+    FAILS(tdict_pin_memory_(shown), TDICT_E_LOCKED, "belongs to a cache");
+    FAILS(tdict_unlock(shown), TDICT_E_LOCKED, "belongs to a cache");
+    update(cache, 7, 99);
+    tdict_cache_release(cache);
+    ck_assert(weight_at(table, 7) == 99);
+    OK(tdict_unlock(shown));
+}
+END_TEST
+
 START_TEST(a_view_is_cached_in_its_own_coordinates)
 {
     AUTO tdict *whole = ramp_table(10, 1);
@@ -206,8 +221,6 @@ START_TEST(the_cache_keeps_the_leaves_that_it_was_given)
     OK(tdict_unlock(table));
     OK(tdict_delete(table, WEIGHT));
     tdict_release(table);
-    OK(tdict_unlock(tdict_cache_slots(cache)));
-    OK(tdict_delete(tdict_cache_slots(cache), WEIGHT));
     FAILS(tdict_cache_admit(cache, 4, 0, NULL), TDICT_E_INDEX, "[0, 4)");
     OK(tdict_cache_flush(cache));
     ASSERT_VALUES(tdict_cache_table(cache), WEIGHT, 0, 1, 2, -1);
@@ -257,6 +270,7 @@ void add_cache_table_cases(Suite *suite)
     tcase_add_loop_test(tests, a_sparse_table_may_be_far_larger_than_ram, 0, DEVICES);
     tcase_add_loop_test(tests, a_save_has_the_dirty_rows_and_a_load_drops_them, 0, DEVICES);
     tcase_add_loop_test(tests, saving_over_the_tables_own_file_is_refused, 0, 2);
+    tcase_add_loop_test(tests, a_caches_dicts_cannot_be_moved_from_under_it, 0, 2);
     tcase_add_loop_test(tests, a_view_is_cached_in_its_own_coordinates, 0, DEVICES);
     tcase_add_test(tests, the_cache_keeps_the_leaves_that_it_was_given);
     tcase_add_test(tests, a_forked_child_cannot_write_its_stale_rows_back);
