@@ -39,6 +39,20 @@ START_TEST(rows_get_consecutive_ids_and_replace_the_oldest)
 }
 END_TEST
 
+START_TEST(rows_may_come_from_the_ring_itself)
+{
+    AUTO_REPLAY tdict_replay *replay = new_replay(8, NULL);
+    AUTO_REPLAY tdict_replay *second_mapping = NULL;
+    AUTO tdict *rows = NULL;
+    OK(tdict_replay_attach_fd(tdict_replay_fd(replay), &second_mapping));
+    add_rows(replay, 10);
+    OK(tdict_index(tdict_replay_data(_i ? second_mapping : replay), TDICT_RANGE(0, 6), &rows));
+    OK(tdict_replay_extend(replay, rows, 0, NULL));
+    ASSERT_VALUES(tdict_replay_data(replay), NUMBER, 8, 9, 8, 9, 2, 3, 4, 5);
+    ck_assert(are_whole(tdict_replay_data(replay)));
+}
+END_TEST
+
 START_TEST(a_dict_without_batch_dims_is_one_row_to_add_and_to_extend)
 {
     AUTO_REPLAY tdict_replay *replay = new_replay(capacities[_i], NULL);
@@ -347,6 +361,7 @@ Suite *test_suite(void)
     tcase_add_loop_test(tests, a_new_buffer_is_empty_and_shaped_like_a_row_of_its_model, 0, 4);
     tcase_add_loop_test(tests, rows_get_consecutive_ids_and_replace_the_oldest, 0,
                         COUNT(capacities));
+    tcase_add_loop_test(tests, rows_may_come_from_the_ring_itself, 0, 2);
     tcase_add_loop_test(tests, a_dict_without_batch_dims_is_one_row_to_add_and_to_extend, 0, 4);
     tcase_add_loop_test(tests, a_buffer_of_one_row_gives_its_latest, 0, TDICT_SAMPLE_SLICES);
     tcase_add_loop_test(tests, rows_may_have_batch_dims_of_their_own, 0, TDICT_SAMPLE_SLICES);

@@ -1,11 +1,13 @@
 /* Adding rows to a replay buffer, and changing their priorities. */
 #include "replay/write.h"
 
+#include "dict/backing.h"
 #include "dict/plan.h"
 #include "replay/ring.h"
 
 #include <inttypes.h>
 #include <math.h>
+#include <tdict/copy.h>
 
 /* A writer that dies or stops takes its claim out of use, so no claim is a large part of the ring.
  */
@@ -175,6 +177,12 @@ static tdict_status add(adding self, double timeout)
 {
     tdict_replay *ring = self.ring;
     TDI_TRY(rehearse(&self));
+    /* An early claim could overwrite the rows that a later one is to copy. */
+    TDI_AUTO_DICT tdict *staged = NULL;
+    if (self.count > 1 && tdi_lies_in(self.rows, ring->arena)) {
+        TDI_TRY(tdict_clone(self.rows, TDICT_IN_HEAP, &staged));
+        self.rows = staged;
+    }
     TDI_TRY(tdi_presence_ticket(&ring->presence, ring->arena->fd, &self.ticket));
     self.alive = self.ticket;
     tdict_status status = add_all(&self, TDI_WAITER(timeout));
