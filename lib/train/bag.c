@@ -69,6 +69,9 @@ static tdict_status make_bag(const tdict *table, tdict_cache *cache, const tdict
         return tdi_fail(TDICT_E_SHAPE, "a bag's table must have one batch dim, not batch size %s",
                         TDI_SHOW(batch));
     int64_t ids = batch.dims[0], padding = opts.padding_idx;
+    if (padding && !opts.has_padding)
+        return tdi_fail(TDICT_E_ARG, "padding_idx is %" PRId64 ", but has_padding is not set",
+                        padding);
     if (opts.has_padding && (padding < -ids || padding >= ids))
         return tdi_fail(TDICT_E_INDEX,
                         "padding_idx %" PRId64 " is out of range for %" PRId64 " rows", padding,

@@ -142,7 +142,7 @@ static float *play(const script *run, tdict_device device, bool cached, const fl
     RIG it = make_rig((site){.device = device, .slots = cached ? run->rows / 3 + 3 : 0},
                       FLOATS(weight, run->rows, run->dim),
                       TDICT_OPTS(tdict_bag_opts, .mode = run->mode, .has_padding = run->padded,
-                                 .padding_idx = PADDING));
+                                 .padding_idx = run->padded ? PADDING : 0));
     for (int step = 1; step <= STEPS; step++) {
         float *result = results + step * at.size;
         batch in = draw_batch(run, step, &state);

@@ -190,6 +190,7 @@ START_TEST(bad_tables_are_refused)
 {
     tdict_array weight = *FLOATS(start, ROWS, DIM);
     refuse_table(&weight, TDICT_OPTS(tdict_bag_opts, .mode = 3), TDICT_E_ARG, "mode");
+    refuse_table(&weight, TDICT_OPTS(tdict_bag_opts, .padding_idx = 2), TDICT_E_ARG, "has_padding");
     refuse_table(&weight, TDICT_OPTS(tdict_bag_opts, .weight = TDICT_KEY("w")), TDICT_E_KEY, "w");
     for (int64_t id = -ROWS - 1; id <= ROWS; id += 2 * ROWS + 1)
         refuse_table(&weight, TDICT_OPTS(tdict_bag_opts, .has_padding = true, .padding_idx = id),
