@@ -26,7 +26,7 @@ typedef enum tdict_scaling {
 
 /** A window that closes before iteration `until` leaves out every parameter whose key, joined with
  *  dots, contains `pattern`: it gets no decay, momentum or step, and adds nothing to the norm.
- *  INT64_MAX is for ever. A pattern that no key contains is refused. */
+ *  INT64_MAX is for ever. A pattern that no key contains is refused, as is `until` under 1. */
 typedef struct tdict_freeze {
     const char *pattern;
     int64_t until;

@@ -9,13 +9,9 @@ static void visit_leaf(const tdi_leaf *leaf, tdi_extent_fn *visit)
 {
     if (!tdi_numel(tdi_leaf_shape(leaf)))
         return;
-    int64_t low = leaf->offset, size = tdi_item_size(leaf->dtype), picks = 1;
-    for (int d = 0; d < leaf->rank; d++) {
-        int64_t reach = (leaf->size[d] - 1) * leaf->stride[d];
-        low += TDI_MIN(reach, 0);
-        size += llabs(reach);
+    int64_t low, size = tdi_leaf_extent(leaf, &low), picks = 1;
+    for (int d = 0; d < leaf->rank; d++)
         picks += (leaf->size[d] - 1) * leaf->pick_step[d];
-    }
     for (int64_t i = 0; i < picks; i++) {
         int64_t picked = leaf->picks ? tdi_leaf_pick_offset(leaf, leaf->first_pick + i) : 0;
         visit(leaf->storage, leaf->base + low + picked, size);

@@ -145,6 +145,18 @@ tdict_status tdi_leaf_to_entry(const tdi_leaf *leaf, tdi_name name, tdi_field *l
     return TDICT_OK;
 }
 
+int64_t tdi_leaf_extent(const tdi_leaf *leaf, int64_t *low)
+{
+    int64_t size = tdi_item_size(leaf->dtype);
+    *low = leaf->offset;
+    for (int d = 0; d < leaf->rank; d++) {
+        int64_t reach = (leaf->size[d] - 1) * leaf->stride[d];
+        *low += TDI_MIN(reach, 0);
+        size += llabs(reach);
+    }
+    return size;
+}
+
 int64_t tdi_leaf_pick_offset(const tdi_leaf *leaf, int64_t pick)
 {
     int64_t offset = 0;

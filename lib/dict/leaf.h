@@ -62,6 +62,9 @@ tdict_status tdi_leaf_to_entry(const tdi_leaf *leaf, tdi_name name, tdi_field *l
 
 bool tdi_leaf_is_row_major(const tdi_leaf *leaf);
 
+/* The bytes that one pick spans, gaps included, from `base + *low` on. It must have elements. */
+int64_t tdi_leaf_extent(const tdi_leaf *leaf, int64_t *low);
+
 /* Where pick number `pick` and the element at `coords` are, from `base`. */
 int64_t tdi_leaf_pick_offset(const tdi_leaf *leaf, int64_t pick);
 int64_t tdi_leaf_offset(const tdi_leaf *leaf, const int64_t *coords);

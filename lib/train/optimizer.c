@@ -68,7 +68,8 @@ double tdict_optimizer_loss_factor(const tdict_optimizer *optimizer)
 {
     if (!optimizer)
         return 0;
-    tdi_window window = tdi_window_at(&optimizer->opts, optimizer->iteration);
+    tdi_window window =
+        tdi_window_at(&optimizer->opts, optimizer->late_start, optimizer->iteration);
     return optimizer->opts.scale / (double)window.length;
 }
 
@@ -174,7 +175,7 @@ static tdict_step_info close_window(tdict_optimizer *self, double scaled_norm)
 
 static int64_t closing_iteration(const tdict_optimizer *self)
 {
-    tdi_window window = tdi_window_at(&self->opts, self->iteration);
+    tdi_window window = tdi_window_at(&self->opts, self->late_start, self->iteration);
     return window.first + window.length - 1;
 }
 

@@ -58,6 +58,7 @@ typedef struct tdi_written {
 struct tdict_optimizer {
     tdict_optimizer_opts opts; /* `lr` and `scale` are the present ones; `frozen` is not kept */
     int64_t iteration, clean_updates;
+    int64_t late_start; /* of a window that was joined by loading a checkpoint with other windows */
 
     tdict *td;
     tdict_key_list *keys;
@@ -103,7 +104,8 @@ typedef struct tdi_window {
     int64_t first, length;
 } tdi_window;
 
-tdi_window tdi_window_at(const tdict_optimizer_opts *opts, int64_t iteration);
+/* It starts at a multiple of the interval, but not before `earliest`. */
+tdi_window tdi_window_at(const tdict_optimizer_opts *opts, int64_t earliest, int64_t iteration);
 
 /* optimizer_parameters.c */
 

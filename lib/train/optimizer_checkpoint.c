@@ -13,6 +13,7 @@ static const int64_t most_steps = INT64_MAX / 2;
 typedef struct numbers {
     int64_t version, algorithm, iteration, interval, iterations;
     int64_t scaling, growth_interval, clean_updates;
+    int64_t late_start; /* left out unless it matters */
     double lr, scale, growth, backoff, min_scale;
 } numbers;
 
@@ -118,6 +119,8 @@ tdict_status tdict_optimizer_state(const tdict_optimizer *optimizer, tdict **out
     for (size_t i = 0; i < TDI_COUNT(fields); i++)
         TDI_TRY(put_number(state, TDICT_KEY(fields[i].name), fields[i].dtype,
                            (const char *)&now + fields[i].offset));
+    if (optimizer->late_start > now.iteration - now.iteration % now.interval)
+        TDI_TRY(put_number(state, TDICT_KEY("late_start"), TDICT_INT64, &optimizer->late_start));
     TDI_EACH_PARAMETER (p, optimizer)
         TDI_TRY(put_parameter(optimizer, p, state));
     *out = TDI_TAKE(state);
@@ -183,6 +186,10 @@ static tdict_status read_numbers(const tdict *state, const tdict_optimizer_opts 
                         scaling_name(saved->scaling), scaling_name(opts->scaling));
     TDI_TRY(check_count(saved->iteration, 0, TDICT_KEY("iteration")));
     TDI_TRY(check_count(saved->clean_updates, 0, TDICT_KEY("clean_updates")));
+    if (tdict_contains(state, TDICT_KEY("late_start")))
+        TDI_TRY(read_number(state, TDICT_KEY("late_start"), TDICT_INT64, &saved->late_start));
+    if (saved->late_start < 0 || saved->late_start > saved->iteration)
+        return tdi_fail(TDICT_E_FORMAT, "'late_start' is not from 0 to the iteration");
     if (opts->iterations && saved->iteration > opts->iterations)
         return tdi_fail(TDICT_E_STATE, "it is at iteration %" PRId64 ", in a run of %" PRId64,
                         saved->iteration, opts->iterations);
@@ -190,7 +197,7 @@ static tdict_status read_numbers(const tdict *state, const tdict_optimizer_opts 
 }
 
 /* The options to go on with. A sum is of losses that were divided by the length of its window. */
-static tdict_status adopt_numbers(const numbers *saved, bool has_sums, tdict_optimizer_opts *opts)
+static tdict_status adopt_numbers(numbers *saved, bool has_sums, tdict_optimizer_opts *opts)
 {
     opts->lr = saved->lr;
     opts->scale = saved->scale;
@@ -203,13 +210,16 @@ static tdict_status adopt_numbers(const numbers *saved, bool has_sums, tdict_opt
     then.interval = saved->interval;
     then.iterations = saved->iterations;
     TDI_TRY(tdi_optimizer_opts_check(&then));
-    tdi_window was = tdi_window_at(&then, saved->iteration),
-               is = tdi_window_at(opts, saved->iteration);
-    if (has_sums && (was.first != is.first || was.length != is.length))
+    tdi_window was = tdi_window_at(&then, saved->late_start, saved->iteration),
+               is = tdi_window_at(opts, saved->late_start, saved->iteration);
+    if (was.first == is.first && was.length == is.length)
+        return TDICT_OK;
+    if (has_sums)
         return tdi_fail(TDICT_E_STATE,
                         "it was saved inside a window of %" PRId64 " iterations, and the "
                         "optimizer's 'interval' and 'iterations' give another",
                         was.length);
+    saved->late_start = saved->iteration;
     return TDICT_OK;
 }
 
@@ -305,6 +315,7 @@ static tdict_status load(tdict_optimizer *self, const tdict *state)
 
     self->opts = opts;
     self->iteration = saved.iteration;
+    self->late_start = saved.late_start;
     self->clean_updates = saved.clean_updates;
     TDI_EACH_PARAMETER (p, self) {
         p->steps = steps[p - self->parameters];

@@ -103,15 +103,21 @@ tdict_status tdi_optimizer_opts_check(tdict_optimizer_opts *opts)
         return tdi_fail(TDICT_E_ARG, "max_norm is %g; it must be 0 or more", opts->max_norm);
     CHECK(interval, x >= 1, "1 or more");
     CHECK(iterations, x >= 0, "0 or more");
-    for (size_t i = 0; i < opts->frozen_count; i++)
+    for (size_t i = 0; i < opts->frozen_count; i++) {
         if (!opts->frozen || !opts->frozen[i].pattern)
             return tdi_fail(TDICT_E_ARG, "frozen[%zu] has no pattern", i);
+        if (opts->frozen[i].until < 1)
+            return tdi_fail(TDICT_E_ARG,
+                            "'%s' would never be frozen; it must thaw at iteration 1 or later",
+                            opts->frozen[i].pattern);
+    }
     return settle_scale(opts);
 }
 
-tdi_window tdi_window_at(const tdict_optimizer_opts *opts, int64_t iteration)
+tdi_window tdi_window_at(const tdict_optimizer_opts *opts, int64_t earliest, int64_t iteration)
 {
     int64_t first = iteration - iteration % opts->interval;
     int64_t left = (opts->iterations > first ? opts->iterations : INT64_MAX) - first;
-    return (tdi_window){first, TDI_MIN(opts->interval, left)};
+    int64_t missed = TDI_MAX(earliest - first, 0);
+    return (tdi_window){first + missed, TDI_MAX(TDI_MIN(opts->interval, left) - missed, 1)};
 }

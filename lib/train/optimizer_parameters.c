@@ -137,8 +137,9 @@ static int64_t bytes_of(const tdi_leaf *leaf)
 
 static tdi_written span_of(const tdi_leaf *leaf, const tdi_parameter *p)
 {
-    uintptr_t start = (uintptr_t)leaf->base + (uintptr_t)leaf->offset + leaf->storage->alias;
-    return (tdi_written){start, start + (uintptr_t)bytes_of(leaf), p};
+    int64_t low = 0, size = bytes_of(leaf) ? tdi_leaf_extent(leaf, &low) : 0;
+    uintptr_t start = (uintptr_t)leaf->base + (uintptr_t)low + leaf->storage->alias;
+    return (tdi_written){start, start + (uintptr_t)size, p};
 }
 
 static tdict_status take_target(tdict_optimizer *self, const tdi_parameter *p, const tdi_leaf *leaf)
@@ -207,6 +208,32 @@ static tdict_status refuse_overlap(const tdi_parameter *a, const tdi_parameter *
     return tdi_in_path(TDICT_E_ARG, a->key);
 }
 
+static int by_overlap(const void *left, const void *right)
+{
+    const tdi_written *a = left, *b = right;
+    return a->end <= b->start ? -1 : a->start >= b->end;
+}
+
+static const tdi_written *find_written(const tdict_optimizer *self, const tdi_leaf *leaf)
+{
+    tdi_written span = span_of(leaf, NULL);
+    return bsearch(&span, self->written, self->written_count, sizeof span, by_overlap);
+}
+
+bool tdi_update_writes(const tdict_optimizer *self, const tdi_leaf *plain)
+{
+    return find_written(self, plain);
+}
+
+/* Strided copies may interleave, as columns do, so they are only held against the other leaves. */
+static tdict_status check_strided(tdict_optimizer *self, tdi_parameter *p, const tdi_leaf *leaf)
+{
+    const tdi_written *met =
+        p->count && !tdi_leaf_is_row_major(leaf) ? find_written(self, leaf) : NULL;
+    return met ? tdi_fail(TDICT_E_ARG, "it shares memory with a parameter, or another's copy")
+               : TDICT_OK;
+}
+
 tdict_status tdi_find_parameters(tdict_optimizer *self)
 {
     self->written_count = 0;
@@ -218,19 +245,9 @@ tdict_status tdi_find_parameters(tdict_optimizer *self)
     for (size_t i = 1; i < self->written_count; i++)
         if (spans[i].start < spans[i - 1].end)
             return refuse_overlap(spans[i].of, spans[i - 1].of);
+    if (self->opts.rounded && self->written_count < 2 * self->count)
+        return take_each(self, self->opts.rounded, "rounded", check_strided);
     return TDICT_OK;
-}
-
-static int by_overlap(const void *left, const void *right)
-{
-    const tdi_written *a = left, *b = right;
-    return a->end <= b->start ? -1 : a->start >= b->end;
-}
-
-bool tdi_update_writes(const tdict_optimizer *self, const tdi_leaf *plain)
-{
-    tdi_written span = span_of(plain, NULL);
-    return bsearch(&span, self->written, self->written_count, sizeof span, by_overlap);
 }
 
 static int64_t room_needed(const tdi_parameter *p, tdi_part part)

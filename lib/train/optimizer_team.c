@@ -34,6 +34,8 @@ static void list_settings(const tdict_optimizer *self, tdi_buffer *terms)
     SETTING(interval), SETTING(iterations), SETTING(scaling), SETTING(scale), SETTING(growth);
     SETTING(backoff), SETTING(growth_interval), SETTING(min_scale);
 #undef SETTING
+    tdi_buffer_printf(terms, "a window of %" PRId64 "\n",
+                      tdi_window_at(opts, self->late_start, self->iteration).length);
     tdi_buffer_printf(terms, "%" PRId64 " clean updates in a row\n", self->clean_updates);
 }
 

@@ -168,6 +168,8 @@ START_TEST(bad_options_are_refused)
     REFUSED(TDICT_SGD, o.max_norm = NAN, "max_norm");
     const tdict_freeze rules[] = {{"head", 1}, {"absent", 1}};
     REFUSED(TDICT_SGD, (o.frozen = rules, o.frozen_count = 2), "pattern 'absent'");
+    const tdict_freeze thawed = {.pattern = "head"};
+    REFUSED(TDICT_SGD, (o.frozen = &thawed, o.frozen_count = 1), "never be frozen");
     REFUSED(TDICT_SGD, o.interval = 0, "interval");
     REFUSED(TDICT_SGD, o.iterations = -1, "iterations");
     REFUSED(TDICT_SGD, o.frozen_count = 1, "frozen[0]");
@@ -245,6 +247,26 @@ START_TEST(bad_parameters_are_refused)
 }
 END_TEST
 
+START_TEST(a_strided_copy_may_not_lie_over_the_parameters)
+{
+    float memory[] = {0, 1, 2, 3};
+    tdict_array array = tdict_array_of(memory, TDICT_FLOAT32, TDICT_SHAPE(2, 2));
+    tdict_optimizer_opts opts = defaults_of(TDICT_SGD);
+    tdict_optimizer *none;
+    AUTO tdict *parameters = NULL;
+    AUTO tdict *transposed = NULL;
+    OK(tdict_new(TDICT_NO_DIMS, &parameters));
+    OK(tdict_new(TDICT_NO_DIMS, &transposed));
+    bind_array(parameters, HEAD, &array);
+    array.strides[0] = 1;
+    array.strides[1] = 2;
+    bind_array(transposed, HEAD, &array);
+    opts.rounded = transposed;
+    FAILS(tdict_optimizer_new(parameters, &opts, &none), TDICT_E_ARG, "shares memory");
+    ASSERT_VALUES(parameters, HEAD, 0, 1, 2, 3);
+}
+END_TEST
+
 START_TEST(two_mappings_of_one_file_are_seen_to_overlap)
 {
     AUTO tdict *model = small_model(1);
@@ -319,6 +341,7 @@ void add_optimizer_cases(Suite *suite)
     tcase_add_test(rules, a_pattern_may_span_the_parts_of_a_key_and_the_latest_thaw_counts);
     tcase_add_test(rules, bad_options_are_refused);
     tcase_add_test(rules, bad_parameters_are_refused);
+    tcase_add_test(rules, a_strided_copy_may_not_lie_over_the_parameters);
     tcase_add_test(rules, two_mappings_of_one_file_are_seen_to_overlap);
     tcase_add_test(rules, a_refused_step_changes_nothing);
     add_optimizer_oracle_cases(suite);

@@ -135,10 +135,39 @@ START_TEST(a_checkpoint_that_does_not_fit_changes_nothing)
 }
 END_TEST
 
+/* Saved at 2 with windows of 2, or at 2 as the end of a run of one short window. */
+START_TEST(a_window_that_is_joined_late_is_weighed_by_its_real_length)
+{
+    tdict_optimizer_opts opts = defaults_of(TDICT_SGD);
+    opts.interval = _i ? 6 : 2;
+    opts.iterations = 2;
+    OPTIMIZER *saver = start(opts, 1);
+    run_until(saver, 2);
+    opts.interval = 6;
+    opts.iterations = 0;
+    OPTIMIZER *joined = start(opts, 2);
+    OPTIMIZER *resumed = start(opts, 3);
+    AUTO tdict *between = state_of(saver);
+    OK(tdict_optimizer_load_(joined, between));
+    ck_assert(tdict_optimizer_loss_factor(joined) == 1.0 / 4);
+
+    run_until(joined, 3);
+    AUTO tdict *inside = state_of(joined);
+    OK(tdict_optimizer_load_(resumed, inside));
+    ck_assert(tdict_optimizer_loss_factor(resumed) == 1.0 / 4);
+    run_until(resumed, 6);
+    ck_assert(tdict_optimizer_loss_factor(resumed) == 1.0 / 6);
+    OK(tdict_fill_(inside, TDICT_KEY("late_start"), tdict_int(4)));
+    FAILS(tdict_optimizer_load_(resumed, inside), TDICT_E_FORMAT, "late_start");
+}
+END_TEST
+
 void add_optimizer_checkpoint_cases(Suite *suite)
 {
     TCase *checkpoints = add_case(suite, "optimizer checkpoints");
     tcase_add_loop_test(checkpoints, resuming_at_any_iteration_equals_the_unbroken_run, 0, 2);
     tcase_add_test(checkpoints, a_checkpoint_of_version_1_still_resumes);
     tcase_add_test(checkpoints, a_checkpoint_that_does_not_fit_changes_nothing);
+    tcase_add_loop_test(checkpoints, a_window_that_is_joined_late_is_weighed_by_its_real_length, 0,
+                        2);
 }
