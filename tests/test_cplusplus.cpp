@@ -41,6 +41,10 @@ int main()
     bool right =
         tdict_is_shared(picked) && got[0] == 1 && got[1] == 1 && got[2] == 7 && got[3] == 7;
     tdict_release(picked);
+    require(tdict_exclude(td, std::array<tdict_key, 2>{{TDICT_KEY("a"), TDICT_KEY("next")}}.data(),
+                          2, &picked));
+    right = right && !tdict_contains(picked, TDICT_KEY("next"));
+    tdict_release(picked);
     tdict_release(td);
     return right && macros_evaluate_each_argument_once() ? EXIT_SUCCESS : EXIT_FAILURE;
 }
