@@ -13,6 +13,7 @@ from pytdict._classes import TensorDictBase
 from pytdict._devices import is_gpu
 from pytdict._entries import Key
 from pytdict._leaves import Leaves
+from pytdict._storage import tables_in_use
 
 Mode: TypeAlias = Literal["mean", "sum", "max"]
 Rule: TypeAlias = Literal["sgd", "adagrad"]
@@ -92,9 +93,9 @@ class Bag:
             raise TypeError(
                 f"the table is a pytdict dict or a RowCache, not {type(table).__name__}"
             )
-        rows = table.slots if isinstance(table, RowCache) else table
+        rows = table.slots if isinstance(table, RowCache) else table.copy()
         self._core = _core.Bag(
-            table._core if isinstance(table, RowCache) else table.copy(),
+            table._core if isinstance(table, RowCache) else rows,
             number_of("mode", mode, MODES),
             include_last_offset,
             None if padding_idx is None else operator.index(padding_idx),
@@ -104,6 +105,9 @@ class Bag:
         leaf = rows._get_tensor(weight)
         self._leaves: Leaves = rows._leaves
         self._dim, self._device = leaf.shape[-1], leaf.device
+        self._cache = table if isinstance(table, RowCache) else None  # which guards its file
+        if self._cache is None:
+            tables_in_use[self] = rows
         self._spare_offsets = int(bool(include_last_offset))
 
     def __call__(self, ids: Any, offsets: Any = None, weights: Any = None, out: Any = None) -> Any:

@@ -15,7 +15,7 @@ from pytdict import _core
 from pytdict._classes import TensorDictBase
 from pytdict._closing import Closing
 from pytdict._devices import Device, PathLike, device_name, is_gpu, place_on
-from pytdict._storage import Format, _format_for, _make_parents
+from pytdict._storage import Format, _format_for, _make_parents, check_not_in_use, tables_in_use
 
 Policy: TypeAlias = Literal["lfu", "dataset", "lru"]
 _POLICIES = ("lfu", "dataset", "lru")
@@ -83,6 +83,8 @@ class RowCache(Closing):
         self._flavour, self._leaves = table._flavour, table._leaves
         self._mapped_from, self._policy = table._mapped_from, policy
         self._loan: Any = None  # shared by the PyTorch modules on this cache
+        self._slot_count = len(self.slots)
+        tables_in_use[self] = self.table
 
     @property
     def table(self) -> Any:
@@ -91,7 +93,7 @@ class RowCache(Closing):
 
     @property
     def slots(self) -> Any:
-        return self._core.view(self._flavour, True)
+        return self._core.view(self._flavour, True)._borrowed_from(None)
 
     def _integers(self, values: Any) -> _core.Tensor:
         is_empty = isinstance(values, list | tuple | range) and not values
@@ -136,12 +138,19 @@ class RowCache(Closing):
     def let_go(self, slots: Any) -> None:
         self._hold(slots, False)
 
+    def _settle(self) -> None:
+        """Take in what was assigned to a module's `weight.data`."""
+        if self._loan is not None:
+            self._loan.check(self)
+
     def write_back(self) -> None:
         """Bring the table up to date. The rows stay resident."""
+        self._settle()
         self._core.write_back()
 
     def flush(self) -> None:
         """Write back, and empty the cache."""
+        self._settle()
         self._core.flush()
 
     def save(
@@ -156,8 +165,12 @@ class RowCache(Closing):
         """Write back, and save() the table. The file that it is mapped from is only flushed."""
         if self._mapped_from == os.path.realpath(path):
             self.write_back()
-            self.table.save(path, format=format, existsok=existsok, metadata=metadata)
+            self.table.save(
+                path, format=format, existsok=existsok, metadata=metadata, progress=progress
+            )
             return
+        check_not_in_use(path)
+        self._settle()
         _make_parents(path)
         flags = 0 if existsok else _core.NO_REPLACE
         described = None if metadata is None else json.dumps(dict(metadata))
@@ -165,6 +178,7 @@ class RowCache(Closing):
 
     def load_(self, source: Any) -> None:
         """Copy a dict with the table's keys into the table, and drop the resident rows."""
+        self._settle()
         table = self.table
         self._core.load(table._as_dict(source, table._shape))
 
@@ -181,8 +195,13 @@ class RowCache(Closing):
         return CacheInfo(*self._core.info())
 
     def close(self) -> None:
-        """Write back, and let go of the slots. Bags that are on the cache stop working."""
-        self._core.close()
+        """Write back for the last time. Bags on it stop working, but keep the slots' memory."""
+        try:
+            self._settle()
+        finally:
+            self._core.close()
+            self._loan = None
+            tables_in_use.pop(self, None)
 
     def __reduce__(self) -> Any:
         raise TypeError("a cache cannot be copied or pickled; save() its table")

@@ -22,6 +22,15 @@ from pytdict._structure import Structure
 
 
 class Placement(Structure):
+    _is_borrowed = False  # from a cache or a module, which would not follow it to other memory
+
+    def _check_not_borrowed(self) -> None:
+        if self._is_borrowed:
+            raise RuntimeError(
+                "the dict belongs to a cache or module, which would not follow it to other memory; "
+                "to restore values, use the module's table.update_(), or the cache's load_()"
+            )
+
     def _has_leaves(self) -> bool:
         if self._kind == _core.LAZY_STACK:
             return any(member._has_leaves() for member in self._members())
@@ -45,16 +54,19 @@ class Placement(Structure):
         """A GPU that some leaf is on."""
         if (name := self._device) is not None:
             return name if is_gpu(name) else None
+        return next(filter(is_gpu, (piece._device for piece in self._pieces())), None)
+
+    def _pieces(self) -> Iterator[Self]:
+        """A dict for each leaf or value, in every member and at any depth."""
         if self._kind == _core.LAZY_STACK:
-            names = [member._gpu() for member in self._members()]
-        else:
-            names = [
-                self._get(key)._gpu()
-                if self._kind_at(key) == _core.NESTED
-                else self._select((key,), 0)._device
-                for key in self._keys()
-            ]
-        return next(filter(is_gpu, names), None)
+            for member in self._members():
+                yield from member._pieces()
+            return
+        for key in self._keys():
+            if self._kind_at(key) == _core.NESTED:
+                yield from self._get(key)._pieces()
+            else:
+                yield self._select((key,), 0)
 
     def _mean_for(self, device: str) -> Self:
         """Put a dict without leaves on a device, where those that it is given will go."""
@@ -144,14 +156,19 @@ class Placement(Structure):
             result = self._clone(place(_core.PINNED))
         else:
             result = self._shallow_copy()
-        result._pin()
+        result._pin_here()
         return self._locked_alike(result)._warn_unless_pinned()
 
     def pin_memory_(self, num_threads: int | None = None) -> Self:
         """pin_memory(), in place. Earlier views of private leaves keep the old memory."""
         if not self._pinned:
-            self._pin()
+            self._pin_here()
         return self._warn_unless_pinned()
+
+    def _pin_here(self) -> None:
+        if self._backing not in (_core.SHM, _core.FILE):  # which are pinned where they are
+            self._check_not_borrowed()
+        self._pin()
 
     def _warn_unless_pinned(self) -> Self:
         if self._bytes and not self._pinned:
@@ -161,6 +178,11 @@ class Placement(Structure):
 
     def is_shared(self) -> bool:
         return self._backing == _core.SHM
+
+    def _is_shared_in_part(self) -> bool:
+        if self._backing != _core.MIXED:
+            return self.is_shared()
+        return any(piece.is_shared() for piece in self._pieces())
 
     def is_memmap(self) -> bool:
         return self._backing == _core.FILE

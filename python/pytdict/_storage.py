@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import warnings
+import weakref
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal, Self, TypeAlias
@@ -21,6 +22,18 @@ Format: TypeAlias = Literal[
 ]
 
 _ACCESS = {"r": _core.READ_ONLY, "c": _core.COPY_ON_WRITE, "r+": _core.READ_WRITE}
+
+
+# Caches, bags and modules, with their tables. They could not follow one to a new file.
+tables_in_use: weakref.WeakKeyDictionary[Any, _core.Dict] = weakref.WeakKeyDictionary()
+
+
+def check_not_in_use(path: PathLike) -> None:
+    if any(table._writes_to(os.fsencode(path)) for table in list(tables_in_use.values())):
+        raise RuntimeError(
+            f"a table that is in use is mapped from {path}, and a new file would cut it off; "
+            "flush it, or save other keys or options to another path"
+        )
 
 
 def access_for(mode: str) -> int:
@@ -45,7 +58,6 @@ def _listed(keys: Iterable[Key]) -> tuple[Key, ...]:
 class Storage(Arithmetic):
     _saved_path: Path | None = None
     _mapped_from: str | None = None  # the real path that writes reach
-    _is_borrowed = False  # from a cache or a module, which could not follow it to a new file
     _consolidated = False
 
     def is_consolidated(self) -> bool:
@@ -83,6 +95,8 @@ class Storage(Arithmetic):
         With a `name`, unrelated processes can attach(). `non_tensor_bytes` gives each element room
         for a non-tensor value of its own.
         """
+        if not self.is_shared():
+            self._check_not_borrowed()
         self._move(place(_core.SHM, name, non_tensor_bytes))
         return self
 
@@ -161,7 +175,7 @@ class Storage(Arithmetic):
         default is that of `out`, it is a copy.
         """
         if out is not None:
-            out._check_not_shared()
+            out._check_may_leave()
         home = "cpu" if out is None else out._device or "cpu"
         target = home if device is None else device_name(device)
         if mode not in (None, "r", "r+"):
@@ -240,11 +254,7 @@ class Storage(Arithmetic):
             if progress is not None:
                 progress(self._bytes, self._bytes)
             return
-        if self._is_borrowed and self._lives_at(path):
-            raise RuntimeError(
-                f"the table is mapped from {path}, and a new file would cut it off; "
-                "flush it, or save other keys or options to another path"
-            )
+        check_not_in_use(path)
         if in_place:
             self._check_can_rebind()
         if format == "memmap":
@@ -291,6 +301,7 @@ class Storage(Arithmetic):
         if prefix is not None and _format_for(prefix) != "native":
             return self._mapped_copy(prefix, existsok, _core.STRUCTURE_ONLY)
         if prefix is not None:
+            check_not_in_use(prefix)
             _make_parents(prefix)
         td = self._empty_like(self._shape, place(_core.FILE, prefix, 0, existsok * _core.REPLACE))
         if prefix is not None:
@@ -308,11 +319,13 @@ class Storage(Arithmetic):
     ) -> Self:
         """memmap(), in place. A dict that is in a directory already brings that up to date."""
         home = self._mapped_from if self._backing != _core.HEAP else None
+        if not (self.is_memmap() if prefix is None else self._lives_at(prefix)):
+            self._check_not_borrowed()
         if prefix is None and home is None:
             self._move(place(_core.FILE))
             return self
         path = prefix or home or ""
-        if self._kind == _core.SUB_DICT or self.is_shared():
+        if self._kind == _core.SUB_DICT or self._is_shared_in_part():
             raise RuntimeError("a sub-dict or shared dict cannot move to a file; use memmap()")
         if home and not self._lives_at(path) and not copy_existing:
             raise RuntimeError(f"the dict is in {home}; pass copy_existing=True")
@@ -322,8 +335,9 @@ class Storage(Arithmetic):
         self._take_over(self._mapped_copy(path, existsok))._set_locked(True)
         return self
 
-    def _check_not_shared(self) -> None:
-        if self.is_shared():
+    def _check_may_leave(self) -> None:
+        self._check_not_borrowed()
+        if self._is_shared_in_part():
             raise RuntimeError(
                 "a shared dict cannot leave the segment that others may be using; "
                 "clone() it, or write with update_()"
@@ -352,7 +366,7 @@ class Storage(Arithmetic):
         if on_host and target not in (None, "cpu"):
             raise RuntimeError(f"a file, shared or pinned memory is on the CPU, not on {target}")
         if inplace:
-            self._check_not_shared()
+            self._check_may_leave()
             self._check_can_rebind()
         if filename is not None:
             self._write_file(filename, "consolidated", True)

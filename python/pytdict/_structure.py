@@ -38,6 +38,8 @@ class Structure(Entries):
             raise RuntimeError("the dict is locked; write in place with set_(), or unlock_() it")
         for member in self._members() if self._kind == _core.LAZY_STACK else ():
             member._check_unlocked()
+        if (parent := self._parent()) is not None:  # a stack, with only some members locked
+            parent._check_unlocked()
 
     def set_non_tensor(self, key: Key, value: Any) -> Self:
         """Bind one value for the whole batch, even a number, list or dict."""

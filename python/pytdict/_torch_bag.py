@@ -145,16 +145,19 @@ class EmbeddingBag(torch.nn.Module):
         if padding_idx is not None and not -num_embeddings <= padding_idx < num_embeddings:
             raise ValueError(f"padding_idx {padding_idx} is not one of {num_embeddings} rows")
         self._is_cached = cache_rows is not None or cache_ratio is not None
-        if frequencies is not None and not self._is_cached:
-            raise ValueError("frequencies are for a cache; give cache_rows or cache_ratio")
+        policy_number(policy)
+        if not 0 <= warm_up <= 1:
+            raise ValueError(f"warm_up is a share of the cache, from 0 to 1, not {warm_up}")
+        if not self._is_cached and (frequencies is not None or policy != "lfu" or warm_up != 0.7):
+            raise ValueError(
+                "policy, warm_up and frequencies are for a cache that the module makes; "
+                "give cache_rows or cache_ratio"
+            )
         if frequencies is not None:
             _check_frequencies(frequencies, num_embeddings)
         if isinstance(table, RowCache) and self._is_cached:
             raise ValueError("the table is a cache already, so give no cache_rows or cache_ratio")
-        if not 0 <= warm_up <= 1:
-            raise ValueError(f"warm_up is a share of the cache, from 0 to 1, not {warm_up}")
         number_of("mode", mode, MODES)
-        policy_number(policy)
         self.num_embeddings, self.embedding_dim, self.mode = num_embeddings, embedding_dim, mode
         self.norm_type, self.sparse = norm_type, sparse
         self.include_last_offset = include_last_offset
@@ -268,7 +271,8 @@ class EmbeddingBag(torch.nn.Module):
             self.mode,
             include_last_offset=self.include_last_offset,
             padding_idx=self.padding_idx,
-        )._core
+        )
+        loan.bags.add(self._bag)
         self._table, self.cache, self._loan = table, cache, loan
         if cache is not None:
             cache._loan = loan
@@ -303,7 +307,7 @@ class EmbeddingBag(torch.nn.Module):
         starts = None if offsets is None else offsets.shape
         bags = count_bags(ids.shape, starts, self.include_last_offset)
         out = torch.empty(bags, self.embedding_dim, dtype=self._dtype, device=self._device)
-        return out, self._bag.forward(
+        return out, self._bag._core.forward(
             from_torch(ids, False),
             None if offsets is None else from_torch(offsets, False),
             None if weights is None else from_torch(weights.detach(), False),
@@ -341,7 +345,7 @@ class EmbeddingBag(torch.nn.Module):
         return self._lent_state()["weight"]
 
     def reset_parameters(self) -> None:
-        self._bag.abandon()
+        self._loan.abandon_lookups()
         state = self._lent_state()
         randomise(state.pop("weight"), self.padding_idx)
         for sums in state.values():
@@ -369,7 +373,7 @@ class EmbeddingBag(torch.nn.Module):
         if self._loan.is_tied:
             raise RuntimeError(f"a cache that is given as a table cannot move; make it on {device}")
         self._loan.check(self.cache)
-        self._bag.abandon()
+        self._loan.abandon_lookups()
         if self.cache is not None:
             self.cache.flush()
         self._attach(self._table, device)
@@ -378,7 +382,7 @@ class EmbeddingBag(torch.nn.Module):
         if self._is_cached:
             raise RuntimeError("a cache serves one process, so share_memory() needs a bare table")
         if not self._table.is_memmap():
-            self._bag.abandon()
+            self._loan.abandon_lookups()
             self._attach(self._written_back().copy().share_memory_(), "cpu")
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
@@ -408,7 +412,7 @@ class EmbeddingBag(torch.nn.Module):
         if prefix + "weight" not in state_dict:
             missing_keys.append(prefix + "weight")
         elif not misfits:
-            self._bag.abandon()
+            self._loan.abandon_lookups()
             for key, leaf in self._lent_state().items():
                 values = state_dict.get(prefix + key)
                 leaf.copy_(torch.zeros(()) if values is None else values.detach())
@@ -437,5 +441,5 @@ class EmbeddingBag(torch.nn.Module):
             parts.append(f"padding_idx={self.padding_idx}")
         parts.append(f"rule={self.rule!r}, lr={self.lr}")
         if self.cache is not None:
-            parts.append(f"cache_rows={len(self.cache.slots)}, policy={self.cache._policy!r}")
+            parts.append(f"cache_rows={self.cache._slot_count}, policy={self.cache._policy!r}")
         return ", ".join(parts)

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import os
 import sys
+import weakref
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from pytdict import _core
+from pytdict._bag import Bag
 from pytdict._cache import RowCache
 from pytdict._classes import TensorDictBase
 from pytdict._devices import PathLike
@@ -101,6 +103,11 @@ class Loan:
         self._watched: dict[str, _Watched] = {}
         self._is_open = self.is_tied = False
         self.needs_attention = reorder is not None
+        self.bags: weakref.WeakSet[Bag] = weakref.WeakSet()
+
+    def abandon_lookups(self) -> None:
+        for bag in list(self.bags):
+            bag._core.abandon()
 
     def lend(self, cache: RowCache | None) -> None:
         self.check(cache)

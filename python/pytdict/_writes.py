@@ -155,9 +155,23 @@ class Writes(Placement):
             if not holder or self._kind_at(holder) == _core.NESTED:
                 (self._get(holder) if holder else self)._check_unlocked()
         new = self._brought_here(new)
-        self._new(self._shape)._bind_all(new)
+        self._rehearse_adding(new)
         self._write_all(source._exclude(missing))
         self._add_all(new)
+
+    def _rehearse_adding(self, new: Self) -> None:
+        """On an outline of this dict, which has its nested dicts wherever `new` has some."""
+        self._outline_for(new)._bind_all(new)
+
+    def _outline_for(self, new: Self) -> Self:
+        if self._kind == _core.LAZY_STACK:
+            parts = zip(self._members(), self._for_each_member(new), strict=True)
+            return self._restacked(member._outline_for(part) for member, part in parts)
+        outline = self._new(self._shape)
+        for key in new._keys():
+            if self._kind_at(key) == new._kind_at(key) == _core.NESTED:
+                outline._bind(key, self._get(key)._outline_for(new._get(key)))
+        return outline
 
     def _add_all(self, new: Self) -> None:
         if self._kind == _core.SUB_DICT:
@@ -181,7 +195,7 @@ class Writes(Placement):
         lacking = list(self._lacking(source))
         for holder, new in lacking:
             holder._check_unlocked()
-            holder._new(holder._shape)._bind_all(new)
+            holder._rehearse_adding(new)
         self._write_known(source)
         for holder, new in lacking:
             holder._add_all(new)

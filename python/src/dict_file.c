@@ -1,5 +1,6 @@
 /* Saving, opening and reaching dicts from other processes: file.h, backing.h and parcel.h. */
 #include "dict.h"
+#include "dict/backing.h"
 #include "ipc/parcel.h"
 
 static PyObject *save(PyObject *self, PyObject *args)
@@ -20,6 +21,14 @@ static PyObject *flush(PyObject *self, PyObject *Py_UNUSED(args))
 {
     tdict *td = handle_of(self);
     return none_unless(WORK(ALWAYS_LARGE, &td, 1, tdict_flush(td)));
+}
+
+static PyObject *writes_to(PyObject *self, PyObject *args)
+{
+    const char *path;
+    return PyArg_ParseTuple(args, "y", &path)
+               ? PyBool_FromLong(tdi_writes_to(handle_of(self), path))
+               : NULL;
 }
 
 static PyObject *populate(PyObject *self, PyObject *Py_UNUSED(args))
@@ -46,11 +55,10 @@ static PyObject *parcel(PyObject *self, PyObject *Py_UNUSED(args))
     return result;
 }
 
-PyMethodDef dict_file_methods[] = {{"_save", save, METH_VARARGS, NULL},
-                                   {"_flush", flush, METH_NOARGS, NULL},
-                                   {"_populate", populate, METH_NOARGS, NULL},
-                                   {"_parcel", parcel, METH_NOARGS, NULL},
-                                   {0}};
+PyMethodDef dict_file_methods[] = {
+    {"_save", save, METH_VARARGS, NULL},           {"_flush", flush, METH_NOARGS, NULL},
+    {"_writes_to", writes_to, METH_VARARGS, NULL}, {"_populate", populate, METH_NOARGS, NULL},
+    {"_parcel", parcel, METH_NOARGS, NULL},        {0}};
 
 /* The descriptors are a buffer of C ints. */
 static PyObject *open_parcel(PyObject *Py_UNUSED(module), PyObject *args)

@@ -1,5 +1,6 @@
 /* view.h, and indexing. */
 #include "dict.h"
+#include "dict/handle.h"
 
 static bool is_ellipsis_or_colon(PyObject *term)
 {
@@ -77,6 +78,13 @@ static PyObject *member(PyObject *self, PyObject *args)
     if (!PyArg_ParseTuple(args, "l", &position))
         return NULL;
     return view_unless(tdict_member(handle_of(self), position, &out), self, &out);
+}
+
+/* Of a sub-dict; otherwise None. */
+static PyObject *parent(PyObject *self, PyObject *Py_UNUSED(args))
+{
+    tdict *out = tdict_retain(handle_of(self)->parent);
+    return out ? wrap_known_dict(flavour_of(self), out) : Py_NewRef(Py_None);
 }
 
 static PyObject *append(PyObject *self, PyObject *added)
@@ -246,6 +254,7 @@ static PyObject *unflatten_keys(PyObject *self, PyObject *args)
 
 PyMethodDef dict_view_methods[] = {{"_sub", sub, METH_O, NULL},
                                    {"_member", member, METH_VARARGS, NULL},
+                                   {"_parent", parent, METH_NOARGS, NULL},
                                    {"_append", append, METH_O, NULL},
                                    {"_view", view, METH_O, NULL},
                                    {"_permute", permute, METH_O, NULL},

@@ -218,3 +218,40 @@ def test_forked_child_is_refused_and_writes_nothing():
         print(table["x"][1])
     """
     assert run_script(code).split() == ["True", "0.0"]
+
+
+@pytest.mark.parametrize("path", ["t.tdict", "t.safetensors", "t"])
+@pytest.mark.parametrize("user", [RowCache, pytdict.Bag, lambda td: pytdict.Bag(RowCache(td))])
+def test_nothing_replaces_the_file_of_a_table_in_use(tmp_path, path, user):
+    path = tmp_path / path
+    ramp().flatten_keys().save(path)
+    table = TensorDict(TensorDict.open(path, "r+"), [10])
+    using = user(table.select("weight"))
+    for replace in ramp(3).save, RowCache(ramp(3)).save:
+        with pytest.raises(RuntimeError, match="cut it off"):
+            replace(path)
+    if path.suffix != ".safetensors":
+        with pytest.raises(RuntimeError, match="cut it off"):
+            table.memmap_like(path)
+    table["weight"][0] = 7
+    assert TensorDict.open(path)["weight"][0].tolist() == [7, 7]
+    del using
+    gc.collect()
+    ramp(3).flatten_keys().save(path)
+    assert len(TensorDict.open(path)["weight"]) == 3
+
+
+@pytest.mark.parametrize("which", ["table", "slots"])
+def test_a_caches_dicts_cannot_be_given_other_memory(tmp_path, which):
+    cache = RowCache(ramp(), 10)
+    ramp().save(tmp_path / "t.tdict")
+    for move in (
+        lambda td: td.load_(tmp_path / "t.tdict"),
+        lambda td: td.consolidate(inplace=True),
+        lambda td: td.memmap_(tmp_path / "other"),
+        TensorDict.memmap_,
+        TensorDict.share_memory_,
+        TensorDict.pin_memory_,
+    ):
+        with pytest.raises(RuntimeError, match="belongs to a cache"):
+            move(getattr(cache, which))

@@ -91,6 +91,23 @@ def test_apply_in_place_keeps_the_keys_that_a_nested_call_adds(stacked):
     assert (first, td["n", "c"].tolist()) == (2, [5, 5])
 
 
+@pytest.mark.parametrize("extra", [{}, {"only here": np.array(0.0)}])
+def test_a_locked_member_under_a_sub_dict_refuses_the_whole_update(extra):
+    members = [TensorDict({"a": np.array(0.0)} | more, []) for more in (extra, {})]
+    rows = lazy_stack([members[0], members[1].lock_()])._get_sub_tensordict(slice(0, 2))
+    with pytest.raises(RuntimeError, match="locked"):
+        rows.update({"a": np.ones(2), "new": np.ones(2)}, inplace=True)
+    assert rows["a"].tolist() == [0, 0] and "new" not in members[0]
+
+
+def test_new_leaves_that_cannot_be_joined_refuse_the_whole_update():
+    td = TensorDict({"n": {"a": np.zeros(2)}}, [2])
+    ragged = lazy_stack([TensorDict({"a": np.array(1.0), "c": np.ones(n)}, []) for n in (1, 3)])
+    with pytest.raises(RuntimeError, match="joined"):
+        td.update(TensorDict({"n": ragged}, [2]), inplace=True)
+    assert td["n", "a"].tolist() == [0, 0]
+
+
 def test_later_leaves_go_to_the_device():
     assert TensorDict({"s": "x"}, [2], device="ram").set("a", np.ones(2)).device == "ram"
     td = pair().to("ram").create_nested("m")

@@ -271,6 +271,29 @@ def test_a_shared_dict_stays_in_its_segment(leave):
     assert td.is_shared()
 
 
+@pytest.mark.parametrize(
+    "leave",
+    [
+        lambda td: td.load_("d"),
+        lambda td: td.memmap_("d"),
+        lambda td: td.consolidate(inplace=True),
+    ],
+)
+@pytest.mark.parametrize("whole", ["nested", "stacked", "added to"])
+def test_a_partly_shared_dict_stays_in_its_segment(leave, whole):
+    part = TensorDict({"x": np.zeros(2)}, [2]).share_memory_()
+    seen = part["x"]
+    td = {
+        "nested": lambda: TensorDict({"n": part, "k": np.zeros(2)}, [2]),
+        "stacked": lambda: pytdict.lazy_stack([part.clone(), part]),
+        "added to": lambda: part.unlock_().set("k", np.zeros(2)),
+    }[whole]()
+    td.save("d")
+    with pytest.raises(RuntimeError, match="shared dict cannot"):
+        leave(td)
+    assert np.shares_memory(part["x"], seen)
+
+
 def test_loading_into_a_dict_keeps_its_device():
     sample().save("d")
     td = sample().to("ram").zero_().load_("d")

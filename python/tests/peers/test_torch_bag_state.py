@@ -221,3 +221,47 @@ def test_only_the_output_follows_a_dtype(cache_rows, device):
     assert out.dtype == torch.bfloat16 and out.tolist() == [[2, 2]]
     out.sum().backward()
     assert bag.weight[1, 0] == 2**-12 and bag.float()(IDS).dtype == torch.float32
+
+
+@CACHES
+def test_a_tables_checkpoint_is_restored_by_update_and_not_by_load(cache_rows, tmp_path):
+    bag, path = zeros(cache_rows), tmp_path / "c.tdict"
+    bag.table.save(path)
+    step(bag)
+    with pytest.raises(RuntimeError, match="table.update_"):
+        bag.table.load_(path)
+    bag.table.update_(TensorDict.open(path))
+    assert bag(IDS).tolist() == [[0, 0]]
+
+
+@pytest.mark.parametrize("call", ["write_back", "flush", "close", "save", "load_"])
+def test_the_cache_takes_in_assigned_data(call, tmp_path):
+    table = torch.zeros(10, 2)
+    bag = zeros(table=table)
+    bag.weight.data = sevens(bag)
+    if call == "load_":
+        bag.cache.load_({"weight": torch.ones(10, 2)})
+        assert bag(IDS).tolist() == [[2, 2]]
+    elif call == "save":
+        bag.cache.save(tmp_path / "c.tdict")
+        assert column(TensorDict.open(tmp_path / "c.tdict")["weight"]) == [7] * 4
+    else:
+        getattr(bag.cache, call)()
+        assert column(table) == [7] * 4 and "cache_rows=4" in repr(bag)
+
+
+def test_a_load_ends_the_lookups_of_tied_modules():
+    first = zeros()
+    second = zeros(None, table=first.cache)
+    pending = second(IDS)
+    first.load_state_dict({"weight": torch.ones(10, 2)})
+    with pytest.raises(RuntimeError, match="between forward and backward"):
+        pending.sum().backward()
+    assert column(first.weight) == [1] * 4
+
+
+@pytest.mark.parametrize("option", [{"policy": "lru"}, {"warm_up": 0.5}])
+def test_a_caches_options_need_a_cache_of_the_modules_own(option):
+    for table in torch.zeros(10, 2), zeros().cache:
+        with pytest.raises(ValueError, match="give cache_rows"):
+            zeros(None, table=table, **option)
