@@ -330,6 +330,7 @@ START_TEST(options_may_come_from_older_and_newer_programs)
     newer.added = 1;
     REFUSED(TDICT_E_UNSUPPORTED, "does not know", tdict_clone, td, &newer.known);
     REFUSED(TDICT_E_ARG, "struct_size 0", tdict_clone, td, &(tdict_place){.backing = TDICT_SHM});
+    REFUSED(TDICT_E_ARG, "no mode", tdict_clone, td, TDICT_OPTS(tdict_place, .mode = 0400));
     REFUSED(TDICT_E_ARG, "not a backing", tdict_clone, td,
             TDICT_OPTS(tdict_place, .backing = TDICT_MIXED));
 

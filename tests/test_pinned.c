@@ -415,6 +415,46 @@ START_TEST(a_refused_lock_is_reported_and_the_memory_is_usable)
 }
 END_TEST
 
+START_TEST(cached_blocks_give_way_to_the_limit_on_locking)
+{
+#ifdef __SANITIZE_ADDRESS__
+    SKIP("AddressSanitizer makes mlock() do nothing");
+#endif
+    start(WITHOUT_GPU);
+    if (setrlimit(RLIMIT_MEMLOCK, &(struct rlimit){4 * MIB, 4 * MIB}) ||
+        (!geteuid() && seteuid(65534)))
+        SKIP("the limit on locked memory cannot be set to 4 MiB here");
+    for (int64_t size = 3 * MIB; size > MIB; size -= MIB) {
+        tdict_tensor *block;
+        OK(tdict_tensor_new(TDICT_UINT8, TDICT_SHAPE(size), TDICT_IN_PINNED, &block));
+        ck_assert(tdict_tensor_is_pinned(block));
+        tdict_tensor_release(block);
+        ck_assert_int_eq(memory_of(CPU).cached, size);
+    }
+}
+END_TEST
+
+START_TEST(views_of_one_version_of_a_board_share_their_pin)
+{
+    start(_i);
+    tdict *model = dense_sample(), *first, *second;
+    tdict_board *board;
+    OK(tdict_board_new(model, NULL, &board));
+    OK(tdict_board_latest(board, &first, NULL));
+    OK(tdict_board_latest(board, &second, NULL));
+    OK(tdict_pin_memory_(first));
+    int64_t pinned = memory_of(CPU).pinned_in_place;
+    OK(tdict_pin_memory_(second));
+    tdict_release(first);
+    ck_assert(tdict_is_pinned(second) && pinned > 0);
+    ck_assert_int_eq(memory_of(CPU).pinned_in_place, pinned);
+    ASSERT_IS_SAMPLE(MADE(tdict_clone, second, TDICT_ON(tdict_fast_device())));
+    tdict_release(second);
+    tdict_board_release(board);
+    ck_assert(!memory_of(CPU).pinned_in_place && !memory_of(CPU).refusals);
+}
+END_TEST
+
 static bool child_uses_its_copy(tdict *td)
 {
     float *values = tdict_data(td, A, TDICT_FLOAT32);
@@ -464,6 +504,8 @@ Suite *test_suite(void)
     tcase_add_loop_test(tests, blocks_are_counted_reused_and_capped, 0, 2);
     tcase_add_test(tests, a_failed_allocation_trims_and_tries_again);
     tcase_add_test(tests, a_refused_lock_is_reported_and_the_memory_is_usable);
+    tcase_add_test(tests, cached_blocks_give_way_to_the_limit_on_locking);
+    tcase_add_loop_test(tests, views_of_one_version_of_a_board_share_their_pin, 0, 2);
     tcase_add_loop_test(tests, private_pinned_memory_stays_private_across_a_fork, 0, 2);
     return suite;
 }

@@ -94,7 +94,8 @@ TDICT_API tdict_state tdict_stateful_state(const tdict_stateful *tensor);
 TDICT_API tdict_status tdict_stateful_set_state(tdict_stateful *tensor, tdict_state state);
 
 /** Borrowed until the payload moves or goes; NULL if there is none. It serves tdict_tensor_usage(),
- *  tdict_tensor_clone(), tdict_set(), and as the target of a move. */
+ *  tdict_tensor_clone(), tdict_set(), and as the target of a move. What shares its memory does not
+ *  follow when it moves. */
 TDICT_API const tdict_tensor *tdict_stateful_payload(const tdict_stateful *tensor);
 
 /** Swap in another payload. TDICT_STATE_FREE becomes TDICT_STATE_HOLD, and other states stay. */

@@ -326,6 +326,7 @@ tdict_status tdict_board_latest(tdict_board *board, tdict **out, uint64_t *versi
     tdi_ref_add(&board->refs, 1);
     *held =
         (hold){.storage = {.base = pinned.window->base,
+                           .mapping = pinned.window,
                            .read_only = true,
                            .shares_writes = true,
                            .leased = true,

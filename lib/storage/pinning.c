@@ -47,6 +47,10 @@ static tdict_status mlock_pages(const tdi_storage *storage, size_t bytes)
     int error = errno;
     struct rlimit limit = {0};
     getrlimit(RLIMIT_MEMLOCK, &limit);
+    /* Cached blocks count against the limit too. */
+    if (bytes <= limit.rlim_cur && !tdict_memory_trim(TDICT_CPU_DEVICE) &&
+        mlock(storage->base, bytes) == 0)
+        return TDICT_OK;
     return tdi_fail_os(error, "mlock was refused, with a limit of %ju bytes (ulimit -l)",
                        (uintmax_t)limit.rlim_cur);
 }
@@ -84,17 +88,15 @@ void tdi_lock_pages(tdi_storage *storage, int64_t bytes)
 
 bool tdi_pages_are_locked(const tdi_storage *storage)
 {
+    if (storage->mapping)
+        storage = storage->mapping;
     return storage->locked_in && storage->locked_in == tdi_generation();
 }
 
 void tdi_unlock_pages(tdi_storage *storage)
 {
     TDI_GPU_SCOPE(scope);
-    if (!tdi_pages_are_locked(storage))
-        return;
-    if (!tdi_gpus_started()) /* a version of a board stays mapped */
-        munlock(storage->base, (size_t)storage->size);
-    else if (!tdi_gpu_enter(&scope, some_gpu()))
+    if (tdi_pages_are_locked(storage) && tdi_gpus_started() && !tdi_gpu_enter(&scope, some_gpu()))
         tdi_cuda.cuMemHostUnregister(storage->base);
 }
 
@@ -110,6 +112,8 @@ tdict_status tdi_pin_in_place(tdi_storage *storage)
 {
     tdi_account *account;
     TDI_TRY(tdi_account_of(TDICT_CPU_DEVICE, &account));
+    if (storage->mapping)
+        storage = storage->mapping;
     if (lock_pages(storage, storage->size) && storage->backing != TDICT_PINNED)
         TDI_UPDATE(account, account->info.pinned_in_place += storage->size);
     return TDICT_OK;
@@ -121,6 +125,8 @@ void tdi_unpin_in_place(tdi_storage *storage)
         return;
     TDI_AUTO_EVENT tdi_event *fence = tdi_fence(TDI_NO_GPU);
     tdi_event_wait(fence);
+    if (storage->mapping)
+        return;
     tdi_unlock_pages(storage);
     tdi_account *account = host_account();
     TDI_UPDATE(account, account->info.pinned_in_place -= storage->size);

@@ -26,6 +26,8 @@ tdict_status tdi_place_read(const tdict_place *given, tdict_place *place)
     if (!tdi_is_mapped(place->backing) && place->name)
         return tdi_fail(TDICT_E_ARG, "'%s': %s has no names; choose TDICT_SHM or TDICT_FILE",
                         place->name, place->backing == TDICT_HEAP ? "the heap" : "private memory");
+    if (!tdi_is_mapped(place->backing) && place->mode)
+        return tdi_fail(TDICT_E_ARG, "private memory has no mode; choose TDICT_SHM or TDICT_FILE");
     if (place->mode & ~0777u)
         return tdi_fail(TDICT_E_ARG, "mode 0%o has more than permission bits", place->mode);
     if (place->non_tensor_bytes > MAX_NON_TENSOR_BYTES)
@@ -93,7 +95,7 @@ static TDI_NOINLINE void leave_gpus(tdi_storage *storage)
 
 void tdi_storage_destroy(tdi_storage *storage)
 {
-    if (TDI_UNLIKELY(storage->last_use || storage->locked_in))
+    if (TDI_UNLIKELY(storage->last_use || storage->locked_in || storage->mapping))
         leave_gpus(storage);
     char *shield = storage->shield;
     if (shield && shield != storage->base)

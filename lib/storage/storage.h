@@ -40,7 +40,8 @@ struct tdi_storage {
     _Atomic int64_t filled; /* if not 0, a leaf that ends here may grow into the rest */
     struct tdi_padding *_Atomic padding; /* of an arena that has any */
     atomic_uint locked_in;               /* the tdi_generation() that locked its pages, or 0 */
-    struct tdict_transfer *last_use;     /* the end of the transfers that use it */
+    tdi_storage *mapping; /* if another has mapped these pages, and keeps them locked for longer */
+    struct tdict_transfer *last_use; /* the end of the transfers that use it */
     const tdi_storage_ops *ops;
     tdi_refs refs;
 };
