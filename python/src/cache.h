@@ -9,6 +9,7 @@ typedef struct py_cache {
     tdict_cache *cache; /* NULL once it is closed */
     pid_t owner;
     unsigned long user;       /* the thread that is inside, or 0 */
+    int waiting;              /* threads */
     struct put_off *releases; /* for that one to do as it leaves */
     bool may_wait;            /* for a disk or a GPU, however few the rows */
     int64_t row_bytes;

@@ -22,11 +22,18 @@ static const char *why_not_wait(const py_cache *self)
 bool cache_enter(PyObject *cache)
 {
     py_cache *self = (py_cache *)cache;
-    for (; self && self->user; nap())
-        if (why_not_wait(self))
-            return PyErr_SetString(PyExc_RuntimeError, why_not_wait(self)), false;
-    if (self)
-        self->user = PyThread_get_thread_ident();
+    if (!self)
+        return true;
+    /* A thread that comes straight back would otherwise never let the others in. */
+    while (!self->user && self->waiting && !why_not_wait(self))
+        nap();
+    self->waiting++;
+    while (self->user && !why_not_wait(self))
+        nap();
+    self->waiting--;
+    if (self->user)
+        return PyErr_SetString(PyExc_RuntimeError, why_not_wait(self)), false;
+    self->user = PyThread_get_thread_ident();
     return true;
 }
 
@@ -55,7 +62,8 @@ void cache_release_inside(PyObject *cache, void (*release)(void *handle), void *
 {
     py_cache *self = (py_cache *)cache;
     if (!self || !self->user) {
-        cache_enter(cache);
+        if (self)
+            self->user = PyThread_get_thread_ident();
         release_now(self, release, handle);
         cache_leave(cache);
         return;
