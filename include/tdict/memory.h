@@ -28,7 +28,8 @@ TDICT_API const char *tdict_device_name(tdict_device device);
 /** The reverse of tdict_device_name(). "cuda" is GPU 0. Whether it exists is not checked. */
 TDICT_API tdict_status tdict_device_from_name(const char *name, tdict_device *out);
 
-/** The device that all the leaves are on; the CPU if none, TDICT_E_STATE if they differ. */
+/** The device that all the leaves are on; TDICT_E_STATE if they differ. A dict without leaves,
+ *  nested or not, is on the device that it was cloned or moved to, or else on the CPU. */
 TDICT_API tdict_status tdict_device_of(const tdict *td, tdict_device *out);
 
 /** Bytes of elements on each side, not of the storage that they lie in. */

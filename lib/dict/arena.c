@@ -83,10 +83,16 @@ static size_t settle(tdict *td, tdi_storage *arena, int64_t data_offset)
     }
     td->table->latest = arena;
     td->table->in_latest = leaves;
-    /* With no leaf to say so, it is still on the device, and so are keys that are added to it. */
-    if (arena->backing == TDICT_DEVICE && !leaves && !td->children)
-        td->table->home = tdi_storage_retain(arena);
     return below + leaves;
+}
+
+/* With no leaf to say so, a dict is still on the device, and so are keys that are added to it. An
+ * empty block says that, where the arena would be kept from being freed. */
+static tdict_status place_bare_dicts(tdict *td, const tdict_place *device)
+{
+    TDI_EACH_CHILD (child, td)
+        TDI_TRY(place_bare_dicts(child, device));
+    return tdi_is_bare(td) ? tdi_storage_new(device, 0, false, &td->table->home) : TDICT_OK;
 }
 
 /* Count the leaves that are followed by padding, and list their ends if `starts` is set. */
@@ -151,6 +157,8 @@ tdict_status tdi_arena_new_by(tdict *sketch, const tdict_place *where, tdi_provi
     TDI_BUFFER(head);
     int64_t size;
     TDI_TRY(tdi_arena_lay_out(sketch, where, &head, &size));
+    if (where->backing == TDICT_DEVICE)
+        TDI_TRY(place_bare_dicts(sketch, where));
     TDI_TRY(provide(context, where, size, out));
     tdi_ref_add(&(*out)->refs, settle(sketch, *out, (int64_t)head.size));
     if (head.size) {

@@ -5,8 +5,6 @@
 #include "dict/text.h"
 #include "storage/origin.h"
 
-#include <sys/stat.h>
-
 typedef struct storage_walk {
     tdi_storage_fn *visit;
     void *context;
@@ -96,22 +94,18 @@ bool tdict_is_memmap(const tdict *td)
     return tdict_backing_of(td) == TDICT_FILE;
 }
 
-static tdict_status stop_at_file(void *target, tdi_storage *storage)
+static tdict_status stop_at_file(void *path, tdi_storage *storage)
 {
-    const struct stat *file = target;
-    struct stat own;
     tdi_origin origin;
     const tdi_storage *loaded = tdi_storage_if_loaded(storage);
-    bool found = loaded && !loaded->read_only && loaded->shares_writes &&
-                 tdi_origin_of(loaded, &origin) && !fstat(origin.fd, &own) &&
-                 own.st_dev == file->st_dev && own.st_ino == file->st_ino;
+    bool found = loaded && !loaded->read_only && tdi_origin_of(loaded, &origin) &&
+                 tdi_origin_is_at(&origin, path);
     return found ? TDICT_E_EXISTS : TDICT_OK;
 }
 
 bool tdi_writes_to(const tdict *td, const char *path)
 {
-    struct stat target;
-    return !stat(path, &target) && tdi_each_storage(td, stop_at_file, &target);
+    return tdi_each_storage(td, stop_at_file, (void *)path);
 }
 
 /* Memory that was bound from outside has no alias, so its address is tried too. */

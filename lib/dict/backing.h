@@ -8,7 +8,7 @@ typedef tdict_status tdi_storage_fn(void *context, tdi_storage *storage);
 /* Call `visit` on the storage behind `td`; more than once on some, but not twice in a row. */
 tdict_status tdi_each_storage(const tdict *td, tdi_storage_fn *visit, void *context);
 
-/* Whether writes to some leaf reach the file or directory that is at `path` now. */
+/* Whether writes to some leaf reach the file that is at `path` now, or one under it. */
 bool tdi_writes_to(const tdict *td, const char *path);
 
 /* Whether some of `td` lies in `mapping`, or in another mapping of the same file. */

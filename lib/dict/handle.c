@@ -262,6 +262,16 @@ bool tdi_has_kind(const tdict *td, tdict_kind kind)
     return td->parent && tdi_has_kind(td->parent, kind);
 }
 
+bool tdi_is_bare(const tdict *td)
+{
+    if (!td->table)
+        return false;
+    TDI_EACH_ENTRY (entry, td->table)
+        if (entry->field->kind != TDICT_NON_TENSOR)
+            return false;
+    return true;
+}
+
 tdi_field *tdi_dim_name(const tdict *td, int dim)
 {
     if (td->kind == TDICT_LAZY_STACK)

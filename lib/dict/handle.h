@@ -150,6 +150,9 @@ tdict_status tdi_check_nesting(const tdict *owner, tdict *value);
 /* Whether a handle of this kind is anywhere in `td`, itself and the parents of sub-dicts too. */
 bool tdi_has_kind(const tdict *td, tdict_kind kind);
 
+/* Whether it is dense, and has no leaf or nested dict to say which device it is on. */
+bool tdi_is_bare(const tdict *td);
+
 tdi_field *tdi_dim_name(const tdict *td, int dim);
 
 #endif

@@ -28,7 +28,7 @@ typedef struct tdi_table {
     /* The storage of the leaf that was put in last, and how many leaves at least have it. */
     tdi_storage *latest;
     size_t in_latest;
-    tdi_storage *home; /* keeps the arena of a dict that has no leaf to do it */
+    tdi_storage *home; /* keeps the arena, or names the device, of a dict with no leaf to do it */
     tdi_dims batch;
     int64_t row_stride[TDICT_MAX_RANK];
     tdi_field *names[TDICT_MAX_RANK];

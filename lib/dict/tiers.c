@@ -26,7 +26,7 @@ tdict_status tdict_device_of(const tdict *td, tdict_device *out)
     if (tdi_devices_in_use)
         tdi_each_storage(td, match_device, seen);
     if (seen[1])
-        return tdi_fail(TDICT_E_STATE, "some leaves are on %s and others on %s",
+        return tdi_fail(TDICT_E_STATE, "some entries are on %s and others on %s",
                         tdict_device_name(seen[0]->device), tdict_device_name(seen[1]->device));
     *out = seen[0] ? seen[0]->device : TDICT_CPU_DEVICE;
     return TDICT_OK;

@@ -63,10 +63,9 @@ static void put_path(tdi_parcel *self, const tdi_storage *storage, int fd)
 {
     /* The kernel goes on calling a file that was made without a name deleted. */
     const char *made_as = storage->fd >= 0 ? ((const tdi_mapping *)storage)->path : NULL;
-    char link[sizeof "/proc/self/fd/" + 12], path[PATH_MAX];
-    snprintf(link, sizeof link, "/proc/self/fd/%d", fd);
-    ssize_t length = made_as ? 0 : readlink(link, path, sizeof path);
-    put_text(self, made_as ? tdi_name_of(made_as) : (tdi_name){path, (size_t)TDI_MAX(length, 0)});
+    char path[PATH_MAX];
+    put_text(self, made_as ? tdi_name_of(made_as)
+                           : (tdi_name){path, tdi_path_of_fd(fd, path, sizeof path)});
 }
 
 /* Better said here than by a receiver that cannot tell the sender. */

@@ -6,6 +6,8 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <limits.h>
+#include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
@@ -52,6 +54,30 @@ bool tdi_origin_of(const tdi_storage *storage, tdi_origin *out)
 {
     *out = storage->origin ? *storage->origin : (tdi_origin){.fd = storage->fd};
     return storage->shares_writes && out->fd >= 0;
+}
+
+size_t tdi_path_of_fd(int fd, char *path, size_t room)
+{
+    char link[sizeof "/proc/self/fd/" + 12];
+    snprintf(link, sizeof link, "/proc/self/fd/%d", fd);
+    ssize_t length = readlink(link, path, room);
+    return (size_t)TDI_MAX(length, 0);
+}
+
+bool tdi_origin_is_at(const tdi_origin *origin, const char *path)
+{
+    struct stat own, target;
+    if (fstat(origin->fd, &own) || stat(path, &target))
+        return false;
+    if (own.st_dev == target.st_dev && own.st_ino == target.st_ino)
+        return true;
+    /* One saved directory may be part of another. */
+    char file[2 * PATH_MAX], directory[PATH_MAX];
+    if (!origin->name || !S_ISDIR(target.st_mode) || !realpath(path, directory))
+        return false;
+    size_t length = tdi_path_of_fd(origin->fd, file, PATH_MAX), prefix = strlen(directory);
+    snprintf(file + length, sizeof file - length, "/%s", origin->name);
+    return !strncmp(file, directory, prefix) && file[prefix] == '/';
 }
 
 tdict_status tdi_origin_open(const tdi_origin *origin, int mode, int *fd)

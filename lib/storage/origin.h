@@ -27,6 +27,12 @@ typedef struct tdi_origin {
 /* False for storage that is private to this process, or whose file has been let go. */
 bool tdi_origin_of(const tdi_storage *storage, tdi_origin *out);
 
+/* Where `fd` is now, with no terminator. Its length, which is 0 if that is not known. */
+size_t tdi_path_of_fd(int fd, char *path, size_t room);
+
+/* Whether replacing the file or directory at `path` would take the origin's name away. */
+bool tdi_origin_is_at(const tdi_origin *origin, const char *path);
+
 /* The file with a name, provided that it is still the same one. */
 tdict_status tdi_origin_open(const tdi_origin *origin, int mode, int *fd);
 

@@ -230,7 +230,7 @@ static tdict_status check_strided(tdict_optimizer *self, tdi_parameter *p, const
 {
     const tdi_written *met =
         p->count && !tdi_leaf_is_row_major(leaf) ? find_written(self, leaf) : NULL;
-    return met ? tdi_fail(TDICT_E_ARG, "it shares memory with a parameter, or another's copy")
+    return met ? tdi_fail(TDICT_E_ARG, "its strides reach across a parameter, or another's copy")
                : TDICT_OK;
 }
 

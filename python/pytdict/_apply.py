@@ -121,10 +121,10 @@ class Applying(Shapes):
         source = self._clone(None) if scattered else self
         result = walk.over(source, [self._as_dict(other) for other in others], shape)
         if inplace:
-            if scattered:
-                self._write_all(source)
-            if result is not None:  # a function that is given nested dicts may add keys to them
-                (self._write_and_bind if call_on_nested else self._write_all)(result)
+            # A function that is given nested dicts may add keys to them.
+            write = self._write_and_bind if call_on_nested else self._write_all
+            for written in (source,) * scattered + (result,) * (result is not None):
+                write(written)
             return self
         if result is None:
             return None

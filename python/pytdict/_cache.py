@@ -141,7 +141,7 @@ class RowCache(Closing):
     def _settle(self) -> None:
         """Take in what was assigned to a module's `weight.data`."""
         if self._loan is not None:
-            self._loan.check(self)
+            self._loan.take_assigned_data(self)
 
     def write_back(self) -> None:
         """Bring the table up to date. The rows stay resident."""

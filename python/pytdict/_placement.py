@@ -22,14 +22,7 @@ from pytdict._structure import Structure
 
 
 class Placement(Structure):
-    _is_borrowed = False  # from a cache or a module, which would not follow it to other memory
-
-    def _check_not_borrowed(self) -> None:
-        if self._is_borrowed:
-            raise RuntimeError(
-                "the dict belongs to a cache or module, which would not follow it to other memory; "
-                "to restore values, use the module's table.update_(), or the cache's load_()"
-            )
+    _mapped_from: str | None = None  # the real path that writes reach
 
     def _has_leaves(self) -> bool:
         if self._kind == _core.LAZY_STACK:
@@ -77,30 +70,31 @@ class Placement(Structure):
     def _sent_to(self, device: str, non_blocking: bool = False) -> Self:
         """The leaves that are elsewhere go in one copy. If there are none, this is `self`."""
         home = self._device
-        if home == device == "cpu":
-            return self
-        if home in (None, device) and self._has_dense_tree() and not self._is_bare():
+        if home is None and self._has_dense_tree():
             return self._with_strays_sent_to(device, non_blocking)
-        return self if home == device else self._copied_to(device, non_blocking)
-
-    def _is_bare(self) -> bool:
-        return all(self._kind_at(key) == _core.NON_TENSOR for key in self._keys())
+        if home != device:
+            return self._copied_to(device, non_blocking)
+        if device == "cpu" or not self._has_unplaced_dict():
+            return self
+        result = self._shallow_copy()
+        for key in self._keys():
+            if self._kind_at(key) == _core.NESTED:
+                result._bind(key, self._get(key)._sent_to(device))
+        return result
 
     def _tips(self) -> Iterator[tuple[Key, str | None]]:
-        """The keys at which branches end, with their devices. A bare dict has one too."""
+        """The keys at which branches end, with their devices. A dict without leaves has one too."""
         for key in self._keys():
             if (kind := self._kind_at(key)) != _core.NESTED:
                 yield key, self._get_tensor(key).device if kind == _core.LEAF else None
-            elif not (child := self._get(key))._is_bare():
-                yield from (((key, inner), device) for inner, device in child._tips())
-            else:
-                yield key, child._device
+                continue
+            child = self._get(key)
+            inner = [((key, rest), device) for rest, device in child._tips()]
+            yield from inner if any(device for _, device in inner) else [(key, child._device)]
 
     def _with_strays_sent_to(self, device: str, non_blocking: bool) -> Self:
         tips = dict(self._tips())
         strays = tuple(key for key, found in tips.items() if found not in (None, device))
-        if not strays and self._device == device:
-            return self
         moved = self._select(strays, 0)._copied_to(device, non_blocking)
         # Selecting makes the inner dicts anew, so they forget any device that they were made on.
         result = self._select(tuple(tips), 0)
@@ -166,7 +160,7 @@ class Placement(Structure):
         return self._warn_unless_pinned()
 
     def _pin_here(self) -> None:
-        if self._backing not in (_core.SHM, _core.FILE):  # which are pinned where they are
+        if not self.is_shared() and self._mapped_from is None:  # or it is pinned where it is
             self._check_not_borrowed()
         self._pin()
 

@@ -14,6 +14,7 @@ from pytdict._devices import PathLike, place
 from pytdict._entries import Key, Size, shape_of
 from pytdict._leaves import on_host
 from pytdict._pickling import Segment
+from pytdict._storage import check_not_in_use
 
 Sampler = Literal["uniform", "without_replacement", "prioritized", "slices"]
 _SAMPLERS = {
@@ -91,6 +92,7 @@ class ReplayBuffer(Segment):
 
     def save(self, path: PathLike) -> None:
         """Write a checkpoint, even while others add."""
+        check_not_in_use(path)
         self._core.save(os.fsencode(path))
 
     def __len__(self) -> int:

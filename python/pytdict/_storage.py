@@ -29,7 +29,9 @@ tables_in_use: weakref.WeakKeyDictionary[Any, _core.Dict] = weakref.WeakKeyDicti
 
 
 def check_not_in_use(path: PathLike) -> None:
-    if any(table._writes_to(os.fsencode(path)) for table in list(tables_in_use.values())):
+    users = filter(None, (ref() for ref in tables_in_use.keyrefs()))  # as other threads add some
+    tables = (tables_in_use.get(user) for user in users)
+    if any(table is not None and table._writes_to(os.fsencode(path)) for table in tables):
         raise RuntimeError(
             f"a table that is in use is mapped from {path}, and a new file would cut it off; "
             "flush it, or save other keys or options to another path"
@@ -57,7 +59,6 @@ def _listed(keys: Iterable[Key]) -> tuple[Key, ...]:
 
 class Storage(Arithmetic):
     _saved_path: Path | None = None
-    _mapped_from: str | None = None  # the real path that writes reach
     _consolidated = False
 
     def is_consolidated(self) -> bool:
@@ -256,6 +257,7 @@ class Storage(Arithmetic):
             return
         check_not_in_use(path)
         if in_place:
+            self._check_may_leave()
             self._check_can_rebind()
         if format == "memmap":
             existsok = existsok or (os.path.isdir(path) and not os.listdir(path))
@@ -319,7 +321,7 @@ class Storage(Arithmetic):
     ) -> Self:
         """memmap(), in place. A dict that is in a directory already brings that up to date."""
         home = self._mapped_from if self._backing != _core.HEAP else None
-        if not (self.is_memmap() if prefix is None else self._lives_at(prefix)):
+        if not (home if prefix is None else self._lives_at(prefix)):
             self._check_not_borrowed()
         if prefix is None and home is None:
             self._move(place(_core.FILE))

@@ -14,6 +14,14 @@ from pytdict._errors import retyped
 class Structure(Entries):
     _was_locked: bool | None = None  # before the last lock_() or unlock_()
     _locks_to_restore: tuple[bool, ...] = ()
+    _is_borrowed = False  # from a cache or a module, which would not follow it to other memory
+
+    def _check_not_borrowed(self) -> None:
+        if self._is_borrowed:
+            raise RuntimeError(
+                "the dict belongs to a cache or module, so its keys and memory are fixed; "
+                "to restore values, use the module's table.update_(), or the cache's load_()"
+            )
 
     def _become(self, other: Self, in_place: bool) -> Self:
         """`other`; or else `self` with its entries, after _check_can_replace_keys()."""
@@ -162,6 +170,8 @@ class Structure(Entries):
 
     @is_locked.setter
     def is_locked(self, locked: bool) -> None:
+        if not locked:
+            self._check_not_borrowed()
         self._set_locked(bool(locked))
 
     def _lock_as(self, locked: bool) -> Self:
@@ -176,6 +186,7 @@ class Structure(Entries):
         return self._lock_as(True)
 
     def unlock_(self) -> Self:
+        self._check_not_borrowed()
         return self._lock_as(False)
 
     def __enter__(self) -> Self:

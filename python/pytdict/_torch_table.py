@@ -156,6 +156,11 @@ class Loan:
             if is_late or tensor.data_ptr() != watched.address or type(tensor) is not torch.Tensor:
                 self._stop_watching(key, cache, is_late)
 
+    def take_assigned_data(self, cache: RowCache) -> None:
+        for key, watched in tuple(self._watched.items()):
+            if watched.tensor.data_ptr() != watched.address:
+                self._stop_watching(key, cache, False)
+
     def _stop_watching(self, key: str, cache: RowCache | None, is_late: bool) -> None:
         """Also for a read-only tensor, which is slow to look at, and one that was moved to shm."""
         watched = self._watched[key]

@@ -107,6 +107,21 @@ static PyObject *has_stack(PyObject *self, PyObject *Py_UNUSED(args))
     return PyBool_FromLong(tdi_has_kind(handle_of(self), TDICT_LAZY_STACK));
 }
 
+/* A bare dict that was never put on a device. Stacks and sub-dicts are not looked into. */
+static bool find_unplaced(const tdict *td)
+{
+    const tdict_list *children = td->table ? tdi_children_to_read(td) : NULL;
+    for (size_t i = 0; children && i < children->count; i++)
+        if (children->items[i] && find_unplaced(children->items[i]))
+            return true;
+    return tdi_is_bare(td) && !td->table->home;
+}
+
+static PyObject *has_unplaced_dict(PyObject *self, PyObject *Py_UNUSED(args))
+{
+    return PyBool_FromLong(find_unplaced(handle_of(self)));
+}
+
 static PyObject *key_object(tdict_key key)
 {
     if (key.count == 1)
@@ -263,6 +278,7 @@ PyMethodDef dict_entry_methods[] = {{"_get", get, METH_VARARGS, NULL},
                                     {"_describe", describe, METH_O, NULL},
                                     {"_kind_at", kind_at, METH_O, NULL},
                                     {"_has_stack", has_stack, METH_NOARGS, NULL},
+                                    {"_has_unplaced_dict", has_unplaced_dict, METH_NOARGS, NULL},
                                     {"_keys", keys, METH_VARARGS, NULL},
                                     {"_bind", bind_entry, METH_VARARGS, NULL},
                                     {"_bind_json", bind_json, METH_VARARGS, NULL},

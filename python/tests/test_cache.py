@@ -227,7 +227,7 @@ def test_nothing_replaces_the_file_of_a_table_in_use(tmp_path, path, user):
     ramp().flatten_keys().save(path)
     table = TensorDict(TensorDict.open(path, "r+"), [10])
     using = user(table.select("weight"))
-    for replace in ramp(3).save, RowCache(ramp(3)).save:
+    for replace in ramp(3).save, RowCache(ramp(3)).save, pytdict.ReplayBuffer(ramp(3), 3).save:
         with pytest.raises(RuntimeError, match="cut it off"):
             replace(path)
     if path.suffix != ".safetensors":
@@ -242,9 +242,10 @@ def test_nothing_replaces_the_file_of_a_table_in_use(tmp_path, path, user):
 
 
 @pytest.mark.parametrize("which", ["table", "slots"])
-def test_a_caches_dicts_cannot_be_given_other_memory(tmp_path, which):
-    cache = RowCache(ramp(), 10)
+@pytest.mark.parametrize("from_file", [False, True])
+def test_a_caches_dicts_cannot_be_given_other_memory(tmp_path, which, from_file):
     ramp().save(tmp_path / "t.tdict")
+    cache = RowCache(TensorDict.open(tmp_path / "t.tdict", "c") if from_file else ramp(), 10)
     for move in (
         lambda td: td.load_(tmp_path / "t.tdict"),
         lambda td: td.consolidate(inplace=True),
@@ -252,6 +253,21 @@ def test_a_caches_dicts_cannot_be_given_other_memory(tmp_path, which):
         TensorDict.memmap_,
         TensorDict.share_memory_,
         TensorDict.pin_memory_,
+        TensorDict.unlock_,
     ):
         with pytest.raises(RuntimeError, match="belongs to a cache"):
             move(getattr(cache, which))
+
+
+@pytest.mark.parametrize("opened_part", [False, True])
+def test_no_directory_around_a_table_in_use_is_replaced(tmp_path, opened_part):
+    whole = tmp_path / "whole"
+    TensorDict({"emb": ramp(), "embers": ramp()}, [10]).save(whole)
+    part = (
+        TensorDict.open(whole / "emb", "r+") if opened_part else TensorDict.open(whole, "r+")["emb"]
+    )
+    with RowCache(part):
+        for path in whole, whole / "emb", whole / "emb" / "state":
+            with pytest.raises(RuntimeError, match="cut it off"):
+                ramp().save(path)
+        assert ramp(3).save(whole / "embers").equals(ramp(3))

@@ -91,6 +91,13 @@ def test_apply_in_place_keeps_the_keys_that_a_nested_call_adds(stacked):
     assert (first, td["n", "c"].tolist()) == (2, [5, 5])
 
 
+def test_apply_in_place_keeps_the_keys_that_are_added_to_a_copied_argument():
+    td = TensorDict({"n": {"b": np.ones(2)}}, [2])
+    rows = td._get_sub_tensordict([1])
+    rows.apply_(lambda n: n.__setitem__("c", n["b"] * 5), call_on_nested=True)
+    assert td["n", "c"].tolist() == [0, 5]
+
+
 @pytest.mark.parametrize("extra", [{}, {"only here": np.array(0.0)}])
 def test_a_locked_member_under_a_sub_dict_refuses_the_whole_update(extra):
     members = [TensorDict({"a": np.array(0.0)} | more, []) for more in (extra, {})]

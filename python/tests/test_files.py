@@ -294,6 +294,13 @@ def test_a_partly_shared_dict_stays_in_its_segment(leave, whole):
     assert np.shares_memory(part["x"], seen)
 
 
+def test_a_save_to_its_own_path_leaves_shared_entries_in_their_segment():
+    td, part = sample().memmap_("d").unlock_(), sample().share_memory_()
+    with pytest.raises(RuntimeError, match="shared dict cannot"):
+        td.set("part", part).save("d")
+    assert part.is_shared() and TensorDict.open("d").equals(sample())
+
+
 def test_loading_into_a_dict_keeps_its_device():
     sample().save("d")
     td = sample().to("ram").zero_().load_("d")

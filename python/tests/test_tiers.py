@@ -153,6 +153,18 @@ def test_nested_dicts_without_leaves_take_the_device(beside, how):
     assert td.device == "ram" and td["deep", "er", "note"] == "kept"
 
 
+def test_an_empty_sibling_leaves_a_nested_dict_bound():
+    inner = nested("ram")
+    assert TensorDict({"n": inner, "info": {}}, [4], device="ram")["n"] is inner
+
+
+def test_a_nested_dict_without_leaves_keeps_no_memory():
+    td = TensorDict({"w": np.ones(1000), "meta": {"name": "net"}}, []).to("ram")
+    held = memory.info("ram").requested
+    del td["w"]
+    assert (td["meta"].device, memory.info("ram").requested) == ("ram", held - 8000)
+
+
 def test_a_dict_leaves_the_device_that_it_was_made_on():
     td = TensorDict({"m": {"a": np.ones(4)}}, [4], device="ram")
     host = TensorDict({"b": np.zeros(4), "n": TensorDict({}, [4], device="ram")}, [4])

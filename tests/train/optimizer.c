@@ -262,7 +262,7 @@ START_TEST(a_strided_copy_may_not_lie_over_the_parameters)
     array.strides[1] = 2;
     bind_array(transposed, HEAD, &array);
     opts.rounded = transposed;
-    FAILS(tdict_optimizer_new(parameters, &opts, &none), TDICT_E_ARG, "shares memory");
+    FAILS(tdict_optimizer_new(parameters, &opts, &none), TDICT_E_ARG, "reach across");
     ASSERT_VALUES(parameters, HEAD, 0, 1, 2, 3);
 }
 END_TEST

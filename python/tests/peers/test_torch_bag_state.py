@@ -250,6 +250,15 @@ def test_the_cache_takes_in_assigned_data(call, tmp_path):
         assert column(table) == [7] * 4 and "cache_rows=4" in repr(bag)
 
 
+def test_a_write_after_a_flush_is_saved(tmp_path):
+    bag = zeros()
+    weight = bag.weight
+    bag.cache.flush()
+    weight[1] = 3
+    bag.cache.save(tmp_path / "c.tdict")
+    assert column(TensorDict.open(tmp_path / "c.tdict")["weight"]) == [0, 3, 0, 0]
+
+
 def test_a_load_ends_the_lookups_of_tied_modules():
     first = zeros()
     second = zeros(None, table=first.cache)
