@@ -38,6 +38,12 @@ typedef struct thread_pool { // NOLINT(*.Padding)
 static thread_pool pool;
 static atomic_int chosen_limit, default_limit, cpu_quota;
 static atomic_bool fork_safe;
+static _Thread_local int thread_number;
+
+int tdi_thread_number(void)
+{
+    return thread_number;
+}
 
 /* The helpers do not exist in a child. */
 static void forget_helpers(void)
@@ -116,7 +122,8 @@ static int first_helpers(int count)
 /* Waking from a sleep takes as long as a small batch, so a helper spins while that pays. */
 static void *help(void *place)
 {
-    int bit = 1 << TDI_MIN((pthread_t *)place - pool.helpers, 30);
+    thread_number = (int)((pthread_t *)place - pool.helpers) + 1;
+    int bit = 1 << TDI_MIN(thread_number - 1, 30);
     tdi_spinner spinner = {.allowed = true};
     pthread_setname_np(pthread_self(), "tdict-copy");
     for (;;) {

@@ -10,4 +10,7 @@ typedef void tdi_task_fn(void *context, int64_t task);
  * fail: without helpers the caller does them all. */
 void tdi_parallel_for(int64_t count, tdi_task_fn *run, void *context);
 
+/* 0 on a caller's thread, and from 1 on the helpers. */
+int tdi_thread_number(void);
+
 #endif

@@ -1,10 +1,13 @@
 #include "kernel/bag_run.h"
 
 #include "base/threads.h"
+#include "base/wait.h"
 #include "kernel/isa.h"
 #include "storage/blocks.h"
 
-enum { TASK_BYTES = 256 << 10, MOST_TASKS = 256, FEWEST_TASKS = 4 };
+#include <tdict/runtime.h>
+
+enum { TASK_BYTES = 256 << 10, MOST_TASKS = 256, FEWEST_TASKS = 4, MOST_LANES = 16 };
 
 tdict_status tdi_room_reserve(tdi_storage **room, int gpu, int64_t bytes)
 {
@@ -55,13 +58,17 @@ static int64_t count_tasks(const tdi_bag_job *job)
     return tasks < FEWEST_TASKS ? 1 : TDI_MIN(tasks, MOST_TASKS);
 }
 
-typedef struct sharing {
+typedef struct sharing { // NOLINT(*.Padding)
     const tdi_bag_job *job;
     tdi_bag_loop *loop;
     int64_t tasks;
     float *sums;
     void (*errand)(void *context);
     void *context;
+    int lanes;
+    struct {
+        _Alignas(TDI_APART) _Atomic int64_t taken;
+    } lane[MOST_LANES];
 } sharing;
 
 static int32_t start_of_task(const sharing *work, int64_t task)
@@ -81,18 +88,29 @@ static int32_t start_of_task(const sharing *work, int64_t task)
     return low;
 }
 
-static void run_task(void *context, int64_t task)
+/* Each thread starts on a run of tasks of its own, so that it updates the rows that it looked up.
+ * An update starts with those that were looked up last, which its cache is likeliest to have. */
+static int64_t take_task(sharing *work)
 {
-    const sharing *work = context;
-    if (work->errand && task-- == 0) {
+    bool is_update = work->job->op == TDI_BAG_SGD || work->job->op == TDI_BAG_ADAGRAD;
+    for (int at = tdi_thread_number();; at++) {
+        int lane = at % work->lanes;
+        int64_t first = work->tasks * lane / work->lanes, taken = work->lane[lane].taken++;
+        int64_t end = work->tasks * (lane + 1) / work->lanes;
+        if (taken < end - first)
+            return is_update ? end - 1 - taken : first + taken;
+    }
+}
+
+static void run_task(void *context, int64_t turn)
+{
+    sharing *work = context;
+    if (work->errand && turn == 0) {
         work->errand(work->context);
         return;
     }
     tdi_bag_job job = *work->job;
-    /* An update starts with the rows that were looked up last, which the cache is likeliest to
-     * have. */
-    if (job.op == TDI_BAG_SGD || job.op == TDI_BAG_ADAGRAD)
-        task = work->tasks - 1 - task;
+    int64_t task = take_task(work);
     if (job.op == TDI_BAG_ADAGRAD)
         job.sums = work->sums + task * sum_floats(&job);
     work->loop(&job, start_of_task(work, task), start_of_task(work, task + 1));
@@ -126,7 +144,8 @@ tdict_status tdi_bag_run_with(const tdi_bag_runner *runner, const tdi_bag_job *j
                     .tasks = tasks,
                     .sums = runner->scratch ? (float *)runner->scratch->base : NULL,
                     .errand = tasks > 1 ? errand : NULL,
-                    .context = context};
+                    .context = context,
+                    .lanes = tasks > 1 ? TDI_MIN(tdict_threads(), MOST_LANES) : 1};
     tdi_parallel_for(tasks + (work.errand != NULL), run_task, &work);
     return TDICT_OK;
 }
