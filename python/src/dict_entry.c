@@ -110,7 +110,9 @@ static PyObject *has_stack(PyObject *self, PyObject *Py_UNUSED(args))
 /* A bare dict that was never put on a device. Stacks and sub-dicts are not looked into. */
 static bool find_unplaced(const tdict *td)
 {
-    const tdict_list *children = td->table ? tdi_children_to_read(td) : NULL;
+    if (!td->table)
+        return false;
+    const tdict_list *children = tdi_children_to_read(td);
     for (size_t i = 0; children && i < children->count; i++)
         if (children->items[i] && find_unplaced(children->items[i]))
             return true;
