@@ -151,10 +151,15 @@ static tdict_status plan_read(void *context, const tdi_cursor *at, const tdi_ent
     return tdi_plan_leaf(read->plan, &target, &source);
 }
 
+tdict_status tdi_plan_entry(tdi_pending *plan, const tdict *td, tdict_key key, const tdi_leaf *into)
+{
+    return tdi_visit(td, NULL, key, plan_read, &(reading){plan, into});
+}
+
 tdict_status tdi_read_entry(const tdict *td, tdict_key key, const tdi_leaf *into)
 {
     TDI_PENDING(plan);
-    TDI_TRY(tdi_visit(td, NULL, key, plan_read, &(reading){&plan, into}));
+    TDI_TRY(tdi_plan_entry(&plan, td, key, into));
     return tdi_plan_run(&plan);
 }
 

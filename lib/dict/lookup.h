@@ -4,6 +4,7 @@
 
 #include "dict/derive.h"
 #include "dict/leaf.h"
+#include "dict/plan.h"
 
 typedef tdict_status tdi_visit_fn(void *context, const tdi_cursor *at, const tdi_entry *entry,
                                   const tdi_cut *cuts);
@@ -19,7 +20,9 @@ tdict_status tdi_visited_leaf(const tdi_cursor *at, const tdi_entry *entry, tdic
 /* The leaf or non-tensor entry at `key`, if it has one address. `kind` is 0 to accept either. */
 tdict_status tdi_find_leaf(const tdict *td, tdict_key key, tdict_entry_kind kind, tdi_leaf *leaf);
 
-/* Copy the entry at `key` into a leaf of its shape. */
+/* Copy the entry at `key` into a leaf of its shape: as part of a plan, or at once. */
+tdict_status tdi_plan_entry(tdi_pending *plan, const tdict *td, tdict_key key,
+                            const tdi_leaf *into);
 tdict_status tdi_read_entry(const tdict *td, tdict_key key, const tdi_leaf *into);
 
 /* A row-major copy of a non-tensor entry. `shape` has rank 0 if one value serves the whole batch.

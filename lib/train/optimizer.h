@@ -137,10 +137,6 @@ tdict_status tdi_check_no_others(const tdict_optimizer *self, const tdict *td, i
 /* Set `workers` and each `rows`, for a window that closes at iteration `closing`. */
 tdict_status tdi_find_gradients(tdict_optimizer *self, const tdict *gradients, int64_t closing);
 
-/* Plan a copy of the entry at `key`, in a dict of any kind, into a leaf of its shape. */
-tdict_status tdi_plan_entry(tdi_pending *plan, const tdict *td, tdict_key key,
-                            const tdi_leaf *into);
-
 /* optimizer_team.c */
 
 /* Bring `terms` up to date, and set `pooled` for the parameters that may move. */

@@ -78,26 +78,6 @@ static tdict_status count_workers(search *s, const tdict *gradients)
     return TDICT_OK;
 }
 
-typedef struct reading {
-    tdi_pending *plan;
-    const tdi_leaf *into;
-} reading;
-
-static tdict_status plan_piece(void *context, const tdi_cursor *at, const tdi_entry *entry,
-                               const tdi_cut *cuts)
-{
-    const reading *read = context;
-    tdi_leaf source, target = *read->into;
-    TDI_TRY(tdi_visited_leaf(at, entry, TDICT_LEAF, &source));
-    TDI_TRY(tdi_leaf_fit(&target, tdi_leaf_shape(read->into), cuts));
-    return tdi_plan_leaf(read->plan, &target, &source);
-}
-
-tdict_status tdi_plan_entry(tdi_pending *plan, const tdict *td, tdict_key key, const tdi_leaf *into)
-{
-    return tdi_visit(td, NULL, key, plan_piece, &(reading){plan, into});
-}
-
 static int64_t staged_row_bytes(const tdi_parameter *p)
 {
     return p->count * tdi_item_size(p->staged_as);
