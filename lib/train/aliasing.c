@@ -28,16 +28,12 @@ static bool folds_onto_itself(const tdict_array *leaf)
     return false;
 }
 
-static footprint footprint_of(const tdict_array *leaf, uintptr_t alias)
+static footprint footprint_of(const tdi_leaf *leaf)
 {
-    int64_t item = tdi_item_size(leaf->dtype), bytes = item;
-    int64_t low = (int64_t)((uintptr_t)leaf->data + alias);
-    for (int d = 0; d < leaf->rank; d++) {
-        low -= leaf->strides[d] < 0 ? reach_of(leaf, d) * item : 0;
-        bytes += reach_of(leaf, d) * item;
-    }
-    return (footprint){low, low + bytes, bytes - reach_of(leaf, 0) * item,
-                       llabs(leaf->strides[0]) * item};
+    int64_t offset, bytes = tdi_leaf_extent(leaf, &offset), step = llabs(leaf->stride[0]);
+    uintptr_t alias = leaf->storage->shares_writes ? leaf->storage->alias : 0;
+    int64_t low = (int64_t)((uintptr_t)leaf->base + (uintptr_t)offset + alias);
+    return (footprint){low, low + bytes, bytes - (leaf->size[0] - 1) * step, step};
 }
 
 static int by_low_end(const void *a, const void *b)
@@ -79,8 +75,7 @@ static tdict_status look_at(const tdict *table, const tdict_key_list *keys, bool
         if (!tdi_numel(tdi_array_shape(&leaf)))
             continue;
         folds |= folds_onto_itself(&leaf);
-        leaves[count++] =
-            footprint_of(&leaf, found.storage->shares_writes ? found.storage->alias : 0);
+        leaves[count++] = footprint_of(&found);
     }
     *out = folds || any_meet(leaves, count);
     return TDICT_OK;
