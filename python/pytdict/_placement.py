@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 from pytdict import _core
@@ -47,17 +47,21 @@ class Placement(Structure):
         """A GPU that some leaf is on."""
         if (name := self._device) is not None:
             return name if is_gpu(name) else None
-        return next(filter(is_gpu, (piece._device for piece in self._pieces())), None)
+        pieces = self._pieces(lambda td: td._device is None)
+        return next(filter(is_gpu, (piece._device for piece in pieces)), None)
 
-    def _pieces(self) -> Iterator[Self]:
-        """A dict for each leaf or value, in every member and at any depth."""
+    def _pieces(self, is_mixed: Callable[[Self], bool]) -> Iterator[Self]:
+        """This dict; or if it is mixed, the pieces of its members or entries."""
+        if not is_mixed(self):
+            yield self
+            return
         if self._kind == _core.LAZY_STACK:
             for member in self._members():
-                yield from member._pieces()
+                yield from member._pieces(is_mixed)
             return
         for key in self._keys():
             if self._kind_at(key) == _core.NESTED:
-                yield from self._get(key)._pieces()
+                yield from self._get(key)._pieces(is_mixed)
             else:
                 yield self._select((key,), 0)
 
@@ -174,9 +178,8 @@ class Placement(Structure):
         return self._backing == _core.SHM
 
     def _is_shared_in_part(self) -> bool:
-        if self._backing != _core.MIXED:
-            return self.is_shared()
-        return any(piece.is_shared() for piece in self._pieces())
+        pieces = self._pieces(lambda td: td._backing == _core.MIXED)
+        return any(piece.is_shared() for piece in pieces)
 
     def is_memmap(self) -> bool:
         return self._backing == _core.FILE
