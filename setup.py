@@ -130,7 +130,7 @@ def extension(name: str, sources: list[str]) -> Extension:
         extra_compile_args=[
             *("-std=gnu11", "-O2", "-D_GNU_SOURCE=1", "-Iinclude", "-Ilib", "-pthread"),
             *("-DHAVE_CUDA", "-fvisibility=hidden", "-fno-semantic-interposition"),
-            *("-ffp-contract=off", "-fno-math-errno"),
+            *("-ffp-contract=off", "-fno-math-errno", "-fno-plt"),
         ],
         extra_link_args=[
             *("-pthread", "-lrt", "-lm", "-ldl", "-Wl,-Bsymbolic"),
@@ -147,7 +147,7 @@ setup(
     ext_modules=[
         extension(
             "core",
-            [name for name in files("python/src/*.c", "lib/*/*.c") if name not in MPI_SOURCES],
+            [name for name in files("python/src/**/*.c", "lib/*/*.c") if name not in MPI_SOURCES],
         ),
         extension("mpi", MPI_SOURCES),
     ],

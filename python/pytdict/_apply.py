@@ -167,10 +167,7 @@ class Applying(Shapes):
             return self if name is None else self._sent_to(name, non_blocking)
         if name is None:
             return self._cast(dtype)
-        # PyTorch converts on the GPU, where that is fast and in stream order. NumPy cannot.
-        if self._leaves.reads_gpus and is_gpu(name):
-            return self._sent_to(name, non_blocking)._cast(dtype)
-        td = self if self._leaves.reads_gpus or not self._gpu() else self._sent_to("cpu")
+        td = self._sent_to("cpu") if self._gpu() else self
         return td._cast(dtype, False)._sent_to(name, non_blocking)
 
     def _cast(self, dtype: Any, keeps_device: bool = True) -> Self:

@@ -7,11 +7,11 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from pytdict import _core
+from pytdict import _core, _handles
 from pytdict._cache import RowCache
-from pytdict._classes import TensorDictBase
 from pytdict._devices import is_gpu
 from pytdict._entries import Key
+from pytdict._from_torch import note_write
 from pytdict._leaves import Leaves
 from pytdict._storage import tables_in_use
 
@@ -45,8 +45,10 @@ def _integers(leaves: Leaves, values: Any) -> _core.Tensor:
 class Lookup:
     """A forward pass that awaits its gradient. Its rows stay in the cache until then."""
 
-    def __init__(self, core: _core.Lookup, leaves: Leaves, weights: _core.Tensor | None) -> None:
-        self._core, self._leaves = core, leaves
+    def __init__(
+        self, core: _core.Lookup, rows: _handles.Kept, weights: _core.Tensor | None
+    ) -> None:
+        self._core, self._rows, self._leaves = core, rows, rows.leaves
         self._weights_layout = weights and (weights.shape, weights.device)
 
     def backward(
@@ -66,6 +68,8 @@ class Lookup:
             result = _floats(leaves, *self._weights_layout)
         into = None if result is None else leaves.numbers(result)
         self._core.backward(leaves.numbers(gradient), into, number_of("rule", rule, RULES), lr, eps)
+        if lr is not None:
+            self._rows.note_writes()
         return result
 
     def release(self) -> None:
@@ -76,12 +80,12 @@ class Lookup:
 class Bag:
     """Pools rows of the float32 leaf `weight` of a dict of batch size [rows], or of its RowCache.
 
-    Adagrad keeps a number for each row in the leaf `state`. Results have the dict's flavour.
+    Adagrad keeps a number for each row in the leaf `state`. Results have the dict's backend.
     """
 
     def __init__(
         self,
-        table: TensorDictBase | RowCache,
+        table: Any,
         mode: Mode = "mean",
         *,
         include_last_offset: bool = False,
@@ -89,11 +93,13 @@ class Bag:
         weight: Key = "weight",
         state: Key = "sum",
     ) -> None:
-        if not isinstance(table, TensorDictBase | RowCache):
-            raise TypeError(
-                f"the table is a pytdict dict or a RowCache, not {type(table).__name__}"
-            )
-        rows = table.slots if isinstance(table, RowCache) else table.copy()
+        if isinstance(table, RowCache):
+            self._rows = table._slots
+        elif _handles.is_tensordict(table):
+            self._rows = _handles.Kept(table, "the table")
+        else:
+            raise TypeError(f"the table is a tensordict or a RowCache, not {type(table).__name__}")
+        rows = table._view(True) if isinstance(table, RowCache) else self._rows.handle.copy()
         self._core = _core.Bag(
             table._core if isinstance(table, RowCache) else rows,
             number_of("mode", mode, MODES),
@@ -103,7 +109,7 @@ class Bag:
             state,
         )
         leaf = rows._get_tensor(weight)
-        self._leaves: Leaves = rows._leaves
+        self._leaves = self._rows.leaves
         self._dim, self._device = leaf.shape[-1], leaf.device
         self._cache = table if isinstance(table, RowCache) else None  # which guards its file
         if self._cache is None:
@@ -133,7 +139,8 @@ class Bag:
         elif isinstance(out, list | tuple):
             raise TypeError("out is an array, not a list")
         lookup = self._core.forward(ids, offsets, weights, leaves.numbers(out), keep)
-        return out, lookup and Lookup(lookup, leaves, weights)
+        note_write(out)
+        return out, lookup and Lookup(lookup, self._rows, weights)
 
     def __reduce__(self) -> Any:
         raise TypeError("a bag cannot be copied or pickled; make another over its table")

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any, ClassVar, Literal, Self
 
-from pytdict import _core
-from pytdict._classes import TensorDict
+from pytdict import _core, _handles
 from pytdict._devices import place
+from pytdict._leaves import Leaves
 from pytdict._pickling import Segment
 from pytdict._storage import access_for
 
@@ -14,16 +14,16 @@ from pytdict._storage import access_for
 class Board(Segment):
     """A board whose version 1 is a copy of `first`. With a `name`, others can attach()."""
 
-    _dict_class: ClassVar[type[Any]] = TensorDict
+    _leaves: ClassVar[Leaves] = Leaves()
 
     def __init__(self, first: Any, *, name: str | None = None, non_tensor_bytes: int = 0) -> None:
-        self._gives: type[Any] = getattr(first, "_dense_class", self._dict_class)
+        self._gives = _handles.leaves_of(first, self._leaves)
         self._access = _core.READ_WRITE
         where = place(_core.SHM, name, non_tensor_bytes)
-        self._core = _core.new_board(self._gives._as_dict(first), where)
+        self._core = _core.new_board(_handles.source(first, self._gives), where)
 
     @classmethod
-    def _attached(cls, name: str | None, fd: int, access: int, gives: type[Any]) -> Self:
+    def _attached(cls, name: str | None, fd: int, access: int, gives: Leaves) -> Self:
         board = cls.__new__(cls)
         board._core = _core.attach_board(name, fd, access)
         board._access, board._gives = access, gives
@@ -32,10 +32,10 @@ class Board(Segment):
     @classmethod
     def attach(cls, name: str, mode: Literal["r", "r+"] = "r") -> Self:
         """Another process's board; with "r+", to publish as well."""
-        return cls._attached(name, -1, access_for(mode), cls._dict_class)
+        return cls._attached(name, -1, access_for(mode), cls._leaves)
 
     @classmethod
-    def _from_descriptor(cls, fd: int, access: int, gives: type[Any]) -> Self:
+    def _from_descriptor(cls, fd: int, access: int, gives: Leaves) -> Self:
         return cls._attached(None, fd, access, gives)
 
     def _describe_segment(self) -> tuple[int, tuple[Any, ...]]:
@@ -46,7 +46,8 @@ class Board(Segment):
         self._core.publish(self._as_version(td))
 
     def _as_version(self, td: Any) -> Any:
-        return self._gives._as_dict(td, self.latest()[0]._shape if isinstance(td, dict) else ())
+        shape = self._core.latest()[0]._shape if isinstance(td, dict) else ()
+        return _handles.source(td, self._gives, shape)
 
     @property
     def version(self) -> int:
@@ -54,7 +55,8 @@ class Board(Segment):
 
     def latest(self) -> tuple[Any, int]:
         """A read-only view of the latest version, which never changes, and its number."""
-        return self._core.latest(self._gives._flavour)
+        handle, version = self._core.latest()
+        return self._gives.to_dict(handle), version
 
     def wait(self, version: int, *, timeout: float | None = None) -> None:
         """Until the latest version is `version` or later."""

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import math
 import operator
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from pytdict import _core
+from pytdict import _core, _handles
 from pytdict._classes import TensorDictBase
 from pytdict._closing import Closing
 from pytdict._devices import Device, PathLike, device_name, is_gpu, place_on
+from pytdict._leaves import Leaves
 from pytdict._storage import Format, _format_for, _make_parents, check_not_in_use, tables_in_use
 
 Policy: TypeAlias = Literal["lfu", "dataset", "lru"]
@@ -67,33 +69,55 @@ class RowCache(Closing):
 
     def __init__(
         self,
-        table: TensorDictBase,
+        table: Any,
         slots: int | None = None,
         *,
         ratio: float | None = None,
         policy: Policy = "lfu",
         device: Device = None,
     ) -> None:
-        if not isinstance(table, TensorDictBase):
-            raise TypeError(f"the table is a pytdict dict, not {type(table).__name__}")
+        self._table = _handles.Kept(table, "the table")
         eviction = policy_number(policy)
         self._device = "cpu" if device is None else device_name(device)
-        count = _count_slots(table, slots, ratio)
-        self._core = _core.Cache(table, count, eviction, self._device)
-        self._flavour, self._leaves = table._flavour, table._leaves
-        self._mapped_from, self._policy = table._mapped_from, policy
+        count = _count_slots(self._table.handle, slots, ratio)
+        self._core = _core.Cache(self._table.handle, count, eviction, self._device)
+        self._leaves, self._policy = self._table.leaves, policy
+        self._mapped_from = self._table.handle._mapped_from
+        self._slots = self._table.like(self._view(True))
         self._loan: Any = None  # shared by the PyTorch modules on this cache
-        self._slot_count = len(self.slots)
-        tables_in_use[self] = self.table
+        self._slot_count = len(self._view(True))
+        tables_in_use[self] = self._view(False)
+
+    def _give(self, leaves: Leaves) -> None:
+        """Give results in another backend than the table's."""
+        self._table = _handles.Kept(leaves.to_dict(self._view(False)), "the table")
+        self._leaves, self._slots = leaves, self._table.like(self._view(True))
+
+    def _view(self, of_slots: bool) -> Any:
+        return self._core.view(of_slots)._borrowed_from(None if of_slots else self._mapped_from)
+
+    @contextlib.contextmanager
+    def _moving_rows(self) -> Iterator[None]:
+        """Tells autograd of the rows that come and go."""
+        if self._table.td is None:
+            yield
+            return
+        before = self.info()
+        yield
+        after = self.info()
+        if after.rows_in != before.rows_in:
+            self._slots.note_writes()
+        if after.rows_out != before.rows_out:
+            self._table.note_writes()
 
     @property
     def table(self) -> Any:
         """A view of the leaves that the table had when the cache was made."""
-        return self._core.view(self._flavour, False)._borrowed_from(self._mapped_from)
+        return self._table.lend(self._view(False))
 
     @property
     def slots(self) -> Any:
-        return self._core.view(self._flavour, True)._borrowed_from(None)
+        return self._slots.lend(self._view(True))
 
     def _integers(self, values: Any) -> _core.Tensor:
         is_empty = isinstance(values, list | tuple | range) and not values
@@ -102,7 +126,8 @@ class RowCache(Closing):
     def reorder(self, frequencies: Any = None, warm_up: float = 0.7) -> None:
         """Rank the ids by frequency, and fill `warm_up` of an empty cache with the commonest."""
         given = () if frequencies is None else (self._leaves.numbers(frequencies),)
-        self._core.reorder(warm_up, *given)
+        with self._moving_rows():
+            self._core.reorder(warm_up, *given)
 
     def prepare(self, ids: Any, *, read_only: bool = False) -> Any:
         """Make the rows resident, and give a slot for each id, in the shape of `ids`.
@@ -112,18 +137,21 @@ class RowCache(Closing):
         """
         wanted = self._integers(ids)
         slots = np.empty(wanted.shape, np.int64)
-        self._core.prepare(wanted, read_only, slots)
+        with self._moving_rows():
+            self._core.prepare(wanted, read_only, slots)
         if is_gpu(self._device) and self._leaves.reads_gpus:
             return self._leaves.to_leaf(self._leaves.numbers(slots).clone(place_on(self._device)))
         return self._leaves.from_numpy(slots)
 
     def admit(self, id: int, *, read_only: bool = False) -> int:
         """Make one row resident without counting a lookup, and give its slot."""
-        return self._core.admit(id, read_only)
+        with self._moving_rows():
+            return self._core.admit(id, read_only)
 
     def evict(self) -> int:
         """Write one victim back, free its slot, and give its id."""
-        return self._core.evict()
+        with self._moving_rows():
+            return self._core.evict()
 
     def _hold(self, slots: Any, whether: bool) -> None:
         tensor = self._integers(slots)
@@ -146,12 +174,14 @@ class RowCache(Closing):
     def write_back(self) -> None:
         """Bring the table up to date. The rows stay resident."""
         self._settle()
-        self._core.write_back()
+        with self._moving_rows():
+            self._core.write_back()
 
     def flush(self) -> None:
         """Write back, and empty the cache."""
         self._settle()
-        self._core.flush()
+        with self._moving_rows():
+            self._core.flush()
 
     def save(
         self,
@@ -165,7 +195,7 @@ class RowCache(Closing):
         """Write back, and save() the table. The file that it is mapped from is only flushed."""
         if self._mapped_from == os.path.realpath(path):
             self.write_back()
-            self.table.save(
+            self._view(False).save(
                 path, format=format, existsok=existsok, metadata=metadata, progress=progress
             )
             return
@@ -179,8 +209,8 @@ class RowCache(Closing):
     def load_(self, source: Any) -> None:
         """Copy a dict with the table's keys into the table, and drop the resident rows."""
         self._settle()
-        table = self.table
-        self._core.load(table._as_dict(source, table._shape))
+        self._core.load(_handles.source(source, self._leaves, self._view(False)._shape))
+        self._table.note_writes()
 
     def slot_of(self, id: int) -> int | None:
         return self._core.slot_of(id)
@@ -200,6 +230,7 @@ class RowCache(Closing):
             self._settle()
         finally:
             self._core.close()
+            self._table.release()
             self._loan = None
             tables_in_use.pop(self, None)
 

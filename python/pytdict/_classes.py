@@ -14,7 +14,6 @@ from pytdict import _core, _pickling, _repr
 from pytdict._devices import Device, device_name
 from pytdict._entries import Entries, Key, Names, Size, is_foreign, shape_of
 from pytdict._errors import retyped
-from pytdict._leaves import Leaves
 from pytdict._storage import Storage
 
 _SOURCES = (dict, Entries, Mapping)
@@ -67,7 +66,7 @@ class TensorDictBase(Storage):
 
     @classmethod
     def from_tensordict(cls, td: Any) -> Self:
-        """A dict over the leaves of one of the tensordict package's, or of the other flavour."""
+        """A dict over the leaves of one of the tensordict package's, or of pytdict.torch's."""
         converted = cls._as_dict(td)
         return converted.lock_() if td.is_locked and not converted.is_locked else converted
 
@@ -75,7 +74,7 @@ class TensorDictBase(Storage):
         """One of the tensordict package's own dicts, over the same leaves."""
         from pytdict import torch
 
-        return torch._to_foreign(self._in_flavour(torch.TensorDict._flavour))
+        return torch.from_tensordict(self).as_tensordict()
 
 
 class TensorDict(TensorDictBase):
@@ -166,9 +165,12 @@ class LazyStackedTensorDict(TensorDictBase):
             self._append(member)
 
 
-def give_flavour(base: Any, dense: Any, sub: Any, stack: Any, leaves: Leaves) -> None:
-    base._leaves, base._dense_class, base._stack_class = leaves, dense, stack
-    base._flavour = _core.Flavour(dense, sub, stack, leaves.to_leaf, leaves.to_index, json.loads)
-
-
-give_flavour(TensorDictBase, TensorDict, _SubTensorDict, LazyStackedTensorDict, Leaves())
+Entries._dense_class, Entries._stack_class = TensorDict, LazyStackedTensorDict
+_core.set_package(
+    TensorDict,
+    _SubTensorDict,
+    LazyStackedTensorDict,
+    Entries._leaves.to_leaf,
+    Entries._leaves.to_index,
+    json.loads,
+)

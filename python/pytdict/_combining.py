@@ -12,7 +12,7 @@ from pytdict._apply import Applying, Walk
 from pytdict._entries import is_foreign
 from pytdict._leaves import is_array
 
-# The name of a function of NumPy and PyTorch, or one that suits the arrays of both.
+# The name of a function of NumPy's, or any other of arrays.
 Operation = str | Callable[..., Any]
 
 
@@ -31,13 +31,7 @@ def _broadcast(*shapes: tuple[int, ...]) -> tuple[int, ...]:
 
 class Combining(Applying):
     def _function(self, operation: Operation) -> Callable[..., Any]:
-        if not isinstance(operation, str):
-            return operation
-        xp = self._leaves.xp
-        call: Callable[..., Any] = getattr(xp, operation)
-        if xp is np or operation not in ("maximum", "minimum"):
-            return call
-        return lambda leaf, other, **out: call(leaf, xp.as_tensor(other, device=leaf.device), **out)
+        return getattr(np, operation) if isinstance(operation, str) else operation
 
     def _line_up(
         self, operation: Operation, others: tuple[Any, ...], default: Any
@@ -78,9 +72,9 @@ class Combining(Applying):
 
     def _spread(self, array: Any) -> Self:
         """A dict like this one whose leaves are `array`, laid along the batch dims."""
-        array = self._leaves.xp.broadcast_to(array, self._shape)
+        array = np.broadcast_to(array, self._shape)
         if self._kind == _core.LAZY_STACK:
-            slices = self._leaves.xp.moveaxis(array, self._stack_dim, 0)
+            slices = np.moveaxis(array, self._stack_dim, 0)
             members = zip(self._members(), slices, strict=True)
             return self._restacked(member._spread(part[...]) for member, part in members)
         spread = self._new(self._shape)
@@ -154,9 +148,7 @@ class Combining(Applying):
         if _broadcast(*shapes) != shapes[0]:
             raise RuntimeError(f"cannot write shape {list(shapes[-1])} into {list(shapes[0])}")
         # With no elements it costs nothing, and still has the dtypes and shapes checked.
-        empty = self._leaves.xp.empty(
-            (0, *shapes[0]), dtype=leaves[0].dtype, device=leaves[0].device
-        )
+        empty = np.empty((0, *shapes[0]), leaves[0].dtype)
         call(None, empty, *leaves[1:])
 
     def _check_writable(self) -> None:

@@ -19,11 +19,11 @@ from typing import (
     TypeVar,
 )
 
-from pytdict import _core
+from pytdict import _core, _handles
 from pytdict._board import Board
-from pytdict._classes import TensorDict, TensorDictBase
 from pytdict._closing import Closing
 from pytdict._devices import Device, device_name, place_on
+from pytdict._leaves import Leaves
 from pytdict._mpi_library import attribute_key, extension, fortran_handle
 from pytdict._replay import ReplayBuffer
 
@@ -53,15 +53,20 @@ class Request:
     ) -> None:
         self._comm = comm  # so that it is among those closed at exit
         self._core, self._refusal = core, refusal
+        self._on_arrival: Callable[[], None] | None = None
 
     def wait(self, timeout: float | None = None) -> Envelope:
         """Until it is complete, raising if it failed. After a timeout or Ctrl-C it goes on."""
         try:
-            return Envelope(*self._core.wait(timeout))
+            envelope = Envelope(*self._core.wait(timeout))
         except ValueError:
             if self._refusal is None:
                 raise
-        raise self._refusal
+            raise self._refusal from None
+        on_arrival, self._on_arrival = self._on_arrival, None
+        if on_arrival:
+            on_arrival()
+        return envelope
 
     def test(self) -> bool:
         """Whether it is complete, raising if it failed."""
@@ -97,13 +102,6 @@ def _checked(value: Any, kind: type[_T], name: str) -> _T:
     return value
 
 
-def _target(td: Any) -> TensorDictBase:
-    """Converting anything else might copy it, and what arrived would be lost."""
-    if not isinstance(td, TensorDictBase):
-        raise TypeError(f"expected one of pytdict's tensordicts to write to, not {type(td)}")
-    return td
-
-
 def _place(device: Device) -> _core.Place:
     return place_on(device_name(device))
 
@@ -122,13 +120,13 @@ class Communicator(Closing):
     Arguments that only the root needs are ignored elsewhere. One thread at a time may use it.
     """
 
-    _dict_class: ClassVar[type[Any]] = TensorDict
+    _leaves: ClassVar[Leaves] = Leaves()
     _rank: int
     _size: int
 
     def __init__(self, comm: Any) -> None:
-        handle, flavour = fortran_handle(comm), self._dict_class._flavour
-        self._core: _mpi.Communicator = extension().Communicator(handle, flavour)
+        handle = fortran_handle(comm)
+        self._core: _mpi.Communicator = extension().Communicator(handle)
         self._rank, self._size = self._core.position()
         _open.add(self)
 
@@ -145,14 +143,14 @@ class Communicator(Closing):
         self._core.close()
 
     def _source(self, td: Any) -> Any:
-        return td if isinstance(td, TensorDictBase) else self._dict_class._as_dict(td)
+        return _handles.source(td, self._leaves)
 
     def _rows(self, rows: Any) -> Any:
         td = self._source(rows)
         return td.auto_batch_size_(1) if isinstance(rows, dict) else td
 
     def _room_for_all(self, part: Any) -> Any:
-        return self._dict_class._as_dict(part).expand(self._size, *part._shape).clone()
+        return part.expand(self._size, *part._shape).clone()
 
     # From one rank to another
 
@@ -168,11 +166,16 @@ class Communicator(Closing):
 
     def isend(self, td: Any, dest: int, tag: int = 0) -> Request:
         """Start send(). Only a bad rank or tag raises here, and other errors come from wait()."""
-        return self._start(self._core.start_send, lambda: self._source(td), dest, tag)
+        return self._start(
+            self._core.start_send, lambda: _handles.kept(td, self._leaves), dest, tag
+        )
 
     def irecv_(self, td: Any, source: int | None = None, tag: int | None = None) -> Request:
         """Start recv_(). Errors come as for isend()."""
-        return self._start(self._core.start_receive, lambda: _target(td), *_sender(source, tag))
+        target = functools.cache(lambda: _handles.target(td, to_keep=True))
+        request = self._start(self._core.start_receive, target, *_sender(source, tag))
+        request._on_arrival = lambda: _handles.note_writes(td, target())
+        return request
 
     def send(self, td: Any, dest: int, tag: int = 0) -> None:
         """It returns once `dest` has received it, so ranks that swap dicts start with a request."""
@@ -193,7 +196,7 @@ class Communicator(Closing):
             Request(self, self._core.start_receive(None, *sender), refusal).wait()
             raise
         td, *envelope = self._core.receive(*sender, where)
-        return td, Envelope(*envelope)
+        return self._leaves.to_dict(td), Envelope(*envelope)
 
     # Collectives. Batch dim 0 of a whole has a row for each rank, which matches a part.
 
@@ -201,56 +204,65 @@ class Communicator(Closing):
     def broadcast(self, td: Any = None, root: int = 0, *, device: Device = "cpu") -> Any:
         """A copy of the root's `td`."""
         given = self._source(td) if root == self._rank else None
-        return self._core.broadcast(given, root, _place(device))
+        return self._leaves.to_dict(self._core.broadcast(given, root, _place(device)))
 
     @collective
     def broadcast_(self, td: Any, root: int = 0) -> Any:
-        self._core.broadcast_(self._source(td) if root == self._rank else _target(td), root)
+        if root == self._rank:
+            self._core.broadcast_(self._source(td), root)
+        else:
+            with _handles.writing(td) as target:
+                self._core.broadcast_(target, root)
         return td
 
     @collective
     def scatter(self, whole: Any = None, root: int = 0, *, device: Device = "cpu") -> Any:
         """This rank's row of the root's `whole`."""
         given = self._rows(whole) if root == self._rank else None
-        return self._core.scatter(given, root, _place(device))
+        return self._leaves.to_dict(self._core.scatter(given, root, _place(device)))
 
     @collective
     def scatter_(self, part: Any, whole: Any = None, root: int = 0) -> Any:
-        self._core.scatter_(_target(part), self._rows(whole) if root == self._rank else None, root)
+        with _handles.writing(part) as target:
+            self._core.scatter_(target, self._rows(whole) if root == self._rank else None, root)
         return part
 
     @collective
     def gather(self, part: Any, root: int = 0) -> Any:
         """Every rank's `part`, stacked, on the root; and None on the others."""
         part = self._source(part)
-        return self.gather_(self._room_for_all(part) if root == self._rank else None, part, root)
+        whole = self.gather_(self._room_for_all(part) if root == self._rank else None, part, root)
+        return None if whole is None else self._leaves.to_dict(whole)
 
     @collective
     def gather_(self, whole: Any, part: Any, root: int = 0) -> Any:
-        self._core.gather_(_target(whole) if root == self._rank else None, self._source(part), root)
+        with _handles.writing(whole) if root == self._rank else contextlib.nullcontext() as target:
+            self._core.gather_(target, self._source(part), root)
         return whole
 
     @collective
     def all_gather(self, part: Any) -> Any:
         """Every rank's `part`, stacked."""
         part = self._source(part)
-        return self.all_gather_(self._room_for_all(part), part)
+        return self._leaves.to_dict(self.all_gather_(self._room_for_all(part), part))
 
     @collective
     def all_gather_(self, whole: Any, part: Any) -> Any:
-        self._core.all_gather_(_target(whole), self._source(part))
+        with _handles.writing(whole) as target:
+            self._core.all_gather_(target, self._source(part))
         return whole
 
     @collective
     def all_reduce(self, td: Any, op: Reduction = "sum") -> Any:
         """The leaves combined over all ranks, with the same bits on each."""
-        return self.all_reduce_(self._dict_class._as_dict(td).clone(), op)
+        return self._leaves.to_dict(self.all_reduce_(self._source(td).clone(), op))
 
     @collective
     def all_reduce_(self, td: Any, op: Reduction = "sum") -> Any:
         if op not in _REDUCTIONS:
             raise ValueError(f"op is one of {', '.join(map(repr, _REDUCTIONS))}, not {op!r}")
-        self._core.all_reduce_(_target(td), _REDUCTIONS.index(op))
+        with _handles.writing(td) as target:
+            self._core.all_reduce_(target, _REDUCTIONS.index(op))
         return td
 
     @collective

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import operator
+import sys
 from collections.abc import Callable, Iterable, Iterator, KeysView, Mapping, Sequence
 from typing import Any, ClassVar, Self, TypeAlias
 
@@ -37,10 +38,9 @@ def shape_of(size: Any) -> tuple[int, ...]:
 
 
 def is_foreign(value: object) -> bool:
-    """Whether it is one of the tensordict package's own."""
-    return any(kind.__module__.startswith("tensordict.") for kind in type(value).__mro__) and (
-        hasattr(value, "batch_size")
-    )
+    """Whether it is a dict of the tensordict package, as those of pytdict.torch are."""
+    package = sys.modules.get("tensordict")
+    return package is not None and bool(package.is_tensor_collection(type(value)))
 
 
 def _check_json(value: Any) -> None:
@@ -94,13 +94,12 @@ class Keys(KeysView[Key]):
 
 
 class Entries(_core.Dict):
-    _flavour: ClassVar[_core.Flavour]
-    _leaves: ClassVar[Leaves]
+    _leaves: ClassVar[Leaves] = Leaves()
     _dense_class: ClassVar[type[Any]]
     _stack_class: ClassVar[type[Any]]
     __reversed__ = None
 
-    # Making others of the same flavour
+    # Making others
 
     @classmethod
     def _new(cls, shape: Sequence[int], names: Names | None = None) -> Self:
@@ -119,8 +118,7 @@ class Entries(_core.Dict):
     def _as_dict(cls, value: Any, shape: Sequence[int] = ()) -> Self:
         """A tensordict as it is, or else one of batch size `shape` over the same leaves."""
         if isinstance(value, Entries):
-            ours: Self = value._in_flavour(cls._flavour)
-            return ours
+            return value  # type: ignore[return-value]
         if is_foreign(value):
             return cls._from_foreign(value)
         if not isinstance(value, Mapping):
@@ -228,8 +226,7 @@ class Entries(_core.Dict):
 
     @property
     def batch_size(self) -> Any:
-        """A tuple, or a torch.Size."""
-        return self._leaves.size(self._shape)
+        return self._shape
 
     @batch_size.setter
     def batch_size(self, size: Size) -> None:
@@ -344,7 +341,7 @@ class Entries(_core.Dict):
 
     def get_item_shape(self, key: Key) -> tuple[int, ...]:
         """With -1 where the members of a lazy stack differ."""
-        return self._leaves.size(self._describe(key)[2])  # type: ignore[no-any-return]
+        return self._describe(key)[2]
 
     def keys(
         self, include_nested: bool = False, leaves_only: bool = False, *, sort: bool = False

@@ -1,4 +1,4 @@
-"""The functions that tensordict has beside its classes, for both flavours."""
+"""The functions that tensordict has beside its classes, for NumPy dicts."""
 
 from __future__ import annotations
 
@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 from pytdict import _core
 from pytdict._classes import TensorDictBase
 from pytdict._devices import PathLike
+from pytdict._handles import is_tensordict
 
 
 def is_tensor_collection(value: object) -> bool:
-    return issubclass(value if isinstance(value, type) else type(value), TensorDictBase)
+    return issubclass(value, TensorDictBase) if isinstance(value, type) else is_tensordict(value)
 
 
 def assert_close(

@@ -1,24 +1,18 @@
-"""Arrays in and out, without copies. This is the NumPy flavour, which the PyTorch one extends."""
+"""Arrays in and out, without copies. This is the NumPy backend, which the PyTorch one extends."""
 
 from __future__ import annotations
 
 import operator
-import sys
 from typing import Any
 
 import numpy as np
 
 from pytdict import _core
 from pytdict._devices import place_on
-from pytdict._from_torch import from_torch, refuse_grad
+from pytdict._from_torch import from_torch, is_torch_tensor, refuse_grad
 
 _NUMBERS = (bool, int, float, complex)
 _DLPACK_CUDA = 2
-
-
-def is_torch_tensor(value: object) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(value, torch.Tensor)
 
 
 def is_array(value: object) -> bool:
@@ -71,6 +65,16 @@ class Leaves:
 
     def device(self, name: str) -> Any:
         return name
+
+    def to_dict(self, handle: Any) -> Any:
+        """What a caller is given for one of the library's dicts."""
+        return handle
+
+    def dict_of(self, source: Any) -> Any:
+        """A tensordict over the arrays of a Python dict."""
+        from pytdict._classes import TensorDict
+
+        return TensorDict._as_dict(source)
 
     def to_leaf(self, tensor: _core.Tensor) -> Any:
         array = np.asarray(tensor)

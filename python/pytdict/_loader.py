@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, ClassVar
 
-from pytdict import _core
-from pytdict._classes import TensorDict, TensorDictBase
+from pytdict import _core, _handles
 from pytdict._closing import Closing
+from pytdict._leaves import Leaves
 from pytdict._task import Task, flush_output
 
 
@@ -27,9 +27,11 @@ class Loader(Closing):
     Without `copy` a batch is a view whose values last only until the next one is asked for.
     """
 
+    _leaves: ClassVar[Leaves] = Leaves()
+
     def __init__(
         self,
-        data: TensorDictBase,
+        data: Any,
         batch_size: int,
         *,
         shuffle: bool = True,
@@ -41,22 +43,27 @@ class Loader(Closing):
         copy: bool = True,
         timeout: float | None = None,
     ) -> None:
+        leaves = self._gives = _handles.leaves_of(data, self._leaves)
+
         def run(task: Task) -> None:
-            (batch,) = task.dicts
+            (batch,) = task._dicts()
             # Unlocked, so that `batch[key] = value` works. Entries left as they are cost no copy.
-            given = batch.copy()
+            given = leaves.to_dict(batch.copy())
             changed = transform(given) if transform else None
-            result = batch._as_dict(given if changed is None else changed)
+            result = _handles.source(given if changed is None else changed, leaves)
             _check_same_dtypes(batch, result)
             batch.update_at_(result, ())
 
-        dict_class = getattr(data, "_dense_class", TensorDict)
+        if not _handles.is_tensordict(data):
+            raise TypeError(f"expected a tensordict, not {type(data).__name__}")
+        # Only the workers read it, and they are forked before this returns.
+        rows = _handles.source(data, leaves)
         flags = (not shuffle) * _core.NO_SHUFFLE | drop_last * _core.DROP_LAST
         options = (batch_size, workers, prefetch or 0, flags, operator.index(seed), timeout)
         flush_output()
-        task = Task(run, None, None, dict_class)
-        self._core = _core.Loader(task, transform is not None, data, *options)
-        self._flavour, self._copy, self._timeout = dict_class._flavour, copy, timeout
+        task = Task(run, None, None, leaves)
+        self._core = _core.Loader(task, transform is not None, rows, *options)
+        self._copy, self._timeout = copy, timeout
         self._was_placed = False  # by seek(), since the last iteration
 
     def __iter__(self) -> Iterator[Any]:
@@ -65,8 +72,8 @@ class Loader(Closing):
         if position == length > 0 and not self._was_placed:
             self._core.seek(epoch + 1, 0)
         self._was_placed = False
-        while (batch := self._core.next(self._flavour, self._timeout)) is not None:
-            yield batch.clone() if self._copy else batch
+        while (batch := self._core.next(self._timeout)) is not None:
+            yield self._gives.to_dict(batch.clone() if self._copy else batch)
 
     def __len__(self) -> int:
         """The batches in an epoch."""

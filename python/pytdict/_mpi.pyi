@@ -2,7 +2,7 @@
 
 from typing import Any, Final, Self, final
 
-from pytdict._core import Board, Dict, Flavour, Optimizer, Place, Replay
+from pytdict._core import Board, Dict, Optimizer, Place, Replay
 
 ANY_SOURCE: Final[int]
 ANY_TAG: Final[int]
@@ -15,7 +15,7 @@ class Request:
 
 @final
 class Communicator:
-    def __new__(cls, fortran_handle: int, flavour: Flavour, /) -> Self: ...
+    def __new__(cls, fortran_handle: int, /) -> Self: ...
     def close(self) -> bool: ...
     def position(self) -> tuple[int, int]: ...
     def calls(self) -> int: ...

@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Mapping
-from typing import Any, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
-from pytdict import _core
-from pytdict._classes import TensorDict, TensorDictBase
+from pytdict import _core, _handles
+from pytdict._classes import TensorDict
 from pytdict._communicator import Communicator, collective, communicator_for
 from pytdict._devices import PathLike
+from pytdict._leaves import Leaves
 
 Algorithm = Literal["sgd", "adam", "adamw"]
 Scaling = Literal["static", "dynamic"] | None
@@ -44,7 +45,7 @@ class Optimizer:
     `rounded` is a dict like the parameters, on any device, that is given them after each update.
     """
 
-    _dict_class: type[TensorDict] = TensorDict
+    _leaves: ClassVar[Leaves] = Leaves()
 
     def __init__(
         self,
@@ -74,28 +75,35 @@ class Optimizer:
             weight_decay = 0.01 if algorithm == "adamw" else 0
         if scale is not None and scaling is None:
             scaling = "static"
-        self._parameters = self._as_dict(parameters)
-        self._rounded: Any = None if rounded is None else self._as_dict(rounded)
+        self._gives = _handles.leaves_of(parameters, self._leaves)
+        self._parameters = _handles.Followed(parameters, self._gives)
+        self._rounded = None if rounded is None else _handles.Followed(rounded, self._gives)
         which = _choose("algorithm", algorithm, _ALGORITHMS)
         kind = _choose("scaling", scaling, _SCALINGS)
         beta1, beta2 = betas
         self._core = _core.Optimizer(
-            self._parameters,
-            self._rounded,
+            self._parameters.handle(),
+            self._rounded.handle() if self._rounded else None,
             tuple((part, _NEVER if at == math.inf else at) for part, at in (frozen or {}).items()),
             (which, lr, weight_decay, momentum, dampening, nesterov, beta1, beta2, eps),
             (max_norm or 0, interval, iterations or 0),
             (kind, scale or 0, growth_factor, backoff_factor, growth_interval, min_scale),
         )
 
-    def _as_dict(self, value: Any, shape: tuple[int, ...] = ()) -> Any:
-        if isinstance(value, TensorDictBase):
-            return value
-        return self._dict_class._as_dict(value, shape)
+    def _followed(self) -> _core.Optimizer:
+        """The library's optimizer, once it knows where the leaves are now."""
+        for it in filter(None, (self._parameters, self._rounded)):
+            it.handle()
+        return self._core
+
+    def _note_writes(self) -> None:
+        """Autograd then refuses a graph that was built on the old values."""
+        for it in filter(None, (self._parameters, self._rounded)):
+            it.note_writes()
 
     @property
     def parameters(self) -> Any:
-        return self._parameters
+        return self._parameters.td
 
     @property
     def iteration(self) -> int:
@@ -129,23 +137,36 @@ class Optimizer:
         return collective(lambda ranks: self._step(gradients, ranks))(communicator_for(comm))
 
     def _step(self, gradients: Any, ranks: Communicator | None) -> StepInfo:
-        td = self._as_dict(gradients)
-        outcome, norm = ranks._core.step(self._core, td) if ranks else self._core.step(td)
+        td, core = _handles.source(gradients, self._gives), self._followed()
+        outcome, norm = ranks._core.step(core, td) if ranks else core.step(td)
+        if _OUTCOMES[outcome] == "updated":
+            self._note_writes()
         return StepInfo(_OUTCOMES[outcome], None if norm < 0 else norm)
 
     def state_dict(self) -> Any:
         """All that a run needs to go on. It aliases the parameters: clone() it to keep it."""
-        return self._core.state(self._parameters._flavour)
+        state = self._state()
+        if isinstance(self._parameters.td, _core.Dict):
+            return self._gives.to_dict(state)
+        # Only the caller's own tensors follow their memory.
+        result = _handles.torch_handles().from_handle(state)
+        with result.unlock_():
+            result["parameters"] = _handles.torch_handles().detached(self._parameters.td)
+        return result
+
+    def _state(self) -> Any:
+        return self._followed().state()
 
     def load_state_dict(self, state: Any) -> None:
         """Copy it in, the parameters too. One that does not fit changes nothing."""
-        self._core.load(self._as_dict(state))
+        self._followed().load(_handles.source(state, self._gives))
+        self._note_writes()
 
     def save(self, path: PathLike) -> None:
         """Write state_dict() safely: as a native file, unless the path names another format."""
         name: Any = _core.format_for_path(os.fsencode(path)) or "native"
-        self.state_dict().save(path, format=name)
+        self._state().save(path, format=name)
 
     def load_(self, path: PathLike) -> None:
         """Go on from what save() wrote, as load_state_dict() does."""
-        self.load_state_dict(self._dict_class.open(path))
+        self.load_state_dict(TensorDict.open(path))

@@ -6,8 +6,6 @@ import array
 import os
 import pickle
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
 from multiprocessing import AuthenticationError, context, reduction, resource_sharer
 from typing import Any
 
@@ -23,14 +21,14 @@ Reduced = tuple[Any, tuple[Any, ...]]
 _MAX_DESCRIPTORS_AT_START = 200
 
 
-def _pack_leaf(tensor: _core.Tensor, protocol: int) -> tuple[Any, ...]:
+def pack_leaf(tensor: _core.Tensor, protocol: int) -> tuple[Any, ...]:
     data = np.ascontiguousarray(on_host(tensor)).reshape(-1).view(np.uint8)
     buffer = pickle.PickleBuffer(data.data) if protocol >= 5 else bytearray(data.data)
     packed = tensor.dtype, tensor.shape, tensor.read_only, buffer
     return packed if tensor.device == "cpu" else (*packed, tensor.device)
 
 
-def _unpack_leaf(
+def unpack_leaf(
     dtype: str, shape: tuple[int, ...], was_read_only: bool, buffer: Any, device: str = "cpu"
 ) -> Any:
     # Such a buffer came in the pickle itself, so the copy is the receiver's to write.
@@ -47,7 +45,7 @@ def _unpack_leaf(
 def _pack_entry(td: Any, key: str, protocol: int) -> tuple[str, int, Any]:
     kind, _, _, per_element = td._describe(key)
     if kind == _core.LEAF:
-        return key, kind, _pack_leaf(td._get_tensor(key), protocol)
+        return key, kind, pack_leaf(td._get_tensor(key), protocol)
     return key, kind, td._get(key) if kind == _core.NESTED else (td._get(key), per_element)
 
 
@@ -68,32 +66,45 @@ def reduce_to_data(td: Any, protocol: int) -> Reduced:
 def load_dense(
     cls: type[Any], shape: tuple[int, ...], names: list[Any], entries: list[Any], locked: bool
 ) -> Any:
-    td = _core.Dict.__new__(cls)
+    is_ours = issubclass(cls, _core.Dict)  # or it is pytdict.torch's, from version 1
+    td = _core.Dict.__new__(cls if is_ours else _handle_class())
     td._begin_dense(shape)
     td.names = names
     for key, kind, value in entries:
         if kind == _core.NON_TENSOR:
             td._put_json(key, *value)
-        else:
-            td._bind(key, _unpack_leaf(*value) if kind == _core.LEAF else value)
+        elif kind == _core.LEAF or is_ours:
+            td._bind(key, unpack_leaf(*value) if kind == _core.LEAF else value)
+    if not is_ours:
+        nested = {key: value if kind == _core.NESTED else None for key, kind, value in entries}
+        td = cls._from_pickle(td, nested)
     if locked:
-        td._set_locked(True)
+        td.is_locked = True
     return td
 
 
+def _handle_class() -> Any:
+    from pytdict._classes import TensorDict
+
+    return TensorDict
+
+
 def load_stack(cls: type[Any], members: list[Any], dim: int, names: list[Any], locked: bool) -> Any:
-    stack = _core.Dict.__new__(cls)
-    stack._begin_stack(tuple(members), dim)
-    if names[dim] is not None:
-        stack.names = names
+    if issubclass(cls, _core.Dict):
+        stack: Any = _core.Dict.__new__(cls)
+        stack._begin_stack(tuple(members), dim)
+        if names[dim] is not None:
+            stack.names = names
+    else:
+        stack = cls(*members, stack_dim=dim, stack_dim_name=names[dim])
     if locked:
-        stack._set_locked(True)
+        stack.is_locked = True
     return stack
 
 
 def load_on_device(td: Any, device: str, locked: bool) -> Any:
-    moved = td._clone(place_on(device))
-    moved._set_locked(locked)
+    moved: Any = td._clone(place_on(device)) if isinstance(td, _core.Dict) else td.to(device)
+    moved.is_locked = locked
     return moved
 
 
@@ -109,36 +120,44 @@ def send_descriptor(fd: int) -> Any:
     return reduction.DupFd(fd)
 
 
-@contextmanager
-def received_descriptors(tickets: list[Any]) -> Iterator[list[int]]:
-    """With -1 for those whose sender has gone."""
-    fds = []
+class _Descriptor:
+    """Pickle sends an object once, so a message has one of these however many leaves need it."""
+
+    def __init__(self, fd: int) -> None:
+        self.fd = fd
+
+    def __reduce__(self) -> Reduced:
+        return _receive_descriptor, (send_descriptor(self.fd),)
+
+
+def _receive_descriptor(ticket: Any) -> _Descriptor:
+    """With -1 if its sender has gone."""
     try:
-        for ticket in tickets:
-            try:
-                fds.append(ticket.detach())
-            except (ConnectionError, FileNotFoundError, EOFError, AuthenticationError):
-                fds.append(-1)
-        yield fds
-    finally:
-        for fd in fds:
-            if fd >= 0:
-                os.close(fd)
+        received = _Descriptor(ticket.detach())
+    except (ConnectionError, FileNotFoundError, EOFError, AuthenticationError):
+        return _Descriptor(-1)
+    weakref.finalize(received, os.close, received.fd).atexit = False
+    return received
+
+
+_being_sent: weakref.WeakValueDictionary[int, _Descriptor] = weakref.WeakValueDictionary()
+
+
+def pack_handle(td: Any) -> tuple[bytes, list[_Descriptor]]:
+    parcel, fds = td._parcel()
+    return parcel, [_being_sent.setdefault(fd, _Descriptor(fd)) for fd in fds]
+
+
+def open_handle(parcel: bytes, descriptors: list[_Descriptor], saved_path: Any = None) -> Any:
+    td = _core.open_parcel(parcel, array.array("i", [it.fd for it in descriptors]))
+    td._saved_path = saved_path
+    return td
 
 
 def reduce_to_handle(td: Any) -> Reduced:
     if td._backing in (_core.HEAP, _core.PINNED, _core.DEVICE):
         return reduce_to_data(td, pickle.DEFAULT_PROTOCOL)
-    parcel, fds = td._parcel()
-    tickets = [send_descriptor(fd) for fd in fds]
-    return _load_handle, (td._dense_class, parcel, tickets, td._saved_path)
-
-
-def _load_handle(cls: type[Any], parcel: bytes, tickets: list[Any], saved_path: Any) -> Any:
-    with received_descriptors(tickets) as fds:
-        td = _core.open_parcel(cls._flavour, parcel, array.array("i", fds))
-    td._saved_path = saved_path
-    return td
+    return open_handle, (*pack_handle(td), td._saved_path)
 
 
 class Segment:
@@ -154,7 +173,7 @@ class Segment:
 
     def _reduce_to_handle(self) -> Reduced:
         fd, arguments = self._describe_segment()
-        return _load_segment, (type(self), send_descriptor(fd), arguments)
+        return _load_segment, (type(self), _Descriptor(fd), arguments)
 
     def __reduce__(self) -> Reduced:
         raise TypeError(
@@ -162,8 +181,7 @@ class Segment:
         )
 
 
-def _load_segment(cls: type[Any], ticket: Any, arguments: tuple[Any, ...]) -> Any:
-    with received_descriptors([ticket]) as (fd,):
-        if fd < 0:
-            raise FileNotFoundError(f"the sender of a {cls.__name__} ended before it was received")
-        return cls._from_descriptor(fd, *arguments)
+def _load_segment(cls: type[Any], descriptor: _Descriptor, arguments: tuple[Any, ...]) -> Any:
+    if descriptor.fd < 0:
+        raise FileNotFoundError(f"the sender of a {cls.__name__} ended before it was received")
+    return cls._from_descriptor(descriptor.fd, *arguments)

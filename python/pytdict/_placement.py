@@ -32,8 +32,7 @@ class Placement(Structure):
     @property
     def device(self) -> Any:
         """That of the leaves, if they all have the same; otherwise None."""
-        name = self._device
-        return name and self._leaves.device(name)
+        return self._device
 
     @property
     def is_cuda(self) -> bool:

@@ -6,13 +6,13 @@ import array
 import operator
 import re
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, TypeVar
 
-from pytdict import _core
-from pytdict._classes import TensorDict, TensorDictBase
+from pytdict import _core, _handles
 from pytdict._closing import Closing
 from pytdict._errors import WorkerError
+from pytdict._leaves import Leaves
 from pytdict._mailbox import FOR_ALL, Mailbox
 from pytdict._task import Task, flush_output
 
@@ -28,12 +28,12 @@ class Pool(Closing):
     `attached` workers are instead programs that call serve() with `name`.
     """
 
-    _dict_class: ClassVar[type[Any]] = TensorDict
+    _leaves: ClassVar[Leaves] = Leaves()
 
     def __init__(
         self,
         run: Callback | None,
-        dicts: TensorDictBase | Iterable[TensorDictBase] = (),
+        dicts: Any = (),
         *,
         workers: int | None = None,
         init: Callback | None = None,
@@ -45,7 +45,7 @@ class Pool(Closing):
         name: str | None = None,
         timeout: float | None = None,
     ) -> None:
-        given = (dicts,) if isinstance(dicts, TensorDictBase) else tuple(dicts)
+        given = (dicts,) if _handles.is_tensordict(dicts) else tuple(dicts)
         if workers is None:
             workers = 0 if cpus is None else len(cpus)
         elif workers < 1:
@@ -55,14 +55,14 @@ class Pool(Closing):
         self._mailbox = Mailbox()
         self._attached = attached
         self._has_failed = False  # and the other tasks of that call have yet to be waited for
-        dict_class = getattr(given[0], "_dense_class", None) if given else None
-        task = Task(run, init, exit, dict_class or self._dict_class, self._mailbox)
+        leaves = _handles.leaves_of(given[0] if given else None, self._leaves)
+        task = Task(run, init, exit, leaves, self._mailbox, given)
+        handles = tuple(_handles.for_workers(td, attached) for td in given)
         pinned = None if cpus is None else array.array("i", cpus)
         flush_output()
         try:
-            self._core = _core.Pool(
-                task, given, workers, operator.index(seed), pinned, grace, attached, name, timeout
-            )
+            options = (operator.index(seed), pinned, grace, attached, name, timeout)
+            self._core = _core.Pool(task, handles, workers, *options)
         except WorkerError as error:
             if number := re.match(r"worker (\d+)", str(error)):
                 error.alive = False
@@ -154,8 +154,8 @@ class Pool(Closing):
 
     def map(
         self,
-        input: TensorDictBase,
-        out: TensorDictBase | None = None,
+        input: Any,
+        out: Any = None,
         command: Any = 0,
         *,
         chunk_rows: int = 0,
@@ -165,11 +165,15 @@ class Pool(Closing):
         """Run the callback on each chunk of the rows of `input` and `out`, as `task.dicts`."""
         timeout = self._settle(timeout)
         number = self._number_for(command, None)
+        source = _handles.for_map(input, to_write=False)
+        target = None if out is None else _handles.for_map(out, to_write=True)
         try:
-            self._call(self._core.map, input, out, number, chunk_rows, progress, timeout)
+            self._call(self._core.map, source, target, number, chunk_rows, progress, timeout)
         except WorkerError:
             self._has_failed = True
             raise
+        if out is not None:
+            _handles.note_writes(out, target)
 
     def cancel(self) -> None:
         """Make `task.cancelled` true for the tasks sent so far. They must still be received."""
@@ -209,4 +213,4 @@ class Pool(Closing):
         """Be a worker of another program's pool until it closes. Results are not passed back."""
         if not callable(run):
             raise TypeError("a worker needs a callable to run")
-        _core.serve(Task(run, init, exit, cls._dict_class), name, worker, timeout)
+        _core.serve(Task(run, init, exit, cls._leaves), name, worker, timeout)

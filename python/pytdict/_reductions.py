@@ -7,6 +7,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from pytdict._apply import Walk
 from pytdict._comparison import Comparing
 from pytdict._entries import shape_of
@@ -37,7 +39,7 @@ class Reducing(Comparing):
 
     def _reduce_all(self, call: Callable[..., Any], dim: Any, keepdim: bool) -> Any:
         """One array, from the leaves joined along what is reduced."""
-        join = self._leaves.xp.concatenate
+        join = np.concatenate
         if dim is None:
             return call(join([leaf.reshape(-1) for leaf in self._every_leaf()]))
         if self._has_uneven_stack():

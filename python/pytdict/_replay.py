@@ -8,11 +8,10 @@ from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 
-from pytdict import _core
-from pytdict._classes import TensorDict, TensorDictBase
+from pytdict import _core, _handles
 from pytdict._devices import PathLike, place
 from pytdict._entries import Key, Size, shape_of
-from pytdict._leaves import on_host
+from pytdict._leaves import Leaves, on_host
 from pytdict._pickling import Segment
 from pytdict._storage import check_not_in_use
 
@@ -39,7 +38,7 @@ class ReplayBuffer(Segment):
     `alpha` above 0 gives rows priorities. `episode_key` or `done_key` makes slices possible.
     """
 
-    _dict_class: ClassVar[type[Any]] = TensorDict
+    _leaves: ClassVar[Leaves] = Leaves()
 
     def __init__(
         self,
@@ -55,25 +54,26 @@ class ReplayBuffer(Segment):
         done_key: Key | None = None,
         non_tensor_bytes: int = 0,
     ) -> None:
-        gives = getattr(model, "_dense_class", self._dict_class)
+        gives = _handles.leaves_of(model, self._leaves)
         where = _place(name, path, non_tensor_bytes)
         options = (operator.index(seed), alpha, eps, episode_key, done_key)
-        self._begin(_core.new_replay(gives._as_dict(model), capacity, where, *options), gives)
+        row = _handles.source(model, gives)
+        self._begin(_core.new_replay(row, capacity, where, *options), gives)
 
-    def _begin(self, core: _core.Replay, gives: type[Any]) -> Self:
+    def _begin(self, core: _core.Replay, gives: Leaves) -> Self:
         self._core, self._gives = core, gives
-        self._ring = core.data(gives._flavour)
+        self._ring = core.data()
         self._row_shape = self._ring._shape[1:]
         return self
 
     @classmethod
     def attach(cls, name: str) -> Self:
-        return cls.__new__(cls)._begin(_core.attach_replay(name, -1), cls._dict_class)
+        return cls.__new__(cls)._begin(_core.attach_replay(name, -1), cls._leaves)
 
     @classmethod
     def open(cls, path: PathLike) -> Self:
         """Carry on in the file at `path`."""
-        return cls.__new__(cls)._begin(_core.open_replay(os.fsencode(path)), cls._dict_class)
+        return cls.__new__(cls)._begin(_core.open_replay(os.fsencode(path)), cls._leaves)
 
     @classmethod
     def load(
@@ -81,10 +81,10 @@ class ReplayBuffer(Segment):
     ) -> Self:
         """A new buffer that goes on from what save(), or TorchRL's dumps(), wrote."""
         core = _core.open_replay(os.fsencode(checkpoint), _place(name, path))
-        return cls.__new__(cls)._begin(core, cls._dict_class)
+        return cls.__new__(cls)._begin(core, cls._leaves)
 
     @classmethod
-    def _from_descriptor(cls, fd: int, gives: type[Any]) -> Self:
+    def _from_descriptor(cls, fd: int, gives: Leaves) -> Self:
         return cls.__new__(cls)._begin(_core.attach_replay(None, fd), gives)
 
     def _describe_segment(self) -> tuple[int, tuple[Any, ...]]:
@@ -110,23 +110,23 @@ class ReplayBuffer(Segment):
     @property
     def data(self) -> Any:
         """The ring itself. Its rows may be torn while there are writers."""
-        return self._core.data(self._gives._flavour)
+        return self._gives.to_dict(self._core.data())
 
     def add(self, row: Any, *, timeout: float | None = None) -> int:
         """Add one row, and return its id."""
-        return self._core.extend(self._gives._as_dict(row, self._row_shape), None, timeout)
+        return self._core.extend(_handles.source(row, self._gives, self._row_shape), None, timeout)
 
     def extend(self, rows: Any, *, source: int | None = None, timeout: float | None = None) -> Any:
         """Add the rows along batch dim 0, and return their ids.
 
         `source` numbers another writer whose rows they are. They continue only its episodes.
         """
-        td = self._gives._as_dict(rows)
+        td = _handles.source(rows, self._gives)
         if isinstance(rows, dict):
             td.auto_batch_size_(1 + len(self._row_shape))
         ids = np.empty(len(td) if td._shape else 1, np.int64)
         self._core.extend(td, ids, timeout, *(() if source is None else (source,)))
-        return self._gives._leaves.from_numpy(ids)
+        return self._gives.from_numpy(ids)
 
     def sample(
         self,
@@ -150,22 +150,22 @@ class ReplayBuffer(Segment):
             raise ValueError(f"sampler is one of {', '.join(_SAMPLERS)}, not {sampler!r}")
         if (batch_size is None) == (out is None):
             raise ValueError("give either batch_size or out")
-        if out is not None and not isinstance(out, TensorDictBase):
-            raise TypeError(f"out is a tensordict, not {type(out).__name__}")
         flags = 0 if out is None else _core.SKIP_MISSING
         dims = 2 if sampler == "slices" else 1
         if out is None:
             shape = shape_of(batch_size)
             if len(shape) != dims:
                 raise ValueError(f"the {sampler} sampler takes a batch size of {dims} dims")
-            out = self._ring._empty_like(shape + self._row_shape, None)
-        shape = out._shape[:dims]
+            handle = self._ring._empty_like(shape + self._row_shape, None)
+        else:
+            handle = _handles.target(out, "out")
+        shape = handle._shape[:dims]
         ids = np.empty(shape, np.int64) if return_info else None
         weights = np.empty(shape, np.float32) if return_info else None
         # To the library 0 is no seed.
         own_seed = 0 if seed is None else operator.index(seed) % ((1 << 64) - 1) + 1
         count, epoch = self._core.sample(
-            out,
+            handle,
             _SAMPLERS[sampler],
             flags,
             min_size,
@@ -176,16 +176,20 @@ class ReplayBuffer(Segment):
             drop_last,
             timeout,
         )
+        if out is None:
+            out = self._gives.to_dict(handle)
+        else:
+            _handles.note_writes(out, handle)
         if sampler == "without_replacement" and shape and count < shape[0]:
             out = out[:count]
         if ids is None or weights is None:
             return out
-        convert, drawn = self._gives._leaves.from_numpy, slice(len(out)) if shape else ...
+        convert, drawn = self._gives.from_numpy, slice(len(out)) if shape else ...
         return out, {"ids": convert(ids[drawn]), "weights": convert(weights[drawn]), "epoch": epoch}
 
     def set_priorities(self, ids: Any, priorities: Any) -> None:
         """Rows that have been overwritten since are passed over."""
-        leaves = self._gives._leaves
+        leaves = self._gives
         numbers = np.asarray(on_host(leaves.numbers(ids))).ravel()
         if numbers.size and numbers.dtype.kind not in "iu":
             raise TypeError(f"ids are integers, not {numbers.dtype}")

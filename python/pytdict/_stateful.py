@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Literal, Self
 
 from pytdict import _core
 from pytdict._devices import Device, device_name, place_on
+from pytdict._from_torch import note_write
 from pytdict._leaves import Leaves, is_array
 
 _SLOW_TIERS = {None: 0, "pinned": _core.PINNED, "file": _core.FILE}
@@ -71,7 +72,7 @@ class Ledger:
 
 
 class StatefulTensor:
-    """A payload, which is shared and not copied, with a state. It has its ledger's flavour."""
+    """A payload, which is shared and not copied, with a state. It has its ledger's backend."""
 
     def __init__(self, ledger: Ledger, payload: Any = None, state: State | None = None) -> None:
         if not isinstance(ledger, Ledger):
@@ -150,6 +151,7 @@ class StatefulTensor:
             self._core.move_into(target._tensor())
         elif is_array(target):
             self._core.move_into(self._leaves.numbers(target))
+            note_write(target)
         else:
             raise TypeError(f"expected an array or a StatefulTensor, not {type(target).__name__}")
 

@@ -104,7 +104,7 @@ class Storage(Arithmetic):
     @classmethod
     def attach(cls, name: str, mode: Mode = "r+") -> Self:
         """The dict that another process shared under `name`."""
-        return _core.attach(cls._flavour, os.fsencode(name), access_for(mode))  # type: ignore[no-any-return]
+        return _core.attach(os.fsencode(name), access_for(mode))  # type: ignore[no-any-return]
 
     def flush(self) -> None:
         """Wait until the values of file-backed leaves are on disk."""
@@ -135,7 +135,6 @@ class Storage(Arithmetic):
         wanted = () if keys is None else _listed(keys)
         td: Self
         td, format, _, skipped = _core.open(
-            cls._flavour,
             os.fsencode(path),
             access_for(mode),
             flags,
@@ -155,7 +154,7 @@ class Storage(Arithmetic):
     def read_metadata(cls, path: PathLike) -> dict[str, str]:
         """What a safetensors file says of itself."""
         arguments = (_core.READ_ONLY, _core.STRUCTURE_ONLY, (), 0, 0, 0)
-        metadata = _core.open(cls._flavour, os.fsencode(path), *arguments)[2]
+        metadata = _core.open(os.fsencode(path), *arguments)[2]
         return dict(json.loads(metadata or "{}"))
 
     @classmethod

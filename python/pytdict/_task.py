@@ -15,7 +15,8 @@ from typing import Any
 
 import numpy as np
 
-from pytdict import _core
+from pytdict import _core, _handles
+from pytdict._leaves import Leaves
 from pytdict._mailbox import FOR_ALL, Mailbox
 
 # The library passes on some 2,000 bytes of a failure, and the end of a traceback matters most.
@@ -79,13 +80,15 @@ class Task(_core.Task):
         run: Callable[[Task], Any] | None,
         init: Callable[[Task], Any] | None,
         exit: Callable[[Task], Any] | None,
-        dict_class: type[Any],
+        leaves: Leaves,
         mailbox: Mailbox | None = None,
+        given: tuple[Any, ...] = (),
     ) -> None:
         # NumPy loads it on first use: in every worker, or in a thread that the fork cuts short.
         importlib.import_module("numpy.random")
         self._hooks = run, init, exit
-        self._flavour = dict_class._flavour
+        self._leaves, self._given = leaves, given
+        self._own_dicts: tuple[Any, ...] | None = None
         self._mailbox = mailbox
         self._forked = False
         self._own_seed: int | None = None  # a chunk of a map, or a loader's batch, has another
@@ -108,7 +111,19 @@ class Task(_core.Task):
     @property
     def dicts(self) -> tuple[Any, ...]:
         """Views of those rows; in a map, of the input and any output."""
-        return self._dicts(self._flavour)
+        if self.seed != self._own_seed:
+            return tuple(map(self._leaves.to_dict, self._dicts()))
+        if self._own_dicts is None:
+            handles = self._dicts()
+            given = self._given or handles
+            self._own_dicts = tuple(map(self._own_rows, given, handles))
+        return self._own_dicts
+
+    def _own_rows(self, td: Any, handle: Any) -> Any:
+        """A forked worker has the dict itself, with entries that the library knows nothing of."""
+        if isinstance(td, _core.Dict):
+            return self._leaves.to_dict(handle)
+        return _handles.torch_handles().rows_of(td, self.rows, self._leaves)
 
     @property
     def seed(self) -> int:

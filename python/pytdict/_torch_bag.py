@@ -9,11 +9,13 @@ from typing import Any, Self
 
 import torch
 
+from pytdict import _handles
 from pytdict._bag import MODES, RULES, Bag, Mode, Rule, count_bags, number_of
 from pytdict._cache import Policy, RowCache, policy_number
+from pytdict._classes import TensorDict
 from pytdict._devices import Device, device_name, is_gpu
 from pytdict._from_torch import from_torch
-from pytdict._torch_table import Loan, dict_class, make_file, open_table, randomise
+from pytdict._torch_table import LEAVES, Loan, leaf_of, make_file, open_table, randomise
 
 # The library's bag is made from these, and would not follow a change.
 _FIXED = frozenset(
@@ -202,7 +204,7 @@ class EmbeddingBag(torch.nn.Module):
     ) -> Self:
         """Over a tensor, a dict, a path or a RowCache. A frozen file is opened read-only."""
         table = open_table(embeddings, not freeze)
-        rows, dim = table["weight"].shape
+        rows, dim = table._get_tensor("weight").shape
         table = embeddings if isinstance(embeddings, RowCache) else table
         usual = (max_norm, norm_type, scale_grad_by_freq, mode, sparse, None, include_last_offset)
         module = cls(rows, dim, *usual, padding_idx, table=table, **options)
@@ -215,25 +217,28 @@ class EmbeddingBag(torch.nn.Module):
         leaves = {"weight": zero.expand(self.num_embeddings, self.embedding_dim)}
         if self.rule == "adagrad":
             leaves["sum"] = zero.expand(self.num_embeddings)
-        return dict_class()(leaves, [self.num_embeddings])
+        return TensorDict(leaves, [self.num_embeddings])
 
     def _new_table(self, device: str, serves_gpu: bool) -> Any:
         pinned = serves_gpu and device == "cpu"
         table = self._zeros().new_zeros(self.num_embeddings, device=device, pin_memory=pinned)
-        randomise(table["weight"], self.padding_idx)
+        randomise(leaf_of(table), self.padding_idx)
         return table
 
     def _given_table(self, given: Any) -> Any:
         if isinstance(given, str | os.PathLike) and not os.path.exists(given):
             make_file(given, self._zeros(), self.padding_idx)
         table = open_table(given, True)
-        shape, expected = list(table["weight"].shape), [self.num_embeddings, self.embedding_dim]
+        shape, expected = (
+            list(table._get_tensor("weight").shape),
+            [self.num_embeddings, self.embedding_dim],
+        )
         if shape != expected:
             raise ValueError(f"the table's shape is {shape}, not {expected}")
         if self.rule == "adagrad" and "sum" not in table.keys():  # noqa: SIM118
             if isinstance(given, RowCache):
                 raise KeyError("Adagrad needs a leaf 'sum' in the cache's table")
-            table["sum"] = torch.zeros(shape[0], dtype=torch.float32, device=table["weight"].device)
+            table["sum"] = torch.zeros(shape[0], dtype=torch.float32, device=leaf_of(table).device)
         return table
 
     def _attach(self, table: Any, device: str) -> None:
@@ -249,6 +254,7 @@ class EmbeddingBag(torch.nn.Module):
                 table = table.pin_memory()
             slots, ratio = self._cache_size
             cache = RowCache(table, slots, ratio=ratio, policy=self._policy, device=device)
+            cache._give(LEAVES)
         elif (rows.is_shared() or rows.is_memmap()) and device != "cpu" and not leaf.read_only:
             raise RuntimeError(
                 f"a copy on {device} would leave the file or shared table behind; "
@@ -337,7 +343,8 @@ class EmbeddingBag(torch.nn.Module):
         With a cache it is up to date, and may be written, until the next forward or backward pass.
         """
         self._loan.lend(self.cache)
-        return self._table.copy()._borrowed_from(self._table._mapped_from).lock_()
+        handles = _handles.torch_handles()
+        return handles.borrowed(handles.from_handle(self._table, True), self._table._mapped_from)
 
     @property
     def weight(self) -> Any:
@@ -432,6 +439,7 @@ class EmbeddingBag(torch.nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._owns_table = True
+        self._table = _handles.kept(self._table, LEAVES)  # version 1 has a torch dict
         device = self._host_tier if self.anchor.is_cpu else device_name(self.anchor.device)
         self._attach(self._table, device)
 

@@ -25,7 +25,7 @@ class ModuleOptimizer(Optimizer):
             raise ValueError("the module has no parameters that require grad")
         self._module = module
         self._homes = self._find_homes()
-        weights = self._detached()
+        weights = self._leaves.dict_of(self._weights)
         self._has_masters = not all(
             w.is_cpu and w.dtype == torch.float32 and w.is_contiguous() for w in weights.values()
         )
@@ -39,28 +39,19 @@ class ModuleOptimizer(Optimizer):
     @property
     def parameters(self) -> Any:
         """The masters, or else the weights. The keys are a copy, so they stay with the module."""
-        return self._parameters.copy()
-
-    def _detached(self) -> Any:
-        return self._dict_class({name: p.detach() for name, p in self._weights.items()}, [])
+        return self._parameters.td.detach()
 
     def _masters_of(self, weights: Any) -> Any:
-        empty = {
-            name: torch.empty(p.shape, dtype=torch.float32, device="cpu")
-            for name, p in self._weights.items()
-        }
-        masters = self._dict_class(empty, [])
-        on_gpu = any(p.is_cuda for p in self._weights.values())
-        masters = masters.pin_memory() if on_gpu else masters.clone()
-        return masters.copy_(weights)
+        masters = weights.apply(lambda p: torch.empty(p.shape, dtype=torch.float32, device="cpu"))
+        if any(p.is_cuda for p in self._weights.values()):
+            masters = masters.pin_memory()
+        return masters.copy_(weights.detach())
 
     def _find_homes(self) -> list[Any]:
         return [(p.data_ptr(), p.dtype, p.stride()) for p in self._weights.values()]
 
     def _note_writes(self) -> None:
-        """Autograd then refuses a graph that was built on the old values."""
-        for p in self._weights.values():
-            torch.autograd.graph.increment_version(p)
+        super()._note_writes()
         self._versions = [p._version for p in self._weights.values()]
 
     def _follow_module(self, to_step: bool = False) -> None:
@@ -72,13 +63,10 @@ class ModuleOptimizer(Optimizer):
         if to_step and len(present) > len(self._weights):
             self._refuse_newcomers(present)
         homes = self._find_homes()
-        if homes != self._homes:
-            # update() would copy them to the device of the leaves that they replace.
-            (self._rounded if self._has_masters else self._parameters)._bind_all(self._detached())
         if self._has_masters:
             for i, (name, p) in enumerate(self._weights.items()):
                 if p._version != self._versions[i] or homes[i] != self._homes[i]:
-                    _adopt_changes(self._parameters[name], p.detach().cpu())
+                    _adopt_changes(self._parameters.td[name], p.detach().cpu())
                     self._versions[i] = p._version
         self._homes = homes
 
@@ -102,8 +90,6 @@ class ModuleOptimizer(Optimizer):
         info = super()._step(gradients, ranks)
         for p in taken.values():
             p.grad = None
-        if info.outcome == "updated":
-            self._note_writes()
         return info
 
     def zero_grad(self) -> None:
@@ -111,14 +97,13 @@ class ModuleOptimizer(Optimizer):
         for p in self._weights.values():
             p.grad = None
 
-    def state_dict(self) -> Any:
+    def _state(self) -> Any:
         self._follow_module()
-        return super().state_dict()
+        return super()._state()
 
     def load_state_dict(self, state: Any) -> None:
         self._follow_module()
         super().load_state_dict(state)
-        self._note_writes()
 
 
 def _dense(gradient: torch.Tensor) -> torch.Tensor:

@@ -10,44 +10,49 @@ from typing import Any
 
 import torch
 
-from pytdict import _core
+from pytdict import _core, _handles
 from pytdict._bag import Bag
 from pytdict._cache import RowCache
-from pytdict._classes import TensorDictBase
+from pytdict._classes import TensorDict
 from pytdict._devices import PathLike
+from pytdict._entries import is_foreign
+from pytdict._torch.leaves import TorchLeaves
 
-
-def dict_class() -> Any:
-    from pytdict.torch import TensorDict
-
-    return TensorDict
+LEAVES = TorchLeaves()
 
 
 def open_table(given: Any, writable: bool) -> Any:
-    """A dict of the module's own over the same memory, with the rows under "weight"."""
+    """A dict of the library's over the same memory, with the rows under "weight"."""
     may_rename, mapped_from = not isinstance(given, RowCache), None
     if isinstance(given, RowCache):
-        given = given.table
+        given = given._view(False)
     elif isinstance(given, str | os.PathLike):
         mapped_from = os.path.realpath(given) if writable else None
-        given = dict_class().open(given, "r+" if writable else "r")
+        given = TensorDict.open(given, "r+" if writable else "r")
     elif hasattr(given, "dtype") and not hasattr(given, "batch_size"):
-        given = {"weight": given.detach() if isinstance(given, torch.Tensor) else given}
-    if isinstance(given, TensorDictBase):
-        if given._kind != _core.DENSE:
-            raise TypeError("a lazy stack or sub-dict would have to be copied; pass a dense table")
-        mapped_from = mapped_from or given._mapped_from
-        given = given._in_flavour(dict_class()._flavour)
-    leaves = dict(dict_class()._as_dict(given).items())
-    if len(leaves) == 1 and may_rename:
-        leaves = {"weight": leaves.popitem()[1]}
-    if not isinstance(weight := leaves.get("weight"), torch.Tensor):
-        raise KeyError(f"the table has no leaf 'weight' among {list(leaves)}")
-    if weight.ndim != 2:
+        given = {"weight": given}
+    elif is_foreign(given):
+        mapped_from = _handles.torch_handles().mapped_from(given)
+    table = _handles.kept(given, LEAVES)
+    if table._kind != _core.DENSE:
+        raise TypeError("a lazy stack or sub-dict would have to be copied; pass a dense table")
+    keys = table._keys()
+    entries = {
+        k: table._get_tensor(k) if table._kind_at(k) == _core.LEAF else table[k] for k in keys
+    }
+    if len(entries) == 1 and may_rename:
+        entries = {"weight": entries.popitem()[1]}
+    if not isinstance(weight := entries.get("weight"), _core.Tensor):
+        raise KeyError(f"the table has no leaf 'weight' among {list(entries)}")
+    if len(weight.shape) != 2:
         raise ValueError(f"the table's shape is [rows, dim], not {list(weight.shape)}")
-    if weight.dtype != torch.float32:
-        raise TypeError(f"the table is float32, not {weight.dtype}")
-    return dict_class()(leaves, weight.shape[:1])._borrowed_from(mapped_from)
+    if weight.dtype != "float32":
+        raise TypeError(f"the table is float32, not {LEAVES.dtype(weight.dtype)}")
+    return TensorDict(entries, weight.shape[:1])._borrowed_from(mapped_from or table._mapped_from)
+
+
+def leaf_of(table: Any, key: str = "weight") -> Any:
+    return LEAVES.to_leaf(table._get_tensor(key), is_marked=True)
 
 
 def randomise(weight: Any, padding_idx: int | None) -> None:
@@ -63,7 +68,7 @@ def make_file(path: PathLike, zeros: Any, padding_idx: int | None) -> None:
         raise FileNotFoundError(f"there is no table at {path}; a new one's name ends in .tdict")
     try:
         table = zeros.memmap_like(partial)
-        randomise(table["weight"], padding_idx)
+        randomise(leaf_of(table), padding_idx)
         table.flush()
         os.link(partial, path)
     except FileExistsError:
@@ -77,7 +82,7 @@ class _Watched:
 
     def __init__(self, table: Any, key: str) -> None:
         with torch.inference_mode(False):  # or it would have no version
-            self.tensor = table[key]
+            self.tensor = leaf_of(table, key)
         self.storage, self.address = self.tensor.untyped_storage(), self.tensor.data_ptr()
         self.version, self.layout = self.tensor._version, self.present_layout()
         self.own_references = self.references()
@@ -140,7 +145,7 @@ class Loan:
         self.check(cache)
         # Not until now, as the table is often filled or moved before its first lookup.
         if self._reorder:
-            if cache is not None and cache.info().free_slots == len(cache.slots):
+            if cache is not None and cache.info().free_slots == cache._slot_count:
                 cache.reorder(*self._reorder)
             self._reorder = None
         # What nobody else has cannot be written, and later lookups need not pay to look at it.
@@ -164,7 +169,7 @@ class Loan:
     def _stop_watching(self, key: str, cache: RowCache | None, is_late: bool) -> None:
         """Also for a read-only tensor, which is slow to look at, and one that was moved to shm."""
         watched = self._watched[key]
-        tensor, leaf = watched.tensor, self._table[key]
+        tensor, leaf = watched.tensor, leaf_of(self._table, key)
         if tensor.untyped_storage() is not watched.storage:
             del self._watched[key]
             if tensor.shape != leaf.shape:

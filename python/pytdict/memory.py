@@ -1,4 +1,4 @@
-"""Devices, their budgets, and what this process holds on each. It serves both flavours.
+"""Devices, their budgets, and what this process holds on each. It serves both backends.
 
 A device is "cuda:0" and the like, or "ram": host memory under a budget, the fast tier without a
 GPU. Where none is named it is fast_device(). The budget of "cpu" is that of pinned memory.
@@ -8,9 +8,11 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple, TypeVar
 
-from pytdict import _core
+from pytdict import _core, _handles
 from pytdict._devices import Device, device_name, place_on
-from pytdict._leaves import Leaves, is_array, is_torch_tensor
+from pytdict._entries import is_foreign
+from pytdict._from_torch import is_torch_tensor
+from pytdict._leaves import Leaves, is_array
 from pytdict._placement import Placement
 from pytdict._stateful import StatefulTensor
 
@@ -113,7 +115,7 @@ def reset_peaks(device: Device = None) -> None:
 def _leaves_like(array: Any) -> Leaves:
     if not is_torch_tensor(array):
         return Leaves()
-    from pytdict._torch_leaves import TorchLeaves
+    from pytdict._torch.leaves import TorchLeaves
 
     return TorchLeaves()
 
@@ -123,10 +125,7 @@ def _tensor_of(array: Any) -> _core.Tensor:
         raise TypeError(
             f"expected a tensordict, an array or a StatefulTensor, not {type(array).__name__}"
         )
-    # Only keeping tells whose memory it is, but it stops a resize. The library's allows none.
-    if is_torch_tensor(array) and array.untyped_storage().resizable():
-        return Leaves().numbers(array)
-    return Leaves().to_keep(array)
+    return Leaves().numbers(array)
 
 
 def usage(value: Any) -> Usage:
@@ -134,6 +133,8 @@ def usage(value: Any) -> Usage:
     if isinstance(value, StatefulTensor):
         payload = value._core.payload()
         return Usage(0, 0) if payload is None else Usage(*_core.usage(payload))
+    if is_foreign(value):
+        value = _handles.torch_handles().to_handle(value, leaves_only=True)
     return Usage(*_core.usage(value if isinstance(value, _core.Dict) else _tensor_of(value)))
 
 
@@ -144,6 +145,8 @@ def clone(value: Any, device: Device = None) -> Any:
     where = None if device is None else place_on(device_name(device))
     if isinstance(value, _core.Dict):
         return value._clone(where)
+    if is_foreign(value):
+        return _handles.torch_handles().cloned(value, where)
     return _leaves_like(value).to_leaf(_tensor_of(value).clone(where))
 
 
@@ -158,6 +161,8 @@ def move(value: T, device: Device) -> T:
     elif isinstance(value, Placement):
         if value._device != name:
             value._move(place_on(name))
+    elif is_foreign(value):
+        _handles.torch_handles().move(value, name)
     elif _tensor_of(value).device != name:
         return clone(value, name)  # type: ignore[no-any-return]
     return value

@@ -78,14 +78,11 @@ static PyObject *version(PyObject *self, PyObject *Py_UNUSED(args))
     return PyLong_FromUnsignedLongLong(tdict_board_version(board_of(self)));
 }
 
-static PyObject *latest(PyObject *self, PyObject *args)
+static PyObject *latest(PyObject *self, PyObject *Py_UNUSED(args))
 {
-    py_flavour *flavour;
     tdict *out;
     uint64_t number = 0;
-    if (!PyArg_ParseTuple(args, "O!", flavour_type, &flavour))
-        return NULL;
-    PyObject *td = dict_unless(tdict_board_latest(board_of(self), &out, &number), flavour, &out);
+    PyObject *td = dict_unless(tdict_board_latest(board_of(self), &out, &number), &out);
     return td ? Py_BuildValue("Nk", td, number) : NULL;
 }
 
@@ -109,7 +106,7 @@ int add_board(PyObject *module)
 {
     static PyMethodDef methods[] = {
         {"publish", publish, METH_O, NULL},        {"version", version, METH_NOARGS, NULL},
-        {"latest", latest, METH_VARARGS, NULL},    {"wait", wait_for_version, METH_VARARGS, NULL},
+        {"latest", latest, METH_NOARGS, NULL},     {"wait", wait_for_version, METH_VARARGS, NULL},
         {"fileno", descriptor, METH_NOARGS, NULL}, {0}};
     static PyType_Slot slots[] = {{Py_tp_dealloc, dealloc}, {Py_tp_methods, methods}, {0}};
     static PyType_Spec spec = {"pytdict._core.Board", sizeof(py_board), 0,

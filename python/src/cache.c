@@ -334,18 +334,16 @@ static PyObject *info(PyObject *self, PyObject *Py_UNUSED(args))
                          now.rows_out, now.bytes_out);
 }
 
-/* view(flavour, of_slots): a view, so that nobody can change the keys that bags go by. */
+/* view(of_slots): a view, so that nobody can change the keys that bags go by. */
 static PyObject *view(PyObject *self, PyObject *args)
 {
     tdict_cache *cache;
-    py_flavour *flavour;
     int of_slots;
     tdict *out;
-    if (!PyArg_ParseTuple(args, "O!p", flavour_type, &flavour, &of_slots) ||
-        !(cache = cache_of(self)))
+    if (!PyArg_ParseTuple(args, "p", &of_slots) || !(cache = cache_of(self)))
         return NULL;
     const tdict *td = of_slots ? tdict_cache_slots(cache) : tdict_cache_table(cache);
-    return dict_unless(tdict_index(td, TDICT_RANGE(0, TDICT_END), &out), flavour, &out);
+    return dict_unless(tdict_index(td, TDICT_RANGE(0, TDICT_END), &out), &out);
 }
 
 int add_cache(PyObject *module)

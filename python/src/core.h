@@ -60,5 +60,6 @@ int add_stateful(PyObject *module);
 int add_optimizer(PyObject *module);
 int add_cache(PyObject *module);
 int add_bag(PyObject *module);
+int add_torch(PyObject *module);
 
 #endif

@@ -1,42 +1,35 @@
 #include "dict.h"
 
-PyTypeObject *dict_type, *flavour_type;
-static PyObject *flavour_name;
+PyTypeObject *dict_type;
+py_package package;
 
-static PyObject *new_flavour(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords))
+/* The addresses of objects, by those of their handles. */
+static PyObject *known;
+
+static PyObject *set_package(PyObject *Py_UNUSED(module), PyObject *args)
 {
-    py_flavour given = {0};
-    if (!PyArg_ParseTuple(args, "O!O!O!OOO", &PyType_Type, &given.classes[TDICT_DENSE],
-                          &PyType_Type, &given.classes[TDICT_SUB_DICT], &PyType_Type,
-                          &given.classes[TDICT_LAZY_STACK], &given.to_leaf, &given.to_index,
-                          &given.from_json))
+    if (!PyArg_ParseTuple(args, "O!O!O!OOO", &PyType_Type, &package.classes[TDICT_DENSE],
+                          &PyType_Type, &package.classes[TDICT_SUB_DICT], &PyType_Type,
+                          &package.classes[TDICT_LAZY_STACK], &package.to_leaf, &package.to_index,
+                          &package.from_json))
         return NULL;
-    for (int kind = TDICT_DENSE; kind <= TDICT_LAZY_STACK; kind++)
-        if (!PyType_IsSubtype(given.classes[kind], dict_type))
-            return PyErr_Format(PyExc_TypeError, "%R is not a dict class", given.classes[kind]);
-    py_flavour *self = (given.known = PyDict_New()) ? PyObject_New(py_flavour, type) : NULL;
-    if (!self)
-        return Py_XDECREF(given.known), NULL;
-    given.ob_base = self->ob_base;
-    *self = given;
     Py_INCREF(args);
-    return Py_NewRef((PyObject *)self);
+    Py_RETURN_NONE;
 }
 
-PyObject *wrap_dict(py_flavour *flavour, tdict *td)
+PyObject *wrap_dict(tdict *td)
 {
-    py_dict *self = (py_dict *)PyType_GenericAlloc(flavour->classes[tdict_kind_of(td)], 0);
+    py_dict *self = (py_dict *)PyType_GenericAlloc(package.classes[tdict_kind_of(td)], 0);
     if (!self)
         return tdict_release(td), NULL;
     self->td = td;
-    self->flavour = flavour;
     return (PyObject *)self;
 }
 
 /* Borrowed. One that is being destroyed may not have been taken out yet. */
-static PyObject *known_object(const py_flavour *flavour, PyObject *key)
+static PyObject *known_object(PyObject *key)
 {
-    PyObject *address = PyDict_GetItem(flavour->known, key);
+    PyObject *address = PyDict_GetItem(known, key);
     PyObject *object = address ? PyLong_AsVoidPtr(address) : NULL;
     return object && Py_REFCNT(object) ? object : NULL;
 }
@@ -48,29 +41,29 @@ bool make_known(PyObject *self)
         return true;
     OWNED PyObject *key = PyLong_FromVoidPtr(dict->td);
     OWNED PyObject *address = key ? PyLong_FromVoidPtr(self) : NULL;
-    if (!address || PyDict_SetItem(dict->flavour->known, key, address))
+    if (!address || PyDict_SetItem(known, key, address))
         return false;
     dict->known_as = Py_NewRef(key);
     return true;
 }
 
-PyObject *wrap_known_dict(py_flavour *flavour, tdict *td)
+PyObject *wrap_known_dict(tdict *td)
 {
     OWNED PyObject *key = PyLong_FromVoidPtr(td);
-    PyObject *self = key ? known_object(flavour, key) : NULL;
+    PyObject *self = key ? known_object(key) : NULL;
     if (self || !key)
         return tdict_release(td), Py_XNewRef(self);
-    self = wrap_dict(flavour, td);
+    self = wrap_dict(td);
     if (self && !make_known(self))
         Py_CLEAR(self);
     return self;
 }
 
-PyObject *dict_unless(tdict_status status, py_flavour *flavour, tdict **made)
+PyObject *dict_unless(tdict_status status, tdict **made)
 {
     if (!status && PyErr_Occurred())
         return tdict_release(*made), NULL;
-    return status ? raise_status(status) : wrap_dict(flavour, *made);
+    return status ? raise_status(status) : wrap_dict(*made);
 }
 
 PyObject *view_unless(tdict_status status, PyObject *source, tdict **made)
@@ -78,7 +71,7 @@ PyObject *view_unless(tdict_status status, PyObject *source, tdict **made)
     if (status)
         return raise_status(status);
     bool may_be_member = tdict_kind_of(((py_dict *)source)->td) == TDICT_LAZY_STACK;
-    return (may_be_member ? wrap_known_dict : wrap_dict)(flavour_of(source), *made);
+    return (may_be_member ? wrap_known_dict : wrap_dict)(*made);
 }
 
 int to_dict(PyObject *object, tdict **out)
@@ -109,25 +102,13 @@ int to_dicts(PyObject *object, dicts_argument *out)
     return true;
 }
 
-static PyObject *new_dict(PyTypeObject *type, PyObject *Py_UNUSED(args),
-                          PyObject *Py_UNUSED(keywords))
-{
-    OWNED PyObject *flavour = PyObject_GetAttr((PyObject *)type, flavour_name);
-    if (flavour && Py_TYPE(flavour) != flavour_type)
-        return PyErr_Format(PyExc_TypeError, "%R has no flavour", type);
-    PyObject *self = flavour ? PyType_GenericAlloc(type, 0) : NULL;
-    if (self)
-        ((py_dict *)self)->flavour = (py_flavour *)flavour;
-    return self;
-}
-
 static void dealloc(PyObject *object)
 {
     py_dict *self = (py_dict *)object;
     if (self->known_as) {
-        PyObject *address = PyDict_GetItem(self->flavour->known, self->known_as);
+        PyObject *address = PyDict_GetItem(known, self->known_as);
         if (address && PyLong_AsVoidPtr(address) == object)
-            PyDict_DelItem(self->flavour->known, self->known_as);
+            PyDict_DelItem(known, self->known_as);
         Py_DECREF(self->known_as);
     }
     tdict_release(self->td);
@@ -164,15 +145,6 @@ static PyObject *begin_stack(PyObject *self, PyObject *args)
             return NULL;
     tdict *td;
     return begin_with(self, tdict_lazy_stack(members.dicts, members.count, dim, &td), &td);
-}
-
-static PyObject *in_flavour(PyObject *self, PyObject *args)
-{
-    py_flavour *flavour;
-    if (!PyArg_ParseTuple(args, "O!", flavour_type, &flavour))
-        return NULL;
-    return flavour == flavour_of(self) ? Py_NewRef(self)
-                                       : wrap_known_dict(flavour, tdict_retain(handle_of(self)));
 }
 
 static PyObject *get_item(PyObject *self, PyObject *item)
@@ -259,9 +231,8 @@ int add_dict(PyObject *module)
                                        {0}};
     static PyMethodDef methods[] = {{"_begin_dense", begin_dense, METH_O, NULL},
                                     {"_begin_stack", begin_stack, METH_VARARGS, NULL},
-                                    {"_in_flavour", in_flavour, METH_VARARGS, NULL},
                                     {0}};
-    static PyType_Slot slots[] = {{Py_tp_new, new_dict},
+    static PyType_Slot slots[] = {{Py_tp_new, PyType_GenericNew},
                                   {Py_tp_dealloc, dealloc},
                                   {Py_tp_getset, properties},
                                   {Py_tp_methods, methods},
@@ -270,12 +241,9 @@ int add_dict(PyObject *module)
                                   {0}};
     static PyType_Spec spec = {"pytdict._core.Dict", sizeof(py_dict), 0,
                                Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE, slots};
-    static PyType_Slot flavour_slots[] = {{Py_tp_new, new_flavour}, {0}};
-    static PyType_Spec flavour_spec = {"pytdict._core.Flavour", sizeof(py_flavour), 0,
-                                       Py_TPFLAGS_DEFAULT, flavour_slots};
-    static PyMethodDef functions[] = {{"is_key", is_key, METH_O, NULL}, {0}};
-    return !(flavour_name = PyUnicode_InternFromString("_flavour")) ||
-           add_type(module, &spec, &dict_type) || add_type(module, &flavour_spec, &flavour_type) ||
+    static PyMethodDef functions[] = {
+        {"is_key", is_key, METH_O, NULL}, {"set_package", set_package, METH_VARARGS, NULL}, {0}};
+    return !(known = PyDict_New()) || add_type(module, &spec, &dict_type) ||
            add_methods(dict_entry_methods) || add_methods(dict_view_methods) ||
            add_methods(dict_write_methods) || add_methods(dict_copy_methods) ||
            add_methods(dict_file_methods) || PyModule_AddFunctions(module, functions);

@@ -1,4 +1,4 @@
-/* The base of the tensordict classes: a handle, and the flavour of leaves that it gives. */
+/* The base of the NumPy tensordict classes: a handle. */
 #ifndef PYTDICT_DICT_H
 #define PYTDICT_DICT_H
 
@@ -6,27 +6,20 @@
 #include "gil.h"
 #include "tensor.h"
 
-/* Made once for NumPy and once for PyTorch, and never freed. */
-typedef struct py_flavour {
-    PyObject_HEAD
+/* What the Python side gives the extension, once. */
+typedef struct py_package {
     PyTypeObject *classes[TDICT_LAZY_STACK + 1]; /* by tdict_kind */
     PyObject *to_leaf, *to_index, *from_json;
-    PyObject *known; /* the addresses of objects, by those of their handles */
-} py_flavour;
+} py_package;
 
 typedef struct py_dict {
     PyObject_HEAD
-    tdict *td; /* NULL until __init__ */
-    py_flavour *flavour;
-    PyObject *known_as; /* its key in the flavour's `known`, if it is there */
+    tdict *td;          /* NULL until __init__ */
+    PyObject *known_as; /* its key among the known objects, if it is there */
 } py_dict;
 
-extern PyTypeObject *dict_type, *flavour_type SHARED(flavour_type);
-
-static inline py_flavour *flavour_of(PyObject *self)
-{
-    return ((py_dict *)self)->flavour;
-}
+extern py_package package;
+extern PyTypeObject *dict_type;
 
 static inline tdict *handle_of(PyObject *self)
 {
@@ -38,14 +31,14 @@ static inline tdict *handle_of(PyObject *self)
 
 /* These take the handle over. The second is for one that may have an object already, as nested
  * dicts and members do, so that `td["next"] is td["next"]`. */
-PyObject *wrap_dict(py_flavour *flavour, tdict *td);
-PyObject *wrap_known_dict(py_flavour *flavour, tdict *td);
+PyObject *wrap_dict(tdict *td);
+PyObject *wrap_known_dict(tdict *td);
 
 /* For an object whose handle is going into another dict. */
 bool make_known(PyObject *self);
 
-/* `*made` in `flavour`, or the exception for `status`. */
-PyObject *dict_unless(tdict_status status, py_flavour *flavour, tdict **made) SHARED(dict_unless);
+/* `*made`, or the exception for `status`. */
+PyObject *dict_unless(tdict_status status, tdict **made) SHARED(dict_unless);
 
 /* The same, for a view of `source`. */
 PyObject *view_unless(tdict_status status, PyObject *source, tdict **made);

@@ -9,8 +9,7 @@ static PyObject *copy_by(tdict_status (*call)(const tdict *, const tdict_place *
         return NULL;
     tdict *td = handle_of(self), *out;
     return dict_unless(
-        WORK(cost_at(&place, tdict_bytes(td)), &td, 1, call(td, if_given(&place), &out)),
-        flavour_of(self), &out);
+        WORK(cost_at(&place, tdict_bytes(td)), &td, 1, call(td, if_given(&place), &out)), &out);
 }
 
 static PyObject *clone_dict(PyObject *self, PyObject *place)
@@ -32,7 +31,7 @@ static PyObject *empty_like(PyObject *self, PyObject *args)
     tdict *td = handle_of(self), *out;
     return dict_unless(WORK(place.backing == TDICT_HEAP ? 0 : ALWAYS_LARGE, &td, 1,
                             tdict_empty_like(td, batch.shape, if_given(&place), &out)),
-                       flavour_of(self), &out);
+                       &out);
 }
 
 /* A view where the strides allow one. */
@@ -48,8 +47,8 @@ static PyObject *reshape(PyObject *self, PyObject *batch_size)
     return view_unless(status, self, &out);
 }
 
-/* _join(parts, dim, along_new_dim), in the flavour of `self`. */
-static PyObject *join(PyObject *self, PyObject *args)
+/* _join(parts, dim, along_new_dim) */
+static PyObject *join(PyObject *Py_UNUSED(self), PyObject *args)
 {
     DICTS_ARGUMENT(parts);
     int dim, stacks;
@@ -62,7 +61,7 @@ static PyObject *join(PyObject *self, PyObject *args)
     return dict_unless(
         WORK(bytes, parts.dicts, parts.count,
              (stacks ? tdict_stack : tdict_cat)(parts.dicts, parts.count, dim, NULL, &out)),
-        flavour_of(self), &out);
+        &out);
 }
 
 static PyObject *gather(PyObject *self, PyObject *args)
@@ -73,7 +72,7 @@ static PyObject *gather(PyObject *self, PyObject *args)
         return NULL;
     tdict *td = handle_of(self), *out;
     return dict_unless(WORK(tdict_bytes(td), &td, 1, tdict_gather(td, dim, index, NULL, &out)),
-                       flavour_of(self), &out);
+                       &out);
 }
 
 /* _where(condition, other, number): with no other dict, the number stands in for it. */
@@ -89,7 +88,7 @@ static PyObject *where(PyObject *self, PyObject *args)
     return dict_unless(WORK(tdict_bytes(pair[0]), pair, 2,
                             pair[1] ? tdict_where(pair[0], condition, pair[1], pad, NULL, &out)
                                     : tdict_where_scalar(pair[0], condition, number, NULL, &out)),
-                       flavour_of(self), &out);
+                       &out);
 }
 
 static bool is_mapping(tdict_backing backing)

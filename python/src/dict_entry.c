@@ -45,18 +45,17 @@ PyObject *get_entry(PyObject *self, PyObject *key, PyObject *fallback)
     if (!to_key(key, &at))
         return NULL;
     tdict *td = handle_of(self), *nested;
-    py_flavour *flavour = flavour_of(self);
     tdict_entry_info info;
     tdict_status status = tdict_describe(td, at.key, &info);
     if (status)
         return status == TDICT_E_KEY ? get_missing(td, at.key, fallback) : raise_status(status);
     if (info.kind == TDICT_NESTED) {
         status = tdict_get_dict(td, at.key, &nested);
-        return status ? raise_status(status) : wrap_known_dict(flavour, nested);
+        return status ? raise_status(status) : wrap_known_dict(nested);
     }
     bool is_leaf = info.kind == TDICT_LEAF;
     OWNED PyObject *raw = is_leaf ? tensor_at(td, at.key) : json_at(td, at.key);
-    return raw ? PyObject_CallFunctionObjArgs(is_leaf ? flavour->to_leaf : flavour->from_json, raw,
+    return raw ? PyObject_CallFunctionObjArgs(is_leaf ? package.to_leaf : package.from_json, raw,
                                               NULL)
                : NULL;
 }

@@ -2,6 +2,7 @@
 #include "dict.h"
 #include "dict/backing.h"
 #include "ipc/parcel.h"
+#include "storage/directory.h"
 
 static PyObject *save(PyObject *self, PyObject *args)
 {
@@ -63,26 +64,24 @@ PyMethodDef dict_file_methods[] = {
 /* The descriptors are a buffer of C ints. */
 static PyObject *open_parcel(PyObject *Py_UNUSED(module), PyObject *args)
 {
-    py_flavour *flavour;
     BUFFER_ARGUMENT(bytes);
     BUFFER_ARGUMENT(fds);
     tdict *out;
-    if (!PyArg_ParseTuple(args, "O!y*y*", flavour_type, &flavour, &bytes, &fds))
+    if (!PyArg_ParseTuple(args, "y*y*", &bytes, &fds))
         return NULL;
     return dict_unless(
         tdi_parcel_open(bytes.buf, (size_t)bytes.len, fds.buf, (size_t)fds.len / sizeof(int), &out),
-        flavour, &out);
+        &out);
 }
 
 static PyObject *attach(PyObject *Py_UNUSED(module), PyObject *args)
 {
-    py_flavour *flavour;
     const char *name;
     tdict_access access;
     tdict *out;
-    if (!PyArg_ParseTuple(args, "O!yi", flavour_type, &flavour, &name, &access))
+    if (!PyArg_ParseTuple(args, "yi", &name, &access))
         return NULL;
-    return dict_unless(tdict_attach(name, access, &out), flavour, &out);
+    return dict_unless(tdict_attach(name, access, &out), &out);
 }
 
 static void note_skipped(const char *entry, void *list)
@@ -98,7 +97,6 @@ static void note_skipped(const char *entry, void *list)
 /* (dict, format, metadata, skipped entries) */
 static PyObject *open_path(PyObject *Py_UNUSED(module), PyObject *args)
 {
-    py_flavour *flavour;
     const char *path;
     KEYS_ARGUMENT(wanted);
     tdict_format format = 0;
@@ -109,14 +107,13 @@ static PyObject *open_path(PyObject *Py_UNUSED(module), PyObject *args)
                             .context = skipped,
                             .format = &format,
                             .metadata = &metadata};
-    if (!skipped || !PyArg_ParseTuple(args, "O!yiIO&lll", flavour_type, &flavour, &path,
-                                      &opts.access, &opts.flags, to_keys, &wanted, &opts.first_row,
-                                      &opts.rows, &opts.max_memory))
+    if (!skipped || !PyArg_ParseTuple(args, "yiIO&lll", &path, &opts.access, &opts.flags, to_keys,
+                                      &wanted, &opts.first_row, &opts.rows, &opts.max_memory))
         return NULL;
     opts.keys = wanted.keys;
     opts.key_count = wanted.count;
     tdict *out;
-    OWNED PyObject *td = dict_unless(WITHOUT_GIL(tdict_open(path, &opts, &out)), flavour, &out);
+    OWNED PyObject *td = dict_unless(WITHOUT_GIL(tdict_open(path, &opts, &out)), &out);
     PyObject *result =
         td ? Py_BuildValue("OszO", td, tdict_format_name(format), metadata, skipped) : NULL;
     tdict_string_free(metadata);
@@ -131,11 +128,41 @@ static PyObject *format_for_path(PyObject *Py_UNUSED(module), PyObject *args)
     return text_or_none(tdict_format_name(tdict_format_for_path(path)));
 }
 
+static tdict_status publish_directory(tdi_dir_draft *draft)
+{
+    TDI_TRY(tdi_dir_draft_sync(draft));
+    return tdi_dir_draft_publish(draft);
+}
+
+/* replace_directory(path, fill, salvage): fill(draft) makes what takes the place of `path` in one
+ * step. salvage(draft) then sees the old directory, which is about to be removed, if there was one.
+ */
+static PyObject *replace_directory(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    const char *path;
+    PyObject *fill, *salvage;
+    TDI_DIR_DRAFT(draft);
+    if (!PyArg_ParseTuple(args, "yOO", &path, &fill, &salvage))
+        return NULL;
+    tdict_status status = tdi_in_file(tdi_dir_draft_open(path, &draft), path);
+    if (status)
+        return raise_status(status);
+    OWNED PyObject *temporary = PyUnicode_DecodeFSDefault(draft.temp_path);
+    OWNED PyObject *filled = temporary ? PyObject_CallFunction(fill, "O", temporary) : NULL;
+    if (!filled)
+        return NULL;
+    status = tdi_in_file(WITHOUT_GIL(publish_directory(&draft)), path);
+    if (status || !draft.temp_path)
+        return none_unless(status);
+    return PyObject_CallFunction(salvage, "O", temporary);
+}
+
 int add_files(PyObject *module)
 {
     static PyMethodDef functions[] = {{"open_parcel", open_parcel, METH_VARARGS, NULL},
                                       {"attach", attach, METH_VARARGS, NULL},
                                       {"open", open_path, METH_VARARGS, NULL},
+                                      {"replace_directory", replace_directory, METH_VARARGS, NULL},
                                       {"format_for_path", format_for_path, METH_VARARGS, NULL},
                                       {0}};
     return PyModule_AddFunctions(module, functions);

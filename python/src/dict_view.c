@@ -45,7 +45,7 @@ static PyObject *raise_index_error(tdict_idx index, tdict_status status)
 PyObject *get_rows(PyObject *self, PyObject *index)
 {
     INDEX_ARGUMENT(at);
-    if (!read_index(index, flavour_of(self)->to_index, &at))
+    if (!read_index(index, package.to_index, &at))
         return NULL;
     tdict *td = handle_of(self), *rows;
     tdict_kind kind = tdict_kind_of(td);
@@ -65,7 +65,7 @@ static PyObject *sub(PyObject *self, PyObject *index)
 {
     INDEX_ARGUMENT(at);
     tdict *out;
-    if (!read_index(index, flavour_of(self)->to_index, &at))
+    if (!read_index(index, package.to_index, &at))
         return NULL;
     tdict_status status = tdict_sub(handle_of(self), at.index, &out);
     return status ? raise_index_error(at.index, status) : view_unless(status, self, &out);
@@ -84,7 +84,7 @@ static PyObject *member(PyObject *self, PyObject *args)
 static PyObject *parent(PyObject *self, PyObject *Py_UNUSED(args))
 {
     tdict *out = tdict_retain(handle_of(self)->parent);
-    return out ? wrap_known_dict(flavour_of(self), out) : Py_NewRef(Py_None);
+    return out ? wrap_known_dict(out) : Py_NewRef(Py_None);
 }
 
 static PyObject *append(PyObject *self, PyObject *added)
@@ -208,7 +208,7 @@ static PyObject *unbind(PyObject *self, PyObject *args)
 static PyObject *shallow_copy(PyObject *self, PyObject *Py_UNUSED(args))
 {
     tdict *out;
-    return dict_unless(tdict_shallow_copy(handle_of(self), &out), flavour_of(self), &out);
+    return dict_unless(tdict_shallow_copy(handle_of(self), &out), &out);
 }
 
 static PyObject *select_keys(PyObject *self, PyObject *args)
@@ -218,8 +218,7 @@ static PyObject *select_keys(PyObject *self, PyObject *args)
     tdict *out;
     if (!PyArg_ParseTuple(args, "O&I", to_keys, &kept, &flags))
         return NULL;
-    return dict_unless(tdict_select(handle_of(self), kept.keys, kept.count, flags, &out),
-                       flavour_of(self), &out);
+    return dict_unless(tdict_select(handle_of(self), kept.keys, kept.count, flags, &out), &out);
 }
 
 static PyObject *exclude_keys(PyObject *self, PyObject *keys)
@@ -228,8 +227,7 @@ static PyObject *exclude_keys(PyObject *self, PyObject *keys)
     tdict *out;
     if (!to_keys(keys, &dropped))
         return NULL;
-    return dict_unless(tdict_exclude(handle_of(self), dropped.keys, dropped.count, &out),
-                       flavour_of(self), &out);
+    return dict_unless(tdict_exclude(handle_of(self), dropped.keys, dropped.count, &out), &out);
 }
 
 static PyObject *by_separator(tdict_status (*call)(const tdict *, const char *, tdict **),
@@ -239,7 +237,7 @@ static PyObject *by_separator(tdict_status (*call)(const tdict *, const char *, 
     tdict *out;
     if (!PyArg_ParseTuple(args, "s", &separator))
         return NULL;
-    return dict_unless(call(handle_of(self), separator, &out), flavour_of(self), &out);
+    return dict_unless(call(handle_of(self), separator, &out), &out);
 }
 
 static PyObject *flatten_keys(PyObject *self, PyObject *args)

@@ -19,7 +19,7 @@ static PyObject *write_leaf_at(PyObject *self, PyObject *args)
     PyObject *index;
     INDEX_ARGUMENT(rows);
     if (!PyArg_ParseTuple(args, "O&O&O", to_key, &at, to_array, &value, &index) ||
-        !read_index(index, flavour_of(self)->to_index, &rows))
+        !read_index(index, package.to_index, &rows))
         return NULL;
     tdict *td = handle_of(self);
     int64_t bytes = indexed_bytes(td, leaf_bytes(td, at.key), rows.index);
@@ -101,7 +101,7 @@ static PyObject *write_all_at(PyObject *self, PyObject *const *args, Py_ssize_t 
     INDEX_ARGUMENT(rows);
     if (count != 3)
         return PyErr_Format(PyExc_TypeError, "expected 3 arguments");
-    if (!read_index(args[1], flavour_of(self)->to_index, &rows) || !to_dict(args[0], &src))
+    if (!read_index(args[1], package.to_index, &rows) || !to_dict(args[0], &src))
         return NULL;
     tdict_status status = update(handle_of(self), src, &rows.index, 0);
     if (status == TDICT_E_KEY && args[2] == Py_True)

@@ -15,34 +15,6 @@ typedef struct dl_managed {
     void (*deleter)(struct dl_managed *self);
 } dl_managed;
 
-/* Tensors that have been lent, hashed by the address at which they were. */
-static py_tensor *lenders[4096];
-
-static py_tensor **lenders_at(const void *address)
-{
-    return &lenders[((uintptr_t)address * 0x9E3779B97F4A7C15u >> 40) % COUNT(lenders)];
-}
-
-static void note_lending(py_tensor *self)
-{
-    if (self->link)
-        return;
-    self->link = lenders_at(self->lent_at);
-    self->next = *self->link;
-    if (self->next)
-        self->next->link = &self->next;
-    *self->link = self;
-}
-
-void forget_lending(py_tensor *self)
-{
-    if (!self->link)
-        return;
-    *self->link = self->next;
-    if (self->next)
-        self->next->link = self->link;
-}
-
 /* A consumer may finish on any thread, or after the interpreter has. */
 static void drop_lender(void *lender)
 {
@@ -90,7 +62,6 @@ static PyObject *capsule_of(py_tensor *self, tdi_dl_versioned described, bool ve
     if (!capsule)
         return free(lent), NULL;
     Py_INCREF((PyObject *)self);
-    note_lending(self);
     return capsule;
 }
 
@@ -172,6 +143,7 @@ typedef struct dlpack_loan {
     loan loan;
     tdi_dl_versioned stand_in;
     dl_managed *managed;
+    PyObject *kept;
 } dlpack_loan;
 
 static void call_deleter(loan *ended)
@@ -179,6 +151,7 @@ static void call_deleter(loan *ended)
     dl_managed *managed = ((dlpack_loan *)ended)->managed;
     if (managed->deleter)
         managed->deleter(managed);
+    Py_DECREF(((dlpack_loan *)ended)->kept);
     free(ended);
 }
 
@@ -187,12 +160,11 @@ static void end_dlpack_loan(tdi_dl_versioned *stand_in)
     end_loan(stand_in->manager);
 }
 
-/* from_dlpack(capsule, start): `start` is the address of the tensor's storage, or 0. */
+/* from_dlpack(capsule, owner): as for from_buffer(). Any other `owner` lasts as the loan does. */
 PyObject *tensor_from_dlpack(PyObject *Py_UNUSED(module), PyObject *args)
 {
-    PyObject *capsule;
-    unsigned long start = 0;
-    if (!PyArg_ParseTuple(args, "O|k", &capsule, &start))
+    PyObject *capsule, *owner = Py_None;
+    if (!PyArg_ParseTuple(args, "O|O", &capsule, &owner))
         return NULL;
     dl_managed *managed = PyCapsule_GetPointer(capsule, CAPSULE);
     dlpack_loan *held = managed ? malloc(sizeof *held) : NULL;
@@ -203,15 +175,15 @@ PyObject *tensor_from_dlpack(PyObject *Py_UNUSED(module), PyObject *args)
                                        .manager = held,
                                        .deleter = end_dlpack_loan,
                                        .tensor = managed->tensor},
-                          .managed = managed};
+                          .managed = managed,
+                          .kept = owner};
     tdict_tensor *tensor;
     tdict_status status = tdict_tensor_from_dlpack(&held->stand_in, &tensor);
     if (status)
         return free(held), raise_status(status);
     PyCapsule_SetName(capsule, "used_" CAPSULE);
-    const void *address = (const void *)start; /* NOLINT(performance-no-int-to-ptr) */
-    for (const py_tensor *at = start ? *lenders_at(address) : NULL; at; at = at->next)
-        if (at->lent_at == address && take_back(&tensor, at))
-            break;
+    Py_INCREF(owner);
+    if (Py_TYPE(owner) == tensor_type)
+        take_back(&tensor, (py_tensor *)owner);
     return wrap_tensor(tensor);
 }

@@ -35,16 +35,15 @@ static PyObject *new_loader(PyTypeObject *type, PyObject *args, PyObject *Py_UNU
 static PyObject *next(PyObject *self, PyObject *args)
 {
     py_crew *crew = (py_crew *)self;
-    py_flavour *flavour;
     double timeout;
     tdict *batch = NULL;
-    if (!PyArg_ParseTuple(args, "O!O&", flavour_type, &flavour, to_timeout, &timeout) ||
+    if (!PyArg_ParseTuple(args, "O&", to_timeout, &timeout) ||
         !take_turn(&crew->turn, crew->handle))
         return NULL;
     if (!crew_end_turn(
             crew, WAIT(&crew->turn, NULL, 0, tdict_loader_next(crew->handle, timeout, &batch))))
         return tdict_release(batch), NULL;
-    return batch ? wrap_dict(flavour, batch) : Py_NewRef(Py_None);
+    return batch ? wrap_dict(batch) : Py_NewRef(Py_None);
 }
 
 /* (epoch, batch, batches in an epoch) */

@@ -160,9 +160,9 @@ PyMODINIT_FUNC PyInit__core(void)
     static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "pytdict._core", .m_size = -1,
                                      .m_methods = functions};
     static int (*const parts[])(PyObject *) = {
-        add_constants, add_tensor,   add_dict,      add_files,  add_task,
-        add_pool,      add_board,    add_replay,    add_loader, add_memory,
-        add_transfer,  add_stateful, add_optimizer, add_cache,  add_bag};
+        add_constants, add_tensor, add_dict,   add_files,  add_task,     add_pool,
+        add_board,     add_replay, add_loader, add_memory, add_transfer, add_stateful,
+        add_optimizer, add_cache,  add_bag,    add_torch};
     OWNED PyObject *errors = PyImport_ImportModule("pytdict._errors");
     make_error = errors ? PyObject_GetAttrString(errors, "from_status") : NULL;
     PyObject *module = make_error ? PyModule_Create(&definition) : NULL;

@@ -183,16 +183,15 @@ static PyObject *step(PyObject *object, PyObject *argument)
         &info);
 }
 
-static PyObject *state(PyObject *object, PyObject *args)
+static PyObject *state(PyObject *object, PyObject *Py_UNUSED(args))
 {
     py_optimizer *self = (py_optimizer *)object;
-    py_flavour *flavour;
     tdict *td;
-    if (!PyArg_ParseTuple(args, "O!", flavour_type, &flavour) || !begin(self))
+    if (!begin(self))
         return NULL;
     tdict_status status = tdict_optimizer_state(self->optimizer, &td);
     self->turn.holder = 0;
-    return dict_unless(status, flavour, &td);
+    return dict_unless(status, &td);
 }
 
 static PyObject *load(PyObject *object, PyObject *argument)
@@ -223,7 +222,7 @@ static PyObject *set_lr(PyObject *object, PyObject *args)
 int add_optimizer(PyObject *module)
 {
     static PyMethodDef methods[] = {
-        {"step", step, METH_O, NULL},           {"state", state, METH_VARARGS, NULL},
+        {"step", step, METH_O, NULL},           {"state", state, METH_NOARGS, NULL},
         {"load", load, METH_O, NULL},           {"numbers", numbers, METH_NOARGS, NULL},
         {"set_lr", set_lr, METH_VARARGS, NULL}, {0}};
     static PyType_Slot slots[] = {

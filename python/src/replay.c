@@ -174,15 +174,11 @@ static PyObject *save(PyObject *self, PyObject *args)
 }
 
 /* A view, so that nobody can change the buffer's own keys. */
-static PyObject *data(PyObject *self, PyObject *args)
+static PyObject *data(PyObject *self, PyObject *Py_UNUSED(args))
 {
-    py_flavour *flavour;
     tdict *out;
-    if (!PyArg_ParseTuple(args, "O!", flavour_type, &flavour))
-        return NULL;
     return dict_unless(
-        tdict_index(tdict_replay_data(replay_of(self)), TDICT_RANGE(0, TDICT_END), &out), flavour,
-        &out);
+        tdict_index(tdict_replay_data(replay_of(self)), TDICT_RANGE(0, TDICT_END), &out), &out);
 }
 
 /* (size, cursor, capacity) */
@@ -204,7 +200,7 @@ int add_replay(PyObject *module)
                                     {"sample", sample, METH_VARARGS, NULL},
                                     {"set_priorities", set_priorities, METH_VARARGS, NULL},
                                     {"save", save, METH_VARARGS, NULL},
-                                    {"data", data, METH_VARARGS, NULL},
+                                    {"data", data, METH_NOARGS, NULL},
                                     {"counts", counts, METH_NOARGS, NULL},
                                     {"fileno", descriptor, METH_NOARGS, NULL},
                                     {0}};

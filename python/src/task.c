@@ -104,14 +104,12 @@ static PyObject *get_cancelled(PyObject *self, void *Py_UNUSED(closure))
     return task ? PyBool_FromLong(tdict_task_cancelled(task)) : NULL;
 }
 
-static PyObject *dicts(PyObject *self, PyObject *flavour)
+static PyObject *dicts(PyObject *self, PyObject *Py_UNUSED(args))
 {
     const tdict_task *task = current(self);
-    if (task && Py_TYPE(flavour) != flavour_type)
-        return PyErr_Format(PyExc_TypeError, "expected a flavour");
     OWNED PyObject *list = task ? PyList_New((Py_ssize_t)task->dict_count) : NULL;
     for (size_t i = 0; list && i < task->dict_count; i++)
-        put_item(&list, i, wrap_dict((py_flavour *)flavour, tdict_retain(task->dicts[i])));
+        put_item(&list, i, wrap_dict(tdict_retain(task->dicts[i])));
     return list ? PyList_AsTuple(list) : NULL;
 }
 
@@ -135,7 +133,7 @@ int add_task(PyObject *module)
                                        {.name = "_command", .get = get_command},
                                        {.name = "_cancelled", .get = get_cancelled},
                                        {0}};
-    static PyMethodDef methods[] = {{"_dicts", dicts, METH_O, NULL}, {0}};
+    static PyMethodDef methods[] = {{"_dicts", dicts, METH_NOARGS, NULL}, {0}};
     static PyType_Slot slots[] = {{Py_tp_getset, properties}, {Py_tp_methods, methods}, {0}};
     static PyType_Spec spec = {"pytdict._core.Task", sizeof(py_task), 0,
                                Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE, slots};

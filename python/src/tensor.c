@@ -1,7 +1,7 @@
 #include "tensor.h"
 
 #include "arguments.h"
-#include "dict/shield.h"
+#include "dict/tensor.h"
 #include "gil.h"
 
 #include <stdatomic.h>
@@ -42,16 +42,13 @@ PyObject *wrap_tensor(tdict_tensor *tensor)
     }
     self->tensor = tensor;
     self->lent_at = NULL;
-    self->link = NULL;
     return_loans();
     return (PyObject *)self;
 }
 
 static void dealloc(PyObject *object)
 {
-    py_tensor *self = (py_tensor *)object;
-    forget_lending(self);
-    tdict_tensor_release(self->tensor);
+    tdict_tensor_release(((py_tensor *)object)->tensor);
     free_object(object);
 }
 
@@ -222,6 +219,16 @@ static PyObject *get_read_only(PyObject *self, void *Py_UNUSED(closure))
     return PyBool_FromLong(array_of(self)->flags & TDICT_NO_WRITE);
 }
 
+static PyObject *get_shared(PyObject *self, void *Py_UNUSED(closure))
+{
+    return PyBool_FromLong(tdi_tensor_storage(((py_tensor *)self)->tensor)->shares_writes);
+}
+
+static PyObject *get_backing(PyObject *self, void *Py_UNUSED(closure))
+{
+    return PyLong_FromLong(tdi_tensor_storage(((py_tensor *)self)->tensor)->backing);
+}
+
 static PyObject *get_has_format(PyObject *self, void *Py_UNUSED(closure))
 {
     return PyBool_FromLong(format_of(array_of(self)->dtype) != NULL);
@@ -274,6 +281,8 @@ int add_tensor(PyObject *module)
                                        {.name = "shape", .get = get_shape},
                                        {.name = "strides", .get = get_strides},
                                        {.name = "read_only", .get = get_read_only},
+                                       {.name = "shared", .get = get_shared},
+                                       {.name = "backing", .get = get_backing},
                                        {.name = "has_format", .get = get_has_format},
                                        {.name = "device", .get = get_device},
                                        {.name = "on_gpu", .get = get_on_gpu},

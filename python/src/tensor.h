@@ -7,8 +7,7 @@
 typedef struct py_tensor {
     PyObject_HEAD
     tdict_tensor *tensor;
-    char *lent_at;                  /* the address that others were given; NULL until then */
-    struct py_tensor *next, **link; /* among those lent by DLPack */
+    char *lent_at; /* the address that others were given; NULL until then */
     Py_ssize_t byte_strides[TDICT_MAX_RANK];
 } py_tensor;
 
@@ -41,6 +40,5 @@ void return_loans(void);
 PyObject *tensor_to_dlpack(PyObject *self, PyObject *args, PyObject *keywords);
 PyObject *tensor_dlpack_device(PyObject *self, PyObject *args);
 PyObject *tensor_from_dlpack(PyObject *module, PyObject *args);
-void forget_lending(py_tensor *self);
 
 #endif

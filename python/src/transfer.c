@@ -76,7 +76,7 @@ static PyObject *clone_async(PyObject *Py_UNUSED(module), PyObject *args)
     tdict *td = handle_of(source), *out;
     tdict_status status =
         WORK(ALWAYS_LARGE, &td, 1, tdict_clone_async(td, &place, stream, &out, &transfer));
-    OWNED PyObject *copy = dict_unless(status, flavour_of(source), &out);
+    OWNED PyObject *copy = dict_unless(status, &out);
     if (!copy)
         return tdict_transfer_release(transfer), NULL;
     return Py_BuildValue("ON", copy, wrap_transfer(transfer));

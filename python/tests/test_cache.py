@@ -151,7 +151,7 @@ def test_two_mappings_of_one_leaf_cannot_be_written(scratch):
 @pytest.mark.parametrize(
     ("call", "error", "words"),
     [
-        (lambda _: RowCache({"weight": np.zeros(3)}), TypeError, "pytdict dict"),
+        (lambda _: RowCache({"weight": np.zeros(3)}), TypeError, "is a tensordict"),
         (lambda _: RowCache(ramp(), 0), ValueError, "at least one"),
         (lambda _: RowCache(ramp(), 2, ratio=0.5), ValueError, "not both"),
         (lambda _: RowCache(ramp(), None, 0.5), TypeError, "positional"),

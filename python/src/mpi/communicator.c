@@ -55,18 +55,16 @@ void drop_pending(py_communicator *self, pending *dropped)
     tidy_between_calls(self);
 }
 
-/* Communicator(fortran_handle, flavour) */
+/* Communicator(fortran_handle) */
 static PyObject *new_communicator(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords))
 {
     int handle;
-    py_flavour *flavour;
-    if (!PyArg_ParseTuple(args, "iO!", &handle, flavour_type, &flavour))
+    if (!PyArg_ParseTuple(args, "i", &handle))
         return NULL;
     OWNED PyObject *object = PyType_GenericAlloc(type, 0);
     py_communicator *self = (py_communicator *)object;
     if (!self)
         return NULL;
-    self->flavour = flavour;
     self->turn.noun = "communicator";
     self->turn.spins = true;
     tdict_status status = WITHOUT_GIL(tdict_mpi_new(MPI_Comm_f2c(handle), &self->mpi));
@@ -112,7 +110,7 @@ static PyObject *receive(PyObject *object, PyObject *args)
         return NULL;
     tdict_status status = EXCHANGE(
         self, none, tdict_mpi_receive(self->mpi, from.rank, from.tag, &place, &out, &from));
-    PyObject *td = dict_unless(status, self->flavour, &out);
+    PyObject *td = dict_unless(status, &out);
     return td ? Py_BuildValue("Nii", td, from.rank, from.tag) : NULL;
 }
 
@@ -129,8 +127,7 @@ static PyObject *make_from_root(PyObject *object, PyObject *args, maker_fn *make
     tdict *out = NULL;
     if (!PyArg_ParseTuple(args, "O&iO&", to_dict_or_null, &dicts[0], &root, to_place, &place))
         return NULL;
-    return dict_unless(EXCHANGE(self, dicts, make(self->mpi, dicts[0], root, &place, &out)),
-                       self->flavour, &out);
+    return dict_unless(EXCHANGE(self, dicts, make(self->mpi, dicts[0], root, &place, &out)), &out);
 }
 
 static PyObject *broadcast(PyObject *object, PyObject *args)

@@ -15,7 +15,6 @@ typedef struct pending {
 typedef struct py_communicator {
     PyObject_HEAD
     tdict_mpi *mpi; /* NULL once closed */
-    py_flavour *flavour;
     turn turn;
     _Atomic unsigned long calls; /* that reached the library, or could not have the turn */
     pending *dropped;

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from multiprocessing import reduction
 from typing import Any
 
 import numpy as np
@@ -11,11 +12,11 @@ import torch
 from pytdict import _core
 from pytdict._devices import current_stream
 from pytdict._from_torch import from_torch
+from pytdict._handles import torch_handles
 from pytdict._leaves import Leaves
+from pytdict._torch.storage import mark
 
-# The public wrappers around these cost as much again.
-_set_grad_enabled = getattr(torch._C, "_set_grad_enabled", torch.set_grad_enabled)
-_from_capsule = getattr(torch._C, "_from_dlpack", torch.from_dlpack)
+_from_capsule = torch._C._from_dlpack  # the public wrapper costs as much again
 
 _IN_PLACE_OPERATORS = "add sub mul truediv div floordiv mod pow and or xor lshift rshift"
 _WRITERS = {"__setitem__", *(f"__i{name}__" for name in _IN_PLACE_OPERATORS.split())}
@@ -75,6 +76,13 @@ class ReadOnlyTensor(torch.Tensor):
         return self.clone()
 
 
+def _as_read_only(tensor: Any) -> Any:
+    return tensor.as_subclass(ReadOnlyTensor)
+
+
+reduction.register(ReadOnlyTensor, lambda leaf: (_as_read_only, (leaf.as_subclass(torch.Tensor),)))
+
+
 def _is_view_property(getter: Any) -> bool:
     name = getattr(getattr(getter, "__self__", None), "__name__", "")
     return name in ("data", "T", "mT", "H", "mH", "real", "imag")
@@ -90,9 +98,24 @@ def _guard_views(result: Any, source: Any) -> Any:
     return result
 
 
-def _from_gpu(tensor: _core.Tensor) -> Any:
-    """The current stream waits for the library's transfers. DLPack calls the default one None."""
-    return _from_capsule(tensor.__dlpack__(stream=current_stream(tensor.device) or None))
+def bare_storage(tensor: _core.Tensor) -> Any:
+    """An unmarked storage over writable host memory."""
+    return _from_capsule(tensor.__dlpack__()).untyped_storage()
+
+
+def lend(tensor: _core.Tensor, is_marked: bool = False) -> Any:
+    """A torch tensor over the same memory. BufferError if PyTorch cannot be trusted with that.
+
+    Its storage is marked as the library's, unless that is only heap memory and not `is_marked`.
+    """
+    if tensor.on_gpu:
+        # The current stream waits for the library's transfers. DLPack calls the default one None.
+        leaf = _from_capsule(tensor.__dlpack__(stream=current_stream(tensor.device) or None))
+    else:
+        leaf = _from_capsule(tensor.__dlpack__())
+    if is_marked or tensor.backing != _core.HEAP or tensor.read_only:
+        mark(leaf.untyped_storage(), tensor)
+    return leaf
 
 
 class TorchLeaves(Leaves):
@@ -104,22 +127,20 @@ class TorchLeaves(Leaves):
         """PyTorch has no such device as "ram"."""
         return name if name == "ram" else torch.device(name)
 
-    def to_leaf(self, tensor: _core.Tensor) -> Any:
+    def to_dict(self, handle: Any) -> Any:
+        return torch_handles().from_handle(handle)
+
+    def dict_of(self, source: Any) -> Any:
+        return torch_handles().dict_of(source)
+
+    def to_leaf(self, tensor: _core.Tensor, is_marked: bool = False) -> Any:
         try:
-            leaf = _from_gpu(tensor) if tensor.on_gpu else _from_capsule(tensor.__dlpack__())
+            leaf = lend(tensor, is_marked)
         except BufferError:
             if tensor.on_gpu:
-                return _from_gpu(tensor.clone(None)).as_subclass(ReadOnlyTensor)
+                return _as_read_only(lend(tensor.clone(None)))
             return self._read_only_copy(tensor)
-        if tensor.read_only:
-            return leaf.as_subclass(ReadOnlyTensor)
-        # Autograd refuses to write into a view made like this. The graph would go with the object.
-        recording = torch.is_grad_enabled()
-        try:
-            _set_grad_enabled(False)
-            return leaf[...]
-        finally:
-            _set_grad_enabled(recording)
+        return _as_read_only(leaf) if tensor.read_only else leaf
 
     def to_tensor(self, value: Any, to_keep: bool = True) -> _core.Tensor | None:
         if type(value) is torch.Tensor:
@@ -131,10 +152,10 @@ class TorchLeaves(Leaves):
         bits = np.array(tensor, order="C")
         sealed = _core.from_buffer(bits.data.toreadonly(), None, tensor.dtype)
         try:
-            leaf = _from_capsule(sealed.__dlpack__())
+            leaf = lend(sealed)
         except BufferError:  # before Linux 5.14
             leaf = torch.from_numpy(bits).view(self.dtype(tensor.dtype))
-        return leaf.as_subclass(ReadOnlyTensor)
+        return _as_read_only(leaf)
 
     def _as_literal(self, array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
         if array.dtype.kind in "fc" and torch.get_default_dtype() != torch.float64:

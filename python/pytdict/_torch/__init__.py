@@ -1,0 +1,1 @@
+"""The PyTorch layer. `storage` and `leaves` need only PyTorch, and the rest tensordict too."""

@@ -1,0 +1,440 @@
+"""Mapping, saving and opening.
+
+The library reads and writes every single file, and directories of ordinary tensors. tensordict
+writes any other directory, such as one with a tensorclass, but under a temporary name.
+"""
+
+from __future__ import annotations
+
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import tensordict
+import torch
+from tensordict.utils import TensorDictFuture
+
+from pytdict import _core
+from pytdict._classes import TensorDict as Handle
+from pytdict._devices import PathLike, place
+from pytdict._storage import Format, Mode, check_not_in_use
+from pytdict._torch import directories, handles, internals
+from pytdict._torch.internals import TheirDict
+from pytdict._torch.leaves import lend
+from pytdict._torch.undo import keeping_structure
+
+_CPU = torch.device("cpu")
+# tensordict writes its own fields over entries of these names.
+_RESERVED_KEYS = {"shape", "device", "_type"}
+
+
+def _format_of(prefix: Any) -> str | None:
+    """Of a single file that only the library knows."""
+    name = None if prefix is None else _core.format_for_path(os.fsencode(prefix))
+    return None if name in ("memmap", "tdz") else name
+
+
+def _refuse_borrowed(td: Any) -> None:
+    if td._is_borrowed:
+        td.unlock_()
+
+
+# Single files
+
+
+def _handle_of(td: Any) -> Any:
+    if (handle := handles.own_handle(td)) is not None:
+        return handle
+    handle = handles.to_handle(td)
+    handle._mapped_from, handle._is_borrowed = td._mapped_from, td._is_borrowed
+    return handle
+
+
+def opened(handle: Any) -> Any:
+    """A dict for a whole segment or file."""
+    td = handles.from_handle(handle)
+    td._handle, td._mapped_from = handle if handle._locked else None, handle._mapped_from
+    internals.set_saved_path(td, handle._saved_path)
+    return td
+
+
+def _follow(td: Any, handle: Any) -> Any:
+    handles.rebind(td, handle)
+    for level in internals.walk(td):
+        if isinstance(level, TheirDict):
+            internals.set_flags(level, mapped=True)
+    td._handle, td._mapped_from = handle, handle._mapped_from
+    internals.set_saved_path(td, handle._saved_path)
+    return td
+
+
+def _save_with_library(td: Any, prefix: PathLike, **options: Any) -> Any:
+    handle = _handle_of(td)
+    before = handle._parcel()[0] if handle._lives_at(prefix) else None
+    result = handle.save(prefix, **options)
+    if before is not None and handle._parcel()[0] != before:  # its own file has been made anew
+        _follow(td, handle)
+        td._handle = handle if td.is_locked else None
+    return None if result is None else opened(result)
+
+
+def _map_file(td: Any, method: str, prefix: PathLike, copy_existing: bool, existsok: bool) -> Any:
+    if method != "memmap_":
+        return opened(getattr(_handle_of(td), method)(prefix, existsok=existsok))
+    if any(map(internals.is_flagged_shared, internals.dense_levels(td))):
+        raise RuntimeError("a shared dict cannot move to a file; use memmap()")
+    return _follow(td, _handle_of(td).memmap_(prefix, copy_existing, existsok=existsok)).lock_()
+
+
+# Directories
+
+
+def _is_ordinary(td: Any) -> bool:
+    leaves = _core.torch_leaves(td, internals.VALUES)
+    if leaves is None or not _core.torch_is_eager():
+        return False
+    if not all(it.is_cpu and it.layout is torch.strided and not it.is_nested for it in leaves):
+        return False
+    keys = (key for level in internals.dense_levels(td) for key in internals.entries(level))
+    return all(map(directories.is_plain_key, keys))
+
+
+def _bind_files(td: Any, handle: Any, folder: Path | None, mode: str | None = None) -> Any:
+    """Give `td` the leaves of `handle`, which is mapped from `folder` or from a nameless file."""
+    new, start = {}, None if folder is None else f"{folder.absolute()}/"
+    for key, value in internals.entries(td).items():
+        if isinstance(value, TheirDict):
+            _bind_files(value, handle._get(key), folder and folder / key, mode)
+        else:
+            name = start and f"{start}{key}.memmap"
+            new[key] = internals.mapped_tensor(lend(handle._get_tensor(key)), name, mode)
+    internals.replace_entries(td, new)
+    internals.set_saved_path(td, None if mode == "r" else folder)
+    return td
+
+
+def _as_mapped(td: Any) -> Any:
+    for level in internals.dense_levels(td):
+        internals.set_flags(level, mapped=True)
+        internals.set_device(level, _CPU)
+    internals.relock(td)
+    return td
+
+
+def _is_what_is_in(td: Any, folder: Path, tree: Any, mappings: directories.Mappings) -> bool:
+    found = internals.entries(td)
+    saved = {key: it for key, it in (tree or {}).items() if isinstance(it, dict)}
+    names = (tree or {}).get("_names") or [None] * td.ndim
+    if not tree or (saved.keys(), tree["shape"], names) != (found.keys(), [*td.shape], td.names):
+        return False
+    for key, value in found.items():
+        if isinstance(value, TheirDict):
+            is_same = _is_what_is_in(value, folder / key, saved[key].get("tree"), mappings)
+        else:
+            layout = saved[key].get("shape"), saved[key].get("dtype")
+            is_same = layout == ([*value.shape], str(value.dtype)) and (
+                not value.numel() or mappings.is_all_of(value, folder / f"{key}.memmap")
+            )
+        if not is_same:
+            return False
+    return True
+
+
+def _map_ordinary(td: Any, method: str, folder: Path | None) -> Any:
+    """None if the library cannot."""
+    if (handle := handles.try_handle(td)) is None:
+        return None
+    if folder is None:
+        where = place(_core.FILE)
+        like = method == "memmap_like"
+        handle = handle._empty_like(handle._shape, where) if like else handle._clone(where)
+    else:
+        try:
+            flags = _core.STRUCTURE_ONLY * (method == "memmap_like")
+            handle._write_file(folder, "memmap", True, flags)
+        except FileExistsError:  # it holds other files too
+            return None
+        handle = Handle.open(folder, "r+")
+    return _as_mapped(_bind_files(td if method == "memmap_" else td.copy(), handle, folder))
+
+
+def _check_target(td: Any, folder: Path, existsok: bool) -> None:
+    if not existsok and (folder / directories.META).exists():
+        raise RuntimeError(f"a tensordict already exists in {folder}; pass existsok=True")
+    for level in internals.dense_levels(td):
+        if taken := _RESERVED_KEYS & internals.entries(level).keys():
+            raise RuntimeError(f"a memmap directory cannot hold the key {taken.pop()!r}; rename it")
+
+
+def _map_directory(
+    td: Any, method: str, folder: Path, copy_existing: bool, existsok: bool, options: dict[str, Any]
+) -> Any:
+    _check_target(td, folder, existsok)
+    files = [Path(it) for it in set(map(internals.file_of, internals.tensors_in(td))) if it]
+    homes = {
+        home.resolve().is_relative_to(folder.resolve()) for home in {it.parent for it in files}
+    }
+    is_ordinary = options.get("robust_key", True) and _is_ordinary(td)
+    if is_ordinary and True in homes and method != "memmap_like":
+        tree = directories.plain_tree(folder) if (folder / directories.META).exists() else None
+        if _is_what_is_in(td, folder, tree, directories.Mappings()):
+            flush(td)
+            result = td if method == "memmap_" else td.copy()
+            for level, path in _levels_with_paths(result, folder):
+                internals.set_saved_path(level, path)
+            return _as_mapped(result)
+    check_not_in_use(folder)
+    may_copy = copy_existing or method != "memmap_"
+    is_plain_copy = is_ordinary and True not in homes and (may_copy or not homes)
+    if is_plain_copy and (result := _map_ordinary(td, method, folder)) is not None:
+        return result
+    inherited = internals.adopting(getattr(td._their_class, method))
+    with keeping_structure(td):
+        return directories.replace(
+            td, folder, lambda draft: inherited(td, draft, may_copy, **options)
+        )
+
+
+def _levels_with_paths(td: Any, folder: Path) -> list[tuple[Any, Path]]:
+    nested = [(it, key) for key, it in internals.entries(td).items() if isinstance(it, TheirDict)]
+    return [(td, folder), *(x for it, key in nested for x in _levels_with_paths(it, folder / key))]
+
+
+def _map(td: Any, method: str, prefix: Any, copy_existing: bool, options: dict[str, Any]) -> Any:
+    inherited = internals.adopting(getattr(td._their_class, method))
+    if method == "memmap_":
+        if prefix is None and td._mapped_from is not None:
+            prefix = td._mapped_from
+        if not (prefix is not None and os.path.realpath(prefix) == td._mapped_from):
+            _refuse_borrowed(td)
+    if _format_of(prefix) or prefix is not None and os.path.realpath(prefix) == td._mapped_from:
+        return _map_file(td, method, prefix, copy_existing, options.get("existsok", True))
+    own = internals.saved_path(td)
+    if prefix is None and method != "memmap_like" and not _format_of(own):
+        prefix = own
+    is_archive = options.get("archive")
+    if is_archive is None:
+        is_archive = method != "memmap_" and prefix is not None and Path(prefix).suffix == ".tdz"
+    is_refused = options.get("compression") or (
+        method == "memmap_" and any(map(internals.is_flagged_shared, internals.dense_levels(td)))
+    )
+    if is_archive or is_refused or torch.compiler.is_compiling():
+        return inherited(td, prefix, copy_existing, **options)
+    is_late = options.pop("return_early", False) and options.get("num_threads", 0) > 1
+    options.pop("atomic", None)
+    if prefix is not None:
+        existsok = options.pop("existsok", True)
+        result = _map_directory(td, method, Path(prefix), copy_existing, existsok, options)
+    else:
+        is_fresh = _is_ordinary(td) and not any(
+            isinstance(leaf, tensordict.MemoryMappedTensor) for leaf in internals.tensors_in(td)
+        )
+        result = _map_ordinary(td, method, None) if is_fresh else None
+        if result is None:
+            # tensordict would take the path of a single file for a directory.
+            source = td if own is None or method == "memmap_like" else td.copy()
+            result = inherited(source, None, copy_existing, **options)
+    return TensorDictFuture([], result) if is_late else result
+
+
+def memmap_(td: Any, prefix: Any = None, copy_existing: bool = False, **options: Any) -> Any:
+    """memmap(), in place. A dict that is in a directory already brings that up to date."""
+    return _map(td, "memmap_", prefix, copy_existing, options)
+
+
+def memmap(td: Any, prefix: Any = None, copy_existing: bool = False, **options: Any) -> Any:
+    """A locked copy in a directory; in one file if the path ends in .tdict, or is None."""
+    return _map(td, "memmap", prefix, copy_existing, options)
+
+
+def memmap_like(td: Any, prefix: Any = None, copy_existing: bool = False, **options: Any) -> Any:
+    """memmap() with leaves of zeros, whose space is reserved but not written."""
+    return _map(td, "memmap_like", prefix, copy_existing, options)
+
+
+def save(
+    td: Any,
+    prefix: Any = None,
+    copy_existing: bool = False,
+    *,
+    format: Format | None = None,
+    deflate: bool = False,
+    as_ragged: bool = False,
+    metadata: Mapping[str, str] | None = None,
+    progress: Callable[[int, int], object] | None = None,
+    **options: Any,
+) -> Any:
+    """Write a copy, safely, in the format that the path's ending names, or as a directory.
+
+    A directory or a .tdz archive is mapped and returned, as in tensordict. Other formats give None.
+    """
+    is_own = prefix is not None and os.path.realpath(prefix) == td._mapped_from
+    has_ours = deflate or as_ragged or metadata is not None or progress is not None
+    if not (format or _format_of(prefix) or has_ours or is_own):
+        return td.memmap(prefix, copy_existing, **options)
+    return _save_with_library(
+        td,
+        prefix,
+        format=format,
+        existsok=options.get("existsok", True),
+        deflate=deflate,
+        as_ragged=as_ragged,
+        metadata=metadata,
+        progress=progress,
+    )
+
+
+def flush(td: Any) -> None:
+    """Wait until the values of file-backed leaves are on disk."""
+    mapped: dict[str, _core.Tensor] = {}
+    for leaf in internals.tensors_in(td):
+        if tensor := handles.mapping_of(leaf):
+            mapped[str(len(mapped))] = tensor
+        elif file := internals.file_of(leaf):
+            _sync(file)
+    Handle(mapped).flush()
+
+
+def _sync(path: PathLike) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def consolidate(td: Any, filename: Any = None, **options: Any) -> Any:
+    """A locked copy in one piece of memory, or in one file in tensordict's format."""
+    inherited = internals.adopting(td._their_class.consolidate)
+    if options.get("inplace"):
+        _refuse_borrowed(td)
+    if filename is None or td.is_consolidated() or torch.compiler.is_compiling():
+        return inherited(td, filename, **options)
+    check_not_in_use(filename)
+    path = Path(filename).resolve()
+    with tempfile.TemporaryDirectory(prefix=f".{path.name}.", dir=path.parent) as folder:
+        draft = Path(folder, path.name)
+        result = inherited(td, draft, **options)
+        done = result.result() if isinstance(result, TensorDictFuture) else result
+        if path.exists():
+            shutil.copymode(path, draft)
+        _sync(draft)
+        os.replace(draft, path)
+    _sync(path.parent)
+    internals.move_consolidated_file(done, path)
+    return result
+
+
+# Opening
+
+
+def open_path(cls: Any, /, path: PathLike, mode: Mode = "r", **options: Any) -> Any:
+    """Map a saved dict of any format: read-only, copy-on-write ("c") or to write ("r+").
+
+    `keys` and `rows` take a part of it. The other options are those of pytdict.TensorDict.open().
+    """
+    return opened(Handle.open(path, mode, **options))
+
+
+def attach(cls: Any, /, name: str, mode: Mode = "r+") -> Any:
+    """The dict that another process shared under `name`."""
+    return opened(Handle.attach(name, mode))
+
+
+def _outline(tree: directories.Meta) -> Any:
+    """Leaves come first, as in tensordict."""
+    described = {key: it for key, it in tree.items() if isinstance(it, dict)}
+    found: dict[str, Any] = {key: None for key, it in described.items() if "tree" not in it}
+    found |= {key: _outline(it["tree"]) for key, it in described.items() if "tree" in it}
+    device, names = tree.get("device", "None"), tree.get("_names")
+    names = names if isinstance(names, list) and any(names) else None
+    return internals.new_dict(found, tree["shape"], None if device == "None" else _CPU, names)
+
+
+def _load_ordinary(folder: Path, mode: str | None) -> Any:
+    """None if the library cannot, or finds a fault that tensordict may know what to do with."""
+    try:
+        if (tree := directories.plain_tree(folder)) is None:
+            return None
+        handle = Handle.open(folder, "c" if mode == "r" else "r+")
+        return _bind_files(_outline(tree), handle, folder, mode)
+    except (RuntimeError, OSError):
+        return None
+
+
+def load_memmap(
+    cls: Any, /, prefix: Any, device: Any = None, non_blocking: bool = False, **options: Any
+) -> Any:
+    """As in tensordict, but a pickle in the directory is loaded only with `allow_pickle=True`.
+
+    It also opens the library's other formats. Writes reach a .tdict file, and for the others they
+    stay in this process.
+    """
+    out, mode = options.get("out"), options.get("mode")
+    if getattr(out, "_is_borrowed", False):
+        _refuse_borrowed(out)
+    if isinstance(prefix, str | os.PathLike):
+        path = Path(prefix)
+        if path.is_file() and not _is_archive(path):
+            return _load_file(path, device, out, mode)
+        if (path / directories.META).exists():
+            is_simple = (
+                cls in internals.THEIRS
+                and device is None
+                and mode in (None, "r", "r+")
+                and _core.torch_is_eager()
+            )
+            is_simple = is_simple and options.keys() <= {"mode", "allow_pickle", "num_threads"}
+            if is_simple and (td := _load_ordinary(path, mode)) is not None:
+                return td
+            directories.check_whole(path)
+        elif path.is_dir() and any(path.glob("*.safetensors*")):
+            return _load_file(path, device, out, mode)
+    if options.get("allow_pickle") is None:
+        options["allow_pickle"] = False
+    return _load_inherited(internals.THEIRS.get(cls, cls), prefix, device, non_blocking, **options)
+
+
+_load_inherited = internals.adopting(TheirDict.load_memmap.__func__)
+
+
+def _is_archive(path: Path) -> bool:
+    return path.suffix == ".tdz" or (not _format_of(path) and tensordict.is_memmap_archive(path))
+
+
+def _load_file(path: Path, device: Any, out: Any, mode: Any) -> Any:
+    handle = Handle.load_memmap(path, mode=mode)
+    td = opened(handle)
+    device = device if out is None else device or out.device
+    if device is not None and torch.device(device) != _CPU:
+        td = td.to(device)
+    if out is None:
+        return td
+    if any(map(internals.is_flagged_shared, internals.dense_levels(out))):
+        raise RuntimeError("a shared dict cannot leave its segment; write with update_()")
+    with out.unlock_():
+        out.update(td)
+    out._mapped_from = td._mapped_from
+    internals.set_saved_path(out, internals.saved_path(td))
+    return out
+
+
+def load_memmap_(td: Any, prefix: Any, *args: Any, **options: Any) -> Any:
+    """load_memmap() into this dict, whose entries are replaced."""
+    _refuse_borrowed(td)
+    path = Path(prefix)
+    if _format_of(path):
+        return _load_file(path, None, td, options.get("mode"))
+    if (path / directories.META).exists():
+        directories.check_whole(path)
+    if options.get("allow_pickle") is None:
+        options["allow_pickle"] = False
+    # Ours would save the dict again as the last step, and so cut off whoever else has it open.
+    td._their_class.load_memmap_(internals.twin(td), prefix, *args, **options)
+    td._handle = td._mapped_from = None
+    if td.is_locked:
+        internals.relock(td)
+    return td

@@ -1,0 +1,291 @@
+"""Between tensordicts and the library's own dicts, over the same memory."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import tensordict
+import torch
+from tensordict import NonTensorData, NonTensorStack, is_non_tensor
+
+from pytdict import _core
+from pytdict._classes import TensorDict as Handle
+from pytdict._devices import place_on
+from pytdict._from_torch import from_torch
+from pytdict._leaves import Leaves
+from pytdict._torch import internals, storage
+from pytdict._torch.internals import TheirDict, TheirStack, TheirSubDict
+from pytdict._torch.leaves import ReadOnlyTensor, TorchLeaves
+
+__all__ = ["is_non_tensor"]
+
+LEAVES = TorchLeaves()
+_CPU = torch.device("cpu")
+
+
+def _to_tensor(key: str, leaf: Any, to_write: bool, to_keep: bool) -> _core.Tensor:
+    if type(leaf) is not torch.Tensor and isinstance(leaf, tensordict.UnbatchedTensor):
+        raise TypeError(f"key {key!r}: the library has no UnbatchedTensor")
+    if to_write and (leaf.is_conj() or leaf.is_neg()):
+        raise RuntimeError(f"key {key!r}: the library cannot write to a conjugate view; clone it")
+    try:
+        return from_torch(leaf.detach() if leaf.requires_grad else leaf, to_keep)
+    except TypeError as error:
+        raise TypeError(f"key {key!r}: {error}") from None
+
+
+def to_handle(
+    td: Any, *, to_write: bool = False, to_keep: bool = False, leaves_only: bool = False
+) -> Any:
+    """Autograd is left behind. Unless it is `to_keep`, it is good only until PyTorch next runs."""
+    options = {"to_write": to_write, "to_keep": to_keep, "leaves_only": leaves_only}
+    if type(td) not in internals.THEIRS:
+        td = internals.unwrapped(td)
+    if isinstance(td, TheirDict):
+        found = internals.entries(td)
+    elif isinstance(td, TheirStack):
+        members = [to_handle(member, **options) for member in td.tensordicts]
+        return Handle._new_stack(members, td.stack_dim, internals.stack_dim_name(td))
+    elif isinstance(td, TheirSubDict):
+        parent, index = internals.parent_and_index(td)
+        return to_handle(parent, **options)._sub(index)
+    elif to_write:
+        raise TypeError(f"a {type(td).__name__} has no tensors of its own to write to")
+    else:
+        found = dict(td.items())
+    handle = Handle._new(td.batch_size, td.names)
+    for key, value in found.items():
+        if isinstance(value, torch.Tensor):
+            tensor = None if to_keep else _core.torch_wrap(value)
+            handle._bind(key, tensor or _to_tensor(key, value, to_write, to_keep))
+        elif not is_non_tensor(value):
+            handle._bind(key, to_handle(value, **options))
+        elif not leaves_only:
+            per_element = isinstance(value, NonTensorStack)
+            try:
+                handle._put_json(key, value.tolist() if per_element else value.data, per_element)
+            except TypeError as error:
+                raise TypeError(f"key {key!r}: {error}") from None
+    return handle
+
+
+def try_handle(td: Any, **options: bool) -> Any:
+    """None if a dtype, rank, key or kind of entry is beyond the library."""
+    try:
+        return to_handle(td, **options)
+    except (TypeError, ValueError, RuntimeError):
+        return None
+
+
+def _stacked(values: Any, dims: int) -> Any:
+    if not dims:
+        return NonTensorData(values)
+    return NonTensorStack(*(_stacked(item, dims - 1) for item in values))
+
+
+def _non_tensor(handle: Any, key: str) -> Any:
+    _, _, shape, per_element = handle._describe(key)
+    if per_element and 0 not in shape:
+        return _stacked(handle._get(key), len(shape))
+    return NonTensorData(None if per_element else handle._get(key), batch_size=shape)
+
+
+def _levels_from(handle: Any, is_marked: bool) -> Any:
+    if handle._kind == _core.LAZY_STACK:
+        dim = handle._stack_dim
+        members = (_levels_from(member, is_marked) for member in handle._members())
+        return internals.OURS[TheirStack](*members, stack_dim=dim, stack_dim_name=handle.names[dim])
+    found = {}
+    for key in handle._keys():
+        kind = handle._kind_at(key)
+        if kind == _core.LEAF:
+            found[key] = LEAVES.to_leaf(handle._get_tensor(key), is_marked)
+        elif kind == _core.NESTED:
+            found[key] = _levels_from(handle._get(key), is_marked)
+        else:
+            found[key] = _non_tensor(handle, key)
+    place, names, backing = handle._device, handle._get_names(), handle._backing
+    device = _CPU if place in ("cpu", "ram") else place and torch.device(place)
+    td = internals.new_dict(found, handle._shape, device, names if any(names) else None)
+    if backing in (_core.SHM, _core.FILE):
+        internals.set_flags(td, shared=backing == _core.SHM, mapped=backing == _core.FILE)
+    return td
+
+
+def from_handle(handle: Any, is_marked: bool = False) -> Any:
+    td = _levels_from(handle, is_marked)
+    if handle._locked:
+        td.lock_()
+    return td
+
+
+def from_version_1(handle: Any, entries: dict[str, Any]) -> Any:
+    """A level of such a pickle. `entries` has its nested dicts, and None for the rest."""
+    td = _levels_from(handle, False)
+    found = {key: td.get(key) if value is None else value for key, value in entries.items()}
+    return internals.new_dict(found, td.batch_size, None, td.names if any(td.names) else None)
+
+
+def mapping_of(leaf: Any) -> _core.Tensor | None:
+    """The library's memory that a leaf lies in."""
+    return storage.library_tensor(leaf.untyped_storage()) if torch._C._has_storage(leaf) else None
+
+
+def is_pinned(leaf: Any) -> bool:
+    """PyTorch knows only of what a GPU's driver has pinned."""
+    tensor = mapping_of(leaf)
+    return Handle({"": tensor}).is_pinned() if tensor else bool(leaf.is_pinned())
+
+
+def dict_of(source: Any) -> Any:
+    if not isinstance(source, Mapping):
+        raise TypeError(f"expected a tensordict or a dict, not {type(source).__name__}")
+    return internals.OURS[TheirDict](dict(source), [])
+
+
+def _addresses(handle: Any) -> Any:
+    return handle.copy()._parcel()[0]
+
+
+def own_handle(td: Any) -> Any:
+    """The segment or file that `td` is, with its non-tensor entries; or None."""
+    handle = getattr(td, "_handle", None)
+    if handle is None or td.batch_size != handle._shape:
+        return None
+    is_same = _addresses(to_handle(td, leaves_only=True)) == _addresses(_leaves_only(handle))
+    return handle if is_same else None
+
+
+def _leaves_only(handle: Any) -> Any:
+    every_key = handle._keys(_core.INCLUDE_NESTED)
+    return handle._exclude(tuple(k for k in every_key if handle._kind_at(k) == _core.NON_TENSOR))
+
+
+def rebind(td: Any, handle: Any) -> None:
+    """Give `td` the leaves of a dict with its keys. Its levels stay the same objects."""
+    td = internals.unwrapped(td)
+    if isinstance(td, TheirStack):
+        for member, theirs in zip(td.tensordicts, handle._members(), strict=True):
+            rebind(member, theirs)
+        return
+    if not isinstance(td, TheirDict):
+        raise RuntimeError(f"a {type(td).__name__} cannot do this in place; do it to the parent")
+    new = {}
+    for key, value in internals.entries(td).items():
+        if isinstance(value, torch.Tensor):
+            new[key] = LEAVES.to_leaf(handle._get_tensor(key))
+        elif not is_non_tensor(value):
+            rebind(value, handle._get(key))
+    internals.replace_entries(td, new)
+    if td.device is not None:
+        internals.set_device(td, torch.device(handle._gpu() or "cpu"))
+
+
+def with_leaves_of(td: Any, handle: Any) -> Any:
+    """A dict like `td`, Python objects included."""
+    result = ours(td.to_tensordict() if isinstance(td, TheirSubDict) else td.copy())
+    rebind(result, handle)
+    return result
+
+
+def cloned(td: Any, where: _core.Place | None) -> Any:
+    return with_leaves_of(td, to_handle(td, leaves_only=True)._clone(where))
+
+
+def move(td: Any, device: str) -> None:
+    handle = to_handle(td, to_write=True, leaves_only=True)
+    if handle._device == device:
+        return
+    if any(
+        leaf.requires_grad or leaf.is_cpu and leaf.is_shared() for leaf in internals.tensors_in(td)
+    ):
+        raise RuntimeError("leaves that are shared or require grad cannot move; use to()")
+    if getattr(td, "_is_borrowed", False):
+        td.unlock_()
+    handle._move(place_on(device))
+    rebind(td, handle)
+
+
+def places_of(td: Any) -> list[Any]:
+    return [(it.data_ptr(), it.dtype, it.shape, it.stride()) for it in internals.tensors_in(td)]
+
+
+def note_leaf_writes(td: Any) -> None:
+    torch.autograd.graph.increment_version(internals.tensors_in(td))
+
+
+def _take_non_tensors(td: Any, handle: Any) -> None:
+    td = internals.unwrapped(td)
+    if isinstance(td, TheirSubDict):
+        _take_non_tensors(internals.parent_and_index(td)[0], handle._parent())
+    elif isinstance(td, TheirStack):
+        for member, theirs in zip(td.tensordicts, handle._members(), strict=True):
+            _take_non_tensors(member, theirs)
+    else:
+        for key, value in tuple(internals.entries(td).items()):
+            if is_non_tensor(value) and handle._kind_at(key):
+                internals.replace_entries(td, {key: _non_tensor(handle, key)})
+            elif not isinstance(value, torch.Tensor) and not is_non_tensor(value):
+                _take_non_tensors(value, handle._get(key))
+
+
+def note_writes(td: Any, handle: Any) -> None:
+    """After the library has written to to_handle(td), whose non-tensor values are copies."""
+    if _core.torch_leaves(td, internals.VALUES) is None:
+        _take_non_tensors(td, handle)
+    note_leaf_writes(td)
+
+
+def hold(td: Any) -> list[storage.Hold]:
+    return [storage.hold(leaf) for leaf in internals.tensors_in(td)]
+
+
+def borrowed(td: Any, mapped_from: str | None) -> Any:
+    """A locked dict of the same tensors, which a cache or module goes on using."""
+    lent = ours(td).copy().lock_()
+    lent._is_borrowed, lent._mapped_from = True, mapped_from
+    return lent
+
+
+def mapped_from(td: Any) -> str | None:
+    """The real path that writes to it reach."""
+    path = getattr(td, "_mapped_from", None)
+    folder = internals.saved_path(td) if isinstance(td, TheirDict) else None
+    is_there = folder is not None and folder.is_dir() and any(map(internals.file_of, td.values()))
+    return path or (os.path.realpath(folder) if folder and is_there else None)
+
+
+def ours(td: Any) -> Any:
+    return internals.recast(td, internals.OURS)
+
+
+def detached(td: Any) -> Any:
+    return ours(internals.unwrapped(td)).detach()
+
+
+def rows_of(td: Any, rows: range, leaves: Leaves) -> Any:
+    view = td[rows.start : rows.stop]
+    return ours(view) if isinstance(leaves, TorchLeaves) else Handle._as_dict(view)
+
+
+def for_workers(td: Any, attached: int) -> Any:
+    """What a pool takes for one of its dicts. Forked workers use `td` itself, whatever it holds."""
+    if (handle := own_handle(td)) is not None:
+        return handle
+    if attached:
+        raise RuntimeError(
+            "attached workers need a dict that is one whole segment or .tdict file; "
+            "clone() it, and call share_memory_() of pytdict.torch on that"
+        )
+    for leaf in internals.tensors_in(td):
+        is_there = leaf.is_cpu and (
+            isinstance(leaf, ReadOnlyTensor) or internals.shares_writes(leaf)
+        )
+        if not is_there and leaf.numel():
+            raise RuntimeError(
+                "a pool's dict has a leaf in private memory, where the workers' writes would be "
+                "lost; call share_memory_() or memmap_() first"
+            )
+    return Handle._new(td.batch_size)

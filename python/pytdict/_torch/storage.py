@@ -1,0 +1,114 @@
+"""Storages whose memory the library knows of.
+
+PyTorch moves a storage when it is shared or sent. It asks the storage's Python object first, so a
+subclass can answer for one storage and leave all others alone.
+"""
+
+from __future__ import annotations
+
+import weakref
+from multiprocessing import reduction
+from typing import Any
+
+import torch
+from torch.multiprocessing.reductions import reduce_storage
+
+from pytdict import _core
+
+
+class Hold:
+    """While this lives, the library points into the storage, which therefore may not move."""
+
+    def __init__(self, storage: torch.UntypedStorage) -> None:
+        self.storage = storage
+
+
+class Storage(torch.UntypedStorage):
+    """Existing storages are given this class; none is made with it."""
+
+    tensor: _core.Tensor | None = None  # the library's memory that it is
+    hold: weakref.ref[Hold] | None = None
+    path: str | None = None  # of a leaf in a memmap directory
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:  # as for clone()
+        return torch.UntypedStorage(*args, **kwargs)
+
+    @property
+    def filename(self) -> str | None:
+        return self.path or super().filename
+
+    def is_shared(self) -> bool:
+        return self.tensor.shared if self.tensor else bool(super().is_shared())
+
+    def share_memory_(self) -> Storage:
+        if not self.is_shared():
+            super().share_memory_()
+        return self
+
+    def _share_fd_cpu_(self, *args: Any, **kwargs: Any) -> Any:
+        self._leave()
+        return super()._share_fd_cpu_(*args, **kwargs)
+
+    def _share_filename_cpu_(self, *args: Any, **kwargs: Any) -> Any:
+        self._leave()
+        return super()._share_filename_cpu_(*args, **kwargs)
+
+    def _share_cuda_(self, *args: Any, **kwargs: Any) -> Any:
+        """PyTorch can send only its own allocations, so the library's go by value."""
+        return self.clone()._share_cuda_(*args, **kwargs)
+
+    def _leave(self) -> None:
+        check_may_move(self)
+        self.tensor = self.path = None
+
+
+def library_tensor(storage: torch.UntypedStorage) -> _core.Tensor | None:
+    return storage.tensor if type(storage) is Storage else None
+
+
+def mark(storage: torch.UntypedStorage, tensor: _core.Tensor) -> None:
+    storage.__class__ = Storage
+    storage.tensor = tensor
+
+
+def check_may_move(storage: torch.UntypedStorage) -> None:
+    if type(storage) is Storage and storage.hold and storage.hold():
+        raise RuntimeError(
+            "the tensor cannot move to shared memory while a NumPy dict, cache, bag, ledger or "
+            "transfer is using it; share it before that, or clone() it"
+        )
+
+
+def hold(tensor: torch.Tensor) -> Hold:
+    """Nothing can stop a resize on a GPU, and sharing leaves the memory there where it is."""
+    storage = tensor.untyped_storage()
+    if not tensor.is_cpu or storage.is_shared():
+        return Hold(storage)
+    if storage.resizable():
+        # numpy() is the one public call that forbids resizing.
+        torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).numpy()
+    storage.__class__ = Storage
+    held: Hold = (storage.hold and storage.hold()) or Hold(storage)
+    storage.hold = weakref.ref(held)
+    return held
+
+
+def _reduce(storage: Storage) -> Any:
+    from pytdict._classes import TensorDict
+
+    tensor = storage.tensor
+    if tensor and (tensor.shared or tensor.read_only):
+        from pytdict._pickling import pack_handle
+
+        return _rebuild, pack_handle(TensorDict({"": tensor}))
+    return reduce_storage(storage)
+
+
+def _rebuild(parcel: bytes, descriptors: list[Any]) -> Any:
+    from pytdict._pickling import open_handle
+    from pytdict._torch.leaves import lend
+
+    return lend(open_handle(parcel, descriptors)._get_tensor("")).untyped_storage()
+
+
+reduction.register(Storage, _reduce)

@@ -1,0 +1,309 @@
+"""Writes in place, each of which happens whole or not at all.
+
+The extension checks every pair of leaves and then copies them. What it is not sure of goes first,
+through the inherited method, under an undo log.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.compiler import is_dynamo_compiling
+
+from pytdict import _core
+from pytdict._torch import internals
+from pytdict._torch.handles import LEAVES
+from pytdict._torch.internals import VALUES, TheirDict, TheirStack, TheirSubDict
+from pytdict._torch.undo import EVERY_KEY, Undo
+
+_SKIP_MISSING, _SKIP_REST, _NON_BLOCKING = 1, 2, 4  # for _core.torch_write()
+
+_NO_UNDO = contextlib.nullcontext()
+
+_UNARY = (
+    "abs acos asin atan ceil cos cosh erf erfc exp expm1 floor frac lgamma log log10 log1p log2 "
+    "neg reciprocal round sigmoid sign sin sinh sqrt tan tanh trunc"
+)
+_OTHERS = "add sub mul div lerp addcmul addcdiv pow maximum minimum clamp_min clamp_max"
+ARITHMETIC = f"{_UNARY} {_OTHERS}".split()
+# With these operands, where a list is a dict's leaves, each is one of PyTorch's calls.
+_DIRECT: dict[str, list[tuple[type, ...]]] = {
+    **{name: [(list,)] for name in ("add_", "sub_", "mul_", "div_")},
+    **{name: [(list, list)] for name in ("addcmul_", "addcdiv_")},
+    "lerp_": [(list, list), (list, float)],
+}
+
+
+def copy_all(targets: list[Any], sources: list[Any], index: Any, non_blocking: bool) -> None:
+    """For the extension: pairs that fit, but are on a GPU or differ in dtype."""
+    if type(index) is tuple and not index:
+        torch._foreach_copy_(targets, sources, non_blocking)
+    else:
+        for target, source in zip(targets, sources, strict=True):
+            target[index] = source
+
+
+def undoable(td: Any, source: Any = EVERY_KEY, index: Any = ()) -> Any:
+    """A trace has no state to protect, and must not record the copies."""
+    if torch.compiler.is_compiling() or not _core.torch_is_eager():
+        return _NO_UNDO
+    return Undo(td, source, index)
+
+
+def _filling(td: Any, source: Any, index: Any) -> Any:
+    """A small number suits every dtype, and a bad index fails at the first leaf."""
+    is_small = isinstance(source, int | float) and 0 <= source <= 127
+    leaves = _core.torch_leaves(td, VALUES) if is_small else None
+    is_sure = leaves is not None and _core.torch_kinds(leaves, []) is not None
+    return _NO_UNDO if is_sure else undoable(td, source, index)
+
+
+def _is_everything(index: Any) -> bool:
+    return type(index) is tuple and not index
+
+
+def _write_stacks(td: Any, source: Any, index: Any, flags: int) -> bool:
+    """The cases in which one side is a lazy stack or a sub-dict."""
+    kind = internals.THEIRS.get(type(td))
+    is_stack = internals.THEIRS.get(type(source), type(source)) is TheirStack
+    if not _is_everything(index) or getattr(source, "batch_size", None) != td.batch_size:
+        return False
+    if kind is TheirDict and is_stack:
+        return _core.torch_stack_into(td, source.tensordicts, source.stack_dim) is not None
+    if kind is TheirSubDict:
+        parent, rows = internals.parent_and_index(td)
+        return _core.torch_write(parent, source, rows, flags & ~_SKIP_MISSING) is True
+    if kind is TheirStack and (is_stack or isinstance(source, TheirDict)):
+        parts = list(source.unbind(td.stack_dim))
+        return _core.torch_write(td.tensordicts, parts, (), flags & ~_SKIP_MISSING) is True
+    return False
+
+
+def _write(td: Any, source: Any, index: Any, flags: int, inherited: Callable[[Any], Any]) -> None:
+    """`inherited` takes the source, or a part of it."""
+    source = _as_source(source)
+    rest = _core.torch_write(td, source, index, flags)
+    if rest is True or (rest is None and _write_stacks(td, source, index, flags)):
+        return
+    with _filling(td, source, index) if rest is None else undoable(td, rest, index):
+        inherited(source if rest is None else rest)
+    if rest is not None and not _core.torch_write(td, source, index, flags | _SKIP_REST):
+        inherited(source)
+
+
+def set_item(td: Any, index: Any, value: Any) -> None:
+    inherited = td._their_class.__setitem__
+    if is_dynamo_compiling():
+        inherited(td, index, value)
+    elif not _core.is_key(index):
+        if _core.torch_write(td, value, index, 0) is not True:
+            _write(td, value, index, 0, lambda part: inherited(td, index, part))
+    elif _core.torch_set(td, index, value) is None:
+        with undoable(td, {index: value}) if _is_sub_dict(td) else _NO_UNDO:
+            inherited(td, index, value)
+
+
+def update_(td: Any, *args: Any, **kwargs: Any) -> Any:
+    """Copy into the present storage. Keys that are not here are skipped, unless all are."""
+    inherited = td._their_class.update_
+    if is_dynamo_compiling():
+        return inherited(td, *args, **kwargs)
+    if len(args) != 1 or (kwargs and kwargs.keys() != {"non_blocking"}):
+        with undoable(td, _source_in(args, kwargs)):
+            return inherited(td, *args, **kwargs)
+    if args[0] is not td:
+        flags = _SKIP_MISSING | _NON_BLOCKING * bool(kwargs.get("non_blocking"))
+        if _core.torch_write(td, args[0], (), flags) is not True:
+            _write(td, args[0], (), flags, lambda part: inherited(td, part, **kwargs))
+    return td
+
+
+_OPTIONS = {"clone", "inplace", "non_blocking", "keys_to_update", "is_leaf", "ignore_lock"}
+
+
+def _has_only_defaults(options: dict[str, Any], other: str = "") -> bool:
+    usual = {"clone": False, "non_blocking": False, "keys_to_update": None}
+    return all(name == other or it is usual.get(name, ...) for name, it in options.items())
+
+
+def _is_sub_dict(td: Any) -> bool:
+    return td._their_class is TheirSubDict
+
+
+def _as_source(value: Any) -> Any:
+    return LEAVES.to_dict(value) if isinstance(value, _core.Dict) else value
+
+
+def _source_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Keywords can be entries too."""
+    return args[0] if args and kwargs.keys() <= _OPTIONS else EVERY_KEY
+
+
+def update(td: Any, *args: Any, **kwargs: Any) -> Any:
+    """Bind the source's entries. With `inplace`, those that exist here are written instead."""
+    inherited = td._their_class.update
+    if is_dynamo_compiling():
+        return inherited(td, *args, **kwargs)
+    is_simple = len(args) == 1 and (not kwargs or _has_only_defaults(kwargs, "inplace"))
+    if not (kwargs.get("inplace") or args[2:] and args[2]):
+        if is_simple and _core.torch_update(td, args[0]) is not None:
+            return td
+        with undoable(td, _source_in(args, kwargs)) if _is_sub_dict(td) else _NO_UNDO:
+            result = inherited(td, *map(_as_source, args), **kwargs)
+        internals.adopt_entries(td)
+        return result
+    if not is_simple:
+        with undoable(td, _source_in(args, kwargs)):
+            return inherited(td, *args, **kwargs)
+    if args[0] is not td:
+        _write(td, args[0], (), 0, lambda part: inherited(td, part, **kwargs))
+    return td
+
+
+def update_at_(td: Any, *args: Any, **kwargs: Any) -> Any:
+    """Copy a dict into the rows at an index."""
+    inherited = td._their_class.update_at_
+    if is_dynamo_compiling():
+        return inherited(td, *args, **kwargs)
+    if len(args) != 2 or not _has_only_defaults(kwargs):
+        with undoable(td, _source_in(args, {}), args[1] if args[1:] else kwargs.get("idx", ())):
+            return inherited(td, *args, **kwargs)
+    source, index = args
+    if _is_everything(index):
+        return td.update_(source)
+    if _core.torch_write(td, source, index, 0) is not True:
+        _write(td, source, index, 0, lambda part: inherited(td, part, index, **kwargs))
+    return td
+
+
+def copy_at_(td: Any, tensordict: Any, idx: Any, *args: Any, **kwargs: Any) -> Any:
+    """update_at_(), under tensordict's rules for `fast`."""
+    inherited = td._their_class.copy_at_
+    if is_dynamo_compiling():
+        return inherited(td, tensordict, idx, *args, **kwargs)
+    if not args and not kwargs and _core.torch_write(td, tensordict, idx, 0) is True:
+        return td
+    with undoable(td, tensordict, idx):
+        return inherited(td, tensordict, idx, *args, **kwargs)
+
+
+def _one_entry(td: Any, key: Any, value: Any, index: Any = ()) -> Any:
+    """One tensor's own write is whole or nothing already."""
+    if isinstance(_core.torch_get(td, key), torch.Tensor) or not _core.is_key(key):
+        return _NO_UNDO
+    return undoable(td, {key: value}, index)
+
+
+def set_(td: Any, key: Any, item: Any, **kwargs: Any) -> Any:
+    """Copy `item` into an entry that exists."""
+    inherited = td._their_class.set_
+    if is_dynamo_compiling():
+        return inherited(td, key, item, **kwargs)
+    if _core.torch_write_leaf(_core.torch_get(td, key), item):
+        return td
+    with _one_entry(td, key, item):
+        return inherited(td, key, item, **kwargs)
+
+
+def set_entry(td: Any, key: Any, item: Any, inplace: bool = False, **kwargs: Any) -> Any:
+    """Bind `key` to `item`; or with `inplace`, write it if the key exists."""
+    if not is_dynamo_compiling():
+        if inplace:
+            if _core.torch_write_leaf(_core.torch_get(td, key), item):
+                return td
+            with _one_entry(td, key, item):
+                return td._their_class.set(td, key, item, inplace, **kwargs)
+        if not kwargs and _core.torch_set(td, key, item) is not None:
+            return td
+    return td._their_class.set(td, key, item, inplace, **kwargs)
+
+
+def set_at_(td: Any, key: Any, value: Any, index: Any, **kwargs: Any) -> Any:
+    """Copy `value` into the part of an entry at an index."""
+    inherited = td._their_class.set_at_
+    if is_dynamo_compiling():
+        return inherited(td, key, value, index, **kwargs)
+    with _one_entry(td, key, value, index):
+        return inherited(td, key, value, index, **kwargs)
+
+
+def fill_(td: Any, key: Any, value: Any) -> Any:
+    """Fill a leaf, or every leaf under a nested dict."""
+    if is_dynamo_compiling():
+        return td._their_class.fill_(td, key, value)
+    with _one_entry(td, key, None):
+        return td._their_class.fill_(td, key, value)
+
+
+def masked_fill_(td: Any, mask: Any, value: Any) -> Any:
+    """Fill every leaf where a mask over the batch dims is true."""
+    if is_dynamo_compiling():
+        return td._their_class.masked_fill_(td, mask, value)
+    is_index = isinstance(mask, torch.Tensor) and mask.dtype == torch.bool
+    with _filling(td, value, mask if is_index and mask.shape == td.batch_size else ()):
+        return td._their_class.masked_fill_(td, mask, value)
+
+
+def _leaves(td: Any) -> list[Any] | None:
+    if internals.THEIRS.get(type(td)) is not TheirStack:
+        return _core.torch_leaves(td, VALUES)
+    members = [_core.torch_leaves(member, VALUES) for member in td.tensordicts]
+    return None if None in members else [leaf for found in members for leaf in found or ()]
+
+
+def zero_(td: Any) -> Any:
+    """Zero every leaf."""
+    if is_dynamo_compiling():
+        return td._their_class.zero_(td)
+    leaves = _leaves(td)
+    if leaves is not None and _core.torch_zero(leaves):
+        return td
+    is_sure = leaves is not None and _core.torch_kinds(leaves, []) is not None
+    with _NO_UNDO if is_sure else undoable(td):
+        return td._their_class.zero_(td)
+
+
+def _is_scalar(value: Any) -> bool:
+    if isinstance(value, torch.Tensor):
+        return not value.ndim and not value.requires_grad
+    return value is None or isinstance(value, int | float | complex)
+
+
+def _rehearse(name: str, kinds: list[Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """On one element of each dtype, which is all that is left to be refused."""
+    ones = {str(i): torch.ones(1, dtype=it.dtype, device=it.device) for i, it in enumerate(kinds)}
+    stand_in = TheirDict(ones, [])
+    args = tuple(it if _is_scalar(it) else stand_in.clone() for it in args)
+    kwargs = {key: it if _is_scalar(it) else stand_in.clone() for key, it in kwargs.items()}
+    getattr(stand_in, name)(*args, **kwargs)
+
+
+def arithmetic(name: str) -> Callable[..., Any]:
+    """The method `name`, such as "add_"."""
+
+    @functools.wraps(getattr(TheirDict, name))
+    def method(td: Any, *args: Any, **kwargs: Any) -> Any:
+        inherited = getattr(td._their_class, name)
+        if is_dynamo_compiling():
+            return inherited(td, *args, **kwargs)
+        targets, given = _leaves(td), (*args, *kwargs.values())
+        lined_up = [it if _is_scalar(it) else _core.torch_leaves_like(td, it) for it in given]
+        operands = [found for found, it in zip(lined_up, given, strict=True) if not _is_scalar(it)]
+        kinds = _core.torch_kinds(targets, operands) if targets and None not in operands else None
+        if kinds is None:
+            with undoable(td):
+                return internals.adopting(inherited)(td, *args, **kwargs)
+        if len(kinds) > 1:
+            _rehearse(name, kinds, args, kwargs)
+        if kwargs or tuple(map(type, lined_up)) not in _DIRECT.get(name, ()):
+            return inherited(td, *args, **kwargs)
+        if any(it.batch_size != td.batch_size for it in args if type(it) is not float):
+            return inherited(td, *args, **kwargs)
+        getattr(torch, f"_foreach_{name}")(targets, *lined_up)
+        return td
+
+    return method

@@ -1,0 +1,302 @@
+/* Reading where a tensor lies, through DLPack's C interface, and queueing copies between tensors.
+ */
+#include "../gil.h"
+#include "storage/huge_pages.h"
+#include "torch.h"
+
+/* The start of DLPackExchangeAPI. */
+typedef struct exchange_api {
+    uint32_t major, minor;
+    void *earlier_version, *allocate, *export_managed, *import_managed;
+    int (*describe)(void *object, tdi_dl_tensor *out);
+} exchange_api;
+
+static const exchange_api *exchange;
+
+bool set_exchange_api(PyObject *capsule)
+{
+    if (!(exchange = PyCapsule_GetPointer(capsule, "dlpack_exchange_api")))
+        return false;
+    if (exchange->major == TDI_DL_MAJOR && exchange->describe)
+        return true;
+    return PyErr_Format(PyExc_ImportError, "this PyTorch has DLPack %u.%u, and pytdict needs %d.x",
+                        exchange->major, exchange->minor, TDI_DL_MAJOR);
+}
+
+bool describe(PyObject *tensor, strided *out)
+{
+    if (exchange->describe(tensor, &out->at))
+        return false;
+    out->item_size = out->at.type_bits / 8;
+    out->on_host = out->at.device_type == TDI_DL_CPU;
+    out->read_only = (PyObject *)Py_TYPE(tensor) == torch.read_only;
+    if (out->at.type_lanes != 1 || !out->item_size || out->at.rank > TDICT_MAX_RANK ||
+        (!out->on_host && out->at.device_type != TDI_DL_CUDA))
+        return false;
+    if (out->at.data)
+        return out->at.data = (char *)out->at.data + out->at.byte_offset, true;
+    /* Zeros that PyTorch never stored, or a storage that was resized to nothing. */
+    return !bytes_in(out);
+}
+
+bool is_contiguous(const strided *self)
+{
+    int64_t elements = 1;
+    for (int d = self->at.rank; d--; elements *= self->at.shape[d])
+        if (self->at.shape[d] != 1 && self->at.strides[d] != elements)
+            return false;
+    return true;
+}
+
+static bool is_zero(PyObject *value)
+{
+    bool zero = value && !PyObject_IsTrue(value);
+    Py_XDECREF(value);
+    return zero;
+}
+
+bool begin_copies(copier *self)
+{
+    for (Py_ssize_t i = PyTuple_Size(torch.tracers); i--;)
+        if (!is_zero(PyObject_CallNoArgs(PyTuple_GetItem(torch.tracers, i))))
+            return false;
+    OWNED PyObject *dual_level = PyObject_GetAttr(torch.forward_ad, torch.dual_level);
+    if (!dual_level || PyLong_AsLong(dual_level) >= 0)
+        return false;
+    self->records_grad = !is_false(PyObject_CallNoArgs(torch.is_grad_enabled));
+    self->bytes = 0;
+    return true;
+}
+
+struct kept_tensor {
+    struct kept_tensor *next;
+    PyObject *tensor;
+    const void *data;
+};
+
+static bool keep(copier *self, PyObject *tensor, const strided *where)
+{
+    struct kept_tensor *kept = tdi_queue_scratch(&self->queue, sizeof *kept);
+    if (kept) {
+        *kept = (struct kept_tensor){self->kept, Py_NewRef(tensor), where->at.data};
+        self->kept = kept;
+    }
+    return kept;
+}
+
+void drop_copier(copier *self)
+{
+    for (const struct kept_tensor *kept = self->kept; kept; kept = kept->next)
+        Py_DECREF(kept->tensor);
+    tdi_queue_free(&self->queue);
+}
+
+/* PyTorch's calls let other threads run, and a multiprocessing queue's moves what it sends. */
+static bool has_any_moved(const copier *self)
+{
+    strided now;
+    if (is_zero(PyObject_CallNoArgs(torch.other_threads)))
+        return false;
+    for (const struct kept_tensor *kept = self->kept; kept; kept = kept->next)
+        if (!describe(kept->tensor, &now) || now.at.data != kept->data)
+            return true;
+    return false;
+}
+
+bool run_copies(copier *self)
+{
+    return !has_any_moved(self) && !WORK(self->bytes, NULL, 0, tdi_queue_run_apart(&self->queue));
+}
+
+bool run_writes(copier *self, PyObject *written)
+{
+    OWNED PyObject *noted = PyObject_CallFunctionObjArgs(torch.increment_version, written, NULL);
+    return noted && !has_any_moved(self) &&
+           !WORK(self->bytes, NULL, 0, tdi_queue_run(&self->queue));
+}
+
+bool is_writable(const strided *self)
+{
+    for (int d = 0; d < self->at.rank; d++)
+        if (self->at.shape[d] > 1 && !self->at.strides[d])
+            return false;
+    return !self->read_only;
+}
+
+/* Every attribute of a read-only tensor would go through its __torch_function__. */
+static PyObject *unwrapped(PyObject *tensor)
+{
+    if ((PyObject *)Py_TYPE(tensor) != torch.read_only)
+        return Py_NewRef(tensor);
+    return PyObject_CallMethodObjArgs(tensor, tensor_name.as_subclass, torch.tensor, NULL);
+}
+
+static bool has_no(PyObject *tensor, PyObject *flag)
+{
+    return is_false(PyObject_CallMethodObjArgs(tensor, flag, NULL));
+}
+
+/* conj() only sets a flag, and so does taking the imaginary part of that. Asking is slow, and the
+ * second flag is on a view, or else on a detached one that starts in the middle of a number. */
+static bool is_stored_as_read(PyObject *tensor, const strided *where)
+{
+    if (where->at.type_code == DL_COMPLEX)
+        return has_no(tensor, tensor_name.is_conj) && has_no(tensor, tensor_name.is_neg);
+    if (!((uintptr_t)where->at.data & (uintptr_t)where->item_size)) {
+        OWNED PyObject *base = PyObject_GetAttr(tensor, tensor_name._base);
+        if (base == Py_None)
+            return true;
+    }
+    return !PyErr_Occurred() && has_no(tensor, tensor_name.is_neg);
+}
+
+bool may_have_grad(PyObject *tensor, const strided *where)
+{
+    bool is_exact = where->at.type_code <= DL_UINT || where->at.type_code == DL_BOOL;
+    OWNED PyObject *bare = is_exact ? NULL : unwrapped(tensor);
+    return !is_exact && !(bare && is_false(PyObject_GetAttr(bare, tensor_name.requires_grad)));
+}
+
+bool is_bytes(PyObject *tensor, strided *out, bool records_grad)
+{
+    if (is_plain(tensor) && describe(tensor, out)) {
+        if (out->at.type_code == DL_BOOL)
+            return true;
+        OWNED PyObject *bare = unwrapped(tensor);
+        if (bare && !(records_grad && may_have_grad(bare, out)) && is_stored_as_read(bare, out))
+            return true;
+    }
+    PyErr_Clear();
+    return false;
+}
+
+bool read_leaf(copier *self, PyObject *tensor, strided *out)
+{
+    return is_bytes(tensor, out, self->records_grad) && keep(self, tensor, out);
+}
+
+PyObject *dtype_of(PyObject *tensor)
+{
+    OWNED PyObject *bare = unwrapped(tensor);
+    return bare ? PyObject_GetAttr(bare, tensor_name.dtype) : NULL;
+}
+
+PyObject *new_leaf(copier *self, PyObject *dtype, int rank, const int64_t *shape, strided *out)
+{
+    int64_t steps[TDICT_MAX_RANK], elements = 1;
+    if (rank > TDICT_MAX_RANK)
+        return NULL;
+    for (int d = rank; d--; elements *= TDI_MAX(shape[d], 1))
+        steps[d] = elements;
+    OWNED PyObject *lengths = dtype ? tuple_of((tdict_shape){rank, shape}) : NULL;
+    OWNED PyObject *strides = lengths ? tuple_of((tdict_shape){rank, steps}) : NULL;
+    OWNED PyObject *made =
+        strides ? PyObject_CallFunctionObjArgs(torch.empty_strided, lengths, strides, dtype, NULL)
+                : NULL;
+    if (!made || !describe(made, out) || !keep(self, made, out))
+        return NULL;
+    tdi_ask_for_huge_pages(out->at.data, bytes_in(out));
+    return Py_NewRef(made);
+}
+
+bool selects(const strided *whole, const selection *rows, const strided *part)
+{
+    int features = whole->at.rank - rows->consumed;
+    if (features < 0 || part->at.rank != rows->rank + features)
+        return false;
+    /* A leaf can be reshaped in place, and then the batch size says nothing of it. */
+    for (int axis = 0; axis < rows->consumed; axis++) {
+        int64_t last = rows->rows ? rows->row_max : rows->start[axis];
+        for (int d = 0; d < rows->rank; d++)
+            if (rows->axis[d] == axis)
+                last += (rows->size[d] - 1) * rows->step[d];
+        if (last >= whole->at.shape[axis])
+            return false;
+    }
+    for (int d = 0; d < part->at.rank; d++)
+        if (part->at.shape[d] !=
+            (d < rows->rank ? rows->size[d] : whole->at.shape[d - rows->rank + rows->consumed]))
+            return false;
+    return true;
+}
+
+/* Only its size matters to a copy. */
+static tdict_dtype dtype_of_size(int64_t bytes)
+{
+    static const tdict_dtype dtypes[] = {TDICT_UINT8, TDICT_UINT16, TDICT_UINT32, TDICT_UINT64,
+                                         TDICT_COMPLEX128};
+    return dtypes[__builtin_ctzll((unsigned long long)bytes)];
+}
+
+tdict_dtype real_dtype(const strided *self)
+{
+    static const tdict_dtype dtypes[][5] = {
+        [DL_INT] = {TDICT_INT8, TDICT_INT16, TDICT_INT32, TDICT_INT64},
+        [DL_UINT] = {TDICT_UINT8},
+        [DL_FLOAT] = {0, TDICT_FLOAT16, TDICT_FLOAT32, TDICT_FLOAT64},
+        [DL_BFLOAT] = {0, TDICT_BFLOAT16},
+        [DL_BOOL] = {TDICT_BOOL}};
+    int size = __builtin_ctzll((unsigned long long)self->item_size);
+    return self->at.type_code < COUNT(dtypes) ? dtypes[self->at.type_code][size] : 0;
+}
+
+static bool queue_job(copier *self, const tdi_job *job)
+{
+    tdi_job *queued = tdi_queue_scratch(&self->queue, tdi_job_size(job->rank));
+    return queued && !tdi_queue_add_job(&self->queue, memcpy(queued, job, tdi_job_size(job->rank)));
+}
+
+bool queue_cast(copier *self, const strided *to, const strided *from)
+{
+    TDI_JOB(job);
+    job->side[TDI_DST] = (tdi_side){.data = to->at.data, .dtype = real_dtype(to)};
+    job->side[TDI_SRC] = (tdi_side){.data = from->at.data, .dtype = real_dtype(from)};
+    job->masked_item = NULL;
+    job->repeats = false;
+    job->rank = 1;
+    job->dim[0] = (tdi_dim){bytes_in(to) / to->item_size, {to->item_size, from->item_size}, {0}};
+    self->bytes += bytes_in(to);
+    return queue_job(self, job);
+}
+
+bool queue_copy(copier *self, const strided *whole, const selection *rows, const strided *part,
+                int side)
+{
+    int64_t item = whole->item_size, bytes = item, offset = 0;
+    bool is_run = !rows->rows;
+    TDI_JOB(job);
+    for (int d = job->rank = part->at.rank; d--; bytes *= part->at.shape[d]) {
+        tdi_dim *dim = &job->dim[d];
+        int axis = d < rows->rank ? rows->axis[d] : d - rows->rank + rows->consumed;
+        int64_t step = d < rows->rank ? rows->step[d] : 1;
+        *dim = (tdi_dim){.size = part->at.shape[d]};
+        dim->stride[!side] = part->at.strides[d] * item;
+        if (axis < 0)
+            dim->pick[side] = step;
+        else
+            dim->stride[side] = whole->at.strides[axis] * step * item;
+        is_run &= dim->size == 1 || (dim->stride[0] == bytes && dim->stride[1] == bytes);
+    }
+    if (!bytes)
+        return true;
+    self->bytes += bytes;
+    for (int axis = 0; axis < rows->consumed; axis++)
+        offset += rows->start[axis] * whole->at.strides[axis] * item;
+    char *data[2];
+    data[side] = (char *)whole->at.data + offset;
+    data[!side] = part->at.data;
+    if (is_run)
+        return !tdi_queue_add_run(&self->queue, data[TDI_DST], 0, data[TDI_SRC], 0, bytes);
+
+    for (int each = TDI_DST; each <= TDI_SRC; each++)
+        job->side[each] = (tdi_side){.data = data[each], .dtype = dtype_of_size(item)};
+    if (rows->rows) {
+        job->side[side].rows = rows->rows;
+        job->side[side].row_bytes = whole->at.strides[0] * item;
+        job->side[side].row_min = rows->row_min;
+        job->side[side].row_max = rows->row_max;
+    }
+    job->masked_item = NULL;
+    job->repeats = rows->rows && side == TDI_DST && !rows->is_mask;
+    return queue_job(self, job);
+}
