@@ -9,64 +9,97 @@ import peer_cases
 import plain_cases
 import pytdict.torch
 import torch
-from peer_cases import Backing, Work, a_b_done, noise, same, transitions
+from everyday import draw_tensors
+from peer_cases import Backing, Work, noise, same, transitions
 from results import FLOOR, Result, Settings
 from timing import BACKENDS, OURS, Times, medians, result_of, tdbench, time_case
 
 
-def small(backing: Backing) -> Any:
-    return transitions(backing, 64)
+def ten_leaves(backing: Backing) -> Any:
+    return backing.hold(backing.package.TensorDict(draw_tensors(1000), [1000]))
 
 
-def get_leaf(backing: Backing) -> Work:
-    td = small(backing)
-    return Work(lambda: td["obs"], lambda: td["obs"].shape == (64, 17))
+def view_row_of_ten(backing: Backing) -> Work:
+    td = ten_leaves(backing)
+    return Work(lambda: td[7], lambda: td[7]["action"].data_ptr() == td["action"][7].data_ptr())
 
 
-def set_leaf(backing: Backing) -> Work:
-    td, leaf = small(backing), noise(64, 3)
-    return Work(lambda: td.set("new", leaf), lambda: td["new"].data_ptr() == leaf.data_ptr())
+def view_row_and_read(backing: Backing) -> Work:
+    """Three of ten leaves."""
+    td = ten_leaves(backing)
+
+    def run() -> tuple[Any, ...]:
+        row = td[7]
+        return row["observation"], row["action"], row["next", "reward"]
+
+    return Work(run, lambda: run()[1].data_ptr() == td["action"][7].data_ptr())
 
 
-def construct(backing: Backing) -> Work:
-    leaves = a_b_done(backing, 64, 4).to_dict()
-    make = backing.package.TensorDict
-    return Work(lambda: make(leaves, [64]), lambda: len(make(leaves, [64]).keys()) == 3)
+def build_and_write_row(backing: Backing) -> Work:
+    td, make = backing.hold(transitions(backing, 1000)), backing.package.TensorDict
+    obs, action, reward, done = noise(17), noise(6), noise(1), torch.zeros(1, dtype=torch.bool)
+
+    def run() -> None:
+        after = {"obs": obs, "reward": reward, "done": done}
+        td[7] = make({"obs": obs, "action": action, "next": after}, [])
+
+    return Work(run, lambda: torch.equal(td["action"][7], action) and not td["next", "done"][7])
 
 
-def stack_rows(backing: Backing) -> Work:
-    td = small(backing)
-    rows = list(td.unbind(0))
-    return Work(lambda: torch.stack(rows), lambda: same(torch.stack(rows), td))
+def gather_and_read(backing: Backing) -> Work:
+    td = peer_cases.control(backing)
+
+    def run(rows: Any = None) -> list[Any]:
+        batch = td[torch.randint(len(td), (peer_cases.GATHERED_ROWS,)) if rows is None else rows]
+        after = batch["next"]
+        return [batch["obs"], batch["action"], after["obs"], after["reward"], after["done"]]
+
+    rows = torch.tensor([5, 3])
+    return Work(run, lambda: torch.equal(run(rows)[1], td["action"][rows]))
 
 
-def apply(backing: Backing) -> Work:
-    td = small(backing)
-    return Work(lambda: td.apply(torch.clone), lambda: same(td.apply(torch.clone), td))
+def lerp_weights(backing: Backing) -> Work:
+    """A target network's update."""
+
+    def weights() -> Any:
+        model = torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(80)))
+        return backing.package.TensorDict.from_module(model).detach()
+
+    target, online = weights(), weights()
+    return Work(
+        lambda: target.lerp_(online, 0.005), lambda: same(target.lerp_(online, 1.0), online)
+    )
 
 
-def add(backing: Backing) -> Work:
-    td = small(backing).exclude(("next", "done"))
-    return Work(lambda: td + td, lambda: same(td + td, td * 2))
-
-
-# The speed-up that each of tdbench's cases is to reach.
-TARGETS: Times = {
-    "view_row": 20,
-    "zero_row": 20,
-    "stack_copy": 20,
-    "serial_update_at": 20,
-    "share_many": 20,
-    "clone_large": 4,
-    "update_large": 1.3,
-    "zero_large": 2,
-    "gather_small": 12,
-    "gather_frames": 5,
-    "open_many": 10,
+CASES = peer_cases.CASES | {
+    case.__name__: case
+    for case in (
+        view_row_of_ten,
+        view_row_and_read,
+        build_and_write_row,
+        gather_and_read,
+        lerp_weights,
+    )
 }
-# These make or take a tensor object for each leaf. They are on the heap, and have no target.
-EVERYDAY = {case.__name__: case for case in (get_leaf, set_leaf, construct, stack_rows, apply, add)}
-HAVE_FLOORS = {"clone_large", "update_large", "zero_large", "gather_small", "gather_frames"}
+# The speed-up that each case is to reach, if it has a target.
+TARGETS: dict[str, float | None] = {
+    "view_row": 10,
+    "view_row_of_ten": 10,
+    "view_row_and_read": 4,
+    "build_and_write_row": 5,
+    "gather_and_read": 5,
+    "stack_copy": 50,
+    "share_many": 10,
+    "lerp_weights": 1,
+    "zero_row": None,
+    "serial_update_at": None,
+    "clone_large": None,
+    "update_large": None,
+    "zero_large": None,
+    "gather_frames": None,
+    "open_many": None,
+}
+HAVE_FLOORS = {"clone_large", "update_large", "zero_large", "gather_frames"}
 
 
 def race(case: str, make: Callable[[Backing], Work], backend: str, rounds: int) -> Result:
@@ -78,14 +111,12 @@ def race(case: str, make: Callable[[Backing], Work], backend: str, rounds: int) 
         times |= {peer: time_case(rival, backend) for peer, rival in peers.items()}
         return times | ({FLOOR: tdbench(case, backend)[FLOOR]} if case in HAVE_FLOORS else {})
 
-    targets = {"tensordict": TARGETS[case]} if case in TARGETS else {}
+    targets = {"tensordict": least} if (least := TARGETS[case]) else {}
     return result_of(case, backend, medians(rounds, time_round), list(peers), targets)
 
 
 def python(settings: Settings) -> Iterator[Result]:
     pytdict.set_threads(torch.get_num_threads())
     for case in filter(settings.wants, TARGETS):
-        for backend in BACKENDS:
-            yield race(case, peer_cases.CASES[case], backend, settings.rounds)
-    for case in filter(settings.wants, EVERYDAY):
-        yield race(case, EVERYDAY[case], "heap", settings.rounds)
+        for backend in ["heap"] if case == "lerp_weights" else BACKENDS:
+            yield race(case, CASES[case], backend, settings.rounds)

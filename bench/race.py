@@ -34,6 +34,7 @@ SUITES = {
     "runtime": Suite("from_c", "views, writes, copies, sharing and opening, from C"),
     "workers": Suite("from_c", "pools, replay buffers and boards", ("torchrl", "cpprb")),
     "python": Suite("from_python", "the same code on pytdict and tensordict"),
+    "everyday": Suite("everyday", "31 small operations on pytdict and tensordict"),
     "vector": Suite("vector", "16 environments", ("gymnasium", "torchrl", "pufferlib-core")),
     "training": Suite("training", "the embedding bag and the optimizer", ("torch",)),
     "files": Suite("files", "opening and saving 500 MB", ("safetensors",)),
