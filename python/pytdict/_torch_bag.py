@@ -15,7 +15,15 @@ from pytdict._cache import Policy, RowCache, policy_number
 from pytdict._classes import TensorDict
 from pytdict._devices import Device, device_name, is_gpu
 from pytdict._from_torch import from_torch
-from pytdict._torch_table import LEAVES, Loan, leaf_of, make_file, open_table, randomise
+from pytdict._torch_table import (
+    LEAVES,
+    Loan,
+    callers_tensor,
+    leaf_of,
+    make_file,
+    open_table,
+    randomise,
+)
 
 # The library's bag is made from these, and would not follow a change.
 _FIXED = frozenset(
@@ -87,6 +95,8 @@ class _Pooled(torch.autograd.Function):
             module.lr if trains else None,
             module.eps,
         )
+        if trains and module._callers_tensor is not None:
+            torch.autograd.graph.increment_version(module._callers_tensor)
         if scale and weights_gradient is not None:
             weights_gradient *= scale
         return None, weights_gradient, None, None, None
@@ -106,6 +116,7 @@ class EmbeddingBag(torch.nn.Module):
     """
 
     max_norm, scale_grad_by_freq = None, False
+    _callers_tensor: Any = None  # that is the table, and may be in another graph too
 
     def __init__(
         self,
@@ -177,6 +188,7 @@ class EmbeddingBag(torch.nn.Module):
             rows = self._new_table("cpu" if self._is_cached else wanted, is_gpu(wanted))
         else:
             rows = self._given_table(given)
+        self._callers_tensor = callers_tensor(given, rows)
         self.anchor = torch.nn.Parameter(torch.empty(0, dtype=torch.float32, device="cpu"))
         if isinstance(given, RowCache):
             self._join(given, rows, wanted)
@@ -208,6 +220,7 @@ class EmbeddingBag(torch.nn.Module):
         table = embeddings if isinstance(embeddings, RowCache) else table
         usual = (max_norm, norm_type, scale_grad_by_freq, mode, sparse, None, include_last_offset)
         module = cls(rows, dim, *usual, padding_idx, table=table, **options)
+        module._callers_tensor = callers_tensor(embeddings, module._table)
         module.requires_grad_(not freeze)
         return module
 
@@ -279,6 +292,7 @@ class EmbeddingBag(torch.nn.Module):
             padding_idx=self.padding_idx,
         )
         loan.bags.add(self._bag)
+        self._callers_tensor = callers_tensor(self._callers_tensor, table)
         self._table, self.cache, self._loan = table, cache, loan
         if cache is not None:
             cache._loan = loan
@@ -433,7 +447,7 @@ class EmbeddingBag(torch.nn.Module):
         if self._loan.is_tied:
             raise TypeError("a copy could not share the cache; use state_dict()")
         self._written_back()
-        remade = ("_bag", "cache", "_loan")
+        remade = ("_bag", "cache", "_loan", "_callers_tensor")
         return {k: v for k, v in super().__getstate__().items() if k not in remade}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

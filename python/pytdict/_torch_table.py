@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 import weakref
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -49,6 +50,13 @@ def open_table(given: Any, writable: bool) -> Any:
     if weight.dtype != "float32":
         raise TypeError(f"the table is float32, not {LEAVES.dtype(weight.dtype)}")
     return TensorDict(entries, weight.shape[:1])._borrowed_from(mapped_from or table._mapped_from)
+
+
+def callers_tensor(given: Any, table: Any) -> Any:
+    """The tensor in `given` that is the table's rows, or None."""
+    values = given.values() if isinstance(given, Mapping) else [given]
+    tensors = [it for it in values if isinstance(it, torch.Tensor)]
+    return next((it.detach() for it in tensors if it.data_ptr() == leaf_of(table).data_ptr()), None)
 
 
 def leaf_of(table: Any, key: str = "weight") -> Any:

@@ -14,6 +14,7 @@ import sys
 from typing import Any
 
 import tensordict
+import tensordict.prototype  # the one public submodule that it does not import itself
 from tensordict import TensorDictBase
 from torch.utils.data._utils.collate import default_collate_fn_map
 

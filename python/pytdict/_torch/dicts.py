@@ -63,6 +63,7 @@ class _Common(internals.Hooks):
     fill_ = writes.fill_
     zero_ = writes.zero_
     masked_fill_ = writes.masked_fill_
+    apply, named_apply = map(writes.applying, ("apply", "named_apply"))
 
     share_memory_ = sharing.share_memory_
     memmap_ = files.memmap_
@@ -268,9 +269,9 @@ class TensorDict(_Common, internals.DenseHooks, TheirDict, metaclass=_StandsIn):
     def apply(self, fn: Callable[..., Any], *others: Any, **options: Any) -> Any:
         """A dict of `fn(leaf)` for each leaf; with `others`, their leaves are passed too."""
         if others or options or is_dynamo_compiling():
-            return TheirDict.apply(self, fn, *others, **options)
+            return _Common.apply(self, fn, *others, **options)
         if (leaves := _core.torch_leaves(self, VALUES)) is None:
-            return TheirDict.apply(self, fn)
+            return _Common.apply(self, fn)
         results = [fn(leaf) for leaf in leaves]
         td = _core.torch_with_leaves(self, results, ...)
         rest = iter(results)
@@ -316,6 +317,7 @@ class LazyStackedTensorDict(_Common, TheirStack, metaclass=_StandsIn):
     """Dicts seen as one, with no copy. They may differ in keys, dtypes and shapes."""
 
     _their_class = TheirStack
+    apply_ = writes.applying("apply_")
 
     def entry_class(self, key: Any) -> Any:
         """The class of what get() would give."""
@@ -323,10 +325,8 @@ class LazyStackedTensorDict(_Common, TheirStack, metaclass=_StandsIn):
         return internals.OURS.get(kind, kind)
 
 
-class _SubTensorDict(_Common, TheirSubDict, metaclass=_StandsIn):
+class _SubTensorDict(_Common, internals.SubHooks, TheirSubDict, metaclass=_StandsIn):
     """Rows of a dict, through which every write reaches it."""
-
-    _their_class = TheirSubDict
 
 
 def _adopt_results(cls: type, names: Any) -> None:

@@ -109,8 +109,9 @@ def _bind_files(td: Any, handle: Any, folder: Path | None, mode: str | None = No
         if isinstance(value, TheirDict):
             _bind_files(value, handle._get(key), folder and folder / key, mode)
         else:
-            name = start and f"{start}{key}.memmap"
-            new[key] = internals.mapped_tensor(lend(handle._get_tensor(key)), name, mode)
+            new[key] = lend(handle._get_tensor(key))
+            if value is not None or new[key].numel():  # tensordict loads no file for an empty one
+                internals.mapped_tensor(new[key], start and f"{start}{key}.memmap", mode)
     internals.replace_entries(td, new)
     internals.set_saved_path(td, None if mode == "r" else folder)
     return td

@@ -244,7 +244,7 @@ def hold(td: Any) -> list[storage.Hold]:
 
 def borrowed(td: Any, mapped_from: str | None) -> Any:
     """A locked dict of the same tensors, which a cache or module goes on using."""
-    lent = ours(td).copy().lock_()
+    lent = ours(td).lock_()
     lent._is_borrowed, lent._mapped_from = True, mapped_from
     return lent
 

@@ -21,11 +21,14 @@ from tensordict import LazyStackedTensorDict as TheirStack
 from tensordict import MemoryMappedTensor, _pytree, _reductions, _td, base, utils
 from tensordict import TensorDict as TheirDict
 from tensordict._td import _SubTensorDict as TheirSubDict
+from tensordict.tensorclass import _update_shared_nontensor
 from torch import Tensor
 from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.utils._device import DeviceContext
 
 from pytdict import _core
 from pytdict._torch.leaves import ReadOnlyTensor, TorchLeaves
+from pytdict._torch.storage import set_path
 
 __all__ = ["TheirDict", "TheirStack", "TheirSubDict"]
 
@@ -44,6 +47,23 @@ _LEAVES = TorchLeaves()
 
 # What ties a dict to the library in this process, and so is not part of its state.
 _LOCAL = ("_handle", "_mapped_from", "_is_borrowed", "_pending_rows")
+
+# Each is true while something must see every operation.
+_TRACERS = (
+    torch._C._len_torch_dispatch_stack,
+    torch._C._are_functorch_transforms_active,
+    torch._C._is_tracing,
+)
+
+
+def is_traced() -> bool:
+    return is_compiling() or any(is_on() for is_on in _TRACERS)
+
+
+def _function_mode_watches() -> bool:
+    """torch.set_default_device() is a mode too, but changes nothing that the extension does."""
+    modes = torch.overrides._get_current_function_mode_stack()
+    return any(type(mode) is not DeviceContext for mode in modes)
 
 
 # Reading
@@ -196,6 +216,14 @@ def state_of(node: Any) -> Callable[[], None]:
     return restore
 
 
+def shared_state_of(entry: Any) -> Callable[[], None] | None:
+    """state_of(), for a non-tensor value that tensordict keeps where other processes see it."""
+    kept, value = entry._non_tensordict.get("data"), entry.data
+    if not type(kept).__module__.startswith("multiprocessing."):
+        return None
+    return lambda: _update_shared_nontensor(kept, value)
+
+
 def recast(td: Any, classes: dict[type, type]) -> Any:
     """New levels over the same tensors, in the other package's classes."""
     if type(td) not in OURS and type(td) not in THEIRS:
@@ -298,7 +326,7 @@ def mapped_tensor(tensor: Any, filename: str | None, mode: str | None = None) ->
     """`tensor` itself, which nothing else may have."""
     tensor.__class__ = MappedTensor
     if filename and mode != "r":
-        tensor.untyped_storage().path = filename
+        set_path(tensor.untyped_storage(), filename)
     tensor.__dict__.update(_filename=filename, _mode=mode, _index=None, _parent_shape=tensor.shape)
     return tensor
 
@@ -348,6 +376,8 @@ def rename_directory(td: Any, old: Path, new: Path) -> None:
         if isinstance(part, MemoryMappedTensor):
             if part._filename is not None:
                 part._filename = str(_moved(part._filename, old, new.absolute()))
+                if not part.is_nested:
+                    set_path(part.untyped_storage(), part._filename)
         elif isinstance(part, tensordict.NonTensorDataBase):
             if "memmap_prefix" in (metadata := part._metadata or {}):
                 metadata["memmap_prefix"] = _moved(metadata["memmap_prefix"], old, new)
@@ -377,6 +407,10 @@ class Hooks:
             state.pop(name, None)
         return state
 
+    def __repr__(self) -> str:
+        """tensordict prints the class of every nested dict but its own."""
+        return str(self._their_class.__repr__(recast(self, THEIRS)))
+
     def _propagate_unlock(self) -> Any:
         if self._is_borrowed:
             raise RuntimeError(
@@ -395,6 +429,30 @@ class Hooks:
 
     def _get_sub_tensordict(self, idx: Any) -> Any:
         return OURS[TheirSubDict](self, idx)
+
+
+class _NestedAsViews(TheirSubDict):
+    def get(self, key: Any, *args: Any, **kwargs: Any) -> Any:
+        view = self._get_str(key, base.NO_DEFAULT) if type(key) is str else None
+        if isinstance(view, TheirSubDict) and type(_td._view_root(view)) is OURS[TheirDict]:
+            return OURS[TheirSubDict](view._source, view.idx)
+        return super().get(key, *args, **kwargs)
+
+
+class SubHooks(Hooks):
+    _their_class = TheirSubDict
+    _source: Any
+    idx: Any
+
+    def _update_entries(self, *args: Any, **kwargs: Any) -> Any:
+        """Under another sub-dict, it would write to a copy of any nested dict but its own."""
+        other: Any = self
+        if isinstance(self._source, TheirSubDict):
+            other = OURS[TheirSubDict](
+                _NestedAsViews(self._source._source, self._source.idx), self.idx
+            )
+        TheirSubDict._update_entries(other, *args, **kwargs)
+        return self
 
 
 class _PendingEntries:
@@ -567,13 +625,9 @@ def register(dense: Any, stack: Any, sub: Any, copy_all: Callable[..., None]) ->
             "plain_types": (ReadOnlyTensor, MemoryMappedTensor, MappedTensor, torch.nn.Parameter),
             "size": torch.Size,
             "storage": torch.UntypedStorage,
-            # Each is true while something must see every operation.
-            "tracers": (
-                torch._C._len_torch_dispatch_stack,
-                torch._C._are_functorch_transforms_active,
-                torch._C._is_torch_function_mode_enabled,
-                torch._C._is_tracing,
-            ),
+            "tracers": _TRACERS,
+            "has_function_mode": torch._C._is_torch_function_mode_enabled,
+            "function_mode_watches": _function_mode_watches,
             "forward_ad": torch.autograd.forward_ad,
             "dual_level": "_current_level",
             "is_grad_enabled": torch.is_grad_enabled,

@@ -71,6 +71,11 @@ def mark(storage: torch.UntypedStorage, tensor: _core.Tensor) -> None:
     storage.tensor = tensor
 
 
+def set_path(storage: torch.UntypedStorage, path: str) -> None:
+    storage.__class__ = Storage
+    storage.path = path
+
+
 def check_may_move(storage: torch.UntypedStorage) -> None:
     if type(storage) is Storage and storage.hold and storage.hold():
         raise RuntimeError(

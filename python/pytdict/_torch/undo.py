@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from types import TracebackType
 from typing import Any
@@ -17,9 +18,13 @@ from pytdict._torch.leaves import ReadOnlyTensor
 EVERY_KEY = None
 
 
-def _terms(index: Any, batch_dims: int) -> tuple[Any, ...]:
-    """With the ellipsis, which spans batch dims only, spelled out."""
-    terms = index if isinstance(index, tuple) else (index,)
+def _terms(index: Any) -> tuple[Any, ...]:
+    return index if isinstance(index, tuple) else (index,)
+
+
+def spelled_out(index: Any, batch_dims: int) -> tuple[Any, ...]:
+    """For a call in which an ellipsis spans batch dims only."""
+    terms = _terms(index)
     for at, term in enumerate(terms):
         if term is ...:
             used = sum(_dims_of(other) for other in terms if other is not ...)
@@ -27,11 +32,22 @@ def _terms(index: Any, batch_dims: int) -> tuple[Any, ...]:
     return terms
 
 
+def is_basic(index: Any) -> bool:
+    """PyTorch checks these before it writes, but an array only as it goes."""
+    return all(term is None or term is ... or type(term) in (int, slice) for term in _terms(index))
+
+
 def _dims_of(term: Any) -> int:
     if term is None or isinstance(term, bool):
         return 0
     is_mask = "bool" in str(getattr(term, "dtype", ""))
     return term.ndim if is_mask else 1
+
+
+def _check_bounds(td: Any, index: tuple[Any, ...]) -> None:
+    if not is_basic(index) and sum(map(_dims_of, index)) <= td.ndim:
+        with contextlib.suppress(RuntimeError, TypeError, ValueError):
+            torch.zeros((), dtype=torch.bool, device="cpu").expand(td.batch_size)[index]
 
 
 def _first_part(key: Any) -> Any:
@@ -76,14 +92,25 @@ class Undo:
 
     def __init__(self, td: Any, source: Any = EVERY_KEY, index: Any = ()) -> None:
         self._restorers: list[Callable[[], None]] = []
-        self._tensors: list[tuple[Any, int | None, Any, Any]] = []
+        self._tensors: list[tuple[Any, int | None, bool, Any, Any]] = []
         self._shared_values: list[tuple[Any, Any]] = []
-        self._save(td, source, _terms(index, td.ndim), False)
+        # What an ellipsis spans depends on the call, and on the entry.
+        sure = tuple(itertools.takewhile(lambda term: term is not ..., _terms(index)))
+        self._save(td, source, sure, False)
+
+    def add(self, value: Any) -> None:
+        """Save all of one more tensor or dict."""
+        if isinstance(value, torch.Tensor):
+            self._save_tensor(value, ())
+        elif tensordict.is_tensor_collection(value):
+            self._save(value, EVERY_KEY, (), False)
 
     def _save(self, td: Any, source: Any, index: tuple[Any, ...], is_shared: bool) -> None:
         self._restorers.append(internals.state_of(td))
         if tensordict.is_non_tensor(td) and not isinstance(td, TheirStack):
-            if is_shared:
+            if (restore := internals.shared_state_of(td)) is not None:
+                self._restorers.append(restore)
+            elif is_shared:
                 self._shared_values.append((td, td.data))
         elif (inner := internals.unwrapped(td)) is not td:
             self._save(inner, source, index, is_shared)
@@ -92,8 +119,9 @@ class Undo:
         elif isinstance(td, TheirStack):
             self._save_members(td, source, index, is_shared)
         elif isinstance(td, TheirSubDict):
+            _check_bounds(td, index)
             parent, rows = internals.parent_and_index(td)
-            self._save(parent, source, _terms(rows, parent.ndim), is_shared)
+            self._save(parent, source, spelled_out(rows, parent.ndim), is_shared)
 
     def _save_entries(self, td: Any, source: Any, index: tuple[Any, ...]) -> None:
         found = internals.entries(td)
@@ -110,10 +138,12 @@ class Undo:
             return
         if isinstance(leaf, tensordict.UnbatchedTensor):
             index = ()
-        # A leaf that cannot be read at this index cannot be written there.
-        with contextlib.suppress(IndexError, RuntimeError, TypeError, ValueError):
+        # What cannot be read cannot be written; but an array is checked only part of the way in.
+        refused = (RuntimeError, TypeError, ValueError, *[IndexError] * is_basic(index))
+        with contextlib.suppress(*refused):
             version = None if leaf.is_inference() else leaf._version
-            self._tensors.append((leaf, version, index, (leaf[index] if index else leaf).clone()))
+            saved = (leaf[index] if index else leaf).clone()
+            self._tensors.append((leaf, version, leaf.requires_grad, index, saved))
 
     def _save_members(self, stack: Any, source: Any, index: Any, is_shared: bool) -> None:
         members, dim = stack.tensordicts, stack.stack_dim
@@ -125,7 +155,8 @@ class Undo:
             index = index[:dim] + index[dim + 1 :]
         else:
             with contextlib.suppress(IndexError, RuntimeError, TypeError, ValueError):
-                along = torch.arange(len(members)).view(-1, *[1] * (stack.ndim - dim - 1))
+                along = torch.arange(len(members), device="cpu")
+                along = along.view(-1, *[1] * (stack.ndim - dim - 1))
                 chosen = along.expand(stack.batch_size)[index].unique().tolist()
             index = ()
         saved = {position: members[position] for position in chosen}
@@ -138,8 +169,8 @@ class Undo:
         for member in saved.values():
             self._save(member, source, index, is_shared)
 
-    def __enter__(self) -> None:
-        pass
+    def __enter__(self) -> Undo:
+        return self
 
     def __exit__(
         self,
@@ -158,12 +189,14 @@ class Undo:
 
     def _restore(self) -> None:
         # In the caller's grad mode, so that gradients flow to the old values again.
-        for leaf, version, index, saved in reversed(self._tensors):
+        for leaf, version, required_grad, index, saved in reversed(self._tensors):
             if version is None or leaf._version != version:
                 with contextlib.suppress(RuntimeError):  # it refused the write too
                     if index:
                         leaf[index] = saved
                     else:
                         leaf.copy_(saved)
+                    if leaf.requires_grad and not required_grad:
+                        leaf.detach_()
         for restore in reversed(self._restorers):
             restore()

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -18,7 +19,7 @@ from pytdict import _core
 from pytdict._torch import internals
 from pytdict._torch.handles import LEAVES
 from pytdict._torch.internals import VALUES, TheirDict, TheirStack, TheirSubDict
-from pytdict._torch.undo import EVERY_KEY, Undo
+from pytdict._torch.undo import EVERY_KEY, Undo, is_basic, spelled_out
 
 _SKIP_MISSING, _SKIP_REST, _NON_BLOCKING = 1, 2, 4  # for _core.torch_write()
 
@@ -49,17 +50,22 @@ def copy_all(targets: list[Any], sources: list[Any], index: Any, non_blocking: b
 
 def undoable(td: Any, source: Any = EVERY_KEY, index: Any = ()) -> Any:
     """A trace has no state to protect, and must not record the copies."""
-    if torch.compiler.is_compiling() or not _core.torch_is_eager():
-        return _NO_UNDO
-    return Undo(td, source, index)
+    return _NO_UNDO if internals.is_traced() else Undo(td, source, index)
 
 
 def _filling(td: Any, source: Any, index: Any) -> Any:
-    """A small number suits every dtype, and a bad index fails at the first leaf."""
+    """A small number suits every dtype, and a bad index fails before the first leaf."""
     is_small = isinstance(source, int | float) and 0 <= source <= 127
-    leaves = _core.torch_leaves(td, VALUES) if is_small else None
+    is_mask = isinstance(index, torch.Tensor) and index.dtype == torch.bool
+    is_checked = is_mask and index.ndim <= td.ndim or is_basic(index) and _spans(index) <= td.ndim
+    leaves = _core.torch_leaves(td, VALUES) if is_small and is_checked else None
     is_sure = leaves is not None and _core.torch_kinds(leaves, []) is not None
     return _NO_UNDO if is_sure else undoable(td, source, index)
+
+
+def _spans(index: Any) -> float:
+    terms = index if isinstance(index, tuple) else (index,)
+    return math.inf if ... in terms else sum(term is not None for term in terms)
 
 
 def _is_everything(index: Any) -> bool:
@@ -83,6 +89,15 @@ def _write_stacks(td: Any, source: Any, index: Any, flags: int) -> bool:
     return False
 
 
+def _with_a_match(td: Any, source: Any, rest: Any) -> Any:
+    """update_() has other rules if no leaf matches, so the rest takes one, to copy onto itself."""
+    if type(source) is dict:
+        source, rest = (TheirDict.from_dict(it, batch_dims=td.ndim) for it in (source, rest))
+    left, here = rest.keys(True), td.keys(True, True)
+    key = next(key for key in source.keys(True, True) if key in here and key not in left)
+    return rest.set(key, td.get(key))
+
+
 def _write(td: Any, source: Any, index: Any, flags: int, inherited: Callable[[Any], Any]) -> None:
     """`inherited` takes the source, or a part of it."""
     source = _as_source(source)
@@ -90,6 +105,8 @@ def _write(td: Any, source: Any, index: Any, flags: int, inherited: Callable[[An
     if rest is True or (rest is None and _write_stacks(td, source, index, flags)):
         return
     with _filling(td, source, index) if rest is None else undoable(td, rest, index):
+        if rest is not None and flags & _SKIP_MISSING:
+            rest = _with_a_match(td, source, rest)
         inherited(source if rest is None else rest)
     if rest is not None and not _core.torch_write(td, source, index, flags | _SKIP_REST):
         inherited(source)
@@ -101,7 +118,8 @@ def set_item(td: Any, index: Any, value: Any) -> None:
         inherited(td, index, value)
     elif not _core.is_key(index):
         if _core.torch_write(td, value, index, 0) is not True:
-            _write(td, value, index, 0, lambda part: inherited(td, index, part))
+            rows = spelled_out(index, td.ndim) if isinstance(index, tuple) else index
+            _write(td, value, rows, 0, lambda part: inherited(td, index, part))
     elif _core.torch_set(td, index, value) is None:
         with undoable(td, {index: value}) if _is_sub_dict(td) else _NO_UNDO:
             inherited(td, index, value)
@@ -193,7 +211,8 @@ def copy_at_(td: Any, tensordict: Any, idx: Any, *args: Any, **kwargs: Any) -> A
 
 def _one_entry(td: Any, key: Any, value: Any, index: Any = ()) -> Any:
     """One tensor's own write is whole or nothing already."""
-    if isinstance(_core.torch_get(td, key), torch.Tensor) or not _core.is_key(key):
+    is_one = isinstance(_core.torch_get(td, key), torch.Tensor) and is_basic(index)
+    if is_one or not _core.is_key(key):
         return _NO_UNDO
     return undoable(td, {key: value}, index)
 
@@ -227,6 +246,9 @@ def set_at_(td: Any, key: Any, value: Any, index: Any, **kwargs: Any) -> Any:
     inherited = td._their_class.set_at_
     if is_dynamo_compiling():
         return inherited(td, key, value, index, **kwargs)
+    is_simple = type(key) is str and type(value) is torch.Tensor and not kwargs
+    if is_simple and _core.torch_write(td, {key: value}, index, 0) is True:
+        return td
     with _one_entry(td, key, value, index):
         return inherited(td, key, value, index, **kwargs)
 
@@ -246,6 +268,34 @@ def masked_fill_(td: Any, mask: Any, value: Any) -> Any:
     is_index = isinstance(mask, torch.Tensor) and mask.dtype == torch.bool
     with _filling(td, value, mask if is_index and mask.shape == td.batch_size else ()):
         return td._their_class.masked_fill_(td, mask, value)
+
+
+def applying(name: str) -> Callable[..., Any]:
+    """The method `name`, such as "apply", which may be asked to write in place."""
+    call = internals.adopting(
+        lambda td, *args, **kwargs: getattr(td._their_class, name)(td, *args, **kwargs)
+    )
+
+    @functools.wraps(getattr(TheirDict, name))
+    def method(td: Any, fn: Callable[..., Any], *others: Any, **options: Any) -> Any:
+        if is_dynamo_compiling():
+            return getattr(td._their_class, name)(td, fn, *others, **options)
+        if not (options.get("inplace") or name == "apply_") or internals.is_traced():
+            return call(td, fn, *others, **options)
+        if _core.torch_leaves(td, VALUES) is None:  # then `fn` may be given copies
+            with Undo(td):
+                return call(td, fn, *others, **options)
+        with Undo(td, {}) as undo:
+
+            def saving(*args: Any) -> Any:
+                result, old = fn(*args), args[name == "named_apply"]
+                if result is not old and result is not None:
+                    undo.add(old)
+                return result
+
+            return call(td, saving, *others, **options)
+
+    return method
 
 
 def _leaves(td: Any) -> list[Any] | None:

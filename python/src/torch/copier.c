@@ -60,6 +60,9 @@ bool begin_copies(copier *self)
     for (Py_ssize_t i = PyTuple_Size(torch.tracers); i--;)
         if (!is_zero(PyObject_CallNoArgs(PyTuple_GetItem(torch.tracers, i))))
             return false;
+    if (!is_false(PyObject_CallNoArgs(torch.has_function_mode)) &&
+        !is_false(PyObject_CallNoArgs(torch.function_mode_watches)))
+        return false;
     OWNED PyObject *dual_level = PyObject_GetAttr(torch.forward_ad, torch.dual_level);
     if (!dual_level || PyLong_AsLong(dual_level) >= 0)
         return false;

@@ -128,6 +128,16 @@ static bool selects_all(PyObject *index)
     return is_whole_slice(index);
 }
 
+/* tensordict gives such rows no flag, and no lock. */
+static bool has_slice_from_within(PyObject *index)
+{
+    for (Py_ssize_t i = 0; PyTuple_CheckExact(index) && i < PyTuple_Size(index); i++)
+        if (has_slice_from_within(PyTuple_GetItem(index, i)))
+            return true;
+    Py_ssize_t start, stop, step;
+    return PySlice_Check(index) && !PySlice_Unpack(index, &start, &stop, &step) && start;
+}
+
 PyObject *view_rows(PyObject *td, PyObject *index)
 {
     OWNED PyObject *batch_size = is_dense(td) ? PyObject_GetAttr(td, torch.batch_size) : NULL;
@@ -138,6 +148,8 @@ PyObject *view_rows(PyObject *td, PyObject *index)
     rebatch how = {rows.consumed, rows.rank, rows.size, .keeps_names = true};
     for (int d = 0; d < rows.rank; d++)
         how.keeps_names &= rows.axis[d] == rows.consumed - rows.rank + d;
+    if (has_slice_from_within(index))
+        return rebuild(td, &how, view_leaf, index, 0);
     PyObject *flag = flag_of(td);
     if (flag != Py_None)
         return pending_rows(td, flag, index, &how, 0);
