@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from pytdict.torch import EmbeddingBag, ModuleOptimizer, RowCache, TensorDict
+from pytdict.torch import EmbeddingBag, ModuleOptimizer, RowCache, TensorDict, memory
 from torch import nn
 
 NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch finds no GPU")
@@ -80,7 +80,7 @@ def test_options_that_would_be_ignored_cannot_be_set(name, value):
 @CACHES
 def test_a_copy_stays_on_the_ram_device(cache_rows):
     twin = copy.deepcopy(zeros(cache_rows, device="ram"))
-    assert (twin.cache.slots if cache_rows else twin.table).device == "ram"
+    assert memory.usage(twin.cache.slots if cache_rows else twin.table).host == 0
 
 
 def test_every_row_of_a_large_cache_sees_a_write():

@@ -4,13 +4,11 @@ import copy
 import gc
 import mmap
 import pickle
-import sys
 import warnings
 import weakref
 
 import numpy as np
 import pytdict
-import pytdict.torch
 import pytest
 import torch
 from pytdict.torch import Board, TensorDict
@@ -36,7 +34,7 @@ def test_tensors_cross_both_ways_without_a_copy(dtype):
     assert loaded["a"].dtype == given.dtype and loaded.equals(td)
 
 
-def test_the_flavours_share_leaves():
+def test_the_backends_share_leaves():
     array = np.zeros((3, 2), np.float32)
     td = TensorDict({"a": array, "n": pytdict.TensorDict({"b": array}, [3])}, [3])
     td["n", "b"][1] = 5
@@ -63,107 +61,31 @@ def test_storage_lives_exactly_as_long_as_it_is_used():
     assert alive() is None
 
 
-@pytest.mark.parametrize("make", [torch.ones, lambda n: torch.from_numpy(np.ones(n))])
-def test_sharing_a_bound_tensor_leaves_the_dict_its_memory(make):
-    # Large enough that freeing it would unmap it.
-    tensor = make(1 << 24)
-    td = TensorDict({"a": tensor[1:]})
-    tensor.share_memory_().zero_()
-    assert tensor.is_shared()
-    del tensor
-    assert (td["a"] == 1).all()
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_a_bound_tensor_cannot_be_resized_but_a_copied_one_can(dtype):
-    bound, copied = torch.ones(4, dtype=dtype), torch.ones(4, dtype=dtype)
-    TensorDict({"a": bound}).set_("a", copied)
-    assert len(copied.resize_(1000)) == 1000
-    with pytest.raises(RuntimeError, match="not resizable"):
-        bound.resize_(1000)
-
-
-def test_carrying_a_leaf_from_dict_to_dict_keeps_no_chain():
-    td = TensorDict({"state": torch.arange(30_000)})
-    before = sys.getallocatedblocks()
-    for _ in range(20_000):
-        td = TensorDict({"state": td["state"][1:]})
-    assert sys.getallocatedblocks() - before < 1000
-    assert td["state"][0] == 20_000
-
-
-@pytest.mark.parametrize(
-    "use",
-    [
-        lambda td, x: TensorDict({"a": x}),
-        lambda td, x: pytdict.TensorDict({"a": x}),
-        lambda td, x: td.set("b", x),
-        lambda td, x: td.set("b", [x[0], x[1]]),
-        lambda td, x: td.set_("a", x),
-        lambda td, x: td.update_({"a": x}),
-        lambda td, x: td.set_at_("a", x[0], 0),
-        lambda td, x: td.__setitem__(0, x[0]),
-        lambda td, x: td.fill_("a", x[0]),
-        lambda td, x: td.apply(lambda leaf: leaf * x),
-        lambda td, x: td * x,
-        lambda td, x: td.add_(x),
-    ],
-)
-def test_a_tensor_that_requires_grad_is_refused(use):
-    td = TensorDict({"a": torch.zeros(2)}, [2])
+def test_a_numpy_dict_refuses_a_tensor_that_requires_grad():
     with pytest.raises(RuntimeError, match="requires grad.*detach"):
-        use(td, torch.ones(2, requires_grad=True))
-    assert td.equals({"a": torch.zeros(2)})
+        pytdict.TensorDict({"a": torch.ones(2, requires_grad=True)})
 
 
-def test_a_leaf_refuses_a_write_that_autograd_would_have_to_remember():
-    td, weight = TensorDict(r=torch.zeros(3)), torch.ones((), requires_grad=True)
-    with pytest.raises(RuntimeError, match="inplace with grad mode"):
-        td["r"][0] = weight * 2
-    with pytest.raises(RuntimeError, match="inplace with grad mode"):
-        td["r"].add_(weight)
-    assert not td.any() and torch.is_grad_enabled()
-    with torch.no_grad():
-        td["r"][0] = weight * 2
-        assert not torch.is_grad_enabled()
-    (td["r"] * weight).sum().backward()
-    assert weight.grad == 2
+def test_a_tensor_cannot_move_from_under_a_numpy_dict():
+    tensor = torch.ones(1 << 24)  # large enough that freeing it would unmap it
+    td = pytdict.TensorDict({"a": tensor})
+    with pytest.raises(RuntimeError, match="not resizable"):
+        tensor.resize_(1 << 25)
+    for share in (tensor.share_memory_, TensorDict(a=tensor).share_memory_):
+        with pytest.raises(RuntimeError, match="cannot move to shared memory"):
+            share()
+    assert td["a"].all()
+    del td
+    assert tensor.share_memory_().is_shared()
 
 
-def test_a_leaf_stays_when_its_tensor_is_given_other_storage():
-    model = torch.nn.Linear(1 << 12, 1 << 12).requires_grad_(False)
-    td, total = TensorDict(dict(model.named_parameters())), model.weight.sum()
-    model.half()
-    assert td["weight"].sum() == total
-
-
-def test_torch_save_and_load(tmp_path):
-    td = TensorDict.lazy_stack([TensorDict(a=torch.ones(n), tag="x") for n in (1, 2)])
-    torch.save(td, tmp_path / "saved")
-    assert torch.load(tmp_path / "saved").equals(td)
-
-
-def test_other_kinds_of_tensor():
-    with pytest.raises(TypeError, match="dense"):
-        TensorDict(a=torch.eye(2).to_sparse())
-    with pytest.raises(RuntimeError, match="meta"):
-        TensorDict(a=torch.empty(2, device="meta"))
-    assert TensorDict(a=torch.tensor([1j]).conj())["a"].item() == -1j
-    assert TensorDict(a=np.arange(3)[::-1])["a"].tolist() == [2, 1, 0]
-
-
-@pytest.fixture(params=["directory", "one.tdict", "one.safetensors", "one.lz4", "board", "mmap"])
+@pytest.fixture(params=["directory", "one.tdict", "one.safetensors", "one.lz4", "board"])
 def read_only(request, tmp_path):
     """A function that opens the same read-only dict of ones anew."""
     td = TensorDict({"a": torch.ones(3, 2)}, [3])
     if request.param == "board":
         board = Board(td)
         return lambda: board.latest()[0]
-    if request.param == "mmap":
-        (tmp_path / "raw").write_bytes(td["a"].numpy().tobytes())
-        with open(tmp_path / "raw", "rb") as file:
-            mapped = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
-        return lambda: TensorDict({"a": np.frombuffer(mapped, np.float32).reshape(3, 2)}, [3])
     td.save(tmp_path / request.param)
     return lambda: TensorDict.open(tmp_path / request.param)
 
@@ -228,17 +150,13 @@ def test_numpy_leaves_are_safe_in_torch_too(path, tmp_path):
     assert TensorDict.open(tmp_path / path).all()
 
 
+def test_an_array_over_protected_memory_is_bound_as_a_copy():
+    mapped = mmap.mmap(-1, 8, prot=mmap.PROT_READ)
+    assert TensorDict({"a": np.frombuffer(mapped, np.float32)}).add_(1).all()
+
+
 def test_a_read_only_leaf_is_no_copy(tmp_path):
     writer = TensorDict({"a": torch.ones(3)}).memmap_(tmp_path / "d")
     leaf = TensorDict.open(tmp_path / "d")["a"]
     writer.fill_("a", 7)
     assert leaf.tolist() == [7, 7, 7]
-
-
-def test_the_torch_flavour_has_every_public_name():
-    """Type checkers need each list spelled out."""
-    of_mpi = {"Communicator", "Envelope", "Request"}
-    its_own = {"EmbeddingBag", "ModuleOptimizer", "ReadOnlyTensor"}
-    assert set(pytdict.torch.__all__) == set(pytdict.__all__) | of_mpi | its_own
-    for module in (pytdict, pytdict.torch):
-        assert [name for name in module.__all__ if not hasattr(module, name)] == []

@@ -1,0 +1,116 @@
+"""Saving and loading torch dicts: tensordict's files, without its ways to lose them."""
+
+import os
+import shutil
+
+import pytest
+import tensordict
+import torch
+from pytdict.torch import TensorDict, lazy_stack, load, save
+
+
+def ordinary(value):
+    return TensorDict({"a": torch.full((3,), value), "n": {"b": torch.full((3, 2), value)}}, [3])
+
+
+# The library writes the first, and tensordict the others.
+KINDS = {
+    "ordinary": ordinary,
+    "with text": lambda value: ordinary(value).set("text", "words"),
+    "stack": lambda value: lazy_stack(ordinary(value).unbind(0)),
+}
+
+
+@pytest.fixture(params=KINDS)
+def make(request):
+    return KINDS[request.param]
+
+
+def test_each_package_reads_the_others_directory(make, tmp_path):
+    make(1).save(tmp_path / "ours")
+    make(2).as_tensordict().save(tmp_path / "theirs")
+    assert make(1).equals(tensordict.load_memmap(tmp_path / "ours"))
+    loaded = load(tmp_path / "theirs")
+    assert loaded.equals(make(2)) and type(loaded) is type(make(2))
+
+
+@pytest.mark.parametrize("name", ["d", "a.tdict", "a.safetensors", "a.npz", "a.lz4"])
+def test_tensordicts_own_dict_is_saved_and_comes_back_as_ours(name, tmp_path):
+    save(ordinary(1).as_tensordict(), tmp_path / name)
+    for loaded in (load(tmp_path / name), TensorDict.open(tmp_path / name)):
+        assert type(loaded) is TensorDict and loaded.equals(ordinary(1))
+
+
+def test_saving_over_a_directory_spares_its_readers_and_its_other_files(make, tmp_path):
+    make(1).set("stale", torch.ones(3)).save(tmp_path / "d")
+    (tmp_path / "d" / "config.yaml").write_text("lr: 1")
+    reader = load(tmp_path / "d")
+    make(2).save(tmp_path / "d")
+    assert reader.exclude("stale").equals(make(1)) and load(tmp_path / "d").equals(make(2))
+    assert (tmp_path / "d" / "config.yaml").read_text() == "lr: 1"
+    assert not list(tmp_path.rglob("stale*")) and os.listdir(tmp_path) == ["d"]
+
+
+def test_a_save_that_fails_leaves_the_old_one(make, tmp_path):
+    make(1).save(tmp_path / "d")
+    td = make(2).set("z", tensordict.NonTensorData(lambda: "cannot be pickled", batch_size=[3]))
+    before = td["a"].clone()
+    with pytest.raises(Exception, match="pickle|local object"):
+        td.memmap_(tmp_path / "d")
+    assert load(tmp_path / "d").equals(make(1)) and os.listdir(tmp_path) == ["d"]
+    assert not td.is_memmap() and torch.equal(td["a"], before)
+
+
+def test_a_dict_saved_to_its_own_directory_goes_on_writing_there(make, tmp_path):
+    td = make(1).memmap_(tmp_path / "d")
+    td.save(tmp_path / "d")
+    td.update_(ordinary(2))
+    assert load(tmp_path / "d").equals(make(2))
+
+
+@pytest.mark.parametrize("damage", [os.unlink, lambda path: os.truncate(path, 1)])
+def test_a_missing_or_short_leaf_is_named(make, damage, tmp_path):
+    make(1).save(tmp_path / "d")
+    damage(next((tmp_path / "d").rglob("b.memmap")))
+    with pytest.raises(RuntimeError, match="b.memmap"):
+        load(tmp_path / "d")
+
+
+def test_a_key_that_the_format_would_lose_is_refused(tmp_path):
+    with pytest.raises(RuntimeError, match="'shape'"):
+        TensorDict({"shape": torch.ones(1)}).save(tmp_path / "d")
+    assert not os.listdir(tmp_path)
+
+
+class Marker:
+    """Unpickling it makes a directory."""
+
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return os.mkdir, (self.path,)
+
+
+@pytest.mark.parametrize("name", ["d", "d.tdz"])
+def test_nothing_is_unpickled_unless_that_is_allowed(name, tmp_path):
+    path, mark = tmp_path / name, tmp_path / "unpickled"
+    ordinary(1).set("object", Marker(str(mark))).save(path)
+    shutil.rmtree(mark, ignore_errors=True)  # save() gives an archive back, loaded
+    for read in (
+        load,
+        TensorDict.load,
+        TensorDict.open,
+        ordinary(0).load_memmap_,
+    ):
+        with pytest.raises(Exception, match="pickle"):
+            read(path)
+    assert not mark.exists()
+    load(path, allow_pickle=True)
+    assert mark.exists()
+
+
+def test_writes_to_a_directory_that_was_loaded_to_read_stay_here(make, tmp_path):
+    make(1).save(tmp_path / "d")
+    load(tmp_path / "d", mode="r").update_(ordinary(2))
+    assert load(tmp_path / "d").equals(make(1))

@@ -1,0 +1,117 @@
+"""Pools, boards, buffers, loaders and optimizers take any tensordict, and give ours."""
+
+import pytdict.torch
+import pytest
+import tensordict
+import torch
+from pytdict.torch import Board, EmbeddingBag, Loader, Optimizer, Pool, ReplayBuffer, TensorDict
+
+
+@tensordict.tensorclass
+class Rows:
+    x: torch.Tensor
+
+
+KINDS = {
+    "ours": lambda x: TensorDict(x=x, batch_size=x.shape[:1]),
+    "tensordict's": lambda x: tensordict.TensorDict(x=x, batch_size=x.shape[:1]),
+    "tensorclass": lambda x: Rows(x=x, batch_size=x.shape[:1]),
+    "stack": lambda x: pytdict.torch.lazy_stack([TensorDict(x=row) for row in x]),
+}
+
+
+@pytest.fixture(params=KINDS)
+def make(request):
+    return KINDS[request.param]
+
+
+def fill_rows(task):
+    rows = task.dicts[-1]
+    rows.fill_("x", task.worker + 1)
+    return type(rows).__module__
+
+
+@pytest.mark.parametrize("backing", ["shared", "mapped"])
+def test_pool(make, backing, tmp_path):
+    td = make(torch.zeros(4))
+    td.share_memory_() if backing == "shared" else td.memmap_(tmp_path / "d")
+    with Pool(fill_rows, td, workers=2) as pool:
+        modules = pool.run()
+    assert td.get("x").tolist() == [1, 1, 2, 2]
+    assert isinstance(td, Rows) or modules == ["pytdict.torch"] * 2
+
+
+def test_a_pool_refuses_a_dict_whose_writes_would_be_lost(make):
+    with pytest.raises(RuntimeError, match="private memory"):
+        Pool(fill_rows, make(torch.zeros(4)), workers=1)
+
+
+def test_pool_map(make):
+    def double(task):
+        task.dicts[1].update_(task.dicts[0] * 2)
+
+    out = make(torch.zeros(5))
+    with Pool(double, workers=2) as pool:
+        pool.map(make(torch.arange(5.0)), out)
+    assert out.get("x").tolist() == [0, 2, 4, 6, 8]
+
+
+def test_board(make):
+    board = Board(make(torch.zeros(2)))
+    board.publish(make(torch.ones(2, requires_grad=True)))
+    latest, _ = board.latest()
+    assert type(latest).__module__ == "pytdict.torch" and latest["x"].tolist() == [1, 1]
+
+
+def test_replay_buffer(make):
+    buffer = ReplayBuffer(make(torch.zeros(1))[0], 8)
+    buffer.extend(make(torch.full((3,), 7.0)))
+    buffer.add(make(torch.full((1,), 7.0))[0])
+    batch, out = buffer.sample(2), make(torch.zeros(2))
+    buffer.sample(out=out)
+    assert type(batch) is TensorDict and batch["x"].tolist() == out.get("x").tolist() == [7, 7]
+
+
+def test_loader(make):
+    with Loader(make(torch.arange(5)), 2, shuffle=False) as loader:
+        batches = list(loader)
+    assert {type(batch) for batch in batches} == {TensorDict}
+    assert torch.cat(batches)["x"].tolist() == [0, 1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("kind", ["ours", "tensordict's", "tensorclass"])
+def test_an_optimizer_follows_parameters_that_move(kind, make):
+    weights = torch.ones(2)
+    optimizer = Optimizer(KINDS[kind](weights), "sgd", lr=0.25)
+    optimizer.step(make(torch.ones(2)))
+    weights.share_memory_()
+    optimizer.step(make(torch.ones(2)))
+    assert weights.tolist() == [0.5, 0.5]
+
+
+def sample_into(td):
+    buffer = ReplayBuffer(td[0], 2)
+    buffer.add(td[0])
+    buffer.sample(out=td)
+
+
+def map_into(td):
+    with Pool(fill_rows, workers=1) as pool:
+        pool.map(td.clone(), td)
+
+
+def train_table(td):
+    bag = EmbeddingBag(2, 1, table=TensorDict(weight=td["x"], batch_size=[2]), cache_rows=2)
+    bag(torch.tensor([[0]])).sum().backward()
+    bag.flush()
+
+
+@pytest.mark.parametrize(
+    "write", [sample_into, map_into, lambda td: Optimizer(td, "sgd").step(td.clone()), train_table]
+)
+def test_backward_notices_what_the_library_wrote(write):
+    td, weight = TensorDict(x=torch.ones(2, 1), batch_size=[2]), torch.ones((), requires_grad=True)
+    loss = (td["x"] * weight).sum()
+    write(td)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
