@@ -1,7 +1,12 @@
-"""Where we differ from tensordict on purpose, or it has a defect; see docs/from-tensordict.md."""
+"""Where the NumPy dicts differ from tensordict on purpose, or it has a defect.
+
+See docs/from-tensordict.md.
+"""
 
 import ast
 import re
+
+import numpy as np
 
 ROWS = {"get_rows", "unbind", "describe"}
 INDEXED = {"get_at", "set_at_", "update_at_", "set_rows"}
@@ -50,7 +55,7 @@ OUTCOMES = [
     (
         "a bad value is reported before a bad key",
         {"set_", "update_", "update_at_"},
-        "^RuntimeError: .*shape.* / KeyError",
+        "^RuntimeError: .*(shape|batch size).* / KeyError",
     ),
     (
         "a locked dict refuses calls that change nothing",
@@ -77,7 +82,8 @@ OUTCOMES = [
         "stacks check their arguments as dense dicts do",
         {"split", "permute", "names", "where", "masked_fill"},
         "^\\w+: .*(do not add up|not a permutation|"
-        "two dims are named|condition of shape|mask of shape).* / (ok|ValueError: zip)",
+        "two dims are named|condition of shape|mask of shape).* / "
+        "(ok|ValueError: zip|IndexError: list)",
     ),
     (
         "a wrong shape is a RuntimeError on stacks too",
@@ -93,7 +99,7 @@ OUTCOMES = [
     (
         "moved leaves stay where they are",
         {"memmap", "share_memory_"},
-        "^RuntimeError: .*(others may be using it|shared dict cannot move).* / ok",
+        "^RuntimeError: .*(others may be using it|shared dict cannot move|copy_existing).* / ok",
     ),
     (
         "moving a sub-dict moves its parent",
@@ -136,7 +142,6 @@ OUTCOMES = [
         {"batch_size", "members"},
         "^RuntimeError: .*depends on (this|the) batch size",
     ),
-    ("a view holds no lock on its source's members", {"lock"}, "^ok / .*part of a locked graph"),
     (
         "a plain dict's numbers are compared with stacks too",
         {"compare"},
@@ -154,11 +159,10 @@ OUTCOMES = [
     ),
     (
         "one number can fill an expanded leaf",
-        {"set_rows"},
+        {"set_rows", "fill_"},
         "^ok / .*more than one element of the written-to",
     ),
     ("keys_to_update is applied first", {"update_"}, "^ok / ValueError: cannot update stacked"),
-    ("a key renamed to itself stays", {"rename_key_"}, "^ok / RuntimeError: Cannot modify locked"),
     (
         "stacks have every shape and key operation",
         {"view", "squeeze", "flatten_keys", "unflatten_keys"},
@@ -176,13 +180,13 @@ OUTCOMES = [
     ),
     (
         "the lock is reported first",
-        {"flatten_keys", "remove"},
-        "^RuntimeError: .*the dict is locked.* / KeyError",
+        {"flatten_keys", "remove", "set"},
+        "^RuntimeError: .*the dict is locked.* / (Key|Index)Error",
     ),
     (
-        "a leaf is not written over a nested dict",
-        {"set", "set_"},
-        "^TypeError: expected a tensordict or a dict.* / \\w+Error",
+        "of two faults in joined dicts, the other may be reported",
+        {"cat", "stack"},
+        "join batch sizes.* / KeyError|only some of the dicts.* / .*devices differ",
     ),
     (
         "a missing key is a KeyError",
@@ -195,27 +199,18 @@ OUTCOMES = [
         "^RuntimeError: .*does not start with the batch size.* / "
         "(ok|ValueError: zip|IndexError: Dimension)",
     ),
-    ("shared stacks can be saved", {"memmap"}, "^ok / .*mutually exclusive"),
-    (
-        "a nested batch size starts with its parent's",
-        {"batch_size"},
-        "^RuntimeError: .*does not start with the parent's.* / ok",
-    ),
     (
         "batch sizes are compared even with no leaves",
-        {"cat", "stack", "where", "update", "update_", "update_in_place"},
+        {"cat", "stack", "where", "update", "update_", "update_at_", "update_in_place"},
         "^RuntimeError: .*(conflicts with batch size|join batch sizes|write batch size|"
         "condition of shape).* / ok",
     ),
-    ("rows are not copied into an expanded leaf", INDEXED, "^RuntimeError: .*is expanded.* / ok"),
     ("memmap() always copies", {"memmap"}, "^ok / .*already has a file associated"),
-    ("a sub-dict's update() is in place", {"update"}, "^ok / RuntimeError: Cannot modify locked"),
     (
-        "index arrays that do not broadcast are an IndexError",
-        INDEXED | {"get_rows", "sub_dict"},
-        "^IndexError: .*do not broadcast.* / RuntimeError",
+        "a sub-dict's update() is in place",
+        {"update"},
+        "^ok / RuntimeError: Cannot modify locked|^RuntimeError: .*cannot write shape.* / ok",
     ),
-    ("the device is where the leaves are", None, "^ok / .*Failed to reconstruct the lazy stack"),
     (
         "a stack refuses unknown keys as a dense dict does",
         {"update_at_"},
@@ -224,13 +219,18 @@ OUTCOMES = [
 ]
 
 
-def _outcome(side):
-    return f"{side.seen.get('error')}: {side.error}".replace("\n", " ") if side.error else "ok"
-
-
 def _is_composite(step):
     """Whether the dict is or holds a lazy stack or a sub-dict."""
     return bool(re.search("Lazy|_Sub", str(step.before)))
+
+
+def _is_rows_of_a_stack(td):
+    """Whether tensordict's sub-dict picks them by a 2-D array."""
+    return hasattr(getattr(td, "_source", None), "tensordicts") and "[[" in str(td.idx)
+
+
+def _is_rows_of_a_ragged_stack(td):
+    return hasattr(td, "_source") and td._source._has_exclusive_keys
 
 
 def _by_arrays(step):
@@ -250,28 +250,29 @@ def _fills_nested_dict(step):
     return hasattr(step.td.get(key), "batch_size")
 
 
+def _names_a_dict_and_its_key(line):
+    listed = re.search(r"(?:select\(|keys_to_update=\[)(.*['\)])(?=, \w+=|\]\)$|\)$)", line)
+    keys = ast.literal_eval(f"[{listed[1]}]") if listed else []
+    paths = sorted((key,) if isinstance(key, str) else key for key in keys)
+    return len(set(paths)) == 2 and paths[1][: len(paths[0])] == paths[0]
+
+
 def _is_of_another_dict(step, path):
     return path[0] == "live" and len(path) > 1 and not step.line.startswith(f"{path[1]}.")
 
 
 def _whole_step(step):
     operation, line = step.operation, step.line
-    outcomes = f"{_outcome(step.ours)} / {_outcome(step.theirs)}"
+    outcomes = f"{step.ours.outcome()} / {step.theirs.outcome()}"
     for name, operations, pattern in OUTCOMES:
         if (operations is None or operation in operations) and re.search(pattern, outcomes):
             return name
     if step.ours.error and step.ours.seen.get("error") == step.theirs.seen.get("error"):
-        return "a failed call has changed nothing"  # which twin_run.py checks
+        return "a failed call has changed nothing"  # which numpy_twins.py checks
     if operation in INDEXED and re.search(r"\.\.\., [^)]", line):
         return "an ellipsis spans batch dims only"
     if operation == "sub_dict" and re.search(r"tensordict\((\[|range)", line):
         return "a sub-dict takes a list as an index array"
-    if (
-        operation in ("sub_dict", "get_rows")
-        and step.ours.error
-        and "unreadable" in step.theirs.seen
-    ):
-        return "a sub-dict's index is checked at once"
     if operation == "text" and "device=cpu" in str(step.theirs.result):
         return "the device is where the leaves are"
     if operation == "storage" and not step.theirs.error:
@@ -282,9 +283,7 @@ def _whole_step(step):
         return "consolidate() always copies"
     if operation == "flatten" and not step.before["batch_size"]:
         return "no batch dims flatten to one row"
-    if operation in ("select", "update_") and re.search(
-        r"'(\w)', \('\1',|\('(\w)', .*\), '\2'", line
-    ):
+    if operation in ("select", "update_") and _names_a_dict_and_its_key(line):
         return "selecting a dict and a key within it keeps the whole dict"
     if operation == "compare" and re.search(r"to_dict|: 1}$", line) and "Lazy" in str(step.before):
         return "a nested dict's longer batch size is not lost"
@@ -302,9 +301,6 @@ def _whole_step(step):
     by_number = operation == "set_rows" and "TensorDict" not in line
     if (operation == "gather" or by_number) and step.td._has_exclusive_keys():
         return "keys that only some members have are not passed over"
-    only_values = all(path[-1] == "values" for path, *_ in step.found)
-    if operation == "flatten_keys" and step.td.is_locked and _is_composite(step) and only_values:
-        return "a locked dict caches no results, which go stale"
     if operation == "load_memmap" and "_Sub" in step.before["class"]:
         return "a sub-dict is saved as its own rows"
     if operation == "squeeze" and "()" in line and "Lazy" in str(step.before.get("entries")):
@@ -312,6 +308,8 @@ def _whole_step(step):
     if operation == "set_rows" and "members" in step.before and "'z'" in line:
         return "a new key that is written to some members goes to all"
     on_stack = "Lazy" in str(step.before)
+    if operation in INDEXED - {"get_at"} and _is_rows_of_a_stack(step.theirs.live[step.name]):
+        return "a write through an array on a stack goes into the members"
     if (
         operation in INDEXED - {"get_at"}
         and on_stack
@@ -338,8 +336,6 @@ def _one_place(step, path, ours, theirs):
         and ours
     ):
         return "arithmetic always passes the lock on"
-    if last == "locked" and operation in ("share_memory_", "memmap") and path[0] == "live":
-        return "views of a stack have members of their own"
     if last == "locked" and operation in ("flatten", "reshape", "unflatten") and theirs:
         return "a copy is unlocked"
     if _differs_by_empty_dicts(step):
@@ -353,6 +349,8 @@ def _one_place(step, path, ours, theirs):
         and _is_of_another_dict(step, path)
     ):
         return "a sub-dict has its parent's dim names"
+    if _is_of_another_dict(step, path) and _is_rows_of_a_ragged_stack(step.theirs.live[path[1]]):
+        return "a sub-dict has the keys of the members that it picks, or of the first"
     if last == "class" and operation == "remove" and ours == "_SubTensorDict":
         return "results from stacks and sub-dicts may be of another class"
     if last == "order" and operation == "rename_key_":
@@ -390,7 +388,7 @@ _KEEPING_NAMES = {
 
 def _row_major(side, td):
     values = [] if hasattr(td, "tensordicts") else td.values()
-    return [leaf.is_contiguous() for leaf in values if hasattr(leaf, "stride")]
+    return [np.asarray(leaf).flags.c_contiguous for leaf in values if hasattr(leaf, "itemsize")]
 
 
 def later_difference(step):
@@ -400,8 +398,12 @@ def later_difference(step):
         return "copies are row-major"
     if operation in _DERIVING and step.differs_in(lambda side, td: side.holds(td)):
         return "views have nested dicts and members of their own"
+    if operation == "rename_key_" and "Lazy" in str(step.before) and "((" in step.line:
+        return "renaming within a nested stack copies no leaf"
     if operation == "memmap" and ".memmap_(" not in step.line and step.td.is_memmap():
         return "memmap() always copies"
+    if step.line.endswith(".memmap_()") and len(step.ours.live) > 1:
+        return "leaves that are in a file stay there"
     if ".memmap_(" in step.line and step.before["locked"]:
         return "a locked dict caches no results, which go stale"
     if (

@@ -1,6 +1,6 @@
 """Random lines of Python that use tensordicts, with good and bad arguments.
 
-A line may use the live dicts `d0`, `d1`, ... and the names that twin_run.py provides.
+A line may use the live dicts `d1`, `d2`, ... and the names that a Side provides.
 """
 
 import math
@@ -11,17 +11,17 @@ NESTED_KEYS = ["n", "m"]
 
 
 class Steps:
-    """Each method in OPERATIONS gives a line about `self.td`, with `@` in place of its name."""
+    """Each method in `operations` gives a line about `self.td`, with `@` in place of its name."""
 
-    def __init__(self, random, live):
-        self.random, self.live, self.td = random, live, None
+    def __init__(self, random, side):
+        self.random, self.side, self.live, self.td = random, side, side.live, None
 
     def next(self):
         """The operation, the name of its dict, and the line."""
         name = self.pick(*self.live)
         self.td = self.live[name]
         self.shape = list(self.td.batch_size)
-        operation = self.pick(*OPERATIONS)
+        operation = self.pick(*self.operations)
         return operation, name, getattr(self, operation)().replace("@", name)
 
     # Arguments
@@ -50,6 +50,10 @@ class Steps:
     def array(self, shape, dtype=None):
         dtype = dtype or self.pick(*DTYPES)
         return f"array({list(shape)}, {dtype!r}, {self.random.randrange(20)})"
+
+    def leaf(self, shape, dtype=None):
+        """A value for an entry."""
+        return self.array(shape, dtype)
 
     def number(self):
         return self.pick(2, 0, 1, 7, 2.5, True)
@@ -104,13 +108,13 @@ class Steps:
         """An index, and the batch size that it gives."""
         index = self.index()
         try:
-            return index, list(self.indexed(self.td, index).batch_size)
+            return index, list(self.td[self.side.evaluate(index)].batch_size)
         except (IndexError, RuntimeError, ValueError):
             return index, self.shape[1:]
 
     def entries(self, shape, depth=0):
         items = [
-            f"{key!r}: {self.array(shape + self.lengths(0, 0, 1, 2), 'float32' if plain else None)}"
+            f"{key!r}: {self.leaf(shape + self.lengths(0, 0, 1, 2), 'float32' if plain else None)}"
             for plain in [self.one_in(2)]
             for key in self.pick(["b", "a"], ["a"], ["a", "b", "c"], ["c", "n.a"])
         ]
@@ -146,15 +150,18 @@ class Steps:
         def imitate(td, path, items):
             for name in td.sorted_keys:
                 key = (*path, name) if path else name
-                if key in self.td.keys(True, True):
-                    value = self.array(shape + self.features(key), dtype or self.dtype_at(key))
-                else:
-                    value = imitate(td[name], (*path, name), [])
+                value = self.leaf_like(key, shape, dtype) or imitate(td[name], (*path, name), [])
                 items += [f"{name!r}: {value}"] * (key != left_out)
             longer = shape + list(td.batch_size[len(self.shape) :])
             return f"TensorDict({{{', '.join(items)}}}, {longer})"
 
         return imitate(self.td, (), extra)
+
+    def leaf_like(self, key, shape, dtype):
+        """None for a nested dict."""
+        if key not in self.td.keys(True, True):
+            return None
+        return self.leaf(shape + self.features(key), dtype or self.dtype_at(key))
 
     def dtype_at(self, key):
         return self.described(key)[1] or "float32"
@@ -207,19 +214,17 @@ class Steps:
     def set(self):
         key = self.pick(self.key(), self.pick(*LEAF_KEYS))
         shape = self.spoiled(self.shape)
-        value = self.pick(self.array, self.array, self.array, self.dense)(
-            shape + self.lengths(0, 1)
-        )
+        value = self.pick(self.leaf, self.leaf, self.leaf, self.dense)(shape + self.lengths(0, 1))
         return self.pick("@.set({!r}, {})", "@.__setitem__({!r}, {})").format(key, value)
 
     def set_(self):
         key = self.key(True)
-        value = self.array(self.spoiled(self.shape) + self.features(key))
+        value = self.leaf(self.spoiled(self.shape) + self.features(key))
         return self.pick("@.set_({!r}, {})", "@.set({!r}, {}, inplace=True)").format(key, value)
 
     def set_at_(self):
         key, (index, shape) = self.key(True), self.rows()
-        value = self.array(self.spoiled(shape) + self.features(key), self.dtype_at(key))
+        value = self.leaf(self.spoiled(shape) + self.features(key), self.dtype_at(key))
         return f"@.set_at_({key!r}, {value}, {index})"
 
     def set_rows(self):
@@ -427,7 +432,7 @@ class Steps:
 
 
 _METHODS = list(vars(Steps))
-OPERATIONS = [
+Steps.operations = [
     name
     for name in _METHODS[_METHODS.index("construct") : _METHODS.index("reduce") + 1]
     if name not in ("new_shape", "parts", "operand")

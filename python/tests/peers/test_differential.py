@@ -1,70 +1,107 @@
 """Random programs give the same results on pytdict as on tensordict.
 
-The programs are the same in every run. For more, or others:
+The programs are the same in every run. For more of each kind, or others:
 PYTDICT_EXAMPLES=5000 PYTDICT_SEED=7 pytest python/tests/peers/test_differential.py
 """
 
+import functools
 import os
 import random
 
 import pytdict.torch
 import pytest
-import torch
-from hypothesis import HealthCheck, Phase, given, seed, settings
-from hypothesis import strategies as st
-from random_steps import OPERATIONS
-from twin_run import Divergence, TwinRun, shortest_divergence
+import tensordict
+from numpy_twins import NumpyTwins
+from torch_steps import AutogradSteps, DenseSteps, NonTensorSteps, TorchSteps
+from torch_twins import TorchTwins
+from twin_run import Divergence
 
-EXAMPLES = int(os.environ.get("PYTDICT_EXAMPLES", "400"))
+EXAMPLES = int(os.environ.get("PYTDICT_EXAMPLES", "0"))
 SEED = int(os.environ.get("PYTDICT_SEED", "0"))
 STEPS = 14
 
 pytestmark = pytest.mark.filterwarnings("ignore")  # tensordict warns of its own future changes
 
 
-def test_random_programs(tmp_path):
+def play_programs(make_twins, count, directory):
     agreed = set()
-
-    @seed(SEED)
-    @settings(
-        max_examples=EXAMPLES,
-        deadline=None,
-        database=None,
-        phases=[Phase.generate],  # a smaller seed is no simpler a program
-        suppress_health_check=list(HealthCheck),
-    )
-    # A range that is used up, so that no version of Hypothesis picks other programs.
-    @given(st.sampled_from(range(SEED * 10**6 + 1, SEED * 10**6 + 1 + EXAMPLES)))
-    def run(program):
-        twins = TwinRun(random.Random(program), tmp_path)
+    for program in range(EXAMPLES or count):
+        twins = make_twins(random.Random(SEED * 10**6 + program), directory)
         try:
             twins.play(STEPS)
         except Divergence as divergence:
-            raise shortest_divergence(twins.taken, tmp_path) or divergence from None
+            raise twins.shortest_divergence(directory) or divergence from None
         agreed.update(twins.agreed)
-
-    run()
-    assert agreed == set(OPERATIONS), "these were never compared"
+    assert not set(twins.steps.operations) - agreed, "these were never compared"
 
 
-def test_a_planted_fault_is_found(tmp_path, monkeypatch):
-    """copy() that clones gives equal values, so only later writes can show it."""
-    for base in (pytdict.TensorDictBase, pytdict.torch.TensorDictBase):
-        monkeypatch.setattr(base, "copy", lambda td: td.clone())
-    twins = TwinRun(None, tmp_path)
-    twins.step("construct", None, "TensorDict({'a': array([2], 'int64', 1)}, [2])")
-    twins.step("copy", "d1", "d1.copy()")
-    with pytest.raises(Divergence, match="d2"):
-        twins.step("zero_", "d1", "d1.zero_()")
+@pytest.mark.parametrize(
+    ("steps", "count"),
+    [(DenseSteps, 300), (TorchSteps, 200), (AutogradSteps, 200), (NonTensorSteps, 80)],
+)
+def test_random_programs_on_torch(steps, count, tmp_path):
+    play_programs(functools.partial(TorchTwins, steps=steps), count, tmp_path)
 
 
-def test_usual_keywords_are_accepted():
-    td = pytdict.torch.TensorDict({"a": torch.zeros(2)}, [2])
-    assert td.new_ones(3, dtype=torch.int8, device="cpu")["a"].dtype == torch.int8
-    assert td.contiguous(canonical=True).equals(td)
-    longer = pytdict.torch.TensorDict({"a": torch.zeros(2, 5)}, [2])
-    ragged = pytdict.torch.lazy_stack([td, longer], device="cpu")
-    assert [leaf.shape for leaf in ragged.get("a", as_list=True)] == [(2,), (2, 5)]
-    with pytest.raises(NotImplementedError, match="update_batch_size"):
-        td.update(longer, update_batch_size=True)
-    assert list(td.keys()) == ["a"]
+def test_random_programs_on_numpy(tmp_path):
+    play_programs(NumpyTwins, 250, tmp_path)
+
+
+def assert_last_line_diverges(twins, match, made, *lines):
+    assert twins.step("construct", None, made)
+    for line in lines[:-1]:
+        assert twins.step("any", "d1", line)
+    with pytest.raises(Divergence, match=match):
+        twins.step("any", "d1", lines[-1])
+
+
+PLAIN = "TensorDict({'a': array([2], 'float32', 1), 'b': array([2], 'float32', 3)}, [2])"
+WITH_GRAD = "TensorDict({'a': parameter(array([2], 'float32', 1))}, [2])"
+
+
+@pytest.mark.parametrize(
+    ("make_twins", "kind"),
+    [(TorchTwins, pytdict.torch.TensorDict), (NumpyTwins, pytdict.TensorDictBase)],
+)
+def test_a_planted_copy_in_place_of_a_view_is_found(make_twins, kind, tmp_path, monkeypatch):
+    """The values are equal, so only later writes can show it."""
+    monkeypatch.setattr(kind, "copy", lambda td: td.clone())
+    assert_last_line_diverges(make_twins(None, tmp_path), "d2", PLAIN, "d1.copy()", "d1.zero_()")
+
+
+def clone_with_doubled_gradients(td):
+    return td.apply(lambda leaf: 2 * leaf - leaf.detach())
+
+
+def zero_unknown_to_autograd(td):
+    for leaf in td.values():
+        leaf.data.zero_()
+    return td
+
+
+def copy_of_their_class(td):
+    return td.as_tensordict()
+
+
+BAD_UPDATE = "d1.update_({'a': array([2], 'float32', 7), 'b': array([2, 5], 'float32', 7)})"
+
+
+@pytest.mark.parametrize(
+    ("method", "fault", "match", "program"),
+    [
+        ("clone", clone_with_doubled_gradients, "grad", [WITH_GRAD, "d1.clone()", "backward(d2)"]),
+        ("zero_", zero_unknown_to_autograd, "result", [PLAIN, "spoils_backward(d1.zero_)"]),
+        ("copy", copy_of_their_class, "not ours", [PLAIN, "d1.copy()"]),
+        ("update_", tensordict.TensorDict.update_, "failed call wrote", [PLAIN, BAD_UPDATE]),
+    ],
+)
+def test_a_planted_fault_is_found(method, fault, match, program, tmp_path, monkeypatch):
+    monkeypatch.setattr(pytdict.torch.TensorDict, method, fault)
+    assert_last_line_diverges(TorchTwins(None, tmp_path), match, *program)
+
+
+def test_overwriting_a_saved_leaf_spoils_backward_on_both_sides(tmp_path):
+    twins = TorchTwins(None, tmp_path)
+    twins.step("construct", None, PLAIN)
+    twins.step("overwrite", "d1", "spoils_backward(lambda: d1.select('a').__setitem__(0, 5))")
+    assert twins.ours.result == twins.theirs.result == [True, False]

@@ -1,0 +1,91 @@
+"""pytdict.torch against tensordict: the same, but for the few differences that are listed here."""
+
+import re
+
+import pytdict.torch
+import tensordict
+from torch_side import TorchSide, parts_of, walk
+from torch_steps import TorchSteps
+from twin_run import TwinRun, differences
+
+OUR_CLASSES = {
+    pytdict.torch.TensorDict,
+    pytdict.torch.LazyStackedTensorDict,
+    pytdict.torch._SubTensorDict,
+}
+
+# A name, and a pattern for "our outcome / their outcome".
+OUTCOMES = {
+    "a non-tensor entry of a shared dict cannot change in place": "^RuntimeError: a non-tensor",
+    "a nested dict's longer batch size is not lost against a plain dict": (
+        "^ok / RuntimeError: expand.*number of sizes provided"
+    ),
+    "an index is checked before the source is": "^IndexError: .* / (Key|Runtime)Error",
+    "saves always copy": "^ok / .*already has a file associated",
+    "a dict in a nameless file can be pickled": "^ok / TypeError: cannot pickle 'mmap",
+}
+
+
+def allowed_difference(twins, operation, found):
+    """The name of what explains all that differs after a step, or None."""
+    ours, theirs = twins.ours, twins.theirs
+    for name, pattern in OUTCOMES.items():
+        if re.search(pattern, f"{ours.outcome()} / {theirs.outcome()}"):
+            return name
+    is_unchanged = ours.seen.get("live") == twins.state
+    if ours.error and is_unchanged and ours.seen["error"] == theirs.seen.get("error"):
+        return "a failed call has changed nothing"
+    if "part of a locked graph" in ours.outcome() and "memmap" in "".join(twins.program):
+        return "mapping locks nested dicts as lock_() does, so that no view can unlock them"
+    if not ours.error and re.search(r"\.update\(lazy_stack.*inplace", twins.program[-1]):
+        was_rebound = any(path[-1] == "class" for path, *_ in found)
+        if was_rebound or "Cannot modify locked" in theirs.outcome():
+            return "update(inplace=True) from a stack writes nested dicts, and does not rebind them"
+    if operation == "pickle" and all(path[-1] == "strides" for path, *_ in found):
+        return "a pickle leaves out the memory between a leaf's elements"
+    return None
+
+
+def _must_change_nothing(line, found):
+    """Of a failed call. One that is no write in place may get just as far as tensordict's does."""
+    if line.endswith(".unlock_()"):  # clears flags before it looks at the graph
+        return False
+    binds = re.search(r"\.(set|setdefault|update)\(|__setitem__\(\(?'", line)
+    return bool(found) or "inplace" in line or not (binds or line.startswith("backward"))
+
+
+def _foreign_dicts(value):
+    dicts = [it for it in walk(value) if isinstance(it, tensordict.TensorDictBase)]
+    kinds = {type(td) for td in dicts if not tensordict.is_non_tensor(td)}
+    return [(("class",), kind, "one of ours") for kind in kinds - OUR_CLASSES]
+
+
+def _is_malformed(td):
+    """tensordict takes some bad dims, and gives entries that do not start with the batch size."""
+    levels = [it for it in walk(td) if isinstance(it, tensordict.TensorDict)]
+    return any(part.shape[: it.ndim] != it.shape for it in levels for part in parts_of(it).values())
+
+
+class TorchTwins(TwinRun):
+    last_write = "scribble({})"
+
+    def __init__(self, random, directory, steps=TorchSteps):
+        super().__init__(TorchSide(pytdict.torch, directory), TorchSide(tensordict, directory))
+        self.steps = steps(random, self.theirs)
+
+    def judge(self, operation, name, line):
+        ours, theirs = self.ours, self.theirs
+        if "unreadable" in ours.seen and "unreadable" in theirs.seen:
+            return False
+        found = differences(ours.seen, theirs.seen)
+        if ours.error and _must_change_nothing(line, found):
+            self.require_none("a failed call wrote", differences(ours.seen.get("live"), self.state))
+        self.require_none("a dict is not ours", _foreign_dicts([ours.result, ours.live]))
+        if not found:
+            self.keep_result()
+        elif not allowed_difference(self, operation, found):
+            self.require_none("tensordict differs", found)
+        return not any(map(_is_malformed, ours.live.values()))
+
+    def is_worth_keeping(self, td):
+        return not tensordict.is_non_tensor(td) and super().is_worth_keeping(td)
