@@ -14,34 +14,33 @@ OUR_CLASSES = {
     pytdict.torch._SubTensorDict,
 }
 
-# A name, and a pattern for "our outcome / their outcome".
+# A name, and a pattern for "line => our outcome / their outcome".
 OUTCOMES = {
-    "a non-tensor entry of a shared dict cannot change in place": "^RuntimeError: a non-tensor",
+    "a non-tensor entry of a shared dict cannot change in place": "=> RuntimeError: a non-tensor",
+    "saves always copy": "=> ok / .*already has a file associated",
+    "a dict in a nameless file can be pickled": "=> ok / TypeError: cannot pickle 'mmap",
+    "an index is checked before the source is": "=> IndexError: .* / (Key|Runtime)Error",
     "a nested dict's longer batch size is not lost against a plain dict": (
-        "^ok / RuntimeError: expand.*number of sizes provided"
+        "to_dict.* => ok / RuntimeError: (expand.*number of sizes|shape mismatch: value)"
     ),
-    "an index is checked before the source is": "^IndexError: .* / (Key|Runtime)Error",
-    "saves always copy": "^ok / .*already has a file associated",
-    "a dict in a nameless file can be pickled": "^ok / TypeError: cannot pickle 'mmap",
 }
 
 
-def allowed_difference(twins, operation, found):
+def allowed_difference(twins, line, found):
     """The name of what explains all that differs after a step, or None."""
     ours, theirs = twins.ours, twins.theirs
     for name, pattern in OUTCOMES.items():
-        if re.search(pattern, f"{ours.outcome()} / {theirs.outcome()}"):
+        if re.search(pattern, f"{line} => {ours.outcome()} / {theirs.outcome()}"):
             return name
-    is_unchanged = ours.seen.get("live") == twins.state
-    if ours.error and is_unchanged and ours.seen["error"] == theirs.seen.get("error"):
+    if ours.error and ours.seen.get("error") == theirs.seen.get("error") and not twins.changes():
         return "a failed call has changed nothing"
     if "part of a locked graph" in ours.outcome() and "memmap" in "".join(twins.program):
         return "mapping locks nested dicts as lock_() does, so that no view can unlock them"
-    if not ours.error and re.search(r"\.update\(lazy_stack.*inplace", twins.program[-1]):
-        was_rebound = any(path[-1] == "class" for path, *_ in found)
+    if not ours.error and re.search(r"\.update\(lazy_stack.*inplace", line):
+        was_rebound = any(path[-1] in ("class", "unreadable") for path, *_ in found)
         if was_rebound or "Cannot modify locked" in theirs.outcome():
             return "update(inplace=True) from a stack writes nested dicts, and does not rebind them"
-    if operation == "pickle" and all(path[-1] == "strides" for path, *_ in found):
+    if line.startswith("repickled") and all(path[-1] == "strides" for path, *_ in found):
         return "a pickle leaves out the memory between a leaf's elements"
     return None
 
@@ -50,14 +49,31 @@ def _must_change_nothing(line, found):
     """Of a failed call. One that is no write in place may get just as far as tensordict's does."""
     if line.endswith(".unlock_()"):  # clears flags before it looks at the graph
         return False
-    binds = re.search(r"\.(set|setdefault|update)\(|__setitem__\(\(?'", line)
-    return bool(found) or "inplace" in line or not (binds or line.startswith("backward"))
+    binds = re.search(r"\.(set|setdefault|update)\((?!.*inplace)|_keys\(|__setitem__\(\(?'", line)
+    return bool(found) or not (binds or line.startswith("backward"))
+
+
+def _is_a_view_that_joined_the_graph(live, path):
+    """PyTorch cannot detach a view in place, so an undone write gives back only its values."""
+    if path[-1:] != ("autograd",):
+        return False
+    leaf = live[path[0]]
+    for key in path[2::2]:
+        leaf = parts_of(leaf)[key]
+    return leaf._is_view()
 
 
 def _foreign_dicts(value):
     dicts = [it for it in walk(value) if isinstance(it, tensordict.TensorDictBase)]
     kinds = {type(td) for td in dicts if not tensordict.is_non_tensor(td)}
     return [(("class",), kind, "one of ours") for kind in kinds - OUR_CLASSES]
+
+
+def _may_give_foreign_dicts(td, line):
+    """tensordict builds parts of these results itself."""
+    if any(isinstance(it, pytdict.torch._SubTensorDict) for it in walk(td)):
+        return True
+    return line.startswith(("repickled", "deepcopy")) and td.is_consolidated()
 
 
 def _is_malformed(td):
@@ -79,13 +95,23 @@ class TorchTwins(TwinRun):
             return False
         found = differences(ours.seen, theirs.seen)
         if ours.error and _must_change_nothing(line, found):
-            self.require_none("a failed call wrote", differences(ours.seen.get("live"), self.state))
-        self.require_none("a dict is not ours", _foreign_dicts([ours.result, ours.live]))
+            self.require_none("a failed call wrote", self.changes())
+        if found and not allowed_difference(self, line, found):
+            self.require_none("tensordict differs", found)
+        foreign = _foreign_dicts([ours.result, ours.live])
+        if foreign and _may_give_foreign_dicts(ours.live.get(name), line):
+            return not _foreign_dicts(ours.live)
+        self.require_none("a dict is not ours", foreign)
+        if ".memmap_(" in line and name and self.state[name]["locked"]:
+            return False  # tensordict's cache keeps the old leaves, and later writes go to those
         if not found:
             self.keep_result()
-        elif not allowed_difference(self, operation, found):
-            self.require_none("tensordict differs", found)
         return not any(map(_is_malformed, ours.live.values()))
+
+    def changes(self):
+        """What the last step has done to our dicts."""
+        live, found = self.ours.live, differences(self.ours.seen.get("live"), self.state)
+        return [place for place in found if not _is_a_view_that_joined_the_graph(live, place[0])]
 
     def is_worth_keeping(self, td):
         return not tensordict.is_non_tensor(td) and super().is_worth_keeping(td)
