@@ -200,6 +200,11 @@ OUTCOMES = [
         "(ok|ValueError: zip|IndexError: Dimension)",
     ),
     (
+        "a nested batch size starts with its parent's",
+        {"batch_size"},
+        "^RuntimeError: .*does not start with the parent's.* / ok",
+    ),
+    (
         "batch sizes are compared even with no leaves",
         {"cat", "stack", "where", "update", "update_", "update_at_", "update_in_place"},
         "^RuntimeError: .*(conflicts with batch size|join batch sizes|write batch size|"
