@@ -18,6 +18,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import pytdict.torch
 import tensordict
 import torch
 from cached_bag import compare_cached
@@ -56,7 +57,8 @@ def seconds(run: Run, warm: bool) -> float:
 
 
 def same(ours: Any, expected: dict[str, Any]) -> bool:
-    return all(torch.equal(ours[key].cpu(), value.cpu()) for key, value in expected.items())
+    host = ours.cpu()
+    return all(torch.equal(torch.as_tensor(host[key]), it.cpu()) for key, it in expected.items())
 
 
 def floor_pair(size: int) -> tuple[Any, Any]:
@@ -129,15 +131,15 @@ def large_cases(directory: str) -> Iterator[Case]:
     )
 
 
-def many_leaf_cases() -> Iterator[Case]:
+def many_leaf_cases(package: Any, leaves: str) -> Iterator[Case]:
     values = {f"leaf{i}": torch.rand(4096).pin_memory() for i in range(900)}
     host, device = floor_pair(900 * 4096 * 4)
-    pinned = TensorDict(values, []).pin_memory()
+    pinned = package.TensorDict(values, []).pin_memory()
     on_gpu = pinned.to("cuda").zero_()
     theirs_on_gpu = {key: value.cuda() for key, value in values.items()}
     joined = tensordict.TensorDict(values, []).consolidate(pin_memory=True)
     yield Case(
-        "900 pinned leaves, up",
+        f"900 pinned {leaves}, up",
         lambda: on_gpu.copy_(pinned, non_blocking=True),
         {"leaf by leaf": lambda: copy_each(theirs_on_gpu, values)},
         lambda: device.copy_(host, non_blocking=True),
@@ -147,7 +149,7 @@ def many_leaf_cases() -> Iterator[Case]:
         warm=True,
     )
     yield Case(
-        "900 pinned leaves, up into a new dict",
+        f"900 pinned {leaves}, up into a new dict",
         lambda: pinned.to("cuda", non_blocking=True),
         {
             "leaf by leaf": lambda: [
@@ -179,7 +181,7 @@ def gather_cases() -> Iterator[Case]:
     host, device = floor_pair(sum(value.nbytes for value in expected.values()))
     yield Case(
         "256 frames gathered on the GPU",
-        lambda: on_gpu[index],
+        lambda: on_gpu[index.cuda()],
         {"tensordict": lambda: theirs_on_gpu[index.cuda()]},
         None,
         lambda: same(on_gpu[index], expected),
@@ -252,7 +254,8 @@ def main() -> None:
     print("| case | pytdict | peer | its time | speed-up | floor | vs floor | target |")
     print("| :-- | --: | :-- | --: | --: | --: | --: | --: |")
     with tempfile.TemporaryDirectory(dir=directory) as scratch:
-        for cases in (large_cases(scratch), many_leaf_cases(), gather_cases()):
+        many = many_leaf_cases(pytdict, "NumPy arrays"), many_leaf_cases(pytdict.torch, "tensors")
+        for cases in (large_cases(scratch), *many, gather_cases()):
             for case in cases:
                 print(measure(case), flush=True)
     print("\n| pinning 4.0039 GiB | resident | once freed | time | target |")

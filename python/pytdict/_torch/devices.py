@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from pytdict import _core, _handles
-from pytdict._devices import Device, Transfer, keep_until_done
+from pytdict._devices import Device, Transfer, keep_until_done, stream_address
 from pytdict._torch import handles, internals
 from pytdict._torch.handles import LEAVES
 
@@ -25,26 +25,86 @@ def _detached_handle(td: Any, **options: bool) -> Any:
     return handles.to_handle(td, **options)
 
 
-def _upload(td: Any, device: torch.device) -> Any:
-    """PyTorch allocates, so the leaves are like any others. None unless the library is faster."""
-    leaves = _core.torch_leaves(td, internals.VALUES)
-    if not leaves or td.is_consolidated() or sum(leaf.nbytes for leaf in leaves) < _STAGED_BYTES:
-        return None
-    is_plain = all(it.is_cpu and it.is_contiguous() and not it.requires_grad for it in leaves)
-    if not is_plain or not _core.torch_is_eager() or max(leaves, key=torch.numel).is_pinned():
-        return None
-    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
-        return None
-    if (source := handles.try_handle(td)) is None:
-        return None
-    result = td.apply(
-        lambda leaf: torch.empty(leaf.shape, dtype=leaf.dtype, device=device),
-        device=device,
-        propagate_lock=True,
-        filter_empty=False,
+def copy_all(targets: list[Any], sources: list[Any], index: Any, non_blocking: bool) -> None:
+    """For the extension: pairs that fit, but are on a GPU or differ in dtype."""
+    if type(index) is not tuple or index:
+        for target, source in zip(targets, sources, strict=True):
+            target[index] = source
+    elif targets[0].is_cpu and sources[0].is_cpu or not _copy_staged(targets, sources):
+        torch._foreach_copy_(targets, sources, non_blocking)
+        if non_blocking:
+            _keep_for_transfer(targets, sources)
+
+
+def _keep_for_transfer(targets: list[Any], sources: list[Any]) -> None:
+    """PyTorch would reuse a source on the GPU as soon as it is dropped."""
+    for target, source in zip(targets, sources, strict=True):
+        if source.is_cuda and target.is_cpu:
+            source.record_stream(torch.cuda.current_stream(source.device))
+
+
+def _copy_staged(targets: list[Any], sources: list[Any]) -> bool:
+    """False unless it is all between pageable memory and one GPU, and large enough to gain."""
+    host, gpu = (targets, sources) if targets[0].is_cpu else (sources, targets)
+    if not host[0].is_cpu or sum(it.nbytes for it in host) < max(_STAGED_BYTES, len(host) << 16):
+        return False
+    device = gpu[0].device
+    is_alike = all(
+        here.is_cpu and there.device == device and here.dtype == there.dtype
+        for here, there in zip(host, gpu, strict=True)
     )
-    handles.to_handle(result).copy_async_(source).wait()
-    return result
+    if not is_alike or device.type != "cuda" or max(host, key=torch.numel).is_pinned():
+        return False
+    into, source = (
+        handles.try_handle(
+            internals.new_dict({str(i): x for i, x in enumerate(it)}, (), None, None)
+        )
+        for it in (targets, sources)
+    )
+    if into is None or source is None or _is_capturing():
+        return False
+    into.copy_async_(source).wait()
+    torch.autograd.graph.increment_version(targets)
+    return True
+
+
+def _is_capturing() -> bool:
+    return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+
+
+def gather_to_gpu(td: Any, sub: Any) -> bool:
+    """update_() from rows on the host, with no copy of them there. False if it is not that."""
+    parent = internals.parent_and_index(sub)[0]
+    targets, sources = (dict(_core.torch_leaves(it, internals.ITEMS) or ()) for it in (td, parent))
+    is_alike = targets.keys() == sources.keys() and all(
+        into.is_cuda
+        and it.is_cpu
+        and (into.dtype, into.shape[td.ndim :]) == (it.dtype, it.shape[parent.ndim :])
+        and not (into.requires_grad or it.requires_grad)
+        for into, it in ((into, sources[key]) for key, into in targets.items())
+    )
+    if not (targets and is_alike and _core.torch_is_eager()) or _is_capturing():
+        return False
+    into, source = handles.try_handle(td, to_write=True), handles.try_handle(sub)
+    if into is None or source is None:
+        return False
+    into.copy_async_(source).wait()
+    handles.note_leaf_writes(td)
+    return True
+
+
+def _upload(td: Any, device: torch.device) -> Any:
+    """PyTorch allocates, so the leaves are like any others. None unless they are all ordinary."""
+    leaves = _core.torch_leaves(td, internals.VALUES)
+    if not leaves or td.is_consolidated() or _core.torch_kinds(leaves, []) is None:
+        return None
+    if not all(it.is_cpu and not it.requires_grad for it in leaves) or not _core.torch_is_eager():
+        return None
+    copies = [torch.empty_like(leaf, device=device) for leaf in leaves]
+    if (result := _core.torch_with_leaves(td, copies, device)) is not None:
+        copy_all(copies, leaves, (), True)
+        return _locked_alike(td, result)
+    return None
 
 
 @internals.as_context_manager()  # type: ignore[untyped-decorator]
@@ -71,23 +131,49 @@ _to.__name__ = _to.__wrapped__.__name__ = "to"  # `with td.to(...)` goes by it
 
 def to(td: Any, *args: Any, **kwargs: Any) -> Any:
     """As in tensordict. The device may also be "ram", whose leaves PyTorch sees as the CPU's."""
-    device = args[0] if args else kwargs.get("device")
+    if torch.compiler.is_compiling():
+        return td._their_class.to(td, *args, **kwargs)
+    device, result = args[0] if args else kwargs.get("device"), None
     if (device is torch.float32 or device is torch.float64) and len(args) == 1 and not kwargs:
-        if not torch.compiler.is_compiling() and (result := _to(td, device)) is not None:
-            return result
-    elif isinstance(device, str | torch.device) and not torch.compiler.is_compiling():
+        result = _to(td, device)
+    elif isinstance(device, str | torch.device):
         is_alone = len(args) + len(kwargs.keys() - {"non_blocking"}) == 1
         is_upload = is_alone and str(device).startswith("cuda") and torch.cuda.is_available()
-        if (device == "ram" or is_upload) and (result := _to(td, *args, **kwargs)) is not None:
-            return result
-    return td._their_class.to(td, *args, **kwargs)
+        result = _to(td, *args, **kwargs) if device == "ram" or is_upload else None
+    if result is None:
+        result = td._their_class.to(td, *args, **kwargs)
+    if torch.cuda.is_initialized() and not (
+        kwargs.get("non_blocking") or args and args[-1] is True
+    ):
+        _finish_upload(td, result)
+    return result
+
+
+def _finish_upload(td: Any, result: Any) -> None:
+    """tensordict does not wait for a copy out of pinned memory, which workers may soon refill."""
+    device = result.device
+    if device is not None and device.type == "cuda" and result is not td and not _is_capturing():
+        on_host = (it for it in internals.tensors_in(td) if it.is_cpu and handles.mapping_of(it))
+        if any(leaf.is_pinned() for leaf in on_host):
+            torch.cuda.current_stream(device).synchronize()
 
 
 def clone_async(td: Any, device: Device = None, *, stream: Any = None) -> tuple[Any, Transfer]:
     """Start a copy into one block, on `stream` or the current one. From a GPU it is pinned."""
     handle = _detached_handle(td, to_keep=True, leaves_only=True)
     copy, transfer = handle.clone_async(device, stream=stream)
-    return handles.with_leaves_of(td, copy), transfer
+    if stream is None or (gpu := copy._gpu()) is None:
+        return handles.with_leaves_of(td, copy), transfer
+    # Making a leaf has the current stream wait, which would leave the copy nothing to overlap.
+    with torch.cuda.stream(_as_torch_stream(stream, gpu)):
+        result = handles.with_leaves_of(td, copy)
+    internals.before_next_read(result, transfer.precede)
+    return result, transfer
+
+
+def _as_torch_stream(stream: Any, gpu: str) -> Any:
+    address = stream_address(stream, gpu)
+    return torch.cuda.ExternalStream(address, gpu) if address else torch.cuda.default_stream(gpu)
 
 
 def copy_async_(td: Any, source: Any, *, stream: Any = None) -> Transfer:
@@ -100,6 +186,8 @@ def copy_async_(td: Any, source: Any, *, stream: Any = None) -> Transfer:
     transfer: Transfer = target.copy_async_(source, stream=stream)
     handles.note_writes(td, target)
     keep_until_done(transfer._core, target)
+    if stream is not None and target._gpu():
+        internals.before_next_read(td, transfer.precede)
     return transfer
 
 
@@ -114,8 +202,9 @@ def pin_memory(td: Any, num_threads: int | None = None, inplace: bool = False) -
 
     Those in a segment or shared file are pinned where they are, and go on being shared.
     """
-    is_plain = (
-        _core.torch_is_eager() and _is_free_of_autograd(td) and not internals.has_lazy_view(td)
+    is_plain = _core.torch_is_eager() and not internals.has_lazy_view(td)
+    is_plain = is_plain and all(
+        it.is_cpu and not it.requires_grad for it in internals.tensors_in(td)
     )
     handle = handles.try_handle(td, to_write=True, leaves_only=True) if is_plain else None
     if handle is None:

@@ -70,6 +70,7 @@ class _Common(internals.Hooks):
     memmap = files.memmap
     memmap_like = files.memmap_like
     save = dumps = files.save
+    make_memmap_from_storage = files.make_memmap_from_storage
     flush = files.flush
     consolidate = files.consolidate
     load_memmap_ = files.load_memmap_
@@ -363,7 +364,7 @@ for _class in (LazyStackedTensorDict, _SubTensorDict):
 for _class in (TensorDict, LazyStackedTensorDict, _SubTensorDict):
     _class.__module__ = "pytdict.torch"  # which stored pickles name
 
-internals.register(TensorDict, LazyStackedTensorDict, _SubTensorDict, writes.copy_all)
+internals.register(TensorDict, LazyStackedTensorDict, _SubTensorDict, devices.copy_all)
 # For torch.load(), which by default builds only what is known to run no code.
 torch.serialization.add_safe_globals(
     [_pickling.load_dense, _pickling.load_stack, _pickling.load_on_device]

@@ -288,6 +288,13 @@ def save(
     )
 
 
+def make_memmap_from_storage(td: Any, key: Any, storage: Any, *args: Any, **kwargs: Any) -> Any:
+    """As in tensordict, which takes it on trust that the storage's file is still there."""
+    if storage.filename and not os.path.exists(storage.filename):
+        raise RuntimeError(f"{storage.filename} is gone: its directory has been saved over")
+    return td._their_class.make_memmap_from_storage(td, key, storage, *args, **kwargs)
+
+
 def flush(td: Any) -> None:
     """Wait until the values of file-backed leaves are on disk."""
     mapped: dict[str, _core.Tensor] = {}

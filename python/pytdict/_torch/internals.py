@@ -21,7 +21,7 @@ from tensordict import LazyStackedTensorDict as TheirStack
 from tensordict import MemoryMappedTensor, _pytree, _reductions, _td, base, utils
 from tensordict import TensorDict as TheirDict
 from tensordict._td import _SubTensorDict as TheirSubDict
-from tensordict.tensorclass import _update_shared_nontensor
+from tensordict.tensorclass import _from_shared_nontensor, _update_shared_nontensor
 from torch import Tensor
 from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.utils._device import DeviceContext
@@ -46,7 +46,7 @@ THEIRS: dict[type, type] = {}
 _LEAVES = TorchLeaves()
 
 # What ties a dict to the library in this process, and so is not part of its state.
-_LOCAL = ("_handle", "_mapped_from", "_is_borrowed", "_pending_rows")
+_LOCAL = ("_handle", "_mapped_from", "_is_borrowed", "_pending_rows", "_withheld")
 
 # Each is true while something must see every operation.
 _TRACERS = (
@@ -188,6 +188,13 @@ def flag_as_shared(td: Any) -> None:
             flag_as_shared(value)
 
 
+def before_next_read(td: Any, action: Callable[[], None]) -> None:
+    for level in {id(it): it for it in dense_levels(td)}.values():
+        if type(level) in THEIRS:
+            level._withheld = action, level.__dict__.pop("_tensordict")
+            level._erase_cache()
+
+
 def relock(td: Any) -> None:
     td._is_locked = False
     td.lock_()
@@ -199,6 +206,8 @@ def move_consolidated_file(td: Any, path: Path) -> None:
 
 def state_of(node: Any) -> Callable[[], None]:
     """Gives what puts the node's attributes, entries and non-tensor values back as they are."""
+    if isinstance(node, TheirDict):
+        entries(node)
     attributes = dict(node.__dict__)
     contents = [
         (part, dict(part))
@@ -218,8 +227,8 @@ def state_of(node: Any) -> Callable[[], None]:
 
 def shared_state_of(entry: Any) -> Callable[[], None] | None:
     """state_of(), for a non-tensor value that tensordict keeps where other processes see it."""
-    kept, value = entry._non_tensordict.get("data"), entry.data
-    if not type(kept).__module__.startswith("multiprocessing."):
+    kept = entry._non_tensordict.get("data")
+    if (value := _from_shared_nontensor(kept)) is kept:
         return None
     return lambda: _update_shared_nontensor(kept, value)
 
@@ -398,9 +407,10 @@ class Hooks:
     _mapped_from: str | None = None  # the real path that the library opened it from, to write
     _is_borrowed = False  # from a cache or a module, which would not follow it to other memory
     _pending_rows: Any = None  # see python/src/torch/view.c
+    _withheld: Any = None  # see before_next_read()
 
     def __getstate__(self) -> dict[str, Any]:
-        if self._pending_rows is not None:
+        if isinstance(self, TheirDict):
             entries(self)
         state: dict[str, Any] = self._their_class.__getstate__(self)
         for name in _LOCAL:
@@ -456,12 +466,15 @@ class SubHooks(Hooks):
 
 
 class _PendingEntries:
-    """Makes the views of a row of a shared dict when they are first wanted.
+    """Does what was put off until a dict's entries are wanted, such as making a row's views.
 
     The instance's own attribute hides this from then on, and for every other dict from the start.
     """
 
     def __get__(self, td: Any, owner: Any = None) -> Any:
+        if td is not None and (withheld := td._withheld) is not None:
+            withheld[0]()
+            td._tensordict, td._withheld = withheld[1], None
         pending = None if td is None else td._pending_rows
         if pending is None:
             if td is None or "_tensordict" not in td.__dict__:

@@ -71,11 +71,14 @@ def _differ(old: Any, new: Any) -> bool:
     return True
 
 
+def _states_in(td: Any) -> list[Callable[[], None]]:
+    return [internals.state_of(it) for it in internals.walk(td) if not isinstance(it, torch.Tensor)]
+
+
 @contextlib.contextmanager
 def keeping_structure(td: Any) -> Iterator[None]:
     """For a call that binds other leaves, and writes to none."""
-    levels = (it for it in internals.walk(td) if not isinstance(it, torch.Tensor))
-    restorers = [internals.state_of(level) for level in levels]
+    restorers = _states_in(td)
     try:
         yield
     except BaseException:
@@ -121,6 +124,8 @@ class Undo:
         elif isinstance(td, TheirSubDict):
             _check_bounds(td, index)
             parent, rows = internals.parent_and_index(td)
+            if isinstance(parent, TheirStack):  # a new key goes to every member
+                self._restorers += _states_in(parent)
             self._save(parent, source, spelled_out(rows, parent.ndim), is_shared)
 
     def _save_entries(self, td: Any, source: Any, index: tuple[Any, ...]) -> None:

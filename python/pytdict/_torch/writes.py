@@ -16,7 +16,7 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from pytdict import _core
-from pytdict._torch import internals
+from pytdict._torch import devices, internals
 from pytdict._torch.handles import LEAVES
 from pytdict._torch.internals import VALUES, TheirDict, TheirStack, TheirSubDict
 from pytdict._torch.undo import EVERY_KEY, Undo, is_basic, spelled_out
@@ -37,15 +37,6 @@ _DIRECT: dict[str, list[tuple[type, ...]]] = {
     **{name: [(list, list)] for name in ("addcmul_", "addcdiv_")},
     "lerp_": [(list, list), (list, float)],
 }
-
-
-def copy_all(targets: list[Any], sources: list[Any], index: Any, non_blocking: bool) -> None:
-    """For the extension: pairs that fit, but are on a GPU or differ in dtype."""
-    if type(index) is tuple and not index:
-        torch._foreach_copy_(targets, sources, non_blocking)
-    else:
-        for target, source in zip(targets, sources, strict=True):
-            target[index] = source
 
 
 def undoable(td: Any, source: Any = EVERY_KEY, index: Any = ()) -> Any:
@@ -80,6 +71,8 @@ def _write_stacks(td: Any, source: Any, index: Any, flags: int) -> bool:
         return False
     if kind is TheirDict and is_stack:
         return _core.torch_stack_into(td, source.tensordicts, source.stack_dim) is not None
+    if kind is TheirDict and isinstance(source, TheirSubDict):
+        return devices.gather_to_gpu(td, source)
     if kind is TheirSubDict:
         parent, rows = internals.parent_and_index(td)
         return _core.torch_write(parent, source, rows, flags & ~_SKIP_MISSING) is True

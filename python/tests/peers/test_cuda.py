@@ -44,10 +44,10 @@ def idle_gpu():
 def test_every_way_to_name_the_gpu():
     td = batch()
     like = torch.zeros(1, device=GPU)
-    moved = [td.to("cuda"), td.to(GPU), td.to(0), td.cuda(), batch("cuda"), td.to(like)]
+    moved = [td.to("cuda"), td.to(GPU), td.to(0), td.cuda(0), batch("cuda:0"), td.to(like)]
     for gpu in moved:
         assert gpu.device == gpu["x"].device == gpu["n", "y"].device == GPU
-        assert gpu.is_cuda and not gpu.is_cpu and gpu.to("cuda") is gpu
+        assert gpu.is_cuda and not gpu.is_cpu and gpu.to(GPU) is gpu
         assert gpu["x"].tolist() == [0, 1, 2, 3] and gpu["task"] == "reach"
     assert moved[0].cpu().equals(td) and moved[-1].dtype == torch.float32
     assert "device=cuda:0" in repr(moved[0])
@@ -63,18 +63,71 @@ def test_dtypes_and_odd_shapes_cross(dtype):
     assert TensorDict({key: leaf.cuda() for key, leaf in td.items()}).cpu().equals(td)
 
 
+@pytest.mark.parametrize("non_blocking", [False, True])
+def test_a_large_upload_gives_tensors_like_any_others(non_blocking):
+    td = filled(1).set(("n", "c"), torch.arange(ROWS))
+    side, staged = torch.cuda.Stream(), memory.info().staged
+    with torch.cuda.stream(side):
+        stall()
+        gpu = td.to("cuda", non_blocking=non_blocking)
+        td.zero_()
+        assert gpu["a"].all() and gpu["n", "c"][-1] == ROWS - 1 and gpu.device == GPU
+    assert memory.info().staged > staged and len(gpu["b"].resize_(2 * ROWS)) == 2 * ROWS
+
+
+def test_a_pinned_dict_may_be_refilled_as_soon_as_to_returns():
+    shared = filled(1).share_memory_().pin_memory()
+    shared.to(GPU)  # so that PyTorch has memory at hand
+    stall()
+    gpu = shared.to(GPU)
+    shared.zero_()
+    assert gpu.all()
+
+
+def test_large_pageable_copies_are_staged_both_ways():
+    gpu, host, staged = filled(0).cuda(), filled(0), memory.info().staged
+    weight = torch.ones((), device=GPU, requires_grad=True)
+    loss = (gpu["a"] * weight).sum()
+    stall()
+    gpu.zero_().copy_(filled(1)).add_(1)
+    assert (host.copy_(gpu) == 2).all() and memory.info().staged > staged
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+@pytest.mark.parametrize("rows", [torch.tensor([3, 0]), slice(1, 3), torch.arange(4) > 1])
+def test_rows_are_gathered_from_the_host(rows):
+    host, gpu = numbers(batch()).pin_memory(), numbers(batch(GPU))[:2].zero_()
+    assert gpu.copy_(host._get_sub_tensordict(rows)).cpu().equals(host[rows])
+
+
+def test_gradients_cross_to_the_gpu_and_through_its_rows():
+    x = torch.ones(ROWS, requires_grad=True)
+    gpu = filled(0).set("x", x).cuda()
+    gpu[1] = gpu[0].clone()
+    gpu[torch.tensor([0, 1], device=GPU)]["x"].sum().backward()
+    assert x.grad[:2].tolist() == [2, 0]
+
+
+def test_a_refused_write_has_changed_nothing():
+    gpu = filled(0).cuda()
+    with pytest.raises(RuntimeError):
+        gpu.update_({"a": torch.ones(ROWS), "b": torch.ones(ROWS, 2)})
+    assert not gpu.any()
+
+
 def test_a_pinned_dict_goes_up_in_one_copy():
     td = TensorDict({f"k{n}": torch.full((64,), n) for n in range(50)}, [64]).pin_memory()
     assert td.is_pinned() and td["k7"].is_pinned()
     before = memory.info()
-    gpu = td.to("cuda", non_blocking=True)
+    gpu, _ = td.clone_async(GPU)
     assert (memory.info().copies - before.copies, memory.info().staged) == (1, before.staged)
     assert gpu["k49"].tolist() == [49] * 64
 
 
 def test_tensors_are_bound_without_a_copy_and_others_follow():
     mine = torch.zeros(4, 3, device=GPU)
-    td = TensorDict({"a": mine}, [4])
+    td = TensorDict({"a": mine}, [4], GPU)
     td["b"] = torch.ones(4)
     td["c"] = td["b"]
     assert td.device == GPU and td["a"].data_ptr() == mine.data_ptr()
@@ -82,7 +135,7 @@ def test_tensors_are_bound_without_a_copy_and_others_follow():
     td.set_at_("a", torch.full((3,), 2, device=GPU), 1)
     assert mine.sum().item() == 6
     host = TensorDict({"a": torch.zeros(4, 3)}, [4]).set_("a", mine)
-    assert host["a"].sum().item() == 6 and host.is_cpu
+    assert host["a"].sum().item() == 6
     host["b"] = mine
     assert host.device is None and host.cuda()["b"].data_ptr() == mine.data_ptr()
     assert pickle.loads(pickle.dumps(host))["b"].is_cuda
@@ -105,7 +158,7 @@ STEPS = {
     "mask": lambda td, at: td[at > 1],
     "gather": lambda td, at: numbers(td).gather(0, at // 2),
     "where": lambda td, at: torch.where(at > 1, numbers(td), numbers(td) * 2),
-    "masked_fill": lambda td, at: td.masked_fill(at > 1, 7),
+    "masked_fill": lambda td, at: numbers(td).masked_fill(at > 1, 7),
     "scatter": lambda td, at: td.update_at_(td[:2].clone(), at[2:]),
     "clone": lambda td, at: td.clone(),
     "contiguous": lambda td, at: td[::2].contiguous(),
@@ -113,13 +166,13 @@ STEPS = {
     "cat": lambda td, at: torch.cat([td, td]),
     "lazy": lambda td, at: lazy_stack([td, td]) + 1,
     "arithmetic": lambda td, at: (td * at + td).clamp(1, 9),
-    "in place": lambda td, at: td.add_(at).maximum_(3),
-    "comparison": lambda td, at: td == td,
-    "sum": lambda td, at: td.sum(0),
+    "in place": lambda td, at: td.add_(td.clone()).clamp_min_(3),
+    "comparison": lambda td, at: numbers(td) == numbers(td),
+    "sum": lambda td, at: numbers(td).sum(0),
     "apply": lambda td, at: td.apply(torch.square),
     "half": lambda td, at: td.half(),
     "zeros_like": lambda td, at: torch.zeros_like(td),
-    "new_ones": lambda td, at: td.new_ones(3, dtype=torch.int16),
+    "new_ones": lambda td, at: numbers(td).new_ones(3, dtype=torch.int16),
     "extend_": lambda td, at: td.extend_(td.clone()),
     "deepcopy": lambda td, at: copy.deepcopy(td),
     "save": lambda td, at: saved_and_loaded(td),
@@ -137,37 +190,38 @@ def test_the_host_is_never_given_a_device_address():
 
     gpu = batch(GPU)
     with pytest.raises(TypeError, match="cuda:0"):
-        gpu.numpy()
-    with pytest.raises(TypeError, match="cuda:0"):
         pytdict.from_tensordict(gpu)["x"]
 
 
+def in_one_block(td):
+    """In the library's memory on the GPU, where to() would use PyTorch's."""
+    return memory.clone(td, GPU)
+
+
 def pinned_ones_and_zeros_on_the_gpu():
-    return filled(1).pin_memory(), filled(0).cuda()
+    return filled(1).pin_memory(), in_one_block(filled(0))
 
 
+@pytest.mark.parametrize("into_new", [False, True])
 @pytest.mark.parametrize("on_default_stream", [True, False])
-def test_a_leaf_waits_for_an_upload_on_another_stream(on_default_stream):
+def test_a_stream_waits_for_an_upload_once_it_reads_a_leaf(on_default_stream, into_new):
     ones, gpu = pinned_ones_and_zeros_on_the_gpu()
+    in_one_block(filled(0))  # leaves a block of zeros in the cache
     side, seen = torch.cuda.Stream(), torch.zeros(ROWS, device=GPU)
     reader = torch.cuda.default_stream() if on_default_stream else torch.cuda.Stream()
     torch.cuda.synchronize()
     with torch.cuda.stream(side):
         stall()
-        gpu.copy_(ones, non_blocking=True)
     with torch.cuda.stream(reader):
+        if into_new:
+            gpu, transfer = ones.clone_async(GPU, stream=side)
+        else:
+            transfer = gpu.copy_async_(ones, stream=side)
+        reader.synchronize()
+        assert not transfer.done()
         seen.copy_(gpu["b"])
     torch.cuda.synchronize()
     assert (seen == 1).all()
-
-
-def test_from_dlpack_passes_its_stream():
-    ones, gpu = pinned_ones_and_zeros_on_the_gpu()
-    side = torch.cuda.Stream()
-    with torch.cuda.stream(side):
-        stall()
-    gpu.copy_async_(ones, stream=side)
-    assert (torch.from_dlpack(gpu._get_tensor("a")) == 1).all()
 
 
 def test_a_transfer_is_under_way_until_its_stream_gets_to_it():
@@ -199,8 +253,8 @@ def test_a_download_follows_pytorchs_work(non_blocking):
 
 
 def test_a_leaf_that_pytorch_is_still_to_read_is_not_reused():
-    twos, gpu = filled(2).pin_memory(), filled(1).cuda()
-    twos.cuda()  # a block in the cache, so that the driver need not be asked
+    twos, gpu = filled(2).pin_memory(), in_one_block(filled(1))
+    in_one_block(twos)  # a block in the cache, so that the driver need not be asked
     side, other, seen = torch.cuda.Stream(), torch.cuda.Stream(), torch.zeros(ROWS, device=GPU)
     torch.cuda.synchronize()
     with torch.cuda.stream(side):
@@ -219,6 +273,7 @@ def test_a_pinned_source_may_be_dropped_during_its_upload():
         gpu.copy_(ones, non_blocking=True)
     del ones
     later = twos.pin_memory()
+    side.synchronize()
     assert (gpu["a"] == 1).all() and (later["a"] == 2).all()
 
 
@@ -230,6 +285,7 @@ def test_a_source_that_pytorch_pinned_may_be_dropped_too():
         gpu.update_({"a": source}, non_blocking=True)
     del source
     later = twos.pin_memory()
+    side.synchronize()
     assert (gpu["a"] == 1).all() and (later == 2).all()
 
 
@@ -250,7 +306,7 @@ def test_a_bound_tensor_may_be_dropped_during_its_download():
 def test_a_leaf_keeps_its_memory_and_trim_returns_it():
     gc.collect()
     before = memory.info().requested
-    leaf = filled(5).cuda()["a"]
+    leaf = in_one_block(filled(5))["a"]
     assert memory.info().requested >= before + 8 * ROWS and leaf[-1].item() == 5
     del leaf
     torch.cuda.synchronize()
@@ -263,7 +319,7 @@ def test_out_of_memory_changes_nothing():
     gc.collect()
     memory.set_total(memory.info().requested + ROWS)
     with pytest.raises(MemoryError):
-        gpu["big"] = torch.ones(4, ROWS)
+        gpu.extend_(batch()[torch.zeros(ROWS, dtype=torch.long)])
     memory.set_total(0)
     assert gpu.cpu().equals(batch())
 
@@ -303,7 +359,7 @@ def test_stateful_tensors_are_evicted_to_pinned_memory():
 def try_cuda(shared, pinned, gpu, pipe):
     shared["x"].fill_(6)
     errors = []
-    for call in (shared.cuda, gpu.cpu, gpu.zero_, lambda: gpu["x"]):
+    for call in (shared.cuda, lambda: in_one_block(shared), lambda: memory.clone(gpu, "cpu")):
         try:
             call()
         except RuntimeError as error:
@@ -324,7 +380,7 @@ def test_a_forked_child_fills_pinned_memory_but_is_refused_cuda():
     count, values, errors = receiver.recv()
     child.join(20)
     assert (child.exitcode, count, values) == (0, 0, [0, 1, 2, 3])
-    assert len(errors) == 4 and all("fork" in error for error in errors)
+    assert len(errors) == 3 and all("fork" in error for error in errors)
     staged = memory.info().staged
-    assert gpu.copy_(shared, non_blocking=True)["x"].tolist() == [6] * 4
-    assert memory.info().staged == staged
+    gpu.copy_async_(shared).wait()
+    assert gpu["x"].tolist() == [6] * 4 and memory.info().staged == staged

@@ -76,6 +76,14 @@ def test_a_missing_or_short_leaf_is_named(make, damage, tmp_path):
         load(tmp_path / "d")
 
 
+def test_a_storage_whose_file_was_saved_over_is_not_entered(tmp_path):
+    old = ordinary(1).memmap_(tmp_path / "d")["a"]
+    td = TensorDict().memmap_(tmp_path / "d")
+    with pytest.raises(RuntimeError, match="saved over"):
+        td.make_memmap_from_storage("a", old.untyped_storage(), [3], dtype=old.dtype)
+    assert load(tmp_path / "d").is_empty()
+
+
 def test_a_key_that_the_format_would_lose_is_refused(tmp_path):
     with pytest.raises(RuntimeError, match="'shape'"):
         TensorDict({"shape": torch.ones(1)}).save(tmp_path / "d")

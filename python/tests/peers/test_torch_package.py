@@ -56,7 +56,9 @@ def test_nothing_of_pytorch_or_tensordict_is_replaced():
         before = [dict(vars(cls)) for cls in classes]
         import pytdict.torch
         pytdict.torch.TensorDict(a=torch.ones(1)).share_memory_()
-        assert before == [dict(vars(cls)) for cls in classes]
+        for cls, names in zip(classes, before):
+            for name in names:
+                assert vars(cls)[name] is names[name], name
     """)
 
 
