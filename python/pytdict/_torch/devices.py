@@ -96,7 +96,7 @@ def gather_to_gpu(td: Any, sub: Any) -> bool:
 def _upload(td: Any, device: torch.device) -> Any:
     """PyTorch allocates, so the leaves are like any others. None unless they are all ordinary."""
     leaves = _core.torch_leaves(td, internals.VALUES)
-    if not leaves or td.is_consolidated() or _core.torch_kinds(leaves, []) is None:
+    if not leaves or td.is_consolidated() or None in map(_core.torch_row_major_bytes, leaves):
         return None
     if not all(it.is_cpu and not it.requires_grad for it in leaves) or not _core.torch_is_eager():
         return None

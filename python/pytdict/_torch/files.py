@@ -222,8 +222,11 @@ def _map(td: Any, method: str, prefix: Any, copy_existing: bool, options: dict[s
     is_refused = options.get("compression") or (
         method == "memmap_" and any(map(internals.is_flagged_shared, internals.dense_levels(td)))
     )
-    if is_archive or is_refused or torch.compiler.is_compiling():
+    if torch.compiler.is_compiling():
         return inherited(td, prefix, copy_existing, **options)
+    if is_archive or is_refused:
+        with keeping_structure(td):
+            return inherited(td, prefix, copy_existing, **options)
     is_late = options.pop("return_early", False) and options.get("num_threads", 0) > 1
     options.pop("atomic", None)
     if prefix is not None:
@@ -243,7 +246,9 @@ def _map(td: Any, method: str, prefix: Any, copy_existing: bool, options: dict[s
 
 def memmap_(td: Any, prefix: Any = None, copy_existing: bool = False, **options: Any) -> Any:
     """memmap(), in place. A dict that is in a directory already brings that up to date."""
-    return _map(td, "memmap_", prefix, copy_existing, options)
+    result = _map(td, "memmap_", prefix, copy_existing, options)
+    internals.erase_caches(td)  # or writes to a dict that was locked would go to its old leaves
+    return result
 
 
 def memmap(td: Any, prefix: Any = None, copy_existing: bool = False, **options: Any) -> Any:

@@ -195,6 +195,12 @@ def before_next_read(td: Any, action: Callable[[], None]) -> None:
             level._erase_cache()
 
 
+def erase_caches(td: Any) -> None:
+    for level in walk(td):
+        if isinstance(level, tensordict.TensorDictBase):
+            level._erase_cache()
+
+
 def relock(td: Any) -> None:
     td._is_locked = False
     td.lock_()
@@ -581,6 +587,12 @@ class DenseHooks(Hooks):
         if not is_dynamo_compiling() and _core.torch_get(self, key) is not None:
             return True
         return bool(tensordict.TensorDictBase._contains_key(self, key))
+
+    def _squeeze(self, dim: int | None = None) -> Any:
+        """Down to no dims, it fails if a nested dict is of any class but tensordict's own."""
+        if dim is None and set(self._batch_size) == {1} and not is_dynamo_compiling():
+            return recast(TheirDict._squeeze(recast(self, THEIRS)), OURS)
+        return TheirDict._squeeze(self, dim)
 
     def _update_at_fast(self, input_dict_or_td: Any, *args: Any, **kwargs: Any) -> Any:
         """copy_at_() refuses any class but tensordict's own."""

@@ -195,13 +195,17 @@ class Undo:
     def _restore(self) -> None:
         # In the caller's grad mode, so that gradients flow to the old values again.
         for leaf, version, required_grad, index, saved in reversed(self._tensors):
-            if version is None or leaf._version != version:
-                with contextlib.suppress(RuntimeError):  # it refused the write too
+            if version is not None and leaf._version == version:
+                continue
+            # Autograd may refuse the first way.
+            for target, values in (leaf, saved), (leaf.detach(), saved.detach()):
+                with contextlib.suppress(RuntimeError):
                     if index:
-                        leaf[index] = saved
+                        target[index] = values
                     else:
-                        leaf.copy_(saved)
-                    if leaf.requires_grad and not required_grad:
-                        leaf.detach_()
+                        target.copy_(values)
+                    break
+            if leaf.requires_grad and not required_grad and leaf._base is None:
+                leaf.detach_()
         for restore in reversed(self._restorers):
             restore()

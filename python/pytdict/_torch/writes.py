@@ -170,8 +170,9 @@ def update(td: Any, *args: Any, **kwargs: Any) -> Any:
     if not is_simple:
         with undoable(td, _source_in(args, kwargs)):
             return inherited(td, *args, **kwargs)
-    if args[0] is not td:
+    if args[0] is not td and _core.torch_write(td, args[0], (), 0) is not True:
         _write(td, args[0], (), 0, lambda part: inherited(td, part, **kwargs))
+        internals.adopt_entries(td)
     return td
 
 

@@ -76,6 +76,12 @@ def test_a_missing_or_short_leaf_is_named(make, damage, tmp_path):
         load(tmp_path / "d")
 
 
+def test_writes_reach_the_files_of_a_dict_that_was_locked_before(make, tmp_path):
+    td = make(1).lock_().update_(ordinary(2)).add_(1)
+    td.memmap_(tmp_path / "d").add_(1)
+    assert load(tmp_path / "d").equals(make(4))
+
+
 def test_a_storage_whose_file_was_saved_over_is_not_entered(tmp_path):
     old = ordinary(1).memmap_(tmp_path / "d")["a"]
     td = TensorDict().memmap_(tmp_path / "d")
