@@ -314,10 +314,9 @@ def _lengths(args: tuple[Any, ...], elements: int) -> tuple[int, ...]:
     return lengths if math.prod(lengths) == elements and min(lengths, default=0) >= 0 else ()
 
 
-class LazyStackedTensorDict(_Common, TheirStack, metaclass=_StandsIn):
+class LazyStackedTensorDict(_Common, internals.StackHooks, TheirStack, metaclass=_StandsIn):
     """Dicts seen as one, with no copy. They may differ in keys, dtypes and shapes."""
 
-    _their_class = TheirStack
     apply_ = writes.applying("apply_")
 
     def entry_class(self, key: Any) -> Any:

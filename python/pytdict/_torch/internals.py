@@ -447,6 +447,19 @@ class Hooks:
         return OURS[TheirSubDict](self, idx)
 
 
+class StackHooks(Hooks):
+    _their_class = TheirStack
+
+    def _get_tuple(self: Any, key: Any, default: Any, **kwargs: Any) -> Any:
+        is_simple = len(key) > 1 and not (kwargs or self._hook_out or self.is_locked)
+        if is_simple and not is_dynamo_compiling():
+            leaves = [_core.torch_get(member, key) for member in self.tensordicts]
+            is_dense = all(type(it) is Tensor and not it.is_nested for it in leaves)
+            if is_dense and len({it.shape for it in leaves}) == 1:
+                return torch.stack(leaves, self.stack_dim)
+        return TheirStack._get_tuple(self, key, default, **kwargs)
+
+
 class _NestedAsViews(TheirSubDict):
     def get(self, key: Any, *args: Any, **kwargs: Any) -> Any:
         view = self._get_str(key, base.NO_DEFAULT) if type(key) is str else None

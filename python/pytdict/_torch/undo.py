@@ -143,11 +143,14 @@ class Undo:
             return
         if isinstance(leaf, tensordict.UnbatchedTensor):
             index = ()
-        # What cannot be read cannot be written; but an array is checked only part of the way in.
-        refused = (RuntimeError, TypeError, ValueError, *[IndexError] * is_basic(index))
-        with contextlib.suppress(*refused):
-            version = None if leaf.is_inference() else leaf._version
+        try:
             saved = (leaf[index] if index else leaf).clone()
+        except (IndexError, RuntimeError, TypeError, ValueError) as error:
+            # It cannot be written either; but an array is checked only part of the way in.
+            if isinstance(error, IndexError) and not is_basic(index):
+                raise
+        else:
+            version = None if leaf.is_inference() else leaf._version
             self._tensors.append((leaf, version, leaf.requires_grad, index, saved))
 
     def _save_members(self, stack: Any, source: Any, index: Any, is_shared: bool) -> None:

@@ -21,7 +21,7 @@ from pytdict._torch.handles import LEAVES
 from pytdict._torch.internals import VALUES, TheirDict, TheirStack, TheirSubDict
 from pytdict._torch.undo import EVERY_KEY, Undo, is_basic, spelled_out
 
-_SKIP_MISSING, _SKIP_REST, _NON_BLOCKING = 1, 2, 4  # for _core.torch_write()
+_SKIP_MISSING, _SKIP_REST, _NON_BLOCKING, _CHECK_ONLY = 1, 2, 4, 8  # for _core.torch_write()
 
 _NO_UNDO = contextlib.nullcontext()
 
@@ -91,11 +91,28 @@ def _with_a_match(td: Any, source: Any, rest: Any) -> Any:
     return rest.set(key, td.get(key))
 
 
+def _only_needs_autograd(td: Any, source: Any, index: Any, flags: int) -> bool:
+    """Whether the inherited write is sure to succeed, and so needs no undo log."""
+    targets, sources = _core.torch_leaves(td, VALUES), _core.torch_leaves(source, VALUES)
+    if not (targets and sources and torch.is_grad_enabled()):
+        return False
+    bases = {id(it._base) for it in sources}  # PyTorch refuses some overlaps
+    for it in targets:
+        is_root = it.requires_grad and it.is_leaf
+        if is_root or it._base is not None or id(it) in bases or it.is_inference():
+            return False
+    with torch.no_grad():
+        return _core.torch_write(td, source, index, flags | _CHECK_ONLY) is True
+
+
 def _write(td: Any, source: Any, index: Any, flags: int, inherited: Callable[[Any], Any]) -> None:
     """`inherited` takes the source, or a part of it."""
     source = _as_source(source)
     rest = _core.torch_write(td, source, index, flags)
     if rest is True or (rest is None and _write_stacks(td, source, index, flags)):
+        return
+    if _only_needs_autograd(td, source, index, flags):
+        inherited(source)
         return
     with _filling(td, source, index) if rest is None else undoable(td, rest, index):
         if rest is not None and flags & _SKIP_MISSING:

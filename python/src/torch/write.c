@@ -2,7 +2,7 @@
 #include "torch.h"
 
 /* As in pytdict._torch.writes. */
-enum { SKIP_MISSING = 1, SKIP_REST = 2, NON_BLOCKING = 4 };
+enum { SKIP_MISSING = 1, SKIP_REST = 2, NON_BLOCKING = 4, CHECK_ONLY = 8 };
 
 typedef struct writer {
     copier *copies;
@@ -139,6 +139,8 @@ static FAST_CALL(write_dict)
         return or_decline(NULL);
     if (rest != Py_None && !(self.flags & SKIP_REST))
         return Py_NewRef(rest);
+    if (self.flags & CHECK_ONLY)
+        Py_RETURN_TRUE;
     if (PyList_Size(targets)) {
         OWNED PyObject *copied =
             PyObject_CallFunctionObjArgs(torch.copy_all, targets, sources, args[2],
