@@ -71,6 +71,30 @@ def lerp_weights(backing: Backing) -> Work:
     )
 
 
+def view_row_with_text(backing: Backing) -> Work:
+    td = ten_leaves(backing).set("task", "reach")
+    return Work(lambda: td[7], lambda: td[7]["task"] == "reach")
+
+
+def write_row_with_grad(backing: Backing) -> Work:
+    td, weight = transitions(backing, 1000), torch.ones((), requires_grad=True)
+    row = td[0].exclude(("next", "done")).apply(lambda leaf: leaf * weight)
+
+    def run() -> Any:
+        target = td.detach()  # or the graph would grow with each write
+        target[7] = row
+        return target
+
+    return Work(run, lambda: run()["obs"].requires_grad and torch.equal(td["obs"][7], row["obs"]))
+
+
+def apply_in_place(backing: Backing) -> Work:
+    td = transitions(backing, 64).exclude(("next", "done"))
+    return Work(lambda: td.apply_(torch.neg), lambda: not td.apply_(torch.zeros_like).any())
+
+
+# tensordict's own method does the work in these.
+INHERITED = (view_row_with_text, write_row_with_grad, apply_in_place)
 CASES = peer_cases.CASES | {
     case.__name__: case
     for case in (
@@ -79,6 +103,7 @@ CASES = peer_cases.CASES | {
         build_and_write_row,
         gather_and_read,
         lerp_weights,
+        *INHERITED,
     )
 }
 # The speed-up that each case is to reach, if it has a target.
@@ -98,7 +123,9 @@ TARGETS: dict[str, float | None] = {
     "zero_large": None,
     "gather_frames": None,
     "open_many": None,
+    **{case.__name__: None for case in INHERITED},
 }
+ON_THE_HEAP = {case.__name__ for case in (lerp_weights, *INHERITED)}
 HAVE_FLOORS = {"clone_large", "update_large", "zero_large", "gather_frames"}
 
 
@@ -118,5 +145,5 @@ def race(case: str, make: Callable[[Backing], Work], backend: str, rounds: int) 
 def python(settings: Settings) -> Iterator[Result]:
     pytdict.set_threads(torch.get_num_threads())
     for case in filter(settings.wants, TARGETS):
-        for backend in ["heap"] if case == "lerp_weights" else BACKENDS:
+        for backend in ["heap"] if case in ON_THE_HEAP else BACKENDS:
             yield race(case, CASES[case], backend, settings.rounds)
