@@ -50,6 +50,7 @@ def descriptor_count():
 
 def start_script(code):
     paths = [str(Path(pytdict.__file__).parents[1]), str(Path(__file__).parent)]
+    paths += filter(None, [os.environ.get("PYTHONPATH")])
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths), "PYTHONUNBUFFERED": ""}
     return subprocess.Popen(
         [sys.executable, "-c", textwrap.dedent(code)],

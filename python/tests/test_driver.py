@@ -1,4 +1,4 @@
-"""The NumPy flavour on the CUDA driver that $TDICT_CUDA_DRIVER names: the C tests' fake, which
+"""The NumPy dicts on the CUDA driver that $TDICT_CUDA_DRIVER names: the C tests' fake, which
 does no work until it is waited for, or libcuda.so.1."""
 
 import contextlib
