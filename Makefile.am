@@ -5,7 +5,7 @@ AM_CFLAGS = -std=gnu11 $(WARNING_FLAGS) -Wmissing-prototypes
 # Libtool would compile each file with and without -fPIC, and then put the first in both libraries.
 COMPILE_ONCE = --tag=disable-static
 
-EXTRA_DIST = CONTRIBUTING.md LICENSE README.md bench bootstrap docs \
+EXTRA_DIST = CHANGELOG.md CONTRIBUTING.md LICENSE README.md bench bootstrap docs \
 	MANIFEST.in pyproject.toml setup.py python tests/abi tests/installed tests/test_golden.sh
 CLEANFILES =
 
