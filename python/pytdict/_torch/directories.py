@@ -14,12 +14,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from tensordict import is_tensorclass
 
 from pytdict import _core
 from pytdict._torch import internals
 
 META = "meta.json"
-_BESIDE_META = (META, "other.pickle", "pickle.pkl", "json_types.json")
+_OF_OBJECTS = ("other.pickle", "pickle.pkl", "json_types.json")
 _DENSE = str(internals.TheirDict)
 # Every release gives these keys the same file names.
 _PLAIN_KEY = re.compile(r"[\w-][\w.-]*", re.ASCII)
@@ -124,7 +125,8 @@ def _own_paths(root: Path) -> set[Path]:
         return set()
     own: set[Path] = set()
     for folder, meta in _levels(root):
-        own |= {folder, *(folder / name for name in _BESIDE_META)}
+        beside = () if meta.get("_type") == _DENSE else _OF_OBJECTS
+        own |= {folder, *(folder / name for name in (META, *beside))}
         own |= {path for path, _ in _leaf_files(folder, meta)}
     return own
 
@@ -186,15 +188,31 @@ class Mappings:
         return self._inodes[at] == path.stat().st_ino
 
 
+def _file_names(td: Any, folder: Path) -> Iterator[tuple[Any, Path]]:
+    if (inner := internals.unwrapped(td)) is not td:
+        yield from _file_names(inner, folder / "_tensordict" if is_tensorclass(td) else folder)
+    elif isinstance(td, internals.TheirStack):
+        for position, member in enumerate(td.tensordicts):
+            yield from _file_names(member, folder / str(position))
+    elif isinstance(td, internals.TheirDict):
+        for key, value in internals.entries(td).items():
+            name = internals.escape_key(key, robust=True)
+            if isinstance(value, torch.Tensor):
+                yield value, folder / f"{name}.memmap"
+            else:
+                yield from _file_names(value, folder / name)
+
+
 def _link_leaves(td: Any, path: Path, draft: Path) -> list[Any]:
     """Leaves that are in `path` already keep their files, so that every mapping of them lasts."""
     linked, mappings = [], Mappings()
-    for leaf in {id(it): it for it in internals.tensors_in(td)}.values():
+    for leaf, name in _file_names(td, Path()):
         file = internals.file_of(leaf)
         real = file and Path(file).parent.resolve() / Path(file).name
-        if real and real.is_relative_to(path) and mappings.is_all_of(leaf, real):
-            _link_tree(real, draft / real.relative_to(path))
-            internals.set_file(leaf, str(draft / real.relative_to(path)))
+        # Under another key it must be copied, or the new leaf of that name would overwrite it.
+        if real == path / name and mappings.is_all_of(leaf, path / name):
+            _link_tree(path / name, draft / name)
+            internals.set_file(leaf, str(draft / name))
             linked.append(leaf)
     return linked
 
@@ -202,8 +220,6 @@ def _link_leaves(td: Any, path: Path, draft: Path) -> list[Any]:
 def replace(td: Any, prefix: Path, write: Callable[[Path], Any]) -> Any:
     """Run tensordict's `write` on a temporary directory, which then takes the place of `prefix`."""
     path, results = prefix.resolve(), []
-    if Path.cwd().is_relative_to(path):
-        raise RuntimeError(f"{prefix} holds the working directory, and cannot be replaced whole")
     path.parent.mkdir(parents=True, exist_ok=True)
 
     def fill(name: str) -> None:

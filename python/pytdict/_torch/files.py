@@ -188,6 +188,8 @@ def _map_directory(
                 internals.set_saved_path(level, path)
             return _as_mapped(result)
     check_not_in_use(folder)
+    if Path.cwd().is_relative_to(folder.resolve()):
+        raise RuntimeError(f"{folder} holds the working directory, and cannot be replaced whole")
     may_copy = copy_existing or method != "memmap_"
     is_plain_copy = is_ordinary and True not in homes and (may_copy or not homes)
     if is_plain_copy and (result := _map_ordinary(td, method, folder)) is not None:

@@ -25,6 +25,7 @@ from tensordict.tensorclass import _from_shared_nontensor, _update_shared_nonten
 from torch import Tensor
 from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.utils._device import DeviceContext
+from torch.utils._python_dispatch import _disable_current_modes
 
 from pytdict import _core
 from pytdict._torch.leaves import ReadOnlyTensor, TorchLeaves
@@ -484,6 +485,18 @@ class SubHooks(Hooks):
         return self
 
 
+def _plain_view(leaf: Any, index: Any) -> Any:
+    """A row keeps its views, so they may not depend on the mode in which it is first read."""
+    if torch.is_grad_enabled() or torch.is_inference_mode_enabled() or is_traced():
+        with _disable_current_modes(), torch._C._DisableFuncTorch(), torch.inference_mode(False):
+            return leaf[index]
+    torch._C._set_grad_enabled(True)
+    try:
+        return leaf[index]
+    finally:
+        torch._C._set_grad_enabled(False)
+
+
 class _PendingEntries:
     """Does what was put off until a dict's entries are wanted, such as making a row's views.
 
@@ -666,6 +679,7 @@ def register(dense: Any, stack: Any, sub: Any, copy_all: Callable[..., None]) ->
             "tracers": _TRACERS,
             "has_function_mode": torch._C._is_torch_function_mode_enabled,
             "function_mode_watches": _function_mode_watches,
+            "plain_view": _plain_view,
             "forward_ad": torch.autograd.forward_ad,
             "dual_level": "_current_level",
             "is_grad_enabled": torch.is_grad_enabled,

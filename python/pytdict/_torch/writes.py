@@ -6,9 +6,12 @@ through the inherited method, under an undo log.
 
 from __future__ import annotations
 
+import bisect
 import contextlib
 import functools
+import itertools
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -21,7 +24,8 @@ from pytdict._torch.handles import LEAVES
 from pytdict._torch.internals import VALUES, TheirDict, TheirStack, TheirSubDict
 from pytdict._torch.undo import EVERY_KEY, Undo, is_basic, spelled_out
 
-_SKIP_MISSING, _SKIP_REST, _NON_BLOCKING, _CHECK_ONLY = 1, 2, 4, 8  # for _core.torch_write()
+# For _core.torch_write().
+_SKIP_MISSING, _SKIP_REST, _NON_BLOCKING, _CHECK_ONLY, _SOURCE_APART = 1, 2, 4, 8, 16
 
 _NO_UNDO = contextlib.nullcontext()
 
@@ -105,10 +109,43 @@ def _only_needs_autograd(td: Any, source: Any, index: Any, flags: int) -> bool:
         return _core.torch_write(td, source, index, flags | _CHECK_ONLY) is True
 
 
+def _span(leaf: Any) -> tuple[int, int]:
+    storage = leaf.untyped_storage() if torch._C._has_storage(leaf) and not leaf.is_nested else None
+    return (
+        (0, 0) if storage is None else (storage.data_ptr(), storage.data_ptr() + storage.nbytes())
+    )
+
+
+def _apart_from(td: Any, source: Any) -> Any:
+    """With a copy of each leaf that lies in the memory of `td`, and is to be written to it."""
+    spans = sorted(map(_span, internals.tensors_in(td)))
+    ends = [0, *itertools.accumulate((end for _, end in spans), max)]
+
+    def apart(target: Any, value: Any) -> Any:
+        if isinstance(value, torch.Tensor) and target is not None:
+            start, end = _span(value)
+            return value.clone() if ends[bisect.bisect(spans, (end,))] > start else value
+        if not (isinstance(target, TheirDict) and isinstance(value, dict | TheirDict)):
+            return value
+        old = value if isinstance(value, dict) else internals.entries(value)
+        new = {key: apart(internals.entries(target).get(key), it) for key, it in old.items()}
+        if all(map(operator.is_, new.values(), old.values())):
+            return value
+        if old is value:
+            return new
+        internals.replace_entries(value := value.copy(), new)
+        return value
+
+    return apart(td, source)
+
+
 def _write(td: Any, source: Any, index: Any, flags: int, inherited: Callable[[Any], Any]) -> None:
     """`inherited` takes the source, or a part of it."""
     source = _as_source(source)
     rest = _core.torch_write(td, source, index, flags)
+    if rest is not True and rest is not None:
+        source, flags = _apart_from(td, source), flags | _SOURCE_APART
+        rest = _core.torch_write(td, source, index, flags)
     if rest is True or (rest is None and _write_stacks(td, source, index, flags)):
         return
     if _only_needs_autograd(td, source, index, flags):

@@ -55,7 +55,7 @@ static bool is_zero(PyObject *value)
     return zero;
 }
 
-bool begin_copies(copier *self)
+bool is_untraced(void)
 {
     for (Py_ssize_t i = PyTuple_Size(torch.tracers); i--;)
         if (!is_zero(PyObject_CallNoArgs(PyTuple_GetItem(torch.tracers, i))))
@@ -63,7 +63,13 @@ bool begin_copies(copier *self)
     if (!is_false(PyObject_CallNoArgs(torch.has_function_mode)) &&
         !is_false(PyObject_CallNoArgs(torch.function_mode_watches)))
         return false;
-    OWNED PyObject *dual_level = PyObject_GetAttr(torch.forward_ad, torch.dual_level);
+    return true;
+}
+
+bool begin_copies(copier *self)
+{
+    OWNED PyObject *dual_level =
+        is_untraced() ? PyObject_GetAttr(torch.forward_ad, torch.dual_level) : NULL;
     if (!dual_level || PyLong_AsLong(dual_level) >= 0)
         return false;
     self->records_grad = !is_false(PyObject_CallNoArgs(torch.is_grad_enabled));

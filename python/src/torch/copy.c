@@ -120,7 +120,7 @@ static int64_t length_of(const join *self, const strided *part)
 /* Gives the length of the result along the dim, or -1. */
 static int64_t read_parts(const join *self, PyObject *tensors)
 {
-    int64_t length = 0;
+    int64_t length = self->count > 0 ? 0 : -1;
     for (Py_ssize_t i = 0; i < self->count; i++) {
         strided *part = &self->parts[i];
         if (!read_leaf(self->copies, PyList_GetItem(tensors, i), part) || !part->on_host ||

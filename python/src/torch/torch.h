@@ -15,7 +15,7 @@
 /* clang-format off */
 #define TORCH_OBJECTS(X)                                                                           \
     X(ours) X(theirs) X(tensor) X(read_only) X(plain_types) X(size)                                \
-    X(tracers) X(has_function_mode) X(function_mode_watches) \
+    X(tracers) X(has_function_mode) X(function_mode_watches) X(plain_view) \
  X(forward_ad) X(is_grad_enabled) X(increment_version) X(stack) X(cat) X(copy_all)   \
     X(entries) X(batch_size) X(device) X(names) X(is_locked) X(is_shared) X(is_memmap)             \
     X(consolidated) X(pending_rows) X(dual_level) X(other_threads) X(storage) X(empty_strided)
@@ -184,6 +184,7 @@ PyObject *dtype_of(PyObject *tensor);
 PyObject *new_leaf(copier *self, PyObject *dtype, int rank, const int64_t *shape, strided *out);
 
 bool is_contiguous(const strided *self);
+bool is_untraced(void);
 bool is_writable(const strided *self);
 
 static inline int64_t bytes_in(const strided *self)

@@ -76,7 +76,11 @@ static PyObject *make_entry(PyObject *pending, PyObject *key)
                             "the leaf %R of a shared or mapped dict was reshaped or given other "
                             "memory since these rows were taken; take them again",
                             key);
-    OWNED PyObject *made = PyObject_GetItem(leaf, PyTuple_GetItem(pending, 1));
+    PyObject *index = PyTuple_GetItem(pending, 1);
+    bool is_usual = !is_false(PyObject_CallNoArgs(torch.is_grad_enabled)) && is_untraced();
+    OWNED PyObject *made = is_usual
+                               ? PyObject_GetItem(leaf, index)
+                               : PyObject_CallFunctionObjArgs(torch.plain_view, leaf, index, NULL);
     /* Another thread may have been quicker. */
     if (!made || (PyDict_GetItem(layouts, key) &&
                   (PyDict_SetItem(entries, key, made) || PyDict_DelItem(layouts, key))))

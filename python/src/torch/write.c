@@ -2,7 +2,7 @@
 #include "torch.h"
 
 /* As in pytdict._torch.writes. */
-enum { SKIP_MISSING = 1, SKIP_REST = 2, NON_BLOCKING = 4, CHECK_ONLY = 8 };
+enum { SKIP_MISSING = 1, SKIP_REST = 2, NON_BLOCKING = 4, CHECK_ONLY = 8, SOURCE_APART = 16 };
 
 typedef struct writer {
     copier *copies;
@@ -120,7 +120,8 @@ static PyObject *plan_all(writer *self, PyObject *td, PyObject *source, PyObject
 
 /* torch_write(td, source, index, flags), where the index () is everything.
  * True if it is done. A dict has those entries of the source that it is not sure of: it has written
- * nothing then, and with SKIP_REST it leaves them to the caller. */
+ * nothing then, and with SKIP_REST it leaves them to the caller. False if it takes two steps, of
+ * which the first could overwrite a source of the second, unless that is SOURCE_APART. */
 static FAST_CALL(write_dict)
 {
     EXPECT_ARGUMENTS(4);
@@ -141,6 +142,8 @@ static FAST_CALL(write_dict)
         return Py_NewRef(rest);
     if (self.flags & CHECK_ONLY)
         Py_RETURN_TRUE;
+    if (PyList_Size(targets) && PyList_Size(written) && !(self.flags & SOURCE_APART))
+        Py_RETURN_FALSE;
     if (PyList_Size(targets)) {
         OWNED PyObject *copied =
             PyObject_CallFunctionObjArgs(torch.copy_all, targets, sources, args[2],

@@ -10,6 +10,7 @@ import torch
 from processes import PATIENCE, descriptor_count, unique_name
 from pytdict._torch import sharing
 from pytdict.torch import TensorDict, lazy_stack
+from torch.fx.experimental.proxy_tensor import make_fx
 
 
 @pytest.fixture(params=["swapping", "as in torch 2.11"])
@@ -168,6 +169,29 @@ def test_a_name_is_refused_if_some_tensor_could_not_follow():
     with pytest.raises(RuntimeError, match="clone"):
         td.share_memory_(unique_name())
     assert not td.is_shared() and not whole.is_shared() and not td["b"].is_shared()
+
+
+def under(mode):
+    return lambda row: mode()(lambda: row["a"])()
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        under(torch.no_grad),
+        under(torch.inference_mode),
+        lambda row: torch.func.grad(lambda x: (row["a"] * x).sum())(torch.ones(2)),
+        lambda row: make_fx(lambda x: row["a"] * x)(torch.ones(2)),
+    ],
+)
+def test_a_row_is_the_same_in_whichever_mode_it_is_first_read(read):
+    td = TensorDict(a=torch.zeros(3), batch_size=[3]).share_memory_()
+    row, x = td[:2], torch.ones(3, requires_grad=True)
+    read(row)
+    assert row["a"].numpy().tolist() == [0, 0]
+    td["a"].copy_(x)
+    row["a"].sum().backward()
+    assert x.grad.tolist() == [1, 1, 0]
 
 
 def test_a_row_of_a_shared_dict_keeps_its_leaves_when_the_parent_gets_others():

@@ -82,6 +82,18 @@ def test_writes_reach_the_files_of_a_dict_that_was_locked_before(make, tmp_path)
     assert load(tmp_path / "d").equals(make(4))
 
 
+def test_a_mapped_leaf_is_saved_to_its_own_directory_under_another_key(tmp_path):
+    old = ordinary(1).memmap_(tmp_path / "d")
+    TensorDict({"a": torch.full((3,), 5), "before": old["a"]}, [3]).save(tmp_path / "d")
+    assert (load(tmp_path / "d")["before"] == 1).all() and (old["a"] == 1).all()
+
+
+def test_the_working_directory_is_not_replaced(make, scratch):
+    with pytest.raises(RuntimeError, match="working directory"):
+        make(1).save(".")
+    assert os.listdir() == []
+
+
 def test_a_storage_whose_file_was_saved_over_is_not_entered(tmp_path):
     old = ordinary(1).memmap_(tmp_path / "d")["a"]
     td = TensorDict().memmap_(tmp_path / "d")

@@ -1,5 +1,6 @@
 """A write in place reaches its target, is seen by autograd, and happens whole or not at all."""
 
+import numpy as np
 import pytest
 import torch
 from pytdict.torch import NonTensorData, NonTensorStack, TensorDict, lazy_stack
@@ -141,6 +142,13 @@ def test_overlapping_rows_are_copied_as_if_through_a_temporary():
     td[1:] = td[:-1]
     td.update_({"a": td["b"], "b": td["a"]})
     assert (td["a"].tolist(), td["b"].tolist()) == ([0, 0, 10, 20], [0, 0, 1, 2])
+
+
+@pytest.mark.parametrize("seven", [7.0, np.float32(7), torch.tensor(7), torch.tensor(7.0)])
+def test_a_source_is_read_before_any_entry_is_written(seven):
+    td = TensorDict({"obs": torch.ones(3), "next": {"obs": torch.zeros(3)}}, [3])
+    td[0] = {"obs": td["next", "obs"][0], "next": {"obs": seven}}
+    assert (td["obs"].tolist(), td["next", "obs"].tolist()) == ([0, 1, 1], [7, 0, 0])
 
 
 OVERWRITES = {
