@@ -19,9 +19,9 @@ def refuse_grad(value: Any) -> None:
         raise RuntimeError("the tensor requires grad, which would be lost; pass tensor.detach()")
 
 
-def note_write(value: object) -> None:
-    """Tell autograd that the library has written to `value`, if that is a torch tensor."""
-    if is_torch_tensor(value):
+def note_write(*values: object) -> None:
+    """Tell autograd that the library has written to those that are torch tensors."""
+    for value in filter(is_torch_tensor, values):
         sys.modules["torch"].autograd.graph.increment_version(value)
 
 

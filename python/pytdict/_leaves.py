@@ -19,13 +19,15 @@ def is_array(value: object) -> bool:
     return isinstance(value, np.ndarray) or is_torch_tensor(value)
 
 
-def _from_numpy(array: np.ndarray[Any, Any]) -> _core.Tensor | None:
+def owner_of(array: np.ndarray[Any, Any]) -> Any:
     owner: Any = array
     while isinstance(owner, np.ndarray):
         owner = owner.base
-    if isinstance(owner, memoryview):
-        owner = owner.obj
-    dtype = array.dtype
+    return owner.obj if isinstance(owner, memoryview) else owner
+
+
+def _from_numpy(array: np.ndarray[Any, Any]) -> _core.Tensor | None:
+    owner, dtype = owner_of(array), array.dtype
     if dtype.kind in "USO":
         return None
     if isinstance(array, np.ma.MaskedArray):
@@ -69,6 +71,10 @@ class Leaves:
     def to_dict(self, handle: Any) -> Any:
         """What a caller is given for one of the library's dicts."""
         return handle
+
+    def versioned(self, td: Any) -> list[Any]:
+        """The leaves of a result of to_dict() that autograd must be told of writes to."""
+        return []
 
     def dict_of(self, source: Any) -> Any:
         """A tensordict over the arrays of a Python dict."""

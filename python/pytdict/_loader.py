@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 from pytdict import _core, _handles
 from pytdict._closing import Closing
+from pytdict._from_torch import note_write
 from pytdict._leaves import Leaves
 from pytdict._task import Task, flush_output
 
@@ -73,7 +74,12 @@ class Loader(Closing):
             self._core.seek(epoch + 1, 0)
         self._was_placed = False
         while (batch := self._core.next(self._timeout)) is not None:
-            yield self._gives.to_dict(batch.clone() if self._copy else batch)
+            given = self._gives.to_dict(batch.clone() if self._copy else batch)
+            lent = [] if self._copy else self._gives.versioned(given)
+            try:
+                yield given
+            finally:
+                note_write(*lent)  # the workers may fill it again from here on
 
     def __len__(self) -> int:
         """The batches in an epoch."""

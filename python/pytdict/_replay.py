@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 import os
+import weakref
 from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
@@ -11,6 +12,7 @@ import numpy as np
 from pytdict import _core, _handles
 from pytdict._devices import PathLike, place
 from pytdict._entries import Key, Size, shape_of
+from pytdict._from_torch import note_write
 from pytdict._leaves import Leaves, on_host
 from pytdict._pickling import Segment
 from pytdict._storage import check_not_in_use
@@ -39,6 +41,7 @@ class ReplayBuffer(Segment):
     """
 
     _leaves: ClassVar[Leaves] = Leaves()
+    _lent: tuple[weakref.ref[Any], ...] = ()  # the tensors that `data` has given
 
     def __init__(
         self,
@@ -110,10 +113,18 @@ class ReplayBuffer(Segment):
     @property
     def data(self) -> Any:
         """The ring itself. Its rows may be torn while there are writers."""
-        return self._gives.to_dict(self._core.data())
+        data = self._gives.to_dict(self._core.data())
+        alive = (it for it in self._lent if it() is not None)
+        self._lent = (*alive, *map(weakref.ref, self._gives.versioned(data)))
+        return data
+
+    def _note_write(self) -> None:
+        note_write(*(leaf() for leaf in self._lent))
 
     def add(self, row: Any, *, timeout: float | None = None) -> int:
         """Add one row, and return its id."""
+        if self._lent:
+            self._note_write()
         return self._core.extend(_handles.source(row, self._gives, self._row_shape), None, timeout)
 
     def extend(self, rows: Any, *, source: int | None = None, timeout: float | None = None) -> Any:
@@ -124,6 +135,8 @@ class ReplayBuffer(Segment):
         td = _handles.source(rows, self._gives)
         if isinstance(rows, dict):
             td.auto_batch_size_(1 + len(self._row_shape))
+        if self._lent:
+            self._note_write()
         ids = np.empty(len(td) if td._shape else 1, np.int64)
         self._core.extend(td, ids, timeout, *(() if source is None else (source,)))
         return self._gives.from_numpy(ids)

@@ -39,6 +39,7 @@ from pytdict._optimizer import StepInfo
 from pytdict._stateful import State, StatefulTensor
 from pytdict._task import Task
 from pytdict._torch import dicts as _dicts
+from pytdict._torch import files as _files
 from pytdict._torch import handles as _handles
 from pytdict._torch.dicts import LazyStackedTensorDict, TensorDict
 from pytdict._torch.dicts import _SubTensorDict as _SubTensorDict
@@ -83,18 +84,19 @@ lazy_stack = TensorDict.lazy_stack
 maybe_dense_stack = TensorDict.maybe_dense_stack
 stack = TensorDict.stack
 cat = TensorDict.cat
+from_consolidated = TensorDict.from_consolidated
 from_tensordict = TensorDict.from_tensordict
 load = load_memmap = TensorDict.load_memmap
 
 
-def save(data: Any, prefix: Any = None, *args: Any, **options: Any) -> Any:
-    """TensorDict.save(), for any tensordict."""
-    return from_tensordict(data).save(prefix, *args, **options)
+def save(data: Any, prefix: Any = None, copy_existing: bool = False, **options: Any) -> Any:
+    """TensorDict.save(), for any tensordict or tensorclass."""
+    return _files.save_any("save", data, prefix, copy_existing, **options)
 
 
-def memmap(data: Any, prefix: Any = None, *args: Any, **options: Any) -> Any:
-    """TensorDict.memmap(), for any tensordict."""
-    return from_tensordict(data).memmap(prefix, *args, **options)
+def memmap(data: Any, prefix: Any = None, copy_existing: bool = False, **options: Any) -> Any:
+    """TensorDict.memmap(), for any tensordict or tensorclass."""
+    return _files.save_any("memmap", data, prefix, copy_existing, **options)
 
 
 def __getattr__(name: str) -> Any:

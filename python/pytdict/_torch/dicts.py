@@ -75,6 +75,7 @@ class _Common(internals.Hooks):
     consolidate = files.consolidate
     load_memmap_ = files.load_memmap_
     load_memmap: Any = classmethod(files.load_memmap)
+    from_consolidated: Any = classmethod(files.from_consolidated)
     open: Any = classmethod(files.open_path)
     attach: Any = classmethod(files.attach)
     read_metadata = Handle.read_metadata

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import bisect
+import contextlib
 import errno
+import itertools
 import json
 import math
 import os
 import re
 import shutil
+import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -66,7 +69,8 @@ def _children(folder: Path, meta: Meta) -> Iterator[Path]:
         if name not in meta and (folder / name / META).exists()
     )
     if "stack_dim" in meta and "shape" not in meta:
-        yield from (path for path in folder.iterdir() if path.name.isdigit() and path.is_dir())
+        members = (folder / str(position) for position in range(meta.get("len", sys.maxsize)))
+        yield from itertools.takewhile(lambda it: "len" in meta or it.is_dir(), members)
 
 
 def _levels(folder: Path) -> Iterator[tuple[Path, Meta]]:
@@ -124,10 +128,11 @@ def _own_paths(root: Path) -> set[Path]:
     if not (root / META).exists():
         return set()
     own: set[Path] = set()
-    for folder, meta in _levels(root):
-        beside = () if meta.get("_type") == _DENSE else _OF_OBJECTS
-        own |= {folder, *(folder / name for name in (META, *beside))}
-        own |= {path for path, _ in _leaf_files(folder, meta)}
+    with contextlib.suppress(RuntimeError):  # past damaged metadata, all counts as the user's
+        for folder, meta in _levels(root):
+            beside = () if meta.get("_type") == _DENSE else _OF_OBJECTS
+            own |= {folder, *(folder / name for name in (META, *beside))}
+            own |= {path for path, _ in _leaf_files(folder, meta)}
     return own
 
 

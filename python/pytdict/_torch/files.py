@@ -46,7 +46,7 @@ def _refuse_borrowed(td: Any) -> None:
 
 
 def _handle_of(td: Any) -> Any:
-    if (handle := handles.own_handle(td)) is not None:
+    if td._mapped_from is not None and (handle := handles.own_handle(td)) is not None:
         return handle
     handle = handles.to_handle(td)
     handle._mapped_from, handle._is_borrowed = td._mapped_from, td._is_borrowed
@@ -170,6 +170,12 @@ def _check_target(td: Any, folder: Path, existsok: bool) -> None:
             raise RuntimeError(f"a memmap directory cannot hold the key {taken.pop()!r}; rename it")
 
 
+def _check_replaceable(folder: Path) -> None:
+    check_not_in_use(folder)
+    if Path.cwd().is_relative_to(folder.resolve()):
+        raise RuntimeError(f"{folder} holds the working directory, and cannot be replaced whole")
+
+
 def _map_directory(
     td: Any, method: str, folder: Path, copy_existing: bool, existsok: bool, options: dict[str, Any]
 ) -> Any:
@@ -187,9 +193,7 @@ def _map_directory(
             for level, path in _levels_with_paths(result, folder):
                 internals.set_saved_path(level, path)
             return _as_mapped(result)
-    check_not_in_use(folder)
-    if Path.cwd().is_relative_to(folder.resolve()):
-        raise RuntimeError(f"{folder} holds the working directory, and cannot be replaced whole")
+    _check_replaceable(folder)
     may_copy = copy_existing or method != "memmap_"
     is_plain_copy = is_ordinary and True not in homes and (may_copy or not homes)
     if is_plain_copy and (result := _map_ordinary(td, method, folder)) is not None:
@@ -263,6 +267,26 @@ def memmap_like(td: Any, prefix: Any = None, copy_existing: bool = False, **opti
     return _map(td, "memmap_like", prefix, copy_existing, options)
 
 
+def _has_files_in(td: Any, prefix: Any) -> bool:
+    files = filter(None, map(internals.file_of, internals.tensors_in(td)))
+    return any(Path(it).resolve().is_relative_to(Path(prefix).resolve()) for it in files)
+
+
+def save_any(method: str, data: Any, prefix: Any, copy_existing: bool, **options: Any) -> Any:
+    """save() or memmap(), of a dict that may be tensordict's own, or a tensorclass or the like."""
+    inner = internals.unwrapped(data)
+    is_directory = prefix is not None and _core.format_for_path(os.fsencode(prefix)) in (
+        None,
+        "memmap",
+    )
+    if tensordict.is_tensorclass(data) and is_directory and "format" not in options:
+        _check_target(inner, Path(prefix), options.pop("existsok", True))
+        _check_replaceable(Path(prefix))
+        return directories.replace(data, Path(prefix), lambda it: data.memmap(it, True, **options))
+    ours = handles.from_handle(inner) if isinstance(inner, _core.Dict) else handles.ours(inner)
+    return getattr(ours, method)(prefix, copy_existing, **options)
+
+
 def save(
     td: Any,
     prefix: Any = None,
@@ -283,6 +307,11 @@ def save(
     has_ours = deflate or as_ragged or metadata is not None or progress is not None
     if not (format or _format_of(prefix) or has_ours or is_own):
         return td.memmap(prefix, copy_existing, **options)
+    if not is_own and format in (None, "memmap") and _has_files_in(td, prefix):
+        result = td.memmap(prefix, copy_existing, **options)  # which keeps them
+        if progress is not None:
+            progress(td.bytes(), td.bytes())
+        return result
     return _save_with_library(
         td,
         prefix,
@@ -414,6 +443,16 @@ def load_memmap(
 
 
 _load_inherited = internals.adopting(TheirDict.load_memmap.__func__)
+
+
+def from_consolidated(cls: Any, /, filename: Any, *args: Any, **options: Any) -> Any:
+    """As in tensordict. It also opens a .tdict file."""
+    if _format_of(filename) == "native":
+        return opened(Handle.from_consolidated(filename))
+    return _from_consolidated(cls, filename, *args, **options)
+
+
+_from_consolidated = internals.adopting(TheirDict.from_consolidated.__func__)
 
 
 def _is_archive(path: Path) -> bool:

@@ -28,6 +28,7 @@ from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import _disable_current_modes
 
 from pytdict import _core
+from pytdict._leaves import owner_of
 from pytdict._torch.leaves import ReadOnlyTensor, TorchLeaves
 from pytdict._torch.storage import set_path
 
@@ -524,6 +525,11 @@ class _PendingEntries:
         return views
 
 
+def _is_in_shared_leaf(array: Any) -> bool:
+    owner = owner_of(array)
+    return isinstance(owner, _core.Tensor) and owner.shared
+
+
 class _Keys(utils._StringKeys):
     __init__ = object.__init__  # as quick as it gets, for `key in td.keys()`
 
@@ -647,7 +653,8 @@ class DenseHooks(Hooks):
             if isinstance(array, _core.Dict):
                 return _LEAVES.to_dict(array)
             is_numpy = isinstance(array, np.ndarray)
-            if array.dtype.isbuiltin == 2 if is_numpy else hasattr(array, "__dlpack__"):
+            is_ours = is_numpy and (array.dtype.isbuiltin == 2 or _is_in_shared_leaf(array))
+            if is_ours or not is_numpy and hasattr(array, "__dlpack__"):
                 return _LEAVES.to_leaf(_LEAVES.to_keep(array))
         return TheirDict._convert_to_tensor(self, array)
 

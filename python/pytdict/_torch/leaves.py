@@ -62,6 +62,8 @@ class ReadOnlyTensor(torch.Tensor):
             raise RuntimeError("the leaf is read-only; clone() it, or open its file to write")
         with torch._C.DisableTorchFunctionSubclass():
             result = func(*args, **kwargs)
+            if torch.compiler.is_dynamo_compiling():  # which cannot ask what aliases what
+                return result
             if args and isinstance(args[0], cls) and name != "__get__":
                 return _guard_views(result, args[0])
             return _guard_views(result, args[0]) if _is_view_property(func) else result
@@ -129,6 +131,9 @@ class TorchLeaves(Leaves):
 
     def to_dict(self, handle: Any) -> Any:
         return torch_handles().from_handle(handle)
+
+    def versioned(self, td: Any) -> list[Any]:
+        return list(td.values(True, True))
 
     def dict_of(self, source: Any) -> Any:
         return torch_handles().dict_of(source)

@@ -4,6 +4,7 @@ import multiprocessing
 import os
 from pathlib import Path
 
+import pytdict
 import pytest
 import tensordict
 import torch
@@ -101,6 +102,12 @@ def test_a_tensor_that_is_shared_already_stays_where_it_is(either_way, tmp_path)
     td = TensorDict(a=by_torch, b=by_us, c=torch.zeros(2)).share_memory_()
     by_us.share_memory_()
     assert (td["a"].data_ptr(), td["b"].data_ptr()) == before and td["c"].is_shared()
+
+
+def test_an_array_of_a_shared_numpy_dict_stays_there_too():
+    array = pytdict.TensorDict({"a": torch.zeros(2)}).share_memory_()["a"]
+    leaf = TensorDict(x=array).share_memory_()["x"].fill_(1)
+    assert array.all() and leaf.untyped_storage().new().nbytes() == 0
 
 
 def segment_count():

@@ -94,6 +94,12 @@ def test_compile_without_a_graph_break(td):
         assert result.allclose(expected) and torch.allclose(total, expected_total)
 
 
+def test_compile_reads_a_read_only_file(tmp_path):
+    TensorDict(x=torch.ones(2, 3), batch_size=[2]).save(tmp_path / "a.tdict")
+    total = compiled(lambda td: (td["x"] * 2 + td[0]["x"]).sum())
+    assert total(TensorDict.open(tmp_path / "a.tdict")) == 18
+
+
 def test_a_compiled_write_reaches_a_row_of_it(td):
     compiled(lambda row: row.zero_())(td[2])
     assert not td[2].any() and td[1].all()

@@ -61,9 +61,10 @@ def test_a_save_that_fails_leaves_the_old_one(make, tmp_path):
     assert not td.is_memmap() and torch.equal(td["a"], before)
 
 
-def test_a_dict_saved_to_its_own_directory_goes_on_writing_there(make, tmp_path):
+@pytest.mark.parametrize("options", [{}, {"format": "memmap"}, {"progress": print}])
+def test_a_dict_saved_to_its_own_directory_goes_on_writing_there(make, options, tmp_path):
     td = make(1).memmap_(tmp_path / "d")
-    td.save(tmp_path / "d")
+    td.save(tmp_path / "d", **options)
     td.update_(ordinary(2))
     assert load(tmp_path / "d").equals(make(2))
 
@@ -92,6 +93,41 @@ def test_the_working_directory_is_not_replaced(make, scratch):
     with pytest.raises(RuntimeError, match="working directory"):
         make(1).save(".")
     assert os.listdir() == []
+
+
+@tensordict.tensorclass
+class Pair:
+    a: torch.Tensor
+    n: TensorDict
+
+
+@pytest.mark.parametrize("wrap", [Pair.from_tensordict, tensordict.TensorDictParams])
+@pytest.mark.parametrize("name", ["d", "a.safetensors"])
+def test_what_wraps_a_dict_is_saved_in_one_step_too(wrap, name, tmp_path):
+    save(wrap(ordinary(1.0)), tmp_path / name)
+    reader = load(tmp_path / name)
+    save(wrap(ordinary(2.0)), tmp_path / name)
+    assert (reader.get("a") == 1).all() and (load(tmp_path / name).get(("n", "b")) == 2).all()
+    assert (tmp_path / name).is_dir() == (name == "d")
+    assert isinstance(reader, Pair) == (name == "d" and wrap is not tensordict.TensorDictParams)
+
+
+def test_saving_over_a_damaged_directory_mends_it(make, tmp_path):
+    make(1).save(tmp_path / "d")
+    (tmp_path / "d" / "meta.json").write_text("")
+    make(2).save(tmp_path / "d")
+    assert load(tmp_path / "d").equals(make(2))
+
+
+def test_a_numbered_folder_of_the_users_is_no_member_of_a_stack(make, tmp_path):
+    for path in ("d", "d/100", "d"):
+        make(1).save(tmp_path / path)
+    assert load(tmp_path / "d/100").equals(make(1))
+
+
+def test_from_consolidated_opens_a_native_file(tmp_path):
+    ordinary(1).save(tmp_path / "a.tdict")
+    assert TensorDict.from_consolidated(tmp_path / "a.tdict").equals(ordinary(1))
 
 
 def test_a_storage_whose_file_was_saved_over_is_not_entered(tmp_path):

@@ -115,3 +115,27 @@ def test_backward_notices_what_the_library_wrote(write):
     write(td)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+def test_backward_notices_a_ring_or_a_lent_batch_that_was_refilled():
+    td, weight = TensorDict(x=torch.ones(2), batch_size=[2]), torch.ones((), requires_grad=True)
+    buffer = ReplayBuffer(td[0], 2)
+    losses = [(buffer.data["x"] * weight).sum()]
+    buffer.extend(td)
+    with Loader(td, 1, copy=False) as loader:
+        losses += [(batch["x"] * weight).sum() for batch in loader]
+    for loss in losses:
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+
+
+def test_the_text_of_a_shared_dict_reaches_files_and_workers(tmp_path):
+    def measure(task):
+        task.dicts[1].fill_("x", len(task.dicts[0]["text"]))
+
+    td = TensorDict({"x": torch.zeros(2), "text": "hello"}, [2]).share_memory_()
+    td.save(tmp_path / "a.tdict")
+    out = td.select("x").clone()
+    with Pool(measure, workers=1) as pool:
+        pool.map(td, out)
+    assert TensorDict.open(tmp_path / "a.tdict")["text"] == "hello" and (out == 5).all()
