@@ -76,8 +76,9 @@ def for_map(td: Any, *, to_write: bool) -> Any:
     """Workers use a whole segment or file in place."""
     if not is_foreign(td):
         return td
-    handle = torch_handles().own_handle(td)
-    return torch_handles().to_handle(td, to_write=to_write) if handle is None else handle
+    handles = torch_handles()
+    handle = None if handles.has_non_tensors(td) else handles.own_handle(td)
+    return handles.to_handle(td, to_write=to_write) if handle is None else handle
 
 
 @contextlib.contextmanager

@@ -149,8 +149,13 @@ def _addresses(handle: Any) -> Any:
     return handle.copy()._parcel()[0]
 
 
+def has_non_tensors(td: Any) -> bool:
+    is_flat = _core.torch_leaves(td, internals.VALUES) is not None
+    return not is_flat and any(map(is_non_tensor, internals.walk(td)))
+
+
 def own_handle(td: Any) -> Any:
-    """The segment or file that `td` is, with its non-tensor entries; or None."""
+    """The segment or file that `td` is, or None. Its non-tensor values may be older."""
     handle = getattr(td, "_handle", None)
     if handle is None or td.batch_size != handle._shape:
         return None
@@ -272,7 +277,7 @@ def rows_of(td: Any, rows: range, leaves: Leaves) -> Any:
 
 def for_workers(td: Any, attached: int) -> Any:
     """What a pool takes for one of its dicts. Forked workers use `td` itself, whatever it holds."""
-    if (handle := own_handle(td)) is not None:
+    if (attached or not has_non_tensors(td)) and (handle := own_handle(td)) is not None:
         return handle
     if attached:
         raise RuntimeError(

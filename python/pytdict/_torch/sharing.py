@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from tensordict import is_non_tensor
 
 from pytdict import _core
 from pytdict._classes import TensorDict as Handle
@@ -137,8 +136,7 @@ def share_memory_(td: Any, name: str | None = None, *, non_tensor_bytes: int = 0
     elif moves and _uses_descriptors():
         if is_arena and (handle := handles.try_handle(td, leaves_only=True)) is not None:
             _move_as_dict(td, handle, moves, where)
-            is_flat = _core.torch_leaves(td, internals.VALUES) is not None
-            if not is_flat and any(map(is_non_tensor, internals.walk(td))):
+            if handles.has_non_tensors(td):
                 td._handle = None  # it is not all of the dict
         else:
             _move_as_bytes(moves)

@@ -33,10 +33,6 @@ class Storage(torch.UntypedStorage):
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:  # as for clone()
         return torch.UntypedStorage(*args, **kwargs)
 
-    def new(self) -> torch.UntypedStorage:
-        """PyTorch's would ask for the allocator, and the library's memory has none."""
-        return torch.UntypedStorage(device=self.device)
-
     @property
     def filename(self) -> str | None:
         return self.path or super().filename

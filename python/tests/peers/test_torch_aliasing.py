@@ -106,8 +106,8 @@ def test_a_tensor_that_is_shared_already_stays_where_it_is(either_way, tmp_path)
 
 def test_an_array_of_a_shared_numpy_dict_stays_there_too():
     array = pytdict.TensorDict({"a": torch.zeros(2)}).share_memory_()["a"]
-    leaf = TensorDict(x=array).share_memory_()["x"].fill_(1)
-    assert array.all() and leaf.untyped_storage().new().nbytes() == 0
+    TensorDict(x=array).share_memory_()["x"].fill_(1)
+    assert array.all()
 
 
 def segment_count():

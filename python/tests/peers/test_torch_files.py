@@ -89,6 +89,19 @@ def test_a_mapped_leaf_is_saved_to_its_own_directory_under_another_key(tmp_path)
     assert (load(tmp_path / "d")["before"] == 1).all() and (old["a"] == 1).all()
 
 
+def test_a_loaded_stack_is_saved_back_in_another_order(tmp_path):
+    lazy_stack([ordinary(1), ordinary(2)]).save(tmp_path / "d")
+    lazy_stack(load(tmp_path / "d").tensordicts[::-1]).save(tmp_path / "d")
+    assert load(tmp_path / "d")["n", "b"][:, 0, 0].tolist() == [2, 1]
+
+
+def test_text_that_was_changed_after_opening_is_saved(tmp_path):
+    ordinary(1).set("text", "old").save(tmp_path / "a.tdict")
+    td = TensorDict.open(tmp_path / "a.tdict", "c")
+    td.set_("text", "new").save(tmp_path / "b.tdict")
+    assert load(tmp_path / "b.tdict")["text"] == "new"
+
+
 def test_the_working_directory_is_not_replaced(make, scratch):
     with pytest.raises(RuntimeError, match="working directory"):
         make(1).save(".")
