@@ -94,17 +94,23 @@ def gather_to_gpu(td: Any, sub: Any) -> bool:
 
 
 def _upload(td: Any, device: torch.device) -> Any:
-    """PyTorch allocates, so the leaves are like any others. None unless they are all ordinary."""
+    """PyTorch allocates, so the leaves are like any others. None unless the library is faster."""
     leaves = _core.torch_leaves(td, internals.VALUES)
-    if not leaves or td.is_consolidated() or None in map(_core.torch_row_major_bytes, leaves):
+    if not leaves or td.is_consolidated() or sum(leaf.nbytes for leaf in leaves) < _STAGED_BYTES:
         return None
-    if not all(it.is_cpu and not it.requires_grad for it in leaves) or not _core.torch_is_eager():
+    is_plain = all(it.is_cpu and it.is_contiguous() and not it.requires_grad for it in leaves)
+    if not is_plain or not _core.torch_is_eager() or max(leaves, key=torch.numel).is_pinned():
         return None
-    copies = [torch.empty_like(leaf, device=device) for leaf in leaves]
-    if (result := _core.torch_with_leaves(td, copies, device)) is not None:
-        copy_all(copies, leaves, (), True)
-        return _locked_alike(td, result)
-    return None
+    if _is_capturing() or (source := handles.try_handle(td)) is None:
+        return None
+    result = td.apply(
+        lambda leaf: torch.empty(leaf.shape, dtype=leaf.dtype, device=device),
+        device=device,
+        propagate_lock=True,
+        filter_empty=False,
+    )
+    handles.to_handle(result).copy_async_(source).wait()
+    return result
 
 
 @internals.as_context_manager()  # type: ignore[untyped-decorator]
