@@ -119,12 +119,12 @@ class ReplayBuffer(Segment):
         return data
 
     def _note_write(self) -> None:
-        note_write(*(leaf() for leaf in self._lent))
+        if self._lent:
+            note_write(*(leaf() for leaf in self._lent))
 
     def add(self, row: Any, *, timeout: float | None = None) -> int:
         """Add one row, and return its id."""
-        if self._lent:
-            self._note_write()
+        self._note_write()
         return self._core.extend(_handles.source(row, self._gives, self._row_shape), None, timeout)
 
     def extend(self, rows: Any, *, source: int | None = None, timeout: float | None = None) -> Any:
@@ -135,8 +135,7 @@ class ReplayBuffer(Segment):
         td = _handles.source(rows, self._gives)
         if isinstance(rows, dict):
             td.auto_batch_size_(1 + len(self._row_shape))
-        if self._lent:
-            self._note_write()
+        self._note_write()
         ids = np.empty(len(td) if td._shape else 1, np.int64)
         self._core.extend(td, ids, timeout, *(() if source is None else (source,)))
         return self._gives.from_numpy(ids)

@@ -15,8 +15,8 @@ from pytdict._cache import Policy, RowCache, policy_number
 from pytdict._classes import TensorDict
 from pytdict._devices import Device, device_name, is_gpu
 from pytdict._from_torch import from_torch
+from pytdict._torch.leaves import LEAVES
 from pytdict._torch_table import (
-    LEAVES,
     Loan,
     callers_tensor,
     leaf_of,

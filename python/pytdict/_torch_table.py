@@ -17,9 +17,7 @@ from pytdict._cache import RowCache
 from pytdict._classes import TensorDict
 from pytdict._devices import PathLike
 from pytdict._entries import is_foreign
-from pytdict._torch.leaves import TorchLeaves
-
-LEAVES = TorchLeaves()
+from pytdict._torch.leaves import LEAVES
 
 
 def open_table(given: Any, writable: bool) -> Any:

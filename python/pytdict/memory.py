@@ -115,9 +115,9 @@ def reset_peaks(device: Device = None) -> None:
 def _leaves_like(array: Any) -> Leaves:
     if not is_torch_tensor(array):
         return Leaves()
-    from pytdict._torch.leaves import TorchLeaves
+    from pytdict._torch.leaves import LEAVES
 
-    return TorchLeaves()
+    return LEAVES
 
 
 def _tensor_of(array: Any) -> _core.Tensor:

@@ -124,8 +124,7 @@ def _to(td: Any, *args: Any, **kwargs: Any) -> Any:
         handle = _detached_handle(td, leaves_only=True)
         if handle._device == "ram":
             return td
-        result = handles.with_leaves_of(td, handle.to("ram"))
-        return result.lock_() if td.is_locked else result
+        return _locked_alike(td, handles.with_leaves_of(td, handle.to("ram")))
     index = torch.device(device).index
     return _upload(
         td, torch.device("cuda", torch.cuda.current_device() if index is None else index)
@@ -218,8 +217,8 @@ def pin_memory(td: Any, num_threads: int | None = None, inplace: bool = False) -
     before = handle._parcel()[0] if handle.is_shared() or handle.is_memmap() else None
     if handle.is_pinned() or not handle._bytes:
         return td
-    if inplace and before is None and td._is_borrowed:
-        td.unlock_()
+    if inplace and before is None:
+        internals.refuse_borrowed(td)
     handle.pin_memory_()
     if before is not None and handle._parcel()[0] == before:
         return td if inplace or td.is_shared() else _locked_alike(td, td.copy())

@@ -37,9 +37,8 @@ def _format_of(prefix: Any) -> str | None:
     return None if name in ("memmap", "tdz") else name
 
 
-def _refuse_borrowed(td: Any) -> None:
-    if td._is_borrowed:
-        td.unlock_()
+def _is_mapped_from(td: Any, prefix: Any) -> bool:
+    return prefix is not None and bool(os.path.realpath(prefix) == td._mapped_from)
 
 
 # Single files
@@ -63,9 +62,8 @@ def opened(handle: Any) -> Any:
 
 def _follow(td: Any, handle: Any) -> Any:
     handles.rebind(td, handle)
-    for level in internals.walk(td):
-        if isinstance(level, TheirDict):
-            internals.set_flags(level, mapped=True)
+    for level in internals.dense_levels(td):
+        internals.set_flags(level, mapped=True)
     td._handle, td._mapped_from = handle, handle._mapped_from
     internals.set_saved_path(td, handle._saved_path)
     return td
@@ -84,7 +82,7 @@ def _save_with_library(td: Any, prefix: PathLike, **options: Any) -> Any:
 def _map_file(td: Any, method: str, prefix: PathLike, copy_existing: bool, existsok: bool) -> Any:
     if method != "memmap_":
         return opened(getattr(_handle_of(td), method)(prefix, existsok=existsok))
-    if any(map(internals.is_flagged_shared, internals.dense_levels(td))):
+    if internals.has_shared_level(td):
         raise RuntimeError("a shared dict cannot move to a file; use memmap()")
     return _follow(td, _handle_of(td).memmap_(prefix, copy_existing, existsok=existsok)).lock_()
 
@@ -215,9 +213,9 @@ def _map(td: Any, method: str, prefix: Any, copy_existing: bool, options: dict[s
     if method == "memmap_":
         if prefix is None and td._mapped_from is not None:
             prefix = td._mapped_from
-        if not (prefix is not None and os.path.realpath(prefix) == td._mapped_from):
-            _refuse_borrowed(td)
-    if _format_of(prefix) or prefix is not None and os.path.realpath(prefix) == td._mapped_from:
+        if not _is_mapped_from(td, prefix):
+            internals.refuse_borrowed(td)
+    if _format_of(prefix) or _is_mapped_from(td, prefix):
         return _map_file(td, method, prefix, copy_existing, options.get("existsok", True))
     own = internals.saved_path(td)
     if prefix is None and method != "memmap_like" and not _format_of(own):
@@ -226,7 +224,7 @@ def _map(td: Any, method: str, prefix: Any, copy_existing: bool, options: dict[s
     if is_archive is None:
         is_archive = method != "memmap_" and prefix is not None and Path(prefix).suffix == ".tdz"
     is_refused = options.get("compression") or (
-        method == "memmap_" and any(map(internals.is_flagged_shared, internals.dense_levels(td)))
+        method == "memmap_" and internals.has_shared_level(td)
     )
     if torch.compiler.is_compiling():
         return inherited(td, prefix, copy_existing, **options)
@@ -303,7 +301,7 @@ def save(
 
     A directory or a .tdz archive is mapped and returned, as in tensordict. Other formats give None.
     """
-    is_own = prefix is not None and os.path.realpath(prefix) == td._mapped_from
+    is_own = _is_mapped_from(td, prefix)
     has_ours = deflate or as_ragged or metadata is not None or progress is not None
     if not (format or _format_of(prefix) or has_ours or is_own):
         return td.memmap(prefix, copy_existing, **options)
@@ -354,7 +352,7 @@ def consolidate(td: Any, filename: Any = None, **options: Any) -> Any:
     """A locked copy in one piece of memory, or in one file in tensordict's format."""
     inherited = internals.adopting(td._their_class.consolidate)
     if options.get("inplace"):
-        _refuse_borrowed(td)
+        internals.refuse_borrowed(td)
     if filename is None or td.is_consolidated() or torch.compiler.is_compiling():
         return inherited(td, filename, **options)
     check_not_in_use(filename)
@@ -418,8 +416,7 @@ def load_memmap(
     stay in this process.
     """
     out, mode = options.get("out"), options.get("mode")
-    if getattr(out, "_is_borrowed", False):
-        _refuse_borrowed(out)
+    internals.refuse_borrowed(out)
     if isinstance(prefix, str | os.PathLike):
         path = Path(prefix)
         if path.is_file() and not _is_archive(path):
@@ -467,7 +464,7 @@ def _load_file(path: Path, device: Any, out: Any, mode: Any) -> Any:
         td = td.to(device)
     if out is None:
         return td
-    if any(map(internals.is_flagged_shared, internals.dense_levels(out))):
+    if internals.has_shared_level(out):
         raise RuntimeError("a shared dict cannot leave its segment; write with update_()")
     with out.unlock_():
         out.update(td)
@@ -478,7 +475,7 @@ def _load_file(path: Path, device: Any, out: Any, mode: Any) -> Any:
 
 def load_memmap_(td: Any, prefix: Any, *args: Any, **options: Any) -> Any:
     """load_memmap() into this dict, whose entries are replaced."""
-    _refuse_borrowed(td)
+    internals.refuse_borrowed(td)
     path = Path(prefix)
     if _format_of(path):
         return _load_file(path, None, td, options.get("mode"))

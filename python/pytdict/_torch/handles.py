@@ -17,11 +17,10 @@ from pytdict._from_torch import from_torch
 from pytdict._leaves import Leaves
 from pytdict._torch import internals, storage
 from pytdict._torch.internals import TheirDict, TheirStack, TheirSubDict
-from pytdict._torch.leaves import ReadOnlyTensor, TorchLeaves
+from pytdict._torch.leaves import LEAVES, ReadOnlyTensor, TorchLeaves
 
-__all__ = ["is_non_tensor"]
+__all__ = ["LEAVES", "is_non_tensor"]
 
-LEAVES = TorchLeaves()
 _CPU = torch.device("cpu")
 
 
@@ -207,8 +206,7 @@ def move(td: Any, device: str) -> None:
         leaf.requires_grad or leaf.is_cpu and leaf.is_shared() for leaf in internals.tensors_in(td)
     ):
         raise RuntimeError("leaves that are shared or require grad cannot move; use to()")
-    if getattr(td, "_is_borrowed", False):
-        td.unlock_()
+    internals.refuse_borrowed(td)
     handle._move(place_on(device))
     rebind(td, handle)
 

@@ -24,12 +24,11 @@ from tensordict._td import _SubTensorDict as TheirSubDict
 from tensordict.tensorclass import _from_shared_nontensor, _update_shared_nontensor
 from torch import Tensor
 from torch.compiler import is_compiling, is_dynamo_compiling
-from torch.utils._device import DeviceContext
-from torch.utils._python_dispatch import _disable_current_modes
 
 from pytdict import _core
 from pytdict._leaves import owner_of
-from pytdict._torch.leaves import ReadOnlyTensor, TorchLeaves
+from pytdict._torch import modes
+from pytdict._torch.leaves import LEAVES, ReadOnlyTensor
 from pytdict._torch.storage import set_path
 
 __all__ = ["TheirDict", "TheirStack", "TheirSubDict"]
@@ -45,28 +44,8 @@ reduce = _reductions._reduce_td
 OURS: dict[type, type] = {}
 THEIRS: dict[type, type] = {}
 
-_LEAVES = TorchLeaves()
-
 # What ties a dict to the library in this process, and so is not part of its state.
 _LOCAL = ("_handle", "_mapped_from", "_is_borrowed", "_pending_rows", "_withheld")
-
-# Each is true while something must see every operation.
-_TRACERS = (
-    torch._C._len_torch_dispatch_stack,
-    torch._C._are_functorch_transforms_active,
-    torch._C._is_tracing,
-)
-
-
-def is_traced() -> bool:
-    return is_compiling() or any(is_on() for is_on in _TRACERS)
-
-
-def _function_mode_watches() -> bool:
-    """torch.set_default_device() is a mode too, but changes nothing that the extension does."""
-    modes = torch.overrides._get_current_function_mode_stack()
-    return any(type(mode) is not DeviceContext for mode in modes)
-
 
 # Reading
 
@@ -138,6 +117,19 @@ def saved_path(td: Any) -> Path | None:
 def is_flagged_shared(td: Any) -> bool:
     """Unlike is_shared(), which is also true on a GPU."""
     return bool(td._is_shared)
+
+
+def has_shared_level(td: Any) -> bool:
+    return any(map(is_flagged_shared, dense_levels(td)))
+
+
+def refuse_borrowed(td: Any) -> None:
+    """Before its keys or its memory change."""
+    if getattr(td, "_is_borrowed", False):
+        raise RuntimeError(
+            "the dict belongs to a cache or module, so its keys and memory are fixed; "
+            "to restore values, use the module's table.update_(), or the cache's load_()"
+        )
 
 
 # Making and changing
@@ -430,11 +422,7 @@ class Hooks:
         return str(self._their_class.__repr__(recast(self, THEIRS)))
 
     def _propagate_unlock(self) -> Any:
-        if self._is_borrowed:
-            raise RuntimeError(
-                "the dict belongs to a cache or module, so its keys and memory are fixed; "
-                "to restore values, use the module's table.update_(), or the cache's load_()"
-            )
+        refuse_borrowed(self)
         if self._handle is not None:
             self._handle = None
         return self._their_class._propagate_unlock(self)
@@ -484,18 +472,6 @@ class SubHooks(Hooks):
             )
         TheirSubDict._update_entries(other, *args, **kwargs)
         return self
-
-
-def _plain_view(leaf: Any, index: Any) -> Any:
-    """A row keeps its views, so they may not depend on the mode in which it is first read."""
-    if torch.is_grad_enabled() or torch.is_inference_mode_enabled() or is_traced():
-        with _disable_current_modes(), torch._C._DisableFuncTorch(), torch.inference_mode(False):
-            return leaf[index]
-    torch._C._set_grad_enabled(True)
-    try:
-        return leaf[index]
-    finally:
-        torch._C._set_grad_enabled(False)
 
 
 class _PendingEntries:
@@ -651,11 +627,11 @@ class DenseHooks(Hooks):
         """Arrays and dicts that tensordict would keep as Python objects, whole in every row."""
         if not is_dynamo_compiling():
             if isinstance(array, _core.Dict):
-                return _LEAVES.to_dict(array)
+                return LEAVES.to_dict(array)
             is_numpy = isinstance(array, np.ndarray)
             is_ours = is_numpy and (array.dtype.isbuiltin == 2 or _is_in_shared_leaf(array))
             if is_ours or not is_numpy and hasattr(array, "__dlpack__"):
-                return _LEAVES.to_leaf(_LEAVES.to_keep(array))
+                return LEAVES.to_leaf(LEAVES.to_keep(array))
         return TheirDict._convert_to_tensor(self, array)
 
     def __getitem__(self, index: Any) -> Any:
@@ -683,10 +659,10 @@ def register(dense: Any, stack: Any, sub: Any, copy_all: Callable[..., None]) ->
             "plain_types": (ReadOnlyTensor, MemoryMappedTensor, MappedTensor, torch.nn.Parameter),
             "size": torch.Size,
             "storage": torch.UntypedStorage,
-            "tracers": _TRACERS,
+            "tracers": modes.TRACERS,
             "has_function_mode": torch._C._is_torch_function_mode_enabled,
-            "function_mode_watches": _function_mode_watches,
-            "plain_view": _plain_view,
+            "function_mode_watches": modes.function_mode_watches,
+            "plain_view": modes.plain_view,
             "forward_ad": torch.autograd.forward_ad,
             "dual_level": "_current_level",
             "is_grad_enabled": torch.is_grad_enabled,

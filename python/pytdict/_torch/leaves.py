@@ -178,3 +178,6 @@ class TorchLeaves(Leaves):
 
     def plain(self, leaf: Any) -> Any:
         return leaf.numpy()
+
+
+LEAVES = TorchLeaves()

@@ -22,6 +22,7 @@ from pytdict import _core
 from pytdict._torch import devices, internals
 from pytdict._torch.handles import LEAVES
 from pytdict._torch.internals import VALUES, TheirDict, TheirStack, TheirSubDict
+from pytdict._torch.modes import is_traced
 from pytdict._torch.undo import EVERY_KEY, Undo, is_basic, spelled_out
 
 # For _core.torch_write().
@@ -45,20 +46,22 @@ _DIRECT: dict[str, list[tuple[type, ...]]] = {
 
 def undoable(td: Any, source: Any = EVERY_KEY, index: Any = ()) -> Any:
     """A trace has no state to protect, and must not record the copies."""
-    return _NO_UNDO if internals.is_traced() else Undo(td, source, index)
+    return _NO_UNDO if is_traced() else Undo(td, source, index)
 
 
 def _filling(td: Any, source: Any, index: Any) -> Any:
     """A small number suits every dtype, and a bad index fails before the first leaf."""
     is_small = isinstance(source, int | float) and 0 <= source <= 127
     is_mask = isinstance(index, torch.Tensor) and index.dtype == torch.bool
-    is_checked = is_mask and index.ndim <= td.ndim or is_basic(index) and _spans(index) <= td.ndim
+    is_checked = (
+        is_mask and index.ndim <= td.ndim or is_basic(index) and _dims_indexed(index) <= td.ndim
+    )
     leaves = _core.torch_leaves(td, VALUES) if is_small and is_checked else None
     is_sure = leaves is not None and _core.torch_kinds(leaves, []) is not None
     return _NO_UNDO if is_sure else undoable(td, source, index)
 
 
-def _spans(index: Any) -> float:
+def _dims_indexed(index: Any) -> float:
     terms = index if isinstance(index, tuple) else (index,)
     return math.inf if ... in terms else sum(term is not None for term in terms)
 
@@ -164,9 +167,8 @@ def set_item(td: Any, index: Any, value: Any) -> None:
     if is_dynamo_compiling():
         inherited(td, index, value)
     elif not _core.is_key(index):
-        if _core.torch_write(td, value, index, 0) is not True:
-            rows = spelled_out(index, td.ndim) if isinstance(index, tuple) else index
-            _write(td, value, rows, 0, lambda part: inherited(td, index, part))
+        rows = spelled_out(index, td.ndim) if isinstance(index, tuple) else index
+        _write(td, value, rows, 0, lambda part: inherited(td, index, part))
     elif _core.torch_set(td, index, value) is None:
         with undoable(td, {index: value}) if _is_sub_dict(td) else _NO_UNDO:
             inherited(td, index, value)
@@ -182,8 +184,7 @@ def update_(td: Any, *args: Any, **kwargs: Any) -> Any:
             return inherited(td, *args, **kwargs)
     if args[0] is not td:
         flags = _SKIP_MISSING | _NON_BLOCKING * bool(kwargs.get("non_blocking"))
-        if _core.torch_write(td, args[0], (), flags) is not True:
-            _write(td, args[0], (), flags, lambda part: inherited(td, part, **kwargs))
+        _write(td, args[0], (), flags, lambda part: inherited(td, part, **kwargs))
     return td
 
 
@@ -224,9 +225,13 @@ def update(td: Any, *args: Any, **kwargs: Any) -> Any:
     if not is_simple:
         with undoable(td, _source_in(args, kwargs)):
             return inherited(td, *args, **kwargs)
-    if args[0] is not td and _core.torch_write(td, args[0], (), 0) is not True:
-        _write(td, args[0], (), 0, lambda part: inherited(td, part, **kwargs))
+
+    def write_and_bind(part: Any) -> None:
+        inherited(td, part, **kwargs)
         internals.adopt_entries(td)
+
+    if args[0] is not td:
+        _write(td, args[0], (), 0, write_and_bind)
     return td
 
 
@@ -241,8 +246,7 @@ def update_at_(td: Any, *args: Any, **kwargs: Any) -> Any:
     source, index = args
     if _is_everything(index):
         return td.update_(source)
-    if _core.torch_write(td, source, index, 0) is not True:
-        _write(td, source, index, 0, lambda part: inherited(td, part, index, **kwargs))
+    _write(td, source, index, 0, lambda part: inherited(td, part, index, **kwargs))
     return td
 
 
@@ -328,7 +332,7 @@ def applying(name: str) -> Callable[..., Any]:
     def method(td: Any, fn: Callable[..., Any], *others: Any, **options: Any) -> Any:
         if is_dynamo_compiling():
             return getattr(td._their_class, name)(td, fn, *others, **options)
-        if not (options.get("inplace") or name == "apply_") or internals.is_traced():
+        if not (options.get("inplace") or name == "apply_") or is_traced():
             return call(td, fn, *others, **options)
         if _core.torch_leaves(td, VALUES) is None:  # then `fn` may be given copies
             with Undo(td):

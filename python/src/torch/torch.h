@@ -14,16 +14,16 @@
 /* Given once by pytdict._torch.internals, under these names. */
 /* clang-format off */
 #define TORCH_OBJECTS(X)                                                                           \
-    X(ours) X(theirs) X(tensor) X(read_only) X(plain_types) X(size)                                \
-    X(tracers) X(has_function_mode) X(function_mode_watches) X(plain_view) \
- X(forward_ad) X(is_grad_enabled) X(increment_version) X(stack) X(cat) X(copy_all)   \
-    X(entries) X(batch_size) X(device) X(names) X(is_locked) X(is_shared) X(is_memmap)             \
-    X(consolidated) X(pending_rows) X(dual_level) X(other_threads) X(storage) X(empty_strided)
+    X(ours) X(theirs) X(tensor) X(read_only) X(plain_types) X(size) X(storage) X(empty_strided)    \
+    X(tracers) X(has_function_mode) X(function_mode_watches) X(plain_view) X(forward_ad)           \
+    X(dual_level) X(is_grad_enabled) X(increment_version) X(other_threads) X(stack) X(cat)         \
+    X(copy_all) X(entries) X(batch_size) X(device) X(names) X(is_locked) X(is_shared)              \
+    X(is_memmap) X(consolidated) X(pending_rows)
 
 /* Attributes of a tensor. */
 #define TENSOR_NAMES(X)                                                                            \
-    X(shape) X(device) X(requires_grad) X(is_neg) X(is_conj) X(dtype) X(_base) X(untyped_storage) X(clone) X(unbind)       \
-    X(reshape) X(as_subclass)
+    X(shape) X(device) X(requires_grad) X(is_neg) X(is_conj) X(dtype) X(_base) X(clone)            \
+    X(untyped_storage) X(unbind) X(reshape) X(as_subclass)
 /* clang-format on */
 
 #define OBJECT_FIELD(name) PyObject *name; /* NOLINT(bugprone-macro-parentheses) */
@@ -162,6 +162,7 @@ void drop_copier(copier *self);
     tdi_queue_init(&(name).queue)
 
 /* False while PyTorch is tracing or transforming, and so must see every operation. */
+bool is_untraced(void);
 bool begin_copies(copier *self);
 
 /* These are false, having written nothing, if another thread has moved a tensor since it was read.
@@ -184,7 +185,6 @@ PyObject *dtype_of(PyObject *tensor);
 PyObject *new_leaf(copier *self, PyObject *dtype, int rank, const int64_t *shape, strided *out);
 
 bool is_contiguous(const strided *self);
-bool is_untraced(void);
 bool is_writable(const strided *self);
 
 static inline int64_t bytes_in(const strided *self)
