@@ -3,6 +3,7 @@
 import copy
 
 import pytest
+import tensordict
 import torch
 from pytdict.torch import Communicator, ModuleOptimizer, TensorDict
 
@@ -14,6 +15,13 @@ def move_tensors(comm):
     leaf = mine["x"]
     comm.all_reduce_(mine, "mean")
     assert leaf.tolist() == [1.5, 1.5]
+
+
+def take_tensordicts_own(comm):
+    theirs = tensordict.TensorDict({"x": torch.full((2,), comm.rank + 1.0)}, [2])
+    total = comm.all_reduce(theirs)
+    assert type(total) is TensorDict and total["x"].tolist() == [3, 3]
+    assert comm.broadcast_(theirs, 1)["x"].tolist() == [2, 2]
 
 
 def train_as_on_the_whole_batch(comm):
@@ -47,5 +55,6 @@ if __name__ == "__main__":
 
     with Communicator(MPI.COMM_WORLD) as communicator:
         move_tensors(communicator)
+        take_tensordicts_own(communicator)
         train_as_on_the_whole_batch(communicator)
     print("passed")
