@@ -21,8 +21,8 @@ def refuse_grad(value: Any) -> None:
 
 def note_write(*values: object) -> None:
     """Tell autograd that the library has written to those that are torch tensors."""
-    for value in filter(is_torch_tensor, values):
-        sys.modules["torch"].autograd.graph.increment_version(value)
+    if tensors := list(filter(is_torch_tensor, values)):
+        sys.modules["torch"].autograd.graph.increment_version(tensors)
 
 
 @functools.cache

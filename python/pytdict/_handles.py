@@ -72,6 +72,10 @@ def for_workers(td: Any, attached: int) -> Any:
     return torch_handles().for_workers(td, attached) if is_foreign(td) else td
 
 
+def writable_tensors(td: Any) -> list[Any]:
+    return list(torch_handles().writable_tensors(td)) if is_foreign(td) else []
+
+
 def for_map(td: Any, *, to_write: bool) -> Any:
     """Workers use a whole segment or file in place."""
     if not is_foreign(td):

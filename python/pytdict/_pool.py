@@ -12,6 +12,7 @@ from typing import Any, ClassVar, TypeVar
 from pytdict import _core, _handles
 from pytdict._closing import Closing
 from pytdict._errors import WorkerError
+from pytdict._from_torch import note_write
 from pytdict._leaves import Leaves
 from pytdict._mailbox import FOR_ALL, Mailbox
 from pytdict._task import Task, flush_output
@@ -58,6 +59,7 @@ class Pool(Closing):
         leaves = _handles.leaves_of(given[0] if given else None, self._leaves)
         task = Task(run, init, exit, leaves, self._mailbox, given)
         handles = tuple(_handles.for_workers(td, attached) for td in given)
+        self._versioned = [leaf for td in given for leaf in _handles.writable_tensors(td)]
         pinned = None if cpus is None else array.array("i", cpus)
         flush_output()
         try:
@@ -117,12 +119,19 @@ class Pool(Closing):
             error.rows = range(first_row, first_row + rows)
             self._add_traceback(error, worker)
 
+    def _note_writes(self) -> None:
+        """Autograd cannot see a worker's writes, so every task counts as one."""
+        if self._versioned:
+            note_write(*self._versioned)
+
     def run(self, command: Any = 0, *, timeout: float | None = None) -> list[Any]:
         """One task on every worker. Returns what each returned."""
         if self._has_failed or self._core.busy():
             timeout = self._settle(timeout)
+        number = self._number_for(command, None)
+        self._note_writes()
         try:
-            self._core.run(self._number_for(command, None), timeout)
+            self._core.run(number, timeout)
         except WorkerError as error:
             self._has_failed = True
             self._explain(error)
@@ -139,6 +148,7 @@ class Pool(Closing):
             if worker in (None, busy):
                 raise RuntimeError(f"worker {busy} has a task that has not been received")
         number = self._number_for(command, worker)
+        self._note_writes()
         self._call(self._core.send, _core.ALL_WORKERS if worker is None else worker, number)
 
     def receive(self, count: int = 1, *, timeout: float | None = None) -> dict[int, Any]:

@@ -215,6 +215,10 @@ def places_of(td: Any) -> list[Any]:
     return [(it.data_ptr(), it.dtype, it.shape, it.stride()) for it in internals.tensors_in(td)]
 
 
+def writable_tensors(td: Any) -> list[Any]:
+    return [it for it in internals.tensors_in(td) if not isinstance(it, ReadOnlyTensor)]
+
+
 def note_leaf_writes(td: Any) -> None:
     torch.autograd.graph.increment_version(internals.tensors_in(td))
 

@@ -139,3 +139,16 @@ def test_the_text_of_a_shared_dict_reaches_files_and_workers(tmp_path):
     with Pool(measure, workers=1) as pool:
         pool.map(td, out)
     assert TensorDict.open(tmp_path / "a.tdict")["text"] == "hello" and (out == 5).all()
+
+
+@pytest.mark.parametrize("step", [Pool.run, lambda pool: (pool.send(), pool.wait())])
+def test_backward_notices_rows_that_workers_refilled(make, step):
+    rows, weight = torch.zeros(2), torch.ones((), requires_grad=True)
+    with Pool(fill_rows, make(rows).share_memory_(), workers=2) as pool:
+        step(pool)
+        (rows * weight).sum().backward()
+        loss = (rows * weight).sum()
+        step(pool)
+    assert weight.grad == 3
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
