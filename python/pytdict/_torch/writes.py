@@ -143,7 +143,10 @@ def _apart_from(td: Any, source: Any) -> Any:
 
 
 def _write(td: Any, source: Any, index: Any, flags: int, inherited: Callable[[Any], Any]) -> None:
-    """`inherited` takes the source, or a part of it."""
+    """`inherited` takes the source, or a part of it.
+
+    Hot callers try the extension first themselves, as this call adds an eighth to a row's write.
+    """
     source = _as_source(source)
     rest = _core.torch_write(td, source, index, flags)
     if rest is not True and rest is not None:
@@ -167,8 +170,9 @@ def set_item(td: Any, index: Any, value: Any) -> None:
     if is_dynamo_compiling():
         inherited(td, index, value)
     elif not _core.is_key(index):
-        rows = spelled_out(index, td.ndim) if isinstance(index, tuple) else index
-        _write(td, value, rows, 0, lambda part: inherited(td, index, part))
+        if _core.torch_write(td, value, index, 0) is not True:
+            rows = spelled_out(index, td.ndim) if isinstance(index, tuple) else index
+            _write(td, value, rows, 0, lambda part: inherited(td, index, part))
     elif _core.torch_set(td, index, value) is None:
         with undoable(td, {index: value}) if _is_sub_dict(td) else _NO_UNDO:
             inherited(td, index, value)
@@ -184,7 +188,8 @@ def update_(td: Any, *args: Any, **kwargs: Any) -> Any:
             return inherited(td, *args, **kwargs)
     if args[0] is not td:
         flags = _SKIP_MISSING | _NON_BLOCKING * bool(kwargs.get("non_blocking"))
-        _write(td, args[0], (), flags, lambda part: inherited(td, part, **kwargs))
+        if _core.torch_write(td, args[0], (), flags) is not True:
+            _write(td, args[0], (), flags, lambda part: inherited(td, part, **kwargs))
     return td
 
 
@@ -246,7 +251,8 @@ def update_at_(td: Any, *args: Any, **kwargs: Any) -> Any:
     source, index = args
     if _is_everything(index):
         return td.update_(source)
-    _write(td, source, index, 0, lambda part: inherited(td, part, index, **kwargs))
+    if _core.torch_write(td, source, index, 0) is not True:
+        _write(td, source, index, 0, lambda part: inherited(td, part, index, **kwargs))
     return td
 
 
