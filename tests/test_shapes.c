@@ -103,7 +103,9 @@ START_TEST(expand_adds_leading_dims_and_stretches_ones)
     REFUSED(TDICT_E_SHAPE, "[3, 2] does not broadcast to [3, 4]", tdict_expand, td,
             TDICT_SHAPE(3, 4));
     REFUSED(TDICT_E_SHAPE, "does not broadcast", tdict_expand, td, TDICT_SHAPE(2));
-    REFUSED(TDICT_E_SHAPE, "negative", tdict_expand, td, TDICT_SHAPE(-1, 2));
+    REFUSED(TDICT_E_SHAPE, "negative", tdict_expand, td, TDICT_SHAPE(-1, 3, 2));
+    REFUSED(TDICT_E_SHAPE, "negative", tdict_expand, td, TDICT_SHAPE(-2, 2));
+    ASSERT_BATCH(MADE(tdict_expand, td, TDICT_SHAPE(4, -1, -1)), "[4, 3, 2]");
 }
 END_TEST
 

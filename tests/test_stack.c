@@ -60,6 +60,8 @@ START_TEST(append_grows_a_stack_that_nothing_depends_on)
     OK(tdict_append_member(stack, pair_from(30)));
     ASSERT_VALUES(stack, A, 0, 10, 20, 30, 1, 11, 21, 31);
     FAILS(tdict_append_member(stack, dense_sample()), TDICT_E_SHAPE, "rank");
+    FAILS(tdict_append_member(stack, ramp_dict(TDICT_SHAPE(3), A, TDICT_NO_DIMS, 0)), TDICT_E_SHAPE,
+          "batch size [3]");
     FAILS(tdict_append_member(pair_from(0), pair_from(0)), TDICT_E_ARG, "not a lazy stack");
     MADE(tdict_sub, stack, TDICT_AT(0));
     FAILS(tdict_append_member(stack, pair_from(40)), TDICT_E_STATE, "depends on");
@@ -136,6 +138,10 @@ START_TEST(unequal_batch_lengths_show_as_minus_one)
     ASSERT_BATCH(stack, "[2, -1]");
     ASSERT_BATCH(MADE(tdict_index, stack, TDICT_RANGE(1, 2)), "[1, 3]");
     ASSERT_BATCH(MADE(tdict_transpose, stack, 0, 1), "[-1, 2]");
+    ASSERT_BATCH(MADE(tdict_expand, stack, TDICT_SHAPE(4, -1, -1)), "[4, 2, -1]");
+    tdict *growing = MADE(tdict_lazy_stack, DICTS(pair_from(0), longer), 0);
+    OK(tdict_append_member(growing, ramp_dict(TDICT_SHAPE(4), A, TDICT_NO_DIMS, 0)));
+    ASSERT_BATCH(growing, "[3, -1]");
     REFUSED(TDICT_E_INDEX, "differ", tdict_index, stack,
             TDICT_INDEX(tdict_term_all(), tdict_term_int(0)));
     REFUSED(TDICT_E_SHAPE, "differ", tdict_unbind, stack, 1);

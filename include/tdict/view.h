@@ -26,10 +26,11 @@ TDICT_API tdict_status tdict_sub(tdict *td, tdict_idx index, tdict **out);
  *  @{ */
 
 /** Stack dicts without copying them. The members need the same batch rank, and may differ in keys,
- *  dtypes and shapes. */
+ *  dtypes and shapes. A batch dim in which they differ has length -1. */
 TDICT_API tdict_status tdict_lazy_stack(tdict *const *members, size_t count, int dim, tdict **out);
 
-/** Add a member to an unlocked lazy stack that no other dict contains or depends on. */
+/** Add a member to an unlocked lazy stack that no other dict contains or depends on. Its batch size
+ *  must be that of the others, except in dims where they differ already. */
 TDICT_API tdict_status tdict_append_member(tdict *stack, tdict *member);
 
 /** The dim along which a lazy stack is stacked; -1 for other dicts. */
@@ -63,7 +64,8 @@ TDICT_API tdict_status tdict_squeeze(const tdict *td, int dim, tdict **out);
 /** Insert a batch dim of length 1, which becomes @p dim. */
 TDICT_API tdict_status tdict_unsqueeze(const tdict *td, int dim, tdict **out);
 
-/** Add leading dims and stretch dims of length 1. Copying into a stretched leaf is an error. */
+/** Add leading dims and stretch dims of length 1; a length of -1 keeps a dim as it is. Copying into
+ *  a stretched leaf is an error. */
 TDICT_API tdict_status tdict_expand(const tdict *td, tdict_shape batch_size, tdict **out);
 
 /** @}

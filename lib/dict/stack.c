@@ -78,6 +78,20 @@ static tdict_status check_is_stack(const tdict *td)
                                         : tdi_fail(TDICT_E_ARG, "the dict is not a lazy stack");
 }
 
+/* A dim in which the members differ already takes any length. */
+static tdict_status check_member_fits(const tdict *stack, const tdict *member)
+{
+    TDI_TRY(check_member_rank(tdi_child_at(stack, 0), member));
+    for (int d = 0; d < member->map.rank; d++) {
+        int64_t size = stack->map.size[d + (d >= stack->stack_dim)];
+        if (size != member->map.size[d] && size != TDI_RAGGED)
+            return tdi_fail(TDICT_E_SHAPE, "cannot add batch size %s to a stack of batch sizes %s",
+                            TDI_SHOW(tdi_batch(member)),
+                            TDI_SHOW(tdi_batch(tdi_child_at(stack, 0))));
+    }
+    return TDICT_OK;
+}
+
 tdict_status tdict_append_member(tdict *stack, tdict *member)
 {
     TDI_REQUIRE(stack);
@@ -88,7 +102,7 @@ tdict_status tdict_append_member(tdict *stack, tdict *member)
     if (stack->users || (stack->nestings && stack->owner_rank))
         return tdi_fail(TDICT_E_STATE, "another dict depends on the batch size of this stack");
     TDI_TRY(check_member_count(tdi_child_count(stack) + 1));
-    TDI_TRY(check_member_rank(tdi_child_at(stack, 0), member));
+    TDI_TRY(check_member_fits(stack, member));
     TDI_TRY(tdi_check_nesting(stack, member));
     tdict_list *members = stack->children;
     TDI_TRY(tdi_list_reserve(&members));
@@ -97,7 +111,6 @@ tdict_status tdict_append_member(tdict *stack, tdict *member)
     stack->changed = tdi_new_walk();
     tdi_link(stack, member);
     stack->map.size[stack->stack_dim]++;
-    widen_batch(stack, member);
     return TDICT_OK;
 }
 

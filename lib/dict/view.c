@@ -109,13 +109,31 @@ tdict_status tdict_unsqueeze(const tdict *td, int dim, tdict **out)
     return tdi_derive(td, &map, TDI_AS_VIEW, out);
 }
 
+/* Replace each -1 under a dim of `batch` by that dim's length, which may itself be ragged. */
+static tdict_status expanded_batch(tdict_shape batch, tdict_shape wanted, tdi_dims *out)
+{
+    TDI_TRY(tdi_rank_check(wanted.rank));
+    if (wanted.rank && !wanted.dims)
+        return tdi_fail(TDICT_E_ARG, "a shape of rank %d has NULL dims", wanted.rank);
+    TDI_TRY(tdi_dims_join(out, wanted, TDICT_NO_DIMS));
+    tdi_dims known = *out;
+    for (int d = 0, axis = batch.rank - wanted.rank; d < wanted.rank; d++, axis++) {
+        if (axis >= 0 && wanted.dims[d] == -1) {
+            out->size[d] = batch.dims[axis];
+            known.size[d] = batch.dims[axis] == TDI_RAGGED ? 1 : batch.dims[axis];
+        }
+    }
+    return tdi_shape_check(tdi_dims_shape(&known), 1);
+}
+
 tdict_status tdict_expand(const tdict *td, tdict_shape batch_size, tdict **out)
 {
     TDI_RESULT(out);
     TDI_REQUIRE(td);
-    TDI_TRY(tdi_shape_check(batch_size, 1));
+    tdi_dims batch;
+    TDI_TRY(expanded_batch(tdi_batch(td), batch_size, &batch));
     tdi_map map;
-    TDI_TRY(tdi_map_expand(&map, tdi_batch(td), batch_size));
+    TDI_TRY(tdi_map_expand(&map, tdi_batch(td), tdi_dims_shape(&batch)));
     return tdi_derive(td, &map, TDI_AS_VIEW, out);
 }
 
