@@ -2,15 +2,29 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
+
+import numpy as np
 
 from pytdict import _core
 from pytdict._devices import Device, device_name, is_gpu, place, place_on
 from pytdict._entries import NOT_GIVEN, Names, Size, key_of, shape_of
 from pytdict._leaves import to_number
 from pytdict._shapes import Shapes, lengths_of
+
+
+def objects_at(td: Any, key: Any) -> np.ndarray[Any, Any]:
+    """A non-tensor entry's values: one for each element, or else one with no dims."""
+    _, _, shape, per_element = td._describe(key)
+    value = td._get(key)
+    objects = np.empty(shape if per_element else (), dtype=object)
+    for at in np.ndindex(objects.shape):
+        objects[at] = functools.reduce(operator.getitem, at, value)
+    return objects
 
 
 @dataclass(slots=True)
@@ -21,6 +35,8 @@ class Walk:
     call_on_nested: bool = False
     keeps_inner_dims: bool = False  # the batch dims that a nested dict has beyond its parent's
     keeps_device: bool = True
+    # Moves the dims of per-element non-tensor values that the result has to the front.
+    arrange: Callable[[Any], Any] | None = None
 
     def over(
         self, td: Any, others: Sequence[Any], shape: Any = None, path: tuple[str, ...] = ()
@@ -33,7 +49,8 @@ class Walk:
         for key in td._keys():
             kind = td._kind_at(key)
             if kind == _core.NON_TENSOR:
-                any_result |= self._keep(td, key, result)
+                self._keep(td, key, result)
+                any_result = True
                 continue
             value = td._get(key)
             theirs = [self._entry_of(other, key) for other in others] if others else []
@@ -55,13 +72,24 @@ class Walk:
     def _entry_of(self, other: Any, key: str) -> Any:
         return other[key] if self.default is NOT_GIVEN else other.get(key, self.default)
 
-    @staticmethod
-    def _keep(td: Any, key: str, result: Any) -> bool:
-        per_element = td._describe(key)[3]
-        fits = not per_element or td._shape[: len(result._shape)] == result._shape
-        if fits:
-            result._put_json(key, td._get(key), per_element and td._shape == result._shape)
-        return fits
+    def _keep(self, td: Any, key: str, result: Any) -> None:
+        """Where the result has fewer dims, each element gets the list of values that it covers."""
+        shape, per_element = result._shape, td._describe(key)[3]
+        if not per_element or (shape == td._shape and not self.arrange):
+            result._put_json(key, td._get(key), per_element)
+            return
+        objects = objects_at(td, key)
+        if self.arrange:
+            objects = self.arrange(objects)
+        elif shape[: objects.ndim] == objects.shape:
+            added = tuple(range(objects.ndim, len(shape)))
+            objects = np.broadcast_to(np.expand_dims(objects, added), shape)
+        if objects.shape[: len(shape)] != shape:
+            raise RuntimeError(
+                f"key {key!r}: the non-tensor values of batch size {list(td._shape)} have no "
+                f"place in batch size {list(shape)}; exclude the key"
+            )
+        result._put_json(key, objects.tolist(), bool(shape))
 
     def _over_members(self, stack: Any, others: Sequence[Any], path: tuple[str, ...]) -> Any:
         members = stack._members()

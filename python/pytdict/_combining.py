@@ -12,13 +12,17 @@ from pytdict._apply import Applying, Walk
 from pytdict._entries import is_foreign
 from pytdict._leaves import is_array
 
-# The name of a function of NumPy's, or any other of arrays.
-Operation = str | Callable[..., Any]
+Operation = Callable[..., Any]
 
 
 def is_operand(value: Any) -> bool:
     kinds = (_core.Dict, Mapping, int, float, complex, np.generic)
     return isinstance(value, kinds) or is_array(value) or is_foreign(value)
+
+
+def is_narrow_float(dtype: np.dtype[Any]) -> bool:
+    """float16, or one of ml_dtypes. PyTorch computes with these in float32, and rounds once."""
+    return bool(dtype == np.float16 or dtype.isbuiltin == 2)
 
 
 def _broadcast(*shapes: tuple[int, ...]) -> tuple[int, ...]:
@@ -30,14 +34,10 @@ def _broadcast(*shapes: tuple[int, ...]) -> tuple[int, ...]:
 
 
 class Combining(Applying):
-    def _function(self, operation: Operation) -> Callable[..., Any]:
-        return getattr(np, operation) if isinstance(operation, str) else operation
-
     def _line_up(
         self, operation: Operation, others: tuple[Any, ...], default: Any
     ) -> tuple[Self, list[Self], Callable[..., Any]]:
         """This dict and the other dicts at one batch size, and the call for each set of leaves."""
-        call = self._function(operation)
         operands = [self._operand(other) for other in others]
         shapes = {tuple(it.shape) for it in operands if hasattr(it, "shape")} - {(), self._shape}
         if not self._shape:
@@ -55,7 +55,7 @@ class Combining(Applying):
 
         def with_constants(_: Any, leaf: Any, *theirs: Any) -> Any:
             rest = iter(theirs)
-            return call(
+            return operation(
                 leaf, *(next(rest) if isinstance(it, _core.Dict) else it for it in operands)
             )
 
@@ -100,16 +100,16 @@ class Combining(Applying):
         """`default` stands in for missing leaves; or with "intersection" those are left out."""
         if not isinstance(other, Combining):
             return self._combine(operation, (other,))
-        call, absent = self._function(operation), object()
+        absent = object()
         only_shared = isinstance(default, str) and default == "intersection"
 
         def of_mine(_: Any, mine: Any, theirs: Any) -> Any:
             if theirs is absent:
-                return None if only_shared else call(mine, default)
-            return call(mine, theirs)
+                return None if only_shared else operation(mine, default)
+            return operation(mine, theirs)
 
         def of_theirs(_: Any, theirs: Any, mine: Any) -> Any:
-            return call(default, theirs) if mine is absent else None
+            return operation(default, theirs) if mine is absent else None
 
         result: Self = Walk(of_mine, absent).over(self, [other])
         if (

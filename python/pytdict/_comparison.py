@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import operator
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from pytdict import _core
+from pytdict._apply import objects_at
 from pytdict._combining import Combining, is_operand
 from pytdict._entries import is_foreign
 
@@ -25,17 +25,9 @@ class Comparing(Combining):
             for key in self._keys(_core.INCLUDE_NESTED):
                 if self._kind_at(key) == _core.NON_TENSOR:
                     shape = result._shape_at(key)
-                    values = [td._objects_at(key, shape) for td in (self, other)]
+                    values = [np.broadcast_to(objects_at(td, key), shape) for td in (self, other)]
                     result._put(key, np.array(operation(*values), dtype=np.bool_))
         return self._brought_here(result)
-
-    def _objects_at(self, key: Any, shape: tuple[int, ...]) -> np.ndarray[Any, Any]:
-        _, _, own_shape, per_element = self._describe(key)
-        value = self._get(key)
-        objects = np.empty(own_shape if per_element else (), dtype=object)
-        for at in np.ndindex(objects.shape):
-            objects[at] = functools.reduce(operator.getitem, at, value)
-        return np.broadcast_to(objects, shape)
 
     def __eq__(self, other: object) -> Any:
         return self._compare_to(operator.eq, other)

@@ -1,4 +1,4 @@
-"""Arithmetic on the leaves, done by NumPy or PyTorch."""
+"""Arithmetic on the leaves, done by NumPy."""
 
 from __future__ import annotations
 
@@ -6,7 +6,9 @@ import operator
 from collections.abc import Callable
 from typing import Any, Protocol, Self, TypeVar
 
-from pytdict._combining import Operation, is_operand
+import numpy as np
+
+from pytdict._combining import Operation, is_narrow_float, is_operand
 from pytdict._reductions import Reducing
 
 T = TypeVar("T", bound="Arithmetic")
@@ -15,10 +17,6 @@ _ORDERINGS = (operator.lt, operator.le, operator.gt, operator.ge)
 
 class _Method(Protocol):
     def __get__(self, td: T, owner: Any = None) -> Callable[..., T]: ...
-
-
-def _scaled(operation: Callable[[Any, Any], Any], alpha: Any) -> Callable[[Any, Any], Any]:
-    return operation if alpha is None else lambda leaf, other: operation(leaf, other * alpha)
 
 
 def _elementwise(operation: Operation) -> _Method:
@@ -35,22 +33,20 @@ def _in_place(operation: Operation) -> _Method:
     return method
 
 
-def _named(name: str) -> tuple[_Method, _Method]:
-    """A function that NumPy and PyTorch both have, and its in-place form."""
+def _onto_leaf(call: Operation) -> Operation:
+    return lambda leaf, *others: call(leaf, *others, out=leaf)
 
-    def in_place(self: T, *others: Any) -> T:
-        call = self._function(name)
-        return self._combine_(lambda leaf, *rest: call(leaf, *rest, out=leaf), others)
 
-    return _elementwise(name), in_place
+def _with_in_place(call: Operation) -> tuple[_Method, _Method]:
+    """The methods for a function that takes `out`."""
+    return _elementwise(call), _in_place(_onto_leaf(call))
 
 
 def _operator(operation: Operation, swapped: bool = False) -> _Method:
     def method(self: T, other: Any) -> T:
         if not is_operand(other):
             return NotImplemented  # type: ignore[no-any-return]
-        call = self._function(operation)
-        result = self._combine((lambda a, b: call(b, a)) if swapped else call, (other,))
+        result = self._combine((lambda a, b: operation(b, a)) if swapped else operation, (other,))
         return result if operation in _ORDERINGS else self._locked_alike(result)
 
     return method
@@ -63,16 +59,60 @@ def _conversion(dtype: str) -> _Method:
     return method
 
 
-def _add_to(leaf: Any, amount: Any) -> None:
-    leaf += amount
+def _fused(formula: Operation, *constants: Any, inexact: bool = False) -> Operation:
+    """A function that NumPy lacks. As in PyTorch's, no step is done in a narrower dtype than the
+    result's, or in less than float32."""
+
+    def call(*given: Any, out: Any = None) -> Any:
+        operands = (*given, *constants)
+        numbers = [it for it in operands if not hasattr(it, "dtype")] + [1.0] * inexact
+        dtype = np.result_type(*[it.dtype for it in operands if hasattr(it, "dtype")])
+        stays_narrow = is_narrow_float(dtype) and complex not in map(type, numbers)
+        wide = np.result_type(np.float32 if stays_narrow else dtype, *numbers)
+        result = formula(*[np.asarray(it, wide) for it in operands], out)
+        return result.astype(dtype, copy=False) if stays_narrow and out is None else result
+
+    return call
 
 
-def _lerp(leaf: Any, end: Any, weight: Any) -> Any:
-    return leaf + (end - leaf) * weight
+def _add(leaf: Any, other: Any, alpha: Any, out: Any) -> Any:
+    return np.add(leaf, alpha * other, out=out)
 
 
-def _lerp_(leaf: Any, end: Any, weight: Any) -> None:
-    _add_to(leaf, (end - leaf) * weight)
+def _sub(leaf: Any, other: Any, alpha: Any, out: Any) -> Any:
+    return np.subtract(leaf, alpha * other, out=out)
+
+
+def _addcmul(leaf: Any, a: Any, b: Any, value: Any, out: Any) -> Any:
+    return np.add(leaf, value * a * b, out=out)
+
+
+def _addcdiv(leaf: Any, a: Any, b: Any, value: Any, out: Any) -> Any:
+    return np.add(leaf, value * a / b, out=out)
+
+
+def _lerp(start: Any, end: Any, weight: Any, out: Any) -> Any:
+    """From the nearer end, so that the weights 0 and 1 give the ends exactly."""
+    near_start = abs(weight) < 0.5
+    if weight.ndim:
+        base, weight = np.where(near_start, start, end), np.where(near_start, weight, weight - 1)
+    else:
+        base, weight = (start, weight) if near_start else (end, weight - 1)
+    return np.add(base, weight * (end - start), out=out)
+
+
+def _clamp(leaf: Any, low: Any, high: Any) -> Any:
+    if is_narrow_float(leaf.dtype):  # clip() would make bfloat16 float32
+        return np.minimum(np.maximum(leaf, low), high)
+    return np.clip(leaf, low, high)
+
+
+def _clamp_min(leaf: Any, low: Any, out: Any = None) -> Any:
+    return np.clip(leaf, low, None, out=out)
+
+
+def _clamp_max(leaf: Any, high: Any, out: Any = None) -> Any:
+    return np.clip(leaf, None, high, out=out)
 
 
 class Arithmetic(Reducing):
@@ -80,69 +120,81 @@ class Arithmetic(Reducing):
     __array_ufunc__ = None
 
     def add(self, other: Any, *, alpha: Any = None, default: Any = None) -> Self:
-        return self._locked_alike(self._combine(_scaled(operator.add, alpha), (other,), default))
+        operation = operator.add if alpha is None else _fused(_add, alpha)
+        return self._locked_alike(self._combine(operation, (other,), default))
 
     def sub(self, other: Any, *, alpha: Any = None, default: Any = None) -> Self:
-        return self._locked_alike(self._combine(_scaled(operator.sub, alpha), (other,), default))
+        operation = operator.sub if alpha is None else _fused(_sub, alpha)
+        return self._locked_alike(self._combine(operation, (other,), default))
 
     def add_(self, other: Any, *, alpha: Any = None) -> Self:
-        return self._combine_(_scaled(operator.iadd, alpha), (other,))
+        operation = operator.iadd if alpha is None else _onto_leaf(_fused(_add, alpha))
+        return self._combine_(operation, (other,))
 
     def sub_(self, other: Any, alpha: Any = None) -> Self:
-        return self._combine_(_scaled(operator.isub, alpha), (other,))
+        operation = operator.isub if alpha is None else _onto_leaf(_fused(_sub, alpha))
+        return self._combine_(operation, (other,))
 
     def addcmul(self, other1: Any, other2: Any, *, value: Any = 1) -> Self:
-        return self._combine(lambda leaf, a, b: leaf + a * b * value, (other1, other2))
+        return self._combine(_fused(_addcmul, value), (other1, other2))
 
     def addcdiv(self, other1: Any, other2: Any, value: Any = 1) -> Self:
-        return self._combine(lambda leaf, a, b: leaf + a / b * value, (other1, other2))
+        return self._combine(_fused(_addcdiv, value, inexact=True), (other1, other2))
 
     def addcmul_(self, other1: Any, other2: Any, *, value: Any = 1) -> Self:
-        return self._combine_(lambda leaf, a, b: _add_to(leaf, a * b * value), (other1, other2))
+        return self._combine_(_onto_leaf(_fused(_addcmul, value)), (other1, other2))
 
     def addcdiv_(self, other1: Any, other2: Any, *, value: Any = 1) -> Self:
-        return self._combine_(lambda leaf, a, b: _add_to(leaf, a / b * value), (other1, other2))
+        return self._combine_(_onto_leaf(_fused(_addcdiv, value, inexact=True)), (other1, other2))
 
     def clamp(self, min: Any = None, max: Any = None) -> Self:
-        td = self if min is None else self.clamp_min(min)
-        return td if max is None else td.clamp_max(max)
+        if min is None and max is None:
+            raise RuntimeError("clamp() needs a min or a max")
+        if min is None or max is None:
+            return self.clamp_max(max) if min is None else self.clamp_min(min)
+        return self._locked_alike(self._combine(_clamp, (min, max)))
+
+    def pow_(self, other: Any) -> Self:
+        if any("int" in str(name) for name in self._dtype_names()):
+            self._combine(operator.pow, (other,))  # NumPy refuses a negative power only on the way
+        return self._combine_(operator.ipow, (other,))
 
     mul, mul_ = _elementwise(operator.mul), _in_place(operator.imul)
     div, div_ = _elementwise(operator.truediv), _in_place(operator.itruediv)
-    pow, pow_ = _elementwise(operator.pow), _in_place(operator.ipow)
-    lerp, lerp_ = _elementwise(_lerp), _in_place(_lerp_)
+    pow = _elementwise(operator.pow)
+    lerp, lerp_ = _with_in_place(_fused(_lerp, inexact=True))
     mod = _elementwise(operator.mod)
-    bitwise_and, logical_and = _elementwise(operator.and_), _elementwise("logical_and")
-    isnan, isfinite = _elementwise("isnan"), _elementwise("isfinite")
+    bitwise_and, logical_and = _elementwise(operator.and_), _elementwise(np.logical_and)
+    isnan, isfinite = _elementwise(np.isnan), _elementwise(np.isfinite)
 
-    maximum, maximum_ = _named("maximum")
-    minimum, minimum_ = _named("minimum")
-    clamp_min, clamp_min_ = maximum, maximum_
-    clamp_max, clamp_max_ = minimum, minimum_
-    abs, abs_ = _named("abs")
-    neg, neg_ = _named("negative")
-    sign, sign_ = _named("sign")
-    reciprocal, reciprocal_ = _named("reciprocal")
-    sqrt, sqrt_ = _named("sqrt")
-    exp, exp_ = _named("exp")
-    expm1, expm1_ = _named("expm1")
-    log, log_ = _named("log")
-    log2, log2_ = _named("log2")
-    log10, log10_ = _named("log10")
-    log1p, log1p_ = _named("log1p")
-    ceil, ceil_ = _named("ceil")
-    floor, floor_ = _named("floor")
-    round, round_ = _named("round")
-    trunc, trunc_ = _named("trunc")
-    sin, sin_ = _named("sin")
-    cos, cos_ = _named("cos")
-    tan, tan_ = _named("tan")
-    asin, asin_ = _named("asin")
-    acos, acos_ = _named("acos")
-    atan, atan_ = _named("atan")
-    sinh, sinh_ = _named("sinh")
-    cosh, cosh_ = _named("cosh")
-    tanh, tanh_ = _named("tanh")
+    maximum, maximum_ = _with_in_place(np.maximum)
+    minimum, minimum_ = _with_in_place(np.minimum)
+    clamp_min, clamp_min_ = _with_in_place(_clamp_min)
+    clamp_max, clamp_max_ = _with_in_place(_clamp_max)
+    abs, abs_ = _with_in_place(np.abs)
+    neg, neg_ = _with_in_place(np.negative)
+    sign, sign_ = _with_in_place(np.sign)
+    reciprocal, reciprocal_ = _with_in_place(np.reciprocal)
+    sqrt, sqrt_ = _with_in_place(np.sqrt)
+    exp, exp_ = _with_in_place(np.exp)
+    expm1, expm1_ = _with_in_place(np.expm1)
+    log, log_ = _with_in_place(np.log)
+    log2, log2_ = _with_in_place(np.log2)
+    log10, log10_ = _with_in_place(np.log10)
+    log1p, log1p_ = _with_in_place(np.log1p)
+    ceil, ceil_ = _with_in_place(np.ceil)
+    floor, floor_ = _with_in_place(np.floor)
+    round, round_ = _with_in_place(np.round)
+    trunc, trunc_ = _with_in_place(np.trunc)
+    sin, sin_ = _with_in_place(np.sin)
+    cos, cos_ = _with_in_place(np.cos)
+    tan, tan_ = _with_in_place(np.tan)
+    asin, asin_ = _with_in_place(np.asin)
+    acos, acos_ = _with_in_place(np.acos)
+    atan, atan_ = _with_in_place(np.atan)
+    sinh, sinh_ = _with_in_place(np.sinh)
+    cosh, cosh_ = _with_in_place(np.cosh)
+    tanh, tanh_ = _with_in_place(np.tanh)
 
     __lt__, __le__ = _operator(operator.lt), _operator(operator.le)
     __gt__, __ge__ = _operator(operator.gt), _operator(operator.ge)

@@ -11,7 +11,7 @@ import numpy as np
 
 from pytdict import _core
 from pytdict._devices import Device, device_name
-from pytdict._entries import NOT_GIVEN, Names, Size, shape_of
+from pytdict._entries import NOT_GIVEN, Key, Names, Size, is_foreign, shape_of
 from pytdict._errors import retyped
 from pytdict._leaves import is_array, on_host, to_number
 from pytdict._writes import Writes
@@ -118,7 +118,32 @@ class Shapes(Writes):
         return self._expand(shape_of(shape))
 
     def expand_as(self, other: Any) -> Self:
-        return self._expand(other.shape)
+        """Like an array's shape; or like a dict's batch size, and each leaf like that dict's."""
+        if not isinstance(other, Shapes) and not is_foreign(other):
+            return self._expand(other.shape)
+        other = self._as_dict(other)
+        if self._kind == _core.LAZY_STACK:
+            stack = self._expand(other._shape)
+            if stack._kind != _core.LAZY_STACK:
+                return stack.expand_as(other)
+            pairs = zip(stack._members(), other._unbind(stack._stack_dim), strict=True)
+            return stack._restacked(member.expand_as(part) for member, part in pairs)
+        result = self._new(other._shape)
+        for key in self._keys():
+            kind = self._kind_at(key)
+            if kind == _core.NON_TENSOR:
+                result._bind_all(self._select((key,), 0)._expand(other._shape))
+            elif kind == _core.NESTED:
+                result._bind(key, self._get(key).expand_as(other._get(key)))
+            else:
+                result._bind(key, self._expanded_leaf(key, other._describe(key)[2]))
+        return result
+
+    def _expanded_leaf(self, key: Key, shape: tuple[int, ...]) -> _core.Tensor:
+        """Through a dict with no feature dims, since NumPy's own result would be read-only."""
+        holder = self._new(self._describe(key)[2])
+        holder._put(key, self._get_tensor(key) if self._kind == _core.DENSE else self._get(key))
+        return holder._expand(shape)._get_tensor(key)
 
     def narrow(self, dim: int, start: int, length: int) -> Self:
         dim = self._dim(dim)
@@ -265,6 +290,17 @@ class Shapes(Writes):
         if device is not None:
             dicts = tuple(part._sent_to(device_name(device)) for part in dicts)
         return dicts  # type: ignore[return-value]
+
+    def _check_can_join(self, members: Iterable[Shapes]) -> None:
+        """Whether this stack takes them all, before any has gone in."""
+        dim = self._stack_dim
+        ours = self._shape[:dim] + self._shape[dim + 1 :]
+        for shape in (member._shape for member in members):
+            pairs = zip(ours, shape, strict=False)
+            if len(shape) != len(ours) or any(n not in (-1, m) for n, m in pairs):
+                raise ValueError(
+                    f"cannot add batch size {list(shape)} to a stack of batch sizes {list(ours)}"
+                )
 
     @classmethod
     def lazy_stack(
