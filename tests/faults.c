@@ -1,5 +1,7 @@
 #include "faults.h"
 
+#include "base/error.h"
+
 #include <errno.h>
 #include <fcntl.h>
 #include <json-c/json.h>
@@ -20,6 +22,9 @@ static int live_count;
 
 void fault_arm(fault planned)
 {
+    /* A thread's first failure allocates room for its messages, which is no leak. */
+    if (!*tdict_last_error())
+        tdi_error_set("%s", "");
     current = planned;
     armed = true;
     occurred = false;

@@ -4,38 +4,76 @@
 
 #include <errno.h>
 #include <inttypes.h>
+#include <pthread.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
 
 enum { DETAIL_BYTES = 2048, PATH_BYTES = 512 };
 
-static _Thread_local struct {
+typedef struct record {
     char detail[DETAIL_BYTES];
     char path[PATH_BYTES];
     char message[DETAIL_BYTES + PATH_BYTES + 8];
-} last;
+} record;
+
+/* A record is too large for a thread-local, so a thread gets one at its first failure. */
+static pthread_key_t key;
+static atomic_bool has_key;
+static TDI_THREAD_LOCAL bool went_unrecorded;
+
+static void make_key(void)
+{
+    has_key = !pthread_key_create(&key, free);
+}
+
+static record *own_record(void)
+{
+    return has_key ? pthread_getspecific(key) : NULL;
+}
+
+static record *new_record(void)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    int error = errno;
+    pthread_once(&once, make_key);
+    record *last = has_key ? calloc(1, sizeof *last) : NULL;
+    if (last && pthread_setspecific(key, last))
+        free(TDI_TAKE(last));
+    errno = error;
+    return last;
+}
 
 const char *tdict_last_error(void)
 {
-    if (!last.path[0])
-        return last.detail;
-    snprintf(last.message, sizeof last.message, "key %s: %s", last.path, last.detail);
-    return last.message;
+    record *last = own_record();
+    if (!last)
+        return went_unrecorded ? "out of memory" : "";
+    if (!last->path[0])
+        return last->detail;
+    snprintf(last->message, sizeof last->message, "key %s: %s", last->path, last->detail);
+    return last->message;
 }
 
 void tdi_error_set(const char *format, ...)
 {
+    record *last = own_record();
+    went_unrecorded = !last && !(last = new_record());
+    if (!last)
+        return;
     va_list args;
     va_start(args, format);
-    vsnprintf(last.detail, sizeof last.detail, format, args);
+    vsnprintf(last->detail, sizeof last->detail, format, args);
     va_end(args);
-    last.path[0] = '\0';
+    last->path[0] = '\0';
 }
 
 void tdi_error_clear(void)
 {
-    last.detail[0] = last.path[0] = '\0';
+    record *last = own_record();
+    went_unrecorded = false;
+    if (last)
+        last->detail[0] = last->path[0] = '\0';
 }
 
 void tdi_error_set_os(int error, const char *format, ...)
@@ -52,7 +90,7 @@ void tdi_error_set_os(int error, const char *format, ...)
 
 void tdi_error_prefix(const char *format, ...)
 {
-    char prefix[DETAIL_BYTES / 2], cause[sizeof last.message];
+    char prefix[DETAIL_BYTES / 2], cause[sizeof own_record()->message];
     va_list args;
     va_start(args, format);
     vsnprintf(prefix, sizeof prefix, format, args);
@@ -64,14 +102,15 @@ void tdi_error_prefix(const char *format, ...)
 /* A path too long for the buffer keeps its inner end, which is nearer the fault. */
 static void prepend_step(const char *step)
 {
-    size_t have = strlen(last.path);
-    if (last.path[0] == '.')
+    record *last = own_record();
+    if (!last || last->path[0] == '.')
         return;
-    if (have + strlen(step) + sizeof "..." > sizeof last.path)
+    size_t have = strlen(last->path);
+    if (have + strlen(step) + sizeof "..." > sizeof last->path)
         step = "...";
     size_t length = strlen(step);
-    memmove(last.path + length, last.path, have + 1);
-    memmove(last.path, step, length);
+    memmove(last->path + length, last->path, have + 1);
+    memmove(last->path, step, length);
 }
 
 void tdi_error_add_key(const char *name, size_t length)
@@ -90,8 +129,9 @@ void tdi_error_add_member(int64_t position)
 
 tdict_status tdi_outside_key(tdict_status status)
 {
-    if (status)
-        last.path[0] = '\0';
+    record *last = status ? own_record() : NULL;
+    if (last)
+        last->path[0] = '\0';
     return status;
 }
 

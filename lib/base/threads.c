@@ -38,7 +38,7 @@ typedef struct thread_pool { // NOLINT(*.Padding)
 static thread_pool pool;
 static atomic_int chosen_limit, default_limit, cpu_quota;
 static atomic_bool fork_safe;
-static _Thread_local int thread_number;
+static TDI_THREAD_LOCAL int thread_number;
 
 int tdi_thread_number(void)
 {

@@ -14,7 +14,7 @@ enum {
     MOST_SKIPS = 256
 };
 
-static _Thread_local struct {
+static TDI_THREAD_LOCAL struct {
     bool (*interrupted)(void *context);
     void *context;
 } check;

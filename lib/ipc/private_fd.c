@@ -6,7 +6,7 @@
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static tdi_private_fd *all;
-static _Thread_local const tdi_private_fd *spared;
+static TDI_THREAD_LOCAL const tdi_private_fd *spared;
 
 static void lock(void)
 {

@@ -1,5 +1,7 @@
 #include "task.h"
 
+#include "base/compiler.h"
+
 typedef struct py_task {
     PyObject_HEAD
     tdict_task *task; /* NULL outside a callback */
@@ -58,7 +60,7 @@ void task_stop(tdict_task *task)
 /* The keeper runs no Python, so each worker finishes the fork as if it came straight from us. */
 void task_at_fork(tdict_fork_stage stage, void *task)
 {
-    static _Thread_local PyGILState_STATE gil;
+    static TDI_THREAD_LOCAL PyGILState_STATE gil;
     if (stage == TDICT_FORK_BEFORE) {
         gil = PyGILState_Ensure();
         PyOS_BeforeFork();

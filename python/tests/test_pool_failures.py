@@ -7,7 +7,7 @@ import threading
 import time
 
 import pytest
-from processes import is_running, numbered, until_cancelled
+from processes import is_running, numbered, run_script, until_cancelled
 from pytdict import Pool, WorkerError
 
 
@@ -222,3 +222,25 @@ def test_init_can_fail_in_a_restart_or_time_out():
 def test_a_failing_exit_hook_is_printed(capfd):
     Pool(obey, workers=1, exit=lose_key).close()
     assert "KeyError: 'level 0'" in capfd.readouterr().err
+
+
+def test_a_threads_first_error_needs_no_memory():
+    assert "out of memory" in run_script("""
+        import ctypes, resource, threading
+        from pytdict import TensorDict
+
+        def fail_without_memory():
+            libc = ctypes.CDLL(None)
+            libc.malloc.restype = ctypes.c_void_p
+            td, limits = TensorDict(), resource.getrlimit(resource.RLIMIT_DATA)
+            resource.setrlimit(resource.RLIMIT_DATA, (4096, limits[1]))
+            while libc.malloc(2048):
+                pass
+            try:
+                td._describe("missing")
+            except Exception as error:
+                resource.setrlimit(resource.RLIMIT_DATA, limits)
+                print(error)
+
+        threading.Thread(target=fail_without_memory).start()
+    """)
