@@ -239,6 +239,21 @@ static tdict_status write_seed(tdict_task *task)
     return tdict_fill_(task->dicts[0], *(tdict_key *)task->context, tdict_int((int32_t)task->seed));
 }
 
+static tdict_status add_a_key(tdict_task *task)
+{
+    tdict_status status = tdict_unlock(task->dicts[0]);
+    return status ? status : tdict_add(task->dicts[0], TDICT_KEY("new"), TDICT_BOOL, TDICT_NO_DIMS);
+}
+
+START_TEST(a_transform_that_changes_the_entries_fails_its_batch)
+{
+    AUTO_LOADER tdict_loader *loader = NEW_LOADER(data_set(ROWS), BATCH, .transform = add_a_key);
+    tdict *batch;
+    ck_assert_int_eq(tdict_loader_next(loader, PATIENCE, &batch), TDICT_E_WORKER);
+    ck_assert_ptr_nonnull(strstr(tdict_last_error(), "changed the batch's entries"));
+}
+END_TEST
+
 START_TEST(a_transform_changes_the_batch_with_a_seed_for_each_loader_seed_epoch_and_batch)
 {
     enum { SEEDS = 2 * 2 * BATCHES };
@@ -452,6 +467,7 @@ Suite *test_suite(void)
     tests = add_kinds_case(suite, "workers");
     tcase_add_test(tests,
                    a_transform_changes_the_batch_with_a_seed_for_each_loader_seed_epoch_and_batch);
+    tcase_add_test(tests, a_transform_that_changes_the_entries_fails_its_batch);
     tcase_add_test(tests, the_fork_hook_is_given_the_callers_context);
     tcase_add_loop_test(tests, batches_are_fetched_ahead_and_never_into_the_one_that_is_held, 1, 4);
     tcase_add_loop_test(tests, a_batch_that_fails_does_so_in_its_turn_and_can_be_asked_for_again, 0,

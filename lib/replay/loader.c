@@ -80,7 +80,11 @@ static tdict_status fetch(tdict_task *task)
     task->rows = rows_in(self, task->command);
     task->seed = tdi_seed_for(~self->opts.seed, (uint64_t)task->command);
     task->context = self->opts.context;
+    uint64_t structure = tdi_last_change(batch);
     tdict_status status = self->opts.transform(task);
+    if (!status && tdi_last_change(batch) != structure)
+        status = tdi_fail(TDICT_E_STATE, "a transform changes values in place, and this one "
+                                         "changed the batch's entries");
     self->opts.context = task->context;
     task->context = self;
     task->dicts = NULL;
