@@ -1,7 +1,25 @@
-// The headers and their literal macros work in C++, against the shared library.
+// The headers, their literal macros and callbacks that throw, in C++ against the shared library.
+#include <csignal>
 #include <cstdio>
 #include <cstdlib>
+#include <cstring>
+#include <stdexcept>
+#include <string>
+#include <sys/resource.h>
+#include <sys/wait.h>
 #include <tdict/tdict.h>
+#include <unistd.h>
+#include <vector>
+
+#define CHECK(condition) check(condition, #condition, __LINE__)
+
+static void check(bool holds, const char *condition, int line)
+{
+    if (!holds) {
+        std::fprintf(stderr, "line %d: not true: %s\n", line, condition);
+        std::exit(EXIT_FAILURE);
+    }
+}
 
 static void require(tdict_status status)
 {
@@ -21,6 +39,106 @@ static bool macros_evaluate_each_argument_once()
     terms += TDICT_RANGE(0, calls++).count;
     int rank = TDICT_SHAPE(calls++).rank;
     return calls == 6 && parts == 2 && terms == 4 && rank == 1;
+}
+
+static const tdict_key global_key = TDICT_KEY("global");
+
+// The inner calls evaluate the same macros while the outer ones' values are still needed.
+static void literals_last_to_the_end_of_their_block(int depth)
+{
+    const std::string name = std::to_string(depth);
+    const int64_t rows[] = {depth};
+    auto shape = TDICT_SHAPE(4, depth);
+    tdict_shape assigned;
+    assigned = TDICT_SHAPE(depth, 5);
+    std::vector<tdict_key> keys{TDICT_KEY("a", name.c_str()), TDICT_KEY("b", "c")};
+    tdict_idx at = TDICT_AT(depth), range = TDICT_RANGE(1, depth);
+    auto array = TDICT_ARRAY(rows, TDICT_INT64, TDICT_SHAPE(1));
+    const tdict_place *place = TDICT_IN_SHM(name.c_str()), *heap = TDICT_IN_HEAP;
+#if __cplusplus >= 202002L
+    auto opts = TDICT_OPTS(tdict_pool_opts, .workers = depth);
+#endif
+    if (depth)
+        literals_last_to_the_end_of_their_block(depth - 1);
+    CHECK(shape.rank == 2 && shape.dims[0] == 4 && shape.dims[1] == depth);
+    CHECK(assigned.dims[0] == depth && assigned.dims[1] == 5);
+    CHECK(keys[0].parts[1] == name && !std::strcmp(keys[1].parts[1], "c"));
+    CHECK(at.terms[0].start == depth && range.terms[0].stop == depth);
+    CHECK(array->data == rows && array->shape[0] == 1);
+    CHECK(place->name == name && heap->backing == TDICT_HEAP);
+    CHECK(!std::strcmp(global_key.parts[0], "global"));
+#if __cplusplus >= 202002L
+    CHECK(opts->workers == depth);
+#endif
+}
+
+// A process in which an exception got past the library exits with this.
+enum { ESCAPED = 42 };
+
+static tdict_status fail(tdict_task *)
+{
+    throw std::runtime_error("thrown on purpose");
+}
+
+static tdict_status catch_own(tdict_task *task)
+{
+    try {
+        return fail(task);
+    } catch (const std::runtime_error &) {
+        return TDICT_OK;
+    }
+}
+
+static void fail_in_worker(tdict_fork_stage stage, void *)
+{
+    if (stage == TDICT_FORK_IN_WORKER)
+        fail(nullptr);
+}
+
+static void check_aborted(tdict_status status)
+{
+    CHECK(status == TDICT_E_WORKER && !std::strstr(tdict_last_error(), "exited"));
+}
+
+static void exceptions_end_at_the_library(tdict *rows)
+{
+    tdict_pool *pool;
+    tdict_pool_opts plain{}, opts;
+    plain.struct_size = sizeof plain, plain.workers = 1, plain.run = catch_own, plain.grace = 40;
+
+    opts = plain, opts.init = fail;
+    check_aborted(tdict_pool_new(&opts, 40, &pool));
+    opts = plain, opts.at_fork = fail_in_worker;
+    check_aborted(tdict_pool_new(&opts, 40, &pool));
+
+    opts = plain, opts.run = fail;
+    require(tdict_pool_new(&opts, 40, &pool));
+    check_aborted(tdict_pool_run(pool, 0, 40));
+    require(tdict_pool_restart(pool, 0, 40));
+    check_aborted(tdict_pool_map(pool, rows, nullptr, nullptr, 40));
+    tdict_pool_release(pool);
+
+    tdict_loader *loader;
+    tdict *batch;
+    tdict_loader_opts loading{};
+    loading.struct_size = sizeof loading, loading.transform = fail;
+    require(tdict_loader_new(rows, 1, &loading, 40, &loader));
+    check_aborted(tdict_loader_next(loader, 40, &batch));
+    tdict_loader_release(loader);
+
+    const std::string name = "test-cplusplus-" + std::to_string(getpid());
+    opts = plain, opts.workers = 2, opts.attached = 1, opts.name = name.c_str();
+    require(tdict_pool_new(&opts, 40, &pool));
+    pid_t program = fork();
+    if (!program) {
+        tdict_serve_opts serving = {sizeof serving, fail, nullptr, nullptr, nullptr};
+        _exit(tdict_pool_serve(name.c_str(), 1, &serving, 40));
+    }
+    CHECK(tdict_pool_run(pool, 0, 40) == TDICT_E_WORKER && tdict_pool_failure(pool)->worker == 1);
+    require(tdict_pool_wait(pool, 40));
+    int ending;
+    CHECK(waitpid(program, &ending, 0) == program && WTERMSIG(ending) == SIGABRT);
+    tdict_pool_release(pool);
 }
 
 int main()
@@ -45,6 +163,14 @@ int main()
                           2, &picked));
     right = right && !tdict_contains(picked, TDICT_KEY("next"));
     tdict_release(picked);
+    literals_last_to_the_end_of_their_block(5);
+    const rlimit no_core_files = {0, 0};
+    setrlimit(RLIMIT_CORE, &no_core_files);
+    try {
+        exceptions_end_at_the_library(td);
+    } catch (...) {
+        _exit(ESCAPED);
+    }
     tdict_release(td);
     return right && macros_evaluate_each_argument_once() ? EXIT_SUCCESS : EXIT_FAILURE;
 }

@@ -39,7 +39,8 @@ typedef struct tdict_task {
 } tdict_task;
 
 /** Any status but TDICT_OK fails the task, with the text given to tdict_task_fail() or else with
- *  tdict_last_error(). */
+ *  tdict_last_error(). A C++ exception that leaves this or any other hook calls std::terminate(),
+ *  as in a thread, and the owner is told of that worker's death. */
 typedef tdict_status tdict_task_fn(tdict_task *task);
 
 /** Give the reason for failing, of which 8 KiB are kept:

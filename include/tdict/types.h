@@ -1,9 +1,8 @@
 /** @file
  * Plain values: dtypes, shapes, keys, scalars and arrays. None of them owns anything.
  *
- * The literal macros (TDICT_KEY, TDICT_SHAPE, ...) point at temporaries. These last until the end
- * of the enclosing block in C, and until the end of the full expression in C++. They evaluate each
- * argument once.
+ * The literal macros (TDICT_KEY, TDICT_SHAPE, ...) point at unnamed objects, which last until the
+ * end of the enclosing block, in C++ as in C. They evaluate each argument once.
  */
 #ifndef TDICT_TYPES_H
 #define TDICT_TYPES_H
@@ -18,21 +17,33 @@
 #define TDICT_MAX_KEY_BYTES 4096    /**< Bytes in one part of a key, or in a dim name. */
 #define TDICT_MAX_ENTRIES (1 << 20) /**< Entries in one level of a dict; members of a stack. */
 
+TDICT_BEGIN_DECLS
+/** For the literal macros in C++: a copy of a temporary, which outlives its statement. */
+TDICT_API const void *tdict_keep_literal_(const void *temporary, size_t bytes);
+TDICT_END_DECLS
+
 /* clang-format off */
 #ifdef __cplusplus
 extern "C++" {
 #include <array>
-#include <initializer_list>
 #define TDICT_VALUE_(type, ...) (type{__VA_ARGS__})
-#define TDICT_LIST_(type, ...) (std::initializer_list<type>{__VA_ARGS__}.begin())
+#define TDICT_LIST_(type, ...) (tdict_list_<type>({__VA_ARGS__}))
 #define TDICT_COUNT_(type, ...) sizeof(tdict_count_<type>({__VA_ARGS__}))
-#define TDICT_RANK_(...) int(std::tuple_size<decltype(tdict_dims_(__VA_ARGS__))>::value)
-#define TDICT_DIMS_(...) (tdict_dims_(__VA_ARGS__).data())
+#define TDICT_RANK_(...) int(sizeof(tdict_rank_(__VA_ARGS__)) - 1)
+#define TDICT_DIMS_(...) (tdict_dims_(__VA_ARGS__))
 #define TDICT_OPTS_(type, ...) TDICT_LIST_(type, type{.struct_size = sizeof(type), __VA_ARGS__})
-template <typename... T> std::array<int64_t, sizeof...(T)> tdict_dims_(T... dims)
+/* Always inlined, since the library tells literals apart by where it is called from. */
+template <typename T, size_t N>
+inline __attribute__((always_inline)) const T *tdict_list_(T (&&items)[N])
 {
-    return {{static_cast<int64_t>(dims)...}};
+    return static_cast<const T *>(tdict_keep_literal_(items, sizeof items));
 }
+template <typename... T> inline __attribute__((always_inline)) const int64_t *tdict_dims_(T... dims)
+{
+    return tdict_list_<int64_t>({static_cast<int64_t>(dims)...});
+}
+inline const int64_t *tdict_dims_() { return nullptr; }
+template <typename... T> char (&tdict_rank_(T... dims))[sizeof...(T) + 1];
 template <typename T, size_t N> char (&tdict_count_(const T (&items)[N]))[N];
 }
 #else

@@ -1,5 +1,6 @@
 #include "ipc/keeper.h"
 
+#include "base/noexcept.h"
 #include "ipc/streams.h"
 #include "storage/storage.h"
 
@@ -62,10 +63,21 @@ static tdict_status take_cpu(const tdi_brood *brood, int worker)
     return TDICT_OK;
 }
 
+typedef struct fork_notice {
+    const tdi_brood *brood;
+    tdict_fork_stage stage;
+} fork_notice;
+
+static void call_at_fork(void *context)
+{
+    const fork_notice *notice = context;
+    notice->brood->at_fork(notice->stage, notice->brood->model.hooks.context);
+}
+
 static void tell_of_fork(const tdi_brood *brood, tdict_fork_stage stage)
 {
     if (brood->at_fork)
-        brood->at_fork(stage, brood->model.hooks.context);
+        tdi_call_noexcept(call_at_fork, &(fork_notice){brood, stage});
 }
 
 static void fail_to_start(tdi_mailbox *box, tdict_status status)

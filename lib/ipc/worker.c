@@ -1,5 +1,6 @@
 #include "ipc/worker.h"
 
+#include "base/noexcept.h"
 #include "base/random.h"
 #include "dict/handle.h"
 
@@ -192,6 +193,17 @@ static tdict_status take_orders(tdi_worker *self)
     return status;
 }
 
+static void work(void *context)
+{
+    tdi_worker *self = context;
+    self->ending = explain(self, set_up(self));
+    if (self->ending)
+        self->box->init_status = self->ending;
+    else
+        self->ending = take_orders(self);
+    release_all(self->own_rows, self->desk->dict_count);
+}
+
 tdict_status tdi_worker_main(tdi_worker *self)
 {
     self->box = &self->desk->boxes[self->index];
@@ -199,11 +211,7 @@ tdict_status tdi_worker_main(tdi_worker *self)
     self->spinner.allowed = self->desk->may_spin;
     self->task = (tdict_task){
         .worker = self->index, .workers = self->desk->workers, .context = self->hooks.context};
-    tdict_status status = explain(self, set_up(self));
-    if (status)
-        self->box->init_status = status;
-    else
-        status = take_orders(self);
-    release_all(self->own_rows, self->desk->dict_count);
-    return status;
+    /* Above a forked worker's frames lies a copy of the owner's, with their handlers. */
+    tdi_call_noexcept(work, self);
+    return self->ending;
 }

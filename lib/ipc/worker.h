@@ -20,6 +20,7 @@ typedef struct tdi_worker {
     uint64_t order; /* the last one answered */
     bool explained; /* by tdict_task_fail() */
     bool orphaned;
+    tdict_status ending;
     int64_t next_look; /* at the socket */
     tdi_spinner spinner;
     tdict *own_rows[TDICT_MAX_POOL_DICTS];
