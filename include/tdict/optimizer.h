@@ -44,8 +44,10 @@ typedef struct tdict_optimizer_opts {
     bool from_defaults; /**< Set by tdict_optimizer_defaults(). Without it they are refused. */
     double beta1, beta2, eps; /**< 0.9, 0.999 and 1e-8. */
 
-    double max_norm;    /**< Of all gradients together. 0 and infinity do not clip. */
-    int64_t interval;   /**< Iterations in a window, whose gradients make one update: 1. */
+    double max_norm; /**< Of all gradients together. With 0 or infinity it is only reported. */
+    /** Iterations in a window, whose gradients make one update: 1. So is 0, until a checkpoint is
+     *  loaded, whose windows it then takes. */
+    int64_t interval;
     int64_t iterations; /**< In the run, so that its last window may be short. 0 if unknown. */
     const tdict_freeze *frozen;
     size_t frozen_count;
@@ -57,7 +59,8 @@ typedef struct tdict_optimizer_opts {
     double min_scale;        /**< 1. */
 
     /** A dict like the parameters, or NULL. It is given them, rounded, at the start, on loading and
-     *  with every update. Its leaves are float16, bfloat16 or float32, on the host or a GPU. */
+     *  with every update, and is never read: change the parameters instead. Its leaves are float16,
+     *  bfloat16 or float32, on the host or a GPU. */
     tdict *rounded;
 } tdict_optimizer_opts;
 
@@ -118,9 +121,9 @@ TDICT_API tdict_status tdict_optimizer_set_lr(tdict_optimizer *optimizer, double
  *  state, so it is good until the next step. docs/format.md has its keys. */
 TDICT_API tdict_status tdict_optimizer_state(const tdict_optimizer *optimizer, tdict **out);
 
-/** Go on from a tdict_optimizer_state(), which is copied, into the parameters too. It sets the
- *  rate, the scale and its constants; the other options stay. One that does not fit
- *  changes nothing. */
+/** Go on from a tdict_optimizer_state() of the same algorithm, which is copied, into the parameters
+ *  too. It restores the options, except an `interval` or `iterations` that this optimizer was
+ *  given. To change another, write its entry in @p state. One that does not fit changes nothing. */
 TDICT_API tdict_status tdict_optimizer_load_(tdict_optimizer *optimizer, const tdict *state);
 
 TDICT_END_DECLS

@@ -29,11 +29,17 @@ tdict_status tdict_optimizer_new(tdict *parameters, const tdict_optimizer_opts *
     TDI_REQUIRE(opts);
     tdict_optimizer_opts known;
     TDI_TRY(TDI_OPTS_READ(&known, opts, rounded));
+    int64_t given_interval = known.interval;
+    known.interval = given_interval ? given_interval : 1;
     TDI_TRY(tdi_optimizer_opts_check(&known));
     tdict_optimizer *self = malloc(sizeof *self);
     if (!self)
         return tdi_no_memory();
-    *self = (tdict_optimizer){.opts = known, .td = tdict_retain(parameters), .workers = 1};
+    *self = (tdict_optimizer){.opts = known,
+                              .given_interval = given_interval,
+                              .given_iterations = known.iterations,
+                              .td = tdict_retain(parameters),
+                              .workers = 1};
     if (known.rounded)
         tdict_retain(known.rounded);
     tdict_status status = set_up(self);
@@ -173,7 +179,7 @@ static tdict_step_info close_window(tdict_optimizer *self, double scaled_norm)
                              .norm = clean ? norm : -1};
 }
 
-static int64_t closing_iteration(const tdict_optimizer *self)
+int64_t tdi_closing_iteration(const tdict_optimizer *self)
 {
     tdi_window window = tdi_window_at(&self->opts, self->late_start, self->iteration);
     return window.first + window.length - 1;
@@ -197,7 +203,7 @@ static tdict_status check_step(const tdict_optimizer *optimizer, const tdict *gr
 static tdict_status prepare(tdict_optimizer *self, const tdict *gradients, bool in_team,
                             tdi_pending *copies)
 {
-    int64_t closing = closing_iteration(self);
+    int64_t closing = tdi_closing_iteration(self);
     TDI_TRY(tdi_find_parameters(self));
     tdict_status status = tdi_find_gradients(self, gradients, closing);
     if (status) {
@@ -227,7 +233,7 @@ tdict_status tdi_optimizer_step(tdict_optimizer *optimizer, const tdict *gradien
         status = prepare(optimizer, gradients, team, &copies);
     if (status)
         return team ? team->agree(team, status, NULL) : status;
-    bool closes = optimizer->iteration == closing_iteration(optimizer);
+    bool closes = optimizer->iteration == tdi_closing_iteration(optimizer);
     if (team)
         TDI_TRY(team->agree(team, TDICT_OK, &optimizer->terms));
     if (team && closes)

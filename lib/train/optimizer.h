@@ -56,7 +56,8 @@ typedef struct tdi_written {
 } tdi_written;
 
 struct tdict_optimizer {
-    tdict_optimizer_opts opts; /* `lr` and `scale` are the present ones; `frozen` is not kept */
+    tdict_optimizer_opts opts;                /* the present ones; `frozen` is not kept */
+    int64_t given_interval, given_iterations; /* where they are 0, a checkpoint's are taken */
     int64_t iteration, clean_updates;
     int64_t late_start; /* of a window that was joined by loading a checkpoint with other windows */
 
@@ -78,7 +79,7 @@ struct tdict_optimizer {
     /* For steps in a team. */
     tdi_storage *pool;
     tdi_buffer terms;
-    size_t lasting_terms; /* the bytes of them that never change */
+    size_t lasting_terms; /* the bytes of them that only loading changes */
 };
 
 #define TDI_EACH_PARAMETER(p, optimizer)                                                           \
@@ -94,6 +95,11 @@ static inline int tdi_moment_count(const tdict_optimizer_opts *opts)
 {
     return opts->algorithm == TDICT_SGD ? opts->momentum != 0 : 2;
 }
+
+/* optimizer.c */
+
+/* The last iteration of the coming one's window. */
+int64_t tdi_closing_iteration(const tdict_optimizer *self);
 
 /* optimizer_options.c */
 

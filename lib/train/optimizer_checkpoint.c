@@ -5,33 +5,49 @@
 #include <inttypes.h>
 #include <tdict/write.h>
 
-enum { STATE_VERSION = 1 };
+enum { STATE_VERSION = 2 };
 
 /* Far enough from overflow for any run to go on. */
 static const int64_t most_steps = INT64_MAX / 2;
 
 typedef struct numbers {
-    int64_t version, algorithm, iteration, interval, iterations;
+    int64_t version, algorithm, iteration, interval, iterations, nesterov;
     int64_t scaling, growth_interval, clean_updates;
     int64_t late_start; /* left out unless it matters */
-    double lr, scale, growth, backoff, min_scale;
+    double lr, weight_decay, momentum, dampening, beta1, beta2, eps, max_norm;
+    double scale, growth, backoff, min_scale;
 } numbers;
+
+/* The options that are saved just as they are, each with the version that brought it. */
+#define EACH_OPTION(X)                                                                             \
+    X(interval, INT64, 1), X(iterations, INT64, 1), X(lr, FLOAT64, 1), X(scaling, INT64, 1),       \
+        X(scale, FLOAT64, 1), X(growth, FLOAT64, 1), X(backoff, FLOAT64, 1),                       \
+        X(min_scale, FLOAT64, 1), X(growth_interval, INT64, 1), X(weight_decay, FLOAT64, 2),       \
+        X(momentum, FLOAT64, 2), X(dampening, FLOAT64, 2), X(nesterov, INT64, 2),                  \
+        X(beta1, FLOAT64, 2), X(beta2, FLOAT64, 2), X(eps, FLOAT64, 2), X(max_norm, FLOAT64, 2)
+
+#define FIELD(name, dtype, since)                                                                  \
+    {                                                                                              \
+#name, offsetof(numbers, name), TDICT_##dtype, since                                       \
+    }
 
 static const struct {
     const char *name;
     size_t offset;
     tdict_dtype dtype;
-} fields[] = {
-#define FIELD(name, dtype)                                                                         \
-    {                                                                                              \
-#name, offsetof(numbers, name), TDICT_##dtype                                              \
-    }
-    FIELD(version, INT64),       FIELD(algorithm, INT64),   FIELD(iteration, INT64),
-    FIELD(interval, INT64),      FIELD(iterations, INT64),  FIELD(lr, FLOAT64),
-    FIELD(scaling, INT64),       FIELD(scale, FLOAT64),     FIELD(growth, FLOAT64),
-    FIELD(backoff, FLOAT64),     FIELD(min_scale, FLOAT64), FIELD(growth_interval, INT64),
-    FIELD(clean_updates, INT64),
-};
+    int since;
+} fields[] = {FIELD(version, INT64, 1), FIELD(algorithm, INT64, 1), FIELD(iteration, INT64, 1),
+              FIELD(clean_updates, INT64, 1), EACH_OPTION(FIELD)};
+
+static numbers numbers_of(const tdict_optimizer *self)
+{
+#define FROM_OPTS(name, dtype, since) .name = self->opts.name
+    return (numbers){.version = STATE_VERSION,
+                     .algorithm = self->opts.algorithm,
+                     .iteration = self->iteration,
+                     .clean_updates = self->clean_updates,
+                     EACH_OPTION(FROM_OPTS)};
+}
 
 static const char *part_name(const tdict_optimizer *self, tdi_part part)
 {
@@ -84,6 +100,8 @@ static tdict_status put_parameter(const tdict_optimizer *self, const tdi_paramet
     TDI_TRY(put_leaf(state, KEY_IN("parameters", p), &leaf));
     if (p->steps)
         TDI_TRY(put_number(state, KEY_IN("step", p), TDICT_INT64, &p->steps));
+    if (p->frozen_until)
+        TDI_TRY(put_number(state, KEY_IN("frozen_until", p), TDICT_INT64, &p->frozen_until));
     int moments = p->steps ? tdi_moment_count(&self->opts) : 0;
     for (tdi_part part = 0; part < TDI_PARTS; part++) {
         if (part == TDI_SUM ? p->has_sum : (int)part < moments) {
@@ -98,22 +116,7 @@ tdict_status tdict_optimizer_state(const tdict_optimizer *optimizer, tdict **out
 {
     TDI_RESULT(out);
     TDI_REQUIRE(optimizer);
-    const tdict_optimizer_opts *opts = &optimizer->opts;
-    const numbers now = {
-        .version = STATE_VERSION,
-        .algorithm = opts->algorithm,
-        .iteration = optimizer->iteration,
-        .interval = opts->interval,
-        .iterations = opts->iterations,
-        .lr = opts->lr,
-        .scaling = opts->scaling,
-        .scale = opts->scale,
-        .growth = opts->growth,
-        .backoff = opts->backoff,
-        .min_scale = opts->min_scale,
-        .growth_interval = opts->growth_interval,
-        .clean_updates = optimizer->clean_updates,
-    };
+    const numbers now = numbers_of(optimizer);
     TDI_AUTO_DICT tdict *state = NULL;
     TDI_TRY(tdict_new(TDICT_NO_DIMS, &state));
     for (size_t i = 0; i < TDI_COUNT(fields); i++)
@@ -149,9 +152,9 @@ static tdict_status read_number(const tdict *state, tdict_key key, tdict_dtype d
     return tdict_read(state, key, TDICT_ARRAY(out, dtype, TDICT_NO_DIMS));
 }
 
-static tdict_status check_count(int64_t count, int64_t least, tdict_key key)
+static tdict_status check_range(int64_t count, int64_t least, int64_t most, tdict_key key)
 {
-    if (count >= least && count <= most_steps)
+    if (count >= least && count <= most)
         return TDICT_OK;
     return tdi_in_path(tdi_fail(TDICT_E_FORMAT, "%" PRId64 " is out of range", count), key);
 }
@@ -162,54 +165,48 @@ static const char *algorithm_name(int64_t algorithm)
     return names[(uint64_t)algorithm < TDI_COUNT(names) ? algorithm : 0];
 }
 
-static const char *scaling_name(int64_t scaling)
+/* Those that its version lacks keep the values that `saved` comes with. */
+static tdict_status read_numbers(const tdict *state, numbers *saved)
 {
-    static const char *const names[] = {"no", "a static", "a dynamic"};
-    return (uint64_t)scaling < TDI_COUNT(names) ? names[scaling] : "an unknown";
-}
-
-static tdict_status read_numbers(const tdict *state, const tdict_optimizer_opts *opts,
-                                 numbers *saved)
-{
-    for (size_t i = 0; i < TDI_COUNT(fields); i++) {
+    int64_t algorithm = saved->algorithm;
+    for (size_t i = 0; i < TDI_COUNT(fields) && fields[i].since <= saved->version; i++) {
         TDI_TRY(read_number(state, TDICT_KEY(fields[i].name), fields[i].dtype,
                             (char *)saved + fields[i].offset));
-        if (saved->version != STATE_VERSION)
-            return tdi_fail(TDICT_E_UNSUPPORTED, "it has version %" PRId64 ", and this reads %d",
-                            saved->version, STATE_VERSION);
+        if (saved->version < 1 || saved->version > STATE_VERSION)
+            return tdi_fail(TDICT_E_UNSUPPORTED,
+                            "it has version %" PRId64 ", and this reads 1 to %d", saved->version,
+                            STATE_VERSION);
     }
-    if (saved->algorithm != opts->algorithm)
+    if (saved->algorithm != algorithm)
         return tdi_fail(TDICT_E_STATE, "it is of %s, and the optimizer is %s",
-                        algorithm_name(saved->algorithm), algorithm_name(opts->algorithm));
-    if (saved->scaling != opts->scaling)
-        return tdi_fail(TDICT_E_STATE, "it has %s scale, and the optimizer has %s scale",
-                        scaling_name(saved->scaling), scaling_name(opts->scaling));
-    TDI_TRY(check_count(saved->iteration, 0, TDICT_KEY("iteration")));
-    TDI_TRY(check_count(saved->clean_updates, 0, TDICT_KEY("clean_updates")));
+                        algorithm_name(saved->algorithm), algorithm_name(algorithm));
+    TDI_TRY(check_range(saved->iteration, 0, most_steps, TDICT_KEY("iteration")));
+    TDI_TRY(check_range(saved->clean_updates, 0, most_steps, TDICT_KEY("clean_updates")));
+    TDI_TRY(check_range(saved->scaling, 0, TDICT_SCALE_DYNAMIC, TDICT_KEY("scaling")));
+    TDI_TRY(check_range(saved->nesterov, 0, 1, TDICT_KEY("nesterov")));
     if (tdict_contains(state, TDICT_KEY("late_start")))
         TDI_TRY(read_number(state, TDICT_KEY("late_start"), TDICT_INT64, &saved->late_start));
     if (saved->late_start < 0 || saved->late_start > saved->iteration)
         return tdi_fail(TDICT_E_FORMAT, "'late_start' is not from 0 to the iteration");
-    if (opts->iterations && saved->iteration > opts->iterations)
-        return tdi_fail(TDICT_E_STATE, "it is at iteration %" PRId64 ", in a run of %" PRId64,
-                        saved->iteration, opts->iterations);
     return TDICT_OK;
 }
 
 /* The options to go on with. A sum is of losses that were divided by the length of its window. */
-static tdict_status adopt_numbers(numbers *saved, bool has_sums, tdict_optimizer_opts *opts)
+static tdict_status adopt_numbers(const tdict_optimizer *self, numbers *saved, bool has_sums,
+                                  tdict_optimizer_opts *opts)
 {
-    opts->lr = saved->lr;
-    opts->scale = saved->scale;
-    opts->growth = saved->growth;
-    opts->backoff = saved->backoff;
-    opts->min_scale = saved->min_scale;
-    opts->growth_interval = saved->growth_interval;
-    TDI_TRY(tdi_optimizer_opts_check(opts));
-    tdict_optimizer_opts then = *opts;
-    then.interval = saved->interval;
-    then.iterations = saved->iterations;
+    tdict_optimizer_opts then = self->opts;
+#define TO_OPTS(name, dtype, since) then.name = (__typeof__(then.name))saved->name
+    EACH_OPTION(TO_OPTS);
     TDI_TRY(tdi_optimizer_opts_check(&then));
+    *opts = then;
+    if (self->given_interval)
+        opts->interval = self->given_interval;
+    if (self->given_interval || self->given_iterations || saved->iteration >= then.iterations)
+        opts->iterations = self->given_iterations;
+    if (opts->iterations && saved->iteration > opts->iterations)
+        return tdi_fail(TDICT_E_STATE, "it is at iteration %" PRId64 ", in a run of %" PRId64,
+                        saved->iteration, opts->iterations);
     tdi_window was = tdi_window_at(&then, saved->late_start, saved->iteration),
                is = tdi_window_at(opts, saved->late_start, saved->iteration);
     if (was.first == is.first && was.length == is.length)
@@ -233,29 +230,31 @@ static tdict_status check_section(const tdict_optimizer *self, const tdict *stat
     return tdi_in_name(tdi_check_no_others(self, section, bytes), tdi_name_of(name));
 }
 
-static tdict_status read_steps(const tdict_optimizer *self, const tdict *state, int64_t *steps)
+/* One for each parameter, which stays 0 if the section leaves it out. */
+static tdict_status read_counts(const tdict_optimizer *self, const tdict *state,
+                                const char *section, int64_t most, int64_t *counts)
 {
     int64_t bytes = 0;
     for (size_t i = 0; i < self->count; i++) {
-        tdict_key key = KEY_IN("step", &self->parameters[i]);
+        tdict_key key = KEY_IN(section, &self->parameters[i]);
         if (!tdict_contains(state, key))
             continue;
-        TDI_TRY(read_number(state, key, TDICT_INT64, &steps[i]));
-        TDI_TRY(check_count(steps[i], 1, key));
-        bytes += sizeof *steps;
+        TDI_TRY(read_number(state, key, TDICT_INT64, &counts[i]));
+        TDI_TRY(check_range(counts[i], 1, most, key));
+        bytes += sizeof *counts;
     }
-    return check_section(self, state, "step", bytes);
+    return check_section(self, state, section, bytes);
 }
 
 /* Set `wants` for one part, to what the checkpoint has. */
 static tdict_status survey_part(tdict_optimizer *self, const tdict *state, const int64_t *steps,
-                                tdi_part part)
+                                int moments, tdi_part part)
 {
     int64_t bytes = 0;
     TDI_EACH_PARAMETER (p, self) {
         tdict_key key = KEY_IN(part_name(self, part), p);
         bool found = tdict_contains(state, key);
-        bool due = steps[p - self->parameters] && (int)part < tdi_moment_count(&self->opts);
+        bool due = steps[p - self->parameters] && (int)part < moments;
         if (part != TDI_SUM && found && !due)
             return tdi_in_path(tdi_fail(TDICT_E_STATE, "the optimizer would have no use for it"),
                                key);
@@ -267,14 +266,14 @@ static tdict_status survey_part(tdict_optimizer *self, const tdict *state, const
     return check_section(self, state, part_name(self, part), bytes);
 }
 
-static tdict_status survey(tdict_optimizer *self, const tdict *state, int64_t *steps)
+static tdict_status survey(tdict_optimizer *self, const tdict *state, int moments, int64_t *steps)
 {
     TDI_EACH_PARAMETER (p, self)
         TDI_TRY(check_entry(state, KEY_IN("parameters", p), TDICT_FLOAT32, tdi_parameter_shape(p)));
     TDI_TRY(check_section(self, state, "parameters", self->floats * (int64_t)sizeof(float)));
-    TDI_TRY(read_steps(self, state, steps));
+    TDI_TRY(read_counts(self, state, "step", most_steps, steps));
     for (tdi_part part = 0; part < TDI_PARTS; part++)
-        TDI_TRY(survey_part(self, state, steps, part));
+        TDI_TRY(survey_part(self, state, steps, moments, part));
     return TDICT_OK;
 }
 
@@ -295,14 +294,16 @@ static tdict_status plan_parameter(const tdict_optimizer *self, const tdi_parame
 
 static tdict_status load(tdict_optimizer *self, const tdict *state)
 {
-    numbers saved = {0};
-    tdict_optimizer_opts opts = self->opts;
-    TDI_AUTO_FREE int64_t *steps = calloc(self->count, sizeof *steps);
+    numbers saved = numbers_of(self);
+    tdict_optimizer_opts opts;
+    TDI_AUTO_FREE int64_t *steps = calloc(2 * self->count, sizeof *steps);
     if (!steps)
         return tdi_no_memory();
-    TDI_TRY(read_numbers(state, &opts, &saved));
-    TDI_TRY(survey(self, state, steps));
-    TDI_TRY(adopt_numbers(&saved, tdict_contains(state, TDICT_KEY("accumulated")), &opts));
+    int64_t *frozen_until = steps + self->count;
+    TDI_TRY(read_numbers(state, &saved));
+    TDI_TRY(adopt_numbers(self, &saved, tdict_contains(state, TDICT_KEY("accumulated")), &opts));
+    TDI_TRY(survey(self, state, tdi_moment_count(&opts), steps));
+    TDI_TRY(read_counts(self, state, "frozen_until", INT64_MAX, frozen_until));
     TDI_TRY(tdi_reserve_parts(self));
     TDI_PENDING(plan);
     TDI_PENDING(copies);
@@ -317,9 +318,12 @@ static tdict_status load(tdict_optimizer *self, const tdict *state)
     self->iteration = saved.iteration;
     self->late_start = saved.late_start;
     self->clean_updates = saved.clean_updates;
+    self->lasting_terms = 0; /* they say what is frozen */
     TDI_EACH_PARAMETER (p, self) {
         p->steps = steps[p - self->parameters];
         p->has_sum = p->wants[TDI_SUM];
+        if (saved.version >= 2)
+            p->frozen_until = frozen_until[p - self->parameters];
     }
     tdi_rounding_pass(self);
     return tdi_plan_run(&copies);

@@ -60,7 +60,7 @@ class Optimizer:
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         max_norm: float | None = None,
-        interval: int = 1,
+        interval: int | None = None,
         iterations: int | None = None,
         frozen: Mapping[str, float] | None = None,
         scaling: Scaling = None,
@@ -71,6 +71,8 @@ class Optimizer:
         min_scale: float = 1,
         rounded: Any = None,
     ) -> None:
+        if interval == 0:
+            raise ValueError("interval is 0; it must be 1 or more")
         if weight_decay is None:
             weight_decay = 0.01 if algorithm == "adamw" else 0
         if scale is not None and scaling is None:
@@ -86,7 +88,7 @@ class Optimizer:
             self._rounded.handle() if self._rounded else None,
             tuple((part, _NEVER if at == math.inf else at) for part, at in (frozen or {}).items()),
             (which, lr, weight_decay, momentum, dampening, nesterov, beta1, beta2, eps),
-            (max_norm or 0, interval, iterations or 0),
+            (max_norm or 0, interval or 0, iterations or 0),
             (kind, scale or 0, growth_factor, backoff_factor, growth_interval, min_scale),
         )
 
@@ -158,7 +160,10 @@ class Optimizer:
         return self._followed().state()
 
     def load_state_dict(self, state: Any) -> None:
-        """Copy it in, the parameters too. One that does not fit changes nothing."""
+        """Copy it in, the parameters and options too. One that does not fit changes nothing.
+
+        An `interval` or `iterations` that this optimizer was given stays.
+        """
         self._followed().load(_handles.source(state, self._gives))
         self._note_writes()
 

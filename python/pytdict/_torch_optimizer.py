@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 import torch
 
+from pytdict import _core
 from pytdict._communicator import Communicator
+from pytdict._devices import place, place_on
 from pytdict._optimizer import Algorithm, Optimizer, StepInfo
 
 
@@ -14,7 +17,8 @@ class ModuleOptimizer(Optimizer):
     """Trains the parameters that require grad now, under their dotted names.
 
     If all are contiguous float32 on the CPU, they are updated where they are. Otherwise they have
-    float32 masters, pinned for a GPU, and each update overwrites them. The options are Optimizer's.
+    float32 masters, pinned for a GPU, which take up any write to the weights before each update.
+    The options are Optimizer's.
     """
 
     def __init__(
@@ -24,7 +28,6 @@ class ModuleOptimizer(Optimizer):
         if not self._weights:
             raise ValueError("the module has no parameters that require grad")
         self._module = module
-        self._homes = self._find_homes()
         weights = self._leaves.dict_of(self._weights)
         self._has_masters = not all(
             w.is_cpu and w.dtype == torch.float32 and w.is_contiguous() for w in weights.values()
@@ -34,6 +37,9 @@ class ModuleOptimizer(Optimizer):
             super().__init__(masters, algorithm, rounded=weights, **options)
         else:
             super().__init__(weights, algorithm, **options)
+        self._homes: list[Any] = []
+        self._remembered: Any = None  # the weights as the masters know them, on the host
+        self._downloaded: Any = None  # room for those on a GPU
         self._note_writes()
 
     @property
@@ -52,23 +58,50 @@ class ModuleOptimizer(Optimizer):
 
     def _note_writes(self) -> None:
         super()._note_writes()
-        self._versions = [p._version for p in self._weights.values()]
+        if self._has_masters:
+            self._remember_weights()
+
+    def _remember_weights(self) -> None:
+        """A write through `.data` or NumPy raises no version, so only a copy can show it."""
+        assert self._rounded
+        weights, homes = self._rounded.handle(), self._find_homes()
+        if homes == self._homes:
+            self._remembered._write_all(weights)
+            return
+        on_gpu = any(p.is_cuda for p in self._weights.values())
+        where = place(_core.PINNED) if on_gpu else place_on("cpu")
+        self._remembered = weights._clone(where)
+        self._downloaded = self._remembered._clone(where) if on_gpu else None
+        self._homes = homes
+
+    def _adopt_writes(self) -> None:
+        """Catch the masters up with the weights. Unchanged elements keep their low bits."""
+        assert self._rounded
+        if self._find_homes() != self._homes:
+            for name, p in self._weights.items():
+                _adopt_changes(self._parameters.td[name], p.detach().cpu())
+            self._remember_weights()
+            return
+        weights = self._rounded.handle()
+        if self._downloaded is not None:
+            self._downloaded._write_all(weights)
+            weights = self._downloaded
+        for name in self._weights:
+            now, before = _bits_of(weights, name), _bits_of(self._remembered, name)
+            if (changed := np.flatnonzero(now != before)).size:
+                before.reshape(-1)[changed] = bits = now.reshape(-1)[changed]
+                values = torch.from_numpy(bits).view(self._weights[name].dtype)
+                self._parameters.td[name].view(-1)[torch.from_numpy(changed)] = values.float()
 
     def _follow_module(self, to_step: bool = False) -> None:
-        """Catch up with load_state_dict(), to(), share_memory() and other writes to the module."""
         present = dict(self._module.named_parameters())
         for name, p in self._weights.items():
             if present.get(name) is not p:
                 raise RuntimeError(f"the module's {name!r} has been replaced; make a new optimizer")
         if to_step and len(present) > len(self._weights):
             self._refuse_newcomers(present)
-        homes = self._find_homes()
-        if self._has_masters:
-            for i, (name, p) in enumerate(self._weights.items()):
-                if p._version != self._versions[i] or homes[i] != self._homes[i]:
-                    _adopt_changes(self._parameters.td[name], p.detach().cpu())
-                    self._versions[i] = p._version
-        self._homes = homes
+        if self._has_masters and (not to_step or self._core.numbers()[4]):
+            self._adopt_writes()
 
     def _refuse_newcomers(self, present: dict[str, Any]) -> None:
         for name, p in present.items():
@@ -110,6 +143,11 @@ def _dense(gradient: torch.Tensor) -> torch.Tensor:
     return (gradient.to_dense() if gradient.is_sparse else gradient).detach()
 
 
+def _bits_of(weights: Any, name: str) -> Any:
+    array = np.asarray(weights._get_tensor(name))
+    return array.view(f"i{array.itemsize}")
+
+
 def _adopt_changes(master: torch.Tensor, weight: torch.Tensor) -> None:
-    """Elements that still round to the weight keep their low bits."""
+    """For a weight that may have another dtype. Elements that still round to it stay."""
     master.copy_(torch.where(master.to(weight.dtype) == weight, master, weight))

@@ -1,4 +1,5 @@
 /* optimizer.h */
+#include "train/optimizer.h"
 #include "dict.h"
 #include "handles.h"
 
@@ -16,6 +17,7 @@ typedef struct py_optimizer {
     /* As of the last call, for threads that look while another is under way. */
     int64_t iteration;
     double lr, scale, loss_factor;
+    bool closes_window;
 } py_optimizer;
 
 static PyTypeObject *optimizer_type;
@@ -97,6 +99,8 @@ static PyObject *end(py_optimizer *self, tdict_status status)
     self->lr = tdict_optimizer_lr(self->optimizer);
     self->scale = tdict_optimizer_scale(self->optimizer);
     self->loss_factor = tdict_optimizer_loss_factor(self->optimizer);
+    self->closes_window =
+        self->optimizer && self->iteration == tdi_closing_iteration(self->optimizer);
     self->turn.holder = 0;
     return none_unless(status);
 }
@@ -203,11 +207,12 @@ static PyObject *load(PyObject *object, PyObject *argument)
     return end(self, WORK(ALWAYS_LARGE, &td, 1, tdict_optimizer_load_(self->optimizer, td)));
 }
 
-/* (iteration, lr, scale, loss factor) */
+/* (iteration, lr, scale, loss factor, whether the coming iteration closes a window) */
 static PyObject *numbers(PyObject *object, PyObject *Py_UNUSED(args))
 {
     py_optimizer *self = (py_optimizer *)object;
-    return Py_BuildValue("lddd", self->iteration, self->lr, self->scale, self->loss_factor);
+    return Py_BuildValue("ldddN", self->iteration, self->lr, self->scale, self->loss_factor,
+                         PyBool_FromLong(self->closes_window));
 }
 
 static PyObject *set_lr(PyObject *object, PyObject *args)

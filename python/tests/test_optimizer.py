@@ -94,6 +94,17 @@ def test_a_saved_run_goes_on_inside_its_window(scratch, name):
     assert (first.state_dict() == second.state_dict()).all()
 
 
+def test_loading_restores_the_options_but_not_over_a_given_interval():
+    options = dict(weight_decay=0.5, betas=(0.5, 0.6), max_norm=1, scale=4, frozen={"head": 9})
+    first, second = Optimizer(model(), interval=2, **options), Optimizer(model())
+    second.load_state_dict(first.state_dict())
+    assert [first.step(model(n)) for n in range(4)] == [second.step(model(n)) for n in range(4)]
+    assert first.state_dict().equals(second.state_dict())
+    third = Optimizer(model(), interval=1)
+    third.load_state_dict(first.state_dict().fill_("max_norm", 7))
+    assert third.step(model()).outcome == "updated" and third.state_dict()["max_norm"] == 7
+
+
 def test_a_state_dict_goes_back_in_time_once_it_is_cloned():
     optimizer = Optimizer(model(), "adam")
     start = optimizer.state_dict().clone()

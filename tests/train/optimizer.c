@@ -170,7 +170,7 @@ START_TEST(bad_options_are_refused)
     REFUSED(TDICT_SGD, (o.frozen = rules, o.frozen_count = 2), "pattern 'absent'");
     const tdict_freeze thawed = {.pattern = "head"};
     REFUSED(TDICT_SGD, (o.frozen = &thawed, o.frozen_count = 1), "never be frozen");
-    REFUSED(TDICT_SGD, o.interval = 0, "interval");
+    REFUSED(TDICT_SGD, o.interval = -1, "interval");
     REFUSED(TDICT_SGD, o.iterations = -1, "iterations");
     REFUSED(TDICT_SGD, o.frozen_count = 1, "frozen[0]");
     REFUSED(TDICT_SGD, o.scaling = 3, "kind of scaling");

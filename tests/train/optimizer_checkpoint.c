@@ -55,12 +55,21 @@ START_TEST(resuming_at_any_iteration_equals_the_unbroken_run)
     OPTIMIZER *saver = start(opts, 1);
     run_until(unbroken, ITERATIONS);
 
-    /* This one has other constants, and by its second load it has state to forget. */
+    /* This one has other options, and by its second load it has state to forget. */
+    opts = defaults_of(opts.algorithm);
     AUTO tdict *halves = opts.rounded = new_model(TDICT_NO_DIMS, WIDTH, TDICT_FLOAT16, 3);
-    opts.growth_interval = 1000;
-    opts.backoff = 0.25;
+    opts.interval = 0;
+    opts.weight_decay = 0.5;
+    opts.frozen = &(tdict_freeze){"bias", INT64_MAX};
+    opts.frozen_count = 1;
+    if (_i) {
+        opts.beta1 = opts.beta2 = opts.eps = 0.5;
+    } else {
+        opts.momentum = 0.5;
+        opts.nesterov = true;
+    }
     OPTIMIZER *resumed = start(opts, 2);
-    for (int64_t t = 0; t <= ITERATIONS; t++) {
+    for (int64_t t = 0; t < ITERATIONS; t++) {
         run_until(saver, t);
         AUTO tdict *state = NULL;
         AUTO tdict *values = NULL;
@@ -76,15 +85,35 @@ START_TEST(resuming_at_any_iteration_equals_the_unbroken_run)
 }
 END_TEST
 
-START_TEST(a_checkpoint_of_version_1_still_resumes)
+/* Version 1 lacks most options, so they are given again. */
+START_TEST(a_checkpoint_of_each_version_resumes)
 {
     OPTIMIZER *unbroken = start(eventful(TDICT_ADAMW), 1);
-    OPTIMIZER *resumed = start(eventful(TDICT_ADAMW), 2);
+    tdict_optimizer_opts bare = defaults_of(TDICT_ADAMW);
+    bare.interval = 0;
+    OPTIMIZER *resumed = start(_i ? bare : eventful(TDICT_ADAMW), 2);
     run_until(unbroken, GOLDEN_AT);
-    load_file(resumed, data_path("optimizer-v1.tdict"));
+    load_file(resumed, data_path(_i ? "optimizer-v2.tdict" : "optimizer-v1.tdict"));
     assert_same_state(resumed, unbroken);
     run_until(unbroken, ITERATIONS);
     run_until(resumed, ITERATIONS);
+    assert_same_state(resumed, unbroken);
+}
+END_TEST
+
+START_TEST(loading_brings_a_momentum_and_lets_a_finished_run_go_on)
+{
+    tdict_optimizer_opts opts = eventful(TDICT_SGD), bare = defaults_of(TDICT_SGD);
+    opts.iterations = 9;
+    OPTIMIZER *saver = start(opts, 1);
+    opts.iterations = bare.interval = 0;
+    OPTIMIZER *unbroken = start(opts, 1);
+    OPTIMIZER *resumed = start(bare, 2);
+    run_until(saver, 9);
+    AUTO tdict *state = state_of(saver);
+    OK(tdict_optimizer_load_(resumed, state));
+    run_until(resumed, ITERATIONS);
+    run_until(unbroken, ITERATIONS);
     assert_same_state(resumed, unbroken);
 }
 END_TEST
@@ -106,10 +135,14 @@ START_TEST(a_checkpoint_that_does_not_fit_changes_nothing)
 #define DROP(...) OK(tdict_delete(s, TDICT_KEY(__VA_ARGS__)))
 #define PUT(dtype, length, ...) put_zeros(s, TDICT_KEY(__VA_ARGS__), dtype, TDICT_SHAPE(length))
     REFUSED(DROP("version"), TDICT_E_KEY, "version");
-    REFUSED(SET(2, "version"), TDICT_E_UNSUPPORTED, "version 2");
+    REFUSED(SET(3, "version"), TDICT_E_UNSUPPORTED, "version 3");
     REFUSED(SET(TDICT_SGD, "algorithm"), TDICT_E_STATE, "of SGD");
     REFUSED(SET(-7, "algorithm"), TDICT_E_STATE, "unknown");
-    REFUSED(SET(TDICT_SCALE_STATIC, "scaling"), TDICT_E_STATE, "a static scale");
+    REFUSED(SET(3, "scaling"), TDICT_E_FORMAT, "out of range");
+    REFUSED(SET(2, "nesterov"), TDICT_E_FORMAT, "out of range");
+    REFUSED(SET(1, "beta1"), TDICT_E_ARG, "beta1");
+    REFUSED(DROP("eps"), TDICT_E_KEY, "eps");
+    REFUSED(SET(0, "frozen_until", "head"), TDICT_E_FORMAT, "out of range");
     REFUSED(SET(-1, "iteration"), TDICT_E_FORMAT, "out of range");
     REFUSED(SET(15, "iteration"), TDICT_E_STATE, "in a run of 14");
     REFUSED(SET(4, "interval"), TDICT_E_STATE, "inside a window");
@@ -166,7 +199,8 @@ void add_optimizer_checkpoint_cases(Suite *suite)
 {
     TCase *checkpoints = add_case(suite, "optimizer checkpoints");
     tcase_add_loop_test(checkpoints, resuming_at_any_iteration_equals_the_unbroken_run, 0, 2);
-    tcase_add_test(checkpoints, a_checkpoint_of_version_1_still_resumes);
+    tcase_add_loop_test(checkpoints, a_checkpoint_of_each_version_resumes, 0, 2);
+    tcase_add_test(checkpoints, loading_brings_a_momentum_and_lets_a_finished_run_go_on);
     tcase_add_test(checkpoints, a_checkpoint_that_does_not_fit_changes_nothing);
     tcase_add_loop_test(checkpoints, a_window_that_is_joined_late_is_weighed_by_its_real_length, 0,
                         2);

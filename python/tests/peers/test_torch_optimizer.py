@@ -137,12 +137,32 @@ def test_changes_to_the_module_are_followed_or_refused(dtype, device):
 
 
 @devices
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("interval", [1, 2])
+def test_weights_that_are_clipped_through_data_stay_clipped(interval, dtype, device):
+    net = nn.Linear(2, 1).to(device, dtype)
+    net.load_state_dict({"weight": torch.tensor([[4, 0.5]]), "bias": torch.tensor([1])})
+    optimizer = ModuleOptimizer(net, "sgd", lr=1, interval=interval)
+    for window in range(1, 4):
+        net.weight.data.clamp_(-1, 1)
+        for _ in range(interval):
+            net.weight.grad = torch.tensor([[-1, 2**-14]]).to(net.weight) / interval
+            optimizer.step()
+        assert optimizer.parameters["weight"].tolist() == [[2, 0.5 - window * 2**-14]]
+    net.weight.data.zero_()
+    optimizer.parameters["bias"].fill_(3)  # a write to a master is not taken for one to a weight
+    saved = optimizer.state_dict()["parameters"]
+    assert (saved["weight"].tolist(), saved["bias"].tolist()) == ([[0, 0]], [3])
+
+
+@devices
 def test_strided_weights_and_sparse_gradients(device):
     ours = nn.ModuleList([nn.Conv2d(2, 3, 2), nn.Embedding(4, 3, sparse=True)])
     ours = ours.to(device, memory_format=torch.channels_last)
     theirs = copy.deepcopy(ours)
     optimizers = ModuleOptimizer(ours, "sgd", lr=0.1), torch.optim.SGD(theirs.parameters(), 0.1)
     for (conv, table), optimizer in zip([ours, theirs], optimizers, strict=True):
+        conv.weight.data[1, 0] = 3
         rows = table(torch.tensor([1, 1, 3], device=device))
         (conv.weight.square().sum() + rows.square().sum()).backward()
         optimizer.step()
