@@ -148,6 +148,42 @@ START_TEST(a_sub_dict_of_a_stack_reaches_the_nested_dicts_of_its_members)
 }
 END_TEST
 
+START_TEST(a_key_is_added_through_a_sub_dict_of_sub_dicts)
+{
+    enum { ROWS = 64 };
+    tdict *td = MADE(tdict_new, TDICT_SHAPE(ROWS)), *rows[ROWS];
+    for (int i = 0; i < ROWS; i++)
+        rows[i] = MADE(tdict_sub, td, TDICT_AT(ROWS - 1 - i));
+    tdict *stack = MADE(tdict_lazy_stack, rows, ROWS, 0);
+    tdict *values = ramp_dict(TDICT_SHAPE(2), A, TDICT_NO_DIMS, 7);
+    OK(tdict_update(MADE(tdict_sub, stack, TDICT_RANGE(0, 2)), values));
+    ASSERT_VALUES(MADE(tdict_index, td, TDICT_RANGE(ROWS - 3, ROWS)), A, 0, 8, 7);
+    OK(tdict_update_at_(stack, ramp_dict(TDICT_NO_DIMS, C, TDICT_NO_DIMS, 5), TDICT_AT(1),
+                        TDICT_ADD_MISSING));
+    ASSERT_VALUES(MADE(tdict_index, td, TDICT_RANGE(ROWS - 3, ROWS)), C, 0, 5, 0);
+}
+END_TEST
+
+START_TEST(a_row_write_adds_its_keys_only_to_the_members_that_it_reaches)
+{
+    tdict *stack = sample(6), *outer = MADE(tdict_new, TDICT_SHAPE(3));
+    ck_assert_int_eq(tdict_kind_of(stack), TDICT_LAZY_STACK);
+    OK(tdict_set_dict(outer, TDICT_KEY("s"), stack));
+    OK(tdict_update_at_(stack, ramp_dict(TDICT_NO_DIMS, C, TDICT_NO_DIMS, 5),
+                        TDICT_INDEX(tdict_term_int(1), tdict_term_int(1)), TDICT_ADD_MISSING));
+    OK(tdict_update_at_(stack, ramp_dict(TDICT_SHAPE(0, 2), TDICT_KEY("e"), TDICT_NO_DIMS, 0),
+                        TDICT_RANGE(0, 0), TDICT_ADD_MISSING));
+    tdict *row = MADE(tdict_new, TDICT_NO_DIMS);
+    OK(tdict_set_dict(row, TDICT_KEY("s"),
+                      ramp_dict(TDICT_SHAPE(2), TDICT_KEY("d"), TDICT_NO_DIMS, 8)));
+    OK(tdict_update_at_(outer, row, TDICT_AT(2), TDICT_ADD_MISSING));
+    ASSERT_KEYS(MADE(tdict_member, stack, 0), "a n/b n");
+    ASSERT_KEYS(MADE(tdict_member, stack, 1), "a n/b n c");
+    ASSERT_VALUES(MADE(tdict_member, stack, 1), C, 0, 5);
+    ASSERT_VALUES(MADE(tdict_member, stack, 2), TDICT_KEY("d"), 8, 9);
+}
+END_TEST
+
 Suite *test_suite(void)
 {
     Suite *suite = suite_create("sub_dict");
@@ -163,5 +199,7 @@ Suite *test_suite(void)
     add_variant_test(tests, a_sub_dict_nests_in_another_dict);
     tcase_add_test(tests, dim_names_are_set_on_the_parent);
     tcase_add_test(tests, a_sub_dict_of_a_stack_reaches_the_nested_dicts_of_its_members);
+    tcase_add_test(tests, a_key_is_added_through_a_sub_dict_of_sub_dicts);
+    tcase_add_test(tests, a_row_write_adds_its_keys_only_to_the_members_that_it_reaches);
     return suite;
 }

@@ -28,7 +28,8 @@ TDICT_API tdict_status tdict_set_at_(tdict *td, tdict_key key, const tdict_array
  *                TDICT_ADD_MISSING. */
 TDICT_API tdict_status tdict_update_(tdict *td, const tdict *src, uint32_t flags);
 
-/** tdict_update_() on the indexed part of @p td. */
+/** tdict_update_() on the indexed part of @p td. In a lazy stack, TDICT_ADD_MISSING adds keys only
+ *  to the members that the index reaches. */
 TDICT_API tdict_status tdict_update_at_(tdict *td, const tdict *src, tdict_idx index,
                                         uint32_t flags);
 

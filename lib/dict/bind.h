@@ -29,8 +29,11 @@ tdict_status tdi_bind_here(tdi_edit *edit, tdict *td, tdi_name name, const tdi_v
 /* Remove `key` from every member that has it, and count them. */
 tdict_status tdi_unbind_key(tdi_edit *edit, tdict *td, tdict_key key, size_t *removed);
 
-/* Give `td` a full-size entry of zeros for each key of `src` that it lacks. */
+/* Give `td` a full-size entry of zeros for each key of `src` that it lacks. Nothing is deferred. */
 tdict_status tdi_add_missing(tdi_edit *edit, tdict *td, const tdict *src);
+
+/* The same for a write to the rows of `map`, which leaves other members of a stack as they are. */
+tdict_status tdi_add_missing_at(tdi_edit *edit, tdict *td, const tdi_map *map, const tdict *src);
 
 /* tdi_edit_end(), after doing the writes that binding in sub-dicts has left for last. */
 tdict_status tdi_bind_end(tdi_edit *edit, tdict_status status);

@@ -127,10 +127,13 @@ static tdict_status derive_stack(const tdict *td, tdi_map *map, tdi_derivation h
             stay_on_first_member(map, dim, td->stack_dim);
         tdict *member = tdi_member(td, (size_t)map->start[td->stack_dim]);
         drop_base_dim(map, td->stack_dim);
-        if (how != TDI_AS_INDEX || !tdi_map_is_identity(map, tdi_batch(member)))
-            return tdi_derive(member, map, how, out);
-        *out = tdict_retain(member);
-        return TDICT_OK;
+        if ((how == TDI_AS_INDEX || how == TDI_AS_SUB) &&
+            tdi_map_is_identity(map, tdi_batch(member))) {
+            *out = tdict_retain(member);
+            return TDICT_OK;
+        }
+        return how == TDI_AS_SUB && member->table ? tdi_sub_new(member, map, out)
+                                                  : tdi_derive(member, map, how, out);
     }
     TDI_AUTO_LIST tdict_list *members = NULL;
     TDI_TRY(tdi_list_new((size_t)map->size[dim], &members));

@@ -6,7 +6,8 @@
 #include "dict/lookup.h"
 #include "dict/sketch.h"
 
-/* Bind the entries of `src`. With `only_new`, those that `td` has already are left as they are. */
+/* Bind the entries of `src`. With `only_new`, those that `td` has already are left as they are, and
+ * the others are zeros, which a sub-dict need not copy. */
 static tdict_status merge(tdi_edit *edit, tdict *td, const tdict *src, bool only_new);
 
 static tdict_status merge_into_members(tdi_edit *edit, tdict *stack, const tdict *src,
@@ -59,6 +60,8 @@ static tdict_status merge(tdi_edit *edit, tdict *td, const tdict *src, bool only
     TDI_TRY(tdi_check_batches_agree(tdi_batch(src), tdi_batch(td)));
     if (td->kind == TDICT_LAZY_STACK)
         return merge_into_members(edit, td, src, only_new);
+    if (td->parent && only_new)
+        return tdi_add_missing(edit, td, src);
     TDI_AUTO_DICT tdict *dense = NULL;
     TDI_TRY(with_addresses(src, &dense));
     /* The source may be part of the destination, so its table is looked up afresh each time. */
@@ -138,4 +141,40 @@ tdict_status tdi_add_missing(tdi_edit *edit, tdict *td, const tdict *src)
     TDI_AUTO_STORAGE tdi_storage *arena = NULL;
     TDI_TRY(tdi_arena_new(zeros, tdi_place_beside(whole, &(tdict_place){0}), true, &arena));
     return merge(edit, whole, zeros, true);
+}
+
+/* Serve a nested dict that holds stacks by itself, and take its key out of `rest`. */
+static tdict_status add_to_nested_at(tdi_edit *edit, tdict *td, const tdi_map *map,
+                                     const tdict *src, const tdi_entry *from, tdict *rest)
+{
+    const tdi_entry *to = tdi_table_find_field(td->table, from->field);
+    if (!to || to->field->kind != TDICT_NESTED || from->field->kind != TDICT_NESTED)
+        return TDICT_OK;
+    tdict *nested, *source;
+    TDI_TRY(tdi_child(td, to, &nested));
+    TDI_TRY(tdi_child(src, from, &source));
+    if (!tdi_has_kind(nested, TDICT_LAZY_STACK) ||
+        nested->map.rank - td->map.rank != source->map.rank - src->map.rank)
+        return TDICT_OK;
+    TDI_TRY(tdi_add_missing_at(edit, nested, map, source));
+    return tdi_edit_remove(NULL, rest, from);
+}
+
+tdict_status tdi_add_missing_at(tdi_edit *edit, tdict *td, const tdi_map *map, const tdict *src)
+{
+    TDI_AUTO_DICT tdict *part = NULL;
+    if (td->kind == TDICT_LAZY_STACK) {
+        if (!tdi_numel(tdi_map_shape(map)))
+            return TDICT_OK;
+        TDI_TRY(tdi_derive(td, map, TDI_AS_SUB, &part));
+        return tdi_add_missing(edit, part, src);
+    }
+    TDI_AUTO_DICT tdict *rest = NULL;
+    TDI_TRY(tdict_shallow_copy(src, &rest));
+    if (td->table && src->table)
+        TDI_EACH_ENTRY (from, src->table)
+            TDI_TRY(
+                tdi_in_name(add_to_nested_at(edit, td, map, src, from, rest), from->field->name));
+    TDI_TRY(tdi_sub_new(td, map, &part));
+    return tdi_add_missing(edit, part, rest);
 }

@@ -91,11 +91,9 @@ static tdict_status write_update(tdict *td, const tdi_map *map, const tdict *src
 
 static tdict_status add_and_write(tdi_edit *edit, tdict *td, const tdi_map *map, const tdict *src)
 {
-    TDI_AUTO_DICT tdict *part = NULL;
-    if (map)
-        TDI_TRY(tdi_sub_new(td, map, &part));
-    TDI_TRY(tdi_add_missing(edit, part ? part : td, src));
-    return write_update(td, map, src, false);
+    TDI_TRY(map ? tdi_add_missing_at(edit, td, map, src) : tdi_add_missing(edit, td, src));
+    bool reaches_no_member = map && !tdi_numel(tdi_map_shape(map));
+    return write_update(td, map, src, reaches_no_member);
 }
 
 static tdict_status update(tdict *td, const tdi_map *map, const tdict *src, uint32_t flags)
@@ -107,7 +105,7 @@ static tdict_status update(tdict *td, const tdi_map *map, const tdict *src, uint
         return tdi_fail(TDICT_E_ARG,
                         "the flags TDICT_SKIP_MISSING and TDICT_ADD_MISSING exclude each other");
     tdi_edit edit = {0};
-    return tdi_bind_end(&edit, add_and_write(&edit, td, map, src));
+    return tdi_edit_end(&edit, add_and_write(&edit, td, map, src));
 }
 
 tdict_status tdict_update_(tdict *td, const tdict *src, uint32_t flags)
