@@ -33,7 +33,7 @@ static tdict_status walk_storage(storage_walk *walk, const tdict *td)
         TDI_TRY(meet(walk, td->table->home));
         tdi_storage *sole = tdi_table_sole_storage(td->table);
         TDI_TRY(meet(walk, sole));
-        if (!sole)
+        if (!sole && td->table->stored)
             TDI_EACH_ENTRY (entry, td->table)
                 TDI_TRY(meet(walk, storage_behind(entry)));
     }

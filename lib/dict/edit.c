@@ -132,6 +132,27 @@ tdict_status tdi_edit_remove(tdi_edit *edit, tdict *td, const tdi_entry *entry)
     return take_step(edit, td, entry->field, &(tdi_entry){0}, NULL);
 }
 
+tdict_status tdi_replace_member(tdict *stack, size_t position, tdict *member)
+{
+    if (stack->kind != TDICT_LAZY_STACK || position >= tdi_child_count(stack))
+        return tdi_fail(TDICT_E_INDEX, "the dict has no member %zu", position);
+    tdict *old = tdi_child_at(stack, position);
+    if (old == member)
+        return TDICT_OK;
+    if (tdict_is_locked(stack))
+        return tdi_locked();
+    if (!tdi_same_shape(tdi_batch(member), tdi_batch(old)))
+        return tdi_fail(TDICT_E_SHAPE, "batch size %s cannot replace a member of batch size %s",
+                        TDI_SHOW(tdi_batch(member)), TDI_SHOW(tdi_batch(old)));
+    TDI_TRY(tdi_check_nesting(stack, member));
+    stack->children->items[position] = tdict_retain(member);
+    stack->changed = tdi_new_walk();
+    tdi_link(stack, member);
+    tdi_unlink(stack, old);
+    tdict_release(old);
+    return TDICT_OK;
+}
+
 tdict_status tdi_edit_end(tdi_edit *edit, tdict_status status)
 {
     step *steps = (step *)edit->log.data;

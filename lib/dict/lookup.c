@@ -233,6 +233,5 @@ bool tdict_contains(const tdict *td, tdict_key key)
         return false;
     /* A sub-dict may select only some members of a stack, and so have more keys than it. */
     TDI_CURSOR(at);
-    return tdi_kind_at(td, key) ||
-           (td->parent && !tdi_cursor_open(&at, td, NULL) && tdi_kind_at(at.td, key));
+    return tdi_kind_at(tdi_cursor_open(&at, td, NULL) ? td : at.td, key);
 }

@@ -57,7 +57,7 @@ bool tdict_has_non_tensors(const tdict *td)
 {
     if (!td || td->parent)
         return td && tdict_has_non_tensors(td->parent);
-    if (td->table && !tdi_table_sole_storage(td->table))
+    if (td->table && td->table->stored && !tdi_table_sole_storage(td->table))
         TDI_EACH_ENTRY (entry, td->table)
             if (entry->field->kind == TDICT_NON_TENSOR)
                 return true;

@@ -42,6 +42,7 @@ static tdict_status allocate(tdi_table *table, size_t wanted)
 /* Vacant positions are left out; tdi_table_exchange() indexes one again if it is refilled. */
 static void reindex(tdi_table *table)
 {
+    table->dropped = 0;
     if (!table->slots)
         return;
     memset(table->slots, 0, 2 * table->capacity * sizeof *table->slots);
@@ -81,6 +82,7 @@ tdict_status tdi_table_new_like(const tdi_table *model, tdict_shape batch, tdi_t
     TDI_TRY(new_unindexed(batch, model->capacity, out));
     tdi_table *table = *out;
     table->used = model->used;
+    table->dropped = model->dropped;
     memset(table->entries, 0, table->used * sizeof *table->entries);
     if (table->slots)
         memcpy(table->slots, model->slots, 2 * table->capacity * sizeof *table->slots);
@@ -132,9 +134,10 @@ static tdi_entry *probe_for(const tdi_table *table, tdi_name name, uint32_t hash
 {
     size_t mask = 2 * table->capacity - 1;
     for (size_t slot = hash & mask; table->slots[slot]; slot = (slot + 1) & mask) {
-        if ((table->slots[slot] ^ hash) & ~mask)
+        size_t position = (table->slots[slot] & mask) - 1;
+        if ((table->slots[slot] ^ hash) & ~mask || position >= table->used)
             continue;
-        tdi_entry *entry = &table->entries[(table->slots[slot] & mask) - 1];
+        tdi_entry *entry = &table->entries[position];
         if (entry->field && tdi_same_name(entry->field->name, name))
             return entry;
     }
@@ -201,8 +204,11 @@ tdi_entry tdi_table_exchange(tdi_table *table, size_t position, tdi_entry entry)
 
 void tdi_table_tidy(tdi_table *table)
 {
+    for (; table->used && !table->entries[table->used - 1].field; table->used--)
+        table->dropped++;
     /* Waiting for a share of the capacity keeps the cost of reindexing constant per removal. */
-    if (table->used - table->live <= TDI_MAX(table->live, table->capacity / 8))
+    if (table->used - table->live <= TDI_MAX(table->live, table->capacity / 8) &&
+        table->dropped <= table->capacity / 2)
         return;
     size_t kept = 0;
     TDI_EACH_ENTRY (entry, table)

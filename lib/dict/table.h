@@ -20,6 +20,7 @@ typedef struct tdi_table {
     tdi_entry *entries;
     size_t used, live, capacity;
     uint32_t *slots; /* 2 * capacity of them, which lead to positions; NULL for a few entries */
+    size_t dropped;  /* slots that lead to positions which were given up at the end */
     int widest;      /* no entry has more feature dims */
     bool named;
     int64_t rows;
@@ -103,7 +104,7 @@ static inline tdi_storage *tdi_table_sole_storage(const tdi_table *table)
     return table->stored && table->in_latest == table->stored ? table->latest : NULL;
 }
 
-/* Close up vacant positions if there are many. */
+/* Give up the vacant positions at the end, and close up the others if there are many. */
 void tdi_table_tidy(tdi_table *table);
 
 void tdi_table_name_dim(tdi_table *table, int dim, tdi_field *name);

@@ -79,7 +79,8 @@ class Keys(KeysView[Key]):
         return iter(self._list())
 
     def __len__(self) -> int:
-        return len(self._list())
+        count = None if self._nested or self._leaves_only else self._td._key_count()
+        return len(self._list()) if count is None else count
 
     def __contains__(self, key: Any) -> bool:
         if not _core.is_key(key):
@@ -330,6 +331,8 @@ class Entries(_core.Dict):
         return self._get(key, default)
 
     def get_at(self, key: Key, index: Any, default: Any = None) -> Any:
+        if self._kind == _core.LAZY_STACK and type(index) is int:
+            return self[index]._get(key, default)
         if not self._kind_at(key):
             return default
         if not self._shape:
@@ -372,6 +375,8 @@ class Entries(_core.Dict):
         return list(self.keys(sort=True))
 
     def is_empty(self) -> bool:
+        if self._has_dense_value():
+            return False
         every_key = self._keys(_core.INCLUDE_NESTED)
         return all(self._kind_at(key) == _core.NESTED for key in every_key)
 

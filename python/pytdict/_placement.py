@@ -115,8 +115,8 @@ class Placement(Structure):
 
     def _brought_here(self, other: Self, non_blocking: bool = False) -> Self:
         """`other` on this dict's device. A dict on the CPU, like a mixed one, takes anything."""
-        home = self._device
-        return other if home is None or home == "cpu" else other._sent_to(home, non_blocking)
+        home = self._device if self._is_on_device() else None
+        return other if home is None else other._sent_to(home, non_blocking)
 
     def clone_async(self, device: Device = None, *, stream: Any = None) -> tuple[Self, Transfer]:
         """Start a copy on `stream`, or the current one. From a GPU to the CPU, it is pinned."""

@@ -69,9 +69,11 @@ class Structure(Entries):
         return value
 
     def popitem(self) -> tuple[Key, Any]:
-        if not (keys := self._keys()):
-            raise KeyError("the tensordict is empty")
-        return keys[-1], self.pop(keys[-1])
+        if (key := self._last_key()) is None:
+            if not (keys := self._keys()):
+                raise KeyError("the tensordict is empty")
+            key = keys[-1]
+        return key, self.pop(key)
 
     def clear(self) -> Self:
         for key in self._keys():

@@ -44,10 +44,9 @@ class Writes(Placement):
                 return self
             return self.set_(key, item)
         try:
-            if self._device == "cpu":
-                self._put(key, item)
-            else:
-                self._put(key, self._entry_here(key, item, non_blocking))
+            if self._is_on_device():
+                item = self._entry_here(key, item, non_blocking)
+            self._put(key, item)
         except FileExistsError as error:
             raise retyped(error, RuntimeError) from None
         return self
@@ -140,7 +139,10 @@ class Writes(Placement):
     def _write_and_bind(self, source: Self) -> None:
         if any(-1 != a != b != -1 for a, b in zip(self._shape, source._shape, strict=False)):
             raise RuntimeError(f"batch size {list(source._shape)} is not {list(self._shape)}")
-        if self._has_uneven_stack() or source._has_uneven_stack():
+        reached = self
+        if self._kind == _core.DENSE and not source._has_stack():
+            reached = self._select(tuple(source._keys()), _core.SKIP_MISSING)
+        if reached._has_uneven_stack() or source._has_uneven_stack():
             self._write_and_bind_by_member(source)
             return
         every_key = source._keys(_core.INCLUDE_NESTED)

@@ -1,7 +1,9 @@
 /* Reading entries and changing structure: dict.h, inspect.h and non_tensor.h. */
+#include "cost.h"
 #include "dict.h"
 
-#include "dict/handle.h"
+#include "dict/backing.h"
+#include "dict/edit.h"
 
 /* As in tensordict, a leaf that has no single address is given as a copy. */
 static PyObject *tensor_at(tdict *td, tdict_key key)
@@ -9,7 +11,7 @@ static PyObject *tensor_at(tdict *td, tdict_key key)
     tdict_tensor *tensor;
     tdict_status status = tdict_get(td, key, &tensor);
     if (status == TDICT_E_NO_VIEW)
-        status = WORK(leaf_bytes(td, key), &td, 1, tdict_get_copy(td, key, &tensor));
+        status = WORK_AT(entry_cost(td, key, NULL), &td, 1, tdict_get_copy(td, key, &tensor));
     return status ? raise_status(status) : wrap_tensor(tensor);
 }
 
@@ -149,6 +151,62 @@ static PyObject *keys(PyObject *self, PyObject *args)
     return list;
 }
 
+/* The table that has just the keys of `td`; NULL if they depend on the members of a stack. */
+static const tdi_table *table_of(const tdict *td)
+{
+    return (td->parent ? td->parent : td)->table;
+}
+
+/* These two are None wherever only _keys() can tell. */
+static PyObject *key_count(PyObject *self, PyObject *Py_UNUSED(args))
+{
+    const tdi_table *table = table_of(handle_of(self));
+    return table ? PyLong_FromSize_t(table->live) : Py_NewRef(Py_None);
+}
+
+static PyObject *last_key(PyObject *self, PyObject *Py_UNUSED(args))
+{
+    const tdi_table *table = table_of(handle_of(self));
+    for (size_t i = table ? table->used : 0; i--;)
+        if (table->entries[i].field)
+            return key_object(tdi_key_of(&table->entries[i].field->name));
+    Py_RETURN_NONE;
+}
+
+/* Whether a leaf or non-tensor entry can be reached without entering a stack. */
+static bool find_value(const tdict *td)
+{
+    const tdi_table *table = table_of(td);
+    if (!table || table->stored)
+        return table;
+    const tdict_list *children = tdi_children_to_read(td->parent ? td->parent : td);
+    for (size_t i = 0; children && i < children->count; i++)
+        if (children->items[i] && find_value(children->items[i]))
+            return true;
+    return false;
+}
+
+static PyObject *has_dense_value(PyObject *self, PyObject *Py_UNUSED(args))
+{
+    return PyBool_FromLong(find_value(handle_of(self)));
+}
+
+static PyObject *is_on_device(PyObject *self, PyObject *Py_UNUSED(args))
+{
+    return PyBool_FromLong(tdi_place_beside(handle_of(self), &(tdict_place){0}) != NULL);
+}
+
+static PyObject *replace_member(PyObject *self, PyObject *args)
+{
+    Py_ssize_t position;
+    PyObject *given;
+    tdict *member;
+    if (!PyArg_ParseTuple(args, "nO", &position, &given) || !to_dict(given, &member) ||
+        !make_known(given))
+        return NULL;
+    return none_unless(tdi_replace_member(handle_of(self), (size_t)position, member));
+}
+
 static bool is_bound_to(const tdict *td, tdict_key key, const tdict_array *value)
 {
     tdict_array bound;
@@ -281,6 +339,11 @@ PyMethodDef dict_entry_methods[] = {{"_get", get, METH_VARARGS, NULL},
                                     {"_has_stack", has_stack, METH_NOARGS, NULL},
                                     {"_has_unplaced_dict", has_unplaced_dict, METH_NOARGS, NULL},
                                     {"_keys", keys, METH_VARARGS, NULL},
+                                    {"_key_count", key_count, METH_NOARGS, NULL},
+                                    {"_last_key", last_key, METH_NOARGS, NULL},
+                                    {"_has_dense_value", has_dense_value, METH_NOARGS, NULL},
+                                    {"_is_on_device", is_on_device, METH_NOARGS, NULL},
+                                    {"_replace_member", replace_member, METH_VARARGS, NULL},
                                     {"_bind", bind_entry, METH_VARARGS, NULL},
                                     {"_bind_json", bind_json, METH_VARARGS, NULL},
                                     {"_bind_all", bind_all, METH_O, NULL},

@@ -1,5 +1,8 @@
 /* write.h and grow.h */
+#include "cost.h"
 #include "dict.h"
+
+#include "dict/handle.h"
 
 static PyObject *write_leaf(PyObject *self, PyObject *args)
 {
@@ -8,8 +11,8 @@ static PyObject *write_leaf(PyObject *self, PyObject *args)
     if (!PyArg_ParseTuple(args, "O&O&", to_key, &at, to_array, &value))
         return NULL;
     tdict *td = handle_of(self);
-    return none_unless(
-        WORK(cost_from(value, leaf_bytes(td, at.key)), &td, 1, tdict_set_(td, at.key, value)));
+    int64_t cost = cost_from(value, entry_cost(td, at.key, NULL));
+    return none_unless(WORK_AT(cost, &td, 1, tdict_set_(td, at.key, value)));
 }
 
 static PyObject *write_leaf_at(PyObject *self, PyObject *args)
@@ -22,18 +25,16 @@ static PyObject *write_leaf_at(PyObject *self, PyObject *args)
         !read_index(index, package.to_index, &rows))
         return NULL;
     tdict *td = handle_of(self);
-    int64_t bytes = indexed_bytes(td, leaf_bytes(td, at.key), rows.index);
-    return none_unless(
-        WORK(cost_from(value, bytes), &td, 1, tdict_set_at_(td, at.key, value, rows.index)));
+    int64_t cost = cost_from(value, entry_cost(td, at.key, &rows.index));
+    return none_unless(WORK_AT(cost, &td, 1, tdict_set_at_(td, at.key, value, rows.index)));
 }
 
 static tdict_status update(tdict *td, tdict *src, const tdict_idx *index, unsigned flags)
 {
     tdict *pair[] = {td, src};
-    if (!index)
-        return WORK(tdict_bytes(td), pair, 2, tdict_update_(pair[0], pair[1], flags));
-    return WORK(indexed_bytes(td, tdict_bytes(td), *index), pair, 2,
-                tdict_update_at_(pair[0], pair[1], *index, flags));
+    return WORK_AT(update_cost(td, src, index), pair, 2,
+                   index ? tdict_update_at_(pair[0], pair[1], *index, flags)
+                         : tdict_update_(pair[0], pair[1], flags));
 }
 
 /* Whether `src` has leaves, and `td` none of them. Only then does tensordict's update_() mind. */
@@ -87,9 +88,9 @@ static tdict_status add_keys(tdict *td, const tdict *src, tdict_idx index)
 /* Keys cannot change without the GIL, so a large write has them added first. */
 static tdict_status add_and_update(tdict *td, tdict *src, tdict_idx index)
 {
-    bool plain = tdict_kind_of(td) == TDICT_DENSE && tdict_kind_of(src) == TDICT_DENSE &&
-                 !tdict_has_non_tensors(src);
-    if (plain && is_large(tdict_bytes(src)) && !add_keys(td, src, index))
+    if (is_large(tdict_bytes(src)) && tdict_kind_of(td) == TDICT_DENSE &&
+        tdict_kind_of(src) == TDICT_DENSE && !tdi_has_kind(td, TDICT_LAZY_STACK) &&
+        !tdict_has_non_tensors(src) && !add_keys(td, src, index))
         return update(td, src, &index, 0);
     return tdict_update_at_(td, src, index, TDICT_ADD_MISSING);
 }
@@ -116,13 +117,14 @@ static PyObject *fill(PyObject *self, PyObject *args)
     if (!PyArg_ParseTuple(args, "O&O&", to_key_or_root, &at, to_scalar, &value))
         return NULL;
     tdict *td = handle_of(self);
-    return none_unless(WORK(leaf_bytes(td, at.key), &td, 1, tdict_fill_(td, at.key, value)));
+    return none_unless(
+        WORK_AT(entry_cost(td, at.key, NULL), &td, 1, tdict_fill_(td, at.key, value)));
 }
 
 static PyObject *zero(PyObject *self, PyObject *Py_UNUSED(args))
 {
     tdict *td = handle_of(self);
-    return none_unless(WORK(tdict_bytes(td), &td, 1, tdict_zero_(td)));
+    return none_unless(WORK_AT(entry_cost(td, TDICT_ROOT, NULL), &td, 1, tdict_zero_(td)));
 }
 
 static PyObject *masked_fill(PyObject *self, PyObject *args)

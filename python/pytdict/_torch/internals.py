@@ -71,6 +71,13 @@ def parent_and_index(sub: Any) -> tuple[Any, Any]:
     return sub._source, sub.idx[0] if len(sub.idx) == 1 else sub.idx
 
 
+def member_at(td: Any, index: Any) -> Any:
+    """The member that `td[index]` is, or None."""
+    is_row = type(index) is int and THEIRS.get(type(td)) is TheirStack and td.stack_dim == 0
+    is_there = is_row and not td._is_vmapped and -len(td.tensordicts) <= index < len(td.tensordicts)
+    return td.tensordicts[index] if is_there else None
+
+
 def walk(value: Any) -> Iterator[Any]:
     """`value` and all that is under it; for a sub-dict, its whole parent."""
     pending = [value]

@@ -19,6 +19,7 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from pytdict import _core
+from pytdict._entries import parts_of
 from pytdict._torch import devices, internals
 from pytdict._torch.handles import LEAVES
 from pytdict._torch.internals import VALUES, TheirDict, TheirStack, TheirSubDict
@@ -68,6 +69,38 @@ def _dims_indexed(index: Any) -> float:
 
 def _is_everything(index: Any) -> bool:
     return type(index) is tuple and not index
+
+
+def _without_paths(source: dict[Any, Any]) -> dict[str, Any] | None:
+    """With nested dicts in place of tuples of keys; None if two keys meet in a value."""
+    nested: dict[str, Any] = {}
+    made = {id(nested)}
+    for key, value in source.items():
+        *path, last = parts_of(key) if _core.is_key(key) else (None,)
+        level = nested
+        for part in path:
+            if part not in level:
+                level[part] = {}
+                made.add(id(level[part]))
+            if id(level := level[part]) not in made:
+                return None
+        if last is None or last in level:
+            return None
+        level[last] = value
+    return nested
+
+
+def _write_directly(td: Any, source: Any, index: Any) -> bool:
+    """For a Python dict, or one member of a stack, where tensordict would visit all of `td`."""
+    if type(td) in internals.THEIRS and _is_sub_dict(td) and _is_everything(index):
+        td, index = internals.parent_and_index(td)
+    if (member := internals.member_at(td, index)) is not None:
+        td, index = member, ()
+    if type(source) is dict:
+        source = _without_paths(source)
+    elif member is None:
+        return False
+    return source is not None and _core.torch_write(td, source, index, 0) is True
 
 
 def _write_stacks(td: Any, source: Any, index: Any, flags: int) -> bool:
@@ -154,6 +187,8 @@ def _write(td: Any, source: Any, index: Any, flags: int, inherited: Callable[[An
         rest = _core.torch_write(td, source, index, flags)
     if rest is True or (rest is None and _write_stacks(td, source, index, flags)):
         return
+    if rest is None and _write_directly(td, source, index):
+        return
     if _only_needs_autograd(td, source, index, flags):
         inherited(source)
         return
@@ -174,6 +209,8 @@ def set_item(td: Any, index: Any, value: Any) -> None:
             rows = spelled_out(index, td.ndim) if isinstance(index, tuple) else index
             _write(td, value, rows, 0, lambda part: inherited(td, index, part))
     elif _core.torch_set(td, index, value) is None:
+        if _is_sub_dict(td) and _write_entry(td, index, value, ()):
+            return
         with undoable(td, {index: value}) if _is_sub_dict(td) else _NO_UNDO:
             inherited(td, index, value)
 
@@ -267,6 +304,11 @@ def copy_at_(td: Any, tensordict: Any, idx: Any, *args: Any, **kwargs: Any) -> A
         return inherited(td, tensordict, idx, *args, **kwargs)
 
 
+def _write_entry(td: Any, key: Any, value: Any, index: Any) -> bool:
+    is_simple = type(value) is torch.Tensor and _core.is_key(key)
+    return is_simple and _write_directly(td, {key: value}, index)
+
+
 def _one_entry(td: Any, key: Any, value: Any, index: Any = ()) -> Any:
     """One tensor's own write is whole or nothing already."""
     is_one = isinstance(_core.torch_get(td, key), torch.Tensor) and is_basic(index)
@@ -281,6 +323,8 @@ def set_(td: Any, key: Any, item: Any, **kwargs: Any) -> Any:
     if is_dynamo_compiling():
         return inherited(td, key, item, **kwargs)
     if _core.torch_write_leaf(_core.torch_get(td, key), item):
+        return td
+    if _is_sub_dict(td) and _write_entry(td, key, item, ()):
         return td
     with _one_entry(td, key, item):
         return inherited(td, key, item, **kwargs)
@@ -306,6 +350,8 @@ def set_at_(td: Any, key: Any, value: Any, index: Any, **kwargs: Any) -> Any:
         return inherited(td, key, value, index, **kwargs)
     is_simple = type(key) is str and type(value) is torch.Tensor and not kwargs
     if is_simple and _core.torch_write(td, {key: value}, index, 0) is True:
+        return td
+    if not kwargs and _write_entry(td, key, value, index):
         return td
     with _one_entry(td, key, value, index):
         return inherited(td, key, value, index, **kwargs)
@@ -367,7 +413,8 @@ def zero_(td: Any) -> Any:
     """Zero every leaf."""
     if is_dynamo_compiling():
         return td._their_class.zero_(td)
-    leaves = _leaves(td)
+    member = internals.member_at(*internals.parent_and_index(td)) if _is_sub_dict(td) else None
+    leaves = _leaves(td if member is None else member)
     if leaves is not None and _core.torch_zero(leaves):
         return td
     is_sure = leaves is not None and _core.torch_kinds(leaves, []) is not None

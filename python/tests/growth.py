@@ -1,0 +1,48 @@
+"""Counting the pages that a call reads or writes, which shows a walk in C as well as in Python."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+SIZE = 4000
+_ANONYMOUS = re.compile(r"^\S+ rw-p 0+ 00:00 0 .*?^Referenced: +(\d+)", re.MULTILINE | re.DOTALL)
+
+
+def kilobytes_touched(code, names):
+    compiled = compile(code, "", "exec")
+    exec(compiled, names)
+    Path("/proc/self/clear_refs").write_text("1")
+    exec(compiled, names)
+    return sum(map(int, _ANONYMOUS.findall(Path("/proc/self/smaps").read_text())))
+
+
+def dicts_of(size, package, zeros):
+    make = package.TensorDict
+    lazy = package.lazy_stack([make({"x": zeros(4), "n": {"x": zeros(4)}}) for _ in range(size)])
+    wide = make({f"k{i}": zeros(4) for i in range(size)}, [4])
+    return {
+        "z": zeros(4),
+        "row": make({"x": zeros(4)}),
+        "lazy": lazy,
+        "lazy_row": lazy._get_sub_tensordict(5),
+        "wide": wide,
+        "wide_row": wide._get_sub_tensordict(1),
+        "nested": make({f"k{i}": {"x": zeros(4)} for i in range(size)}, [4]),
+    }
+
+
+def calls_that_grow(calls, package, zeros):
+    """Those that touch half as much more of a large dict as a walk over it in C does."""
+    small, large = dicts_of(8, package, zeros), dicts_of(SIZE, package, zeros)
+
+    def growth(code):
+        return kilobytes_touched(code, large) - kilobytes_touched(code, small)
+
+    try:
+        walk = growth("nested.bytes()")
+    except OSError:
+        walk = 0
+    if walk < SIZE // 4:
+        pytest.skip("this system does not say which small pages were touched")
+    return [code for code in calls if all(growth(code) > SIZE // 8 for _ in range(3))]

@@ -1,0 +1,50 @@
+"""A small call costs what it reaches, however large the rest of the dict is."""
+
+import numpy as np
+import pytdict
+import pytest
+from growth import calls_that_grow
+from pytdict import TensorDict, lazy_stack
+
+CALLS = """
+lazy[5] = row
+lazy[5:7] = {'n': {'x': z}}
+lazy.update_at_(row, [5, 6])
+lazy.set_at_(('n', 'x'), z, 5)
+lazy.get_at('x', 5)
+lazy_row['x'] = z
+lazy_row.zero_()
+wide.is_empty(), len(wide.keys())
+wide['new'] = z; wide.popitem()
+nested.is_empty()
+nested['new'] = z; nested.popitem()
+nested.set_(('k5', 'x'), z)
+nested.set_at_(('k5', 'x'), 1, 2)
+nested.fill_('k5', 1)
+nested.update_({'k5': {'x': z}})
+nested.update({'k5': {'x': z}}, inplace=True)
+nested[1] = {('k5', 'x'): 3}
+""".strip().splitlines()
+
+
+def test_small_calls_touch_no_more_of_a_large_dict():
+    TensorDict({"a": np.ones(1)}).to("ram")  # from now on, any leaf may be on a device
+    assert calls_that_grow(CALLS, pytdict, np.zeros) == []
+
+
+def test_keys_are_found_after_many_were_added_and_popped():
+    td = TensorDict(dict.fromkeys("abcdefghijkl", 0))
+    for i in range(200):
+        td[f"k{i}"], td["last"] = i, -i
+        assert [td.popitem(), td.popitem()] == [("last", -i), (f"k{i}", i)]
+        assert f"k{i}" not in td.copy().set("other", 1)
+    assert [td.popitem()[0] for _ in range(len(td.keys()))] == list("lkjihgfedcba")
+    with pytest.raises(KeyError, match="empty"):
+        td.popitem()
+
+
+def test_a_dict_is_empty_without_a_value_that_every_member_has():
+    assert TensorDict({"n": {"m": {}}}).is_empty()
+    assert not TensorDict({"e": {}, "n": {"text": "t"}}).is_empty()
+    assert TensorDict({"s": lazy_stack([{"a": 1}, {"b": 1}])}).is_empty()
+    assert not TensorDict({"s": lazy_stack([{"a": 1}, {"a": 1}])}).is_empty()
