@@ -23,6 +23,9 @@ static tdict_status check_leaf_ranks(const pairing *how, tdict_shape dst, int ds
     if (added &&
         (how->lined_up || (added > 0 && src_batch_rank && added + src_batch_rank > dst_batch_rank)))
         return tdi_not_lined_up(dst, src);
+    if (how->plan->same_shapes && tdi_numel(dst) != tdi_numel(src))
+        return tdi_fail(TDICT_E_SHAPE, "cannot write shape %s into shape %s", TDI_SHOW(src),
+                        TDI_SHOW(dst));
     return TDICT_OK;
 }
 
@@ -71,10 +74,11 @@ static tdict_status check_keys_are_in(const tdi_table *table, const tdi_table *o
     return TDICT_OK;
 }
 
-static TDI_NOINLINE tdict_status check_same_keys(const tdi_table *into, const tdi_table *out_of)
+static TDI_NOINLINE tdict_status check_same_keys(const tdi_table *into, const tdi_table *out_of,
+                                                 bool skip_missing)
 {
     TDI_TRY(check_keys_are_in(into, out_of, "the source lacks this key, and must have them all"));
-    if (into->live == out_of->live)
+    if (skip_missing || into->live == out_of->live)
         return TDICT_OK;
     return check_keys_are_in(out_of, into, "there is no room for this key; tdict_exclude() it");
 }
@@ -100,7 +104,7 @@ TDI_INLINE tdict_status pair_dense(const pairing *how, const tdi_cursor *dst, co
     if (plan->tolerance && into->live != out_of->live)
         return tdi_fail(TDICT_E_KEY, "the keys differ");
     if (TDI_UNLIKELY(plan->same_keys))
-        TDI_TRY(check_same_keys(into, out_of));
+        TDI_TRY(check_same_keys(into, out_of, plan->skip_missing));
     TDI_EACH_ENTRY (from, out_of) {
         const tdi_field *field = from->field;
         const tdi_entry *to = tdi_table_match(into, field, (size_t)(from - out_of->entries));
@@ -152,7 +156,7 @@ static tdict_status pair_by_slices(const pairing *how, const tdi_cursor *dst, co
     int64_t count = stack->map->size[dim],
             length = dim < other->map->rank ? other->map->size[dim] : -1;
     int64_t slices = stacked_source ? length : count, sources = stacked_source ? count : length;
-    if (length < 0 || (sources != slices && sources != 1))
+    if (length < 0 || (sources != slices && (sources != 1 || how->plan->same_shapes)))
         return tdi_fail(TDICT_E_SHAPE, "cannot write batch size %s into batch size %s",
                         TDI_SHOW(tdi_cursor_batch(src)), TDI_SHOW(tdi_cursor_batch(dst)));
     if (!slices) { /* nothing to write, but keys and shapes are still checked */

@@ -1,6 +1,7 @@
 /* From pairs of leaves to jobs for the copy engine. */
 #include "dict/plan.h"
 
+#include "dict/lossless.h"
 #include "kernel/compare.h"
 
 /* Jobs point into tables of picks, whose maps may be gone before the plan runs. */
@@ -147,6 +148,8 @@ tdict_status tdi_plan_leaf(tdi_pending *plan, const tdi_leaf *dst, const tdi_lea
                             d, TDI_SHOW(tdi_leaf_shape(dst)));
     if (tdi_leaf_is_text(dst))
         return plan->without_text ? TDICT_OK : plan_text(plan, dst, src);
+    if (dst->dtype != src->dtype && plan->same_values)
+        TDI_TRY(tdi_check_lossless(dst->dtype, src));
     if (dst->dtype == src->dtype && tdi_leaf_is_row_major(dst) && tdi_leaf_is_row_major(src))
         return tdi_queue_add_run(&plan->queue, dst->base + dst->offset, alias_of(dst, src),
                                  src->base + src->offset, alias_of(src, dst),

@@ -22,6 +22,12 @@ _IN_PLACE_OPERATORS = "add sub mul truediv div floordiv mod pow and or xor lshif
 _WRITERS = {"__setitem__", *(f"__i{name}__" for name in _IN_PLACE_OPERATORS.split())}
 # These end in an underscore, but change only how a tensor is seen.
 _HARMLESS = {"requires_grad_", "detach_", "squeeze_", "unsqueeze_", "t_", "transpose_"}
+# These update the running statistics that they are given, if their sixth argument is true.
+_NORMS = {
+    "batch_norm": "training",
+    "native_batch_norm": "training",
+    "instance_norm": "use_input_stats",
+}
 
 
 def _tensors_in(value: Any) -> Iterator[Any]:
@@ -30,6 +36,17 @@ def _tensors_in(value: Any) -> Iterator[Any]:
             yield from _tensors_in(item)
     elif isinstance(value, torch.Tensor):
         yield value
+
+
+def _written_in_passing(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """By a layer, whose name does not say so."""
+    name = getattr(func, "__name__", "")
+    if name in ("embedding", "embedding_bag") and kwargs.get("max_norm") is not None:
+        return [args[1]]
+    if name not in _NORMS or not (args[5] if len(args) > 5 else kwargs.get(_NORMS[name])):
+        return []
+    given = args[1:3] if func is getattr(torch.nn.functional, name, None) else args[3:5]
+    return [*given, kwargs.get("running_mean"), kwargs.get("running_var")]
 
 
 def _written_by(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Any]:
@@ -60,6 +77,10 @@ class ReadOnlyTensor(torch.Tensor):
         name = getattr(func, "__name__", "")
         if any(isinstance(tensor, cls) for tensor in _written_by(name, args, kwargs)):
             raise RuntimeError("the leaf is read-only; clone() it, or open its file to write")
+        if any(isinstance(tensor, cls) for tensor in _written_in_passing(func, args, kwargs)):
+            raise RuntimeError(
+                f"{name} would update a read-only leaf; clone() it, or for a norm call eval()"
+            )
         with torch._C.DisableTorchFunctionSubclass():
             result = func(*args, **kwargs)
             if torch.compiler.is_dynamo_compiling():  # which cannot ask what aliases what
