@@ -130,6 +130,8 @@ lib_libtdict_core_la_SOURCES = \
 	lib/dict/tensor_move.c \
 	lib/dict/text.c \
 	lib/dict/text.h \
+	lib/dict/text_cells.c \
+	lib/dict/text_cells.h \
 	lib/dict/text_writes.c \
 	lib/dict/tiers.c \
 	lib/dict/transfer.c \

@@ -33,6 +33,7 @@ test_programs = \
 	tests/test_stack \
 	tests/test_sub_dict \
 	tests/test_non_tensor \
+	tests/test_long_text \
 	tests/test_lock \
 	tests/test_inspect \
 	tests/test_limits \
@@ -121,6 +122,7 @@ tests_libreplay_la_SOURCES = tests/replay_support.c tests/replay_support.h
 tests_libparcel_la_SOURCES = tests/parcel_support.c tests/parcel_support.h
 tests_test_parcel_LDADD = tests/libparcel.la tests/libboard.la $(LDADD)
 tests_test_parcel_sources_LDADD = tests/libparcel.la tests/libboard.la $(LDADD)
+tests_test_long_text_LDADD = tests/libparcel.la tests/libboard.la $(LDADD)
 tests_test_shield_LDADD = tests/libparcel.la tests/libboard.la $(LDADD)
 tests_test_pool_LDADD = tests/libpool.la $(LDADD)
 tests_test_pool_map_LDADD = tests/libpool.la $(LDADD)

@@ -354,7 +354,7 @@ START_TEST(non_tensor_entries_grow)
     tdict *td = MADE(tdict_clone, noted(0, "0"), place);
     OK(tdict_extend_(td, noted(1, "1")));
     OK(tdict_extend_(td, noted(1, "1")));
-    ASSERT_NOTE(td, "1");
+    ASSERT_NOTE(td, "[1,1]");
     OK(tdict_extend_(td, noted(1, "2")));
     tdict *earlier = MADE(tdict_shallow_copy, td);
     OK(tdict_extend_(td, noted(2, "[3,\"longer than a cell\"]")));

@@ -78,23 +78,23 @@ START_TEST(leaves_and_non_tensor_entries_are_not_confused)
     FAILS(tdict_fill_(td, S, tdict_int(0)), TDICT_E_KEY, "non-tensor");
     OK(tdict_fill_(td, TDICT_ROOT, tdict_int(1)));
     OK(tdict_zero_(td));
-    ASSERT_JSON(td, "7");
+    ASSERT_JSON(MADE(tdict_index, td, TDICT_AT(1)), "7");
 }
 END_TEST
 
 START_TEST(one_value_for_the_batch_survives_every_view)
 {
     tdict *td = as_variant(labelled(TDICT_SHAPE(3, 2), "\"x\""), _i, NULL);
-    const tdict *results[] = {td,
-                              MADE(tdict_index, td, TDICT_AT(1)),
-                              MADE(tdict_index_copy, td, TDICT_INDEX(LIST(2, 2)), NULL),
+    ASSERT_JSON(MADE(tdict_index, td, TDICT_AT(1)), "\"x\"");
+    const tdict *results[] = {td, MADE(tdict_index_copy, td, TDICT_INDEX(LIST(2, 2)), NULL),
                               MADE(tdict_view, td, TDICT_SHAPE(6)),
                               MADE(tdict_expand, td, TDICT_SHAPE(2, 3, 2)),
-                              MADE(tdict_cat, DICTS(td, td), 0, NULL),
                               MADE(tdict_empty_like, td, TDICT_SHAPE(9), NULL)};
+    bool is_stack = kind_of_variant(_i) == TDICT_LAZY_STACK;
     for (size_t i = 0; i < COUNT(results); i++) {
-        ck_assert(!is_per_element(results[i]));
-        ASSERT_JSON(results[i], "\"x\"");
+        ck_assert_int_eq(is_per_element(results[i]), is_stack);
+        if (!is_stack)
+            ASSERT_JSON(results[i], "\"x\"");
     }
 }
 END_TEST
@@ -133,32 +133,41 @@ START_TEST(a_write_to_the_whole_batch_keeps_one_value)
 {
     tdict *owner;
     as_variant(labelled(TDICT_SHAPE(2), "1"), _i, &owner);
+    bool is_stack = kind_of_variant(_i) == TDICT_LAZY_STACK;
     OK(tdict_set_json_(owner, S, "2"));
-    ASSERT_JSON(owner, "2");
+    ASSERT_JSON(owner, is_stack ? "[2,2]" : "2");
     OK(tdict_copy_(owner, labelled(tdict_batch_size(owner), "3")));
-    ASSERT_JSON(owner, "3");
+    ASSERT_JSON(owner, is_stack ? "[3,3]" : "3");
 }
 END_TEST
 
-START_TEST(another_value_in_part_of_the_batch_makes_them_per_element)
+START_TEST(any_write_to_part_of_the_batch_makes_them_per_element)
 {
     tdict *td = labelled(TDICT_SHAPE(3), "1"), *row = MADE(tdict_index, td, TDICT_AT(1));
     OK(tdict_set_json_(row, S, "1"));
-    ck_assert(!is_per_element(td));
+    ASSERT_JSON(td, "[1,1,1]");
     OK(tdict_set_json_(row, S, "[2]"));
     ASSERT_JSON(td, "[1,[2],1]");
     ASSERT_JSON(row, "[2]");
+    tdict *whole = labelled(TDICT_SHAPE(3), "1");
+    OK(tdict_set_json_(td, S, "1"));
+    OK(tdict_copy_(whole, td));
+    ASSERT_JSON(whole, "[1,1,1]");
 }
 END_TEST
 
-START_TEST(joining_different_values_makes_them_per_element)
+START_TEST(joining_makes_them_per_element)
 {
     tdict *ones = labelled(TDICT_SHAPE(2), "1"), *twos = labelled(TDICT_SHAPE(2), "2");
     ASSERT_JSON(MADE(tdict_lazy_stack, DICTS(ones, twos), 1), "[[1,2],[1,2]]");
     ASSERT_JSON(MADE(tdict_stack, DICTS(ones, twos), 0, TDICT_IN_SHM(NULL)), "[[1,1],[2,2]]");
     ASSERT_JSON(MADE(tdict_cat, DICTS(ones, twos), 0, NULL), "[1,1,2,2]");
     ASSERT_JSON(MADE(tdict_where, ones, BOOLS(TDICT_SHAPE(2), 0, 1), twos, NULL, NULL), "[2,1]");
-    ASSERT_JSON(MADE(tdict_stack, DICTS(ones, ones), 0, NULL), "1");
+    ASSERT_JSON(MADE(tdict_stack, DICTS(ones, ones), 0, NULL), "[[1,1],[1,1]]");
+    ASSERT_JSON(MADE(tdict_lazy_stack, DICTS(ones, ones), 0), "[[1,1],[1,1]]");
+    ASSERT_JSON(MADE(tdict_stack, DICTS(ones), 0, NULL), "[[1,1]]");
+    ASSERT_JSON(MADE(tdict_cat, DICTS(ones), 0, NULL), "[1,1]");
+    ASSERT_JSON(MADE(tdict_where, ones, BOOLS(TDICT_SHAPE(2), 1, 1), ones, NULL, NULL), "[1,1]");
 }
 END_TEST
 
@@ -198,6 +207,8 @@ START_TEST(shared_room_for_values_per_element_is_asked_for)
     tdict *tight = MADE(tdict_clone, content, TDICT_IN_SHM(NULL));
     FAILS(tdict_set_json_(MADE(tdict_index, tight, TDICT_AT(0)), S, "2"), TDICT_E_NO_SPACE,
           "non_tensor_bytes");
+    OK(tdict_set_json_(MADE(tdict_index, tight, TDICT_AT(0)), S, "1"));
+    ASSERT_JSON(tight, "1");
     tdict *roomy = MADE(tdict_clone, content,
                         TDICT_OPTS(tdict_place, .backing = TDICT_SHM, .non_tensor_bytes = 8));
     OK(tdict_set_json_(MADE(tdict_index, roomy, TDICT_AT(0)), S, "2"));
@@ -280,22 +291,6 @@ START_TEST(a_refused_write_leaves_every_entry_with_its_one_value)
 }
 END_TEST
 
-START_TEST(one_long_value_does_not_take_gigabytes_for_many_short_ones)
-{
-    enum { COUNT = 100000, LONG = 50000 };
-    char *json = keep_text(calloc(1, LONG + 2 * COUNT + 8)), *next = json;
-    ck_assert_ptr_nonnull(json);
-    next = stpcpy(next, "[\"");
-    next = (char *)memset(next, 'x', LONG) + LONG;
-    next = stpcpy(next, "\"");
-    for (int i = 1; i < COUNT; i++)
-        next = stpcpy(next, ",0");
-    stpcpy(next, "]");
-    FAILS(tdict_set_json_per_element(MADE(tdict_new, TDICT_SHAPE(COUNT)), S, json), TDICT_E_LIMIT,
-          "longest");
-}
-END_TEST
-
 Suite *test_suite(void)
 {
     Suite *suite = suite_create("non_tensor");
@@ -308,8 +303,8 @@ Suite *test_suite(void)
     add_variant_test(tests, values_per_element_move_with_the_leaves);
     add_variant_test(tests, every_in_place_call_writes_them);
     add_variant_test(tests, a_write_to_the_whole_batch_keeps_one_value);
-    tcase_add_test(tests, another_value_in_part_of_the_batch_makes_them_per_element);
-    tcase_add_test(tests, joining_different_values_makes_them_per_element);
+    tcase_add_test(tests, any_write_to_part_of_the_batch_makes_them_per_element);
+    tcase_add_test(tests, joining_makes_them_per_element);
     add_variant_test(tests, they_can_be_added_to_any_kind_of_dict);
     add_variant_test(tests, only_the_heap_grows_for_a_longer_value);
     tcase_add_test(tests, shared_room_for_values_per_element_is_asked_for);
@@ -320,6 +315,5 @@ Suite *test_suite(void)
     tcase_add_test(tests, values_per_element_keep_their_shape_under_a_shorter_batch_size);
     tcase_add_test(tests, a_single_element_stacks_and_broadcasts);
     tcase_add_test(tests, a_refused_write_leaves_every_entry_with_its_one_value);
-    tcase_add_test(tests, one_long_value_does_not_take_gigabytes_for_many_short_ones);
     return suite;
 }

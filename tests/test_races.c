@@ -240,6 +240,42 @@ START_TEST(a_row_is_written_before_it_can_be_drawn)
 }
 END_TEST
 
+/* Non-tensor entries */
+
+enum { NOTE_ROWS = 8, NOTE_STEPS = 500, LONGEST_NOTE = 300 };
+#define NOTE TDICT_KEY("note")
+
+static tdict *noted;
+
+/* Thread 0 writes to the whole batch, and the others to a row. A note is one letter, repeated. */
+static void write_and_read_notes(int number)
+{
+    AUTO tdict *part = NULL;
+    AUTO tdict *row = NULL;
+    MUST(tdict_index(noted, number ? TDICT_AT(number) : TDICT_RANGE(0, NOTE_ROWS), &part));
+    MUST(tdict_index(noted, TDICT_AT(1), &row));
+    for (int step = 0; step < NOTE_STEPS; step++) {
+        char note[LONGEST_NOTE + 1] = {0}, *seen;
+        memset(note, 'a' + number, 1 + (size_t)step % LONGEST_NOTE);
+        MUST(tdict_set_string_(part, NOTE, note));
+        AUTO tdict *copy = NULL;
+        MUST(tdict_clone(row, NULL, &copy));
+        MUST(tdict_get_string(copy, NOTE, &seen));
+        REQUIRE(strspn(seen, (char[]){*seen, '\0'}) == strlen(seen), "a torn note: %s", seen);
+        tdict_string_free(seen);
+    }
+}
+
+START_TEST(threads_write_and_read_one_non_tensor_entry)
+{
+    OK(tdict_new(TDICT_SHAPE(NOTE_ROWS), &noted));
+    OK(tdict_set_string(noted, NOTE, "a"));
+    start_threads(write_and_read_notes, 3);
+    join_threads(3);
+    tdict_release(noted);
+}
+END_TEST
+
 /* Pools */
 
 enum { WORKERS = 3, POOL_ROWS = 10, POOL_STEPS = 500 };
@@ -386,6 +422,7 @@ Suite *test_suite(void)
     TCase *tests = add_case(suite, "threads");
     tcase_add_loop_test(tests, writers_and_readers_share_a_board_handle, 1, 3);
     tcase_add_test(tests, writers_samplers_updaters_and_checkpoints_share_a_replay_handle);
+    tcase_add_test(tests, threads_write_and_read_one_non_tensor_entry);
     tcase_add_test(tests, a_row_is_written_before_it_can_be_drawn);
     tcase_add_loop_test(tests, runs_and_maps_see_the_owners_writes_and_show_their_own, SLEEPING,
                         SPINNING + 1);

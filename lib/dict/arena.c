@@ -2,31 +2,28 @@
 
 #include "dict/format.h"
 #include "dict/lock.h"
-#include "dict/text.h"
+#include "dict/text_cells.h"
 
 typedef struct layout {
     const tdict_place *place;
     int64_t size;
+    bool overflows;
 } layout;
 
-/* In private memory, cells stay outside the arena so that they can grow. */
-static tdict_status lay_out_text(const layout *self, tdi_text *text, int64_t *bytes)
+/* In private memory, values stay outside the arena so that they can grow. */
+static int64_t lay_out_text(layout *self, tdi_text *text)
 {
     uint64_t asked = self->place->non_tensor_bytes;
     if (asked) {
-        text->planned_per_element = true;
-        text->planned_width = TDI_MAX(text->planned_width, tdi_text_width_for(asked));
+        text->per_element = true;
+        text->cells.width = TDI_MAX(text->cells.width, tdi_width_for(asked));
     }
-    *bytes = 0;
     if (!tdi_is_mapped(self->place->backing))
-        return tdi_text_grow(text, text->planned_width, text->planned_per_element);
-    if (!asked)
-        text->planned_width = TDI_MAX(text->planned_width, TDI_SMALLEST_FIXED_CELL);
-    text->planned_offset = self->size;
-    if (__builtin_mul_overflow(tdi_text_cells(text->count, text->planned_per_element),
-                               text->planned_width, bytes))
-        *bytes = INT64_MAX;
-    return TDICT_OK;
+        return 0;
+    tdi_cells_choose(text, asked ? 0 : TDI_SMALLEST_CELL);
+    text->offset = self->size;
+    self->overflows |= text->cells.overflow != 0;
+    return tdi_cells_bytes(text);
 }
 
 /* Offsets count from the start of the data, in the order in which the tree is written. */
@@ -46,22 +43,12 @@ static tdict_status lay_out(layout *self, tdict *td)
         if (entry->field->kind == TDICT_LEAF)
             entry->offset = self->size;
         else
-            TDI_TRY(lay_out_text(self, tdi_text_of(entry->storage), &bytes));
+            bytes = lay_out_text(self, tdi_text_of(entry->storage));
         if (bytes > TDI_MAX_BYTES - self->size)
             return tdi_fail(TDICT_E_LIMIT, "the dict is too large to address");
         self->size = TDI_ROUND_UP(self->size + bytes, TDI_ALIGNMENT);
     }
     return TDICT_OK;
-}
-
-static void settle_text(tdi_text *text, tdi_storage *arena, int64_t data_offset)
-{
-    const char *value = text->storage.base;
-    size_t length = strlen(value);
-    char *cells = arena->base + data_offset + text->planned_offset;
-    for (int64_t i = 0; length && i < tdi_text_cells(text->count, text->planned_per_element); i++)
-        memcpy(cells + i * text->planned_width, value, length + 1);
-    tdi_text_settle(text, arena, data_offset);
 }
 
 /* Returns the number of references to the arena that the leaves now need. */
@@ -78,7 +65,8 @@ static size_t settle(tdict *td, tdi_storage *arena, int64_t data_offset)
             entry->offset += data_offset;
             leaves++;
         } else if (entry->field->kind == TDICT_NON_TENSOR && data_offset) {
-            settle_text(tdi_text_of(entry->storage), arena, data_offset);
+            tdi_text *text = tdi_text_of(entry->storage);
+            tdi_cells_settle(text, arena, data_offset + text->offset);
         }
     }
     td->table->latest = arena;
@@ -137,7 +125,7 @@ tdict_status tdi_arena_lay_out(tdict *sketch, const tdict_place *where, tdi_buff
     /* Nobody can attach to private memory, so it needs no header. */
     if (!tdi_is_mapped(where->backing))
         return TDICT_OK;
-    tdi_header header = {.version = TDI_FORMAT_VERSION};
+    tdi_header header = {.version = data.overflows ? TDI_VERSION_OF_OVERFLOW : 1};
     memcpy(header.magic, TDI_MAGIC, sizeof header.magic);
     tdi_buffer_extend(head, sizeof header);
     TDI_TRY(tdi_tree_encode(sketch, head));

@@ -57,10 +57,10 @@ static tdict_status rebatch_dense(const tdict *td, tdict_shape batch, tdict **ou
         tdi_leaf leaf;
         tdi_value value;
         TDI_TRY(tdi_value_of_entry(td, entry, &leaf, &value));
-        tdi_name text;
+        TDI_AUTO_VALUE tdi_text_value text = {0};
         if (value.leaf && tdi_is_one_private_value(&leaf)) { /* it has no dims of its own to keep */
             text = tdi_text_at(tdi_text_of(leaf.storage), 0);
-            value = (tdi_value){.text = &text};
+            value = (tdi_value){.text = &text.json};
         }
         TDI_TRY(
             tdi_in_name(tdi_bind_here(NULL, copy, entry->field->name, &value), entry->field->name));

@@ -38,8 +38,8 @@ static tdict_status bind_leaf(tdi_edit *edit, tdict *td, tdi_name name, const td
     const tdi_leaf *leaf = value->leaf;
     tdi_leaf made;
     if (leaf && must_remake_text(leaf, tdi_batch(td))) {
-        tdi_name text = tdi_text_at(tdi_text_of(leaf->storage), 0);
-        return bind_leaf(edit, td, name, &(tdi_value){.text = &text});
+        TDI_AUTO_VALUE tdi_text_value text = tdi_text_at(tdi_text_of(leaf->storage), 0);
+        return bind_leaf(edit, td, name, &(tdi_value){.text = &text.json});
     }
     if (!leaf) {
         tdi_dims shape;
@@ -101,13 +101,13 @@ static tdict_status bind_in_member(tdi_edit *edit, tdict *stack, int64_t positio
 static tdict_status bind_in_stack(tdi_edit *edit, tdict *stack, tdict_key key, tdi_value value)
 {
     TDI_AUTO_DICT tdict *fitted = NULL;
-    tdi_name text;
+    TDI_AUTO_VALUE tdi_text_value text = {0};
     if (value.dict) {
         TDI_TRY(tdi_fit_under(stack, value.dict, &fitted));
         value.dict = fitted;
     } else if (value.leaf && must_remake_text(value.leaf, tdi_batch(stack))) {
         text = tdi_text_at(tdi_text_of(value.leaf->storage), 0);
-        value = (tdi_value){.text = &text};
+        value = (tdi_value){.text = &text.json};
     } else if (value.leaf) {
         TDI_TRY(tdi_check_starts_with(tdi_leaf_shape(value.leaf), tdi_batch(stack)));
     }

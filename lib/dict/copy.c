@@ -78,7 +78,7 @@ tdict_status tdict_empty_like(const tdict *td, tdict_shape batch_size, const tdi
 {
     TDI_RESULT(out);
     TDI_REQUIRE(td);
-    tdi_sketching how = {0};
+    tdi_sketching how = {.text = TDI_ANY_TEXT};
     if (batch_size.rank != td->map.rank || (batch_size.rank && !batch_size.dims)) {
         TDI_TRY(replace_batch(&how, td, batch_size));
     } else if (!tdi_same_shape(batch_size, tdi_batch(td))) {
@@ -152,7 +152,7 @@ tdict_status tdict_cat(tdict *const *parts, size_t count, int dim, const tdict_p
         return tdi_fail(TDICT_E_ARG, "there are no dicts to join");
     tdi_dims head;
     TDI_TRY(joined_head(parts, count, &dim, &head));
-    tdi_sketching how = {.dense = true, .uncommon_keys = TDI_REFUSE_KEY};
+    tdi_sketching how = {.dense = true, .joins = true, .uncommon_keys = TDI_REFUSE_KEY};
     tdi_sketch_head(&how, parts[0], tdi_dims_shape(&head));
     MAKING(made);
     TDI_TRY(tdi_sketch(parts[0], NULL, &how, &made.td));
@@ -249,7 +249,8 @@ tdict_status tdict_where(const tdict *td, const tdict_array *condition, const td
     TDI_MAP(when_false);
     TDI_TRY(tdi_mask_to_map(tdi_batch(td), condition, true, &when_true));
     TDI_TRY(tdi_mask_to_map(tdi_batch(td), condition, false, &when_false));
-    tdi_sketching how = {.dense = true, .uncommon_keys = pad ? TDI_KEEP_KEY : TDI_REFUSE_KEY};
+    tdi_sketching how = {
+        .dense = true, .joins = true, .uncommon_keys = pad ? TDI_KEEP_KEY : TDI_REFUSE_KEY};
     MAKING(made);
     TDI_TRY(tdi_sketch(td, NULL, &how, &made.td));
     TDI_TRY(tdi_sketch_merge(made.td, other, &how));

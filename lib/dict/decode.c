@@ -3,7 +3,7 @@
 #include "dict/edit.h"
 #include "dict/format.h"
 #include "dict/lock.h"
-#include "dict/text.h"
+#include "dict/text_cells.h"
 
 #include <inttypes.h>
 
@@ -15,6 +15,7 @@ typedef struct decoder {
     tdi_get_bytes_fn *get_cells;
     int64_t data_offset, data_bytes;
     int64_t data_used;
+    unsigned known_flags;
     tdi_field_block *fields;
 } decoder;
 
@@ -44,7 +45,7 @@ static tdict_status take_item(decoder *self, item *out)
     out->dims = tdi_shape(out->record.rank, (const int64_t *)dims);
     out->key.length = out->record.key_bytes;
     TDI_TRY(take(self, out->key.length, &out->key.text));
-    if (out->record.flags & ~(TDI_RECORD_NAMED | TDI_RECORD_PER_ELEMENT))
+    if (out->record.flags & ~self->known_flags)
         return damaged("unknown flags 0x%x", out->record.flags);
     return tdi_shape_check(out->dims, 1);
 }
@@ -73,27 +74,45 @@ static tdict_status claim(decoder *self, uint64_t offset, int64_t count, uint64_
     return TDICT_OK;
 }
 
+static tdict_status take_cells(decoder *self, const tdi_record *record, tdi_cells *out)
+{
+    uint64_t width = record->cell_bytes;
+    if (!width || width % TDI_RECORD_ALIGNMENT || width > INT64_MAX)
+        return damaged("a cell of %" PRIu64 " bytes", width);
+    *out = (tdi_cells){(int64_t)width, (int64_t)width, 0};
+    if (!(record->flags & TDI_RECORD_OVERFLOWS))
+        return TDICT_OK;
+    const char *at;
+    tdi_overflow_record overflow;
+    TDI_TRY(take(self, sizeof overflow, &at));
+    memcpy(&overflow, at, sizeof overflow);
+    if (!(record->flags & TDI_RECORD_PER_ELEMENT) || width < TDI_SMALLEST_CELL ||
+        (overflow.bytes | overflow.longest) % TDI_RECORD_ALIGNMENT || !overflow.longest ||
+        overflow.longest > overflow.bytes || overflow.bytes > INT64_MAX)
+        return damaged("an overflow area of %" PRIu64 " bytes for values of up to %" PRIu64,
+                       overflow.bytes, overflow.longest);
+    out->longest = TDI_MAX(out->width, (int64_t)overflow.longest);
+    out->overflow = (int64_t)overflow.bytes;
+    return TDICT_OK;
+}
+
 static tdict_status decode_text(decoder *self, const tdi_record *record, int64_t count,
                                 tdi_storage **out)
 {
-    bool per_element = record->flags & TDI_RECORD_PER_ELEMENT;
-    if (!record->cell_bytes || record->cell_bytes % TDI_RECORD_ALIGNMENT)
-        return damaged("a cell of %" PRIu64 " bytes", record->cell_bytes);
-    TDI_TRY(claim(self, record->offset, tdi_text_cells(count, per_element), record->cell_bytes));
-    TDI_TRY(tdi_text_new((tdi_name){"", 0}, count, out));
+    TDI_TRY(tdi_text_new(TDI_NO_JSON, count, out));
     tdi_text *text = tdi_text_of(*out);
-    text->planned_offset = (int64_t)record->offset;
-    text->planned_width = (int64_t)record->cell_bytes;
-    text->planned_per_element = per_element;
+    text->per_element = record->flags & TDI_RECORD_PER_ELEMENT;
+    TDI_TRY(take_cells(self, record, &text->cells));
+    TDI_TRY(claim(self, record->offset, tdi_cells_bytes(text), 1));
+    text->offset = (int64_t)record->offset;
     if (!self->get_cells) {
-        tdi_text_settle(text, self->arena, self->data_offset);
+        tdi_cells_settle(text, self->arena, self->data_offset + text->offset);
         return TDICT_OK;
     }
     TDI_AUTO_STORAGE tdi_storage *cells = NULL;
-    TDI_TRY(self->get_cells(self->arena, self->data_offset + text->planned_offset,
-                            self->data_used - text->planned_offset, &cells));
-    text->planned_offset = 0;
-    tdi_text_settle(text, cells, 0);
+    TDI_TRY(self->get_cells(self->arena, self->data_offset + text->offset, tdi_cells_bytes(text),
+                            &cells));
+    tdi_cells_settle(text, cells, 0);
     return TDICT_OK;
 }
 
@@ -205,8 +224,8 @@ tdict_status tdi_header_check(const tdi_header *header, int64_t arena_bytes)
                         "not a tdict file: it does not start with the magic number");
     if (size < sizeof *header)
         return damaged("%" PRIu64 " bytes are too short for the header", size);
-    if (header->version != TDI_FORMAT_VERSION)
-        return tdi_fail(TDICT_E_FORMAT, "format version %u, where this release reads version %d",
+    if (!tdi_is_known_version(header->version))
+        return tdi_fail(TDICT_E_FORMAT, "format version %u, where this release reads 1 to %d",
                         header->version, TDI_FORMAT_VERSION);
     if (header->role == TDI_ROLE_BOARD)
         return tdi_fail(TDICT_E_FORMAT, "it holds a board; use tdict_board_attach()");
@@ -246,8 +265,11 @@ tdict_status tdi_tree_decode(const tdi_header *header, const char *tree, tdi_sto
                     .end = tree + header->tree_bytes,
                     .arena = arena,
                     .get_cells = get_cells,
+                    .known_flags = TDI_RECORD_NAMED | TDI_RECORD_PER_ELEMENT,
                     .data_offset = (int64_t)header->data_offset,
                     .data_bytes = (int64_t)(header->total_bytes - header->data_offset)};
+    if (header->version >= TDI_VERSION_OF_OVERFLOW)
+        self.known_flags |= TDI_RECORD_OVERFLOWS;
     tdict_status status = decode_root(&self, out);
     tdi_field_block_close(self.fields);
     return status && status != TDICT_E_NO_MEMORY ? TDICT_E_FORMAT : status;

@@ -3,11 +3,6 @@
 #include "dict/tensor.h"
 #include "dict/text.h"
 
-typedef struct survey {
-    tdict_entry_info info;
-    const tdi_text *first_text;
-} survey;
-
 static tdict_status merge_shape(tdict_entry_info *info, tdict_shape shape)
 {
     if (shape.rank != info->rank)
@@ -33,8 +28,7 @@ static tdict_status entry_shape(const tdi_cursor *at, const tdi_entry *entry, td
 static tdict_status survey_entry(void *context, const tdi_cursor *at, const tdi_entry *entry,
                                  const tdi_cut *cuts)
 {
-    survey *seen = context;
-    tdict_entry_info *info = &seen->info;
+    tdict_entry_info *info = context;
     const tdi_field *field = entry->field;
     tdi_dims own, whole;
     TDI_TRY(entry_shape(at, entry, &own));
@@ -48,14 +42,8 @@ static tdict_status survey_entry(void *context, const tdi_cursor *at, const tdi_
     if (field->kind != info->kind)
         return tdi_fail(TDICT_E_KEY, "it is %s here and %s in another member",
                         tdi_kind_phrase(field->kind), tdi_kind_phrase(info->kind));
-    if (field->kind == TDICT_NON_TENSOR) {
-        const tdi_text *text = tdi_text_of(entry->storage);
-        if (!seen->first_text)
-            seen->first_text = text;
-        info->per_element |=
-            whole.rank && (text->per_element ||
-                           !tdi_same_name(tdi_text_at(text, 0), tdi_text_at(seen->first_text, 0)));
-    }
+    if (field->kind == TDICT_NON_TENSOR)
+        info->per_element |= whole.rank && (cuts || tdi_text_of(entry->storage)->per_element);
     if (field->kind == TDICT_LEAF)
         TDI_TRY(tdi_dtype_promote(info->dtype, field->dtype, &info->dtype));
     return merge_shape(info, tdi_dims_shape(&whole));
@@ -65,9 +53,9 @@ tdict_status tdict_describe(const tdict *td, tdict_key key, tdict_entry_info *ou
 {
     TDI_REQUIRE(td);
     TDI_REQUIRE(out);
-    survey seen = {0};
+    tdict_entry_info seen = {0};
     TDI_TRY(tdi_visit(td, NULL, key, survey_entry, &seen));
-    *out = seen.info;
+    *out = seen;
     return TDICT_OK;
 }
 
@@ -106,8 +94,9 @@ static tdict_status copy_only_value(void *context, const tdi_cursor *at, const t
     tdi_leaf leaf;
     TDI_TRY(tdi_visited_leaf(at, entry, TDICT_NON_TENSOR, &leaf));
     int64_t origin[TDICT_MAX_RANK] = {0};
-    tdi_name value = tdi_text_at(tdi_text_of(leaf.storage), tdi_leaf_offset(&leaf, origin));
-    return *copy ? TDICT_OK : tdi_text_new(value, 1, copy);
+    TDI_AUTO_VALUE tdi_text_value value =
+        tdi_text_at(tdi_text_of(leaf.storage), tdi_leaf_offset(&leaf, origin));
+    return *copy ? TDICT_OK : tdi_text_new(value.json, 1, copy);
 }
 
 tdict_status tdi_read_text(const tdict *td, tdict_key key, tdi_dims *shape, tdi_storage **out)
@@ -119,7 +108,7 @@ tdict_status tdi_read_text(const tdict *td, tdict_key key, tdi_dims *shape, tdi_
     if (info.per_element) {
         TDI_TRY(describe_whole(td, key, TDICT_NON_TENSOR, &info));
         TDI_TRY(tdi_dims_join(shape, tdi_shape(info.rank, info.shape), TDICT_NO_DIMS));
-        TDI_TRY(tdi_text_new((tdi_name){"", 0}, tdi_numel(tdi_dims_shape(shape)), &copy));
+        TDI_TRY(tdi_text_new(TDI_NO_JSON, tdi_numel(tdi_dims_shape(shape)), &copy));
         tdi_leaf leaf;
         tdi_leaf_row_major(copy, 0, tdi_dims_shape(shape), &leaf);
         TDI_TRY(tdi_read_entry(td, key, &leaf));

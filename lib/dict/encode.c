@@ -41,18 +41,24 @@ static void put_data_entry(encoder *self, const tdi_entry *entry, int64_t rows)
     tdi_record record = {.kind = TDI_RECORD_LEAF, .dtype = (uint8_t)field->dtype};
     const tdi_storage *storage = entry->storage;
     int64_t offset = entry->offset - self->data_offset;
-    if (field->kind == TDICT_NON_TENSOR) {
-        const tdi_text *text = tdi_text_of(entry->storage);
+    const tdi_text *text = field->kind == TDICT_NON_TENSOR ? tdi_text_of(entry->storage) : NULL;
+    if (text) {
         record.kind = TDI_RECORD_TEXT;
-        record.flags = text->planned_per_element ? TDI_RECORD_PER_ELEMENT : 0;
-        record.cell_bytes = (uint64_t)text->planned_width;
-        offset = text->planned_offset;
+        record.flags = (text->per_element ? TDI_RECORD_PER_ELEMENT : 0) |
+                       (text->cells.overflow ? TDI_RECORD_OVERFLOWS : 0);
+        record.cell_bytes = (uint64_t)text->cells.width;
+        offset = text->offset;
         storage = text->arena;
         self->foreign |= entry->offset || text->count != rows * field->row_bytes;
     }
     self->foreign |= entry->strides || storage != self->arena;
     record.offset = (uint64_t)offset;
     put_record(self, record, tdi_features(field), field->name);
+    if (text && text->cells.overflow) {
+        tdi_overflow_record overflow = {(uint64_t)text->cells.overflow,
+                                        (uint64_t)text->cells.longest};
+        tdi_buffer_append(self->tree, &overflow, sizeof overflow);
+    }
 }
 
 static tdict_status put_dict(encoder *self, const tdict *td, tdi_name key, int level);

@@ -9,7 +9,9 @@
 #error "the native format is little-endian, and is mapped without conversion"
 #endif
 
-enum { TDI_FORMAT_VERSION = 1, TDI_RECORD_ALIGNMENT = 8, TDI_ROLE_BOARD = 1 };
+/* An arena gets the earliest version that has all it uses, so that more releases can open it. */
+enum { TDI_VERSION_OF_OVERFLOW = 2, TDI_FORMAT_VERSION = 2 };
+enum { TDI_RECORD_ALIGNMENT = 8, TDI_ROLE_BOARD = 1 };
 
 /* Far beyond a million long keys, and yet little enough to copy before it is checked. */
 #define TDI_MAX_TREE_BYTES ((uint64_t)1 << 29)
@@ -32,9 +34,9 @@ typedef enum tdi_record_kind {
     TDI_RECORD_TEXT = 4
 } tdi_record_kind;
 
-enum { TDI_RECORD_NAMED = 1, TDI_RECORD_PER_ELEMENT = 2 };
+enum { TDI_RECORD_NAMED = 1, TDI_RECORD_PER_ELEMENT = 2, TDI_RECORD_OVERFLOWS = 4 };
 
-/* Followed by `rank` lengths, the key, and the dim names if it has them. */
+/* Followed by `rank` lengths, the key, and the dim names or tdi_overflow_record if it has them. */
 typedef struct tdi_record {
     uint8_t kind, dtype, rank, flags;
     uint32_t key_bytes;
@@ -47,6 +49,15 @@ typedef struct tdi_record {
         uint64_t cell_bytes;
     };
 } tdi_record;
+
+typedef struct tdi_overflow_record {
+    uint64_t bytes, longest;
+} tdi_overflow_record;
+
+static inline bool tdi_is_known_version(uint32_t version)
+{
+    return version >= 1 && version <= TDI_FORMAT_VERSION;
+}
 
 /* The length that stands before a dim name, when there is no name. */
 #define TDI_UNNAMED UINT64_MAX

@@ -59,6 +59,18 @@ static tdict_status plan_rows(tdi_pending *plan, const tdi_leaf *leaf, int64_t f
     return tdi_plan_leaf(plan, &part, rows);
 }
 
+static tdict_status new_storage_like(const tdi_leaf *old, int64_t size, tdi_storage **out)
+{
+    tdict_place place = tdi_place_like(old->storage);
+    if (!tdi_leaf_is_text(old))
+        return tdi_storage_new(&place, size, false, out);
+    TDI_TRY(tdi_text_new(TDI_NO_JSON, size, out));
+    (*out)->size = size;
+    tdi_text_of(*out)->per_element = true;
+    tdi_text_of(*out)->cells = tdi_text_room_of(tdi_text_of(old->storage));
+    return TDICT_OK;
+}
+
 /* `old` with `count` more rows, yet to be written. If it moves, `fresh` receives the storage. */
 static tdict_status lengthen(growth *self, const tdi_leaf *old, int64_t count, tdi_leaf *longer,
                              tdi_storage **fresh)
@@ -76,9 +88,8 @@ static tdict_status lengthen(growth *self, const tdi_leaf *old, int64_t count, t
         tdi_leaf_row_major(old->storage, old->dtype, shape, longer);
         longer->offset = old->offset;
     } else {
-        tdict_place place = tdi_place_like(old->storage);
-        TDI_TRY(tdi_storage_new(&place, self->exact ? needed : TDI_MAX(needed, had + had / 2),
-                                false, fresh));
+        TDI_TRY(
+            new_storage_like(old, self->exact ? needed : TDI_MAX(needed, had + had / 2), fresh));
         (*fresh)->filled = needed;
         tdi_leaf_row_major(*fresh, old->dtype, shape, longer);
         return plan_rows(self->plan, longer, 0, old);
@@ -214,19 +225,6 @@ static tdict_status check_shapes(const tdict *td, const tdict *outline)
     return TDICT_OK;
 }
 
-/* The sketch has the value already if there is just one. */
-static tdict_status carry_text(growth *self, const tdict *sketch, const tdi_entry *entry,
-                               const tdi_leaf *old)
-{
-    tdi_text *text = tdi_text_of(entry->storage);
-    if (!text->planned_per_element)
-        return TDICT_OK;
-    tdi_leaf longer;
-    TDI_TRY(tdi_text_grow(text, text->planned_width, true));
-    TDI_TRY(tdi_leaf_of_entry(sketch->table, entry, &sketch->map, &longer));
-    return plan_rows(self->plan, &longer, 0, old);
-}
-
 static tdict_status carry_entries(growth *self, tdict *sketch, const tdict *td);
 
 static tdict_status carry_entry(growth *self, tdict *sketch, const tdict *td, size_t position)
@@ -237,8 +235,6 @@ static tdict_status carry_entry(growth *self, tdict *sketch, const tdict *td, si
                              tdi_child_at(td, from->child));
     tdi_leaf old, longer;
     TDI_TRY(tdi_leaf_with_data(td->table, from, &td->map, &old));
-    if (tdi_leaf_is_text(&old))
-        return carry_text(self, sketch, &sketch->table->entries[position], &old);
     TDI_AUTO_STORAGE tdi_storage *fresh = NULL;
     TDI_ENTRY(entry);
     TDI_TRY(lengthen(self, &old, sketch->map.size[0] - old.size[0], &longer, &fresh));
@@ -259,7 +255,7 @@ static tdict_status carry_entries(growth *self, tdict *sketch, const tdict *td)
 static tdict_status try_to_extend(tdict *td, const tdict *rows, bool exact)
 {
     int64_t first = td->map.size[0], count = rows->map.size[0], length = first + count;
-    tdi_sketching how = {0};
+    tdi_sketching how = {.text = TDI_NULL_TEXT};
     tdi_sketch_head(&how, td, tdi_shape(1, &length));
     TDI_AUTO_DICT tdict *longer = NULL;
     TDI_TRY(tdi_sketch(td, NULL, &how, &longer));

@@ -31,8 +31,9 @@ static tdict_status print_data(tdi_buffer *out, const tdi_cursor *at, const tdi_
         tdi_buffer_printf(out, "non-tensor %s\n", TDI_SHOW(tdi_leaf_shape(&leaf)));
     } else {
         int64_t origin[TDICT_MAX_RANK] = {0};
-        tdi_name value = tdi_text_at(tdi_text_of(leaf.storage), tdi_leaf_offset(&leaf, origin));
-        tdi_buffer_printf(out, "non-tensor %s\n", TDI_QUOTE(value.text, value.length));
+        TDI_AUTO_VALUE tdi_text_value value =
+            tdi_text_at(tdi_text_of(leaf.storage), tdi_leaf_offset(&leaf, origin));
+        tdi_buffer_printf(out, "non-tensor %s\n", TDI_QUOTE(value.json.text, value.json.length));
     }
     return TDICT_OK;
 }

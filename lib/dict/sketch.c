@@ -2,7 +2,7 @@
 
 #include "dict/derive.h"
 #include "dict/edit.h"
-#include "dict/text.h"
+#include "dict/text_cells.h"
 
 void tdi_sketch_head(tdi_sketching *how, const tdict *td, tdict_shape batch)
 {
@@ -13,23 +13,39 @@ void tdi_sketch_head(tdi_sketching *how, const tdict *td, tdict_shape batch)
     }
 }
 
-static tdict_status sketch_text(const tdi_table *table, const tdi_entry *from,
+static tdict_status add_room(tdi_text *text, const tdi_cursor *at, const tdi_entry *from,
+                             const tdi_sketching *how)
+{
+    if (how->text == TDI_ANY_TEXT)
+        tdi_cells_widen(&text->cells, tdi_text_room_of(tdi_text_of(from->storage)));
+    if (how->text != TDI_SAME_TEXT)
+        return TDICT_OK;
+    tdi_leaf leaf;
+    TDI_TRY(tdi_leaf_of_entry(at->td->table, from, at->map, &leaf));
+    tdi_cells_survey(text, &leaf);
+    return TDICT_OK;
+}
+
+static tdict_status sketch_text(const tdi_table *table, const tdi_cursor *at, const tdi_entry *from,
                                 const tdi_sketching *how, tdi_storage **out)
 {
     const tdi_text *source = tdi_text_of(from->storage);
-    bool same = how->text == TDI_SAME_TEXT;
-    tdi_name value = same && !source->per_element ? tdi_text_at(source, 0) : (tdi_name){"", 0};
-    TDI_TRY(tdi_text_new(value, table->rows * from->field->row_bytes, out));
-    if (same) {
-        tdi_text_of(*out)->planned_width = source->width;
-        tdi_text_of(*out)->planned_per_element = source->per_element;
-    }
+    bool is_null = how->text == TDI_NULL_TEXT, per_element = how->joins || source->per_element;
+    TDI_AUTO_VALUE tdi_text_value value = {.json = TDI_NO_JSON};
+    if (!is_null && !per_element)
+        value = tdi_text_at(source, 0);
+    TDI_AUTO_STORAGE tdi_storage *storage = NULL;
+    TDI_TRY(tdi_text_new(value.json, table->rows * from->field->row_bytes, &storage));
+    tdi_text_of(storage)->per_element = per_element && !is_null;
+    TDI_TRY(add_room(tdi_text_of(storage), at, from, how));
+    *out = TDI_TAKE(storage);
     return TDICT_OK;
 }
 
 /* A leaf or non-tensor entry like `from`, for `table`. */
-TDI_INLINE tdict_status sketch_entry(const tdi_table *table, const tdi_entry *from,
-                                     const tdi_sketching *how, tdi_entry *entry)
+TDI_INLINE tdict_status sketch_entry(const tdi_table *table, const tdi_cursor *at,
+                                     const tdi_entry *from, const tdi_sketching *how,
+                                     tdi_entry *entry)
 {
     tdi_field *field = from->field;
     int64_t bytes;
@@ -40,7 +56,7 @@ TDI_INLINE tdict_status sketch_entry(const tdi_table *table, const tdi_entry *fr
                         TDI_SHOW(tdi_dims_shape(&table->batch)));
     *entry = (tdi_entry){0};
     if (field->kind == TDICT_NON_TENSOR)
-        TDI_TRY(sketch_text(table, from, how, &entry->storage));
+        TDI_TRY(sketch_text(table, at, from, how, &entry->storage));
     entry->field = tdi_field_retain(field);
     return TDICT_OK;
 }
@@ -83,7 +99,7 @@ static tdict_status sketch_dense(const tdi_cursor *at, const tdi_sketching *how,
         } else if (how->leaves_out && how->leaves_out(from->storage, how->context)) {
             continue;
         } else {
-            TDI_TRY(tdi_in_name(sketch_entry(table, from, how, &entry), from->field->name));
+            TDI_TRY(tdi_in_name(sketch_entry(table, at, from, how, &entry), from->field->name));
         }
         tdi_table_fill(table, (size_t)(from - model->entries), entry);
     }
@@ -96,7 +112,7 @@ static tdict_status sketch_dense(const tdi_cursor *at, const tdi_sketching *how,
 static tdict_status for_members(const tdict *stack, const tdi_sketching *how, tdi_sketching *inner)
 {
     *inner = *how;
-    inner->dense = true;
+    inner->dense = inner->joins = true;
     for (; inner->replaced <= stack->stack_dim; inner->replaced++) {
         TDI_TRY(tdi_rank_check(inner->head.rank + 1));
         inner->names[inner->head.rank] = tdi_dim_name(stack, inner->replaced);
@@ -162,15 +178,6 @@ static tdict_status merge_leaf(tdi_table *table, tdi_entry *entry, const tdi_fie
     return TDICT_OK;
 }
 
-static void merge_text(tdi_text *text, const tdi_text *other)
-{
-    text->planned_width = TDI_MAX(text->planned_width, other->width);
-    if (other->per_element || !tdi_same_name(tdi_text_at(text, 0), tdi_text_at(other, 0))) {
-        text->planned_per_element = true;
-        tdi_text_store(text, 0, (tdi_name){"", 0});
-    }
-}
-
 static tdict_status merge_entry(tdict *sketch, tdi_entry *entry, const tdi_cursor *at,
                                 const tdi_entry *from, const tdi_sketching *how)
 {
@@ -187,9 +194,7 @@ static tdict_status merge_entry(tdict *sketch, tdi_entry *entry, const tdi_curso
                         TDI_SHOW(tdi_features(field)), TDI_SHOW(tdi_features(other)));
     if (field->kind == TDICT_LEAF)
         return field == other ? TDICT_OK : merge_leaf(sketch->table, entry, other);
-    if (how->text == TDI_SAME_TEXT)
-        merge_text(tdi_text_of(entry->storage), tdi_text_of(from->storage));
-    return TDICT_OK;
+    return add_room(tdi_text_of(entry->storage), at, from, how);
 }
 
 #define uncommon_key() tdi_fail(TDICT_E_KEY, "only some of the dicts have this key")
@@ -205,7 +210,7 @@ static tdict_status add_uncommon(tdict *sketch, const tdi_cursor *at, const tdi_
         return tdi_edit_put_child(NULL, sketch, from->field->name, child);
     }
     TDI_ENTRY(entry);
-    TDI_TRY(sketch_entry(sketch->table, from, how, &entry));
+    TDI_TRY(sketch_entry(sketch->table, at, from, how, &entry));
     return tdi_edit_put(NULL, sketch, &entry);
 }
 

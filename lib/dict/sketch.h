@@ -10,7 +10,9 @@
 typedef enum tdi_key_rule { TDI_DROP_KEY, TDI_REFUSE_KEY, TDI_KEEP_KEY } tdi_key_rule;
 
 typedef enum tdi_text_rule {
-    TDI_SAME_TEXT, /* the kind and room of the source, and its value if it has just one */
+    TDI_SAME_TEXT, /* the kind of the source, room for its values, and the value if it has just one
+                    */
+    TDI_ANY_TEXT,  /* the same, with room for any of those values at every element */
     TDI_NULL_TEXT  /* one null for the whole batch */
 } tdi_text_rule;
 
@@ -20,6 +22,7 @@ typedef struct tdi_sketching {
     tdi_field *names[TDICT_MAX_RANK]; /* of the head */
     int replaced;
     bool dense; /* even stacks along a dim that is not replaced become dense */
+    bool joins; /* it is made of several dicts, so non-tensor entries are per element */
     tdi_key_rule uncommon_keys;
     tdi_text_rule text;
     /* Entries for which this is true are left vacant, and sub-dicts empty. May be NULL. */
@@ -33,7 +36,7 @@ void tdi_sketch_head(tdi_sketching *how, const tdict *td, tdict_shape batch);
 /* `map` may be NULL. */
 tdict_status tdi_sketch(const tdict *td, const tdi_map *map, const tdi_sketching *how, tdict **out);
 
-/* Widen a dense sketch, made with the same `how`, to hold `td` as well. */
+/* Widen a dense sketch, made with the same `how`, which joins, to hold `td` as well. */
 tdict_status tdi_sketch_merge(tdict *sketch, const tdict *td, const tdi_sketching *how);
 
 /* Sketch, place, fill and publish a copy. */

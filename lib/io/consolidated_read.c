@@ -221,19 +221,20 @@ static tdict_status read_values(const node *self, tdi_name key, const tdi_json *
     tdi_dims shape;
     TDI_TRY(shape_of_values(stack, &shape));
     tdi_dims coords = {.rank = shape.rank};
-    int64_t count = tdi_numel(tdi_dims_shape(&shape)), budget = self->reader->budget;
-    TDI_VALUES(values);
+    int64_t count = tdi_numel(tdi_dims_shape(&shape)), budget = self->reader->budget / 8;
+    TDI_BUFFER(json);
+    TDI_AUTO_STORAGE tdi_storage *text = NULL;
+    TDI_TRY(tdi_text_new(TDI_NO_JSON, count, &text));
+    tdi_text_of(text)->per_element = true;
     /* One value may stand for many, so the size of the JSON is no bound. */
     TDI_TRY(tdi_reader_charge(self->reader, count, 64));
     for (int64_t i = 0; i < count; i++, tdi_next_coords(coords.size, tdi_dims_shape(&shape))) {
         tdi_json *value;
         TDI_TRY(find_value(stack, coords, &value));
-        TDI_TRY(tdi_values_add(&values, value));
-        if ((int64_t)values.text.size > budget / 8)
+        TDI_TRY(tdi_text_put_json(tdi_text_of(text), i, value, &json));
+        if ((budget -= (int64_t)json.size) < 0)
             return tdi_too_much_structure();
     }
-    TDI_AUTO_STORAGE tdi_storage *text = NULL;
-    TDI_TRY(tdi_text_from_values(&values, tdi_dims_shape(&shape), &text));
     return tdi_add_text(self->reader, self->td, key, text, tdi_dims_shape(&shape));
 }
 

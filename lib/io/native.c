@@ -1,27 +1,39 @@
 /* Writing a native file from start to end, rather than through a mapping. dict/decode.c reads it.
  */
 #include "dict/format.h"
+#include "dict/plan.h"
 #include "dict/sketch.h"
-#include "dict/text.h"
+#include "dict/text_cells.h"
 #include "io/formats.h"
 
-static tdict_status put_cells(tdi_outlet *outlet, const tdi_item *item, const tdi_text *planned)
+/* Values on the heap are taken before their room is chosen, as another thread may write longer
+ * ones during the save. */
+static tdict_status hold_values(const tdi_item *item, const tdi_item *planned)
 {
-    tdi_leaf leaf;
-    TDI_TRY(tdi_item_leaf(item, &leaf));
-    int64_t at[TDICT_MAX_RANK] = {0};
-    for (int64_t i = 0; i < tdi_text_cells(planned->count, planned->planned_per_element); i++) {
-        const tdi_text *text = tdi_text_of(leaf.storage);
-        tdi_name value = {"", 0};
-        if (planned->count || !text->per_element)
-            value = tdi_text_at(text, planned->count ? tdi_leaf_offset(&leaf, at) : 0);
-        if (tdi_name_is(value, "null")) /* an empty cell, as in an arena */
-            value.length = 0;
-        TDI_TRY(tdi_put(outlet, value.text, (int64_t)value.length));
-        TDI_TRY(tdi_put_zeros(outlet, planned->planned_width - (int64_t)value.length));
-        tdi_next_coords(at, tdi_leaf_shape(&leaf));
-    }
+    if (item->kind != TDI_TEXT_ITEM || tdi_text_of(item->entry->storage)->arena)
+        return TDICT_OK;
+    tdi_leaf values, held;
+    TDI_TRY(tdi_item_leaf(item, &values));
+    TDI_TRY(tdi_item_leaf(planned, &held));
+    if (!tdi_text_is_blank(tdi_text_of(values.storage)))
+        TDI_TRY(tdi_copy_leaf(&held, &values));
+    tdi_text *text = tdi_text_of(held.storage);
+    text->surveyed = text->cells.overflow = 0;
+    tdi_cells_survey(text, &held);
     return TDICT_OK;
+}
+
+static tdict_status put_bytes(void *outlet, const void *bytes, int64_t size)
+{
+    return tdi_put(outlet, bytes, size);
+}
+
+static tdict_status put_text(tdi_outlet *outlet, const tdi_item *item, const tdi_item *planned)
+{
+    tdi_leaf values;
+    TDI_TRY(tdi_item_leaf(tdi_text_of(item->entry->storage)->arena ? item : planned, &values));
+    return tdi_in_item(
+        tdi_cells_stream(tdi_text_of(planned->entry->storage), &values, put_bytes, outlet), item);
 }
 
 tdict_status tdi_put_native(const tdi_inventory *all, tdi_outlet *outlet, bool reserves)
@@ -31,8 +43,10 @@ tdict_status tdi_put_native(const tdi_inventory *all, tdi_outlet *outlet, bool r
     TDI_BUFFER(head);
     int64_t total;
     TDI_TRY(tdi_sketch(all->root->td, NULL, &(tdi_sketching){0}, &sketch));
-    TDI_TRY(tdi_arena_lay_out(sketch, &(tdict_place){.backing = TDICT_FILE}, &head, &total));
     TDI_TRY(tdi_take_inventory(sketch, &layout));
+    for (ptrdiff_t i = 0; i < all->end - all->root; i++)
+        TDI_TRY(hold_values(all->root + i, layout.root + i));
+    TDI_TRY(tdi_arena_lay_out(sketch, &(tdict_place){.backing = TDICT_FILE}, &head, &total));
     if (reserves)
         TDI_TRY(tdi_file_outlet_reserve((tdi_file_outlet *)outlet, total));
     TDI_TRY(tdi_put_buffer(outlet, &head));
@@ -42,9 +56,8 @@ tdict_status tdi_put_native(const tdi_inventory *all, tdi_outlet *outlet, bool r
         if (item->kind == TDI_LEAF_ITEM) {
             TDI_TRY(tdi_put_item(outlet, item));
         } else if (item->kind == TDI_TEXT_ITEM) {
-            const tdi_text *text = tdi_text_of(planned->entry->storage);
-            bytes = tdi_text_cells(text->count, text->planned_per_element) * text->planned_width;
-            TDI_TRY(put_cells(outlet, item, text));
+            bytes = tdi_cells_bytes(tdi_text_of(planned->entry->storage));
+            TDI_TRY(put_text(outlet, item, planned));
         }
         TDI_TRY(tdi_put_zeros(outlet, TDI_ROUND_UP(bytes, TDI_ALIGNMENT) - bytes));
     }

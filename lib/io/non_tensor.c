@@ -3,64 +3,52 @@
 #include "base/utf8.h"
 #include "dict/bind.h"
 #include "dict/lookup.h"
-#include "dict/text.h"
 #include "dict/write.h"
 
 #include <tdict/non_tensor.h>
 
 /* A small file must not be able to ask for a great deal of memory. */
-enum { MAX_PADDING_BYTES = 256 << 20, MAX_PADDING_RATIO = 256, MAX_EMPTY_LISTS = 1 << 20 };
+enum { MAX_EMPTY_LISTS = 1 << 20 };
 
-tdict_status tdi_values_add(tdi_values *values, tdi_json *value)
+tdict_status tdi_text_put_json(tdi_text *text, int64_t element, tdi_json *value,
+                               tdi_buffer *scratch)
 {
-    size_t before = values->text.size;
-    tdi_json_print(value, &values->text);
-    values->longest = TDI_MAX(values->longest, values->text.size - before);
-    tdi_buffer_extend(&values->text, 1);
-    return tdi_buffer_status(&values->text);
+    scratch->size = 0;
+    tdi_json_print(value, scratch);
+    TDI_TRY(tdi_buffer_status(scratch));
+    return tdi_text_put(text, element, (tdi_name){scratch->data, scratch->size});
 }
 
-tdict_status tdi_text_from_values(const tdi_values *values, tdict_shape shape, tdi_storage **out)
+static tdict_status check_nesting(tdi_json *json, tdict_shape shape)
 {
-    double cell_bytes = (double)tdi_numel(shape) * (double)values->longest;
-    if (cell_bytes > MAX_PADDING_BYTES &&
-        cell_bytes > MAX_PADDING_RATIO * (double)values->text.size)
-        return tdi_fail(
-            TDICT_E_LIMIT,
-            "every value takes the room of the longest, so these %zu bytes would take %.0f",
-            values->text.size, cell_bytes);
-    TDI_AUTO_STORAGE tdi_storage *storage = NULL;
-    TDI_TRY(tdi_text_new((tdi_name){"", 0}, tdi_numel(shape), &storage));
-    tdi_text *text = tdi_text_of(storage);
-    TDI_TRY(tdi_text_grow(text, tdi_text_width_for(values->longest), true));
-    const char *value = values->text.data;
-    for (int64_t i = 0; value && i < text->count; i++, value += strlen(value) + 1)
-        tdi_text_store(text, i, tdi_name_of(value));
-    *out = TDI_TAKE(storage);
-    return TDICT_OK;
-}
-
-static tdict_status add_elements(tdi_values *values, tdi_json *json, tdict_shape shape)
-{
-    if (!shape.rank)
-        return tdi_values_add(values, json);
-    if (tdi_json_length(json) != shape.dims[0])
+    if (shape.rank && tdi_json_length(json) != shape.dims[0])
         return tdi_fail(TDICT_E_SHAPE, "the values are not lists nested as %s", TDI_SHOW(shape));
-    for (int64_t i = 0; i < shape.dims[0]; i++)
-        TDI_TRY(tdi_in_member(add_elements(values, tdi_json_at(json, i), tdi_shape_after(shape, 1)),
-                              i));
+    for (int64_t i = 0; shape.rank > 1 && i < shape.dims[0]; i++)
+        TDI_TRY(tdi_in_member(check_nesting(tdi_json_at(json, i), tdi_shape_after(shape, 1)), i));
     return TDICT_OK;
 }
 
 tdict_status tdi_text_from_json(tdi_json *json, tdict_shape shape, bool per_element,
                                 tdi_storage **out)
 {
-    TDI_VALUES(values);
     TDI_TRY(tdi_shape_check(shape, 1));
-    TDI_TRY(add_elements(&values, json, per_element ? shape : TDICT_NO_DIMS));
-    if (per_element)
-        return tdi_text_from_values(&values, shape, out);
-    return tdi_text_new((tdi_name){values.text.data, values.longest}, tdi_numel(shape), out);
+    TDI_TRY(check_nesting(json, per_element ? shape : TDICT_NO_DIMS));
+    TDI_BUFFER(scratch);
+    TDI_AUTO_STORAGE tdi_storage *storage = NULL;
+    TDI_TRY(tdi_text_new(TDI_NO_JSON, tdi_numel(shape), &storage));
+    tdi_text *text = tdi_text_of(storage);
+    text->per_element = per_element;
+    if (!per_element)
+        TDI_TRY(tdi_text_put_json(text, TDI_EVERY_ELEMENT, json, &scratch));
+    int64_t at[TDICT_MAX_RANK] = {0};
+    for (int64_t i = 0; per_element && i < text->count; i++, tdi_next_coords(at, shape)) {
+        tdi_json *value = json;
+        for (int d = 0; d < shape.rank; d++)
+            value = tdi_json_at(value, at[d]);
+        TDI_TRY(tdi_text_put_json(text, i, value, &scratch));
+    }
+    *out = TDI_TAKE(storage);
+    return TDICT_OK;
 }
 
 /* Cells may come from a file, so they are parsed rather than trusted. */
@@ -68,9 +56,9 @@ static tdict_status print_cells(const tdi_text *text, tdict_shape shape, int64_t
                                 tdi_buffer *out)
 {
     if (!shape.rank) {
-        tdi_name cell = tdi_text_at(text, (*next)++);
+        TDI_AUTO_VALUE tdi_text_value cell = tdi_text_at(text, (*next)++);
         TDI_AUTO_JSON tdi_json *value = NULL;
-        TDI_TRY(tdi_json_parse(cell.text, cell.length, &value));
+        TDI_TRY(tdi_json_parse(cell.json.text, cell.json.length, &value));
         tdi_json_print(value, out);
         return tdi_buffer_status(out);
     }

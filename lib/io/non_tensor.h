@@ -1,25 +1,13 @@
-/* Between JSON and the cells of a non-tensor entry. */
+/* Between JSON and the values of a non-tensor entry. */
 #ifndef TDI_NON_TENSOR_H
 #define TDI_NON_TENSOR_H
 
-#include "dict/leaf.h"
+#include "dict/text.h"
 #include "io/json.h"
 
-/* Values in row-major order, each as JSON and a NUL. */
-typedef struct tdi_values {
-    tdi_buffer text;
-    size_t longest;
-} tdi_values;
-
-static inline void tdi_values_free(tdi_values *values)
-{
-    tdi_buffer_free(&values->text);
-}
-
-#define TDI_VALUES(name) TDI_CLEANUP(tdi_values_free) tdi_values name = {0}
-
-tdict_status tdi_values_add(tdi_values *values, tdi_json *value);
-tdict_status tdi_text_from_values(const tdi_values *values, tdict_shape shape, tdi_storage **out);
+/* tdi_text_put() of a parsed value. `scratch` is left holding its JSON. */
+tdict_status tdi_text_put_json(tdi_text *text, int64_t element, tdi_json *value,
+                               tdi_buffer *scratch);
 
 /* One value for all of `shape`, or with `per_element`, lists nested in that shape. */
 tdict_status tdi_text_from_json(tdi_json *json, tdict_shape shape, bool per_element,

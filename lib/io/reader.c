@@ -174,9 +174,7 @@ static tdict_status charge_entry(tdi_reader *self, const tdict *td, tdi_name key
 tdict_status tdi_add_text(tdi_reader *self, tdict *td, tdi_name key, tdi_storage *text,
                           tdict_shape shape)
 {
-    const tdi_text *cells = tdi_text_of(text);
-    TDI_TRY(
-        tdi_reader_charge(self, tdi_text_cells(cells->count, cells->per_element), cells->width));
+    TDI_TRY(tdi_reader_charge(self, 1, tdi_text_bytes(tdi_text_of(text))));
     if (!td->table)
         TDI_TRY(charge_entry(self, td, key));
     tdi_reader_adopt(self, text);

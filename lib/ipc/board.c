@@ -171,7 +171,7 @@ tdict_status tdict_board_new(const tdict *first, const tdict_place *place, tdict
     TDI_AUTO_DICT tdict *sketch = NULL;
     TDI_AUTO_STORAGE tdi_storage *arena = NULL;
     TDI_TRY(new_handle(&board));
-    TDI_TRY(tdi_sketch(first, NULL, &(tdi_sketching){0}, &sketch));
+    TDI_TRY(tdi_sketch(first, NULL, &(tdi_sketching){.text = TDI_ANY_TEXT}, &sketch));
     TDI_TRY(tdi_arena_new_by(sketch, &where, make_segment, board, &arena));
     TDI_TRY(copy_whole(sketch, first));
     memcpy(&board->shared->header, arena->base, sizeof(tdi_header));
@@ -191,7 +191,7 @@ static tdict_status adopt(tdi_storage *segment, tdict_board **out)
     if (segment->size < (int64_t)sizeof(control) ||
         memcmp(header->magic, TDI_MAGIC, TDI_MAGIC_BYTES) != 0 || header->role != TDI_ROLE_BOARD)
         return tdi_fail(TDICT_E_FORMAT, "the segment does not hold a board");
-    if (header->version != TDI_FORMAT_VERSION || header->total_bytes > (uint64_t)segment->size ||
+    if (!tdi_is_known_version(header->version) || header->total_bytes > (uint64_t)segment->size ||
         header->data_offset > header->total_bytes)
         return tdi_fail(TDICT_E_FORMAT, "the board is damaged, or of a later release");
     TDI_TRY(new_handle(out));

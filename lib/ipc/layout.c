@@ -28,12 +28,8 @@ static void each_stored(const tdict *td, entry_fn *visit, void *context)
 static void give_room(void *context, const tdi_table *table, const tdi_entry *entry)
 {
     (void)table;
-    const tdi_text_room *room = context;
-    if (entry->field->kind != TDICT_NON_TENSOR)
-        return;
-    tdi_text *text = tdi_text_of(entry->storage);
-    text->planned_width = TDI_MAX(text->planned_width, room->width);
-    text->planned_per_element |= room->per_element;
+    if (entry->field->kind == TDICT_NON_TENSOR)
+        tdi_give_room(tdi_text_of(entry->storage), *(const tdi_text_room *)context);
 }
 
 static void survey(void *context, const tdi_table *table, const tdi_entry *entry)
@@ -41,7 +37,7 @@ static void survey(void *context, const tdi_table *table, const tdi_entry *entry
     tdi_layout *self = context;
     if (entry->field->kind == TDICT_NON_TENSOR) {
         const tdi_text *text = tdi_text_of(entry->storage);
-        tdi_text_room_widen(&self->room, (tdi_text_room){text->width, text->per_element});
+        tdi_text_room_widen(&self->room, (tdi_text_room){text->cells, text->per_element});
         return;
     }
     tdi_stretch leaf = {entry->offset,
@@ -59,7 +55,7 @@ tdict_status tdi_layout_decode(const void *structure, size_t size, tdi_layout **
 {
     tdi_header header = {0};
     memcpy(&header, structure, TDI_MIN(size, sizeof header));
-    if (header.version != TDI_FORMAT_VERSION || header.tree_bytes != size - sizeof header)
+    if (!tdi_is_known_version(header.version) || header.tree_bytes != size - sizeof header)
         return tdi_fail(TDICT_E_FORMAT, "the structure is damaged, or of another release");
     TDI_AUTO_LAYOUT tdi_layout *self = calloc(1, sizeof *self);
     if (!self)
@@ -111,13 +107,13 @@ static void move_cells(void *image, const tdi_table *table, const tdi_entry *ent
 {
     (void)table;
     if (entry->field->kind == TDICT_NON_TENSOR)
-        entry->storage->base = (char *)image + tdi_text_of(entry->storage)->planned_offset;
+        entry->storage->base = (char *)image + tdi_text_of(entry->storage)->offset;
 }
 
 const tdict *tdi_layout_over(tdi_layout *layout, char *image)
 {
     layout->window->base = image;
-    if (layout->room.width)
+    if (layout->room.cells.width)
         each_stored(layout->td, move_cells, image);
     return layout->td;
 }
@@ -129,7 +125,7 @@ static void clear_cells(void *context, const tdi_table *table, const tdi_entry *
     if (entry->field->kind != TDICT_NON_TENSOR)
         return;
     const tdi_text *text = tdi_text_of(entry->storage);
-    int64_t bytes = tdi_text_cells(text->count, text->per_element) * text->width;
+    int64_t bytes = tdi_cells_bytes(text);
     memset(text->storage.base, 0, (size_t)TDI_ROUND_UP(bytes, TDI_ALIGNMENT));
 }
 
@@ -138,7 +134,7 @@ tdict_status tdi_layout_pack(tdi_layout *layout, char *image, const tdict *td, u
     const tdict *packed = tdi_layout_over(layout, image);
     TDI_PENDING(plan);
     plan.without_text = how & TDI_WITHOUT_TEXT;
-    if (layout->room.width && !plan.without_text)
+    if (layout->room.cells.width && !plan.without_text)
         each_stored(packed, clear_cells, NULL);
     TDI_TRY(tdi_plan_copy(&plan, packed, NULL, td, NULL));
     return tdi_plan_run(&plan);

@@ -4,18 +4,27 @@
 #define TDI_LAYOUT_H
 
 #include "base/buffer.h"
-#include "storage/storage.h"
+#include "dict/text_cells.h"
 
 /* The least room that each non-tensor entry gets. */
 typedef struct tdi_text_room {
-    int64_t width;
+    tdi_cells cells;
     int64_t per_element;
 } tdi_text_room;
 
 static inline void tdi_text_room_widen(tdi_text_room *room, tdi_text_room other)
 {
-    *room =
-        (tdi_text_room){TDI_MAX(room->width, other.width), room->per_element || other.per_element};
+    tdi_cells_widen(&room->cells, other.cells);
+    room->per_element |= other.per_element;
+}
+
+/* Choose the cells of a text that has been surveyed, with at least that room. */
+static inline void tdi_give_room(tdi_text *text, tdi_text_room room)
+{
+    text->per_element = text->per_element || room.per_element;
+    tdi_cells_choose(text, TDI_SMALLEST_CELL);
+    tdi_cells_widen(&text->cells, room.cells);
+    tdi_cells_choose(text, TDI_SMALLEST_CELL);
 }
 
 /* Adjacent leaves of one dtype in an image, with their padding. */

@@ -1,6 +1,5 @@
 /* Holding a dict against a layout: quickly, to see if it is the same, or slowly, to say how not. */
 #include "dict/derive.h"
-#include "dict/text.h"
 #include "ipc/layout.h"
 
 typedef struct matching {
@@ -43,18 +42,27 @@ static void place_leaf(matching *self, const tdi_entry *mine, const tdi_entry *e
         self->scattered = offset % TDI_ALIGNMENT || !is_padding(self, offset + bytes);
 }
 
-static bool same_text(matching *self, const tdi_entry *mine, const tdi_entry *entry)
+static bool same_cells(const tdi_text *a, const tdi_text *b)
+{
+    return a->per_element == b->per_element && memcmp(&a->cells, &b->cells, sizeof a->cells) == 0;
+}
+
+static bool same_text(matching *self, const tdi_entry *mine, const tdi_cursor *at,
+                      const tdi_entry *entry)
 {
     const tdi_text *planned = tdi_text_of(mine->storage), *text = tdi_text_of(entry->storage);
-    int64_t width = TDI_MAX(TDI_MAX(text->width, self->room.width), TDI_SMALLEST_FIXED_CELL);
     bool as_it_lies = text->arena && !entry->strides && text->count == planned->count &&
-                      text->width == planned->width && text->per_element == planned->per_element;
+                      same_cells(text, planned);
     if (as_it_lies)
-        expect_at(self, text->arena,
-                  text->storage.base - text->arena->base - planned->planned_offset);
+        expect_at(self, text->arena, text->storage.base - text->arena->base - planned->offset);
     self->scattered |= !as_it_lies;
-    return planned->width == width &&
-           planned->per_element == (text->per_element || self->room.per_element);
+    tdi_leaf leaf;
+    if (tdi_leaf_of_entry(at->td->table, entry, at->map, &leaf))
+        return false;
+    tdi_text needed = {.count = planned->count, .per_element = text->per_element};
+    tdi_cells_survey(&needed, &leaf);
+    tdi_give_room(&needed, self->room);
+    return same_cells(&needed, planned);
 }
 
 static bool same_name(const tdi_field *a, const tdi_field *b)
@@ -97,7 +105,7 @@ static bool same_entries(matching *self, const tdict *model, const tdi_cursor *a
                 return false;
         } else if (entry->field->kind == TDICT_LEAF) {
             place_leaf(self, mine, entry, first_row, rows);
-        } else if (!same_text(self, mine, entry)) {
+        } else if (!same_text(self, mine, at, entry)) {
             return false;
         }
         mine++;

@@ -15,6 +15,7 @@
 #ifndef TDI_PARCEL_FORMAT_H
 #define TDI_PARCEL_FORMAT_H
 
+#include "dict/text.h"
 #include "ipc/parcel.h"
 #include "storage/origin.h"
 
@@ -37,7 +38,8 @@ typedef struct tdi_parcel_file {
 } tdi_parcel_file;
 
 typedef struct tdi_parcel_cells {
-    int64_t offset, count, width, per_element;
+    int64_t offset, count, per_element;
+    tdi_cells cells;
 } tdi_parcel_cells;
 
 uint32_t tdi_parcel_checksum(const char *bytes, size_t size);

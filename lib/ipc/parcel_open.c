@@ -1,7 +1,7 @@
 /* Making a dict from a parcel. Once its checksum is right, the bytes are as they were packed. */
 #include "dict/edit.h"
 #include "dict/lock.h"
-#include "dict/text.h"
+#include "dict/text_cells.h"
 #include "ipc/parcel_format.h"
 #include "storage/folder.h"
 #include "storage/mapping.h"
@@ -150,13 +150,14 @@ static tdict_status take_source(unpacking *self, size_t position, tdi_storage **
 
 static tdict_status take_text_values(unpacking *self, int64_t count, tdi_storage **out)
 {
-    bool per_element = take_number(self);
-    int64_t width = take_number(self);
-    TDI_TRY(tdi_text_new((tdi_name){"", 0}, count, out));
+    TDI_TRY(tdi_text_new(TDI_NO_JSON, count, out));
     tdi_text *text = tdi_text_of(*out);
-    TDI_TRY(tdi_text_grow(text, width, per_element));
-    for (int64_t i = 0; i < tdi_text_cells(count, per_element); i++)
-        tdi_text_store(text, i, take_text(self));
+    text->per_element = take_number(self);
+    text->cells.width = take_number(self);
+    if (!text->per_element)
+        return tdi_text_put(text, TDI_EVERY_ELEMENT, take_text(self));
+    for (int64_t i = 0; i < count; i++)
+        TDI_TRY(tdi_text_put(text, i, take_text(self)));
     return TDICT_OK;
 }
 
@@ -184,12 +185,11 @@ static tdict_status take_by_value(unpacking *self, const tdi_leaf *leaf, tdi_sto
 static tdict_status take_cells(unpacking *self, tdi_storage *arena, tdi_storage **out)
 {
     const tdi_parcel_cells *cells = take(self, sizeof *cells);
-    TDI_TRY(tdi_text_new((tdi_name){"", 0}, cells->count, out));
+    TDI_TRY(tdi_text_new(TDI_NO_JSON, cells->count, out));
     tdi_text *text = tdi_text_of(*out);
-    text->planned_offset = cells->offset;
-    text->planned_width = cells->width;
-    text->planned_per_element = cells->per_element;
-    tdi_text_settle(text, arena, 0);
+    text->per_element = cells->per_element;
+    text->cells = cells->cells;
+    tdi_cells_settle(text, arena, cells->offset);
     return TDICT_OK;
 }
 

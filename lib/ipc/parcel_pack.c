@@ -119,12 +119,15 @@ static void put_text_values(tdi_parcel *self, const tdi_leaf *leaf)
 {
     const tdi_text *text = tdi_text_of(leaf->storage);
     int64_t at[TDICT_MAX_RANK] = {0};
-    bool varies = text->per_element && tdi_numel(tdi_leaf_shape(leaf));
-    put_number(self, text->per_element);
-    put_number(self, text->width);
-    do
-        put_text(self, tdi_text_at(text, varies ? tdi_leaf_offset(leaf, at) : 0));
-    while (varies && tdi_next_coords(at, tdi_leaf_shape(leaf)));
+    bool per_element = text->per_element;
+    int64_t count = per_element ? tdi_numel(tdi_leaf_shape(leaf)) : 1;
+    put_number(self, per_element);
+    put_number(self, tdi_text_room_of(text).width);
+    for (int64_t i = 0; i < count; i++, tdi_next_coords(at, tdi_leaf_shape(leaf))) {
+        TDI_AUTO_VALUE tdi_text_value value =
+            tdi_text_at(text, per_element ? tdi_leaf_offset(leaf, at) : 0);
+        put_text(self, value.json);
+    }
 }
 
 static void put_traits_for_source(tdi_parcel *self, const tdi_storage *storage)
@@ -167,7 +170,7 @@ static tdict_status put_data(tdi_parcel *self, const tdict *td, const tdi_entry 
     TDI_TRY(put_source(self, storage, &origin));
     if (text) {
         tdi_parcel_cells cells = {origin.offset + (text->storage.base - storage->base), text->count,
-                                  text->width, text->per_element};
+                                  text->per_element, text->cells};
         tdi_buffer_append(&self->bytes, &cells, sizeof cells);
     }
     put_number(self, leaf.offset + (text ? 0 : origin.offset));

@@ -51,7 +51,7 @@ static tdict_status finish(tdi_collective *call, const result *wanted)
         status = tdi_port_deliver(&call->whole);
     if (!status && wanted)
         status = tdi_port_clone(&call->part, wanted->place, wanted->out);
-    if (call->layout->room.width || call->anyone_clones)
+    if (call->layout->room.cells.width || call->anyone_clones)
         status = tdi_meet(call->mpi, call->offer, status);
     if (status && wanted)
         tdict_release(TDI_TAKE(*wanted->out));
@@ -197,7 +197,7 @@ static const tdict *gathered_rows(const tdi_collective *call, int rank)
 static tdict_status check_buffer(tdi_collective *call)
 {
     /* The values of non-tensor entries have yet to come, and must read as null until then. */
-    if (call->layout->room.width)
+    if (call->layout->room.cells.width)
         memset(call->whole.images, 0, (size_t)call->layout->bytes);
     return tdi_replay_check_rows(call->context, gathered_rows(call, 0));
 }
@@ -205,7 +205,7 @@ static tdict_status check_buffer(tdi_collective *call)
 /* The rows wait in a buffer of ours, as the ring's positions must not be held for the network. */
 static tdict_status add_rows(const tdi_collective *call, double timeout)
 {
-    for (int rank = 0; call->layout->room.width && rank < call->mpi->size; rank++)
+    for (int rank = 0; call->layout->room.cells.width && rank < call->mpi->size; rank++)
         if (rank != call->mpi->rank || call->part.count)
             TDI_TRY(tdi_replay_check_rows(call->context, gathered_rows(call, rank)));
     for (int rank = 0; rank < call->mpi->size; rank++) {

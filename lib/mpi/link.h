@@ -160,7 +160,4 @@ tdict_status tdi_all_reduce(tdict_mpi *mpi, char *values, int64_t count, tdict_d
 void tdi_advance_requests(tdict_mpi *mpi);
 void tdi_abandon_requests(tdict_mpi *mpi);
 
-/* Whether a request, released or not, may yet write non-tensor values. */
-bool tdi_awaits_texts(const tdict_mpi *mpi);
-
 #endif

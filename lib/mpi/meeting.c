@@ -109,7 +109,7 @@ static tdict_status widen(tdi_collective *self, int leader, tdi_layout **layout)
     tdi_text_room room = {0};
     for (int rank = 0; rank < self->mpi->size; rank++)
         tdi_text_room_widen(&room, self->mpi->offers[rank].room);
-    if (!room.width)
+    if (!room.cells.width)
         return TDICT_OK;
     tdict_status status = TDICT_OK;
     if (self->mpi->rank == leader) {

@@ -208,7 +208,7 @@ static tdict_status room_for_all(const tdi_port *port, tdi_text_room *room)
     }
     bool width_will_do = true;
     if (room->per_element)
-        TDI_TRY(rows_are_alike(port, (tdi_text_room){.width = room->width}, &width_will_do));
+        TDI_TRY(rows_are_alike(port, (tdi_text_room){.cells = room->cells}, &width_will_do));
     room->per_element = !width_will_do;
     return TDICT_OK;
 }

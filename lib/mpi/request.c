@@ -85,14 +85,6 @@ void tdi_abandon_requests(tdict_mpi *mpi)
     }
 }
 
-bool tdi_awaits_texts(const tdict_mpi *mpi)
-{
-    for (const tdict_mpi_request *self = mpi->requests; self; self = self->next)
-        if (self->writes_texts)
-            return true;
-    return false;
-}
-
 static tdict_status check_envelope(const tdict_mpi *mpi, tdict_mpi_envelope to, bool sends)
 {
     TDI_TRY(tdi_link_check(mpi));
@@ -115,7 +107,6 @@ static tdict_status start(tdict_mpi *mpi, purpose what, const tdict *td, tdict_m
     *self = (tdict_mpi_request){
         .mpi = mpi,
         .next = mpi->requests,
-        .writes_texts = what == TO_RECEIVE && tdict_has_non_tensors(td),
         .messages = {MPI_REQUEST_NULL, MPI_REQUEST_NULL, MPI_REQUEST_NULL, MPI_REQUEST_NULL},
         .envelope = to,
         .td = td ? tdict_retain((tdict *)td) : NULL,
@@ -181,7 +172,6 @@ static void cancel(tdict_mpi_request *self)
     MPI_Request_get_status(self->messages[NOTICE], &done, &outcome);
     if (done)
         MPI_Test_cancelled(&outcome, &cancelled);
-    self->writes_texts &= !cancelled;
 }
 
 void tdict_mpi_request_release(tdict_mpi_request *request)

@@ -23,7 +23,7 @@ typedef tdict_status step_fn(tdict_mpi_request *self);
 struct tdict_mpi_request {
     tdict_mpi *mpi;
     tdict_mpi_request *next;
-    bool released, writes_texts;
+    bool released;
     /* To be taken when the message `awaited`, or with MESSAGES all of them, is done. NULL at the
      * end. */
     step_fn *step;

@@ -30,7 +30,7 @@ static tdict_status sketch_words(tdict *root, const char *name, int64_t count)
 static tdict_status sketch_ring(const tdict *model, int64_t capacity,
                                 const tdi_ring_settings *settings, tdict **out)
 {
-    tdi_sketching how = {.dense = true, .uncommon_keys = TDI_REFUSE_KEY};
+    tdi_sketching how = {.dense = true, .uncommon_keys = TDI_REFUSE_KEY, .text = TDI_ANY_TEXT};
     tdi_sketch_head(&how, model, tdi_shape(model->map.rank > 0, &capacity));
     how.head = (tdi_dims){1, {capacity}};
     TDI_AUTO_DICT tdict *data = NULL;

@@ -231,16 +231,16 @@ static tdict_status add_range(const checkpoint *self, tdict_replay *ring, int64_
 /* One non-tensor value in the checkpoint becomes a cell for each element, which no file bounds. */
 static tdict_status check_expansion(const tdi_inventory *all)
 {
-    enum { LEAST_CELL_BYTES = 64, ALWAYS_ALLOWED = 16 << 20, MOST_EXPANSION = 1024 };
+    enum { ALWAYS_ALLOWED = 16 << 20, MOST_EXPANSION = 1024 };
     double stored = (double)all->bytes, cells = 0;
     for (const tdi_item *item = all->root; item != all->end; item++) {
         if (item->kind != TDI_TEXT_ITEM)
             continue;
         const tdi_text *text = tdi_text_of(item->entry->storage);
         tdi_dims shape = tdi_item_shape(item);
-        stored += (double)(tdi_text_cells(text->count, text->per_element) * text->width);
+        stored += (double)tdi_text_bytes(text);
         cells += (double)tdi_numel(tdi_dims_shape(&shape)) *
-                 (double)TDI_MAX(text->width, LEAST_CELL_BYTES);
+                 (double)TDI_MAX(tdi_text_room_of(text).longest, TDI_SMALLEST_CELL);
     }
     if (cells > ALWAYS_ALLOWED + MOST_EXPANSION * stored)
         return tdi_fail(TDICT_E_LIMIT, "its %.0f bytes would need %.0f for non-tensor values",

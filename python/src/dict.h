@@ -23,10 +23,7 @@ extern PyTypeObject *dict_type;
 
 static inline tdict *handle_of(PyObject *self)
 {
-    tdict *td = ((py_dict *)self)->td;
-    if (text_user)
-        await_texts(td);
-    return td;
+    return ((py_dict *)self)->td;
 }
 
 /* These take the handle over. The second is for one that may have an object already, as nested

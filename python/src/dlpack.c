@@ -125,7 +125,7 @@ PyObject *tensor_to_dlpack(PyObject *self, PyObject *args, PyObject *keywords)
     if (tdi_tensor_shield(lender->tensor, &shield) ||
         (lender->lent_at && shield != lender->lent_at))
         return PyErr_Format(PyExc_BufferError, "the read-only memory cannot be lent safely");
-    lender->lent_at = shield;
+    lend_at(lender, shield);
     tdi_dl_versioned *exported;
     tdict_status status = tdict_tensor_to_dlpack(lender->tensor, &exported);
     if (status)
@@ -183,7 +183,5 @@ PyObject *tensor_from_dlpack(PyObject *Py_UNUSED(module), PyObject *args)
         return free(held), raise_status(status);
     PyCapsule_SetName(capsule, "used_" CAPSULE);
     Py_INCREF(owner);
-    if (Py_TYPE(owner) == tensor_type)
-        take_back(&tensor, (py_tensor *)owner);
-    return wrap_tensor(tensor);
+    return wrap_borrowed(tensor, owner);
 }

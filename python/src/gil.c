@@ -1,15 +1,11 @@
 #include "gil.h"
 
 #include <errno.h>
-#include <pthread.h>
 #include <time.h>
 #include <unistd.h>
 
 /* Some 50 µs of copying. Getting the GIL back from a busy thread can take 5 ms. */
 enum { LARGE_BYTES = 1 << 20, NAP_MICROSECONDS = 200 };
-
-unsigned long text_user;
-static int text_waiters;
 
 bool is_large(int64_t bytes)
 {
@@ -67,17 +63,6 @@ static bool may_use_gpu(tdict *const *dicts, size_t count)
     return false;
 }
 
-static void forget_text_user(void)
-{
-    text_user = 0;
-    text_waiters = 0;
-}
-
-static void guard_fork(void)
-{
-    pthread_atfork(NULL, NULL, forget_text_user);
-}
-
 void nap(void)
 {
     PyThreadState *released = PyEval_SaveThread();
@@ -85,58 +70,13 @@ void nap(void)
     PyEval_RestoreThread(released);
 }
 
-/* While the interpreter ends, the user may be a daemon thread that will never finish. */
-void await_texts(const tdict *td)
-{
-    text_waiters++;
-    while (text_user && text_user != PyThread_get_thread_ident() && tdict_has_non_tensors(td) &&
-           Py_IsInitialized())
-        nap();
-    text_waiters--;
-}
-
-/* A map may last for hours, and does not touch its dicts while it waits for the workers. */
-static void lend_texts(void)
-{
-    unsigned long self = PyThread_get_thread_ident();
-    if (!text_waiters || text_user != self)
-        return;
-    text_user = 0;
-    while (text_waiters && !text_user)
-        nap();
-    text_waiters++;
-    while (text_user)
-        nap();
-    text_waiters--;
-    text_user = self;
-}
-
-static void hold_texts(work *self)
-{
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, guard_fork);
-    self->holds_texts = true;
-    text_user = PyThread_get_thread_ident();
-}
-
 tdict_status work_begin(work *self, int64_t bytes, tdict **dicts, size_t count)
 {
     *self = (work){.dicts = dicts};
-    for (size_t i = 0; text_user && i < count; i++) {
-        await_texts(dicts[i]);
-        if (text_user && tdict_has_non_tensors(dicts[i])) {
-            PyErr_SetString(PyExc_RuntimeError,
-                            "a callback or signal handler cannot copy non-tensor "
-                            "values while its caller is using some");
-            return TDICT_E_STATE;
-        }
-    }
     if (!is_large(bytes) && !may_use_gpu(dicts, count))
         return TDICT_OK;
     for (; self->copied < count; self->copied++) {
         tdict **td = &dicts[self->copied];
-        if (!text_user && tdict_has_non_tensors(*td))
-            hold_texts(self);
         tdict_status status = *td ? tdict_shallow_copy(*td, td) : TDICT_OK;
         if (status)
             return status;
@@ -147,15 +87,13 @@ tdict_status work_begin(work *self, int64_t bytes, tdict **dicts, size_t count)
 
 tdict_status work_end(work *self, tdict_status status)
 {
-    if (!self->released && !self->copied && !self->holds_texts)
+    if (!self->released && !self->copied)
         return status;
     int os_error = errno;
     for (size_t i = 0; i < self->copied; i++)
         tdict_release(self->dicts[i]);
     if (self->released)
         PyEval_RestoreThread(self->released);
-    if (self->holds_texts)
-        text_user = 0;
     errno = os_error;
     return status;
 }
@@ -194,8 +132,6 @@ static bool is_interrupted(void *Py_UNUSED(context))
     if (!innermost || !Py_IsInitialized() || !is_time_to_look(innermost))
         return false;
     PyGILState_STATE gil = PyGILState_Ensure();
-    if (innermost->may_lend_texts)
-        lend_texts();
     bool raised = PyErr_Occurred() || PyErr_CheckSignals();
     if (!raised && innermost->turn && innermost->turn->closing) {
         PyErr_Format(PyExc_RuntimeError, "the %s was closed during the wait",
@@ -208,8 +144,7 @@ static bool is_interrupted(void *Py_UNUSED(context))
 
 void interruption_begin(interruption *self, const turn *whose)
 {
-    *self = (interruption){innermost, whose,
-                           .may_lend_texts = whose && text_user != PyThread_get_thread_ident()};
+    *self = (interruption){.outer = innermost, .turn = whose};
     innermost = self;
     tdict_set_interrupt_check(is_interrupted, NULL);
 }

@@ -13,7 +13,6 @@
 typedef struct work {
     tdict **dicts;
     size_t copied;
-    bool holds_texts;
     PyThreadState *released;
 } work;
 
@@ -40,11 +39,6 @@ tdict_status work_end(work *self, tdict_status status) SHARED(work_end);
 
 #define WITHOUT_GIL(call) WORK(ALWAYS_LARGE, NULL, 0, call)
 
-/* Non-tensor values move when they grow, so one thread at a time may use them. This is the one
- * that is doing so without the GIL, or 0. */
-extern unsigned long text_user;
-void await_texts(const tdict *td) SHARED(await_texts);
-
 /* A pool, loader or communicator: one thread at a time may use it, and any may close it. */
 typedef struct turn {
     const char *noun;
@@ -64,7 +58,6 @@ bool take_turn(turn *self, const void *handle) SHARED(take_turn);
 typedef struct interruption {
     struct interruption *outer;
     const turn *turn;
-    bool may_lend_texts;
     double next_look; /* if the turn spins */
 } interruption;
 

@@ -42,13 +42,17 @@ PyObject *wrap_tensor(tdict_tensor *tensor)
     }
     self->tensor = tensor;
     self->lent_at = NULL;
+    self->among_lent.le_prev = NULL;
     return_loans();
     return (PyObject *)self;
 }
 
 static void dealloc(PyObject *object)
 {
-    tdict_tensor_release(((py_tensor *)object)->tensor);
+    py_tensor *self = (py_tensor *)object;
+    if (self->among_lent.le_prev)
+        LIST_REMOVE(self, among_lent);
+    tdict_tensor_release(self->tensor);
     free_object(object);
 }
 
@@ -57,7 +61,24 @@ static const tdict_array *array_of(PyObject *self)
     return tdict_tensor_array(((py_tensor *)self)->tensor);
 }
 
-bool take_back(tdict_tensor **tensor, const py_tensor *lender)
+/* The writable tensors that are lent, by address: most libraries cannot say whose memory they have.
+ */
+enum { BUCKET_BITS = 12 };
+static LIST_HEAD(bucket, py_tensor) lent[1 << BUCKET_BITS];
+
+static struct bucket *bucket_for(const void *address)
+{
+    return &lent[(uintptr_t)address * 0x9E3779B97F4A7C15u >> (64 - BUCKET_BITS)];
+}
+
+void lend_at(py_tensor *self, void *address)
+{
+    if (!self->lent_at && !(tdict_tensor_array(self->tensor)->flags & TDICT_NO_WRITE))
+        LIST_INSERT_HEAD(bucket_for(address), self, among_lent);
+    self->lent_at = address;
+}
+
+static bool take_back(tdict_tensor **tensor, const py_tensor *lender)
 {
     tdict_array array = *tdict_tensor_array(*tensor);
     array.data =
@@ -69,6 +90,18 @@ bool take_back(tdict_tensor **tensor, const py_tensor *lender)
     tdict_tensor_release(*tensor);
     *tensor = view;
     return true;
+}
+
+PyObject *wrap_borrowed(tdict_tensor *tensor, PyObject *owner)
+{
+    /* Many tensors may start at one address, and the latest are the likely lenders. */
+    enum { MOST_TRIES = 16 };
+    const char *address = tdict_tensor_array(tensor)->data;
+    bool found = Py_TYPE(owner) == tensor_type && take_back(&tensor, (py_tensor *)owner);
+    py_tensor *at = LIST_FIRST(bucket_for(address));
+    for (int tries = 0; at && !found && tries < MOST_TRIES; tries++, at = LIST_NEXT(at, among_lent))
+        found = at->lent_at == address && take_back(&tensor, at);
+    return wrap_tensor(tensor);
 }
 
 /* The dtypes that the buffer protocol lacks go as unsigned integers of their size. */
@@ -103,8 +136,9 @@ static int get_buffer(PyObject *object, Py_buffer *view, int flags)
     if (!format)
         format = item_size == 1 ? "B" : item_size == 2 ? "H" : "I";
     /* Even here, since torch.from_numpy() only warns that an array is read-only. */
-    if (!self->lent_at && tdi_tensor_shield(self->tensor, (void **)&self->lent_at))
-        self->lent_at = array->data;
+    void *shield;
+    if (!self->lent_at)
+        lend_at(self, tdi_tensor_shield(self->tensor, &shield) ? array->data : shield);
     for (int d = 0; d < array->rank; d++) {
         self->byte_strides[d] = array->strides[d] * item_size;
         bytes *= array->shape[d];
@@ -194,9 +228,7 @@ static PyObject *from_buffer(PyObject *Py_UNUSED(module), PyObject *args)
     }
     if (!tensor)
         return release_buffer(&held->loan), NULL;
-    if (Py_TYPE(owner) == tensor_type)
-        take_back(&tensor, (py_tensor *)owner);
-    return wrap_tensor(tensor);
+    return wrap_borrowed(tensor, owner);
 }
 
 static PyObject *get_dtype(PyObject *self, void *Py_UNUSED(closure))

@@ -4,10 +4,13 @@
 
 #include "core.h"
 
+#include <sys/queue.h>
+
 typedef struct py_tensor {
     PyObject_HEAD
     tdict_tensor *tensor;
     char *lent_at; /* the address that others were given; NULL until then */
+    LIST_ENTRY(py_tensor) among_lent;
     Py_ssize_t byte_strides[TDICT_MAX_RANK];
 } py_tensor;
 
@@ -21,9 +24,13 @@ static inline bool is_on_gpu(const tdict_array *array)
 /* Takes the tensor over. */
 PyObject *wrap_tensor(tdict_tensor *tensor);
 
-/* `*tensor` is memory that came from another library. If that had it from `lender`, replace it with
- * a view of the lender's. Otherwise `td["a"] = td["a"]` would keep every earlier tensor alive. */
-bool take_back(tdict_tensor **tensor, const py_tensor *lender);
+/* Another library is being given the tensor's memory, at this address. */
+void lend_at(py_tensor *self, void *address);
+
+/* wrap_tensor() for memory that came from another library, which may know its `owner`. If that
+ * library had it from us, the result is a view of what was lent. Otherwise
+ * `td["a"] = torch.as_tensor(td["a"])` would keep every earlier tensor alive. */
+PyObject *wrap_borrowed(tdict_tensor *tensor, PyObject *owner);
 
 /* Another library's memory, in use by libtdict. */
 typedef struct loan {

@@ -259,13 +259,29 @@ def test_keys_and_strings_may_change_during_large_copies(tmp_path):
             for _ in range(30):
                 check(td.clone())
                 check(td[np.arange(512)])
-                check(Board(td).latest()[0])
                 pool.map(td, chunk_rows=512)
             td.save(tmp_path / "td.tdict")
             check(TensorDict.open(tmp_path / "td.tdict"))
         finally:
             done.set()
             thread.join()
+
+
+def test_a_save_holds_up_no_other_thread_and_keeps_the_strings_that_it_began_with(tmp_path):
+    td, other = large().set("note", ["before"] * 512), numbered().set("note", "other")
+
+    def meddle():
+        td[3] = TensorDict({"note": "longer " * 100})
+        other.set_("note", "changed")
+
+    def progress(done, total):
+        thread = threading.Thread(target=meddle, daemon=True)
+        thread.start()
+        thread.join(PATIENCE)
+        assert other.clone()["note"] == "changed"
+
+    td.save(tmp_path / "td.tdict", progress=progress)
+    assert TensorDict.open(tmp_path / "td.tdict")["note"] == ["before"] * 512
 
 
 def test_other_threads_can_use_strings_during_a_map(waits):

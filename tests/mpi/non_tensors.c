@@ -71,11 +71,37 @@ START_TEST(a_single_value_stays_single_beside_one_per_element)
     }
     tdict *stack = MADE(tdict_lazy_stack, lazy, (size_t)ranks, 0);
     tdict *wholes[] = {stack, MADE(tdict_contiguous, stack, NULL)};
+    OK(tdict_set_string(wholes[1], task, "reach"));
     for (int i = 0; i < COUNT(wholes); i++) {
         tdict *part = MADE(tdict_mpi_scatter, mpi, wholes[i], i, NULL);
         ASSERT_EQUAL(part, lazy[me]);
         ck_assert_str_eq(TEXT(tdict_get_json, part, task), "\"reach\"");
     }
+}
+
+/* One value is far longer than the rest, by another length on each rank; on the last there is none.
+ */
+static tdict *skewed(int rank)
+{
+    tdict *td = MADE(tdict_new, TDICT_SHAPE(1000));
+    OK(tdict_set_string(td, NOTE, "short"));
+    int length = rank == ranks - 1 ? 100 : 200 + 10 * rank;
+    OK(tdict_set_string_(MADE(tdict_index, td, TDICT_AT(rank)), NOTE, words("%0*d", length, rank)));
+    return td;
+}
+
+START_TEST(a_few_long_values_are_sent_and_gathered)
+{
+    ASSERT_EQUAL(pass_on_anew(skewed(me), NULL), skewed(previous_rank()));
+    tdict *shared = MADE(tdict_clone, skewed(0), TDICT_IN_SHM(NULL));
+    OK(tdict_set_string_(shared, NOTE, "blank"));
+    OK(tdict_mpi_broadcast_(mpi, me ? shared : skewed(0), 0));
+    if (me)
+        ASSERT_EQUAL(shared, skewed(0));
+    tdict *whole = MADE(tdict_empty_like, skewed(me), TDICT_SHAPE(ranks, 1000), NULL);
+    OK(tdict_mpi_all_gather_(mpi, whole, skewed(me)));
+    for (int rank = 0; rank < ranks; rank++)
+        ASSERT_EQUAL(MADE(tdict_index, whole, TDICT_AT(rank)), skewed(rank));
 }
 
 START_TEST(all_reduce_leaves_them_alone)
@@ -138,6 +164,7 @@ void add_non_tensor_cases(Suite *suite)
     tcase_add_test(tests, values_of_any_length_are_sent);
     tcase_add_test(tests, rows_of_different_lengths_are_gathered_and_scattered);
     tcase_add_test(tests, a_single_value_stays_single_beside_one_per_element);
+    tcase_add_test(tests, a_few_long_values_are_sent_and_gathered);
     tcase_add_test(tests, all_reduce_leaves_them_alone);
     tcase_add_test(tests, a_value_that_does_not_fit_fails_on_all);
     tcase_add_test(tests, a_whole_gets_all_of_its_rows_or_none);

@@ -4,10 +4,6 @@
 #include "../handles.h"
 #include "mpi/link.h"
 
-/* Any call may complete a receive. While some are into non-tensor entries, every call takes this
- * dict along, and with it the turn at all such values. */
-static tdict *some_text;
-
 static void tidy(py_communicator *self)
 {
     if (self->turn.holder)
@@ -16,25 +12,14 @@ static void tidy(py_communicator *self)
         self->dropped = first->next;
         tdict_mpi_request_release(first->request);
     }
-    if (self->mpi)
-        self->awaits_texts = tdi_awaits_texts(self->mpi);
     if (self->turn.closing) {
         tdict_mpi_release(self->mpi);
         self->mpi = NULL;
     }
 }
 
-/* The last release completes what receives it can. */
-static void tidy_between_calls(py_communicator *self)
+bool enter(py_communicator *self)
 {
-    if (self->awaits_texts && !self->turn.holder)
-        await_texts(some_text);
-    tidy(self);
-}
-
-bool enter(py_communicator *self, call_dicts dicts)
-{
-    dicts[2] = self->awaits_texts ? some_text : NULL;
     if (take_turn(&self->turn, self->mpi))
         return true;
     self->calls++;
@@ -52,7 +37,7 @@ void drop_pending(py_communicator *self, pending *dropped)
 {
     dropped->next = self->dropped;
     self->dropped = dropped;
-    tidy_between_calls(self);
+    tidy(self);
 }
 
 /* Communicator(fortran_handle) */
@@ -76,7 +61,7 @@ static PyObject *close_communicator(PyObject *object, PyObject *Py_UNUSED(args))
 {
     py_communicator *self = (py_communicator *)object;
     self->turn.closing = true;
-    tidy_between_calls(self);
+    tidy(self);
     return PyBool_FromLong(!self->mpi);
 }
 
@@ -283,9 +268,6 @@ PyMODINIT_FUNC PyInit__mpi(void)
     static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "pytdict._mpi", .m_size = -1,
                                      .m_methods = functions};
     static PyTypeObject *type;
-    tdict_status status = tdict_new(TDICT_NO_DIMS, &some_text);
-    if (status || (status = tdict_set_json(some_text, TDICT_KEY("text"), "null")))
-        return raise_status(status);
     PyObject *module = PyModule_Create(&definition);
     if (module && (add_type(module, &spec, &type) || add_request(module) ||
                    PyModule_AddIntConstant(module, "ANY_SOURCE", MPI_ANY_SOURCE) ||

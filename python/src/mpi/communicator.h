@@ -18,18 +18,17 @@ typedef struct py_communicator {
     turn turn;
     _Atomic unsigned long calls; /* that reached the library, or could not have the turn */
     pending *dropped;
-    bool awaits_texts; /* as of the last call */
 } py_communicator;
 
-/* A call's own two dicts, and room for one that enter() may add. */
-typedef tdict *call_dicts[3];
+/* The most that a call has. */
+typedef tdict *call_dicts[2];
 
-bool enter(py_communicator *self, call_dicts dicts);
+bool enter(py_communicator *self);
 tdict_status leave(py_communicator *self, tdict_status status);
 
 /* WAIT() for a call that uses the handle. */
 #define EXCHANGE(self, dicts, call)                                                                \
-    (enter(self, dicts)                                                                            \
+    (enter(self)                                                                                   \
          ? leave(self, WAIT(&(self)->turn, dicts, COUNT(dicts), ((void)(self)->calls++, call)))    \
          : TDICT_E_STATE)
 
