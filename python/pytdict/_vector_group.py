@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterable, Sequence
+from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -37,12 +38,6 @@ class Plan:
     action_space: Space[Any]
     same_observation_spaces: bool
     autoreset_mode: AutoresetMode
-
-
-def _snapshot(info: Any) -> Any:
-    if isinstance(info, dict):
-        return {key: _snapshot(value) for key, value in info.items()}
-    return info.copy() if isinstance(info, np.ndarray) else info
 
 
 class Group:
@@ -115,6 +110,7 @@ class Group:
         rewards, terminations = buffers.rewards, buffers.terminations
         truncations, first = buffers.truncations, self.rows.start
         infos: Infos = []
+        reward: Any
         # Not strict: running off the end of an array costs an exception.
         for i, env, action in zip(range(len(ended)), self._envs, actions, strict=False):
             if ended[i]:
@@ -124,16 +120,17 @@ class Group:
                 rewards[i] = 0.0
                 terminations[i] = truncations[i] = ended[i] = False
             else:
-                observations[i], rewards[i], terminated, truncated, info = env.step(action)
-                terminations[i] = terminated
-                truncations[i] = truncated
-                if terminated or truncated:
-                    if self._resets_at_once:
-                        final = {"final_obs": observations[i], "final_info": _snapshot(info)}
-                        infos.append((first + i, final))
-                        observations[i], info = env.reset()
-                    else:
-                        ended[i] = True
+                observations[i], reward, terminated, truncated, info = env.step(action)
+                ended[i] = bool(terminated or truncated)
+                rewards[i] = reward.item() if getattr(reward, "ndim", 0) else reward
+                terminations[i] = bool(terminated)
+                truncations[i] = bool(truncated)
+                if ended[i] and self._resets_at_once:
+                    # A copy, since reset() may write to the same arrays and lists.
+                    final = deepcopy({"final_obs": observations[i], "final_info": info})
+                    infos.append((first + i, final))
+                    observations[i], info = env.reset()
+                    ended[i] = False
             if info:
                 infos.append((first + i, info))
         return self._publish(infos)

@@ -87,6 +87,7 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Array]):
             self.single_action_space,
             self.num_envs,
         )
+        # Only the *_async() calls set it, so Ctrl-C in any other leaves nothing to be waited for.
         self._pending: str | None = None
         self._start(pin)
 
@@ -173,10 +174,13 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Array]):
 
     def reset(self, *, seed: _Seed = None, options: _Info | None = None) -> tuple[Any, _Info]:
         """An integer seed counts up by environment. `options["reset_mask"]` picks some of them."""
-        self.reset_async(seed, options)
-        return self.reset_wait()
+        return self._observations_and_infos(self._send_reset(seed, options).gather())
 
     def reset_async(self, seed: _Seed = None, options: _Info | None = None) -> None:
+        self._send_reset(seed, options)
+        self._pending = "reset"
+
+    def _send_reset(self, seed: _Seed, options: _Info | None) -> Team:
         team = self._idle_team("reset_async")
         seeds = _seeds(seed, self.num_envs)
         mask = [True] * self.num_envs
@@ -184,22 +188,25 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Array]):
             # Gymnasium's own take it out of the caller's dict too.
             mask = _checked_mask(options.pop("reset_mask"), self.num_envs)
         team.send((Group.reset, seeds, options, mask))
-        self._pending = "reset"
+        return team
 
     def reset_wait(self, timeout: float | None = None) -> tuple[Any, _Info]:
         return self._observations_and_infos(self._gather("reset", timeout))
 
     def step(self, actions: Any) -> _Step:
-        self.step_async(actions)
-        return self.step_wait()
+        return self._step_results(self._send_step(actions).gather())
 
     def step_async(self, actions: Any) -> None:
+        self._send_step(actions)
+        self._pending = "step"
+
+    def _send_step(self, actions: Any) -> Team:
         team = self._idle_team("step_async")
         if self._buffers.write_actions(actions):
             team.send(STEP)
         else:
             team.send((Group.step, self._each_action(actions)))
-        self._pending = "step"
+        return team
 
     def _each_action(self, actions: Any) -> Any:
         each: Array | list[Any]
@@ -214,7 +221,10 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Array]):
         return each if self.isolated else deepcopy(each)
 
     def step_wait(self, timeout: float | None = None) -> _Step:
-        observations, infos = self._observations_and_infos(self._gather("step", timeout))
+        return self._step_results(self._gather("step", timeout))
+
+    def _step_results(self, answers: list[Extras]) -> _Step:
+        observations, infos = self._observations_and_infos(answers)
         buffers = self._buffers
         return (
             observations,
@@ -226,15 +236,18 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Array]):
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Each environment's result from its method `name`, or else the attribute's value."""
-        self.call_async(name, *args, **kwargs)
-        return self.call_wait()
+        return tuple(chain(*self._send_call(name, args, kwargs).gather()))
 
     def call_async(self, name: str, /, *args: Any, **kwargs: Any) -> None:
+        self._send_call(name, args, kwargs)
+        self._pending = "call"
+
+    def _send_call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Team:
         team = self._idle_team("call_async")
         if name in ("reset", "step", "close"):
             raise ValueError(f"use the vector environment's own {name}(), not call({name!r})")
         team.send((Group.call, name, args, kwargs))
-        self._pending = "call"
+        return team
 
     def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
         return tuple(chain(*self._gather("call", timeout)))

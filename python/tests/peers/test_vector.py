@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import gc
+import itertools
 import multiprocessing
 import os
 import signal
@@ -235,6 +236,37 @@ def test_environment_that_reuses_its_observation_and_info(make, shared_memory, i
     ours = make(Thrifty, shared_memory=shared_memory, isolated=isolated, autoreset_mode="SameStep")
     theirs = SyncVectorEnv([Thrifty] * ENVS, autoreset_mode="SameStep")
     assert_same_run(ours, theirs, steps=3)
+
+
+@both_ways
+def test_final_observation_and_info_outlast_the_reset(make, isolated):
+    class Wiping(Scripted):
+        def __init__(self):
+            self.seen, self.log, self.on_close = np.zeros(3, np.float32), [], None
+
+        def reset(self, *, seed=None, options=None):
+            self.seen[:] = 0
+            self.log.clear()
+            return self.seen, {}
+
+        def step(self, action):
+            self.seen += 7
+            self.log.append("stepped")
+            return self.seen, 0, True, False, {"log": self.log}
+
+    seen, *_, infos = make(Wiping, isolated=isolated, autoreset_mode="SameStep").step(ZEROS)
+    assert not seen.any() and np.stack(infos["final_obs"]).tolist() == [[7] * 3] * ENVS
+    assert infos["final_info"]["log"].tolist() == [["stepped"]] * ENVS
+
+
+def test_reward_and_flags_of_one_element(make):
+    class Boxed(Scripted):
+        def step(self, action):
+            return BOX.low, np.float32([1.5]), np.array([action == 1]), np.array([False]), {}
+
+    envs = make(Boxed)
+    assert_same(envs.step(only(0))[1:3], (np.full(ENVS, 1.5), only(0) == 1))
+    assert envs.step(ZEROS)[1].tolist() == [0, 1.5, 1.5, 1.5, 1.5]
 
 
 def test_without_copy_observations_are_the_shared_rows(make):
@@ -523,6 +555,48 @@ def test_ctrl_c(make, gate, isolated):
         signal.signal(signal.SIGINT, previous)
     gate[1]()
     assert envs.step(ZEROS)[4] == {}
+
+
+def is_interrupted(call, moment):
+    """Raise KeyboardInterrupt at that line, call or return of the package's code, if it comes."""
+    moments = itertools.count()
+
+    def trace(frame, event, argument):
+        if not frame.f_globals["__name__"].startswith("pytdict"):
+            return None
+        if next(moments) == moment:
+            raise KeyboardInterrupt
+        return trace
+
+    previous = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        call()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.settrace(previous)
+    return False
+
+
+@both_ways
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda envs: envs.step(ZEROS + 1),
+        lambda envs: envs.step([1] * ENVS),
+        lambda envs: envs.reset(seed=3),
+        lambda envs: envs.get_attr("gravity"),
+    ],
+)
+def test_ctrl_c_at_any_moment(make, call, isolated):
+    envs = make(cart_pole, isolated=isolated)
+    expected = envs.reset(seed=1), envs.step(ZEROS)
+    moment = 0
+    while is_interrupted(partial(call, envs), moment):
+        assert_same((envs.reset(seed=1), envs.step(ZEROS)), expected)
+        moment += 1
+    assert moment > 50
 
 
 def assert_gone(pids):
