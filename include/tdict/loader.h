@@ -20,8 +20,9 @@ typedef struct tdict_loader_opts {
     int prefetch;   /**< The most batches that are ready ahead. 0 is two for each worker. */
     uint32_t flags; /**< TDICT_NO_SHUFFLE, TDICT_DROP_LAST. */
     uint64_t seed;
-    /** Changes a batch in place, in the worker; may be NULL. The task's one dict is the batch, and
-     *  its seed goes by the loader's seed, the epoch and the batch. */
+    /** Changes a batch's values in place, in the worker; may be NULL. Changing its entries fails
+     *  the batch. The task's one dict is the batch, and its seed goes by the loader's seed, the
+     *  epoch and the batch. */
     tdict_task_fn *transform;
     void *context;
     tdict_fork_fn *at_fork; /**< As in tdict_pool_opts. */

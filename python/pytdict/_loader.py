@@ -4,27 +4,51 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterator
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from pytdict import _core, _handles
 from pytdict._closing import Closing
+from pytdict._errors import WorkerError
 from pytdict._from_torch import note_write
 from pytdict._leaves import Leaves
-from pytdict._task import Task, flush_output
+from pytdict._mailbox import load_failure, pickle_failure
+from pytdict._returns import Returns, as_rows, write_if_alike
+from pytdict._task import Task, flush_output, seed_for
 
 
-def _check_same_dtypes(batch: Any, result: Any) -> None:
-    """Converting back would turn `pixels / 255` into zeros."""
-    for key in result._leaf_keys():
-        had, has = batch._describe(key)[1], result._describe(key)[1]
-        if had and "float" in has and "float" not in had:
-            raise TypeError(f"key {key!r}: a transform cannot turn {had} into {has}")
+class _Transform(Task):
+    """A result that does not fit the batch's prefetch slot goes to the same slot of `returns`."""
+
+    def __init__(self, transform: Callable[[Any], Any], leaves: Leaves, slots: int) -> None:
+        super().__init__(_Transform._apply, None, None, leaves)  # type: ignore[arg-type]
+        self._transform, self.slots, self.returns = transform, slots, Returns(slots)
+
+    def _apply(self) -> None:
+        slot = self.command % self.slots
+        self.returns.clear(slot)
+        (batch,) = self._dicts()
+        # Unlocked, so that `batch[key] = value` works. Entries left as they are cost no copy.
+        given = self._leaves.to_dict(batch.copy())
+        kind, changed = type(given), self._transform(given)
+        result = given if changed is None else as_rows(changed, batch._shape, self._leaves)
+        if type(result) is not kind or not write_if_alike(batch, result, self._leaves):
+            self.returns.append(slot, result)
+
+    def _post_failure(self, text: str, error: BaseException) -> None:
+        self.returns.append(self.command % self.slots, pickle_failure(text, error))
+
+    def explain(self, error: WorkerError, number: int) -> None:
+        first_line, _, traceback = str(error).partition("\n")
+        # A death has no traceback, and what is in the slot is then not this batch's.
+        if traceback and (failures := self.returns.take(number % self.slots)):
+            text, error.__cause__ = load_failure(failures[0])
+            error.args = (f"{first_line.rstrip()}\n{text}",)
 
 
 class Loader(Closing):
-    """Each iteration gives the rest of the present epoch, in an order that follows from the seed.
+    """Each loop is a new epoch, in an order that follows from `seed` and the epoch's number.
 
-    `transform(batch)` runs in a worker, and changes the batch's values or returns new ones.
+    `transform(batch)` runs in a worker. What it returns takes the batch's place, unless it is None.
     Without `copy` a batch is a view whose values last only until the next one is asked for.
     """
 
@@ -39,59 +63,95 @@ class Loader(Closing):
         drop_last: bool = False,
         workers: int = 1,
         prefetch: int | None = None,
-        seed: int = 0,
+        seed: int | None = None,
         transform: Callable[[Any], Any] | None = None,
         copy: bool = True,
         timeout: float | None = None,
     ) -> None:
-        leaves = self._gives = _handles.leaves_of(data, self._leaves)
-
-        def run(task: Task) -> None:
-            (batch,) = task._dicts()
-            # Unlocked, so that `batch[key] = value` works. Entries left as they are cost no copy.
-            given = leaves.to_dict(batch.copy())
-            changed = transform(given) if transform else None
-            result = _handles.source(given if changed is None else changed, leaves)
-            _check_same_dtypes(batch, result)
-            batch.update_at_(result, ())
-
         if not _handles.is_tensordict(data):
             raise TypeError(f"expected a tensordict, not {type(data).__name__}")
+        leaves = self._gives = _handles.leaves_of(data, self._leaves)
         # Only the workers read it, and they are forked before this returns.
         rows = _handles.source(data, leaves)
+        self.seed = seed_for(seed, leaves)
+        prefetch = operator.index(prefetch or 2 * max(workers, 1))
         flags = (not shuffle) * _core.NO_SHUFFLE | drop_last * _core.DROP_LAST
-        options = (batch_size, workers, prefetch or 0, flags, operator.index(seed), timeout)
+        options = (batch_size, workers, prefetch, flags, self.seed, timeout)
+        slots = max(prefetch, 0) + 1
+        self._transform = None if transform is None else _Transform(transform, leaves, slots)
+        task = self._transform or Task(None, None, None, leaves)
         flush_output()
-        task = Task(run, None, None, leaves)
         self._core = _core.Loader(task, transform is not None, rows, *options)
-        self._copy, self._timeout = copy, timeout
-        self._was_placed = False  # by seek(), since the last iteration
+        self._length, self._copy, self._timeout = self._core.tell()[2], copy, timeout
+        self._lent: list[Any] = []  # the tensors of the last batch, if it was no copy
+        self._placed: tuple[int, int] | None = None  # by seek(), for whichever loop comes next
+        self._unused_epoch = 0
 
     def __iter__(self) -> Iterator[Any]:
-        epoch, position, length = self._core.tell()
-        # A loop that took the last batch and asked for no more, as zip() may, finished its epoch.
-        if position == length > 0 and not self._was_placed:
-            self._core.seek(epoch + 1, 0)
-        self._was_placed = False
-        while (batch := self._core.next(self._timeout)) is not None:
-            given = self._gives.to_dict(batch.clone() if self._copy else batch)
-            lent = [] if self._copy else self._gives.versioned(given)
-            try:
-                yield given
-            finally:
-                note_write(*lent)  # the workers may fill it again from here on
+        return _Loop(self)
+
+    def _resume(self, position: tuple[int, int] | None) -> tuple[int, int]:
+        """Where a loop goes on from, given where it has come to."""
+        if self._placed or not position:
+            position, self._placed = self._placed or (self._unused_epoch, 0), None
+            self._unused_epoch = position[0] + 1
+        return position
+
+    def _fetch(self, epoch: int, position: int) -> list[Any]:
+        """That batch, or at the end of the epoch nothing."""
+        if self._lent:
+            note_write(*self._lent)  # the workers may fill it again from here on
+            self._lent = []
+        self._core.seek(epoch, position)
+        transform, number = self._transform, epoch * self._length + position
+        try:
+            batch = self._core.next(self._timeout)
+        except WorkerError as error:
+            if transform:
+                transform.explain(error, number)
+            raise
+        if batch is None:
+            return []
+        if transform and (returned := transform.returns.take(number % transform.slots)):
+            return returned
+        given = self._gives.to_dict(batch.clone() if self._copy else batch)
+        if not self._copy:
+            self._lent = self._gives.versioned(given)
+        return [given]
 
     def __len__(self) -> int:
         """The batches in an epoch."""
-        return self._core.tell()[2]
+        return self._length
 
     def tell(self) -> tuple[int, int]:
-        """The epoch and the batch that come next."""
+        """The epoch and the batch that the latest loop has come to."""
         return self._core.tell()[:2]
 
     def seek(self, epoch: int, batch: int = 0) -> None:
+        """Make the next loop start there, or the present one go on from there."""
         self._core.seek(epoch, batch)
-        self._was_placed = True
+        self._placed = epoch, batch
 
     def close(self) -> None:
         self._core.close()
+
+
+class _Loop:
+    """It has its own position, so loops may nest, and next() after a failure tries again."""
+
+    def __init__(self, loader: Loader) -> None:
+        self._loader: Loader | None = loader
+        self._position: tuple[int, int] | None = None
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        if (loader := self._loader) is None:
+            raise StopIteration
+        epoch, batch = self._position = loader._resume(self._position)
+        if not (fetched := loader._fetch(epoch, batch)):
+            self._loader = None
+            raise StopIteration
+        self._position = epoch, batch + 1
+        return fetched[0]

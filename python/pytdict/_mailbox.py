@@ -6,7 +6,6 @@ says whose turn it is, so nothing here waits, whatever the size and whoever dies
 
 from __future__ import annotations
 
-import contextlib
 import io
 import mmap
 import os
@@ -16,6 +15,8 @@ from collections.abc import Iterable
 from multiprocessing.reduction import ForkingPickler
 from multiprocessing.resource_sharer import DupFd
 from typing import Any
+
+import numpy as np
 
 from pytdict import _core
 
@@ -42,10 +43,48 @@ def _dumps(value: Any) -> tuple[memoryview, bool]:
     return file.getbuffer(), bool(tickets)
 
 
+def pickle_failure(text: str, error: BaseException) -> tuple[str, bytes]:
+    try:
+        return text, pickle.dumps(error)
+    except Exception:
+        return text, b""
+
+
+def load_failure(failure: tuple[str, bytes]) -> tuple[str, BaseException | None]:
+    """The traceback, and the exception if it survives pickling."""
+    try:
+        return failure[0], pickle.loads(failure[1])
+    except Exception:
+        return failure[0], None
+
+
+class SparseFile:
+    """Numbered stretches of memory, each as long as is needed, which forked children share."""
+
+    def __init__(self) -> None:
+        if hasattr(os, "memfd_create"):
+            self.fd = os.memfd_create("pytdict-mailbox")
+        else:  # a Python that was built against an old glibc
+            self.fd = os.open("/dev/shm", os.O_TMPFILE | os.O_RDWR, 0o600)
+        weakref.finalize(self, os.close, self.fd).atexit = False
+
+    def write(self, stretch: int, at: int, data: memoryview) -> int:
+        """Returns where the data ends."""
+        done = 0
+        while done < len(data):
+            done += os.pwrite(self.fd, data[done:], stretch * _STRETCH_BYTES + at + done)
+        return at + done
+
+    def read(self, stretch: int, at: int, size: int) -> memoryview:
+        data, done = np.empty(size, np.uint8).data, 0
+        while done < size:
+            done += os.preadv(self.fd, [data[done:]], stretch * _STRETCH_BYTES + at + done)
+        return data
+
+
 class Mailbox:
     def __init__(self) -> None:
-        self._fd = os.memfd_create("pytdict-mailbox")
-        weakref.finalize(self, os.close, self._fd).atexit = False
+        self._file = SparseFile()
         self._kinds, self._sizes, self._serials = (
             memoryview(mmap.mmap(-1, 8 * (_COMMON + 1))).cast("q") for _ in range(3)
         )
@@ -53,17 +92,11 @@ class Mailbox:
         self._command: Any = None
 
     def _write(self, stretch: int, kind: int, data: memoryview) -> None:
-        done = 0
-        while done < len(data):
-            done += os.pwrite(self._fd, data[done:], stretch * _STRETCH_BYTES + done)
-        self._sizes[stretch] = done
+        self._sizes[stretch] = self._file.write(stretch, 0, data)
         self._kinds[stretch] = kind
 
     def _read(self, stretch: int) -> Any:
-        data, done = memoryview(bytearray(self._sizes[stretch])), 0
-        while done < len(data):
-            done += os.preadv(self._fd, [data[done:]], stretch * _STRETCH_BYTES + done)
-        return pickle.loads(data)
+        return pickle.loads(self._file.read(stretch, 0, self._sizes[stretch]))
 
     def _take(self, worker: int, kind: int) -> Any:
         if self._kinds[worker] != kind:
@@ -102,22 +135,11 @@ class Mailbox:
         return [self._take(w, _RESULT) if kinds[w] == _RESULT else None for w in workers]
 
     def post_failure(self, worker: int, text: str, error: BaseException) -> None:
-        try:
-            pickled = pickle.dumps(error)
-        except Exception:
-            pickled = b""
-        with contextlib.suppress(OSError):
-            self._write(worker, _FAILURE, _dumps((text, pickled))[0])
+        self._write(worker, _FAILURE, _dumps(pickle_failure(text, error))[0])
 
     def take_failure(self, worker: int) -> tuple[str, BaseException | None] | None:
-        """The traceback, and the exception if it survives pickling."""
         failure = self._take(worker, _FAILURE)
-        if failure is None:
-            return None
-        try:
-            return failure[0], pickle.loads(failure[1])
-        except Exception:
-            return failure[0], None
+        return failure and load_failure(failure)
 
     def begin_task(self, worker: int) -> None:
         """Drop any answer that the owner never took, so that it cannot pass for this task's."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import array
-import operator
 import re
 import time
 from collections.abc import Callable, Sequence
@@ -15,10 +14,16 @@ from pytdict._errors import WorkerError
 from pytdict._from_torch import note_write
 from pytdict._leaves import Leaves
 from pytdict._mailbox import FOR_ALL, Mailbox
-from pytdict._task import Task, flush_output
+from pytdict._returns import Returns, joined
+from pytdict._task import Task, flush_output, seed_for
 
 Callback = Callable[[Task], Any]
 _Result = TypeVar("_Result")
+
+
+def _fault_of(error: WorkerError) -> tuple[Any, ...]:
+    """The type of the worker's exception, and the lines of code in its traceback."""
+    return type(error.__cause__), re.findall(r'(?m)^ +File ".*", line \d+', str(error))
 
 
 class Pool(Closing):
@@ -39,7 +44,7 @@ class Pool(Closing):
         workers: int | None = None,
         init: Callback | None = None,
         exit: Callback | None = None,
-        seed: int = 0,
+        seed: int | None = None,
         cpus: Sequence[int] | None = None,
         grace: float = 1,
         attached: int = 0,
@@ -53,17 +58,19 @@ class Pool(Closing):
             raise ValueError(f"a pool needs a worker or more, not {workers}")
         if not callable(run) and not 0 < workers == attached:
             raise TypeError("forked workers need a callable to run")
-        self._mailbox = Mailbox()
+        self._mailbox, self._returns = Mailbox(), Returns(_core.MAX_WORKERS)
         self._attached = attached
-        self._has_failed = False  # and the other tasks of that call have yet to be waited for
+        # Of a call that has failed, and whose other tasks have yet to be waited for.
+        self._fault: tuple[Any, ...] | None = None
         leaves = _handles.leaves_of(given[0] if given else None, self._leaves)
-        task = Task(run, init, exit, leaves, self._mailbox, given)
+        task = Task(run, init, exit, leaves, self._mailbox, given, self._returns)
+        self.seed = seed_for(seed, leaves)
         handles = tuple(_handles.for_workers(td, attached) for td in given)
         self._versioned = [leaf for td in given for leaf in _handles.writable_tensors(td)]
         pinned = None if cpus is None else array.array("i", cpus)
         flush_output()
         try:
-            options = (operator.index(seed), pinned, grace, attached, name, timeout)
+            options = (self.seed, pinned, grace, attached, name, timeout)
             self._core = _core.Pool(task, handles, workers, *options)
         except WorkerError as error:
             if number := re.match(r"worker (\d+)", str(error)):
@@ -104,11 +111,11 @@ class Pool(Closing):
             try:
                 self.wait(timeout=timeout)
             except WorkerError as error:
-                # One exception is enough for a call in which several workers raised.
-                if not (self._has_failed and error.alive):
+                # Once is enough for a fault that several workers met in one call.
+                if not error.alive or _fault_of(error) != self._fault:
                     raise
             timeout = timeout and max(deadline - time.monotonic(), 0)
-        self._has_failed = False
+        self._fault = None
         return timeout
 
     def _explain(self, error: WorkerError) -> None:
@@ -126,15 +133,15 @@ class Pool(Closing):
 
     def run(self, command: Any = 0, *, timeout: float | None = None) -> list[Any]:
         """One task on every worker. Returns what each returned."""
-        if self._has_failed or self._core.busy():
+        if self._fault or self._core.busy():
             timeout = self._settle(timeout)
         number = self._number_for(command, None)
         self._note_writes()
         try:
             self._core.run(number, timeout)
         except WorkerError as error:
-            self._has_failed = True
             self._explain(error)
+            self._fault = _fault_of(error)
             raise
         return self._mailbox.take_results(self._workers)
 
@@ -142,7 +149,7 @@ class Pool(Closing):
         """Start a task on one idle worker, or on all, and do not wait."""
         if worker is not None and worker not in self._workers:
             raise IndexError(f"no worker {worker} in a pool of {len(self)}")
-        if self._has_failed:
+        if self._fault:
             self._settle(None)
         for busy in self._core.busy():
             if worker in (None, busy):
@@ -159,7 +166,7 @@ class Pool(Closing):
         """The results of all the tasks that have been sent, by worker."""
         workers = self._core.busy()
         self._call(self._core.wait, timeout)
-        self._has_failed = False
+        self._fault = None
         return self._results(workers)
 
     def map(
@@ -171,19 +178,27 @@ class Pool(Closing):
         chunk_rows: int = 0,
         progress: Callable[[int, int], object] | None = None,
         timeout: float | None = None,
-    ) -> None:
-        """Run the callback on each chunk of the rows of `input` and `out`, as `task.dicts`."""
+    ) -> Any:
+        """Run the callback on each chunk of the rows of `input` and `out`, as `task.dicts`.
+
+        Dicts that it returns are written to `out`, or without one concatenated and returned. Other
+        values come back as a list, in the order of the rows, less any None.
+        """
         timeout = self._settle(timeout)
         number = self._number_for(command, None)
         source = _handles.for_map(input, to_write=False)
         target = None if out is None else _handles.for_map(out, to_write=True)
+        self._returns.release()  # what a map that failed has left
         try:
             self._call(self._core.map, source, target, number, chunk_rows, progress, timeout)
-        except WorkerError:
-            self._has_failed = True
+        except WorkerError as error:
+            self._fault = _fault_of(error)
             raise
         if out is not None:
             _handles.note_writes(out, target)
+        chunks = dict(chunk for worker in self._workers for chunk in self._returns.take(worker))
+        self._returns.release()
+        return joined([chunks[first_row] for first_row in sorted(chunks)])
 
     def cancel(self) -> None:
         """Make `task.cancelled` true for the tasks sent so far. They must still be received."""

@@ -7,6 +7,7 @@ import gc
 import importlib
 import io
 import multiprocessing.util
+import operator
 import random
 import sys
 import traceback
@@ -18,6 +19,8 @@ import numpy as np
 from pytdict import _core, _handles
 from pytdict._leaves import Leaves
 from pytdict._mailbox import FOR_ALL, Mailbox
+from pytdict._returns import Returns, as_rows, write_to_output
+from pytdict._seeding import default_seed
 
 # The library passes on some 2,000 bytes of a failure, and the end of a traceback matters most.
 _FAILURE_BYTES = 1800
@@ -44,6 +47,10 @@ def _renew_output() -> None:
             io.TextIOWrapper.__init__(
                 stream, buffer, stream.encoding, stream.errors, None, True, stream.write_through
             )
+
+
+def seed_for(seed: int | None, leaves: Leaves) -> int:
+    return default_seed(torch=leaves.xp is not np) if seed is None else operator.index(seed)
 
 
 def _seed_generators(seed: int) -> None:
@@ -83,13 +90,14 @@ class Task(_core.Task):
         leaves: Leaves,
         mailbox: Mailbox | None = None,
         given: tuple[Any, ...] = (),
+        returns: Returns | None = None,
     ) -> None:
         # NumPy loads it on first use: in every worker, or in a thread that the fork cuts short.
         importlib.import_module("numpy.random")
         self._hooks = run, init, exit
         self._leaves, self._given = leaves, given
         self._own_dicts: tuple[Any, ...] | None = None
-        self._mailbox = mailbox
+        self._mailbox, self._returns = mailbox, returns
         self._forked = False
         self._own_seed: int | None = None  # a chunk of a map, or a loader's batch, has another
         self._restore_generators: Callable[[], None] | None = None
@@ -188,10 +196,29 @@ class Task(_core.Task):
             if (is_chunk or self._restore_generators) and self._forked:
                 self._choose_generators(seed)
             result = run(self) if run else None
-            if result is not None and mailbox and not is_chunk:
+            if result is not None and is_chunk:
+                result = self._place_chunk(result)
+            if result is not None and mailbox:
                 mailbox.post_result(worker, result)
+            elif result is not None and not any(result is td for td in self._own_dicts or ()):
+                raise TypeError(
+                    f"an attached worker cannot pass back the {type(result).__name__} that its "
+                    "callback returned; write to task.dicts, and return None"
+                )
         except BaseException as error:
             return self._report(error)
+        return None
+
+    def _place_chunk(self, result: Any) -> Any:
+        """Put what a map's callback returned where it belongs. Returns it if there is nowhere."""
+        handles = self._dicts()
+        result = as_rows(result, handles[0]._shape, self._leaves)
+        if len(handles) > 1 and _handles.is_tensordict(result):
+            write_to_output(handles[1], result, self._leaves)
+        elif self._returns:
+            self._returns.append(self.worker, (self.rows.start, result))
+        else:
+            return result
         return None
 
     def _stop(self) -> None:
@@ -208,6 +235,10 @@ class Task(_core.Task):
             flush_output()
             multiprocessing.util._run_finalizers()  # type: ignore[attr-defined]
 
+    def _post_failure(self, text: str, error: BaseException) -> None:
+        if self._mailbox:
+            self._mailbox.post_failure(self.worker, text, error)
+
     def _report(self, error: BaseException) -> str:
         # Ctrl-C and sys.exit() end a program that serves a pool.
         if not isinstance(error, Exception) and not self._forked:
@@ -215,8 +246,8 @@ class Task(_core.Task):
         described = traceback.TracebackException.from_exception(error)
         described.stack[:] = [frame for frame in described.stack if frame.filename != __file__]
         text = "".join(described.format()).rstrip()
-        if self._mailbox:
-            self._mailbox.post_failure(self.worker, text, error)
+        with contextlib.suppress(OSError):
+            self._post_failure(text, error)
         encoded = text.replace("\0", " ").encode(errors="replace")
         cut = "..." if len(encoded) > _FAILURE_BYTES else ""
         return "\n" + cut + encoded[-_FAILURE_BYTES:].decode(errors="ignore")

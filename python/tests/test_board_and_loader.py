@@ -86,6 +86,7 @@ def test_the_order_follows_from_seed_and_epoch_and_can_be_resumed(tmp_path):
     with Loader(numbered(20).memmap_(tmp_path / "data"), 4, seed=1, workers=2) as loader:
         assert next(iter(loader))["x"].tolist() == first[0]
         assert loader.tell() == (0, 1)
+        loader.seek(*loader.tell())
         assert epoch(loader) == first[1:]
         loader.seek(1, 2)
         assert epoch(loader) == second[2:]
@@ -98,6 +99,40 @@ def test_a_loop_that_stops_at_the_last_batch_has_finished_its_epoch():
         for number in range(2):
             assert len(list(zip(range(2), loader, strict=False))) == 2
             assert loader.tell() == (number, 2)
+
+
+def test_each_loop_is_a_whole_new_epoch():
+    with Loader(numbered(12), 4, seed=1) as loader:
+        epochs = [epoch(loader) for _ in range(5)]
+    with Loader(numbered(12), 4, seed=1) as loader:
+        next(iter(loader))
+        assert epoch(loader) == epochs[1]
+        outer = iter(loader)
+        first = next(outer)["x"].tolist()
+        assert epoch(loader) == epochs[3]
+        assert [first, *epoch(outer)] == epochs[2]
+        assert epoch(outer) == [] and epoch(loader) == epochs[4]
+
+
+def test_seek_moves_a_loop_that_is_under_way():
+    with Loader(numbered(6), 2, shuffle=False) as loader:
+        loop = iter(loader)
+        next(loop)
+        loader.seek(0, 2)
+        assert epoch(loop) == [[4, 5]]
+        assert len(epoch(loader)) == 3
+
+
+def test_the_default_seed_follows_the_programs():
+    def orders(seed):
+        np.random.seed(seed)
+        with Loader(numbered(20), 20) as one, Loader(numbered(20), 20) as two:
+            return epoch(one), epoch(two), one.seed
+
+    first, second, seed = orders(1)
+    assert orders(1) == (first, second, seed) and second != first != orders(2)[0]
+    with Loader(numbered(20), 20, seed=seed) as resumed:
+        assert epoch(resumed) == first
 
 
 def in_place(batch):
@@ -123,25 +158,58 @@ def test_transforms(transform):
     assert not data["y"].any()
 
 
-@pytest.mark.parametrize(
-    "transform", [lambda batch: {"new": batch["x"]}, lambda batch: batch.set("new", batch["x"])]
-)
-def test_a_transform_cannot_add_keys(transform):
-    with Loader(numbered(), 2, transform=transform) as loader:
-        with pytest.raises(WorkerError, match="new"):
-            epoch(loader)
-        assert loader.tell() == (0, 0)
+RESHAPINGS = {
+    "new key": lambda b: b.set(("more", "new"), b["x"] + 1),
+    "fewer keys": lambda b: b.exclude("y"),
+    "wider dtype": lambda b: b.set("x", b["x"] / 255),
+    "narrower dtype": lambda b: b.set("y", b["y"].astype(np.float16)),
+    "more features": lambda b: b.set("x", np.stack([b["x"]] * 3, 1)),
+    "fewer rows": lambda b: b[b["x"] % 3 > 0],
+    "text": lambda b: b.set("word", "w" * 100 * int(b["x"][0])),
+    "only at times": lambda b: b.exclude("y") if b["x"][0] % 4 else b,
+}
+
+
+@pytest.mark.parametrize("name", RESHAPINGS)
+def test_what_a_transform_returns_is_what_arrives(name):
+    def whole(td):
+        leaves = td.items(True, True)
+        return td.batch_size, td.get("word", None), [(k, v.dtype, v.tolist()) for k, v in leaves]
+
+    data, transform = numbered(11), RESHAPINGS[name]
+    with Loader(data, 2, shuffle=False, transform=transform, workers=2, prefetch=1) as loader:
+        arrived = list(loader)
+    assert list(map(whole, arrived)) == [whole(transform(rows.clone())) for rows in data.split(2)]
+
+
+def test_a_transform_may_return_any_object():
+    with Loader(numbered(), 4, shuffle=False, transform=lambda b: (b["x"], {1})) as loader:
+        ((x, other),) = loader
+        x += 1
+        assert (x.tolist(), other) == ([1, 2, 3, 4], {1})
+    with Loader(numbered(), 4, shuffle=False, transform=lambda b: {"x": b["x"][:3]}) as loader:
+        (batch,) = loader
+        assert batch.batch_size == (3,) and list(batch.keys()) == ["x"]
+
+
+def test_a_transforms_exception_arrives_whole():
+    def rant(batch):
+        raise ValueError("first " + "." * 10_000)
+
+    with Loader(numbered(), 2, transform=rant) as loader, pytest.raises(WorkerError) as caught:
+        epoch(loader)
+    assert "ValueError: first" in str(caught.value) and type(caught.value.__cause__) is ValueError
 
 
 def test_a_transform_draws_by_batch():
     def noise(batch):
         batch["y"][:] = np.random.rand()
 
-    with Loader(numbered(), 1, transform=noise) as one:
+    with Loader(numbered(), 1, seed=0, transform=noise) as one:
         drawn = epoch(one, "y")
         one.seek(0, 3)
         assert epoch(one, "y") == drawn[3:]
-    with Loader(numbered(), 1, transform=noise, workers=2) as two:
+    with Loader(numbered(), 1, seed=0, transform=noise, workers=2) as two:
         assert epoch(two, "y") == drawn
     assert len(set(np.ravel(drawn))) == 4
 
@@ -159,9 +227,10 @@ def test_a_failed_batch_is_fetched_again(fail, text):
             fail()
 
     with Loader(numbered(), 2, shuffle=False, transform=once) as loader:
+        loop = iter(loader)
         with pytest.raises(WorkerError, match=f"(?s)batch 1 of epoch 0.*{text}"):
-            epoch(loader)
-        assert epoch(loader) == [[2, 3]]
+            epoch(loop)
+        assert epoch(loop) == [[2, 3]]
 
 
 def test_strings_come_with_their_rows():
@@ -186,10 +255,3 @@ def test_bad_loaders():
         Loader([1, 2], 1)
     with Loader(numbered(), 2) as loader, pytest.raises(IndexError, match="no batch 3"):
         loader.seek(0, 3)
-
-
-def test_a_transform_is_not_truncated_to_integers():
-    data = TensorDict({"pixels": np.ones(2, np.uint8)}, [2])
-    loader = Loader(data, 2, transform=lambda batch: {"pixels": batch["pixels"] / 255})
-    with loader, pytest.raises(WorkerError, match="cannot turn uint8 into float64"):
-        next(iter(loader))

@@ -108,7 +108,6 @@ def test_receive_gives_the_first_to_finish():
 def double(task):
     source, out = task.dicts
     out["y"][:] = source["x"] * task.command
-    return threading.Lock()  # a map has no results, so this is never pickled
 
 
 @pytest.mark.parametrize("kind", ["private", "locked", "shared", "own", "directory", "stack"])
@@ -131,6 +130,55 @@ def test_map_fills_the_output(kind, tmp_path):
             pool.map(numbered(6), out, 2.5, chunk_rows=4, progress=lambda *rows: seen.append(rows))
     assert out["y"].tolist() == [0, 2.5, 5, 7.5, 10, 12.5]
     assert seen[-1] == (6, 6)
+
+
+def test_a_map_gives_what_its_callback_returns():
+    def work(task):
+        x = task.dicts[0]["x"]
+        return {
+            "dict": {"half": x / 2, "pair": np.stack([x, x], 1).astype(np.int8)},
+            "some rows": task.dicts[0][x > 2],
+            "number": int(x.sum()),
+            "nothing": None,
+        }[task.command]
+
+    with Pool(work, workers=2) as pool:
+        made = pool.map(numbered(5), command="dict", chunk_rows=2)
+        assert made.batch_size == (5,) and made["half"].tolist() == [0, 0.5, 1, 1.5, 2]
+        assert (made["pair"].dtype, made["pair"].shape) == (np.int8, (5, 2))
+        assert pool.map(numbered(5), command="some rows", chunk_rows=2)["x"].tolist() == [3, 4]
+        assert pool.map(numbered(5), command="number", chunk_rows=2) == [1, 5, 4]
+        assert pool.map(numbered(5), command="nothing") is None
+
+
+@pytest.mark.parametrize(
+    ("result", "refusal"),
+    [
+        (lambda x: {"y": x.astype(np.float32)}, None),
+        (lambda x: {"x": x / 2}, "returned float64 of shape"),
+        (lambda x: {"y": x[:1]}, r"of shape \(1,\), which does not fit"),
+        (lambda x: {"y": x, "z": x}, "'z', which `out` lacks"),
+    ],
+)
+def test_a_map_writes_results_to_its_output_unless_they_would_change(result, refusal):
+    out = numbered()
+    with Pool(lambda task: result(task.dicts[0]["x"]), workers=2) as pool:
+        if refusal:
+            with pytest.raises(WorkerError, match=refusal):
+                pool.map(numbered(), out, chunk_rows=2)
+        else:
+            assert pool.map(numbered(), out, chunk_rows=2) is None
+    assert out["y"].tolist() == ([0] * 4 if refusal else [0, 1, 2, 3])
+
+
+def test_the_default_seed_follows_the_programs():
+    def draws(seed):
+        np.random.seed(seed)
+        with Pool(draw, workers=1) as one, Pool(draw, workers=1) as two:
+            return one.run(), two.run()
+
+    first, second = draws(1)
+    assert draws(1) == (first, second) and second != first != draws(2)[0]
 
 
 def test_progress_can_end_a_map():
@@ -169,7 +217,7 @@ def test_a_map_draws_by_chunk_and_leaves_the_workers_stream(chunk_rows):
         pool.map(out, out, chunk_rows=chunk_rows)
         return out["y"].tolist()
 
-    with Pool(work, workers=1) as one, Pool(work, workers=2) as two:
+    with Pool(work, workers=1, seed=0) as one, Pool(work, workers=2, seed=0) as two:
         expected = [two.run()[0], two.run()[0]]
         before = one.run()[0]
         assert mapped(one) == mapped(one) == mapped(two)
@@ -332,6 +380,7 @@ def test_an_attached_program_is_a_worker():
             import pytdict
             def step(task):
                 task.dicts[0]["y"][:] = task.context / task.command
+                return "lost" if task.command == 3 else None
             pytdict.Pool.serve({name!r}, 1, step, init=lambda t: 6, exit=lambda t: print("bye"))
         """)
         assert pool.run(2, timeout=PATIENCE) == ["forked", None]
@@ -339,6 +388,8 @@ def test_an_attached_program_is_a_worker():
         assert pool.pids[1] == program.pid
         with pytest.raises(WorkerError, match=r"(?s)worker 1 failed.*in step.*ZeroDivisionError"):
             pool.run(0)
+        with pytest.raises(WorkerError, match="cannot pass back the str"):
+            pool.run(3)
         with pytest.raises(TypeError, match="only integers"):
             pool.run("text")
     assert finish(program) == (0, "bye\n", "")

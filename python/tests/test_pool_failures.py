@@ -115,6 +115,12 @@ def test_several_failures_in_one_call_raise_once(pool):
         assert pool.run() == [None, None]
 
 
+def test_different_failures_in_one_call_are_each_reported(pool):
+    errors = failure_of(pool.run, ["lose_key", "call_exit"]), failure_of(pool.run)
+    assert {type(error.__cause__) for error in errors} == {KeyError, SystemExit}
+    assert pool.run() == [None, None]
+
+
 def test_each_sent_task_reports_its_failure(pool):
     pool.send(["lose_key", "lose_key"])
     assert {failure_of(pool.wait).worker, failure_of(pool.wait).worker} == {0, 1}

@@ -79,6 +79,42 @@ def test_loader(make):
     assert torch.cat(batches)["x"].tolist() == [0, 1, 2, 3, 4]
 
 
+def test_transforms_and_maps_give_their_own_results(make):
+    def centre(rows):
+        return rows.exclude("x").set("y", rows["x"].bfloat16()[:, None] - 2).set("same", rows["x"])
+
+    data = make(torch.arange(5, dtype=torch.uint8))
+    with Loader(data, 2, shuffle=False, transform=centre) as loader:
+        loaded = torch.cat(list(loader))
+    with Pool(lambda task: centre(task.dicts[0]), workers=2) as pool:
+        mapped = pool.map(data, chunk_rows=2)
+    for result in loaded, mapped:
+        assert result["y"].dtype == torch.bfloat16 and not result.is_shared()
+        assert {key: leaf.tolist() for key, leaf in result.items()} == {
+            "y": [[-2], [-1], [0], [1], [2]],
+            "same": [0, 1, 2, 3, 4],
+        }
+
+
+def test_a_returned_tensor_leaves_the_rest_of_its_storage_behind():
+    data = TensorDict(x=torch.arange(1000), batch_size=[1000])
+    with Pool(lambda task: task.dicts[0]["x"][:1], workers=1) as pool:
+        firsts = pool.map(data, chunk_rows=500)
+    assert [(it.item(), it.untyped_storage().nbytes()) for it in firsts] == [(0, 8), (500, 8)]
+
+
+def test_default_seeds_follow_manual_seed():
+    def draws(seed):
+        torch.manual_seed(seed)
+        with Loader(TensorDict(x=torch.arange(20), batch_size=[20]), 20) as loader:
+            order = next(iter(loader))["x"].tolist()
+        with Pool(lambda task: torch.rand(()).item(), workers=1) as pool:
+            return order, pool.run()
+
+    first, other = draws(1), draws(2)
+    assert draws(1) == first and first[0] != other[0] and first[1] != other[1]
+
+
 @pytest.mark.parametrize("kind", ["ours", "tensordict's", "tensorclass"])
 def test_an_optimizer_follows_parameters_that_move(kind, make):
     weights = torch.ones(2)
