@@ -4,6 +4,11 @@
  *
  * A ledger joins a fast tier to a slow one: a GPU to pinned memory, or TDICT_RAM_DEVICE to files.
  * One thread at a time may use it and its tensors.
+ *
+ * Payloads of one ledger whose memory overlaps are tied: they move together, keep their strides,
+ * and count once. A writable payload that shares its memory with anything else, such as a dict or
+ * another handle, refuses to move with TDICT_E_STATE, since that would part the two. Memory from
+ * tdict_tensor_wrap() is given back to its owner by the first move.
  */
 #ifndef TDICT_STATEFUL_H
 #define TDICT_STATEFUL_H
@@ -48,7 +53,8 @@ TDICT_API tdict_device tdict_ledger_device(const tdict_ledger *ledger);
 /** How many of its tensors are in @p state. */
 TDICT_API int64_t tdict_ledger_count(const tdict_ledger *ledger, tdict_state state);
 
-/** The bytes of the elements of its tensors that are on @p device and in @p state. */
+/** The bytes of the elements of its tensors that are on @p device and in @p state. Tied
+ *  ones count as the bytes that they span, if any of them is in that state. */
 TDICT_API int64_t tdict_ledger_bytes(const tdict_ledger *ledger, tdict_device device,
                                      tdict_state state);
 
@@ -59,12 +65,12 @@ TDICT_API int64_t tdict_ledger_bytes(const tdict_ledger *ledger, tdict_device de
  *  next step. It is allowed 20% of the capacity, and evicts the tensor that was used longest ago.
  *  Later passes are allowed 90%, less that step's other use, and evict the one whose next use is
  *  farthest off. A step beyond the record expects the most other use of any. A payload whose memory
- *  something else refers to, or that is the caller's, is never evicted: that would free nothing,
- *  and part the two. One ledger at a time should be in its first pass on a device.
+ *  something else refers to, or that is the caller's, stays on the device: evicting it would free
+ *  nothing. One ledger at a time should be in its first pass on a device.
  *
- *  @return TDICT_E_NO_MEMORY, with nothing moved, if evicting would free too little. If a move
- *          itself fails, the earlier ones stand; no value or state is lost. A call that fails is
- *          not a step. */
+ *  @return TDICT_E_NO_MEMORY, with nothing moved, if evicting would free too little; likewise
+ *          TDICT_E_STATE if a payload refuses to move. If a move itself fails, the earlier ones
+ *          stand, and every value and state is kept. A call that fails is not a step. */
 TDICT_API tdict_status tdict_ledger_place(tdict_ledger *ledger);
 
 /** In the first pass, say that other libraries took up to @p bytes of the device in this step. What
@@ -94,8 +100,8 @@ TDICT_API tdict_state tdict_stateful_state(const tdict_stateful *tensor);
 TDICT_API tdict_status tdict_stateful_set_state(tdict_stateful *tensor, tdict_state state);
 
 /** Borrowed until the payload moves or goes; NULL if there is none. It serves tdict_tensor_usage(),
- *  tdict_tensor_clone(), tdict_set(), and as the target of a move. What shares its memory does not
- *  follow when it moves. */
+ *  tdict_tensor_clone(), tdict_set(), and as the target of a move. While anything else shares its
+ *  memory, it stays where it is. */
 TDICT_API const tdict_tensor *tdict_stateful_payload(const tdict_stateful *tensor);
 
 /** Swap in another payload. TDICT_STATE_FREE becomes TDICT_STATE_HOLD, and other states stay. */

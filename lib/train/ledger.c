@@ -63,18 +63,13 @@ tdict_device tdict_ledger_device(const tdict_ledger *ledger)
     return ledger ? ledger->device : TDICT_CPU_DEVICE;
 }
 
-static bool is_in(const tdict_stateful *tensor, tdict_state state)
-{
-    return state == TDICT_STATE_ANY || tensor->state == state;
-}
-
 int64_t tdict_ledger_count(const tdict_ledger *ledger, tdict_state state)
 {
     if (!ledger)
         return 0;
     int64_t count = 0;
     for (tdict_stateful *tensor = ledger->oldest; tensor; tensor = tensor->newer)
-        count += is_in(tensor, state);
+        count += state == TDICT_STATE_ANY || tensor->state == state;
     return count;
 }
 
@@ -83,8 +78,8 @@ int64_t tdict_ledger_bytes(const tdict_ledger *ledger, tdict_device device, tdic
     if (!ledger)
         return 0;
     int64_t bytes = 0;
-    for (tdict_stateful *tensor = ledger->oldest; tensor; tensor = tensor->newer)
-        if (is_in(tensor, state) && tdi_stateful_is_on(tensor, device))
-            bytes = tdi_add_bytes(bytes, tdi_element_bytes(tensor->payload));
+    TDI_EACH_TIE (first, ledger)
+        if (tdi_tie_is_in(first, state) && tdi_stateful_is_on(first, device))
+            bytes = tdi_add_bytes(bytes, tdi_tie_bytes(first));
     return bytes;
 }

@@ -8,22 +8,14 @@ enum { FIRST_PASS_PERCENT = 20, LATER_PASS_PERCENT = 90 };
 
 #define NEVER INT64_MAX
 
-/* Nothing else refers to the payload's memory. Of a caller's memory that cannot be known. */
-static bool owns_its_memory(const tdict_stateful *tensor)
+/* The memory that a tie takes. A view that alone keeps its storage takes all of that. */
+static int64_t footprint(const tdict_stateful *first)
 {
-    tdict_tensor *payload = tensor->payload;
-    return tdi_ref_is_sole(&payload->refs) && tdi_ref_is_sole(&payload->storage->refs) &&
-           !payload->storage->borrowed;
-}
-
-/* The memory that a payload takes. A view that alone keeps its storage takes all of that. */
-static int64_t footprint(const tdict_stateful *tensor)
-{
-    const tdi_storage *storage = tdi_tensor_storage(tensor->payload);
-    int64_t elements = tdi_element_bytes(tensor->payload);
+    const tdi_storage *storage = tdi_tensor_storage(first->payload);
     if (storage->borrowed)
-        return elements;
-    return owns_its_memory(tensor) ? storage->size : TDI_MIN(elements, storage->size);
+        return tdi_tie_bytes(first);
+    return tdi_tie_owns_its_memory(first) ? storage->size
+                                          : TDI_MIN(tdi_tie_bytes(first), storage->size);
 }
 
 static int64_t recorded_steps(const tdict_ledger *ledger)
@@ -40,10 +32,10 @@ static tdi_other_use *other_use_at(const tdict_ledger *ledger, int64_t step)
 static void start_measuring(tdict_ledger *ledger)
 {
     ledger->own_use = 0;
-    for (tdict_stateful *tensor = ledger->oldest; tensor; tensor = tensor->newer)
-        if (tdi_stateful_is_on(tensor, ledger->device) &&
-            !tdi_tensor_storage(tensor->payload)->borrowed)
-            ledger->own_use += footprint(tensor);
+    TDI_EACH_TIE (first, ledger)
+        if (tdi_stateful_is_on(first, ledger->device) &&
+            !tdi_tensor_storage(first->payload)->borrowed)
+            ledger->own_use += footprint(first);
     tdi_take_recent_peak(ledger->account);
 }
 
@@ -93,7 +85,7 @@ static int64_t next_use(const tdict_stateful *tensor)
 
 typedef struct candidate {
     tdict_stateful *tensor;
-    int64_t next_use, bytes;
+    int64_t next_use, last_use, bytes;
     size_t age; /* 0 for the oldest */
 } candidate;
 
@@ -102,16 +94,26 @@ static int by_turn_to_leave(const void *left, const void *right)
     const candidate *a = left, *b = right;
     if (a->next_use != b->next_use)
         return TDI_ORDER(b->next_use, a->next_use);
-    if (a->tensor->last_use != b->tensor->last_use)
-        return TDI_ORDER(a->tensor->last_use, b->tensor->last_use);
+    if (a->last_use != b->last_use)
+        return TDI_ORDER(a->last_use, b->last_use);
     return TDI_ORDER(a->age, b->age);
 }
 
-static bool may_be_evicted(const tdict_stateful *tensor)
+static candidate candidate_of(tdict_stateful *first, size_t age)
 {
-    return tensor->state != TDICT_STATE_COMPUTE &&
-           tdi_stateful_is_on(tensor, tensor->ledger->device) && owns_its_memory(tensor) &&
-           footprint(tensor);
+    candidate tie = {first, .next_use = NEVER, .bytes = footprint(first), .age = age};
+    TDI_EACH_TIED (member, first) {
+        tie.next_use = TDI_MIN(tie.next_use, next_use(member));
+        tie.last_use = TDI_MAX(tie.last_use, member->last_use);
+    }
+    return tie;
+}
+
+static bool may_be_evicted(const tdict_stateful *first)
+{
+    return !tdi_tie_is_in(first, TDICT_STATE_COMPUTE) &&
+           tdi_stateful_is_on(first, first->ledger->device) && tdi_tie_owns_its_memory(first) &&
+           footprint(first);
 }
 
 static tdict_status evict(tdict_ledger *ledger, int64_t bytes)
@@ -120,10 +122,10 @@ static tdict_status evict(tdict_ledger *ledger, int64_t bytes)
     if (!candidates)
         return tdi_no_memory();
     size_t count = 0;
-    for (tdict_stateful *tensor = ledger->oldest; tensor; tensor = tensor->newer) {
-        if (!may_be_evicted(tensor))
+    TDI_EACH_TIE (first, ledger) {
+        if (!may_be_evicted(first))
             continue;
-        candidates[count] = (candidate){tensor, next_use(tensor), footprint(tensor), count};
+        candidates[count] = candidate_of(first, count);
         count++;
     }
     qsort(candidates, count, sizeof *candidates, by_turn_to_leave);
@@ -142,13 +144,14 @@ typedef struct demand {
 static tdict_status survey(const tdict_ledger *ledger, demand *out)
 {
     *out = (demand){0};
-    for (tdict_stateful *tensor = ledger->oldest; tensor; tensor = tensor->newer) {
-        if (tdi_stateful_is_on(tensor, ledger->device)) {
-            out->resident = tdi_add_bytes(out->resident, footprint(tensor));
-            out->evictable += may_be_evicted(tensor) ? footprint(tensor) : 0;
-        } else if (tensor->state == TDICT_STATE_COMPUTE) {
-            TDI_TRY(tdi_check_private(tdi_tensor_storage(tensor->payload), "move"));
-            out->incoming = tdi_add_bytes(out->incoming, tdi_element_bytes(tensor->payload));
+    TDI_EACH_TIE (first, ledger) {
+        if (tdi_stateful_is_on(first, ledger->device)) {
+            int64_t bytes = footprint(first);
+            out->resident = tdi_add_bytes(out->resident, bytes);
+            out->evictable += may_be_evicted(first) ? bytes : 0;
+        } else if (tdi_tie_is_in(first, TDICT_STATE_COMPUTE)) {
+            TDI_TRY(tdi_tie_check_movable(first));
+            out->incoming = tdi_add_bytes(out->incoming, tdi_tie_bytes(first));
         }
     }
     return TDICT_OK;

@@ -16,12 +16,16 @@ static tdict_status check_has_payload(const tdict_stateful *tensor, const char *
 /* Takes over the reference. `payload` may be NULL. */
 static void replace_payload(tdict_stateful *tensor, tdict_tensor *payload)
 {
+    tdi_untie(tensor);
     TDI_SWAP(tensor->payload, payload);
-    if (!tensor->payload)
-        tensor->state = TDICT_STATE_FREE;
-    else if (tensor->state == TDICT_STATE_FREE)
-        tensor->state = TDICT_STATE_HOLD;
     tdict_tensor_release(payload);
+    if (!tensor->payload) {
+        tensor->state = TDICT_STATE_FREE;
+        return;
+    }
+    tdi_tie(tensor);
+    if (tensor->state == TDICT_STATE_FREE)
+        tensor->state = TDICT_STATE_HOLD;
 }
 
 tdict_status tdict_stateful_new(tdict_ledger *ledger, const tdict_tensor *payload,
@@ -32,9 +36,11 @@ tdict_status tdict_stateful_new(tdict_ledger *ledger, const tdict_tensor *payloa
     TDI_AUTO_FREE tdict_stateful *tensor = calloc(1, sizeof *tensor);
     if (!tensor)
         return tdi_no_memory();
+    tdict_tensor *own = NULL;
     if (payload)
-        TDI_TRY(tdict_stateful_reset_payload(tensor, payload));
+        TDI_TRY(tdi_tensor_share(payload, &own));
     tdi_ledger_add(ledger, tensor);
+    replace_payload(tensor, own);
     *out = TDI_TAKE(tensor);
     return TDICT_OK;
 }
@@ -43,8 +49,8 @@ void tdict_stateful_release(tdict_stateful *tensor)
 {
     if (!tensor)
         return;
+    replace_payload(tensor, NULL);
     tdi_ledger_remove(tensor);
-    tdict_tensor_release(tensor->payload);
     tdi_buffer_free(&tensor->uses);
     free(tensor);
 }
@@ -138,8 +144,9 @@ tdict_status tdict_stateful_relay(tdict_stateful *giver, tdict_stateful *taker)
     TDI_TRY(check_has_payload(giver, "relay from"));
     if (taker->payload)
         return tdi_fail(TDICT_E_STATE, "the taker has a payload; set it to TDICT_STATE_FREE first");
-    replace_payload(taker, TDI_TAKE(giver->payload));
-    giver->state = TDICT_STATE_FREE;
+    tdict_tensor *payload = tdict_tensor_retain(giver->payload);
+    replace_payload(giver, NULL);
+    replace_payload(taker, payload);
     return TDICT_OK;
 }
 
@@ -157,6 +164,41 @@ static tdict_status copy_to_file(const tdict_tensor *payload, tdict_tensor **out
     return status;
 }
 
+static tdict_status copy_to(const tdict_ledger *ledger, const tdict_tensor *payload,
+                            tdict_device device, tdict_tensor **out)
+{
+    if (device.type != TDICT_CPU)
+        return tdict_tensor_clone(payload, TDICT_ON(device), out);
+    return ledger->slow_tier == TDICT_PINNED ? tdict_tensor_clone(payload, TDICT_IN_PINNED, out)
+                                             : copy_to_file(payload, out);
+}
+
+/* All the bytes that they span are copied, and each keeps its place and strides among them. */
+static tdict_status move_tied(tdict_stateful *first, tdict_device device)
+{
+    int64_t span[2];
+    tdi_tie_span(first, span);
+    tdi_leaf bytes;
+    tdi_leaf_row_major(tdi_tensor_storage(first->payload), TDICT_UINT8,
+                       TDICT_SHAPE(span[1] - span[0]), &bytes);
+    bytes.offset = span[0] - (intptr_t)bytes.base;
+    tdict_tensor *whole, *moved;
+    TDI_TRY(tdi_tensor_of_leaf(&bytes, &whole));
+    tdict_status status = copy_to(first->ledger, whole, device, &moved);
+    tdict_tensor_release(whole);
+    TDI_TRY(status);
+    TDI_EACH_TIED (member, first) {
+        tdict_array *array = &member->payload->array;
+        array->data = (char *)moved->array.data + ((intptr_t)array->data - span[0]);
+        array->device = moved->array.device;
+        array->flags = moved->array.flags;
+        tdi_storage_drop(member->payload->storage, 1);
+        member->payload->storage = tdi_storage_retain(moved->storage);
+    }
+    tdict_tensor_release(moved);
+    return TDICT_OK;
+}
+
 tdict_status tdict_stateful_move_(tdict_stateful *tensor, tdict_device device)
 {
     TDI_REQUIRE(tensor);
@@ -164,15 +206,14 @@ tdict_status tdict_stateful_move_(tdict_stateful *tensor, tdict_device device)
     TDI_TRY(check_has_payload(tensor, "move"));
     if (tdi_stateful_is_on(tensor, device))
         return TDICT_OK;
-    TDI_TRY(tdi_check_private(tdi_tensor_storage(tensor->payload), "move"));
+    tdi_retie(tensor);
+    TDI_TRY(tdi_tie_check_movable(tensor->first_tied));
+    if (tensor->first_tied->next_tied)
+        return move_tied(tensor->first_tied, device);
     tdict_tensor *moved;
-    if (device.type != TDICT_CPU)
-        TDI_TRY(tdict_tensor_clone(tensor->payload, TDICT_ON(device), &moved));
-    else if (tensor->ledger->slow_tier == TDICT_PINNED)
-        TDI_TRY(tdict_tensor_clone(tensor->payload, TDICT_IN_PINNED, &moved));
-    else
-        TDI_TRY(copy_to_file(tensor->payload, &moved));
-    replace_payload(tensor, moved);
+    TDI_TRY(copy_to(tensor->ledger, tensor->payload, device, &moved));
+    TDI_SWAP(tensor->payload, moved);
+    tdict_tensor_release(moved);
     return TDICT_OK;
 }
 

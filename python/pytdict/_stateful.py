@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 from typing import Any, ClassVar, Literal, Self
 
-from pytdict import _core
+from pytdict import _core, _loans
 from pytdict._devices import Device, device_name, place_on
 from pytdict._from_torch import note_write
 from pytdict._leaves import Leaves, is_array
@@ -52,7 +52,7 @@ class Ledger:
         return self._core.count(_code_of(state))
 
     def bytes(self, device: Device, state: State | None = None) -> int:
-        """Of the elements of its tensors on `device`, or of those in `state`."""
+        """Of its tensors on `device`, or of those in `state`. Tied ones count once."""
         return self._core.bytes(device_name(device), _code_of(state))
 
     def place(self) -> None:
@@ -61,6 +61,7 @@ class Ledger:
         The first pass may fill 20% of the capacity, and records the order of use. Later ones may
         fill 90%, less other use. If evicting would free too little: MemoryError, and nothing moves.
         """
+        _loans.check_given_up(self._core.loans(True), self._core)
         self._core.place()
 
     def note_other_use(self, bytes: int) -> None:
@@ -72,13 +73,17 @@ class Ledger:
 
 
 class StatefulTensor:
-    """A payload, which is shared and not copied, with a state. It has its ledger's backend."""
+    """A payload, which is shared and not copied, with a state. It has its ledger's backend.
+
+    Payloads of one ledger that overlap move together. One that shares its memory with any other
+    array, tensor or dict refuses to move, as that would not follow.
+    """
 
     def __init__(self, ledger: Ledger, payload: Any = None, state: State | None = None) -> None:
         if not isinstance(ledger, Ledger):
             raise TypeError(f"expected a Ledger, not {type(ledger).__name__}")
         self.ledger, self._leaves = ledger, ledger._leaves
-        given = () if payload is None else (self._leaves.to_keep(payload),)
+        given = () if payload is None else (_loans.borrow(payload, self._leaves),)
         self._core = _core.Stateful(ledger._core, *given)
         if state is not None:
             self.state = state
@@ -104,7 +109,7 @@ class StatefulTensor:
 
     @property
     def payload(self) -> Any:
-        """An array over its memory, or None. While that array lives, it is not evicted."""
+        """An array over its memory, or None. While that array lives, the payload stays put."""
         tensor = self._core.payload()
         return tensor and self._leaves.to_leaf(tensor)
 
@@ -124,7 +129,7 @@ class StatefulTensor:
 
     def reset_payload(self, payload: Any) -> Self:
         """Swap in another. FREE becomes HOLD, and other states stay."""
-        self._core.reset_payload(self._leaves.to_keep(payload))
+        self._core.reset_payload(_loans.borrow(payload, self._leaves))
         return self
 
     def copy_payload_(self, values: Any) -> Self:
@@ -140,7 +145,10 @@ class StatefulTensor:
 
     def move_(self, device: Device) -> Self:
         """Keeping the state. On the CPU it goes to the ledger's slow tier."""
-        self._core.move(device_name(device))
+        name = device_name(device)
+        if (loans := self._core.loans()) and self._tensor().device != name:
+            _loans.check_given_up(loans, self.ledger._core)
+        self._core.move(name)
         return self
 
     def move_into_(self, target: Any) -> None:

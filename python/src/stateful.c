@@ -2,6 +2,7 @@
 #include "arguments.h"
 #include "gil.h"
 #include "tensor.h"
+#include "train/ledger.h"
 
 #include <unistd.h>
 
@@ -120,6 +121,44 @@ static PyObject *end_pass(PyObject *self, PyObject *Py_UNUSED(args))
     return none_unless(tdict_ledger_end_pass(ledger_of(self)));
 }
 
+/* Add to `loans` each of the tie's storages that is another library's writable memory. */
+static bool add_loans(PyObject *loans, const tdict_stateful *tie)
+{
+    TDI_EACH_TIED (member, tie) {
+        tdi_storage *storage = tdi_tensor_storage(member->payload);
+        if (!storage->borrowed || storage->read_only || !tdi_element_bytes(member->payload))
+            continue;
+        OWNED PyObject *id = PyLong_FromVoidPtr(storage);
+        OWNED PyObject *address = id ? PyLong_FromVoidPtr(storage->base) : NULL;
+        if (!address || PyDict_SetItem(loans, id, address))
+            return false;
+    }
+    return true;
+}
+
+/* loans(incoming): {storage: address}, for all payloads or those that place() would move. */
+static PyObject *ledger_loans(PyObject *self, PyObject *incoming)
+{
+    OWNED PyObject *loans = PyDict_New();
+    const tdict_ledger *ledger = ledger_of(self);
+    if (!loans)
+        return NULL;
+    TDI_EACH_TIE (first, ledger) {
+        bool counts = incoming == Py_False || (tdi_tie_is_in(first, TDICT_STATE_COMPUTE) &&
+                                               !tdi_stateful_is_on(first, ledger->device));
+        if (counts && !add_loans(loans, first))
+            return NULL;
+    }
+    return Py_NewRef(loans);
+}
+
+/* The same, for what a move of this tensor would take along. */
+static PyObject *tensor_loans(PyObject *self, PyObject *Py_UNUSED(args))
+{
+    OWNED PyObject *loans = PyDict_New();
+    return loans && add_loans(loans, stateful_of(self)) ? Py_NewRef(loans) : NULL;
+}
+
 /* Stateful(ledger[, payload]) */
 static PyObject *new_stateful(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords))
 {
@@ -229,6 +268,7 @@ static int add_ledger(PyObject *module)
                                     {"place", place, METH_NOARGS, NULL},
                                     {"note_other_use", note_other_use, METH_VARARGS, NULL},
                                     {"end_pass", end_pass, METH_NOARGS, NULL},
+                                    {"loans", ledger_loans, METH_O, NULL},
                                     {0}};
     static PyType_Slot slots[] = {
         {Py_tp_new, new_ledger}, {Py_tp_dealloc, dealloc_ledger}, {Py_tp_methods, methods}, {0}};
@@ -247,6 +287,7 @@ int add_stateful(PyObject *module)
                                     {"relay", relay, METH_VARARGS, NULL},
                                     {"move", move, METH_O, NULL},
                                     {"move_into", move_into, METH_O, NULL},
+                                    {"loans", tensor_loans, METH_NOARGS, NULL},
                                     {0}};
     static PyType_Slot slots[] = {{Py_tp_new, new_stateful},
                                   {Py_tp_dealloc, dealloc_stateful},

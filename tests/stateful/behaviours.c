@@ -228,6 +228,57 @@ static void what_others_refer_to_stays(void)
     tdict_tensor_release(lender);
 }
 
+/* Elements `first` and on of `base`, which stays the caller's. */
+static tdict_tensor *slice(const tdict_tensor *base, int64_t first, int64_t count, int64_t step)
+{
+    tdict_array array = *tdict_tensor_array(base);
+    array.data = (float *)array.data + first;
+    array.shape[0] = count;
+    array.strides[0] = step;
+    tdict_tensor *view;
+    OK(tdict_tensor_view(base, &array, &view));
+    return view;
+}
+
+static void tied_payloads_move_together(void)
+{
+    tdict_tensor *base = ramp(CPU, TDICT_SHAPE(50), 0, 1);
+    tdict_stateful *low = stateful(slice(base, 0, 20, 1)),
+                   *high = stateful(slice(base, 39, 10, -2));
+    stateful(slice(base, 40, 10, 1));
+    stateful(slice(base, 10, 20, 1)); /* ties the first two */
+    sized(CPU, 100, 0);
+    FAILS(step(0x01), TDICT_E_STATE, "would not follow");
+    FAILS(tdict_stateful_move_(low, fast), TDICT_E_STATE, "would not follow");
+    tdict_tensor_release(base);
+    ASSERT_STEP(0x02, 0x0B);
+    ASSERT_BYTES(fast, TDICT_STATE_ANY, 160);
+    ck_assert_int_eq(memory_of(fast).requested, 160);
+    FAILS(step(0x18), TDICT_E_NO_MEMORY, "needs 260 bytes");
+    ASSERT_STEP(0x10, 0x10);
+    ck_assert(is_ramp(PAYLOAD(low), 0, 1) && is_ramp(PAYLOAD(high), 39, -2));
+    ck_assert_ptr_eq(DATA(PAYLOAD(high)), (float *)DATA(PAYLOAD(low)) + 39);
+
+    OK(tdict_stateful_relay(low, stateful(NULL)));
+    ASSERT_STEP(0x20, 0x2A);
+    ck_assert(is_ramp(PAYLOAD(tensors[5]), 0, 1) && is_ramp(PAYLOAD(tensors[2]), 40, 1));
+}
+
+static void loans_are_tied_only_while_they_overlap(void)
+{
+    static float values[] = {0, 1, 2, 3, 4, 5};
+    for (int i = 0; i < 3; i++) {
+        tdict_tensor *loan;
+        OK(tdict_tensor_wrap(TDICT_ARRAY(values + 2 * i - (i > 0), TDICT_FLOAT32, TDICT_SHAPE(3)),
+                             NULL, NULL, &loan));
+        stateful(loan);
+    }
+    ASSERT_BYTES(CPU, TDICT_STATE_ANY, sizeof values);
+    OK(tdict_stateful_set_state(tensors[1], TDICT_STATE_FREE));
+    ASSERT_STEP(0x4, 0x4);
+    ck_assert(is_ramp(PAYLOAD(tensors[2]), 3, 1));
+}
+
 static void a_shared_payload_stops_the_step(void)
 {
     sized(fast, 200, 0);
@@ -337,6 +388,8 @@ static void (*const behaviours[])(void) = {
     allowances_are_exact,
     unforeseen_use_is_made_room_for,
     what_others_refer_to_stays,
+    tied_payloads_move_together,
+    loans_are_tied_only_while_they_overlap,
     a_shared_payload_stops_the_step,
     a_full_slow_tier_loses_nothing,
     placement_agrees_with_a_naive_model,

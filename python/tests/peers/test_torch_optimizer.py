@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from pytdict.torch import ModuleOptimizer, Optimizer, TensorDict
+from pytdict.torch import Ledger, ModuleOptimizer, Optimizer, State, StatefulTensor, TensorDict
 from torch import nn
 
 on_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch finds no GPU")
@@ -186,3 +186,16 @@ def test_a_parameter_that_is_unfrozen_later_is_refused():
     with pytest.raises(RuntimeError, match="'first.bias' requires grad.*frozen="):
         train(net, optimizer, [0])
     assert optimizer.iteration == 0
+
+
+def test_tied_payloads_move_together_once_nothing_else_has_their_memory():
+    ledger, weight = Ledger("ram"), torch.zeros(2, 3)
+    first, second = (StatefulTensor(ledger, it, State.COMPUTE) for it in (weight, weight.T))
+    row = weight[1]
+    del weight
+    with pytest.raises(RuntimeError, match="would not follow"):
+        ledger.place()
+    del row
+    ledger.place()
+    first.payload[0, 2] = 1
+    assert second.payload[2, 0] == 1 and ledger.bytes("ram") == 24
