@@ -99,6 +99,8 @@ static tdict_status reshape_dense(const tdict *td, const reshaping *how, tdict *
     TDI_AUTO_DICT tdict *view = NULL;
     TDI_TRY(tdi_dims_join(&batch, how->head, tdi_shape_after(tdi_batch(td), how->rank)));
     TDI_TRY(tdict_new(tdi_dims_shape(&batch), &view));
+    if (batch.rank == 1 && how->rank > 1)
+        view->table->merged = td->map.size[how->rank - 1];
     for (int d = how->rank; d < td->map.rank; d++)
         tdi_table_name_dim(view->table, d - how->rank + how->head.rank, tdi_dim_name(td, d));
     TDI_EACH_ENTRY (entry, td->table)
