@@ -132,6 +132,8 @@ TDICT_API tdict_status tdict_pool_serve(const char *name, int worker, const tdic
  *  @name Giving work
  *  What the caller wrote before it gave a task shows in the callback, and what the callback wrote
  *  shows once the task has been waited for. A task for a worker that has yet to attach is kept.
+ *  Giving a task reads the structure of the pool's dicts, and is TDICT_E_STATE if one of their
+ *  leaves has been moved or replaced since the pool started.
  *  @{ */
 
 /** One task on every worker, in lock-step: tdict_pool_wait(), send to all, and wait again. */
@@ -171,7 +173,8 @@ typedef struct tdict_map_opts {
  *  output may be still to do.
  *
  *  The pool's own dicts are used in place, and so are those that tdict_fd() accepts. Others go
- *  through a copy in shm, and such an output changes only on success. Treat @p in as read-only. */
+ *  through a copy in shm, and such an output changes only on success. Unless it is one of the
+ *  pool's own, @p in is read-only in the workers. */
 TDICT_API tdict_status tdict_pool_map(tdict_pool *pool, const tdict *in, tdict *out,
                                       const tdict_map_opts *opts, double timeout);
 

@@ -151,7 +151,7 @@ static tdict_status make_desk(tdict_pool *pool, const tdict_pool_opts *opts)
     pool->desk->rows = opts->dict_count ? opts->dicts[0]->map.size[0] : 0;
     for (size_t i = 0; i < opts->dict_count; i++) {
         pool->given_dicts[i] = tdict_retain(opts->dicts[i]);
-        pool->given_at[i] = tdi_last_change(opts->dicts[i]);
+        pool->given_at[i] = pool->checked_at[i] = tdi_last_change(opts->dicts[i]);
         TDI_TRY(tdict_shallow_copy(opts->dicts[i], &pool->dicts[i]));
         /* A sub-dict has the lock of its parent, which was copied with it. */
         tdict *root = pool->dicts[i];

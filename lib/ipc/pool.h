@@ -38,8 +38,9 @@ struct tdict_pool {
     struct pollfd *watched; /* for each member, and then the keeper */
     int *cpus;
     tdict *given_dicts[TDICT_MAX_POOL_DICTS];
-    uint64_t given_at[TDICT_MAX_POOL_DICTS]; /* their tdi_last_change() */
-    tdict *dicts[TDICT_MAX_POOL_DICTS];      /* as they were then */
+    uint64_t given_at[TDICT_MAX_POOL_DICTS];   /* their tdi_last_change() */
+    tdict *dicts[TDICT_MAX_POOL_DICTS];        /* as they were then */
+    uint64_t checked_at[TDICT_MAX_POOL_DICTS]; /* the last change that moved no leaf */
     tdict_failure_info failure;
     char failure_text[TDI_ERROR_TEXT_BYTES];
     tdi_member_state members[];
@@ -53,7 +54,18 @@ tdict_status tdi_pool_check_worker(const tdict_pool *pool, int worker);
 /* tdict_pool_restart(), without waiting for the new worker's `init`. */
 tdict_status tdi_pool_replace(tdict_pool *pool, int worker, tdi_waiter *waiter);
 
+/* pool_dicts.c */
+
+/* Refuse if a leaf of the caller's dicts is no longer the one that the workers write to. */
+tdict_status tdi_pool_check_dicts(tdict_pool *pool);
+
+/* The position in `dicts` of one that is the same as `td`, or TDI_NO_DICT. */
+int tdi_pool_find_dict(const tdict_pool *pool, const tdict *td);
+
 /* pool_tasks.c */
+
+/* tdict_pool_run() after its checks. It does not look at the caller's dicts. */
+tdict_status tdi_pool_run(tdict_pool *pool, int64_t command, double timeout);
 
 /* A wait for `count` of workers [first, end) to be ready; with 0, for all of them that have tasks.
  */

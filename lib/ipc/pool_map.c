@@ -28,10 +28,9 @@ static void close_passage(passage *way)
 
 static tdict_status open_passage(const tdict_pool *pool, const tdict *td, passage *way)
 {
-    for (way->where = 0; way->where < (int)pool->desk->dict_count; way->where++)
-        if (td == pool->given_dicts[way->where] &&
-            tdi_last_change(td) == pool->given_at[way->where])
-            return TDICT_OK;
+    way->where = tdi_pool_find_dict(pool, td);
+    if (way->where != TDI_NO_DICT)
+        return TDICT_OK;
     way->where = TDI_DICT_BY_SOCKET;
     if (!tdict_fd(td, &way->fd))
         return TDICT_OK;

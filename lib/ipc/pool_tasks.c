@@ -144,13 +144,19 @@ tdict_status tdi_pool_settle(tdict_pool *pool, tdi_waiter *waiter)
     return check_can_take_orders(pool, 0, pool->size);
 }
 
-tdict_status tdict_pool_run(tdict_pool *pool, int64_t command, double timeout)
+tdict_status tdi_pool_run(tdict_pool *pool, int64_t command, double timeout)
 {
-    TDI_TRY(tdi_pool_check(pool));
     tdi_waiter waiter = {.timeout = timeout};
     TDI_TRY(tdi_pool_settle(pool, &waiter));
     tdi_pool_post(pool, 0, pool->size, TDI_RUN_ORDER, command, false);
     return finish_all(pool, &waiter);
+}
+
+tdict_status tdict_pool_run(tdict_pool *pool, int64_t command, double timeout)
+{
+    TDI_TRY(tdi_pool_check(pool));
+    TDI_TRY(tdi_pool_check_dicts(pool));
+    return tdi_pool_run(pool, command, timeout);
 }
 
 tdict_status tdict_pool_send(tdict_pool *pool, int worker, int64_t command)
@@ -158,6 +164,7 @@ tdict_status tdict_pool_send(tdict_pool *pool, int worker, int64_t command)
     bool all = worker == TDICT_ALL_WORKERS;
     TDI_TRY(tdi_pool_check_worker(pool, all ? 0 : worker));
     int first = all ? 0 : worker, end = all ? pool->size : worker + 1;
+    TDI_TRY(tdi_pool_check_dicts(pool));
     TDI_TRY(check_can_take_orders(pool, first, end));
     tdi_pool_post(pool, first, end, TDI_RUN_ORDER, command, true);
     return TDICT_OK;

@@ -66,7 +66,9 @@ class Pool(Closing):
         task = Task(run, init, exit, leaves, self._mailbox, given, self._returns)
         self.seed = seed_for(seed, leaves)
         handles = tuple(_handles.for_workers(td, attached) for td in given)
-        self._versioned = [leaf for td in given for leaf in _handles.writable_tensors(td)]
+        self._given = given
+        self._versioned = self._writable_tensors()
+        self._addresses = [leaf.data_ptr() for leaf in self._versioned]
         pinned = None if cpus is None else array.array("i", cpus)
         flush_output()
         try:
@@ -126,17 +128,29 @@ class Pool(Closing):
             error.rows = range(first_row, first_row + rows)
             self._add_traceback(error, worker)
 
-    def _note_writes(self) -> None:
-        """Autograd cannot see a worker's writes, so every task counts as one."""
-        if self._versioned:
-            note_write(*self._versioned)
+    def _writable_tensors(self) -> list[Any]:
+        return [leaf for td in self._given for leaf in _handles.writable_tensors(td)]
+
+    def _begin_writes(self) -> None:
+        """The library cannot see torch dicts change, nor autograd a worker's writes."""
+        if not self._versioned:
+            return
+        addresses = [leaf.data_ptr() for leaf in self._writable_tensors()]
+        if addresses != self._addresses:
+            now, then = set(addresses), set(self._addresses)
+            if then - now and now - then:  # more than keys that came, or that went
+                raise RuntimeError(
+                    "a leaf was moved or replaced after the pool started, so the workers' writes "
+                    "would be lost; make a new pool"
+                )
+        note_write(*self._versioned)
 
     def run(self, command: Any = 0, *, timeout: float | None = None) -> list[Any]:
         """One task on every worker. Returns what each returned."""
         if self._fault or self._core.busy():
             timeout = self._settle(timeout)
         number = self._number_for(command, None)
-        self._note_writes()
+        self._begin_writes()
         try:
             self._core.run(number, timeout)
         except WorkerError as error:
@@ -155,7 +169,7 @@ class Pool(Closing):
             if worker in (None, busy):
                 raise RuntimeError(f"worker {busy} has a task that has not been received")
         number = self._number_for(command, worker)
-        self._note_writes()
+        self._begin_writes()
         self._call(self._core.send, _core.ALL_WORKERS if worker is None else worker, number)
 
     def receive(self, count: int = 1, *, timeout: float | None = None) -> dict[int, Any]:

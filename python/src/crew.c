@@ -68,7 +68,6 @@ static void dealloc_crew(PyObject *self)
     PyObject_GC_UnTrack(self);
     end_workers((py_crew *)self);
     Py_XDECREF(((py_crew *)self)->task);
-    free_dicts(&((py_crew *)self)->dicts);
     free_object(self);
 }
 

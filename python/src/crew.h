@@ -11,7 +11,6 @@ typedef struct py_crew {
     turn turn;
     pid_t owner;
     PyObject *task;
-    dicts_argument dicts; /* a pool's own, only to know them by */
 } py_crew;
 
 /* A crew of `type` with its turn taken, for the call that will set its handle. */

@@ -1,4 +1,5 @@
 /* pool.h */
+#include "ipc/pool.h"
 #include "crew.h"
 
 static void release_pool(void *pool)
@@ -30,11 +31,8 @@ static PyObject *new_pool(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSE
     tdict_pool *pool = NULL;
     if (self && !crew_end_turn(self, WAIT(NULL, NULL, 0, tdict_pool_new(&opts, timeout, &pool))))
         Py_CLEAR(self);
-    if (self) {
+    if (self)
         self->handle = pool;
-        self->dicts = given;
-        given.dicts = NULL;
-    }
     return (PyObject *)self;
 }
 
@@ -56,8 +54,18 @@ static PyObject *run(PyObject *self, PyObject *args)
 {
     int64_t command;
     double timeout;
-    return none_if(PyArg_ParseTuple(args, "lO&", &command, to_timeout, &timeout) &&
-                   IN_TURN(self, NULL, 0, tdict_pool_run(pool, command, timeout)));
+    py_crew *crew = (py_crew *)self;
+    if (!PyArg_ParseTuple(args, "lO&", &command, to_timeout, &timeout) ||
+        !take_turn(&crew->turn, crew->handle))
+        return NULL;
+    tdict_pool *pool = crew->handle;
+    /* With the GIL, since other threads may change the dicts' keys. */
+    tdict_status status = tdi_pool_check(pool);
+    if (!status)
+        status = tdi_pool_check_dicts(pool);
+    if (!status)
+        status = WAIT(&crew->turn, NULL, 0, tdi_pool_run(pool, command, timeout));
+    return none_if(crew_end_turn(crew, status));
 }
 
 static PyObject *send_task(PyObject *self, PyObject *args)
@@ -98,30 +106,29 @@ static PyObject *restart(PyObject *self, PyObject *args)
                    IN_TURN(self, NULL, 0, tdict_pool_restart(pool, worker, timeout)));
 }
 
-/* The pool knows its own dicts by their handles, so those cannot be swapped for shallow copies. */
-static bool is_own(const py_crew *crew, const tdict *td)
+/* The pool's copy of one of its own dicts, which no other thread can change; or else NULL. */
+static tdict *own_copy(const tdict_pool *pool, const tdict *td)
 {
-    for (size_t i = 0; i < crew->dicts.count; i++)
-        if (td == crew->dicts.dicts[i])
-            return tdict_is_locked(td);
-    return false;
+    int position = pool ? tdi_pool_find_dict(pool, td) : TDI_NO_DICT;
+    return position == TDI_NO_DICT ? NULL : pool->dicts[position];
 }
 
 /* map(input, output, command, chunk_rows, progress, timeout) */
 static PyObject *map(PyObject *self, PyObject *args)
 {
     tdict_map_opts opts = {.struct_size = sizeof opts};
-    tdict *pair[2], *copied[2];
+    tdict *given[2], *own[2];
     double timeout;
-    if (!PyArg_ParseTuple(args, "O&O&llOO&", to_dict, &pair[0], to_dict_or_null, &pair[1],
+    if (!PyArg_ParseTuple(args, "O&O&llOO&", to_dict, &given[0], to_dict_or_null, &given[1],
                           &opts.command, &opts.chunk_rows, &opts.context, to_timeout, &timeout))
         return NULL;
     opts.progress = opts.context == Py_None ? NULL : report_progress;
-    for (size_t i = 0; i < COUNT(pair); i++)
-        copied[i] = is_own((py_crew *)self, pair[i]) ? NULL : pair[i];
-    return none_if(IN_TURN(self, copied, 2,
-                           tdict_pool_map(pool, copied[0] ? copied[0] : pair[0],
-                                          copied[1] ? copied[1] : pair[1], &opts, timeout)));
+    for (size_t i = 0; i < COUNT(given); i++)
+        if ((own[i] = own_copy(((py_crew *)self)->handle, given[i])))
+            given[i] = NULL;
+    return none_if(IN_TURN(self, given, 2,
+                           tdict_pool_map(pool, own[0] ? own[0] : given[0],
+                                          own[1] ? own[1] : given[1], &opts, timeout)));
 }
 
 static tdict_pool *pool_of(PyObject *self)

@@ -181,6 +181,24 @@ def test_the_default_seed_follows_the_programs():
     assert draws(1) == (first, second) and second != first != draws(2)[0]
 
 
+@pytest.mark.parametrize("view", [lambda td: td, lambda td: td._get_sub_tensordict(slice(4))])
+@pytest.mark.parametrize("stacked", [False, True])
+def test_no_task_starts_once_a_leaf_is_replaced(view, stacked):
+    def make():
+        return TensorDict({"in": numbered()}, [4]).share_memory_().unlock_()
+
+    td = make()
+    given = view(lazy_stack([make(), td], 1) if stacked else td)
+    with Pool(lambda task: task.dicts[0].fill_(("in", "y"), 1).ndim, given, workers=1) as pool:
+        td["in", "extra"] = np.zeros(4)
+        pool.run()
+        assert td["in", "y"].all()
+        td["in", "y"] = np.zeros(4)
+        for call in pool.run, pool.send:
+            with pytest.raises(RuntimeError, match=r"\['in'\]\['y'\]: it was moved or replaced"):
+                call()
+
+
 def test_progress_can_end_a_map():
     with Pool(lambda t: t.command or until_cancelled(t), workers=1) as pool:
         with pytest.raises(InterruptedError, match="cancelled"):

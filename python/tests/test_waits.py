@@ -87,7 +87,7 @@ class Waits:
         self.open = pool.close
         # A closed pool cannot be served again.
         names = [name]
-        return lambda timeout: names and Pool.serve(names.pop(), 0, id, timeout=timeout)
+        return lambda timeout: names and Pool.serve(names.pop(), 0, lambda _: None, timeout=timeout)
 
     def loader(self):
         self.shut()

@@ -46,6 +46,17 @@ def test_a_pool_refuses_a_dict_whose_writes_would_be_lost(make):
         Pool(fill_rows, make(torch.zeros(4)), workers=1)
 
 
+def test_no_task_starts_once_a_leaf_is_replaced():
+    td = TensorDict(x=torch.zeros(4), batch_size=[4]).share_memory_()
+    with Pool(fill_rows, td, workers=1) as pool:
+        td.unlock_()["extra"] = torch.zeros(4)
+        pool.run()
+        assert td["x"].all()
+        td["x"] = torch.zeros(4)
+        with pytest.raises(RuntimeError, match="moved or replaced"):
+            pool.run()
+
+
 def test_pool_map(make):
     def double(task):
         task.dicts[1].update_(task.dicts[0] * 2)
