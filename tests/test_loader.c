@@ -239,6 +239,20 @@ static tdict_status write_seed(tdict_task *task)
     return tdict_fill_(task->dicts[0], *(tdict_key *)task->context, tdict_int((int32_t)task->seed));
 }
 
+START_TEST(a_seek_drops_what_was_fetched_before_a_write)
+{
+    tdict *data = data_set(BATCH);
+    OK(tdict_share_memory_(data, NULL));
+    AUTO_LOADER tdict_loader *loader = NEW_LOADER(data, BATCH, .prefetch = 4);
+    for (int epoch = 0; epoch < 4; epoch++) {
+        OK(tdict_fill_(data, ENV, tdict_int(epoch)));
+        OK(tdict_loader_seek(loader, epoch, 0));
+        ck_assert_int_eq(*(int32_t *)tdict_data(next_batch(loader), ENV, TDICT_INT32), epoch);
+        usleep(2000); /* for the next epoch's batch to be fetched */
+    }
+}
+END_TEST
+
 static tdict_status add_a_key(tdict_task *task)
 {
     tdict_status status = tdict_unlock(task->dicts[0]);
@@ -468,6 +482,7 @@ Suite *test_suite(void)
     tcase_add_test(tests,
                    a_transform_changes_the_batch_with_a_seed_for_each_loader_seed_epoch_and_batch);
     tcase_add_test(tests, a_transform_that_changes_the_entries_fails_its_batch);
+    tcase_add_test(tests, a_seek_drops_what_was_fetched_before_a_write);
     tcase_add_test(tests, the_fork_hook_is_given_the_callers_context);
     tcase_add_loop_test(tests, batches_are_fetched_ahead_and_never_into_the_one_that_is_held, 1, 4);
     tcase_add_loop_test(tests, a_batch_that_fails_does_so_in_its_turn_and_can_be_asked_for_again, 0,

@@ -28,7 +28,8 @@ typedef struct tdict_loader_opts {
     tdict_fork_fn *at_fork; /**< As in tdict_pool_opts. */
 } tdict_loader_opts;
 
-/** Start walking the rows of @p data, which may be of any kind and larger than RAM. */
+/** Start walking the rows of @p data, which may be of any kind and larger than RAM. The workers
+ *  are forked now, so a private dict is walked as it is now. */
 TDICT_API tdict_status tdict_loader_new(const tdict *data, int64_t batch_rows,
                                         const tdict_loader_opts *opts, double timeout,
                                         tdict_loader **out);
@@ -48,7 +49,8 @@ TDICT_API int64_t tdict_loader_size(const tdict_loader *loader);
 TDICT_API tdict_status tdict_loader_tell(const tdict_loader *loader, int64_t *epoch,
                                          int64_t *batch);
 
-/** Go to a position from tdict_loader_tell(), as when resuming. */
+/** Go to a position from tdict_loader_tell(), as when resuming. Batches that were fetched ahead
+ *  are fetched again, so they show what has been written to shared data since. */
 TDICT_API tdict_status tdict_loader_seek(tdict_loader *loader, int64_t epoch, int64_t batch);
 
 /** Drop @p loader. NULL is fine. */

@@ -281,6 +281,8 @@ tdict_status tdict_loader_seek(tdict_loader *loader, int64_t epoch, int64_t batc
                         epoch, loader->length);
     loader->next = epoch * loader->length + batch;
     loader->ends_an_epoch = batch == loader->length;
+    for (int i = 0; i < loader->tray_count; i++)
+        loader->trays[i].batch = NONE;
     return TDICT_OK;
 }
 

@@ -45,10 +45,23 @@ class _Transform(Task):
             error.args = (f"{first_line.rstrip()}\n{text}",)
 
 
+def _shared_version(data: Any) -> Any:
+    """While this stays the same, and is not None, workers forked earlier see `data` as it is."""
+    if isinstance(data, _core.Dict):
+        return _core.shared_version(data)
+    handles = _handles.torch_handles()
+    from pytdict._torch.internals import shares_writes
+
+    if handles.has_non_tensors(data) or not all(map(shares_writes, handles.writable_tensors(data))):
+        return None
+    return list(data.keys(True)), handles.places_of(data)
+
+
 class Loader(Closing):
     """Each loop is a new epoch, in an order that follows from `seed` and the epoch's number.
 
     `transform(batch)` runs in a worker. What it returns takes the batch's place, unless it is None.
+    A loop sees `data` as it is at its start, for which it forks anew unless `data` is shared.
     Without `copy` a batch is a view whose values last only until the next one is asked for.
     """
 
@@ -70,31 +83,51 @@ class Loader(Closing):
     ) -> None:
         if not _handles.is_tensordict(data):
             raise TypeError(f"expected a tensordict, not {type(data).__name__}")
-        leaves = self._gives = _handles.leaves_of(data, self._leaves)
-        # Only the workers read it, and they are forked before this returns.
-        rows = _handles.source(data, leaves)
-        self.seed = seed_for(seed, leaves)
+        self._data, self._gives = data, _handles.leaves_of(data, self._leaves)
+        self.seed = seed_for(seed, self._gives)
         prefetch = operator.index(prefetch or 2 * max(workers, 1))
         flags = (not shuffle) * _core.NO_SHUFFLE | drop_last * _core.DROP_LAST
-        options = (batch_size, workers, prefetch, flags, self.seed, timeout)
-        slots = max(prefetch, 0) + 1
-        self._transform = None if transform is None else _Transform(transform, leaves, slots)
-        task = self._transform or Task(None, None, None, leaves)
-        flush_output()
-        self._core = _core.Loader(task, transform is not None, rows, *options)
-        self._length, self._copy, self._timeout = self._core.tell()[2], copy, timeout
+        self._options = (batch_size, workers, prefetch, flags, self.seed, timeout)
+        self._function, self._slots = transform, max(prefetch, 0) + 1
+        self._copy, self._timeout = copy, timeout
         self._lent: list[Any] = []  # the tensors of the last batch, if it was no copy
         self._placed: tuple[int, int] | None = None  # by seek(), for whichever loop comes next
         self._unused_epoch = 0
+        self._is_closed = False
+        self._core, self._transform, self._version = self._fork()
+
+    def _fork(self) -> tuple[_core.Loader, _Transform | None, Any]:
+        function, leaves, version = self._function, self._gives, _shared_version(self._data)
+        transform = None if function is None else _Transform(function, leaves, self._slots)
+        task = transform or Task(None, None, None, leaves)
+        # Only the workers read it, and they are forked before this returns.
+        rows = _handles.source(self._data, leaves)
+        flush_output()
+        return _core.Loader(task, transform is not None, rows, *self._options), transform, version
+
+    def _follow_data(self) -> None:
+        old = self._core
+        old.tell()  # which raises if it is closed, or in use
+        if self._version is None or self._version != _shared_version(self._data):
+            self._core, self._transform, self._version = self._fork()
+            old.close()
+            if self._is_closed:  # by another thread, or a signal handler
+                self._core.close()
 
     def __iter__(self) -> Iterator[Any]:
         return _Loop(self)
 
     def _resume(self, position: tuple[int, int] | None) -> tuple[int, int]:
         """Where a loop goes on from, given where it has come to."""
-        if self._placed or not position:
-            position, self._placed = self._placed or (self._unused_epoch, 0), None
-            self._unused_epoch = position[0] + 1
+        if position and not self._placed:
+            if position != self.tell():  # another loop has moved it
+                self._core.seek(*position)
+            return position
+        if not position:
+            self._follow_data()
+        position = self._placed or (self._unused_epoch, 0)
+        self._core.seek(*position)
+        self._placed, self._unused_epoch = None, position[0] + 1
         return position
 
     def _fetch(self, epoch: int, position: int) -> list[Any]:
@@ -102,8 +135,7 @@ class Loader(Closing):
         if self._lent:
             note_write(*self._lent)  # the workers may fill it again from here on
             self._lent = []
-        self._core.seek(epoch, position)
-        transform, number = self._transform, epoch * self._length + position
+        transform, number = self._transform, epoch * len(self) + position
         try:
             batch = self._core.next(self._timeout)
         except WorkerError as error:
@@ -121,7 +153,7 @@ class Loader(Closing):
 
     def __len__(self) -> int:
         """The batches in an epoch."""
-        return self._length
+        return self._core.tell()[2]
 
     def tell(self) -> tuple[int, int]:
         """The epoch and the batch that the latest loop has come to."""
@@ -133,6 +165,7 @@ class Loader(Closing):
         self._placed = epoch, batch
 
     def close(self) -> None:
+        self._is_closed = True
         self._core.close()
 
 

@@ -1,5 +1,7 @@
 /* loader.h */
 #include "crew.h"
+#include "dict/backing.h"
+#include "dict/handle.h"
 
 static void release_loader(void *loader)
 {
@@ -67,6 +69,25 @@ static PyObject *seek(PyObject *self, PyObject *args)
     Py_RETURN_NONE;
 }
 
+static tdict_status note_if_private(void *found, tdi_storage *storage)
+{
+    *(bool *)found |= !storage->shares_writes && !storage->read_only;
+    return TDICT_OK;
+}
+
+/* A number that changes with the dict's structure; None if forked children would miss a write. */
+static PyObject *shared_version(PyObject *Py_UNUSED(module), PyObject *argument)
+{
+    tdict *td;
+    bool is_private = false;
+    if (!to_dict(argument, &td))
+        return NULL;
+    tdict_status status = tdi_each_storage(td, note_if_private, &is_private);
+    if (status)
+        return raise_status(status);
+    return is_private ? Py_NewRef(Py_None) : PyLong_FromUnsignedLongLong(tdi_last_change(td));
+}
+
 int add_loader(PyObject *module)
 {
     static PyMethodDef methods[] = {{"next", next, METH_VARARGS, NULL},
@@ -74,5 +95,7 @@ int add_loader(PyObject *module)
                                     {"seek", seek, METH_VARARGS, NULL},
                                     {"close", crew_close, METH_NOARGS, NULL},
                                     {0}};
-    return crew_add_type(module, "pytdict._core.Loader", new_loader, methods);
+    static PyMethodDef functions[] = {{"shared_version", shared_version, METH_O, NULL}, {0}};
+    return crew_add_type(module, "pytdict._core.Loader", new_loader, methods) ||
+           PyModule_AddFunctions(module, functions);
 }

@@ -114,6 +114,22 @@ def test_each_loop_is_a_whole_new_epoch():
         assert epoch(outer) == [] and epoch(loader) == epochs[4]
 
 
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_loop_sees_the_data_as_it_is_then(shared):
+    data = numbered(2).share_memory_() if shared else numbered(2)
+    with Loader(data, 2, transform=lambda batch: batch.fill_("x", os.getpid())) as loader:
+        workers = set()
+        for value in 1, 2, 3:
+            data["y"][:] = value
+            (batch,) = loader
+            assert batch["y"].tolist() == [value] * 2
+            workers.add(batch["x"][0])
+        assert len(workers) == (1 if shared else 3) and sum(map(is_running, workers)) == 1
+        data.unlock_()["y"] = np.full(2, 4)
+        data.share_memory_()
+        assert epoch(loader, "y") == [[4, 4]]
+
+
 def test_seek_moves_a_loop_that_is_under_way():
     with Loader(numbered(6), 2, shuffle=False) as loader:
         loop = iter(loader)

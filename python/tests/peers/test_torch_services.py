@@ -90,6 +90,15 @@ def test_loader(make):
     assert torch.cat(batches)["x"].tolist() == [0, 1, 2, 3, 4]
 
 
+@pytest.mark.parametrize("shared", [False, True])
+def test_a_loop_sees_the_data_as_it_is_then(make, shared):
+    data = make(torch.zeros(2)).share_memory_() if shared else make(torch.zeros(2))
+    with Loader(data, 2) as loader:
+        for value in 1, 2:
+            data.fill_("x", value)
+            assert [batch["x"].tolist() for batch in loader] == [[value] * 2]
+
+
 def test_transforms_and_maps_give_their_own_results(make):
     def centre(rows):
         return rows.exclude("x").set("y", rows["x"].bfloat16()[:, None] - 2).set("same", rows["x"])
