@@ -40,7 +40,8 @@ typedef struct tdict_bag_opts {
     tdict_key state;
 } tdict_bag_opts;
 
-/** A bag on the leaves that @p table has now. It does not follow them if they move. */
+/** It keeps @p table, and follows it when that is shared, mapped, pinned or grown. If the rows go
+ * to another GPU, to the host or away from it, or become fewer, its calls are refused. */
 TDICT_API tdict_status tdict_bag_new(tdict *table, const tdict_bag_opts *opts, tdict_bag **out);
 
 /** It keeps the cache alive. Several bags may share one. */
@@ -74,10 +75,14 @@ typedef struct tdict_backward_opts {
     tdict_row_rule rule;
     double lr;
     double eps; /**< 0 is 1e-10. */
+    /** A gradient that is not finite ends the lookup with no update, instead of being refused. */
+    bool skip_overflow;
 } tdict_backward_opts;
 
 /** Apply the gradient of a lookup's output to its rows, once, and let them leave the cache. After a
- *  refusal nothing has changed, and it may be tried again.
+ *  refusal nothing has changed, and it may be tried again. A gradient that is not finite, or whose
+ *  square in float32 is not, is TDICT_E_ARG. Behind a cache the update reaches the table at once,
+ *  unless the cache is exclusive.
  *  @param update            NULL leaves the rows as they are.
  *  @param weights_gradient  Receives that of the forward pass's weights, from the rows as they are
  *                           before this update; may be NULL. */

@@ -3,9 +3,13 @@
  *
  * The *table* is any dense dict of leaves with one batch dim, on the heap, in shm or in a file. An
  * *id* is one of its rows. The cache is a second dict with the same keys, whose rows are *slots*,
- * so optimizer state that is kept beside a row travels with it. While a row is resident its slot
- * has the true values, and the table's are stale until it is written back. A call that fails
- * changes no map or counter, except that victims may have left if the GPU's driver failed.
+ * so optimizer state that is kept beside a row travels with it. A call that fails changes no map
+ * or counter, except that victims may have left if the GPU's driver failed.
+ *
+ * Both the table and the slots may be written, in any way. A row that has changed in the table is
+ * loaded again when it is next asked for, and a slot that has changed reaches the table when it is
+ * written back. A row that has been written on both sides since then is TDICT_E_STATE, until one
+ * has been copied over the other.
  *
  * One thread at a time may use a cache, and the bags on it, in the process that made it. Its memory
  * and the time of a call go by the slots and the batch, not by the table, except as said.
@@ -32,22 +36,27 @@ typedef struct tdict_cache_opts {
     int64_t slots; /**< May exceed the table's rows. 0 is a hundredth of them, and at least 1. */
     /** Of the slots. For a GPU, tdict_pin_memory_() the table first if it fits in RAM. */
     tdict_device device;
+    /** Faster, for a table that nobody else uses between write-backs: hits leave the table unread,
+     *  and bags leave their updates in the slots. Writes to the table are still not overwritten,
+     *  and tdict_cache_write_back() takes them in. */
+    bool exclusive;
 } tdict_cache_opts;
 
-/** An empty cache over the leaves that @p table has now. They are not copied, or even read. Like a
- *  view, it keeps that memory if the table is later moved, pinned, grown or given other keys. Lazy
- *  stacks, sub-dicts and non-tensor entries are TDICT_E_UNSUPPORTED. */
+/** An empty cache of the leaves that @p table has now. They are not copied, or even read. It keeps
+ *  @p table, and follows it when that is shared, mapped, pinned or grown; if it loses rows or
+ *  leaves, calls are refused. Lazy stacks, sub-dicts and non-tensor entries are
+ *  TDICT_E_UNSUPPORTED. */
 TDICT_API tdict_status tdict_cache_new(tdict *table, const tdict_cache_opts *opts,
                                        tdict_cache **out);
 
-/** Once the bags on it have gone too, it writes back, though it cannot report a failure to; in a
- *  forked child it does not. NULL is fine. */
+/** Once the bags on it have gone too, it writes back, and reports a failure on stderr. So does
+ *  exit(), for a table in a file or segment. A forked child does neither. NULL is fine. */
 TDICT_API void tdict_cache_release(tdict_cache *cache);
 
-/** The table, borrowed. To unlock it, or to move its leaves, is TDICT_E_LOCKED. */
+/** The table, borrowed. */
 TDICT_API tdict *tdict_cache_table(const tdict_cache *cache);
 
-/** The dict whose rows are the slots, borrowed and fixed as the table is. */
+/** The dict whose rows are the slots, borrowed. To unlock or move it is TDICT_E_LOCKED. */
 TDICT_API tdict *tdict_cache_slots(const tdict_cache *cache);
 
 /** Rank the ids, and preload ranks 0 to n - 1 into slots 0 to n - 1. Until then an id is its own
@@ -61,15 +70,15 @@ TDICT_API tdict_status tdict_cache_reorder(tdict_cache *cache, const tdict_array
 /** Make the rows of @p ids resident. Just enough other rows leave, and the missing ones take the
  *  lowest free slots in order of rank. TDICT_E_LIMIT if they do not fit beside those that are held.
  *  @param ids    Integers of any shape, on any device.
- *  @param flags  TDICT_NO_WRITE says that the slots are only to be read, which spares
- *                writing them back. A read-only table needs it, as does one whose leaves or rows
- *                may share memory.
+ *  @param flags  TDICT_NO_WRITE says that the slots are only to be read, so that they are
+ *                written back only if they do change. A read-only table needs it, as does one whose
+ *                leaves or rows may share memory.
  *  @param slots  Receives one for each id, in row-major order; may be NULL. */
 TDICT_API tdict_status tdict_cache_prepare(tdict_cache *cache, const tdict_array *ids,
                                            uint32_t flags, int64_t *slots);
 
 /** Bring one row into the lowest free slot, evicting first if there is none. It counts as
- *  no lookup, and a resident row stays as it is. @p flags are those of tdict_cache_prepare(). */
+ *  no lookup, and a resident row keeps its slot. @p flags are those of tdict_cache_prepare(). */
 TDICT_API tdict_status tdict_cache_admit(tdict_cache *cache, int64_t id, uint32_t flags,
                                          int64_t *slot);
 

@@ -2,6 +2,7 @@
 #include "train/bag.h"
 
 #include "base/opts.h"
+#include "dict/handle.h"
 #include "train/cache.h"
 
 #include <inttypes.h>
@@ -30,9 +31,9 @@ static tdict_status check_leaf(const tdict_array *leaf, const char *name, int ra
     return TDICT_OK;
 }
 
-static tdict_status find_state(tdict_bag *bag, const tdict *rows, tdict_key key)
+static tdict_status find_state(tdict_bag *bag)
 {
-    TDI_TRY(tdict_get(rows, key.count ? key : TDICT_KEY("sum"), &bag->state));
+    TDI_TRY(tdict_get(bag->rows, bag->state_key, &bag->state));
     const tdict_array *state = tdict_tensor_array(bag->state);
     TDI_TRY(check_leaf(state, "state", 1));
     if (tdi_gpu_of(state) != bag->runner.gpu)
@@ -40,24 +41,82 @@ static tdict_status find_state(tdict_bag *bag, const tdict *rows, tdict_key key)
     return TDICT_OK;
 }
 
-/* Only Adagrad needs a state, so what is wrong with it is kept for then. */
-static tdict_status find_leaves(tdict_bag *bag, const tdict *rows, const tdict_bag_opts *opts)
+/* Lookups and scratch memory are made for one width and one device, and ids for so many rows. */
+static tdict_status find_weight(tdict_bag *bag)
 {
-    TDI_TRY(tdict_get(rows, opts->weight.count ? opts->weight : TDICT_KEY("weight"), &bag->weight));
+    TDI_TRY(tdict_get(bag->rows, bag->weight_key, &bag->weight));
     const tdict_array *weight = tdict_tensor_array(bag->weight);
     TDI_TRY(check_leaf(weight, "weight", 2));
+    if (bag->dim && tdi_gpu_of(weight) != bag->runner.gpu)
+        return tdi_fail(TDICT_E_STATE, "it has moved to another device; make a new bag");
+    if (bag->dim && (weight->shape[1] != bag->dim || (!bag->cache && weight->shape[0] < bag->ids)))
+        return tdi_fail(TDICT_E_SHAPE, "its shape is now %s", TDI_SHOW(tdi_array_shape(weight)));
+    bag->ids = bag->cache ? bag->ids : weight->shape[0];
     bag->dim = weight->shape[1];
     bag->runner.gpu = tdi_gpu_of(weight);
-    tdict_status status = find_state(bag, rows, opts->state);
-    if (status && status != TDICT_E_NO_MEMORY) {
+    return TDICT_OK;
+}
+
+/* Only Adagrad needs a state, so what is wrong with it is kept for then. */
+static tdict_status find_leaves(tdict_bag *bag)
+{
+    tdict_tensor_release(TDI_TAKE(bag->weight));
+    tdict_tensor_release(TDI_TAKE(bag->state));
+    TDI_TRY(find_weight(bag));
+    tdict_status status = find_state(bag);
+    if (status == TDICT_E_NO_MEMORY)
+        return status;
+    if (status) {
         snprintf(bag->why_no_state, sizeof bag->why_no_state, "%s", tdict_last_error());
         tdict_tensor_release(TDI_TAKE(bag->state));
-        return TDICT_OK;
     }
+    bag->followed = tdi_last_change(bag->rows);
+    return TDICT_OK;
+}
+
+tdict_status tdi_bag_follow(tdict_bag *bag)
+{
+    if (bag->cache)
+        return tdi_cache_count_rows(bag->cache, &bag->ids);
+    tdict_status status = bag->followed == tdi_last_change(bag->rows) ? TDICT_OK : find_leaves(bag);
+    if (status)
+        tdi_error_prefix("the bag cannot follow its table");
     return status;
 }
 
-static tdict_status make_bag(const tdict *table, tdict_cache *cache, const tdict_bag_opts *given,
+void tdi_bag_set_table(tdict_bag *bag, tdict *table)
+{
+    tdict_release(bag->rows);
+    bag->rows = tdict_retain(table);
+    bag->followed = UINT64_MAX;
+}
+
+static size_t part_length(tdict_key key, size_t part)
+{
+    return key.lengths ? key.lengths[part] : strlen(key.parts[part]);
+}
+
+/* Into one block, which is `parts`. */
+static tdict_status keep_key(tdict_key key, tdict_key *out)
+{
+    TDI_TRY(tdi_key_check(key));
+    size_t bytes = key.count * (sizeof *key.parts + sizeof *key.lengths);
+    for (size_t i = 0; i < key.count; i++)
+        bytes += part_length(key, i);
+    char *room = malloc(bytes);
+    if (!room)
+        return tdi_no_memory();
+    const char **parts = tdi_carve(&room, (int64_t)key.count, sizeof *parts);
+    size_t *lengths = tdi_carve(&room, (int64_t)key.count, sizeof *lengths);
+    for (size_t i = 0; i < key.count; room += lengths[i++]) {
+        lengths[i] = part_length(key, i);
+        parts[i] = memcpy(room, key.parts[i], lengths[i]);
+    }
+    *out = (tdict_key){key.count, parts, lengths};
+    return TDICT_OK;
+}
+
+static tdict_status make_bag(tdict *table, tdict_cache *cache, const tdict_bag_opts *given,
                              tdict_bag **out)
 {
     tdict_bag_opts opts;
@@ -81,13 +140,16 @@ static tdict_status make_bag(const tdict *table, tdict_cache *cache, const tdict
         return tdi_no_memory();
     *bag = (tdict_bag){.refs = 1,
                        .cache = cache ? tdi_cache_retain(cache) : NULL,
+                       .rows = tdict_retain(cache ? tdi_cache_slots(cache) : table),
                        .ids = ids,
                        .padding = -1,
                        .mode = opts.mode,
                        .include_last_offset = opts.include_last_offset};
     if (opts.has_padding)
         bag->padding = padding < 0 ? padding + ids : padding;
-    TDI_TRY(find_leaves(bag, cache ? tdict_cache_slots(cache) : table, &opts));
+    TDI_TRY(keep_key(opts.weight.count ? opts.weight : TDICT_KEY("weight"), &bag->weight_key));
+    TDI_TRY(keep_key(opts.state.count ? opts.state : TDICT_KEY("sum"), &bag->state_key));
+    TDI_TRY(find_leaves(bag));
     *out = TDI_TAKE(bag);
     return TDICT_OK;
 }
@@ -124,6 +186,9 @@ void tdict_bag_release(tdict_bag *bag)
     tdi_storage_drop(bag->products, 1);
     tdict_tensor_release(bag->weight);
     tdict_tensor_release(bag->state);
+    free((void *)bag->weight_key.parts);
+    free((void *)bag->state_key.parts);
+    tdict_release(bag->rows);
     tdict_cache_release(bag->cache);
     free(bag);
 }

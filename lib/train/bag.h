@@ -24,6 +24,9 @@ typedef struct tdi_bag_batch {
 struct tdict_bag {
     tdi_refs refs;
     tdict_cache *cache; /* or NULL */
+    tdict *rows;        /* the table, or the cache's slots */
+    uint64_t followed;  /* their last change that `weight` and `state` know of */
+    tdict_key weight_key, state_key;
     tdict_tensor *weight, *state;
     char why_no_state[256];
     int64_t ids, dim;
@@ -52,6 +55,12 @@ struct tdict_lookup {
 tdict_status tdi_bag_batch_read(const tdict_bag *bag, const tdict_array *ids,
                                 const tdict_array *offsets, const tdict_array *weights,
                                 tdi_bag_batch *batch);
+
+/* Every pass starts with this, as the table may have moved or grown since the last. */
+tdict_status tdi_bag_follow(tdict_bag *bag);
+
+/* Take `table` for what the table of a bag with no cache has become. */
+void tdi_bag_set_table(tdict_bag *bag, tdict *table);
 
 tdict_status tdi_lookup_new(tdict_bag *bag, tdict_lookup **out);
 

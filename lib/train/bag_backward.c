@@ -4,6 +4,7 @@
 #include "train/bag.h"
 #include "train/cache.h"
 
+#include <float.h>
 #include <math.h>
 
 #define DEFAULT_EPS 1e-10
@@ -14,12 +15,13 @@ static bool is_read_only(const tdict_tensor *leaf)
 }
 
 static tdict_status read_update(const tdict_bag *bag, const tdict_backward_opts *given,
-                                tdi_bag_job *job)
+                                tdi_bag_job *job, bool *skips)
 {
     tdict_backward_opts update;
     TDI_TRY(TDI_OPTS_READ(&update, given, eps));
     if ((unsigned)update.rule > TDICT_ROW_ADAGRAD)
         return tdi_fail(TDICT_E_ARG, "%d is not a rule for updating rows", (int)update.rule);
+    *skips = update.skip_overflow;
     bool is_adagrad = update.rule == TDICT_ROW_ADAGRAD;
     job->op = is_adagrad ? TDI_BAG_ADAGRAD : TDI_BAG_SGD;
     job->lr = (float)update.lr;
@@ -40,10 +42,11 @@ static tdict_status read_update(const tdict_bag *bag, const tdict_backward_opts 
     return TDICT_OK;
 }
 
-/* For either job's lists. An entry takes at most a bag, a scale and a start. */
+/* For any job's lists. An entry takes at most a bag, a scale and a start, and a bag less. */
 static tdict_status reserve_lists(const tdict_lookup *lookup)
 {
-    int64_t count = tdi_numel(tdi_dims_shape(&lookup->batch.shape)) + 1;
+    int64_t count =
+        TDI_MAX(tdi_numel(tdi_dims_shape(&lookup->batch.shape)), lookup->batch.bags) + 1;
     return tdi_room_reserve(&lookup->bag->lists, TDI_NO_GPU, count * 2 * (int64_t)sizeof(int64_t));
 }
 
@@ -91,7 +94,53 @@ static tdict_status prepare_update(tdict_lookup *lookup, tdi_bag_job *job)
     job->entries = lookup->batch.entries;
     job->targets = bag->cache ? (const int64_t *)lookup->slots->base : lookup->ids.values;
     TDI_TRY(tdi_bag_reserve(&bag->runner, job));
-    return bag->cache ? tdi_cache_will_write(bag->cache, job->targets, job->groups) : TDICT_OK;
+    return bag->cache ? tdi_cache_before_update(bag->cache, job->targets, job->groups) : TDICT_OK;
+}
+
+/* The squared norm of each bag's gradient, on the host. */
+static tdict_status square_gradients(const tdict_lookup *lookup, tdi_rows gradient, float **out)
+{
+    tdict_bag *bag = lookup->bag;
+    int32_t bags = lookup->batch.bags;
+    char *room = bag->lists->base;
+    int64_t *numbers = tdi_carve(&room, bags, sizeof *numbers);
+    for (int32_t b = 0; b < bags; b++)
+        numbers[b] = b;
+    TDI_TRY(tdi_room_reserve(&bag->products, bag->runner.gpu, bags * (int64_t)sizeof(float)));
+    tdi_bag_job job = {.op = TDI_BAG_DOT,
+                       .entries = bags,
+                       .dim = bag->dim,
+                       .source = gradient,
+                       .target = gradient,
+                       .products = (float *)bag->products->base,
+                       .sources = numbers,
+                       .targets = numbers};
+    TDI_TRY(tdi_bag_reserve(&bag->runner, &job));
+    TDI_TRY(tdi_bag_run(&bag->runner, &job));
+    tdict_array squares =
+        tdi_packed_array(job.products, bag->runner.gpu, TDICT_FLOAT32, TDICT_SHAPE(bags));
+    *out = (float *)room;
+    return tdi_array_copy(TDICT_ARRAY(room, TDICT_FLOAT32, TDICT_SHAPE(bags)), &squares);
+}
+
+/* No row's gradient is longer than those of all the entries together, so one pass over the bags
+ * says whether every square and every step will be finite. */
+static tdict_status find_overflow(const tdict_lookup *lookup, const tdi_bag_job *job, bool *out)
+{
+    const tdi_bag_batch *batch = &lookup->batch;
+    float *squares;
+    TDI_TRY(square_gradients(lookup, job->source, &squares));
+    double bound = 0;
+    for (int32_t b = 0; b < batch->bags; b++) {
+        int32_t first = batch->starts[b], end = batch->starts[b + 1];
+        double weight = batch->weights ? 0 : end - first;
+        for (int32_t entry = first; batch->weights && entry < end; entry++)
+            weight += fabsf(batch->weights[entry]);
+        if (first < end)
+            bound += weight * sqrtf(squares[b]);
+    }
+    *out = !(bound * bound < FLT_MAX && bound * job->lr < FLT_MAX);
+    return TDICT_OK;
 }
 
 static tdict_status give_weights_gradient(const tdict_lookup *lookup, tdi_rows gradient,
@@ -150,8 +199,10 @@ tdict_status tdict_bag_backward(tdict_lookup *lookup, const tdict_array *gradien
     tdict_bag *bag = lookup->bag;
     tdi_bag_job job = {.dim = bag->dim};
     TDI_TRY(check_backward(lookup, gradient, weights_gradient));
+    TDI_TRY(tdi_bag_follow(bag));
+    bool skips = false, overflows = false;
     if (update)
-        TDI_TRY(read_update(bag, update, &job));
+        TDI_TRY(read_update(bag, update, &job, &skips));
 
     tdict_array usable;
     TDI_TRY(reserve_lists(lookup));
@@ -160,13 +211,21 @@ tdict_status tdict_bag_backward(tdict_lookup *lookup, const tdict_array *gradien
         TDI_TRY(tdi_array_copy(&usable, gradient));
     job.source = tdi_rows_of(&usable);
     if (update)
+        TDI_TRY(find_overflow(lookup, &job, &overflows));
+    if (overflows && !skips)
+        return tdi_fail(TDICT_E_ARG, "the gradient is not finite, or its square would not be");
+    bool applies = update && !overflows;
+    if (applies)
         TDI_TRY(prepare_update(lookup, &job));
     if (weights_gradient)
         TDI_TRY(give_weights_gradient(lookup, job.source, weights_gradient));
-    if (update) {
+    tdict_status status = TDICT_OK;
+    if (applies) {
         group_by_row(lookup, &job);
         TDI_TRY(tdi_bag_run(&bag->runner, &job));
+        if (bag->cache)
+            status = tdi_cache_after_update(bag->cache, job.targets, job.groups);
     }
     tdi_lookup_end(lookup);
-    return TDICT_OK;
+    return status;
 }

@@ -68,6 +68,7 @@ tdict_status tdict_bag_forward(tdict_bag *bag, const tdict_array *ids, const tdi
     TDI_REQUIRE(bag);
     TDI_REQUIRE(ids);
     TDI_REQUIRE(out);
+    TDI_TRY(tdi_bag_follow(bag));
     TDI_CLEANUP(release_at) tdict_lookup *made = NULL;
     TDI_TRY(tdi_lookup_new(bag, &made));
     TDI_TRY(tdi_bag_batch_read(bag, ids, offsets, weights, &made->batch));

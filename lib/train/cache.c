@@ -1,40 +1,31 @@
-/* A cache's life, and the calls on the whole of it. Rows come and go in cache_rows.c. */
+/* A cache's life, and the calls on the whole of it. Rows come and go in cache_rows.c, and are kept
+ * in step with the table in cache_sync.c. */
 #include "base/generation.h"
 #include "base/opts.h"
 #include "dict/backing.h"
 #include "dict/extents.h"
 #include "dict/lock.h"
+#include "dict/lookup.h"
 #include "dict/plan.h"
 #include "dict/write.h"
 #include "train/aliasing.h"
 #include "train/cache_state.h"
 
 #include <inttypes.h>
+#include <stdio.h>
 #include <tdict/copy.h>
-#include <tdict/inspect.h>
 
 enum { MOST_SLOTS = 1 << 30, ROWS_PER_DEFAULT_SLOT = 100, LEAST_ROOM = 4096 };
-
-/* As if it were part of a locked dict, so that no caller can move it away from the plans. */
-static void fix_in_place(tdict *td)
-{
-    tdi_lock(td);
-    td->locks++;
-}
-
-static void release_fixed(tdict *td)
-{
-    if (td)
-        td->locks--;
-    tdict_release(td);
-}
 
 static void destroy(tdict_cache *cache)
 {
     tdict_plan_release(cache->load);
     tdict_plan_release(cache->store);
-    release_fixed(cache->table);
-    release_fixed(cache->slots);
+    tdict_release(cache->table);
+    if (cache->slots)
+        cache->slots->locks--;
+    tdict_release(cache->slots);
+    tdict_key_list_release(cache->keys);
     tdi_storage_drop(cache->books, 1);
     tdi_storage_drop(cache->ranks, 1);
     free(cache->lists.found);
@@ -68,37 +59,87 @@ static bool can_be_written(const tdict *table, tdict_status *failure)
     return !aliases;
 }
 
-static tdict_status make_dicts(tdict_cache *cache, const tdict *table, tdict_device device)
+static tdict_status check_room(int64_t rows, int64_t slots)
 {
-    TDI_TRY(tdict_shallow_copy(table, &cache->table));
-    fix_in_place(cache->table);
-    TDI_TRY(
-        tdict_empty_like(table, TDICT_SHAPE(cache->slot_count), TDICT_ON(device), &cache->slots));
-    fix_in_place(cache->slots);
-    cache->row_bytes = tdict_bytes(cache->slots) / cache->slot_count;
-    cache->exceeds_memory = tdi_exceeds_memory(table);
-    TDI_TRY(tdict_plan_new(cache->slots, cache->table, 0, &cache->load));
+    if (tdi_slot_map_can_hold(rows, slots))
+        return TDICT_OK;
+    return tdi_fail(TDICT_E_LIMIT, "%" PRId64 " rows times %" PRId64 " slots is over 2^62", rows,
+                    slots);
+}
+
+/* The table may gain rows and keys, and lie elsewhere, but must still have what the slots do. */
+static tdict_status check_still_fits(const tdict_cache *cache)
+{
+    TDI_TRY(check_table(cache->table));
+    int64_t rows = cache->table->map.size[0];
+    if (rows < cache->rows)
+        return tdi_fail(TDICT_E_SHAPE, "it has %" PRId64 " rows, and had %" PRId64, rows,
+                        cache->rows);
+    for (size_t i = 0; i < tdict_key_list_size(cache->keys); i++) {
+        tdict_key key = tdict_key_list_at(cache->keys, i);
+        tdi_leaf row, slot;
+        TDI_TRY(tdi_find_leaf(cache->table, key, TDICT_LEAF, &row));
+        TDI_TRY(tdi_find_leaf(cache->slots, key, TDICT_LEAF, &slot));
+        slot.size[0] = rows;
+        if (row.dtype != slot.dtype || !tdi_same_shape(tdi_leaf_shape(&row), tdi_leaf_shape(&slot)))
+            return tdi_in_path(tdi_fail(TDICT_E_SHAPE, "the leaf has another dtype or shape"), key);
+    }
+    return check_room(rows, cache->usable);
+}
+
+static tdict_status make_plans(tdict_cache *cache)
+{
+    tdict_plan_release(TDI_TAKE(cache->load));
+    tdict_plan_release(TDI_TAKE(cache->store));
+    TDI_TRY(tdict_plan_new(cache->slots, cache->table, TDICT_SKIP_MISSING, &cache->load));
     tdict_status failure;
-    if (!can_be_written(cache->table, &failure))
-        return failure;
-    return tdict_plan_new(cache->table, cache->slots, 0, &cache->store);
+    if (can_be_written(cache->table, &failure))
+        failure = tdict_plan_new(cache->table, cache->slots, 0, &cache->store);
+    TDI_TRY(failure);
+    cache->rows = cache->table->map.size[0];
+    cache->exceeds_memory = tdi_exceeds_memory(cache->table);
+    cache->followed = tdi_last_change(cache->table);
+    return TDICT_OK;
+}
+
+static tdict_status make_slots(tdict_cache *cache, tdict_device device)
+{
+    TDI_TRY(tdict_empty_like(cache->table, TDICT_SHAPE(cache->slot_count), TDICT_ON(device),
+                             &cache->slots));
+    /* As if it were part of a locked dict, so that no caller can move it away from the bags. */
+    tdi_lock(cache->slots);
+    cache->slots->locks++;
+    cache->row_bytes = tdict_bytes(cache->slots) / cache->slot_count;
+    return tdict_keys(cache->slots, TDICT_INCLUDE_NESTED | TDICT_LEAVES_ONLY, &cache->keys);
 }
 
 /* One block, so that it gets huge pages: a batch reaches all over it. */
 static tdict_status make_books(tdict_cache *cache)
 {
-    int64_t count = cache->usable, map_at = count * (int64_t)sizeof(tdi_slot);
+    int64_t count = cache->usable, agreed_at = count * (int64_t)sizeof(tdi_slot);
+    int64_t map_at = agreed_at + count * (int64_t)sizeof(uint64_t);
     int64_t heap_at = map_at + tdi_slot_map_bytes(count);
     int64_t set_at = heap_at + count * (int64_t)sizeof(tdi_run_head);
     TDI_TRY(tdi_heap_new(set_at + tdi_slot_set_bytes(count), true, &cache->books));
     char *zeros = cache->books->base;
     cache->slot = (tdi_slot *)zeros;
+    cache->agreed = (uint64_t *)(zeros + agreed_at);
     cache->map = tdi_slot_map_in(zeros + map_at, count);
     cache->victims = (tdi_victims){cache->slot, (tdi_run_head *)(zeros + heap_at), 0};
     cache->vacant = tdi_slot_set_in(zeros + set_at, count);
     for (int64_t slot = 0; slot < count; slot++)
         tdi_slot_set_add(&cache->vacant, slot);
     return tdi_cache_reserve(cache, TDI_MIN(count + 1, LEAST_ROOM));
+}
+
+/* A progress callback may call exit(). */
+static void init_mutex(pthread_mutex_t *mutex)
+{
+    pthread_mutexattr_t recursive;
+    pthread_mutexattr_init(&recursive);
+    pthread_mutexattr_settype(&recursive, PTHREAD_MUTEX_RECURSIVE);
+    pthread_mutex_init(mutex, &recursive);
+    pthread_mutexattr_destroy(&recursive);
 }
 
 tdict_status tdict_cache_new(tdict *table, const tdict_cache_opts *opts, tdict_cache **out)
@@ -117,25 +158,25 @@ tdict_status tdict_cache_new(tdict *table, const tdict_cache_opts *opts, tdict_c
     if (slots > MOST_SLOTS)
         return tdi_fail(TDICT_E_LIMIT, "a cache may have %d slots, not %" PRId64, MOST_SLOTS,
                         slots);
-    if (!tdi_slot_map_can_hold(rows, TDI_MIN(slots, rows)))
-        return tdi_fail(TDICT_E_LIMIT, "%" PRId64 " rows times %" PRId64 " slots is over 2^62",
-                        rows, slots);
+    TDI_TRY(check_room(rows, TDI_MIN(slots, rows)));
     tdict_cache *cache = malloc(sizeof *cache);
     if (!cache)
         return tdi_no_memory();
     *cache = (tdict_cache){.refs = 1,
                            .generation = tdi_generation(),
+                           .table = tdict_retain(table),
+                           .exclusive = known.exclusive,
                            .eviction = known.eviction,
                            .gpu = known.device.type == TDICT_CUDA ? known.device.index : TDI_NO_GPU,
                            .rows = rows,
                            .slot_count = slots,
                            .usable = TDI_MIN(slots, rows)};
-    tdict_status status = make_dicts(cache, table, known.device);
-    if (status || (status = make_books(cache)))
-        destroy(cache);
-    else
-        *out = cache;
-    return status;
+    init_mutex(&cache->mutex);
+    tdict_status status = make_slots(cache, known.device);
+    if (status || (status = make_plans(cache)) || (status = make_books(cache)))
+        return destroy(cache), status;
+    tdi_cache_remember(*out = cache);
+    return TDICT_OK;
 }
 
 tdict_cache *tdi_cache_retain(tdict_cache *cache)
@@ -148,21 +189,61 @@ void tdict_cache_release(tdict_cache *cache)
 {
     if (!cache || !tdi_ref_drop(&cache->refs, 1))
         return;
+    tdi_cache_forget(cache);
     if (cache->generation == tdi_generation())
-        tdict_cache_write_back(cache);
+        tdi_cache_write_back_or_complain(cache);
     destroy(cache);
 }
 
-tdict_status tdi_cache_check(const tdict_cache *cache, bool will_write)
+void tdi_cache_set_table(tdict_cache *cache, tdict *table)
+{
+    tdict_release(cache->table);
+    cache->table = tdict_retain(table);
+    cache->followed = UINT64_MAX;
+}
+
+static tdict_status follow_table(tdict_cache *cache)
+{
+    if (TDI_LIKELY(cache->followed == tdi_last_change(cache->table)))
+        return TDICT_OK;
+    tdict_status status = check_still_fits(cache);
+    if (status)
+        tdi_error_prefix("the cache cannot follow its table");
+    return status ? status : make_plans(cache);
+}
+
+tdict_status tdi_cache_check_owner(const tdict_cache *cache)
 {
     if (!cache)
         return tdi_fail(TDICT_E_ARG, "the cache is NULL");
     if (cache->generation != tdi_generation())
         return tdi_fail(TDICT_E_STATE, "a cache belongs to the process that made it; "
                                        "a forked child needs one of its own");
+    return TDICT_OK;
+}
+
+tdict_status tdi_cache_enter(tdict_cache *cache, bool will_write, tdict_cache **inside)
+{
+    TDI_TRY(tdi_cache_check_owner(cache));
+    pthread_mutex_lock(&cache->mutex);
+    *inside = cache;
+    TDI_TRY(follow_table(cache));
     if (will_write && !cache->store)
         return tdi_fail(TDICT_E_READ_ONLY, "the cache's table is read-only, or its leaves or rows "
                                            "may share memory, so the cache can only read it");
+    return TDICT_OK;
+}
+
+void tdi_cache_leave(tdict_cache **inside)
+{
+    if (*inside)
+        pthread_mutex_unlock(&(*inside)->mutex);
+}
+
+tdict_status tdi_cache_count_rows(tdict_cache *cache, int64_t *rows)
+{
+    TDI_CACHE_ENTER(cache, false);
+    *rows = cache->rows;
     return TDICT_OK;
 }
 
@@ -184,77 +265,91 @@ tdict_status tdi_cache_reserve(tdict_cache *cache, int64_t room)
                                      .ids = block + 3 * room,
                                      .slots = block + 4 * room,
                                      .misses = (uint64_t *)block + 5 * room,
-                                     .dirty = (uint64_t *)block + 6 * room,
+                                     .sums = (uint64_t *)block + 6 * room,
                                      .spare = (uint64_t *)block + 7 * room};
     return TDICT_OK;
 }
 
-tdict_status tdi_cache_fetch(const tdict_cache *cache, const int64_t *ids, int64_t count)
+/* Put the next of the resident rows in lists.slots, from slot `*at` on, and say how many. */
+static int64_t list_residents(tdict_cache *cache, int64_t *at, int64_t *unseen)
 {
-    if (!cache->exceeds_memory || !count)
-        return TDICT_OK;
-    TDI_AUTO_PICKS tdi_picks *picks = NULL;
-    TDI_TRY(tdi_picks_new(count, 1, &picks));
-    memcpy(picks->coords, ids, (size_t)count * sizeof *ids);
-    tdi_picks_survey(picks);
-    TDI_MAP(rows);
-    tdi_map_through_picks(&rows, tdi_shape(1, &count), picks);
-    return tdi_each_extent(cache->table, &rows, tdi_fetch_range);
+    int64_t count = 0;
+    for (; count < *unseen && count < cache->lists.room; ++*at)
+        if (cache->slot[*at].resident)
+            cache->lists.slots[count++] = *at;
+    *unseen -= count;
+    return count;
 }
 
-/* From rising ids the plan sees that none repeats, and so may write them in parallel. */
-tdict_status tdi_cache_store(tdict_cache *cache, int64_t count)
-{
-    if (!count)
-        return TDICT_OK;
-    const tdi_cache_lists *lists = &cache->lists;
-    const uint64_t *sorted =
-        tdi_radix_sort(lists->dirty, lists->spare, (uint32_t)count, cache->map.slot_bits);
-    for (int64_t i = 0; i < count; i++) {
-        lists->ids[i] = tdi_pair_key(cache, sorted[i]);
-        lists->slots[i] = tdi_pair_item(cache, sorted[i]);
-    }
-    TDI_TRY(tdi_cache_fetch(cache, lists->ids, count));
-    return tdi_kept_plan_run(cache->store, lists->ids, lists->slots, count, cache->lane);
-}
-
-/* Rows stay dirty, as the caller may still be writing to them. */
+/* Rows stay dirty, as the caller may still be writing to them. One that is refused does not keep
+ * the others from the table. */
 static tdict_status store_all(tdict_cache *cache, int64_t *stored)
 {
+    tdict_status refusal = TDICT_OK;
     *stored = 0;
-    int64_t unseen = cache->usable - cache->vacant.count;
-    for (int64_t at = 0; unseen;) {
-        int64_t count = 0;
-        for (; unseen && count < cache->lists.room; unseen -= cache->slot[at++].resident)
-            if (cache->slot[at].dirty)
-                cache->lists.dirty[count++] = tdi_pair(cache, cache->slot[at].id, at);
-        TDI_TRY(tdi_cache_store(cache, count));
-        *stored += count;
+    for (int64_t at = 0, unseen = cache->usable - cache->vacant.count; unseen;) {
+        tdict_status status =
+            tdi_cache_store(cache, list_residents(cache, &at, &unseen), true, stored);
+        if (status && status != TDICT_E_STATE)
+            return status;
+        refusal = status ? status : refusal;
     }
-    return TDICT_OK;
+    return refusal;
 }
 
-tdict_status tdict_cache_write_back(tdict_cache *cache)
+static tdict_status write_back(tdict_cache *cache)
 {
     int64_t stored;
-    TDI_TRY(tdi_cache_check(cache, false));
     TDI_TRY(store_all(cache, &stored));
     cache->info.rows_out += stored;
     return TDICT_OK;
 }
 
-tdict_status tdi_cache_retire(tdict_cache *cache)
+tdict_status tdict_cache_write_back(tdict_cache *cache)
 {
-    TDI_TRY(tdict_cache_write_back(cache));
-    int64_t unseen = cache->usable - cache->vacant.count;
-    for (tdi_slot *slot = cache->slot; unseen; unseen -= slot++->resident)
-        slot->dirty = false;
+    TDI_CACHE_ENTER(cache, false);
+    TDI_TRY(write_back(cache));
+    for (int64_t at = 0, unseen = cache->usable - cache->vacant.count; cache->exclusive && unseen;)
+        TDI_TRY(tdi_cache_refresh(cache, list_residents(cache, &at, &unseen)));
     return TDICT_OK;
 }
 
-static tdict_status check_none_held(const tdict_cache *cache, bool will_write)
+static bool may_have_writes(const tdict_cache *cache)
 {
-    TDI_TRY(tdi_cache_check(cache, will_write));
+    int64_t unseen = cache->usable - cache->vacant.count;
+    for (const tdi_slot *slot = cache->slot; unseen; unseen -= slot++->resident)
+        if (slot->dirty || cache->slots_shown)
+            return true;
+    return false;
+}
+
+/* With nothing to write, it does not matter what has become of the table. */
+static tdict_status write_back_last(tdict_cache *cache)
+{
+    if (cache->retired || !may_have_writes(cache))
+        return TDICT_OK;
+    TDI_CACHE_ENTER(cache, false);
+    return write_back(cache);
+}
+
+tdict_status tdi_cache_retire(tdict_cache *cache)
+{
+    TDI_TRY(write_back_last(cache));
+    cache->retired = true;
+    return TDICT_OK;
+}
+
+void tdi_cache_write_back_or_complain(tdict_cache *cache)
+{
+    pthread_mutex_lock(&cache->mutex);
+    if (write_back_last(cache))
+        (void)fprintf(stderr, "libtdict: a cache's rows were not all written back: %s\n",
+                      tdict_last_error());
+    pthread_mutex_unlock(&cache->mutex);
+}
+
+static tdict_status check_none_held(const tdict_cache *cache)
+{
     if (cache->info.held_slots)
         return tdi_fail(TDICT_E_STATE,
                         "the cache cannot be emptied while rows are held (%" PRId64
@@ -277,8 +372,9 @@ static void drop_all(tdict_cache *cache)
 
 tdict_status tdict_cache_flush(tdict_cache *cache)
 {
-    TDI_TRY(check_none_held(cache, false));
-    TDI_TRY(tdict_cache_write_back(cache));
+    TDI_CACHE_ENTER(cache, false);
+    TDI_TRY(check_none_held(cache));
+    TDI_TRY(write_back(cache));
     drop_all(cache);
     return TDICT_OK;
 }
@@ -286,7 +382,7 @@ tdict_status tdict_cache_flush(tdict_cache *cache)
 tdict_status tdict_cache_save(tdict_cache *cache, const char *path, const tdict_save_opts *opts)
 {
     int64_t stored;
-    TDI_TRY(tdi_cache_check(cache, false));
+    TDI_CACHE_ENTER(cache, false);
     TDI_REQUIRE(path);
     if (tdi_writes_to(cache->table, path))
         return tdi_in_file(tdi_fail(TDICT_E_STATE,
@@ -301,7 +397,8 @@ tdict_status tdict_cache_save(tdict_cache *cache, const char *path, const tdict_
 
 tdict_status tdict_cache_load_(tdict_cache *cache, const tdict *src)
 {
-    TDI_TRY(check_none_held(cache, true));
+    TDI_CACHE_ENTER(cache, true);
+    TDI_TRY(check_none_held(cache));
     TDI_REQUIRE(src);
     if (!tdi_same_shape(tdi_batch(src), tdi_batch(cache->table)))
         return tdi_fail(TDICT_E_SHAPE, "cannot load batch size %s into a table of %" PRId64 " rows",
@@ -319,9 +416,17 @@ tdict *tdict_cache_table(const tdict_cache *cache)
     return cache ? cache->table : NULL;
 }
 
+tdict *tdi_cache_slots(const tdict_cache *cache)
+{
+    return cache->slots;
+}
+
 tdict *tdict_cache_slots(const tdict_cache *cache)
 {
-    return cache ? cache->slots : NULL;
+    if (!cache)
+        return NULL;
+    ((tdict_cache *)cache)->slots_shown = true;
+    return cache->slots;
 }
 
 int64_t tdict_cache_slot_of(const tdict_cache *cache, int64_t id)

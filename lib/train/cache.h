@@ -1,4 +1,4 @@
-/* What a bag needs of a cache, beyond the public calls. */
+/* What bags and Python need of a cache, beyond the public calls. */
 #ifndef TDI_CACHE_H
 #define TDI_CACHE_H
 
@@ -15,7 +15,20 @@ tdict_status tdi_cache_prepare(tdict_cache *cache, const tdi_ids *ids, bool will
 /* Write back for the last time, although bags may keep the cache for longer. */
 tdict_status tdi_cache_retire(tdict_cache *cache);
 
-/* Say that resident rows are about to be written. It fails if the table is read-only. */
-tdict_status tdi_cache_will_write(tdict_cache *cache, const int64_t *slots, int64_t count);
+/* The slots, for one who writes to them only between the next two calls. */
+tdict *tdi_cache_slots(const tdict_cache *cache);
+
+/* Around an update of resident rows. The first fails if the table is read-only. */
+tdict_status tdi_cache_before_update(tdict_cache *cache, const int64_t *slots, int64_t count);
+tdict_status tdi_cache_after_update(tdict_cache *cache, const int64_t *slots, int64_t count);
+
+/* How many rows the table has now. */
+tdict_status tdi_cache_count_rows(tdict_cache *cache, int64_t *rows);
+
+/* Take `table` for what the table has become. The next call checks it. */
+void tdi_cache_set_table(tdict_cache *cache, tdict *table);
+
+/* Leave it out of the write-back at exit(). */
+void tdi_cache_forget(tdict_cache *cache);
 
 #endif

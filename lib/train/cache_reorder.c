@@ -75,7 +75,7 @@ static tdict_status preload(tdict_cache *cache, const tdi_storage *ranks, const 
     if (!ids)
         return tdi_no_memory();
     list_first_ranks(ranks, count, ids);
-    TDI_TRY(tdi_cache_fetch(cache, ids, count));
+    TDI_TRY(tdi_cache_read_table(cache, ids, count, cache->agreed));
     TDI_TRY(tdict_plan_run(cache->load, NULL, ids, count));
     for (int64_t rank = 0; rank < count; rank++) {
         double score = tdi_cache_first_score(cache, frequencies ? frequencies[ids[rank]] : 0);
@@ -93,7 +93,7 @@ static tdict_status preload(tdict_cache *cache, const tdi_storage *ranks, const 
 
 tdict_status tdict_cache_reorder(tdict_cache *cache, const tdict_array *frequencies, double warm_up)
 {
-    TDI_TRY(tdi_cache_check(cache, false));
+    TDI_CACHE_ENTER(cache, false);
     if (!(warm_up >= 0 && warm_up <= 1))
         return tdi_fail(TDICT_E_ARG, "the warm-up ratio is %g, and must be in [0, 1]", warm_up);
     if (cache->vacant.count < cache->usable)
@@ -107,5 +107,6 @@ tdict_status tdict_cache_reorder(tdict_cache *cache, const tdict_array *frequenc
     TDI_TRY(rank_ids((const double *)values->base, cache->rows, &ranks));
     TDI_TRY(preload(cache, ranks, (const double *)values->base, count));
     TDI_SWAP(cache->ranks, ranks);
+    cache->ranked = cache->rows;
     return TDICT_OK;
 }

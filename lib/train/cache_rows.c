@@ -26,16 +26,16 @@ TDI_INLINE void let_go(tdict_cache *cache, int64_t slot)
 
 /* Rows on their way out, whose slots are in lists.leaving. */
 typedef struct departure {
-    int64_t count, dirty;
+    int64_t count, stored;
 } departure;
 
+/* They are listed for tdi_cache_store() too. */
 static departure choose_victims(tdict_cache *cache, int64_t count)
 {
     departure out = {count, 0};
     for (int64_t i = 0; i < count; i++) {
-        int64_t slot = cache->lists.leaving[i] = tdi_victims_next(&cache->victims);
-        cache->lists.dirty[out.dirty] = tdi_pair(cache, cache->slot[slot].id, slot);
-        out.dirty += cache->slot[slot].dirty;
+        int64_t slot = tdi_victims_next(&cache->victims);
+        cache->lists.leaving[i] = cache->lists.slots[i] = slot;
         tdi_slot_set_add(&cache->vacant, slot);
     }
     return out;
@@ -60,7 +60,7 @@ static void forget_victims(tdict_cache *cache, departure out)
         cache->slot[leaving[i]] = (tdi_slot){0};
     }
     cache->info.evictions += out.count;
-    cache->info.rows_out += out.dirty;
+    cache->info.rows_out += out.stored;
 }
 
 /* lists.misses has places among `ids`, and is left with pairs of a rank and a place. */
@@ -68,7 +68,7 @@ static void sort_misses(tdict_cache *cache, const int64_t *ids, int64_t count)
 {
     tdi_cache_lists *lists = &cache->lists;
     for (int64_t i = 0; i < count; i++) {
-        if (cache->ranks && i + AHEAD < count)
+        if (i + AHEAD < count && ids[lists->misses[i + AHEAD]] < cache->ranked)
             __builtin_prefetch((uint32_t *)cache->ranks->base + ids[lists->misses[i + AHEAD]]);
         int64_t place = (int64_t)lists->misses[i];
         lists->misses[i] = tdi_pair(cache, tdi_cache_rank(cache, ids[place]), place);
@@ -84,7 +84,8 @@ static tdict_status load_misses(tdict_cache *cache, const int64_t *ids, int64_t 
     const tdi_cache_lists *lists = &cache->lists;
     for (int64_t i = 0; i < count; i++)
         lists->ids[i] = ids[tdi_pair_item(cache, lists->misses[i])];
-    TDI_TRY(tdi_cache_fetch(cache, lists->ids, count));
+    /* First, so that a write by another process in between shows as a change. */
+    TDI_TRY(tdi_cache_read_table(cache, lists->ids, count, lists->sums));
     tdi_slot_set_take(&cache->vacant, count, lists->slots);
     tdict_status status =
         tdi_kept_plan_run(cache->load, lists->slots, lists->ids, count, cache->lane);
@@ -109,6 +110,7 @@ static void settle_misses(tdict_cache *cache, const tdi_ids *ids, int64_t count,
             .score = tdi_cache_first_score(cache, ids->occurrences[place]),
             .resident = true,
             .dirty = will_write};
+        cache->agreed[slot] = lists->sums[i];
         tdi_slot_map_add(cache->map, lists->ids[i], slot);
         lists->found[place] = slot;
         lookups += ids->occurrences[place];
@@ -125,7 +127,7 @@ static tdict_status bring_in(tdict_cache *cache, const tdi_ids *ids, int64_t cou
     if (cache->lane && count) /* others may still be using the slots */
         TDI_TRY(tdi_gpu_wait(cache->gpu));
     departure out = choose_victims(cache, TDI_MAX(count - cache->vacant.count, 0));
-    tdict_status stored = tdi_cache_store(cache, out.dirty);
+    tdict_status stored = tdi_cache_store(cache, out.count, false, &out.stored);
     tdict_status status = stored ? stored : load_misses(cache, ids->values, count);
     /* A GPU that fails may have overwritten some of the victims, which are safe in the table. */
     if (!status || (!stored && status == TDICT_E_DEVICE))
@@ -181,11 +183,21 @@ static tdict_status no_room(const tdict_cache *cache, int64_t wanted, int64_t he
         return tdi_fail(TDICT_E_LIMIT,
                         "the batch has %" PRId64 " distinct ids, and the cache only %" PRId64
                         " slots",
-                        wanted, cache->slot_count);
+                        wanted, cache->usable);
     return tdi_fail(TDICT_E_LIMIT,
                     "the batch has %" PRId64 " distinct ids, and %" PRId64
                     " of the cache's %" PRId64 " slots are held for other rows",
                     wanted, held_for_others, cache->slot_count);
+}
+
+/* Others may have written to the table since these rows came in. */
+static tdict_status refresh_hits(tdict_cache *cache, int64_t hits)
+{
+    if (cache->exclusive)
+        return TDICT_OK;
+    for (int64_t i = 0; i < hits; i++)
+        cache->lists.slots[i] = cache->lists.found[cache->lists.hits[i]];
+    return tdi_cache_refresh(cache, hits);
 }
 
 /* The hits are held meanwhile, which is what protects them. The slots are left in lists.found. */
@@ -198,7 +210,9 @@ static tdict_status make_resident(tdict_cache *cache, const tdi_ids *ids, bool w
     cache->clock++;
     tdict_status status = misses > cache->usable - cache->info.held_slots
                               ? no_room(cache, ids->distinct, cache->info.held_slots - hits)
-                              : bring_in(cache, ids, misses, will_write);
+                              : refresh_hits(cache, hits);
+    if (!status)
+        status = bring_in(cache, ids, misses, will_write);
     for (int64_t i = 0; i < hits; i++) {
         int64_t place = cache->lists.hits[i], slot = slot_of_hit(cache, i, hits);
         if (!status)
@@ -228,7 +242,7 @@ static tdict_status prepare(tdict_cache *cache, const tdi_ids *ids, bool will_wr
 tdict_status tdi_cache_prepare(tdict_cache *cache, const tdi_ids *ids, bool will_write,
                                int64_t *slots)
 {
-    TDI_TRY(tdi_cache_check(cache, will_write));
+    TDI_CACHE_ENTER(cache, will_write);
     TDI_TRY(prepare(cache, ids, will_write));
     for (int32_t i = 0; i < ids->distinct; i++)
         slots[i] = cache->lists.found[i];
@@ -239,7 +253,7 @@ tdict_status tdict_cache_prepare(tdict_cache *cache, const tdict_array *ids, uin
                                  int64_t *slots)
 {
     TDI_TRY(tdi_flags_check(flags, TDICT_NO_WRITE));
-    TDI_TRY(tdi_cache_check(cache, !(flags & TDICT_NO_WRITE)));
+    TDI_CACHE_ENTER(cache, !(flags & TDICT_NO_WRITE));
     TDI_REQUIRE(ids);
     TDI_IDS(batch);
     TDI_TRY(tdi_ids_read(ids, cache->rows, &batch));
@@ -261,7 +275,7 @@ static tdict_status check_one_may_leave(const tdict_cache *cache)
 tdict_status tdict_cache_admit(tdict_cache *cache, int64_t id, uint32_t flags, int64_t *slot)
 {
     TDI_TRY(tdi_flags_check(flags, TDICT_NO_WRITE));
-    TDI_TRY(tdi_cache_check(cache, !(flags & TDICT_NO_WRITE)));
+    TDI_CACHE_ENTER(cache, !(flags & TDICT_NO_WRITE));
     if (id < 0 || id >= cache->rows)
         return tdi_fail(TDICT_E_INDEX, "id %" PRId64 " is not in [0, %" PRId64 ")", id,
                         cache->rows);
@@ -273,6 +287,9 @@ tdict_status tdict_cache_admit(tdict_cache *cache, int64_t id, uint32_t flags, i
         *cache->lists.misses = 0;
         TDI_TRY(bring_in(cache, &(tdi_ids){.values = &id, .occurrences = &(int32_t){0}}, 1, false));
         found = *cache->lists.found;
+    } else if (!cache->exclusive) {
+        *cache->lists.slots = found;
+        TDI_TRY(tdi_cache_refresh(cache, 1));
     }
     cache->slot[found].dirty |= !(flags & TDICT_NO_WRITE);
     if (slot)
@@ -282,10 +299,10 @@ tdict_status tdict_cache_admit(tdict_cache *cache, int64_t id, uint32_t flags, i
 
 tdict_status tdict_cache_evict(tdict_cache *cache, int64_t *id)
 {
-    TDI_TRY(tdi_cache_check(cache, false));
+    TDI_CACHE_ENTER(cache, false);
     TDI_TRY(check_one_may_leave(cache));
     departure out = choose_victims(cache, 1);
-    tdict_status status = tdi_cache_store(cache, out.dirty);
+    tdict_status status = tdi_cache_store(cache, out.count, false, &out.stored);
     if (status)
         return keep_victims(cache, out), status;
     if (id)
@@ -320,7 +337,7 @@ TDI_INLINE void change_hold(tdict_cache *cache, int64_t slot, bool one_more)
 TDI_INLINE tdict_status change_holds(tdict_cache *cache, const int64_t *slots, int64_t count,
                                      bool one_more)
 {
-    TDI_TRY(tdi_cache_check(cache, false));
+    TDI_TRY(tdi_cache_check_owner(cache));
     if (count < 0 || (count && !slots))
         return tdi_fail(TDICT_E_ARG, "the list of slots is NULL or of negative length");
     for (int64_t i = 0; i < count; i++) {
@@ -343,15 +360,4 @@ tdict_status tdict_cache_hold(tdict_cache *cache, const int64_t *slots, int64_t 
 tdict_status tdict_cache_let_go(tdict_cache *cache, const int64_t *slots, int64_t count)
 {
     return change_holds(cache, slots, count, false);
-}
-
-tdict_status tdi_cache_will_write(tdict_cache *cache, const int64_t *slots, int64_t count)
-{
-    TDI_TRY(tdi_cache_check(cache, true));
-    for (int64_t i = 0; i < count; i++) {
-        if (i + AHEAD < count)
-            __builtin_prefetch(&cache->slot[slots[i + AHEAD]]);
-        cache->slot[slots[i]].dirty = true;
-    }
-    return TDICT_OK;
 }

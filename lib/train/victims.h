@@ -21,7 +21,7 @@ typedef struct tdi_slot {
     int32_t next;         /* in its run */
     uint32_t holds;
     bool resident;
-    bool dirty;  /* it may differ from the table's row */
+    bool dirty;  /* it was prepared for writing, or has an update to write back */
     bool queued; /* it is in a run, as is every resident row that is not held */
     bool stale;  /* its score has risen since */
 } tdi_slot;

@@ -8,12 +8,11 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from pytdict import _core, _handles
-from pytdict._cache import RowCache
+from pytdict._cache import RowCache, Table
 from pytdict._devices import is_gpu
 from pytdict._entries import Key
 from pytdict._from_torch import note_write
 from pytdict._leaves import Leaves
-from pytdict._storage import tables_in_use
 
 Mode: TypeAlias = Literal["mean", "sum", "max"]
 Rule: TypeAlias = Literal["sgd", "adagrad"]
@@ -45,10 +44,8 @@ def _integers(leaves: Leaves, values: Any) -> _core.Tensor:
 class Lookup:
     """A forward pass that awaits its gradient. Its rows stay in the cache until then."""
 
-    def __init__(
-        self, core: _core.Lookup, rows: _handles.Kept, weights: _core.Tensor | None
-    ) -> None:
-        self._core, self._rows, self._leaves = core, rows, rows.leaves
+    def __init__(self, core: _core.Lookup, bag: Bag, weights: _core.Tensor | None) -> None:
+        self._core, self._bag = core, bag
         self._weights_layout = weights and (weights.shape, weights.device)
 
     def backward(
@@ -59,17 +56,23 @@ class Lookup:
         rule: Rule = "sgd",
         eps: float = 1e-10,
         weights_gradient: bool = False,
+        skip_overflow: bool = False,
     ) -> Any:
-        """Update the rows, unless `lr` is None. Gives the weights' gradient if asked to."""
-        leaves, result = self._leaves, None
+        """Update the rows, unless `lr` is None. Gives the weights' gradient if asked to.
+
+        A gradient that is not finite raises, or with `skip_overflow` leaves the rows as they are.
+        """
+        leaves, result = self._bag._leaves, None
         if weights_gradient:
             if not self._weights_layout:
                 raise ValueError("the forward pass had no weights, so they have no gradient")
             result = _floats(leaves, *self._weights_layout)
         into = None if result is None else leaves.numbers(result)
-        self._core.backward(leaves.numbers(gradient), into, number_of("rule", rule, RULES), lr, eps)
+        update = number_of("rule", rule, RULES), lr, eps, skip_overflow
+        self._bag._before_use()
+        self._core.backward(leaves.numbers(gradient), into, *update)
         if lr is not None:
-            self._rows.note_writes()
+            self._bag._note_writes()
         return result
 
     def release(self) -> None:
@@ -93,13 +96,15 @@ class Bag:
         weight: Key = "weight",
         state: Key = "sum",
     ) -> None:
+        self._source: RowCache | Table
         if isinstance(table, RowCache):
-            self._rows = table._slots
+            table._follow()
+            self._source, self._leaves, rows = table, table._leaves, table._table.handle
         elif _handles.is_tensordict(table):
-            self._rows = _handles.Kept(table, "the table")
+            self._source = Table(table)
+            self._leaves, rows = self._source.kept.leaves, self._source.handle
         else:
             raise TypeError(f"the table is a tensordict or a RowCache, not {type(table).__name__}")
-        rows = table._view(True) if isinstance(table, RowCache) else self._rows.handle.copy()
         self._core = _core.Bag(
             table._core if isinstance(table, RowCache) else rows,
             number_of("mode", mode, MODES),
@@ -109,12 +114,22 @@ class Bag:
             state,
         )
         leaf = rows._get_tensor(weight)
-        self._leaves = self._rows.leaves
-        self._dim, self._device = leaf.shape[-1], leaf.device
-        self._cache = table if isinstance(table, RowCache) else None  # which guards its file
-        if self._cache is None:
-            tables_in_use[self] = rows
-        self._spare_offsets = int(bool(include_last_offset))
+        self._dim, self._spare_offsets = leaf.shape[-1], int(bool(include_last_offset))
+        self._device = table._device if isinstance(table, RowCache) else leaf.device
+        if isinstance(table, RowCache):
+            table._bags.add(self)
+
+    def _before_use(self) -> None:
+        if isinstance(self._source, RowCache):
+            self._source._before_use()
+        else:
+            self._source.tell(self._core)
+
+    def _note_writes(self) -> None:
+        if isinstance(self._source, RowCache):
+            self._source._note_writes()
+        else:
+            self._source.kept.note_writes()
 
     def __call__(self, ids: Any, offsets: Any = None, weights: Any = None, out: Any = None) -> Any:
         """Row b of the result pools `ids[offsets[b]:offsets[b + 1]]`, or else `ids[b]`."""
@@ -138,9 +153,10 @@ class Bag:
             out = _floats(leaves, (bags, self._dim), self._device)
         elif isinstance(out, list | tuple):
             raise TypeError("out is an array, not a list")
+        self._before_use()
         lookup = self._core.forward(ids, offsets, weights, leaves.numbers(out), keep)
         note_write(out)
-        return out, lookup and Lookup(lookup, self._rows, weights)
+        return out, lookup and Lookup(lookup, self, weights)
 
     def __reduce__(self) -> Any:
         raise TypeError("a bag cannot be copied or pickled; make another over its table")

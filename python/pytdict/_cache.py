@@ -7,7 +7,9 @@ import json
 import math
 import operator
 import os
+import weakref
 from collections.abc import Callable, Iterator, Mapping
+from multiprocessing import util
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -60,11 +62,41 @@ def _count_slots(table: TensorDictBase, slots: int | None, ratio: float | None) 
     return slots or 0
 
 
+class Table:
+    """The caller's dict behind a cache or bag, which may be given other memory between calls."""
+
+    def __init__(self, td: Any) -> None:
+        self.td, self.kept = td, _handles.Kept(td, "the table")
+        self.handle = self.kept.handle
+        self._places = self._find_places()
+        tables_in_use[self] = self.handle
+
+    def _find_places(self) -> Any:
+        return None if self.handle is self.td else _handles.torch_handles().places_of(self.td)
+
+    def tell(self, core: _core.Cache | _core.Bag) -> None:
+        """Point the library at what the dict has now."""
+        if (places := self._find_places()) == self._places:
+            core.follow(self.handle, False)
+            return
+        kept = _handles.Kept(self.td, "the table")
+        core.follow(kept.handle, True)
+        self.kept, self.handle, self._places = kept, kept.handle, places
+        tables_in_use[self] = self.handle
+
+
+def _write_back_last(core: _core.Cache, table: Table) -> None:
+    if table.kept.handle is not None:  # or else the cache has been closed
+        table.tell(core)
+        core.write_back()
+
+
 class RowCache(Closing):
     """Keeps rows of `table`, a dict of batch size [rows], in `slots`, a dict with the same keys.
 
     There are `slots` of them, or `ratio` (by default 0.01) of the rows, on `device` or else the
-    CPU. The table is not copied, and a resident row is stale there until it is written back.
+    CPU. The table is not copied. `exclusive` is faster, for a table that nobody else uses between
+    write-backs: hits leave it unread, and bags leave their updates in the slots.
     """
 
     def __init__(
@@ -75,49 +107,85 @@ class RowCache(Closing):
         ratio: float | None = None,
         policy: Policy = "lfu",
         device: Device = None,
+        exclusive: bool = False,
     ) -> None:
-        self._table = _handles.Kept(table, "the table")
-        eviction = policy_number(policy)
+        self._table = Table(table)
+        handle, eviction = self._table.handle, policy_number(policy)
         self._device = "cpu" if device is None else device_name(device)
-        count = _count_slots(self._table.handle, slots, ratio)
-        self._core = _core.Cache(self._table.handle, count, eviction, self._device)
-        self._leaves, self._policy = self._table.leaves, policy
-        self._mapped_from = self._table.handle._mapped_from
-        self._slots = self._table.like(self._view(True))
-        self._loan: Any = None  # shared by the PyTorch modules on this cache
-        self._slot_count = len(self._view(True))
-        tables_in_use[self] = self._view(False)
+        count = _count_slots(handle, slots, ratio)
+        self._core = _core.Cache(handle, count, eviction, self._device, exclusive)
+        self._slot_count = self.info().free_slots
+        self._leaves, self._policy, self._exclusive = self._table.kept.leaves, policy, exclusive
+        self._slots: _handles.Kept | None = None  # until they are asked for, they need no watching
+        self._is_closed = False
+        self._is_lent = False  # an exclusive cache's table, since rows were last used
+        self._weight: Any = None  # the Parameter of the PyTorch modules on this cache
+        self._bags: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._pid = os.getpid()
+        self._write_back_at_exit()
+        util.register_after_fork(self, RowCache._write_back_at_exit)
+
+    def _write_back_at_exit(self) -> None:
+        """Unlike atexit's hooks, these run in a child of multiprocessing. It drops those that were
+        added as it imported the main module, and so they are added again."""
+        if self._pid == os.getpid() and not self._is_closed:
+            arguments = self._core, self._table
+            self._finalizer = util.Finalize(self, _write_back_last, arguments, exitpriority=-1)
 
     def _give(self, leaves: Leaves) -> None:
         """Give results in another backend than the table's."""
-        self._table = _handles.Kept(leaves.to_dict(self._view(False)), "the table")
-        self._leaves, self._slots = leaves, self._table.like(self._view(True))
+        self._table.kept = _handles.Kept(leaves.to_dict(self._view(False)), "the table")
+        self._leaves = leaves
 
     def _view(self, of_slots: bool) -> Any:
-        return self._core.view(of_slots)._borrowed_from(None if of_slots else self._mapped_from)
+        view = self._core.view(of_slots)
+        return view._borrowed_from(None if of_slots else self._table.handle._mapped_from)
+
+    def _follow(self) -> None:
+        if self._is_closed:
+            raise RuntimeError("the cache has been closed")
+        self._table.tell(self._core)
+
+    def _before_use(self) -> None:
+        self._follow()
+        if self._is_lent:
+            self._core.write_back()  # which takes in what was written to the table
+            self._is_lent = False
+
+    def _lend(self) -> None:
+        """Before the table is handed out."""
+        self.write_back()
+        self._is_lent = self._exclusive
+
+    def _note_writes(self, to_slots: bool = True, to_table: bool = True) -> None:
+        if to_slots and self._slots is not None:
+            self._slots.note_writes()
+        if to_table:
+            self._table.kept.note_writes()
 
     @contextlib.contextmanager
     def _moving_rows(self) -> Iterator[None]:
         """Tells autograd of the rows that come and go."""
-        if self._table.td is None:
+        self._before_use()
+        if self._table.kept.td is None:
             yield
             return
         before = self.info()
         yield
         after = self.info()
-        if after.rows_in != before.rows_in:
-            self._slots.note_writes()
-        if after.rows_out != before.rows_out:
-            self._table.note_writes()
+        self._note_writes(after.rows_in != before.rows_in, after.rows_out != before.rows_out)
 
     @property
     def table(self) -> Any:
-        """A view of the leaves that the table had when the cache was made."""
-        return self._table.lend(self._view(False))
+        """A locked view of the table."""
+        self._follow()
+        return self._table.kept.lend(self._view(False))
 
     @property
     def slots(self) -> Any:
-        return self._slots.lend(self._view(True))
+        view = self._view(True)
+        self._slots = self._slots or self._table.kept.like(view)
+        return self._slots.lend(view)
 
     def _integers(self, values: Any) -> _core.Tensor:
         is_empty = isinstance(values, list | tuple | range) and not values
@@ -166,20 +234,13 @@ class RowCache(Closing):
     def let_go(self, slots: Any) -> None:
         self._hold(slots, False)
 
-    def _settle(self) -> None:
-        """Take in what was assigned to a module's `weight.data`."""
-        if self._loan is not None:
-            self._loan.take_assigned_data(self)
-
     def write_back(self) -> None:
         """Bring the table up to date. The rows stay resident."""
-        self._settle()
         with self._moving_rows():
             self._core.write_back()
 
     def flush(self) -> None:
         """Write back, and empty the cache."""
-        self._settle()
         with self._moving_rows():
             self._core.flush()
 
@@ -193,14 +254,14 @@ class RowCache(Closing):
         progress: Callable[[int, int], object] | None = None,
     ) -> None:
         """Write back, and save() the table. The file that it is mapped from is only flushed."""
-        if self._mapped_from == os.path.realpath(path):
+        self._before_use()
+        if self._table.handle._mapped_from == os.path.realpath(path):
             self.write_back()
             self._view(False).save(
                 path, format=format, existsok=existsok, metadata=metadata, progress=progress
             )
             return
         check_not_in_use(path)
-        self._settle()
         _make_parents(path)
         flags = 0 if existsok else _core.NO_REPLACE
         described = None if metadata is None else json.dumps(dict(metadata))
@@ -208,9 +269,9 @@ class RowCache(Closing):
 
     def load_(self, source: Any) -> None:
         """Copy a dict with the table's keys into the table, and drop the resident rows."""
-        self._settle()
+        self._before_use()
         self._core.load(_handles.source(source, self._leaves, self._view(False)._shape))
-        self._table.note_writes()
+        self._note_writes(to_slots=False)
 
     def slot_of(self, id: int) -> int | None:
         return self._core.slot_of(id)
@@ -226,13 +287,13 @@ class RowCache(Closing):
 
     def close(self) -> None:
         """Write back for the last time. Bags on it stop working, but keep the slots' memory."""
-        try:
-            self._settle()
-        finally:
+        if not self._is_closed:
+            self._follow()
             self._core.close()
-            self._table.release()
-            self._loan = None
-            tables_in_use.pop(self, None)
+            self._is_closed = True
+            self._finalizer.cancel()
+            self._table.kept.release()
+            del tables_in_use[self._table], self._table
 
     def __reduce__(self) -> Any:
         raise TypeError("a cache cannot be copied or pickled; save() its table")

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import math
 import os
 from collections.abc import Callable
 from typing import Any, Self
 
+import numpy as np
 import torch
 
 from pytdict import _handles
@@ -15,14 +15,20 @@ from pytdict._cache import Policy, RowCache, policy_number
 from pytdict._classes import TensorDict
 from pytdict._devices import Device, device_name, is_gpu
 from pytdict._from_torch import from_torch
+from pytdict._torch import storage
 from pytdict._torch.leaves import LEAVES
+from pytdict._torch_lookups import Fused, pool_cached
 from pytdict._torch_table import (
-    Loan,
-    callers_tensor,
+    FusedWeight,
+    Origin,
+    Weight,
+    is_in_file,
     leaf_of,
     make_file,
+    move_parameter,
     open_table,
     randomise,
+    rows_of,
 )
 
 # The library's bag is made from these, and would not follow a change.
@@ -37,24 +43,24 @@ _FIXED = frozenset(
         "scale_grad_by_freq",
     )
 )
+_OF_FUSED_UPDATE = frozenset(("lr", "eps", "grad_scale"))
 
 
-def _is_wanted(node: Any) -> bool:
-    """Whether this backward pass goes to a leaf, as one for chosen `inputs` may not."""
-    try:
-        return bool(torch._C._will_engine_execute_node(node))
-    except RuntimeError:  # the leaf is among the inputs of autograd.grad()
-        return True
-
-
-def _present_scale(given: Any) -> float:
-    scale = float(given() if callable(given) else given)
-    if not 0 < scale < math.inf:
-        raise ValueError(f"grad_scale must be positive and finite, not {scale}")
-    return scale
-
-
-def _check_frequencies(frequencies: Any, rows: int) -> None:
+def _check_cache_options(
+    makes_cache: bool, table: Any, policy: str, warm_up: float, frequencies: Any, rows: int
+) -> None:
+    policy_number(policy)
+    if not 0 <= warm_up <= 1:
+        raise ValueError(f"warm_up is a share of the cache, from 0 to 1, not {warm_up}")
+    if makes_cache and isinstance(table, RowCache):
+        raise ValueError("the table is a cache already, so give no cache_rows or cache_ratio")
+    if not makes_cache and (frequencies is not None or policy != "lfu" or warm_up != 0.7):
+        raise ValueError(
+            "policy, warm_up and frequencies are for a cache that the module makes; "
+            "give cache_rows or cache_ratio"
+        )
+    if frequencies is None:
+        return
     if len(frequencies) != rows:
         raise ValueError(f"there are {len(frequencies)} frequencies for {rows} rows")
     least = frequencies.min if hasattr(frequencies, "min") else lambda: min(frequencies)
@@ -62,61 +68,25 @@ def _check_frequencies(frequencies: Any, rows: int) -> None:
         raise ValueError(f"frequencies are 0 or more, unlike {least()}")
 
 
-class _Pooled(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, anchor: Any, weights: Any, module: Any, ids: Any, offsets: Any) -> Any:
-        ctx.module, ctx.weights_layout = module, None
-        if weights is not None:
-            ctx.weights_layout = weights.shape, weights.dtype, weights.device
-        out, ctx.lookup = module._pool(ids, offsets, weights, True)
-        return out
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Any) -> Any:
-        if torch.is_grad_enabled():
-            raise RuntimeError(
-                "create_graph=True cannot pass an update that is fused into backward"
-            )
-        module, weights_gradient, scale = ctx.module, None, None
-        trains, weights_learn = ctx.needs_input_grad[:2]
-        if trains and module.grad_scale is not None:
-            scale = _present_scale(module.grad_scale)
-            gradient = gradient.float() / scale
-            trains = bool(gradient.isfinite().all())
-        if weights_learn:
-            trains = trains and _is_wanted(ctx.next_functions[0][0])
-            shape, dtype, device = ctx.weights_layout
-            dtype = torch.float32 if scale else dtype
-            weights_gradient = torch.empty(shape, dtype=dtype, device=device)
-        ctx.lookup.backward(
-            from_torch(gradient.detach() if gradient.requires_grad else gradient, False),
-            None if weights_gradient is None else from_torch(weights_gradient, False),
-            module._rule,
-            module.lr if trains else None,
-            module.eps,
-        )
-        if trains and module._callers_tensor is not None:
-            torch.autograd.graph.increment_version(module._callers_tensor)
-        if scale and weights_gradient is not None:
-            weights_gradient *= scale
-        return None, weights_gradient, None, None, None
-
-
-class EmbeddingBag(torch.nn.Module):
-    """nn.EmbeddingBag with its update, by `rule` at the rate `lr`, fused into the backward pass.
+class EmbeddingBag(torch.nn.EmbeddingBag):
+    """nn.EmbeddingBag, whose table may also be a dict or a file, and lie behind a cache.
 
     `table` is a tensor, a dict or a path, and is not copied; a path that does not exist is made.
     With `cache_rows` or `cache_ratio` it stays on the host, and only the cache goes to the device.
     `frequencies` and `warm_up` are those of RowCache.reorder(). Modules that share a cached table
     are given its RowCache as `table`.
 
-    The one Parameter is empty. It carries the device and requires_grad, so optimizers, clipping and
-    loss scalers do not see the table. `grad_scale` is the loss scale, or a function that gives it:
-    gradients are divided by it, and one that is not finite leaves the rows alone.
+    `weight` is a Parameter that any optimizer trains, unless `lr` or `rule` asks for an update that
+    is fused into the backward pass. Then the one Parameter is empty, and optimizers, clipping and
+    loss scalers do not see the table; `grad_scale` is the loss scale, or a function that gives it.
     """
 
-    max_norm, scale_grad_by_freq = None, False
-    _callers_tensor: Any = None  # that is the table, and may be in another graph too
+    cache: RowCache | None = None
+    _table: Any = None  # None if this is just PyTorch's module
+    _rule: int | None = None  # None unless the update is fused
+    _origin: Origin | None = None
+    _reorder: tuple[Any, float] | None = None  # for the first lookup
+    _is_tied = False
 
     def __init__(
         self,
@@ -133,9 +103,9 @@ class EmbeddingBag(torch.nn.Module):
         device: Device = None,
         dtype: Any = None,
         *,
-        lr: float = 0.01,
-        rule: Rule = "sgd",
-        eps: float = 1e-10,
+        lr: float | None = None,
+        rule: Rule | None = None,
+        eps: float | None = None,
         grad_scale: float | Callable[[], float] | None = None,
         table: Any = None,
         cache_rows: int | None = None,
@@ -144,39 +114,48 @@ class EmbeddingBag(torch.nn.Module):
         frequencies: Any = None,
         warm_up: float = 0.7,
     ) -> None:
-        super().__init__()
-        if max_norm is not None or scale_grad_by_freq:
-            raise NotImplementedError("max_norm and scale_grad_by_freq are not supported")
-        if dtype not in (None, torch.float32):
-            raise TypeError(f"the table is float32, not {dtype}")
+        is_fused = lr is not None or rule is not None
+        makes_cache = cache_rows is not None or cache_ratio is not None
+        number_of("mode", mode, MODES)
+        _check_cache_options(makes_cache, table, policy, warm_up, frequencies, num_embeddings)
         if table is not None and _weight is not None:
             raise ValueError("give table or _weight, but not both")
-        if num_embeddings < 0 or embedding_dim < 1:
-            raise ValueError(f"a table cannot have shape {[num_embeddings, embedding_dim]}")
-        if not lr >= 0:
+        if _weight is not None and not isinstance(_weight, torch.Tensor):
+            table, _weight = _weight, None
+        if not is_fused and (eps is not None or grad_scale is not None):
+            raise ValueError("eps and grad_scale are for a fused update; give lr or rule")
+        if lr is not None and not lr >= 0:
             raise ValueError(f"lr must not be negative, as {lr} is")
         if padding_idx is not None and not -num_embeddings <= padding_idx < num_embeddings:
             raise ValueError(f"padding_idx {padding_idx} is not one of {num_embeddings} rows")
-        self._is_cached = cache_rows is not None or cache_ratio is not None
-        policy_number(policy)
-        if not 0 <= warm_up <= 1:
-            raise ValueError(f"warm_up is a share of the cache, from 0 to 1, not {warm_up}")
-        if not self._is_cached and (frequencies is not None or policy != "lfu" or warm_up != 0.7):
-            raise ValueError(
-                "policy, warm_up and frequencies are for a cache that the module makes; "
-                "give cache_rows or cache_ratio"
-            )
-        if frequencies is not None:
-            _check_frequencies(frequencies, num_embeddings)
-        if isinstance(table, RowCache) and self._is_cached:
-            raise ValueError("the table is a cache already, so give no cache_rows or cache_ratio")
-        number_of("mode", mode, MODES)
-        self.num_embeddings, self.embedding_dim, self.mode = num_embeddings, embedding_dim, mode
-        self.norm_type, self.sparse = norm_type, sparse
-        self.include_last_offset = include_last_offset
-        self.padding_idx = None if padding_idx is None else padding_idx % num_embeddings
-        self.lr, self.eps, self._rule = lr, eps, number_of("rule", rule, RULES)
-        self.grad_scale, self._dtype = grad_scale, torch.float32
+        is_cached = makes_cache or isinstance(table, RowCache)
+        if (is_fused or is_cached) and (max_norm is not None or scale_grad_by_freq):
+            raise NotImplementedError("max_norm and scale_grad_by_freq take no cache, lr or rule")
+        usual = (
+            num_embeddings,
+            embedding_dim,
+            max_norm,
+            norm_type,
+            scale_grad_by_freq,
+            mode,
+            sparse,
+        )
+        if not (is_fused or is_cached or table is not None or device == "ram"):
+            super().__init__(*usual, _weight, include_last_offset, padding_idx, device, dtype)
+            return
+        if dtype not in (None, torch.float32):
+            raise TypeError(f"the table is float32, not {dtype}")
+        if num_embeddings < 0 or embedding_dim < 1:
+            raise ValueError(f"a table cannot have shape {[num_embeddings, embedding_dim]}")
+        nothing = torch.empty(num_embeddings, embedding_dim, device="meta")
+        super().__init__(*usual, nothing, include_last_offset, padding_idx)
+        del self.weight
+        if is_fused:
+            self._rule = number_of("rule", rule or "sgd", RULES)
+            self.lr, self.eps = 0.01 if lr is None else lr, 1e-10 if eps is None else eps
+            self.grad_scale = grad_scale
+            self.anchor = torch.nn.Parameter(torch.empty(0, dtype=torch.float32, device="cpu"))
+        self._is_cached, self._dtype = is_cached, torch.float32
         self._cache_size, self._policy = (cache_rows, cache_ratio), policy
         self._frequencies, self._warm_up = frequencies, warm_up
 
@@ -185,19 +164,33 @@ class EmbeddingBag(torch.nn.Module):
         wanted = None if device is None else device_name(device)
         if given is None:
             wanted = wanted or device_name(torch.get_default_device())
-            rows = self._new_table("cpu" if self._is_cached else wanted, is_gpu(wanted))
+            rows = self._new_table("cpu" if is_cached else wanted, is_gpu(wanted))
         else:
             rows = self._given_table(given)
-        self._callers_tensor = callers_tensor(given, rows)
-        self.anchor = torch.nn.Parameter(torch.empty(0, dtype=torch.float32, device="cpu"))
+        self._rows = rows_of(rows, given)
+        self._note_origin(given, rows)
         if isinstance(given, RowCache):
             self._join(given, rows, wanted)
         else:
             self._attach(rows, wanted or rows._get_tensor("weight").device)
 
+    def __getattr__(self, name: str) -> Any:
+        if name != "weight" or self._rule is None:
+            return super().__getattr__(name)
+        self._lend()
+        return FusedWeight.over(self._rows, self.anchor)
+
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in _FIXED and "_bag" in self.__dict__ and value != getattr(self, name):
-            raise AttributeError(f"{name} is fixed; make another module over the same table")
+        if name in _OF_FUSED_UPDATE and self._rule is None:
+            raise AttributeError(f"{name} is for a fused update; make the module with lr or rule")
+        if self._table is not None:
+            if name in _FIXED and value != getattr(self, name):
+                raise AttributeError(f"{name} is fixed; make another module over the same table")
+            if name == "weight" and value is not self._parameters.get("weight"):
+                raise AttributeError(
+                    "weight is the table, and cannot be replaced; assign to weight.data, which "
+                    "copies, or tie modules by giving the second the first's cache or table"
+                )
         super().__setattr__(name, value)
 
     @classmethod
@@ -214,13 +207,18 @@ class EmbeddingBag(torch.nn.Module):
         padding_idx: int | None = None,
         **options: Any,
     ) -> Self:
-        """Over a tensor, a dict, a path or a RowCache. A frozen file is opened read-only."""
-        table = open_table(embeddings, not freeze)
-        rows, dim = table._get_tensor("weight").shape
-        table = embeddings if isinstance(embeddings, RowCache) else table
-        usual = (max_norm, norm_type, scale_grad_by_freq, mode, sparse, None, include_last_offset)
-        module = cls(rows, dim, *usual, padding_idx, table=table, **options)
-        module._callers_tensor = callers_tensor(embeddings, module._table)
+        """Over a tensor, a dict, a RowCache or a path. Training leaves that file as it is."""
+        if isinstance(embeddings, str | os.PathLike):
+            embeddings = TensorDict.open(embeddings, "c")
+        if isinstance(embeddings, torch.Tensor):
+            if embeddings.dim() != 2:
+                raise ValueError(f"the table's shape is [rows, dim], not {list(embeddings.shape)}")
+            (rows, dim), weight = embeddings.shape, embeddings
+        else:
+            (rows, dim), weight = open_table(embeddings)._get_tensor("weight").shape, None
+            options["table"] = embeddings
+        usual = (max_norm, norm_type, scale_grad_by_freq, mode, sparse, weight, include_last_offset)
+        module = cls(rows, dim, *usual, padding_idx, **options)
         module.requires_grad_(not freeze)
         return module
 
@@ -241,7 +239,7 @@ class EmbeddingBag(torch.nn.Module):
     def _given_table(self, given: Any) -> Any:
         if isinstance(given, str | os.PathLike) and not os.path.exists(given):
             make_file(given, self._zeros(), self.padding_idx)
-        table = open_table(given, True)
+        table = open_table(given)
         shape, expected = (
             list(table._get_tensor("weight").shape),
             [self.num_embeddings, self.embedding_dim],
@@ -249,10 +247,20 @@ class EmbeddingBag(torch.nn.Module):
         if shape != expected:
             raise ValueError(f"the table's shape is {shape}, not {expected}")
         if self.rule == "adagrad" and "sum" not in table.keys():  # noqa: SIM118
-            if isinstance(given, RowCache):
-                raise KeyError("Adagrad needs a leaf 'sum' in the cache's table")
+            if isinstance(given, RowCache) or is_in_file(table):
+                raise KeyError(
+                    "Adagrad keeps its sums in the table, so a file or a cache's table needs a "
+                    "leaf 'sum' of float32 zeros, one for each row"
+                )
             table["sum"] = torch.zeros(shape[0], dtype=torch.float32, device=leaf_of(table).device)
         return table
+
+    def _note_origin(self, given: Any, table: Any) -> None:
+        td = given._table.td if isinstance(given, RowCache) else given
+        if _handles.is_tensordict(td):
+            self._origin = Origin(td, table)
+        elif isinstance(td, np.ndarray):  # which may be the leaf of a dict
+            self._origin = Origin(table, table)
 
     def _attach(self, table: Any, device: str) -> None:
         """Put the cache, or else the table, on `device`. A failure leaves the module as it was."""
@@ -268,45 +276,53 @@ class EmbeddingBag(torch.nn.Module):
             slots, ratio = self._cache_size
             cache = RowCache(table, slots, ratio=ratio, policy=self._policy, device=device)
             cache._give(LEAVES)
-        elif (rows.is_shared() or rows.is_memmap()) and device != "cpu" and not leaf.read_only:
+        elif (leaf.shared or is_in_file(table)) and device != "cpu" and not leaf.read_only:
             raise RuntimeError(
                 f"a copy on {device} would leave the file or shared table behind; "
                 "give cache_rows or cache_ratio"
             )
         else:
             table = table.to(device)
-        reorder = None if cache is None else (self._frequencies, self._warm_up)
-        self._use(table, cache, Loan(table, reorder), device)
+        self._use(table, cache, device)
+        self._reorder = None if cache is None else (self._frequencies, self._warm_up)
 
     def _join(self, cache: RowCache, table: Any, device: str | None) -> None:
         if device not in (None, cache._device):
             raise ValueError(f"the cache is on {cache._device}, not on {device}")
-        self._use(table, cache, cache._loan or Loan(table, None), cache._device)
-        self._is_cached = self._loan.is_tied = True
+        if self._rule is None and cache._weight is not None:
+            self.weight = cache._weight
+        self._use(table, cache, cache._device)
+        self._is_tied = True
 
-    def _use(self, table: Any, cache: RowCache | None, loan: Loan, device: str) -> None:
+    def _use(self, table: Any, cache: RowCache | None, device: str) -> None:
         self._bag = Bag(
             table if cache is None else cache,
             self.mode,
             include_last_offset=self.include_last_offset,
             padding_idx=self.padding_idx,
         )
-        loan.bags.add(self._bag)
-        self._callers_tensor = callers_tensor(self._callers_tensor, table)
-        self._table, self.cache, self._loan = table, cache, loan
-        if cache is not None:
-            cache._loan = loan
         self._device = torch.device(device if is_gpu(device) else "cpu")
         self._host_tier = "ram" if device == "ram" else "cpu"  # PyTorch calls both "cpu"
-        self.anchor.data = self.anchor.data.to(self._device)
+        weight, rows = self._parameters.get("weight"), leaf_of(table)
+        if rows.data_ptr() != self._rows.data_ptr() or rows.device != self._rows.device:
+            self._rows, self._origin = rows, None
+            if weight is not None:
+                move_parameter(weight, rows)
+        if self._rule is not None:
+            self.anchor.data = self.anchor.data.to(self._device)
+        elif weight is None:
+            self._parameters["weight"] = Weight.over(self._rows)
+        self._table, self.cache, self._hold = table, cache, storage.hold(self._rows)
+        if cache is not None and self._rule is None:
+            cache._weight = self.weight
+            self.weight._gpu = self._device if is_gpu(device) else None
 
     def forward(self, input: Any, offsets: Any = None, per_sample_weights: Any = None) -> Any:
-        anchor, weights = self._parameters["anchor"], per_sample_weights
+        weights = per_sample_weights
+        if self._table is None:
+            return super().forward(input, offsets, weights)
         try:
-            learns = anchor.requires_grad or (weights is not None and weights.requires_grad)
-            if learns and torch.is_grad_enabled():
-                return _Pooled.apply(anchor, weights, self, input, offsets)
-            return self._pool(input, offsets, weights, False)[0]
+            return self._look_up(input, offsets, weights)
         except AttributeError:
             for given in (input, *(it for it in (offsets, weights) if it is not None)):
                 if not isinstance(given, torch.Tensor):
@@ -321,12 +337,39 @@ class EmbeddingBag(torch.nn.Module):
                 )
             raise
 
-    def _pool(self, ids: Any, offsets: Any, weights: Any, keep: bool) -> tuple[Any, Any]:
-        if self._loan.needs_attention:
-            self._loan.before_lookup(self.cache)
+    def _look_up(self, ids: Any, offsets: Any, weights: Any) -> Any:
+        is_fused = self._rule is not None
+        parameter = self._parameters["anchor"] if is_fused else self.weight
+        # functional_call() and parametrizations put another tensor in the table's place.
+        is_other = not is_fused and (self.cache is None or parameter is not self.cache._weight)
+        self._before_use()
+        if is_other and self.cache is None:
+            weights = None if weights is None else weights.to(parameter.dtype)
+            return super().forward(ids, offsets, weights).to(self._dtype)
+        learns = parameter.requires_grad or (weights is not None and weights.requires_grad)
+        if not (is_other or (learns and torch.is_grad_enabled())):
+            return self._pool(ids, offsets, weights, False, self._dtype)[0]
+        if is_fused:
+            return Fused.apply(parameter, weights, self, ids, offsets)
+        return pool_cached(self, parameter, ids, offsets, weights).to(self._dtype)
+
+    def _before_use(self) -> None:
+        if self._origin is not None:
+            self._origin.check()
+        if (cache := self.cache) is None:
+            return
+        cache._before_use()
+        # Not until now, as the table is often filled or moved before its first lookup.
+        if self._reorder is not None:
+            if cache.info().free_slots == cache._slot_count:
+                cache.reorder(*self._reorder)
+            self._reorder = None
+
+    def _pool(self, ids: Any, offsets: Any, weights: Any, keep: bool, dtype: Any) -> Any:
+        """The library's forward pass: its output, and its lookup if that is to be kept."""
         starts = None if offsets is None else offsets.shape
         bags = count_bags(ids.shape, starts, self.include_last_offset)
-        out = torch.empty(bags, self.embedding_dim, dtype=self._dtype, device=self._device)
+        out = torch.empty(bags, self.embedding_dim, dtype=dtype, device=self._device)
         return out, self._bag._core.forward(
             from_torch(ids, False),
             None if offsets is None else from_torch(offsets, False),
@@ -335,49 +378,59 @@ class EmbeddingBag(torch.nn.Module):
             keep,
         )
 
-    def _written_back(self) -> Any:
-        self._loan.check(self.cache)
+    def _lend(self) -> None:
+        """Before the table is read or written other than by a lookup."""
+        if self._origin is not None:
+            self._origin.check()
         if self.cache is not None:
-            self.cache.write_back()
-        return self._table
+            self.cache._lend()
 
-    def _lent_state(self) -> dict[str, Any]:
-        self._loan.lend(self.cache)
+    def _state(self) -> dict[str, Any]:
+        self._lend()
         keys = ("weight", "sum") if self.rule == "adagrad" else ("weight",)
-        return {key: self._loan.leaf(key) for key in keys}
+        return {key: leaf_of(self._table, key) for key in keys}
+
+    def _abandon_lookups(self) -> None:
+        for bag in [self._bag] if self.cache is None else list(self.cache._bags):
+            bag._core.abandon()
+
+    def _shares_cache(self) -> bool:
+        return self._is_tied or (self.cache is not None and len(self.cache._bags) > 1)
 
     @property
-    def rule(self) -> str:
-        return RULES[self._rule]
+    def rule(self) -> str | None:
+        """That of the fused update, or None."""
+        return None if self._rule is None else RULES[self._rule]
 
     @property
     def table(self) -> Any:
-        """A locked dict of "weight", and Adagrad's "sum". Its save() is a whole checkpoint.
-
-        With a cache it is up to date, and may be written, until the next forward or backward pass.
-        """
-        self._loan.lend(self.cache)
+        """A locked dict of "weight", and Adagrad's "sum". Its save() is a whole checkpoint."""
         handles = _handles.torch_handles()
+        if self._table is None:
+            td = handles.dict_of({"weight": self.weight.detach()})
+            td.batch_size = [self.num_embeddings]
+            return handles.borrowed(td, None)
+        self._lend()
         return handles.borrowed(handles.from_handle(self._table, True), self._table._mapped_from)
 
-    @property
-    def weight(self) -> Any:
-        """The memory of `table["weight"]`: no copy, and no Parameter."""
-        return self._lent_state()["weight"]
-
     def reset_parameters(self) -> None:
-        self._loan.abandon_lookups()
-        state = self._lent_state()
-        randomise(state.pop("weight"), self.padding_idx)
-        for sums in state.values():
-            sums.zero_()
+        super().reset_parameters()
+        if self._rule is not None:
+            self._abandon_lookups()
+        if self.rule == "adagrad":
+            self._state()["sum"].zero_()
 
     def flush(self) -> None:
-        """Write back the cache, which stays warm, and wait until a file's rows are on disk."""
-        self._written_back().flush()
+        """Wait until the rows of a table in a file are on disk."""
+        if self._table is not None:
+            self._lend()
+            self._table.flush()
 
     def _apply(self, fn: Callable[[Any], Any], recurse: bool = True) -> Self:
         """Only the output follows a dtype."""
+        if self._table is None:
+            super()._apply(fn, recurse)
+            return self
         with torch.no_grad():
             probe = fn(torch.empty(1, dtype=self._dtype, device=self._device))
         if not probe.is_floating_point():
@@ -387,27 +440,31 @@ class EmbeddingBag(torch.nn.Module):
         elif probe.is_cpu and probe.is_shared():
             self._share_table()
         self._dtype = probe.dtype
-        self.anchor.data = self.anchor.data.to(probe.dtype)
+        if self._rule is not None:
+            self.anchor.data = self.anchor.data.to(probe.dtype)
         return self
 
     def _move(self, device: str) -> None:
-        if self._loan.is_tied:
+        if self._shares_cache():
             raise RuntimeError(f"a cache that is given as a table cannot move; make it on {device}")
-        self._loan.check(self.cache)
-        self._loan.abandon_lookups()
-        if self.cache is not None:
-            self.cache.flush()
+        self._lend()
+        self._abandon_lookups()
         self._attach(self._table, device)
 
     def _share_table(self) -> None:
         if self._is_cached:
             raise RuntimeError("a cache serves one process, so share_memory() needs a bare table")
-        if not self._table.is_memmap():
-            self._loan.abandon_lookups()
-            self._attach(self._written_back().copy().share_memory_(), "cpu")
+        if not self._table._get_tensor("weight").shared and not is_in_file(self._table):
+            self._lend()
+            self._abandon_lookups()
+            self._attach(self._table.clone().share_memory_(), "cpu")
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        destination.update({prefix + key: it.detach() for key, it in self._lent_state().items()})
+        if self._table is None or keep_vars:
+            super()._save_to_state_dict(destination, prefix, keep_vars)
+            destination.pop(prefix + "anchor", None)
+        for key, leaf in () if self._table is None else self._state().items():
+            destination.setdefault(prefix + key, leaf)
 
     def _load_from_state_dict(
         self,
@@ -420,48 +477,65 @@ class EmbeddingBag(torch.nn.Module):
         error_msgs: list[str],
     ) -> None:
         lists = (missing_keys, unexpected_keys, error_msgs)
+        if self._table is None:
+            super()._load_from_state_dict(state_dict, prefix, local_metadata, strict, *lists)
+            return
         for hook in self._load_state_dict_pre_hooks.values():
             hook(state_dict, prefix, local_metadata, strict, *lists)
-        shapes = {prefix + key: tuple(leaf.shape) for key, leaf in self._zeros().items()}
-        unexpected_keys += [it for it in state_dict if it.startswith(prefix) and it not in shapes]
+        state = {prefix + key: leaf for key, leaf in self._state().items()}
+        unexpected_keys += [it for it in state_dict if it.startswith(prefix) and it not in state]
         misfits = [
-            f"size mismatch for {key}: it is {given}, and the table's {shape}"
-            for key, shape in shapes.items()
-            if key in state_dict and (given := tuple(state_dict[key].shape)) != shape
+            f"size mismatch for {key}: it is {tuple(given)}, and the table's {tuple(leaf.shape)}"
+            for key, leaf in state.items()
+            if key in state_dict and (given := state_dict[key].shape) != leaf.shape
         ]
         error_msgs += misfits
         if prefix + "weight" not in state_dict:
             missing_keys.append(prefix + "weight")
         elif not misfits:
-            self._loan.abandon_lookups()
-            for key, leaf in self._lent_state().items():
-                values = state_dict.get(prefix + key)
-                leaf.copy_(torch.zeros(()) if values is None else values.detach())
+            self._abandon_lookups()
+            for key, leaf in state.items():
+                leaf.copy_(state_dict[key].detach() if key in state_dict else torch.zeros(()))
+            torch.autograd.graph.increment_version(self._rows)
 
     def __copy__(self) -> Self:
-        raise TypeError("two caches over one table would disagree; use copy.deepcopy()")
+        if self._table is not None:
+            raise TypeError("a shallow copy would share half of the state; use copy.deepcopy()")
+        twin = type(self).__new__(type(self))
+        twin.__dict__.update(self.__dict__)
+        return twin
 
     def __getstate__(self) -> dict[str, Any]:
-        if self._table.select("weight").is_memmap():
+        state: dict[str, Any] = super().__getstate__()
+        if self._table is None:
+            return state
+        if is_in_file(self._table):
             raise TypeError("the table is in a file; use state_dict(), or table.save(path)")
-        if self._loan.is_tied:
+        if self._shares_cache():
             raise TypeError("a copy could not share the cache; use state_dict()")
-        self._written_back()
-        remade = ("_bag", "cache", "_loan", "_callers_tensor")
-        return {k: v for k, v in super().__getstate__().items() if k not in remade}
+        self._lend()
+        if self._rule is None:
+            state["_table"] = self.weight
+        state["_place"] = torch.empty(0, device=self._device)  # which map_location reaches
+        remade = ("_bag", "cache", "_rows", "_hold", "_origin")
+        return {key: value for key, value in state.items() if key not in remade}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self._owns_table = True
-        self._table = _handles.kept(self._table, LEAVES)  # version 1 has a torch dict
-        device = self._host_tier if self.anchor.is_cpu else device_name(self.anchor.device)
-        self._attach(self._table, device)
+        place = state.pop("_place", None)
+        super().__setstate__({"max_norm": None, "scale_grad_by_freq": False, **state})
+        if self._table is None:
+            return
+        table = open_table(self._table)
+        self._owns_table, self._rows = True, rows_of(table, self._table)
+        if self._rule is None:
+            self.weight.__class__ = Weight  # a pickle has a plain Parameter
+        place = self.anchor if place is None else place
+        self._attach(table, self._host_tier if place.is_cpu else device_name(place.device))
 
     def extra_repr(self) -> str:
-        parts = [f"{self.num_embeddings}, {self.embedding_dim}, mode={self.mode!r}"]
-        if self.padding_idx is not None:
-            parts.append(f"padding_idx={self.padding_idx}")
-        parts.append(f"rule={self.rule!r}, lr={self.lr}")
+        parts = [super().extra_repr()]
+        if self._rule is not None:
+            parts.append(f"rule={self.rule!r}, lr={self.lr}")
         if self.cache is not None:
             parts.append(f"cache_rows={self.cache._slot_count}, policy={self.cache._policy!r}")
         return ", ".join(parts)

@@ -1,33 +1,31 @@
-"""The table of an EmbeddingBag: finding or making it, and lending it out to be written."""
+"""The table of an EmbeddingBag: finding or making it, and the tensors that stand for it."""
 
 from __future__ import annotations
 
 import os
-import sys
-import weakref
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 
 from pytdict import _core, _handles
-from pytdict._bag import Bag
 from pytdict._cache import RowCache
 from pytdict._classes import TensorDict
 from pytdict._devices import PathLike
 from pytdict._entries import is_foreign
-from pytdict._torch.leaves import LEAVES
+from pytdict._torch.leaves import LEAVES, ReadOnlyTensor
 
 
-def open_table(given: Any, writable: bool) -> Any:
+def open_table(given: Any) -> Any:
     """A dict of the library's over the same memory, with the rows under "weight"."""
     may_rename, mapped_from = not isinstance(given, RowCache), None
     if isinstance(given, RowCache):
+        given._follow()
         given = given._view(False)
     elif isinstance(given, str | os.PathLike):
-        mapped_from = os.path.realpath(given) if writable else None
-        given = TensorDict.open(given, "r+" if writable else "r")
+        mapped_from = os.path.realpath(given)
+        given = TensorDict.open(given, "r+")
     elif hasattr(given, "dtype") and not hasattr(given, "batch_size"):
         given = {"weight": given}
     elif is_foreign(given):
@@ -50,11 +48,35 @@ def open_table(given: Any, writable: bool) -> Any:
     return TensorDict(entries, weight.shape[:1])._borrowed_from(mapped_from or table._mapped_from)
 
 
-def callers_tensor(given: Any, table: Any) -> Any:
-    """The tensor in `given` that is the table's rows, or None."""
+def rows_of(table: Any, given: Any) -> Any:
+    """A tensor of the table's rows. Where `given` has one, the two share a version counter."""
+    rows = leaf_of(table)
     values = given.values() if isinstance(given, Mapping) else [given]
-    tensors = [it for it in values if isinstance(it, torch.Tensor)]
-    return next((it.detach() for it in tensors if it.data_ptr() == leaf_of(table).data_ptr()), None)
+    tensors = [it for it in values if isinstance(it, torch.Tensor) and it.shape == rows.shape]
+    return next((it.detach() for it in tensors if it.data_ptr() == rows.data_ptr()), rows)
+
+
+def is_in_file(table: Any) -> bool:
+    """Whether writes to its rows reach one."""
+    weight = table._get_tensor("weight")
+    return bool(table._mapped_from or (weight.backing == _core.FILE and weight.shared))
+
+
+class Origin:
+    """Where the caller's dict had the rows. Optimizers hold their tensor, which cannot follow."""
+
+    def __init__(self, td: Any, table: Any) -> None:
+        self._td, keys = td, list(td.keys())
+        self._key = "weight" if "weight" in keys else keys[0]
+        self._place = leaf_of(table).data_ptr(), leaf_of(table).shape
+
+    def check(self) -> None:
+        rows = self._td.get(self._key) if is_foreign(self._td) else leaf_of(self._td, self._key)
+        if rows is None or (rows.data_ptr(), rows.shape) != self._place:
+            raise RuntimeError(
+                "the dict that is this module's table has been given other memory, as by sharing, "
+                "mapping, pinning or growing it; do that first, and then make the module"
+            )
 
 
 def leaf_of(table: Any, key: str = "weight") -> Any:
@@ -83,113 +105,98 @@ def make_file(path: PathLike, zeros: Any, padding_idx: int | None) -> None:
         partial.unlink(missing_ok=True)
 
 
-class _Watched:
-    """A tensor over a leaf of the table, and what it was like when it was last looked at."""
-
-    def __init__(self, table: Any, key: str) -> None:
-        with torch.inference_mode(False):  # or it would have no version
-            self.tensor = leaf_of(table, key)
-        self.storage, self.address = self.tensor.untyped_storage(), self.tensor.data_ptr()
-        self.version, self.layout = self.tensor._version, self.present_layout()
-        self.own_references = self.references()
-
-    def references(self) -> tuple[int, int]:
-        """To the tensor, and from all views of it."""
-        return sys.getrefcount(self.tensor), torch._C._storage_Use_Count(self.storage._cdata)
-
-    def present_layout(self) -> Any:
-        return self.tensor.shape, self.tensor.stride(), self.tensor.requires_grad
+_DATA: Any = torch.Tensor.data
+_GRAD: Any = torch.Tensor.grad
 
 
-class Loan:
-    """Makes writes to what a module hands out count, or else raises. One serves a whole cache.
+def _copy_in(weight: Any, values: Any) -> None:
+    if values.shape != weight.shape:
+        raise RuntimeError(
+            f"weight.data was given shape {list(values.shape)}, not {list(weight.shape)}"
+        )
+    weight.detach().copy_(values.detach())
 
-    A cache that has lent its table reads the resident rows again before it next uses any, so until
-    then every kind of write counts. A later one misses those rows, and shows in a tensor's version.
-    Each method is given the cache, if any: a reference would be a cycle, and delay its write-back.
+
+class _HostGradient(torch.Tensor):
+    """The gradient of a table on the host, in a model on a GPU.
+
+    GradScaler and the fused optimizers copy the loss scale to the host, and use it without waiting.
     """
 
-    def __init__(self, table: Any, reorder: tuple[Any, float] | None) -> None:
-        self._table, self._reorder = table, reorder
-        self._watched: dict[str, _Watched] = {}
-        self._is_open = self.is_tied = False
-        self.needs_attention = reorder is not None
-        self.bags: weakref.WeakSet[Bag] = weakref.WeakSet()
+    _gpu: Any
 
-    def abandon_lookups(self) -> None:
-        for bag in list(self.bags):
-            bag._core.abandon()
+    @staticmethod
+    def mark(gradient: Any, gpu: Any) -> Any:
+        gradient.__class__, gradient._gpu = _HostGradient, gpu
+        return gradient
 
-    def lend(self, cache: RowCache | None) -> None:
-        self.check(cache)
-        self._open(cache)
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        if name.startswith(("_amp_", "_fused_")):
+            lists = (it for it in args if isinstance(it, list | tuple))
+            for gpu in {it._gpu for given in lists for it in given if isinstance(it, cls)}:
+                torch.cuda.synchronize(gpu)
+        with torch._C.DisableTorchFunctionSubclass():
+            result = func(*args, **(kwargs or {}))
+        return cls.mark(result, args[0]._gpu) if name == "_values" else result
 
-    def leaf(self, key: str) -> Any:
-        """After lend()."""
-        watched = self._watched.get(key)
-        if watched is None or watched.layout != watched.present_layout():
-            watched = self._watched[key] = _Watched(self._table, key)
-        self.needs_attention = True
-        return watched.tensor
 
-    def _open(self, cache: RowCache | None) -> None:
-        if cache is not None and self._is_read_only():
-            cache.write_back()
-        elif cache is not None:
-            cache._core.lend(self._close)
-            self._is_open = True
+class Weight(torch.nn.Parameter):
+    """Assigning to `data` copies, or the Parameter would leave its table behind."""
 
-    def _close(self) -> None:
-        self._is_open = False
-        for watched in self._watched.values():
-            watched.version = watched.tensor._version
+    data = property(_DATA.__get__, _copy_in)
+    _gpu: Any = None  # that its cache is on
 
-    def _is_read_only(self) -> bool:
-        return bool(self._table._get_tensor("weight").read_only)
+    def _get_grad(self) -> Any:
+        gradient = _GRAD.__get__(self)
+        is_plain = gradient is None or self._gpu is None
+        return gradient if is_plain else _HostGradient.mark(gradient, self._gpu)
 
-    def before_lookup(self, cache: RowCache | None) -> None:
-        self.check(cache)
-        # Not until now, as the table is often filled or moved before its first lookup.
-        if self._reorder:
-            if cache is not None and cache.info().free_slots == cache._slot_count:
-                cache.reorder(*self._reorder)
-            self._reorder = None
-        # What nobody else has cannot be written, and later lookups need not pay to look at it.
-        for key, watched in tuple(self._watched.items()):
-            if watched.references() == watched.own_references:
-                self._watched.pop(key, None)
-        self.needs_attention = bool(self._watched)
+    grad = property(_get_grad, _GRAD.__set__, _GRAD.__delete__)
 
-    def check(self, cache: RowCache | None) -> None:
-        for key, watched in tuple(self._watched.items()):
-            tensor = watched.tensor
-            is_late = tensor._version != watched.version and cache is not None and not self._is_open
-            if is_late or tensor.data_ptr() != watched.address or type(tensor) is not torch.Tensor:
-                self._stop_watching(key, cache, is_late)
+    @staticmethod
+    def over(rows: Any) -> Any:
+        return torch.nn.Parameter(rows) if isinstance(rows, ReadOnlyTensor) else Weight(rows)
 
-    def take_assigned_data(self, cache: RowCache) -> None:
-        for key, watched in tuple(self._watched.items()):
-            if watched.tensor.data_ptr() != watched.address:
-                self._stop_watching(key, cache, False)
+    def __repr__(self) -> str:
+        return repr(torch.nn.Parameter(self.detach(), self.requires_grad))
 
-    def _stop_watching(self, key: str, cache: RowCache | None, is_late: bool) -> None:
-        """Also for a read-only tensor, which is slow to look at, and one that was moved to shm."""
-        watched = self._watched[key]
-        tensor, leaf = watched.tensor, leaf_of(self._table, key)
-        if tensor.untyped_storage() is not watched.storage:
-            del self._watched[key]
-            if tensor.shape != leaf.shape:
-                raise RuntimeError(
-                    f"{key}.data was given shape {list(tensor.shape)}, not {list(leaf.shape)}"
-                )
-            self._open(cache)
-            leaf.copy_(tensor.detach())
-            tensor.data = leaf
-        elif is_late:
-            watched.version = tensor._version
-            raise RuntimeError(
-                f"{key!r} was written through a tensor from before the last lookup, which misses "
-                "the rows in the cache; take it from the module again, and repeat the write"
-            )
+
+def move_parameter(weight: Any, rows: Any) -> None:
+    """It stays the object that optimizers have."""
+    gradient, weight.grad = weight.grad, None
+    _DATA.__set__(weight, rows)
+    weight.grad = None if gradient is None else gradient.to(rows.device)
+
+
+class FusedWeight(torch.Tensor):
+    """The rows of a module with a fused update. Freezing them freezes that."""
+
+    __torch_function__ = torch.nn.Parameter.__torch_function__
+    data = property(_DATA.__get__, _copy_in)
+    _anchor: Any
+
+    @staticmethod
+    def over(rows: Any, anchor: Any) -> Any:
+        if isinstance(rows, ReadOnlyTensor):
+            return rows
+        weight = rows.as_subclass(FusedWeight)
+        weight._anchor = anchor
+        return weight
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        self._anchor.requires_grad_(requires_grad)
+        return self
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "requires_grad":
+            self.requires_grad_(value)
         else:
-            del self._watched[key]
+            super().__setattr__(name, value)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.detach().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        return self.clone()

@@ -1,6 +1,8 @@
 /* bag.h. Threads take turns: by the cache's guard, or without a cache by the bag's mutex. */
+#include "train/bag.h"
 #include "cache.h"
 #include "dict.h"
+#include "dict/handle.h"
 
 #include <pthread.h>
 
@@ -20,6 +22,7 @@ typedef struct py_bag {
     py_lookup *pending;
     unsigned generation; /* when it was last used */
     PyObject *arguments; /* from which a forked child may have to open it again */
+    uint64_t followed;   /* see follow_dict() */
 } py_bag;
 
 static PyTypeObject *bag_type, *lookup_type;
@@ -132,18 +135,20 @@ static tdict_status finish(tdict_lookup *lookup, const tdict_array *gradient,
     return status;
 }
 
-/* backward(gradient, weights_gradient, rule, lr, eps): no update if `lr` is None. */
+/* backward(gradient, weights_gradient, rule, lr, eps, skip_overflow): no update if `lr` is None. */
 static PyObject *backward(PyObject *object, PyObject *args)
 {
     py_lookup *self = (py_lookup *)object;
     const tdict_array *gradient, *weights_gradient;
     tdict_backward_opts update = {.struct_size = sizeof update};
     PyObject *lr;
-    if (!PyArg_ParseTuple(args, "O&O&iOd", to_array, &gradient, to_array_or_null, &weights_gradient,
-                          &update.rule, &lr, &update.eps) ||
+    int skip_overflow;
+    if (!PyArg_ParseTuple(args, "O&O&iOdp", to_array, &gradient, to_array_or_null,
+                          &weights_gradient, &update.rule, &lr, &update.eps, &skip_overflow) ||
         (lr != Py_None && !PyArg_Parse(lr, "d", &update.lr)) ||
         !cache_enter_to_use(self->bag->cache))
         return NULL;
+    update.skip_overflow = skip_overflow;
     notice_fork(self->bag);
     tdict_lookup *lookup = end_lookup(self, APPLIED);
     tdict_status status = TDICT_OK;
@@ -168,9 +173,12 @@ static bool open_on(py_bag *self, PyObject *source, const tdict_bag_opts *opts)
     if (!cache_enter(self->cache))
         return false;
     tdict_cache *cache = table ? NULL : cache_of(source);
-    tdict_status status = table   ? tdict_bag_new(table, opts, &self->bag)
+    TDI_AUTO_DICT tdict *copy = NULL;
+    tdict_status status = table   ? follow_dict(table, true, &self->followed, &copy)
                           : cache ? tdict_bag_new_cached(cache, opts, &self->bag)
                                   : TDICT_E_STATE;
+    if (copy)
+        status = tdict_bag_new(copy, opts, &self->bag);
     cache_leave(self->cache);
     if (status)
         raise_status(status);
@@ -220,6 +228,22 @@ static PyObject *forward(PyObject *object, PyObject *args)
     return (PyObject *)made;
 }
 
+/* follow(table, is_new), for a bag with no cache. */
+static PyObject *follow(PyObject *object, PyObject *args)
+{
+    py_bag *self = (py_bag *)object;
+    tdict *table;
+    int is_new;
+    notice_fork(self);
+    if (!PyArg_ParseTuple(args, "O&p", to_dict, &table, &is_new) || (!self->bag && !open_bag(self)))
+        return NULL;
+    TDI_AUTO_DICT tdict *copy = NULL;
+    tdict_status status = follow_dict(table, is_new, &self->followed, &copy);
+    if (copy)
+        status = IN_TURN(self, (tdi_bag_set_table(self->bag, copy), TDICT_OK));
+    return none_unless(status);
+}
+
 /* End every lookup. An output that is merely still referred to must not stop a move or a load. */
 static PyObject *abandon(PyObject *object, PyObject *Py_UNUSED(args))
 {
@@ -264,8 +288,10 @@ static PyObject *new_bag(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED
 
 int add_bag(PyObject *module)
 {
-    static PyMethodDef bag_methods[] = {
-        {"forward", forward, METH_VARARGS, NULL}, {"abandon", abandon, METH_NOARGS, NULL}, {0}};
+    static PyMethodDef bag_methods[] = {{"forward", forward, METH_VARARGS, NULL},
+                                        {"follow", follow, METH_VARARGS, NULL},
+                                        {"abandon", abandon, METH_NOARGS, NULL},
+                                        {0}};
     static PyMethodDef lookup_methods[] = {
         {"backward", backward, METH_VARARGS, NULL}, {"release", release, METH_NOARGS, NULL}, {0}};
     static PyType_Slot bag_slots[] = {

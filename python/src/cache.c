@@ -2,6 +2,7 @@
 #include "cache.h"
 
 #include "dict.h"
+#include "dict/handle.h"
 #include "train/cache.h"
 
 #include <unistd.h>
@@ -28,53 +29,19 @@ static tdict_cache *enter_open(PyObject *self)
     return cache;
 }
 
-/* Copy every resident row from the table again. Counts and holds stay. */
-static tdict_status reload(tdict_cache *cache)
-{
-    enum { BATCH = 2048 };
-    int64_t slots[BATCH], ids[BATCH];
-    tdict_cache_info now = {.struct_size = sizeof now};
-    tdict_plan *plan = NULL;
-    tdict *into = tdict_cache_slots(cache);
-    tdict_status status = tdict_cache_info_of(cache, &now);
-    int64_t unseen = tdict_batch_size(into).dims[0] - now.free_slots;
-    if (!status && unseen)
-        status = tdict_plan_new(into, tdict_cache_table(cache), 0, &plan);
-    for (int64_t slot = 0; !status && unseen;) {
-        int64_t count = 0;
-        for (; count < unseen && count < BATCH; slot++)
-            if ((ids[count] = tdict_cache_id_in(cache, slot)) >= 0)
-                slots[count++] = slot;
-        status = tdict_plan_run(plan, slots, ids, count);
-        unseen -= count;
-    }
-    tdict_plan_release(plan);
-    return status;
-}
-
-/* A forked child leaves the slots alone; the library refuses whatever it does next. */
-static bool take_table_back(py_cache *self)
-{
-    if (!self->on_return || self->owner != getpid())
-        return true;
-    OWNED PyObject *reloaded = none_unless(WITHOUT_GIL(reload(self->cache)));
-    OWNED PyObject *told = reloaded ? PyObject_CallNoArgs(self->on_return) : NULL;
-    if (told)
-        Py_CLEAR(self->on_return);
-    return told;
-}
-
-static tdict_cache *enter_to_use(PyObject *self)
-{
-    tdict_cache *cache = enter_open(self);
-    if (cache && !take_table_back((py_cache *)self))
-        return cache_leave(self), NULL;
-    return cache;
-}
-
 bool cache_enter_to_use(PyObject *cache)
 {
-    return !cache || enter_to_use(cache);
+    return !cache || enter_open(cache);
+}
+
+tdict_status follow_dict(const tdict *table, bool is_new, uint64_t *followed, tdict **copy)
+{
+    uint64_t change = tdi_last_change(table);
+    *copy = NULL;
+    if (is_new || change != *followed)
+        TDI_TRY(tdict_shallow_copy(table, copy));
+    *followed = change;
+    return TDICT_OK;
 }
 
 /* The exception comes first, since a release that was put off may leave another message. */
@@ -109,27 +76,51 @@ static bool may_wait_for(const tdict *td)
            device.type == TDICT_CUDA;
 }
 
-/* Cache(table, slots, eviction, device) */
+/* Cache(table, slots, eviction, device, exclusive) */
 static PyObject *new_cache(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords))
 {
     tdict *table;
     tdict_cache_opts opts = {.struct_size = sizeof opts};
-    if (!PyArg_ParseTuple(args, "O&liO&", to_dict, &table, &opts.slots, &opts.eviction, to_device,
-                          &opts.device))
+    int exclusive;
+    if (!PyArg_ParseTuple(args, "O&liO&p", to_dict, &table, &opts.slots, &opts.eviction, to_device,
+                          &opts.device, &exclusive))
         return NULL;
+    opts.exclusive = exclusive;
     OWNED PyObject *object = PyType_GenericAlloc(type, 0);
     py_cache *self = (py_cache *)object;
     if (!self)
         return NULL;
-    tdict_status status =
-        WORK(ALWAYS_LARGE, &table, 1, tdict_cache_new(table, &opts, &self->cache));
-    if (status)
+    TDI_AUTO_DICT tdict *copy = NULL;
+    tdict_status status = follow_dict(table, true, &self->followed, &copy);
+    if (status || (status = WITHOUT_GIL(tdict_cache_new(copy, &opts, &self->cache))))
         return raise_status(status);
-    const tdict *slots = tdict_cache_slots(self->cache);
+    tdi_cache_forget(self->cache); /* RowCache writes back while the interpreter is still whole */
+    const tdict *slots = tdi_cache_slots(self->cache);
     self->owner = getpid();
-    self->may_wait = may_wait_for(slots) || may_wait_for(tdict_cache_table(self->cache));
+    self->may_wait = may_wait_for(slots) || may_wait_for(copy);
     self->row_bytes = tdict_bytes(slots) / tdict_batch_size(slots).dims[0];
     return Py_NewRef(object);
+}
+
+/* follow(table, is_new) */
+static PyObject *follow(PyObject *object, PyObject *args)
+{
+    py_cache *self = (py_cache *)object;
+    tdict *table;
+    int is_new;
+    if (!PyArg_ParseTuple(args, "O&p", to_dict, &table, &is_new))
+        return NULL;
+    if (!is_new && tdi_last_change(table) == self->followed)
+        Py_RETURN_NONE;
+    if (!enter_open(object))
+        return NULL;
+    TDI_AUTO_DICT tdict *copy = NULL;
+    tdict_status status = follow_dict(table, is_new, &self->followed, &copy);
+    if (copy) {
+        tdi_cache_set_table(self->cache, copy);
+        self->may_wait |= may_wait_for(copy);
+    }
+    return leave_with(object, status);
 }
 
 /* The last release writes back. */
@@ -147,12 +138,7 @@ static void drop_handle(py_cache *self)
 /* Bags keep this object, so nobody is inside. */
 static void dealloc(PyObject *object)
 {
-    py_cache *self = (py_cache *)object;
-    /* Releasing writes back, and must not undo what was written to a lent table. */
-    if (self->on_return && self->cache && self->owner == getpid())
-        (void)WITHOUT_GIL(reload(self->cache));
-    Py_XDECREF(self->on_return);
-    drop_handle(self);
+    drop_handle((py_cache *)object);
     free_object(object);
     return_loans();
 }
@@ -163,8 +149,6 @@ static PyObject *close_cache(PyObject *object, PyObject *Py_UNUSED(args))
     py_cache *self = (py_cache *)object;
     if (!cache_enter(object))
         return NULL;
-    if (self->cache && !take_table_back(self))
-        return cache_leave(object), NULL;
     tdict_status status = self->cache && self->owner == getpid()
                               ? WITHOUT_GIL(tdi_cache_retire(self->cache))
                               : TDICT_OK;
@@ -180,7 +164,7 @@ static PyObject *reorder(PyObject *self, PyObject *args)
     const tdict_array *frequencies = NULL;
     double warm_up;
     if (!PyArg_ParseTuple(args, "d|O&", &warm_up, to_array, &frequencies) ||
-        !(cache = enter_to_use(self)))
+        !(cache = enter_open(self)))
         return NULL;
     return leave_with(self, WITHOUT_GIL(tdict_cache_reorder(cache, frequencies, warm_up)));
 }
@@ -198,7 +182,7 @@ static PyObject *prepare(PyObject *self, PyObject *args)
         count *= ids->shape[d];
     if (slots.buf && slots.len / (Py_ssize_t)sizeof(int64_t) < count)
         return PyErr_Format(PyExc_ValueError, "an array is too short for %ld slots", count);
-    tdict_cache *cache = enter_to_use(self);
+    tdict_cache *cache = enter_open(self);
     if (!cache)
         return NULL;
     unsigned flags = read_only ? TDICT_NO_WRITE : 0;
@@ -211,7 +195,7 @@ static PyObject *admit(PyObject *self, PyObject *args)
     tdict_cache *cache;
     int64_t id, slot = -1;
     int read_only;
-    if (!PyArg_ParseTuple(args, "lp", &id, &read_only) || !(cache = enter_to_use(self)))
+    if (!PyArg_ParseTuple(args, "lp", &id, &read_only) || !(cache = enter_open(self)))
         return NULL;
     unsigned flags = read_only ? TDICT_NO_WRITE : 0;
     return leave_with_number(
@@ -222,7 +206,7 @@ static PyObject *admit(PyObject *self, PyObject *args)
 static PyObject *evict(PyObject *self, PyObject *Py_UNUSED(args))
 {
     int64_t id = -1;
-    tdict_cache *cache = enter_to_use(self);
+    tdict_cache *cache = enter_open(self);
     if (!cache)
         return NULL;
     return leave_with_number(
@@ -242,32 +226,15 @@ static PyObject *hold(PyObject *self, PyObject *args)
                       (whether ? tdict_cache_hold : tdict_cache_let_go)(cache, slots.buf, count));
 }
 
-static tdict_status update_table(const py_cache *self)
-{
-    return self->on_return ? TDICT_OK : WITHOUT_GIL(tdict_cache_write_back(self->cache));
-}
-
 static PyObject *write_back(PyObject *self, PyObject *Py_UNUSED(args))
 {
-    return enter_open(self) ? leave_with(self, update_table((py_cache *)self)) : NULL;
-}
-
-/* lend(on_return): write back, and let the table be written until rows are next used. The resident
- * ones are then read again, and `on_return`, which must not refer to the cache, is called. */
-static PyObject *lend(PyObject *object, PyObject *on_return)
-{
-    py_cache *self = (py_cache *)object;
-    if (!enter_open(object))
-        return NULL;
-    tdict_status status = update_table(self);
-    if (!status && !self->on_return)
-        self->on_return = Py_NewRef(on_return);
-    return leave_with(object, status);
+    tdict_cache *cache = enter_open(self);
+    return cache ? leave_with(self, WITHOUT_GIL(tdict_cache_write_back(cache))) : NULL;
 }
 
 static PyObject *flush(PyObject *self, PyObject *Py_UNUSED(args))
 {
-    tdict_cache *cache = enter_to_use(self);
+    tdict_cache *cache = enter_open(self);
     return cache ? leave_with(self, WITHOUT_GIL(tdict_cache_flush(cache))) : NULL;
 }
 
@@ -279,7 +246,7 @@ static PyObject *save(PyObject *self, PyObject *args)
     const char *path, *format;
     if (!PyArg_ParseTuple(args, "ysIzO", &path, &format, &opts.flags, &opts.metadata,
                           &opts.context) ||
-        !(cache = enter_to_use(self)))
+        !(cache = enter_open(self)))
         return NULL;
     opts.progress = opts.context == Py_None ? NULL : report_progress;
     tdict_status status = tdict_format_from_name(format, &opts.format);
@@ -290,7 +257,7 @@ static PyObject *load(PyObject *self, PyObject *args)
 {
     tdict_cache *cache;
     tdict *source;
-    if (!PyArg_ParseTuple(args, "O&", to_dict, &source) || !(cache = enter_to_use(self)))
+    if (!PyArg_ParseTuple(args, "O&", to_dict, &source) || !(cache = enter_open(self)))
         return NULL;
     return leave_with(self, WORK(ALWAYS_LARGE, &source, 1, tdict_cache_load_(cache, source)));
 }
@@ -363,7 +330,7 @@ int add_cache(PyObject *module)
                                     {"info", info, METH_NOARGS, NULL},
                                     {"view", view, METH_VARARGS, NULL},
                                     {"close", close_cache, METH_NOARGS, NULL},
-                                    {"lend", lend, METH_O, NULL},
+                                    {"follow", follow, METH_VARARGS, NULL},
                                     {0}};
     static PyType_Slot slots[] = {
         {Py_tp_new, new_cache}, {Py_tp_dealloc, dealloc}, {Py_tp_methods, methods}, {0}};

@@ -13,7 +13,7 @@ typedef struct py_cache {
     struct put_off *releases; /* for that one to do as it leaves */
     bool may_wait;            /* for a disk or a GPU, however few the rows */
     int64_t row_bytes;
-    PyObject *on_return; /* set while the table is lent, and so has the true rows: see lend() */
+    uint64_t followed; /* see follow_dict() */
 } py_cache;
 
 extern PyTypeObject *cache_type;
@@ -28,8 +28,12 @@ tdict_cache *cache_of(PyObject *object);
 bool cache_enter(PyObject *cache);
 void cache_leave(PyObject *cache);
 
-/* cache_enter() for a call that uses rows: the cache must be open, and takes back a lent table. */
+/* cache_enter() for a call that uses rows: the cache must be open. */
 bool cache_enter_to_use(PyObject *cache);
+
+/* The library has a shallow copy of a table, since its calls release the GIL. This gives a new one
+ * if `table` has changed since `*followed`, or is not the one from then; and otherwise NULL. */
+tdict_status follow_dict(const tdict *table, bool is_new, uint64_t *followed, tdict **copy);
 
 /* For a destructor, which can neither fail nor wait: call `release(handle)` now, or else as soon as
  * the thread that is inside leaves. It runs without the GIL if the cache may write back. */

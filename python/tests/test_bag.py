@@ -52,6 +52,15 @@ def test_training_matches_pytorch(case, cached):
     assert_close(table["weight"], wanted["weight"][-1])
 
 
+def test_a_gradient_that_is_not_finite_is_refused_or_skipped():
+    table = counting()
+    _, lookup = Bag(table).forward([[1]])
+    with pytest.raises(ValueError, match="not finite"):
+        lookup.backward(ones(1, 2) * np.nan, 1)
+    lookup.backward(ones(1, 2) * np.nan, 1, skip_overflow=True)
+    assert table.equals(counting())
+
+
 def test_ids_come_as_lists_or_matrices_and_results_go_where_asked():
     bag = Bag(counting(), "sum")
     assert bag([1, 2, 3], [0, 2, 3]).tolist() == [[3, 3], [3, 3], [0, 0]]

@@ -106,6 +106,83 @@ def test_a_closed_cache_writes_nothing_when_its_bag_goes():
     assert table["weight"][1].tolist() == [50, 50]
 
 
+def test_a_write_to_the_table_reaches_a_resident_row(module):
+    table = ramp(module=module)
+    cache = module.RowCache(table, 2)
+    cache.prepare([3, 4])
+    table["weight"][3:5] = -1
+    assert cache.slots["weight"][cache.prepare([3])].tolist() == [[-1, -1]]
+    cache.flush()
+    assert table["weight"][3:5].tolist() == [[-1, -1]] * 2
+
+
+def test_a_row_written_on_both_sides_is_refused_until_they_agree(module):
+    table = ramp(module=module)
+    cache = module.RowCache(table, 2)
+    cache.slots["weight"][cache.prepare([3, 4])] = -1
+    table["weight"][3] = -2
+    with pytest.raises(RuntimeError, match="row 3 was written both"):
+        cache.close()
+    assert table["weight"][3:5, 0].tolist() == [-2, -1]
+    cache.slots["weight"][cache.slot_of(3)] = -2
+    cache.close()
+
+
+MOVES = {
+    "share": lambda td, path: td.share_memory_(),
+    "map": lambda td, path: td.memmap_(path / "mapped"),
+    "rebind": lambda td, path: td.set("weight", td["weight"] + 0),
+}
+
+
+@pytest.mark.parametrize("move", MOVES)
+@pytest.mark.parametrize("end", [RowCache.flush, RowCache.close, id])
+def test_a_cache_follows_its_table(module, move, end, tmp_path):
+    table = ramp(module=module)
+    cache = module.RowCache(table, 2)
+    cache.slots["weight"][cache.admit(7)] = -1
+    if module is not pytdict and move == "share":
+        with pytest.raises(RuntimeError, match="cannot move to shared memory"):
+            table.share_memory_()
+    else:
+        MOVES[move](table, tmp_path)
+    end(cache)
+    del cache
+    assert table["weight"][7, 0] == -1
+
+
+@pytest.mark.parametrize("move", ["map", "rebind"])
+@pytest.mark.parametrize("cached", [False, True])
+def test_a_bag_follows_its_table_between_the_passes(module, move, cached, tmp_path):
+    table = ramp(module=module)
+    out, lookup = module.Bag(module.RowCache(table, 2) if cached else table, "sum").forward([[7]])
+    MOVES[move](table, tmp_path)
+    lookup.backward(out, lr=1)
+    assert table["weight"][7].tolist() == [0, 0]
+
+
+@pytest.mark.parametrize("method", [None, "fork", "forkserver", "spawn"])
+def test_slots_reach_the_file_when_a_process_ends(tmp_path, method):
+    ramp().save(tmp_path / "t.tdict")
+    (tmp_path / "main.py").write_text(f"""if True:
+    import multiprocessing, threading, time, pytdict
+    def open_cache():
+        return pytdict.RowCache(pytdict.TensorDict.open({str(tmp_path / "t.tdict")!r}, "r+"), 2)
+    imported = open_cache() if __name__ != "__main__" else None
+    def work():
+        cache = imported or open_cache()
+        cache.slots["weight"][cache.admit(7)] = -1
+        threading.Thread(target=lambda: (time.sleep(99), cache), daemon=True).start()
+    if __name__ == "__main__" and {method!r}:
+        multiprocessing.set_forkserver_preload([])
+        multiprocessing.get_context({method!r}).Process(target=work).start()
+    elif __name__ == "__main__":
+        work()
+    """)
+    run_script(f"import os, sys; os.execl(sys.executable, sys.executable, '{tmp_path}/main.py')")
+    assert TensorDict.open(tmp_path / "t.tdict")["weight"][7, 0] == -1
+
+
 def test_save_has_the_dirty_rows_and_load_drops_them(scratch):
     cache = RowCache(ramp(), 2)
     cache.slots["weight"][cache.admit(7)] = -1

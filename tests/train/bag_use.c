@@ -73,11 +73,68 @@ static void max_treats_nan_and_ties_by_order(site where)
                          &lookup));
     ck_assert(isnan(out[0][0]) && out[0][1] == 1 && out[0][2] == -5 && out[0][3] == -INFINITY);
     ck_assert(out[1][0] == 2 && isnan(out[1][1]));
-    OK(tdict_bag_backward(lookup, FLOATS(((float[]){INFINITY, 1, 1, 1, 2, 2, 2, 2}), 2, DIM),
-                          SGD(1), NULL));
+    OK(tdict_bag_backward(lookup, FLOATS(((float[]){9, 1, 1, 1, 2, 2, 2, 2}), 2, DIM), SGD(1),
+                          NULL));
     tdict_lookup_release(lookup);
     read_leaf(&it, "weight", *weight);
     ck_assert(weight[0][1] == 0 && weight[0][2] == -6 && weight[1][0] == 0 && weight[1][2] == -7);
+}
+
+static void no_overflow_reaches_a_row(site where)
+{
+    static const float cases[][2] = {{NAN, 1}, {-INFINITY, 1}, {1, INFINITY}, {1e15f, 1e15f}};
+    RIG it = summing(where);
+    float out[2][DIM], table[ROWS][DIM] = {{0}}, sums[ROWS] = {0};
+    for (size_t i = 0; i < 2 * COUNT(cases); i++) {
+        float gradient[2][DIM] = {{1, 1, 1, 1}, {1, 1, 1, cases[i / 2][0]}};
+        tdict_backward_opts update = {sizeof update, (tdict_row_rule)(i % 2), .lr = 1};
+        tdict_lookup *lookup;
+        OK(tdict_bag_forward(it.bag, LONGS(1, 2), LONGS(0, 1),
+                             FLOATS(((float[]){1, cases[i / 2][1]}), 2), FLOATS(out, 2, DIM),
+                             &lookup));
+        FAILS(tdict_bag_backward(lookup, FLOATS(gradient, 2, DIM), &update, NULL), TDICT_E_ARG,
+              "not finite");
+        update.skip_overflow = true;
+        OK(tdict_bag_backward(lookup, FLOATS(gradient, 2, DIM), &update, NULL));
+        tdict_lookup_release(lookup);
+    }
+    read_leaf(&it, "weight", *table);
+    read_leaf(&it, "sum", sums);
+    ck_assert_mem_eq(table, ramp, sizeof ramp);
+    ASSERT_FLOATS(sums, 0, 0, 0, 0, 0, 0);
+}
+
+static void the_table_is_current_and_may_be_written_between_the_passes(site where)
+{
+    RIG it = summing(where);
+    float out[DIM], table[ROWS][DIM] = {{0}};
+    tdict_lookup *lookup;
+    OK(tdict_bag_forward(it.bag, LONGS(1), LONGS(0), NULL, FLOATS(out, 1, DIM), &lookup));
+    OK(tdict_set_at_(it.table, TDICT_KEY("weight"), FLOATS(ramp[5], DIM), TDICT_AT(1)));
+    OK(tdict_bag_backward(lookup, FLOATS(ones, 1, DIM), SGD(1), NULL));
+    tdict_lookup_release(lookup);
+    OK(tdict_read(it.table, TDICT_KEY("weight"), FLOATS(table, ROWS, DIM)));
+    ASSERT_FLOATS(table[1], 49, 50, 51, 52);
+}
+
+static void a_table_that_grows_is_followed(site where)
+{
+    RIG it = summing(where);
+    RIG more = summing(where);
+    float out[DIM], table[2 * ROWS][DIM] = {{0}};
+    tdict_lookup *early, *late;
+    OK(tdict_bag_forward(it.bag, LONGS(1), LONGS(0), NULL, FLOATS(out, 1, DIM), &early));
+    OK(tdict_extend_(it.table, more.table));
+    OK(tdict_bag_backward(early, FLOATS(ones, 1, DIM), SGD(1), NULL));
+    OK(tdict_bag_forward(it.bag, LONGS(ROWS + 2), LONGS(0), NULL, FLOATS(out, 1, DIM), &late));
+    OK(tdict_bag_backward(late, FLOATS(ones, 1, DIM), SGD(1), NULL));
+    tdict_lookup_release(early);
+    tdict_lookup_release(late);
+    OK(tdict_read(it.table, TDICT_KEY("weight"), FLOATS(table, 2 * ROWS, DIM)));
+    ck_assert(table[1][0] == 9 && table[ROWS + 2][0] == 19);
+    OK(tdict_delete(it.table, TDICT_KEY("weight")));
+    FAILS(tdict_bag_forward(it.bag, LONGS(1), LONGS(0), NULL, FLOATS(out, 1, DIM), NULL),
+          TDICT_E_KEY, "cannot follow its table");
 }
 
 static void outputs_and_gradients_may_have_any_layout(site where)
@@ -165,11 +222,16 @@ static void only_updated_rows_are_written_back(site where)
     ck_assert_int_eq(cache_counts(&it).rows_out, 1);
 }
 
-static void (*const uses[])(site) = {
-    ids_of_two_dims_need_no_offsets,   batches_may_be_empty,
-    max_treats_nan_and_ties_by_order,  outputs_and_gradients_may_have_any_layout,
-    arrays_may_be_rows_of_the_table,   pending_lookups_keep_their_rows,
-    only_updated_rows_are_written_back};
+static void (*const uses[])(site) = {ids_of_two_dims_need_no_offsets,
+                                     batches_may_be_empty,
+                                     max_treats_nan_and_ties_by_order,
+                                     no_overflow_reaches_a_row,
+                                     the_table_is_current_and_may_be_written_between_the_passes,
+                                     a_table_that_grows_is_followed,
+                                     outputs_and_gradients_may_have_any_layout,
+                                     arrays_may_be_rows_of_the_table,
+                                     pending_lookups_keep_their_rows,
+                                     only_updated_rows_are_written_back};
 
 START_TEST(on_the_host)
 {
@@ -216,7 +278,7 @@ START_TEST(rows_need_not_be_aligned)
 }
 END_TEST
 
-static void a_step_is_two_copies_and_two_kernels(tdict_device gpu)
+static void a_step_is_four_copies_and_three_kernels(tdict_device gpu)
 {
     RIG it = summing((site){.device = gpu});
     TENSOR *out = copy_to(gpu, TDICT_FLOAT32, FLOATS(ones, 2, DIM));
@@ -230,8 +292,8 @@ static void a_step_is_two_copies_and_two_kernels(tdict_device gpu)
         tdict_lookup_release(lookup);
     }
     tdict_memory_info after = memory_of(gpu);
-    ck_assert_int_eq(after.copies - before.copies, 2);
-    ck_assert_int_eq(after.kernels - before.kernels, 2);
+    ck_assert_int_eq(after.copies - before.copies, 4);
+    ck_assert_int_eq(after.kernels - before.kernels, 3);
     ck_assert_int_eq(after.allocations, before.allocations);
 }
 
@@ -261,7 +323,7 @@ START_TEST(on_a_gpu)
         uses[i]((site){.device = gpu});
         uses[i]((site){.device = gpu, .slots = 3});
     }
-    a_step_is_two_copies_and_two_kernels(gpu);
+    a_step_is_four_copies_and_three_kernels(gpu);
     a_bag_on_the_host_takes_arrays_on_a_gpu(gpu);
 }
 END_TEST

@@ -27,7 +27,7 @@ START_TEST(a_table_is_used_where_it_is)
     OK(tdict_move_(table, places[_i / DEVICES]));
     tdict_cache *cache = cache_on(table, 1, TDICT_EVICT_LRU, device);
     ck_assert_ptr_eq(address_of_weight(tdict_cache_table(cache)), address_of_weight(table));
-    ck_assert(tdict_is_locked(tdict_cache_table(cache)) && !info_of(cache).rows_in);
+    ck_assert(!info_of(cache).rows_in);
     update(cache, 10, -1);
     update(cache, 49, -2);
     ck_assert(weight_at(table, 10) == -1 && weight_at(table, 49) == 98);
@@ -181,11 +181,11 @@ START_TEST(saving_over_the_tables_own_file_is_refused)
 }
 END_TEST
 
-START_TEST(a_caches_dicts_cannot_be_moved_from_under_it)
+START_TEST(a_caches_slots_cannot_be_moved_from_under_it)
 {
     AUTO tdict *table = ramp_table(10, 1);
     tdict_cache *cache = cache_on(table, 2, TDICT_EVICT_LFU, TDICT_CPU_DEVICE);
-    AUTO tdict *shown = tdict_retain(_i ? tdict_cache_slots(cache) : tdict_cache_table(cache));
+    AUTO tdict *shown = tdict_retain(tdict_cache_slots(cache));
     FAILS(tdict_share_memory_(shown, NULL), TDICT_E_LOCKED, "belongs to a cache");
     FAILS(tdict_pin_memory_(shown), TDICT_E_LOCKED, "belongs to a cache");
     FAILS(tdict_unlock(shown), TDICT_E_LOCKED, "belongs to a cache");
@@ -210,20 +210,114 @@ START_TEST(a_view_is_cached_in_its_own_coordinates)
 }
 END_TEST
 
-START_TEST(the_cache_keeps_the_leaves_that_it_was_given)
+START_TEST(the_cache_follows_its_table)
 {
-    tdict *table = ramp_table(4, 1);
-    AUTO tdict *more = ramp_table(100, 1);
-    AUTO_CACHE tdict_cache *cache = cache_on(table, 2, TDICT_EVICT_LFU, TDICT_CPU_DEVICE);
+    AUTO tdict *table = ramp_table(4, 1);
+    AUTO tdict *more = ramp_table(2, 1);
+    AUTO_CACHE tdict_cache *cache = cache_on(table, 2, TDICT_EVICT_LFU, cache_device(_i));
+    OK(tdict_cache_reorder(cache, IDS(1, 2, 3, 4), 0));
     update(cache, 3, -1);
     OK(tdict_extend_(table, more));
+    update(cache, 5, -2);
+    put_zeros(table, TDICT_KEY("later"), TDICT_INT8, TDICT_NO_DIMS);
     OK(tdict_share_memory_(table, NULL));
-    OK(tdict_unlock(table));
-    OK(tdict_delete(table, WEIGHT));
-    tdict_release(table);
-    FAILS(tdict_cache_admit(cache, 4, 0, NULL), TDICT_E_INDEX, "[0, 4)");
     OK(tdict_cache_flush(cache));
-    ASSERT_VALUES(tdict_cache_table(cache), WEIGHT, 0, 1, 2, -1);
+    ASSERT_VALUES(table, WEIGHT, 0, 1, 2, -1, 0, -2);
+    ck_assert_int_eq(tdict_cache_rank_of(cache, 5), 5);
+    OK(tdict_unlock(table));
+    put_zeros(table, WEIGHT, TDICT_FLOAT64, TDICT_SHAPE(1));
+    FAILS(tdict_cache_admit(cache, 0, 0, NULL), TDICT_E_SHAPE, "cannot follow its table");
+}
+END_TEST
+
+START_TEST(a_write_to_the_table_is_loaded_and_not_overwritten)
+{
+    AUTO tdict *table = ramp_table(6, 1);
+    AUTO_CACHE tdict_cache *cache = cache_on(table, 4, TDICT_EVICT_DATASET, cache_device(_i));
+    OK(tdict_cache_prepare(cache, IDS(0, 1, 2, 3), 0, NULL));
+    for (int64_t id = 0; id < 4; id++)
+        set_weight(table, id, -1);
+    OK(tdict_cache_prepare(cache, IDS(0), 0, NULL));
+    OK(tdict_cache_admit(cache, 1, 0, NULL));
+    ASSERT_VALUES(tdict_cache_slots(cache), WEIGHT, -1, -1, 2, 3);
+    OK(tdict_cache_evict(cache, NULL));
+    OK(tdict_cache_flush(cache));
+    ASSERT_VALUES(table, WEIGHT, -1, -1, -1, -1, 4, 5);
+}
+END_TEST
+
+START_TEST(a_write_to_any_slot_reaches_the_table)
+{
+    AUTO tdict *table = ramp_table(6, 1);
+    AUTO_CACHE tdict_cache *cache = cache_on(table, 4, TDICT_EVICT_DATASET, cache_device(_i));
+    OK(tdict_cache_reorder(cache, NULL, 0.5));
+    OK(tdict_cache_prepare(cache, IDS(2, 3), TDICT_NO_WRITE, NULL));
+    set_weight(tdict_cache_slots(cache), 0, -1);
+    set_weight(tdict_cache_slots(cache), 3, -2);
+    OK(tdict_cache_prepare(cache, IDS(4), TDICT_NO_WRITE, NULL));
+    OK(tdict_cache_flush(cache));
+    ASSERT_VALUES(table, WEIGHT, -1, 1, 2, -2, 4, 5);
+    ck_assert_int_eq(info_of(cache).rows_out, 2);
+}
+END_TEST
+
+/* Each byte of rows of every length, whether they are read in place or copied first. */
+START_TEST(no_changed_byte_is_missed)
+{
+    static uint8_t bytes[2][2 * 70];
+    for (int64_t width = 1; width <= 70; width += 3) {
+        tdict_array leaf = tdict_array_of(bytes, TDICT_UINT8, TDICT_SHAPE(2, width));
+        leaf.strides[0] = sizeof *bytes, leaf.strides[1] = 1 + _i;
+        tdict_tensor *tensor;
+        AUTO tdict *table = NULL;
+        OK(tdict_tensor_wrap(&leaf, NULL, NULL, &tensor));
+        OK(tdict_new(TDICT_SHAPE(2), &table));
+        OK(tdict_set(table, WEIGHT, tensor));
+        tdict_tensor_release(tensor);
+        AUTO_CACHE tdict_cache *cache = cache_on(table, 1, TDICT_EVICT_LFU, TDICT_CPU_DEVICE);
+        for (int64_t at = 0; at < width; at++) {
+            bytes[1][at * (1 + _i)] ^= 0x80;
+            OK(tdict_cache_admit(cache, 1, 0, NULL));
+            OK(tdict_cache_admit(cache, 1, 0, NULL));
+        }
+        ck_assert_int_eq(info_of(cache).rows_in, width);
+    }
+}
+END_TEST
+
+START_TEST(a_row_written_on_both_sides_is_refused)
+{
+    AUTO tdict *table = ramp_table(4, 1);
+    AUTO_CACHE tdict_cache *cache = NULL;
+    OK(tdict_cache_new(table,
+                       TDICT_OPTS(tdict_cache_opts, .slots = 2, .eviction = TDICT_EVICT_DATASET,
+                                  .device = cache_device(_i / 2), .exclusive = _i % 2),
+                       &cache));
+    update(cache, 0, -1);
+    update(cache, 1, -2);
+    set_weight(table, 1, -3);
+    FAILS(tdict_cache_prepare(cache, IDS(2), 0, NULL), TDICT_E_STATE, "row 1 was written both");
+    FAILS(tdict_cache_flush(cache), TDICT_E_STATE, "row 1 was written both");
+    ASSERT_RESIDENTS(cache, 0, 1);
+    ASSERT_VALUES(table, WEIGHT, -1, -3, 2, 3);
+    set_weight(table, 1, -2);
+    OK(tdict_cache_flush(cache));
+}
+END_TEST
+
+START_TEST(exit_writes_back)
+{
+    AUTO tdict *table = ramp_table(4, 1);
+    OK(tdict_share_memory_(table, NULL));
+    AUTO_CACHE tdict_cache *parents = cache_on(table, 1, TDICT_EVICT_LFU, TDICT_CPU_DEVICE);
+    update(parents, 2, -2);
+    pid_t child = fork();
+    if (!child) {
+        update(cache_on(table, 1, TDICT_EVICT_LFU, TDICT_CPU_DEVICE), 3, -1);
+        exit(0);
+    }
+    assert_child_succeeds(child);
+    ASSERT_VALUES(table, WEIGHT, 0, 1, 2, -1);
 }
 END_TEST
 
@@ -270,9 +364,14 @@ void add_cache_table_cases(Suite *suite)
     tcase_add_loop_test(tests, a_sparse_table_may_be_far_larger_than_ram, 0, DEVICES);
     tcase_add_loop_test(tests, a_save_has_the_dirty_rows_and_a_load_drops_them, 0, DEVICES);
     tcase_add_loop_test(tests, saving_over_the_tables_own_file_is_refused, 0, 2);
-    tcase_add_loop_test(tests, a_caches_dicts_cannot_be_moved_from_under_it, 0, 2);
+    tcase_add_test(tests, a_caches_slots_cannot_be_moved_from_under_it);
     tcase_add_loop_test(tests, a_view_is_cached_in_its_own_coordinates, 0, DEVICES);
-    tcase_add_test(tests, the_cache_keeps_the_leaves_that_it_was_given);
+    tcase_add_loop_test(tests, the_cache_follows_its_table, 0, DEVICES);
+    tcase_add_loop_test(tests, a_write_to_the_table_is_loaded_and_not_overwritten, 0, DEVICES);
+    tcase_add_loop_test(tests, a_write_to_any_slot_reaches_the_table, 0, DEVICES);
+    tcase_add_loop_test(tests, no_changed_byte_is_missed, 0, 2);
+    tcase_add_loop_test(tests, a_row_written_on_both_sides_is_refused, 0, 2 * DEVICES);
+    tcase_add_test(tests, exit_writes_back);
     tcase_add_test(tests, a_forked_child_cannot_write_its_stale_rows_back);
     tcase_add_test(tests, a_table_may_have_no_rows);
 }

@@ -1,4 +1,4 @@
-"""pytdict.torch.EmbeddingBag beside nn.EmbeddingBag."""
+"""pytdict.torch.EmbeddingBag with a fused update, beside nn.EmbeddingBag."""
 
 import copy
 import io
@@ -261,6 +261,7 @@ def test_share_memory_shares_a_bare_table():
         ({"mode": "median"}, ValueError, "median"),
         ({"rule": "adam"}, ValueError, "adam"),
         ({"lr": -1}, ValueError, "lr"),
+        ({"lr": None, "grad_scale": 2}, ValueError, "give lr or rule"),
         ({"padding_idx": ROWS}, ValueError, "padding_idx"),
         ({"_weight": torch.zeros(2, 2)}, ValueError, "shape"),
         ({"table": torch.zeros(ROWS, DIM).double()}, TypeError, "float64"),
@@ -273,7 +274,7 @@ def test_share_memory_shares_a_bare_table():
 )
 def test_what_cannot_be_honoured_is_refused(options, error, cause):
     with pytest.raises(error, match=cause):
-        EmbeddingBag(ROWS, DIM, **options)
+        EmbeddingBag(ROWS, DIM, **{"lr": LR, **options})
 
 
 def test_bad_calls_leave_the_module_usable():

@@ -2,6 +2,7 @@
 
 import copy
 
+import pytdict
 import pytest
 import torch
 from pytdict.torch import EmbeddingBag, ModuleOptimizer, RowCache, TensorDict, memory
@@ -98,16 +99,111 @@ def test_writes_that_cannot_count_are_errors():
         bag.table["weight"] = sevens(bag)
     with pytest.raises(RuntimeError, match="lock"):
         bag.table.update({"weight": sevens(bag)})
-    bag.weight.data = torch.ones(3)
     with pytest.raises(RuntimeError, match=r"shape \[3\]"):
+        bag.weight.data = torch.ones(3)
+    with pytest.raises(AttributeError, match="weight.data"):
+        bag.weight = nn.Parameter(sevens(bag))
+    bag = zeros(table=None)
+    with pytest.raises(RuntimeError, match="cannot move to shared memory"):
+        bag.weight.share_memory_()
+
+
+@CACHES
+@DEVICES
+@pytest.mark.parametrize(
+    "take",
+    [
+        lambda bag: bag.weight,
+        lambda bag: bag.weight.data,
+        lambda bag: bag.state_dict()["weight"],
+        lambda bag: bag.table["weight"],
+    ],
+)
+def test_a_tensor_taken_earlier_stays_the_table(cache_rows, device, take):
+    bag = zeros(cache_rows, device=device)
+    early = take(bag)
+    step(bag)
+    assert column(early) == [0, -1, -1, 0]
+    early[1] = 7
+    step(bag)
+    assert column(early) == [0, 6, -2, 0] and bag(IDS).tolist() == [[4, 4]]
+
+
+@DEVICES
+def test_two_caches_over_one_table_add_their_updates_up(device):
+    table = torch.zeros(10, 2)
+    for bag in [zeros(table=table, device=device), zeros(table=table, device=device)] * 2:
         step(bag)
-    for take in (lambda: bag.weight, lambda: bag.state_dict()["weight"], lambda: bag.weight[:]):
-        early = take()
-        step(bag)
-        early[9] = 7
-        with pytest.raises(RuntimeError, match="before the last lookup"):
-            step(bag)
-    assert column(bag.weight) == [0, -3, -3, 0]
+    assert column(table) == [0, -4, -4, 0]
+
+
+@DEVICES
+def test_an_exclusive_cache_is_written_back_and_read_again_around_the_weight(device):
+    table = TensorDict({"weight": torch.zeros(10, 2)}, [10])
+    bag = zeros(None, table=RowCache(table, 4, device=device, exclusive=True))
+    step(bag)
+    assert column(table["weight"]) == [0] * 4
+    bag.weight.mul_(2)
+    step(bag)
+    assert column(bag.state_dict()["weight"]) == [0, -3, -3, 0]
+
+
+@CACHES
+@DEVICES
+@pytest.mark.parametrize("rule", ["sgd", "adagrad"])
+def test_a_gradient_that_is_not_finite_leaves_the_rows(cache_rows, device, rule):
+    bag = zeros(cache_rows, device=device, rule=rule)
+    for factor in torch.nan, torch.inf:
+        (bag(IDS).sum() * factor).backward()
+        bag(IDS, None, torch.tensor([[1, factor]])).sum().backward()
+    assert not any(leaf.any() for leaf in bag.state_dict().values())
+
+
+def test_freezing_the_weight_freezes_the_update():
+    bag = zeros()
+    bag.weight.requires_grad = False
+    assert not bag(IDS).requires_grad
+    bag.weight.requires_grad_()
+    step(bag)
+    assert column(bag.weight) == [0, -1, -1, 0]
+
+
+@pytest.mark.parametrize("options", [{"lr": 1}, {}])
+def test_assigned_data_is_in_the_file_at_once(tmp_path, options):
+    bag = EmbeddingBag(10, 2, table=tmp_path / "t.tdict", **options)
+    bag.weight.data = sevens(bag)
+    assert column(TensorDict.open(tmp_path / "t.tdict")["weight"]) == [7] * 4
+
+
+@CACHES
+@pytest.mark.parametrize("name", ["glove.safetensors", "glove.tdict", "glove"])
+@pytest.mark.parametrize("options", [{"rule": "adagrad", "lr": 1}, {}])
+def test_from_pretrained_leaves_its_file_alone(tmp_path, cache_rows, name, options):
+    TensorDict({"weight": torch.zeros(10, 2)}, [10]).save(tmp_path / name)
+    bag = EmbeddingBag.from_pretrained(
+        tmp_path / name, mode="sum", cache_rows=cache_rows, **options
+    )
+    step(bag.requires_grad_())
+    torch.optim.SGD(bag.parameters(), 1).step()
+    with pytest.raises(RuntimeError, match="no file to flush to"):
+        bag.flush()
+    assert column(bag.weight) == [0, -1, -1, 0]
+    assert not TensorDict.open(tmp_path / name)["weight"].any()
+
+
+@CACHES
+@pytest.mark.parametrize("options", [{"lr": 1}, {}])
+@pytest.mark.parametrize("is_torch", [False, True])
+def test_a_module_refuses_a_dict_that_has_moved(cache_rows, options, is_torch):
+    table = (TensorDict if is_torch else pytdict.TensorDict)({"weight": torch.zeros(10, 2)}, [10])
+    bag = EmbeddingBag(10, 2, table=table, cache_rows=cache_rows, **options)
+    if is_torch:
+        table["weight"] = torch.ones(10, 2)
+    else:
+        table.share_memory_()
+    for use in step, EmbeddingBag.state_dict, EmbeddingBag.flush:
+        with pytest.raises(RuntimeError, match="other memory"):
+            use(bag)
 
 
 @CACHES
@@ -144,8 +240,10 @@ def test_saving_to_its_own_file_keeps_the_table_there(tmp_path, cache_rows, rule
 @pytest.mark.parametrize("name", ["items.tdict", "items", "items.safetensors"])
 def test_other_keys_are_not_saved_over_its_own_file(tmp_path, name):
     path = tmp_path / name
-    TensorDict({"weight": torch.zeros(10, 2)}, [10]).save(path)
-    bag = zeros(table=path, rule="adagrad")
+    TensorDict({"weight": torch.zeros(10, 2), "more": torch.zeros(10)}, [10]).save(path)
+    with pytest.raises(KeyError, match="needs a leaf 'sum'"):
+        zeros(table=path, rule="adagrad")
+    bag = zeros(table=pytdict.TensorDict.open(path, "r+").select("weight"))
     for owner in (bag.table, bag.cache):
         with pytest.raises(RuntimeError, match="mapped from"):
             owner.save(path)

@@ -157,7 +157,7 @@ def map_into(td):
 
 
 def train_table(td):
-    bag = EmbeddingBag(2, 1, table=TensorDict(weight=td["x"], batch_size=[2]), cache_rows=2)
+    bag = EmbeddingBag(2, 1, lr=1, table=TensorDict(weight=td["x"], batch_size=[2]), cache_rows=2)
     bag(torch.tensor([[0]])).sum().backward()
     bag.flush()
 

@@ -1,0 +1,187 @@
+/* Keeping resident rows and the table in step. Plain stores may change either side unannounced, so
+ * each slot has the checksum from when the two last agreed: the side that no longer matches it has
+ * been written. */
+#include "dict/extents.h"
+#include "dict/plan.h"
+#include "dict/write.h"
+#include "train/cache_state.h"
+#include "train/checksum.h"
+
+#include <inttypes.h>
+
+/* Start reading these rows from the disk, if the table is too large to stay in RAM. */
+static tdict_status fetch(const tdict_cache *cache, const int64_t *ids, int64_t count)
+{
+    if (!cache->exceeds_memory || !count)
+        return TDICT_OK;
+    TDI_AUTO_PICKS tdi_picks *picks = NULL;
+    TDI_TRY(tdi_picks_new(count, 1, &picks));
+    memcpy(picks->coords, ids, (size_t)count * sizeof *ids);
+    tdi_picks_survey(picks);
+    TDI_MAP(rows);
+    tdi_map_through_picks(&rows, tdi_shape(1, &count), picks);
+    return tdi_each_extent(cache->table, &rows, tdi_fetch_range);
+}
+
+tdict_status tdi_cache_read_table(const tdict_cache *cache, const int64_t *ids, int64_t count,
+                                  uint64_t *sums)
+{
+    TDI_TRY(fetch(cache, ids, count));
+    return tdi_checksum_rows(cache->table, cache->keys, ids, count, sums);
+}
+
+static bool may_be_written(const tdict_cache *cache, int64_t slot)
+{
+    return cache->slots_shown || cache->slot[slot].dirty;
+}
+
+static tdict_status written_twice(int64_t id)
+{
+    return tdi_fail(TDICT_E_STATE,
+                    "row %" PRId64 " was written both in the table and in its slot; copy one over "
+                    "the other, and write back before writing to the table",
+                    id);
+}
+
+/* A row that has changed in the table is in conflict if its slot has a third value. */
+static tdict_status find_conflicts(tdict_cache *cache, const int64_t *slots, int64_t count,
+                                   int64_t *conflict)
+{
+    const tdi_cache_lists *lists = &cache->lists;
+    bool any = false;
+    for (int64_t i = 0; i < count; i++)
+        any |= may_be_written(cache, slots[i]);
+    if (!any)
+        return TDICT_OK;
+    TDI_TRY(tdi_checksum_rows(cache->slots, cache->keys, slots, count, lists->spare));
+    for (int64_t i = 0; i < count; i++)
+        if (lists->spare[i] != cache->agreed[slots[i]] && lists->spare[i] != lists->sums[i])
+            *conflict = cache->slot[slots[i]].id;
+    return TDICT_OK;
+}
+
+/* Put the rows that have changed in the table first in lists.slots, lists.ids and lists.sums, and
+ * the rest after them. */
+static tdict_status find_changed(tdict_cache *cache, int64_t count, int64_t *changed,
+                                 int64_t *conflict)
+{
+    const tdi_cache_lists *lists = &cache->lists;
+    for (int64_t i = 0; i < count; i++)
+        lists->ids[i] = cache->slot[lists->slots[i]].id;
+    TDI_TRY(tdi_cache_read_table(cache, lists->ids, count, lists->sums));
+    int64_t found = 0;
+    for (int64_t i = 0; i < count; i++) {
+        if (TDI_LIKELY(lists->sums[i] == cache->agreed[lists->slots[i]]))
+            continue;
+        TDI_SWAP(lists->slots[i], lists->slots[found]);
+        TDI_SWAP(lists->ids[i], lists->ids[found]);
+        lists->sums[found++] = lists->sums[i];
+    }
+    *changed = found;
+    return find_conflicts(cache, lists->slots, found, conflict);
+}
+
+tdict_status tdi_cache_refresh(tdict_cache *cache, int64_t count)
+{
+    const tdi_cache_lists *lists = &cache->lists;
+    int64_t changed, conflict = -1;
+    TDI_TRY(find_changed(cache, count, &changed, &conflict));
+    if (conflict >= 0)
+        return written_twice(conflict);
+    TDI_TRY(tdict_plan_run(cache->load, lists->slots, lists->ids, changed));
+    for (int64_t i = 0; i < changed; i++)
+        cache->agreed[lists->slots[i]] = lists->sums[i];
+    cache->info.rows_in += changed;
+    return TDICT_OK;
+}
+
+/* From rising ids the plan sees that none repeats, and so may write them in parallel. */
+static tdict_status copy_to_table(tdict_cache *cache, const int64_t *slots, int64_t count,
+                                  bool they_stay)
+{
+    const tdi_cache_lists *lists = &cache->lists;
+    if (!count)
+        return TDICT_OK;
+    for (int64_t i = 0; i < count; i++)
+        lists->sums[i] = tdi_pair(cache, cache->slot[slots[i]].id, slots[i]);
+    const uint64_t *sorted =
+        tdi_radix_sort(lists->sums, lists->spare, (uint32_t)count, cache->map.slot_bits);
+    for (int64_t i = 0; i < count; i++) {
+        lists->ids[i] = tdi_pair_key(cache, sorted[i]);
+        lists->slots[i] = tdi_pair_item(cache, sorted[i]);
+    }
+    TDI_TRY(tdi_kept_plan_run(cache->store, lists->ids, lists->slots, count, cache->lane));
+    if (!they_stay)
+        return TDICT_OK;
+    TDI_TRY(tdi_checksum_rows(cache->table, cache->keys, lists->ids, count, lists->sums));
+    for (int64_t i = 0; i < count; i++)
+        cache->agreed[lists->slots[i]] = lists->sums[i];
+    return TDICT_OK;
+}
+
+/* Keep in lists.slots those that are dirty, or that were written all the same. */
+static tdict_status keep_written(tdict_cache *cache, int64_t *count)
+{
+    const tdi_cache_lists *lists = &cache->lists;
+    int64_t kept = 0;
+    for (int64_t i = 0; i < *count; i++)
+        if (cache->slot[lists->slots[i]].dirty) {
+            TDI_SWAP(lists->slots[i], lists->slots[kept]);
+            kept++;
+        }
+    const int64_t *clean = lists->slots + kept;
+    int64_t doubtful = cache->slots_shown ? *count - kept : 0;
+    TDI_TRY(tdi_checksum_rows(cache->slots, cache->keys, clean, doubtful, lists->sums));
+    for (int64_t i = 0; i < doubtful; i++)
+        if (lists->sums[i] != cache->agreed[clean[i]])
+            lists->slots[kept++] = clean[i];
+    *count = kept;
+    return TDICT_OK;
+}
+
+tdict_status tdi_cache_store(tdict_cache *cache, int64_t count, bool they_stay, int64_t *stored)
+{
+    const tdi_cache_lists *lists = &cache->lists;
+    int64_t changed, conflict = -1;
+    TDI_TRY(keep_written(cache, &count));
+    if (count && !cache->store)
+        return tdi_fail(TDICT_E_READ_ONLY,
+                        "slot %" PRId64 " was written, but the cache's table is read-only",
+                        *lists->slots);
+    TDI_TRY(find_changed(cache, count, &changed, &conflict));
+    if (conflict < 0 || they_stay)
+        TDI_TRY(copy_to_table(cache, lists->slots + changed, count - changed, they_stay));
+    *stored += count - changed;
+    return conflict < 0 ? TDICT_OK : written_twice(conflict);
+}
+
+static tdict_status list_slots(tdict_cache *cache, const int64_t *slots, int64_t count)
+{
+    TDI_TRY(tdi_cache_reserve(cache, count));
+    for (int64_t i = 0; i < count; i++)
+        cache->lists.slots[i] = slots[i];
+    return TDICT_OK;
+}
+
+tdict_status tdi_cache_before_update(tdict_cache *cache, const int64_t *slots, int64_t count)
+{
+    TDI_CACHE_ENTER(cache, true);
+    if (cache->exclusive)
+        return TDICT_OK;
+    TDI_TRY(list_slots(cache, slots, count));
+    return tdi_cache_refresh(cache, count);
+}
+
+tdict_status tdi_cache_after_update(tdict_cache *cache, const int64_t *slots, int64_t count)
+{
+    TDI_CACHE_ENTER(cache, true);
+    tdict_status status = cache->exclusive ? TDICT_OK : copy_to_table(cache, slots, count, true);
+    if (!cache->exclusive && !status) {
+        cache->info.rows_out += count;
+        return TDICT_OK;
+    }
+    for (int64_t i = 0; i < count; i++)
+        cache->slot[slots[i]].dirty = true;
+    /* The update cannot be undone, so for want of memory it waits to be written back. */
+    return status == TDICT_E_NO_MEMORY ? TDICT_OK : status;
+}
