@@ -116,6 +116,7 @@ tdict_status tdi_text_reserve(tdi_text *text)
 static tdi_string *exchange(tdi_text *text, int64_t element, tdi_string *value)
 {
     LOCKED(self, text);
+    self->version = 0;
     if (value)
         self->cells.longest = TDI_MAX(self->cells.longest, tdi_width_for(value->length));
     TDI_SWAP(value, *(element == TDI_EVERY_ELEMENT ? &self->common : &self->own[element]));
@@ -149,6 +150,15 @@ tdi_cells tdi_text_room_of(const tdi_text *text)
     /* The cell of a single value is as wide as that value was, which says nothing of others. */
     return (tdi_cells){.width = self->per_element ? self->cells.width : 0,
                        .longest = self->cells.longest};
+}
+
+uint64_t tdi_text_version(const tdi_text *text)
+{
+    static _Atomic uint64_t latest;
+    LOCKED(self, text);
+    if (!self->version)
+        self->version = ++latest;
+    return self->version;
 }
 
 int64_t tdi_text_bytes(const tdi_text *text)

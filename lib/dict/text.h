@@ -33,7 +33,8 @@ typedef struct tdi_text {
     int64_t surveyed;   /* the elements that `cells.overflow` accounts for */
     int64_t offset;     /* of the cells in the arena's data */
     tdi_storage *arena; /* NULL on the heap, where the rest applies */
-    atomic_uint lock;   /* over the pointers below and `cells.longest` */
+    atomic_uint lock;   /* over what follows, and `cells.longest` */
+    uint64_t version;   /* 0 if it has been written to since tdi_text_version() */
     tdi_string *common; /* the value of the elements that have none of their own; NULL is null */
     tdi_string **own;   /* NULL until an element needs it */
 } tdi_text;
@@ -87,6 +88,9 @@ tdict_status tdi_text_put(tdi_text *text, int64_t element, tdi_name json);
 /* The room for any value that `text` has had: the width that was fixed or asked for, which copies
  * keep, and the longest. */
 tdi_cells tdi_text_room_of(const tdi_text *text);
+
+/* For a text on the heap: a number that no other has, nor this one after a write. */
+uint64_t tdi_text_version(const tdi_text *text);
 
 /* A per-element entry that is yet to get its first value, as after tdict_empty_like(). */
 bool tdi_text_is_blank(const tdi_text *text);

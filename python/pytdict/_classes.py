@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import operator
 from collections.abc import Callable, Iterable, Mapping
 from multiprocessing import reduction
@@ -14,6 +13,8 @@ from pytdict import _core, _pickling, _repr
 from pytdict._devices import Device, device_name
 from pytdict._entries import Entries, Key, Names, Size, is_foreign, shape_of
 from pytdict._errors import retyped
+from pytdict._members import Members
+from pytdict._non_tensors import from_json
 from pytdict._storage import Storage
 
 _SOURCES = (dict, Entries, Mapping)
@@ -145,9 +146,9 @@ class LazyStackedTensorDict(TensorDictBase):
         return self._stack_dim
 
     @property
-    def tensordicts(self) -> list[Any]:
-        """The members, in a new list."""
-        return self._members()
+    def tensordicts(self) -> Members:
+        """The members, as a live sequence."""
+        return Members(self)
 
     def get(self, key: Key, default: Any = None, *, as_list: bool = False) -> Any:
         """A stacked copy; or with `as_list` each member's own entry, whatever its shape."""
@@ -156,11 +157,11 @@ class LazyStackedTensorDict(TensorDictBase):
         return self._get(key, default)
 
     def append(self, tensordict: Any) -> None:
-        self._append(self._as_dict(tensordict))
+        self.extend([tensordict])
 
     def extend(self, tensordict: Iterable[Any]) -> None:
         added = [self._as_dict(member) for member in tensordict]
-        self._restacked([self._member(0), *added])  # refuses them before any has gone in
+        self._check_can_join(added)
         for member in added:
             self._append(member)
 
@@ -172,5 +173,5 @@ _core.set_package(
     LazyStackedTensorDict,
     Entries._leaves.to_leaf,
     Entries._leaves.to_index,
-    json.loads,
+    from_json,
 )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import math
 import operator
 import sys
@@ -13,6 +12,7 @@ import numpy as np
 
 from pytdict import _core
 from pytdict._leaves import Leaves
+from pytdict._non_tensors import to_json, writable
 
 Key: TypeAlias = "str | tuple[Key, ...]"
 Size: TypeAlias = int | Sequence[int]
@@ -41,19 +41,6 @@ def is_foreign(value: object) -> bool:
     """Whether it is a dict of the tensordict package, as those of pytdict.torch are."""
     package = sys.modules.get("tensordict")
     return package is not None and bool(package.is_tensor_collection(type(value)))
-
-
-def _check_json(value: Any) -> None:
-    if isinstance(value, list):
-        for item in value:
-            _check_json(item)
-    elif isinstance(value, dict) and all(isinstance(key, str) for key in value):
-        _check_json(list(value.values()))
-    elif value is not None and not isinstance(value, str | int | float):
-        raise TypeError(
-            "an entry is an array, a tensordict, or a value that JSON keeps as it is, "
-            f"not {type(value).__name__}"
-        )
 
 
 def _has_shape(items: Any, shape: tuple[int, ...]) -> bool:
@@ -169,12 +156,17 @@ class Entries(_core.Dict):
         shape = self._shape_at(key)
         if isinstance(items, list) and items and all(isinstance(i, Entries) for i in items):
             self._bind(key, self._new_stack(items, 0))
+        elif _has_shape(items, shape):
+            self._put_json(key, items, bool(shape))
         else:
-            self._put_json(key, items, bool(shape) and _has_shape(items, shape))
+            to_json(items)  # for its own errors first
+            raise RuntimeError(
+                f"key {key!r}: a list has a value for each element, nested as batch size "
+                f"{list(shape)}; for one list that serves them all, use set_non_tensor()"
+            )
 
     def _put_json(self, key: Key, value: Any, per_element: bool) -> None:
-        _check_json(value)
-        self._bind_json(key, json.dumps(value, ensure_ascii=False), per_element)
+        self._bind_json(key, to_json(value), per_element)
 
     def _shape_at(self, key: Key) -> tuple[int, ...]:
         """The batch size of the dict that holds `key`, or would."""
@@ -407,6 +399,8 @@ class Entries(_core.Dict):
                 value = value._to_dict(convert, retain_none)
             elif self._kind_at(key) == _core.LEAF:
                 value = convert(value)
+            else:
+                value = writable(value)
             if retain_none or value is not None:
                 plain[str(key)] = value
         return plain

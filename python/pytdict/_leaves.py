@@ -13,6 +13,7 @@ from pytdict._from_torch import from_torch, is_torch_tensor, refuse_grad
 
 _NUMBERS = (bool, int, float, complex)
 _DLPACK_CUDA = 2
+_DEEPEST_LIST = 1000
 
 
 def is_array(value: object) -> bool:
@@ -53,9 +54,18 @@ def on_host(tensor: _core.Tensor) -> _core.Tensor:
 
 
 def _first_item(items: Any) -> Any:
-    while isinstance(items, list | tuple) and items:
+    for _ in range(_DEEPEST_LIST):
+        if not isinstance(items, list | tuple) or not items:
+            return items
         items = items[0]
-    return items
+    raise ValueError(f"the list contains itself, or is nested over {_DEEPEST_LIST} deep")
+
+
+def _has_strings(items: Any) -> bool:
+    """np.array() would give every item the room of the longest of them."""
+    while items and isinstance(items[0], list | tuple):
+        items = [item for inner in items if isinstance(inner, list | tuple) for item in inner]
+    return any(issubclass(kind, str | bytes) for kind in set(map(type, items)))
 
 
 class Leaves:
@@ -107,6 +117,8 @@ class Leaves:
         if is_array(first):
             items = [self.as_leaf(item) for item in value]
             return self.to_tensor(self.xp.stack(items))
+        if isinstance(value, list | tuple) and _has_strings(value):
+            return None
         try:
             array = np.array(value)
         except ValueError:  # lists of unequal lengths

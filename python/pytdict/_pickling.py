@@ -14,6 +14,7 @@ import numpy as np
 from pytdict import _core
 from pytdict._devices import place_on
 from pytdict._leaves import on_host
+from pytdict._non_tensors import writable
 
 Reduced = tuple[Any, tuple[Any, ...]]
 
@@ -46,7 +47,11 @@ def _pack_entry(td: Any, key: str, protocol: int) -> tuple[str, int, Any]:
     kind, _, _, per_element = td._describe(key)
     if kind == _core.LEAF:
         return key, kind, pack_leaf(td._get_tensor(key), protocol)
-    return key, kind, td._get(key) if kind == _core.NESTED else (td._get(key), per_element)
+    return (
+        key,
+        kind,
+        td._get(key) if kind == _core.NESTED else (writable(td._get(key)), per_element),
+    )
 
 
 def reduce_to_data(td: Any, protocol: int) -> Reduced:

@@ -6,6 +6,7 @@ import re
 from typing import Any, NamedTuple
 
 from pytdict import _core
+from pytdict._non_tensors import writable
 
 _WIDTH = 80
 _INDENT = "    "
@@ -59,7 +60,8 @@ def _field(td: Any, key: str) -> _Field:
         return _Field(f"{key}: ?")
     if kind == _core.LEAF:
         return _Field(f"{key}: {_short(dtype)}{_lengths(shape[td.dim() :])}")
-    return _Field(f"{key}: {'NonTensorStack' if per_element else type(td._get(key)).__name__}")
+    name = "NonTensorStack" if per_element else type(writable(td._get(key))).__name__
+    return _Field(f"{key}: {name}")
 
 
 def _fields(td: Any, keys: list[str]) -> list[_Field]:

@@ -9,6 +9,7 @@ from typing import Any, Self
 from pytdict import _core
 from pytdict._entries import NOT_GIVEN, Entries, Key, parts_of
 from pytdict._errors import retyped
+from pytdict._non_tensors import writable
 
 
 class Structure(Entries):
@@ -66,7 +67,7 @@ class Structure(Entries):
             return default
         value = self._get(key)
         self._delete(key)
-        return value
+        return writable(value)
 
     def popitem(self) -> tuple[Key, Any]:
         if (key := self._last_key()) is None:

@@ -1,5 +1,7 @@
 #include "dict.h"
 
+#include "dict/handle.h"
+
 PyTypeObject *dict_type;
 py_package package;
 
@@ -111,20 +113,39 @@ static void dealloc(PyObject *object)
             PyDict_DelItem(known, self->known_as);
         Py_DECREF(self->known_as);
     }
+    Py_XDECREF(self->lists);
     tdict_release(self->td);
     free_object(object);
 }
 
-/* A handle stays for good, since calls without the GIL count on it. */
-static PyObject *begin_with(PyObject *self, tdict_status status, tdict **made)
+/* Like a dict, a tensordict is empty until __init__, which a subclass may never call. */
+static PyObject *new_dict(PyTypeObject *type, PyObject *Py_UNUSED(args),
+                          PyObject *Py_UNUSED(keywords))
 {
-    if (!status && ((py_dict *)self)->td) {
-        tdict_release(*made);
-        return PyErr_Format(PyExc_RuntimeError, "a tensordict cannot be initialised twice");
-    }
-    if (!status)
-        ((py_dict *)self)->td = *made;
-    return none_unless(status);
+    OWNED PyObject *object = PyType_GenericAlloc(type, 0);
+    py_dict *self = (py_dict *)object;
+    if (!self)
+        return NULL;
+    self->is_blank = true;
+    tdict_status status = tdict_new(TDICT_NO_DIMS, &self->td);
+    return status ? raise_status(status) : Py_NewRef(object);
+}
+
+/* A handle that is in use stays for good, since calls without the GIL count on it. */
+static PyObject *begin_with(PyObject *object, tdict_status status, tdict **made)
+{
+    py_dict *self = (py_dict *)object;
+    if (status)
+        return raise_status(status);
+    bool may_begin = self->is_blank && !self->known_as && !self->td->table->live;
+    if (may_begin)
+        TDI_SWAP(self->td, *made);
+    self->is_blank = false;
+    tdict_release(*made);
+    return may_begin
+               ? Py_NewRef(Py_None)
+               : PyErr_Format(PyExc_RuntimeError,
+                              "a tensordict cannot be initialised twice, or once it is in use");
 }
 
 static PyObject *begin_dense(PyObject *self, PyObject *batch_size)
@@ -232,7 +253,7 @@ int add_dict(PyObject *module)
     static PyMethodDef methods[] = {{"_begin_dense", begin_dense, METH_O, NULL},
                                     {"_begin_stack", begin_stack, METH_VARARGS, NULL},
                                     {0}};
-    static PyType_Slot slots[] = {{Py_tp_new, PyType_GenericNew},
+    static PyType_Slot slots[] = {{Py_tp_new, new_dict},
                                   {Py_tp_dealloc, dealloc},
                                   {Py_tp_getset, properties},
                                   {Py_tp_methods, methods},

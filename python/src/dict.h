@@ -14,8 +14,10 @@ typedef struct py_package {
 
 typedef struct py_dict {
     PyObject_HEAD
-    tdict *td;          /* NULL until __init__ */
+    tdict *td;
+    bool is_blank;      /* `td` is the empty dict that it has until __init__ */
     PyObject *known_as; /* its key among the known objects, if it is there */
+    PyObject *lists; /* NULL, or by key the last that get_non_tensor() gave, with their versions */
 } py_dict;
 
 extern py_package package;
@@ -60,6 +62,7 @@ static inline void free_dicts(dicts_argument *dicts)
 
 /* `fallback` may be NULL, and then a missing key raises. */
 PyObject *get_entry(PyObject *self, PyObject *key, PyObject *fallback);
+PyObject *get_non_tensor(PyObject *self, PyObject *name, tdict_key key, bool per_element);
 PyObject *get_rows(PyObject *self, PyObject *index);
 
 /* Each from the file of its name. */

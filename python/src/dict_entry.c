@@ -15,13 +15,6 @@ static PyObject *tensor_at(tdict *td, tdict_key key)
     return status ? raise_status(status) : wrap_tensor(tensor);
 }
 
-static PyObject *json_at(const tdict *td, tdict_key key)
-{
-    char *json;
-    tdict_status status = tdict_get_json(td, key, &json);
-    return status ? raise_status(status) : take_string(json);
-}
-
 static bool passes_through_leaf(const tdict *td, tdict_key key)
 {
     for (tdict_entry_info info; --key.count;)
@@ -55,11 +48,10 @@ PyObject *get_entry(PyObject *self, PyObject *key, PyObject *fallback)
         status = tdict_get_dict(td, at.key, &nested);
         return status ? raise_status(status) : wrap_known_dict(nested);
     }
-    bool is_leaf = info.kind == TDICT_LEAF;
-    OWNED PyObject *raw = is_leaf ? tensor_at(td, at.key) : json_at(td, at.key);
-    return raw ? PyObject_CallFunctionObjArgs(is_leaf ? package.to_leaf : package.from_json, raw,
-                                              NULL)
-               : NULL;
+    if (info.kind == TDICT_NON_TENSOR)
+        return get_non_tensor(self, key, at.key, info.per_element);
+    OWNED PyObject *tensor = tensor_at(td, at.key);
+    return tensor ? PyObject_CallFunctionObjArgs(package.to_leaf, tensor, NULL) : NULL;
 }
 
 static PyObject *get(PyObject *self, PyObject *args)
@@ -268,6 +260,7 @@ static PyObject *bind_all(PyObject *self, PyObject *source)
 static PyObject *delete_entry(PyObject *self, PyObject *key)
 {
     key_argument at;
+    Py_CLEAR(((py_dict *)self)->lists);
     return to_key(key, &at) ? none_unless(tdict_delete(handle_of(self), at.key)) : NULL;
 }
 

@@ -1,5 +1,7 @@
 #include "gil.h"
 
+#include "base/compiler.h"
+
 #include <errno.h>
 #include <time.h>
 #include <unistd.h>
@@ -10,18 +12,6 @@ enum { LARGE_BYTES = 1 << 20, NAP_MICROSECONDS = 200 };
 bool is_large(int64_t bytes)
 {
     return bytes >= LARGE_BYTES;
-}
-
-int64_t leaf_bytes(const tdict *td, tdict_key key)
-{
-    tdict_entry_info leaf;
-    int64_t whole = tdict_bytes(td);
-    if (!is_large(whole) || !key.count || tdict_describe(td, key, &leaf) || leaf.kind != TDICT_LEAF)
-        return whole;
-    double bytes = (double)tdict_dtype_size(leaf.dtype);
-    for (int d = 0; d < leaf.rank; d++)
-        bytes *= (double)leaf.shape[d];
-    return bytes >= 0 && bytes < (double)whole ? (int64_t)bytes : whole;
 }
 
 int64_t indexed_bytes(const tdict *td, int64_t bytes, tdict_idx index)
@@ -111,7 +101,7 @@ bool take_turn(turn *self, const void *handle)
     return true;
 }
 
-static _Thread_local interruption *innermost;
+static TDI_THREAD_LOCAL interruption *innermost;
 
 static bool is_time_to_look(interruption *self)
 {

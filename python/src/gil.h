@@ -18,8 +18,7 @@ typedef struct work {
 
 bool is_large(int64_t bytes);
 
-/* Rough sizes: of one entry, and of the part of `bytes` that the first term of `index` takes. */
-int64_t leaf_bytes(const tdict *td, tdict_key key);
+/* The rough size of the part of `bytes` that the first term of `index` takes. */
 int64_t indexed_bytes(const tdict *td, int64_t bytes, tdict_idx index);
 
 /* `bytes`, unless copying them to that place or from that array is slow however few they are. */

@@ -21,7 +21,7 @@ void end_loan(void *ended)
 void return_loans(void)
 {
     /* Returning one may end another; a loop keeps a long chain of them off the stack. */
-    static _Thread_local bool returning;
+    static TDI_THREAD_LOCAL bool returning;
     if (!ended_loans || returning)
         return;
     returning = true;

@@ -175,6 +175,8 @@ def test_expand_as_stretches_each_leaf_to_the_others(stacked):
 
 def test_a_stack_refuses_a_member_of_another_batch_size():
     stack = lazy_stack([of([1, 2], "int8")])
-    with pytest.raises((RuntimeError, ValueError), match=r"batch size \[3\]"):
+    with pytest.raises(ValueError, match=r"batch size \[3\]"):
         stack.append(of([1, 2, 3], "int8"))
+    with pytest.raises(ValueError, match=r"batch size \[3\]"):
+        stack.extend([of([1, 2], "int8"), of([1, 2, 3], "int8")])
     assert stack.shape == (1, 2)

@@ -120,3 +120,14 @@ def test_later_leaves_go_to_the_device():
     td = pair().to("ram").create_nested("m")
     td["m"]["a"] = np.ones(2)
     assert td.device == "ram"
+
+
+@pytest.mark.parametrize("base", [TensorDict, type(lazy_stack([TensorDict()]))])
+def test_a_subclass_that_is_never_initialised_is_empty(base):
+    blank = type("Batch", (base,), {"__init__": lambda self: None})()
+    assert blank.flatten_keys().is_empty()
+    assert TensorDict().update(blank).is_empty()
+    blank["a"] = np.zeros(2)
+    with pytest.raises(RuntimeError, match="once it is in use"):
+        TensorDict.__init__(blank)
+    assert list(blank.keys()) == ["a"]

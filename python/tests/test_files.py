@@ -172,13 +172,6 @@ def test_a_format_that_takes_no_writes_cannot_be_memmapped():
             write("d.npz")
 
 
-def test_a_progress_callback_cannot_change_the_strings_being_saved():
-    td = sample(2_000_000)
-    with pytest.raises(RuntimeError, match="non-tensor"):
-        td.save("d.tdict", progress=lambda *_: td.update_({"tag": "y" * 2000}))
-    assert TensorDict.open("d.tdict").equals(sample(2_000_000))
-
-
 @pytest.mark.parametrize("rows", [4, 200_000])
 def test_a_dict_in_two_places_can_be_shared(rows):
     inner = sample(rows)

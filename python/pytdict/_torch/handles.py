@@ -15,6 +15,7 @@ from pytdict._classes import TensorDict as Handle
 from pytdict._devices import place_on
 from pytdict._from_torch import from_torch
 from pytdict._leaves import Leaves
+from pytdict._non_tensors import writable
 from pytdict._torch import internals, storage
 from pytdict._torch.internals import TheirDict, TheirStack, TheirSubDict
 from pytdict._torch.leaves import LEAVES, ReadOnlyTensor, TorchLeaves
@@ -87,8 +88,8 @@ def _stacked(values: Any, dims: int) -> Any:
 def _non_tensor(handle: Any, key: str) -> Any:
     _, _, shape, per_element = handle._describe(key)
     if per_element and 0 not in shape:
-        return _stacked(handle._get(key), len(shape))
-    return NonTensorData(None if per_element else handle._get(key), batch_size=shape)
+        return _stacked(writable(handle._get(key)), len(shape))
+    return NonTensorData(None if per_element else writable(handle._get(key)), batch_size=shape)
 
 
 def _levels_from(handle: Any, is_marked: bool) -> Any:

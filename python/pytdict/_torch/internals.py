@@ -29,7 +29,7 @@ from pytdict import _core
 from pytdict._leaves import owner_of
 from pytdict._torch import modes
 from pytdict._torch.leaves import LEAVES, ReadOnlyTensor
-from pytdict._torch.storage import set_path
+from pytdict._torch.storage import in_storage_of, set_path
 
 __all__ = ["TheirDict", "TheirStack", "TheirSubDict"]
 
@@ -639,6 +639,8 @@ class DenseHooks(Hooks):
             is_ours = is_numpy and (array.dtype.isbuiltin == 2 or _is_in_shared_leaf(array))
             if is_ours or not is_numpy and hasattr(array, "__dlpack__"):
                 return LEAVES.to_leaf(LEAVES.to_keep(array))
+            if is_numpy and isinstance(owner := owner_of(array), torch.Tensor):
+                return in_storage_of(owner, TheirDict._convert_to_tensor(self, array))
         return TheirDict._convert_to_tensor(self, array)
 
     def __getitem__(self, index: Any) -> Any:

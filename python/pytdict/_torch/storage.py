@@ -98,6 +98,17 @@ def hold(tensor: torch.Tensor) -> Hold:
     return held
 
 
+def in_storage_of(owner: torch.Tensor, value: Any) -> Any:
+    """A tensor over the array of `owner` keeps both alive. Over its storage, it starts no chain."""
+    storage = owner.untyped_storage()
+    if not isinstance(value, torch.Tensor) or not value.is_cpu:
+        return value
+    offset = value.data_ptr() - storage.data_ptr()
+    if not 0 <= offset < storage.nbytes() or offset % value.itemsize:
+        return value
+    return value.new_empty(0).set_(storage, offset // value.itemsize, value.shape, value.stride())
+
+
 def _reduce(storage: Storage) -> Any:
     from pytdict._classes import TensorDict
 

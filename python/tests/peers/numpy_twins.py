@@ -20,7 +20,7 @@ def observe(value):
         seen = {"class": type(value).__name__, "batch_size": list(value.batch_size)}
         seen |= {"names": list(value.names), "locked": value.is_locked}
         if hasattr(value, "tensordicts"):
-            return seen | {"stack_dim": value.stack_dim, "members": observe(value.tensordicts)}
+            return seen | {"stack_dim": value.stack_dim, "members": observe([*value.tensordicts])}
         if "Sub" in seen["class"]:  # whose nested dicts are made anew, and of various classes
             return seen | contents(value)
         entries = {key: observe(value.get(key)) for key in value.keys()}  # noqa: SIM118

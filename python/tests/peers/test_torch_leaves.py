@@ -160,3 +160,26 @@ def test_a_read_only_leaf_is_no_copy(tmp_path):
     leaf = TensorDict.open(tmp_path / "d")["a"]
     writer.fill_("a", 7)
     assert leaf.tolist() == [7, 7, 7]
+
+
+@pytest.mark.parametrize(
+    ("kind", "convert"),
+    [
+        (pytdict.TensorDict, torch.as_tensor),
+        (pytdict.TensorDict, torch.from_dlpack),
+        (pytdict.TensorDict, lambda leaf: torch.as_tensor(leaf).numpy()),
+        (pytdict.TensorDict, np.from_dlpack),
+        (TensorDict, lambda leaf: leaf.numpy()),
+    ],
+)
+def test_rebinding_through_the_other_library_keeps_no_earlier_array(kind, convert):
+    given = np.arange(5.0)
+    td, earlier = kind({"a": given[1:]}, [4]), []
+    for _ in range(20):
+        leaf = td["a"]
+        td["a"] = value = convert(leaf)
+        earlier += [weakref.ref(leaf), weakref.ref(value)]
+    gc.collect()
+    assert sum(ref() is not None for ref in earlier) <= 4
+    td["a"] += 1
+    assert given.tolist() == [0, 2, 3, 4, 5]
