@@ -8,6 +8,7 @@ import pytdict
 import tensordict
 import torch
 from known_differences import known_difference, later_difference
+from pytdict._members import Members
 from random_steps import Steps
 from twin_run import DICTS, Side, TwinRun, differences
 
@@ -20,7 +21,7 @@ def observe(value):
         seen = {"class": type(value).__name__, "batch_size": list(value.batch_size)}
         seen |= {"names": list(value.names), "locked": value.is_locked}
         if hasattr(value, "tensordicts"):
-            return seen | {"stack_dim": value.stack_dim, "members": observe([*value.tensordicts])}
+            return seen | {"stack_dim": value.stack_dim, "members": observe(value.tensordicts)}
         if "Sub" in seen["class"]:  # whose nested dicts are made anew, and of various classes
             return seen | contents(value)
         entries = {key: observe(value.get(key)) for key in value.keys()}  # noqa: SIM118
@@ -30,10 +31,9 @@ def observe(value):
         return {"shape": list(value.shape), "dtype": dtype, "values": _text(value)}
     if isinstance(value, dict):
         return {key: observe(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return {"type": type(value).__name__, "length": len(value)} | observe(
-            dict(enumerate(value))
-        )
+    if isinstance(value, list | tuple | Members):
+        kind = "tuple" if isinstance(value, tuple) else "list"
+        return {"type": kind, "length": len(value)} | observe(dict(enumerate(value)))
     return str(value).removeprefix("torch.") if isinstance(value, torch.dtype | np.dtype) else value
 
 
