@@ -52,6 +52,9 @@ lib_libtdict_core_la_SOURCES = \
 	lib/base/error.h \
 	lib/base/generation.c \
 	lib/base/generation.h \
+	lib/base/literal.c \
+	lib/base/noexcept.c \
+	lib/base/noexcept.h \
 	lib/base/opts.c \
 	lib/base/opts.h \
 	lib/base/quota.c \
@@ -106,6 +109,8 @@ lib_libtdict_core_la_SOURCES = \
 	lib/dict/lock.h \
 	lib/dict/lookup.c \
 	lib/dict/lookup.h \
+	lib/dict/lossless.c \
+	lib/dict/lossless.h \
 	lib/dict/map.c \
 	lib/dict/map.h \
 	lib/dict/measure.c \
@@ -199,6 +204,7 @@ lib_libtdict_core_la_SOURCES = \
 	lib/ipc/pool.c \
 	lib/ipc/pool.h \
 	lib/ipc/pool_attach.c \
+	lib/ipc/pool_dicts.c \
 	lib/ipc/pool_map.c \
 	lib/ipc/pool_tasks.c \
 	lib/ipc/pool_watch.c \
@@ -309,9 +315,13 @@ lib_libtdict_core_la_SOURCES = \
 	lib/train/bag_forward.c \
 	lib/train/cache.c \
 	lib/train/cache.h \
+	lib/train/cache_exit.c \
 	lib/train/cache_reorder.c \
 	lib/train/cache_rows.c \
 	lib/train/cache_state.h \
+	lib/train/cache_sync.c \
+	lib/train/checksum.c \
+	lib/train/checksum.h \
 	lib/train/ids.c \
 	lib/train/ids.h \
 	lib/train/ledger.c \
@@ -332,6 +342,7 @@ lib_libtdict_core_la_SOURCES = \
 	lib/train/slot_set.h \
 	lib/train/stateful.c \
 	lib/train/team.h \
+	lib/train/ties.c \
 	lib/train/victims.c \
 	lib/train/victims.h
 

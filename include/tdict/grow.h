@@ -21,8 +21,7 @@ TDICT_BEGIN_DECLS
 TDICT_API tdict_status tdict_extend_leaf_(tdict *td, tdict_key key, const tdict_array *rows);
 
 /** Append @p rows, which has the same keys, along batch dim 0. @p td and the dicts in it are dense,
- *  and no other dict depends on their batch size. Non-tensor entries with a value for each element
- *  are copied whole each time. */
+ *  and no other dict depends on their batch size. Non-tensor entries become per element. */
 TDICT_API tdict_status tdict_extend_(tdict *td, const tdict *rows);
 
 TDICT_END_DECLS

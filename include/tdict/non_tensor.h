@@ -1,18 +1,20 @@
 /** @file
  * Entries that hold a JSON value, such as a string: one for the whole batch, or one per element.
  *
- * They are indexed, copied, stacked and saved with the leaves. Writing a different value to part of
- * the batch turns the first kind into the second. When a dict gets another batch size, a private
- * entry of the first kind is made anew to fit, and earlier views keep the old one.
+ * They are indexed, copied, stacked and saved with the leaves. Which kind an entry is never depends
+ * on its values. It is per element in a stack, after tdict_cat() or tdict_where(), and once part of
+ * the batch or an entry of that kind has been written to it.
  *
- * On the heap they grow as needed, and growing moves the values: a write that could make one grow
- * must not run while another thread uses that entry, through any view. A dict made with
- * tdict_place.non_tensor_bytes does not grow for values that fit.
+ * On the heap a value may have any length, and threads may read and write even the same one at
+ * once. When a dict gets another batch size, a private entry of the first kind is bound anew to
+ * fit.
  *
- * In shm or a native file all processes see the writes, and the room is fixed when the arena is
- * made: each value gets the length of the longest, and at least 63 bytes, unless
- * tdict_place.non_tensor_bytes asks for more. A write that does not fit is TDICT_E_NO_SPACE. Those
- * of a memmap directory opened to write are read-only, since they are not in a mapped file.
+ * In shm or a native file all processes see the writes, and both the kind and the room are fixed
+ * when the arena is made. Each value has room for 63 bytes of JSON, or for
+ * tdict_place.non_tensor_bytes if that is set, and for the longest of the entry's values. Where the
+ * last would take over 64 KiB and twice the room that they need, each has its own length instead.
+ * A write that does not fit is TDICT_E_NO_SPACE. Those of a memmap directory opened to write are
+ * read-only, since they are not in a mapped file.
  */
 #ifndef TDICT_NON_TENSOR_H
 #define TDICT_NON_TENSOR_H

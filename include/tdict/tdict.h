@@ -23,7 +23,6 @@
  * - **Threads.** Any number of threads may read a dict, take views of it and write different
  *   elements of it at once. A change of structure (keys, batch size, names, lock, backing) needs
  *   that dict, and those that contain it, to itself. Earlier views of a dense dict do not see it.
- *   Writes to non-tensor entries on the heap have a rule of their own, in non_tensor.h.
  * - **Fork.** Handles work in a forked child, unless their header says otherwise. Data in shm or in
  *   a read-write file is common to both processes; heap data and the structure are each one's own.
  *
