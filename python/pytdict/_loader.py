@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, Self
 
 from pytdict import _core, _handles
 from pytdict._closing import Closing
+from pytdict._devices import place
 from pytdict._errors import WorkerError
 from pytdict._from_torch import note_write
 from pytdict._leaves import Leaves
 from pytdict._mailbox import load_failure, pickle_failure
 from pytdict._returns import Returns, as_rows, write_if_alike
 from pytdict._task import Task, flush_output, seed_for
+
+# Up to here, copying private data for each loop costs less than forking does.
+_MAX_COPIED_BYTES = 64 << 20
 
 
 class _Transform(Task):
@@ -57,11 +62,15 @@ def _shared_version(data: Any) -> Any:
     return list(data.keys(True)), handles.places_of(data)
 
 
+def _is_quick_to_copy(rows: Any) -> bool:
+    return bool(rows._kind == _core.DENSE and rows.bytes() <= _MAX_COPIED_BYTES)
+
+
 class Loader(Closing):
     """Each loop is a new epoch, in an order that follows from `seed` and the epoch's number.
 
     `transform(batch)` runs in a worker. What it returns takes the batch's place, unless it is None.
-    A loop sees `data` as it is at its start, for which it forks anew unless `data` is shared.
+    A loop sees `data` as it is at its start, for which it may fork unless `data` is shared.
     Without `copy` a batch is a view whose values last only until the next one is asked for.
     """
 
@@ -94,25 +103,33 @@ class Loader(Closing):
         self._placed: tuple[int, int] | None = None  # by seek(), for whichever loop comes next
         self._unused_epoch = 0
         self._is_closed = False
-        self._core, self._transform, self._version = self._fork()
+        self._fork()
 
-    def _fork(self) -> tuple[_core.Loader, _Transform | None, Any]:
+    def _fork(self) -> None:
         function, leaves, version = self._function, self._gives, _shared_version(self._data)
         transform = None if function is None else _Transform(function, leaves, self._slots)
         task = transform or Task(None, None, None, leaves)
         # Only the workers read it, and they are forked before this returns.
-        rows = _handles.source(self._data, leaves)
+        rows, copy = _handles.source(self._data, leaves), None
+        if version is None and transform is None and _is_quick_to_copy(rows):
+            with contextlib.suppress(OSError):  # /dev/shm is full
+                rows = copy = rows._clone(place(_core.SHM, None))
         flush_output()
-        return _core.Loader(task, transform is not None, rows, *self._options), transform, version
+        core = _core.Loader(task, transform is not None, rows, *self._options)
+        self._core, self._transform = core, transform
+        self._version, self._shared_copy = version, copy
 
     def _follow_data(self) -> None:
-        old = self._core
+        old, copy = self._core, self._shared_copy
         old.tell()  # which raises if it is closed, or in use
-        if self._version is None or self._version != _shared_version(self._data):
-            self._core, self._transform, self._version = self._fork()
-            old.close()
-            if self._is_closed:  # by another thread, or a signal handler
-                self._core.close()
+        if self._version is not None and self._version == _shared_version(self._data):
+            return
+        if copy is not None and write_if_alike(copy, self._data, self._gives):
+            return
+        self._fork()
+        old.close()
+        if self._is_closed:  # by another thread, or a signal handler
+            self._core.close()
 
     def __iter__(self) -> Iterator[Any]:
         return _Loop(self)
@@ -165,7 +182,7 @@ class Loader(Closing):
         self._placed = epoch, batch
 
     def close(self) -> None:
-        self._is_closed = True
+        self._is_closed, self._shared_copy = True, None
         self._core.close()
 
 

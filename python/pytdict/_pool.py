@@ -11,7 +11,6 @@ from typing import Any, ClassVar, TypeVar
 from pytdict import _core, _handles
 from pytdict._closing import Closing
 from pytdict._errors import WorkerError
-from pytdict._from_torch import note_write
 from pytdict._leaves import Leaves
 from pytdict._mailbox import FOR_ALL, Mailbox
 from pytdict._returns import Returns, joined
@@ -24,6 +23,30 @@ _Result = TypeVar("_Result")
 def _fault_of(error: WorkerError) -> tuple[Any, ...]:
     """The type of the worker's exception, and the lines of code in its traceback."""
     return type(error.__cause__), re.findall(r'(?m)^ +File ".*", line \d+', str(error))
+
+
+class _Watch:
+    """The library cannot see a torch dict change, nor autograd a worker's writes to it."""
+
+    def __init__(self, td: Any) -> None:
+        from torch.autograd.graph import increment_version
+
+        from pytdict._torch.internals import tensors_in
+
+        self._td, self._tensors_in, self._note_write = td, tensors_in, increment_version
+        self._writable = _handles.writable_tensors(td)
+        self._addresses = [leaf.data_ptr() for leaf in tensors_in(td)]
+
+    def begin_write(self) -> None:
+        addresses = [leaf.data_ptr() for leaf in self._tensors_in(self._td)]
+        if addresses != self._addresses:
+            now, then = set(addresses), set(self._addresses)
+            if then - now and now - then:  # more than keys that came, or that went
+                raise RuntimeError(
+                    "a leaf was moved or replaced after the pool started, so the workers' writes "
+                    "would be lost; make a new pool"
+                )
+        self._note_write(self._writable)
 
 
 class Pool(Closing):
@@ -66,9 +89,7 @@ class Pool(Closing):
         task = Task(run, init, exit, leaves, self._mailbox, given, self._returns)
         self.seed = seed_for(seed, leaves)
         handles = tuple(_handles.for_workers(td, attached) for td in given)
-        self._given = given
-        self._versioned = self._writable_tensors()
-        self._addresses = [leaf.data_ptr() for leaf in self._versioned]
+        self._watches = [_Watch(td) for td in given if not isinstance(td, _core.Dict)]
         pinned = None if cpus is None else array.array("i", cpus)
         flush_output()
         try:
@@ -128,29 +149,13 @@ class Pool(Closing):
             error.rows = range(first_row, first_row + rows)
             self._add_traceback(error, worker)
 
-    def _writable_tensors(self) -> list[Any]:
-        return [leaf for td in self._given for leaf in _handles.writable_tensors(td)]
-
-    def _begin_writes(self) -> None:
-        """The library cannot see torch dicts change, nor autograd a worker's writes."""
-        if not self._versioned:
-            return
-        addresses = [leaf.data_ptr() for leaf in self._writable_tensors()]
-        if addresses != self._addresses:
-            now, then = set(addresses), set(self._addresses)
-            if then - now and now - then:  # more than keys that came, or that went
-                raise RuntimeError(
-                    "a leaf was moved or replaced after the pool started, so the workers' writes "
-                    "would be lost; make a new pool"
-                )
-        note_write(*self._versioned)
-
     def run(self, command: Any = 0, *, timeout: float | None = None) -> list[Any]:
         """One task on every worker. Returns what each returned."""
         if self._fault or self._core.busy():
             timeout = self._settle(timeout)
         number = self._number_for(command, None)
-        self._begin_writes()
+        for watch in self._watches:
+            watch.begin_write()
         try:
             self._core.run(number, timeout)
         except WorkerError as error:
@@ -169,7 +174,8 @@ class Pool(Closing):
             if worker in (None, busy):
                 raise RuntimeError(f"worker {busy} has a task that has not been received")
         number = self._number_for(command, worker)
-        self._begin_writes()
+        for watch in self._watches:
+            watch.begin_write()
         self._call(self._core.send, _core.ALL_WORKERS if worker is None else worker, number)
 
     def receive(self, count: int = 1, *, timeout: float | None = None) -> dict[int, Any]:

@@ -40,9 +40,9 @@ def write_if_alike(batch: Any, result: Any, leaves: Leaves) -> bool:
     """Write `result` into the handle `batch`, if it can be read from there exactly as it is."""
     try:
         handle = _handles.source(result, leaves)
+        layout = _layout(handle)
     except (TypeError, ValueError, RuntimeError):  # an entry that the library has no place for
         return False
-    layout = _layout(handle)
     if layout != _layout(batch) or any(it[0] == _core.NON_TENSOR for _, it in layout[-1]):
         return False
     batch.update_at_(handle, ())

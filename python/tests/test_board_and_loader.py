@@ -130,6 +130,19 @@ def test_a_loop_sees_the_data_as_it_is_then(shared):
         assert epoch(loader, "y") == [[4, 4]]
 
 
+def test_a_loop_sees_new_values_dtypes_and_keys_of_private_data():
+    data = numbered(2)
+    with Loader(data, 2, shuffle=False) as loader:
+        data["y"][:] = 1
+        assert epoch(loader, "y") == [[1, 1]]
+        data["y"] = np.full(2, 2.0)
+        assert epoch(loader, "y") == [[2, 2]]
+        data["x"] = np.full(2, 0.5)
+        assert epoch(loader) == [[0.5, 0.5]]
+        data["new"] = np.ones(2)
+        assert epoch(loader, "new") == [[1, 1]]
+
+
 def test_seek_moves_a_loop_that_is_under_way():
     with Loader(numbered(6), 2, shuffle=False) as loader:
         loop = iter(loader)
