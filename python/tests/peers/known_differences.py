@@ -45,7 +45,8 @@ OUTCOMES = [
     ),
     ("a bad index is reported first", INDEXED, "^IndexError: .* / (Key|Runtime)Error"),
     ("a negative step is refused", INDEXED | {"get_rows", "sub_dict"}, "^ValueError: the step"),
-    ("two ellipses are refused", INDEXED, "^IndexError: an index may have only one ellipsis"),
+    ("two ellipses are refused", INDEXED, "^\\w+: an index may have only one ellipsis"),
+    ("an expanded leaf is reported first", INDEXED, "^RuntimeError: .* is expanded.* / IndexError"),
     (
         "writes through arrays convert",
         INDEXED | {"update_", "set_", "set", "update", "update_in_place", "apply_"},
@@ -266,6 +267,25 @@ def _is_of_another_dict(step, path):
     return path[0] == "live" and len(path) > 1 and not step.line.startswith(f"{path[1]}.")
 
 
+def _left_to_the_model(step):
+    """Steps in which tensordict may do anything, so that only dense_model.py checks ours."""
+    operation, line = step.operation, step.line
+    if operation in INDEXED and re.search(r"\.\.\., [^)]", line):
+        return "an ellipsis spans batch dims only"
+    if operation == "sub_dict" and re.search(r"tensordict\((\[|range)", line):
+        return "a sub-dict takes a list as an index array"
+    if operation == "fill_" and "_Sub" in str(step.before) and _fills_nested_dict(step):
+        return "fill_ of a nested dict goes through an index array"
+    if operation not in INDEXED - {"get_at"}:
+        return None
+    by_array = re.search(r"tensor\(\[|[ (]\[-?\d[^]]*\][,)](?! ')|'bool', \d+\)[,)]|range", line)
+    if _is_rows_of_a_stack(step.theirs.live[step.name]) or (
+        by_array and "Lazy" in str(step.before)
+    ):
+        return "a write through an array on a stack goes into the members"
+    return None
+
+
 def _whole_step(step):
     operation, line = step.operation, step.line
     outcomes = f"{step.ours.outcome()} / {step.theirs.outcome()}"
@@ -274,10 +294,8 @@ def _whole_step(step):
             return name
     if step.ours.error and step.ours.seen.get("error") == step.theirs.seen.get("error"):
         return "a failed call has changed nothing"  # which numpy_twins.py checks
-    if operation in INDEXED and re.search(r"\.\.\., [^)]", line):
-        return "an ellipsis spans batch dims only"
-    if operation == "sub_dict" and re.search(r"tensordict\((\[|range)", line):
-        return "a sub-dict takes a list as an index array"
+    if step.is_as_modelled and (name := _left_to_the_model(step)):
+        return name
     if operation == "text" and "device=cpu" in str(step.theirs.result):
         return "the device is where the leaves are"
     if operation == "storage" and not step.theirs.error:
@@ -298,8 +316,6 @@ def _whole_step(step):
         return "the members of a stack may differ in dim names"
     if operation == "rename_key_" and re.search(r"_\(\(?('\w'(, '\w')*)\)?, \(\1,", line):
         return "renaming n to (n, x) moves it there"
-    if operation == "fill_" and "_Sub" in str(step.before) and _fills_nested_dict(step):
-        return "fill_ of a nested dict goes through an index array"
     no_rows = operation == "get_rows" and not step.ours.error and not step.ours.result.numel()
     if (operation == "sub_dict" or no_rows) and step.td._has_exclusive_keys():
         return "a sub-dict has the keys of the members that it picks, or of the first"
@@ -310,17 +326,6 @@ def _whole_step(step):
         return "a sub-dict is saved as its own rows"
     if operation == "squeeze" and "()" in line and "Lazy" in str(step.before.get("entries")):
         return "a nested dict's longer batch size is not lost"
-    if operation == "set_rows" and "members" in step.before and "'z'" in line:
-        return "a new key that is written to some members goes to all"
-    on_stack = "Lazy" in str(step.before)
-    if operation in INDEXED - {"get_at"} and _is_rows_of_a_stack(step.theirs.live[step.name]):
-        return "a write through an array on a stack goes into the members"
-    if (
-        operation in INDEXED - {"get_at"}
-        and on_stack
-        and re.search(r"tensor\(\[|[ (]\[-?\d[^]]*\][,)](?! ')|'bool', \d+\)[,)]|range", line)
-    ):
-        return "a write through an array on a stack goes into the members"
     if operation in REGROUPING | PIECES | COPIES and (_is_composite(step) or "lazy_stack" in line):
         places = [path[0] for path, *_ in step.found if path[-1] != "class"]
         if set(places) <= {"result", "is"} and step.has_same_contents():

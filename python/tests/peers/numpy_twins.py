@@ -7,6 +7,7 @@ import numpy as np
 import pytdict
 import tensordict
 import torch
+from dense_model import Prediction, repeats_an_element
 from known_differences import known_difference, later_difference
 from pytdict._members import Members
 from random_steps import Steps
@@ -87,6 +88,12 @@ class Step:
     ours: Side
     theirs: Side
     found: list
+    prediction: Prediction
+
+    @property
+    def is_as_modelled(self):
+        """The dense model has checked our values, or it refuses the call as we do."""
+        return bool(self.ours.error) == bool(self.prediction.error)
 
     @property
     def td(self):
@@ -122,12 +129,21 @@ class NumpyTwins(TwinRun):
         super().__init__(PlainSide(pytdict, np, directory), PlainSide(tensordict, torch, directory))
         self.steps = Steps(random, self.ours)
 
+    def step(self, operation, name, line):
+        self.prediction = Prediction(self.ours, line)
+        return super().step(operation, name, line)
+
     def judge(self, operation, name, line):
         ours, before = self.ours, self.state
+        wrong = [] if ours.error else self.prediction.differences()
+        if wrong and not (self.prediction.writes and repeats_an_element(ours.live[name])):
+            self.require_none("the dense model differs", wrong)
         if ours.error and "live" in ours.seen:
             self.require_none("a failed call wrote", differences(ours.seen["live"], before))
         found = differences(ours.seen, self.theirs.seen)
-        step = Step(operation, name, line, before.get(name), ours, self.theirs, found)
+        step = Step(
+            operation, name, line, before.get(name), ours, self.theirs, found, self.prediction
+        )
         if _is_by_numpy_rules(step):
             return False
         known = found and known_difference(step)

@@ -69,6 +69,35 @@ def test_a_planted_copy_in_place_of_a_view_is_found(make_twins, kind, tmp_path, 
     assert_last_line_diverges(make_twins(None, tmp_path), "d2", PLAIN, "d1.copy()", "d1.zero_()")
 
 
+STACK = f"lazy_stack([shifted({PLAIN}, i) for i in range(3)], 0)"
+ROWS = "TensorDict({'a': array([2, 2], 'float32', 7), 'b': array([2, 2], 'float32', 7)}, [2, 2])"
+
+
+@pytest.mark.parametrize(
+    "stand_in",
+    [lambda td: td.clone(), lambda td: pytdict.lazy_stack([td[0].clone(), td[1], td[2]])],
+    ids=["every member", "one member"],
+)
+@pytest.mark.parametrize(
+    ("method", "arguments"),
+    [
+        ("update_at_", f"{ROWS}, tensor([2, 0])"),
+        ("update_at_", f"{ROWS}, array([3], 'bool', 2)"),
+        ("set_at_", "'a', array([2, 2], 'float32', 7), [2, 0]"),
+        ("set_at_", "'a', array([3], 'float32', 7), (..., 1)"),
+    ],
+)
+def test_a_planted_lost_write_to_a_stack_is_found(
+    stand_in, method, arguments, tmp_path, monkeypatch
+):
+    """tensordict is excused from these steps."""
+    kind = pytdict.LazyStackedTensorDict
+    write = getattr(kind, method)
+    monkeypatch.setattr(kind, method, lambda td, *args: [write(stand_in(td), *args), td][1])
+    line = f"d1.{method}({arguments})"
+    assert_last_line_diverges(NumpyTwins(None, tmp_path), "dense model", STACK, line)
+
+
 def clone_with_doubled_gradients(td):
     return td.apply(lambda leaf: 2 * leaf - leaf.detach())
 

@@ -4,6 +4,7 @@ import re
 
 import pytdict.torch
 import tensordict
+from dense_model import Prediction
 from torch_side import TorchSide, parts_of, walk
 from torch_steps import TorchSteps
 from twin_run import TwinRun, differences
@@ -13,6 +14,8 @@ OUR_CLASSES = {
     pytdict.torch.LazyStackedTensorDict,
     pytdict.torch._SubTensorDict,
 }
+
+UPDATE_FROM_STACK = r"\.update\(lazy_stack.*inplace"
 
 # A name, and a pattern for "line => our outcome / their outcome".
 OUTCOMES = {
@@ -36,7 +39,7 @@ def allowed_difference(twins, line, found):
         return "a failed call has changed nothing"
     if "part of a locked graph" in ours.outcome() and "memmap" in "".join(twins.program):
         return "mapping locks nested dicts as lock_() does, so that no view can unlock them"
-    if not ours.error and re.search(r"\.update\(lazy_stack.*inplace", line):
+    if not ours.error and re.search(UPDATE_FROM_STACK, line):
         was_rebound = any(path[-1] in ("class", "unreadable") for path, *_ in found)
         if was_rebound or "Cannot modify locked" in theirs.outcome():
             return "update(inplace=True) from a stack writes nested dicts, and does not rebind them"
@@ -89,6 +92,11 @@ class TorchTwins(TwinRun):
         super().__init__(TorchSide(pytdict.torch, directory), TorchSide(tensordict, directory))
         self.steps = steps(random, self.theirs)
 
+    def step(self, operation, name, line):
+        """The one write whose values may differ from tensordict's has the dense model instead."""
+        self.prediction = Prediction(self.ours, line if re.search(UPDATE_FROM_STACK, line) else "")
+        return super().step(operation, name, line)
+
     def judge(self, operation, name, line):
         ours, theirs = self.ours, self.theirs
         if "unreadable" in ours.seen and "unreadable" in theirs.seen:
@@ -96,6 +104,8 @@ class TorchTwins(TwinRun):
         found = differences(ours.seen, theirs.seen)
         if ours.error and _must_change_nothing(line, found):
             self.require_none("a failed call wrote", self.changes())
+        if found and not ours.error:
+            self.require_none("the dense model differs", self.prediction.differences())
         if found and not allowed_difference(self, line, found):
             self.require_none("tensordict differs", found)
         foreign = _foreign_dicts([ours.result, ours.live])
