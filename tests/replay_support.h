@@ -52,6 +52,9 @@ void set_priority(tdict_replay *replay, int64_t id, float priority);
 
 #define SAMPLING(...) TDICT_OPTS(tdict_sample_opts, __VA_ARGS__)
 
+/* Only the prioritized sampler takes one. */
+#define BETA_FOR(sampler) ((sampler) == TDICT_SAMPLE_PRIORITIZED)
+
 /* A destination for an even number of rows; slices are two steps long. */
 tdict *new_batch_for(tdict_sampler sampler, int64_t rows);
 

@@ -141,8 +141,9 @@ static void sample_and_check(tdict_sampler sampler)
     int64_t ids[BATCH], count, length = slices ? SLICE_STEPS : 1;
     float weights[BATCH];
     MUST(tdict_replay_sample(replay, batch,
-                             TDICT_OPTS(tdict_sample_opts, .sampler = sampler, .beta = 1,
-                                        .ids = ids, .weights = weights, .count = &count),
+                             TDICT_OPTS(tdict_sample_opts, .sampler = sampler,
+                                        .beta = sampler == TDICT_SAMPLE_PRIORITIZED, .ids = ids,
+                                        .weights = weights, .count = &count),
                              PATIENCE));
     for (int64_t row = 0; row < count; row += length)
         REQUIRE(is_proven_slice(batch, row, length) && weights[row] > 0 && weights[row] <= 1,

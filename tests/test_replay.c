@@ -71,7 +71,8 @@ START_TEST(a_buffer_of_one_row_gives_its_latest)
     for (int64_t latest = 1, id; latest < 8; latest += 2) {
         float weight;
         add_rows(replay, 2);
-        draw(replay, 1, SAMPLING(.sampler = _i, .ids = &id, .beta = 1, .weights = &weight));
+        draw(replay, 1,
+             SAMPLING(.sampler = _i, .ids = &id, .beta = BETA_FOR(_i), .weights = &weight));
         ck_assert_int_eq(id, latest);
         ck_assert(weight == 1);
     }
@@ -168,8 +169,7 @@ START_TEST(a_dict_that_does_not_fit_is_refused_as_source_and_as_destination)
         OK(tdict_add(rows, TDICT_KEY(name), misfits[_i].dtype,
                      misfits[_i].rank ? TDICT_SHAPE(5) : TDICT_NO_DIMS));
     CHANGES_NOTHING(tdict_replay_extend(replay, rows, 0, NULL), misfits[_i].status, name);
-    /* A leaf with more dims is a valid destination, as the values broadcast. */
-    for (int sampler = 0; !misfits[_i].rank && sampler < TDICT_SAMPLE_SLICES; sampler++)
+    for (int sampler = 0; sampler < TDICT_SAMPLE_SLICES; sampler++)
         CHANGES_NOTHING(tdict_replay_sample(replay, rows, SAMPLING(.sampler = sampler), 0),
                         misfits[_i].status, name);
     ASSERT_VALUES(rows, NUMBER, 100, 101, 102, 103, 104, 105);
@@ -180,9 +180,9 @@ START_TEST(rows_with_another_key_or_batch_size_are_refused)
 {
     AUTO_REPLAY tdict_replay *replay = new_full_file();
     AUTO tdict *rows = new_rows(TDICT_SHAPE(2), 0);
-    AUTO tdict *grid = new_rows(TDICT_SHAPE(2, 1), 0);
+    AUTO tdict *grid = new_rows(TDICT_SHAPE(2, 1, 1), 0);
     CHANGES_NOTHING(tdict_replay_add(replay, rows, 0, NULL), TDICT_E_SHAPE, "a row");
-    CHANGES_NOTHING(tdict_replay_extend(replay, grid, 0, NULL), TDICT_E_SHAPE, "[2, 1]");
+    CHANGES_NOTHING(tdict_replay_extend(replay, grid, 0, NULL), TDICT_E_SHAPE, "[2, 1, 1]");
     CHANGES_NOTHING(tdict_replay_extend(replay, NULL, 0, NULL), TDICT_E_ARG, "rows");
     put_zeros(rows, TDICT_KEY("next", "extra"), TDICT_BOOL, TDICT_NO_DIMS);
     CHANGES_NOTHING(tdict_replay_extend(replay, rows, 0, NULL), TDICT_E_KEY, "extra");
@@ -197,11 +197,14 @@ START_TEST(bad_requests_for_a_sample_are_refused)
         tdict_status status;
         const char *words;
     } cases[] = {
-        {TDICT_SHAPE(2), SAMPLING(.sampler = TDICT_SAMPLE_SLICES + 1), TDICT_E_ARG,
+        {TDICT_SHAPE(2), SAMPLING(.sampler = TDICT_SAMPLE_DEFAULT + 1), TDICT_E_ARG,
          "tdict_sampler"},
         {TDICT_SHAPE(2), SAMPLING(.flags = TDICT_REPLACE), TDICT_E_ARG, "flag"},
         {TDICT_SHAPE(2), SAMPLING(.min_size = 9), TDICT_E_ARG, "min_size"},
         {TDICT_SHAPE(2), SAMPLING(.beta = -1), TDICT_E_ARG, "beta"},
+        {TDICT_SHAPE(2), SAMPLING(.beta = 1, .weights = (float[2]){0}), TDICT_E_ARG, "by priority"},
+        {TDICT_SHAPE(2), SAMPLING(.sampler = TDICT_SAMPLE_PRIORITIZED, .beta = 1), TDICT_E_ARG,
+         "weights"},
         {TDICT_SHAPE(2), SAMPLING(.beta = NAN), TDICT_E_ARG, "beta"},
         {TDICT_SHAPE(2), SAMPLING(.sampler = TDICT_SAMPLE_WITHOUT_REPLACEMENT, .seed = 1),
          TDICT_E_ARG, "seed"},

@@ -15,8 +15,8 @@ static outcome sample_once(tdict_replay *replay, tdict_sampler sampler)
 {
     outcome got = {0};
     draw(replay, BATCH,
-         SAMPLING(.sampler = sampler, .beta = 1, .ids = got.ids, .weights = got.weights,
-                  .count = &got.count, .epoch = &got.epoch));
+         SAMPLING(.sampler = sampler, .beta = BETA_FOR(sampler), .ids = got.ids,
+                  .weights = got.weights, .count = &got.count, .epoch = &got.epoch));
     return got;
 }
 
@@ -241,12 +241,14 @@ START_TEST(the_first_format_version_keeps_its_rows_and_its_next_draws)
         outcome got = sample_once(replay, golden_draws[i].sampler);
         ck_assert_mem_eq(&got, &golden_draws[i].expected, sizeof got);
     }
-    /* New rows get the highest priority so far, and the marks are still known. */
-    add_rows(replay, 13);
-    set_priority(replay, 32, 0);
+    /* New rows get the highest priority, and the marks are still known. */
+    add_rows(replay, 1);
+    for (int64_t id = 8; id < 20; id++)
+        set_priority(replay, id, 0);
     outcome got = sample_once(replay, TDICT_SAMPLE_PRIORITIZED);
     for (int i = 0; i < BATCH; i++)
-        ck_assert(got.weights[i] == (got.ids[i] == 32 ? 1 : 0.125));
+        ck_assert(got.weights[i] == (got.ids[i] == 20 ? 0.125 : 1));
+    add_rows(replay, 12);
     got = sample_once(replay, TDICT_SAMPLE_SLICES);
     for (int i = 0; i < BATCH; i += 2)
         ck_assert_int_eq(got.ids[i + 1], got.ids[i] + ENVS);

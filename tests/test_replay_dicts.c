@@ -2,6 +2,8 @@
 #include "kinds.h"
 #include "replay_support.h"
 
+#include <math.h>
+
 START_TEST(any_kind_of_dict_is_a_model_and_a_source)
 {
     AUTO tdict *content = new_rows(TDICT_SHAPE(16), 0);
@@ -54,21 +56,105 @@ START_TEST(values_are_converted_on_the_way_in_and_on_the_way_out)
     put_zeros(halves, A, TDICT_FLOAT16, TDICT_SHAPE(3));
     AUTO_REPLAY tdict_replay *replay = NULL;
     OK(tdict_replay_new(bytes, 2, NULL, NULL, &replay));
-    OK(tdict_replay_add(replay, ramp_dict(TDICT_NO_DIMS, A, TDICT_SHAPE(3), -2.75), 0, NULL));
+    OK(tdict_replay_add(replay, ramp_dict(TDICT_NO_DIMS, A, TDICT_SHAPE(3), -2), 0, NULL));
     ASSERT_ENTRY(tdict_replay_data(replay), A, "int8 [2, 3]");
     OK(tdict_replay_sample(replay, halves, NULL, 0));
     ASSERT_CONTENTS(halves, "a: -2 -1 0 -2 -1 0");
 }
 END_TEST
 
-START_TEST(a_destination_may_have_fewer_keys_on_request_and_keeps_its_others)
+START_TEST(a_destination_may_have_fewer_keys_on_request_but_no_others)
 {
     AUTO_REPLAY tdict_replay *replay = new_replay(1, NULL);
     tdict *batch = ramp_dict(TDICT_SHAPE(2), A, TDICT_NO_DIMS, 40);
     put_zeros(batch, NUMBER, TDICT_INT64, TDICT_NO_DIMS);
     add_rows(replay, 8);
-    OK(tdict_replay_sample(replay, batch, SAMPLING(.flags = TDICT_SKIP_MISSING), 0));
-    ASSERT_CONTENTS(batch, "a: 40 41; number: 7 7");
+    const tdict_sample_opts *some_keys = SAMPLING(.flags = TDICT_SKIP_MISSING);
+    FAILS(tdict_replay_sample(replay, batch, some_keys, 0), TDICT_E_KEY, "['a']");
+    OK(tdict_delete(batch, A));
+    OK(tdict_replay_sample(replay, batch, some_keys, 0));
+    ASSERT_CONTENTS(batch, "number: 7 7");
+}
+END_TEST
+
+static const struct {
+    tdict_dtype from, to;
+    double kept, lost;
+} casts[] = {
+    {TDICT_FLOAT32, TDICT_INT64, -3, 0.5},
+    {TDICT_FLOAT32, TDICT_INT32, 0, NAN},
+    {TDICT_FLOAT64, TDICT_INT64, -0x1p63, 0x1p63},
+    {TDICT_FLOAT64, TDICT_UINT64, 0x1p63, 0x1p64},
+    {TDICT_FLOAT16, TDICT_BOOL, 1, 0.5},
+    {TDICT_INT64, TDICT_BOOL, 1, 2},
+    {TDICT_INT64, TDICT_UINT8, 255, 256},
+    {TDICT_INT8, TDICT_UINT64, 127, -1},
+    {TDICT_INT32, TDICT_INT8, -128, -129},
+    {TDICT_UINT8, TDICT_INT8, 127, 128},
+    {TDICT_INT64, TDICT_FLOAT32, 0x1p40, 0x1p24 + 1},
+    {TDICT_INT32, TDICT_FLOAT16, 2048, 65536},
+    {TDICT_FLOAT64, TDICT_FLOAT32, 0.1, -1e39},
+    {TDICT_FLOAT32, TDICT_FLOAT16, 65519, 65520},
+    {TDICT_BFLOAT16, TDICT_FLOAT16, INFINITY, 0x1p16},
+    {TDICT_COMPLEX128, TDICT_COMPLEX64, 0.1, 1e39},
+};
+
+/* Rows of zeros, but for one value. */
+static tdict *rows_with(tdict_dtype dtype, double value)
+{
+    enum { ROWS = 64, WIDTH = 5 };
+    tdict *rows = MADE(tdict_new, TDICT_SHAPE(ROWS));
+    put_zeros(rows, A, dtype, TDICT_SHAPE(WIDTH));
+    const double row[WIDTH] = {0, 0, value};
+    OK(tdict_set_at_(rows, A, TDICT_ARRAY(row, TDICT_FLOAT64, TDICT_SHAPE(WIDTH)), TDICT_AT(40)));
+    return rows;
+}
+
+START_TEST(a_cast_that_loses_a_value_is_refused_by_buffers_and_boards)
+{
+    tdict *model = rows_with(casts[_i].to, 0), *kept = rows_with(casts[_i].from, casts[_i].kept),
+          *lost = rows_with(casts[_i].from, casts[_i].lost);
+    tdict *members[64];
+    for (int i = 0; i < COUNT(members); i++)
+        members[i] = MADE(tdict_index_copy, lost, TDICT_AT(i), NULL);
+    tdict *stacked = MADE(tdict_lazy_stack, members, COUNT(members), 0);
+    AUTO_REPLAY tdict_replay *replay = NULL;
+    AUTO_REPLAY tdict_replay *wide = NULL;
+    OK(tdict_replay_new(model, 64, NULL, NULL, &replay));
+    FAILS(tdict_replay_extend(replay, lost, 0, NULL), TDICT_E_DTYPE, "cannot hold");
+    FAILS(tdict_replay_extend(replay, stacked, 0, NULL), TDICT_E_DTYPE, "['a']");
+    ck_assert_int_eq(tdict_replay_cursor(replay), 0);
+    OK(tdict_replay_extend(replay, kept, 0, NULL));
+    ck_assert(dicts_equal(tdict_replay_data(replay), rows_with(casts[_i].to, casts[_i].kept)));
+
+    OK(tdict_replay_new(lost, 64, NULL, NULL, &wide));
+    OK(tdict_replay_extend(wide, lost, 0, NULL));
+    FAILS(
+        tdict_replay_sample(wide, model, SAMPLING(.sampler = TDICT_SAMPLE_WITHOUT_REPLACEMENT), 0),
+        TDICT_E_DTYPE, "cannot hold");
+
+    tdict_board *board;
+    OK(tdict_board_new(model, NULL, &board));
+    FAILS(tdict_board_publish(board, lost), TDICT_E_DTYPE, "cannot hold");
+    OK(tdict_board_publish(board, kept));
+    ck_assert_uint_eq(tdict_board_version(board), 2);
+    tdict_board_release(board);
+}
+END_TEST
+
+START_TEST(nothing_is_broadcast_along_features)
+{
+    tdict *wide = ramp_dict(TDICT_SHAPE(4), A, TDICT_SHAPE(3), 0);
+    tdict *narrow = as_variant(ramp_dict(TDICT_SHAPE(4), A, TDICT_SHAPE(1), 0), _i, NULL);
+    AUTO_REPLAY tdict_replay *replay = NULL;
+    OK(tdict_replay_new(wide, 4, NULL, NULL, &replay));
+    FAILS(tdict_replay_extend(replay, narrow, 0, NULL), TDICT_E_SHAPE, "cannot write shape");
+    FAILS(tdict_replay_add(replay, ramp_dict(TDICT_NO_DIMS, A, TDICT_NO_DIMS, 0), 0, NULL),
+          TDICT_E_SHAPE, "cannot write shape");
+    tdict_board *board;
+    OK(tdict_board_new(wide, NULL, &board));
+    FAILS(tdict_board_publish(board, narrow), TDICT_E_SHAPE, "cannot write shape");
+    tdict_board_release(board);
 }
 END_TEST
 
@@ -166,7 +252,10 @@ Suite *test_suite(void)
     add_variant_test(tests, any_kind_of_dict_is_a_destination);
     tcase_add_test(tests, strided_and_stretched_views_are_sources);
     tcase_add_test(tests, values_are_converted_on_the_way_in_and_on_the_way_out);
-    tcase_add_test(tests, a_destination_may_have_fewer_keys_on_request_and_keeps_its_others);
+    tcase_add_test(tests, a_destination_may_have_fewer_keys_on_request_but_no_others);
+    tcase_add_loop_test(tests, a_cast_that_loses_a_value_is_refused_by_buffers_and_boards, 0,
+                        COUNT(casts));
+    add_variant_test(tests, nothing_is_broadcast_along_features);
     add_variant_test(tests, each_row_keeps_its_own_non_tensor_value);
     tcase_add_test(tests, a_value_for_a_whole_batch_goes_to_each_of_its_rows);
     tcase_add_loop_test(tests, the_room_for_a_value_is_as_documented_also_after_a_checkpoint, 0,

@@ -108,21 +108,25 @@ START_TEST(the_odds_and_weights_stay_exact_through_many_updates_and_laps)
     enum { MOST_UPDATES = 300 };
     int64_t capacity = tree_capacities[_i], ids[MOST_UPDATES];
     AUTO_REPLAY tdict_replay *replay = NEW_REPLAY(capacity, .alpha = 1, .eps = 0.5);
-    double masses[MOST_ROWS] = {0}, highest = 1.5;
+    double masses[MOST_ROWS] = {0}, set[MOST_ROWS] = {0};
     float priorities[MOST_UPDATES];
     unsigned short seed[3] = {(unsigned short)_i};
     for (int round = 0; round < 300; round++) {
         int64_t before = tdict_replay_cursor(replay), cursor = before + 1 + nrand48(seed) % 9;
-        add_rows(replay, cursor - before);
-        for (int64_t id = before; id < cursor; id++)
-            masses[id % capacity] = highest;
+        for (int64_t id = before; id < cursor; id++) {
+            add_rows(replay, 1);
+            set[id % capacity] = 0;
+            masses[id % capacity] = 1.5;
+            for (int64_t slot = 0; slot < capacity; slot++)
+                masses[id % capacity] = fmax(masses[id % capacity], set[slot]);
+        }
         /* Some ids repeat, and some have been overwritten. */
         int64_t updates = nrand48(seed) % (round % 2 ? MOST_UPDATES : 4);
         for (int64_t i = 0; i < updates; i++) {
             ids[i] = cursor - 1 - nrand48(seed) % (cursor < 2 * capacity ? cursor : 2 * capacity);
             priorities[i] = (float)(nrand48(seed) % (2 + round / 10));
             if (ids[i] >= cursor - capacity)
-                highest = fmax(highest, masses[ids[i] % capacity] = priorities[i] + 0.5);
+                set[ids[i] % capacity] = masses[ids[i] % capacity] = priorities[i] + 0.5;
         }
         MUST(tdict_replay_set_priorities(replay, ids, priorities, updates));
         int64_t size = cursor < capacity ? cursor : capacity;
@@ -149,7 +153,7 @@ START_TEST(a_huge_priority_that_comes_and_goes_leaves_no_trace_in_the_sums)
 }
 END_TEST
 
-START_TEST(a_new_row_has_the_highest_priority_so_far_and_stale_ids_do_not_count)
+START_TEST(a_new_row_has_the_highest_priority_that_was_set_on_a_row_still_there)
 {
     AUTO_REPLAY tdict_replay *replay = NEW_REPLAY(4, .alpha = 2, .eps = 1);
     add_rows(replay, 2);
@@ -157,12 +161,32 @@ START_TEST(a_new_row_has_the_highest_priority_so_far_and_stale_ids_do_not_count)
     add_rows(replay, 1);
     assert_weights(replay, (double[]){1, 4, 4}, 3, 1);
     set_priority(replay, 1, 4);
+    add_rows(replay, 1);
     set_priority(replay, 1, 2);
-    add_rows(replay, 2);
-    assert_weights(replay, (double[]){25, 9, 4, 25}, 4, 1);
+    add_rows(replay, 1);
+    assert_weights(replay, (double[]){9, 9, 4, 25}, 4, 1);
     set_priority(replay, 0, 99);
     add_rows(replay, 1);
-    assert_weights(replay, (double[]){25, 25, 4, 25}, 4, 1);
+    assert_weights(replay, (double[]){9, 4, 4, 25}, 4, 1);
+}
+END_TEST
+
+START_TEST(a_buffer_uses_its_priorities_by_default)
+{
+    enum { ROWS = 50 };
+    AUTO_REPLAY tdict_replay *replay = NEW_REPLAY(4, .alpha = _i);
+    AUTO tdict *batch = new_rows(TDICT_SHAPE(ROWS), 0);
+    const tdict_sample_opts *ways[] = {NULL, SAMPLING(.sampler = TDICT_SAMPLE_DEFAULT)};
+    add_rows(replay, 4);
+    if (_i)
+        set_priority(replay, 2, 1e20f);
+    for (int way = 0; way < COUNT(ways); way++) {
+        int hits = 0;
+        OK(tdict_replay_sample(replay, batch, ways[way], 0));
+        for (int row = 0; row < ROWS; row++)
+            hits += numbers_in(batch)[row] == 2;
+        ck_assert_int_eq(hits == ROWS, _i);
+    }
 }
 END_TEST
 
@@ -174,7 +198,9 @@ START_TEST(only_prioritized_samples_have_weights_other_than_1)
     set_priority(replay, 2, 0);
     for (int sampler = 0; sampler < SAMPLERS; sampler++) {
         float weights[4] = {0};
-        draw(replay, 4, SAMPLING(.sampler = sampler, .beta = 1, .ids = ids, .weights = weights));
+        draw(replay, 4,
+             SAMPLING(.sampler = sampler, .beta = BETA_FOR(sampler), .ids = ids,
+                      .weights = weights));
         for (int i = 0; i < 4; i++)
             ck_assert((weights[i] == 1) == (sampler != TDICT_SAMPLE_PRIORITIZED));
     }
@@ -444,7 +470,8 @@ Suite *test_suite(void)
     tcase_add_loop_test(tests, the_odds_and_weights_stay_exact_through_many_updates_and_laps, 0,
                         COUNT(tree_capacities));
     tcase_add_test(tests, a_huge_priority_that_comes_and_goes_leaves_no_trace_in_the_sums);
-    tcase_add_test(tests, a_new_row_has_the_highest_priority_so_far_and_stale_ids_do_not_count);
+    tcase_add_test(tests, a_new_row_has_the_highest_priority_that_was_set_on_a_row_still_there);
+    tcase_add_loop_test(tests, a_buffer_uses_its_priorities_by_default, 0, 2);
     tcase_add_test(tests, only_prioritized_samples_have_weights_other_than_1);
     tcase_add_loop_test(tests, sampling_heals_a_stale_tree, 0, KINDS_OF_STALENESS);
     tcase_add_test(tests, concurrent_updates_settle_on_the_exact_sum);

@@ -3,6 +3,8 @@
 #include "replay/episodes.h"
 #include "replay_support.h"
 
+#include <pthread.h>
+
 enum { NONE = -1, MOST_IDS = 4000, MOST_WRITERS = 3, MOST_ENVS = 40, MOST_LENGTH = 200 };
 enum { BY_EPISODE = 1, BY_DONE = 2, BY_BOTH = 3 };
 
@@ -196,6 +198,76 @@ START_TEST(a_forked_child_starts_episodes_of_its_own_and_the_parent_carries_on)
 }
 END_TEST
 
+enum { AS_GRID, STRIDED, TIME_FIRST, FLATTENED, WAYS_TO_ROLL_OUT };
+
+START_TEST(each_environment_of_a_rollout_has_episodes_of_its_own)
+{
+    enum { LANES = 3, STEPS = 4 };
+    int marks = _i < WAYS_TO_ROLL_OUT ? BY_DONE : BY_BOTH, way = _i % WAYS_TO_ROLL_OUT;
+    AUTO_REPLAY tdict_replay *replay = new_marked(31, marks);
+    int64_t last[LANES] = {NONE, NONE, NONE}, ids[LANES * STEPS];
+    for (int call = 0; call < 5; call++) {
+        bool by_time = way == STRIDED || way == TIME_FIRST;
+        AUTO tdict *rows =
+            new_rows(by_time ? TDICT_SHAPE(STEPS, LANES) : TDICT_SHAPE(LANES, STEPS), call);
+        AUTO tdict *view = NULL;
+        const bool *done = tdict_data(rows, DONE, TDICT_BOOL);
+        OK(tdict_fill_(rows, ENV, tdict_int(0)));
+        if (way == STRIDED)
+            OK(tdict_transpose(rows, 0, 1, &view));
+        else if (way == FLATTENED)
+            OK(tdict_view(rows, TDICT_SHAPE(-1), &view));
+        else if (way == TIME_FIRST)
+            OK(tdict_set_dim_names(rows, (const char *[]){"time", NULL}));
+        OK(tdict_replay_extend(replay, view ? view : rows, 0, ids));
+        for (int env = 0; env < LANES; env++)
+            for (int step = 0; step < STEPS; step++) {
+                int64_t id = ids[way == TIME_FIRST ? step * LANES + env : env * STEPS + step];
+                step_before[id] = last[env];
+                last[env] = done[by_time ? step * LANES + env : env * STEPS + step] ? NONE : id;
+            }
+        for (int length = 2; length <= 6; length += 2)
+            assert_slices_match_model(replay, length, 20000);
+    }
+}
+END_TEST
+
+typedef struct turn {
+    tdict_replay *replay;
+    int64_t source;
+} turn;
+
+static void *add_two_steps(void *argument)
+{
+    const turn *it = argument;
+    AUTO tdict *rows = new_rows(TDICT_SHAPE(2), 0);
+    MUST(tdict_fill_(rows, ENV, tdict_int(0)));
+    MUST(it->source == NONE ? tdict_replay_extend(it->replay, rows, 0, NULL)
+                            : tdict_replay_extend_from(it->replay, rows, it->source, 0, NULL));
+    return NULL;
+}
+
+static const struct {
+    int marks;
+    int64_t source, before[6];
+} turns[] = {{BY_DONE, NONE, {NONE, 0, NONE, 2, 1, 4}},
+             {BY_EPISODE, NONE, {NONE, 0, NONE, 2, NONE, 4}},
+             {BY_DONE, 5, {NONE, 0, 1, 2, 3, 4}}};
+
+START_TEST(a_thread_continues_the_episode_of_another_only_for_a_source)
+{
+    AUTO_REPLAY tdict_replay *replay = new_marked(10, turns[_i].marks);
+    turn each = {replay, turns[_i].source};
+    pthread_t other;
+    add_two_steps(&each);
+    ck_assert(!pthread_create(&other, NULL, add_two_steps, &each) && !pthread_join(other, NULL));
+    add_two_steps(&each);
+    memcpy(step_before, turns[_i].before, sizeof turns[_i].before);
+    for (int length = 2; length <= 5; length++)
+        assert_slices_match_model(replay, length, 20000);
+}
+END_TEST
+
 enum { RACERS = 2, STEPS_EACH = 40000, STEPS_AT_ONCE = 4 };
 static atomic_int *racers_done;
 
@@ -257,16 +329,17 @@ END_TEST
 /* Threads that share a handle take their ids in one order, and may link their rows in another. */
 START_TEST(a_slow_thread_with_earlier_ids_does_not_cut_the_episodes_of_others)
 {
-    enum { CAPACITY = 100, SLOW_ROWS = 40, TICKET = 1, OWN_SOURCE = 0 };
+    enum { CAPACITY = 100, SLOW_ROWS = 40 };
+    const tdi_writer one = {.ticket = 1, .envs = 1};
     tdi_word links[CAPACITY] = {0};
     int64_t numbers[CAPACITY] = {0};
     for (int i = 0; i < SLOW_ROWS; i++)
         numbers[i] = i + 1;
     tdi_episodes episodes = {
         .links = links, .capacity = CAPACITY, .episode = {(char *)numbers, sizeof *numbers}};
-    OK(tdi_episodes_link(&episodes, TICKET, OWN_SOURCE, SLOW_ROWS, 1));
-    OK(tdi_episodes_link(&episodes, TICKET, OWN_SOURCE, 0, SLOW_ROWS));
-    OK(tdi_episodes_link(&episodes, TICKET, OWN_SOURCE, SLOW_ROWS + 1, 1));
+    OK(tdi_episodes_link(&episodes, &one, 0, SLOW_ROWS, 1));
+    OK(tdi_episodes_link(&episodes, &one, 0, 0, SLOW_ROWS));
+    OK(tdi_episodes_link(&episodes, &one, 0, SLOW_ROWS + 1, 1));
     tdi_episodes_forget(&episodes);
     ck_assert_int_eq(tdi_steps_before(links[SLOW_ROWS + 1]), 1);
 }
@@ -283,6 +356,10 @@ Suite *test_suite(void)
     tcase_add_test(tests, a_few_valid_slices_among_thousands_of_rows_are_found_and_equally_likely);
     tcase_add_test(tests, a_slice_may_be_the_whole_ring_and_does_not_join_its_ends);
     tcase_add_test(tests, a_forked_child_starts_episodes_of_its_own_and_the_parent_carries_on);
+    tcase_add_loop_test(tests, each_environment_of_a_rollout_has_episodes_of_its_own, 0,
+                        WAYS_TO_ROLL_OUT + FLATTENED);
+    tcase_add_loop_test(tests, a_thread_continues_the_episode_of_another_only_for_a_source, 0,
+                        COUNT(turns));
     tcase_add_test(tests, slices_stay_whole_and_consecutive_under_racing_writers);
     tcase_add_test(tests, a_slow_thread_with_earlier_ids_does_not_cut_the_episodes_of_others);
     tcase_add_loop_test(tests, slices_of_real_episodes_follow_their_trajectory_ids, BY_EPISODE,

@@ -35,9 +35,10 @@ TDICT_API int tdict_board_fd(const tdict_board *board);
 /** Views of its versions stay valid. NULL is fine. */
 TDICT_API void tdict_board_release(tdict_board *board);
 
-/** Make a copy of @p td the next version. It needs exactly the board's keys, and is converted as by
- *  tdict_copy_(). If this fails or the process dies, the last version stands, and any process may
- *  carry on. TDICT_E_STATE while another is in the middle of this call. */
+/** Make a copy of @p td the next version. It needs exactly the board's keys and shapes. Other
+ * dtypes are converted, and TDICT_E_DTYPE if that would do more to a value than round a float. If
+ * this fails or the process dies, the last version stands, and any process may carry on.
+ * TDICT_E_STATE while another is in the middle of this call. */
 TDICT_API tdict_status tdict_board_publish(tdict_board *board, const tdict *td);
 
 /** The number of the latest version. It costs one load, so ask before every use. */

@@ -23,13 +23,15 @@ typedef struct tdict_replay_opts {
     uint64_t seed;
     /** Above 0, rows have priorities, and TDICT_SAMPLE_PRIORITIZED draws them in proportion to
      *  `(priority + eps) ^ alpha`. That is kept between 1e-30 and 1e25. A new row has the
-     *  highest priority so far, at first 1. */
+     *  highest priority that was set on a row still in the buffer, or 1 if that is more. */
     double alpha;
-    double eps; /**< 0 is 1e-8. */
-    /** Either or both make TDICT_SAMPLE_SLICES possible. Each names a leaf with one integer or bool
-     *  a row. A row continues the last one that its process added, through the same handle, with
-     *  the same value at `episode_key`, unless that one was not zero at `done_key`. So writers need
-     *  not agree on episode numbers, and with both keys an environment's number will do. */
+    double eps; /**< 0 is 1e-8. It needs an alpha. */
+    /** Either or both make TDICT_SAMPLE_SLICES possible. Each names a leaf with one number or bool
+     *  a row. A row continues the last one that its thread added, through the same handle and for
+     *  the same environment, with the same value at `episode_key`, unless that one was not zero at
+     *  `done_key`. So processes need not agree on episode numbers, and with both keys an
+     *  environment's number will do. An episode begins anew if another thread has used its number
+     *  meanwhile. */
     tdict_key episode_key, done_key;
 } tdict_replay_opts;
 
@@ -44,16 +46,23 @@ TDICT_API tdict_status tdict_replay_new(const tdict *model, int64_t capacity,
 /** Share the buffer in the segment called @p name. That needs write access, as sampling writes. */
 TDICT_API tdict_status tdict_replay_attach(const char *name, tdict_replay **out);
 
-/** Share the buffer in the file at @p path. */
+/** Share the buffer in the file at @p path. If the file was in use when the machine went down, or
+ *  when it was copied, this reads it all and drops the rows that fail their checksums. */
 TDICT_API tdict_status tdict_replay_open(const char *path, tdict_replay **out);
 
 /** Share the buffer behind @p fd, such as another's tdict_replay_fd(). */
 TDICT_API tdict_status tdict_replay_attach_fd(int fd, tdict_replay **out);
 
+/** The buffer that is stored in @p whole, a dict just as tdict_open() or tdict_attach() gave it;
+ *  TDICT_E_FORMAT if that is no buffer. If the dict is read-only so is the buffer: it can be read
+ *  and saved, and anything else is TDICT_E_READ_ONLY. */
+TDICT_API tdict_status tdict_replay_from_dict(tdict *whole, tdict_replay **out);
+
 /** The descriptor of the segment or file. It belongs to the buffer. */
 TDICT_API int tdict_replay_fd(const tdict_replay *replay);
 
-/** Drop @p replay. NULL is fine. */
+/** Drop @p replay. NULL is fine. If that leaves a file with no writer, it waits until the rows are
+ *  on the disk. */
 TDICT_API void tdict_replay_release(tdict_replay *replay);
 
 /** How many rows it can hold. */
@@ -66,23 +75,26 @@ TDICT_API int64_t tdict_replay_cursor(const tdict_replay *replay);
  *  It counts rows that are being written, or whose writer died. */
 TDICT_API int64_t tdict_replay_size(const tdict_replay *replay);
 
-/** The ring itself, which belongs to the buffer: a model for tdict_empty_like(). Its rows may be
- *  torn while there are writers. */
+/** The ring itself, which belongs to the buffer: a model for tdict_empty_like(). It is bare
+ *  memory, with its unfilled positions; tdict_replay_read() gives whole rows. */
 TDICT_API const tdict *tdict_replay_data(const tdict_replay *replay);
 
 /** @name Adding
- *  Rows need exactly the buffer's keys, and are converted as by tdict_copy_(). They replace the
+ *  Rows need exactly the buffer's keys and shapes. Other dtypes are converted, and TDICT_E_DTYPE if
+ *  that would do more to a value than round a float. Rows replace the
  *  oldest ones. A writer passes over positions that another is still writing, and waits only if all
  *  are such. If it times out then, or runs out of memory, its first rows may have been added.
  *  @{ */
 
-/** Add every row of @p rows.
+/** Add every row of @p rows. With one more batch dim they are [envs, time], or [time, envs] if the
+ *  first is named "time", and each environment has episodes of its own. So it has in the
+ *  tdict_view() of [envs, time] as one dim, if the buffer has no `episode_key`.
  *  @param ids  Receives an id for each row; may be NULL. */
 TDICT_API tdict_status tdict_replay_extend(tdict_replay *replay, const tdict *rows, double timeout,
                                            int64_t *ids);
 
 /** tdict_replay_extend() on behalf of another writer, such as an actor whose rows came over a
- *  network. They continue only episodes from the same @p source, and never this process's own.
+ *  network. They continue the episodes of the same @p source, whichever thread adds them.
  *  @param source  Any number from 0, such as a rank. */
 TDICT_API tdict_status tdict_replay_extend_from(tdict_replay *replay, const tdict *rows,
                                                 int64_t source, double timeout, int64_t *ids);
@@ -90,6 +102,24 @@ TDICT_API tdict_status tdict_replay_extend_from(tdict_replay *replay, const tdic
 /** Add one row, which lacks the buffer's batch dim 0. */
 TDICT_API tdict_status tdict_replay_add(tdict_replay *replay, const tdict *row, double timeout,
                                         int64_t *id);
+
+/** @}
+ *  @name Reading
+ *  @{ */
+
+/** Copy the rows at @p positions, which are below tdict_replay_size(), to the first rows of @p out.
+ *  A position with no whole row is left out: its writer died, or has not finished by @p timeout.
+ *  @param positions  One for each row of @p out.
+ *  @param flags      TDICT_SKIP_MISSING: @p out wants only some of the keys.
+ *  @param ids        Receives an id for each row copied; may be NULL.
+ *  @param count      Receives the number of those. The rest of @p out is undefined. */
+TDICT_API tdict_status tdict_replay_read(const tdict_replay *replay, const int64_t *positions,
+                                         tdict *out, uint32_t flags, double timeout, int64_t *ids,
+                                         int64_t *count);
+
+/** The first position below tdict_replay_size() that has neither a whole row nor a live writer's
+ *  claim; or -1. It looks at each position. */
+TDICT_API int64_t tdict_replay_first_gap(const tdict_replay *replay);
 
 /** @}
  *  @name Sampling
@@ -103,7 +133,9 @@ typedef enum tdict_sampler {
     TDICT_SAMPLE_PRIORITIZED = 2,
     /** Into batch size [slices, length]: consecutive steps of one episode. Every such slice that is
      *  wholly in the buffer is equally likely. */
-    TDICT_SAMPLE_SLICES = 3
+    TDICT_SAMPLE_SLICES = 3,
+    /** TDICT_SAMPLE_PRIORITIZED if the buffer has priorities, or else TDICT_SAMPLE_UNIFORM. */
+    TDICT_SAMPLE_DEFAULT = 4
 } tdict_sampler;
 
 typedef struct tdict_sample_opts {
@@ -114,7 +146,7 @@ typedef struct tdict_sample_opts {
     /** If not 0, draw from this and leave the buffer's random state alone; so each of several
      *  samplers can repeat its own draws. Not for TDICT_SAMPLE_WITHOUT_REPLACEMENT. */
     uint64_t seed;
-    double beta; /**< For `weights`. */
+    double beta; /**< For the `weights` of rows drawn by priority; otherwise it must be 0. */
 
     /* Where to put further results. Each may be NULL. */
     int64_t *ids; /**< One for each row drawn. */
@@ -127,8 +159,10 @@ typedef struct tdict_sample_opts {
     int64_t *epoch; /**< From 0. Only TDICT_SAMPLE_WITHOUT_REPLACEMENT has others. */
 } tdict_sample_opts;
 
-/** Fill the rows of @p out, waiting if there is nothing to draw yet. Keys that the buffer lacks are
- *  left alone. If writers overtake the call until it times out, @p out is undefined. */
+/** Fill the rows of @p out, waiting if there is nothing to draw yet. It has the buffer's shapes and
+ *  no other keys, and values are converted as when they are added. If writers overtake the call
+ *  until it times out, @p out is undefined.
+ *  @param opts  NULL for TDICT_SAMPLE_DEFAULT. */
 TDICT_API tdict_status tdict_replay_sample(tdict_replay *replay, tdict *out,
                                            const tdict_sample_opts *opts, double timeout);
 
@@ -149,10 +183,16 @@ TDICT_API tdict_status tdict_replay_save(const tdict_replay *replay, const char 
                                          const tdict_save_opts *opts);
 
 /** A new buffer at @p place (NULL for a segment without a name) that goes on where the saved one
- *  was. Steps added to it begin new episodes. @p path may also be the directory that TorchRL's
- *  ReplayBuffer.dumps() writes. It is only read; tdict_replay_open() would carry on in it. */
+ *  was. Steps added to it begin new episodes. @p path is only read; tdict_replay_open() would carry
+ *  on in it. A directory goes to tdict_replay_import(). */
 TDICT_API tdict_status tdict_replay_load(const char *path, const tdict_place *place,
                                          tdict_replay **out);
+
+/** A new buffer at @p place from the directory that TorchRL's ReplayBuffer.dumps() wrote.
+ *  @param opts  What a dump does not record: the seed, and the `traj_key` and `end_key` of its
+ *               sampler as `episode_key` and `done_key`. NULL looks for TorchRL's default keys. */
+TDICT_API tdict_status tdict_replay_import(const char *path, const tdict_place *place,
+                                           const tdict_replay_opts *opts, tdict_replay **out);
 
 /** @} */
 

@@ -154,7 +154,7 @@ static tdict_status copy_whole(const tdict *dst, const tdict *src)
         return tdi_fail(TDICT_E_SHAPE, "batch size %s is not the board's, %s",
                         TDI_SHOW(tdi_batch(src)), TDI_SHOW(tdi_batch(dst)));
     TDI_PENDING(plan);
-    plan.same_keys = true;
+    plan.same_keys = plan.same_shapes = plan.same_values = true;
     TDI_TRY(tdi_plan_copy(&plan, dst, NULL, src, NULL));
     return tdi_plan_run(&plan);
 }

@@ -1,7 +1,6 @@
 /* Copying a replay buffer that may be in use. A checkpoint is such a copy in a file. */
 #include "base/opts.h"
 #include "replay/ring.h"
-#include "replay/torchrl.h"
 #include "storage/draft.h"
 
 #include <sys/stat.h>
@@ -9,32 +8,65 @@
 
 enum { ROWS_AT_ONCE = 4096, TRIES = 4 };
 
-/* The copy's stamps are the ones from before its rows were read. */
+static tdict_status copy_run(const tdict_replay *from, tdict_replay *to, int64_t first, int64_t end)
+{
+    tdi_map rows;
+    tdi_map_narrow(&rows, tdi_batch(from->data), 0, first, end - first);
+    return first < end ? tdi_ring_peek(from, &rows, to->data, &rows, false) : TDICT_OK;
+}
+
+/* Only those that are whole. The copy's stamps are the ones from before its rows were read. */
 static tdict_status copy_rows(const tdict_replay *from, tdict_replay *to, int64_t first,
                               int64_t count)
 {
-    for (int64_t slot = first; slot < first + count; slot++) {
-        uint64_t stamp = tdi_stamp_at(from, slot);
+    int64_t end = first + count;
+    for (int64_t slot = first; slot < end; slot++) {
+        uint64_t stamp = tdi_verified_stamp_at(from, slot);
         atomic_store_explicit(&to->stamps[slot], tdi_is_whole(stamp) ? stamp : 0,
                               memory_order_relaxed);
-        if (from->episodes.links)
+        if (!tdi_is_whole(stamp)) {
+            TDI_TRY(copy_run(from, to, first, slot));
+            first = slot + 1;
+        } else if (from->episodes.links) {
             atomic_store_explicit(&to->episodes.links[slot], from->episodes.links[slot],
                                   memory_order_relaxed);
+        }
     }
-    tdi_map rows;
-    tdi_map_narrow(&rows, tdi_batch(from->data), 0, first, count);
-    return tdi_ring_peek(from, &rows, to->data, &rows, false);
+    return copy_run(from, to, first, end);
+}
+
+static tdict_status erase_row(tdict_replay *ring, int64_t slot)
+{
+    TDI_PENDING(plan);
+    tdi_map row;
+    ring->stamps[slot] = 0;
+    tdi_map_narrow(&row, tdi_batch(ring->data), 0, slot, 1);
+    TDI_TRY(tdi_plan_fill(&plan, ring->data, &row, NULL, NULL));
+    return tdi_plan_run(&plan);
 }
 
 static tdict_status vouch_for_row(const tdict_replay *from, tdict_replay *to, int64_t slot)
 {
-    for (int tries = 0; !tdi_still_holds(from, slot, to->stamps[slot]); tries++) {
-        to->stamps[slot] = 0;
-        if (tries == TRIES || !tdi_is_whole(tdi_stamp_at(from, slot)))
-            break;
-        TDI_TRY(copy_rows(from, to, slot, 1));
+    for (int tries = 0; to->stamps[slot] && !tdi_still_holds(from, slot, to->stamps[slot]);
+         tries++) {
+        TDI_TRY(erase_row(to, slot));
+        if (tries < TRIES)
+            TDI_TRY(copy_rows(from, to, slot, 1));
     }
+    if (to->stamps[slot])
+        tdi_recovery_sum_rows(to, slot, tdi_tag_in(to->stamps[slot]), 1);
     return TDICT_OK;
+}
+
+/* In the first lap the copy ends with its last row, so that its size counts none that came later.
+ */
+static int64_t cursor_of_copy(const tdict_replay *from, const tdict_replay *to, int64_t size)
+{
+    int64_t cursor = tdict_replay_cursor(from), end = 0;
+    for (int64_t slot = 0; slot < size; slot++)
+        if (to->stamps[slot])
+            end = TDI_MAX(end, tdi_id_of(from, cursor, slot, to->stamps[slot]) + 1);
+    return end > from->capacity ? cursor : end;
 }
 
 static void report(const tdict_save_opts *saving, const tdict_replay *from, int64_t done,
@@ -61,11 +93,14 @@ static tdict_status copy_ring(const tdict_replay *from, const tdict_place *place
             TDI_TRY(vouch_for_row(from, to, slot));
     }
     /* Only now, so that the cursor is past every id that was copied. */
-    to->control->cursor = from->control->cursor;
+    to->control->cursor = cursor_of_copy(from, to, size);
     to->control->draws = from->control->draws;
     to->control->epoch = from->control->epoch;
-    to->control->highest_mass = from->control->highest_mass;
+    to->control->highest =
+        from->settings.version == 1 ? TDI_HIGHEST_UNKNOWN : from->control->highest;
     tdi_priorities_refresh(&to->priorities, 0, size);
+    if (!saving)
+        TDI_TRY(tdi_recovery_begin_writing(to));
     TDI_TRY(tdi_storage_publish(to->arena, saving != NULL));
     report(saving, from, size, size);
     *out = TDI_TAKE(to);
@@ -100,10 +135,10 @@ tdict_status tdict_replay_load(const char *path, const tdict_place *place, tdict
     TDI_REQUIRE(path);
     struct stat file;
     if (stat(path, &file) == 0 && S_ISDIR(file.st_mode))
-        return tdi_torchrl_load(path, place, out);
+        return tdict_replay_import(path, place, NULL, out);
     TDI_AUTO_DICT tdict *whole = NULL;
     TDI_AUTO_RING tdict_replay *saved = NULL;
     TDI_TRY(tdict_open(path, NULL, &whole));
-    TDI_TRY(tdi_in_file(tdi_ring_adopt(whole, &saved), path));
+    TDI_TRY(tdi_in_file(tdict_replay_from_dict(whole, &saved), path));
     return copy_ring(saved, place, NULL, out);
 }

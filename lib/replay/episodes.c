@@ -3,25 +3,43 @@
 #include "base/random.h"
 #include "ipc/private_fd.h"
 
+/* Rows with one key follow each other. */
+typedef struct episode_key {
+    uint64_t source, thread, number;
+    int64_t envs, env;
+} episode_key;
+
 typedef struct tdi_open_episode {
     bool used;
-    uint64_t source, number;
+    episode_key key;
+    uint64_t last_thread;
     int64_t last_id;
     int64_t steps; /* so far; 0 once it is done */
 } episode;
 
 static uint64_t mark_at(const tdi_marks *marks, int64_t slot)
 {
+    if (!marks->data)
+        return 0;
     uint64_t value = 0;
-    if (marks->data)
-        memcpy(&value, marks->data + (size_t)slot * marks->item_size, marks->item_size);
-    return value;
+    memcpy(&value, marks->data + (size_t)slot * marks->item_size, marks->item_size);
+    bool is_minus_zero = marks->is_float && value == 1ull << (8 * marks->item_size - 1);
+    return is_minus_zero ? 0 : value;
 }
 
-static episode *find(episode *table, size_t size, uint64_t source, uint64_t number)
+/* Unlike a pthread_t, it is not reused. Called only while forks are held. */
+static uint64_t thread_number(void)
 {
-    size_t at = tdi_mix(number + source * TDI_GOLDEN_GAMMA) & (size - 1);
-    while (table[at].used && (table[at].number != number || table[at].source != source))
+    static uint64_t threads;
+    static _Thread_local uint64_t own;
+    return own ? own : (own = ++threads);
+}
+
+static episode *find(episode *table, size_t size, const episode_key *key)
+{
+    uint64_t writer = (key->source + key->thread) << 32 ^ (uint64_t)key->env;
+    size_t at = tdi_mix(key->number + writer * TDI_GOLDEN_GAMMA) & (size - 1);
+    while (table[at].used && memcmp(&table[at].key, key, sizeof *key) != 0)
         at = (at + 1) & (size - 1);
     return &table[at];
 }
@@ -45,7 +63,7 @@ static tdict_status make_room(tdi_episodes *self, int64_t id)
         return tdi_no_memory();
     for (size_t i = 0; i < self->size; i++)
         if (goes_on(self, &self->open[i], id))
-            *find(table, size, self->open[i].source, self->open[i].number) = self->open[i];
+            *find(table, size, &self->open[i].key) = self->open[i];
     free(self->open);
     self->open = table;
     self->size = size;
@@ -53,18 +71,26 @@ static tdict_status make_room(tdi_episodes *self, int64_t id)
     return TDICT_OK;
 }
 
-static tdict_status link_row(tdi_episodes *self, uint64_t source, int64_t id, int64_t slot)
+/* Two threads with one episode number may be two environments, or take turns at one. Either way it
+ * is right to begin anew when the thread changes. */
+static tdict_status link_row(tdi_episodes *self, const episode_key *key, uint64_t thread,
+                             int64_t id, int64_t slot)
 {
     if (2 * self->used >= self->size)
         TDI_TRY(make_room(self, id));
-    uint64_t number = mark_at(&self->episode, slot);
-    episode *it = find(self->open, self->size, source, number);
-    int64_t steps = id > it->last_id && goes_on(self, it, id) ? it->steps : 0;
-    uint64_t link = (uint64_t)steps << TDI_LINK_DISTANCE_BITS | (uint64_t)(id - it->last_id);
+    episode *it = find(self->open, self->size, key);
+    int64_t back = id - it->last_id;
+    bool follows = self->adjacent_only ? back == 1 : back > 0 && it->last_thread == thread;
+    int64_t steps = follows && goes_on(self, it, id) ? it->steps : 0;
+    uint64_t link = (uint64_t)steps << TDI_LINK_DISTANCE_BITS | (uint64_t)back;
     atomic_store_explicit(&self->links[slot], steps ? link : 0, memory_order_relaxed);
-    self->used += !it->used;
-    *it = (episode){true, source, number, id,
-                    mark_at(&self->done, slot) ? 0 : TDI_MIN(steps + 1, TDI_MOST_STEPS)};
+    if (!it->used) {
+        *it = (episode){.used = true, .key = *key};
+        self->used++;
+    }
+    it->last_thread = thread;
+    it->last_id = id;
+    it->steps = mark_at(&self->done, slot) ? 0 : TDI_MIN(steps + 1, TDI_MOST_STEPS);
     return TDICT_OK;
 }
 
@@ -74,19 +100,24 @@ static void clear(tdi_episodes *self)
     self->size = self->used = 0;
 }
 
-tdict_status tdi_episodes_link(tdi_episodes *self, uint32_t ticket, uint64_t source, int64_t id,
-                               int64_t count)
+tdict_status tdi_episodes_link(tdi_episodes *self, const tdi_writer *writer, int64_t first,
+                               int64_t id, int64_t count)
 {
     if (!self->links)
         return TDICT_OK;
     tdict_status status = TDICT_OK;
     int64_t slot = id % self->capacity;
     tdi_hold_forks();
-    if (self->ticket != ticket)
+    if (self->ticket != writer->ticket)
         clear(self);
-    self->ticket = ticket;
-    for (int64_t i = 0; !status && i < count; i++)
-        status = link_row(self, source, id + i, slot + i);
+    self->ticket = writer->ticket;
+    uint64_t thread = writer->source ? 0 : thread_number();
+    episode_key key = {writer->source, self->episode.data ? 0 : thread, .envs = writer->envs};
+    for (int64_t i = 0; !status && i < count; i++) {
+        key.number = mark_at(&self->episode, slot + i);
+        key.env = writer->envs > 1 ? (first + i) / writer->stride % writer->envs : 0;
+        status = link_row(self, &key, thread, id + i, slot + i);
+    }
     tdi_allow_forks();
     return status;
 }

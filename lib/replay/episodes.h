@@ -22,25 +22,35 @@ static inline int64_t tdi_distance_back(uint64_t link)
     return (int64_t)(link & ((1ull << TDI_LINK_DISTANCE_BITS) - 1));
 }
 
-/* A leaf of the ring with one integer a row; `data` is NULL if there is none. */
+/* A leaf of the ring with one number a row; `data` is NULL if there is none. */
 typedef struct tdi_marks {
     const char *data;
     size_t item_size;
+    bool is_float;
 } tdi_marks;
+
+/* Whose rows a call adds. Row `i` of the call is from environment `i / stride % envs`. */
+typedef struct tdi_writer {
+    uint32_t ticket;
+    uint64_t source; /* 0 is the calling thread */
+    int64_t envs, stride;
+} tdi_writer;
 
 typedef struct tdi_episodes {
     tdi_word *links;
     int64_t capacity;
     tdi_marks episode, done;
+    bool adjacent_only; /* as in TorchRL, where an episode's number may come up again */
     /* This process's unfinished episodes: a hash table, changed only while forks are held. */
     struct tdi_open_episode *open;
     size_t size, used;
     uint32_t ticket; /* of the process that filled it */
 } tdi_episodes;
 
-/* Link rows that the caller has claimed and written, with ids from `id` and no wrap-around. */
-tdict_status tdi_episodes_link(tdi_episodes *self, uint32_t ticket, uint64_t source, int64_t id,
-                               int64_t count);
+/* Link rows that the caller has claimed and written, with ids from `id` and no wrap-around. They
+ * are those of its call from row `first` on. */
+tdict_status tdi_episodes_link(tdi_episodes *self, const tdi_writer *writer, int64_t first,
+                               int64_t id, int64_t count);
 
 /* After rows were lost, so that no slice spans the gap. */
 void tdi_episodes_forget(tdi_episodes *self);

@@ -34,7 +34,7 @@ TDI_INLINE uint64_t combine(const tdi_word *children, int least_at_bit)
     for (int i = 0; i < TDI_FAN_OUT; i++) {
         uint64_t child = peek(&children[i]);
         sum += tdi_mass_in(child);
-        least = TDI_MIN(least, (uint32_t)(child >> least_at_bit) - 1);
+        least = TDI_MIN(least, ((uint32_t)(child >> least_at_bit) & ~TDI_INHERITED) - 1);
     }
     return (uint64_t)(uint32_t)(least + 1) << 32 | tdi_float_bits((float)sum);
 }

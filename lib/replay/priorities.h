@@ -27,9 +27,12 @@ static inline uint32_t tdi_mass_bits(double mass)
     return tdi_float_bits((float)TDI_MIN(TDI_MAX(mass, 1e-30), 1e25));
 }
 
+/* The sign bit of a stamp's mass marks one that the row took from another, as it was added. */
+#define TDI_INHERITED (1u << 31)
+
 static inline float tdi_mass_in(uint64_t word)
 {
-    return tdi_float_from_bits((uint32_t)word);
+    return tdi_float_from_bits((uint32_t)word & ~TDI_INHERITED);
 }
 
 /* Returns the number of words that `nodes` has. With NULL for both it only counts. */

@@ -6,7 +6,6 @@
 #include "dict/extents.h"
 #include "dict/lock.h"
 #include "dict/sketch.h"
-#include "dict/write.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -28,7 +27,7 @@ static tdict_status sketch_words(tdict *root, const char *name, int64_t count)
 }
 
 static tdict_status sketch_ring(const tdict *model, int64_t capacity,
-                                const tdi_ring_settings *settings, tdict **out)
+                                const tdi_ring_settings *settings, bool has_checksums, tdict **out)
 {
     tdi_sketching how = {.dense = true, .uncommon_keys = TDI_REFUSE_KEY, .text = TDI_ANY_TEXT};
     tdi_sketch_head(&how, model, tdi_shape(model->map.rank > 0, &capacity));
@@ -43,6 +42,8 @@ static tdict_status sketch_ring(const tdict *model, int64_t capacity,
                              tdi_priorities_lay_out(&(tdi_priorities){0}, capacity, NULL, NULL)));
     if (has_episodes(settings))
         TDI_TRY(sketch_words(*out, "links", capacity));
+    if (has_checksums)
+        TDI_TRY(sketch_words(*out, "checksums", capacity));
     TDI_TRY(tdi_level_check(tdi_level(data) + 1));
     return tdi_edit_put_child(NULL, *out, tdi_name_of("data"), data);
 }
@@ -74,14 +75,15 @@ static tdict_status find_marks(const tdict_replay *ring, int64_t position, tdi_m
     tdict_key key = tdict_key_list_at(keys, (size_t)position);
     tdict_array leaf;
     TDI_TRY(tdict_peek(ring->data, key, &leaf));
-    if (tdi_family_of(leaf.dtype) > TDI_SIGNED ||
+    if (tdi_family_of(leaf.dtype) > TDI_FLOAT ||
         tdi_numel(tdi_array_shape(&leaf)) != ring->capacity)
-        return tdi_in_path(
-            tdi_fail(
-                TDICT_E_DTYPE, "episodes are marked by one integer or bool a row, not by %s %s",
-                tdict_dtype_name(leaf.dtype), TDI_SHOW(tdi_shape_after(tdi_array_shape(&leaf), 1))),
-            key);
-    *out = (tdi_marks){leaf.data, tdict_dtype_size(leaf.dtype)};
+        return tdi_in_path(tdi_fail(TDICT_E_DTYPE,
+                                    "episodes are marked by one number or bool a row, not by %s %s",
+                                    tdict_dtype_name(leaf.dtype),
+                                    TDI_SHOW(tdi_shape_after(tdi_array_shape(&leaf), 1))),
+                           key);
+    *out = (tdi_marks){leaf.data, tdict_dtype_size(leaf.dtype),
+                       tdi_family_of(leaf.dtype) == TDI_FLOAT};
     return TDICT_OK;
 }
 
@@ -105,6 +107,7 @@ static tdict_status find_control(tdict_replay *ring)
     if (!ring->arena || ring->arena->fd < 0 ||
         memcmp(ring->arena->base, TDI_MAGIC, TDI_MAGIC_BYTES) != 0)
         return tdi_fail(TDICT_E_FORMAT, "it is not one native file");
+    ring->writable = ring->arena->shares_writes && !ring->arena->read_only;
     return TDICT_OK;
 }
 
@@ -112,8 +115,9 @@ static tdict_status find_parts(tdict_replay *ring)
 {
     const tdi_ring_settings *settings = &ring->settings;
     ring->settings = ring->control->settings;
-    if (settings->version != TDI_RING_VERSION)
-        return tdi_fail(TDICT_E_FORMAT, "its version is %" PRIu64 ", where this release reads %d",
+    if (settings->version < 1 || settings->version > TDI_RING_VERSION)
+        return tdi_fail(TDICT_E_FORMAT,
+                        "its version is %" PRIu64 ", where this release reads 1 to %d",
                         settings->version, TDI_RING_VERSION);
     TDI_TRY(tdict_get_dict(ring->whole, TDICT_KEY("data"), &ring->data));
     int64_t capacity = ring->capacity = ring->data->map.rank ? ring->data->map.size[0] : 0;
@@ -133,8 +137,16 @@ static tdict_status find_parts(tdict_replay *ring)
         TDI_TRY(find_words(ring->whole, "links", capacity, &ring->episodes.links));
     TDI_TRY(find_marks(ring, settings->episode_leaf, &ring->episodes.episode));
     TDI_TRY(find_marks(ring, settings->done_leaf, &ring->episodes.done));
+    if (tdict_contains(ring->whole, TDICT_KEY("checksums")))
+        TDI_TRY(find_words(ring->whole, "checksums", capacity, &ring->recovery.checksums));
+    ring->default_mass = tdi_mass_of(settings, 1);
     ring->exceeds_memory = tdi_exceeds_memory(ring->data);
-    return TDICT_OK;
+    /* Version 2 only adds to version 1, but for the meaning of this word. */
+    if (settings->version == 1 && ring->writable) {
+        ring->control->highest = TDI_HIGHEST_UNKNOWN;
+        ring->control->settings.version = ring->settings.version = TDI_RING_VERSION;
+    }
+    return tdi_recovery_open(ring);
 }
 
 static tdict_status new_handle(tdict *whole, tdict_replay **out)
@@ -146,8 +158,11 @@ static tdict_status new_handle(tdict *whole, tdict_replay **out)
     return find_control(*out);
 }
 
-tdict_status tdi_ring_adopt(tdict *whole, tdict_replay **out)
+/* Nothing in the dict is trusted. */
+tdict_status tdict_replay_from_dict(tdict *whole, tdict_replay **out)
 {
+    TDI_RESULT(out);
+    TDI_REQUIRE(whole);
     TDI_AUTO_RING tdict_replay *ring = NULL;
     tdict_status status = new_handle(whole, &ring);
     if (!status)
@@ -171,11 +186,13 @@ tdict_status tdi_ring_new(const tdict *model, int64_t capacity, const tdi_ring_s
     TDI_AUTO_DICT tdict *whole = NULL;
     TDI_AUTO_STORAGE tdi_storage *arena = NULL;
     TDI_AUTO_RING tdict_replay *ring = NULL;
-    TDI_TRY(sketch_ring(model, capacity, settings, &whole));
+    TDI_TRY(
+        sketch_ring(model, capacity, settings, where.backing == TDICT_FILE && where.name, &whole));
     TDI_TRY(tdi_arena_new(whole, &where, true, &arena));
     tdi_lock(whole);
     TDI_TRY(new_handle(whole, &ring));
     ring->control->settings = *settings;
+    ring->control->settings.version = TDI_RING_VERSION;
     ring->control->settings.sparse = (where.flags & TDICT_SPARSE) != 0;
     TDI_TRY(find_parts(ring));
     *out = TDI_TAKE(ring);
@@ -207,10 +224,8 @@ static tdict_status leaf_position(const tdict *model, tdict_key key, int64_t *ou
 tdict_status tdi_ring_from_opts(const tdict *model, int64_t capacity, const tdict_place *place,
                                 const tdict_replay_opts *opts, tdict_replay **out)
 {
-    tdi_ring_settings settings = {.version = TDI_RING_VERSION,
-                                  .seed = opts->seed,
-                                  .alpha = opts->alpha,
-                                  .eps = opts->eps ? opts->eps : 1e-8};
+    tdi_ring_settings settings = {
+        .seed = opts->seed, .alpha = opts->alpha, .eps = opts->eps ? opts->eps : 1e-8};
     TDI_TRY(leaf_position(model, opts->episode_key, &settings.episode_leaf));
     TDI_TRY(leaf_position(model, opts->done_key, &settings.done_leaf));
     return tdi_ring_new(model, capacity, &settings, place, out);
@@ -223,6 +238,8 @@ tdict_status tdict_replay_new(const tdict *model, int64_t capacity, const tdict_
     TDI_REQUIRE(model);
     tdict_replay_opts known;
     TDI_TRY(TDI_OPTS_READ(&known, opts, done_key));
+    if (known.eps > 0 && known.alpha == 0)
+        return tdi_fail(TDICT_E_ARG, "eps is added to priorities, which need an alpha above 0");
     TDI_AUTO_RING tdict_replay *ring = NULL;
     TDI_TRY(tdi_ring_from_opts(model, capacity, place, &known, &ring));
     TDI_TRY(tdi_storage_publish(ring->arena, false));
@@ -235,7 +252,7 @@ tdict_status tdict_replay_attach(const char *name, tdict_replay **out)
     TDI_RESULT(out);
     TDI_AUTO_DICT tdict *whole = NULL;
     TDI_TRY(tdict_attach(name, TDICT_READ_WRITE, &whole));
-    return tdi_in_file(tdi_ring_adopt(whole, out), name);
+    return tdi_in_file(tdict_replay_from_dict(whole, out), name);
 }
 
 static tdict_status open_file(const char *path, uint32_t flags, tdict_replay **out)
@@ -243,7 +260,7 @@ static tdict_status open_file(const char *path, uint32_t flags, tdict_replay **o
     TDI_AUTO_DICT tdict *whole = NULL;
     TDI_TRY(tdict_open(
         path, TDICT_OPTS(tdict_open_opts, .access = TDICT_READ_WRITE, .flags = flags), &whole));
-    return tdi_in_file(tdi_ring_adopt(whole, out), path);
+    return tdi_in_file(tdict_replay_from_dict(whole, out), path);
 }
 
 /* Only the file can say whether its holes are meant, or came from copying and must be reserved. */
@@ -263,7 +280,7 @@ tdict_status tdict_replay_attach_fd(int fd, tdict_replay **out)
     TDI_RESULT(out);
     TDI_AUTO_DICT tdict *whole = NULL;
     TDI_TRY(tdict_attach_fd(fd, TDICT_READ_WRITE, &whole));
-    return tdi_ring_adopt(whole, out);
+    return tdict_replay_from_dict(whole, out);
 }
 
 void tdict_replay_release(tdict_replay *replay)
@@ -272,6 +289,7 @@ void tdict_replay_release(tdict_replay *replay)
         return;
     tdi_episodes_forget(&replay->episodes);
     tdi_private_close(&replay->presence.lock);
+    tdi_recovery_close(replay);
     tdict_release(replay->data);
     tdict_release(replay->whole);
     free(replay);
@@ -303,6 +321,17 @@ const tdict *tdict_replay_data(const tdict_replay *replay)
     return replay ? replay->data : NULL;
 }
 
+tdict_status tdi_ring_check_batch(const tdict_replay *ring, const tdict *out, int leading)
+{
+    tdict_shape batch = tdi_batch(out), row = tdi_shape_after(tdi_batch(ring->data), 1);
+    if (batch.rank < leading || !tdi_same_shape(tdi_shape_after(batch, leading), row) ||
+        batch.dims[0] < 0 || (leading == 2 && batch.dims[1] < 1))
+        return tdi_fail(TDICT_E_SHAPE, "batch size %s is not %s and then the rows' %s",
+                        TDI_SHOW(batch), leading == 2 ? "[slices, length]" : "[rows]",
+                        TDI_SHOW(row));
+    return TDICT_OK;
+}
+
 #ifdef __SANITIZE_THREAD__
 void AnnotateIgnoreReadsBegin(const char *file, int line);
 void AnnotateIgnoreReadsEnd(const char *file, int line);
@@ -311,11 +340,23 @@ void AnnotateIgnoreReadsEnd(const char *file, int line);
 #define RACE_ON_PURPOSE(edge)
 #endif
 
+tdict_status tdi_ring_plan_read(const tdict_replay *ring, tdi_pending *plan, const tdi_map *slots,
+                                const tdict *dst, const tdi_map *dst_map, bool skip_missing)
+{
+    plan->skip_missing = skip_missing;
+    plan->same_keys = plan->same_shapes = true;
+    return tdi_plan_copy(plan, dst, dst_map, ring->data, slots);
+}
+
 tdict_status tdi_ring_peek(const tdict_replay *ring, const tdi_map *slots, const tdict *dst,
                            const tdi_map *dst_map, bool skip_missing)
 {
+    TDI_PENDING(plan);
+    plan.same_values = true;
     RACE_ON_PURPOSE(Begin);
-    tdict_status status = tdi_write_dict(dst, dst_map, ring->data, slots, skip_missing);
+    tdict_status status = tdi_ring_plan_read(ring, &plan, slots, dst, dst_map, skip_missing);
+    if (!status)
+        status = tdi_plan_run(&plan);
     RACE_ON_PURPOSE(End);
     atomic_thread_fence(memory_order_acquire);
     return status;

@@ -13,14 +13,18 @@
 #define TDI_RING_H
 
 #include "base/wait.h"
-#include "dict/handle.h"
+#include "dict/plan.h"
 #include "ipc/presence.h"
 #include "replay/episodes.h"
 #include "replay/priorities.h"
+#include "replay/recovery.h"
 
 #include <tdict/replay.h>
 
-enum { TDI_RING_VERSION = 1, TDI_NO_MARK = -1 };
+enum { TDI_RING_VERSION = 2, TDI_NO_MARK = -1 };
+
+/* Names no position, and so makes the next writer search. */
+#define TDI_HIGHEST_UNKNOWN UINT64_MAX
 
 #define TDI_MAX_CAPACITY (((int64_t)1 << TDI_LINK_DISTANCE_BITS) - 1)
 
@@ -44,8 +48,9 @@ typedef struct tdi_ring_control {
     tdi_word epoch;    /* see replay/draw.c */
     tdi_word scrubbed; /* see tdi_priorities_scrub() */
     uint64_t after_samplers[13];
-    tdi_word highest_mass;
-    uint64_t after_mass[15];
+    tdi_word highest; /* see replay/prioritize.c */
+    tdi_word session; /* see replay/recovery.h */
+    uint64_t after_session[14];
 } tdi_ring_control;
 
 _Static_assert(sizeof(tdi_ring_control) == 4 * (size_t)TDI_APART, "the format is fixed");
@@ -59,8 +64,10 @@ struct tdict_replay {
     tdi_word *stamps;
     tdi_priorities priorities; /* with no levels if there are none */
     tdi_episodes episodes;     /* with no links if there are none */
+    tdi_recovery recovery;
     tdi_presence presence;
-    bool exceeds_memory;
+    uint32_t default_mass; /* that of priority 1 */
+    bool writable, exceeds_memory;
 };
 
 static inline uint64_t tdi_stamp(uint32_t tag, uint32_t mass)
@@ -94,6 +101,28 @@ static inline bool tdi_still_holds(const tdict_replay *ring, int64_t slot, uint6
     return tdi_is_whole(stamp) && tdi_holds_lap(tdi_stamp_at(ring, slot), tdi_tag_in(stamp));
 }
 
+/* A stamp has only the low bits of its lap, so `cursor` must have been read after it. */
+static inline int64_t tdi_id_of(const tdict_replay *ring, int64_t cursor, int64_t slot,
+                                uint64_t stamp)
+{
+    uint64_t lap = (uint64_t)(cursor / ring->capacity);
+    lap -= (uint32_t)lap - tdi_tag_in(stamp);
+    return (int64_t)(lap * (uint64_t)ring->capacity + (uint64_t)slot);
+}
+
+static inline tdict_status tdi_ring_check_writable(const tdict_replay *ring)
+{
+    return ring->writable ? TDICT_OK : tdi_fail(TDICT_E_READ_ONLY, "the buffer is read-only");
+}
+
+/* That `out` has the batch size of `leading` dims of rows: [rows], or [slices, length]. */
+tdict_status tdi_ring_check_batch(const tdict_replay *ring, const tdict *out, int leading);
+
+uint32_t tdi_mass_of(const tdi_ring_settings *settings, double priority);
+
+/* For a writer that has claimed its positions, whose old rows therefore do not count. */
+uint32_t tdi_mass_of_new_rows(const tdict_replay *ring);
+
 #define tdi_no_priorities()                                                                        \
     tdi_fail(TDICT_E_STATE, "the buffer has no priorities; make it with an alpha above 0")
 
@@ -110,8 +139,9 @@ tdict_status tdi_ring_new(const tdict *model, int64_t capacity, const tdi_ring_s
 tdict_status tdi_ring_from_opts(const tdict *model, int64_t capacity, const tdict_place *place,
                                 const tdict_replay_opts *opts, tdict_replay **out);
 
-/* A handle on a dict that claims to be a buffer. Nothing in it is trusted. */
-tdict_status tdi_ring_adopt(tdict *whole, tdict_replay **out);
+/* Plan a copy out of the ring that fills all of `dst`, and broadcasts nothing. */
+tdict_status tdi_ring_plan_read(const tdict_replay *ring, tdi_pending *plan, const tdi_map *slots,
+                                const tdict *dst, const tdi_map *dst_map, bool skip_missing);
 
 /* The read side of the seqlocks, and the one place that races with writers by design. A copied row
  * means nothing until tdi_still_holds() has vouched for it, with a stamp from before the copy. */

@@ -58,8 +58,7 @@ static tdict_status rehearse(const sampling *self)
     tdi_map to;
     memset(self->draw.slots, 0, (size_t)self->picks->count * sizeof(int64_t));
     map_units(self, 0, TDI_MIN(self->draw.units, 2), &from, &to);
-    plan.skip_missing = self->skip_missing;
-    return tdi_plan_copy(&plan, self->out, &to, self->draw.ring->data, &from);
+    return tdi_ring_plan_read(self->draw.ring, &plan, &from, self->out, &to, self->skip_missing);
 }
 
 static bool is_intact(const tdi_draw *draw, int64_t unit)
@@ -108,10 +107,9 @@ static tdict_status try_without_waiting(sampling *self)
 static void give_ids(const sampling *self, int64_t *ids)
 {
     const tdi_draw *draw = &self->draw;
-    int64_t capacity = draw->ring->capacity, lap = tdict_replay_cursor(draw->ring) / capacity;
+    int64_t cursor = tdict_replay_cursor(draw->ring);
     for (int64_t i = 0; i < self->count * draw->length; i++)
-        ids[i] = (lap - (uint32_t)((uint32_t)lap - tdi_tag_in(draw->stamps[i]))) * capacity +
-                 draw->slots[i];
+        ids[i] = tdi_id_of(draw->ring, cursor, draw->slots[i], draw->stamps[i]);
 }
 
 static void give_weights(const sampling *self, double beta, float *weights)
@@ -136,17 +134,22 @@ static void give_weights(const sampling *self, double beta, float *weights)
 
 static tdict_status check_opts(const tdict_replay *ring, const tdict_sample_opts *opts)
 {
+    TDI_TRY(tdi_ring_check_writable(ring));
     if ((unsigned)opts->sampler > TDICT_SAMPLE_SLICES)
         return tdi_fail(TDICT_E_ARG, "%d is not a tdict_sampler", (int)opts->sampler);
     if (opts->sampler == TDICT_SAMPLE_PRIORITIZED && !ring->priorities.levels)
         return tdi_no_priorities();
     if (opts->sampler == TDICT_SAMPLE_SLICES && !ring->episodes.links)
-        return tdi_fail(TDICT_E_STATE,
-                        "the buffer knows no episodes; make it with an episode_key or a done_key");
+        return tdi_fail(TDICT_E_STATE, "the buffer knows no episodes; give an episode_key or a "
+                                       "done_key when it is made, or loaded from TorchRL");
     if (opts->sampler == TDICT_SAMPLE_WITHOUT_REPLACEMENT && opts->seed)
         return tdi_fail(TDICT_E_ARG, "epochs are shared, and follow the buffer's own seed");
     if (!(opts->beta >= 0) || isinf(opts->beta))
         return tdi_fail(TDICT_E_ARG, "beta is %g; it must be finite and not negative", opts->beta);
+    if (opts->beta > 0 && opts->sampler != TDICT_SAMPLE_PRIORITIZED)
+        return tdi_fail(TDICT_E_ARG, "beta has no effect unless rows are drawn by priority");
+    if (opts->beta > 0 && !opts->weights)
+        return tdi_fail(TDICT_E_ARG, "beta has no effect unless the weights are asked for");
     if (opts->min_size > ring->capacity)
         return tdi_fail(TDICT_E_ARG, "a min_size of %" PRId64 " is over the capacity, %" PRId64,
                         opts->min_size, ring->capacity);
@@ -156,13 +159,9 @@ static tdict_status check_opts(const tdict_replay *ring, const tdict_sample_opts
 static tdict_status measure(sampling *self)
 {
     tdi_draw *draw = &self->draw;
-    tdict_shape batch = tdi_batch(self->out), row = tdi_shape_after(tdi_batch(draw->ring->data), 1);
+    tdict_shape batch = tdi_batch(self->out);
     int leading = draw->sampler == TDICT_SAMPLE_SLICES ? 2 : 1;
-    if (batch.rank < leading || !tdi_same_shape(tdi_shape_after(batch, leading), row) ||
-        batch.dims[0] < 0 || (leading == 2 && batch.dims[1] < 1))
-        return tdi_fail(TDICT_E_SHAPE, "batch size %s is not %s and then the rows' %s",
-                        TDI_SHOW(batch), leading == 2 ? "[slices, length]" : "[rows]",
-                        TDI_SHOW(row));
+    TDI_TRY(tdi_ring_check_batch(draw->ring, self->out, leading));
     draw->units = batch.dims[0];
     draw->length = leading == 2 ? batch.dims[1] : 1;
     bool needs_all = draw->sampler == TDICT_SAMPLE_WITHOUT_REPLACEMENT && !draw->may_be_short;
@@ -215,6 +214,8 @@ tdict_status tdict_replay_sample(tdict_replay *replay, tdict *out, const tdict_s
     TDI_REQUIRE(out);
     tdict_sample_opts known;
     TDI_TRY(TDI_OPTS_READ(&known, opts, epoch));
+    if (!opts || known.sampler == TDICT_SAMPLE_DEFAULT)
+        known.sampler = replay->priorities.levels ? TDICT_SAMPLE_PRIORITIZED : TDICT_SAMPLE_UNIFORM;
     TDI_TRY(check_opts(replay, &known));
     TDI_CLEANUP(end_sampling)
     sampling self = {

@@ -1,14 +1,16 @@
-#include "replay/torchrl.h"
-
+/* Reading the directory that TorchRL's ReplayBuffer.dumps() writes. */
+#include "base/opts.h"
 #include "dict/lookup.h"
 #include "dict/text.h"
 #include "io/fs.h"
 #include "io/reader.h"
 #include "io/tree.h"
+#include "kernel/cast.h"
 #include "replay/ring.h"
 
 #include <errno.h>
 #include <fcntl.h>
+#include <float.h>
 #include <inttypes.h>
 #include <limits.h>
 #include <math.h>
@@ -165,21 +167,76 @@ static tdict_status find_ids(const checkpoint *self, tdi_dims dims, int64_t *siz
     return TDICT_OK;
 }
 
-/* TorchRL's own order of preference. A leaf must have one integer a row to serve. */
-static void find_episodes(const tdict *rows, tdict_replay_opts *opts)
+#define TRAJECTORY_IDS TDICT_KEY("collector", "traj_ids")
+
+/* False unless the leaf has one real number or bool a row. */
+static bool find_marks(const tdict *rows, tdict_key key, tdict_array *out)
+{
+    return tdi_kind_at(rows, key) == TDICT_LEAF && !tdict_peek(rows, key, out) &&
+           tdi_family_of(out->dtype) <= TDI_FLOAT &&
+           tdi_numel(tdi_shape_after(tdi_array_shape(out), 1)) == 1;
+}
+
+static double mark_at(const tdict_array *marks, int64_t row)
+{
+    double value;
+    tdi_cast(TDICT_FLOAT64, (char *)&value, 0, marks->dtype,
+             (const char *)marks->data + row * marks->strides[0] * tdi_item_size(marks->dtype), 0,
+             1);
+    return value;
+}
+
+/* Whether a leaf could number trajectories that `done` does not part: between steps that are not
+ * done, it both stays and changes. */
+static bool may_part_episodes(const tdict *rows, tdict_key key, const tdict_array *done,
+                              int64_t size)
+{
+    tdict_array leaf;
+    const char *name = key.parts[key.count - 1];
+    if (!find_marks(rows, key, &leaf) || leaf.dtype == TDICT_BOOL || !strcmp(name, "action") ||
+        !strcmp(name, "reward"))
+        return false;
+    bool stays = false, changes = false;
+    for (int64_t row = 1; row < size && !(stays && changes); row++)
+        if (!mark_at(done, row - 1))
+            *(mark_at(&leaf, row) == mark_at(&leaf, row - 1) ? &stays : &changes) = true;
+    return stays && changes;
+}
+
+/* In TorchRL's own order of preference. A dump does not record a sampler's traj_key, so `done` is
+ * trusted only if no leaf could have been one. */
+static tdict_status find_episodes(const tdict *rows, int64_t size, tdict_replay_opts *opts)
 {
     static const char *const candidates[][2] = {
         {"collector", "traj_ids"}, {"episode"}, {"next", "done"}};
-    for (size_t i = 0; i < TDI_COUNT(candidates); i++) {
-        tdict_key key = {candidates[i][1] ? 2 : 1, candidates[i], NULL};
-        tdict_entry_info leaf;
-        if (tdict_describe(rows, key, &leaf) || leaf.kind != TDICT_LEAF ||
-            tdi_family_of(leaf.dtype) > TDI_SIGNED ||
-            tdi_numel(tdi_shape(leaf.rank - 1, leaf.shape + 1)) != 1)
-            continue;
-        *(i + 1 < TDI_COUNT(candidates) ? &opts->episode_key : &opts->done_key) = key;
-        return;
+    tdict_array leaf;
+    tdict_key key = {0};
+    size_t found = 0;
+    for (; found < TDI_COUNT(candidates); found++) {
+        key = (tdict_key){candidates[found][1] ? 2 : 1, candidates[found], NULL};
+        if (find_marks(rows, key, &leaf))
+            break;
     }
+    if (found + 1 < TDI_COUNT(candidates))
+        opts->episode_key = key;
+    if (found + 1 != TDI_COUNT(candidates))
+        return TDICT_OK;
+    tdict_key_list *keys;
+    TDI_TRY(tdict_keys(rows, TDICT_INCLUDE_NESTED | TDICT_LEAVES_ONLY, &keys));
+    opts->done_key = key;
+    for (size_t i = 0; i < tdict_key_list_size(keys); i++)
+        if (may_part_episodes(rows, tdict_key_list_at(keys, i), &leaf, size))
+            opts->done_key = TDICT_ROOT;
+    tdict_key_list_release(keys);
+    return TDICT_OK;
+}
+
+/* A collector's ids are unique. Any other number may be one that each environment counts. */
+static bool has_unique_episodes(const tdict *rows, const tdict_replay_opts *opts)
+{
+    tdict_array ids, marks;
+    return opts->episode_key.count && find_marks(rows, TRAJECTORY_IDS, &ids) &&
+           find_marks(rows, opts->episode_key, &marks) && marks.data == ids.data;
 }
 
 static tdict_status read_priorities(checkpoint *self, tdict_replay_opts *opts)
@@ -189,6 +246,7 @@ static tdict_status read_priorities(checkpoint *self, tdict_replay_opts *opts)
     if (!tdi_json_number(tdi_json_get(self->sampler, "_alpha"), &opts->alpha) ||
         !tdi_json_number(tdi_json_get(self->sampler, "_eps"), &opts->eps))
         return tdi_damaged(SAMPLER_JSON ": \"_alpha\" or \"_eps\" is not a number");
+    opts->eps = opts->eps ? opts->eps : DBL_MIN;
     TDI_TRY(
         tdi_in_file(tdi_reader_map(&self->reader, self->directory, MASSES, &self->masses), MASSES));
     if (self->masses->size != self->rows->map.size[0] * (int64_t)sizeof(double))
@@ -200,20 +258,13 @@ static tdict_status read_priorities(checkpoint *self, tdict_replay_opts *opts)
 
 static tdict_status set_masses(const checkpoint *self, tdict_replay *ring, int64_t size)
 {
-    const tdi_json *given = tdi_json_get(self->sampler, "_max_priority");
-    double priority;
-    uint32_t highest = 0;
-    if (tdi_json_number(tdi_json_length(given) > 0 ? tdi_json_at(given, 0) : given, &priority) &&
-        priority >= 0)
-        highest = tdi_mass_bits(pow(priority + ring->settings.eps, ring->settings.alpha));
     for (int64_t slot = 0; slot < size; slot++) {
         double mass = ((const double *)self->masses->base)[slot];
         if (!(mass >= 0))
             return tdi_damaged(MASSES ": priority %" PRId64 " is %g", slot, mass);
         ring->stamps[slot] = tdi_stamp(tdi_tag_in(ring->stamps[slot]), tdi_mass_bits(mass));
-        highest = TDI_MAX(highest, tdi_mass_bits(mass));
     }
-    ring->control->highest_mass = highest;
+    ring->control->highest = TDI_HIGHEST_UNKNOWN;
     tdi_priorities_refresh(&ring->priorities, 0, size);
     return TDICT_OK;
 }
@@ -249,7 +300,8 @@ static tdict_status check_expansion(const tdi_inventory *all)
 }
 
 /* The oldest rows go in first, so that episodes link up, and each lands where it was. */
-static tdict_status load(checkpoint *self, const tdict_place *place, tdict_replay **out)
+static tdict_status load(checkpoint *self, const tdict_place *place, tdict_replay_opts opts,
+                         tdict_replay **out)
 {
     if (faccessat(self->directory, "storage", F_OK, 0) && errno == ENOENT)
         return tdi_damaged("not a replay buffer: TorchRL's directories have a 'storage'");
@@ -267,15 +319,17 @@ static tdict_status load(checkpoint *self, const tdict_place *place, tdict_repla
     if (capacity < 1 || !all.bytes || tdi_shape_check(tdi_batch(self->rows), 1))
         return tdi_damaged("its storage has no rows, or nothing in them");
     TDI_TRY(check_expansion(&all));
-    tdict_replay_opts opts = {0};
     TDI_TRY(find_ids(self, storage_dims(self, &all), &size, &cursor));
     TDI_TRY(read_priorities(self, &opts));
-    find_episodes(self->rows, &opts);
+    if (!opts.episode_key.count && !opts.done_key.count)
+        TDI_TRY(find_episodes(self->rows, size, &opts));
     TDI_AUTO_RING tdict_replay *ring = NULL;
     TDI_TRY(tdi_ring_from_opts(self->rows, capacity, place, &opts, &ring));
     int64_t oldest = (ring->control->cursor = cursor - size) % capacity;
+    ring->episodes.adjacent_only = !has_unique_episodes(self->rows, &opts);
     TDI_TRY(add_range(self, ring, oldest, size));
     TDI_TRY(add_range(self, ring, 0, oldest));
+    ring->episodes.adjacent_only = false;
     tdi_episodes_forget(&ring->episodes);
     if (ring->priorities.levels)
         TDI_TRY(set_masses(self, ring, size));
@@ -284,12 +338,19 @@ static tdict_status load(checkpoint *self, const tdict_place *place, tdict_repla
     return TDICT_OK;
 }
 
-tdict_status tdi_torchrl_load(const char *path, const tdict_place *place, tdict_replay **out)
+tdict_status tdict_replay_import(const char *path, const tdict_place *place,
+                                 const tdict_replay_opts *opts, tdict_replay **out)
 {
+    TDI_RESULT(out);
+    TDI_REQUIRE(path);
+    tdict_replay_opts known;
+    TDI_TRY(TDI_OPTS_READ(&known, opts, done_key));
+    if (known.alpha != 0 || known.eps != 0)
+        return tdi_fail(TDICT_E_ARG, "alpha and eps are those of TorchRL's sampler");
     TDI_CLEANUP(close_checkpoint)
     checkpoint self = {.reader = {.path = path, .budget = TDI_STRUCTURE_BUDGET},
                        .directory = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC)};
     return tdi_in_file(self.directory < 0 ? tdi_fail_os(errno, "cannot open")
-                                          : tdi_blame_contents(load(&self, place, out)),
+                                          : tdi_blame_contents(load(&self, place, known, out)),
                        path);
 }

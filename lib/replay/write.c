@@ -1,4 +1,4 @@
-/* Adding rows to a replay buffer, and changing their priorities. */
+/* Adding rows to a replay buffer. */
 #include "replay/write.h"
 
 #include "dict/backing.h"
@@ -6,8 +6,8 @@
 #include "replay/ring.h"
 
 #include <inttypes.h>
-#include <math.h>
 #include <tdict/copy.h>
+#include <tdict/inspect.h>
 
 /* A writer that dies or stops takes its claim out of use, so no claim is a large part of the ring.
  */
@@ -19,30 +19,15 @@ typedef struct adding {
     bool lone; /* `rows` lacks dim 0 */
     int64_t count, done;
     int64_t *ids;
-    uint64_t source; /* 0 is the process itself */
-    uint32_t ticket;
+    tdi_writer writer;
     uint32_t alive, dead; /* the last tickets found to be so */
 } adding;
-
-static uint32_t mass_of(const tdi_ring_settings *settings, double priority)
-{
-    return tdi_mass_bits(pow(priority + settings->eps, settings->alpha));
-}
-
-static uint32_t mass_of_new_rows(const tdict_replay *ring)
-{
-    uint32_t highest = (uint32_t)ring->control->highest_mass;
-    return highest                   ? highest
-           : ring->priorities.levels ? mass_of(&ring->settings, 1)
-                                     : tdi_float_bits(1);
-}
 
 static tdict_status plan_rows(const adding *self, tdi_pending *plan, int64_t slot, int64_t first,
                               int64_t count)
 {
     const tdict *data = self->ring->data;
     tdi_map to, from;
-    plan->same_keys = true;
     if (self->lone) {
         tdi_map_select(&to, tdi_batch(data), 0, slot);
         return tdi_plan_copy(plan, data, &to, self->rows, NULL);
@@ -53,7 +38,7 @@ static tdict_status plan_rows(const adding *self, tdi_pending *plan, int64_t slo
 }
 
 /* A claim cannot be undone, so whatever could be wrong with the rows is found first. */
-static tdict_status rehearse(const adding *self)
+static tdict_status rehearse(const adding *self, bool has_values)
 {
     tdict_shape row = tdi_shape_after(tdi_batch(self->ring->data), 1),
                 given = tdi_batch(self->rows);
@@ -63,6 +48,8 @@ static tdict_status rehearse(const adding *self)
     int64_t first = 0;
     do {
         TDI_PENDING(plan);
+        plan.same_keys = plan.same_shapes = true;
+        plan.same_values = has_values;
         TDI_TRY(
             plan_rows(self, &plan, 0, first, TDI_MIN(self->count - first, self->ring->capacity)));
         if (plan.text)
@@ -92,7 +79,7 @@ static bool claim(adding *self, int64_t slot, int64_t lap)
         if (!may_claim(self, stamp, lap))
             return false;
     } while (!atomic_compare_exchange_weak(&self->ring->stamps[slot], &stamp,
-                                           tdi_stamp(self->ticket, 0)));
+                                           tdi_stamp(self->writer.ticket, 0)));
     return true;
 }
 
@@ -110,8 +97,9 @@ static tdict_status fill_claim(adding *self, int64_t slot, int64_t lap, int64_t 
     atomic_thread_fence(memory_order_release);
     tdict_status status = copy_rows(self, slot, count);
     if (!status)
-        status = tdi_episodes_link(&ring->episodes, self->ticket, self->source, id, count);
-    uint64_t stamp = status ? 0 : tdi_stamp((uint32_t)lap, mass_of_new_rows(ring));
+        status = tdi_episodes_link(&ring->episodes, &self->writer, self->done, id, count);
+    tdi_recovery_sum_rows(ring, slot, (uint32_t)lap, count);
+    uint64_t stamp = status ? 0 : tdi_stamp((uint32_t)lap, tdi_mass_of_new_rows(ring));
     for (int64_t i = 0; i < count; i++)
         atomic_store_explicit(&ring->stamps[slot + i], stamp, memory_order_release);
     tdi_priorities_refresh(&ring->priorities, slot, count);
@@ -140,7 +128,7 @@ static tdict_status add_some(adding *self, int64_t count)
 static bool has_free_position(adding *self)
 {
     const tdict_replay *ring = self->ring;
-    self->alive = self->ticket; /* the other one may have died since */
+    self->alive = self->writer.ticket; /* the other one may have died since */
     for (int64_t slot = 0; slot < ring->capacity; slot++) {
         uint64_t stamp = tdi_stamp_at(ring, slot);
         if (may_claim(self, stamp, ring->control->cursor / ring->capacity + 1))
@@ -170,21 +158,57 @@ static tdict_status add_all(adding *self, tdi_waiter *waiter)
 static adding to_add(tdict_replay *ring, const tdict *rows, bool lone, int64_t *ids)
 {
     lone |= !rows->map.rank;
-    return (adding){ring, rows, lone, .count = lone ? 1 : rows->map.size[0], .ids = ids};
+    return (adding){
+        ring, rows, lone, .count = lone ? 1 : rows->map.size[0], .ids = ids, .writer.envs = 1};
+}
+
+/* Rows of batch size [envs, time] become a flat list. One that tdict_view() made of them tells the
+ * same, unless the buffer has episode numbers, with which it may as well be [time, envs]. */
+static tdict_status tell_envs_apart(adding *self, tdict **flat)
+{
+    const tdict *rows = self->rows;
+    tdict_shape given = tdi_batch(rows), row = tdi_shape_after(tdi_batch(self->ring->data), 1);
+    if (self->lone || self->count < 1)
+        return TDICT_OK;
+    if (given.rank != row.rank + 2 || !tdi_same_shape(tdi_shape_after(given, 2), row)) {
+        int64_t steps = rows->table && rows->identity ? rows->table->merged : 0;
+        if (steps > 1 && !self->ring->episodes.episode.data) {
+            self->writer.envs = self->count / steps;
+            self->writer.stride = steps;
+        }
+        return TDICT_OK;
+    }
+    tdi_dims batch;
+    TDI_TRY(tdi_shape_check(given, 1));
+    self->count = given.dims[0] * given.dims[1];
+    TDI_TRY(tdi_dims_join(&batch, TDICT_SHAPE(self->count), row));
+    tdict_status status = tdict_view(rows, tdi_dims_shape(&batch), flat);
+    if (status == TDICT_E_NO_VIEW)
+        status = tdict_reshape_copy(rows, tdi_dims_shape(&batch), NULL, flat);
+    const char *outer = tdict_dim_name(rows, 0);
+    bool time_first = outer && strcmp(outer, "time") == 0;
+    self->writer.envs = given.dims[time_first];
+    self->writer.stride = time_first ? 1 : given.dims[1];
+    self->rows = *flat;
+    return status;
 }
 
 static tdict_status add(adding self, double timeout)
 {
     tdict_replay *ring = self.ring;
-    TDI_TRY(rehearse(&self));
+    TDI_AUTO_DICT tdict *flat = NULL;
+    TDI_TRY(tdi_ring_check_writable(ring));
+    TDI_TRY(tell_envs_apart(&self, &flat));
+    TDI_TRY(rehearse(&self, true));
     /* An early claim could overwrite the rows that a later one is to copy. */
     TDI_AUTO_DICT tdict *staged = NULL;
     if (self.count > 1 && tdi_lies_in(self.rows, ring->arena)) {
         TDI_TRY(tdict_clone(self.rows, TDICT_IN_HEAP, &staged));
         self.rows = staged;
     }
-    TDI_TRY(tdi_presence_ticket(&ring->presence, ring->arena->fd, &self.ticket));
-    self.alive = self.ticket;
+    TDI_TRY(tdi_presence_ticket(&ring->presence, ring->arena->fd, &self.writer.ticket));
+    TDI_TRY(tdi_recovery_begin_writing(ring));
+    self.alive = self.writer.ticket;
     tdict_status status = add_all(&self, TDI_WAITER(timeout));
     if (status)
         tdi_episodes_forget(&ring->episodes);
@@ -207,7 +231,7 @@ tdict_status tdict_replay_extend_from(tdict_replay *replay, const tdict *rows, i
     if (source < 0)
         return tdi_fail(TDICT_E_ARG, "a source is a number from 0, not %" PRId64, source);
     adding self = to_add(replay, rows, false, ids);
-    self.source = (uint64_t)source + 1;
+    self.writer.source = (uint64_t)source + 1;
     return add(self, timeout);
 }
 
@@ -218,63 +242,19 @@ tdict_status tdict_replay_add(tdict_replay *replay, const tdict *row, double tim
     return add(to_add(replay, row, true, id), timeout);
 }
 
+static tdict_status check(adding self, bool has_values)
+{
+    TDI_AUTO_DICT tdict *flat = NULL;
+    TDI_TRY(tell_envs_apart(&self, &flat));
+    return rehearse(&self, has_values);
+}
+
 tdict_status tdi_replay_check_rows(tdict_replay *ring, const tdict *rows)
 {
-    adding self = to_add(ring, rows, false, NULL);
-    return rehearse(&self);
+    return check(to_add(ring, rows, false, NULL), false);
 }
 
-static tdict_status check_priorities(const tdict_replay *ring, const int64_t *ids,
-                                     const float *priorities, int64_t count)
+tdict_status tdi_replay_check_values(tdict_replay *ring, const tdict *rows)
 {
-    if (!ring->priorities.levels)
-        return tdi_no_priorities();
-    if (count < 0 || (count && (!ids || !priorities)))
-        return tdi_fail(TDICT_E_ARG, "%" PRId64 " priorities, or NULL for them or their ids",
-                        count);
-    int64_t cursor = tdict_replay_cursor(ring);
-    for (int64_t i = 0; i < count; i++) {
-        if (ids[i] < 0 || ids[i] >= cursor)
-            return tdi_fail(TDICT_E_INDEX, "no row has had id %" PRId64, ids[i]);
-        if (!(priorities[i] >= 0) || isinf(priorities[i]))
-            return tdi_fail(TDICT_E_ARG,
-                            "priority %" PRId64 " is %g; it must be finite and not negative", i,
-                            priorities[i]);
-    }
-    return TDICT_OK;
-}
-
-static bool set_mass(tdi_word *word, int64_t lap, uint32_t mass)
-{
-    uint64_t stamp = atomic_load_explicit(word, memory_order_relaxed);
-    while (tdi_holds_lap(stamp, lap))
-        if (atomic_compare_exchange_weak(word, &stamp, tdi_stamp((uint32_t)lap, mass)))
-            return true;
-    return false;
-}
-
-tdict_status tdict_replay_set_priorities(tdict_replay *replay, const int64_t *ids,
-                                         const float *priorities, int64_t count)
-{
-    enum { AT_ONCE = 256 };
-    TDI_REQUIRE(replay);
-    TDI_TRY(check_priorities(replay, ids, priorities, count));
-    uint32_t highest = mass_of_new_rows(replay);
-    for (int64_t first = 0, slots[AT_ONCE]; first < count; first += AT_ONCE) {
-        int64_t some = TDI_MIN(count - first, AT_ONCE);
-        uint32_t masses[AT_ONCE];
-        for (int64_t i = 0; i < some; i++) {
-            __builtin_prefetch(&replay->stamps[slots[i] = ids[first + i] % replay->capacity], 1);
-            masses[i] = mass_of(&replay->settings, priorities[first + i]);
-        }
-        for (int64_t i = 0; i < some; i++)
-            if (set_mass(&replay->stamps[slots[i]], ids[first + i] / replay->capacity, masses[i]))
-                highest = TDI_MAX(highest, masses[i]);
-        tdi_priorities_refresh_each(&replay->priorities, slots, some);
-    }
-    uint64_t known = replay->control->highest_mass;
-    while (known < highest &&
-           !atomic_compare_exchange_weak(&replay->control->highest_mass, &known, highest))
-        continue;
-    return TDICT_OK;
+    return check(to_add(ring, rows, false, NULL), true);
 }

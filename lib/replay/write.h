@@ -6,7 +6,9 @@
 
 #include <tdict/replay.h>
 
-/* Whether tdict_replay_extend() would take these rows. */
+/* Whether tdict_replay_extend() would take rows like these, whose numbers have yet to come; and
+ * whether it would take these. */
 TDI_SHARED tdict_status tdi_replay_check_rows(tdict_replay *ring, const tdict *rows);
+TDI_SHARED tdict_status tdi_replay_check_values(tdict_replay *ring, const tdict *rows);
 
 #endif

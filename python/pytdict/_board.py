@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Literal, Self
 from pytdict import _core, _handles
 from pytdict._devices import place
 from pytdict._leaves import Leaves
+from pytdict._literals import exact_source
 from pytdict._pickling import Segment
 from pytdict._storage import access_for
 
@@ -42,12 +43,12 @@ class Board(Segment):
         return self._core.fileno(), (self._access, self._gives)
 
     def publish(self, td: Any) -> None:
-        """Make a copy of `td`, which has the board's keys, the next version."""
+        """Make a copy of `td`, which has the board's keys and shapes, the next version."""
         self._core.publish(self._as_version(td))
 
     def _as_version(self, td: Any) -> Any:
         shape = self._core.latest()[0]._shape if isinstance(td, dict) else ()
-        return _handles.source(td, self._gives, shape)
+        return exact_source(td, self._gives, shape)
 
     @property
     def version(self) -> int:

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import operator
 import os
+import sys
+import time
 import weakref
+from collections.abc import Iterator
 from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
@@ -14,7 +17,9 @@ from pytdict._devices import PathLike, place
 from pytdict._entries import Key, Size, shape_of
 from pytdict._from_torch import note_write
 from pytdict._leaves import Leaves, on_host
+from pytdict._literals import exact_source
 from pytdict._pickling import Segment
+from pytdict._seeding import default_seed
 from pytdict._storage import check_not_in_use
 
 Sampler = Literal["uniform", "without_replacement", "prioritized", "slices"]
@@ -24,6 +29,8 @@ _SAMPLERS = {
     "prioritized": _core.SAMPLE_PRIORITIZED,
     "slices": _core.SAMPLE_SLICES,
 }
+_WAIT_FOR_WRITER = 1.0  # seconds, after which a row counts as missing
+_ROWS_AT_ONCE = 256
 
 
 def _place(name: str | None, path: PathLike | None, non_tensor_bytes: int = 0) -> _core.Place:
@@ -34,10 +41,38 @@ def _place(name: str | None, path: PathLike | None, non_tensor_bytes: int = 0) -
     return place(_core.FILE, path, non_tensor_bytes)
 
 
+def _seed_or_default(seed: int | None, leaves: Leaves) -> int:
+    return default_seed(leaves.xp is not np) if seed is None else operator.index(seed)
+
+
+def _looks() -> Iterator[None]:
+    """A position seems empty between a writer's taking its id and claiming it, so look again."""
+    yield
+    for pause in (0.001, 0.01, 0.1):
+        time.sleep(pause)
+        yield
+
+
+def _no_row_at(position: int) -> str:
+    return f"position {position} has no row, as its writer did not finish; buffer[:] has the others"
+
+
+def _as_flattened(handle: Any, rows: Any) -> Any:
+    """If torch `rows` are a view of [envs, time], make their handle one, so the library sees it."""
+    for leaf in _handles.writable_tensors(rows) if handle._kind == _core.DENSE else ():
+        base = leaf._base
+        if base is not None and base.numel() == leaf.numel() == len(handle):
+            lengths = [length for length in base.shape if length > 1]
+            if len(lengths) > 1:
+                return handle._view((-1, lengths[-1]))._view((-1,))
+    return handle
+
+
 class ReplayBuffer(Segment):
     """An empty buffer for `capacity` rows like those of `model`, in shared memory or at `path`.
 
     `alpha` above 0 gives rows priorities. `episode_key` or `done_key` makes slices possible.
+    The default `seed` is drawn from PyTorch's global generator, or for NumPy rows from NumPy's.
     """
 
     _leaves: ClassVar[Leaves] = Leaves()
@@ -50,16 +85,17 @@ class ReplayBuffer(Segment):
         *,
         name: str | None = None,
         path: PathLike | None = None,
-        seed: int = 0,
+        seed: int | None = None,
         alpha: float = 0,
-        eps: float = 1e-8,
+        eps: float | None = None,
         episode_key: Key | None = None,
         done_key: Key | None = None,
         non_tensor_bytes: int = 0,
     ) -> None:
         gives = _handles.leaves_of(model, self._leaves)
         where = _place(name, path, non_tensor_bytes)
-        options = (operator.index(seed), alpha, eps, episode_key, done_key)
+        own_eps = 0 if eps is None else eps or sys.float_info.min  # to the library 0 is the default
+        options = (_seed_or_default(seed, gives), alpha, own_eps, episode_key, done_key)
         row = _handles.source(model, gives)
         self._begin(_core.new_replay(row, capacity, where, *options), gives)
 
@@ -80,10 +116,28 @@ class ReplayBuffer(Segment):
 
     @classmethod
     def load(
-        cls, checkpoint: PathLike, *, name: str | None = None, path: PathLike | None = None
+        cls,
+        checkpoint: PathLike,
+        *,
+        name: str | None = None,
+        path: PathLike | None = None,
+        seed: int | None = None,
+        episode_key: Key | None = None,
+        done_key: Key | None = None,
     ) -> Self:
-        """A new buffer that goes on from what save(), or TorchRL's dumps(), wrote."""
-        core = _core.open_replay(os.fsencode(checkpoint), _place(name, path))
+        """A new buffer that goes on from what save(), or TorchRL's dumps(), wrote.
+
+        TorchRL records no `seed`, nor its sampler's `traj_key` and `end_key`. Give those two as
+        `episode_key` and `done_key`, unless they are its defaults.
+        """
+        arguments = os.fsencode(checkpoint), _place(name, path)
+        if os.path.isdir(checkpoint):
+            seed = _seed_or_default(seed, cls._leaves)
+            core = _core.import_replay(*arguments, seed, episode_key, done_key)
+        elif (seed, episode_key, done_key) == (None, None, None):
+            core = _core.open_replay(*arguments)
+        else:
+            raise ValueError("a checkpoint from save() has its own seed, episode_key and done_key")
         return cls.__new__(cls)._begin(core, cls._leaves)
 
     @classmethod
@@ -112,11 +166,65 @@ class ReplayBuffer(Segment):
 
     @property
     def data(self) -> Any:
-        """The ring itself. Its rows may be torn while there are writers."""
-        data = self._gives.to_dict(self._core.data())
+        """A view of the filled part of the ring, which writers go on changing; [:] is a copy."""
+        for _ in _looks():
+            size = len(self)
+            if not 0 <= (gap := self._core.first_gap()) < size:
+                break
+        else:
+            raise RuntimeError(_no_row_at(gap))
+        data = self._gives.to_dict(self._ring[:size])
         alive = (it for it in self._lent if it() is not None)
         self._lent = (*alive, *map(weakref.ref, self._gives.versioned(data)))
         return data
+
+    def _read(self, positions: np.ndarray[Any, Any], model: Any) -> Any:
+        """The keys of `model`, from those of the positions that have whole rows."""
+        rows = model._empty_like(positions.shape + self._row_shape, None)
+        count = self._core.read(positions, rows, _WAIT_FOR_WRITER)
+        return rows if count == len(positions) else rows[:count]
+
+    def _read_all(self, positions: np.ndarray[Any, Any]) -> Any:
+        for _ in _looks():
+            rows = self._read(positions.ravel(), self._ring)
+            if len(rows) == positions.size:
+                return rows._view(positions.shape + self._row_shape)
+        missing = (at for at in positions.flat if not len(self._read(np.array([at]), self._ring)))
+        raise IndexError(_no_row_at(next(missing, positions.flat[0])))
+
+    def _positions_of(self, index: Any) -> np.ndarray[Any, Any]:
+        size = len(self)
+        term = self._gives.to_index(index)
+        positions = np.asarray(term)
+        if positions.dtype == bool and positions.shape == (size,):
+            return np.flatnonzero(positions)
+        if positions.dtype.kind not in "iu":
+            raise IndexError(f"expected positions, or a mask over {size} rows")
+        if positions.size and not -size <= positions.min() <= positions.max() < size:
+            raise IndexError(f"the index is out of range for a buffer of {size} rows")
+        positions = positions.astype(np.int64)
+        return np.where(positions < 0, positions + size, positions)
+
+    def __getitem__(self, index: Any) -> Any:
+        """A copy of the rows at some positions, or of one entry of all rows.
+
+        A slice leaves out a row whose writer died, where any other index raises IndexError.
+        """
+        is_tuple = isinstance(index, tuple)
+        if isinstance(index, str) or (is_tuple and index and isinstance(index[0], str)):
+            rows = self._read(np.arange(len(self)), self._ring.select(index))
+            return self._gives.to_dict(rows)[index]
+        if is_tuple:
+            raise IndexError("a buffer takes one index, of its rows")
+        if isinstance(index, slice):
+            rows = self._read(np.arange(*index.indices(len(self))), self._ring)
+        else:
+            rows = self._read_all(self._positions_of(index))
+        return self._gives.to_dict(rows)
+
+    def __iter__(self) -> Iterator[Any]:
+        for start in range(0, len(self), _ROWS_AT_ONCE):
+            yield from self[start : start + _ROWS_AT_ONCE]
 
     def _note_write(self) -> None:
         if self._lent:
@@ -125,18 +233,21 @@ class ReplayBuffer(Segment):
     def add(self, row: Any, *, timeout: float | None = None) -> int:
         """Add one row, and return its id."""
         self._note_write()
-        return self._core.extend(_handles.source(row, self._gives, self._row_shape), None, timeout)
+        return self._core.extend(exact_source(row, self._gives, self._row_shape), None, timeout)
 
     def extend(self, rows: Any, *, source: int | None = None, timeout: float | None = None) -> Any:
-        """Add the rows along batch dim 0, and return their ids.
+        """Add the rows along batch dim 0, or all those of [envs, time], and return their ids.
 
         `source` numbers another writer whose rows they are. They continue only its episodes.
         """
-        td = _handles.source(rows, self._gives)
+        td = exact_source(rows, self._gives)
         if isinstance(rows, dict):
             td.auto_batch_size_(1 + len(self._row_shape))
+        elif td is not rows and len(td._shape) == 1:
+            td = _as_flattened(td, rows)
         self._note_write()
-        ids = np.empty(len(td) if td._shape else 1, np.int64)
+        shape = td._shape
+        ids = np.empty(shape[: len(shape) - len(self._row_shape)] or 1, np.int64)
         self._core.extend(td, ids, timeout, *(() if source is None else (source,)))
         return self._gives.from_numpy(ids)
 
@@ -145,7 +256,7 @@ class ReplayBuffer(Segment):
         batch_size: Size | None = None,
         return_info: bool = False,
         *,
-        sampler: Sampler = "uniform",
+        sampler: Sampler | None = None,
         out: Any = None,
         beta: float = 0,
         min_size: int = 0,
@@ -155,19 +266,23 @@ class ReplayBuffer(Segment):
     ) -> Any:
         """Draw rows into a new dict, or the keys of `out`, waiting until there are any.
 
+        The default sampler is "prioritized" if the buffer has priorities, or else "uniform".
         For "slices" the batch size is (slices, length). The info has the "ids" and importance
         "weights" of the rows, and the "epoch".
         """
-        if sampler not in _SAMPLERS:
+        if sampler is not None and sampler not in _SAMPLERS:
             raise ValueError(f"sampler is one of {', '.join(_SAMPLERS)}, not {sampler!r}")
         if (batch_size is None) == (out is None):
             raise ValueError("give either batch_size or out")
+        if drop_last and sampler != "without_replacement":
+            raise ValueError('drop_last has no effect unless the sampler is "without_replacement"')
         flags = 0 if out is None else _core.SKIP_MISSING
         dims = 2 if sampler == "slices" else 1
         if out is None:
             shape = shape_of(batch_size)
             if len(shape) != dims:
-                raise ValueError(f"the {sampler} sampler takes a batch size of {dims} dims")
+                name = sampler or "default"
+                raise ValueError(f"the {name} sampler takes a batch size of {dims} dims")
             handle = self._ring._empty_like(shape + self._row_shape, None)
         else:
             handle = _handles.target(out, "out")
@@ -178,7 +293,7 @@ class ReplayBuffer(Segment):
         own_seed = 0 if seed is None else operator.index(seed) % ((1 << 64) - 1) + 1
         count, epoch = self._core.sample(
             handle,
-            _SAMPLERS[sampler],
+            _SAMPLERS[sampler] if sampler else _core.SAMPLE_DEFAULT,
             flags,
             min_size,
             own_seed,

@@ -36,7 +36,10 @@ static PyObject *replay_unless(tdict_status status, tdict_replay **made)
 
 static void dealloc(PyObject *self)
 {
+    /* It may wait for the disk. */
+    PyThreadState *released = PyEval_SaveThread();
     tdict_replay_release(replay_of(self));
+    PyEval_RestoreThread(released);
     free_object(self);
 }
 
@@ -84,6 +87,22 @@ static PyObject *open_replay(PyObject *Py_UNUSED(module), PyObject *args)
                          &out);
 }
 
+/* import_replay(path, place, seed, episode_key, done_key) */
+static PyObject *import_replay(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    const char *path;
+    tdict_place place;
+    key_argument episode, done;
+    tdict_replay_opts opts = {.struct_size = sizeof opts};
+    if (!PyArg_ParseTuple(args, "yO&kO&O&", &path, to_place, &place, &opts.seed, to_key_or_root,
+                          &episode, to_key_or_root, &done))
+        return NULL;
+    opts.episode_key = episode.key;
+    opts.done_key = done.key;
+    tdict_replay *out = NULL;
+    return replay_unless(WITHOUT_GIL(tdict_replay_import(path, &place, &opts, &out)), &out);
+}
+
 static bool has_room(const Py_buffer *buffer, size_t item_size, int64_t count)
 {
     if (buffer->buf && buffer->len / (Py_ssize_t)item_size < count)
@@ -110,8 +129,10 @@ static PyObject *extend(PyObject *self, PyObject *args)
     int64_t id = -1, source = 0;
     bool has_source = PyTuple_Size(args) > 3;
     if (!PyArg_ParseTuple(args, "O&O&O&|l", to_dict, &rows, to_output, &ids, to_timeout, &timeout,
-                          &source) ||
-        !has_room(&ids, sizeof id, rows_of(rows, 1)))
+                          &source))
+        return NULL;
+    int dims = tdict_batch_size(rows).rank - tdict_batch_size(tdict_replay_data(replay)).rank + 1;
+    if (!has_room(&ids, sizeof id, rows_of(rows, dims)))
         return NULL;
     tdict_status status =
         WAIT(NULL, &rows, 1,
@@ -149,6 +170,28 @@ static PyObject *sample(PyObject *self, PyObject *args)
         status = WAIT(NULL, NULL, 0, tdict_replay_sample(replay, keys_apart, &opts, timeout));
     tdict_release(keys_apart);
     return status ? raise_status(status) : Py_BuildValue("ll", drop_last ? rows : count, epoch);
+}
+
+/* read(positions, out, timeout) gives the count. `out` is this thread's alone, as in sample(). */
+static PyObject *read_rows(PyObject *self, PyObject *args)
+{
+    const tdict_replay *replay = replay_of(self);
+    BUFFER_ARGUMENT(positions);
+    tdict *out;
+    double timeout;
+    int64_t count = 0;
+    if (!PyArg_ParseTuple(args, "y*O&O&", &positions, to_dict, &out, to_timeout, &timeout) ||
+        !has_room(&positions, sizeof count, rows_of(out, 1)))
+        return NULL;
+    tdict_status status = WAIT(
+        NULL, NULL, 0,
+        tdict_replay_read(replay, positions.buf, out, TDICT_SKIP_MISSING, timeout, NULL, &count));
+    return status ? raise_status(status) : PyLong_FromLongLong(count);
+}
+
+static PyObject *first_gap(PyObject *self, PyObject *Py_UNUSED(args))
+{
+    return PyLong_FromLongLong(tdict_replay_first_gap(replay_of(self)));
 }
 
 static PyObject *set_priorities(PyObject *self, PyObject *args)
@@ -198,6 +241,8 @@ int add_replay(PyObject *module)
 {
     static PyMethodDef methods[] = {{"extend", extend, METH_VARARGS, NULL},
                                     {"sample", sample, METH_VARARGS, NULL},
+                                    {"read", read_rows, METH_VARARGS, NULL},
+                                    {"first_gap", first_gap, METH_NOARGS, NULL},
                                     {"set_priorities", set_priorities, METH_VARARGS, NULL},
                                     {"save", save, METH_VARARGS, NULL},
                                     {"data", data, METH_NOARGS, NULL},
@@ -210,6 +255,8 @@ int add_replay(PyObject *module)
     static PyMethodDef functions[] = {{"new_replay", new_replay, METH_VARARGS, NULL},
                                       {"attach_replay", attach_replay, METH_VARARGS, NULL},
                                       {"open_replay", open_replay, METH_VARARGS, NULL},
+                                      {"import_replay", import_replay, METH_VARARGS, NULL},
                                       {0}};
-    return add_type(module, &spec, &replay_type) || PyModule_AddFunctions(module, functions);
+    return add_type(module, &spec, &replay_type) || PyModule_AddFunctions(module, functions) ||
+           PyModule_AddIntConstant(module, "SAMPLE_DEFAULT", TDICT_SAMPLE_DEFAULT);
 }

@@ -1,9 +1,14 @@
 """The replay buffer."""
 
+import threading
+from pathlib import Path
+
 import numpy as np
 import pytest
 from processes import numbered, unique_name
 from pytdict import Pool, ReplayBuffer, TensorDict
+
+GOLDEN = Path(__file__).parents[2] / "tests/data/replay-v2.tdict"
 
 
 def filled(rows=8, **options):
@@ -51,8 +56,52 @@ def test_a_call_can_have_its_own_seed(seed):
 
 def test_sampling_some_keys_into_a_dict():
     out = TensorDict({"x": np.full(30, -1), "other": np.ones(30)}, [30])
+    with pytest.raises(KeyError, match="other"):
+        filled().sample(out=out)
+    assert out.pop("other").all() and out["x"].max() == -1
     assert filled().sample(out=out) is out
-    assert out["x"].min() >= 0 and out["other"].all() and "y" not in out
+    assert out["x"].min() >= 0 and "y" not in out
+
+
+def test_the_default_seed_follows_numpys():
+    def draws(seed):
+        np.random.seed(seed)
+        return [filled().sample(20)["x"].tolist() for _ in range(2)]
+
+    assert draws(1) == draws(1) != draws(2)
+    assert len(set(map(tuple, draws(1)))) == 2
+
+
+def test_indexing_gives_copies_of_filled_rows():
+    buffer = ReplayBuffer(numbered(), 600)
+    assert len(buffer[:]) == len(buffer.data) == 0 and not list(buffer)
+    buffer.extend(numbered(300))
+    for index in (
+        2,
+        -1,
+        slice(297, None),
+        slice(None, None, -90),
+        [],
+        [[4], [-4]],
+        np.arange(300) < 2,
+    ):
+        assert buffer[index]["x"].tolist() == np.arange(300)[index].tolist()
+    buffer[:]["x"][:] = -1
+    assert buffer["x"].tolist() == [row["x"] for row in buffer] == list(range(300))
+    assert buffer.data["x"].tolist() == list(range(300))
+    for index in 300, -301, [0, 599], [0.5], [True], (0, 0):
+        with pytest.raises(IndexError):
+            buffer[index]
+
+
+def test_a_row_whose_writer_died_is_never_read():
+    buffer = ReplayBuffer.load(GOLDEN)
+    assert len(buffer) == 6 and buffer[2:]["number"].tolist() == [2, 4, 5]
+    assert [row["number"] for row in buffer] == buffer["number"].tolist() == [0, 1, 2, 4, 5]
+    with pytest.raises(IndexError, match="position 3 has no row"):
+        buffer[[2, 3]]
+    with pytest.raises(RuntimeError, match="position 3 has no row"):
+        buffer.data  # noqa: B018
 
 
 def test_min_size():
@@ -79,7 +128,7 @@ def test_priorities_set_the_odds_and_weights():
     buffer.set_priorities(range(4), 0)
     buffer.set_priorities([], [])
     buffer.set_priorities(np.array([1, 2], np.int32), [1, 3])
-    assert 0.7 < (buffer.sample(2000, sampler="prioritized")["x"] == 2).mean() < 0.8
+    assert 0.7 < (buffer.sample(2000)["x"] == 2).mean() < 0.8
     buffer.set_priorities([0, 3], np.ones((2, 1)))
     batch, info = buffer.sample(50, True, sampler="prioritized", beta=1)
     np.testing.assert_allclose(info["weights"], np.where(batch["x"] == 2, 1 / 3, 1), rtol=1e-5)
@@ -90,6 +139,14 @@ def test_eps_is_added_to_every_priority():
     buffer.set_priorities(range(4), [0, 0, 3, 0])
     batch, info = buffer.sample(50, True, sampler="prioritized", beta=1)
     np.testing.assert_allclose(info["weights"], np.where(batch["x"] == 2, 1 / 4, 1), rtol=1e-5)
+
+
+def test_eps_needs_priorities_and_may_be_zero():
+    with pytest.raises(ValueError, match="alpha"):
+        filled(eps=0.1)
+    buffer = filled(2, alpha=1, eps=0)
+    buffer.set_priorities([0, 1], [0, 1e-12])
+    assert (buffer.sample(100)["x"] == 1).all()
 
 
 @pytest.mark.parametrize(
@@ -124,6 +181,47 @@ def test_each_source_has_episodes_of_its_own():
         buffer.extend(buffer.data[:1], source=-1)
 
 
+@pytest.mark.parametrize("flatten", [False, True])
+def test_each_environment_has_episodes_of_its_own(flatten):
+    buffer = ReplayBuffer({"x": 0, "done": False}, 12, done_key="done")
+    for start in 0, 2:
+        x = np.array([[10, 11], [20, 21]]) + start
+        rollout = TensorDict({"x": x, "done": x < 0}, [2, 2])
+        ids = buffer.extend(rollout.view(-1) if flatten else rollout)
+        assert ids.shape == ((4,) if flatten else (2, 2))
+    slices = buffer.sample((100, 3), sampler="slices")["x"]
+    assert set(map(tuple, slices)) == {(10, 11, 12), (11, 12, 13), (20, 21, 22), (21, 22, 23)}
+
+
+def test_each_thread_has_episodes_of_its_own():
+    def play(start):
+        for step in range(3):
+            buffer.add({"x": start + step, "done": False})
+            in_step.wait()
+
+    buffer, in_step = (
+        ReplayBuffer({"x": 0, "done": False}, 12, done_key="done"),
+        threading.Barrier(2),
+    )
+    other = threading.Thread(target=play, args=(10,))
+    other.start()
+    play(20)
+    other.join()
+    slices = buffer.sample((100, 3), sampler="slices")["x"]
+    assert set(map(tuple, slices)) == {(10, 11, 12), (20, 21, 22)}
+
+
+def test_episodes_may_be_marked_by_floats():
+    marks = {
+        "episode": np.array([0.0, -0.0, 0, 0, 0.5, 0.5]),
+        "done": np.array([-0.0, 1, 0, 0, 0, 0]),
+    }
+    buffer = ReplayBuffer(TensorDict(marks, [6]), 6, episode_key="episode", done_key="done")
+    buffer.extend(marks)
+    ids = buffer.sample((100, 2), True, sampler="slices")[1]["ids"]
+    assert set(map(tuple, ids)) == {(0, 1), (2, 3), (4, 5)}
+
+
 def test_rows_with_batch_dims_and_strings():
     rows = TensorDict({"x": np.arange(6).reshape(3, 2)}, [3, 2])
     buffer = ReplayBuffer(rows, 3)
@@ -143,6 +241,8 @@ def test_rows_with_batch_dims_and_strings():
         ({"batch_size": 2, "sampler": "best"}, ValueError, "sampler is one of"),
         ({}, ValueError, "either batch_size or out"),
         ({"out": {"x": np.zeros(2)}}, TypeError, "tensordict"),
+        ({"batch_size": 2, "beta": 0.4, "return_info": True}, ValueError, "beta has no effect"),
+        ({"batch_size": 2, "drop_last": True}, ValueError, "drop_last has no effect"),
         ({"batch_size": 2, "sampler": "slices"}, ValueError, "2 dims"),
         ({"batch_size": 2, "sampler": "prioritized"}, RuntimeError, "alpha"),
         ({"batch_size": (2, 2), "sampler": "slices"}, RuntimeError, "episode_key"),
@@ -163,6 +263,8 @@ def test_a_checkpoint_draws_what_the_original_would(tmp_path):
         loaded = ReplayBuffer.load(tmp_path / "saved.tdict", **where)
         assert loaded.sample(40, sampler="prioritized")["x"].tolist() == expected
         assert loaded.add(numbered()[0]) == 8
+    with pytest.raises(ValueError, match="its own seed"):
+        ReplayBuffer.load(tmp_path / "saved.tdict", seed=1)
 
 
 def test_a_buffer_in_a_file_or_under_a_name(tmp_path):

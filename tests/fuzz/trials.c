@@ -186,9 +186,11 @@ static void use_and_release(trial *self, tdict_replay *replay)
         !tdict_unsqueeze(rows, 0, &slices))
         for (int round = 0; round < 2; round++) {
             tdict_replay_sample(replay, sampler == TDICT_SAMPLE_SLICES ? slices : rows,
-                                TDICT_OPTS(tdict_sample_opts, .sampler = sampler, .beta = 1,
-                                           .ids = ids, .weights = weights),
+                                TDICT_OPTS(tdict_sample_opts, .sampler = sampler,
+                                           .beta = sampler == TDICT_SAMPLE_PRIORITIZED, .ids = ids,
+                                           .weights = weights),
                                 0);
+            tdict_replay_read(replay, (const int64_t[ROWS]){1, 0}, rows, 0, 0, ids, &(int64_t){0});
             tdict_replay_set_priorities(replay, ids, (const float[ROWS]){3, 0}, ROWS);
             tdict_replay_extend(replay, rows, 0, NULL);
         }

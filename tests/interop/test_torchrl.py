@@ -91,7 +91,8 @@ def check(buffer, rows, capacity, cursor):
 def sample(replay, sampler, *shape):
     """The ids and weights of a sample, of none of the keys."""
     ids, weights, out = np.zeros(shape, np.int64), np.zeros(shape, np.float32), c_void_p()
-    opts = SampleOpts(ctypes.sizeof(SampleOpts), sampler, flags=SKIP_MISSING, seed=1, beta=1)
+    opts = SampleOpts(ctypes.sizeof(SampleOpts), sampler, flags=SKIP_MISSING, seed=1)
+    opts.beta = sampler == PRIORITIZED
     opts.ids, opts.weights = ids.ctypes.data, weights.ctypes.data
     ok(lib.tdict_new(Shape(len(shape), (c_int64 * len(shape))(*shape)), byref(out)))
     ok(lib.tdict_replay_sample(replay, out, byref(opts), c_double(0)))

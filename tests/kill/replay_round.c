@@ -90,7 +90,8 @@ static void sample_and_check(actor *self, tdict_replay *replay, tdict *batch, td
     int64_t ids[BATCH], count;
     float weights[BATCH], priorities[BATCH];
     EXPECT_OK(tdict_replay_sample(replay, batch,
-                                  TDICT_OPTS(tdict_sample_opts, .sampler = sampler, .beta = 0.5,
+                                  TDICT_OPTS(tdict_sample_opts, .sampler = sampler,
+                                             .beta = sampler == TDICT_SAMPLE_PRIORITIZED ? 0.5 : 0,
                                              .ids = ids, .weights = weights, .count = &count),
                                   PATIENCE));
     EXPECT(count == BATCH ||

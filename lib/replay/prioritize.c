@@ -1,0 +1,141 @@
+/* Setting priorities, and choosing that of new rows.
+ *
+ * A new row inherits the highest priority that was set on a row still in the ring. Inherited ones
+ * do not count, or an outlier would be handed down for ever. One word records the row that has the
+ * highest, and when that row no longer has it, the next writer searches the tree. A row is drawn,
+ * and so lowered, the more often the larger its share of the total, and the search prunes in the
+ * same proportion; so the cost for each sample does not grow with the ring. */
+#include "replay/ring.h"
+
+#include <inttypes.h>
+#include <math.h>
+
+/* A record is the top 24 bits of a mass, and then a position. It is 0 if no mass is over that of
+ * priority 1. */
+enum { POSITION_BITS = TDI_LINK_DISTANCE_BITS, DROPPED_BITS = 31 - (64 - POSITION_BITS) };
+
+/* Under falling priorities the highest would always be the next to leave, so a search that follows
+ * an eviction passes over the oldest rows. */
+enum { MOST_SEARCHES_PER_LAP = 256 };
+
+uint32_t tdi_mass_of(const tdi_ring_settings *settings, double priority)
+{
+    return tdi_mass_bits(pow(priority + settings->eps, settings->alpha));
+}
+
+/* 0 unless a priority was set on the row. */
+static uint32_t own_mass(uint64_t stamp)
+{
+    return stamp & TDI_INHERITED ? 0 : (uint32_t)stamp;
+}
+
+static uint64_t record_of(uint32_t mass, int64_t slot)
+{
+    return (uint64_t)(mass >> DROPPED_BITS) << POSITION_BITS | (uint64_t)slot;
+}
+
+typedef struct search {
+    const tdict_replay *ring;
+    int64_t newest, oldest_age; /* a position; how far back from it to look */
+    uint32_t mass;
+    int64_t slot, age;
+} search;
+
+/* Of equal masses it takes the newest, which stays longest. */
+static void search_under(search *self, int level, int64_t node)
+{
+    const tdi_priorities *tree = &self->ring->priorities;
+    int64_t end = TDI_MIN((node + 1) * TDI_FAN_OUT, tree->width[level - 1]);
+    for (int64_t child = node * TDI_FAN_OUT; child < end; child++) {
+        uint32_t mass =
+            own_mass(atomic_load_explicit(&tree->level[level - 1][child], memory_order_relaxed));
+        if (mass < self->mass)
+            continue;
+        if (level > 1) {
+            search_under(self, level - 1, child);
+            continue;
+        }
+        int64_t age = self->newest - child + (child > self->newest ? self->ring->capacity : 0);
+        if (age < self->oldest_age && (mass > self->mass || age < self->age)) {
+            self->mass = mass;
+            self->slot = child;
+            self->age = age;
+        }
+    }
+}
+
+uint32_t tdi_mass_of_new_rows(const tdict_replay *ring)
+{
+    uint64_t record = ring->priorities.levels ? ring->control->highest : 0;
+    if (!record)
+        return ring->default_mass;
+    int64_t capacity = ring->capacity, slot = (int64_t)(record % (1ull << POSITION_BITS));
+    uint32_t mass = slot < capacity ? own_mass(tdi_stamp_at(ring, slot)) : 0;
+    if (mass && record_of(mass, slot) == record)
+        return mass | TDI_INHERITED;
+    bool evicted = !mass && slot < capacity;
+    search best = {ring, (tdict_replay_cursor(ring) - 1) % capacity,
+                   capacity - (evicted ? capacity / MOST_SEARCHES_PER_LAP : 0), ring->default_mass,
+                   .slot = -1};
+    search_under(&best, ring->priorities.levels - 1, 0);
+    atomic_compare_exchange_strong(&ring->control->highest, &record,
+                                   best.slot < 0 ? 0 : record_of(best.mass, best.slot));
+    return best.slot < 0 ? best.mass : best.mass | TDI_INHERITED;
+}
+
+static tdict_status check_priorities(const tdict_replay *ring, const int64_t *ids,
+                                     const float *priorities, int64_t count)
+{
+    TDI_TRY(tdi_ring_check_writable(ring));
+    if (!ring->priorities.levels)
+        return tdi_no_priorities();
+    if (count < 0 || (count && (!ids || !priorities)))
+        return tdi_fail(TDICT_E_ARG, "%" PRId64 " priorities, or NULL for them or their ids",
+                        count);
+    int64_t cursor = tdict_replay_cursor(ring);
+    for (int64_t i = 0; i < count; i++) {
+        if (ids[i] < 0 || ids[i] >= cursor)
+            return tdi_fail(TDICT_E_INDEX, "no row has had id %" PRId64, ids[i]);
+        if (!(priorities[i] >= 0) || isinf(priorities[i]))
+            return tdi_fail(TDICT_E_ARG,
+                            "priority %" PRId64 " is %g; it must be finite and not negative", i,
+                            priorities[i]);
+    }
+    return TDICT_OK;
+}
+
+static bool set_mass(tdi_word *word, int64_t lap, uint32_t mass)
+{
+    uint64_t stamp = atomic_load_explicit(word, memory_order_relaxed);
+    while (tdi_holds_lap(stamp, lap))
+        if (atomic_compare_exchange_weak(word, &stamp, tdi_stamp((uint32_t)lap, mass)))
+            return true;
+    return false;
+}
+
+tdict_status tdict_replay_set_priorities(tdict_replay *replay, const int64_t *ids,
+                                         const float *priorities, int64_t count)
+{
+    enum { AT_ONCE = 256 };
+    TDI_REQUIRE(replay);
+    TDI_TRY(check_priorities(replay, ids, priorities, count));
+    uint64_t highest = 0;
+    for (int64_t first = 0, slots[AT_ONCE]; first < count; first += AT_ONCE) {
+        int64_t some = TDI_MIN(count - first, AT_ONCE);
+        uint32_t masses[AT_ONCE];
+        for (int64_t i = 0; i < some; i++) {
+            __builtin_prefetch(&replay->stamps[slots[i] = ids[first + i] % replay->capacity], 1);
+            masses[i] = tdi_mass_of(&replay->settings, priorities[first + i]);
+        }
+        for (int64_t i = 0; i < some; i++)
+            if (set_mass(&replay->stamps[slots[i]], ids[first + i] / replay->capacity, masses[i]) &&
+                masses[i] > replay->default_mass)
+                highest = TDI_MAX(highest, record_of(masses[i], slots[i]));
+        tdi_priorities_refresh_each(&replay->priorities, slots, some);
+    }
+    uint64_t known = replay->control->highest;
+    while (known < highest &&
+           !atomic_compare_exchange_weak(&replay->control->highest, &known, highest))
+        continue;
+    return TDICT_OK;
+}

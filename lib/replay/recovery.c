@@ -1,0 +1,195 @@
+#include "replay/recovery.h"
+
+#include "base/random.h"
+#include "dict/text.h"
+#include "replay/ring.h"
+#include "storage/origin.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+
+typedef struct column {
+    const char *data;
+    size_t row_bytes;
+} column;
+
+static tdict_status find_columns(const tdict *td, int64_t capacity, tdi_buffer *columns)
+{
+    TDI_EACH_ENTRY (entry, td->table) {
+        if (entry->field->kind == TDICT_NESTED) {
+            tdict *child;
+            TDI_TRY(tdi_child(td, entry, &child));
+            TDI_TRY(find_columns(child, capacity, columns));
+            continue;
+        }
+        tdi_leaf leaf;
+        TDI_TRY(tdi_leaf_with_data(td->table, entry, &td->map, &leaf));
+        const tdi_text *text = tdi_leaf_is_text(&leaf) ? tdi_text_of(leaf.storage) : NULL;
+        if (!tdi_leaf_is_row_major(&leaf) || (text && !text->per_element))
+            continue;
+        int64_t item = text ? text->cells.width : tdi_item_size(leaf.dtype);
+        column it = {leaf.base + leaf.offset,
+                     (size_t)(tdi_numel(tdi_leaf_shape(&leaf)) / capacity * item)};
+        tdi_buffer_append(columns, &it, sizeof it);
+    }
+    return tdi_buffer_status(columns);
+}
+
+/* The step of wyhash. With a key for each place in a row, no step waits for the one before. */
+TDI_INLINE uint64_t hash_pair(uint64_t a, uint64_t b, uint64_t key)
+{
+    __extension__ unsigned __int128 product = (unsigned __int128)(a ^ key) * (b ^ ~key << 1);
+    return (uint64_t)product ^ (uint64_t)(product >> 64);
+}
+
+TDI_INLINE uint64_t load(const char *bytes, size_t size)
+{
+    uint64_t word = 0;
+    memcpy(&word, bytes, size);
+    return word;
+}
+
+/* The two words of a last, or a short, piece overlap. */
+TDI_INLINE uint64_t hash_bytes(const char *bytes, size_t size, uint64_t key)
+{
+    if (size < 4)
+        return size ? hash_pair(load(bytes, 1) << 8 | load(bytes + size / 2, 1),
+                                load(bytes + size - 1, 1), key)
+                    : 0;
+    if (size < 8)
+        return hash_pair(load(bytes, 4), load(bytes + size - 4, 4), key);
+    uint64_t sum = 0;
+    size_t at = 0;
+    for (; at + 16 < size; at += 16, key += TDI_GOLDEN_GAMMA)
+        sum += hash_pair(load(bytes + at, 8), load(bytes + at + 8, 8), key);
+    return sum + hash_pair(load(bytes + TDI_MIN(at, size - 8), 8), load(bytes + size - 8, 8), key);
+}
+
+static void sum_rows(const tdict_replay *ring, int64_t slot, uint32_t lap, int count,
+                     uint64_t *sums)
+{
+    const tdi_word *links = ring->episodes.links;
+    uint64_t random = 0, key = tdi_random(&random);
+    for (int i = 0; i < count; i++)
+        sums[i] = hash_pair(
+            lap, links ? atomic_load_explicit(&links[slot + i], memory_order_relaxed) : 0, key);
+    const column *it = (const column *)ring->recovery.columns.data;
+    for (size_t left = TDI_ITEMS(&ring->recovery.columns, column); left--; it++) {
+        key = tdi_random(&random);
+        for (int i = 0; i < count; i++)
+            sums[i] +=
+                hash_bytes(it->data + (size_t)(slot + i) * it->row_bytes, it->row_bytes, key);
+    }
+}
+
+void tdi_recovery_sum_rows(const tdict_replay *ring, int64_t slot, uint32_t lap, int64_t count)
+{
+    enum { AT_ONCE = 64 };
+    for (int64_t end = slot + count; ring->recovery.checksums && slot < end; slot += AT_ONCE) {
+        uint64_t sums[AT_ONCE];
+        int some = (int)TDI_MIN(end - slot, AT_ONCE);
+        sum_rows(ring, slot, lap, some, sums);
+        for (int i = 0; i < some; i++)
+            atomic_store_explicit(&ring->recovery.checksums[slot + i], sums[i],
+                                  memory_order_relaxed);
+    }
+}
+
+/* The cursor on the disk may be older than the row, whose id would then be given out again. */
+static bool reached_the_disk(const tdict_replay *ring, int64_t slot, uint64_t stamp)
+{
+    uint64_t sum;
+    int64_t cursor = tdict_replay_cursor(ring), id = tdi_id_of(ring, cursor, slot, stamp);
+    sum_rows(ring, slot, tdi_tag_in(stamp), 1, &sum);
+    return id >= 0 && id < cursor && sum == ring->recovery.checksums[slot];
+}
+
+uint64_t tdi_verified_stamp_at(const tdict_replay *ring, int64_t slot)
+{
+    uint64_t stamp = tdi_stamp_at(ring, slot);
+    bool doubtful = ring->recovery.suspect && tdi_is_whole(stamp);
+    return doubtful && !reached_the_disk(ring, slot, stamp) ? 0 : stamp;
+}
+
+/* Another process may have done the same, and be writing by now. */
+static void drop_lost_rows(tdict_replay *ring)
+{
+    for (int64_t slot = 0; slot < ring->capacity; slot++) {
+        uint64_t stamp = tdi_stamp_at(ring, slot);
+        while (tdi_is_whole(stamp) && !reached_the_disk(ring, slot, stamp) &&
+               !atomic_compare_exchange_strong(&ring->stamps[slot], &stamp, 0))
+            continue;
+    }
+    tdi_priorities_refresh(&ring->priorities, 0, ring->capacity);
+    ring->control->highest = TDI_HIGHEST_UNKNOWN;
+    ring->control->session = ring->recovery.session;
+}
+
+/* Where the boot cannot be told, no two handles have one session. */
+static uint64_t find_session(int fd)
+{
+    struct {
+        char boot[40];
+        tdi_file_id file;
+    } key = {0};
+    TDI_AUTO_CLOSE int boot = open("/proc/sys/kernel/random/boot_id", O_RDONLY | O_CLOEXEC);
+    if (boot < 0 || read(boot, key.boot, sizeof key.boot) <= 0 || tdi_identify(fd, "", &key.file))
+        return tdi_entropy() | 1;
+    return tdi_fingerprint(&key, sizeof key);
+}
+
+tdict_status tdi_recovery_open(tdict_replay *ring)
+{
+    tdi_recovery *self = &ring->recovery;
+    if (!self->checksums)
+        return TDICT_OK;
+    TDI_TRY(find_columns(ring->data, ring->capacity, &self->columns));
+    self->session = find_session(ring->arena->fd);
+    uint64_t last = ring->control->session;
+    bool cut_off = last && last != self->session;
+    if (cut_off && ring->writable)
+        drop_lost_rows(ring);
+    self->suspect = cut_off && !ring->writable;
+    return TDICT_OK;
+}
+
+tdict_status tdi_recovery_begin_writing(tdict_replay *ring)
+{
+    if (!ring->recovery.checksums || ring->control->session)
+        return TDICT_OK;
+    ring->control->session = ring->recovery.session;
+    if (!msync(ring->arena->base, (size_t)((char *)(ring->control + 1) - ring->arena->base),
+               MS_SYNC))
+        return TDICT_OK;
+    return tdi_fail_os(errno, "cannot mark the buffer's file as in use");
+}
+
+/* Tickets are the only locks on the file. */
+static bool has_writers(int fd)
+{
+    struct flock all = {.l_type = F_WRLCK, .l_whence = SEEK_SET};
+    return fcntl(fd, F_OFD_GETLK, &all) || all.l_type != F_UNLCK;
+}
+
+/* A writer takes its ticket and then looks at the mark, so either it or the second look here sees
+ * the other. If anything fails the mark stays, which costs only a check at the next boot. */
+static void sync_and_unmark(tdict_replay *ring)
+{
+    struct stat file;
+    int fd = ring->arena->fd;
+    int64_t cursor = tdict_replay_cursor(ring);
+    if (fstat(fd, &file) || !file.st_nlink || has_writers(fd) || fdatasync(fd))
+        return;
+    ring->control->session = 0;
+    if (has_writers(fd) || tdict_replay_cursor(ring) != cursor)
+        ring->control->session = ring->recovery.session;
+}
+
+void tdi_recovery_close(tdict_replay *ring)
+{
+    if (ring->recovery.session && ring->writable && ring->control->session)
+        sync_and_unmark(ring);
+    tdi_buffer_free(&ring->recovery.columns);
+}

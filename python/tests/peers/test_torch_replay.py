@@ -1,0 +1,112 @@
+"""Replay buffers and boards with torch leaves, and buffers that TorchRL dumped."""
+
+import pytest
+import torch
+from pytdict.torch import Board, ReplayBuffer, TensorDict
+from torch import nn
+from torchrl import data as torchrl
+
+
+def slices_of(buffer, key, length=2):
+    return set(map(tuple, buffer.sample((200, length), sampler="slices", timeout=0)[key].tolist()))
+
+
+def test_the_default_seed_follows_pytorchs():
+    def draws(seed):
+        torch.manual_seed(seed)
+        buffer = ReplayBuffer({"x": 0}, 50)
+        buffer.extend({"x": torch.arange(50)})
+        return buffer.sample(20)["x"].tolist()
+
+    assert draws(1) == draws(1) != draws(2)
+
+
+def test_python_floats_keep_their_digits():
+    model = {"at": torch.zeros((), dtype=torch.float64), "n": {"xy": torch.zeros(2).double()}}
+    row = {"at": 0.1, "n": {"xy": [1, 2**40 + 0.5]}}
+    buffer, board = ReplayBuffer(model, 2), Board(model)
+    buffer.add(row)
+    buffer.extend({"at": [0.1], "n": {"xy": [row["n"]["xy"]]}})
+    board.publish(row)
+    for got in buffer[0], buffer[1], board.latest()[0]:
+        assert (got["at"].item(), got["n", "xy"].tolist()) == (0.1, row["n"]["xy"])
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "words"),
+    [
+        ({"reward": 0.5}, RuntimeError, "int64 cannot hold 0.5"),
+        ({"obs": torch.ones(1)}, RuntimeError, "shape"),
+        ({"more": 1}, KeyError, "more"),
+    ],
+)
+def test_rows_and_versions_that_would_change_are_refused(change, error, words):
+    model = {"reward": 0, "obs": torch.zeros(3)}
+    buffer, board = ReplayBuffer(model, 2), Board(model)
+    for write in buffer.add, board.publish:
+        for given in model | change, TensorDict(model | change):
+            with pytest.raises(error, match=words):
+                write(given)
+    assert (len(buffer), board.version) == (0, 1)
+
+
+@pytest.mark.parametrize("form", ["itself", "view", "flatten", "lazy"])
+def test_each_environment_has_episodes_of_its_own(form):
+    buffer = ReplayBuffer({"x": 0, "done": [False]}, 12, done_key="done")
+    for start in 0, 2:
+        x = torch.tensor([[10, 11], [20, 21]]) + start
+        rollout = TensorDict({"x": x, "done": x[..., None] < 0}, [2, 2])
+        forms = {"itself": rollout, "view": rollout.view(-1), "flatten": rollout.flatten()}
+        buffer.extend(forms.get(form, TensorDict.lazy_stack(rollout.unbind(0))))
+    assert slices_of(buffer, "x", 4) == {(10, 11, 12, 13), (20, 21, 22, 23)}
+
+
+def dumped(folder, **leaves):
+    done = torch.zeros(6, 1, dtype=torch.bool)
+    theirs = torchrl.ReplayBuffer(storage=torchrl.LazyTensorStorage(8))
+    theirs.extend(TensorDict({"t": torch.arange(6), "next": {"done": done}, **leaves}, [6]))
+    theirs.dumps(folder)
+    return folder
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.float32])
+def test_a_dump_with_its_own_trajectory_key_needs_it_named(tmp_path, dtype):
+    folder = dumped(tmp_path, run=torch.tensor([0, 0, 0, 1, 1, 1], dtype=dtype))
+    with pytest.raises(RuntimeError, match="episode_key"):
+        slices_of(ReplayBuffer.load(folder), "t")
+    assert slices_of(ReplayBuffer.load(folder, episode_key="run"), "t", 3) == {(0, 1, 2), (3, 4, 5)}
+
+
+def test_a_dump_without_one_goes_by_done(tmp_path):
+    folder = dumped(tmp_path, action=torch.tensor([0, 0, 1, 1, 0, 0]))
+    assert slices_of(ReplayBuffer.load(folder), "t", 6) == {(0, 1, 2, 3, 4, 5)}
+
+
+def test_an_episode_number_that_comes_again_in_a_dump_is_another_episode(tmp_path):
+    folder = dumped(tmp_path, episode=torch.tensor([0, 0, 1, 1, 0, 0]))
+    assert slices_of(ReplayBuffer.load(folder), "t") == {(0, 1), (2, 3), (4, 5)}
+
+
+def test_a_dump_is_drawn_from_by_the_programs_seed(tmp_path):
+    def draws(seed):
+        torch.manual_seed(seed)
+        return ReplayBuffer.load(tmp_path).sample(30)["t"].tolist()
+
+    dumped(tmp_path)
+    assert draws(1) == draws(1) != draws(2)
+
+
+@pytest.mark.parametrize(
+    ("layer", "given"),
+    [
+        (nn.BatchNorm1d(2), torch.ones(3, 2)),
+        (nn.InstanceNorm1d(2, track_running_stats=True), torch.ones(3, 2, 4)),
+        (nn.Embedding(4, 2, max_norm=1e-3), torch.tensor([1])),
+    ],
+)
+def test_a_layer_cannot_change_a_version(layer, given):
+    state = {key: leaf for key, leaf in layer.state_dict().items() if leaf.ndim}
+    version = Board(state).latest()[0]
+    with pytest.raises(RuntimeError, match="read-only"):
+        torch.func.functional_call(layer, dict(version), given)
+    assert all(torch.equal(version[key], leaf) for key, leaf in state.items())
