@@ -97,6 +97,14 @@ class Listing(ToolTest):
                 listed = json.loads(self.output("ls", "--json", "--checksum", case["path"]))
                 self.assertEqual(in_order(listed), in_order(case))
 
+    def test_json_spells_numbers_that_are_not_finite_as_strings(self):
+        value = [math.inf, -math.inf, math.nan, -1.5, True, None, 'a "NaN" \\', {"Infinity": 1}]
+        root = {"batch_size": [], "keys": {"best": {"non_tensor": value}}}
+        write_safetensors("b", {}, {"tensordict": json.dumps({"version": 1, "root": root})})
+        listed = json.loads(self.output("ls", "--json", "b"), parse_constant=self.fail)
+        expected = ["Infinity", "-Infinity", "NaN", *value[3:]]
+        self.assertEqual(listed["non_tensors"][0]["value"], expected)
+
     def test_the_tree_has_dtypes_shapes_and_sizes(self):
         self.check(
             "ls consolidated_nested/data.consolidated n agents/1",
@@ -302,12 +310,14 @@ class Converting(ToolTest):
         self.refuse("convert all_dtypes b.npz", 1, "bfloat16")
         self.assertEqual(list(Path().glob("*b.np*")), [])
 
-    def test_metadata_is_kept_or_else_gives_a_warning(self):
+    def test_metadata_is_dropped_only_on_request(self):
         write_safetensors("b", SAMPLE, {"by": "me"})
         self.check("convert b c.safetensors")
         self.assertEqual(self.output("ls", "c.safetensors").split("\n")[3], 'metadata: {"by":"me"}')
-        warning = "only safetensors has a place for the file's own metadata, so it was not copied"
-        self.check("convert b c.npz", errors=[warning + ': {"by":"me"}'])
+        self.refuse("convert b c.npz", 1, '--drop-metadata leaves it out: {"by":"me"}')
+        self.assertFalse(Path("c.npz").exists())
+        self.check("convert --drop-metadata b c.npz")
+        self.check("diff b c.npz")
 
     def test_no_clobber_keeps_what_is_there(self):
         for path in "b.tdict", "b/":
@@ -465,7 +475,7 @@ class Escaping(ToolTest):
         for status, *args in [
             *([0, command, path] for command in ("ls", "show", "verify")),
             [0, "ls", "--json", path],
-            [0, "convert", path, "b.tdict"],
+            [1, "convert", path, "b.tdict"],
             [1, "ls", path + "x"],
             [1, "ls", "shm:" + odd],
             [1, "show", "a", odd],
@@ -478,6 +488,37 @@ class Escaping(ToolTest):
                 self.assertEqual(done.returncode, status)
                 self.assertRegex(done.stdout + done.stderr, r"\A[ -~\n]+\Z")
                 self.assertRegex(done.stdout + done.stderr, r"\\(x|u00)1[bB]")
+
+
+class Buffers(ToolTest):
+    """The golden has room for 13 rows. It holds those numbered 0 to 5, but 3 was never finished."""
+
+    def setUp(self):
+        super().setUp()
+        shutil.copy(DATA / "replay-v2.tdict", "ring")
+
+    def numbers(self, *args):
+        return self.output("show", *args, "data/number").split("\n")[1].split()
+
+    def test_only_whole_rows_are_shown(self):
+        self.assertEqual(self.numbers("ring"), list("01245"))
+        self.assertEqual(self.numbers("ring", "--rows=-4:"), list("245"))
+        self.refuse("show ring --rows 3", 1, "there is no row 3")
+        self.refuse("show ring --rows 6", 1, "there is no row 6")
+        lines = [line.split() for line in self.output("stats", "ring").splitlines()[1:]]
+        self.assertEqual(lines[0][1:5] + lines[0][-1:], ["5", "0", "5", "2.4", "data/number"])
+        self.assertTrue(all(line[-1].startswith("data/") for line in lines))
+        listed = json.loads(self.output("ls", "--json", "ring"))
+        self.assertEqual({leaf["shape"][0] for leaf in listed["leaves"]}, {5})
+
+    def test_a_conversion_has_only_whole_rows_or_is_a_checkpoint(self):
+        self.check("convert ring rows/")
+        self.assertEqual(self.numbers("rows"), list("01245"))
+        self.need("b.lz4")
+        for command in "ring copy.tdict", "ring small.lz4", "small.lz4 back.tdict":
+            self.check(f"convert {command}")
+        for path in "copy.tdict", "back.tdict":
+            self.assertEqual(self.numbers(path, "--rows=2:5"), list("24"))
 
 
 class Usage(ToolTest):

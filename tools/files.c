@@ -89,30 +89,53 @@ static tdict_format choose_format(const request *asked, const char *path)
     return format;
 }
 
+/* A compressed checkpoint is made from a plain one, since only that is safe from writers. */
+static tdict_status save_replay(const tdict_replay *replay, const char *path,
+                                const tdict_save_opts *opts)
+{
+    if (opts->format == TDICT_FORMAT_NATIVE)
+        return tdict_replay_save(replay, path, opts);
+    char own[32];
+    tdict_replay *copy;
+    tdict *whole;
+    snprintf(own, sizeof own, "/proc/self/fd/%d", tdict_replay_fd(replay));
+    MUST(tdict_replay_load(own, TDICT_IN_FILE(NULL), &copy));
+    MUST(tdict_attach_fd(tdict_replay_fd(copy), TDICT_READ_ONLY, &whole));
+    tdict_status status = tdict_save(whole, path, opts);
+    tdict_release(whole);
+    tdict_replay_release(copy);
+    return status;
+}
+
 int convert(const request *asked)
 {
     const char *path = asked->paths[1];
     tdict_format format = choose_format(asked, path);
-    source from;
-    if (!open_source(asked, asked->paths[0], TDICT_VERIFY, false, &from))
+    bool stays_whole = !asked->key_count && !asked->has_rows && asked->batch_dims < 0 &&
+                       (format == TDICT_FORMAT_NATIVE || format == TDICT_FORMAT_LZ4);
+    tdict_replay *replay = stays_whole ? open_replay(asked->paths[0]) : NULL;
+    source from = {0};
+    if (!replay && !open_source(asked, asked->paths[0], TDICT_VERIFY, false, &from))
         quit(failure_status, "%s", tdict_last_error());
-    bool keeps_metadata = format == TDICT_FORMAT_SAFETENSORS;
+    bool keeps_metadata = format == TDICT_FORMAT_SAFETENSORS && !asked->drop_metadata;
+    if (from.metadata && !keeps_metadata && !asked->drop_metadata)
+        quit(failure_status,
+             "only safetensors has a place for the file's own metadata; --drop-metadata leaves "
+             "it out: %.200s",
+             from.metadata);
     progress_bar bar = {.started = seconds()};
     unsigned flags = (asked->no_clobber ? TDICT_NO_REPLACE : 0) |
                      (asked->deflate ? TDICT_DEFLATE : 0) | (asked->ragged ? TDICT_AS_RAGGED : 0);
-    tdict_status status = tdict_save(
-        from.td, path,
-        TDICT_OPTS(tdict_save_opts, .format = format, .flags = flags,
-                   .metadata = keeps_metadata ? from.metadata : NULL,
-                   .progress = !asked->quiet && isatty(STDERR_FILENO) ? draw_progress : NULL,
-                   .context = &bar));
+    const tdict_save_opts *opts = TDICT_OPTS(
+        tdict_save_opts, .format = format, .flags = flags,
+        .metadata = keeps_metadata ? from.metadata : NULL,
+        .progress = !asked->quiet && isatty(STDERR_FILENO) ? draw_progress : NULL, .context = &bar);
+    tdict_status status =
+        replay ? save_replay(replay, path, opts) : tdict_save(from.td, path, opts);
     if (bar.drawn)
         fputc('\n', stderr);
     MUST(status);
-    if (from.metadata && !keeps_metadata)
-        warn("only safetensors has a place for the file's own metadata, so it was not copied: "
-             "%.200s",
-             from.metadata);
+    tdict_replay_release(replay);
     close_source(&from);
     return EXIT_SUCCESS;
 }

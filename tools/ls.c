@@ -15,23 +15,23 @@ static bool has_dim_names(const entry *dict)
     return named;
 }
 
-static void print_json_string(const char *text, size_t length)
+static void print_json_string(FILE *out, const char *text, size_t length)
 {
-    putchar('"');
-    print_escaped(stdout, text, length, AS_JSON_STRING);
-    putchar('"');
+    fputc('"', out);
+    print_escaped(out, text, length, AS_JSON_STRING);
+    fputc('"', out);
 }
 
-static void print_dim_names(const entry *dict)
+static void print_dim_names(FILE *out, const entry *dict)
 {
-    putchar('[');
+    fputc('[', out);
     for (int d = 0; d < dict->info.rank; d++) {
         const char *name = tdict_dim_name(dict->td, d);
-        printf("%s%s", d ? ", " : "", name ? "" : "null");
+        fprintf(out, "%s%s", d ? ", " : "", name ? "" : "null");
         if (name)
-            print_json_string(name, strlen(name));
+            print_json_string(out, name, strlen(name));
     }
-    putchar(']');
+    fputc(']', out);
 }
 
 /* As a tree */
@@ -44,7 +44,7 @@ static void describe_dict(const entry *it)
         printf(" along dim %d", tdict_stack_dim(it->td));
     if (has_dim_names(it)) {
         printf(" named ");
-        print_dim_names(it);
+        print_dim_names(stdout, it);
     }
 }
 
@@ -118,65 +118,65 @@ static void print_tree(const request *asked, const source *from)
 
 /* As JSON */
 
-static void begin_item(tdict_key key, bool *any)
+static void begin_item(FILE *out, tdict_key key, bool *any)
 {
-    printf("%s\n    {\"key\": [", *any ? "," : "");
+    fprintf(out, "%s\n    {\"key\": [", *any ? "," : "");
     for (size_t i = 0; i < key.count; i++) {
-        printf("%s", i ? ", " : "");
-        print_json_string(key.parts[i], key.lengths[i]);
+        fprintf(out, "%s", i ? ", " : "");
+        print_json_string(out, key.parts[i], key.lengths[i]);
     }
-    printf("]");
+    fprintf(out, "]");
     *any = true;
 }
 
-static void print_node(const source *from, const entry *it)
+static void print_node(FILE *out, const source *from, const entry *it)
 {
     int dim = tdict_stack_dim(it->td);
-    printf(", \"kind\": \"%s\", \"batch_size\": ", dim < 0 ? "dict" : "lazy_stack");
-    print_shape(stdout, it->info.rank, it->info.shape);
+    fprintf(out, ", \"kind\": \"%s\", \"batch_size\": ", dim < 0 ? "dict" : "lazy_stack");
+    print_shape(out, it->info.rank, it->info.shape);
     if (dim >= 0)
-        printf(", \"stack_dim\": %d, \"members\": %" PRId64, dim, it->info.shape[dim]);
+        fprintf(out, ", \"stack_dim\": %d, \"members\": %" PRId64, dim, it->info.shape[dim]);
     if (has_dim_names(it) || (dim < 0 && from->format == TDICT_FORMAT_CONSOLIDATED)) {
-        printf(", \"names\": ");
-        print_dim_names(it);
+        fprintf(out, ", \"names\": ");
+        print_dim_names(out, it);
     }
 }
 
-static void print_leaf(const request *asked, const entry *it)
+static void print_leaf(FILE *out, const request *asked, const entry *it)
 {
-    printf(", \"dtype\": \"%s\", \"shape\": ", tdict_dtype_name(it->info.dtype));
-    print_shape(stdout, it->info.rank, it->info.shape);
+    fprintf(out, ", \"dtype\": \"%s\", \"shape\": ", tdict_dtype_name(it->info.dtype));
+    print_shape(out, it->info.rank, it->info.shape);
     if (asked->checksum)
-        printf(", \"crc32\": %" PRIu32, checksum_of(it));
+        fprintf(out, ", \"crc32\": %" PRIu32, checksum_of(it));
 }
 
-static void print_non_tensor(const entry *it)
+static void print_non_tensor(FILE *out, const entry *it)
 {
     char *json;
     MUST(tdict_get_json(it->td, own_key(it), &json));
-    printf(", \"per_element\": %s, \"value\": ", it->info.per_element ? "true" : "false");
-    print_escaped(stdout, json, strlen(json), AS_JSON);
+    fprintf(out, ", \"per_element\": %s, \"value\": ", it->info.per_element ? "true" : "false");
+    print_strict_json(out, json);
     tdict_string_free(json);
 }
 
-static void print_list(const request *asked, const source *from, const char *name,
+static void print_list(FILE *out, const request *asked, const source *from, const char *name,
                        tdict_entry_kind kind, bool keyless)
 {
     bool any = false;
-    printf(",\n  \"%s\": [", name);
+    fprintf(out, ",\n  \"%s\": [", name);
     for (const entry *it = from->entries; it != from->entries + from->count; it++) {
         if (it->info.kind != kind)
             continue;
-        begin_item(keyless ? TDICT_ROOT : it->key, &any);
+        begin_item(out, keyless ? TDICT_ROOT : it->key, &any);
         if (kind == TDICT_NESTED)
-            print_node(from, it);
+            print_node(out, from, it);
         else if (kind == TDICT_LEAF)
-            print_leaf(asked, it);
+            print_leaf(out, asked, it);
         else
-            print_non_tensor(it);
-        putchar('}');
+            print_non_tensor(out, it);
+        fputc('}', out);
     }
-    printf("%s]", any ? "\n  " : "");
+    fprintf(out, "%s]", any ? "\n  " : "");
 }
 
 static bool can_be_stacked(const tdict *stack, tdict_key key, tdict_entry_info *info)
@@ -188,12 +188,12 @@ static bool can_be_stacked(const tdict *stack, tdict_key key, tdict_entry_info *
 }
 
 /* Each is made dense by itself, to be summed. */
-static void print_stacked_leaves(const request *asked, const tdict *stack)
+static void print_stacked_leaves(FILE *out, const request *asked, const tdict *stack)
 {
     tdict_key_list *keys;
     bool any = false;
     MUST(tdict_keys(stack, TDICT_INCLUDE_NESTED | TDICT_LEAVES_ONLY, &keys));
-    printf(",\n  \"stacked_leaves\": [");
+    fprintf(out, ",\n  \"stacked_leaves\": [");
     for (size_t i = 0; i < tdict_key_list_size(keys); i++) {
         entry dense = {.key = tdict_key_list_at(keys, i)};
         tdict_tensor *copy = NULL;
@@ -204,42 +204,56 @@ static void print_stacked_leaves(const request *asked, const tdict *stack)
             MUST(tdict_new(TDICT_NO_DIMS, &dense.td));
             MUST(tdict_set(dense.td, own_key(&dense), copy));
         }
-        begin_item(dense.key, &any);
-        print_leaf(asked, &dense);
-        putchar('}');
+        begin_item(out, dense.key, &any);
+        print_leaf(out, asked, &dense);
+        fputc('}', out);
         tdict_tensor_release(copy);
         tdict_release(dense.td);
     }
-    printf("%s]", any ? "\n  " : "");
+    fprintf(out, "%s]", any ? "\n  " : "");
     tdict_key_list_release(keys);
 }
 
-static void print_json(const request *asked, const source *from)
+static void print_json(FILE *out, const request *asked, const source *from)
 {
     const entry *root = from->entries;
     bool bare = (from->format == TDICT_FORMAT_SAFETENSORS || from->format == TDICT_FORMAT_NPY ||
                  from->format == TDICT_FORMAT_NPZ) &&
                 !root->info.rank && from->count == from->leaves + 1;
-    printf("{\n  \"format\": \"%s\",\n  \"path\": ", from->format_name);
-    print_json_string(from->path, strlen(from->path));
-    printf(",\n  \"batch_size\": %s", bare ? "null" : "");
+    fprintf(out, "{\n  \"format\": \"%s\",\n  \"path\": ", from->format_name);
+    print_json_string(out, from->path, strlen(from->path));
+    fprintf(out, ",\n  \"batch_size\": %s", bare ? "null" : "");
     if (!bare) {
-        print_shape(stdout, root->info.rank, root->info.shape);
-        print_list(asked, from, "nodes", TDICT_NESTED, false);
+        print_shape(out, root->info.rank, root->info.shape);
+        print_list(out, asked, from, "nodes", TDICT_NESTED, false);
     }
-    print_list(asked, from, "leaves", TDICT_LEAF,
+    print_list(out, asked, from, "leaves", TDICT_LEAF,
                bare && from->format == TDICT_FORMAT_NPY &&
                    tdict_contains(from->td, TDICT_KEY(TDICT_NPY_KEY)));
     if (!bare)
-        print_list(asked, from, "non_tensors", TDICT_NON_TENSOR, false);
+        print_list(out, asked, from, "non_tensors", TDICT_NON_TENSOR, false);
     if (tdict_stack_dim(from->td) >= 0)
-        print_stacked_leaves(asked, from->td);
+        print_stacked_leaves(out, asked, from->td);
     if (from->format == TDICT_FORMAT_SAFETENSORS) {
         const char *metadata = from->metadata ? from->metadata : "null";
-        printf(",\n  \"metadata\": ");
-        print_escaped(stdout, metadata, strlen(metadata), AS_JSON);
+        fprintf(out, ",\n  \"metadata\": ");
+        print_strict_json(out, metadata);
     }
-    printf("\n}\n");
+    fprintf(out, "\n}\n");
+}
+
+/* All or nothing, so that a failure leaves no half of an object. */
+static void print_whole_json(const request *asked, const source *from)
+{
+    char *text = NULL;
+    size_t length;
+    FILE *out = open_memstream(&text, &length);
+    if (out)
+        print_json(out, asked, from);
+    if (!out || fclose(out))
+        quit(failure_status, "out of memory");
+    fwrite(text, 1, length, stdout);
+    free(text);
 }
 
 int list_entries(const request *asked)
@@ -248,7 +262,7 @@ int list_entries(const request *asked)
     if (!open_source(asked, asked->paths[0], asked->checksum ? 0 : TDICT_STRUCTURE_ONLY, true,
                      &from))
         quit(failure_status, "%s", tdict_last_error());
-    (asked->json ? print_json : print_tree)(asked, &from);
+    (asked->json ? print_whole_json : print_tree)(asked, &from);
     close_source(&from);
     return EXIT_SUCCESS;
 }

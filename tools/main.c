@@ -32,6 +32,7 @@ static const char usage[] =
     "  -f, --format NAME   convert: native, memmap, consolidated, tdz, safetensors, npy, npz, lz4\n"
     "      --deflate       convert: compress an npz or tdz archive\n"
     "      --ragged        convert: write ragged lazy stacks as nested tensors\n"
+    "      --drop-metadata convert: leave out a safetensors file's own metadata\n"
     "  -n, --no-clobber    convert: fail if TO exists\n"
     "  -q, --quiet         diff, verify, convert, gc: print only errors and warnings\n"
     "  -h, --help, --version\n"
@@ -52,6 +53,7 @@ static const struct option options[] = {
     {"format", required_argument, NULL, 'f'},
     {"deflate", no_argument, NULL, 'D'},
     {"ragged", no_argument, NULL, 'G'},
+    {"drop-metadata", no_argument, NULL, 'M'},
     {"no-clobber", no_argument, NULL, 'n'},
     {"quiet", no_argument, NULL, 'q'},
     {"help", no_argument, NULL, 'h'},
@@ -73,7 +75,7 @@ static const struct command {
     {"stats", show_stats, 1, 1, true, OPENING},
     {"diff", diff, 2, 2, false, OPENING "RAq"},
     {"verify", verify, 1, INT_MAX, false, "Pq"},
-    {"convert", convert, 2, 2, false, OPENING "fDGnq"},
+    {"convert", convert, 2, 2, false, OPENING "fDGMnq"},
     {"shm", list_segments, 0, 0, false, ""},
     {"gc", collect_garbage, 0, 0, false, "q"},
 };
@@ -156,6 +158,7 @@ static void apply_option(request *asked, int option)
         asked->checksum |= option == 'C';
         asked->deflate |= option == 'D';
         asked->ragged |= option == 'G';
+        asked->drop_metadata |= option == 'M';
         asked->no_clobber |= option == 'n';
         asked->quiet |= option == 'q';
     }

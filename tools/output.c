@@ -86,6 +86,31 @@ void print_escaped(FILE *out, const char *text, size_t length, escaping how)
     }
 }
 
+/* The length of the string, word or other character at `json`. */
+static size_t token_length(const char *json)
+{
+    size_t length = 1;
+    if (*json != '"') {
+        length = strspn(json, "-INafinty");
+        return length ? length : 1;
+    }
+    while (json[length] && json[length] != '"')
+        length += json[length] == '\\' && json[length + 1] ? 2 : 1;
+    return length + (json[length] != '\0');
+}
+
+void print_strict_json(FILE *out, const char *json)
+{
+    for (size_t length; *json; json += length) {
+        char first = json[*json == '-'];
+        length = token_length(json);
+        if (first == 'I' || first == 'N')
+            fprintf(out, "\"%.*s\"", (int)length, json);
+        else if (!isspace((unsigned char)*json))
+            print_escaped(out, json, length, AS_JSON);
+    }
+}
+
 char *spell_key(tdict_key key)
 {
     char *text = NULL;

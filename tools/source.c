@@ -1,10 +1,11 @@
 /* Opening what a path names, and listing what is in it. */
 #include "tool.h"
 
-#define SEGMENT_PREFIX "shm:"
-
-/* What cannot be mapped goes to a temporary file beyond this. */
-enum { MAX_MEMORY = 64 << 20 };
+const char *segment_in(const char *path)
+{
+    static const char prefix[] = "shm:";
+    return strncmp(path, prefix, strlen(prefix)) == 0 ? path + strlen(prefix) : NULL;
+}
 
 /* A file may be opened again, and then the same pickles come in the same order. */
 static void note_pickle(const char *name, void *context)
@@ -72,9 +73,16 @@ static tdict_status narrow(const request *asked, bool has_rows_already, tdict **
 static tdict_status open_dict(const request *asked, unsigned flags, size_t key_count, source *self)
 {
     tdict_status status;
-    if (strncmp(self->path, SEGMENT_PREFIX, strlen(SEGMENT_PREFIX)) == 0) {
+    tdict_replay *replay = open_replay(self->path);
+    if (replay) {
+        self->format_name = segment_in(self->path) ? "segment" : "native";
+        status = read_replay(asked, replay, !(flags & TDICT_STRUCTURE_ONLY), &self->td);
+        tdict_replay_release(replay);
+        return status ? status : narrow(asked, true, &self->td);
+    }
+    if (segment_in(self->path)) {
         tdict *some;
-        status = attach(self->path + strlen(SEGMENT_PREFIX), self);
+        status = attach(segment_in(self->path), self);
         if (!status && key_count &&
             !(status = tdict_select(self->td, asked->keys, key_count, 0, &some)))
             replace(&self->td, some);

@@ -24,7 +24,7 @@ typedef struct request {
     int64_t first_row, end_row;
     int batch_dims; /* -1 for the file's own */
     tdict_format format;
-    bool json, checksum, skip_pickles, deflate, ragged, no_clobber, quiet;
+    bool json, checksum, skip_pickles, deflate, ragged, drop_metadata, no_clobber, quiet;
     int64_t limit;
     double rtol, atol;
 } request;
@@ -49,6 +49,9 @@ typedef enum escaping { AS_TEXT, AS_KEY_PART, AS_JSON_STRING, AS_JSON } escaping
 
 void print_escaped(FILE *out, const char *text, size_t length, escaping how);
 
+/* Stored JSON may have NaN and Infinity, as Python's does. Here they become strings. */
+void print_strict_json(FILE *out, const char *json);
+
 /* The parts joined by slashes, to be freed. */
 char *spell_key(tdict_key key);
 
@@ -65,6 +68,12 @@ typedef struct size_text {
 size_text as_size(int64_t bytes);
 
 /* source.c */
+
+/* What cannot be mapped goes to a temporary file beyond this. */
+enum { MAX_MEMORY = 64 << 20 };
+
+/* The NAME of "shm:NAME"; NULL for any other path. */
+const char *segment_in(const char *path);
 
 /* A dict, a leaf or a non-tensor entry. A lazy stack's members have the keys "0", "1", ... */
 typedef struct entry {
@@ -94,6 +103,15 @@ void close_source(source *self);
 /* The last part of the entry's key. */
 tdict_key own_key(const entry *it);
 int64_t element_count(const entry *it);
+
+/* replay.c */
+
+/* Read-only; NULL unless the path names a replay buffer. */
+tdict_replay *open_replay(const char *path);
+
+/* The whole ones of the rows and keys that are asked for, under the key "data". */
+tdict_status read_replay(const request *asked, const tdict_replay *replay, bool needs_numbers,
+                         tdict **out);
 
 /* values.c */
 
