@@ -115,7 +115,7 @@ static void earlier_views_keep_their_length(const tdict_place *place)
     OK(tdict_extend_(td, rows_from(6, 1)));
     OK(tdict_fill_(view, A, tdict_int(8)));
     ASSERT_VALUES(view, A, 8, 8, 8, 8, 8);
-    ASSERT_VALUES(td, A, 7, 7, 7, 7, 7, 7, 6);
+    ASSERT_VALUES(td, A, 8, 8, 8, 8, 8, 7, 6);
 }
 
 static void shallow_copies_never_share_new_rows(const tdict_place *place)

@@ -189,7 +189,7 @@ START_TEST(sharing_locks_and_keeps_nested_handles)
     FAILS(tdict_memmap_(td, NULL), TDICT_E_STATE, "clone it");
     OK(tdict_zero_(child));
     ASSERT_CONTENTS(td, "a: 0 1 2 3 4 5; n/b: 0 0 0 0 0 0 0 0 0 0 0 0");
-    ASSERT_IS_SAMPLE(earlier);
+    ck_assert(dicts_equal(earlier, td));
 }
 END_TEST
 

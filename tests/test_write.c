@@ -343,7 +343,7 @@ START_TEST(a_plan_follows_changes_of_structure)
     OK(tdict_share_memory_(dst, NULL));
     OK(tdict_plan_run(plan, NULL, NULL, 1));
     ASSERT_VALUES(dst, A, 8, 9, 2, 3, 4, 5);
-    ASSERT_VALUES(before, A, 0, 1, 2, 3, 4, 5);
+    ASSERT_VALUES(before, A, 8, 9, 2, 3, 4, 5);
     add_ramp(src, C, TDICT_INT8, TDICT_NO_DIMS, 0);
     FAILS(tdict_plan_run(plan, NULL, NULL, 1), TDICT_E_KEY, "['c']");
     OK(tdict_delete(src, C));

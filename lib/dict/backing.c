@@ -3,6 +3,7 @@
 
 #include "dict/format.h"
 #include "dict/text.h"
+#include "storage/forward.h"
 #include "storage/origin.h"
 
 typedef struct storage_walk {
@@ -19,10 +20,10 @@ static tdict_status meet(storage_walk *walk, tdi_storage *storage)
     return walk->visit(walk->context, storage);
 }
 
-static tdi_storage *storage_behind(const tdi_entry *entry)
+static tdi_storage *storage_behind(const tdi_table *table, const tdi_entry *entry)
 {
     bool in_arena = entry->field->kind == TDICT_NON_TENSOR && tdi_text_of(entry->storage)->arena;
-    return in_arena ? tdi_text_of(entry->storage)->arena : entry->storage;
+    return in_arena ? tdi_text_of(entry->storage)->arena : tdi_entry_storage(table, entry);
 }
 
 static tdict_status walk_storage(storage_walk *walk, const tdict *td)
@@ -32,10 +33,12 @@ static tdict_status walk_storage(storage_walk *walk, const tdict *td)
     if (td->table) {
         TDI_TRY(meet(walk, td->table->home));
         tdi_storage *sole = tdi_table_sole_storage(td->table);
+        if (sole && tdi_has_forwards(sole))
+            sole = NULL;
         TDI_TRY(meet(walk, sole));
         if (!sole && td->table->stored)
             TDI_EACH_ENTRY (entry, td->table)
-                TDI_TRY(meet(walk, storage_behind(entry)));
+                TDI_TRY(meet(walk, storage_behind(td->table, entry)));
     }
     const tdict_list *children = tdi_children_to_read(td);
     for (size_t i = 0; children && i < children->count; i++)

@@ -19,7 +19,12 @@ bool tdi_lies_in(const tdict *td, const tdi_storage *mapping);
 #define TDI_PLACE_BESIDE(td, place) ((place) ? (place) : tdi_place_beside(td, &(tdict_place){0}))
 const tdict_place *tdi_place_beside(const tdict *td, tdict_place *room);
 
-/* tdict_move_(), passing over what others may be using instead of refusing it. */
-tdict_status tdi_move_private_leaves(tdict *td, const tdict_place *place);
+/* tdict_move_() and tdict_pin_memory_(). A dict that moves `alone` leaves no forwards, so that
+ * whatever shared its memory goes on with that. */
+tdict_status tdi_move(tdict *td, const tdict_place *place, bool alone);
+tdict_status tdi_pin_dict(tdict *td, bool alone);
+
+/* tdi_move(), passing over what others may be using instead of refusing it. */
+tdict_status tdi_move_private_leaves(tdict *td, const tdict_place *place, bool alone);
 
 #endif

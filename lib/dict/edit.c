@@ -44,6 +44,15 @@ tdict_status tdi_own_table(tdict *td)
     return TDICT_OK;
 }
 
+tdict_status tdi_own_tables(tdict *copy)
+{
+    if (copy->kind == TDICT_DENSE)
+        TDI_TRY(tdi_own_table(copy));
+    TDI_EACH_CHILD (child, copy)
+        TDI_TRY(tdi_own_tables(child));
+    return TDICT_OK;
+}
+
 /* Swap a step's entry with the one in its table. Doing it twice changes nothing. */
 static void exchange(step *one)
 {

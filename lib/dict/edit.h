@@ -14,6 +14,9 @@ typedef struct tdi_edit {
 /* Give `td` a table that nothing else shares, in its own coordinates. Positions do not change. */
 tdict_status tdi_own_table(tdict *td);
 
+/* The same at every depth of a shallow copy, less the parents of sub-dicts. */
+tdict_status tdi_own_tables(tdict *copy);
+
 /* A copy of `entry` of `td` for such a table. */
 tdict_status tdi_entry_rebase(const tdict *td, const tdi_entry *entry, tdi_entry *out);
 

@@ -6,7 +6,7 @@ static tdict_status plan_masked_leaf(tdi_pending *plan, const tdi_leaf *dst, con
                                      const tdi_leaf *mask)
 {
     if (dst->read_only)
-        return tdi_read_only();
+        return tdi_not_writable(dst);
     tdi_leaf spread = *mask;
     for (; spread.rank < dst->rank; spread.rank++) {
         spread.size[spread.rank] = dst->size[spread.rank];

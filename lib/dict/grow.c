@@ -4,6 +4,7 @@
 #include "dict/batch.h"
 #include "dict/edit.h"
 #include "dict/lock.h"
+#include "dict/moves.h"
 #include "dict/plan.h"
 #include "dict/sketch.h"
 
@@ -41,7 +42,7 @@ static bool claim_room(growth *self, const tdi_leaf *leaf, int64_t bytes, int64_
 {
     tdi_storage *storage = leaf->storage;
     int64_t end = leaf->offset + bytes;
-    if (!bytes || !tdi_leaf_is_row_major(leaf) || added > storage->size - end ||
+    if (!bytes || leaf->is_stale || !tdi_leaf_is_row_major(leaf) || added > storage->size - end ||
         !atomic_compare_exchange_strong(&storage->filled, &end, end + added))
         return false;
     tdi_buffer_append(&self->claims, &(claim){storage, end}, sizeof(claim));
@@ -87,6 +88,8 @@ static tdict_status lengthen(growth *self, const tdi_leaf *old, int64_t count, t
     } else if (claim_room(self, old, had, needed - had)) {
         tdi_leaf_row_major(old->storage, old->dtype, shape, longer);
         longer->offset = old->offset;
+        if (!tdi_leaf_is_whole(old))
+            longer->whole = (tdi_whole){old->whole.start, -1};
     } else {
         TDI_TRY(
             new_storage_like(old, self->exact ? needed : TDI_MAX(needed, had + had / 2), fresh));
@@ -117,7 +120,29 @@ static tdict_status check_dense(const tdict *td)
     return TDICT_OK;
 }
 
-static tdict_status try_to_append(tdict *td, const tdi_leaf *old, const tdi_leaf *rows, bool exact)
+/* The entries that refer to the storage of `leaf` for the sake of other leaves. */
+static size_t count_neighbours(tdict *td, const tdi_leaf *leaf, uint64_t walk)
+{
+    if (tdi_seen_before(td, walk))
+        return 0;
+    size_t count = 0;
+    if (td->table && tdi_ref_is_sole(&td->table->refs))
+        TDI_EACH_ENTRY (entry, td->table)
+            count += entry->storage == leaf->storage && tdi_entry_start(entry) != leaf->whole.start;
+    TDI_EACH_CHILD (child, td)
+        count += count_neighbours(child, leaf, walk);
+    return count;
+}
+
+/* Other leaves keep their arena alive, and a forward in it would keep every later storage. */
+static bool leaves_only_neighbours(tdict *root, const tdi_leaf *leaf)
+{
+    size_t others = leaf->storage->refs - 1;
+    return others && others == count_neighbours(root, leaf, tdi_new_walk());
+}
+
+static tdict_status try_to_append(tdict *root, tdict *td, const tdi_leaf *old, const tdi_leaf *rows,
+                                  bool exact)
 {
     TDI_PENDING(plan);
     GROWTH(self, .plan = &plan, .exact = exact);
@@ -128,17 +153,23 @@ static tdict_status try_to_append(tdict *td, const tdi_leaf *old, const tdi_leaf
     TDI_TRY(tdi_plan_run(&plan));
     TDI_ENTRY(entry);
     TDI_TRY(tdi_leaf_to_entry(&longer, old->field->name, NULL, TDICT_NO_DIMS, &entry));
+    TDI_MOVES(moves);
+    moves.grows = !exact;
+    if (fresh && !(tdi_ref_is_sole(&td->table->refs) && leaves_only_neighbours(root, old)))
+        TDI_TRY(tdi_moves_add(&moves, old, &longer));
     tdi_edit edit = {0};
     TDI_TRY(tdi_edit_end(&edit, tdi_edit_put(&edit, td, &entry)));
+    tdi_moves_post(&moves);
     keep_claims(&self);
     return TDICT_OK;
 }
 
-static tdict_status append_to_entry(tdict *td, const tdi_entry *entry, const tdi_leaf *rows)
+static tdict_status append_to_entry(tdict *root, tdict *td, const tdi_entry *entry,
+                                    const tdi_leaf *rows)
 {
     if (entry->field->kind != TDICT_LEAF)
         return tdi_wrong_kind(entry->field->kind, TDICT_LEAF);
-    TDI_TRY(tdi_check_private(entry->storage, "grow"));
+    TDI_TRY(tdi_check_private(tdi_entry_storage(td->table, entry), "grow"));
     if (td->map.rank)
         return tdi_fail(TDICT_E_SHAPE,
                         "dim 0 is part of the batch size %s; tdict_extend_() grows all the leaves",
@@ -148,11 +179,11 @@ static tdict_status append_to_entry(tdict *td, const tdi_entry *entry, const tdi
     tdi_leaf old;
     TDI_TRY(tdi_leaf_with_data(td->table, entry, &td->map, &old));
     TDI_TRY(check_rows_fit(tdi_leaf_shape(rows), tdi_leaf_shape(&old), "shape"));
-    tdict_status status = try_to_append(td, &old, rows, false);
-    return status == TDICT_E_NO_MEMORY ? try_to_append(td, &old, rows, true) : status;
+    tdict_status status = try_to_append(root, td, &old, rows, false);
+    return status == TDICT_E_NO_MEMORY ? try_to_append(root, td, &old, rows, true) : status;
 }
 
-static tdict_status append(tdict *td, tdict_key key, const tdi_leaf *rows)
+static tdict_status append(tdict *root, tdict *td, tdict_key key, const tdi_leaf *rows)
 {
     TDI_TRY(check_dense(td));
     tdi_name name = tdi_key_first(key);
@@ -160,10 +191,10 @@ static tdict_status append(tdict *td, tdict_key key, const tdi_leaf *rows)
     if (!entry)
         return tdi_in_name(tdi_no_such_key(), name);
     if (key.count == 1)
-        return tdi_in_name(append_to_entry(td, entry, rows), name);
+        return tdi_in_name(append_to_entry(root, td, entry, rows), name);
     tdict *child;
     TDI_TRY(tdi_in_name(tdi_child(td, entry, &child), name));
-    return tdi_in_name(append(child, tdi_key_rest(key), rows), name);
+    return tdi_in_name(append(root, child, tdi_key_rest(key), rows), name);
 }
 
 tdict_status tdict_extend_leaf_(tdict *td, tdict_key key, const tdict_array *rows)
@@ -172,7 +203,7 @@ tdict_status tdict_extend_leaf_(tdict *td, tdict_key key, const tdict_array *row
     TDI_TRY(tdi_key_check(key));
     tdi_leaf source;
     TDI_TRY(tdi_leaf_of_array(rows, &source));
-    return append(td, key, &source);
+    return append(td, td, key, &source);
 }
 
 static tdict_status check_storage(void *unused, tdi_storage *storage)
@@ -267,8 +298,12 @@ static tdict_status try_to_extend(tdict *td, const tdict *rows, bool exact)
     tdi_map_narrow(&tail, tdi_batch(longer), 0, first, count);
     TDI_TRY(tdi_plan_copy(&plan, longer, &tail, rows, NULL));
     TDI_TRY(tdi_plan_run(&plan));
+    TDI_MOVES(moves);
+    moves.grows = !exact;
+    TDI_TRY(tdi_moves_add_all(&moves, td, longer));
     keep_claims(&self);
     tdi_swap_contents(td, longer);
+    tdi_moves_post(&moves);
     return TDICT_OK;
 }
 

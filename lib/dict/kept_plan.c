@@ -3,9 +3,11 @@
 #include "base/opts.h"
 #include "dict/edit.h"
 #include "dict/index.h"
+#include "dict/moves.h"
 #include "dict/plan.h"
 #include "dict/write.h"
 #include "kernel/overlap.h"
+#include "storage/forward.h"
 
 #include <inttypes.h>
 
@@ -14,6 +16,7 @@ enum { STAND_IN_ROWS = 2, RESERVED_ROWS = 4096 };
 struct tdict_plan {
     tdict *given[2];
     uint64_t built_after; /* the last change to those; UINT64_MAX while there are no jobs */
+    uint64_t moves_seen;  /* the tdi_move_count() at which the jobs were last found right */
     tdict *td[2];         /* shallow copies of them, with rows */
     tdi_picks *rows[2];
     int64_t capacity; /* of each of `rows` */
@@ -21,16 +24,6 @@ struct tdict_plan {
     bool skip_missing;
     tdi_pending jobs;
 };
-
-/* Leave no maps inside a shallow copy, so that picks reach the leaves unchanged. */
-static tdict_status flatten_maps(tdict *td)
-{
-    if (td->kind == TDICT_DENSE)
-        TDI_TRY(tdi_own_table(td));
-    TDI_EACH_CHILD (child, td)
-        TDI_TRY(flatten_maps(child));
-    return TDICT_OK;
-}
 
 static tdict_status snapshot(const tdict *td, tdict **out)
 {
@@ -42,7 +35,7 @@ static tdict_status snapshot(const tdict *td, tdict **out)
     if (!td->map.rank)
         tdi_map_push(&rows, 1, TDI_NO_AXIS, 0);
     TDI_TRY(tdi_derive(td, &rows, TDI_AS_COPY, out));
-    return flatten_maps(*out);
+    return tdi_own_tables(*out); /* with no maps left, picks reach the leaves unchanged */
 }
 
 static tdict_status reserve_rows(tdict_plan *plan, int64_t count)
@@ -103,12 +96,20 @@ static tdict_status build_jobs(tdict_plan *plan)
     return TDICT_OK;
 }
 
+static bool is_left_behind(tdict_plan *plan)
+{
+    uint64_t seen = plan->moves_seen;
+    plan->moves_seen = tdi_move_count();
+    return seen != plan->moves_seen &&
+           (tdi_has_moved(plan->td[TDI_DST]) || tdi_has_moved(plan->td[TDI_SRC]));
+}
+
 /* A plan that went on writing to leaves that its dict no longer has would lose those writes. */
 static tdict_status keep_up_to_date(tdict_plan *plan)
 {
     uint64_t dst = tdi_last_change(plan->given[TDI_DST]),
              src = tdi_last_change(plan->given[TDI_SRC]);
-    if (plan->built_after == TDI_MAX(dst, src))
+    if (plan->built_after == TDI_MAX(dst, src) && !is_left_behind(plan))
         return TDICT_OK;
     plan->built_after = UINT64_MAX;
     tdi_pending_free(&plan->jobs);

@@ -1,14 +1,22 @@
 #include "dict/leaf.h"
 
 #include "storage/cuda.h"
+#include "storage/forward.h"
+
+static void set_storage(tdi_leaf *leaf, tdi_storage *storage)
+{
+    leaf->storage = storage;
+    leaf->base = storage ? storage->base : NULL;
+    leaf->read_only = leaf->is_stale || (storage && storage->read_only);
+    leaf->device = storage ? storage->device : TDICT_CPU_DEVICE;
+}
 
 static void begin(tdi_leaf *leaf, tdi_storage *storage, tdict_dtype dtype)
 {
-    leaf->storage = storage;
+    leaf->is_stale = false;
+    set_storage(leaf, storage);
     leaf->field = NULL;
-    leaf->base = storage ? storage->base : NULL;
-    leaf->read_only = storage && storage->read_only;
-    leaf->device = storage ? storage->device : TDICT_CPU_DEVICE;
+    leaf->whole = (tdi_whole){0};
     leaf->is_literal = false;
     leaf->dtype = dtype;
     leaf->picks = NULL;
@@ -23,8 +31,8 @@ static void push(tdi_leaf *leaf, int64_t size, int64_t stride, int64_t pick_step
     leaf->pick_step[leaf->rank++] = pick_step;
 }
 
-tdict_status tdi_leaf_of_entry(const tdi_table *table, const tdi_entry *entry, const tdi_map *map,
-                               tdi_leaf *leaf)
+TDI_INLINE tdict_status leaf_as_entered(const tdi_table *table, const tdi_entry *entry,
+                                        const tdi_map *map, tdi_leaf *leaf)
 {
     const tdi_field *field = entry->field;
     TDI_TRY(tdi_rank_check(map->rank + field->rank));
@@ -50,6 +58,8 @@ tdict_status tdi_leaf_of_entry(const tdi_table *table, const tdi_entry *entry, c
     TDI_TRY(tdi_shape_check(tdi_leaf_shape(leaf), tdi_item_size(field->dtype)));
 
     leaf->offset = entry->offset;
+    leaf->whole =
+        (tdi_whole){tdi_entry_start(entry), entry->is_part ? -1 : table->rows * field->row_bytes};
     if (!tdi_numel(tdi_leaf_shape(leaf)))
         return TDICT_OK; /* its origin might lie outside the storage */
     for (int axis = 0; axis < batch_rank; axis++)
@@ -61,13 +71,76 @@ tdict_status tdi_leaf_of_entry(const tdi_table *table, const tdi_entry *entry, c
     return TDICT_OK;
 }
 
+void tdi_leaf_follow(tdi_leaf *leaf)
+{
+    const tdi_forward *forward;
+    while (tdi_leaf_bytes(leaf) && (forward = tdi_forward_find(leaf->storage, leaf->whole.start))) {
+        int64_t low, span = tdi_leaf_extent(leaf, &low);
+        bool is_inside = low >= forward->start && low + span <= forward->start + forward->bytes;
+        if (forward->dead_end || !is_inside) {
+            leaf->is_stale = leaf->read_only = true;
+            return;
+        }
+        leaf->offset += forward->offset - forward->start;
+        leaf->whole = (tdi_whole){forward->offset, forward->bytes};
+        set_storage(leaf, forward->to);
+    }
+}
+
+/* All of the entry decides, so that its views agree. */
+static TDI_NOINLINE tdict_status follow_entry(const tdi_table *table, const tdi_entry *entry,
+                                              tdi_leaf *view)
+{
+    if (!tdi_forward_find(entry->storage, tdi_entry_start(entry)))
+        return TDICT_OK;
+    tdi_map all;
+    tdi_leaf leaf;
+    tdi_map_identity(&all, tdi_dims_shape(&table->batch));
+    TDI_TRY(leaf_as_entered(table, entry, &all, &leaf));
+    tdi_leaf_follow(&leaf);
+    view->offset += leaf.offset - entry->offset;
+    view->whole = leaf.whole;
+    view->is_stale = leaf.is_stale;
+    set_storage(view, leaf.storage);
+    return TDICT_OK;
+}
+
+tdict_status tdi_leaf_of_entry(const tdi_table *table, const tdi_entry *entry, const tdi_map *map,
+                               tdi_leaf *leaf)
+{
+    TDI_TRY(leaf_as_entered(table, entry, map, leaf));
+    bool may_have_moved = entry->storage && tdi_has_forwards(entry->storage);
+    return TDI_UNLIKELY(may_have_moved) ? follow_entry(table, entry, leaf) : TDICT_OK;
+}
+
 tdict_status tdi_leaf_with_data(const tdi_table *table, const tdi_entry *entry, const tdi_map *map,
                                 tdi_leaf *leaf)
 {
-    tdi_entry loaded = *entry;
-    TDI_TRY(tdi_storage_load(entry->storage));
-    loaded.storage = tdi_storage_if_loaded(entry->storage);
-    return tdi_leaf_of_entry(table, &loaded, map, leaf);
+    TDI_TRY(tdi_leaf_of_entry(table, entry, map, leaf));
+    if (TDI_LIKELY(leaf->base))
+        return TDICT_OK;
+    TDI_TRY(tdi_storage_load(leaf->storage));
+    set_storage(leaf, tdi_storage_if_loaded(leaf->storage));
+    return TDICT_OK;
+}
+
+tdi_storage *tdi_entry_storage(const tdi_table *table, const tdi_entry *entry)
+{
+    if (TDI_LIKELY(!entry->storage || !tdi_has_forwards(entry->storage)))
+        return entry->storage;
+    tdi_leaf leaf = {.storage = entry->storage};
+    (void)follow_entry(table, entry, &leaf);
+    return leaf.storage;
+}
+
+bool tdi_leaf_is_whole(const tdi_leaf *leaf)
+{
+    if (!leaf->whole.bytes)
+        return true;
+    for (int d = 0; d < leaf->rank; d++)
+        if (tdi_leaf_is_stretched(leaf, d))
+            return false;
+    return tdi_leaf_bytes(leaf) == leaf->whole.bytes;
 }
 
 tdict_status tdi_leaf_of_array(const tdict_array *array, tdi_leaf *leaf)
@@ -141,6 +214,8 @@ tdict_status tdi_leaf_to_entry(const tdi_leaf *leaf, tdi_name name, tdi_field *l
                               leaf->dtype, features, &entry->field));
     entry->storage = tdi_storage_retain(leaf->storage);
     entry->offset = leaf->offset;
+    entry->within = leaf->whole.bytes ? leaf->offset - leaf->whole.start : 0;
+    entry->is_part = !tdi_leaf_is_whole(leaf);
     entry->strides = TDI_TAKE(strides);
     return TDICT_OK;
 }

@@ -5,6 +5,12 @@
 #include "dict/map.h"
 #include "dict/table.h"
 
+/* A leaf as it was bound or laid out, before any view was taken of it. It moves as one. */
+typedef struct tdi_whole {
+    int64_t start;
+    int64_t bytes; /* 0 if it is just this view, or -1 if all that is known is that it is more */
+} tdi_whole;
+
 /* Borrows everything. For a non-tensor entry, the dtype is 0 and "bytes" are cells. */
 typedef struct tdi_leaf {
     tdi_storage *storage;   /* NULL for the caller's memory */
@@ -13,7 +19,9 @@ typedef struct tdi_leaf {
     int64_t offset;
     tdict_dtype dtype;
     tdict_device device;
+    tdi_whole whole;
     bool read_only;
+    bool is_stale;   /* and so read-only: it has moved, and this view could not follow */
     bool is_literal; /* see tdi_side */
     tdi_picks *picks;
     int64_t first_pick;
@@ -41,12 +49,18 @@ static inline bool tdi_leaf_is_text(const tdi_leaf *leaf)
     return !leaf->dtype;
 }
 
+static inline int64_t tdi_leaf_bytes(const tdi_leaf *leaf)
+{
+    return tdi_numel(tdi_leaf_shape(leaf)) * tdi_item_size(leaf->dtype);
+}
+
 /* Whether the elements along a dim share memory. */
 static inline bool tdi_leaf_is_stretched(const tdi_leaf *leaf, int dim)
 {
     return leaf->size[dim] > 1 && !leaf->stride[dim] && !leaf->pick_step[dim];
 }
 
+/* Where the entry is now, if it has moved since it was put in `table`. */
 tdict_status tdi_leaf_of_entry(const tdi_table *table, const tdi_entry *entry, const tdi_map *map,
                                tdi_leaf *leaf);
 /* The same, for a caller that will touch the data: storage that is made on first use is made. */
@@ -59,6 +73,15 @@ void tdi_leaf_row_major(tdi_storage *storage, tdict_dtype dtype, tdict_shape sha
 void tdi_leaf_to_array(const tdi_leaf *leaf, tdict_array *array);
 tdict_status tdi_leaf_to_entry(const tdi_leaf *leaf, tdi_name name, tdi_field *like,
                                tdict_shape batch, tdi_entry *entry);
+
+/* Take the forwards of its storage. `leaf` has no picks. */
+void tdi_leaf_follow(tdi_leaf *leaf);
+
+/* The storage that tdi_leaf_of_entry() would give. */
+tdi_storage *tdi_entry_storage(const tdi_table *table, const tdi_entry *entry);
+
+/* Whether it has every element of its whole leaf. */
+bool tdi_leaf_is_whole(const tdi_leaf *leaf);
 
 bool tdi_leaf_is_row_major(const tdi_leaf *leaf);
 

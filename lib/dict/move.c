@@ -2,13 +2,16 @@
 #include "dict/backing.h"
 #include "dict/edit.h"
 #include "dict/lock.h"
+#include "dict/moves.h"
 #include "dict/sketch.h"
 #include "dict/text.h"
+#include "dict/ties.h"
 #include "dict/write.h"
 
 typedef struct move {
     const tdict_place *place;
     bool spares_shared; /* instead of refusing it */
+    bool alone;
     bool some_stay, some_move;
 } move;
 
@@ -38,7 +41,7 @@ static tdict_status survey_storage(void *context, tdi_storage *storage)
 static tdict_status check_parts(tdict *td, const move *how, uint64_t walk)
 {
     if (td->parent) {
-        move seen = {how->place, how->spares_shared, false, false};
+        move seen = {.place = how->place, .spares_shared = how->spares_shared};
         TDI_TRY(tdi_each_storage(td, survey_storage, &seen));
         if (seen.some_move)
             return tdi_fail(TDICT_E_STATE, "the dict contains a sub-dict; move its parent first");
@@ -73,31 +76,47 @@ static tdict_status move_leaves(tdict *td, const move *how)
 {
     TDI_TRY(tdi_check_swappable(td));
     TDI_TRY(check_parts(td, how, tdi_new_walk()));
+    /* Its own tables say where the leaves are now, had they followed an earlier move. */
+    TDI_AUTO_DICT tdict *source = NULL;
+    TDI_TRY(tdict_shallow_copy(td, &source));
+    TDI_TRY(tdi_own_tables(source));
+    TDI_BUFFER(ties);
+    if (how->place->backing != TDICT_FILE)
+        TDI_TRY(tdi_ties_take_out(source, stays, how, &ties));
+    if (ties.size && how->place->name)
+        return tdi_fail(TDICT_E_STATE,
+                        "two keys have the same leaf, which those who attach by name "
+                        "could not see; clone the dict to give each its own");
     TDI_AUTO_DICT tdict *moved = NULL;
     TDI_AUTO_STORAGE tdi_storage *arena = NULL;
-    TDI_TRY(tdi_sketch(td, NULL, &(tdi_sketching){.leaves_out = stays, .context = how}, &moved));
+    TDI_TRY(
+        tdi_sketch(source, NULL, &(tdi_sketching){.leaves_out = stays, .context = how}, &moved));
     TDI_TRY(tdi_arena_new(moved, how->place, false, &arena));
-    TDI_TRY(tdi_write_dict(moved, NULL, td, NULL, true));
+    TDI_TRY(tdi_write_dict(moved, NULL, source, NULL, true));
     TDI_TRY(keep_the_rest(moved, td));
+    TDI_TRY(tdi_ties_restore(moved, &ties));
+    TDI_MOVES(moves);
+    if (!how->alone)
+        TDI_TRY(tdi_moves_add_all(&moves, td, moved));
     TDI_TRY(tdi_storage_publish(arena, false));
     tdi_swap_contents(td, moved);
+    tdi_moves_post(&moves);
     return TDICT_OK;
 }
 
-tdict_status tdi_move_private_leaves(tdict *td, const tdict_place *place)
+tdict_status tdi_move_private_leaves(tdict *td, const tdict_place *place, bool alone)
 {
     return move_leaves(td->parent ? td->parent : td,
-                       &(move){.place = place, .spares_shared = true});
+                       &(move){.place = place, .spares_shared = true, .alone = alone});
 }
 
-tdict_status tdict_move_(tdict *td, const tdict_place *place)
+tdict_status tdi_move(tdict *td, const tdict_place *place, bool alone)
 {
-    TDI_REQUIRE(td);
     tdict_place where;
     TDI_TRY(tdi_place_read(place, &where));
     if (td->parent)
         td = td->parent;
-    move seen = {.place = &where};
+    move seen = {.place = &where, .alone = alone};
     TDI_TRY(tdi_each_storage(td, survey_storage, &seen));
     if (seen.some_stay && where.name)
         return tdi_fail(TDICT_E_STATE,
@@ -114,6 +133,12 @@ tdict_status tdict_move_(tdict *td, const tdict_place *place)
     if (tdi_is_mapped(where.backing))
         tdi_lock(td);
     return TDICT_OK;
+}
+
+tdict_status tdict_move_(tdict *td, const tdict_place *place)
+{
+    TDI_REQUIRE(td);
+    return tdi_move(td, place, false);
 }
 
 tdict_status tdict_share_memory_(tdict *td, const char *name)

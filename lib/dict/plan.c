@@ -136,7 +136,9 @@ tdict_status tdi_plan_leaf(tdi_pending *plan, const tdi_leaf *dst, const tdi_lea
     if (plan->tolerance)
         return compare_leaves(plan, dst, src);
     if (dst->read_only && !tdi_leaf_is_text(dst))
-        return tdi_read_only();
+        return tdi_not_writable(dst);
+    if (dst->is_stale && !plan->without_text && !tdi_texts_agree(dst, src))
+        return tdi_stale();
     int64_t count = tdi_numel(tdi_leaf_shape(dst));
     if (!count)
         return TDICT_OK;

@@ -45,6 +45,13 @@ static inline void tdi_pending_free(tdi_pending *plan)
 #define tdi_read_only()                                                                            \
     tdi_fail(TDICT_E_READ_ONLY, "the leaf is read-only; open it to write, or clone the dict")
 
+#define tdi_stale()                                                                                \
+    tdi_fail(TDICT_E_STATE, "the leaf has moved to other memory, where this view of it could not " \
+                            "follow; take the view again from the dict that moved, or clone it")
+
+/* The error for a leaf that is `read_only`. */
+#define tdi_not_writable(leaf) ((leaf)->is_stale ? tdi_stale() : tdi_read_only())
+
 #define tdi_not_lined_up(dst_shape, src_shape)                                                     \
     tdi_fail(TDICT_E_SHAPE,                                                                        \
              "cannot write shape %s into shape %s: the batch dims would not line up; add or drop " \

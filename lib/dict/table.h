@@ -14,7 +14,16 @@ typedef struct tdi_entry {
         size_t child;   /* where a nested dict is among the children of the handle */
     };
     int64_t *strides; /* in bytes, for batch and feature dims; NULL if row-major */
+    /* An entry that was made from a view: its offset in the whole leaf, and whether it is less. */
+    int64_t within : 63;
+    uint64_t is_part : 1;
 } tdi_entry;
+
+/* The offset of the whole leaf, by which a forward is found. */
+static inline int64_t tdi_entry_start(const tdi_entry *entry)
+{
+    return entry->offset - entry->within;
+}
 
 typedef struct tdi_table {
     tdi_entry *entries;
@@ -114,7 +123,8 @@ void tdi_table_name_dim(tdi_table *table, int dim, tdi_field *name);
 static inline const tdi_storage *tdi_plain_storage(const tdi_entry *entry)
 {
     bool plain = entry->field->kind == TDICT_LEAF && !entry->strides;
-    return plain ? tdi_storage_if_loaded(entry->storage) : NULL;
+    const tdi_storage *storage = plain ? tdi_storage_if_loaded(entry->storage) : NULL;
+    return storage && TDI_LIKELY(!storage->forwards) ? storage : NULL;
 }
 
 void tdi_entry_clear(tdi_entry *entry);

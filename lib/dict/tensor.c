@@ -4,25 +4,68 @@
 #include "storage/cuda.h"
 #include "storage/origin.h"
 
+#include <sched.h>
+
 tdict_status tdi_tensor_of_leaf(const tdi_leaf *leaf, tdict_tensor **out)
 {
     tdict_tensor *tensor = malloc(sizeof *tensor);
     if (!tensor)
         return tdi_no_memory();
     atomic_init(&tensor->refs, 1);
-    tensor->storage = tdi_storage_retain(leaf->storage);
+    atomic_init(&tensor->storage, tdi_storage_retain(leaf->storage));
+    tensor->first = NULL;
+    tensor->whole =
+        leaf->whole.bytes ? leaf->whole : (tdi_whole){leaf->offset, tdi_leaf_bytes(leaf)};
+    atomic_init(&tensor->is_stale, leaf->is_stale);
+    atomic_flag_clear_explicit(&tensor->following, memory_order_relaxed);
     tdi_leaf_to_array(leaf, &tensor->array);
     *out = tensor;
     return TDICT_OK;
 }
 
-void tdi_leaf_of_tensor(const tdict_tensor *tensor, tdi_leaf *leaf)
+/* `array` is that of `tensor`, or a view of it. */
+static void leaf_of_array_in(const tdict_tensor *tensor, const tdict_array *array, tdi_leaf *leaf)
 {
-    const tdict_array *array = &tensor->array;
     tdi_leaf_row_major(tensor->storage, array->dtype, tdi_array_shape(array), leaf);
     leaf->offset = (char *)array->data - leaf->base;
+    leaf->whole = tensor->whole;
+    leaf->is_stale = tensor->is_stale;
+    leaf->read_only |= leaf->is_stale;
     for (int d = 0; d < array->rank; d++)
         leaf->stride[d] = array->strides[d] * tdi_item_size(array->dtype);
+}
+
+void tdi_leaf_of_tensor(const tdict_tensor *tensor, tdi_leaf *leaf)
+{
+    leaf_of_array_in(tdi_tensor_follow(tensor), &tensor->array, leaf);
+}
+
+/* Readers on several threads may get here at once. They stop coming once the last store is done. */
+void tdi_tensor_catch_up(tdict_tensor *tensor)
+{
+    while (atomic_flag_test_and_set(&tensor->following))
+        sched_yield();
+    tdi_storage *old = tensor->storage;
+    tdi_leaf leaf;
+    leaf_of_array_in(tensor, &tensor->array, &leaf);
+    tdi_leaf_follow(&leaf);
+    bool is_lost = tdi_storage_load(leaf.storage);
+    if (!is_lost && leaf.storage != old) {
+        tdi_storage *now = tdi_storage_if_loaded(leaf.storage);
+        tensor->array.data = now->base + leaf.offset;
+        tensor->array.flags = now->read_only || leaf.is_stale ? TDICT_NO_WRITE : 0;
+        tensor->whole = leaf.whole;
+        tensor->storage = tdi_storage_retain(now);
+        if (tensor->first)
+            tdi_storage_drop(old, 1); /* the forwards of the first keep it */
+        else
+            tensor->first = old;
+    }
+    if ((is_lost || leaf.is_stale) && !tensor->is_stale) {
+        tensor->array.flags = TDICT_NO_WRITE;
+        tensor->is_stale = true;
+    }
+    atomic_flag_clear(&tensor->following);
 }
 
 tdict_status tdi_tensor_share(const tdict_tensor *tensor, tdict_tensor **out)
@@ -80,10 +123,14 @@ tdict_status tdict_tensor_wrap(const tdict_array *array, void (*release)(void *c
     tdi_storage *ours = on_gpu ? NULL : tdi_storage_around(array->data);
     if (ours && (ours->read_only || !read_only)) {
         tensor->storage = tdi_storage_retain(ours);
+        tensor->whole = (tdi_whole){(char *)array->data - ours->base, -1};
         if (release)
             release(context);
     } else {
-        TDI_TRY(tdi_heap_wrap(array->data, read_only, release, context, &tensor->storage));
+        tdi_storage *loan;
+        TDI_TRY(tdi_heap_wrap(array->data, read_only, release, context, &loan));
+        atomic_init(&tensor->storage, loan);
+        tensor->whole.bytes = tdi_element_bytes(tensor);
         tensor->array.data = tensor->storage->base;
         tensor->storage->alias = ours ? ours->alias : 0;
         if (on_gpu)
@@ -102,14 +149,14 @@ tdict_status tdict_tensor_view(const tdict_tensor *base, const tdict_array *arra
     TDI_REQUIRE(base);
     TDI_TRY(tdi_array_check(array));
     int64_t whole[2], part[2];
-    tdi_array_span(&base->array, whole);
+    tdi_array_span(tdict_tensor_array(base), whole);
     tdi_array_span(array, part);
     if (part[0] < whole[0] || part[1] > whole[1])
         return tdi_fail(TDICT_E_ARG, "the array reaches outside the tensor");
     if (array->flags & ~base->array.flags)
         return tdi_fail(TDICT_E_ARG, "a view of a writable tensor cannot be read-only");
     tdi_leaf leaf;
-    tdi_leaf_of_tensor(&(tdict_tensor){.storage = base->storage, .array = *array}, &leaf);
+    leaf_of_array_in(base, array, &leaf);
     return tdi_tensor_of_leaf(&leaf, out);
 }
 
@@ -117,7 +164,7 @@ tdict_status tdi_tensor_shield(const tdict_tensor *tensor, void **data)
 {
     TDI_RESULT(data);
     TDI_REQUIRE(tensor);
-    char *base = tensor->storage->base;
+    char *base = tdi_tensor_storage(tensor)->base;
     if (tensor->storage->read_only && tdi_numel(tdi_array_shape(&tensor->array)))
         TDI_TRY(tdi_storage_shield(tensor->storage, &base));
     *data = base + ((char *)tensor->array.data - tensor->storage->base);
@@ -126,7 +173,7 @@ tdict_status tdi_tensor_shield(const tdict_tensor *tensor, void **data)
 
 const tdict_array *tdict_tensor_array(const tdict_tensor *tensor)
 {
-    return tensor ? &tensor->array : NULL;
+    return tensor ? &tdi_tensor_follow(tensor)->array : NULL;
 }
 
 tdict_tensor *tdict_tensor_retain(tdict_tensor *tensor)
@@ -141,5 +188,6 @@ void tdict_tensor_release(tdict_tensor *tensor)
     if (!tensor || !tdi_ref_drop(&tensor->refs, 1))
         return;
     tdi_storage_drop(tensor->storage, 1);
+    tdi_storage_drop(tensor->first, 1);
     free(tensor);
 }

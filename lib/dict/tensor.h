@@ -4,15 +4,30 @@
 #include "dict/leaf.h"
 #include "dict/shield.h"
 
+/* Call tdi_tensor_follow() before reading any field but the array's dtype, shape and strides. */
 struct tdict_tensor {
     tdi_refs refs;
-    tdi_storage *storage;
+    tdi_storage *_Atomic storage;
+    tdi_storage *first; /* once it has followed a move: that whose addresses it gave out before */
+    tdi_whole whole;
+    atomic_bool is_stale;
+    atomic_flag following;
     tdict_array array;
 };
 
+void tdi_tensor_catch_up(tdict_tensor *tensor);
+
+/* Where its leaf has got to is no part of a tensor's value. */
+static inline const tdict_tensor *tdi_tensor_follow(const tdict_tensor *tensor)
+{
+    if (TDI_UNLIKELY(tensor->storage->forwards) && !tensor->is_stale)
+        tdi_tensor_catch_up((tdict_tensor *)tensor);
+    return tensor;
+}
+
 static inline tdi_storage *tdi_tensor_storage(const tdict_tensor *tensor)
 {
-    return tensor->storage;
+    return tdi_tensor_follow(tensor)->storage;
 }
 
 static inline int64_t tdi_element_bytes(const tdict_tensor *tensor)
@@ -24,7 +39,7 @@ static inline int64_t tdi_element_bytes(const tdict_tensor *tensor)
 tdict_status tdi_tensor_storage_new(const tdict_place *place, int64_t size, bool zeroed,
                                     tdi_storage **out);
 
-/* A new handle on the same memory, which moving the old one does not change. */
+/* A new handle on the same memory, which follows by itself. */
 tdict_status tdi_tensor_share(const tdict_tensor *tensor, tdict_tensor **out);
 
 /* A row-major copy, in storage that is large enough. */

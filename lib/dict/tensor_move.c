@@ -1,4 +1,5 @@
 /* Copying tensors to other places, and moving them there. */
+#include "dict/moves.h"
 #include "dict/plan.h"
 #include "dict/tensor.h"
 #include "storage/pinning.h"
@@ -44,7 +45,10 @@ tdict_status tdict_tensor_clone(const tdict_tensor *tensor, const tdict_place *p
 /* Takes `contents` over. */
 static void replace_contents(tdict_tensor *tensor, tdict_tensor *contents)
 {
-    TDI_SWAP(tensor->storage, contents->storage);
+    contents->storage = atomic_exchange(&tensor->storage, contents->storage);
+    contents->first = TDI_TAKE(tensor->first);
+    tensor->whole = contents->whole;
+    tensor->is_stale = false;
     tensor->array = contents->array;
     tdict_tensor_release(contents);
 }
@@ -52,9 +56,17 @@ static void replace_contents(tdict_tensor *tensor, tdict_tensor *contents)
 static tdict_status relocate(tdict_tensor *tensor, const tdict_place *place)
 {
     tdict_tensor *moved;
-    TDI_TRY(tdi_check_private(tensor->storage, "move"));
+    TDI_TRY(tdi_check_private(tdi_tensor_storage(tensor), "move"));
     TDI_TRY(tdict_tensor_clone(tensor, place, &moved));
+    tdi_leaf old, fresh;
+    tdi_leaf_of_tensor(tensor, &old);
+    tdi_leaf_of_tensor(moved, &fresh);
+    TDI_MOVES(moves);
+    tdict_status status = tdi_moves_add(&moves, &old, &fresh);
+    if (status)
+        return tdict_tensor_release(moved), status;
     replace_contents(tensor, moved);
+    tdi_moves_post(&moves);
     return TDICT_OK;
 }
 
@@ -91,12 +103,12 @@ tdict_status tdict_tensor_move_into_(tdict_tensor *source, const tdict_tensor *t
 tdict_status tdict_tensor_pin_memory_(tdict_tensor *tensor)
 {
     TDI_REQUIRE(tensor);
-    TDI_TRY(tdi_check_pinnable(tensor->storage));
+    TDI_TRY(tdi_check_pinnable(tdi_tensor_storage(tensor)));
     return tdi_pins_in_place(tensor->storage) ? tdi_pin_in_place(tensor->storage)
                                               : relocate(tensor, TDICT_IN_PINNED);
 }
 
 bool tdict_tensor_is_pinned(const tdict_tensor *tensor)
 {
-    return tensor && tdi_pages_are_locked(tensor->storage);
+    return tensor && tdi_pages_are_locked(tdi_tensor_storage(tensor));
 }

@@ -61,14 +61,19 @@ static tdict_status pin_in_place(void *just_moved, tdi_storage *storage)
     return wanted ? tdi_pin_in_place(tdi_storage_if_loaded(storage)) : TDICT_OK;
 }
 
-tdict_status tdict_pin_memory_(tdict *td)
+tdict_status tdi_pin_dict(tdict *td, bool alone)
 {
-    TDI_REQUIRE(td);
     bool some_move = false;
     TDI_TRY(tdi_each_storage(td, survey_for_pinning, &some_move));
     if (some_move)
-        TDI_TRY(tdi_move_private_leaves(td, TDICT_IN_PINNED));
+        TDI_TRY(tdi_move_private_leaves(td, TDICT_IN_PINNED, alone));
     return tdi_each_storage(td, pin_in_place, &some_move);
+}
+
+tdict_status tdict_pin_memory_(tdict *td)
+{
+    TDI_REQUIRE(td);
+    return tdi_pin_dict(td, false);
 }
 
 static tdict_status check_locked(void *any, tdi_storage *storage)

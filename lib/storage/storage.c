@@ -3,6 +3,7 @@
 #include "base/opts.h"
 #include "storage/blocks.h"
 #include "storage/event.h"
+#include "storage/forward.h"
 #include "storage/pinning.h"
 
 #include <sys/mman.h>
@@ -102,5 +103,12 @@ void tdi_storage_destroy(tdi_storage *storage)
         munmap(shield, (size_t)storage->size);
     if (storage->padding)
         free(atomic_exchange(&storage->padding, NULL));
+    if (storage->forwards)
+        tdi_forward_free(atomic_exchange(&storage->forwards, NULL));
+    tdi_watcher *watcher = storage->watcher;
+    if (watcher) {
+        atomic_store_explicit(&storage->watcher, NULL, memory_order_relaxed);
+        watcher->ended(watcher);
+    }
     storage->ops->destroy(storage);
 }

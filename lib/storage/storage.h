@@ -22,6 +22,7 @@ typedef struct tdi_storage_ops {
 struct tdi_storage {
     char *base; /* NULL in a stand-in for storage that is made on first use, as `loaded` */
     tdi_storage *_Atomic loaded;
+    struct tdi_forward *_Atomic forwards; /* of the leaves that have moved out */
     /* Added to an address, this gives a number that is the same in every mapping of one file, so
      * that overlap can be seen across mappings. 0 for host memory that has one address only. On a
      * GPU it is tdi_gpu_alias(), which is how the copy engine learns of that at no cost. */
@@ -42,6 +43,7 @@ struct tdi_storage {
     atomic_uint locked_in;               /* the tdi_generation() that locked its pages, or 0 */
     tdi_storage *mapping; /* if another has mapped these pages, and keeps them locked for longer */
     struct tdict_transfer *last_use; /* the end of the transfers that use it */
+    struct tdi_watcher *_Atomic watcher;
     const tdi_storage_ops *ops;
     tdi_refs refs;
 };

@@ -141,6 +141,8 @@ class Entries(_core.Dict):
         entry = value if isinstance(value, _core.Dict) else self._leaves.to_tensor(value)
         if entry is not None:
             self._bind(key, entry)
+            if isinstance(value, np.ndarray):
+                _core.watch(value, entry)
         elif type(value).__name__ in ("NonTensorData", "MetaData"):
             self._put_json(key, value.data, False)
         elif type(value).__name__ == "NonTensorStack" or isinstance(value, np.ndarray):

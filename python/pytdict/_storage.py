@@ -91,7 +91,7 @@ class Storage(Arithmetic):
             return False
 
     def share_memory_(self, name: str | None = None, *, non_tensor_bytes: int = 0) -> Self:
-        """Move the leaves into one segment, and lock. Earlier leaves and views keep the old memory.
+        """Move the leaves into one segment, and lock. Views follow; arrays become read-only.
 
         With a `name`, unrelated processes can attach(). `non_tensor_bytes` gives each element room
         for a non-tensor value of its own.
@@ -195,10 +195,10 @@ class Storage(Arithmetic):
 
     load = load_memmap
 
-    def _take_over(self, opened: Self) -> Self:
+    def _take_over(self, opened: Self, *, is_move: bool = False) -> Self:
         """Bind the entries of a dict that was just opened. The lock stays as it is."""
         was_locked = self._locked
-        self._rebind(opened.copy())
+        self._rebind(opened.copy(), not is_move)
         if not was_locked:
             self._set_locked(False)
         self._saved_path, self._mapped_from = opened._saved_path, opened._mapped_from
@@ -333,7 +333,7 @@ class Storage(Arithmetic):
         if _format_for(path) == "tdz":
             raise ValueError(f"writes could not reach {path}; use save()")
         self._check_can_rebind()
-        self._take_over(self._mapped_copy(path, existsok))._set_locked(True)
+        self._take_over(self._mapped_copy(path, existsok), is_move=True)._set_locked(True)
         return self
 
     def _check_may_leave(self) -> None:
@@ -379,7 +379,7 @@ class Storage(Arithmetic):
         if pin_memory:
             td.pin_memory_()
         if inplace:
-            self._rebind(td)
+            self._rebind(td, False)
             self._saved_path, self._mapped_from = td._saved_path, td._mapped_from
             td = self
         td._consolidated = True

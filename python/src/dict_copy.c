@@ -1,6 +1,9 @@
 /* copy.h, and moving to another backing. */
 #include "dict.h"
 
+#include "dict/backing.h"
+#include "dict/moves.h"
+
 static PyObject *copy_by(tdict_status (*call)(const tdict *, const tdict_place *, tdict **),
                          PyObject *self, PyObject *where)
 {
@@ -96,75 +99,90 @@ static bool is_mapping(tdict_backing backing)
     return backing == TDICT_SHM || backing == TDICT_FILE;
 }
 
-/* Bind the entries of `moved`, which has the same keys. A lock stays, and `locks` adds one. */
-static tdict_status take_leaves(tdict *td, const tdict *moved, bool locks)
+/* Bind the entries of `moved`, which has the same keys. A lock stays, and `locks` adds one. Unless
+ * the dict goes `alone`, they have the same values too, and its views follow. */
+static tdict_status take_leaves(tdict *td, const tdict *moved, bool locks, bool alone)
 {
+    TDI_MOVES(moves);
+    if (!alone)
+        TDI_TRY(tdi_moves_add_all(&moves, td, moved));
     bool was_locked = tdict_is_locked(td);
     tdict_status status = tdict_unlock(td);
     if (!status)
         status = tdict_update(td, moved);
+    if (!status)
+        tdi_moves_post(&moves);
     if ((!status && locks) || was_locked)
         tdict_lock(td);
     return status;
 }
 
-static PyObject *rebind(PyObject *self, PyObject *source)
+/* _rebind(source, alone) */
+static PyObject *rebind(PyObject *self, PyObject *args)
 {
     tdict *moved;
-    return to_dict(source, &moved) ? none_unless(take_leaves(handle_of(self), moved, true)) : NULL;
+    int alone;
+    return PyArg_ParseTuple(args, "O&p", to_dict, &moved, &alone)
+               ? none_unless(take_leaves(handle_of(self), moved, true, alone))
+               : NULL;
 }
 
 /* With no place, pin. */
-static tdict_status move_or_pin(tdict *td, const tdict_place *place)
+static tdict_status move_or_pin(tdict *td, const tdict_place *place, bool alone)
 {
-    return place ? tdict_move_(td, place) : tdict_pin_memory_(td);
+    return place ? tdi_move(td, place, alone) : tdi_pin_dict(td, alone);
 }
 
 static tdict_status move_and_keep(tdict *td, const tdict_place *place, tdict **out)
 {
     *out = tdict_retain(td);
-    return move_or_pin(td, place);
+    return move_or_pin(td, place, true);
 }
 
 /* A copy of the keys can be moved without the GIL, and has no dict in two places. */
-static bool move_by_copy(tdict *td, const tdict_place *place)
+static bool move_by_copy(tdict *td, const tdict_place *place, bool alone)
 {
     tdict *copy = td, *moved = NULL;
     bool done = tdict_kind_of(td) != TDICT_SUB_DICT &&
                 !WORK(ALWAYS_LARGE, &copy, 1, move_and_keep(copy, place, &moved));
     bool pinned_in_place = done && !place && is_mapping(tdict_backing_of(moved));
     if (done && !pinned_in_place)
-        done = !take_leaves(td, moved, place && is_mapping(place->backing));
+        done = !take_leaves(td, moved, place && is_mapping(place->backing), alone);
     tdict_release(moved);
     /* Binding leaves does not bring along the dicts that have none. */
-    return done && (!place || is_mapping(place->backing) || !tdict_move_(td, place));
+    return done && (!place || is_mapping(place->backing) || !tdi_move(td, place, alone));
 }
 
 /* The call on the dict itself comes last if it fails, since it explains best. */
-static PyObject *move_slowly(PyObject *self, const tdict_place *place)
+static PyObject *move_slowly(PyObject *self, const tdict_place *place, bool alone)
 {
-    if (move_by_copy(handle_of(self), place))
+    if (move_by_copy(handle_of(self), place, alone))
         return none_unless(TDICT_OK);
-    return none_unless(PyErr_Occurred() ? TDICT_E_STATE : move_or_pin(handle_of(self), place));
+    return none_unless(PyErr_Occurred() ? TDICT_E_STATE
+                                        : move_or_pin(handle_of(self), place, alone));
 }
 
-static PyObject *move(PyObject *self, PyObject *where)
+/* _move(place, alone=False) */
+static PyObject *move(PyObject *self, PyObject *args)
 {
     tdict_place place;
-    if (!to_place(where, &place))
+    int alone = false;
+    if (!PyArg_ParseTuple(args, "O&|p", to_place, &place, &alone))
         return NULL;
     tdict *td = handle_of(self);
     tdict_backing backing = tdict_backing_of(td);
     bool is_slow = backing == TDICT_DEVICE || place.backing == TDICT_DEVICE ||
                    (is_large(tdict_bytes(td)) && backing != place.backing);
-    if (!is_slow && !tdict_move_(td, &place))
+    if (!is_slow && !tdi_move(td, &place, alone))
         return none_unless(TDICT_OK);
-    return move_slowly(self, &place);
+    return move_slowly(self, &place, alone);
 }
 
-static PyObject *pin(PyObject *self, PyObject *Py_UNUSED(args))
+/* _pin(alone=True) */
+static PyObject *pin(PyObject *self, PyObject *args)
 {
-    return move_slowly(self, NULL);
+    int alone = true;
+    return PyArg_ParseTuple(args, "|p", &alone) ? move_slowly(self, NULL, alone) : NULL;
 }
 
 PyMethodDef dict_copy_methods[] = {{"_clone", clone_dict, METH_O, NULL},
@@ -174,7 +192,7 @@ PyMethodDef dict_copy_methods[] = {{"_clone", clone_dict, METH_O, NULL},
                                    {"_join", join, METH_VARARGS, NULL},
                                    {"_gather", gather, METH_VARARGS, NULL},
                                    {"_where", where, METH_VARARGS, NULL},
-                                   {"_rebind", rebind, METH_O, NULL},
-                                   {"_move", move, METH_O, NULL},
-                                   {"_pin", pin, METH_NOARGS, NULL},
+                                   {"_rebind", rebind, METH_VARARGS, NULL},
+                                   {"_move", move, METH_VARARGS, NULL},
+                                   {"_pin", pin, METH_VARARGS, NULL},
                                    {0}};

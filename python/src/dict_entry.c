@@ -1,6 +1,7 @@
 /* Reading entries and changing structure: dict.h, inspect.h and non_tensor.h. */
 #include "cost.h"
 #include "dict.h"
+#include "watch.h"
 
 #include "dict/backing.h"
 #include "dict/edit.h"
@@ -51,7 +52,8 @@ PyObject *get_entry(PyObject *self, PyObject *key, PyObject *fallback)
     if (info.kind == TDICT_NON_TENSOR)
         return get_non_tensor(self, key, at.key, info.per_element);
     OWNED PyObject *tensor = tensor_at(td, at.key);
-    return tensor ? PyObject_CallFunctionObjArgs(package.to_leaf, tensor, NULL) : NULL;
+    return tensor ? watched(PyObject_CallFunctionObjArgs(package.to_leaf, tensor, NULL), tensor)
+                  : NULL;
 }
 
 static PyObject *get(PyObject *self, PyObject *args)

@@ -1,5 +1,6 @@
 /* memory.h: devices by name, and their budgets. Any of it may be what loads the driver. */
 #include "dict.h"
+#include "watch.h"
 
 static PyObject *cuda_count(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args))
 {
@@ -92,16 +93,18 @@ static PyObject *memory_info(PyObject *Py_UNUSED(module), PyObject *name)
 
 int add_memory(PyObject *module)
 {
-    static PyMethodDef functions[] = {{"cuda_count", cuda_count, METH_NOARGS, NULL},
-                                      {"fast_device", fast_device, METH_NOARGS, NULL},
-                                      {"device_name", device_name, METH_O, NULL},
-                                      {"usage", usage, METH_O, NULL},
-                                      {"set_fraction", set_fraction, METH_VARARGS, NULL},
-                                      {"set_total", set_total, METH_VARARGS, NULL},
-                                      {"set_cache_limit", set_cache_limit, METH_VARARGS, NULL},
-                                      {"trim", trim, METH_O, NULL},
-                                      {"reset_peaks", reset_peaks, METH_O, NULL},
-                                      {"memory_info", memory_info, METH_O, NULL},
-                                      {0}};
+    static PyMethodDef functions[] = {
+        {"cuda_count", cuda_count, METH_NOARGS, NULL},
+        {"fast_device", fast_device, METH_NOARGS, NULL},
+        {"device_name", device_name, METH_O, NULL},
+        {"usage", usage, METH_O, NULL},
+        {"set_fraction", set_fraction, METH_VARARGS, NULL},
+        {"set_total", set_total, METH_VARARGS, NULL},
+        {"set_cache_limit", set_cache_limit, METH_VARARGS, NULL},
+        {"watch", (PyCFunction)(void (*)(void))watch_array, METH_FASTCALL, NULL},
+        {"trim", trim, METH_O, NULL},
+        {"reset_peaks", reset_peaks, METH_O, NULL},
+        {"memory_info", memory_info, METH_O, NULL},
+        {0}};
     return PyModule_AddFunctions(module, functions);
 }

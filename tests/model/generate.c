@@ -246,14 +246,34 @@ handle *lazy_stack_of(handle *const *members, int count, int dim)
     return made;
 }
 
+/* `parent[:, position]` along `dim`. */
+static handle *sub_at(handle *parent, int dim, int position)
+{
+    tdict_term terms[TDICT_MAX_RANK];
+    for (int d = 0; d < dim; d++)
+        terms[d] = tdict_term_all();
+    terms[dim] = tdict_term_int(position);
+    tdict *sub;
+    REQUIRE(tdict_sub(parent->td, (tdict_idx){(size_t)dim + 1, terms}, &sub));
+    selection chosen = narrowed(parent->model->batch, dim, position, 1);
+    chosen.batch = without_dim(chosen.batch, dim);
+    handle *made = new_tied(
+        sub, (handle){.tie = SUB_OF, .source_count = 1, .sources = {parent}, .chosen = chosen});
+    NOTE("    h%d is sub h%d at %d on dim %d", made->id, parent->id, position, dim);
+    return made;
+}
+
 handle *build(const dict *layout, shape batch)
 {
     int dim = below(batch.rank + 1);
+    if (numel(batch) && batch.rank < 4 && one_in(12))
+        return sub_at(build(layout, with_dim(batch, dim, 2)), dim, below(2));
     if (dim == batch.rank || !one_in(3) || !batch.dims[dim] || batch.dims[dim] > MAX_SOURCES)
         return build_dense(layout, batch);
     handle **members = NEW(handle *, batch.dims[dim]);
+    handle *parent = numel(batch) && one_in(5) ? build(layout, batch) : NULL;
     for (int i = 0; i < batch.dims[dim]; i++)
-        members[i] = build(layout, without_dim(batch, dim));
+        members[i] = parent ? sub_at(parent, dim, i) : build(layout, without_dim(batch, dim));
     return lazy_stack_of(members, (int)batch.dims[dim], dim);
 }
 

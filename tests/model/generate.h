@@ -31,7 +31,8 @@ bool bind_random(tdict *td, entry *like);
 /* Some of the usual keys, under no batch dims. */
 dict *random_layout(void);
 
-/* A dense dict or a stack, with the entries of `layout` under another batch size. */
+/* A dict with the entries of `layout` under another batch size. It, and each dict in or behind it,
+ * may be of any kind. */
 handle *build(const dict *layout, shape batch);
 
 handle *lazy_stack_of(handle *const *members, int count, int dim);

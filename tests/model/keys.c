@@ -329,6 +329,75 @@ static bool add_missing(handle *h)
     return end_change(&found);
 }
 
+/* Whether no two rows of `h` are one row of a dense dict. */
+static bool rows_are_distinct(const handle *h, const char *holder)
+{
+    dict *marks = new_dict(h->model->batch);
+    for (const entry *e = h->model->entries; e < h->model->entries + h->model->count; e++) {
+        const char *parent = parent_path(e->path);
+        bool is_beside = holder ? parent && strcmp(parent, holder) == 0 : !parent;
+        if (is_beside && e->kind == TDICT_LEAF && numel(e->shape) && !has_holes(e)) {
+            marks->entries[marks->count++] = *e;
+            return !has_repeats(marks);
+        }
+    }
+    return false;
+}
+
+static tdict_status add_by_any_call(handle *h, const char *path, const handle *src)
+{
+    tdict *values = NULL;
+    int how = below(4);
+    NOTE("    %s from h%d: %s, in way %d", path, src->id, outline(src), how);
+    if (how == 0)
+        return tdict_set_dict(h->td, key_of(path), src->td);
+    REQUIRE(tdict_new(dims_of(h->model->batch), &values));
+    REQUIRE(tdict_set_dict(values, key_of(path), src->td));
+    tdict_status status = how == 1 ? tdict_update(h->td, values)
+                          : how == 2
+                              ? tdict_update_(h->td, values, TDICT_ADD_MISSING)
+                              : tdict_update_at_(h->td, values, TDICT_INDEX(tdict_term_ellipsis()),
+                                                 TDICT_ADD_MISSING);
+    tdict_release(values);
+    return status;
+}
+
+/* The model cannot say who else sees a key that is added through any nesting of kinds. So it is
+ * read back and deleted, after which every handle must be as it was. */
+static bool add_and_delete(handle *h)
+{
+    const entry *nested = find(h->model, random_path(h->model));
+    bool goes_inside = nested && nested->kind == TDICT_NESTED && !nested->had_holes &&
+                       same_shape(nested->shape, h->model->batch);
+    const char *holder = goes_inside ? nested->path : NULL;
+    const char *path = holder ? format("%s/new", holder) : "new";
+    if (!numel(h->model->batch))
+        return false;
+    dict *layout = new_dict((shape){0});
+    put(layout, new_entry("a", TDICT_LEAF, random_dtype(), (shape){below(2), {2}}));
+    handle *src = build(layout, h->model->batch);
+    bool is_distinct = rows_are_distinct(h, holder);
+    may_fail(TDICT_E_LOCKED);
+    if (!is_distinct)
+        may_fail(TDICT_E_SHAPE);
+    bool added = SUCCEEDS(add_by_any_call(h, path, src));
+    if (added && is_distinct) {
+        tdict *found;
+        REQUIRE(tdict_get_dict(h->td, key_of(path), &found));
+        entry *values = find(src->model, "a");
+        double *read = NEW(double, numel(values->shape));
+        REQUIRE(tdict_read(found, key_of("a"),
+                           TDICT_ARRAY(read, TDICT_FLOAT64, dims_of(values->shape))));
+        tdict_release(found);
+        for (int64_t i = 0; i < numel(values->shape); i++)
+            if (read[i] != values->cells[i]->value)
+                MISMATCH("element %d is %g, not %g", (int)i, read[i], values->cells[i]->value);
+    }
+    if (added)
+        REQUIRE(tdict_delete(h->td, key_of(path)));
+    return added;
+}
+
 const operation key_operations[] = {
     {"shallow_copy", 1, shallow_copy},
     {"select", 2, select_keys},
@@ -340,5 +409,6 @@ const operation key_operations[] = {
     {"rename_key", 4, rename_key},
     {"update", 4, update},
     {"update_at_ with a new key", 3, add_missing},
+    {"add through any kind, and delete", 6, add_and_delete},
     {0},
 };

@@ -28,7 +28,7 @@ entry new_entry(const char *path, tdict_entry_kind kind, tdict_dtype dtype, shap
     entry made = {path, kind, dtype, of, NEW(cell *, numel(of)), .had_backings = 1 << TDICT_HEAP};
     cell *cells = NEW(cell, numel(of));
     for (int64_t i = 0; i < numel(of); i++) {
-        cells[i].dtype = dtype;
+        cells[i] = (cell){.dtype = dtype, .leaf_size = numel(of)};
         made.cells[i] = &cells[i];
     }
     return made;
@@ -42,8 +42,8 @@ entry copy_entry(const entry *from, tdict_backing backing, bool promoted)
     for (int64_t i = 0; i < numel(from->shape); i++) {
         const cell *old = from->cells[i];
         if (old)
-            *copy.cells[i] =
-                (cell){old->value, promoted ? from->dtype : old->dtype, .backing = backing};
+            *copy.cells[i] = (cell){old->value, promoted ? from->dtype : old->dtype,
+                                    .backing = backing, .leaf_size = numel(from->shape)};
         else
             copy.cells[i] = NULL;
     }

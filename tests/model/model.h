@@ -44,6 +44,8 @@ typedef struct cell {
     tdict_dtype dtype;
     tdict_backing backing;
     bool read_only;
+    int64_t leaf_size; /* the cells that were made together with it */
+    struct cell *moved_to;
     int64_t mark; /* for whoever looks for repeats */
 } cell;
 

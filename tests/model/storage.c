@@ -2,6 +2,8 @@
 #include "../support.h"
 #include "operations.h"
 
+#include <string.h>
+
 static bool has_no_lock_of_its_own(const handle *h)
 {
     bool is_sub = tdict_kind_of(h->td) == TDICT_SUB_DICT;
@@ -71,16 +73,90 @@ static void expect_move(const handle *h, tdict_backing backing)
             must_fail(TDICT_E_STATE);
 }
 
-static void move_cells(handle *h, tdict_backing backing)
+static bool is_expanded(const entry *e)
+{
+    dict *alone = new_dict(e->shape);
+    alone->entries[alone->count++] = *e;
+    return has_repeats(alone);
+}
+
+static bool is_whole(const entry *e)
+{
+    return numel(e->shape) && e->cells[0]->leaf_size == numel(e->shape) && !is_expanded(e);
+}
+
+/* What has moved in this step, to find keys that are tied. */
+typedef struct moved {
+    const struct moved *next;
+    entry from, to;
+} moved;
+
+static const entry *tied_copy(const moved *all, const entry *e)
+{
+    for (; all && e->kind == TDICT_LEAF; all = all->next)
+        if (same_shape(all->from.shape, e->shape) &&
+            !memcmp(all->from.cells, e->cells, (size_t)numel(e->shape) * sizeof(cell *)))
+            return &all->to;
+    return NULL;
+}
+
+static void move_cells(handle *h, tdict_backing backing, const moved **all)
 {
     for (int i = 0; i < h->source_count; i++)
-        move_cells(h->sources[i], backing);
+        move_cells(h->sources[i], backing, all);
     if (h->tie != UNTIED)
         return;
     h->reshaped = true;
-    for (entry *e = h->model->entries; e < h->model->entries + h->model->count; e++)
-        if (e->had_backings != 1U << backing)
-            *e = copy_entry(e, backing, false);
+    for (entry *e = h->model->entries; e < h->model->entries + h->model->count; e++) {
+        if (e->had_backings == 1U << backing)
+            continue;
+        moved *one = NEW(moved, 1);
+        *one = (moved){*all, *e, copy_entry(e, backing, false)};
+        const entry *tied = backing == TDICT_SHM && !is_expanded(e) ? tied_copy(*all, e) : NULL;
+        if (tied)
+            one->to.cells = tied->cells;
+        if (e->kind != TDICT_NESTED && is_whole(e))
+            for (int64_t i = 0; i < numel(e->shape); i++)
+                e->cells[i]->moved_to = one->to.cells[i];
+        *e = one->to;
+        *all = one;
+    }
+}
+
+static bool is_left_behind(const entry *e)
+{
+    for (int64_t i = 0; e->kind != TDICT_NESTED && i < numel(e->shape); i++)
+        if (e->cells[i] && e->cells[i]->moved_to)
+            return true;
+    return false;
+}
+
+/* The model knows no strides, and so not whether a view follows. But no write may be lost. */
+static void write_through(handle *view, const entry *e)
+{
+    if (e->kind != TDICT_LEAF || has_holes(e))
+        return;
+    NOTE("    fill %s of h%d, which was left behind", e->path, view->id);
+    may_fail(TDICT_E_STATE);
+    if (e->had_read_only)
+        may_fail(TDICT_E_READ_ONLY);
+    double value = below(2);
+    if (!SUCCEEDS(tdict_fill_(view->td, key_of(e->path), tdict_int((int64_t)value))))
+        return;
+    for (int64_t i = 0; i < numel(e->shape); i++)
+        (e->cells[i]->moved_to ? e->cells[i]->moved_to : e->cells[i])->value = value;
+}
+
+static void leave_behind(handle *view)
+{
+    const dict *model = view->model;
+    for (const entry *e = model->entries; e < model->entries + model->count; e++) {
+        if (!is_left_behind(e))
+            continue;
+        if (view->td)
+            write_through(view, e);
+        view->stale = true;
+    }
 }
 
 static bool move_to(handle *h, tdict_backing backing)
@@ -90,10 +166,11 @@ static bool move_to(handle *h, tdict_backing backing)
     expect_move(h, backing);
     if (!SUCCEEDS((backing == TDICT_SHM ? tdict_share_memory_ : tdict_memmap_)(h->td, NULL)))
         return false;
-    move_cells(h, backing);
+    move_cells(h, backing, &(const moved *){NULL});
     verify_backing(h, backing);
     note_lock(h);
     spread_change(&(handle){.kin = h->kin, .plain = true});
+    for_each_handle(leave_behind);
     return true;
 }
 

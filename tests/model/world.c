@@ -207,6 +207,17 @@ handle *any_handle(void)
     return now.pool[below(now.pooled)];
 }
 
+static void drop_stale(void)
+{
+    for (int i = now.pooled - 1; i >= 0; i--) {
+        if (now.pool[i]->stale || is_unwieldy(now.pool[i]->model)) {
+            release(now.pool[i]);
+            now.pool[i] = now.pool[--now.pooled];
+            now.pool[now.pooled] = NULL;
+        }
+    }
+}
+
 /* Sources are older than what is tied to them, so one pass in order of age is enough. */
 void spread_change(const handle *changed)
 {
@@ -224,13 +235,19 @@ void spread_change(const handle *changed)
     }
     for (int i = 0; i < now.handle_count; i++)
         now.handles[i]->reshaped = false;
-    for (int i = now.pooled - 1; i >= 0; i--) {
-        if (now.pool[i]->stale || is_unwieldy(now.pool[i]->model)) {
-            release(now.pool[i]);
-            now.pool[i] = now.pool[--now.pooled];
-            now.pool[now.pooled] = NULL;
-        }
+    drop_stale();
+}
+
+void for_each_handle(void (*visit)(handle *h))
+{
+    for (int i = 0; i < now.handle_count; i++) {
+        handle *one = now.handles[i];
+        for (int s = 0; s < one->source_count; s++)
+            one->stale |= one->sources[s]->stale;
+        if (!one->stale && one->model)
+            visit(one);
     }
+    drop_stale();
 }
 
 void spread_lock(handle *changed, lock_state lock)

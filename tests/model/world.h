@@ -73,6 +73,9 @@ handle *pool_at(int position);
  * which the headers leave open whether they see the change. */
 void spread_change(const handle *changed);
 
+/* Visit every handle that is not stale, and then drop those that have become so. */
+void for_each_handle(void (*visit)(handle *h));
+
 /* The lock of `changed` reaches some of its kin. */
 void spread_lock(handle *changed, lock_state lock);
 

@@ -10,6 +10,7 @@ from pytdict import _core, _handles
 from pytdict._devices import Device, Transfer, keep_until_done, stream_address
 from pytdict._torch import handles, internals
 from pytdict._torch.handles import LEAVES
+from pytdict._torch.moves import following
 
 # From here on, the library's threads and staging buffers beat the driver's own for pageable memory.
 _STAGED_BYTES = 4 << 20
@@ -219,12 +220,14 @@ def pin_memory(td: Any, num_threads: int | None = None, inplace: bool = False) -
         return td
     if inplace and before is None:
         internals.refuse_borrowed(td)
-    handle.pin_memory_()
+    handle._pin(True)
+    handle._warn_unless_pinned()
     if before is not None and handle._parcel()[0] == before:
         return td if inplace or td.is_shared() else _locked_alike(td, td.copy())
     if not inplace:
         return _locked_alike(td, handles.with_leaves_of(td, handle))
-    handles.rebind(td, handle)
+    with following(td):
+        handles.rebind(td, handle)
     return td
 
 
@@ -233,7 +236,7 @@ def _locked_alike(td: Any, result: Any) -> Any:
 
 
 def pin_memory_(td: Any, num_threads: int | None = 0) -> Any:
-    """pin_memory(), in place. Earlier tensors over private leaves keep the old memory."""
+    """pin_memory(), in place. Earlier tensors over its leaves follow."""
     return td.pin_memory(num_threads, inplace=True)
 
 
@@ -246,7 +249,8 @@ def populate(td: Any) -> Any:
 def _grown(td: Any, handle: Any) -> Any:
     """The leaves are marked, so that the next call finds the room that this one left."""
     new = handles.from_handle(handle, is_marked=True)
-    internals.take_contents(td, new)
+    with following(td):
+        internals.take_contents(td, new)
     return td
 
 
@@ -260,7 +264,8 @@ def append_(td: Any, key: Any, rows: Any) -> Any:
     """Grow one leaf along dim 0, in amortised linear time. Its dict has no batch dims."""
     handle = _to_grow(td, td.select(key))
     handle.append_(key, LEAVES.numbers(rows))
-    return td.set(key, LEAVES.to_leaf(handle._get_tensor(key), is_marked=True))
+    with following(td, key):
+        return td.set(key, LEAVES.to_leaf(handle._get_tensor(key), is_marked=True))
 
 
 def extend_(td: Any, rows: Any) -> Any:

@@ -24,6 +24,7 @@ from pytdict._storage import Format, Mode, check_not_in_use
 from pytdict._torch import directories, handles, internals
 from pytdict._torch.internals import TheirDict
 from pytdict._torch.leaves import lend
+from pytdict._torch.moves import following
 from pytdict._torch.undo import keeping_structure
 
 _CPU = torch.device("cpu")
@@ -250,7 +251,8 @@ def _map(td: Any, method: str, prefix: Any, copy_existing: bool, options: dict[s
 
 def memmap_(td: Any, prefix: Any = None, copy_existing: bool = False, **options: Any) -> Any:
     """memmap(), in place. A dict that is in a directory already brings that up to date."""
-    result = _map(td, "memmap_", prefix, copy_existing, options)
+    with following(td, only_views=True):
+        result = _map(td, "memmap_", prefix, copy_existing, options)
     internals.erase_caches(td)  # or writes to a dict that was locked would go to its old leaves
     return result
 

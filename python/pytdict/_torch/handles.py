@@ -19,6 +19,7 @@ from pytdict._non_tensors import writable
 from pytdict._torch import internals, storage
 from pytdict._torch.internals import TheirDict, TheirStack, TheirSubDict
 from pytdict._torch.leaves import LEAVES, ReadOnlyTensor, TorchLeaves
+from pytdict._torch.moves import following
 
 __all__ = ["LEAVES", "is_non_tensor"]
 
@@ -208,8 +209,9 @@ def move(td: Any, device: str) -> None:
     ):
         raise RuntimeError("leaves that are shared or require grad cannot move; use to()")
     internals.refuse_borrowed(td)
-    handle._move(place_on(device))
-    rebind(td, handle)
+    handle._move(place_on(device), True)
+    with following(td):
+        rebind(td, handle)
 
 
 def places_of(td: Any) -> list[Any]:

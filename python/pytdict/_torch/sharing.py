@@ -12,10 +12,8 @@ from pytdict._devices import place
 from pytdict._from_torch import from_torch
 from pytdict._torch import handles, internals
 from pytdict._torch.leaves import bare_storage
+from pytdict._torch.moves import CAN_SWAP, point_at, take_earlier, tensors_over
 from pytdict._torch.storage import check_may_move, mark
-
-# torch 2.11 has no way to give a storage other memory.
-_CAN_SWAP = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
 
 # Each storage that is to move, and the leaves over it.
 _Moves = dict[torch.UntypedStorage, list[Any]]
@@ -27,7 +25,7 @@ def _users(leaves: list[Any]) -> list[Any]:
 
 
 def _has_no_other_users(storage: torch.UntypedStorage, leaves: list[Any]) -> bool:
-    return bool(torch._C._storage_Use_Count(storage._cdata) == len(_users(leaves)) + 1)
+    return tensors_over(storage) == len(_users(leaves))
 
 
 def _find_moves(leaves: list[Any]) -> _Moves:
@@ -41,7 +39,7 @@ def _find_moves(leaves: list[Any]) -> _Moves:
                 if type(storage) is not torch.UntypedStorage:
                     check_may_move(storage)
                 moves.setdefault(storage, []).append(leaf)
-    if _CAN_SWAP:
+    if CAN_SWAP:
         return moves
     return {it: over for it, over in moves.items() if _has_no_other_users(it, over)}
 
@@ -49,9 +47,12 @@ def _find_moves(leaves: list[Any]) -> _Moves:
 def _move(storage: torch.UntypedStorage, leaves: list[Any], tensor: _core.Tensor) -> None:
     """`tensor` is a copy of all of `storage`."""
     new = bare_storage(tensor)
-    if _CAN_SWAP:
+    if CAN_SWAP:
+        earlier = take_earlier(storage)
         storage._swap_data_ptr_(new)
         mark(storage, tensor)
+        for shorter in earlier:
+            point_at(shorter, storage)
         return
     mark(new, tensor)
     for user in _users(leaves):

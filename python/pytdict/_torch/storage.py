@@ -29,6 +29,7 @@ class Storage(torch.UntypedStorage):
     tensor: _core.Tensor | None = None  # the library's memory that it is
     hold: weakref.ref[Hold] | None = None
     path: str | None = None  # of a leaf in a memmap directory
+    earlier: list[torch.UntypedStorage]  # over the start of the same memory; see moves.py
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:  # as for clone()
         return torch.UntypedStorage(*args, **kwargs)
@@ -76,8 +77,12 @@ def set_path(storage: torch.UntypedStorage, path: str) -> None:
     storage.path = path
 
 
+def is_held(storage: torch.UntypedStorage) -> bool:
+    return bool(type(storage) is Storage and storage.hold and storage.hold())
+
+
 def check_may_move(storage: torch.UntypedStorage) -> None:
-    if type(storage) is Storage and storage.hold and storage.hold():
+    if is_held(storage):
         raise RuntimeError(
             "the tensor cannot move to shared memory while a NumPy dict, cache, bag, ledger or "
             "transfer is using it; share it before that, or clone() it"

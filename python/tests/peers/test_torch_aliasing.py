@@ -17,8 +17,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 @pytest.fixture(params=["swapping", "as in torch 2.11"])
 def either_way(request, monkeypatch):
     if request.param == "as in torch 2.11":
-        monkeypatch.setattr(sharing, "_CAN_SWAP", False)
-    elif not sharing._CAN_SWAP:
+        monkeypatch.setattr(sharing, "CAN_SWAP", False)
+    elif not sharing.CAN_SWAP:
         pytest.skip("this PyTorch cannot give a storage other memory")
 
 

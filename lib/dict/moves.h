@@ -1,0 +1,32 @@
+/* The forwards that a move will leave. They are made first and posted once nothing else can fail.
+ *
+ * A forward keeps the new storage alive, so views follow only where that makes no endless chain:
+ * into a segment, a shared file or pinned memory, and as a leaf grows by half. Elsewhere they are
+ * left stale. A leaf that is only part of another leaves none, since that other stays in use. */
+#ifndef TDI_MOVES_H
+#define TDI_MOVES_H
+
+#include "base/buffer.h"
+#include "dict/handle.h"
+#include "dict/leaf.h"
+
+typedef struct tdi_moves {
+    bool grows; /* the new storage is like the old, and at least half as large again */
+    tdi_buffer forwards;
+} tdi_moves;
+
+void tdi_moves_free(tdi_moves *moves);
+#define TDI_MOVES(name) TDI_CLEANUP(tdi_moves_free) tdi_moves name = {0}
+
+/* The values of `old` are now at the start of `fresh`. */
+tdict_status tdi_moves_add(tdi_moves *moves, const tdi_leaf *old, const tdi_leaf *fresh);
+
+/* The same for each entry of `old` and the one of `fresh` with its key. */
+tdict_status tdi_moves_add_all(tdi_moves *moves, const tdict *old, const tdict *fresh);
+
+void tdi_moves_post(tdi_moves *moves);
+
+/* Whether some entry of `td` has moved since it was put in its table. */
+bool tdi_has_moved(const tdict *td);
+
+#endif

@@ -1,0 +1,40 @@
+/* Forwarding addresses. When a leaf moves, its old storage says where to, so that whatever still
+ * refers to that can follow. They are only ever added, and so are read without a lock. */
+#ifndef TDI_FORWARD_H
+#define TDI_FORWARD_H
+
+#include "storage/storage.h"
+
+typedef struct tdi_forward {
+    struct tdi_forward *_Atomic below[2]; /* a digital search tree over `start` */
+    int64_t start, bytes;                 /* of the leaf, in the old storage */
+    tdi_storage *to;                      /* a reference, or NULL */
+    int64_t offset;
+    atomic_bool dead_end; /* it has gone where nothing can follow */
+} tdi_forward;
+
+/* For a binding whose language holds bare addresses. Either call may come on any thread. */
+typedef struct tdi_watcher {
+    void (*moved)(struct tdi_watcher *self); /* the storage has more forwards */
+    void (*ended)(struct tdi_watcher *self); /* it is being destroyed */
+} tdi_watcher;
+
+static inline bool tdi_has_forwards(tdi_storage *storage)
+{
+    const tdi_storage *loaded = tdi_storage_if_loaded(storage);
+    return loaded && atomic_load_explicit(&loaded->forwards, memory_order_acquire);
+}
+
+/* That of the leaf which began at `start`, or NULL. */
+const tdi_forward *tdi_forward_find(tdi_storage *storage, int64_t start);
+
+/* Takes `forward` over. A leaf that would have two addresses becomes a dead end. */
+void tdi_forward_add(tdi_storage *loaded, tdi_forward *forward);
+
+/* With all that is below it. NULL is fine. */
+void tdi_forward_free(tdi_forward *forward);
+
+/* Grows with each forward in this process, which tells a holder of bare addresses to look again. */
+uint64_t tdi_move_count(void);
+
+#endif

@@ -1,0 +1,95 @@
+"""Tensors that were taken before their dict got other memory for the same values."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from pytdict import _core
+from pytdict._torch import internals
+from pytdict._torch.leaves import bare_storage
+from pytdict._torch.storage import is_held, library_tensor, mark
+
+# torch 2.11 has no way to give a storage other memory.
+CAN_SWAP = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
+
+
+def tensors_over(storage: torch.UntypedStorage) -> int:
+    return int(torch._C._storage_Use_Count(storage._cdata)) - 1
+
+
+def _is_whole(leaf: Any) -> bool:
+    """A part of a storage leaves that to those who have the rest."""
+    is_plain = isinstance(leaf, torch.Tensor) and torch._C._has_storage(leaf) and not leaf.is_nested
+    return (
+        is_plain
+        and leaf.is_contiguous()
+        and not (leaf.is_conj() or leaf.is_neg())
+        and 0 < leaf.nbytes == leaf.untyped_storage().nbytes()
+    )
+
+
+def _is_only_viewed(leaf: Any) -> bool:
+    """Unlike the weights of a module, for which a file is a checkpoint."""
+    views = leaf._use_count() - 1
+    return bool(
+        views and not leaf.requires_grad and tensors_over(leaf.untyped_storage()) == views + 1
+    )
+
+
+def _may_follow(leaf: Any) -> bool:
+    is_private = _is_whole(leaf) and not (leaf.is_cpu and internals.shares_writes(leaf))
+    return is_private and type(leaf) in (torch.Tensor, torch.nn.Parameter)
+
+
+def point_at(storage: torch.UntypedStorage, new: torch.UntypedStorage) -> None:
+    tensor: _core.Tensor | None = library_tensor(new)
+    # Not `new` itself, which may come to refer to `storage`.
+    storage._swap_data_ptr_((bare_storage(tensor) if tensor else new)[: storage.nbytes()])
+    if tensor:
+        mark(storage, tensor)
+
+
+def take_earlier(storage: torch.UntypedStorage) -> list[torch.UntypedStorage]:
+    """A leaf that grows has a storage for each length. These are the others that are in use."""
+    earlier = storage.__dict__.pop("earlier", [])
+    start = storage.data_ptr()
+    return [it for it in earlier if tensors_over(it) and it.data_ptr() == start and not is_held(it)]
+
+
+def _follow(old: torch.UntypedStorage, new: torch.UntypedStorage) -> None:
+    if old.data_ptr() == new.data_ptr():
+        earlier = old.__dict__.pop("earlier", [])
+        while earlier and not tensors_over(earlier[-1]):
+            earlier.pop()
+        earlier.append(old)
+    else:
+        earlier = take_earlier(old) + [old] * (not is_held(old))
+        for storage in earlier:
+            point_at(storage, new)
+    if (tensor := library_tensor(new)) and not tensor.shared:
+        new.earlier = earlier
+
+
+@contextlib.contextmanager
+def following(td: Any, key: Any = None, *, only_views: bool = False) -> Iterator[None]:
+    """Around a call that binds copies of the leaves, or of one, which may be longer."""
+
+    def leaves() -> list[Any]:
+        return internals.tensors_in(td) if key is None else [td.get(key)]
+
+    before = leaves() if CAN_SWAP and not torch.compiler.is_compiling() else []
+    wanted = [_may_follow(it) and (not only_views or _is_only_viewed(it)) for it in before]
+    yield
+    if not any(wanted) or len(after := leaves()) != len(before):
+        return
+    seen = set()  # a leaf that was under two keys follows the first
+    for old, new, is_wanted in zip(before, after, wanted, strict=True):
+        if is_wanted and _is_whole(new) and (old.device, old.dtype) == (new.device, new.dtype):
+            storage = old.untyped_storage()
+            if storage is not new.untyped_storage() and storage._cdata not in seen:
+                seen.add(storage._cdata)
+                _follow(storage, new.untyped_storage())

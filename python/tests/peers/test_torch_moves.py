@@ -1,0 +1,68 @@
+"""Tensors that were taken from a dict before it moved follow it."""
+
+import pytest
+import torch
+from pytdict import memory
+from pytdict.torch import TensorDict, load
+
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:the memory is usable"),
+    pytest.mark.skipif(
+        not hasattr(torch.UntypedStorage, "_swap_data_ptr_"),
+        reason="this PyTorch cannot give a storage other memory",
+    ),
+]
+
+MOVES = {
+    "nameless file": lambda td: td.memmap_(),
+    "directory": lambda td: td.memmap_("saved"),
+    "by tensordict": lambda td: td.set("note", "text").memmap_("saved"),
+    "file": lambda td: td.memmap_("saved.tdict"),
+    "pinned": lambda td: td.pin_memory_(),
+    "ram": lambda td: memory.move(td, "ram"),
+    "grown": lambda td: td.extend_(td.clone()),
+}
+
+
+@pytest.mark.parametrize("move", MOVES.values(), ids=list(MOVES))
+def test_views_follow(move, scratch):
+    td = TensorDict({"a": torch.zeros(3), "n": {"b": torch.zeros(3, 2)}}, [3])
+    row, column = td[1], td["n", "b"][:, 0]
+    move(td)
+    row["a"].fill_(1)
+    row.update_({"n": {"b": torch.full((2,), 2.0)}})
+    td["n", "b"][2] = 3
+    assert (td["a"][:3].tolist(), column.tolist()) == ([0, 1, 0], [0, 2, 3])
+
+
+def test_views_of_every_length_follow_a_growing_dict_into_a_segment():
+    log, rows = TensorDict({"a": torch.zeros(1)}, [1]), []
+    for _ in range(30):
+        rows.append(log[-1])
+        log.extend_({"a": torch.zeros(1)})
+    log.share_memory_()
+    for number, row in enumerate(rows):
+        row["a"].fill_(number)
+    assert log["a"].tolist() == [*range(30), 0]
+
+
+def test_a_growing_leaf_keeps_no_earlier_memory():
+    before = memory.info("ram").requested
+    tree = TensorDict({"w": torch.zeros(1)}, []).to("ram")
+    first = tree["w"]
+    for _ in range(200):
+        tree.append_("w", torch.ones(1))
+    first[0] = 5
+    assert tree["w"][0] == 5 and memory.info("ram").requested - before < 201 * 4 * 1.6
+    del tree, first
+    assert memory.info("ram").requested == before
+
+
+def test_training_goes_on_apart_from_weights_that_were_mapped(scratch):
+    net = torch.nn.Linear(1, 1, bias=False)
+    torch.nn.init.ones_(net.weight)
+    weights = TensorDict(net.state_dict(), [])
+    view = weights["weight"][0]
+    weights.memmap_("saved")
+    torch.nn.init.zeros_(net.weight)
+    assert (load("saved")["weight"].item(), view.item()) == (1, 0)

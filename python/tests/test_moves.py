@@ -1,0 +1,88 @@
+"""What was taken from a dict before it moved follows it, or refuses to write."""
+
+import weakref
+
+import numpy as np
+import pytest
+from pytdict import TensorDict, memory
+
+pytestmark = pytest.mark.filterwarnings("ignore:the memory is usable")
+
+MOVES = {
+    "shared": lambda td: td.share_memory_(),
+    "nameless file": lambda td: td.memmap_(),
+    "directory": lambda td: td.memmap_("saved"),
+    "file": lambda td: td.memmap_("saved.tdict"),
+    "consolidated": lambda td: td.consolidate("saved.bin", inplace=True),
+    "grown": lambda td: td.extend_(td.clone()),
+}
+each_move = pytest.mark.parametrize("move", MOVES.values(), ids=list(MOVES))
+
+
+@each_move
+@pytest.mark.parametrize("width", [1, 1 << 17], ids=["small", "without the GIL"])
+def test_views_follow(move, width, scratch):
+    td = TensorDict({"a": np.zeros((3, width)), "n": {"b": np.zeros(3)}}, [3])
+    row, some, nested = td[1], td.select("a")[2:], td[:1]["n"]
+    move(td)
+    row["a"][...] = 1
+    some.fill_("a", 2)
+    nested.update_({"b": [3]})
+    td["n", "b"][1] = 4
+    assert (td["a"][:3, 0].tolist(), td["n", "b"][0], row["n", "b"]) == ([0, 1, 2], 3, 4)
+
+
+def test_a_view_follows_to_files_that_are_not_mapped_yet(scratch):
+    td = TensorDict({f"k{i}": np.zeros(2) for i in range(70)}, [2]).clone()
+    row = td[1]
+    td.memmap_("saved")
+    row["k69"][...] = 1
+    assert TensorDict.open("saved")["k69"].tolist() == [0, 1]
+
+
+@each_move
+def test_arrays_become_read_only(move, scratch):
+    bound = np.zeros(3)
+    td = TensorDict({"a": bound, "b": np.zeros(3)}, [3])
+    taken = [td["b"] for _ in range(5)] + [td[1:]["b"]]
+    move(td)
+    for array in bound, *taken:
+        with pytest.raises(ValueError, match="read-only"):
+            array[0] = 1
+    td["a"][0] = 1
+
+
+def test_arrays_whose_leaf_stays_can_be_written():
+    td = TensorDict({"a": np.zeros(3), "n": {"b": np.zeros(3)}}, [3]).clone()
+    stays, goes = td["a"], td["n", "b"]
+    td["n"].share_memory_()
+    td[:2].share_memory_()
+    td.pin_memory()
+    stays[0] = 1
+    assert td["a"][0] == 1 and not goes.flags.writeable
+
+
+def test_watching_keeps_no_array_alive():
+    td = TensorDict({"a": np.zeros(3)}, [3])
+    reference = weakref.ref(td["a"])
+    assert reference() is None
+
+
+def test_a_view_that_cannot_follow_says_so():
+    td = TensorDict({"strided": np.zeros((2, 3)).T, "plain": np.zeros(3)}, [3])
+    row = td[1]
+    td.share_memory_()
+    with pytest.raises(RuntimeError, match="'strided'.*could not follow"):
+        row.zero_()
+    td = TensorDict({"a": np.zeros(3)}, [3])
+    row = td[1]
+    memory.move(td, "ram")
+    with pytest.raises(RuntimeError, match="could not follow"):
+        row.set_("a", 1)
+
+
+def test_one_array_under_two_keys_is_shared_once():
+    array = np.zeros(2)
+    td = TensorDict({"a": array, "n": {"b": array}}, [2]).share_memory_()
+    td["a"][0] = 1
+    assert td["n", "b"].tolist() == [1, 0]
