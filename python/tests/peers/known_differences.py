@@ -239,9 +239,14 @@ def _is_rows_of_a_ragged_stack(td):
     return hasattr(td, "_source") and td._source._has_exclusive_keys
 
 
+def _is_of_an_uneven_stack(td):
+    return (td if td._parent() is None else td._parent())._has_exclusive_keys()
+
+
 def _by_arrays(step):
-    """Whether the index has a 2-D array, or several arrays."""
-    return "tensor([[" in step.line or len(re.findall(r"[ (\[]\[-?\d", step.line)) > 1
+    """Whether the index has a 2-D array, or several arrays with that of a sub-dict."""
+    arrays = len(re.findall(r"[ (\[]\[-?\d", step.line)) + ("_Sub" in step.before["class"])
+    return "tensor([[" in step.line or arrays > 1
 
 
 def _differs_by_empty_dicts(step):
@@ -276,6 +281,9 @@ def _left_to_the_model(step):
         return "a sub-dict takes a list as an index array"
     if operation == "fill_" and "_Sub" in str(step.before) and _fills_nested_dict(step):
         return "fill_ of a nested dict goes through an index array"
+    through_stack = hasattr(getattr(step.theirs.live.get(step.name), "_source", None), "stack_dim")
+    if through_stack and all(path[0] == "live" and "z" in path for path, *_ in step.found):
+        return "a sub-dict writes a key that only some members have"
     if operation not in INDEXED - {"get_at"}:
         return None
     by_array = re.search(r"tensor\(\[|[ (]\[-?\d[^]]*\][,)](?! ')|'bool', \d+\)[,)]|range", line)
@@ -317,7 +325,7 @@ def _whole_step(step):
     if operation == "rename_key_" and re.search(r"_\(\(?('\w'(, '\w')*)\)?, \(\1,", line):
         return "renaming n to (n, x) moves it there"
     no_rows = operation == "get_rows" and not step.ours.error and not step.ours.result.numel()
-    if (operation == "sub_dict" or no_rows) and step.td._has_exclusive_keys():
+    if (operation == "sub_dict" or no_rows) and _is_of_an_uneven_stack(step.td):
         return "a sub-dict has the keys of the members that it picks, or of the first"
     by_number = operation == "set_rows" and "TensorDict" not in line
     if (operation == "gather" or by_number) and step.td._has_exclusive_keys():

@@ -125,9 +125,9 @@ def _is_by_numpy_rules(step):
 class NumpyTwins(TwinRun):
     last_write = "{}.apply_(lambda x: x == 0)"
 
-    def __init__(self, random, directory):
+    def __init__(self, random, directory, steps=Steps):
         super().__init__(PlainSide(pytdict, np, directory), PlainSide(tensordict, torch, directory))
-        self.steps = Steps(random, self.ours)
+        self.steps = steps(random, self.ours)
 
     def step(self, operation, name, line):
         self.prediction = Prediction(self.ours, line)

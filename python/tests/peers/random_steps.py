@@ -437,3 +437,21 @@ Steps.operations = [
     for name in _METHODS[_METHODS.index("construct") : _METHODS.index("reduce") + 1]
     if name not in ("new_shape", "parts", "operand")
 ] + ["get_rows", "get_rows", "get_rows", "sub_dict", "set_rows", "update_", "get"]
+
+
+class StackWrites(Steps):
+    """Writes to stacks, mostly through index arrays and masks, which Steps seldom comes to."""
+
+    operations = ["set_rows", "set_at_", "update_at_"] * 3
+    operations += ["sub_dict", "update_", "fill_", "masked_fill", "transpose"]
+
+    def fresh(self):
+        shape = self.lengths(1, 2, 2, 3)
+        holder = f"TensorDict({{'a': {self.array(shape)}, 'n': {self.lazy(shape, 1)}}}, {shape})"
+        return self.pick(self.lazy(shape), self.lazy(shape), holder)
+
+    def term(self, length):
+        if not length or self.one_in(3):
+            return super().term(length)
+        rows = self.random.sample(range(length), min(length, 2))
+        return self.pick(str(rows), f"tensor({rows})", self.array([length], "bool"))

@@ -12,6 +12,7 @@ import pytdict.torch
 import pytest
 import tensordict
 from numpy_twins import NumpyTwins
+from random_steps import StackWrites, Steps
 from torch_steps import AutogradSteps, DenseSteps, NonTensorSteps, TorchSteps
 from torch_twins import TorchTwins
 from twin_run import Divergence
@@ -43,8 +44,9 @@ def test_random_programs_on_torch(steps, count, tmp_path):
     play_programs(functools.partial(TorchTwins, steps=steps), count, tmp_path)
 
 
-def test_random_programs_on_numpy(tmp_path):
-    play_programs(NumpyTwins, 250, tmp_path)
+@pytest.mark.parametrize(("steps", "count"), [(Steps, 250), (StackWrites, 100)])
+def test_random_programs_on_numpy(steps, count, tmp_path):
+    play_programs(functools.partial(NumpyTwins, steps=steps), count, tmp_path)
 
 
 def assert_last_line_diverges(twins, match, made, *lines):
