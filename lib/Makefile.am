@@ -116,6 +116,8 @@ lib_libtdict_core_la_SOURCES = \
 	lib/dict/measure.c \
 	lib/dict/merge.c \
 	lib/dict/move.c \
+	lib/dict/moves.c \
+	lib/dict/moves.h \
 	lib/dict/pair.c \
 	lib/dict/plan.c \
 	lib/dict/plan.h \
@@ -139,6 +141,8 @@ lib_libtdict_core_la_SOURCES = \
 	lib/dict/text_cells.h \
 	lib/dict/text_writes.c \
 	lib/dict/tiers.c \
+	lib/dict/ties.c \
+	lib/dict/ties.h \
 	lib/dict/transfer.c \
 	lib/dict/view.c \
 	lib/dict/write.c \
@@ -265,11 +269,14 @@ lib_libtdict_core_la_SOURCES = \
 	lib/replay/loader.c \
 	lib/replay/priorities.c \
 	lib/replay/priorities.h \
+	lib/replay/prioritize.c \
+	lib/replay/read.c \
+	lib/replay/recovery.c \
+	lib/replay/recovery.h \
 	lib/replay/ring.c \
 	lib/replay/ring.h \
 	lib/replay/sample.c \
 	lib/replay/torchrl.c \
-	lib/replay/torchrl.h \
 	lib/replay/write.c \
 	lib/replay/write.h \
 	lib/storage/block_source.c \
@@ -290,6 +297,8 @@ lib_libtdict_core_la_SOURCES = \
 	lib/storage/file.c \
 	lib/storage/folder.c \
 	lib/storage/folder.h \
+	lib/storage/forward.c \
+	lib/storage/forward.h \
 	lib/storage/heap.c \
 	lib/storage/huge_pages.c \
 	lib/storage/huge_pages.h \

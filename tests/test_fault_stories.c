@@ -64,7 +64,9 @@ static void fill_sample_and_checkpoint(void)
 {
     story.replay = NULL;
     STEP(new_full_buffer());
-    STEP(tdict_replay_sample(story.replay, story.slices,
+    AUTO tdict *slices = NULL;
+    STEP(tdict_clone(story.slices, NULL, &slices));
+    STEP(tdict_replay_sample(story.replay, slices,
                              TDICT_OPTS(tdict_sample_opts, .sampler = TDICT_SAMPLE_SLICES), 0));
     STEP(tdict_replay_save(story.replay, path, NULL));
     STEP(tdict_replay_load(path, NULL, &story.loaded));

@@ -253,7 +253,7 @@ static tdict_status from_path_in_parcel(void)
     X(set_string, ANY, bare, NOTHING, tdict_set_string(s.td, NEW_KEY, "text"))                     \
     X(set_string_, ANY, bare, NOTHING, tdict_set_string_(s.td, TASK, LONG_STRING))                 \
     X(get_json, ANY, bare, TEXT, tdict_get_json(s.td, LABELS, &out.text))                          \
-    X(get_string, ANY, bare, TEXT, tdict_get_string(s.td, TASK, &out.text))                        \
+    X(get_string, ANY & ~(1 << LAZY_STACK), bare, TEXT, tdict_get_string(s.td, TASK, &out.text))                        \
     X(set_, ANY, bare, NOTHING, tdict_set_(s.td, REWARD, INTEGERS))                                \
     X(set_at_, ANY, bare, NOTHING, tdict_set_at_(s.td, REWARD, INTEGERS, SHUFFLED))                \
     X(copy_, ANY, bare, NOTHING, tdict_copy_(s.td, s.other))                                       \

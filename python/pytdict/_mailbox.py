@@ -62,10 +62,7 @@ class SparseFile:
     """Numbered stretches of memory, each as long as is needed, which forked children share."""
 
     def __init__(self) -> None:
-        if hasattr(os, "memfd_create"):
-            self.fd = os.memfd_create("pytdict-mailbox")
-        else:  # a Python that was built against an old glibc
-            self.fd = os.open("/dev/shm", os.O_TMPFILE | os.O_RDWR, 0o600)
+        self.fd = _core.memfd()
         weakref.finalize(self, os.close, self.fd).atexit = False
 
     def write(self, stretch: int, at: int, data: memoryview) -> int:

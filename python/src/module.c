@@ -3,6 +3,8 @@
 
 #include <errno.h>
 
+#include <sys/mman.h>
+
 /* Builds the exception for a status, a message and an errno. */
 static PyObject *make_error;
 
@@ -103,6 +105,13 @@ static void list_segment(const tdict_segment_info *segment, void *list)
         PyList_Append(list, item);
 }
 
+/* A Python that was built against an old glibc has no os.memfd_create(). */
+static PyObject *new_memfd(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args))
+{
+    int fd = memfd_create("pytdict", MFD_CLOEXEC);
+    return fd < 0 ? PyErr_SetFromErrno(PyExc_OSError) : PyLong_FromLong(fd);
+}
+
 static PyObject *shm_list(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args))
 {
     OWNED PyObject *list = PyList_New(0);
@@ -152,11 +161,10 @@ PyMODINIT_FUNC PyInit__core(void);
 
 PyMODINIT_FUNC PyInit__core(void)
 {
-    static PyMethodDef functions[] = {{"set_threads", set_threads, METH_VARARGS, NULL},
-                                      {"threads", threads, METH_NOARGS, NULL},
-                                      {"shm_list", shm_list, METH_NOARGS, NULL},
-                                      {"shm_sweep", shm_sweep, METH_NOARGS, NULL},
-                                      {0}};
+    static PyMethodDef functions[] = {
+        {"set_threads", set_threads, METH_VARARGS, NULL}, {"threads", threads, METH_NOARGS, NULL},
+        {"memfd", new_memfd, METH_NOARGS, NULL},          {"shm_list", shm_list, METH_NOARGS, NULL},
+        {"shm_sweep", shm_sweep, METH_NOARGS, NULL},      {0}};
     static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "pytdict._core", .m_size = -1,
                                      .m_methods = functions};
     static int (*const parts[])(PyObject *) = {
