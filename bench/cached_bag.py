@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from pytdict.torch import EmbeddingBag
 from tables import duration
 from training import (
     BAG_LENGTH,
@@ -24,6 +25,7 @@ from training import (
 )
 
 ROWS, ZIPF_EXPONENT = 10_000_000, 1.05
+CACHED = "fused and exclusive", "fused", "torch.optim"
 
 
 def against(ours: float, theirs: float, target: float | None) -> str:
@@ -48,10 +50,11 @@ class Zipf:
 
 def print_cached(case: str, times: dict[str, float], target: float | None) -> None:
     floors = times["their floor"], times["our floor"]
-    print(
-        f"| {case} | {against(times['cached'], times['host'], target)} "
-        f"| {' | '.join(map(duration, floors))} | {min(floors) / times['cached']:.0%} |"
-    )
+    for name in CACHED:
+        print(
+            f"| {case}, {name} | {against(times[name], times['host'], target)} "
+            f"| {' | '.join(map(duration, floors))} | {min(floors) / times[name]:.0%} |"
+        )
 
 
 def print_parts(cached: Any, zipf: Zipf, device: str) -> None:
@@ -69,16 +72,21 @@ def print_parts(cached: Any, zipf: Zipf, device: str) -> None:
 
 
 def compare_cached(fast: str) -> None:
-    """Ids start on the host for the two that have the table there, and the floors' on the GPU."""
+    """Ids start on the host for those that have the table there, and the floors' on the GPU."""
     device, rows = "cpu" if fast == "ram" else fast, ROWS
     zipf, table = Zipf(rows, device), torch.randn(rows, DIM, device=device)
     gradient = torch.randn(BAGS, DIM, device=device)
-    on_host = own_copy(table, device="cpu", pin_memory=fast != "ram")
+    on_host = [own_copy(table, device="cpu", pin_memory=fast != "ram") for _ in CACHED]
+    cache = {"cache_ratio": 0.01, "frequencies": zipf.frequencies, "device": fast}
     bags = {
         "their floor": their_bag(table),
         "our floor": our_bag(own_copy(table, device=fast)),
-        "host": their_bag(on_host["weight"].clone()),
-        "cached": our_bag(on_host, cache_ratio=0.01, frequencies=zipf.frequencies, device=fast),
+        "host": their_bag(on_host[0]["weight"].clone()),
+        "fused and exclusive": our_bag(on_host[0], exclusive=True, **cache),
+        "fused": our_bag(on_host[1], **cache),
+        "torch.optim": EmbeddingBag.from_pretrained(
+            on_host[2], freeze=False, mode="sum", sparse=True, **cache
+        ),
     }
 
     def sides(make: Callable[[Any, Any], Run]) -> dict[str, Run]:
@@ -90,7 +98,7 @@ def compare_cached(fast: str) -> None:
         "| target | PyTorch's floor | our floor | share of floor |\n| :--" + " | --:" * 7 + " |"
     )
     print_cached("training step", medians(sides(lambda bag, ids: stepping(bag, ids, gradient))), 5)
-    info = bags["cached"].cache.info()
+    info = bags["fused"].cache.info()
     require_same("cached step", (bag.state_dict()["weight"] for bag in bags.values()))
     forwards = sides(lambda bag, ids: looking_up(bag, ids, device))
     print_cached("forward", forward_medians("cached forward", bags.values(), forwards), None)
@@ -98,4 +106,4 @@ def compare_cached(fast: str) -> None:
         f"\nIn training {info.missed_lookups / info.lookups:.1%} of lookups missed: "
         f"{info.misses // CALLS} of a step's {(info.hits + info.misses) // CALLS} distinct rows."
     )
-    print_parts(bags["cached"], zipf, device)
+    print_parts(bags["fused and exclusive"], zipf, device)

@@ -90,7 +90,7 @@ def looking_up(bag: Any, batches: Any, device: str) -> Run:
 
 def stepping(bag: Any, batches: Any, gradient: Any) -> Run:
     look_up = looking_up(bag, batches, gradient.device)
-    if isinstance(bag, EmbeddingBag):
+    if isinstance(bag, EmbeddingBag) and bag.rule:
         return lambda call: look_up(call).backward(gradient)
     optimizer = torch.optim.SGD(bag.parameters(), LR)
 

@@ -84,11 +84,8 @@ static tdict_status load_misses(tdict_cache *cache, const int64_t *ids, int64_t 
     const tdi_cache_lists *lists = &cache->lists;
     for (int64_t i = 0; i < count; i++)
         lists->ids[i] = ids[tdi_pair_item(cache, lists->misses[i])];
-    /* First, so that a write by another process in between shows as a change. */
-    TDI_TRY(tdi_cache_read_table(cache, lists->ids, count, lists->sums));
     tdi_slot_set_take(&cache->vacant, count, lists->slots);
-    tdict_status status =
-        tdi_kept_plan_run(cache->load, lists->slots, lists->ids, count, cache->lane);
+    tdict_status status = tdi_cache_load(cache, lists->slots, lists->ids, count, lists->sums);
     for (int64_t i = 0; status && i < count; i++)
         tdi_slot_set_add(&cache->vacant, lists->slots[i]);
     return status;

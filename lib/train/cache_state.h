@@ -98,9 +98,9 @@ void tdi_cache_write_back_or_complain(tdict_cache *cache);
 /* The lists lose their contents. */
 tdict_status tdi_cache_reserve(tdict_cache *cache, int64_t room);
 
-/* The checksums of these rows of the table. */
-tdict_status tdi_cache_read_table(const tdict_cache *cache, const int64_t *ids, int64_t count,
-                                  uint64_t *sums);
+/* Copy rows from the table to slots, and give their checksums. */
+tdict_status tdi_cache_load(tdict_cache *cache, const int64_t *slots, const int64_t *ids,
+                            int64_t count, uint64_t *sums);
 
 /* These two work on the first `count` of lists.slots, and use up that, lists.ids, lists.sums and
  * lists.spare. A row that has been written on both sides is TDICT_E_STATE. */

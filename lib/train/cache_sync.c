@@ -23,11 +23,17 @@ static tdict_status fetch(const tdict_cache *cache, const int64_t *ids, int64_t 
     return tdi_each_extent(cache->table, &rows, tdi_fetch_range);
 }
 
-tdict_status tdi_cache_read_table(const tdict_cache *cache, const int64_t *ids, int64_t count,
-                                  uint64_t *sums)
+/* The slots are the cheaper side to read, unless they are on a GPU. The table is then read before
+ * the copy, so that a write by another process in between shows as a change. */
+tdict_status tdi_cache_load(tdict_cache *cache, const int64_t *slots, const int64_t *ids,
+                            int64_t count, uint64_t *sums)
 {
+    bool on_gpu = cache->gpu != TDI_NO_GPU;
     TDI_TRY(fetch(cache, ids, count));
-    return tdi_checksum_rows(cache->table, cache->keys, ids, count, sums);
+    if (on_gpu)
+        TDI_TRY(tdi_checksum_rows(cache->table, cache->keys, ids, count, sums));
+    TDI_TRY(tdi_kept_plan_run(cache->load, slots, ids, count, cache->lane));
+    return on_gpu ? TDICT_OK : tdi_checksum_rows(cache->slots, cache->keys, slots, count, sums);
 }
 
 static bool may_be_written(const tdict_cache *cache, int64_t slot)
@@ -68,7 +74,8 @@ static tdict_status find_changed(tdict_cache *cache, int64_t count, int64_t *cha
     const tdi_cache_lists *lists = &cache->lists;
     for (int64_t i = 0; i < count; i++)
         lists->ids[i] = cache->slot[lists->slots[i]].id;
-    TDI_TRY(tdi_cache_read_table(cache, lists->ids, count, lists->sums));
+    TDI_TRY(fetch(cache, lists->ids, count));
+    TDI_TRY(tdi_checksum_rows(cache->table, cache->keys, lists->ids, count, lists->sums));
     int64_t found = 0;
     for (int64_t i = 0; i < count; i++) {
         if (TDI_LIKELY(lists->sums[i] == cache->agreed[lists->slots[i]]))
@@ -113,7 +120,9 @@ static tdict_status copy_to_table(tdict_cache *cache, const int64_t *slots, int6
     TDI_TRY(tdi_kept_plan_run(cache->store, lists->ids, lists->slots, count, cache->lane));
     if (!they_stay)
         return TDICT_OK;
-    TDI_TRY(tdi_checksum_rows(cache->table, cache->keys, lists->ids, count, lists->sums));
+    bool on_gpu = cache->gpu != TDI_NO_GPU;
+    TDI_TRY(tdi_checksum_rows(on_gpu ? cache->table : cache->slots, cache->keys,
+                              on_gpu ? lists->ids : lists->slots, count, lists->sums));
     for (int64_t i = 0; i < count; i++)
         cache->agreed[lists->slots[i]] = lists->sums[i];
     return TDICT_OK;

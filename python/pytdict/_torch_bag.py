@@ -6,7 +6,6 @@ import os
 from collections.abc import Callable
 from typing import Any, Self
 
-import numpy as np
 import torch
 
 from pytdict import _handles
@@ -24,10 +23,11 @@ from pytdict._torch_table import (
     Weight,
     is_in_file,
     leaf_of,
-    make_file,
+    given_table,
+    new_table,
+    origin_of,
     move_parameter,
     open_table,
-    randomise,
     rows_of,
 )
 
@@ -73,8 +73,8 @@ class EmbeddingBag(torch.nn.EmbeddingBag):
 
     `table` is a tensor, a dict or a path, and is not copied; a path that does not exist is made.
     With `cache_rows` or `cache_ratio` it stays on the host, and only the cache goes to the device.
-    `frequencies` and `warm_up` are those of RowCache.reorder(). Modules that share a cached table
-    are given its RowCache as `table`.
+    `policy` and `exclusive` are RowCache's, and `frequencies` and `warm_up` its reorder()'s. Modules
+    that share a cached table are given its RowCache as `table`.
 
     `weight` is a Parameter that any optimizer trains, unless `lr` or `rule` asks for an update that
     is fused into the backward pass. Then the one Parameter is empty, and optimizers, clipping and
@@ -86,7 +86,7 @@ class EmbeddingBag(torch.nn.EmbeddingBag):
     _rule: int | None = None  # None unless the update is fused
     _origin: Origin | None = None
     _reorder: tuple[Any, float] | None = None  # for the first lookup
-    _is_tied = False
+    _is_tied = _exclusive = False
 
     def __init__(
         self,
@@ -113,11 +113,14 @@ class EmbeddingBag(torch.nn.EmbeddingBag):
         policy: Policy = "lfu",
         frequencies: Any = None,
         warm_up: float = 0.7,
+        exclusive: bool = False,
     ) -> None:
         is_fused = lr is not None or rule is not None
         makes_cache = cache_rows is not None or cache_ratio is not None
         number_of("mode", mode, MODES)
         _check_cache_options(makes_cache, table, policy, warm_up, frequencies, num_embeddings)
+        if exclusive and not makes_cache:
+            raise ValueError("exclusive is for a cache that the module makes; give cache_rows")
         if table is not None and _weight is not None:
             raise ValueError("give table or _weight, but not both")
         if _weight is not None and not isinstance(_weight, torch.Tensor):
@@ -157,18 +160,17 @@ class EmbeddingBag(torch.nn.EmbeddingBag):
             self.anchor = torch.nn.Parameter(torch.empty(0, dtype=torch.float32, device="cpu"))
         self._is_cached, self._dtype = is_cached, torch.float32
         self._cache_size, self._policy = (cache_rows, cache_ratio), policy
-        self._frequencies, self._warm_up = frequencies, warm_up
+        self._frequencies, self._warm_up, self._exclusive = frequencies, warm_up, exclusive
 
         given = _weight if table is None else table
         self._owns_table = given is None
         wanted = None if device is None else device_name(device)
         if given is None:
             wanted = wanted or device_name(torch.get_default_device())
-            rows = self._new_table("cpu" if is_cached else wanted, is_gpu(wanted))
+            rows = new_table(self, "cpu" if is_cached else wanted, is_cached and is_gpu(wanted))
         else:
-            rows = self._given_table(given)
-        self._rows = rows_of(rows, given)
-        self._note_origin(given, rows)
+            rows = given_table(self, given)
+        self._rows, self._origin = rows_of(rows, given), origin_of(given, rows)
         if isinstance(given, RowCache):
             self._join(given, rows, wanted)
         else:
@@ -222,46 +224,6 @@ class EmbeddingBag(torch.nn.EmbeddingBag):
         module.requires_grad_(not freeze)
         return module
 
-    def _zeros(self) -> Any:
-        """A table that takes no memory, as a model for one that does."""
-        zero = torch.zeros((), dtype=torch.float32, device="cpu")
-        leaves = {"weight": zero.expand(self.num_embeddings, self.embedding_dim)}
-        if self.rule == "adagrad":
-            leaves["sum"] = zero.expand(self.num_embeddings)
-        return TensorDict(leaves, [self.num_embeddings])
-
-    def _new_table(self, device: str, serves_gpu: bool) -> Any:
-        pinned = serves_gpu and device == "cpu"
-        table = self._zeros().new_zeros(self.num_embeddings, device=device, pin_memory=pinned)
-        randomise(leaf_of(table), self.padding_idx)
-        return table
-
-    def _given_table(self, given: Any) -> Any:
-        if isinstance(given, str | os.PathLike) and not os.path.exists(given):
-            make_file(given, self._zeros(), self.padding_idx)
-        table = open_table(given)
-        shape, expected = (
-            list(table._get_tensor("weight").shape),
-            [self.num_embeddings, self.embedding_dim],
-        )
-        if shape != expected:
-            raise ValueError(f"the table's shape is {shape}, not {expected}")
-        if self.rule == "adagrad" and "sum" not in table.keys():  # noqa: SIM118
-            if isinstance(given, RowCache) or is_in_file(table):
-                raise KeyError(
-                    "Adagrad keeps its sums in the table, so a file or a cache's table needs a "
-                    "leaf 'sum' of float32 zeros, one for each row"
-                )
-            table["sum"] = torch.zeros(shape[0], dtype=torch.float32, device=leaf_of(table).device)
-        return table
-
-    def _note_origin(self, given: Any, table: Any) -> None:
-        td = given._table.td if isinstance(given, RowCache) else given
-        if _handles.is_tensordict(td):
-            self._origin = Origin(td, table)
-        elif isinstance(td, np.ndarray):  # which may be the leaf of a dict
-            self._origin = Origin(table, table)
-
     def _attach(self, table: Any, device: str) -> None:
         """Put the cache, or else the table, on `device`. A failure leaves the module as it was."""
         cache, leaf = None, table._get_tensor("weight")
@@ -274,7 +236,14 @@ class EmbeddingBag(torch.nn.EmbeddingBag):
             elif is_gpu(device) and (self._owns_table or leaf.on_gpu):
                 table = table.pin_memory()
             slots, ratio = self._cache_size
-            cache = RowCache(table, slots, ratio=ratio, policy=self._policy, device=device)
+            cache = RowCache(
+                table,
+                slots,
+                ratio=ratio,
+                policy=self._policy,
+                device=device,
+                exclusive=self._exclusive,
+            )
             cache._give(LEAVES)
         elif (leaf.shared or is_in_file(table)) and device != "cpu" and not leaf.read_only:
             raise RuntimeError(

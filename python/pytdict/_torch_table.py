@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 import torch
 
 from pytdict import _core, _handles
@@ -79,25 +80,62 @@ class Origin:
             )
 
 
+def origin_of(given: Any, table: Any) -> Origin | None:
+    td = given._table.td if isinstance(given, RowCache) else given
+    if isinstance(td, np.ndarray):  # which may be the leaf of a dict
+        return Origin(table, table)
+    return Origin(td, table) if _handles.is_tensordict(td) else None
+
+
 def leaf_of(table: Any, key: str = "weight") -> Any:
     return LEAVES.to_leaf(table._get_tensor(key), is_marked=True)
 
 
-def randomise(weight: Any, padding_idx: int | None) -> None:
-    weight.normal_()
+def _zeros(module: Any) -> Any:
+    """A table that takes no memory, as a model for one that does."""
+    zero = torch.zeros((), dtype=torch.float32, device="cpu")
+    leaves = {"weight": zero.expand(module.num_embeddings, module.embedding_dim)}
+    if module.rule == "adagrad":
+        leaves["sum"] = zero.expand(module.num_embeddings)
+    return TensorDict(leaves, [module.num_embeddings])
+
+
+def _randomised(table: Any, padding_idx: int | None) -> Any:
+    weight = leaf_of(table).normal_()
     if padding_idx is not None:
         weight[padding_idx] = 0
+    return table
 
 
-def make_file(path: PathLike, zeros: Any, padding_idx: int | None) -> None:
+def new_table(module: Any, device: str, pinned: bool) -> Any:
+    table = _zeros(module).new_zeros(module.num_embeddings, device=device, pin_memory=pinned)
+    return _randomised(table, module.padding_idx)
+
+
+def given_table(module: Any, given: Any) -> Any:
+    if isinstance(given, str | os.PathLike) and not os.path.exists(given):
+        _make_file(given, module)
+    table = open_table(given)
+    shape = list(table._get_tensor("weight").shape)
+    if shape != (expected := [module.num_embeddings, module.embedding_dim]):
+        raise ValueError(f"the table's shape is {shape}, not {expected}")
+    if module.rule == "adagrad" and "sum" not in table.keys():  # noqa: SIM118
+        if isinstance(given, RowCache) or is_in_file(table):
+            raise KeyError(
+                "Adagrad keeps its sums in the table, so a file or a cache's table needs a "
+                "leaf 'sum' of float32 zeros, one for each row"
+            )
+        table["sum"] = torch.zeros(shape[0], dtype=torch.float32, device=leaf_of(table).device)
+    return table
+
+
+def _make_file(path: PathLike, module: Any) -> None:
     """It gets its name when it is whole, or a later run would take it for a finished table."""
     partial = Path(path).with_name(f".{os.getpid()}.{Path(path).name}")
     if partial.suffix != ".tdict":
         raise FileNotFoundError(f"there is no table at {path}; a new one's name ends in .tdict")
     try:
-        table = zeros.memmap_like(partial)
-        randomise(leaf_of(table), padding_idx)
-        table.flush()
+        _randomised(_zeros(module).memmap_like(partial), module.padding_idx).flush()
         os.link(partial, path)
     except FileExistsError:
         pass  # another process was quicker

@@ -140,7 +140,7 @@ def test_two_caches_over_one_table_add_their_updates_up(device):
 @DEVICES
 def test_an_exclusive_cache_is_written_back_and_read_again_around_the_weight(device):
     table = TensorDict({"weight": torch.zeros(10, 2)}, [10])
-    bag = zeros(None, table=RowCache(table, 4, device=device, exclusive=True))
+    bag = zeros(table=table, device=device, exclusive=True)
     step(bag)
     assert column(table["weight"]) == [0] * 4
     bag.weight.mul_(2)
@@ -367,7 +367,7 @@ def test_a_load_ends_the_lookups_of_tied_modules():
     assert column(first.weight) == [1] * 4
 
 
-@pytest.mark.parametrize("option", [{"policy": "lru"}, {"warm_up": 0.5}])
+@pytest.mark.parametrize("option", [{"policy": "lru"}, {"warm_up": 0.5}, {"exclusive": True}])
 def test_a_caches_options_need_a_cache_of_the_modules_own(option):
     for table in torch.zeros(10, 2), zeros().cache:
         with pytest.raises(ValueError, match="give cache_rows"):
