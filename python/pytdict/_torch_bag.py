@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -11,7 +10,6 @@ import torch
 from pytdict import _handles
 from pytdict._bag import MODES, RULES, Bag, Mode, Rule, count_bags, number_of
 from pytdict._cache import Policy, RowCache, policy_number
-from pytdict._classes import TensorDict
 from pytdict._devices import Device, device_name, is_gpu
 from pytdict._from_torch import from_torch
 from pytdict._torch import storage
@@ -21,29 +19,21 @@ from pytdict._torch_table import (
     FusedWeight,
     Origin,
     Weight,
+    apart_from_file,
+    given_table,
     is_in_file,
     leaf_of,
-    given_table,
-    new_table,
-    origin_of,
     move_parameter,
+    new_table,
     open_table,
+    origin_of,
     rows_of,
 )
 
 # The library's bag is made from these, and would not follow a change.
-_FIXED = frozenset(
-    (
-        "num_embeddings",
-        "embedding_dim",
-        "mode",
-        "padding_idx",
-        "include_last_offset",
-        "max_norm",
-        "scale_grad_by_freq",
-    )
-)
-_OF_FUSED_UPDATE = frozenset(("lr", "eps", "grad_scale"))
+_FIXED = {"num_embeddings", "embedding_dim", "mode", "padding_idx", "include_last_offset"}
+_FIXED |= {"max_norm", "scale_grad_by_freq"}
+_OF_FUSED_UPDATE = {"lr", "eps", "grad_scale"}
 
 
 def _check_cache_options(
@@ -73,8 +63,8 @@ class EmbeddingBag(torch.nn.EmbeddingBag):
 
     `table` is a tensor, a dict or a path, and is not copied; a path that does not exist is made.
     With `cache_rows` or `cache_ratio` it stays on the host, and only the cache goes to the device.
-    `policy` and `exclusive` are RowCache's, and `frequencies` and `warm_up` its reorder()'s. Modules
-    that share a cached table are given its RowCache as `table`.
+    `policy` and `exclusive` go to RowCache, and `frequencies` and `warm_up` to its reorder().
+    Modules that share a cached table are given its RowCache as `table`.
 
     `weight` is a Parameter that any optimizer trains, unless `lr` or `rule` asks for an update that
     is fused into the backward pass. Then the one Parameter is empty, and optimizers, clipping and
@@ -209,9 +199,8 @@ class EmbeddingBag(torch.nn.EmbeddingBag):
         padding_idx: int | None = None,
         **options: Any,
     ) -> Self:
-        """Over a tensor, a dict, a RowCache or a path. Training leaves that file as it is."""
-        if isinstance(embeddings, str | os.PathLike):
-            embeddings = TensorDict.open(embeddings, "c")
+        """Over a tensor, a dict, a RowCache or a path. Training leaves a file as it is."""
+        embeddings = apart_from_file(embeddings, not freeze)
         if isinstance(embeddings, torch.Tensor):
             if embeddings.dim() != 2:
                 raise ValueError(f"the table's shape is [rows, dim], not {list(embeddings.shape)}")
@@ -280,7 +269,7 @@ class EmbeddingBag(torch.nn.EmbeddingBag):
         if self._rule is not None:
             self.anchor.data = self.anchor.data.to(self._device)
         elif weight is None:
-            self._parameters["weight"] = Weight.over(self._rows)
+            self._parameters["weight"] = Weight.adopt(torch.nn.Parameter(self._rows))
         self._table, self.cache, self._hold = table, cache, storage.hold(self._rows)
         if cache is not None and self._rule is None:
             cache._weight = self.weight
@@ -428,29 +417,24 @@ class EmbeddingBag(torch.nn.EmbeddingBag):
             self._abandon_lookups()
             self._attach(self._table.clone().share_memory_(), "cpu")
 
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        if self._table is None or keep_vars:
-            super()._save_to_state_dict(destination, prefix, keep_vars)
-            destination.pop(prefix + "anchor", None)
-        for key, leaf in () if self._table is None else self._state().items():
-            destination.setdefault(prefix + key, leaf)
+    def _state_is_table(self) -> bool:
+        """A parametrization puts its own parameters in the place of `weight`."""
+        return self._table is not None and (self._rule is not None or "weight" in self._parameters)
 
-    def _load_from_state_dict(
-        self,
-        state_dict: Any,
-        prefix: str,
-        local_metadata: Any,
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
-    ) -> None:
-        lists = (missing_keys, unexpected_keys, error_msgs)
-        if self._table is None:
-            super()._load_from_state_dict(state_dict, prefix, local_metadata, strict, *lists)
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        state = self._state() if self._state_is_table() else {}
+        if not state or (keep_vars and self._rule is None):
+            super()._save_to_state_dict(destination, prefix, keep_vars)
+        else:
+            destination.update({prefix + key: leaf for key, leaf in state.items()})
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
+        if not self._state_is_table():
+            super()._load_from_state_dict(state_dict, prefix, *rest)
             return
+        missing_keys, unexpected_keys, error_msgs = rest[2:]
         for hook in self._load_state_dict_pre_hooks.values():
-            hook(state_dict, prefix, local_metadata, strict, *lists)
+            hook(state_dict, prefix, *rest)
         state = {prefix + key: leaf for key, leaf in self._state().items()}
         unexpected_keys += [it for it in state_dict if it.startswith(prefix) and it not in state]
         misfits = [
@@ -497,7 +481,7 @@ class EmbeddingBag(torch.nn.EmbeddingBag):
         table = open_table(self._table)
         self._owns_table, self._rows = True, rows_of(table, self._table)
         if self._rule is None:
-            self.weight.__class__ = Weight  # a pickle has a plain Parameter
+            Weight.adopt(self.weight)
         place = self.anchor if place is None else place
         self._attach(table, self._host_tier if place.is_cpu else device_name(place.device))
 

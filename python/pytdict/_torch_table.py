@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -54,13 +55,32 @@ def rows_of(table: Any, given: Any) -> Any:
     rows = leaf_of(table)
     values = given.values() if isinstance(given, Mapping) else [given]
     tensors = [it for it in values if isinstance(it, torch.Tensor) and it.shape == rows.shape]
-    return next((it.detach() for it in tensors if it.data_ptr() == rows.data_ptr()), rows)
+    return next(
+        (torch.Tensor.detach(it) for it in tensors if it.data_ptr() == rows.data_ptr()), rows
+    )
 
 
 def is_in_file(table: Any) -> bool:
     """Whether writes to its rows reach one."""
     weight = table._get_tensor("weight")
     return bool(table._mapped_from or (weight.backing == _core.FILE and weight.shared))
+
+
+def apart_from_file(pretrained: Any, trains: bool) -> Any:
+    """A path is mapped copy-on-write, and what would write to a file is copied."""
+    if isinstance(pretrained, str | os.PathLike):
+        return TensorDict.open(pretrained, "c")
+    if not trains or isinstance(pretrained, RowCache):
+        return pretrained
+    if not isinstance(pretrained, torch.Tensor):
+        table = open_table(pretrained)
+        return table.clone() if is_in_file(table) else pretrained
+    mapping = _handles.torch_handles().mapping_of(pretrained)
+    if mapping:
+        writes_to_file = mapping.backing == _core.FILE and mapping.shared
+    else:
+        writes_to_file = pretrained.is_cpu and pretrained.untyped_storage().filename
+    return pretrained.detach().clone() if writes_to_file else pretrained
 
 
 class Origin:
@@ -147,12 +167,28 @@ _DATA: Any = torch.Tensor.data
 _GRAD: Any = torch.Tensor.grad
 
 
-def _copy_in(weight: Any, values: Any) -> None:
-    if values.shape != weight.shape:
-        raise RuntimeError(
-            f"weight.data was given shape {list(values.shape)}, not {list(weight.shape)}"
-        )
-    weight.detach().copy_(values.detach())
+class _Rows(torch.Tensor):
+    """Assigning to the `data` of a table's rows copies, or they would leave the table behind."""
+
+    __torch_function__ = torch.nn.Parameter.__torch_function__
+    _is_table = False  # as it is for the tensors that are made from it
+
+    def _set_data(self, values: Any) -> None:
+        if not self._is_table:
+            _DATA.__set__(self, values)
+        elif (values.shape, values.dtype) == (self.shape, self.dtype):
+            self.data.copy_(values.detach())
+        else:
+            raise RuntimeError(
+                f"weight.data was given shape {list(values.shape)} of {values.dtype}, "
+                f"and the table has {list(self.shape)} of {self.dtype}"
+            )
+
+    data = property(_DATA.__get__, _set_data)
+
+    def detach(self) -> Any:
+        """Of the same class, which nn.Parameter() insists on."""
+        return super().detach().as_subclass(type(self))
 
 
 class _HostGradient(torch.Tensor):
@@ -180,10 +216,7 @@ class _HostGradient(torch.Tensor):
         return cls.mark(result, args[0]._gpu) if name == "_values" else result
 
 
-class Weight(torch.nn.Parameter):
-    """Assigning to `data` copies, or the Parameter would leave its table behind."""
-
-    data = property(_DATA.__get__, _copy_in)
+class Weight(_Rows, torch.nn.Parameter):
     _gpu: Any = None  # that its cache is on
 
     def _get_grad(self) -> Any:
@@ -194,11 +227,13 @@ class Weight(torch.nn.Parameter):
     grad = property(_get_grad, _GRAD.__set__, _GRAD.__delete__)
 
     @staticmethod
-    def over(rows: Any) -> Any:
-        return torch.nn.Parameter(rows) if isinstance(rows, ReadOnlyTensor) else Weight(rows)
+    def adopt(parameter: Any) -> Any:
+        if not isinstance(parameter, ReadOnlyTensor):
+            parameter.__class__, parameter._is_table = Weight, True
+        return parameter
 
     def __repr__(self) -> str:
-        return repr(torch.nn.Parameter(self.detach(), self.requires_grad))
+        return repr(torch.nn.Parameter(self.data, self.requires_grad))
 
 
 def move_parameter(weight: Any, rows: Any) -> None:
@@ -208,23 +243,28 @@ def move_parameter(weight: Any, rows: Any) -> None:
     weight.grad = None if gradient is None else gradient.to(rows.device)
 
 
-class FusedWeight(torch.Tensor):
+class _LikeAnyTensor(type(torch.Tensor)):  # type: ignore[misc]
+    """torch.testing compares two tensors only if one is an instance of the other's class."""
+
+    def __instancecheck__(cls, value: object) -> bool:
+        return isinstance(value, torch.Tensor)
+
+
+class FusedWeight(_Rows, metaclass=_LikeAnyTensor):
     """The rows of a module with a fused update. Freezing them freezes that."""
 
-    __torch_function__ = torch.nn.Parameter.__torch_function__
-    data = property(_DATA.__get__, _copy_in)
-    _anchor: Any
+    _anchor: Any = None
 
     @staticmethod
     def over(rows: Any, anchor: Any) -> Any:
         if isinstance(rows, ReadOnlyTensor):
             return rows
         weight = rows.as_subclass(FusedWeight)
-        weight._anchor = anchor
+        weight._is_table, weight._anchor = True, anchor
         return weight
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
-        self._anchor.requires_grad_(requires_grad)
+        torch.Tensor.requires_grad_(self._anchor if self._is_table else self, requires_grad)
         return self
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -233,8 +273,12 @@ class FusedWeight(torch.Tensor):
         else:
             super().__setattr__(name, value)
 
+    def _plain(self) -> Any:
+        is_parameter = isinstance(self, torch.nn.Parameter)
+        return torch.nn.Parameter(self.data, self.requires_grad) if is_parameter else self.data
+
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.detach().__reduce_ex__(protocol)
+        return self._plain().__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: Any) -> Any:
-        return self.clone()
+        return copy.deepcopy(self._plain())

@@ -251,6 +251,15 @@ def test_the_librarys_optimizer_trains_it(kind):
     assert_same_state(ours, theirs)
 
 
+def test_a_parametrization_takes_the_weights_place():
+    models = twins("cached")
+    for model in models:
+        nn.utils.parametrizations.weight_norm(model.bag)
+    models[0].load_state_dict(models[1].state_dict())
+    train(models, sgd(models))
+    assert_same_state(*models)
+
+
 def test_modules_on_one_cache_have_one_parameter():
     first = EmbeddingBag(ROWS, DIM, cache_rows=SLOTS)
     assert EmbeddingBag(ROWS, DIM, table=first.cache).weight is first.weight
@@ -268,7 +277,7 @@ def test_an_exclusive_cache_refuses_an_optimizer():
 def test_a_read_only_table_refuses_a_step(tmp_path, cache_rows):
     TensorDict({"weight": torch.ones(ROWS, DIM)}, [ROWS]).save(tmp_path / "t.tdict")
     table = TensorDict.open(tmp_path / "t.tdict", "r")
-    bag = EmbeddingBag.from_pretrained(table, freeze=False, cache_rows=cache_rows)
+    bag = EmbeddingBag(ROWS, DIM, table=table, cache_rows=cache_rows)
     bag(torch.tensor([[3]])).sum().backward()
     with pytest.raises(RuntimeError, match="read-only"):
         optim.SGD(bag.parameters(), 1).step()

@@ -159,6 +159,18 @@ def test_a_gradient_that_is_not_finite_leaves_the_rows(cache_rows, device, rule)
     assert not any(leaf.any() for leaf in bag.state_dict().values())
 
 
+@pytest.mark.parametrize("options", [{"lr": 1}, {}])
+def test_the_weight_can_go_into_pytorchs_own_module(options):
+    bag = EmbeddingBag(10, 2, cache_rows=4, **options)
+    theirs = copy.deepcopy(nn.Embedding.from_pretrained(bag.weight, freeze=False))
+    torch.testing.assert_close(bag.weight, theirs.weight)
+    assert theirs.weight.requires_grad and isinstance(theirs.weight, nn.Parameter)
+    assert nn.Embedding.from_pretrained(bag.weight).double().weight.dtype == torch.float64
+    assert bag(IDS).requires_grad
+    with pytest.raises(RuntimeError, match="float64"):
+        bag.weight.data = bag.weight.data.double()
+
+
 def test_freezing_the_weight_freezes_the_update():
     bag = zeros()
     bag.weight.requires_grad = False
@@ -187,6 +199,18 @@ def test_from_pretrained_leaves_its_file_alone(tmp_path, cache_rows, name, optio
     torch.optim.SGD(bag.parameters(), 1).step()
     with pytest.raises(RuntimeError, match="no file to flush to"):
         bag.flush()
+    assert column(bag.weight) == [0, -1, -1, 0]
+    assert not TensorDict.open(tmp_path / name)["weight"].any()
+
+
+@pytest.mark.parametrize("name", ["glove.tdict", "glove"])
+@pytest.mark.parametrize("module", [pytdict, pytdict.torch])
+@pytest.mark.parametrize("part", [lambda td: td, lambda td: td["weight"]])
+def test_from_pretrained_copies_what_would_write_to_a_file(tmp_path, name, module, part):
+    TensorDict({"weight": torch.zeros(10, 2)}, [10]).save(tmp_path / name)
+    given = part(module.TensorDict.open(tmp_path / name, "r+"))
+    bag = EmbeddingBag.from_pretrained(given, freeze=False, mode="sum", lr=1)
+    step(bag)
     assert column(bag.weight) == [0, -1, -1, 0]
     assert not TensorDict.open(tmp_path / name)["weight"].any()
 
