@@ -9,6 +9,9 @@
  * and count once. A writable payload that shares its memory with anything else, such as a dict or
  * another handle, refuses to move with TDICT_E_STATE, since that would part the two. Memory from
  * tdict_tensor_wrap() is given back to its owner by the first move.
+ *
+ * A payload that is a dict's leaf follows when the dict is shared, mapped, pinned or grown. Where
+ * it cannot, as to another device, writing, moving or placing it is TDICT_E_STATE.
  */
 #ifndef TDICT_STATEFUL_H
 #define TDICT_STATEFUL_H

@@ -58,6 +58,15 @@ void tdi_ledger_remove(tdict_stateful *tensor)
     tdict_ledger_release(ledger);
 }
 
+void tdi_ledger_settle(tdict_ledger *ledger)
+{
+    for (tdict_stateful *tensor = ledger->oldest; tensor; tensor = tensor->newer) {
+        tdict_tensor *payload = tensor->payload;
+        if (payload && tdi_tensor_follow(payload)->first && tdi_ref_is_sole(&payload->refs))
+            tdi_storage_drop(TDI_TAKE(payload->first), 1);
+    }
+}
+
 tdict_device tdict_ledger_device(const tdict_ledger *ledger)
 {
     return ledger ? ledger->device : TDICT_CPU_DEVICE;

@@ -41,6 +41,10 @@ struct tdict_ledger {
 void tdi_ledger_add(tdict_ledger *ledger, tdict_stateful *tensor);
 void tdi_ledger_remove(tdict_stateful *tensor);
 
+/* Let go of the memory that payloads had before they followed a dict. Its forwarding addresses
+ * would count as holders of the new memory. */
+void tdi_ledger_settle(tdict_ledger *ledger);
+
 /* ties.c. A tie is named by its first tensor, and may have no other. */
 
 #define TDI_EACH_TIED(member, first)                                                               \
@@ -70,7 +74,10 @@ bool tdi_tie_is_in(const tdict_stateful *first, tdict_state state);
 /* Whether moving it would free its storage. Of a caller's memory that cannot be known. */
 bool tdi_tie_owns_its_memory(const tdict_stateful *first);
 
-/* TDICT_E_STATE if anything that can write to its memory would be left behind. */
+/* TDICT_E_STATE if a payload's dict has moved to where it could not follow. */
+tdict_status tdi_tie_check_current(const tdict_stateful *first);
+
+/* The same, or if anything that can write to its memory would be left behind. */
 tdict_status tdi_tie_check_movable(const tdict_stateful *first);
 
 /* False for a free tensor. */

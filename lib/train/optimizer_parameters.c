@@ -146,7 +146,7 @@ static tdict_status take_target(tdict_optimizer *self, const tdi_parameter *p, c
 {
     TDI_TRY(tdi_check_shape_is(tdi_leaf_shape(leaf), tdi_parameter_shape(p)));
     if (leaf->read_only)
-        return tdi_read_only();
+        return tdi_not_writable(leaf);
     if (p->count && tdi_leaf_is_row_major(leaf))
         self->written[self->written_count++] = span_of(leaf, p);
     return TDICT_OK;

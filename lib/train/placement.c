@@ -145,11 +145,14 @@ static tdict_status survey(const tdict_ledger *ledger, demand *out)
 {
     *out = (demand){0};
     TDI_EACH_TIE (first, ledger) {
+        bool in_use = tdi_tie_is_in(first, TDICT_STATE_COMPUTE);
+        if (in_use)
+            TDI_TRY(tdi_tie_check_current(first));
         if (tdi_stateful_is_on(first, ledger->device)) {
             int64_t bytes = footprint(first);
             out->resident = tdi_add_bytes(out->resident, bytes);
             out->evictable += may_be_evicted(first) ? bytes : 0;
-        } else if (tdi_tie_is_in(first, TDICT_STATE_COMPUTE)) {
+        } else if (in_use) {
             TDI_TRY(tdi_tie_check_movable(first));
             out->incoming = tdi_add_bytes(out->incoming, tdi_tie_bytes(first));
         }
@@ -223,6 +226,7 @@ static tdict_status bring_in_and_record(tdict_ledger *ledger)
 tdict_status tdict_ledger_place(tdict_ledger *ledger)
 {
     TDI_REQUIRE(ledger);
+    tdi_ledger_settle(ledger);
     TDI_TRY(ledger->recorded ? bring_in(ledger) : bring_in_and_record(ledger));
     ledger->step++;
     ledger->clock++;

@@ -188,12 +188,13 @@ static tdict_status move_tied(tdict_stateful *first, tdict_device device)
     tdict_tensor_release(whole);
     TDI_TRY(status);
     TDI_EACH_TIED (member, first) {
-        tdict_array *array = &member->payload->array;
+        tdict_tensor *payload = member->payload;
+        tdict_array *array = &payload->array;
         array->data = (char *)moved->array.data + ((intptr_t)array->data - span[0]);
         array->device = moved->array.device;
         array->flags = moved->array.flags;
-        tdi_storage_drop(member->payload->storage, 1);
-        member->payload->storage = tdi_storage_retain(moved->storage);
+        payload->whole = (tdi_whole){(char *)array->data - moved->storage->base, -1};
+        tdi_storage_drop(atomic_exchange(&payload->storage, tdi_storage_retain(moved->storage)), 1);
     }
     tdict_tensor_release(moved);
     return TDICT_OK;
@@ -206,6 +207,8 @@ tdict_status tdict_stateful_move_(tdict_stateful *tensor, tdict_device device)
     TDI_TRY(check_has_payload(tensor, "move"));
     if (tdi_stateful_is_on(tensor, device))
         return TDICT_OK;
+    if (tensor->payload->first)
+        tdi_ledger_settle(tensor->ledger);
     tdi_retie(tensor);
     TDI_TRY(tdi_tie_check_movable(tensor->first_tied));
     if (tensor->first_tied->next_tied)

@@ -1,4 +1,5 @@
 /* Payloads of one ledger that overlap are tied: they are counted once, and move together. */
+#include "dict/plan.h"
 #include "train/ledger.h"
 
 static const tdict_array *array_of(const tdict_stateful *tensor)
@@ -108,7 +109,8 @@ bool tdi_tie_owns_its_memory(const tdict_stateful *first)
 {
     size_t count = 0;
     TDI_EACH_TIED (member, first) {
-        if (!tdi_ref_is_sole(&member->payload->refs))
+        if (!tdi_ref_is_sole(&member->payload->refs) ||
+            tdi_tensor_follow(member->payload)->is_stale)
             return false;
         count++;
     }
@@ -128,8 +130,17 @@ static bool is_only_in_the_ledger(const tdict_stateful *tensor)
     return ours == references && tdi_ref_is_sole(&tensor->payload->refs);
 }
 
+tdict_status tdi_tie_check_current(const tdict_stateful *first)
+{
+    TDI_EACH_TIED (member, first)
+        if (tdi_tensor_follow(member->payload)->is_stale)
+            return tdi_stale();
+    return TDICT_OK;
+}
+
 tdict_status tdi_tie_check_movable(const tdict_stateful *first)
 {
+    TDI_TRY(tdi_tie_check_current(first));
     TDI_EACH_TIED (member, first) {
         const tdi_storage *storage = tdi_tensor_storage(member->payload);
         TDI_TRY(tdi_check_private(storage, "move"));

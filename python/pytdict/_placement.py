@@ -153,19 +153,19 @@ class Placement(Structure):
             result = self._clone(place(_core.PINNED))
         else:
             result = self._shallow_copy()
-        result._pin_here()
+        result._pin_here(alone=result is not self)
         return self._locked_alike(result)._warn_unless_pinned()
 
     def pin_memory_(self, num_threads: int | None = None) -> Self:
-        """pin_memory(), in place. Earlier views of private leaves keep the old memory."""
+        """pin_memory(), in place. Views follow; arrays become read-only."""
         if not self._pinned:
-            self._pin_here()
+            self._pin_here(alone=False)
         return self._warn_unless_pinned()
 
-    def _pin_here(self) -> None:
+    def _pin_here(self, *, alone: bool) -> None:
         if not self.is_shared() and self._mapped_from is None:  # or it is pinned where it is
             self._check_not_borrowed()
-        self._pin()
+        self._pin(alone)
 
     def _warn_unless_pinned(self) -> Self:
         if self._bytes and not self._pinned:

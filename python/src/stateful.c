@@ -126,7 +126,8 @@ static bool add_loans(PyObject *loans, const tdict_stateful *tie)
 {
     TDI_EACH_TIED (member, tie) {
         tdi_storage *storage = tdi_tensor_storage(member->payload);
-        if (!storage->borrowed || storage->read_only || !tdi_element_bytes(member->payload))
+        bool is_writable = !(tdict_tensor_array(member->payload)->flags & TDICT_NO_WRITE);
+        if (!storage->borrowed || !is_writable || !tdi_element_bytes(member->payload))
             continue;
         OWNED PyObject *id = PyLong_FromVoidPtr(storage);
         OWNED PyObject *address = id ? PyLong_FromVoidPtr(storage->base) : NULL;

@@ -4,7 +4,7 @@ import weakref
 
 import numpy as np
 import pytest
-from pytdict import TensorDict, memory
+from pytdict import Ledger, Optimizer, State, StatefulTensor, TensorDict, memory
 
 pytestmark = pytest.mark.filterwarnings("ignore:the memory is usable")
 
@@ -14,6 +14,7 @@ MOVES = {
     "directory": lambda td: td.memmap_("saved"),
     "file": lambda td: td.memmap_("saved.tdict"),
     "consolidated": lambda td: td.consolidate("saved.bin", inplace=True),
+    "pinned": lambda td: td.pin_memory_(),
     "grown": lambda td: td.extend_(td.clone()),
 }
 each_move = pytest.mark.parametrize("move", MOVES.values(), ids=list(MOVES))
@@ -86,3 +87,48 @@ def test_one_array_under_two_keys_is_shared_once():
     td = TensorDict({"a": array, "n": {"b": array}}, [2]).share_memory_()
     td["a"][0] = 1
     assert td["n", "b"].tolist() == [1, 0]
+
+
+@each_move
+def test_an_optimizer_of_a_view_follows(move, scratch):
+    td = TensorDict({"w": np.zeros(2, np.float32), "half": np.zeros(2, np.float16)}, [2])
+    optimizer = Optimizer(td.select("w")[:2], "sgd", lr=1, rounded={"w": td["half"]})
+    move(td)
+    optimizer.step({"w": np.ones(2, np.float32)})
+    assert td["w"][:2].tolist() == td["half"][:2].tolist() == [-1, -1]
+
+
+@each_move
+def test_a_stateful_tensor_follows(move, scratch):
+    td = TensorDict({"w": np.zeros(2), "other": np.zeros(2)}, [2])
+    tensor = StatefulTensor(Ledger("ram"), td["w"])
+    move(td)
+    tensor.copy_payload_([1, 2]).payload[0] += 2
+    assert td["w"][:2].tolist() == [3, 2]
+    with pytest.raises(RuntimeError, match="would not follow"):
+        tensor.move_("ram")
+
+
+def test_payloads_that_have_followed_move_once_their_dict_has_gone():
+    td, ledger = TensorDict({"w": np.zeros(2), "other": np.ones(2)}, [2]).clone(), Ledger("ram")
+    tensors = [StatefulTensor(ledger, td[key]) for key in ("w", "other", "w")]
+    td.pin_memory_().fill_("w", 5)
+    del td
+    tensors[0].move_("ram").payload[0] = 6
+    assert [it.payload.tolist() for it in tensors] == [[6, 5], [1, 1], [6, 5]]
+
+
+def test_an_optimizer_or_payload_that_cannot_follow_says_so():
+    td = TensorDict({"w": np.zeros(2, np.float32)}, [2])
+    optimizer, ledger = Optimizer(td[:1]), Ledger("ram")
+    tensor = StatefulTensor(ledger, td["w"], State.COMPUTE)
+    memory.move(td, "ram")
+    step = lambda: optimizer.step({"w": np.ones(1, np.float32)})  # noqa: E731
+    for call in (
+        step,
+        ledger.place,
+        lambda: tensor.move_("ram"),
+        lambda: tensor.copy_payload_([1, 1]),
+    ):
+        with pytest.raises(RuntimeError, match="could not follow"):
+            call()
