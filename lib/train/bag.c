@@ -2,7 +2,8 @@
 #include "train/bag.h"
 
 #include "base/opts.h"
-#include "dict/handle.h"
+#include "dict/plan.h"
+#include "dict/tensor.h"
 #include "train/cache.h"
 
 #include <inttypes.h>
@@ -79,6 +80,8 @@ tdict_status tdi_bag_follow(tdict_bag *bag)
     if (bag->cache)
         return tdi_cache_count_rows(bag->cache, &bag->ids);
     tdict_status status = bag->followed == tdi_last_change(bag->rows) ? TDICT_OK : find_leaves(bag);
+    if (!status && tdi_tensor_follow(bag->weight)->is_stale)
+        status = tdi_stale();
     if (status)
         tdi_error_prefix("the bag cannot follow its table");
     return status;

@@ -8,6 +8,7 @@
 #include "dict/lookup.h"
 #include "dict/plan.h"
 #include "dict/write.h"
+#include "storage/forward.h"
 #include "train/aliasing.h"
 #include "train/cache_state.h"
 
@@ -80,6 +81,8 @@ static tdict_status check_still_fits(const tdict_cache *cache)
         tdi_leaf row, slot;
         TDI_TRY(tdi_find_leaf(cache->table, key, TDICT_LEAF, &row));
         TDI_TRY(tdi_find_leaf(cache->slots, key, TDICT_LEAF, &slot));
+        if (row.is_stale)
+            return tdi_in_path(tdi_stale(), key);
         slot.size[0] = rows;
         if (row.dtype != slot.dtype || !tdi_same_shape(tdi_leaf_shape(&row), tdi_leaf_shape(&slot)))
             return tdi_in_path(tdi_fail(TDICT_E_SHAPE, "the leaf has another dtype or shape"), key);
@@ -204,12 +207,15 @@ void tdi_cache_set_table(tdict_cache *cache, tdict *table)
 
 static tdict_status follow_table(tdict_cache *cache)
 {
-    if (TDI_LIKELY(cache->followed == tdi_last_change(cache->table)))
+    bool is_same = cache->followed == tdi_last_change(cache->table);
+    uint64_t moves = tdi_move_count(); /* a view does not change when what it is of moves */
+    if (TDI_LIKELY(is_same && cache->moves == moves))
         return TDICT_OK;
     tdict_status status = check_still_fits(cache);
     if (status)
-        tdi_error_prefix("the cache cannot follow its table");
-    return status ? status : make_plans(cache);
+        return tdi_error_prefix("the cache cannot follow its table"), status;
+    cache->moves = moves;
+    return is_same ? TDICT_OK : make_plans(cache);
 }
 
 tdict_status tdi_cache_check_owner(const tdict_cache *cache)

@@ -34,6 +34,7 @@ struct tdict_cache {
 
     tdict *table, *slots;
     uint64_t followed;        /* the table's last change that the plans know of */
+    uint64_t moves;           /* the tdi_move_count() when none of its leaves was stale */
     tdict_key_list *keys;     /* of the slots' leaves */
     tdict_plan *load, *store; /* no `store` for a table that cannot be written */
     struct tdi_lane *lane;    /* while their copies are not to be waited for */

@@ -55,9 +55,8 @@ def rows_of(table: Any, given: Any) -> Any:
     rows = leaf_of(table)
     values = given.values() if isinstance(given, Mapping) else [given]
     tensors = [it for it in values if isinstance(it, torch.Tensor) and it.shape == rows.shape]
-    return next(
-        (torch.Tensor.detach(it) for it in tensors if it.data_ptr() == rows.data_ptr()), rows
-    )
+    same = (torch.Tensor.detach(it) for it in tensors if it.data_ptr() == rows.data_ptr())
+    return next(same, rows)
 
 
 def is_in_file(table: Any) -> bool:

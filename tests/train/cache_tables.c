@@ -230,6 +230,43 @@ START_TEST(the_cache_follows_its_table)
 }
 END_TEST
 
+START_TEST(a_cache_or_bag_on_a_view_follows)
+{
+    AUTO tdict *whole = ramp_table(4, 1);
+    AUTO tdict *tail = NULL;
+    OK(tdict_index(whole, TDICT_RANGE(2, TDICT_END), &tail));
+    AUTO_CACHE tdict_cache *cache = cache_on(tail, 1, TDICT_EVICT_LFU, TDICT_CPU_DEVICE);
+    tdict_bag *bag;
+    OK(tdict_bag_new(tail, NULL, &bag));
+    const tdict_array *out = TDICT_ARRAY(&(float){0}, TDICT_FLOAT32, TDICT_SHAPE(1, 1));
+    update(cache, 1, -1);
+    OK(_i ? tdict_move_(whole, TDICT_IN_FILE(scratch_path("t.tdict")))
+          : tdict_share_memory_(whole, NULL));
+    OK(tdict_cache_flush(cache));
+    ASSERT_VALUES(whole, WEIGHT, 0, 1, 2, -1);
+    OK(tdict_bag_forward(bag, IDS(1), IDS(0), NULL, out, NULL));
+    ck_assert(*(float *)out->data == -1);
+    tdict_bag_release(bag);
+}
+END_TEST
+
+START_TEST(a_view_that_is_left_behind_is_refused)
+{
+    AUTO tdict *whole = ramp_table(4, 1);
+    AUTO tdict *tail = NULL;
+    OK(tdict_index(whole, TDICT_RANGE(2, TDICT_END), &tail));
+    AUTO_CACHE tdict_cache *cache = cache_on(tail, 1, TDICT_EVICT_LFU, TDICT_CPU_DEVICE);
+    tdict_bag *bag;
+    OK(tdict_bag_new(tail, NULL, &bag));
+    OK(tdict_move_(whole, TDICT_ON(cache_device(DEVICES - 1))));
+    FAILS(tdict_cache_admit(cache, 0, TDICT_NO_WRITE, NULL), TDICT_E_STATE, "cannot follow");
+    FAILS(tdict_bag_forward(bag, IDS(1), IDS(0), NULL,
+                            TDICT_ARRAY(&(float){0}, TDICT_FLOAT32, TDICT_SHAPE(1, 1)), NULL),
+          TDICT_E_STATE, "cannot follow");
+    tdict_bag_release(bag);
+}
+END_TEST
+
 START_TEST(a_write_to_the_table_is_loaded_and_not_overwritten)
 {
     AUTO tdict *table = ramp_table(6, 1);
@@ -371,6 +408,8 @@ void add_cache_table_cases(Suite *suite)
     tcase_add_loop_test(tests, a_write_to_any_slot_reaches_the_table, 0, DEVICES);
     tcase_add_loop_test(tests, no_changed_byte_is_missed, 0, 2);
     tcase_add_loop_test(tests, a_row_written_on_both_sides_is_refused, 0, 2 * DEVICES);
+    tcase_add_loop_test(tests, a_cache_or_bag_on_a_view_follows, 0, 2);
+    tcase_add_test(tests, a_view_that_is_left_behind_is_refused);
     tcase_add_test(tests, exit_writes_back);
     tcase_add_test(tests, a_forked_child_cannot_write_its_stale_rows_back);
     tcase_add_test(tests, a_table_may_have_no_rows);
