@@ -159,8 +159,11 @@ class NumpyTwins(TwinRun):
             self.keep_result()
         elif ours.seen["is"]:
             return False
-        if operation == "share_memory_" and not ours.error:
-            self.keep_only(name)  # our earlier views keep the old memory, and theirs follow
+        # Only our views follow into a file, and only their parents follow a view into a segment.
+        if not ours.error and (
+            ".memmap_(" in line or operation == "share_memory_" and name != "d1"
+        ):
+            self.keep_only(name)
         return True
 
     def keep_only(self, name):
