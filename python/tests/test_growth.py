@@ -12,6 +12,7 @@ lazy[5:7] = {'n': {'x': z}}
 lazy.update_at_(row, [5, 6])
 lazy.set_at_(('n', 'x'), z, 5)
 lazy.get_at('x', 5)
+lazy.tensordicts[5], len(lazy.tensordicts)
 lazy_row['x'] = z
 lazy_row.zero_()
 wide.is_empty(), len(wide.keys())
@@ -48,3 +49,20 @@ def test_a_dict_is_empty_without_a_value_that_every_member_has():
     assert not TensorDict({"e": {}, "n": {"text": "t"}}).is_empty()
     assert TensorDict({"s": lazy_stack([{"a": 1}, {"b": 1}])}).is_empty()
     assert not TensorDict({"s": lazy_stack([{"a": 1}, {"a": 1}])}).is_empty()
+
+
+def test_the_members_of_a_stack_are_live():
+    first, second, third = (TensorDict({"x": i}) for i in range(3))
+    stack = lazy_stack([first, first])
+    members = stack.tensordicts
+    members[-1] = second
+    members.append(third)
+    assert members[1] is second and members[::2] == [first, third]
+    assert stack["x"].tolist() == [0, 1, 2]
+    with pytest.raises(RuntimeError, match="cannot replace a member"):
+        members[0] = TensorDict({"x": [1]}, [1])
+    with pytest.raises(IndexError):
+        members[3]
+    stack.lock_()
+    with pytest.raises(RuntimeError, match="locked"):
+        members[0] = third

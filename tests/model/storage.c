@@ -147,13 +147,21 @@ static void write_through(handle *view, const entry *e)
         (e->cells[i]->moved_to ? e->cells[i]->moved_to : e->cells[i])->value = value;
 }
 
+static bool is_pooled(const handle *h)
+{
+    for (int i = 0; i < pool_size(); i++)
+        if (pool_at(i) == h)
+            return true;
+    return false;
+}
+
 static void leave_behind(handle *view)
 {
     const dict *model = view->model;
     for (const entry *e = model->entries; e < model->entries + model->count; e++) {
         if (!is_left_behind(e))
             continue;
-        if (view->td)
+        if (is_pooled(view))
             write_through(view, e);
         view->stale = true;
     }

@@ -253,7 +253,7 @@ def memmap_(td: Any, prefix: Any = None, copy_existing: bool = False, **options:
     """memmap(), in place. A dict that is in a directory already brings that up to date."""
     with following(td, only_views=True):
         result = _map(td, "memmap_", prefix, copy_existing, options)
-    internals.erase_caches(td)  # or writes to a dict that was locked would go to its old leaves
+        internals.erase_caches(td)  # or writes to a dict that was locked go to its old leaves
     return result
 
 

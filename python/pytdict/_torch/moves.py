@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -32,12 +34,15 @@ def _is_whole(leaf: Any) -> bool:
     )
 
 
-def _is_only_viewed(leaf: Any) -> bool:
-    """Unlike the weights of a module, for which a file is a checkpoint."""
-    views = leaf._use_count() - 1
-    return bool(
-        views and not leaf.requires_grad and tensors_over(leaf.untyped_storage()) == views + 1
-    )
+def _is_only_viewed(leaves: list[Any], at: int) -> bool:
+    """Whether just views of it would be left with its memory. A module or another dict goes on
+    with that, as in tensordict, since for those a file is a checkpoint."""
+    views = leaves[at]._use_count() - 1
+    if not views or tensors_over(leaves[at].untyped_storage()) != views + 1:
+        return False
+    alone = [torch.empty(1, device="cpu")]
+    _view = alone[0][:]  # for which PyTorch may take a reference
+    return sys.getrefcount(leaves[at]) == sys.getrefcount(alone[0])
 
 
 def _may_follow(leaf: Any) -> bool:
@@ -82,13 +87,16 @@ def following(td: Any, key: Any = None, *, only_views: bool = False) -> Iterator
         return internals.tensors_in(td) if key is None else [td.get(key)]
 
     before = leaves() if CAN_SWAP and not torch.compiler.is_compiling() else []
-    wanted = [_may_follow(it) and (not only_views or _is_only_viewed(it)) for it in before]
     yield
-    if not any(wanted) or len(after := leaves()) != len(before):
+    if not before or len(after := leaves()) != len(before):
         return
+    wanted = [
+        _may_follow(before[at]) and (not only_views or _is_only_viewed(before, at))
+        for at in range(len(before))
+    ]
     seen = set()  # a leaf that was under two keys follows the first
-    for old, new, is_wanted in zip(before, after, wanted, strict=True):
-        if is_wanted and _is_whole(new) and (old.device, old.dtype) == (new.device, new.dtype):
+    for old, new in itertools.compress(zip(before, after, strict=True), wanted):
+        if _is_whole(new) and (old.device, old.dtype) == (new.device, new.dtype):
             storage = old.untyped_storage()
             if storage is not new.untyped_storage() and storage._cdata not in seen:
                 seen.add(storage._cdata)

@@ -58,6 +58,14 @@ def test_a_growing_leaf_keeps_no_earlier_memory():
     assert memory.info("ram").requested == before
 
 
+def test_a_copy_that_is_mapped_leaves_the_original_and_its_views(scratch):
+    td = TensorDict({"a": torch.zeros(2)}, [2])
+    row = td[1]
+    td.copy().memmap_("saved")
+    row["a"].fill_(1)
+    assert (td["a"].tolist(), load("saved")["a"].tolist()) == ([0, 1], [0, 0])
+
+
 def test_training_goes_on_apart_from_weights_that_were_mapped(scratch):
     net = torch.nn.Linear(1, 1, bias=False)
     torch.nn.init.ones_(net.weight)
