@@ -47,11 +47,12 @@ def _references(address: int) -> int:
 
 
 def _are_given_up(moving: dict[int, int], ledger: _core.Ledger) -> bool:
+    if not all(address in _owners for address in moving.values()):
+        return False
+    if not (shared := [address for address in moving.values() if _references(address) > 1]):
+        return True
     loans = Counter(id(_owners.get(address)) for address in ledger.loans(False).values())
-    return all(
-        address in _owners and _references(address) <= loans[id(_owners[address])]
-        for address in moving.values()
-    )
+    return all(_references(address) <= loans[id(_owners[address])] for address in shared)
 
 
 def check_given_up(moving: dict[int, int], ledger: _core.Ledger) -> None:
