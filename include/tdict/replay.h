@@ -31,7 +31,7 @@ typedef struct tdict_replay_opts {
      *  the same environment, with the same value at `episode_key`, unless that one was not zero at
      *  `done_key`. So processes need not agree on episode numbers, and with both keys an
      *  environment's number will do. An episode begins anew if another thread has used its number
-     *  meanwhile. */
+     *  meanwhile. Given only `done_key`, TorchRL's `collector/traj_ids` serves as `episode_key`. */
     tdict_key episode_key, done_key;
 } tdict_replay_opts;
 

@@ -5,6 +5,7 @@
 #include "dict/edit.h"
 #include "dict/extents.h"
 #include "dict/lock.h"
+#include "dict/lookup.h"
 #include "dict/sketch.h"
 
 #include <inttypes.h>
@@ -221,12 +222,25 @@ static tdict_status leaf_position(const tdict *model, tdict_key key, int64_t *ou
     return tdi_in_path(tdi_fail(TDICT_E_KEY, "the model has no such leaf to mark episodes"), key);
 }
 
+/* TorchRL's collectors number their trajectories, which tells environments apart in any order. */
+static tdict_key default_episode_key(const tdict *model)
+{
+    static const char *const parts[] = {"collector", "traj_ids"};
+    const tdict_key key = {TDI_COUNT(parts), parts, NULL};
+    tdict_entry_info leaf;
+    bool serves = tdi_kind_at(model, key) == TDICT_LEAF && !tdict_describe(model, key, &leaf) &&
+                  tdi_is_integer(leaf.dtype) && leaf.rank == (model->map.rank > 0);
+    return serves ? key : TDICT_ROOT;
+}
+
 tdict_status tdi_ring_from_opts(const tdict *model, int64_t capacity, const tdict_place *place,
                                 const tdict_replay_opts *opts, tdict_replay **out)
 {
     tdi_ring_settings settings = {
         .seed = opts->seed, .alpha = opts->alpha, .eps = opts->eps ? opts->eps : 1e-8};
-    TDI_TRY(leaf_position(model, opts->episode_key, &settings.episode_leaf));
+    bool only_done = opts->done_key.count && !opts->episode_key.count;
+    TDI_TRY(leaf_position(model, only_done ? default_episode_key(model) : opts->episode_key,
+                          &settings.episode_leaf));
     TDI_TRY(leaf_position(model, opts->done_key, &settings.done_leaf));
     return tdi_ring_new(model, capacity, &settings, place, out);
 }

@@ -258,3 +258,8 @@ tdict_status tdi_replay_check_values(tdict_replay *ring, const tdict *rows)
 {
     return check(to_add(ring, rows, false, NULL), true);
 }
+
+bool tdi_replay_has_episodes(const tdict_replay *ring)
+{
+    return ring->episodes.links;
+}

@@ -1,4 +1,4 @@
-/* For a caller that adds several lists of rows, or none of them. */
+/* For callers that check rows before they add them. */
 #ifndef TDI_REPLAY_WRITE_H
 #define TDI_REPLAY_WRITE_H
 
@@ -10,5 +10,7 @@
  * whether it would take these. */
 TDI_SHARED tdict_status tdi_replay_check_rows(tdict_replay *ring, const tdict *rows);
 TDI_SHARED tdict_status tdi_replay_check_values(tdict_replay *ring, const tdict *rows);
+
+bool tdi_replay_has_episodes(const tdict_replay *ring);
 
 #endif

@@ -12,6 +12,19 @@ from pytdict._pickling import Segment
 from pytdict._storage import access_for
 
 
+def _has_non_tensors(td: Any) -> bool:
+    if td._kind == _core.LAZY_STACK:
+        return any(map(_has_non_tensors, td._members()))
+    kinds = {key: td._kind_at(key) for key in td._keys()}
+    nested = (td._get(key) for key, kind in kinds.items() if kind == _core.NESTED)
+    return _core.NON_TENSOR in kinds.values() or any(map(_has_non_tensors, nested))
+
+
+def check_room_is_used(model: Any, non_tensor_bytes: int) -> None:
+    if non_tensor_bytes and not _has_non_tensors(model):
+        raise ValueError("non_tensor_bytes has no effect, as there is no non-tensor entry")
+
+
 class Board(Segment):
     """A board whose version 1 is a copy of `first`. With a `name`, others can attach()."""
 
@@ -21,7 +34,9 @@ class Board(Segment):
         self._gives = _handles.leaves_of(first, self._leaves)
         self._access = _core.READ_WRITE
         where = place(_core.SHM, name, non_tensor_bytes)
-        self._core = _core.new_board(_handles.source(first, self._gives), where)
+        version = _handles.source(first, self._gives)
+        check_room_is_used(version, non_tensor_bytes)
+        self._core = _core.new_board(version, where)
 
     @classmethod
     def _attached(cls, name: str | None, fd: int, access: int, gives: Leaves) -> Self:

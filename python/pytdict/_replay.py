@@ -13,6 +13,7 @@ from typing import Any, ClassVar, Literal, Self
 import numpy as np
 
 from pytdict import _core, _handles
+from pytdict._board import check_room_is_used
 from pytdict._devices import PathLike, place
 from pytdict._entries import Key, Size, shape_of
 from pytdict._from_torch import note_write
@@ -97,6 +98,7 @@ class ReplayBuffer(Segment):
         own_eps = 0 if eps is None else eps or sys.float_info.min  # to the library 0 is the default
         options = (_seed_or_default(seed, gives), alpha, own_eps, episode_key, done_key)
         row = _handles.source(model, gives)
+        check_room_is_used(row, non_tensor_bytes)
         self._begin(_core.new_replay(row, capacity, where, *options), gives)
 
     def _begin(self, core: _core.Replay, gives: Leaves) -> Self:
@@ -291,18 +293,17 @@ class ReplayBuffer(Segment):
         weights = np.empty(shape, np.float32) if return_info else None
         # To the library 0 is no seed.
         own_seed = 0 if seed is None else operator.index(seed) % ((1 << 64) - 1) + 1
-        count, epoch = self._core.sample(
-            handle,
-            _SAMPLERS[sampler] if sampler else _core.SAMPLE_DEFAULT,
-            flags,
-            min_size,
-            own_seed,
-            beta,
-            ids,
-            weights,
-            drop_last,
-            timeout,
-        )
+        code = _SAMPLERS[sampler] if sampler else _core.SAMPLE_DEFAULT
+        options = (code, flags, min_size, own_seed, beta, ids, weights, drop_last)
+        may_move = out is not None and handle is not out and timeout != 0
+        try:
+            count, epoch = self._core.sample(handle, *options, 0 if may_move else timeout)
+        except TimeoutError:
+            if not may_move:
+                raise
+            # While it waits, other threads may not move the tensors.
+            handle = _handles.target(out, "out", to_keep=True)
+            count, epoch = self._core.sample(handle, *options, timeout)
         if out is None:
             out = self._gives.to_dict(handle)
         else:

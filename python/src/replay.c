@@ -1,6 +1,7 @@
 /* replay.h. Ids are buffers of int64, and weights and priorities buffers of float32. */
 #include "dict.h"
 #include "handles.h"
+#include "replay/write.h"
 
 typedef struct py_replay {
     PyObject_HEAD
@@ -131,6 +132,9 @@ static PyObject *extend(PyObject *self, PyObject *args)
     if (!PyArg_ParseTuple(args, "O&O&O&|l", to_dict, &rows, to_output, &ids, to_timeout, &timeout,
                           &source))
         return NULL;
+    if (has_source && !tdi_replay_has_episodes(replay))
+        return PyErr_Format(PyExc_ValueError,
+                            "source has no effect, as the buffer has no episodes");
     int dims = tdict_batch_size(rows).rank - tdict_batch_size(tdict_replay_data(replay)).rank + 1;
     if (!has_room(&ids, sizeof id, rows_of(rows, dims)))
         return NULL;
@@ -143,12 +147,11 @@ static PyObject *extend(PyObject *self, PyObject *args)
 }
 
 /* sample(out, sampler, flags, min_size, seed, beta, ids, weights, drop_last, timeout) gives
- * (count, epoch). `out` must be this thread's alone: holding its texts through the wait would keep
- * out the thread that is to add the first row. */
+ * (count, epoch). */
 static PyObject *sample(PyObject *self, PyObject *args)
 {
     tdict_replay *replay = replay_of(self);
-    tdict *out, *keys_apart;
+    tdict *out;
     int64_t count = -1, epoch = 0;
     tdict_sample_opts opts = {.struct_size = sizeof opts, .epoch = &epoch};
     BUFFER_ARGUMENT(ids);
@@ -165,14 +168,11 @@ static PyObject *sample(PyObject *self, PyObject *args)
     opts.ids = ids.buf;
     opts.weights = weights.buf;
     opts.count = drop_last ? NULL : &count;
-    tdict_status status = tdict_shallow_copy(out, &keys_apart);
-    if (!status)
-        status = WAIT(NULL, NULL, 0, tdict_replay_sample(replay, keys_apart, &opts, timeout));
-    tdict_release(keys_apart);
+    tdict_status status = WAIT(NULL, &out, 1, tdict_replay_sample(replay, out, &opts, timeout));
     return status ? raise_status(status) : Py_BuildValue("ll", drop_last ? rows : count, epoch);
 }
 
-/* read(positions, out, timeout) gives the count. `out` is this thread's alone, as in sample(). */
+/* read(positions, out, timeout) gives the count. */
 static PyObject *read_rows(PyObject *self, PyObject *args)
 {
     const tdict_replay *replay = replay_of(self);

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from processes import numbered, unique_name
-from pytdict import Pool, ReplayBuffer, TensorDict
+from pytdict import Board, Pool, ReplayBuffer, TensorDict
 
 GOLDEN = Path(__file__).parents[2] / "tests/data/replay-v2.tdict"
 
@@ -139,6 +139,23 @@ def test_eps_is_added_to_every_priority():
     buffer.set_priorities(range(4), [0, 0, 3, 0])
     batch, info = buffer.sample(50, True, sampler="prioritized", beta=1)
     np.testing.assert_allclose(info["weights"], np.where(batch["x"] == 2, 1 / 4, 1), rtol=1e-5)
+
+
+def test_arguments_for_what_a_buffer_lacks_are_refused():
+    with pytest.raises(ValueError, match="source has no effect"):
+        filled().extend(numbered(), source=1)
+    for make in Board, lambda model, **room: ReplayBuffer(model, 2, **room):
+        with pytest.raises(ValueError, match="non_tensor_bytes has no effect"):
+            make({"n": {"x": 0}}, non_tensor_bytes=100)
+        make({"n": {"x": "text"}}, non_tensor_bytes=100)
+
+
+def test_a_collectors_trajectories_stay_apart_in_a_flat_copy():
+    rows = {"done": np.zeros(4, bool), "collector": {"traj_ids": np.array([7, 7, 8, 8])}}
+    buffer = ReplayBuffer(TensorDict(rows, [4]), 4, done_key="done")
+    buffer.extend(rows)
+    ids = buffer.sample((100, 2), True, sampler="slices")[1]["ids"]
+    assert set(map(tuple, ids)) == {(0, 1), (2, 3)}
 
 
 def test_eps_needs_priorities_and_may_be_zero():

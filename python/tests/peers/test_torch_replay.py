@@ -1,5 +1,6 @@
 """Replay buffers and boards with torch leaves, and buffers that TorchRL dumped."""
 
+import pytdict
 import pytest
 import torch
 from pytdict.torch import Board, ReplayBuffer, TensorDict
@@ -59,6 +60,22 @@ def test_each_environment_has_episodes_of_its_own(form):
         forms = {"itself": rollout, "view": rollout.view(-1), "flatten": rollout.flatten()}
         buffer.extend(forms.get(form, TensorDict.lazy_stack(rollout.unbind(0))))
     assert slices_of(buffer, "x", 4) == {(10, 11, 12, 13), (20, 21, 22, 23)}
+
+
+def test_out_cannot_move_while_a_sample_waits(monkeypatch):
+    class Waiting:
+        def sample(self, *arguments):
+            if arguments[-1] != 0:
+                with pytest.raises(RuntimeError):
+                    out["x"].share_memory_()
+                core.extend(handle, None, None)
+            return core.sample(*arguments)
+
+    buffer, out = ReplayBuffer({"x": 0}, 2), TensorDict({"x": torch.zeros(3, dtype=int)}, [3])
+    core, handle = buffer._core, pytdict.TensorDict({"x": 5})
+    monkeypatch.setattr(buffer, "_core", Waiting())
+    assert buffer.sample(out=out)["x"].tolist() == [5, 5, 5]
+    assert out["x"].share_memory_().is_shared()
 
 
 def dumped(folder, **leaves):
