@@ -97,6 +97,8 @@ static tdict_status put_parameter(const tdict_optimizer *self, const tdi_paramet
 {
     tdi_leaf leaf;
     TDI_TRY(tdi_find_leaf(self->td, p->key, TDICT_LEAF, &leaf));
+    if (leaf.is_stale) /* a checkpoint of it would have old values */
+        return tdi_in_path(tdi_stale(), p->key);
     TDI_TRY(put_leaf(state, KEY_IN("parameters", p), &leaf));
     if (p->steps)
         TDI_TRY(put_number(state, KEY_IN("step", p), TDICT_INT64, &p->steps));

@@ -227,6 +227,7 @@ tdict_status tdict_stateful_move_into_(tdict_stateful *source, const tdict_tenso
     TDI_TRY(check_has_payload(source, "move"));
     if (target == source->payload)
         return tdi_fail(TDICT_E_ARG, "a tensor cannot be moved into itself");
+    TDI_TRY(tdi_tie_check_current(source));
     TDI_TRY(tdict_tensor_move_into_(source->payload, target));
     replace_payload(source, NULL);
     return TDICT_OK;

@@ -126,7 +126,9 @@ def test_an_optimizer_or_payload_that_cannot_follow_says_so():
     step = lambda: optimizer.step({"w": np.ones(1, np.float32)})  # noqa: E731
     for call in (
         step,
+        optimizer.state_dict,
         ledger.place,
+        lambda: tensor.move_into_(np.zeros(2)),
         lambda: tensor.move_("ram"),
         lambda: tensor.copy_payload_([1, 1]),
     ):
