@@ -55,6 +55,7 @@ test_programs = \
 	tests/test_memory \
 	tests/test_fork \
 	tests/test_grow \
+	tests/test_moves \
 	tests/test_pinned \
 	tests/test_device \
 	tests/test_device_ops \
@@ -72,6 +73,7 @@ test_programs = \
 	tests/test_board_sharing \
 	tests/test_replay \
 	tests/test_replay_dicts \
+	tests/test_replay_reading \
 	tests/test_replay_sharing \
 	tests/test_samplers \
 	tests/test_slices \
@@ -137,6 +139,7 @@ tests_test_board_sharing_LDADD = tests/libboard.la $(LDADD)
 tests_test_replay_LDADD = tests/libreplay.la $(LDADD)
 tests_test_replay_dicts_LDADD = tests/libreplay.la $(LDADD)
 tests_test_replay_sharing_LDADD = tests/libreplay.la $(LDADD)
+tests_test_replay_reading_LDADD = tests/libreplay.la $(LDADD)
 tests_test_samplers_LDADD = tests/libreplay.la $(LDADD)
 tests_test_slices_LDADD = tests/libreplay.la $(LDADD)
 tests_test_replay_checkpoint_LDADD = tests/libreplay.la $(LDADD)

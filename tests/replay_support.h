@@ -16,7 +16,7 @@
 #define ECHO TDICT_KEY("next", "echo")
 #define ENV TDICT_KEY("env")
 #define DONE TDICT_KEY("next", "done")
-enum { ECHO_WIDTH = 12, ENVS = 2, DONE_EVERY = 7, SAMPLERS = TDICT_SAMPLE_SLICES + 1 };
+enum { ECHO_WIDTH = 12, ENVS = 2, DONE_EVERY = 7, SAMPLERS = TDICT_SAMPLE_UNIFORM + 1 };
 
 /* Rows numbered from `first`, in row-major order. */
 tdict *new_rows(tdict_shape batch, int64_t first);

@@ -208,7 +208,8 @@ static tdict_replay *new_golden(void)
     add_rows(replay, 20);
     for (int64_t id = 7; id < 20; id++)
         set_priority(replay, id, (float)((1 << id % 4) - 1));
-    for (int sampler = 0; sampler < SAMPLERS; sampler++)
+    sample_once(replay, TDICT_SAMPLE_UNIFORM);
+    for (int sampler = TDICT_SAMPLE_WITHOUT_REPLACEMENT; sampler <= TDICT_SAMPLE_SLICES; sampler++)
         sample_once(replay, sampler);
     return replay;
 }

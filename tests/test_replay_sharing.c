@@ -228,7 +228,7 @@ START_TEST(a_stopped_or_dead_writer_costs_only_its_own_positions)
     OK(tdict_replay_extend(replay, rows, 0, ids));
     static const int64_t expected[] = {10, 11, 12, 13, 14, 15, 18, 19};
     ck_assert_mem_eq(ids, expected, sizeof ids);
-    for (int sampler = TDICT_SAMPLE_UNIFORM; sampler <= TDICT_SAMPLE_PRIORITIZED; sampler += 2) {
+    for (int sampler = TDICT_SAMPLE_PRIORITIZED; sampler <= TDICT_SAMPLE_UNIFORM; sampler += 2) {
         int64_t counts[8] = {0};
         tally(replay, sampler, 1, 20000, counts);
         assert_in_proportion(counts, (double[]){0, 0, 1, 1, 1, 1, 1, 1}, 8);

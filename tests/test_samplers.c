@@ -176,7 +176,7 @@ START_TEST(a_buffer_uses_its_priorities_by_default)
     enum { ROWS = 50 };
     AUTO_REPLAY tdict_replay *replay = NEW_REPLAY(4, .alpha = _i);
     AUTO tdict *batch = new_rows(TDICT_SHAPE(ROWS), 0);
-    const tdict_sample_opts *ways[] = {NULL, SAMPLING(.sampler = TDICT_SAMPLE_DEFAULT)};
+    const tdict_sample_opts *ways[] = {NULL, SAMPLING(.min_size = 1)};
     add_rows(replay, 4);
     if (_i)
         set_priority(replay, 2, 1e20f);

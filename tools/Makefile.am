@@ -9,6 +9,7 @@ tools_tdict_SOURCES = \
 	tools/ls.c \
 	tools/main.c \
 	tools/output.c \
+	tools/replay.c \
 	tools/segments.c \
 	tools/show.c \
 	tools/source.c \

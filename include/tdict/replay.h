@@ -126,7 +126,8 @@ TDICT_API int64_t tdict_replay_first_gap(const tdict_replay *replay);
  *  @{ */
 
 typedef enum tdict_sampler {
-    TDICT_SAMPLE_UNIFORM = 0,
+    /** TDICT_SAMPLE_PRIORITIZED if the buffer has priorities, or else TDICT_SAMPLE_UNIFORM. */
+    TDICT_SAMPLE_DEFAULT = 0,
     /** In epochs that all processes share. A row that stays in the buffer through an epoch is drawn
      *  once in it, unless its batch is dropped. No batch spans two: see `count`. */
     TDICT_SAMPLE_WITHOUT_REPLACEMENT = 1,
@@ -134,8 +135,7 @@ typedef enum tdict_sampler {
     /** Into batch size [slices, length]: consecutive steps of one episode. Every such slice that is
      *  wholly in the buffer is equally likely. */
     TDICT_SAMPLE_SLICES = 3,
-    /** TDICT_SAMPLE_PRIORITIZED if the buffer has priorities, or else TDICT_SAMPLE_UNIFORM. */
-    TDICT_SAMPLE_DEFAULT = 4
+    TDICT_SAMPLE_UNIFORM = 4
 } tdict_sampler;
 
 typedef struct tdict_sample_opts {
@@ -161,8 +161,7 @@ typedef struct tdict_sample_opts {
 
 /** Fill the rows of @p out, waiting if there is nothing to draw yet. It has the buffer's shapes and
  *  no other keys, and values are converted as when they are added. If writers overtake the call
- *  until it times out, @p out is undefined.
- *  @param opts  NULL for TDICT_SAMPLE_DEFAULT. */
+ *  until it times out, @p out is undefined. */
 TDICT_API tdict_status tdict_replay_sample(tdict_replay *replay, tdict *out,
                                            const tdict_sample_opts *opts, double timeout);
 

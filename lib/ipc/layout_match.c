@@ -1,6 +1,7 @@
 /* Holding a dict against a layout: quickly, to see if it is the same, or slowly, to say how not. */
 #include "dict/derive.h"
 #include "ipc/layout.h"
+#include "storage/forward.h"
 
 typedef struct matching {
     tdi_text_room room;
@@ -37,7 +38,8 @@ static void place_leaf(matching *self, const tdi_entry *mine, const tdi_entry *e
     int64_t offset = entry->offset + first_row * entry->field->row_bytes;
     if (!bytes || self->scattered)
         return;
-    expect_at(self, entry->strides ? NULL : entry->storage, offset - mine->offset);
+    bool lies_there = !entry->strides && !tdi_has_forwards(entry->storage);
+    expect_at(self, lies_there ? entry->storage : NULL, offset - mine->offset);
     if (!self->scattered && bytes % TDI_ALIGNMENT)
         self->scattered = offset % TDI_ALIGNMENT || !is_padding(self, offset + bytes);
 }

@@ -205,9 +205,9 @@ static tdict_status check_buffer(tdi_collective *call)
 /* The rows wait in a buffer of ours, as the ring's positions must not be held for the network. */
 static tdict_status add_rows(const tdi_collective *call, double timeout)
 {
-    for (int rank = 0; call->layout->room.cells.width && rank < call->mpi->size; rank++)
+    for (int rank = 0; rank < call->mpi->size; rank++)
         if (rank != call->mpi->rank || call->part.count)
-            TDI_TRY(tdi_replay_check_rows(call->context, gathered_rows(call, rank)));
+            TDI_TRY(tdi_replay_check_values(call->context, gathered_rows(call, rank)));
     for (int rank = 0; rank < call->mpi->size; rank++) {
         const tdict *rows = gathered_rows(call, rank);
         if (rank != call->mpi->rank)

@@ -135,7 +135,7 @@ static void give_weights(const sampling *self, double beta, float *weights)
 static tdict_status check_opts(const tdict_replay *ring, const tdict_sample_opts *opts)
 {
     TDI_TRY(tdi_ring_check_writable(ring));
-    if ((unsigned)opts->sampler > TDICT_SAMPLE_SLICES)
+    if ((unsigned)opts->sampler > TDICT_SAMPLE_UNIFORM)
         return tdi_fail(TDICT_E_ARG, "%d is not a tdict_sampler", (int)opts->sampler);
     if (opts->sampler == TDICT_SAMPLE_PRIORITIZED && !ring->priorities.levels)
         return tdi_no_priorities();
@@ -214,7 +214,7 @@ tdict_status tdict_replay_sample(tdict_replay *replay, tdict *out, const tdict_s
     TDI_REQUIRE(out);
     tdict_sample_opts known;
     TDI_TRY(TDI_OPTS_READ(&known, opts, epoch));
-    if (!opts || known.sampler == TDICT_SAMPLE_DEFAULT)
+    if (known.sampler == TDICT_SAMPLE_DEFAULT)
         known.sampler = replay->priorities.levels ? TDICT_SAMPLE_PRIORITIZED : TDICT_SAMPLE_UNIFORM;
     TDI_TRY(check_opts(replay, &known));
     TDI_CLEANUP(end_sampling)

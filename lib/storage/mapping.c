@@ -218,6 +218,15 @@ tdi_storage *tdi_storage_around(const void *address)
     return at ? &at->storage : NULL;
 }
 
+void tdi_each_mapping(void (*visit)(tdi_mapping *mapping))
+{
+    lock_list();
+    for (size_t bucket = 0; bucket < TDI_COUNT(all_mappings); bucket++)
+        for (tdi_mapping *at = all_mappings[bucket]; at; at = at->next)
+            visit(at);
+    unlock_list();
+}
+
 static bool retain_unless_dying(tdi_storage *storage)
 {
     size_t refs = storage->refs;

@@ -75,11 +75,21 @@ static tdict_status publish_segment(tdi_storage *storage, bool durable)
     return status == TDICT_E_EXISTS ? name_in_use(self->path) : status;
 }
 
+static void remove_own_name(tdi_mapping *self)
+{
+    if (self->publisher && self->publisher == getpid() &&
+        tdi_still_named(self->storage.fd, self->path))
+        unlink(self->path);
+}
+
+void tdi_shm_remove_own_names(void)
+{
+    tdi_each_mapping(remove_own_name);
+}
+
 static void destroy_segment(tdi_storage *storage)
 {
-    tdi_mapping *self = (tdi_mapping *)storage;
-    if (self->publisher && self->publisher == getpid() && tdi_still_named(storage->fd, self->path))
-        unlink(self->path);
+    remove_own_name((tdi_mapping *)storage);
     tdi_mapping_destroy(storage);
 }
 

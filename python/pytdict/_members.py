@@ -26,7 +26,7 @@ class Members(Sequence[Any]):
         self._stack._replace_member(position, self._stack._as_dict(member))
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self[:])
+        yield from self[:]
 
     def append(self, member: Any) -> None:
         self._stack.append(member)

@@ -200,7 +200,7 @@ class EmbeddingBag(torch.nn.EmbeddingBag):
         **options: Any,
     ) -> Self:
         """Over a tensor, a dict, a RowCache or a path. Training leaves a file as it is."""
-        embeddings = apart_from_file(embeddings, not freeze)
+        embeddings = apart_from_file(embeddings)
         if isinstance(embeddings, torch.Tensor):
             if embeddings.dim() != 2:
                 raise ValueError(f"the table's shape is [rows, dim], not {list(embeddings.shape)}")

@@ -65,11 +65,13 @@ def is_in_file(table: Any) -> bool:
     return bool(table._mapped_from or (weight.backing == _core.FILE and weight.shared))
 
 
-def apart_from_file(pretrained: Any, trains: bool) -> Any:
+def apart_from_file(pretrained: Any) -> Any:
     """A path is mapped copy-on-write, and what would write to a file is copied."""
     if isinstance(pretrained, str | os.PathLike):
         return TensorDict.open(pretrained, "c")
-    if not trains or isinstance(pretrained, RowCache):
+    if isinstance(pretrained, RowCache):
+        if is_in_file(open_table(pretrained)):
+            raise ValueError('the cache writes to a file; open that with mode "c", or give table=')
         return pretrained
     if not isinstance(pretrained, torch.Tensor):
         table = open_table(pretrained)

@@ -3,6 +3,8 @@
 
 #include <errno.h>
 
+#include "storage/mapping.h"
+
 #include <sys/mman.h>
 
 /* Builds the exception for a status, a message and an errno. */
@@ -146,7 +148,7 @@ static int add_constants(PyObject *module)
         CONSTANT(READ_ONLY), CONSTANT(COPY_ON_WRITE), CONSTANT(READ_WRITE),
         CONSTANT(DENSE), CONSTANT(SUB_DICT), CONSTANT(LAZY_STACK),
         CONSTANT(LEAF), CONSTANT(NESTED), CONSTANT(NON_TENSOR),
-        CONSTANT(SAMPLE_UNIFORM), CONSTANT(SAMPLE_WITHOUT_REPLACEMENT),
+        CONSTANT(SAMPLE_DEFAULT), CONSTANT(SAMPLE_UNIFORM), CONSTANT(SAMPLE_WITHOUT_REPLACEMENT),
         CONSTANT(SAMPLE_PRIORITIZED), CONSTANT(SAMPLE_SLICES),
         CONSTANT(ALL_DIMS), CONSTANT(ALL_WORKERS), CONSTANT(MAX_WORKERS),
     };
@@ -173,6 +175,8 @@ PyMODINIT_FUNC PyInit__core(void)
         add_optimizer, add_cache,  add_bag,    add_torch};
     OWNED PyObject *errors = PyImport_ImportModule("pytdict._errors");
     make_error = errors ? PyObject_GetAttrString(errors, "from_status") : NULL;
+    /* The interpreter does not release every object when it ends. */
+    Py_AtExit(tdi_shm_remove_own_names);
     PyObject *module = make_error ? PyModule_Create(&definition) : NULL;
     for (size_t i = 0; module && i < COUNT(parts); i++)
         if (parts[i](module))

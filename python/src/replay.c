@@ -257,6 +257,5 @@ int add_replay(PyObject *module)
                                       {"open_replay", open_replay, METH_VARARGS, NULL},
                                       {"import_replay", import_replay, METH_VARARGS, NULL},
                                       {0}};
-    return add_type(module, &spec, &replay_type) || PyModule_AddFunctions(module, functions) ||
-           PyModule_AddIntConstant(module, "SAMPLE_DEFAULT", TDICT_SAMPLE_DEFAULT);
+    return add_type(module, &spec, &replay_type) || PyModule_AddFunctions(module, functions);
 }

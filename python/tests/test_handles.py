@@ -7,7 +7,7 @@ from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
 import pytest
-from processes import PATIENCE, descriptor_count, numbered, wait_until
+from processes import PATIENCE, descriptor_count, numbered, run_script, wait_until
 from pytdict import Board, ReplayBuffer, TensorDict, lazy_stack
 
 FORK = multiprocessing.get_context("fork")
@@ -209,3 +209,13 @@ def test_no_descriptor_is_left(tmp_path):
 
 def open_paths():
     return "".join(os.path.realpath(entry) for entry in os.scandir("/proc/self/fd"))
+
+
+def test_a_named_segment_goes_with_its_maker_though_the_dict_is_never_released():
+    name = f"pytdict-test-{os.getpid()}-kept"
+    run_script(f"""
+        import ctypes, pytdict
+        td = pytdict.TensorDict(x=1).share_memory_({name!r})
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(td))
+    """)
+    assert not os.path.exists(f"/dev/shm/{name}")

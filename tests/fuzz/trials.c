@@ -175,7 +175,7 @@ bool try_dict(trial *self)
 static void use_and_release(trial *self, tdict_replay *replay)
 {
     enum { ROWS = 2 };
-    tdict_sampler sampler = (tdict_sampler)choose(self, TDICT_SAMPLE_SLICES + 1);
+    tdict_sampler sampler = (tdict_sampler)choose(self, TDICT_SAMPLE_UNIFORM + 1);
     TDI_AUTO_DICT tdict *rows = NULL;
     TDI_AUTO_DICT tdict *slices = NULL;
     const tdict *data = tdict_replay_data(replay);

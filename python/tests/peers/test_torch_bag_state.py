@@ -209,8 +209,10 @@ def test_from_pretrained_leaves_its_file_alone(tmp_path, cache_rows, name, optio
 def test_from_pretrained_copies_what_would_write_to_a_file(tmp_path, name, module, part):
     TensorDict({"weight": torch.zeros(10, 2)}, [10]).save(tmp_path / name)
     given = part(module.TensorDict.open(tmp_path / name, "r+"))
-    bag = EmbeddingBag.from_pretrained(given, freeze=False, mode="sum", lr=1)
-    step(bag)
+    bag = EmbeddingBag.from_pretrained(given, mode="sum", lr=1)
+    step(bag.requires_grad_())
+    with pytest.raises(ValueError, match="writes to a file"):
+        EmbeddingBag.from_pretrained(pytdict.RowCache(TensorDict.open(tmp_path / name, "r+"), 4))
     assert column(bag.weight) == [0, -1, -1, 0]
     assert not TensorDict.open(tmp_path / name)["weight"].any()
 
