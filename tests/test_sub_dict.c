@@ -184,6 +184,20 @@ START_TEST(a_row_write_adds_its_keys_only_to_the_members_that_it_reaches)
 }
 END_TEST
 
+START_TEST(a_row_write_adds_no_key_to_a_locked_sub_dict)
+{
+    tdict *td = dense_sample(), *sub = MADE(tdict_sub, td, TDICT_AT(0));
+    tdict *stack = MADE(tdict_lazy_stack, DICTS(sub), 0);
+    tdict *src = ramp_dict(TDICT_NO_DIMS, C, TDICT_NO_DIMS, 5);
+    OK(tdict_lock(stack));
+    FAILS(tdict_update_at_(sub, src, TDICT_AT(0), TDICT_ADD_MISSING), TDICT_E_LOCKED, "locked");
+    FAILS(tdict_update_at_(stack, src, TDICT_INDEX(tdict_term_int(0), tdict_term_int(1)),
+                           TDICT_ADD_MISSING),
+          TDICT_E_LOCKED, "locked");
+    ASSERT_IS_SAMPLE(td);
+}
+END_TEST
+
 Suite *test_suite(void)
 {
     Suite *suite = suite_create("sub_dict");
@@ -201,5 +215,6 @@ Suite *test_suite(void)
     tcase_add_test(tests, a_sub_dict_of_a_stack_reaches_the_nested_dicts_of_its_members);
     tcase_add_test(tests, a_key_is_added_through_a_sub_dict_of_sub_dicts);
     tcase_add_test(tests, a_row_write_adds_its_keys_only_to_the_members_that_it_reaches);
+    tcase_add_test(tests, a_row_write_adds_no_key_to_a_locked_sub_dict);
     return suite;
 }

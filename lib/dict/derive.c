@@ -132,8 +132,11 @@ static tdict_status derive_stack(const tdict *td, tdi_map *map, tdi_derivation h
             *out = tdict_retain(member);
             return TDICT_OK;
         }
-        return how == TDI_AS_SUB && member->table ? tdi_sub_new(member, map, out)
-                                                  : tdi_derive(member, map, how, out);
+        if (how != TDI_AS_SUB || member->kind == TDICT_LAZY_STACK)
+            return tdi_derive(member, map, how, out);
+        TDI_TRY(tdi_sub_new(member, map, out));
+        (*out)->locked = member->locked;
+        return TDICT_OK;
     }
     TDI_AUTO_LIST tdict_list *members = NULL;
     TDI_TRY(tdi_list_new((size_t)map->size[dim], &members));

@@ -7,7 +7,7 @@
 typedef enum tdi_derivation {
     TDI_AS_VIEW,  /* new handles throughout, locked where the source is */
     TDI_AS_INDEX, /* the same, but a stack's members that the map leaves whole stay themselves */
-    TDI_AS_SUB,   /* the same, and its other dense members become sub-dicts */
+    TDI_AS_SUB,   /* the same, and the other members become sub-dicts */
     TDI_AS_COPY   /* new, unlocked handles, for the parents of sub-dicts too */
 } tdi_derivation;
 

@@ -31,6 +31,25 @@ static void push(tdi_leaf *leaf, int64_t size, int64_t stride, int64_t pick_step
     leaf->pick_step[leaf->rank++] = pick_step;
 }
 
+/* These two count the elements along an expanded dim once. */
+static int64_t entry_bytes(const tdi_table *table, const tdi_entry *entry)
+{
+    int64_t bytes = table->rows * entry->field->row_bytes;
+    int rank = table->batch.rank;
+    for (int d = 0; entry->strides && bytes && d < rank + entry->field->rank; d++)
+        if (!entry->strides[d])
+            bytes /= d < rank ? table->batch.size[d] : entry->field->features[d - rank];
+    return bytes;
+}
+
+static int64_t distinct_bytes(const tdi_leaf *leaf)
+{
+    int64_t bytes = tdi_item_size(leaf->dtype);
+    for (int d = 0; d < leaf->rank; d++)
+        bytes *= tdi_leaf_is_stretched(leaf, d) ? 1 : leaf->size[d];
+    return bytes;
+}
+
 TDI_INLINE tdict_status leaf_as_entered(const tdi_table *table, const tdi_entry *entry,
                                         const tdi_map *map, tdi_leaf *leaf)
 {
@@ -59,7 +78,7 @@ TDI_INLINE tdict_status leaf_as_entered(const tdi_table *table, const tdi_entry 
 
     leaf->offset = entry->offset;
     leaf->whole =
-        (tdi_whole){tdi_entry_start(entry), entry->is_part ? -1 : table->rows * field->row_bytes};
+        (tdi_whole){tdi_entry_start(entry), entry->is_part ? -1 : entry_bytes(table, entry)};
     if (!tdi_numel(tdi_leaf_shape(leaf)))
         return TDICT_OK; /* its origin might lie outside the storage */
     for (int axis = 0; axis < batch_rank; axis++)
@@ -135,12 +154,8 @@ tdi_storage *tdi_entry_storage(const tdi_table *table, const tdi_entry *entry)
 
 bool tdi_leaf_is_whole(const tdi_leaf *leaf)
 {
-    if (!leaf->whole.bytes)
-        return true;
-    for (int d = 0; d < leaf->rank; d++)
-        if (tdi_leaf_is_stretched(leaf, d))
-            return false;
-    return tdi_leaf_bytes(leaf) == leaf->whole.bytes;
+    return !leaf->whole.bytes ||
+           (distinct_bytes(leaf) == leaf->whole.bytes && tdi_leaf_bytes(leaf) == leaf->whole.bytes);
 }
 
 tdict_status tdi_leaf_of_array(const tdict_array *array, tdi_leaf *leaf)
@@ -215,7 +230,7 @@ tdict_status tdi_leaf_to_entry(const tdi_leaf *leaf, tdi_name name, tdi_field *l
     entry->storage = tdi_storage_retain(leaf->storage);
     entry->offset = leaf->offset;
     entry->within = leaf->whole.bytes ? leaf->offset - leaf->whole.start : 0;
-    entry->is_part = !tdi_leaf_is_whole(leaf);
+    entry->is_part = leaf->whole.bytes && distinct_bytes(leaf) != leaf->whole.bytes;
     entry->strides = TDI_TAKE(strides);
     return TDICT_OK;
 }

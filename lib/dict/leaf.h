@@ -80,7 +80,7 @@ void tdi_leaf_follow(tdi_leaf *leaf);
 /* The storage that tdi_leaf_of_entry() would give. */
 tdi_storage *tdi_entry_storage(const tdi_table *table, const tdi_entry *entry);
 
-/* Whether it has every element of its whole leaf. */
+/* Whether it has every element of its whole leaf, once. */
 bool tdi_leaf_is_whole(const tdi_leaf *leaf);
 
 bool tdi_leaf_is_row_major(const tdi_leaf *leaf);

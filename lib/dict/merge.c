@@ -176,5 +176,6 @@ tdict_status tdi_add_missing_at(tdi_edit *edit, tdict *td, const tdi_map *map, c
             TDI_TRY(
                 tdi_in_name(add_to_nested_at(edit, td, map, src, from, rest), from->field->name));
     TDI_TRY(tdi_sub_new(td, map, &part));
+    part->locked = td->locked;
     return tdi_add_missing(edit, part, rest);
 }

@@ -150,7 +150,8 @@ tdict_status tdi_plan_leaf(tdi_pending *plan, const tdi_leaf *dst, const tdi_lea
                             d, TDI_SHOW(tdi_leaf_shape(dst)));
     if (tdi_leaf_is_text(dst))
         return plan->without_text ? TDICT_OK : plan_text(plan, dst, src);
-    if (dst->dtype != src->dtype && plan->same_values)
+    if (dst->dtype != src->dtype &&
+        (plan->same_values || (plan->same_values_at_picks && dst->picks)))
         TDI_TRY(tdi_check_lossless(dst->dtype, src));
     if (dst->dtype == src->dtype && tdi_leaf_is_row_major(dst) && tdi_leaf_is_row_major(src))
         return tdi_queue_add_run(&plan->queue, dst->base + dst->offset, alias_of(dst, src),

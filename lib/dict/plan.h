@@ -8,10 +8,11 @@
 
 typedef struct tdi_pending {
     bool skip_missing;
-    bool same_keys;    /* no entry of the destination may be left as it was */
-    bool same_shapes;  /* nothing is broadcast */
-    bool same_values;  /* no cast may lose a value; see dict/lossless.h */
-    bool without_text; /* non-tensor entries are passed over */
+    bool same_keys;            /* no entry of the destination may be left as it was */
+    bool same_shapes;          /* nothing is broadcast */
+    bool same_values;          /* no cast may lose a value; see dict/lossless.h */
+    bool same_values_at_picks; /* the same, but only through index arrays and masks */
+    bool without_text;         /* non-tensor entries are passed over */
     /* If set, pairs of leaves are compared instead, and any difference is TDICT_E_SHAPE. */
     const tdict_tolerance *tolerance;
     struct tdi_kept_picks *kept_picks;
@@ -22,7 +23,7 @@ typedef struct tdi_pending {
 static inline void tdi_pending_init(tdi_pending *plan)
 {
     plan->skip_missing = plan->same_keys = plan->without_text = false;
-    plan->same_shapes = plan->same_values = false;
+    plan->same_shapes = plan->same_values = plan->same_values_at_picks = false;
     plan->tolerance = NULL;
     plan->kept_picks = NULL;
     plan->text = NULL;

@@ -22,4 +22,13 @@ struct tdi_lane;
 tdict_status tdi_kept_plan_run(tdict_plan *plan, const int64_t *dst_rows, const int64_t *src_rows,
                                int64_t count, struct tdi_lane *lane);
 
+/* With this flag, a cast that would lose a value is refused where it goes through an index array or
+ * mask. PyTorch casts nothing there. */
+enum { TDI_KEEP_PICKED_VALUES = 1 << 30 };
+
+/* tdict_set_at_() and tdict_update_at_(), which take that flag too. `index` may be NULL. */
+tdict_status tdi_set(tdict *td, tdict_key key, const tdict_array *value, const tdict_idx *index,
+                     uint32_t flags);
+tdict_status tdi_update(tdict *td, const tdict *src, const tdict_idx *index, uint32_t flags);
+
 #endif

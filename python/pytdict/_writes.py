@@ -31,6 +31,10 @@ class Writes(Placement):
     def _is_leaf_write(self, key: Key, value: Any) -> bool:
         return is_array(value) or self._kind_at(key) == _core.LEAF
 
+    def _fills(self, key: Key, value: Any) -> bool:
+        """A Python number has no dtype to wrap around from, so it must fit, as in fill_()."""
+        return type(value) in (int, float) and self._kind_at(key) == _core.LEAF
+
     def set(
         self, key: Key, item: Any, inplace: bool = False, *, non_blocking: bool = False
     ) -> Self:
@@ -73,14 +77,18 @@ class Writes(Placement):
         return self._get(key)
 
     def set_(self, key: Key, item: Any, *, non_blocking: bool = False) -> Self:
-        if self._is_leaf_write(key, item):
+        if not self._shape and self._fills(key, item):
+            self._fill(key, item)
+        elif self._is_leaf_write(key, item):
             self._write(key, self._leaves.numbers(item))
         else:
             self._write_all_at(self._one_entry(key, item, self._shape), (), False)
         return self
 
     def set_at_(self, key: Key, value: Any, index: Any, *, non_blocking: bool = False) -> Self:
-        if self._is_leaf_write(key, value):
+        if type(value) in (int, float) and (rows := self._sub(index))._fills(key, value):
+            rows._fill(key, value)
+        elif self._is_leaf_write(key, value):
             self._write_at(key, self._leaves.numbers(value), index)
         else:
             self._write_all_at(self._one_entry(key, value, self._sub(index)._shape), index, False)

@@ -3,6 +3,15 @@
 #include "dict.h"
 
 #include "dict/handle.h"
+#include "dict/write.h"
+
+/* PyTorch does cast a single number. */
+static tdict_status set(tdict *td, tdict_key key, const tdict_array *value, const tdict_idx *index)
+{
+    uint32_t flags = tdi_numel(tdi_array_shape(value)) > 1 ? TDI_KEEP_PICKED_VALUES : 0;
+    return WORK_AT(cost_from(value, entry_cost(td, key, index)), &td, 1,
+                   tdi_set(td, key, value, index, flags));
+}
 
 static PyObject *write_leaf(PyObject *self, PyObject *args)
 {
@@ -10,9 +19,7 @@ static PyObject *write_leaf(PyObject *self, PyObject *args)
     const tdict_array *value;
     if (!PyArg_ParseTuple(args, "O&O&", to_key, &at, to_array, &value))
         return NULL;
-    tdict *td = handle_of(self);
-    int64_t cost = cost_from(value, entry_cost(td, at.key, NULL));
-    return none_unless(WORK_AT(cost, &td, 1, tdict_set_(td, at.key, value)));
+    return none_unless(set(handle_of(self), at.key, value, NULL));
 }
 
 static PyObject *write_leaf_at(PyObject *self, PyObject *args)
@@ -24,17 +31,14 @@ static PyObject *write_leaf_at(PyObject *self, PyObject *args)
     if (!PyArg_ParseTuple(args, "O&O&O", to_key, &at, to_array, &value, &index) ||
         !read_index(index, package.to_index, &rows))
         return NULL;
-    tdict *td = handle_of(self);
-    int64_t cost = cost_from(value, entry_cost(td, at.key, &rows.index));
-    return none_unless(WORK_AT(cost, &td, 1, tdict_set_at_(td, at.key, value, rows.index)));
+    return none_unless(set(handle_of(self), at.key, value, &rows.index));
 }
 
 static tdict_status update(tdict *td, tdict *src, const tdict_idx *index, unsigned flags)
 {
     tdict *pair[] = {td, src};
     return WORK_AT(update_cost(td, src, index), pair, 2,
-                   index ? tdict_update_at_(pair[0], pair[1], *index, flags)
-                         : tdict_update_(pair[0], pair[1], flags));
+                   tdi_update(pair[0], pair[1], index, flags | TDI_KEEP_PICKED_VALUES));
 }
 
 /* Whether `src` has leaves, and `td` none of them. Only then does tensordict's update_() mind. */
@@ -85,14 +89,15 @@ static tdict_status add_keys(tdict *td, const tdict *src, tdict_idx index)
     return status;
 }
 
-/* Keys cannot change without the GIL, so a large write has them added first. */
-static tdict_status add_and_update(tdict *td, tdict *src, tdict_idx index)
+/* Keys cannot change without the GIL, so a large write has them added first, unless its values may
+ * yet be refused. */
+static tdict_status add_and_update(tdict *td, tdict *src, tdict_idx index, bool may_refuse_casts)
 {
-    if (is_large(tdict_bytes(src)) && tdict_kind_of(td) == TDICT_DENSE &&
+    if (!may_refuse_casts && is_large(tdict_bytes(src)) && tdict_kind_of(td) == TDICT_DENSE &&
         tdict_kind_of(src) == TDICT_DENSE && !tdi_has_kind(td, TDICT_LAZY_STACK) &&
         !tdict_has_non_tensors(src) && !add_keys(td, src, index))
         return update(td, src, &index, 0);
-    return tdict_update_at_(td, src, index, TDICT_ADD_MISSING);
+    return tdi_update(td, src, &index, TDICT_ADD_MISSING | TDI_KEEP_PICKED_VALUES);
 }
 
 /* _write_all_at(source, index, add_missing) */
@@ -106,7 +111,7 @@ static PyObject *write_all_at(PyObject *self, PyObject *const *args, Py_ssize_t 
         return NULL;
     tdict_status status = update(handle_of(self), src, &rows.index, 0);
     if (status == TDICT_E_KEY && args[2] == Py_True)
-        status = add_and_update(handle_of(self), src, rows.index);
+        status = add_and_update(handle_of(self), src, rows.index, rows.has_arrays);
     return none_unless(status);
 }
 

@@ -378,8 +378,10 @@ static bool add_and_delete(handle *h)
     handle *src = build(layout, h->model->batch);
     bool is_distinct = rows_are_distinct(h, holder);
     may_fail(TDICT_E_LOCKED);
-    if (!is_distinct)
+    if (!is_distinct) { /* a dict that is reached twice has the key by the second time */
         may_fail(TDICT_E_SHAPE);
+        may_fail(TDICT_E_EXISTS);
+    }
     bool added = SUCCEEDS(add_by_any_call(h, path, src));
     if (added && is_distinct) {
         tdict *found;

@@ -158,6 +158,7 @@ static bool is_pooled(const handle *h)
 static void leave_behind(handle *view)
 {
     const dict *model = view->model;
+    view->stale = !numel(model->batch); /* no cell shows what it is a view of */
     for (const entry *e = model->entries; e < model->entries + model->count; e++) {
         if (!is_left_behind(e))
             continue;
