@@ -198,6 +198,26 @@ START_TEST(a_row_write_adds_no_key_to_a_locked_sub_dict)
 }
 END_TEST
 
+START_TEST(binding_through_sub_dicts_of_one_parent_loses_no_value)
+{
+    tdict *td = MADE(tdict_new, TDICT_SHAPE(2)), *flag = MADE(tdict_new, TDICT_NO_DIMS);
+    tdict *rows[] = {MADE(tdict_sub, td, TDICT_AT(0)), MADE(tdict_sub, td, TDICT_AT(1))};
+    add_ramp(flag, C, TDICT_BOOL, TDICT_NO_DIMS, 1);
+    tdict *src =
+        MADE(tdict_lazy_stack, DICTS(flag, ramp_dict(TDICT_NO_DIMS, C, TDICT_NO_DIMS, 5)), 0);
+    FAILS(tdict_update(MADE(tdict_lazy_stack, rows, 2, 0), src), TDICT_E_DTYPE, "cannot hold 5");
+    ck_assert(!tdict_contains(td, C));
+}
+END_TEST
+
+START_TEST(a_stack_of_sub_dicts_without_rows_can_be_flattened)
+{
+    tdict *none = MADE(tdict_sub, sample(6), TDICT_INDEX(MASK(false, false, false)));
+    tdict *stack = MADE(tdict_lazy_stack, DICTS(none, none), 0);
+    ASSERT_ENTRY(MADE(tdict_view, stack, TDICT_SHAPE(0)), A, "float32 [0]");
+}
+END_TEST
+
 Suite *test_suite(void)
 {
     Suite *suite = suite_create("sub_dict");
@@ -216,5 +236,7 @@ Suite *test_suite(void)
     tcase_add_test(tests, a_key_is_added_through_a_sub_dict_of_sub_dicts);
     tcase_add_test(tests, a_row_write_adds_its_keys_only_to_the_members_that_it_reaches);
     tcase_add_test(tests, a_row_write_adds_no_key_to_a_locked_sub_dict);
+    tcase_add_test(tests, binding_through_sub_dicts_of_one_parent_loses_no_value);
+    tcase_add_test(tests, a_stack_of_sub_dicts_without_rows_can_be_flattened);
     return suite;
 }

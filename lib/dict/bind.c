@@ -169,6 +169,7 @@ tdict_status tdi_bind(tdi_edit *edit, tdict *td, tdict_key key, const tdi_value 
 static tdict_status run_deferred(tdi_edit *edit, const deferred_write *writes, size_t count)
 {
     TDI_PENDING(plan);
+    plan.same_values = true; /* the first sub-dict of a parent chooses the dtype for all */
     for (size_t i = 0; i < count; i++)
         TDI_TRY(tdi_add_missing(edit, writes[i].sub, writes[i].values));
     for (size_t i = 0; i < count; i++)

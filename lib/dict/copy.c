@@ -257,8 +257,11 @@ tdict_status tdict_where(const tdict *td, const tdict_array *condition, const td
     TDI_TRY(tdi_arena_new(made.td, TDI_PLACE_BESIDE(td, place), false, &made.arena));
     if (pad)
         TDI_TRY(pad_one_sided(made.td, td, other, pad));
-    TDI_TRY(tdi_write_dict(made.td, &when_true, td, &when_true, false));
-    TDI_TRY(tdi_write_dict(made.td, &when_false, other, &when_false, false));
+    /* No rows of a stack would have the keys of its first member, which may be out of sight. */
+    if (tdi_numel(tdi_map_shape(&when_true)))
+        TDI_TRY(tdi_write_dict(made.td, &when_true, td, &when_true, false));
+    if (tdi_numel(tdi_map_shape(&when_false)))
+        TDI_TRY(tdi_write_dict(made.td, &when_false, other, &when_false, false));
     return finish(&made, out);
 }
 

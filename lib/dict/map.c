@@ -102,7 +102,8 @@ static inline void copy_origin(tdi_map *out, const tdi_map *map)
         out->start[axis] = map->start[axis];
 }
 
-/* Let `out` use the picks of `map`; if no dim runs through them any more, it stands on one. */
+/* Let `out` use the picks of `map`; if no dim runs through them any more, it stands on one, if
+ * there is any. */
 static void inherit_picks(tdi_map *out, const tdi_map *map)
 {
     tdi_picks *picks = map->picks;
@@ -112,7 +113,7 @@ static void inherit_picks(tdi_map *out, const tdi_map *map)
         out->picks = picks;
         return;
     }
-    for (int k = 0; k < picks->width; k++)
+    for (int k = 0; out->first_pick < picks->count && k < picks->width; k++)
         out->start[map->pick_axis[k]] += picks->coords[out->first_pick * picks->width + k];
     out->first_pick = 0;
 }

@@ -382,11 +382,13 @@ static bool add_and_delete(handle *h)
         may_fail(TDICT_E_SHAPE);
         may_fail(TDICT_E_EXISTS);
     }
+    entry *values = find(src->model, "a");
+    if (values->had_other_dtypes)
+        may_fail(TDICT_E_DTYPE);
     bool added = SUCCEEDS(add_by_any_call(h, path, src));
-    if (added && is_distinct) {
+    if (added && is_distinct && !values->had_other_dtypes) {
         tdict *found;
         REQUIRE(tdict_get_dict(h->td, key_of(path), &found));
-        entry *values = find(src->model, "a");
         double *read = NEW(double, numel(values->shape));
         REQUIRE(tdict_read(found, key_of("a"),
                            TDICT_ARRAY(read, TDICT_FLOAT64, dims_of(values->shape))));
