@@ -212,7 +212,7 @@ END_TEST
 
 START_TEST(a_stack_of_sub_dicts_without_rows_can_be_flattened)
 {
-    tdict *none = MADE(tdict_sub, sample(6), TDICT_INDEX(MASK(false, false, false)));
+    tdict *none = MADE(tdict_sub, sample(6), TDICT_ROWS((int64_t[]){0}, 0));
     tdict *stack = MADE(tdict_lazy_stack, DICTS(none, none), 0);
     ASSERT_ENTRY(MADE(tdict_view, stack, TDICT_SHAPE(0)), A, "float32 [0]");
 }

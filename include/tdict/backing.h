@@ -54,8 +54,15 @@ typedef struct tdict_place {
 #define TDICT_ON(device) TDICT_PLACE_(TDICT_DEVICE, NULL, device)
 
 /** Move the leaves into one arena, and lock the dict if that is a segment or file. Nested dicts and
- *  stack members keep their handles; tensors and batch views taken earlier keep the old memory. A
- *  sub-dict moves its parent.
+ *  stack members keep their handles. A sub-dict moves its parent.
+ *
+ *  Views, shallow copies, tensors and plans that have a leaf follow it into a segment, a file or
+ *  pinned memory, if it is row-major. Otherwise, and for non-tensor entries, they become stale:
+ *  they read the old values, and a write is TDICT_E_STATE. Ask for addresses again. A dict that has
+ *  only a part of a leaf takes a copy of that, and nothing follows.
+ *
+ *  Keys that have the very same leaf stay tied, except in a file. For a named segment that is
+ *  TDICT_E_STATE.
  *
  *  Leaves that already have this backing and device stay where they are, so a dict made of views of
  *  a shared dict goes on aliasing it. What others may be using is never moved from under them:

@@ -4,7 +4,8 @@
  * A leaf grows into spare room behind it. If there is none it moves to storage of its own, of the
  * same backing and device, which is half as large again as it was or just large enough, whichever
  * is more; near a budget's limit, just large enough. Views taken earlier keep their length, and
- * after such a move the old memory. New values are converted as in write.h, but not broadcast.
+ * follow as in tdict_move_(); but a move to just large enough, near a limit, leaves them stale. New
+ * values are converted as in write.h, but not broadcast.
  *
  * What is in shared memory or a shared file cannot grow, as other processes would not follow. That
  * is TDICT_E_STATE. A locked dict is TDICT_E_LOCKED.

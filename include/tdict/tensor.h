@@ -19,8 +19,8 @@ TDICT_API tdict_status tdict_tensor_clone(const tdict_tensor *tensor, const tdic
                                           tdict_tensor **out);
 
 /** Take the values to @p device, unless they are there; on the CPU they go to the heap. The handle
- *  then describes the new memory, while dicts, views and DLPack keep the old. What is in shm or a
- *  shared file is TDICT_E_STATE, as in tdict_move_(). No other thread may be using the handle. */
+ *  then describes the new memory, and other views of the leaf become stale, as in tdict_move_().
+ *  What is in shm or a shared file is TDICT_E_STATE. No other thread may be using the handle. */
 TDICT_API tdict_status tdict_tensor_move_(tdict_tensor *tensor, tdict_device device);
 
 /** Copy the values into the memory of @p target, which has the same shape, and then empty
@@ -41,8 +41,8 @@ TDICT_API tdict_status tdict_tensor_wrap(const tdict_array *array, void (*releas
 TDICT_API tdict_status tdict_tensor_view(const tdict_tensor *base, const tdict_array *array,
                                          tdict_tensor **out);
 
-/** The tensor's address, dtype, device, shape and strides. Valid as long as the tensor, and
- *  changed by moving it. */
+/** The tensor's address, dtype, device, shape and strides. Valid as long as the tensor. If its leaf
+ *  has moved, this call brings the address up to date, or if it is stale sets TDICT_NO_WRITE. */
 TDICT_API const tdict_array *tdict_tensor_array(const tdict_tensor *tensor);
 
 /** Take another reference. Returns @p tensor. */

@@ -50,8 +50,8 @@ TDICT_API tdict_status tdict_masked_fill_(tdict *td, const tdict_array *mask, td
 typedef struct tdict_plan tdict_plan;
 
 /** Prepare to copy rows (positions along batch dim 0) of @p src into rows of @p dst. A dict with no
- *  batch dims is one row. If the structure of either changes, the next run prepares again, and
- *  until then the plan keeps their old memory. One thread at a time may run a plan.
+ *  batch dims is one row. If the structure of either changes, or a leaf moves, the next run
+ *  prepares again. One thread at a time may run a plan.
  *  @param flags  0 or TDICT_SKIP_MISSING. */
 TDICT_API tdict_status tdict_plan_new(tdict *dst, const tdict *src, uint32_t flags,
                                       tdict_plan **out);

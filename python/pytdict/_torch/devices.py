@@ -220,6 +220,10 @@ def pin_memory(td: Any, num_threads: int | None = None, inplace: bool = False) -
         return td
     if inplace and before is None:
         internals.refuse_borrowed(td)
+        with following(td):
+            handle._pin(False)
+            handles.rebind(td, handle._warn_unless_pinned())
+        return td
     handle._pin(True)
     handle._warn_unless_pinned()
     if before is not None and handle._parcel()[0] == before:
@@ -246,14 +250,6 @@ def populate(td: Any) -> Any:
     return td
 
 
-def _grown(td: Any, handle: Any) -> Any:
-    """The leaves are marked, so that the next call finds the room that this one left."""
-    new = handles.from_handle(handle, is_marked=True)
-    with following(td):
-        internals.take_contents(td, new)
-    return td
-
-
 def _to_grow(td: Any, part: Any) -> Any:
     if td.is_locked or not isinstance(td, internals.TheirDict):
         raise RuntimeError("only a dense dict that is not locked can grow")
@@ -263,12 +259,16 @@ def _to_grow(td: Any, part: Any) -> Any:
 def append_(td: Any, key: Any, rows: Any) -> Any:
     """Grow one leaf along dim 0, in amortised linear time. Its dict has no batch dims."""
     handle = _to_grow(td, td.select(key))
-    handle.append_(key, LEAVES.numbers(rows))
     with following(td, key):
+        handle.append_(key, LEAVES.numbers(rows))
         return td.set(key, LEAVES.to_leaf(handle._get_tensor(key), is_marked=True))
 
 
 def extend_(td: Any, rows: Any) -> Any:
     """Grow along batch dim 0, in amortised linear time, by rows with the same keys."""
     handle = _to_grow(td, td)
-    return _grown(td, handle.extend_(_handles.converted(rows, LEAVES)))
+    with following(td):
+        handle.extend_(_handles.converted(rows, LEAVES))
+        # The leaves are marked, so that the next call finds the room that this one left.
+        internals.take_contents(td, handles.from_handle(handle, is_marked=True))
+    return td

@@ -352,9 +352,15 @@ def _sync(path: PathLike) -> None:
 
 def consolidate(td: Any, filename: Any = None, **options: Any) -> Any:
     """A locked copy in one piece of memory, or in one file in tensordict's format."""
+    if not options.get("inplace"):
+        return _consolidate(td, filename, options)
+    internals.refuse_borrowed(td)
+    with following(td, only_views=True):
+        return _consolidate(td, filename, options)
+
+
+def _consolidate(td: Any, filename: Any, options: dict[str, Any]) -> Any:
     inherited = internals.adopting(td._their_class.consolidate)
-    if options.get("inplace"):
-        internals.refuse_borrowed(td)
     if filename is None or td.is_consolidated() or torch.compiler.is_compiling():
         return inherited(td, filename, **options)
     check_not_in_use(filename)

@@ -13,7 +13,7 @@ import torch
 from pytdict import _core
 from pytdict._torch import internals
 from pytdict._torch.leaves import bare_storage
-from pytdict._torch.storage import is_held, library_tensor, mark
+from pytdict._torch.storage import check_may_move, is_held, library_tensor, mark
 
 # torch 2.11 has no way to give a storage other memory.
 CAN_SWAP = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
@@ -23,15 +23,19 @@ def tensors_over(storage: torch.UntypedStorage) -> int:
     return int(torch._C._storage_Use_Count(storage._cdata)) - 1
 
 
-def _is_whole(leaf: Any) -> bool:
-    """A part of a storage leaves that to those who have the rest."""
-    is_plain = isinstance(leaf, torch.Tensor) and torch._C._has_storage(leaf) and not leaf.is_nested
-    return (
-        is_plain
-        and leaf.is_contiguous()
-        and not (leaf.is_conj() or leaf.is_neg())
-        and 0 < leaf.nbytes == leaf.untyped_storage().nbytes()
-    )
+def _is_row_major(leaf: Any) -> bool:
+    is_plain = _storage_of(leaf) is not None and not leaf.is_nested
+    return is_plain and leaf.is_contiguous() and not (leaf.is_conj() or leaf.is_neg())
+
+
+def _storage_of(leaf: Any) -> Any:
+    has_one = isinstance(leaf, torch.Tensor) and torch._C._has_storage(leaf)
+    return leaf.untyped_storage() if has_one else None
+
+
+def _memory_of(leaf: Any) -> torch.UntypedStorage:
+    storage, start = leaf.untyped_storage(), leaf.storage_offset() * leaf.itemsize
+    return storage if leaf.nbytes == storage.nbytes() else storage[start : start + leaf.nbytes]
 
 
 def _is_only_viewed(leaves: list[Any], at: int) -> bool:
@@ -46,8 +50,13 @@ def _is_only_viewed(leaves: list[Any], at: int) -> bool:
 
 
 def _may_follow(leaf: Any) -> bool:
-    is_private = _is_whole(leaf) and not (leaf.is_cpu and internals.shares_writes(leaf))
-    return is_private and type(leaf) in (torch.Tensor, torch.nn.Parameter)
+    """A part of a storage leaves that to those who have the rest."""
+    return (
+        type(leaf) in (torch.Tensor, torch.nn.Parameter)
+        and _is_row_major(leaf)
+        and 0 < leaf.nbytes == leaf.untyped_storage().nbytes()
+        and not (leaf.is_cpu and leaf.is_shared())
+    )
 
 
 def point_at(storage: torch.UntypedStorage, new: torch.UntypedStorage) -> None:
@@ -72,7 +81,7 @@ def _follow(old: torch.UntypedStorage, new: torch.UntypedStorage) -> None:
             earlier.pop()
         earlier.append(old)
     else:
-        earlier = take_earlier(old) + [old] * (not is_held(old))
+        earlier = take_earlier(old) + [old]
         for storage in earlier:
             point_at(storage, new)
     if (tensor := library_tensor(new)) and not tensor.shared:
@@ -86,9 +95,11 @@ def following(td: Any, key: Any = None, *, only_views: bool = False) -> Iterator
     def leaves() -> list[Any]:
         return internals.tensors_in(td) if key is None else [td.get(key)]
 
-    before = leaves() if CAN_SWAP and not torch.compiler.is_compiling() else []
+    before = [] if torch.compiler.is_compiling() else leaves()
+    for storage in map(_storage_of, before):
+        check_may_move(storage)
     yield
-    if not before or len(after := leaves()) != len(before):
+    if not (CAN_SWAP and before) or len(after := leaves()) != len(before):
         return
     wanted = [
         _may_follow(before[at]) and (not only_views or _is_only_viewed(before, at))
@@ -96,8 +107,8 @@ def following(td: Any, key: Any = None, *, only_views: bool = False) -> Iterator
     ]
     seen = set()  # a leaf that was under two keys follows the first
     for old, new in itertools.compress(zip(before, after, strict=True), wanted):
-        if _is_whole(new) and (old.device, old.dtype) == (new.device, new.dtype):
+        if _is_row_major(new) and (old.device, old.dtype) == (new.device, new.dtype):
             storage = old.untyped_storage()
             if storage is not new.untyped_storage() and storage._cdata not in seen:
                 seen.add(storage._cdata)
-                _follow(storage, new.untyped_storage())
+                _follow(storage, _memory_of(new))

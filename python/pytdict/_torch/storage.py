@@ -84,8 +84,8 @@ def is_held(storage: torch.UntypedStorage) -> bool:
 def check_may_move(storage: torch.UntypedStorage) -> None:
     if is_held(storage):
         raise RuntimeError(
-            "the tensor cannot move to shared memory while a NumPy dict, cache, bag, ledger or "
-            "transfer is using it; share it before that, or clone() it"
+            "the tensor cannot move to shared memory, or elsewhere, while a NumPy dict, cache, "
+            "bag, ledger or transfer is using it; move it before that, or clone() it"
         )
 
 

@@ -1,5 +1,6 @@
 """Tensors that were taken from a dict before it moved follow it."""
 
+import pytdict
 import pytest
 import torch
 from pytdict import memory
@@ -18,6 +19,7 @@ MOVES = {
     "directory": lambda td: td.memmap_("saved"),
     "by tensordict": lambda td: td.set("note", "text").memmap_("saved"),
     "file": lambda td: td.memmap_("saved.tdict"),
+    "consolidated": lambda td: td.consolidate(inplace=True),
     "pinned": lambda td: td.pin_memory_(),
     "ram": lambda td: memory.move(td, "ram"),
     "grown": lambda td: td.extend_(td.clone()),
@@ -33,6 +35,16 @@ def test_views_follow(move, scratch):
     row.update_({"n": {"b": torch.full((2,), 2.0)}})
     td["n", "b"][2] = 3
     assert (td["a"][:3].tolist(), column.tolist()) == ([0, 1, 0], [0, 2, 3])
+
+
+@pytest.mark.parametrize("move", MOVES.values(), ids=list(MOVES))
+def test_a_leaf_that_the_library_points_into_refuses_to_move(move, scratch):
+    td = TensorDict({"a": torch.zeros(3)}, [3])
+    holder = pytdict.TensorDict({"a": td["a"]}, [3])
+    with pytest.raises(RuntimeError, match="cannot move"):
+        move(td)
+    holder.fill_("a", 1)
+    assert td["a"].tolist() == [1, 1, 1]
 
 
 def test_views_of_every_length_follow_a_growing_dict_into_a_segment():
