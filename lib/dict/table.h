@@ -124,7 +124,8 @@ static inline const tdi_storage *tdi_plain_storage(const tdi_entry *entry)
 {
     bool plain = entry->field->kind == TDICT_LEAF && !entry->strides;
     const tdi_storage *storage = plain ? tdi_storage_if_loaded(entry->storage) : NULL;
-    return storage && TDI_LIKELY(!storage->forwards) ? storage : NULL;
+    bool in_place = storage && !atomic_load_explicit(&storage->forwards, memory_order_relaxed);
+    return TDI_LIKELY(in_place) ? storage : NULL;
 }
 
 void tdi_entry_clear(tdi_entry *entry);
