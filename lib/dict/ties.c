@@ -87,11 +87,12 @@ tdict_status tdi_ties_take_out(tdict *copy, bool (*stays)(const tdi_storage *, c
 
 tdict_status tdi_ties_restore(tdict *moved, const tdi_buffer *ties)
 {
-    if (!ties->size)
-        return TDICT_OK;
     TDI_BUFFER(list);
-    TDI_TRY(list_keys(moved, &list));
+    if (ties->size)
+        TDI_TRY(list_keys(moved, &list));
     const key *keys = (const key *)list.data;
+    if (!keys)
+        return TDICT_OK;
     for (const tie *at = (const tie *)ties->data; (const char *)at < ties->data + ties->size;
          at++) {
         const tdi_entry *first = entry_of(&keys[at->first]);

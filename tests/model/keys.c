@@ -1,4 +1,5 @@
 /* Operations that change a dict's keys, or give its cells under other keys. */
+#include "../support.h"
 #include "operations.h"
 
 #include <string.h>
@@ -344,20 +345,42 @@ static bool rows_are_distinct(const handle *h, const char *holder)
     return false;
 }
 
-static tdict_status add_by_any_call(handle *h, const char *path, const handle *src)
+/* The same rows, as a sub-dict of stacks of one sub-dict for each: more than any handle has. */
+static tdict *as_many_sub_dicts(tdict *td)
 {
+    tdict_shape batch = tdict_batch_size(td);
+    if (!batch.rank)
+        return tdict_retain(td);
+    tdict **rows = NEW(tdict *, batch.dims[0]), *stack, *sub;
+    for (int64_t i = 0; i < batch.dims[0]; i++) {
+        REQUIRE(tdict_sub(td, TDICT_AT(i), &sub));
+        rows[i] = as_many_sub_dicts(sub);
+        tdict_release(sub);
+    }
+    REQUIRE(tdict_lazy_stack(rows, (size_t)batch.dims[0], 0, &stack));
+    for (int64_t i = 0; i < batch.dims[0]; i++)
+        tdict_release(rows[i]);
+    REQUIRE(tdict_sub(stack, TDICT_INDEX(tdict_term_all()), &sub));
+    tdict_release(stack);
+    return sub;
+}
+
+static tdict_status add_by_any_call(const handle *h, const char *path, const handle *src)
+{
+    AUTO tdict *td =
+        h->lock == UNLOCKED && one_in(3) ? as_many_sub_dicts(h->td) : tdict_retain(h->td);
     tdict *values = NULL;
     int how = below(4);
     NOTE("    %s from h%d: %s, in way %d", path, src->id, outline(src), how);
     if (how == 0)
-        return tdict_set_dict(h->td, key_of(path), src->td);
+        return tdict_set_dict(td, key_of(path), src->td);
     REQUIRE(tdict_new(dims_of(h->model->batch), &values));
     REQUIRE(tdict_set_dict(values, key_of(path), src->td));
-    tdict_status status = how == 1 ? tdict_update(h->td, values)
-                          : how == 2
-                              ? tdict_update_(h->td, values, TDICT_ADD_MISSING)
-                              : tdict_update_at_(h->td, values, TDICT_INDEX(tdict_term_ellipsis()),
-                                                 TDICT_ADD_MISSING);
+    tdict_status status =
+        how == 1 ? tdict_update(td, values)
+        : how == 2
+            ? tdict_update_(td, values, TDICT_ADD_MISSING)
+            : tdict_update_at_(td, values, TDICT_INDEX(tdict_term_ellipsis()), TDICT_ADD_MISSING);
     tdict_release(values);
     return status;
 }
