@@ -110,6 +110,7 @@ START_TEST(a_part_that_moves_leaves_the_whole_alone)
 {
     tdict *td = dense_sample(), *part = MADE(tdict_index, td, TDICT_RANGE(0, 2));
     tdict *row = MADE(tdict_select, MADE(tdict_index, td, TDICT_AT(0)), KEYS(A), 0);
+    move(MADE(tdict_view, part, TDICT_SHAPE(4)), SHARED);
     move(part, SHARED);
     OK(tdict_fill_(row, A, tdict_int(7)));
     ASSERT_VALUES(td, A, 7, 7, 2, 3, 4, 5);

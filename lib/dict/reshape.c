@@ -64,6 +64,7 @@ static tdict_status reshape_leaf(const tdi_leaf *leaf, const reshaping *how, tdi
     TDI_TRY(tdi_shape_check(tdi_dims_shape(&shape), tdi_item_size(leaf->dtype)));
     tdi_leaf_row_major(leaf->storage, leaf->dtype, tdi_dims_shape(&shape), out);
     out->offset = leaf->offset;
+    out->whole = leaf->whole;
     if (tdi_leaf_is_row_major(leaf))
         return TDICT_OK;
     for (int d = how->rank; d < leaf->rank; d++)
