@@ -194,6 +194,9 @@ START_TEST(a_row_write_adds_no_key_to_a_locked_sub_dict)
     FAILS(tdict_update_at_(stack, src, TDICT_INDEX(tdict_term_int(0), tdict_term_int(1)),
                            TDICT_ADD_MISSING),
           TDICT_E_LOCKED, "locked");
+    FAILS(tdict_add(sub, TDICT_KEY("n", "c"), TDICT_INT8, TDICT_NO_DIMS), TDICT_E_LOCKED, "locked");
+    FAILS(tdict_add(MADE(tdict_get_dict, sub, N), C, TDICT_INT8, TDICT_NO_DIMS), TDICT_E_LOCKED,
+          "locked");
     ASSERT_IS_SAMPLE(td);
 }
 END_TEST

@@ -174,8 +174,11 @@ tdict_status tdict_read(const tdict *td, tdict_key key, const tdict_array *into)
 static tdict_status get_dict(const tdict *td, const void *context, tdict **out)
 {
     const tdict_key *key = context;
-    if (td->kind != TDICT_DENSE)
-        return tdi_transform_parts(td, get_dict, key, out);
+    if (td->kind != TDICT_DENSE) {
+        TDI_TRY(tdi_transform_parts(td, get_dict, key, out));
+        (*out)->locked = td->parent && td->locked; /* a lock that its parent does not have */
+        return TDICT_OK;
+    }
     tdi_name name = tdi_key_first(*key);
     const tdi_entry *entry = tdi_table_find(td->table, name);
     tdict *child = NULL;

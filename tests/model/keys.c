@@ -345,30 +345,37 @@ static bool rows_are_distinct(const handle *h, const char *holder)
     return false;
 }
 
-/* The same rows, as a sub-dict of stacks of one sub-dict for each: more than any handle has. */
+/* The same rows, as stacks with a sub-dict for each: more than any handle has. Takes `td` over. */
 static tdict *as_many_sub_dicts(tdict *td)
 {
     tdict_shape batch = tdict_batch_size(td);
     if (!batch.rank)
-        return tdict_retain(td);
-    tdict **rows = NEW(tdict *, batch.dims[0]), *stack, *sub;
+        return td;
+    tdict **rows = NEW(tdict *, batch.dims[0]), *stack;
     for (int64_t i = 0; i < batch.dims[0]; i++) {
-        REQUIRE(tdict_sub(td, TDICT_AT(i), &sub));
-        rows[i] = as_many_sub_dicts(sub);
-        tdict_release(sub);
+        REQUIRE(tdict_sub(td, TDICT_AT(i), &rows[i]));
+        rows[i] = as_many_sub_dicts(rows[i]);
     }
     REQUIRE(tdict_lazy_stack(rows, (size_t)batch.dims[0], 0, &stack));
     for (int64_t i = 0; i < batch.dims[0]; i++)
         tdict_release(rows[i]);
-    REQUIRE(tdict_sub(stack, TDICT_INDEX(tdict_term_all()), &sub));
-    tdict_release(stack);
+    tdict_release(td);
+    return stack;
+}
+
+static tdict *maybe_through_sub_dicts(const handle *h)
+{
+    if (h->lock != UNLOCKED || !one_in(3))
+        return tdict_retain(h->td);
+    AUTO tdict *stack = as_many_sub_dicts(tdict_retain(h->td));
+    tdict *sub;
+    REQUIRE(tdict_sub(stack, TDICT_INDEX(tdict_term_ellipsis()), &sub));
     return sub;
 }
 
 static tdict_status add_by_any_call(const handle *h, const char *path, const handle *src)
 {
-    AUTO tdict *td =
-        h->lock == UNLOCKED && one_in(3) ? as_many_sub_dicts(h->td) : tdict_retain(h->td);
+    AUTO tdict *td = maybe_through_sub_dicts(h);
     tdict *values = NULL;
     int how = below(4);
     NOTE("    %s from h%d: %s, in way %d", path, src->id, outline(src), how);
