@@ -10,6 +10,7 @@ from typing import Any, ClassVar, TypeVar
 
 from pytdict import _core, _handles
 from pytdict._closing import Closing
+from pytdict._entries import is_foreign
 from pytdict._errors import WorkerError
 from pytdict._leaves import Leaves
 from pytdict._mailbox import FOR_ALL, Mailbox
@@ -89,7 +90,7 @@ class Pool(Closing):
         task = Task(run, init, exit, leaves, self._mailbox, given, self._returns)
         self.seed = seed_for(seed, leaves)
         handles = tuple(_handles.for_workers(td, attached) for td in given)
-        self._watches = [_Watch(td) for td in given if not isinstance(td, _core.Dict)]
+        self._watches = [_Watch(td) for td in given if is_foreign(td)]
         pinned = None if cpus is None else array.array("i", cpus)
         flush_output()
         try:
