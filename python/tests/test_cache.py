@@ -135,28 +135,32 @@ MOVES = {
 }
 
 
+def move_or_be_refused(module, move, table, path):
+    if module is pytdict or move == "rebind":
+        MOVES[move](table, path)
+        return
+    with pytest.raises(RuntimeError, match="cannot move"):
+        MOVES[move](table, path)
+
+
 @pytest.mark.parametrize("move", MOVES)
 @pytest.mark.parametrize("end", [RowCache.flush, RowCache.close, id])
 def test_a_cache_follows_its_table(module, move, end, tmp_path):
     table = ramp(module=module)
     cache = module.RowCache(table, 2)
     cache.slots["weight"][cache.admit(7)] = -1
-    if module is not pytdict and move == "share":
-        with pytest.raises(RuntimeError, match="cannot move to shared memory"):
-            table.share_memory_()
-    else:
-        MOVES[move](table, tmp_path)
+    move_or_be_refused(module, move, table, tmp_path)
     end(cache)
     del cache
     assert table["weight"][7, 0] == -1
 
 
-@pytest.mark.parametrize("move", ["map", "rebind"])
+@pytest.mark.parametrize("move", MOVES)
 @pytest.mark.parametrize("cached", [False, True])
 def test_a_bag_follows_its_table_between_the_passes(module, move, cached, tmp_path):
     table = ramp(module=module)
     out, lookup = module.Bag(module.RowCache(table, 2) if cached else table, "sum").forward([[7]])
-    MOVES[move](table, tmp_path)
+    move_or_be_refused(module, move, table, tmp_path)
     lookup.backward(out, lr=1)
     assert table["weight"][7].tolist() == [0, 0]
 
