@@ -72,6 +72,28 @@ static void literals_last_to_the_end_of_their_block(int depth)
 #endif
 }
 
+static tdict_shape matrix(int rows, int columns)
+{
+    return TDICT_SHAPE(rows, columns);
+}
+
+// More of them than are interned, and the last still lasts for its block.
+static void shapes_and_keys_can_be_kept()
+{
+    std::vector<tdict_shape> shapes;
+    std::vector<tdict_key> keys;
+    for (const char *name : {"a", "b"}) {
+        shapes.push_back(matrix(*name, 3));
+        keys.push_back(TDICT_KEY("next", name));
+    }
+    for (int rows = 0; rows < 20000; rows++) {
+        auto shape = TDICT_SHAPE(rows, 7);
+        CHECK(shape.dims[0] == rows);
+    }
+    CHECK(shapes[0].dims[0] == 'a' && shapes[1].dims[0] == 'b');
+    CHECK(*keys[0].parts[1] == 'a' && *keys[1].parts[1] == 'b');
+}
+
 // A process in which an exception got past the library exits with this.
 enum { ESCAPED = 42 };
 
@@ -164,6 +186,8 @@ int main()
     right = right && !tdict_contains(picked, TDICT_KEY("next"));
     tdict_release(picked);
     literals_last_to_the_end_of_their_block(5);
+    shapes_and_keys_can_be_kept();
+    literals_last_to_the_end_of_their_block(9);
     const rlimit no_core_files = {0, 0};
     setrlimit(RLIMIT_CORE, &no_core_files);
     try {

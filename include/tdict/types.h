@@ -19,13 +19,14 @@
 
 TDICT_BEGIN_DECLS
 /** For the literal macros in C++: a copy of a temporary, which outlives its statement. */
-TDICT_API const void *tdict_keep_literal_(const void *temporary, size_t bytes);
+TDICT_API const void *tdict_keep_literal_(const void *temporary, size_t bytes, bool by_value);
 TDICT_END_DECLS
 
 /* clang-format off */
 #ifdef __cplusplus
 extern "C++" {
 #include <array>
+#include <type_traits>
 #define TDICT_VALUE_(type, ...) (type{__VA_ARGS__})
 #define TDICT_LIST_(type, ...) (tdict_list_<type>({__VA_ARGS__}))
 #define TDICT_COUNT_(type, ...) sizeof(tdict_count_<type>({__VA_ARGS__}))
@@ -36,7 +37,8 @@ extern "C++" {
 template <typename T, size_t N>
 inline __attribute__((always_inline)) const T *tdict_list_(T (&&items)[N])
 {
-    return static_cast<const T *>(tdict_keep_literal_(items, sizeof items));
+    const bool is_shape_or_key = std::is_scalar<T>::value;
+    return static_cast<const T *>(tdict_keep_literal_(items, sizeof items, is_shape_or_key));
 }
 template <typename... T> inline __attribute__((always_inline)) const int64_t *tdict_dims_(T... dims)
 {
