@@ -30,17 +30,31 @@ static tdict_status finish(making *made, tdict **out)
     return TDICT_OK;
 }
 
-tdict_status tdi_copy_as(const tdict *td, const tdi_map *map, const tdi_sketching *how,
-                         const tdict_place *place, tdict **out)
+static const tdi_sketching as_it_is, as_dense = {.dense = true};
+
+static tdict_status copy_once(const tdict *td, const tdi_map *map, const tdi_sketching *how,
+                              const tdict_place *place, tdict **out, bool *had_arena)
 {
     MAKING(made);
     TDI_TRY(tdi_sketch(td, map, how, &made.td));
     TDI_TRY(tdi_arena_new(made.td, TDI_PLACE_BESIDE(td, place), false, &made.arena));
+    *had_arena = true;
     TDI_TRY(tdi_write_dict(made.td, NULL, td, map, true));
     return finish(&made, out);
 }
 
-static const tdi_sketching as_it_is, as_dense = {.dense = true};
+/* Another thread may lengthen a string after its room was measured. None can in a private copy. */
+tdict_status tdi_copy_as(const tdict *td, const tdi_map *map, const tdi_sketching *how,
+                         const tdict_place *place, tdict **out)
+{
+    bool had_arena = false;
+    tdict_status status = copy_once(td, map, how, place, out, &had_arena);
+    if (TDI_LIKELY(status != TDICT_E_NO_SPACE || !had_arena))
+        return status;
+    TDI_AUTO_DICT tdict *staged = NULL;
+    TDI_TRY(copy_once(td, map, how, TDICT_IN_HEAP, &staged, &had_arena));
+    return copy_once(staged, NULL, &as_it_is, place, out, &had_arena);
+}
 
 tdict_status tdict_clone(const tdict *td, const tdict_place *place, tdict **out)
 {
