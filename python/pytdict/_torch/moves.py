@@ -41,11 +41,14 @@ def _memory_of(leaf: Any) -> torch.UntypedStorage:
 def _is_only_viewed(leaves: list[Any], at: int) -> bool:
     """Whether just views of it would be left with its memory. A module or another dict goes on
     with that, as in tensordict, since for those a file is a checkpoint."""
-    views = leaves[at]._use_count() - 1
-    if not views or tensors_over(leaves[at].untyped_storage()) != views + 1:
+    is_view = leaves[at]._base is not None
+    users = (leaves[at]._base if is_view else leaves[at])._use_count()
+    if users <= 1 + is_view or tensors_over(leaves[at].untyped_storage()) != users:
         return False
-    alone = [torch.empty(1, device="cpu")]
+    alone = [torch.empty(1, device="cpu")[:] if is_view else torch.empty(1, device="cpu")]
     _view = alone[0][:]  # for which PyTorch may take a reference
+    if is_view and sys.getrefcount(leaves[at]._base) != sys.getrefcount(alone[0]._base):
+        return False
     return sys.getrefcount(leaves[at]) == sys.getrefcount(alone[0])
 
 
@@ -59,10 +62,17 @@ def _may_follow(leaf: Any) -> bool:
     )
 
 
+def keep_old_memory(storage: torch.UntypedStorage, old: torch.UntypedStorage) -> None:
+    """NumPy and DLPack keep a storage alive, but go on with the address that it once had."""
+    storage.__dict__.setdefault("retired", []).append(old)
+
+
 def point_at(storage: torch.UntypedStorage, new: torch.UntypedStorage) -> None:
     tensor: _core.Tensor | None = library_tensor(new)
     # Not `new` itself, which may come to refer to `storage`.
-    storage._swap_data_ptr_((bare_storage(tensor) if tensor else new)[: storage.nbytes()])
+    other = (bare_storage(tensor) if tensor else new)[: storage.nbytes()]
+    storage._swap_data_ptr_(other)
+    keep_old_memory(storage, other)
     if tensor:
         mark(storage, tensor)
 

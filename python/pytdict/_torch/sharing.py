@@ -12,7 +12,7 @@ from pytdict._devices import place
 from pytdict._from_torch import from_torch
 from pytdict._torch import handles, internals
 from pytdict._torch.leaves import bare_storage
-from pytdict._torch.moves import CAN_SWAP, point_at, take_earlier, tensors_over
+from pytdict._torch.moves import CAN_SWAP, keep_old_memory, point_at, take_earlier, tensors_over
 from pytdict._torch.storage import check_may_move, mark
 
 # Each storage that is to move, and the leaves over it.
@@ -49,7 +49,10 @@ def _move(storage: torch.UntypedStorage, leaves: list[Any], tensor: _core.Tensor
     new = bare_storage(tensor)
     if CAN_SWAP:
         earlier = take_earlier(storage)
+        may_have_array = not storage.resizable() and not _has_no_other_users(storage, leaves)
         storage._swap_data_ptr_(new)
+        if may_have_array:  # as numpy() forbids resizing, and holds a tensor of its own
+            keep_old_memory(storage, new)
         mark(storage, tensor)
         for shorter in earlier:
             point_at(shorter, storage)

@@ -1,5 +1,6 @@
 """Tensors that were taken from a dict before it moved follow it."""
 
+import numpy as np
 import pytdict
 import pytest
 import torch
@@ -26,9 +27,20 @@ MOVES = {
 }
 
 
+@pytest.mark.parametrize("move", [*MOVES.values(), TensorDict.share_memory_], ids=[*MOVES, "shm"])
+def test_an_array_over_a_leaf_keeps_its_memory(move, scratch):
+    large = 1 << 24  # so that freeing it would unmap it
+    td = TensorDict({"a": torch.ones(large), "b": torch.ones(large)}, [large])
+    arrays = [td["a"].numpy()]
+    if move is not TensorDict.share_memory_:
+        arrays.append(np.from_dlpack(td["b"][::2]))
+    move(td)
+    assert all(array[-1] == 1 for array in arrays)
+
+
 @pytest.mark.parametrize("move", MOVES.values(), ids=list(MOVES))
 def test_views_follow(move, scratch):
-    td = TensorDict({"a": torch.zeros(3), "n": {"b": torch.zeros(3, 2)}}, [3])
+    td = TensorDict({"a": torch.zeros(3), "n": {"b": torch.zeros(6).view(3, 2)}}, [3])
     row, column = td[1], td["n", "b"][:, 0]
     move(td)
     row["a"].fill_(1)
@@ -58,15 +70,18 @@ def test_views_of_every_length_follow_a_growing_dict_into_a_segment():
     assert log["a"].tolist() == [*range(30), 0]
 
 
-def test_a_growing_leaf_keeps_no_earlier_memory():
+def test_a_growing_leaf_keeps_earlier_memory_only_for_its_views():
     before = memory.info("ram").requested
     tree = TensorDict({"w": torch.zeros(1)}, []).to("ram")
     first = tree["w"]
     for _ in range(200):
         tree.append_("w", torch.ones(1))
     first[0] = 5
-    assert tree["w"][0] == 5 and memory.info("ram").requested - before < 201 * 4 * 1.6
-    del tree, first
+    assert tree["w"][0] == 5 and memory.info("ram").requested - before < 201 * 4 * 5
+    del first
+    tree.append_("w", torch.ones(200))
+    assert memory.info("ram").requested - before < 401 * 4 * 1.6
+    del tree
     assert memory.info("ram").requested == before
 
 
@@ -76,6 +91,15 @@ def test_a_copy_that_is_mapped_leaves_the_original_and_its_views(scratch):
     td.copy().memmap_("saved")
     row["a"].fill_(1)
     assert (td["a"].tolist(), load("saved")["a"].tolist()) == ([0, 1], [0, 0])
+
+
+def test_a_mapped_view_leaves_its_base_to_whoever_has_that(scratch):
+    base = torch.zeros(4)
+    td = TensorDict({"a": base.view(2, 2)}, [2])
+    row = td[1]
+    td.memmap_("saved")
+    base.fill_(1)
+    assert (row["a"].sum(), load("saved")["a"].sum()) == (2, 0)
 
 
 def test_training_goes_on_apart_from_weights_that_were_mapped(scratch):

@@ -5,7 +5,7 @@ import re
 import pytdict.torch
 import tensordict
 from dense_model import Prediction
-from torch_side import TorchSide, parts_of, walk
+from torch_side import TorchSide, parts_of, tensors_in, walk
 from torch_steps import TorchSteps
 from twin_run import TwinRun, differences
 
@@ -79,6 +79,18 @@ def _may_give_foreign_dicts(td, line):
     return line.startswith(("repickled", "deepcopy")) and td.is_consolidated()
 
 
+def _views_have_followed(side, name):
+    if name not in side.live:
+        return False
+    moved = {leaf.untyped_storage().data_ptr() for leaf in _dense_leaves(side.live[name])}
+    views = (leaf for leaf in _dense_leaves(side.live) if leaf._base is not None)
+    return any(leaf.untyped_storage().data_ptr() in moved for leaf in views)
+
+
+def _dense_leaves(value):
+    return [leaf for leaf in tensors_in(value) if not leaf.is_nested and leaf.numel()]
+
+
 def _is_malformed(td):
     """tensordict takes some bad dims, and gives entries that do not start with the batch size."""
     levels = [it for it in walk(td) if isinstance(it, tensordict.TensorDict)]
@@ -114,6 +126,10 @@ class TorchTwins(TwinRun):
         self.require_none("a dict is not ours", foreign)
         if ".memmap_(" in line and name and self.state[name]["locked"]:
             return False  # tensordict's cache keeps the old leaves, and later writes go to those
+        if re.search(r"\.memmap_\(|consolidate.*inplace", line) and _views_have_followed(
+            ours, name
+        ):
+            return False  # tensordict's are left with the old memory
         if not found:
             self.keep_result()
         return not any(map(_is_malformed, ours.live.values()))
