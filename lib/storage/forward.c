@@ -36,6 +36,13 @@ void tdi_forward_add(tdi_storage *loaded, tdi_forward *forward)
         loaded->watcher->moved(loaded->watcher);
 }
 
+void tdi_storage_seal(tdi_storage *loaded)
+{
+    loaded->read_only = true;
+    if (loaded->watcher)
+        loaded->watcher->moved(loaded->watcher);
+}
+
 void tdi_forward_free(tdi_forward *forward)
 {
     if (!forward)

@@ -15,7 +15,7 @@ typedef struct tdi_forward {
 
 /* For a binding whose language holds bare addresses. Either call may come on any thread. */
 typedef struct tdi_watcher {
-    void (*moved)(struct tdi_watcher *self); /* the storage has more forwards */
+    void (*moved)(struct tdi_watcher *self); /* the storage has more forwards, or is sealed */
     void (*ended)(struct tdi_watcher *self); /* it is being destroyed */
 } tdi_watcher;
 
@@ -30,6 +30,9 @@ const tdi_forward *tdi_forward_find(tdi_storage *storage, int64_t start);
 
 /* Takes `forward` over. A leaf that would have two addresses becomes a dead end. */
 void tdi_forward_add(tdi_storage *loaded, tdi_forward *forward);
+
+/* For memory that nothing will read again, so that a write to it is refused and not lost. */
+void tdi_storage_seal(tdi_storage *loaded);
 
 /* With all that is below it. NULL is fine. */
 void tdi_forward_free(tdi_forward *forward);

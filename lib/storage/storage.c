@@ -110,5 +110,6 @@ void tdi_storage_destroy(tdi_storage *storage)
         atomic_store_explicit(&storage->watcher, NULL, memory_order_relaxed);
         watcher->ended(watcher);
     }
+    storage->read_only = false; /* it may have been sealed, and may be used again */
     storage->ops->destroy(storage);
 }

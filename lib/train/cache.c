@@ -18,13 +18,22 @@
 
 enum { MOST_SLOTS = 1 << 30, ROWS_PER_DEFAULT_SLOT = 100, LEAST_ROOM = 4096 };
 
+static tdict_status seal(void *unused, tdi_storage *slots)
+{
+    (void)unused;
+    tdi_storage_seal(slots);
+    return TDICT_OK;
+}
+
 static void destroy(tdict_cache *cache)
 {
     tdict_plan_release(cache->load);
     tdict_plan_release(cache->store);
     tdict_release(cache->table);
-    if (cache->slots)
+    if (cache->slots) {
         cache->slots->locks--;
+        (void)tdi_each_storage(cache->slots, seal, NULL);
+    }
     tdict_release(cache->slots);
     tdict_key_list_release(cache->keys);
     tdi_storage_drop(cache->books, 1);
@@ -342,7 +351,7 @@ tdict_status tdi_cache_retire(tdict_cache *cache)
 {
     TDI_TRY(write_back_last(cache));
     cache->retired = true;
-    return TDICT_OK;
+    return tdi_each_storage(cache->slots, seal, NULL);
 }
 
 void tdi_cache_write_back_or_complain(tdict_cache *cache)

@@ -7,6 +7,7 @@ import json
 import math
 import operator
 import os
+import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from multiprocessing import util
@@ -85,10 +86,31 @@ class Table:
         tables_in_use[self] = self.handle
 
 
+class _LastThread(threading.Thread):
+    """A child of multiprocessing runs its finalizers before it waits for its threads."""
+
+    @staticmethod
+    def others() -> list[threading.Thread]:
+        running = (it for it in threading.enumerate() if it.is_alive() and not it.daemon)
+        return [
+            it
+            for it in running
+            if type(it) is not _LastThread and it is not threading.main_thread()
+        ]
+
+    def run(self) -> None:
+        while others := self.others():
+            others[0].join()
+        super().run()
+
+
 def _write_back_last(core: _core.Cache, table: Table) -> None:
-    if table.kept.handle is not None:  # or else the cache has been closed
-        table.tell(core)
-        core.write_back()
+    if table.kept.handle is None:  # the cache has been closed
+        return
+    table.tell(core)
+    core.write_back()
+    if util.is_exiting() and _LastThread.others():
+        _LastThread(target=_write_back_last, args=(core, table)).start()
 
 
 class RowCache(Closing):
@@ -184,7 +206,9 @@ class RowCache(Closing):
     @property
     def slots(self) -> Any:
         view = self._view(True)
-        self._slots = self._slots or self._table.kept.like(view)
+        if self._slots is None:
+            self._slots = self._table.kept.like(view)
+            weakref.finalize(self, self._slots.seal).atexit = False
         return self._slots.lend(view)
 
     def _integers(self, values: Any) -> _core.Tensor:
@@ -292,6 +316,8 @@ class RowCache(Closing):
             self._core.close()
             self._is_closed = True
             self._finalizer.cancel()
+            if self._slots is not None:
+                self._slots.seal()
             self._table.kept.release()
             del tables_in_use[self._table], self._table
 

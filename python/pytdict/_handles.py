@@ -143,6 +143,11 @@ class Kept:
         if self.td is not None:
             torch_handles().note_leaf_writes(self.td)
 
+    def seal(self) -> None:
+        """Make the tensors read-only, as the library has made their memory."""
+        for leaf in () if self.td is None else self.td.values(True, True):
+            leaf.__class__ = torch_handles().ReadOnlyTensor
+
     def release(self) -> None:
         """Once the library has let go."""
         self.note_writes()

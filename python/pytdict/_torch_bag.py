@@ -14,7 +14,7 @@ from pytdict._devices import Device, device_name, is_gpu
 from pytdict._from_torch import from_torch
 from pytdict._torch import storage
 from pytdict._torch.leaves import LEAVES
-from pytdict._torch_lookups import Fused, pool_cached
+from pytdict._torch_lookups import Fused, from_jagged, pool_cached
 from pytdict._torch_table import (
     FusedWeight,
     Origin,
@@ -122,8 +122,8 @@ class EmbeddingBag(torch.nn.EmbeddingBag):
         if padding_idx is not None and not -num_embeddings <= padding_idx < num_embeddings:
             raise ValueError(f"padding_idx {padding_idx} is not one of {num_embeddings} rows")
         is_cached = makes_cache or isinstance(table, RowCache)
-        if (is_fused or is_cached) and (max_norm is not None or scale_grad_by_freq):
-            raise NotImplementedError("max_norm and scale_grad_by_freq take no cache, lr or rule")
+        if is_fused and (max_norm is not None or scale_grad_by_freq):
+            raise NotImplementedError("max_norm and scale_grad_by_freq take no lr or rule")
         usual = (
             num_embeddings,
             embedding_dim,
@@ -178,6 +178,8 @@ class EmbeddingBag(torch.nn.EmbeddingBag):
         if self._table is not None:
             if name in _FIXED and value != getattr(self, name):
                 raise AttributeError(f"{name} is fixed; make another module over the same table")
+            if name == "weight" and type(value) is FusedWeight and value.is_set_to(self._rows):
+                return  # after `weight *= x`
             if name == "weight" and value is not self._parameters.get("weight"):
                 raise AttributeError(
                     "weight is the table, and cannot be replaced; assign to weight.data, which "
@@ -305,11 +307,23 @@ class EmbeddingBag(torch.nn.EmbeddingBag):
             weights = None if weights is None else weights.to(parameter.dtype)
             return super().forward(ids, offsets, weights).to(self._dtype)
         learns = parameter.requires_grad or (weights is not None and weights.requires_grad)
-        if not (is_other or (learns and torch.is_grad_enabled())):
-            return self._pool(ids, offsets, weights, False, self._dtype)[0]
-        if is_fused:
+        needs_graph = learns and torch.is_grad_enabled()
+        if ids.is_nested:
+            ids, offsets, weights = from_jagged(ids, offsets, weights, self.include_last_offset)
+        if is_fused and needs_graph:
             return Fused.apply(parameter, weights, self, ids, offsets)
-        return pool_cached(self, parameter, ids, offsets, weights).to(self._dtype)
+        if not (is_other or needs_graph) and self.max_norm is None and self._fits(ids):
+            return self._pool(ids, offsets, weights, False, self._dtype)[0]
+        rows = self.weight if is_fused else parameter
+        return pool_cached(self, rows, ids, offsets, weights).to(self._dtype)
+
+    def _fits(self, ids: Any) -> bool:
+        """In the cache. Other batches are served from the table."""
+        if (cache := self.cache) is None or ids.numel() <= (
+            room := cache._slot_count - cache.info().held_slots
+        ):
+            return True
+        return len(ids.unique()) <= room
 
     def _before_use(self) -> None:
         if self._origin is not None:

@@ -27,7 +27,7 @@ class _CachedRows(torch.autograd.Function):
     def backward(ctx: Any, gradient: Any) -> Any:
         ids, rows = ctx.ids.to(ctx.device), gradient.to(ctx.device)
         if ctx.is_sparse:
-            whole = torch.sparse_coo_tensor(ids[None], rows, ctx.shape, check_invariants=False)
+            whole = torch.ops.aten.embedding_sparse_backward(rows, ids, ctx.shape[0], -1, False)
         else:
             whole = rows.new_zeros(ctx.shape).index_copy_(0, ids, rows)
         return whole, None, None
@@ -38,9 +38,15 @@ def pool_cached(module: Any, weight: Any, ids: Any, offsets: Any, weights: Any) 
     device = module._device
     distinct, places = ids.unique(return_inverse=True)
     distinct = distinct.cpu()
-    if weight is not module.cache._weight:
+    if module.max_norm is not None:
+        on_host = distinct.to(weight.device)
+        torch.embedding_renorm_(weight.detach(), on_host, module.max_norm, module.norm_type)
+        module._lend()
+        module._before_use()
+    if weight is not module.cache._weight or not module._fits(distinct):
+        module._lend()
         rows = functional.embedding(distinct.to(weight.device), weight, sparse=module.sparse)
-    elif module.cache._exclusive and weight.requires_grad:
+    elif module.cache._exclusive and weight.requires_grad and torch.is_grad_enabled():
         raise RuntimeError(
             "an optimizer writes to the table, which an exclusive cache would not notice; "
             "make the cache without exclusive=True, or the module with lr or rule"
@@ -52,11 +58,19 @@ def pool_cached(module: Any, weight: Any, ids: Any, offsets: Any, weights: Any) 
         places.to(device),
         rows.to(device),
         None if offsets is None else offsets.to(device),
+        scale_grad_by_freq=module.scale_grad_by_freq,
         mode=module.mode,
         per_sample_weights=None if weights is None else weights.to(device, rows.dtype),
         include_last_offset=module.include_last_offset,
         padding_idx=int(padding[0]) if len(padding) else None,
     )
+
+
+def from_jagged(ids: Any, offsets: Any, weights: Any, include_last_offset: bool) -> Any:
+    if offsets is not None or ids.dim() != 2 or not (weights is None or weights.is_nested):
+        raise ValueError("jagged ids have two dims and no offsets, and their weights are jagged")
+    starts = ids.offsets() if include_last_offset else ids.offsets()[:-1]
+    return ids.values(), starts.to(ids.dtype), None if weights is None else weights.values()
 
 
 def _is_wanted(node: Any) -> bool:

@@ -65,23 +65,32 @@ def is_in_file(table: Any) -> bool:
     return bool(table._mapped_from or (weight.backing == _core.FILE and weight.shared))
 
 
+def _writes_to_file(rows: Any) -> bool:
+    """It goes by the address, since NumPy or PyTorch may have mapped the file."""
+    if rows.is_cpu and rows.untyped_storage().filename and not isinstance(rows, ReadOnlyTensor):
+        return True
+    for line in Path("/proc/self/maps").read_bytes().splitlines() if rows.is_cpu else ():
+        addresses, access, *_, path = line.split(maxsplit=5)
+        start, end = (int(it, 16) for it in addresses.split(b"-"))
+        if start <= rows.data_ptr() < end:
+            return access == b"rw-s" and not path.startswith((b"/dev/", b"/memfd:", b"/SYSV"))
+    return False
+
+
 def apart_from_file(pretrained: Any) -> Any:
     """A path is mapped copy-on-write, and what would write to a file is copied."""
     if isinstance(pretrained, str | os.PathLike):
         return TensorDict.open(pretrained, "c")
-    if isinstance(pretrained, RowCache):
-        if is_in_file(open_table(pretrained)):
-            raise ValueError('the cache writes to a file; open that with mode "c", or give table=')
+    if isinstance(pretrained, torch.Tensor):
+        mapping = _handles.torch_handles().mapping_of(pretrained)
+        is_ours = mapping and mapping.backing == _core.FILE and mapping.shared
+        return pretrained.detach().clone() if is_ours or _writes_to_file(pretrained) else pretrained
+    table = open_table(pretrained)
+    if not (is_in_file(table) or _writes_to_file(leaf_of(table))):
         return pretrained
-    if not isinstance(pretrained, torch.Tensor):
-        table = open_table(pretrained)
-        return table.clone() if is_in_file(table) else pretrained
-    mapping = _handles.torch_handles().mapping_of(pretrained)
-    if mapping:
-        writes_to_file = mapping.backing == _core.FILE and mapping.shared
-    else:
-        writes_to_file = pretrained.is_cpu and pretrained.untyped_storage().filename
-    return pretrained.detach().clone() if writes_to_file else pretrained
+    if isinstance(pretrained, RowCache):
+        raise ValueError('the cache writes to a file; open that with mode "c", or give table=')
+    return table.clone()
 
 
 class Origin:
@@ -146,7 +155,9 @@ def given_table(module: Any, given: Any) -> Any:
                 "Adagrad keeps its sums in the table, so a file or a cache's table needs a "
                 "leaf 'sum' of float32 zeros, one for each row"
             )
-        table["sum"] = torch.zeros(shape[0], dtype=torch.float32, device=leaf_of(table).device)
+        rows = leaf_of(table)
+        sums = torch.zeros(shape[0], dtype=torch.float32, device=rows.device)
+        table["sum"] = sums.share_memory_() if rows.is_shared() else sums
     return table
 
 
@@ -186,6 +197,14 @@ class _Rows(torch.Tensor):
             )
 
     data = property(_DATA.__get__, _set_data)
+
+    def set_(self, source: Any = None, *layout: Any, **keywords: Any) -> Any:
+        if not self._is_table:
+            return super().set_(*(() if source is None else (source,)), *layout, **keywords)
+        if layout or keywords or not isinstance(source, torch.Tensor):
+            raise RuntimeError("weight is the table, so set_() takes only a tensor, to copy from")
+        self._set_data(source)
+        return self
 
     def detach(self) -> Any:
         """Of the same class, which nn.Parameter() insists on."""

@@ -39,7 +39,8 @@ static void sift(watches *self)
     size_t kept = 0;
     for (size_t i = 0; i < self->count; i++) {
         OWNED PyObject *array = array_of(&self->items[i]);
-        if (array && !tdi_forward_find(self->storage, self->items[i].start)) {
+        if (array && !self->storage->read_only &&
+            !tdi_forward_find(self->storage, self->items[i].start)) {
             self->items[kept++] = self->items[i];
             continue;
         }

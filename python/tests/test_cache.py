@@ -187,6 +187,32 @@ def test_slots_reach_the_file_when_a_process_ends(tmp_path, method):
     assert TensorDict.open(tmp_path / "t.tdict")["weight"][7, 0] == -1
 
 
+def test_a_childs_thread_may_write_after_its_target_has_returned(tmp_path):
+    ramp().save(tmp_path / "t.tdict")
+    run_script(f"""if True:
+    import multiprocessing, threading, pytdict
+    def train():
+        threading.main_thread().join()
+        cache.slots["weight"][cache.admit(7)] = -1
+    def work():
+        global cache
+        cache = pytdict.RowCache(pytdict.TensorDict.open({str(tmp_path / "t.tdict")!r}, "r+"), 2)
+        threading.Thread(target=train).start()
+    multiprocessing.get_context("fork").Process(target=work).start()
+    """)
+    assert TensorDict.open(tmp_path / "t.tdict")["weight"][7, 0] == -1
+
+
+@pytest.mark.parametrize("end", [RowCache.close, id])
+def test_slots_refuse_writes_once_their_cache_has_gone(module, end):
+    cache = module.RowCache(ramp(module=module), 2)
+    slots, slot = cache.slots["weight"], cache.admit(7)
+    end(cache)
+    del cache
+    with pytest.raises((ValueError, RuntimeError), match="read-only"):
+        slots[slot] = -1
+
+
 def test_save_has_the_dirty_rows_and_load_drops_them(scratch):
     cache = RowCache(ramp(), 2)
     cache.slots["weight"][cache.admit(7)] = -1

@@ -21,7 +21,7 @@ from pytdict._torch.internals import TheirDict, TheirStack, TheirSubDict
 from pytdict._torch.leaves import LEAVES, ReadOnlyTensor, TorchLeaves
 from pytdict._torch.moves import following
 
-__all__ = ["LEAVES", "is_non_tensor"]
+__all__ = ["LEAVES", "ReadOnlyTensor", "is_non_tensor"]
 
 _CPU = torch.device("cpu")
 

@@ -283,6 +283,32 @@ def test_a_read_only_table_refuses_a_step(tmp_path, cache_rows):
         optim.SGD(bag.parameters(), 1).step()
 
 
+@DEVICES
+@pytest.mark.parametrize("option", [{"max_norm": 1}, {"scale_grad_by_freq": True}])
+def test_a_cache_takes_pytorchs_rarer_options(device, option):
+    models = twins("cached", device, **option)
+    train(models, sgd(models), device)
+    with torch.no_grad():
+        inputs = batch(device)
+        assert_same(*(model(*inputs) for model in models))
+    assert_same_state(*models)
+
+
+@DEVICES
+@pytest.mark.parametrize("is_jagged", [False, True])
+@pytest.mark.parametrize("count", [5, ROWS])
+def test_a_batch_may_be_jagged_or_larger_than_the_cache(device, is_jagged, count):
+    models, ids = twins("cached", device), torch.randperm(ROWS, device=device)[:count]
+    jagged = torch.nested.nested_tensor([ids[:2], ids[2:]], layout=torch.jagged)
+    ids = jagged if is_jagged else ids.view(5, -1)
+    for model, optimizer in zip(models, sgd(models), strict=True):
+        model(ids).backward()
+        optimizer.step()
+    with torch.no_grad():
+        assert_same(*(model(ids) for model in models))
+    assert_same_state(*models)
+
+
 def test_with_no_option_of_its_own_it_is_pytorchs_module():
     models = twins("plain", max_norm=1, scale_grad_by_freq=True)
     for model in models:

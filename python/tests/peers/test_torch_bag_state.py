@@ -1,7 +1,9 @@
 """What reaches an EmbeddingBag's table: writes, loads, saves, scaled gradients and tied modules."""
 
 import copy
+import multiprocessing
 
+import numpy as np
 import pytdict
 import pytest
 import torch
@@ -35,6 +37,8 @@ WRITES = {
     "in place": lambda bag: nn.init.constant_(bag.weight, 7),
     "through data": lambda bag: bag.weight.data.fill_(7),
     "assigned data": lambda bag: setattr(bag.weight, "data", sevens(bag)),
+    "set_": lambda bag: bag.weight.set_(sevens(bag)),
+    "operator": lambda bag: setattr(bag, "weight", bag.weight.fill_(7)),  # as `weight *= x` does
     "state_dict": lambda bag: bag.state_dict()["weight"].fill_(7),
     "table": lambda bag: bag.table.update_({"weight": sevens(bag)}),
 }
@@ -215,6 +219,35 @@ def test_from_pretrained_copies_what_would_write_to_a_file(tmp_path, name, modul
         EmbeddingBag.from_pretrained(pytdict.RowCache(TensorDict.open(tmp_path / name, "r+"), 4))
     assert column(bag.weight) == [0, -1, -1, 0]
     assert not TensorDict.open(tmp_path / name)["weight"].any()
+
+
+@pytest.mark.parametrize("wrap", [np.asarray, torch.from_numpy, lambda it: {"weight": it}])
+def test_from_pretrained_copies_what_numpy_has_mapped(tmp_path, wrap):
+    np.save(tmp_path / "glove.npy", np.zeros((10, 2), np.float32))
+    given = wrap(np.load(tmp_path / "glove.npy", mmap_mode="r+"))
+    bag = EmbeddingBag.from_pretrained(given, freeze=False, mode="sum", lr=1)
+    step(bag)
+    assert column(bag.weight) == [0, -1, -1, 0]
+    assert not np.load(tmp_path / "glove.npy").any()
+
+
+def test_adagrads_sums_are_shared_if_the_rows_are():
+    table = TensorDict({"weight": torch.zeros(10, 2)}, [10]).share_memory_()
+    bag = zeros(None, table=table, rule="adagrad")
+    update = bag._bag.forward(IDS)[1].backward  # a forked child may not use autograd
+    child = multiprocessing.get_context("fork").Process(
+        target=update, args=[torch.ones(1, 2)], kwargs={"lr": 1, "rule": "adagrad"}
+    )
+    child.start()
+    child.join()
+    assert bag.state_dict()["sum"][:4].tolist() == [0, 1, 1, 0]
+
+
+@pytest.mark.parametrize("exclusive", [False, True])
+def test_evaluation_may_look_up_more_rows_than_the_cache_has(exclusive):
+    step(bag := zeros(exclusive=exclusive))
+    with torch.no_grad():
+        assert column(bag(torch.arange(10)[:, None])) == [0, -1, -1, 0]
 
 
 @CACHES
