@@ -220,10 +220,11 @@ START_TEST(each_environment_of_a_rollout_has_episodes_of_its_own)
         else if (way == TIME_FIRST)
             OK(tdict_set_dim_names(rows, (const char *[]){"time", NULL}));
         OK(tdict_replay_extend(replay, view ? view : rows, 0, ids));
+        bool is_cut = way == FLATTENED; /* since it could be one environment's, in chunks */
         for (int env = 0; env < LANES; env++)
             for (int step = 0; step < STEPS; step++) {
                 int64_t id = ids[way == TIME_FIRST ? step * LANES + env : env * STEPS + step];
-                step_before[id] = last[env];
+                step_before[id] = is_cut && !step ? NONE : last[env];
                 last[env] = done[by_time ? step * LANES + env : env * STEPS + step] ? NONE : id;
             }
         for (int length = 2; length <= 6; length += 2)

@@ -511,6 +511,9 @@ class Buffers(ToolTest):
         listed = json.loads(self.output("ls", "--json", "ring"))
         self.assertEqual({leaf["shape"][0] for leaf in listed["leaves"]}, {5})
 
+    def test_verify_counts_the_rows_that_are_left_out(self):
+        self.assertIn("torn or unfinished: 1)", self.output("verify", "ring"))
+
     def test_a_conversion_has_only_whole_rows_or_is_a_checkpoint(self):
         self.check("convert ring rows/")
         self.assertEqual(self.numbers("rows"), list("01245"))

@@ -1,6 +1,7 @@
 /* The commands that take a file as a whole: verify and convert. */
 #include "tool.h"
 
+#include <inttypes.h>
 #include <sys/stat.h>
 #include <time.h>
 #include <unistd.h>
@@ -33,8 +34,12 @@ static bool verify_one(const request *asked, const char *path)
         warn("%s: %s", path, tdict_last_error());
     } else if (!asked->quiet) {
         print_escaped(stdout, path, strlen(path), AS_TEXT);
-        printf(": OK (%s, %s; %s)\n", from.format_name, as_size(from.bytes).text,
-               summed ? "its checksums are right" : "this format has no checksum of its values");
+        printf(": OK (%s, %s; ", from.format_name, as_size(from.bytes).text);
+        if (from.is_buffer)
+            printf("rows left out as torn or unfinished: %" PRId64 ")\n", from.lost_rows);
+        else
+            puts(summed ? "its checksums are right)"
+                        : "this format has no checksum of its values)");
     }
     close_source(&from);
     return whole;

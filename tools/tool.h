@@ -92,6 +92,8 @@ typedef struct source {
     entry *entries; /* the root first, and each dict before what is in it */
     size_t count, leaves, pickles_met, pickles_named;
     int64_t bytes;
+    bool is_buffer;
+    int64_t lost_rows; /* of a buffer that was opened whole */
 } source;
 
 /* A file, or "shm:NAME". False, with the last error, if it cannot be opened. `by_member` lets a key

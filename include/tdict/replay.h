@@ -87,8 +87,8 @@ TDICT_API const tdict *tdict_replay_data(const tdict_replay *replay);
  *  @{ */
 
 /** Add every row of @p rows. With one more batch dim they are [envs, time], or [time, envs] if the
- *  first is named "time", and each environment has episodes of its own. So it has in the
- *  tdict_view() of [envs, time] as one dim, if the buffer has no `episode_key`.
+ *  first is named "time", and each environment has episodes of its own. In their tdict_view() as
+ *  one dim, each environment's rows begin and end an episode, if the buffer has no `episode_key`.
  *  @param ids  Receives an id for each row; may be NULL. */
 TDICT_API tdict_status tdict_replay_extend(tdict_replay *replay, const tdict *rows, double timeout,
                                            int64_t *ids);

@@ -29,7 +29,7 @@ tdict_status tdi_own_table(tdict *td)
         return TDICT_OK;
     TDI_AUTO_TABLE tdi_table *table = NULL;
     TDI_TRY(tdi_table_new_like(old, tdi_batch(td), &table));
-    table->merged = td->identity ? old->merged : 0;
+    table->run = td->identity ? old->run : 0;
     TDI_EACH_ENTRY (entry, old) {
         tdi_entry copy;
         TDI_TRY(tdi_entry_rebase(td, entry, &copy));

@@ -94,14 +94,26 @@ static tdict_status reshape_entry(tdict *view, const tdict *td, const tdi_entry 
     return tdi_bind_here(NULL, view, entry->field->name, &value);
 }
 
+/* For a replay buffer, which takes the last dim for time unless the first is named so. */
+static int64_t run_in(const tdict *td, int64_t rows)
+{
+    if (td->map.rank < 2)
+        return td->identity ? td->table->run : 0;
+    const char *outer = tdict_dim_name(td, 0);
+    int64_t inner = td->map.size[td->map.rank - 1];
+    if (outer && strcmp(outer, "time") == 0)
+        return inner > 1;
+    return inner == 1 || inner == rows ? 0 : inner;
+}
+
 static tdict_status reshape_dense(const tdict *td, const reshaping *how, tdict **out)
 {
     tdi_dims batch;
     TDI_AUTO_DICT tdict *view = NULL;
     TDI_TRY(tdi_dims_join(&batch, how->head, tdi_shape_after(tdi_batch(td), how->rank)));
     TDI_TRY(tdict_new(tdi_dims_shape(&batch), &view));
-    if (batch.rank == 1 && how->rank > 1)
-        view->table->merged = td->map.size[how->rank - 1];
+    if (batch.rank == 1)
+        view->table->run = run_in(td, batch.size[0]);
     for (int d = how->rank; d < td->map.rank; d++)
         tdi_table_name_dim(view->table, d - how->rank + how->head.rank, tdi_dim_name(td, d));
     TDI_EACH_ENTRY (entry, td->table)

@@ -33,7 +33,7 @@ typedef struct tdi_table {
     int widest;      /* no entry has more feature dims */
     bool named;
     int64_t rows;
-    int64_t merged; /* if tdict_view() made its one dim of two, the inner one's length; or 0 */
+    int64_t run; /* if a view made its one dim of several: how many rows follow in time; or 0 */
     tdi_refs refs;
     size_t stored; /* leaves and non-tensor entries */
     /* The storage of the leaf that was put in last, and how many leaves at least have it. */

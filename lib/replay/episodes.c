@@ -71,26 +71,38 @@ static tdict_status make_room(tdi_episodes *self, int64_t id)
     return TDICT_OK;
 }
 
+static bool begins_run(const tdi_writer *writer, int64_t row)
+{
+    return writer->run && (writer->phase + row) % writer->run == 0;
+}
+
 /* Two threads with one episode number may be two environments, or take turns at one. Either way it
  * is right to begin anew when the thread changes. */
-static tdict_status link_row(tdi_episodes *self, const episode_key *key, uint64_t thread,
-                             int64_t id, int64_t slot)
+static tdict_status link_row(tdi_episodes *self, const tdi_writer *writer, uint64_t thread,
+                             int64_t row, int64_t id, int64_t slot)
 {
     if (2 * self->used >= self->size)
         TDI_TRY(make_room(self, id));
-    episode *it = find(self->open, self->size, key);
+    episode_key key = {.source = writer->source,
+                       .thread = self->episode.data ? 0 : thread,
+                       .number = mark_at(&self->episode, slot),
+                       .envs = writer->envs,
+                       .env = writer->envs > 1 ? row / writer->stride % writer->envs : 0};
+    episode *it = find(self->open, self->size, &key);
     int64_t back = id - it->last_id;
-    bool follows = self->adjacent_only ? back == 1 : back > 0 && it->last_thread == thread;
-    int64_t steps = follows && goes_on(self, it, id) ? it->steps : 0;
+    bool follows =
+        self->adjacent_only ? back == writer->envs : back > 0 && it->last_thread == thread;
+    int64_t steps = follows && !begins_run(writer, row) && goes_on(self, it, id) ? it->steps : 0;
     uint64_t link = (uint64_t)steps << TDI_LINK_DISTANCE_BITS | (uint64_t)back;
     atomic_store_explicit(&self->links[slot], steps ? link : 0, memory_order_relaxed);
     if (!it->used) {
-        *it = (episode){.used = true, .key = *key};
+        *it = (episode){.used = true, .key = key};
         self->used++;
     }
     it->last_thread = thread;
     it->last_id = id;
-    it->steps = mark_at(&self->done, slot) ? 0 : TDI_MIN(steps + 1, TDI_MOST_STEPS);
+    bool ends = mark_at(&self->done, slot) || begins_run(writer, row + 1);
+    it->steps = ends ? 0 : TDI_MIN(steps + 1, TDI_MOST_STEPS);
     return TDICT_OK;
 }
 
@@ -112,12 +124,8 @@ tdict_status tdi_episodes_link(tdi_episodes *self, const tdi_writer *writer, int
         clear(self);
     self->ticket = writer->ticket;
     uint64_t thread = writer->source ? 0 : thread_number();
-    episode_key key = {writer->source, self->episode.data ? 0 : thread, .envs = writer->envs};
-    for (int64_t i = 0; !status && i < count; i++) {
-        key.number = mark_at(&self->episode, slot + i);
-        key.env = writer->envs > 1 ? (first + i) / writer->stride % writer->envs : 0;
-        status = link_row(self, &key, thread, id + i, slot + i);
-    }
+    for (int64_t i = 0; !status && i < count; i++)
+        status = link_row(self, writer, thread, first + i, id + i, slot + i);
     tdi_allow_forks();
     return status;
 }

@@ -34,6 +34,7 @@ typedef struct tdi_writer {
     uint32_t ticket;
     uint64_t source; /* 0 is the calling thread */
     int64_t envs, stride;
+    int64_t run, phase; /* unless `run` is 0, episodes begin where it divides `phase + i` */
 } tdi_writer;
 
 typedef struct tdi_episodes {

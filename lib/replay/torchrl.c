@@ -7,6 +7,7 @@
 #include "io/tree.h"
 #include "kernel/cast.h"
 #include "replay/ring.h"
+#include "replay/write.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -23,6 +24,7 @@
 #define LONE_TENSOR "_-single-tensor-_"
 
 typedef struct checkpoint {
+    int64_t envs; /* rows of the buffer for each of the storage */
     tdi_reader reader;
     int directory;
     tdi_json *storage, *writer, *sampler;
@@ -186,10 +188,10 @@ static double mark_at(const tdict_array *marks, int64_t row)
     return value;
 }
 
-/* Whether a leaf could number trajectories that `done` does not part: between steps that are not
- * done, it both stays and changes. */
-static bool may_part_episodes(const tdict *rows, tdict_key key, const tdict_array *done,
-                              int64_t size)
+/* Whether a leaf could number trajectories that `marks` do not part: between steps of one of their
+ * episodes, it both stays and changes. */
+static bool may_part_episodes(const tdict *rows, tdict_key key, const tdict_array *marks,
+                              bool are_done_flags, int64_t size)
 {
     tdict_array leaf;
     const char *name = key.parts[key.count - 1];
@@ -198,36 +200,45 @@ static bool may_part_episodes(const tdict *rows, tdict_key key, const tdict_arra
         return false;
     bool stays = false, changes = false;
     for (int64_t row = 1; row < size && !(stays && changes); row++)
-        if (!mark_at(done, row - 1))
+        if (mark_at(marks, row - 1) == (are_done_flags ? 0 : mark_at(marks, row)))
             *(mark_at(&leaf, row) == mark_at(&leaf, row - 1) ? &stays : &changes) = true;
     return stays && changes;
 }
 
-/* In TorchRL's own order of preference. A dump does not record a sampler's traj_key, so `done` is
- * trusted only if no leaf could have been one. */
+/* In TorchRL's own order of preference. A dump does not record a sampler's traj_key, so all but a
+ * collector's ids are trusted only if no other leaf could have been one. */
 static tdict_status find_episodes(const tdict *rows, int64_t size, tdict_replay_opts *opts)
 {
-    static const char *const candidates[][2] = {
-        {"collector", "traj_ids"}, {"episode"}, {"next", "done"}};
-    tdict_array leaf;
-    tdict_key key = {0};
-    size_t found = 0;
-    for (; found < TDI_COUNT(candidates); found++) {
-        key = (tdict_key){candidates[found][1] ? 2 : 1, candidates[found], NULL};
-        if (find_marks(rows, key, &leaf))
-            break;
+    static const char *const ids[] = {"collector", "traj_ids"}, *const episode[] = {"episode"},
+                             *const done[] = {"next", "done"};
+    tdict_array marks;
+    if (find_marks(rows, TRAJECTORY_IDS, &marks)) {
+        opts->episode_key = (tdict_key){2, ids, NULL};
+        return TDICT_OK;
     }
-    if (found + 1 < TDI_COUNT(candidates))
-        opts->episode_key = key;
-    if (found + 1 != TDI_COUNT(candidates))
+    bool by_done = !find_marks(rows, TDICT_KEY("episode"), &marks);
+    tdict_key key = by_done ? (tdict_key){2, done, NULL} : (tdict_key){1, episode, NULL};
+    if (!find_marks(rows, key, &marks))
         return TDICT_OK;
     tdict_key_list *keys;
     TDI_TRY(tdict_keys(rows, TDICT_INCLUDE_NESTED | TDICT_LEAVES_ONLY, &keys));
-    opts->done_key = key;
     for (size_t i = 0; i < tdict_key_list_size(keys); i++)
-        if (may_part_episodes(rows, tdict_key_list_at(keys, i), &leaf, size))
-            opts->done_key = TDICT_ROOT;
+        if (may_part_episodes(rows, tdict_key_list_at(keys, i), &marks, by_done, size))
+            key = TDICT_ROOT;
     tdict_key_list_release(keys);
+    *(by_done ? &opts->done_key : &opts->episode_key) = key;
+    return TDICT_OK;
+}
+
+/* Episodes are of single rows, so each step of a storage of [time, envs] becomes `envs` of them. */
+static tdict_status flatten_steps(checkpoint *self)
+{
+    if (self->masses)
+        return tdi_fail(TDICT_E_UNSUPPORTED, "its priorities are not those of single steps");
+    TDI_AUTO_DICT tdict *flat = NULL;
+    TDI_TRY(tdict_view(self->rows, TDICT_SHAPE(-1), &flat));
+    self->envs = self->rows->map.size[1];
+    TDI_SWAP(self->rows, flat);
     return TDICT_OK;
 }
 
@@ -276,7 +287,7 @@ static tdict_status add_range(const checkpoint *self, tdict_replay *ring, int64_
     if (first == end)
         return TDICT_OK;
     TDI_TRY(tdict_index(self->rows, TDICT_RANGE(first, end), &some));
-    return tdict_replay_extend(ring, some, 0, NULL);
+    return tdi_replay_extend_steps(ring, some, self->envs);
 }
 
 /* One non-tensor value in the checkpoint becomes a cell for each element, which no file bounds. */
@@ -323,6 +334,12 @@ static tdict_status load(checkpoint *self, const tdict_place *place, tdict_repla
     TDI_TRY(read_priorities(self, &opts));
     if (!opts.episode_key.count && !opts.done_key.count)
         TDI_TRY(find_episodes(self->rows, size, &opts));
+    else if (self->rows->map.rank == 2)
+        TDI_TRY(flatten_steps(self));
+    capacity *= self->envs;
+    size *= self->envs;
+    if (__builtin_mul_overflow(cursor, self->envs, &cursor) || cursor > INT64_MAX / 4)
+        return tdi_damaged("its write count is too large");
     TDI_AUTO_RING tdict_replay *ring = NULL;
     TDI_TRY(tdi_ring_from_opts(self->rows, capacity, place, &opts, &ring));
     int64_t oldest = (ring->control->cursor = cursor - size) % capacity;
@@ -348,7 +365,8 @@ tdict_status tdict_replay_import(const char *path, const tdict_place *place,
     if (known.alpha != 0 || known.eps != 0)
         return tdi_fail(TDICT_E_ARG, "alpha and eps are those of TorchRL's sampler");
     TDI_CLEANUP(close_checkpoint)
-    checkpoint self = {.reader = {.path = path, .budget = TDI_STRUCTURE_BUDGET},
+    checkpoint self = {.envs = 1,
+                       .reader = {.path = path, .budget = TDI_STRUCTURE_BUDGET},
                        .directory = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC)};
     return tdi_in_file(self.directory < 0 ? tdi_fail_os(errno, "cannot open")
                                           : tdi_blame_contents(load(&self, place, known, out)),

@@ -162,20 +162,28 @@ static adding to_add(tdict_replay *ring, const tdict *rows, bool lone, int64_t *
         ring, rows, lone, .count = lone ? 1 : rows->map.size[0], .ids = ids, .writer.envs = 1};
 }
 
-/* Rows of batch size [envs, time] become a flat list. One that tdict_view() made of them tells the
- * same, unless the buffer has episode numbers, with which it may as well be [time, envs]. */
+/* A flattened view may be of [envs, time], or of one environment's [chunks, time]. To cut between
+ * its runs is right for both. With episode numbers it may as well be of [time, envs]. */
+static void cut_between_runs(adding *self)
+{
+    const tdict *rows = self->rows;
+    const tdi_map *map = &rows->map;
+    bool in_order = rows->identity || (map->base_rank == 1 && !map->axis[0] && map->step[0] == 1);
+    if (rows->table && in_order && !self->ring->episodes.episode.data) {
+        self->writer.run = rows->table->run;
+        self->writer.phase = rows->identity ? 0 : map->start[0];
+    }
+}
+
+/* Rows of batch size [envs, time] become a flat list. */
 static tdict_status tell_envs_apart(adding *self, tdict **flat)
 {
     const tdict *rows = self->rows;
     tdict_shape given = tdi_batch(rows), row = tdi_shape_after(tdi_batch(self->ring->data), 1);
-    if (self->lone || self->count < 1)
+    if (self->lone || self->count < 1 || self->writer.envs > 1)
         return TDICT_OK;
     if (given.rank != row.rank + 2 || !tdi_same_shape(tdi_shape_after(given, 2), row)) {
-        int64_t steps = rows->table && rows->identity ? rows->table->merged : 0;
-        if (steps > 1 && !self->ring->episodes.episode.data) {
-            self->writer.envs = self->count / steps;
-            self->writer.stride = steps;
-        }
+        cut_between_runs(self);
         return TDICT_OK;
     }
     tdi_dims batch;
@@ -233,6 +241,14 @@ tdict_status tdict_replay_extend_from(tdict_replay *replay, const tdict *rows, i
     adding self = to_add(replay, rows, false, ids);
     self.writer.source = (uint64_t)source + 1;
     return add(self, timeout);
+}
+
+tdict_status tdi_replay_extend_steps(tdict_replay *ring, const tdict *rows, int64_t envs)
+{
+    adding self = to_add(ring, rows, false, NULL);
+    self.writer.envs = envs;
+    self.writer.stride = 1;
+    return add(self, 0);
 }
 
 tdict_status tdict_replay_add(tdict_replay *replay, const tdict *row, double timeout, int64_t *id)

@@ -44,7 +44,7 @@ tdict_status tdi_file_draft_open(const tdict_place *place, char absolute[TDI_ABS
         return tdi_fail(TDICT_E_EXISTS, "it exists, and is not a regular file to replace%s",
                         S_ISDIR(old.st_mode) ? "; TDICT_FORMAT_MEMMAP_DIR saves a directory" : "");
     if (exists && !(place->flags & TDICT_REPLACE))
-        return tdi_fail(TDICT_E_EXISTS, "it exists already; open it, or ask for it to be replaced");
+        return tdi_fail(TDICT_E_EXISTS, "it exists already; open it, or remove it first");
     if (!*name)
         return tdi_fail(TDICT_E_ARG, "the path has no file name");
     if (!realpath(parent, real_parent))

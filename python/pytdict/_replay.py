@@ -15,13 +15,13 @@ import numpy as np
 from pytdict import _core, _handles
 from pytdict._board import check_room_is_used
 from pytdict._devices import PathLike, place
-from pytdict._entries import Key, Size, shape_of
-from pytdict._from_torch import note_write
+from pytdict._entries import Key, Size, is_foreign, shape_of
+from pytdict._from_torch import is_torch_tensor, note_write
 from pytdict._leaves import Leaves, on_host
 from pytdict._literals import exact_source
 from pytdict._pickling import Segment
 from pytdict._seeding import default_seed
-from pytdict._storage import check_not_in_use
+from pytdict._storage import check_not_in_use, tables_in_use
 
 Sampler = Literal["uniform", "without_replacement", "prioritized", "slices"]
 _SAMPLERS = {
@@ -60,13 +60,12 @@ def _no_row_at(position: int) -> str:
 
 def _as_flattened(handle: Any, rows: Any) -> Any:
     """If torch `rows` are a view of [envs, time], make their handle one, so the library sees it."""
-    for leaf in _handles.writable_tensors(rows) if handle._kind == _core.DENSE else ():
-        base = leaf._base
-        if base is not None and base.numel() == leaf.numel() == len(handle):
-            lengths = [length for length in base.shape if length > 1]
-            if len(lengths) > 1:
-                return handle._view((-1, lengths[-1]))._view((-1,))
-    return handle
+    from pytdict._torch.rollouts import run_in
+
+    run = run_in(rows) if handle._kind == _core.DENSE else 0
+    if run == 1:
+        return handle._view((1, -1)).rename("time", None)._view((-1,))
+    return handle._view((-1, run))._view((-1,)) if run else handle
 
 
 class ReplayBuffer(Segment):
@@ -105,6 +104,7 @@ class ReplayBuffer(Segment):
         self._core, self._gives = core, gives
         self._ring = core.data()
         self._row_shape = self._ring._shape[1:]
+        tables_in_use[self] = self._ring
         return self
 
     @classmethod
@@ -151,7 +151,8 @@ class ReplayBuffer(Segment):
 
     def save(self, path: PathLike) -> None:
         """Write a checkpoint, even while others add."""
-        check_not_in_use(path)
+        if not self._ring._writes_to(os.fsencode(path)):
+            check_not_in_use(path)
         self._core.save(os.fsencode(path))
 
     def __len__(self) -> int:
@@ -245,7 +246,7 @@ class ReplayBuffer(Segment):
         td = exact_source(rows, self._gives)
         if isinstance(rows, dict):
             td.auto_batch_size_(1 + len(self._row_shape))
-        elif td is not rows and len(td._shape) == 1:
+        elif is_foreign(rows) and len(td._shape) == 1:
             td = _as_flattened(td, rows)
         self._note_write()
         shape = td._shape
@@ -321,6 +322,7 @@ class ReplayBuffer(Segment):
         numbers = np.asarray(on_host(leaves.numbers(ids))).ravel()
         if numbers.size and numbers.dtype.kind not in "iu":
             raise TypeError(f"ids are integers, not {numbers.dtype}")
+        priorities = priorities.detach() if is_torch_tensor(priorities) else priorities
         given = leaves.to_leaf(on_host(leaves.numbers(priorities)))
         values = leaves.plain(leaves.cast(given, np.float32)).ravel()
         if len(values) not in (1, len(numbers)):

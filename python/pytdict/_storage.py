@@ -33,7 +33,7 @@ def check_not_in_use(path: PathLike) -> None:
     tables = (tables_in_use.get(user) for user in users)
     if any(table is not None and table._writes_to(os.fsencode(path)) for table in tables):
         raise RuntimeError(
-            f"a table that is in use is mapped from {path}, and a new file would cut it off; "
+            f"a table or buffer in use is mapped from {path}, and a new file would cut it off; "
             "flush it, or save other keys or options to another path"
         )
 

@@ -206,8 +206,19 @@ def test_each_environment_has_episodes_of_its_own(flatten):
         rollout = TensorDict({"x": x, "done": x < 0}, [2, 2])
         ids = buffer.extend(rollout.view(-1) if flatten else rollout)
         assert ids.shape == ((4,) if flatten else (2, 2))
-    slices = buffer.sample((100, 3), sampler="slices")["x"]
-    assert set(map(tuple, slices)) == {(10, 11, 12), (11, 12, 13), (20, 21, 22), (21, 22, 23)}
+    slices = buffer.sample((200, 2), sampler="slices")["x"]
+    across_calls = set() if flatten else {(11, 12), (21, 22)}
+    assert set(map(tuple, slices)) == {(10, 11), (12, 13), (20, 21), (22, 23)} | across_calls
+
+
+def test_a_buffers_file_is_not_saved_over_while_it_is_in_use(tmp_path):
+    live = filled(path=tmp_path / "live.tdict")
+    for other in filled(), numbered():
+        with pytest.raises(RuntimeError, match="in use"):
+            other.save(tmp_path / "live.tdict")
+    del live
+    filled(3).save(tmp_path / "live.tdict")
+    assert len(ReplayBuffer.open(tmp_path / "live.tdict")) == 3
 
 
 def test_each_thread_has_episodes_of_its_own():

@@ -45,7 +45,7 @@ OURS: dict[type, type] = {}
 THEIRS: dict[type, type] = {}
 
 # What ties a dict to the library in this process, and so is not part of its state.
-_LOCAL = ("_handle", "_mapped_from", "_is_borrowed", "_pending_rows", "_withheld")
+_LOCAL = ("_handle", "_mapped_from", "_is_borrowed", "_pending_rows", "_withheld", "_run")
 
 # Reading
 
@@ -414,6 +414,7 @@ class Hooks:
     _mapped_from: str | None = None  # the real path that the library opened it from, to write
     _is_borrowed = False  # from a cache or a module, which would not follow it to other memory
     _pending_rows: Any = None  # see python/src/torch/view.c
+    _run: int | None = None  # see rollouts.py
     _withheld: Any = None  # see before_next_read()
 
     def __getstate__(self) -> dict[str, Any]:

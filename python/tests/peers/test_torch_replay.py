@@ -1,6 +1,7 @@
 """Replay buffers and boards with torch leaves, and buffers that TorchRL dumped."""
 
 import pytdict
+import pytdict.torch
 import pytest
 import torch
 from pytdict.torch import Board, ReplayBuffer, TensorDict
@@ -51,15 +52,61 @@ def test_rows_and_versions_that_would_change_are_refused(change, error, words):
     assert (len(buffer), board.version) == (0, 1)
 
 
-@pytest.mark.parametrize("form", ["itself", "view", "flatten", "lazy"])
+@pytest.mark.parametrize("form", ["itself", "lazy"])
 def test_each_environment_has_episodes_of_its_own(form):
     buffer = ReplayBuffer({"x": 0, "done": [False]}, 12, done_key="done")
     for start in 0, 2:
         x = torch.tensor([[10, 11], [20, 21]]) + start
         rollout = TensorDict({"x": x, "done": x[..., None] < 0}, [2, 2])
-        forms = {"itself": rollout, "view": rollout.view(-1), "flatten": rollout.flatten()}
-        buffer.extend(forms.get(form, TensorDict.lazy_stack(rollout.unbind(0))))
+        buffer.extend(rollout if form == "itself" else TensorDict.lazy_stack(rollout.unbind(0)))
     assert slices_of(buffer, "x", 4) == {(10, 11, 12, 13), (20, 21, 22, 23)}
+
+
+FLATTENED = {
+    "view": lambda td: [td.view(-1)],
+    "flatten": lambda td: [td.flatten()],
+    "consolidated": lambda td: [td.consolidate().reshape(-1)],
+    "some of them": lambda td: [td[:2].reshape(-1), td[2:].reshape(-1)],
+    "in halves": lambda td: [td.view(-1)[:6], td.view(-1)[6:]],
+    "without a key": lambda td: [td.view(-1).exclude("absent")],
+}
+
+
+def rollout(module):
+    x = 10 * torch.arange(4)[:, None] + torch.arange(3)
+    return module.TensorDict({"x": x, "done": x < 0}, [4, 3])
+
+
+@pytest.mark.parametrize("module", [pytdict, pytdict.torch])
+@pytest.mark.parametrize("flatten", FLATTENED.values(), ids=list(FLATTENED))
+def test_a_flattened_rollout_is_cut_between_its_environments(module, flatten):
+    buffer = module.ReplayBuffer({"x": 0, "done": False}, 30, done_key="done")
+    for rows in flatten(rollout(module)) * 2:
+        buffer.extend(rows)
+    assert slices_of(buffer, "x") == {(x, x + 1) for x in (0, 1, 10, 11, 20, 21, 30, 31)}
+
+
+@pytest.mark.parametrize("module", [pytdict, pytdict.torch])
+@torch.inference_mode()
+def test_a_flattened_rollout_whose_time_came_first_has_no_slices(module):
+    buffer = module.ReplayBuffer({"x": 0, "done": False}, 30, done_key="done")
+    buffer.extend(rollout(module).rename("time", None).reshape(-1))
+    with pytest.raises(TimeoutError):
+        slices_of(buffer, "x")
+
+
+def test_priorities_may_be_in_a_graph():
+    buffer = ReplayBuffer({"x": 0}, 2, alpha=1, eps=0)
+    ids = buffer.extend({"x": [0, 1]})
+    buffer.set_priorities(ids, torch.tensor([0.0, -1], requires_grad=True).abs())
+    assert buffer.sample(20)["x"].all()
+
+
+def test_a_list_that_contains_itself_is_refused():
+    endless = []
+    endless.append(endless)
+    with pytest.raises((ValueError, RuntimeError, RecursionError)):
+        ReplayBuffer({"x": 0}, 2).add({"x": endless})
 
 
 def test_out_cannot_move_while_a_sample_waits(monkeypatch):
@@ -86,9 +133,24 @@ def dumped(folder, **leaves):
     return folder
 
 
+def test_a_dump_of_two_dims_has_a_row_for_each_step_if_it_is_to_have_episodes(tmp_path):
+    theirs = torchrl.ReplayBuffer(storage=torchrl.LazyTensorStorage(16, ndim=2))
+    for start in 0, 3:
+        theirs.extend(
+            rollout(pytdict.torch)
+            .apply(lambda x, start=start: x + start)
+            .set("run", torch.zeros(4, 3))
+        )
+    theirs.dumps(tmp_path)
+    buffer = ReplayBuffer.load(tmp_path, episode_key="run")
+    assert (len(buffer), buffer.capacity) == (16, 16)
+    assert slices_of(buffer, "x", 4) == {tuple(range(x, x + 4)) for x in (2, 12, 22, 32)}
+
+
+@pytest.mark.parametrize("others", [{}, {"episode": torch.zeros(6)}])
 @pytest.mark.parametrize("dtype", [torch.int64, torch.float32])
-def test_a_dump_with_its_own_trajectory_key_needs_it_named(tmp_path, dtype):
-    folder = dumped(tmp_path, run=torch.tensor([0, 0, 0, 1, 1, 1], dtype=dtype))
+def test_a_dump_with_its_own_trajectory_key_needs_it_named(tmp_path, dtype, others):
+    folder = dumped(tmp_path, run=torch.tensor([0, 0, 0, 1, 1, 1], dtype=dtype), **others)
     with pytest.raises(RuntimeError, match="episode_key"):
         slices_of(ReplayBuffer.load(folder), "t")
     assert slices_of(ReplayBuffer.load(folder, episode_key="run"), "t", 3) == {(0, 1, 2), (3, 4, 5)}
