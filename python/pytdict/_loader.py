@@ -103,6 +103,7 @@ class Loader(Closing):
         self._placed: tuple[int, int] | None = None  # by seek(), for whichever loop comes next
         self._unused_epoch = 0
         self._is_closed = False
+        self._last: tuple[int, int, int] | None = None  # what it told as it closed
         self._fork()
 
     def _fork(self) -> None:
@@ -170,11 +171,11 @@ class Loader(Closing):
 
     def __len__(self) -> int:
         """The batches in an epoch."""
-        return self._core.tell()[2]
+        return (self._last or self._core.tell())[2]
 
     def tell(self) -> tuple[int, int]:
         """The epoch and the batch that the latest loop has come to."""
-        return self._core.tell()[:2]
+        return (self._last or self._core.tell())[:2]
 
     def seek(self, epoch: int, batch: int = 0) -> None:
         """Make the next loop start there, or the present one go on from there."""
@@ -182,6 +183,8 @@ class Loader(Closing):
         self._placed = epoch, batch
 
     def close(self) -> None:
+        with contextlib.suppress(RuntimeError):  # it is closed, or in use by another thread
+            self._last = self._core.tell()
         self._is_closed, self._shared_copy = True, None
         self._core.close()
 

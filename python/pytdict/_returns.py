@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import mmap
 import os
@@ -13,22 +14,24 @@ from typing import Any
 import numpy as np
 
 from pytdict import _core, _handles
-from pytdict._leaves import Leaves
+from pytdict._leaves import Leaves, on_host
 from pytdict._mailbox import SparseFile
 from pytdict._pickling import pack_leaf, unpack_leaf
 
 _LENGTH_BYTES = 8
+_NO_PLACE = TypeError, ValueError, KeyError, RuntimeError  # for a key or entry, in a tensordict
 
 
 def as_rows(result: Any, batch_size: tuple[int, ...], leaves: Leaves) -> Any:
-    """A Python dict becomes a tensordict, with that batch size if it fits."""
+    """A Python dict becomes a tensordict, with that batch size if it fits, unless it cannot."""
     if _handles.is_tensordict(result) or not isinstance(result, Mapping):
         return result
     kind = type(leaves.dict_of({}))
-    try:
+    with contextlib.suppress(*_NO_PLACE):
         return kind(dict(result), batch_size)
-    except RuntimeError:
+    with contextlib.suppress(*_NO_PLACE):
         return kind(dict(result), []).auto_batch_size_(len(batch_size))
+    return result
 
 
 def _layout(handle: Any) -> list[Any]:
@@ -41,7 +44,7 @@ def write_if_alike(batch: Any, result: Any, leaves: Leaves) -> bool:
     try:
         handle = _handles.source(result, leaves)
         layout = _layout(handle)
-    except (TypeError, ValueError, RuntimeError):  # an entry that the library has no place for
+    except _NO_PLACE:
         return False
     if layout != _layout(batch) or any(it[0] == _core.NON_TENSOR for _, it in layout[-1]):
         return False
@@ -52,6 +55,15 @@ def write_if_alike(batch: Any, result: Any, leaves: Leaves) -> bool:
 def _holds(dtype: str, other: str) -> bool:
     """Whether every value of `other` is one of `dtype`, as NumPy has it."""
     return dtype == other or {dtype, other} <= np.sctypeDict.keys() and np.can_cast(other, dtype)
+
+
+def _rounds(dtype: str, leaf: _core.Tensor) -> bool:
+    """NumPy takes a float64 to hold any integer."""
+    if leaf.dtype not in ("int64", "uint64") or leaf.dtype == dtype:
+        return False
+    values = np.asarray(on_host(leaf))
+    with np.errstate(invalid="ignore"):
+        return bool((values.astype(dtype).real.astype(leaf.dtype) != values).any())
 
 
 def write_to_output(rows: Any, result: Any, leaves: Leaves) -> None:
@@ -67,6 +79,8 @@ def write_to_output(rows: Any, result: Any, leaves: Leaves) -> None:
                 f"key {key!r}: the callback returned {dtype} of shape {shape}, which does not fit "
                 f"the {out_dtype} of shape {out_shape} in `out`"
             )
+        if dtype and out_dtype and _rounds(out_dtype, handle._get_tensor(key)):
+            raise ValueError(f"key {key!r}: the {out_dtype} in `out` would round an integer")
     rows.update_at_(handle, ())
 
 

@@ -11,13 +11,14 @@ import operator
 import random
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from pytdict import _core, _handles
 from pytdict._leaves import Leaves
+from pytdict._literals import in_full
 from pytdict._mailbox import FOR_ALL, Mailbox
 from pytdict._returns import Returns, as_rows, write_to_output
 from pytdict._seeding import default_seed
@@ -212,8 +213,12 @@ class Task(_core.Task):
     def _place_chunk(self, result: Any) -> Any:
         """Put what a map's callback returned where it belongs. Returns it if there is nowhere."""
         handles = self._dicts()
-        result = as_rows(result, handles[0]._shape, self._leaves)
-        if len(handles) > 1 and _handles.is_tensordict(result):
+        fills_out = len(handles) > 1 and (
+            _handles.is_tensordict(result) or isinstance(result, Mapping)
+        )
+        given = in_full(result, self._leaves, handles[1]) if fills_out else result
+        result = as_rows(given, handles[0]._shape, self._leaves)
+        if fills_out:
             write_to_output(handles[1], result, self._leaves)
         elif self._returns:
             self._returns.append(self.worker, (self.rows.start, result))

@@ -80,13 +80,17 @@ class Ledger(_stateful.Ledger):
     _leaves = _handles.LEAVES
 
 
+for _class in Pool, Board, ReplayBuffer, Loader, Optimizer, ModuleOptimizer, Communicator, Ledger:
+    _class.__doc__ = _class.__mro__[1].__doc__
+
 lazy_stack = TensorDict.lazy_stack
 maybe_dense_stack = TensorDict.maybe_dense_stack
 stack = TensorDict.stack
 cat = TensorDict.cat
 from_consolidated = TensorDict.from_consolidated
 from_tensordict = TensorDict.from_tensordict
-load = load_memmap = TensorDict.load_memmap
+load = TensorDict.load
+load_memmap = TensorDict.load_memmap
 
 
 def save(data: Any, prefix: Any = None, copy_existing: bool = False, **options: Any) -> Any:

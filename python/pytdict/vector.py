@@ -174,6 +174,7 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Array]):
 
     def reset(self, *, seed: _Seed = None, options: _Info | None = None) -> tuple[Any, _Info]:
         """An integer seed counts up by environment. `options["reset_mask"]` picks some of them."""
+        self._pending = None  # Ctrl-C may have come between a step_async() and its step_wait()
         return self._observations_and_infos(self._send_reset(seed, options).gather())
 
     def reset_async(self, seed: _Seed = None, options: _Info | None = None) -> None:

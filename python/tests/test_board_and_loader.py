@@ -221,6 +221,19 @@ def test_a_transform_may_return_any_object():
         assert batch.batch_size == (3,) and list(batch.keys()) == ["x"]
 
 
+@pytest.mark.parametrize("result", [{1: 2}, {"ragged": [np.ones(1), np.ones(2)]}])
+def test_a_dict_that_no_tensordict_can_hold_arrives_as_it_is(result):
+    with Loader(numbered(), 4, transform=lambda _: result) as loader:
+        (batch,) = loader
+    np.testing.assert_equal(batch, result)
+
+
+def test_a_closed_loader_still_tells_where_it_was():
+    with Loader(numbered(), 2) as loader:
+        next(iter(loader))
+    assert (len(loader), loader.tell()) == (2, (0, 1))
+
+
 def test_a_transforms_exception_arrives_whole():
     def rant(batch):
         raise ValueError("first " + "." * 10_000)

@@ -156,6 +156,7 @@ def test_a_map_gives_what_its_callback_returns():
     [
         (lambda x: {"y": x.astype(np.float32)}, None),
         (lambda x: {"x": x / 2}, "returned float64 of shape"),
+        (lambda x: {"y": x * 0 + 2**53 + 1}, "would round an integer"),
         (lambda x: {"y": x[:1]}, r"of shape \(1,\), which does not fit"),
         (lambda x: {"y": x, "z": x}, "'z', which `out` lacks"),
     ],

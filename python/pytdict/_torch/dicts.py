@@ -21,6 +21,7 @@ from pytdict import _core, _handles, _pickling
 from pytdict._classes import TensorDict as Handle
 from pytdict._torch import devices, files, handles, internals, pickling, sharing, writes
 from pytdict._torch.internals import ITEMS, VALUES, TheirDict, TheirStack, TheirSubDict
+from pytdict._torch.rollouts import noting_run
 
 _CPU = torch.device("cpu")
 
@@ -74,6 +75,7 @@ class _Common(internals.Hooks):
     flush = files.flush
     consolidate = files.consolidate
     load_memmap_ = files.load_memmap_
+    load: Any = classmethod(files.load)
     load_memmap: Any = classmethod(files.load_memmap)
     from_consolidated: Any = classmethod(files.from_consolidated)
     open: Any = classmethod(files.open_path)
@@ -287,6 +289,9 @@ class TensorDict(_Common, internals.DenseHooks, TheirDict, metaclass=_StandsIn):
         rows = _core.torch_unbind(self, len(self)) if is_simple else None
         return TheirDict.unbind(self, dim) if rows is None else rows
 
+    view, flatten = noting_run(TheirDict.view), noting_run(TheirDict.flatten)
+
+    @noting_run
     def reshape(self, *args: Any, **kwargs: Any) -> Any:
         """The same elements under another batch size: views where the strides allow."""
         if not kwargs and not is_dynamo_compiling() and not self.is_locked:

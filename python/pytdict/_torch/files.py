@@ -420,8 +420,8 @@ def load_memmap(
 ) -> Any:
     """As in tensordict, but a pickle in the directory is loaded only with `allow_pickle=True`.
 
-    It also opens the library's other formats. Writes reach a .tdict file, and for the others they
-    stay in this process.
+    It also opens the library's other formats. Writes reach a directory or a .tdict file; for other
+    formats they stay in this process.
     """
     out, mode = options.get("out"), options.get("mode")
     internals.refuse_borrowed(out)
@@ -447,6 +447,17 @@ def load_memmap(
     return _load_inherited(internals.THEIRS.get(cls, cls), prefix, device, non_blocking, **options)
 
 
+def load(cls: Any, /, prefix: Any, *args: Any, **options: Any) -> Any:
+    """load_memmap(), but training what comes from a .tdict file leaves that file as it is."""
+    if (
+        isinstance(prefix, str | os.PathLike)
+        and Path(prefix).is_file()
+        and _format_of(prefix) == "native"
+    ):
+        options["mode"] = options.get("mode") or "c"
+    return load_memmap(cls, prefix, *args, **options)
+
+
 _load_inherited = internals.adopting(TheirDict.load_memmap.__func__)
 
 
@@ -465,7 +476,7 @@ def _is_archive(path: Path) -> bool:
 
 
 def _load_file(path: Path, device: Any, out: Any, mode: Any) -> Any:
-    handle = Handle.load_memmap(path, mode=mode)
+    handle = Handle.open(path, mode) if mode == "c" else Handle.load_memmap(path, mode=mode)
     td = opened(handle)
     device = device if out is None else device or out.device
     if device is not None and torch.device(device) != _CPU:

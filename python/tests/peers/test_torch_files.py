@@ -189,3 +189,9 @@ def test_writes_to_a_directory_that_was_loaded_to_read_stay_here(make, tmp_path)
     make(1).save(tmp_path / "d")
     load(tmp_path / "d", mode="r").update_(ordinary(2))
     assert load(tmp_path / "d").equals(make(1))
+
+
+def test_training_after_a_load_leaves_the_checkpoint_alone(tmp_path):
+    save(ordinary(1.0), tmp_path / "weights.tdict")
+    assert load(tmp_path / "weights.tdict")["a"].add_(1).tolist() == [2] * 3
+    assert load(tmp_path / "weights.tdict")["a"].tolist() == [1] * 3

@@ -67,6 +67,13 @@ def test_pool_map(make):
     assert out.get("x").tolist() == [0, 2, 4, 6, 8]
 
 
+def test_a_maps_python_floats_keep_their_digits():
+    out = TensorDict({"wide": torch.zeros(2).double(), "narrow": torch.zeros(2)}, [2])
+    with Pool(lambda _: {"wide": [0.1, 0.1], "narrow": [0.5, 0.5]}, workers=1) as pool:
+        pool.map(out.clone(), out, chunk_rows=2)
+    assert (out["wide"].tolist(), out["narrow"].tolist()) == ([0.1] * 2, [0.5] * 2)
+
+
 def test_board(make):
     board = Board(make(torch.zeros(2)))
     board.publish(make(torch.ones(2, requires_grad=True)))

@@ -422,7 +422,7 @@ def test_misuse_changes_nothing(make):
         with pytest.raises(kind, match=text):
             call()
     envs.reset_async()
-    for call in envs.reset, envs.render, partial(envs.step, ZEROS), partial(envs.set_attr, "a", 1):
+    for call in envs.render, partial(envs.step, ZEROS), partial(envs.set_attr, "a", 1):
         with pytest.raises(AlreadyPendingCallError, match="reset_wait"):
             call()
     with pytest.raises(NoAsyncCallError):
@@ -433,6 +433,14 @@ def test_misuse_changes_nothing(make):
     for call in envs.reset, envs.render, envs.step_wait:
         with pytest.raises(ClosedEnvironmentError):
             call()
+
+
+@both_ways
+def test_a_reset_abandons_a_step_that_was_not_waited_for(make, isolated):
+    envs = make([cart_pole] * ENVS, isolated=isolated)
+    envs.reset()
+    envs.step_async(ZEROS)
+    assert_same_run(envs, SyncVectorEnv([cart_pole] * ENVS), steps=3)
 
 
 def test_stepping_an_ended_environment_without_autoreset(make):
