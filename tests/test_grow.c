@@ -166,7 +166,7 @@ static void nine_hundred_parameters_grow(const tdict_place *place)
     static float source[ROUNDS][WIDTH][ALL];
     for (int i = 0; i < ROUNDS * WIDTH * ALL; i++)
         source[i / ALL / WIDTH][i / ALL % WIDTH][i % ALL] = (float)i;
-    char names[NODES][4];
+    char names[NODES][12];
     for (int i = 0; i < NODES; i++)
         snprintf(names[i], sizeof names[i], "%d", i);
 #define PARAMETER(i) TDICT_KEY("level", names[(i) / EACH], names[(i) % EACH])

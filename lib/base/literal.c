@@ -28,13 +28,12 @@ static literal *_Atomic *bucket_for(uint64_t hash)
     return &buckets[hash * TDI_GOLDEN_GAMMA >> (64 - BUCKET_BITS)];
 }
 
-/* Without memory, the temporary still serves the call that it was written in. */
 static const void *add(literal *_Atomic *bucket, const void *site, const void *temporary,
                        size_t bytes)
 {
     literal *it = aligned_alloc(TDI_APART, TDI_ROUND_UP(sizeof *it + bytes, TDI_APART));
     if (!it)
-        return temporary;
+        return NULL;
     *it = (literal){site, site ? temporary : NULL, bytes, *bucket};
     memcpy(it->value, temporary, bytes);
     while (!atomic_compare_exchange_weak(bucket, &it->next, it))
@@ -72,5 +71,7 @@ TDI_NOINLINE const void *tdict_keep_literal_(const void *temporary, size_t bytes
     for (literal *it = *bucket; it; it = it->next)
         if (it->site == site && it->temporary == temporary && it->bytes == bytes)
             return memcpy(it->value, temporary, bytes);
-    return add(bucket, site, temporary, bytes);
+    /* Without memory, the temporary still serves the call that it was written in. */
+    const void *kept = add(bucket, site, temporary, bytes);
+    return kept ? kept : temporary;
 }

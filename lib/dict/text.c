@@ -40,6 +40,7 @@ static void unlock(tdi_text **text)
     atomic_store_explicit(&(*text)->lock, 0, memory_order_release);
 }
 
+// NOLINTNEXTLINE(*-macro-*)
 #define LOCKED(name, text) TDI_CLEANUP(unlock) tdi_text *name = lock(text)
 
 static void destroy_text(tdi_storage *storage)

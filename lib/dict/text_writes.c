@@ -8,7 +8,8 @@ typedef struct text_write {
     tdi_string *value;
 } text_write;
 
-#define EACH_WRITE(write, buffer)                                                                  \
+/* As `write`. */
+#define EACH_WRITE(buffer)                                                                         \
     for (text_write *write = (text_write *)(buffer)->data,                                         \
                     *end_ = write ? write + TDI_ITEMS(buffer, text_write) : NULL;                  \
          write != end_; write++)
@@ -137,14 +138,14 @@ tdict_status tdi_text_writes_prepare(tdi_text_writes *pending)
             end++;
         TDI_TRY(in_entry(prepare_single(singles + first, end - first), singles + first));
     }
-    EACH_WRITE (write, &pending->writes)
+    EACH_WRITE (&pending->writes)
         TDI_TRY(in_entry(prepare_write(write, write->element), write));
     return TDICT_OK;
 }
 
 static void apply(const tdi_buffer *writes)
 {
-    EACH_WRITE (write, writes) {
+    EACH_WRITE (writes) {
         if (write->text->storage.read_only)
             continue;
         if (write->text->arena)
@@ -162,7 +163,7 @@ void tdi_text_writes_apply(tdi_text_writes *pending)
 
 static void free_writes(tdi_buffer *writes)
 {
-    EACH_WRITE (write, writes)
+    EACH_WRITE (writes)
         tdi_string_release(write->value);
     tdi_buffer_free(writes);
 }
