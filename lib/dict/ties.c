@@ -63,12 +63,15 @@ tdict_status tdi_ties_take_out(tdict *copy, bool (*stays)(const tdi_storage *, c
     TDI_BUFFER(list);
     TDI_TRY(list_keys(copy, &list));
     key *keys = (key *)list.data;
-    size_t count = TDI_ITEMS(&list, key);
-    if (count > 1)
-        qsort(keys, count, sizeof *keys, by_address);
-    for (size_t i = 0; i < count; i++) {
+    size_t count = TDI_ITEMS(&list, key), rising = 1;
+    while (rising < count && (uintptr_t)keys[rising - 1].data < (uintptr_t)keys[rising].data)
+        rising++;
+    if (rising >= count) /* as in one arena */
+        return TDICT_OK;
+    qsort(keys, count, sizeof *keys, by_address);
+    for (size_t i = 0; i + 1 < count; i++) {
         tdi_leaf first, other;
-        if (!keys[i].data || !entry_of(&keys[i])->field ||
+        if (!keys[i].data || keys[i + 1].data != keys[i].data || !entry_of(&keys[i])->field ||
             stays(entry_of(&keys[i])->storage, context))
             continue;
         TDI_TRY(leaf_of(&keys[i], &first));
