@@ -13,10 +13,11 @@ import torch
 from pytdict import _core
 from pytdict._torch import internals
 from pytdict._torch.leaves import bare_storage
-from pytdict._torch.storage import check_may_move, is_held, library_tensor, mark
+from pytdict._torch.storage import Hold, check_may_move, is_held, library_tensor, mark
 
 # torch 2.11 has no way to give a storage other memory.
 CAN_SWAP = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
+_PLAIN = torch.Tensor, torch.nn.Parameter
 
 
 def tensors_over(storage: torch.UntypedStorage) -> int:
@@ -41,9 +42,13 @@ def _memory_of(leaf: Any) -> torch.UntypedStorage:
 def _is_only_viewed(leaves: list[Any], at: int) -> bool:
     """Whether just views of it would be left with its memory. A module or another dict goes on
     with that, as in tensordict, since for those a file is a checkpoint."""
+    if type(leaves[at]) not in _PLAIN:
+        return False
     is_view = leaves[at]._base is not None
     users = (leaves[at]._base if is_view else leaves[at])._use_count()
-    if users <= 1 + is_view or tensors_over(leaves[at].untyped_storage()) != users:
+    if users <= 1 + is_view or not _may_follow(leaves[at]):
+        return False
+    if tensors_over(leaves[at].untyped_storage()) != users:
         return False
     alone = [torch.empty(1, device="cpu")[:] if is_view else torch.empty(1, device="cpu")]
     _view = alone[0][:]  # for which PyTorch may take a reference
@@ -55,7 +60,7 @@ def _is_only_viewed(leaves: list[Any], at: int) -> bool:
 def _may_follow(leaf: Any) -> bool:
     """A part of a storage leaves that to those who have the rest."""
     return (
-        type(leaf) in (torch.Tensor, torch.nn.Parameter)
+        type(leaf) in _PLAIN
         and _is_row_major(leaf)
         and 0 < leaf.nbytes == leaf.untyped_storage().nbytes()
         and not (leaf.is_cpu and leaf.is_shared())
@@ -106,15 +111,15 @@ def following(td: Any, key: Any = None, *, only_views: bool = False) -> Iterator
         return internals.tensors_in(td) if key is None else [td.get(key)]
 
     before = [] if torch.compiler.is_compiling() else leaves()
-    for storage in map(_storage_of, before):
+    for storage in map(_storage_of, before) if Hold.alive else ():
         check_may_move(storage)
     yield
-    if not (CAN_SWAP and before) or len(after := leaves()) != len(before):
-        return
     wanted = [
-        _may_follow(before[at]) and (not only_views or _is_only_viewed(before, at))
-        for at in range(len(before))
+        _is_only_viewed(before, at) if only_views else _may_follow(before[at])
+        for at in range(len(before) if CAN_SWAP else 0)
     ]
+    if not any(wanted) or len(after := leaves()) != len(before):
+        return
     seen = set()  # a leaf that was under two keys follows the first
     for old, new in itertools.compress(zip(before, after, strict=True), wanted):
         if _is_row_major(new) and (old.device, old.dtype) == (new.device, new.dtype):

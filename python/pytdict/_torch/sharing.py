@@ -48,7 +48,7 @@ def _move(storage: torch.UntypedStorage, leaves: list[Any], tensor: _core.Tensor
     """`tensor` is a copy of all of `storage`."""
     new = bare_storage(tensor)
     if CAN_SWAP:
-        earlier = take_earlier(storage)
+        earlier = () if type(storage) is torch.UntypedStorage else take_earlier(storage)
         may_have_array = not storage.resizable() and not _has_no_other_users(storage, leaves)
         storage._swap_data_ptr_(new)
         if may_have_array:  # as numpy() forbids resizing, and holds a tensor of its own

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import weakref
 from multiprocessing import reduction
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch.multiprocessing.reductions import reduce_storage
@@ -18,6 +18,8 @@ from pytdict import _core
 
 class Hold:
     """While this lives, the library points into the storage, which therefore may not move."""
+
+    alive: ClassVar[weakref.WeakSet[Hold]] = weakref.WeakSet()  # those that a storage knows of
 
     def __init__(self, storage: torch.UntypedStorage) -> None:
         self.storage = storage
@@ -100,6 +102,7 @@ def hold(tensor: torch.Tensor) -> Hold:
     storage.__class__ = Storage
     held: Hold = (storage.hold and storage.hold()) or Hold(storage)
     storage.hold = weakref.ref(held)
+    Hold.alive.add(held)
     return held
 
 
