@@ -100,6 +100,8 @@ static tdict_status move_leaves(tdict *td, const move *how)
         TDI_TRY(tdi_moves_add_all(&moves, td, moved));
     TDI_TRY(tdi_storage_publish(arena, false));
     tdi_swap_contents(td, moved);
+    tdict_release(TDI_TAKE(moved));
+    tdict_release(TDI_TAKE(source));
     tdi_moves_post(&moves);
     return TDICT_OK;
 }

@@ -3,7 +3,7 @@
 #include "storage/forward.h"
 
 typedef struct pending {
-    tdi_storage *from;
+    tdi_storage *from; /* a reference, or NULL if it is that of the one before */
     tdi_forward *forward;
 } pending;
 
@@ -20,8 +20,14 @@ void tdi_moves_free(tdi_moves *moves)
 void tdi_moves_post(tdi_moves *moves)
 {
     pending *all = (pending *)moves->forwards.data;
-    for (size_t i = 0; i < TDI_ITEMS(&moves->forwards, pending); i++)
-        tdi_forward_add(all[i].from, TDI_TAKE(all[i].forward));
+    tdi_storage *from = NULL;
+    for (size_t i = 0; i < TDI_ITEMS(&moves->forwards, pending); i++) {
+        if (all[i].from)
+            from =
+                !tdi_ref_is_sole(&all[i].from->refs) || all[i].from->watcher ? all[i].from : NULL;
+        if (from) /* or else nothing is left to follow */
+            tdi_forward_add(from, TDI_TAKE(all[i].forward));
+    }
 }
 
 static bool can_follow(const tdi_moves *moves, const tdi_leaf *old, const tdi_leaf *fresh)
@@ -55,7 +61,8 @@ tdict_status tdi_moves_add(tdi_moves *moves, const tdi_leaf *old, const tdi_leaf
                              .to = follows ? tdi_storage_retain(fresh->storage) : NULL,
                              .offset = fresh->offset,
                              .dead_end = !follows};
-    *added = (pending){tdi_storage_retain(from), TDI_TAKE(forward)};
+    *added = (pending){from == moves->last ? NULL : tdi_storage_retain(from), TDI_TAKE(forward)};
+    moves->last = from;
     return TDICT_OK;
 }
 

@@ -13,6 +13,7 @@
 typedef struct tdi_moves {
     bool grows; /* the new storage is like the old, and at least half as large again */
     tdi_buffer forwards;
+    tdi_storage *last; /* that one was added for */
 } tdi_moves;
 
 void tdi_moves_free(tdi_moves *moves);
@@ -24,6 +25,7 @@ tdict_status tdi_moves_add(tdi_moves *moves, const tdi_leaf *old, const tdi_leaf
 /* The same for each entry of `old` and the one of `fresh` with its key. */
 tdict_status tdi_moves_add_all(tdi_moves *moves, const tdict *old, const tdict *fresh);
 
+/* Best once the dict has let go of its old storage, which may then need none. */
 void tdi_moves_post(tdi_moves *moves);
 
 /* Whether some entry of `td` has moved since it was put in its table. */
