@@ -13,7 +13,7 @@ from pytdict._cache import Policy, RowCache, policy_number
 from pytdict._devices import Device, device_name, is_gpu
 from pytdict._from_torch import from_torch
 from pytdict._torch import storage
-from pytdict._torch.leaves import LEAVES
+from pytdict._torch.leaves import LEAVES, watch
 from pytdict._torch_lookups import Fused, from_jagged, pool_cached
 from pytdict._torch_table import (
     FusedWeight,
@@ -272,6 +272,8 @@ class EmbeddingBag(torch.nn.EmbeddingBag):
             self.anchor.data = self.anchor.data.to(self._device)
         elif weight is None:
             self._parameters["weight"] = Weight.adopt(torch.nn.Parameter(self._rows))
+            if self._origin is not None:  # an optimizer's step may come before the next lookup
+                watch(self._parameters["weight"], table._get_tensor("weight"))
         self._table, self.cache, self._hold = table, cache, storage.hold(self._rows)
         if cache is not None and self._rule is None:
             cache._weight = self.weight

@@ -118,7 +118,7 @@ class _Common(internals.Hooks):
     @classmethod
     def from_tensordict(cls, td: Any) -> Any:
         """One of ours over the leaves of one of tensordict's own dicts, or of a NumPy one."""
-        return handles.from_handle(td) if isinstance(td, _core.Dict) else handles.ours(td)
+        return handles.from_numpy_dict(td) if isinstance(td, _core.Dict) else handles.ours(td)
 
     def as_tensordict(self) -> Any:
         """One of tensordict's own dicts, over the same leaves."""
@@ -200,7 +200,7 @@ class TensorDict(_Common, internals.DenseHooks, TheirDict, metaclass=_StandsIn):
                 if _core.torch_init(self, found, size, where) is not None:
                     return
         if isinstance(source, _core.Dict):
-            source = handles.from_handle(source)
+            source = handles.from_numpy_dict(source)
         if device == "ram":
             TheirDict.__init__(self, source, batch_size, _CPU, names, non_blocking, **kwargs)
             handles.rebind(self, handles.to_handle(self, leaves_only=True).to("ram"))

@@ -18,7 +18,7 @@ from pytdict._leaves import Leaves
 from pytdict._non_tensors import writable
 from pytdict._torch import internals, storage
 from pytdict._torch.internals import TheirDict, TheirStack, TheirSubDict
-from pytdict._torch.leaves import LEAVES, ReadOnlyTensor, TorchLeaves
+from pytdict._torch.leaves import LEAVES, ReadOnlyTensor, TorchLeaves, watch
 from pytdict._torch.moves import following
 
 __all__ = ["LEAVES", "ReadOnlyTensor", "is_non_tensor"]
@@ -120,6 +120,25 @@ def from_handle(handle: Any, is_marked: bool = False) -> Any:
     if handle._locked:
         td.lock_()
     return td
+
+
+def from_numpy_dict(handle: Any) -> Any:
+    """from_handle(), for a dict that its user may go on to move."""
+    td = from_handle(handle)
+    _watch_leaves(td, handle)
+    return td
+
+
+def _watch_leaves(td: Any, handle: Any) -> None:
+    if handle._kind == _core.LAZY_STACK and isinstance(td, TheirStack):
+        for member, its_handle in zip(td.tensordicts, handle._members(), strict=True):
+            _watch_leaves(member, its_handle)
+    elif handle._kind == _core.DENSE:
+        for key in handle._keys():
+            if (kind := handle._kind_at(key)) == _core.LEAF:
+                watch(td.get(key), handle._get_tensor(key))
+            elif kind == _core.NESTED:
+                _watch_leaves(td.get(key), handle._get(key))
 
 
 def from_version_1(handle: Any, entries: dict[str, Any]) -> Any:

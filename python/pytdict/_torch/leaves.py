@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Iterator
 from multiprocessing import reduction
 from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from pytdict import _core
 from pytdict._devices import current_stream
@@ -76,7 +78,10 @@ class ReadOnlyTensor(torch.Tensor):
             return NotImplemented
         name = getattr(func, "__name__", "")
         if any(isinstance(tensor, cls) for tensor in _written_by(name, args, kwargs)):
-            raise RuntimeError("the leaf is read-only; clone() it, or open its file to write")
+            raise RuntimeError(
+                "the leaf is read-only; clone() it, open its file to write, "
+                "or if its dict has moved take it from that again"
+            )
         if any(isinstance(tensor, cls) for tensor in _written_in_passing(func, args, kwargs)):
             raise RuntimeError(
                 f"{name} would update a read-only leaf; clone() it, or for a norm call eval()"
@@ -104,6 +109,25 @@ def _as_read_only(tensor: Any) -> Any:
 
 
 reduction.register(ReadOnlyTensor, lambda leaf: (_as_read_only, (leaf.as_subclass(torch.Tensor),)))
+
+
+class _Watch:
+    """Stands for a tensor among the NumPy arrays that a move makes read-only."""
+
+    def __init__(self, leaf: Any) -> None:
+        self._leaf, self._address = weakref.ref(leaf), leaf.data_ptr()
+
+    def setflags(self, write: bool) -> None:
+        if (leaf := self._leaf()) is not None and leaf.data_ptr() == self._address:
+            leaf.__class__ = ReadOnlyTensor
+
+
+_watches = WeakTensorKeyDictionary()
+
+
+def watch(leaf: Any, tensor: _core.Tensor) -> None:
+    """`leaf` has the memory of a NumPy dict's `tensor`, and could not follow that to any other."""
+    _core.watch(_watches.setdefault(leaf, _Watch(leaf)), tensor)
 
 
 def _is_view_property(getter: Any) -> bool:

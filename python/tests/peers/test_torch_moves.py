@@ -5,7 +5,7 @@ import pytdict
 import pytest
 import torch
 from pytdict import memory
-from pytdict.torch import TensorDict, load
+from pytdict.torch import EmbeddingBag, TensorDict, load
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:the memory is usable"),
@@ -57,6 +57,40 @@ def test_a_leaf_that_the_library_points_into_refuses_to_move(move, scratch):
         move(td)
     holder.fill_("a", 1)
     assert td["a"].tolist() == [1, 1, 1]
+
+
+@pytest.mark.parametrize("convert", [TensorDict, lambda td: td.as_tensordict()])
+def test_tensors_over_a_numpy_dict_refuse_writes_once_it_has_moved(convert):
+    td = pytdict.TensorDict({"a": np.zeros(2), "s": pytdict.lazy_stack([{"b": 0}, {"b": 0}])}, [2])
+    converted = convert(td).fill_("a", 1)
+    td.share_memory_()
+    for key in "a", ("s", "b"):
+        with pytest.raises(RuntimeError, match="read-only|Failed to update 'b'"):
+            converted.fill_(key, 2)
+    assert converted["a"].tolist() == td["a"].tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("move", [*MOVES.values(), TensorDict.share_memory_], ids=[*MOVES, "shm"])
+def test_a_dict_that_has_left_a_numpy_one_stays_writable(move, scratch):
+    source = pytdict.TensorDict({"a": np.zeros(2)}, [2])
+    td = TensorDict(source, [2])
+    row = td[1]
+    move(td)
+    source.share_memory_()
+    row.fill_("a", 1)
+    td["a"][0] = 2
+    assert td["a"][:2].tolist() == [2, 1]
+
+
+@pytest.mark.parametrize("foreach", [False, True])
+def test_a_step_is_refused_once_the_bags_table_has_moved(foreach):
+    table = pytdict.TensorDict({"weight": np.zeros((4, 2), np.float32)}, [4])
+    bag = EmbeddingBag(4, 2, table=table)
+    optimizer = torch.optim.SGD(bag.parameters(), 1, foreach=foreach)
+    bag(torch.tensor([[1]])).sum().backward()
+    table.share_memory_()
+    with pytest.raises(RuntimeError, match="read-only"):
+        optimizer.step()
 
 
 def test_views_of_every_length_follow_a_growing_dict_into_a_segment():
