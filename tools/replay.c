@@ -35,20 +35,6 @@ tdict_replay *open_replay(const char *path)
     return replay;
 }
 
-static bool has_non_tensors(const tdict *td)
-{
-    tdict_key_list *keys;
-    bool any = false;
-    MUST(tdict_keys(td, TDICT_INCLUDE_NESTED, &keys));
-    for (size_t i = 0; i < tdict_key_list_size(keys); i++) {
-        tdict_entry_info info;
-        MUST(tdict_describe(td, tdict_key_list_at(keys, i), &info));
-        any |= info.kind == TDICT_NON_TENSOR;
-    }
-    tdict_key_list_release(keys);
-    return any;
-}
-
 /* A dict of one entry, "data", with the batch size of `rows`. It takes them over. */
 static tdict *as_data(tdict *rows)
 {
@@ -100,7 +86,7 @@ tdict_status read_replay(const request *asked, const tdict_replay *replay, bool 
         if (status)
             return status;
     }
-    if (!needs_numbers && !has_non_tensors(*out) && tdict_replay_first_gap(replay) < 0)
+    if (!needs_numbers && !tdict_has_non_tensors(*out) && tdict_replay_first_gap(replay) < 0)
         return TDICT_OK;
     MUST(tdict_get_dict(*out, DATA, &ring));
     tdict_release(*out);

@@ -31,7 +31,7 @@ static uint64_t mark_at(const tdi_marks *marks, int64_t slot)
 static uint64_t thread_number(void)
 {
     static uint64_t threads;
-    static _Thread_local uint64_t own;
+    static TDI_THREAD_LOCAL uint64_t own;
     return own ? own : (own = ++threads);
 }
 

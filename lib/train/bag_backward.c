@@ -97,6 +97,27 @@ static tdict_status prepare_update(tdict_lookup *lookup, tdi_bag_job *job)
     return bag->cache ? tdi_cache_before_update(bag->cache, job->targets, job->groups) : TDICT_OK;
 }
 
+/* Element i of `out` is the dot product of rows `sources[i]` and `targets[i]`. */
+static tdict_status dot_rows(tdict_bag *bag, tdi_rows source, const int64_t *sources,
+                             tdi_rows target, const int64_t *targets, const tdict_array *out)
+{
+    tdict_shape shape = tdi_array_shape(out);
+    int64_t count = tdi_numel(shape);
+    TDI_TRY(tdi_room_reserve(&bag->products, bag->runner.gpu, count * (int64_t)sizeof(float)));
+    tdi_bag_job job = {.op = TDI_BAG_DOT,
+                       .entries = (int32_t)count,
+                       .dim = bag->dim,
+                       .source = source,
+                       .target = target,
+                       .products = (float *)bag->products->base,
+                       .sources = sources,
+                       .targets = targets};
+    TDI_TRY(tdi_bag_reserve(&bag->runner, &job));
+    TDI_TRY(tdi_bag_run(&bag->runner, &job));
+    tdict_array products = tdi_packed_array(job.products, bag->runner.gpu, TDICT_FLOAT32, shape);
+    return tdi_array_copy(out, &products);
+}
+
 /* The squared norm of each bag's gradient, on the host. */
 static tdict_status square_gradients(const tdict_lookup *lookup, tdi_rows gradient, float **out)
 {
@@ -106,21 +127,9 @@ static tdict_status square_gradients(const tdict_lookup *lookup, tdi_rows gradie
     int64_t *numbers = tdi_carve(&room, bags, sizeof *numbers);
     for (int32_t b = 0; b < bags; b++)
         numbers[b] = b;
-    TDI_TRY(tdi_room_reserve(&bag->products, bag->runner.gpu, bags * (int64_t)sizeof(float)));
-    tdi_bag_job job = {.op = TDI_BAG_DOT,
-                       .entries = bags,
-                       .dim = bag->dim,
-                       .source = gradient,
-                       .target = gradient,
-                       .products = (float *)bag->products->base,
-                       .sources = numbers,
-                       .targets = numbers};
-    TDI_TRY(tdi_bag_reserve(&bag->runner, &job));
-    TDI_TRY(tdi_bag_run(&bag->runner, &job));
-    tdict_array squares =
-        tdi_packed_array(job.products, bag->runner.gpu, TDICT_FLOAT32, TDICT_SHAPE(bags));
     *out = (float *)room;
-    return tdi_array_copy(TDICT_ARRAY(room, TDICT_FLOAT32, TDICT_SHAPE(bags)), &squares);
+    return dot_rows(bag, gradient, numbers, gradient, numbers,
+                    TDICT_ARRAY(room, TDICT_FLOAT32, TDICT_SHAPE(bags)));
 }
 
 /* No row's gradient is longer than those of all the entries together, so one pass over the bags
@@ -148,8 +157,7 @@ static tdict_status give_weights_gradient(const tdict_lookup *lookup, tdi_rows g
 {
     tdict_bag *bag = lookup->bag;
     const tdi_bag_batch *batch = &lookup->batch;
-    tdict_shape shape = tdi_dims_shape(&batch->shape);
-    int64_t count = tdi_numel(shape);
+    int64_t count = tdi_numel(tdi_dims_shape(&batch->shape));
     int64_t *rows = (int64_t *)bag->lists->base, *bags = rows + count;
     for (int64_t position = 0; batch->entries < count && position < count; position++)
         rows[position] = bags[position] = -1;
@@ -159,19 +167,7 @@ static tdict_status give_weights_gradient(const tdict_lookup *lookup, tdi_rows g
             rows[position] = batch->rows[entry];
             bags[position] = b;
         }
-    TDI_TRY(tdi_room_reserve(&bag->products, bag->runner.gpu, count * (int64_t)sizeof(float)));
-    tdi_bag_job job = {.op = TDI_BAG_DOT,
-                       .entries = (int32_t)count,
-                       .dim = bag->dim,
-                       .source = tdi_rows_of(tdict_tensor_array(bag->weight)),
-                       .target = gradient,
-                       .products = (float *)bag->products->base,
-                       .sources = rows,
-                       .targets = bags};
-    TDI_TRY(tdi_bag_reserve(&bag->runner, &job));
-    TDI_TRY(tdi_bag_run(&bag->runner, &job));
-    tdict_array products = tdi_packed_array(job.products, bag->runner.gpu, TDICT_FLOAT32, shape);
-    return tdi_array_copy(out, &products);
+    return dot_rows(bag, tdi_rows_of(tdict_tensor_array(bag->weight)), rows, gradient, bags, out);
 }
 
 static tdict_status check_backward(const tdict_lookup *lookup, const tdict_array *gradient,

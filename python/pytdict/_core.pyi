@@ -49,7 +49,6 @@ SAMPLE_PRIORITIZED: Final[int]
 SAMPLE_SLICES: Final[int]
 ALL_DIMS: Final[int]
 ALL_WORKERS: Final[int]
-MAX_RANK: Final[int]
 MAX_WORKERS: Final[int]
 
 @final

@@ -53,7 +53,7 @@ def on_host(tensor: _core.Tensor) -> _core.Tensor:
     return tensor.clone(place_on("cpu")) if tensor.on_gpu else tensor
 
 
-def _first_item(items: Any) -> Any:
+def first_item(items: Any) -> Any:
     for _ in range(_DEEPEST_LIST):
         if not isinstance(items, list | tuple) or not items:
             return items
@@ -113,7 +113,7 @@ class Leaves:
         return None
 
     def _from_literal(self, value: Any) -> _core.Tensor | None:
-        first = _first_item(value)
+        first = first_item(value)
         if is_array(first):
             items = [self.as_leaf(item) for item in value]
             return self.to_tensor(self.xp.stack(items))

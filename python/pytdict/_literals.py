@@ -8,15 +8,13 @@ from typing import Any
 import numpy as np
 
 from pytdict import _core, _handles
-from pytdict._leaves import Leaves
+from pytdict._leaves import Leaves, first_item
 
 _NUMPY = Leaves()
 
 
 def _is_numbers(value: Any) -> bool:
-    for _ in range(_core.MAX_RANK):  # as a list may contain itself
-        value = value[0] if isinstance(value, list | tuple) and value else value
-    return isinstance(value, int | float | complex)
+    return isinstance(first_item(value), int | float | complex)
 
 
 def _in_full(value: Any) -> Any:

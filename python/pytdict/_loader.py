@@ -15,7 +15,8 @@ from pytdict._from_torch import note_write
 from pytdict._leaves import Leaves
 from pytdict._mailbox import load_failure, pickle_failure
 from pytdict._returns import Returns, as_rows, write_if_alike
-from pytdict._task import Task, flush_output, seed_for
+from pytdict._seeding import seed_for
+from pytdict._task import Task, flush_output
 
 # Up to here, copying private data for each loop costs less than forking does.
 _MAX_COPIED_BYTES = 64 << 20

@@ -15,7 +15,8 @@ from pytdict._errors import WorkerError
 from pytdict._leaves import Leaves
 from pytdict._mailbox import FOR_ALL, Mailbox
 from pytdict._returns import Returns, joined
-from pytdict._task import Task, flush_output, seed_for
+from pytdict._seeding import seed_for
+from pytdict._task import Task, flush_output
 
 Callback = Callable[[Task], Any]
 _Result = TypeVar("_Result")

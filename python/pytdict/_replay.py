@@ -20,7 +20,7 @@ from pytdict._from_torch import is_torch_tensor, note_write
 from pytdict._leaves import Leaves, on_host
 from pytdict._literals import exact_source
 from pytdict._pickling import Segment
-from pytdict._seeding import default_seed
+from pytdict._seeding import seed_for
 from pytdict._storage import check_not_in_use, tables_in_use
 
 Sampler = Literal["uniform", "without_replacement", "prioritized", "slices"]
@@ -40,10 +40,6 @@ def _place(name: str | None, path: PathLike | None, non_tensor_bytes: int = 0) -
     if path is None:
         return place(_core.SHM, name, non_tensor_bytes)
     return place(_core.FILE, path, non_tensor_bytes)
-
-
-def _seed_or_default(seed: int | None, leaves: Leaves) -> int:
-    return default_seed(leaves.xp is not np) if seed is None else operator.index(seed)
 
 
 def _looks() -> Iterator[None]:
@@ -95,7 +91,7 @@ class ReplayBuffer(Segment):
         gives = _handles.leaves_of(model, self._leaves)
         where = _place(name, path, non_tensor_bytes)
         own_eps = 0 if eps is None else eps or sys.float_info.min  # to the library 0 is the default
-        options = (_seed_or_default(seed, gives), alpha, own_eps, episode_key, done_key)
+        options = (seed_for(seed, gives), alpha, own_eps, episode_key, done_key)
         row = _handles.source(model, gives)
         check_room_is_used(row, non_tensor_bytes)
         self._begin(_core.new_replay(row, capacity, where, *options), gives)
@@ -134,7 +130,7 @@ class ReplayBuffer(Segment):
         """
         arguments = os.fsencode(checkpoint), _place(name, path)
         if os.path.isdir(checkpoint):
-            seed = _seed_or_default(seed, cls._leaves)
+            seed = seed_for(seed, cls._leaves)
             core = _core.import_replay(*arguments, seed, episode_key, done_key)
         elif (seed, episode_key, done_key) == (None, None, None):
             core = _core.open_replay(*arguments)

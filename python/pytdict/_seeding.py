@@ -1,19 +1,22 @@
-"""The seed of a buffer, pool or loader that is given none."""
+"""The seed of a buffer, pool or loader."""
 
 from __future__ import annotations
 
-import sys
+import operator
 
 import numpy as np
 
+from pytdict._leaves import Leaves
 
-def default_seed(torch: bool) -> int:
-    """One draw, below 2**63, from PyTorch's global generator or else NumPy's, as in a DataLoader.
+
+def seed_for(given: int | None, leaves: Leaves) -> int:
+    """By default one draw, below 2**63, from the backend's global generator, as in a DataLoader.
 
     Only a draw makes two calls differ and yet repeat when the program seeds again. Only one
     generator is asked, since mixing in one that the program did not seed would spoil the repeat.
     """
-    if torch:
-        pytorch = sys.modules["torch"]
-        return int(pytorch.empty((), dtype=pytorch.int64, device="cpu").random_())
-    return int(np.random.randint(1 << 63, dtype=np.int64))
+    if given is not None:
+        return operator.index(given)
+    if leaves.xp is np:
+        return int(np.random.randint(1 << 63, dtype=np.int64))
+    return int(leaves.xp.empty((), dtype=leaves.xp.int64, device="cpu").random_())

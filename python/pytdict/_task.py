@@ -7,7 +7,6 @@ import gc
 import importlib
 import io
 import multiprocessing.util
-import operator
 import random
 import sys
 import traceback
@@ -21,7 +20,6 @@ from pytdict._leaves import Leaves
 from pytdict._literals import in_full
 from pytdict._mailbox import FOR_ALL, Mailbox
 from pytdict._returns import Returns, as_rows, write_to_output
-from pytdict._seeding import default_seed
 
 # The library passes on some 2,000 bytes of a failure, and the end of a traceback matters most.
 _FAILURE_BYTES = 1800
@@ -48,10 +46,6 @@ def _renew_output() -> None:
             io.TextIOWrapper.__init__(
                 stream, buffer, stream.encoding, stream.errors, None, True, stream.write_through
             )
-
-
-def seed_for(seed: int | None, leaves: Leaves) -> int:
-    return default_seed(torch=leaves.xp is not np) if seed is None else operator.index(seed)
 
 
 def _seed_generators(seed: int) -> None:
