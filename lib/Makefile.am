@@ -105,6 +105,8 @@ lib_libtdict_core_la_SOURCES = \
 	lib/dict/keys.c \
 	lib/dict/leaf.c \
 	lib/dict/leaf.h \
+	lib/dict/lineage.c \
+	lib/dict/lineage.h \
 	lib/dict/lock.c \
 	lib/dict/lock.h \
 	lib/dict/lookup.c \

@@ -118,6 +118,149 @@ START_TEST(a_part_that_moves_leaves_the_whole_alone)
 }
 END_TEST
 
+static tdict *last_rows(const tdict *td)
+{
+    return MADE(tdict_index, td, TDICT_RANGE(1, 3));
+}
+
+static void move_part(tdict *part, int way)
+{
+    if (way == GROWN)
+        OK(tdict_extend_(part, MADE(tdict_clone, part, NULL)));
+    else
+        move(part, way);
+}
+
+START_TEST(the_views_of_a_part_follow_it_and_no_others_do)
+{
+    tdict *whole = MADE(tdict_clone, dense_sample(), NULL);
+    int way = _i % WAYS;
+    if (_i >= WAYS)
+        OK(tdict_lock(whole));
+    tdict *part = last_rows(whole), *twin = last_rows(whole);
+    tdict *row = MADE(tdict_index, part, TDICT_AT(0));
+    tdict *flat = MADE(tdict_flatten_keys, MADE(tdict_view, part, TDICT_SHAPE(4)), NULL);
+    tdict_tensor *leaf = TENSOR(tdict_get, MADE(tdict_index, part, TDICT_AT(1)), A);
+    tdict *sibling = MADE(tdict_index, whole, TDICT_AT(1));
+    if (way == GROWN)
+        OK(tdict_unlock(part));
+    move_part(part, way);
+    OK(tdict_zero_(row));
+    OK(tdict_set_at_(flat, TDICT_KEY("n.b"), INTS(TDICT_NO_DIMS, 8), TDICT_AT(3)));
+    *(float *)tdict_tensor_array(leaf)->data = 7;
+    OK(tdict_fill_(sibling, A, tdict_int(6)));
+    ASSERT_CONTENTS(MADE(tdict_index, part, TDICT_RANGE(0, 2)),
+                    "a: 0 0 7 5; n/b: 0 0 0 0 18 19 8 8");
+    ASSERT_CONTENTS(twin, "a: 6 6 4 5; n/b: 14 15 16 17 18 19 20 21");
+    ASSERT_VALUES(last_rows(whole), A, 6, 6, 4, 5);
+}
+END_TEST
+
+START_TEST(a_view_follows_the_nearest_part_that_it_came_from)
+{
+    tdict *whole = dense_sample(), *outer = last_rows(whole);
+    tdict *inner = MADE(tdict_select, MADE(tdict_index, outer, TDICT_AT(1)), KEYS(A), 0);
+    tdict *element = MADE(tdict_index, inner, TDICT_AT(0));
+    move(_i ? inner : outer, PINNED);
+    move(_i ? outer : inner, SHARED);
+    move(whole, SHARED);
+    OK(tdict_fill_(element, A, tdict_int(7)));
+    ASSERT_VALUES(inner, A, 7, 5);
+    ASSERT_VALUES(outer, A, 2, 3, 4, 5);
+    ASSERT_VALUES(whole, A, 0, 1, 2, 3, 4, 5);
+}
+END_TEST
+
+START_TEST(a_plan_follows_the_part_that_its_view_came_from)
+{
+    tdict *whole = dense_sample(), *part = last_rows(whole);
+    tdict_plan *plan = PLAN(tdict_plan_new, MADE(tdict_select, part, KEYS(A), 0),
+                            ramp_dict(TDICT_SHAPE(1, 2), A, TDICT_NO_DIMS, 8), 0);
+    move_part(part, _i);
+    OK(tdict_plan_run(plan, (int64_t[]){1}, NULL, 1));
+    ASSERT_VALUES(MADE(tdict_index, part, TDICT_AT(1)), A, 8, 9);
+    ASSERT_VALUES(whole, A, 0, 1, 2, 3, 4, 5);
+}
+END_TEST
+
+START_TEST(the_views_of_a_strided_or_expanded_part_refuse_to_write)
+{
+    tdict *whole = dense_sample();
+    tdict *part = _i ? MADE(tdict_expand, whole, TDICT_SHAPE(2, 3, 2))
+                     : MADE(tdict_transpose, last_rows(whole), 0, 1);
+    tdict *row = MADE(tdict_index, part, TDICT_AT(0));
+    move(part, SHARED);
+    FAILS(tdict_zero_(row), TDICT_E_STATE, STALE);
+    OK(tdict_zero_(whole));
+}
+END_TEST
+
+START_TEST(only_the_entries_that_came_from_a_part_follow_it)
+{
+    tdict *whole = dense_sample(), *part = last_rows(whole);
+    tdict *mixed = MADE(tdict_shallow_copy, part);
+    OK(tdict_set(mixed, B, TENSOR(tdict_get, last_rows(whole), A)));
+    tdict *row = MADE(tdict_index, mixed, TDICT_AT(0));
+    move(part, PINNED);
+    OK(tdict_fill_(row, A, tdict_int(7)));
+    OK(tdict_fill_(row, B, tdict_int(8)));
+    ASSERT_VALUES(part, A, 7, 7, 4, 5);
+    OK(tdict_update(part, last_rows(whole)));
+    OK(tdict_fill_(MADE(tdict_index, part, TDICT_AT(1)), A, tdict_int(9)));
+    ASSERT_VALUES(whole, A, 0, 1, 8, 8, 9, 9);
+}
+END_TEST
+
+START_TEST(a_view_sees_a_part_move_one_entry_after_another)
+{
+    tdict *whole = dense_sample();
+    OK(tdict_set_json(whole, B, "1"));
+    tdict *part = last_rows(whole), *row = MADE(tdict_index, part, TDICT_AT(0));
+    tdict *other = MADE(tdict_clone, row, NULL);
+    OK(tdict_set_json(other, B, "2"));
+    move(part, PINNED);
+    move(part, SHARED);
+    FAILS(tdict_copy_(row, other), TDICT_E_STATE, STALE);
+}
+END_TEST
+
+START_TEST(a_view_follows_a_dict_that_another_has_grown_past)
+{
+    tdict *td = dense_sample();
+    move(td, GROWN);
+    move(td, GROWN);
+    move(td, GROWN);
+    tdict *shorter = MADE(tdict_shallow_copy, td), *row = MADE(tdict_index, shorter, TDICT_AT(0));
+    const void *before = address_of(td, A);
+    OK(tdict_extend_(td, MADE(tdict_index, dense_sample(), TDICT_RANGE(0, 1))));
+    ck_assert_ptr_eq(address_of(td, A), before);
+    move(shorter, SHARED);
+    OK(tdict_fill_(row, A, tdict_int(7)));
+    ASSERT_VALUES(first_rows(shorter), A, 7, 7, 2, 3, 4, 5);
+    ASSERT_VALUES(first_rows(td), A, 0, 1, 2, 3, 4, 5);
+}
+END_TEST
+
+START_TEST(the_whole_does_not_keep_the_memory_of_its_parts)
+{
+    tdict *whole = dense_sample();
+    tdict_memory_info before = {.struct_size = sizeof before}, after = before;
+    OK(tdict_memory_info_of(TDICT_CPU_DEVICE, &before));
+    for (int i = 0; i < 3; i++) {
+        tdict *part, *row;
+        OK(tdict_index(whole, TDICT_RANGE(0, 2), &part));
+        OK(tdict_index(part, TDICT_AT(0), &row));
+        move(part, PINNED);
+        tdict_release(part);
+        OK(tdict_memory_info_of(TDICT_CPU_DEVICE, &after));
+        ck_assert_int_gt(after.requested, before.requested);
+        tdict_release(row);
+    }
+    OK(tdict_memory_info_of(TDICT_CPU_DEVICE, &after));
+    ck_assert_int_eq(after.requested, before.requested);
+}
+END_TEST
+
 START_TEST(tied_leaves_stay_tied_but_in_a_file)
 {
     tdict *td = dense_sample();
@@ -192,6 +335,14 @@ Suite *test_suite(void)
     tcase_add_test(tests, what_cannot_follow_refuses_to_write);
     tcase_add_test(tests, a_view_refuses_to_change_a_non_tensor_entry_that_has_moved);
     tcase_add_test(tests, a_part_that_moves_leaves_the_whole_alone);
+    tcase_add_loop_test(tests, the_views_of_a_part_follow_it_and_no_others_do, 0, 2 * WAYS);
+    tcase_add_loop_test(tests, a_view_follows_the_nearest_part_that_it_came_from, 0, 2);
+    tcase_add_loop_test(tests, a_plan_follows_the_part_that_its_view_came_from, 0, WAYS);
+    tcase_add_loop_test(tests, the_views_of_a_strided_or_expanded_part_refuse_to_write, 0, 2);
+    tcase_add_test(tests, only_the_entries_that_came_from_a_part_follow_it);
+    tcase_add_test(tests, a_view_sees_a_part_move_one_entry_after_another);
+    tcase_add_test(tests, a_view_follows_a_dict_that_another_has_grown_past);
+    tcase_add_test(tests, the_whole_does_not_keep_the_memory_of_its_parts);
     tcase_add_loop_test(tests, tied_leaves_stay_tied_but_in_a_file, 0, GROWN);
     tcase_add_test(tests, a_dict_follows_a_tensor_that_is_pinned);
     tcase_add_test(tests, the_neighbours_of_a_leaf_do_not_keep_what_it_grew_out_of);

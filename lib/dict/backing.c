@@ -20,10 +20,10 @@ static tdict_status meet(storage_walk *walk, tdi_storage *storage)
     return walk->visit(walk->context, storage);
 }
 
-static tdi_storage *storage_behind(const tdi_table *table, const tdi_entry *entry)
+static tdi_storage *storage_behind(const tdict *td, const tdi_entry *entry)
 {
     bool in_arena = entry->field->kind == TDICT_NON_TENSOR && tdi_text_of(entry->storage)->arena;
-    return in_arena ? tdi_text_of(entry->storage)->arena : tdi_entry_storage(table, entry);
+    return in_arena ? tdi_text_of(entry->storage)->arena : tdi_entry_storage(td, entry);
 }
 
 static tdict_status walk_storage(storage_walk *walk, const tdict *td)
@@ -38,7 +38,7 @@ static tdict_status walk_storage(storage_walk *walk, const tdict *td)
         TDI_TRY(meet(walk, sole));
         if (!sole && td->table->stored)
             TDI_EACH_ENTRY (entry, td->table)
-                TDI_TRY(meet(walk, storage_behind(td->table, entry)));
+                TDI_TRY(meet(walk, storage_behind(td, entry)));
     }
     const tdict_list *children = tdi_children_to_read(td);
     for (size_t i = 0; children && i < children->count; i++)

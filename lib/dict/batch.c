@@ -262,6 +262,7 @@ tdict_status tdict_set_batch_size(tdict *td, tdict_shape batch_size)
     TDI_SWAP(td->table, fresh->table);
     TDI_SWAP(td->map, fresh->map);
     td->identity = true;
+    tdi_set_lineage(td, NULL);
     td->changed = tdi_new_walk();
     move_children(fresh, td);
     if (was_locked)

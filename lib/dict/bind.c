@@ -14,7 +14,8 @@ tdict_status tdi_value_of_entry(const tdict *td, const tdi_entry *entry, tdi_lea
     if (entry->field->kind == TDICT_NESTED)
         return tdi_child(td, entry, &value->dict);
     value->leaf = leaf;
-    return tdi_leaf_of_entry(td->table, entry, &td->map, leaf);
+    TDI_TRY(tdi_leaf_of_entry(td, entry, &td->map, leaf));
+    return tdi_leaf_descend(td, entry, leaf);
 }
 
 static tdict_status new_storage_for(const tdi_value *value, tdict_shape shape, tdi_storage **out)

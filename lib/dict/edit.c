@@ -18,14 +18,16 @@ tdict_status tdi_entry_rebase(const tdict *td, const tdi_entry *entry, tdi_entry
         return TDICT_OK;
     }
     tdi_leaf leaf;
-    TDI_TRY(tdi_leaf_of_entry(td->table, entry, &td->map, &leaf));
+    TDI_TRY(tdi_leaf_of_entry(td, entry, &td->map, &leaf));
+    leaf.lineage[0] = td->lineage;
+    leaf.lineage[1] = entry->lineage;
     return tdi_leaf_to_entry(&leaf, entry->field->name, entry->field, tdi_batch(td), out);
 }
 
 tdict_status tdi_own_table(tdict *td)
 {
     tdi_table *old = td->table;
-    if (td->identity && tdi_ref_is_sole(&old->refs))
+    if (td->identity && !td->lineage && tdi_ref_is_sole(&old->refs))
         return TDICT_OK;
     TDI_AUTO_TABLE tdi_table *table = NULL;
     TDI_TRY(tdi_table_new_like(old, tdi_batch(td), &table));
@@ -41,6 +43,7 @@ tdict_status tdi_own_table(tdict *td)
     TDI_SWAP(td->table, table);
     tdi_map_identity(&td->map, tdi_dims_shape(&td->table->batch));
     td->identity = true;
+    tdi_set_lineage(td, NULL); /* its entries have that now, and new ones must not */
     return TDICT_OK;
 }
 

@@ -31,8 +31,7 @@ tdict_status tdi_each_extent(const tdict *td, const tdi_map *map, tdi_extent_fn 
         tdi_leaf leaf;
         if (entry->field->kind != TDICT_LEAF)
             continue;
-        TDI_TRY(tdi_in_name(tdi_leaf_with_data(at.td->table, entry, at.map, &leaf),
-                            entry->field->name));
+        TDI_TRY(tdi_in_name(tdi_leaf_with_data(at.td, entry, at.map, &leaf), entry->field->name));
         visit_leaf(&leaf, visit);
     }
     return TDICT_OK;

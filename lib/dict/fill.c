@@ -49,7 +49,7 @@ tdict_status tdi_plan_fill_entry(tdi_pending *plan, const tdi_cursor *at, const 
         return tdi_plan_fill(plan, tdi_child_at(at->td, entry->child), at->pending, value, mask);
     }
     tdi_leaf leaf;
-    TDI_TRY(tdi_leaf_with_data(at->td->table, entry, at->map, &leaf));
+    TDI_TRY(tdi_leaf_with_data(at->td, entry, at->map, &leaf));
     return plan_fill_leaf(plan, &leaf, value, mask);
 }
 

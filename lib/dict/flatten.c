@@ -15,7 +15,8 @@ static tdict_status flatten_leaf(tdict *flat, const tdi_cursor *at, const tdi_en
     if (tdi_table_find(flat->table, path))
         return tdi_in_name(collision(), path);
     tdi_leaf leaf;
-    TDI_TRY(tdi_leaf_of_entry(at->td->table, entry, at->map, &leaf));
+    TDI_TRY(tdi_leaf_of_entry(at->td, entry, at->map, &leaf));
+    TDI_TRY(tdi_leaf_descend(at->td, entry, &leaf));
     return tdi_in_name(
         tdi_bind_here(NULL, flat, path, &(tdi_value){.leaf = &leaf, .like = entry->field}), path);
 }

@@ -83,7 +83,7 @@ static bool begin_column(const gathering *how, const tdi_cursor *dst, const tdic
         return at->children;
     }
     at->first = tdi_queue_scratch(&how->plan->queue, sizeof *at->first);
-    return at->first && !tdi_leaf_with_data(first->table, from, &first->map, at->first) &&
+    return at->first && !tdi_leaf_with_data(first, from, &first->map, at->first) &&
            tdi_numel(tdi_leaf_shape(at->first)) * tdi_item_size(at->first->dtype) <=
                LARGEST_MEMBER_LEAF &&
            !tdi_picks_new((int64_t)how->count, 1, &at->addresses);
@@ -93,7 +93,7 @@ static bool gather_leaf(const gathering *how, const tdi_cursor *dst, const colum
 {
     tdi_leaf target, *source = at->first;
     tdi_dims whole;
-    if (tdi_leaf_with_data(dst->td->table, at->to, dst->map, &target) ||
+    if (tdi_leaf_with_data(dst->td, at->to, dst->map, &target) ||
         tdi_uncut_shape(tdi_leaf_shape(source), &(tdi_cut){NULL, how->dim, 0, (int64_t)how->count},
                         &whole) ||
         !tdi_same_shape(tdi_dims_shape(&whole), tdi_leaf_shape(&target)))

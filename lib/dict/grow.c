@@ -156,7 +156,7 @@ static tdict_status try_to_append(tdict *root, tdict *td, const tdi_leaf *old, c
     TDI_MOVES(moves);
     moves.grows = !exact;
     if (fresh && !(tdi_ref_is_sole(&td->table->refs) && leaves_only_neighbours(root, old)))
-        TDI_TRY(tdi_moves_add(&moves, old, &longer));
+        TDI_TRY(tdi_moves_add(&moves, td, old, &longer));
     tdi_edit edit = {0};
     TDI_TRY(tdi_edit_end(&edit, tdi_edit_put(&edit, td, &entry)));
     tdi_moves_post(&moves);
@@ -169,7 +169,7 @@ static tdict_status append_to_entry(tdict *root, tdict *td, const tdi_entry *ent
 {
     if (entry->field->kind != TDICT_LEAF)
         return tdi_wrong_kind(entry->field->kind, TDICT_LEAF);
-    TDI_TRY(tdi_check_private(tdi_entry_storage(td->table, entry), "grow"));
+    TDI_TRY(tdi_check_private(tdi_entry_storage(td, entry), "grow"));
     if (td->map.rank)
         return tdi_fail(TDICT_E_SHAPE,
                         "dim 0 is part of the batch size %s; tdict_extend_() grows all the leaves",
@@ -177,7 +177,7 @@ static tdict_status append_to_entry(tdict *root, tdict *td, const tdi_entry *ent
     if (td->locked)
         return tdi_locked();
     tdi_leaf old;
-    TDI_TRY(tdi_leaf_with_data(td->table, entry, &td->map, &old));
+    TDI_TRY(tdi_leaf_with_data(td, entry, &td->map, &old));
     TDI_TRY(check_rows_fit(tdi_leaf_shape(rows), tdi_leaf_shape(&old), "shape"));
     tdict_status status = try_to_append(root, td, &old, rows, false);
     return status == TDICT_E_NO_MEMORY ? try_to_append(root, td, &old, rows, true) : status;
@@ -265,7 +265,7 @@ static tdict_status carry_entry(growth *self, tdict *sketch, const tdict *td, si
         return carry_entries(self, tdi_child_at(sketch, from->child),
                              tdi_child_at(td, from->child));
     tdi_leaf old, longer;
-    TDI_TRY(tdi_leaf_with_data(td->table, from, &td->map, &old));
+    TDI_TRY(tdi_leaf_with_data(td, from, &td->map, &old));
     TDI_AUTO_STORAGE tdi_storage *fresh = NULL;
     TDI_ENTRY(entry);
     TDI_TRY(lengthen(self, &old, sketch->map.size[0] - old.size[0], &longer, &fresh));

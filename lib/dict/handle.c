@@ -58,8 +58,49 @@ tdict *tdict_retain(tdict *td)
     return td;
 }
 
+/* Readers on several threads may get here at once; the first to finish wins. */
+tdict_status tdi_make_views_lineage(const tdict *td)
+{
+    tdi_ancestor *ancestor, *no_ancestor = NULL;
+    tdi_lineage *lineage, *no_lineage = NULL;
+    if (!td->ancestor) {
+        TDI_TRY(tdi_ancestor_new(&ancestor));
+        if (!atomic_compare_exchange_strong(&((tdict *)td)->ancestor, &no_ancestor, ancestor))
+            tdi_ancestor_release(ancestor);
+    }
+    TDI_TRY(tdi_lineage_prepend(td->ancestor, td->lineage, &lineage));
+    if (!atomic_compare_exchange_strong(&((tdict *)td)->views_lineage, &no_lineage, lineage))
+        tdi_lineage_release(lineage);
+    return TDICT_OK;
+}
+
+static void forget_views_lineage(tdict *td)
+{
+    tdi_lineage_release(td->views_lineage);
+    atomic_store_explicit(&td->views_lineage, NULL, memory_order_relaxed);
+}
+
+void tdi_set_lineage(tdict *td, tdi_lineage *lineage)
+{
+    forget_views_lineage(td);
+    tdi_lineage_release(td->lineage);
+    td->lineage = lineage;
+}
+
+void tdi_set_ancestor(tdict *td, tdi_ancestor *ancestor)
+{
+    tdi_ancestor *old = td->ancestor;
+    forget_views_lineage(td);
+    if (old)
+        atomic_store_explicit(&old->has_gone, true, memory_order_release);
+    tdi_ancestor_release(old);
+    atomic_store_explicit(&td->ancestor, ancestor, memory_order_relaxed);
+}
+
 static TDI_NOINLINE void release_relatives(tdict *td)
 {
+    tdi_set_ancestor(td, NULL);
+    tdi_lineage_release(td->lineage);
     TDI_EACH_CHILD (child, td)
         tdi_unlink(td, child);
     tdict_list_release(td->children);
@@ -74,7 +115,7 @@ void tdict_release(tdict *td)
 {
     if (!td || !tdi_ref_drop(&td->refs, 1))
         return;
-    if (td->children || td->frozen || td->parent)
+    if (td->children || td->frozen || td->parent || td->lineage || td->ancestor)
         release_relatives(td);
     tdi_table_release(td->table);
     tdi_map_clear(&td->map);

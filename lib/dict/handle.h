@@ -20,7 +20,8 @@ struct tdict_list {
 struct tdict {
     tdict_kind kind;
     bool locked;
-    bool identity; /* dense: `map` changes nothing */
+    bool identity;  /* dense: `map` changes nothing */
+    bool stays_put; /* it is locked, and all that it has is shared, so none of it can move */
     int stack_dim;
     tdi_refs refs;
 
@@ -41,6 +42,12 @@ struct tdict {
     atomic_uint locks;     /* those among all these that are locked */
     atomic_int owner_rank; /* the longest batch size of the dense ones */
     atomic_int level;      /* how deep it lies */
+
+    /* Dense: the dicts that it is a view of, as long as it has their table. */
+    tdi_lineage *lineage;
+    /* Made for its first view: what stands for it, and that followed by `lineage`. */
+    tdi_ancestor *_Atomic ancestor;
+    tdi_lineage *_Atomic views_lineage;
 
     uint64_t changed;   /* a tdi_new_walk() from the last change of its structure */
     uint64_t last_walk; /* see tdi_seen_before() */
@@ -85,6 +92,28 @@ void tdi_set_children(tdict *td, tdict_list *children);
 
 /* A sub-dict through `map`. A sub-dict of a sub-dict gets the same parent. */
 tdict_status tdi_sub_new(const tdict *parent, const tdi_map *map, tdict **out);
+
+/* Whether a move of a dense dict might take a leaf's values and leave that leaf in use. */
+static inline bool tdi_may_move_alone(const tdict *td)
+{
+    return (!td->identity || td->table->parts) && !td->stays_put;
+}
+
+tdict_status tdi_make_views_lineage(const tdict *td);
+
+/* The lineage of whatever is taken from a dense dict now, borrowed. */
+static inline tdict_status tdi_lineage_of_views(const tdict *td, tdi_lineage **out)
+{
+    bool is_ancestor = tdi_may_move_alone(td);
+    if (is_ancestor && !td->views_lineage)
+        TDI_TRY(tdi_make_views_lineage(td));
+    *out = is_ancestor ? td->views_lineage : td->lineage;
+    return TDICT_OK;
+}
+
+/* Both take the reference over, which may be NULL. */
+void tdi_set_lineage(tdict *td, tdi_lineage *lineage);
+void tdi_set_ancestor(tdict *td, tdi_ancestor *ancestor);
 
 /* `count` NULL items. */
 tdict_status tdi_list_new(size_t count, tdict_list **out);

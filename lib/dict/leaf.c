@@ -17,6 +17,7 @@ static void begin(tdi_leaf *leaf, tdi_storage *storage, tdict_dtype dtype)
     set_storage(leaf, storage);
     leaf->field = NULL;
     leaf->whole = (tdi_whole){0};
+    leaf->lineage[0] = leaf->lineage[1] = NULL;
     leaf->is_literal = false;
     leaf->dtype = dtype;
     leaf->picks = NULL;
@@ -90,52 +91,78 @@ TDI_INLINE tdict_status leaf_as_entered(const tdi_table *table, const tdi_entry 
     return TDICT_OK;
 }
 
+const tdi_forward *tdi_forward_for(tdi_lineage *const lineage[2], tdi_storage *storage,
+                                   int64_t start)
+{
+    if (!tdi_has_forwards(storage))
+        return NULL;
+    const tdi_forward *found = NULL;
+    for (int i = 0; i < 2 && !found; i++)
+        found = tdi_lineage_find(lineage[i], tdi_storage_if_loaded(storage), start);
+    return found ? found : tdi_forward_find(storage, start);
+}
+
+static bool is_inside(const tdi_leaf *leaf, const tdi_forward *forward)
+{
+    int64_t low, span = tdi_leaf_extent(leaf, &low);
+    for (int64_t pick = 0; pick < (leaf->picks ? leaf->picks->count : 1); pick++) {
+        int64_t at = low + (leaf->picks ? tdi_leaf_pick_offset(leaf, pick) : 0) - forward->first;
+        if (at < 0 || at + span > forward->bytes)
+            return false;
+    }
+    return true;
+}
+
 void tdi_leaf_follow(tdi_leaf *leaf)
 {
     const tdi_forward *forward;
-    while (tdi_leaf_bytes(leaf) && (forward = tdi_forward_find(leaf->storage, leaf->whole.start))) {
-        int64_t low, span = tdi_leaf_extent(leaf, &low);
-        bool is_inside = low >= forward->start && low + span <= forward->start + forward->bytes;
-        if (forward->dead_end || !is_inside) {
+    while (tdi_leaf_bytes(leaf) &&
+           (forward = tdi_forward_for(leaf->lineage, leaf->storage, leaf->whole.start))) {
+        if (forward->dead_end || !is_inside(leaf, forward)) {
             leaf->is_stale = leaf->read_only = true;
             return;
         }
-        leaf->offset += forward->offset - forward->start;
+        leaf->offset += forward->offset - forward->first;
         leaf->whole = (tdi_whole){forward->offset, forward->bytes};
         set_storage(leaf, forward->to);
     }
 }
 
-/* All of the entry decides, so that its views agree. */
-static TDI_NOINLINE tdict_status follow_entry(const tdi_table *table, const tdi_entry *entry,
+/* All that the dict has of the entry decides, so that its views agree. An empty dict goes with
+ * the whole leaf. */
+static TDI_NOINLINE tdict_status follow_entry(const tdict *td, const tdi_entry *entry,
                                               tdi_leaf *view)
 {
-    if (!tdi_forward_find(entry->storage, tdi_entry_start(entry)))
+    bool is_empty = !tdi_numel(tdi_batch(td));
+    tdi_lineage *lineage[] = {is_empty ? NULL : td->lineage, entry->lineage};
+    if (!tdi_forward_for(lineage, entry->storage, tdi_entry_start(entry)))
         return TDICT_OK;
     tdi_map all;
     tdi_leaf leaf;
-    tdi_map_identity(&all, tdi_dims_shape(&table->batch));
-    TDI_TRY(leaf_as_entered(table, entry, &all, &leaf));
+    tdi_map_identity(&all, tdi_dims_shape(&td->table->batch));
+    TDI_TRY(leaf_as_entered(td->table, entry, is_empty ? &all : &td->map, &leaf));
+    memcpy(leaf.lineage, lineage, sizeof lineage);
+    int64_t before = leaf.offset;
     tdi_leaf_follow(&leaf);
-    view->offset += leaf.offset - entry->offset;
+    view->offset = tdi_leaf_bytes(view) ? view->offset + leaf.offset - before : leaf.whole.start;
     view->whole = leaf.whole;
     view->is_stale = leaf.is_stale;
     set_storage(view, leaf.storage);
     return TDICT_OK;
 }
 
-tdict_status tdi_leaf_of_entry(const tdi_table *table, const tdi_entry *entry, const tdi_map *map,
+tdict_status tdi_leaf_of_entry(const tdict *td, const tdi_entry *entry, const tdi_map *map,
                                tdi_leaf *leaf)
 {
-    TDI_TRY(leaf_as_entered(table, entry, map, leaf));
+    TDI_TRY(leaf_as_entered(td->table, entry, map, leaf));
     bool may_have_moved = entry->storage && tdi_has_forwards(entry->storage);
-    return TDI_UNLIKELY(may_have_moved) ? follow_entry(table, entry, leaf) : TDICT_OK;
+    return TDI_UNLIKELY(may_have_moved) ? follow_entry(td, entry, leaf) : TDICT_OK;
 }
 
-tdict_status tdi_leaf_with_data(const tdi_table *table, const tdi_entry *entry, const tdi_map *map,
+tdict_status tdi_leaf_with_data(const tdict *td, const tdi_entry *entry, const tdi_map *map,
                                 tdi_leaf *leaf)
 {
-    TDI_TRY(tdi_leaf_of_entry(table, entry, map, leaf));
+    TDI_TRY(tdi_leaf_of_entry(td, entry, map, leaf));
     if (TDI_LIKELY(leaf->base))
         return TDICT_OK;
     TDI_TRY(tdi_storage_load(leaf->storage));
@@ -143,13 +170,21 @@ tdict_status tdi_leaf_with_data(const tdi_table *table, const tdi_entry *entry, 
     return TDICT_OK;
 }
 
-tdi_storage *tdi_entry_storage(const tdi_table *table, const tdi_entry *entry)
+tdict_status tdi_leaf_descend(const tdict *td, const tdi_entry *entry, tdi_leaf *leaf)
 {
-    if (TDI_LIKELY(!entry->storage || !tdi_has_forwards(entry->storage)))
-        return entry->storage;
-    tdi_leaf leaf = {.storage = entry->storage};
-    (void)follow_entry(table, entry, &leaf);
-    return leaf.storage;
+    if (leaf->storage->shares_writes)
+        return TDICT_OK;
+    leaf->lineage[1] = entry->lineage;
+    return tdi_lineage_of_views(td, &leaf->lineage[0]);
+}
+
+tdi_storage *tdi_entry_storage(const tdict *td, const tdi_entry *entry)
+{
+    tdi_leaf leaf;
+    bool may_have_moved = entry->storage && tdi_has_forwards(entry->storage);
+    return TDI_UNLIKELY(may_have_moved) && !tdi_leaf_of_entry(td, entry, &td->map, &leaf)
+               ? leaf.storage
+               : entry->storage;
 }
 
 bool tdi_leaf_is_whole(const tdi_leaf *leaf)
@@ -220,6 +255,9 @@ tdict_status tdi_leaf_to_entry(const tdi_leaf *leaf, tdi_name name, tdi_field *l
             return tdi_no_memory();
         memcpy(strides, leaf->stride, (size_t)leaf->rank * sizeof *strides);
     }
+    TDI_AUTO_LINEAGE tdi_lineage *lineage = NULL;
+    if (!leaf->storage->shares_writes)
+        TDI_TRY(tdi_lineage_join(leaf->lineage[0], leaf->lineage[1], &lineage));
     tdict_shape features = tdi_shape_after(shape, batch.rank);
     if (like && like->kind != TDICT_NESTED && like->dtype == leaf->dtype &&
         tdi_same_shape(tdi_features(like), features) && tdi_same_name(like->name, name))
@@ -231,7 +269,9 @@ tdict_status tdi_leaf_to_entry(const tdi_leaf *leaf, tdi_name name, tdi_field *l
     entry->offset = leaf->offset;
     entry->within = leaf->whole.bytes ? leaf->offset - leaf->whole.start : 0;
     entry->is_part = leaf->whole.bytes && distinct_bytes(leaf) != leaf->whole.bytes;
+    entry->may_move_alone = entry->is_part || strides || leaf->storage->filled;
     entry->strides = TDI_TAKE(strides);
+    entry->lineage = TDI_TAKE(lineage);
     return TDICT_OK;
 }
 

@@ -2,8 +2,7 @@
 #ifndef TDI_LEAF_H
 #define TDI_LEAF_H
 
-#include "dict/map.h"
-#include "dict/table.h"
+#include "dict/handle.h"
 
 /* A leaf as it was bound or laid out, before any view was taken of it. It moves as one. */
 typedef struct tdi_whole {
@@ -20,6 +19,7 @@ typedef struct tdi_leaf {
     tdict_dtype dtype;
     tdict_device device;
     tdi_whole whole;
+    tdi_lineage *lineage[2]; /* nearest first, for an entry or tensor that is made of it */
     bool read_only;
     bool is_stale;   /* and so read-only: it has moved, and this view could not follow */
     bool is_literal; /* see tdi_side */
@@ -60,12 +60,14 @@ static inline bool tdi_leaf_is_stretched(const tdi_leaf *leaf, int dim)
     return leaf->size[dim] > 1 && !leaf->stride[dim] && !leaf->pick_step[dim];
 }
 
-/* Where the entry is now, if it has moved since it was put in `table`. */
-tdict_status tdi_leaf_of_entry(const tdi_table *table, const tdi_entry *entry, const tdi_map *map,
+/* Where the entry is now, if it has moved since it was put in the table of `td`. */
+tdict_status tdi_leaf_of_entry(const tdict *td, const tdi_entry *entry, const tdi_map *map,
                                tdi_leaf *leaf);
 /* The same, for a caller that will touch the data: storage that is made on first use is made. */
-tdict_status tdi_leaf_with_data(const tdi_table *table, const tdi_entry *entry, const tdi_map *map,
+tdict_status tdi_leaf_with_data(const tdict *td, const tdi_entry *entry, const tdi_map *map,
                                 tdi_leaf *leaf);
+/* For such a leaf that is to outlive the call: have it follow later moves of `td`. */
+tdict_status tdi_leaf_descend(const tdict *td, const tdi_entry *entry, tdi_leaf *leaf);
 tdict_status tdi_leaf_of_array(const tdict_array *array, tdi_leaf *leaf);
 void tdi_leaf_row_major(tdi_storage *storage, tdict_dtype dtype, tdict_shape shape, tdi_leaf *leaf);
 
@@ -74,11 +76,15 @@ void tdi_leaf_to_array(const tdi_leaf *leaf, tdict_array *array);
 tdict_status tdi_leaf_to_entry(const tdi_leaf *leaf, tdi_name name, tdi_field *like,
                                tdict_shape batch, tdi_entry *entry);
 
-/* Take the forwards of its storage. `leaf` has no picks. */
+/* Where the leaf that began at `start` has gone, for a view with this lineage; or NULL. */
+const tdi_forward *tdi_forward_for(tdi_lineage *const lineage[2], tdi_storage *storage,
+                                   int64_t start);
+
+/* Take one forward after another. `leaf` has elements, or stays where it is. */
 void tdi_leaf_follow(tdi_leaf *leaf);
 
 /* The storage that tdi_leaf_of_entry() would give. */
-tdi_storage *tdi_entry_storage(const tdi_table *table, const tdi_entry *entry);
+tdi_storage *tdi_entry_storage(const tdict *td, const tdi_entry *entry);
 
 /* Whether it has every element of its whole leaf, once. */
 bool tdi_leaf_is_whole(const tdi_leaf *leaf);

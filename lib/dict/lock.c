@@ -3,11 +3,12 @@
 #include "dict/derive.h"
 #include "dict/edit.h"
 
-/* A sub-dict follows a parent that this lock does not reach, so it cannot be frozen. */
+/* A sub-dict follows a parent that this lock does not reach, so it cannot be frozen. Nor can a
+ * part, which has to be among the ancestors of its views. */
 static bool holds_still(const tdict *td)
 {
     if (td->kind == TDICT_DENSE)
-        return td->frozen || !td->children;
+        return (td->frozen || !td->children) && !tdi_may_move_alone(td);
     TDI_EACH_CHILD (member, td)
         if (!holds_still(member))
             return false;
@@ -31,6 +32,22 @@ static void try_to_freeze(tdict *td)
     td->frozen = TDI_TAKE(frozen);
 }
 
+static bool has_only_shared_memory(const tdict *td)
+{
+    TDI_EACH_CHILD (child, td)
+        if (!child->stays_put)
+            return false;
+    if (!td->table)
+        return !td->parent;
+    const tdi_storage *sole = tdi_table_sole_storage(td->table);
+    if (sole)
+        return sole->shares_writes;
+    TDI_EACH_ENTRY (entry, td->table)
+        if (entry->storage && !entry->storage->shares_writes)
+            return false;
+    return true;
+}
+
 void tdi_lock(tdict *td)
 {
     if (td->locked)
@@ -41,6 +58,7 @@ void tdi_lock(tdict *td)
     }
     try_to_freeze(td);
     td->locked = true;
+    td->stays_put = has_only_shared_memory(td);
 }
 
 static tdict_status open_all(const tdict *td)
@@ -55,7 +73,7 @@ static tdict_status open_all(const tdict *td)
 static void unlock(tdict *td)
 {
     bool was_locked = td->locked;
-    td->locked = false;
+    td->locked = td->stays_put = false;
     tdict_list_release(TDI_TAKE(td->frozen));
     TDI_EACH_CHILD (child, td)
         if ((was_locked ? --child->locks : child->locks) == 0)
@@ -132,12 +150,15 @@ void tdi_swap_contents(tdict *td, tdict *fresh)
         tdi_swap_contents(child, tdi_child_at(fresh, child_at));
     if (td->kind == TDICT_LAZY_STACK) {
         TDI_SWAP(td->dim_name, fresh->dim_name);
+        td->stays_put = td->locked && has_only_shared_memory(td);
         return;
     }
     td->changed = tdi_new_walk();
     TDI_SWAP(td->table, fresh->table);
     TDI_SWAP(td->map, fresh->map);
     TDI_SWAP(td->identity, fresh->identity);
+    tdi_set_lineage(td, TDI_TAKE(fresh->lineage));
+    td->stays_put = td->locked && has_only_shared_memory(td);
     tdict_list_release(TDI_TAKE(td->frozen));
     if (td->locked)
         try_to_freeze(td);

@@ -55,7 +55,7 @@ tdict_status tdi_visited_leaf(const tdi_cursor *at, const tdi_entry *entry, tdic
     tdict_entry_kind found = entry->field->kind;
     if (kind ? found != kind : found == TDICT_NESTED)
         return tdi_wrong_kind(found, kind ? kind : TDICT_LEAF);
-    return tdi_leaf_with_data(at->td->table, entry, at->map, leaf);
+    return tdi_leaf_with_data(at->td, entry, at->map, leaf);
 }
 
 typedef struct wanted_leaf {
@@ -81,13 +81,21 @@ tdict_status tdi_find_leaf(const tdict *td, tdict_key key, tdict_entry_kind kind
     return tdi_visit(td, NULL, key, take_leaf, &(wanted_leaf){kind, leaf});
 }
 
+/* The cursor may end with the visit, and its lineage with it. */
+static tdict_status take_tensor(void *out, const tdi_cursor *at, const tdi_entry *entry,
+                                const tdi_cut *cuts)
+{
+    tdi_leaf leaf;
+    TDI_TRY(take_leaf(&(wanted_leaf){TDICT_LEAF, &leaf}, at, entry, cuts));
+    TDI_TRY(tdi_leaf_descend(at->td, entry, &leaf));
+    return tdi_tensor_of_leaf(&leaf, out);
+}
+
 tdict_status tdict_get(const tdict *td, tdict_key key, tdict_tensor **out)
 {
     TDI_RESULT(out);
     TDI_REQUIRE(td);
-    tdi_leaf leaf;
-    TDI_TRY(tdi_find_leaf(td, key, TDICT_LEAF, &leaf));
-    return tdi_tensor_of_leaf(&leaf, out);
+    return tdi_visit(td, NULL, key, take_tensor, out);
 }
 
 tdict_status tdict_peek(const tdict *td, tdict_key key, tdict_array *out)

@@ -1,11 +1,15 @@
 #include "dict/moves.h"
 
-#include "storage/forward.h"
-
 typedef struct pending {
     tdi_storage *from; /* a reference, or NULL if it is that of the one before */
     tdi_forward *forward;
+    const tdict *part; /* if the forward is only for the views of this dict */
 } pending;
+
+typedef struct moved_part {
+    tdict *td;
+    tdi_ancestor *successor;
+} moved_part;
 
 void tdi_moves_free(tdi_moves *moves)
 {
@@ -15,6 +19,29 @@ void tdi_moves_free(tdi_moves *moves)
         tdi_storage_drop(all[i].from, 1);
     }
     tdi_buffer_free(&moves->forwards);
+    const moved_part *parts = (const moved_part *)moves->parts.data;
+    for (size_t i = 0; i < TDI_ITEMS(&moves->parts, moved_part); i++) {
+        tdict_release(parts[i].td);
+        tdi_ancestor_release(parts[i].successor);
+    }
+    tdi_buffer_free(&moves->parts);
+}
+
+static bool has_views(const tdict *td)
+{
+    tdi_lineage *theirs = td->views_lineage;
+    return td->ancestor && (td->ancestor->refs > 1u + !!theirs || (theirs && theirs->refs > 1));
+}
+
+/* Later views must not see these forwards, as the dict may be given the same leaves again. */
+static void retire_ancestor(moved_part *part)
+{
+    tdict *td = part->td;
+    if (has_views(td) && td->table->parts) {
+        tdi_ref_add(&part->successor->refs, 1);
+        td->ancestor->next = part->successor;
+    }
+    tdi_set_ancestor(td, TDI_TAKE(part->successor));
 }
 
 void tdi_moves_post(tdi_moves *moves)
@@ -25,9 +52,13 @@ void tdi_moves_post(tdi_moves *moves)
         if (all[i].from)
             from =
                 !tdi_ref_is_sole(&all[i].from->refs) || all[i].from->watcher ? all[i].from : NULL;
-        if (from) /* or else nothing is left to follow */
-            tdi_forward_add(from, TDI_TAKE(all[i].forward));
+        const tdict *part = all[i].part;
+        if (from && (!part || has_views(part))) /* or else nothing is left to follow */
+            tdi_forward_add(part ? &part->ancestor->forwards : NULL, from,
+                            TDI_TAKE(all[i].forward));
     }
+    for (size_t i = 0; i < TDI_ITEMS(&moves->parts, moved_part); i++)
+        retire_ancestor((moved_part *)moves->parts.data + i);
 }
 
 static bool can_follow(const tdi_moves *moves, const tdi_leaf *old, const tdi_leaf *fresh)
@@ -36,32 +67,50 @@ static bool can_follow(const tdi_moves *moves, const tdi_leaf *old, const tdi_le
     bool ends_chain =
         to->shares_writes || (to->backing == TDICT_PINNED && old->storage->backing != TDICT_PINNED);
     return (moves->grows || ends_chain) && !tdi_leaf_is_text(old) && old->dtype == fresh->dtype &&
-           tdi_same_device(old->device, fresh->device) && old->offset == old->whole.start &&
-           tdi_leaf_is_row_major(old) && tdi_leaf_is_row_major(fresh) &&
-           tdi_leaf_bytes(old) <= tdi_leaf_bytes(fresh);
+           tdi_same_device(old->device, fresh->device) && tdi_leaf_is_row_major(old) &&
+           tdi_leaf_is_row_major(fresh) && tdi_leaf_bytes(old) <= tdi_leaf_bytes(fresh);
 }
 
-tdict_status tdi_moves_add(tdi_moves *moves, const tdi_leaf *old, const tdi_leaf *fresh)
+static tdict_status add_part(tdi_moves *moves, const tdict *td)
+{
+    size_t count = TDI_ITEMS(&moves->parts, moved_part);
+    if (count && ((moved_part *)moves->parts.data)[count - 1].td == td)
+        return TDICT_OK;
+    tdi_ancestor *successor;
+    TDI_TRY(tdi_ancestor_new(&successor));
+    moved_part *added = tdi_buffer_extend(&moves->parts, sizeof *added);
+    if (!added)
+        return tdi_ancestor_release(successor), tdi_no_memory();
+    *added = (moved_part){tdi_retain(td), successor};
+    return TDICT_OK;
+}
+
+tdict_status tdi_moves_add(tdi_moves *moves, const tdict *td, const tdi_leaf *old,
+                           const tdi_leaf *fresh)
 {
     tdi_storage *from = tdi_storage_if_loaded(old->storage);
     int64_t bytes = tdi_leaf_bytes(old);
-    if (!from || from == tdi_storage_if_loaded(fresh->storage) || from->shares_writes || !bytes ||
-        !tdi_leaf_is_whole(old))
+    if (!from || from == tdi_storage_if_loaded(fresh->storage) || from->shares_writes || !bytes)
         return TDICT_OK;
     bool another_has_grown = from->filled > bytes;
-    if (another_has_grown)
+    bool is_part = another_has_grown || !tdi_leaf_is_whole(old);
+    if (is_part && !(td && has_views(td)))
         return TDICT_OK;
+    if (is_part)
+        TDI_TRY(add_part(moves, td));
     TDI_AUTO_FREE tdi_forward *forward = malloc(sizeof *forward);
     pending *added = forward ? tdi_buffer_extend(&moves->forwards, sizeof *added) : NULL;
     if (!added)
         return tdi_no_memory();
     bool follows = can_follow(moves, old, fresh);
     *forward = (tdi_forward){.start = old->whole.start,
+                             .first = old->offset,
                              .bytes = bytes,
                              .to = follows ? tdi_storage_retain(fresh->storage) : NULL,
                              .offset = fresh->offset,
                              .dead_end = !follows};
-    *added = (pending){from == moves->last ? NULL : tdi_storage_retain(from), TDI_TAKE(forward)};
+    *added = (pending){from == moves->last ? NULL : tdi_storage_retain(from), TDI_TAKE(forward),
+                       is_part ? td : NULL};
     moves->last = from;
     return TDICT_OK;
 }
@@ -73,9 +122,9 @@ static tdict_status add_entry(tdi_moves *moves, const tdict *old, const tdi_entr
         return tdi_moves_add_all(moves, tdi_child_at(old, from->child),
                                  tdi_child_at(fresh, to->child));
     tdi_leaf was, is;
-    TDI_TRY(tdi_leaf_of_entry(old->table, from, &old->map, &was));
-    TDI_TRY(tdi_leaf_of_entry(fresh->table, to, &fresh->map, &is));
-    return tdi_moves_add(moves, &was, &is);
+    TDI_TRY(tdi_leaf_of_entry(old, from, &old->map, &was));
+    TDI_TRY(tdi_leaf_of_entry(fresh, to, &fresh->map, &is));
+    return tdi_moves_add(moves, old, &was, &is);
 }
 
 tdict_status tdi_moves_add_all(tdi_moves *moves, const tdict *old, const tdict *fresh)
@@ -104,7 +153,8 @@ bool tdi_has_moved(const tdict *td)
         return tdi_has_moved(td->parent);
     if (td->table)
         TDI_EACH_ENTRY (entry, td->table)
-            if (entry->storage && tdi_forward_find(entry->storage, tdi_entry_start(entry)))
+            if (entry->storage && tdi_forward_for((tdi_lineage *[]){td->lineage, entry->lineage},
+                                                  entry->storage, tdi_entry_start(entry)))
                 return true;
     const tdict_list *children = tdi_children_to_read(td);
     for (size_t i = 0; children && i < children->count; i++)

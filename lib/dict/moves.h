@@ -2,7 +2,7 @@
  *
  * A forward keeps the new storage alive, so views follow only where that makes no endless chain:
  * into a segment, a shared file or pinned memory, and as a leaf grows by half. Elsewhere they are
- * left stale. A leaf that is only part of another leaves none, since that other stays in use. */
+ * left stale. The forward of a part is only for the views of its dict; see lineage.h. */
 #ifndef TDI_MOVES_H
 #define TDI_MOVES_H
 
@@ -14,13 +14,15 @@ typedef struct tdi_moves {
     bool grows; /* the new storage is like the old, and at least half as large again */
     tdi_buffer forwards;
     tdi_storage *last; /* that one was added for */
+    tdi_buffer parts;  /* the dicts whose ancestors get some of them */
 } tdi_moves;
 
 void tdi_moves_free(tdi_moves *moves);
 #define TDI_MOVES(name) TDI_CLEANUP(tdi_moves_free) tdi_moves name = {0}
 
-/* The values of `old` are now at the start of `fresh`. */
-tdict_status tdi_moves_add(tdi_moves *moves, const tdi_leaf *old, const tdi_leaf *fresh);
+/* The values of `old`, a leaf of `td`, are now at the start of `fresh`. `td` may be NULL. */
+tdict_status tdi_moves_add(tdi_moves *moves, const tdict *td, const tdi_leaf *old,
+                           const tdi_leaf *fresh);
 
 /* The same for each entry of `old` and the one of `fresh` with its key. */
 tdict_status tdi_moves_add_all(tdi_moves *moves, const tdict *old, const tdict *fresh);

@@ -45,8 +45,8 @@ static TDI_NOINLINE tdict_status pair_entries(const pairing *how, const tdi_curs
     }
     tdi_leaf target, source;
     tdi_dims whole;
-    TDI_TRY(tdi_leaf_with_data(dst->td->table, to, dst->map, &target));
-    TDI_TRY(tdi_leaf_with_data(src->td->table, from, src->map, &source));
+    TDI_TRY(tdi_leaf_with_data(dst->td, to, dst->map, &target));
+    TDI_TRY(tdi_leaf_with_data(src->td, from, src->map, &source));
     TDI_TRY(tdi_uncut_shape(tdi_leaf_shape(&target), how->cuts, &whole));
     if (kind == TDICT_NON_TENSOR && !tdi_text_of(source.storage)->per_element)
         tdi_leaf_row_major(source.storage, 0, TDICT_NO_DIMS, &source);

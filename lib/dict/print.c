@@ -23,7 +23,7 @@ static void print_batch(tdi_buffer *out, const tdi_cursor *at)
 static tdict_status print_data(tdi_buffer *out, const tdi_cursor *at, const tdi_entry *entry)
 {
     tdi_leaf leaf;
-    TDI_TRY(tdi_leaf_of_entry(at->td->table, entry, at->map, &leaf));
+    TDI_TRY(tdi_leaf_of_entry(at->td, entry, at->map, &leaf));
     if (!tdi_leaf_is_text(&leaf)) {
         tdi_buffer_printf(out, "%s %s\n", tdict_dtype_name(leaf.dtype),
                           TDI_SHOW(tdi_leaf_shape(&leaf)));

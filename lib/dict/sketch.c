@@ -21,7 +21,7 @@ static tdict_status add_room(tdi_text *text, const tdi_cursor *at, const tdi_ent
     if (how->text != TDI_SAME_TEXT)
         return TDICT_OK;
     tdi_leaf leaf;
-    TDI_TRY(tdi_leaf_of_entry(at->td->table, from, at->map, &leaf));
+    TDI_TRY(tdi_leaf_of_entry(at->td, from, at->map, &leaf));
     tdi_cells_survey(text, &leaf);
     return TDICT_OK;
 }

@@ -96,6 +96,7 @@ void tdi_entry_clear(tdi_entry *entry)
     tdi_field_release(entry->field);
     tdi_storage_drop(entry->storage, 1);
     free(entry->strides);
+    tdi_lineage_release(entry->lineage);
     *entry = (tdi_entry){0};
 }
 
@@ -114,6 +115,8 @@ void tdi_table_destroy(tdi_table *table)
         tdi_field_release(entry->field);
         if (entry->strides)
             free(entry->strides);
+        if (entry->lineage)
+            tdi_lineage_release(entry->lineage);
     }
     tdi_storage_drop(storage, references);
     for (int d = 0; table->named && d < table->batch.rank; d++)
@@ -191,6 +194,7 @@ tdi_entry tdi_table_exchange(tdi_table *table, size_t position, tdi_entry entry)
     if (old.field) {
         table->live--;
         table->stored -= old.field->kind != TDICT_NESTED;
+        table->parts -= old.may_move_alone;
         table->in_latest -=
             table->in_latest && old.field->kind == TDICT_LEAF && old.storage == table->latest;
     }

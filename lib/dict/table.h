@@ -4,7 +4,7 @@
 #define TDI_TABLE_H
 
 #include "dict/field.h"
-#include "storage/storage.h"
+#include "dict/lineage.h"
 
 typedef struct tdi_entry {
     tdi_field *field; /* NULL where an entry was removed: the others keep their positions */
@@ -15,8 +15,10 @@ typedef struct tdi_entry {
     };
     int64_t *strides; /* in bytes, for batch and feature dims; NULL if row-major */
     /* An entry that was made from a view: its offset in the whole leaf, and whether it is less. */
-    int64_t within : 63;
+    int64_t within : 62;
     uint64_t is_part : 1;
+    uint64_t may_move_alone : 1; /* it is not the whole leaf, or that may grow past it */
+    tdi_lineage *lineage;
 } tdi_entry;
 
 /* The offset of the whole leaf, by which a forward is found. */
@@ -36,6 +38,7 @@ typedef struct tdi_table {
     int64_t run; /* if a view made its one dim of several: how many rows follow in time; or 0 */
     tdi_refs refs;
     size_t stored; /* leaves and non-tensor entries */
+    size_t parts;  /* those that may move alone */
     /* The storage of the leaf that was put in last, and how many leaves at least have it. */
     tdi_storage *latest;
     size_t in_latest;
@@ -102,6 +105,7 @@ static inline void tdi_table_fill(tdi_table *table, size_t position, tdi_entry e
     table->live++;
     table->widest = TDI_MAX(table->widest, entry.field->rank);
     table->stored += entry.field->kind != TDICT_NESTED;
+    table->parts += entry.may_move_alone;
     if (entry.field->kind == TDICT_LEAF) {
         table->in_latest = (entry.storage == table->latest ? table->in_latest : 0) + 1;
         table->latest = entry.storage;
@@ -124,7 +128,7 @@ static inline const tdi_storage *tdi_plain_storage(const tdi_entry *entry)
 {
     bool plain = entry->field->kind == TDICT_LEAF && !entry->strides;
     const tdi_storage *storage = plain ? tdi_storage_if_loaded(entry->storage) : NULL;
-    bool in_place = storage && !atomic_load_explicit(&storage->forwards, memory_order_relaxed);
+    bool in_place = storage && !atomic_load_explicit(&storage->forward_count, memory_order_relaxed);
     return TDI_LIKELY(in_place) ? storage : NULL;
 }
 

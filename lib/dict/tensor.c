@@ -16,6 +16,8 @@ tdict_status tdi_tensor_of_leaf(const tdi_leaf *leaf, tdict_tensor **out)
     tensor->first = NULL;
     tensor->whole =
         leaf->whole.bytes ? leaf->whole : (tdi_whole){leaf->offset, tdi_leaf_bytes(leaf)};
+    for (int i = 0; i < 2; i++)
+        tensor->lineage[i] = tdi_lineage_retain(leaf->lineage[i]);
     atomic_init(&tensor->is_stale, leaf->is_stale);
     atomic_flag_clear_explicit(&tensor->following, memory_order_relaxed);
     tdi_leaf_to_array(leaf, &tensor->array);
@@ -29,6 +31,7 @@ static void leaf_of_array_in(const tdict_tensor *tensor, const tdict_array *arra
     tdi_leaf_row_major(tensor->storage, array->dtype, tdi_array_shape(array), leaf);
     leaf->offset = (char *)array->data - leaf->base;
     leaf->whole = tensor->whole;
+    memcpy(leaf->lineage, tensor->lineage, sizeof leaf->lineage);
     leaf->is_stale = tensor->is_stale;
     leaf->read_only |= leaf->is_stale;
     for (int d = 0; d < array->rank; d++)
@@ -189,5 +192,7 @@ void tdict_tensor_release(tdict_tensor *tensor)
         return;
     tdi_storage_drop(tensor->storage, 1);
     tdi_storage_drop(tensor->first, 1);
+    for (int i = 0; i < 2; i++)
+        tdi_lineage_release_at(&tensor->lineage[i]);
     free(tensor);
 }

@@ -10,6 +10,7 @@ struct tdict_tensor {
     tdi_storage *_Atomic storage;
     tdi_storage *first; /* once it has followed a move: that whose addresses it gave out before */
     tdi_whole whole;
+    tdi_lineage *lineage[2];
     atomic_bool is_stale;
     atomic_flag following;
     tdict_array array;
@@ -20,7 +21,7 @@ void tdi_tensor_catch_up(tdict_tensor *tensor);
 /* Where its leaf has got to is no part of a tensor's value. */
 static inline const tdict_tensor *tdi_tensor_follow(const tdict_tensor *tensor)
 {
-    if (TDI_UNLIKELY(tensor->storage->forwards) && !tensor->is_stale)
+    if (TDI_UNLIKELY(tensor->storage->forward_count) && !tensor->is_stale)
         tdi_tensor_catch_up((tdict_tensor *)tensor);
     return tensor;
 }

@@ -48,6 +48,8 @@ static void replace_contents(tdict_tensor *tensor, tdict_tensor *contents)
     contents->storage = atomic_exchange(&tensor->storage, contents->storage);
     contents->first = TDI_TAKE(tensor->first);
     tensor->whole = contents->whole;
+    for (int i = 0; i < 2; i++)
+        TDI_SWAP(tensor->lineage[i], contents->lineage[i]);
     tensor->is_stale = false;
     tensor->array = contents->array;
     tdict_tensor_release(contents);
@@ -62,7 +64,7 @@ static tdict_status relocate(tdict_tensor *tensor, const tdict_place *place)
     tdi_leaf_of_tensor(tensor, &old);
     tdi_leaf_of_tensor(moved, &fresh);
     TDI_MOVES(moves);
-    tdict_status status = tdi_moves_add(&moves, &old, &fresh);
+    tdict_status status = tdi_moves_add(&moves, NULL, &old, &fresh);
     if (status)
         return tdict_tensor_release(moved), status;
     replace_contents(tensor, moved);

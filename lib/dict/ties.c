@@ -20,7 +20,7 @@ static const tdi_entry *entry_of(const key *at)
 
 static tdict_status leaf_of(const key *at, tdi_leaf *leaf)
 {
-    return tdi_leaf_of_entry(at->td->table, entry_of(at), &at->td->map, leaf);
+    return tdi_leaf_of_entry(at->td, entry_of(at), &at->td->map, leaf);
 }
 
 static tdict_status list_keys(const tdict *td, tdi_buffer *keys)

@@ -95,8 +95,7 @@ tdi_shape_text tdi_item_shape_text(const tdi_item *item)
 
 tdict_status tdi_item_leaf(const tdi_item *item, tdi_leaf *leaf)
 {
-    return tdi_in_item(tdi_leaf_with_data(item->td->table, item->entry, &item->td->map, leaf),
-                       item);
+    return tdi_in_item(tdi_leaf_with_data(item->td, item->entry, &item->td->map, leaf), item);
 }
 
 tdict_status tdi_item_print_text(const tdi_item *item, tdi_buffer *out, bool *per_element)

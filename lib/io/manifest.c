@@ -189,7 +189,7 @@ static tdict_status place_tensor(const building *self, tdi_name key, const tdi_j
                            entry ? "has two keys" : "is not in the file");
     self->used[entry - table->entries] = true;
     tdi_leaf leaf;
-    TDI_TRY(tdi_leaf_of_entry(table, entry, &self->flat->map, &leaf));
+    TDI_TRY(tdi_leaf_of_entry(self->flat, entry, &self->flat->map, &leaf));
     return tdi_add_leaf(self->td, key, &leaf);
 }
 

@@ -293,7 +293,7 @@ static int by_place(const void *left, const void *right)
 static tdict_status want_leaf(const tdi_item *item, tdi_storage *target, tdi_buffer *wants)
 {
     tdi_leaf leaf;
-    TDI_TRY(tdi_leaf_of_entry(item->td->table, item->entry, &item->td->map, &leaf));
+    TDI_TRY(tdi_leaf_of_entry(item->td, item->entry, &item->td->map, &leaf));
     want wanted = {leaf.offset, item->bytes, target->base + item->offset};
     tdi_buffer_append(wants, &wanted, item->bytes ? sizeof wanted : 0);
     return tdi_buffer_status(wants);

@@ -59,7 +59,7 @@ static bool same_text(matching *self, const tdi_entry *mine, const tdi_cursor *a
         expect_at(self, text->arena, text->storage.base - text->arena->base - planned->offset);
     self->scattered |= !as_it_lies;
     tdi_leaf leaf;
-    if (tdi_leaf_of_entry(at->td->table, entry, at->map, &leaf))
+    if (tdi_leaf_of_entry(at->td, entry, at->map, &leaf))
         return false;
     tdi_text needed = {.count = planned->count, .per_element = text->per_element};
     tdi_cells_survey(&needed, &leaf);

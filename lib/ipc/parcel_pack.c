@@ -140,7 +140,7 @@ static void put_traits_for_source(tdi_parcel *self, const tdi_storage *storage)
 static tdict_status put_by_value(tdi_parcel *self, const tdict *td, const tdi_entry *entry)
 {
     tdi_leaf leaf, copy;
-    TDI_TRY(tdi_leaf_with_data(td->table, entry, &td->map, &leaf));
+    TDI_TRY(tdi_leaf_with_data(td, entry, &td->map, &leaf));
     if (leaf.device.type == TDICT_CUDA)
         return tdi_fail(TDICT_E_STATE,
                         "a leaf on %s cannot go to another process; clone it to the CPU",
@@ -159,7 +159,7 @@ static tdict_status put_by_value(tdi_parcel *self, const tdict *td, const tdi_en
 static tdict_status put_data(tdi_parcel *self, const tdict *td, const tdi_entry *entry)
 {
     tdi_leaf leaf;
-    TDI_TRY(tdi_leaf_of_entry(td->table, entry, &td->map, &leaf));
+    TDI_TRY(tdi_leaf_of_entry(td, entry, &td->map, &leaf));
     put_number(self, leaf.dtype);
     put_shape(self, tdi_leaf_shape(&leaf));
     const tdi_text *text = tdi_leaf_is_text(&leaf) ? tdi_text_of(leaf.storage) : NULL;

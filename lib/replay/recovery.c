@@ -25,7 +25,7 @@ static tdict_status find_columns(const tdict *td, int64_t capacity, tdi_buffer *
             continue;
         }
         tdi_leaf leaf;
-        TDI_TRY(tdi_leaf_with_data(td->table, entry, &td->map, &leaf));
+        TDI_TRY(tdi_leaf_with_data(td, entry, &td->map, &leaf));
         const tdi_text *text = tdi_leaf_is_text(&leaf) ? tdi_text_of(leaf.storage) : NULL;
         if (!tdi_leaf_is_row_major(&leaf) || (text && !text->per_element))
             continue;

@@ -6,8 +6,10 @@
 #include "storage/storage.h"
 
 typedef struct tdi_forward {
-    struct tdi_forward *_Atomic below[2]; /* a digital search tree over `start` */
-    int64_t start, bytes;                 /* of the leaf, in the old storage */
+    struct tdi_forward *_Atomic below[2]; /* a digital search tree over `from` and `start` */
+    tdi_storage *from;                    /* a reference; NULL in that storage's own tree */
+    int64_t start;                        /* of the whole leaf, in the old storage */
+    int64_t first, bytes;                 /* of what has moved */
     tdi_storage *to;                      /* a reference, or NULL */
     int64_t offset;
     atomic_bool dead_end; /* it has gone where nothing can follow */
@@ -22,14 +24,19 @@ typedef struct tdi_watcher {
 static inline bool tdi_has_forwards(tdi_storage *storage)
 {
     const tdi_storage *loaded = tdi_storage_if_loaded(storage);
-    return loaded && atomic_load_explicit(&loaded->forwards, memory_order_acquire);
+    return loaded && atomic_load_explicit(&loaded->forward_count, memory_order_acquire);
 }
 
 /* That of the leaf which began at `start`, or NULL. */
 const tdi_forward *tdi_forward_find(tdi_storage *storage, int64_t start);
 
-/* Takes `forward` over. A leaf that would have two addresses becomes a dead end. */
-void tdi_forward_add(tdi_storage *loaded, tdi_forward *forward);
+/* The same in a tree that is kept apart from the storages, which have been loaded. */
+const tdi_forward *tdi_forward_find_in(tdi_forward *_Atomic *tree, tdi_storage *storage,
+                                       int64_t start);
+
+/* Takes `forward` over. `tree` is NULL for that of the storage. A leaf that would have two
+ * addresses becomes a dead end. */
+void tdi_forward_add(tdi_forward *_Atomic *tree, tdi_storage *loaded, tdi_forward *forward);
 
 /* For memory that nothing will read again, so that a write to it is refused and not lost. */
 void tdi_storage_seal(tdi_storage *loaded);

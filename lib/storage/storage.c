@@ -103,8 +103,10 @@ void tdi_storage_destroy(tdi_storage *storage)
         munmap(shield, (size_t)storage->size);
     if (storage->padding)
         free(atomic_exchange(&storage->padding, NULL));
-    if (storage->forwards)
+    if (storage->forwards) {
         tdi_forward_free(atomic_exchange(&storage->forwards, NULL));
+        storage->forward_count = 0;
+    }
     tdi_watcher *watcher = storage->watcher;
     if (watcher) {
         atomic_store_explicit(&storage->watcher, NULL, memory_order_relaxed);

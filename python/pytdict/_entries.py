@@ -142,7 +142,7 @@ class Entries(_core.Dict):
         if entry is not None:
             self._bind(key, entry)
             if isinstance(value, np.ndarray):
-                _core.watch(value, entry)
+                _core.watch(value, entry, False)
         elif type(value).__name__ in ("NonTensorData", "MetaData"):
             self._put_json(key, value.data, False)
         elif type(value).__name__ == "NonTensorStack" or isinstance(value, np.ndarray):

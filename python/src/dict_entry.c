@@ -52,8 +52,9 @@ PyObject *get_entry(PyObject *self, PyObject *key, PyObject *fallback)
     if (info.kind == TDICT_NON_TENSOR)
         return get_non_tensor(self, key, at.key, info.per_element);
     OWNED PyObject *tensor = tensor_at(td, at.key);
-    return tensor ? watched(PyObject_CallFunctionObjArgs(package.to_leaf, tensor, NULL), tensor)
-                  : NULL;
+    return tensor
+               ? watched(PyObject_CallFunctionObjArgs(package.to_leaf, tensor, NULL), tensor, true)
+               : NULL;
 }
 
 static PyObject *get(PyObject *self, PyObject *args)

@@ -7,6 +7,8 @@
 typedef struct watch {
     PyObject *array; /* a weak reference */
     int64_t start;   /* of its whole leaf */
+    /* That of a tensor which the array keeps alive. A reference might lead back to the storage. */
+    tdi_lineage *lineage[2];
 } watch;
 
 /* The arrays over one storage. As a loan it waits for the GIL. */
@@ -40,7 +42,7 @@ static void sift(watches *self)
     for (size_t i = 0; i < self->count; i++) {
         OWNED PyObject *array = array_of(&self->items[i]);
         if (array && !self->storage->read_only &&
-            !tdi_forward_find(self->storage, self->items[i].start)) {
+            !tdi_forward_for(self->items[i].lineage, self->storage, self->items[i].start)) {
             self->items[kept++] = self->items[i];
             continue;
         }
@@ -124,7 +126,7 @@ static bool make_room(watches *self)
     return true;
 }
 
-static bool add_watch(PyObject *array, const tdict_tensor *tensor)
+static bool add_watch(PyObject *array, const tdict_tensor *tensor, bool keeps_tensor)
 {
     tdi_storage *storage = tdi_tensor_storage(tensor);
     if (storage->shares_writes || storage->read_only)
@@ -135,20 +137,23 @@ static bool add_watch(PyObject *array, const tdict_tensor *tensor)
     watches *self = watches_for(storage);
     if (!self || !make_room(self))
         return PyErr_NoMemory(), false;
-    self->items[self->count++] = (watch){Py_NewRef(reference), tensor->whole.start};
+    watch *added = &self->items[self->count++];
+    *added = (watch){.array = Py_NewRef(reference), .start = tensor->whole.start};
+    if (keeps_tensor)
+        memcpy(added->lineage, tensor->lineage, sizeof added->lineage);
     return true;
 }
 
-PyObject *watched(PyObject *array, PyObject *tensor)
+PyObject *watched(PyObject *array, PyObject *tensor, bool keeps_tensor)
 {
-    if (array && !add_watch(array, ((py_tensor *)tensor)->tensor))
+    if (array && !add_watch(array, ((py_tensor *)tensor)->tensor, keeps_tensor))
         Py_CLEAR(array);
     return array;
 }
 
 PyObject *watch_array(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count)
 {
-    if (count != 2 || Py_TYPE(args[1]) != tensor_type)
-        return PyErr_Format(PyExc_TypeError, "expected an array and a tensor");
-    return watched(Py_NewRef(args[0]), args[1]);
+    if (count != 3 || Py_TYPE(args[1]) != tensor_type)
+        return PyErr_Format(PyExc_TypeError, "expected an array, a tensor and a flag");
+    return watched(Py_NewRef(args[0]), args[1], args[2] == Py_True);
 }

@@ -1,5 +1,6 @@
 """Counting the pages that a call reads or writes, which shows a walk in C as well as in Python."""
 
+import ctypes
 import re
 from pathlib import Path
 
@@ -15,6 +16,16 @@ def kilobytes_touched(code, names):
     Path("/proc/self/clear_refs").write_text("1")
     exec(compiled, names)
     return sum(map(int, _ANONYMOUS.findall(Path("/proc/self/smaps").read_text())))
+
+
+class _MallocInfo(ctypes.Structure):
+    _fields_ = [("before", ctypes.c_int * 7), ("in_use", ctypes.c_int), ("after", ctypes.c_int * 2)]
+
+
+def malloc_in_use():
+    mallinfo = ctypes.CDLL(None).mallinfo
+    mallinfo.restype = _MallocInfo
+    return mallinfo().in_use
 
 
 def dicts_of(size, package, zeros):

@@ -4,7 +4,8 @@ import weakref
 
 import numpy as np
 import pytest
-from pytdict import Ledger, Optimizer, State, StatefulTensor, TensorDict, memory
+from growth import malloc_in_use
+from pytdict import Ledger, Optimizer, RowCache, State, StatefulTensor, TensorDict, memory
 
 pytestmark = pytest.mark.filterwarnings("ignore:the memory is usable")
 
@@ -31,6 +32,59 @@ def test_views_follow(move, width, scratch):
     nested.update_({"b": [3]})
     td["n", "b"][1] = 4
     assert (td["a"][:3, 0].tolist(), td["n", "b"][0], row["n", "b"]) == ([0, 1, 2], 3, 4)
+
+
+@each_move
+@pytest.mark.parametrize("width", [1, 1 << 17], ids=["small", "without the GIL"])
+def test_the_views_of_a_part_follow_it_and_those_of_the_whole_stay(move, width, scratch):
+    data = TensorDict({"a": np.zeros((4, width)), "n": {"b": np.zeros(4)}}, [4])
+    train = data[1:]
+    row, nested, array = train[0], train.select("n")["n"][1:], train["a"]
+    sibling, whole_array = data[1], data["a"]
+    move(train)
+    row.fill_("a", 1)
+    nested["b"][0] = 2
+    sibling.fill_("a", 3)
+    whole_array[2] = 4
+    assert (train["a"][:3, 0].tolist(), train["n", "b"][:3].tolist()) == ([1, 0, 0], [0, 2, 0])
+    assert (data["a"][:, 0].tolist(), data["n", "b"].any()) == ([0, 3, 4, 0], False)
+    assert not array.flags.writeable
+
+
+@each_move
+def test_an_optimizer_and_a_payload_follow_a_part(move, scratch):
+    data = TensorDict({"w": np.zeros(4, np.float32), "p": np.zeros(4)}, [4])
+    train = data[:2]
+    optimizer = Optimizer(train.select("w"), "sgd", lr=1)
+    tensor = StatefulTensor(Ledger("ram"), train["p"])
+    move(train)
+    optimizer.step({"w": np.ones(2, np.float32)})
+    tensor.copy_payload_([1, 2])
+    assert (train["w"][:2].tolist(), train["p"][:2].tolist()) == ([-1, -1], [1, 2])
+    assert not (data["w"].any() or data["p"].any())
+
+
+@each_move
+def test_a_cache_over_a_view_of_a_part_writes_back_to_that_part(move, scratch):
+    data = TensorDict({"w": np.zeros(4)}, [4])
+    train = data[2:]
+    with RowCache(train.select("w"), 1) as cache:
+        slots = cache.prepare([1])
+        move(train)
+        cache.slots["w"][slots] = 5
+    assert (train["w"][:2].tolist(), data["w"].any()) == ([0, 5], False)
+
+
+@pytest.mark.parametrize("step", [lambda td: td[1:], lambda td: td.select("a")[1:].set("b", "")])
+def test_a_view_remembers_only_the_dicts_that_are_still_there(step):
+    first = td = TensorDict({"a": np.zeros(40_002)}, [40_002])[1:]
+    before = malloc_in_use()
+    for _ in range(20_000):
+        previous, td = td, step(td)
+    assert malloc_in_use() - before < 200_000
+    first.share_memory_()
+    td.fill_("a", 1)
+    assert first["a"].sum() == previous["a"].sum() == 20_001
 
 
 def test_a_view_follows_to_files_that_are_not_mapped_yet(scratch):

@@ -46,7 +46,8 @@ typedef struct cell {
     bool read_only;
     int64_t leaf_size; /* the cells that were made together with it */
     struct cell *moved_to;
-    int64_t mark; /* for whoever looks for repeats */
+    struct cell *part_moved_to; /* in this step, and only for the views of that part */
+    int64_t mark;               /* for whoever looks for repeats */
 } cell;
 
 typedef struct entry {

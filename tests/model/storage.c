@@ -115,24 +115,30 @@ static void move_cells(handle *h, tdict_backing backing, const moved **all)
         const entry *tied = backing == TDICT_SHM && !is_expanded(e) ? tied_copy(*all, e) : NULL;
         if (tied)
             one->to.cells = tied->cells;
-        if (e->kind != TDICT_NESTED && is_whole(e))
-            for (int64_t i = 0; i < numel(e->shape); i++)
-                e->cells[i]->moved_to = one->to.cells[i];
+        bool whole = e->kind != TDICT_NESTED && is_whole(e);
+        for (int64_t i = 0; e->kind != TDICT_NESTED && i < numel(e->shape); i++)
+            if (e->cells[i])
+                *(whole ? &e->cells[i]->moved_to : &e->cells[i]->part_moved_to) = one->to.cells[i];
         *e = one->to;
         *all = one;
     }
 }
 
-static bool is_left_behind(const entry *e)
+static cell *new_home(const cell *old, bool with_part)
+{
+    return !old ? NULL : with_part ? old->part_moved_to : old->moved_to;
+}
+
+static bool is_left_behind(const entry *e, bool by_part)
 {
     for (int64_t i = 0; e->kind != TDICT_NESTED && i < numel(e->shape); i++)
-        if (e->cells[i] && e->cells[i]->moved_to)
+        if (new_home(e->cells[i], by_part))
             return true;
     return false;
 }
 
 /* The model knows no strides, and so not whether a view follows. But no write may be lost. */
-static void write_through(handle *view, const entry *e)
+static void write_through(handle *view, const entry *e, bool with_part)
 {
     if (e->kind != TDICT_LEAF || has_holes(e))
         return;
@@ -144,7 +150,8 @@ static void write_through(handle *view, const entry *e)
     if (!SUCCEEDS(tdict_fill_(view->td, key_of(e->path), tdict_int((int64_t)value))))
         return;
     for (int64_t i = 0; i < numel(e->shape); i++)
-        (e->cells[i]->moved_to ? e->cells[i]->moved_to : e->cells[i])->value = value;
+        (new_home(e->cells[i], with_part) ? new_home(e->cells[i], with_part) : e->cells[i])->value =
+            value;
 }
 
 static bool is_pooled(const handle *h)
@@ -155,15 +162,35 @@ static bool is_pooled(const handle *h)
     return false;
 }
 
+/* The handle that is moving, as it was before. */
+static handle mover;
+
+/* A change of keys on the way may have brought leaves from anywhere, which leaves both in doubt. */
+static bool surely_descends(const handle *view)
+{
+    const handle *of = view->viewed;
+    if (!of || !view->plain || view->changed_at)
+        return false;
+    return of->id == mover.id ? mover.changed_at <= view->id : surely_descends(of);
+}
+
+static bool surely_does_not_descend(const handle *view)
+{
+    if (!mover.plain || !view->plain || view->id == mover.id || view->changed_at)
+        return false;
+    return view->id < mover.id || (view->viewed && surely_does_not_descend(view->viewed));
+}
+
 static void leave_behind(handle *view)
 {
     const dict *model = view->model;
     view->stale = !numel(model->batch); /* no cell shows what it is a view of */
     for (const entry *e = model->entries; e < model->entries + model->count; e++) {
-        if (!is_left_behind(e))
+        bool by_part = is_left_behind(e, true) && !surely_does_not_descend(view);
+        if (!by_part && !is_left_behind(e, false))
             continue;
-        if (is_pooled(view))
-            write_through(view, e);
+        if (is_pooled(view) && (!by_part || surely_descends(view)))
+            write_through(view, e, by_part);
         view->stale = true;
     }
 }
@@ -175,11 +202,17 @@ static bool move_to(handle *h, tdict_backing backing)
     expect_move(h, backing);
     if (!SUCCEEDS((backing == TDICT_SHM ? tdict_share_memory_ : tdict_memmap_)(h->td, NULL)))
         return false;
-    move_cells(h, backing, &(const moved *){NULL});
+    const moved *all = NULL;
+    mover = *h;
+    move_cells(h, backing, &all);
     verify_backing(h, backing);
     note_lock(h);
     spread_change(&(handle){.kin = h->kin, .plain = true});
     for_each_handle(leave_behind);
+    for (; all; all = all->next)
+        for (int64_t i = 0; i < numel(all->from.shape); i++)
+            if (all->from.cells[i])
+                all->from.cells[i]->part_moved_to = NULL;
     return true;
 }
 

@@ -129,6 +129,7 @@ handle *new_view(tdict *td, dict *model, const handle *of)
 {
     handle *view = new_handle(td, model, of->plain);
     view->lock = of->plain || of->lock == UNLOCKED ? of->lock : MAYBE_LOCKED;
+    view->viewed = of;
     view->kin |= of->plain ? 0 : of->kin;
     return view;
 }
@@ -233,8 +234,11 @@ void spread_change(const handle *changed)
             one->stale = is_unwieldy(one->model);
         }
     }
-    for (int i = 0; i < now.handle_count; i++)
+    for (int i = 0; i < now.handle_count; i++) {
+        if (now.handles[i]->reshaped)
+            now.handles[i]->changed_at = now.handle_count;
         now.handles[i]->reshaped = false;
+    }
     drop_stale();
 }
 

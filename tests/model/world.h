@@ -44,10 +44,12 @@ typedef struct handle {
     tdict *td;
     dict *model;
     lock_state lock;
-    bool plain;    /* dense at every depth, with no nested dict in two places */
-    uint64_t kin;  /* handles with a bit in common may share structure */
-    bool stale;    /* the model no longer knows its structure */
-    bool reshaped; /* by the change of structure under way */
+    bool plain;                  /* dense at every depth, with no nested dict in two places */
+    uint64_t kin;                /* handles with a bit in common may share structure */
+    bool stale;                  /* the model no longer knows its structure */
+    bool reshaped;               /* by the change of structure under way */
+    int changed_at;              /* how many handles there were when it was last reshaped; or 0 */
+    const struct handle *viewed; /* what it was made as a view of */
 
     tie tie;
     int source_count;

@@ -116,6 +116,7 @@ class _Watch:
 
     def __init__(self, leaf: Any) -> None:
         self._leaf, self._address = weakref.ref(leaf), leaf.data_ptr()
+        self.tensors: list[_core.Tensor] = []
 
     def setflags(self, write: bool) -> None:
         if (leaf := self._leaf()) is not None and leaf.data_ptr() == self._address:
@@ -127,7 +128,9 @@ _watches = WeakTensorKeyDictionary()
 
 def watch(leaf: Any, tensor: _core.Tensor) -> None:
     """`leaf` has the memory of a NumPy dict's `tensor`, and could not follow that to any other."""
-    _core.watch(_watches.setdefault(leaf, _Watch(leaf)), tensor)
+    stand_in = _watches.setdefault(leaf, _Watch(leaf))
+    stand_in.tensors.append(tensor)
+    _core.watch(stand_in, tensor, True)
 
 
 def _is_view_property(getter: Any) -> bool:

@@ -1,0 +1,56 @@
+/* Which dicts a view was taken from.
+ *
+ * A dict that has only a part of a leaf takes a copy of that part when it moves, and the whole leaf
+ * stays in use. Its own views must follow and no others, so its forwards go not on the storage but
+ * on an ancestor, which only those views can reach. */
+#ifndef TDI_LINEAGE_H
+#define TDI_LINEAGE_H
+
+#include "storage/forward.h"
+
+/* Stands for one dict, up to its next move. */
+typedef struct tdi_ancestor {
+    tdi_refs refs;
+    atomic_bool has_gone; /* the dict will leave no more forwards here */
+    tdi_forward *_Atomic forwards;
+    struct tdi_ancestor *_Atomic next; /* the same dict after that move, if some parts stayed */
+} tdi_ancestor;
+
+/* An immutable list, nearest first. NULL is empty. */
+typedef struct tdi_lineage {
+    tdi_refs refs;
+    tdi_ancestor *first;
+    struct tdi_lineage *rest;
+    size_t length;
+    atomic_size_t prune_at;
+} tdi_lineage;
+
+tdict_status tdi_ancestor_new(tdi_ancestor **out);
+void tdi_ancestor_release(tdi_ancestor *ancestor);
+
+static inline tdi_lineage *tdi_lineage_retain(tdi_lineage *lineage)
+{
+    if (lineage)
+        tdi_ref_add(&lineage->refs, 1);
+    return lineage;
+}
+
+void tdi_lineage_release(tdi_lineage *lineage);
+
+static inline void tdi_lineage_release_at(tdi_lineage **lineage)
+{
+    if (*lineage)
+        tdi_lineage_release(*lineage);
+}
+
+#define TDI_AUTO_LINEAGE TDI_CLEANUP(tdi_lineage_release_at)
+
+/* These two borrow their arguments. */
+tdict_status tdi_lineage_prepend(tdi_ancestor *first, tdi_lineage *rest, tdi_lineage **out);
+tdict_status tdi_lineage_join(tdi_lineage *near, tdi_lineage *far, tdi_lineage **out);
+
+/* The forward of the nearest ancestor that has taken its part of the leaf at `start` away. */
+const tdi_forward *tdi_lineage_find(const tdi_lineage *lineage, tdi_storage *storage,
+                                    int64_t start);
+
+#endif
