@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 import torch
@@ -214,7 +215,8 @@ def pin_memory(td: Any, num_threads: int | None = None, inplace: bool = False) -
     )
     handle = handles.try_handle(td, to_write=True, leaves_only=True) if is_plain else None
     if handle is None:
-        return td._their_class.pin_memory(td, num_threads=num_threads, inplace=inplace)
+        with following(td) if inplace else contextlib.nullcontext():
+            return td._their_class.pin_memory(td, num_threads=num_threads, inplace=inplace)
     before = handle._parcel()[0] if handle.is_shared() or handle.is_memmap() else None
     if handle.is_pinned() or not handle._bytes:
         return td

@@ -45,7 +45,16 @@ OURS: dict[type, type] = {}
 THEIRS: dict[type, type] = {}
 
 # What ties a dict to the library in this process, and so is not part of its state.
-_LOCAL = ("_handle", "_mapped_from", "_is_borrowed", "_pending_rows", "_withheld", "_run")
+_LOCAL = (
+    "_handle", "_mapped_from", "_is_borrowed", "_pending_rows", "_withheld", "_run", "_family",
+)  # fmt: skip
+
+# Those of tensordict's methods through which all of its views are made.
+VIEW_MAKERS = (
+    "_index_tensordict _unbind _view _permute _transpose _squeeze _unsqueeze _select _exclude "
+    "chunk split split_keys expand reshape flatten unflatten flatten_keys unflatten_keys rename "
+    "narrow expand_as detach _data _view_dtype"
+)
 
 # Reading
 
@@ -113,6 +122,12 @@ def tensors_in(td: Any) -> list[Any]:
     return [it for it in walk(td) if isinstance(it, torch.Tensor)] if found is None else found
 
 
+def views_of(level: Any) -> list[Any]:
+    member = getattr(level, "_family", None)
+    found = () if member is None else (weak() for weak in member.views())
+    return [view for view in found if view is not None]
+
+
 def stack_dim_name(stack: Any) -> str | None:
     return stack._td_dim_name  # type: ignore[no-any-return]
 
@@ -163,6 +178,13 @@ def replace_entries(td: Any, new: dict[str, Any]) -> None:
     td._tensordict.update(new)
     td._erase_cache()
     td._mark_consolidated_stale()
+
+
+def erase_caches_above(td: Any) -> None:
+    """Those of the dicts that lock it."""
+    for weak in td._lock_parents_weakrefs:
+        if (parent := weak()) is not None:
+            parent._erase_cache()
 
 
 def take_contents(td: Any, other: Any) -> None:
@@ -414,6 +436,7 @@ class Hooks:
     _mapped_from: str | None = None  # the real path that the library opened it from, to write
     _is_borrowed = False  # from a cache or a module, which would not follow it to other memory
     _pending_rows: Any = None  # see python/src/torch/view.c
+    _family: _core.FamilyMember | None = None  # see python/src/torch/family.c
     _run: int | None = None  # see rollouts.py
     _withheld: Any = None  # see before_next_read()
 
@@ -692,6 +715,7 @@ def register(dense: Any, stack: Any, sub: Any, copy_all: Callable[..., None]) ->
             "is_memmap": "_is_memmap",
             "consolidated": "_consolidated",
             "pending_rows": "_pending_rows",
+            "family": "_family",
         },
         torch.Tensor.__dlpack_c_exchange_api__,
     )

@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 import itertools
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 
 from pytdict import _core
-from pytdict._torch import internals
+from pytdict._torch import internals, views
 from pytdict._torch.leaves import bare_storage
 from pytdict._torch.storage import Hold, check_may_move, is_held, library_tensor, mark
 
@@ -103,9 +103,30 @@ def _follow(old: torch.UntypedStorage, new: torch.UntypedStorage) -> None:
         new.earlier = earlier
 
 
+def _swap_storages(pairs: Iterable[tuple[Any, Any]]) -> None:
+    over: dict[int, list[tuple[Any, Any]]] = {}
+    for old, new in pairs:
+        is_alike = _is_row_major(new) and (old.device, old.dtype) == (new.device, new.dtype)
+        if is_alike and old.untyped_storage() is not new.untyped_storage():
+            over.setdefault(old.untyped_storage()._cdata, []).append((old, new))
+    for (old, new), *tied in over.values():
+        if all(other.data_ptr() == new.data_ptr() for _, other in tied):
+            _follow(old.untyped_storage(), _memory_of(new))
+
+
+def _is_left_behind(old: Any, new: Any) -> bool:
+    if type(old) is type(new) is torch.Tensor and torch._C._has_storage(old):
+        return bool(old.data_ptr() != new.data_ptr())
+    return old is not new
+
+
 @contextlib.contextmanager
 def following(td: Any, key: Any = None, *, only_views: bool = False) -> Iterator[None]:
-    """Around a call that binds copies of the leaves, or of one, which may be longer."""
+    """Around a call that binds copies of the leaves, or of one, which may be longer.
+
+    Where it can, an old storage is given the new memory, so that every tensor over it follows.
+    Elsewhere the dicts that are views of `td` still do.
+    """
 
     def leaves() -> list[Any]:
         return internals.tensors_in(td) if key is None else [td.get(key)]
@@ -113,17 +134,15 @@ def following(td: Any, key: Any = None, *, only_views: bool = False) -> Iterator
     before = [] if torch.compiler.is_compiling() else leaves()
     for storage in map(_storage_of, before) if Hold.alive else ():
         check_may_move(storage)
+    levels = internals.dense_levels(td) if before and key is None else []
     yield
     wanted = [
-        _is_only_viewed(before, at) if only_views else _may_follow(before[at])
-        for at in range(len(before) if CAN_SWAP else 0)
+        CAN_SWAP and (_is_only_viewed(before, at) if only_views else _may_follow(before[at]))
+        for at in range(len(before))
     ]
-    if not any(wanted) or len(after := leaves()) != len(before):
+    if not before or len(after := leaves()) != len(before):
         return
-    seen = set()  # a leaf that was under two keys follows the first
-    for old, new in itertools.compress(zip(before, after, strict=True), wanted):
-        if _is_row_major(new) and (old.device, old.dtype) == (new.device, new.dtype):
-            storage = old.untyped_storage()
-            if storage is not new.untyped_storage() and storage._cdata not in seen:
-                seen.add(storage._cdata)
-                _follow(storage, _memory_of(new))
+    pairs = list(zip(before, after, strict=True))
+    _swap_storages(itertools.compress(pairs, wanted))
+    if left := [pair for pair in pairs if _is_left_behind(*pair)]:
+        views.take_along(td, levels, left)

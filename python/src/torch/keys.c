@@ -129,7 +129,7 @@ static PyObject *level_like(PyObject *td, bool is_filled)
     if (!read_node(td, 0, &from) || !derive_node(&from, NULL, &made))
         return NULL;
     made.entries = is_filled ? PyDict_Copy(from.entries) : PyDict_New();
-    return made.entries ? new_node(&made) : NULL;
+    return made.entries ? as_view_of(td, new_node(&made)) : NULL;
 }
 
 typedef enum choice { SELECT, SELECT_IF_THERE, EXCLUDE } choice;

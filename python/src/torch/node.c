@@ -153,5 +153,5 @@ PyObject *rebuild(PyObject *td, const rebatch *how, leaf_fn *each, void *context
         if (!result || (result != value && PyDict_SetItem(made.entries, key, result)))
             return NULL;
     }
-    return new_node(&made);
+    return how && how->is_view ? as_view_of(td, new_node(&made)) : new_node(&made);
 }

@@ -18,7 +18,7 @@
     X(tracers) X(has_function_mode) X(function_mode_watches) X(plain_view) X(forward_ad)           \
     X(dual_level) X(is_grad_enabled) X(increment_version) X(other_threads) X(stack) X(cat)         \
     X(copy_all) X(entries) X(batch_size) X(device) X(names) X(is_locked) X(is_shared)              \
-    X(is_memmap) X(consolidated) X(pending_rows)
+    X(is_memmap) X(consolidated) X(pending_rows) X(family)
 
 /* Attributes of a tensor. */
 #define TENSOR_NAMES(X)                                                                            \
@@ -95,6 +95,7 @@ typedef struct rebatch {
     int dropped, rank;
     const int64_t *prefix;
     bool keeps_names; /* those of the last `rank` dims that were dropped */
+    bool is_view;
 } rebatch;
 
 /* All of a new level but its entries. `how` may be NULL. */
@@ -104,6 +105,11 @@ bool derive_node(const node *from, const rebatch *how, node *out);
  * tensors only. */
 typedef PyObject *leaf_fn(PyObject *leaf, const node *level, void *context);
 PyObject *rebuild(PyObject *td, const rebatch *how, leaf_fn *each, void *context, int depth);
+
+/* family.c: record that a new level, which may be NULL, is a view of `td`. Takes it over, and
+ * returns it or NULL. */
+PyObject *as_view_of(PyObject *td, PyObject *view);
+int add_family(PyObject *module);
 
 /* view.c: an entry of rows whose views are yet to be made. NULL if `td` is no such thing. */
 PyObject *pending_entry(PyObject *td, PyObject *key);

@@ -56,7 +56,8 @@ static PyObject *pending_rows(PyObject *td, PyObject *flag, PyObject *index, con
         PyObject_SetAttr(rows, torch.is_locked, Py_True) ||
         (flag != Py_None && PyObject_SetAttr(rows, flag, Py_True)))
         return NULL;
-    return Py_NewRef(rows);
+    /* A shared dict moves no further. */
+    return flag == torch.is_shared ? Py_NewRef(rows) : as_view_of(td, Py_NewRef(rows));
 }
 
 /* Borrowed. */
@@ -149,7 +150,7 @@ PyObject *view_rows(PyObject *td, PyObject *index)
     if (!batch_size || !PyTuple_Check(batch_size) || !read_selection(index, batch_size, &rows) ||
         rows.has_array || selects_all(index))
         return NULL;
-    rebatch how = {rows.consumed, rows.rank, rows.size, .keeps_names = true};
+    rebatch how = {rows.consumed, rows.rank, rows.size, .keeps_names = true, .is_view = true};
     for (int d = 0; d < rows.rank; d++)
         how.keeps_names &= rows.axis[d] == rows.consumed - rows.rank + d;
     if (has_slice_from_within(index))
@@ -185,7 +186,7 @@ static PyObject *unbind(PyObject *td, Py_ssize_t length, int depth)
                 return NULL;
         PyObject *made =
             entries ? new_node(&(node){entries, row.batch_size, row.device, Py_None}) : NULL;
-        if (!made || PyTuple_SetItem(rows, i, made))
+        if (!(made = as_view_of(td, made)) || PyTuple_SetItem(rows, i, made))
             return NULL;
     }
     return Py_XNewRef(rows);
@@ -217,7 +218,7 @@ static FAST_CALL(reshape)
     shape_argument batch;
     if (!to_shape(args[2], &batch))
         return or_decline(NULL);
-    rebatch how = {(int)PyLong_AsLong(args[1]), batch.shape.rank, batch.dims, false};
+    rebatch how = {(int)PyLong_AsLong(args[1]), batch.shape.rank, batch.dims, .is_view = true};
     return or_decline(rebuild(args[0], &how, reshape_leaf, &how, 0));
 }
 

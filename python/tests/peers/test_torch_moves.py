@@ -1,19 +1,20 @@
 """Tensors that were taken from a dict before it moved follow it."""
 
+import weakref
+
 import numpy as np
 import pytdict
 import pytest
 import torch
 from pytdict import memory
-from pytdict.torch import EmbeddingBag, TensorDict, load
+from pytdict._torch import internals
+from pytdict.torch import EmbeddingBag, LazyStackedTensorDict, TensorDict, load
 
-pytestmark = [
-    pytest.mark.filterwarnings("ignore:the memory is usable"),
-    pytest.mark.skipif(
-        not hasattr(torch.UntypedStorage, "_swap_data_ptr_"),
-        reason="this PyTorch cannot give a storage other memory",
-    ),
-]
+pytestmark = pytest.mark.filterwarnings("ignore:the memory is usable")
+needs_swap = pytest.mark.skipif(
+    not hasattr(torch.UntypedStorage, "_swap_data_ptr_"),
+    reason="this PyTorch cannot give a storage other memory",
+)
 
 MOVES = {
     "nameless file": lambda td: td.memmap_(),
@@ -38,8 +39,113 @@ def test_an_array_over_a_leaf_keeps_its_memory(move, scratch):
     assert all(array[-1] == 1 for array in arrays)
 
 
+VIEWS = {
+    "row": lambda td: td[1],
+    "row of rows": lambda td: td[1:][0],
+    "by tensordict": lambda td: td[..., None][1],
+    "unbound": lambda td: td.unbind(0)[1],
+    "iterated": lambda td: list(td)[1],
+    "split": lambda td: td.split(1)[1],
+    "chunk": lambda td: td.chunk(3)[1],
+    "narrowed": lambda td: td.narrow(0, 1, 1),
+    "viewed": lambda td: td.view(3, 1).flatten().unflatten(0, (1, 3))[0, 1],
+    "reshaped": lambda td: td.reshape(1, 3).permute(1, 0).transpose(0, 1).squeeze(0)[1],
+    "expanded": lambda td: td.unsqueeze(0).expand(2, 3)[1, 1],
+    "selected": lambda td: td.select("a", ("n", "b"))[1].exclude("other"),
+    "other keys": lambda td: td[1].flatten_keys().unflatten_keys(),
+    "detached": lambda td: td.detach().data.rename("rows")[1],
+    "stacked": lambda td: LazyStackedTensorDict(td[1]).lock_(),
+    "locked": lambda td: td[1].lock_(),
+}
+
+
 @pytest.mark.parametrize("move", MOVES.values(), ids=list(MOVES))
-def test_views_follow(move, scratch):
+@pytest.mark.parametrize("is_part", [False, True], ids=["held", "part"])
+def test_dicts_follow_whoever_else_has_the_leaves(move, is_part, scratch):
+    whole = TensorDict({"a": torch.zeros(4), "n": {"b": torch.zeros(4, 2)}}, [4])
+    td = whole[1:] if is_part else whole[1:].clone()
+    held, views = td.copy(), {name: make(td) for name, make in VIEWS.items()}
+    nested = td[1]["n"]
+    views["locked"].values(True, True)
+    move(td)
+    for count, (name, view) in enumerate(views.items(), 1):
+        view += 1
+        assert (td["a"][:3].tolist(), td["n", "b"].sum()) == ([0, count, 0], 2 * count), name
+    nested.zero_()
+    assert not (td["n", "b"].any() or whole["a"].any()) and held.batch_size == (3,)
+
+
+def test_the_views_of_the_whole_and_shallow_copies_stay_with_their_leaves(scratch):
+    data = TensorDict({"a": torch.zeros(3)}, [3])
+    train = data[:2]
+    sibling, copy = data[0], train.copy()
+    train.memmap_("saved")
+    sibling.fill_("a", 1)
+    copy[1].fill_("a", 2)
+    assert (data["a"].tolist(), load("saved")["a"].tolist()) == ([1, 2, 0], [0, 0])
+
+
+def test_a_view_that_was_shared_stays_so(scratch):
+    td = TensorDict({"a": torch.zeros(3)}, [3])
+    shared = td.select("a").share_memory_()
+    td.memmap_("saved")
+    assert shared["a"].is_shared() and shared["a"].data_ptr() != td["a"].data_ptr()
+
+
+@pytest.mark.parametrize("move", MOVES.values(), ids=list(MOVES))
+def test_a_view_of_a_transposed_leaf_refuses_to_write(move, scratch):
+    td = TensorDict({"a": torch.ones(2, 3).T}, [3])
+    row, same = td[1], td.select("a")
+    move(td)
+    with pytest.raises(RuntimeError, match="if its dict has moved"):
+        row["a"].zero_()
+    if len(td) == len(same):
+        same.fill_("a", 2)
+        assert td["a"].sum() == 12
+    assert row["a"].tolist() == [1, 1]
+
+
+def test_views_follow_each_key_of_a_leaf_that_becomes_two(scratch):
+    td = TensorDict(dict.fromkeys("ab", torch.zeros(2)), [2])
+    row = td[1]
+    td.memmap_("saved")
+    row["b"].fill_(1)
+    assert (td["a"].tolist(), td["b"].tolist()) == ([0, 0], [0, 1])
+
+
+def test_views_follow_from_one_block_or_file_to_another(scratch):
+    td = TensorDict({"a": torch.zeros(2), "b": torch.zeros(2)}, [2]).consolidate()
+    first = td[0]
+    td.memmap_("one")
+    second = td[1]
+    td.memmap_("two", copy_existing=True)
+    first["b"].fill_(1)
+    second["b"].fill_(2)
+    assert (load("one")["b"].tolist(), load("two")["b"].tolist()) == ([0, 0], [1, 2])
+
+
+def test_a_row_follows_a_jagged_leaf(scratch):
+    jagged = torch.nested.as_nested_tensor([torch.zeros(1), torch.zeros(2)], layout=torch.jagged)
+    td = TensorDict({"a": jagged}, [2])
+    row = td[1]
+    td.consolidate(inplace=True)
+    row["a"].fill_(1)
+    assert td["a"].values().tolist() == [0, 1, 1]
+
+
+def test_a_dict_keeps_nothing_of_the_views_that_have_gone():
+    first = td = TensorDict({"a": torch.zeros(100)}, [100])
+    kept = [td := td[1:] for _ in range(50)][::10]
+    del td
+    assert [id(it) for it in internals.views_of(first)] == [id(it) for it in kept]
+    gone = weakref.ref(first)
+    del first
+    assert gone() is None
+
+
+@needs_swap
+@pytest.mark.parametrize("move", MOVES.values(), ids=list(MOVES))
+def test_tensors_follow(move, scratch):
     td = TensorDict({"a": torch.zeros(3), "n": {"b": torch.zeros(6).view(3, 2)}}, [3])
     row, column = td[1], td["n", "b"][:, 0]
     move(td)
@@ -104,6 +210,7 @@ def test_views_of_every_length_follow_a_growing_dict_into_a_segment():
     assert log["a"].tolist() == [*range(30), 0]
 
 
+@needs_swap
 def test_a_growing_leaf_keeps_earlier_memory_only_for_its_views():
     before = memory.info("ram").requested
     tree = TensorDict({"w": torch.zeros(1)}, []).to("ram")
@@ -130,10 +237,10 @@ def test_a_copy_that_is_mapped_leaves_the_original_and_its_views(scratch):
 def test_a_mapped_view_leaves_its_base_to_whoever_has_that(scratch):
     base = torch.zeros(4)
     td = TensorDict({"a": base.view(2, 2)}, [2])
-    row = td[1]
+    row = td["a"][1]
     td.memmap_("saved")
     base.fill_(1)
-    assert (row["a"].sum(), load("saved")["a"].sum()) == (2, 0)
+    assert (row.sum(), load("saved")["a"].sum()) == (2, 0)
 
 
 def test_training_goes_on_apart_from_weights_that_were_mapped(scratch):

@@ -1,0 +1,114 @@
+/* Which dicts are views of which, so that a move can take its views along.
+ *
+ * A dict and all that came from it lie in one list, like nested brackets. A view opens and closes
+ * just before its source closes. So a dict's views at any remove are what lies between its two
+ * links, whichever of those in between have been dropped. */
+#include "torch.h"
+
+#include <search.h>
+
+typedef struct bracket {
+    struct bracket *next, *previous; /* as insque() has them */
+    PyObject *td;                    /* a weak reference; NULL in one that closes */
+} bracket;
+
+typedef struct member {
+    PyObject_HEAD
+    bracket open, close;
+} member;
+
+static PyTypeObject *member_type;
+
+static void dealloc(PyObject *object)
+{
+    member *self = (member *)object;
+    remque(&self->open);
+    remque(&self->close);
+    Py_XDECREF(self->open.td);
+    free_object(object);
+}
+
+/* `source` is NULL for the first of a family. */
+static PyObject *enrol(PyObject *td, member *source)
+{
+    member *self = PyObject_New(member, member_type);
+    if (!self)
+        return NULL;
+    self->open.td = self->close.td = NULL;
+    insque(&self->open, source ? source->close.previous : NULL);
+    insque(&self->close, &self->open);
+    OWNED PyObject *made = (PyObject *)self;
+    self->open.td = PyWeakref_NewRef(td, NULL);
+    return self->open.td && !PyObject_SetAttr(td, torch.family, made) ? Py_NewRef(made) : NULL;
+}
+
+static bool is_ours(PyObject *td)
+{
+    return (PyObject *)Py_TYPE(td) == torch.ours;
+}
+
+PyObject *as_view_of(PyObject *td, PyObject *view)
+{
+    if (!view || !is_ours(td))
+        return view;
+    OWNED PyObject *made = view;
+    OWNED PyObject *source = PyObject_GetAttr(td, torch.family);
+    if (source && Py_TYPE(source) != member_type) {
+        Py_DECREF(source);
+        source = enrol(td, NULL);
+    }
+    OWNED PyObject *enrolled = source ? enrol(view, (member *)source) : NULL;
+    return enrolled ? Py_NewRef(made) : NULL;
+}
+
+static bool note_levels(PyObject *td, PyObject *view, int depth)
+{
+    if (view == td || !is_ours(td) || !is_ours(view))
+        return true;
+    OWNED PyObject *known = PyObject_GetAttr(view, torch.family);
+    if (known != Py_None)
+        return known;
+    OWNED PyObject *noted = as_view_of(td, Py_NewRef(view));
+    OWNED PyObject *ours = noted ? entries_of(td, depth) : NULL;
+    OWNED PyObject *theirs = ours ? entries_of(view, depth) : NULL;
+    PyObject *key, *value;
+    for (Py_ssize_t at = 0; theirs && PyDict_Next(theirs, &at, &key, &value);) {
+        OWNED PyObject *nested = is_ours(value) ? Py_XNewRef(PyDict_GetItem(ours, key)) : NULL;
+        if (nested && !note_levels(nested, value, depth + 1))
+            return false;
+    }
+    return !PyErr_Occurred();
+}
+
+/* torch_note_views(td, result): a new dict, or a tuple or list of them. Gives `result`. */
+static FAST_CALL(note_views)
+{
+    EXPECT_ARGUMENTS(2);
+    bool is_many = PyTuple_CheckExact(args[1]) || PyList_CheckExact(args[1]);
+    OWNED PyObject *views = is_many ? PySequence_Tuple(args[1]) : PyTuple_Pack(1, args[1]);
+    for (Py_ssize_t i = 0; views && i < PyTuple_Size(views); i++)
+        if (!note_levels(args[0], PyTuple_GetItem(views, i), 0))
+            return NULL;
+    return views ? Py_NewRef(args[1]) : NULL;
+}
+
+/* A list of weak references. Appending to one collects no garbage, so the links hold still. */
+static PyObject *views(PyObject *object, PyObject *Py_UNUSED(none))
+{
+    member *self = (member *)object;
+    PyObject *found = PyList_New(0);
+    for (const bracket *at = self->open.next; found && at != &self->close; at = at->next)
+        if (at->td && PyList_Append(found, at->td))
+            Py_CLEAR(found);
+    return found;
+}
+
+int add_family(PyObject *module)
+{
+    static PyMethodDef methods[] = {{"views", views, METH_NOARGS, NULL}, {0}};
+    static PyType_Slot slots[] = {{Py_tp_dealloc, dealloc}, {Py_tp_methods, methods}, {0}};
+    static PyType_Spec spec = {"pytdict._core.FamilyMember", sizeof(member), 0,
+                               Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION, slots};
+    static PyMethodDef functions[] = {FAST_METHOD("note_views", note_views), {0}};
+    return add_type(module, &spec, &member_type) || PyModule_AddFunctions(module, functions);
+}
