@@ -141,6 +141,8 @@ lib_libtdict_core_la_SOURCES = \
 	lib/dict/text.h \
 	lib/dict/text_cells.c \
 	lib/dict/text_cells.h \
+	lib/dict/text_slots.c \
+	lib/dict/text_slots.h \
 	lib/dict/text_writes.c \
 	lib/dict/tiers.c \
 	lib/dict/ties.c \

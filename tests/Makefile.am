@@ -74,6 +74,7 @@ test_programs = \
 	tests/test_replay \
 	tests/test_replay_dicts \
 	tests/test_replay_reading \
+	tests/test_replay_text \
 	tests/test_replay_sharing \
 	tests/test_samplers \
 	tests/test_slices \
@@ -140,6 +141,7 @@ tests_test_replay_LDADD = tests/libreplay.la $(LDADD)
 tests_test_replay_dicts_LDADD = tests/libreplay.la $(LDADD)
 tests_test_replay_sharing_LDADD = tests/libreplay.la $(LDADD)
 tests_test_replay_reading_LDADD = tests/libreplay.la $(LDADD)
+tests_test_replay_text_LDADD = tests/libreplay.la $(LDADD)
 tests_test_samplers_LDADD = tests/libreplay.la $(LDADD)
 tests_test_slices_LDADD = tests/libreplay.la $(LDADD)
 tests_test_replay_checkpoint_LDADD = tests/libreplay.la $(LDADD)

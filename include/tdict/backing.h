@@ -59,7 +59,7 @@ typedef struct tdict_place {
  *  Views, shallow copies, tensors and plans that have a leaf follow it into a segment, a file or
  *  pinned memory, if it is row-major. Otherwise, and for non-tensor entries, they become stale:
  *  they read the old values, and a write is TDICT_E_STATE. Ask for addresses again. A dict that has
- *  only a part of a leaf takes a copy of that, and nothing follows.
+ *  only a part of a leaf takes a copy of that, and only its own views follow.
  *
  *  Keys that have the very same leaf stay tied, except in a file. For a named segment that is
  *  TDICT_E_STATE.

@@ -35,10 +35,11 @@ typedef struct tdict_replay_opts {
     tdict_key episode_key, done_key;
 } tdict_replay_opts;
 
-/** An empty buffer for @p capacity rows like those of @p model, whose values do not matter.
+/** An empty buffer for @p capacity rows like those of @p model, whose values are not added.
  *  @param place  NULL for a segment without a name. A file may be larger than RAM. Each row has
  *                room for its own non-tensor values: 63 bytes, or as in the model, unless this asks
- *                for more. */
+ *                for more. Values far longer than the model's usual ones get their memory only
+ *                when they are added, which may then be TDICT_E_NO_SPACE. */
 TDICT_API tdict_status tdict_replay_new(const tdict *model, int64_t capacity,
                                         const tdict_place *place, const tdict_replay_opts *opts,
                                         tdict_replay **out);

@@ -3,17 +3,25 @@
 #include "dict/format.h"
 #include "dict/lock.h"
 #include "dict/text_cells.h"
+#include "dict/text_slots.h"
 
 typedef struct layout {
     const tdict_place *place;
     int64_t size;
     bool overflows;
+    tdi_buffer *with_slots; /* texts */
 } layout;
 
 /* In private memory, values stay outside the arena so that they can grow. */
 static int64_t lay_out_text(layout *self, tdi_text *text)
 {
     uint64_t asked = self->place->non_tensor_bytes;
+    text->offset = self->size;
+    if (asked && tdi_slots_choose(text, tdi_width_for(asked))) {
+        text->per_element = true;
+        tdi_buffer_append(self->with_slots, &text, sizeof(tdi_text *));
+        return tdi_cells_bytes(text);
+    }
     if (asked) {
         text->per_element = true;
         text->cells.width = TDI_MAX(text->cells.width, tdi_width_for(asked));
@@ -21,7 +29,6 @@ static int64_t lay_out_text(layout *self, tdi_text *text)
     if (!tdi_is_mapped(self->place->backing))
         return 0;
     tdi_cells_choose(text, asked ? 0 : TDI_SMALLEST_CELL);
-    text->offset = self->size;
     self->overflows |= text->cells.overflow != 0;
     return tdi_cells_bytes(text);
 }
@@ -47,6 +54,21 @@ static tdict_status lay_out(layout *self, tdict *td)
         if (bytes > TDI_MAX_BYTES - self->size)
             return tdi_fail(TDICT_E_LIMIT, "the dict is too large to address");
         self->size = TDI_ROUND_UP(self->size + bytes, TDI_ALIGNMENT);
+    }
+    return TDICT_OK;
+}
+
+static tdict_status lay_out_slots(layout *self)
+{
+    TDI_TRY(tdi_buffer_status(self->with_slots));
+    for (size_t i = 0; i < TDI_ITEMS(self->with_slots, tdi_text *); i++) {
+        tdi_text *text = ((tdi_text **)self->with_slots->data)[i];
+        int64_t stride = tdi_slot_stride(text->cells.longest);
+        self->size = TDI_ROUND_UP(self->size, TDI_SLOT_ALIGNMENT);
+        if (text->count > (TDI_MAX_BYTES - self->size) / stride)
+            return tdi_fail(TDICT_E_LIMIT, "the dict is too large to address");
+        text->cells.slots = self->size - text->offset;
+        self->size += text->count * stride;
     }
     return TDICT_OK;
 }
@@ -119,18 +141,24 @@ void tdi_arena_note_padding(const tdict *td, tdi_storage *arena)
 tdict_status tdi_arena_lay_out(tdict *sketch, const tdict_place *where, tdi_buffer *head,
                                int64_t *size)
 {
-    layout data = {.place = where};
+    TDI_BUFFER(with_slots);
+    layout data = {.place = where, .with_slots = &with_slots};
     TDI_TRY(lay_out(&data, sketch));
+    int64_t before_slots = data.size;
+    TDI_TRY(lay_out_slots(&data));
     *size = data.size;
     /* Nobody can attach to private memory, so it needs no header. */
     if (!tdi_is_mapped(where->backing))
         return TDICT_OK;
-    tdi_header header = {.version = data.overflows ? TDI_VERSION_OF_OVERFLOW : 1};
+    tdi_header header = {.version = data.overflows ? TDI_VERSION_OF_OVERFLOW : 1,
+                         .slot_bytes = (uint64_t)(data.size - before_slots)};
+    if (header.slot_bytes)
+        header.version = TDI_VERSION_OF_SLOTS;
     memcpy(header.magic, TDI_MAGIC, sizeof header.magic);
     tdi_buffer_extend(head, sizeof header);
     TDI_TRY(tdi_tree_encode(sketch, head));
     header.tree_bytes = head->size - sizeof header;
-    tdi_buffer_extend(head, -head->size % TDI_ALIGNMENT);
+    tdi_buffer_extend(head, -head->size % (header.slot_bytes ? TDI_SLOT_ALIGNMENT : TDI_ALIGNMENT));
     TDI_TRY(tdi_buffer_status(head));
     header.data_offset = head->size;
     header.total_bytes = (uint64_t)(*size += (int64_t)head->size);
@@ -147,7 +175,13 @@ tdict_status tdi_arena_new_by(tdict *sketch, const tdict_place *where, tdi_provi
     TDI_TRY(tdi_arena_lay_out(sketch, where, &head, &size));
     if (where->backing == TDICT_DEVICE)
         TDI_TRY(place_bare_dicts(sketch, where));
-    TDI_TRY(provide(context, where, size, out));
+    int64_t hole = head.size ? (int64_t)((const tdi_header *)head.data)->slot_bytes : 0;
+    if (!hole)
+        TDI_TRY(provide(context, where, size, out));
+    else if (where->backing == TDICT_SHM)
+        TDI_TRY(tdi_shm_new(where, size, hole, true, out));
+    else
+        TDI_TRY(tdi_file_new(where, size, hole, out));
     tdi_ref_add(&(*out)->refs, settle(sketch, *out, (int64_t)head.size));
     if (head.size) {
         memcpy((*out)->base, head.data, head.size);

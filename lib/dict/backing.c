@@ -163,19 +163,13 @@ tdict_status tdict_attach_fd(int fd, tdict_access access, tdict **out)
     return status;
 }
 
-static bool is_native(const tdi_storage *file)
-{
-    return file->size >= (int64_t)sizeof(tdi_header) &&
-           !tdi_header_check((const tdi_header *)file->base, file->size);
-}
-
 tdict_status tdict_fd(const tdict *td, int *out)
 {
     TDI_REQUIRE(out);
     *out = -1;
     TDI_REQUIRE(td);
     const tdi_storage *arena = take_census(td).first;
-    if (!arena || arena->fd < 0 || !arena->shares_writes || !is_native(arena))
+    if (!arena || arena->fd < 0 || !arena->shares_writes || !tdi_header_in(arena))
         return tdi_fail(TDICT_E_STATE, "the dict is not in a segment or shared native file; call "
                                        "tdict_share_memory_() first, or clone it into one");
     bool matches;

@@ -4,6 +4,7 @@
 #include "dict/format.h"
 #include "dict/lock.h"
 #include "dict/text_cells.h"
+#include "dict/text_slots.h"
 
 #include <inttypes.h>
 
@@ -15,6 +16,7 @@ typedef struct decoder {
     tdi_get_bytes_fn *get_cells;
     int64_t data_offset, data_bytes;
     int64_t data_used;
+    uint64_t slots_start, slots_end; /* what is left of the slots, which follow the data */
     unsigned known_flags;
     tdi_field_block *fields;
 } decoder;
@@ -74,21 +76,41 @@ static tdict_status claim(decoder *self, uint64_t offset, int64_t count, uint64_
     return TDICT_OK;
 }
 
-static tdict_status take_cells(decoder *self, const tdi_record *record, tdi_cells *out)
+static tdict_status claim_slots(decoder *self, const tdi_record *record, int64_t count,
+                                tdi_overflow_record given, tdi_cells *out)
+{
+    uint64_t bytes;
+    if (record->flags & TDI_RECORD_OVERFLOWS || given.longest <= record->cell_bytes ||
+        given.longest > TDI_MAX_BYTES || given.slots < self->slots_start ||
+        given.slots > self->slots_end ||
+        __builtin_mul_overflow(count, tdi_slot_stride((int64_t)given.longest), &bytes) || !bytes ||
+        bytes > self->slots_end - given.slots)
+        return damaged("slots at offset %" PRIu64 " for values of up to %" PRIu64, given.slots,
+                       given.longest);
+    self->slots_start = given.slots + bytes;
+    out->longest = (int64_t)given.longest;
+    out->slots = (int64_t)(given.slots - record->offset);
+    return TDICT_OK;
+}
+
+static tdict_status take_cells(decoder *self, const tdi_record *record, int64_t count,
+                               tdi_cells *out)
 {
     uint64_t width = record->cell_bytes;
     if (!width || width % TDI_RECORD_ALIGNMENT || width > INT64_MAX)
         return damaged("a cell of %" PRIu64 " bytes", width);
-    *out = (tdi_cells){(int64_t)width, (int64_t)width, 0};
-    if (!(record->flags & TDI_RECORD_OVERFLOWS))
+    *out = (tdi_cells){.width = (int64_t)width, .longest = (int64_t)width};
+    if (!(record->flags & (TDI_RECORD_OVERFLOWS | TDI_RECORD_SLOTS)))
         return TDICT_OK;
     const char *at;
     tdi_overflow_record overflow;
     TDI_TRY(take(self, sizeof overflow, &at));
     memcpy(&overflow, at, sizeof overflow);
-    if (!(record->flags & TDI_RECORD_PER_ELEMENT) || width < TDI_SMALLEST_CELL ||
-        (overflow.bytes | overflow.longest) % TDI_RECORD_ALIGNMENT || !overflow.longest ||
-        overflow.longest > overflow.bytes || overflow.bytes > INT64_MAX)
+    bool has_links = record->flags & TDI_RECORD_PER_ELEMENT && width >= TDI_SMALLEST_CELL;
+    if (has_links && record->flags & TDI_RECORD_SLOTS)
+        return claim_slots(self, record, count, overflow, out);
+    if (!has_links || (overflow.bytes | overflow.longest) % TDI_RECORD_ALIGNMENT ||
+        !overflow.longest || overflow.longest > overflow.bytes || overflow.bytes > INT64_MAX)
         return damaged("an overflow area of %" PRIu64 " bytes for values of up to %" PRIu64,
                        overflow.bytes, overflow.longest);
     out->longest = TDI_MAX(out->width, (int64_t)overflow.longest);
@@ -102,7 +124,7 @@ static tdict_status decode_text(decoder *self, const tdi_record *record, int64_t
     TDI_TRY(tdi_text_new(TDI_NO_JSON, count, out));
     tdi_text *text = tdi_text_of(*out);
     text->per_element = record->flags & TDI_RECORD_PER_ELEMENT;
-    TDI_TRY(take_cells(self, record, &text->cells));
+    TDI_TRY(take_cells(self, record, count, &text->cells));
     TDI_TRY(claim(self, record->offset, tdi_cells_bytes(text), 1));
     text->offset = (int64_t)record->offset;
     if (!self->get_cells) {
@@ -237,9 +259,18 @@ tdict_status tdi_header_check(const tdi_header *header, int64_t arena_bytes)
                        header->total_bytes);
     if (header->tree_bytes > TDI_MAX_TREE_BYTES || header->data_offset > size ||
         header->data_offset < sizeof *header + header->tree_bytes ||
-        header->data_offset % TDI_ALIGNMENT)
+        header->data_offset % TDI_ALIGNMENT || tdi_slot_bytes(header) > size - header->data_offset)
         return damaged("the sizes in the header do not add up");
     return TDICT_OK;
+}
+
+const tdi_header *tdi_header_in(const tdi_storage *file)
+{
+    const tdi_header *header = (const tdi_header *)file->base;
+    bool is_native = file->size >= (int64_t)sizeof *header &&
+                     memcmp(header->magic, TDI_MAGIC, TDI_MAGIC_BYTES) == 0 &&
+                     !tdi_header_check(header, file->size);
+    return is_native ? header : NULL;
 }
 
 static tdict_status decode_root(decoder *self, tdict **out)
@@ -270,6 +301,12 @@ tdict_status tdi_tree_decode(const tdi_header *header, const char *tree, tdi_sto
                     .data_bytes = (int64_t)(header->total_bytes - header->data_offset)};
     if (header->version >= TDI_VERSION_OF_OVERFLOW)
         self.known_flags |= TDI_RECORD_OVERFLOWS;
+    /* Slots are only ever in a file that is mapped as it is. */
+    if (header->version >= TDI_VERSION_OF_SLOTS && !get_cells)
+        self.known_flags |= TDI_RECORD_SLOTS;
+    self.slots_end = (uint64_t)self.data_bytes;
+    self.slots_start = self.slots_end - TDI_MIN(tdi_slot_bytes(header), self.slots_end);
+    self.data_bytes = (int64_t)self.slots_start;
     tdict_status status = decode_root(&self, out);
     tdi_field_block_close(self.fields);
     return status && status != TDICT_E_NO_MEMORY ? TDICT_E_FORMAT : status;

@@ -45,7 +45,8 @@ static void put_data_entry(encoder *self, const tdi_entry *entry, int64_t rows)
     if (text) {
         record.kind = TDI_RECORD_TEXT;
         record.flags = (text->per_element ? TDI_RECORD_PER_ELEMENT : 0) |
-                       (text->cells.overflow ? TDI_RECORD_OVERFLOWS : 0);
+                       (text->cells.overflow ? TDI_RECORD_OVERFLOWS : 0) |
+                       (text->cells.slots ? TDI_RECORD_SLOTS : 0);
         record.cell_bytes = (uint64_t)text->cells.width;
         offset = text->offset;
         storage = text->arena;
@@ -54,9 +55,11 @@ static void put_data_entry(encoder *self, const tdi_entry *entry, int64_t rows)
     self->foreign |= entry->strides || storage != self->arena;
     record.offset = (uint64_t)offset;
     put_record(self, record, tdi_features(field), field->name);
-    if (text && text->cells.overflow) {
-        tdi_overflow_record overflow = {(uint64_t)text->cells.overflow,
-                                        (uint64_t)text->cells.longest};
+    if (text && (text->cells.overflow || text->cells.slots)) {
+        tdi_overflow_record overflow = {.bytes = (uint64_t)text->cells.overflow,
+                                        .longest = (uint64_t)text->cells.longest};
+        if (text->cells.slots)
+            overflow.slots = (uint64_t)(offset + text->cells.slots);
         tdi_buffer_append(self->tree, &overflow, sizeof overflow);
     }
 }

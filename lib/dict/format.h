@@ -10,7 +10,7 @@
 #endif
 
 /* An arena gets the earliest version that has all it uses, so that more releases can open it. */
-enum { TDI_VERSION_OF_OVERFLOW = 2, TDI_FORMAT_VERSION = 2 };
+enum { TDI_VERSION_OF_OVERFLOW = 2, TDI_VERSION_OF_SLOTS = 3, TDI_FORMAT_VERSION = 3 };
 enum { TDI_RECORD_ALIGNMENT = 8, TDI_ROLE_BOARD = 1 };
 
 /* Far beyond a million long keys, and yet little enough to copy before it is checked. */
@@ -24,7 +24,8 @@ typedef struct tdi_header {
     uint64_t data_offset;
     uint64_t total_bytes;
     uint64_t role; /* 0, or TDI_ROLE_BOARD in a segment that holds a board instead of a dict */
-    uint64_t reserved[2];
+    uint64_t slot_bytes; /* at the end, where holes are meant */
+    uint64_t reserved;
 } tdi_header;
 
 typedef enum tdi_record_kind {
@@ -34,7 +35,12 @@ typedef enum tdi_record_kind {
     TDI_RECORD_TEXT = 4
 } tdi_record_kind;
 
-enum { TDI_RECORD_NAMED = 1, TDI_RECORD_PER_ELEMENT = 2, TDI_RECORD_OVERFLOWS = 4 };
+enum {
+    TDI_RECORD_NAMED = 1,
+    TDI_RECORD_PER_ELEMENT = 2,
+    TDI_RECORD_OVERFLOWS = 4,
+    TDI_RECORD_SLOTS = 8
+};
 
 /* Followed by `rank` lengths, the key, and the dim names or tdi_overflow_record if it has them. */
 typedef struct tdi_record {
@@ -51,12 +57,21 @@ typedef struct tdi_record {
 } tdi_record;
 
 typedef struct tdi_overflow_record {
-    uint64_t bytes, longest;
+    union {
+        uint64_t bytes;
+        uint64_t slots; /* their offset from data_offset */
+    };
+    uint64_t longest;
 } tdi_overflow_record;
 
 static inline bool tdi_is_known_version(uint32_t version)
 {
     return version >= 1 && version <= TDI_FORMAT_VERSION;
+}
+
+static inline uint64_t tdi_slot_bytes(const tdi_header *header)
+{
+    return header->version >= TDI_VERSION_OF_SLOTS ? header->slot_bytes : 0;
 }
 
 /* The length that stands before a dim name, when there is no name. */
@@ -78,6 +93,9 @@ tdict_status tdi_header_check(const tdi_header *header, int64_t arena_bytes);
 typedef tdict_status tdi_get_bytes_fn(void *arena, int64_t offset, int64_t size, tdi_storage **out);
 tdict_status tdi_tree_decode(const tdi_header *header, const char *tree, tdi_storage *arena,
                              tdi_get_bytes_fn *get_cells, tdict **out);
+
+/* NULL unless the mapping is a native file or a segment. */
+const tdi_header *tdi_header_in(const tdi_storage *file);
 
 /* The locked dict that an arena describes. Nothing in the arena is trusted. */
 tdict_status tdi_arena_open(tdi_storage *arena, tdict **out);

@@ -3,6 +3,7 @@
 #include "dict/derive.h"
 #include "dict/edit.h"
 #include "dict/text_cells.h"
+#include "dict/text_slots.h"
 
 void tdi_sketch_head(tdi_sketching *how, const tdict *td, tdict_shape batch)
 {
@@ -16,13 +17,13 @@ void tdi_sketch_head(tdi_sketching *how, const tdict *td, tdict_shape batch)
 static tdict_status add_room(tdi_text *text, const tdi_cursor *at, const tdi_entry *from,
                              const tdi_sketching *how)
 {
-    if (how->text == TDI_ANY_TEXT)
+    if (how->text == TDI_ANY_TEXT || how->text == TDI_RING_TEXT)
         tdi_cells_widen(&text->cells, tdi_text_room_of(tdi_text_of(from->storage)));
-    if (how->text != TDI_SAME_TEXT)
+    if (how->text != TDI_SAME_TEXT && how->text != TDI_RING_TEXT)
         return TDICT_OK;
     tdi_leaf leaf;
     TDI_TRY(tdi_leaf_of_entry(at->td, from, at->map, &leaf));
-    tdi_cells_survey(text, &leaf);
+    (how->text == TDI_SAME_TEXT ? tdi_cells_survey : tdi_slots_sample)(text, &leaf);
     return TDICT_OK;
 }
 

@@ -13,6 +13,7 @@ typedef enum tdi_text_rule {
     TDI_SAME_TEXT, /* the kind of the source, room for its values, and the value if it has just one
                     */
     TDI_ANY_TEXT,  /* the same, with room for any of those values at every element */
+    TDI_RING_TEXT, /* that again, but long values may lie in slots; see text_slots.h */
     TDI_NULL_TEXT  /* one null for the whole batch */
 } tdi_text_rule;
 

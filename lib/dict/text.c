@@ -149,8 +149,10 @@ tdi_cells tdi_text_room_of(const tdi_text *text)
 {
     LOCKED(self, text);
     /* The cell of a single value is as wide as that value was, which says nothing of others. */
-    return (tdi_cells){.width = self->per_element ? self->cells.width : 0,
-                       .longest = self->cells.longest};
+    return (tdi_cells){.width = self->per_element && !self->cells.slots ? self->cells.width : 0,
+                       .longest = self->cells.longest,
+                       .inherited =
+                           self->cells.slots ? self->cells.longest : self->cells.inherited};
 }
 
 uint64_t tdi_text_version(const tdi_text *text)

@@ -1,13 +1,15 @@
 #include "dict/text_cells.h"
 
-/* Cells as wide as the longest value let any element take any of the values. That is worth this
- * many times the least room, or any room that is small. */
-enum { MOST_WASTE = 2, SMALL_BYTES = 64 << 10 };
+#include "dict/text_slots.h"
 
-/* The cell of a value in the overflow area. No JSON starts with the mark. */
+/* The cell of a value in the overflow area or a slot. No JSON starts with the mark. */
 enum { MARK = 1 };
 typedef struct link_cell {
-    uint64_t mark, block; /* an offset in the overflow area */
+    uint64_t mark;
+    union {
+        uint64_t block;  /* an offset in the overflow area */
+        uint64_t length; /* of the value in the slot */
+    };
 } link_cell;
 
 /* The overflow area is a count of the bytes that its blocks take, and then those. Each names its
@@ -56,7 +58,7 @@ void tdi_cells_survey(tdi_text *text, const tdi_leaf *leaf)
         tdi_cells_widen(&text->cells, room);
         return;
     }
-    text->cells.width = TDI_MAX(text->cells.width, room.width);
+    tdi_cells_widen(&text->cells, (tdi_cells){.width = room.width, .inherited = room.inherited});
     do {
         TDI_AUTO_VALUE tdi_text_value value =
             tdi_text_at(source, varies ? tdi_leaf_offset(leaf, at) : 0);
@@ -69,16 +71,18 @@ void tdi_cells_choose(tdi_text *text, int64_t least_width)
     tdi_cells *cells = &text->cells;
     survey_values(text, TDI_MAX(text->count - text->surveyed, 0), cells->longest);
     text->surveyed = text->count;
-    int64_t least = TDI_MAX(cells->width, least_width);
+    int64_t least = TDI_MAX(TDI_MAX(cells->width, cells->inherited), least_width);
     int64_t wide = TDI_MAX(least, cells->longest), narrow = TDI_MAX(least, TDI_SMALLEST_CELL);
     int64_t wide_bytes = add_times(0, tdi_cell_count(text), wide);
-    if (wide <= narrow || !text->per_element || wide_bytes <= SMALL_BYTES ||
-        wide_bytes / MOST_WASTE <= add_times(cells->overflow, text->count, narrow))
-        *cells = (tdi_cells){wide, wide, 0};
+    if (wide <= narrow || !text->per_element || wide_bytes <= TDI_SMALL_CELLS ||
+        wide_bytes / TDI_MOST_WASTE <= add_times(cells->overflow, text->count, narrow))
+        *cells = (tdi_cells){.width = wide, .longest = wide};
     else if (cells->overflow)
-        *cells = (tdi_cells){narrow, TDI_MIN(cells->longest, cells->overflow), cells->overflow};
+        *cells = (tdi_cells){.width = narrow,
+                             .longest = TDI_MIN(cells->longest, cells->overflow),
+                             .overflow = cells->overflow};
     else
-        *cells = (tdi_cells){narrow, narrow, 0};
+        *cells = (tdi_cells){.width = narrow, .longest = narrow};
 }
 
 static char *cell_of(const tdi_text *text, int64_t element)
@@ -102,11 +106,29 @@ typedef struct place {
     size_t width;
 } place;
 
+/* 0 unless the element's value is in its slot. */
+static size_t length_in_slot(const tdi_text *text, int64_t element)
+{
+    const volatile link_cell *link = (link_cell *)cell_of(text, element);
+    uint64_t length = text->cells.slots && link->mark == MARK ? link->length : 0;
+    return length < (uint64_t)text->cells.longest ? length : 0;
+}
+
+tdi_name tdi_cell_slot_value(const tdi_text *text, int64_t element)
+{
+    return (tdi_name){tdi_slot_of(text, element), length_in_slot(text, element)};
+}
+
 /* Nothing in an arena is trusted. A bad link stands for itself, which no parser accepts. */
 static place place_of(const tdi_text *text, int64_t element)
 {
     place cell = {cell_of(text, element), (size_t)text->cells.width};
-    if (TDI_LIKELY(*cell.text != MARK) || !text->cells.overflow)
+    if (TDI_LIKELY(*cell.text != MARK))
+        return cell;
+    size_t length = length_in_slot(text, element);
+    if (length)
+        return (place){tdi_slot_of(text, element), length + 1};
+    if (!text->cells.overflow)
         return cell;
     uint64_t offset = ((volatile link_cell *)cell.text)->block,
              size = (uint64_t)text->cells.overflow;
@@ -133,8 +155,40 @@ static void overwrite(place at, tdi_name json)
     memset(at.text + json.length, 0, TDI_MAX(old_length, json.length) - json.length + 1);
 }
 
+static void link_to(tdi_text *text, int64_t element, link_cell link)
+{
+    char *cell = cell_of(text, element);
+    *(link_cell *)cell = link;
+    memset(cell + sizeof link, 0, (size_t)text->cells.width - sizeof link);
+}
+
+static size_t pages_for(size_t length)
+{
+    return TDI_ROUND_UP(length, TDI_SLOT_ALIGNMENT) / TDI_SLOT_ALIGNMENT;
+}
+
+static void set_cell_or_slot(tdi_text *text, int64_t element, tdi_name json)
+{
+    size_t width = (size_t)text->cells.width, had = length_in_slot(text, element);
+    size_t needs = json.length < width ? 0 : json.length;
+    if (needs) {
+        memcpy(tdi_slot_of(text, element), json.text, needs);
+        link_to(text, element, (link_cell){MARK, .length = needs});
+    } else {
+        char *cell = cell_of(text, element);
+        memset(cell, 0, had ? sizeof(link_cell) : 0);
+        overwrite((place){cell, width}, json);
+    }
+    if (pages_for(needs) < pages_for(had))
+        tdi_slot_trim(text, element, needs);
+}
+
 void tdi_cell_set(tdi_text *text, int64_t element, tdi_name json)
 {
+    if (text->cells.slots) {
+        set_cell_or_slot(text, element, json);
+        return;
+    }
     place at = place_of(text, element);
     /* Checked again because another process may have written since the room was reserved. */
     if (json.length < at.width && !tdi_same_name(json, tdi_cell_at(text, element)))
@@ -154,25 +208,39 @@ static bool take_block(tdi_text *text, uint64_t bytes, uint64_t *offset)
     return false;
 }
 
+static tdict_status no_room(size_t length, size_t width)
+{
+    return tdi_fail(TDICT_E_NO_SPACE,
+                    "a value of %zu bytes does not fit the %zu that a shared or mapped "
+                    "non-tensor entry has; make the dict with a larger non_tensor_bytes",
+                    length, width - 1);
+}
+
+tdict_status tdi_cell_check_fits(const tdi_text *text, size_t length)
+{
+    size_t width = (size_t)(text->cells.slots ? text->cells.longest : text->cells.width);
+    return length < width ? TDICT_OK : no_room(length, width);
+}
+
 tdict_status tdi_cell_reserve(tdi_text *text, int64_t element, size_t length)
 {
+    if (text->cells.slots) {
+        TDI_TRY(tdi_cell_check_fits(text, length));
+        size_t has = TDI_MAX((size_t)text->cells.width - 1, length_in_slot(text, element));
+        return length <= has ? TDICT_OK : tdi_slot_reserve(text, element, length);
+    }
     place old = place_of(text, element);
     if (length < old.width)
         return TDICT_OK;
     int64_t width = tdi_width_for(length);
     uint64_t offset;
     if (!take_block(text, (uint64_t)block_bytes(width), &offset))
-        return tdi_fail(TDICT_E_NO_SPACE,
-                        "a value of %zu bytes does not fit the %zu that a shared or mapped "
-                        "non-tensor entry has; make the dict with a larger non_tensor_bytes",
-                        length, old.width - 1);
+        return no_room(length, old.width);
     block *fresh = block_at(text, offset);
     *fresh = (block){(uint64_t)element, (uint64_t)width};
     overwrite((place){fresh->text, (size_t)width},
               (tdi_name){old.text, strnlen(old.text, old.width - 1)});
-    char *cell = cell_of(text, element);
-    *(link_cell *)cell = (link_cell){MARK, offset};
-    memset(cell + sizeof(link_cell), 0, (size_t)text->cells.width - sizeof(link_cell));
+    link_to(text, element, (link_cell){MARK, .block = offset});
     return TDICT_OK;
 }
 
@@ -201,7 +269,7 @@ static tdict_status append_cell(const tdi_text *planned, int64_t element, tdi_na
         return memcpy(cell, json.text, json.length), TDICT_OK;
     if (block_bytes(width) > planned->cells.overflow - (int64_t)overflow->size)
         return tdi_fail(TDICT_E_STATE, "a non-tensor value grew while it was being saved");
-    *(link_cell *)cell = (link_cell){MARK, overflow->size};
+    *(link_cell *)cell = (link_cell){MARK, .block = overflow->size};
     tdi_buffer_append(overflow, &(block){(uint64_t)element, (uint64_t)width}, sizeof(block));
     tdi_buffer_append(overflow, json.text, json.length);
     tdi_buffer_extend(overflow, (size_t)width - json.length);
@@ -220,7 +288,7 @@ tdict_status tdi_cells_stream(const tdi_text *planned, const tdi_leaf *leaf, tdi
         if (planned->count || !source->per_element)
             value = tdi_text_at(source, planned->count ? tdi_leaf_offset(leaf, at) : 0);
         TDI_TRY(append_cell(planned, i, value.json, &cells, &overflow));
-        if (cells.size >= SMALL_BYTES || i == count - 1) {
+        if (cells.size >= TDI_SMALL_CELLS || i == count - 1) {
             TDI_TRY(put(context, cells.data, (int64_t)cells.size));
             cells.size = 0;
         }

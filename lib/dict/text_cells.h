@@ -6,6 +6,10 @@
 
 #define TDI_NULL_JSON ((tdi_name){"null", 4})
 
+/* Cells as wide as the longest value let any element take any of the values. That is worth this
+ * many times the least room, or any room that is small. */
+enum { TDI_MOST_WASTE = 2, TDI_SMALL_CELLS = 64 << 10 };
+
 /* The width of a cell for a value of `length` bytes. */
 static inline int64_t tdi_width_for(size_t length)
 {
@@ -20,8 +24,10 @@ static inline int64_t tdi_cell_count(const tdi_text *text)
 
 static inline void tdi_cells_widen(tdi_cells *cells, tdi_cells other)
 {
-    *cells = (tdi_cells){TDI_MAX(cells->width, other.width), TDI_MAX(cells->longest, other.longest),
-                         TDI_MAX(cells->overflow, other.overflow)};
+    cells->width = TDI_MAX(cells->width, other.width);
+    cells->longest = TDI_MAX(cells->longest, other.longest);
+    cells->overflow = TDI_MAX(cells->overflow, other.overflow);
+    cells->inherited = TDI_MAX(cells->inherited, other.inherited);
 }
 
 /* Of the cells and the overflow area; INT64_MAX if that is too many. */
@@ -39,6 +45,12 @@ void tdi_cells_choose(tdi_text *text, int64_t least_width);
 void tdi_cells_settle(tdi_text *text, tdi_storage *arena, int64_t offset);
 
 tdi_name tdi_cell_at(const tdi_text *text, int64_t element);
+
+/* The value of an element if that lies in its slot, or else nothing. */
+tdi_name tdi_cell_slot_value(const tdi_text *text, int64_t element);
+
+/* That any element could take a value of this length. */
+tdict_status tdi_cell_check_fits(const tdi_text *text, size_t length);
 
 /* Setting a value: a step that changes no value and may fail, and one that cannot. */
 tdict_status tdi_cell_reserve(tdi_text *text, int64_t element, size_t length);

@@ -1,5 +1,6 @@
 /* Writing to non-tensor entries as part of a plan. */
 #include "dict/text_cells.h"
+#include "dict/text_slots.h"
 
 typedef struct text_write {
     tdi_text *text;
@@ -127,7 +128,7 @@ static tdict_status in_entry(tdict_status status, const text_write *write)
     return write->field ? tdi_in_name(status, write->field->name) : status;
 }
 
-tdict_status tdi_text_writes_prepare(tdi_text_writes *pending)
+static tdict_status prepare_singles(const tdi_text_writes *pending)
 {
     text_write *singles = (text_write *)pending->to_single.data;
     size_t count = TDI_ITEMS(&pending->to_single, text_write);
@@ -138,8 +139,26 @@ tdict_status tdi_text_writes_prepare(tdi_text_writes *pending)
             end++;
         TDI_TRY(in_entry(prepare_single(singles + first, end - first), singles + first));
     }
+    return TDICT_OK;
+}
+
+tdict_status tdi_text_writes_prepare(tdi_text_writes *pending)
+{
+    TDI_TRY(prepare_singles(pending));
     EACH_WRITE (&pending->writes)
         TDI_TRY(in_entry(prepare_write(write, write->element), write));
+    return TDICT_OK;
+}
+
+tdict_status tdi_text_writes_rehearse(const tdi_text_writes *pending, int64_t *slot_bytes)
+{
+    TDI_TRY(prepare_singles(pending));
+    EACH_WRITE (&pending->writes) {
+        int64_t length = (int64_t)write->value->length;
+        TDI_TRY(in_entry(tdi_cell_check_fits(write->text, (size_t)length), write));
+        if (length >= write->text->cells.width)
+            *slot_bytes += tdi_slot_stride(length);
+    }
     return TDICT_OK;
 }
 

@@ -7,7 +7,7 @@
 #include "io/formats.h"
 
 /* Values on the heap are taken before their room is chosen, as another thread may write longer
- * ones during the save. */
+ * ones during the save. They need no room for what else a replay buffer might have given. */
 static tdict_status hold_values(const tdi_item *item, const tdi_item *planned)
 {
     if (item->kind != TDI_TEXT_ITEM || tdi_text_of(item->entry->storage)->arena)
@@ -20,6 +20,7 @@ static tdict_status hold_values(const tdi_item *item, const tdi_item *planned)
     tdi_text *text = tdi_text_of(held.storage);
     text->surveyed = text->cells.overflow = 0;
     tdi_cells_survey(text, &held);
+    text->cells.inherited = 0;
     return TDICT_OK;
 }
 

@@ -188,6 +188,9 @@ static tdict_status reserve_holes(void *unused, tdi_storage *storage)
     struct stat file;
     if (storage->fd < 0)
         return TDICT_OK;
+    const tdi_header *header = tdi_header_in(storage);
+    if (header && tdi_slot_bytes(header))
+        return tdi_reserve_within(storage->fd, 0, storage->size - (int64_t)header->slot_bytes);
     TDI_TRY(tdi_stat_regular(storage->fd, &file));
     return tdi_reserve_holes(storage->fd, &file);
 }

@@ -118,7 +118,7 @@ void tdi_file_outlet_begin(tdi_file_outlet *self, int fd, tdi_meter *meter)
 tdict_status tdi_file_outlet_reserve(tdi_file_outlet *self, int64_t size)
 {
     self->reserved = size;
-    return tdi_reserve_new(self->fd, size, false);
+    return tdi_reserve_new(self->fd, size, 0);
 }
 
 tdict_status tdi_file_outlet_patch(tdi_file_outlet *self, int64_t offset, const void *data,

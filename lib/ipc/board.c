@@ -139,7 +139,7 @@ static tdict_status make_segment(void *context, const tdict_place *where, int64_
 {
     tdict_board *board = context;
     slot first;
-    TDI_TRY(tdi_shm_new(where, sizeof(control), true, &board->segment));
+    TDI_TRY(tdi_shm_new(where, sizeof(control), 0, true, &board->segment));
     board->shared = (control *)board->segment->base;
     board->slot_bytes = slot_bytes;
     TDI_TRY(add_slot(board));

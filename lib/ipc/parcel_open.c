@@ -154,6 +154,7 @@ static tdict_status take_text_values(unpacking *self, int64_t count, tdi_storage
     tdi_text *text = tdi_text_of(*out);
     text->per_element = take_number(self);
     text->cells.width = take_number(self);
+    text->cells.inherited = take_number(self);
     if (!text->per_element)
         return tdi_text_put(text, TDI_EVERY_ELEMENT, take_text(self));
     for (int64_t i = 0; i < count; i++)

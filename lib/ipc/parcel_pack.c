@@ -123,6 +123,7 @@ static void put_text_values(tdi_parcel *self, const tdi_leaf *leaf)
     int64_t count = per_element ? tdi_numel(tdi_leaf_shape(leaf)) : 1;
     put_number(self, per_element);
     put_number(self, tdi_text_room_of(text).width);
+    put_number(self, tdi_text_room_of(text).inherited);
     for (int64_t i = 0; i < count; i++, tdi_next_coords(at, tdi_leaf_shape(leaf))) {
         TDI_AUTO_VALUE tdi_text_value value =
             tdi_text_at(text, per_element ? tdi_leaf_offset(leaf, at) : 0);

@@ -1,7 +1,7 @@
 #include "replay/recovery.h"
 
 #include "base/random.h"
-#include "dict/text.h"
+#include "dict/text_cells.h"
 #include "replay/ring.h"
 #include "storage/origin.h"
 
@@ -13,6 +13,7 @@
 typedef struct column {
     const char *data;
     size_t row_bytes;
+    const tdi_text *with_slots; /* if these are the cells of such a text */
 } column;
 
 static tdict_status find_columns(const tdict *td, int64_t capacity, tdi_buffer *columns)
@@ -31,7 +32,8 @@ static tdict_status find_columns(const tdict *td, int64_t capacity, tdi_buffer *
             continue;
         int64_t item = text ? text->cells.width : tdi_item_size(leaf.dtype);
         column it = {leaf.base + leaf.offset,
-                     (size_t)(tdi_numel(tdi_leaf_shape(&leaf)) / capacity * item)};
+                     (size_t)(tdi_numel(tdi_leaf_shape(&leaf)) / capacity * item),
+                     text && text->cells.slots ? text : NULL};
         tdi_buffer_append(columns, &it, sizeof it);
     }
     return tdi_buffer_status(columns);
@@ -67,6 +69,17 @@ TDI_INLINE uint64_t hash_bytes(const char *bytes, size_t size, uint64_t key)
     return sum + hash_pair(load(bytes + TDI_MIN(at, size - 8), 8), load(bytes + size - 8, 8), key);
 }
 
+static uint64_t hash_slots(const column *it, int64_t row, uint64_t key)
+{
+    int64_t each = (int64_t)it->row_bytes / it->with_slots->cells.width;
+    uint64_t sum = 0;
+    for (int64_t element = row * each; element < (row + 1) * each; element++) {
+        tdi_name value = tdi_cell_slot_value(it->with_slots, element);
+        sum += hash_bytes(value.text, value.length, tdi_random(&key));
+    }
+    return sum;
+}
+
 static void sum_rows(const tdict_replay *ring, int64_t slot, uint32_t lap, int count,
                      uint64_t *sums)
 {
@@ -81,6 +94,8 @@ static void sum_rows(const tdict_replay *ring, int64_t slot, uint32_t lap, int c
         for (int i = 0; i < count; i++)
             sums[i] +=
                 hash_bytes(it->data + (size_t)(slot + i) * it->row_bytes, it->row_bytes, key);
+        for (int i = 0; it->with_slots && i < count; i++)
+            sums[i] += hash_slots(it, slot + i, key);
     }
 }
 

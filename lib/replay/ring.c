@@ -14,6 +14,14 @@
 
 enum { CONTROL_WORDS = sizeof(tdi_ring_control) / sizeof(tdi_word), DEFAULT_TEXT_BYTES = 63 };
 
+#ifdef __SANITIZE_THREAD__
+void AnnotateIgnoreReadsBegin(const char *file, int line);
+void AnnotateIgnoreReadsEnd(const char *file, int line);
+#define RACE_ON_PURPOSE(edge) AnnotateIgnoreReads##edge(__FILE__, __LINE__)
+#else
+#define RACE_ON_PURPOSE(edge)
+#endif
+
 static bool has_episodes(const tdi_ring_settings *settings)
 {
     return settings->episode_leaf != TDI_NO_MARK || settings->done_leaf != TDI_NO_MARK;
@@ -30,11 +38,14 @@ static tdict_status sketch_words(tdict *root, const char *name, int64_t count)
 static tdict_status sketch_ring(const tdict *model, int64_t capacity,
                                 const tdi_ring_settings *settings, bool has_checksums, tdict **out)
 {
-    tdi_sketching how = {.dense = true, .uncommon_keys = TDI_REFUSE_KEY, .text = TDI_ANY_TEXT};
+    tdi_sketching how = {.dense = true, .uncommon_keys = TDI_REFUSE_KEY, .text = TDI_RING_TEXT};
     tdi_sketch_head(&how, model, tdi_shape(model->map.rank > 0, &capacity));
     how.head = (tdi_dims){1, {capacity}};
     TDI_AUTO_DICT tdict *data = NULL;
-    TDI_TRY(tdi_sketch(model, NULL, &how, &data));
+    RACE_ON_PURPOSE(Begin); /* the model may be a ring in use, whose texts only guide a width */
+    tdict_status status = tdi_sketch(model, NULL, &how, &data);
+    RACE_ON_PURPOSE(End);
+    TDI_TRY(status);
     TDI_TRY(tdict_new(TDICT_NO_DIMS, out));
     TDI_TRY(sketch_words(*out, "control", CONTROL_WORDS));
     TDI_TRY(sketch_words(*out, "stamps", TDI_ROUND_UP(capacity, TDI_FAN_OUT)));
@@ -345,14 +356,6 @@ tdict_status tdi_ring_check_batch(const tdict_replay *ring, const tdict *out, in
                         TDI_SHOW(row));
     return TDICT_OK;
 }
-
-#ifdef __SANITIZE_THREAD__
-void AnnotateIgnoreReadsBegin(const char *file, int line);
-void AnnotateIgnoreReadsEnd(const char *file, int line);
-#define RACE_ON_PURPOSE(edge) AnnotateIgnoreReads##edge(__FILE__, __LINE__)
-#else
-#define RACE_ON_PURPOSE(edge)
-#endif
 
 tdict_status tdi_ring_plan_read(const tdict_replay *ring, tdi_pending *plan, const tdi_map *slots,
                                 const tdict *dst, const tdi_map *dst_map, bool skip_missing)

@@ -143,7 +143,7 @@ tdict_status tdi_ring_from_opts(const tdict *model, int64_t capacity, const tdic
 tdict_status tdi_ring_plan_read(const tdict_replay *ring, tdi_pending *plan, const tdi_map *slots,
                                 const tdict *dst, const tdi_map *dst_map, bool skip_missing);
 
-/* The read side of the seqlocks, and the one place that races with writers by design. A copied row
+/* The read side of the seqlocks, which races with writers by design. A copied row
  * means nothing until tdi_still_holds() has vouched for it, with a stamp from before the copy. */
 tdict_status tdi_ring_peek(const tdict_replay *ring, const tdi_map *slots, const tdict *dst,
                            const tdi_map *dst_map, bool skip_missing);

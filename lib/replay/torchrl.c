@@ -302,7 +302,8 @@ static tdict_status check_expansion(const tdi_inventory *all)
         tdi_dims shape = tdi_item_shape(item);
         stored += (double)tdi_text_bytes(text);
         cells += (double)tdi_numel(tdi_dims_shape(&shape)) *
-                 (double)TDI_MAX(tdi_text_room_of(text).longest, TDI_SMALLEST_CELL);
+                 (double)TDI_MAX(text->per_element ? 0 : tdi_text_room_of(text).longest,
+                                 TDI_SMALLEST_CELL);
     }
     if (cells > ALWAYS_ALLOWED + MOST_EXPANSION * stored)
         return tdi_fail(TDICT_E_LIMIT, "its %.0f bytes would need %.0f for non-tensor values",

@@ -4,6 +4,7 @@
 #include "dict/backing.h"
 #include "dict/plan.h"
 #include "replay/ring.h"
+#include "storage/mapping.h"
 
 #include <inttypes.h>
 #include <tdict/copy.h>
@@ -45,7 +46,7 @@ static tdict_status rehearse(const adding *self, bool has_values)
     if (!tdi_same_shape(tdi_shape_after(given, !self->lone), row) || self->count < 0)
         return tdi_fail(TDICT_E_SHAPE, "batch size %s is not %s of batch size %s", TDI_SHOW(given),
                         self->lone ? "a row" : "a list of rows", TDI_SHOW(row));
-    int64_t first = 0;
+    int64_t first = 0, slot_bytes = 0;
     do {
         TDI_PENDING(plan);
         plan.same_keys = plan.same_shapes = true;
@@ -53,9 +54,9 @@ static tdict_status rehearse(const adding *self, bool has_values)
         TDI_TRY(
             plan_rows(self, &plan, 0, first, TDI_MIN(self->count - first, self->ring->capacity)));
         if (plan.text)
-            TDI_TRY(tdi_text_writes_prepare(plan.text));
+            TDI_TRY(tdi_text_writes_rehearse(plan.text, &slot_bytes));
     } while ((first += self->ring->capacity) < self->count);
-    return TDICT_OK;
+    return slot_bytes ? tdi_check_room(self->ring->arena->fd, slot_bytes) : TDICT_OK;
 }
 
 static bool is_abandoned(adding *self, uint32_t ticket)

@@ -57,7 +57,7 @@ tdict_status tdi_file_draft_open(const tdict_place *place, char absolute[TDI_ABS
     return TDICT_OK;
 }
 
-tdict_status tdi_file_new(const tdict_place *place, int64_t size, tdi_storage **out)
+tdict_status tdi_file_new(const tdict_place *place, int64_t size, int64_t hole, tdi_storage **out)
 {
     static const tdi_storage_ops ops = {
         .destroy = tdi_mapping_destroy, .publish = publish_file, .flush = tdi_mapping_flush};
@@ -67,7 +67,7 @@ tdict_status tdi_file_new(const tdict_place *place, int64_t size, tdi_storage **
     tdict_status status = place->name ? tdi_file_draft_open(place, path, &draft)
                                       : tdi_draft_open(where, 0600, false, &draft);
     if (!status)
-        status = tdi_reserve_new(draft.fd, size, place->flags & TDICT_SPARSE);
+        status = tdi_reserve_new(draft.fd, size, place->flags & TDICT_SPARSE ? size : hole);
     if (!status)
         status = tdi_map_draft(&draft, place->name ? path : NULL, TDICT_FILE, &ops, out);
     if (!status)
@@ -77,7 +77,7 @@ tdict_status tdi_file_new(const tdict_place *place, int64_t size, tdi_storage **
 
 tdict_status tdi_scratch_file_new(int64_t size, tdi_storage **out)
 {
-    TDI_TRY(tdi_file_new(&(tdict_place){0}, size, out));
+    TDI_TRY(tdi_file_new(&(tdict_place){0}, size, 0, out));
     close(tdi_take_fd(&(*out)->fd));
     return TDICT_OK;
 }

@@ -38,7 +38,7 @@ static tdict_status no_space(int fd, int64_t wanted)
 }
 
 /* Asking first spares other programs a moment with a full disk, and this one the OOM killer. */
-static tdict_status check_room(int fd, int64_t wanted)
+tdict_status tdi_check_room(int fd, int64_t wanted)
 {
     if (wanted > free_bytes(fd))
         return no_space(fd, wanted);
@@ -88,7 +88,7 @@ tdict_status tdi_check_file_size(int64_t size)
 tdict_status tdi_reserve_end(int fd, int64_t offset, int64_t size)
 {
     TDI_TRY(tdi_check_file_size(offset + size));
-    TDI_TRY(check_room(fd, size));
+    TDI_TRY(tdi_check_room(fd, size));
     if (size >= TDI_WORTH_HUGE_PAGES && tdi_backing_of_fd(fd) == TDICT_SHM)
         tdi_preallocate_huge_pages(fd, offset, size);
     int error = allocate_blocks(fd, 0, offset, size);
@@ -101,12 +101,20 @@ tdict_status tdi_reserve_end(int fd, int64_t offset, int64_t size)
     return reservation_status(fd, error, size);
 }
 
-tdict_status tdi_reserve_new(int fd, int64_t size, bool sparse)
+tdict_status tdi_reserve_new(int fd, int64_t size, int64_t hole)
 {
-    if (!sparse)
-        return tdi_reserve_end(fd, 0, size);
+    if (!hole || hole < size)
+        TDI_TRY(tdi_reserve_end(fd, 0, size - hole));
+    if (!hole)
+        return TDICT_OK;
     TDI_TRY(tdi_check_file_size(size));
     return reservation_status(fd, ftruncate(fd, size) ? errno : 0, size);
+}
+
+tdict_status tdi_reserve_within(int fd, int64_t offset, int64_t size)
+{
+    int error = allocate_blocks(fd, FALLOC_FL_KEEP_SIZE, offset, size);
+    return reservation_status(fd, error == EOPNOTSUPP ? 0 : error, size);
 }
 
 tdict_status tdi_reserve_holes(int fd, const struct stat *file)
@@ -114,9 +122,17 @@ tdict_status tdi_reserve_holes(int fd, const struct stat *file)
     int64_t missing = file->st_size - file->st_blocks * STAT_BLOCK;
     if (missing <= 0)
         return TDICT_OK;
-    TDI_TRY(check_room(fd, missing));
-    int error = allocate_blocks(fd, FALLOC_FL_KEEP_SIZE, 0, file->st_size);
-    return reservation_status(fd, error == EOPNOTSUPP ? 0 : error, missing);
+    TDI_TRY(tdi_check_room(fd, missing));
+    return tdi_reserve_within(fd, 0, file->st_size);
+}
+
+void tdi_punch_hole(char *from, char *to)
+{
+    uintptr_t page = (uintptr_t)sysconf(_SC_PAGESIZE);
+    from += -(uintptr_t)from % page;
+    to -= (uintptr_t)to % page;
+    if (from < to)
+        madvise(from, (size_t)(to - from), MADV_REMOVE);
 }
 
 tdict_status tdi_stat_regular(int fd, struct stat *file)

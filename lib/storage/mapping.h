@@ -26,14 +26,21 @@ void tdi_shm_remove_own_names(void);
 /* Growing a file past RLIMIT_FSIZE would raise SIGXFSZ. */
 tdict_status tdi_check_file_size(int64_t size);
 
-/* Give a new, empty file its length and, unless `sparse`, its blocks. */
-tdict_status tdi_reserve_new(int fd, int64_t size, bool sparse);
+/* That the file system, and for shared memory the machine, has this many bytes to spare. */
+tdict_status tdi_check_room(int fd, int64_t wanted);
+
+/* Give a new, empty file its length, and blocks for all but its last `hole` bytes. */
+tdict_status tdi_reserve_new(int fd, int64_t size, int64_t hole);
 
 /* Give a file `size` more bytes, from `offset` on, and their blocks. */
 tdict_status tdi_reserve_end(int fd, int64_t offset, int64_t size);
 
-/* Give blocks to the holes of an existing file. Its contents do not change. */
+/* Give blocks to the holes of an existing file, or of a part of it. Its contents do not change. */
+tdict_status tdi_reserve_within(int fd, int64_t offset, int64_t size);
 tdict_status tdi_reserve_holes(int fd, const struct stat *file);
+
+/* Free the whole pages between two addresses of a shared mapping, if its file system can. */
+void tdi_punch_hole(char *from, char *to);
 
 /* fstat, refusing all but regular files. */
 tdict_status tdi_stat_regular(int fd, struct stat *file);

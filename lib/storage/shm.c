@@ -101,7 +101,8 @@ tdict_status tdi_shm_explain(tdict_status reserved)
     return reserved;
 }
 
-static tdict_status reserve_named(const char *path, mode_t mode, int64_t size, tdi_draft *draft)
+static tdict_status reserve_named(const char *path, mode_t mode, int64_t size, int64_t hole,
+                                  tdi_draft *draft)
 {
     /* A dead holder of the name goes first, as it may also hold the space. */
     struct stat existing;
@@ -110,13 +111,14 @@ static tdict_status reserve_named(const char *path, mode_t mode, int64_t size, t
     TDI_TRY(tdi_draft_open(SHM_DIRECTORY, mode | SEGMENT_MARK, true, draft));
     if (flock(draft->fd, LOCK_SH | LOCK_NB))
         return tdi_fail_os(errno, "cannot lock '%s'", path);
-    return tdi_in_file(tdi_shm_explain(tdi_reserve_new(draft->fd, size, false)), path);
+    return tdi_in_file(tdi_shm_explain(tdi_reserve_new(draft->fd, size, hole)), path);
 }
 
-static tdict_status reserve_nameless(mode_t mode, int64_t size, bool grows, tdi_draft *draft)
+static tdict_status reserve_nameless(mode_t mode, int64_t size, int64_t hole, bool grows,
+                                     tdi_draft *draft)
 {
     if (!grows && tdi_draft_open(SHM_DIRECTORY, mode, false, draft) == TDICT_OK) {
-        tdict_status status = tdi_reserve_new(draft->fd, size, false);
+        tdict_status status = tdi_reserve_new(draft->fd, size, hole);
         if (status != TDICT_E_NO_SPACE)
             return status;
         tdi_draft_close(draft);
@@ -124,12 +126,13 @@ static tdict_status reserve_nameless(mode_t mode, int64_t size, bool grows, tdi_
     draft->fd = memfd_create("tdict", MFD_CLOEXEC | MFD_ALLOW_SEALING);
     if (draft->fd < 0)
         return tdi_fail_os(errno, "cannot create shared memory in " SHM_DIRECTORY " or as a memfd");
-    TDI_TRY(tdi_reserve_new(draft->fd, size, false));
+    TDI_TRY(tdi_reserve_new(draft->fd, size, hole));
     fcntl(draft->fd, F_ADD_SEALS, F_SEAL_SHRINK);
     return TDICT_OK;
 }
 
-tdict_status tdi_shm_new(const tdict_place *place, int64_t size, bool grows, tdi_storage **out)
+tdict_status tdi_shm_new(const tdict_place *place, int64_t size, int64_t hole, bool grows,
+                         tdi_storage **out)
 {
     static const tdi_storage_ops ops = {.destroy = destroy_segment, .publish = publish_segment};
     mode_t mode = place->mode ? place->mode : 0600;
@@ -137,9 +140,9 @@ tdict_status tdi_shm_new(const tdict_place *place, int64_t size, bool grows, tdi
     TDI_DRAFT(draft);
     if (place->name) {
         TDI_TRY(path_of(place->name, path));
-        TDI_TRY(reserve_named(path, mode, size, &draft));
+        TDI_TRY(reserve_named(path, mode, size, hole, &draft));
     } else {
-        TDI_TRY(reserve_nameless(mode, size, grows, &draft));
+        TDI_TRY(reserve_nameless(mode, size, hole, grows, &draft));
     }
     return tdi_map_draft(&draft, place->name ? path : NULL, TDICT_SHM, &ops, out);
 }

@@ -49,9 +49,9 @@ tdict_status tdi_storage_new(const tdict_place *place, int64_t size, bool zeroed
 {
     switch (place->backing) {
     case TDICT_SHM:
-        return tdi_shm_new(place, size, false, out);
+        return tdi_shm_new(place, size, 0, false, out);
     case TDICT_FILE:
-        return tdi_file_new(place, size, out);
+        return tdi_file_new(place, size, 0, out);
     case TDICT_PINNED:
     case TDICT_DEVICE:
         return tdi_block_new(place->device, size, zeroed, out);

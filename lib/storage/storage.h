@@ -157,14 +157,16 @@ void tdi_heap_trim(void);
 tdict_status tdi_heap_wrap(void *data, bool read_only, void (*release)(void *), void *context,
                            tdi_storage **out);
 
-/* A nameless segment that `grows` stays out of /dev/shm, whose limit it might meet later. */
-tdict_status tdi_shm_new(const tdict_place *place, int64_t size, bool grows, tdi_storage **out);
+/* The last `hole` bytes of a segment or file are left without blocks. A nameless segment that
+ * `grows` stays out of /dev/shm, whose limit it might meet later. */
+tdict_status tdi_shm_new(const tdict_place *place, int64_t size, int64_t hole, bool grows,
+                         tdi_storage **out);
 
 /* Say what to do if reserving room in a segment found /dev/shm full. Returns its argument. */
 tdict_status tdi_shm_explain(tdict_status reserved);
 tdict_status tdi_shm_attach(const char *name, tdict_access access, tdi_storage **out);
 
-tdict_status tdi_file_new(const tdict_place *place, int64_t size, tdi_storage **out);
+tdict_status tdi_file_new(const tdict_place *place, int64_t size, int64_t hole, tdi_storage **out);
 /* Memory that the disk backs, and that takes no descriptor. */
 tdict_status tdi_scratch_file_new(int64_t size, tdi_storage **out);
 /* Let a new, nameless file keep what it has been given, out of this process's resident memory and

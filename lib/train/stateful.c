@@ -156,7 +156,7 @@ static tdict_status copy_to_file(const tdict_tensor *payload, tdict_tensor **out
     if (!bytes)
         return tdict_tensor_clone(payload, TDICT_IN_HEAP, out);
     TDI_AUTO_STORAGE tdi_storage *file = NULL;
-    TDI_TRY(tdi_file_new(&(tdict_place){0}, bytes, &file));
+    TDI_TRY(tdi_file_new(&(tdict_place){0}, bytes, 0, &file));
     TDI_TRY(tdi_tensor_copy_to(payload, file, out));
     tdict_status status = tdi_file_make_private(file);
     if (status)
