@@ -378,3 +378,27 @@ def test_no_directory_around_a_table_in_use_is_replaced(tmp_path, opened_part):
             with pytest.raises(RuntimeError, match="cut it off"):
                 ramp().save(path)
         assert ramp(3).save(whole / "embers").equals(ramp(3))
+
+
+def restore(cache):
+    cache.write_back()
+    cache.load_(cache.table.clone())
+
+
+@pytest.mark.parametrize("leave", [RowCache.flush, RowCache.evict, restore])
+@pytest.mark.parametrize(
+    "notice", [RowCache.write_back, RowCache.reorder, RowCache.close, lambda it: it.prepare([5])]
+)
+def test_a_write_to_a_slot_whose_row_has_left_is_reported_once(leave, notice):
+    table = TensorDict({"w": np.zeros(8)}, [8])
+    cache = RowCache(table, 2)
+    slots = cache.prepare([3])
+    cache.slots["w"][slots] = 1
+    leave(cache)
+    cache.write_back()
+    cache.slots["w"][slots] = 2
+    with pytest.raises(RuntimeError, match="written after row 3 had left"):
+        notice(cache)
+    notice(cache)
+    cache.close()
+    assert table["w"].tolist() == [0, 0, 0, 1, 0, 0, 0, 0]
