@@ -241,6 +241,25 @@ START_TEST(a_view_follows_a_dict_that_another_has_grown_past)
 }
 END_TEST
 
+START_TEST(a_dict_and_its_grown_copy_each_keep_their_own_views)
+{
+    tdict *td = dense_sample(), *copy = MADE(tdict_shallow_copy, td);
+    if (_i)
+        OK(tdict_lock(td));
+    tdict *row = MADE(tdict_index, td, TDICT_AT(0));
+    tdict *of_copy = MADE(tdict_index, copy, TDICT_AT(1));
+    move(copy, GROWN);
+    move(td, PINNED);
+    tdict *later = MADE(tdict_index, td, TDICT_AT(2));
+    move(td, SHARED);
+    OK(tdict_zero_(row));
+    OK(tdict_zero_(later));
+    OK(tdict_zero_(of_copy));
+    ASSERT_CONTENTS(td, "a: 0 0 2 3 0 0; n/b: 0 0 0 0 14 15 16 17 0 0 0 0");
+    ASSERT_CONTENTS(first_rows(copy), "a: 0 1 0 0 4 5; n/b: 10 11 12 13 0 0 0 0 18 19 20 21");
+}
+END_TEST
+
 START_TEST(the_whole_does_not_keep_the_memory_of_its_parts)
 {
     tdict *whole = dense_sample();
@@ -342,6 +361,7 @@ Suite *test_suite(void)
     tcase_add_test(tests, only_the_entries_that_came_from_a_part_follow_it);
     tcase_add_test(tests, a_view_sees_a_part_move_one_entry_after_another);
     tcase_add_test(tests, a_view_follows_a_dict_that_another_has_grown_past);
+    tcase_add_loop_test(tests, a_dict_and_its_grown_copy_each_keep_their_own_views, 0, 2);
     tcase_add_test(tests, the_whole_does_not_keep_the_memory_of_its_parts);
     tcase_add_loop_test(tests, tied_leaves_stay_tied_but_in_a_file, 0, GROWN);
     tcase_add_test(tests, a_dict_follows_a_tensor_that_is_pinned);

@@ -135,6 +135,36 @@ START_TEST(checkpoints_and_reopened_files_stay_small)
 }
 END_TEST
 
+START_TEST(a_copy_is_laid_out_like_its_buffer_whatever_rows_that_has)
+{
+    AUTO_REPLAY tdict_replay *replay = new_buffer(CAPACITY, TDICT_SHM, NULL);
+    AUTO_REPLAY tdict_replay *loaded = NULL;
+    OK(add_text(replay, 0, LONGEST));
+    OK(tdict_replay_save(replay, scratch_path("saved"), NULL));
+    OK(tdict_replay_load(scratch_path("saved"), NULL, &loaded));
+    ck_assert_int_eq(bytes_in_use(loaded), bytes_in_use(replay));
+}
+END_TEST
+
+START_TEST(many_rows_take_the_room_of_their_text_but_a_converted_buffer_keeps_all)
+{
+    AUTO_REPLAY tdict_replay *replay = new_buffer(CAPACITY, TDICT_SHM, NULL);
+    AUTO_REPLAY tdict_replay *converted = NULL;
+    add_texts(replay, CAPACITY);
+    const tdict *rows = tdict_replay_data(replay);
+    OK(tdict_save(rows, scratch_path("rows.tdict"), NULL));
+    ck_assert_int_lt(stat_of(scratch_path("rows.tdict")).st_size, MODEST_BYTES);
+    MADE(tdict_clone, rows, TDICT_IN_FILE(scratch_path("mapped")));
+    ck_assert_int_lt(stat_of(scratch_path("mapped")).st_size, MODEST_BYTES);
+    OK(tdict_replay_save(replay, scratch_path("saved"), NULL));
+    OK(tdict_save(keep_dict(open_as(scratch_path("saved"), TDICT_READ_ONLY)),
+                  scratch_path("converted.tdict"), NULL));
+    OK(tdict_replay_open(scratch_path("converted.tdict"), &converted));
+    assert_texts(converted);
+    OK(add_text(converted, 0, LONGEST));
+}
+END_TEST
+
 START_TEST(a_full_disk_refuses_a_long_value_and_loses_no_row)
 {
     const char *directory = scratch_path("small");
@@ -240,6 +270,8 @@ Suite *test_suite(void)
     tcase_add_test(tests, every_row_can_take_the_longest_and_no_more);
     tcase_add_test(tests, a_model_with_one_long_value_costs_little);
     tcase_add_loop_test(tests, checkpoints_and_reopened_files_stay_small, 0, 2);
+    tcase_add_test(tests, a_copy_is_laid_out_like_its_buffer_whatever_rows_that_has);
+    tcase_add_test(tests, many_rows_take_the_room_of_their_text_but_a_converted_buffer_keeps_all);
     tcase_add_test(tests, a_full_disk_refuses_a_long_value_and_loses_no_row);
     tcase_add_test(tests, no_sample_is_torn_by_writers_or_their_deaths);
     tcase_add_test(tests, version_3_opens_and_goes_on);

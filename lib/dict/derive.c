@@ -56,10 +56,11 @@ static tdict_status derive_dense(const tdict *td, const tdi_map *map, tdi_deriva
     tdi_lineage *lineage;
     TDI_TRY(tdi_lineage_of_views(td, &lineage));
     view->lineage = tdi_lineage_retain(lineage);
-    /* Frozen children would not know that they came through those of `td`. */
-    if (td->frozen && view->locked && (td->identity || td->stays_put)) {
+    /* Children that were frozen for another dict would not know that they came through `td`. */
+    if (td->frozen && view->locked && (td->stays_put || !td->borrows_frozen)) {
         tdi_ref_add(&td->frozen->refs, 1);
         view->frozen = td->frozen;
+        view->borrows_frozen = true;
     } else if (td->frozen || td->children) {
         tdict_list *children;
         TDI_TRY(tdi_open(td));

@@ -37,6 +37,19 @@ static void keep_claims(growth *self)
     self->claims.size = 0;
 }
 
+static void note_growth(const tdict *td)
+{
+    if (td->ancestor && !td->ancestor->grew_at)
+        td->ancestor->grew_at = tdi_move_count() + 1;
+}
+
+static void note_growth_of_all(const tdict *td)
+{
+    note_growth(td);
+    TDI_EACH_CHILD (child, td)
+        note_growth_of_all(child);
+}
+
 /* Many dicts, on many threads, may have this leaf. The room goes to the first that asks. */
 static bool claim_room(growth *self, const tdi_leaf *leaf, int64_t bytes, int64_t added)
 {
@@ -159,6 +172,8 @@ static tdict_status try_to_append(tdict *root, tdict *td, const tdi_leaf *old, c
         TDI_TRY(tdi_moves_add(&moves, td, old, &longer));
     tdi_edit edit = {0};
     TDI_TRY(tdi_edit_end(&edit, tdi_edit_put(&edit, td, &entry)));
+    if (rows->size[0])
+        note_growth(td);
     tdi_moves_post(&moves);
     keep_claims(&self);
     return TDICT_OK;
@@ -178,6 +193,7 @@ static tdict_status append_to_entry(tdict *root, tdict *td, const tdi_entry *ent
         return tdi_locked();
     tdi_leaf old;
     TDI_TRY(tdi_leaf_with_data(td, entry, &td->map, &old));
+    TDI_TRY(tdi_leaf_descend(td, entry, &old)); /* as it stays if it gains no rows */
     TDI_TRY(check_rows_fit(tdi_leaf_shape(rows), tdi_leaf_shape(&old), "shape"));
     tdict_status status = try_to_append(root, td, &old, rows, false);
     return status == TDICT_E_NO_MEMORY ? try_to_append(root, td, &old, rows, true) : status;
@@ -266,6 +282,7 @@ static tdict_status carry_entry(growth *self, tdict *sketch, const tdict *td, si
                              tdi_child_at(td, from->child));
     tdi_leaf old, longer;
     TDI_TRY(tdi_leaf_with_data(td, from, &td->map, &old));
+    TDI_TRY(tdi_leaf_descend(td, from, &old));
     TDI_AUTO_STORAGE tdi_storage *fresh = NULL;
     TDI_ENTRY(entry);
     TDI_TRY(lengthen(self, &old, sketch->map.size[0] - old.size[0], &longer, &fresh));
@@ -303,6 +320,8 @@ static tdict_status try_to_extend(tdict *td, const tdict *rows, bool exact)
     TDI_TRY(tdi_moves_add_all(&moves, td, longer));
     keep_claims(&self);
     tdi_swap_contents(td, longer);
+    if (count)
+        note_growth_of_all(td);
     tdi_moves_post(&moves);
     return TDICT_OK;
 }

@@ -20,8 +20,9 @@ struct tdict_list {
 struct tdict {
     tdict_kind kind;
     bool locked;
-    bool identity;  /* dense: `map` changes nothing */
-    bool stays_put; /* it is locked, and all that it has is shared, so none of it can move */
+    bool identity;       /* dense: `map` changes nothing */
+    bool stays_put;      /* it is locked, and all that it has is shared, so none of it can move */
+    bool borrows_frozen; /* `frozen` is that of the dict which it is a view of */
     int stack_dim;
     tdi_refs refs;
 
@@ -93,18 +94,12 @@ void tdi_set_children(tdict *td, tdict_list *children);
 /* A sub-dict through `map`. A sub-dict of a sub-dict gets the same parent. */
 tdict_status tdi_sub_new(const tdict *parent, const tdi_map *map, tdict **out);
 
-/* Whether a move of a dense dict might take a leaf's values and leave that leaf in use. */
-static inline bool tdi_may_move_alone(const tdict *td)
-{
-    return (!td->identity || td->table->parts) && !td->stays_put;
-}
-
 tdict_status tdi_make_views_lineage(const tdict *td);
 
 /* The lineage of whatever is taken from a dense dict now, borrowed. */
 static inline tdict_status tdi_lineage_of_views(const tdict *td, tdi_lineage **out)
 {
-    bool is_ancestor = tdi_may_move_alone(td);
+    bool is_ancestor = !td->stays_put;
     if (is_ancestor && !td->views_lineage)
         TDI_TRY(tdi_make_views_lineage(td));
     *out = is_ancestor ? td->views_lineage : td->lineage;

@@ -96,9 +96,10 @@ const tdi_forward *tdi_forward_for(tdi_lineage *const lineage[2], tdi_storage *s
 {
     if (!tdi_has_forwards(storage))
         return NULL;
-    const tdi_forward *found = NULL;
-    for (int i = 0; i < 2 && !found; i++)
-        found = tdi_lineage_find(lineage[i], tdi_storage_if_loaded(storage), start);
+    tdi_storage *loaded = tdi_storage_if_loaded(storage);
+    size_t of_wholes = loaded->forwards != NULL;
+    const tdi_forward *found =
+        loaded->forward_count > of_wholes ? tdi_lineage_find(lineage, loaded, start) : NULL;
     return found ? found : tdi_forward_find(storage, start);
 }
 

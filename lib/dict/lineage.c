@@ -1,6 +1,6 @@
 #include "dict/lineage.h"
 
-enum { SHORT = 8 };
+enum { SHORT = 8, SEARCHED = 64 };
 
 tdict_status tdi_ancestor_new(tdi_ancestor **out)
 {
@@ -34,6 +34,15 @@ static bool matters(const tdi_ancestor *ancestor)
     return !ancestor->has_gone || ancestor->forwards;
 }
 
+/* A leaf that is read and bound again, as by `td[key] += 1`, meets the same ancestors each time. */
+static bool is_near_start(const tdi_ancestor *ancestor, const tdi_lineage *lineage)
+{
+    for (int left = SEARCHED; lineage && left; left--, lineage = lineage->rest)
+        if (lineage->first == ancestor)
+            return true;
+    return false;
+}
+
 /* With no `rest` yet. */
 static tdi_lineage *new_link(tdi_ancestor *first)
 {
@@ -56,7 +65,7 @@ static tdict_status copy_onto(const tdi_lineage *near, tdi_lineage *far, tdi_lin
     size_t length = length_of(far);
     tdi_lineage **end = out;
     for (*end = NULL; near; near = near->rest) {
-        if (!matters(near->first))
+        if (!matters(near->first) || is_near_start(near->first, far))
             continue;
         if (!(*end = new_link(near->first))) {
             *end = far;
@@ -92,7 +101,12 @@ static tdict_status prune(tdi_lineage *lineage, tdi_lineage **out)
 tdict_status tdi_lineage_prepend(tdi_ancestor *first, tdi_lineage *rest, tdi_lineage **out)
 {
     TDI_TRY(prune(rest, &rest));
-    return copy_onto(&(tdi_lineage){.first = first}, rest, out);
+    if (!(*out = new_link(first)))
+        return tdi_lineage_release(rest), tdi_no_memory();
+    (*out)->rest = rest;
+    (*out)->length = length_of(rest) + 1;
+    atomic_init(&(*out)->prune_at, rest ? rest->prune_at : SHORT);
+    return TDICT_OK;
 }
 
 tdict_status tdi_lineage_join(tdi_lineage *near, tdi_lineage *far, tdi_lineage **out)
@@ -105,11 +119,29 @@ tdict_status tdi_lineage_join(tdi_lineage *near, tdi_lineage *far, tdi_lineage *
     return copy_onto(near, far, out);
 }
 
-const tdi_forward *tdi_lineage_find(const tdi_lineage *lineage, tdi_storage *storage, int64_t start)
+/* Lowers `*before` for those that come after. */
+static const tdi_forward *find_in(tdi_ancestor *ancestor, tdi_storage *storage, int64_t start,
+                                  uint64_t *before)
+{
+    uint64_t limit = *before;
+    for (; ancestor; ancestor = ancestor->next) {
+        const tdi_forward *found = tdi_forward_find_in(&ancestor->forwards, storage, start);
+        if (found && found->number < limit)
+            return found;
+        uint64_t grew_at = storage->filled ? ancestor->grew_at : 0;
+        if (grew_at)
+            *before = TDI_MIN(*before, grew_at);
+    }
+    return NULL;
+}
+
+const tdi_forward *tdi_lineage_find(tdi_lineage *const lineage[2], tdi_storage *storage,
+                                    int64_t start)
 {
     const tdi_forward *found = NULL;
-    for (; lineage && !found; lineage = lineage->rest)
-        for (tdi_ancestor *at = lineage->first; at && !found; at = at->next)
-            found = tdi_forward_find_in(&at->forwards, storage, start);
+    uint64_t before = UINT64_MAX;
+    for (int i = 0; i < 2; i++)
+        for (const tdi_lineage *link = lineage[i]; link && !found; link = link->rest)
+            found = find_in(link->first, storage, start, &before);
     return found;
 }

@@ -2,7 +2,8 @@
  *
  * A dict that has only a part of a leaf takes a copy of that part when it moves, and the whole leaf
  * stays in use. Its own views must follow and no others, so its forwards go not on the storage but
- * on an ancestor, which only those views can reach. */
+ * on an ancestor, which only those views can reach. Any dict may come to be such a part, when
+ * another that has its leaves grows. */
 #ifndef TDI_LINEAGE_H
 #define TDI_LINEAGE_H
 
@@ -12,6 +13,9 @@
 typedef struct tdi_ancestor {
     tdi_refs refs;
     atomic_bool has_gone; /* the dict will leave no more forwards here */
+    /* One more than the tdi_move_count() when it first grew, or 0. From then on its ancestors have
+     * only a part of what it has, and leave its views alone. */
+    _Atomic uint64_t grew_at;
     tdi_forward *_Atomic forwards;
     struct tdi_ancestor *_Atomic next; /* the same dict after that move, if some parts stayed */
 } tdi_ancestor;
@@ -49,8 +53,9 @@ static inline void tdi_lineage_release_at(tdi_lineage **lineage)
 tdict_status tdi_lineage_prepend(tdi_ancestor *first, tdi_lineage *rest, tdi_lineage **out);
 tdict_status tdi_lineage_join(tdi_lineage *near, tdi_lineage *far, tdi_lineage **out);
 
-/* The forward of the nearest ancestor that has taken its part of the leaf at `start` away. */
-const tdi_forward *tdi_lineage_find(const tdi_lineage *lineage, tdi_storage *storage,
+/* The forward of the nearest ancestor, in the one list and then the other, that has taken its part
+ * of the leaf at `start` away. */
+const tdi_forward *tdi_lineage_find(tdi_lineage *const lineage[2], tdi_storage *storage,
                                     int64_t start);
 
 #endif

@@ -3,12 +3,11 @@
 #include "dict/derive.h"
 #include "dict/edit.h"
 
-/* A sub-dict follows a parent that this lock does not reach, so it cannot be frozen. Nor can a
- * part, which has to be among the ancestors of its views. */
+/* A sub-dict follows a parent that this lock does not reach, so it cannot be frozen. */
 static bool holds_still(const tdict *td)
 {
     if (td->kind == TDICT_DENSE)
-        return (td->frozen || !td->children) && !tdi_may_move_alone(td);
+        return td->frozen || !td->children;
     TDI_EACH_CHILD (member, td)
         if (!holds_still(member))
             return false;
@@ -30,6 +29,7 @@ static void try_to_freeze(tdict *td)
         if (tdi_derive(child, &tdi_same, TDI_AS_VIEW, &frozen->items[child_at]))
             return;
     td->frozen = TDI_TAKE(frozen);
+    td->borrows_frozen = false;
 }
 
 static bool has_only_shared_memory(const tdict *td)
@@ -59,6 +59,15 @@ void tdi_lock(tdict *td)
     try_to_freeze(td);
     td->locked = true;
     td->stays_put = has_only_shared_memory(td);
+}
+
+void tdi_refreeze(tdict *td)
+{
+    TDI_EACH_CHILD (child, td)
+        tdi_refreeze(child);
+    tdict_list_release(TDI_TAKE(td->frozen));
+    if (td->locked)
+        try_to_freeze(td);
 }
 
 static tdict_status open_all(const tdict *td)

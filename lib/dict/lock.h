@@ -10,6 +10,9 @@
 
 void tdi_lock(tdict *td);
 
+/* For an open dict whose levels have new ancestors. */
+void tdi_refreeze(tdict *td);
+
 /* Check that no lock from outside `td` rests on any part of it, which tdi_swap_contents() needs. */
 tdict_status tdi_check_swappable(const tdict *td);
 

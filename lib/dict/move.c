@@ -103,6 +103,8 @@ static tdict_status move_leaves(tdict *td, const move *how)
     tdict_release(TDI_TAKE(moved));
     tdict_release(TDI_TAKE(source));
     tdi_moves_post(&moves);
+    if (moves.parts.size)
+        tdi_refreeze(td);
     return TDICT_OK;
 }
 

@@ -17,7 +17,7 @@ typedef struct tdi_entry {
     /* An entry that was made from a view: its offset in the whole leaf, and whether it is less. */
     int64_t within : 62;
     uint64_t is_part : 1;
-    uint64_t may_move_alone : 1; /* it is not the whole leaf, or that may grow past it */
+    uint64_t may_move_alone : 1; /* it is not the whole leaf, or that has room to grow past it */
     tdi_lineage *lineage;
 } tdi_entry;
 

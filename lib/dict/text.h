@@ -25,7 +25,7 @@ typedef struct tdi_cells {
     int64_t longest;  /* the width that would hold any of the values */
     int64_t overflow; /* for the values that their cells do not hold */
     int64_t slots;    /* or else how far after the cells those are; see text_slots.h */
-    int64_t inherited; /* the width of the slots that it was copied from, for any other arena */
+    int64_t inherited; /* the width of the slots that it was copied from */
 } tdi_cells;
 
 typedef struct tdi_text {

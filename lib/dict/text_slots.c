@@ -11,6 +11,11 @@ void tdi_slots_sample(tdi_text *text, const tdi_leaf *leaf)
     const tdi_text *source = tdi_text_of(leaf->storage);
     int64_t at[TDICT_MAX_RANK] = {0};
     text->may_have_slots = true;
+    if (source->cells.slots) { /* the same width again, whatever rows it has just now */
+        text->sampled_values++;
+        text->sampled_bytes += (source->cells.width - 1) / TIMES_THE_MEAN;
+        return;
+    }
     for (int64_t left = TDI_MIN(tdi_numel(tdi_leaf_shape(leaf)), SAMPLED); left--;) {
         TDI_AUTO_VALUE tdi_text_value value = tdi_text_at(source, tdi_leaf_offset(leaf, at));
         if (!tdi_same_name(value.json, TDI_NULL_JSON)) {

@@ -7,7 +7,7 @@
 #include "io/formats.h"
 
 /* Values on the heap are taken before their room is chosen, as another thread may write longer
- * ones during the save. They need no room for what else a replay buffer might have given. */
+ * ones during the save. */
 static tdict_status hold_values(const tdi_item *item, const tdi_item *planned)
 {
     if (item->kind != TDI_TEXT_ITEM || tdi_text_of(item->entry->storage)->arena)
@@ -20,8 +20,23 @@ static tdict_status hold_values(const tdi_item *item, const tdi_item *planned)
     tdi_text *text = tdi_text_of(held.storage);
     text->surveyed = text->cells.overflow = 0;
     tdi_cells_survey(text, &held);
-    text->cells.inherited = 0;
     return TDICT_OK;
+}
+
+/* A copy of a replay buffer keeps its room for later values. Rows from one need none. */
+static void settle_room(const tdi_inventory *all, const tdi_inventory *layout)
+{
+    int fd = 0;
+    for (const tdi_item *item = layout->root; item != layout->end; item++) {
+        tdi_cells *cells =
+            item->kind == TDI_TEXT_ITEM ? &tdi_text_of(item->entry->storage)->cells : NULL;
+        if (!cells || !cells->inherited)
+            continue;
+        bool is_whole_file = fd >= 0 && !tdict_fd(all->root->td, &fd);
+        if (is_whole_file)
+            cells->width = cells->inherited;
+        cells->inherited = 0;
+    }
 }
 
 static tdict_status put_bytes(void *outlet, const void *bytes, int64_t size)
@@ -47,6 +62,7 @@ tdict_status tdi_put_native(const tdi_inventory *all, tdi_outlet *outlet, bool r
     TDI_TRY(tdi_take_inventory(sketch, &layout));
     for (ptrdiff_t i = 0; i < all->end - all->root; i++)
         TDI_TRY(hold_values(all->root + i, layout.root + i));
+    settle_room(all, &layout);
     TDI_TRY(tdi_arena_lay_out(sketch, &(tdict_place){.backing = TDICT_FILE}, &head, &total));
     if (reserves)
         TDI_TRY(tdi_file_outlet_reserve((tdi_file_outlet *)outlet, total));

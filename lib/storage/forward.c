@@ -35,7 +35,9 @@ void tdi_forward_add(tdi_forward *_Atomic *tree, tdi_storage *loaded, tdi_forwar
 {
     tdi_storage *from = forward->from = tree ? tdi_storage_retain(loaded) : NULL;
     tdi_forward *there = NULL;
-    loaded->forward_count++;
+    forward->number = ++move_count;
+    if (tree || !loaded->forwards)
+        loaded->forward_count++;
     while (!atomic_compare_exchange_strong(
                link_for(tree ? tree : &loaded->forwards, from, forward->start), &there, forward) &&
            !is_for(there, from, forward->start))
@@ -45,7 +47,7 @@ void tdi_forward_add(tdi_forward *_Atomic *tree, tdi_storage *loaded, tdi_forwar
             there->dead_end = true;
         tdi_forward_free(forward);
     }
-    move_count++;
+    move_count++; /* again, for whoever looked before it was there */
     if (loaded->watcher)
         loaded->watcher->moved(loaded->watcher);
 }

@@ -12,6 +12,7 @@ typedef struct tdi_forward {
     int64_t first, bytes;                 /* of what has moved */
     tdi_storage *to;                      /* a reference, or NULL */
     int64_t offset;
+    uint64_t number;      /* of the move, as tdi_move_count() counts them */
     atomic_bool dead_end; /* it has gone where nothing can follow */
 } tdi_forward;
 

@@ -23,7 +23,7 @@ struct tdi_storage {
     char *base; /* NULL in a stand-in for storage that is made on first use, as `loaded` */
     tdi_storage *_Atomic loaded;
     struct tdi_forward *_Atomic forwards; /* of the whole leaves that have moved out */
-    atomic_size_t forward_count; /* those, and the forwards of parts, which lie elsewhere */
+    atomic_size_t forward_count; /* those as one, and each that a part has left elsewhere */
     /* Added to an address, this gives a number that is the same in every mapping of one file, so
      * that overlap can be seen across mappings. 0 for host memory that has one address only. On a
      * GPU it is tdi_gpu_alias(), which is how the copy engine learns of that at no cost. */

@@ -87,6 +87,17 @@ def test_a_view_remembers_only_the_dicts_that_are_still_there(step):
     assert first["a"].sum() == previous["a"].sum() == 20_001
 
 
+def test_a_leaf_that_is_bound_again_and_again_remembers_each_dict_once():
+    data = TensorDict({"a": np.zeros(4)}, [4])
+    train, other = data[:2], TensorDict({}, [2])
+    before = malloc_in_use()
+    for _ in range(20_000):
+        train["a"] += 1
+        other["a"] = train["a"]
+        train["a"] = other["a"]
+    assert malloc_in_use() - before < 200_000
+
+
 def test_a_view_follows_to_files_that_are_not_mapped_yet(scratch):
     td = TensorDict({f"k{i}": np.zeros(2) for i in range(70)}, [2]).clone()
     row = td[1]

@@ -53,7 +53,7 @@ _LOCAL = (
 VIEW_MAKERS = (
     "_index_tensordict _unbind _view _permute _transpose _squeeze _unsqueeze _select _exclude "
     "chunk split split_keys expand reshape flatten unflatten flatten_keys unflatten_keys rename "
-    "narrow expand_as detach _data _view_dtype"
+    "narrow expand_as _view_dtype"
 )
 
 # Reading

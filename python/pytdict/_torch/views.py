@@ -28,6 +28,9 @@ class _Span(NamedTuple):
     start: int
     end: int
 
+    def holds(self, other: _Span) -> bool:
+        return self.storage == other.storage and self.start <= other.start < other.end <= self.end
+
 
 def _span_of(leaf: Any) -> _Span | None:
     if not isinstance(leaf, torch.Tensor) or leaf.is_nested or not torch._C._has_storage(leaf):
@@ -54,46 +57,76 @@ class _Move(NamedTuple):
             return view.as_subclass(ReadOnlyTensor)
         offset = new.storage_offset() + view.storage_offset() - old.storage_offset()
         result = new.as_strided(view.shape, view.stride(), offset)
-        return result if view.requires_grad or not new.requires_grad else result.detach()
+        if view.requires_grad and not new.requires_grad:  # an optimizer may have this very tensor
+            view.data = result
+            return view
+        return result.detach() if new.requires_grad and not view.requires_grad else result
+
+
+def _values_of(leaf: Any) -> Any:
+    return leaf.values() if getattr(leaf, "layout", None) is torch.jagged else leaf
+
+
+def _leaf_at(level: Any, key: str) -> Any:
+    """The key may be one that flatten_keys() made."""
+    found = internals.entries(level) if isinstance(level, internals.TheirDict) else {}
+    first, _, rest = key.partition(".")
+    return found.get(key) if key in found or not rest else _leaf_at(found.get(first), rest)
 
 
 class _Moves:
-    def __init__(self, pairs: list[tuple[Any, Any]], keys: dict[int, str]) -> None:
+    def __init__(self, pairs: list[tuple[Any, Any]]) -> None:
         self._jagged = {id(old): new for old, new in pairs if old.is_nested}
-        self._over: dict[Any, list[_Move]] = {}
+        self._to: dict[int, _Move] = {}
+        self._from: dict[Any, list[_Move]] = {}
         for old, new in pairs:
-            key = keys.get(id(new))
-            if old.layout is new.layout is torch.jagged:
-                old, new = old.values(), new.values()
-            if (span := _span_of(old)) and (now := _span_of(new)) and span.start != now.start:
-                for place in (span.storage, key), span.storage:
-                    self._over.setdefault(place, []).append(_Move(old, new, span))
+            span, now = _span_of(_values_of(old)), _span_of(_values_of(new))
+            if span and now and span.start != now.start:
+                move = self._to[id(new)] = _Move(_values_of(old), _values_of(new), span)
+                self._from.setdefault(span.storage, []).append(move)
 
-    def applied_to(self, key: str, view: Any) -> Any:
-        """A leaf that was under two keys may have become two, so its own key is tried first."""
-        if span := _span_of(view):
-            for place in (span.storage, key), span.storage:
-                for move in self._over.get(place, ()):
-                    if move.span.start <= span.start and span.end <= move.span.end:
-                        return move.applied_to(view)
-        return self._jagged.get(id(view), view)
+    def applied_to(self, view: Any, namesake: Any) -> Any:
+        """Leaves may overlap, as `obs` and the next `obs` do, so an address cannot always tell.
+
+        `namesake` is what the dict that moved now has under the view's key.
+        """
+        if not (span := _span_of(view)):
+            return self._jagged.get(id(view), view)
+        if (move := self._to.get(id(namesake))) and move.span.holds(span):
+            return move.applied_to(view)
+        if (unmoved := _span_of(namesake)) and unmoved.holds(span):
+            return view
+        moves = [move for move in self._from.get(span.storage, ()) if move.span.holds(span)]
+        if len({move.new.data_ptr() for move in moves}) > 1:
+            return view.as_subclass(ReadOnlyTensor)
+        return moves[0].applied_to(view) if moves else view
 
 
 def take_along(td: Any, earlier_levels: list[Any], pairs: list[tuple[Any, Any]]) -> None:
     """`pairs` has the old leaves of `td` that are left with other memory, each with its new one."""
-    own = {id(level): level for level in [*earlier_levels, *internals.dense_levels(td)]}
-    views = [view for level in own.values() for view in internals.views_of(level)]
+    own = internals.dense_levels(td)
+    earlier = earlier_levels if len(earlier_levels) == len(own) else own
+    views = {
+        id(view): (view, source)
+        for was, source in zip(earlier, own, strict=True)
+        for view in internals.views_of(was)
+    }
     if not views:
         return
-    keys = {id(leaf): key for it in own.values() for key, leaf in internals.entries(it).items()}
-    moves = _Moves(pairs, keys)
-    levels = {id(level): level for view in views for level in internals.dense_levels(view)}
-    for level in levels.values():
-        # One that has been shared since stays with the processes that it is shared with.
-        if id(level) in own or internals.is_flagged_shared(level):
+    for view, _ in list(views.values()):
+        for nested in internals.dense_levels(view):
+            views.setdefault(id(nested), (nested, None))
+    for level in own:
+        views.pop(id(level), None)
+    moves = _Moves(pairs)
+    for view, source in views.values():
+        if internals.is_flagged_shared(view):  # since then, with processes that would not follow
             continue
-        found = internals.entries(level).items()
-        changed = {key: new for key, old in found if (new := moves.applied_to(key, old)) is not old}
+        changed = {
+            key: new
+            for key, old in internals.entries(view).items()
+            if (new := moves.applied_to(old, _leaf_at(source, key))) is not old
+        }
         if changed:
-            internals.replace_entries(level, changed)
-            internals.erase_caches_above(level)
+            internals.replace_entries(view, changed)
+            internals.erase_caches_above(view)

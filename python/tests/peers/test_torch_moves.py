@@ -53,7 +53,7 @@ VIEWS = {
     "expanded": lambda td: td.unsqueeze(0).expand(2, 3)[1, 1],
     "selected": lambda td: td.select("a", ("n", "b"))[1].exclude("other"),
     "other keys": lambda td: td[1].flatten_keys().unflatten_keys(),
-    "detached": lambda td: td.detach().data.rename("rows")[1],
+    "renamed": lambda td: td.rename("rows")[1],
     "stacked": lambda td: LazyStackedTensorDict(td[1]).lock_(),
     "locked": lambda td: td[1].lock_(),
 }
@@ -83,6 +83,47 @@ def test_the_views_of_the_whole_and_shallow_copies_stay_with_their_leaves(scratc
     sibling.fill_("a", 1)
     copy[1].fill_("a", 2)
     assert (data["a"].tolist(), load("saved")["a"].tolist()) == ([1, 2, 0], [0, 0])
+
+
+@pytest.mark.parametrize("move", MOVES.values(), ids=list(MOVES))
+def test_views_of_leaves_that_overlap_follow_their_own(move, scratch):
+    steps = torch.zeros(5)
+    td = TensorDict({"obs": steps[:-1], "next": {"obs": steps[1:]}}, [4])
+    row, flat, unknown = td[1], td[2].flatten_keys(), td[2].flatten_keys("/")
+    move(td)
+    row["next", "obs"].fill_(1)
+    flat["next.obs"].fill_(2)
+    with pytest.raises(RuntimeError, match="read-only"):
+        unknown["next/obs"].fill_(3)
+    assert (td["obs"].any(), td["next", "obs"][:4].tolist()) == (False, [0, 1, 2, 0])
+
+
+def test_a_view_of_a_leaf_that_has_not_grown_stays():
+    flat = torch.zeros(4)
+    td = TensorDict({"all": flat[:3], "some": flat[1:2]}, [])
+    view = td.select("some")
+    td.append_("all", torch.ones(1))
+    view["some"].fill_(2)
+    assert (td["some"].item(), td["all"].tolist()) == (2, [0, 0, 0, 1])
+
+
+def test_a_modules_data_stays_with_the_module(scratch):
+    net = torch.nn.Linear(1, 1)
+    weights = TensorDict.from_module(net)
+    live = weights.data
+    weights.memmap_("saved")
+    live.fill_("weight", 7)
+    assert net.weight.item() == 7 != load("saved")["weight"].item()
+
+
+def test_a_view_that_is_being_trained_follows_as_itself(scratch):
+    td = TensorDict({"a": (held := torch.zeros(2))}, [2])
+    row = td[:1]
+    optimizer = torch.optim.SGD([row["a"].requires_grad_()], lr=1)
+    td.memmap_("saved")
+    row["a"].sum().backward()
+    optimizer.step()
+    assert (td["a"].tolist(), held.tolist()) == ([-1, 0], [0, 0])
 
 
 def test_a_view_that_was_shared_stays_so(scratch):
