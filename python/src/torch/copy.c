@@ -38,7 +38,8 @@ PyObject *gather_rows(PyObject *td, PyObject *index)
     if (!batch_size || !PyTuple_Check(batch_size) || !begin_copies(&copies) ||
         !read_selection(index, batch_size, &rows) || (index && !rows.has_array))
         return NULL;
-    rebatch how = {rows.consumed, rows.rank, rows.size, rows.rank == 1 && !rows.is_mask};
+    rebatch how = {rows.consumed, rows.rank, rows.size,
+                   .keeps_names = rows.rank == 1 && !rows.is_mask};
     PyObject *result =
         rebuild(td, index ? &how : NULL, gather_leaf, &(gather){&copies, &rows, index}, 0);
     if (result && !run_copies(&copies))
@@ -219,7 +220,7 @@ static bool join_levels(const join *self, PyObject *parts, const node *first, no
             return false;
         prefix[self->dim] += self->stacks ? 1 : PyLong_AsLongLong(length);
     }
-    rebatch how = {self->dim + !self->stacks, self->dim + 1, prefix, !self->stacks};
+    rebatch how = {self->dim + !self->stacks, self->dim + 1, prefix, .keeps_names = !self->stacks};
     return !PyErr_Occurred() && derive_node(first, &how, made);
 }
 
