@@ -11,9 +11,10 @@ from pytdict._classes import TensorDict as Handle
 from pytdict._devices import place
 from pytdict._from_torch import from_torch
 from pytdict._torch import handles, internals
-from pytdict._torch.leaves import bare_storage
+from pytdict._torch.leaves import bare_storage, lend
 from pytdict._torch.moves import CAN_SWAP, keep_old_memory, point_at, take_earlier, tensors_over
-from pytdict._torch.storage import check_may_move, mark
+from pytdict._torch.storage import check_may_move, library_tensor, mark
+from pytdict._torch.views import take_along
 
 # Each storage that is to move, and the leaves over it.
 _Moves = dict[torch.UntypedStorage, list[Any]]
@@ -120,9 +121,29 @@ def share_memory_(td: Any, name: str | None = None, *, non_tensor_bytes: int = 0
     With a `name`, unrelated processes can attach(). `non_tensor_bytes` gives each element room, in
     the segment, for a non-tensor value of its own.
     """
-    inherited = td._their_class.share_memory_
     if torch.compiler.is_compiling() or isinstance(td, internals.TheirSubDict):
-        return inherited(td)
+        return td._their_class.share_memory_(td)
+    grown = [] if CAN_SWAP else _grown_leaves(td)
+    result = _share(td, name, non_tensor_bytes)
+    if grown:
+        take_along(td, [], grown)
+    return result
+
+
+def _grown_leaves(td: Any) -> list[tuple[Any, Any]]:
+    """Views from when such a leaf was shorter have other storages. Each comes after an alias that
+    will stay where it is."""
+    leaves = filter(torch._C._has_storage, internals.tensors_in(td))
+    pairs = ((library_tensor(leaf.untyped_storage()), leaf) for leaf in leaves if leaf.is_cpu)
+    return [
+        (lend(ours), leaf)
+        for ours, leaf in pairs
+        if ours and not ours.shared and ours.shape == leaf.shape
+    ]
+
+
+def _share(td: Any, name: str | None, non_tensor_bytes: int) -> Any:
+    inherited = td._their_class.share_memory_
     for level in internals.dense_levels(td):
         if level.is_memmap():
             internals.TheirDict.share_memory_(level)  # raises, before anything has moved

@@ -8,11 +8,12 @@ import pytest
 import torch
 from pytdict import memory
 from pytdict._torch import internals
+from pytdict._torch.moves import CAN_SWAP
 from pytdict.torch import EmbeddingBag, LazyStackedTensorDict, TensorDict, load
 
 pytestmark = pytest.mark.filterwarnings("ignore:the memory is usable")
 needs_swap = pytest.mark.skipif(
-    not hasattr(torch.UntypedStorage, "_swap_data_ptr_"),
+    not CAN_SWAP,
     reason="this PyTorch cannot give a storage other memory",
 )
 
@@ -30,6 +31,8 @@ MOVES = {
 
 @pytest.mark.parametrize("move", [*MOVES.values(), TensorDict.share_memory_], ids=[*MOVES, "shm"])
 def test_an_array_over_a_leaf_keeps_its_memory(move, scratch):
+    if move is TensorDict.share_memory_ and not CAN_SWAP:
+        pytest.skip("this PyTorch does the sharing itself, and frees the array's memory")
     large = 1 << 24  # so that freeing it would unmap it
     td = TensorDict({"a": torch.ones(large), "b": torch.ones(large)}, [large])
     arrays = [td["a"].numpy()]
