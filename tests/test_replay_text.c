@@ -154,8 +154,12 @@ START_TEST(many_rows_take_the_room_of_their_text_but_a_converted_buffer_keeps_al
     const tdict *rows = tdict_replay_data(replay);
     OK(tdict_save(rows, scratch_path("rows.tdict"), NULL));
     ck_assert_int_lt(stat_of(scratch_path("rows.tdict")).st_size, MODEST_BYTES);
-    MADE(tdict_clone, rows, TDICT_IN_FILE(scratch_path("mapped")));
-    ck_assert_int_lt(stat_of(scratch_path("mapped")).st_size, MODEST_BYTES);
+    tdict *mapped = MADE(tdict_clone, MADE(tdict_clone, rows, TDICT_IN_HEAP),
+                         TDICT_IN_FILE(scratch_path("mapped")));
+    ck_assert_int_lt(stat_of(scratch_path("mapped")).st_blocks * 512, MODEST_BYTES);
+    ck_assert(dicts_equal(mapped, rows));
+    OK(tdict_set_string_(MADE(tdict_index, mapped, TDICT_AT(0)), S,
+                         keep_text(text_for(0, LONGEST))));
     OK(tdict_replay_save(replay, scratch_path("saved"), NULL));
     OK(tdict_save(keep_dict(open_as(scratch_path("saved"), TDICT_READ_ONLY)),
                   scratch_path("converted.tdict"), NULL));

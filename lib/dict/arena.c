@@ -9,7 +9,7 @@ typedef struct layout {
     const tdict_place *place;
     int64_t size;
     bool overflows;
-    tdi_buffer *with_slots; /* texts */
+    tdi_buffer *with_slots; /* texts; NULL if the arena can have no holes */
 } layout;
 
 /* In private memory, values stay outside the arena so that they can grow. */
@@ -17,7 +17,8 @@ static int64_t lay_out_text(layout *self, tdi_text *text)
 {
     uint64_t asked = self->place->non_tensor_bytes;
     text->offset = self->size;
-    if (asked && tdi_slots_choose(text, tdi_width_for(asked))) {
+    if (self->with_slots && (asked || text->per_element) &&
+        tdi_slots_choose(text, tdi_width_for(asked))) {
         text->per_element = true;
         tdi_buffer_append(self->with_slots, &text, sizeof(tdi_text *));
         return tdi_cells_bytes(text);
@@ -138,14 +139,15 @@ void tdi_arena_note_padding(const tdict *td, tdi_storage *arena)
         free(found);
 }
 
-tdict_status tdi_arena_lay_out(tdict *sketch, const tdict_place *where, tdi_buffer *head,
-                               int64_t *size)
+static tdict_status lay_out_all(tdict *sketch, const tdict_place *where, bool may_have_holes,
+                                tdi_buffer *head, int64_t *size)
 {
     TDI_BUFFER(with_slots);
-    layout data = {.place = where, .with_slots = &with_slots};
+    layout data = {.place = where, .with_slots = may_have_holes ? &with_slots : NULL};
     TDI_TRY(lay_out(&data, sketch));
     int64_t before_slots = data.size;
-    TDI_TRY(lay_out_slots(&data));
+    if (may_have_holes)
+        TDI_TRY(lay_out_slots(&data));
     *size = data.size;
     /* Nobody can attach to private memory, so it needs no header. */
     if (!tdi_is_mapped(where->backing))
@@ -167,41 +169,55 @@ tdict_status tdi_arena_lay_out(tdict *sketch, const tdict_place *where, tdi_buff
     return TDICT_OK;
 }
 
+tdict_status tdi_arena_lay_out(tdict *sketch, const tdict_place *where, tdi_buffer *head,
+                               int64_t *size)
+{
+    return lay_out_all(sketch, where, false, head, size);
+}
+
+static tdict_status new_storage(const tdict_place *where, const tdi_buffer *head, int64_t size,
+                                bool zeroed, tdi_storage **out)
+{
+    int64_t hole = head->size ? (int64_t)((const tdi_header *)head->data)->slot_bytes : 0;
+    if (!hole)
+        return tdi_storage_new(where, size, zeroed, out);
+    return where->backing == TDICT_SHM ? tdi_shm_new(where, size, hole, true, out)
+                                       : tdi_file_new(where, size, hole, out);
+}
+
+static void move_in(tdict *sketch, const tdi_buffer *head, tdi_storage *arena)
+{
+    tdi_ref_add(&arena->refs, settle(sketch, arena, (int64_t)head->size));
+    if (head->size) {
+        memcpy(arena->base, head->data, head->size);
+        tdi_arena_hold(sketch, arena);
+    }
+    tdi_arena_note_padding(sketch, arena);
+}
+
 tdict_status tdi_arena_new_by(tdict *sketch, const tdict_place *where, tdi_provide_fn *provide,
                               void *context, tdi_storage **out)
 {
     TDI_BUFFER(head);
     int64_t size;
     TDI_TRY(tdi_arena_lay_out(sketch, where, &head, &size));
-    if (where->backing == TDICT_DEVICE)
-        TDI_TRY(place_bare_dicts(sketch, where));
-    int64_t hole = head.size ? (int64_t)((const tdi_header *)head.data)->slot_bytes : 0;
-    if (!hole)
-        TDI_TRY(provide(context, where, size, out));
-    else if (where->backing == TDICT_SHM)
-        TDI_TRY(tdi_shm_new(where, size, hole, true, out));
-    else
-        TDI_TRY(tdi_file_new(where, size, hole, out));
-    tdi_ref_add(&(*out)->refs, settle(sketch, *out, (int64_t)head.size));
-    if (head.size) {
-        memcpy((*out)->base, head.data, head.size);
-        tdi_arena_hold(sketch, *out);
-    }
-    tdi_arena_note_padding(sketch, *out);
+    TDI_TRY(provide(context, where, size, out));
+    move_in(sketch, &head, *out);
     return TDICT_OK;
-}
-
-static tdict_status new_storage(void *zeroed, const tdict_place *where, int64_t size,
-                                tdi_storage **out)
-{
-    return tdi_storage_new(where, size, *(bool *)zeroed, out);
 }
 
 tdict_status tdi_arena_new(tdict *sketch, const tdict_place *place, bool zeroed, tdi_storage **out)
 {
     tdict_place where;
+    TDI_BUFFER(head);
+    int64_t size;
     TDI_TRY(tdi_place_read(place, &where));
-    return tdi_arena_new_by(sketch, &where, new_storage, &zeroed, out);
+    TDI_TRY(lay_out_all(sketch, &where, tdi_is_mapped(where.backing), &head, &size));
+    if (where.backing == TDICT_DEVICE)
+        TDI_TRY(place_bare_dicts(sketch, &where));
+    TDI_TRY(new_storage(&where, &head, size, zeroed, out));
+    move_in(sketch, &head, *out);
+    return TDICT_OK;
 }
 
 void tdi_arena_hold(tdict *td, tdi_storage *arena)

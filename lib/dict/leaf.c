@@ -258,7 +258,7 @@ tdict_status tdi_leaf_to_entry(const tdi_leaf *leaf, tdi_name name, tdi_field *l
     }
     TDI_AUTO_LINEAGE tdi_lineage *lineage = NULL;
     if (!leaf->storage->shares_writes)
-        TDI_TRY(tdi_lineage_join(leaf->lineage[0], leaf->lineage[1], &lineage));
+        TDI_TRY(tdi_lineage_join(leaf->lineage, !leaf->is_stale && tdi_leaf_bytes(leaf), &lineage));
     tdict_shape features = tdi_shape_after(shape, batch.rank);
     if (like && like->kind != TDICT_NESTED && like->dtype == leaf->dtype &&
         tdi_same_shape(tdi_features(like), features) && tdi_same_name(like->name, name))

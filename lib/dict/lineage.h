@@ -24,6 +24,7 @@ typedef struct tdi_ancestor {
 typedef struct tdi_lineage {
     tdi_refs refs;
     tdi_ancestor *first;
+    struct tdi_lineage *spliced; /* or else a list too long to copy, which has none spliced in */
     struct tdi_lineage *rest;
     size_t length;
     atomic_size_t prune_at;
@@ -49,9 +50,10 @@ static inline void tdi_lineage_release_at(tdi_lineage **lineage)
 
 #define TDI_AUTO_LINEAGE TDI_CLEANUP(tdi_lineage_release_at)
 
-/* These two borrow their arguments. */
+/* These two borrow their arguments. A leaf that `has_followed` every forward needs none of them
+ * again, and so does not keep their memory. */
 tdict_status tdi_lineage_prepend(tdi_ancestor *first, tdi_lineage *rest, tdi_lineage **out);
-tdict_status tdi_lineage_join(tdi_lineage *near, tdi_lineage *far, tdi_lineage **out);
+tdict_status tdi_lineage_join(tdi_lineage *const lineage[2], bool has_followed, tdi_lineage **out);
 
 /* The forward of the nearest ancestor, in the one list and then the other, that has taken its part
  * of the leaf at `start` away. */

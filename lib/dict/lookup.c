@@ -82,20 +82,31 @@ tdict_status tdi_find_leaf(const tdict *td, tdict_key key, tdict_entry_kind kind
 }
 
 /* The cursor may end with the visit, and its lineage with it. */
-static tdict_status take_tensor(void *out, const tdi_cursor *at, const tdi_entry *entry,
-                                const tdi_cut *cuts)
+static tdict_status keep_leaf(void *context, const tdi_cursor *at, const tdi_entry *entry,
+                              const tdi_cut *cuts)
 {
-    tdi_leaf leaf;
-    TDI_TRY(take_leaf(&(wanted_leaf){TDICT_LEAF, &leaf}, at, entry, cuts));
-    TDI_TRY(tdi_leaf_descend(at->td, entry, &leaf));
-    return tdi_tensor_of_leaf(&leaf, out);
+    tdi_kept_leaf *kept = context;
+    TDI_TRY(take_leaf(&(wanted_leaf){kept->kind, &kept->leaf}, at, entry, cuts));
+    TDI_TRY(tdi_leaf_descend(at->td, entry, &kept->leaf));
+    for (int i = 0; i < 2; i++)
+        kept->held[i] = tdi_lineage_retain(kept->leaf.lineage[i]);
+    return TDICT_OK;
+}
+
+tdict_status tdi_find_leaf_to_keep(const tdict *td, tdict_key key, tdict_entry_kind kind,
+                                   tdi_kept_leaf *out)
+{
+    out->kind = kind;
+    return tdi_visit(td, NULL, key, keep_leaf, out);
 }
 
 tdict_status tdict_get(const tdict *td, tdict_key key, tdict_tensor **out)
 {
     TDI_RESULT(out);
     TDI_REQUIRE(td);
-    return tdi_visit(td, NULL, key, take_tensor, out);
+    TDI_KEPT_LEAF(found);
+    TDI_TRY(tdi_find_leaf_to_keep(td, key, TDICT_LEAF, &found));
+    return tdi_tensor_of_leaf(&found.leaf, out);
 }
 
 tdict_status tdict_peek(const tdict *td, tdict_key key, tdict_array *out)

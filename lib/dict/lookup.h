@@ -20,6 +20,26 @@ tdict_status tdi_visited_leaf(const tdi_cursor *at, const tdi_entry *entry, tdic
 /* The leaf or non-tensor entry at `key`, if it has one address. `kind` is 0 to accept either. */
 tdict_status tdi_find_leaf(const tdict *td, tdict_key key, tdict_entry_kind kind, tdi_leaf *leaf);
 
+/* The same, with the lineage that an entry or tensor which is made of it needs. */
+typedef struct tdi_kept_leaf {
+    tdict_entry_kind kind;
+    tdi_lineage *held[2];
+    tdi_leaf leaf;
+} tdi_kept_leaf;
+
+static inline void tdi_kept_leaf_clear(tdi_kept_leaf *kept)
+{
+    tdi_lineage_release_at(&kept->held[0]);
+    tdi_lineage_release_at(&kept->held[1]);
+}
+
+#define TDI_KEPT_LEAF(name)                                                                        \
+    TDI_CLEANUP(tdi_kept_leaf_clear) tdi_kept_leaf name;                                           \
+    (name).held[0] = (name).held[1] = NULL
+
+tdict_status tdi_find_leaf_to_keep(const tdict *td, tdict_key key, tdict_entry_kind kind,
+                                   tdi_kept_leaf *out);
+
 /* Copy the entry at `key` into a leaf of its shape: as part of a plan, or at once. */
 tdict_status tdi_plan_entry(tdi_pending *plan, const tdict *td, tdict_key key,
                             const tdi_leaf *into);

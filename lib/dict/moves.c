@@ -39,6 +39,7 @@ static void retire_ancestor(moved_part *part)
     tdict *td = part->td;
     if (has_views(td) && td->table->parts) {
         tdi_ref_add(&part->successor->refs, 1);
+        part->successor->grew_at = td->ancestor->grew_at;
         td->ancestor->next = part->successor;
     }
     tdi_set_ancestor(td, TDI_TAKE(part->successor));

@@ -47,13 +47,15 @@ tdict_status tdict_delete(tdict *td, tdict_key key)
 static tdict_status move_entry(tdi_edit *edit, tdict *td, tdict_key from, tdict_key to)
 {
     TDI_AUTO_DICT tdict *nested = NULL;
-    tdi_leaf leaf;
+    TDI_KEPT_LEAF(found);
     bool is_nested = tdi_kind_at(td, from) == TDICT_NESTED;
-    TDI_TRY(is_nested ? tdict_get_dict(td, from, &nested) : tdi_find_leaf(td, from, 0, &leaf));
+    TDI_TRY(is_nested ? tdict_get_dict(td, from, &nested)
+                      : tdi_find_leaf_to_keep(td, from, 0, &found));
     size_t removed = 0;
     TDI_TRY(tdi_unbind_key(edit, td, from, &removed));
     TDI_TRY(tdi_unbind_key(edit, td, to, &removed));
-    return tdi_bind(edit, td, to, &(tdi_value){.dict = nested, .leaf = nested ? NULL : &leaf});
+    return tdi_bind(edit, td, to,
+                    &(tdi_value){.dict = nested, .leaf = nested ? NULL : &found.leaf});
 }
 
 /* The move happens in the deepest dense dict that holds both keys. */

@@ -65,6 +65,7 @@ static tdict_status reshape_leaf(const tdi_leaf *leaf, const reshaping *how, tdi
     tdi_leaf_row_major(leaf->storage, leaf->dtype, tdi_dims_shape(&shape), out);
     out->offset = leaf->offset;
     out->whole = leaf->whole;
+    out->is_stale = leaf->is_stale;
     memcpy(out->lineage, leaf->lineage, sizeof out->lineage);
     if (tdi_leaf_is_row_major(leaf))
         return TDICT_OK;

@@ -17,13 +17,17 @@ void tdi_sketch_head(tdi_sketching *how, const tdict *td, tdict_shape batch)
 static tdict_status add_room(tdi_text *text, const tdi_cursor *at, const tdi_entry *from,
                              const tdi_sketching *how)
 {
-    if (how->text == TDI_ANY_TEXT || how->text == TDI_RING_TEXT)
-        tdi_cells_widen(&text->cells, tdi_text_room_of(tdi_text_of(from->storage)));
-    if (how->text != TDI_SAME_TEXT && how->text != TDI_RING_TEXT)
+    if (how->text == TDI_NULL_TEXT)
         return TDICT_OK;
+    tdi_cells room = tdi_text_room_of(tdi_text_of(from->storage));
     tdi_leaf leaf;
     TDI_TRY(tdi_leaf_of_entry(at->td, from, at->map, &leaf));
-    (how->text == TDI_SAME_TEXT ? tdi_cells_survey : tdi_slots_sample)(text, &leaf);
+    if (how->text == TDI_SAME_TEXT)
+        tdi_cells_survey(text, &leaf);
+    else
+        tdi_cells_widen(&text->cells, room);
+    if (how->text == TDI_RING_TEXT || room.inherited)
+        tdi_slots_sample(text, &leaf);
     return TDICT_OK;
 }
 

@@ -2,9 +2,6 @@
 
 #include "dict/text_slots.h"
 
-/* Rows from a replay buffer keep room for any of its values if they may be a batch to draw into. */
-enum { LARGEST_BATCH = 16 << 20 };
-
 /* The cell of a value in the overflow area or a slot. No JSON starts with the mark. */
 enum { MARK = 1 };
 typedef struct link_cell {
@@ -74,9 +71,7 @@ void tdi_cells_choose(tdi_text *text, int64_t least_width)
     tdi_cells *cells = &text->cells;
     survey_values(text, TDI_MAX(text->count - text->surveyed, 0), cells->longest);
     text->surveyed = text->count;
-    int64_t least = TDI_MAX(cells->width, least_width);
-    if (add_times(0, text->count, cells->inherited) <= LARGEST_BATCH)
-        least = TDI_MAX(least, cells->inherited);
+    int64_t least = TDI_MAX(TDI_MAX(cells->width, cells->inherited), least_width);
     int64_t wide = TDI_MAX(least, cells->longest), narrow = TDI_MAX(least, TDI_SMALLEST_CELL);
     int64_t wide_bytes = add_times(0, tdi_cell_count(text), wide);
     if (wide <= narrow || !text->per_element || wide_bytes <= TDI_SMALL_CELLS ||

@@ -1,4 +1,5 @@
-/* Long non-tensor values whose elements are overwritten again and again, as in a replay buffer.
+/* Long non-tensor values whose elements are overwritten again and again, as in a replay buffer
+ * and the batches that are drawn from one.
  *
  * Each element has a slot as wide as the longest value allowed. Slots are a hole at the end of the
  * file, and have pages only while they hold a value. A fixed place for each needs no allocator, and

@@ -26,14 +26,13 @@ static tdict_status hold_values(const tdi_item *item, const tdi_item *planned)
 /* A copy of a replay buffer keeps its room for later values. Rows from one need none. */
 static void settle_room(const tdi_inventory *all, const tdi_inventory *layout)
 {
-    int fd = 0;
+    const tdict *root = all->root->td;
     for (const tdi_item *item = layout->root; item != layout->end; item++) {
         tdi_cells *cells =
             item->kind == TDI_TEXT_ITEM ? &tdi_text_of(item->entry->storage)->cells : NULL;
         if (!cells || !cells->inherited)
             continue;
-        bool is_whole_file = fd >= 0 && !tdict_fd(all->root->td, &fd);
-        if (is_whole_file)
+        if (tdict_contains(root, TDICT_KEY("control")) && tdict_contains(root, TDICT_KEY("stamps")))
             cells->width = cells->inherited;
         cells->inherited = 0;
     }

@@ -309,7 +309,7 @@ static tdict_status store_all(tdict_cache *cache, int64_t *stored)
             return status;
         refusal = status ? status : refusal;
     }
-    return refusal ? refusal : tdi_cache_check_all_free(cache);
+    return refusal ? refusal : tdi_cache_check_emptied(cache);
 }
 
 static tdict_status write_back(tdict_cache *cache)
@@ -335,7 +335,7 @@ static bool may_have_writes(const tdict_cache *cache)
     for (const tdi_slot *slot = cache->slot; unseen; unseen -= slot++->resident)
         if (slot->dirty || cache->slots_shown)
             return true;
-    return cache->watched;
+    return cache->emptied && cache->slots_shown;
 }
 
 /* With nothing to write, it does not matter what has become of the table. */
@@ -373,24 +373,18 @@ static tdict_status check_none_held(const tdict_cache *cache)
     return TDICT_OK;
 }
 
-static tdict_status note_all_values(tdict_cache *cache)
-{
-    for (int64_t at = 0, unseen = cache->usable - cache->vacant.count; unseen;)
-        TDI_TRY(
-            tdi_cache_note_values(cache, cache->lists.slots, list_residents(cache, &at, &unseen)));
-    return TDICT_OK;
-}
-
 static void drop_all(tdict_cache *cache)
 {
-    for (int64_t at = 0; cache->vacant.count < cache->usable; at++) {
+    int64_t at = 0;
+    for (; cache->vacant.count < cache->usable; at++) {
         if (!cache->slot[at].resident)
             continue;
         tdi_slot_map_remove(cache->map, cache->slot[at].id);
         tdi_slot_set_add(&cache->vacant, at);
-        tdi_cache_watch_slot(cache, at, cache->slot[at].id);
+        cache->slot[at] = (tdi_slot){0};
     }
     cache->victims.runs = 0;
+    (void)tdi_cache_note_slots(cache, at); /* it is too late to refuse the call */
 }
 
 tdict_status tdict_cache_flush(tdict_cache *cache)
@@ -398,7 +392,6 @@ tdict_status tdict_cache_flush(tdict_cache *cache)
     TDI_CACHE_ENTER(cache, false);
     TDI_TRY(check_none_held(cache));
     TDI_TRY(write_back(cache));
-    TDI_TRY(note_all_values(cache));
     drop_all(cache);
     return TDICT_OK;
 }
@@ -430,7 +423,6 @@ tdict_status tdict_cache_load_(tdict_cache *cache, const tdict *src)
     TDI_PENDING(plan);
     plan.same_keys = true;
     TDI_TRY(tdi_plan_copy(&plan, cache->table, NULL, src, NULL));
-    TDI_TRY(note_all_values(cache));
     TDI_TRY(tdi_plan_run(&plan));
     drop_all(cache);
     return TDICT_OK;

@@ -71,6 +71,8 @@ static tdict_status preload(tdict_cache *cache, const tdi_storage *ranks, const 
 {
     if (!count)
         return TDICT_OK;
+    TDI_TRY(tdi_cache_check_emptied(cache));
+    cache->emptied = 0;
     TDI_AUTO_FREE int64_t *ids = calloc(2 * (size_t)count, sizeof *ids);
     if (!ids)
         return tdi_no_memory();
@@ -80,7 +82,6 @@ static tdict_status preload(tdict_cache *cache, const tdi_storage *ranks, const 
     TDI_TRY(tdi_cache_load(cache, ids + count, ids, count, cache->agreed));
     for (int64_t rank = 0; rank < count; rank++) {
         double score = tdi_cache_first_score(cache, frequencies ? frequencies[ids[rank]] : 0);
-        cache->watched -= cache->slot[rank].watched;
         cache->slot[rank] = (tdi_slot){.id = ids[rank],
                                        .rank_xor_id = (uint32_t)(rank ^ ids[rank]),
                                        .score = score,
@@ -100,7 +101,6 @@ tdict_status tdict_cache_reorder(tdict_cache *cache, const tdict_array *frequenc
         return tdi_fail(TDICT_E_ARG, "the warm-up ratio is %g, and must be in [0, 1]", warm_up);
     if (cache->vacant.count < cache->usable)
         return tdi_fail(TDICT_E_STATE, "only an empty cache can be reordered; flush it first");
-    TDI_TRY(tdi_cache_check_all_free(cache));
     int64_t count = TDI_MIN((int64_t)ceil((double)cache->slot_count * warm_up), cache->usable);
     if (!frequencies)
         return preload(cache, cache->ranks, NULL, count);

@@ -85,9 +85,7 @@ static tdict_status load_misses(tdict_cache *cache, const int64_t *ids, int64_t 
     for (int64_t i = 0; i < count; i++)
         lists->ids[i] = ids[tdi_pair_item(cache, lists->misses[i])];
     tdi_slot_set_take(&cache->vacant, count, lists->slots);
-    tdict_status status = tdi_cache_check_free(cache, lists->slots, count);
-    if (!status)
-        status = tdi_cache_load(cache, lists->slots, lists->ids, count, lists->sums);
+    tdict_status status = tdi_cache_load(cache, lists->slots, lists->ids, count, lists->sums);
     for (int64_t i = 0; status && i < count; i++)
         tdi_slot_set_add(&cache->vacant, lists->slots[i]);
     return status;
@@ -103,7 +101,6 @@ static void settle_misses(tdict_cache *cache, const tdi_ids *ids, int64_t count,
             __builtin_prefetch(&cache->slot[lists->slots[i + AHEAD]]);
         }
         int64_t place = tdi_pair_item(cache, lists->misses[i]), slot = lists->slots[i];
-        cache->watched -= cache->watched && cache->slot[slot].watched;
         cache->slot[slot] = (tdi_slot){
             .id = lists->ids[i],
             .rank_xor_id = (uint32_t)(tdi_pair_key(cache, lists->misses[i]) ^ lists->ids[i]),
@@ -123,6 +120,10 @@ static void settle_misses(tdict_cache *cache, const tdi_ids *ids, int64_t count,
 /* Admit the first `count` of lists.misses, and put their slots in lists.found. */
 static tdict_status bring_in(tdict_cache *cache, const tdi_ids *ids, int64_t count, bool will_write)
 {
+    if (count && cache->emptied) {
+        TDI_TRY(tdi_cache_check_emptied(cache));
+        cache->emptied = 0; /* from now on an update of all the slots means the rows in them */
+    }
     sort_misses(cache, ids->values, count);
     if (cache->lane && count) /* others may still be using the slots */
         TDI_TRY(tdi_gpu_wait(cache->gpu));
@@ -303,13 +304,11 @@ tdict_status tdict_cache_evict(tdict_cache *cache, int64_t *id)
     TDI_TRY(check_one_may_leave(cache));
     departure out = choose_victims(cache, 1);
     tdict_status status = tdi_cache_store(cache, out.count, false, &out.stored);
-    int64_t slot = *cache->lists.leaving, leaving = cache->slot[slot].id;
-    if (status || (status = tdi_cache_note_values(cache, &slot, 1)))
+    if (status)
         return keep_victims(cache, out), status;
     if (id)
-        *id = leaving;
+        *id = cache->slot[*cache->lists.leaving].id;
     forget_victims(cache, out);
-    tdi_cache_watch_slot(cache, slot, leaving);
     return TDICT_OK;
 }
 

@@ -30,6 +30,7 @@ struct tdict_cache {
     int64_t slot_count, usable; /* a slot past the number of rows is never the lowest free one */
     bool exceeds_memory, exclusive, retired;
     bool slots_shown; /* to the caller, who may then write to any */
+    int64_t emptied;  /* the slots before this one lost their rows, and none has come in since */
     int gpu;          /* of the slots, or TDI_NO_GPU */
 
     tdict *table, *slots;
@@ -44,7 +45,6 @@ struct tdict_cache {
     uint64_t *agreed; /* for each slot, its checksum when it last equalled its row of the table */
     tdi_slot_map map;
     tdi_slot_set vacant;
-    int64_t watched; /* how many of those are */
     tdi_victims victims;
     tdi_storage *ranks; /* a uint32_t for each of the first `ranked` ids */
     int64_t ranked;     /* any other id is its own rank */
@@ -104,14 +104,11 @@ tdict_status tdi_cache_reserve(tdict_cache *cache, int64_t room);
 tdict_status tdi_cache_load(tdict_cache *cache, const int64_t *slots, const int64_t *ids,
                             int64_t count, uint64_t *sums);
 
-/* For slots whose rows leave with no others to come: note their checksums, and then watch each. */
-tdict_status tdi_cache_note_values(tdict_cache *cache, const int64_t *slots, int64_t count);
-void tdi_cache_watch_slot(tdict_cache *cache, int64_t slot, int64_t id);
-
-/* TDICT_E_STATE, once, if any of these were written while they were watched. It uses up lists.sums
- * and lists.spare. */
-tdict_status tdi_cache_check_free(tdict_cache *cache, const int64_t *slots, int64_t count);
-tdict_status tdi_cache_check_all_free(tdict_cache *cache);
+/* Once the cache has been emptied, a caller may still write to the slots that it had. The first
+ * notes the checksums of those before `end`. The second compares, and is TDICT_E_STATE once. They
+ * use up lists.slots and lists.sums. */
+tdict_status tdi_cache_note_slots(tdict_cache *cache, int64_t end);
+tdict_status tdi_cache_check_emptied(tdict_cache *cache);
 
 /* These two work on the first `count` of lists.slots, and use up that, lists.ids, lists.sums and
  * lists.spare. A row that has been written on both sides is TDICT_E_STATE. */

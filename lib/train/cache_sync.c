@@ -164,56 +164,40 @@ tdict_status tdi_cache_store(tdict_cache *cache, int64_t count, bool they_stay, 
     return conflict < 0 ? TDICT_OK : written_twice(conflict);
 }
 
-tdict_status tdi_cache_note_values(tdict_cache *cache, const int64_t *slots, int64_t count)
+/* Bring the checksums up to date, and give the last slot whose own was not. */
+static tdict_status sum_slots(tdict_cache *cache, int64_t end, int64_t *changed)
 {
-    uint64_t *sums = cache->lists.sums;
-    if (!cache->slots_shown)
-        return TDICT_OK;
-    TDI_TRY(tdi_checksum_rows(cache->slots, cache->keys, slots, count, sums));
-    for (int64_t i = 0; i < count; i++)
-        cache->agreed[slots[i]] = sums[i];
+    const tdi_cache_lists *lists = &cache->lists;
+    for (int64_t first = 0; first < end; first += lists->room) {
+        int64_t count = TDI_MIN(end - first, lists->room);
+        for (int64_t i = 0; i < count; i++)
+            lists->slots[i] = first + i;
+        TDI_TRY(tdi_checksum_rows(cache->slots, cache->keys, lists->slots, count, lists->sums));
+        for (int64_t i = 0; i < count; i++) {
+            *changed = cache->agreed[first + i] == lists->sums[i] ? *changed : first + i;
+            cache->agreed[first + i] = lists->sums[i];
+        }
+    }
     return TDICT_OK;
 }
 
-void tdi_cache_watch_slot(tdict_cache *cache, int64_t slot, int64_t id)
+tdict_status tdi_cache_note_slots(tdict_cache *cache, int64_t end)
 {
-    cache->slot[slot] = (tdi_slot){.id = id, .watched = cache->slots_shown};
-    cache->watched += cache->slots_shown;
+    TDI_TRY(sum_slots(cache, end, &(int64_t){0}));
+    cache->emptied = TDI_MAX(cache->emptied, end);
+    return TDICT_OK;
 }
 
-tdict_status tdi_cache_check_free(tdict_cache *cache, const int64_t *slots, int64_t count)
+tdict_status tdi_cache_check_emptied(tdict_cache *cache)
 {
-    int64_t *watched = (int64_t *)cache->lists.spare, found = 0, written = -1;
-    for (int64_t i = 0; cache->watched && i < count; i++)
-        if (cache->slot[slots[i]].watched)
-            watched[found++] = slots[i];
-    if (found)
-        TDI_TRY(tdi_checksum_rows(cache->slots, cache->keys, watched, found, cache->lists.sums));
-    for (int64_t i = 0; i < found; i++) {
-        written = cache->lists.sums[i] == cache->agreed[watched[i]] ? written : watched[i];
-        cache->agreed[watched[i]] = cache->lists.sums[i];
-    }
+    int64_t written = -1;
+    TDI_TRY(sum_slots(cache, cache->slots_shown ? cache->emptied : 0, &written));
     if (written < 0)
         return TDICT_OK;
     return tdi_fail(TDICT_E_STATE,
-                    "slot %" PRId64 " was written after row %" PRId64 " had left it, so the table "
-                    "does not have that write; prepare the row again, and repeat the write",
-                    written, cache->slot[written].id);
-}
-
-tdict_status tdi_cache_check_all_free(tdict_cache *cache)
-{
-    tdict_status status = TDICT_OK;
-    for (int64_t at = 0, unseen = cache->watched; unseen;) {
-        int64_t count = 0;
-        for (; count < TDI_MIN(unseen, cache->lists.room); at++)
-            if (cache->slot[at].watched)
-                cache->lists.slots[count++] = at;
-        tdict_status checked = tdi_cache_check_free(cache, cache->lists.slots, count);
-        status = checked ? checked : status;
-        unseen -= count;
-    }
-    return status;
+                    "slot %" PRId64 " was written after the cache had been emptied, so no row has "
+                    "that write; write before flushing, or prepare the rows again",
+                    written);
 }
 
 static tdict_status list_slots(tdict_cache *cache, const int64_t *slots, int64_t count)

@@ -20,11 +20,10 @@ typedef struct tdi_slot {
     uint32_t rank_xor_id; /* the two are equal, or else both fit 32 bits */
     int32_t next;         /* in its run */
     uint32_t holds;
-    bool resident : 1;
-    bool watched : 1; /* it is free, but a caller may think that it still has row `id` */
-    bool dirty;       /* it was prepared for writing, or has an update to write back */
-    bool queued;      /* it is in a run, as is every resident row that is not held */
-    bool stale;       /* its score has risen since */
+    bool resident;
+    bool dirty;  /* it was prepared for writing, or has an update to write back */
+    bool queued; /* it is in a run, as is every resident row that is not held */
+    bool stale;  /* its score has risen since */
 } tdi_slot;
 
 /* A run's first row, with the score that it had when it got there. */

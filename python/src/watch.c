@@ -7,8 +7,8 @@
 typedef struct watch {
     PyObject *array; /* a weak reference */
     int64_t start;   /* of its whole leaf */
-    /* That of a tensor which the array keeps alive. A reference might lead back to the storage. */
-    tdi_lineage *lineage[2];
+    /* If the array keeps it alive. A reference might lead back here. */
+    tdict_tensor *tensor;
 } watch;
 
 /* The arrays over one storage. As a loan it waits for the GIL. */
@@ -35,18 +35,32 @@ static PyObject *array_of(const watch *one)
     return array;
 }
 
+/* An array follows nothing, so its tensor should keep no memory that other leaves have moved to. */
+static void forget_lineage(tdict_tensor *tensor)
+{
+    for (int i = 0; tensor && i < 2; i++)
+        tdi_lineage_release(TDI_TAKE(tensor->lineage[i]));
+}
+
+static bool is_left_behind(const watches *self, const watch *one)
+{
+    tdi_lineage *const none[2] = {0};
+    return self->storage->read_only ||
+           tdi_forward_for(one->tensor ? one->tensor->lineage : none, self->storage, one->start);
+}
+
 /* Forget the arrays that have gone; and those that were left behind, once they are read-only. */
 static void sift(watches *self)
 {
     size_t kept = 0;
     for (size_t i = 0; i < self->count; i++) {
         OWNED PyObject *array = array_of(&self->items[i]);
-        if (array && !self->storage->read_only &&
-            !tdi_forward_for(self->items[i].lineage, self->storage, self->items[i].start)) {
+        if (array && !is_left_behind(self, &self->items[i])) {
             self->items[kept++] = self->items[i];
             continue;
         }
         Py_DECREF(self->items[i].array);
+        forget_lineage(array ? self->items[i].tensor : NULL);
         OWNED PyObject *done = array ? PyObject_CallMethod(array, "setflags", "O", Py_False) : NULL;
         if (array && !done)
             PyErr_WriteUnraisable(array);
@@ -126,7 +140,13 @@ static bool make_room(watches *self)
     return true;
 }
 
-static bool add_watch(PyObject *array, const tdict_tensor *tensor, bool keeps_tensor)
+/* Then no move of a part concerns it. */
+static bool is_all_of_its_leaf(const tdict_tensor *tensor)
+{
+    return tensor->whole.bytes == tdi_element_bytes(tensor) && !tensor->storage->filled;
+}
+
+static bool add_watch(PyObject *array, tdict_tensor *tensor, bool keeps_tensor)
 {
     tdi_storage *storage = tdi_tensor_storage(tensor);
     if (storage->shares_writes || storage->read_only)
@@ -137,10 +157,10 @@ static bool add_watch(PyObject *array, const tdict_tensor *tensor, bool keeps_te
     watches *self = watches_for(storage);
     if (!self || !make_room(self))
         return PyErr_NoMemory(), false;
-    watch *added = &self->items[self->count++];
-    *added = (watch){.array = Py_NewRef(reference), .start = tensor->whole.start};
-    if (keeps_tensor)
-        memcpy(added->lineage, tensor->lineage, sizeof added->lineage);
+    if (keeps_tensor && is_all_of_its_leaf(tensor))
+        forget_lineage(tensor);
+    self->items[self->count++] =
+        (watch){Py_NewRef(reference), tensor->whole.start, keeps_tensor ? tensor : NULL};
     return true;
 }
 

@@ -385,11 +385,11 @@ def restore(cache):
     cache.load_(cache.table.clone())
 
 
-@pytest.mark.parametrize("leave", [RowCache.flush, RowCache.evict, restore])
+@pytest.mark.parametrize("leave", [RowCache.flush, restore])
 @pytest.mark.parametrize(
     "notice", [RowCache.write_back, RowCache.reorder, RowCache.close, lambda it: it.prepare([5])]
 )
-def test_a_write_to_a_slot_whose_row_has_left_is_reported_once(leave, notice):
+def test_a_write_to_a_slot_of_an_emptied_cache_is_reported_once(leave, notice):
     table = TensorDict({"w": np.zeros(8)}, [8])
     cache = RowCache(table, 2)
     slots = cache.prepare([3])
@@ -397,8 +397,28 @@ def test_a_write_to_a_slot_whose_row_has_left_is_reported_once(leave, notice):
     leave(cache)
     cache.write_back()
     cache.slots["w"][slots] = 2
-    with pytest.raises(RuntimeError, match="written after row 3 had left"):
+    with pytest.raises(RuntimeError, match="written after the cache had been emptied"):
         notice(cache)
     notice(cache)
     cache.close()
     assert table["w"].tolist() == [0, 0, 0, 1, 0, 0, 0, 0]
+
+
+def test_a_late_write_is_noticed_though_the_slots_were_not_seen_before():
+    cache = RowCache(TensorDict({"w": np.zeros(8)}, [8]), 2)
+    slots = cache.prepare([5])
+    cache.flush()
+    cache.slots["w"][slots] = 9
+    with pytest.raises(RuntimeError, match="emptied"):
+        cache.write_back()
+    cache.close()
+
+
+def test_an_update_of_every_slot_reaches_the_rows_that_are_in():
+    table = TensorDict({"w": np.ones(5)}, [5])
+    with RowCache(table, 4) as cache:
+        for ids in [1, 2, 3], [4]:
+            cache.prepare(ids)
+            cache.slots["w"][...] *= 2
+            cache.flush()
+    assert table["w"].tolist() == [1, 2, 2, 2, 2]

@@ -98,6 +98,57 @@ def test_a_leaf_that_is_bound_again_and_again_remembers_each_dict_once():
     assert malloc_in_use() - before < 200_000
 
 
+def carry_by_update(data, td, _):
+    return td.update(data[:8]).pin_memory_()
+
+
+def carry_by_set(data, td, _):
+    return data[:8].set("step", td["step"]).pin_memory_()
+
+
+def log_a_part(data, td, log):
+    batch = data[:8]
+    log.append(batch["y"])
+    return batch.pin_memory_()
+
+
+def log_a_whole(data, td, log):
+    batch = data[:8].set("id", np.ones(8))
+    log.append(batch.pop("id"))
+    return batch.pin_memory_()
+
+
+@pytest.mark.parametrize("step", [carry_by_update, carry_by_set, log_a_part, log_a_whole])
+def test_a_staging_loop_keeps_no_earlier_batch(step):
+    data = TensorDict({"x": np.ones((16, 1000)), "y": np.ones(16)}, [16])
+    td, log = TensorDict({"step": np.zeros(8)}, [8]), []
+    before = memory.info("cpu").requested
+    for _ in range(50):
+        td = step(data, td, log)
+    assert 0 < memory.info("cpu").requested - before < 4 * data[:8].bytes()
+
+
+def test_a_long_line_of_dicts_that_are_all_kept_takes_linear_memory():
+    first = td = TensorDict({"a": np.zeros(4)}, [4])[:2].select("a")
+    steps, before = [], malloc_in_use()
+    for _ in range(2000):
+        td = td.copy()
+        steps += td, td.select("a")
+    assert malloc_in_use() - before < 2000 * 4000
+    first.share_memory_()
+    steps[-1].fill_("a", 1)
+    assert first["a"].tolist() == [1, 1]
+
+
+@each_move
+def test_a_renamed_leaf_of_a_view_follows_a_part(move, scratch):
+    part = TensorDict({"a": np.zeros(4)}, [4])[:3]
+    view = part[1:2].rename_key_("a", ("n", "b"))
+    move(part)
+    view["n", "b"][...] = 1
+    assert part["a"][:3].tolist() == [0, 1, 0]
+
+
 def test_a_view_follows_to_files_that_are_not_mapped_yet(scratch):
     td = TensorDict({f"k{i}": np.zeros(2) for i in range(70)}, [2]).clone()
     row = td[1]

@@ -128,6 +128,10 @@ def views_of(level: Any) -> list[Any]:
     return [view for view in found if view is not None]
 
 
+def disown(view: Any) -> None:
+    view._family.leave()
+
+
 def stack_dim_name(stack: Any) -> str | None:
     return stack._td_dim_name  # type: ignore[no-any-return]
 

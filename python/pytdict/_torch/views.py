@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -67,6 +67,10 @@ def _values_of(leaf: Any) -> Any:
     return leaf.values() if getattr(leaf, "layout", None) is torch.jagged else leaf
 
 
+def _storages_of(leaves: Iterable[Any]) -> set[Any]:
+    return {span.storage for leaf in leaves if (span := _span_of(_values_of(leaf)))}
+
+
 def _leaf_at(level: Any, key: str) -> Any:
     """The key may be one that flatten_keys() made."""
     found = internals.entries(level) if isinstance(level, internals.TheirDict) else {}
@@ -113,7 +117,10 @@ def take_along(td: Any, earlier_levels: list[Any], pairs: list[tuple[Any, Any]])
     }
     if not views:
         return
+    in_use = _storages_of(internals.tensors_in(td)) | _storages_of(old for old, _ in pairs)
     for view, _ in list(views.values()):
+        if in_use.isdisjoint(_storages_of(internals.tensors_in(view))):
+            internals.disown(view)  # or a loop that keeps views would look at each in every round
         for nested in internals.dense_levels(view):
             views.setdefault(id(nested), (nested, None))
     for level in own:

@@ -103,9 +103,23 @@ static PyObject *views(PyObject *object, PyObject *Py_UNUSED(none))
     return found;
 }
 
+/* With its own views. */
+static PyObject *leave(PyObject *object, PyObject *Py_UNUSED(none))
+{
+    member *self = (member *)object;
+    bracket *before = self->open.previous, *after = self->close.next;
+    if (before)
+        before->next = after;
+    if (after)
+        after->previous = before;
+    self->open.previous = self->close.next = NULL;
+    Py_RETURN_NONE;
+}
+
 int add_family(PyObject *module)
 {
-    static PyMethodDef methods[] = {{"views", views, METH_NOARGS, NULL}, {0}};
+    static PyMethodDef methods[] = {
+        {"views", views, METH_NOARGS, NULL}, {"leave", leave, METH_NOARGS, NULL}, {0}};
     static PyType_Slot slots[] = {{Py_tp_dealloc, dealloc}, {Py_tp_methods, methods}, {0}};
     static PyType_Spec spec = {"pytdict._core.FamilyMember", sizeof(member), 0,
                                Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION, slots};

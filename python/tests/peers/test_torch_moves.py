@@ -129,6 +129,17 @@ def test_a_view_that_is_being_trained_follows_as_itself(scratch):
     assert (td["a"].tolist(), held.tolist()) == ([-1, 0], [0, 0])
 
 
+def test_views_of_leaves_that_a_dict_no_longer_has_are_not_looked_at_again():
+    data, td, log = TensorDict({"a": torch.zeros(4)}, [4]), TensorDict({}, [2]), []
+    for _ in range(10):
+        log.append(td.update(data[:2]).pin_memory_().select("a"))
+    assert len(internals.views_of(td)) == 1
+    row = log[0][1]
+    log[0].memmap_()
+    row.fill_("a", 1)
+    assert log[0]["a"].tolist() == [0, 1]
+
+
 def test_a_view_that_was_shared_stays_so(scratch):
     td = TensorDict({"a": torch.zeros(3)}, [3])
     shared = td.select("a").share_memory_()
