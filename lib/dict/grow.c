@@ -39,8 +39,9 @@ static void keep_claims(growth *self)
 
 static void note_growth(const tdict *td)
 {
-    if (td->ancestor && !td->ancestor->grew_at)
-        td->ancestor->grew_at = tdi_move_count() + 1;
+    for (tdi_ancestor *at = td->ancestor; at; at = at->next)
+        if (!at->grew_at)
+            at->grew_at = tdi_move_count() + 1;
 }
 
 static void note_growth_of_all(const tdict *td)

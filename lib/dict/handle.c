@@ -99,6 +99,8 @@ void tdi_set_ancestor(tdict *td, tdi_ancestor *ancestor)
 
 static TDI_NOINLINE void release_relatives(tdict *td)
 {
+    if (td->ancestor && td->ancestor->next)
+        td->ancestor->next->has_gone = true;
     tdi_set_ancestor(td, NULL);
     tdi_lineage_release(td->lineage);
     TDI_EACH_CHILD (child, td)

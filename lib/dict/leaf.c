@@ -270,7 +270,6 @@ tdict_status tdi_leaf_to_entry(const tdi_leaf *leaf, tdi_name name, tdi_field *l
     entry->offset = leaf->offset;
     entry->within = leaf->whole.bytes ? leaf->offset - leaf->whole.start : 0;
     entry->is_part = leaf->whole.bytes && distinct_bytes(leaf) != leaf->whole.bytes;
-    entry->may_move_alone = entry->is_part || strides || leaf->storage->filled;
     entry->strides = TDI_TAKE(strides);
     entry->lineage = TDI_TAKE(lineage);
     return TDICT_OK;

@@ -31,7 +31,7 @@ void tdi_lineage_release(tdi_lineage *lineage)
 }
 
 /* What is to stand for `ancestor` in a new list; NULL if it can no longer move anything. */
-static tdi_ancestor *heir_of(tdi_ancestor *ancestor, bool has_followed)
+static tdi_ancestor *stand_in_for(tdi_ancestor *ancestor, bool has_followed)
 {
     while (ancestor && ancestor->has_gone && (has_followed || !ancestor->forwards))
         ancestor = ancestor->next;
@@ -42,9 +42,9 @@ static tdi_ancestor *heir_of(tdi_ancestor *ancestor, bool has_followed)
 static tdi_lineage what_is_left(const tdi_lineage *link, bool has_followed)
 {
     tdi_lineage *spliced = link->spliced;
-    while (spliced && !heir_of(spliced->first, has_followed))
+    while (spliced && !stand_in_for(spliced->first, has_followed))
         spliced = spliced->rest;
-    return (tdi_lineage){.first = heir_of(link->first, has_followed), .spliced = spliced};
+    return (tdi_lineage){.first = stand_in_for(link->first, has_followed), .spliced = spliced};
 }
 
 /* A leaf that is read and bound again, as by `td[key] += 1`, meets the same ancestors each time. */

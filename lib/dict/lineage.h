@@ -17,7 +17,10 @@ typedef struct tdi_ancestor {
      * only a part of what it has, and leave its views alone. */
     _Atomic uint64_t grew_at;
     tdi_forward *_Atomic forwards;
-    struct tdi_ancestor *_Atomic next; /* the same dict after that move, if some parts stayed */
+    /* Its heir, which gets the forwards of leaves that the dict keeps from one move to the next.
+     * Views from before any of its moves reach that, and so not what it has been given since. */
+    struct tdi_ancestor *_Atomic next;
+    unsigned stayed; /* the kinds of part that its last move left as they were; see moves.c */
 } tdi_ancestor;
 
 /* An immutable list, nearest first. NULL is empty. */

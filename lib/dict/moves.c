@@ -4,11 +4,12 @@ typedef struct pending {
     tdi_storage *from; /* a reference, or NULL if it is that of the one before */
     tdi_forward *forward;
     const tdict *part; /* if the forward is only for the views of this dict */
+    bool is_for_heir;  /* and for those from before its last move too */
 } pending;
 
 typedef struct moved_part {
     tdict *td;
-    tdi_ancestor *successor;
+    tdi_ancestor *successor, *next_heir;
 } moved_part;
 
 void tdi_moves_free(tdi_moves *moves)
@@ -23,26 +24,55 @@ void tdi_moves_free(tdi_moves *moves)
     for (size_t i = 0; i < TDI_ITEMS(&moves->parts, moved_part); i++) {
         tdict_release(parts[i].td);
         tdi_ancestor_release(parts[i].successor);
+        tdi_ancestor_release(parts[i].next_heir);
     }
     tdi_buffer_free(&moves->parts);
 }
 
 static bool has_views(const tdict *td)
 {
-    tdi_lineage *theirs = td->views_lineage;
-    return td->ancestor && (td->ancestor->refs > 1u + !!theirs || (theirs && theirs->refs > 1));
+    const tdi_ancestor *own = td->ancestor;
+    const tdi_lineage *theirs = td->views_lineage;
+    return own && (own->refs > 1u + !!theirs || (theirs && theirs->refs > 1) ||
+                   (own->next && own->next->refs > 1));
+}
+
+/* A move takes or leaves all the entries of one backing, and all the non-tensor ones. */
+static unsigned kind_of(const tdi_storage *storage, bool is_text)
+{
+    return is_text ? 1 : 2u << storage->backing;
+}
+
+static unsigned kinds_of_parts(const tdict *td)
+{
+    unsigned kinds = 0;
+    TDI_EACH_ENTRY (entry, td->table)
+        if (entry->is_part || entry->strides)
+            kinds |= kind_of(tdi_entry_storage(td, entry), entry->field->kind == TDICT_NON_TENSOR);
+    return kinds;
 }
 
 /* Later views must not see these forwards, as the dict may be given the same leaves again. */
 static void retire_ancestor(moved_part *part)
 {
     tdict *td = part->td;
-    if (has_views(td) && td->table->parts) {
-        tdi_ref_add(&part->successor->refs, 1);
-        part->successor->grew_at = td->ancestor->grew_at;
-        td->ancestor->next = part->successor;
+    tdi_ancestor *heir = td->ancestor->next, *successor = TDI_TAKE(part->successor);
+    if (heir->forwards) {
+        heir->next = TDI_TAKE(part->next_heir);
+        heir->has_gone = true;
+        heir = heir->next;
     }
-    tdi_set_ancestor(td, TDI_TAKE(part->successor));
+    tdi_ref_add(&heir->refs, 1);
+    successor->next = heir;
+    successor->grew_at = heir->grew_at = td->ancestor->grew_at;
+    successor->stayed = kinds_of_parts(td);
+    tdi_set_ancestor(td, successor);
+}
+
+static tdi_forward *_Atomic *tree_for(const pending *one)
+{
+    tdi_ancestor *own = one->part ? one->part->ancestor : NULL;
+    return !own ? NULL : one->is_for_heir ? &own->next->forwards : &own->forwards;
 }
 
 void tdi_moves_post(tdi_moves *moves)
@@ -55,8 +85,7 @@ void tdi_moves_post(tdi_moves *moves)
                 !tdi_ref_is_sole(&all[i].from->refs) || all[i].from->watcher ? all[i].from : NULL;
         const tdict *part = all[i].part;
         if (from && (!part || has_views(part))) /* or else nothing is left to follow */
-            tdi_forward_add(part ? &part->ancestor->forwards : NULL, from,
-                            TDI_TAKE(all[i].forward));
+            tdi_forward_add(tree_for(&all[i]), from, TDI_TAKE(all[i].forward));
     }
     for (size_t i = 0; i < TDI_ITEMS(&moves->parts, moved_part); i++)
         retire_ancestor((moved_part *)moves->parts.data + i);
@@ -74,16 +103,21 @@ static bool can_follow(const tdi_moves *moves, const tdi_leaf *old, const tdi_le
 
 static tdict_status add_part(tdi_moves *moves, const tdict *td)
 {
-    size_t count = TDI_ITEMS(&moves->parts, moved_part);
-    if (count && ((moved_part *)moves->parts.data)[count - 1].td == td)
+    if (!moves->walk)
+        moves->walk = tdi_new_walk();
+    if (tdi_seen_before((tdict *)td, moves->walk))
         return TDICT_OK;
-    tdi_ancestor *successor;
-    TDI_TRY(tdi_ancestor_new(&successor));
+    if (!td->ancestor->next) {
+        tdi_ancestor *heir;
+        TDI_TRY(tdi_ancestor_new(&heir));
+        td->ancestor->next = heir;
+    }
     moved_part *added = tdi_buffer_extend(&moves->parts, sizeof *added);
     if (!added)
-        return tdi_ancestor_release(successor), tdi_no_memory();
-    *added = (moved_part){tdi_retain(td), successor};
-    return TDICT_OK;
+        return tdi_no_memory();
+    *added = (moved_part){.td = tdi_retain(td)};
+    TDI_TRY(tdi_ancestor_new(&added->successor));
+    return tdi_ancestor_new(&added->next_heir);
 }
 
 tdict_status tdi_moves_add(tdi_moves *moves, const tdict *td, const tdi_leaf *old,
@@ -103,6 +137,8 @@ tdict_status tdi_moves_add(tdi_moves *moves, const tdict *td, const tdi_leaf *ol
     pending *added = forward ? tdi_buffer_extend(&moves->forwards, sizeof *added) : NULL;
     if (!added)
         return tdi_no_memory();
+    bool is_for_heir = is_part && (tdi_leaf_is_whole(old) ||
+                                   td->ancestor->stayed & kind_of(from, tdi_leaf_is_text(old)));
     bool follows = can_follow(moves, old, fresh);
     *forward = (tdi_forward){.start = old->whole.start,
                              .first = old->offset,
@@ -111,7 +147,7 @@ tdict_status tdi_moves_add(tdi_moves *moves, const tdict *td, const tdi_leaf *ol
                              .offset = fresh->offset,
                              .dead_end = !follows};
     *added = (pending){from == moves->last ? NULL : tdi_storage_retain(from), TDI_TAKE(forward),
-                       is_part ? td : NULL};
+                       is_part ? td : NULL, is_for_heir};
     moves->last = from;
     return TDICT_OK;
 }

@@ -15,6 +15,7 @@ typedef struct tdi_moves {
     tdi_buffer forwards;
     tdi_storage *last; /* that one was added for */
     tdi_buffer parts;  /* the dicts whose ancestors get some of them */
+    uint64_t walk;     /* by which each of those is listed once */
 } tdi_moves;
 
 void tdi_moves_free(tdi_moves *moves);

@@ -194,7 +194,6 @@ tdi_entry tdi_table_exchange(tdi_table *table, size_t position, tdi_entry entry)
     if (old.field) {
         table->live--;
         table->stored -= old.field->kind != TDICT_NESTED;
-        table->parts -= old.may_move_alone;
         table->in_latest -=
             table->in_latest && old.field->kind == TDICT_LEAF && old.storage == table->latest;
     }

@@ -15,9 +15,8 @@ typedef struct tdi_entry {
     };
     int64_t *strides; /* in bytes, for batch and feature dims; NULL if row-major */
     /* An entry that was made from a view: its offset in the whole leaf, and whether it is less. */
-    int64_t within : 62;
+    int64_t within : 63;
     uint64_t is_part : 1;
-    uint64_t may_move_alone : 1; /* it is not the whole leaf, or that has room to grow past it */
     tdi_lineage *lineage;
 } tdi_entry;
 
@@ -38,7 +37,6 @@ typedef struct tdi_table {
     int64_t run; /* if a view made its one dim of several: how many rows follow in time; or 0 */
     tdi_refs refs;
     size_t stored; /* leaves and non-tensor entries */
-    size_t parts;  /* those that may move alone */
     /* The storage of the leaf that was put in last, and how many leaves at least have it. */
     tdi_storage *latest;
     size_t in_latest;
@@ -105,7 +103,6 @@ static inline void tdi_table_fill(tdi_table *table, size_t position, tdi_entry e
     table->live++;
     table->widest = TDI_MAX(table->widest, entry.field->rank);
     table->stored += entry.field->kind != TDICT_NESTED;
-    table->parts += entry.may_move_alone;
     if (entry.field->kind == TDICT_LEAF) {
         table->in_latest = (entry.storage == table->latest ? table->in_latest : 0) + 1;
         table->latest = entry.storage;

@@ -27,12 +27,14 @@ static tdict_status hold_values(const tdi_item *item, const tdi_item *planned)
 static void settle_room(const tdi_inventory *all, const tdi_inventory *layout)
 {
     const tdict *root = all->root->td;
+    bool is_buffer = !root->map.rank && tdict_contains(root, TDICT_KEY("control")) &&
+                     tdict_contains(root, TDICT_KEY("stamps"));
     for (const tdi_item *item = layout->root; item != layout->end; item++) {
         tdi_cells *cells =
             item->kind == TDI_TEXT_ITEM ? &tdi_text_of(item->entry->storage)->cells : NULL;
         if (!cells || !cells->inherited)
             continue;
-        if (tdict_contains(root, TDICT_KEY("control")) && tdict_contains(root, TDICT_KEY("stamps")))
+        if (is_buffer)
             cells->width = cells->inherited;
         cells->inherited = 0;
     }

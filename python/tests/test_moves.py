@@ -128,6 +128,43 @@ def test_a_staging_loop_keeps_no_earlier_batch(step):
     assert 0 < memory.info("cpu").requested - before < 4 * data[:8].bytes()
 
 
+def test_a_view_from_before_a_staging_loop_keeps_only_its_own_batch():
+    data = TensorDict({"x": np.ones((16, 1000)), "s": list("abcdefghijklmnop")}, [16])
+    td = data[:8].copy()
+    first, before = td[1], memory.info("cpu").requested
+    for _ in range(50):
+        td.update(data[:8]).pin_memory_()
+    assert memory.info("cpu").requested - before < 3 * data[:8].bytes()
+    assert first["x"].sum() == 1000
+
+
+def test_a_view_follows_a_part_again_after_a_copy_of_that_has_grown():
+    train = TensorDict({"x": np.zeros(8)}, [8])[:4]
+    row = train[1:2]
+    longer = train.pin_memory_().copy().extend_({"x": [1.0]})
+    train.share_memory_()
+    row.fill_("x", 7)
+    assert (train["x"].tolist(), longer["x"].tolist()) == ([0, 7, 0, 0], [0, 0, 0, 0, 1])
+
+
+def test_a_view_sees_a_second_move_with_a_nested_dict_between_the_leaves():
+    entries = {"a": np.zeros(4), "n": {"b": np.zeros(4)}, "z": np.zeros(4), "s": list("abcd")}
+    part = TensorDict(entries, [4])[:2]
+    row = part[1]
+    part.pin_memory_().share_memory_()
+    with pytest.raises(RuntimeError, match="could not follow"):
+        row.update_({"s": "q"})
+
+
+def test_a_view_follows_the_rest_of_a_part_after_one_leaf_has_grown():
+    tree = TensorDict({"a": np.zeros(4), "b": np.zeros(4)}, [4])[:2]
+    tree.batch_size = []
+    view = tree.select("b")
+    tree.append_("a", np.ones(1)).share_memory_()
+    view.fill_("b", 7)
+    assert tree["b"].tolist() == [7, 7]
+
+
 def test_a_long_line_of_dicts_that_are_all_kept_takes_linear_memory():
     first = td = TensorDict({"a": np.zeros(4)}, [4])[:2].select("a")
     steps, before = [], malloc_in_use()

@@ -320,3 +320,13 @@ def test_workers_add_at_once():
     batch = buffer.sample(100, sampler="without_replacement")
     assert sorted(batch["x"]) == list(range(100))
     assert (batch["x"] // 50 == batch["y"]).all()
+
+
+def test_saved_rows_take_the_room_of_their_text_whatever_their_keys(tmp_path):
+    rows = TensorDict(
+        {"s": ["a", "b"] * 100, "control": np.zeros(200), "stamps": np.zeros(200)}, [200]
+    )
+    buffer = ReplayBuffer(rows, 200, non_tensor_bytes=20_000)
+    buffer.extend(rows)
+    buffer[:].save(tmp_path / "rows.tdict")
+    assert (tmp_path / "rows.tdict").stat().st_size < 50_000

@@ -22,7 +22,7 @@ from pytdict._classes import TensorDict as Handle
 from pytdict._torch import devices, files, handles, internals, pickling, sharing, writes
 from pytdict._torch.internals import ITEMS, VALUES, TheirDict, TheirStack, TheirSubDict
 from pytdict._torch.rollouts import noting_run
-from pytdict._torch.views import noting_views
+from pytdict._torch.views import noting_levels, noting_views
 
 _CPU = torch.device("cpu")
 
@@ -367,6 +367,7 @@ _adopt_results(TensorDict, _NAME_THEIR_CLASS.split())
 _adopt_results(TensorDict, _inherited_names(TensorDict, lambda name: name.startswith("from")))
 for _name in internals.VIEW_MAKERS.split():
     setattr(TensorDict, _name, noting_views(getattr(TensorDict, _name)))
+TensorDict.flatten_keys = noting_levels(TensorDict.flatten_keys)
 for _class in (LazyStackedTensorDict, _SubTensorDict):
     _adopt_results(_class, _inherited_names(_class, _may_make_dict))
 for _class in (TensorDict, LazyStackedTensorDict, _SubTensorDict):

@@ -47,6 +47,7 @@ THEIRS: dict[type, type] = {}
 # What ties a dict to the library in this process, and so is not part of its state.
 _LOCAL = (
     "_handle", "_mapped_from", "_is_borrowed", "_pending_rows", "_withheld", "_run", "_family",
+    "_other_families",
 )  # fmt: skip
 
 # Those of tensordict's methods through which all of its views are made.
@@ -125,11 +126,19 @@ def tensors_in(td: Any) -> list[Any]:
 def views_of(level: Any) -> list[Any]:
     member = getattr(level, "_family", None)
     found = () if member is None else (weak() for weak in member.views())
-    return [view for view in found if view is not None]
+    views = [view for view in found if view is not None]
+    return views + [it for view in views if view._other_families for it in views_of(view)]
+
+
+def note_flattened(td: Any, flat: Any) -> None:
+    nested = [level for level in dense_levels(td)[1:] if type(level) is OURS[TheirDict]]
+    if nested and flat is not td and type(flat) is OURS[TheirDict]:
+        flat._other_families = [_core.torch_note_also(level, flat) for level in nested]
 
 
 def disown(view: Any) -> None:
-    view._family.leave()
+    for member in filter(None, (view._family, *view._other_families)):
+        member.leave()
 
 
 def stack_dim_name(stack: Any) -> str | None:
@@ -441,6 +450,7 @@ class Hooks:
     _is_borrowed = False  # from a cache or a module, which would not follow it to other memory
     _pending_rows: Any = None  # see python/src/torch/view.c
     _family: _core.FamilyMember | None = None  # see python/src/torch/family.c
+    _other_families: Any = ()  # if it was flattened: those of the nested dicts
     _run: int | None = None  # see rollouts.py
     _withheld: Any = None  # see before_next_read()
 

@@ -23,6 +23,19 @@ def noting_views(make: Callable[..., Any]) -> Callable[..., Any]:
     return method
 
 
+def noting_levels(flatten_keys: Callable[..., Any]) -> Callable[..., Any]:
+    """The result is a view of each nested dict too, which may move by itself."""
+
+    @functools.wraps(flatten_keys)
+    def method(td: Any, *args: Any, **kwargs: Any) -> Any:
+        flat = flatten_keys(td, *args, **kwargs)
+        if not is_dynamo_compiling():
+            internals.note_flattened(td, flat)
+        return flat
+
+    return method
+
+
 class _Span(NamedTuple):
     storage: tuple[torch.device, int]
     start: int
@@ -112,7 +125,7 @@ def take_along(td: Any, earlier_levels: list[Any], pairs: list[tuple[Any, Any]])
     earlier = earlier_levels if len(earlier_levels) == len(own) else own
     views = {
         id(view): (view, source)
-        for was, source in zip(earlier, own, strict=True)
+        for was, source in zip(earlier[::-1], own[::-1], strict=True)  # the outermost source wins
         for view in internals.views_of(was)
     }
     if not views:

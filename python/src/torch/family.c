@@ -29,7 +29,7 @@ static void dealloc(PyObject *object)
 }
 
 /* `source` is NULL for the first of a family. */
-static PyObject *enrol(PyObject *td, member *source)
+static PyObject *new_member(PyObject *td, member *source)
 {
     member *self = PyObject_New(member, member_type);
     if (!self)
@@ -39,7 +39,19 @@ static PyObject *enrol(PyObject *td, member *source)
     insque(&self->close, &self->open);
     OWNED PyObject *made = (PyObject *)self;
     self->open.td = PyWeakref_NewRef(td, NULL);
-    return self->open.td && !PyObject_SetAttr(td, torch.family, made) ? Py_NewRef(made) : NULL;
+    return self->open.td ? Py_NewRef(made) : NULL;
+}
+
+static PyObject *enrol(PyObject *td, member *source)
+{
+    OWNED PyObject *made = new_member(td, source);
+    return made && !PyObject_SetAttr(td, torch.family, made) ? Py_NewRef(made) : NULL;
+}
+
+static PyObject *member_for(PyObject *td)
+{
+    OWNED PyObject *known = PyObject_GetAttr(td, torch.family);
+    return known && Py_TYPE(known) != member_type ? enrol(td, NULL) : Py_XNewRef(known);
 }
 
 static bool is_ours(PyObject *td)
@@ -52,11 +64,7 @@ PyObject *as_view_of(PyObject *td, PyObject *view)
     if (!view || !is_ours(td))
         return view;
     OWNED PyObject *made = view;
-    OWNED PyObject *source = PyObject_GetAttr(td, torch.family);
-    if (source && Py_TYPE(source) != member_type) {
-        Py_DECREF(source);
-        source = enrol(td, NULL);
-    }
+    OWNED PyObject *source = member_for(td);
     OWNED PyObject *enrolled = source ? enrol(view, (member *)source) : NULL;
     return enrolled ? Py_NewRef(made) : NULL;
 }
@@ -92,6 +100,14 @@ static FAST_CALL(note_views)
     return views ? Py_NewRef(args[1]) : NULL;
 }
 
+/* torch_note_also(td, view): a further member, for a view that has the leaves of several levels. */
+static FAST_CALL(note_also)
+{
+    EXPECT_ARGUMENTS(2);
+    OWNED PyObject *source = member_for(args[0]);
+    return source ? new_member(args[1], (member *)source) : NULL;
+}
+
 /* A list of weak references. Appending to one collects no garbage, so the links hold still. */
 static PyObject *views(PyObject *object, PyObject *Py_UNUSED(none))
 {
@@ -123,6 +139,7 @@ int add_family(PyObject *module)
     static PyType_Slot slots[] = {{Py_tp_dealloc, dealloc}, {Py_tp_methods, methods}, {0}};
     static PyType_Spec spec = {"pytdict._core.FamilyMember", sizeof(member), 0,
                                Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION, slots};
-    static PyMethodDef functions[] = {FAST_METHOD("note_views", note_views), {0}};
+    static PyMethodDef functions[] = {
+        FAST_METHOD("note_views", note_views), FAST_METHOD("note_also", note_also), {0}};
     return add_type(module, &spec, &member_type) || PyModule_AddFunctions(module, functions);
 }

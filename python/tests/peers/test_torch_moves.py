@@ -140,6 +140,16 @@ def test_views_of_leaves_that_a_dict_no_longer_has_are_not_looked_at_again():
     assert log[0]["a"].tolist() == [0, 1]
 
 
+def test_a_flattened_view_follows_a_nested_dict_that_moves_by_itself(scratch):
+    td = TensorDict({"a": torch.zeros(4), "n": {"b": torch.zeros(4)}}, [4])[:2]
+    flat = td.flatten_keys()
+    rows = td[0].flatten_keys(), flat[1]
+    td["n"].memmap_()
+    for view in flat, *rows:
+        view += 1
+    assert td["a"].tolist() == td["n", "b"].tolist() == [2, 2]
+
+
 def test_a_view_that_was_shared_stays_so(scratch):
     td = TensorDict({"a": torch.zeros(3)}, [3])
     shared = td.select("a").share_memory_()
