@@ -267,9 +267,7 @@ tdict_status tdi_header_check(const tdi_header *header, int64_t arena_bytes)
 const tdi_header *tdi_header_in(const tdi_storage *file)
 {
     const tdi_header *header = (const tdi_header *)file->base;
-    bool is_native = file->size >= (int64_t)sizeof *header &&
-                     memcmp(header->magic, TDI_MAGIC, TDI_MAGIC_BYTES) == 0 &&
-                     !tdi_header_check(header, file->size);
+    bool is_native = file->size >= (int64_t)sizeof *header && !tdi_header_check(header, file->size);
     return is_native ? header : NULL;
 }
 

@@ -61,13 +61,18 @@ void tdi_lock(tdict *td)
     td->stays_put = has_only_shared_memory(td);
 }
 
+static void refreeze_level(tdict *td)
+{
+    tdict_list_release(TDI_TAKE(td->frozen));
+    if (td->locked)
+        try_to_freeze(td);
+}
+
 void tdi_refreeze(tdict *td)
 {
     TDI_EACH_CHILD (child, td)
         tdi_refreeze(child);
-    tdict_list_release(TDI_TAKE(td->frozen));
-    if (td->locked)
-        try_to_freeze(td);
+    refreeze_level(td);
 }
 
 static tdict_status open_all(const tdict *td)
@@ -168,7 +173,5 @@ void tdi_swap_contents(tdict *td, tdict *fresh)
     TDI_SWAP(td->identity, fresh->identity);
     tdi_set_lineage(td, TDI_TAKE(fresh->lineage));
     td->stays_put = td->locked && has_only_shared_memory(td);
-    tdict_list_release(TDI_TAKE(td->frozen));
-    if (td->locked)
-        try_to_freeze(td);
+    refreeze_level(td);
 }

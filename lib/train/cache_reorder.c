@@ -71,8 +71,7 @@ static tdict_status preload(tdict_cache *cache, const tdi_storage *ranks, const 
 {
     if (!count)
         return TDICT_OK;
-    TDI_TRY(tdi_cache_check_emptied(cache));
-    cache->emptied = 0;
+    TDI_TRY(tdi_cache_before_loading(cache));
     TDI_AUTO_FREE int64_t *ids = calloc(2 * (size_t)count, sizeof *ids);
     if (!ids)
         return tdi_no_memory();

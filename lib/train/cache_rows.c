@@ -120,10 +120,8 @@ static void settle_misses(tdict_cache *cache, const tdi_ids *ids, int64_t count,
 /* Admit the first `count` of lists.misses, and put their slots in lists.found. */
 static tdict_status bring_in(tdict_cache *cache, const tdi_ids *ids, int64_t count, bool will_write)
 {
-    if (count && cache->emptied) {
-        TDI_TRY(tdi_cache_check_emptied(cache));
-        cache->emptied = 0; /* from now on an update of all the slots means the rows in them */
-    }
+    if (count)
+        TDI_TRY(tdi_cache_before_loading(cache));
     sort_misses(cache, ids->values, count);
     if (cache->lane && count) /* others may still be using the slots */
         TDI_TRY(tdi_gpu_wait(cache->gpu));

@@ -110,6 +110,9 @@ tdict_status tdi_cache_load(tdict_cache *cache, const int64_t *slots, const int6
 tdict_status tdi_cache_note_slots(tdict_cache *cache, int64_t end);
 tdict_status tdi_cache_check_emptied(tdict_cache *cache);
 
+/* That check for the last time, as an update of all the slots will then mean the rows in them. */
+tdict_status tdi_cache_before_loading(tdict_cache *cache);
+
 /* These two work on the first `count` of lists.slots, and use up that, lists.ids, lists.sums and
  * lists.spare. A row that has been written on both sides is TDICT_E_STATE. */
 

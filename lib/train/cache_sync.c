@@ -200,6 +200,13 @@ tdict_status tdi_cache_check_emptied(tdict_cache *cache)
                     written);
 }
 
+tdict_status tdi_cache_before_loading(tdict_cache *cache)
+{
+    TDI_TRY(tdi_cache_check_emptied(cache));
+    cache->emptied = 0;
+    return TDICT_OK;
+}
+
 static tdict_status list_slots(tdict_cache *cache, const int64_t *slots, int64_t count)
 {
     TDI_TRY(tdi_cache_reserve(cache, count));
