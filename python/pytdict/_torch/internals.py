@@ -126,13 +126,14 @@ def tensors_in(td: Any) -> list[Any]:
 def views_of(level: Any) -> list[Any]:
     member = getattr(level, "_family", None)
     found = () if member is None else (weak() for weak in member.views())
-    views = [view for view in found if view is not None]
+    views: list[Any] = [view for view in found if view is not None]
     return views + [it for view in views if view._other_families for it in views_of(view)]
 
 
 def note_flattened(td: Any, flat: Any) -> None:
     nested = [level for level in dense_levels(td)[1:] if type(level) is OURS[TheirDict]]
-    if nested and flat is not td and type(flat) is OURS[TheirDict]:
+    is_new = flat is not td and type(flat) is OURS[TheirDict]
+    if nested and is_new:
         flat._other_families = [_core.torch_note_also(level, flat) for level in nested]
 
 
