@@ -181,8 +181,12 @@ lib_libtdict_core_la_SOURCES = \
 	lib/io/open.c \
 	lib/io/outlet.c \
 	lib/io/outlet.h \
+	lib/io/own_path.c \
+	lib/io/own_path.h \
 	lib/io/reader.c \
 	lib/io/reader.h \
+	lib/io/replace.c \
+	lib/io/replace.h \
 	lib/io/safetensors.c \
 	lib/io/save.c \
 	lib/io/snapshot.h \
@@ -190,6 +194,8 @@ lib_libtdict_core_la_SOURCES = \
 	lib/io/snapshot_write.c \
 	lib/io/stored.c \
 	lib/io/stored.h \
+	lib/io/survey.c \
+	lib/io/survey.h \
 	lib/io/tree.c \
 	lib/io/tree.h \
 	lib/io/tree_writer.c \
@@ -299,8 +305,6 @@ lib_libtdict_core_la_SOURCES = \
 	lib/storage/event.c \
 	lib/storage/event.h \
 	lib/storage/file.c \
-	lib/storage/folder.c \
-	lib/storage/folder.h \
 	lib/storage/forward.c \
 	lib/storage/forward.h \
 	lib/storage/heap.c \

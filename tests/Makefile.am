@@ -47,6 +47,7 @@ test_programs = \
 	tests/test_formats \
 	tests/test_snapshot \
 	tests/test_saving \
+	tests/test_replacing \
 	tests/test_untrusted \
 	tests/test_corpus \
 	tests/test_torchrl \
@@ -190,11 +191,13 @@ tests_test_faults_LDFLAGS = \
 	-Wl,--wrap=json_tokener_new_ex,--wrap=json_tokener_parse_ex \
 	-Wl,--wrap=json_object_new_string_len \
 	-Wl,--wrap=json_object_to_json_string_ext,--wrap=fallocate,--wrap=pwrite,--wrap=fsync \
-	-Wl,--wrap=msync,--wrap=mkdirat,--wrap=linkat,--wrap=rename,--wrap=renameat2 \
-	-Wl,--wrap=strndup,--wrap=ftruncate,--wrap=flock,--wrap=getdents64,--wrap=unlinkat \
-	-Wl,--wrap=mkdir,--wrap=open,--wrap=openat,--wrap=syncfs
+	-Wl,--wrap=msync,--wrap=mkdirat,--wrap=linkat,--wrap=renameat,--wrap=renameat2 \
+	-Wl,--wrap=strndup,--wrap=ftruncate,--wrap=flock,--wrap=close,--wrap=unlinkat \
+	-Wl,--wrap=open,--wrap=openat,--wrap=syncfs
 tests_test_fault_stories_SOURCES = tests/test_fault_stories.c tests/faults.c
 tests_test_fault_stories_LDFLAGS = $(tests_test_faults_LDFLAGS)
+tests_test_replacing_SOURCES = tests/test_replacing.c tests/faults.c
+tests_test_replacing_LDFLAGS = $(tests_test_faults_LDFLAGS)
 tests_test_saving_SOURCES = tests/test_saving.c tests/faults.c
 tests_test_saving_LDFLAGS = $(tests_test_faults_LDFLAGS)
 

@@ -11,11 +11,12 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 
 enum { MAX_LIVE_BLOCKS = 4096 };
 
 static fault current;
-static bool armed, occurred;
+static bool armed, occurred, limited;
 static char trace[16384];
 static void *live[MAX_LIVE_BLOCKS];
 static int live_count;
@@ -37,6 +38,11 @@ bool fault_disarm(void)
     return occurred;
 }
 
+void fault_limit_file_system(bool is_limited)
+{
+    limited = is_limited;
+}
+
 const char *fault_trace(void)
 {
     return trace;
@@ -53,6 +59,11 @@ static bool is_due(void)
         return false;
     if (current.error == FAULT_KILL)
         raise(SIGKILL);
+    if (current.act) {
+        armed = false;
+        current.act();
+        return occurred = true, false;
+    }
     errno = current.error;
     return occurred = true;
 }
@@ -71,6 +82,13 @@ static bool system_call_fails(const char *function)
     return current.function &&
            (!strcmp(current.function, function) || !strcmp(current.function, ANY_SYSTEM_CALL)) &&
            is_due();
+}
+
+static bool is_beyond(int error)
+{
+    if (limited)
+        errno = error;
+    return limited;
 }
 
 static void *remember(void *block)
@@ -115,6 +133,12 @@ static void forget(const void *block)
         return system_call_fails(#name) ? -1 : __real_##name arguments;                            \
     }
 
+#define WRAP_OPTIONAL_CALL(name, parameters, arguments, error)                                     \
+    WRAP(int, name, parameters)                                                                    \
+    {                                                                                              \
+        return system_call_fails(#name) || is_beyond(error) ? -1 : __real_##name arguments;        \
+    }
+
 /* clang-format off */
 WRAP_ALLOCATOR(void *, malloc, (size_t size), (size))
 WRAP_ALLOCATOR(void *, calloc, (size_t count, size_t size), (count, size))
@@ -135,19 +159,17 @@ WRAP(json_object *, json_tokener_parse_ex, (json_tokener *parser, const char *te
     return NULL;
 }
 
-WRAP_SYSTEM_CALL(int, fallocate, (int fd, int mode, off_t at, off_t size), (fd, mode, at, size))
-WRAP_SYSTEM_CALL(int, ftruncate, (int fd, off_t size), (fd, size))
+WRAP_OPTIONAL_CALL(fallocate, (int fd, int mode, off_t at, off_t size), (fd, mode, at, size), EOPNOTSUPP)
+WRAP_OPTIONAL_CALL(ftruncate, (int fd, off_t size), (fd, size), EPERM)
 WRAP_SYSTEM_CALL(int, flock, (int fd, int operation), (fd, operation))
-WRAP_SYSTEM_CALL(ssize_t, getdents64, (int fd, void *room, size_t size), (fd, room, size))
 WRAP_SYSTEM_CALL(int, unlinkat, (int parent, const char *name, int flags), (parent, name, flags))
-WRAP_SYSTEM_CALL(int, mkdir, (const char *path, mode_t mode), (path, mode))
 WRAP_SYSTEM_CALL(int, msync, (void *data, size_t size, int flags), (data, size, flags))
 WRAP_SYSTEM_CALL(int, mkdirat, (int parent, const char *name, mode_t mode), (parent, name, mode))
-WRAP_SYSTEM_CALL(int, rename, (const char *from, const char *to), (from, to))
-WRAP_SYSTEM_CALL(int, renameat2, (int a, const char *from, int b, const char *to, unsigned flags),
-                 (a, from, b, to, flags))
-WRAP_SYSTEM_CALL(int, linkat, (int a, const char *from, int b, const char *to, int flags),
-                 (a, from, b, to, flags))
+WRAP_SYSTEM_CALL(int, renameat, (int a, const char *from, int b, const char *to), (a, from, b, to))
+WRAP_OPTIONAL_CALL(renameat2, (int a, const char *from, int b, const char *to, unsigned flags),
+                   (a, from, b, to, flags), EINVAL)
+WRAP_OPTIONAL_CALL(linkat, (int a, const char *from, int b, const char *to, int flags),
+                   (a, from, b, to, flags), EPERM)
 /* clang-format on */
 
 WRAP(void *, realloc, (void *block, size_t size))
@@ -171,9 +193,21 @@ WRAP(void *, mmap, (void *at, size_t size, int protection, int flags, int fd, of
 
 WRAP(ssize_t, pwrite, (int fd, const void *data, size_t size, off_t at))
 {
+    struct stat file;
+    if (limited && fstat(fd, &file) == 0 && at != file.st_size && is_beyond(EINVAL))
+        return -1;
     if (!system_call_fails("pwrite"))
         return __real_pwrite(fd, data, size, at);
     return current.error == FAULT_SHORT_WRITE ? __real_pwrite(fd, data, 1, at) : -1;
+}
+
+/* As in the kernel, the descriptor goes whatever is reported. */
+WRAP(int, close, (int fd))
+{
+    int error = errno, result = __real_close(fd);
+    errno = result ? errno : error;
+    return armed && current.function && !strcmp(current.function, "close") && is_due() ? -1
+                                                                                       : result;
 }
 
 static mode_t mode_if_any(int flags, va_list rest)
@@ -196,7 +230,10 @@ WRAP(int, open, (const char *path, int flags, ...))
     va_start(rest, flags);
     mode_t mode = mode_if_any(flags, rest);
     va_end(rest);
-    return system_call_fails("open") ? -1 : __real_open(path, flags, mode);
+    bool is_nameless = (flags & O_TMPFILE) == O_TMPFILE;
+    return system_call_fails("open") || (is_nameless && is_beyond(EOPNOTSUPP))
+               ? -1
+               : __real_open(path, flags, mode);
 }
 
 /* Never passed on: nothing here cuts the power, and thousands of saves would wait for the disk. */

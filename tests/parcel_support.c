@@ -204,6 +204,11 @@ const char *deliver_with(const tdi_parcel *parcel, int only_fd)
     return send_parcel(parcel, &only_fd, 1);
 }
 
+const char *deliver_by_path(const tdi_parcel *parcel)
+{
+    return send_parcel(parcel, (int[]){-1}, 0);
+}
+
 const char *in_receiver(tdict_status (*act)(tdict **held))
 {
     request asked;

@@ -27,6 +27,7 @@ const char *all_about(const tdict *td);
 /* These three give all_about() the dict that the receiver then has, or else its error. */
 const char *deliver(const tdict *td);
 const char *deliver_with(const tdi_parcel *parcel, int only_fd); /* in place of the parcel's */
+const char *deliver_by_path(const tdi_parcel *parcel);
 const char *in_receiver(tdict_status (*act)(tdict **held));
 
 /* For in_receiver(). */

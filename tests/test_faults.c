@@ -143,13 +143,6 @@ static void folder(void)
 }
 
 /* More leaves than are mapped on opening. */
-static void wide_folder(void)
-{
-    AUTO tdict *wide = new_many_leaves(70);
-    MUST(save_as(wide, path, TDICT_FORMAT_MEMMAP_DIR));
-    s.extra = open_as(path, TDICT_READ_WRITE);
-}
-
 static void shared(void)
 {
     MUST(tdict_clone(s.td, TDICT_IN_SHM(segment), &s.extra));
@@ -213,7 +206,7 @@ static tdict_status through_parcel(const tdict *td)
 
 static tdict_status from_path_in_parcel(void)
 {
-    return tdi_parcel_open(s.bytes + 1, s.size, (int[]){-1}, 1, &out.dict);
+    return tdi_parcel_open(s.bytes + 1, s.size, NULL, 0, &out.dict);
 }
 
 /* Name, kinds of dict, preparation, kind of result, and the call. */
@@ -317,7 +310,6 @@ static tdict_status from_path_in_parcel(void)
     X(open_file, ANY, file, DICT, tdict_open(path, NULL, &out.dict))                               \
     X(save_folder, ANY, bare, NOTHING, save_as(s.td, path, TDICT_FORMAT_MEMMAP_DIR))               \
     X(replace_folder, 1 << DENSE, folder, NOTHING, save_as(s.other, path, TDICT_FORMAT_MEMMAP_DIR))\
-    X(map_late, 1 << DENSE, wide_folder, TENSOR, tdict_get(s.extra, TDICT_KEY("k69"), &out.tensor))\
     X(open_folder, ANY, folder, DICT, tdict_open(path, NULL, &out.dict))
 /* clang-format on */
 

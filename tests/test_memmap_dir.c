@@ -1,4 +1,5 @@
 /* pytorch/tensordict's memmap directory, read and written. */
+#include "base/quota.h"
 #include "file_support.h"
 
 #include <json-c/json.h>
@@ -309,7 +310,6 @@ static const struct {
     {"next/reward.memmap", NULL, TDICT_E_NOT_FOUND, "next/reward.memmap"},
     {"obs.memmap", "", TDICT_E_FORMAT, "obs.memmap"},
     {"obs.memmap", "short", TDICT_E_FORMAT, "5 bytes"},
-    {"obs.memmap", X50, TDICT_E_FORMAT, "50 bytes"},
     {"meta.json", "", TDICT_E_FORMAT, "meta.json"},
     {"meta.json", "null", TDICT_E_FORMAT, "meta.json"},
     {"meta.json", "{\"shape\":[4", TDICT_E_FORMAT, "meta.json"},
@@ -379,7 +379,8 @@ START_TEST(a_dict_can_be_saved_over_its_own_directory)
     AUTO tdict *td = open_as(path, TDICT_READ_WRITE);
     OK(save_as(td, inside(""), TDICT_FORMAT_MEMMAP_DIR));
     OK(tdict_zero_(td));
-    ck_assert(holds_sample(path, 1));
+    AUTO tdict *saved = open_as(path, TDICT_READ_ONLY);
+    ASSERT_VALUES(saved, REWARD, 0, 0, 0, 0);
     ck_assert_uint_eq(stat_of(path).st_mode & 0777, 0700);
     FAILS(tdict_save(td, path,
                      TDICT_OPTS(tdict_save_opts, .format = TDICT_FORMAT_MEMMAP_DIR,
@@ -387,17 +388,13 @@ START_TEST(a_dict_can_be_saved_over_its_own_directory)
           TDICT_E_EXISTS, path);
 }
 
-static const char *const foreign_files[] = {"notes.txt", "next/notes.txt", "task/meta.json"};
-
-START_TEST(a_directory_with_foreign_files_is_not_replaced)
+START_TEST(a_leaf_is_the_start_of_a_file_that_is_too_long)
 {
     save_sample(1);
-    write_text(inside(foreign_files[_i]), "{}");
-    uint32_t before = fingerprint(directory);
-    AUTO tdict *td = new_sample(50);
-    FAILS(save(td), TDICT_E_EXISTS, "not replacing");
-    FAILS(save_as(td, inside("obs.memmap"), TDICT_FORMAT_MEMMAP_DIR), TDICT_E_EXISTS, "not a dir");
-    ck_assert_uint_eq(fingerprint(directory), before);
+    ck_assert_int_eq(truncate(inside("obs.memmap"), MIB), 0);
+    AUTO tdict *td = open_as(path, _i);
+    ck_assert(is_sample(td, 1));
+    ck_assert_int_eq(stat_of(inside("obs.memmap")).st_size, MIB);
 }
 
 START_TEST(a_full_disk_keeps_the_old_directory)
@@ -435,17 +432,14 @@ START_TEST(sigkill_during_a_save_leaves_the_old_or_the_new)
     ck_assert_int_eq(count_names(directory), 1);
 }
 
-START_TEST(a_leaf_replaced_before_its_first_use_is_refused_by_name)
+START_TEST(every_leaf_outlasts_its_directory)
 {
     AUTO tdict *td = new_many_leaves(100);
     OK(save(td));
-    int mappings = count_mappings();
-    AUTO tdict *saved = open_as(path, TDICT_READ_WRITE);
-    ck_assert_int_eq(count_mappings(), mappings + 64);
-    ck_assert_int_eq(rename(inside("k98.memmap"), inside("k99.memmap")), 0);
-    FAILS(tdict_zero_(saved), TDICT_E_NOT_FOUND, "k98.memmap");
-    FAILS(tdict_fill_(saved, TDICT_KEY("k99"), tdict_int(0)), TDICT_E_STATE, "k99.memmap");
-    assert_many_leaves(saved, 98);
+    AUTO tdict *saved = open_as(path, _i);
+    save_sample(1);
+    remove_tree(path);
+    assert_many_leaves(saved, 100);
 }
 
 START_TEST(a_flush_notices_that_the_directory_was_replaced)
@@ -463,7 +457,7 @@ START_TEST(a_flush_notices_that_the_directory_was_replaced)
 
 START_TEST(many_leaves_need_no_more_descriptors)
 {
-    /* On a disk that many files take too long. Either count is more than get a mapping each. */
+    /* On a disk that many files take too long. */
     int count = mount_private_tmpfs(directory, 0) ? MANY_LEAVES : MANY_LEAVES / 5;
     set_soft_limit(RLIMIT_NOFILE, DESCRIPTOR_LIMIT);
     int descriptors = count_descriptors();
@@ -471,7 +465,11 @@ START_TEST(many_leaves_need_no_more_descriptors)
     OK(save(td));
     AUTO tdict *saved = open_as(path, TDICT_READ_ONLY);
     assert_many_leaves(saved, count);
-    ck_assert_int_eq(count_descriptors(), descriptors + 1);
+    ck_assert_int_eq(count_descriptors(), descriptors);
+    if (count > tdi_max_mappings())
+        FAILS(tdict_open(path, TDICT_OPTS(tdict_open_opts, .access = TDICT_READ_WRITE),
+                         &(tdict *){0}),
+              TDICT_E_NO_MEMORY, "vm.max_map_count");
 }
 
 START_TEST(a_key_and_its_escaped_spelling_can_stand_side_by_side)
@@ -538,12 +536,11 @@ Suite *test_suite(void)
     tcase_add_test(tests, a_fifo_or_a_loop_of_links_is_refused);
     tcase_add_test(tests, a_stack_keeps_no_members_of_an_earlier_save_and_misses_none);
     tcase_add_test(tests, a_dict_can_be_saved_over_its_own_directory);
-    tcase_add_loop_test(tests, a_directory_with_foreign_files_is_not_replaced, 0,
-                        COUNT(foreign_files));
+    tcase_add_loop_test(tests, a_leaf_is_the_start_of_a_file_that_is_too_long, 0, ACCESS_MODES);
     tcase_add_test(tests, a_flush_notices_that_the_directory_was_replaced);
     tcase_add_test(tests, a_full_disk_keeps_the_old_directory);
     tcase_add_test(tests, sigkill_during_a_save_leaves_the_old_or_the_new);
-    tcase_add_test(tests, a_leaf_replaced_before_its_first_use_is_refused_by_name);
+    tcase_add_loop_test(tests, every_leaf_outlasts_its_directory, 0, ACCESS_MODES);
     tcase_add_test(tests, many_leaves_need_no_more_descriptors);
     tcase_add_test(tests, a_key_and_its_escaped_spelling_can_stand_side_by_side);
     tcase_add_test(tests, values_that_could_not_be_read_back_are_not_saved);

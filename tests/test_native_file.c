@@ -112,9 +112,10 @@ START_TEST(a_descriptor_of_the_file_attaches_and_stays_the_callers)
 START_TEST(saving_over_the_mapped_file_keeps_old_views_whole)
 {
     save_sample(1);
-    AUTO tdict *td = open_as(path, TDICT_READ_WRITE), *odd_rows = NULL;
+    AUTO tdict *td = open_as(path, TDICT_READ_WRITE), *odd_rows = NULL, *copy = NULL;
     OK(tdict_sub(td, TDICT_ROWS(((int64_t[]){3, 1}), 2), &odd_rows));
-    OK(tdict_save(odd_rows, path, NULL));
+    OK(tdict_clone(odd_rows, NULL, &copy));
+    OK(tdict_save(copy, path, NULL));
     ck_assert(is_sample(td, 1));
     OK(tdict_zero_(td));
     FAILS(tdict_flush(td), TDICT_E_STATE, "replaced");
@@ -361,8 +362,8 @@ START_TEST(many_leaves_need_no_more_descriptors_or_mappings)
     OK(tdict_memmap_(td, path));
     AUTO tdict *reopened = open_as(path, TDICT_READ_WRITE);
     assert_many_leaves(reopened, MANY_LEAVES);
-    ck_assert_int_eq(count_descriptors(), descriptors + 2);
-    ck_assert_int_eq(count_mappings(), mappings + 2);
+    ck_assert_int_eq(count_descriptors(), descriptors);
+    ck_assert_int_eq(count_mappings(), mappings + 3); /* with a page that follows renames */
 }
 
 START_TEST(a_live_dict_replaces_a_file_only_when_asked)

@@ -5,7 +5,7 @@
 #include <pthread.h>
 #include <unistd.h>
 
-enum { WIDE = 70, TIMES = 20 }; /* more leaves than are mapped on opening */
+enum { WIDE = 70, TIMES = 20 };
 
 static tdict *opened(const char *name, tdict_access access)
 {
@@ -23,7 +23,7 @@ START_TEST(every_format_arrives_with_the_access_that_it_was_opened_with)
     CHOOSE(way, _i);
     save_sample_in(way, 1, scratch_path(way->name));
     tdict *reader = opened(way->name, TDICT_READ_ONLY);
-    ck_assert_uint_eq(descriptors_for(reader), way->maps);
+    ck_assert_uint_eq(descriptors_for(reader), 0);
     assert_arrives(MADE(tdict_index, reader, TDICT_RANGE(1, 3)));
     assert_arrives(round_trip(reader));
     ASSERT_SAYS(in_receiver(fill_with_7), "read-only");
@@ -68,13 +68,11 @@ START_TEST(a_directory_without_leaves_or_elements_is_still_one_of_files)
 }
 END_TEST
 
-START_TEST(a_wide_directory_takes_one_descriptor_and_is_not_mapped_to_be_sent)
+START_TEST(a_wide_directory_takes_no_descriptor)
 {
     save(new_many_leaves(WIDE), "a/");
     tdict *reader = opened("a", TDICT_READ_ONLY), *writer = opened("a", TDICT_READ_WRITE);
-    int mappings = count_mappings();
-    ck_assert_uint_eq(descriptors_for(reader), 1);
-    ck_assert_int_eq(count_mappings(), mappings);
+    ck_assert_uint_eq(descriptors_for(reader), 0);
     assert_many_leaves(round_trip(round_trip(reader)), WIDE);
     assert_aliases(writer);
     assert_arrives(reader);
@@ -130,7 +128,7 @@ START_TEST(a_file_that_has_changed_size_is_not_read_past_its_mapping)
     memcpy(larger, bytes, size);
     tdi_parcel_release(parcel);
     tdict_release(after);
-    after = MADE(tdi_parcel_open, larger, size, COUNTED(int, -1));
+    after = MADE(tdi_parcel_open, larger, size, NULL, 0);
     ck_assert_ptr_ne(address_of(after, OBS), address_of(before, OBS));
     ck_assert(dicts_equal(after, opened("b.npy", TDICT_READ_ONLY)));
     ck_assert_int_eq(ftruncate(fd, 200), 0);
@@ -139,22 +137,24 @@ START_TEST(a_file_that_has_changed_size_is_not_read_past_its_mapping)
 }
 END_TEST
 
-START_TEST(a_replaced_file_still_goes_but_a_replaced_directory_cannot)
+START_TEST(a_replaced_file_goes_by_descriptor_or_by_value_or_is_refused)
 {
     save(new_sample(1), "a.tdict");
     save(new_sample(1), "a/");
     tdict *file = opened("a.tdict", TDICT_READ_WRITE), *directory = opened("a", TDICT_READ_WRITE);
-    AUTO_PARCEL tdi_parcel *earlier = parcel_of(directory), *of_file = parcel_of(file);
+    tdict *reader = opened("a", TDICT_READ_ONLY);
+    AUTO_PARCEL tdi_parcel *earlier = parcel_of(directory);
     save(new_sample(50), "a.tdict");
     save(new_sample(50), "a/");
+    AUTO_PARCEL tdi_parcel *of_file = parcel_of(file);
     assert_aliases(file);
     ck_assert(holds_sample(scratch_path("a.tdict"), 50));
     in_receiver(let_go);
     ASSERT_SAYS(deliver_with(of_file, -1), "descriptor of a file did not arrive");
 
+    assert_arrives(reader);
     REFUSED(TDICT_E_STATE, "removed or replaced", tdi_parcel_new, directory);
-    ASSERT_SAYS(deliver_with(earlier, *tdi_parcel_fds(earlier, NULL)), "obs.memmap");
-    ASSERT_SAYS(deliver_with(earlier, -1), "descriptor of a directory did not arrive");
+    ASSERT_SAYS(deliver_by_path(earlier), "obs.memmap: it has been replaced");
     ck_assert(is_sample(MADE(open_parcel, earlier), 1));
 }
 END_TEST
@@ -166,14 +166,13 @@ START_TEST(a_directory_may_be_renamed_but_a_replaced_leaf_is_refused_by_name)
     tdict *td = opened("a", TDICT_READ_WRITE);
     ck_assert_int_eq(rename(scratch_path("a"), scratch_path("b")), 0);
     assert_aliases(td);
-    AUTO_PARCEL tdi_parcel *parcel = parcel_of(td);
-    ck_assert_str_eq(deliver_with(parcel, -1), all_about(td));
+    OK(tdict_flush(td));
     ck_assert_int_eq(rename(scratch_path("other/obs.memmap"), scratch_path("b/obs.memmap")), 0);
-    ASSERT_SAYS(deliver(td), "obs.memmap: it has been replaced");
+    REFUSED(TDICT_E_STATE, "obs.memmap has been removed or replaced", tdi_parcel_new, td);
 }
 END_TEST
 
-enum { NAMELESS_SEGMENT, NAMELESS_FILE, NAMED_SEGMENT, NEW_FILE, OPENED_FILE, DIRECTORY, SOURCES };
+enum { NAMELESS_SEGMENT, NAMELESS_FILE, NAMED_SEGMENT, NEW_FILE, OPENED_FILE, SOURCES };
 
 static const char *segment_name(const char *name)
 {
@@ -187,13 +186,13 @@ static tdict *sample_in(int source, const char *name)
     tdict *td = keep_dict(new_sample(1));
     const char *path = scratch_path(name);
     if (source >= OPENED_FILE) {
-        OK(save_as(td, path, source == DIRECTORY ? TDICT_FORMAT_MEMMAP_DIR : TDICT_FORMAT_NATIVE));
-        return opened(name, TDICT_READ_WRITE);
-    }
-    if (source == NAMELESS_SEGMENT || source == NAMED_SEGMENT)
+        OK(save_as(td, path, TDICT_FORMAT_NATIVE));
+        td = opened(name, TDICT_READ_WRITE);
+    } else if (source == NAMELESS_SEGMENT || source == NAMED_SEGMENT)
         OK(tdict_share_memory_(td, source == NAMED_SEGMENT ? segment_name(name) : NULL));
     else
         OK(tdict_memmap_(td, source == NEW_FILE ? path : NULL));
+    OK(tdict_fd(td, &(int){0})); /* or a file would go by its path */
     return td;
 }
 
@@ -308,7 +307,7 @@ static void *open_over_and_over(void *unused)
 {
     for (int i = 0; i < 200; i++) {
         AUTO tdict *td = NULL;
-        MUST(tdi_parcel_open(kept.bytes, kept.size, (int[]){-1}, 1, &td));
+        MUST(tdi_parcel_open(kept.bytes, kept.size, NULL, 0, &td));
         REQUIRE(*(float *)tdict_data(td, OBS, TDICT_FLOAT32) == 1, "a wrong value");
     }
     return unused;
@@ -316,7 +315,7 @@ static void *open_over_and_over(void *unused)
 
 START_TEST(threads_may_open_and_release_the_same_source)
 {
-    const char *name = _i == DIRECTORY ? "a/" : "a.tdict";
+    const char *name = _i ? "a/" : "a.tdict";
     save(new_sample(1), name);
     int descriptors = count_descriptors(), mappings = count_mappings();
     tdict *td = open_as(scratch_path(name), TDICT_READ_WRITE);
@@ -343,10 +342,10 @@ Suite *test_suite(void)
     tcase_add_loop_test(tests, leaves_that_were_expanded_into_a_scratch_file_go_by_value, 0, 3);
     tcase_add_loop_test(tests, a_directory_without_leaves_or_elements_is_still_one_of_files, 0,
                         ACCESS_MODES);
-    tcase_add_test(tests, a_wide_directory_takes_one_descriptor_and_is_not_mapped_to_be_sent);
+    tcase_add_test(tests, a_wide_directory_takes_no_descriptor);
     tcase_add_loop_test(tests, what_is_mapped_is_not_mapped_again, 0, 4);
     tcase_add_test(tests, a_file_that_has_changed_size_is_not_read_past_its_mapping);
-    tcase_add_test(tests, a_replaced_file_still_goes_but_a_replaced_directory_cannot);
+    tcase_add_test(tests, a_replaced_file_goes_by_descriptor_or_by_value_or_is_refused);
     tcase_add_test(tests, a_directory_may_be_renamed_but_a_replaced_leaf_is_refused_by_name);
     tcase_add_loop_test(tests, a_lost_descriptor_is_made_up_for_by_a_mapping_or_a_path, 0, SOURCES);
     tcase_add_loop_test(tests, a_wrong_descriptor_is_refused, 0, SOURCES);
@@ -354,6 +353,6 @@ Suite *test_suite(void)
                    a_version_is_held_by_a_parcel_then_by_the_receiver_and_by_whom_that_sends_it_to);
     tcase_add_test(tests, two_versions_with_strings_go_in_one_parcel);
     tcase_add_test(tests, the_rows_of_a_shared_replay_buffer_go_by_reference);
-    tcase_add_loop_test(tests, threads_may_open_and_release_the_same_source, OPENED_FILE, SOURCES);
+    tcase_add_loop_test(tests, threads_may_open_and_release_the_same_source, 0, 2);
     return suite;
 }

@@ -9,7 +9,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-enum { OLD = 1, NEW = 50, MIB = 1 << 20, LATE_LEAVES = 70 };
+enum { OLD = 1, NEW = 50, MIB = 1 << 20, LATE_LEAVES = 70, OVER_ONE_PIECE = 17 * MIB };
 
 static char directory[PATH_MAX], path[PATH_MAX];
 static const encoding *way;
@@ -22,6 +22,16 @@ static void choose_path(void)
     ck_assert_int_lt(snprintf(path, sizeof path, "%s/saved", directory), sizeof path);
 }
 
+static void limit_file_system(void)
+{
+    fault_limit_file_system(true);
+}
+
+static void free_file_system(void)
+{
+    fault_limit_file_system(false);
+}
+
 static bool is_folder(void)
 {
     return way->format == TDICT_FORMAT_MEMMAP_DIR;
@@ -32,10 +42,15 @@ static bool holds(double first)
     return holds_sample_in(way, path, first);
 }
 
+static bool has_leftovers(void)
+{
+    return count_names(directory) != 1 || exists(scratch_path("saved/.%tdict-save")) ||
+           exists(scratch_path("saved/.%tdict-old"));
+}
+
 static void assert_only_the_old(void)
 {
-    ck_assert(holds(OLD));
-    ck_assert_int_eq(count_names(directory), 1);
+    ck_assert(!has_leftovers() && holds(OLD));
 }
 
 static tdict_status save_with_fault(fault planned, bool *occurred)
@@ -73,7 +88,7 @@ START_TEST(a_failure_of_any_system_call_leaves_the_old_or_the_new)
     fault planned = {ANY_SYSTEM_CALL, .error = full ? ENOSPC : EIO};
     for (bool occurred = true; occurred; planned.position++) {
         save_sample_in(way, OLD, path);
-        REQUIRE(count_names(directory) == 1, "a later save does not clear up");
+        REQUIRE(!has_leftovers(), "a later save does not clear up");
         if (!replaces)
             remove_tree(path);
         tdict_status status = save_with_fault(planned, &occurred);
@@ -83,7 +98,8 @@ START_TEST(a_failure_of_any_system_call_leaves_the_old_or_the_new)
             ck_assert(occurred && (full || error == EIO));
             failures++;
         }
-        if (!status || strstr(tdict_last_error(), "cannot sync the directory"))
+        if (!status || strstr(tdict_last_error(), "cannot sync the directory") ||
+            strstr(tdict_last_error(), "the save is unfinished"))
             REQUIRE(holds(NEW), "the new is not in place after %s", fault_trace());
         else
             REQUIRE(replaces ? holds(OLD) : !exists(path), "the path changed in %s", fault_trace());
@@ -106,13 +122,83 @@ START_TEST(no_failure_to_write_or_sync_goes_unreported)
     ck_assert_int_gt(planned.position, 1);
 }
 
+/* Most descriptors are of directories, or only read. A directory has five files. */
+START_TEST(a_failure_to_close_a_written_file_fails_the_save)
+{
+    CHOOSE(way, _i);
+    int failures = 0;
+    fault planned = {"close", .error = EDQUOT};
+    for (bool occurred = true; occurred; planned.position++) {
+        save_sample_in(way, OLD, path);
+        tdict_status status = save_with_fault(planned, &occurred);
+        failures += status != TDICT_OK;
+        ck_assert(holds(status ? OLD : NEW));
+    }
+    ck_assert_int_eq(failures, is_folder() ? 5 : 1);
+}
+
+START_TEST(no_interruption_fails_a_save)
+{
+    CHOOSE(way, _i);
+    fault planned = {_i / ENCODINGS ? "close" : ANY_SYSTEM_CALL, .error = EINTR};
+    for (bool occurred = true; occurred; planned.position++) {
+        save_sample_in(way, OLD, path);
+        MUST(save_with_fault(planned, &occurred));
+        REQUIRE(!has_leftovers() && holds(NEW), "after %s", fault_trace());
+    }
+    ck_assert_int_gt(planned.position, 1);
+}
+
+static void kill_midway(int64_t done, int64_t total, void *unused)
+{
+    (void)done, (void)total, (void)unused;
+    raise(SIGKILL);
+}
+
+START_TEST(a_save_clears_what_killed_saves_of_other_names_left)
+{
+    CHOOSE(way, _i);
+    AUTO tdict *large = new_bulk(OVER_ONE_PIECE);
+    for (int step = 0; step < 3; step++) {
+        pid_t child = fork();
+        if (!child)
+            _exit(tdict_save(
+                large, scratch_path((char[]){(char)('a' + step), '\0'}),
+                TDICT_OPTS(tdict_save_opts, .format = way->format, .progress = kill_midway)));
+        assert_child_killed(child);
+        ck_assert_int_eq(count_names(directory), 1);
+    }
+    save_sample_in(way, OLD, path);
+    assert_only_the_old();
+}
+
+static int saves_meanwhile;
+
+static void save_meanwhile(int64_t done, int64_t total, void *name)
+{
+    if (done < total)
+        save_sample_in(way, NEW, scratch_path(name));
+    saves_meanwhile += done < total;
+}
+
+START_TEST(a_save_leaves_one_that_is_under_way_alone)
+{
+    CHOOSE(way, _i);
+    AUTO tdict *large = new_bulk(OVER_ONE_PIECE);
+    OK(tdict_save(large, path,
+                  TDICT_OPTS(tdict_save_opts, .format = way->format, .progress = save_meanwhile,
+                             .context = is_folder() ? "other" : "saved")));
+    AUTO tdict *saved = open_as(path, TDICT_READ_ONLY);
+    ck_assert(saves_meanwhile && dicts_equal(saved, large));
+}
+
 START_TEST(a_save_killed_at_any_system_call_leaves_the_old_or_the_new)
 {
     CHOOSE(way, _i);
     fault planned = {ANY_SYSTEM_CALL, .error = FAULT_KILL};
     for (int status = 1; status; planned.position++) {
         save_sample_in(way, OLD, path);
-        REQUIRE(count_names(directory) == 1, "a later save does not clear up");
+        REQUIRE(!has_leftovers(), "a later save does not clear up");
         pid_t child = fork();
         if (!child)
             _exit(save_with_fault(planned, &(bool){0}));
@@ -164,15 +250,15 @@ START_TEST(a_save_carries_on_after_interruptions_and_short_writes)
     }
 }
 
-#define DURABILITY " pwrite fsync syncfs linkat rename renameat2 "
+#define DURABILITY " pwrite fsync syncfs linkat renameat renameat2 "
 
 START_TEST(data_is_synced_before_it_gets_its_name_and_the_name_after)
 {
     static const char *const expected[2][2] = {
-        {"pwrite fsync linkat fsync ", "pwrite fsync linkat rename fsync "},
-        {"pwrite fsync pwrite fsync pwrite fsync pwrite fsync pwrite fsync rename fsync ",
-         "pwrite fsync pwrite fsync pwrite fsync pwrite fsync pwrite fsync rename renameat2 "
-         "fsync "}};
+        {"pwrite fsync linkat fsync ", "pwrite fsync linkat renameat fsync "},
+        {"pwrite fsync pwrite fsync pwrite fsync pwrite fsync pwrite fsync renameat fsync ",
+         "pwrite fsync pwrite fsync pwrite fsync pwrite fsync pwrite fsync renameat renameat2 "
+         "fsync renameat "}};
     CHOOSE(way, _i);
     for (int replaces = 0; replaces < 2; replaces++) {
         OK(save_with_fault((fault){.function = "none"}, &(bool){0}));
@@ -188,7 +274,7 @@ START_TEST(a_directory_of_many_files_is_synced_as_a_whole)
     ck_assert_int_eq(count_names(directory), 0);
     fault_arm((fault){.function = "none"});
     OK(save_as(td, path, TDICT_FORMAT_MEMMAP_DIR));
-    ck_assert_str_eq(calls_among(" pwrite syncfs rename "), "pwrite syncfs rename ");
+    ck_assert_str_eq(calls_among(" pwrite syncfs renameat "), "pwrite syncfs renameat ");
 }
 
 START_TEST(a_full_disk_keeps_the_old)
@@ -248,42 +334,63 @@ START_TEST(a_save_keeps_the_permissions)
     ck_assert_int_eq(stat_of(path).st_mode & 0777, 0710);
 }
 
-/* In a cache, other links lead to the same file, which is named after its contents. */
-START_TEST(a_link_to_a_file_is_replaced_and_one_to_a_directory_is_followed)
+START_TEST(a_save_through_links_reaches_their_target)
+{
+    CHOOSE(way, _i);
+    ck_assert_int_eq(symlink("saved", scratch_path("link")) | symlink("link", scratch_path("to")),
+                     0);
+    for (int first = OLD; first <= NEW; first += NEW - OLD) {
+        save_sample_in(way, first, scratch_path("to"));
+        ck_assert(holds(first) && holds_sample_in(way, scratch_path("to"), first));
+    }
+    ck_assert_int_eq(count_names(directory), 3);
+}
+
+START_TEST(writes_reach_the_path_after_any_handle_is_saved_to_it)
+{
+    CHOOSE(way, _i);
+    if (!way->writes_through)
+        SKIP("the format cannot be opened to write");
+    save_sample_in(way, OLD, path);
+    AUTO tdict *writer = open_as(path, TDICT_READ_WRITE);
+    AUTO tdict *saver = open_as(path, (tdict_access)(_i / ENCODINGS));
+    OK(save_in(way, saver, path));
+    OK(save_in(way, writer, path));
+    OK(tdict_fill_(writer, OBS, tdict_int(7)));
+    OK(tdict_flush(writer));
+    AUTO tdict *saved = open_as(path, TDICT_READ_ONLY);
+    ASSERT_VALUES(saved, OBS, 7, 7, 7, 7, 7, 7, 7, 7);
+}
+
+START_TEST(a_file_is_not_made_anew_under_its_writer)
+{
+    CHOOSE(way, _i);
+    if (!way->writes_through || is_folder())
+        SKIP("the format is not one file that can be opened to write");
+    save_sample_in(way, OLD, path);
+    tdict *writer = open_as(path, TDICT_READ_WRITE);
+    AUTO tdict *changed = open_as(path, TDICT_COPY_ON_WRITE), *rows = NULL;
+    OK(tdict_fill_(changed, OBS, tdict_int(7)));
+    OK(tdict_index(writer, TDICT_RANGE(0, 2), &rows));
+    FAILS(save_in(way, changed, path), TDICT_E_STATE, "open to write");
+    FAILS(save_in(way, rows, path), TDICT_E_STATE, "open to write");
+    assert_only_the_old();
+    tdict_release(writer);
+    tdict_release(rows);
+    rows = NULL;
+    OK(save_in(way, changed, path));
+    AUTO tdict *saved = open_as(path, TDICT_READ_ONLY);
+    ck_assert(dicts_equal(saved, changed));
+}
+
+START_TEST(an_open_file_takes_no_descriptor)
 {
     CHOOSE(way, _i);
     save_sample_in(way, OLD, path);
-    ck_assert_int_eq(symlink("saved", scratch_path("link")), 0);
-    save_sample_in(way, NEW, scratch_path("link"));
-    ck_assert(holds_sample_in(way, scratch_path("link"), NEW) && holds(is_folder() ? NEW : OLD));
-}
-
-/* Whether the directory holds a saved dict too, and what else. */
-static const struct {
-    bool has_dict;
-    const char *name, *text;
-} foreign[] = {
-    {false, "saved/thesis.tex", "years of work"},
-    {false, "saved/meta.json", "{\"title\":\"another program's\"}"},
-    {false, "saved/data.memmap", "not described"},
-    {true, "saved/.notes", "hidden"},
-    {true, "saved/next/notes.txt", "deep inside"},
-};
-
-START_TEST(a_directory_with_anything_foreign_in_it_is_never_replaced)
-{
-    CHOOSE(way, _i);
-    AUTO tdict *td = new_sample_for(way, NEW), *old = new_sample(OLD);
-    for (int i = 0; i < COUNT(foreign); i++) {
-        ck_assert_int_eq(mkdir(path, 0777), 0);
-        if (foreign[i].has_dict)
-            OK(save_as(old, path, TDICT_FORMAT_MEMMAP_DIR));
-        write_text(scratch_path(foreign[i].name), foreign[i].text);
-        uint32_t before = fingerprint(directory);
-        FAILS(save_in(way, td, path), TDICT_E_EXISTS, path);
-        ck_assert_uint_eq(fingerprint(directory), before);
-        remove_tree(path);
-    }
+    int descriptors = count_descriptors();
+    AUTO tdict *reader = open_as(path, TDICT_READ_ONLY), *copy = open_as(path, TDICT_COPY_ON_WRITE);
+    AUTO tdict *writer = way->writes_through ? open_as(path, TDICT_READ_WRITE) : NULL;
+    ck_assert_int_eq(count_descriptors(), descriptors);
 }
 
 START_TEST(a_fifo_is_not_replaced_and_a_missing_directory_is_not_made)
@@ -296,25 +403,40 @@ START_TEST(a_fifo_is_not_replaced_and_a_missing_directory_is_not_made)
     ck_assert(S_ISFIFO(stat_of(path).st_mode) && count_names(directory) == 1);
 }
 
+static void add_tests_for_any_file_system(TCase *tests)
+{
+    add_encoding_test(tests, a_failure_of_any_system_call_leaves_the_old_or_the_new, 4);
+    add_encoding_test(tests, no_failure_to_write_or_sync_goes_unreported, 2);
+    add_encoding_test(tests, no_interruption_fails_a_save, 2);
+    add_encoding_test(tests, a_save_killed_at_any_system_call_leaves_the_old_or_the_new, 1);
+    add_encoding_test(tests, sigkill_at_a_random_moment_leaves_the_old_or_the_new, 1);
+    add_encoding_test(tests, a_save_leaves_one_that_is_under_way_alone, 1);
+    add_encoding_test(tests, what_exists_is_kept_if_the_flags_say_so, 1);
+    add_encoding_test(tests, writes_reach_the_path_after_any_handle_is_saved_to_it, ACCESS_MODES);
+}
+
 Suite *test_suite(void)
 {
     Suite *suite = suite_create("saving");
     TCase *tests = add_case(suite, "saving");
     tcase_add_checked_fixture(tests, choose_path, NULL);
-    add_encoding_test(tests, a_failure_of_any_system_call_leaves_the_old_or_the_new, 4);
-    add_encoding_test(tests, no_failure_to_write_or_sync_goes_unreported, 2);
-    add_encoding_test(tests, a_save_killed_at_any_system_call_leaves_the_old_or_the_new, 1);
-    add_encoding_test(tests, sigkill_at_a_random_moment_leaves_the_old_or_the_new, 1);
+    TCase *limited = add_case(suite, "on a file system that can do little");
+    tcase_add_checked_fixture(limited, choose_path, NULL);
+    tcase_add_checked_fixture(limited, limit_file_system, free_file_system);
+    add_tests_for_any_file_system(tests);
+    add_tests_for_any_file_system(limited);
+    add_encoding_test(limited, a_save_clears_what_killed_saves_of_other_names_left, 1);
     add_encoding_test(tests, a_save_carries_on_after_interruptions_and_short_writes, 1);
     add_encoding_test(tests, data_is_synced_before_it_gets_its_name_and_the_name_after, 1);
     tcase_add_test(tests, a_directory_of_many_files_is_synced_as_a_whole);
     add_encoding_test(tests, a_full_disk_keeps_the_old, 1);
     add_encoding_test(tests, a_limit_on_file_size_is_an_error_and_not_a_signal, 1);
     add_encoding_test(tests, a_dict_can_be_saved_over_what_it_is_mapped_from, 1);
-    add_encoding_test(tests, what_exists_is_kept_if_the_flags_say_so, 1);
     add_encoding_test(tests, a_save_keeps_the_permissions, 1);
-    add_encoding_test(tests, a_link_to_a_file_is_replaced_and_one_to_a_directory_is_followed, 1);
-    add_encoding_test(tests, a_directory_with_anything_foreign_in_it_is_never_replaced, 1);
+    add_encoding_test(tests, a_failure_to_close_a_written_file_fails_the_save, 1);
+    add_encoding_test(tests, a_save_through_links_reaches_their_target, 1);
+    add_encoding_test(tests, a_file_is_not_made_anew_under_its_writer, 1);
+    add_encoding_test(tests, an_open_file_takes_no_descriptor, 1);
     add_encoding_test(tests, a_fifo_is_not_replaced_and_a_missing_directory_is_not_made, 1);
     return suite;
 }

@@ -2,6 +2,7 @@
 #ifndef TDI_COMPILER_H
 #define TDI_COMPILER_H
 
+#include <errno.h>
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stdint.h>
@@ -21,6 +22,15 @@
 
 /* Exported for libtdict-mpi alone, under a version that only its own release has. */
 #define TDI_SHARED __attribute__((visibility("default")))
+
+/* A system call that returns an int, again for as long as a signal interrupts it. */
+#define TDI_RETRY(call)                                                                            \
+    __extension__({                                                                                \
+        int result_;                                                                               \
+        while ((result_ = (int)(call)) == -1 && errno == EINTR)                                    \
+            continue;                                                                              \
+        result_;                                                                                   \
+    })
 
 #define TDI_MIN(a, b) ((a) < (b) ? (a) : (b))
 #define TDI_MAX(a, b) ((a) > (b) ? (a) : (b))

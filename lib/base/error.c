@@ -9,7 +9,7 @@
 #include <stdio.h>
 #include <string.h>
 
-enum { DETAIL_BYTES = 2048, PATH_BYTES = 512 };
+enum { DETAIL_BYTES = TDI_MESSAGE_BYTES, PATH_BYTES = 512 };
 
 typedef struct record {
     char detail[DETAIL_BYTES];
@@ -74,6 +74,17 @@ void tdi_error_clear(void)
     went_unrecorded = false;
     if (last)
         last->detail[0] = last->path[0] = '\0';
+}
+
+void tdi_error_copy(char message[TDI_MESSAGE_BYTES])
+{
+    snprintf(message, TDI_MESSAGE_BYTES, "%.*s", TDI_MESSAGE_BYTES - 1, tdict_last_error());
+}
+
+void tdi_error_restore(const char *message)
+{
+    if (strcmp(message, tdict_last_error()) != 0)
+        tdi_error_set("%s", message);
 }
 
 void tdi_error_set_os(int error, const char *format, ...)

@@ -48,6 +48,20 @@ void tdi_error_clear(void);
         status_ ? status_ : TDICT_E_OS;                                                            \
     })
 
+/* For a clean-up after a failure, whose own failures are not worth telling of. */
+enum { TDI_MESSAGE_BYTES = 2048 };
+void tdi_error_copy(char message[TDI_MESSAGE_BYTES]);
+void tdi_error_restore(const char *message);
+#define TDI_KEEP_ERROR(call)                                                                       \
+    do {                                                                                           \
+        char message_[TDI_MESSAGE_BYTES];                                                          \
+        int errno_ = errno;                                                                        \
+        tdi_error_copy(message_);                                                                  \
+        call;                                                                                      \
+        tdi_error_restore(message_);                                                               \
+        errno = errno_;                                                                            \
+    } while (0)
+
 static inline tdict_status tdi_in_key(tdict_status status, const char *name, size_t length)
 {
     if (TDI_UNLIKELY(status))

@@ -99,10 +99,7 @@ bool tdict_is_memmap(const tdict *td)
 
 static tdict_status stop_at_file(void *path, tdi_storage *storage)
 {
-    tdi_origin origin;
-    const tdi_storage *loaded = tdi_storage_if_loaded(storage);
-    bool found = loaded && !loaded->read_only && tdi_origin_of(loaded, &origin) &&
-                 tdi_origin_is_at(&origin, path);
+    bool found = storage->shares_writes && !storage->read_only && tdi_storage_is_at(storage, path);
     return found ? TDICT_E_EXISTS : TDICT_OK;
 }
 
@@ -168,8 +165,8 @@ tdict_status tdict_fd(const tdict *td, int *out)
     TDI_REQUIRE(out);
     *out = -1;
     TDI_REQUIRE(td);
-    const tdi_storage *arena = take_census(td).first;
-    if (!arena || arena->fd < 0 || !arena->shares_writes || !tdi_header_in(arena))
+    tdi_storage *arena = take_census(td).first;
+    if (!arena || arena->leased || !tdi_origin_of(arena, &(tdi_origin){0}) || !tdi_header_in(arena))
         return tdi_fail(TDICT_E_STATE, "the dict is not in a segment or shared native file; call "
                                        "tdict_share_memory_() first, or clone it into one");
     bool matches;
@@ -178,8 +175,7 @@ tdict_status tdict_fd(const tdict *td, int *out)
         return tdi_fail(TDICT_E_STATE,
                         "the dict is a view, or has changed since it was shared, so "
                         "its descriptor leads to another; pass that one, or a clone");
-    *out = arena->fd;
-    return TDICT_OK;
+    return tdi_storage_fd(arena, out);
 }
 
 tdict_status tdict_send_fd(const tdict *td, int socket)

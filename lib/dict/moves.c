@@ -1,5 +1,8 @@
 #include "dict/moves.h"
 
+#include "dict/text.h"
+#include "storage/origin.h"
+
 typedef struct pending {
     tdi_storage *from; /* a reference, or NULL if it is that of the one before */
     tdi_forward *forward;
@@ -120,12 +123,19 @@ static tdict_status add_part(tdi_moves *moves, const tdict *td)
     return tdi_ancestor_new(&added->next_heir);
 }
 
+/* Views stay with memory that others may be using, unless that has lost its path. */
+static bool views_stay(const tdi_leaf *old, tdi_storage *from)
+{
+    const tdi_storage *arena = tdi_leaf_is_text(old) ? tdi_text_of(from)->arena : from;
+    return from->shares_writes && !(arena && tdi_is_cut_off(arena));
+}
+
 tdict_status tdi_moves_add(tdi_moves *moves, const tdict *td, const tdi_leaf *old,
                            const tdi_leaf *fresh)
 {
     tdi_storage *from = tdi_storage_if_loaded(old->storage);
     int64_t bytes = tdi_leaf_bytes(old);
-    if (!from || from == tdi_storage_if_loaded(fresh->storage) || from->shares_writes || !bytes)
+    if (!from || from == tdi_storage_if_loaded(fresh->storage) || !bytes || views_stay(old, from))
         return TDICT_OK;
     bool another_has_grown = from->filled > bytes;
     bool is_part = another_has_grown || !tdi_leaf_is_whole(old);

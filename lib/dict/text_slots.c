@@ -42,10 +42,12 @@ bool tdi_slots_choose(tdi_text *text, int64_t asked_width)
 
 tdict_status tdi_slot_reserve(const tdi_text *text, int64_t element, size_t length)
 {
-    const tdi_storage *arena = text->arena;
+    tdi_storage *arena = text->arena;
+    int fd;
     if (!arena->shares_writes)
         return TDICT_OK;
-    return tdi_reserve_within(arena->fd, tdi_slot_of(text, element) - arena->base, (int64_t)length);
+    TDI_TRY(tdi_storage_fd(arena, &fd));
+    return tdi_reserve_within(fd, tdi_slot_of(text, element) - arena->base, (int64_t)length);
 }
 
 void tdi_slot_trim(const tdi_text *text, int64_t element, size_t length)

@@ -14,7 +14,7 @@ typedef tdict_status tdi_read_fn(tdi_reader *reader, tdict **out);
 tdi_read_fn tdi_consolidated_read, tdi_safetensors_read, tdi_shards_read, tdi_npy_read;
 tdict_status tdi_npz_read(tdi_reader *reader, const tdi_zip *zip, tdict **out);
 
-tdict_status tdi_memmap_dir_read(tdi_reader *reader, int directory, tdict **out);
+tdict_status tdi_memmap_dir_read(tdi_reader *reader, tdict **out);
 tdict_status tdi_tdz_read(tdi_reader *reader, const tdi_zip *zip, tdi_name folder, tdict **out);
 
 /* A snapshot's leaves are only stand-ins until those that are wanted have been expanded. */

@@ -69,18 +69,26 @@ static bool names_entry(const tdi_json *meta, const char *name, const char *suff
     return has_entry(meta, raw.text, suffix) || has_entry(meta, key.text, suffix);
 }
 
+static bool holds_objects(const char *name)
+{
+    return !strcmp(name, TDI_PICKLE_FILE) || !strcmp(name, "pickle.pkl") ||
+           !strcmp(name, "json_types.json");
+}
+
 bool tdi_meta_describes(const tdi_json *meta, const char *name, bool is_directory)
 {
     const char *class_name = tdi_json_word(tdi_json_get(meta, "_type"));
     if (!class_name || !tdi_name_starts_with(tdi_name_of(class_name), tdi_name_of("<class '")))
         return false;
+    bool is_dense = strcmp(class_name, TDI_CLASS_DENSE) == 0;
     if (!is_directory)
-        return strcmp(name, TDI_META_FILE) == 0 || strcmp(name, TDI_PICKLE_FILE) == 0 ||
-               strcmp(name, "pickle.pkl") == 0 || names_entry(meta, name, TDI_LEAF_SUFFIX) ||
+        return strcmp(name, TDI_META_FILE) == 0 || (!is_dense && holds_objects(name)) ||
+               names_entry(meta, name, TDI_LEAF_SUFFIX) ||
                names_entry(meta, name, TDI_SHAPES_SUFFIX);
-    if (strcmp(class_name, TDI_CLASS_DENSE) == 0)
-        return names_entry(meta, name, "");
+    bool is_entry = names_entry(meta, name, "");
+    if (is_dense || is_entry)
+        return is_entry;
     if (tdi_json_integer(tdi_json_get(meta, "stack_dim"), &(int64_t){0}))
         return !name[strspn(name, "0123456789")];
-    return strcmp(name, TDI_WRAPPED) == 0;
+    return strcmp(name, TDI_WRAPPED) == 0 || strcmp(name, "_source") == 0;
 }

@@ -343,13 +343,8 @@ static tdict_status load_root(tdi_tree *tree, int directory, tdict **out)
     NODE(root, tree, 0);
     root.is_root = true;
     TDI_TRY(tdi_buffer_status(&tree->path));
-    if (!tree->zip) {
-        const tdict_open_opts *opts = &tree->reader->opts;
-        TDI_TRY(tdi_folder_new(directory, tree->path.data, opts->access, opts->flags & TDICT_SPARSE,
-                               &tree->folder));
-        if ((root.directory = fcntl(directory, F_DUPFD_CLOEXEC, 0)) < 0)
-            return tdi_fail_os(errno, "cannot hold the directory open");
-    }
+    if (!tree->zip && (root.directory = fcntl(directory, F_DUPFD_CLOEXEC, 0)) < 0)
+        return tdi_fail_os(errno, "cannot hold the directory open");
     if (!has(&root, TDI_META_FILE) && has(&root, "meta.pt"))
         return tdi_fail(TDICT_E_UNSUPPORTED, "meta.pt is a Python pickle, which is never loaded; "
                                              "save the dict with a newer tensordict");
@@ -362,8 +357,7 @@ static tdict_status load_root(tdi_tree *tree, int directory, tdict **out)
     return TDICT_OK;
 }
 
-static tdict_status load_tree(tdi_reader *reader, const tdi_zip *zip, tdi_name folder,
-                              int directory, tdict **out)
+static tdict_status load_tree(tdi_reader *reader, const tdi_zip *zip, tdi_name folder, tdict **out)
 {
     tdi_tree tree = {.reader = reader, .zip = zip, .root_size = strlen(reader->path)};
     while (tree.root_size > 1 && reader->path[tree.root_size - 1] == '/')
@@ -371,20 +365,20 @@ static tdict_status load_tree(tdi_reader *reader, const tdi_zip *zip, tdi_name f
     tdi_buffer_append(&tree.path, reader->path, tree.root_size);
     tdi_buffer_append(&tree.path, "/", folder.length > 0);
     tdi_buffer_append(&tree.path, folder.text, folder.length);
-    tdict_status status = load_root(&tree, directory, out);
-    tdi_folder_release(tree.folder);
+    tdict_status status =
+        zip ? load_root(&tree, -1, out) : tdi_tree_read_from_disk(&tree, load_root, out);
     tdi_in_file(status, tree.path.failed ? reader->path : tree.path.data);
     reader->named_in_error = status;
     tdi_buffer_free(&tree.path);
     return status;
 }
 
-tdict_status tdi_memmap_dir_read(tdi_reader *reader, int directory, tdict **out)
+tdict_status tdi_memmap_dir_read(tdi_reader *reader, tdict **out)
 {
-    return load_tree(reader, NULL, tdi_name_of(""), directory, out);
+    return load_tree(reader, NULL, tdi_name_of(""), out);
 }
 
 tdict_status tdi_tdz_read(tdi_reader *reader, const tdi_zip *zip, tdi_name folder, tdict **out)
 {
-    return load_tree(reader, zip, folder, -1, out);
+    return load_tree(reader, zip, folder, out);
 }

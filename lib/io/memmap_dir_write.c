@@ -45,6 +45,15 @@ static tdict_status write_file(const tdi_branch *branch, const tdi_item *item, c
     return tdi_branch_add_file(branch, name.text, size, fill, context);
 }
 
+static tdict_status save_leaf(const tdi_branch *branch, const tdi_item *item)
+{
+    tdi_file_name name;
+    bool kept = false;
+    if (tdi_escaped_name(tdi_item_key(item), TDI_LEAF_SUFFIX, &name))
+        TDI_TRY(tdi_branch_keep_file(branch, name.text, item, &kept));
+    return kept ? TDICT_OK : write_file(branch, item, TDI_LEAF_SUFFIX, item->bytes, put_leaf, item);
+}
+
 static bool has_sibling_without(const tdi_item *item, const char *suffix)
 {
     tdi_name key = tdi_item_key(item);
@@ -228,7 +237,7 @@ static tdict_status save_entry(const tdi_branch *branch, const tdi_item *item, c
     if (item->kind == TDI_LEAF_ITEM) {
         tdi_dims shape = tdi_item_shape(item);
         describe_leaf(meta, tdi_item_dtype(item), tdi_dims_shape(&shape), false);
-        return write_file(branch, item, TDI_LEAF_SUFFIX, item->bytes, put_leaf, item);
+        return save_leaf(branch, item);
     }
     TDI_BRANCH(own);
     bool lazy = item->kind == TDI_STACK_ITEM && !merges(branch, item);

@@ -137,12 +137,13 @@ static tdict_status read_directory(tdi_reader *reader, int directory, tdi_buffer
         return tdi_damaged("it is a TorchRL replay buffer; tdict_replay_load() reads that, and its "
                            "'storage' holds the rows");
     reader->format = TDICT_FORMAT_MEMMAP_DIR;
-    return tdi_memmap_dir_read(reader, directory, out);
+    return tdi_memmap_dir_read(reader, out);
 }
 
 static tdict_status read_anything(tdi_reader *reader, tdi_buffer *inner_path, tdict **out)
 {
-    TDI_AUTO_CLOSE int directory = open(reader->path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    TDI_AUTO_CLOSE int directory =
+        TDI_RETRY(open(reader->path, O_RDONLY | O_DIRECTORY | O_CLOEXEC));
     return tdi_blame_contents(directory < 0 ? read_file(reader, out)
                                             : read_directory(reader, directory, inner_path, out));
 }
@@ -182,17 +183,14 @@ static tdict_status expand_wanted(tdi_reader *reader, tdict **td)
     return TDICT_OK;
 }
 
-static tdict_status reserve_holes(void *unused, tdi_storage *storage)
+static tdict_status reserve_holes(void *context, tdi_storage *storage)
 {
-    (void)unused;
-    struct stat file;
-    if (storage->fd < 0)
+    const tdi_reader *reader = context;
+    if (!tdi_origin_of(storage, &(tdi_origin){0}))
         return TDICT_OK;
-    const tdi_header *header = tdi_header_in(storage);
-    if (header && tdi_slot_bytes(header))
-        return tdi_reserve_within(storage->fd, 0, storage->size - (int64_t)header->slot_bytes);
-    TDI_TRY(tdi_stat_regular(storage->fd, &file));
-    return tdi_reserve_holes(storage->fd, &file);
+    const tdi_header *header =
+        reader->format == TDICT_FORMAT_NATIVE ? tdi_header_in(storage) : NULL;
+    return tdi_reserve_holes(storage, header ? (int64_t)tdi_slot_bytes(header) : 0);
 }
 
 /* Even a dict with no leaves is one of a file. */
@@ -201,7 +199,7 @@ static tdict_status settle(tdi_reader *reader, tdict *td)
     const tdict_open_opts *opts = &reader->opts;
     /* Only now, so that a file that is refused is not touched. */
     if (opts->access == TDICT_READ_WRITE && !(opts->flags & TDICT_SPARSE))
-        TDI_TRY(tdi_each_storage(td, reserve_holes, NULL));
+        TDI_TRY(tdi_each_storage(td, reserve_holes, reader));
     if (tdict_backing_of(td) == TDICT_HEAP) {
         TDI_AUTO_STORAGE tdi_storage *home = NULL;
         TDI_TRY(tdi_heap_new(0, false, &home));

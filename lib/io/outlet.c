@@ -118,16 +118,7 @@ void tdi_file_outlet_begin(tdi_file_outlet *self, int fd, tdi_meter *meter)
 tdict_status tdi_file_outlet_reserve(tdi_file_outlet *self, int64_t size)
 {
     self->reserved = size;
-    return tdi_reserve_new(self->fd, size, 0);
-}
-
-tdict_status tdi_file_outlet_patch(tdi_file_outlet *self, int64_t offset, const void *data,
-                                   int64_t size)
-{
-    if (offset < self->written)
-        return tdi_write_exactly(self->fd, data, size, offset);
-    memcpy(self->pending.data + (offset - self->written), data, (size_t)size);
-    return TDICT_OK;
+    return tdi_reserve_to_stream(self->fd, size);
 }
 
 void tdi_file_outlet_free(tdi_file_outlet *self)

@@ -1,4 +1,5 @@
-/* Somewhere to pour bytes, in order: a file, or a filter in front of one. */
+/* Somewhere to pour bytes, in order: a file, or a filter in front of one. Nothing is written
+ * twice or out of order, which mounts of object stores would refuse. */
 #ifndef TDI_OUTLET_H
 #define TDI_OUTLET_H
 
@@ -53,10 +54,6 @@ static inline int64_t tdi_file_outlet_size(const tdi_file_outlet *self)
 {
     return self->written + (int64_t)self->pending.size;
 }
-
-/* Change bytes that were put in one call. */
-tdict_status tdi_file_outlet_patch(tdi_file_outlet *self, int64_t offset, const void *data,
-                                   int64_t size);
 
 tdict_status tdi_file_outlet_flush(tdi_file_outlet *self);
 void tdi_file_outlet_free(tdi_file_outlet *self);

@@ -20,10 +20,11 @@ tdict_status tdi_reader_map(const tdi_reader *self, int directory, const char *n
 {
     /* O_NONBLOCK, or a FIFO in its place would hang the open. */
     int mode = self->opts.access == TDICT_READ_WRITE ? O_RDWR : O_RDONLY;
-    TDI_AUTO_CLOSE int fd = openat(directory, name, mode | O_NONBLOCK | O_NOCTTY | O_CLOEXEC);
+    TDI_AUTO_CLOSE int fd =
+        TDI_RETRY(openat(directory, name, mode | O_NONBLOCK | O_NOCTTY | O_CLOEXEC));
     if (fd < 0)
         return tdi_fail_os(errno, "cannot open");
-    return tdi_file_attach(fd, self->opts.access, TDICT_FILE, out);
+    return tdi_file_open(fd, self->opts.access, out);
 }
 
 tdict_status tdi_reader_charge(tdi_reader *self, int64_t count, int64_t bytes)

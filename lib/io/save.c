@@ -1,6 +1,7 @@
 /* Choosing a format, and putting what it writes in place. */
 #include "base/opts.h"
 #include "io/formats.h"
+#include "io/own_path.h"
 #include "storage/draft.h"
 
 static const struct format {
@@ -65,29 +66,46 @@ static tdict_status save_file(const tdi_inventory *all, const char *path, tdi_me
 {
     const tdict_place place = {.name = path,
                                .flags = meter->opts->flags & TDICT_NO_REPLACE ? 0 : TDICT_REPLACE};
-    char absolute[TDI_ABSOLUTE_PATH_BYTES];
+    char resolved[PATH_MAX];
     TDI_DRAFT(draft);
     TDI_FILE_OUTLET(file);
-    TDI_TRY(tdi_file_draft_open(&place, absolute, &draft));
+    TDI_TRY(tdi_file_draft_open(&place, resolved, &draft));
     tdi_file_outlet_begin(&file, draft.fd, meter);
     TDI_TRY(formats[meter->opts->format].write(all, &file));
     TDI_TRY(tdi_file_outlet_flush(&file));
-    return tdi_file_draft_publish(&draft, absolute, place.flags, true);
+    return tdi_file_draft_publish(&draft, resolved, place.flags, true);
 }
 
-tdict_status tdict_save(const tdict *td, const char *path, const tdict_save_opts *opts)
+static tdict_status save_any(const tdi_inventory *all, const char *path, tdi_meter *meter,
+                             bool will_reopen)
 {
-    TDI_REQUIRE(td);
-    TDI_REQUIRE(path);
+    if (tdi_is_saved_at(all, path, meter->opts))
+        return tdi_sync_leaves(all);
+    if (!formats[meter->opts->format].write)
+        return tdi_memmap_dir_save(all, path, meter);
+    if (!(meter->opts->flags & TDICT_NO_REPLACE))
+        TDI_TRY(tdi_check_no_writers(all, path, will_reopen));
+    return save_file(all, path, meter);
+}
+
+tdict_status tdi_save(const tdict *td, const char *path, const tdict_save_opts *opts,
+                      bool will_reopen)
+{
     tdict_save_opts known;
     TDI_INVENTORY(all);
     TDI_TRY(TDI_OPTS_READ(&known, opts, context));
     TDI_TRY(check_opts(path, &known));
     TDI_TRY(tdi_take_inventory(td, &all));
     tdi_meter meter = {.opts = &known, .total = all.bytes};
-    TDI_TRY(tdi_in_file(
-        (formats[known.format].write ? save_file : tdi_memmap_dir_save)(&all, path, &meter), path));
+    TDI_TRY(tdi_in_file(save_any(&all, path, &meter, will_reopen), path));
     if (known.progress)
         known.progress(all.bytes, all.bytes, known.context);
     return TDICT_OK;
+}
+
+tdict_status tdict_save(const tdict *td, const char *path, const tdict_save_opts *opts)
+{
+    TDI_REQUIRE(td);
+    TDI_REQUIRE(path);
+    return tdi_save(td, path, opts, false);
 }

@@ -7,7 +7,8 @@
 typedef struct tdi_tree_writer {
     tdi_meter *meter;
     tdi_zip_writer *zip; /* NULL on disk */
-    tdi_buffer path;     /* in the archive, with its last slash */
+    tdi_buffer path;     /* of the present branch from the root, with its last slash */
+    const char *target;  /* on disk, the directory that is to be replaced; may be NULL */
     tdi_file_outlet file;
     bool syncs_singly;
 } tdi_tree_writer;
@@ -24,10 +25,16 @@ typedef struct tdi_branch {
 tdict_status tdi_branch_new(const tdi_branch *parent, const char *name, tdi_branch *out);
 void tdi_branch_close(tdi_branch *self);
 
-/* `fill` puts exactly `size` bytes. */
+/* `fill` puts exactly `size` bytes; or on disk none, for zeros that are reserved but not written.
+ */
 typedef tdict_status tdi_fill_fn(tdi_outlet *outlet, const void *context);
 tdict_status tdi_branch_add_file(const tdi_branch *self, const char *name, int64_t size,
                                  tdi_fill_fn *fill, const void *context);
+
+/* If the leaf is all of a file in the directory that is being replaced, that file serves, so that
+ * every mapping of it lasts. Otherwise not `*kept`. */
+tdict_status tdi_branch_keep_file(const tdi_branch *self, const char *name, const tdi_item *leaf,
+                                  bool *kept);
 
 /* Once it has all its files. */
 tdict_status tdi_branch_finish(const tdi_branch *self);

@@ -4,7 +4,9 @@
 enum {
     ZIP64_VERSION = 45,
     MADE_ON_UNIX = 3 << 8,
+    HAS_DESCRIPTOR = 1 << 3, /* the checksum and sizes follow the data */
     UTF8_NAME = 1 << 11,
+    DESCRIPTOR = 0x08074B50,
     FIRST_OF_1980 = 1 << 5 | 1, /* the same dict always gives the same bytes */
     PADDING_EXTRA = 0x6474,     /* tensordict's */
     LARGE_MEMBER = INT32_MAX    /* with room for deflate to grow it */
@@ -48,7 +50,7 @@ tdict_status tdi_zip_begin(tdi_zip_writer *self, tdi_file_outlet *file, bool def
 static tdi_zip_facts facts_of(const tdi_zip_member *member, bool wide, size_t extra_bytes)
 {
     return (tdi_zip_facts){.version_needed = wide ? ZIP64_VERSION : 20,
-                           .flags = UTF8_NAME,
+                           .flags = UTF8_NAME | HAS_DESCRIPTOR,
                            .method = member->method,
                            .date = FIRST_OF_1980,
                            .crc = member->crc,
@@ -86,6 +88,7 @@ tdict_status tdi_zip_begin_member(tdi_zip_writer *self, tdi_name name, int64_t s
     TDI_TRY(tdi_buffer_status(&self->name));
     self->member = (tdi_zip_member){.name = {self->name.data, name.length},
                                     .method = self->deflater ? TDI_ZIP_DEFLATED : 0,
+                                    .size = self->deflater ? 0 : (uint64_t)size,
                                     .full_size = (uint64_t)size,
                                     .offset = (uint64_t)tdi_file_outlet_size(self->file)};
     TDI_BUFFER(header);
@@ -117,11 +120,13 @@ tdict_status tdi_zip_end_member(tdi_zip_writer *self)
     if (self->deflater)
         TDI_TRY(tdi_deflate(self->deflater, NULL, 0, &self->file->outlet));
     self->member.size = (uint64_t)(tdi_file_outlet_size(self->file) - self->data_offset);
-    TDI_BUFFER(header);
-    print_local_header(&self->member, &header);
-    TDI_TRY(tdi_buffer_status(&header));
-    TDI_TRY(tdi_file_outlet_patch(self->file, (int64_t)self->member.offset, header.data,
-                                  (int64_t)header.size));
+    const tdi_zip_member *member = &self->member;
+    uint32_t narrow[] = {DESCRIPTOR, member->crc, (uint32_t)member->size,
+                         (uint32_t)member->full_size};
+    uint64_t wide[] = {(uint64_t)member->crc << 32 | DESCRIPTOR, member->size, member->full_size};
+    TDI_TRY(member->full_size >= LARGE_MEMBER
+                ? tdi_put(&self->file->outlet, wide, sizeof wide)
+                : tdi_put(&self->file->outlet, narrow, sizeof narrow));
     return list_member(self);
 }
 

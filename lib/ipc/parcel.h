@@ -14,14 +14,17 @@
 typedef struct tdi_parcel tdi_parcel;
 
 /* A sub-dict takes its parent along, with all of that one's private leaves.
- * It is TDICT_E_STATE if a leaf's directory has been removed or replaced, or its file cut short.
- */
+ * If nothing leads to a leaf's file any more, it goes by value if it is read-only, and otherwise
+ * that is TDICT_E_STATE. */
 tdict_status tdi_parcel_new(const tdict *td, tdi_parcel **out);
+
+/* One that is only to be compared with others, and so asks nothing of the file system. */
+tdict_status tdi_parcel_to_compare(const tdict *td, tdi_parcel **out);
 
 /* Valid as long as the parcel. They are not for storing: only this release can open them. */
 const void *tdi_parcel_bytes(const tdi_parcel *parcel, size_t *size);
 
-/* One for each segment, file or directory. They belong to the parcel. */
+/* One for each segment, and each file that does not go by its path. They belong to the parcel. */
 const int *tdi_parcel_fds(const tdi_parcel *parcel, size_t *count);
 
 /* NULL is fine. */

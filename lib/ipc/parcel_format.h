@@ -10,8 +10,8 @@
  *   entry   a dict; or dtype (0 if non-tensor), shape, source, and then
  *             by value:      tdi_parcel_traits, the elements
  *             by reference:  [tdi_parcel_cells], offset, strides
- *   source  TDI_BY_VALUE, or the position of a descriptor. At its first use, tdi_parcel_file and a
- *           path follow. In a directory, a name and a tdi_file_id follow every time. */
+ *   source  TDI_BY_VALUE; or TDI_BY_PATH, tdi_parcel_file and a path; or TDI_BY_LAST_PATH; or the
+ *           position of a descriptor, and at its first use tdi_parcel_file and a path. */
 #ifndef TDI_PARCEL_FORMAT_H
 #define TDI_PARCEL_FORMAT_H
 
@@ -19,7 +19,8 @@
 #include "ipc/parcel.h"
 #include "storage/origin.h"
 
-enum { TDI_BY_VALUE = -1, TDI_NO_NAME = -1, TDI_PARCEL_ALIGNMENT = 8 };
+enum { TDI_BY_VALUE = -1, TDI_BY_PATH = -2, TDI_BY_LAST_PATH = -3 };
+enum { TDI_NO_NAME = -1, TDI_PARCEL_ALIGNMENT = 8 };
 
 typedef struct tdi_parcel_head {
     uint32_t release;  /* TDICT_VERSION_NUMBER */
@@ -33,7 +34,7 @@ typedef struct tdi_parcel_traits {
 
 typedef struct tdi_parcel_file {
     tdi_parcel_traits traits;
-    int64_t is_directory;
+    int64_t mapped_bytes;
     tdi_file_id id;
 } tdi_parcel_file;
 

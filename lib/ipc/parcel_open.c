@@ -3,7 +3,6 @@
 #include "dict/lock.h"
 #include "dict/text_cells.h"
 #include "ipc/parcel_format.h"
-#include "storage/folder.h"
 #include "storage/mapping.h"
 
 #include <fcntl.h>
@@ -11,16 +10,11 @@
 #include <sys/file.h>
 #include <tdict/runtime.h>
 
-typedef struct source {
-    tdi_folder *folder;
-    tdi_storage *storage; /* in a folder, that of the file last asked for */
-} source;
-
 typedef struct unpacking {
     const char *at;
     const int *fds;
-    source *sources;
-    size_t met;         /* sources so far */
+    tdi_storage **sources; /* for each descriptor */
+    tdi_storage *last_by_path;
     tdict *last_parent; /* of a sub-dict */
 } unpacking;
 
@@ -74,37 +68,43 @@ static tdict_status not_the_source(const tdi_parcel_file *file, int fd)
     return tdi_fail(TDICT_E_NOT_FOUND,
                     "the descriptor of a %s did not arrive, and nothing else leads to it; the "
                     "sender must live until the dict has been received",
-                    file->is_directory                  ? "directory"
-                    : file->traits.backing == TDICT_SHM ? "segment"
-                                                        : "file");
+                    file->traits.backing == TDICT_SHM ? "segment" : "file");
 }
 
 static bool is_the_source(int fd, const tdi_parcel_file *file)
 {
     tdi_file_id now;
-    if (file->is_directory ? tdi_identify_directory(fd, &now) : tdi_identify(fd, "", &now))
+    if (tdi_identify(fd, "", &now))
         return false;
     if (file->traits.leased) /* a board grows */
         now.size = file->id.size;
     return tdi_same_file(&now, &file->id);
 }
 
-static tdict_status attach_directory(const tdi_parcel_file *file, int fd, const char *path,
-                                     const tdi_file_id *first_leaf, tdi_folder **out)
+static int open_path(const tdi_parcel_file *file, const char *path)
 {
-    if ((*out = tdi_folder_find(&file->id, access_for(file), first_leaf)))
+    int mode = file->traits.read_only ? O_RDONLY : O_RDWR;
+    return TDI_RETRY(open(path, mode | O_NONBLOCK | O_NOCTTY | O_CLOEXEC));
+}
+
+/* Holes are as the sender chose to leave them. */
+static tdict_status map_by_path(const tdi_parcel_file *file, const char *path, tdi_storage **out)
+{
+    if ((*out = tdi_find_file(path, &file->id, file->mapped_bytes, file->traits.read_only)))
         return TDICT_OK;
-    TDI_AUTO_CLOSE int by_path = fd < 0 ? open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC) : -1;
-    if (!is_the_source(fd < 0 ? by_path : fd, file))
-        return not_the_source(file, fd);
-    /* Holes are as the sender chose to leave them. */
-    return tdi_folder_new(fd < 0 ? by_path : fd, path, access_for(file), true, out);
+    TDI_AUTO_CLOSE int fd = open_path(file, path);
+    if (fd < 0)
+        return tdi_fail_os(errno, "cannot open");
+    if (!is_the_source(fd, file))
+        return tdi_fail(TDICT_E_NOT_FOUND, "it has been replaced since the dict was sent");
+    return tdi_file_map(fd, path, file->mapped_bytes, access_for(file), out);
 }
 
 static bool maps_the_source(const tdi_storage *mapping, const void *context)
 {
     const tdi_parcel_file *file = context;
-    return mapping->fd >= 0 && mapping->backing == file->traits.backing &&
+    return mapping->fd >= 0 && mapping->size == file->id.size &&
+           mapping->backing == file->traits.backing &&
            mapping->read_only == file->traits.read_only && is_the_source(mapping->fd, file);
 }
 
@@ -114,8 +114,7 @@ static tdict_status attach_file(const tdi_parcel_file *file, int fd, const char 
     const tdi_parcel_traits *traits = &file->traits;
     if (!traits->leased && (*out = tdi_find_mapping(&file->id, maps_the_source, file)))
         return TDICT_OK;
-    int mode = (traits->read_only ? O_RDONLY : O_RDWR) | O_NONBLOCK | O_NOCTTY | O_CLOEXEC;
-    TDI_AUTO_CLOSE int by_path = fd < 0 && !traits->leased ? open(path, mode) : -1;
+    TDI_AUTO_CLOSE int by_path = fd < 0 && !traits->leased ? open_path(file, path) : -1;
     if (!is_the_source(fd < 0 ? by_path : fd, file))
         return not_the_source(file, fd);
     /* As every user of a named segment does, so that it is not taken for dead. */
@@ -128,23 +127,17 @@ static tdict_status attach_file(const tdi_parcel_file *file, int fd, const char 
 }
 
 /* Borrowed. */
-static tdict_status take_source(unpacking *self, size_t position, tdi_storage **out)
+static tdict_status take_source(unpacking *self, int64_t position, tdi_storage **out)
 {
-    source *from = &self->sources[position];
-    const tdi_parcel_file *file = position == self->met ? take(self, sizeof *file) : NULL;
-    const char *path = file ? take_text(self).text : NULL;
-    self->met += file != NULL;
-    if (file ? file->is_directory : from->folder != NULL) {
-        const char *name = take_text(self).text;
-        const tdi_file_id *id = take(self, sizeof *id);
-        if (file)
-            TDI_TRY(attach_directory(file, self->fds[position], path, id, &from->folder));
-        tdi_storage_drop(TDI_TAKE(from->storage), 1);
-        TDI_TRY(tdi_in_file(tdi_folder_file(from->folder, name, id, &from->storage), name));
-    } else if (file) {
-        TDI_TRY(attach_file(file, self->fds[position], path, &from->storage));
+    tdi_storage **source = position < 0 ? &self->last_by_path : &self->sources[position];
+    if (position == TDI_BY_PATH || !*source) {
+        const tdi_parcel_file *file = take(self, sizeof *file);
+        const char *path = take_text(self).text;
+        TDI_AUTO_STORAGE tdi_storage *before = TDI_TAKE(*source);
+        TDI_TRY(position < 0 ? tdi_in_file(map_by_path(file, path, source), path)
+                             : attach_file(file, self->fds[position], path, source));
     }
-    *out = from->storage;
+    *out = *source;
     return TDICT_OK;
 }
 
@@ -194,7 +187,7 @@ static tdict_status take_cells(unpacking *self, tdi_storage *arena, tdi_storage 
     return TDICT_OK;
 }
 
-static tdict_status take_by_reference(unpacking *self, size_t position, tdi_leaf *leaf,
+static tdict_status take_by_reference(unpacking *self, int64_t position, tdi_leaf *leaf,
                                       tdi_storage **out)
 {
     tdi_storage *file;
@@ -216,7 +209,7 @@ static tdict_status take_data(unpacking *self, tdict *td, tdi_name key)
     TDI_AUTO_STORAGE tdi_storage *storage = NULL;
     int64_t position = take_number(self);
     TDI_TRY(position == TDI_BY_VALUE ? take_by_value(self, &leaf, &storage)
-                                     : take_by_reference(self, (size_t)position, &leaf, &storage));
+                                     : take_by_reference(self, position, &leaf, &storage));
     leaf.storage = storage;
     TDI_ENTRY(entry);
     TDI_TRY(tdi_leaf_to_entry(&leaf, key, NULL, tdi_batch(td), &entry));
@@ -243,7 +236,7 @@ static tdict_status take_home(unpacking *self, tdi_storage **out)
         return TDICT_OK;
     }
     tdi_storage *file;
-    TDI_TRY(take_source(self, (size_t)position, &file));
+    TDI_TRY(take_source(self, position, &file));
     *out = tdi_storage_retain(file);
     return TDICT_OK;
 }
@@ -349,16 +342,15 @@ tdict_status tdi_parcel_open(const void *bytes, size_t size, const int *fds, siz
         bytes = aligned.data;
     }
     TDI_TRY(check_head(bytes, size, fd_count));
-    TDI_AUTO_FREE source *sources = calloc(fd_count + 1, sizeof *sources);
+    TDI_AUTO_FREE tdi_storage **sources = calloc(fd_count + 1, sizeof(tdi_storage *));
     if (!sources)
         return tdi_no_memory();
-    unpacking self = {(const char *)bytes + sizeof(tdi_parcel_head), fds, sources, 0, NULL};
+    unpacking self = {(const char *)bytes + sizeof(tdi_parcel_head), fds, sources, NULL, NULL};
     tdict_status status = take_dict(&self, out);
     tdict_release(self.last_parent);
-    for (size_t i = 0; i < self.met; i++) {
-        tdi_storage_drop(sources[i].storage, 1);
-        tdi_folder_release(sources[i].folder);
-    }
+    tdi_storage_drop(self.last_by_path, 1);
+    for (size_t i = 0; i < fd_count; i++)
+        tdi_storage_drop(sources[i], 1);
     if (status)
         tdict_release(TDI_TAKE(*out));
     return status;

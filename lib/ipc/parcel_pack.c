@@ -4,7 +4,7 @@
 #include "ipc/parcel_format.h"
 #include "storage/mapping.h"
 
-#include <stdio.h>
+#include <fcntl.h>
 #include <tdict/memory.h>
 #include <tdict/runtime.h>
 
@@ -13,6 +13,8 @@ struct tdi_parcel {
     tdi_buffer fds;
     tdi_buffer owners;        /* for each descriptor, storage that keeps it open */
     const tdict *last_parent; /* of a sub-dict, while packing */
+    const tdi_storage *last_by_path;
+    bool to_compare;
 };
 
 static void put_number(tdi_parcel *self, int64_t number)
@@ -59,39 +61,32 @@ static tdi_parcel_traits traits_of(const tdi_storage *storage)
                                storage->leased};
 }
 
-static void put_path(tdi_parcel *self, const tdi_storage *storage, int fd)
+static void put_file(tdi_parcel *self, const tdi_storage *storage, const tdi_file_id *id,
+                     const char *path)
 {
+    tdi_parcel_file file = {traits_of(storage), storage->size, *id};
+    tdi_buffer_append(&self->bytes, &file, sizeof file);
+    put_text(self, tdi_name_of(path));
+}
+
+static tdict_status put_by_descriptor(tdi_parcel *self, tdi_storage *storage, int fd)
+{
+    size_t count = TDI_ITEMS(&self->fds, int), position = count;
+    for (size_t i = count; i-- && position == count;)
+        if (((const int *)self->fds.data)[i] == fd)
+            position = i;
+    put_number(self, (int64_t)position);
+    if (position < count)
+        return TDICT_OK;
+    tdi_file_id id;
+    TDI_TRY(tdi_identify(fd, "", &id));
+    if (id.size < storage->size)
+        return tdi_fail(TDICT_E_STATE, "its file has been cut short since it was opened");
     /* The kernel goes on calling a file that was made without a name deleted. */
     const char *made_as = storage->fd >= 0 ? ((const tdi_mapping *)storage)->path : NULL;
     char path[PATH_MAX];
-    put_text(self, made_as ? tdi_name_of(made_as)
-                           : (tdi_name){path, tdi_path_of_fd(fd, path, sizeof path)});
-}
-
-/* Better said here than by a receiver that cannot tell the sender. */
-static tdict_status identify_source(const tdi_storage *storage, const tdi_origin *origin,
-                                    tdi_file_id *out)
-{
-    struct stat directory;
-    if (origin->name && !fstat(origin->fd, &directory) && !directory.st_nlink)
-        return tdi_fail(TDICT_E_STATE, "its directory has been removed or replaced since it was "
-                                       "opened, so no other process can map it; send a clone");
-    if (origin->name)
-        return tdi_identify_directory(origin->fd, out);
-    TDI_TRY(tdi_identify(origin->fd, "", out));
-    if (out->size < storage->size)
-        return tdi_fail(TDICT_E_STATE, "its file has been cut short since it was opened");
-    return TDICT_OK;
-}
-
-static tdict_status put_new_descriptor(tdi_parcel *self, tdi_storage *storage,
-                                       const tdi_origin *origin)
-{
-    tdi_parcel_file file = {.traits = traits_of(storage), .is_directory = origin->name != NULL};
-    TDI_TRY(identify_source(storage, origin, &file.id));
-    tdi_buffer_append(&self->bytes, &file, sizeof file);
-    put_path(self, storage, origin->fd);
-    tdi_buffer_append(&self->fds, &origin->fd, sizeof origin->fd);
+    put_file(self, storage, &id, made_as ? made_as : tdi_path_of_fd(fd, path) ? path : "");
+    tdi_buffer_append(&self->fds, &fd, sizeof fd);
     tdi_storage **owner = tdi_buffer_extend(&self->owners, sizeof(tdi_storage *));
     if (!owner)
         return tdi_no_memory();
@@ -99,20 +94,33 @@ static tdict_status put_new_descriptor(tdi_parcel *self, tdi_storage *storage,
     return tdi_buffer_status(&self->fds);
 }
 
-static tdict_status put_source(tdi_parcel *self, tdi_storage *storage, const tdi_origin *origin)
+/* `*by_value` comes back true if there is no source to put. */
+static tdict_status put_source(tdi_parcel *self, tdi_storage *storage, tdi_origin *origin,
+                               bool *by_value)
 {
-    size_t count = TDI_ITEMS(&self->fds, int), position = count;
-    for (size_t i = count; i-- && position == count;)
-        if (((const int *)self->fds.data)[i] == origin->fd)
-            position = i;
-    put_number(self, (int64_t)position);
-    if (position == count)
-        TDI_TRY(put_new_descriptor(self, storage, origin));
-    if (origin->name) {
-        put_text(self, tdi_name_of(origin->name));
-        tdi_buffer_append(&self->bytes, &origin->id, sizeof origin->id);
+    char path[PATH_MAX] = "";
+    if ((*by_value = !storage || !tdi_origin_of(storage, origin)))
+        return TDICT_OK;
+    if (origin->fd >= 0 && !(self->to_compare && origin->path))
+        return put_by_descriptor(self, storage, origin->fd);
+    if (storage == self->last_by_path)
+        return put_number(self, TDI_BY_LAST_PATH), TDICT_OK;
+    if (self->to_compare || tdi_storage_path(storage, path)) {
+        put_number(self, TDI_BY_PATH);
+        put_file(self, self->last_by_path = storage, &origin->id, path);
+        return TDICT_OK;
     }
-    return TDICT_OK;
+    /* Better said here than by a receiver that cannot tell the sender. */
+    tdi_file_id now;
+    if (tdi_identify(AT_FDCWD, origin->path, &now) == TDICT_OK && now.inode == origin->id.inode &&
+        now.size < storage->size)
+        return tdi_fail(TDICT_E_STATE, "its file has been cut short since it was opened");
+    if ((*by_value = storage->read_only))
+        return TDICT_OK;
+    return tdi_fail(TDICT_E_STATE,
+                    "%s has been removed or replaced since it was opened, so no other process "
+                    "can map it; send a clone",
+                    origin->path);
 }
 
 static void put_text_values(tdi_parcel *self, const tdi_leaf *leaf)
@@ -166,9 +174,10 @@ static tdict_status put_data(tdi_parcel *self, const tdict *td, const tdi_entry 
     const tdi_text *text = tdi_leaf_is_text(&leaf) ? tdi_text_of(leaf.storage) : NULL;
     tdi_storage *storage = text ? text->arena : leaf.storage;
     tdi_origin origin;
-    if (!storage || !tdi_origin_of(storage, &origin))
+    bool by_value;
+    TDI_TRY(put_source(self, storage, &origin, &by_value));
+    if (by_value)
         return put_by_value(self, td, entry);
-    TDI_TRY(put_source(self, storage, &origin));
     if (text) {
         tdi_parcel_cells cells = {origin.offset + (text->storage.base - storage->base), text->count,
                                   text->per_element, text->cells};
@@ -182,11 +191,10 @@ static tdict_status put_data(tdi_parcel *self, const tdict *td, const tdi_entry 
 /* It is all that gives a dict without leaves its backing. */
 static tdict_status put_home(tdi_parcel *self, tdi_storage *home)
 {
-    tdi_origin origin;
+    bool by_value;
     put_number(self, home != NULL);
-    if (home && tdi_origin_of(home, &origin))
-        return put_source(self, home, &origin);
-    if (home)
+    TDI_TRY(put_source(self, home, &(tdi_origin){0}, &by_value));
+    if (home && by_value)
         put_traits_for_source(self, home);
     return TDICT_OK;
 }
@@ -286,19 +294,30 @@ static tdict_status pack(tdi_parcel *self, const tdict *td)
     return TDICT_OK;
 }
 
-tdict_status tdi_parcel_new(const tdict *td, tdi_parcel **out)
+static tdict_status new_parcel(const tdict *td, bool to_compare, tdi_parcel **out)
 {
     TDI_RESULT(out);
     TDI_REQUIRE(td);
     tdi_parcel *self = calloc(1, sizeof *self);
     if (!self)
         return tdi_no_memory();
+    self->to_compare = to_compare;
     tdict_status status = pack(self, td);
     if (status)
         tdi_parcel_release(self);
     else
         *out = self;
     return status;
+}
+
+tdict_status tdi_parcel_new(const tdict *td, tdi_parcel **out)
+{
+    return new_parcel(td, false, out);
+}
+
+tdict_status tdi_parcel_to_compare(const tdict *td, tdi_parcel **out)
+{
+    return new_parcel(td, true, out);
 }
 
 const void *tdi_parcel_bytes(const tdi_parcel *parcel, size_t *size)

@@ -1,7 +1,7 @@
 /* Copying a replay buffer that may be in use. A checkpoint is such a copy in a file. */
 #include "base/opts.h"
 #include "replay/ring.h"
-#include "storage/draft.h"
+#include "storage/origin.h"
 
 #include <sys/stat.h>
 #include <tdict/inspect.h>
@@ -119,7 +119,7 @@ tdict_status tdict_replay_save(const tdict_replay *replay, const char *path,
     if ((format && format != TDICT_FORMAT_NATIVE) || known.metadata)
         return tdi_fail(TDICT_E_UNSUPPORTED,
                         "'%s': a buffer is saved only as a native file, without metadata", path);
-    if (tdi_still_named(replay->arena->fd, path))
+    if (tdi_storage_is_at(replay->arena, path))
         return tdi_fail(TDICT_E_STATE, "'%s' is the buffer's own file; save to another", path);
     const tdict_place place = {.struct_size = sizeof place,
                                .backing = TDICT_FILE,
@@ -136,9 +136,7 @@ tdict_status tdict_replay_load(const char *path, const tdict_place *place, tdict
     struct stat file;
     if (stat(path, &file) == 0 && S_ISDIR(file.st_mode))
         return tdict_replay_import(path, place, NULL, out);
-    TDI_AUTO_DICT tdict *whole = NULL;
     TDI_AUTO_RING tdict_replay *saved = NULL;
-    TDI_TRY(tdict_open(path, NULL, &whole));
-    TDI_TRY(tdi_in_file(tdict_replay_from_dict(whole, &saved), path));
+    TDI_TRY(tdi_ring_open(path, TDICT_READ_ONLY, 0, &saved));
     return copy_ring(saved, place, NULL, out);
 }

@@ -116,9 +116,10 @@ static tdict_status find_control(tdict_replay *ring)
     TDI_TRY(find_words(ring->whole, "control", CONTROL_WORDS, &words));
     ring->control = (tdi_ring_control *)words;
     ring->arena = tdi_storage_around(words);
-    if (!ring->arena || ring->arena->fd < 0 ||
+    if (!ring->arena || (ring->arena->fd < 0 && !ring->arena->origin) ||
         memcmp(ring->arena->base, TDI_MAGIC, TDI_MAGIC_BYTES) != 0)
         return tdi_fail(TDICT_E_FORMAT, "it is not one native file");
+    TDI_TRY(tdi_storage_fd(ring->arena, &(int){0})); /* for the writers' locks */
     ring->writable = ring->arena->shares_writes && !ring->arena->read_only;
     return TDICT_OK;
 }
@@ -280,12 +281,19 @@ tdict_status tdict_replay_attach(const char *name, tdict_replay **out)
     return tdi_in_file(tdict_replay_from_dict(whole, out), name);
 }
 
-static tdict_status open_file(const char *path, uint32_t flags, tdict_replay **out)
+/* A buffer opens its file a second time, and a checkpoint may take that one's place in between. */
+tdict_status tdi_ring_open(const char *path, tdict_access access, uint32_t flags,
+                           tdict_replay **out)
 {
-    TDI_AUTO_DICT tdict *whole = NULL;
-    TDI_TRY(tdict_open(
-        path, TDICT_OPTS(tdict_open_opts, .access = TDICT_READ_WRITE, .flags = flags), &whole));
-    return tdi_in_file(tdict_replay_from_dict(whole, out), path);
+    enum { TRIES = 8 };
+    tdict_status status = TDICT_E_STATE;
+    for (int tries = 0; status == TDICT_E_STATE && tries < TRIES; tries++) {
+        TDI_AUTO_DICT tdict *whole = NULL;
+        TDI_TRY(tdict_open(path, TDICT_OPTS(tdict_open_opts, .access = access, .flags = flags),
+                           &whole));
+        status = tdi_in_file(tdict_replay_from_dict(whole, out), path);
+    }
+    return status;
 }
 
 /* Only the file can say whether its holes are meant, or came from copying and must be reserved. */
@@ -293,9 +301,9 @@ tdict_status tdict_replay_open(const char *path, tdict_replay **out)
 {
     TDI_RESULT(out);
     TDI_AUTO_RING tdict_replay *ring = NULL;
-    TDI_TRY(open_file(path, TDICT_SPARSE, &ring));
+    TDI_TRY(tdi_ring_open(path, TDICT_READ_WRITE, TDICT_SPARSE, &ring));
     if (!ring->settings.sparse)
-        return open_file(path, 0, out);
+        return tdi_ring_open(path, TDICT_READ_WRITE, 0, out);
     *out = TDI_TAKE(ring);
     return TDICT_OK;
 }

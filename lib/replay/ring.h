@@ -136,6 +136,8 @@ static inline void tdi_ring_release_at(tdict_replay **ring)
 /* An empty buffer that has no name until its arena is published. `place` may be NULL. */
 tdict_status tdi_ring_new(const tdict *model, int64_t capacity, const tdi_ring_settings *settings,
                           const tdict_place *place, tdict_replay **out);
+tdict_status tdi_ring_open(const char *path, tdict_access access, uint32_t flags,
+                           tdict_replay **out);
 tdict_status tdi_ring_from_opts(const tdict *model, int64_t capacity, const tdict_place *place,
                                 const tdict_replay_opts *opts, tdict_replay **out);
 

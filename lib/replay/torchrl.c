@@ -97,7 +97,6 @@ static tdict_status add_tensor(void *context, tdi_name key, tdi_json *entry)
 static void close_tensors(tree_of_tensors *self)
 {
     tdi_close_at(&self->directory);
-    tdi_folder_release(self->tree.folder);
     tdi_buffer_free(&self->tree.path);
     tdict_release(self->flat);
 }
@@ -116,8 +115,6 @@ static tdict_status read_rows(checkpoint *self)
     tensors.tree.root_size = path->size;
     if ((tensors.directory = open(path->data, O_RDONLY | O_DIRECTORY | O_CLOEXEC)) < 0)
         return tdi_fail_os(errno, "cannot open 'storage'");
-    TDI_TRY(tdi_folder_new(tensors.directory, path->data, TDICT_READ_ONLY, false,
-                           &tensors.tree.folder));
     TDI_TRY(tdi_json_each_member(described, add_tensor, &tensors));
     return tdict_unflatten_keys(tensors.flat, ".", &self->rows);
 }

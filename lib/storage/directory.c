@@ -1,20 +1,87 @@
 #include "storage/directory.h"
 
-#include "storage/mapping.h"
-
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <stdio.h>
 #include <string.h>
-#include <sys/file.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+
+const char *tdi_split_path(const char *path, char parent[PATH_MAX])
+{
+    const char *slash = strrchr(path, '/');
+    if (slash)
+        snprintf(parent, PATH_MAX, "%.*s", (int)TDI_MAX(slash - path, 1), path);
+    else
+        snprintf(parent, PATH_MAX, ".");
+    return slash ? slash + 1 : path;
+}
+
+static bool join(char path[PATH_MAX], const char *directory, const char *name)
+{
+    const char *start = *name == '/' || !*directory ? "" : directory;
+    bool slash = *start && strcmp(start, "/") != 0;
+    int length = snprintf(path, PATH_MAX, "%s%s%s", start, slash ? "/" : "", name);
+    while (length > 1 && length < PATH_MAX && path[length - 1] == '/')
+        path[--length] = '\0';
+    errno = ENAMETOOLONG;
+    return length < PATH_MAX;
+}
+
+static bool real_path(const char *given, char path[PATH_MAX])
+{
+    return TDI_RETRY(realpath(given, path) ? 0 : -1) == 0;
+}
+
+tdict_status tdi_resolve(const char *given, char path[PATH_MAX])
+{
+    enum { MOST_LINKS = 40 };
+    char next[PATH_MAX], parent[PATH_MAX], real_parent[PATH_MAX];
+    /* The kernel follows the links first, since it refuses those that others plant in /tmp. */
+    struct stat file;
+    bool may_go_on = *given && (TDI_RETRY(stat(given, &file)) == 0 || errno == ENOENT);
+    if (!may_go_on || !join(next, "", given))
+        return tdi_fail_os(*given ? errno : ENOENT, "cannot use the path");
+    for (int links = 0; links < MOST_LINKS && !real_path(next, path); links++) {
+        const char *name = tdi_split_path(next, parent);
+        if (errno != ENOENT || !real_path(parent, real_parent) || !join(path, real_parent, name))
+            return tdi_fail_os(errno, "cannot use the directory '%s'", parent);
+        ssize_t length = TDI_RETRY(readlink(path, parent, sizeof parent - 1));
+        if (length < 0)
+            break;
+        parent[length] = '\0';
+        if (!join(next, real_parent, parent))
+            return tdi_fail_os(errno, "cannot follow the link '%s'", path);
+    }
+    return TDICT_OK;
+}
+
+bool tdi_is_within(const char *path, const char *directory)
+{
+    size_t length = strcmp(directory, "/") ? strlen(directory) : 0;
+    return !strncmp(path, directory, length) && (!path[length] || path[length] == '/');
+}
+
+bool tdi_still_named(int fd, int directory, const char *name)
+{
+    struct stat held, named;
+    return TDI_RETRY(fstat(fd, &held)) == 0 &&
+           TDI_RETRY(fstatat(directory, name, &named, AT_SYMLINK_NOFOLLOW)) == 0 &&
+           held.st_ino == named.st_ino && held.st_dev == named.st_dev;
+}
 
 tdict_status tdi_open_parent(const char *path, int *out)
 {
     char parent[PATH_MAX];
     tdi_split_path(path, parent);
-    *out = open(parent, O_PATH | O_DIRECTORY | O_CLOEXEC);
+    *out = TDI_RETRY(open(parent, O_PATH | O_DIRECTORY | O_CLOEXEC));
     return *out < 0 ? tdi_fail_os(errno, "cannot open its directory") : TDICT_OK;
+}
+
+int tdi_open_directory(int parent, const char *name)
+{
+    return TDI_RETRY(openat(parent, name, O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC));
 }
 
 static bool is_directory(int parent, const struct dirent64 *entry)
@@ -22,17 +89,18 @@ static bool is_directory(int parent, const struct dirent64 *entry)
     struct stat file;
     if (entry->d_type != DT_UNKNOWN)
         return entry->d_type == DT_DIR;
-    return fstatat(parent, entry->d_name, &file, AT_SYMLINK_NOFOLLOW) == 0 && S_ISDIR(file.st_mode);
+    return TDI_RETRY(fstatat(parent, entry->d_name, &file, AT_SYMLINK_NOFOLLOW)) == 0 &&
+           S_ISDIR(file.st_mode);
 }
 
 /* readdir() would allocate, and a save that ran out of memory must still clear up after itself. */
 tdict_status tdi_each_name(int directory, tdi_dirent_fn *visit, void *context)
 {
-    TDI_AUTO_CLOSE int fd = openat(directory, ".", O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    TDI_AUTO_CLOSE int fd = tdi_open_directory(directory, ".");
     struct dirent64 batch[4];
-    ssize_t size = -1;
-    while (fd >= 0 && (size = getdents64(fd, batch, sizeof batch)) > 0) {
-        for (ssize_t at = 0; at < size;) {
+    int size = -1;
+    while (fd >= 0 && (size = TDI_RETRY(syscall(SYS_getdents64, fd, batch, sizeof batch))) > 0) {
+        for (int at = 0; at < size;) {
             const struct dirent64 *entry = (const void *)((const char *)batch + at);
             at += entry->d_reclen;
             if (strcmp(entry->d_name, ".") != 0 && strcmp(entry->d_name, "..") != 0)
@@ -42,94 +110,89 @@ tdict_status tdi_each_name(int directory, tdi_dirent_fn *visit, void *context)
     return size ? tdi_fail_os(errno, "cannot list the directory") : TDICT_OK;
 }
 
-static tdict_status remove_tree(void *unused, int parent, const char *name, bool is_tree)
+static tdict_status remove_name(void *unused, int parent, const char *name, bool is_tree)
 {
     if (is_tree) {
-        TDI_AUTO_CLOSE int fd =
-            openat(parent, name, O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
+        TDI_AUTO_CLOSE int fd = tdi_open_directory(parent, name);
         if (fd >= 0)
-            TDI_TRY(tdi_each_name(fd, remove_tree, unused));
+            TDI_TRY(tdi_each_name(fd, remove_name, unused));
     }
-    if (unlinkat(parent, name, is_tree ? AT_REMOVEDIR : 0))
+    if (TDI_RETRY(unlinkat(parent, name, is_tree ? AT_REMOVEDIR : 0)) && errno != ENOENT)
         return tdi_fail_os(errno, "cannot remove '%s'", name);
     return TDICT_OK;
 }
 
-/* The lock says that a save is under way, and goes if the saver dies. */
-static tdict_status open_and_lock(const char *path, int *out)
+tdict_status tdi_remove_tree(int parent, const char *name, bool is_directory)
 {
-    TDI_AUTO_CLOSE int fd = open(path, O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
-    if (fd < 0 && errno == ENOTDIR)
-        return tdi_fail(TDICT_E_EXISTS, "'%s' exists, and is not a directory to replace", path);
-    if (fd < 0)
-        return tdi_fail_os(errno, "cannot open '%s'", path);
-    if ((flock(fd, LOCK_EX | LOCK_NB) && errno == EWOULDBLOCK) || !tdi_still_named(fd, path))
-        return tdi_fail(TDICT_E_STATE, "another save to this path is under way");
-    *out = tdi_take_fd(&fd);
-    return TDICT_OK;
+    return remove_name(NULL, parent, name, is_directory);
 }
 
-static tdict_status choose_paths(const char *given, tdi_dir_draft *draft, char **temp_path)
+int tdi_rename(int from, const char *old_name, int to, const char *new_name)
 {
-    char path[PATH_MAX], temp[TDI_TEMP_PATH_BYTES];
-    if (!realpath(given, path)) {
-        if (errno != ENOENT || !*given)
-            return tdi_fail_os(errno, "cannot use the path");
-        snprintf(path, sizeof path, "%s", given);
-        for (size_t end = strlen(path); end > 1 && path[end - 1] == '/';)
-            path[--end] = '\0';
-    }
-    tdi_save_path(path, temp);
-    draft->path = strdup(path);
-    *temp_path = strdup(temp);
-    return draft->path && *temp_path ? TDICT_OK : tdi_no_memory();
+    return TDI_RETRY(renameat(from, old_name, to, new_name)) ? errno : 0;
 }
 
-tdict_status tdi_dir_draft_open(const char *path, tdi_dir_draft *draft)
+int tdi_rename_unless_taken(int from, const char *old_name, int to, const char *new_name)
 {
-    TDI_AUTO_FREE char *temp_path = NULL;
-    TDI_TRY(choose_paths(path, draft, &temp_path));
-    struct stat old;
-    if (lstat(draft->path, &old) == 0)
-        TDI_TRY(open_and_lock(draft->path, &draft->old_fd));
-    if (mkdir(temp_path, 0777) && errno != EEXIST)
-        return tdi_fail_os(errno, "cannot create '%s'", temp_path);
-    TDI_TRY(open_and_lock(temp_path, &draft->fd));
-    draft->temp_path = TDI_TAKE(temp_path);
-    if (draft->old_fd >= 0)
-        fchmod(draft->fd, (old.st_mode & 07777) | S_IRWXU);
-    return tdi_each_name(draft->fd, remove_tree, NULL);
+    if (TDI_RETRY(renameat2(from, old_name, to, new_name, RENAME_NOREPLACE)) == 0)
+        return 0;
+    if (errno != EINVAL && errno != ENOSYS)
+        return errno;
+    /* NFS has only links for this, and object stores not even those. */
+    if (TDI_RETRY(linkat(from, old_name, to, new_name, 0)) == 0)
+        return TDI_RETRY(unlinkat(from, old_name, 0)), 0;
+    struct stat taken;
+    if (TDI_RETRY(fstatat(to, new_name, &taken, AT_SYMLINK_NOFOLLOW)) == 0)
+        return EEXIST;
+    return errno == ENOENT ? tdi_rename(from, old_name, to, new_name) : errno;
 }
 
-tdict_status tdi_dir_draft_sync(const tdi_dir_draft *draft)
+int tdi_exchange(int from, const char *name, int to, const char *other)
 {
-    return syncfs(draft->fd) ? tdi_fail_os(errno, "cannot write to disk") : TDICT_OK;
+    return TDI_RETRY(renameat2(from, name, to, other, RENAME_EXCHANGE)) ? errno : 0;
 }
 
-tdict_status tdi_dir_draft_publish(tdi_dir_draft *draft)
+/* A rename of "." never succeeds, but the kernel compares the mounts first. */
+bool tdi_mounts_differ(int directory, int other)
 {
-    /* A plain rename replaces nothing but an empty directory. */
-    if (rename(draft->temp_path, draft->path) == 0) {
-        free(TDI_TAKE(draft->temp_path));
-    } else if (draft->old_fd < 0 || (errno != ENOTEMPTY && errno != EEXIST)) {
-        return tdi_fail_os(errno, "cannot put the new directory in place");
-    } else if (renameat2(AT_FDCWD, draft->temp_path, AT_FDCWD, draft->path, RENAME_EXCHANGE)) {
-        if (errno == EINVAL || errno == ENOSYS)
-            return tdi_fail(TDICT_E_UNSUPPORTED, "this file system cannot replace a directory in "
-                                                 "one step; save to a new path");
-        return tdi_fail_os(errno, "cannot replace the directory");
-    }
-    return tdi_sync_parent(draft->path);
+    struct stat a, b;
+    bool is_subvolume = !fstat(directory, &a) && !fstat(other, &b) && a.st_dev != b.st_dev;
+    return is_subvolume || tdi_rename(directory, ".", other, ".") == EXDEV;
 }
 
-void tdi_dir_draft_close(tdi_dir_draft *draft)
+tdict_status tdi_sync_file(int fd)
 {
-    int error = errno;
-    if (draft->temp_path)
-        remove_tree(NULL, AT_FDCWD, draft->temp_path, true);
-    tdi_close_at(&draft->fd);
-    tdi_close_at(&draft->old_fd);
-    free(draft->path);
-    free(draft->temp_path);
-    errno = error;
+    return TDI_RETRY(fsync(fd)) ? tdi_fail_os(errno, "cannot write to disk") : TDICT_OK;
+}
+
+/* Some file systems do not sync them. */
+static bool syncs_directory(int fd)
+{
+    return !TDI_RETRY(fsync(fd)) || errno == EINVAL || errno == ENOSYS || errno == EOPNOTSUPP;
+}
+
+tdict_status tdi_sync_directory(int fd)
+{
+    return syncs_directory(fd) ? TDICT_OK : tdi_fail_os(errno, "cannot write to disk");
+}
+
+tdict_status tdi_sync_parent(const char *path)
+{
+    char parent[PATH_MAX];
+    tdi_split_path(path, parent);
+    TDI_AUTO_CLOSE int fd = TDI_RETRY(open(parent, O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+    if (fd < 0 ? errno == EACCES : syncs_directory(fd))
+        return TDICT_OK;
+    return tdi_fail_os(errno, "cannot sync the directory '%s'", parent);
+}
+
+tdict_status tdi_sync_file_system(int fd)
+{
+    return TDI_RETRY(syncfs(fd)) ? tdi_fail_os(errno, "cannot write to disk") : TDICT_OK;
+}
+
+/* The descriptor is gone even after EINTR, so that is not tried again. */
+tdict_status tdi_close_written(int fd)
+{
+    return close(fd) && errno != EINTR ? tdi_fail_os(errno, "cannot write to disk") : TDICT_OK;
 }

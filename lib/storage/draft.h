@@ -2,21 +2,24 @@
 #ifndef TDI_DRAFT_H
 #define TDI_DRAFT_H
 
-#include "base/error.h"
+#include "storage/directory.h"
 
-#include <limits.h>
 #include <sys/types.h>
 #include <tdict/backing.h>
 
 typedef struct tdi_draft {
     int fd;
-    char *temp_path; /* only where the file system cannot make a file without a name */
+    char *temp_path; /* NULL if the file has no name */
 } tdi_draft;
 
 #define TDI_NO_DRAFT ((tdi_draft){.fd = -1})
 #define TDI_DRAFT(name) TDI_CLEANUP(tdi_draft_close) tdi_draft name = TDI_NO_DRAFT
 
-tdict_status tdi_draft_open(const char *directory, mode_t mode, bool to_be_named, tdi_draft *draft);
+/* A draft for `path`. It has a temporary name only if the file system cannot do without. */
+tdict_status tdi_draft_open(const char *path, mode_t mode, tdi_draft *draft);
+
+/* One that will never be named. */
+tdict_status tdi_nameless_open(const char *directory, mode_t mode, tdi_draft *draft);
 
 /* Name the draft. TDICT_E_EXISTS if the path is taken and `replace` is not set. */
 tdict_status tdi_draft_link(tdi_draft *draft, const char *path, bool replace);
@@ -24,24 +27,19 @@ tdict_status tdi_draft_link(tdi_draft *draft, const char *path, bool replace);
 void tdi_draft_close(tdi_draft *draft);
 
 /* A draft of the file that `place` names, and putting it there. `durable` waits for the disk. */
-enum { TDI_ABSOLUTE_PATH_BYTES = 2 * PATH_MAX };
-tdict_status tdi_file_draft_open(const tdict_place *place, char absolute[TDI_ABSOLUTE_PATH_BYTES],
+tdict_status tdi_file_draft_open(const tdict_place *place, char resolved[PATH_MAX],
                                  tdi_draft *draft);
 tdict_status tdi_file_draft_publish(tdi_draft *draft, const char *path, bool replace, bool durable);
 
-/* Put the directory part of `path` in `parent`, and return the rest. */
-const char *tdi_split_path(const char *path, char parent[PATH_MAX]);
-
 enum { TDI_TEMP_PATH_BYTES = PATH_MAX + 256 };
 
-/* The temporary name beside `path`. It is always the same, so that the next save can clear what a
- * killed one left. */
-void tdi_save_path(const char *path, char temp[TDI_TEMP_PATH_BYTES]);
+/* A new temporary name beside `path`. Whoever uses it holds a lock, which goes if they die. */
+void tdi_temp_path(const char *path, char temp[TDI_TEMP_PATH_BYTES]);
 
-/* Whether `path` leads to the file that `fd` has open. */
-bool tdi_still_named(int fd, const char *path);
-
-/* Make the name `path` durable. */
-tdict_status tdi_sync_parent(const char *path);
+/* Call `visit` on the temporary names beside `path` that are for it, or else were made on this
+ * machine: not every file system shows the locks of others. */
+typedef void tdi_leftover_fn(const char *path, int directory, const char *name, bool is_directory,
+                             bool is_for_path);
+void tdi_each_leftover(const char *path, tdi_leftover_fn *visit);
 
 #endif

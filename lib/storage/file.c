@@ -3,25 +3,71 @@
 
 #include <errno.h>
 #include <fcntl.h>
-#include <stdio.h>
+#include <string.h>
+#include <sys/file.h>
 #include <sys/mman.h>
+
+static bool has_no_descriptor(const tdi_storage *mapping, const void *id)
+{
+    return mapping->fd < 0 && tdi_has_path(mapping) && tdi_same_file(&mapping->origin->id, id);
+}
+
+/* Without its path, a file can go to other processes only by a descriptor. */
+static void hold_open(const tdi_file_id *id)
+{
+    for (bool may_be_more = true; may_be_more;) {
+        TDI_AUTO_STORAGE tdi_storage *mapping = tdi_find_mapping(id, has_no_descriptor, id);
+        may_be_more = mapping && tdi_storage_fd(mapping, &(int){0}) == TDICT_OK;
+    }
+}
 
 tdict_status tdi_file_draft_publish(tdi_draft *draft, const char *path, bool replace, bool durable)
 {
+    tdi_file_id old;
+    bool exists = tdi_identify(AT_FDCWD, path, &old) == TDICT_OK;
     /* A power cut must not trade the old contents for new ones that never reached the disk. */
-    durable |= access(path, F_OK) == 0;
-    if (durable && fsync(draft->fd))
-        return tdi_fail_os(errno, "cannot write '%s' to disk", path);
+    if ((durable |= exists)) {
+        TDI_TRY(tdi_sync_file(draft->fd));
+        /* The draft's own descriptor holds its lock, and may be all that leads to it. */
+        int copy = fcntl(draft->fd, F_DUPFD_CLOEXEC, 0);
+        TDI_TRY(copy < 0 ? tdi_fail_os(errno, "cannot write to disk") : tdi_close_written(copy));
+    }
+    if (exists && replace)
+        hold_open(&old);
     TDI_TRY(tdi_draft_link(draft, path, replace));
+    TDI_RETRY(flock(draft->fd, LOCK_UN));
     return durable ? tdi_sync_parent(path) : TDICT_OK;
+}
+
+static tdict_status take_path(tdi_mapping *self, int fd)
+{
+    self->origin = (tdi_origin){.fd = -1, .path = self->path};
+    TDI_TRY(tdi_identify(fd, "", &self->origin.id));
+    self->storage.origin = &self->origin;
+    return TDICT_OK;
+}
+
+/* The kernel goes on calling a file that was made without a name deleted, and so would not tell
+ * where it is renamed to. */
+static void map_by_name(tdi_mapping *self)
+{
+    TDI_AUTO_CLOSE int fd = TDI_RETRY(open(self->path, O_RDONLY | O_NONBLOCK | O_CLOEXEC));
+    void *page = fd < 0 ? MAP_FAILED : mmap(NULL, 1, PROT_NONE, MAP_PRIVATE, fd, 0);
+    self->origin.named_page = page == MAP_FAILED ? NULL : page;
 }
 
 static tdict_status publish_file(tdi_storage *storage, bool durable)
 {
     tdi_mapping *self = (tdi_mapping *)storage;
-    self->linked = self->path;
-    return self->path ? tdi_file_draft_publish(&self->draft, self->path, self->may_replace, durable)
-                      : TDICT_OK;
+    if (!self->path)
+        return TDICT_OK;
+    TDI_TRY(take_path(self, storage->fd));
+    TDI_TRY(tdi_file_draft_publish(&self->draft, self->path, self->may_replace, durable));
+    map_by_name(self);
+    if (!self->keeps_fd)
+        close(atomic_exchange(&storage->fd, -1));
+    tdi_mapping_offer(storage);
+    return TDICT_OK;
 }
 
 /* /tmp is often in RAM, which would defeat the purpose. */
@@ -33,27 +79,24 @@ static const char *scratch_directory(void)
     return access("/var/tmp", W_OK) == 0 ? "/var/tmp" : "/tmp";
 }
 
-tdict_status tdi_file_draft_open(const tdict_place *place, char absolute[TDI_ABSOLUTE_PATH_BYTES],
+tdict_status tdi_file_draft_open(const tdict_place *place, char resolved[PATH_MAX],
                                  tdi_draft *draft)
 {
-    char parent[PATH_MAX], real_parent[PATH_MAX];
-    const char *name = tdi_split_path(place->name, parent);
     struct stat old;
-    bool exists = stat(place->name, &old) == 0;
+    bool exists = TDI_RETRY(stat(place->name, &old)) == 0;
     if (exists && !S_ISREG(old.st_mode))
         return tdi_fail(TDICT_E_EXISTS, "it exists, and is not a regular file to replace%s",
                         S_ISDIR(old.st_mode) ? "; TDICT_FORMAT_MEMMAP_DIR saves a directory" : "");
     if (exists && !(place->flags & TDICT_REPLACE))
         return tdi_fail(TDICT_E_EXISTS, "it exists already; open it, or remove it first");
-    if (!*name)
+    if (!*tdi_split_path(place->name, resolved))
         return tdi_fail(TDICT_E_ARG, "the path has no file name");
-    if (!realpath(parent, real_parent))
-        return tdi_fail_os(errno, "cannot use the directory '%s'", parent);
-    snprintf(absolute, TDI_ABSOLUTE_PATH_BYTES, "%s/%s", real_parent, name);
-    TDI_TRY(tdi_draft_open(real_parent, place->mode ? place->mode : 0666, true, draft));
-    /* A private file stays private when it is replaced. */
+    TDI_TRY(tdi_resolve(place->name, resolved));
+    mode_t usual = exists ? old.st_mode & 0777 : 0666;
+    TDI_TRY(tdi_draft_open(resolved, place->mode ? place->mode : usual, draft));
+    /* A file keeps its permissions when it is replaced, whatever the umask. */
     if (exists && !place->mode)
-        fchmod(draft->fd, old.st_mode & 0777);
+        TDI_RETRY(fchmod(draft->fd, usual));
     return TDICT_OK;
 }
 
@@ -62,10 +105,10 @@ tdict_status tdi_file_new(const tdict_place *place, int64_t size, int64_t hole, 
     static const tdi_storage_ops ops = {
         .destroy = tdi_mapping_destroy, .publish = publish_file, .flush = tdi_mapping_flush};
     const char *where = place->name ? place->name : scratch_directory();
-    char path[TDI_ABSOLUTE_PATH_BYTES];
+    char path[PATH_MAX];
     TDI_DRAFT(draft);
     tdict_status status = place->name ? tdi_file_draft_open(place, path, &draft)
-                                      : tdi_draft_open(where, 0600, false, &draft);
+                                      : tdi_nameless_open(where, 0600, &draft);
     if (!status)
         status = tdi_reserve_new(draft.fd, size, place->flags & TDICT_SPARSE ? size : hole);
     if (!status)
@@ -78,7 +121,7 @@ tdict_status tdi_file_new(const tdict_place *place, int64_t size, int64_t hole, 
 tdict_status tdi_scratch_file_new(int64_t size, tdi_storage **out)
 {
     TDI_TRY(tdi_file_new(&(tdict_place){0}, size, 0, out));
-    close(tdi_take_fd(&(*out)->fd));
+    close(atomic_exchange(&(*out)->fd, -1));
     return TDICT_OK;
 }
 
@@ -88,21 +131,79 @@ tdict_status tdi_file_make_private(tdi_storage *file)
              MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE, file->fd, 0) == MAP_FAILED)
         return tdi_fail_os(errno, "cannot map the file again");
     file->shares_writes = false;
-    close(tdi_take_fd(&file->fd));
+    close(atomic_exchange(&file->fd, -1));
     return TDICT_OK;
+}
+
+static tdict_status map_start(int fd, int64_t size, tdict_access access, tdict_backing backing,
+                              tdi_storage **out)
+{
+    struct stat file;
+    TDI_TRY(tdi_stat_regular(fd, &file));
+    if (file.st_size < TDI_MAX(size, 1))
+        return tdi_fail(TDICT_E_FORMAT, "the file %s", size ? "has been cut short" : "is empty");
+    file.st_size = size ? size : file.st_size;
+    return tdi_map_file(fd, &file, access, backing, out);
 }
 
 tdict_status tdi_file_attach(int fd, tdict_access access, tdict_backing backing, tdi_storage **out)
 {
-    struct stat file;
-    TDI_TRY(tdi_stat_regular(fd, &file));
-    if (!file.st_size)
-        return tdi_fail(TDICT_E_FORMAT, "the file is empty");
-    TDI_AUTO_CLOSE int own = fcntl(fd, F_DUPFD_CLOEXEC, 0);
-    if (own < 0)
+    TDI_AUTO_STORAGE tdi_storage *mapped = NULL;
+    TDI_TRY(map_start(fd, 0, access, backing, &mapped));
+    if ((mapped->fd = fcntl(fd, F_DUPFD_CLOEXEC, 0)) < 0)
         return tdi_fail_os(errno, "cannot duplicate descriptor %d", fd);
-    TDI_TRY(tdi_map_file(own, &file, access, backing, out));
-    (*out)->fd = tdi_take_fd(&own);
-    tdi_mapping_offer(*out);
+    tdi_mapping_offer(mapped);
+    *out = TDI_TAKE(mapped);
+    return TDICT_OK;
+}
+
+tdict_status tdi_file_map(int fd, const char *path, int64_t size, tdict_access access,
+                          tdi_storage **out)
+{
+    TDI_AUTO_STORAGE tdi_storage *mapped = NULL;
+    TDI_TRY(map_start(fd, size, access, TDICT_FILE, &mapped));
+    tdi_mapping *self = (tdi_mapping *)mapped;
+    if (!(self->path = strdup(path)))
+        return tdi_no_memory();
+    TDI_TRY(take_path(self, fd));
+    tdi_mapping_offer(mapped);
+    *out = TDI_TAKE(mapped);
+    return TDICT_OK;
+}
+
+tdict_status tdi_file_open(int fd, tdict_access access, tdi_storage **out)
+{
+    char path[PATH_MAX];
+    if (tdi_path_of_fd(fd, path) && tdi_still_named(fd, AT_FDCWD, path))
+        return tdi_file_map(fd, path, 0, access, out);
+    return tdi_file_attach(fd, access, TDICT_FILE, out);
+}
+
+static bool is_like(const tdi_storage *mapping, const void *context)
+{
+    const tdi_storage *wanted = context;
+    return tdi_has_path(mapping) && tdi_same_file(&mapping->origin->id, &wanted->origin->id) &&
+           !strcmp(mapping->origin->path, wanted->origin->path) && mapping->size == wanted->size &&
+           mapping->read_only == wanted->read_only;
+}
+
+tdi_storage *tdi_find_file(const char *path, const tdi_file_id *id, int64_t size, bool read_only)
+{
+    const tdi_origin origin = {.path = path, .id = *id};
+    return tdi_find_mapping(
+        id, is_like, &(tdi_storage){.read_only = read_only, .origin = &origin, .size = size});
+}
+
+tdict_status tdi_storage_fd(tdi_storage *storage, int *out)
+{
+    if (storage->fd >= 0 && !storage->origin) /* it may have yet to be published */
+        ((tdi_mapping *)storage)->keeps_fd = true;
+    if (storage->fd < 0) {
+        int opened, none = -1;
+        TDI_TRY(tdi_storage_open(storage, &opened));
+        if (!atomic_compare_exchange_strong(&storage->fd, &none, opened))
+            close(opened);
+    }
+    *out = storage->fd;
     return TDICT_OK;
 }

@@ -8,6 +8,7 @@
 #include <inttypes.h>
 #include <linux/magic.h>
 #include <pthread.h>
+#include <search.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
@@ -26,7 +27,7 @@ tdict_backing tdi_backing_of_fd(int fd)
 static int64_t free_bytes(int fd)
 {
     struct statfs system;
-    if (fstatfs(fd, &system) || !system.f_blocks)
+    if (TDI_RETRY(fstatfs(fd, &system)) || !system.f_blocks)
         return INT64_MAX;
     return (int64_t)system.f_bavail * (system.f_frsize ? system.f_frsize : system.f_bsize);
 }
@@ -85,12 +86,25 @@ tdict_status tdi_check_file_size(int64_t size)
     return TDICT_OK;
 }
 
-tdict_status tdi_reserve_end(int fd, int64_t offset, int64_t size)
+static tdict_status prepare_end(int fd, int64_t offset, int64_t size)
 {
     TDI_TRY(tdi_check_file_size(offset + size));
     TDI_TRY(tdi_check_room(fd, size));
     if (size >= TDI_WORTH_HUGE_PAGES && tdi_backing_of_fd(fd) == TDICT_SHM)
         tdi_preallocate_huge_pages(fd, offset, size);
+    return TDICT_OK;
+}
+
+tdict_status tdi_reserve_to_stream(int fd, int64_t size)
+{
+    TDI_TRY(prepare_end(fd, 0, size));
+    int error = allocate_blocks(fd, FALLOC_FL_KEEP_SIZE, 0, size);
+    return reservation_status(fd, error == ENOSPC || error == EDQUOT ? error : 0, size);
+}
+
+tdict_status tdi_reserve_end(int fd, int64_t offset, int64_t size)
+{
+    TDI_TRY(prepare_end(fd, offset, size));
     int error = allocate_blocks(fd, 0, offset, size);
     /* The C library can reserve by writing, which is safe while nobody else uses these bytes. */
     if (error == EOPNOTSUPP) {
@@ -108,7 +122,7 @@ tdict_status tdi_reserve_new(int fd, int64_t size, int64_t hole)
     if (!hole)
         return TDICT_OK;
     TDI_TRY(tdi_check_file_size(size));
-    return reservation_status(fd, ftruncate(fd, size) ? errno : 0, size);
+    return reservation_status(fd, TDI_RETRY(ftruncate(fd, size)) ? errno : 0, size);
 }
 
 tdict_status tdi_reserve_within(int fd, int64_t offset, int64_t size)
@@ -117,13 +131,22 @@ tdict_status tdi_reserve_within(int fd, int64_t offset, int64_t size)
     return reservation_status(fd, error == EOPNOTSUPP ? 0 : error, size);
 }
 
-tdict_status tdi_reserve_holes(int fd, const struct stat *file)
+static int64_t bytes_in_holes(const struct stat *file)
 {
-    int64_t missing = file->st_size - file->st_blocks * STAT_BLOCK;
-    if (missing <= 0)
+    return TDI_MAX(file->st_size - file->st_blocks * STAT_BLOCK, 0);
+}
+
+tdict_status tdi_reserve_holes(const tdi_storage *storage, int64_t hole)
+{
+    if (!((const tdi_mapping *)storage)->had_holes)
         return TDICT_OK;
-    TDI_TRY(tdi_check_room(fd, missing));
-    return tdi_reserve_within(fd, 0, file->st_size);
+    TDI_AUTO_CLOSE int fd = -1;
+    struct stat file;
+    TDI_TRY(tdi_storage_open(storage, &fd));
+    TDI_TRY(tdi_stat_regular(fd, &file));
+    file.st_size = storage->size - hole;
+    TDI_TRY(tdi_check_room(fd, bytes_in_holes(&file)));
+    return tdi_reserve_within(fd, 0, file.st_size);
 }
 
 void tdi_punch_hole(char *from, char *to)
@@ -137,7 +160,7 @@ void tdi_punch_hole(char *from, char *to)
 
 tdict_status tdi_stat_regular(int fd, struct stat *file)
 {
-    if (fstat(fd, file))
+    if (TDI_RETRY(fstat(fd, file)))
         return tdi_fail_os(errno, "cannot examine descriptor %d", fd);
     return S_ISREG(file->st_mode) ? TDICT_OK : tdi_fail(TDICT_E_FORMAT, "not a regular file");
 }
@@ -163,8 +186,10 @@ static uintptr_t file_origin(const struct stat *file)
     return (hash >> 2 | 1ull << 63) & ~0xFFFull;
 }
 
-/* Hashed by file. */
-static tdi_mapping *all_mappings[128];
+/* Hashed by file, and in a tree by address. */
+static tdi_mapping *all_mappings[1024];
+static void *by_address;
+static _Atomic int64_t mapping_count;
 static pthread_mutex_t all_mappings_mutex = PTHREAD_MUTEX_INITIALIZER;
 
 static void lock_list_now(void)
@@ -199,9 +224,20 @@ static tdi_mapping **bucket_for(uintptr_t origin)
     return &all_mappings[(origin >> 32) % TDI_COUNT(all_mappings)];
 }
 
-static void enlist(tdi_mapping *self)
+/* Those that overlap are equal. */
+static int compare_addresses(const void *left, const void *right)
+{
+    const tdi_storage *a = left, *b = right;
+    if ((uintptr_t)a->base + (uintptr_t)a->size <= (uintptr_t)b->base)
+        return -1;
+    return (uintptr_t)b->base + (uintptr_t)b->size <= (uintptr_t)a->base;
+}
+
+static bool enlist(tdi_mapping *self)
 {
     lock_list();
+    if (!tsearch(self, &by_address, compare_addresses))
+        return unlock_list(), false;
     self->link = bucket_for(origin_of(self));
     self->next = *self->link;
     for (tdi_mapping *other = self->next; other && !self->storage.mapped_twice; other = other->next)
@@ -210,7 +246,9 @@ static void enlist(tdi_mapping *self)
     if (self->next)
         self->next->link = &self->next;
     *self->link = self;
+    mapping_count++;
     unlock_list();
+    return true;
 }
 
 static void delist(const tdi_mapping *self)
@@ -219,19 +257,28 @@ static void delist(const tdi_mapping *self)
     *self->link = self->next;
     if (self->next)
         self->next->link = self->link;
+    tdelete(self, &by_address, compare_addresses);
+    mapping_count--;
     unlock_list();
+}
+
+double tdi_share_of_mappings(void)
+{
+    enum { SURELY_ALLOWED = 16384 };
+    static _Atomic int64_t limit;
+    if (mapping_count > SURELY_ALLOWED && !limit)
+        limit = tdi_max_mappings();
+    return limit ? (double)mapping_count / (double)limit : 0;
 }
 
 tdi_storage *tdi_storage_around(const void *address)
 {
     lock_list();
-    tdi_mapping *at = NULL;
-    for (size_t bucket = 0; !at && bucket < TDI_COUNT(all_mappings); bucket++)
-        for (at = all_mappings[bucket];
-             at && (uintptr_t)address - (uintptr_t)at->storage.base >= (uintptr_t)at->storage.size;)
-            at = at->next;
+    tdi_storage **node =
+        tfind(&(tdi_storage){.base = (char *)address, .size = 1}, &by_address, compare_addresses);
+    tdi_storage *found = node ? *node : NULL;
     unlock_list();
-    return at ? &at->storage : NULL;
+    return found;
 }
 
 void tdi_each_mapping(void (*visit)(tdi_mapping *mapping))
@@ -265,8 +312,8 @@ tdi_storage *tdi_find_mapping(const tdi_file_id *id, tdi_suits_fn *suits, const 
     lock_list();
     for (tdi_mapping *at = *bucket_for(origin); at && !found; at = at->next) {
         tdi_storage *it = &at->storage;
-        if (at->offered && origin_of(at) == origin && it->shares_writes && it->size == id->size &&
-            suits(it, context) && retain_unless_dying(it))
+        if (at->offered && origin_of(at) == origin && it->shares_writes && suits(it, context) &&
+            retain_unless_dying(it))
             found = it;
     }
     unlock_list();
@@ -308,7 +355,9 @@ tdict_status tdi_map_file(int fd, const struct stat *file, tdict_access access,
     };
     self->draft.fd = -1;
     self->linked = file->st_nlink > 0;
-    enlist(self);
+    self->had_holes = bytes_in_holes(file);
+    if (!enlist(self))
+        return munmap(base, (size_t)file->st_size), tdi_no_memory();
     *out = &TDI_TAKE(self)->storage;
     return TDICT_OK;
 }
@@ -356,9 +405,11 @@ tdict_status tdi_map_draft(tdi_draft *draft, const char *path, tdict_backing bac
     self->storage.fd = draft->fd;
     self->path = TDI_TAKE(own_path);
     self->linked = false;
+    self->is_new = true;
     self->draft = *draft;
     *draft = TDI_NO_DRAFT;
-    tdi_mapping_offer(*out);
+    if (!path || backing == TDICT_SHM)
+        tdi_mapping_offer(*out);
     return TDICT_OK;
 }
 
@@ -367,21 +418,34 @@ void tdi_mapping_destroy(tdi_storage *storage)
     tdi_mapping *self = (tdi_mapping *)storage;
     delist(self);
     munmap(storage->base, (size_t)storage->size);
+    if (self->origin.named_page)
+        munmap(self->origin.named_page, 1);
     self->draft.fd = storage->fd;
     tdi_draft_close(&self->draft);
     free(self->path);
     free(self);
 }
 
+static bool is_removed(int fd)
+{
+    struct stat file;
+    return fd >= 0 && fstat(fd, &file) == 0 && !file.st_nlink;
+}
+
 tdict_status tdi_mapping_flush(tdi_storage *storage)
 {
-    tdi_mapping *self = (tdi_mapping *)storage;
+    const tdi_mapping *self = (tdi_mapping *)storage;
+    char path[PATH_MAX];
     if (storage->backing != TDICT_FILE || storage->read_only)
         return TDICT_OK;
-    if (msync(storage->base, (size_t)storage->size, MS_SYNC))
+    if (TDI_RETRY(msync(storage->base, (size_t)storage->size, MS_SYNC)))
         return tdi_fail_os(errno, "cannot flush %" PRId64 " bytes", storage->size);
-    struct stat file;
-    if (self->linked && storage->fd >= 0 && fstat(storage->fd, &file) == 0 && !file.st_nlink)
-        return tdi_writes_go_nowhere();
-    return self->path ? tdi_sync_parent(self->path) : TDICT_OK;
+    if (tdi_storage_path(storage, path))
+        return self->is_new ? tdi_sync_parent(path) : TDICT_OK;
+    if (!tdi_has_path(storage) && !(self->linked && is_removed(storage->fd)))
+        return TDICT_OK;
+    return tdi_fail(TDICT_E_STATE,
+                    "%s has been removed or replaced, so writes no longer reach its path; save "
+                    "the dict to keep them",
+                    self->path ? self->path : "what was mapped");
 }

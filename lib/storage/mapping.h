@@ -11,9 +11,13 @@ typedef struct tdi_mapping {
     tdi_storage storage;
     struct tdi_mapping *next, **link; /* in the list of all this process's mappings */
     tdi_draft draft;                  /* until published; its descriptor is storage.fd */
-    char *path;                       /* NULL if it has none, or was not made here */
+    char *path;                       /* that it has, or is to be published as; may be NULL */
+    tdi_origin origin;                /* of a file, once it is at that path */
     bool may_replace;
-    bool linked;     /* a path led to it when it was mapped or published */
+    atomic_bool keeps_fd;
+    bool is_new;     /* it was made here, so its name may not be on disk yet */
+    bool had_holes;  /* when it was mapped */
+    bool linked;     /* some path led to it when it was mapped */
     pid_t publisher; /* the process that must remove a segment's name */
     bool offered;    /* see tdi_mapping_offer() */
 } tdi_mapping;
@@ -35,9 +39,14 @@ tdict_status tdi_reserve_new(int fd, int64_t size, int64_t hole);
 /* Give a file `size` more bytes, from `offset` on, and their blocks. */
 tdict_status tdi_reserve_end(int fd, int64_t offset, int64_t size);
 
+/* For a new file that is to be written from start to end. Reserving shows a full disk early, but
+ * not every file system can. */
+tdict_status tdi_reserve_to_stream(int fd, int64_t size);
+
 /* Give blocks to the holes of an existing file, or of a part of it. Its contents do not change. */
 tdict_status tdi_reserve_within(int fd, int64_t offset, int64_t size);
-tdict_status tdi_reserve_holes(int fd, const struct stat *file);
+/* Those of a mapped file, but for its last `hole` bytes. */
+tdict_status tdi_reserve_holes(const tdi_storage *storage, int64_t hole);
 
 /* Free the whole pages between two addresses of a shared mapping, if its file system can. */
 void tdi_punch_hole(char *from, char *to);
@@ -47,17 +56,23 @@ tdict_status tdi_stat_regular(int fd, struct stat *file);
 
 tdict_status tdi_read_exactly(int fd, void *data, int64_t size);
 
-/* Map all of a file that is not empty. The descriptor is not kept. */
+/* Map `st_size` bytes of a file, which is not 0. The descriptor is not kept. */
 tdict_status tdi_map_file(int fd, const struct stat *file, tdict_access access,
                           tdict_backing backing, tdi_storage **out);
 
 /* Let tdi_find_mapping() give out a mapping that is now complete. */
 void tdi_mapping_offer(tdi_storage *storage);
 
-/* A new reference to an offered, shared mapping of all of that file; or NULL. `suits` must check
- * that it is the very file, and must not map or unmap anything. */
+/* A new reference to an offered, shared mapping of that file; or NULL. `suits` must check that it
+ * is the very file, and must not map or unmap anything. */
 typedef bool tdi_suits_fn(const tdi_storage *mapping, const void *context);
 tdi_storage *tdi_find_mapping(const tdi_file_id *id, tdi_suits_fn *suits, const void *context);
+
+/* tdi_find_mapping() of the first `size` bytes of the file at `path`, with that access. */
+tdi_storage *tdi_find_file(const char *path, const tdi_file_id *id, int64_t size, bool read_only);
+
+/* The share of vm.max_map_count that segments and files take in this process; 0 if it is small. */
+double tdi_share_of_mappings(void);
 
 /* Map a part of a segment by itself. tdi_storage_around() does not know of it. */
 tdict_status tdi_map_window(const tdi_storage *segment, int64_t offset, int64_t size,
@@ -66,10 +81,6 @@ tdict_status tdi_map_window(const tdi_storage *segment, int64_t offset, int64_t 
 /* Map a reserved draft, to be published as `path` (copied; may be NULL). Takes the draft over. */
 tdict_status tdi_map_draft(tdi_draft *draft, const char *path, tdict_backing backing,
                            const tdi_storage_ops *ops, tdi_storage **out);
-
-#define tdi_writes_go_nowhere()                                                                    \
-    tdi_fail(TDICT_E_STATE, "what was mapped has been removed or replaced, so writes no longer "   \
-                            "reach its path; save the dict to keep them")
 
 void tdi_mapping_destroy(tdi_storage *storage);
 tdict_status tdi_mapping_flush(tdi_storage *storage);

@@ -1,42 +1,33 @@
 #include "storage/origin.h"
 
 #include "base/quota.h"
+#include "storage/directory.h"
 #include "storage/huge_pages.h"
 #include "storage/paging.h"
 
 #include <errno.h>
 #include <fcntl.h>
-#include <limits.h>
+#include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <sys/sysmacros.h>
 
-static tdict_status identify(int directory, const char *name, mode_t type, tdi_file_id *out)
+tdict_status tdi_identify(int directory, const char *name, tdi_file_id *out)
 {
     struct statx file;
-    if (statx(directory, name, AT_EMPTY_PATH, STATX_TYPE | STATX_INO | STATX_SIZE | STATX_BTIME,
-              &file))
+    if (TDI_RETRY(statx(directory, name, AT_EMPTY_PATH,
+                        STATX_TYPE | STATX_INO | STATX_SIZE | STATX_BTIME, &file)))
         return tdi_fail_os(errno, "cannot open");
-    if ((file.stx_mode & S_IFMT) != type)
-        return tdi_fail(TDICT_E_FORMAT, "not a %s", type == S_IFREG ? "regular file" : "directory");
+    if (!S_ISREG(file.stx_mode))
+        return tdi_fail(TDICT_E_FORMAT, "not a regular file");
     *out = (tdi_file_id){.device = makedev(file.stx_dev_major, file.stx_dev_minor),
                          .inode = file.stx_ino,
-                         .size = type == S_IFREG ? (int64_t)file.stx_size : 0};
+                         .size = (int64_t)file.stx_size};
     if (file.stx_mask & STATX_BTIME)
         out->born = (uint64_t)file.stx_btime.tv_sec * 1000000000 + file.stx_btime.tv_nsec;
     return TDICT_OK;
-}
-
-tdict_status tdi_identify(int directory, const char *name, tdi_file_id *out)
-{
-    return identify(directory, name, S_IFREG, out);
-}
-
-tdict_status tdi_identify_directory(int directory, tdi_file_id *out)
-{
-    return identify(directory, "", S_IFDIR, out);
 }
 
 bool tdi_same_file(const tdi_file_id *a, const tdi_file_id *b)
@@ -52,41 +43,85 @@ bool tdi_is_still(int directory, const char *name, const tdi_file_id *was)
 
 bool tdi_origin_of(const tdi_storage *storage, tdi_origin *out)
 {
-    *out = storage->origin ? *storage->origin : (tdi_origin){.fd = storage->fd};
-    return storage->shares_writes && out->fd >= 0;
+    *out = storage->origin ? *storage->origin : (tdi_origin){.fd = -1};
+    if (out->fd < 0)
+        out->fd = storage->fd;
+    return storage->shares_writes && (out->fd >= 0 || out->path);
 }
 
-size_t tdi_path_of_fd(int fd, char *path, size_t room)
+static bool read_link(const char *link, char path[PATH_MAX])
 {
-    char link[sizeof "/proc/self/fd/" + 12];
+    ssize_t length = readlink(link, path, PATH_MAX - 1);
+    path[TDI_MAX(length, 0)] = '\0';
+    return *path == '/';
+}
+
+bool tdi_path_of_fd(int fd, char path[PATH_MAX])
+{
+    char link[32];
     snprintf(link, sizeof link, "/proc/self/fd/%d", fd);
-    ssize_t length = readlink(link, path, room);
-    return (size_t)TDI_MAX(length, 0);
+    return read_link(link, path);
 }
 
-bool tdi_origin_is_at(const tdi_origin *origin, const char *path)
+/* The kernel knows where a mapped file has been moved to. NFS removes one by renaming it. */
+static bool follow_rename(const tdi_storage *storage, char path[PATH_MAX])
 {
-    struct stat own, target;
-    if (fstat(origin->fd, &own) || stat(path, &target))
-        return false;
-    if (own.st_dev == target.st_dev && own.st_ino == target.st_ino)
-        return true;
-    /* One saved directory may be part of another. */
-    char file[2 * PATH_MAX], directory[PATH_MAX];
-    if (!origin->name || !S_ISDIR(target.st_mode) || !realpath(path, directory))
-        return false;
-    size_t length = tdi_path_of_fd(origin->fd, file, PATH_MAX), prefix = strlen(directory);
-    snprintf(file + length, sizeof file - length, "/%s", origin->name);
-    return !strncmp(file, directory, prefix) && file[prefix] == '/';
+    char link[64], *page = storage->origin->named_page;
+    uintptr_t start = (uintptr_t)(page ? page : storage->base);
+    uintptr_t length = TDI_ROUND_UP(page ? 1 : (uintptr_t)storage->size, (uintptr_t)getpagesize());
+    snprintf(link, sizeof link, "/proc/self/map_files/%" PRIxPTR "-%" PRIxPTR, start,
+             start + length);
+    return read_link(link, path) && strncmp(strrchr(path, '/'), "/.nfs", strlen("/.nfs")) != 0;
 }
 
-tdict_status tdi_origin_open(const tdi_origin *origin, int mode, int *fd)
+bool tdi_storage_path(const tdi_storage *storage, char path[PATH_MAX])
 {
-    TDI_AUTO_CLOSE int opened = openat(origin->fd, origin->name, mode | O_NONBLOCK | O_CLOEXEC);
-    if (opened < 0)
-        return tdi_fail_os(errno, "cannot open");
-    if (!tdi_is_still(opened, "", &origin->id))
-        return tdi_fail(TDICT_E_STATE, "it has been replaced or resized since the dict was opened");
+    if (!tdi_has_path(storage))
+        return false;
+    const tdi_origin *origin = storage->origin;
+    snprintf(path, PATH_MAX, "%s", origin->path);
+    return tdi_is_still(AT_FDCWD, path, &origin->id) ||
+           (follow_rename(storage, path) && tdi_is_still(AT_FDCWD, path, &origin->id));
+}
+
+bool tdi_is_cut_off(const tdi_storage *storage)
+{
+    char path[PATH_MAX];
+    return storage->shares_writes && !storage->read_only && tdi_has_path(storage) &&
+           !tdi_storage_path(storage, path);
+}
+
+bool tdi_storage_is_at(const tdi_storage *storage, const char *path)
+{
+    char own[PATH_MAX], resolved[PATH_MAX];
+    if (!realpath(path, resolved))
+        return false;
+    if (!tdi_has_path(storage))
+        return storage->fd >= 0 && tdi_still_named(storage->fd, AT_FDCWD, resolved);
+    return tdi_is_still(AT_FDCWD, resolved, &storage->origin->id) ||
+           (tdi_storage_path(storage, own) && tdi_is_within(own, resolved));
+}
+
+static tdict_status has_gone(void)
+{
+    return tdi_fail(TDICT_E_STATE, "its file has been removed, replaced or resized");
+}
+
+tdict_status tdi_storage_open(const tdi_storage *storage, int *fd)
+{
+    tdi_origin origin;
+    char path[PATH_MAX];
+    bool writes = tdi_origin_of(storage, &origin) && !storage->read_only;
+    if (origin.fd < 0 && !tdi_storage_path(storage, path))
+        return has_gone();
+    TDI_AUTO_CLOSE int opened =
+        origin.fd >= 0
+            ? fcntl(origin.fd, F_DUPFD_CLOEXEC, 0)
+            : TDI_RETRY(open(path, (writes ? O_RDWR : O_RDONLY) | O_NONBLOCK | O_CLOEXEC));
+    if (opened < 0 && errno != ENOENT)
+        return tdi_fail_os(errno, "cannot open its file again");
+    if (opened < 0 || (origin.fd < 0 && !tdi_is_still(opened, "", &origin.id)))
+        return has_gone();
     *fd = tdi_take_fd(&opened);
     return TDICT_OK;
 }
@@ -108,12 +143,12 @@ static tdict_status copy_privately(const tdi_storage *storage, char **out)
 static tdict_status map_privately(const tdi_storage *storage, const tdi_origin *origin, char **out)
 {
     TDI_AUTO_CLOSE int reopened = -1;
-    tdict_status status = origin->name ? tdi_origin_open(origin, O_RDONLY, &reopened) : TDICT_OK;
-    if (status == TDICT_E_NOT_FOUND || status == TDICT_E_STATE)
+    tdict_status status = origin->fd < 0 ? tdi_storage_open(storage, &reopened) : TDICT_OK;
+    if (status == TDICT_E_STATE)
         return copy_privately(storage, out);
-    TDI_TRY(tdi_in_file(status, origin->name));
+    TDI_TRY(tdi_in_file(status, origin->path));
     *out = tdi_map_aligned(storage->size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE,
-                           origin->name ? reopened : origin->fd, origin->offset);
+                           origin->fd < 0 ? reopened : origin->fd, origin->offset);
     return *out == MAP_FAILED ? tdi_fail_os(errno, "cannot map the file again") : TDICT_OK;
 }
 

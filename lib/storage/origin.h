@@ -1,8 +1,13 @@
-/* Where a mapping's bytes can be mapped from again, in this process or another. */
+/* Where a mapping's bytes can be mapped from again, in this process or another.
+ *
+ * A file that has a path is known by that and not by a descriptor, of which a process may have as
+ * few as 1,024. */
 #ifndef TDI_ORIGIN_H
 #define TDI_ORIGIN_H
 
 #include "storage/storage.h"
+
+#include <limits.h>
 
 /* Inode numbers are reused at once, so the time of birth goes with them where it is known. */
 typedef struct tdi_file_id {
@@ -12,29 +17,37 @@ typedef struct tdi_file_id {
 
 /* Of the regular file at `name`, or of `directory` itself for "". */
 tdict_status tdi_identify(int directory, const char *name, tdi_file_id *out);
-/* Its size is given as 0. */
-tdict_status tdi_identify_directory(int directory, tdi_file_id *out);
 bool tdi_same_file(const tdi_file_id *a, const tdi_file_id *b);
 bool tdi_is_still(int directory, const char *name, const tdi_file_id *was);
 
 typedef struct tdi_origin {
-    int fd;           /* the file, or the directory that `name` is in */
-    const char *name; /* may be NULL */
-    tdi_file_id id;   /* if there is a name */
+    int fd;           /* -1 if none is kept */
     int64_t offset;   /* of the storage in the file */
+    const char *path; /* absolute, as it was when the file was mapped; may be NULL */
+    tdi_file_id id;   /* these two, if there is a path */
+    char *named_page; /* a mapping made by that path, if the storage's own was not */
 } tdi_origin;
 
 /* False for storage that is private to this process, or whose file has been let go. */
 bool tdi_origin_of(const tdi_storage *storage, tdi_origin *out);
 
-/* Where `fd` is now, with no terminator. Its length, which is 0 if that is not known. */
-size_t tdi_path_of_fd(int fd, char *path, size_t room);
+static inline bool tdi_has_path(const tdi_storage *storage)
+{
+    return storage->origin && storage->origin->path;
+}
 
-/* Whether replacing the file or directory at `path` would take the origin's name away. */
-bool tdi_origin_is_at(const tdi_origin *origin, const char *path);
+/* Where the file is now. False if it has been removed or replaced, or never had a path. */
+bool tdi_storage_path(const tdi_storage *storage, char path[PATH_MAX]);
+bool tdi_path_of_fd(int fd, char path[PATH_MAX]);
 
-/* The file with a name, provided that it is still the same one. */
-tdict_status tdi_origin_open(const tdi_origin *origin, int mode, int *fd);
+/* Whether writes are meant to reach a path, and no longer do. */
+bool tdi_is_cut_off(const tdi_storage *storage);
+
+/* Whether replacing the file or directory at `path` would take the file's name away. */
+bool tdi_storage_is_at(const tdi_storage *storage, const char *path);
+
+/* A new descriptor of the file. TDICT_E_STATE if nothing leads to it any more. */
+tdict_status tdi_storage_open(const tdi_storage *storage, int *fd);
 
 /* An address of read-only storage at which a write does not fault. It lasts as the storage does. */
 tdict_status tdi_storage_shield(tdi_storage *storage, char **out);

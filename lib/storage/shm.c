@@ -54,7 +54,7 @@ static int open_our_segment(const char *path, struct stat *file)
 static bool remove_if_dead(const char *path)
 {
     TDI_AUTO_CLOSE int fd = open_our_segment(path, &(struct stat){0});
-    return fd >= 0 && flock(fd, LOCK_EX | LOCK_NB) == 0 && tdi_still_named(fd, path) &&
+    return fd >= 0 && flock(fd, LOCK_EX | LOCK_NB) == 0 && tdi_still_named(fd, AT_FDCWD, path) &&
            unlink(path) == 0;
 }
 
@@ -78,7 +78,7 @@ static tdict_status publish_segment(tdi_storage *storage, bool durable)
 static void remove_own_name(tdi_mapping *self)
 {
     if (self->publisher && self->publisher == getpid() &&
-        tdi_still_named(self->storage.fd, self->path))
+        tdi_still_named(self->storage.fd, AT_FDCWD, self->path))
         unlink(self->path);
 }
 
@@ -108,7 +108,7 @@ static tdict_status reserve_named(const char *path, mode_t mode, int64_t size, i
     struct stat existing;
     if (!remove_if_dead(path) && lstat(path, &existing) == 0)
         return name_in_use(path);
-    TDI_TRY(tdi_draft_open(SHM_DIRECTORY, mode | SEGMENT_MARK, true, draft));
+    TDI_TRY(tdi_draft_open(path, mode | SEGMENT_MARK, draft));
     if (flock(draft->fd, LOCK_SH | LOCK_NB))
         return tdi_fail_os(errno, "cannot lock '%s'", path);
     return tdi_in_file(tdi_shm_explain(tdi_reserve_new(draft->fd, size, hole)), path);
@@ -117,7 +117,7 @@ static tdict_status reserve_named(const char *path, mode_t mode, int64_t size, i
 static tdict_status reserve_nameless(mode_t mode, int64_t size, int64_t hole, bool grows,
                                      tdi_draft *draft)
 {
-    if (!grows && tdi_draft_open(SHM_DIRECTORY, mode, false, draft) == TDICT_OK) {
+    if (!grows && tdi_nameless_open(SHM_DIRECTORY, mode, draft) == TDICT_OK) {
         tdict_status status = tdi_reserve_new(draft->fd, size, hole);
         if (status != TDICT_E_NO_SPACE)
             return status;
@@ -165,7 +165,7 @@ static tdict_status attach_path(const char *path, tdict_access access, tdi_stora
     if (!has_trusted_owner(&file))
         return tdi_fail(TDICT_E_STATE, "the segment belongs to another user (uid %ju)",
                         (uintmax_t)file.st_uid);
-    if (flock(fd, LOCK_SH | LOCK_NB) || !tdi_still_named(fd, path))
+    if (flock(fd, LOCK_SH | LOCK_NB) || !tdi_still_named(fd, AT_FDCWD, path))
         return tdi_fail(TDICT_E_NOT_FOUND, "the segment is being removed");
     return tdi_file_attach(fd, access, TDICT_SHM, out);
 }

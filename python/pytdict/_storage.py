@@ -22,7 +22,7 @@ Format: TypeAlias = Literal[
 ]
 
 _ACCESS = {"r": _core.READ_ONLY, "c": _core.COPY_ON_WRITE, "r+": _core.READ_WRITE}
-
+_WRITABLE_FILES = ("native", "consolidated", "safetensors", "npy")
 
 # Caches, bags and modules, with their tables. They could not follow one to a new file.
 tables_in_use: weakref.WeakKeyDictionary[Any, _core.Dict] = weakref.WeakKeyDictionary()
@@ -81,14 +81,12 @@ class Storage(Arithmetic):
     def _lives_at(self, path: PathLike) -> bool:
         return self._mapped_from == os.path.realpath(path) and self._backing != _core.HEAP
 
-    def _is_just_what_is_at(self, path: PathLike) -> bool:
-        """Whether opening `path` would give the same keys over the same bytes."""
-        try:
-            return self.is_memmap() and (
-                self.copy()._parcel()[0] == self.open(path, "r+").copy()._parcel()[0]
-            )
-        except (OSError, RuntimeError):
-            return False
+    def _follows_save(self, path: PathLike, format: str) -> bool:
+        """Whether it is mapped anew when saved there, so that its writes still reach the path."""
+        if self._lives_at(path) and format == _mappable_format(path):
+            return True
+        is_root = self._saved_path is not None
+        return is_root and format in _WRITABLE_FILES and self._writes_to(os.fsencode(path))
 
     def share_memory_(self, name: str | None = None, *, non_tensor_bytes: int = 0) -> Self:
         """Move the leaves into one segment, and lock. Views follow; arrays become read-only.
@@ -130,21 +128,33 @@ class Storage(Arithmetic):
         """Map a saved dict of any format: read-only, copy-on-write ("c") or to write ("r+")."""
         if rows is not None and (rows.step != 1 or not rows):
             raise ValueError(f"rows must be adjacent, and one or more, unlike {rows}")
-        flags = verify * _core.VERIFY | skip_pickles * _core.SKIP_PICKLES | _core.ALIGN
+        flags = verify * _core.VERIFY | skip_pickles * _core.SKIP_PICKLES
+        return cls._open(path, mode, flags, () if keys is None else _listed(keys), rows, max_memory)
+
+    @classmethod
+    def _open(
+        cls,
+        path: PathLike,
+        mode: Mode,
+        flags: int = _core.SPARSE,
+        wanted: tuple[Key, ...] = (),
+        rows: range | None = None,
+        max_memory: int = 0,
+    ) -> Self:
+        """By default holes stay holes, as in tensordict."""
         first, count = (0, 0) if rows is None else (rows.start, len(rows))
-        wanted = () if keys is None else _listed(keys)
         td: Self
         td, format, _, skipped = _core.open(
             os.fsencode(path),
             access_for(mode),
-            flags,
+            flags | _core.ALIGN,
             wanted,
             first,
             count,
             max_memory,
         )
         if skipped:
-            warnings.warn(f"{path}: left out the pickled {', '.join(skipped)}", stacklevel=2)
+            warnings.warn(f"{path}: left out the pickled {', '.join(skipped)}", stacklevel=3)
         # A part must never be saved over the whole.
         is_whole = not wanted and rows is None and not skipped
         td._note_path(path, mode == "r+" and is_whole and format == _mappable_format(path))
@@ -182,7 +192,11 @@ class Storage(Arithmetic):
             raise ValueError(f"mode is 'r', 'r+' or None, not {mode!r}")
         in_place = os.path.isdir(prefix) or _format_for(prefix) == "native"
         try:
-            td = cls.open(prefix, "r+" if mode == "r+" or (in_place and not mode) else "c")
+            td = cls._open(prefix, "r+" if mode == "r+" or (in_place and not mode) else "c")
+        except MemoryError:  # more leaves than a process may map
+            if mode:
+                raise
+            td = cls.open(prefix)
         except OSError:
             if mode or os.access(prefix, os.W_OK) and not _has_protected_file(prefix):
                 raise
@@ -231,7 +245,12 @@ class Storage(Arithmetic):
         flags = deflate * _core.DEFLATE | as_ragged * _core.AS_RAGGED
         described = None if metadata is None else json.dumps(dict(metadata))
         self._write_file(prefix, name, existsok, flags, described, progress)
-        return self.open(prefix, "r+") if name == "memmap" else None
+        if name != "memmap":
+            return None
+        try:
+            return self._open(prefix, "r+")
+        except MemoryError:  # more leaves than a process may map
+            return self.open(prefix)
 
     dumps = save
 
@@ -245,35 +264,32 @@ class Storage(Arithmetic):
         progress: Callable[[int, int], object] | None = None,
     ) -> None:
         _make_parents(path)
-        # Replacing its own files would cut this dict off from the path, and all who have it open.
-        in_place = (
-            self._lives_at(path) and format == _mappable_format(path) and existsok and not flags
-        )
-        if in_place and metadata is None and self._is_just_what_is_at(path):
+        follows = existsok and not flags and self._follows_save(path, format)
+        if follows and self._is_saved_at(os.fsencode(path), format, metadata):
             self._flush()
             if progress is not None:
                 progress(self._bytes, self._bytes)
             return
         check_not_in_use(path)
-        if in_place:
+        if follows:
             self._check_may_leave()
             self._check_can_rebind()
-        if format == "memmap":
-            existsok = existsok or (os.path.isdir(path) and not os.listdir(path))
+        if format == "memmap" and not existsok and os.path.isdir(path):
+            existsok = not os.path.lexists(Path(path, "meta.json"))
         flags |= 0 if existsok else _core.NO_REPLACE
         try:
-            self._save(os.fsencode(path), format, flags, metadata, progress)
+            self._save(os.fsencode(path), format, flags, metadata, progress, follows)
         except FileExistsError as error:
             raise (error if existsok else retyped(error, RuntimeError)) from None
-        if in_place:
-            self._take_over(self.open(path, "r+"))
+        if follows:
+            self._take_over(self._open(path, "r+"), is_move=True)
 
     def _mapped_copy(self, prefix: PathLike, existsok: bool, flags: int = 0) -> Self:
         format = _format_for(prefix)
         if format not in ("memmap", "native", "tdz"):
             raise ValueError(f"writes could not reach {prefix}; use save()")
         self._write_file(prefix, format, existsok, flags)
-        return self.open(prefix, "c" if format == "tdz" else "r+")
+        return self._open(prefix, "c" if format == "tdz" else "r+")
 
     def memmap(
         self,
@@ -333,7 +349,11 @@ class Storage(Arithmetic):
         if _format_for(path) == "tdz":
             raise ValueError(f"writes could not reach {path}; use save()")
         self._check_can_rebind()
-        self._take_over(self._mapped_copy(path, existsok), is_move=True)._set_locked(True)
+        if existsok and self._lives_at(path):
+            self._write_file(path, _mappable_format(path), existsok)
+        else:
+            self._take_over(self._mapped_copy(path, existsok), is_move=True)
+        self._set_locked(True)
         return self
 
     def _check_may_leave(self) -> None:

@@ -1,21 +1,60 @@
 /* Saving, opening and reaching dicts from other processes: file.h, backing.h and parcel.h. */
 #include "dict.h"
 #include "dict/backing.h"
+#include "io/own_path.h"
+#include "io/replace.h"
 #include "ipc/parcel.h"
-#include "storage/directory.h"
+#include "storage/origin.h"
 
 static PyObject *save(PyObject *self, PyObject *args)
 {
     tdict_save_opts opts = {.struct_size = sizeof opts};
     const char *path, *format;
     PyObject *progress;
-    if (!PyArg_ParseTuple(args, "ysIzO", &path, &format, &opts.flags, &opts.metadata, &progress))
+    int will_reopen;
+    if (!PyArg_ParseTuple(args, "ysIzOp", &path, &format, &opts.flags, &opts.metadata, &progress,
+                          &will_reopen))
         return NULL;
     opts.progress = progress == Py_None ? NULL : report_progress;
     opts.context = progress;
     tdict *td = handle_of(self);
     tdict_status status = tdict_format_from_name(format, &opts.format);
-    return none_unless(status ? status : WORK(ALWAYS_LARGE, &td, 1, tdict_save(td, path, &opts)));
+    return none_unless(status ? status
+                              : WORK(ALWAYS_LARGE, &td, 1, tdi_save(td, path, &opts, will_reopen)));
+}
+
+static tdict_status compare_with_saved(const tdict *td, const char *path,
+                                       const tdict_save_opts *opts, bool *is_same)
+{
+    TDI_INVENTORY(all);
+    TDI_TRY(tdi_take_inventory(td, &all));
+    *is_same = tdi_is_saved_at(&all, path, opts);
+    return TDICT_OK;
+}
+
+/* _is_saved_at(path, format, metadata) */
+static PyObject *is_saved_at(PyObject *self, PyObject *args)
+{
+    tdict_save_opts opts = {.struct_size = sizeof opts};
+    const char *path, *format;
+    bool is_same = false;
+    if (!PyArg_ParseTuple(args, "ysz", &path, &format, &opts.metadata))
+        return NULL;
+    tdict *td = handle_of(self);
+    tdict_status status = tdict_format_from_name(format, &opts.format);
+    if (!status)
+        status = WORK(ALWAYS_LARGE, &td, 1, compare_with_saved(td, path, &opts, &is_same));
+    return status ? raise_status(status) : PyBool_FromLong(is_same);
+}
+
+static tdict_status stop_if_cut_off(void *Py_UNUSED(context), tdi_storage *storage)
+{
+    return tdi_is_cut_off(storage) ? TDICT_E_STATE : TDICT_OK;
+}
+
+static PyObject *is_cut_off(PyObject *self, PyObject *Py_UNUSED(args))
+{
+    return PyBool_FromLong(tdi_each_storage(handle_of(self), stop_if_cut_off, NULL));
 }
 
 static PyObject *flush(PyObject *self, PyObject *Py_UNUSED(args))
@@ -56,10 +95,29 @@ static PyObject *parcel(PyObject *self, PyObject *Py_UNUSED(args))
     return result;
 }
 
-PyMethodDef dict_file_methods[] = {
-    {"_save", save, METH_VARARGS, NULL},           {"_flush", flush, METH_NOARGS, NULL},
-    {"_writes_to", writes_to, METH_VARARGS, NULL}, {"_populate", populate, METH_NOARGS, NULL},
-    {"_parcel", parcel, METH_NOARGS, NULL},        {0}};
+/* Bytes that are the same for two dicts with the same keys over the same memory. */
+static PyObject *addresses(PyObject *self, PyObject *Py_UNUSED(args))
+{
+    tdi_parcel *packed;
+    tdict_status status = tdi_parcel_to_compare(handle_of(self), &packed);
+    if (status)
+        return raise_status(status);
+    size_t size;
+    const char *bytes = tdi_parcel_bytes(packed, &size);
+    PyObject *result = PyBytes_FromStringAndSize(bytes, (Py_ssize_t)size);
+    tdi_parcel_release(packed);
+    return result;
+}
+
+PyMethodDef dict_file_methods[] = {{"_addresses", addresses, METH_NOARGS, NULL},
+                                   {"_is_saved_at", is_saved_at, METH_VARARGS, NULL},
+                                   {"_is_cut_off", is_cut_off, METH_NOARGS, NULL},
+                                   {"_save", save, METH_VARARGS, NULL},
+                                   {"_flush", flush, METH_NOARGS, NULL},
+                                   {"_writes_to", writes_to, METH_VARARGS, NULL},
+                                   {"_populate", populate, METH_NOARGS, NULL},
+                                   {"_parcel", parcel, METH_NOARGS, NULL},
+                                   {0}};
 
 /* The descriptors are a buffer of C ints. */
 static PyObject *open_parcel(PyObject *Py_UNUSED(module), PyObject *args)
@@ -130,31 +188,54 @@ static PyObject *format_for_path(PyObject *Py_UNUSED(module), PyObject *args)
 
 static tdict_status publish_directory(tdi_dir_draft *draft)
 {
-    TDI_TRY(tdi_dir_draft_sync(draft));
+    TDI_TRY(tdi_sync_file_system(draft->fd));
     return tdi_dir_draft_publish(draft);
 }
 
-/* replace_directory(path, fill, salvage): fill(draft) makes what takes the place of `path` in one
- * step. salvage(draft) then sees the old directory, which is about to be removed, if there was one.
- */
+static PyObject *fill_draft(const tdi_dir_draft *draft, PyObject *fill)
+{
+    OWNED PyObject *temporary = PyUnicode_DecodeFSDefault(draft->temp_path);
+    return temporary ? PyObject_CallFunction(fill, "O", temporary) : NULL;
+}
+
+/* replace_directory(path, fill): fill(draft) writes the dict that takes the place of the one in
+ * `path`, and gives the result. */
 static PyObject *replace_directory(PyObject *Py_UNUSED(module), PyObject *args)
 {
     const char *path;
-    PyObject *fill, *salvage;
+    PyObject *fill;
     TDI_DIR_DRAFT(draft);
-    if (!PyArg_ParseTuple(args, "yOO", &path, &fill, &salvage))
+    if (!PyArg_ParseTuple(args, "yO", &path, &fill))
         return NULL;
-    tdict_status status = tdi_in_file(tdi_dir_draft_open(path, &draft), path);
-    if (status)
-        return raise_status(status);
-    OWNED PyObject *temporary = PyUnicode_DecodeFSDefault(draft.temp_path);
-    OWNED PyObject *filled = temporary ? PyObject_CallFunction(fill, "O", temporary) : NULL;
-    if (!filled)
+    tdict_status status = WITHOUT_GIL(tdi_dir_draft_open(path, true, &draft));
+    OWNED PyObject *result = status ? NULL : fill_draft(&draft, fill);
+    if (result)
+        status = WITHOUT_GIL(publish_directory(&draft));
+    return status ? raise_status(tdi_in_file(status, path)) : Py_XNewRef(result);
+}
+
+/* beside(path, fill): fill(directory), in one that goes afterwards, or after a kill at the next
+ * such call. */
+static PyObject *beside(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    const char *path;
+    PyObject *fill;
+    TDI_DIR_DRAFT(draft);
+    if (!PyArg_ParseTuple(args, "yO", &path, &fill))
         return NULL;
-    status = tdi_in_file(WITHOUT_GIL(publish_directory(&draft)), path);
-    if (status || !draft.temp_path)
-        return none_unless(status);
-    return PyObject_CallFunction(salvage, "O", temporary);
+    tdict_status status = WITHOUT_GIL(tdi_dir_draft_open_beside(path, &draft));
+    return status ? raise_status(tdi_in_file(status, path)) : fill_draft(&draft, fill);
+}
+
+/* Whether there was an unfinished save. */
+static PyObject *finish_save(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    const char *path;
+    bool found = false;
+    if (!PyArg_ParseTuple(args, "y", &path))
+        return NULL;
+    tdict_status status = WITHOUT_GIL(tdi_finish_save(path, &found));
+    return status ? raise_status(tdi_in_file(status, path)) : PyBool_FromLong(found);
 }
 
 int add_files(PyObject *module)
@@ -163,6 +244,8 @@ int add_files(PyObject *module)
                                       {"attach", attach, METH_VARARGS, NULL},
                                       {"open", open_path, METH_VARARGS, NULL},
                                       {"replace_directory", replace_directory, METH_VARARGS, NULL},
+                                      {"beside", beside, METH_VARARGS, NULL},
+                                      {"finish_save", finish_save, METH_VARARGS, NULL},
                                       {"format_for_path", format_for_path, METH_VARARGS, NULL},
                                       {0}};
     return PyModule_AddFunctions(module, functions);

@@ -2,6 +2,7 @@
 
 #include "dict/tensor.h"
 #include "storage/forward.h"
+#include "storage/origin.h"
 #include "tensor.h"
 
 typedef struct watch {
@@ -149,7 +150,7 @@ static bool is_all_of_its_leaf(const tdict_tensor *tensor)
 static bool add_watch(PyObject *array, tdict_tensor *tensor, bool keeps_tensor)
 {
     tdi_storage *storage = tdi_tensor_storage(tensor);
-    if (storage->shares_writes || storage->read_only)
+    if (storage->read_only || (storage->shares_writes && !tdi_has_path(storage)))
         return true;
     OWNED PyObject *reference = PyWeakref_NewRef(array, NULL);
     if (!reference)

@@ -217,7 +217,7 @@ def pin_memory(td: Any, num_threads: int | None = None, inplace: bool = False) -
     if handle is None:
         with following(td) if inplace else contextlib.nullcontext():
             return td._their_class.pin_memory(td, num_threads=num_threads, inplace=inplace)
-    before = handle._parcel()[0] if handle.is_shared() or handle.is_memmap() else None
+    before = handle._addresses() if handle.is_shared() or handle.is_memmap() else None
     if handle.is_pinned() or not handle._bytes:
         return td
     if inplace and before is None:
@@ -228,7 +228,7 @@ def pin_memory(td: Any, num_threads: int | None = None, inplace: bool = False) -
         return td
     handle._pin(True)
     handle._warn_unless_pinned()
-    if before is not None and handle._parcel()[0] == before:
+    if before is not None and handle._addresses() == before:
         return td if inplace or td.is_shared() else _locked_alike(td, td.copy())
     if not inplace:
         return _locked_alike(td, handles.with_leaves_of(td, handle))

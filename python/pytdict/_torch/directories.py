@@ -1,9 +1,8 @@
-"""tensordict's memmap directories: what one holds, and replacing one in a single step."""
+"""tensordict's memmap directories: what one holds, and replacing the dict in one."""
 
 from __future__ import annotations
 
 import bisect
-import contextlib
 import errno
 import itertools
 import json
@@ -23,7 +22,7 @@ from pytdict import _core
 from pytdict._torch import internals
 
 META = "meta.json"
-_OF_OBJECTS = ("other.pickle", "pickle.pkl", "json_types.json")
+_TRIES = 100
 _DENSE = str(internals.TheirDict)
 # Every release gives these keys the same file names.
 _PLAIN_KEY = re.compile(r"[\w-][\w.-]*", re.ASCII)
@@ -32,13 +31,46 @@ Meta = dict[str, Any]
 
 
 def read_meta(folder: Path) -> Meta:
+    version = _version(folder)
     try:
         meta = json.loads((folder / META).read_bytes())
     except ValueError as error:
         raise RuntimeError(f"{folder / META} is damaged: {error}") from None
     if not isinstance(meta, dict):
         raise RuntimeError(f"{folder / META} is damaged: it is not a JSON object")
+    if meta.keys() == {"_type"} and "unfinished save" in str(meta["_type"]):
+        if not _core.finish_save(os.fsencode(folder)) and _version(folder) == version:
+            raise RuntimeError(f"{folder} holds an unfinished save, whose new files are gone")
+        return read_meta(folder)
     return meta
+
+
+def _version(folder: Path) -> tuple[int, int] | None:
+    """Every save writes every meta.json anew."""
+    try:
+        file = (folder / META).stat()
+    except OSError:
+        return None
+    return file.st_ino, file.st_ctime_ns
+
+
+def read_whole(folder: Path, read: Callable[[], Any]) -> Any:
+    """Call `read` again if a save to the directory is unfinished, or gets in the way."""
+
+    def is_undisturbed(version: tuple[int, int] | None) -> bool:
+        return not _core.finish_save(os.fsencode(folder)) and _version(folder) == version
+
+    for _ in range(_TRIES):
+        version = _version(folder)
+        try:
+            result = read()
+        except (OSError, RuntimeError, KeyError, ValueError):
+            if is_undisturbed(version):
+                raise
+        else:
+            if is_undisturbed(version):
+                return result
+    raise RuntimeError(f"{folder} was saved over {_TRIES} times while it was being opened")
 
 
 def is_plain_key(key: str) -> bool:
@@ -124,47 +156,6 @@ def plain_tree(folder: Path) -> Meta | None:
     return meta
 
 
-def _own_paths(root: Path) -> set[Path]:
-    if not (root / META).exists():
-        return set()
-    own: set[Path] = set()
-    with contextlib.suppress(RuntimeError):  # past damaged metadata, all counts as the user's
-        for folder, meta in _levels(root):
-            beside = () if meta.get("_type") == _DENSE else _OF_OBJECTS
-            own |= {folder, *(folder / name for name in (META, *beside))}
-            own |= {path for path, _ in _leaf_files(folder, meta)}
-    return own
-
-
-def _others(folder: Path, own: set[Path]) -> Iterator[Path]:
-    for path in sorted(folder.iterdir()):
-        if path not in own:
-            yield path
-        elif path.is_dir() and not path.is_symlink():
-            yield from _others(path, own)
-
-
-def _link_others(old: Path, new: Path) -> None:
-    """What is in `old` but is no part of its dict, such as a config file, is in `new` as well."""
-    for path in _others(old, _own_paths(old)):
-        target = new / path.relative_to(old)
-        if path.is_symlink() and os.path.lexists(target) and not target.is_symlink():
-            raise RuntimeError(f"cannot save a TensorDict through symlink {path}; remove it")
-        _link_tree(path, target)
-
-
-def _link_tree(path: Path, target: Path) -> None:
-    if path.is_dir() and not path.is_symlink():
-        if not target.exists():
-            target.mkdir(parents=True)
-            shutil.copymode(path, target)
-        for inner in path.iterdir():
-            _link_tree(inner, target / inner.name)
-    elif not os.path.lexists(target):
-        target.parent.mkdir(parents=True, exist_ok=True)
-        os.link(path, target, follow_symlinks=False)
-
-
 def _check_room(td: Any, folder: Path, linked: list[Any]) -> None:
     """tensordict writes through a mapping, where a full disk is SIGBUS."""
     kept = set(map(id, linked))
@@ -184,13 +175,16 @@ class Mappings:
         rows = [line.split() for line in Path("/proc/self/maps").read_bytes().splitlines()]
         self._starts = [int(row[0].partition(b"-")[0], 16) for row in rows]
         self._inodes = [int(row[4]) for row in rows]
+        self._write_through = [row[1] == b"rw-s" for row in rows]
+
+    def writes_to(self, leaf: Any, path: Path) -> bool:
+        """The file that is there now, and not one that a later save has replaced."""
+        at = bisect.bisect(self._starts, leaf.untyped_storage().data_ptr()) - 1
+        return self._write_through[at] and path.exists() and self._inodes[at] == path.stat().st_ino
 
     def is_all_of(self, leaf: Any, path: Path) -> bool:
-        """Of the file that is there now, and not of one that a later save has replaced."""
-        if not internals.file_of(leaf) or not internals.is_whole_file(leaf) or not path.exists():
-            return False
-        at = bisect.bisect(self._starts, leaf.untyped_storage().data_ptr()) - 1
-        return self._inodes[at] == path.stat().st_ino
+        is_whole = bool(internals.file_of(leaf)) and internals.is_whole_file(leaf)
+        return is_whole and self.writes_to(leaf, path)
 
 
 def _file_names(td: Any, folder: Path) -> Iterator[tuple[Any, Path]]:
@@ -208,39 +202,44 @@ def _file_names(td: Any, folder: Path) -> Iterator[tuple[Any, Path]]:
                 yield from _file_names(value, folder / name)
 
 
-def _link_leaves(td: Any, path: Path, draft: Path) -> list[Any]:
+def _keep_files(td: Any, path: Path, draft: Path) -> dict[Path, Any]:
     """Leaves that are in `path` already keep their files, so that every mapping of them lasts."""
-    linked, mappings = [], Mappings()
+    kept: dict[Path, Any] = {}
+    mappings = Mappings()
     for leaf, name in _file_names(td, Path()):
         file = internals.file_of(leaf)
-        real = file and Path(file).parent.resolve() / Path(file).name
-        # Under another key it must be copied, or the new leaf of that name would overwrite it.
-        if real == path / name and mappings.is_all_of(leaf, path / name):
-            _link_tree(path / name, draft / name)
-            internals.set_file(leaf, str(draft / name))
-            linked.append(leaf)
-    return linked
+        real = Path(file).parent.resolve() / Path(file).name if file else None
+        if (
+            real
+            and real.is_relative_to(path)
+            and not real.is_relative_to(draft)
+            and mappings.is_all_of(leaf, real)
+        ):
+            if real != path / name:
+                (draft / name).parent.mkdir(parents=True, exist_ok=True)
+                os.link(real, draft / name)
+            kept[name] = leaf
+            internals.set_file(leaf, str(draft / name))  # which tensordict then does not write
+    return kept
 
 
 def replace(td: Any, prefix: Path, write: Callable[[Path], Any]) -> Any:
-    """Run tensordict's `write` on a temporary directory, which then takes the place of `prefix`."""
-    path, results = prefix.resolve(), []
+    """Run tensordict's `write` on a temporary directory, and put its dict in `prefix`."""
+    path = prefix.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
 
-    def fill(name: str) -> None:
-        draft = Path(name)
+    def fill(name: str) -> Any:
+        draft, result = Path(name), None
         try:
-            linked = _link_leaves(td, path, draft)
-            _check_room(td, draft, linked)
-            results.append(write(draft))
+            kept = _keep_files(td, path, draft)
+            _check_room(td, draft, list(kept.values()))
+            result = write(draft)
         finally:
-            for it in (td, *results):
+            for it in (td,) if result is None else (td, result):
                 internals.rename_directory(it, draft, prefix)
-        for stale in list(_others(draft, _own_paths(draft))):
-            shutil.rmtree(stale) if stale.is_dir() else stale.unlink()
-        if path.exists():
-            _link_others(path, draft)
+        for file in kept:
+            if not (draft / file).exists():
+                (draft / file).mkdir()  # which stands for the file that is to stay
+        return result
 
-    # Again afterwards, for what arrived meanwhile.
-    _core.replace_directory(os.fsencode(path), fill, lambda old: _link_others(Path(old), path))
-    return results[0]
+    return _core.replace_directory(os.fsencode(path), fill)

@@ -6,9 +6,9 @@ writes any other directory, such as one with a tensorclass, but under a temporar
 
 from __future__ import annotations
 
+import contextlib
 import os
 import shutil
-import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,7 @@ from tensordict.utils import TensorDictFuture
 from pytdict import _core
 from pytdict._classes import TensorDict as Handle
 from pytdict._devices import PathLike, place
-from pytdict._storage import Format, Mode, check_not_in_use
+from pytdict._storage import Format, Mode, _format_for, check_not_in_use
 from pytdict._torch import directories, handles, internals
 from pytdict._torch.internals import TheirDict
 from pytdict._torch.leaves import lend
@@ -50,6 +50,8 @@ def _handle_of(td: Any) -> Any:
         return handle
     handle = handles.to_handle(td)
     handle._mapped_from, handle._is_borrowed = td._mapped_from, td._is_borrowed
+    if (path := internals.saved_path(td)) is not None and os.path.isfile(path):
+        handle._saved_path = Path(path)
     return handle
 
 
@@ -70,13 +72,43 @@ def _follow(td: Any, handle: Any) -> Any:
     return td
 
 
+def _writes_to_file(td: Any, path: PathLike) -> bool:
+    """Through a mapping of tensordict's, of which the library knows nothing."""
+    theirs = [
+        leaf
+        for leaf in internals.tensors_in(td)
+        if torch._C._has_storage(leaf) and leaf.is_cpu and not leaf.is_nested
+        if leaf.untyped_storage().filename and not handles.mapping_of(leaf)
+    ]
+    mappings = directories.Mappings() if theirs and os.path.isfile(path) else None
+    return mappings is not None and any(mappings.writes_to(leaf, Path(path)) for leaf in theirs)
+
+
+def _check_not_cut_off(td: Any, path: PathLike) -> None:
+    if _writes_to_file(td, path):
+        raise RuntimeError(
+            f"the dict writes to {path}, and a new file would cut it off; flush() it, "
+            "or save a clone() of it"
+        )
+
+
 def _save_with_library(td: Any, prefix: PathLike, **options: Any) -> Any:
+    is_as_it_was = (options["format"] or _format_of(prefix)) == "consolidated" and (
+        td.is_consolidated() and options["existsok"] and options["metadata"] is None
+    )
+    if is_as_it_was and _writes_to_file(td, prefix):
+        td.consolidate(prefix)
+        return _sync(prefix)
+    _check_not_cut_off(td, prefix)
     handle = _handle_of(td)
-    before = handle._parcel()[0] if handle._lives_at(prefix) else None
-    result = handle.save(prefix, **options)
-    if before is not None and handle._parcel()[0] != before:  # its own file has been made anew
-        _follow(td, handle)
-        td._handle = handle if td.is_locked else None
+    may_follow = handle._follows_save(prefix, options["format"] or _format_for(prefix))
+    before = handle._addresses() if may_follow else None
+    with following(td, only_views=True) if may_follow else contextlib.nullcontext():
+        result = handle.save(prefix, **options)
+        if may_follow and handle._addresses() != before:  # its own file has been made anew
+            _follow(td, handle)
+            td._handle = handle if td.is_locked else None
+            internals.erase_caches(td)
     return None if result is None else opened(result)
 
 
@@ -86,6 +118,44 @@ def _map_file(td: Any, method: str, prefix: PathLike, copy_existing: bool, exist
     if internals.has_shared_level(td):
         raise RuntimeError("a shared dict cannot move to a file; use memmap()")
     return _follow(td, _handle_of(td).memmap_(prefix, copy_existing, existsok=existsok)).lock_()
+
+
+def _replace_file(td: Any, path: Path, write: Callable[[Path], Any]) -> Any:
+    """Run tensordict's `write` on a temporary name. It is given back with the result."""
+    check_not_in_use(path)
+    _check_not_cut_off(td, path)
+    if _mapped_leaves(td)._writes_to(os.fsencode(path)):
+        raise RuntimeError(
+            f"the dict writes to {path}, and a new file would cut it off; use save()"
+        )
+
+    def work(folder: str) -> Any:
+        draft = Path(folder, path.name)
+        result = write(draft)
+        _waited_for(result)
+        if path.exists():
+            shutil.copymode(path, draft)
+        _sync(draft)
+        os.replace(draft, path)
+        return draft, result
+
+    done = _core.beside(os.fsencode(path), work)
+    _sync(path.parent)
+    return done
+
+
+def _archive(td: Any, path: Path, options: dict[str, Any], write: Callable[[Path], Any]) -> Any:
+    if path.is_dir() or path.exists() and not options.get("existsok", True):
+        return write(path)  # which refuses
+    path.resolve().parent.mkdir(parents=True, exist_ok=True)
+    options["archive"] = True
+    draft, result = _replace_file(td, path.resolve(), write)
+    internals.rename_directory(_waited_for(result), draft, path)
+    return result
+
+
+def _waited_for(result: Any) -> Any:
+    return result.result() if isinstance(result, TensorDictFuture) else result
 
 
 # Directories
@@ -152,12 +222,8 @@ def _map_ordinary(td: Any, method: str, folder: Path | None) -> Any:
         like = method == "memmap_like"
         handle = handle._empty_like(handle._shape, where) if like else handle._clone(where)
     else:
-        try:
-            flags = _core.STRUCTURE_ONLY * (method == "memmap_like")
-            handle._write_file(folder, "memmap", True, flags)
-        except FileExistsError:  # it holds other files too
-            return None
-        handle = Handle.open(folder, "r+")
+        handle._write_file(folder, "memmap", True, _core.STRUCTURE_ONLY * (method == "memmap_like"))
+        handle = Handle._open(folder, "r+")
     return _as_mapped(_bind_files(td if method == "memmap_" else td.copy(), handle, folder))
 
 
@@ -169,15 +235,10 @@ def _check_target(td: Any, folder: Path, existsok: bool) -> None:
             raise RuntimeError(f"a memmap directory cannot hold the key {taken.pop()!r}; rename it")
 
 
-def _check_replaceable(folder: Path) -> None:
-    check_not_in_use(folder)
-    if Path.cwd().is_relative_to(folder.resolve()):
-        raise RuntimeError(f"{folder} holds the working directory, and cannot be replaced whole")
-
-
 def _map_directory(
     td: Any, method: str, folder: Path, copy_existing: bool, existsok: bool, options: dict[str, Any]
 ) -> Any:
+    _core.finish_save(os.fsencode(folder))
     _check_target(td, folder, existsok)
     files = [Path(it) for it in set(map(internals.file_of, internals.tensors_in(td))) if it]
     homes = {
@@ -192,7 +253,7 @@ def _map_directory(
             for level, path in _levels_with_paths(result, folder):
                 internals.set_saved_path(level, path)
             return _as_mapped(result)
-    _check_replaceable(folder)
+    check_not_in_use(folder)
     may_copy = copy_existing or method != "memmap_"
     is_plain_copy = is_ordinary and True not in homes and (may_copy or not homes)
     if is_plain_copy and (result := _map_ordinary(td, method, folder)) is not None:
@@ -229,6 +290,11 @@ def _map(td: Any, method: str, prefix: Any, copy_existing: bool, options: dict[s
     )
     if torch.compiler.is_compiling():
         return inherited(td, prefix, copy_existing, **options)
+    if is_archive and method != "memmap_" and prefix is not None:
+        with keeping_structure(td):
+            return _archive(
+                td, Path(prefix), options, lambda it: inherited(td, it, copy_existing, **options)
+            )
     if is_archive or is_refused:
         with keeping_structure(td):
             return inherited(td, prefix, copy_existing, **options)
@@ -281,7 +347,7 @@ def save_any(method: str, data: Any, prefix: Any, copy_existing: bool, **options
     )
     if tensordict.is_tensorclass(data) and is_directory and "format" not in options:
         _check_target(inner, Path(prefix), options.pop("existsok", True))
-        _check_replaceable(Path(prefix))
+        check_not_in_use(prefix)
         return directories.replace(data, Path(prefix), lambda it: data.memmap(it, True, **options))
     ours = handles.from_handle(inner) if isinstance(inner, _core.Dict) else handles.ours(inner)
     return getattr(ours, method)(prefix, copy_existing, **options)
@@ -333,13 +399,16 @@ def make_memmap_from_storage(td: Any, key: Any, storage: Any, *args: Any, **kwar
 
 def flush(td: Any) -> None:
     """Wait until the values of file-backed leaves are on disk."""
-    mapped: dict[str, _core.Tensor] = {}
-    for leaf in internals.tensors_in(td):
-        if tensor := handles.mapping_of(leaf):
-            mapped[str(len(mapped))] = tensor
-        elif file := internals.file_of(leaf):
-            _sync(file)
-    Handle(mapped).flush()
+    _mapped_leaves(td).flush()
+    theirs = (leaf for leaf in internals.tensors_in(td) if not handles.mapping_of(leaf))
+    for file in filter(None, map(internals.file_of, theirs)):
+        _sync(file)
+
+
+def _mapped_leaves(td: Any) -> Any:
+    """A flat dict of the library's memory that the leaves lie in."""
+    tensors = filter(None, map(handles.mapping_of, internals.tensors_in(td)))
+    return Handle({str(at): tensor for at, tensor in enumerate(tensors)})
 
 
 def _sync(path: PathLike) -> None:
@@ -363,18 +432,9 @@ def _consolidate(td: Any, filename: Any, options: dict[str, Any]) -> Any:
     inherited = internals.adopting(td._their_class.consolidate)
     if filename is None or td.is_consolidated() or torch.compiler.is_compiling():
         return inherited(td, filename, **options)
-    check_not_in_use(filename)
     path = Path(filename).resolve()
-    with tempfile.TemporaryDirectory(prefix=f".{path.name}.", dir=path.parent) as folder:
-        draft = Path(folder, path.name)
-        result = inherited(td, draft, **options)
-        done = result.result() if isinstance(result, TensorDictFuture) else result
-        if path.exists():
-            shutil.copymode(path, draft)
-        _sync(draft)
-        os.replace(draft, path)
-    _sync(path.parent)
-    internals.move_consolidated_file(done, path)
+    _, result = _replace_file(td, path, lambda draft: inherited(td, draft, **options))
+    internals.move_consolidated_file(_waited_for(result), path)
     return result
 
 
@@ -409,7 +469,7 @@ def _load_ordinary(folder: Path, mode: str | None) -> Any:
     try:
         if (tree := directories.plain_tree(folder)) is None:
             return None
-        handle = Handle.open(folder, "c" if mode == "r" else "r+")
+        handle = Handle._open(folder, "c" if mode == "r" else "r+")
         return _bind_files(_outline(tree), handle, folder, mode)
     except (RuntimeError, OSError):
         return None
@@ -423,8 +483,16 @@ def load_memmap(
     It also opens the library's other formats. Writes reach a directory or a .tdict file; for other
     formats they stay in this process.
     """
+    internals.refuse_borrowed(options.get("out"))
+    if isinstance(prefix, str | os.PathLike) and os.path.isdir(prefix):
+        return directories.read_whole(
+            Path(prefix), lambda: _load(cls, prefix, device, non_blocking, options)
+        )
+    return _load(cls, prefix, device, non_blocking, options)
+
+
+def _load(cls: Any, prefix: Any, device: Any, non_blocking: bool, options: dict[str, Any]) -> Any:
     out, mode = options.get("out"), options.get("mode")
-    internals.refuse_borrowed(out)
     if isinstance(prefix, str | os.PathLike):
         path = Path(prefix)
         if path.is_file() and not _is_archive(path):
@@ -498,12 +566,16 @@ def load_memmap_(td: Any, prefix: Any, *args: Any, **options: Any) -> Any:
     path = Path(prefix)
     if _format_of(path):
         return _load_file(path, None, td, options.get("mode"))
-    if (path / directories.META).exists():
-        directories.check_whole(path)
     if options.get("allow_pickle") is None:
         options["allow_pickle"] = False
-    # Ours would save the dict again as the last step, and so cut off whoever else has it open.
-    td._their_class.load_memmap_(internals.twin(td), prefix, *args, **options)
+
+    def read() -> None:
+        if (path / directories.META).exists():
+            directories.check_whole(path)
+        # Ours would save the dict again as the last step.
+        td._their_class.load_memmap_(internals.twin(td), prefix, *args, **options)
+
+    directories.read_whole(path, read)
     td._handle = td._mapped_from = None
     if td.is_locked:
         internals.relock(td)

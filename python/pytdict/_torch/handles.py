@@ -166,7 +166,7 @@ def dict_of(source: Any) -> Any:
 
 
 def _addresses(handle: Any) -> Any:
-    return handle.copy()._parcel()[0]
+    return handle.copy()._addresses()
 
 
 def has_non_tensors(td: Any) -> bool:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from pytdict import _core
+from pytdict._classes import TensorDict as Handle
 from pytdict._torch import internals, views
 from pytdict._torch.leaves import bare_storage
 from pytdict._torch.storage import Hold, check_may_move, is_held, library_tensor, mark
@@ -65,6 +66,14 @@ def _may_follow(leaf: Any) -> bool:
         and 0 < leaf.nbytes == leaf.untyped_storage().nbytes()
         and not (leaf.is_cpu and leaf.is_shared())
     )
+
+
+def _is_cut_off(leaf: Any) -> bool:
+    """Its file has been replaced, so nothing is gained by staying with that."""
+    tensor = library_tensor(leaf.untyped_storage()) if _is_row_major(leaf) else None
+    if not tensor or tensor.backing != _core.FILE or leaf.nbytes != leaf.untyped_storage().nbytes():
+        return False
+    return Handle({"": tensor})._is_cut_off()
 
 
 def keep_old_memory(storage: torch.UntypedStorage, old: torch.UntypedStorage) -> None:
@@ -137,7 +146,12 @@ def following(td: Any, key: Any = None, *, only_views: bool = False) -> Iterator
     levels = internals.dense_levels(td) if before and key is None else []
     yield
     wanted = [
-        CAN_SWAP and (_is_only_viewed(before, at) if only_views else _may_follow(before[at]))
+        CAN_SWAP
+        and (
+            (_is_only_viewed(before, at) or _is_cut_off(before[at]))
+            if only_views
+            else _may_follow(before[at])
+        )
         for at in range(len(before))
     ]
     if not before or len(after := leaves()) != len(before):

@@ -102,10 +102,10 @@ def test_text_that_was_changed_after_opening_is_saved(tmp_path):
     assert load(tmp_path / "b.tdict")["text"] == "new"
 
 
-def test_the_working_directory_is_not_replaced(make, scratch):
-    with pytest.raises(RuntimeError, match="working directory"):
-        make(1).save(".")
-    assert os.listdir() == []
+def test_the_working_directory_is_saved_to(make, scratch):
+    for value in (1, 2):
+        make(value).save(".")
+    assert load(".").equals(make(2)) and "meta.json" in os.listdir()
 
 
 @tensordict.tensorclass

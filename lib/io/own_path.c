@@ -1,0 +1,169 @@
+#include "io/own_path.h"
+
+#include "dict/backing.h"
+#include "storage/mapping.h"
+
+#include <fcntl.h>
+#include <tdict/non_tensor.h>
+
+/* False for an item that is not a leaf in a file with a path. */
+static bool find_leaf(const tdi_item *item, tdi_leaf *leaf)
+{
+    return item->kind == TDI_LEAF_ITEM && item->bytes &&
+           tdi_leaf_of_entry(item->td, item->entry, &item->td->map, leaf) == TDICT_OK &&
+           leaf->storage && tdi_has_path(leaf->storage);
+}
+
+/* A copy-on-write mapping has them until it is written to. */
+static bool has_values_of_file(const tdi_storage *mapped)
+{
+    TDI_AUTO_CLOSE int fd = -1;
+    TDI_AUTO_STORAGE tdi_storage *file = NULL;
+    return mapped->shares_writes ||
+           (!tdi_storage_open(mapped, &fd) &&
+            !tdi_file_map(fd, mapped->origin->path, mapped->size, TDICT_READ_ONLY, &file) &&
+            !memcmp(mapped->base, file->base, (size_t)mapped->size));
+}
+
+const tdi_storage *tdi_file_of_leaf(const tdi_item *item, const char *directory,
+                                    char path[PATH_MAX])
+{
+    tdi_leaf leaf;
+    bool is_whole = find_leaf(item, &leaf) && !leaf.offset && item->bytes == leaf.storage->size &&
+                    tdi_leaf_is_row_major(&leaf);
+    bool is_there =
+        is_whole && tdi_storage_path(leaf.storage, path) && tdi_is_within(path, directory);
+    return is_there && has_values_of_file(leaf.storage) ? leaf.storage : NULL;
+}
+
+static bool same_text(const tdi_item *a, const tdi_item *b)
+{
+    TDI_BUFFER(one);
+    TDI_BUFFER(other);
+    bool each_of_one, each_of_other;
+    return !tdi_item_print_text(a, &one, &each_of_one) &&
+           !tdi_item_print_text(b, &other, &each_of_other) && each_of_one == each_of_other &&
+           !strcmp(one.data, other.data);
+}
+
+static bool same_level(const tdict *a, const tdict *b)
+{
+    TDI_BUFFER(one);
+    TDI_BUFFER(other);
+    tdi_print_dim_names(a, &one);
+    tdi_print_dim_names(b, &other);
+    return tdi_same_shape(tdi_batch(a), tdi_batch(b)) && tdict_stack_dim(a) == tdict_stack_dim(b) &&
+           !one.failed && !other.failed && !strcmp(one.data, other.data);
+}
+
+/* `*checked` is the last storage that was found to have its file's values. */
+static bool same_leaf(const tdi_item *own, const tdi_item *saved, const tdi_storage **checked)
+{
+    tdi_leaf a, b;
+    tdi_dims one = tdi_item_shape(own), other = tdi_item_shape(saved);
+    if (tdi_item_dtype(own) != tdi_item_dtype(saved) ||
+        !tdi_same_shape(tdi_dims_shape(&one), tdi_dims_shape(&other)))
+        return false;
+    if (!own->bytes)
+        return true;
+    if (!find_leaf(own, &a) || !find_leaf(saved, &b) || a.picks || a.offset != b.offset ||
+        !tdi_same_file(&a.storage->origin->id, &b.storage->origin->id))
+        return false;
+    for (int d = 0; d < a.rank; d++)
+        if (a.size[d] > 1 && a.stride[d] != b.stride[d])
+            return false;
+    return a.storage == *checked || has_values_of_file(*checked = a.storage);
+}
+
+static bool same_items(const tdi_inventory *own, const tdi_inventory *saved)
+{
+    const tdi_storage *checked = NULL;
+    for (const tdi_item *a = own->root, *b = saved->root; a != own->end; a++, b++) {
+        if (a->kind != b->kind || a->extent != b->extent ||
+            (a->entry && !tdi_same_name(tdi_item_key(a), tdi_item_key(b))))
+            return false;
+        if (!(a->kind == TDI_LEAF_ITEM   ? same_leaf(a, b, &checked)
+              : a->kind == TDI_TEXT_ITEM ? same_text(a, b)
+                                         : same_level(a->td, b->td)))
+            return false;
+    }
+    return true;
+}
+
+static tdict_status stop_at_first(void *out, tdi_storage *storage)
+{
+    *(tdi_storage **)out = storage;
+    return tdi_has_path(storage) ? TDICT_E_EXISTS : TDICT_OK;
+}
+
+bool tdi_is_saved_at(const tdi_inventory *all, const char *path, const tdict_save_opts *opts)
+{
+    tdi_storage *first;
+    if (opts->flags || !tdi_each_storage(all->root->td, stop_at_first, &first) ||
+        !tdi_storage_is_at(first, path))
+        return false;
+    TDI_AUTO_DICT tdict *td = NULL;
+    TDI_AUTO_FREE char *metadata = NULL;
+    TDI_INVENTORY(saved);
+    tdict_format format;
+    const tdict_open_opts *how = TDICT_OPTS(tdict_open_opts, .flags = TDICT_STRUCTURE_ONLY,
+                                            .format = &format, .metadata = &metadata);
+    return !tdict_open(path, how, &td) && format == opts->format &&
+           (!opts->metadata || (metadata && !strcmp(metadata, opts->metadata))) &&
+           !tdi_take_inventory(td, &saved) && same_items(all, &saved);
+}
+
+tdict_status tdi_sync_mapped(const tdi_storage *file)
+{
+    TDI_AUTO_CLOSE int fd = -1;
+    TDI_TRY(tdi_storage_open(file, &fd));
+    return tdi_sync_file(fd);
+}
+
+static tdict_status sync_if_mapped(void *unused, tdi_storage *storage)
+{
+    (void)unused;
+    return tdi_has_path(storage) ? tdi_sync_mapped(storage) : TDICT_OK;
+}
+
+tdict_status tdi_sync_leaves(const tdi_inventory *all)
+{
+    return tdi_each_storage(all->root->td, sync_if_mapped, NULL);
+}
+
+typedef struct search {
+    tdi_file_id id;
+    const tdict *exempt; /* may be NULL */
+} search;
+
+static tdict_status stop_at_file(void *context, tdi_storage *storage)
+{
+    bool found = tdi_has_path(storage) && tdi_same_file(&storage->origin->id, context);
+    return found ? TDICT_E_EXISTS : TDICT_OK;
+}
+
+static tdict_status stop_at_storage(void *wanted, tdi_storage *storage)
+{
+    return storage == wanted ? TDICT_E_EXISTS : TDICT_OK;
+}
+
+static bool is_writer(const tdi_storage *mapping, const void *context)
+{
+    const search *it = context;
+    return !mapping->read_only &&
+           !(it->exempt && tdi_each_storage(it->exempt, stop_at_storage, (void *)mapping));
+}
+
+tdict_status tdi_check_no_writers(const tdi_inventory *all, const char *path, bool will_reopen)
+{
+    search it = {.exempt = will_reopen ? all->root->td : NULL};
+    if (tdi_identify(AT_FDCWD, path, &it.id) ||
+        !tdi_each_storage(all->root->td, stop_at_file, &it.id))
+        return TDICT_OK;
+    TDI_AUTO_STORAGE tdi_storage *writer = tdi_find_mapping(&it.id, is_writer, &it);
+    if (!writer)
+        return TDICT_OK;
+    return tdi_fail(TDICT_E_STATE,
+                    "these keys or options need a new file, which would cut off a dict that has "
+                    "this one open to write; release that, or save to another path");
+}

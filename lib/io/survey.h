@@ -1,0 +1,34 @@
+/* Telling the files of a saved dict from whatever else its directory holds. */
+#ifndef TDI_SURVEY_H
+#define TDI_SURVEY_H
+
+#include "base/buffer.h"
+
+/* No key escapes to these. */
+#define TDI_WORKSPACE ".%tdict-save"
+#define TDI_DOOMED ".%tdict-old"
+
+typedef struct tdi_survey {
+    /* What the old dict takes, as paths from its directory, each with a NUL. A directory's comes
+     * after its contents, and has a last slash. */
+    tdi_buffer old_paths;
+    tdi_buffer old_levels; /* but here, the directory and meta.json of each level in the draft */
+    tdi_buffer strays;     /* files that it does not list, but whose names the draft needs */
+    bool has_others;       /* something is to stay */
+    /* Called for a directory inside that has a workspace, before that is looked at. */
+    tdict_status (*tidy)(int directory);
+} tdi_survey;
+
+void tdi_survey_free(tdi_survey *self);
+
+/* `draft` is what is to take the old dict's place, or -1. TDICT_E_EXISTS if it could not without
+ * harm to something else. Its empty directories that stand for files are removed. */
+tdict_status tdi_take_survey(int old, int draft, tdi_survey *self);
+
+/* Rename each stray to NAME.~N~, as `cp --backup` would. */
+tdict_status tdi_set_strays_aside(int directory, const tdi_survey *self);
+
+/* Those that have gone already are no obstacle, and a directory that is not empty stays. */
+tdict_status tdi_remove_paths(int directory, const tdi_buffer *paths);
+
+#endif
