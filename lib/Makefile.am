@@ -120,6 +120,8 @@ lib_libtdict_core_la_SOURCES = \
 	lib/dict/move.c \
 	lib/dict/moves.c \
 	lib/dict/moves.h \
+	lib/dict/notes.c \
+	lib/dict/notes.h \
 	lib/dict/pair.c \
 	lib/dict/plan.c \
 	lib/dict/plan.h \
@@ -148,6 +150,8 @@ lib_libtdict_core_la_SOURCES = \
 	lib/dict/ties.c \
 	lib/dict/ties.h \
 	lib/dict/transfer.c \
+	lib/dict/unbatched.c \
+	lib/dict/unbatched.h \
 	lib/dict/view.c \
 	lib/dict/write.c \
 	lib/dict/write.h \
@@ -172,6 +176,8 @@ lib_libtdict_core_la_SOURCES = \
 	lib/io/memmap_dir.h \
 	lib/io/memmap_dir_read.c \
 	lib/io/memmap_dir_write.c \
+	lib/io/metadata.c \
+	lib/io/metadata.h \
 	lib/io/native.c \
 	lib/io/non_tensor.c \
 	lib/io/non_tensor.h \
@@ -189,6 +195,8 @@ lib_libtdict_core_la_SOURCES = \
 	lib/io/replace.h \
 	lib/io/safetensors.c \
 	lib/io/save.c \
+	lib/io/saved_index.c \
+	lib/io/saved_index.h \
 	lib/io/snapshot.h \
 	lib/io/snapshot_read.c \
 	lib/io/snapshot_write.c \

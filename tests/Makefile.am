@@ -45,6 +45,7 @@ test_programs = \
 	tests/test_native_file \
 	tests/test_memmap_dir \
 	tests/test_formats \
+	tests/test_notes \
 	tests/test_snapshot \
 	tests/test_saving \
 	tests/test_replacing \

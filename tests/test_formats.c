@@ -347,8 +347,8 @@ START_TEST(options_that_make_no_sense_are_refused)
     FAILS(save_as(td, path, (tdict_format)9), TDICT_E_ARG, "not a tdict_format");
     FAILS(tdict_save(td, path, TDICT_OPTS(tdict_save_opts, .flags = TDICT_DEFLATE)), TDICT_E_ARG,
           "native");
-    FAILS(tdict_save(td, path, TDICT_OPTS(tdict_save_opts, .metadata = "{}")), TDICT_E_UNSUPPORTED,
-          "only safetensors");
+    FAILS(tdict_save(td, path, TDICT_OPTS(tdict_save_opts, .metadata = "[]")), TDICT_E_ARG,
+          "not a JSON object");
     ck_assert(!exists(path));
     OK(tdict_save(td, path, NULL));
     FAILS(OPEN(&opened, .rows = -1), TDICT_E_ARG, "negative");

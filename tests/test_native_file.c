@@ -311,9 +311,9 @@ START_TEST(a_later_format_version_is_refused)
 {
     size_t size;
     AUTO_FREE char *bytes = read_file(GOLDEN, &size);
-    bytes[offsetof(tdi_header, version)] = 4;
+    bytes[offsetof(tdi_header, version)] = 5;
     write_with_right_checksum(bytes, size);
-    assert_refused(path, TDICT_E_FORMAT, "format version 4");
+    assert_refused(path, TDICT_E_FORMAT, "format version 5");
 }
 
 START_TEST(an_unknown_role_is_refused)

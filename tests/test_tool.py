@@ -314,9 +314,10 @@ class Converting(ToolTest):
         write_safetensors("b", SAMPLE, {"by": "me"})
         self.check("convert b c.safetensors")
         self.assertEqual(self.output("ls", "c.safetensors").split("\n")[3], 'metadata: {"by":"me"}')
-        self.refuse("convert b c.npz", 1, '--drop-metadata leaves it out: {"by":"me"}')
-        self.assertFalse(Path("c.npz").exists())
+        self.check("convert b c.npz")
+        self.assertIn('metadata: {"by":"me"}', self.output("ls", "c.npz"))
         self.check("convert --drop-metadata b c.npz")
+        self.assertNotIn("metadata", self.output("ls", "c.npz"))
         self.check("diff b c.npz")
 
     def test_no_clobber_keeps_what_is_there(self):
@@ -475,7 +476,7 @@ class Escaping(ToolTest):
         for status, *args in [
             *([0, command, path] for command in ("ls", "show", "verify")),
             [0, "ls", "--json", path],
-            [1, "convert", path, "b.tdict"],
+            [1, "convert", path, odd + ".npy"],
             [1, "ls", path + "x"],
             [1, "ls", "shm:" + odd],
             [1, "show", "a", odd],

@@ -6,13 +6,30 @@
 #include <time.h>
 #include <unistd.h>
 
+/* Every row has the same bytes of an unbatched leaf, so one row will do. */
+static tdict_status read_leaf(const entry *it)
+{
+    tdict_term first[TDICT_MAX_RANK];
+    tdict_array leaf;
+    size_t dims = 0;
+    if (it->bytes && tdict_peek(it->td, own_key(it), &leaf) == TDICT_OK)
+        while ((int)dims < tdict_batch_size(it->td).rank && !leaf.strides[dims])
+            first[dims++] = tdict_term_int(0);
+    tdict *row = NULL;
+    tdict_status status = dims ? tdict_index(it->td, (tdict_idx){dims, first}, &row) : TDICT_OK;
+    if (!status)
+        status = tdict_checksum(row ? row : it->td, own_key(it), &(uint32_t){0});
+    tdict_release(row);
+    return status;
+}
+
 static tdict_status read_everything(const source *from)
 {
     tdict_status status = TDICT_OK;
     for (const entry *it = from->entries; !status && it != from->entries + from->count; it++) {
         char *json = NULL;
         if (it->info.kind == TDICT_LEAF)
-            status = tdict_checksum(it->td, own_key(it), &(uint32_t){0});
+            status = read_leaf(it);
         else if (it->info.kind == TDICT_NON_TENSOR)
             status = tdict_get_json(it->td, own_key(it), &json);
         tdict_string_free(json);
@@ -122,18 +139,12 @@ int convert(const request *asked)
     source from = {0};
     if (!replay && !open_source(asked, asked->paths[0], TDICT_VERIFY, false, &from))
         quit(failure_status, "%s", tdict_last_error());
-    bool keeps_metadata = format == TDICT_FORMAT_SAFETENSORS && !asked->drop_metadata;
-    if (from.metadata && !keeps_metadata && !asked->drop_metadata)
-        quit(failure_status,
-             "only safetensors has a place for the file's own metadata; --drop-metadata leaves "
-             "it out: %.200s",
-             from.metadata);
     progress_bar bar = {.started = seconds()};
     unsigned flags = (asked->no_clobber ? TDICT_NO_REPLACE : 0) |
                      (asked->deflate ? TDICT_DEFLATE : 0) | (asked->ragged ? TDICT_AS_RAGGED : 0);
     const tdict_save_opts *opts = TDICT_OPTS(
         tdict_save_opts, .format = format, .flags = flags,
-        .metadata = keeps_metadata ? from.metadata : NULL,
+        .metadata = asked->drop_metadata && !replay ? "{}" : NULL,
         .progress = !asked->quiet && isatty(STDERR_FILENO) ? draw_progress : NULL, .context = &bar);
     tdict_status status =
         replay ? save_replay(replay, path, opts) : tdict_save(from.td, path, opts);

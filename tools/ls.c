@@ -234,7 +234,7 @@ static void print_json(FILE *out, const request *asked, const source *from)
         print_list(out, asked, from, "non_tensors", TDICT_NON_TENSOR, false);
     if (tdict_stack_dim(from->td) >= 0)
         print_stacked_leaves(out, asked, from->td);
-    if (from->format == TDICT_FORMAT_SAFETENSORS) {
+    if (from->metadata || from->format == TDICT_FORMAT_SAFETENSORS) {
         const char *metadata = from->metadata ? from->metadata : "null";
         fprintf(out, ",\n  \"metadata\": ");
         print_strict_json(out, metadata);

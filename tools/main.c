@@ -32,7 +32,7 @@ static const char usage[] =
     "  -f, --format NAME   convert: native, memmap, consolidated, tdz, safetensors, npy, npz, lz4\n"
     "      --deflate       convert: compress an npz or tdz archive\n"
     "      --ragged        convert: write ragged lazy stacks as nested tensors\n"
-    "      --drop-metadata convert: leave out a safetensors file's own metadata\n"
+    "      --drop-metadata convert: leave out the file's metadata\n"
     "  -n, --no-clobber    convert: fail if TO exists\n"
     "  -q, --quiet         diff, verify, convert, gc: print only errors and warnings\n"
     "  -h, --help, --version\n"

@@ -151,9 +151,14 @@ static void add_entry(source *self, tdict_key key, tdict *td, tdict_entry_info i
         it->bytes = element_count(it) * (int64_t)tdict_dtype_size(info.dtype);
 }
 
-/* Takes `td` over. */
+/* Takes `td` over. The leaves of a saved sub-dict with an index array have no address. */
 static void add_dict(source *self, tdict_key key, tdict *td)
 {
+    if (self->needs_addresses && tdict_kind_of(td) == TDICT_SUB_DICT) {
+        tdict *copy;
+        MUST(tdict_clone(td, TDICT_IN_FILE(NULL), &copy));
+        replace(&td, copy);
+    }
     tdict_shape batch = tdict_batch_size(td);
     tdict_entry_info info = {.kind = TDICT_NESTED, .rank = batch.rank};
     for (int d = 0; d < batch.rank; d++)
@@ -228,7 +233,8 @@ static void filter_entries(const request *asked, source *self)
 bool open_source(const request *asked, const char *path, unsigned flags, bool by_member,
                  source *out)
 {
-    *out = (source){.path = path};
+    *out =
+        (source){.path = path, .needs_addresses = !(flags & (TDICT_VERIFY | TDICT_STRUCTURE_ONLY))};
     tdict_status status = open_dict(asked, flags, asked->key_count, out);
     bool filters = by_member && status == TDICT_E_KEY;
     if (filters) {

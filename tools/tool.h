@@ -92,7 +92,7 @@ typedef struct source {
     entry *entries; /* the root first, and each dict before what is in it */
     size_t count, leaves, pickles_met, pickles_named;
     int64_t bytes;
-    bool is_buffer;
+    bool is_buffer, needs_addresses;
     int64_t lost_rows; /* of a buffer that was opened whole */
 } source;
 

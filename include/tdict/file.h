@@ -57,7 +57,7 @@ typedef struct tdict_open_opts {
 
     /* Where to put further results. Each may be NULL. */
     tdict_format *format;
-    /** A safetensors file's own metadata, as a JSON object to be freed with tdict_string_free().
+    /** The file's metadata, as a JSON object to be freed with tdict_string_free().
      *  NULL if there is none. */
     char **metadata;
 } tdict_open_opts;
@@ -80,7 +80,8 @@ typedef struct tdict_save_opts {
     /** TDICT_NO_REPLACE. TDICT_DEFLATE for .npz and .tdz. TDICT_AS_RAGGED for directories and .tdz.
      *  TDICT_STRUCTURE_ONLY for directories. */
     uint32_t flags;
-    const char *metadata; /**< For safetensors: a JSON object of strings. May be NULL. */
+    /** A JSON object of strings. NULL for that of the file which the dict came from, if any. */
+    const char *metadata;
     /** Told of the bytes of leaves written, every few MiB and at the end; may be NULL. */
     void (*progress)(int64_t done, int64_t total, void *context);
     void *context;

@@ -43,7 +43,7 @@ static tdict_status lay_out(layout *self, tdict *td)
         return TDICT_OK;
     }
     TDI_EACH_ENTRY (entry, td->table) {
-        int64_t bytes = td->table->rows * entry->field->row_bytes;
+        int64_t bytes = tdi_stored_rows(td->table, entry) * entry->field->row_bytes;
         if (entry->field->kind == TDICT_NESTED) {
             TDI_TRY(lay_out(self, tdi_child_at(td, entry->child)));
             continue;
@@ -116,7 +116,8 @@ static size_t find_padding(const tdict *td, int64_t *starts, size_t count)
     }
     TDI_EACH_ENTRY (entry, td->table) {
         const tdi_field *field = entry->field;
-        int64_t bytes = field->kind == TDICT_LEAF ? td->table->rows * field->row_bytes : 0;
+        int64_t bytes =
+            field->kind == TDICT_LEAF ? tdi_stored_rows(td->table, entry) * field->row_bytes : 0;
         if (field->kind == TDICT_NESTED)
             count = find_padding(tdi_child_at(td, entry->child), starts, count);
         else if (bytes % TDI_ALIGNMENT && starts)
@@ -158,7 +159,7 @@ static tdict_status lay_out_all(tdict *sketch, const tdict_place *where, bool ma
         header.version = TDI_VERSION_OF_SLOTS;
     memcpy(header.magic, TDI_MAGIC, sizeof header.magic);
     tdi_buffer_extend(head, sizeof header);
-    TDI_TRY(tdi_tree_encode(sketch, head));
+    TDI_TRY(tdi_tree_encode(sketch, head, &header.version));
     header.tree_bytes = head->size - sizeof header;
     tdi_buffer_extend(head, -head->size % (header.slot_bytes ? TDI_SLOT_ALIGNMENT : TDI_ALIGNMENT));
     TDI_TRY(tdi_buffer_status(head));
@@ -225,7 +226,7 @@ void tdi_arena_hold(tdict *td, tdi_storage *arena)
     if (!tdi_ref_is_sole(&arena->refs))
         return;
     while (!td->table)
-        td = tdi_child_at(td, 0);
+        td = td->parent ? td->parent : tdi_child_at(td, 0);
     td->table->home = tdi_storage_retain(arena);
 }
 

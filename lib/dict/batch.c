@@ -4,6 +4,7 @@
 #include "dict/bind.h"
 #include "dict/derive.h"
 #include "dict/lock.h"
+#include "dict/notes.h"
 #include "dict/text.h"
 
 static bool common_dims_agree(tdict_shape shape, tdict_shape batch)
@@ -51,6 +52,7 @@ static tdict_status rebatch_dense(const tdict *td, tdict_shape batch, tdict **ou
 {
     TDI_AUTO_DICT tdict *copy = NULL;
     TDI_TRY(tdict_new(batch, &copy));
+    tdi_share_notes(copy->table, td->table);
     for (int d = 0; d < TDI_MIN(batch.rank, td->map.rank); d++)
         tdi_table_name_dim(copy->table, d, tdi_dim_name(td, d));
     TDI_EACH_ENTRY (entry, td->table) {

@@ -30,7 +30,8 @@ static tdict_status finish(making *made, tdict **out)
     return TDICT_OK;
 }
 
-static const tdi_sketching as_it_is, as_dense = {.dense = true};
+static const tdi_sketching as_it_is = {.keeps_notes = true},
+                           as_dense = {.dense = true, .keeps_notes = true};
 
 static tdict_status copy_once(const tdict *td, const tdi_map *map, const tdi_sketching *how,
                               const tdict_place *place, tdict **out, bool *had_arena)

@@ -3,8 +3,10 @@
 #include "dict/edit.h"
 #include "dict/format.h"
 #include "dict/lock.h"
+#include "dict/notes.h"
 #include "dict/text_cells.h"
 #include "dict/text_slots.h"
+#include "dict/unbatched.h"
 
 #include <inttypes.h>
 
@@ -62,6 +64,17 @@ static tdict_status take_dim_name(decoder *self, tdi_field **out)
         return TDICT_OK;
     TDI_TRY(take(self, length, &at));
     return tdi_field_new((tdi_name){at, length}, 0, 0, TDICT_NO_DIMS, out);
+}
+
+static tdict_status take_note(decoder *self, bool is_there, tdi_name *out)
+{
+    const char *at;
+    *out = (tdi_name){"", 0};
+    if (!is_there)
+        return TDICT_OK;
+    TDI_TRY(take(self, sizeof(uint64_t), &at));
+    memcpy(&out->length, at, sizeof(uint64_t));
+    return take(self, out->length, &out->text);
 }
 
 /* Data lies in the order of the records, so one running end rules out any overlap. */
@@ -161,10 +174,26 @@ static tdict_status decode_data(decoder *self, const item *it, tdict *td)
     return tdi_edit_put(NULL, td, &entry);
 }
 
+static tdict_status decode_unbatched(decoder *self, const item *it, tdict *td)
+{
+    tdict_dtype dtype = it->record.dtype;
+    TDI_TRY(tdi_dtype_check(dtype));
+    TDI_TRY(tdi_shape_check(it->dims, tdi_item_size(dtype)));
+    TDI_TRY(claim(self, it->record.offset, tdi_numel(it->dims), (uint64_t)tdi_item_size(dtype)));
+    tdi_leaf leaf;
+    tdi_leaf_row_major(self->arena, dtype, it->dims, &leaf);
+    leaf.offset = self->data_offset + (int64_t)it->record.offset;
+    TDI_ENTRY(entry);
+    TDI_TRY(tdi_unbatched_to_entry(&leaf, it->key, NULL, tdi_batch(td), &entry));
+    return tdi_edit_put(NULL, td, &entry);
+}
+
 static tdict_status decode_dict(decoder *self, const item *it, int level, tdict **out);
 
 static tdict_status decode_entry(decoder *self, const item *it, int level, tdict *td)
 {
+    if (it->record.kind == TDI_RECORD_LEAF && it->record.flags & TDI_RECORD_UNBATCHED)
+        return decode_unbatched(self, it, td);
     if (it->record.kind == TDI_RECORD_LEAF || it->record.kind == TDI_RECORD_TEXT)
         return decode_data(self, it, td);
     TDI_AUTO_DICT tdict *child = NULL;
@@ -234,8 +263,13 @@ static tdict_status decode_dict(decoder *self, const item *it, int level, tdict 
         it->record.count > (size_t)(self->end - self->at) / sizeof(tdi_record))
         return damaged("%" PRIu64 " entries are more than the limit or the key tree allows",
                        it->record.count);
-    return it->record.kind == TDI_RECORD_DICT ? decode_dense(self, it, level, out)
-                                              : decode_stack(self, it, level, out);
+    tdi_name class_name, metadata;
+    TDI_TRY(take_note(self, it->record.flags & TDI_RECORD_CLASS, &class_name));
+    TDI_TRY(take_note(self, it->record.flags & TDI_RECORD_METADATA, &metadata));
+    TDI_TRY(
+        (it->record.kind == TDI_RECORD_DICT ? decode_dense : decode_stack)(self, it, level, out));
+    TDI_TRY(class_name.length ? tdi_set_class(*out, class_name) : TDICT_OK);
+    return metadata.length ? tdi_set_metadata(*out, metadata) : TDICT_OK;
 }
 
 tdict_status tdi_header_check(const tdi_header *header, int64_t arena_bytes)
@@ -302,6 +336,8 @@ tdict_status tdi_tree_decode(const tdi_header *header, const char *tree, tdi_sto
     /* Slots are only ever in a file that is mapped as it is. */
     if (header->version >= TDI_VERSION_OF_SLOTS && !get_cells)
         self.known_flags |= TDI_RECORD_SLOTS;
+    if (header->version >= TDI_VERSION_OF_NOTES)
+        self.known_flags |= TDI_FLAGS_OF_NOTES;
     self.slots_end = (uint64_t)self.data_bytes;
     self.slots_start = self.slots_end - TDI_MIN(tdi_slot_bytes(header), self.slots_end);
     self.data_bytes = (int64_t)self.slots_start;

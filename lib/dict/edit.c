@@ -2,6 +2,7 @@
 
 #include "dict/leaf.h"
 #include "dict/lock.h"
+#include "dict/notes.h"
 
 /* An entry outside its table, with the nested dict that it stands for. */
 typedef struct step {
@@ -39,6 +40,7 @@ tdict_status tdi_own_table(tdict *td)
     }
     for (int d = 0; d < td->map.rank; d++)
         tdi_table_name_dim(table, d, tdi_dim_name(td, d));
+    tdi_share_notes(table, old);
     table->home = old->home ? tdi_storage_retain(old->home) : NULL;
     TDI_SWAP(td->table, table);
     tdi_map_identity(&td->map, tdi_dims_shape(&td->table->batch));

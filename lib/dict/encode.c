@@ -1,6 +1,7 @@
 /* Writing the key tree of an arena. */
 #include "base/crc32.h"
 #include "dict/format.h"
+#include "dict/notes.h"
 #include "dict/text.h"
 
 typedef struct encoder {
@@ -8,7 +9,8 @@ typedef struct encoder {
     /* If set, the dict is in use and not a sketch: its entries should lie in this arena. */
     const tdi_storage *arena;
     int64_t data_offset;
-    bool foreign; /* something does not */
+    bool foreign;   /* something does not */
+    unsigned flags; /* of all records */
 } encoder;
 
 static void put_padded(encoder *self, tdi_name name)
@@ -20,6 +22,7 @@ static void put_padded(encoder *self, tdi_name name)
 
 static void put_record(encoder *self, tdi_record record, tdict_shape dims, tdi_name key)
 {
+    self->flags |= record.flags;
     record.rank = (uint8_t)dims.rank;
     record.key_bytes = (uint32_t)key.length;
     tdi_buffer_append(self->tree, &record, sizeof record);
@@ -35,10 +38,31 @@ static void put_dim_name(encoder *self, const tdi_field *name)
         put_padded(self, name->name);
 }
 
+static void put_note(encoder *self, const char *text)
+{
+    if (!text)
+        return;
+    tdi_buffer_append(self->tree, &(uint64_t){strlen(text)}, sizeof(uint64_t));
+    put_padded(self, tdi_name_of(text));
+}
+
+/* The record of a dict or stack, and its notes. Only the root has a place for metadata. */
+static void put_level(encoder *self, tdi_record record, const tdict *td, tdi_name key, int level)
+{
+    const char *class_name = td->table ? tdi_class_of(td) : NULL;
+    const char *metadata = level ? NULL : tdi_metadata_of(td);
+    record.flags |= (class_name ? TDI_RECORD_CLASS : 0) | (metadata ? TDI_RECORD_METADATA : 0);
+    put_record(self, record, td->table ? tdi_batch(td) : TDICT_NO_DIMS, key);
+    put_note(self, class_name);
+    put_note(self, metadata);
+}
+
 static void put_data_entry(encoder *self, const tdi_entry *entry, int64_t rows)
 {
     const tdi_field *field = entry->field;
-    tdi_record record = {.kind = TDI_RECORD_LEAF, .dtype = (uint8_t)field->dtype};
+    tdi_record record = {.kind = TDI_RECORD_LEAF,
+                         .dtype = (uint8_t)field->dtype,
+                         .flags = entry->is_unbatched ? TDI_RECORD_UNBATCHED : 0};
     const tdi_storage *storage = entry->storage;
     int64_t offset = entry->offset - self->data_offset;
     const tdi_text *text = field->kind == TDICT_NON_TENSOR ? tdi_text_of(entry->storage) : NULL;
@@ -52,7 +76,7 @@ static void put_data_entry(encoder *self, const tdi_entry *entry, int64_t rows)
         storage = text->arena;
         self->foreign |= entry->offset || text->count != rows * field->row_bytes;
     }
-    self->foreign |= entry->strides || storage != self->arena;
+    self->foreign |= (entry->strides && !entry->is_unbatched) || storage != self->arena;
     record.offset = (uint64_t)offset;
     put_record(self, record, tdi_features(field), field->name);
     if (text && (text->cells.overflow || text->cells.slots)) {
@@ -75,7 +99,7 @@ static tdict_status put_stack(encoder *self, const tdict *stack, tdi_name key, i
                          .flags = stack->dim_name ? TDI_RECORD_NAMED : 0,
                          .count = tdi_child_count(stack),
                          .stack_dim = (uint64_t)stack->stack_dim};
-    put_record(self, record, TDICT_NO_DIMS, key);
+    put_level(self, record, stack, key, level);
     if (stack->dim_name)
         put_dim_name(self, stack->dim_name);
     TDI_EACH_CHILD (member, stack)
@@ -96,7 +120,7 @@ static tdict_status put_dict(encoder *self, const tdict *td, tdi_name key, int l
     tdi_record record = {.kind = TDI_RECORD_DICT, .count = table->live};
     for (int d = 0; d < table->batch.rank; d++)
         record.flags |= table->names[d] ? TDI_RECORD_NAMED : 0;
-    put_record(self, record, tdi_batch(td), key);
+    put_level(self, record, td, key, level);
     for (int d = 0; record.flags && d < table->batch.rank; d++)
         put_dim_name(self, table->names[d]);
     TDI_TRY(tdi_open(td));
@@ -109,9 +133,12 @@ static tdict_status put_dict(encoder *self, const tdict *td, tdi_name key, int l
     return tdi_buffer_status(self->tree);
 }
 
-tdict_status tdi_tree_encode(const tdict *sketch, tdi_buffer *tree)
+tdict_status tdi_tree_encode(const tdict *sketch, tdi_buffer *tree, uint32_t *version)
 {
-    TDI_TRY(put_dict(&(encoder){.tree = tree}, sketch, (tdi_name){0}, 0));
+    encoder self = {.tree = tree};
+    TDI_TRY(put_dict(&self, sketch, (tdi_name){0}, 0));
+    if (self.flags & TDI_FLAGS_OF_NOTES)
+        *version = TDI_VERSION_OF_NOTES;
     if (tree->size > TDI_MAX_TREE_BYTES)
         return tdi_fail(TDICT_E_LIMIT, "a key tree of %zu bytes is over the limit of 512 MiB",
                         tree->size);

@@ -10,7 +10,8 @@
 #endif
 
 /* An arena gets the earliest version that has all it uses, so that more releases can open it. */
-enum { TDI_VERSION_OF_OVERFLOW = 2, TDI_VERSION_OF_SLOTS = 3, TDI_FORMAT_VERSION = 3 };
+enum { TDI_VERSION_OF_OVERFLOW = 2, TDI_VERSION_OF_SLOTS = 3, TDI_VERSION_OF_NOTES = 4 };
+enum { TDI_FORMAT_VERSION = 4 };
 enum { TDI_RECORD_ALIGNMENT = 8, TDI_ROLE_BOARD = 1 };
 
 /* Far beyond a million long keys, and yet little enough to copy before it is checked. */
@@ -39,10 +40,14 @@ enum {
     TDI_RECORD_NAMED = 1,
     TDI_RECORD_PER_ELEMENT = 2,
     TDI_RECORD_OVERFLOWS = 4,
-    TDI_RECORD_SLOTS = 8
+    TDI_RECORD_SLOTS = 8,
+    TDI_RECORD_CLASS = 16,
+    TDI_RECORD_METADATA = 32,
+    TDI_RECORD_UNBATCHED = 64,
+    TDI_FLAGS_OF_NOTES = TDI_RECORD_CLASS | TDI_RECORD_METADATA | TDI_RECORD_UNBATCHED
 };
 
-/* Followed by `rank` lengths, the key, and the dim names or tdi_overflow_record if it has them. */
+/* Followed by `rank` lengths, the key, and whatever its flags call for. */
 typedef struct tdi_record {
     uint8_t kind, dtype, rank, flags;
     uint32_t key_bytes;
@@ -79,8 +84,8 @@ static inline uint64_t tdi_slot_bytes(const tdi_header *header)
 
 _Static_assert(sizeof(tdi_header) == 64 && sizeof(tdi_record) == 24, "the format is fixed");
 
-/* Append the key tree of a sketch that has been laid out. */
-tdict_status tdi_tree_encode(const tdict *sketch, tdi_buffer *tree);
+/* Append the key tree of a sketch that has been laid out, and raise `*version` if it needs that. */
+tdict_status tdi_tree_encode(const tdict *sketch, tdi_buffer *tree, uint32_t *version);
 
 /* Whether attaching to `arena` would give `td`. */
 tdict_status tdi_tree_matches(const tdict *td, const tdi_storage *arena, bool *matches);

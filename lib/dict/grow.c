@@ -304,7 +304,7 @@ static tdict_status carry_entries(growth *self, tdict *sketch, const tdict *td)
 static tdict_status try_to_extend(tdict *td, const tdict *rows, bool exact)
 {
     int64_t first = td->map.size[0], count = rows->map.size[0], length = first + count;
-    tdi_sketching how = {.text = TDI_NULL_TEXT};
+    tdi_sketching how = {.keeps_notes = true, .text = TDI_NULL_TEXT};
     tdi_sketch_head(&how, td, tdi_shape(1, &length));
     TDI_AUTO_DICT tdict *longer = NULL;
     TDI_TRY(tdi_sketch(td, NULL, &how, &longer));

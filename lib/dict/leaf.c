@@ -1,5 +1,6 @@
 #include "dict/leaf.h"
 
+#include "dict/unbatched.h"
 #include "storage/cuda.h"
 #include "storage/forward.h"
 
@@ -18,7 +19,7 @@ static void begin(tdi_leaf *leaf, tdi_storage *storage, tdict_dtype dtype)
     leaf->field = NULL;
     leaf->whole = (tdi_whole){0};
     leaf->lineage[0] = leaf->lineage[1] = NULL;
-    leaf->is_literal = false;
+    leaf->is_literal = leaf->is_unbatched = false;
     leaf->dtype = dtype;
     leaf->picks = NULL;
     leaf->offset = leaf->first_pick = 0;
@@ -68,6 +69,7 @@ TDI_INLINE tdict_status leaf_as_entered(const tdi_table *table, const tdi_entry 
     }
     begin(leaf, entry->storage, field->dtype);
     leaf->field = field;
+    leaf->is_unbatched = entry->is_unbatched;
     for (int d = 0; d < map->rank; d++) {
         int axis = map->axis[d];
         push(leaf, map->size[d], axis >= 0 ? map->step[d] * strides[axis] : 0,
@@ -245,6 +247,8 @@ bool tdi_leaf_is_row_major(const tdi_leaf *leaf)
 tdict_status tdi_leaf_to_entry(const tdi_leaf *leaf, tdi_name name, tdi_field *like,
                                tdict_shape batch, tdi_entry *entry)
 {
+    if (TDI_UNLIKELY(leaf->is_unbatched))
+        return tdi_unbatched_to_entry(leaf, name, like, batch, entry);
     tdict_shape shape = tdi_leaf_shape(leaf);
     if (!tdi_starts_with(shape, batch))
         return tdi_fail(TDICT_E_SHAPE, "shape %s does not start with the batch size %s",
@@ -270,6 +274,7 @@ tdict_status tdi_leaf_to_entry(const tdi_leaf *leaf, tdi_name name, tdi_field *l
     entry->offset = leaf->offset;
     entry->within = leaf->whole.bytes ? leaf->offset - leaf->whole.start : 0;
     entry->is_part = leaf->whole.bytes && distinct_bytes(leaf) != leaf->whole.bytes;
+    entry->is_unbatched = false;
     entry->strides = TDI_TAKE(strides);
     entry->lineage = TDI_TAKE(lineage);
     return TDICT_OK;

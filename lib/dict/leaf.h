@@ -21,8 +21,9 @@ typedef struct tdi_leaf {
     tdi_whole whole;
     tdi_lineage *lineage[2]; /* nearest first, for an entry or tensor that is made of it */
     bool read_only;
-    bool is_stale;   /* and so read-only: it has moved, and this view could not follow */
-    bool is_literal; /* see tdi_side */
+    bool is_stale;     /* and so read-only: it has moved, and this view could not follow */
+    bool is_literal;   /* see tdi_side */
+    bool is_unbatched; /* its last dims are its own: as many as `field` has, or else all */
     tdi_picks *picks;
     int64_t first_pick;
     int64_t pick_stride[TDICT_MAX_RANK]; /* for each coordinate of a pick */

@@ -89,8 +89,9 @@ static tdict_status move_leaves(tdict *td, const move *how)
                         "could not see; clone the dict to give each its own");
     TDI_AUTO_DICT tdict *moved = NULL;
     TDI_AUTO_STORAGE tdi_storage *arena = NULL;
-    TDI_TRY(
-        tdi_sketch(source, NULL, &(tdi_sketching){.leaves_out = stays, .context = how}, &moved));
+    TDI_TRY(tdi_sketch(source, NULL,
+                       &(tdi_sketching){.keeps_notes = true, .leaves_out = stays, .context = how},
+                       &moved));
     TDI_TRY(tdi_arena_new(moved, how->place, false, &arena));
     TDI_TRY(tdi_write_dict(moved, NULL, source, NULL, true));
     TDI_TRY(keep_the_rest(moved, td));

@@ -4,6 +4,7 @@
 #include "dict/bind.h"
 #include "dict/derive.h"
 #include "dict/lock.h"
+#include "dict/notes.h"
 
 tdict_status tdi_infer_batch(tdict_shape batch, tdict_shape wanted, tdi_dims *out)
 {
@@ -91,8 +92,10 @@ static tdict_status reshape_entry(tdict *view, const tdict *td, const tdi_entry 
         TDI_TRY(reshape(value.dict, how, &child));
         return tdi_edit_put_child(NULL, view, entry->field->name, child);
     }
-    TDI_TRY(reshape_leaf(&leaf, how, &reshaped));
-    value.leaf = &reshaped;
+    if (!leaf.is_unbatched) {
+        TDI_TRY(reshape_leaf(&leaf, how, &reshaped));
+        value.leaf = &reshaped;
+    }
     return tdi_bind_here(NULL, view, entry->field->name, &value);
 }
 
@@ -114,6 +117,7 @@ static tdict_status reshape_dense(const tdict *td, const reshaping *how, tdict *
     TDI_AUTO_DICT tdict *view = NULL;
     TDI_TRY(tdi_dims_join(&batch, how->head, tdi_shape_after(tdi_batch(td), how->rank)));
     TDI_TRY(tdict_new(tdi_dims_shape(&batch), &view));
+    tdi_share_notes(view->table, td->table);
     if (batch.rank == 1)
         view->table->run = run_in(td, batch.size[0]);
     for (int d = how->rank; d < td->map.rank; d++)

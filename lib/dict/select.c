@@ -2,6 +2,7 @@
 #include "base/opts.h"
 #include "dict/bind.h"
 #include "dict/lookup.h"
+#include "dict/notes.h"
 
 tdict_status tdict_shallow_copy(const tdict *td, tdict **out)
 {
@@ -10,12 +11,13 @@ tdict_status tdict_shallow_copy(const tdict *td, tdict **out)
     return tdi_derive(td, &tdi_same, TDI_AS_COPY, out);
 }
 
-/* The same kind of dict, with the same batch size and names, and no entries. */
+/* The same kind of dict, with the same batch size, names and notes, and no entries. */
 static tdict_status hollow(const tdict *td, const void *unused, tdict **out)
 {
     if (td->kind != TDICT_DENSE)
         return tdi_transform_parts(td, hollow, unused, out);
     TDI_TRY(tdict_new(tdi_batch(td), out));
+    tdi_share_notes((*out)->table, td->table);
     for (int d = 0; d < td->map.rank; d++)
         tdi_table_name_dim((*out)->table, d, tdi_dim_name(td, d));
     return TDICT_OK;

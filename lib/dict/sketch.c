@@ -2,6 +2,7 @@
 
 #include "dict/derive.h"
 #include "dict/edit.h"
+#include "dict/notes.h"
 #include "dict/text_cells.h"
 #include "dict/text_slots.h"
 
@@ -86,6 +87,8 @@ static tdict_status sketch_dense(const tdi_cursor *at, const tdi_sketching *how,
     TDI_TRY(sketch_batch(at, how, &batch));
     TDI_AUTO_TABLE tdi_table *table = NULL;
     TDI_TRY(tdi_table_new_like(model, tdi_dims_shape(&batch), &table));
+    if (how->keeps_notes)
+        tdi_share_notes(table, model);
     for (int d = 0; d < how->head.rank; d++)
         tdi_table_name_dim(table, d, how->names[d]);
     for (int d = how->head.rank; model->named && d < batch.rank; d++)

@@ -22,8 +22,9 @@ typedef struct tdi_sketching {
     tdi_dims head;
     tdi_field *names[TDICT_MAX_RANK]; /* of the head */
     int replaced;
-    bool dense; /* even stacks along a dim that is not replaced become dense */
-    bool joins; /* it is made of several dicts, so non-tensor entries are per element */
+    bool dense;       /* even stacks along a dim that is not replaced become dense */
+    bool joins;       /* it is made of several dicts, so non-tensor entries are per element */
+    bool keeps_notes; /* it stands for the same dict, and is no buffer or message made from it */
     tdi_key_rule uncommon_keys;
     tdi_text_rule text;
     /* Entries for which this is true are left vacant, and sub-dicts empty. May be NULL. */

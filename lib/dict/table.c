@@ -1,5 +1,6 @@
 #include "dict/table.h"
 
+#include "dict/notes.h"
 #include "storage/huge_pages.h"
 
 /* Up to this many entries, a scan is as fast as a hash. */
@@ -121,6 +122,8 @@ void tdi_table_destroy(tdi_table *table)
     tdi_storage_drop(storage, references);
     for (int d = 0; table->named && d < table->batch.rank; d++)
         tdi_field_release(table->names[d]);
+    for (size_t i = 0; TDI_UNLIKELY(tdi_has_notes(table)) && i < TDI_COUNT(table->notes); i++)
+        tdi_note_release(table->notes[i]);
     free(table->entries);
     free(table);
 }

@@ -15,8 +15,9 @@ typedef struct tdi_entry {
     };
     int64_t *strides; /* in bytes, for batch and feature dims; NULL if row-major */
     /* An entry that was made from a view: its offset in the whole leaf, and whether it is less. */
-    int64_t within : 63;
+    int64_t within : 62;
     uint64_t is_part : 1;
+    uint64_t is_unbatched : 1; /* see unbatched.h */
     tdi_lineage *lineage;
 } tdi_entry;
 
@@ -25,6 +26,8 @@ static inline int64_t tdi_entry_start(const tdi_entry *entry)
 {
     return entry->offset - entry->within;
 }
+
+typedef struct tdi_note tdi_note;
 
 typedef struct tdi_table {
     tdi_entry *entries;
@@ -40,11 +43,23 @@ typedef struct tdi_table {
     /* The storage of the leaf that was put in last, and how many leaves at least have it. */
     tdi_storage *latest;
     size_t in_latest;
-    tdi_storage *home; /* keeps the arena, or names the device, of a dict with no leaf to do it */
+    tdi_storage *home;  /* keeps the arena, or names the device, of a dict with no leaf to do it */
+    tdi_note *notes[2]; /* see notes.h */
     tdi_dims batch;
     int64_t row_stride[TDICT_MAX_RANK];
     tdi_field *names[TDICT_MAX_RANK];
 } tdi_table;
+
+static inline bool tdi_has_notes(const tdi_table *table)
+{
+    return (uintptr_t)table->notes[0] | (uintptr_t)table->notes[1];
+}
+
+/* How many rows of an entry an arena holds. */
+static inline int64_t tdi_stored_rows(const tdi_table *table, const tdi_entry *entry)
+{
+    return TDI_UNLIKELY(entry->is_unbatched) ? 1 : table->rows;
+}
 
 /* The body sees `entry` at each entry that has not been removed. */
 #define TDI_EACH_ENTRY(entry, table)                                                               \

@@ -129,7 +129,7 @@ tdict_status tdict_clone_async(const tdict *td, const tdict_place *place, void *
                                      "ended; make the dict first, and use tdict_copy_async_()");
     TDI_AUTO_DICT tdict *made = NULL;
     TDI_AUTO_STORAGE tdi_storage *arena = NULL;
-    TDI_TRY(tdi_sketch(td, NULL, &(tdi_sketching){0}, &made));
+    TDI_TRY(tdi_sketch(td, NULL, &(tdi_sketching){.keeps_notes = true}, &made));
     TDI_TRY(tdi_arena_new(made, TDI_PLACE_BESIDE(td, place), false, &arena));
     TDI_TRY(start_copy(made, td, true, stream, transfer));
     *out = TDI_TAKE(made);

@@ -8,6 +8,11 @@
 #define TDI_VALUES_CLASS "NonTensorStack"
 #define TDI_JAGGED "<NJT_"
 
+/* tensordict takes every member of the JSON for its own, but never looks at data that no leaf has.
+ * So metadata ends the data: its text, the length of that, and this. */
+#define TDI_METADATA_TAG "#tdict\0\1"
+enum { TDI_METADATA_TAG_BYTES = sizeof TDI_METADATA_TAG - 1 };
+
 /* Every node has these, and some have "size". Its other members are its children. */
 enum { TDI_FIELDS = 4 };
 

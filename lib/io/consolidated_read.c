@@ -1,4 +1,5 @@
 /* tensordict's consolidated file: the leaves' data, a JSON tree, and the length of that JSON. */
+#include "dict/notes.h"
 #include "dict/text.h"
 #include "io/consolidated.h"
 #include "io/formats.h"
@@ -14,6 +15,7 @@ typedef struct node {
     int64_t *unclaimed; /* of those, by all nodes */
     const tdi_json *json;
     int level;
+    const tdict *wanted;
     tdict *td;
 } node;
 
@@ -74,12 +76,13 @@ static tdict_status find_leaf(const node *self, const tdi_json *entry, tdi_leaf 
 static tdict_status read_leaf(void *context, tdi_name key, tdi_json *entry)
 {
     const node *self = context;
-    if (tdi_name_starts_with(key, tdi_name_of(TDI_JAGGED)))
+    if (tdi_name_starts_with(key, tdi_name_of(TDI_JAGGED)) ||
+        !tdi_is_wanted(self->wanted, key, NULL))
         return TDICT_OK;
     TDI_AUTO_STORAGE tdi_storage *held = NULL;
     tdi_leaf leaf;
     TDI_TRY(tdi_in_name(find_leaf(self, entry, &leaf, &held), key));
-    return tdi_in_name(tdi_add_leaf(self->td, key, &leaf), key);
+    return tdi_in_name(tdi_add_unmarked(self->reader, self->td, key, &leaf), key);
 }
 
 /* A jagged tensor: its pieces joined along one dim, and where each starts. */
@@ -150,7 +153,8 @@ static tdict_status read_jagged(void *context, tdi_name key, tdi_json *entry)
     if (strcmp(key.text, values.data) != 0 &&
         tdi_json_has(tdi_json_get(self->json, "leaves"), values.data))
         return TDICT_OK;
-    return tdi_in_name(add_jagged(self, own), own);
+    tdict_status status = add_jagged(self, own);
+    return tdi_passes_over(status, self->wanted, own) ? TDICT_OK : tdi_in_name(status, own);
 }
 
 /* From [value, batch size, device]. That batch size may be longer than the dict's. */
@@ -170,7 +174,9 @@ static tdict_status add_value(const node *self, tdi_name key, const tdi_json *en
 
 static tdict_status read_value(void *context, tdi_name key, tdi_json *entry)
 {
-    return tdi_in_name(add_value(context, key, entry), key);
+    const node *self = context;
+    return tdi_is_wanted(self->wanted, key, NULL) ? tdi_in_name(add_value(self, key, entry), key)
+                                                  : TDICT_OK;
 }
 
 /* The value at `coords` in a stack of non-tensor values, whose members may be stacks too. */
@@ -245,10 +251,13 @@ static tdict_status read_child(void *context, tdi_name key, tdi_json *json)
     const node *self = context;
     if (tdi_is_consolidated_field(key) && !(tdi_name_is(key, "size") && tdi_json_is_object(json)))
         return TDICT_OK;
+    node inner = *self;
+    if (!tdi_is_wanted(self->wanted, key, &inner.wanted))
+        return TDICT_OK;
     if (has_class(json, TDI_VALUES_CLASS))
         return tdi_in_name(read_values(self, key, json), key);
     TDI_AUTO_DICT tdict *child = NULL;
-    TDI_TRY(tdi_in_name(read_node(self, json, &child), key));
+    TDI_TRY(tdi_in_name(read_node(&inner, json, &child), key));
     return tdi_in_name(tdi_add_child(self->td, key, child), key);
 }
 
@@ -279,23 +288,43 @@ static tdict_status read_entries(node *self)
     return tdi_json_each_member(leaves, read_jagged, self);
 }
 
-/* Any other class, a tensorclass say, is a plain dict. */
+/* A tensorclass around a lazy stack has its own name, and the stack's description. */
 static tdict_status read_node(const node *outer, const tdi_json *json, tdict **out)
 {
-    node self = {outer->reader, outer->data_bytes, outer->unclaimed, json, outer->level + 1, NULL};
-    TDI_TRY(tdi_level_check(self.level));
-    if (has_class(json, TDI_STACK_CLASS))
-        return read_stack(&self, out);
-    tdict_status status = read_entries(&self);
+    node self = *outer;
+    self.json = json;
+    self.td = NULL;
+    TDI_TRY(tdi_level_check(++self.level));
+    bool is_stack = has_class(json, TDI_STACK_CLASS) || about(json, "stack_dim");
+    tdict_status status = is_stack ? read_stack(&self, &self.td) : read_entries(&self);
     *out = self.td;
-    return status;
+    return status ? status : tdi_read_class(*out, tdi_json_get(json, "cls"));
+}
+
+/* A last leaf may end as metadata does, so only bytes that no leaf claims will do. */
+static tdi_name find_metadata(const char *end, int64_t unclaimed)
+{
+    uint64_t length;
+    int64_t room = unclaimed - TDI_METADATA_TAG_BYTES - (int64_t)sizeof length;
+    if (room < 0 ||
+        memcmp(end - TDI_METADATA_TAG_BYTES, TDI_METADATA_TAG, TDI_METADATA_TAG_BYTES) != 0)
+        return (tdi_name){"", 0};
+    end -= TDI_METADATA_TAG_BYTES + sizeof length;
+    memcpy(&length, end, sizeof length);
+    return length <= (uint64_t)TDI_MIN(room, TDI_MAX_JSON_BYTES) ? (tdi_name){end - length, length}
+                                                                 : (tdi_name){"", 0};
 }
 
 tdict_status tdi_consolidated_read(tdi_reader *reader, tdict **out)
 {
     tdi_name text = find_json((tdi_name){reader->file->base, (size_t)reader->file->size});
     TDI_AUTO_JSON tdi_json *json = NULL;
+    TDI_AUTO_DICT tdict *wanted = NULL;
     TDI_TRY(tdi_json_parse_within(text.text, text.length, &reader->budget, &json));
+    TDI_TRY(tdi_wanted_keys(reader, &wanted));
     int64_t data_bytes = text.text - reader->file->base, unclaimed = data_bytes;
-    return read_node(&(node){reader, data_bytes, &unclaimed, .level = -1}, json, out);
+    TDI_TRY(read_node(&(node){reader, data_bytes, &unclaimed, .level = -1, .wanted = wanted}, json,
+                      out));
+    TDI_TRY(tdi_check_batch_was_met(reader));
+    return tdi_set_metadata(*out, find_metadata(text.text, unclaimed));
 }

@@ -1,3 +1,4 @@
+#include "dict/notes.h"
 #include "dict/text.h"
 #include "io/consolidated.h"
 #include "io/formats.h"
@@ -116,7 +117,10 @@ static tdict_status print_leaves(const printing *self, const tdi_item *dict)
 static tdict_status begin_dict(const printing *self, const tdi_item *dict)
 {
     tdi_buffer *out = self->out;
-    tdi_buffer_printf(out, "{\"cls\":\"TensorDict\",\"cls_metadata\":{\"device\":null,\"names\":");
+    const char *class_name = tdi_class_of(dict->td);
+    tdi_buffer_printf(out, "{\"cls\":");
+    tdi_json_print_string(tdi_name_of(class_name ? class_name : "TensorDict"), out);
+    tdi_buffer_printf(out, ",\"cls_metadata\":{\"device\":null,\"names\":");
     tdi_print_dim_names(dict->td, out);
     tdi_buffer_printf(out, ",\"batch_size\":%s,\"is_locked\":false},\"leaves\":{",
                       TDI_SHOW(tdi_batch(dict->td)));
@@ -152,19 +156,34 @@ static tdict_status print_node(const printing *self, const tdi_item *node)
     return TDICT_OK;
 }
 
+static void print_metadata(const tdi_buffer *metadata, tdi_buffer *out)
+{
+    if (!metadata->size)
+        return;
+    tdi_buffer_extend(out, -metadata->size % PADDED_TO);
+    tdi_buffer_append(out, metadata->data, metadata->size);
+    tdi_buffer_append(out, &(uint64_t){metadata->size}, sizeof(uint64_t));
+    tdi_buffer_append(out, TDI_METADATA_TAG, TDI_METADATA_TAG_BYTES);
+}
+
 tdict_status tdi_consolidated_write(const tdi_inventory *all, tdi_file_outlet *file)
 {
     TDI_BUFFER(json);
+    TDI_BUFFER(metadata);
+    TDI_TRY(tdi_refuse_unbatched(all));
+    print_metadata(&all->metadata, &metadata);
     const printing self = {all, lay_out(all), &json};
     TDI_TRY(print_node(&self, all->root));
     TDI_TRY(tdi_json_check_readable(&json));
     int64_t length = (int64_t)json.size;
-    TDI_TRY(tdi_file_outlet_reserve(file, self.data_bytes + length + (int64_t)sizeof length));
+    TDI_TRY(tdi_file_outlet_reserve(file, self.data_bytes + length +
+                                              (int64_t)(metadata.size + sizeof length)));
     TDI_EACH_LEAF(leaf, all)
     {
         TDI_TRY(tdi_put_item(&file->outlet, leaf));
         TDI_TRY(tdi_put_zeros(&file->outlet, padded_end(&self, leaf) - leaf->offset - leaf->bytes));
     }
+    TDI_TRY(tdi_put_buffer(&file->outlet, &metadata));
     TDI_TRY(tdi_put_buffer(&file->outlet, &json));
     return tdi_put(&file->outlet, &length, sizeof length);
 }

@@ -1,6 +1,7 @@
 #include "io/inventory.h"
 
 #include "dict/derive.h"
+#include "dict/unbatched.h"
 #include "io/non_tensor.h"
 
 static tdi_item *item_at(const tdi_inventory *self, size_t position)
@@ -25,7 +26,8 @@ static tdict_status add_data(tdi_inventory *self, size_t parent, tdict *td, cons
     tdi_dims shape;
     TDI_TRY(tdi_dims_join(&shape, tdi_batch(td), tdi_features(entry->field)));
     TDI_TRY(tdi_shape_check(tdi_dims_shape(&shape), tdi_item_size(entry->field->dtype)));
-    item.bytes = is_leaf ? tdi_numel(tdi_batch(td)) * entry->field->row_bytes : 0;
+    int64_t rows = entry->is_unbatched ? 1 : tdi_numel(tdi_batch(td));
+    item.bytes = is_leaf ? rows * entry->field->row_bytes : 0;
     if ((self->bytes += item.bytes) > TDI_MAX_BYTES)
         return tdi_fail(TDICT_E_LIMIT, "the dict is too large to address");
     return add_item(self, parent, item);
@@ -78,12 +80,14 @@ void tdi_inventory_free(tdi_inventory *inventory)
     for (size_t i = 0; i < TDI_ITEMS(&inventory->list, tdi_item); i++)
         tdict_release(item_at(inventory, i)->td);
     tdi_buffer_free(&inventory->list);
+    tdi_buffer_free(&inventory->metadata);
 }
 
 tdi_dims tdi_item_shape(const tdi_item *item)
 {
     tdi_dims shape;
-    tdi_dims_join(&shape, tdi_batch(item->td), tdi_features(item->entry->field));
+    tdi_dims_join(&shape, item->entry->is_unbatched ? TDICT_NO_DIMS : tdi_batch(item->td),
+                  tdi_features(item->entry->field));
     return shape;
 }
 
@@ -95,7 +99,20 @@ tdi_shape_text tdi_item_shape_text(const tdi_item *item)
 
 tdict_status tdi_item_leaf(const tdi_item *item, tdi_leaf *leaf)
 {
-    return tdi_in_item(tdi_leaf_with_data(item->td, item->entry, &item->td->map, leaf), item);
+    TDI_TRY(tdi_in_item(tdi_leaf_with_data(item->td, item->entry, &item->td->map, leaf), item));
+    if (leaf->is_unbatched)
+        tdi_leaf_unbatch(leaf);
+    return TDICT_OK;
+}
+
+tdict_status tdi_refuse_unbatched(const tdi_inventory *all)
+{
+    TDI_EACH_LEAF(leaf, all)
+    {
+        if (leaf->entry->is_unbatched)
+            return tdi_cannot_hold(leaf, "an unbatched tensor");
+    }
+    return TDICT_OK;
 }
 
 tdict_status tdi_item_print_text(const tdi_item *item, tdi_buffer *out, bool *per_element)

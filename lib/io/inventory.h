@@ -27,7 +27,8 @@ typedef struct tdi_item {
 typedef struct tdi_inventory {
     tdi_buffer list;
     tdi_item *root, *end;
-    int64_t bytes; /* of all leaves */
+    int64_t bytes;       /* of all leaves */
+    tdi_buffer metadata; /* see tdi_metadata_choose() */
 } tdi_inventory;
 
 #define TDI_INVENTORY(name) TDI_CLEANUP(tdi_inventory_free) tdi_inventory name = {0}
@@ -53,7 +54,7 @@ static inline tdict_dtype tdi_item_dtype(const tdi_item *item)
     return item->entry->field->dtype;
 }
 
-/* Of a leaf or non-tensor entry. */
+/* Of a leaf or non-tensor entry. An unbatched leaf has only its own dims. */
 tdi_dims tdi_item_shape(const tdi_item *item);
 tdi_shape_text tdi_item_shape_text(const tdi_item *item);
 tdict_status tdi_item_leaf(const tdi_item *item, tdi_leaf *leaf);
@@ -68,6 +69,9 @@ bool tdi_has_dim_names(const tdict *td);
 
 /* Add the item's whole key to a failure. */
 tdict_status tdi_in_item(tdict_status status, const tdi_item *item);
+
+/* For tensordict's formats that have no way to mark one. */
+tdict_status tdi_refuse_unbatched(const tdi_inventory *all);
 
 #define tdi_cannot_hold(item, format, ...)                                                         \
     tdi_in_item(tdi_fail(TDICT_E_UNSUPPORTED,                                                      \

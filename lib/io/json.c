@@ -164,6 +164,11 @@ bool tdi_json_is_object(const tdi_json *value)
     return json_object_is_type(value, json_type_object);
 }
 
+bool tdi_json_is_bool(const tdi_json *value)
+{
+    return json_object_is_type(value, json_type_boolean);
+}
+
 bool tdi_json_is_true(const tdi_json *value)
 {
     return json_object_is_type(value, json_type_boolean) && json_object_get_boolean(value);

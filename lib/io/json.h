@@ -43,6 +43,7 @@ void tdi_json_release_at(tdi_json **value);
 #define TDI_AUTO_JSON TDI_CLEANUP(tdi_json_release_at)
 
 bool tdi_json_is_object(const tdi_json *value);
+bool tdi_json_is_bool(const tdi_json *value);
 bool tdi_json_is_true(const tdi_json *value);
 bool tdi_json_integer(const tdi_json *value, int64_t *out);
 bool tdi_json_number(const tdi_json *value, double *out);

@@ -1,6 +1,8 @@
 #include "io/manifest.h"
 
 #include "base/utf8.h"
+#include "dict/notes.h"
+#include "dict/unbatched.h"
 
 #include <inttypes.h>
 
@@ -99,6 +101,7 @@ static tdict_status print_entry(tdi_manifest *self, const tdi_item *item)
     if (item->kind == TDI_LEAF_ITEM) {
         tdi_buffer_printf(out, ":{\"tensor\":");
         tdi_json_print_string(tdi_manifest_name(self, item), out);
+        tdi_buffer_printf(out, "%s", item->entry->is_unbatched ? ",\"unbatched\":true" : "");
     } else if (item->kind == TDI_TEXT_ITEM) {
         bool per_element;
         tdi_buffer_printf(out, ":{\"non_tensor\":");
@@ -128,6 +131,11 @@ static tdict_status print_level(tdi_manifest *self, const tdi_item *level)
         else
             tdi_buffer_printf(out, "null");
     }
+    const char *class_name = is_stack ? NULL : tdi_class_of(level->td);
+    if (class_name) {
+        tdi_buffer_printf(out, ",\"class\":");
+        tdi_json_print_string(tdi_name_of(class_name), out);
+    }
     tdi_buffer_printf(out, "%s", is_stack ? ",\"members\":[" : ",\"keys\":{");
     TDI_EACH_INSIDE(item, level)
     {
@@ -146,13 +154,15 @@ tdict_status tdi_manifest_make(const tdi_inventory *all, bool (*is_usable)(tdi_n
     TDI_TRY(check_names(all, out, is_usable, suffix, &plain));
     if (!plain)
         TDI_TRY(name_leaves(all, true, only_name, out));
-    plain &= !all->root->td->map.rank;
+    plain &= !all->root->td->map.rank && !all->metadata.size && !tdi_class_of(all->root->td);
     for (const tdi_item *item = all->root + 1; item != all->end; item++)
-        plain &= item->kind == TDI_LEAF_ITEM;
+        plain &= item->kind == TDI_LEAF_ITEM && !item->entry->is_unbatched;
     if (plain)
         return TDICT_OK;
     tdi_buffer_printf(&out->json, "{\"version\":%d,\"root\":", MANIFEST_VERSION);
     TDI_TRY(print_level(out, all->root));
+    if (all->metadata.size)
+        tdi_buffer_printf(&out->json, ",\"metadata\":%s", all->metadata.data);
     tdi_buffer_printf(&out->json, "}");
     return tdi_json_check_readable(&out->json);
 }
@@ -171,12 +181,14 @@ typedef struct building {
     bool *used; /* for each of its entries */
     tdict *td;
     int level;
+    const tdict *wanted;
 } building;
 
 static tdict_status build_level(const building *outer, const tdi_json *level, tdict **out);
 
-static tdict_status place_tensor(const building *self, tdi_name key, const tdi_json *name)
+static tdict_status place_tensor(const building *self, tdi_name key, const tdi_json *described)
 {
+    const tdi_json *name = tdi_json_get(described, "tensor");
     TDI_BUFFER(text);
     if (!tdi_json_word(name))
         return tdi_damaged("the entry is of no known kind");
@@ -186,24 +198,32 @@ static tdict_status place_tensor(const building *self, tdi_name key, const tdi_j
     const tdi_entry *entry = tdi_table_find(table, (tdi_name){text.data, text.size});
     if (!entry || self->used[entry - table->entries])
         return tdi_damaged("the array %s %s", TDI_QUOTE(text.data, text.size),
-                           entry ? "has two keys" : "is not in the file");
+                           entry ? "has two keys"
+                           : self->reader->opts.key_count
+                               ? "is not in the file, or its dtype is not supported"
+                               : "is not in the file");
     self->used[entry - table->entries] = true;
     tdi_leaf leaf;
     TDI_TRY(tdi_leaf_of_entry(self->flat, entry, &self->flat->map, &leaf));
+    if (tdi_json_is_true(tdi_json_get(described, "unbatched")))
+        tdi_mark_unbatched(&leaf);
     return tdi_add_leaf(self->td, key, &leaf);
 }
 
 static tdict_status build_entry(void *context, tdi_name key, tdi_json *entry)
 {
     const building *self = context;
+    building inner = *self;
+    if (!tdi_is_wanted(self->wanted, key, &inner.wanted))
+        return TDICT_OK;
     TDI_AUTO_DICT tdict *child = NULL;
     tdict_status status;
     if (tdi_json_has(entry, "non_tensor"))
         status = tdi_add_json(self->reader, self->td, key, tdi_json_get(entry, "non_tensor"),
                               tdi_json_is_true(tdi_json_get(entry, "per_element")));
     else if (!tdi_json_has(entry, "td"))
-        status = place_tensor(self, key, tdi_json_get(entry, "tensor"));
-    else if (!(status = build_level(self, tdi_json_get(entry, "td"), &child)))
+        status = place_tensor(self, key, entry);
+    else if (!(status = build_level(&inner, tdi_json_get(entry, "td"), &child)))
         status = tdi_add_child(self->td, key, child);
     return tdi_in_name(status, key);
 }
@@ -226,7 +246,17 @@ static tdict_status build_level(const building *outer, const tdi_json *level, td
     TDI_TRY(tdi_read_dict(tdi_json_get(level, "batch_size"), "batch_size",
                           tdi_json_get(level, "names"), out));
     self.td = *out;
-    return tdi_json_each_member(keys, build_entry, &self);
+    TDI_TRY(tdi_json_each_member(keys, build_entry, &self));
+    return tdi_read_class(*out, tdi_json_get(level, "class"));
+}
+
+static tdict_status read_metadata(tdict *td, tdi_json *metadata)
+{
+    TDI_BUFFER(text);
+    if (metadata)
+        tdi_json_print(metadata, &text);
+    TDI_TRY(tdi_buffer_status(&text));
+    return tdi_set_metadata(td, (tdi_name){text.data, text.size});
 }
 
 static tdict_status apply(tdi_reader *reader, tdi_name json, tdict **td)
@@ -234,6 +264,7 @@ static tdict_status apply(tdi_reader *reader, tdi_name json, tdict **td)
     const tdi_table *table = (*td)->table;
     TDI_AUTO_JSON tdi_json *manifest = NULL;
     TDI_AUTO_DICT tdict *built = NULL;
+    TDI_AUTO_DICT tdict *wanted = NULL;
     TDI_AUTO_FREE bool *used = calloc(table->used + 1, sizeof *used);
     if (!used)
         return tdi_no_memory();
@@ -242,10 +273,12 @@ static tdict_status apply(tdi_reader *reader, tdi_name json, tdict **td)
     if (!tdi_json_integer(tdi_json_get(manifest, "version"), &version) ||
         version != MANIFEST_VERSION)
         return tdi_fail(TDICT_E_UNSUPPORTED, "its version is not %d", MANIFEST_VERSION);
-    TDI_TRY(build_level(&(building){reader, *td, used, NULL, -1}, tdi_json_get(manifest, "root"),
-                        &built));
+    TDI_TRY(tdi_wanted_keys(reader, &wanted));
+    TDI_TRY(build_level(&(building){reader, *td, used, NULL, -1, wanted},
+                        tdi_json_get(manifest, "root"), &built));
+    TDI_TRY(read_metadata(built, tdi_json_get(manifest, "metadata")));
     TDI_EACH_ENTRY (entry, table)
-        if (!used[entry - table->entries])
+        if (!wanted && !used[entry - table->entries])
             return tdi_damaged("it has no key for the array %s",
                                TDI_QUOTE(entry->field->name.text, entry->field->name.length));
     TDI_SWAP(*td, built);

@@ -90,5 +90,5 @@ bool tdi_meta_describes(const tdi_json *meta, const char *name, bool is_director
         return is_entry;
     if (tdi_json_integer(tdi_json_get(meta, "stack_dim"), &(int64_t){0}))
         return !name[strspn(name, "0123456789")];
-    return strcmp(name, TDI_WRAPPED) == 0 || strcmp(name, "_source") == 0;
+    return strcmp(name, TDI_WRAPPED) == 0 || strcmp(name, TDI_SOURCE) == 0;
 }

@@ -11,11 +11,14 @@
 #define TDI_LEAF_SUFFIX ".memmap"
 #define TDI_SHAPES_SUFFIX ".shape.memmap" /* of the table of a ragged leaf */
 #define TDI_PICKLE_FILE "other.pickle"
-#define TDI_WRAPPED "_tensordict" /* where a tensorclass has its dict */
+#define TDI_WRAPPED "_tensordict"          /* where a tensorclass has its dict */
+#define TDI_SOURCE "_source"               /* and a sub-dict its parent */
+#define TDI_METADATA_KEY "_tdict_metadata" /* a string, which tensordict passes over */
 #define TDI_DTYPE_PREFIX "torch."
 
 #define TDI_CLASS_DENSE "<class 'tensordict._td.TensorDict'>"
 #define TDI_CLASS_STACK "<class 'tensordict._lazy.LazyStackedTensorDict'>"
+#define TDI_CLASS_SUB_DICT "<class 'tensordict._td._SubTensorDict'>"
 #define TDI_CLASS_ONE_VALUE "<class 'tensordict.tensorclass.NonTensorData'>"
 #define TDI_CLASS_METADATA "<class 'tensordict.tensorclass.MetaData'>"
 #define TDI_CLASS_VALUES "<class 'tensordict.tensorclass.NonTensorStack'>"

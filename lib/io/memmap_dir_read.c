@@ -1,7 +1,10 @@
 #include "base/utf8.h"
 #include "dict/batch.h"
+#include "dict/notes.h"
+#include "dict/unbatched.h"
 #include "io/formats.h"
 #include "io/memmap_dir.h"
+#include "io/saved_index.h"
 #include "io/tree.h"
 
 #include <errno.h>
@@ -15,7 +18,8 @@ enum { NEWEST_VERSION = 1, KEPT_BYTES_PER_ENTRY = 256 };
 typedef struct node {
     tdi_tree *tree;
     int directory, level;
-    bool is_root, is_wrapped, has_ragged;
+    bool is_wrapped, has_ragged;
+    const tdict *wanted;
     tdi_json *meta;
     int64_t meta_cost; /* taken from the budget until the node is closed */
     tdict *td;
@@ -139,10 +143,13 @@ static tdict_status load_leaf(const node *self, tdi_name key, const tdi_json *en
     tdi_leaf leaf;
     TDI_AUTO_STORAGE tdi_storage *held = NULL;
     TDI_TRY(describe_leaf(self, key, entry, &leaf));
-    TDI_TRY(in_meta(
-        self, tdi_in_name(tdi_check_starts_with(tdi_leaf_shape(&leaf), tdi_batch(self->td)), key)));
+    /* The releases that write a version refuse to save an unbatched tensor. */
+    if (tdi_json_has(self->meta, "_format_version"))
+        TDI_TRY(in_meta(
+            self,
+            tdi_in_name(tdi_check_starts_with(tdi_leaf_shape(&leaf), tdi_batch(self->td)), key)));
     TDI_TRY(open_leaf_file(self, key, TDI_LEAF_SUFFIX, &leaf, &held));
-    return tdi_in_name(tdi_add_leaf(self->td, key, &leaf), key);
+    return tdi_in_name(tdi_add_unmarked(self->tree->reader, self->td, key, &leaf), key);
 }
 
 /* A ragged leaf is a table of its pieces' shapes, and the pieces end to end. */
@@ -195,11 +202,18 @@ static bool is_ragged(const tdi_json *entry)
 
 static tdict_status load_if_ragged(void *context, tdi_name key, tdi_json *entry)
 {
+    node *self = context;
+    size_t before = self->tree->path.size;
     tdi_leaf described;
     if (!is_ragged(entry))
         return TDICT_OK;
-    TDI_TRY(describe_leaf(context, key, entry, &described));
-    return tdi_in_name(add_ragged(context, key, &described), key);
+    tdict_status status = describe_leaf(self, key, entry, &described);
+    if (!status)
+        status = tdi_in_name(add_ragged(self, key, &described), key);
+    if (!tdi_passes_over(status, self->wanted, key))
+        return status;
+    tdi_tree_leave(self->tree, before);
+    return TDICT_OK;
 }
 
 static bool has_class(const node *self, const char *name)
@@ -226,17 +240,32 @@ static tdict_status load_non_tensor(const node *self, tdict *parent, tdi_name ke
 
 static tdict_status load_dict(node *self);
 
-static tdict_status load_child(const node *self, tdi_name key)
+/* While UnbatchedTensor was a tensorclass, it was saved as a dict of one leaf. */
+static tdict_status add_unbatched(tdict *td, tdi_name key, const tdict *saved)
+{
+    const tdi_entry *data = saved->table ? tdi_table_find(saved->table, tdi_name_of("data")) : NULL;
+    if (!data || data->field->kind != TDICT_LEAF || data->is_unbatched)
+        return tdi_damaged("the unbatched tensor has no data");
+    tdi_leaf leaf;
+    TDI_TRY(tdi_leaf_of_entry(saved, data, &saved->map, &leaf));
+    tdi_mark_unbatched(&leaf);
+    return tdi_add_leaf(td, key, &leaf);
+}
+
+static tdict_status load_child(const node *self, tdi_name key, const char *type)
 {
     size_t before = self->tree->path.size;
     NODE(child, self->tree, self->level + 1);
+    tdi_is_wanted(self->wanted, key, &child.wanted);
     TDI_TRY(open_child(self, key, &child));
     if (has_class(&child, TDI_CLASS_ONE_VALUE) || has_class(&child, TDI_CLASS_METADATA) ||
         has_class(&child, TDI_CLASS_VALUES)) {
         TDI_TRY(load_non_tensor(&child, self->td, key));
     } else {
         TDI_TRY(load_dict(&child));
-        TDI_TRY(tdi_add_child(self->td, key, child.td));
+        bool is_unbatched = type && strcmp(type, "UnbatchedTensor") == 0;
+        TDI_TRY(is_unbatched ? add_unbatched(self->td, key, child.td)
+                             : tdi_add_child(self->td, key, child.td));
     }
     tdi_tree_leave(self->tree, before);
     return TDICT_OK;
@@ -262,9 +291,11 @@ static tdict_status load_entry(void *context, tdi_name key, tdi_json *entry)
         return check_is_no_entry(self, key);
     bool comes_later = is_ragged(entry);
     self->has_ragged |= comes_later;
-    if (comes_later || (self->is_root && !tdi_reader_wants(self->tree->reader, key)))
+    if (comes_later || !tdi_is_wanted(self->wanted, key, NULL))
         return TDICT_OK;
-    return tdi_json_has(entry, "type") ? load_child(self, key) : load_leaf(self, key, entry);
+    return tdi_json_has(entry, "type")
+               ? load_child(self, key, tdi_json_word(tdi_json_get(entry, "type")))
+               : load_leaf(self, key, entry);
 }
 
 static tdict_status load_inner(const node *outer, const char *name, int level, tdict **out)
@@ -273,6 +304,7 @@ static tdict_status load_inner(const node *outer, const char *name, int level, t
     NODE(inner, outer->tree, level);
     TDI_TRY(open_child(outer, tdi_name_of(name), &inner));
     inner.is_wrapped = level == outer->level;
+    inner.wanted = outer->wanted;
     TDI_TRY(load_dict(&inner));
     *out = TDI_TAKE(inner.td);
     tdi_tree_leave(outer->tree, before);
@@ -302,26 +334,39 @@ static tdict_status load_field(void *context, tdi_name key, tdi_json *value)
 {
     const node *self = context;
     if (!value || tdi_name_is(key, "_type") || tdi_name_is(key, "_class") ||
-        tdi_name_is(key, "_format_version") || tdict_contains(self->td, tdi_key_of(&key)))
+        tdi_name_is(key, "_format_version") || tdict_contains(self->td, tdi_key_of(&key)) ||
+        !tdi_is_wanted(self->wanted, key, NULL))
         return TDICT_OK;
     return in_meta(self,
                    tdi_in_name(tdi_add_json(self->tree->reader, self->td, key, value, false), key));
 }
 
+/* The pickle may hold any of the fields. A key that is wanted from it shows as missing. */
 static tdict_status load_tensorclass(node *self)
 {
     TDI_TRY(load_inner(self, TDI_WRAPPED, self->level, &self->td));
-    if (has(self, TDI_PICKLE_FILE)) {
+    if (!self->wanted && has(self, TDI_PICKLE_FILE)) {
         size_t before = tdi_tree_enter(self->tree, TDI_PICKLE_FILE);
         TDI_TRY(meet_pickle(self));
         tdi_tree_leave(self->tree, before);
     }
-    return tdi_json_each_member(self->meta, load_field, self);
+    TDI_TRY(tdi_json_each_member(self->meta, load_field, self));
+    return in_meta(self, tdi_read_class(self->td, tdi_json_get(self->meta, "_type")));
 }
 
-static tdict_status load_dict(node *self)
+static tdict_status load_sub_dict(node *self)
 {
-    TDI_TRY(tdi_level_check(self->level));
+    TDI_AUTO_DICT tdict *source = NULL;
+    TDI_TRY(load_inner(self, TDI_SOURCE, self->level + 1, &source));
+    return in_meta(self,
+                   tdi_apply_saved_index(self->tree->reader, tdi_json_get(self->meta, "index"),
+                                         source, &self->td));
+}
+
+static tdict_status load_by_class(node *self)
+{
+    if (has_class(self, TDI_CLASS_SUB_DICT))
+        return load_sub_dict(self);
     if (has_class(self, TDI_CLASS_STACK))
         return load_stack(self);
     if (!has_class(self, TDI_CLASS_DENSE) && !self->is_wrapped && has(self, TDI_WRAPPED))
@@ -338,10 +383,20 @@ static tdict_status load_dict(node *self)
     return self->has_ragged ? tdi_json_each_member(self->meta, load_if_ragged, self) : TDICT_OK;
 }
 
+static tdict_status load_dict(node *self)
+{
+    TDI_TRY(tdi_level_check(self->level));
+    TDI_TRY(load_by_class(self));
+    const char *metadata = tdi_json_word(tdi_json_get(self->meta, TDI_METADATA_KEY));
+    return metadata ? in_meta(self, tdi_set_metadata(self->td, tdi_name_of(metadata))) : TDICT_OK;
+}
+
 static tdict_status load_root(tdi_tree *tree, int directory, tdict **out)
 {
+    TDI_AUTO_DICT tdict *wanted = NULL;
+    TDI_TRY(tdi_wanted_keys(tree->reader, &wanted));
     NODE(root, tree, 0);
-    root.is_root = true;
+    root.wanted = wanted;
     TDI_TRY(tdi_buffer_status(&tree->path));
     if (!tree->zip && (root.directory = fcntl(directory, F_DUPFD_CLOEXEC, 0)) < 0)
         return tdi_fail_os(errno, "cannot hold the directory open");
@@ -353,6 +408,7 @@ static tdict_status load_root(tdi_tree *tree, int directory, tdict **out)
         return tdi_fail(status, "there is no such file, so this is not a memmap directory");
     TDI_TRY(status);
     TDI_TRY(load_dict(&root));
+    TDI_TRY(in_meta(&root, tdi_check_batch_was_met(tree->reader)));
     *out = TDI_TAKE(root.td);
     return TDICT_OK;
 }

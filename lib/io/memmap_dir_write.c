@@ -1,4 +1,5 @@
 #include "dict/lookup.h"
+#include "dict/notes.h"
 #include "io/formats.h"
 #include "io/memmap_dir.h"
 #include "io/non_tensor.h"
@@ -111,6 +112,7 @@ static tdict_status begin_entry(const tdi_item *item, const tdict *holder, tdi_b
 {
     tdi_name key = tdi_item_key(item);
     if (tdi_name_is(key, "shape") || tdi_name_is(key, "device") || tdi_name_is(key, "_type") ||
+        tdi_name_is(key, TDI_METADATA_KEY) ||
         (tdi_name_is(key, "_names") && tdi_has_dim_names(holder)))
         return tdi_cannot_hold(item, "an entry of that name");
     tdi_json_print_string(key, meta);
@@ -127,6 +129,35 @@ static tdict_status end_dense(const tdi_branch *branch, const tdict *td, tdi_buf
     tdi_buffer_printf(meta, "\"shape\":%s,\"device\":\"cpu\",\"_type\":\"%s\"}",
                       TDI_SHOW(tdi_batch(td)), TDI_CLASS_DENSE);
     return write_meta(branch, meta);
+}
+
+/* A tensorclass is a directory that names it, around that of its dict. */
+static tdict_status save_wrapped(const tdi_branch *branch, const char *class_name,
+                                 tdi_grow_fn *save, const void *context)
+{
+    if (!class_name)
+        return save(branch, context);
+    {
+        TDI_BRANCH(own);
+        TDI_TRY(tdi_branch_new(branch, TDI_WRAPPED, &own));
+        TDI_TRY(save(&own, context));
+    }
+    TDI_BUFFER(meta);
+    tdi_buffer_printf(&meta, "{\"_type\":");
+    tdi_json_print_string(tdi_name_of(class_name), &meta);
+    tdi_buffer_printf(&meta, "}");
+    return write_meta(branch, &meta);
+}
+
+static void begin_meta(const tdi_branch *branch, bool is_root, tdi_buffer *meta)
+{
+    const char *metadata = branch->writer->meter->opts->metadata;
+    tdi_buffer_printf(meta, "{");
+    if (!is_root || !metadata)
+        return;
+    tdi_buffer_printf(meta, "\"" TDI_METADATA_KEY "\":");
+    tdi_json_print_string(tdi_name_of(metadata), meta);
+    tdi_buffer_printf(meta, ",");
 }
 
 /* With TDICT_AS_RAGGED, a lazy stack along dim 0 whose members differ only in their leaves' lengths
@@ -201,10 +232,19 @@ static tdict_status save_column(const tdi_branch *branch, const column *leaves, 
     return write_file(branch, first, TDI_LEAF_SUFFIX, bytes, put_column, leaves);
 }
 
-static tdict_status save_merged(const tdi_branch *branch, const tdict *stack, column dicts)
+typedef struct merger {
+    const tdict *stack;
+    column dicts;
+    bool is_root;
+} merger;
+
+static tdict_status save_merged(const tdi_branch *branch, const void *context)
 {
+    const merger *self = context;
+    const tdict *stack = self->stack;
+    const column dicts = self->dicts;
     TDI_BUFFER(meta);
-    tdi_buffer_printf(&meta, "{");
+    begin_meta(branch, self->is_root, &meta);
     TDI_EACH_INSIDE(item, dicts.first)
     {
         const column entries = {item, dicts.stride, dicts.count};
@@ -219,14 +259,15 @@ static tdict_status save_merged(const tdi_branch *branch, const tdict *stack, co
             TDI_AUTO_DICT tdict *nested = NULL;
             TDI_TRY(open_subdirectory(branch, item, &own));
             TDI_TRY(tdict_get_dict(stack, tdi_key_of(&key), &nested));
-            TDI_TRY(save_merged(&own, nested, entries));
+            TDI_TRY(save_wrapped(&own, tdi_class_of(nested), save_merged,
+                                 &(merger){nested, entries, false}));
             tdi_buffer_printf(&meta, ":{\"type\":\"TensorDict\"},");
         }
     }
     return end_dense(branch, stack, &meta);
 }
 
-static tdict_status save_dict(const tdi_branch *branch, const void *context);
+static tdi_grow_fn save_dict, save_level;
 
 static tdict_status save_entry(const tdi_branch *branch, const tdi_item *item, const tdict *holder,
                                tdi_buffer *meta)
@@ -246,18 +287,20 @@ static tdict_status save_entry(const tdi_branch *branch, const tdi_item *item, c
     return save_dict(&own, item);
 }
 
+/* A class that all members have is around the whole stack. */
 static tdict_status save_stack(const tdi_branch *branch, const tdi_item *stack)
 {
+    tdi_grow_fn *save_member = tdi_class_of(stack->td) ? save_level : save_dict;
     TDI_EACH_INSIDE(member, stack)
     {
         char name[24];
         TDI_BRANCH(own);
         snprintf(name, sizeof name, "%" PRId64, member->position);
         TDI_TRY(tdi_branch_new(branch, name, &own));
-        TDI_TRY(save_dict(&own, member));
+        TDI_TRY(save_member(&own, member));
     }
     TDI_BUFFER(meta);
-    tdi_buffer_printf(&meta, "{");
+    begin_meta(branch, !stack->up, &meta);
     if (stack->td->dim_name) {
         tdi_buffer_printf(&meta, "\"stack_dim_name\":");
         tdi_print_dim_name(stack->td->dim_name, &meta);
@@ -268,27 +311,35 @@ static tdict_status save_stack(const tdi_branch *branch, const tdi_item *stack)
     return write_meta(branch, &meta);
 }
 
-static tdict_status save_dict(const tdi_branch *branch, const void *context)
+static tdict_status save_level(const tdi_branch *branch, const void *context)
 {
     const tdi_item *dict = context;
     if (merges(branch, dict))
-        return save_merged(branch, dict->td,
-                           (column){dict + 1, dict[1].extent, dict->td->map.size[0]});
+        return save_merged(
+            branch,
+            &(merger){dict->td, {dict + 1, dict[1].extent, dict->td->map.size[0]}, !dict->up});
     if (dict->kind == TDI_STACK_ITEM)
         return save_stack(branch, dict);
     TDI_BUFFER(meta);
-    tdi_buffer_printf(&meta, "{");
+    begin_meta(branch, !dict->up, &meta);
     TDI_EACH_INSIDE(item, dict)
     TDI_TRY(save_entry(branch, item, dict->td, &meta));
     return end_dense(branch, dict->td, &meta);
 }
 
+static tdict_status save_dict(const tdi_branch *branch, const void *context)
+{
+    return save_wrapped(branch, tdi_class_of(((const tdi_item *)context)->td), save_level, context);
+}
+
 tdict_status tdi_memmap_dir_save(const tdi_inventory *all, const char *path, tdi_meter *meter)
 {
+    TDI_TRY(tdi_refuse_unbatched(all));
     return tdi_write_tree_to_disk(path, all->root->extent, meter, save_dict, all->root);
 }
 
 tdict_status tdi_tdz_write(const tdi_inventory *all, tdi_file_outlet *file)
 {
+    TDI_TRY(tdi_refuse_unbatched(all));
     return tdi_write_tree_to_zip(file, save_dict, all->root);
 }

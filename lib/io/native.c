@@ -1,6 +1,7 @@
 /* Writing a native file from start to end, rather than through a mapping. dict/decode.c reads it.
  */
 #include "dict/format.h"
+#include "dict/notes.h"
 #include "dict/plan.h"
 #include "dict/sketch.h"
 #include "dict/text_cells.h"
@@ -59,10 +60,16 @@ tdict_status tdi_put_native(const tdi_inventory *all, tdi_outlet *outlet, bool r
     TDI_INVENTORY(layout);
     TDI_BUFFER(head);
     int64_t total;
-    TDI_TRY(tdi_sketch(all->root->td, NULL, &(tdi_sketching){0}, &sketch));
+    TDI_TRY(tdi_sketch(all->root->td, NULL, &(tdi_sketching){.keeps_notes = true}, &sketch));
+    TDI_TRY(tdi_set_metadata(sketch, (tdi_name){all->metadata.data, all->metadata.size}));
     TDI_TRY(tdi_take_inventory(sketch, &layout));
     for (ptrdiff_t i = 0; i < all->end - all->root; i++)
         TDI_TRY(hold_values(all->root + i, layout.root + i));
+    TDI_EACH_LEAF(leaf, all)
+    {
+        ((tdi_entry *)layout.root[leaf - all->root].entry)->is_unbatched =
+            leaf->entry->is_unbatched;
+    }
     settle_room(all, &layout);
     TDI_TRY(tdi_arena_lay_out(sketch, &(tdict_place){.backing = TDICT_FILE}, &head, &total));
     if (reserves)

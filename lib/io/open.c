@@ -6,6 +6,7 @@
 #include "dict/lock.h"
 #include "io/formats.h"
 #include "io/memmap_dir.h"
+#include "io/metadata.h"
 #include "io/zip.h"
 #include "storage/mapping.h"
 
@@ -207,8 +208,7 @@ static tdict_status settle(tdi_reader *reader, tdict *td)
         tdi_arena_hold(td, home);
     }
     tdi_lock(td);
-    if (opts->metadata && reader->metadata.size)
-        TDI_TRY(tdi_buffer_take(&reader->metadata, opts->metadata));
+    TDI_TRY(tdi_metadata_copy(td, opts->metadata));
     if (opts->format)
         *opts->format = reader->format;
     return TDICT_OK;
@@ -231,7 +231,6 @@ static void free_reader(tdi_reader *reader)
 {
     tdi_storage_drop(reader->file, 1);
     tdi_storage_drop(reader->stand_in, 1);
-    tdi_buffer_free(&reader->metadata);
 }
 
 tdict_status tdict_open(const char *path, const tdict_open_opts *opts, tdict **out)

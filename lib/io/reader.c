@@ -3,7 +3,10 @@
 #include "base/utf8.h"
 #include "dict/batch.h"
 #include "dict/bind.h"
+#include "dict/lookup.h"
+#include "dict/notes.h"
 #include "dict/text.h"
+#include "dict/unbatched.h"
 #include "io/memmap_dir.h"
 #include "io/non_tensor.h"
 #include "kernel/cast.h"
@@ -11,6 +14,8 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
+#include <stdio.h>
+#include <tdict/non_tensor.h>
 
 /* About what a handle with its table takes, and an entry in one. */
 enum { HANDLE_BYTES = 1536, ENTRY_BYTES = 256 };
@@ -59,6 +64,25 @@ bool tdi_reader_wants(const tdi_reader *self, tdi_name key)
         if (tdi_same_name(key, tdi_key_first(self->opts.keys[i])))
             return true;
     return !self->opts.key_count;
+}
+
+/* A key fails to go in if one around it is wanted whole, or if no dict could have it. */
+tdict_status tdi_wanted_keys(const tdi_reader *self, tdict **out)
+{
+    TDI_TRY(self->opts.key_count ? tdict_new(TDICT_NO_DIMS, out) : TDICT_OK);
+    for (size_t i = 0; i < self->opts.key_count; i++)
+        if (tdict_set_json(*out, self->opts.keys[i], "null") == TDICT_E_NO_MEMORY)
+            return TDICT_E_NO_MEMORY;
+    return TDICT_OK;
+}
+
+bool tdi_is_wanted(const tdict *wanted, tdi_name key, const tdict **inside)
+{
+    const tdi_entry *entry = wanted ? tdi_table_find(wanted->table, key) : NULL;
+    if (inside)
+        *inside =
+            entry && entry->field->kind == TDICT_NESTED ? tdi_child_at(wanted, entry->child) : NULL;
+    return entry || !wanted;
 }
 
 tdict_status tdi_wrong_size(int64_t bytes, const tdi_leaf *leaf)
@@ -155,6 +179,39 @@ tdict_status tdi_add_leaf(tdict *td, tdi_name key, const tdi_leaf *leaf)
     return tdi_bind_here(NULL, td, key, &(tdi_value){.leaf = leaf});
 }
 
+tdict_status tdi_add_unmarked(tdi_reader *self, tdict *td, tdi_name key, tdi_leaf *leaf)
+{
+    if (tdi_starts_with(tdi_leaf_shape(leaf), tdi_batch(td))) {
+        self->has_batched |= td->map.rank > 0;
+    } else {
+        tdi_mark_unbatched(leaf);
+        if (!*self->misfit)
+            snprintf(self->misfit, sizeof self->misfit,
+                     "%.64s does not start with the batch size %.128s",
+                     TDI_QUOTE(key.text, key.length), TDI_SHOW(tdi_batch(td)));
+    }
+    return tdi_add_leaf(td, key, leaf);
+}
+
+tdict_status tdi_check_batch_was_met(const tdi_reader *self)
+{
+    if (*self->misfit && !self->has_batched && !self->opts.key_count)
+        return tdi_damaged("the shape of %s, nor does any other", self->misfit);
+    return TDICT_OK;
+}
+
+tdict_status tdi_read_class(tdict *td, const tdi_json *name)
+{
+    static const char *const others[] = {TDI_CLASS_DENSE,    TDI_CLASS_STACK,
+                                         TDI_CLASS_SUB_DICT, TDI_CLASS_ONE_VALUE,
+                                         TDI_CLASS_METADATA, TDI_CLASS_VALUES};
+    tdi_name text = tdi_name_of(tdi_json_word(name) ? tdi_json_word(name) : "");
+    bool is_tensorclass = tdi_name_starts_with(text, tdi_name_of("<class '"));
+    for (size_t i = 0; i < TDI_COUNT(others); i++)
+        is_tensorclass &= !tdi_name_is(text, others[i]);
+    return is_tensorclass ? tdi_set_class(td, text) : TDICT_OK;
+}
+
 tdict_status tdi_add_child(tdict *td, tdi_name key, tdict *child)
 {
     TDI_TRY(check_is_new(td, key));
@@ -201,6 +258,12 @@ static int64_t bytes_of_view(const tdict *td)
     TDI_EACH_CHILD (child, td)
         bytes += bytes_of_view(child);
     return bytes;
+}
+
+int64_t tdi_bytes_of_row(const tdict *td)
+{
+    return bytes_of_view(td) /
+           (td->kind == TDICT_LAZY_STACK && !td->stack_dim ? td->map.size[0] : 1);
 }
 
 /* A lazy stack of the rows of `td`, or of `count` empty dicts if that is NULL. */

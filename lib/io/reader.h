@@ -17,7 +17,8 @@ typedef struct tdi_reader {
     tdi_storage *stand_in; /* for the data of a snapshot */
     bool named_in_error;   /* the path is, already */
     tdict_format format;
-    tdi_buffer metadata;
+    bool has_batched;  /* see tdi_add_unmarked() */
+    char misfit[256];  /* of the first leaf that did not start with its batch size; or empty */
     int64_t budget;    /* memory left for structure, as opposed to the leaves' data */
     int64_t expanded;  /* bytes of data that could not be mapped */
     int64_t unspilled; /* of those, in RAM although that is full */
@@ -38,6 +39,20 @@ tdict_status tdi_reader_meet_pickle(const tdi_reader *self, const char *entry);
 
 /* Whether the options leave the top-level `key` in. */
 bool tdi_reader_wants(const tdi_reader *self, tdi_name key);
+
+/* The keys of the options, as a dict to go down beside the file's. NULL stands for all keys. */
+tdict_status tdi_wanted_keys(const tdi_reader *self, tdict **out);
+
+/* Whether any of the entry `key` is wanted, and in `inside`, which may be NULL, what of it. */
+bool tdi_is_wanted(const tdict *wanted, tdi_name key, const tdict **inside);
+
+/* A ragged leaf makes its dict a stack, so it is read even if it is not wanted. Then it may fail to
+ * be supported. */
+static inline bool tdi_passes_over(tdict_status status, const tdict *wanted, tdi_name key)
+{
+    return (status == TDICT_E_UNSUPPORTED || status == TDICT_E_DTYPE) &&
+           !tdi_is_wanted(wanted, key, NULL);
+}
 
 /* Whatever a file's contents made go wrong is TDICT_E_FORMAT, and not the caller's mistake. */
 static inline tdict_status tdi_blame_contents(tdict_status status)
@@ -73,6 +88,18 @@ tdict_status tdi_add_leaf(tdict *td, tdi_name key, const tdi_leaf *leaf);
 tdict_status tdi_add_child(tdict *td, tdi_name key, tdict *child);
 tdict_status tdi_add_text(tdi_reader *self, tdict *td, tdi_name key, tdi_storage *text,
                           tdict_shape shape);
+
+/* For formats in which older releases of tensordict saved an UnbatchedTensor as any other leaf: one
+ * that does not start with the batch size can be nothing else. But if no leaf in the whole file
+ * does, the batch size is damaged, which the second says once all of them are in. */
+tdict_status tdi_add_unmarked(tdi_reader *self, tdict *td, tdi_name key, tdi_leaf *leaf);
+tdict_status tdi_check_batch_was_met(const tdi_reader *self);
+
+/* Note `name` as the class of `td`, if it is a tensorclass as Python prints one. */
+tdict_status tdi_read_class(tdict *td, const tdi_json *name);
+
+/* About what a view of one row takes. */
+int64_t tdi_bytes_of_row(const tdict *td);
 
 /* One value for the whole of `td`, or with `per_element`, lists nested in its batch size. */
 tdict_status tdi_add_json(tdi_reader *self, tdict *td, tdi_name key, tdi_json *value,

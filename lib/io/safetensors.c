@@ -1,19 +1,20 @@
 /* safetensors: the length of a JSON header, that header, and the tensors end to end. */
 #include "base/utf8.h"
+#include "dict/notes.h"
 #include "io/formats.h"
 #include "io/manifest.h"
+#include "io/metadata.h"
 #include "io/stored.h"
 #include "storage/directory.h"
 
+#include <errno.h>
+#include <fcntl.h>
 #include <inttypes.h>
 #include <tdict/non_tensor.h>
 
 #define METADATA "__metadata__"
 
-/* Where in the metadata a manifest is: tensordict reads only the first. */
-static const char *const manifest_keys[] = {"tensordict", "tdict"};
-
-enum { LENGTH_BYTES = sizeof(uint64_t) };
+enum { LENGTH_BYTES = sizeof(uint64_t), METADATUM_BYTES = 256 };
 
 static const char *const dtype_names[TDI_DTYPE_END] = {
     [TDICT_BOOL] = "BOOL",
@@ -37,36 +38,29 @@ static const char *const dtype_names[TDI_DTYPE_END] = {
     [TDICT_FLOAT8_E8M0FNU] = "F8_E8M0",
 };
 
-static bool is_manifest_key(tdi_name key)
-{
-    return tdi_name_is(key, manifest_keys[0]) || tdi_name_is(key, manifest_keys[1]);
-}
-
-/* Append `"key":"value",` to a buffer. */
-static tdict_status print_metadatum(void *out, tdi_name key, tdi_json *value)
-{
-    if (!tdi_json_word(value))
-        return tdi_damaged("the metadata %s is not a string", TDI_QUOTE(key.text, key.length));
-    if (is_manifest_key(key))
-        return TDICT_OK;
-    tdi_json_print_string(key, out);
-    tdi_buffer_printf(out, ":");
-    tdi_json_print(value, out);
-    tdi_buffer_printf(out, ",");
-    return tdi_buffer_status(out);
-}
-
 /* Reading */
 
 typedef struct span {
     int64_t begin, end;
 } span;
 
-typedef struct loading {
+/* What one file, or all the shards of a set, add up to. */
+typedef struct gathering {
     tdi_reader *reader;
+    tdict *td, *wanted;
+    int directory;      /* of a set's index */
+    tdict *shards_read; /* as keys */
+    tdict *metadata_by_key;
+    tdi_buffer metadata; /* an object that is still open */
+    tdi_buffer manifest;
+    int same_manifests; /* how many files have it; -1 once one has not */
+} gathering;
+
+typedef struct loading {
+    gathering *all;
     tdi_storage *file;
+    const char *name; /* of a shard */
     int64_t data_offset;
-    tdict *td;
     tdi_buffer *spans;
 } loading;
 
@@ -91,26 +85,37 @@ static tdict_status read_dtype(const char *name, tdict_dtype *out)
                     TDI_QUOTE(name, strlen(name)));
 }
 
+static tdict_status read_span(const loading *self, const tdi_json *given, span *at)
+{
+    if (tdi_json_length(given) != 2 || !tdi_json_integer(tdi_json_at(given, 0), &at->begin) ||
+        !tdi_json_integer(tdi_json_at(given, 1), &at->end) || at->begin < 0 || at->end < at->begin)
+        return tdi_damaged("\"data_offsets\" is not a beginning and an end");
+    if (at->end > self->file->size - self->data_offset)
+        return tdi_damaged("its data runs past the end of the file; was that cut short?");
+    tdi_buffer_append(self->spans, at, sizeof *at);
+    return TDICT_OK;
+}
+
 static tdict_status read_tensor(const loading *self, tdi_name key, const tdi_json *entry)
 {
     tdict_dtype dtype;
     tdi_dims shape;
-    TDI_TRY(read_dtype(tdi_json_word(tdi_json_get(entry, "dtype")), &dtype));
-    TDI_TRY(tdi_read_shape(tdi_json_get(entry, "shape"), "shape", &shape));
-    TDI_TRY(tdi_shape_check(tdi_dims_shape(&shape), tdi_item_size(dtype)));
-    const tdi_json *given = tdi_json_get(entry, "data_offsets");
     span at;
-    if (tdi_json_length(given) != 2 || !tdi_json_integer(tdi_json_at(given, 0), &at.begin) ||
-        !tdi_json_integer(tdi_json_at(given, 1), &at.end) || at.begin < 0 || at.end < at.begin)
-        return tdi_damaged("\"data_offsets\" is not a beginning and an end");
-    if (at.end > self->file->size - self->data_offset)
-        return tdi_damaged("its data runs past the end of the file; was that cut short?");
-    tdi_buffer_append(self->spans, &at, sizeof at);
+    tdict_status status = read_dtype(tdi_json_word(tdi_json_get(entry, "dtype")), &dtype);
+    if (!status)
+        status = tdi_read_shape(tdi_json_get(entry, "shape"), "shape", &shape);
+    /* If a manifest gives it a key that is wanted after all, that finds it missing. */
+    if ((status == TDICT_E_UNSUPPORTED || status == TDICT_E_LIMIT) &&
+        !tdi_is_wanted(self->all->wanted, key, NULL))
+        return read_span(self, tdi_json_get(entry, "data_offsets"), &at);
+    TDI_TRY(status);
+    TDI_TRY(tdi_shape_check(tdi_dims_shape(&shape), tdi_item_size(dtype)));
+    TDI_TRY(read_span(self, tdi_json_get(entry, "data_offsets"), &at));
     tdi_leaf leaf;
     tdi_leaf_row_major(NULL, dtype, tdi_dims_shape(&shape), &leaf);
     tdi_stored stored =
         tdi_plainly_stored(self->file, self->data_offset + at.begin, at.end - at.begin);
-    return tdi_add_stored(self->reader, self->td, key, &stored, &leaf);
+    return tdi_add_stored(self->all->reader, self->all->td, key, &stored, &leaf);
 }
 
 static tdict_status read_entry(void *context, tdi_name key, tdi_json *entry)
@@ -138,30 +143,73 @@ static tdict_status check_spans(tdi_buffer *list, int64_t data_bytes)
     return TDICT_OK;
 }
 
-static tdict_status read_metadata(tdi_reader *reader, const tdi_json *metadata,
-                                  tdi_buffer *manifest)
+static void append_metadatum(tdi_buffer *out, tdi_name key, const char *json)
 {
-    if (!metadata)
-        return TDICT_OK;
-    if (!tdi_json_is_object(metadata))
-        return tdi_damaged("\"" METADATA "\" is not an object");
-    TDI_BUFFER(members);
-    TDI_TRY(tdi_json_each_member(metadata, print_metadatum, &members));
-    if (members.size && !reader->metadata.size)
-        tdi_buffer_printf(&reader->metadata, "{%.*s}", (int)members.size - 1, members.data);
-    for (size_t i = 0; manifest && !manifest->size && i < TDI_COUNT(manifest_keys); i++)
-        if (tdi_json_has(metadata, manifest_keys[i]))
-            tdi_json_append_string(tdi_json_get(metadata, manifest_keys[i]), manifest);
-    return tdi_buffer_status(&reader->metadata);
+    tdi_buffer_append(out, out->size ? "," : "{", 1);
+    tdi_json_print_string(key, out);
+    tdi_buffer_printf(out, ":%s", json);
 }
 
-/* Add the file's tensors to `td`. `manifest` may be NULL. */
-static tdict_status read_file(tdi_reader *reader, tdi_storage *file, tdict *td,
-                              tdi_buffer *manifest)
+/* Where an earlier shard has another value, this one goes under "SHARD:KEY". */
+static tdict_status merge_metadatum(const loading *self, tdi_name key, const char *json)
+{
+    tdict *seen = self->all->metadata_by_key;
+    if (!tdi_table_find(seen->table, key)) {
+        append_metadatum(&self->all->metadata, key, json);
+        return tdict_set_json(seen, tdi_key_of(&key), json);
+    }
+    TDI_AUTO_FREE char *earlier = NULL;
+    TDI_TRY(tdict_get_json(seen, tdi_key_of(&key), &earlier));
+    if (strcmp(earlier, json) == 0)
+        return TDICT_OK;
+    TDI_BUFFER(longer);
+    tdi_buffer_printf(&longer, "%s:", self->name);
+    tdi_buffer_append(&longer, key.text, key.length);
+    TDI_TRY(tdi_buffer_status(&longer));
+    return merge_metadatum(self, (tdi_name){longer.data, longer.size}, json);
+}
+
+static tdict_status read_metadatum(void *context, tdi_name key, tdi_json *value)
+{
+    const loading *self = context;
+    bool is_own;
+    TDI_TRY(tdi_metadatum_check(key, value, &is_own));
+    if (!is_own)
+        return TDICT_OK;
+    TDI_BUFFER(json);
+    tdi_json_print(value, &json);
+    TDI_TRY(tdi_buffer_status(&json));
+    if (!self->name)
+        return append_metadatum(&self->all->metadata, key, json.data), TDICT_OK;
+    TDI_TRY(tdi_reader_charge(self->all->reader, 2,
+                              METADATUM_BYTES + (int64_t)(key.length + json.size)));
+    return merge_metadatum(self, key, json.data);
+}
+
+static tdict_status read_metadata(loading *self, const tdi_json *metadata)
+{
+    gathering *all = self->all;
+    if (metadata && !tdi_json_is_object(metadata))
+        return tdi_damaged("\"" METADATA "\" is not an object");
+    TDI_TRY(metadata ? tdi_json_each_member(metadata, read_metadatum, self) : TDICT_OK);
+    TDI_BUFFER(manifest);
+    for (size_t i = 0; !manifest.size && i < TDI_COUNT(tdi_manifest_keys); i++)
+        if (tdi_json_has(metadata, tdi_manifest_keys[i]))
+            tdi_json_append_string(tdi_json_get(metadata, tdi_manifest_keys[i]), &manifest);
+    TDI_TRY(tdi_buffer_status(&manifest));
+    if (!all->same_manifests)
+        tdi_buffer_append(&all->manifest, manifest.data, manifest.size);
+    bool is_same = manifest.size && manifest.size == all->manifest.size &&
+                   memcmp(manifest.data, all->manifest.data, manifest.size) == 0;
+    all->same_manifests = is_same && all->same_manifests >= 0 ? all->same_manifests + 1 : -1;
+    return tdi_buffer_status(&all->manifest);
+}
+
+static tdict_status read_file(gathering *all, tdi_storage *file, const char *name)
 {
     if (!tdi_is_safetensors((tdi_name){file->base, (size_t)file->size}))
         return tdi_damaged("not a safetensors file");
-    int64_t length, budget = reader->budget;
+    int64_t length, budget = all->reader->budget;
     memcpy(&length, file->base, sizeof length);
     if (length > file->size - LENGTH_BYTES)
         return tdi_damaged("its header of %" PRId64 " bytes runs past the end of the file", length);
@@ -170,53 +218,99 @@ static tdict_status read_file(tdi_reader *reader, tdi_storage *file, tdict *td,
     TDI_TRY(tdi_json_parse_within(file->base + LENGTH_BYTES, (size_t)length, &budget, &header));
     if (!tdi_json_is_object(header))
         return tdi_damaged("its header is not a JSON object");
-    loading self = {reader, file, LENGTH_BYTES + length, td, &spans};
+    loading self = {all, file, name, LENGTH_BYTES + length, &spans};
     TDI_TRY(tdi_json_each_member(header, read_entry, &self));
     TDI_TRY(check_spans(&spans, file->size - self.data_offset));
-    return read_metadata(reader, tdi_json_get(header, METADATA), manifest);
+    return read_metadata(&self, tdi_json_get(header, METADATA));
+}
+
+static void free_gathering(gathering *self)
+{
+    tdict_release(self->td);
+    tdict_release(self->wanted);
+    tdi_close_at(&self->directory);
+    tdict_release(self->shards_read);
+    tdict_release(self->metadata_by_key);
+    tdi_buffer_free(&self->metadata);
+    tdi_buffer_free(&self->manifest);
+}
+
+#define GATHERING(name, owner)                                                                     \
+    TDI_CLEANUP(free_gathering) gathering name = {.reader = (owner), .directory = -1}
+
+static tdict_status begin(gathering *self)
+{
+    TDI_TRY(tdi_wanted_keys(self->reader, &self->wanted));
+    return tdict_new(TDICT_NO_DIMS, &self->td);
+}
+
+static tdict_status finish(gathering *self, bool has_manifest, tdict **out)
+{
+    *out = TDI_TAKE(self->td);
+    if (has_manifest)
+        TDI_TRY(tdi_manifest_apply(self->reader,
+                                   (tdi_name){self->manifest.data, self->manifest.size}, out));
+    tdi_buffer_append(&self->metadata, "}", self->metadata.size > 0);
+    TDI_TRY(tdi_buffer_status(&self->metadata));
+    return tdi_set_metadata(*out, (tdi_name){self->metadata.data, self->metadata.size});
 }
 
 tdict_status tdi_safetensors_read(tdi_reader *reader, tdict **out)
 {
-    TDI_BUFFER(manifest);
-    TDI_TRY(tdict_new(TDICT_NO_DIMS, out));
-    TDI_TRY(read_file(reader, reader->file, *out, &manifest));
-    TDI_TRY(tdi_buffer_status(&manifest));
-    return manifest.size ? tdi_manifest_apply(reader, (tdi_name){manifest.data, manifest.size}, out)
-                         : TDICT_OK;
+    GATHERING(all, reader);
+    TDI_TRY(begin(&all));
+    TDI_TRY(read_file(&all, reader->file, NULL));
+    return finish(&all, all.same_manifests > 0, out);
 }
 
-typedef struct gathering {
-    tdi_reader *reader;
-    int directory;
-    tdict *td;
-    tdict *shards_read; /* as keys */
-} gathering;
+#define outside_the_folder()                                                                       \
+    tdi_damaged("its shard is not a file beside the index, or in a folder under it")
 
-static tdict_status read_shard(const gathering *self, const char *name)
+/* As in a saved dict, links to files are followed and links to directories are not. */
+static tdict_status map_shard(const gathering *self, const char *name, tdi_storage **out)
+{
+    TDI_AUTO_CLOSE int folder = -1;
+    int at = self->directory;
+    for (const char *slash; (slash = strchr(name, '/')); name = slash + 1, at = folder) {
+        TDI_AUTO_FREE char *part = strndup(name, (size_t)(slash - name));
+        if (!part)
+            return tdi_no_memory();
+        if (!*part || strcmp(part, "..") == 0)
+            return outside_the_folder();
+        int inner = openat(at, part, O_PATH | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
+        if (inner < 0)
+            return errno == ENOTDIR || errno == ELOOP ? outside_the_folder()
+                                                      : tdi_fail_os(errno, "cannot open");
+        tdi_close_at(&folder);
+        folder = inner;
+    }
+    return tdi_reader_map(self->reader, at, name, out);
+}
+
+static tdict_status read_shard(gathering *self, const char *name)
 {
     TDI_AUTO_STORAGE tdi_storage *file = NULL;
-    TDI_TRY(tdi_reader_map(self->reader, self->directory, name, &file));
-    TDI_TRY(read_file(self->reader, file, self->td, NULL));
+    TDI_TRY(map_shard(self, name, &file));
+    TDI_TRY(read_file(self, file, name));
     return tdict_set_json(self->shards_read, TDICT_KEY(name), "null");
 }
 
 /* Every shard is read, so that a key which two of them hold is an error. */
 static tdict_status find_in_shard(void *context, tdi_name key, tdi_json *shard)
 {
-    const gathering *self = context;
+    gathering *self = context;
     const char *name = tdi_json_word(shard);
-    if (!name || strchr(name, '/') || !tdi_utf8_valid(name, strlen(name)))
-        return tdi_in_name(tdi_damaged("its shard is not the name of a file beside the index"),
-                           key);
+    if (!name || !tdi_utf8_valid(name, strlen(name)))
+        return tdi_in_name(outside_the_folder(), key);
     if (!tdi_table_find(self->shards_read->table, tdi_name_of(name)))
         TDI_TRY(tdi_in_file(read_shard(self, name), TDI_QUOTE(name, strlen(name))));
-    if (!tdi_table_find(self->td->table, key))
+    if (!tdi_table_find(self->td->table, key) && tdi_is_wanted(self->wanted, key, NULL))
         return tdi_in_name(tdi_damaged("%s lacks it", TDI_QUOTE(name, strlen(name))), key);
     return TDICT_OK;
 }
 
-/* The shards are beside the path as it was given, even if that is a link into a cache. */
+/* The shards are beside the path as it was given, even if that is a link into a cache. A manifest
+ * that several have in common came from the file that they were cut from. */
 tdict_status tdi_shards_read(tdi_reader *reader, tdict **out)
 {
     TDI_AUTO_JSON tdi_json *index = NULL;
@@ -227,13 +321,13 @@ tdict_status tdi_shards_read(tdi_reader *reader, tdict **out)
         return tdi_damaged("%s", tdi_json_has(index, "_type")
                                      ? "it describes a memmap directory; open the directory"
                                      : "JSON, but not the index of a sharded safetensors set");
-    TDI_AUTO_CLOSE int directory = -1;
-    TDI_TRY(tdi_open_parent(reader->path, &directory));
-    TDI_TRY(tdict_new(TDICT_NO_DIMS, out));
-    TDI_AUTO_DICT tdict *shards_read = NULL;
-    TDI_TRY(tdict_new(TDICT_NO_DIMS, &shards_read));
-    return tdi_json_each_member(shards, find_in_shard,
-                                &(gathering){reader, directory, *out, shards_read});
+    GATHERING(all, reader);
+    TDI_TRY(begin(&all));
+    TDI_TRY(tdi_open_parent(reader->path, &all.directory));
+    TDI_TRY(tdict_new(TDICT_NO_DIMS, &all.shards_read));
+    TDI_TRY(tdict_new(TDICT_NO_DIMS, &all.metadata_by_key));
+    TDI_TRY(tdi_json_each_member(shards, find_in_shard, &all));
+    return finish(&all, all.same_manifests > 1, out);
 }
 
 /* Writing */
@@ -243,35 +337,18 @@ static bool is_usable(tdi_name name)
     return !tdi_name_is(name, METADATA);
 }
 
-static tdict_status print_given_metadatum(void *out, tdi_name key, tdi_json *value)
+static void print_metadata(const tdi_buffer *own, const tdi_manifest *manifest, tdi_buffer *out)
 {
-    if (is_manifest_key(key))
-        return tdi_fail(TDICT_E_ARG, "the metadata key '%s' is for the dict's structure", key.text);
-    return print_metadatum(out, key, value);
-}
-
-static tdict_status print_given_metadata(const char *given, tdi_buffer *out)
-{
-    TDI_AUTO_JSON tdi_json *metadata = NULL;
-    TDI_TRY(tdi_json_parse(given, strlen(given), &metadata));
-    if (!tdi_json_is_object(metadata))
-        return tdi_fail(TDICT_E_ARG, "the metadata is not a JSON object");
-    return tdi_json_each_member(metadata, print_given_metadatum, out);
-}
-
-static tdict_status print_metadata(const char *given, const tdi_manifest *manifest, tdi_buffer *out)
-{
-    TDI_BUFFER(members);
-    tdict_status status = given ? print_given_metadata(given, &members) : TDICT_OK;
-    TDI_TRY(status == TDICT_E_FORMAT ? TDICT_E_ARG : status);
+    if (!own->size && !manifest->json.size)
+        return;
+    tdi_buffer_printf(out, "\"" METADATA "\":");
+    tdi_buffer_append(out, own->size ? own->data : "{", own->size ? own->size - 1 : 1);
     if (manifest->json.size) {
-        tdi_buffer_printf(&members, "\"%s\":", manifest_keys[manifest->extended]);
-        tdi_json_print_string((tdi_name){manifest->json.data, manifest->json.size}, &members);
-        tdi_buffer_printf(&members, ",");
+        tdi_buffer_printf(out, "%s\"%s\":", own->size ? "," : "",
+                          tdi_manifest_keys[manifest->extended]);
+        tdi_json_print_string((tdi_name){manifest->json.data, manifest->json.size}, out);
     }
-    if (members.size)
-        tdi_buffer_printf(out, "\"" METADATA "\":{%.*s}", (int)members.size - 1, members.data);
-    return tdi_buffer_status(&members);
+    tdi_buffer_printf(out, "}");
 }
 
 /* The format allows no padding, so the widest elements go first, and then all are aligned. */
@@ -282,10 +359,12 @@ static int size_class(const tdi_item *leaf)
 
 enum { SIZE_CLASSES = 4 };
 
-static tdict_status print_header(const tdi_inventory *all, const char *metadata, tdi_buffer *out)
+static tdict_status print_header(const tdi_inventory *all, tdi_buffer *out)
 {
     TDI_MANIFEST(manifest);
-    TDI_TRY(tdi_manifest_make(all, is_usable, NULL, NULL, &manifest));
+    tdi_inventory structure = *all;
+    structure.metadata.size = 0; /* which has a place of its own here */
+    TDI_TRY(tdi_manifest_make(&structure, is_usable, NULL, NULL, &manifest));
     int64_t next[SIZE_CLASSES] = {0};
     TDI_EACH_LEAF(leaf, all)
     {
@@ -295,7 +374,7 @@ static tdict_status print_header(const tdi_inventory *all, const char *metadata,
             next[narrower] += leaf->bytes;
     }
     tdi_buffer_printf(out, "{");
-    TDI_TRY(print_metadata(metadata, &manifest, out));
+    print_metadata(&all->metadata, &manifest, out);
     TDI_EACH_LEAF(leaf, all)
     {
         int64_t begin = next[size_class(leaf)], end = next[size_class(leaf)] += leaf->bytes;
@@ -313,7 +392,7 @@ static tdict_status print_header(const tdi_inventory *all, const char *metadata,
 tdict_status tdi_safetensors_write(const tdi_inventory *all, tdi_file_outlet *file)
 {
     TDI_BUFFER(header);
-    TDI_TRY(print_header(all, file->outlet.meter->opts->metadata, &header));
+    TDI_TRY(print_header(all, &header));
     int64_t length = (int64_t)header.size;
     TDI_TRY(tdi_file_outlet_reserve(file, LENGTH_BYTES + length + all->bytes));
     TDI_TRY(tdi_put(&file->outlet, &length, sizeof length));

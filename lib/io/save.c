@@ -1,6 +1,7 @@
 /* Choosing a format, and putting what it writes in place. */
 #include "base/opts.h"
 #include "io/formats.h"
+#include "io/metadata.h"
 #include "io/own_path.h"
 #include "storage/draft.h"
 
@@ -56,8 +57,6 @@ static tdict_status check_opts(const char *path, tdict_save_opts *opts)
     const char *name = tdict_format_name(opts->format);
     if (!name)
         return tdi_fail(TDICT_E_ARG, "%d is not a tdict_format", (int)opts->format);
-    if (opts->metadata && opts->format != TDICT_FORMAT_SAFETENSORS)
-        return tdi_fail(TDICT_E_UNSUPPORTED, "only safetensors has metadata, and not %s", name);
     return tdi_in_file(tdi_flags_check(opts->flags, TDICT_NO_REPLACE | formats[opts->format].flags),
                        name);
 }
@@ -96,6 +95,7 @@ tdict_status tdi_save(const tdict *td, const char *path, const tdict_save_opts *
     TDI_TRY(TDI_OPTS_READ(&known, opts, context));
     TDI_TRY(check_opts(path, &known));
     TDI_TRY(tdi_take_inventory(td, &all));
+    TDI_TRY(tdi_metadata_choose(&all, &known));
     tdi_meter meter = {.opts = &known, .total = all.bytes};
     TDI_TRY(tdi_in_file(save_any(&all, path, &meter, will_reopen), path));
     if (known.progress)

@@ -305,6 +305,7 @@ static tdict_status bind_expanded(const tdi_item *item, tdi_storage *target, tdi
     tdi_dims shape = tdi_item_shape(item);
     tdi_leaf_row_major(target, tdi_item_dtype(item), tdi_dims_shape(&shape), &leaf);
     leaf.offset = item->offset;
+    leaf.is_unbatched = item->entry->is_unbatched;
     return tdi_bind_here(NULL, holder, tdi_item_key(item),
                          &(tdi_value){.leaf = &leaf, .like = item->entry->field});
 }

@@ -7,6 +7,7 @@
 #include "dict/lock.h"
 #include "dict/lookup.h"
 #include "dict/sketch.h"
+#include "dict/unbatched.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -135,8 +136,8 @@ static tdict_status find_parts(tdict_replay *ring)
     TDI_TRY(tdict_get_dict(ring->whole, TDICT_KEY("data"), &ring->data));
     int64_t capacity = ring->capacity = ring->data->map.rank ? ring->data->map.size[0] : 0;
     TDI_TRY(check_settings(settings, capacity));
-    if (tdi_has_kind(ring->whole, TDICT_LAZY_STACK) || ring->control->cursor < 0 ||
-        ring->control->cursor > INT64_MAX / 2)
+    if (tdi_has_kind(ring->whole, TDICT_LAZY_STACK) || tdi_has_unbatched(ring->whole) ||
+        ring->control->cursor < 0 || ring->control->cursor > INT64_MAX / 2)
         return tdi_fail(TDICT_E_FORMAT, "its rows or its cursor make no sense");
     TDI_TRY(find_words(ring->whole, "stamps", TDI_ROUND_UP(capacity, TDI_FAN_OUT), &ring->stamps));
     if (settings->alpha > 0) {

@@ -327,6 +327,7 @@ static tdict_status load(checkpoint *self, const tdict_place *place, tdict_repla
     int64_t capacity = self->rows->map.rank ? self->rows->map.size[0] : 0, size, cursor;
     if (capacity < 1 || !all.bytes || tdi_shape_check(tdi_batch(self->rows), 1))
         return tdi_damaged("its storage has no rows, or nothing in them");
+    TDI_TRY(tdi_refuse_unbatched(&all));
     TDI_TRY(check_expansion(&all));
     TDI_TRY(find_ids(self, storage_dims(self, &all), &size, &cursor));
     TDI_TRY(read_priorities(self, &opts));

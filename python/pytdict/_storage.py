@@ -162,7 +162,7 @@ class Storage(Arithmetic):
 
     @classmethod
     def read_metadata(cls, path: PathLike) -> dict[str, str]:
-        """What a safetensors file says of itself."""
+        """What a file says of itself: the `metadata` of its save."""
         arguments = (_core.READ_ONLY, _core.STRUCTURE_ONLY, (), 0, 0, 0)
         metadata = _core.open(os.fsencode(path), *arguments)[2]
         return dict(json.loads(metadata or "{}"))
@@ -204,7 +204,7 @@ class Storage(Arithmetic):
         td = td._sent_to(target, non_blocking)
         if out is not None:
             return out._take_over(td)  # type: ignore[no-any-return]
-        td._set_locked(False)
+        (td if (parent := td._parent()) is None else parent)._set_locked(False)
         return td
 
     load = load_memmap

@@ -67,6 +67,6 @@ PyObject *get_rows(PyObject *self, PyObject *index);
 
 /* Each from the file of its name. */
 extern PyMethodDef dict_entry_methods[], dict_view_methods[], dict_write_methods[],
-    dict_copy_methods[], dict_file_methods[];
+    dict_copy_methods[], dict_file_methods[], dict_notes_methods[];
 
 #endif

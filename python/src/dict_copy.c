@@ -3,6 +3,7 @@
 
 #include "dict/backing.h"
 #include "dict/moves.h"
+#include "dict/notes.h"
 
 static PyObject *copy_by(tdict_status (*call)(const tdict *, const tdict_place *, tdict **),
                          PyObject *self, PyObject *where)
@@ -110,6 +111,8 @@ static tdict_status take_leaves(tdict *td, const tdict *moved, bool locks, bool 
     tdict_status status = tdict_unlock(td);
     if (!status)
         status = tdict_update(td, moved);
+    if (!status)
+        status = tdi_take_notes(td, moved);
     if (!status)
         tdi_moves_post(&moves);
     if ((!status && locks) || was_locked)

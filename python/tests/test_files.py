@@ -38,8 +38,10 @@ def test_keys_that_are_none_or_ambiguous_are_refused():
 
 def test_metadata_is_not_dropped_by_a_save_to_its_own_path():
     sample().save("a.tdict")
-    with pytest.raises((RuntimeError, ValueError), match="metadata"):
-        TensorDict.open("a.tdict", "r+").save("a.tdict", metadata={"by": "me"})
+    td = TensorDict.open("a.tdict", "r+")
+    td.save("a.tdict", metadata={"by": "me"})
+    td.save("b.npz")
+    assert TensorDict.read_metadata("a.tdict") == TensorDict.read_metadata("b.npz") == {"by": "me"}
 
 
 @pytest.mark.parametrize("path", ["d", "d.tdict"])

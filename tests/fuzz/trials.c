@@ -46,7 +46,9 @@ static uint32_t digest_entry(const tdict *td, tdict_key key, bool *damaged)
         SUCCEEDS(tdict_get_dict(td, key, &nested));
         crc = digest(nested, damaged);
     } else if (info.kind == TDICT_LEAF) {
-        SUCCEEDS(tdict_checksum(td, key, &crc));
+        /* A small file can give an unbatched leaf any number of rows. */
+        if (tdi_numel(tdi_shape(info.rank, info.shape)) < 1 << 24)
+            SUCCEEDS(tdict_checksum(td, key, &crc));
         crc = mix_text(crc, tdict_dtype_name(info.dtype));
         crc = tdi_crc32(crc, info.shape, (size_t)info.rank * sizeof *info.shape);
     } else {

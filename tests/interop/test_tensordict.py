@@ -144,7 +144,7 @@ def test_unescaped_file_names_load():
 
 @pytest.mark.parametrize("writer", ["directory", "tdz", "consolidated"])
 @pytest.mark.parametrize("inside", [False, True])
-def test_a_tensorclass_loads_as_a_plain_dict(writer, inside):
+def test_a_tensorclass_loads_as_a_dict_of_its_fields(writer, inside):
     step = Step(obs=noise(4, 2), task="reach", inner=nested(), batch_size=[4])
     td = TensorDict({"step": step}, [4]) if inside else step
     WRITERS[writer](td, "in")

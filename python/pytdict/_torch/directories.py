@@ -19,7 +19,7 @@ import torch
 from tensordict import is_tensorclass
 
 from pytdict import _core
-from pytdict._torch import internals
+from pytdict._torch import internals, notes
 
 META = "meta.json"
 _TRIES = 100
@@ -138,6 +138,10 @@ def check_whole(root: Path) -> None:
         for child in _children(folder, meta):
             if not (child / META).exists():
                 raise RuntimeError(f"{child / META} is missing")
+
+
+def has_unbatched(root: Path) -> bool:
+    return any(notes.has_unbatched_entry(meta) for _, meta in _levels(root))
 
 
 def plain_tree(folder: Path) -> Meta | None:

@@ -21,7 +21,7 @@ from pytdict import _core
 from pytdict._classes import TensorDict as Handle
 from pytdict._devices import PathLike, place
 from pytdict._storage import Format, Mode, _format_for, check_not_in_use
-from pytdict._torch import directories, handles, internals
+from pytdict._torch import directories, handles, internals, notes
 from pytdict._torch.internals import TheirDict
 from pytdict._torch.leaves import lend
 from pytdict._torch.moves import following
@@ -48,7 +48,7 @@ def _is_mapped_from(td: Any, prefix: Any) -> bool:
 def _handle_of(td: Any) -> Any:
     if td._mapped_from is not None and (handle := handles.own_handle(td)) is not None:
         return handle
-    handle = handles.to_handle(td)
+    handle = handles.to_handle(td, to_save=True)
     handle._mapped_from, handle._is_borrowed = td._mapped_from, td._is_borrowed
     if (path := internals.saved_path(td)) is not None and os.path.isfile(path):
         handle._saved_path = Path(path)
@@ -215,7 +215,7 @@ def _is_what_is_in(td: Any, folder: Path, tree: Any, mappings: directories.Mappi
 
 def _map_ordinary(td: Any, method: str, folder: Path | None) -> Any:
     """None if the library cannot."""
-    if (handle := handles.try_handle(td)) is None:
+    if (handle := handles.try_handle(td, to_save=folder is not None)) is None:
         return None
     if folder is None:
         where = place(_core.FILE)
@@ -261,7 +261,9 @@ def _map_directory(
     inherited = internals.adopting(getattr(td._their_class, method))
     with keeping_structure(td):
         return directories.replace(
-            td, folder, lambda draft: inherited(td, draft, may_copy, **options)
+            td,
+            folder,
+            lambda it: notes.add_metadata(inherited(td, it, may_copy, **options), td, it),
         )
 
 
@@ -290,6 +292,12 @@ def _map(td: Any, method: str, prefix: Any, copy_existing: bool, options: dict[s
     )
     if torch.compiler.is_compiling():
         return inherited(td, prefix, copy_existing, **options)
+    if prefix is not None and notes.would_be_lost(td, is_archive):
+        existsok, deflate = options.get("existsok", True), bool(options.get("compression"))
+        if not is_archive or method != "memmap":
+            return _map_file(td, method, prefix, copy_existing, existsok)
+        _save_with_library(td, prefix, format="tdz", metadata=None, existsok=existsok, deflate=deflate)
+        return opened(Handle.open(prefix, "c"))
     if is_archive and method != "memmap_" and prefix is not None:
         with keeping_structure(td):
             return _archive(
@@ -303,6 +311,7 @@ def _map(td: Any, method: str, prefix: Any, copy_existing: bool, options: dict[s
     if prefix is not None:
         existsok = options.pop("existsok", True)
         result = _map_directory(td, method, Path(prefix), copy_existing, existsok, options)
+        notes.keep_metadata(result, td._file_metadata)
     else:
         is_fresh = _is_ordinary(td) and not any(
             isinstance(leaf, tensordict.MemoryMappedTensor) for leaf in internals.tensors_in(td)
@@ -350,7 +359,7 @@ def save_any(method: str, data: Any, prefix: Any, copy_existing: bool, **options
         check_not_in_use(prefix)
         return directories.replace(data, Path(prefix), lambda it: data.memmap(it, True, **options))
     ours = handles.from_handle(inner) if isinstance(inner, _core.Dict) else handles.ours(inner)
-    return getattr(ours, method)(prefix, copy_existing, **options)
+    return getattr(notes.as_plain(data, ours), method)(prefix, copy_existing, **options)
 
 
 def save(
@@ -432,6 +441,8 @@ def _consolidate(td: Any, filename: Any, options: dict[str, Any]) -> Any:
     inherited = internals.adopting(td._their_class.consolidate)
     if filename is None or td.is_consolidated() or torch.compiler.is_compiling():
         return inherited(td, filename, **options)
+    if notes.would_be_lost(td, True) and not options.get("inplace"):
+        return opened(_handle_of(td).consolidate(filename))
     path = Path(filename).resolve()
     _, result = _replace_file(td, path, lambda draft: inherited(td, draft, **options))
     internals.move_consolidated_file(_waited_for(result), path)
@@ -470,7 +481,10 @@ def _load_ordinary(folder: Path, mode: str | None) -> Any:
         if (tree := directories.plain_tree(folder)) is None:
             return None
         handle = Handle._open(folder, "c" if mode == "r" else "r+")
-        return _bind_files(_outline(tree), handle, folder, mode)
+        if handle._has_unbatched():
+            return None
+        td = _bind_files(_outline(tree), handle, folder, mode)
+        return notes.keep_metadata(td, handle._get_metadata())
     except (RuntimeError, OSError):
         return None
 
@@ -508,11 +522,14 @@ def _load(cls: Any, prefix: Any, device: Any, non_blocking: bool, options: dict[
             if is_simple and (td := _load_ordinary(path, mode)) is not None:
                 return td
             directories.check_whole(path)
+            if "subpath" not in options and directories.has_unbatched(path):
+                return _load_file(path, device, out, mode)
         elif path.is_dir() and any(path.glob("*.safetensors*")):
             return _load_file(path, device, out, mode)
     if options.get("allow_pickle") is None:
         options["allow_pickle"] = False
-    return _load_inherited(internals.THEIRS.get(cls, cls), prefix, device, non_blocking, **options)
+    td = _load_inherited(internals.THEIRS.get(cls, cls), prefix, device, non_blocking, **options)
+    return td if options.get("subpath") else notes.keep_metadata(td, notes.metadata_in(prefix))
 
 
 def load(cls: Any, /, prefix: Any, *args: Any, **options: Any) -> Any:
@@ -533,7 +550,8 @@ def from_consolidated(cls: Any, /, filename: Any, *args: Any, **options: Any) ->
     """As in tensordict. It also opens a .tdict file."""
     if _format_of(filename) == "native":
         return opened(Handle.from_consolidated(filename))
-    return _from_consolidated(cls, filename, *args, **options)
+    td = notes.mark_unbatched(_from_consolidated(cls, filename, *args, **options))
+    return notes.keep_metadata(td, notes.metadata_in(filename))
 
 
 _from_consolidated = internals.adopting(TheirDict.from_consolidated.__func__)

@@ -76,7 +76,7 @@ class ReadOnlyTensor(torch.Tensor):
         kwargs = kwargs or {}
         if not all(issubclass(kind, torch.Tensor) for kind in types):
             return NotImplemented
-        name = getattr(func, "__name__", "")
+        name = getattr(func, "__name__", "").partition(".")[0]  # an operator is "add_.Tensor"
         if any(isinstance(tensor, cls) for tensor in _written_by(name, args, kwargs)):
             raise RuntimeError(
                 "the leaf is read-only; clone() it, open its file to write, "

@@ -1,0 +1,26 @@
+/* A file's metadata: a JSON object of strings, as safetensors has it. */
+#ifndef TDI_METADATA_H
+#define TDI_METADATA_H
+
+#include "io/inventory.h"
+#include "io/json.h"
+
+#include <tdict/file.h>
+
+/* Where in a safetensors file's metadata a manifest is: tensordict reads only the first. */
+extern const char *const tdi_manifest_keys[2];
+
+/* Whether a member is the user's, and not a manifest. */
+tdict_status tdi_metadatum_check(tdi_name key, const tdi_json *value, bool *is_own);
+
+/* Check the text of an object, and append it as compact JSON. An empty one appends nothing. */
+tdict_status tdi_metadata_parse(tdi_name text, tdi_buffer *out);
+
+/* Check that of a dict that was just opened. If it has any, `out`, which may be NULL, gets a copy.
+ */
+tdict_status tdi_metadata_copy(const tdict *td, char **out);
+
+/* Settle what a save writes, in both: that of the options, or else the dict's own. */
+tdict_status tdi_metadata_choose(tdi_inventory *all, tdict_save_opts *opts);
+
+#endif
