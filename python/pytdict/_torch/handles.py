@@ -6,9 +6,8 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-import tensordict
 import torch
-from tensordict import NonTensorData, NonTensorStack, is_non_tensor
+from tensordict import NonTensorData, NonTensorStack, UnbatchedTensor, is_non_tensor
 
 from pytdict import _core
 from pytdict._classes import TensorDict as Handle
@@ -16,7 +15,7 @@ from pytdict._devices import place_on
 from pytdict._from_torch import from_torch
 from pytdict._leaves import Leaves
 from pytdict._non_tensors import writable
-from pytdict._torch import internals, storage
+from pytdict._torch import internals, notes, storage
 from pytdict._torch.internals import TheirDict, TheirStack, TheirSubDict
 from pytdict._torch.leaves import LEAVES, ReadOnlyTensor, TorchLeaves, watch
 from pytdict._torch.moves import following
@@ -27,8 +26,8 @@ _CPU = torch.device("cpu")
 
 
 def _to_tensor(key: str, leaf: Any, to_write: bool, to_keep: bool) -> _core.Tensor:
-    if type(leaf) is not torch.Tensor and isinstance(leaf, tensordict.UnbatchedTensor):
-        raise TypeError(f"key {key!r}: the library has no UnbatchedTensor")
+    if type(leaf) is not torch.Tensor and isinstance(leaf, UnbatchedTensor):
+        raise TypeError(f"key {key!r}: the library can only save an UnbatchedTensor")
     if to_write and (leaf.is_conj() or leaf.is_neg()):
         raise RuntimeError(f"key {key!r}: the library cannot write to a conjugate view; clone it")
     try:
@@ -38,17 +37,26 @@ def _to_tensor(key: str, leaf: Any, to_write: bool, to_keep: bool) -> _core.Tens
 
 
 def to_handle(
-    td: Any, *, to_write: bool = False, to_keep: bool = False, leaves_only: bool = False
+    td: Any,
+    *,
+    to_write: bool = False,
+    to_keep: bool = False,
+    to_save: bool = False,
+    leaves_only: bool = False,
 ) -> Any:
     """Autograd is left behind. Unless it is `to_keep`, it is good only until PyTorch next runs."""
     options = {"to_write": to_write, "to_keep": to_keep, "leaves_only": leaves_only}
+    if to_save:
+        options["to_save"] = True
+    given = td
     if type(td) not in internals.THEIRS:
         td = internals.unwrapped(td)
     if isinstance(td, TheirDict):
         found = internals.entries(td)
     elif isinstance(td, TheirStack):
         members = [to_handle(member, **options) for member in td.tensordicts]
-        return Handle._new_stack(members, td.stack_dim, internals.stack_dim_name(td))
+        stack = Handle._new_stack(members, td.stack_dim, internals.stack_dim_name(td))
+        return notes.put_on_handle(given, stack) if to_save else stack
     elif isinstance(td, TheirSubDict):
         parent, index = internals.parent_and_index(td)
         return to_handle(parent, **options)._sub(index)
@@ -58,7 +66,9 @@ def to_handle(
         found = dict(td.items())
     handle = Handle._new(td.batch_size, td.names)
     for key, value in found.items():
-        if isinstance(value, torch.Tensor):
+        if to_save and isinstance(value, UnbatchedTensor):
+            handle._bind_unbatched(key, _to_tensor(key, internals.base_of(value), False, to_keep))
+        elif isinstance(value, torch.Tensor):
             tensor = None if to_keep else _core.torch_wrap(value)
             handle._bind(key, tensor or _to_tensor(key, value, to_write, to_keep))
         elif not is_non_tensor(value):
@@ -69,7 +79,7 @@ def to_handle(
                 handle._put_json(key, value.tolist() if per_element else value.data, per_element)
             except TypeError as error:
                 raise TypeError(f"key {key!r}: {error}") from None
-    return handle
+    return notes.put_on_handle(given, handle) if to_save else handle
 
 
 def try_handle(td: Any, **options: bool) -> Any:
@@ -93,15 +103,30 @@ def _non_tensor(handle: Any, key: str) -> Any:
     return NonTensorData(None if per_element else writable(handle._get(key)), batch_size=shape)
 
 
+def _index_of(sub: Any) -> tuple[Any, ...]:
+    """Index tensors that pick the same elements of the parent as a sub-dict does."""
+    probe = sub._select((), 0)
+    parent = probe._parent()
+    positions = torch.meshgrid(*map(torch.arange, parent._shape), indexing="ij")
+    for dim, along in enumerate(positions):
+        parent._bind(str(dim), from_torch(along, True))
+    return tuple(LEAVES.to_leaf(probe._get_tensor(str(dim))) for dim in range(len(positions)))
+
+
 def _levels_from(handle: Any, is_marked: bool) -> Any:
+    if handle._kind == _core.SUB_DICT and handle._backing == _core.FILE and handle._parent().ndim:
+        source = from_handle(handle._parent(), is_marked)  # a copy would not write to the file
+        return internals.OURS[TheirSubDict](source, _index_of(handle))
     if handle._kind == _core.LAZY_STACK:
         dim = handle._stack_dim
         members = (_levels_from(member, is_marked) for member in handle._members())
         return internals.OURS[TheirStack](*members, stack_dim=dim, stack_dim_name=handle.names[dim])
-    found = {}
+    found, unbatched = {}, handle._get_unbatched()
     for key in handle._keys():
         kind = handle._kind_at(key)
-        if kind == _core.LEAF:
+        if key in unbatched:
+            found[key] = UnbatchedTensor(LEAVES.to_leaf(unbatched[key], is_marked), handle._shape)
+        elif kind == _core.LEAF:
             found[key] = LEAVES.to_leaf(handle._get_tensor(key), is_marked)
         elif kind == _core.NESTED:
             found[key] = _levels_from(handle._get(key), is_marked)
@@ -112,12 +137,15 @@ def _levels_from(handle: Any, is_marked: bool) -> Any:
     td = internals.new_dict(found, handle._shape, device, names if any(names) else None)
     if backing in (_core.SHM, _core.FILE):
         internals.set_flags(td, shared=backing == _core.SHM, mapped=backing == _core.FILE)
+    if name := handle._get_class():
+        notes.keep_class(td, name, found)
     return td
 
 
 def from_handle(handle: Any, is_marked: bool = False) -> Any:
-    td = _levels_from(handle, is_marked)
-    if handle._locked:
+    td = notes.keep_metadata(_levels_from(handle, is_marked), handle._get_metadata())
+    # tensordict cannot lock a dict that holds a sub-dict, as a directory may.
+    if handle._locked and not (handle._has_sub_dict() and internals.has_lazy_view(td)):
         td.lock_()
     return td
 
@@ -134,8 +162,11 @@ def _watch_leaves(td: Any, handle: Any) -> None:
         for member, its_handle in zip(td.tensordicts, handle._members(), strict=True):
             _watch_leaves(member, its_handle)
     elif handle._kind == _core.DENSE:
+        unbatched = handle._get_unbatched()
         for key in handle._keys():
-            if (kind := handle._kind_at(key)) == _core.LEAF:
+            if key in unbatched:
+                watch(internals.base_of(td.get(key)), handle._get_tensor(key))
+            elif (kind := handle._kind_at(key)) == _core.LEAF:
                 watch(td.get(key), handle._get_tensor(key))
             elif kind == _core.NESTED:
                 _watch_leaves(td.get(key), handle._get(key))
@@ -150,6 +181,8 @@ def from_version_1(handle: Any, entries: dict[str, Any]) -> Any:
 
 def mapping_of(leaf: Any) -> _core.Tensor | None:
     """The library's memory that a leaf lies in."""
+    if type(leaf) is UnbatchedTensor:
+        leaf = internals.base_of(leaf)
     return storage.library_tensor(leaf.untyped_storage()) if torch._C._has_storage(leaf) else None
 
 
@@ -179,8 +212,8 @@ def own_handle(td: Any) -> Any:
     handle = getattr(td, "_handle", None)
     if handle is None or td.batch_size != handle._shape:
         return None
-    is_same = _addresses(to_handle(td, leaves_only=True)) == _addresses(_leaves_only(handle))
-    return handle if is_same else None
+    leaves = to_handle(td, leaves_only=True, to_save=handle._has_unbatched())
+    return handle if _addresses(leaves) == _addresses(_leaves_only(handle)) else None
 
 
 def _leaves_only(handle: Any) -> Any:
@@ -197,9 +230,11 @@ def rebind(td: Any, handle: Any) -> None:
         return
     if not isinstance(td, TheirDict):
         raise RuntimeError(f"a {type(td).__name__} cannot do this in place; do it to the parent")
-    new = {}
+    new, unbatched = {}, handle._get_unbatched()
     for key, value in internals.entries(td).items():
-        if isinstance(value, torch.Tensor):
+        if key in unbatched:
+            new[key] = UnbatchedTensor(LEAVES.to_leaf(unbatched[key]), td.batch_size)
+        elif isinstance(value, torch.Tensor):
             new[key] = LEAVES.to_leaf(handle._get_tensor(key))
         elif not is_non_tensor(value):
             rebind(value, handle._get(key))

@@ -142,6 +142,14 @@ def disown(view: Any) -> None:
         member.leave()
 
 
+def base_of(unbatched: Any) -> Any:
+    return unbatched._base_tensor()
+
+
+def fields_of(tensorclass: Any) -> Any:
+    return tensorclass.__expected_keys__
+
+
 def stack_dim_name(stack: Any) -> str | None:
     return stack._td_dim_name  # type: ignore[no-any-return]
 
@@ -454,6 +462,8 @@ class Hooks:
     _other_families: Any = ()  # if it was flattened: those of the nested dicts
     _run: int | None = None  # see rollouts.py
     _withheld: Any = None  # see before_next_read()
+    _file_metadata: str | None = None  # see notes.py
+    _saved_class: tuple[str, tuple[str, ...]] | None = None  # likewise: its name and its keys
 
     def __getstate__(self) -> dict[str, Any]:
         if isinstance(self, TheirDict):
