@@ -159,6 +159,8 @@ lib_libtdict_core_la_SOURCES = \
 	lib/io/consolidated.h \
 	lib/io/consolidated_read.c \
 	lib/io/consolidated_write.c \
+	lib/io/decompress.c \
+	lib/io/decompress.h \
 	lib/io/deflate.c \
 	lib/io/deflate.h \
 	lib/io/formats.h \
@@ -181,6 +183,8 @@ lib_libtdict_core_la_SOURCES = \
 	lib/io/native.c \
 	lib/io/non_tensor.c \
 	lib/io/non_tensor.h \
+	lib/io/npy_array.c \
+	lib/io/npy_array.h \
 	lib/io/npy_header.c \
 	lib/io/npy_header.h \
 	lib/io/numpy.c \

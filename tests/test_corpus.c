@@ -20,6 +20,14 @@ static const char *missing_library(const char *path)
     if (strstr(basename(path), "deflated"))
         return "this build lacks zlib";
 #endif
+#ifndef HAVE_BZIP2
+    if (strstr(basename(path), "bzip2"))
+        return "this build lacks libbz2";
+#endif
+#ifndef HAVE_LZMA
+    if (strstr(basename(path), "lzma"))
+        return "this build lacks liblzma";
+#endif
     (void)path;
     return NULL;
 }

@@ -87,6 +87,20 @@ static bool lacks(tdict_dtype dtype)
     return is_among(FLAT) && (dtype == TDICT_COMPLEX32 || dtype == TDICT_COMPLEX128);
 }
 
+START_TEST(float4_comes_back_or_is_refused_by_key)
+{
+    CHOOSE(way, _i);
+    AUTO tdict *td = NULL;
+    OK(tdict_new(TDICT_SHAPE(2), &td));
+    OK(tdict_add(td, TDICT_KEY("w"), TDICT_FLOAT4_E2M1FN_X2, TDICT_SHAPE(3)));
+    OK(tdict_set_(td, TDICT_KEY("w"),
+                  TDICT_ARRAY("abcdef", TDICT_FLOAT4_E2M1FN_X2, TDICT_SHAPE(2, 3))));
+    if (is_among(NUMPY))
+        assert_not_saved(td, TDICT_E_UNSUPPORTED, "float4_e2m1fn_x2");
+    else
+        assert_round_trip(td);
+}
+
 START_TEST(every_dtype_comes_back_or_is_refused_by_key)
 {
     CHOOSE(way, _i);
@@ -545,6 +559,7 @@ Suite *test_suite(void)
     add_encoding_test(tests, every_kind_of_entry_comes_back, 1);
     tcase_add_loop_test(tests, a_manifest_of_version_1_still_opens, 0, 2);
     add_encoding_test(tests, every_dtype_comes_back_or_is_refused_by_key, 1);
+    add_encoding_test(tests, float4_comes_back_or_is_refused_by_key, 1);
     add_encoding_test(tests, views_and_sub_dicts_are_saved_as_what_they_show, 1);
     add_encoding_test(tests, stacks_stay_stacks, 1);
     add_encoding_test(tests, a_stack_saved_as_ragged_leaves_comes_back_as_a_stack, 1);

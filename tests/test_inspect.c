@@ -151,13 +151,17 @@ START_TEST(dtypes_have_their_pytorch_names_and_sizes)
     static const struct {
         const char *name;
         size_t size;
-    } in_order[] = {{"bool", 1},        {"uint8", 1},           {"uint16", 2},
-                    {"uint32", 4},      {"uint64", 8},          {"int8", 1},
-                    {"int16", 2},       {"int32", 4},           {"int64", 8},
-                    {"float16", 2},     {"bfloat16", 2},        {"float32", 4},
-                    {"float64", 8},     {"complex32", 4},       {"complex64", 8},
-                    {"complex128", 16}, {"float8_e4m3fn", 1},   {"float8_e4m3fnuz", 1},
-                    {"float8_e5m2", 1}, {"float8_e5m2fnuz", 1}, {"float8_e8m0fnu", 1}};
+    } in_order[] = {{"bool", 1},           {"uint8", 1},
+                    {"uint16", 2},         {"uint32", 4},
+                    {"uint64", 8},         {"int8", 1},
+                    {"int16", 2},          {"int32", 4},
+                    {"int64", 8},          {"float16", 2},
+                    {"bfloat16", 2},       {"float32", 4},
+                    {"float64", 8},        {"complex32", 4},
+                    {"complex64", 8},      {"complex128", 16},
+                    {"float8_e4m3fn", 1},  {"float8_e4m3fnuz", 1},
+                    {"float8_e5m2", 1},    {"float8_e5m2fnuz", 1},
+                    {"float8_e8m0fnu", 1}, {"float4_e2m1fn_x2", 1}};
     tdict_dtype dtype;
     for (size_t i = 0; i < COUNT(in_order); i++) {
         OK(tdict_dtype_from_name(in_order[i].name, &dtype));

@@ -133,7 +133,7 @@ block first_block(const entry *leaf);
 bool next_block(block *self);
 void free_block(block *self);
 
-/* A double for each element, or two if they are complex. NULL for float8, which has no conversion.
+/* A double for each element, or two if they are complex. NULL for float8 and float4.
  */
 const double *block_values(block *self);
 bool is_complex(tdict_dtype dtype);

@@ -63,8 +63,8 @@ TDICT_BEGIN_DECLS
 /** A dense dict, a sub-dict or a lazy stack. Every call accepts all three. */
 typedef struct tdict tdict;
 
-/** Element types. The values are stored in files. Float8 is storage only: it is copied, zeroed and
- *  compared bit for bit, and never converted. */
+/** Element types. The values are stored in files. Float8 and float4 are storage only: they are
+ *  copied, zeroed and compared bit for bit, and never converted. */
 typedef enum tdict_dtype {
     TDICT_BOOL = 1,
     TDICT_UINT8 = 2,
@@ -86,7 +86,8 @@ typedef enum tdict_dtype {
     TDICT_FLOAT8_E4M3FNUZ = 18,
     TDICT_FLOAT8_E5M2 = 19,
     TDICT_FLOAT8_E5M2FNUZ = 20,
-    TDICT_FLOAT8_E8M0FNU = 21
+    TDICT_FLOAT8_E8M0FNU = 21,
+    TDICT_FLOAT4_E2M1FN_X2 = 22 /**< An element is one byte, which holds two values. */
 } tdict_dtype;
 
 /** Bytes in one element; 0 if @p dtype is not a dtype. */

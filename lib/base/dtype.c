@@ -27,6 +27,7 @@ const tdi_dtype_info tdi_dtypes[TDI_DTYPE_END] = {
     [TDICT_FLOAT8_E5M2] = {"float8_e5m2", 1, TDI_STORAGE_ONLY},
     [TDICT_FLOAT8_E5M2FNUZ] = {"float8_e5m2fnuz", 1, TDI_STORAGE_ONLY},
     [TDICT_FLOAT8_E8M0FNU] = {"float8_e8m0fnu", 1, TDI_STORAGE_ONLY},
+    [TDICT_FLOAT4_E2M1FN_X2] = {"float4_e2m1fn_x2", 1, TDI_STORAGE_ONLY},
 };
 
 static bool is_dtype(tdict_dtype dtype)
@@ -66,7 +67,8 @@ tdict_status tdi_dtype_check_cast(tdict_dtype to, tdict_dtype from)
 {
     if (to != from &&
         (tdi_family_of(to) == TDI_STORAGE_ONLY || tdi_family_of(from) == TDI_STORAGE_ONLY))
-        return tdi_fail(TDICT_E_DTYPE, "cannot convert %s to %s: float8 is storage only",
+        return tdi_fail(TDICT_E_DTYPE,
+                        "cannot convert %s to %s: float8 and float4 are storage only",
                         tdict_dtype_name(from), tdict_dtype_name(to));
     return TDICT_OK;
 }

@@ -3,7 +3,7 @@
 
 #include "base/error.h"
 
-enum { TDI_DTYPE_END = TDICT_FLOAT8_E8M0FNU + 1, TDI_MAX_ITEM_BYTES = 16 };
+enum { TDI_DTYPE_END = TDICT_FLOAT4_E2M1FN_X2 + 1, TDI_MAX_ITEM_BYTES = 16 };
 
 /* In order of promotion. */
 typedef enum tdi_family {

@@ -10,10 +10,22 @@ static uint8_t type_code(tdict_dtype dtype)
                                         [TDI_FLOAT] = 2,
                                         [TDI_COMPLEX] = 5,
                                         [TDI_BOOLEAN] = 6};
-    enum { BFLOAT = 4, FIRST_FLOAT8 = 10 }; /* ours are in DLPack's order */
+    enum { BFLOAT = 4, FIRST_FLOAT8 = 10, FLOAT4 = 17 }; /* our float8s are in DLPack's order */
+    if (dtype == TDICT_FLOAT4_E2M1FN_X2)
+        return FLOAT4;
     if (tdi_family_of(dtype) == TDI_STORAGE_ONLY)
         return (uint8_t)(FIRST_FLOAT8 + dtype - TDICT_FLOAT8_E4M3FN);
     return dtype == TDICT_BFLOAT16 ? BFLOAT : of_family[tdi_family_of(dtype)];
+}
+
+static uint16_t type_lanes(tdict_dtype dtype)
+{
+    return dtype == TDICT_FLOAT4_E2M1FN_X2 ? 2 : 1;
+}
+
+static uint8_t type_bits(tdict_dtype dtype)
+{
+    return (uint8_t)(8 * tdi_item_size(dtype) / type_lanes(dtype));
 }
 
 static void delete_export(tdi_dl_versioned *self)
@@ -37,8 +49,8 @@ tdict_status tdict_tensor_to_dlpack(const tdict_tensor *tensor, tdi_dl_versioned
         .device_index = array->device.index,
         .rank = array->rank,
         .type_code = type_code(array->dtype),
-        .type_bits = (uint8_t)(8 * tdi_item_size(array->dtype)),
-        .type_lanes = 1,
+        .type_bits = type_bits(array->dtype),
+        .type_lanes = type_lanes(array->dtype),
         .shape = array->shape,
         .strides = array->strides,
     };
@@ -56,8 +68,8 @@ tdict_status tdict_tensor_to_dlpack(const tdict_tensor *tensor, tdi_dl_versioned
 static tdict_status import_dtype(const tdi_dl_tensor *given, tdict_dtype *out)
 {
     for (*out = 1; (int)*out < TDI_DTYPE_END; (*out)++)
-        if (type_code(*out) == given->type_code && 8 * tdi_item_size(*out) == given->type_bits &&
-            given->type_lanes == 1)
+        if (type_code(*out) == given->type_code && type_bits(*out) == given->type_bits &&
+            type_lanes(*out) == given->type_lanes)
             return TDICT_OK;
     return tdi_fail(TDICT_E_DTYPE, "no dtype for DLPack type code %d of %d bits and %d lanes",
                     given->type_code, given->type_bits, given->type_lanes);

@@ -11,49 +11,14 @@ enum { STEP_BYTES = 1 << 30, OUTPUT_BYTES = 64 << 10, LEVEL = 1, MEMORY_LEVEL = 
 
 struct tdi_zlib {
     z_stream stream;
-    bool deflates;
-    const char *start, *end;
     char output[];
 };
 
 void tdi_zlib_free(tdi_zlib **self)
 {
     if (*self)
-        ((*self)->deflates ? deflateEnd : inflateEnd)(&(*self)->stream);
+        deflateEnd(&(*self)->stream);
     free(*self);
-}
-
-tdict_status tdi_inflater_new(const char *data, int64_t size, tdi_zlib **out)
-{
-    tdi_zlib *self = *out = calloc(1, sizeof *self);
-    if (!self || inflateInit2(&self->stream, -MAX_WBITS) != Z_OK)
-        return tdi_no_memory();
-    self->stream.next_in = (const Bytef *)data;
-    self->start = data;
-    self->end = data + size;
-    return TDICT_OK;
-}
-
-tdict_status tdi_inflate(tdi_zlib *self, char *out, int64_t size)
-{
-    z_stream *stream = &self->stream;
-    stream->next_out = (Bytef *)out;
-    for (int64_t left = size; left; left = out + size - (char *)stream->next_out) {
-        stream->avail_in = (uInt)TDI_MIN(self->end - (const char *)stream->next_in, STEP_BYTES);
-        stream->avail_out = (uInt)TDI_MIN(left, STEP_BYTES);
-        int result = inflate(stream, Z_NO_FLUSH);
-        if (result == Z_MEM_ERROR)
-            return tdi_no_memory();
-        if (result != Z_OK && (result != Z_STREAM_END || (char *)stream->next_out != out + size))
-            return tdi_fail(TDICT_E_FORMAT, "the compressed data is damaged: %s",
-                            stream->msg ? stream->msg : "it ends early");
-    }
-    return TDICT_OK;
-}
-
-int64_t tdi_inflater_consumed(const tdi_zlib *self)
-{
-    return (const char *)self->stream.next_in - self->start;
 }
 
 tdict_status tdi_deflater_new(tdi_zlib **out)
@@ -61,7 +26,6 @@ tdict_status tdi_deflater_new(tdi_zlib **out)
     tdi_zlib *self = *out = calloc(1, sizeof *self + OUTPUT_BYTES);
     if (!self)
         return tdi_no_memory();
-    self->deflates = true;
     if (deflateInit2(&self->stream, LEVEL, Z_DEFLATED, -MAX_WBITS, MEMORY_LEVEL,
                      Z_DEFAULT_STRATEGY))
         return tdi_no_memory();
@@ -92,21 +56,6 @@ tdict_status tdi_deflate(tdi_zlib *self, const char *data, int64_t size, tdi_out
 
 void tdi_zlib_free(tdi_zlib **self)
 {
-}
-
-tdict_status tdi_inflater_new(const char *data, int64_t size, tdi_zlib **out)
-{
-    return no_zlib();
-}
-
-tdict_status tdi_inflate(tdi_zlib *self, char *out, int64_t size)
-{
-    return no_zlib();
-}
-
-int64_t tdi_inflater_consumed(const tdi_zlib *self)
-{
-    return 0;
 }
 
 tdict_status tdi_deflater_new(tdi_zlib **out)

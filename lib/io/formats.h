@@ -24,6 +24,7 @@ tdict_status tdi_snapshot_expand(tdi_reader *reader, const tdict *wanted, tdict 
 /* Whether a file's bytes look like the format. */
 bool tdi_is_consolidated(tdi_name bytes);
 bool tdi_is_safetensors(tdi_name bytes);
+bool tdi_is_npz(const tdi_zip *zip);
 
 #define TDI_NPY_MAGIC "\x93NUMPY"
 #define TDI_SNAPSHOT_MAGIC "\x5D\x2A\x4D\x18\x10\0\0\0TDICTLZ4"

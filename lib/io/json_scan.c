@@ -84,6 +84,25 @@ static tdict_status scan_string(scanner *self)
     return TDICT_OK;
 }
 
+/* json-c takes "01.5", "-.5" and "1.", and would print them as they came, which is not JSON. */
+static void respell_float(scanner *self, const char *digits_end, const char *end)
+{
+    while (*self->at == '0' && self->at + 1 < digits_end)
+        respell(self, 1, "", 0);
+    if (self->at == digits_end)
+        respell(self, 0, "0", 1);
+    self->at = digits_end + 1;
+    if (*digits_end == '.' && (self->at == end || !isdigit((unsigned char)*self->at)))
+        respell(self, 0, "0", 1);
+}
+
+static bool starts_number(const scanner *self)
+{
+    const char *at = self->at;
+    at += *at == '.' && at > self->start && at[-1] == '-' && at + 1 < self->end;
+    return *at >= '0' && *at <= '9';
+}
+
 static tdict_status scan_number(scanner *self)
 {
     bool negative = self->at > self->start && self->at[-1] == '-', too_large = false;
@@ -97,6 +116,8 @@ static tdict_status scan_number(scanner *self)
         at++;
     if (at == digits_end && (too_large || (negative && magnitude > (uint64_t)INT64_MAX + 1)))
         return bad_json(self, "an integer that does not fit in 64 bits");
+    if (at != digits_end)
+        respell_float(self, digits_end, at);
     self->at = at;
     return TDICT_OK;
 }
@@ -127,7 +148,7 @@ static tdict_status scan(scanner *self)
     while (self->at < self->end) {
         if (*self->at == '"')
             TDI_TRY(scan_string(self));
-        else if (*self->at >= '0' && *self->at <= '9')
+        else if (starts_number(self))
             TDI_TRY(scan_number(self));
         else if (!*self->at || *self->at == '\'' || (unsigned char)*self->at >= 0xFE)
             return bad_json(self, "an unexpected character (the text must be UTF-8)");

@@ -182,6 +182,8 @@ typedef struct building {
     tdict *td;
     int level;
     const tdict *wanted;
+    tdi_fetch_fn *fetch; /* may be NULL */
+    void *context;
 } building;
 
 static tdict_status build_level(const building *outer, const tdi_json *level, tdict **out);
@@ -194,17 +196,26 @@ static tdict_status place_tensor(const building *self, tdi_name key, const tdi_j
         return tdi_damaged("the entry is of no known kind");
     tdi_json_append_string(name, &text);
     TDI_TRY(tdi_buffer_status(&text));
-    const tdi_table *table = self->flat->table;
-    const tdi_entry *entry = tdi_table_find(table, (tdi_name){text.data, text.size});
-    if (!entry || self->used[entry - table->entries])
+    tdi_name array = {text.data, text.size};
+    TDI_AUTO_DICT tdict *fetched = NULL;
+    if (self->fetch) {
+        TDI_TRY(tdict_new(TDICT_NO_DIMS, &fetched));
+        TDI_TRY(self->fetch(self->context, array, fetched, key));
+    }
+    const tdict *flat = fetched ? fetched : self->flat;
+    const tdi_entry *entry = tdi_table_find(flat->table, fetched ? key : array);
+    if (!entry && fetched) /* a pickle that is skipped */
+        return TDICT_OK;
+    if (!entry || (!fetched && self->used[entry - flat->table->entries]))
         return tdi_damaged("the array %s %s", TDI_QUOTE(text.data, text.size),
                            entry ? "has two keys"
                            : self->reader->opts.key_count
                                ? "is not in the file, or its dtype is not supported"
                                : "is not in the file");
-    self->used[entry - table->entries] = true;
+    if (!fetched)
+        self->used[entry - flat->table->entries] = true;
     tdi_leaf leaf;
-    TDI_TRY(tdi_leaf_of_entry(self->flat, entry, &self->flat->map, &leaf));
+    TDI_TRY(tdi_leaf_of_entry(flat, entry, &flat->map, &leaf));
     if (tdi_json_is_true(tdi_json_get(described, "unbatched")))
         tdi_mark_unbatched(&leaf);
     return tdi_add_leaf(self->td, key, &leaf);
@@ -259,7 +270,8 @@ static tdict_status read_metadata(tdict *td, tdi_json *metadata)
     return tdi_set_metadata(td, (tdi_name){text.data, text.size});
 }
 
-static tdict_status apply(tdi_reader *reader, tdi_name json, tdict **td)
+static tdict_status apply(tdi_reader *reader, tdi_name json, tdi_fetch_fn *fetch, void *context,
+                          tdict **td)
 {
     const tdi_table *table = (*td)->table;
     TDI_AUTO_JSON tdi_json *manifest = NULL;
@@ -274,7 +286,7 @@ static tdict_status apply(tdi_reader *reader, tdi_name json, tdict **td)
         version != MANIFEST_VERSION)
         return tdi_fail(TDICT_E_UNSUPPORTED, "its version is not %d", MANIFEST_VERSION);
     TDI_TRY(tdi_wanted_keys(reader, &wanted));
-    TDI_TRY(build_level(&(building){reader, *td, used, NULL, -1, wanted},
+    TDI_TRY(build_level(&(building){reader, *td, used, NULL, -1, wanted, fetch, context},
                         tdi_json_get(manifest, "root"), &built));
     TDI_TRY(read_metadata(built, tdi_json_get(manifest, "metadata")));
     TDI_EACH_ENTRY (entry, table)
@@ -287,5 +299,11 @@ static tdict_status apply(tdi_reader *reader, tdi_name json, tdict **td)
 
 tdict_status tdi_manifest_apply(tdi_reader *reader, tdi_name json, tdict **td)
 {
-    return tdi_in_file(apply(reader, json, td), "the manifest of its keys");
+    return tdi_manifest_fetch(reader, json, NULL, NULL, td);
+}
+
+tdict_status tdi_manifest_fetch(tdi_reader *reader, tdi_name json, tdi_fetch_fn *fetch,
+                                void *context, tdict **td)
+{
+    return tdi_in_file(apply(reader, json, fetch, context, td), "the manifest of its keys");
 }

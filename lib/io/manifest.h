@@ -25,4 +25,9 @@ void tdi_manifest_free(tdi_manifest *self);
 /* Replace `*td`, which has a leaf for each name, by the dict that the manifest describes. */
 tdict_status tdi_manifest_apply(tdi_reader *reader, tdi_name json, tdict **td);
 
+/* The same for an empty `*td`: `fetch` adds each array that the options want, and no other. */
+typedef tdict_status tdi_fetch_fn(void *context, tdi_name name, tdict *td, tdi_name key);
+tdict_status tdi_manifest_fetch(tdi_reader *reader, tdi_name json, tdi_fetch_fn *fetch,
+                                void *context, tdict **td);
+
 #endif

@@ -9,6 +9,7 @@
 enum {
     MAGIC_BYTES = sizeof TDI_NPY_MAGIC - 1,
     LONGEST_PREAMBLE = MAGIC_BYTES + 2 + 4,
+    USUAL_BYTES = 128,
     LONGEST_READ = 1 << 20,
     LONGEST_WRITTEN = 10000 /* NumPy refuses more unless it is told to trust the file */
 };
@@ -21,13 +22,21 @@ static const char *const type_codes[TDI_DTYPE_END] = {
     [TDICT_COMPLEX64] = "c8", [TDICT_COMPLEX128] = "c16",
 };
 
-/* The text ends with a NUL. */
 typedef struct parser {
-    const char *at;
-    tdi_name descr;
+    const char *at;  /* the text ends with a NUL */
+    bool is_latin1;  /* or else UTF-8 */
+    char *strings;   /* where the next one goes; there is room for them all */
+    const char *why; /* more about a failure */
+    tdi_npy_header *header;
     int fortran_order; /* these two are -1 until they are seen */
     tdi_dims shape;
 } parser;
+
+static bool fail(parser *self, const char *why)
+{
+    self->why = why;
+    return false;
+}
 
 static bool accept(parser *self, const char *word)
 {
@@ -38,32 +47,194 @@ static bool accept(parser *self, const char *word)
     return true;
 }
 
+/* After the last item of a tuple or list, there may be a comma. */
+static bool accept_end(parser *self, const char *bracket)
+{
+    accept(self, ",");
+    return accept(self, bracket);
+}
+
+/* Those that repr() writes. */
+static bool parse_escape(parser *self, uint32_t *point)
+{
+    static const char letters[] = "\\'\"nrt", meanings[] = "\\'\"\n\r\t";
+    const char letter = *self->at, *simple = letter ? strchr(letters, letter) : NULL;
+    size_t count = letter == 'x' ? 2 : letter == 'u' ? 4 : letter == 'U' ? 8 : 0;
+    char digits[9] = {0};
+    if (!simple && !count)
+        return false;
+    self->at++;
+    for (size_t i = 0; i < count; i++, self->at++)
+        if (!isxdigit((unsigned char)(digits[i] = *self->at)))
+            return false;
+    *point = simple ? (uint32_t)meanings[simple - letters] : (uint32_t)strtoul(digits, NULL, 16);
+    return *point <= 0x10FFFF;
+}
+
+/* The result is UTF-8, and a NUL follows it. Python 2 wrote a u before some. */
 static bool parse_string(parser *self, tdi_name *out)
 {
-    if (!accept(self, "'") && !accept(self, "\""))
+    if (!accept(self, "'") && !accept(self, "\"") && !accept(self, "u'") && !accept(self, "u\""))
         return false;
-    const char *end = strchr(self->at, self->at[-1]);
-    if (!end)
-        return false;
-    *out = (tdi_name){self->at, (size_t)(end - self->at)};
-    self->at = end + 1;
+    char *start = self->strings;
+    for (char quote = self->at[-1]; *self->at != quote;) {
+        uint32_t point = (unsigned char)*self->at;
+        if (!point)
+            return false;
+        self->at++;
+        if (point != '\\' && !self->is_latin1)
+            *self->strings++ = (char)point;
+        else if (point != '\\' || parse_escape(self, &point))
+            self->strings += tdi_utf8_encode(point, self->strings);
+        else
+            return false;
+    }
+    self->at++;
+    *out = (tdi_name){start, (size_t)(self->strings++ - start)};
     return true;
 }
 
-/* Python 2 wrote an L after each length. */
-static bool parse_shape(parser *self)
+/* Adds to `shape`. Python 2 wrote an L after each length. */
+static bool parse_shape(parser *self, tdi_dims *shape)
 {
-    self->shape.rank = 0;
     if (!accept(self, "("))
         return false;
     while (!accept(self, ")")) {
         char *end;
-        if (self->shape.rank == TDICT_MAX_RANK || !isdigit((unsigned char)*self->at))
+        if (shape->rank == TDICT_MAX_RANK)
+            return fail(self, ", after 16 dims");
+        if (!isdigit((unsigned char)*self->at))
             return false;
-        self->shape.size[self->shape.rank++] = strtoll(self->at, &end, 10);
+        shape->size[shape->rank++] = strtoll(self->at, &end, 10);
         self->at = end + (*end == 'L');
         if (!accept(self, ","))
             return accept(self, ")");
+    }
+    return true;
+}
+
+/* Nothing, or something like "[ns]" or "[15m]". */
+static bool is_time_unit(const char *text)
+{
+    static const char *const units[] = {"Y]",  "M]",  "W]",  "D]",  "h]",  "m]", "s]",
+                                        "ms]", "us]", "ns]", "ps]", "fs]", "as]"};
+    for (size_t i = 0; *text == '[' && i < TDI_COUNT(units); i++)
+        if (strcmp(text + 1 + strspn(text + 1, "0123456789"), units[i]) == 0)
+            return true;
+    return !*text;
+}
+
+/* A byte order, a letter and a size, as in "<f4". What is not known is taken to have no size. */
+static void read_code(parser *self, tdi_npy_field *field)
+{
+    const char *code = field->code.text;
+    field->big_endian = *code == '>';
+    code += *code && strchr("<>|=", *code);
+    self->header->is_pickle |= *code == 'O';
+    if (!*code || !isdigit((unsigned char)code[1]))
+        return;
+    char *rest;
+    int64_t size = strtoll(code + 1, &rest, 10);
+    field->item_bytes = TDI_MIN(size, TDI_MAX_BYTES) * (*code == 'U' ? 4 : 1);
+    if ((*code == 'U' || *code == 'S') && !*rest)
+        field->kind = *code == 'U' ? TDI_NPY_UNICODE : TDI_NPY_BYTES;
+    if ((*code == 'M' || *code == 'm') && size == sizeof(int64_t) && is_time_unit(rest)) {
+        field->kind = *code == 'M' ? TDI_NPY_DATETIME : TDI_NPY_TIMEDELTA;
+        field->dtype = TDICT_INT64;
+        field->unit = tdi_name_of(rest);
+    }
+    for (int dtype = 1; dtype < TDI_DTYPE_END; dtype++)
+        if (type_codes[dtype] && strcmp(code, type_codes[dtype]) == 0) {
+            field->kind = TDI_NPY_NUMBER;
+            field->dtype = (tdict_dtype)dtype;
+        }
+}
+
+static bool parse_descr(parser *self, tdi_npy_field *field, int level);
+
+/* A type, and then perhaps the shape of a sub-array, whose dims go before those of the type. */
+static bool parse_rest_of_tuple(parser *self, tdi_npy_field *field, int level)
+{
+    tdi_dims outer = {0};
+    if (!parse_descr(self, field, level))
+        return false;
+    if (!accept(self, ","))
+        return accept(self, ")");
+    if (accept(self, ")"))
+        return true;
+    if (!parse_shape(self, &outer))
+        return false;
+    tdi_dims inner = field->shape;
+    if (tdi_dims_join(&field->shape, tdi_dims_shape(&outer), tdi_dims_shape(&inner)))
+        return fail(self, ", after 16 dims");
+    return accept_end(self, ")");
+}
+
+/* A name, or a title and a name. A title may also be a number or the like. */
+static bool parse_name(parser *self, tdi_name *name)
+{
+    if (!accept(self, "("))
+        return parse_string(self, name);
+    if (!parse_string(self, name))
+        self->at += strcspn(self->at, ",");
+    return accept(self, ",") && parse_string(self, name) && accept_end(self, ")");
+}
+
+/* A field's place in the list is taken before those of its own fields, and filled in after. */
+static size_t begin_field(parser *self)
+{
+    size_t position = TDI_ITEMS(&self->header->fields, tdi_npy_field);
+    tdi_buffer_extend(&self->header->fields, sizeof(tdi_npy_field));
+    return position;
+}
+
+static bool end_field(parser *self, size_t position, tdi_npy_field *field)
+{
+    tdi_buffer *fields = &self->header->fields;
+    field->extent = TDI_ITEMS(fields, tdi_npy_field) - position;
+    if (!fields->failed)
+        ((tdi_npy_field *)fields->data)[position] = *field;
+    return !fields->failed;
+}
+
+/* Fields lie end to end, and a gap between them is a field of raw bytes with no name. */
+static bool parse_field(parser *self, tdi_npy_field *record, int level)
+{
+    tdi_npy_field field = {.offset = record->item_bytes};
+    size_t position = begin_field(self);
+    if (!accept(self, "(") || !parse_name(self, &field.name) || !accept(self, ",") ||
+        !parse_rest_of_tuple(self, &field, level) || !end_field(self, position, &field))
+        return false;
+    tdict_shape shape = tdi_dims_shape(&field.shape);
+    bool is_raw = !field.kind && strchr(field.code.text, 'V');
+    if (!field.kind && !field.item_bytes && !is_raw && !self->header->is_pickle)
+        return fail(self, ", after a dtype of no known size");
+    if (tdi_shape_check(shape, TDI_MAX(field.item_bytes, 1)) ||
+        (record->item_bytes += tdi_numel(shape) * field.item_bytes) > TDI_MAX_BYTES)
+        return fail(self, ", after a field that is too large");
+    if (is_raw && !field.name.length)
+        tdi_buffer_truncate(&self->header->fields, position * sizeof field);
+    return true;
+}
+
+static bool parse_descr(parser *self, tdi_npy_field *field, int level)
+{
+    if (level == TDICT_MAX_DEPTH - 1)
+        return fail(self, ", where its fields are nested too deep");
+    if (accept(self, "("))
+        return parse_rest_of_tuple(self, field, level + 1);
+    if (!accept(self, "[")) {
+        if (!parse_string(self, &field->code))
+            return false;
+        read_code(self, field);
+        return true;
+    }
+    field->kind = TDI_NPY_RECORD;
+    while (!accept(self, "]")) {
+        if (!parse_field(self, field, level + 1))
+            return false;
+        if (!accept(self, ","))
+            return accept(self, "]");
     }
     return true;
 }
@@ -73,10 +244,15 @@ static bool parse_member(parser *self)
     tdi_name key;
     if (!parse_string(self, &key) || !accept(self, ":"))
         return false;
-    if (tdi_name_is(key, "descr"))
-        return parse_string(self, &self->descr);
-    if (tdi_name_is(key, "shape"))
-        return parse_shape(self);
+    if (tdi_name_is(key, "descr")) {
+        tdi_npy_field array = {0};
+        return begin_field(self) == 0 && parse_descr(self, &array, 0) && !array.shape.rank &&
+               end_field(self, 0, &array);
+    }
+    if (tdi_name_is(key, "shape")) {
+        self->shape.rank = 0;
+        return parse_shape(self, &self->shape);
+    }
     self->fortran_order = accept(self, "True");
     return tdi_name_is(key, "fortran_order") && (self->fortran_order || accept(self, "False"));
 }
@@ -88,37 +264,14 @@ static bool parse_literal(parser *self)
     while (!accept(self, "}"))
         if (!parse_member(self) || (!accept(self, ",") && *self->at != '}'))
             return false;
-    return self->descr.text && self->fortran_order >= 0 && self->shape.rank >= 0;
-}
-
-static tdict_status describe(const parser *parsed, tdi_stored *stored, tdi_npy_header *out)
-{
-    tdi_name code = parsed->descr;
-    stored->big_endian = code.length && code.text[0] == '>';
-    if (code.length && strchr("<>|=", code.text[0]))
-        code = (tdi_name){code.text + 1, code.length - 1};
-    out->is_pickle = code.length && code.text[0] == 'O';
-    tdict_dtype dtype = TDI_DTYPE_END - 1;
-    while (dtype && !(type_codes[dtype] && tdi_name_is(code, type_codes[dtype])))
-        dtype--;
-    if (!dtype)
-        return out->is_pickle ? TDICT_OK
-                              : tdi_fail(TDICT_E_UNSUPPORTED, "NumPy's dtype %s is not supported",
-                                         TDI_QUOTE(parsed->descr.text, parsed->descr.length));
-    tdi_leaf *leaf = &out->leaf;
-    TDI_TRY(tdi_shape_check(tdi_dims_shape(&parsed->shape), tdi_item_size(dtype)));
-    tdi_leaf_row_major(NULL, dtype, tdi_dims_shape(&parsed->shape), leaf);
-    for (int d = 0; parsed->fortran_order && d < leaf->rank; d++)
-        leaf->stride[d] =
-            d ? leaf->stride[d - 1] * TDI_MAX(leaf->size[d - 1], 1) : tdi_item_size(dtype);
-    return TDICT_OK;
+    return self->header->fields.size && self->fortran_order >= 0 && self->shape.rank >= 0;
 }
 
 /* Returns the header whole in `text`, and where its literal starts. */
 static tdict_status read_text(const tdi_stored *stored, tdi_buffer *text, size_t *start)
 {
     if (stored->full_size >= LONGEST_PREAMBLE)
-        TDI_TRY(tdi_stored_read(stored, LONGEST_PREAMBLE, text));
+        TDI_TRY(tdi_stored_read(stored, TDI_MIN(stored->full_size, USUAL_BYTES), text));
     if (!text->size || memcmp(text->data, TDI_NPY_MAGIC, MAGIC_BYTES) != 0)
         return tdi_damaged("it does not start as a .npy file does");
     int version = (unsigned char)text->data[MAGIC_BYTES];
@@ -128,33 +281,52 @@ static tdict_status read_text(const tdi_stored *stored, tdi_buffer *text, size_t
     size_t length_bytes = version == 1 ? 2 : 4;
     memcpy(&length, text->data + MAGIC_BYTES + 2, length_bytes);
     *start = MAGIC_BYTES + 2 + length_bytes;
-    if (length > LONGEST_READ || (int64_t)(*start + length) > stored->full_size)
+    size_t end = *start + length;
+    if (length > LONGEST_READ || (int64_t)end > stored->full_size)
         return tdi_damaged("its header of %u bytes is too long", length);
-    tdi_buffer_truncate(text, 0);
-    return tdi_stored_read(stored, (int64_t)(*start + length), text);
+    tdi_buffer_truncate(text, end <= text->size ? end : 0);
+    return text->size ? TDICT_OK : tdi_stored_read(stored, (int64_t)end, text);
 }
 
 tdict_status tdi_npy_header_read(tdi_stored *stored, tdi_npy_header *out)
 {
-    TDI_BUFFER(text);
     size_t start;
-    TDI_TRY(read_text(stored, &text, &start));
-    stored->skip = (int64_t)text.size;
-    parser self = {.at = text.data + start, .fortran_order = -1, .shape.rank = -1};
-    if (!parse_literal(&self)) {
-        bool has_fields = !self.descr.text && *self.at == '[';
-        out->is_pickle = has_fields && strstr(self.at, "|O");
-        if (has_fields && !out->is_pickle)
-            return tdi_fail(TDICT_E_UNSUPPORTED, "structured arrays are not supported");
-        return has_fields
-                   ? TDICT_OK
-                   : tdi_damaged("its header makes no sense at byte %td%s", self.at - text.data,
-                                 self.shape.rank == TDICT_MAX_RANK ? ", after 16 dims" : "");
-    }
+    TDI_TRY(read_text(stored, &out->text, &start));
+    /* In UTF-8 a character of Latin-1 takes two bytes at most, and an escape no more than it did.
+     */
+    parser self = {.at = out->text.data + start,
+                   .is_latin1 = out->text.data[MAGIC_BYTES] < 3,
+                   .strings = tdi_buffer_extend(&out->strings, 2 * out->text.size),
+                   .why = "",
+                   .header = out,
+                   .fortran_order = -1,
+                   .shape.rank = -1};
+    TDI_TRY(tdi_buffer_status(&out->strings));
+    bool is_sound = parse_literal(&self);
+    TDI_TRY(tdi_buffer_status(&out->fields));
+    if (!is_sound)
+        return tdi_damaged("its header makes no sense at byte %td%s", self.at - out->text.data,
+                           self.why);
     if (accept(&self, "#tdict"))
-        tdi_buffer_append(&out->comment, self.at, strlen(self.at));
-    TDI_TRY(tdi_buffer_status(&out->comment));
-    return describe(&self, stored, out);
+        out->comment = tdi_name_of(self.at);
+    tdi_npy_field *array = (tdi_npy_field *)out->fields.data;
+    array->shape = self.shape;
+    out->array = array;
+    out->fortran_order = self.fortran_order;
+    if (out->is_pickle)
+        return TDICT_OK;
+    TDI_TRY(tdi_shape_check(tdi_dims_shape(&array->shape), TDI_MAX(array->item_bytes, 1)));
+    int64_t bytes = tdi_numel(tdi_dims_shape(&array->shape)) * array->item_bytes;
+    stored->skip = (int64_t)out->text.size;
+    stored->tail = TDI_MAX(stored->full_size - stored->skip - bytes, 0);
+    return TDICT_OK;
+}
+
+void tdi_npy_header_free(tdi_npy_header *header)
+{
+    tdi_buffer_free(&header->text);
+    tdi_buffer_free(&header->strings);
+    tdi_buffer_free(&header->fields);
 }
 
 tdict_status tdi_npy_header_print(const tdi_item *leaf, const tdi_buffer *comment, tdi_buffer *out)

@@ -2,76 +2,152 @@
 #include "base/utf8.h"
 #include "io/formats.h"
 #include "io/manifest.h"
-#include "io/npy_header.h"
+#include "io/npy_array.h"
 #include "io/zip.h"
 
 #define SUFFIX ".npy"
-#define NPY_HEADER(name) TDI_CLEANUP(tdi_npy_header_free) tdi_npy_header name = {0}
 
 /* An archive's manifest is its comment, which NumPy does not list; or a member, if it is long. */
 #define COMMENT_TAG "#tdict "
 #define MANIFEST_MEMBER "__tdict__.json"
 
-static tdict_status read_array(tdi_reader *reader, tdi_stored *stored, tdict *td, tdi_name key,
-                               tdi_npy_header *header)
+static tdict_status check_fits_manifest(const tdi_npy_header *header)
 {
-    tdict_status status = tdi_npy_header_read(stored, header);
-    /* An array of strings, say, is no obstacle to asking for the others. */
-    if ((status == TDICT_E_UNSUPPORTED || header->is_pickle) && !tdi_reader_wants(reader, key))
-        return TDICT_OK;
-    TDI_TRY(status);
-    if (!header->is_pickle)
-        return tdi_add_stored(reader, td, key, stored, &header->leaf);
-    TDI_AUTO_FREE char *name = strndup(key.text, key.length);
-    return name ? tdi_reader_meet_pickle(reader, name) : tdi_no_memory();
+    if (!header->is_pickle && header->array->kind > TDI_NPY_NUMBER)
+        return tdi_damaged("a manifest goes only with arrays of numbers");
+    return TDICT_OK;
 }
 
 tdict_status tdi_npy_read(tdi_reader *reader, tdict **out)
 {
-    NPY_HEADER(header);
+    TDI_NPY_HEADER(header);
+    tdi_name bytes = {reader->file->base, (size_t)reader->file->size};
     tdi_stored stored = tdi_plainly_stored(reader->file, 0, reader->file->size);
+    TDI_TRY(tdi_npy_header_read(&stored, &header));
+    /* The first leaf of such a file may be the bytes of a .npy file. */
+    if (stored.tail && tdi_is_consolidated(bytes))
+        return tdi_damaged("it ends as a consolidated file does");
     TDI_TRY(tdict_new(TDICT_NO_DIMS, out));
-    TDI_TRY(read_array(reader, &stored, *out, tdi_name_of(TDICT_NPY_KEY), &header));
-    if (!header.comment.size)
-        return TDICT_OK;
-    return tdi_manifest_apply(reader, (tdi_name){header.comment.data, header.comment.size}, out);
+    if (header.comment.length)
+        TDI_TRY(check_fits_manifest(&header));
+    TDI_AUTO_DICT tdict *wanted = NULL;
+    const tdict *fields;
+    TDI_TRY(tdi_wanted_keys(reader, &wanted));
+    tdi_is_wanted(wanted, tdi_name_of(TDICT_NPY_KEY), &fields);
+    TDI_TRY(tdi_npy_array_add(reader, &stored, &header, *out, tdi_name_of(TDICT_NPY_KEY), fields));
+    return header.comment.length ? tdi_manifest_apply(reader, header.comment, out) : TDICT_OK;
 }
 
-static tdict_status read_member(tdi_reader *reader, const tdi_zip *zip,
-                                const tdi_zip_member *member, tdict *td)
+/* Whatever else is in it, such as a meta.json, an archive with arrays and no leaves is NumPy's. */
+bool tdi_is_npz(const tdi_zip *zip)
+{
+    bool has_arrays = false;
+    for (const tdi_zip_member *it = zip->members; it != zip->members + zip->count; it++) {
+        if (tdi_name_ends_with(it->name, ".memmap"))
+            return false;
+        has_arrays |= tdi_name_ends_with(it->name, SUFFIX);
+    }
+    return has_arrays;
+}
+
+/* A member is read only if it is wanted, so that nothing about it stands in the way of others. */
+typedef struct archive {
+    tdi_reader *reader;
+    const tdi_zip *zip;
+    const tdict *wanted;
+    bool has_manifest;
+    bool *was_read; /* for each member */
+} archive;
+
+static tdict_status read_array(const archive *self, const tdi_zip_member *member, tdict *td,
+                               tdi_name key, const tdict *fields)
+{
+    TDI_NPY_HEADER(header);
+    tdi_stored stored;
+    if (self->was_read[member - self->zip->members])
+        return tdi_damaged("the array has two keys");
+    self->was_read[member - self->zip->members] = true;
+    TDI_TRY(tdi_zip_locate(self->zip, member, &stored));
+    TDI_TRY(tdi_npy_header_read(&stored, &header));
+    if (self->has_manifest)
+        TDI_TRY(check_fits_manifest(&header));
+    return tdi_npy_array_add(self->reader, &stored, &header, td, key, fields);
+}
+
+static tdict_status in_member(tdict_status status, const tdi_zip_member *member)
+{
+    return status ? tdi_in_file(status, TDI_QUOTE(member->name.text, member->name.length)) : status;
+}
+
+static tdict_status fetch_array(void *context, tdi_name name, tdict *td, tdi_name key)
+{
+    const archive *self = context;
+    TDI_BUFFER(whole);
+    tdi_buffer_append(&whole, name.text, name.length);
+    tdi_buffer_printf(&whole, SUFFIX);
+    TDI_TRY(tdi_buffer_status(&whole));
+    const tdi_zip_member *member = tdi_zip_find(self->zip, (tdi_name){whole.data, whole.size});
+    if (!member)
+        return tdi_damaged("the array %s is not in the file", TDI_QUOTE(name.text, name.length));
+    return in_member(read_array(self, member, td, key, NULL), member);
+}
+
+/* One that no manifest has asked for. */
+static tdict_status read_member(const archive *self, const tdi_zip_member *member, tdict *td)
 {
     tdi_name key = member->name;
+    const tdict *fields = NULL;
     if (tdi_name_ends_with(key, "/") || tdi_name_is(key, MANIFEST_MEMBER))
         return TDICT_OK;
     if (tdi_name_ends_with(key, SUFFIX))
         key.length -= strlen(SUFFIX);
-    else if (!tdi_reader_wants(reader, key))
-        return TDICT_OK;
-    NPY_HEADER(header);
-    tdi_stored stored;
-    TDI_TRY(tdi_zip_locate(zip, member, &stored));
-    return read_array(reader, &stored, td, key, &header);
+    if (self->has_manifest ? self->reader->opts.key_count > 0
+                           : !tdi_npy_array_is_wanted(self->wanted, key, &fields)) {
+        tdi_stored stored;
+        return tdi_zip_locate(self->zip, member, &stored)
+                   ? TDICT_OK
+                   : tdi_stored_verify(self->reader, &stored);
+    }
+    TDI_TRY(read_array(self, member, td, key, fields));
+    if (self->has_manifest && td->table->used)
+        return tdi_damaged("the manifest has no key for the array");
+    return TDICT_OK;
+}
+
+static tdict_status read_manifest(const tdi_zip *zip, tdi_buffer *out)
+{
+    const tdi_zip_member *member = tdi_zip_find(zip, tdi_name_of(MANIFEST_MEMBER));
+    size_t tag = strlen(COMMENT_TAG);
+    if (member)
+        return tdi_in_file(tdi_zip_read_text(zip, member, out), MANIFEST_MEMBER);
+    if (tdi_name_starts_with(zip->comment, tdi_name_of(COMMENT_TAG)))
+        tdi_buffer_append(out, zip->comment.text + tag, zip->comment.length - tag);
+    return tdi_buffer_status(out);
 }
 
 tdict_status tdi_npz_read(tdi_reader *reader, const tdi_zip *zip, tdict **out)
 {
-    TDI_TRY(tdict_new(TDICT_NO_DIMS, out));
-    for (const tdi_zip_member *it = zip->members; it != zip->members + zip->count; it++) {
-        tdict_status status = read_member(reader, zip, it, *out);
-        if (status)
-            return tdi_in_file(status, TDI_QUOTE(it->name.text, it->name.length));
-    }
-    const tdi_zip_member *member = tdi_zip_find(zip, tdi_name_of(MANIFEST_MEMBER));
     TDI_BUFFER(manifest);
-    size_t tag = strlen(COMMENT_TAG);
-    if (member)
-        TDI_TRY(tdi_in_file(tdi_zip_read_text(zip, member, &manifest), MANIFEST_MEMBER));
-    else if (tdi_name_starts_with(zip->comment, tdi_name_of(COMMENT_TAG)))
-        tdi_buffer_append(&manifest, zip->comment.text + tag, zip->comment.length - tag);
-    else
-        return TDICT_OK;
-    TDI_TRY(tdi_buffer_status(&manifest));
-    return tdi_manifest_apply(reader, (tdi_name){manifest.data, manifest.size}, out);
+    TDI_AUTO_DICT tdict *flat = NULL;
+    TDI_AUTO_FREE bool *was_read = calloc(zip->count + 1, sizeof *was_read);
+    if (!was_read)
+        return tdi_no_memory();
+    TDI_TRY(read_manifest(zip, &manifest));
+    TDI_AUTO_DICT tdict *wanted = NULL;
+    TDI_TRY(tdi_wanted_keys(reader, &wanted));
+    archive self = {reader, zip, wanted, manifest.data != NULL, was_read};
+    if (self.has_manifest) {
+        TDI_TRY(tdict_new(TDICT_NO_DIMS, out));
+        TDI_TRY(tdi_manifest_fetch(reader, (tdi_name){manifest.data, manifest.size}, fetch_array,
+                                   &self, out));
+    }
+    TDI_TRY(tdict_new(TDICT_NO_DIMS, &flat));
+    for (size_t i = 0; i < zip->count; i++)
+        if (!was_read[i])
+            TDI_TRY(in_member(read_member(&self, &zip->members[i], flat), &zip->members[i]));
+    if (!self.has_manifest)
+        *out = TDI_TAKE(flat);
+    return TDICT_OK;
 }
 
 static bool is_npy_key(tdi_name name)

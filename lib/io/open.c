@@ -43,6 +43,8 @@ static tdict_status read_archive(tdi_reader *reader, tdict **out)
     tdi_name folder;
     TDI_TRY(refuse_writes(reader, "a zip archive, which has checksums,"));
     TDI_TRY(tdi_zip_open(reader, &zip));
+    if (tdi_is_npz(&zip))
+        return tdi_npz_read(reader, &zip, out);
     if (find_tdz_root(&zip, &folder)) {
         reader->format = TDICT_FORMAT_TDZ;
         return tdi_tdz_read(reader, &zip, folder, out);
@@ -174,7 +176,7 @@ static tdict_status expand_wanted(tdi_reader *reader, tdict **td)
     if (reader->opts.flags & TDICT_STRUCTURE_ONLY)
         return TDICT_OK;
     if (!reader->stand_in) {
-        tdict_status status = tdi_each_storage(*td, tdi_expand_if_deflated, NULL);
+        tdict_status status = tdi_each_storage(*td, tdi_expand_if_compressed, NULL);
         reader->named_in_error = status;
         return status;
     }

@@ -58,14 +58,6 @@ tdict_status tdi_reader_meet_pickle(const tdi_reader *self, const char *entry)
     return TDICT_OK;
 }
 
-bool tdi_reader_wants(const tdi_reader *self, tdi_name key)
-{
-    for (size_t i = 0; i < self->opts.key_count; i++)
-        if (tdi_same_name(key, tdi_key_first(self->opts.keys[i])))
-            return true;
-    return !self->opts.key_count;
-}
-
 /* A key fails to go in if one around it is wanted whole, or if no dict could have it. */
 tdict_status tdi_wanted_keys(const tdi_reader *self, tdict **out)
 {

@@ -37,9 +37,6 @@ void tdi_reader_adopt(const tdi_reader *self, tdi_storage *copy);
 /* Success if the pickle called `entry` is to be skipped. */
 tdict_status tdi_reader_meet_pickle(const tdi_reader *self, const char *entry);
 
-/* Whether the options leave the top-level `key` in. */
-bool tdi_reader_wants(const tdi_reader *self, tdi_name key);
-
 /* The keys of the options, as a dict to go down beside the file's. NULL stands for all keys. */
 tdict_status tdi_wanted_keys(const tdi_reader *self, tdict **out);
 

@@ -36,6 +36,7 @@ static const char *const dtype_names[TDI_DTYPE_END] = {
     [TDICT_FLOAT8_E5M2] = "F8_E5M2",
     [TDICT_FLOAT8_E5M2FNUZ] = "F8_E5M2FNUZ",
     [TDICT_FLOAT8_E8M0FNU] = "F8_E8M0",
+    [TDICT_FLOAT4_E2M1FN_X2] = "F4",
 };
 
 /* Reading */
@@ -96,6 +97,16 @@ static tdict_status read_span(const loading *self, const tdi_json *given, span *
     return TDICT_OK;
 }
 
+/* For float4 the header counts values, which are two to a byte. */
+static tdict_status count_pairs(tdi_dims *shape)
+{
+    if (!shape->rank || shape->size[shape->rank - 1] % 2)
+        return tdi_fail(TDICT_E_UNSUPPORTED, "the last dim of F4 %s is not whole bytes",
+                        TDI_SHOW(tdi_dims_shape(shape)));
+    shape->size[shape->rank - 1] /= 2;
+    return TDICT_OK;
+}
+
 static tdict_status read_tensor(const loading *self, tdi_name key, const tdi_json *entry)
 {
     tdict_dtype dtype;
@@ -104,6 +115,8 @@ static tdict_status read_tensor(const loading *self, tdi_name key, const tdi_jso
     tdict_status status = read_dtype(tdi_json_word(tdi_json_get(entry, "dtype")), &dtype);
     if (!status)
         status = tdi_read_shape(tdi_json_get(entry, "shape"), "shape", &shape);
+    if (!status && dtype == TDICT_FLOAT4_E2M1FN_X2)
+        status = count_pairs(&shape);
     /* If a manifest gives it a key that is wanted after all, that finds it missing. */
     if ((status == TDICT_E_UNSUPPORTED || status == TDICT_E_LIMIT) &&
         !tdi_is_wanted(self->all->wanted, key, NULL))
@@ -378,11 +391,17 @@ static tdict_status print_header(const tdi_inventory *all, tdi_buffer *out)
     TDI_EACH_LEAF(leaf, all)
     {
         int64_t begin = next[size_class(leaf)], end = next[size_class(leaf)] += leaf->bytes;
+        tdi_dims shape = tdi_item_shape(leaf);
+        if (tdi_item_dtype(leaf) == TDICT_FLOAT4_E2M1FN_X2) {
+            if (!shape.rank)
+                return tdi_cannot_hold(leaf, "float4_e2m1fn_x2 with no dims");
+            shape.size[shape.rank - 1] *= 2;
+        }
         tdi_buffer_append(out, ",", out->size > 1);
         tdi_json_print_string(tdi_manifest_name(&manifest, leaf), out);
         tdi_buffer_printf(
             out, ":{\"dtype\":\"%s\",\"shape\":%s,\"data_offsets\":[%" PRId64 ",%" PRId64 "]}",
-            dtype_names[tdi_item_dtype(leaf)], tdi_item_shape_text(leaf).text, begin, end);
+            dtype_names[tdi_item_dtype(leaf)], TDI_SHOW(tdi_dims_shape(&shape)), begin, end);
     }
     tdi_buffer_printf(out, "}");
     tdi_buffer_printf(out, "%*s", (int)(-(LENGTH_BYTES + out->size) % TDI_ALIGNMENT), "");

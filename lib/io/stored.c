@@ -2,8 +2,8 @@
 
 #include "base/crc32.h"
 #include "base/quota.h"
-#include "io/deflate.h"
-#include "kernel/queue.h"
+#include "dict/plan.h"
+#include "io/decompress.h"
 #include "storage/paging.h"
 
 #include <inttypes.h>
@@ -14,6 +14,7 @@ typedef struct copy_to_be {
     tdi_storage storage;
     tdi_stored stored;
     int64_t word_bytes; /* that big-endian data is swapped in */
+    tdi_leaf *field; /* if not NULL, what to gather from `stored.file`, which may be a copy too */
     bool spills;
     char path[];
 } copy_to_be;
@@ -43,9 +44,9 @@ static tdict_status check_crc(const tdi_stored *stored, uint32_t crc)
                                                  : TDICT_OK;
 }
 
-static tdict_status verify_in_place(const tdi_stored *stored)
+tdict_status tdi_stored_verify(const tdi_reader *reader, const tdi_stored *stored)
 {
-    if (!stored->has_crc || stored->deflated)
+    if (!(reader->opts.flags & TDICT_VERIFY) || !stored->has_crc || stored->method)
         return TDICT_OK;
     uint32_t crc = 0;
     for (int64_t done = 0, step; done < stored->size; done += step) {
@@ -62,12 +63,13 @@ tdict_status tdi_stored_read(const tdi_stored *stored, int64_t size, tdi_buffer 
     char *room = tdi_buffer_extend(out, (size_t)size);
     if (!room)
         return tdi_no_memory();
-    TDI_INFLATER(inflater);
-    if (stored->deflated) {
-        TDI_TRY(tdi_inflater_new(stored->file->base + stored->offset, stored->size, &inflater));
-        TDI_TRY(tdi_inflate(inflater, room, size));
+    const char *source = stored->file->base + stored->offset;
+    TDI_DECODER(decoder);
+    if (stored->method) {
+        TDI_TRY(tdi_decoder_new(stored->method, source, stored->size, size, &decoder));
+        TDI_TRY(tdi_decode_bytes(decoder, room, size));
     } else {
-        memcpy(room, stored->file->base + stored->offset, (size_t)size);
+        memcpy(room, source, (size_t)size);
     }
     return size < stored->full_size ? TDICT_OK
                                     : check_crc(stored, tdi_crc32(0, room, (size_t)size));
@@ -92,73 +94,101 @@ static tdict_status copy_bytes(char *dst, const char *src, int64_t size)
     return TDICT_OK;
 }
 
+/* Bytes around the leaf count only for the checksum. */
+static tdict_status pass_over(tdi_decoder *decoder, int64_t size, uint32_t *crc)
+{
+    char bytes[4096];
+    for (int64_t step; size; size -= step) {
+        step = TDI_MIN(size, (int64_t)sizeof bytes);
+        TDI_TRY(tdi_decode_bytes(decoder, bytes, step));
+        *crc = tdi_crc32(*crc, bytes, (size_t)step);
+    }
+    return TDICT_OK;
+}
+
 static tdict_status fill_copy(const copy_to_be *self, tdi_storage *copy)
 {
     const tdi_stored *stored = &self->stored;
     char *source = stored->file->base + stored->offset;
     uint32_t crc = 0;
-    TDI_INFLATER(inflater);
-    if (stored->deflated) {
-        TDI_BUFFER(skipped);
-        TDI_TRY(tdi_inflater_new(source, stored->size, &inflater));
-        if (!tdi_buffer_extend(&skipped, (size_t)stored->skip))
-            return tdi_no_memory();
-        TDI_TRY(tdi_inflate(inflater, skipped.data, stored->skip));
-        crc = tdi_crc32(crc, skipped.data, skipped.size);
+    TDI_DECODER(decoder);
+    if (stored->method) {
+        TDI_TRY(tdi_decoder_new(stored->method, source, stored->size, stored->full_size, &decoder));
+        TDI_TRY(pass_over(decoder, stored->skip, &crc));
     }
     for (int64_t done = 0, step; done < self->storage.size; done += step) {
         char *to = copy->base + done;
         step = TDI_MIN(self->storage.size - done, STEP_BYTES);
-        int64_t from = inflater ? tdi_inflater_consumed(inflater) : stored->skip + done;
-        TDI_TRY(inflater ? tdi_inflate(inflater, to, step) : copy_bytes(to, source + from, step));
-        if (inflater)
+        int64_t from = decoder ? tdi_decoder_consumed(decoder) : stored->skip + done;
+        TDI_TRY(decoder ? tdi_decode_bytes(decoder, to, step)
+                        : copy_bytes(to, source + from, step));
+        if (decoder)
             crc = tdi_crc32(crc, to, (size_t)step);
         if (stored->big_endian)
             swap_bytes(to, step, self->word_bytes);
         tdi_forget_range(stored->file, source + from,
-                         inflater ? tdi_inflater_consumed(inflater) - from : step);
+                         decoder ? tdi_decoder_consumed(decoder) - from : step);
         tdi_forget_range(copy, to, step);
     }
-    return inflater ? check_crc(stored, crc) : TDICT_OK;
+    if (!decoder)
+        return TDICT_OK;
+    TDI_TRY(pass_over(decoder, stored->tail, &crc));
+    return check_crc(stored, crc);
 }
 
-static tdict_status make_copy(copy_to_be *self, tdi_storage **out)
+static tdict_status gather_field(const copy_to_be *self, tdi_storage *copy)
 {
-    TDI_TRY(tdi_expansion_new(self->storage.size, self->spills, out));
-    TDI_TRY(fill_copy(self, *out));
-    (*out)->backing = self->storage.backing;
-    (*out)->read_only = self->storage.read_only;
-    (*out)->shares_writes = self->storage.shares_writes;
+    tdi_leaf from = *self->field, to;
+    TDI_TRY(tdi_stored_load(self->stored.file));
+    from.storage = tdi_storage_if_loaded(self->stored.file);
+    from.base = from.storage->base;
+    tdi_leaf_row_major(copy, from.dtype, tdi_leaf_shape(&from), &to);
+    TDI_TRY(tdi_copy_leaf(&to, &from));
+    if (self->stored.big_endian)
+        swap_bytes(copy->base, self->storage.size, self->word_bytes);
+    return TDICT_OK;
+}
+
+tdict_status tdi_stored_load(tdi_storage *storage)
+{
+    if (tdi_storage_if_loaded(storage))
+        return TDICT_OK;
+    const copy_to_be *self = (copy_to_be *)storage;
+    TDI_AUTO_STORAGE tdi_storage *copy = NULL;
+    TDI_TRY(tdi_expansion_new(storage->size, self->spills, &copy));
+    TDI_TRY((self->field ? gather_field : fill_copy)(self, copy));
+    copy->backing = storage->backing;
+    copy->read_only = storage->read_only;
+    copy->shares_writes = storage->shares_writes;
+    tdi_storage_set_loaded(storage, TDI_TAKE(copy));
     return TDICT_OK;
 }
 
 static tdict_status load(tdi_storage *storage)
 {
-    copy_to_be *self = (copy_to_be *)storage;
-    TDI_AUTO_STORAGE tdi_storage *copy = NULL;
-    TDI_TRY(tdi_in_file(make_copy(self, &copy), self->path));
-    tdi_storage_set_loaded(storage, copy);
-    copy = NULL;
-    return TDICT_OK;
+    return tdi_in_file(tdi_stored_load(storage), ((copy_to_be *)storage)->path);
 }
 
 static void destroy(tdi_storage *storage)
 {
+    copy_to_be *self = (copy_to_be *)storage;
     tdi_storage_drop(storage->loaded, 1);
-    tdi_storage_drop(((copy_to_be *)storage)->stored.file, 1);
-    free(storage);
+    tdi_storage_drop(self->stored.file, 1);
+    free(self->field);
+    free(self);
 }
 
 static const tdi_storage_ops ops = {.destroy = destroy, .load = load};
 
-tdict_status tdi_expand_if_deflated(void *unused, tdi_storage *storage)
+tdict_status tdi_expand_if_compressed(void *unused, tdi_storage *storage)
 {
-    (void)unused;
-    bool due = storage->ops == &ops && !storage->loaded && ((copy_to_be *)storage)->stored.deflated;
-    return due ? load(storage) : TDICT_OK;
+    if (storage->ops != &ops)
+        return TDICT_OK;
+    const tdi_stored *stored = &((copy_to_be *)storage)->stored;
+    return stored->method ? load(storage) : tdi_expand_if_compressed(unused, stored->file);
 }
 
-static tdict_status promise_copy(tdi_reader *reader, const tdi_stored *stored, int64_t word_bytes,
+static tdict_status promise_copy(tdi_reader *reader, const tdi_stored *stored, const tdi_leaf *leaf,
                                  tdi_storage **out)
 {
     if (reader->opts.access == TDICT_READ_WRITE)
@@ -169,10 +199,10 @@ static tdict_status promise_copy(tdi_reader *reader, const tdi_stored *stored, i
     copy_to_be *self = malloc(sizeof *self + path_bytes);
     if (!self)
         return tdi_no_memory();
-    int64_t bytes = stored->full_size - stored->skip;
+    int64_t bytes = tdi_leaf_bytes(leaf);
     *self = (copy_to_be){.storage = {.fd = -1, .size = bytes, .ops = &ops, .refs = 1},
                          .stored = *stored,
-                         .word_bytes = word_bytes,
+                         .word_bytes = tdi_word_size(leaf->dtype),
                          .spills = tdi_spills(reader, bytes)};
     memcpy(self->path, reader->path, path_bytes);
     tdi_storage_retain(stored->file);
@@ -181,25 +211,53 @@ static tdict_status promise_copy(tdi_reader *reader, const tdi_stored *stored, i
     return TDICT_OK;
 }
 
+static bool is_usable(const tdi_reader *reader, tdict_dtype dtype, bool big_endian, int64_t start)
+{
+    int64_t word_bytes = tdi_word_size(dtype);
+    return !(big_endian && word_bytes > 1) &&
+           !(start % word_bytes && (reader->opts.flags & TDICT_ALIGN));
+}
+
 tdict_status tdi_stored_leaf(tdi_reader *reader, const tdi_stored *stored, tdi_leaf *leaf,
                              tdi_storage **held)
 {
-    int64_t item_bytes = tdi_item_size(leaf->dtype), start = stored->offset + stored->skip;
-    int64_t word_bytes = tdi_word_size(leaf->dtype);
-    int64_t bytes = tdi_numel(tdi_leaf_shape(leaf)) * item_bytes;
-    if (stored->full_size - stored->skip != bytes)
-        return tdi_wrong_size(stored->full_size - stored->skip, leaf);
-    if (reader->opts.flags & TDICT_VERIFY)
-        TDI_TRY(verify_in_place(stored));
-    bool as_it_is = !stored->deflated && !(stored->big_endian && word_bytes > 1) &&
-                    !(start % word_bytes && (reader->opts.flags & TDICT_ALIGN));
+    int64_t start = stored->offset + stored->skip;
+    int64_t bytes = stored->full_size - stored->skip - stored->tail;
+    if (bytes != tdi_leaf_bytes(leaf))
+        return tdi_wrong_size(bytes, leaf);
+    TDI_TRY(tdi_stored_verify(reader, stored));
+    bool as_it_is = !stored->method && is_usable(reader, leaf->dtype, stored->big_endian, start);
     if (as_it_is || !bytes)
         *held = tdi_storage_retain(stored->file);
     else
-        TDI_TRY(promise_copy(reader, stored, word_bytes, held));
+        TDI_TRY(promise_copy(reader, stored, leaf, held));
     leaf->storage = *held;
     leaf->base = (*held)->base;
     leaf->offset = as_it_is ? start : 0;
+    return TDICT_OK;
+}
+
+tdict_status tdi_stored_field(tdi_reader *reader, bool big_endian, tdi_leaf *leaf,
+                              tdi_storage **held)
+{
+    /* Callers of the library count strides in elements. */
+    bool as_it_is = is_usable(reader, leaf->dtype, big_endian, leaf->offset);
+    for (int d = 0; d < leaf->rank; d++)
+        as_it_is &= leaf->stride[d] % tdi_item_size(leaf->dtype) == 0;
+    if (as_it_is)
+        return TDICT_OK;
+    const tdi_leaf field = *leaf;
+    if (!tdi_leaf_bytes(leaf)) {
+        tdi_leaf_row_major(field.storage, field.dtype, tdi_leaf_shape(&field), leaf);
+        return TDICT_OK;
+    }
+    TDI_TRY(promise_copy(reader, &(tdi_stored){.file = field.storage, .big_endian = big_endian},
+                         leaf, held));
+    copy_to_be *self = (copy_to_be *)*held;
+    if (!(self->field = malloc(sizeof field)))
+        return tdi_no_memory();
+    *self->field = field;
+    tdi_leaf_row_major(*held, field.dtype, tdi_leaf_shape(&field), leaf);
     return TDICT_OK;
 }
 

@@ -1,9 +1,10 @@
-/* Zip archives, as far as .npz and .tdz need them: stored and deflated members, and Zip64. Mapping
- * a member takes its offset, and writing one to be mapped takes control of that, and libzip gives
- * neither. */
+/* Zip archives, as far as .npz and .tdz need them: stored and compressed members, and Zip64.
+ * Mapping a member takes its offset, and writing one to be mapped takes control of that, and libzip
+ * gives neither. */
 #ifndef TDI_ZIP_H
 #define TDI_ZIP_H
 
+#include "io/decompress.h"
 #include "io/deflate.h"
 #include "io/stored.h"
 
@@ -14,7 +15,6 @@ enum {
     TDI_ZIP64_END = 0x06064B50,
     TDI_ZIP64_LOCATOR = 0x07064B50,
     TDI_ZIP64_EXTRA = 1,
-    TDI_ZIP_DEFLATED = 8,
     TDI_ZIP_MAX_TEXT = UINT16_MAX /* in a name or the comment */
 };
 

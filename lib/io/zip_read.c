@@ -140,11 +140,12 @@ const tdi_zip_member *tdi_zip_find(const tdi_zip *zip, tdi_name name)
 
 tdict_status tdi_zip_locate(const tdi_zip *zip, const tdi_zip_member *member, tdi_stored *out)
 {
-    bool deflated = member->method == TDI_ZIP_DEFLATED;
+    uint64_t most_expansion = (uint64_t)tdi_most_expansion(member->method);
     if (member->flags & ENCRYPTED)
         return tdi_fail(TDICT_E_UNSUPPORTED, "it is encrypted");
-    if (member->method && !deflated)
-        return tdi_fail(TDICT_E_UNSUPPORTED, "it is compressed by zip method %u, not by deflate",
+    if (member->method && !most_expansion)
+        return tdi_fail(TDICT_E_UNSUPPORTED,
+                        "it is compressed by zip method %u, not by deflate, bzip2 or LZMA",
                         member->method);
     tdi_zip_local header;
     if (!take(zip->file, member->offset, &header, sizeof header) ||
@@ -156,14 +157,15 @@ tdict_status tdi_zip_locate(const tdi_zip *zip, const tdi_zip_member *member, td
         return tdi_damaged("it runs past the end of the file");
     if (!tdi_same_name(member->name, (tdi_name){zip->file->base + name, header.facts.name_bytes}))
         return tdi_damaged("its header has another name than the zip archive's directory");
-    if (deflated ? member->full_size / TDI_MOST_DEFLATION > member->size
-                 : member->full_size != member->size)
+    if (member->method
+            ? member->full_size / most_expansion > member->size || member->full_size > TDI_MAX_BYTES
+            : member->full_size != member->size)
         return tdi_damaged("its %" PRIu64 " bytes cannot expand to %" PRIu64, member->size,
                            member->full_size);
     *out = (tdi_stored){zip->file,
                         (int64_t)start,
                         (int64_t)member->size,
-                        deflated,
+                        member->method,
                         (int64_t)member->full_size,
                         .has_crc = true,
                         .crc = member->crc};

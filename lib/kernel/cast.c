@@ -200,7 +200,7 @@ tdict_status tdi_scalar_encode(tdict_scalar value, tdict_dtype dtype, char item[
                         tdict_dtype_name(dtype), imaginary);
     if (!can_hold(dtype, real))
         return tdi_fail(TDICT_E_DTYPE, "%s cannot be filled with %.20Lg%s", tdict_dtype_name(dtype),
-                        real, family == TDI_STORAGE_ONLY ? ": float8 is storage only" : "");
+                        real, family == TDI_STORAGE_ONLY ? ": it is storage only" : "");
     memset(item, 0, TDI_MAX_ITEM_BYTES);
     if (family != TDI_STORAGE_ONLY)
         tdi_cast(dtype, item, 0, value.dtype, (const char *)&value.as, 0, 1);

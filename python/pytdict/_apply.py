@@ -183,7 +183,7 @@ class Applying(Shapes):
                 non_blocking = given
             elif isinstance(given, str | int) or type(given).__name__ == "device":
                 device = given
-            elif hasattr(given, "ndim") and not callable(given):
+            elif hasattr(given, "dtype") and not callable(given):
                 dtype, device = given.dtype, getattr(given, "device", None)
             elif given is not None:
                 dtype = given

@@ -14,6 +14,9 @@ from pytdict._from_torch import from_torch, is_torch_tensor, refuse_grad
 _NUMBERS = (bool, int, float, complex)
 _DLPACK_CUDA = 2
 _DEEPEST_LIST = 1000
+# Not even ml_dtypes has two values in a byte, so it is a record of one raw byte.
+_FLOAT4_NAME = "float4_e2m1fn_x2"
+_FLOAT4 = np.dtype([(_FLOAT4_NAME, "V1")])
 
 
 def is_array(value: object) -> bool:
@@ -36,6 +39,8 @@ def _from_numpy(array: np.ndarray[Any, Any]) -> _core.Tensor | None:
     if dtype.isbuiltin == 2:  # one of ml_dtypes
         return _core.from_buffer(array.view(f"u{dtype.itemsize}"), owner, dtype.name)
     if dtype.kind not in "biufc" or not dtype.isnative:
+        if dtype == _FLOAT4:
+            return _core.from_buffer(array.view(np.uint8), owner, _FLOAT4_NAME)
         raise TypeError(f"a leaf cannot have dtype {dtype}; convert it with astype()")
     return _core.from_buffer(array, owner)
 
@@ -165,7 +170,8 @@ class Leaves:
         try:
             return np.dtype(name)
         except TypeError:
-            pass
+            if name == _FLOAT4_NAME:
+                return _FLOAT4
         try:
             import ml_dtypes
 
@@ -177,10 +183,15 @@ class Leaves:
 
     def dtype_name(self, dtype: Any) -> str:
         name = str(dtype)
+        if _FLOAT4_NAME in name:
+            return _FLOAT4_NAME
         return name.removeprefix("torch.") if name.startswith("torch.") else np.dtype(dtype).name
 
     def cast(self, leaf: Any, dtype: Any) -> Any:
-        return leaf.astype(self.dtype(self.dtype_name(dtype)), copy=False)
+        target = self.dtype(self.dtype_name(dtype))
+        if (leaf.dtype == _FLOAT4) != (target == _FLOAT4):
+            raise TypeError(f"{_FLOAT4_NAME} is storage only, and is never converted")
+        return leaf.astype(target, copy=False)
 
     def from_numpy(self, array: np.ndarray[Any, Any]) -> Any:
         return array

@@ -36,7 +36,8 @@ def unpack_leaf(
     if was_read_only and isinstance(buffer, bytes):
         buffer = bytearray(buffer)
     data = np.frombuffer(buffer, np.uint8)
-    item = {"bfloat16": "u2", "complex32": "u4"}.get(dtype, "u1" if "float8" in dtype else dtype)
+    is_byte = dtype.startswith(("float8", "float4"))
+    item = {"bfloat16": "u2", "complex32": "u4"}.get(dtype, "u1" if is_byte else dtype)
     leaf = data.view(item).reshape(shape)
     # A transport may put a buffer at any address.
     tensor = _core.from_buffer(leaf if leaf.flags.aligned else leaf.copy(), None, dtype)

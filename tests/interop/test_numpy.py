@@ -88,7 +88,7 @@ def test_a_lone_object_array_is_refused():
     assert "pickle" in refusal("ls", "in.npy")
 
 
-@pytest.mark.parametrize("dtype", ["U3", "S3", "M8[s]", "i4,f4", np.longdouble], ids=str)
+@pytest.mark.parametrize("dtype", ["V3", [("a", np.longdouble)], np.longdouble], ids=str)
 def test_an_array_of_another_dtype_is_refused_unless_it_is_left_out(dtype):
     np.savez("in.npz", x=np.arange(3), odd=np.zeros(2, dtype))
     message = refusal("ls", "in.npz")

@@ -27,6 +27,14 @@ def test_every_dtype_and_the_metadata_survive_both_ways():
         assert file.metadata() == metadata
 
 
+def test_float4_survives_both_ways():
+    data = noise(3, 4, dtype=torch.uint8)
+    save_file({"w": data.view(torch.float4_e2m1fn_x2)}, "in")
+    assert json.loads(tdict("ls", "--json", "in"))["leaves"][0]["shape"] == [3, 4]
+    loaded = load_file(convert(convert("in", "out.tdict"), "out.safetensors"))["w"]
+    assert loaded.dtype == torch.float4_e2m1fn_x2 and loaded.view(torch.uint8).equal(data)
+
+
 def test_a_file_without_tensors_survives_both_ways():
     save_file({}, "in")
     assert ours("in") == {}

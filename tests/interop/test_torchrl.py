@@ -137,6 +137,19 @@ def test_strings_load_with_their_rows():
     check(filled(rows, LazyTensorStorage), rows, CAPACITY, 7)
 
 
+@pytest.mark.parametrize("storage", [LazyMemmapStorage, LazyTensorStorage])
+@pytest.mark.parametrize("is_tree", [False, True])
+def test_keys_keep_their_dots(storage, is_tree):
+    tree = {
+        key: noise(7, 2) for key in ("cam.rgb", ".hidden", "end.", "a..b", "x.memmap", "cam.x.y")
+    }
+    tree |= {"cam": {"depth.0": noise(7), "v1.2": {"z": noise(7)}}, "arm.left": {"q": noise(7)}}
+    rows = TensorDict(tree, [7])
+    buffer = ReplayBuffer(storage=storage(CAPACITY))
+    buffer.extend(tree if is_tree else rows)
+    check(buffer, rows, CAPACITY, 7)
+
+
 def test_a_lone_tensor_is_called_data():
     rows = noise(7, 2)
     check(filled(rows), TensorDict({"data": rows}, [7]), CAPACITY, 7)

@@ -27,6 +27,7 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 
 from pytdict import _core
 from pytdict._leaves import owner_of
+from pytdict._repr import printable, without_controls
 from pytdict._torch import modes
 from pytdict._torch.leaves import LEAVES, ReadOnlyTensor
 from pytdict._torch.storage import in_storage_of, set_path
@@ -284,15 +285,20 @@ def shared_state_of(entry: Any) -> Callable[[], None] | None:
     return lambda: _update_shared_nontensor(kept, value)
 
 
-def recast(td: Any, classes: dict[type, type]) -> Any:
+def recast(td: Any, classes: dict[type, type], rename: Callable[[str], str] | None = None) -> Any:
     """New levels over the same tensors, in the other package's classes."""
     if type(td) not in OURS and type(td) not in THEIRS:
         return td
     state = td.__getstate__()
     if isinstance(td, TheirDict):
-        state["_tensordict"] = {key: recast(it, classes) for key, it in td._tensordict.items()}
+        state["_tensordict"] = {
+            rename(key) if rename else key: recast(it, classes, rename)
+            for key, it in td._tensordict.items()
+        }
     elif isinstance(td, TheirStack):
-        state["tensordicts"] = [recast(member, classes) for member in td.tensordicts]
+        state["tensordicts"] = [recast(member, classes, rename) for member in td.tensordicts]
+    elif rename:
+        state["_source"] = recast(td._source, classes, rename)
     return _reductions._make_td(classes.get(type(td), type(td)), state)
 
 
@@ -475,7 +481,7 @@ class Hooks:
 
     def __repr__(self) -> str:
         """tensordict prints the class of every nested dict but its own."""
-        return str(self._their_class.__repr__(recast(self, THEIRS)))
+        return without_controls(self._their_class.__repr__(recast(self, THEIRS, printable)))
 
     def _propagate_unlock(self) -> Any:
         refuse_borrowed(self)
