@@ -219,6 +219,22 @@ START_TEST(a_damaged_checkpoint_is_refused_by_name_and_leaves_nothing_behind)
 }
 END_TEST
 
+START_TEST(the_files_tell_a_dot_in_a_key_from_a_level)
+{
+    AUTO_REPLAY tdict_replay *replay = NULL;
+    copy_changed(PYTREE, STORAGE, TREE_OF(INT64S("a.b", "[5]") "," INT64S("next.c.d", "[5]")));
+    copy_tree(scratch_path("copy/storage/number.memmap"), scratch_path("copy/storage/a.b.memmap"));
+    copy_tree(scratch_path("copy/storage/number.memmap"),
+              scratch_path("copy/storage/next/c.d.memmap"));
+    OK(tdict_replay_load(scratch_path("copy"), NULL, &replay));
+    ASSERT_VALUES(tdict_replay_data(replay), TDICT_KEY("a.b"), 0, 1, 2, 0, 0);
+    ASSERT_VALUES(tdict_replay_data(replay), TDICT_KEY("next", "c.d"), 0, 1, 2, 0, 0);
+    copy_tree(scratch_path("copy/storage/number.memmap"),
+              scratch_path("copy/storage/next.c.d.memmap"));
+    assert_copy_is_refused(TDICT_E_FORMAT, "two files could be its own");
+}
+END_TEST
+
 START_TEST(a_checkpoint_of_whole_trajectories_is_refused)
 {
     AUTO tdict *td = NULL;
@@ -255,6 +271,7 @@ Suite *test_suite(void)
     tcase_add_loop_test(tests, a_damaged_checkpoint_is_refused_by_name_and_leaves_nothing_behind, 0,
                         COUNT(damages));
     tcase_add_loop_test(tests, a_priority_that_is_negative_or_nan_is_refused, 0, 2);
+    tcase_add_test(tests, the_files_tell_a_dot_in_a_key_from_a_level);
     tcase_add_test(tests, a_checkpoint_of_whole_trajectories_is_refused);
     return suite;
 }

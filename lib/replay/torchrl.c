@@ -1,5 +1,6 @@
 /* Reading the directory that TorchRL's ReplayBuffer.dumps() writes. */
 #include "base/opts.h"
+#include "dict/bind.h"
 #include "dict/lookup.h"
 #include "dict/text.h"
 #include "io/fs.h"
@@ -16,6 +17,7 @@
 #include <limits.h>
 #include <math.h>
 #include <stdio.h>
+#include <sys/stat.h>
 
 #define STORAGE_JSON "storage/storage_metadata.json"
 #define WRITER_JSON "writer/metadata.json"
@@ -56,49 +58,85 @@ static tdict_status read_json(checkpoint *self, const char *name, bool optional,
 typedef struct tree_of_tensors {
     tdi_tree tree;
     int directory;
-    tdict *flat;
+    tdict *rows;
 } tree_of_tensors;
 
-/* The tensor at "a.b" is in a/b.memmap. With no dots and no slashes left, no name leads outside. */
-static tdict_status open_tensor(tree_of_tensors *self, int directory, const char *path, int level,
-                                tdi_leaf *leaf, tdi_storage **held)
+/* TorchRL lists a tensor by its key's parts joined with dots, but a part may have dots of its own:
+ * "a.b" is in a/b.memmap or in a.b.memmap. So the files tell where the parts end. */
+typedef struct key_search {
+    tree_of_tensors *tensors;
+    const char *parts[TDICT_MAX_DEPTH];
+    size_t lengths[TDICT_MAX_DEPTH];
+    tdi_leaf leaf;
+    bool found;
+} key_search;
+
+static tdict_status take_tensor(key_search *self, int directory, const char *file, size_t count)
 {
-    char name[NAME_MAX + 1];
-    int length = (int)strcspn(path, "./");
-    TDI_TRY(tdi_level_check(level));
-    if (!length || path[length] == '/' ||
-        snprintf(name, sizeof name, "%.*s%s", length, path, path[length] ? "" : ".memmap") >=
-            NAME_MAX)
-        return tdi_damaged("it makes no file name");
-    if (!path[length])
-        return tdi_tree_open_leaf(&self->tree, directory, name, leaf, held);
-    TDI_AUTO_CLOSE int inner = -1;
-    TDI_TRY(tdi_tree_open_directory(&self->tree, directory, name, &inner));
-    return open_tensor(self, inner, path + length + 1, level + 1, leaf, held);
+    tree_of_tensors *tensors = self->tensors;
+    TDI_AUTO_STORAGE tdi_storage *held = NULL;
+    if (self->found)
+        return tdi_damaged("two files could be its own; dump the buffer to an empty directory");
+    self->found = true;
+    TDI_TRY(tdi_tree_open_leaf(&tensors->tree, directory, file, &self->leaf, &held));
+    tdict_key key = strcmp(self->parts[0], LONE_TENSOR) == 0
+                        ? TDICT_KEY("data")
+                        : (tdict_key){count, self->parts, self->lengths};
+    if (tdi_kind_at(tensors->rows, key))
+        return tdi_damaged("the key occurs twice");
+    return tdi_bind_one(tensors->rows, key, &(tdi_value){.leaf = &self->leaf});
 }
 
-static tdict_status add_tensor(void *context, tdi_name key, tdi_json *entry)
+/* `rest` has no slashes, and no directory's name is all dots, so no name leads outside. */
+static tdict_status search(key_search *self, int directory, const char *rest, int level)
 {
-    tree_of_tensors *self = context;
-    tdi_leaf leaf;
-    TDI_AUTO_STORAGE tdi_storage *held = NULL;
-    TDI_TRY(tdi_in_name(
-        tdi_read_torch_leaf(tdi_json_get(entry, "dtype"), tdi_json_get(entry, "shape"), &leaf),
-        key));
-    if (!self->flat)
-        TDI_TRY(tdict_new(tdi_shape(TDI_MIN(leaf.rank, 1), leaf.size), &self->flat));
-    TDI_TRY(tdi_in_name(open_tensor(self, self->directory, key.text, 0, &leaf, &held), key));
-    tdi_tree_leave(&self->tree, self->tree.root_size);
-    return tdi_in_name(
-        tdi_add_leaf(self->flat, tdi_name_is(key, LONE_TENSOR) ? tdi_name_of("data") : key, &leaf),
-        key);
+    tdi_tree *tree = &self->tensors->tree;
+    size_t before = tree->path.size;
+    char name[NAME_MAX + 1];
+    TDI_TRY(tdi_level_check(level));
+    self->parts[level] = rest;
+    self->lengths[level] = strlen(rest);
+    if (snprintf(name, sizeof name, "%s.memmap", rest) <= NAME_MAX &&
+        tdi_tree_has(tree, directory, name))
+        TDI_TRY(take_tensor(self, directory, name, (size_t)level + 1));
+    for (size_t length = strspn(rest, "."); length <= NAME_MAX && rest[length]; length++) {
+        tdi_tree_leave(tree, before);
+        struct stat file;
+        TDI_AUTO_CLOSE int inner = -1;
+        snprintf(name, sizeof name, "%.*s", (int)length, rest);
+        if (rest[length] != '.' || fstatat(directory, name, &file, 0) || !S_ISDIR(file.st_mode))
+            continue;
+        self->lengths[level] = length;
+        TDI_TRY(tdi_tree_open_directory(tree, directory, name, &inner));
+        TDI_TRY(search(self, inner, rest + length + 1, level + 1));
+    }
+    tdi_tree_leave(tree, before);
+    return TDICT_OK;
+}
+
+static tdict_status find_tensor(tree_of_tensors *tensors, tdi_name listed, const tdi_json *entry)
+{
+    key_search self = {.tensors = tensors};
+    TDI_TRY(tdi_read_torch_leaf(tdi_json_get(entry, "dtype"), tdi_json_get(entry, "shape"),
+                                &self.leaf));
+    if (strcspn(listed.text, "/") != listed.length)
+        return tdi_damaged("it makes no file name");
+    if (!tensors->rows)
+        TDI_TRY(tdict_new(tdi_shape(TDI_MIN(self.leaf.rank, 1), self.leaf.size), &tensors->rows));
+    TDI_TRY(search(&self, tensors->directory, listed.text, 0));
+    return self.found ? TDICT_OK : tdi_fail(TDICT_E_NOT_FOUND, "'storage' has no file for it");
+}
+
+static tdict_status add_tensor(void *tensors, tdi_name listed, tdi_json *entry)
+{
+    return tdi_in_name(tdi_outside_key(find_tensor(tensors, listed, entry)), listed);
 }
 
 static void close_tensors(tree_of_tensors *self)
 {
     tdi_close_at(&self->directory);
     tdi_buffer_free(&self->tree.path);
-    tdict_release(self->flat);
+    tdict_release(self->rows);
 }
 
 static tdict_status read_rows(checkpoint *self)
@@ -116,7 +154,8 @@ static tdict_status read_rows(checkpoint *self)
     if ((tensors.directory = open(path->data, O_RDONLY | O_DIRECTORY | O_CLOEXEC)) < 0)
         return tdi_fail_os(errno, "cannot open 'storage'");
     TDI_TRY(tdi_json_each_member(described, add_tensor, &tensors));
-    return tdict_unflatten_keys(tensors.flat, ".", &self->rows);
+    self->rows = TDI_TAKE(tensors.rows);
+    return TDICT_OK;
 }
 
 /* Whether that many rows have `length` elements, in a storage that has the first few of `dims`. */
