@@ -105,6 +105,45 @@ class Listing(ToolTest):
         expected = ["Infinity", "-Infinity", "NaN", *value[3:]]
         self.assertEqual(listed["non_tensors"][0]["value"], expected)
 
+    def test_json_is_strict_whatever_the_file_spelled(self):
+        spelled = "[1., -0., 1.e2, -.5, 01.5, -00.25e1, 00e1, 1E+2, 18446744073709551615]"
+        odd = '\0\x1b\n\x7f\x85\u2028"\\🙂'
+        keys = {odd: {"non_tensor": [odd, {odd: "@"}]}}
+        root = {"batch_size": [1], "names": [odd[1:]], "keys": keys}
+        manifest = json.dumps({"version": 1, "root": root}).replace('"@"', spelled)
+        path = os.fsdecode(b'\xff\xed\xa0\x80\n"')
+        write_safetensors(path, {}, {"tensordict": manifest, odd: odd})
+        listed = json.loads(self.output("ls", "--json", path), parse_constant=self.fail)
+        numbers = [1, 0, 100, -0.5, 1.5, -2.5, 0, 100, 2**64 - 1]
+        self.assertEqual(listed["path"], "\ufffd" * 4 + '\n"')
+        self.assertEqual(listed["nodes"][0]["names"], [odd[1:]])
+        self.assertEqual(listed["non_tensors"][0]["key"], [odd])
+        self.assertEqual(listed["non_tensors"][0]["value"], [odd, {odd: numbers}])
+        self.assertEqual(listed["metadata"], {odd: odd})
+
+    def test_numpy_strings_records_and_times_are_listed_and_converted(self):
+        fields = [("id", "|u1"), ("name", "<U2"), ("at", ">M8[s]")]
+        rows = b"".join(
+            bytes([i]) + name.encode("utf-32-le") + struct.pack(">q", 60 * i)
+            for i, name in enumerate(["é\0", "ab"])
+        )
+        for method in zipfile.ZIP_STORED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA:
+            with self.subTest(method):
+                with zipfile.ZipFile("b.npz", "w", method) as archive:
+                    archive.writestr("rows.npy", npy_header(fields, (2,)) + rows)
+                if "this build lacks" in (refusal := run("ls", "b.npz").stderr):
+                    self.skipTest(refusal)
+                self.check("convert b.npz c.safetensors")
+                self.check(
+                    "show c.safetensors",
+                    "rows/id: uint8 [2]",
+                    "  0 1",
+                    'rows/name: ["é","ab"]',
+                    "rows/at: int64 [2]",
+                    "  0 60",
+                    'rows/at:unit: "datetime64[s]"',
+                )
+
     def test_the_tree_has_dtypes_shapes_and_sizes(self):
         self.check(
             "ls consolidated_nested/data.consolidated n agents/1",

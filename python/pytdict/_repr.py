@@ -21,6 +21,16 @@ def _lengths(shape: tuple[int, ...]) -> str:
     return f"[{','.join(map(str, shape))}]"
 
 
+def printable(key: str) -> str:
+    """A key from a file must not break a line, or give orders to a terminal."""
+    return key if key.isprintable() else repr(key)
+
+
+def without_controls(text: str) -> str:
+    """For text that has been laid out in lines already."""
+    return "".join(it if it.isprintable() or it == "\n" else repr(it)[1:-1] for it in text)
+
+
 class _Field(NamedTuple):
     head: str
     inner: list[_Field] | None = None  # what goes in braces after the head
@@ -49,19 +59,20 @@ def _class_of_nested(td: Any, key: str) -> str:
 
 
 def _field(td: Any, key: str) -> _Field:
-    kind = td._kind_at(key)
+    kind, label = td._kind_at(key), printable(key)
     if kind == _core.NESTED:
         child = td._get(key)
         extra = _lengths(child._shape[td.dim() :]) if child.dim() > td.dim() else ""
-        return _Field(f"{key}: {_class_of_nested(td, key)}{extra}", _fields(child, child._keys()))
+        head = f"{label}: {_class_of_nested(td, key)}{extra}"
+        return _Field(head, _fields(child, child._keys()))
     try:
         _, dtype, shape, per_element = td._describe(key)
     except RuntimeError:  # the members of a stack give it different ranks
-        return _Field(f"{key}: ?")
+        return _Field(f"{label}: ?")
     if kind == _core.LEAF:
-        return _Field(f"{key}: {_short(dtype)}{_lengths(shape[td.dim() :])}")
+        return _Field(f"{label}: {_short(dtype)}{_lengths(shape[td.dim() :])}")
     name = "NonTensorStack" if per_element else type(writable(td._get(key))).__name__
-    return _Field(f"{key}: {name}")
+    return _Field(f"{label}: {name}")
 
 
 def _fields(td: Any, keys: list[str]) -> list[_Field]:
