@@ -311,12 +311,15 @@ static tdict_status load_inner(const node *outer, const char *name, int level, t
     return TDICT_OK;
 }
 
-/* The count is not stored. Going by the highest number shows up a member that has gone missing. */
+/* Where the count is not stored, the highest number shows up a member that has gone missing. */
 static tdict_status load_stack(node *self)
 {
-    size_t count;
+    int64_t stated;
+    bool is_stated = tdi_json_integer(tdi_json_get(self->meta, "len"), &stated);
+    size_t count = is_stated ? (size_t)stated : 0;
     TDI_AUTO_LIST tdict_list *members = NULL;
-    TDI_TRY(tdi_tree_count_members(self->tree, self->directory, &count));
+    if (!is_stated)
+        TDI_TRY(tdi_tree_count_members(self->tree, self->directory, &count));
     if (count > TDICT_MAX_ENTRIES)
         return tdi_fail(TDICT_E_LIMIT, "a stack may have at most %d members", TDICT_MAX_ENTRIES);
     TDI_TRY(tdi_list_new(count, &members));

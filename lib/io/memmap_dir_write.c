@@ -306,8 +306,8 @@ static tdict_status save_stack(const tdi_branch *branch, const tdi_item *stack)
         tdi_print_dim_name(stack->td->dim_name, &meta);
         tdi_buffer_printf(&meta, ",");
     }
-    tdi_buffer_printf(&meta, "\"stack_dim\":%d,\"_type\":\"%s\"}", stack->td->stack_dim,
-                      TDI_CLASS_STACK);
+    tdi_buffer_printf(&meta, "\"stack_dim\":%d,\"len\":%zu,\"_type\":\"%s\"}", stack->td->stack_dim,
+                      tdi_child_count(stack->td), TDI_CLASS_STACK);
     return write_meta(branch, &meta);
 }
 

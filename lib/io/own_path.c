@@ -1,10 +1,10 @@
 #include "io/own_path.h"
 
 #include "dict/backing.h"
+#include "dict/notes.h"
 #include "storage/mapping.h"
 
 #include <fcntl.h>
-#include <tdict/non_tensor.h>
 
 /* False for an item that is not a leaf in a file with a path. */
 static bool find_leaf(const tdi_item *item, tdi_leaf *leaf)
@@ -46,6 +46,11 @@ static bool same_text(const tdi_item *a, const tdi_item *b)
            !strcmp(one.data, other.data);
 }
 
+static bool same_or_none(const char *a, const char *b)
+{
+    return a && b ? !strcmp(a, b) : a == b;
+}
+
 static bool same_level(const tdict *a, const tdict *b)
 {
     TDI_BUFFER(one);
@@ -53,7 +58,8 @@ static bool same_level(const tdict *a, const tdict *b)
     tdi_print_dim_names(a, &one);
     tdi_print_dim_names(b, &other);
     return tdi_same_shape(tdi_batch(a), tdi_batch(b)) && tdict_stack_dim(a) == tdict_stack_dim(b) &&
-           !one.failed && !other.failed && !strcmp(one.data, other.data);
+           same_or_none(tdi_class_of(a), tdi_class_of(b)) && !one.failed && !other.failed &&
+           !strcmp(one.data, other.data);
 }
 
 /* `*checked` is the last storage that was found to have its file's values. */
@@ -109,8 +115,8 @@ bool tdi_is_saved_at(const tdi_inventory *all, const char *path, const tdict_sav
     const tdict_open_opts *how = TDICT_OPTS(tdict_open_opts, .flags = TDICT_STRUCTURE_ONLY,
                                             .format = &format, .metadata = &metadata);
     return !tdict_open(path, how, &td) && format == opts->format &&
-           (!opts->metadata || (metadata && !strcmp(metadata, opts->metadata))) &&
-           !tdi_take_inventory(td, &saved) && same_items(all, &saved);
+           same_or_none(metadata, opts->metadata) && !tdi_take_inventory(td, &saved) &&
+           same_items(all, &saved);
 }
 
 tdict_status tdi_sync_mapped(const tdi_storage *file)

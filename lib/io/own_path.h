@@ -12,7 +12,8 @@
 const tdi_storage *tdi_file_of_leaf(const tdi_item *item, const char *directory,
                                     char path[PATH_MAX]);
 
-/* Whether opening `path` would give these very leaves and nothing else, as `opts` asks. */
+/* Whether opening `path` would give these very leaves and nothing else, as `opts` asks.
+ * Their metadata has been through tdi_metadata_choose(). */
 bool tdi_is_saved_at(const tdi_inventory *all, const char *path, const tdict_save_opts *opts);
 
 /* Wait for the disk, for the file of every leaf or of one. */

@@ -216,6 +216,7 @@ tdict_status tdi_tree_open_leaf(tdi_tree *self, int directory, const char *name,
     if (member) {
         tdi_stored stored;
         TDI_TRY(tdi_zip_locate(self->zip, member, &stored));
+        stored.tail = TDI_MAX(stored.full_size - tdi_leaf_bytes(leaf), 0);
         return tdi_stored_leaf(self->reader, &stored, leaf, held);
     }
     TDI_TRY(map_leaf(self, directory, name, leaf, held));

@@ -31,7 +31,7 @@ bool tdi_tree_has(tdi_tree *self, int directory, const char *name);
 tdict_status tdi_tree_open_directory(tdi_tree *self, int directory, const char *name, int *fd);
 tdict_status tdi_tree_read_text(tdi_tree *self, int directory, const char *name, tdi_buffer *out);
 
-/* Point `leaf` at the start of a file, which on disk may be longer: tensordict does not shorten
+/* Point `leaf` at the start of a file, which may be longer: tensordict does not shorten
  * one that it saves over. Its storage is also returned in `held`. */
 tdict_status tdi_tree_open_leaf(tdi_tree *self, int directory, const char *name, tdi_leaf *leaf,
                                 tdi_storage **held);

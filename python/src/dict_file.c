@@ -1,6 +1,7 @@
 /* Saving, opening and reaching dicts from other processes: file.h, backing.h and parcel.h. */
 #include "dict.h"
 #include "dict/backing.h"
+#include "io/metadata.h"
 #include "io/own_path.h"
 #include "io/replace.h"
 #include "ipc/parcel.h"
@@ -23,11 +24,12 @@ static PyObject *save(PyObject *self, PyObject *args)
                               : WORK(ALWAYS_LARGE, &td, 1, tdi_save(td, path, &opts, will_reopen)));
 }
 
-static tdict_status compare_with_saved(const tdict *td, const char *path,
-                                       const tdict_save_opts *opts, bool *is_same)
+static tdict_status compare_with_saved(const tdict *td, const char *path, tdict_save_opts *opts,
+                                       bool *is_same)
 {
     TDI_INVENTORY(all);
     TDI_TRY(tdi_take_inventory(td, &all));
+    TDI_TRY(tdi_metadata_choose(&all, opts));
     *is_same = tdi_is_saved_at(&all, path, opts);
     return TDICT_OK;
 }

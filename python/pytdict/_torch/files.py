@@ -296,7 +296,9 @@ def _map(td: Any, method: str, prefix: Any, copy_existing: bool, options: dict[s
         existsok, deflate = options.get("existsok", True), bool(options.get("compression"))
         if not is_archive or method != "memmap":
             return _map_file(td, method, prefix, copy_existing, existsok)
-        _save_with_library(td, prefix, format="tdz", metadata=None, existsok=existsok, deflate=deflate)
+        _save_with_library(
+            td, prefix, format="tdz", metadata=None, existsok=existsok, deflate=deflate
+        )
         return opened(Handle.open(prefix, "c"))
     if is_archive and method != "memmap_" and prefix is not None:
         with keeping_structure(td):

@@ -73,7 +73,8 @@ def _is_cut_off(leaf: Any) -> bool:
     tensor = library_tensor(leaf.untyped_storage()) if _is_row_major(leaf) else None
     if not tensor or tensor.backing != _core.FILE or leaf.nbytes != leaf.untyped_storage().nbytes():
         return False
-    return Handle({"": tensor})._is_cut_off()
+    has_followed = not tensor.read_only and bare_storage(tensor).data_ptr() != leaf.data_ptr()
+    return has_followed or Handle({"": tensor})._is_cut_off()
 
 
 def keep_old_memory(storage: torch.UntypedStorage, old: torch.UntypedStorage) -> None:

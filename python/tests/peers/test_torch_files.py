@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 
 import pytest
 import tensordict
@@ -195,3 +196,74 @@ def test_training_after_a_load_leaves_the_checkpoint_alone(tmp_path):
     save(ordinary(1.0), tmp_path / "weights.tdict")
     assert load(tmp_path / "weights.tdict")["a"].add_(1).tolist() == [2] * 3
     assert load(tmp_path / "weights.tdict")["a"].tolist() == [1] * 3
+
+
+@pytest.mark.parametrize("name", ["a.tdict", "a.safetensors", "a.consolidated"])
+def test_rows_and_tensors_follow_a_file_that_has_gained_a_key(name, scratch):
+    ordinary(0).save(name)
+    td = TensorDict.open(name, "r+")
+    row, tensor = td[1], td["n", "b"]
+    td.save(name)
+    td.unlock_().set("c", torch.zeros(3)).save(name)
+    row["a"].fill_(1), tensor.fill_(2), td["c"].fill_(3)
+    saved = TensorDict.open(name)
+    assert saved["a"].tolist() == [0, 1, 0] and (saved["c"] == 3).all()
+    assert (saved["n", "b"] == 2).all() or not hasattr(torch.UntypedStorage, "_swap_data_ptr_")
+
+
+@pytest.mark.parametrize("target", ["d", "d/n"])
+@pytest.mark.parametrize("loader", [load, tensordict.load_memmap])
+def test_a_nested_part_that_is_saved_keeps_its_files(target, loader, scratch):
+    ordinary(0).save("d")
+    td = loader("d")
+    save(td["n"].copy().set("c", torch.zeros(3)), target)
+    td["n", "b"].fill_(1)
+    assert (load(target)["b"] == 1).all() and "c" in load(target)
+
+
+def test_a_consolidated_dict_is_not_cut_off_from_its_file(scratch):
+    td = ordinary(0).consolidate("a.consolidated")
+    td.save("a.consolidated")
+    with pytest.raises(RuntimeError, match="cut it off"):
+        td.exclude("n").save("a.consolidated")
+    td["a"].fill_(1)
+    assert (load("a.consolidated")["a"] == 1).all()
+
+
+def test_a_directory_that_tensordict_saved_over_with_less_opens_and_is_saved_to(scratch):
+    tensordict.TensorDict(a=torch.ones(9), b=torch.ones(9)).memmap("d")
+    tensordict.TensorDict(a=torch.zeros(2)).memmap("d")
+    assert os.path.getsize("d/a.memmap") == 36
+    assert TensorDict.open("d")["a"].tolist() == [0, 0]
+    TensorDict(b=torch.zeros(1)).save("d")
+    assert load("d").to_dict() == {"b": 0} and os.path.getsize("d/b.memmap.~1~") == 36
+
+
+def killed_at(name, act):
+    """In a child, at the first call of that function of os."""
+    if not (child := os.fork()):
+        setattr(os, name, lambda *_: os.kill(os.getpid(), signal.SIGKILL))
+        try:
+            act()
+        finally:
+            os._exit(1)
+    assert os.waitpid(child, 0)[1] == signal.SIGKILL
+
+
+@pytest.mark.parametrize("write", [TensorDict.consolidate, TensorDict.memmap])
+def test_what_a_killed_writer_of_tensordicts_left_is_cleared(write, scratch):
+    killed_at("replace", lambda: write(ordinary(1), "a.tdz"))
+    assert len(os.listdir()) == 1
+    write(ordinary(2), "a.tdz")
+    assert os.listdir() == ["a.tdz"] and TensorDict.open("a.tdz").equals(ordinary(2))
+
+
+def test_loading_finishes_a_save_that_tensordict_would_refuse(make, scratch):
+    make(1).save("d")
+    make(2).save("new")
+    os.renames("new", "d/.%tdict-save/new")
+    with open("d/meta.json", "w") as meta:
+        meta.write('{"_type":"an unfinished save; opening it with libtdict finishes it"}')
+    with pytest.raises(RuntimeError, match="unfinished save"):
+        tensordict.load_memmap("d")
+    assert load("d").equals(make(2)) and make(2).equals(tensordict.load_memmap("d"))
