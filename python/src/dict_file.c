@@ -5,7 +5,6 @@
 #include "io/own_path.h"
 #include "io/replace.h"
 #include "ipc/parcel.h"
-#include "storage/origin.h"
 
 static PyObject *save(PyObject *self, PyObject *args)
 {
@@ -47,16 +46,6 @@ static PyObject *is_saved_at(PyObject *self, PyObject *args)
     if (!status)
         status = WORK(ALWAYS_LARGE, &td, 1, compare_with_saved(td, path, &opts, &is_same));
     return status ? raise_status(status) : PyBool_FromLong(is_same);
-}
-
-static tdict_status stop_if_cut_off(void *Py_UNUSED(context), tdi_storage *storage)
-{
-    return tdi_is_cut_off(storage) ? TDICT_E_STATE : TDICT_OK;
-}
-
-static PyObject *is_cut_off(PyObject *self, PyObject *Py_UNUSED(args))
-{
-    return PyBool_FromLong(tdi_each_storage(handle_of(self), stop_if_cut_off, NULL));
 }
 
 static PyObject *flush(PyObject *self, PyObject *Py_UNUSED(args))
@@ -113,7 +102,6 @@ static PyObject *addresses(PyObject *self, PyObject *Py_UNUSED(args))
 
 PyMethodDef dict_file_methods[] = {{"_addresses", addresses, METH_NOARGS, NULL},
                                    {"_is_saved_at", is_saved_at, METH_VARARGS, NULL},
-                                   {"_is_cut_off", is_cut_off, METH_NOARGS, NULL},
                                    {"_save", save, METH_VARARGS, NULL},
                                    {"_flush", flush, METH_NOARGS, NULL},
                                    {"_writes_to", writes_to, METH_VARARGS, NULL},

@@ -103,7 +103,9 @@ def _save_with_library(td: Any, prefix: PathLike, **options: Any) -> Any:
     handle = _handle_of(td)
     may_follow = handle._follows_save(prefix, options["format"] or _format_for(prefix))
     before = handle._addresses() if may_follow else None
-    with following(td, only_views=True) if may_follow else contextlib.nullcontext():
+    with (
+        following(td, only_views=True, replaced=prefix) if may_follow else contextlib.nullcontext()
+    ):
         result = handle.save(prefix, **options)
         if may_follow and handle._addresses() != before:  # its own file has been made anew
             _follow(td, handle)
@@ -328,7 +330,7 @@ def _map(td: Any, method: str, prefix: Any, copy_existing: bool, options: dict[s
 
 def memmap_(td: Any, prefix: Any = None, copy_existing: bool = False, **options: Any) -> Any:
     """memmap(), in place. A dict that is in a directory already brings that up to date."""
-    with following(td, only_views=True):
+    with following(td, only_views=True, replaced=prefix or td._mapped_from):
         result = _map(td, "memmap_", prefix, copy_existing, options)
         internals.erase_caches(td)  # or writes to a dict that was locked go to its old leaves
     return result

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import os
 import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -68,13 +69,10 @@ def _may_follow(leaf: Any) -> bool:
     )
 
 
-def _is_cut_off(leaf: Any) -> bool:
-    """Its file has been replaced, so nothing is gained by staying with that."""
+def _is_mapped_from(leaf: Any, path: bytes) -> bool:
     tensor = library_tensor(leaf.untyped_storage()) if _is_row_major(leaf) else None
-    if not tensor or tensor.backing != _core.FILE or leaf.nbytes != leaf.untyped_storage().nbytes():
-        return False
-    has_followed = not tensor.read_only and bare_storage(tensor).data_ptr() != leaf.data_ptr()
-    return has_followed or Handle({"": tensor})._is_cut_off()
+    is_whole = tensor is not None and leaf.nbytes == leaf.untyped_storage().nbytes()
+    return is_whole and Handle({"": tensor})._writes_to(path)
 
 
 def keep_old_memory(storage: torch.UntypedStorage, old: torch.UntypedStorage) -> None:
@@ -109,7 +107,7 @@ def _follow(old: torch.UntypedStorage, new: torch.UntypedStorage) -> None:
         earlier = take_earlier(old) + [old]
         for storage in earlier:
             point_at(storage, new)
-    if (tensor := library_tensor(new)) and not tensor.shared:
+    if (tensor := library_tensor(new)) and tensor.backing != _core.SHM:
         new.earlier = earlier
 
 
@@ -131,11 +129,14 @@ def _is_left_behind(old: Any, new: Any) -> bool:
 
 
 @contextlib.contextmanager
-def following(td: Any, key: Any = None, *, only_views: bool = False) -> Iterator[None]:
+def following(
+    td: Any, key: Any = None, *, only_views: bool = False, replaced: Any = None
+) -> Iterator[None]:
     """Around a call that binds copies of the leaves, or of one, which may be longer.
 
     Where it can, an old storage is given the new memory, so that every tensor over it follows.
-    Elsewhere the dicts that are views of `td` still do.
+    Elsewhere the dicts that are views of `td` still do. With `only_views`, other users stay, but
+    for those of a file that is `replaced`.
     """
 
     def leaves() -> list[Any]:
@@ -145,13 +146,17 @@ def following(td: Any, key: Any = None, *, only_views: bool = False) -> Iterator
     for storage in map(_storage_of, before) if Hold.alive else ():
         check_may_move(storage)
     levels = internals.dense_levels(td) if before and key is None else []
+    path = os.fsencode(replaced) if replaced is not None and os.path.isfile(replaced) else None
+    in_file = [path is not None and _is_mapped_from(before[at], path) for at in range(len(before))]
+    for view in (
+        (it for level in levels for it in internals.views_of(level)) if any(in_file) else ()
+    ):
+        internals.tensors_in(view)  # rows make their views late, and not of other memory
     yield
     wanted = [
         CAN_SWAP
         and (
-            (_is_only_viewed(before, at) or _is_cut_off(before[at]))
-            if only_views
-            else _may_follow(before[at])
+            in_file[at] or (_is_only_viewed(before, at) if only_views else _may_follow(before[at]))
         )
         for at in range(len(before))
     ]
