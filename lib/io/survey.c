@@ -165,6 +165,9 @@ static tdict_status look_at(void *context, int directory, const char *name, bool
         is_old = number_in(name) >= 0 && number_in(name) < self->members;
     if (is_directory && (is_old || S_ISDIR(new.st_mode)))
         return look_inside(self, directory, name, is_old, new.st_mode);
+    if (!is_old && new.st_mode && TDI_RETRY(readlinkat(directory, name, &(char){0}, 1)) >= 0)
+        return tdi_fail(TDICT_E_STATE, "cannot save a TensorDict through symlink '%s%s'; remove it",
+                        path_so_far(self), name);
     if (!is_old)
         return new.st_mode ? make_way(self, name) : leave_alone(self, name);
     if (strcmp(name, TDI_META_FILE) != 0)

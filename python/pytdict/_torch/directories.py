@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import contextlib
 import errno
 import itertools
 import json
@@ -45,31 +46,33 @@ def read_meta(folder: Path) -> Meta:
     return meta
 
 
-def _version(folder: Path) -> tuple[int, int] | None:
-    """Every save writes every meta.json anew."""
+def _version(folder: Path) -> int | None:
+    """Every save of the library's makes a new meta.json."""
     try:
-        file = (folder / META).stat()
+        return (folder / META).stat().st_ino
     except OSError:
         return None
-    return file.st_ino, file.st_ctime_ns
 
 
 def read_whole(folder: Path, read: Callable[[], Any]) -> Any:
     """Call `read` again if a save to the directory is unfinished, or gets in the way."""
 
-    def is_undisturbed(version: tuple[int, int] | None) -> bool:
+    def is_undisturbed(version: int | None) -> bool:
         return not _core.finish_save(os.fsencode(folder)) and _version(folder) == version
 
     for _ in range(_TRIES):
-        version = _version(folder)
-        try:
-            result = read()
-        except (OSError, RuntimeError, KeyError, ValueError):
-            if is_undisturbed(version):
-                raise
-        else:
-            if is_undisturbed(version):
-                return result
+        with contextlib.ExitStack() as held:
+            with contextlib.suppress(OSError):  # while it is open, no other file gets its number
+                held.enter_context((folder / META).open("rb"))
+            version = _version(folder)
+            try:
+                result = read()
+            except (OSError, RuntimeError, KeyError, ValueError):
+                if is_undisturbed(version):
+                    raise
+            else:
+                if is_undisturbed(version):
+                    return result
     raise RuntimeError(f"{folder} was saved over {_TRIES} times while it was being opened")
 
 
