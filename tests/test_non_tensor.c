@@ -1,4 +1,5 @@
 /* Entries that hold JSON: one value for the batch, or one per element. */
+#include "io/json.h"
 #include "kinds.h"
 
 #define S TDICT_KEY("s")
@@ -34,17 +35,27 @@ START_TEST(json_comes_back_compact)
         {"\"\"", "\"\""},
         {"[NaN, Infinity, -Infinity]", "[NaN,Infinity,-Infinity]"},
         {"\"a\\u0000b\"", "\"a\\u0000b\""},
-        {"18446744073709551615", "18446744073709551615"},
+        {"\"h\xC3\xA9\"", "\"h\xC3\xA9\""},
+        {"[-0.5e-3, 1E+2, 0, -7, false]", "[-0.5e-3,1E+2,0,-7,false]"},
     };
     for (size_t i = 0; i < COUNT(cases); i++)
         ASSERT_JSON(labelled(TDICT_SHAPE(2), cases[i][0]), cases[i][1]);
+
+    const char *largest = "18446744073709551615";
+    if (tdi_json_largest_integer() == UINT64_MAX)
+        ASSERT_JSON(labelled(TDICT_SHAPE(2), largest), largest);
+    else
+        FAILS(tdict_set_json(labelled(TDICT_SHAPE(2), "7"), S, largest), TDICT_E_FORMAT, "0.14");
 }
 END_TEST
 
 START_TEST(bad_values_are_refused)
 {
     tdict *td = labelled(TDICT_SHAPE(2), "7");
-    static const char *const malformed[] = {"", "{", "[1,]", "1 2", "'x'", "nothing"};
+    static const char *const malformed[] = {
+        "",      "{",     "[1,]", "1 2",       "'x'",   "nothing", "{\"a\":1, }", "[] []",
+        "[]]",   "TRUE",  "nan",  "-infinity", "01",    "1e",      "[1e+]",       "1-2",
+        "[1-2]", "1.2.3", "-",    "truefalse", "[1 2]", "[/**/]",  "1 // one"};
     for (size_t i = 0; i < COUNT(malformed); i++)
         FAILS(tdict_set_json(td, S, malformed[i]), TDICT_E_FORMAT, "bad JSON");
     FAILS(tdict_set_string(td, S, "\xff"), TDICT_E_ARG, "UTF-8");

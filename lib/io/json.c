@@ -8,16 +8,16 @@
 
 enum { RECENT_VALUES = 256 };
 
-static bool is_space(char byte)
+uint64_t tdi_json_largest_integer(void)
 {
-    return byte == ' ' || byte == '\t' || byte == '\r' || byte == '\n';
+    return JSON_C_VERSION_NUM < (14 << 8) ? INT64_MAX : UINT64_MAX;
 }
 
 static tdi_name trimmed(const char *start, const char *end)
 {
-    while (start < end && is_space(*start))
+    while (start < end && tdi_json_is_space(*start))
         start++;
-    while (start < end && is_space(end[-1]))
+    while (start < end && tdi_json_is_space(end[-1]))
         end--;
     return (tdi_name){start, (size_t)(end - start)};
 }
@@ -28,7 +28,7 @@ static tdict_status parse_text(struct json_tokener *parser, tdi_name text, tdi_j
     json_tokener_reset(parser);
     *out = json_tokener_parse_ex(parser, text.text, (int)text.length + 1);
     enum json_tokener_error error = json_tokener_get_error(parser);
-    size_t stopped = json_tokener_get_parse_end(parser);
+    size_t stopped = (size_t)parser->char_offset; /* json-c 0.13 has no getter */
     if (error != json_tokener_success)
         return tdi_fail(TDICT_E_FORMAT, "bad JSON near byte %zu: %s", stopped,
                         error == json_tokener_continue ? "it ends early"
@@ -128,7 +128,6 @@ static tdict_status parse(const char *text, size_t length, bool repetitive, int6
     struct json_tokener *parser = json_tokener_new_ex(TDI_JSON_MAX_NESTING);
     if (!parser)
         return tdi_no_memory();
-    json_tokener_set_flags(parser, JSON_TOKENER_STRICT);
     if (repetitive && (*out = parse_members(parser, &safe, &marks)))
         return TDICT_OK;
     return parse_text(parser, (tdi_name){safe.data, safe.size}, out);

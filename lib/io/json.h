@@ -23,6 +23,9 @@ enum { TDI_MAX_JSON_BYTES = 100 << 20, TDI_STRUCTURE_BUDGET = 640 << 20 };
 
 tdict_status tdi_json_check_size(int64_t bytes);
 
+/* UINT64_MAX, or INT64_MAX with json-c 0.13. Text with a larger one is refused. */
+uint64_t tdi_json_largest_integer(void);
+
 /* For writers: whether such text could be read back. */
 tdict_status tdi_json_check_readable(const tdi_buffer *text);
 

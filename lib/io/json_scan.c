@@ -96,29 +96,65 @@ static void respell_float(scanner *self, const char *digits_end, const char *end
         respell(self, 0, "0", 1);
 }
 
-static bool starts_number(const scanner *self)
+static const char *skip_digits(const char *at, const char *end)
 {
-    const char *at = self->at;
-    at += *at == '.' && at > self->start && at[-1] == '-' && at + 1 < self->end;
-    return *at >= '0' && *at <= '9';
+    while (at < end && isdigit((unsigned char)*at))
+        at++;
+    return at;
 }
 
-static tdict_status scan_number(scanner *self)
+static const char *skip_fraction_and_exponent(const char *at, const char *end)
 {
-    bool negative = self->at > self->start && self->at[-1] == '-', too_large = false;
+    if (at < end && *at == '.')
+        at = skip_digits(at + 1, end);
+    if (end - at < 2 || (*at != 'e' && *at != 'E'))
+        return at;
+    const char *exponent = at + 1 + (at[1] == '+' || at[1] == '-');
+    const char *after = skip_digits(exponent, end);
+    return after > exponent ? after : at;
+}
+
+static tdict_status check_integer(const scanner *self, const char *digits, const char *end)
+{
+    bool negative = digits > self->at, too_large = false;
     uint64_t magnitude = 0;
-    const char *at = self->at;
-    for (; at < self->end && isdigit((unsigned char)*at); at++)
+    for (const char *at = digits; at < end; at++)
         too_large |= __builtin_mul_overflow(magnitude, 10u, &magnitude) ||
                      __builtin_add_overflow(magnitude, (unsigned)(*at - '0'), &magnitude);
-    const char *digits_end = at;
-    while (at < self->end && *at && strchr("0123456789.eE+-", *at))
-        at++;
-    if (at == digits_end && (too_large || (negative && magnitude > (uint64_t)INT64_MAX + 1)))
+    if (too_large || (negative && magnitude > (uint64_t)INT64_MAX + 1))
         return bad_json(self, "an integer that does not fit in 64 bits");
-    if (at != digits_end)
-        respell_float(self, digits_end, at);
-    self->at = at;
+    if (!negative && magnitude > tdi_json_largest_integer())
+        return bad_json(self, "an integer of all 64 bits, which needs json-c 0.14 or newer");
+    return *digits == '0' && magnitude ? bad_json(self, "a leading zero") : TDICT_OK;
+}
+
+static tdict_status scan_word(scanner *self)
+{
+    static const char *const words[] = {"true", "false", "null", "NaN", "Infinity", "-Infinity"};
+    tdi_name rest = {self->at, (size_t)(self->end - self->at)};
+    for (size_t i = 0; i < TDI_COUNT(words); i++)
+        if (tdi_name_starts_with(rest, tdi_name_of(words[i]))) {
+            self->at += strlen(words[i]);
+            return TDICT_OK;
+        }
+    return bad_json(self, "an unexpected character (the text must be UTF-8)");
+}
+
+static tdict_status scan_number_or_word(scanner *self)
+{
+    const char *digits = self->at + (*self->at == '-');
+    const char *digits_end = skip_digits(digits, self->end);
+    const char *end = skip_fraction_and_exponent(digits_end, self->end);
+    bool is_bare_fraction = digits > self->at && end > digits + 1 && *digits == '.';
+    if (digits_end == digits && !is_bare_fraction)
+        return scan_word(self);
+    if (end == digits_end) {
+        TDI_TRY(check_integer(self, digits, end));
+    } else {
+        self->at = digits;
+        respell_float(self, digits_end, end);
+    }
+    self->at = end;
     return TDICT_OK;
 }
 
@@ -141,19 +177,41 @@ static void scan_punctuation(scanner *self)
     self->at++;
 }
 
+static tdict_status scan_token(scanner *self, char previous)
+{
+    if (previous && self->depth <= 0)
+        return bad_json(self, "text after the value");
+    switch (*self->at) {
+    case '"':
+        return scan_string(self);
+    case '}':
+    case ']':
+        if (previous == ',')
+            return bad_json(self, "a comma with nothing after it");
+        /* fall through */
+    case '{':
+    case '[':
+    case ',':
+    case ':':
+        scan_punctuation(self);
+        return TDICT_OK;
+    default:
+        return scan_number_or_word(self);
+    }
+}
+
 static tdict_status scan(scanner *self)
 {
     if (self->end - self->at >= 3 && memcmp(self->at, BYTE_ORDER_MARK, 3) == 0)
         respell(self, 3, "", 0);
-    while (self->at < self->end) {
-        if (*self->at == '"')
-            TDI_TRY(scan_string(self));
-        else if (starts_number(self))
-            TDI_TRY(scan_number(self));
-        else if (!*self->at || *self->at == '\'' || (unsigned char)*self->at >= 0xFE)
-            return bad_json(self, "an unexpected character (the text must be UTF-8)");
-        else
-            scan_punctuation(self);
+    for (char previous = '\0'; self->at < self->end;) {
+        char first = *self->at;
+        if (tdi_json_is_space(first)) {
+            self->at++;
+            continue;
+        }
+        TDI_TRY(scan_token(self, previous));
+        previous = first;
     }
     respell(self, 0, "", 0);
     return tdi_buffer_status(self->out);
@@ -201,7 +259,7 @@ tdict_status tdi_json_check_readable(const tdi_buffer *text)
 bool tdi_json_may_be_object(tdi_name text)
 {
     size_t at = tdi_name_starts_with(text, tdi_name_of(BYTE_ORDER_MARK)) ? 3 : 0;
-    while (at < text.length && text.text[at] && strchr(" \t\r\n", text.text[at]))
+    while (at < text.length && tdi_json_is_space(text.text[at]))
         at++;
     return at < text.length && text.text[at] == '{';
 }
