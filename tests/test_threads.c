@@ -315,6 +315,41 @@ START_TEST(cgroup_v1_limits_count_too)
 }
 END_TEST
 
+START_TEST(swap_counts_as_far_as_cgroup_v2_allows)
+{
+    write_system_file("proc/self/cgroup", "0::/pod/box\n");
+    write_system_file("proc/meminfo", "MemAvailable: 8000 kB\nSwapFree: 100 kB\n");
+    write_system_file("sys/fs/cgroup/pod/box/memory.max", "5000\n");
+    write_system_file("sys/fs/cgroup/pod/box/memory.swap.max", "max\n");
+    ck_assert_int_eq(tdi_memory_room(scratch_path("")), 5000 + 102400);
+    write_system_file("sys/fs/cgroup/pod/memory.swap.max", "700\n");
+    write_system_file("sys/fs/cgroup/pod/memory.swap.current", "100\n");
+    ck_assert_int_eq(tdi_memory_room(scratch_path("")), 5600);
+    write_system_file("proc/sys/vm/swappiness", "0\n");
+    ck_assert_int_eq(tdi_memory_room(scratch_path("")), 5000);
+    write_system_file("sys/fs/cgroup/pod/box/memory.max", "max\n");
+    ck_assert_int_eq(tdi_memory_room(scratch_path("")), 8192000 + 600);
+    write_system_file("sys/fs/cgroup/pod/box/memory.swap.max", "0\n");
+    ck_assert_int_eq(tdi_memory_room(scratch_path("")), 8192000);
+}
+END_TEST
+
+START_TEST(swap_counts_as_far_as_cgroup_v1_allows)
+{
+    write_system_file("proc/self/cgroup", "3:memory:/\n");
+    write_system_file("proc/meminfo", "MemAvailable: 8000 kB\nSwapFree: 100 kB\n");
+    write_system_file("sys/fs/cgroup/memory/memory.limit_in_bytes", "9000\n");
+    write_system_file("sys/fs/cgroup/memory/memory.stat",
+                      "total_rss 2000\ntotal_shmem 1000\ntotal_swap 400\n");
+    write_system_file("sys/fs/cgroup/memory/memory.memsw.limit_in_bytes", "9223372036854771712\n");
+    ck_assert_int_eq(tdi_memory_room(scratch_path("")), 6000 + 102400);
+    write_system_file("sys/fs/cgroup/memory/memory.memsw.limit_in_bytes", "10000\n");
+    ck_assert_int_eq(tdi_memory_room(scratch_path("")), 6600);
+    write_system_file("sys/fs/cgroup/memory/memory.swappiness", "0\n");
+    ck_assert_int_eq(tdi_memory_room(scratch_path("")), 6000);
+}
+END_TEST
+
 START_TEST(large_transpositions_and_masks_reach_the_right_elements)
 {
     enum { HEIGHT = 1031, LENGTH = 517 };
@@ -352,6 +387,8 @@ Suite *test_suite(void)
     tcase_add_test(tests, helpers_leave_signals_to_the_application);
     tcase_add_test(tests, the_tightest_cgroup_v2_limit_counts);
     tcase_add_test(tests, cgroup_v1_limits_count_too);
+    tcase_add_test(tests, swap_counts_as_far_as_cgroup_v2_allows);
+    tcase_add_test(tests, swap_counts_as_far_as_cgroup_v1_allows);
     TCase *large = add_case(suite, "large");
     tcase_set_tags(large, "large");
     tcase_add_loop_test(large, threads_and_vector_kernels_give_the_portable_result, 0,

@@ -96,6 +96,11 @@ int tdi_cpu_quota(const char *root)
     return (int)TDI_MIN(least, INT32_MAX);
 }
 
+static int64_t left_of(int64_t limit, int64_t used)
+{
+    return limit == UNKNOWN ? UNKNOWN : TDI_MAX(limit - used, 0);
+}
+
 /* The page cache gives way under pressure, so only anonymous and shared memory count as used. */
 static int64_t room_under(const char *group, const char *limit_file, const char *anonymous,
                           const char *shared)
@@ -105,7 +110,7 @@ static int64_t room_under(const char *group, const char *limit_file, const char 
         return UNKNOWN;
     int64_t used = read_number(group, "memory.stat", anonymous, 0) +
                    read_number(group, "memory.stat", shared, 0);
-    return TDI_MAX(limit - used, 0);
+    return left_of(limit, used);
 }
 
 static int64_t room_v1(const char *group)
@@ -118,6 +123,21 @@ static int64_t room_v2(const char *group)
     return room_under(group, "memory.max", "anon ", "\nshmem ");
 }
 
+/* v1 limits the sum of memory and swap. At a swappiness of 0, a full group is killed instead. */
+static int64_t room_with_swap_v1(const char *group)
+{
+    if (read_number(group, "memory.swappiness", "", 1) == 0)
+        return room_v1(group);
+    int64_t room = room_under(group, "memory.memsw.limit_in_bytes", "total_rss ", "total_shmem ");
+    return left_of(room, read_number(group, "memory.stat", "total_swap ", 0));
+}
+
+static int64_t swap_room_v2(const char *group)
+{
+    return left_of(read_number(group, "memory.swap.max", "", UNKNOWN),
+                   read_number(group, "memory.swap.current", "", 0));
+}
+
 int64_t tdi_memory_room(const char *root)
 {
     int64_t available = read_number(root, "proc/meminfo", "MemAvailable:", UNKNOWN);
@@ -125,7 +145,14 @@ int64_t tdi_memory_room(const char *root)
     int64_t room = TDI_MIN(v1, v2);
     if (available != UNKNOWN)
         room = TDI_MIN(room, available * 1024);
-    return room == UNKNOWN ? room : room + read_number(root, "proc/meminfo", "SwapFree:", 0) * 1024;
+    int64_t swap = read_number(root, "proc/meminfo", "SwapFree:", 0) * 1024;
+    if (room == UNKNOWN || !swap)
+        return room;
+    /* In v2 the system's swappiness is every group's. */
+    bool never_swaps = v2 != UNKNOWN && !read_number(root, "proc/sys/vm/swappiness", "", 1);
+    int64_t swap_v2 = never_swaps ? 0 : tightest(root, "", swap_room_v2);
+    int64_t both_v1 = tightest(root, "memory", room_with_swap_v1);
+    return TDI_MIN(room + TDI_MIN(swap, swap_v2), both_v1);
 }
 
 static int64_t limit_v1(const char *group)
