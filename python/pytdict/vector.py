@@ -25,6 +25,7 @@ from gymnasium.vector.utils import (
     iterate,
 )
 
+from pytdict import _core
 from pytdict._errors import WorkerError
 from pytdict._vector_buffers import Array, Buffers, map_tree
 from pytdict._vector_group import STEP, EnvMaker, Extras, Group, Plan
@@ -46,8 +47,9 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Array]):
     With `isolated=False` this process steps a share of the environments too, during the wait. That
     is faster for short steps, but a crash or a hang in that share is this process's own.
 
-    By default there is one stepping process for each CPU. If there are exactly as many workers as
-    CPUs, `pin` keeps each on its own; turn that off if other programs keep some of them busy.
+    By default there is one stepping process for each CPU, within the cgroup's quota. If there are
+    exactly as many workers as CPUs, `pin` keeps each on its own; turn that off if other programs
+    keep some of them busy.
     """
 
     _team: Team | None = None
@@ -308,7 +310,8 @@ def _processes(
     for name, count in ("workers", workers), ("max_concurrency", max_concurrency):
         if count is not None and not (isinstance(count, int | np.integer) and count > 0):
             raise ValueError(f"{name} must be a positive integer or None, not {count!r}")
-    wanted = len(os.sched_getaffinity(0)) if workers is None else workers + (not isolated)
+    cpus = min(len(os.sched_getaffinity(0)), _core.cpu_quota())
+    wanted = cpus if workers is None else workers + (not isolated)
     groups = int(min(wanted, envs, max_concurrency or envs))
     return (groups, True) if isolated or groups == 1 else (groups - 1, False)
 

@@ -3,6 +3,7 @@
 
 #include <errno.h>
 
+#include "base/quota.h"
 #include "storage/mapping.h"
 
 #include <sys/mman.h>
@@ -96,6 +97,11 @@ static PyObject *threads(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args))
     return PyLong_FromLong(tdict_threads());
 }
 
+static PyObject *cpu_quota(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args))
+{
+    return PyLong_FromLong(tdi_cpu_quota(""));
+}
+
 static void list_segment(const tdict_segment_info *segment, void *list)
 {
     if (PyErr_Occurred())
@@ -163,16 +169,25 @@ PyMODINIT_FUNC PyInit__core(void);
 
 PyMODINIT_FUNC PyInit__core(void)
 {
-    static PyMethodDef functions[] = {
-        {"set_threads", set_threads, METH_VARARGS, NULL}, {"threads", threads, METH_NOARGS, NULL},
-        {"memfd", new_memfd, METH_NOARGS, NULL},          {"shm_list", shm_list, METH_NOARGS, NULL},
-        {"shm_sweep", shm_sweep, METH_NOARGS, NULL},      {0}};
+    static PyMethodDef functions[] = {{"set_threads", set_threads, METH_VARARGS, NULL},
+                                      {"threads", threads, METH_NOARGS, NULL},
+                                      {"memfd", new_memfd, METH_NOARGS, NULL},
+                                      {"shm_list", shm_list, METH_NOARGS, NULL},
+                                      {"shm_sweep", shm_sweep, METH_NOARGS, NULL},
+                                      {"cpu_quota", cpu_quota, METH_NOARGS, NULL},
+                                      {0}};
     static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "pytdict._core", .m_size = -1,
                                      .m_methods = functions};
     static int (*const parts[])(PyObject *) = {
         add_constants, add_tensor, add_dict,   add_files,  add_task,     add_pool,
         add_board,     add_replay, add_loader, add_memory, add_transfer, add_stateful,
         add_optimizer, add_cache,  add_bag,    add_torch};
+    /* Such a Python loads the module, though its objects are laid out differently. */
+    if (strstr(Py_GetVersion(), "free-threading")) {
+        PyErr_SetString(PyExc_ImportError, "pytdict does not run on a free-threaded Python; use "
+                                           "the ordinary build of this version");
+        return NULL;
+    }
     OWNED PyObject *errors = PyImport_ImportModule("pytdict._errors");
     make_error = errors ? PyObject_GetAttrString(errors, "from_status") : NULL;
     /* The interpreter does not release every object when it ends. */

@@ -21,7 +21,7 @@ from gymnasium import spaces
 from gymnasium.error import AlreadyPendingCallError, ClosedEnvironmentError, NoAsyncCallError
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from gymnasium.wrappers import vector as wrappers
-from pytdict import WorkerError
+from pytdict import WorkerError, _core
 from pytdict.vector import VectorEnv
 
 ENVS = 5
@@ -331,9 +331,15 @@ def test_who_steps_what(make, options, in_workers, here):
     assert pids.count(os.getpid()) == here
 
 
+def test_the_default_count_of_workers_is_within_the_cpu_quota(make, monkeypatch):
+    monkeypatch.setattr("pytdict._core.cpu_quota", lambda: 1)
+    (pid,) = make(Echo, workers=None).pids
+    assert os.sched_getaffinity(pid) == os.sched_getaffinity(0)
+
+
 def test_workers_are_pinned_only_if_there_is_one_for_each_cpu(make):
     allowed = os.sched_getaffinity(0)
-    if len(allowed) < 2:
+    if min(len(allowed), _core.cpu_quota()) < 2:
         pytest.skip("needs two CPUs")
     first, second = sorted(allowed)[:2]
     both = {first, second}
