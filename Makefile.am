@@ -9,6 +9,9 @@ EXTRA_DIST = CHANGELOG.md CONTRIBUTING.md LICENSE README.md bench bootstrap docs
 	MANIFEST.in pyproject.toml setup.py python tests/abi tests/installed tests/test_golden.sh
 CLEANFILES =
 
+cmakedir = $(libdir)/cmake/tdict
+cmake_DATA = lib/tdict-config.cmake lib/tdict-config-version.cmake
+
 dist-hook:
 	find $(distdir)/bench $(distdir)/python \( -name __pycache__ -o -name '*.so' \) \
 	    -prune -exec rm -rf {} +

@@ -12,6 +12,7 @@ AC_PROG_CC
 AC_PROG_CXX
 AM_PROG_AR
 LT_INIT
+AC_SUBST([enable_shared])
 PKG_PROG_PKG_CONFIG
 PKG_INSTALLDIR
 
@@ -20,7 +21,7 @@ AC_SEARCH_LIBS([pthread_create], [pthread])
 AC_SEARCH_LIBS([shm_open], [rt])
 AC_SEARCH_LIBS([hypotl], [m])
 AC_SEARCH_LIBS([dlopen], [dl])
-PKG_CHECK_MODULES([JSON_C], [json-c >= 0.15])
+PKG_CHECK_MODULES([JSON_C], [json-c >= 0.13])
 
 dnl TDICT_OPTIONAL(option, VARIABLE, module, what it is for)
 AC_DEFUN([TDICT_OPTIONAL], [
@@ -34,7 +35,18 @@ AC_DEFUN([TDICT_OPTIONAL], [
 
 TDICT_OPTIONAL([zlib], [ZLIB], [zlib], [deflated archives])
 TDICT_OPTIONAL([lz4], [LZ4], [liblz4], [snapshots])
+TDICT_OPTIONAL([lzma], [LZMA], [liblzma], [lzma archives])
 TDICT_OPTIONAL([check], [CHECK], [check >= 0.15], [the tests])
+
+dnl Debian's libbz2 has no pkg-config file.
+AC_ARG_WITH([bzip2], [AS_HELP_STRING([--without-bzip2], [do without libbz2, which bzip2 archives need])],
+            [], [with_bzip2=auto])
+have_bzip2=no
+AS_IF([test "$with_bzip2" != no],
+      [AC_CHECK_HEADER([bzlib.h], [AC_CHECK_LIB([bz2], [BZ2_bzDecompress], [have_bzip2=yes])])])
+AS_IF([test "$have_bzip2" = yes], [AC_DEFINE([HAVE_BZIP2]) BZIP2_LIBS=-lbz2],
+      [test "$with_bzip2" = yes], [AC_MSG_ERROR([libbz2 was not found])])
+AC_SUBST([BZIP2_LIBS])
 
 AC_ARG_VAR([MPI_MODULE], [the pkg-config name of MPI; the default is the first of mpi-c, ompi-c and mpich])
 for module in mpi-c ompi-c mpich; do
@@ -46,10 +58,12 @@ have_mpi=no
 AS_IF([test "$with_mpi" != no],
       [PKG_CHECK_MODULES([MPI], [$MPI_MODULE], [have_mpi=yes],
                          [AS_IF([test "$with_mpi" = yes], [AC_MSG_ERROR([MPI was not found])])])])
+AC_SUBST([have_mpi])
 AM_CONDITIONAL([HAVE_MPI], [test "$have_mpi" = yes])
 
 AS_IF([test "$have_zlib" = yes], [PRIVATE_MODULES="$PRIVATE_MODULES zlib"])
 AS_IF([test "$have_lz4" = yes], [PRIVATE_MODULES="$PRIVATE_MODULES liblz4"])
+AS_IF([test "$have_lzma" = yes], [PRIVATE_MODULES="$PRIVATE_MODULES liblzma"])
 AC_SUBST([PRIVATE_MODULES])
 AM_CONDITIONAL([HAVE_CHECK], [test "$have_check" = yes])
 
@@ -70,7 +84,8 @@ CFLAGS=$given_cflags
 AS_IF([test "$enable_werror" = yes], [WARNING_FLAGS="$WARNING_FLAGS -Werror"])
 AC_SUBST([WARNING_FLAGS])
 
-AC_CONFIG_FILES([Makefile lib/tdict.pc lib/mpi/tdict-mpi.pc])
+AC_CONFIG_FILES([Makefile lib/tdict.pc lib/mpi/tdict-mpi.pc
+                 lib/tdict-config.cmake lib/tdict-config-version.cmake])
 AC_OUTPUT
 
 AC_MSG_RESULT([
@@ -80,6 +95,8 @@ AC_MSG_RESULT([
   compiler:  $CC $CFLAGS
   libraries: shared $enable_shared, static $enable_static
   deflate:   $have_zlib (zlib)
+  bzip2:     $have_bzip2 (libbz2)
+  lzma:      $have_lzma (liblzma)
   snapshots: $have_lz4 (liblz4)
   GPUs:      $with_cuda (the CUDA driver, loaded at run time)
   MPI:       $have_mpi (libtdict-mpi, on $MPI_MODULE)

@@ -1,5 +1,6 @@
-# Linked with the objects rather than the shared library, so that it runs in place with no wrapper.
-noinst_PROGRAMS = examples/tdbench examples/cartpole examples/upload examples/recommender
+# Linked with the objects rather than the shared library, so that they run in place with no wrapper.
+bin_PROGRAMS += examples/tdbench
+noinst_PROGRAMS = examples/cartpole examples/upload examples/recommender
 
 examples_recommender_LDADD = lib/libtdict-core.la
 examples_recommender_CPPFLAGS = $(PUBLIC_CPPFLAGS)

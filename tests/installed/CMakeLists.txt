@@ -1,0 +1,36 @@
+# A user's project on the installed CMake package. tests/installed/check sets the variables.
+cmake_minimum_required(VERSION 3.19)
+project(installed C CXX)
+
+function(expect_refusal)
+  find_package(tdict ${ARGN} QUIET)
+  if(tdict_FOUND)
+    message(FATAL_ERROR "find_package(tdict ${ARGN}) accepted ${tdict_VERSION}")
+  endif()
+endfunction()
+
+expect_refusal(999)
+expect_refusal(0.0.1 EXACT)
+expect_refusal(0.0.1...0.0.2)
+expect_refusal(0.0.1...<${VERSION})
+expect_refusal(COMPONENTS nonesuch)
+find_package(tdict 0.0.1 REQUIRED)
+find_package(tdict 0.0.1...${VERSION} REQUIRED)
+find_package(tdict ${VERSION} EXACT REQUIRED OPTIONAL_COMPONENTS mpi)
+
+foreach(property IMPORTED_LOCATION INTERFACE_INCLUDE_DIRECTORIES)
+  get_target_property(path tdict::tdict ${property})
+  string(FIND "${path}" "${MOVED}/" at)
+  if(NOT at EQUAL 0)
+    message(FATAL_ERROR "${path} has not moved to ${MOVED}")
+  endif()
+endforeach()
+
+add_executable(example ${EXAMPLE})
+target_link_libraries(example tdict::tdict)
+
+if(tdict_mpi_FOUND)
+  add_executable(one_rank one_rank.c)
+  set_source_files_properties(one_rank.c PROPERTIES LANGUAGE CXX)
+  target_link_libraries(one_rank tdict::mpi)
+endif()
