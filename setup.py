@@ -8,6 +8,7 @@ import os
 import re
 import shlex
 import subprocess
+import sysconfig
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -22,6 +23,8 @@ LIBRARIES = {
     "json-c": ("json-c", "json-c/json.h", None),
     "z": ("zlib", "zlib.h", "HAVE_ZLIB"),
     "lz4": ("liblz4", "lz4frame.h", "HAVE_LZ4"),
+    "bz2": ("bzip2", "bzlib.h", "HAVE_BZIP2"),
+    "lzma": ("liblzma", "lzma.h", "HAVE_LZMA"),
 }
 NO_JSON_C = (
     "pytdict needs the headers of json-c to build: install libjson-c-dev (Debian, Ubuntu), "
@@ -29,7 +32,13 @@ NO_JSON_C = (
 )
 # As for configure, $MPI_MODULE may name another.
 MPI_MODULES = os.environ.get("MPI_MODULE", "").split() or ["mpi-c", "ompi-c", "mpich"]
-BUILD = "build/pip"
+NO_FREE_THREADING = (
+    "pytdict does not run on a free-threaded Python, as it relies on the GIL and the stable ABI; "
+    "use the ordinary build of this version"
+)
+# Set by python/make-wheel: every library must go inside, and MPI, which cannot, is left out.
+PORTABLE = bool(os.environ.get("PYTDICT_PORTABLE"))
+BUILD = "build/portable/pip" if PORTABLE else "build/pip"
 
 
 def files(*patterns: str) -> list[str]:
@@ -65,6 +74,8 @@ class Build(build_ext):
                 extension.extra_compile_args += includes + ([f"-D{macro}"] if macro else [])
                 extension.extra_link_args += [*directories, used]
                 return
+            if PORTABLE:
+                raise PlatformError(f"a portable wheel needs {header} and lib{name}.a")
         if not macro:
             raise PlatformError(NO_JSON_C)
         self.warn(f"building without {module}")
@@ -84,7 +95,7 @@ class Build(build_ext):
         for name in LIBRARIES:
             self.add_library(core, name)
         self.build_extension(core)
-        if self.add_mpi(mpi, Path(self.get_ext_fullpath(core.name))):
+        if not PORTABLE and self.add_mpi(mpi, Path(self.get_ext_fullpath(core.name))):
             self.build_extension(mpi)
         else:
             self.warn("building without MPI")
@@ -139,6 +150,9 @@ def extension(name: str, sources: list[str]) -> Extension:
         py_limited_api=True,
     )
 
+
+if sysconfig.get_config_var("Py_GIL_DISABLED"):
+    raise SystemExit(NO_FREE_THREADING)
 
 MPI_SOURCES = files("python/src/mpi/*.c", "lib/mpi/*.c")
 Path(BUILD).mkdir(parents=True, exist_ok=True)
