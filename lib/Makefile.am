@@ -30,10 +30,10 @@ tdictinclude_HEADERS = \
 # The objects, for the installed library and for programs that run in the build tree.
 noinst_LTLIBRARIES = lib/libtdict-core.la
 lib_libtdict_core_la_CPPFLAGS = $(PUBLIC_CPPFLAGS) -I$(top_srcdir)/lib $(JSON_C_CFLAGS) \
-	$(ZLIB_CFLAGS) $(LZ4_CFLAGS)
+	$(ZLIB_CFLAGS) $(LZ4_CFLAGS) $(LZMA_CFLAGS)
 lib_libtdict_core_la_CFLAGS = $(AM_CFLAGS) -fvisibility=hidden -fno-semantic-interposition \
 	-ffp-contract=off -fno-math-errno
-lib_libtdict_core_la_LIBADD = $(JSON_C_LIBS) $(ZLIB_LIBS) $(LZ4_LIBS)
+lib_libtdict_core_la_LIBADD = $(JSON_C_LIBS) $(ZLIB_LIBS) $(LZ4_LIBS) $(LZMA_LIBS) $(BZIP2_LIBS)
 lib_libtdict_core_la_SHORTNAME = core
 lib_libtdict_core_la_LIBTOOLFLAGS = $(COMPILE_ONCE)
 lib_libtdict_core_la_SOURCES = \

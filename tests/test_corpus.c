@@ -3,6 +3,7 @@
 #include "base/crc32.h"
 #include "file_support.h"
 #include "fuzz/fuzz.h"
+#include "io/json.h"
 
 #include <glob.h>
 #include <limits.h>
@@ -28,7 +29,8 @@ static const char *missing_library(const char *path)
     if (strstr(basename(path), "lzma"))
         return "this build lacks liblzma";
 #endif
-    (void)path;
+    if (strstr(path, "good-largest-integer") && tdi_json_largest_integer() < UINT64_MAX)
+        return "it needs json-c 0.14";
     return NULL;
 }
 

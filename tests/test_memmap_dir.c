@@ -1,6 +1,7 @@
 /* pytorch/tensordict's memmap directory, read and written. */
 #include "base/quota.h"
 #include "file_support.h"
+#include "io/json.h"
 
 #include <json-c/json.h>
 #include <limits.h>
@@ -291,6 +292,10 @@ static const char *const odd_values[] = {"[NaN,Infinity,-Infinity]", "null", "1e
 START_TEST(unusual_values_survive_a_round_trip)
 {
     AUTO tdict *td = new_sample(1);
+    if (strstr(odd_values[_i], "18446744073709551615") && tdi_json_largest_integer() < UINT64_MAX) {
+        report_skip(odd_values[_i], "it needs json-c 0.14");
+        return;
+    }
     OK(tdict_set_json(td, TASK, odd_values[_i]));
     OK(save(td));
     AUTO tdict *saved = open_as(path, TDICT_READ_ONLY);

@@ -34,7 +34,11 @@ END_TEST
 
 static size_t heap_in_use(void)
 {
+#if __GLIBC_PREREQ(2, 33)
     struct mallinfo2 heap = mallinfo2();
+#else
+    struct mallinfo heap = mallinfo();
+#endif
     return heap.uordblks + heap.hblkhd;
 }
 

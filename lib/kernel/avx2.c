@@ -64,8 +64,9 @@ TDI_VECTOR_CAST(f32_to_f64, 4, 8, 4,
                 _mm256_storeu_pd((void *)dst, _mm256_cvtps_pd(_mm_loadu_ps((const void *)src))))
 TDI_VECTOR_CAST(f64_to_f32, 8, 4, 4,
                 _mm_storeu_ps((void *)dst, _mm256_cvtpd_ps(_mm256_loadu_pd((const void *)src))))
-TDI_VECTOR_CAST(u8_to_f32, 1, 4, 8,
-                STORE_FLOATS(dst, _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(_mm_loadu_si64(src)))))
+TDI_VECTOR_CAST(
+    u8_to_f32, 1, 4, 8,
+    STORE_FLOATS(dst, _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(_mm_loadl_epi64((const void *)src)))))
 TDI_VECTOR_CAST(i32_to_f32, 4, 4, 8, STORE_FLOATS(dst, _mm256_cvtepi32_ps(LOAD_256(src))))
 
 const tdi_isa tdi_isa_avx2 = {.name = "avx2",

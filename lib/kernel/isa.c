@@ -57,8 +57,11 @@ static bool streaming_is_slow(void)
 {
 #ifdef __x86_64__
     enum { MOST_THREADS = 8 };
-    return (__builtin_cpu_is("skylake-avx512") || __builtin_cpu_is("cascadelake")) &&
-           tdict_threads() <= MOST_THREADS;
+    bool is_such = __builtin_cpu_is("skylake-avx512");
+#if __GNUC__ != 8 /* which has that one name for both */
+    is_such = is_such || __builtin_cpu_is("cascadelake");
+#endif
+    return is_such && tdict_threads() <= MOST_THREADS;
 #else
     return false;
 #endif
