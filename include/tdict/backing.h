@@ -102,7 +102,8 @@ TDICT_API tdict_status tdict_attach(const char *name, tdict_access access, tdict
 TDICT_API tdict_status tdict_attach_fd(int fd, tdict_access access, tdict **out);
 
 /** The descriptor of the segment or native file that holds @p td. It belongs to the dict.
- *  TDICT_E_STATE unless attaching to it would give exactly @p td, and not, say, its parent. */
+ *  TDICT_E_STATE unless attaching to it would give exactly @p td, and not, say, its parent. A
+ *  file is opened again by the first such call, and so must still have a path then. */
 TDICT_API tdict_status tdict_fd(const tdict *td, int *out);
 
 /** Pass tdict_fd() over a connected Unix socket. Raises no SIGPIPE. */

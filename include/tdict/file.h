@@ -67,8 +67,8 @@ typedef struct tdict_open_opts {
  *  short, missing or inconsistent file is refused by name. A pickle is never loaded: it is
  *  TDICT_E_UNSUPPORTED, unless the flags say to skip it.
  *
- *  Of a memmap directory, the first 64 leaves are mapped now and the others on first use. If one of
- *  those has been removed or replaced by then, the call that needs it fails and names it.
+ *  The dict holds no descriptor, and keeps its values if the path is removed or saved over. A save
+ *  to a directory that a kill left unfinished is finished first, which takes write access.
  *
  *  As with any mapping, reading a file that another program has since truncated is SIGBUS. This
  *  library replaces files and never truncates them. */
@@ -91,9 +91,12 @@ typedef struct tdict_save_opts {
  *  it is on disk. What the format cannot hold is TDICT_E_UNSUPPORTED, and is never dropped.
  *
  *  Whenever the call stops, the path holds all of the old contents or all of the new. What is
- *  mapped from the old contents stays. A directory is replaced only if it holds a saved dict and
- *  nothing else. If only the last step fails, syncing the directory around the path, the new
- *  contents are in place. */
+ *  mapped from the old contents stays, as do the other files in a directory. Symbolic links are
+ *  followed. A failure in the last steps, whose message says so, leaves the new contents.
+ *
+ *  Leaves that are mapped from @p path keep their files, so writes to them still reach it. If that
+ *  is one file, which would have to change while this process has it open to write, the call is
+ *  TDICT_E_STATE. */
 TDICT_API tdict_status tdict_save(const tdict *td, const char *path, const tdict_save_opts *opts);
 
 TDICT_END_DECLS
