@@ -174,6 +174,7 @@ static void assert_same_json(const char *found_path, const char *expected_path)
 {
     json_object *found = json_object_from_file(found_path);
     json_object *expected = json_object_from_file(expected_path);
+    json_object_object_del(found, "len"); /* of a stack, which not every release stores */
     ck_assert_msg(expected && json_object_equal(found, expected), "%s is %s", found_path,
                   json_object_to_json_string(found));
     json_object_put(found);
@@ -361,6 +362,8 @@ START_TEST(a_fifo_or_a_loop_of_links_is_refused)
     assert_refused(path, TDICT_E_FORMAT, "loop: not a directory");
 }
 
+#define STACK_CLASS "<class 'tensordict._lazy.LazyStackedTensorDict'>"
+
 START_TEST(a_stack_keeps_no_members_of_an_earlier_save_and_misses_none)
 {
     AUTO tdict *td = new_sample(1), *four = NULL, *two = NULL;
@@ -374,6 +377,8 @@ START_TEST(a_stack_keeps_no_members_of_an_earlier_save_and_misses_none)
     assert_same_contents(old, four);
     ck_assert_int_eq(count_names(directory), 1);
     ck_assert_int_eq(rename(inside("1"), inside("2")), 0);
+    assert_refused(path, TDICT_E_NOT_FOUND, "dict/1");
+    write_text(inside("meta.json"), "{\"stack_dim\":0,\"_type\":\"" STACK_CLASS "\"}");
     assert_refused(path, TDICT_E_NOT_FOUND, "dict/1");
 }
 

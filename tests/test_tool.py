@@ -370,10 +370,11 @@ class Converting(ToolTest):
     def test_a_directory_keeps_what_its_meta_json_does_not_list(self):
         self.check("convert a b/")
         self.check("convert flat b/best/")
-        self.refuse("convert a b/", 1, "holds 'best'")
+        self.check("convert a b/")
         self.check("diff flat b/best")
         Path("b/best/tokens.memmap").write_text("mine")
-        self.refuse("convert a b/best/", 1, "holds 'tokens.memmap'")
+        self.check("convert a b/best/")
+        self.assertEqual(Path("b/best/tokens.memmap").read_text(), "mine")
         os.mkdir("c")
         Path("c/meta.json").write_text('{"_type": "experiment"}')
         self.refuse("convert a c/", 1, "holds 'meta.json'")

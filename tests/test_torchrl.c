@@ -204,7 +204,7 @@ static const struct {
     {PYTREE, "storage/next", NULL, TDICT_E_NOT_FOUND, "next.obs"},
     {PYTREE, "storage/next/obs.memmap", "short", TDICT_E_FORMAT, "next.obs"},
     {PYTREE, STORAGE, TREE_OF(""), TDICT_E_FORMAT, "describes no tensors"},
-    {PYTREE, STORAGE, TREE_OF(INT64S("number", "[]")), TDICT_E_FORMAT, "number"},
+    {PYTREE, STORAGE, TREE_OF(INT64S("number", "[]")), TDICT_E_FORMAT, "no rows"},
     {PYTREE, STORAGE, TREE_OF(INT64S("number", "[4000000000]")), TDICT_E_FORMAT, "number"},
     {PYTREE, STORAGE, TREE_OF(INT64S("../storage/number", "[5]")), TDICT_E_FORMAT, "no file name"},
     {PYTREE, STORAGE, TREE_OF(INT64S("next/obs", "[5]")), TDICT_E_FORMAT, "no file name"},

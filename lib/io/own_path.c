@@ -19,10 +19,10 @@ static bool has_values_of_file(const tdi_storage *mapped)
 {
     TDI_AUTO_CLOSE int fd = -1;
     TDI_AUTO_STORAGE tdi_storage *file = NULL;
-    return mapped->shares_writes ||
-           (!tdi_storage_open(mapped, &fd) &&
-            !tdi_file_map(fd, mapped->origin->path, mapped->size, TDICT_READ_ONLY, &file) &&
-            !memcmp(mapped->base, file->base, (size_t)mapped->size));
+    return mapped->shares_writes || (!tdi_storage_open(mapped, &fd) &&
+                                     !tdi_file_map(fd, mapped->origin->path, &mapped->origin->id,
+                                                   mapped->size, TDICT_READ_ONLY, &file) &&
+                                     !memcmp(mapped->base, file->base, (size_t)mapped->size));
 }
 
 const tdi_storage *tdi_file_of_leaf(const tdi_item *item, const char *directory,

@@ -205,7 +205,7 @@ static tdict_status map_leaf(const tdi_tree *self, int directory, const char *na
         return tdi_fail(TDICT_E_NO_MEMORY,
                         "too many leaves to map one by one (vm.max_map_count); open some keys, or "
                         "open the directory read-only and save it as a native file");
-    return tdi_file_map(fd, path.text, size, access, out);
+    return tdi_file_map(fd, path.text, &file, size, access, out);
 }
 
 tdict_status tdi_tree_open_leaf(tdi_tree *self, int directory, const char *name, tdi_leaf *leaf,

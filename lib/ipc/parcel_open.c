@@ -95,9 +95,10 @@ static tdict_status map_by_path(const tdi_parcel_file *file, const char *path, t
     TDI_AUTO_CLOSE int fd = open_path(file, path);
     if (fd < 0)
         return tdi_fail_os(errno, "cannot open");
-    if (!is_the_source(fd, file))
+    tdi_file_id id; /* whose device may differ in another container */
+    if (tdi_identify(fd, "", &id) || !tdi_same_file(&id, &file->id))
         return tdi_fail(TDICT_E_NOT_FOUND, "it has been replaced since the dict was sent");
-    return tdi_file_map(fd, path, file->mapped_bytes, access_for(file), out);
+    return tdi_file_map(fd, path, &id, file->mapped_bytes, access_for(file), out);
 }
 
 static bool maps_the_source(const tdi_storage *mapping, const void *context)

@@ -39,12 +39,10 @@ tdict_status tdi_file_draft_publish(tdi_draft *draft, const char *path, bool rep
     return durable ? tdi_sync_parent(path) : TDICT_OK;
 }
 
-static tdict_status take_path(tdi_mapping *self, int fd)
+static void take_path(tdi_mapping *self, const tdi_file_id *id)
 {
-    self->origin = (tdi_origin){.fd = -1, .path = self->path};
-    TDI_TRY(tdi_identify(fd, "", &self->origin.id));
+    self->origin = (tdi_origin){.fd = -1, .path = self->path, .id = *id};
     self->storage.origin = &self->origin;
-    return TDICT_OK;
 }
 
 /* The kernel goes on calling a file that was made without a name deleted, and so would not tell
@@ -61,7 +59,9 @@ static tdict_status publish_file(tdi_storage *storage, bool durable)
     tdi_mapping *self = (tdi_mapping *)storage;
     if (!self->path)
         return TDICT_OK;
-    TDI_TRY(take_path(self, storage->fd));
+    tdi_file_id id;
+    TDI_TRY(tdi_identify(storage->fd, "", &id));
+    take_path(self, &id);
     TDI_TRY(tdi_file_draft_publish(&self->draft, self->path, self->may_replace, durable));
     map_by_name(self);
     if (!self->keeps_fd)
@@ -135,47 +135,43 @@ tdict_status tdi_file_make_private(tdi_storage *file)
     return TDICT_OK;
 }
 
-static tdict_status map_start(int fd, int64_t size, tdict_access access, tdict_backing backing,
-                              tdi_storage **out)
+tdict_status tdi_file_attach(int fd, tdict_access access, tdict_backing backing, tdi_storage **out)
 {
     struct stat file;
     TDI_TRY(tdi_stat_regular(fd, &file));
-    if (file.st_size < TDI_MAX(size, 1))
-        return tdi_fail(TDICT_E_FORMAT, "the file %s", size ? "has been cut short" : "is empty");
-    file.st_size = size ? size : file.st_size;
-    return tdi_map_file(fd, &file, access, backing, out);
-}
-
-tdict_status tdi_file_attach(int fd, tdict_access access, tdict_backing backing, tdi_storage **out)
-{
-    TDI_AUTO_STORAGE tdi_storage *mapped = NULL;
-    TDI_TRY(map_start(fd, 0, access, backing, &mapped));
-    if ((mapped->fd = fcntl(fd, F_DUPFD_CLOEXEC, 0)) < 0)
+    if (!file.st_size)
+        return tdi_fail(TDICT_E_FORMAT, "the file is empty");
+    TDI_AUTO_CLOSE int own = fcntl(fd, F_DUPFD_CLOEXEC, 0);
+    if (own < 0)
         return tdi_fail_os(errno, "cannot duplicate descriptor %d", fd);
-    tdi_mapping_offer(mapped);
-    *out = TDI_TAKE(mapped);
+    TDI_TRY(tdi_map_file(own, &file, access, backing, out));
+    (*out)->fd = tdi_take_fd(&own);
+    tdi_mapping_offer(*out);
     return TDICT_OK;
 }
 
-tdict_status tdi_file_map(int fd, const char *path, int64_t size, tdict_access access,
-                          tdi_storage **out)
+tdict_status tdi_file_map(int fd, const char *path, const tdi_file_id *id, int64_t size,
+                          tdict_access access, tdi_storage **out)
 {
-    TDI_AUTO_STORAGE tdi_storage *mapped = NULL;
-    TDI_TRY(map_start(fd, size, access, TDICT_FILE, &mapped));
-    tdi_mapping *self = (tdi_mapping *)mapped;
-    if (!(self->path = strdup(path)))
+    const struct stat file = {.st_dev = id->device, .st_ino = id->inode, .st_size = size};
+    TDI_AUTO_FREE char *own_path = strdup(path);
+    if (!own_path)
         return tdi_no_memory();
-    TDI_TRY(take_path(self, fd));
-    tdi_mapping_offer(mapped);
-    *out = TDI_TAKE(mapped);
+    TDI_TRY(tdi_map_file(fd, &file, access, TDICT_FILE, out));
+    tdi_mapping *self = (tdi_mapping *)*out;
+    self->path = TDI_TAKE(own_path);
+    take_path(self, id);
+    tdi_mapping_offer(*out);
     return TDICT_OK;
 }
 
 tdict_status tdi_file_open(int fd, tdict_access access, tdi_storage **out)
 {
     char path[PATH_MAX];
-    if (tdi_path_of_fd(fd, path) && tdi_still_named(fd, AT_FDCWD, path))
-        return tdi_file_map(fd, path, 0, access, out);
+    tdi_file_id id;
+    TDI_TRY(tdi_identify(fd, "", &id));
+    if (id.size && tdi_path_of_fd(fd, path) && tdi_is_still(AT_FDCWD, path, &id))
+        return tdi_file_map(fd, path, &id, id.size, access, out);
     return tdi_file_attach(fd, access, TDICT_FILE, out);
 }
 

@@ -138,10 +138,10 @@ static int64_t bytes_in_holes(const struct stat *file)
 
 tdict_status tdi_reserve_holes(const tdi_storage *storage, int64_t hole)
 {
-    if (!((const tdi_mapping *)storage)->had_holes)
-        return TDICT_OK;
     TDI_AUTO_CLOSE int fd = -1;
     struct stat file;
+    if (tdi_has_path(storage) && !stat(storage->origin->path, &file) && !bytes_in_holes(&file))
+        return TDICT_OK;
     TDI_TRY(tdi_storage_open(storage, &fd));
     TDI_TRY(tdi_stat_regular(fd, &file));
     file.st_size = storage->size - hole;
@@ -355,7 +355,6 @@ tdict_status tdi_map_file(int fd, const struct stat *file, tdict_access access,
     };
     self->draft.fd = -1;
     self->linked = file->st_nlink > 0;
-    self->had_holes = bytes_in_holes(file);
     if (!enlist(self))
         return munmap(base, (size_t)file->st_size), tdi_no_memory();
     *out = &TDI_TAKE(self)->storage;

@@ -16,7 +16,6 @@ typedef struct tdi_mapping {
     bool may_replace;
     atomic_bool keeps_fd;
     bool is_new;     /* it was made here, so its name may not be on disk yet */
-    bool had_holes;  /* when it was mapped */
     bool linked;     /* some path led to it when it was mapped */
     pid_t publisher; /* the process that must remove a segment's name */
     bool offered;    /* see tdi_mapping_offer() */
@@ -67,6 +66,11 @@ void tdi_mapping_offer(tdi_storage *storage);
  * is the very file, and must not map or unmap anything. */
 typedef bool tdi_suits_fn(const tdi_storage *mapping, const void *context);
 tdi_storage *tdi_find_mapping(const tdi_file_id *id, tdi_suits_fn *suits, const void *context);
+
+/* Map the first `size` bytes, which it has, of the file at the absolute `path`. `fd` is not kept.
+ */
+tdict_status tdi_file_map(int fd, const char *path, const tdi_file_id *id, int64_t size,
+                          tdict_access access, tdi_storage **out);
 
 /* tdi_find_mapping() of the first `size` bytes of the file at `path`, with that access. */
 tdi_storage *tdi_find_file(const char *path, const tdi_file_id *id, int64_t size, bool read_only);

@@ -174,11 +174,7 @@ tdict_status tdi_scratch_file_new(int64_t size, tdi_storage **out);
 tdict_status tdi_file_make_private(tdi_storage *file);
 /* Map the whole of a file, with a descriptor of its own. */
 tdict_status tdi_file_attach(int fd, tdict_access access, tdict_backing backing, tdi_storage **out);
-/* The same with no descriptor, for a file at the absolute `path`: its first `size` bytes, or for 0
- * all of them. */
-tdict_status tdi_file_map(int fd, const char *path, int64_t size, tdict_access access,
-                          tdi_storage **out);
-/* Whichever of the two suits: with no descriptor if a path leads to the file. */
+/* The same, but with no descriptor if a path leads to the file. */
 tdict_status tdi_file_open(int fd, tdict_access access, tdi_storage **out);
 /* The descriptor of a mapped segment or file, which is kept from now on. */
 tdict_status tdi_storage_fd(tdi_storage *storage, int *out);

@@ -1,6 +1,8 @@
 /* Operations on locks, backings and files. */
 #include "../support.h"
+#include "dict/backing.h"
 #include "operations.h"
+#include "storage/origin.h"
 
 #include <string.h>
 
@@ -226,10 +228,18 @@ static bool memmap(handle *h)
     return move_to(h, TDICT_FILE);
 }
 
-/* Saving over a file must not disturb the handles that still map its old contents. */
+static tdict_status stop_at_path(void *path, tdi_storage *storage)
+{
+    return tdi_storage_is_at(storage, path) ? TDICT_E_EXISTS : TDICT_OK;
+}
+
+/* Saving over a file must not disturb the handles that still map its old contents. A dict that is
+ * saved to its own path keeps its files, which the model leaves to other tests. */
 static bool save_and_open(handle *h, tdict_format kind, const char *name)
 {
     static const tdict_access accesses[] = {TDICT_READ_ONLY, TDICT_READ_WRITE, TDICT_COPY_ON_WRITE};
+    if (tdi_each_storage(h->td, stop_at_path, (void *)scratch_path(name)))
+        return false;
     tdict_access access = accesses[below(3)];
     NOTE("    with access %d", access);
     tdict *td;
