@@ -194,7 +194,7 @@ tests_test_faults_LDFLAGS = \
 	-Wl,--wrap=json_object_to_json_string_ext,--wrap=fallocate,--wrap=pwrite,--wrap=fsync \
 	-Wl,--wrap=msync,--wrap=mkdirat,--wrap=linkat,--wrap=renameat,--wrap=renameat2 \
 	-Wl,--wrap=strndup,--wrap=ftruncate,--wrap=flock,--wrap=close,--wrap=unlinkat \
-	-Wl,--wrap=open,--wrap=openat,--wrap=syncfs
+	-Wl,--wrap=open,--wrap=openat,--wrap=syncfs,--wrap=syscall
 tests_test_fault_stories_SOURCES = tests/test_fault_stories.c tests/faults.c
 tests_test_fault_stories_LDFLAGS = $(tests_test_faults_LDFLAGS)
 tests_test_replacing_SOURCES = tests/test_replacing.c tests/faults.c

@@ -12,6 +12,7 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 
 enum { MAX_LIVE_BLOCKS = 4096 };
 
@@ -199,6 +200,20 @@ WRAP(ssize_t, pwrite, (int fd, const void *data, size_t size, off_t at))
     if (!system_call_fails("pwrite"))
         return __real_pwrite(fd, data, size, at);
     return current.error == FAULT_SHORT_WRITE ? __real_pwrite(fd, data, 1, at) : -1;
+}
+
+WRAP(long, syscall, (long number, ...))
+{
+    long words[6];
+    va_list rest;
+    va_start(rest, number);
+    for (int i = 0; i < (number == SYS_getdents64 ? 3 : 6); i++)
+        words[i] = va_arg(rest, long);
+    va_end(rest);
+    if (number != SYS_getdents64)
+        return __real_syscall(number, words[0], words[1], words[2], words[3], words[4], words[5]);
+    return system_call_fails("getdents64") ? -1
+                                           : __real_syscall(number, words[0], words[1], words[2]);
 }
 
 /* As in the kernel, the descriptor goes whatever is reported. */

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Callable, Iterator
 from multiprocessing import reduction
@@ -87,6 +88,8 @@ class ReadOnlyTensor(torch.Tensor):
                 f"{name} would update a read-only leaf; clone() it, or for a norm call eval()"
             )
         with torch._C.DisableTorchFunctionSubclass():
+            if name == "_has_compatible_shallow_copy_type":  # only a question, unlike `.data =`
+                args = tuple(it.as_subclass(torch.Tensor) for it in args)
             result = func(*args, **kwargs)
             if torch.compiler.is_dynamo_compiling():  # which cannot ask what aliases what
                 return result
@@ -94,17 +97,54 @@ class ReadOnlyTensor(torch.Tensor):
                 return _guard_views(result, args[0])
             return _guard_views(result, args[0]) if _is_view_property(func) else result
 
+    def _writable_copy(self) -> Any:
+        if getattr(self, "_is_param", False):
+            return torch.nn.Parameter(self.detach().clone(), self.requires_grad)
+        return self.clone()
+
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.clone().__reduce_ex__(protocol)
+        return self._writable_copy().__reduce_ex__(protocol)
 
     def __format__(self, spec: str) -> str:
         return format(self.as_subclass(torch.Tensor), spec)
 
     def __deepcopy__(self, memo: Any) -> Any:
-        return self.clone()
+        return self._writable_copy()
+
+
+def _take_access_of(tensor: Any, source: Any) -> None:
+    """`tensor` is being given the memory of `source`, and may write only if that may."""
+    if isinstance(source, ReadOnlyTensor) and type(tensor) in (torch.Tensor, torch.nn.Parameter):
+        tensor._own_class, tensor._is_param = type(tensor), isinstance(tensor, torch.nn.Parameter)
+        tensor.__class__ = ReadOnlyTensor
+    elif "_own_class" in tensor.__dict__ and not isinstance(source, ReadOnlyTensor):
+        del tensor._is_param
+        tensor.__class__ = tensor.__dict__.pop("_own_class")
+
+
+@functools.cache
+def _watch_data_assignments() -> Any:
+    """`parameter.data = leaf` tells no subclass. It does call this operator, which nothing else of
+    note uses. The result must be kept."""
+    operator = torch.ops.aten._has_compatible_shallow_copy_type.default
+    own_kernel = torch._C.DispatchKey.CompositeImplicitAutograd
+
+    def kernel(tensor: Any, source: Any) -> bool:
+        with torch._C.DisableTorchFunction():
+            is_compatible: bool = operator._op_dk(own_kernel, tensor, source)
+            may_have_grad = source.is_floating_point() or source.is_complex()
+            if is_compatible and (may_have_grad or not tensor.requires_grad):
+                _take_access_of(tensor, source)
+        return is_compatible
+
+    library = torch.library.Library("aten", "IMPL")
+    for key in ("CPU", "AutogradCPU", "CUDA", "AutogradCUDA"):
+        library.impl(operator, kernel, key)
+    return library
 
 
 def _as_read_only(tensor: Any) -> Any:
+    _watch_data_assignments()
     return tensor.as_subclass(ReadOnlyTensor)
 
 
@@ -120,6 +160,7 @@ class _Watch:
 
     def setflags(self, write: bool) -> None:
         if (leaf := self._leaf()) is not None and leaf.data_ptr() == self._address:
+            _watch_data_assignments()
             leaf.__class__ = ReadOnlyTensor
 
 

@@ -136,6 +136,23 @@ def test_a_read_only_leaf_computes_like_any_other(read_only):
     assert (torch.zeros(3, 2).add_(leaf) == 1).all()
 
 
+def test_a_parameter_is_read_only_while_it_has_such_a_leaf(read_only):
+    td = read_only()
+    weight = torch.nn.Parameter(torch.zeros(1))
+    assert torch._has_compatible_shallow_copy_type(weight, td["a"])
+    assert type(weight) is torch.nn.Parameter
+    weight.data = td["a"]
+    weight.sum().backward()
+    step = torch.optim.SGD([weight], lr=1).step
+    with pytest.raises(RuntimeError, match="read-only"):
+        step()
+    assert isinstance(weight, torch.nn.Parameter) and weight.data_ptr() == td["a"].data_ptr()
+    assert type(copy.deepcopy(weight)) is torch.nn.Parameter
+    weight.data = td["a"].clone()
+    step()
+    assert type(weight) is torch.nn.Parameter and (weight == 0).all() and (td["a"] == 1).all()
+
+
 def test_a_write_that_gets_past_does_no_harm(read_only):
     read_only()["a"].as_subclass(torch.Tensor).zero_()
     assert read_only().clone().all()
