@@ -48,6 +48,18 @@ tdict_status tdi_check_no_dependents(const tdict *td)
 
 static tdict_status rebatch(const tdict *td, tdict_shape batch, tdict **out);
 
+/* One value that others share stays where it is, and is seen from every element. */
+static void stretch_over(tdi_leaf *value, tdict_shape batch)
+{
+    if (tdi_starts_with(tdi_leaf_shape(value), batch) || !tdi_numel(tdi_leaf_shape(value)))
+        return;
+    value->rank = batch.rank;
+    for (int d = 0; d < batch.rank; d++) {
+        value->size[d] = batch.dims[d];
+        value->stride[d] = value->pick_step[d] = 0;
+    }
+}
+
 static tdict_status rebatch_dense(const tdict *td, tdict_shape batch, tdict **out)
 {
     TDI_AUTO_DICT tdict *copy = NULL;
@@ -63,6 +75,9 @@ static tdict_status rebatch_dense(const tdict *td, tdict_shape batch, tdict **ou
         if (value.leaf && tdi_is_one_private_value(&leaf)) { /* it has no dims of its own to keep */
             text = tdi_text_at(tdi_text_of(leaf.storage), 0);
             value = (tdi_value){.text = &text.json};
+        } else if (value.leaf && tdi_leaf_is_text(&leaf) &&
+                   !tdi_text_of(leaf.storage)->per_element) {
+            stretch_over(&leaf, batch);
         }
         TDI_TRY(
             tdi_in_name(tdi_bind_here(NULL, copy, entry->field->name, &value), entry->field->name));

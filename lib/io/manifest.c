@@ -107,6 +107,8 @@ static tdict_status print_entry(tdi_manifest *self, const tdi_item *item)
         tdi_buffer_printf(out, ":{\"non_tensor\":");
         TDI_TRY(tdi_item_print_text(item, out, &per_element));
         tdi_buffer_printf(out, "%s", per_element ? ",\"per_element\":true" : "");
+        if (per_element && item->entry->field->rank)
+            tdi_buffer_printf(out, ",\"shape\":%s", tdi_item_shape_text(item).text);
         self->extended |= per_element;
     } else {
         tdi_buffer_printf(out, ":{\"td\":");
@@ -231,7 +233,8 @@ static tdict_status build_entry(void *context, tdi_name key, tdi_json *entry)
     tdict_status status;
     if (tdi_json_has(entry, "non_tensor"))
         status = tdi_add_json(self->reader, self->td, key, tdi_json_get(entry, "non_tensor"),
-                              tdi_json_is_true(tdi_json_get(entry, "per_element")));
+                              tdi_json_is_true(tdi_json_get(entry, "per_element")),
+                              tdi_json_get(entry, "shape"));
     else if (!tdi_json_has(entry, "td"))
         status = place_tensor(self, key, entry);
     else if (!(status = build_level(&inner, tdi_json_get(entry, "td"), &child)))

@@ -14,6 +14,7 @@
 #define TDI_WRAPPED "_tensordict"          /* where a tensorclass has its dict */
 #define TDI_SOURCE "_source"               /* and a sub-dict its parent */
 #define TDI_METADATA_KEY "_tdict_metadata" /* a string, which tensordict passes over */
+#define TDI_SHAPE_KEY "_tdict_shape"       /* of values that have more dims than their dict */
 #define TDI_DTYPE_PREFIX "torch."
 
 #define TDI_CLASS_DENSE "<class 'tensordict._td.TensorDict'>"

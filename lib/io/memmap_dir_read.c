@@ -235,7 +235,8 @@ static tdict_status load_non_tensor(const node *self, tdict *parent, tdi_name ke
     tdi_json *data = tdi_json_get(self->meta, "data");
     if (!tdi_json_has(self->meta, "data") || (per_element && tdi_json_word(data)))
         return meet_pickle(self);
-    return in_meta(self, tdi_add_json(self->tree->reader, parent, key, data, per_element));
+    return in_meta(self, tdi_add_json(self->tree->reader, parent, key, data, per_element,
+                                      tdi_json_get(self->meta, TDI_SHAPE_KEY)));
 }
 
 static tdict_status load_dict(node *self);
@@ -340,8 +341,9 @@ static tdict_status load_field(void *context, tdi_name key, tdi_json *value)
         tdi_name_is(key, "_format_version") || tdict_contains(self->td, tdi_key_of(&key)) ||
         !tdi_is_wanted(self->wanted, key, NULL))
         return TDICT_OK;
-    return in_meta(self,
-                   tdi_in_name(tdi_add_json(self->tree->reader, self->td, key, value, false), key));
+    return in_meta(
+        self,
+        tdi_in_name(tdi_add_json(self->tree->reader, self->td, key, value, false, NULL), key));
 }
 
 /* The pickle may hold any of the fields. A key that is wanted from it shows as missing. */

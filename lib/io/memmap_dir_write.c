@@ -96,6 +96,8 @@ static tdict_status save_non_tensor(const tdi_branch *parent, const tdi_item *it
     TDI_TRY(tdi_in_item(
         tdi_outside_key(tdi_print_non_tensor(holder, tdi_key_of(&key), &meta, &per_element)),
         item));
+    if (per_element && holder == item->td && item->entry->field->rank)
+        tdi_buffer_printf(&meta, ",\"" TDI_SHAPE_KEY "\":%s", tdi_item_shape_text(item).text);
     if (per_element)
         tdi_buffer_printf(&meta, ",\"_type\":\"%s\",\"stack_dim\":0,\"device\":null}",
                           TDI_CLASS_VALUES);

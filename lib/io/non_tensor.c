@@ -185,18 +185,23 @@ static tdict_status batch_at(const tdict *td, tdict_key key, tdi_dims *batch)
     return tdi_dims_join(batch, tdi_shape(info.rank, info.shape), TDICT_NO_DIMS);
 }
 
+tdict_status tdi_set_json_in_shape(tdict *td, tdict_key key, const char *json, tdict_shape shape)
+{
+    TDI_AUTO_JSON tdi_json *values = NULL;
+    TDI_AUTO_STORAGE tdi_storage *storage = NULL;
+    TDI_TRY(tdi_in_path(tdi_json_parse(json, strlen(json), &values), key));
+    TDI_TRY(tdi_in_path(tdi_text_from_json(values, shape, true, &storage), key));
+    tdi_leaf leaf;
+    tdi_leaf_row_major(storage, 0, shape, &leaf);
+    return tdi_bind_one(td, key, &(tdi_value){.leaf = &leaf});
+}
+
 tdict_status tdict_set_json_per_element(tdict *td, tdict_key key, const char *json)
 {
     TDI_REQUIRE(td);
     TDI_REQUIRE(json);
     TDI_TRY(tdi_key_check(key));
     tdi_dims batch;
-    TDI_AUTO_JSON tdi_json *values = NULL;
-    TDI_AUTO_STORAGE tdi_storage *storage = NULL;
     TDI_TRY(batch_at(td, key, &batch));
-    TDI_TRY(tdi_in_path(tdi_json_parse(json, strlen(json), &values), key));
-    TDI_TRY(tdi_in_path(tdi_text_from_json(values, tdi_dims_shape(&batch), true, &storage), key));
-    tdi_leaf leaf;
-    tdi_leaf_row_major(storage, 0, tdi_dims_shape(&batch), &leaf);
-    return tdi_bind_one(td, key, &(tdi_value){.leaf = &leaf});
+    return tdi_set_json_in_shape(td, key, json, tdi_dims_shape(&batch));
 }

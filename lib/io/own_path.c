@@ -2,6 +2,7 @@
 
 #include "dict/backing.h"
 #include "dict/notes.h"
+#include "io/survey.h"
 #include "storage/mapping.h"
 
 #include <fcntl.h>
@@ -14,8 +15,7 @@ static bool find_leaf(const tdi_item *item, tdi_leaf *leaf)
            leaf->storage && tdi_has_path(leaf->storage);
 }
 
-/* A copy-on-write mapping has them until it is written to. */
-static bool has_values_of_file(const tdi_storage *mapped)
+bool tdi_has_values_of_file(const tdi_storage *mapped)
 {
     TDI_AUTO_CLOSE int fd = -1;
     TDI_AUTO_STORAGE tdi_storage *file = NULL;
@@ -25,15 +25,56 @@ static bool has_values_of_file(const tdi_storage *mapped)
                                      !memcmp(mapped->base, file->base, (size_t)mapped->size));
 }
 
-const tdi_storage *tdi_file_of_leaf(const tdi_item *item, const char *directory,
-                                    char path[PATH_MAX])
+const tdi_storage *tdi_file_of_leaf(const tdi_item *item)
 {
     tdi_leaf leaf;
     bool is_whole = find_leaf(item, &leaf) && !leaf.offset && item->bytes == leaf.storage->size &&
                     tdi_leaf_is_row_major(&leaf);
-    bool is_there =
-        is_whole && tdi_storage_path(leaf.storage, path) && tdi_is_within(path, directory);
-    return is_there && has_values_of_file(leaf.storage) ? leaf.storage : NULL;
+    return is_whole ? leaf.storage : NULL;
+}
+
+typedef struct old_file {
+    uint64_t inode;
+    int64_t leaves;
+} old_file;
+
+static int by_inode(const void *a, const void *b)
+{
+    return TDI_ORDER(((const old_file *)a)->inode, ((const old_file *)b)->inode);
+}
+
+static old_file *find_old(const tdi_buffer *files, const tdi_storage *mapped)
+{
+    const old_file key = {.inode = mapped->origin->id.inode};
+    return bsearch(&key, files->data, TDI_ITEMS(files, old_file), sizeof key, by_inode);
+}
+
+tdict_status tdi_find_movable(const tdi_item *root, int directory, tdi_buffer *out)
+{
+    TDI_CLEANUP(tdi_survey_free) tdi_survey survey = {0};
+    TDI_TRY(tdi_take_survey(directory, -1, &survey));
+    const tdi_buffer *paths = &survey.old_paths;
+    tdi_buffer_extend(out, sizeof(old_file)); /* so that it is known to have been filled */
+    for (size_t at = 0; at < paths->size; at += strlen(paths->data + at) + 1) {
+        tdi_file_id id;
+        if (tdi_identify(directory, paths->data + at, &id) == TDICT_OK)
+            tdi_buffer_append(out, &(old_file){.inode = id.inode}, sizeof(old_file));
+    }
+    TDI_TRY(tdi_buffer_status(out));
+    qsort(out->data, TDI_ITEMS(out, old_file), sizeof(old_file), by_inode);
+    for (const tdi_item *item = root; item != root + root->extent; item++) {
+        tdi_leaf leaf;
+        old_file *file = find_leaf(item, &leaf) ? find_old(out, leaf.storage) : NULL;
+        if (file)
+            file->leaves++;
+    }
+    return TDICT_OK;
+}
+
+bool tdi_is_movable(const tdi_buffer *movable, const tdi_storage *file)
+{
+    const old_file *found = find_old(movable, file);
+    return found && found->leaves == 1;
 }
 
 static bool same_text(const tdi_item *a, const tdi_item *b)
@@ -78,7 +119,7 @@ static bool same_leaf(const tdi_item *own, const tdi_item *saved, const tdi_stor
     for (int d = 0; d < a.rank; d++)
         if (a.size[d] > 1 && a.stride[d] != b.stride[d])
             return false;
-    return a.storage == *checked || has_values_of_file(*checked = a.storage);
+    return a.storage == *checked || tdi_has_values_of_file(*checked = a.storage);
 }
 
 static bool same_items(const tdi_inventory *own, const tdi_inventory *saved)
@@ -138,6 +179,7 @@ tdict_status tdi_sync_leaves(const tdi_inventory *all)
 }
 
 typedef struct search {
+    const char *path;
     tdi_file_id id;
     const tdict *exempt; /* may be NULL */
 } search;
@@ -156,13 +198,13 @@ static tdict_status stop_at_storage(void *wanted, tdi_storage *storage)
 static bool is_writer(const tdi_storage *mapping, const void *context)
 {
     const search *it = context;
-    return !mapping->read_only &&
+    return !mapping->read_only && tdi_storage_is_at(mapping, it->path) &&
            !(it->exempt && tdi_each_storage(it->exempt, stop_at_storage, (void *)mapping));
 }
 
 tdict_status tdi_check_no_writers(const tdi_inventory *all, const char *path, bool will_reopen)
 {
-    search it = {.exempt = will_reopen ? all->root->td : NULL};
+    search it = {.path = path, .exempt = will_reopen ? all->root->td : NULL};
     if (tdi_identify(AT_FDCWD, path, &it.id) ||
         !tdi_each_storage(all->root->td, stop_at_file, &it.id))
         return TDICT_OK;

@@ -235,10 +235,15 @@ tdict_status tdi_add_text(tdi_reader *self, tdict *td, tdi_name key, tdi_storage
 }
 
 tdict_status tdi_add_json(tdi_reader *self, tdict *td, tdi_name key, tdi_json *value,
-                          bool per_element)
+                          bool per_element, const tdi_json *given)
 {
+    tdi_dims own;
     int64_t length = TDI_MAX(tdi_json_length(value), 0);
     tdict_shape shape = per_element && !td->map.rank ? tdi_shape(1, &length) : tdi_batch(td);
+    if (per_element && given) {
+        TDI_TRY(tdi_read_shape(given, "shape", &own));
+        shape = tdi_dims_shape(&own);
+    }
     TDI_AUTO_STORAGE tdi_storage *text = NULL;
     TDI_TRY(tdi_text_from_json(value, shape, per_element, &text));
     return tdi_add_text(self, td, key, text, shape);

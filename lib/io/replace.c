@@ -359,9 +359,10 @@ static tdict_status try_to_exchange(tdi_dir_draft *draft, const tdi_survey *surv
 
 static tdict_status lock_old(tdi_dir_draft *draft)
 {
-    TDI_TRY(make_and_lock(draft->old_fd, TDI_WORKSPACE, &draft->work));
+    tdict_status status = make_and_lock(draft->old_fd, TDI_WORKSPACE, &draft->work);
     if (!tdi_still_named(draft->old_fd, AT_FDCWD, draft->path))
         return tdi_fail(TDICT_E_STATE, "another save to this path is under way");
+    TDI_TRY(status);
     TDI_TRY(finish(&draft->work));
     return tdi_each_name(draft->work.fd, remove_unless_needed, NULL);
 }

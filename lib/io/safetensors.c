@@ -322,6 +322,12 @@ static tdict_status find_in_shard(void *context, tdi_name key, tdi_json *shard)
     return TDICT_OK;
 }
 
+/* An index also has numbers, such as "total_size", which say nothing that the shards do not. */
+static tdict_status read_if_string(void *context, tdi_name key, tdi_json *value)
+{
+    return tdi_json_word(value) ? read_metadatum(context, key, value) : TDICT_OK;
+}
+
 /* The shards are beside the path as it was given, even if that is a link into a cache. A manifest
  * that several have in common came from the file that they were cut from. */
 tdict_status tdi_shards_read(tdi_reader *reader, tdict **out)
@@ -340,6 +346,10 @@ tdict_status tdi_shards_read(tdi_reader *reader, tdict **out)
     TDI_TRY(tdict_new(TDICT_NO_DIMS, &all.shards_read));
     TDI_TRY(tdict_new(TDICT_NO_DIMS, &all.metadata_by_key));
     TDI_TRY(tdi_json_each_member(shards, find_in_shard, &all));
+    const tdi_json *own = tdi_json_get(index, "metadata");
+    if (tdi_json_is_object(own))
+        TDI_TRY(
+            tdi_json_each_member(own, read_if_string, &(loading){.all = &all, .name = "index"}));
     return finish(&all, all.same_manifests > 1, out);
 }
 

@@ -129,7 +129,7 @@ static tdict_status look_inside(level *self, int parent, const char *name, bool 
     if (fd < 0 || (S_ISDIR(in_draft) && draft < 0))
         return tdi_fail_os(errno, "cannot look inside '%s'", name);
     TDI_TRY(check_can_change(parent, fd, name));
-    if (TDI_RETRY(faccessat(fd, TDI_WORKSPACE, F_OK, 0)) == 0)
+    if (self->survey->tidy && TDI_RETRY(faccessat(fd, TDI_WORKSPACE, F_OK, 0)) == 0)
         TDI_TRY(tdi_in_file(self->survey->tidy(fd), name));
     level inner = {self->survey,           self->path,
                    self->depth + 1,        draft,
@@ -184,6 +184,9 @@ static tdict_status look_at_level(int directory, bool is_old, level *self)
     self->was_saved_to |= is_damaged || tdi_meta_describes(meta, TDI_META_FILE, false);
     self->meta = is_old ? meta : NULL;
     self->members = is_stack(self->meta) ? count_members(directory) : 0;
+    int64_t stated;
+    if (tdi_json_integer(tdi_json_get(self->meta, "len"), &stated))
+        self->members = TDI_MIN(self->members, stated);
     TDI_TRY(tdi_each_name(directory, look_at, self));
     if (tdi_meta_describes(self->meta, TDI_META_FILE, false))
         note_old(self, TDI_META_FILE, self->draft >= 0);

@@ -15,7 +15,7 @@ typedef struct tdi_survey {
     tdi_buffer old_levels; /* but here, the directory and meta.json of each level in the draft */
     tdi_buffer strays;     /* files that it does not list, but whose names the draft needs */
     bool has_others;       /* something is to stay */
-    /* Called for a directory inside that has a workspace, before that is looked at. */
+    /* Called for a directory inside that has a workspace, before that is looked at. May be NULL. */
     tdict_status (*tidy)(int directory);
 } tdi_survey;
 

@@ -68,25 +68,47 @@ tdict_status tdi_branch_add_file(const tdi_branch *self, const char *name, int64
     return tdi_close_written(tdi_take_fd(&fd));
 }
 
+/* For a leaf whose file is elsewhere in the directory, as its key has changed. */
+static tdict_status link_file(const tdi_branch *self, const char *name, const char *new,
+                              const tdi_item *leaf, bool *linked)
+{
+    tdi_tree_writer *writer = self->writer;
+    const tdi_storage *file = tdi_file_of_leaf(leaf);
+    char old[PATH_MAX];
+    if (!tdi_storage_path(file, old) || !tdi_is_within(old, writer->draft->path))
+        return TDICT_OK;
+    while (leaf->up)
+        leaf -= leaf->up;
+    if (!writer->movable.size)
+        TDI_TRY(tdi_find_movable(leaf, writer->draft->old_fd, &writer->movable));
+    if (!(*linked = tdi_is_movable(&writer->movable, file) && tdi_has_values_of_file(file)))
+        return TDICT_OK;
+    TDI_TRY(tdi_sync_mapped(file));
+    if (TDI_RETRY(linkat(AT_FDCWD, old, self->fd, name, AT_SYMLINK_FOLLOW)))
+        return tdi_fail_os(errno,
+                           "cannot link '%s' to its new name, and a copy would cut off those who "
+                           "have it mapped; save a clone",
+                           old);
+    return tdi_file_note_link(&file->origin->id, new);
+}
+
 tdict_status tdi_branch_keep_file(const tdi_branch *self, const char *name, const tdi_item *leaf,
                                   bool *kept)
 {
     const tdi_tree_writer *writer = self->writer;
-    char old[PATH_MAX], new[2 * PATH_MAX];
-    const tdi_storage *file = writer->target ? tdi_file_of_leaf(leaf, writer->target, old) : NULL;
-    if (!(*kept = file))
+    const tdi_storage *file = writer->draft ? tdi_file_of_leaf(leaf) : NULL;
+    char new[2 * PATH_MAX];
+    *kept = false;
+    if (!file)
+        return TDICT_OK;
+    snprintf(new, sizeof new, "%s/%s%s", writer->draft->path,
+             writer->path.size ? writer->path.data : "", name);
+    if (!tdi_is_still(AT_FDCWD, new, &file->origin->id) || !tdi_storage_is_at(file, new))
+        return link_file(self, name, new, leaf, kept);
+    if (!(*kept = tdi_has_values_of_file(file)))
         return TDICT_OK;
     TDI_TRY(tdi_sync_mapped(file));
-    snprintf(new, sizeof new, "%s/%s%s", writer->target, writer->path.size ? writer->path.data : "",
-             name);
-    if (tdi_is_still(AT_FDCWD, new, &file->origin->id))
-        return TDI_RETRY(mkdirat(self->fd, name, 0777)) ? creation_failure(name) : TDICT_OK;
-    if (TDI_RETRY(linkat(AT_FDCWD, old, self->fd, name, AT_SYMLINK_FOLLOW)))
-        return tdi_fail_os(errno,
-                           "cannot link '%s' to its new name, and a copy would cut off "
-                           "those who have it mapped",
-                           old);
-    return TDICT_OK;
+    return TDI_RETRY(mkdirat(self->fd, name, 0777)) ? creation_failure(name) : TDICT_OK;
 }
 
 tdict_status tdi_branch_finish(const tdi_branch *self)
@@ -97,6 +119,7 @@ tdict_status tdi_branch_finish(const tdi_branch *self)
 static void free_writer(tdi_tree_writer *self)
 {
     tdi_buffer_free(&self->path);
+    tdi_buffer_free(&self->movable);
     tdi_file_outlet_free(&self->file);
 }
 
@@ -109,7 +132,7 @@ tdict_status tdi_write_tree_to_disk(const char *path, size_t entries, tdi_meter 
     bool keeps_files = draft.old_fd >= 0 && !(flags & TDICT_STRUCTURE_ONLY);
     TDI_CLEANUP(free_writer)
     tdi_tree_writer self = {.meter = meter,
-                            .target = keeps_files ? draft.path : NULL,
+                            .draft = keeps_files ? &draft : NULL,
                             .syncs_singly = entries <= ENTRIES_SYNCED_SINGLY};
     TDI_TRY(grow(&(tdi_branch){.writer = &self, .fd = draft.fd}, context));
     if (!self.syncs_singly)

@@ -8,7 +8,8 @@ typedef struct tdi_tree_writer {
     tdi_meter *meter;
     tdi_zip_writer *zip; /* NULL on disk */
     tdi_buffer path;     /* of the present branch from the root, with its last slash */
-    const char *target;  /* on disk, the directory that is to be replaced; may be NULL */
+    const struct tdi_dir_draft *draft; /* if the old directory's files may be kept */
+    tdi_buffer movable;                /* see tdi_find_movable() */
     tdi_file_outlet file;
     bool syncs_singly;
 } tdi_tree_writer;

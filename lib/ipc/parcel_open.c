@@ -71,14 +71,18 @@ static tdict_status not_the_source(const tdi_parcel_file *file, int fd)
                     file->traits.backing == TDICT_SHM ? "segment" : "file");
 }
 
+/* The sender may have gone, and in another container a device has another number. */
+static bool is_what_was_sent(const tdi_file_id *now, const tdi_parcel_file *file)
+{
+    bool may_grow = file->traits.leased; /* a board does */
+    return now->inode == file->id.inode && now->born == file->id.born &&
+           (may_grow || now->size == file->id.size);
+}
+
 static bool is_the_source(int fd, const tdi_parcel_file *file)
 {
     tdi_file_id now;
-    if (tdi_identify(fd, "", &now))
-        return false;
-    if (file->traits.leased) /* a board grows */
-        now.size = file->id.size;
-    return tdi_same_file(&now, &file->id);
+    return tdi_identify(fd, "", &now) == TDICT_OK && is_what_was_sent(&now, file);
 }
 
 static int open_path(const tdi_parcel_file *file, const char *path)
@@ -95,8 +99,8 @@ static tdict_status map_by_path(const tdi_parcel_file *file, const char *path, t
     TDI_AUTO_CLOSE int fd = open_path(file, path);
     if (fd < 0)
         return tdi_fail_os(errno, "cannot open");
-    tdi_file_id id; /* whose device may differ in another container */
-    if (tdi_identify(fd, "", &id) || !tdi_same_file(&id, &file->id))
+    tdi_file_id id;
+    if (tdi_identify(fd, "", &id) || !is_what_was_sent(&id, file))
         return tdi_fail(TDICT_E_NOT_FOUND, "it has been replaced since the dict was sent");
     return tdi_file_map(fd, path, &id, file->mapped_bytes, access_for(file), out);
 }

@@ -105,13 +105,15 @@ static tdict_status put_source(tdi_parcel *self, tdi_storage *storage, tdi_origi
         return put_by_descriptor(self, storage, origin->fd);
     if (storage == self->last_by_path)
         return put_number(self, TDI_BY_LAST_PATH), TDICT_OK;
-    if (self->to_compare || tdi_storage_path(storage, path)) {
+    tdi_file_id now = origin->id;
+    if (self->to_compare ||
+        (tdi_storage_path(storage, path) && !tdi_identify(AT_FDCWD, path, &now) &&
+         tdi_same_file(&now, &origin->id))) {
         put_number(self, TDI_BY_PATH);
-        put_file(self, self->last_by_path = storage, &origin->id, path);
+        put_file(self, self->last_by_path = storage, &now, path);
         return TDICT_OK;
     }
     /* Better said here than by a receiver that cannot tell the sender. */
-    tdi_file_id now;
     if (tdi_identify(AT_FDCWD, origin->path, &now) == TDICT_OK && now.inode == origin->id.inode &&
         now.size < storage->size)
         return tdi_fail(TDICT_E_STATE, "its file has been cut short since it was opened");

@@ -177,6 +177,8 @@ tdict_status tdi_draft_link(tdi_draft *draft, const char *path, bool replace)
         if (error == EEXIST && replace)
             error = replace_with_nameless(draft->fd, path);
     }
+    if (error == EBUSY)
+        return tdi_fail_os(error, "a mount point cannot be replaced; mount the file's directory");
     return error ? tdi_fail_os(error, "cannot create '%s'", path) : TDICT_OK;
 }
 

@@ -179,6 +179,7 @@ static bool is_like(const tdi_storage *mapping, const void *context)
 {
     const tdi_storage *wanted = context;
     return tdi_has_path(mapping) && tdi_same_file(&mapping->origin->id, &wanted->origin->id) &&
+           mapping->origin->id.born == wanted->origin->id.born &&
            !strcmp(mapping->origin->path, wanted->origin->path) && mapping->size == wanted->size &&
            mapping->read_only == wanted->read_only;
 }
@@ -188,6 +189,31 @@ tdi_storage *tdi_find_file(const char *path, const tdi_file_id *id, int64_t size
     const tdi_origin origin = {.path = path, .id = *id};
     return tdi_find_mapping(
         id, is_like, &(tdi_storage){.read_only = read_only, .origin = &origin, .size = size});
+}
+
+static bool lacks_link(const tdi_storage *mapping, const void *context)
+{
+    const tdi_origin *wanted = context;
+    if (!tdi_has_path(mapping) || !tdi_same_file(&mapping->origin->id, &wanted->id))
+        return false;
+    const tdi_later_path *latest = mapping->origin->links;
+    return !latest || strcmp(latest->path, wanted->path) != 0;
+}
+
+tdict_status tdi_file_note_link(const tdi_file_id *id, const char *path)
+{
+    const tdi_origin wanted = {.path = path, .id = *id};
+    for (;;) {
+        TDI_AUTO_STORAGE tdi_storage *mapping = tdi_find_mapping(id, lacks_link, &wanted);
+        tdi_later_path *link = mapping ? malloc(sizeof *link + strlen(path) + 1) : NULL;
+        if (!link)
+            return mapping ? tdi_no_memory() : TDICT_OK;
+        tdi_origin *origin = &((tdi_mapping *)mapping)->origin;
+        memcpy(link->path, path, strlen(path) + 1);
+        link->earlier = origin->links;
+        while (!atomic_compare_exchange_weak(&origin->links, &link->earlier, link))
+            continue;
+    }
 }
 
 tdict_status tdi_storage_fd(tdi_storage *storage, int *out)

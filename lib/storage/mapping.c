@@ -417,6 +417,10 @@ void tdi_mapping_destroy(tdi_storage *storage)
     tdi_mapping *self = (tdi_mapping *)storage;
     delist(self);
     munmap(storage->base, (size_t)storage->size);
+    for (tdi_later_path *link = self->origin.links, *earlier; link; link = earlier) {
+        earlier = link->earlier;
+        free(link);
+    }
     if (self->origin.named_page)
         munmap(self->origin.named_page, 1);
     self->draft.fd = storage->fd;

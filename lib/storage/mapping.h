@@ -72,6 +72,10 @@ tdi_storage *tdi_find_mapping(const tdi_file_id *id, tdi_suits_fn *suits, const 
 tdict_status tdi_file_map(int fd, const char *path, const tdi_file_id *id, int64_t size,
                           tdict_access access, tdi_storage **out);
 
+/* Tell every shared mapping of a file that it is about to have this path too, and to lose its own.
+ */
+tdict_status tdi_file_note_link(const tdi_file_id *id, const char *path);
+
 /* tdi_find_mapping() of the first `size` bytes of the file at `path`, with that access. */
 tdi_storage *tdi_find_file(const char *path, const tdi_file_id *id, int64_t size, bool read_only);
 

@@ -32,7 +32,7 @@ tdict_status tdi_identify(int directory, const char *name, tdi_file_id *out)
 
 bool tdi_same_file(const tdi_file_id *a, const tdi_file_id *b)
 {
-    return a->inode == b->inode && a->born == b->born && a->size == b->size;
+    return a->device == b->device && a->inode == b->inode && a->size == b->size;
 }
 
 bool tdi_is_still(int directory, const char *name, const tdi_file_id *was)
@@ -43,7 +43,9 @@ bool tdi_is_still(int directory, const char *name, const tdi_file_id *was)
 
 bool tdi_origin_of(const tdi_storage *storage, tdi_origin *out)
 {
-    *out = storage->origin ? *storage->origin : (tdi_origin){.fd = -1};
+    const tdi_origin *own = storage->origin;
+    *out =
+        own ? (tdi_origin){own->fd, own->offset, own->path, .id = own->id} : (tdi_origin){.fd = -1};
     if (out->fd < 0)
         out->fd = storage->fd;
     return storage->shares_writes && (out->fd >= 0 || out->path);
@@ -79,9 +81,14 @@ bool tdi_storage_path(const tdi_storage *storage, char path[PATH_MAX])
     if (!tdi_has_path(storage))
         return false;
     const tdi_origin *origin = storage->origin;
-    snprintf(path, PATH_MAX, "%s", origin->path);
-    return tdi_is_still(AT_FDCWD, path, &origin->id) ||
-           (follow_rename(storage, path) && tdi_is_still(AT_FDCWD, path, &origin->id));
+    for (const tdi_later_path *link = origin->links;; link = link->earlier) {
+        snprintf(path, PATH_MAX, "%s", link ? link->path : origin->path);
+        if (tdi_is_still(AT_FDCWD, path, &origin->id))
+            return true;
+        if (!link)
+            break;
+    }
+    return follow_rename(storage, path) && tdi_is_still(AT_FDCWD, path, &origin->id);
 }
 
 bool tdi_is_cut_off(const tdi_storage *storage)
@@ -98,8 +105,12 @@ bool tdi_storage_is_at(const tdi_storage *storage, const char *path)
         return false;
     if (!tdi_has_path(storage))
         return storage->fd >= 0 && tdi_still_named(storage->fd, AT_FDCWD, resolved);
-    return tdi_is_still(AT_FDCWD, resolved, &storage->origin->id) ||
-           (tdi_storage_path(storage, own) && tdi_is_within(own, resolved));
+    /* Another mount may show the same name, but another link is another name. */
+    struct stat file;
+    if (tdi_is_still(AT_FDCWD, resolved, &storage->origin->id) &&
+        !TDI_RETRY(stat(resolved, &file)) && file.st_nlink == 1)
+        return true;
+    return tdi_storage_path(storage, own) && tdi_is_within(own, resolved);
 }
 
 static tdict_status has_gone(void)

@@ -17,14 +17,22 @@ typedef struct tdi_file_id {
 
 /* Of the regular file at `name`, or of `directory` itself for "". */
 tdict_status tdi_identify(int directory, const char *name, tdi_file_id *out);
+/* For a file that this process has mapped, so that no other can have got its number. An overlay
+ * keeps the number of a file that it copies up, but not its time of birth. */
 bool tdi_same_file(const tdi_file_id *a, const tdi_file_id *b);
 bool tdi_is_still(int directory, const char *name, const tdi_file_id *was);
+
+typedef struct tdi_later_path {
+    struct tdi_later_path *earlier;
+    char path[];
+} tdi_later_path;
 
 typedef struct tdi_origin {
     int fd;           /* -1 if none is kept */
     int64_t offset;   /* of the storage in the file */
     const char *path; /* absolute, as it was when the file was mapped; may be NULL */
     tdi_file_id id;   /* these two, if there is a path */
+    struct tdi_later_path *_Atomic links; /* later paths, the latest first */
     char *named_page; /* a mapping made by that path, if the storage's own was not */
 } tdi_origin;
 

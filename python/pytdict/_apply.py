@@ -74,9 +74,9 @@ class Walk:
 
     def _keep(self, td: Any, key: str, result: Any) -> None:
         """Where the result has fewer dims, each element gets the list of values that it covers."""
-        shape, per_element = result._shape, td._describe(key)[3]
+        shape, (_, _, own_shape, per_element) = result._shape, td._describe(key)
         if not per_element or (shape == td._shape and not self.arrange):
-            result._put_json(key, td._get(key), per_element)
+            result._put_json(key, td._get(key), per_element, own_shape)
             return
         objects = objects_at(td, key)
         if self.arrange:

@@ -167,8 +167,11 @@ class Entries(_core.Dict):
                 f"{list(shape)}; for one list that serves them all, use set_non_tensor()"
             )
 
-    def _put_json(self, key: Key, value: Any, per_element: bool) -> None:
-        self._bind_json(key, to_json(value), per_element)
+    def _put_json(
+        self, key: Key, value: Any, per_element: bool, shape: tuple[int, ...] = ()
+    ) -> None:
+        """Values for each element have the batch size, unless they are given a `shape`."""
+        self._bind_json(key, to_json(value), per_element, shape)
 
     def _shape_at(self, key: Key) -> tuple[int, ...]:
         """The batch size of the dict that holds `key`, or would."""

@@ -45,14 +45,13 @@ def unpack_leaf(
 
 
 def _pack_entry(td: Any, key: str, protocol: int) -> tuple[str, int, Any]:
-    kind, _, _, per_element = td._describe(key)
+    kind, _, shape, per_element = td._describe(key)
     if kind == _core.LEAF:
         return key, kind, pack_leaf(td._get_tensor(key), protocol)
-    return (
-        key,
-        kind,
-        td._get(key) if kind == _core.NESTED else (writable(td._get(key)), per_element),
-    )
+    if kind == _core.NESTED:
+        return key, kind, td._get(key)
+    own_shape = (shape,) if per_element and shape != td._shape else ()
+    return key, kind, (writable(td._get(key)), per_element, *own_shape)
 
 
 def reduce_to_data(td: Any, protocol: int) -> Reduced:

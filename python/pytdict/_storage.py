@@ -245,12 +245,15 @@ class Storage(Arithmetic):
         flags = deflate * _core.DEFLATE | as_ragged * _core.AS_RAGGED
         described = None if metadata is None else json.dumps(dict(metadata))
         self._write_file(prefix, name, existsok, flags, described, progress)
-        if name != "memmap":
-            return None
+        return self._open_saved(prefix) if name == "memmap" else None
+
+    @classmethod
+    def _open_saved(cls, path: PathLike) -> Self:
+        """Read-only if it has more leaves than a process may map, or its mount takes no writes."""
         try:
-            return self._open(prefix, "r+")
-        except MemoryError:  # more leaves than a process may map
-            return self.open(prefix)
+            return cls._open(path, "r+")
+        except (MemoryError, OSError):
+            return cls.open(path)
 
     dumps = save
 

@@ -5,6 +5,7 @@
 
 #include "dict/backing.h"
 #include "dict/edit.h"
+#include "io/non_tensor.h"
 
 /* As in tensordict, a leaf that has no single address is given as a copy. */
 static PyObject *tensor_at(tdict *td, tdict_key key)
@@ -248,8 +249,11 @@ static PyObject *bind_json(PyObject *self, PyObject *args)
     key_argument at;
     const char *json;
     int per_element;
-    if (!PyArg_ParseTuple(args, "O&sp", to_key, &at, &json, &per_element))
+    shape_argument own = {0};
+    if (!PyArg_ParseTuple(args, "O&sp|O&", to_key, &at, &json, &per_element, to_shape, &own))
         return NULL;
+    if (per_element && own.shape.rank)
+        return none_unless(tdi_set_json_in_shape(handle_of(self), at.key, json, own.shape));
     return none_unless(
         (per_element ? tdict_set_json_per_element : tdict_set_json)(handle_of(self), at.key, json));
 }

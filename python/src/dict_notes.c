@@ -5,6 +5,7 @@
 #include "dict/notes.h"
 #include "dict/tensor.h"
 #include "dict/unbatched.h"
+#include "io/metadata.h"
 
 static PyObject *get_metadata(PyObject *self, PyObject *Py_UNUSED(args))
 {
@@ -23,9 +24,17 @@ static PyObject *set_note(PyObject *self, PyObject *text, tdict_status (*set)(td
     return bytes ? none_unless(set(handle_of(self), (tdi_name){bytes, (size_t)length})) : NULL;
 }
 
+static tdict_status check_and_set(tdict *td, tdi_name json)
+{
+    TDI_BUFFER(compact);
+    tdict_status status = tdi_metadata_parse(json, &compact);
+    TDI_TRY(status == TDICT_E_FORMAT ? TDICT_E_ARG : status);
+    return tdi_set_metadata(td, (tdi_name){compact.data, compact.size});
+}
+
 static PyObject *set_metadata(PyObject *self, PyObject *json)
 {
-    return set_note(self, json, tdi_set_metadata);
+    return set_note(self, json, check_and_set);
 }
 
 static PyObject *set_class(PyObject *self, PyObject *name)

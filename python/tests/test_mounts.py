@@ -188,3 +188,32 @@ def test_a_read_only_mount_is_loaded_and_not_saved_to():
     assert TensorDict.load_memmap("d").equals(sample(1))
     with pytest.raises(OSError, match="Read-only"):
         sample(2).save("d")
+
+
+@on_mounts("overlay")
+def test_a_reader_of_the_lower_layer_does_not_save_over_a_writer():
+    for name in ("d", "a.tdict"):
+        reader, writer = TensorDict.open(name), TensorDict.load_memmap(name)
+        writer["x"][0] = 7
+        reader.save(name)
+        writer["x"][1] = 8
+        assert TensorDict.open(name)["x"].tolist() == [7, 8, 1, 1]
+
+
+@on_mounts("volume")
+def test_a_file_with_the_same_number_on_another_mount_is_another():
+    for value, name in ((1, "one"), (3, "other")):
+        os.mkdir(name)
+        mount("-t", "tmpfs", "none", name)
+        sample(value).save(f"{name}/a.tdict")
+    TensorDict.open("one/a.tdict").save("other/a.tdict")
+    assert value_at("other/a.tdict") == 1
+
+
+@on_mounts("volume")
+def test_a_dict_that_is_saved_through_another_mount_keeps_its_files():
+    for name in ("d", "a.tdict"):
+        td = TensorDict.load_memmap(name)
+        td.save(f"../below/{name}")
+        td["x"][0] = 7
+        assert TensorDict.open(name)["x"][0] == 7

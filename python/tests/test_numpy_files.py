@@ -2,6 +2,7 @@
 
 import io
 import itertools
+import pickle
 import struct
 import zipfile
 
@@ -281,3 +282,17 @@ def test_large_packed_records_open_beyond_the_memory_that_they_are_given(order, 
     check(td, "rows", array)
     td["rows", "b"][5] = array["b"][5] = -1
     check(td.clone(), "rows", array)
+
+
+@pytest.mark.parametrize("path", FORMATS)
+def test_strings_and_times_keep_their_shapes_and_take_a_batch_size(path):
+    words = np.array([["a", "b"], ["c", "d"], ["e", "f"]])
+    np.savez("a.npz", s=words, t=np.arange(3).astype("M8[s]"))
+    td = TensorDict.open("a.npz")
+    td.save(path)
+    saved = TensorDict.open(path)
+    assert saved.equals(td) and pickle.loads(pickle.dumps(td)).equals(td)
+    for it in (td, saved):
+        rows = it.auto_batch_size_()[1:]
+        assert rows["s"] == words[1:].tolist() and rows[1]["t:unit"] == "datetime64[s]"
+        assert rows.clone().equals(rows) and rows[np.array([1, 0])]["t:unit"] == "datetime64[s]"

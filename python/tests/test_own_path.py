@@ -2,12 +2,13 @@
 
 import os
 import shutil
+import subprocess
 from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
 import pytest
 from processes import descriptor_count
-from pytdict import TensorDict
+from pytdict import TensorDict, lazy_stack
 
 pytestmark = pytest.mark.usefixtures("scratch")
 FILES = ["a.tdict", "a.safetensors", "a.consolidated"]
@@ -110,3 +111,46 @@ def test_open_files_hold_no_descriptors_even_when_sent(name):
     shards.append(TensorDict({"x": np.full(2, 3)}, [2]).memmap_("live.tdict"))
     received = ForkingPickler.loads(ForkingPickler.dumps(shards))
     assert descriptor_count() == before and [it["x"][0] for it in received] == [0, 1, 2, 3]
+
+
+def test_a_checkpoint_around_a_live_dict_is_a_copy():
+    td = saved("live")
+    td.save(".")
+    td["x"][0] = 1
+    assert values(".") == [0, 0] and values("live") == [1, 0]
+
+
+@pytest.mark.parametrize("key", ["a", "z"])
+def test_two_keys_of_one_leaf_get_a_file_each(key):
+    td = saved("d")
+    TensorDict({key: td["x"], "x": td["x"], "y": td["x"]}, [2]).save("d")
+    td["x"][0] = 1
+    assert [values("d", it) for it in ("x", key, "y")] == [[1, 0], [0, 0], [0, 0]]
+
+
+def test_a_handle_flushes_a_leaf_that_another_has_renamed():
+    td = saved("d")
+    other = TensorDict.load_memmap("d")
+    for old, new in ("xa", "ab"):
+        other.rename_key_(old, new).save("d")
+    td["x"][0] = 1
+    td.flush()
+    assert values("d", "b") == [1, 0]
+
+
+def test_a_dict_that_is_saved_after_the_last_member_of_a_stack_is_not_removed():
+    stack = lazy_stack([saved("member")] * 2)
+    stack.save("d")
+    saved("d/2")
+    with pytest.raises(FileExistsError, match="'2'"):
+        stack.save("d")
+    assert values("d/2") == [0, 0] and len(TensorDict.open("d")) == 2
+
+
+@pytest.mark.parametrize("path", ["d", *FILES])
+def test_a_save_over_hard_links_to_its_own_files_is_a_copy(path):
+    td = saved(path)
+    subprocess.run(["cp", "-al", path, f"copy-{path}"], check=True)
+    td.save(f"copy-{path}")
+    td["x"][0] = 1
+    assert values(path) == [1, 0] and values(f"copy-{path}") == [0, 0]

@@ -208,9 +208,10 @@ def test_shards_may_be_in_folders_and_lose_no_metadata():
     Path("in/deep").mkdir(parents=True)
     for (key, shard), part in zip(shards.items(), "121", strict=True):
         save_file({key: tensors[key]}, shard, {"part": part, f"of {key}": "yes"})
-    write_index(shards)
+    index = {"weight_map": shards, "metadata": {"total_size": 36, "licence": "MIT"}}
+    Path("model.safetensors.index.json").write_text(json.dumps(index))
     assert ours(".") == theirs(tensors)
-    own = {f"of {key}": "yes" for key in tensors}
+    own = {f"of {key}": "yes" for key in tensors} | {"licence": "MIT"}
     assert metadata_of(convert(".", "b.tdict")) == own | {"part": "1", "in/deep/two:part": "2"}
 
 

@@ -19,7 +19,7 @@ from torch.compiler import is_dynamo_compiling
 
 from pytdict import _core, _handles, _pickling
 from pytdict._classes import TensorDict as Handle
-from pytdict._torch import devices, files, handles, internals, pickling, sharing, writes
+from pytdict._torch import devices, files, handles, internals, loading, pickling, sharing, writes
 from pytdict._torch.internals import ITEMS, VALUES, TheirDict, TheirStack, TheirSubDict
 from pytdict._torch.rollouts import noting_run
 from pytdict._torch.views import noting_levels, noting_views
@@ -75,12 +75,12 @@ class _Common(internals.Hooks):
     make_memmap_from_storage = files.make_memmap_from_storage
     flush = files.flush
     consolidate = files.consolidate
-    load_memmap_ = files.load_memmap_
-    load: Any = classmethod(files.load)
-    load_memmap: Any = classmethod(files.load_memmap)
-    from_consolidated: Any = classmethod(files.from_consolidated)
-    open: Any = classmethod(files.open_path)
-    attach: Any = classmethod(files.attach)
+    load_memmap_ = loading.load_memmap_
+    load: Any = classmethod(loading.load)
+    load_memmap: Any = classmethod(loading.load_memmap)
+    from_consolidated: Any = classmethod(loading.from_consolidated)
+    open: Any = classmethod(loading.open_path)
+    attach: Any = classmethod(loading.attach)
     read_metadata = Handle.read_metadata
 
     to = devices.to

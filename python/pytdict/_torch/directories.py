@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from tensordict import is_tensorclass
+from tensordict import MemoryMappedTensor, is_tensorclass
 
 from pytdict import _core
 from pytdict._torch import internals, notes
@@ -46,12 +46,16 @@ def read_meta(folder: Path) -> Meta:
     return meta
 
 
-def _version(folder: Path) -> int | None:
-    """Every save of the library's makes a new meta.json."""
+def _inode_of(path: Path) -> int | None:
     try:
-        return (folder / META).stat().st_ino
+        return path.stat().st_ino
     except OSError:
         return None
+
+
+def _version(folder: Path) -> int | None:
+    """Every save of the library's makes a new meta.json."""
+    return _inode_of(folder / META)
 
 
 def read_whole(folder: Path, read: Callable[[], Any]) -> Any:
@@ -179,54 +183,73 @@ class Mappings:
     """This process's, as they are now."""
 
     def __init__(self) -> None:
-        rows = [line.split() for line in Path("/proc/self/maps").read_bytes().splitlines()]
-        self._starts = [int(row[0].partition(b"-")[0], 16) for row in rows]
-        self._inodes = [int(row[4]) for row in rows]
-        self._write_through = [row[1] == b"rw-s" for row in rows]
+        self._rows = [
+            line.split(maxsplit=5) for line in Path("/proc/self/maps").read_bytes().splitlines()
+        ]
+        self._starts = [int(row[0].partition(b"-")[0], 16) for row in self._rows]
+
+    def _row_of(self, leaf: Any, path: Path) -> list[bytes] | None:
+        """If it is in the file that is there now, and not one that a later save has replaced."""
+        row = self._rows[bisect.bisect(self._starts, leaf.untyped_storage().data_ptr()) - 1]
+        is_there = row[5:] and int(row[4]) == _inode_of(path)
+        return row if is_there and row[5] == os.fsencode(path.resolve()) else None
 
     def writes_to(self, leaf: Any, path: Path) -> bool:
-        """The file that is there now, and not one that a later save has replaced."""
-        at = bisect.bisect(self._starts, leaf.untyped_storage().data_ptr()) - 1
-        return self._write_through[at] and path.exists() and self._inodes[at] == path.stat().st_ino
+        return (row := self._row_of(leaf, path)) is not None and row[1] == b"rw-s"
+
+    def _starts_file(self, leaf: Any, path: Path) -> bool:
+        row = self._row_of(leaf, path)
+        return (
+            row is not None and row[0].startswith(b"%x-" % leaf.data_ptr()) and not int(row[2], 16)
+        )
 
     def is_all_of(self, leaf: Any, path: Path) -> bool:
         is_whole = bool(internals.file_of(leaf)) and internals.is_whole_file(leaf)
         return is_whole and self.writes_to(leaf, path)
 
+    def stand_in(self, leaf: Any, path: Path) -> Any:
+        """A tensor that writes to the file, if the leaf is all of that and has its values."""
+        if self.is_all_of(leaf, path):
+            return leaf
+        is_plain = leaf.is_cpu and leaf.layout is torch.strided and not leaf.is_nested
+        if not is_plain or not torch._C._has_storage(leaf) or not leaf.is_contiguous():
+            return None
+        if leaf.nbytes != leaf.untyped_storage().nbytes() or not self._starts_file(leaf, path):
+            return None
+        file = MemoryMappedTensor.from_filename(path, leaf.dtype, leaf.shape)
+        own, saved = (
+            torch.empty(0, dtype=torch.uint8).set_(it.untyped_storage()) for it in (leaf, file)
+        )
+        return file if self.writes_to(leaf, path) or torch.equal(own, saved) else None
 
-def _file_names(td: Any, folder: Path) -> Iterator[tuple[Any, Path]]:
+
+def _file_names(td: Any, folder: Path) -> Iterator[tuple[Any, str, Path]]:
+    """For each leaf, after its dict and its key."""
     if (inner := internals.unwrapped(td)) is not td:
         yield from _file_names(inner, folder / "_tensordict" if is_tensorclass(td) else folder)
     elif isinstance(td, internals.TheirStack):
         for position, member in enumerate(td.tensordicts):
             yield from _file_names(member, folder / str(position))
     elif isinstance(td, internals.TheirDict):
-        for key, value in internals.entries(td).items():
+        for key, value in list(internals.entries(td).items()):
             name = internals.escape_key(key, robust=True)
             if isinstance(value, torch.Tensor):
-                yield value, folder / f"{name}.memmap"
+                yield td, key, folder / f"{name}.memmap"
             else:
                 yield from _file_names(value, folder / name)
 
 
-def _keep_files(td: Any, path: Path, draft: Path) -> dict[Path, Any]:
-    """Leaves that are in `path` already keep their files, so that every mapping of them lasts."""
-    kept: dict[Path, Any] = {}
-    mappings = Mappings()
-    for leaf, name in _file_names(td, Path()):
-        file = internals.file_of(leaf)
-        real = Path(file).parent.resolve() / Path(file).name if file else None
-        if (
-            real
-            and real.is_relative_to(path)
-            and not real.is_relative_to(draft)
-            and mappings.is_all_of(leaf, real)
-        ):
-            if real != path / name:
-                (draft / name).parent.mkdir(parents=True, exist_ok=True)
-                os.link(real, draft / name)
-            kept[name] = leaf
-            internals.set_file(leaf, str(draft / name))  # which tensordict then does not write
+def _keep_files(td: Any, path: Path, draft: Path) -> dict[Path, tuple[Any, str, Any]]:
+    """Leaves that are in `path` already keep their files, so that every mapping of them lasts.
+
+    Each is replaced by one that claims to be in the draft, which tensordict then does not write.
+    """
+    kept, mappings = {}, Mappings()
+    for level, key, name in _file_names(td, Path()):
+        leaf = internals.entries(level)[key]
+        if (stand_in := mappings.stand_in(leaf, path / name)) is not None:
+            kept[name] = level, key, leaf
+            internals.replace_entries(level, {key: internals.in_file(stand_in, str(draft / name))})
     return kept
 
 
@@ -237,13 +260,16 @@ def replace(td: Any, prefix: Path, write: Callable[[Path], Any]) -> Any:
 
     def fill(name: str) -> Any:
         draft, result = Path(name), None
+        kept = _keep_files(td, path, draft)
         try:
-            kept = _keep_files(td, path, draft)
-            _check_room(td, draft, list(kept.values()))
+            _check_room(td, draft, [internals.entries(it)[key] for it, key, _ in kept.values()])
             result = write(draft)
         finally:
             for it in (td,) if result is None else (td, result):
                 internals.rename_directory(it, draft, prefix)
+            for file, (level, key, leaf) in kept.items():
+                if result is not td or internals.file_of(leaf) == str(prefix.absolute() / file):
+                    internals.replace_entries(level, {key: leaf})
         for file in kept:
             if not (draft / file).exists():
                 (draft / file).mkdir()  # which stands for the file that is to stay

@@ -1,6 +1,6 @@
-"""Mapping, saving and opening.
+"""Mapping and saving.
 
-The library reads and writes every single file, and directories of ordinary tensors. tensordict
+The library writes every single file, and directories of ordinary tensors. tensordict
 writes any other directory, such as one with a tensorclass, but under a temporary name.
 """
 
@@ -20,7 +20,7 @@ from tensordict.utils import TensorDictFuture
 from pytdict import _core
 from pytdict._classes import TensorDict as Handle
 from pytdict._devices import PathLike, place
-from pytdict._storage import Format, Mode, _format_for, check_not_in_use
+from pytdict._storage import Format, _format_for, check_not_in_use
 from pytdict._torch import directories, handles, internals, notes
 from pytdict._torch.internals import TheirDict
 from pytdict._torch.leaves import lend
@@ -32,7 +32,7 @@ _CPU = torch.device("cpu")
 _RESERVED_KEYS = {"shape", "device", "_type"}
 
 
-def _format_of(prefix: Any) -> str | None:
+def format_of(prefix: Any) -> str | None:
     """Of a single file that only the library knows."""
     name = None if prefix is None else _core.format_for_path(os.fsencode(prefix))
     return None if name in ("memmap", "tdz") else name
@@ -93,7 +93,7 @@ def _check_not_cut_off(td: Any, path: PathLike) -> None:
 
 
 def _save_with_library(td: Any, prefix: PathLike, **options: Any) -> Any:
-    is_as_it_was = (options["format"] or _format_of(prefix)) == "consolidated" and (
+    is_as_it_was = (options["format"] or format_of(prefix)) == "consolidated" and (
         td.is_consolidated() and options["existsok"] and options["metadata"] is None
     )
     if is_as_it_was and _writes_to_file(td, prefix):
@@ -146,12 +146,19 @@ def _replace_file(td: Any, path: Path, write: Callable[[Path], Any]) -> Any:
     return done
 
 
-def _archive(td: Any, path: Path, options: dict[str, Any], write: Callable[[Path], Any]) -> Any:
+def _archive(td: Any, path: Path, inherited: Callable[..., Any], options: dict[str, Any]) -> Any:
     if path.is_dir() or path.exists() and not options.get("existsok", True):
-        return write(path)  # which refuses
+        return inherited(td, path, True, **options)  # which refuses
     path.resolve().parent.mkdir(parents=True, exist_ok=True)
-    options["archive"] = True
-    draft, result = _replace_file(td, path.resolve(), write)
+    # tensordict would pack the directory that the dict came from, whatever that holds now.
+    own, options["archive"] = internals.saved_path(td), True
+    internals.set_saved_path(td, None)
+    try:
+        draft, result = _replace_file(
+            td, path.resolve(), lambda it: inherited(td, it, True, **options)
+        )
+    finally:
+        internals.set_saved_path(td, own)
     internals.rename_directory(_waited_for(result), draft, path)
     return result
 
@@ -173,12 +180,12 @@ def _is_ordinary(td: Any) -> bool:
     return all(map(directories.is_plain_key, keys))
 
 
-def _bind_files(td: Any, handle: Any, folder: Path | None, mode: str | None = None) -> Any:
+def bind_files(td: Any, handle: Any, folder: Path | None, mode: str | None = None) -> Any:
     """Give `td` the leaves of `handle`, which is mapped from `folder` or from a nameless file."""
     new, start = {}, None if folder is None else f"{folder.absolute()}/"
     for key, value in internals.entries(td).items():
         if isinstance(value, TheirDict):
-            _bind_files(value, handle._get(key), folder and folder / key, mode)
+            bind_files(value, handle._get(key), folder and folder / key, mode)
         else:
             new[key] = lend(handle._get_tensor(key))
             if value is not None or new[key].numel():  # tensordict loads no file for an empty one
@@ -188,7 +195,7 @@ def _bind_files(td: Any, handle: Any, folder: Path | None, mode: str | None = No
     return td
 
 
-def _as_mapped(td: Any) -> Any:
+def as_mapped(td: Any) -> Any:
     for level in internals.dense_levels(td):
         internals.set_flags(level, mapped=True)
         internals.set_device(level, _CPU)
@@ -225,8 +232,10 @@ def _map_ordinary(td: Any, method: str, folder: Path | None) -> Any:
         handle = handle._empty_like(handle._shape, where) if like else handle._clone(where)
     else:
         handle._write_file(folder, "memmap", True, _core.STRUCTURE_ONLY * (method == "memmap_like"))
-        handle = Handle._open(folder, "r+")
-    return _as_mapped(_bind_files(td if method == "memmap_" else td.copy(), handle, folder))
+        handle = Handle._open_saved(folder) if method == "memmap" else Handle._open(folder, "r+")
+        if handle._mapped_from is None:
+            return opened(handle)
+    return as_mapped(bind_files(td if method == "memmap_" else td.copy(), handle, folder))
 
 
 def _check_target(td: Any, folder: Path, existsok: bool) -> None:
@@ -249,15 +258,18 @@ def _map_directory(
     is_ordinary = options.get("robust_key", True) and _is_ordinary(td)
     if is_ordinary and True in homes and method != "memmap_like":
         tree = directories.plain_tree(folder) if (folder / directories.META).exists() else None
-        if _is_what_is_in(td, folder, tree, directories.Mappings()):
+        has_metadata = td._file_metadata in (None, (tree or {}).get(notes.METADATA_KEY))
+        if has_metadata and _is_what_is_in(td, folder, tree, directories.Mappings()):
             flush(td)
             result = td if method == "memmap_" else td.copy()
             for level, path in _levels_with_paths(result, folder):
                 internals.set_saved_path(level, path)
-            return _as_mapped(result)
+            return as_mapped(result)
     check_not_in_use(folder)
     may_copy = copy_existing or method != "memmap_"
-    is_plain_copy = is_ordinary and True not in homes and (may_copy or not homes)
+    theirs = (it for it in internals.tensors_in(td) if not handles.mapping_of(it))
+    may_lose_files = True in homes and any(map(internals.file_of, theirs))
+    is_plain_copy = is_ordinary and not may_lose_files and (may_copy or False not in homes)
     if is_plain_copy and (result := _map_ordinary(td, method, folder)) is not None:
         return result
     inherited = internals.adopting(getattr(td._their_class, method))
@@ -265,7 +277,9 @@ def _map_directory(
         return directories.replace(
             td,
             folder,
-            lambda it: notes.add_metadata(inherited(td, it, may_copy, **options), td, it),
+            lambda it: notes.add_metadata(
+                inherited(td, it, may_copy, **options), td._file_metadata, it
+            ),
         )
 
 
@@ -281,10 +295,10 @@ def _map(td: Any, method: str, prefix: Any, copy_existing: bool, options: dict[s
             prefix = td._mapped_from
         if not _is_mapped_from(td, prefix):
             internals.refuse_borrowed(td)
-    if _format_of(prefix) or _is_mapped_from(td, prefix):
+    if format_of(prefix) or _is_mapped_from(td, prefix):
         return _map_file(td, method, prefix, copy_existing, options.get("existsok", True))
     own = internals.saved_path(td)
-    if prefix is None and method != "memmap_like" and not _format_of(own):
+    if prefix is None and method != "memmap_like" and not format_of(own):
         prefix = own
     is_archive = options.get("archive")
     if is_archive is None:
@@ -304,9 +318,7 @@ def _map(td: Any, method: str, prefix: Any, copy_existing: bool, options: dict[s
         return opened(Handle.open(prefix, "c"))
     if is_archive and method != "memmap_" and prefix is not None:
         with keeping_structure(td):
-            return _archive(
-                td, Path(prefix), options, lambda it: inherited(td, it, copy_existing, **options)
-            )
+            return _archive(td, Path(prefix), inherited, options)
     if is_archive or is_refused:
         with keeping_structure(td):
             return inherited(td, prefix, copy_existing, **options)
@@ -361,7 +373,16 @@ def save_any(method: str, data: Any, prefix: Any, copy_existing: bool, **options
     if tensordict.is_tensorclass(data) and is_directory and "format" not in options:
         _check_target(inner, Path(prefix), options.pop("existsok", True))
         check_not_in_use(prefix)
-        return directories.replace(data, Path(prefix), lambda it: data.memmap(it, True, **options))
+        metadata, progress = options.pop("metadata", None), options.pop("progress", None)
+        text = notes.metadata_of(data) if metadata is None else notes.as_text(metadata)
+        result = directories.replace(
+            data,
+            Path(prefix),
+            lambda it: notes.add_metadata(data.memmap(it, True, **options), text, it),
+        )
+        if progress is not None:
+            progress(inner.bytes(), inner.bytes())
+        return result
     ours = handles.from_handle(inner) if isinstance(inner, _core.Dict) else handles.ours(inner)
     return getattr(notes.as_plain(data, ours), method)(prefix, copy_existing, **options)
 
@@ -384,9 +405,10 @@ def save(
     """
     is_own = _is_mapped_from(td, prefix)
     has_ours = deflate or as_ragged or metadata is not None or progress is not None
-    if not (format or _format_of(prefix) or has_ours or is_own):
+    if not (format or format_of(prefix) or has_ours or is_own):
         return td.memmap(prefix, copy_existing, **options)
     if not is_own and format in (None, "memmap") and _has_files_in(td, prefix):
+        notes.keep_metadata(td, None if metadata is None else notes.as_text(metadata))
         result = td.memmap(prefix, copy_existing, **options)  # which keeps them
         if progress is not None:
             progress(td.bytes(), td.bytes())
@@ -451,154 +473,3 @@ def _consolidate(td: Any, filename: Any, options: dict[str, Any]) -> Any:
     _, result = _replace_file(td, path, lambda draft: inherited(td, draft, **options))
     internals.move_consolidated_file(_waited_for(result), path)
     return result
-
-
-# Opening
-
-
-def open_path(cls: Any, /, path: PathLike, mode: Mode = "r", **options: Any) -> Any:
-    """Map a saved dict of any format: read-only, copy-on-write ("c") or to write ("r+").
-
-    `keys` and `rows` take a part of it. The other options are those of pytdict.TensorDict.open().
-    """
-    return opened(Handle.open(path, mode, **options))
-
-
-def attach(cls: Any, /, name: str, mode: Mode = "r+") -> Any:
-    """The dict that another process shared under `name`."""
-    return opened(Handle.attach(name, mode))
-
-
-def _outline(tree: directories.Meta) -> Any:
-    """Leaves come first, as in tensordict."""
-    described = {key: it for key, it in tree.items() if isinstance(it, dict)}
-    found: dict[str, Any] = {key: None for key, it in described.items() if "tree" not in it}
-    found |= {key: _outline(it["tree"]) for key, it in described.items() if "tree" in it}
-    device, names = tree.get("device", "None"), tree.get("_names")
-    names = names if isinstance(names, list) and any(names) else None
-    return internals.new_dict(found, tree["shape"], None if device == "None" else _CPU, names)
-
-
-def _load_ordinary(folder: Path, mode: str | None) -> Any:
-    """None if the library cannot, or finds a fault that tensordict may know what to do with."""
-    try:
-        if (tree := directories.plain_tree(folder)) is None:
-            return None
-        handle = Handle._open(folder, "c" if mode == "r" else "r+")
-        if handle._has_unbatched():
-            return None
-        td = _bind_files(_outline(tree), handle, folder, mode)
-        return notes.keep_metadata(td, handle._get_metadata())
-    except (RuntimeError, OSError):
-        return None
-
-
-def load_memmap(
-    cls: Any, /, prefix: Any, device: Any = None, non_blocking: bool = False, **options: Any
-) -> Any:
-    """As in tensordict, but a pickle in the directory is loaded only with `allow_pickle=True`.
-
-    It also opens the library's other formats. Writes reach a directory or a .tdict file; for other
-    formats they stay in this process.
-    """
-    internals.refuse_borrowed(options.get("out"))
-    if isinstance(prefix, str | os.PathLike) and os.path.isdir(prefix):
-        return directories.read_whole(
-            Path(prefix), lambda: _load(cls, prefix, device, non_blocking, options)
-        )
-    return _load(cls, prefix, device, non_blocking, options)
-
-
-def _load(cls: Any, prefix: Any, device: Any, non_blocking: bool, options: dict[str, Any]) -> Any:
-    out, mode = options.get("out"), options.get("mode")
-    if isinstance(prefix, str | os.PathLike):
-        path = Path(prefix)
-        if path.is_file() and not _is_archive(path):
-            return _load_file(path, device, out, mode)
-        if (path / directories.META).exists():
-            is_simple = (
-                cls in internals.THEIRS
-                and device is None
-                and mode in (None, "r", "r+")
-                and _core.torch_is_eager()
-            )
-            is_simple = is_simple and options.keys() <= {"mode", "allow_pickle", "num_threads"}
-            if is_simple and (td := _load_ordinary(path, mode)) is not None:
-                return td
-            directories.check_whole(path)
-            if "subpath" not in options and directories.has_unbatched(path):
-                return _load_file(path, device, out, mode)
-        elif path.is_dir() and any(path.glob("*.safetensors*")):
-            return _load_file(path, device, out, mode)
-    if options.get("allow_pickle") is None:
-        options["allow_pickle"] = False
-    td = _load_inherited(internals.THEIRS.get(cls, cls), prefix, device, non_blocking, **options)
-    return td if options.get("subpath") else notes.keep_metadata(td, notes.metadata_in(prefix))
-
-
-def load(cls: Any, /, prefix: Any, *args: Any, **options: Any) -> Any:
-    """load_memmap(), but training what comes from a .tdict file leaves that file as it is."""
-    if (
-        isinstance(prefix, str | os.PathLike)
-        and Path(prefix).is_file()
-        and _format_of(prefix) == "native"
-    ):
-        options["mode"] = options.get("mode") or "c"
-    return load_memmap(cls, prefix, *args, **options)
-
-
-_load_inherited = internals.adopting(TheirDict.load_memmap.__func__)
-
-
-def from_consolidated(cls: Any, /, filename: Any, *args: Any, **options: Any) -> Any:
-    """As in tensordict. It also opens a .tdict file."""
-    if _format_of(filename) == "native":
-        return opened(Handle.from_consolidated(filename))
-    td = notes.mark_unbatched(_from_consolidated(cls, filename, *args, **options))
-    return notes.keep_metadata(td, notes.metadata_in(filename))
-
-
-_from_consolidated = internals.adopting(TheirDict.from_consolidated.__func__)
-
-
-def _is_archive(path: Path) -> bool:
-    return path.suffix == ".tdz" or (not _format_of(path) and tensordict.is_memmap_archive(path))
-
-
-def _load_file(path: Path, device: Any, out: Any, mode: Any) -> Any:
-    handle = Handle.open(path, mode) if mode == "c" else Handle.load_memmap(path, mode=mode)
-    td = opened(handle)
-    device = device if out is None else device or out.device
-    if device is not None and torch.device(device) != _CPU:
-        td = td.to(device)
-    if out is None:
-        return td
-    if internals.has_shared_level(out):
-        raise RuntimeError("a shared dict cannot leave its segment; write with update_()")
-    with out.unlock_():
-        out.update(td)
-    out._mapped_from = td._mapped_from
-    internals.set_saved_path(out, internals.saved_path(td))
-    return out
-
-
-def load_memmap_(td: Any, prefix: Any, *args: Any, **options: Any) -> Any:
-    """load_memmap() into this dict, whose entries are replaced."""
-    internals.refuse_borrowed(td)
-    path = Path(prefix)
-    if _format_of(path):
-        return _load_file(path, None, td, options.get("mode"))
-    if options.get("allow_pickle") is None:
-        options["allow_pickle"] = False
-
-    def read() -> None:
-        if (path / directories.META).exists():
-            directories.check_whole(path)
-        # Ours would save the dict again as the last step.
-        td._their_class.load_memmap_(internals.twin(td), prefix, *args, **options)
-
-    directories.read_whole(path, read)
-    td._handle = td._mapped_from = None
-    if td.is_locked:
-        internals.relock(td)
-    return td

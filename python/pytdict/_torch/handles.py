@@ -76,7 +76,8 @@ def to_handle(
         elif not leaves_only:
             per_element = isinstance(value, NonTensorStack)
             try:
-                handle._put_json(key, value.tolist() if per_element else value.data, per_element)
+                data = value.tolist() if per_element else value.data
+                handle._put_json(key, data, per_element, tuple(value.batch_size))
             except TypeError as error:
                 raise TypeError(f"key {key!r}: {error}") from None
     return notes.put_on_handle(given, handle) if to_save else handle

@@ -416,8 +416,11 @@ def file_of(leaf: Any) -> str | None:
     return leaf._filename if isinstance(leaf, MemoryMappedTensor) and leaf._mode != "r" else None
 
 
-def set_file(leaf: Any, name: str) -> None:
-    leaf._filename = name
+def in_file(leaf: Any, name: str) -> Any:
+    """A MemoryMappedTensor over the same memory as this one, with another name for its file."""
+    other = torch.Tensor._make_subclass(MemoryMappedTensor, leaf)
+    other.__dict__.update(leaf.__dict__, _filename=name)
+    return other
 
 
 def is_whole_file(leaf: Any) -> bool:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +15,10 @@ from tensordict import UnbatchedTensor, is_tensorclass
 from torch import Tensor
 
 from pytdict import _core
+from pytdict._classes import TensorDict as Handle
 from pytdict._torch import internals
 
-_METADATA_KEY = "_tdict_metadata"  # in a directory's meta.json
+METADATA_KEY = "_tdict_metadata"  # in a directory's meta.json
 
 
 def keep_metadata(td: Any, text: str | None) -> Any:
@@ -26,12 +27,27 @@ def keep_metadata(td: Any, text: str | None) -> Any:
     return td
 
 
+def as_text(metadata: Mapping[str, str]) -> str:
+    """Checked by the library, which must be able to read it back."""
+    handle = Handle({})
+    handle._set_metadata(json.dumps(dict(metadata)))
+    return handle._get_metadata() or "{}"
+
+
+def _meta_of_root(folder: Path) -> Path:
+    """A tensorclass would take the metadata for a field, so its dict has that."""
+    own, wrapped = folder / "meta.json", folder / "_tensordict" / "meta.json"
+    return (
+        wrapped if wrapped.exists() and "_tensordict" not in json.loads(own.read_bytes()) else own
+    )
+
+
 def metadata_in(path: Any) -> str | None:
     """Of what tensordict has just loaded, which may be more than the library can."""
     if not isinstance(path, str | os.PathLike):
         return None
-    if (meta := Path(path, "meta.json")).exists():
-        text = json.loads(meta.read_bytes()).get(_METADATA_KEY)
+    if Path(path, "meta.json").exists():
+        text = json.loads(_meta_of_root(Path(path)).read_bytes()).get(METADATA_KEY)
         return text if isinstance(text, str) else None
     flags = _core.STRUCTURE_ONLY | _core.SKIP_PICKLES
     try:
@@ -40,13 +56,12 @@ def metadata_in(path: Any) -> str | None:
         return None
 
 
-def add_metadata(result: Any, td: Any, folder: Path) -> Any:
-    """To the directory that tensordict has written `td` to, which gave `result`."""
-    if td._file_metadata:
-        meta = folder / "meta.json"
-        described = json.loads(meta.read_bytes())
-        meta.write_text(json.dumps({_METADATA_KEY: td._file_metadata} | described))
-    return result
+def add_metadata(result: Any, text: str | None, folder: Path) -> Any:
+    """To the directory that tensordict has written, which gave `result`."""
+    if text:
+        meta = _meta_of_root(folder)
+        meta.write_text(json.dumps({METADATA_KEY: text} | json.loads(meta.read_bytes())))
+    return keep_metadata(result, text)
 
 
 def keep_class(td: Any, name: str, keys: Iterable[str]) -> None:
@@ -59,7 +74,11 @@ def as_plain(data: Any, td: Any) -> Any:
         is_stack = isinstance(td, internals.TheirStack)
         for level in td.tensordicts if is_stack else [td]:
             keep_class(level, str(type(data)), internals.fields_of(data))
-    return td
+    return keep_metadata(td, metadata_of(data))
+
+
+def metadata_of(data: Any) -> str | None:
+    return getattr(internals.unwrapped(data), "_file_metadata", None)
 
 
 def put_on_handle(data: Any, handle: Any) -> Any:
@@ -69,7 +88,7 @@ def put_on_handle(data: Any, handle: Any) -> Any:
         handle._set_class(str(type(data)))
     elif name and set(handle._keys()) <= set(keys):
         handle._set_class(name)
-    if text := getattr(td, "_file_metadata", None):
+    if text := metadata_of(data):
         handle._set_metadata(text)
     return handle
 

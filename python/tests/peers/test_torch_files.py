@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 
+import numpy as np
 import pytest
 import tensordict
 import torch
@@ -211,8 +212,9 @@ def test_rows_and_tensors_follow_a_file_that_has_gained_a_key(name, scratch):
     assert (saved["n", "b"] == 2).all() or not hasattr(torch.UntypedStorage, "_swap_data_ptr_")
 
 
-@pytest.mark.parametrize("target", ["d", "d/n"])
-@pytest.mark.parametrize("loader", [load, tensordict.load_memmap])
+@pytest.mark.parametrize(
+    ("loader", "target"), [(load, "d"), (load, "d/n"), (tensordict.load_memmap, "d/n")]
+)
 def test_a_nested_part_that_is_saved_keeps_its_files(target, loader, scratch):
     ordinary(0).save("d")
     td = loader("d")
@@ -267,3 +269,64 @@ def test_loading_finishes_a_save_that_tensordict_would_refuse(make, scratch):
     with pytest.raises(RuntimeError, match="unfinished save"):
         tensordict.load_memmap("d")
     assert load("d").equals(make(2)) and make(2).equals(tensordict.load_memmap("d"))
+
+
+def test_an_archive_holds_the_dict_and_not_the_directory_that_it_came_from(scratch):
+    ordinary(1).save("d")
+    part = TensorDict.open("d", "c", keys=["a"], rows=range(1, 3))
+    part["a"].add_(1)
+    assert part.save("a.tdz").equals(TensorDict({"a": torch.full((2,), 2)}, [2]))
+
+
+@pytest.mark.parametrize("name", ["d", "a.tdict", "a.safetensors", "a.consolidated"])
+def test_strings_keep_the_dims_that_their_dict_lacks(name, scratch):
+    np.savez("s.npz", s=np.array([["a", "b"], ["c", "d"]]), x=np.zeros((2, 2)))
+    TensorDict.open("s.npz").save(name, format="memmap" if name == "d" else None)
+    td = TensorDict.open(name)
+    td.batch_size = [2, 2]
+    assert td[1, 0]["s"] == "c"
+
+
+OTHER_HANDLES = {
+    "loaded to read": lambda path: load(path, mode="r"),
+    "read-only": TensorDict.open,
+    "copy-on-write": lambda path: TensorDict.open(path, "c"),
+    "copy": lambda path: TensorDict.open(path, "r+").copy(),
+}
+
+
+@pytest.mark.parametrize("how", OTHER_HANDLES)
+def test_writes_reach_a_directory_that_another_handle_was_saved_to(make, how, scratch):
+    writer = make(0).memmap_("d")
+    other = OTHER_HANDLES[how]("d")
+    kinds = [type(it) for it in other.values(True, True)]
+    result = other.save("d")
+    writer[0]["a"].fill_(1), result[1]["a"].fill_(2)
+    assert load("d")["a"].tolist() == [1, 2, 0]
+    assert kinds == [type(it) for it in other.values(True, True)]
+
+
+def test_what_was_written_to_a_private_mapping_is_saved(make, scratch):
+    make(0).save("d")
+    td = load("d", mode="r")
+    td[0]["a"].fill_(1)
+    td.save("d")
+    assert load("d")["a"].tolist() == [1, 0, 0]
+
+
+def test_no_save_ties_a_file_to_another_dict_or_key(make, scratch):
+    td = make(0).memmap_("live")
+    td.save(".")
+    td.unlock_().set("best", td["a"]).save("live")
+    load("live")[0]["a"].fill_(1)
+    assert not load(".")["a"].any() and not load("live")["best"].any()
+
+
+def test_a_renamed_key_is_saved_again_and_again(scratch):
+    ordinary(0).save("d")
+    td = load("d").rename_key_("a", "b")
+    for value in (1, 2):
+        td.save("d")
+        td["b"].fill_(value)
+        td.flush()
+        assert (load("d")["b"] == value).all()

@@ -196,3 +196,31 @@ def test_a_saved_sub_dict_opens_inside_another_dict(cls):
     assert td["sub", "x"].tolist() == [[9, 10, 11], [0, 1, 2]]
     td["sub"].set_("x", torch.zeros(2, 3, dtype=torch.long))
     assert tensordict.load_memmap("a/sub/_source")["x"][:, 1].tolist() == [0, 4, 7, 0]
+
+
+def test_metadata_is_written_to_the_directory_that_the_dict_is_mapped_from():
+    cls = pytdict.torch.TensorDict
+    td = cls(x=torch.zeros(3)).memmap_("d")
+    for step in "12":
+        td.save("d", metadata={"step": step})
+        assert pytdict.TensorDict.read_metadata("d") == {"step": step}
+    with pytest.raises(ValueError, match="not a string"):
+        td.save("d", metadata={"step": 3})
+    td.memmap_refresh_()
+    td["x"].fill_(1)
+    assert cls.load_memmap("d")["x"].all() and td.is_memmap() and td.is_locked
+    cls(x=torch.zeros(3)).load_memmap_("d").save("a.safetensors")
+    for path in ("d", "a.safetensors"):
+        assert pytdict.TensorDict.read_metadata(path) == {"step": "2"}
+
+
+@tensordict.tensorclass
+class Lone:
+    x: torch.Tensor
+
+
+@pytest.mark.parametrize("path", ["d", "e", "a.safetensors", "a.tdz"])
+def test_a_tensorclass_keeps_its_metadata(path):
+    pytdict.torch.save(Lone(torch.zeros(3)), "d", metadata={"k": "v"})
+    pytdict.torch.save(pytdict.torch.load("d"), path)
+    assert pytdict.TensorDict.read_metadata(path) == {"k": "v"}
