@@ -391,6 +391,7 @@ START_TEST(an_open_file_takes_no_descriptor)
     AUTO tdict *reader = open_as(path, TDICT_READ_ONLY), *copy = open_as(path, TDICT_COPY_ON_WRITE);
     AUTO tdict *writer = way->writes_through ? open_as(path, TDICT_READ_WRITE) : NULL;
     ck_assert_int_eq(count_descriptors(), descriptors);
+    ck_assert(dicts_equal(reader, copy) && (!writer || dicts_equal(reader, writer)));
 }
 
 START_TEST(a_fifo_is_not_replaced_and_a_missing_directory_is_not_made)

@@ -126,12 +126,13 @@ static bool same_items(const tdi_inventory *own, const tdi_inventory *saved)
 {
     const tdi_storage *checked = NULL;
     for (const tdi_item *a = own->root, *b = saved->root; a != own->end; a++, b++) {
-        if (a->kind != b->kind || a->extent != b->extent ||
+        if (a->kind != b->kind || a->extent != b->extent || !a->entry != !b->entry ||
             (a->entry && !tdi_same_name(tdi_item_key(a), tdi_item_key(b))))
             return false;
-        if (!(a->kind == TDI_LEAF_ITEM   ? same_leaf(a, b, &checked)
-              : a->kind == TDI_TEXT_ITEM ? same_text(a, b)
-                                         : same_level(a->td, b->td)))
+        bool is_level = !a->entry || a->entry->field->kind == TDICT_NESTED;
+        if (!(is_level                   ? same_level(a->td, b->td)
+              : a->kind == TDI_LEAF_ITEM ? same_leaf(a, b, &checked)
+                                         : same_text(a, b)))
             return false;
     }
     return true;

@@ -205,9 +205,10 @@ def test_what_torch_save_writes_is_refused(zipped):
 
 
 @pytest.mark.parametrize("method", ["bzip2", "lzma"])
-def test_other_compression_methods_are_refused(method):
-    nested().save("in.tdz", compression=method)
-    assert "method" in refusal("verify", "in.tdz")
+def test_archives_with_other_compression_methods_open(method):
+    td = nested()
+    td.save("in.tdz", compression=method)
+    assert theirs(TensorDict.load_memmap(convert("in.tdz", "out/"))) == theirs(td)
 
 
 @pytest.mark.parametrize("case", CASES)
