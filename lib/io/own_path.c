@@ -199,7 +199,7 @@ static tdict_status stop_at_storage(void *wanted, tdi_storage *storage)
 static bool is_writer(const tdi_storage *mapping, const void *context)
 {
     const search *it = context;
-    return !mapping->read_only && tdi_storage_is_at(mapping, it->path) &&
+    return mapping->shares_writes && !mapping->read_only && tdi_storage_is_at(mapping, it->path) &&
            !(it->exempt && tdi_each_storage(it->exempt, stop_at_storage, (void *)mapping));
 }
 

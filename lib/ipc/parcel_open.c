@@ -108,7 +108,7 @@ static tdict_status map_by_path(const tdi_parcel_file *file, const char *path, t
 static bool maps_the_source(const tdi_storage *mapping, const void *context)
 {
     const tdi_parcel_file *file = context;
-    return mapping->fd >= 0 && mapping->size == file->id.size &&
+    return mapping->shares_writes && mapping->fd >= 0 && mapping->size == file->id.size &&
            mapping->backing == file->traits.backing &&
            mapping->read_only == file->traits.read_only && is_the_source(mapping->fd, file);
 }

@@ -9,7 +9,8 @@
 
 static bool has_no_descriptor(const tdi_storage *mapping, const void *id)
 {
-    return mapping->fd < 0 && tdi_has_path(mapping) && tdi_same_file(&mapping->origin->id, id);
+    return mapping->shares_writes && mapping->fd < 0 && tdi_has_path(mapping) &&
+           tdi_same_file(&mapping->origin->id, id);
 }
 
 /* Without its path, a file can go to other processes only by a descriptor. */
@@ -181,7 +182,7 @@ static bool is_like(const tdi_storage *mapping, const void *context)
     return tdi_has_path(mapping) && tdi_same_file(&mapping->origin->id, &wanted->origin->id) &&
            mapping->origin->id.born == wanted->origin->id.born &&
            !strcmp(mapping->origin->path, wanted->origin->path) && mapping->size == wanted->size &&
-           mapping->read_only == wanted->read_only;
+           mapping->shares_writes && mapping->read_only == wanted->read_only;
 }
 
 tdi_storage *tdi_find_file(const char *path, const tdi_file_id *id, int64_t size, bool read_only)

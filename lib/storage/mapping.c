@@ -312,8 +312,7 @@ tdi_storage *tdi_find_mapping(const tdi_file_id *id, tdi_suits_fn *suits, const 
     lock_list();
     for (tdi_mapping *at = *bucket_for(origin); at && !found; at = at->next) {
         tdi_storage *it = &at->storage;
-        if (at->offered && origin_of(at) == origin && it->shares_writes && suits(it, context) &&
-            retain_unless_dying(it))
+        if (at->offered && origin_of(at) == origin && suits(it, context) && retain_unless_dying(it))
             found = it;
     }
     unlock_list();

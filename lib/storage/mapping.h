@@ -62,7 +62,7 @@ tdict_status tdi_map_file(int fd, const struct stat *file, tdict_access access,
 /* Let tdi_find_mapping() give out a mapping that is now complete. */
 void tdi_mapping_offer(tdi_storage *storage);
 
-/* A new reference to an offered, shared mapping of that file; or NULL. `suits` must check that it
+/* A new reference to an offered mapping of that file; or NULL. `suits` must check that it
  * is the very file, and must not map or unmap anything. */
 typedef bool tdi_suits_fn(const tdi_storage *mapping, const void *context);
 tdi_storage *tdi_find_mapping(const tdi_file_id *id, tdi_suits_fn *suits, const void *context);
@@ -72,7 +72,7 @@ tdi_storage *tdi_find_mapping(const tdi_file_id *id, tdi_suits_fn *suits, const 
 tdict_status tdi_file_map(int fd, const char *path, const tdi_file_id *id, int64_t size,
                           tdict_access access, tdi_storage **out);
 
-/* Tell every shared mapping of a file that it is about to have this path too, and to lose its own.
+/* Tell every mapping of a file that it is about to have this path too, and to lose its own.
  */
 tdict_status tdi_file_note_link(const tdi_file_id *id, const char *path);
 

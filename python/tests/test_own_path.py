@@ -128,9 +128,10 @@ def test_two_keys_of_one_leaf_get_a_file_each(key):
     assert [values("d", it) for it in ("x", key, "y")] == [[1, 0], [0, 0], [0, 0]]
 
 
-def test_a_handle_flushes_a_leaf_that_another_has_renamed():
+@pytest.mark.parametrize("mode", ["r", "r+"])
+def test_a_handle_flushes_a_leaf_that_another_has_renamed(mode):
     td = saved("d")
-    other = TensorDict.load_memmap("d")
+    other = TensorDict.load_memmap("d", mode=mode)
     for old, new in ("xa", "ab"):
         other.rename_key_(old, new).save("d")
     td["x"][0] = 1

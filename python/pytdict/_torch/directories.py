@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import bisect
 import contextlib
 import errno
 import itertools
@@ -21,6 +20,7 @@ from tensordict import MemoryMappedTensor, is_tensorclass
 
 from pytdict import _core
 from pytdict._torch import internals, notes
+from pytdict._torch.mappings import Mappings, inode_of
 
 META = "meta.json"
 _TRIES = 100
@@ -46,16 +46,9 @@ def read_meta(folder: Path) -> Meta:
     return meta
 
 
-def _inode_of(path: Path) -> int | None:
-    try:
-        return path.stat().st_ino
-    except OSError:
-        return None
-
-
 def _version(folder: Path) -> int | None:
     """Every save of the library's makes a new meta.json."""
-    return _inode_of(folder / META)
+    return inode_of(folder / META)
 
 
 def read_whole(folder: Path, read: Callable[[], Any]) -> Any:
@@ -179,48 +172,31 @@ def _check_room(td: Any, folder: Path, linked: list[Any]) -> None:
         raise OSError(errno.ENOSPC, f"no space for {wanted} bytes: {free} are free", str(folder))
 
 
-class Mappings:
-    """This process's, as they are now."""
+def is_all_of(leaf: Any, path: Path, mappings: Mappings) -> bool:
+    """Whether it writes to all of the file, and would be saved as the very bytes that it has."""
+    is_whole = bool(internals.file_of(leaf)) and _is_plain(leaf) and internals.is_whole_file(leaf)
+    return is_whole and mappings.writes_to(leaf, path)
 
-    def __init__(self) -> None:
-        self._rows = [
-            line.split(maxsplit=5) for line in Path("/proc/self/maps").read_bytes().splitlines()
-        ]
-        self._starts = [int(row[0].partition(b"-")[0], 16) for row in self._rows]
 
-    def _row_of(self, leaf: Any, path: Path) -> list[bytes] | None:
-        """If it is in the file that is there now, and not one that a later save has replaced."""
-        row = self._rows[bisect.bisect(self._starts, leaf.untyped_storage().data_ptr()) - 1]
-        is_there = row[5:] and int(row[4]) == _inode_of(path)
-        return row if is_there and row[5] == os.fsencode(path.resolve()) else None
+def _is_plain(leaf: Any) -> bool:
+    is_dense = leaf.is_cpu and leaf.layout is torch.strided and not leaf.is_nested
+    if not is_dense or not torch._C._has_storage(leaf) or leaf.is_conj() or leaf.is_neg():
+        return False
+    return bool(leaf.is_contiguous() and leaf.nbytes == leaf.untyped_storage().nbytes())
 
-    def writes_to(self, leaf: Any, path: Path) -> bool:
-        return (row := self._row_of(leaf, path)) is not None and row[1] == b"rw-s"
 
-    def _starts_file(self, leaf: Any, path: Path) -> bool:
-        row = self._row_of(leaf, path)
-        return (
-            row is not None and row[0].startswith(b"%x-" % leaf.data_ptr()) and not int(row[2], 16)
-        )
-
-    def is_all_of(self, leaf: Any, path: Path) -> bool:
-        is_whole = bool(internals.file_of(leaf)) and internals.is_whole_file(leaf)
-        return is_whole and self.writes_to(leaf, path)
-
-    def stand_in(self, leaf: Any, path: Path) -> Any:
-        """A tensor that writes to the file, if the leaf is all of that and has its values."""
-        if self.is_all_of(leaf, path):
-            return leaf
-        is_plain = leaf.is_cpu and leaf.layout is torch.strided and not leaf.is_nested
-        if not is_plain or not torch._C._has_storage(leaf) or not leaf.is_contiguous():
-            return None
-        if leaf.nbytes != leaf.untyped_storage().nbytes() or not self._starts_file(leaf, path):
-            return None
-        file = MemoryMappedTensor.from_filename(path, leaf.dtype, leaf.shape)
-        own, saved = (
-            torch.empty(0, dtype=torch.uint8).set_(it.untyped_storage()) for it in (leaf, file)
-        )
-        return file if self.writes_to(leaf, path) or torch.equal(own, saved) else None
+def _stand_in(leaf: Any, path: Path, mappings: Mappings) -> Any:
+    """A tensor that writes to the file, if the leaf is all of that and has its values."""
+    if is_all_of(leaf, path, mappings):
+        return leaf
+    if not _is_plain(leaf) or not mappings.starts_file(leaf, path):
+        return None
+    file = MemoryMappedTensor.from_filename(path, leaf.dtype, leaf.shape)
+    own, saved = (
+        torch.empty(0, dtype=torch.uint8, device="cpu").set_(it.untyped_storage())
+        for it in (leaf, file)
+    )
+    return file if mappings.writes_to(leaf, path) or torch.equal(own, saved) else None
 
 
 def _file_names(td: Any, folder: Path) -> Iterator[tuple[Any, str, Path]]:
@@ -247,7 +223,7 @@ def _keep_files(td: Any, path: Path, draft: Path) -> dict[Path, tuple[Any, str, 
     kept, mappings = {}, Mappings()
     for level, key, name in _file_names(td, Path()):
         leaf = internals.entries(level)[key]
-        if (stand_in := mappings.stand_in(leaf, path / name)) is not None:
+        if (stand_in := _stand_in(leaf, path / name, mappings)) is not None:
             kept[name] = level, key, leaf
             internals.replace_entries(level, {key: internals.in_file(stand_in, str(draft / name))})
     return kept

@@ -24,6 +24,7 @@ from pytdict._storage import Format, _format_for, check_not_in_use
 from pytdict._torch import directories, handles, internals, notes
 from pytdict._torch.internals import TheirDict
 from pytdict._torch.leaves import lend
+from pytdict._torch.mappings import Mappings
 from pytdict._torch.moves import following
 from pytdict._torch.undo import keeping_structure
 
@@ -80,7 +81,7 @@ def _writes_to_file(td: Any, path: PathLike) -> bool:
         if torch._C._has_storage(leaf) and leaf.is_cpu and not leaf.is_nested
         if leaf.untyped_storage().filename and not handles.mapping_of(leaf)
     ]
-    mappings = directories.Mappings() if theirs and os.path.isfile(path) else None
+    mappings = Mappings() if theirs and os.path.isfile(path) else None
     return mappings is not None and any(mappings.writes_to(leaf, Path(path)) for leaf in theirs)
 
 
@@ -203,7 +204,7 @@ def as_mapped(td: Any) -> Any:
     return td
 
 
-def _is_what_is_in(td: Any, folder: Path, tree: Any, mappings: directories.Mappings) -> bool:
+def _is_what_is_in(td: Any, folder: Path, tree: Any, mappings: Mappings) -> bool:
     found = internals.entries(td)
     saved = {key: it for key, it in (tree or {}).items() if isinstance(it, dict)}
     names = (tree or {}).get("_names") or [None] * td.ndim
@@ -215,7 +216,8 @@ def _is_what_is_in(td: Any, folder: Path, tree: Any, mappings: directories.Mappi
         else:
             layout = saved[key].get("shape"), saved[key].get("dtype")
             is_same = layout == ([*value.shape], str(value.dtype)) and (
-                not value.numel() or mappings.is_all_of(value, folder / f"{key}.memmap")
+                not value.numel()
+                or directories.is_all_of(value, folder / f"{key}.memmap", mappings)
             )
         if not is_same:
             return False
@@ -259,7 +261,7 @@ def _map_directory(
     if is_ordinary and True in homes and method != "memmap_like":
         tree = directories.plain_tree(folder) if (folder / directories.META).exists() else None
         has_metadata = td._file_metadata in (None, (tree or {}).get(notes.METADATA_KEY))
-        if has_metadata and _is_what_is_in(td, folder, tree, directories.Mappings()):
+        if has_metadata and _is_what_is_in(td, folder, tree, Mappings()):
             flush(td)
             result = td if method == "memmap_" else td.copy()
             for level, path in _levels_with_paths(result, folder):
@@ -408,8 +410,9 @@ def save(
     if not (format or format_of(prefix) or has_ours or is_own):
         return td.memmap(prefix, copy_existing, **options)
     if not is_own and format in (None, "memmap") and _has_files_in(td, prefix):
-        notes.keep_metadata(td, None if metadata is None else notes.as_text(metadata))
-        result = td.memmap(prefix, copy_existing, **options)  # which keeps them
+        with keeping_structure(td):
+            notes.keep_metadata(td, None if metadata is None else notes.as_text(metadata))
+            result = td.memmap(prefix, copy_existing, **options)  # which keeps them
         if progress is not None:
             progress(td.bytes(), td.bytes())
         return result
@@ -435,9 +438,14 @@ def make_memmap_from_storage(td: Any, key: Any, storage: Any, *args: Any, **kwar
 def flush(td: Any) -> None:
     """Wait until the values of file-backed leaves are on disk."""
     _mapped_leaves(td).flush()
-    theirs = (leaf for leaf in internals.tensors_in(td) if not handles.mapping_of(leaf))
-    for file in filter(None, map(internals.file_of, theirs)):
-        _sync(file)
+    for leaf in internals.tensors_in(td):
+        if (file := internals.file_of(leaf)) and not handles.mapping_of(leaf):
+            if internals.is_cut_off(leaf):
+                raise RuntimeError(
+                    f"{file} has been removed or replaced, so writes no longer reach its path; "
+                    "save the dict to keep them"
+                )
+            _sync(file)
 
 
 def _mapped_leaves(td: Any) -> Any:

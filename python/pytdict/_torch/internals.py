@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import _thread
 import functools
+import pickle
 import weakref
 from collections.abc import Callable, Iterator
 from multiprocessing import reduction
@@ -30,6 +31,7 @@ from pytdict._leaves import owner_of
 from pytdict._repr import printable, without_controls
 from pytdict._torch import modes
 from pytdict._torch.leaves import LEAVES, ReadOnlyTensor
+from pytdict._torch.mappings import has_lost_file
 from pytdict._torch.storage import in_storage_of, set_path
 
 __all__ = ["TheirDict", "TheirStack", "TheirSubDict"]
@@ -376,7 +378,7 @@ class MappedTensor(MemoryMappedTensor):
         return result
 
     def __reduce__(self) -> Any:
-        if self._filename is None:
+        if self._filename is None or is_cut_off(self):
             return self.clone().__reduce_ex__(2)
         rebuild, arguments = super().__reduce__()
         return getattr(MemoryMappedTensor, rebuild.__name__), arguments
@@ -403,8 +405,8 @@ def _load_mapped(tensor: Any, attributes: dict[str, Any]) -> Any:
 
 
 def _reduce_mapped(tensor: Any) -> Any:
-    if tensor._mode == "r":
-        return tensor.__reduce__()
+    if tensor._mode == "r":  # as bytes, since a copy would not outlast the start of a process
+        return pickle.loads, (pickle.dumps(tensor),)
     return _load_mapped, (tensor.as_subclass(torch.Tensor), tensor.__dict__)
 
 
@@ -414,6 +416,11 @@ reduction.register(MappedTensor, _reduce_mapped)
 def file_of(leaf: Any) -> str | None:
     """The file that writes to a leaf reach, if it is a MemoryMappedTensor."""
     return leaf._filename if isinstance(leaf, MemoryMappedTensor) and leaf._mode != "r" else None
+
+
+def is_cut_off(leaf: Any) -> bool:
+    """Whether it is a MemoryMappedTensor whose file name no longer leads to its values."""
+    return isinstance(leaf, MemoryMappedTensor) and has_lost_file(leaf, leaf._filename)
 
 
 def in_file(leaf: Any, name: str) -> Any:

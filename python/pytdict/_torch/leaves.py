@@ -148,7 +148,20 @@ def _as_read_only(tensor: Any) -> Any:
     return tensor.as_subclass(ReadOnlyTensor)
 
 
-reduction.register(ReadOnlyTensor, lambda leaf: (_as_read_only, (leaf.as_subclass(torch.Tensor),)))
+def _load_parameter(tensor: Any, requires_grad: bool) -> Any:
+    parameter = torch.nn.Parameter(tensor.new_empty(0), requires_grad)
+    parameter.data = _as_read_only(tensor)
+    return parameter
+
+
+def _reduce_for_process(leaf: Any) -> Any:
+    plain = leaf.detach().as_subclass(torch.Tensor)
+    if getattr(leaf, "_is_param", False):
+        return _load_parameter, (plain, leaf.requires_grad)
+    return _as_read_only, (plain,)
+
+
+reduction.register(ReadOnlyTensor, _reduce_for_process)
 
 
 class _Watch:

@@ -8,6 +8,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from tensordict import MemoryMappedTensor
 
 from pytdict import _core, _pickling
 from pytdict._from_torch import from_torch
@@ -55,10 +56,27 @@ def _as_buffer(leaf: Any, protocol: int) -> Any:
     return _Packed(load_buffer, _pickling.pack_leaf(tensor, protocol))
 
 
-def reduce_ex(td: Any, protocol: int) -> Any:
+def _by_value(leaf: Any, protocol: int) -> Any:
+    if not internals.is_cut_off(leaf):
+        return leaf
+    copy = leaf.as_subclass(torch.Tensor).clone()
+    return _as_buffer(copy, protocol) if protocol >= _FIRST_PACKING_PROTOCOL else copy
+
+
+def reduce(td: Any, protocol: int = _FIRST_PACKING_PROTOCOL) -> Any:
+    """tensordict sends a mapped leaf as the name of its file, which may be another's by now."""
     reduced = internals.reduce(td)
+    found = internals.entries(td) if isinstance(td, internals.TheirDict) else {}
+    if MemoryMappedTensor in map(type, found.values()):
+        entries = {key: _by_value(it, protocol) for key, it in found.items()}
+        internals.set_pickled_entries(reduced, entries)
+    return reduced
+
+
+def reduce_ex(td: Any, protocol: int) -> Any:
     if protocol < _FIRST_PACKING_PROTOCOL or not isinstance(td, internals.TheirDict):
-        return reduced
+        return reduce(td, protocol)
+    reduced = internals.reduce(td)
     found = internals.entries(td)
     packed = (protocol < 5 and _core.torch_pack(found)) or {}
     for key in found:
@@ -68,5 +86,7 @@ def reduce_ex(td: Any, protocol: int) -> Any:
             packed[key] = found[key]
             if type(found[key]) is torch.Tensor and (is_alone or found[key].dtype in _NEWER_DTYPES):
                 packed[key] = _as_buffer(found[key], protocol)
+            elif type(found[key]) is MemoryMappedTensor:
+                packed[key] = _by_value(found[key], protocol)
     internals.set_pickled_entries(reduced, _Packed(load_entries, (packed,)))
     return reduced

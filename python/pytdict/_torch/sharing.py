@@ -10,7 +10,7 @@ from pytdict import _core
 from pytdict._classes import TensorDict as Handle
 from pytdict._devices import place
 from pytdict._from_torch import from_torch
-from pytdict._torch import handles, internals
+from pytdict._torch import handles, internals, pickling
 from pytdict._torch.leaves import bare_storage, lend
 from pytdict._torch.moves import CAN_SWAP, keep_old_memory, point_at, take_earlier, tensors_over
 from pytdict._torch.storage import check_may_move, library_tensor, mark
@@ -178,4 +178,4 @@ def reduce_for_process(td: Any) -> Any:
     may_move = _uses_descriptors() and not td.is_consolidated()
     if may_move and (moves := _find_moves(internals.tensors_in(td))):
         _move_as_bytes(moves)
-    return internals.reduce(td)
+    return pickling.reduce(td)

@@ -1,8 +1,11 @@
 """Saving and loading torch dicts: tensordict's files, without its ways to lose them."""
 
+import multiprocessing
 import os
+import pickle
 import shutil
 import signal
+import sys
 
 import numpy as np
 import pytest
@@ -330,3 +333,55 @@ def test_a_renamed_key_is_saved_again_and_again(scratch):
         td["b"].fill_(value)
         td.flush()
         assert (load("d")["b"] == value).all()
+
+
+@pytest.mark.parametrize("mode", [None, "r"])
+def test_a_dict_that_was_saved_over_is_pickled_with_its_own_values(make, mode, scratch):
+    make(1).save("d")
+    old = load("d", mode=mode)
+    make(2).save("d")
+    for protocol in (2, 5):
+        assert pickle.loads(pickle.dumps(old, protocol)).equals(make(1))
+    if mode is None:
+        with pytest.raises(RuntimeError, match="removed or replaced"):
+            old.flush()
+
+
+def exit_with_sum(dicts):
+    sys.exit(int(sum(it["a"][0] for it in dicts)))
+
+
+def test_a_dict_that_was_saved_over_goes_to_a_new_process_with_its_own_values(scratch):
+    dicts = []
+    for kind, mode in [("with text", None), ("with text", "r"), ("ordinary", "r")]:
+        KINDS[kind](1).save("d")
+        dicts.append(load("d", mode=mode))
+    ordinary(50).save("d")
+    child = multiprocessing.get_context("spawn").Process(target=exit_with_sum, args=(dicts,))
+    child.start()
+    child.join()
+    assert child.exitcode == 3
+
+
+@pytest.mark.parametrize("change", [torch.Tensor.conj, torch.Tensor.t_])
+@pytest.mark.parametrize("extra", [{}, {"text": "words"}])
+def test_a_leaf_that_shows_its_file_otherwise_is_written_anew(change, extra, scratch):
+    values = torch.arange(4).view(2, 2) * 1j
+    TensorDict(a=values, **extra).save("d")
+    td = load("d")
+    td["a"] = change(td["a"])
+    td.save("d")
+    assert torch.equal(load("d")["a"], change(values))
+
+
+def test_a_loaded_ragged_leaf_is_saved_elsewhere(scratch):
+    TensorDict(a=torch.nested.nested_tensor([torch.ones(2), torch.ones(3)])).save("d")
+    assert load("d").save("e")["a"][1].tolist() == [1, 1, 1]
+
+
+def test_a_refused_save_leaves_no_metadata_behind(scratch):
+    td = ordinary(1).memmap_("d")
+    with pytest.raises(RuntimeError, match="exists"):
+        td.save("d", metadata={"step": "1"}, existsok=False)
+    td.save("e")
+    assert TensorDict.read_metadata("e") == {}

@@ -6,6 +6,7 @@ import mmap
 import pickle
 import warnings
 import weakref
+from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
 import pytdict
@@ -148,6 +149,8 @@ def test_a_parameter_is_read_only_while_it_has_such_a_leaf(read_only):
         step()
     assert isinstance(weight, torch.nn.Parameter) and weight.data_ptr() == td["a"].data_ptr()
     assert type(copy.deepcopy(weight)) is torch.nn.Parameter
+    sent = ForkingPickler.loads(ForkingPickler.dumps(weight))
+    assert isinstance(sent, torch.nn.Parameter) and sent.requires_grad and sent.equal(weight)
     weight.data = td["a"].clone()
     step()
     assert type(weight) is torch.nn.Parameter and (weight == 0).all() and (td["a"] == 1).all()
