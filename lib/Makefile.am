@@ -180,6 +180,8 @@ lib_libtdict_core_la_SOURCES = \
 	lib/io/memmap_dir_write.c \
 	lib/io/metadata.c \
 	lib/io/metadata.h \
+	lib/io/move_in.c \
+	lib/io/move_in.h \
 	lib/io/native.c \
 	lib/io/non_tensor.c \
 	lib/io/non_tensor.h \
@@ -212,6 +214,8 @@ lib_libtdict_core_la_SOURCES = \
 	lib/io/tree.h \
 	lib/io/tree_writer.c \
 	lib/io/tree_writer.h \
+	lib/io/workspace.c \
+	lib/io/workspace.h \
 	lib/io/zip.h \
 	lib/io/zip_read.c \
 	lib/io/zip_write.c \

@@ -1,18 +1,12 @@
 /* Putting a new saved dict in the place of the one in a directory, whole or not at all.
  *
  * Where the directory holds nothing else, one exchange of names does that. Elsewhere the files are
- * moved in one by one, while the meta.json says that the save is unfinished. Whoever finds it so
- * after a kill moves the rest. docs/files.md has the steps. */
+ * moved in one by one; see move_in.h. */
 #ifndef TDI_REPLACE_H
 #define TDI_REPLACE_H
 
+#include "io/workspace.h"
 #include "storage/draft.h"
-
-/* A hidden directory for a save's files. Its lock says that the saver is alive. */
-typedef struct tdi_workspace {
-    int parent, fd, lock;
-    char name[NAME_MAX + 1];
-} tdi_workspace;
 
 typedef struct tdi_dir_draft {
     int fd;     /* an empty directory, to be filled */
@@ -21,7 +15,6 @@ typedef struct tdi_dir_draft {
     char path[PATH_MAX], temp_path[TDI_TEMP_PATH_BYTES + 8];
 } tdi_dir_draft;
 
-#define TDI_NO_WORKSPACE ((tdi_workspace){.parent = -1, .fd = -1, .lock = -1})
 #define TDI_DIR_DRAFT(name)                                                                        \
     TDI_CLEANUP(tdi_dir_draft_close)                                                               \
     tdi_dir_draft name = {.fd = -1, .old_fd = -1, .work = TDI_NO_WORKSPACE}
@@ -36,9 +29,5 @@ tdict_status tdi_dir_draft_open_beside(const char *path, tdi_dir_draft *draft);
 tdict_status tdi_dir_draft_publish(tdi_dir_draft *draft);
 
 void tdi_dir_draft_close(tdi_dir_draft *draft);
-
-/* Finish a save that is unfinished in the directory at `path`, or in a saved dict that that is a
- * part of; or wait for its saver to. `*found` may be NULL. */
-tdict_status tdi_finish_save(const char *path, bool *found);
 
 #endif

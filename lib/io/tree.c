@@ -1,7 +1,7 @@
 #include "io/tree.h"
 
 #include "io/fs.h"
-#include "io/replace.h"
+#include "io/move_in.h"
 #include "storage/mapping.h"
 
 #include <errno.h>

@@ -2,6 +2,7 @@
 #include "dict.h"
 #include "dict/backing.h"
 #include "io/metadata.h"
+#include "io/move_in.h"
 #include "io/own_path.h"
 #include "io/replace.h"
 #include "ipc/parcel.h"
