@@ -15,7 +15,7 @@ from pytdict._devices import place_on
 from pytdict._from_torch import from_torch
 from pytdict._leaves import Leaves
 from pytdict._non_tensors import writable
-from pytdict._torch import internals, notes, storage
+from pytdict._torch import internals, notes, storage, unbatched
 from pytdict._torch.internals import TheirDict, TheirStack, TheirSubDict
 from pytdict._torch.leaves import LEAVES, ReadOnlyTensor, TorchLeaves, watch
 from pytdict._torch.moves import following
@@ -122,11 +122,11 @@ def _levels_from(handle: Any, is_marked: bool) -> Any:
         dim = handle._stack_dim
         members = (_levels_from(member, is_marked) for member in handle._members())
         return internals.OURS[TheirStack](*members, stack_dim=dim, stack_dim_name=handle.names[dim])
-    found, unbatched = {}, handle._get_unbatched()
+    found, marked = {}, handle._get_unbatched()
     for key in handle._keys():
         kind = handle._kind_at(key)
-        if key in unbatched:
-            found[key] = UnbatchedTensor(LEAVES.to_leaf(unbatched[key], is_marked), handle._shape)
+        if key in marked:
+            found[key] = unbatched.from_tensor(marked[key], handle._shape, is_marked)
         elif kind == _core.LEAF:
             found[key] = LEAVES.to_leaf(handle._get_tensor(key), is_marked)
         elif kind == _core.NESTED:
@@ -163,10 +163,10 @@ def _watch_leaves(td: Any, handle: Any) -> None:
         for member, its_handle in zip(td.tensordicts, handle._members(), strict=True):
             _watch_leaves(member, its_handle)
     elif handle._kind == _core.DENSE:
-        unbatched = handle._get_unbatched()
+        marked = handle._get_unbatched()
         for key in handle._keys():
-            if key in unbatched:
-                watch(internals.base_of(td.get(key)), handle._get_tensor(key))
+            if key in marked:
+                unbatched.watch(td.get(key), handle._get_tensor(key))
             elif (kind := handle._kind_at(key)) == _core.LEAF:
                 watch(td.get(key), handle._get_tensor(key))
             elif kind == _core.NESTED:
@@ -182,7 +182,7 @@ def from_version_1(handle: Any, entries: dict[str, Any]) -> Any:
 
 def mapping_of(leaf: Any) -> _core.Tensor | None:
     """The library's memory that a leaf lies in."""
-    if type(leaf) is UnbatchedTensor:
+    if type(leaf) in unbatched.CLASSES:
         leaf = internals.base_of(leaf)
     return storage.library_tensor(leaf.untyped_storage()) if torch._C._has_storage(leaf) else None
 
@@ -231,10 +231,10 @@ def rebind(td: Any, handle: Any) -> None:
         return
     if not isinstance(td, TheirDict):
         raise RuntimeError(f"a {type(td).__name__} cannot do this in place; do it to the parent")
-    new, unbatched = {}, handle._get_unbatched()
+    new, marked = {}, handle._get_unbatched()
     for key, value in internals.entries(td).items():
-        if key in unbatched:
-            new[key] = UnbatchedTensor(LEAVES.to_leaf(unbatched[key]), td.batch_size)
+        if key in marked:
+            new[key] = unbatched.from_tensor(marked[key], td.batch_size)
         elif isinstance(value, torch.Tensor):
             new[key] = LEAVES.to_leaf(handle._get_tensor(key))
         elif not is_non_tensor(value):

@@ -33,10 +33,10 @@ _NORMS = {
 }
 
 
-def _tensors_in(value: Any) -> Iterator[Any]:
+def tensors_in(value: Any) -> Iterator[Any]:
     if isinstance(value, list | tuple):
         for item in value:
-            yield from _tensors_in(item)
+            yield from tensors_in(item)
     elif isinstance(value, torch.Tensor):
         yield value
 
@@ -55,8 +55,26 @@ def _written_in_passing(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 def _written_by(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Any]:
     in_place = name.endswith("_") and not name.endswith("__") and name not in _HARMLESS
     if in_place or name in _WRITERS or kwargs.get("inplace"):
-        yield from _tensors_in(args[0] if args else next(iter(kwargs.values()), None))
-    yield from _tensors_in(kwargs.get("out"))
+        yield from tensors_in(args[0] if args else next(iter(kwargs.values()), None))
+    yield from tensors_in(kwargs.get("out"))
+
+
+def _name_of(func: Any) -> str:
+    return getattr(func, "__name__", "").partition(".")[0]  # an operator is "add_.Tensor"
+
+
+def refuse_writes(cls: type, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Raise if the call would write to a tensor of that class."""
+    name = _name_of(func)
+    if any(isinstance(tensor, cls) for tensor in _written_by(name, args, kwargs)):
+        raise RuntimeError(
+            "the leaf is read-only; clone() it, open its file to write, "
+            "or if its dict has moved take it from that again"
+        )
+    if any(isinstance(tensor, cls) for tensor in _written_in_passing(func, args, kwargs)):
+        raise RuntimeError(
+            f"{name} would update a read-only leaf; clone() it, or for a norm call eval()"
+        )
 
 
 class ReadOnlyTensor(torch.Tensor):
@@ -77,16 +95,8 @@ class ReadOnlyTensor(torch.Tensor):
         kwargs = kwargs or {}
         if not all(issubclass(kind, torch.Tensor) for kind in types):
             return NotImplemented
-        name = getattr(func, "__name__", "").partition(".")[0]  # an operator is "add_.Tensor"
-        if any(isinstance(tensor, cls) for tensor in _written_by(name, args, kwargs)):
-            raise RuntimeError(
-                "the leaf is read-only; clone() it, open its file to write, "
-                "or if its dict has moved take it from that again"
-            )
-        if any(isinstance(tensor, cls) for tensor in _written_in_passing(func, args, kwargs)):
-            raise RuntimeError(
-                f"{name} would update a read-only leaf; clone() it, or for a norm call eval()"
-            )
+        name = _name_of(func)
+        refuse_writes(cls, func, args, kwargs)
         with torch._C.DisableTorchFunctionSubclass():
             if name == "_has_compatible_shallow_copy_type":  # only a question, unlike `.data =`
                 args = tuple(it.as_subclass(torch.Tensor) for it in args)
@@ -167,22 +177,22 @@ reduction.register(ReadOnlyTensor, _reduce_for_process)
 class _Watch:
     """Stands for a tensor among the NumPy arrays that a move makes read-only."""
 
-    def __init__(self, leaf: Any) -> None:
-        self._leaf, self._address = weakref.ref(leaf), leaf.data_ptr()
+    def __init__(self, leaf: Any, read_only: type) -> None:
+        self._leaf, self._address, self._read_only = weakref.ref(leaf), leaf.data_ptr(), read_only
         self.tensors: list[_core.Tensor] = []
 
     def setflags(self, write: bool) -> None:
         if (leaf := self._leaf()) is not None and leaf.data_ptr() == self._address:
             _watch_data_assignments()
-            leaf.__class__ = ReadOnlyTensor
+            leaf.__class__ = self._read_only
 
 
 _watches = WeakTensorKeyDictionary()
 
 
-def watch(leaf: Any, tensor: _core.Tensor) -> None:
+def watch(leaf: Any, tensor: _core.Tensor, read_only: type = ReadOnlyTensor) -> None:
     """`leaf` has the memory of a NumPy dict's `tensor`, and could not follow that to any other."""
-    stand_in = _watches.setdefault(leaf, _Watch(leaf))
+    stand_in = _watches.setdefault(leaf, _Watch(leaf, read_only))
     stand_in.tensors.append(tensor)
     _core.watch(stand_in, tensor, True)
 

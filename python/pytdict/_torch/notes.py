@@ -16,7 +16,7 @@ from torch import Tensor
 
 from pytdict import _core
 from pytdict._classes import TensorDict as Handle
-from pytdict._torch import internals
+from pytdict._torch import internals, unbatched
 
 METADATA_KEY = "_tdict_metadata"  # in a directory's meta.json
 
@@ -98,7 +98,7 @@ def would_be_lost(td: Any, in_one_file: bool) -> bool:
     return bool(
         (in_one_file and td._file_metadata)
         or any(getattr(level, "_saved_class", None) for level in internals.dense_levels(td))
-        or UnbatchedTensor in set(map(type, internals.tensors_in(td)))
+        or not unbatched.CLASSES.isdisjoint(map(type, internals.tensors_in(td)))
     )
 
 

@@ -148,10 +148,24 @@ def test_writes_to_an_unbatched_tensor_reach_its_file():
 
 def test_a_read_only_unbatched_tensor_refuses_writes():
     with_unbatched().save("a.tdict")
-    table = Ours.open("a.tdict")["in", "u"]
+    td = Ours.open("a.tdict")
+    table = td["in", "u"]
+    for view in (table, table[1:], td[0]["in", "u"]):
+        with pytest.raises(RuntimeError, match="read-only"):
+            view.add_(1)
+    assert table.clone().add_(1).tolist() == (table + 1).tolist() == [8, 9]
+    assert pickle.loads(pickle.dumps(td))["in", "u"].tolist() == [7, 8]
+    td.save("b.tdict")
+    assert isinstance(Ours.open("b.tdict")["in", "u"], UnbatchedTensor)
+
+
+def test_an_unbatched_tensor_left_behind_by_a_move_refuses_writes():
+    with_unbatched().save("a.tdict")
+    source = pytdict.TensorDict.open("a.tdict").clone()
+    table = Ours(source)["in", "u"]
+    source.share_memory_()
     with pytest.raises(RuntimeError, match="read-only"):
         table.add_(1)
-    assert (table + 1).tolist() == [8, 9]
 
 
 @both

@@ -1,0 +1,59 @@
+"""Unbatched tensors that refuse writes, if their memory does.
+
+With a recent PyTorch an UnbatchedTensor wraps its tensor, which does the refusing. With an older
+one it takes the place of the tensor's class, ReadOnlyTensor included.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from tensordict import UnbatchedTensor
+
+from pytdict import _core
+from pytdict._torch import internals, leaves
+from pytdict._torch.leaves import ReadOnlyTensor
+
+_WRAPS = hasattr(UnbatchedTensor, "__tensor_flatten__")
+
+
+class _ReadOnlyUnbatched(UnbatchedTensor):
+    def _base_tensor(self) -> Any:
+        return super()._base_tensor().as_subclass(ReadOnlyTensor)
+
+    @classmethod
+    def __torch_function__(
+        cls,
+        func: Callable[..., Any],
+        types: Any,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        leaves.refuse_writes(cls, func, args, kwargs or {})
+        result = UnbatchedTensor.__torch_function__(func, types, args, kwargs)
+        if args and isinstance(args[0], cls):
+            with torch._C.DisableTorchFunctionSubclass():
+                for it in leaves.tensors_in(result):
+                    if type(it) is UnbatchedTensor and torch._C._is_alias_of(it, args[0]):
+                        it.__class__ = cls
+        return result
+
+
+CLASSES = frozenset((UnbatchedTensor, _ReadOnlyUnbatched))
+
+
+def from_tensor(tensor: _core.Tensor, batch_size: Any, is_marked: bool = False) -> Any:
+    base = leaves.LEAVES.to_leaf(tensor, is_marked)
+    leaf = UnbatchedTensor(base, batch_size)
+    if isinstance(base, ReadOnlyTensor) and not _WRAPS:
+        leaf.__class__ = _ReadOnlyUnbatched
+    return leaf
+
+
+def watch(leaf: Any, tensor: _core.Tensor) -> None:
+    if _WRAPS:
+        leaves.watch(internals.base_of(leaf), tensor)
+    else:
+        leaves.watch(leaf, tensor, _ReadOnlyUnbatched)
