@@ -98,10 +98,10 @@ tdict_status tdi_read_class(tdict *td, const tdi_json *name);
 /* About what a view of one row takes. */
 int64_t tdi_bytes_of_row(const tdict *td);
 
-/* One value for the whole of `td`, or with `per_element`, lists nested in `shape`. If that is NULL,
- * they are nested in its batch size. */
+/* One value for the whole of `td`, or with `per_element`, lists nested in the `given` shape. If
+ * that is NULL, they are nested in its batch size. */
 tdict_status tdi_add_json(tdi_reader *self, tdict *td, tdi_name key, tdi_json *value,
-                          bool per_element, const tdi_json *shape);
+                          bool per_element, const tdi_json *given);
 
 /* Add a ragged leaf of `count` pieces, once all other entries are in. That makes `*td` a lazy stack
  * of its rows; if it has none, `key` becomes a lazy stack whose members have the leaf "value". */
