@@ -6,7 +6,7 @@
 #include "base/error.h"
 
 /* The methods, as zip numbers them. */
-enum { TDI_ZIP_STORED = 0, TDI_ZIP_DEFLATED = 8, TDI_ZIP_BZIP2 = 12, TDI_ZIP_LZMA = 14 };
+enum { TDI_ZIP_DEFLATED = 8, TDI_ZIP_BZIP2 = 12, TDI_ZIP_LZMA = 14 };
 
 /* No stream expands to more than this many times its size. 0 for any other method than these. */
 int64_t tdi_most_expansion(int method);

@@ -48,9 +48,7 @@ static tdict_status is_unfinished(int directory, bool *out)
     TDI_BUFFER(text);
     tdict_status status = tdi_read_file(directory, TDI_META_FILE, sizeof UNFINISHED, &text);
     *out = !status && !strcmp(text.data, UNFINISHED);
-    bool is_other =
-        status == TDICT_E_NOT_FOUND || status == TDICT_E_FORMAT || status == TDICT_E_LIMIT;
-    return is_other ? TDICT_OK : tdi_in_file(status, TDI_META_FILE);
+    return tdi_unless_foreign(status);
 }
 
 typedef struct moving {

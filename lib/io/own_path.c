@@ -53,11 +53,10 @@ tdict_status tdi_find_movable(const tdi_item *root, int directory, tdi_buffer *o
 {
     TDI_CLEANUP(tdi_survey_free) tdi_survey survey = {0};
     TDI_TRY(tdi_take_survey(directory, -1, &survey));
-    const tdi_buffer *paths = &survey.old_paths;
     tdi_buffer_extend(out, sizeof(old_file)); /* so that it is known to have been filled */
-    for (size_t at = 0; at < paths->size; at += strlen(paths->data + at) + 1) {
+    TDI_EACH_PATH (path, &survey.old_paths) {
         tdi_file_id id;
-        if (tdi_identify(directory, paths->data + at, &id) == TDICT_OK)
+        if (tdi_identify(directory, path, &id) == TDICT_OK)
             tdi_buffer_append(out, &(old_file){.inode = id.inode}, sizeof(old_file));
     }
     TDI_TRY(tdi_buffer_status(out));

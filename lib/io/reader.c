@@ -10,6 +10,7 @@
 #include "io/memmap_dir.h"
 #include "io/non_tensor.h"
 #include "kernel/cast.h"
+#include "storage/directory.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -23,10 +24,7 @@ enum { HANDLE_BYTES = 1536, ENTRY_BYTES = 256 };
 tdict_status tdi_reader_map(const tdi_reader *self, int directory, const char *name,
                             tdi_storage **out)
 {
-    /* O_NONBLOCK, or a FIFO in its place would hang the open. */
-    int mode = self->opts.access == TDICT_READ_WRITE ? O_RDWR : O_RDONLY;
-    TDI_AUTO_CLOSE int fd =
-        TDI_RETRY(openat(directory, name, mode | O_NONBLOCK | O_NOCTTY | O_CLOEXEC));
+    TDI_AUTO_CLOSE int fd = tdi_open_to_map(directory, name, self->opts.access == TDICT_READ_WRITE);
     if (fd < 0)
         return tdi_fail_os(errno, "cannot open");
     return tdi_file_open(fd, self->opts.access, out);

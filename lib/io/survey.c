@@ -21,6 +21,13 @@ typedef struct level {
     bool has_others;
 } level;
 
+tdict_status tdi_unless_foreign(tdict_status status)
+{
+    bool is_foreign =
+        status == TDICT_E_NOT_FOUND || status == TDICT_E_FORMAT || status == TDICT_E_LIMIT;
+    return is_foreign ? TDICT_OK : tdi_in_file(status, TDI_META_FILE);
+}
+
 /* tensordict writes in place, so a kill leaves text that is not JSON. Other JSON is not its. */
 static tdict_status read_meta_if_any(int directory, int64_t *budget, tdi_json **out,
                                      bool *is_damaged)
@@ -31,9 +38,7 @@ static tdict_status read_meta_if_any(int directory, int64_t *budget, tdi_json **
         status = tdi_json_parse_repetitive(text.data, text.size, budget, out);
         *is_damaged = status == TDICT_E_FORMAT;
     }
-    bool is_foreign =
-        status == TDICT_E_NOT_FOUND || status == TDICT_E_FORMAT || status == TDICT_E_LIMIT;
-    return is_foreign ? TDICT_OK : tdi_in_file(status, TDI_META_FILE);
+    return tdi_unless_foreign(status);
 }
 
 static bool is_stack(const tdi_json *meta)
@@ -213,9 +218,8 @@ void tdi_survey_free(tdi_survey *self)
 
 tdict_status tdi_set_strays_aside(int directory, const tdi_survey *self)
 {
-    for (size_t at = 0; at < self->strays.size; at += strlen(self->strays.data + at) + 1) {
+    TDI_EACH_PATH (path, &self->strays) {
         char backup[2 * PATH_MAX];
-        const char *path = self->strays.data + at;
         int error = EEXIST;
         for (int number = 1; error == EEXIST; number++) {
             snprintf(backup, sizeof backup, "%s.~%d~", path, number);
@@ -253,8 +257,7 @@ static int remove_path(int root, int directory, const char *path)
 tdict_status tdi_remove_paths(int directory, const tdi_buffer *paths)
 {
     TDI_TRY(tdi_remove_tree(directory, TDI_DOOMED, false));
-    for (size_t at = 0; at < paths->size; at += strlen(paths->data + at) + 1) {
-        const char *path = paths->data + at;
+    TDI_EACH_PATH (path, paths) {
         int error = remove_path(directory, directory, path);
         if (error && error != ENOENT && error != ENOTEMPTY && error != EEXIST)
             return tdi_fail_os(error, "cannot remove %s", TDI_QUOTE(path, strlen(path)));

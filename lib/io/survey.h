@@ -21,6 +21,13 @@ typedef struct tdi_survey {
 
 void tdi_survey_free(tdi_survey *self);
 
+#define TDI_EACH_PATH(path, paths)                                                                 \
+    for (const char *(path) = (paths)->data;                                                       \
+         (paths)->size && (path) < (paths)->data + (paths)->size; (path) += strlen(path) + 1)
+
+/* The status of reading a meta.json, where one that is missing or is not ours is no failure. */
+tdict_status tdi_unless_foreign(tdict_status status);
+
 /* `draft` is what is to take the old dict's place, or -1. TDICT_E_EXISTS if it could not without
  * harm to something else. Its empty directories that stand for files are removed. */
 tdict_status tdi_take_survey(int old, int draft, tdi_survey *self);

@@ -182,8 +182,7 @@ static tdict_status map_leaf(const tdi_tree *self, int directory, const char *na
     bool writes = access == TDICT_READ_WRITE;
     int64_t size = tdi_leaf_bytes(leaf);
     /* Opened first: in an overlay, opening a file to write makes it another file. */
-    int flags = (writes ? O_RDWR : O_RDONLY) | O_NONBLOCK | O_NOCTTY | O_CLOEXEC;
-    TDI_AUTO_CLOSE int fd = TDI_RETRY(openat(directory, name, flags));
+    TDI_AUTO_CLOSE int fd = tdi_open_to_map(directory, name, writes);
     if (fd < 0)
         return errno == EISDIR ? tdi_damaged("not a regular file")
                                : tdi_fail_os(errno, "cannot open");

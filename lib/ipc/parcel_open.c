@@ -3,6 +3,7 @@
 #include "dict/lock.h"
 #include "dict/text_cells.h"
 #include "ipc/parcel_format.h"
+#include "storage/directory.h"
 #include "storage/mapping.h"
 
 #include <fcntl.h>
@@ -87,8 +88,7 @@ static bool is_the_source(int fd, const tdi_parcel_file *file)
 
 static int open_path(const tdi_parcel_file *file, const char *path)
 {
-    int mode = file->traits.read_only ? O_RDONLY : O_RDWR;
-    return TDI_RETRY(open(path, mode | O_NONBLOCK | O_NOCTTY | O_CLOEXEC));
+    return tdi_open_to_map(AT_FDCWD, path, !file->traits.read_only);
 }
 
 /* Holes are as the sender chose to leave them. */

@@ -84,6 +84,12 @@ int tdi_open_directory(int parent, const char *name)
     return TDI_RETRY(openat(parent, name, O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC));
 }
 
+int tdi_open_to_map(int directory, const char *name, bool writes)
+{
+    int mode = writes ? O_RDWR : O_RDONLY;
+    return TDI_RETRY(openat(directory, name, mode | O_NONBLOCK | O_NOCTTY | O_CLOEXEC));
+}
+
 static bool is_directory(int parent, const struct dirent64 *entry)
 {
     struct stat file;

@@ -125,10 +125,8 @@ tdict_status tdi_storage_open(const tdi_storage *storage, int *fd)
     bool writes = tdi_origin_of(storage, &origin) && !storage->read_only;
     if (origin.fd < 0 && !tdi_storage_path(storage, path))
         return has_gone();
-    TDI_AUTO_CLOSE int opened =
-        origin.fd >= 0
-            ? fcntl(origin.fd, F_DUPFD_CLOEXEC, 0)
-            : TDI_RETRY(open(path, (writes ? O_RDWR : O_RDONLY) | O_NONBLOCK | O_CLOEXEC));
+    TDI_AUTO_CLOSE int opened = origin.fd >= 0 ? fcntl(origin.fd, F_DUPFD_CLOEXEC, 0)
+                                               : tdi_open_to_map(AT_FDCWD, path, writes);
     if (opened < 0 && errno != ENOENT)
         return tdi_fail_os(errno, "cannot open its file again");
     if (opened < 0 || (origin.fd < 0 && !tdi_is_still(opened, "", &origin.id)))

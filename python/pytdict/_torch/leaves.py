@@ -59,13 +59,14 @@ def _written_by(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Ite
     yield from tensors_in(kwargs.get("out"))
 
 
-def _name_of(func: Any) -> str:
+def name_of(func: Any) -> str:
     return getattr(func, "__name__", "").partition(".")[0]  # an operator is "add_.Tensor"
 
 
-def refuse_writes(cls: type, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+def refuse_writes(
+    cls: type, func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> None:
     """Raise if the call would write to a tensor of that class."""
-    name = _name_of(func)
     if any(isinstance(tensor, cls) for tensor in _written_by(name, args, kwargs)):
         raise RuntimeError(
             "the leaf is read-only; clone() it, open its file to write, "
@@ -95,8 +96,8 @@ class ReadOnlyTensor(torch.Tensor):
         kwargs = kwargs or {}
         if not all(issubclass(kind, torch.Tensor) for kind in types):
             return NotImplemented
-        name = _name_of(func)
-        refuse_writes(cls, func, args, kwargs)
+        name = name_of(func)
+        refuse_writes(cls, func, name, args, kwargs)
         with torch._C.DisableTorchFunctionSubclass():
             if name == "_has_compatible_shallow_copy_type":  # only a question, unlike `.data =`
                 args = tuple(it.as_subclass(torch.Tensor) for it in args)

@@ -154,6 +154,7 @@ def load_memmap_(td: Any, prefix: Any, *args: Any, **options: Any) -> Any:
         return _load_file(path, None, td, options.get("mode"))
     if options.get("allow_pickle") is None:
         options["allow_pickle"] = False
+    was_mapped = td.is_memmap()
 
     def read() -> None:
         if (path / directories.META).exists():
@@ -165,7 +166,6 @@ def load_memmap_(td: Any, prefix: Any, *args: Any, **options: Any) -> Any:
         )
         td._file_metadata = notes.metadata_in(prefix)
 
-    was_mapped = td.is_memmap()
     directories.read_whole(path, read)
     td._handle = td._mapped_from = None
     if was_mapped and internals.saved_path(td) is not None:

@@ -148,10 +148,9 @@ def following(
     levels = internals.dense_levels(td) if before and key is None else []
     path = os.fsencode(replaced) if replaced is not None and os.path.isfile(replaced) else None
     in_file = [path is not None and _is_mapped_from(before[at], path) for at in range(len(before))]
-    for view in (
-        (it for level in levels for it in internals.views_of(level)) if any(in_file) else ()
-    ):
-        internals.tensors_in(view)  # rows make their views late, and not of other memory
+    if any(in_file):
+        for view in itertools.chain.from_iterable(map(internals.views_of, levels)):
+            internals.tensors_in(view)  # rows make their views late, and not of other memory
     yield
     wanted = [
         CAN_SWAP

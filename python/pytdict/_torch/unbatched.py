@@ -31,7 +31,7 @@ class _ReadOnlyUnbatched(UnbatchedTensor):
         args: tuple[Any, ...] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        leaves.refuse_writes(cls, func, args, kwargs or {})
+        leaves.refuse_writes(cls, func, leaves.name_of(func), args, kwargs or {})
         result = UnbatchedTensor.__torch_function__(func, types, args, kwargs)
         if args and isinstance(args[0], cls):
             with torch._C.DisableTorchFunctionSubclass():
