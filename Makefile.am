@@ -6,7 +6,7 @@ AM_CFLAGS = -std=gnu11 $(WARNING_FLAGS) -Wmissing-prototypes
 COMPILE_ONCE = --tag=disable-static
 
 EXTRA_DIST = CHANGELOG.md CONTRIBUTING.md LICENSE README.md bench bootstrap docs \
-	MANIFEST.in pyproject.toml setup.py python tests/abi tests/installed tests/test_golden.sh
+	MANIFEST.in pyproject.toml setup.py python
 CLEANFILES =
 
 cmakedir = $(libdir)/cmake/tdict

@@ -137,9 +137,9 @@ def extension(name: str, sources: list[str]) -> Extension:
     return Extension(
         f"pytdict._{name}",
         sources,
-        depends=files("python/src/**/*.h", "lib/*/*.h", "include/tdict/*.h"),
+        depends=files("python/src/**/*.h", "lib/**/*.h", "include/tdict/*.h"),
         extra_compile_args=[
-            *("-std=gnu11", "-O2", "-D_GNU_SOURCE=1", "-Iinclude", "-Ilib", "-pthread"),
+            *("-std=gnu11", "-O2", "-D_GNU_SOURCE=1", "-Iinclude", "-Ilib", "-Ipython/src", "-pthread"),
             *("-DHAVE_CUDA", "-fvisibility=hidden", "-fno-semantic-interposition"),
             *("-ffp-contract=off", "-fno-math-errno", "-fno-plt"),
         ],
@@ -161,7 +161,7 @@ setup(
     ext_modules=[
         extension(
             "core",
-            [name for name in files("python/src/**/*.c", "lib/*/*.c") if name not in MPI_SOURCES],
+            [name for name in files("python/src/**/*.c", "lib/**/*.c") if name not in MPI_SOURCES],
         ),
         extension("mpi", MPI_SOURCES),
     ],

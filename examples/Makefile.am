@@ -18,7 +18,6 @@ examples_tdbench_CPPFLAGS = $(PUBLIC_CPPFLAGS)
 examples_tdbench_SOURCES = \
 	examples/benchmark/bag_cases.c \
 	examples/benchmark/cases.c \
-	examples/benchmark/crew.c \
 	examples/benchmark/data.c \
 	examples/benchmark/figures.h \
 	examples/benchmark/floor.c \
@@ -27,7 +26,8 @@ examples_tdbench_SOURCES = \
 	examples/benchmark/optimizer_cases.c \
 	examples/benchmark/report.c \
 	examples/benchmark/tdbench.h \
-	examples/benchmark/worker_cases.c
+	examples/benchmark/worker_cases.c \
+	examples/benchmark/workers.c
 
 if HAVE_MPI
 noinst_PROGRAMS += examples/cartpole_mpi examples/mpibench

@@ -69,224 +69,224 @@ lib_libtdict_core_la_SOURCES = \
 	lib/base/utf8.h \
 	lib/base/wait.c \
 	lib/base/wait.h \
-	lib/dict/arena.c \
-	lib/dict/arena.h \
-	lib/dict/backing.c \
-	lib/dict/backing.h \
-	lib/dict/batch.c \
-	lib/dict/batch.h \
-	lib/dict/bind.c \
-	lib/dict/bind.h \
-	lib/dict/copy.c \
-	lib/dict/decode.c \
-	lib/dict/derive.c \
-	lib/dict/derive.h \
-	lib/dict/describe.c \
-	lib/dict/dlpack.c \
-	lib/dict/dlpack.h \
-	lib/dict/edit.c \
-	lib/dict/edit.h \
-	lib/dict/encode.c \
-	lib/dict/equal.c \
-	lib/dict/extents.c \
-	lib/dict/extents.h \
-	lib/dict/field.c \
-	lib/dict/field.h \
-	lib/dict/fill.c \
-	lib/dict/flatten.c \
-	lib/dict/format.h \
-	lib/dict/gather_members.c \
-	lib/dict/grow.c \
-	lib/dict/handle.c \
-	lib/dict/handle.h \
-	lib/dict/index.c \
-	lib/dict/index.h \
-	lib/dict/kept_plan.c \
-	lib/dict/keys.c \
-	lib/dict/leaf.c \
-	lib/dict/leaf.h \
-	lib/dict/lineage.c \
-	lib/dict/lineage.h \
-	lib/dict/lock.c \
-	lib/dict/lock.h \
-	lib/dict/lookup.c \
-	lib/dict/lookup.h \
-	lib/dict/lossless.c \
-	lib/dict/lossless.h \
-	lib/dict/map.c \
-	lib/dict/map.h \
-	lib/dict/measure.c \
-	lib/dict/merge.c \
-	lib/dict/move.c \
-	lib/dict/moves.c \
-	lib/dict/moves.h \
-	lib/dict/notes.c \
-	lib/dict/notes.h \
-	lib/dict/pair.c \
-	lib/dict/plan.c \
-	lib/dict/plan.h \
-	lib/dict/print.c \
-	lib/dict/remove.c \
-	lib/dict/reshape.c \
-	lib/dict/reshape.h \
-	lib/dict/select.c \
-	lib/dict/shield.h \
-	lib/dict/sketch.c \
-	lib/dict/sketch.h \
-	lib/dict/stack.c \
-	lib/dict/table.c \
-	lib/dict/table.h \
-	lib/dict/tensor.c \
-	lib/dict/tensor.h \
-	lib/dict/tensor_move.c \
-	lib/dict/text.c \
-	lib/dict/text.h \
-	lib/dict/text_cells.c \
-	lib/dict/text_cells.h \
-	lib/dict/text_slots.c \
-	lib/dict/text_slots.h \
-	lib/dict/text_writes.c \
-	lib/dict/tiers.c \
-	lib/dict/ties.c \
-	lib/dict/ties.h \
-	lib/dict/transfer.c \
-	lib/dict/unbatched.c \
-	lib/dict/unbatched.h \
-	lib/dict/view.c \
-	lib/dict/write.c \
-	lib/dict/write.h \
+	lib/dict/arena/arena.c \
+	lib/dict/arena/arena.h \
+	lib/dict/arena/decode.c \
+	lib/dict/arena/encode.c \
+	lib/dict/arena/format.h \
+	lib/dict/backing/backing.c \
+	lib/dict/backing/backing.h \
+	lib/dict/backing/device.c \
+	lib/dict/backing/extents.c \
+	lib/dict/backing/extents.h \
+	lib/dict/backing/forwards.c \
+	lib/dict/backing/forwards.h \
+	lib/dict/backing/lineage.c \
+	lib/dict/backing/lineage.h \
+	lib/dict/backing/move.c \
+	lib/dict/backing/ties.c \
+	lib/dict/backing/ties.h \
+	lib/dict/copy/copy.c \
+	lib/dict/copy/gather_members.c \
+	lib/dict/copy/skeleton.c \
+	lib/dict/copy/skeleton.h \
+	lib/dict/core/attributes.c \
+	lib/dict/core/attributes.h \
+	lib/dict/core/field.c \
+	lib/dict/core/field.h \
+	lib/dict/core/handle.c \
+	lib/dict/core/handle.h \
+	lib/dict/core/leaf.c \
+	lib/dict/core/leaf.h \
+	lib/dict/core/lookup.c \
+	lib/dict/core/lookup.h \
+	lib/dict/core/map.c \
+	lib/dict/core/map.h \
+	lib/dict/core/table.c \
+	lib/dict/core/table.h \
+	lib/dict/core/unbatched.c \
+	lib/dict/core/unbatched.h \
+	lib/dict/edit/batch.c \
+	lib/dict/edit/batch.h \
+	lib/dict/edit/bind.c \
+	lib/dict/edit/bind.h \
+	lib/dict/edit/edit.c \
+	lib/dict/edit/edit.h \
+	lib/dict/edit/grow.c \
+	lib/dict/edit/lock.c \
+	lib/dict/edit/lock.h \
+	lib/dict/edit/merge.c \
+	lib/dict/edit/remove.c \
+	lib/dict/inspect/describe.c \
+	lib/dict/inspect/equal.c \
+	lib/dict/inspect/keys.c \
+	lib/dict/inspect/measure.c \
+	lib/dict/inspect/print.c \
+	lib/dict/non_tensor/cells.c \
+	lib/dict/non_tensor/cells.h \
+	lib/dict/non_tensor/slots.c \
+	lib/dict/non_tensor/slots.h \
+	lib/dict/non_tensor/text.c \
+	lib/dict/non_tensor/text.h \
+	lib/dict/non_tensor/writes.c \
+	lib/dict/tensor/cow_alias.h \
+	lib/dict/tensor/dlpack.c \
+	lib/dict/tensor/dlpack.h \
+	lib/dict/tensor/move.c \
+	lib/dict/tensor/tensor.c \
+	lib/dict/tensor/tensor.h \
+	lib/dict/view/derive.c \
+	lib/dict/view/derive.h \
+	lib/dict/view/flatten.c \
+	lib/dict/view/index.c \
+	lib/dict/view/index.h \
+	lib/dict/view/reshape.c \
+	lib/dict/view/reshape.h \
+	lib/dict/view/select.c \
+	lib/dict/view/stack.c \
+	lib/dict/view/view.c \
+	lib/dict/write/fill.c \
+	lib/dict/write/lossless.c \
+	lib/dict/write/lossless.h \
+	lib/dict/write/pair.c \
+	lib/dict/write/plan.c \
+	lib/dict/write/transfer.c \
+	lib/dict/write/txn.c \
+	lib/dict/write/txn.h \
+	lib/dict/write/write.c \
+	lib/dict/write/write.h \
 	lib/io/checksum.c \
-	lib/io/consolidated.h \
-	lib/io/consolidated_read.c \
-	lib/io/consolidated_write.c \
-	lib/io/decompress.c \
-	lib/io/decompress.h \
-	lib/io/deflate.c \
-	lib/io/deflate.h \
-	lib/io/formats.h \
+	lib/io/codec/decompress.c \
+	lib/io/codec/decompress.h \
+	lib/io/codec/deflate.c \
+	lib/io/codec/deflate.h \
+	lib/io/codec/json.c \
+	lib/io/codec/json.h \
+	lib/io/codec/json_scan.c \
+	lib/io/codec/json_scan.h \
+	lib/io/codec/zip.h \
+	lib/io/codec/zip_read.c \
+	lib/io/codec/zip_write.c \
+	lib/io/directory/move_in.c \
+	lib/io/directory/move_in.h \
+	lib/io/directory/replace.c \
+	lib/io/directory/replace.h \
+	lib/io/directory/scan.c \
+	lib/io/directory/scan.h \
+	lib/io/directory/staging.c \
+	lib/io/directory/staging.h \
+	lib/io/entry_list.c \
+	lib/io/entry_list.h \
+	lib/io/formats/consolidated.h \
+	lib/io/formats/consolidated_read.c \
+	lib/io/formats/consolidated_write.c \
+	lib/io/formats/formats.h \
+	lib/io/formats/manifest.c \
+	lib/io/formats/manifest.h \
+	lib/io/formats/memmap_dir.c \
+	lib/io/formats/memmap_dir.h \
+	lib/io/formats/memmap_dir_read.c \
+	lib/io/formats/memmap_dir_write.c \
+	lib/io/formats/native.c \
+	lib/io/formats/npy_array.c \
+	lib/io/formats/npy_array.h \
+	lib/io/formats/npy_header.c \
+	lib/io/formats/npy_header.h \
+	lib/io/formats/numpy.c \
+	lib/io/formats/safetensors.c \
+	lib/io/formats/saved_index.c \
+	lib/io/formats/saved_index.h \
+	lib/io/formats/snapshot.h \
+	lib/io/formats/snapshot_read.c \
+	lib/io/formats/snapshot_write.c \
+	lib/io/formats/tree.c \
+	lib/io/formats/tree.h \
+	lib/io/formats/tree_writer.c \
+	lib/io/formats/tree_writer.h \
 	lib/io/fs.c \
 	lib/io/fs.h \
-	lib/io/inventory.c \
-	lib/io/inventory.h \
-	lib/io/json.c \
-	lib/io/json.h \
-	lib/io/json_scan.c \
-	lib/io/json_scan.h \
-	lib/io/manifest.c \
-	lib/io/manifest.h \
-	lib/io/memmap_dir.c \
-	lib/io/memmap_dir.h \
-	lib/io/memmap_dir_read.c \
-	lib/io/memmap_dir_write.c \
 	lib/io/metadata.c \
 	lib/io/metadata.h \
-	lib/io/move_in.c \
-	lib/io/move_in.h \
-	lib/io/native.c \
 	lib/io/non_tensor.c \
 	lib/io/non_tensor.h \
-	lib/io/npy_array.c \
-	lib/io/npy_array.h \
-	lib/io/npy_header.c \
-	lib/io/npy_header.h \
-	lib/io/numpy.c \
 	lib/io/open.c \
-	lib/io/outlet.c \
-	lib/io/outlet.h \
 	lib/io/own_path.c \
 	lib/io/own_path.h \
 	lib/io/reader.c \
 	lib/io/reader.h \
-	lib/io/replace.c \
-	lib/io/replace.h \
-	lib/io/safetensors.c \
 	lib/io/save.c \
-	lib/io/saved_index.c \
-	lib/io/saved_index.h \
-	lib/io/snapshot.h \
-	lib/io/snapshot_read.c \
-	lib/io/snapshot_write.c \
+	lib/io/sink.c \
+	lib/io/sink.h \
 	lib/io/stored.c \
 	lib/io/stored.h \
-	lib/io/survey.c \
-	lib/io/survey.h \
-	lib/io/tree.c \
-	lib/io/tree.h \
-	lib/io/tree_writer.c \
-	lib/io/tree_writer.h \
-	lib/io/workspace.c \
-	lib/io/workspace.h \
-	lib/io/zip.h \
-	lib/io/zip_read.c \
-	lib/io/zip_write.c \
 	lib/ipc/board.c \
 	lib/ipc/board.h \
-	lib/ipc/desk.h \
-	lib/ipc/keeper.c \
-	lib/ipc/keeper.h \
+	lib/ipc/ipc_handle.h \
+	lib/ipc/ipc_handle_format.h \
+	lib/ipc/ipc_handle_open.c \
+	lib/ipc/ipc_handle_pack.c \
 	lib/ipc/layout.c \
 	lib/ipc/layout.h \
 	lib/ipc/layout_match.c \
-	lib/ipc/parcel.h \
-	lib/ipc/parcel_format.h \
-	lib/ipc/parcel_open.c \
-	lib/ipc/parcel_pack.c \
-	lib/ipc/pool.c \
-	lib/ipc/pool.h \
-	lib/ipc/pool_attach.c \
-	lib/ipc/pool_dicts.c \
-	lib/ipc/pool_map.c \
-	lib/ipc/pool_tasks.c \
-	lib/ipc/pool_watch.c \
-	lib/ipc/presence.c \
-	lib/ipc/presence.h \
+	lib/ipc/liveness.c \
+	lib/ipc/liveness.h \
+	lib/ipc/pool/attach.c \
+	lib/ipc/pool/control.h \
+	lib/ipc/pool/dicts.c \
+	lib/ipc/pool/fork_server.c \
+	lib/ipc/pool/fork_server.h \
+	lib/ipc/pool/map.c \
+	lib/ipc/pool/monitor.c \
+	lib/ipc/pool/pool.c \
+	lib/ipc/pool/pool.h \
+	lib/ipc/pool/streams.c \
+	lib/ipc/pool/streams.h \
+	lib/ipc/pool/tasks.c \
+	lib/ipc/pool/worker.c \
+	lib/ipc/pool/worker.h \
 	lib/ipc/private_fd.c \
 	lib/ipc/private_fd.h \
-	lib/ipc/streams.c \
-	lib/ipc/streams.h \
-	lib/ipc/worker.c \
-	lib/ipc/worker.h \
-	lib/kernel/avx2.c \
-	lib/kernel/avx512.c \
-	lib/kernel/bag_avx2.c \
-	lib/kernel/bag_avx512.c \
-	lib/kernel/bag_gpu.c \
-	lib/kernel/bag_job.h \
-	lib/kernel/bag_loops.h \
-	lib/kernel/bag_portable.c \
-	lib/kernel/bag_run.c \
-	lib/kernel/bag_run.h \
-	lib/kernel/bag_step.h \
-	lib/kernel/cast.c \
-	lib/kernel/cast.h \
-	lib/kernel/compare.c \
-	lib/kernel/compare.h \
-	lib/kernel/descent.c \
-	lib/kernel/descent.h \
-	lib/kernel/descent_lanes.h \
-	lib/kernel/engine.c \
-	lib/kernel/gpu_engine.c \
-	lib/kernel/gpu_launch.c \
-	lib/kernel/gpu_launch.h \
-	lib/kernel/gpu_pipe.c \
-	lib/kernel/gpu_pipe.h \
-	lib/kernel/gpu_ptx.h \
-	lib/kernel/gpu_step.h \
-	lib/kernel/half.h \
-	lib/kernel/isa.c \
-	lib/kernel/isa.h \
-	lib/kernel/job.c \
-	lib/kernel/job.h \
-	lib/kernel/lines.c \
-	lib/kernel/neon.c \
-	lib/kernel/overlap.c \
-	lib/kernel/overlap.h \
-	lib/kernel/portable.c \
-	lib/kernel/queue.c \
-	lib/kernel/queue.h \
-	lib/kernel/run.c \
-	lib/kernel/run.h \
-	lib/kernel/truncate.h \
+	lib/kernel/copy/cast.c \
+	lib/kernel/copy/cast.h \
+	lib/kernel/copy/compare.c \
+	lib/kernel/copy/compare.h \
+	lib/kernel/copy/engine.c \
+	lib/kernel/copy/half.h \
+	lib/kernel/copy/job.c \
+	lib/kernel/copy/job.h \
+	lib/kernel/copy/lines.c \
+	lib/kernel/copy/overlap.c \
+	lib/kernel/copy/overlap.h \
+	lib/kernel/copy/queue.c \
+	lib/kernel/copy/queue.h \
+	lib/kernel/copy/run.c \
+	lib/kernel/copy/run.h \
+	lib/kernel/copy/truncate.h \
+	lib/kernel/gpu/copy_step.h \
+	lib/kernel/gpu/engine.c \
+	lib/kernel/gpu/generated/ptx.h \
+	lib/kernel/gpu/launch.c \
+	lib/kernel/gpu/launch.h \
+	lib/kernel/gpu/pipe.c \
+	lib/kernel/gpu/pipe.h \
+	lib/kernel/simd/avx2.c \
+	lib/kernel/simd/avx512.c \
+	lib/kernel/simd/isa.c \
+	lib/kernel/simd/isa.h \
+	lib/kernel/simd/neon.c \
+	lib/kernel/simd/portable.c \
+	lib/kernel/train/bag_avx2.c \
+	lib/kernel/train/bag_avx512.c \
+	lib/kernel/train/bag_gpu.c \
+	lib/kernel/train/bag_job.h \
+	lib/kernel/train/bag_loops.h \
+	lib/kernel/train/bag_portable.c \
+	lib/kernel/train/bag_run.c \
+	lib/kernel/train/bag_run.h \
+	lib/kernel/train/bag_step.h \
+	lib/kernel/train/descent.c \
+	lib/kernel/train/descent.h \
+	lib/kernel/train/descent_lanes.h \
 	lib/replay/checkpoint.c \
 	lib/replay/draw.c \
 	lib/replay/draw.h \
@@ -305,21 +305,21 @@ lib_libtdict_core_la_SOURCES = \
 	lib/replay/torchrl.c \
 	lib/replay/write.c \
 	lib/replay/write.h \
-	lib/storage/block_source.c \
-	lib/storage/block_source.h \
-	lib/storage/blocks.c \
-	lib/storage/blocks.h \
-	lib/storage/budget.c \
-	lib/storage/budget.h \
-	lib/storage/cuda.c \
-	lib/storage/cuda.h \
-	lib/storage/cuda_driver.h \
+	lib/storage/device/block_source.c \
+	lib/storage/device/block_source.h \
+	lib/storage/device/blocks.c \
+	lib/storage/device/blocks.h \
+	lib/storage/device/budget.c \
+	lib/storage/device/budget.h \
+	lib/storage/device/cuda.c \
+	lib/storage/device/cuda.h \
+	lib/storage/device/cuda_driver.h \
+	lib/storage/device/event.c \
+	lib/storage/device/event.h \
+	lib/storage/device/pinning.c \
+	lib/storage/device/pinning.h \
 	lib/storage/directory.c \
 	lib/storage/directory.h \
-	lib/storage/draft.c \
-	lib/storage/draft.h \
-	lib/storage/event.c \
-	lib/storage/event.h \
 	lib/storage/file.c \
 	lib/storage/forward.c \
 	lib/storage/forward.h \
@@ -332,52 +332,52 @@ lib_libtdict_core_la_SOURCES = \
 	lib/storage/origin.h \
 	lib/storage/paging.c \
 	lib/storage/paging.h \
-	lib/storage/pinning.c \
-	lib/storage/pinning.h \
 	lib/storage/shm.c \
 	lib/storage/socket.c \
 	lib/storage/storage.c \
 	lib/storage/storage.h \
-	lib/train/aliasing.c \
-	lib/train/aliasing.h \
-	lib/train/bag.c \
-	lib/train/bag.h \
-	lib/train/bag_arrays.c \
-	lib/train/bag_backward.c \
-	lib/train/bag_batch.c \
-	lib/train/bag_forward.c \
-	lib/train/cache.c \
-	lib/train/cache.h \
-	lib/train/cache_exit.c \
-	lib/train/cache_reorder.c \
-	lib/train/cache_rows.c \
-	lib/train/cache_state.h \
-	lib/train/cache_sync.c \
-	lib/train/checksum.c \
-	lib/train/checksum.h \
-	lib/train/ids.c \
-	lib/train/ids.h \
-	lib/train/ledger.c \
-	lib/train/ledger.h \
-	lib/train/optimizer.c \
-	lib/train/optimizer.h \
-	lib/train/optimizer_checkpoint.c \
-	lib/train/optimizer_gradients.c \
-	lib/train/optimizer_options.c \
-	lib/train/optimizer_parameters.c \
-	lib/train/optimizer_passes.c \
-	lib/train/optimizer_team.c \
-	lib/train/placement.c \
+	lib/storage/temp_file.c \
+	lib/storage/temp_file.h \
+	lib/train/bag/arrays.c \
+	lib/train/bag/backward.c \
+	lib/train/bag/bag.c \
+	lib/train/bag/bag.h \
+	lib/train/bag/batch.c \
+	lib/train/bag/forward.c \
 	lib/train/radix.c \
 	lib/train/radix.h \
-	lib/train/slot_map.h \
-	lib/train/slot_set.c \
-	lib/train/slot_set.h \
-	lib/train/stateful.c \
-	lib/train/team.h \
-	lib/train/ties.c \
-	lib/train/victims.c \
-	lib/train/victims.h
+	lib/train/cache/aliasing.c \
+	lib/train/cache/aliasing.h \
+	lib/train/cache/cache.c \
+	lib/train/cache/cache.h \
+	lib/train/cache/checksum.c \
+	lib/train/cache/checksum.h \
+	lib/train/cache/exit.c \
+	lib/train/ids.c \
+	lib/train/ids.h \
+	lib/train/cache/reorder.c \
+	lib/train/cache/rows.c \
+	lib/train/cache/slot_map.h \
+	lib/train/cache/slot_set.c \
+	lib/train/cache/slot_set.h \
+	lib/train/cache/state.h \
+	lib/train/cache/sync.c \
+	lib/train/cache/victims.c \
+	lib/train/cache/victims.h \
+	lib/train/optimizer/checkpoint.c \
+	lib/train/optimizer/gradients.c \
+	lib/train/optimizer/optimizer.c \
+	lib/train/optimizer/optimizer.h \
+	lib/train/optimizer/options.c \
+	lib/train/optimizer/parameters.c \
+	lib/train/optimizer/passes.c \
+	lib/train/optimizer/process_group.c \
+	lib/train/optimizer/process_group.h \
+	lib/train/stateful/ledger.c \
+	lib/train/stateful/ledger.h \
+	lib/train/stateful/placement.c \
+	lib/train/stateful/stateful.c \
+	lib/train/stateful/ties.c
 
 # nodelete: helper threads run the library's code for as long as the process lives.
 lib_LTLIBRARIES = lib/libtdict.la
@@ -386,6 +386,6 @@ lib_libtdict_la_LIBADD = lib/libtdict-core.la
 lib_libtdict_la_LDFLAGS = -no-undefined -version-info 0:0:0 -Wl,-z,nodelete \
 	-Wl,-Bsymbolic-functions -Wl,--version-script=$(top_srcdir)/lib/tdict.map
 EXTRA_lib_libtdict_la_DEPENDENCIES = lib/tdict.map
-EXTRA_DIST += lib/tdict.map lib/kernel/gpu.cu lib/kernel/make-ptx
+EXTRA_DIST += lib/tdict.map lib/kernel/gpu/kernels.cu lib/kernel/gpu/make-ptx
 
 pkgconfig_DATA = lib/tdict.pc

@@ -12,9 +12,9 @@ linux_calls="accept4 copy_file_range epoll_.* eventfd fallocate getauxval getden
 
 # By source, since one that was renamed or removed leaves its object behind.
 objects_in() {
-    for source in "$top/$1"/*.c; do
-        name=${source##*/}
-        for object in "$1/${name%c}o" "$1"/*-"${name%c}o" "$1"/.libs/*-"${name%c}o"; do
+    (cd "$top" && find "$1" -name '*.c') | while read -r source; do
+        at=${source%/*} name=${source##*/}
+        for object in "$at/${name%c}o" "$at"/*-"${name%c}o" "$at"/.libs/*-"${name%c}o"; do
             [ ! -f "$object" ] || echo "$object"
         done
     done
@@ -68,8 +68,9 @@ facts | awk -v linux_call="^($(printf '%s|' $linux_calls)-)(64)?\$" '
         for (i = 1; i <= count; i++) {
             split(later[i], fact)
             if (fact[1] == "includes") {
-                parts = split(fact[3], path, "/")
-                check(fact[1], fact[2], fact[3], fact[4], rank_of[path[parts - 1]])
+                sub(/^(\.\.\/)*(lib\/)?/, "", fact[3])
+                split(fact[3], path, "/")
+                check(fact[1], fact[2], fact[3], fact[4], rank_of[path[1]])
                 continue
             }
             check(fact[1], fact[2], fact[3], fact[4], defined_in[fact[3]])

@@ -1,6 +1,6 @@
 #include "base/crc32.h"
-#include "dict/lookup.h"
-#include "io/outlet.h"
+#include "dict/core/lookup.h"
+#include "io/sink.h"
 
 typedef struct summer {
     tdi_outlet outlet;

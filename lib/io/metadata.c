@@ -1,7 +1,7 @@
 #include "io/metadata.h"
 
 #include "base/utf8.h"
-#include "dict/notes.h"
+#include "dict/core/attributes.h"
 #include "io/reader.h"
 
 const char *const tdi_manifest_keys[2] = {"tensordict", "tdict"};

@@ -2,8 +2,8 @@
 #ifndef TDI_METADATA_H
 #define TDI_METADATA_H
 
-#include "io/inventory.h"
-#include "io/json.h"
+#include "io/codec/json.h"
+#include "io/entry_list.h"
 
 #include <tdict/file.h>
 

@@ -1,9 +1,9 @@
 #include "io/non_tensor.h"
 
 #include "base/utf8.h"
-#include "dict/bind.h"
-#include "dict/lookup.h"
-#include "dict/write.h"
+#include "dict/core/lookup.h"
+#include "dict/edit/bind.h"
+#include "dict/write/write.h"
 
 #include <tdict/non_tensor.h>
 

@@ -2,8 +2,8 @@
 #ifndef TDI_NON_TENSOR_H
 #define TDI_NON_TENSOR_H
 
-#include "dict/text.h"
-#include "io/json.h"
+#include "dict/non_tensor/text.h"
+#include "io/codec/json.h"
 
 /* tdi_text_put() of a parsed value. `scratch` is left holding its JSON. */
 tdict_status tdi_text_put_json(tdi_text *text, int64_t element, tdi_json *value,

@@ -1,13 +1,13 @@
 /* Telling a path's format from its contents, and what every format's dict then has in common. */
 #include "base/opts.h"
-#include "dict/arena.h"
-#include "dict/backing.h"
-#include "dict/format.h"
-#include "dict/lock.h"
-#include "io/formats.h"
-#include "io/memmap_dir.h"
+#include "dict/arena/arena.h"
+#include "dict/arena/format.h"
+#include "dict/backing/backing.h"
+#include "dict/edit/lock.h"
+#include "io/codec/zip.h"
+#include "io/formats/formats.h"
+#include "io/formats/memmap_dir.h"
 #include "io/metadata.h"
-#include "io/zip.h"
 #include "storage/mapping.h"
 
 #include <fcntl.h>

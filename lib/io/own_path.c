@@ -1,8 +1,8 @@
 #include "io/own_path.h"
 
-#include "dict/backing.h"
-#include "dict/notes.h"
-#include "io/survey.h"
+#include "dict/backing/backing.h"
+#include "dict/core/attributes.h"
+#include "io/directory/scan.h"
 #include "storage/mapping.h"
 
 #include <fcntl.h>

@@ -3,7 +3,7 @@
 #ifndef TDI_OWN_PATH_H
 #define TDI_OWN_PATH_H
 
-#include "io/inventory.h"
+#include "io/entry_list.h"
 
 #include <tdict/file.h>
 

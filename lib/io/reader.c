@@ -1,15 +1,15 @@
 #include "io/reader.h"
 
 #include "base/utf8.h"
-#include "dict/batch.h"
-#include "dict/bind.h"
-#include "dict/lookup.h"
-#include "dict/notes.h"
-#include "dict/text.h"
-#include "dict/unbatched.h"
-#include "io/memmap_dir.h"
+#include "dict/core/attributes.h"
+#include "dict/core/lookup.h"
+#include "dict/core/unbatched.h"
+#include "dict/edit/batch.h"
+#include "dict/edit/bind.h"
+#include "dict/non_tensor/text.h"
+#include "io/formats/memmap_dir.h"
 #include "io/non_tensor.h"
-#include "kernel/cast.h"
+#include "kernel/copy/cast.h"
 #include "storage/directory.h"
 
 #include <errno.h>

@@ -2,9 +2,9 @@
 #ifndef TDI_READER_H
 #define TDI_READER_H
 
-#include "dict/handle.h"
-#include "dict/leaf.h"
-#include "io/json.h"
+#include "dict/core/handle.h"
+#include "dict/core/leaf.h"
+#include "io/codec/json.h"
 
 #include <tdict/file.h>
 

@@ -1,9 +1,9 @@
 /* Choosing a format, and putting what it writes in place. */
 #include "base/opts.h"
-#include "io/formats.h"
+#include "io/formats/formats.h"
 #include "io/metadata.h"
 #include "io/own_path.h"
-#include "storage/draft.h"
+#include "storage/temp_file.h"
 
 static const struct format {
     const char *name, *ending;

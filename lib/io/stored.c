@@ -2,8 +2,8 @@
 
 #include "base/crc32.h"
 #include "base/quota.h"
-#include "dict/plan.h"
-#include "io/decompress.h"
+#include "dict/write/txn.h"
+#include "io/codec/decompress.h"
 #include "storage/paging.h"
 
 #include <inttypes.h>

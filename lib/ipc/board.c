@@ -9,10 +9,10 @@
 #include "ipc/board.h"
 
 #include "base/wait.h"
-#include "dict/format.h"
-#include "dict/plan.h"
-#include "dict/sketch.h"
-#include "ipc/presence.h"
+#include "dict/arena/format.h"
+#include "dict/copy/skeleton.h"
+#include "dict/write/txn.h"
+#include "ipc/liveness.h"
 #include "storage/huge_pages.h"
 #include "storage/mapping.h"
 

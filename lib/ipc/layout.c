@@ -2,9 +2,9 @@
 #include "ipc/layout.h"
 
 #include "base/random.h"
-#include "dict/format.h"
-#include "dict/plan.h"
-#include "dict/sketch.h"
+#include "dict/arena/format.h"
+#include "dict/copy/skeleton.h"
+#include "dict/write/txn.h"
 
 typedef void entry_fn(void *context, const tdi_table *table, const tdi_entry *entry);
 

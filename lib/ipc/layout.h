@@ -4,7 +4,7 @@
 #define TDI_LAYOUT_H
 
 #include "base/buffer.h"
-#include "dict/text_cells.h"
+#include "dict/non_tensor/cells.h"
 
 /* The least room that each non-tensor entry gets. */
 typedef struct tdi_text_room {

@@ -1,5 +1,5 @@
 /* Holding a dict against a layout: quickly, to see if it is the same, or slowly, to say how not. */
-#include "dict/derive.h"
+#include "dict/view/derive.h"
 #include "ipc/layout.h"
 #include "storage/forward.h"
 

@@ -11,11 +11,11 @@ lib_libtdict_mpi_core_la_LIBADD = $(MPI_LIBS)
 lib_libtdict_mpi_core_la_LIBTOOLFLAGS = $(COMPILE_ONCE)
 lib_libtdict_mpi_core_la_SOURCES = \
 	lib/mpi/collective.c \
-	lib/mpi/link.c \
-	lib/mpi/link.h \
-	lib/mpi/meeting.c \
+	lib/mpi/communicator.c \
+	lib/mpi/communicator.h \
+	lib/mpi/endpoint.c \
+	lib/mpi/handshake.c \
 	lib/mpi/optimizer.c \
-	lib/mpi/port.c \
 	lib/mpi/reduce.c \
 	lib/mpi/request.c \
 	lib/mpi/transfer.c \

@@ -1,6 +1,6 @@
 /* Broadcast, scatter and gather, between dicts and into boards and replay buffers. */
 #include "ipc/board.h"
-#include "mpi/link.h"
+#include "mpi/communicator.h"
 #include "replay/write.h"
 
 #include <inttypes.h>

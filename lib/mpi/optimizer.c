@@ -1,7 +1,7 @@
 /* The ranks as an optimizer's team. */
 #include "base/random.h"
-#include "mpi/link.h"
-#include "train/team.h"
+#include "mpi/communicator.h"
+#include "train/optimizer/process_group.h"
 
 #include <string.h>
 

@@ -1,8 +1,8 @@
 /* All-reduce. MPI has no 16-bit floats, and Open MPI's vector code saturates small integers, so
  * those travel as a wider *carrier*. Each carrier takes one call: in place if its values are one
  * stretch of the image, and otherwise in a buffer. */
-#include "kernel/cast.h"
-#include "mpi/link.h"
+#include "kernel/copy/cast.h"
+#include "mpi/communicator.h"
 
 /* MPI's counts are ints, and it takes working memory in proportion. */
 enum { MOST_AT_ONCE = 1 << 28 };

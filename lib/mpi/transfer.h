@@ -2,7 +2,7 @@
 #ifndef TDI_MPI_TRANSFER_H
 #define TDI_MPI_TRANSFER_H
 
-#include "mpi/link.h"
+#include "mpi/communicator.h"
 
 enum { NOTICE, IMAGE, STRUCTURE, VERDICT, MESSAGES };
 

@@ -2,10 +2,10 @@
  * out its rows from that alone, and fetches them into that number's place in a ring of trays. */
 #include "base/opts.h"
 #include "base/random.h"
-#include "dict/batch.h"
-#include "dict/extents.h"
-#include "dict/write.h"
-#include "ipc/pool.h"
+#include "dict/backing/extents.h"
+#include "dict/edit/batch.h"
+#include "dict/write/write.h"
+#include "ipc/pool/pool.h"
 
 #include <inttypes.h>
 #include <tdict/copy.h>

@@ -7,7 +7,7 @@
 #define TDI_PRIORITIES_H
 
 #include "base/compiler.h"
-#include "kernel/half.h"
+#include "kernel/copy/half.h"
 
 typedef _Atomic uint64_t tdi_word;
 

@@ -1,6 +1,6 @@
 /* Reading a replay buffer's rows by position. */
 #include "base/opts.h"
-#include "dict/write.h"
+#include "dict/write/write.h"
 #include "replay/ring.h"
 
 #include <inttypes.h>

@@ -1,7 +1,7 @@
 #include "replay/recovery.h"
 
 #include "base/random.h"
-#include "dict/text_cells.h"
+#include "dict/non_tensor/cells.h"
 #include "replay/ring.h"
 #include "storage/origin.h"
 

@@ -2,12 +2,12 @@
 #include "replay/ring.h"
 
 #include "base/opts.h"
-#include "dict/edit.h"
-#include "dict/extents.h"
-#include "dict/lock.h"
-#include "dict/lookup.h"
-#include "dict/sketch.h"
-#include "dict/unbatched.h"
+#include "dict/backing/extents.h"
+#include "dict/copy/skeleton.h"
+#include "dict/core/lookup.h"
+#include "dict/core/unbatched.h"
+#include "dict/edit/edit.h"
+#include "dict/edit/lock.h"
 
 #include <inttypes.h>
 #include <math.h>

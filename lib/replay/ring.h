@@ -13,8 +13,8 @@
 #define TDI_RING_H
 
 #include "base/wait.h"
-#include "dict/plan.h"
-#include "ipc/presence.h"
+#include "dict/write/txn.h"
+#include "ipc/liveness.h"
 #include "replay/episodes.h"
 #include "replay/priorities.h"
 #include "replay/recovery.h"

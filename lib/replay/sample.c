@@ -1,8 +1,8 @@
 /* Sampling: draw, copy, and then draw again whatever a writer reached in between. */
 #include "base/opts.h"
 #include "base/random.h"
-#include "dict/extents.h"
-#include "dict/plan.h"
+#include "dict/backing/extents.h"
+#include "dict/write/txn.h"
 #include "replay/draw.h"
 
 #include <float.h>

@@ -1,12 +1,12 @@
 /* Reading the directory that TorchRL's ReplayBuffer.dumps() writes. */
 #include "base/opts.h"
-#include "dict/bind.h"
-#include "dict/lookup.h"
-#include "dict/text.h"
+#include "dict/core/lookup.h"
+#include "dict/edit/bind.h"
+#include "dict/non_tensor/text.h"
+#include "io/formats/tree.h"
 #include "io/fs.h"
 #include "io/reader.h"
-#include "io/tree.h"
-#include "kernel/cast.h"
+#include "kernel/copy/cast.h"
 #include "replay/ring.h"
 #include "replay/write.h"
 

@@ -1,8 +1,8 @@
 /* Adding rows to a replay buffer. */
 #include "replay/write.h"
 
-#include "dict/backing.h"
-#include "dict/plan.h"
+#include "dict/backing/backing.h"
+#include "dict/write/txn.h"
 #include "replay/ring.h"
 #include "storage/mapping.h"
 

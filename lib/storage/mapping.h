@@ -2,8 +2,8 @@
 #ifndef TDI_MAPPING_H
 #define TDI_MAPPING_H
 
-#include "storage/draft.h"
 #include "storage/origin.h"
+#include "storage/temp_file.h"
 
 #include <sys/stat.h>
 

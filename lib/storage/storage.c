@@ -1,10 +1,10 @@
 #include "storage/storage.h"
 
 #include "base/opts.h"
-#include "storage/blocks.h"
-#include "storage/event.h"
+#include "storage/device/blocks.h"
+#include "storage/device/event.h"
+#include "storage/device/pinning.h"
 #include "storage/forward.h"
-#include "storage/pinning.h"
 
 #include <sys/mman.h>
 

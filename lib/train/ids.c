@@ -1,6 +1,6 @@
 #include "train/ids.h"
 
-#include "dict/index.h"
+#include "dict/view/index.h"
 
 #include <inttypes.h>
 #include <string.h>

@@ -1,6 +1,6 @@
 #include "arguments.h"
 
-#include "tensor.h"
+#include "tensor/tensor.h"
 
 bool looks_like_key(PyObject *object)
 {

@@ -1,5 +1,5 @@
 /* The module itself, its errors, and what all its types share. */
-#include "tensor.h"
+#include "tensor/tensor.h"
 
 #include <errno.h>
 

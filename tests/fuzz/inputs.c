@@ -1,9 +1,9 @@
 /* Turning a fuzzer's bytes into files. */
 #include "base/crc32.h"
-#include "dict/format.h"
+#include "dict/arena/format.h"
 #include "fuzz.h"
-#include "io/snapshot.h"
-#include "io/zip.h"
+#include "io/codec/zip.h"
+#include "io/formats/snapshot.h"
 
 #include <fcntl.h>
 #include <ftw.h>

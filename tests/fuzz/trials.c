@@ -1,10 +1,10 @@
 /* What must hold, whatever is in a file. */
 #include "base/crc32.h"
 #include "base/utf8.h"
-#include "dict/handle.h"
+#include "dict/core/handle.h"
 #include "fuzz.h"
+#include "io/codec/json.h"
 #include "io/fs.h"
-#include "io/json.h"
 
 #include <fcntl.h>
 #include <string.h>

@@ -1,7 +1,7 @@
 /* One or two writers publish on a board, while readers hold its versions and look at them again. */
-#include "proof.h"
 #include "rounds.h"
 #include "stage.h"
+#include "support/proof.h"
 
 #include <inttypes.h>
 

@@ -1,8 +1,8 @@
 /* A loader whose workers die gives the same batches, in the same order, as one left in peace. */
-#include "../support.h"
-#include "crew.h"
-#include "proof.h"
+#include "processes.h"
 #include "rounds.h"
+#include "support/proof.h"
+#include "support/support.h"
 
 #include <inttypes.h>
 

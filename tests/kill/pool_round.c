@@ -1,8 +1,8 @@
 /* A pool's owner gives work in lock-step, one by one or as maps, and checks every row after it. */
-#include "../file_support.h"
-#include "crew.h"
-#include "proof.h"
+#include "processes.h"
 #include "rounds.h"
+#include "support/files.h"
+#include "support/proof.h"
 
 #include <inttypes.h>
 #include <signal.h>
@@ -156,7 +156,7 @@ void pool_round(void)
 {
     static void (*const steps[])(owner *) = {step_in_lock_step, step_one_by_one, step_by_map};
     step = steps[random_below(COUNT(steps))];
-    begun = shared_zeros(sizeof *begun);
+    begun = round_zeros(sizeof *begun);
     crew_round((owner_kind){be_pool_owner, .needs_every_worker = step != step_one_by_one,
                             .has_short_grace = true});
 }

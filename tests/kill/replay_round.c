@@ -1,9 +1,9 @@
 /* Writers lap a small replay buffer, while samplers draw from it in every way and set priorities.
  */
-#include "../file_support.h"
-#include "proof.h"
 #include "rounds.h"
 #include "stage.h"
+#include "support/files.h"
+#include "support/proof.h"
 
 #include <inttypes.h>
 #include <unistd.h>
@@ -169,7 +169,7 @@ static void expect_every_position_back(tdict *all)
 void replay_round(void)
 {
     path = random_below(3) ? NULL : scratch_path("replay");
-    ledger = shared_zeros(LEDGER_IDS * sizeof *ledger);
+    ledger = round_zeros(LEDGER_IDS * sizeof *ledger);
     found_buffer();
     for (int i = 0; i < ACTORS; i++)
         cast[i] = start_actor(i < SAMPLERS ? be_sampler : be_writer);

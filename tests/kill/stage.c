@@ -1,8 +1,8 @@
 #include "stage.h"
 
-#include "../file_support.h"
 #include "base/compiler.h"
 #include "base/random.h"
+#include "support/files.h"
 
 #include <errno.h>
 #include <inttypes.h>
@@ -72,7 +72,7 @@ void pause_at_random(void)
     usleep((useconds_t)random_below(LONGEST_PAUSE));
 }
 
-void *shared_zeros(size_t bytes)
+void *round_zeros(size_t bytes)
 {
     void *start = shared->round.spare + shared->round.spare_used;
     shared->round.spare_used += TDI_ROUND_UP(bytes, sizeof(max_align_t));

@@ -27,7 +27,7 @@ extern tally *totals;
 int64_t random_below(int64_t bound);
 
 /* Zeros that later children share, until the round ends. */
-void *shared_zeros(size_t bytes);
+void *round_zeros(size_t bytes);
 
 /* Have the kernel send this process a signal within `microseconds`. Unlike a signal from another
  * process, it finds this one running, at any instruction, however few CPUs there are. */

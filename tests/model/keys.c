@@ -1,6 +1,6 @@
 /* Operations that change a dict's keys, or give its cells under other keys. */
-#include "../support.h"
 #include "operations.h"
+#include "support/support.h"
 
 #include <string.h>
 

@@ -1,8 +1,8 @@
 /* Operations on locks, backings and files. */
-#include "../support.h"
-#include "dict/backing.h"
+#include "dict/backing/backing.h"
 #include "operations.h"
 #include "storage/origin.h"
+#include "support/support.h"
 
 #include <string.h>
 

@@ -1,6 +1,6 @@
 #include "forms.h"
 
-#include "gpu_support.h"
+#include "support/gpu.h"
 
 static formed alone(tdict *td)
 {

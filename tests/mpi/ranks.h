@@ -2,7 +2,7 @@
 #ifndef TESTS_RANKS_H
 #define TESTS_RANKS_H
 
-#include "kinds.h"
+#include "support/kinds.h"
 
 #include <tdict/mpi.h>
 

@@ -1,5 +1,5 @@
 /* Bags against PyTorch's results. */
-#include "train/bag_rig.h"
+#include "bag_rig.h"
 
 #include <stdio.h>
 

@@ -1,6 +1,6 @@
 /* Random training runs. The portable kernels on one thread are checked against a naive model in
  * double precision, and every other way to run must give their very bits. */
-#include "train/bag_rig.h"
+#include "bag_rig.h"
 
 #include <math.h>
 

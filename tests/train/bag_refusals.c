@@ -1,5 +1,5 @@
 /* What a bag refuses, alike everywhere, and that it has changed nothing when it does. */
-#include "train/bag_rig.h"
+#include "bag_rig.h"
 
 #include <math.h>
 #include <stdio.h>

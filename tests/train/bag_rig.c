@@ -1,4 +1,4 @@
-#include "train/bag_rig.h"
+#include "bag_rig.h"
 
 rig make_rig(site where, const tdict_array *weight, const tdict_bag_opts *opts)
 {

@@ -2,7 +2,7 @@
 #ifndef TESTS_BAG_RIG_H
 #define TESTS_BAG_RIG_H
 
-#include "train/train.h"
+#include "train.h"
 
 #define FLOATS(data, ...) TDICT_ARRAY(data, TDICT_FLOAT32, TDICT_SHAPE(__VA_ARGS__))
 #define LONGS(...)                                                                                 \

@@ -1,5 +1,5 @@
 /* Bags with awkward arrays, tables and lifetimes. */
-#include "train/bag_rig.h"
+#include "bag_rig.h"
 
 #include <math.h>
 

@@ -1,6 +1,6 @@
 /* The row cache: admitting, evicting, its policies, holds, and what it refuses. */
-#include "storage/cuda.h"
-#include "train/cache_support.h"
+#include "cache_support.h"
+#include "storage/device/cuda.h"
 
 #include <math.h>
 

@@ -1,5 +1,5 @@
 /* Random calls on a row cache, beside a naive model of one that scans for everything. */
-#include "train/cache_support.h"
+#include "cache_support.h"
 
 enum { ROWS = 600, MOST_SLOTS = 200, MOST_IDS = 400, ROW_BYTES = 3 * 4 + 8 };
 

@@ -1,4 +1,4 @@
-#include "train/cache_support.h"
+#include "cache_support.h"
 
 void release_cache_at(tdict_cache **cache)
 {

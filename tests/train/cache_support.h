@@ -2,7 +2,7 @@
 #ifndef TESTS_CACHE_SUPPORT_H
 #define TESTS_CACHE_SUPPORT_H
 
-#include "train/train.h"
+#include "train.h"
 
 #define AUTO_CACHE __attribute__((cleanup(release_cache_at)))
 void release_cache_at(tdict_cache **cache);

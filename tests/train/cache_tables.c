@@ -1,5 +1,5 @@
 /* The row cache over tables of every backing, and through their owners' changes. */
-#include "train/cache_support.h"
+#include "cache_support.h"
 
 #include <unistd.h>
 

@@ -2,8 +2,8 @@
 #ifndef TESTS_TRAIN_H
 #define TESTS_TRAIN_H
 
-#include "gpu_support.h"
-#include "support.h"
+#include "support/gpu.h"
+#include "support/support.h"
 
 void add_cache_cases(Suite *suite);
 void add_bag_cases(Suite *suite);

@@ -1,8 +1,8 @@
 /* The module, the life of a handle, and the calls that block. */
 #include "communicator.h"
 
-#include "../handles.h"
-#include "mpi/link.h"
+#include "handles.h"
+#include "mpi/communicator.h"
 
 static void tidy(py_communicator *self)
 {

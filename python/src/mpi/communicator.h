@@ -2,7 +2,7 @@
 #ifndef PYTDICT_COMMUNICATOR_H
 #define PYTDICT_COMMUNICATOR_H
 
-#include "../dict.h"
+#include "dict/dict.h"
 
 #include <tdict/mpi.h>
 

@@ -1,6 +1,6 @@
 /* Reading where a tensor lies, through DLPack's C interface, and queueing copies between tensors.
  */
-#include "../gil.h"
+#include "gil.h"
 #include "storage/huge_pages.h"
 #include "torch.h"
 

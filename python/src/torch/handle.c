@@ -1,5 +1,5 @@
 /* A torch tensor as one of the library's. */
-#include "../tensor.h"
+#include "tensor/tensor.h"
 #include "torch.h"
 
 typedef struct storage_loan {

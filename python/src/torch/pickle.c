@@ -1,5 +1,5 @@
 /* A level's entries, with (dtype, shape, bytes) in place of each leaf that nothing else has. */
-#include "../arguments.h"
+#include "arguments.h"
 #include "torch.h"
 
 static PyObject *pack_leaf(copier *copies, PyObject *tensor)

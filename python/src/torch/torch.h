@@ -7,9 +7,9 @@
 #ifndef PYTDICT_TORCH_H
 #define PYTDICT_TORCH_H
 
-#include "../core.h"
-#include "dict/dlpack.h"
-#include "kernel/queue.h"
+#include "core.h"
+#include "dict/tensor/dlpack.h"
+#include "kernel/copy/queue.h"
 
 /* Given once by pytdict._torch.internals, under these names. */
 /* clang-format off */

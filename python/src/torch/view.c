@@ -1,5 +1,5 @@
 /* Rows that alias their dict. PyTorch makes each view, so that autograd knows of it. */
-#include "../arguments.h"
+#include "arguments.h"
 #include "torch.h"
 
 static PyObject *view_leaf(PyObject *leaf, const node *Py_UNUSED(level), void *index)

@@ -1,0 +1,140 @@
+#include "dict/core/attributes.h"
+
+#include "base/utf8.h"
+#include "dict/edit/edit.h"
+
+enum { METADATA, CLASS };
+
+struct tdi_note {
+    tdi_refs refs;
+    tdi_table *keys; /* of a class; its entries have only their fields */
+    char text[];
+};
+
+void tdi_note_release(tdi_note *note)
+{
+    if (!note || !tdi_ref_drop(&note->refs, 1))
+        return;
+    tdi_table_release(note->keys);
+    free(note);
+}
+
+static void put_note(tdi_table *table, int kind, tdi_note *note)
+{
+    if (note)
+        tdi_ref_add(&note->refs, 1);
+    tdi_note_release(table->notes[kind]);
+    table->notes[kind] = note;
+}
+
+void tdi_share_each_note(tdi_table *to, const tdi_table *from)
+{
+    put_note(to, METADATA, from->notes[METADATA]);
+    put_note(to, CLASS, from->notes[CLASS]);
+}
+
+tdict_status tdi_take_notes(tdict *td, const tdict *from)
+{
+    if (td->table && from->table && (tdi_has_notes(td->table) || tdi_has_notes(from->table))) {
+        TDI_TRY(tdi_own_table(td));
+        tdi_share_each_note(td->table, from->table);
+    } else if (!td->table && !from->table && tdi_child_count(td) == tdi_child_count(from)) {
+        TDI_EACH_CHILD (member, td)
+            TDI_TRY(tdi_take_notes(member, tdi_child_at(from, member_at)));
+    }
+    return TDICT_OK;
+}
+
+static tdict_status add_keys(tdi_table *keys, const tdi_table *from)
+{
+    TDI_EACH_ENTRY (entry, from) {
+        size_t position;
+        if (tdi_table_find_field(keys, entry->field))
+            continue;
+        TDI_TRY(tdi_table_extend(keys, entry->field, &position));
+        tdi_table_fill(keys, position, (tdi_entry){.field = tdi_field_retain(entry->field)});
+    }
+    return TDICT_OK;
+}
+
+static tdict_status hang(tdict *td, int kind, tdi_note *note)
+{
+    if (td->parent)
+        return hang(td->parent, kind, note);
+    if (td->table) {
+        put_note(td->table, kind, note);
+        return note && note->keys ? add_keys(note->keys, td->table) : TDICT_OK;
+    }
+    TDI_EACH_CHILD (member, td)
+        TDI_TRY(hang(member, kind, note));
+    return TDICT_OK;
+}
+
+static tdict_status set_note(tdict *td, int kind, tdi_name text)
+{
+    if (!text.length)
+        return hang(td, kind, NULL);
+    if (memchr(text.text, '\0', text.length) || !tdi_utf8_valid(text.text, text.length))
+        return tdi_fail(TDICT_E_ARG, "the %s is not UTF-8 text",
+                        kind == CLASS ? "name of the class" : "metadata");
+    tdi_note *note = calloc(1, sizeof *note + text.length + 1);
+    if (!note)
+        return tdi_no_memory();
+    note->refs = 1;
+    memcpy(note->text, text.text, text.length);
+    tdict_status status = kind == CLASS ? tdi_table_new(TDICT_NO_DIMS, 0, &note->keys) : TDICT_OK;
+    if (!status)
+        status = hang(td, kind, note);
+    tdi_note_release(note);
+    return status;
+}
+
+tdict_status tdi_set_metadata(tdict *td, tdi_name json)
+{
+    return set_note(td, METADATA, json);
+}
+
+/* Writers repeat it for each member of a stack, hence the limit. */
+tdict_status tdi_set_class(tdict *td, tdi_name name)
+{
+    if (name.length > TDICT_MAX_KEY_BYTES)
+        return tdi_fail(TDICT_E_LIMIT, "a class name of %zu bytes is over the limit of %d",
+                        name.length, TDICT_MAX_KEY_BYTES);
+    return set_note(td, CLASS, name);
+}
+
+static const char *own_text(const tdi_table *table, int kind)
+{
+    const tdi_note *note = table->notes[kind];
+    if (note && note->keys)
+        TDI_EACH_ENTRY (entry, table)
+            if (!tdi_table_find_field(note->keys, entry->field))
+                return NULL;
+    return note ? note->text : NULL;
+}
+
+static const char *text_of(const tdict *td, int kind)
+{
+    if (td->parent)
+        return text_of(td->parent, kind);
+    if (td->table)
+        return own_text(td->table, kind);
+    const char *common = NULL;
+    TDI_EACH_CHILD (member, td) {
+        const char *text = text_of(member, kind);
+        if (!text || (common && text != common && strcmp(text, common) != 0))
+            return NULL;
+        common = text;
+    }
+    return common;
+}
+
+const char *tdi_metadata_of(const tdict *td)
+{
+    return text_of(td, METADATA);
+}
+
+const char *tdi_class_of(const tdict *td)
+{
+    return text_of(td, CLASS);
+}

@@ -1,0 +1,42 @@
+#include "dict/core/unbatched.h"
+
+void tdi_leaf_unbatch(tdi_leaf *leaf)
+{
+    while (leaf->field && leaf->rank > leaf->field->rank)
+        tdi_leaf_select(leaf, 0, 0);
+    leaf->picks = NULL;
+    leaf->is_unbatched = false;
+}
+
+tdict_status tdi_unbatched_to_entry(const tdi_leaf *leaf, tdi_name name, tdi_field *like,
+                                    tdict_shape batch, tdi_entry *entry)
+{
+    tdi_leaf expanded = *leaf;
+    tdi_dims shape;
+    tdi_leaf_unbatch(&expanded);
+    TDI_TRY(tdi_dims_join(&shape, batch, tdi_leaf_shape(&expanded)));
+    TDI_TRY(tdi_shape_check(tdi_dims_shape(&shape), tdi_item_size(leaf->dtype)));
+    /* Even a dict with no rows keeps the tensor's strides, so that it can still be saved. */
+    TDI_AUTO_FREE int64_t *strides = calloc((size_t)shape.rank + 1, sizeof *strides);
+    if (!strides)
+        return tdi_no_memory();
+    memcpy(strides + batch.rank, expanded.stride, (size_t)expanded.rank * sizeof *strides);
+    TDI_TRY(tdi_leaf_fit(&expanded, tdi_dims_shape(&shape), NULL));
+    TDI_TRY(tdi_leaf_to_entry(&expanded, name, like, batch, entry));
+    TDI_SWAP(entry->strides, strides);
+    entry->is_unbatched = true;
+    return TDICT_OK;
+}
+
+bool tdi_has_unbatched(const tdict *td)
+{
+    if (td->table)
+        TDI_EACH_ENTRY (entry, td->table)
+            if (entry->is_unbatched)
+                return true;
+    const tdict_list *children = tdi_children_to_read(td);
+    for (size_t i = 0; children && i < children->count; i++)
+        if (children->items[i] && tdi_has_unbatched(children->items[i]))
+            return true;
+    return td->parent && tdi_has_unbatched(td->parent);
+}

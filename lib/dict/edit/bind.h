@@ -1,0 +1,44 @@
+/* Binding keys to values in a dict of any kind. */
+#ifndef TDI_BIND_H
+#define TDI_BIND_H
+
+#include "dict/core/leaf.h"
+#include "dict/edit/edit.h"
+
+/* One of the four, all borrowed. The last two are made to measure where they land. */
+typedef struct tdi_value {
+    const tdi_leaf *leaf;
+    tdict *dict;
+    const tdi_name *text; /* one JSON value for the whole batch */
+    tdict_dtype zeros;    /* a new leaf, with `features` */
+    tdict_shape features;
+    const tdict_place *place; /* of the zeros; may be NULL */
+    uint64_t walk;            /* with `zeros`, since a stack may hold one dict twice */
+    tdi_field *like;          /* a field that may serve again */
+} tdi_value;
+
+/* The value of an entry of an open dense dict. `leaf` is room for it to point at. */
+tdict_status tdi_value_of_entry(const tdict *td, const tdi_entry *entry, tdi_leaf *leaf,
+                                tdi_value *value);
+
+tdict_status tdi_bind(tdi_edit *edit, tdict *td, tdict_key key, const tdi_value *value);
+
+/* For one level of a dense dict. `edit` may be NULL while `td` is new. */
+tdict_status tdi_bind_here(tdi_edit *edit, tdict *td, tdi_name name, const tdi_value *value);
+
+/* Remove `key` from every member that has it, and count them. */
+tdict_status tdi_unbind_key(tdi_edit *edit, tdict *td, tdict_key key, size_t *removed);
+
+/* Give `td` a full-size entry of zeros for each key of `src` that it lacks. Nothing is deferred. */
+tdict_status tdi_add_missing(tdi_edit *edit, tdict *td, const tdict *src);
+
+/* The same for a write to the rows of `map`, which leaves other members of a stack as they are. */
+tdict_status tdi_add_missing_at(tdi_edit *edit, tdict *td, const tdi_map *map, const tdict *src);
+
+/* tdi_edit_end(), after doing the writes that binding in sub-dicts has left for last. */
+tdict_status tdi_bind_end(tdi_edit *edit, tdict_status status);
+
+/* One tdi_bind() as an edit of its own. */
+tdict_status tdi_bind_one(tdict *td, tdict_key key, const tdi_value *value);
+
+#endif

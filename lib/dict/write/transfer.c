@@ -1,0 +1,170 @@
+/* Copies that are left running on a stream. */
+#include "base/wait.h"
+#include "dict/backing/backing.h"
+#include "dict/copy/skeleton.h"
+#include "dict/tensor/tensor.h"
+#include "dict/write/txn.h"
+#include "storage/device/event.h"
+
+#include <pthread.h>
+
+tdict_status tdict_transfer_precede(const tdict_transfer *transfer, void *stream)
+{
+    TDI_REQUIRE(transfer);
+    if (!transfer->handle)
+        return TDICT_OK;
+    TDI_GPU_SCOPE(scope);
+    TDI_TRY(tdi_gpu_enter(&scope, transfer->gpu));
+    return TDI_CUDA(cuStreamWaitEvent, stream, transfer->handle, 0);
+}
+
+/* Memory that was wrapped twice has two storages, so there the order goes by the allocation. Two
+ * that share a place here only wait for each other needlessly. */
+static tdi_event **order_of(tdi_storage *storage)
+{
+    static tdi_event *of_borrowed[1024];
+    TDI_GPU_SCOPE(scope);
+    if (!storage->borrowed || tdi_gpu_enter(&scope, storage->device.index))
+        return &storage->last_use;
+    uint64_t end = (uintptr_t)storage->base + (uint64_t)tdi_gpu_reach(storage->base, NULL);
+    return &of_borrowed[(end * 0x9E3779B97F4A7C15u >> 40) % TDI_COUNT(of_borrowed)];
+}
+
+static tdict_status follow_last_use(void *stream, tdi_storage *storage)
+{
+    if (storage->device.type != TDICT_CUDA)
+        return TDICT_OK;
+    TDI_TRY(tdi_gpu_check(storage->device.index));
+    TDI_AUTO_EVENT tdi_event *last_use = tdi_last_use(order_of(storage));
+    return last_use ? tdict_transfer_precede(last_use, stream) : TDICT_OK;
+}
+
+static tdict_status follow_both(const tdict *dst, const tdict *src, void *stream)
+{
+    TDI_TRY(tdi_each_storage(dst, follow_last_use, stream));
+    return tdi_each_storage(src, follow_last_use, stream);
+}
+
+tdict_status tdict_tensor_ready_on(const tdict_tensor *tensor, void *stream)
+{
+    TDI_REQUIRE(tensor);
+    return follow_last_use(stream, tdi_tensor_storage(tensor));
+}
+
+typedef struct flight {
+    tdi_lane lane;
+    tdi_event *done;
+    /* For borrowed host memory, which transfers do not queue up for, and so all must have ended. */
+    tdi_event *fence;
+} flight;
+
+static tdict_status note_use(void *context, tdi_storage *storage)
+{
+    flight *self = context;
+    if (storage->device.type == TDICT_CUDA) {
+        tdi_set_last_use(order_of(storage), self->done);
+        if (storage->borrowed)
+            tdi_set_last_use(&storage->last_use, self->done);
+    } else if (storage->borrowed && self->lane.uses_host) {
+        self->fence = self->fence ? self->fence : tdi_fence(TDI_NO_GPU);
+        tdi_set_last_use(&storage->last_use, self->fence);
+    }
+    return TDICT_OK;
+}
+
+/* Another thread may have begun to read the same memory meanwhile. The event that replaces its one
+ * must come after that too. No forked child gets here, so none can find the mutex taken. */
+static tdict_status mark_end(flight *self, const tdict *dst, const tdict *src)
+{
+    static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+    pthread_mutex_lock(&mutex);
+    tdict_status followed = follow_both(dst, src, self->lane.stream),
+                 recorded = tdi_event_record(self->done, self->lane.gpu, self->lane.stream);
+    tdi_each_storage(dst, note_use, self);
+    tdi_each_storage(src, note_use, self);
+    pthread_mutex_unlock(&mutex);
+    tdict_transfer_release(self->fence);
+    return recorded ? recorded : followed;
+}
+
+static tdict_status start_copy(const tdict *dst, const tdict *src, bool skip_missing, void *stream,
+                               tdict_transfer **transfer)
+{
+    TDI_AUTO_EVENT tdi_event *done = NULL;
+    TDI_TRY(tdi_event_new(&done));
+    flight self = {.lane = {.stream = stream, .gpu = TDI_NO_GPU}, .done = done};
+    TDI_PENDING(plan);
+    plan.skip_missing = skip_missing;
+    plan.queue.lane = &self.lane;
+    TDI_TRY(tdi_plan_copy(&plan, dst, NULL, src, NULL));
+    TDI_TRY(follow_both(dst, src, stream));
+    TDI_TRY(tdi_plan_run(&plan));
+    if (self.lane.gpu != TDI_NO_GPU)
+        TDI_TRY(mark_end(&self, dst, src));
+    if (transfer)
+        *transfer = TDI_TAKE(done);
+    return TDICT_OK;
+}
+
+tdict_status tdict_copy_async_(tdict *td, const tdict *src, void *stream, tdict_transfer **transfer)
+{
+    if (transfer)
+        *transfer = NULL;
+    TDI_REQUIRE(td);
+    TDI_REQUIRE(src);
+    return start_copy(td, src, false, stream, transfer);
+}
+
+tdict_status tdict_clone_async(const tdict *td, const tdict_place *place, void *stream, tdict **out,
+                               tdict_transfer **transfer)
+{
+    if (transfer)
+        *transfer = NULL;
+    TDI_RESULT(out);
+    TDI_REQUIRE(td);
+    tdict_place where;
+    TDI_TRY(tdi_place_read(place, &where));
+    if (tdi_is_mapped(where.backing))
+        return tdi_fail(TDICT_E_ARG, "others could open a segment or file before the copy has "
+                                     "ended; make the dict first, and use tdict_copy_async_()");
+    TDI_AUTO_DICT tdict *made = NULL;
+    TDI_AUTO_STORAGE tdi_storage *arena = NULL;
+    TDI_TRY(tdi_sketch(td, NULL, &(tdi_sketching){.keeps_notes = true}, &made));
+    TDI_TRY(tdi_arena_new(made, TDI_PLACE_BESIDE(td, place), false, &arena));
+    TDI_TRY(start_copy(made, td, true, stream, transfer));
+    *out = TDI_TAKE(made);
+    return TDICT_OK;
+}
+
+/* The driver's own wait knows neither timeouts nor interruption. */
+tdict_status tdict_transfer_wait(const tdict_transfer *transfer, double timeout)
+{
+    enum { SPUN_NANOSECONDS = 1000000 };
+    TDI_REQUIRE(transfer);
+    if (transfer->handle)
+        TDI_TRY(tdi_gpu_check(transfer->gpu));
+    tdi_waiter waiter = {.timeout = timeout};
+    for (int64_t start = tdi_now(), until; !tdi_event_has_passed(transfer); waiter.nap = 0) {
+        bool spins = tdi_now() - start < SPUN_NANOSECONDS;
+        TDI_TRY(tdi_waiting_for(spins ? tdi_waiter_check(&waiter, &until) : tdi_waiter_nap(&waiter),
+                                "a copy on cuda:%d", transfer->gpu));
+    }
+    return tdi_event_wait(transfer);
+}
+
+tdict_status tdict_stream_new(tdict_device device, void **out)
+{
+    TDI_RESULT(out);
+    TDI_TRY(tdi_device_check(device));
+    if (device.type != TDICT_CUDA)
+        return TDICT_OK;
+    TDI_GPU_SCOPE(scope);
+    TDI_TRY(tdi_gpu_enter(&scope, device.index));
+    return TDI_CUDA(cuStreamCreate, out, TDI_CU_STREAM_NON_BLOCKING);
+}
+
+void tdict_stream_release(void *stream)
+{
+    if (stream && tdi_gpus_started())
+        tdi_cuda.cuStreamDestroy(stream);
+}

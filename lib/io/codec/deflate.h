@@ -1,0 +1,15 @@
+/* Writing raw deflate streams, which is refused if the build lacks zlib. */
+#ifndef TDI_DEFLATE_H
+#define TDI_DEFLATE_H
+
+#include "io/sink.h"
+
+typedef struct tdi_zlib tdi_zlib;
+
+tdict_status tdi_deflater_new(tdi_zlib **out);
+void tdi_zlib_free(tdi_zlib **self);
+
+/* `data` NULL ends the stream, and begins another. */
+tdict_status tdi_deflate(tdi_zlib *self, const char *data, int64_t size, tdi_outlet *out);
+
+#endif

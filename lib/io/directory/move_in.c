@@ -1,0 +1,206 @@
+#include "io/directory/move_in.h"
+
+#include "base/wait.h"
+#include "dict/core/handle.h"
+#include "io/directory/scan.h"
+#include "io/formats/memmap_dir.h"
+#include "io/fs.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+
+/* In the workspace: what is to be removed before any file is moved in. */
+#define OLD_PATHS "old-paths"
+
+/* The meta.json meanwhile, at the root and below it. tensordict quotes it in its error. */
+#define UNFINISHED "{\"_type\":\"an unfinished save; opening it with libtdict finishes it\"}"
+#define UNFINISHED_PART "{\"_type\":\"a part of an unfinished save\"}"
+
+enum { LONGEST_MOVE = 60 }; /* seconds */
+
+static tdict_status write_new_file(int directory, const char *name, tdi_name text, bool durable)
+{
+    TDI_TRY(tdi_remove_tree(directory, name, false));
+    TDI_AUTO_CLOSE int fd =
+        TDI_RETRY(openat(directory, name, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
+    if (fd < 0)
+        return tdi_fail_os(errno, "cannot create '%s'", name);
+    TDI_TRY(tdi_write_exactly(fd, text.text, (int64_t)text.length, 0));
+    TDI_TRY(durable ? tdi_sync_file(fd) : TDICT_OK);
+    return tdi_close_written(tdi_take_fd(&fd));
+}
+
+static tdict_status move(int from, const char *name, int to)
+{
+    int error = tdi_rename(from, name, to, name);
+    return error ? tdi_fail_os(error, "cannot put '%s' in place", name) : TDICT_OK;
+}
+
+static tdict_status mark_unfinished(int workspace, int directory)
+{
+    TDI_TRY(write_new_file(workspace, TDI_META_FILE, tdi_name_of(UNFINISHED), true));
+    TDI_TRY(tdi_sync_directory(workspace));
+    return move(workspace, TDI_META_FILE, directory);
+}
+
+static tdict_status is_unfinished(int directory, bool *out)
+{
+    TDI_BUFFER(text);
+    tdict_status status = tdi_read_file(directory, TDI_META_FILE, sizeof UNFINISHED, &text);
+    *out = !status && !strcmp(text.data, UNFINISHED);
+    return tdi_unless_foreign(status);
+}
+
+typedef struct moving {
+    int workspace, to, depth;
+    bool moved_any;
+} moving;
+
+static tdict_status move_level(int from, moving self);
+
+static tdict_status move_directory(const moving *outer, int parent, const char *name)
+{
+    TDI_TRY(tdi_level_check(outer->depth / 2));
+    bool exists = TDI_RETRY(mkdirat(outer->to, name, 0777)) == 0 || errno == EEXIST;
+    TDI_AUTO_CLOSE int to = exists ? tdi_open_directory(outer->to, name) : -1;
+    TDI_AUTO_CLOSE int from = to < 0 ? -1 : tdi_open_directory(parent, name);
+    if (from < 0)
+        return tdi_fail_os(errno, "cannot put '%s' in place", name);
+    /* A level can be opened by itself. Its meta.json moves last, so without that it is done. */
+    if (TDI_RETRY(faccessat(from, TDI_META_FILE, F_OK, 0)) == 0 || errno != ENOENT) {
+        TDI_TRY(
+            write_new_file(outer->workspace, TDI_META_FILE, tdi_name_of(UNFINISHED_PART), false));
+        TDI_TRY(move(outer->workspace, TDI_META_FILE, to));
+        TDI_TRY(move_level(from, (moving){outer->workspace, to, outer->depth + 1, false}));
+    }
+    return tdi_remove_tree(parent, name, true);
+}
+
+static tdict_status move_name(void *context, int from, const char *name, bool is_directory)
+{
+    moving *self = context;
+    if (!strcmp(name, TDI_META_FILE))
+        return TDICT_OK;
+    self->moved_any = true;
+    return is_directory ? move_directory(self, from, name) : move(from, name, self->to);
+}
+
+/* A listing may pass over names while others are taken away. */
+static tdict_status move_level(int from, moving self)
+{
+    do {
+        self.moved_any = false;
+        TDI_TRY(tdi_each_name(from, move_name, &self));
+    } while (self.moved_any);
+    TDI_TRY(tdi_sync_directory(self.to));
+    TDI_TRY(move(from, TDI_META_FILE, self.to));
+    return tdi_sync_directory(self.to);
+}
+
+/* Every step can be taken again. */
+static tdict_status move_in(int workspace, int directory)
+{
+    TDI_AUTO_CLOSE int draft = tdi_open_directory(workspace, TDI_NEW);
+    if (draft < 0)
+        return tdi_fail_os(errno, "cannot open '%s'", TDI_WORKSPACE "/" TDI_NEW);
+    TDI_TRY(tdi_sync_directory(directory));
+    TDI_BUFFER(old_paths);
+    tdict_status status = tdi_read_file(workspace, OLD_PATHS, TDI_STRUCTURE_BUDGET, &old_paths);
+    if (status != TDICT_E_NOT_FOUND) {
+        TDI_TRY(status);
+        TDI_TRY(tdi_remove_paths(directory, &old_paths));
+        TDI_TRY(tdi_remove_tree(workspace, OLD_PATHS, false));
+        TDI_TRY(tdi_sync_directory(workspace));
+    }
+    return move_level(draft, (moving){.workspace = workspace, .to = directory});
+}
+
+static tdict_status finish_marked(tdi_workspace *self)
+{
+    tdict_status status = move_in(self->fd, self->parent);
+    if (status) {
+        tdi_error_prefix("the save is unfinished, until the directory is next opened or saved to");
+        tdi_workspace_unlock(self);
+    }
+    return status;
+}
+
+tdict_status tdi_finish_if_due(tdi_workspace *self)
+{
+    bool is_due;
+    tdict_status status = is_unfinished(self->parent, &is_due);
+    if (status)
+        tdi_workspace_unlock(self);
+    return status || !is_due ? status : finish_marked(self);
+}
+
+tdict_status tdi_move_files_in(tdi_workspace *self, const tdi_buffer *old_paths)
+{
+    TDI_TRY(
+        write_new_file(self->fd, OLD_PATHS, (tdi_name){old_paths->data, old_paths->size}, true));
+    TDI_TRY(tdi_sync_directory(self->parent));
+    tdict_status status = mark_unfinished(self->fd, self->parent);
+    if (!status)
+        return finish_marked(self);
+    TDI_KEEP_ERROR(tdi_finish_if_due(self)); /* over a network, a rename may fail and yet be done */
+    return status;
+}
+
+/* Recovery */
+
+tdict_status tdi_tidy(int directory)
+{
+    TDI_LOCKED(work);
+    TDI_TRY(tdi_workspace_make(directory, TDI_WORKSPACE, &work));
+    TDI_TRY(tdi_finish_if_due(&work));
+    tdi_workspace_remove(&work);
+    return TDICT_OK;
+}
+
+/* One who may not write cannot tell a live saver from a dead one, and gives that a moment. */
+static tdict_status finish_or_wait(int directory, bool *found)
+{
+    tdi_waiter for_saver = {.timeout = LONGEST_MOVE},
+               in_doubt = {.timeout = 4 * TDI_LONGEST_UNLOCK};
+    for (;;) {
+        TDI_LOCKED(work);
+        bool is_due;
+        TDI_TRY(is_unfinished(directory, &is_due));
+        if (!is_due)
+            return TDICT_OK;
+        *found = true;
+        int error = tdi_workspace_try_lock(directory, TDI_WORKSPACE, &work);
+        if (!error) {
+            TDI_TRY(tdi_finish_if_due(&work));
+            tdi_workspace_remove(&work);
+        } else if (error == EWOULDBLOCK) {
+            TDI_TRY(tdi_waiting_for(tdi_waiter_nap(&for_saver), "another save to finish"));
+        } else if (tdi_waiter_nap(&in_doubt)) {
+            return tdi_fail_os(error, "a save to it was cut short, and finishing that takes write "
+                                      "access");
+        }
+    }
+}
+
+/* Another user's meta.json in /tmp must not make all that is under /tmp a part of their dict. */
+static bool is_level(const char *path)
+{
+    struct stat own, meta;
+    TDI_AUTO_CLOSE int directory = TDI_RETRY(open(path, O_PATH | O_DIRECTORY | O_CLOEXEC));
+    return directory >= 0 && !TDI_RETRY(fstatat(directory, TDI_META_FILE, &meta, 0)) &&
+           !TDI_RETRY(fstat(directory, &own)) &&
+           (meta.st_uid == geteuid() || meta.st_uid == own.st_uid);
+}
+
+tdict_status tdi_finish_save(const char *path, bool *found)
+{
+    char at[PATH_MAX], parent[PATH_MAX];
+    found = found ? found : &(bool){0};
+    for (bool goes_on = !tdi_resolve(path, at); goes_on; memcpy(at, parent, sizeof at)) {
+        TDI_AUTO_CLOSE int directory = tdi_open_directory(AT_FDCWD, at);
+        if (directory >= 0 && TDI_RETRY(faccessat(directory, TDI_WORKSPACE, F_OK, 0)) == 0)
+            TDI_TRY(finish_or_wait(directory, found));
+        goes_on = *tdi_split_path(at, parent) && is_level(parent);
+    }
+    return TDICT_OK;
+}

@@ -1,0 +1,43 @@
+/* One reader and one writer for each format. */
+#ifndef TDI_FORMATS_H
+#define TDI_FORMATS_H
+
+#include "io/reader.h"
+#include "io/sink.h"
+
+typedef struct tdi_zip tdi_zip;
+
+/* A reader leaves naming the file in an error to its caller, unless it says
+ * otherwise in the reader. On failure `*out` may hold a part, to be released. */
+typedef tdict_status tdi_read_fn(tdi_reader *reader, tdict **out);
+
+tdi_read_fn tdi_consolidated_read, tdi_safetensors_read, tdi_shards_read, tdi_npy_read;
+tdict_status tdi_npz_read(tdi_reader *reader, const tdi_zip *zip, tdict **out);
+
+tdict_status tdi_memmap_dir_read(tdi_reader *reader, tdict **out);
+tdict_status tdi_tdz_read(tdi_reader *reader, const tdi_zip *zip, tdi_name folder, tdict **out);
+
+/* A snapshot's leaves are only stand-ins until those that are wanted have been expanded. */
+tdi_read_fn tdi_snapshot_read;
+tdict_status tdi_snapshot_expand(tdi_reader *reader, const tdict *wanted, tdict **out);
+
+/* Whether a file's bytes look like the format. */
+bool tdi_is_consolidated(tdi_name bytes);
+bool tdi_is_safetensors(tdi_name bytes);
+bool tdi_is_npz(const tdi_zip *zip);
+
+#define TDI_NPY_MAGIC "\x93NUMPY"
+#define TDI_SNAPSHOT_MAGIC "\x5D\x2A\x4D\x18\x10\0\0\0TDICTLZ4"
+
+/* The save's options are in the file's meter. */
+typedef tdict_status tdi_write_fn(const tdi_inventory *all, tdi_file_outlet *file);
+
+tdi_write_fn tdi_native_write, tdi_consolidated_write, tdi_tdz_write, tdi_safetensors_write,
+    tdi_npy_write, tdi_npz_write, tdi_snapshot_write;
+tdict_status tdi_memmap_dir_save(const tdi_inventory *all, const char *path, tdi_meter *meter);
+
+/* The bytes of a native file. `reserves` says that `outlet` is a file's, to be told their number.
+ */
+tdict_status tdi_put_native(const tdi_inventory *all, tdi_outlet *outlet, bool reserves);
+
+#endif

@@ -1,0 +1,347 @@
+#include "dict/core/attributes.h"
+#include "dict/core/lookup.h"
+#include "io/formats/formats.h"
+#include "io/formats/memmap_dir.h"
+#include "io/formats/tree_writer.h"
+#include "io/non_tensor.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+
+static tdict_status put_text(tdi_outlet *outlet, const void *buffer)
+{
+    return tdi_put_buffer(outlet, buffer);
+}
+
+/* The file has been reserved, so what is not written reads as zeros. */
+static tdict_status put_leaf(tdi_outlet *outlet, const void *item)
+{
+    bool as_zeros = outlet->meter && (outlet->meter->opts->flags & TDICT_STRUCTURE_ONLY);
+    return as_zeros ? TDICT_OK : tdi_put_item(outlet, item);
+}
+
+/* The last thing written in each directory. */
+static tdict_status write_meta(const tdi_branch *branch, const tdi_buffer *meta)
+{
+    TDI_TRY(tdi_json_check_readable(meta));
+    TDI_TRY(tdi_branch_add_file(branch, TDI_META_FILE, (int64_t)meta->size, put_text, meta));
+    return tdi_branch_finish(branch);
+}
+
+static tdict_status file_name(const tdi_item *item, const char *suffix, tdi_file_name *out)
+{
+    if (tdi_escaped_name(tdi_item_key(item), suffix, out))
+        return TDICT_OK;
+    return tdi_in_item(
+        tdi_fail(TDICT_E_LIMIT, "the key makes a file name of over %d bytes", NAME_MAX), item);
+}
+
+static tdict_status write_file(const tdi_branch *branch, const tdi_item *item, const char *suffix,
+                               int64_t size, tdi_fill_fn *fill, const void *context)
+{
+    tdi_file_name name;
+    if (!size)
+        return TDICT_OK;
+    TDI_TRY(file_name(item, suffix, &name));
+    return tdi_branch_add_file(branch, name.text, size, fill, context);
+}
+
+static tdict_status save_leaf(const tdi_branch *branch, const tdi_item *item)
+{
+    tdi_file_name name;
+    bool kept = false;
+    if (tdi_escaped_name(tdi_item_key(item), TDI_LEAF_SUFFIX, &name))
+        TDI_TRY(tdi_branch_keep_file(branch, name.text, item, &kept));
+    return kept ? TDICT_OK : write_file(branch, item, TDI_LEAF_SUFFIX, item->bytes, put_leaf, item);
+}
+
+static bool has_sibling_without(const tdi_item *item, const char *suffix)
+{
+    tdi_name key = tdi_item_key(item);
+    if (!tdi_name_ends_with(key, suffix))
+        return false;
+    key.length -= strlen(suffix);
+    return tdi_kind_at((item - item->up)->td, tdi_key_of(&key)) == TDICT_LEAF;
+}
+
+static tdict_status open_subdirectory(const tdi_branch *parent, const tdi_item *item,
+                                      tdi_branch *out)
+{
+    tdi_file_name name;
+    TDI_TRY(file_name(item, "", &name));
+    if (strcmp(name.text, TDI_META_FILE) == 0 || has_sibling_without(item, TDI_LEAF_SUFFIX) ||
+        has_sibling_without(item, TDI_SHAPES_SUFFIX))
+        return tdi_cannot_hold(item, "two things with the file name '%s'", name.text);
+    return tdi_branch_new(parent, name.text, out);
+}
+
+static void describe_leaf(tdi_buffer *meta, tdict_dtype dtype, tdict_shape shape, bool ragged)
+{
+    tdi_buffer_printf(meta,
+                      ":{\"device\":\"cpu\",\"shape\":%s,\"dtype\":\"" TDI_DTYPE_PREFIX
+                      "%s\",\"is_nested\":%s},",
+                      TDI_SHOW(shape), tdict_dtype_name(dtype), ragged ? "true" : "false");
+}
+
+/* `holder` is the item's dict, or the stack that that is the first member of. */
+static tdict_status save_non_tensor(const tdi_branch *parent, const tdi_item *item,
+                                    const tdict *holder, tdi_buffer *outer_meta)
+{
+    TDI_BRANCH(own);
+    TDI_BUFFER(meta);
+    bool per_element;
+    tdi_name key = tdi_item_key(item);
+    TDI_TRY(open_subdirectory(parent, item, &own));
+    tdi_buffer_printf(&meta, "{\"data\":");
+    TDI_TRY(tdi_in_item(
+        tdi_outside_key(tdi_print_non_tensor(holder, tdi_key_of(&key), &meta, &per_element)),
+        item));
+    if (per_element && holder == item->td && item->entry->field->rank)
+        tdi_buffer_printf(&meta, ",\"" TDI_SHAPE_KEY "\":%s", tdi_item_shape_text(item).text);
+    if (per_element)
+        tdi_buffer_printf(&meta, ",\"_type\":\"%s\",\"stack_dim\":0,\"device\":null}",
+                          TDI_CLASS_VALUES);
+    else
+        tdi_buffer_printf(&meta, ",\"_type\":\"%s\",\"_is_non_tensor\":true,\"_metadata\":null}",
+                          TDI_CLASS_ONE_VALUE);
+    tdi_buffer_printf(outer_meta, ":{\"type\":\"%s\"},",
+                      per_element ? "NonTensorStack" : "NonTensorData");
+    return tdi_in_item(write_meta(&own, &meta), item);
+}
+
+/* Entries and the dict's own description share one JSON object. */
+static tdict_status begin_entry(const tdi_item *item, const tdict *holder, tdi_buffer *meta)
+{
+    tdi_name key = tdi_item_key(item);
+    if (tdi_name_is(key, "shape") || tdi_name_is(key, "device") || tdi_name_is(key, "_type") ||
+        tdi_name_is(key, TDI_METADATA_KEY) ||
+        (tdi_name_is(key, "_names") && tdi_has_dim_names(holder)))
+        return tdi_cannot_hold(item, "an entry of that name");
+    tdi_json_print_string(key, meta);
+    return TDICT_OK;
+}
+
+static tdict_status end_dense(const tdi_branch *branch, const tdict *td, tdi_buffer *meta)
+{
+    if (tdi_has_dim_names(td)) {
+        tdi_buffer_printf(meta, "\"_names\":");
+        tdi_print_dim_names(td, meta);
+        tdi_buffer_printf(meta, ",");
+    }
+    tdi_buffer_printf(meta, "\"shape\":%s,\"device\":\"cpu\",\"_type\":\"%s\"}",
+                      TDI_SHOW(tdi_batch(td)), TDI_CLASS_DENSE);
+    return write_meta(branch, meta);
+}
+
+/* A tensorclass is a directory that names it, around that of its dict. */
+static tdict_status save_wrapped(const tdi_branch *branch, const char *class_name,
+                                 tdi_grow_fn *save, const void *context)
+{
+    if (!class_name)
+        return save(branch, context);
+    {
+        TDI_BRANCH(own);
+        TDI_TRY(tdi_branch_new(branch, TDI_WRAPPED, &own));
+        TDI_TRY(save(&own, context));
+    }
+    TDI_BUFFER(meta);
+    tdi_buffer_printf(&meta, "{\"_type\":");
+    tdi_json_print_string(tdi_name_of(class_name), &meta);
+    tdi_buffer_printf(&meta, "}");
+    return write_meta(branch, &meta);
+}
+
+static void begin_meta(const tdi_branch *branch, bool is_root, tdi_buffer *meta)
+{
+    const char *metadata = branch->writer->meter->opts->metadata;
+    tdi_buffer_printf(meta, "{");
+    if (!is_root || !metadata)
+        return;
+    tdi_buffer_printf(meta, "\"" TDI_METADATA_KEY "\":");
+    tdi_json_print_string(tdi_name_of(metadata), meta);
+    tdi_buffer_printf(meta, ",");
+}
+
+/* With TDICT_AS_RAGGED, a lazy stack along dim 0 whose members differ only in their leaves' lengths
+ * is one dict. An entry is then a column: the same item of each member, `stride` items apart. */
+typedef struct column {
+    const tdi_item *first;
+    size_t stride;
+    int64_t count;
+} column;
+
+static const tdi_item *item_in(const column *self, int64_t member)
+{
+    return self->first + (size_t)member * self->stride;
+}
+
+static bool are_alike(const tdi_item *a, const tdi_item *b)
+{
+    return a->kind == b->kind && a->kind != TDI_STACK_ITEM && a->extent == b->extent &&
+           tdi_same_shape(tdi_batch(a->td), tdi_batch(b->td)) &&
+           (!a->entry || (tdi_same_name(tdi_item_key(a), tdi_item_key(b)) &&
+                          tdi_item_dtype(a) == tdi_item_dtype(b) &&
+                          a->entry->field->rank == b->entry->field->rank));
+}
+
+static bool merges(const tdi_branch *branch, const tdi_item *stack)
+{
+    if (stack->kind != TDI_STACK_ITEM || stack->td->stack_dim ||
+        !(branch->writer->meter->opts->flags & TDICT_AS_RAGGED))
+        return false;
+    TDI_EACH_INSIDE(member, stack)
+    for (size_t i = 0; i < member->extent; i++)
+        if (!are_alike(stack + 1 + i, member + i))
+            return false;
+    return true;
+}
+
+static tdict_status put_column(tdi_outlet *outlet, const void *context)
+{
+    for (int64_t i = 0; i < ((const column *)context)->count; i++)
+        TDI_TRY(put_leaf(outlet, item_in(context, i)));
+    return TDICT_OK;
+}
+
+static tdict_status put_shapes(tdi_outlet *outlet, const void *context)
+{
+    for (int64_t i = 0; i < ((const column *)context)->count; i++) {
+        tdi_dims shape = tdi_item_shape(item_in(context, i));
+        TDI_TRY(tdi_put(outlet, shape.size, shape.rank * (int64_t)sizeof *shape.size));
+    }
+    return TDICT_OK;
+}
+
+static tdict_status save_column(const tdi_branch *branch, const column *leaves, tdi_buffer *meta)
+{
+    const tdi_item *first = leaves->first;
+    tdi_dims piece = tdi_item_shape(first), whole;
+    int64_t bytes = 0;
+    bool ragged = false;
+    for (int64_t i = 0; i < leaves->count; i++) {
+        bytes += item_in(leaves, i)->bytes;
+        ragged |= !tdi_rows_are_alike(first->entry->field, item_in(leaves, i)->entry->field);
+    }
+    TDI_TRY(tdi_dims_join(&whole, TDICT_SHAPE(leaves->count),
+                          ragged ? TDICT_SHAPE(piece.rank) : tdi_dims_shape(&piece)));
+    describe_leaf(meta, tdi_item_dtype(first), tdi_dims_shape(&whole), ragged);
+    if (has_sibling_without(first, ".shape"))
+        return tdi_cannot_hold(first, "that key beside a leaf that may be ragged");
+    if (ragged)
+        TDI_TRY(write_file(branch, first, TDI_SHAPES_SUFFIX,
+                           leaves->count * piece.rank * (int64_t)sizeof(int64_t), put_shapes,
+                           leaves));
+    return write_file(branch, first, TDI_LEAF_SUFFIX, bytes, put_column, leaves);
+}
+
+typedef struct merger {
+    const tdict *stack;
+    column dicts;
+    bool is_root;
+} merger;
+
+static tdict_status save_merged(const tdi_branch *branch, const void *context)
+{
+    const merger *self = context;
+    const tdict *stack = self->stack;
+    const column dicts = self->dicts;
+    TDI_BUFFER(meta);
+    begin_meta(branch, self->is_root, &meta);
+    TDI_EACH_INSIDE(item, dicts.first)
+    {
+        const column entries = {item, dicts.stride, dicts.count};
+        tdi_name key = tdi_item_key(item);
+        TDI_TRY(begin_entry(item, stack, &meta));
+        if (item->kind == TDI_LEAF_ITEM) {
+            TDI_TRY(save_column(branch, &entries, &meta));
+        } else if (item->kind == TDI_TEXT_ITEM) {
+            TDI_TRY(save_non_tensor(branch, item, stack, &meta));
+        } else {
+            TDI_BRANCH(own);
+            TDI_AUTO_DICT tdict *nested = NULL;
+            TDI_TRY(open_subdirectory(branch, item, &own));
+            TDI_TRY(tdict_get_dict(stack, tdi_key_of(&key), &nested));
+            TDI_TRY(save_wrapped(&own, tdi_class_of(nested), save_merged,
+                                 &(merger){nested, entries, false}));
+            tdi_buffer_printf(&meta, ":{\"type\":\"TensorDict\"},");
+        }
+    }
+    return end_dense(branch, stack, &meta);
+}
+
+static tdi_grow_fn save_dict, save_level;
+
+static tdict_status save_entry(const tdi_branch *branch, const tdi_item *item, const tdict *holder,
+                               tdi_buffer *meta)
+{
+    TDI_TRY(begin_entry(item, holder, meta));
+    if (item->kind == TDI_TEXT_ITEM)
+        return save_non_tensor(branch, item, holder, meta);
+    if (item->kind == TDI_LEAF_ITEM) {
+        tdi_dims shape = tdi_item_shape(item);
+        describe_leaf(meta, tdi_item_dtype(item), tdi_dims_shape(&shape), false);
+        return save_leaf(branch, item);
+    }
+    TDI_BRANCH(own);
+    bool lazy = item->kind == TDI_STACK_ITEM && !merges(branch, item);
+    tdi_buffer_printf(meta, ":{\"type\":\"%s\"},", lazy ? "LazyStackedTensorDict" : "TensorDict");
+    TDI_TRY(open_subdirectory(branch, item, &own));
+    return save_dict(&own, item);
+}
+
+/* A class that all members have is around the whole stack. */
+static tdict_status save_stack(const tdi_branch *branch, const tdi_item *stack)
+{
+    tdi_grow_fn *save_member = tdi_class_of(stack->td) ? save_level : save_dict;
+    TDI_EACH_INSIDE(member, stack)
+    {
+        char name[24];
+        TDI_BRANCH(own);
+        snprintf(name, sizeof name, "%" PRId64, member->position);
+        TDI_TRY(tdi_branch_new(branch, name, &own));
+        TDI_TRY(save_member(&own, member));
+    }
+    TDI_BUFFER(meta);
+    begin_meta(branch, !stack->up, &meta);
+    if (stack->td->dim_name) {
+        tdi_buffer_printf(&meta, "\"stack_dim_name\":");
+        tdi_print_dim_name(stack->td->dim_name, &meta);
+        tdi_buffer_printf(&meta, ",");
+    }
+    tdi_buffer_printf(&meta, "\"stack_dim\":%d,\"len\":%zu,\"_type\":\"%s\"}", stack->td->stack_dim,
+                      tdi_child_count(stack->td), TDI_CLASS_STACK);
+    return write_meta(branch, &meta);
+}
+
+static tdict_status save_level(const tdi_branch *branch, const void *context)
+{
+    const tdi_item *dict = context;
+    if (merges(branch, dict))
+        return save_merged(
+            branch,
+            &(merger){dict->td, {dict + 1, dict[1].extent, dict->td->map.size[0]}, !dict->up});
+    if (dict->kind == TDI_STACK_ITEM)
+        return save_stack(branch, dict);
+    TDI_BUFFER(meta);
+    begin_meta(branch, !dict->up, &meta);
+    TDI_EACH_INSIDE(item, dict)
+    TDI_TRY(save_entry(branch, item, dict->td, &meta));
+    return end_dense(branch, dict->td, &meta);
+}
+
+static tdict_status save_dict(const tdi_branch *branch, const void *context)
+{
+    return save_wrapped(branch, tdi_class_of(((const tdi_item *)context)->td), save_level, context);
+}
+
+tdict_status tdi_memmap_dir_save(const tdi_inventory *all, const char *path, tdi_meter *meter)
+{
+    TDI_TRY(tdi_refuse_unbatched(all));
+    return tdi_write_tree_to_disk(path, all->root->extent, meter, save_dict, all->root);
+}
+
+tdict_status tdi_tdz_write(const tdi_inventory *all, tdi_file_outlet *file)
+{
+    TDI_TRY(tdi_refuse_unbatched(all));
+    return tdi_write_tree_to_zip(file, save_dict, all->root);
+}

@@ -1,0 +1,272 @@
+#include "ipc/pool/fork_server.h"
+
+#include "base/noexcept.h"
+#include "ipc/pool/streams.h"
+#include "storage/storage.h"
+
+#include <errno.h>
+#include <poll.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdio.h>
+#include <sys/prctl.h>
+#include <sys/signalfd.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+#include <tdict/runtime.h>
+
+/* How long a killed process is given to be gone. */
+static const double dying_seconds = 0.5;
+
+/* A request is a worker's number, to spawn it, or the complement of one, to kill it. */
+typedef int32_t request;
+
+typedef struct keeping {
+    const tdi_brood *brood;
+    tdi_desk *desk;
+    tdi_private_fd *owner, child_signals;
+    sigset_t host_mask;
+    struct sigaction host_on_child;
+    pid_t self, pids[TDICT_MAX_WORKERS];
+    int living;
+} keeping;
+
+/* Registered last, this runs first, and keeps the application's exit handlers from running. */
+static __attribute__((noreturn)) void leave(int code, void *unused)
+{
+    (void)unused;
+    fflush(NULL);
+    _exit(code);
+}
+
+/* Ctrl-C is the owner's to act on, and so are its handlers for being told to end. */
+static void set_worker_signals(const keeping *self)
+{
+    static const int endings[] = {SIGHUP, SIGQUIT, SIGTERM};
+    for (size_t i = 0; i < TDI_COUNT(endings); i++)
+        if (signal(endings[i], SIG_DFL) == SIG_IGN)
+            signal(endings[i], SIG_IGN);
+    signal(SIGINT, SIG_IGN);
+    sigaction(SIGCHLD, &self->host_on_child, NULL);
+    sigprocmask(SIG_SETMASK, &self->host_mask, NULL);
+}
+
+static tdict_status take_cpu(const tdi_brood *brood, int worker)
+{
+    if (!brood->cpus || brood->cpus[worker] < 0)
+        return TDICT_OK;
+    cpu_set_t only;
+    CPU_ZERO(&only);
+    CPU_SET(brood->cpus[worker], &only);
+    if (sched_setaffinity(0, sizeof only, &only))
+        return tdi_fail_os(errno, "cannot run on CPU %d", brood->cpus[worker]);
+    return TDICT_OK;
+}
+
+typedef struct fork_notice {
+    const tdi_brood *brood;
+    tdict_fork_stage stage;
+} fork_notice;
+
+static void call_at_fork(void *context)
+{
+    const fork_notice *notice = context;
+    notice->brood->at_fork(notice->stage, notice->brood->model.hooks.context);
+}
+
+static void tell_of_fork(const tdi_brood *brood, tdict_fork_stage stage)
+{
+    if (brood->at_fork)
+        tdi_call_noexcept(call_at_fork, &(fork_notice){brood, stage});
+}
+
+static void fail_to_start(tdi_mailbox *box, tdict_status status)
+{
+    tdi_record_error(box);
+    box->init_status = status;
+}
+
+static __attribute__((noreturn)) void be_worker(const keeping *self, int index, int socket)
+{
+    if (prctl(PR_SET_PDEATHSIG, SIGKILL) || getppid() != self->self)
+        _exit(EXIT_FAILURE);
+    self->desk->boxes[index].pid = getpid();
+    char name[16];
+    snprintf(name, sizeof name, "tdict-w%d", index % TDICT_MAX_WORKERS);
+    prctl(PR_SET_NAME, name);
+    on_exit(leave, NULL);
+    set_worker_signals(self);
+    tdict_set_interrupt_check(NULL, NULL);
+    tdict_set_threads(self->brood->threads);
+    tell_of_fork(self->brood, TDICT_FORK_IN_WORKER);
+    tdi_worker worker = self->brood->model;
+    worker.index = index;
+    worker.socket = socket;
+    tdict_status status = take_cpu(self->brood, index);
+    if (status)
+        fail_to_start(&self->desk->boxes[index], status);
+    else
+        status = tdi_worker_main(&worker);
+    leave(status ? EXIT_FAILURE : EXIT_SUCCESS, NULL);
+}
+
+static void report_death(keeping *self, int worker, int wait_status)
+{
+    self->desk->boxes[worker].wait_status = wait_status;
+    self->desk->boxes[worker].reaped = true;
+    tdi_tell_owner(self->desk, true);
+}
+
+static void spawn(keeping *self, int worker)
+{
+    int received;
+    TDI_PRIVATE_FD(socket);
+    tdict_status status = tdi_waiter_poll(&(tdi_waiter){.timeout = TDICT_FOREVER, .quiet = true},
+                                          self->owner->fd, POLLIN);
+    if (!status)
+        status = tdi_socket_receive_fd(self->owner->fd, &received);
+    pid_t pid = !status && tdi_private_open(&socket, received) ? tdi_fork_keeping(&socket) : -1;
+    if (pid == 0)
+        be_worker(self, worker, socket.fd);
+    if (pid > 0) {
+        self->pids[worker] = pid;
+        self->living++;
+        return;
+    }
+    fail_to_start(&self->desk->boxes[worker], status ? status : tdi_fail_os(errno, "cannot fork"));
+    report_death(self, worker, -1);
+}
+
+static void reap(keeping *self)
+{
+    struct signalfd_siginfo ignored;
+    while (read(self->child_signals.fd, &ignored, sizeof ignored) > 0)
+        continue;
+    int wait_status;
+    for (pid_t pid; (pid = waitpid(-1, &wait_status, WNOHANG)) > 0;)
+        for (int worker = 0; worker < self->desk->workers; worker++)
+            if (self->pids[worker] == pid) {
+                self->pids[worker] = 0;
+                self->living--;
+                report_death(self, worker, wait_status);
+            }
+}
+
+static void kill_worker(const keeping *self, int worker)
+{
+    if (self->pids[worker])
+        kill(self->pids[worker], SIGKILL);
+}
+
+static void serve_owner(keeping *self)
+{
+    struct pollfd watched[] = {{.fd = self->owner->fd, .events = POLLIN},
+                               {.fd = self->child_signals.fd, .events = POLLIN}};
+    for (request asked;;) {
+        poll(watched, TDI_COUNT(watched), -1);
+        reap(self);
+        ssize_t size = recv(self->owner->fd, &asked, sizeof asked, 0);
+        if (size == sizeof asked && asked < 0)
+            kill_worker(self, ~asked);
+        else if (size == sizeof asked)
+            spawn(self, asked);
+        else if (size >= 0 || (errno != EAGAIN && errno != EINTR))
+            return;
+    }
+}
+
+static void outlast_workers(keeping *self, double timeout)
+{
+    tdi_waiter waiter = {.timeout = timeout, .quiet = true};
+    while (self->living && !tdi_waiter_poll(&waiter, self->child_signals.fd, POLLIN))
+        reap(self);
+}
+
+static __attribute__((noreturn)) void be_keeper(keeping *self)
+{
+    sigset_t child_only;
+    sigemptyset(&child_only);
+    sigaddset(&child_only, SIGCHLD);
+    sigaction(SIGCHLD, &(struct sigaction){.sa_handler = SIG_DFL}, &self->host_on_child);
+    prctl(PR_SET_NAME, "tdict-keeper");
+    /* If it is stopped when the owner dies, nobody else would continue it. */
+    prctl(PR_SET_PDEATHSIG, SIGCONT);
+    self->self = getpid();
+    tdi_drop_pending_output();
+    if (!tdi_private_open(&self->child_signals,
+                          signalfd(-1, &child_only, SFD_NONBLOCK | SFD_CLOEXEC)))
+        _exit(EXIT_FAILURE);
+    serve_owner(self);
+    for (int worker = 0; worker < self->desk->workers; worker++)
+        if (self->pids[worker])
+            tdi_dismiss(self->desk, worker, worker + 1);
+    outlast_workers(self, self->brood->grace);
+    for (int worker = 0; worker < self->desk->workers; worker++)
+        kill_worker(self, worker);
+    outlast_workers(self, dying_seconds);
+    _exit(EXIT_SUCCESS);
+}
+
+tdict_status tdi_keeper_start(tdi_keeper *keeper, const tdi_brood *brood)
+{
+    TDI_PRIVATE_FD(theirs);
+    TDI_TRY(tdi_private_socket_pair(&keeper->socket, &theirs));
+    keeping state = {.brood = brood, .desk = brood->model.desk, .owner = &theirs};
+    tell_of_fork(brood, TDICT_FORK_BEFORE);
+    tdi_flush_free_streams();
+    sigset_t everything;
+    sigfillset(&everything);
+    pthread_sigmask(SIG_SETMASK, &everything, &state.host_mask);
+    keeper->pid = tdi_fork_keeping(&theirs);
+    if (keeper->pid == 0)
+        be_keeper(&state);
+    int error = errno;
+    pthread_sigmask(SIG_SETMASK, &state.host_mask, NULL);
+    tell_of_fork(brood, TDICT_FORK_IN_OWNER);
+    if (keeper->pid > 0)
+        return TDICT_OK;
+    tdi_private_close(&keeper->socket);
+    return tdi_fail_os(error, "cannot fork");
+}
+
+static bool ask(const tdi_keeper *keeper, request asked)
+{
+    return keeper->socket.open && send(keeper->socket.fd, &asked, sizeof asked, MSG_NOSIGNAL) > 0;
+}
+
+tdict_status tdi_keeper_spawn(tdi_keeper *keeper, int worker, int socket, tdi_waiter *waiter)
+{
+    TDI_TRY(tdi_waiter_poll(waiter, keeper->socket.fd, POLLOUT));
+    tdict_status waited = TDICT_OK;
+    bool going = ask(keeper, worker);
+    /* A user may have only so many descriptors on their way, in all its processes together. */
+    while (going && tdi_socket_send_fd(keeper->socket.fd, socket))
+        going = errno == ETOOMANYREFS && !(waited = tdi_waiter_nap(waiter));
+    /* It would take the next request for the descriptor, so half of one is the end of it. */
+    if (!going)
+        shutdown(keeper->socket.fd, SHUT_WR);
+    return tdi_waiting_for(waited, "room to send worker %d its socket", worker);
+}
+
+void tdi_keeper_kill(tdi_keeper *keeper, int worker)
+{
+    ask(keeper, ~worker);
+}
+
+void tdi_keeper_stop(tdi_keeper *keeper, double timeout)
+{
+    if (!keeper->socket.open)
+        return;
+    shutdown(keeper->socket.fd, SHUT_WR);
+    /* While its socket is open, the pid is still its own. */
+    if (!tdi_hung_up(keeper->socket.fd))
+        kill(keeper->pid, SIGCONT);
+    if (tdi_waiter_poll(&(tdi_waiter){.timeout = timeout + 2 * dying_seconds, .quiet = true},
+                        keeper->socket.fd, 0))
+        kill(keeper->pid, SIGKILL);
+    tdi_private_close(&keeper->socket);
+    /* The application may have reaped it already, or may ignore SIGCHLD. */
+    tdi_waiter waiter = {.timeout = dying_seconds, .quiet = true};
+    while (waitpid(keeper->pid, NULL, WNOHANG) == 0 && !tdi_waiter_nap(&waiter))
+        continue;
+}

@@ -1,0 +1,226 @@
+/* Giving tasks to a pool's workers, and waiting for them. */
+#include "ipc/pool/pool.h"
+
+void tdi_pool_post(tdict_pool *pool, int first, int end, tdi_order_kind kind, int64_t command,
+                   bool timed)
+{
+    for (int worker = first; worker < end; worker++) {
+        tdi_mailbox *box = &pool->desk->boxes[worker];
+        box->kind = kind;
+        box->command = command;
+        box->timed = timed;
+        atomic_store_explicit(&box->ordered, ++pool->members[worker].order, memory_order_release);
+        pool->members[worker].task = TDI_BUSY;
+    }
+    /* One fence for them all, so that the cache lines travel at the same time. */
+    atomic_thread_fence(memory_order_seq_cst);
+    tdi_ring(pool->desk, first, end);
+}
+
+typedef struct survey {
+    const tdi_goal *goal;
+    int missing; /* answers */
+    int failed;  /* a worker, or -1 */
+} survey;
+
+static void note_if_reaped(tdict_pool *pool, int worker)
+{
+    if (pool->members[worker].life == TDI_ALIVE && pool->desk->boxes[worker].reaped)
+        pool->members[worker].life = TDI_DIED;
+}
+
+static bool is_over(void *context)
+{
+    survey *found = context;
+    const tdi_goal *goal = found->goal;
+    int busy = 0, ready = 0;
+    found->failed = -1;
+    for (int worker = goal->end - 1; worker >= goal->first; worker--) {
+        tdi_member_state *member = &goal->pool->members[worker];
+        const tdi_mailbox *box = &goal->pool->desk->boxes[worker];
+        /* In this order, so that an answer given just before a death counts. */
+        note_if_reaped(goal->pool, worker);
+        if (member->task == TDI_BUSY && box->answered == member->order)
+            member->task = box->status ? TDI_FAILED : TDI_READY;
+        if (member->life == TDI_DIED || member->task == TDI_FAILED)
+            found->failed = worker;
+        busy += member->task == TDI_BUSY;
+        ready += member->task == TDI_READY;
+    }
+    found->missing = goal->count ? goal->count - ready : busy;
+    return found->failed >= 0 || found->missing <= 0;
+}
+
+static int first_busy(const tdi_goal *goal)
+{
+    int worker = goal->first;
+    while (worker + 1 < goal->end && goal->pool->members[worker].task != TDI_BUSY)
+        worker++;
+    return worker;
+}
+
+static void patrol_if_due(const tdi_goal *goal)
+{
+    int64_t now = tdi_now();
+    if (TDI_LIKELY(now < goal->pool->next_patrol))
+        return;
+    goal->pool->next_patrol = now + TDI_SLICE / 2;
+    tdi_pool_patrol(goal->pool);
+    if (goal->on_slice)
+        goal->on_slice(goal->context);
+}
+
+static tdict_status sleep_until_over(survey *found, tdi_waiter *waiter)
+{
+    const tdi_goal *goal = found->goal;
+    atomic_int *awaited = &goal->pool->desk->awaited;
+    do {
+        int64_t until;
+        TDI_TRY(tdi_waiting_for(
+            tdi_waiter_check(waiter, &until), "worker %d%s", first_busy(goal),
+            goal->pool->members[first_busy(goal)].life == TDI_VACANT ? " to attach" : ""));
+        /* An answer is either seen by this second look, or counts `awaited` down. */
+        int missing = found->missing;
+        *awaited = missing;
+        if (!is_over(found) && found->missing == missing)
+            tdi_futex_sleep(awaited, missing, TDI_ALL_BITS, until);
+        *awaited = 0;
+        patrol_if_due(goal);
+    } while (!is_over(found));
+    return TDICT_OK;
+}
+
+static tdict_status await(const tdi_goal *goal, tdi_waiter *waiter)
+{
+    survey found = {.goal = goal};
+    patrol_if_due(goal);
+    if (!is_over(&found) &&
+        !(waiter->timeout > 0 && tdi_spin(&goal->pool->spinner, is_over, &found)))
+        TDI_TRY(sleep_until_over(&found, waiter));
+    return found.failed < 0 ? TDICT_OK : tdi_pool_report(goal->pool, found.failed);
+}
+
+tdict_status tdi_pool_finish(const tdi_goal *goal, tdi_waiter *waiter)
+{
+    TDI_TRY(await(goal, waiter));
+    for (int worker = goal->first; worker < goal->end; worker++)
+        goal->pool->members[worker].task = TDI_IDLE;
+    return TDICT_OK;
+}
+
+static tdict_status finish_all(tdict_pool *pool, tdi_waiter *waiter)
+{
+    return tdi_pool_finish(&(tdi_goal){.pool = pool, .end = pool->size}, waiter);
+}
+
+static tdict_status before_starting(tdict_pool *pool, tdict_status status)
+{
+    pool->failure.nothing_started |= status == TDICT_E_WORKER;
+    return tdi_in_file(status, "nothing was started");
+}
+
+static tdict_status check_can_take_orders(tdict_pool *pool, int first, int end)
+{
+    for (int worker = first; worker < end; worker++) {
+        const tdi_member_state *member = &pool->members[worker];
+        if (TDI_UNLIKELY(member->life == TDI_DIED || member->life == TDI_DEAD))
+            return before_starting(pool, tdi_pool_report(pool, worker));
+        if (TDI_UNLIKELY(member->task != TDI_IDLE))
+            return tdi_fail(TDICT_E_STATE, "worker %d has a task that has not been received",
+                            worker);
+    }
+    return TDICT_OK;
+}
+
+tdict_status tdi_pool_settle(tdict_pool *pool, tdi_waiter *waiter)
+{
+    bool idle = true;
+    for (int worker = 0; worker < pool->size; worker++) {
+        note_if_reaped(pool, worker);
+        idle &= pool->members[worker].task == TDI_IDLE;
+    }
+    if (!idle)
+        TDI_TRY(before_starting(pool, finish_all(pool, waiter)));
+    return check_can_take_orders(pool, 0, pool->size);
+}
+
+tdict_status tdi_pool_run(tdict_pool *pool, int64_t command, double timeout)
+{
+    tdi_waiter waiter = {.timeout = timeout};
+    TDI_TRY(tdi_pool_settle(pool, &waiter));
+    tdi_pool_post(pool, 0, pool->size, TDI_RUN_ORDER, command, false);
+    return finish_all(pool, &waiter);
+}
+
+tdict_status tdict_pool_run(tdict_pool *pool, int64_t command, double timeout)
+{
+    TDI_TRY(tdi_pool_check(pool));
+    TDI_TRY(tdi_pool_check_dicts(pool));
+    return tdi_pool_run(pool, command, timeout);
+}
+
+tdict_status tdict_pool_send(tdict_pool *pool, int worker, int64_t command)
+{
+    bool all = worker == TDICT_ALL_WORKERS;
+    TDI_TRY(tdi_pool_check_worker(pool, all ? 0 : worker));
+    int first = all ? 0 : worker, end = all ? pool->size : worker + 1;
+    TDI_TRY(tdi_pool_check_dicts(pool));
+    TDI_TRY(check_can_take_orders(pool, first, end));
+    tdi_pool_post(pool, first, end, TDI_RUN_ORDER, command, true);
+    return TDICT_OK;
+}
+
+static int take_earliest(tdict_pool *pool)
+{
+    const tdi_mailbox *boxes = pool->desk->boxes;
+    int earliest = -1;
+    for (int worker = 0; worker < pool->size; worker++)
+        if (pool->members[worker].task == TDI_READY &&
+            (earliest < 0 || boxes[worker].finished_at < boxes[earliest].finished_at))
+            earliest = worker;
+    pool->members[earliest].task = TDI_IDLE;
+    return earliest;
+}
+
+bool tdi_pool_has_news(tdict_pool *pool)
+{
+    return is_over(&(survey){.goal = &(tdi_goal){.pool = pool, .end = pool->size, .count = 1}});
+}
+
+tdict_status tdi_pool_receive(tdict_pool *pool, int count, int *workers, tdi_waiter *waiter)
+{
+    int sent = 0;
+    for (int worker = 0; worker < pool->size; worker++)
+        sent += pool->members[worker].task != TDI_IDLE;
+    for (int worker = 0; count > sent && worker < pool->size; worker++)
+        if (pool->members[worker].life == TDI_DIED)
+            return tdi_pool_report(pool, worker);
+    if (count < 1 || count > sent)
+        return tdi_fail(count < 1 ? TDICT_E_ARG : TDICT_E_STATE,
+                        "cannot receive %d tasks when %d are outstanding", count, sent);
+    TDI_TRY(await(&(tdi_goal){.pool = pool, .end = pool->size, .count = count}, waiter));
+    for (int i = 0; i < count; i++)
+        workers[i] = take_earliest(pool);
+    return TDICT_OK;
+}
+
+tdict_status tdict_pool_receive(tdict_pool *pool, int count, double timeout, int *workers)
+{
+    TDI_TRY(tdi_pool_check(pool));
+    TDI_REQUIRE(workers);
+    return tdi_pool_receive(pool, count, workers, TDI_WAITER(timeout));
+}
+
+tdict_status tdict_pool_wait(tdict_pool *pool, double timeout)
+{
+    TDI_TRY(tdi_pool_check(pool));
+    return finish_all(pool, TDI_WAITER(timeout));
+}
+
+tdict_status tdict_pool_cancel(tdict_pool *pool)
+{
+    TDI_TRY(tdi_pool_check(pool));
+    for (int worker = 0; worker < pool->size; worker++)
+        pool->desk->boxes[worker].cancelled = pool->members[worker].order;
+    return TDICT_OK;
+}

@@ -1,0 +1,35 @@
+/* A worker's side of a pool. */
+#ifndef TDI_WORKER_H
+#define TDI_WORKER_H
+
+#include "ipc/pool/control.h"
+
+#include <tdict/pool.h>
+
+/* Everything is borrowed. */
+typedef struct tdi_worker {
+    tdict_task task; /* first, so that a callback's argument leads here */
+    tdi_desk *desk;
+    int index;
+    tdict *const *whole_dicts;
+    tdict_serve_opts hooks;
+    int socket;    /* to the owner */
+    bool attached; /* and so has no keeper to tell it of the owner's death */
+
+    tdi_mailbox *box;
+    uint64_t order; /* the last one answered */
+    bool explained; /* by tdict_task_fail() */
+    bool orphaned;
+    tdict_status ending;
+    int64_t next_look; /* at the socket */
+    tdi_spinner spinner;
+    tdict *own_rows[TDICT_MAX_POOL_DICTS];
+} tdi_worker;
+
+/* Take orders until dismissed. The fields up to `attached` are the caller's to set. */
+tdict_status tdi_worker_main(tdi_worker *self);
+
+/* Pass this thread's last error on to the owner. */
+void tdi_record_error(tdi_mailbox *box);
+
+#endif

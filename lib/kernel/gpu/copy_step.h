@@ -1,0 +1,172 @@
+/* What one thread of a GPU does for a job. It is plain C, so that it can be tested without one;
+ * kernel/gpu.cu makes kernels of it. */
+#ifndef TDI_GPU_STEP_H
+#define TDI_GPU_STEP_H
+
+#include "kernel/copy/half.h"
+#include "kernel/copy/truncate.h"
+
+#include <tdict/types.h>
+
+enum { TDI_GPU_DIMS = TDICT_MAX_RANK + 2 };
+
+/* The only argument of each kernel. Side 0 is the destination. All addresses are aligned. */
+typedef struct tdi_gpu_job {
+    char *data[2];
+    const int64_t *pairs; /* if set, offsets for both sides, along a dim outside all the others */
+    uint64_t steps;
+    uint64_t item[2]; /* to fill with: one word, or two for a complex number */
+    int32_t word[2];  /* bytes that are moved at once; in a cast, those of `dtype` */
+    int32_t dtype[2]; /* of an element, or of each half of a complex one */
+    bool is_complex[2];
+    bool masked; /* a fill is only where the source is true */
+    int32_t rank;
+    struct {
+        uint64_t size;
+        int64_t stride[2];
+    } dim[TDI_GPU_DIMS]; /* innermost first */
+} tdi_gpu_job;
+
+/* X(name) for each kernel. tdi_gpu_<name> runs tdi_<name>_step() on steps 0 to `steps` - 1. */
+#define TDI_GPU_KERNELS(X) X(copy) X(fill) X(cast)
+
+/* Constant subscripts let the job stay among the kernel's parameters. */
+static inline void tdi_gpu_locate(const tdi_gpu_job *job, uint64_t step, char *at[2])
+{
+    at[0] = job->data[0];
+    at[1] = job->data[1];
+#ifdef __CUDA__
+#pragma unroll
+#endif
+    for (int d = 0; d < TDI_GPU_DIMS && d < job->rank; d++) {
+        uint64_t outer = step / job->dim[d].size;
+        int64_t coordinate = (int64_t)(step - outer * job->dim[d].size);
+        at[0] += coordinate * job->dim[d].stride[0];
+        at[1] += coordinate * job->dim[d].stride[1];
+        step = outer;
+    }
+    if (job->pairs) {
+        at[0] += job->pairs[2 * step];
+        at[1] += job->pairs[2 * step + 1];
+    }
+}
+
+static inline uint64_t tdi_gpu_load(const char *at, int bytes)
+{
+    if (bytes <= 2)
+        return bytes == 1 ? *(const uint8_t *)at : *(const uint16_t *)at;
+    return bytes == 4 ? *(const uint32_t *)at : *(const uint64_t *)at;
+}
+
+static inline void tdi_gpu_store(char *at, int bytes, uint64_t bits)
+{
+    if (bytes == 1)
+        *(uint8_t *)at = (uint8_t)bits;
+    else if (bytes == 2)
+        *(uint16_t *)at = (uint16_t)bits;
+    else if (bytes == 4)
+        *(uint32_t *)at = (uint32_t)bits;
+    else
+        *(uint64_t *)at = bits;
+}
+
+static inline void tdi_copy_step(const tdi_gpu_job *job, uint64_t step)
+{
+    typedef uint64_t widest __attribute__((vector_size(16)));
+    char *at[2];
+    tdi_gpu_locate(job, step, at);
+    if (job->word[0] == sizeof(widest))
+        *(widest *)at[0] = *(const widest *)at[1];
+    else
+        tdi_gpu_store(at[0], job->word[0], tdi_gpu_load(at[1], job->word[0]));
+}
+
+static inline void tdi_fill_step(const tdi_gpu_job *job, uint64_t step)
+{
+    char *at[2];
+    tdi_gpu_locate(job, step, at);
+    if (job->masked && !*at[1])
+        return;
+    tdi_gpu_store(at[0], job->word[0], job->item[0]);
+    if (job->is_complex[0])
+        tdi_gpu_store(at[0] + job->word[0], job->word[0], job->item[1]);
+}
+
+/* A real value, held exactly. */
+typedef struct tdi_gpu_value {
+    bool is_float, is_unsigned;
+    int64_t integer;
+    double real;
+} tdi_gpu_value;
+
+static inline tdi_gpu_value tdi_gpu_widen(uint64_t bits, int dtype)
+{
+    tdi_gpu_value value = {false, dtype == TDICT_UINT64, (int64_t)bits, 0};
+    if (dtype == TDICT_BOOL)
+        value.integer = bits != 0;
+    else if (dtype == TDICT_INT8)
+        value.integer = (int64_t)(int8_t)bits;
+    else if (dtype == TDICT_INT16)
+        value.integer = (int16_t)bits;
+    else if (dtype == TDICT_INT32)
+        value.integer = (int32_t)bits;
+    else if (dtype == TDICT_FLOAT16)
+        value.real = tdi_from_half((uint16_t)bits);
+    else if (dtype == TDICT_BFLOAT16)
+        value.real = tdi_from_bfloat((uint16_t)bits);
+    else if (dtype == TDICT_FLOAT32)
+        value.real = tdi_float_from_bits((uint32_t)bits);
+    else if (dtype == TDICT_FLOAT64)
+        memcpy(&value.real, &bits, sizeof bits);
+    value.is_float = dtype >= TDICT_FLOAT16;
+    return value;
+}
+
+/* An integer is rounded once, straight to the type. */
+#define TDI_GPU_AS(Type, value)                                                                    \
+    ((value).is_float      ? (Type)(value).real                                                    \
+     : (value).is_unsigned ? (Type)(uint64_t)(value).integer                                       \
+                           : (Type)(value).integer)
+
+static inline uint64_t tdi_gpu_narrow(tdi_gpu_value value, int dtype)
+{
+    if (dtype == TDICT_BOOL)
+        return value.is_float ? value.real != 0 : value.integer != 0;
+    if (dtype == TDICT_FLOAT64) {
+        double real = TDI_GPU_AS(double, value);
+        uint64_t bits;
+        memcpy(&bits, &real, sizeof bits);
+        return bits;
+    }
+    if (dtype >= TDICT_FLOAT16) {
+        float real = TDI_GPU_AS(float, value);
+        return dtype == TDICT_FLOAT32   ? tdi_float_bits(real)
+               : dtype == TDICT_FLOAT16 ? tdi_to_half(real)
+                                        : tdi_to_bfloat(real);
+    }
+    if (!value.is_float)
+        return (uint64_t)value.integer;
+    if (dtype == TDICT_UINT16 || dtype == TDICT_INT16 || dtype == TDICT_INT32)
+        return (uint64_t)tdi_truncate_32(value.real);
+    return dtype == TDICT_UINT64 ? tdi_truncate_u64(value.real)
+                                 : (uint64_t)tdi_truncate_64(value.real);
+}
+
+static inline uint64_t tdi_gpu_convert(const tdi_gpu_job *job, const char *from)
+{
+    return tdi_gpu_narrow(tdi_gpu_widen(tdi_gpu_load(from, job->word[1]), job->dtype[1]),
+                          job->dtype[0]);
+}
+
+static inline void tdi_cast_step(const tdi_gpu_job *job, uint64_t step)
+{
+    char *at[2];
+    tdi_gpu_locate(job, step, at);
+    uint64_t real = tdi_gpu_convert(job, at[1]);
+    uint64_t imaginary = job->is_complex[1] ? tdi_gpu_convert(job, at[1] + job->word[1]) : 0;
+    tdi_gpu_store(at[0], job->word[0], job->dtype[0] == TDICT_BOOL ? real | imaginary : real);
+    if (job->is_complex[0])
+        tdi_gpu_store(at[0] + job->word[0], job->word[0], imaginary);
+}
+
+#endif

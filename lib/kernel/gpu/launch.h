@@ -1,0 +1,34 @@
+/* Turning a job whose sides a GPU can address into a kernel launch. */
+#ifndef TDI_GPU_LAUNCH_H
+#define TDI_GPU_LAUNCH_H
+
+#include "kernel/copy/job.h"
+#include "kernel/gpu/copy_step.h"
+#include "kernel/train/bag_step.h"
+
+#define TDI_ALL_KERNELS(X) TDI_GPU_KERNELS(X) TDI_BAG_KERNELS(X)
+#define TDI_KERNEL_ID(name) TDI_KERNEL_##name,
+typedef enum tdi_kernel { TDI_ALL_KERNELS(TDI_KERNEL_ID) TDI_KERNELS } tdi_kernel;
+
+/* Load the kernels for `gpu`, whose context is current. */
+tdict_status tdi_gpu_load_kernels(int gpu);
+
+/* Queue one, with its only argument. `steps` is the same as in that, and not 0. */
+tdict_status tdi_gpu_launch_kernel(int gpu, void *stream, tdi_kernel kernel, void *argument,
+                                   uint64_t steps);
+
+/* Whether a kernel can use that side's addresses. Only plain copies may be misaligned. */
+bool tdi_side_suits_kernel(const tdi_job *job, int side);
+
+/* The dims that look rows up become one table of offsets. This is the room to make it in. */
+int64_t tdi_pairs_room(const tdi_job *job);
+
+/* Make it, and return the number of pairs. Threads write in no order, so of the pairs that share a
+ * destination only the last is kept. */
+int64_t tdi_make_pairs(const tdi_job *job, int64_t *room);
+
+/* `pairs` is the GPU's copy of the table, or NULL if the job needs none. */
+tdict_status tdi_gpu_launch(int gpu, void *stream, const tdi_job *job, const int64_t *pairs,
+                            int64_t pair_count);
+
+#endif

@@ -1,0 +1,47 @@
+/* Doing a bag's jobs, on the host's threads or on a GPU. */
+#ifndef TDI_BAG_RUN_H
+#define TDI_BAG_RUN_H
+
+#include "kernel/train/bag_job.h"
+#include "storage/storage.h"
+
+/* Make `*room`, which may be NULL, at least this large; its contents are not kept. It is on `gpu`,
+ * or for TDI_NO_GPU on the heap. Keeping it from call to call spares them page faults. */
+tdict_status tdi_room_reserve(tdi_storage **room, int gpu, int64_t bytes);
+
+typedef struct tdi_bag_runner {
+    int gpu;
+    tdi_storage *scratch, *pinned;
+} tdi_bag_runner;
+
+void tdi_bag_runner_free(tdi_bag_runner *runner);
+
+/* Get what a job of this op, dim and counts will need. After that only a broken GPU can fail. */
+tdict_status tdi_bag_reserve(tdi_bag_runner *runner, const tdi_bag_job *job);
+
+/* On a GPU it waits for all streams first. It is complete on return. */
+tdict_status tdi_bag_run(const tdi_bag_runner *runner, const tdi_bag_job *job);
+
+/* If the job goes to several threads, one of them first calls `errand`. Otherwise nobody does. */
+tdict_status tdi_bag_run_with(const tdi_bag_runner *runner, const tdi_bag_job *job,
+                              void (*errand)(void *context), void *context);
+
+/* The rest is between the files that do the above. */
+
+tdict_status tdi_bag_reserve_on_gpu(tdi_bag_runner *runner, const tdi_bag_job *job);
+tdict_status tdi_bag_run_on_gpu(const tdi_bag_runner *runner, const tdi_bag_job *job);
+
+/* Do some groups, or for TDI_BAG_DOT entries. `sums` has room for one row. */
+typedef void tdi_bag_loop(const tdi_bag_job *job, int32_t first, int32_t end);
+tdi_bag_loop tdi_bag_loop_portable, tdi_bag_loop_avx2, tdi_bag_loop_avx512;
+
+/* Few sizes, so that a batch that is a little larger than the last needs no new room. */
+static inline int64_t tdi_roomy(int64_t bytes)
+{
+    int64_t unit = 4096;
+    while (unit < bytes / 4)
+        unit *= 2;
+    return TDI_ROUND_UP(bytes + 1, unit);
+}
+
+#endif

@@ -1,0 +1,57 @@
+/* The CUDA driver, loaded on first use: libcuda.so.1, or the library that $TDICT_CUDA_DRIVER names.
+ * A "gpu" is a device's index. */
+#ifndef TDI_CUDA_H
+#define TDI_CUDA_H
+
+#include "base/device.h"
+#include "storage/device/cuda_driver.h"
+
+#define TDI_CUDA_MEMBER(name, version, parameters) int(*name) parameters; /* NOLINT(*-macro-*) */
+extern struct tdi_cuda_calls {
+    TDI_CUDA_CALLS(TDI_CUDA_MEMBER)
+    TDI_CUDA_OPTIONAL_CALLS(TDI_CUDA_MEMBER)
+} tdi_cuda;
+
+const char *tdi_cuda_error_name(int error);
+
+static inline tdict_status tdi_cuda_status(int error, const char *call)
+{
+    if (TDI_LIKELY(!error))
+        return TDICT_OK;
+    return tdi_fail(error == TDI_CU_OUT_OF_MEMORY ? TDICT_E_NO_MEMORY : TDICT_E_DEVICE,
+                    "%s failed with %s", call, tdi_cuda_error_name(error));
+}
+
+#define TDI_CUDA(name, ...) tdi_cuda_status(tdi_cuda.name(__VA_ARGS__), #name)
+
+/* How many GPUs this process can use. Only the first of these loads the driver. */
+int tdi_gpu_count(void);
+int tdi_gpus_started(void);
+
+/* Say why, if it cannot use this one. */
+tdict_status tdi_gpu_check(int gpu);
+tdict_status tdi_gpu_memory(int gpu, int64_t *bytes);
+
+/* Whether anything in this process has a context on it. */
+bool tdi_gpu_is_active(int gpu);
+
+/* A GPU's primary context is current until the end of the scope, or until another is entered. */
+typedef struct tdi_gpu_scope {
+    void *context;
+} tdi_gpu_scope;
+
+tdict_status tdi_gpu_enter(tdi_gpu_scope *scope, int gpu);
+void tdi_gpu_leave(tdi_gpu_scope *scope);
+#define TDI_GPU_SCOPE(name) TDI_CLEANUP(tdi_gpu_leave) tdi_gpu_scope name = {0}
+
+/* Wait for all its streams. */
+tdict_status tdi_gpu_wait(int gpu);
+
+/* The bytes from `address` to the end of the allocation or registered range around it, or 0 if the
+ * driver knows of none. `mapped` says whether kernels can use that address. Needs a context. */
+int64_t tdi_gpu_reach(const void *address, bool *mapped);
+
+/* Check a caller's claim that an array is on a GPU, since a kernel's fault would be fatal. */
+tdict_status tdi_gpu_check_array(const tdict_array *array);
+
+#endif

@@ -1,0 +1,79 @@
+#include "train/bag/bag.h"
+#include "train/cache/cache.h"
+
+static void release_at(tdict_lookup **lookup)
+{
+    tdict_lookup_release(*lookup);
+}
+
+static tdict_status turn_ids_into_slots(tdict_lookup *lookup, bool hold)
+{
+    tdict_cache *cache = lookup->bag->cache;
+    const tdi_ids *ids = &lookup->ids;
+    TDI_TRY(tdi_lookup_find_distinct(lookup));
+    TDI_TRY(tdi_room_reserve(&lookup->slots, TDI_NO_GPU, ids->distinct * (int64_t)sizeof(int64_t)));
+    int64_t *slots = (int64_t *)lookup->slots->base, *rows = lookup->batch.rows;
+    TDI_TRY(tdi_cache_prepare(cache, ids, false, slots));
+    for (int32_t entry = 0; entry < ids->count; entry++)
+        rows[entry] = slots[ids->which[entry]];
+    return hold ? tdict_cache_hold(cache, slots, ids->distinct) : TDICT_OK;
+}
+
+/* The backward pass would do this on one thread while the others wait, and does if this fails. */
+static void find_distinct_early(void *lookup)
+{
+    (void)tdi_lookup_find_distinct(lookup);
+}
+
+/* All that can be refused comes before the cache is prepared. */
+static tdict_status pool(tdict_lookup *lookup, const tdict_array *out, bool has_backward)
+{
+    static const tdi_bag_op ops[] = {[TDICT_BAG_MEAN] = TDI_BAG_MEAN,
+                                     [TDICT_BAG_SUM] = TDI_BAG_SUM,
+                                     [TDICT_BAG_MAX] = TDI_BAG_MAX};
+    tdict_bag *bag = lookup->bag;
+    const tdi_bag_batch *batch = &lookup->batch;
+    tdict_array pooled;
+    TDI_TRY(tdi_floats_check(out, "the output", TDICT_SHAPE(batch->bags, bag->dim), true));
+    TDI_TRY(tdi_bag_operand(bag, out, &pooled));
+    tdi_bag_job job = {.op = ops[bag->mode],
+                       .groups = batch->bags,
+                       .entries = batch->entries,
+                       .dim = bag->dim,
+                       .source = tdi_rows_of(tdict_tensor_array(bag->weight)),
+                       .target = tdi_rows_of(&pooled),
+                       .starts = batch->starts,
+                       .sources = batch->rows,
+                       .scales = batch->weights};
+    if (has_backward && bag->mode == TDICT_BAG_MAX) {
+        TDI_TRY(tdi_room_reserve(&lookup->winners, bag->runner.gpu,
+                                 batch->bags * bag->dim * (int64_t)sizeof(int32_t)));
+        job.winners = (int32_t *)lookup->winners->base;
+    }
+    TDI_TRY(tdi_bag_reserve(&bag->runner, &job));
+    if (bag->cache)
+        TDI_TRY(turn_ids_into_slots(lookup, has_backward));
+    lookup->pending = has_backward;
+    TDI_TRY(
+        tdi_bag_run_with(&bag->runner, &job, has_backward ? find_distinct_early : NULL, lookup));
+    return pooled.data == out->data ? TDICT_OK : tdi_array_copy(out, &pooled);
+}
+
+tdict_status tdict_bag_forward(tdict_bag *bag, const tdict_array *ids, const tdict_array *offsets,
+                               const tdict_array *weights, const tdict_array *out,
+                               tdict_lookup **lookup)
+{
+    if (lookup)
+        *lookup = NULL;
+    TDI_REQUIRE(bag);
+    TDI_REQUIRE(ids);
+    TDI_REQUIRE(out);
+    TDI_TRY(tdi_bag_follow(bag));
+    TDI_CLEANUP(release_at) tdict_lookup *made = NULL;
+    TDI_TRY(tdi_lookup_new(bag, &made));
+    TDI_TRY(tdi_bag_batch_read(bag, ids, offsets, weights, &made->batch));
+    TDI_TRY(pool(made, out, lookup));
+    if (lookup)
+        *lookup = TDI_TAKE(made);
+    return TDICT_OK;
+}

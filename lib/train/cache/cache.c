@@ -1,0 +1,476 @@
+/* A cache's life, and the calls on the whole of it. Rows come and go in cache_rows.c, and are kept
+ * in step with the table in cache_sync.c. */
+#include "base/generation.h"
+#include "base/opts.h"
+#include "dict/backing/backing.h"
+#include "dict/backing/extents.h"
+#include "dict/core/lookup.h"
+#include "dict/edit/lock.h"
+#include "dict/write/txn.h"
+#include "dict/write/write.h"
+#include "storage/forward.h"
+#include "train/cache/aliasing.h"
+#include "train/cache/state.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <tdict/copy.h>
+
+enum { MOST_SLOTS = 1 << 30, ROWS_PER_DEFAULT_SLOT = 100, LEAST_ROOM = 4096 };
+
+static tdict_status seal(void *unused, tdi_storage *slots)
+{
+    (void)unused;
+    tdi_storage_seal(slots);
+    return TDICT_OK;
+}
+
+static void destroy(tdict_cache *cache)
+{
+    tdict_plan_release(cache->load);
+    tdict_plan_release(cache->store);
+    tdict_release(cache->table);
+    if (cache->slots) {
+        cache->slots->locks--;
+        (void)tdi_each_storage(cache->slots, seal, NULL);
+    }
+    tdict_release(cache->slots);
+    tdict_key_list_release(cache->keys);
+    tdi_storage_drop(cache->books, 1);
+    tdi_storage_drop(cache->ranks, 1);
+    free(cache->lists.found);
+    free(cache);
+}
+
+static tdict_status check_table(const tdict *table)
+{
+    if (tdi_has_kind(table, TDICT_LAZY_STACK) || tdi_has_kind(table, TDICT_SUB_DICT))
+        return tdi_fail(TDICT_E_UNSUPPORTED,
+                        "a cache's table must be dense, with no lazy stack or "
+                        "sub-dict in it; tdict_contiguous() makes such a copy");
+    if (tdict_has_non_tensors(table))
+        return tdi_fail(TDICT_E_UNSUPPORTED,
+                        "non-tensor entries cannot be cached; tdict_exclude() them");
+    if (table->map.rank != 1)
+        return tdi_fail(TDICT_E_SHAPE, "a cache's table has one batch dim, not batch size %s",
+                        TDI_SHOW(tdi_batch(table)));
+    return TDICT_OK;
+}
+
+/* Planning a copy onto itself finds leaves that are read-only or expanded. */
+static bool can_be_written(const tdict *table, tdict_status *failure)
+{
+    TDI_PENDING(trial);
+    tdict_status status = tdi_plan_copy(&trial, table, NULL, table, NULL);
+    *failure = status == TDICT_E_READ_ONLY || status == TDICT_E_SHAPE ? TDICT_OK : status;
+    bool aliases = true;
+    if (!status)
+        *failure = tdi_may_alias(table, &aliases);
+    return !aliases;
+}
+
+static tdict_status check_room(int64_t rows, int64_t slots)
+{
+    if (tdi_slot_map_can_hold(rows, slots))
+        return TDICT_OK;
+    return tdi_fail(TDICT_E_LIMIT, "%" PRId64 " rows times %" PRId64 " slots is over 2^62", rows,
+                    slots);
+}
+
+/* The table may gain rows and keys, and lie elsewhere, but must still have what the slots do. */
+static tdict_status check_still_fits(const tdict_cache *cache)
+{
+    TDI_TRY(check_table(cache->table));
+    int64_t rows = cache->table->map.size[0];
+    if (rows < cache->rows)
+        return tdi_fail(TDICT_E_SHAPE, "it has %" PRId64 " rows, and had %" PRId64, rows,
+                        cache->rows);
+    for (size_t i = 0; i < tdict_key_list_size(cache->keys); i++) {
+        tdict_key key = tdict_key_list_at(cache->keys, i);
+        tdi_leaf row, slot;
+        TDI_TRY(tdi_find_leaf(cache->table, key, TDICT_LEAF, &row));
+        TDI_TRY(tdi_find_leaf(cache->slots, key, TDICT_LEAF, &slot));
+        if (row.is_stale)
+            return tdi_in_path(tdi_stale(), key);
+        slot.size[0] = rows;
+        if (row.dtype != slot.dtype || !tdi_same_shape(tdi_leaf_shape(&row), tdi_leaf_shape(&slot)))
+            return tdi_in_path(tdi_fail(TDICT_E_SHAPE, "the leaf has another dtype or shape"), key);
+    }
+    return check_room(rows, cache->usable);
+}
+
+static tdict_status make_plans(tdict_cache *cache)
+{
+    tdict_plan_release(TDI_TAKE(cache->load));
+    tdict_plan_release(TDI_TAKE(cache->store));
+    TDI_TRY(tdict_plan_new(cache->slots, cache->table, TDICT_SKIP_MISSING, &cache->load));
+    tdict_status failure;
+    if (can_be_written(cache->table, &failure))
+        failure = tdict_plan_new(cache->table, cache->slots, 0, &cache->store);
+    TDI_TRY(failure);
+    cache->rows = cache->table->map.size[0];
+    cache->exceeds_memory = tdi_exceeds_memory(cache->table);
+    cache->followed = tdi_last_change(cache->table);
+    return TDICT_OK;
+}
+
+static tdict_status make_slots(tdict_cache *cache, tdict_device device)
+{
+    TDI_TRY(tdict_empty_like(cache->table, TDICT_SHAPE(cache->slot_count), TDICT_ON(device),
+                             &cache->slots));
+    /* As if it were part of a locked dict, so that no caller can move it away from the bags. */
+    tdi_lock(cache->slots);
+    cache->slots->locks++;
+    cache->row_bytes = tdict_bytes(cache->slots) / cache->slot_count;
+    return tdict_keys(cache->slots, TDICT_INCLUDE_NESTED | TDICT_LEAVES_ONLY, &cache->keys);
+}
+
+/* One block, so that it gets huge pages: a batch reaches all over it. */
+static tdict_status make_books(tdict_cache *cache)
+{
+    int64_t count = cache->usable, agreed_at = count * (int64_t)sizeof(tdi_slot);
+    int64_t map_at = agreed_at + count * (int64_t)sizeof(uint64_t);
+    int64_t heap_at = map_at + tdi_slot_map_bytes(count);
+    int64_t set_at = heap_at + count * (int64_t)sizeof(tdi_run_head);
+    TDI_TRY(tdi_heap_new(set_at + tdi_slot_set_bytes(count), true, &cache->books));
+    char *zeros = cache->books->base;
+    cache->slot = (tdi_slot *)zeros;
+    cache->agreed = (uint64_t *)(zeros + agreed_at);
+    cache->map = tdi_slot_map_in(zeros + map_at, count);
+    cache->victims = (tdi_victims){cache->slot, (tdi_run_head *)(zeros + heap_at), 0};
+    cache->vacant = tdi_slot_set_in(zeros + set_at, count);
+    for (int64_t slot = 0; slot < count; slot++)
+        tdi_slot_set_add(&cache->vacant, slot);
+    return tdi_cache_reserve(cache, TDI_MIN(count + 1, LEAST_ROOM));
+}
+
+/* A progress callback may call exit(). */
+static void init_mutex(pthread_mutex_t *mutex)
+{
+    pthread_mutexattr_t recursive;
+    pthread_mutexattr_init(&recursive);
+    pthread_mutexattr_settype(&recursive, PTHREAD_MUTEX_RECURSIVE);
+    pthread_mutex_init(mutex, &recursive);
+    pthread_mutexattr_destroy(&recursive);
+}
+
+tdict_status tdict_cache_new(tdict *table, const tdict_cache_opts *opts, tdict_cache **out)
+{
+    TDI_RESULT(out);
+    TDI_REQUIRE(table);
+    tdict_cache_opts known;
+    TDI_TRY(TDI_OPTS_READ(&known, opts, device));
+    TDI_TRY(check_table(table));
+    if ((unsigned)known.eviction > TDICT_EVICT_LRU)
+        return tdi_fail(TDICT_E_ARG, "%d is not an eviction policy", (int)known.eviction);
+    if (known.slots < 0)
+        return tdi_fail(TDICT_E_ARG, "a negative number of slots, %" PRId64, known.slots);
+    int64_t rows = table->map.size[0];
+    int64_t slots = known.slots ? known.slots : TDI_MAX(rows / ROWS_PER_DEFAULT_SLOT, 1);
+    if (slots > MOST_SLOTS)
+        return tdi_fail(TDICT_E_LIMIT, "a cache may have %d slots, not %" PRId64, MOST_SLOTS,
+                        slots);
+    TDI_TRY(check_room(rows, TDI_MIN(slots, rows)));
+    tdict_cache *cache = malloc(sizeof *cache);
+    if (!cache)
+        return tdi_no_memory();
+    *cache = (tdict_cache){.refs = 1,
+                           .generation = tdi_generation(),
+                           .table = tdict_retain(table),
+                           .exclusive = known.exclusive,
+                           .eviction = known.eviction,
+                           .gpu = known.device.type == TDICT_CUDA ? known.device.index : TDI_NO_GPU,
+                           .rows = rows,
+                           .slot_count = slots,
+                           .usable = TDI_MIN(slots, rows)};
+    init_mutex(&cache->mutex);
+    tdict_status status = make_slots(cache, known.device);
+    if (status || (status = make_plans(cache)) || (status = make_books(cache)))
+        return destroy(cache), status;
+    tdi_cache_remember(*out = cache);
+    return TDICT_OK;
+}
+
+tdict_cache *tdi_cache_retain(tdict_cache *cache)
+{
+    tdi_ref_add(&cache->refs, 1);
+    return cache;
+}
+
+void tdict_cache_release(tdict_cache *cache)
+{
+    if (!cache || !tdi_ref_drop(&cache->refs, 1))
+        return;
+    tdi_cache_forget(cache);
+    if (cache->generation == tdi_generation())
+        tdi_cache_write_back_or_complain(cache);
+    destroy(cache);
+}
+
+void tdi_cache_set_table(tdict_cache *cache, tdict *table)
+{
+    tdict_release(cache->table);
+    cache->table = tdict_retain(table);
+    cache->followed = UINT64_MAX;
+}
+
+static tdict_status follow_table(tdict_cache *cache)
+{
+    bool is_same = cache->followed == tdi_last_change(cache->table);
+    uint64_t moves = tdi_move_count(); /* a view does not change when what it is of moves */
+    if (TDI_LIKELY(is_same && cache->moves == moves))
+        return TDICT_OK;
+    tdict_status status = check_still_fits(cache);
+    if (status)
+        return tdi_error_prefix("the cache cannot follow its table"), status;
+    cache->moves = moves;
+    return is_same ? TDICT_OK : make_plans(cache);
+}
+
+tdict_status tdi_cache_check_owner(const tdict_cache *cache)
+{
+    if (!cache)
+        return tdi_fail(TDICT_E_ARG, "the cache is NULL");
+    if (cache->generation != tdi_generation())
+        return tdi_fail(TDICT_E_STATE, "a cache belongs to the process that made it; "
+                                       "a forked child needs one of its own");
+    return TDICT_OK;
+}
+
+tdict_status tdi_cache_enter(tdict_cache *cache, bool will_write, tdict_cache **inside)
+{
+    TDI_TRY(tdi_cache_check_owner(cache));
+    pthread_mutex_lock(&cache->mutex);
+    *inside = cache;
+    TDI_TRY(follow_table(cache));
+    if (will_write && !cache->store)
+        return tdi_fail(TDICT_E_READ_ONLY, "the cache's table is read-only, or its leaves or rows "
+                                           "may share memory, so the cache can only read it");
+    return TDICT_OK;
+}
+
+void tdi_cache_leave(tdict_cache **inside)
+{
+    if (*inside)
+        pthread_mutex_unlock(&(*inside)->mutex);
+}
+
+tdict_status tdi_cache_count_rows(tdict_cache *cache, int64_t *rows)
+{
+    TDI_CACHE_ENTER(cache, false);
+    *rows = cache->rows;
+    return TDICT_OK;
+}
+
+tdict_status tdi_cache_reserve(tdict_cache *cache, int64_t room)
+{
+    enum { LISTS = 8 };
+    if (room <= cache->lists.room)
+        return TDICT_OK;
+    room += room / 4;
+    int64_t *block = malloc((size_t)room * LISTS * sizeof *block);
+    if (!block)
+        return tdi_no_memory();
+    free(cache->lists.found);
+
+    cache->lists = (tdi_cache_lists){.room = room,
+                                     .found = block,
+                                     .hits = block + room,
+                                     .leaving = block + 2 * room,
+                                     .ids = block + 3 * room,
+                                     .slots = block + 4 * room,
+                                     .misses = (uint64_t *)block + 5 * room,
+                                     .sums = (uint64_t *)block + 6 * room,
+                                     .spare = (uint64_t *)block + 7 * room};
+    return TDICT_OK;
+}
+
+/* Put the next of the resident rows in lists.slots, from slot `*at` on, and say how many. */
+static int64_t list_residents(tdict_cache *cache, int64_t *at, int64_t *unseen)
+{
+    int64_t count = 0;
+    for (; count < *unseen && count < cache->lists.room; ++*at)
+        if (cache->slot[*at].resident)
+            cache->lists.slots[count++] = *at;
+    *unseen -= count;
+    return count;
+}
+
+/* Rows stay dirty, as the caller may still be writing to them. One that is refused does not keep
+ * the others from the table. */
+static tdict_status store_all(tdict_cache *cache, int64_t *stored)
+{
+    tdict_status refusal = TDICT_OK;
+    *stored = 0;
+    for (int64_t at = 0, unseen = cache->usable - cache->vacant.count; unseen;) {
+        tdict_status status =
+            tdi_cache_store(cache, list_residents(cache, &at, &unseen), true, stored);
+        if (status && status != TDICT_E_STATE)
+            return status;
+        refusal = status ? status : refusal;
+    }
+    return refusal ? refusal : tdi_cache_check_emptied(cache);
+}
+
+static tdict_status write_back(tdict_cache *cache)
+{
+    int64_t stored;
+    TDI_TRY(store_all(cache, &stored));
+    cache->info.rows_out += stored;
+    return TDICT_OK;
+}
+
+tdict_status tdict_cache_write_back(tdict_cache *cache)
+{
+    TDI_CACHE_ENTER(cache, false);
+    TDI_TRY(write_back(cache));
+    for (int64_t at = 0, unseen = cache->usable - cache->vacant.count; cache->exclusive && unseen;)
+        TDI_TRY(tdi_cache_refresh(cache, list_residents(cache, &at, &unseen)));
+    return TDICT_OK;
+}
+
+static bool may_have_writes(const tdict_cache *cache)
+{
+    int64_t unseen = cache->usable - cache->vacant.count;
+    for (const tdi_slot *slot = cache->slot; unseen; unseen -= slot++->resident)
+        if (slot->dirty || cache->slots_shown)
+            return true;
+    return cache->emptied && cache->slots_shown;
+}
+
+/* With nothing to write, it does not matter what has become of the table. */
+static tdict_status write_back_last(tdict_cache *cache)
+{
+    if (cache->retired || !may_have_writes(cache))
+        return TDICT_OK;
+    TDI_CACHE_ENTER(cache, false);
+    return write_back(cache);
+}
+
+tdict_status tdi_cache_retire(tdict_cache *cache)
+{
+    TDI_TRY(write_back_last(cache));
+    cache->retired = true;
+    return tdi_each_storage(cache->slots, seal, NULL);
+}
+
+void tdi_cache_write_back_or_complain(tdict_cache *cache)
+{
+    pthread_mutex_lock(&cache->mutex);
+    if (write_back_last(cache))
+        (void)fprintf(stderr, "libtdict: a cache's rows were not all written back: %s\n",
+                      tdict_last_error());
+    pthread_mutex_unlock(&cache->mutex);
+}
+
+static tdict_status check_none_held(const tdict_cache *cache)
+{
+    if (cache->info.held_slots)
+        return tdi_fail(TDICT_E_STATE,
+                        "the cache cannot be emptied while rows are held (%" PRId64
+                        " now), as by a lookup that awaits its gradient",
+                        cache->info.held_slots);
+    return TDICT_OK;
+}
+
+static void drop_all(tdict_cache *cache)
+{
+    int64_t at = 0;
+    for (; cache->vacant.count < cache->usable; at++) {
+        if (!cache->slot[at].resident)
+            continue;
+        tdi_slot_map_remove(cache->map, cache->slot[at].id);
+        tdi_slot_set_add(&cache->vacant, at);
+        cache->slot[at] = (tdi_slot){0};
+    }
+    cache->victims.runs = 0;
+    (void)tdi_cache_note_slots(cache, at); /* it is too late to refuse the call */
+}
+
+tdict_status tdict_cache_flush(tdict_cache *cache)
+{
+    TDI_CACHE_ENTER(cache, false);
+    TDI_TRY(check_none_held(cache));
+    TDI_TRY(write_back(cache));
+    drop_all(cache);
+    return TDICT_OK;
+}
+
+tdict_status tdict_cache_save(tdict_cache *cache, const char *path, const tdict_save_opts *opts)
+{
+    int64_t stored;
+    TDI_CACHE_ENTER(cache, false);
+    TDI_REQUIRE(path);
+    if (tdi_writes_to(cache->table, path))
+        return tdi_in_file(tdi_fail(TDICT_E_STATE,
+                                    "the table is mapped from there, and a new file "
+                                    "would cut it off; writing back updates that one"),
+                           path);
+    TDI_TRY(store_all(cache, &stored));
+    TDI_TRY(tdict_save(cache->table, path, opts));
+    cache->info.rows_out += stored;
+    return TDICT_OK;
+}
+
+tdict_status tdict_cache_load_(tdict_cache *cache, const tdict *src)
+{
+    TDI_CACHE_ENTER(cache, true);
+    TDI_TRY(check_none_held(cache));
+    TDI_REQUIRE(src);
+    if (!tdi_same_shape(tdi_batch(src), tdi_batch(cache->table)))
+        return tdi_fail(TDICT_E_SHAPE, "cannot load batch size %s into a table of %" PRId64 " rows",
+                        TDI_SHOW(tdi_batch(src)), cache->rows);
+    TDI_PENDING(plan);
+    plan.same_keys = true;
+    TDI_TRY(tdi_plan_copy(&plan, cache->table, NULL, src, NULL));
+    TDI_TRY(tdi_plan_run(&plan));
+    drop_all(cache);
+    return TDICT_OK;
+}
+
+tdict *tdict_cache_table(const tdict_cache *cache)
+{
+    return cache ? cache->table : NULL;
+}
+
+tdict *tdi_cache_slots(const tdict_cache *cache)
+{
+    return cache->slots;
+}
+
+tdict *tdict_cache_slots(const tdict_cache *cache)
+{
+    if (!cache)
+        return NULL;
+    ((tdict_cache *)cache)->slots_shown = true;
+    return cache->slots;
+}
+
+int64_t tdict_cache_slot_of(const tdict_cache *cache, int64_t id)
+{
+    return cache && id >= 0 && id < cache->rows ? tdi_slot_map_find(cache->map, id) : -1;
+}
+
+int64_t tdict_cache_id_in(const tdict_cache *cache, int64_t slot)
+{
+    bool resident = cache && slot >= 0 && slot < cache->usable && cache->slot[slot].resident;
+    return resident ? cache->slot[slot].id : -1;
+}
+
+int64_t tdict_cache_rank_of(const tdict_cache *cache, int64_t id)
+{
+    return cache && id >= 0 && id < cache->rows ? tdi_cache_rank(cache, id) : -1;
+}
+
+tdict_status tdict_cache_info_of(const tdict_cache *cache, tdict_cache_info *out)
+{
+    TDI_REQUIRE(cache);
+    TDI_REQUIRE(out);
+    TDI_TRY(TDI_SIZE_CHECK(out, bytes_out));
+    tdict_cache_info info = cache->info;
+    info.free_slots = cache->slot_count - cache->usable + cache->vacant.count;
+    info.bytes_in = info.rows_in * cache->row_bytes;
+    info.bytes_out = info.rows_out * cache->row_bytes;
+    tdi_fill_in(out, &info, sizeof info);
+    return TDICT_OK;
+}

@@ -1,0 +1,125 @@
+/* What the files of the row cache share. */
+#ifndef TDI_CACHE_STATE_H
+#define TDI_CACHE_STATE_H
+
+#include "dict/core/handle.h"
+#include "train/cache/cache.h"
+#include "train/cache/slot_map.h"
+#include "train/cache/slot_set.h"
+#include "train/cache/victims.h"
+#include "train/radix.h"
+
+#include <pthread.h>
+#include <tdict/inspect.h>
+#include <tdict/write.h>
+
+/* Lists for the length of one call, kept so that a batch allocates nothing. */
+typedef struct tdi_cache_lists {
+    int64_t room; /* in each */
+    int64_t *found, *hits, *leaving, *ids, *slots;
+    uint64_t *misses, *sums, *spare; /* pairs or checksums */
+} tdi_cache_lists;
+
+struct tdict_cache {
+    tdi_refs refs;
+    unsigned generation;
+    pthread_mutex_t mutex; /* against a thread that calls exit() */
+    tdict_cache *next;     /* among those that exit() writes back */
+    tdict_eviction eviction;
+    int64_t rows, row_bytes;
+    int64_t slot_count, usable; /* a slot past the number of rows is never the lowest free one */
+    bool exceeds_memory, exclusive, retired;
+    bool slots_shown; /* to the caller, who may then write to any */
+    int64_t emptied;  /* the slots before this one lost their rows, and none has come in since */
+    int gpu;          /* of the slots, or TDI_NO_GPU */
+
+    tdict *table, *slots;
+    uint64_t followed;        /* the table's last change that the plans know of */
+    uint64_t moves;           /* the tdi_move_count() when none of its leaves was stale */
+    tdict_key_list *keys;     /* of the slots' leaves */
+    tdict_plan *load, *store; /* no `store` for a table that cannot be written */
+    struct tdi_lane *lane;    /* while their copies are not to be waited for */
+
+    tdi_storage *books; /* the memory of the next five */
+    tdi_slot *slot;
+    uint64_t *agreed; /* for each slot, its checksum when it last equalled its row of the table */
+    tdi_slot_map map;
+    tdi_slot_set vacant;
+    tdi_victims victims;
+    tdi_storage *ranks; /* a uint32_t for each of the first `ranked` ids */
+    int64_t ranked;     /* any other id is its own rank */
+    double clock;       /* for LRU: the calls so far */
+
+    tdict_cache_info info;
+    tdi_cache_lists lists;
+};
+
+static inline int64_t tdi_cache_rank(const tdict_cache *cache, int64_t id)
+{
+    return id < cache->ranked ? ((const uint32_t *)cache->ranks->base)[id] : id;
+}
+
+/* An id or a rank to sort by, and a number that is below that of the slots, in one word. */
+static inline uint64_t tdi_pair(const tdict_cache *cache, int64_t key, int64_t item)
+{
+    return (uint64_t)(key << cache->map.slot_bits | item);
+}
+
+static inline int64_t tdi_pair_key(const tdict_cache *cache, uint64_t pair)
+{
+    return (int64_t)(pair >> cache->map.slot_bits);
+}
+
+static inline int64_t tdi_pair_item(const tdict_cache *cache, uint64_t pair)
+{
+    return (int64_t)pair & (((int64_t)1 << cache->map.slot_bits) - 1);
+}
+
+/* The score of a row that arrives now, having been looked up `count` times. */
+static inline double tdi_cache_first_score(const tdict_cache *cache, double count)
+{
+    if (cache->eviction == TDICT_EVICT_LFU)
+        return count;
+    return cache->eviction == TDICT_EVICT_LRU ? cache->clock : 0;
+}
+
+tdict_status tdi_cache_check_owner(const tdict_cache *cache);
+tdict_status tdi_cache_enter(tdict_cache *cache, bool will_write, tdict_cache **inside);
+void tdi_cache_leave(tdict_cache **inside);
+
+/* Every call that moves rows starts with this, which also follows a table that has moved. */
+#define TDI_CACHE_ENTER(cache, will_write)                                                         \
+    TDI_CLEANUP(tdi_cache_leave) tdict_cache *inside_ = NULL;                                      \
+    TDI_TRY(tdi_cache_enter(cache, will_write, &inside_))
+
+void tdi_cache_remember(tdict_cache *cache);
+
+/* For the last write-back, whose failure no caller can be told of. */
+void tdi_cache_write_back_or_complain(tdict_cache *cache);
+
+/* The lists lose their contents. */
+tdict_status tdi_cache_reserve(tdict_cache *cache, int64_t room);
+
+/* Copy rows from the table to slots, and give their checksums. */
+tdict_status tdi_cache_load(tdict_cache *cache, const int64_t *slots, const int64_t *ids,
+                            int64_t count, uint64_t *sums);
+
+/* Once the cache has been emptied, a caller may still write to the slots that it had. The first
+ * notes the checksums of those before `end`. The second compares, and is TDICT_E_STATE once. They
+ * use up lists.slots and lists.sums. */
+tdict_status tdi_cache_note_slots(tdict_cache *cache, int64_t end);
+tdict_status tdi_cache_check_emptied(tdict_cache *cache);
+
+/* That check for the last time, as an update of all the slots will then mean the rows in them. */
+tdict_status tdi_cache_before_loading(tdict_cache *cache);
+
+/* These two work on the first `count` of lists.slots, and use up that, lists.ids, lists.sums and
+ * lists.spare. A row that has been written on both sides is TDICT_E_STATE. */
+
+/* Load again the rows that have changed in the table. */
+tdict_status tdi_cache_refresh(tdict_cache *cache, int64_t count);
+
+/* Copy the slots that have been written to the table, and add their number to `*stored`. */
+tdict_status tdi_cache_store(tdict_cache *cache, int64_t count, bool they_stay, int64_t *stored);
+
+#endif

@@ -1,0 +1,239 @@
+/* Keeping resident rows and the table in step. Plain stores may change either side unannounced, so
+ * each slot has the checksum from when the two last agreed: the side that no longer matches it has
+ * been written. */
+#include "dict/backing/extents.h"
+#include "dict/write/txn.h"
+#include "dict/write/write.h"
+#include "train/cache/checksum.h"
+#include "train/cache/state.h"
+
+#include <inttypes.h>
+
+/* Start reading these rows from the disk, if the table is too large to stay in RAM. */
+static tdict_status fetch(const tdict_cache *cache, const int64_t *ids, int64_t count)
+{
+    if (!cache->exceeds_memory || !count)
+        return TDICT_OK;
+    TDI_AUTO_PICKS tdi_picks *picks = NULL;
+    TDI_TRY(tdi_picks_new(count, 1, &picks));
+    memcpy(picks->coords, ids, (size_t)count * sizeof *ids);
+    tdi_picks_survey(picks);
+    TDI_MAP(rows);
+    tdi_map_through_picks(&rows, tdi_shape(1, &count), picks);
+    return tdi_each_extent(cache->table, &rows, tdi_fetch_range);
+}
+
+/* The slots are the cheaper side to read, unless they are on a GPU. The table is then read before
+ * the copy, so that a write by another process in between shows as a change. */
+tdict_status tdi_cache_load(tdict_cache *cache, const int64_t *slots, const int64_t *ids,
+                            int64_t count, uint64_t *sums)
+{
+    bool on_gpu = cache->gpu != TDI_NO_GPU;
+    TDI_TRY(fetch(cache, ids, count));
+    if (on_gpu)
+        TDI_TRY(tdi_checksum_rows(cache->table, cache->keys, ids, count, sums));
+    TDI_TRY(tdi_kept_plan_run(cache->load, slots, ids, count, cache->lane));
+    return on_gpu ? TDICT_OK : tdi_checksum_rows(cache->slots, cache->keys, slots, count, sums);
+}
+
+static bool may_be_written(const tdict_cache *cache, int64_t slot)
+{
+    return cache->slots_shown || cache->slot[slot].dirty;
+}
+
+static tdict_status written_twice(int64_t id)
+{
+    return tdi_fail(TDICT_E_STATE,
+                    "row %" PRId64 " was written both in the table and in its slot; copy one over "
+                    "the other, and write back before writing to the table",
+                    id);
+}
+
+/* A row that has changed in the table is in conflict if its slot has a third value. */
+static tdict_status find_conflicts(tdict_cache *cache, const int64_t *slots, int64_t count,
+                                   int64_t *conflict)
+{
+    const tdi_cache_lists *lists = &cache->lists;
+    bool any = false;
+    for (int64_t i = 0; i < count; i++)
+        any |= may_be_written(cache, slots[i]);
+    if (!any)
+        return TDICT_OK;
+    TDI_TRY(tdi_checksum_rows(cache->slots, cache->keys, slots, count, lists->spare));
+    for (int64_t i = 0; i < count; i++)
+        if (lists->spare[i] != cache->agreed[slots[i]] && lists->spare[i] != lists->sums[i])
+            *conflict = cache->slot[slots[i]].id;
+    return TDICT_OK;
+}
+
+/* Put the rows that have changed in the table first in lists.slots, lists.ids and lists.sums, and
+ * the rest after them. */
+static tdict_status find_changed(tdict_cache *cache, int64_t count, int64_t *changed,
+                                 int64_t *conflict)
+{
+    const tdi_cache_lists *lists = &cache->lists;
+    for (int64_t i = 0; i < count; i++)
+        lists->ids[i] = cache->slot[lists->slots[i]].id;
+    TDI_TRY(fetch(cache, lists->ids, count));
+    TDI_TRY(tdi_checksum_rows(cache->table, cache->keys, lists->ids, count, lists->sums));
+    int64_t found = 0;
+    for (int64_t i = 0; i < count; i++) {
+        if (TDI_LIKELY(lists->sums[i] == cache->agreed[lists->slots[i]]))
+            continue;
+        TDI_SWAP(lists->slots[i], lists->slots[found]);
+        TDI_SWAP(lists->ids[i], lists->ids[found]);
+        lists->sums[found++] = lists->sums[i];
+    }
+    *changed = found;
+    return find_conflicts(cache, lists->slots, found, conflict);
+}
+
+tdict_status tdi_cache_refresh(tdict_cache *cache, int64_t count)
+{
+    const tdi_cache_lists *lists = &cache->lists;
+    int64_t changed, conflict = -1;
+    TDI_TRY(find_changed(cache, count, &changed, &conflict));
+    if (conflict >= 0)
+        return written_twice(conflict);
+    TDI_TRY(tdict_plan_run(cache->load, lists->slots, lists->ids, changed));
+    for (int64_t i = 0; i < changed; i++)
+        cache->agreed[lists->slots[i]] = lists->sums[i];
+    cache->info.rows_in += changed;
+    return TDICT_OK;
+}
+
+/* From rising ids the plan sees that none repeats, and so may write them in parallel. */
+static tdict_status copy_to_table(tdict_cache *cache, const int64_t *slots, int64_t count,
+                                  bool they_stay)
+{
+    const tdi_cache_lists *lists = &cache->lists;
+    if (!count)
+        return TDICT_OK;
+    for (int64_t i = 0; i < count; i++)
+        lists->sums[i] = tdi_pair(cache, cache->slot[slots[i]].id, slots[i]);
+    const uint64_t *sorted =
+        tdi_radix_sort(lists->sums, lists->spare, (uint32_t)count, cache->map.slot_bits);
+    for (int64_t i = 0; i < count; i++) {
+        lists->ids[i] = tdi_pair_key(cache, sorted[i]);
+        lists->slots[i] = tdi_pair_item(cache, sorted[i]);
+    }
+    TDI_TRY(tdi_kept_plan_run(cache->store, lists->ids, lists->slots, count, cache->lane));
+    if (!they_stay)
+        return TDICT_OK;
+    bool on_gpu = cache->gpu != TDI_NO_GPU;
+    TDI_TRY(tdi_checksum_rows(on_gpu ? cache->table : cache->slots, cache->keys,
+                              on_gpu ? lists->ids : lists->slots, count, lists->sums));
+    for (int64_t i = 0; i < count; i++)
+        cache->agreed[lists->slots[i]] = lists->sums[i];
+    return TDICT_OK;
+}
+
+/* Keep in lists.slots those that are dirty, or that were written all the same. */
+static tdict_status keep_written(tdict_cache *cache, int64_t *count)
+{
+    const tdi_cache_lists *lists = &cache->lists;
+    int64_t kept = 0;
+    for (int64_t i = 0; i < *count; i++)
+        if (cache->slot[lists->slots[i]].dirty) {
+            TDI_SWAP(lists->slots[i], lists->slots[kept]);
+            kept++;
+        }
+    const int64_t *clean = lists->slots + kept;
+    int64_t doubtful = cache->slots_shown ? *count - kept : 0;
+    TDI_TRY(tdi_checksum_rows(cache->slots, cache->keys, clean, doubtful, lists->sums));
+    for (int64_t i = 0; i < doubtful; i++)
+        if (lists->sums[i] != cache->agreed[clean[i]])
+            lists->slots[kept++] = clean[i];
+    *count = kept;
+    return TDICT_OK;
+}
+
+tdict_status tdi_cache_store(tdict_cache *cache, int64_t count, bool they_stay, int64_t *stored)
+{
+    const tdi_cache_lists *lists = &cache->lists;
+    int64_t changed, conflict = -1;
+    TDI_TRY(keep_written(cache, &count));
+    if (count && !cache->store)
+        return tdi_fail(TDICT_E_READ_ONLY,
+                        "slot %" PRId64 " was written, but the cache's table is read-only",
+                        *lists->slots);
+    TDI_TRY(find_changed(cache, count, &changed, &conflict));
+    if (conflict < 0 || they_stay)
+        TDI_TRY(copy_to_table(cache, lists->slots + changed, count - changed, they_stay));
+    *stored += count - changed;
+    return conflict < 0 ? TDICT_OK : written_twice(conflict);
+}
+
+/* Bring the checksums up to date, and give the last slot whose own was not. */
+static tdict_status sum_slots(tdict_cache *cache, int64_t end, int64_t *changed)
+{
+    const tdi_cache_lists *lists = &cache->lists;
+    for (int64_t first = 0; first < end; first += lists->room) {
+        int64_t count = TDI_MIN(end - first, lists->room);
+        for (int64_t i = 0; i < count; i++)
+            lists->slots[i] = first + i;
+        TDI_TRY(tdi_checksum_rows(cache->slots, cache->keys, lists->slots, count, lists->sums));
+        for (int64_t i = 0; i < count; i++) {
+            *changed = cache->agreed[first + i] == lists->sums[i] ? *changed : first + i;
+            cache->agreed[first + i] = lists->sums[i];
+        }
+    }
+    return TDICT_OK;
+}
+
+tdict_status tdi_cache_note_slots(tdict_cache *cache, int64_t end)
+{
+    TDI_TRY(sum_slots(cache, end, &(int64_t){0}));
+    cache->emptied = TDI_MAX(cache->emptied, end);
+    return TDICT_OK;
+}
+
+tdict_status tdi_cache_check_emptied(tdict_cache *cache)
+{
+    int64_t written = -1;
+    TDI_TRY(sum_slots(cache, cache->slots_shown ? cache->emptied : 0, &written));
+    if (written < 0)
+        return TDICT_OK;
+    return tdi_fail(TDICT_E_STATE,
+                    "slot %" PRId64 " was written after the cache had been emptied, so no row has "
+                    "that write; write before flushing, or prepare the rows again",
+                    written);
+}
+
+tdict_status tdi_cache_before_loading(tdict_cache *cache)
+{
+    TDI_TRY(tdi_cache_check_emptied(cache));
+    cache->emptied = 0;
+    return TDICT_OK;
+}
+
+static tdict_status list_slots(tdict_cache *cache, const int64_t *slots, int64_t count)
+{
+    TDI_TRY(tdi_cache_reserve(cache, count));
+    for (int64_t i = 0; i < count; i++)
+        cache->lists.slots[i] = slots[i];
+    return TDICT_OK;
+}
+
+tdict_status tdi_cache_before_update(tdict_cache *cache, const int64_t *slots, int64_t count)
+{
+    TDI_CACHE_ENTER(cache, true);
+    if (cache->exclusive)
+        return TDICT_OK;
+    TDI_TRY(list_slots(cache, slots, count));
+    return tdi_cache_refresh(cache, count);
+}
+
+tdict_status tdi_cache_after_update(tdict_cache *cache, const int64_t *slots, int64_t count)
+{
+    TDI_CACHE_ENTER(cache, true);
+    tdict_status status = cache->exclusive ? TDICT_OK : copy_to_table(cache, slots, count, true);
+    if (!cache->exclusive && !status) {
+        cache->info.rows_out += count;
+        return TDICT_OK;
+    }
+    for (int64_t i = 0; i < count; i++)
+        cache->slot[slots[i]].dirty = true;
+    /* The update cannot be undone, so for want of memory it waits to be written back. */
+    return status == TDICT_E_NO_MEMORY ? TDICT_OK : status;
+}

@@ -1,0 +1,101 @@
+/* loader.h */
+#include "dict/backing/backing.h"
+#include "dict/core/handle.h"
+#include "ipc/workers.h"
+
+static void release_loader(void *loader)
+{
+    tdict_loader_release(loader);
+}
+
+/* Loader(task, transforms, data, batch_rows, workers, prefetch, flags, seed, timeout) */
+static PyObject *new_loader(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords))
+{
+    tdict_loader_opts opts = {.struct_size = sizeof opts};
+    int transforms;
+    tdict *data;
+    int64_t batch_rows;
+    double timeout;
+    if (!PyArg_ParseTuple(args, "O!pO&liiIkO&", task_type, &opts.context, &transforms, to_dict,
+                          &data, &batch_rows, &opts.workers, &opts.prefetch, &opts.flags,
+                          &opts.seed, to_timeout, &timeout))
+        return NULL;
+    opts.transform = transforms ? task_run : NULL;
+    opts.at_fork = task_at_fork;
+    py_crew *self = crew_new(type, "loader", opts.context, release_loader);
+    tdict_loader *loader = NULL;
+    if (self &&
+        !crew_end_turn(self, WAIT(NULL, &data, 1,
+                                  tdict_loader_new(data, batch_rows, &opts, timeout, &loader))))
+        Py_CLEAR(self);
+    if (self)
+        self->handle = loader;
+    return (PyObject *)self;
+}
+
+/* None at the end of an epoch. */
+static PyObject *next(PyObject *self, PyObject *args)
+{
+    py_crew *crew = (py_crew *)self;
+    double timeout;
+    tdict *batch = NULL;
+    if (!PyArg_ParseTuple(args, "O&", to_timeout, &timeout) ||
+        !take_turn(&crew->turn, crew->handle))
+        return NULL;
+    if (!crew_end_turn(
+            crew, WAIT(&crew->turn, NULL, 0, tdict_loader_next(crew->handle, timeout, &batch))))
+        return tdict_release(batch), NULL;
+    return batch ? wrap_dict(batch) : Py_NewRef(Py_None);
+}
+
+/* (epoch, batch, batches in an epoch) */
+static PyObject *tell(PyObject *self, PyObject *Py_UNUSED(args))
+{
+    py_crew *crew = (py_crew *)self;
+    int64_t epoch, batch, length = tdict_loader_size(crew->handle);
+    if (!take_turn(&crew->turn, crew->handle) ||
+        !crew_end_turn(crew, tdict_loader_tell(crew->handle, &epoch, &batch)))
+        return NULL;
+    return Py_BuildValue("lll", epoch, batch, length);
+}
+
+static PyObject *seek(PyObject *self, PyObject *args)
+{
+    py_crew *crew = (py_crew *)self;
+    int64_t epoch, batch;
+    if (!PyArg_ParseTuple(args, "ll", &epoch, &batch) || !take_turn(&crew->turn, crew->handle) ||
+        !crew_end_turn(crew, tdict_loader_seek(crew->handle, epoch, batch)))
+        return NULL;
+    Py_RETURN_NONE;
+}
+
+static tdict_status note_if_private(void *found, tdi_storage *storage)
+{
+    *(bool *)found |= !storage->shares_writes && !storage->read_only;
+    return TDICT_OK;
+}
+
+/* A number that changes with the dict's structure; None if forked children would miss a write. */
+static PyObject *shared_version(PyObject *Py_UNUSED(module), PyObject *argument)
+{
+    tdict *td;
+    bool is_private = false;
+    if (!to_dict(argument, &td))
+        return NULL;
+    tdict_status status = tdi_each_storage(td, note_if_private, &is_private);
+    if (status)
+        return raise_status(status);
+    return is_private ? Py_NewRef(Py_None) : PyLong_FromUnsignedLongLong(tdi_last_change(td));
+}
+
+int add_loader(PyObject *module)
+{
+    static PyMethodDef methods[] = {{"next", next, METH_VARARGS, NULL},
+                                    {"tell", tell, METH_NOARGS, NULL},
+                                    {"seek", seek, METH_VARARGS, NULL},
+                                    {"close", crew_close, METH_NOARGS, NULL},
+                                    {0}};
+    static PyMethodDef functions[] = {{"shared_version", shared_version, METH_O, NULL}, {0}};
+    return crew_add_type(module, "pytdict._core.Loader", new_loader, methods) ||
+           PyModule_AddFunctions(module, functions);
+}

@@ -1,0 +1,261 @@
+/* replay.h. Ids are buffers of int64, and weights and priorities buffers of float32. */
+#include "dict/dict.h"
+#include "handles.h"
+#include "replay/write.h"
+
+typedef struct py_replay {
+    PyObject_HEAD
+    tdict_replay *replay;
+} py_replay;
+
+static PyTypeObject *replay_type;
+
+static tdict_replay *replay_of(PyObject *self)
+{
+    return ((py_replay *)self)->replay;
+}
+
+int to_replay(PyObject *object, tdict_replay **out)
+{
+    if (Py_TYPE(object) != replay_type)
+        return PyErr_Format(PyExc_TypeError, "expected a replay buffer, not %R", Py_TYPE(object)),
+               false;
+    *out = replay_of(object);
+    return true;
+}
+
+static PyObject *replay_unless(tdict_status status, tdict_replay **made)
+{
+    if (status)
+        return raise_status(status);
+    py_replay *self = PyObject_New(py_replay, replay_type);
+    if (!self)
+        return tdict_replay_release(*made), NULL;
+    self->replay = *made;
+    return (PyObject *)self;
+}
+
+static void dealloc(PyObject *self)
+{
+    /* It may wait for the disk. */
+    PyThreadState *released = PyEval_SaveThread();
+    tdict_replay_release(replay_of(self));
+    PyEval_RestoreThread(released);
+    free_object(self);
+}
+
+static PyObject *new_replay(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    tdict *model;
+    int64_t capacity;
+    tdict_place place;
+    key_argument episode, done;
+    tdict_replay_opts opts = {.struct_size = sizeof opts};
+    if (!PyArg_ParseTuple(args, "O&lO&kddO&O&", to_dict, &model, &capacity, to_place, &place,
+                          &opts.seed, &opts.alpha, &opts.eps, to_key_or_root, &episode,
+                          to_key_or_root, &done))
+        return NULL;
+    opts.episode_key = episode.key;
+    opts.done_key = done.key;
+    tdict_replay *out = NULL;
+    return replay_unless(
+        WORK(ALWAYS_LARGE, &model, 1, tdict_replay_new(model, capacity, &place, &opts, &out)),
+        &out);
+}
+
+/* attach_replay(name or None, fd) */
+static PyObject *attach_replay(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    const char *name;
+    int fd;
+    tdict_replay *out = NULL;
+    if (!PyArg_ParseTuple(args, "zi", &name, &fd))
+        return NULL;
+    return replay_unless(name ? tdict_replay_attach(name, &out) : tdict_replay_attach_fd(fd, &out),
+                         &out);
+}
+
+/* open_replay(path, place): without a place, it carries on in the file. */
+static PyObject *open_replay(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    const char *path;
+    tdict_place place = {0};
+    tdict_replay *out = NULL;
+    if (!PyArg_ParseTuple(args, "y|O&", &path, to_place, &place))
+        return NULL;
+    return replay_unless(WITHOUT_GIL(place.struct_size ? tdict_replay_load(path, &place, &out)
+                                                       : tdict_replay_open(path, &out)),
+                         &out);
+}
+
+/* import_replay(path, place, seed, episode_key, done_key) */
+static PyObject *import_replay(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    const char *path;
+    tdict_place place;
+    key_argument episode, done;
+    tdict_replay_opts opts = {.struct_size = sizeof opts};
+    if (!PyArg_ParseTuple(args, "yO&kO&O&", &path, to_place, &place, &opts.seed, to_key_or_root,
+                          &episode, to_key_or_root, &done))
+        return NULL;
+    opts.episode_key = episode.key;
+    opts.done_key = done.key;
+    tdict_replay *out = NULL;
+    return replay_unless(WITHOUT_GIL(tdict_replay_import(path, &place, &opts, &out)), &out);
+}
+
+static bool has_room(const Py_buffer *buffer, size_t item_size, int64_t count)
+{
+    if (buffer->buf && buffer->len / (Py_ssize_t)item_size < count)
+        return PyErr_Format(PyExc_ValueError, "an array is too short for %ld rows", count);
+    return true;
+}
+
+static int64_t rows_of(const tdict *td, int dims)
+{
+    tdict_shape batch = tdict_batch_size(td);
+    int64_t rows = 1;
+    for (int d = 0; d < dims && d < batch.rank; d++)
+        rows *= batch.dims[d];
+    return rows;
+}
+
+/* extend(rows, ids, timeout[, source]); with no ids it adds one row, and returns its id. */
+static PyObject *extend(PyObject *self, PyObject *args)
+{
+    tdict_replay *replay = replay_of(self);
+    tdict *rows;
+    BUFFER_ARGUMENT(ids);
+    double timeout;
+    int64_t id = -1, source = 0;
+    bool has_source = PyTuple_Size(args) > 3;
+    if (!PyArg_ParseTuple(args, "O&O&O&|l", to_dict, &rows, to_output, &ids, to_timeout, &timeout,
+                          &source))
+        return NULL;
+    if (has_source && !tdi_replay_has_episodes(replay))
+        return PyErr_Format(PyExc_ValueError,
+                            "source has no effect, as the buffer has no episodes");
+    int dims = tdict_batch_size(rows).rank - tdict_batch_size(tdict_replay_data(replay)).rank + 1;
+    if (!has_room(&ids, sizeof id, rows_of(rows, dims)))
+        return NULL;
+    tdict_status status =
+        WAIT(NULL, &rows, 1,
+             has_source ? tdict_replay_extend_from(replay, rows, source, timeout, ids.buf)
+             : ids.obj  ? tdict_replay_extend(replay, rows, timeout, ids.buf)
+                        : tdict_replay_add(replay, rows, timeout, &id));
+    return status ? raise_status(status) : PyLong_FromLongLong(id);
+}
+
+/* sample(out, sampler, flags, min_size, seed, beta, ids, weights, drop_last, timeout) gives
+ * (count, epoch). */
+static PyObject *sample(PyObject *self, PyObject *args)
+{
+    tdict_replay *replay = replay_of(self);
+    tdict *out;
+    int64_t count = -1, epoch = 0;
+    tdict_sample_opts opts = {.struct_size = sizeof opts, .epoch = &epoch};
+    BUFFER_ARGUMENT(ids);
+    BUFFER_ARGUMENT(weights);
+    int drop_last;
+    double timeout;
+    if (!PyArg_ParseTuple(args, "O&iIlkdO&O&pO&", to_dict, &out, &opts.sampler, &opts.flags,
+                          &opts.min_size, &opts.seed, &opts.beta, to_output, &ids, to_output,
+                          &weights, &drop_last, to_timeout, &timeout))
+        return NULL;
+    int64_t rows = rows_of(out, opts.sampler == TDICT_SAMPLE_SLICES ? 2 : 1);
+    if (!has_room(&ids, sizeof *opts.ids, rows) || !has_room(&weights, sizeof *opts.weights, rows))
+        return NULL;
+    opts.ids = ids.buf;
+    opts.weights = weights.buf;
+    opts.count = drop_last ? NULL : &count;
+    tdict_status status = WAIT(NULL, &out, 1, tdict_replay_sample(replay, out, &opts, timeout));
+    return status ? raise_status(status) : Py_BuildValue("ll", drop_last ? rows : count, epoch);
+}
+
+/* read(positions, out, timeout) gives the count. */
+static PyObject *read_rows(PyObject *self, PyObject *args)
+{
+    const tdict_replay *replay = replay_of(self);
+    BUFFER_ARGUMENT(positions);
+    tdict *out;
+    double timeout;
+    int64_t count = 0;
+    if (!PyArg_ParseTuple(args, "y*O&O&", &positions, to_dict, &out, to_timeout, &timeout) ||
+        !has_room(&positions, sizeof count, rows_of(out, 1)))
+        return NULL;
+    tdict_status status = WAIT(
+        NULL, NULL, 0,
+        tdict_replay_read(replay, positions.buf, out, TDICT_SKIP_MISSING, timeout, NULL, &count));
+    return status ? raise_status(status) : PyLong_FromLongLong(count);
+}
+
+static PyObject *first_gap(PyObject *self, PyObject *Py_UNUSED(args))
+{
+    return PyLong_FromLongLong(tdict_replay_first_gap(replay_of(self)));
+}
+
+static PyObject *set_priorities(PyObject *self, PyObject *args)
+{
+    BUFFER_ARGUMENT(ids);
+    BUFFER_ARGUMENT(priorities);
+    if (!PyArg_ParseTuple(args, "y*y*", &ids, &priorities))
+        return NULL;
+    int64_t count = ids.len / (Py_ssize_t)sizeof(int64_t);
+    if (!has_room(&priorities, sizeof(float), count))
+        return NULL;
+    return none_unless(
+        tdict_replay_set_priorities(replay_of(self), ids.buf, priorities.buf, count));
+}
+
+static PyObject *save(PyObject *self, PyObject *args)
+{
+    const tdict_replay *replay = replay_of(self);
+    const char *path;
+    if (!PyArg_ParseTuple(args, "y", &path))
+        return NULL;
+    return none_unless(WITHOUT_GIL(tdict_replay_save(replay, path, NULL)));
+}
+
+/* A view, so that nobody can change the buffer's own keys. */
+static PyObject *data(PyObject *self, PyObject *Py_UNUSED(args))
+{
+    tdict *out;
+    return dict_unless(
+        tdict_index(tdict_replay_data(replay_of(self)), TDICT_RANGE(0, TDICT_END), &out), &out);
+}
+
+/* (size, cursor, capacity) */
+static PyObject *counts(PyObject *self, PyObject *Py_UNUSED(args))
+{
+    const tdict_replay *replay = replay_of(self);
+    return Py_BuildValue("lll", tdict_replay_size(replay), tdict_replay_cursor(replay),
+                         tdict_replay_capacity(replay));
+}
+
+static PyObject *descriptor(PyObject *self, PyObject *Py_UNUSED(args))
+{
+    return PyLong_FromLong(tdict_replay_fd(replay_of(self)));
+}
+
+int add_replay(PyObject *module)
+{
+    static PyMethodDef methods[] = {{"extend", extend, METH_VARARGS, NULL},
+                                    {"sample", sample, METH_VARARGS, NULL},
+                                    {"read", read_rows, METH_VARARGS, NULL},
+                                    {"first_gap", first_gap, METH_NOARGS, NULL},
+                                    {"set_priorities", set_priorities, METH_VARARGS, NULL},
+                                    {"save", save, METH_VARARGS, NULL},
+                                    {"data", data, METH_NOARGS, NULL},
+                                    {"counts", counts, METH_NOARGS, NULL},
+                                    {"fileno", descriptor, METH_NOARGS, NULL},
+                                    {0}};
+    static PyType_Slot slots[] = {{Py_tp_dealloc, dealloc}, {Py_tp_methods, methods}, {0}};
+    static PyType_Spec spec = {"pytdict._core.Replay", sizeof(py_replay), 0,
+                               Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION, slots};
+    static PyMethodDef functions[] = {{"new_replay", new_replay, METH_VARARGS, NULL},
+                                      {"attach_replay", attach_replay, METH_VARARGS, NULL},
+                                      {"open_replay", open_replay, METH_VARARGS, NULL},
+                                      {"import_replay", import_replay, METH_VARARGS, NULL},
+                                      {0}};
+    return add_type(module, &spec, &replay_type) || PyModule_AddFunctions(module, functions);
+}

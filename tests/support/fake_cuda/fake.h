@@ -1,0 +1,71 @@
+/* A CUDA driver without a GPU, made to catch its caller's mistakes. Whatever a real one leaves open
+ * is done in the least helpful way, and what would be undefined there aborts here. */
+#ifndef FAKE_CUDA_H
+#define FAKE_CUDA_H
+
+#include "kernel/gpu/copy_step.h"
+#include "storage/device/cuda_driver.h"
+
+#define EXPORT(name, version, parameters)                                                          \
+    __attribute__((visibility("default"))) int name##version parameters; /* NOLINT(*-macro-*) */
+TDI_CUDA_CALLS(EXPORT)
+TDI_CUDA_OPTIONAL_CALLS(EXPORT)
+EXPORT(cuLaunchHostFunc, , (void *stream, void (*run)(void *), void *argument))
+
+enum { GPUS = 2, GPU_BYTES = 1 << 30, HOST = -1 };
+enum {
+    INVALID_DEVICE = 101,
+    INVALID_IMAGE = 200,
+    INVALID_CONTEXT = 201,
+    INVALID_HANDLE = 400,
+    NOT_FOUND = 500,
+    ALREADY_REGISTERED = 712,
+    NOT_REGISTERED = 713
+};
+
+__attribute__((noreturn, format(printf, 1, 2))) void fault(const char *format, ...);
+
+/* Each call starts with one of these, which hold the driver's one lock until it returns. */
+#define ENTER() ENTER_(false)
+#define ENTER_CONTEXT() ENTER_(true)
+#define ENTER_(needs_context)                                                                      \
+    __attribute__((cleanup(leave))) int refusal = enter(needs_context);                            \
+    if (refusal)                                                                                   \
+    return refusal
+int enter(bool needs_context);
+void leave(const int *refusal);
+void pause_unlocked(void);
+
+int current_gpu(void);
+int gpu_of_context(const void *context); /* HOST if it is none */
+
+/* An allocation or a registered range. */
+typedef struct region {
+    struct region *next;
+    char *start;
+    char *contents; /* for a GPU these are elsewhere, and `start` faults */
+    size_t bytes;
+    int gpu;
+    unsigned flags;
+    bool used;
+} region;
+
+/* Any that has one of these bytes. */
+region *region_at(const void *address, size_t bytes);
+bool region_holds(const region *r, const void *address, size_t bytes);
+char *contents_at(region *r, const void *address);
+
+typedef struct kernel {
+    const char *name;
+    void (*step)(const tdi_gpu_job *job, uint64_t step);
+} kernel;
+
+void run_kernel(const kernel *which, const tdi_gpu_job *job, int gpu);
+int queue_kernel(const kernel *which, const tdi_gpu_job *job, void *stream);
+
+bool is_in_use(const region *r);
+
+/* For the calls that, in a real driver, wait for an idle GPU. Other work stays undone. */
+void wait_for_host_functions(void);
+
+#endif
