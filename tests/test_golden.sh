@@ -24,7 +24,7 @@ echo "$constants" | while read -r constant newest; do
     TDI_RING_VERSION) format=replay ;;
     STATE_VERSION) format=optimizer ;;
     MANIFEST_VERSION) format=manifest ;;
-    TDI_DESK_VERSION) continue ;;               # a pool's segment is never stored
+    TDI_POOL_CONTROL_VERSION) continue ;;       # a pool's segment is never stored
     ZIP64_VERSION | NEWEST_VERSION) continue ;; # of other projects' formats
     *) fail "say here which golden files go with '$constant'" ;;
     esac

@@ -88,7 +88,7 @@ typedef struct tdict_pool_opts {
 } tdict_pool_opts;
 
 /** Fork the workers, and wait until their `init` hooks have run. They see this process's memory as
- *  it is now, even after a restart, unless the keeper process that forks them is killed too. They
+ *  it is now, even after a restart, unless the fork server that forks them is killed too. They
  *  ignore SIGINT, and end when this process does. */
 TDICT_API tdict_status tdict_pool_new(const tdict_pool_opts *opts, double timeout,
                                       tdict_pool **out);

@@ -1,6 +1,6 @@
 /* A growing run of bytes. Running out of memory is remembered, so callers check once at the end. */
-#ifndef TDI_BUFFER_H
-#define TDI_BUFFER_H
+#ifndef TDI_BASE_BUFFER_H
+#define TDI_BASE_BUFFER_H
 
 #include "base/error.h"
 

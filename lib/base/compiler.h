@@ -1,6 +1,6 @@
 /* The few GNU C extensions that the library leans on, and reference counts. */
-#ifndef TDI_COMPILER_H
-#define TDI_COMPILER_H
+#ifndef TDI_BASE_COMPILER_H
+#define TDI_BASE_COMPILER_H
 
 #include <errno.h>
 #include <stdatomic.h>

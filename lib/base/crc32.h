@@ -1,5 +1,5 @@
-#ifndef TDI_CRC32_H
-#define TDI_CRC32_H
+#ifndef TDI_BASE_CRC32_H
+#define TDI_BASE_CRC32_H
 
 #include <stddef.h>
 #include <stdint.h>

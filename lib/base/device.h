@@ -1,5 +1,5 @@
-#ifndef TDI_DEVICE_H
-#define TDI_DEVICE_H
+#ifndef TDI_BASE_DEVICE_H
+#define TDI_BASE_DEVICE_H
 
 #include "base/error.h"
 

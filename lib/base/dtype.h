@@ -1,5 +1,5 @@
-#ifndef TDI_DTYPE_H
-#define TDI_DTYPE_H
+#ifndef TDI_BASE_DTYPE_H
+#define TDI_BASE_DTYPE_H
 
 #include "base/error.h"
 

@@ -1,6 +1,6 @@
 /* Bits that nobody can foresee, unlike those of random.h. */
-#ifndef TDI_ENTROPY_H
-#define TDI_ENTROPY_H
+#ifndef TDI_BASE_ENTROPY_H
+#define TDI_BASE_ENTROPY_H
 
 #include <stdint.h>
 

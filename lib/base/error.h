@@ -1,6 +1,6 @@
 /* Recording failures. The key path is added as the failure unwinds, so success pays nothing. */
-#ifndef TDI_ERROR_H
-#define TDI_ERROR_H
+#ifndef TDI_BASE_ERROR_H
+#define TDI_BASE_ERROR_H
 
 #include "base/compiler.h"
 

@@ -1,5 +1,5 @@
-#ifndef TDI_OPTS_H
-#define TDI_OPTS_H
+#ifndef TDI_BASE_OPTS_H
+#define TDI_BASE_OPTS_H
 
 #include "base/error.h"
 

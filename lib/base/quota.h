@@ -1,6 +1,6 @@
 /* What the machine and this process's cgroup allow. */
-#ifndef TDI_QUOTA_H
-#define TDI_QUOTA_H
+#ifndef TDI_BASE_QUOTA_H
+#define TDI_BASE_QUOTA_H
 
 #include <stdint.h>
 

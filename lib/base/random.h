@@ -1,7 +1,7 @@
 /* Random numbers that follow from a seed and a counter, so that processes share no state.
  * Checkpoints and loaders promise the same draws in every release: the results must not change. */
-#ifndef TDI_RANDOM_H
-#define TDI_RANDOM_H
+#ifndef TDI_BASE_RANDOM_H
+#define TDI_BASE_RANDOM_H
 
 #include "base/compiler.h"
 

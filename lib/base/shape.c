@@ -94,7 +94,7 @@ tdict_status tdi_array_check(const tdict_array *array)
                                    &reach) ||
             reach > TDI_MAX_BYTES || reach < -TDI_MAX_BYTES)
             return tdi_fail(TDICT_E_LIMIT, "strides %s are too large to address",
-                            TDI_SHOW(tdi_shape(array->rank, array->strides)));
+                            TDI_SHOW(tdi_shape_of(array->rank, array->strides)));
     }
     return TDICT_OK;
 }

@@ -1,6 +1,6 @@
 /* Shapes and arrays: checks, arithmetic and their spelling in messages. */
-#ifndef TDI_SHAPE_H
-#define TDI_SHAPE_H
+#ifndef TDI_BASE_SHAPE_H
+#define TDI_BASE_SHAPE_H
 
 #include "base/dtype.h"
 
@@ -16,24 +16,24 @@ typedef struct tdi_dims {
     int64_t size[TDICT_MAX_RANK];
 } tdi_dims;
 
-static inline tdict_shape tdi_shape(int rank, const int64_t *dims)
+static inline tdict_shape tdi_shape_of(int rank, const int64_t *dims)
 {
     return (tdict_shape){rank, dims};
 }
 
 static inline tdict_shape tdi_dims_shape(const tdi_dims *dims)
 {
-    return tdi_shape(dims->rank, dims->size);
+    return tdi_shape_of(dims->rank, dims->size);
 }
 
 static inline tdict_shape tdi_array_shape(const tdict_array *array)
 {
-    return tdi_shape(array->rank, array->shape);
+    return tdi_shape_of(array->rank, array->shape);
 }
 
 static inline tdict_shape tdi_shape_after(tdict_shape shape, int skipped)
 {
-    return skipped ? tdi_shape(shape.rank - skipped, shape.dims + skipped) : shape;
+    return skipped ? tdi_shape_of(shape.rank - skipped, shape.dims + skipped) : shape;
 }
 
 /* For a shape that has passed tdi_shape_check(). */

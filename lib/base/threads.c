@@ -14,7 +14,7 @@ enum { DEFAULT_THREADS = 16, MAX_THREADS = 256, HELPER_STACK_BYTES = 1 << 20 };
 
 /* What threads write often has cache lines of its own. */
 typedef struct batch { // NOLINT(*.Padding)
-    tdi_task_fn *run;
+    tdi_parallel_fn *run;
     void *context;
     int64_t count;
     _Alignas(TDI_APART) _Atomic int64_t next;
@@ -30,9 +30,9 @@ typedef struct thread_pool { // NOLINT(*.Padding)
     int started;
     cpu_set_t affinity;
     _Alignas(TDI_APART) batch *batch;
-    atomic_int crew;     /* that word, on which the caller sleeps */
-    atomic_int offers;   /* of batches so far, on which the helpers sleep */
-    atomic_int sleepers; /* among them */
+    atomic_int helper_counts; /* that word, on which the caller sleeps */
+    atomic_int batches;       /* of batches so far, on which the helpers sleep */
+    atomic_int sleepers;      /* among them */
 } thread_pool;
 
 static thread_pool pool;
@@ -102,15 +102,16 @@ static void drain(batch *work)
 
 static bool take_seat(void)
 {
-    for (int crew = pool.crew; crew & SEATS;)
-        if (atomic_compare_exchange_weak(&pool.crew, &crew, crew - SEAT + BUSY))
+    for (int helper_counts = pool.helper_counts; helper_counts & SEATS;)
+        if (atomic_compare_exchange_weak(&pool.helper_counts, &helper_counts,
+                                         helper_counts - SEAT + BUSY))
             return true;
     return false;
 }
 
-static bool is_new_offer(void *seen)
+static bool is_new_batch(void *seen)
 {
-    return pool.offers != *(int *)seen;
+    return pool.batches != *(int *)seen;
 }
 
 /* A batch wakes the helpers from the first on, so that the same ones keep their caches warm. */
@@ -127,16 +128,16 @@ static void *help(void *place)
     tdi_spinner spinner = {.allowed = true};
     pthread_setname_np(pthread_self(), "tdict-copy");
     for (;;) {
-        int seen = pool.offers;
+        int seen = pool.batches;
         if (take_seat()) {
             drain(pool.batch);
-            if (atomic_fetch_sub(&pool.crew, BUSY) == CALLER_SLEEPS + BUSY)
-                tdi_futex_wake(&pool.crew, TDI_ALL_BITS);
-            if (tdi_spin(&spinner, is_new_offer, &seen))
+            if (atomic_fetch_sub(&pool.helper_counts, BUSY) == CALLER_SLEEPS + BUSY)
+                tdi_futex_wake(&pool.helper_counts, TDI_ALL_BITS);
+            if (tdi_spin(&spinner, is_new_batch, &seen))
                 continue;
         }
         pool.sleepers++;
-        tdi_futex_sleep(&pool.offers, seen, bit, TDI_NEVER);
+        tdi_futex_sleep(&pool.batches, seen, bit, TDI_NEVER);
         pool.sleepers--;
     }
     return NULL;
@@ -174,17 +175,19 @@ static void follow_affinity(const cpu_set_t *affinity)
 static bool all_have_left(void *unused)
 {
     (void)unused;
-    return !(pool.crew & ALL_BUSY);
+    return !(pool.helper_counts & ALL_BUSY);
 }
 
 /* A helper that has not woken yet is not waited for. */
 static void dismiss_helpers(void)
 {
-    pool.crew &= ~SEATS;
+    pool.helper_counts &= ~SEATS;
     if (tdi_spin(&(tdi_spinner){.allowed = true}, all_have_left, NULL))
         return;
-    for (int crew; (crew = atomic_fetch_or(&pool.crew, CALLER_SLEEPS)) & ALL_BUSY;)
-        tdi_futex_sleep(&pool.crew, crew | CALLER_SLEEPS, TDI_ALL_BITS, TDI_NEVER);
+    for (int helper_counts;
+         (helper_counts = atomic_fetch_or(&pool.helper_counts, CALLER_SLEEPS)) & ALL_BUSY;)
+        tdi_futex_sleep(&pool.helper_counts, helper_counts | CALLER_SLEEPS, TDI_ALL_BITS,
+                        TDI_NEVER);
 }
 
 static void share(batch *work, int helpers)
@@ -192,16 +195,16 @@ static void share(batch *work, int helpers)
     int cancel_state;
     pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
     pool.batch = work;
-    pool.crew = helpers * SEAT;
-    pool.offers++;
+    pool.helper_counts = helpers * SEAT;
+    pool.batches++;
     if (helpers && pool.sleepers)
-        tdi_futex_wake(&pool.offers, first_helpers(helpers));
+        tdi_futex_wake(&pool.batches, first_helpers(helpers));
     drain(work);
     dismiss_helpers();
     pthread_setcancelstate(cancel_state, NULL);
 }
 
-void tdi_parallel_for(int64_t count, tdi_task_fn *run, void *context)
+void tdi_parallel_for(int64_t count, tdi_parallel_fn *run, void *context)
 {
     batch work = {.run = run, .context = context, .count = count};
     cpu_set_t affinity;

@@ -1,14 +1,14 @@
 /* Helper threads for large copies. */
-#ifndef TDI_THREADS_H
-#define TDI_THREADS_H
+#ifndef TDI_BASE_THREADS_H
+#define TDI_BASE_THREADS_H
 
 #include <stdint.h>
 
-typedef void tdi_task_fn(void *context, int64_t task);
+typedef void tdi_parallel_fn(void *context, int64_t task);
 
 /* Run tasks 0 to count - 1 on the caller and on as many helpers as are allowed and free. It cannot
  * fail: without helpers the caller does them all. */
-void tdi_parallel_for(int64_t count, tdi_task_fn *run, void *context);
+void tdi_parallel_for(int64_t count, tdi_parallel_fn *run, void *context);
 
 /* 0 on a caller's thread, and from 1 on the helpers. */
 int tdi_thread_number(void);

@@ -1,5 +1,5 @@
-#ifndef TDI_UTF8_H
-#define TDI_UTF8_H
+#ifndef TDI_BASE_UTF8_H
+#define TDI_BASE_UTF8_H
 
 #include <stdbool.h>
 #include <stddef.h>

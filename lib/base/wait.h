@@ -1,6 +1,6 @@
 /* Deadlines, interruption, spinning and sleeping. */
-#ifndef TDI_WAIT_H
-#define TDI_WAIT_H
+#ifndef TDI_BASE_WAIT_H
+#define TDI_BASE_WAIT_H
 
 #include "base/error.h"
 

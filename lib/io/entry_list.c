@@ -4,12 +4,12 @@
 #include "dict/view/derive.h"
 #include "io/non_tensor.h"
 
-static tdi_item *item_at(const tdi_inventory *self, size_t position)
+static tdi_item *item_at(const tdi_entry_list *self, size_t position)
 {
     return (tdi_item *)self->list.data + position;
 }
 
-static tdict_status add_item(tdi_inventory *self, size_t parent, tdi_item item)
+static tdict_status add_item(tdi_entry_list *self, size_t parent, tdi_item item)
 {
     item.up = TDI_ITEMS(&self->list, tdi_item) - parent;
     item.extent = 1;
@@ -19,7 +19,7 @@ static tdict_status add_item(tdi_inventory *self, size_t parent, tdi_item item)
     return TDICT_OK;
 }
 
-static tdict_status add_data(tdi_inventory *self, size_t parent, tdict *td, const tdi_entry *entry)
+static tdict_status add_data(tdi_entry_list *self, size_t parent, tdict *td, const tdi_entry *entry)
 {
     bool is_leaf = entry->field->kind == TDICT_LEAF;
     tdi_item item = {.kind = is_leaf ? TDI_LEAF_ITEM : TDI_TEXT_ITEM, .td = td, .entry = entry};
@@ -33,7 +33,7 @@ static tdict_status add_data(tdi_inventory *self, size_t parent, tdict *td, cons
     return add_item(self, parent, item);
 }
 
-static tdict_status add_dict(tdi_inventory *self, size_t parent, tdi_item item, int level)
+static tdict_status add_dict(tdi_entry_list *self, size_t parent, tdi_item item, int level)
 {
     TDI_TRY(tdi_level_check(level));
     if (item.td->parent) {
@@ -45,7 +45,7 @@ static tdict_status add_dict(tdi_inventory *self, size_t parent, tdi_item item, 
     tdict *td = item.td;
     size_t own = TDI_ITEMS(&self->list, tdi_item);
     item.kind = td->table ? TDI_DICT_ITEM : TDI_STACK_ITEM;
-    TDI_TRY(tdi_open(td));
+    TDI_TRY(tdi_load_children(td));
     TDI_TRY(add_item(self, parent, item));
     for (int64_t i = 0; !td->table && i < (int64_t)tdi_child_count(td); i++)
         TDI_TRY(tdi_in_member(add_dict(self, own,
@@ -67,7 +67,7 @@ static tdict_status add_dict(tdi_inventory *self, size_t parent, tdi_item item, 
     return TDICT_OK;
 }
 
-tdict_status tdi_take_inventory(const tdict *td, tdi_inventory *out)
+tdict_status tdi_list_entries(const tdict *td, tdi_entry_list *out)
 {
     TDI_TRY(add_dict(out, 0, (tdi_item){.td = (tdict *)td}, 0));
     out->root = item_at(out, 0);
@@ -75,12 +75,12 @@ tdict_status tdi_take_inventory(const tdict *td, tdi_inventory *out)
     return TDICT_OK;
 }
 
-void tdi_inventory_free(tdi_inventory *inventory)
+void tdi_entry_list_free(tdi_entry_list *entry_list)
 {
-    for (size_t i = 0; i < TDI_ITEMS(&inventory->list, tdi_item); i++)
-        tdict_release(item_at(inventory, i)->td);
-    tdi_buffer_free(&inventory->list);
-    tdi_buffer_free(&inventory->metadata);
+    for (size_t i = 0; i < TDI_ITEMS(&entry_list->list, tdi_item); i++)
+        tdict_release(item_at(entry_list, i)->td);
+    tdi_buffer_free(&entry_list->list);
+    tdi_buffer_free(&entry_list->metadata);
 }
 
 tdi_dims tdi_item_shape(const tdi_item *item)
@@ -105,7 +105,7 @@ tdict_status tdi_item_leaf(const tdi_item *item, tdi_leaf *leaf)
     return TDICT_OK;
 }
 
-tdict_status tdi_refuse_unbatched(const tdi_inventory *all)
+tdict_status tdi_refuse_unbatched(const tdi_entry_list *all)
 {
     TDI_EACH_LEAF(leaf, all)
     {
@@ -135,7 +135,7 @@ void tdi_print_dim_names(const tdict *td, tdi_buffer *out)
     tdi_buffer_printf(out, "[");
     for (int d = 0; d < td->map.rank; d++) {
         tdi_buffer_append(out, ",", d > 0);
-        tdi_print_dim_name(tdi_dim_name(td, d), out);
+        tdi_print_dim_name(tdi_dim_field(td, d), out);
     }
     tdi_buffer_printf(out, "]");
 }
@@ -143,7 +143,7 @@ void tdi_print_dim_names(const tdict *td, tdi_buffer *out)
 bool tdi_has_dim_names(const tdict *td)
 {
     for (int d = 0; d < td->map.rank; d++)
-        if (tdi_dim_name(td, d))
+        if (tdi_dim_field(td, d))
             return true;
     return false;
 }

@@ -1,6 +1,6 @@
 /* All that a dict holds, as a flat list in depth-first order, with sub-dicts seen through. */
-#ifndef TDI_INVENTORY_H
-#define TDI_INVENTORY_H
+#ifndef TDI_IO_ENTRY_LIST_H
+#define TDI_IO_ENTRY_LIST_H
 
 #include "base/buffer.h"
 #include "dict/core/handle.h"
@@ -24,24 +24,24 @@ typedef struct tdi_item {
     int64_t offset;    /* for a format to use */
 } tdi_item;
 
-typedef struct tdi_inventory {
+typedef struct tdi_entry_list {
     tdi_buffer list;
     tdi_item *root, *end;
     int64_t bytes;       /* of all leaves */
     tdi_buffer metadata; /* see tdi_metadata_choose() */
-} tdi_inventory;
+} tdi_entry_list;
 
-#define TDI_INVENTORY(name) TDI_CLEANUP(tdi_inventory_free) tdi_inventory name = {0}
+#define TDI_ENTRY_LIST(name) TDI_CLEANUP(tdi_entry_list_free) tdi_entry_list name = {0}
 
-tdict_status tdi_take_inventory(const tdict *td, tdi_inventory *out);
-void tdi_inventory_free(tdi_inventory *inventory);
+tdict_status tdi_list_entries(const tdict *td, tdi_entry_list *out);
+void tdi_entry_list_free(tdi_entry_list *entry_list);
 
 /* The body sees `item` at each item directly inside `parent`, or at each leaf of all. */
 #define TDI_EACH_INSIDE(item, parent)                                                              \
     for (const tdi_item *(item) = (parent) + 1; (item) != (parent) + (parent)->extent;             \
          (item) += (item)->extent)
-#define TDI_EACH_LEAF(item, inventory)                                                             \
-    for (tdi_item * (item) = (inventory)->root; (item) != (inventory)->end; (item)++)              \
+#define TDI_EACH_LEAF(item, entry_list)                                                            \
+    for (tdi_item * (item) = (entry_list)->root; (item) != (entry_list)->end; (item)++)            \
         if ((item)->kind == TDI_LEAF_ITEM)
 
 static inline tdi_name tdi_item_key(const tdi_item *item)
@@ -71,7 +71,7 @@ bool tdi_has_dim_names(const tdict *td);
 tdict_status tdi_in_item(tdict_status status, const tdi_item *item);
 
 /* For tensordict's formats that have no way to mark one. */
-tdict_status tdi_refuse_unbatched(const tdi_inventory *all);
+tdict_status tdi_refuse_unbatched(const tdi_entry_list *all);
 
 #define tdi_cannot_hold(item, format, ...)                                                         \
     tdi_in_item(tdi_fail(TDICT_E_UNSUPPORTED,                                                      \

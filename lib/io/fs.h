@@ -1,6 +1,6 @@
 /* Writing and reading the bytes of a file. */
-#ifndef TDI_FS_H
-#define TDI_FS_H
+#ifndef TDI_IO_FS_H
+#define TDI_IO_FS_H
 
 #include "base/buffer.h"
 

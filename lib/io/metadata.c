@@ -45,7 +45,7 @@ tdict_status tdi_metadata_copy(const tdict *td, char **out)
     return text.size && out ? tdi_buffer_take(&text, out) : TDICT_OK;
 }
 
-tdict_status tdi_metadata_choose(tdi_inventory *all, tdict_save_opts *opts)
+tdict_status tdi_metadata_choose(tdi_entry_list *all, tdict_save_opts *opts)
 {
     const char *text = opts->metadata ? opts->metadata : tdi_metadata_of(all->root->td);
     tdict_status status = text ? tdi_metadata_parse(tdi_name_of(text), &all->metadata) : TDICT_OK;

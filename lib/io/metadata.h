@@ -1,6 +1,6 @@
 /* A file's metadata: a JSON object of strings, as safetensors has it. */
-#ifndef TDI_METADATA_H
-#define TDI_METADATA_H
+#ifndef TDI_IO_METADATA_H
+#define TDI_IO_METADATA_H
 
 #include "io/codec/json.h"
 #include "io/entry_list.h"
@@ -21,6 +21,6 @@ tdict_status tdi_metadata_parse(tdi_name text, tdi_buffer *out);
 tdict_status tdi_metadata_copy(const tdict *td, char **out);
 
 /* Settle what a save writes, in both: that of the options, or else the dict's own. */
-tdict_status tdi_metadata_choose(tdi_inventory *all, tdict_save_opts *opts);
+tdict_status tdi_metadata_choose(tdi_entry_list *all, tdict_save_opts *opts);
 
 #endif

@@ -182,7 +182,7 @@ static tdict_status batch_at(const tdict *td, tdict_key key, tdi_dims *batch)
         return tdi_dims_join(batch, tdi_batch(td), TDICT_NO_DIMS);
     tdict_entry_info info;
     TDI_TRY(tdict_describe(td, key, &info));
-    return tdi_dims_join(batch, tdi_shape(info.rank, info.shape), TDICT_NO_DIMS);
+    return tdi_dims_join(batch, tdi_shape_of(info.rank, info.shape), TDICT_NO_DIMS);
 }
 
 tdict_status tdi_set_json_in_shape(tdict *td, tdict_key key, const char *json, tdict_shape shape)

@@ -1,6 +1,6 @@
 /* Between JSON and the values of a non-tensor entry. */
-#ifndef TDI_NON_TENSOR_H
-#define TDI_NON_TENSOR_H
+#ifndef TDI_IO_NON_TENSOR_H
+#define TDI_IO_NON_TENSOR_H
 
 #include "dict/non_tensor/text.h"
 #include "io/codec/json.h"

@@ -209,7 +209,7 @@ static tdict_status settle(tdi_reader *reader, tdict *td)
         tdi_reader_adopt(reader, home);
         tdi_arena_hold(td, home);
     }
-    tdi_lock(td);
+    tdi_mark_locked(td);
     TDI_TRY(tdi_metadata_copy(td, opts->metadata));
     if (opts->format)
         *opts->format = reader->format;

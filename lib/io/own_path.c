@@ -51,8 +51,8 @@ static old_file *find_old(const tdi_buffer *files, const tdi_storage *mapped)
 
 tdict_status tdi_find_movable(const tdi_item *root, int directory, tdi_buffer *out)
 {
-    TDI_CLEANUP(tdi_survey_free) tdi_survey survey = {0};
-    TDI_TRY(tdi_take_survey(directory, -1, &survey));
+    TDI_CLEANUP(tdi_dir_scan_free) tdi_dir_scan survey = {0};
+    TDI_TRY(tdi_scan_directory(directory, -1, &survey));
     tdi_buffer_extend(out, sizeof(old_file)); /* so that it is known to have been filled */
     TDI_EACH_PATH (path, &survey.old_paths) {
         tdi_file_id id;
@@ -121,7 +121,7 @@ static bool same_leaf(const tdi_item *own, const tdi_item *saved, const tdi_stor
     return a.storage == *checked || tdi_has_values_of_file(*checked = a.storage);
 }
 
-static bool same_items(const tdi_inventory *own, const tdi_inventory *saved)
+static bool same_items(const tdi_entry_list *own, const tdi_entry_list *saved)
 {
     const tdi_storage *checked = NULL;
     for (const tdi_item *a = own->root, *b = saved->root; a != own->end; a++, b++) {
@@ -143,7 +143,7 @@ static tdict_status stop_at_first(void *out, tdi_storage *storage)
     return tdi_has_path(storage) ? TDICT_E_EXISTS : TDICT_OK;
 }
 
-bool tdi_is_saved_at(const tdi_inventory *all, const char *path, const tdict_save_opts *opts)
+bool tdi_is_saved_at(const tdi_entry_list *all, const char *path, const tdict_save_opts *opts)
 {
     tdi_storage *first;
     if (opts->flags || !tdi_each_storage(all->root->td, stop_at_first, &first) ||
@@ -151,12 +151,12 @@ bool tdi_is_saved_at(const tdi_inventory *all, const char *path, const tdict_sav
         return false;
     TDI_AUTO_DICT tdict *td = NULL;
     TDI_AUTO_FREE char *metadata = NULL;
-    TDI_INVENTORY(saved);
+    TDI_ENTRY_LIST(saved);
     tdict_format format;
     const tdict_open_opts *how = TDICT_OPTS(tdict_open_opts, .flags = TDICT_STRUCTURE_ONLY,
                                             .format = &format, .metadata = &metadata);
     return !tdict_open(path, how, &td) && format == opts->format &&
-           same_or_none(metadata, opts->metadata) && !tdi_take_inventory(td, &saved) &&
+           same_or_none(metadata, opts->metadata) && !tdi_list_entries(td, &saved) &&
            same_items(all, &saved);
 }
 
@@ -173,7 +173,7 @@ static tdict_status sync_if_mapped(void *unused, tdi_storage *storage)
     return tdi_has_path(storage) ? tdi_sync_mapped(storage) : TDICT_OK;
 }
 
-tdict_status tdi_sync_leaves(const tdi_inventory *all)
+tdict_status tdi_sync_leaves(const tdi_entry_list *all)
 {
     return tdi_each_storage(all->root->td, sync_if_mapped, NULL);
 }
@@ -202,7 +202,7 @@ static bool is_writer(const tdi_storage *mapping, const void *context)
            !(it->exempt && tdi_each_storage(it->exempt, stop_at_storage, (void *)mapping));
 }
 
-tdict_status tdi_check_no_writers(const tdi_inventory *all, const char *path, bool will_reopen)
+tdict_status tdi_check_no_writers(const tdi_entry_list *all, const char *path, bool will_reopen)
 {
     search it = {.path = path, .exempt = will_reopen ? all->root->td : NULL};
     if (tdi_identify(AT_FDCWD, path, &it.id) ||

@@ -1,7 +1,7 @@
 /* Saving a dict to the path that it is mapped from. A new file there would cut off every mapping of
  * the old one, in every process, so what is there already stays. */
-#ifndef TDI_OWN_PATH_H
-#define TDI_OWN_PATH_H
+#ifndef TDI_IO_OWN_PATH_H
+#define TDI_IO_OWN_PATH_H
 
 #include "io/entry_list.h"
 
@@ -21,15 +21,15 @@ bool tdi_is_movable(const tdi_buffer *movable, const tdi_storage *file);
 
 /* Whether opening `path` would give these very leaves and nothing else, as `opts` asks.
  * Their metadata has been through tdi_metadata_choose(). */
-bool tdi_is_saved_at(const tdi_inventory *all, const char *path, const tdict_save_opts *opts);
+bool tdi_is_saved_at(const tdi_entry_list *all, const char *path, const tdict_save_opts *opts);
 
 /* Wait for the disk, for the file of every leaf or of one. */
-tdict_status tdi_sync_leaves(const tdi_inventory *all);
+tdict_status tdi_sync_leaves(const tdi_entry_list *all);
 tdict_status tdi_sync_mapped(const tdi_storage *file);
 
 /* TDICT_E_STATE if some leaf is mapped from the single file at `path`, and this process has that
  * open to write. A dict that `will_reopen` it does not count. */
-tdict_status tdi_check_no_writers(const tdi_inventory *all, const char *path, bool will_reopen);
+tdict_status tdi_check_no_writers(const tdi_entry_list *all, const char *path, bool will_reopen);
 
 /* For a binding: tdict_save(), by a caller that `will_reopen` the path in the place of `td`. */
 tdict_status tdi_save(const tdict *td, const char *path, const tdict_save_opts *opts,

@@ -237,7 +237,7 @@ tdict_status tdi_add_json(tdi_reader *self, tdict *td, tdi_name key, tdi_json *v
 {
     tdi_dims own;
     int64_t length = TDI_MAX(tdi_json_length(value), 0);
-    tdict_shape shape = per_element && !td->map.rank ? tdi_shape(1, &length) : tdi_batch(td);
+    tdict_shape shape = per_element && !td->map.rank ? tdi_shape_of(1, &length) : tdi_batch(td);
     if (per_element && given) {
         TDI_TRY(tdi_read_shape(given, "shape", &own));
         shape = tdi_dims_shape(&own);
@@ -270,7 +270,7 @@ static tdict_status stack_of_rows(tdi_reader *self, const tdict *td, int64_t cou
     for (int64_t i = 0; i < count; i++)
         TDI_TRY(td ? tdict_index(td, TDICT_AT(i), &rows->items[i])
                    : tdict_new(TDICT_NO_DIMS, &rows->items[i]));
-    return tdi_stack_new(TDI_TAKE(rows), 0, td ? tdi_dim_name(td, 0) : NULL, out);
+    return tdi_stack_new(TDI_TAKE(rows), 0, td ? tdi_dim_field(td, 0) : NULL, out);
 }
 
 tdict_status tdi_add_ragged(tdi_reader *self, tdict **td, tdi_name key, int64_t count,
@@ -291,7 +291,7 @@ tdict_status tdi_add_ragged(tdi_reader *self, tdict **td, tdi_name key, int64_t 
     for (int64_t i = 0; i < count; i++) {
         tdi_leaf piece;
         TDI_TRY(tdi_in_member(get_piece(context, i, &piece), i));
-        TDI_TRY(tdi_in_member(tdi_add_leaf(tdi_member(stack, (size_t)i),
+        TDI_TRY(tdi_in_member(tdi_add_leaf(tdi_member_to_change(stack, (size_t)i),
                                            has_rows ? key : tdi_name_of("value"), &piece),
                               i));
     }

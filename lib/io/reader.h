@@ -1,6 +1,6 @@
 /* What the readers of all formats share. Nothing in a file is trusted. */
-#ifndef TDI_READER_H
-#define TDI_READER_H
+#ifndef TDI_IO_READER_H
+#define TDI_IO_READER_H
 
 #include "dict/core/handle.h"
 #include "dict/core/leaf.h"

@@ -61,43 +61,43 @@ static tdict_status check_opts(const char *path, tdict_save_opts *opts)
                        name);
 }
 
-static tdict_status save_file(const tdi_inventory *all, const char *path, tdi_meter *meter)
+static tdict_status save_file(const tdi_entry_list *all, const char *path, tdi_progress *progress)
 {
-    const tdict_place place = {.name = path,
-                               .flags = meter->opts->flags & TDICT_NO_REPLACE ? 0 : TDICT_REPLACE};
+    const tdict_place place = {
+        .name = path, .flags = progress->opts->flags & TDICT_NO_REPLACE ? 0 : TDICT_REPLACE};
     char resolved[PATH_MAX];
-    TDI_DRAFT(draft);
-    TDI_FILE_OUTLET(file);
-    TDI_TRY(tdi_file_draft_open(&place, resolved, &draft));
-    tdi_file_outlet_begin(&file, draft.fd, meter);
-    TDI_TRY(formats[meter->opts->format].write(all, &file));
-    TDI_TRY(tdi_file_outlet_flush(&file));
-    return tdi_file_draft_publish(&draft, resolved, place.flags, true);
+    TDI_TEMP_FILE(temp);
+    TDI_FILE_SINK(file);
+    TDI_TRY(tdi_temp_file_for_place(&place, resolved, &temp));
+    tdi_file_sink_begin(&file, temp.fd, progress);
+    TDI_TRY(formats[progress->opts->format].write(all, &file));
+    TDI_TRY(tdi_file_sink_flush(&file));
+    return tdi_temp_file_publish(&temp, resolved, place.flags, true);
 }
 
-static tdict_status save_any(const tdi_inventory *all, const char *path, tdi_meter *meter,
+static tdict_status save_any(const tdi_entry_list *all, const char *path, tdi_progress *progress,
                              bool will_reopen)
 {
-    if (tdi_is_saved_at(all, path, meter->opts))
+    if (tdi_is_saved_at(all, path, progress->opts))
         return tdi_sync_leaves(all);
-    if (!formats[meter->opts->format].write)
-        return tdi_memmap_dir_save(all, path, meter);
-    if (!(meter->opts->flags & TDICT_NO_REPLACE))
+    if (!formats[progress->opts->format].write)
+        return tdi_memmap_dir_save(all, path, progress);
+    if (!(progress->opts->flags & TDICT_NO_REPLACE))
         TDI_TRY(tdi_check_no_writers(all, path, will_reopen));
-    return save_file(all, path, meter);
+    return save_file(all, path, progress);
 }
 
 tdict_status tdi_save(const tdict *td, const char *path, const tdict_save_opts *opts,
                       bool will_reopen)
 {
     tdict_save_opts known;
-    TDI_INVENTORY(all);
+    TDI_ENTRY_LIST(all);
     TDI_TRY(TDI_OPTS_READ(&known, opts, context));
     TDI_TRY(check_opts(path, &known));
-    TDI_TRY(tdi_take_inventory(td, &all));
+    TDI_TRY(tdi_list_entries(td, &all));
     TDI_TRY(tdi_metadata_choose(&all, &known));
-    tdi_meter meter = {.opts = &known, .total = all.bytes};
-    TDI_TRY(tdi_in_file(save_any(&all, path, &meter, will_reopen), path));
+    tdi_progress progress = {.opts = &known, .total = all.bytes};
+    TDI_TRY(tdi_in_file(save_any(&all, path, &progress, will_reopen), path));
     if (known.progress)
         known.progress(all.bytes, all.bytes, known.context);
     return TDICT_OK;

@@ -7,24 +7,25 @@
 
 enum { PIECE_BYTES = 16 << 20, PENDING_BYTES = 256 << 10, SENT_AT_ONCE = 4 << 20 };
 
-tdict_status tdi_put_zeros(tdi_outlet *outlet, int64_t size)
+tdict_status tdi_put_zeros(tdi_sink *sink, int64_t size)
 {
     static const char zeros[4096];
     for (; size > 0; size -= (int64_t)sizeof zeros)
-        TDI_TRY(tdi_put(outlet, zeros, TDI_MIN(size, (int64_t)sizeof zeros)));
+        TDI_TRY(tdi_put(sink, zeros, TDI_MIN(size, (int64_t)sizeof zeros)));
     return TDICT_OK;
 }
 
-static void count_bytes(tdi_meter *meter, int64_t bytes)
+static void count_bytes(tdi_progress *progress, int64_t bytes)
 {
-    if (!meter || !meter->opts->progress)
+    if (!progress || !progress->opts->progress)
         return;
-    meter->done += bytes;
-    if (meter->done - meter->reported >= SENT_AT_ONCE && meter->done < meter->total)
-        meter->opts->progress(meter->reported = meter->done, meter->total, meter->opts->context);
+    progress->done += bytes;
+    if (progress->done - progress->reported >= SENT_AT_ONCE && progress->done < progress->total)
+        progress->opts->progress(progress->reported = progress->done, progress->total,
+                                 progress->opts->context);
 }
 
-static tdict_status put_piece(tdi_outlet *outlet, const tdi_leaf *piece, int64_t bytes,
+static tdict_status put_piece(tdi_sink *sink, const tdi_leaf *piece, int64_t bytes,
                               tdi_storage **staging)
 {
     char *data = piece->base + piece->offset;
@@ -34,19 +35,19 @@ static tdict_status put_piece(tdi_outlet *outlet, const tdi_leaf *piece, int64_t
         TDI_TRY(tdi_copy_to_heap(piece, staging, &copy));
         data = copy.base;
     }
-    TDI_TRY(outlet->put(outlet, data, bytes, piece->rank ? bytes / piece->size[0] : bytes));
+    TDI_TRY(sink->put(sink, data, bytes, piece->rank ? bytes / piece->size[0] : bytes));
     if (piece->read_only && in_place)
         tdi_forget_range(piece->storage, data, bytes);
-    count_bytes(outlet->meter, bytes);
+    count_bytes(sink->progress, bytes);
     return TDICT_OK;
 }
 
 /* The first piece is the largest, so its staging memory serves the others. */
-static tdict_status put_pieces(tdi_outlet *outlet, const tdi_leaf *leaf, tdi_storage **staging)
+static tdict_status put_pieces(tdi_sink *sink, const tdi_leaf *leaf, tdi_storage **staging)
 {
     int64_t bytes = tdi_numel(tdi_leaf_shape(leaf)) * tdi_item_size(leaf->dtype);
     if (bytes <= PIECE_BYTES)
-        return bytes ? put_piece(outlet, leaf, bytes, staging) : TDICT_OK;
+        return bytes ? put_piece(sink, leaf, bytes, staging) : TDICT_OK;
     int64_t rows = PIECE_BYTES / (bytes / leaf->size[0]);
     for (int64_t first = 0; first < leaf->size[0]; first += TDI_MAX(rows, 1)) {
         tdi_leaf piece = *leaf;
@@ -54,26 +55,26 @@ static tdict_status put_pieces(tdi_outlet *outlet, const tdi_leaf *leaf, tdi_sto
             tdi_leaf_narrow(&piece, 0, first, TDI_MIN(rows, leaf->size[0] - first));
         else
             tdi_leaf_select(&piece, 0, first);
-        TDI_TRY(put_pieces(outlet, &piece, staging));
+        TDI_TRY(put_pieces(sink, &piece, staging));
     }
     return TDICT_OK;
 }
 
-tdict_status tdi_put_leaf(tdi_outlet *outlet, const tdi_leaf *leaf)
+tdict_status tdi_put_leaf(tdi_sink *sink, const tdi_leaf *leaf)
 {
     TDI_AUTO_STORAGE tdi_storage *staging = NULL;
-    return put_pieces(outlet, leaf, &staging);
+    return put_pieces(sink, leaf, &staging);
 }
 
-tdict_status tdi_put_item(tdi_outlet *outlet, const tdi_item *item)
+tdict_status tdi_put_item(tdi_sink *sink, const tdi_item *item)
 {
     tdi_leaf leaf;
     TDI_TRY(tdi_item_leaf(item, &leaf));
-    return tdi_put_leaf(outlet, &leaf);
+    return tdi_put_leaf(sink, &leaf);
 }
 
 /* The disk is set to work as the data comes, so that the final fsync() has little left to do. */
-static tdict_status write_through(tdi_file_outlet *self, const char *data, int64_t size)
+static tdict_status write_through(tdi_file_sink *self, const char *data, int64_t size)
 {
     if (self->written + size > self->reserved)
         TDI_TRY(tdi_check_file_size(self->written + size));
@@ -89,39 +90,38 @@ static tdict_status write_through(tdi_file_outlet *self, const char *data, int64
     return TDICT_OK;
 }
 
-tdict_status tdi_file_outlet_flush(tdi_file_outlet *self)
+tdict_status tdi_file_sink_flush(tdi_file_sink *self)
 {
     TDI_TRY(write_through(self, self->pending.data, (int64_t)self->pending.size));
     tdi_buffer_truncate(&self->pending, 0);
     return TDICT_OK;
 }
 
-static tdict_status put_in_file(tdi_outlet *outlet, const char *data, int64_t size,
-                                int64_t row_bytes)
+static tdict_status put_in_file(tdi_sink *sink, const char *data, int64_t size, int64_t row_bytes)
 {
     (void)row_bytes;
-    tdi_file_outlet *self = (tdi_file_outlet *)outlet;
+    tdi_file_sink *self = (tdi_file_sink *)sink;
     if ((int64_t)self->pending.size + size > PENDING_BYTES)
-        TDI_TRY(tdi_file_outlet_flush(self));
+        TDI_TRY(tdi_file_sink_flush(self));
     if (size > PENDING_BYTES)
         return write_through(self, data, size);
     tdi_buffer_append(&self->pending, data, (size_t)size);
     return tdi_buffer_status(&self->pending);
 }
 
-void tdi_file_outlet_begin(tdi_file_outlet *self, int fd, tdi_meter *meter)
+void tdi_file_sink_begin(tdi_file_sink *self, int fd, tdi_progress *progress)
 {
     tdi_buffer_truncate(&self->pending, 0);
-    *self = (tdi_file_outlet){.outlet = {put_in_file, meter}, .fd = fd, .pending = self->pending};
+    *self = (tdi_file_sink){.sink = {put_in_file, progress}, .fd = fd, .pending = self->pending};
 }
 
-tdict_status tdi_file_outlet_reserve(tdi_file_outlet *self, int64_t size)
+tdict_status tdi_file_sink_reserve(tdi_file_sink *self, int64_t size)
 {
     self->reserved = size;
     return tdi_reserve_to_stream(self->fd, size);
 }
 
-void tdi_file_outlet_free(tdi_file_outlet *self)
+void tdi_file_sink_free(tdi_file_sink *self)
 {
     tdi_buffer_free(&self->pending);
 }

@@ -87,10 +87,10 @@ static void swap_bytes(void *data, int64_t size, int64_t word_bytes)
 
 static tdict_status copy_bytes(char *dst, const char *src, int64_t size)
 {
-    TDI_CLEANUP(tdi_queue_free) tdi_queue queue;
-    tdi_queue_init(&queue);
-    TDI_TRY(tdi_queue_add_run(&queue, dst, 0, src, 0, size));
-    tdi_queue_run_on_host(&queue);
+    TDI_CLEANUP(tdi_copy_queue_free) tdi_copy_queue queue;
+    tdi_copy_queue_init(&queue);
+    TDI_TRY(tdi_copy_queue_add_run(&queue, dst, 0, src, 0, size));
+    tdi_copy_queue_run_on_host(&queue);
     return TDICT_OK;
 }
 

@@ -1,7 +1,7 @@
 /* A leaf's bytes as they lie in a file: mapped if they can be used as they are, and otherwise
  * turned into a copy on first use. */
-#ifndef TDI_STORED_H
-#define TDI_STORED_H
+#ifndef TDI_IO_STORED_H
+#define TDI_IO_STORED_H
 
 #include "io/reader.h"
 

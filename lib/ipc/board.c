@@ -25,7 +25,7 @@ typedef struct control {
     tdi_header header; /* `total_bytes` and `data_offset` are those of each slot */
     _Alignas(TDI_APART) _Atomic uint64_t latest; /* version << SLOT_BITS | slot */
     atomic_int publications;                     /* a futex */
-    _Alignas(TDI_APART) _Atomic uint32_t writer; /* the ticket of one that is publishing, or 0 */
+    _Alignas(TDI_APART) _Atomic uint32_t writer; /* the writer id of one that is publishing, or 0 */
     _Atomic uint32_t slots;
 } control;
 
@@ -39,7 +39,7 @@ struct tdict_board {
     tdi_storage *segment;
     control *shared;
     int64_t slot_bytes;
-    tdi_presence presence;
+    tdi_liveness liveness;
     tdi_buffer slots; /* those mapped so far; changed only while forks are held */
 };
 
@@ -71,7 +71,7 @@ void tdict_board_release(tdict_board *board)
         tdi_storage_drop(mapped->window, 1);
     }
     tdi_buffer_free(&board->slots);
-    tdi_private_close(&board->presence.lock);
+    tdi_private_close(&board->liveness.lock);
     tdi_storage_drop(board->segment, 1);
     free(board);
 }
@@ -153,10 +153,10 @@ static tdict_status copy_whole(const tdict *dst, const tdict *src)
     if (!tdi_same_shape(tdi_batch(dst), tdi_batch(src)))
         return tdi_fail(TDICT_E_SHAPE, "batch size %s is not the board's, %s",
                         TDI_SHOW(tdi_batch(src)), TDI_SHOW(tdi_batch(dst)));
-    TDI_PENDING(plan);
-    plan.same_keys = plan.same_shapes = plan.same_values = true;
-    TDI_TRY(tdi_plan_copy(&plan, dst, NULL, src, NULL));
-    return tdi_plan_run(&plan);
+    TDI_TXN(txn);
+    txn.same_keys = txn.same_shapes = txn.same_values = true;
+    TDI_TRY(tdi_txn_copy(&txn, dst, NULL, src, NULL));
+    return tdi_txn_commit(&txn);
 }
 
 tdict_status tdict_board_new(const tdict *first, const tdict_place *place, tdict_board **out)
@@ -168,12 +168,12 @@ tdict_status tdict_board_new(const tdict *first, const tdict_place *place, tdict
     if (where.backing != TDICT_SHM)
         return tdi_fail(TDICT_E_ARG, "a board lives in TDICT_SHM; tdict_save() keeps a version");
     AUTO_BOARD tdict_board *board = NULL;
-    TDI_AUTO_DICT tdict *sketch = NULL;
+    TDI_AUTO_DICT tdict *skeleton = NULL;
     TDI_AUTO_STORAGE tdi_storage *arena = NULL;
     TDI_TRY(new_handle(&board));
-    TDI_TRY(tdi_sketch(first, NULL, &(tdi_sketching){.text = TDI_ANY_TEXT}, &sketch));
-    TDI_TRY(tdi_arena_new_by(sketch, &where, make_segment, board, &arena));
-    TDI_TRY(copy_whole(sketch, first));
+    TDI_TRY(tdi_skeleton_new(first, NULL, &(tdi_skeleton_opts){.text = TDI_ANY_TEXT}, &skeleton));
+    TDI_TRY(tdi_arena_new_by(skeleton, &where, make_segment, board, &arena));
+    TDI_TRY(copy_whole(skeleton, first));
     memcpy(&board->shared->header, arena->base, sizeof(tdi_header));
     board->shared->header.role = TDI_ROLE_BOARD;
     board->shared->latest = 1 << SLOT_BITS;
@@ -232,43 +232,43 @@ int tdict_board_fd(const tdict_board *board)
     return board ? board->segment->fd : -1;
 }
 
-static tdict_status take_free_slot(tdict_board *board, tdi_board_draft *draft)
+static tdict_status take_free_slot(tdict_board *board, tdi_board_write *write)
 {
     control *shared = board->shared;
     uint32_t index = 0;
     while (index < shared->slots &&
-           (index == slot_in(shared->latest) || tdi_is_pinned(board->segment->fd, index)))
+           (index == slot_in(shared->latest) || tdi_is_leased(board->segment->fd, index)))
         index++;
     if (index == shared->slots)
         TDI_TRY(add_slot(board));
     slot free_slot;
     TDI_TRY(get_slot(board, index, true, &free_slot));
-    draft->td = free_slot.td;
-    draft->slot = index;
+    write->td = free_slot.td;
+    write->slot = index;
     return TDICT_OK;
 }
 
-tdict_status tdi_board_begin(tdict_board *board, const tdict *td, tdi_board_draft *draft)
+tdict_status tdi_board_begin(tdict_board *board, const tdict *td, tdi_board_write *write)
 {
     if (board->segment->read_only)
         return tdi_fail(TDICT_E_READ_ONLY, "the board was attached read-only");
-    uint32_t ticket, writer = 0;
-    TDI_TRY(tdi_presence_ticket(&board->presence, board->segment->fd, &ticket));
-    while (!atomic_compare_exchange_strong(&board->shared->writer, &writer, ticket))
-        if (writer && tdi_ticket_is_alive(board->segment->fd, writer))
+    uint32_t writer_id, writer = 0;
+    TDI_TRY(tdi_writer_id(&board->liveness, board->segment->fd, &writer_id));
+    while (!atomic_compare_exchange_strong(&board->shared->writer, &writer, writer_id))
+        if (writer && tdi_writer_is_alive(board->segment->fd, writer))
             return tdi_fail(TDICT_E_STATE, "another writer is publishing on this board");
-    draft->board = board;
-    TDI_TRY(take_free_slot(board, draft));
-    return td ? copy_whole(draft->td, td) : TDICT_OK;
+    write->board = board;
+    TDI_TRY(take_free_slot(board, write));
+    return td ? copy_whole(write->td, td) : TDICT_OK;
 }
 
-tdict_status tdi_board_end(const tdi_board_draft *draft, tdict_status status)
+tdict_status tdi_board_end(const tdi_board_write *write, tdict_status status)
 {
-    if (!draft->board)
+    if (!write->board)
         return status;
-    control *shared = draft->board->shared;
+    control *shared = write->board->shared;
     if (!status)
-        shared->latest = ((shared->latest >> SLOT_BITS) + 1) << SLOT_BITS | draft->slot;
+        shared->latest = ((shared->latest >> SLOT_BITS) + 1) << SLOT_BITS | write->slot;
     shared->writer = 0;
     shared->publications++;
     tdi_futex_wake(&shared->publications, TDI_ALL_BITS);
@@ -279,8 +279,8 @@ tdict_status tdict_board_publish(tdict_board *board, const tdict *td)
 {
     TDI_REQUIRE(board);
     TDI_REQUIRE(td);
-    tdi_board_draft draft = {0};
-    return tdi_board_end(&draft, tdi_board_begin(board, td, &draft));
+    tdi_board_write write = {0};
+    return tdi_board_end(&write, tdi_board_begin(board, td, &write));
 }
 
 uint64_t tdict_board_version(const tdict_board *board)
@@ -303,7 +303,7 @@ static tdict_status pin_latest(const tdict_board *board, int *pin, uint64_t *lat
 {
     for (*latest = board->shared->latest;; close(tdi_take_fd(pin))) {
         uint32_t pinned = slot_in(*latest);
-        TDI_TRY(tdi_pin(board->segment->fd, pinned, pin));
+        TDI_TRY(tdi_lease(board->segment->fd, pinned, pin));
         *latest = board->shared->latest;
         if (slot_in(*latest) == pinned)
             return TDICT_OK;

@@ -1,4 +1,5 @@
-/* Making a dict from a parcel. Once its checksum is right, the bytes are as they were packed. */
+/* Making a dict from an IPC handle. Once its checksum is right, the bytes are as they were packed.
+ */
 #include "dict/edit/edit.h"
 #include "dict/edit/lock.h"
 #include "dict/non_tensor/cells.h"
@@ -22,7 +23,7 @@ typedef struct unpacking {
 static const void *take(unpacking *self, size_t size)
 {
     const char *taken = self->at;
-    self->at += TDI_ROUND_UP(size, TDI_PARCEL_ALIGNMENT);
+    self->at += TDI_ROUND_UP(size, TDI_IPC_HANDLE_ALIGNMENT);
     return taken;
 }
 
@@ -40,7 +41,7 @@ static void take_numbers(unpacking *self, int64_t *numbers, int64_t count)
 static tdict_shape take_shape(unpacking *self)
 {
     int rank = (int)take_number(self);
-    return tdi_shape(rank, take(self, (size_t)rank * sizeof(int64_t)));
+    return tdi_shape_of(rank, take(self, (size_t)rank * sizeof(int64_t)));
 }
 
 static tdi_name take_text(unpacking *self)
@@ -57,12 +58,12 @@ static tdict_status take_dim_name(unpacking *self, tdi_field **out)
     return TDICT_OK;
 }
 
-static tdict_access access_for(const tdi_parcel_file *file)
+static tdict_access access_for(const tdi_ipc_handle_file *file)
 {
     return file->traits.read_only ? TDICT_READ_ONLY : TDICT_READ_WRITE;
 }
 
-static tdict_status not_the_source(const tdi_parcel_file *file, int fd)
+static tdict_status not_the_source(const tdi_ipc_handle_file *file, int fd)
 {
     if (fd >= 0)
         return tdi_fail(TDICT_E_ARG, "descriptor %d is not the one that was packed", fd);
@@ -73,26 +74,27 @@ static tdict_status not_the_source(const tdi_parcel_file *file, int fd)
 }
 
 /* The sender may have gone, and in another container a device has another number. */
-static bool is_what_was_sent(const tdi_file_id *now, const tdi_parcel_file *file)
+static bool is_what_was_sent(const tdi_file_id *now, const tdi_ipc_handle_file *file)
 {
     bool may_grow = file->traits.leased; /* a board does */
     return now->inode == file->id.inode && now->born == file->id.born &&
            (may_grow || now->size == file->id.size);
 }
 
-static bool is_the_source(int fd, const tdi_parcel_file *file)
+static bool is_the_source(int fd, const tdi_ipc_handle_file *file)
 {
     tdi_file_id now;
     return tdi_identify(fd, "", &now) == TDICT_OK && is_what_was_sent(&now, file);
 }
 
-static int open_path(const tdi_parcel_file *file, const char *path)
+static int open_path(const tdi_ipc_handle_file *file, const char *path)
 {
     return tdi_open_to_map(AT_FDCWD, path, !file->traits.read_only);
 }
 
 /* Holes are as the sender chose to leave them. */
-static tdict_status map_by_path(const tdi_parcel_file *file, const char *path, tdi_storage **out)
+static tdict_status map_by_path(const tdi_ipc_handle_file *file, const char *path,
+                                tdi_storage **out)
 {
     if ((*out = tdi_find_file(path, &file->id, file->mapped_bytes, file->traits.read_only)))
         return TDICT_OK;
@@ -107,16 +109,16 @@ static tdict_status map_by_path(const tdi_parcel_file *file, const char *path, t
 
 static bool maps_the_source(const tdi_storage *mapping, const void *context)
 {
-    const tdi_parcel_file *file = context;
+    const tdi_ipc_handle_file *file = context;
     return mapping->shares_writes && mapping->fd >= 0 && mapping->size == file->id.size &&
            mapping->backing == file->traits.backing &&
            mapping->read_only == file->traits.read_only && is_the_source(mapping->fd, file);
 }
 
-static tdict_status attach_file(const tdi_parcel_file *file, int fd, const char *path,
+static tdict_status attach_file(const tdi_ipc_handle_file *file, int fd, const char *path,
                                 tdi_storage **out)
 {
-    const tdi_parcel_traits *traits = &file->traits;
+    const tdi_ipc_handle_traits *traits = &file->traits;
     if (!traits->leased && (*out = tdi_find_mapping(&file->id, maps_the_source, file)))
         return TDICT_OK;
     TDI_AUTO_CLOSE int by_path = fd < 0 && !traits->leased ? open_path(file, path) : -1;
@@ -136,7 +138,7 @@ static tdict_status take_source(unpacking *self, int64_t position, tdi_storage *
 {
     tdi_storage **source = position < 0 ? &self->last_by_path : &self->sources[position];
     if (position == TDI_BY_PATH || !*source) {
-        const tdi_parcel_file *file = take(self, sizeof *file);
+        const tdi_ipc_handle_file *file = take(self, sizeof *file);
         const char *path = take_text(self).text;
         TDI_AUTO_STORAGE tdi_storage *before = TDI_TAKE(*source);
         TDI_TRY(position < 0 ? tdi_in_file(map_by_path(file, path, source), path)
@@ -160,7 +162,7 @@ static tdict_status take_text_values(unpacking *self, int64_t count, tdi_storage
     return TDICT_OK;
 }
 
-static void give_traits(tdi_storage *copy, const tdi_parcel_traits *traits)
+static void give_traits(tdi_storage *copy, const tdi_ipc_handle_traits *traits)
 {
     copy->backing = traits->backing;
     copy->read_only = traits->read_only;
@@ -169,7 +171,7 @@ static void give_traits(tdi_storage *copy, const tdi_parcel_traits *traits)
 
 static tdict_status take_by_value(unpacking *self, const tdi_leaf *leaf, tdi_storage **out)
 {
-    const tdi_parcel_traits *traits = take(self, sizeof *traits);
+    const tdi_ipc_handle_traits *traits = take(self, sizeof *traits);
     int64_t count = tdi_numel(tdi_leaf_shape(leaf)), bytes = count * tdi_item_size(leaf->dtype);
     if (tdi_leaf_is_text(leaf)) {
         TDI_TRY(take_text_values(self, count, out));
@@ -183,7 +185,7 @@ static tdict_status take_by_value(unpacking *self, const tdi_leaf *leaf, tdi_sto
 
 static tdict_status take_cells(unpacking *self, tdi_storage *arena, tdi_storage **out)
 {
-    const tdi_parcel_cells *cells = take(self, sizeof *cells);
+    const tdi_ipc_handle_cells *cells = take(self, sizeof *cells);
     TDI_TRY(tdi_text_new(TDI_NO_JSON, cells->count, out));
     tdi_text *text = tdi_text_of(*out);
     text->per_element = cells->per_element;
@@ -237,7 +239,7 @@ static tdict_status take_home(unpacking *self, tdi_storage **out)
     int64_t position = take_number(self);
     if (position == TDI_BY_VALUE) {
         TDI_TRY(tdi_heap_new(0, false, out));
-        give_traits(*out, take(self, sizeof(tdi_parcel_traits)));
+        give_traits(*out, take(self, sizeof(tdi_ipc_handle_traits)));
         return TDICT_OK;
     }
     tdi_storage *file;
@@ -291,7 +293,7 @@ static tdict_status take_map(unpacking *self, tdi_map *map)
     for (int k = 0; k < width; k++)
         map->pick_axis[k] = (int16_t)take_number(self);
     take_numbers(self, map->picks->coords, count * width);
-    tdi_picks_survey(map->picks);
+    tdi_picks_find_bounds(map->picks);
     return TDICT_OK;
 }
 
@@ -316,32 +318,32 @@ static tdict_status take_dict(unpacking *self, tdict **out)
              : kind == TDICT_SUB_DICT ? take_sub_dict
                                       : take_stack)(self, out));
     if (locked)
-        tdi_lock(*out);
+        tdi_mark_locked(*out);
     return TDICT_OK;
 }
 
 static tdict_status check_head(const char *bytes, size_t size, size_t fd_count)
 {
-    const tdi_parcel_head *head = (const tdi_parcel_head *)bytes;
-    if (size < sizeof *head || head->checksum != tdi_parcel_checksum(bytes, size))
-        return tdi_fail(TDICT_E_FORMAT, "the parcel is damaged or cut short");
+    const tdi_ipc_handle_head *head = (const tdi_ipc_handle_head *)bytes;
+    if (size < sizeof *head || head->checksum != tdi_ipc_handle_checksum(bytes, size))
+        return tdi_fail(TDICT_E_FORMAT, "the IPC handle is damaged or cut short");
     if (head->release != TDICT_VERSION_NUMBER)
-        return tdi_fail(TDICT_E_FORMAT, "the parcel is not from libtdict " TDICT_VERSION);
+        return tdi_fail(TDICT_E_FORMAT, "the IPC handle is not from libtdict " TDICT_VERSION);
     if (head->fd_count != fd_count)
-        return tdi_fail(TDICT_E_ARG, "the parcel needs %" PRIu64 " descriptors, and has %zu",
+        return tdi_fail(TDICT_E_ARG, "the IPC handle needs %" PRIu64 " descriptors, and has %zu",
                         head->fd_count, fd_count);
     return TDICT_OK;
 }
 
-tdict_status tdi_parcel_open(const void *bytes, size_t size, const int *fds, size_t fd_count,
-                             tdict **out)
+tdict_status tdi_ipc_handle_open(const void *bytes, size_t size, const int *fds, size_t fd_count,
+                                 tdict **out)
 {
     TDI_RESULT(out);
     TDI_REQUIRE(bytes);
     if (fd_count)
         TDI_REQUIRE(fds);
     TDI_BUFFER(aligned);
-    if ((uintptr_t)bytes % TDI_PARCEL_ALIGNMENT && size) {
+    if ((uintptr_t)bytes % TDI_IPC_HANDLE_ALIGNMENT && size) {
         tdi_buffer_append(&aligned, bytes, size);
         TDI_TRY(tdi_buffer_status(&aligned));
         bytes = aligned.data;
@@ -350,7 +352,7 @@ tdict_status tdi_parcel_open(const void *bytes, size_t size, const int *fds, siz
     TDI_AUTO_FREE tdi_storage **sources = calloc(fd_count + 1, sizeof(tdi_storage *));
     if (!sources)
         return tdi_no_memory();
-    unpacking self = {(const char *)bytes + sizeof(tdi_parcel_head), fds, sources, NULL, NULL};
+    unpacking self = {(const char *)bytes + sizeof(tdi_ipc_handle_head), fds, sources, NULL, NULL};
     tdict_status status = take_dict(&self, out);
     tdict_release(self.last_parent);
     tdi_storage_drop(self.last_by_path, 1);

@@ -77,13 +77,13 @@ tdict_status tdi_layout_decode(const void *structure, size_t size, tdi_layout **
 /* The structure is a native file's header and key tree, with offsets from the start of the data. */
 tdict_status tdi_layout_new(const tdict *td, tdi_text_room room, tdi_layout **out)
 {
-    TDI_AUTO_DICT tdict *sketch = NULL;
+    TDI_AUTO_DICT tdict *skeleton = NULL;
     TDI_BUFFER(head);
     tdi_header header;
     int64_t size;
-    TDI_TRY(tdi_sketch(td, NULL, &(tdi_sketching){0}, &sketch));
-    each_stored(sketch, give_room, &room);
-    TDI_TRY(tdi_arena_lay_out(sketch, TDICT_IN_SHM(NULL), &head, &size));
+    TDI_TRY(tdi_skeleton_new(td, NULL, &(tdi_skeleton_opts){0}, &skeleton));
+    each_stored(skeleton, give_room, &room);
+    TDI_TRY(tdi_arena_lay_out(skeleton, TDICT_IN_SHM(NULL), &head, &size));
     memcpy(&header, head.data, sizeof header);
     header.total_bytes -= header.data_offset;
     header.data_offset = 0;
@@ -132,23 +132,23 @@ static void clear_cells(void *context, const tdi_table *table, const tdi_entry *
 tdict_status tdi_layout_pack(tdi_layout *layout, char *image, const tdict *td, unsigned how)
 {
     const tdict *packed = tdi_layout_over(layout, image);
-    TDI_PENDING(plan);
-    plan.without_text = how & TDI_WITHOUT_TEXT;
-    if (layout->room.cells.width && !plan.without_text)
+    TDI_TXN(txn);
+    txn.without_text = how & TDI_WITHOUT_TEXT;
+    if (layout->room.cells.width && !txn.without_text)
         each_stored(packed, clear_cells, NULL);
-    TDI_TRY(tdi_plan_copy(&plan, packed, NULL, td, NULL));
-    return tdi_plan_run(&plan);
+    TDI_TRY(tdi_txn_copy(&txn, packed, NULL, td, NULL));
+    return tdi_txn_commit(&txn);
 }
 
 /* A plan keeps addresses and copies of non-tensor values, so the window may move on. */
 tdict_status tdi_layout_unpack(tdi_layout *layout, char *images, tdict *const *dicts, size_t count,
                                unsigned how)
 {
-    TDI_PENDING(plan);
-    plan.without_text = how & (TDI_WITHOUT_TEXT | TDI_REHEARSE);
+    TDI_TXN(txn);
+    txn.without_text = how & (TDI_WITHOUT_TEXT | TDI_DRY_RUN);
     for (size_t i = 0; i < count; i++, images += layout->bytes)
-        TDI_TRY(tdi_plan_copy(&plan, dicts[i], NULL, tdi_layout_over(layout, images), NULL));
-    return how & TDI_REHEARSE ? TDICT_OK : tdi_plan_run(&plan);
+        TDI_TRY(tdi_txn_copy(&txn, dicts[i], NULL, tdi_layout_over(layout, images), NULL));
+    return how & TDI_DRY_RUN ? TDICT_OK : tdi_txn_commit(&txn);
 }
 
 /* A file's padding stays zero, whatever the sender had there. */

@@ -1,7 +1,7 @@
 /* A dict as one run of bytes, for sending to another machine. Its *image* is the data of a native
  * file, and its *layout* says what lies where. An arena is its own image. */
-#ifndef TDI_LAYOUT_H
-#define TDI_LAYOUT_H
+#ifndef TDI_IPC_LAYOUT_H
+#define TDI_IPC_LAYOUT_H
 
 #include "base/buffer.h"
 #include "dict/non_tensor/cells.h"
@@ -82,7 +82,7 @@ TDI_SHARED void tdi_layout_blame(const tdi_layout *layout, tdict_dtype dtype);
 /* A dict over `image`, borrowed until the layout is next used. */
 TDI_SHARED const tdict *tdi_layout_over(tdi_layout *layout, char *image);
 
-enum { TDI_WITHOUT_TEXT = 1, TDI_REHEARSE = 2 };
+enum { TDI_WITHOUT_TEXT = 1, TDI_DRY_RUN = 2 };
 
 /* Write the image of a dict that matches. */
 TDI_SHARED tdict_status tdi_layout_pack(tdi_layout *layout, char *image, const tdict *td,

@@ -62,7 +62,7 @@ static bool same_text(matching *self, const tdi_entry *mine, const tdi_cursor *a
     if (tdi_leaf_of_entry(at->td, entry, at->map, &leaf))
         return false;
     tdi_text needed = {.count = planned->count, .per_element = text->per_element};
-    tdi_cells_survey(&needed, &leaf);
+    tdi_cells_measure(&needed, &leaf);
     tdi_give_room(&needed, self->room);
     return same_cells(&needed, planned);
 }
@@ -119,11 +119,11 @@ static bool same_entries(matching *self, const tdict *model, const tdi_cursor *a
 static bool same_dict(matching *self, const tdict *model, const tdict *td, const tdi_map *map)
 {
     TDI_CURSOR(at);
-    if (tdi_cursor_open(&at, td, map) || tdi_open(at.td) || model->kind != at.td->kind ||
+    if (tdi_cursor_open(&at, td, map) || tdi_load_children(at.td) || model->kind != at.td->kind ||
         !tdi_same_shape(tdi_batch(model), tdi_cursor_batch(&at)))
         return false;
     for (int d = 0; d < at.map->rank; d++)
-        if (!same_name(tdi_dim_name(model, d), tdi_cursor_dim_name(&at, d)))
+        if (!same_name(tdi_dim_field(model, d), tdi_cursor_dim_name(&at, d)))
             return false;
     if (!tdi_cursor_is_stack(&at))
         return same_entries(self, model, &at);
@@ -225,8 +225,8 @@ static tdict_status check_dict(const char *owner, const tdict *model, const tdi_
     TDI_CURSOR(ours);
     TDI_TRY(tdi_cursor_open(&theirs, model, model_map));
     TDI_TRY(tdi_cursor_open(&ours, td, map));
-    TDI_TRY(tdi_open(theirs.td));
-    TDI_TRY(tdi_open(ours.td));
+    TDI_TRY(tdi_load_children(theirs.td));
+    TDI_TRY(tdi_load_children(ours.td));
     if (!tdi_same_shape(tdi_cursor_batch(&ours), tdi_cursor_batch(&theirs)))
         return tdi_fail(TDICT_E_SHAPE, "the batch size is %s, where %s has %s",
                         TDI_SHOW(tdi_cursor_batch(&ours)), owner,

@@ -6,10 +6,10 @@
 #include <fcntl.h>
 #include <stdio.h>
 
-#define FIRST_TICKET_BYTE ((off_t)1 << 32)
+#define FIRST_WRITER_ID_BYTE ((off_t)1 << 32)
 
-/* So many random tickets are all taken only under a lock that is not one of ours. */
-enum { TICKET_TRIES = 16 };
+/* So many random writer ids are all taken only under a lock that is not one of ours. */
+enum { WRITER_ID_TRIES = 16 };
 
 static struct flock one_byte(short type, off_t at)
 {
@@ -45,15 +45,15 @@ static tdict_status lock_failure(void)
 }
 
 /* At random rather than from a counter, which a file could lose in a power cut. */
-static int open_with_ticket(int fd, uint32_t *ticket)
+static int open_with_writer_id(int fd, uint32_t *writer_id)
 {
     uint64_t random = tdi_entropy();
     int own = reopen(fd, O_RDWR);
     for (int tries = 1; own >= 0; tries++) {
-        *ticket = 1 + (uint32_t)tdi_random_below(&random, UINT32_MAX);
-        if (take_lock(own, F_WRLCK, FIRST_TICKET_BYTE + *ticket))
+        *writer_id = 1 + (uint32_t)tdi_random_below(&random, UINT32_MAX);
+        if (take_lock(own, F_WRLCK, FIRST_WRITER_ID_BYTE + *writer_id))
             break;
-        if ((errno != EAGAIN && errno != EACCES) || tries == TICKET_TRIES) {
+        if ((errno != EAGAIN && errno != EACCES) || tries == WRITER_ID_TRIES) {
             close(own);
             return -1;
         }
@@ -61,21 +61,21 @@ static int open_with_ticket(int fd, uint32_t *ticket)
     return own;
 }
 
-tdict_status tdi_presence_begin(tdi_presence *self, int fd)
+tdict_status tdi_liveness_begin(tdi_liveness *self, int fd)
 {
     tdi_hold_forks();
-    bool present =
-        self->lock.open || tdi_private_adopt(&self->lock, open_with_ticket(fd, &self->ticket));
+    bool present = self->lock.open ||
+                   tdi_private_adopt(&self->lock, open_with_writer_id(fd, &self->writer_id));
     tdi_allow_forks();
     return present ? TDICT_OK : lock_failure();
 }
 
-bool tdi_ticket_is_alive(int fd, uint32_t ticket)
+bool tdi_writer_is_alive(int fd, uint32_t writer_id)
 {
-    return is_locked(fd, FIRST_TICKET_BYTE + ticket);
+    return is_locked(fd, FIRST_WRITER_ID_BYTE + writer_id);
 }
 
-tdict_status tdi_pin(int fd, uint32_t which, int *pin)
+tdict_status tdi_lease(int fd, uint32_t which, int *pin)
 {
     TDI_AUTO_CLOSE int own = reopen(fd, O_RDONLY);
     if (own < 0 || !take_lock(own, F_RDLCK, which))
@@ -84,7 +84,7 @@ tdict_status tdi_pin(int fd, uint32_t which, int *pin)
     return TDICT_OK;
 }
 
-bool tdi_is_pinned(int fd, uint32_t which)
+bool tdi_is_leased(int fd, uint32_t which)
 {
     return is_locked(fd, which);
 }

@@ -1,7 +1,7 @@
 /* Descriptors that stand for one process. Every forked child closes them, so that a socket hangs
  * up, or a lock goes, exactly when that process dies. */
-#ifndef TDI_PRIVATE_FD_H
-#define TDI_PRIVATE_FD_H
+#ifndef TDI_IPC_PRIVATE_FD_H
+#define TDI_IPC_PRIVATE_FD_H
 
 #include "base/error.h"
 

@@ -12,9 +12,9 @@ typedef struct result {
     tdict **out;
 } result;
 
-static tdi_port port_of(tdict *const *td, unsigned role)
+static tdi_endpoint endpoint_of(tdict *const *td, unsigned role)
 {
-    return (tdi_port){.role = role, .dicts = td, .count = 1};
+    return (tdi_endpoint){.role = role, .dicts = td, .count = 1};
 }
 
 static void release_rows(tdict_list **rows)
@@ -24,8 +24,8 @@ static void release_rows(tdict_list **rows)
 
 #define AUTO_ROWS TDI_CLEANUP(release_rows)
 
-static tdict_status port_of_whole(tdi_collective *call, const tdict *whole, unsigned role,
-                                  tdict_list **rows)
+static tdict_status endpoint_of_whole(tdi_collective *call, const tdict *whole, unsigned role,
+                                      tdict_list **rows)
 {
     if (!whole)
         return tdi_missing("whole");
@@ -36,9 +36,9 @@ static tdict_status port_of_whole(tdi_collective *call, const tdict *whole, unsi
                         "of %d ranks",
                         batch.rank ? batch.dims[0] : 0, call->mpi->size);
     TDI_TRY(tdict_unbind(whole, 0, rows));
-    call->whole = (tdi_port){.role = role | TDI_WHOLE,
-                             .dicts = tdict_list_items(*rows),
-                             .count = tdict_list_size(*rows)};
+    call->whole = (tdi_endpoint){.role = role | TDI_WHOLE,
+                                 .dicts = tdict_list_items(*rows),
+                                 .count = tdict_list_size(*rows)};
     return TDICT_OK;
 }
 
@@ -46,13 +46,13 @@ static tdict_status port_of_whole(tdi_collective *call, const tdict *whole, unsi
  * might have met with those, all hear how it went. */
 static tdict_status finish(tdi_collective *call, const result *wanted)
 {
-    tdict_status status = tdi_port_deliver(&call->part);
+    tdict_status status = tdi_endpoint_deliver(&call->part);
     if (!status)
-        status = tdi_port_deliver(&call->whole);
+        status = tdi_endpoint_deliver(&call->whole);
     if (!status && wanted)
-        status = tdi_port_clone(&call->part, wanted->place, wanted->out);
+        status = tdi_endpoint_clone(&call->part, wanted->place, wanted->out);
     if (call->layout->room.cells.width || call->anyone_clones)
-        status = tdi_meet(call->mpi, call->offer, status);
+        status = tdi_handshake(call->mpi, call->header, status);
     if (status && wanted)
         tdict_release(TDI_TAKE(*wanted->out));
     return status;
@@ -65,26 +65,26 @@ static tdict_status check_rooted(const tdict_mpi *mpi, int root, const result *w
     return tdi_check_rank(mpi, root);
 }
 
-static tdict_status broadcast(tdict_mpi *mpi, tdi_offer offer, tdict *td, const result *wanted,
-                              tdict_status status)
+static tdict_status broadcast(tdict_mpi *mpi, tdi_mpi_header header, tdict *td,
+                              const result *wanted, tdict_status status)
 {
-    bool is_root = mpi->rank == offer.root;
-    offer.clones = wanted != NULL;
+    bool is_root = mpi->rank == header.root;
+    header.clones = wanted != NULL;
     TDI_COLLECTIVE(
-        call, mpi, offer, .root_leads = true,
-        .part = port_of(is_root || !wanted ? &td : NULL, is_root ? TDI_SENDS : TDI_RECEIVES));
+        call, mpi, header, .root_leads = true,
+        .part = endpoint_of(is_root || !wanted ? &td : NULL, is_root ? TDI_SENDS : TDI_RECEIVES));
     if (!status && call.part.dicts && !td)
         status = tdi_missing("td");
     TDI_TRY(tdi_collective_open(&call, status));
     TDI_TRY(TDI_MPI(MPI_Bcast, call.part.images, tdi_lines(call.layout->bytes), mpi->line,
-                    offer.root, mpi->front));
+                    header.root, mpi->front));
     return finish(&call, wanted);
 }
 
 tdict_status tdict_mpi_broadcast_(tdict_mpi *mpi, tdict *td, int root)
 {
-    TDI_TRY(tdi_link_check(mpi));
-    return broadcast(mpi, (tdi_offer){.call = TDI_BROADCAST, .root = root}, td, NULL,
+    TDI_TRY(tdi_mpi_check(mpi));
+    return broadcast(mpi, (tdi_mpi_header){.call = TDI_BROADCAST, .root = root}, td, NULL,
                      check_rooted(mpi, root, NULL));
 }
 
@@ -94,23 +94,24 @@ tdict_status tdict_mpi_broadcast(tdict_mpi *mpi, const tdict *td, int root,
     const result wanted = {place, out};
     if (out)
         *out = NULL;
-    TDI_TRY(tdi_link_check(mpi));
-    return broadcast(mpi, (tdi_offer){.call = TDI_BROADCAST, .root = root}, (tdict *)td, &wanted,
-                     check_rooted(mpi, root, &wanted));
+    TDI_TRY(tdi_mpi_check(mpi));
+    return broadcast(mpi, (tdi_mpi_header){.call = TDI_BROADCAST, .root = root}, (tdict *)td,
+                     &wanted, check_rooted(mpi, root, &wanted));
 }
 
 tdict_status tdict_mpi_publish(tdict_mpi *mpi, tdict_board *board, const tdict *td, int root)
 {
-    TDI_TRY(tdi_link_check(mpi));
+    TDI_TRY(tdi_mpi_check(mpi));
     bool is_root = mpi->rank == root;
-    tdi_board_draft draft = {0};
+    tdi_board_write write = {0};
     tdict_status status = check_rooted(mpi, root, NULL);
     if (!status && (!board || (is_root && !td)))
         status = tdi_missing(board ? "td" : "board");
     if (!status)
-        status = tdi_board_begin(board, is_root ? td : NULL, &draft);
-    status = broadcast(mpi, (tdi_offer){.call = TDI_PUBLISH, .root = root}, draft.td, NULL, status);
-    return tdi_board_end(&draft, status);
+        status = tdi_board_begin(board, is_root ? td : NULL, &write);
+    status =
+        broadcast(mpi, (tdi_mpi_header){.call = TDI_PUBLISH, .root = root}, write.td, NULL, status);
+    return tdi_board_end(&write, status);
 }
 
 /* A rank's own image is moved by hand, since the part may well be a view of the whole. */
@@ -123,20 +124,20 @@ static void move_image(char *to, const char *from, const tdi_layout *layout)
 static tdict_status scatter(tdict_mpi *mpi, tdict *part, const tdict *whole, int root,
                             const result *wanted)
 {
-    TDI_TRY(tdi_link_check(mpi));
+    TDI_TRY(tdi_mpi_check(mpi));
     bool is_root = mpi->rank == root;
     AUTO_ROWS tdict_list *rows = NULL;
     TDI_COLLECTIVE(call, mpi, {.call = TDI_SCATTER, .root = root, .clones = wanted != NULL},
-                   .root_leads = true, .part = port_of(wanted ? NULL : &part, TDI_RECEIVES));
+                   .root_leads = true, .part = endpoint_of(wanted ? NULL : &part, TDI_RECEIVES));
     tdict_status status = !wanted && !part ? tdi_missing("part") : check_rooted(mpi, root, wanted);
     if (!status && is_root)
-        status = port_of_whole(&call, whole, TDI_SENDS, &rows);
+        status = endpoint_of_whole(&call, whole, TDI_SENDS, &rows);
     TDI_TRY(tdi_collective_open(&call, status));
     int lines = tdi_lines(call.layout->bytes);
     TDI_TRY(TDI_MPI(MPI_Scatter, call.whole.images, lines, mpi->line,
                     is_root ? MPI_IN_PLACE : call.part.images, lines, mpi->line, root, mpi->front));
     if (is_root)
-        move_image(call.part.images, tdi_port_image(&call.whole, root), call.layout);
+        move_image(call.part.images, tdi_endpoint_image(&call.whole, root), call.layout);
     return finish(&call, wanted);
 }
 
@@ -159,39 +160,39 @@ static tdict_status gather_images(tdi_collective *call, tdict_status status)
     TDI_TRY(tdi_collective_open(call, status));
     int lines = tdi_lines(call->layout->bytes);
     if (call->whole.count && call->part.count)
-        move_image(tdi_port_image(&call->whole, mpi->rank), call->part.images, call->layout);
-    if (call->offer.call == TDI_ALL_GATHER)
+        move_image(tdi_endpoint_image(&call->whole, mpi->rank), call->part.images, call->layout);
+    if (call->header.call == TDI_ALL_GATHER)
         return TDI_MPI(MPI_Allgather, MPI_IN_PLACE, lines, mpi->line, call->whole.images, lines,
                        mpi->line, mpi->front);
     return TDI_MPI(MPI_Gather, call->whole.count ? MPI_IN_PLACE : call->part.images, lines,
-                   mpi->line, call->whole.images, lines, mpi->line, call->offer.root, mpi->front);
+                   mpi->line, call->whole.images, lines, mpi->line, call->header.root, mpi->front);
 }
 
-static tdict_status gather(tdict_mpi *mpi, tdi_offer offer, tdict *whole, tdict *part)
+static tdict_status gather(tdict_mpi *mpi, tdi_mpi_header header, tdict *whole, tdict *part)
 {
-    TDI_TRY(tdi_link_check(mpi));
+    TDI_TRY(tdi_mpi_check(mpi));
     AUTO_ROWS tdict_list *rows = NULL;
-    TDI_COLLECTIVE(call, mpi, offer, .part = port_of(&part, TDI_SENDS));
-    tdict_status status = part ? tdi_check_rank(mpi, offer.root) : tdi_missing("part");
-    if (!status && (offer.call == TDI_ALL_GATHER || mpi->rank == offer.root))
-        status = port_of_whole(&call, whole, TDI_RECEIVES, &rows);
+    TDI_COLLECTIVE(call, mpi, header, .part = endpoint_of(&part, TDI_SENDS));
+    tdict_status status = part ? tdi_check_rank(mpi, header.root) : tdi_missing("part");
+    if (!status && (header.call == TDI_ALL_GATHER || mpi->rank == header.root))
+        status = endpoint_of_whole(&call, whole, TDI_RECEIVES, &rows);
     TDI_TRY(gather_images(&call, status));
     return finish(&call, NULL);
 }
 
 tdict_status tdict_mpi_gather_(tdict_mpi *mpi, tdict *whole, const tdict *part, int root)
 {
-    return gather(mpi, (tdi_offer){.call = TDI_GATHER, .root = root}, whole, (tdict *)part);
+    return gather(mpi, (tdi_mpi_header){.call = TDI_GATHER, .root = root}, whole, (tdict *)part);
 }
 
 tdict_status tdict_mpi_all_gather_(tdict_mpi *mpi, tdict *whole, const tdict *part)
 {
-    return gather(mpi, (tdi_offer){.call = TDI_ALL_GATHER}, whole, (tdict *)part);
+    return gather(mpi, (tdi_mpi_header){.call = TDI_ALL_GATHER}, whole, (tdict *)part);
 }
 
 static const tdict *gathered_rows(const tdi_collective *call, int rank)
 {
-    return tdi_layout_over(call->layout, tdi_port_image(&call->whole, rank));
+    return tdi_layout_over(call->layout, tdi_endpoint_image(&call->whole, rank));
 }
 
 static tdict_status check_buffer(tdi_collective *call)
@@ -222,7 +223,7 @@ static tdict_status add_rows(const tdi_collective *call, double timeout)
 tdict_status tdict_mpi_extend(tdict_mpi *mpi, tdict_replay *replay, const tdict *rows, int root,
                               double timeout)
 {
-    TDI_TRY(tdi_link_check(mpi));
+    TDI_TRY(tdi_mpi_check(mpi));
     bool is_root = mpi->rank == root;
     TDI_COLLECTIVE(call, mpi, {.call = TDI_EXTEND, .root = root}, .context = replay);
     tdict_status status = tdi_check_rank(mpi, root);
@@ -231,11 +232,11 @@ tdict_status tdict_mpi_extend(tdict_mpi *mpi, tdict_replay *replay, const tdict 
     if (!status && !rows && mpi->size == 1)
         return TDICT_OK;
     if (rows)
-        call.part = port_of((tdict *const *)&rows, TDI_SENDS);
+        call.part = endpoint_of((tdict *const *)&rows, TDI_SENDS);
     if (is_root) {
-        call.whole = (tdi_port){.role = TDI_RECEIVES, .count = (size_t)mpi->size};
+        call.whole = (tdi_endpoint){.role = TDI_RECEIVES, .count = (size_t)mpi->size};
         call.get_ready = check_buffer;
     }
     TDI_TRY(gather_images(&call, status));
-    return tdi_meet(mpi, call.offer, is_root ? add_rows(&call, timeout) : TDICT_OK);
+    return tdi_handshake(mpi, call.header, is_root ? add_rows(&call, timeout) : TDICT_OK);
 }

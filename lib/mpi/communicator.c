@@ -36,7 +36,7 @@ static bool is_running(void)
     return started && !ended;
 }
 
-bool tdi_link_is_live(const tdict_mpi *mpi)
+bool tdi_mpi_is_live(const tdict_mpi *mpi)
 {
     return mpi && !forked_from_rank && is_running();
 }
@@ -44,9 +44,9 @@ bool tdi_link_is_live(const tdict_mpi *mpi)
 #define in_forked_child()                                                                          \
     tdi_fail(TDICT_E_STATE, "a forked child cannot use MPI; leave that to its rank")
 
-tdict_status tdi_link_check(const tdict_mpi *mpi)
+tdict_status tdi_mpi_check(const tdict_mpi *mpi)
 {
-    if (TDI_LIKELY(tdi_link_is_live(mpi)))
+    if (TDI_LIKELY(tdi_mpi_is_live(mpi)))
         return TDICT_OK;
     if (!mpi)
         return tdi_missing("mpi");
@@ -144,10 +144,10 @@ static tdict_status name_processes(const tdict_mpi *self, int64_t *names)
 static tdict_status allocate(const tdict_mpi *model, tdict_mpi **out)
 {
     TDI_AUTO_FREE tdict_mpi *self = malloc(sizeof *self);
-    TDI_AUTO_FREE tdi_offer *offers = calloc((size_t)model->size, sizeof *offers);
+    TDI_AUTO_FREE tdi_mpi_header *headers = calloc((size_t)model->size, sizeof *headers);
     TDI_AUTO_FREE int64_t *processes = calloc((size_t)model->size, sizeof *processes);
     int first[] = {out ? model->size : model->rank,
-                   self && offers && processes ? model->size : model->rank};
+                   self && headers && processes ? model->size : model->rank};
     TDI_TRY(TDI_MPI(MPI_Allreduce, MPI_IN_PLACE, first, 2, MPI_INT, MPI_MIN, model->front));
     if (first[0] < model->size || !out)
         return tdi_fail(TDICT_E_ARG, "rank %d: 'out' is NULL", first[0]);
@@ -156,7 +156,7 @@ static tdict_status allocate(const tdict_mpi *model, tdict_mpi **out)
     TDI_TRY(name_processes(model, processes));
     *self = *model;
     self->processes = TDI_TAKE(processes);
-    self->offers = TDI_TAKE(offers);
+    self->headers = TDI_TAKE(headers);
     *out = TDI_TAKE(self);
     return TDICT_OK;
 }
@@ -181,13 +181,13 @@ void tdict_mpi_release(tdict_mpi *mpi)
     if (!mpi || --mpi->refs)
         return;
     tdi_abandon_requests(mpi);
-    if (tdi_link_is_live(mpi))
+    if (tdi_mpi_is_live(mpi))
         disconnect(mpi);
     for (int i = 0; i < TDI_KEPT_LAYOUTS; i++)
         tdi_layout_release(mpi->layouts[i]);
     for (int i = 0; i < TDI_KEPT_BUFFERS; i++)
         tdi_storage_drop(mpi->buffers[i], 1);
-    free(mpi->offers);
+    free(mpi->headers);
     free(mpi->processes);
     free(mpi);
 }

@@ -1,6 +1,6 @@
 /* The handle, and what libtdict-mpi's files share. */
-#ifndef TDI_MPI_LINK_H
-#define TDI_MPI_LINK_H
+#ifndef TDI_MPI_COMMUNICATOR_H
+#define TDI_MPI_COMMUNICATOR_H
 
 #include "ipc/layout.h"
 
@@ -9,7 +9,7 @@
 enum { TDI_KEPT_LAYOUTS = 32, TDI_KEPT_BUFFERS = 4, TDI_REASON_BYTES = 2600 };
 
 /* What a rank tells the others before any values move. */
-typedef struct tdi_offer {
+typedef struct tdi_mpi_header {
     int32_t status;
     int32_t root;
     int16_t call, reduction;
@@ -18,25 +18,25 @@ typedef struct tdi_offer {
     uint64_t fingerprint;
     int64_t structure_bytes;
     tdi_text_room room;
-} tdi_offer;
+} tdi_mpi_header;
 
 struct tdict_mpi {
     size_t refs;
     int rank, size, largest_tag;
     MPI_Comm front; /* collectives, and the first message of a transfer, under the caller's tag */
     MPI_Comm back;  /* the rest of a transfer, under tags of our own */
-    MPI_Datatype line; /* images are counted in these, as MPI's counts are ints */
-    tdi_offer *offers; /* everyone's, from the last meeting */
+    MPI_Datatype line;       /* images are counted in these, as MPI's counts are ints */
+    tdi_mpi_header *headers; /* everyone's, from the last handshake */
     /* For each rank, a number that is the same in every handle: its rank in our world, if any. */
     int64_t *processes;
 
     tdi_layout *layouts[TDI_KEPT_LAYOUTS]; /* the last used comes first */
     tdi_storage *buffers[TDI_KEPT_BUFFERS];
     tdict_mpi_request *requests; /* those under way */
-    int next_ticket;
+    int next_transfer_id;
 };
 
-/* link.c */
+/* communicator.c */
 
 void tdi_mpi_failed(int code, const char *call);
 #define TDI_MPI(function, ...)                                                                     \
@@ -46,13 +46,13 @@ void tdi_mpi_failed(int code, const char *call);
     })
 
 /* Whether this process can use MPI through the handle, which may be NULL. */
-bool tdi_link_is_live(const tdict_mpi *mpi);
-tdict_status tdi_link_check(const tdict_mpi *mpi);
+bool tdi_mpi_is_live(const tdict_mpi *mpi);
+tdict_status tdi_mpi_check(const tdict_mpi *mpi);
 tdict_status tdi_check_rank(const tdict_mpi *mpi, int rank);
 
 #define tdi_missing(name) tdi_fail(TDICT_E_ARG, "'%s' is NULL", name)
 
-/* port.c */
+/* endpoint.c */
 
 /* The layout of `td`, from those kept if it is among them. */
 tdict_status tdi_find_layout(tdict_mpi *mpi, const tdict *td, tdi_text_room room, tdi_layout **out);
@@ -74,7 +74,7 @@ enum {
 };
 
 /* Where MPI reads or writes the images of some dicts, side by side: in the dicts, or a buffer. */
-typedef struct tdi_port {
+typedef struct tdi_endpoint {
     tdict_mpi *mpi;
     unsigned role;
     tdict *const *dicts; /* NULL if the caller deals with the images */
@@ -85,22 +85,22 @@ typedef struct tdi_port {
     char *images;
     tdi_span span;
     tdi_storage *buffer;
-} tdi_port;
+} tdi_endpoint;
 
 /* Check the dicts against a layout, which is rank `owner`'s, and pack them if they are to be sent.
  */
-tdict_status tdi_port_open(tdi_port *port, tdi_layout *layout, int owner);
+tdict_status tdi_endpoint_open(tdi_endpoint *endpoint, tdi_layout *layout, int owner);
 
 /* The same, in the layout of the first dict. */
-tdict_status tdi_port_open_own(tdi_port *port);
+tdict_status tdi_endpoint_open_own(tdi_endpoint *endpoint);
 
 /* Once the images have arrived. */
-tdict_status tdi_port_deliver(const tdi_port *port);
-void tdi_port_close(tdi_port *port);
+tdict_status tdi_endpoint_deliver(const tdi_endpoint *endpoint);
+void tdi_endpoint_close(tdi_endpoint *endpoint);
 
-static inline char *tdi_port_image(const tdi_port *port, int position)
+static inline char *tdi_endpoint_image(const tdi_endpoint *endpoint, int position)
 {
-    return port->images + position * port->layout->bytes;
+    return endpoint->images + position * endpoint->layout->bytes;
 }
 
 static inline int tdi_lines(int64_t bytes)
@@ -109,9 +109,10 @@ static inline int tdi_lines(int64_t bytes)
 }
 
 /* A dict of its own with the values of an image. */
-tdict_status tdi_port_clone(const tdi_port *port, const tdict_place *place, tdict **out);
+tdict_status tdi_endpoint_clone(const tdi_endpoint *endpoint, const tdict_place *place,
+                                tdict **out);
 
-/* meeting.c */
+/* handshake.c */
 
 typedef enum tdi_call {
     TDI_BROADCAST,
@@ -124,25 +125,26 @@ typedef enum tdi_call {
     TDI_OPTIMIZER_STEP
 } tdi_call;
 
-/* Exchange offers. If any rank has failed, or is in another call, all give the same error. */
-tdict_status tdi_meet(tdict_mpi *mpi, tdi_offer offer, tdict_status status);
+/* Exchange headers. If any rank has failed, or is in another call, all give the same error. */
+tdict_status tdi_handshake(tdict_mpi *mpi, tdi_mpi_header header, tdict_status status);
 
-bool tdi_all_offer(const tdict_mpi *mpi, uint64_t fingerprint);
+bool tdi_all_have_layout(const tdict_mpi *mpi, uint64_t fingerprint);
 
-/* One rank's side of a collective call. A port that it does not use has a `count` of 0. */
+/* One rank's side of a collective call. An endpoint that it does not use has a `count` of 0. */
 typedef struct tdi_collective {
     tdict_mpi *mpi;
-    tdi_offer offer; /* the caller sets the call, root and reduction */
-    bool root_leads; /* its layout is used, and not that of the first rank to have one */
-    tdi_port part, whole;
-    tdi_layout *layout; /* borrowed from a port, once agreed */
+    tdi_mpi_header header; /* the caller sets the call, root and reduction */
+    bool root_leads;       /* its layout is used, and not that of the first rank to have one */
+    tdi_endpoint part, whole;
+    tdi_layout *layout; /* borrowed from an endpoint, once agreed */
     bool anyone_clones;
-    /* Called with the ports open, for whatever else may fail; may be NULL. */
+    /* Called with the endpoints open, for whatever else may fail; may be NULL. */
     tdict_status (*get_ready)(struct tdi_collective *self);
     void *context;
 } tdi_collective;
 
-/* Open every rank's ports in one layout, or fail on all. `status` is how this rank has fared. */
+/* Open every rank's endpoints in one layout, or fail on all. `status` is how this rank has fared.
+ */
 tdict_status tdi_collective_open(tdi_collective *self, tdict_status status);
 void tdi_collective_close(tdi_collective *self);
 

@@ -97,65 +97,70 @@ void tdi_return_buffer(tdict_mpi *mpi, tdi_storage *buffer)
             TDI_SWAP(mpi->buffers[i - 1], mpi->buffers[i]);
 }
 
-static unsigned how_to_copy(const tdi_port *port)
+static unsigned how_to_copy(const tdi_endpoint *endpoint)
 {
-    return port->role & TDI_REDUCES ? TDI_WITHOUT_TEXT : 0;
+    return endpoint->role & TDI_REDUCES ? TDI_WITHOUT_TEXT : 0;
 }
 
-static tdict_status unpack(const tdi_port *port, unsigned how)
+static tdict_status unpack(const tdi_endpoint *endpoint, unsigned how)
 {
-    return tdi_layout_unpack(port->layout, port->images, port->dicts, port->count, how);
+    return tdi_layout_unpack(endpoint->layout, endpoint->images, endpoint->dicts, endpoint->count,
+                             how);
 }
 
-static tdict_status in_row(const tdi_port *port, size_t row, tdict_status status)
+static tdict_status in_row(const tdi_endpoint *endpoint, size_t row, tdict_status status)
 {
-    if (status && port->role & TDI_WHOLE)
+    if (status && endpoint->role & TDI_WHOLE)
         tdi_error_prefix("row %zu of the whole", row);
     return status;
 }
 
 /* What a message calls the dict that the layout came from. */
-static const char *name_of_model(const tdi_port *port, int owner, char room[static 32])
+static const char *name_of_model(const tdi_endpoint *endpoint, int owner, char room[static 32])
 {
-    if (owner != port->mpi->rank) {
+    if (owner != endpoint->mpi->rank) {
         snprintf(room, 32, "rank %d", owner);
         return room;
     }
-    return !(port->role & TDI_WHOLE) ? "the source" : port->role & TDI_SENDS ? "row 0" : "the part";
+    return !(endpoint->role & TDI_WHOLE) ? "the source"
+           : endpoint->role & TDI_SENDS  ? "row 0"
+                                         : "the part";
 }
 
 /* Check each dict but those already `matched`, and keep `span` only if they all follow it. */
-static tdict_status match_dicts(tdi_port *port, int owner, size_t matched)
+static tdict_status match_dicts(tdi_endpoint *endpoint, int owner, size_t matched)
 {
-    for (size_t i = matched; port->dicts && i < port->count; i++) {
+    for (size_t i = matched; endpoint->dicts && i < endpoint->count; i++) {
         tdi_span span;
-        if (!tdi_layout_is_of(port->layout, port->dicts[i], (tdi_text_room){0}, &span)) {
+        if (!tdi_layout_is_of(endpoint->layout, endpoint->dicts[i], (tdi_text_room){0}, &span)) {
             char room[32];
-            const char *name = name_of_model(port, owner, room);
-            TDI_TRY(in_row(port, i, tdi_layout_check(port->layout, name, port->dicts[i])));
+            const char *name = name_of_model(endpoint, owner, room);
+            TDI_TRY(
+                in_row(endpoint, i, tdi_layout_check(endpoint->layout, name, endpoint->dicts[i])));
         }
         if (!i)
-            port->span = span;
-        else if (span.storage != port->span.storage ||
-                 (span.image && span.image != port->span.image + (int64_t)i * port->layout->bytes))
-            port->span = (tdi_span){0};
+            endpoint->span = span;
+        else if (span.storage != endpoint->span.storage ||
+                 (span.image &&
+                  span.image != endpoint->span.image + (int64_t)i * endpoint->layout->bytes))
+            endpoint->span = (tdi_span){0};
     }
     return TDICT_OK;
 }
 
-static tdict_status stage(tdi_port *port)
+static tdict_status stage(tdi_endpoint *endpoint)
 {
-    TDI_TRY(
-        tdi_borrow_buffer(port->mpi, (int64_t)port->count * port->layout->bytes, &port->buffer));
-    port->images = port->buffer->base;
-    if (!port->dicts)
+    TDI_TRY(tdi_borrow_buffer(endpoint->mpi, (int64_t)endpoint->count * endpoint->layout->bytes,
+                              &endpoint->buffer));
+    endpoint->images = endpoint->buffer->base;
+    if (!endpoint->dicts)
         return TDICT_OK;
-    if (port->role & TDI_RECEIVES)
-        TDI_TRY(unpack(port, TDI_REHEARSE));
-    for (size_t i = 0; port->role & TDI_SENDS && i < port->count; i++)
-        TDI_TRY(in_row(port, i,
-                       tdi_layout_pack(port->layout, tdi_port_image(port, (int)i), port->dicts[i],
-                                       how_to_copy(port))));
+    if (endpoint->role & TDI_RECEIVES)
+        TDI_TRY(unpack(endpoint, TDI_DRY_RUN));
+    for (size_t i = 0; endpoint->role & TDI_SENDS && i < endpoint->count; i++)
+        TDI_TRY(in_row(endpoint, i,
+                       tdi_layout_pack(endpoint->layout, tdi_endpoint_image(endpoint, (int)i),
+                                       endpoint->dicts[i], how_to_copy(endpoint))));
     return TDICT_OK;
 }
 
@@ -166,85 +171,85 @@ static bool is_usable(const tdi_span *span, unsigned role)
            !(role & TDI_REDUCES && (uintptr_t)span->image % sizeof(double));
 }
 
-static tdict_status open_port(tdi_port *port, int owner, size_t matched)
+static tdict_status open_endpoint(tdi_endpoint *endpoint, int owner, size_t matched)
 {
-    tdict_status status = match_dicts(port, owner, matched);
-    if (!status && port->layout->bytes / TDI_ALIGNMENT > INT_MAX)
+    tdict_status status = match_dicts(endpoint, owner, matched);
+    if (!status && endpoint->layout->bytes / TDI_ALIGNMENT > INT_MAX)
         status = tdi_fail(TDICT_E_LIMIT, "%" PRId64 " bytes are over the limit of 128 GiB a dict",
-                          port->layout->bytes);
-    if (status || !is_usable(&port->span, port->role)) {
-        port->span = (tdi_span){0};
-        return status ? status : stage(port);
+                          endpoint->layout->bytes);
+    if (status || !is_usable(&endpoint->span, endpoint->role)) {
+        endpoint->span = (tdi_span){0};
+        return status ? status : stage(endpoint);
     }
-    port->images = port->span.image;
-    tdi_storage_retain(port->span.storage);
+    endpoint->images = endpoint->span.image;
+    tdi_storage_retain(endpoint->span.storage);
     return TDICT_OK;
 }
 
-tdict_status tdi_port_open(tdi_port *port, tdi_layout *layout, int owner)
+tdict_status tdi_endpoint_open(tdi_endpoint *endpoint, tdi_layout *layout, int owner)
 {
-    port->layout = tdi_layout_retain(layout);
-    return open_port(port, owner, 0);
+    endpoint->layout = tdi_layout_retain(layout);
+    return open_endpoint(endpoint, owner, 0);
 }
 
-static tdict_status rows_are_alike(const tdi_port *port, tdi_text_room room, bool *alike)
+static tdict_status rows_are_alike(const tdi_endpoint *endpoint, tdi_text_room room, bool *alike)
 {
     TDI_AUTO_LAYOUT tdi_layout *first = NULL;
-    TDI_TRY(tdi_find_layout(port->mpi, port->dicts[0], room, &first));
+    TDI_TRY(tdi_find_layout(endpoint->mpi, endpoint->dicts[0], room, &first));
     *alike = true;
-    for (size_t i = 1; *alike && i < port->count; i++)
-        *alike = tdi_layout_is_of(first, port->dicts[i], room, &(tdi_span){0});
+    for (size_t i = 1; *alike && i < endpoint->count; i++)
+        *alike = tdi_layout_is_of(first, endpoint->dicts[i], room, &(tdi_span){0});
     return TDICT_OK;
 }
 
 /* The rows of a lazy stack may need different room for their non-tensor values. A cell for each
  * element turns a single value into a list in a new dict, so it is the last resort. */
-static tdict_status room_for_all(const tdi_port *port, tdi_text_room *room)
+static tdict_status room_for_all(const tdi_endpoint *endpoint, tdi_text_room *room)
 {
-    for (size_t i = 0; i < port->count; i++) {
+    for (size_t i = 0; i < endpoint->count; i++) {
         TDI_AUTO_LAYOUT tdi_layout *layout = NULL;
-        TDI_TRY(tdi_find_layout(port->mpi, port->dicts[i], (tdi_text_room){0}, &layout));
+        TDI_TRY(tdi_find_layout(endpoint->mpi, endpoint->dicts[i], (tdi_text_room){0}, &layout));
         tdi_text_room_widen(room, layout->room);
     }
     bool width_will_do = true;
     if (room->per_element)
-        TDI_TRY(rows_are_alike(port, (tdi_text_room){.cells = room->cells}, &width_will_do));
+        TDI_TRY(rows_are_alike(endpoint, (tdi_text_room){.cells = room->cells}, &width_will_do));
     room->per_element = !width_will_do;
     return TDICT_OK;
 }
 
-tdict_status tdi_port_open_own(tdi_port *port)
+tdict_status tdi_endpoint_open_own(tdi_endpoint *endpoint)
 {
     tdi_text_room room = {0};
-    if (port->count > 1 && tdict_has_non_tensors(port->dicts[0]))
-        TDI_TRY(room_for_all(port, &room));
+    if (endpoint->count > 1 && tdict_has_non_tensors(endpoint->dicts[0]))
+        TDI_TRY(room_for_all(endpoint, &room));
     tdi_span span;
-    TDI_TRY(find_with_span(port->mpi, port->dicts[0], room, &port->layout, &span));
-    port->span = span;
-    return open_port(port, port->mpi->rank, 1);
+    TDI_TRY(find_with_span(endpoint->mpi, endpoint->dicts[0], room, &endpoint->layout, &span));
+    endpoint->span = span;
+    return open_endpoint(endpoint, endpoint->mpi->rank, 1);
 }
 
-tdict_status tdi_port_deliver(const tdi_port *port)
+tdict_status tdi_endpoint_deliver(const tdi_endpoint *endpoint)
 {
-    if (!(port->role & TDI_RECEIVES) || !port->dicts)
+    if (!(endpoint->role & TDI_RECEIVES) || !endpoint->dicts)
         return TDICT_OK;
-    if (port->buffer)
-        return unpack(port, how_to_copy(port));
-    tdi_span_written(&port->span, (int64_t)port->count * port->layout->bytes);
+    if (endpoint->buffer)
+        return unpack(endpoint, how_to_copy(endpoint));
+    tdi_span_written(&endpoint->span, (int64_t)endpoint->count * endpoint->layout->bytes);
     return TDICT_OK;
 }
 
-tdict_status tdi_port_clone(const tdi_port *port, const tdict_place *place, tdict **out)
+tdict_status tdi_endpoint_clone(const tdi_endpoint *endpoint, const tdict_place *place, tdict **out)
 {
-    return tdict_clone(tdi_layout_over(port->layout, port->images), place, out);
+    return tdict_clone(tdi_layout_over(endpoint->layout, endpoint->images), place, out);
 }
 
-void tdi_port_close(tdi_port *port)
+void tdi_endpoint_close(tdi_endpoint *endpoint)
 {
-    if (port->buffer)
-        tdi_return_buffer(port->mpi, TDI_TAKE(port->buffer));
-    tdi_storage_drop(port->span.storage, 1);
-    tdi_layout_release(TDI_TAKE(port->layout));
-    port->span = (tdi_span){0};
-    port->images = NULL;
+    if (endpoint->buffer)
+        tdi_return_buffer(endpoint->mpi, TDI_TAKE(endpoint->buffer));
+    tdi_storage_drop(endpoint->span.storage, 1);
+    tdi_layout_release(TDI_TAKE(endpoint->layout));
+    endpoint->span = (tdi_span){0};
+    endpoint->images = NULL;
 }

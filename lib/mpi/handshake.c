@@ -1,32 +1,32 @@
 /* How the ranks of a collective call come to agree before any values move.
  *
- * Each opens its ports in its own layout, in the hope that all have the same, and one exchange of
- * offers shows whether they do. If not, they take the layout of a leader, fetch its structure if
- * any lacks it, and open again. Whatever fails on one rank is carried to the next exchange, so none
- * leaves while another waits for it. */
+ * Each opens its endpoints in its own layout, in the hope that all have the same, and one exchange
+ * of headers shows whether they do. If not, they take the layout of a leader, fetch its structure
+ * if any lacks it, and open again. Whatever fails on one rank is carried to the next exchange, so
+ * none leaves while another waits for it. */
 #include "mpi/communicator.h"
 
 #include <stdio.h>
 
-static const char *call_name(const tdi_offer *offer, char room[static 64])
+static const char *call_name(const tdi_mpi_header *header, char room[static 64])
 {
     static const char *const calls[] = {"broadcast",  "scatter", "gather", "all_gather",
                                         "all_reduce", "publish", "extend", "optimizer_step"};
     static const char *const reductions[] = {"sum", "mean", "min", "max"};
-    if (offer->call == TDI_ALL_GATHER || offer->call == TDI_OPTIMIZER_STEP)
-        return calls[offer->call];
-    if (offer->call == TDI_ALL_REDUCE)
-        snprintf(room, 64, "all_reduce for the %s", reductions[offer->reduction]);
+    if (header->call == TDI_ALL_GATHER || header->call == TDI_OPTIMIZER_STEP)
+        return calls[header->call];
+    if (header->call == TDI_ALL_REDUCE)
+        snprintf(room, 64, "all_reduce for the %s", reductions[header->reduction]);
     else
-        snprintf(room, 64, "%s with root %d", calls[offer->call], offer->root);
+        snprintf(room, 64, "%s with root %d", calls[header->call], header->root);
     return room;
 }
 
 /* Without blocking, as a rank may need one of our requests to finish before it can come. */
-static tdict_status exchange(tdict_mpi *mpi, const tdi_offer *offer)
+static tdict_status exchange(tdict_mpi *mpi, const tdi_mpi_header *header)
 {
     MPI_Request request;
-    TDI_TRY(TDI_MPI(MPI_Iallgather, offer, sizeof *offer, MPI_BYTE, mpi->offers, sizeof *offer,
+    TDI_TRY(TDI_MPI(MPI_Iallgather, header, sizeof *header, MPI_BYTE, mpi->headers, sizeof *header,
                     MPI_BYTE, mpi->front, &request));
     for (int done = 0; !done;) {
         tdi_advance_requests(mpi);
@@ -35,14 +35,14 @@ static tdict_status exchange(tdict_mpi *mpi, const tdi_offer *offer)
     return TDICT_OK;
 }
 
-tdict_status tdi_meet(tdict_mpi *mpi, tdi_offer offer, tdict_status status)
+tdict_status tdi_handshake(tdict_mpi *mpi, tdi_mpi_header header, tdict_status status)
 {
     char reason[TDI_REASON_BYTES], theirs[64], first[64];
-    offer.status = status;
+    header.status = status;
     if (status)
         snprintf(reason, sizeof reason, "%s", tdict_last_error());
-    TDI_TRY(exchange(mpi, &offer));
-    const tdi_offer *all = mpi->offers;
+    TDI_TRY(exchange(mpi, &header));
+    const tdi_mpi_header *all = mpi->headers;
     for (int rank = 0; rank < mpi->size; rank++) {
         if (!all[rank].status)
             continue;
@@ -59,19 +59,19 @@ tdict_status tdi_meet(tdict_mpi *mpi, tdi_offer offer, tdict_status status)
 
 static tdict_status meet_with(tdi_collective *self, const tdi_layout *layout, tdict_status status)
 {
-    tdi_offer offer = self->offer;
+    tdi_mpi_header header = self->header;
     if (layout) {
-        offer.fingerprint = layout->fingerprint;
-        offer.structure_bytes = (int64_t)layout->structure.size;
-        offer.room = layout->room;
+        header.fingerprint = layout->fingerprint;
+        header.structure_bytes = (int64_t)layout->structure.size;
+        header.room = layout->room;
     }
-    return tdi_meet(self->mpi, offer, status);
+    return tdi_handshake(self->mpi, header, status);
 }
 
-bool tdi_all_offer(const tdict_mpi *mpi, uint64_t fingerprint)
+bool tdi_all_have_layout(const tdict_mpi *mpi, uint64_t fingerprint)
 {
     for (int rank = 0; rank < mpi->size; rank++)
-        if (mpi->offers[rank].fingerprint != fingerprint)
+        if (mpi->headers[rank].fingerprint != fingerprint)
             return false;
     return fingerprint;
 }
@@ -80,25 +80,25 @@ static tdict_status open_the_rest(tdi_collective *self, tdi_layout *layout, int 
 {
     self->layout = layout;
     if (self->part.count && !self->part.layout)
-        TDI_TRY(tdi_port_open(&self->part, layout, owner));
+        TDI_TRY(tdi_endpoint_open(&self->part, layout, owner));
     if (self->whole.count && !self->whole.layout)
-        TDI_TRY(tdi_port_open(&self->whole, layout, owner));
+        TDI_TRY(tdi_endpoint_open(&self->whole, layout, owner));
     return self->get_ready ? self->get_ready(self) : TDICT_OK;
 }
 
 static tdict_status open_hopefully(tdi_collective *self)
 {
-    tdi_port *first = self->whole.role & TDI_SENDS ? &self->whole : &self->part;
+    tdi_endpoint *first = self->whole.role & TDI_SENDS ? &self->whole : &self->part;
     if (!first->dicts)
         return TDICT_OK;
-    TDI_TRY(tdi_port_open_own(first));
+    TDI_TRY(tdi_endpoint_open_own(first));
     return open_the_rest(self, first->layout, self->mpi->rank);
 }
 
 static int find_leader(const tdi_collective *self)
 {
-    int leader = self->root_leads ? self->offer.root : 0;
-    while (leader < self->mpi->size - 1 && !self->mpi->offers[leader].fingerprint)
+    int leader = self->root_leads ? self->header.root : 0;
+    while (leader < self->mpi->size - 1 && !self->mpi->headers[leader].fingerprint)
         leader++;
     return leader;
 }
@@ -108,7 +108,7 @@ static tdict_status widen(tdi_collective *self, int leader, tdi_layout **layout)
 {
     tdi_text_room room = {0};
     for (int rank = 0; rank < self->mpi->size; rank++)
-        tdi_text_room_widen(&room, self->mpi->offers[rank].room);
+        tdi_text_room_widen(&room, self->mpi->headers[rank].room);
     if (!room.cells.width)
         return TDICT_OK;
     tdict_status status = TDICT_OK;
@@ -125,13 +125,13 @@ static tdict_status fetch(tdi_collective *self, int leader, tdi_layout **layout,
                           tdict_status *learned)
 {
     tdict_mpi *mpi = self->mpi;
-    tdi_offer wanted = mpi->offers[leader];
+    tdi_mpi_header wanted = mpi->headers[leader];
     TDI_AUTO_STORAGE tdi_storage *copy = NULL;
     if (!*layout)
         *layout = tdi_known_layout(mpi, wanted.fingerprint);
     TDI_TRY(meet_with(self, *layout,
                       *layout ? TDICT_OK : tdi_heap_new(wanted.structure_bytes, false, &copy)));
-    if (tdi_all_offer(mpi, wanted.fingerprint))
+    if (tdi_all_have_layout(mpi, wanted.fingerprint))
         return TDICT_OK;
     /* Those that have it receive the same bytes over it. */
     TDI_TRY(TDI_MPI(MPI_Bcast, *layout ? (*layout)->structure.data : copy->base,
@@ -141,16 +141,16 @@ static tdict_status fetch(tdi_collective *self, int leader, tdi_layout **layout,
     return TDICT_OK;
 }
 
-static void close_unless_in(tdi_port *port, const tdi_layout *layout)
+static void close_unless_in(tdi_endpoint *endpoint, const tdi_layout *layout)
 {
-    if (port->layout != layout)
-        tdi_port_close(port);
+    if (endpoint->layout != layout)
+        tdi_endpoint_close(endpoint);
 }
 
 static tdict_status follow_leader(tdi_collective *self)
 {
     int leader = find_leader(self);
-    if (!self->mpi->offers[leader].fingerprint)
+    if (!self->mpi->headers[leader].fingerprint)
         return tdi_fail(TDICT_E_ARG, "no rank has given a dict");
     TDI_AUTO_LAYOUT tdi_layout *layout =
         self->mpi->rank == leader ? tdi_layout_retain(self->layout) : NULL;
@@ -170,14 +170,14 @@ tdict_status tdi_collective_open(tdi_collective *self, tdict_status status)
         status = open_hopefully(self);
     TDI_TRY(meet_with(self, self->layout, status));
     for (int rank = 0; rank < self->mpi->size; rank++)
-        self->anyone_clones |= self->mpi->offers[rank].clones;
-    return self->layout && tdi_all_offer(self->mpi, self->layout->fingerprint)
+        self->anyone_clones |= self->mpi->headers[rank].clones;
+    return self->layout && tdi_all_have_layout(self->mpi, self->layout->fingerprint)
                ? TDICT_OK
                : follow_leader(self);
 }
 
 void tdi_collective_close(tdi_collective *self)
 {
-    tdi_port_close(&self->part);
-    tdi_port_close(&self->whole);
+    tdi_endpoint_close(&self->part);
+    tdi_endpoint_close(&self->whole);
 }

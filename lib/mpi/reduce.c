@@ -125,7 +125,7 @@ static tdict_status get_ready(tdi_collective *call)
     tdi_storage **buffer = call->context;
     int64_t bytes = 0;
     EACH_STRETCH (stretch, call->layout) {
-        if (check_dtype(stretch->dtype, (tdict_reduction)call->offer.reduction)) {
+        if (check_dtype(stretch->dtype, (tdict_reduction)call->header.reduction)) {
             tdi_layout_blame(call->layout, stretch->dtype);
             return TDICT_E_DTYPE;
         }
@@ -163,16 +163,16 @@ static tdict_status reduce_images(const tdi_collective *call, const tdi_storage 
         if (!it.in_place)
             shuttle(call, carriers[i], values, false);
         TDI_TRY(tdi_all_reduce(call->mpi, values, it.count, carriers[i],
-                               (tdict_reduction)call->offer.reduction));
+                               (tdict_reduction)call->header.reduction));
         if (!it.in_place)
             shuttle(call, carriers[i], values, true);
     }
-    return tdi_port_deliver(&call->part);
+    return tdi_endpoint_deliver(&call->part);
 }
 
 tdict_status tdict_mpi_all_reduce_(tdict_mpi *mpi, tdict *td, tdict_reduction reduction)
 {
-    TDI_TRY(tdi_link_check(mpi));
+    TDI_TRY(tdi_mpi_check(mpi));
     tdi_storage *buffer = NULL;
     TDI_COLLECTIVE(
         call, mpi, {.call = TDI_ALL_REDUCE, .reduction = (int16_t)reduction}, .root_leads = true,

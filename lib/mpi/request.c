@@ -4,7 +4,7 @@
 
 static void let_go_of_memory(tdict_mpi_request *self)
 {
-    tdi_port_close(&self->port);
+    tdi_endpoint_close(&self->endpoint);
     tdi_storage_drop(TDI_TAKE(self->scratch), 1);
 }
 
@@ -19,7 +19,7 @@ static bool has_messages_out(const tdict_mpi_request *self)
 
 static void destroy(tdict_mpi_request *self)
 {
-    if (has_messages_out(self) && tdi_link_is_live(self->mpi))
+    if (has_messages_out(self) && tdi_mpi_is_live(self->mpi))
         return;
     let_go_of_memory(self);
     tdict_release(self->td);
@@ -76,7 +76,7 @@ void tdi_advance_requests(tdict_mpi *mpi)
 
 void tdi_abandon_requests(tdict_mpi *mpi)
 {
-    if (tdi_link_is_live(mpi))
+    if (tdi_mpi_is_live(mpi))
         tdi_advance_requests(mpi);
     while (mpi->requests) {
         tdict_mpi_request *self = mpi->requests;
@@ -87,7 +87,7 @@ void tdi_abandon_requests(tdict_mpi *mpi)
 
 static tdict_status check_envelope(const tdict_mpi *mpi, tdict_mpi_envelope to, bool sends)
 {
-    TDI_TRY(tdi_link_check(mpi));
+    TDI_TRY(tdi_mpi_check(mpi));
     if (sends || to.rank != MPI_ANY_SOURCE)
         TDI_TRY(tdi_check_rank(mpi, to.rank));
     if ((sends || to.tag != MPI_ANY_TAG) && (to.tag < 0 || to.tag > mpi->largest_tag))
@@ -110,7 +110,7 @@ static tdict_status start(tdict_mpi *mpi, purpose what, const tdict *td, tdict_m
         .messages = {MPI_REQUEST_NULL, MPI_REQUEST_NULL, MPI_REQUEST_NULL, MPI_REQUEST_NULL},
         .envelope = to,
         .td = td ? tdict_retain((tdict *)td) : NULL,
-        .port = {.mpi = mpi, .dicts = td ? &self->td : NULL, .count = 1},
+        .endpoint = {.mpi = mpi, .dicts = td ? &self->td : NULL, .count = 1},
     };
     if (what == TO_RECEIVE && !td)
         tdi_note_failure(self, tdi_missing("td"));
@@ -151,7 +151,7 @@ tdict_status tdict_mpi_wait(tdict_mpi_request *request, double timeout,
                             tdict_mpi_envelope *envelope)
 {
     TDI_REQUIRE(request);
-    TDI_TRY(tdi_link_check(request->mpi));
+    TDI_TRY(tdi_mpi_check(request->mpi));
     return await(request, TDI_WAITER(timeout), envelope);
 }
 
@@ -179,7 +179,7 @@ void tdict_mpi_request_release(tdict_mpi_request *request)
     if (!request)
         return;
     tdict_mpi *mpi = request->mpi;
-    if (tdi_awaits_notice(request) && tdi_link_is_live(mpi))
+    if (tdi_awaits_notice(request) && tdi_mpi_is_live(mpi))
         cancel(request);
     request->released = true;
     if (!is_listed(request))

@@ -7,8 +7,8 @@
  *                        <------------     verdict
  *
  * The image is posted with the notice, so it costs no round trip. A sender that has failed posts
- * its reason in the image's place. Only the notice has the caller's tag; the rest go by its ticket,
- * so transfers do not hold each other up. */
+ * its reason in the image's place. Only the notice has the caller's tag; the rest go by its
+ * transfer id, so transfers do not hold each other up. */
 #include "mpi/transfer.h"
 
 #include <stdio.h>
@@ -31,7 +31,7 @@ void tdi_note_failure(tdict_mpi_request *self, tdict_status status)
 
 static int tag_of(const tdict_mpi_request *self, int message)
 {
-    return self->notice.ticket * MESSAGES + message;
+    return self->notice.transfer_id * MESSAGES + message;
 }
 
 /* Structures and verdicts are counted in bytes, and images in lines. */
@@ -66,7 +66,7 @@ static tdict_status await_verdict(tdict_mpi_request *self)
 static tdict_status hear_verdict(tdict_mpi_request *self)
 {
     if (self->answer.wants_structure) {
-        const tdi_buffer *structure = &self->port.layout->structure;
+        const tdi_buffer *structure = &self->endpoint.layout->structure;
         TDI_TRY(post(self, true, STRUCTURE, structure->data, (int64_t)structure->size));
         return await_verdict(self);
     }
@@ -79,20 +79,20 @@ static tdict_status hear_verdict(tdict_mpi_request *self)
 tdict_status tdi_start_sending(tdict_mpi_request *self)
 {
     tdict_mpi *mpi = self->mpi;
-    self->port.role = TDI_SENDS;
-    tdi_note_failure(self, self->td ? tdi_port_open_own(&self->port) : tdi_missing("td"));
+    self->endpoint.role = TDI_SENDS;
+    tdi_note_failure(self, self->td ? tdi_endpoint_open_own(&self->endpoint) : tdi_missing("td"));
     bool failed = self->outcome.status;
-    const tdi_layout *layout = self->port.layout;
+    const tdi_layout *layout = self->endpoint.layout;
     self->notice = failed
                        ? (notice){self->outcome.status, .image_bytes = sizeof self->outcome.reason}
                        : (notice){.fingerprint = layout->fingerprint,
                                   .image_bytes = layout->bytes,
                                   .structure_bytes = (int64_t)layout->structure.size};
-    self->notice.ticket = mpi->next_ticket;
-    mpi->next_ticket = (mpi->next_ticket + 1) % (mpi->largest_tag / MESSAGES);
+    self->notice.transfer_id = mpi->next_transfer_id;
+    mpi->next_transfer_id = (mpi->next_transfer_id + 1) % (mpi->largest_tag / MESSAGES);
     TDI_TRY(TDI_MPI(MPI_Isend, &self->notice, sizeof self->notice, MPI_BYTE, self->envelope.rank,
                     self->envelope.tag, mpi->front, &self->messages[NOTICE]));
-    TDI_TRY(post(self, true, IMAGE, failed ? self->outcome.reason : self->port.images,
+    TDI_TRY(post(self, true, IMAGE, failed ? self->outcome.reason : self->endpoint.images,
                  self->notice.image_bytes));
     if (!failed)
         return await_verdict(self);
@@ -105,8 +105,9 @@ tdict_status tdi_start_sending(tdict_mpi_request *self)
 static tdict_status give_verdict(tdict_mpi_request *self)
 {
     if (!self->outcome.status)
-        tdi_note_failure(self, self->td ? tdi_port_deliver(&self->port)
-                                        : tdi_port_clone(&self->port, self->place, &self->td));
+        tdi_note_failure(self, self->td
+                                   ? tdi_endpoint_deliver(&self->endpoint)
+                                   : tdi_endpoint_clone(&self->endpoint, self->place, &self->td));
     then(self, MESSAGES, tdi_end_transfer);
     return post(self, true, VERDICT, &self->outcome,
                 (int64_t)(offsetof(verdict, reason) + strlen(self->outcome.reason) + 1));
@@ -133,10 +134,10 @@ static tdict_status take_image(tdict_mpi_request *self, tdi_layout *layout)
 {
     int64_t bytes = self->notice.image_bytes;
     if (!self->outcome.status)
-        tdi_note_failure(self, tdi_port_open(&self->port, layout, self->envelope.rank));
+        tdi_note_failure(self, tdi_endpoint_open(&self->endpoint, layout, self->envelope.rank));
     then(self, IMAGE, give_verdict);
     if (!self->outcome.status)
-        return post(self, false, IMAGE, self->port.images, bytes);
+        return post(self, false, IMAGE, self->endpoint.images, bytes);
     tdi_storage_drop(TDI_TAKE(self->scratch), 1);
     if (tdi_heap_new(bytes, false, &self->scratch))
         return drain_image(self);
@@ -182,7 +183,7 @@ static tdict_status read_notice(tdict_mpi_request *self)
 
 tdict_status tdi_start_receiving(tdict_mpi_request *self)
 {
-    self->port.role = TDI_RECEIVES;
+    self->endpoint.role = TDI_RECEIVES;
     then(self, NOTICE, read_notice);
     return TDI_MPI(MPI_Irecv, &self->notice, sizeof self->notice, MPI_BYTE, self->envelope.rank,
                    self->envelope.tag, self->mpi->front, &self->messages[NOTICE]);

@@ -7,7 +7,7 @@
 enum { NOTICE, IMAGE, STRUCTURE, VERDICT, MESSAGES };
 
 typedef struct notice {
-    int32_t status, ticket;
+    int32_t status, transfer_id;
     uint64_t fingerprint;
     int64_t image_bytes, structure_bytes;
 } notice;
@@ -33,7 +33,7 @@ struct tdict_mpi_request {
 
     tdict *td;
     const tdict_place *place; /* for a receive that makes `td` */
-    tdi_port port;
+    tdi_endpoint endpoint;
     tdi_storage *scratch; /* for a structure, or an image that is refused */
     notice notice;
     verdict answer;  /* as a sender receives it */

@@ -37,12 +37,12 @@ static tdict_status copy_rows(const tdict_replay *from, tdict_replay *to, int64_
 
 static tdict_status erase_row(tdict_replay *ring, int64_t slot)
 {
-    TDI_PENDING(plan);
+    TDI_TXN(txn);
     tdi_map row;
     ring->stamps[slot] = 0;
     tdi_map_narrow(&row, tdi_batch(ring->data), 0, slot, 1);
-    TDI_TRY(tdi_plan_fill(&plan, ring->data, &row, NULL, NULL));
-    return tdi_plan_run(&plan);
+    TDI_TRY(tdi_txn_fill(&txn, ring->data, &row, NULL, NULL));
+    return tdi_txn_commit(&txn);
 }
 
 static tdict_status vouch_for_row(const tdict_replay *from, tdict_replay *to, int64_t slot)

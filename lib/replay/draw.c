@@ -62,15 +62,15 @@ static int64_t try_a_slot(tdi_draw *self, int64_t size)
 static bool draw_unit(tdi_draw *self, int64_t unit)
 {
     int64_t size = tdict_replay_size(self->ring);
-    for (bool surveyed = false;;) {
+    for (bool measured = false;;) {
         int64_t slot = try_a_slot(self, size);
         if (slot >= 0 && take_unit(self, unit, slot))
             return true;
         if (++self->misses < FEWEST_MISSES + size / SLOTS_PER_MISS)
             continue;
-        if (surveyed || !survey(self, unit, size))
+        if (measured || !survey(self, unit, size))
             return false;
-        surveyed = true;
+        measured = true;
     }
 }
 

@@ -1,6 +1,6 @@
 /* Choosing the rows of a sample. What is drawn is a "unit": one row, or one slice. */
-#ifndef TDI_DRAW_H
-#define TDI_DRAW_H
+#ifndef TDI_REPLAY_DRAW_H
+#define TDI_REPLAY_DRAW_H
 
 #include "base/buffer.h"
 #include "replay/ring.h"

@@ -120,9 +120,9 @@ tdict_status tdi_episodes_link(tdi_episodes *self, const tdi_writer *writer, int
     tdict_status status = TDICT_OK;
     int64_t slot = id % self->capacity;
     tdi_hold_forks();
-    if (self->ticket != writer->ticket)
+    if (self->writer_id != writer->writer_id)
         clear(self);
-    self->ticket = writer->ticket;
+    self->writer_id = writer->writer_id;
     uint64_t thread = writer->source ? 0 : thread_number();
     for (int64_t i = 0; !status && i < count; i++)
         status = link_row(self, writer, thread, first + i, id + i, slot + i);

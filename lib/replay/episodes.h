@@ -2,8 +2,8 @@
  *
  * An episode's rows need not be adjacent in the ring: other writers' rows, or other environments',
  * come between. So each row has a link back to the step before it, which its writer knows. */
-#ifndef TDI_EPISODES_H
-#define TDI_EPISODES_H
+#ifndef TDI_REPLAY_EPISODES_H
+#define TDI_REPLAY_EPISODES_H
 
 #include "base/error.h"
 #include "replay/priorities.h"
@@ -31,7 +31,7 @@ typedef struct tdi_marks {
 
 /* Whose rows a call adds. Row `i` of the call is from environment `i / stride % envs`. */
 typedef struct tdi_writer {
-    uint32_t ticket;
+    uint32_t writer_id;
     uint64_t source; /* 0 is the calling thread */
     int64_t envs, stride;
     int64_t run, phase; /* unless `run` is 0, episodes begin where it divides `phase + i` */
@@ -45,7 +45,7 @@ typedef struct tdi_episodes {
     /* This process's unfinished episodes: a hash table, changed only while forks are held. */
     struct tdi_open_episode *open;
     size_t size, used;
-    uint32_t ticket; /* of the process that filled it */
+    uint32_t writer_id; /* of the process that filled it */
 } tdi_episodes;
 
 /* Link rows that the caller has claimed and written, with ids from `id` and no wrap-around. They

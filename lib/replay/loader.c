@@ -1,5 +1,6 @@
 /* Batches are numbered on through the epochs, and a task's command is such a number. A worker works
- * out its rows from that alone, and fetches them into that number's place in a ring of trays. */
+ * out its rows from that alone, and fetches them into that number's place in a ring of prefetch
+ * slots. */
 #include "base/opts.h"
 #include "base/random.h"
 #include "dict/backing/extents.h"
@@ -13,29 +14,29 @@
 
 enum { MAX_PREFETCH = 1 << 16, NONE = -1 };
 
-typedef struct tray {
+typedef struct prefetch_slot {
     tdict *rows;
     int64_t batch; /* that it has or is getting, or NONE */
     int worker;    /* that is filling it, or NONE */
     char *error;   /* if the batch failed */
-} tray;
+} prefetch_slot;
 
 struct tdict_loader {
     tdict_loader_opts opts;
-    tdict *data, *all_trays;
+    tdict *data, *all_prefetch_slots;
     int64_t rows, batch_rows, length;
     bool exceeds_memory;
     tdi_picks *picks; /* each worker's own */
     tdict_pool *pool;
     int64_t next;       /* the batch to hand out */
     bool ends_an_epoch; /* but NULL comes first */
-    int tray_count;
-    tray trays[];
+    int prefetch_slot_count;
+    prefetch_slot prefetch_slots[];
 };
 
-static tray *tray_for(tdict_loader *self, int64_t batch)
+static prefetch_slot *prefetch_slot_for(tdict_loader *self, int64_t batch)
 {
-    return &self->trays[batch % self->tray_count];
+    return &self->prefetch_slots[batch % self->prefetch_slot_count];
 }
 
 static int64_t rows_in(const tdict_loader *self, int64_t batch)
@@ -45,7 +46,8 @@ static int64_t rows_in(const tdict_loader *self, int64_t batch)
 
 static tdict_status view_batch(tdict_loader *self, int64_t batch, tdict **out)
 {
-    return tdict_index(tray_for(self, batch)->rows, TDICT_RANGE(0, rows_in(self, batch)), out);
+    return tdict_index(prefetch_slot_for(self, batch)->rows, TDICT_RANGE(0, rows_in(self, batch)),
+                       out);
 }
 
 static void choose_rows(const tdict_loader *self, int64_t batch, tdi_map *map)
@@ -59,8 +61,8 @@ static void choose_rows(const tdict_loader *self, int64_t batch, tdi_map *map)
     self->picks->count = count;
     for (int64_t i = 0; i < count; i++)
         self->picks->coords[i] = tdi_shuffled(key, self->rows, first + i);
-    tdi_picks_survey(self->picks);
-    tdi_map_through_picks(map, tdi_shape(1, &count), self->picks);
+    tdi_picks_find_bounds(self->picks);
+    tdi_map_through_picks(map, tdi_shape_of(1, &count), self->picks);
 }
 
 static tdict_status fetch(tdict_task *task)
@@ -94,7 +96,7 @@ static tdict_status fetch(tdict_task *task)
 static tdict_status prepare_worker(tdict_task *task)
 {
     const tdict_loader *self = task->context;
-    return tdict_populate(self->all_trays);
+    return tdict_populate(self->all_prefetch_slots);
 }
 
 static void tell_of_fork(tdict_fork_stage stage, void *context)
@@ -104,30 +106,30 @@ static void tell_of_fork(tdict_fork_stage stage, void *context)
         self->opts.at_fork(stage, self->opts.context);
 }
 
-static tdict_status make_trays(tdict_loader *self)
+static tdict_status make_prefetch_slots(tdict_loader *self)
 {
     tdi_dims batch;
     TDI_TRY(tdi_dims_join(&batch, tdi_batch(self->data), TDICT_NO_DIMS));
-    batch.size[0] = self->tray_count * self->batch_rows;
+    batch.size[0] = self->prefetch_slot_count * self->batch_rows;
     /* Under its own batch size a lazy stack would stay lazy, each row with its member's keys. */
     batch.size[0] += batch.size[0] == self->rows;
-    TDI_TRY(
-        tdict_empty_like(self->data, tdi_dims_shape(&batch), TDICT_IN_SHM(NULL), &self->all_trays));
-    for (int64_t i = 0; i < self->tray_count; i++)
-        TDI_TRY(tdict_index(self->all_trays,
+    TDI_TRY(tdict_empty_like(self->data, tdi_dims_shape(&batch), TDICT_IN_SHM(NULL),
+                             &self->all_prefetch_slots));
+    for (int64_t i = 0; i < self->prefetch_slot_count; i++)
+        TDI_TRY(tdict_index(self->all_prefetch_slots,
                             TDICT_RANGE(i * self->batch_rows, (i + 1) * self->batch_rows),
-                            &self->trays[i].rows));
-    return tdict_populate(self->all_trays);
+                            &self->prefetch_slots[i].rows));
+    return tdict_populate(self->all_prefetch_slots);
 }
 
-/* The caller holds no batch now, so every tray may be filled: the next batch's, and those after it
- * that go on being fetched while the caller has that one. */
+/* The caller holds no batch now, so every prefetch slot may be filled: the next batch's, and those
+ * after it that go on being fetched while the caller has that one. */
 static tdict_status give_out_work(tdict_loader *self, tdi_waiter *waiter)
 {
     int worker = 0;
-    for (int64_t batch = self->next; self->length && batch < self->next + self->tray_count;
+    for (int64_t batch = self->next; self->length && batch < self->next + self->prefetch_slot_count;
          batch++) {
-        tray *it = tray_for(self, batch);
+        prefetch_slot *it = prefetch_slot_for(self, batch);
         if (it->batch == batch || it->worker != NONE)
             continue;
         while (worker < self->opts.workers && (tdict_pool_is_busy(self->pool, worker) ||
@@ -149,12 +151,13 @@ static tdict_status give_out_work(tdict_loader *self, tdi_waiter *waiter)
 static tdict_status collect(tdict_loader *self, tdi_waiter *waiter)
 {
     int worker;
-    tdict_status status = tdi_pool_receive(self->pool, 1, &worker, waiter);
+    tdict_status status = tdi_pool_await(self->pool, 1, &worker, waiter);
     if (status == TDICT_E_WORKER)
         worker = self->pool->failure.worker;
     else
         TDI_TRY(status);
-    for (tray *it = self->trays; it < self->trays + self->tray_count; it++) {
+    for (prefetch_slot *it = self->prefetch_slots;
+         it < self->prefetch_slots + self->prefetch_slot_count; it++) {
         if (it->worker != worker)
             continue;
         it->worker = NONE;
@@ -184,14 +187,14 @@ static tdict_status check_opts(tdict_loader_opts *opts, const tdict *data, int64
 
 static tdict_status start(tdict_loader *self, const tdict *data, int64_t batch_rows, double timeout)
 {
-    self->data = tdi_retain(data);
+    self->data = tdi_retain_const(data);
     self->rows = data->map.size[0];
     self->batch_rows = TDI_MIN(batch_rows, self->rows);
     self->length = self->rows / batch_rows +
                    (self->rows % batch_rows && !(self->opts.flags & TDICT_DROP_LAST));
     self->exceeds_memory = tdi_exceeds_memory(data);
     TDI_TRY(tdi_picks_new(self->batch_rows, 1, &self->picks));
-    TDI_TRY(make_trays(self));
+    TDI_TRY(make_prefetch_slots(self));
     TDI_TRY(
         tdict_pool_new(TDICT_OPTS(tdict_pool_opts, .workers = self->opts.workers, .run = fetch,
                                   .init = prepare_worker, .context = self, .at_fork = tell_of_fork),
@@ -207,13 +210,14 @@ tdict_status tdict_loader_new(const tdict *data, int64_t batch_rows, const tdict
     tdict_loader_opts known;
     TDI_TRY(TDI_OPTS_READ(&known, opts, at_fork));
     TDI_TRY(check_opts(&known, data, batch_rows));
-    tdict_loader *self = calloc(1, sizeof *self + (size_t)(known.prefetch + 1) * sizeof(tray));
+    tdict_loader *self =
+        calloc(1, sizeof *self + (size_t)(known.prefetch + 1) * sizeof(prefetch_slot));
     if (!self)
         return tdi_no_memory();
     self->opts = known;
-    self->tray_count = known.prefetch + 1;
-    for (int i = 0; i < self->tray_count; i++)
-        self->trays[i].batch = self->trays[i].worker = NONE;
+    self->prefetch_slot_count = known.prefetch + 1;
+    for (int i = 0; i < self->prefetch_slot_count; i++)
+        self->prefetch_slots[i].batch = self->prefetch_slots[i].worker = NONE;
     tdict_status status = start(self, data, batch_rows, timeout);
     if (status)
         tdict_loader_release(self);
@@ -225,7 +229,7 @@ tdict_status tdict_loader_new(const tdict *data, int64_t batch_rows, const tdict
 /* Workers that have finished are put to work again even if the batch is there already. */
 static tdict_status await_next(tdict_loader *self, tdi_waiter *waiter)
 {
-    const tray *it = tray_for(self, self->next);
+    const prefetch_slot *it = prefetch_slot_for(self, self->next);
     while (tdi_pool_has_news(self->pool))
         TDI_TRY(collect(self, waiter));
     TDI_TRY(give_out_work(self, waiter));
@@ -246,7 +250,7 @@ tdict_status tdict_loader_next(tdict_loader *loader, double timeout, tdict **out
         return TDICT_OK;
     }
     TDI_TRY(await_next(loader, TDI_WAITER(timeout)));
-    tray *it = tray_for(loader, loader->next);
+    prefetch_slot *it = prefetch_slot_for(loader, loader->next);
     it->batch = NONE;
     if (it->error)
         return tdi_fail(TDICT_E_WORKER, "batch %" PRId64 " of epoch %" PRId64 ": %s",
@@ -281,8 +285,8 @@ tdict_status tdict_loader_seek(tdict_loader *loader, int64_t epoch, int64_t batc
                         epoch, loader->length);
     loader->next = epoch * loader->length + batch;
     loader->ends_an_epoch = batch == loader->length;
-    for (int i = 0; i < loader->tray_count; i++)
-        loader->trays[i].batch = NONE;
+    for (int i = 0; i < loader->prefetch_slot_count; i++)
+        loader->prefetch_slots[i].batch = NONE;
     return TDICT_OK;
 }
 
@@ -291,11 +295,11 @@ void tdict_loader_release(tdict_loader *loader)
     if (!loader)
         return;
     tdict_pool_release(loader->pool);
-    for (int i = 0; i < loader->tray_count; i++) {
-        tdict_release(loader->trays[i].rows);
-        free(loader->trays[i].error);
+    for (int i = 0; i < loader->prefetch_slot_count; i++) {
+        tdict_release(loader->prefetch_slots[i].rows);
+        free(loader->prefetch_slots[i].error);
     }
-    tdict_release(loader->all_trays);
+    tdict_release(loader->all_prefetch_slots);
     tdict_release(loader->data);
     tdi_picks_release(loader->picks);
     free(loader);

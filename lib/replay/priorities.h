@@ -3,8 +3,8 @@
  * Whoever changes a word recomputes its ancestors from their children, until each is seen to be
  * right. So errors never add up, concurrent changes settle on the exact result, and what a dead
  * process left undone is mended by the next pass over the same nodes. */
-#ifndef TDI_PRIORITIES_H
-#define TDI_PRIORITIES_H
+#ifndef TDI_REPLAY_PRIORITIES_H
+#define TDI_REPLAY_PRIORITIES_H
 
 #include "base/compiler.h"
 #include "kernel/copy/half.h"

@@ -5,12 +5,13 @@
 
 #include <inttypes.h>
 
-/* `dead` is the last ticket found to be so, which saves a system call for each row of a claim. */
+/* `dead` is the last writer id found to be so, which saves a system call for each row of a claim.
+ */
 static bool is_being_written(const tdict_replay *ring, uint64_t stamp, uint32_t *dead)
 {
     if (tdi_is_whole(stamp) || !stamp || tdi_tag_in(stamp) == *dead)
         return false;
-    if (tdi_ticket_is_alive(ring->arena->fd, tdi_tag_in(stamp)))
+    if (tdi_writer_is_alive(ring->arena->fd, tdi_tag_in(stamp)))
         return true;
     *dead = tdi_tag_in(stamp);
     return false;

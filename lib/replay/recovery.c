@@ -181,15 +181,15 @@ tdict_status tdi_recovery_begin_writing(tdict_replay *ring)
     return tdi_fail_os(errno, "cannot mark the buffer's file as in use");
 }
 
-/* Tickets are the only locks on the file. */
+/* Writer ids are the only locks on the file. */
 static bool has_writers(int fd)
 {
     struct flock all = {.l_type = F_WRLCK, .l_whence = SEEK_SET};
     return fcntl(fd, F_OFD_GETLK, &all) || all.l_type != F_UNLCK;
 }
 
-/* A writer takes its ticket and then looks at the mark, so either it or the second look here sees
- * the other. If anything fails the mark stays, which costs only a check at the next boot. */
+/* A writer takes its writer id and then looks at the mark, so either it or the second look here
+ * sees the other. If anything fails the mark stays, which costs only a check at the next boot. */
 static void sync_and_unmark(tdict_replay *ring)
 {
     struct stat file;

@@ -4,8 +4,8 @@
  * file therefore has a checksum. A writer first marks the file with its *session*, which stands for
  * this boot and this inode, and the last to leave syncs the file and clears the mark. A file that
  * bears another session was cut off or copied while in use, and only then are checksums read. */
-#ifndef TDI_RECOVERY_H
-#define TDI_RECOVERY_H
+#ifndef TDI_REPLAY_RECOVERY_H
+#define TDI_REPLAY_RECOVERY_H
 
 #include "base/buffer.h"
 #include "replay/priorities.h"
@@ -23,7 +23,7 @@ typedef struct tdi_recovery {
 tdict_status tdi_recovery_open(tdict_replay *ring);
 void tdi_recovery_close(tdict_replay *ring);
 
-/* Before any row is written, and after the writer has its ticket. */
+/* Before any row is written, and after the writer has its writer id. */
 tdict_status tdi_recovery_begin_writing(tdict_replay *ring);
 
 /* For rows that the caller has written and linked, and has yet to stamp. */

@@ -28,7 +28,7 @@ static bool has_episodes(const tdi_ring_settings *settings)
     return settings->episode_leaf != TDI_NO_MARK || settings->done_leaf != TDI_NO_MARK;
 }
 
-static tdict_status sketch_words(tdict *root, const char *name, int64_t count)
+static tdict_status skeleton_words(tdict *root, const char *name, int64_t count)
 {
     TDI_ENTRY(entry);
     TDI_TRY(tdi_field_new(tdi_name_of(name), TDICT_LEAF, TDICT_UINT64, TDICT_SHAPE(count),
@@ -36,27 +36,28 @@ static tdict_status sketch_words(tdict *root, const char *name, int64_t count)
     return tdi_edit_put(NULL, root, &entry);
 }
 
-static tdict_status sketch_ring(const tdict *model, int64_t capacity,
-                                const tdi_ring_settings *settings, bool has_checksums, tdict **out)
+static tdict_status skeleton_ring(const tdict *model, int64_t capacity,
+                                  const tdi_ring_settings *settings, bool has_checksums,
+                                  tdict **out)
 {
-    tdi_sketching how = {.dense = true, .uncommon_keys = TDI_REFUSE_KEY, .text = TDI_RING_TEXT};
-    tdi_sketch_head(&how, model, tdi_shape(model->map.rank > 0, &capacity));
+    tdi_skeleton_opts how = {.dense = true, .uncommon_keys = TDI_REFUSE_KEY, .text = TDI_RING_TEXT};
+    tdi_skeleton_head(&how, model, tdi_shape_of(model->map.rank > 0, &capacity));
     how.head = (tdi_dims){1, {capacity}};
     TDI_AUTO_DICT tdict *data = NULL;
     RACE_ON_PURPOSE(Begin); /* the model may be a ring in use, whose texts only guide a width */
-    tdict_status status = tdi_sketch(model, NULL, &how, &data);
+    tdict_status status = tdi_skeleton_new(model, NULL, &how, &data);
     RACE_ON_PURPOSE(End);
     TDI_TRY(status);
     TDI_TRY(tdict_new(TDICT_NO_DIMS, out));
-    TDI_TRY(sketch_words(*out, "control", CONTROL_WORDS));
-    TDI_TRY(sketch_words(*out, "stamps", TDI_ROUND_UP(capacity, TDI_FAN_OUT)));
+    TDI_TRY(skeleton_words(*out, "control", CONTROL_WORDS));
+    TDI_TRY(skeleton_words(*out, "stamps", TDI_ROUND_UP(capacity, TDI_FAN_OUT)));
     if (settings->alpha > 0)
-        TDI_TRY(sketch_words(*out, "priorities",
-                             tdi_priorities_lay_out(&(tdi_priorities){0}, capacity, NULL, NULL)));
+        TDI_TRY(skeleton_words(*out, "priorities",
+                               tdi_priorities_lay_out(&(tdi_priorities){0}, capacity, NULL, NULL)));
     if (has_episodes(settings))
-        TDI_TRY(sketch_words(*out, "links", capacity));
+        TDI_TRY(skeleton_words(*out, "links", capacity));
     if (has_checksums)
-        TDI_TRY(sketch_words(*out, "checksums", capacity));
+        TDI_TRY(skeleton_words(*out, "checksums", capacity));
     TDI_TRY(tdi_level_check(tdi_level(data) + 1));
     return tdi_edit_put_child(NULL, *out, tdi_name_of("data"), data);
 }
@@ -200,10 +201,10 @@ tdict_status tdi_ring_new(const tdict *model, int64_t capacity, const tdi_ring_s
     TDI_AUTO_DICT tdict *whole = NULL;
     TDI_AUTO_STORAGE tdi_storage *arena = NULL;
     TDI_AUTO_RING tdict_replay *ring = NULL;
-    TDI_TRY(
-        sketch_ring(model, capacity, settings, where.backing == TDICT_FILE && where.name, &whole));
+    TDI_TRY(skeleton_ring(model, capacity, settings, where.backing == TDICT_FILE && where.name,
+                          &whole));
     TDI_TRY(tdi_arena_new(whole, &where, true, &arena));
-    tdi_lock(whole);
+    tdi_mark_locked(whole);
     TDI_TRY(new_handle(whole, &ring));
     ring->control->settings = *settings;
     ring->control->settings.version = TDI_RING_VERSION;
@@ -322,7 +323,7 @@ void tdict_replay_release(tdict_replay *replay)
     if (!replay)
         return;
     tdi_episodes_forget(&replay->episodes);
-    tdi_private_close(&replay->presence.lock);
+    tdi_private_close(&replay->liveness.lock);
     tdi_recovery_close(replay);
     tdict_release(replay->data);
     tdict_release(replay->whole);
@@ -366,23 +367,23 @@ tdict_status tdi_ring_check_batch(const tdict_replay *ring, const tdict *out, in
     return TDICT_OK;
 }
 
-tdict_status tdi_ring_plan_read(const tdict_replay *ring, tdi_pending *plan, const tdi_map *slots,
-                                const tdict *dst, const tdi_map *dst_map, bool skip_missing)
+tdict_status tdi_ring_queue_read(const tdict_replay *ring, tdi_txn *txn, const tdi_map *slots,
+                                 const tdict *dst, const tdi_map *dst_map, bool skip_missing)
 {
-    plan->skip_missing = skip_missing;
-    plan->same_keys = plan->same_shapes = true;
-    return tdi_plan_copy(plan, dst, dst_map, ring->data, slots);
+    txn->skip_missing = skip_missing;
+    txn->same_keys = txn->same_shapes = true;
+    return tdi_txn_copy(txn, dst, dst_map, ring->data, slots);
 }
 
 tdict_status tdi_ring_peek(const tdict_replay *ring, const tdi_map *slots, const tdict *dst,
                            const tdi_map *dst_map, bool skip_missing)
 {
-    TDI_PENDING(plan);
-    plan.same_values = true;
+    TDI_TXN(txn);
+    txn.same_values = true;
     RACE_ON_PURPOSE(Begin);
-    tdict_status status = tdi_ring_plan_read(ring, &plan, slots, dst, dst_map, skip_missing);
+    tdict_status status = tdi_ring_queue_read(ring, &txn, slots, dst, dst_map, skip_missing);
     if (!status)
-        status = tdi_plan_run(&plan);
+        status = tdi_txn_commit(&txn);
     RACE_ON_PURPOSE(End);
     atomic_thread_fence(memory_order_acquire);
     return status;

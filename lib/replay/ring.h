@@ -4,13 +4,13 @@
  * stamp, which is both its seqlock and its leaf in the tree of priorities:
  *
  *     whole      the lap of its id   its mass, a float above 0
- *     claimed    a writer's ticket   0
+ *     claimed    a writer's writer id   0
  *     empty      0                   0
  *
  * So a row appears together with its priority in one store, and a priority is changed by a
  * compare-and-swap that fails if the row has been overwritten. */
-#ifndef TDI_RING_H
-#define TDI_RING_H
+#ifndef TDI_REPLAY_RING_H
+#define TDI_REPLAY_RING_H
 
 #include "base/wait.h"
 #include "dict/write/txn.h"
@@ -65,7 +65,7 @@ struct tdict_replay {
     tdi_priorities priorities; /* with no levels if there are none */
     tdi_episodes episodes;     /* with no links if there are none */
     tdi_recovery recovery;
-    tdi_presence presence;
+    tdi_liveness liveness;
     uint32_t default_mass; /* that of priority 1 */
     bool writable, exceeds_memory;
 };
@@ -142,8 +142,8 @@ tdict_status tdi_ring_from_opts(const tdict *model, int64_t capacity, const tdic
                                 const tdict_replay_opts *opts, tdict_replay **out);
 
 /* Plan a copy out of the ring that fills all of `dst`, and broadcasts nothing. */
-tdict_status tdi_ring_plan_read(const tdict_replay *ring, tdi_pending *plan, const tdi_map *slots,
-                                const tdict *dst, const tdi_map *dst_map, bool skip_missing);
+tdict_status tdi_ring_queue_read(const tdict_replay *ring, tdi_txn *txn, const tdi_map *slots,
+                                 const tdict *dst, const tdi_map *dst_map, bool skip_missing);
 
 /* The read side of the seqlocks, which races with writers by design. A copied row
  * means nothing until tdi_still_holds() has vouched for it, with a stamp from before the copy. */

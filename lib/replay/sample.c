@@ -31,8 +31,8 @@ static void map_units(const sampling *self, int64_t first, int64_t count, tdi_ma
                       tdi_map *to)
 {
     const int64_t shape[] = {count, self->draw.length};
-    tdi_map_through_picks(from, tdi_shape(self->draw.sampler == TDICT_SAMPLE_SLICES ? 2 : 1, shape),
-                          self->picks);
+    tdi_map_through_picks(
+        from, tdi_shape_of(self->draw.sampler == TDICT_SAMPLE_SLICES ? 2 : 1, shape), self->picks);
     from->first_pick = first * self->draw.length;
     tdi_map_narrow(to, tdi_batch(self->out), 0, first, count);
 }
@@ -54,11 +54,11 @@ static tdict_status copy_units(const sampling *self, int64_t first, int64_t coun
 static tdict_status rehearse(const sampling *self)
 {
     TDI_MAP(from);
-    TDI_PENDING(plan);
+    TDI_TXN(txn);
     tdi_map to;
     memset(self->draw.slots, 0, (size_t)self->picks->count * sizeof(int64_t));
     map_units(self, 0, TDI_MIN(self->draw.units, 2), &from, &to);
-    return tdi_ring_plan_read(self->draw.ring, &plan, &from, self->out, &to, self->skip_missing);
+    return tdi_ring_queue_read(self->draw.ring, &txn, &from, self->out, &to, self->skip_missing);
 }
 
 static bool is_intact(const tdi_draw *draw, int64_t unit)

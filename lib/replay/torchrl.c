@@ -122,7 +122,8 @@ static tdict_status find_tensor(tree_of_tensors *tensors, tdi_name listed, const
     if (strcspn(listed.text, "/") != listed.length)
         return tdi_damaged("it makes no file name");
     if (!tensors->rows)
-        TDI_TRY(tdict_new(tdi_shape(TDI_MIN(self.leaf.rank, 1), self.leaf.size), &tensors->rows));
+        TDI_TRY(
+            tdict_new(tdi_shape_of(TDI_MIN(self.leaf.rank, 1), self.leaf.size), &tensors->rows));
     TDI_TRY(search(&self, tensors->directory, listed.text, 0));
     return self.found ? TDICT_OK : tdi_fail(TDICT_E_NOT_FOUND, "'storage' has no file for it");
 }
@@ -162,13 +163,13 @@ static tdict_status read_rows(checkpoint *self)
 static bool have_length(int64_t rows, const tdi_dims *dims, int64_t length)
 {
     for (int rank = 1; rank <= dims->rank; rank++)
-        if (length == rows * tdi_numel(tdi_shape(rank - 1, dims->size + 1)))
+        if (length == rows * tdi_numel(tdi_shape_of(rank - 1, dims->size + 1)))
             return true;
     return false;
 }
 
 /* A tree of tensors has no batch size to say how many dims the storage might have. */
-static tdi_dims storage_dims(const checkpoint *self, const tdi_inventory *all)
+static tdi_dims storage_dims(const checkpoint *self, const tdi_entry_list *all)
 {
     const tdi_item *first = all->root;
     tdi_dims batch;
@@ -327,7 +328,7 @@ static tdict_status add_range(const checkpoint *self, tdict_replay *ring, int64_
 }
 
 /* One non-tensor value in the checkpoint becomes a cell for each element, which no file bounds. */
-static tdict_status check_expansion(const tdi_inventory *all)
+static tdict_status check_expansion(const tdi_entry_list *all)
 {
     enum { ALWAYS_ALLOWED = 16 << 20, MOST_EXPANSION = 1024 };
     double stored = (double)all->bytes, cells = 0;
@@ -361,8 +362,8 @@ static tdict_status load(checkpoint *self, const tdict_place *place, tdict_repla
         return tdi_fail(
             TDICT_E_UNSUPPORTED,
             "TorchRL's flat or nested checkpointer wrote it; dump the buffer with the default one");
-    TDI_INVENTORY(all);
-    TDI_TRY(tdi_take_inventory(self->rows, &all));
+    TDI_ENTRY_LIST(all);
+    TDI_TRY(tdi_list_entries(self->rows, &all));
     int64_t capacity = self->rows->map.rank ? self->rows->map.size[0] : 0, size, cursor;
     if (capacity < 1 || !all.bytes || tdi_shape_check(tdi_batch(self->rows), 1))
         return tdi_damaged("its storage has no rows, or nothing in them");

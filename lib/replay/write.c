@@ -21,21 +21,21 @@ typedef struct adding {
     int64_t count, done;
     int64_t *ids;
     tdi_writer writer;
-    uint32_t alive, dead; /* the last tickets found to be so */
+    uint32_t alive, dead; /* the last writer ids found to be so */
 } adding;
 
-static tdict_status plan_rows(const adding *self, tdi_pending *plan, int64_t slot, int64_t first,
+static tdict_status plan_rows(const adding *self, tdi_txn *txn, int64_t slot, int64_t first,
                               int64_t count)
 {
     const tdict *data = self->ring->data;
     tdi_map to, from;
     if (self->lone) {
         tdi_map_select(&to, tdi_batch(data), 0, slot);
-        return tdi_plan_copy(plan, data, &to, self->rows, NULL);
+        return tdi_txn_copy(txn, data, &to, self->rows, NULL);
     }
     tdi_map_narrow(&to, tdi_batch(data), 0, slot, count);
     tdi_map_narrow(&from, tdi_batch(self->rows), 0, first, count);
-    return tdi_plan_copy(plan, data, &to, self->rows, count == self->count ? NULL : &from);
+    return tdi_txn_copy(txn, data, &to, self->rows, count == self->count ? NULL : &from);
 }
 
 /* A claim cannot be undone, so whatever could be wrong with the rows is found first. */
@@ -48,22 +48,23 @@ static tdict_status rehearse(const adding *self, bool has_values)
                         self->lone ? "a row" : "a list of rows", TDI_SHOW(row));
     int64_t first = 0, slot_bytes = 0;
     do {
-        TDI_PENDING(plan);
-        plan.same_keys = plan.same_shapes = true;
-        plan.same_values = has_values;
+        TDI_TXN(txn);
+        txn.same_keys = txn.same_shapes = true;
+        txn.same_values = has_values;
         TDI_TRY(
-            plan_rows(self, &plan, 0, first, TDI_MIN(self->count - first, self->ring->capacity)));
-        if (plan.text)
-            TDI_TRY(tdi_text_writes_rehearse(plan.text, &slot_bytes));
+            plan_rows(self, &txn, 0, first, TDI_MIN(self->count - first, self->ring->capacity)));
+        if (txn.text)
+            TDI_TRY(tdi_text_writes_dry_run(txn.text, &slot_bytes));
     } while ((first += self->ring->capacity) < self->count);
     return slot_bytes ? tdi_check_room(self->ring->arena->fd, slot_bytes) : TDICT_OK;
 }
 
-static bool is_abandoned(adding *self, uint32_t ticket)
+static bool is_abandoned(adding *self, uint32_t writer_id)
 {
-    if (ticket != self->alive && ticket != self->dead)
-        *(tdi_ticket_is_alive(self->ring->arena->fd, ticket) ? &self->alive : &self->dead) = ticket;
-    return ticket == self->dead;
+    if (writer_id != self->alive && writer_id != self->dead)
+        *(tdi_writer_is_alive(self->ring->arena->fd, writer_id) ? &self->alive : &self->dead) =
+            writer_id;
+    return writer_id == self->dead;
 }
 
 /* Not if a live writer has it, or if this one was so slow that it holds a later row. */
@@ -80,15 +81,15 @@ static bool claim(adding *self, int64_t slot, int64_t lap)
         if (!may_claim(self, stamp, lap))
             return false;
     } while (!atomic_compare_exchange_weak(&self->ring->stamps[slot], &stamp,
-                                           tdi_stamp(self->writer.ticket, 0)));
+                                           tdi_stamp(self->writer.writer_id, 0)));
     return true;
 }
 
 static tdict_status copy_rows(const adding *self, int64_t slot, int64_t count)
 {
-    TDI_PENDING(plan);
-    TDI_TRY(plan_rows(self, &plan, slot, self->done, count));
-    return tdi_plan_run(&plan);
+    TDI_TXN(txn);
+    TDI_TRY(plan_rows(self, &txn, slot, self->done, count));
+    return tdi_txn_commit(&txn);
 }
 
 static tdict_status fill_claim(adding *self, int64_t slot, int64_t lap, int64_t count)
@@ -129,7 +130,7 @@ static tdict_status add_some(adding *self, int64_t count)
 static bool has_free_position(adding *self)
 {
     const tdict_replay *ring = self->ring;
-    self->alive = self->writer.ticket; /* the other one may have died since */
+    self->alive = self->writer.writer_id; /* the other one may have died since */
     for (int64_t slot = 0; slot < ring->capacity; slot++) {
         uint64_t stamp = tdi_stamp_at(ring, slot);
         if (may_claim(self, stamp, ring->control->cursor / ring->capacity + 1))
@@ -215,9 +216,9 @@ static tdict_status add(adding self, double timeout)
         TDI_TRY(tdict_clone(self.rows, TDICT_IN_HEAP, &staged));
         self.rows = staged;
     }
-    TDI_TRY(tdi_presence_ticket(&ring->presence, ring->arena->fd, &self.writer.ticket));
+    TDI_TRY(tdi_writer_id(&ring->liveness, ring->arena->fd, &self.writer.writer_id));
     TDI_TRY(tdi_recovery_begin_writing(ring));
-    self.alive = self.writer.ticket;
+    self.alive = self.writer.writer_id;
     tdict_status status = add_all(&self, TDI_WAITER(timeout));
     if (status)
         tdi_episodes_forget(&ring->episodes);

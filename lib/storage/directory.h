@@ -1,6 +1,6 @@
 /* Paths and directories. FUSE and network file systems let a signal interrupt any call. */
-#ifndef TDI_DIRECTORY_H
-#define TDI_DIRECTORY_H
+#ifndef TDI_STORAGE_DIRECTORY_H
+#define TDI_STORAGE_DIRECTORY_H
 
 #include "base/error.h"
 

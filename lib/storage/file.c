@@ -22,21 +22,22 @@ static void hold_open(const tdi_file_id *id)
     }
 }
 
-tdict_status tdi_file_draft_publish(tdi_draft *draft, const char *path, bool replace, bool durable)
+tdict_status tdi_temp_file_publish(tdi_temp_file *temp, const char *path, bool replace,
+                                   bool durable)
 {
     tdi_file_id old;
     bool exists = tdi_identify(AT_FDCWD, path, &old) == TDICT_OK;
     /* A power cut must not trade the old contents for new ones that never reached the disk. */
     if ((durable |= exists)) {
-        TDI_TRY(tdi_sync_file(draft->fd));
-        /* The draft's own descriptor holds its lock, and may be all that leads to it. */
-        int copy = fcntl(draft->fd, F_DUPFD_CLOEXEC, 0);
+        TDI_TRY(tdi_sync_file(temp->fd));
+        /* The temporary file's own descriptor holds its lock, and may be all that leads to it. */
+        int copy = fcntl(temp->fd, F_DUPFD_CLOEXEC, 0);
         TDI_TRY(copy < 0 ? tdi_fail_os(errno, "cannot write to disk") : tdi_close_written(copy));
     }
     if (exists && replace)
         hold_open(&old);
-    TDI_TRY(tdi_draft_link(draft, path, replace));
-    TDI_RETRY(flock(draft->fd, LOCK_UN));
+    TDI_TRY(tdi_temp_file_link(temp, path, replace));
+    TDI_RETRY(flock(temp->fd, LOCK_UN));
     return durable ? tdi_sync_parent(path) : TDICT_OK;
 }
 
@@ -63,11 +64,11 @@ static tdict_status publish_file(tdi_storage *storage, bool durable)
     tdi_file_id id;
     TDI_TRY(tdi_identify(storage->fd, "", &id));
     take_path(self, &id);
-    TDI_TRY(tdi_file_draft_publish(&self->draft, self->path, self->may_replace, durable));
+    TDI_TRY(tdi_temp_file_publish(&self->temp, self->path, self->may_replace, durable));
     map_by_name(self);
     if (!self->keeps_fd)
         close(atomic_exchange(&storage->fd, -1));
-    tdi_mapping_offer(storage);
+    tdi_mapping_register(storage);
     return TDICT_OK;
 }
 
@@ -80,8 +81,8 @@ static const char *scratch_directory(void)
     return access("/var/tmp", W_OK) == 0 ? "/var/tmp" : "/tmp";
 }
 
-tdict_status tdi_file_draft_open(const tdict_place *place, char resolved[PATH_MAX],
-                                 tdi_draft *draft)
+tdict_status tdi_temp_file_for_place(const tdict_place *place, char resolved[PATH_MAX],
+                                     tdi_temp_file *temp)
 {
     struct stat old;
     bool exists = TDI_RETRY(stat(place->name, &old)) == 0;
@@ -94,10 +95,10 @@ tdict_status tdi_file_draft_open(const tdict_place *place, char resolved[PATH_MA
         return tdi_fail(TDICT_E_ARG, "the path has no file name");
     TDI_TRY(tdi_resolve(place->name, resolved));
     mode_t usual = exists ? old.st_mode & 0777 : 0666;
-    TDI_TRY(tdi_draft_open(resolved, place->mode ? place->mode : usual, draft));
+    TDI_TRY(tdi_temp_file_open(resolved, place->mode ? place->mode : usual, temp));
     /* A file keeps its permissions when it is replaced, whatever the umask. */
     if (exists && !place->mode)
-        TDI_RETRY(fchmod(draft->fd, usual));
+        TDI_RETRY(fchmod(temp->fd, usual));
     return TDICT_OK;
 }
 
@@ -107,13 +108,13 @@ tdict_status tdi_file_new(const tdict_place *place, int64_t size, int64_t hole, 
         .destroy = tdi_mapping_destroy, .publish = publish_file, .flush = tdi_mapping_flush};
     const char *where = place->name ? place->name : scratch_directory();
     char path[PATH_MAX];
-    TDI_DRAFT(draft);
-    tdict_status status = place->name ? tdi_file_draft_open(place, path, &draft)
-                                      : tdi_nameless_open(where, 0600, &draft);
+    TDI_TEMP_FILE(temp);
+    tdict_status status = place->name ? tdi_temp_file_for_place(place, path, &temp)
+                                      : tdi_nameless_open(where, 0600, &temp);
     if (!status)
-        status = tdi_reserve_new(draft.fd, size, place->flags & TDICT_SPARSE ? size : hole);
+        status = tdi_reserve_new(temp.fd, size, place->flags & TDICT_SPARSE ? size : hole);
     if (!status)
-        status = tdi_map_draft(&draft, place->name ? path : NULL, TDICT_FILE, &ops, out);
+        status = tdi_map_temp_file(&temp, place->name ? path : NULL, TDICT_FILE, &ops, out);
     if (!status)
         ((tdi_mapping *)*out)->may_replace = place->flags & TDICT_REPLACE;
     return tdi_in_file(status, where);
@@ -147,7 +148,7 @@ tdict_status tdi_file_attach(int fd, tdict_access access, tdict_backing backing,
         return tdi_fail_os(errno, "cannot duplicate descriptor %d", fd);
     TDI_TRY(tdi_map_file(own, &file, access, backing, out));
     (*out)->fd = tdi_take_fd(&own);
-    tdi_mapping_offer(*out);
+    tdi_mapping_register(*out);
     return TDICT_OK;
 }
 
@@ -162,7 +163,7 @@ tdict_status tdi_file_map(int fd, const char *path, const tdi_file_id *id, int64
     tdi_mapping *self = (tdi_mapping *)*out;
     self->path = TDI_TAKE(own_path);
     take_path(self, id);
-    tdi_mapping_offer(*out);
+    tdi_mapping_register(*out);
     return TDICT_OK;
 }
 

@@ -1,7 +1,7 @@
 /* Forwarding addresses. When a leaf moves, its old storage says where to, so that whatever still
  * refers to that can follow. They are only ever added, and so are read without a lock. */
-#ifndef TDI_FORWARD_H
-#define TDI_FORWARD_H
+#ifndef TDI_STORAGE_FORWARD_H
+#define TDI_STORAGE_FORWARD_H
 
 #include "storage/storage.h"
 

@@ -1,7 +1,7 @@
 /* Huge pages, which a random gather needs to get past the TLB, and which spare each process that
  * touches an arena a fault for every 4 KiB. All of this is a request that the kernel may refuse. */
-#ifndef TDI_HUGE_PAGES_H
-#define TDI_HUGE_PAGES_H
+#ifndef TDI_STORAGE_HUGE_PAGES_H
+#define TDI_STORAGE_HUGE_PAGES_H
 
 #include <stdint.h>
 

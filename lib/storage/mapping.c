@@ -298,10 +298,10 @@ static bool retain_unless_dying(tdi_storage *storage)
     return refs;
 }
 
-void tdi_mapping_offer(tdi_storage *storage)
+void tdi_mapping_register(tdi_storage *storage)
 {
     lock_list();
-    ((tdi_mapping *)storage)->offered = true;
+    ((tdi_mapping *)storage)->registered = true;
     unlock_list();
 }
 
@@ -312,7 +312,8 @@ tdi_storage *tdi_find_mapping(const tdi_file_id *id, tdi_suits_fn *suits, const 
     lock_list();
     for (tdi_mapping *at = *bucket_for(origin); at && !found; at = at->next) {
         tdi_storage *it = &at->storage;
-        if (at->offered && origin_of(at) == origin && suits(it, context) && retain_unless_dying(it))
+        if (at->registered && origin_of(at) == origin && suits(it, context) &&
+            retain_unless_dying(it))
             found = it;
     }
     unlock_list();
@@ -352,7 +353,7 @@ tdict_status tdi_map_file(int fd, const struct stat *file, tdict_access access,
         .ops = &ops,
         .refs = 1,
     };
-    self->draft.fd = -1;
+    self->temp.fd = -1;
     self->linked = file->st_nlink > 0;
     if (!enlist(self))
         return munmap(base, (size_t)file->st_size), tdi_no_memory();
@@ -389,25 +390,25 @@ tdict_status tdi_map_window(const tdi_storage *segment, int64_t offset, int64_t 
     return TDICT_OK;
 }
 
-tdict_status tdi_map_draft(tdi_draft *draft, const char *path, tdict_backing backing,
-                           const tdi_storage_ops *ops, tdi_storage **out)
+tdict_status tdi_map_temp_file(tdi_temp_file *temp, const char *path, tdict_backing backing,
+                               const tdi_storage_ops *ops, tdi_storage **out)
 {
     TDI_AUTO_FREE char *own_path = path ? strdup(path) : NULL;
     if (path && !own_path)
         return tdi_no_memory();
     struct stat file;
-    TDI_TRY(tdi_stat_regular(draft->fd, &file));
-    TDI_TRY(tdi_map_file(draft->fd, &file, TDICT_READ_WRITE, backing, out));
+    TDI_TRY(tdi_stat_regular(temp->fd, &file));
+    TDI_TRY(tdi_map_file(temp->fd, &file, TDICT_READ_WRITE, backing, out));
     tdi_mapping *self = (tdi_mapping *)*out;
     self->storage.ops = ops;
-    self->storage.fd = draft->fd;
+    self->storage.fd = temp->fd;
     self->path = TDI_TAKE(own_path);
     self->linked = false;
     self->is_new = true;
-    self->draft = *draft;
-    *draft = TDI_NO_DRAFT;
+    self->temp = *temp;
+    *temp = TDI_NO_TEMP_FILE;
     if (!path || backing == TDICT_SHM)
-        tdi_mapping_offer(*out);
+        tdi_mapping_register(*out);
     return TDICT_OK;
 }
 
@@ -422,8 +423,8 @@ void tdi_mapping_destroy(tdi_storage *storage)
     }
     if (self->origin.named_page)
         munmap(self->origin.named_page, 1);
-    self->draft.fd = storage->fd;
-    tdi_draft_close(&self->draft);
+    self->temp.fd = storage->fd;
+    tdi_temp_file_close(&self->temp);
     free(self->path);
     free(self);
 }

@@ -1,6 +1,6 @@
 /* What segments and files have in common: reserving space and mapping it. */
-#ifndef TDI_MAPPING_H
-#define TDI_MAPPING_H
+#ifndef TDI_STORAGE_MAPPING_H
+#define TDI_STORAGE_MAPPING_H
 
 #include "storage/origin.h"
 #include "storage/temp_file.h"
@@ -10,7 +10,7 @@
 typedef struct tdi_mapping {
     tdi_storage storage;
     struct tdi_mapping *next, **link; /* in the list of all this process's mappings */
-    tdi_draft draft;                  /* until published; its descriptor is storage.fd */
+    tdi_temp_file temp;               /* until published; its descriptor is storage.fd */
     char *path;                       /* that it has, or is to be published as; may be NULL */
     tdi_origin origin;                /* of a file, once it is at that path */
     bool may_replace;
@@ -18,7 +18,7 @@ typedef struct tdi_mapping {
     bool is_new;     /* it was made here, so its name may not be on disk yet */
     bool linked;     /* some path led to it when it was mapped */
     pid_t publisher; /* the process that must remove a segment's name */
-    bool offered;    /* see tdi_mapping_offer() */
+    bool registered; /* see tdi_mapping_register() */
 } tdi_mapping;
 
 void tdi_each_mapping(void (*visit)(tdi_mapping *mapping));
@@ -60,7 +60,7 @@ tdict_status tdi_map_file(int fd, const struct stat *file, tdict_access access,
                           tdict_backing backing, tdi_storage **out);
 
 /* Let tdi_find_mapping() give out a mapping that is now complete. */
-void tdi_mapping_offer(tdi_storage *storage);
+void tdi_mapping_register(tdi_storage *storage);
 
 /* A new reference to an offered mapping of that file; or NULL. `suits` must check that it
  * is the very file, and must not map or unmap anything. */
@@ -86,9 +86,10 @@ double tdi_share_of_mappings(void);
 tdict_status tdi_map_window(const tdi_storage *segment, int64_t offset, int64_t size,
                             tdi_storage **out);
 
-/* Map a reserved draft, to be published as `path` (copied; may be NULL). Takes the draft over. */
-tdict_status tdi_map_draft(tdi_draft *draft, const char *path, tdict_backing backing,
-                           const tdi_storage_ops *ops, tdi_storage **out);
+/* Map a reserved temporary file, to be published as `path` (copied; may be NULL). Takes the
+ * temporary file over. */
+tdict_status tdi_map_temp_file(tdi_temp_file *temp, const char *path, tdict_backing backing,
+                               const tdi_storage_ops *ops, tdi_storage **out);
 
 void tdi_mapping_destroy(tdi_storage *storage);
 tdict_status tdi_mapping_flush(tdi_storage *storage);

@@ -161,9 +161,9 @@ static tdict_status map_privately(const tdi_storage *storage, const tdi_origin *
     return *out == MAP_FAILED ? tdi_fail_os(errno, "cannot map the file again") : TDICT_OK;
 }
 
-tdict_status tdi_storage_shield(tdi_storage *storage, char **out)
+tdict_status tdi_storage_cow_alias(tdi_storage *storage, char **out)
 {
-    if ((*out = storage->shield))
+    if ((*out = storage->cow_alias))
         return TDICT_OK;
     tdi_origin origin;
     char *made = storage->base;
@@ -173,7 +173,7 @@ tdict_status tdi_storage_shield(tdi_storage *storage, char **out)
         TDI_TRY(map_privately(storage, &origin, &made));
     else if (is_the_callers && !tdi_is_writable(made))
         return tdi_fail(TDICT_E_NO_VIEW, "the memory is protected, and is not ours to map again");
-    if (atomic_compare_exchange_strong(&storage->shield, out, made))
+    if (atomic_compare_exchange_strong(&storage->cow_alias, out, made))
         *out = made;
     else if (made != storage->base)
         munmap(made, (size_t)storage->size);

@@ -2,8 +2,8 @@
  *
  * A file that has a path is known by that and not by a descriptor, of which a process may have as
  * few as 1,024. */
-#ifndef TDI_ORIGIN_H
-#define TDI_ORIGIN_H
+#ifndef TDI_STORAGE_ORIGIN_H
+#define TDI_STORAGE_ORIGIN_H
 
 #include "storage/storage.h"
 
@@ -58,6 +58,6 @@ bool tdi_storage_is_at(const tdi_storage *storage, const char *path);
 tdict_status tdi_storage_open(const tdi_storage *storage, int *fd);
 
 /* An address of read-only storage at which a write does not fault. It lasts as the storage does. */
-tdict_status tdi_storage_shield(tdi_storage *storage, char **out);
+tdict_status tdi_storage_cow_alias(tdi_storage *storage, char **out);
 
 #endif

@@ -1,6 +1,6 @@
 /* Telling the kernel which pages will be needed. All of it is advice, which cannot fail. */
-#ifndef TDI_PAGING_H
-#define TDI_PAGING_H
+#ifndef TDI_STORAGE_PAGING_H
+#define TDI_STORAGE_PAGING_H
 
 #include "storage/storage.h"
 

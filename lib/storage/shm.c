@@ -69,7 +69,7 @@ static tdict_status publish_segment(tdi_storage *storage, bool durable)
     tdi_mapping *self = (tdi_mapping *)storage;
     if (!self->path)
         return TDICT_OK;
-    tdict_status status = tdi_draft_link(&self->draft, self->path, false);
+    tdict_status status = tdi_temp_file_link(&self->temp, self->path, false);
     if (!status)
         self->publisher = getpid();
     return status == TDICT_E_EXISTS ? name_in_use(self->path) : status;
@@ -102,32 +102,32 @@ tdict_status tdi_shm_explain(tdict_status reserved)
 }
 
 static tdict_status reserve_named(const char *path, mode_t mode, int64_t size, int64_t hole,
-                                  tdi_draft *draft)
+                                  tdi_temp_file *temp)
 {
     /* A dead holder of the name goes first, as it may also hold the space. */
     struct stat existing;
     if (!remove_if_dead(path) && lstat(path, &existing) == 0)
         return name_in_use(path);
-    TDI_TRY(tdi_draft_open(path, mode | SEGMENT_MARK, draft));
-    if (flock(draft->fd, LOCK_SH | LOCK_NB))
+    TDI_TRY(tdi_temp_file_open(path, mode | SEGMENT_MARK, temp));
+    if (flock(temp->fd, LOCK_SH | LOCK_NB))
         return tdi_fail_os(errno, "cannot lock '%s'", path);
-    return tdi_in_file(tdi_shm_explain(tdi_reserve_new(draft->fd, size, hole)), path);
+    return tdi_in_file(tdi_shm_explain(tdi_reserve_new(temp->fd, size, hole)), path);
 }
 
 static tdict_status reserve_nameless(mode_t mode, int64_t size, int64_t hole, bool grows,
-                                     tdi_draft *draft)
+                                     tdi_temp_file *temp)
 {
-    if (!grows && tdi_nameless_open(SHM_DIRECTORY, mode, draft) == TDICT_OK) {
-        tdict_status status = tdi_reserve_new(draft->fd, size, hole);
+    if (!grows && tdi_nameless_open(SHM_DIRECTORY, mode, temp) == TDICT_OK) {
+        tdict_status status = tdi_reserve_new(temp->fd, size, hole);
         if (status != TDICT_E_NO_SPACE)
             return status;
-        tdi_draft_close(draft);
+        tdi_temp_file_close(temp);
     }
-    draft->fd = memfd_create("tdict", MFD_CLOEXEC | MFD_ALLOW_SEALING);
-    if (draft->fd < 0)
+    temp->fd = memfd_create("tdict", MFD_CLOEXEC | MFD_ALLOW_SEALING);
+    if (temp->fd < 0)
         return tdi_fail_os(errno, "cannot create shared memory in " SHM_DIRECTORY " or as a memfd");
-    TDI_TRY(tdi_reserve_new(draft->fd, size, hole));
-    fcntl(draft->fd, F_ADD_SEALS, F_SEAL_SHRINK);
+    TDI_TRY(tdi_reserve_new(temp->fd, size, hole));
+    fcntl(temp->fd, F_ADD_SEALS, F_SEAL_SHRINK);
     return TDICT_OK;
 }
 
@@ -137,14 +137,14 @@ tdict_status tdi_shm_new(const tdict_place *place, int64_t size, int64_t hole, b
     static const tdi_storage_ops ops = {.destroy = destroy_segment, .publish = publish_segment};
     mode_t mode = place->mode ? place->mode : 0600;
     char path[SHM_PATH_BYTES];
-    TDI_DRAFT(draft);
+    TDI_TEMP_FILE(temp);
     if (place->name) {
         TDI_TRY(path_of(place->name, path));
-        TDI_TRY(reserve_named(path, mode, size, hole, &draft));
+        TDI_TRY(reserve_named(path, mode, size, hole, &temp));
     } else {
-        TDI_TRY(reserve_nameless(mode, size, hole, grows, &draft));
+        TDI_TRY(reserve_nameless(mode, size, hole, grows, &temp));
     }
-    return tdi_map_draft(&draft, place->name ? path : NULL, TDICT_SHM, &ops, out);
+    return tdi_map_temp_file(&temp, place->name ? path : NULL, TDICT_SHM, &ops, out);
 }
 
 /* Anyone can plant a name in /dev/shm. */

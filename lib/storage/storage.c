@@ -98,9 +98,9 @@ void tdi_storage_destroy(tdi_storage *storage)
 {
     if (TDI_UNLIKELY(storage->last_use || storage->locked_in || storage->mapping))
         leave_gpus(storage);
-    char *shield = storage->shield;
-    if (shield && shield != storage->base)
-        munmap(shield, (size_t)storage->size);
+    char *cow_alias = storage->cow_alias;
+    if (cow_alias && cow_alias != storage->base)
+        munmap(cow_alias, (size_t)storage->size);
     if (storage->padding)
         free(atomic_exchange(&storage->padding, NULL));
     if (storage->forwards) {

@@ -1,6 +1,6 @@
 /* Reference-counted bytes, wherever they are. */
-#ifndef TDI_STORAGE_H
-#define TDI_STORAGE_H
+#ifndef TDI_STORAGE_STORAGE_H
+#define TDI_STORAGE_STORAGE_H
 
 #include "base/device.h"
 
@@ -37,7 +37,7 @@ struct tdi_storage {
     tdict_device device;
     atomic_int fd;                   /* -1 if none is kept */
     const struct tdi_origin *origin; /* NULL if that is all of `fd` */
-    char *_Atomic shield;            /* see tdi_storage_shield() */
+    char *_Atomic cow_alias;         /* see tdi_storage_cow_alias() */
     int64_t size;
     _Atomic int64_t filled; /* if not 0, a leaf that ends here may grow into the rest */
     struct tdi_padding *_Atomic padding; /* of an arena that has any */

@@ -95,52 +95,52 @@ static void remove_if_abandoned(const char *path, int directory, const char *nam
 }
 
 /* Another save may take a new file for abandoned in the moment before it is locked. */
-static tdict_status open_with_temp_name(const char *path, mode_t mode, tdi_draft *draft)
+static tdict_status open_with_temp_name(const char *path, mode_t mode, tdi_temp_file *temp)
 {
     enum { TRIES = 16 };
-    char temp[TDI_TEMP_PATH_BYTES];
+    char name[TDI_TEMP_PATH_BYTES];
     tdi_each_leftover(path, remove_if_abandoned);
     for (int tries = 1;; tries++) {
-        tdi_temp_path(path, temp);
-        if (!(draft->temp_path = strdup(temp)))
+        tdi_temp_path(path, name);
+        if (!(temp->temp_path = strdup(name)))
             return tdi_no_memory();
-        draft->fd = TDI_RETRY(open(temp, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, mode));
-        if (draft->fd < 0)
+        temp->fd = TDI_RETRY(open(name, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, mode));
+        if (temp->fd < 0)
             return tdi_fail_os(errno, "cannot create a file beside it");
-        bool is_taken = TDI_RETRY(flock(draft->fd, LOCK_SH | LOCK_NB)) && errno == EWOULDBLOCK;
-        if (tries == TRIES || (!is_taken && tdi_still_named(draft->fd, AT_FDCWD, temp)))
+        bool is_taken = TDI_RETRY(flock(temp->fd, LOCK_SH | LOCK_NB)) && errno == EWOULDBLOCK;
+        if (tries == TRIES || (!is_taken && tdi_still_named(temp->fd, AT_FDCWD, name)))
             return TDICT_OK;
-        tdi_draft_close(draft);
+        tdi_temp_file_close(temp);
     }
 }
 
-static bool open_without_name(const char *directory, mode_t mode, tdi_draft *draft)
+static bool open_without_name(const char *directory, mode_t mode, tdi_temp_file *temp)
 {
-    draft->fd = TDI_RETRY(open(directory, O_TMPFILE | O_RDWR | O_CLOEXEC, mode));
-    return draft->fd >= 0;
+    temp->fd = TDI_RETRY(open(directory, O_TMPFILE | O_RDWR | O_CLOEXEC, mode));
+    return temp->fd >= 0;
 }
 
-tdict_status tdi_draft_open(const char *path, mode_t mode, tdi_draft *draft)
+tdict_status tdi_temp_file_open(const char *path, mode_t mode, tdi_temp_file *temp)
 {
     char parent[PATH_MAX];
     tdi_split_path(path, parent);
     /* Naming an O_TMPFILE file goes through /proc. */
-    if (access("/proc/self/fd", X_OK) == 0 && open_without_name(parent, mode, draft))
+    if (access("/proc/self/fd", X_OK) == 0 && open_without_name(parent, mode, temp))
         return TDICT_OK;
-    return open_with_temp_name(path, mode, draft);
+    return open_with_temp_name(path, mode, temp);
 }
 
-tdict_status tdi_nameless_open(const char *directory, mode_t mode, tdi_draft *draft)
+tdict_status tdi_nameless_open(const char *directory, mode_t mode, tdi_temp_file *temp)
 {
-    if (open_without_name(directory, mode, draft))
+    if (open_without_name(directory, mode, temp))
         return TDICT_OK;
-    char path[PATH_MAX + 1], temp[TDI_TEMP_PATH_BYTES];
+    char path[PATH_MAX + 1], name[TDI_TEMP_PATH_BYTES];
     snprintf(path, sizeof path, "%s/", directory);
-    tdi_temp_path(path, temp);
-    draft->fd = TDI_RETRY(open(temp, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, mode));
-    if (draft->fd < 0)
+    tdi_temp_path(path, name);
+    temp->fd = TDI_RETRY(open(name, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, mode));
+    if (temp->fd < 0)
         return tdi_fail_os(errno, "cannot create a file in '%s'", directory);
-    TDI_RETRY(unlink(temp));
+    TDI_RETRY(unlink(name));
     return TDICT_OK;
 }
 
@@ -154,41 +154,41 @@ static int link_nameless(int fd, const char *path)
 /* link() cannot replace, so the file has a temporary name for the length of one rename(). */
 static int replace_with_nameless(int fd, const char *path)
 {
-    char temp[TDI_TEMP_PATH_BYTES];
+    char name[TDI_TEMP_PATH_BYTES];
     tdi_each_leftover(path, remove_if_abandoned);
-    tdi_temp_path(path, temp);
+    tdi_temp_path(path, name);
     TDI_RETRY(flock(fd, LOCK_SH | LOCK_NB));
-    int error = link_nameless(fd, temp);
-    if (!error && (error = tdi_rename(AT_FDCWD, temp, AT_FDCWD, path)))
-        TDI_RETRY(unlink(temp));
+    int error = link_nameless(fd, name);
+    if (!error && (error = tdi_rename(AT_FDCWD, name, AT_FDCWD, path)))
+        TDI_RETRY(unlink(name));
     return error;
 }
 
-tdict_status tdi_draft_link(tdi_draft *draft, const char *path, bool replace)
+tdict_status tdi_temp_file_link(tdi_temp_file *temp, const char *path, bool replace)
 {
     int error;
-    if (draft->temp_path) {
-        error = (replace ? tdi_rename : tdi_rename_unless_taken)(AT_FDCWD, draft->temp_path,
+    if (temp->temp_path) {
+        error = (replace ? tdi_rename : tdi_rename_unless_taken)(AT_FDCWD, temp->temp_path,
                                                                  AT_FDCWD, path);
         if (!error)
-            free(TDI_TAKE(draft->temp_path));
+            free(TDI_TAKE(temp->temp_path));
     } else {
-        error = link_nameless(draft->fd, path);
+        error = link_nameless(temp->fd, path);
         if (error == EEXIST && replace)
-            error = replace_with_nameless(draft->fd, path);
+            error = replace_with_nameless(temp->fd, path);
     }
     if (error == EBUSY)
         return tdi_fail_os(error, "a mount point cannot be replaced; mount the file's directory");
     return error ? tdi_fail_os(error, "cannot create '%s'", path) : TDICT_OK;
 }
 
-void tdi_draft_close(tdi_draft *draft)
+void tdi_temp_file_close(tdi_temp_file *temp)
 {
     int error = errno;
-    tdi_close_at(&draft->fd);
-    if (draft->temp_path)
-        TDI_RETRY(unlink(draft->temp_path));
-    free(draft->temp_path);
-    *draft = TDI_NO_DRAFT;
+    tdi_close_at(&temp->fd);
+    if (temp->temp_path)
+        TDI_RETRY(unlink(temp->temp_path));
+    free(temp->temp_path);
+    *temp = TDI_NO_TEMP_FILE;
     errno = error;
 }

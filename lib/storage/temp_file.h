@@ -1,35 +1,38 @@
 /* A file that gets its name only when it is whole, so that a kill leaves nothing half-made. */
-#ifndef TDI_DRAFT_H
-#define TDI_DRAFT_H
+#ifndef TDI_STORAGE_TEMP_FILE_H
+#define TDI_STORAGE_TEMP_FILE_H
 
 #include "storage/directory.h"
 
 #include <sys/types.h>
 #include <tdict/backing.h>
 
-typedef struct tdi_draft {
+typedef struct tdi_temp_file {
     int fd;
     char *temp_path; /* NULL if the file has no name */
-} tdi_draft;
+} tdi_temp_file;
 
-#define TDI_NO_DRAFT ((tdi_draft){.fd = -1})
-#define TDI_DRAFT(name) TDI_CLEANUP(tdi_draft_close) tdi_draft name = TDI_NO_DRAFT
+#define TDI_NO_TEMP_FILE ((tdi_temp_file){.fd = -1})
+#define TDI_TEMP_FILE(name) TDI_CLEANUP(tdi_temp_file_close) tdi_temp_file name = TDI_NO_TEMP_FILE
 
-/* A draft for `path`. It has a temporary name only if the file system cannot do without. */
-tdict_status tdi_draft_open(const char *path, mode_t mode, tdi_draft *draft);
+/* A temporary file for `path`. It has a temporary name only if the file system cannot do without.
+ */
+tdict_status tdi_temp_file_open(const char *path, mode_t mode, tdi_temp_file *temp);
 
 /* One that will never be named. */
-tdict_status tdi_nameless_open(const char *directory, mode_t mode, tdi_draft *draft);
+tdict_status tdi_nameless_open(const char *directory, mode_t mode, tdi_temp_file *temp);
 
-/* Name the draft. TDICT_E_EXISTS if the path is taken and `replace` is not set. */
-tdict_status tdi_draft_link(tdi_draft *draft, const char *path, bool replace);
+/* Name the temporary file. TDICT_E_EXISTS if the path is taken and `replace` is not set. */
+tdict_status tdi_temp_file_link(tdi_temp_file *temp, const char *path, bool replace);
 
-void tdi_draft_close(tdi_draft *draft);
+void tdi_temp_file_close(tdi_temp_file *temp);
 
-/* A draft of the file that `place` names, and putting it there. `durable` waits for the disk. */
-tdict_status tdi_file_draft_open(const tdict_place *place, char resolved[PATH_MAX],
-                                 tdi_draft *draft);
-tdict_status tdi_file_draft_publish(tdi_draft *draft, const char *path, bool replace, bool durable);
+/* A temporary file of the file that `place` names, and putting it there. `durable` waits for the
+ * disk. */
+tdict_status tdi_temp_file_for_place(const tdict_place *place, char resolved[PATH_MAX],
+                                     tdi_temp_file *temp);
+tdict_status tdi_temp_file_publish(tdi_temp_file *temp, const char *path, bool replace,
+                                   bool durable);
 
 enum { TDI_TEMP_PATH_BYTES = PATH_MAX + 256 };
 

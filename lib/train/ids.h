@@ -1,6 +1,6 @@
 /* A batch of ids: checked, on the host, and reduced to the distinct ones. */
-#ifndef TDI_IDS_H
-#define TDI_IDS_H
+#ifndef TDI_TRAIN_IDS_H
+#define TDI_TRAIN_IDS_H
 
 #include "base/error.h"
 

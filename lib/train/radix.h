@@ -1,6 +1,6 @@
 /* Sorting in time that is linear in the count. */
-#ifndef TDI_RADIX_H
-#define TDI_RADIX_H
+#ifndef TDI_TRAIN_RADIX_H
+#define TDI_TRAIN_RADIX_H
 
 #include <stdint.h>
 

@@ -156,12 +156,12 @@ static void shared(void)
 static void pack_saved(void)
 {
     AUTO tdict *saved = open_as(path, TDICT_READ_WRITE);
-    tdi_parcel *parcel;
-    MUST(tdi_parcel_new(saved, &parcel));
-    const void *bytes = tdi_parcel_bytes(parcel, &s.size);
-    REQUIRE(s.size < sizeof s.bytes, "a parcel of %zu bytes", s.size);
+    tdi_ipc_handle *ipc_handle;
+    MUST(tdi_ipc_handle_new(saved, &ipc_handle));
+    const void *bytes = tdi_ipc_handle_bytes(ipc_handle, &s.size);
+    REQUIRE(s.size < sizeof s.bytes, "an IPC handle of %zu bytes", s.size);
     memcpy(s.bytes + 1, bytes, s.size);
-    tdi_parcel_release(parcel);
+    tdi_ipc_handle_release(ipc_handle);
 }
 
 static void packed_file(void)
@@ -190,23 +190,23 @@ static tdict_status through_dlpack(void)
     return status ? status : tdict_tensor_from_dlpack(s.loan, &out.tensor);
 }
 
-static tdict_status through_parcel(const tdict *td)
+static tdict_status through_ipc_handle(const tdict *td)
 {
-    tdi_parcel *parcel;
+    tdi_ipc_handle *ipc_handle;
     size_t size, count;
     out.dict = NULL;
-    tdict_status status = tdi_parcel_new(td, &parcel);
-    const void *bytes = tdi_parcel_bytes(parcel, &size);
-    const int *fds = tdi_parcel_fds(parcel, &count);
+    tdict_status status = tdi_ipc_handle_new(td, &ipc_handle);
+    const void *bytes = tdi_ipc_handle_bytes(ipc_handle, &size);
+    const int *fds = tdi_ipc_handle_fds(ipc_handle, &count);
     if (!status)
-        status = tdi_parcel_open(bytes, size, fds, count, &out.dict);
-    tdi_parcel_release(parcel);
+        status = tdi_ipc_handle_open(bytes, size, fds, count, &out.dict);
+    tdi_ipc_handle_release(ipc_handle);
     return status;
 }
 
-static tdict_status from_path_in_parcel(void)
+static tdict_status from_path_in_ipc_handle(void)
 {
-    return tdi_parcel_open(s.bytes + 1, s.size, NULL, 0, &out.dict);
+    return tdi_ipc_handle_open(s.bytes + 1, s.size, NULL, 0, &out.dict);
 }
 
 /* Name, kinds of dict, preparation, kind of result, and the call. */
@@ -299,10 +299,10 @@ static tdict_status from_path_in_parcel(void)
     X(attach, ANY, shared, DICT, tdict_attach(segment, TDICT_READ_WRITE, &out.dict))               \
     X(send_fd, ANY, shared, NOTHING, tdict_send_fd(s.extra, s.ends[0]))                            \
     X(receive_fd, ANY, shared, DICT, tdict_receive_fd(s.ends[1], TDICT_READ_ONLY, &out.dict))      \
-    X(parcel, ANY, bare, DICT, through_parcel(s.td))                                               \
-    X(parcel_shared, ANY, shared, DICT, through_parcel(s.extra))                                   \
-    X(parcel_file, 1 << DENSE, packed_file, DICT, from_path_in_parcel())                           \
-    X(parcel_folder, 1 << DENSE, packed_folder, DICT, from_path_in_parcel())                       \
+    X(ipc_handle, ANY, bare, DICT, through_ipc_handle(s.td))                                               \
+    X(ipc_handle_shared, ANY, shared, DICT, through_ipc_handle(s.extra))                                   \
+    X(ipc_handle_file, 1 << DENSE, packed_file, DICT, from_path_in_ipc_handle())                           \
+    X(ipc_handle_folder, 1 << DENSE, packed_folder, DICT, from_path_in_ipc_handle())                       \
     X(tensor_view, 1 << DENSE, bare, TENSOR,                                                       \
       tdict_tensor_view(s.value, tdict_tensor_array(s.value), &out.tensor))                        \
     X(save_file, ANY, bare, NOTHING, tdict_save(s.td, path, NULL))                                 \

@@ -1,5 +1,5 @@
 /* Whole uses of files, boards, buffers, loaders and training, with each allocation failing in turn.
- * test_faults.c has the single calls on dicts. */
+ * test_calls.c has the single calls on dicts. */
 #include "support/faults.h"
 #include "support/files.h"
 

@@ -1,7 +1,7 @@
 /* Feeding arbitrary bytes to the parsers. A target lays its input out as a file or a directory,
  * tries the library on that, and aborts if a promise is broken. */
-#ifndef TESTS_FUZZ_H
-#define TESTS_FUZZ_H
+#ifndef TESTS_FUZZ_FUZZ_H
+#define TESTS_FUZZ_FUZZ_H
 
 #include "base/buffer.h"
 

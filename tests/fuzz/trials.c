@@ -47,7 +47,7 @@ static uint32_t digest_entry(const tdict *td, tdict_key key, bool *damaged)
         crc = digest(nested, damaged);
     } else if (info.kind == TDICT_LEAF) {
         /* A small file can give an unbatched leaf any number of rows. */
-        if (tdi_numel(tdi_shape(info.rank, info.shape)) < 1 << 24)
+        if (tdi_numel(tdi_shape_of(info.rank, info.shape)) < 1 << 24)
             SUCCEEDS(tdict_checksum(td, key, &crc));
         crc = mix_text(crc, tdict_dtype_name(info.dtype));
         crc = tdi_crc32(crc, info.shape, (size_t)info.rank * sizeof *info.shape);
@@ -150,7 +150,7 @@ static bool has_empty_list(const tdict *td)
     for (size_t i = 0; i < tdict_key_list_size(keys); i++) {
         tdict_entry_info entry;
         found |= !tdict_describe(td, tdict_key_list_at(keys, i), &entry) && entry.per_element &&
-                 !tdi_numel(tdi_shape(entry.rank, entry.shape));
+                 !tdi_numel(tdi_shape_of(entry.rank, entry.shape));
     }
     tdict_key_list_release(keys);
     return found;

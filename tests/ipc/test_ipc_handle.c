@@ -1,4 +1,4 @@
-/* Every kind of dict and view as a parcel, and parcels that are damaged. */
+/* Every kind of dict and view as an IPC handle, and IPC handles that are damaged. */
 #include "support/ipc_handle.h"
 
 #define LABELS TDICT_KEY("labels")
@@ -204,7 +204,7 @@ START_TEST(a_shared_leaf_may_run_backwards)
 }
 END_TEST
 
-START_TEST(a_parcel_of_shared_rows_is_small)
+START_TEST(a_ipc_handle_of_shared_rows_is_small)
 {
     enum { MANY = 20000, SMALL = 512 };
     static int64_t order[MANY];
@@ -213,8 +213,8 @@ START_TEST(a_parcel_of_shared_rows_is_small)
     tdict *td = shared(ramp_dict(TDICT_SHAPE(MANY), A, TDICT_NO_DIMS, 0));
     tdict *shuffled = MADE(tdict_sub, td, TDICT_ROWS(order, MANY));
     tdict *few = MADE(tdict_index, shuffled, TDICT_RANGE(1000, 1003));
-    ck_assert_uint_lt(size_of_parcel(td), SMALL);
-    ck_assert_uint_lt(size_of_parcel(few), SMALL);
+    ck_assert_uint_lt(size_of_ipc_handle(td), SMALL);
+    ck_assert_uint_lt(size_of_ipc_handle(few), SMALL);
     ASSERT_VALUES(round_trip(few), A, 7000, 7007, 7014);
 }
 END_TEST
@@ -225,7 +225,7 @@ START_TEST(a_stack_of_sub_dicts_takes_their_parent_once)
     for (int i = 0; i < 3; i++)
         rows[i] = MADE(tdict_sub, parent, TDICT_AT(i % 2));
     tdict *stack = MADE(tdict_lazy_stack, rows, 3, 0);
-    ck_assert_uint_lt(size_of_parcel(stack), 2 * size_of_parcel(parent));
+    ck_assert_uint_lt(size_of_ipc_handle(stack), 2 * size_of_ipc_handle(parent));
     assert_arrives(stack);
     tdict *got = round_trip(stack);
     OK(tdict_zero_(MADE(tdict_member, got, 0)));
@@ -233,16 +233,16 @@ START_TEST(a_stack_of_sub_dicts_takes_their_parent_once)
 }
 END_TEST
 
-START_TEST(a_parcel_outlives_its_dict_and_can_be_opened_again)
+START_TEST(a_ipc_handle_outlives_its_dict_and_can_be_opened_again)
 {
     int descriptors = count_descriptors(), mappings = count_mappings();
     tdict *td, *first, *second;
     OK(tdict_clone(dense_sample(), place_of(_i), &td));
-    tdi_parcel *parcel = parcel_of(td);
+    tdi_ipc_handle *ipc_handle = ipc_handle_of(td);
     tdict_release(td);
-    OK(open_parcel(parcel, &first));
-    OK(open_parcel(parcel, &second));
-    tdi_parcel_release(parcel);
+    OK(open_ipc_handle(ipc_handle, &first));
+    OK(open_ipc_handle(ipc_handle, &second));
+    tdi_ipc_handle_release(ipc_handle);
     ck_assert_int_eq(count_descriptors(), descriptors + (_i != TDICT_HEAP));
     ck_assert_int_eq(count_mappings(), mappings + (_i != TDICT_HEAP));
     tdict_release(first);
@@ -255,46 +255,49 @@ END_TEST
 
 START_TEST(damaged_or_cut_bytes_are_refused_and_unaligned_ones_are_not)
 {
-    AUTO_PARCEL tdi_parcel *parcel = parcel_of(sample(4));
+    AUTO_IPC_HANDLE tdi_ipc_handle *ipc_handle = ipc_handle_of(sample(4));
     size_t size, count;
-    const char *whole = tdi_parcel_bytes(parcel, &size);
-    const int *fds = tdi_parcel_fds(parcel, &count);
+    const char *whole = tdi_ipc_handle_bytes(ipc_handle, &size);
+    const int *fds = tdi_ipc_handle_fds(ipc_handle, &count);
     AUTO_FREE char *room = calloc(size + 2, 1);
     char *bytes = memcpy(room + 1, whole, size);
     tdict *td;
     for (size_t at = 0; at < size; at++) {
-        REQUIRE(tdi_parcel_open(bytes, at, fds, count, &td) == TDICT_E_FORMAT, "cut at %zu", at);
+        REQUIRE(tdi_ipc_handle_open(bytes, at, fds, count, &td) == TDICT_E_FORMAT, "cut at %zu",
+                at);
         bytes[at] ^= 0x10;
-        REQUIRE(tdi_parcel_open(bytes, size, fds, count, &td) == TDICT_E_FORMAT, "byte %zu", at);
+        REQUIRE(tdi_ipc_handle_open(bytes, size, fds, count, &td) == TDICT_E_FORMAT, "byte %zu",
+                at);
         bytes[at] ^= 0x10;
     }
-    REFUSED(TDICT_E_FORMAT, "damaged", tdi_parcel_open, bytes, size + 1, fds, count);
-    ASSERT_IS_SAMPLE(MADE(tdi_parcel_open, bytes, size, fds, count));
+    REFUSED(TDICT_E_FORMAT, "damaged", tdi_ipc_handle_open, bytes, size + 1, fds, count);
+    ASSERT_IS_SAMPLE(MADE(tdi_ipc_handle_open, bytes, size, fds, count));
     bytes[0]++;
-    REFUSED(TDICT_E_FORMAT, "not from libtdict", tdi_parcel_open, bytes, size, fds, count);
+    REFUSED(TDICT_E_FORMAT, "not from libtdict", tdi_ipc_handle_open, bytes, size, fds, count);
 }
 END_TEST
 
 START_TEST(bad_arguments_are_refused)
 {
-    AUTO_PARCEL tdi_parcel *parcel = parcel_of(shared(dense_sample()));
+    AUTO_IPC_HANDLE tdi_ipc_handle *ipc_handle = ipc_handle_of(shared(dense_sample()));
     size_t size, count = 1;
-    const void *bytes = tdi_parcel_bytes(parcel, &size);
-    REFUSED(TDICT_E_ARG, "NULL", tdi_parcel_new, NULL);
-    REFUSED(TDICT_E_ARG, "NULL", tdi_parcel_open, NULL, size, NULL, 0);
-    REFUSED(TDICT_E_ARG, "NULL", tdi_parcel_open, bytes, size, NULL, 1);
-    REFUSED(TDICT_E_ARG, "needs 1 descriptors, and has 0", tdi_parcel_open, bytes, size, NULL, 0);
-    REFUSED(TDICT_E_ARG, "and has 2", tdi_parcel_open, bytes, size, COUNTED(int, -1, -1));
-    ck_assert(!tdi_parcel_bytes(NULL, &size) && !size);
-    ck_assert(!tdi_parcel_fds(NULL, &count) && !count);
-    tdi_parcel_release(NULL);
+    const void *bytes = tdi_ipc_handle_bytes(ipc_handle, &size);
+    REFUSED(TDICT_E_ARG, "NULL", tdi_ipc_handle_new, NULL);
+    REFUSED(TDICT_E_ARG, "NULL", tdi_ipc_handle_open, NULL, size, NULL, 0);
+    REFUSED(TDICT_E_ARG, "NULL", tdi_ipc_handle_open, bytes, size, NULL, 1);
+    REFUSED(TDICT_E_ARG, "needs 1 descriptors, and has 0", tdi_ipc_handle_open, bytes, size, NULL,
+            0);
+    REFUSED(TDICT_E_ARG, "and has 2", tdi_ipc_handle_open, bytes, size, COUNTED(int, -1, -1));
+    ck_assert(!tdi_ipc_handle_bytes(NULL, &size) && !size);
+    ck_assert(!tdi_ipc_handle_fds(NULL, &count) && !count);
+    tdi_ipc_handle_release(NULL);
 }
 END_TEST
 
 Suite *test_suite(void)
 {
-    Suite *suite = suite_create("parcel");
-    TCase *tests = add_parcel_case(suite, "parcel");
+    Suite *suite = suite_create("IPC handles");
+    TCase *tests = add_ipc_handle_case(suite, "IPC handles");
     add_variant_test(tests, every_view_arrives_and_aliases_what_is_not_private);
     tcase_add_loop_test(tests, odd_dtypes_keys_and_stacks_arrive, 0, BACKINGS);
     tcase_add_loop_test(tests, a_ragged_stack_arrives_with_its_name_and_each_members_lock, 0,
@@ -305,9 +308,9 @@ Suite *test_suite(void)
     tcase_add_test(tests, each_leaf_of_a_mixed_dict_goes_its_own_way);
     tcase_add_test(tests, the_callers_read_only_memory_goes_by_value_and_stays_read_only);
     tcase_add_test(tests, a_shared_leaf_may_run_backwards);
-    tcase_add_test(tests, a_parcel_of_shared_rows_is_small);
+    tcase_add_test(tests, a_ipc_handle_of_shared_rows_is_small);
     tcase_add_test(tests, a_stack_of_sub_dicts_takes_their_parent_once);
-    tcase_add_loop_test(tests, a_parcel_outlives_its_dict_and_can_be_opened_again, 0, BACKINGS);
+    tcase_add_loop_test(tests, a_ipc_handle_outlives_its_dict_and_can_be_opened_again, 0, BACKINGS);
     tcase_add_test(tests, damaged_or_cut_bytes_are_refused_and_unaligned_ones_are_not);
     tcase_add_test(tests, bad_arguments_are_refused);
     return suite;

@@ -1,4 +1,4 @@
-/* Parcels of files, directories and boards, and descriptors that are lost or wrong. */
+/* IPC handles of files, directories and boards, and descriptors that are lost or wrong. */
 #include "support/ipc_handle.h"
 
 #include <fcntl.h>
@@ -85,10 +85,10 @@ END_TEST
 static tdict_status pass_on_to_self(tdict **held)
 {
     int descriptors = count_descriptors(), mappings = count_mappings();
-    AUTO_PARCEL tdi_parcel *parcel = parcel_of(*held);
+    AUTO_IPC_HANDLE tdi_ipc_handle *ipc_handle = ipc_handle_of(*held);
     tdict *copies[TIMES];
     for (int i = 0; i < TIMES; i++) {
-        MUST(open_parcel(parcel, &copies[i]));
+        MUST(open_ipc_handle(ipc_handle, &copies[i]));
         REQUIRE(dicts_equal(copies[i], *held), "copy %d differs", i);
     }
     REQUIRE(count_descriptors() == descriptors && count_mappings() == mappings,
@@ -123,16 +123,16 @@ START_TEST(a_file_that_has_changed_size_is_not_read_past_its_mapping)
     int fd = open(scratch_path("a.npy"), O_WRONLY);
     ck_assert_int_eq(write(fd, larger, size), size);
     tdict *after = open_as(scratch_path("a.npy"), TDICT_READ_ONLY);
-    tdi_parcel *parcel = parcel_of(after);
-    const void *bytes = tdi_parcel_bytes(parcel, &size);
+    tdi_ipc_handle *ipc_handle = ipc_handle_of(after);
+    const void *bytes = tdi_ipc_handle_bytes(ipc_handle, &size);
     memcpy(larger, bytes, size);
-    tdi_parcel_release(parcel);
+    tdi_ipc_handle_release(ipc_handle);
     tdict_release(after);
-    after = MADE(tdi_parcel_open, larger, size, NULL, 0);
+    after = MADE(tdi_ipc_handle_open, larger, size, NULL, 0);
     ck_assert_ptr_ne(address_of(after, OBS), address_of(before, OBS));
     ck_assert(dicts_equal(after, opened("b.npy", TDICT_READ_ONLY)));
     ck_assert_int_eq(ftruncate(fd, 200), 0);
-    REFUSED(TDICT_E_STATE, "cut short", tdi_parcel_new, after);
+    REFUSED(TDICT_E_STATE, "cut short", tdi_ipc_handle_new, after);
     close(fd);
 }
 END_TEST
@@ -143,19 +143,19 @@ START_TEST(a_replaced_file_goes_by_descriptor_or_by_value_or_is_refused)
     save(new_sample(1), "a/");
     tdict *file = opened("a.tdict", TDICT_READ_WRITE), *directory = opened("a", TDICT_READ_WRITE);
     tdict *reader = opened("a", TDICT_READ_ONLY);
-    AUTO_PARCEL tdi_parcel *earlier = parcel_of(directory);
+    AUTO_IPC_HANDLE tdi_ipc_handle *earlier = ipc_handle_of(directory);
     save(new_sample(50), "a.tdict");
     save(new_sample(50), "a/");
-    AUTO_PARCEL tdi_parcel *of_file = parcel_of(file);
+    AUTO_IPC_HANDLE tdi_ipc_handle *of_file = ipc_handle_of(file);
     assert_aliases(file);
     ck_assert(holds_sample(scratch_path("a.tdict"), 50));
     in_receiver(let_go);
     ASSERT_SAYS(deliver_with(of_file, -1), "descriptor of a file did not arrive");
 
     assert_arrives(reader);
-    REFUSED(TDICT_E_STATE, "removed or replaced", tdi_parcel_new, directory);
+    REFUSED(TDICT_E_STATE, "removed or replaced", tdi_ipc_handle_new, directory);
     ASSERT_SAYS(deliver_by_path(earlier), "obs.memmap: it has been replaced");
-    ck_assert(is_sample(MADE(open_parcel, earlier), 1));
+    ck_assert(is_sample(MADE(open_ipc_handle, earlier), 1));
 }
 END_TEST
 
@@ -168,7 +168,7 @@ START_TEST(a_directory_may_be_renamed_but_a_replaced_leaf_is_refused_by_name)
     assert_aliases(td);
     OK(tdict_flush(td));
     ck_assert_int_eq(rename(scratch_path("other/obs.memmap"), scratch_path("b/obs.memmap")), 0);
-    REFUSED(TDICT_E_STATE, "obs.memmap has been removed or replaced", tdi_parcel_new, td);
+    REFUSED(TDICT_E_STATE, "obs.memmap has been removed or replaced", tdi_ipc_handle_new, td);
 }
 END_TEST
 
@@ -177,7 +177,7 @@ enum { NAMELESS_SEGMENT, NAMELESS_FILE, NAMED_SEGMENT, NEW_FILE, OPENED_FILE, SO
 static const char *segment_name(const char *name)
 {
     static char text[64];
-    snprintf(text, sizeof text, "tdict-parcel-%d-%s", getpid(), name);
+    snprintf(text, sizeof text, "tdict-ipc-%d-%s", getpid(), name);
     return text;
 }
 
@@ -199,16 +199,16 @@ static tdict *sample_in(int source, const char *name)
 START_TEST(a_lost_descriptor_is_made_up_for_by_a_mapping_or_a_path)
 {
     tdict *td = sample_in(_i, "a");
-    AUTO_PARCEL tdi_parcel *parcel = parcel_of(td);
+    AUTO_IPC_HANDLE tdi_ipc_handle *ipc_handle = ipc_handle_of(td);
     size_t size;
-    const void *bytes = tdi_parcel_bytes(parcel, &size);
-    tdict *here = MADE(tdi_parcel_open, bytes, size, COUNTED(int, -1));
+    const void *bytes = tdi_ipc_handle_bytes(ipc_handle, &size);
+    tdict *here = MADE(tdi_ipc_handle_open, bytes, size, COUNTED(int, -1));
     ck_assert_ptr_eq(address_of(here, OBS), address_of(td, OBS));
     if (_i < NAMED_SEGMENT) {
-        ASSERT_SAYS(deliver_with(parcel, -1), "the sender must live until");
+        ASSERT_SAYS(deliver_with(ipc_handle, -1), "the sender must live until");
         return;
     }
-    ck_assert_str_eq(deliver_with(parcel, -1), all_about(td));
+    ck_assert_str_eq(deliver_with(ipc_handle, -1), all_about(td));
     in_receiver(fill_with_7);
     ASSERT_VALUES(td, REWARD, 7, 7, 7, 7);
 }
@@ -216,37 +216,37 @@ END_TEST
 
 START_TEST(a_wrong_descriptor_is_refused)
 {
-    AUTO_PARCEL tdi_parcel *parcel = parcel_of(sample_in(_i, "a")),
-                           *twin = parcel_of(sample_in(_i, "b"));
+    AUTO_IPC_HANDLE tdi_ipc_handle *ipc_handle = ipc_handle_of(sample_in(_i, "a")),
+                                   *twin = ipc_handle_of(sample_in(_i, "b"));
     int ends[2], directory = open(scratch_path(""), O_RDONLY | O_DIRECTORY);
     ck_assert_int_eq(pipe(ends), 0);
-    const int wrong[] = {*tdi_parcel_fds(twin, NULL), ends[0], directory};
+    const int wrong[] = {*tdi_ipc_handle_fds(twin, NULL), ends[0], directory};
     for (int i = 0; i < COUNT(wrong); i++)
-        ASSERT_SAYS(deliver_with(parcel, wrong[i]), "is not the one that was packed");
+        ASSERT_SAYS(deliver_with(ipc_handle, wrong[i]), "is not the one that was packed");
 }
 END_TEST
 
 static tdict_status keep_only_a_forwarded_copy(tdict **held)
 {
-    AUTO_PARCEL tdi_parcel *parcel = parcel_of(*held);
+    AUTO_IPC_HANDLE tdi_ipc_handle *ipc_handle = ipc_handle_of(*held);
     let_go(held);
-    return open_parcel(parcel, held);
+    return open_ipc_handle(ipc_handle, held);
 }
 
-START_TEST(a_version_is_held_by_a_parcel_then_by_the_receiver_and_by_whom_that_sends_it_to)
+START_TEST(a_version_is_held_by_a_ipc_handle_then_by_the_receiver_and_by_whom_that_sends_it_to)
 {
     AUTO_BOARD tdict_board *board = new_board(NULL);
     publish(board, 1);
     tdict *version = latest(board), *rows;
     OK(tdict_index(version, TDICT_RANGE(1, 3), &rows));
     const char *expected = all_about(rows);
-    tdi_parcel *parcel = parcel_of(rows);
+    tdi_ipc_handle *ipc_handle = ipc_handle_of(rows);
     tdict_release(rows);
     tdict_release(version);
     publish(board, 3);
-    ASSERT_SAYS(deliver_with(parcel, -1), "did not arrive");
-    ck_assert_str_eq(deliver_with(parcel, *tdi_parcel_fds(parcel, NULL)), expected);
-    tdi_parcel_release(parcel);
+    ASSERT_SAYS(deliver_with(ipc_handle, -1), "did not arrive");
+    ck_assert_str_eq(deliver_with(ipc_handle, *tdi_ipc_handle_fds(ipc_handle, NULL)), expected);
+    tdi_ipc_handle_release(ipc_handle);
     publish(board, 3);
     ASSERT_SAYS(in_receiver(fill_with_7), "read-only");
     ck_assert_str_eq(in_receiver(keep_only_a_forwarded_copy), expected);
@@ -262,7 +262,7 @@ START_TEST(a_version_is_held_by_a_parcel_then_by_the_receiver_and_by_whom_that_s
 }
 END_TEST
 
-START_TEST(two_versions_with_strings_go_in_one_parcel)
+START_TEST(two_versions_with_strings_go_in_one_ipc_handle)
 {
     tdict *td = keep_dict(new_sample(1)), *versions[2], *both;
     AUTO_BOARD tdict_board *board = NULL;
@@ -297,7 +297,7 @@ START_TEST(the_rows_of_a_shared_replay_buffer_go_by_reference)
 }
 END_TEST
 
-/* Bytes that outlast their parcel, which would keep the source mapped. */
+/* Bytes that outlast their IPC handle, which would keep the source mapped. */
 static struct {
     char bytes[8192];
     size_t size;
@@ -307,7 +307,7 @@ static void *open_over_and_over(void *unused)
 {
     for (int i = 0; i < 200; i++) {
         AUTO tdict *td = NULL;
-        MUST(tdi_parcel_open(kept.bytes, kept.size, NULL, 0, &td));
+        MUST(tdi_ipc_handle_open(kept.bytes, kept.size, NULL, 0, &td));
         REQUIRE(*(float *)tdict_data(td, OBS, TDICT_FLOAT32) == 1, "a wrong value");
     }
     return unused;
@@ -319,11 +319,11 @@ START_TEST(threads_may_open_and_release_the_same_source)
     save(new_sample(1), name);
     int descriptors = count_descriptors(), mappings = count_mappings();
     tdict *td = open_as(scratch_path(name), TDICT_READ_WRITE);
-    tdi_parcel *parcel = parcel_of(td);
-    const void *bytes = tdi_parcel_bytes(parcel, &kept.size);
+    tdi_ipc_handle *ipc_handle = ipc_handle_of(td);
+    const void *bytes = tdi_ipc_handle_bytes(ipc_handle, &kept.size);
     ck_assert_uint_le(kept.size, sizeof kept.bytes);
     memcpy(kept.bytes, bytes, kept.size);
-    tdi_parcel_release(parcel);
+    tdi_ipc_handle_release(ipc_handle);
     tdict_release(td);
     pthread_t other;
     ck_assert_int_eq(pthread_create(&other, NULL, open_over_and_over, NULL), 0);
@@ -336,8 +336,8 @@ END_TEST
 
 Suite *test_suite(void)
 {
-    Suite *suite = suite_create("parcel sources");
-    TCase *tests = add_parcel_case(suite, "parcel sources");
+    Suite *suite = suite_create("IPC handle sources");
+    TCase *tests = add_ipc_handle_case(suite, "IPC handle sources");
     add_encoding_test(tests, every_format_arrives_with_the_access_that_it_was_opened_with, 1);
     tcase_add_loop_test(tests, leaves_that_were_expanded_into_a_scratch_file_go_by_value, 0, 3);
     tcase_add_loop_test(tests, a_directory_without_leaves_or_elements_is_still_one_of_files, 0,
@@ -349,9 +349,9 @@ Suite *test_suite(void)
     tcase_add_test(tests, a_directory_may_be_renamed_but_a_replaced_leaf_is_refused_by_name);
     tcase_add_loop_test(tests, a_lost_descriptor_is_made_up_for_by_a_mapping_or_a_path, 0, SOURCES);
     tcase_add_loop_test(tests, a_wrong_descriptor_is_refused, 0, SOURCES);
-    tcase_add_test(tests,
-                   a_version_is_held_by_a_parcel_then_by_the_receiver_and_by_whom_that_sends_it_to);
-    tcase_add_test(tests, two_versions_with_strings_go_in_one_parcel);
+    tcase_add_test(
+        tests, a_version_is_held_by_a_ipc_handle_then_by_the_receiver_and_by_whom_that_sends_it_to);
+    tcase_add_test(tests, two_versions_with_strings_go_in_one_ipc_handle);
     tcase_add_test(tests, the_rows_of_a_shared_replay_buffer_go_by_reference);
     tcase_add_loop_test(tests, threads_may_open_and_release_the_same_source, 0, 2);
     return suite;

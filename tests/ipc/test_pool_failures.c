@@ -349,7 +349,7 @@ START_TEST(closing_kills_workers_that_outstay_their_grace)
 }
 END_TEST
 
-START_TEST(workers_die_with_their_keeper_and_can_be_restarted)
+START_TEST(workers_die_with_their_fork_server_and_can_be_restarted)
 {
     AUTO tdict *td = new_shared_rows(8);
     AUTO_POOL tdict_pool *pool = new_pool(SCRIPTED(.workers = 3, ONE_DICT(td)));
@@ -363,7 +363,7 @@ START_TEST(workers_die_with_their_keeper_and_can_be_restarted)
         int worker = tdict_pool_failure(pool)->worker;
         reports[worker]++;
         ASSERT_FAILURE(pool, .worker = worker, .exit_code = -1, .first_row = worker == 1 ? 2 : 0,
-                       .rows = worker == 1 ? 3 : 0, .text = "keeper process is gone");
+                       .rows = worker == 1 ? 3 : 0, .text = "fork server is gone");
     }
     ck_assert(reports[0] == 1 && reports[1] == 1 && reports[2] == 1);
     scripts[1].hold = NOT_HELD;
@@ -376,19 +376,19 @@ START_TEST(workers_die_with_their_keeper_and_can_be_restarted)
 }
 END_TEST
 
-START_TEST(a_stopped_keeper_delays_only_restarts)
+START_TEST(a_stopped_fork_server_delays_only_restarts)
 {
     AUTO tdict *td = new_shared_rows(8);
     AUTO_POOL tdict_pool *pool = new_pool(SCRIPTED(.workers = 3, ONE_DICT(td)));
-    pid_t keeper = scripts[0].parent;
-    stop_process(keeper);
+    pid_t fork_server = scripts[0].parent;
+    stop_process(fork_server);
     OK(tdict_pool_run(pool, 10, PATIENCE));
     scripts[1].mishap = IS_KILLED;
     FAILS(tdict_pool_run(pool, 0, PATIENCE), TDICT_E_WORKER, "worker 1 is dead");
     ASSERT_FAILURE(pool, IN_WORKER_1, .exit_code = -1, .text = "not answering");
     ck_assert(!tdict_pool_failure(pool)->nothing_started);
     FAILS(tdict_pool_restart(pool, 1, MOMENT), TDICT_E_TIMEOUT, "worker 1 to end");
-    ck_assert_int_eq(kill(keeper, SIGCONT), 0);
+    ck_assert_int_eq(kill(fork_server, SIGCONT), 0);
     scripts[1].mishap = NO_MISHAP;
     OK(tdict_pool_restart(pool, 1, PATIENCE));
     OK(tdict_pool_run(pool, 10, PATIENCE));
@@ -419,7 +419,7 @@ Suite *test_suite(void)
     tcase_add_test(tests, a_signal_every_millisecond_disturbs_nothing);
     tcase_add_test(tests, closing_cancels_tasks_and_lets_workers_end_by_themselves);
     tcase_add_loop_test(tests, closing_kills_workers_that_outstay_their_grace, 0, 2);
-    tcase_add_test(tests, workers_die_with_their_keeper_and_can_be_restarted);
-    tcase_add_test(tests, a_stopped_keeper_delays_only_restarts);
+    tcase_add_test(tests, workers_die_with_their_fork_server_and_can_be_restarted);
+    tcase_add_test(tests, a_stopped_fork_server_delays_only_restarts);
     return suite;
 }

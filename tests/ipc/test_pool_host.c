@@ -28,18 +28,18 @@ static void kill_child(pid_t child)
     assert_child_killed(child);
 }
 
-enum { NOBODY, THE_OWNER, THE_WORKERS, THE_KEEPER };
+enum { NOBODY, THE_OWNER, THE_WORKERS, THE_FORK_SERVER };
 
 static const struct bereavement {
     hold hold;
     int stopped;
     bool ends_gracefully;
 } bereavements[] = {
-    {NOT_HELD, NOBODY, true},       {HELD_UNTIL_CANCELLED, NOBODY, true},
-    {STUCK, NOBODY, false},         {STUCK_IN_INIT, NOBODY, false},
-    {STUCK_IN_EXIT, NOBODY, false}, {NOT_HELD, THE_OWNER, true},
-    {NOT_HELD, THE_WORKERS, false}, {NOT_HELD, THE_KEEPER, true},
-    {STUCK, THE_KEEPER, false},
+    {NOT_HELD, NOBODY, true},        {HELD_UNTIL_CANCELLED, NOBODY, true},
+    {STUCK, NOBODY, false},          {STUCK_IN_INIT, NOBODY, false},
+    {STUCK_IN_EXIT, NOBODY, false},  {NOT_HELD, THE_OWNER, true},
+    {NOT_HELD, THE_WORKERS, false},  {NOT_HELD, THE_FORK_SERVER, true},
+    {STUCK, THE_FORK_SERVER, false},
 };
 
 /* It also forks a child that outlives it, which must not pass for the owner. */
@@ -55,7 +55,7 @@ static __attribute__((noreturn)) void own_a_pool(double grace, atomic_int *heir)
     stay_until_killed();
 }
 
-START_TEST(workers_and_keeper_end_when_the_owner_is_killed)
+START_TEST(workers_and_fork_server_end_when_the_owner_is_killed)
 {
     const struct bereavement *loss = &bereavements[_i];
     atomic_int *heir = shared_zeros(sizeof *heir);
@@ -68,15 +68,15 @@ START_TEST(workers_and_keeper_end_when_the_owner_is_killed)
         if (loss->stopped == THE_WORKERS)
             stop_process(scripts[worker].pid);
     }
-    pid_t keeper = scripts[0].parent;
-    if (loss->stopped == THE_OWNER || loss->stopped == THE_KEEPER)
-        stop_process(loss->stopped == THE_OWNER ? owner : keeper);
+    pid_t fork_server = scripts[0].parent;
+    if (loss->stopped == THE_OWNER || loss->stopped == THE_FORK_SERVER)
+        stop_process(loss->stopped == THE_OWNER ? owner : fork_server);
     kill_child(owner);
     for (int worker = 0; worker < WORKERS; worker++) {
         AWAIT(has_ended(scripts[worker].pid));
         ck_assert_int_eq(scripts[worker].exits, loss->ends_gracefully);
     }
-    AWAIT(has_ended(keeper));
+    AWAIT(has_ended(fork_server));
     if (*heir > 0)
         ck_assert_int_eq(kill(*heir, SIGKILL), 0);
 }
@@ -176,7 +176,7 @@ START_TEST(the_hosts_children_and_signal_handling_are_left_alone)
 }
 END_TEST
 
-/* A map sends descriptors to workers, and a restart sends requests to the keeper. */
+/* A map sends descriptors to workers, and a restart sends requests to the fork server. */
 START_TEST(writing_to_the_dead_raises_no_sigpipe)
 {
     signal(SIGPIPE, SIG_DFL);
@@ -198,7 +198,7 @@ static void exit_with_99(int number)
     _exit(99);
 }
 
-START_TEST(ctrl_c_leaves_workers_and_keeper_running)
+START_TEST(ctrl_c_leaves_workers_and_fork_server_running)
 {
     signal(SIGINT, _i ? exit_with_99 : SIG_DFL);
     AUTO tdict *td = new_shared_rows(4);
@@ -359,11 +359,11 @@ END_TEST
 START_TEST(a_later_pool_does_not_keep_an_earlier_one_open)
 {
     tdict_pool *earlier = new_pool(SCRIPTED(.workers = 1, .grace = TDICT_FOREVER));
-    pid_t keeper = scripts[0].parent;
+    pid_t fork_server = scripts[0].parent;
     AUTO tdict *td = new_shared_rows(4);
     AUTO_POOL tdict_pool *later = start_pool(td);
     tdict_pool_release(earlier);
-    ck_assert(scripts[0].exits == 1 && state_of(keeper) == 0);
+    ck_assert(scripts[0].exits == 1 && state_of(fork_server) == 0);
     assert_in_working_order(later, td);
 }
 END_TEST
@@ -437,7 +437,7 @@ START_TEST(the_fork_hook_is_told_of_each_fork_in_the_owner_and_once_in_each_work
     OK(tdict_pool_restart(pool, 1, PATIENCE));
     ck_assert(stages == 12 && scripts[1].inits == 13);
 
-    /* Without its keeper, the owner forks again. */
+    /* Without its fork server, the owner forks again. */
     ck_assert_int_eq(kill(scripts[0].parent, SIGKILL), 0);
     for (int worker = 0; worker < WORKERS; worker++)
         AWAIT(tdict_pool_wait(pool, PATIENCE) == TDICT_E_WORKER);
@@ -451,13 +451,13 @@ Suite *test_suite(void)
 {
     Suite *suite = suite_create("pool host");
     TCase *tests = add_pool_case(suite, "pool host");
-    tcase_add_loop_test(tests, workers_and_keeper_end_when_the_owner_is_killed, 0,
+    tcase_add_loop_test(tests, workers_and_fork_server_end_when_the_owner_is_killed, 0,
                         COUNT(bereavements));
     tcase_add_test(tests, a_pool_outlives_the_thread_that_made_it);
     tcase_add_loop_test(tests, the_host_may_ignore_sigchld_or_reap_everything, 0, 2);
     tcase_add_test(tests, the_hosts_children_and_signal_handling_are_left_alone);
     tcase_add_loop_test(tests, writing_to_the_dead_raises_no_sigpipe, 0, 2);
-    tcase_add_loop_test(tests, ctrl_c_leaves_workers_and_keeper_running, 0, 2);
+    tcase_add_loop_test(tests, ctrl_c_leaves_workers_and_fork_server_running, 0, 2);
     tcase_add_test(tests, sigterm_ends_a_worker_without_the_hosts_handler);
     tcase_add_test(tests, buffered_output_appears_once_and_exit_handlers_do_not_run);
     tcase_add_test(tests, a_stream_that_another_thread_holds_is_not_waited_for_or_written_twice);

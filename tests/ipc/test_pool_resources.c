@@ -161,8 +161,8 @@ static bool may_spin(const tdict_pool_opts *opts)
 {
     AUTO_POOL tdict_pool *pool = new_pool(opts);
     OK(tdict_pool_run(pool, 0, PATIENCE));
-    ck_assert(pool->spinner.allowed == pool->desk->may_spin);
-    return pool->desk->may_spin;
+    ck_assert(pool->spinner.allowed == pool->control->may_spin);
+    return pool->control->may_spin;
 }
 
 static bool keep_to_cpus(int count)
@@ -261,8 +261,9 @@ START_TEST(deaths_restarts_and_maps_leave_nothing_behind)
     AUTO tdict *td = new_counted_rows(4);
     holdings before = count_holdings();
     tdict_pool *pool = new_pool(SCRIPTED(.workers = WORKERS));
-    pid_t keeper = scripts[0].parent;
-    int keepers = count_descriptors_of(keeper), workers = count_descriptors_of(scripts[0].pid);
+    pid_t fork_server = scripts[0].parent;
+    int fork_servers = count_descriptors_of(fork_server),
+        workers = count_descriptors_of(scripts[0].pid);
     for (int round = 0; round < 10; round++) {
         pid_t old = scripts[1].pid;
         if (round % 2)
@@ -271,7 +272,7 @@ START_TEST(deaths_restarts_and_maps_leave_nothing_behind)
         ck_assert_int_eq(state_of(old), 0);
         OK(tdict_pool_map(pool, td, td, NULL, PATIENCE));
     }
-    ck_assert_int_eq(count_descriptors_of(keeper), keepers);
+    ck_assert_int_eq(count_descriptors_of(fork_server), fork_servers);
     for (int worker = 0; worker < WORKERS; worker++)
         ck_assert_int_eq(count_descriptors_of(scripts[worker].pid), workers);
     tdict_pool_release(pool);

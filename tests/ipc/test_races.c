@@ -286,7 +286,7 @@ static tdict_pool *pool;
 static tdict *inputs, *outputs;
 static char pool_name[32];
 static tdict *owners_dicts[2];
-static tdi_storage *owners_desk;
+static tdi_storage *owners_control;
 static int cancellations[WORKERS], farewells[WORKERS];
 
 /* Plain reads and writes, which only the mailboxes put in order. */
@@ -311,7 +311,7 @@ static void say_farewell(tdict_task *task)
 
 static tdict_status serve_at_the_owners_addresses(tdi_worker *worker)
 {
-    worker->desk = (tdi_desk *)owners_desk->base;
+    worker->control = (tdi_pool_control *)owners_control->base;
     worker->whole_dicts = owners_dicts;
     return tdi_worker_main(worker);
 }
@@ -334,8 +334,8 @@ static void open_pool(bool spinning)
                                  .name = pool_name, .dicts = owners_dicts, .dict_count = 2,
                                  .grace = PATIENCE),
                       PATIENCE, &pool));
-    pool->spinner.allowed = pool->desk->may_spin = spinning;
-    owners_desk = tdi_storage_retain(pool->segment);
+    pool->spinner.allowed = pool->control->may_spin = spinning;
+    owners_control = tdi_storage_retain(pool->segment);
     memset(cancellations, 0, sizeof cancellations);
     memset(farewells, 0, sizeof farewells);
     start_threads(serve, WORKERS);
@@ -348,7 +348,7 @@ static void close_pool(void)
     join_threads(WORKERS);
     for (int worker = 0; worker < WORKERS; worker++)
         ck_assert_int_eq(farewells[worker], 1);
-    tdi_storage_drop(owners_desk, 1);
+    tdi_storage_drop(owners_control, 1);
     tdict_release(inputs);
     tdict_release(outputs);
 }

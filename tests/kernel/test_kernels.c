@@ -199,7 +199,7 @@ END_TEST
 
 enum { ROOM = 2048 };
 
-static void check_run(size_t offset, size_t length, const tdi_isa *stream)
+static void check_run(size_t offset, size_t length, const tdi_simd *stream)
 {
     _Alignas(TDI_LINE) static char got[ROOM], expected[ROOM], source[ROOM];
     if (!source[0])

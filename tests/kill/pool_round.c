@@ -41,9 +41,9 @@ static const tdict_failure_info *note_failure(owner *self, tdict_status status)
     const tdict_failure_info *failure = tdict_pool_failure(self->pool);
     expect_loss_of(failure->worker);
     EXPECT(!self->dead[failure->worker], "reported twice: %s", tdict_last_error());
-    /* The signal is unknown if the keeper is dead, or slow. */
+    /* The signal is unknown if the fork server is dead, or slow. */
     EXPECT(!failure->alive && !failure->status && failure->exit_code == -1 &&
-               (failure->signal == SIGKILL || strstr(failure->text, "keeper")),
+               (failure->signal == SIGKILL || strstr(failure->text, "fork server")),
            "not the report of a kill: %s", tdict_last_error());
     self->dead[failure->worker] = true;
     for (int64_t i = 0; i < failure->rows; i++)

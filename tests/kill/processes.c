@@ -10,7 +10,7 @@ enum { BLOWS = 4, MOST_DOOMED = 2 * BLOWS + 2 };
 enum { FORK_FUSE = 600, TASK_FUSE = 60 };
 
 typedef struct hand {
-    atomic_int pid, keeper;
+    atomic_int pid, fork_server;
     atomic_bool writing;
     atomic_bool condemned; /* it is to light a fuse in its next task */
     _Atomic int64_t killed_at;
@@ -19,11 +19,11 @@ typedef struct hand {
 static struct crew {
     hand hands[WORKERS];
     atomic_int doomed[MOST_DOOMED], doomed_count;
-    atomic_int forks_until_kill; /* the keeper is the first fork, and the workers follow */
+    atomic_int forks_until_kill; /* the fork server is the first fork, and the workers follow */
 } * crew;
 
 static owner_kind owning;
-static pid_t own_keeper;
+static pid_t own_fork_server;
 
 static void doom(pid_t pid)
 {
@@ -42,14 +42,14 @@ static bool is_doomed(pid_t pid)
 
 static bool is_lost(const hand *it)
 {
-    return is_doomed(it->keeper) || is_doomed(it->pid);
+    return is_doomed(it->fork_server) || is_doomed(it->pid);
 }
 
-/* This runs before any of the library's code in a keeper or worker. */
+/* This runs before any of the library's code in a fork server or worker. */
 static void after_fork(void)
 {
-    if (!own_keeper)
-        own_keeper = getpid();
+    if (!own_fork_server)
+        own_fork_server = getpid();
     if (--crew->forks_until_kill)
         return;
     doom(getpid());
@@ -68,7 +68,7 @@ void report_for_duty(const tdict_task *task, bool writing)
     self->writing = writing;
     /* In this order, a replacement counts as lost until both are right. */
     self->pid = getpid();
-    self->keeper = own_keeper;
+    self->fork_server = own_fork_server;
     if (self->condemned) {
         doom(getpid());
         self->condemned = false;
@@ -96,7 +96,7 @@ static void await_full_crew(actor *owner)
 {
     await_steps(&owner, 1, 2);
     for (const hand *it = crew->hands; it < crew->hands + WORKERS; it++)
-        AWAIT(it->keeper && !is_lost(it), "a dead worker to be replaced");
+        AWAIT(it->fork_server && !is_lost(it), "a dead worker to be replaced");
     await_steps(&owner, 1, 2);
 }
 
@@ -126,7 +126,7 @@ static void stop_for_a_while(pid_t pid, actor *owner, bool owner_goes_on)
 static void kill_two(const hand *first)
 {
     const hand *next = &crew->hands[(first - crew->hands + 1) % WORKERS];
-    pid_t second = random_below(2) ? next->pid : next->keeper;
+    pid_t second = random_below(2) ? next->pid : next->fork_server;
     kill_hand(first->pid);
     pause_at_random();
     kill_hand(second);
@@ -134,15 +134,23 @@ static void kill_two(const hand *first)
 
 static void strike(actor *owner)
 {
-    enum { STOP_WORKER, STOP_KEEPER, STOP_OWNER, KILL_KEEPER, KILL_TWO, KILL_WORKER, CHOICES = 9 };
+    enum {
+        STOP_WORKER,
+        STOP_FORK_SERVER,
+        STOP_OWNER,
+        KILL_FORK_SERVER,
+        KILL_TWO,
+        KILL_WORKER,
+        CHOICES = 9
+    };
     hand *it = &crew->hands[random_below(WORKERS)];
     pause_at_random();
     switch (random_below(CHOICES)) {
     case STOP_WORKER:
         stop_for_a_while(it->pid, owner, !owning.needs_every_worker);
         break;
-    case STOP_KEEPER:
-        stop_for_a_while(it->keeper, owner, true);
+    case STOP_FORK_SERVER:
+        stop_for_a_while(it->fork_server, owner, true);
         break;
     case STOP_OWNER:
         stop_actor(owner);
@@ -150,8 +158,8 @@ static void strike(actor *owner)
         pause_at_random();
         resume_actor(owner);
         break;
-    case KILL_KEEPER:
-        kill_hand(it->keeper);
+    case KILL_FORK_SERVER:
+        kill_hand(it->fork_server);
         break;
     case KILL_TWO:
         kill_two(it);
@@ -170,7 +178,7 @@ static void strike(actor *owner)
 /* A stopped worker stands for one that is stuck in a callback: it will not leave by itself. */
 static void end_owner(actor *owner)
 {
-    enum { IN_GOOD_ORDER, WITH_A_STUCK_WORKER, WITH_THE_KEEPER, CHOICES = 5 };
+    enum { IN_GOOD_ORDER, WITH_A_STUCK_WORKER, WITH_THE_FORK_SERVER, CHOICES = 5 };
     const hand *it = &crew->hands[random_below(WORKERS)];
     switch (random_below(CHOICES)) {
     case IN_GOOD_ORDER:
@@ -181,10 +189,10 @@ static void end_owner(actor *owner)
             stop_hand(it->pid);
         kill_actor_now(owner);
         break;
-    case WITH_THE_KEEPER:
+    case WITH_THE_FORK_SERVER:
         stop_actor(owner);
         stop_hand(it->pid);
-        kill_hand(it->keeper);
+        kill_hand(it->fork_server);
         kill_actor_now(owner);
         break;
     default:

@@ -1,6 +1,6 @@
-/* Striking at an actor that owns forked workers, at those, and at their keeper. */
-#ifndef TESTS_KILL_CREW_H
-#define TESTS_KILL_CREW_H
+/* Striking at an actor that owns forked workers, at those, and at their fork server. */
+#ifndef TESTS_KILL_PROCESSES_H
+#define TESTS_KILL_PROCESSES_H
 
 #include "stage.h"
 

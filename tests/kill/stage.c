@@ -156,7 +156,7 @@ void keep_waiting(int64_t since, const char *what)
 
 void await_no_descendants(void)
 {
-    AWAIT(!reap(), "every worker and keeper to go");
+    AWAIT(!reap(), "every worker and fork server to go");
 }
 
 static void launch(actor *it, bool doomed)

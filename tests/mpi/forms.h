@@ -1,6 +1,6 @@
 /* The same content in every form that a dict can take. */
-#ifndef TESTS_FORMS_H
-#define TESTS_FORMS_H
+#ifndef TESTS_MPI_FORMS_H
+#define TESTS_MPI_FORMS_H
 
 #include "ranks.h"
 

@@ -74,7 +74,7 @@ Suite *test_suite(void)
     add_refusal_cases(suite);
     add_reduce_cases(suite);
     add_feeding_cases(suite);
-    add_team_cases(suite);
+    add_process_group_cases(suite);
     add_handle_cases(suite); /* the last of which ends MPI */
     return suite;
 }

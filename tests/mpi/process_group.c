@@ -346,7 +346,7 @@ START_TEST(a_run_resumes_from_a_checkpoint)
     assert_same_state(resumed, it.optimizer);
 }
 
-void add_team_cases(Suite *suite)
+void add_process_group_cases(Suite *suite)
 {
     TCase *tests = add_mpi_case(suite, "optimizer");
     tcase_add_loop_test(tests, ranks_step_on_their_mean, TDICT_SGD, TDICT_ADAMW + 1);

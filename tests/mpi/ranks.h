@@ -1,6 +1,6 @@
 /* What the parts of test_mpi share. Dicts that these return last until the end of the test. */
-#ifndef TESTS_RANKS_H
-#define TESTS_RANKS_H
+#ifndef TESTS_MPI_RANKS_H
+#define TESTS_MPI_RANKS_H
 
 #include "support/kinds.h"
 
@@ -21,7 +21,7 @@ void add_traffic_cases(Suite *suite);
 void add_refusal_cases(Suite *suite);
 void add_reduce_cases(Suite *suite);
 void add_feeding_cases(Suite *suite);
-void add_team_cases(Suite *suite);
+void add_process_group_cases(Suite *suite);
 void add_handle_cases(Suite *suite);
 void add_large_cases(Suite *suite);
 

@@ -1,6 +1,6 @@
 /* What this rank hands to MPI, as seen through its profiling interface. */
-#ifndef TESTS_WIRETAP_H
-#define TESTS_WIRETAP_H
+#ifndef TESTS_MPI_WIRETAP_H
+#define TESTS_MPI_WIRETAP_H
 
 #include "ranks.h"
 

@@ -331,7 +331,7 @@ END_TEST
 START_TEST(a_slow_thread_with_earlier_ids_does_not_cut_the_episodes_of_others)
 {
     enum { CAPACITY = 100, SLOW_ROWS = 40 };
-    const tdi_writer one = {.ticket = 1, .envs = 1};
+    const tdi_writer one = {.writer_id = 1, .envs = 1};
     tdi_word links[CAPACITY] = {0};
     int64_t numbers[CAPACITY] = {0};
     for (int i = 0; i < SLOW_ROWS; i++)

@@ -3,10 +3,10 @@
 
 #include <sys/mman.h>
 
-static float *shield_of(const tdict_tensor *tensor)
+static float *cow_alias_of(const tdict_tensor *tensor)
 {
     void *data;
-    OK(tdi_tensor_shield(tensor, &data));
+    OK(tdi_tensor_cow_alias(tensor, &data));
     return data;
 }
 
@@ -19,15 +19,15 @@ static tdict_tensor *middle_of(const tdict *td)
 /* `reader` is a read-only new_sample(1) that `writer` can change. */
 static void assert_shielded(const tdict *reader, tdict *writer)
 {
-    float *shield = shield_of(middle_of(reader));
-    ck_assert_ptr_eq(shield, shield_of(TENSOR(tdict_get, reader, OBS)) + 2);
-    ASSERT_ITEMS(shield, float, 3, 4, 5, 6);
+    float *cow_alias = cow_alias_of(middle_of(reader));
+    ck_assert_ptr_eq(cow_alias, cow_alias_of(TENSOR(tdict_get, reader, OBS)) + 2);
+    ASSERT_ITEMS(cow_alias, float, 3, 4, 5, 6);
     OK(tdict_fill_(writer, OBS, tdict_int(7)));
-    ASSERT_ITEMS(shield, float, 7, 7, 7, 7);
-    shield[0] = 99;
+    ASSERT_ITEMS(cow_alias, float, 7, 7, 7, 7);
+    cow_alias[0] = 99;
     ASSERT_VALUES(reader, OBS, 7, 7, 7, 7, 7, 7, 7, 7);
     ASSERT_VALUES(writer, OBS, 7, 7, 7, 7, 7, 7, 7, 7);
-    ck_assert_ptr_eq(shield_of(middle_of(writer)), tdict_tensor_array(middle_of(writer))->data);
+    ck_assert_ptr_eq(cow_alias_of(middle_of(writer)), tdict_tensor_array(middle_of(writer))->data);
 }
 
 START_TEST(a_write_does_not_reach_a_file_of_any_format)
@@ -36,10 +36,10 @@ START_TEST(a_write_does_not_reach_a_file_of_any_format)
     CHOOSE(way, _i);
     save_sample_in(way, 1, scratch_path(way->name));
     uint32_t before = fingerprint(scratch_path(way->name));
-    float *shield =
-        shield_of(middle_of(keep_dict(open_as(scratch_path(way->name), TDICT_READ_ONLY))));
-    ASSERT_ITEMS(shield, float, 3, 4, 5, 6);
-    shield[0] = 99;
+    float *cow_alias =
+        cow_alias_of(middle_of(keep_dict(open_as(scratch_path(way->name), TDICT_READ_ONLY))));
+    ASSERT_ITEMS(cow_alias, float, 3, 4, 5, 6);
+    cow_alias[0] = 99;
     ck_assert_uint_eq(fingerprint(scratch_path(way->name)), before);
     if (way->writes_through)
         assert_shielded(keep_dict(open_as(scratch_path(way->name), TDICT_READ_ONLY)),
@@ -57,7 +57,7 @@ START_TEST(a_write_does_not_reach_a_segment)
 }
 END_TEST
 
-START_TEST(a_write_does_not_reach_a_board_and_the_shield_goes_with_the_version)
+START_TEST(a_write_does_not_reach_a_board_and_the_cow_alias_goes_with_the_version)
 {
     AUTO_BOARD tdict_board *board = NULL;
     OK(tdict_board_new(keep_dict(new_sample(1)), NULL, &board));
@@ -65,12 +65,12 @@ START_TEST(a_write_does_not_reach_a_board_and_the_shield_goes_with_the_version)
     int descriptors = count_descriptors(), mappings = count_mappings();
     for (int was_sent = 0; was_sent < 2; was_sent++) {
         AUTO tdict *version = latest(board), *received = NULL;
-        AUTO_PARCEL tdi_parcel *parcel = parcel_of(version);
+        AUTO_IPC_HANDLE tdi_ipc_handle *ipc_handle = ipc_handle_of(version);
         tdict_tensor *tensor;
-        OK(open_parcel(parcel, &received));
+        OK(open_ipc_handle(ipc_handle, &received));
         OK(tdict_get(was_sent ? received : version, OBS, &tensor));
-        ASSERT_ITEMS(shield_of(tensor), float, 50, 51, 52);
-        shield_of(tensor)[0] = 99;
+        ASSERT_ITEMS(cow_alias_of(tensor), float, 50, 51, 52);
+        cow_alias_of(tensor)[0] = 99;
         ck_assert(is_sample(version, 50) && is_sample(received, 50));
         tdict_tensor_release(tensor);
     }
@@ -84,13 +84,13 @@ START_TEST(a_leaf_that_is_mapped_late_or_whose_file_has_gone_has_one)
     OK(tdict_save(keep_dict(new_many_leaves(70)), scratch_path("a/"), NULL));
     tdict *td = keep_dict(open_as(scratch_path("a"), TDICT_READ_ONLY));
     tdict_tensor *late = TENSOR(tdict_get, td, TDICT_KEY("k69"));
-    shield_of(late)[0] = 99;
+    cow_alias_of(late)[0] = 99;
     ASSERT_VALUES(td, TDICT_KEY("k69"), 69, -69);
     remove_tree(scratch_path("a"));
-    ck_assert(shield_of(late)[0] == 99);
+    ck_assert(cow_alias_of(late)[0] == 99);
     tdict_tensor *orphan = TENSOR(tdict_get, td, TDICT_KEY("k1"));
-    ck_assert_int_eq(((const int32_t *)(void *)shield_of(orphan))[1], -1);
-    shield_of(orphan)[0] = 99;
+    ck_assert_int_eq(((const int32_t *)(void *)cow_alias_of(orphan))[1], -1);
+    cow_alias_of(orphan)[0] = 99;
     ASSERT_VALUES(td, TDICT_KEY("k1"), 1, -1);
 }
 END_TEST
@@ -102,24 +102,24 @@ START_TEST(the_callers_memory_has_one_only_if_it_can_be_written)
     tdict_array array = *TDICT_ARRAY(page + 1, TDICT_FLOAT32, TDICT_SHAPE(2));
     array.flags = TDICT_NO_WRITE;
     tdict_tensor *tensor = TENSOR(tdict_tensor_wrap, &array, NULL, NULL);
-    REFUSED(TDICT_E_NO_VIEW, "protected", tdi_tensor_shield, tensor);
-    REFUSED(TDICT_E_ARG, "NULL", tdi_tensor_shield, NULL);
+    REFUSED(TDICT_E_NO_VIEW, "protected", tdi_tensor_cow_alias, tensor);
+    REFUSED(TDICT_E_ARG, "NULL", tdi_tensor_cow_alias, NULL);
     array.shape[0] = 0;
-    ck_assert_ptr_eq(shield_of(TENSOR(tdict_tensor_wrap, &array, NULL, NULL)), page + 1);
+    ck_assert_ptr_eq(cow_alias_of(TENSOR(tdict_tensor_wrap, &array, NULL, NULL)), page + 1);
     ck_assert_int_eq(mprotect(page, 16, PROT_READ | PROT_WRITE), 0);
     if (madvise(page, 16, 23 /* MADV_POPULATE_WRITE */))
         SKIP("this kernel cannot say whether memory is writable");
-    ck_assert_ptr_eq(shield_of(tensor), page + 1);
+    ck_assert_ptr_eq(cow_alias_of(tensor), page + 1);
 }
 END_TEST
 
 Suite *test_suite(void)
 {
-    Suite *suite = suite_create("shield");
-    TCase *tests = add_kinds_case(suite, "shield");
+    Suite *suite = suite_create("copy-on-write aliases");
+    TCase *tests = add_kinds_case(suite, "copy-on-write aliases");
     add_encoding_test(tests, a_write_does_not_reach_a_file_of_any_format, 1);
     tcase_add_test(tests, a_write_does_not_reach_a_segment);
-    tcase_add_test(tests, a_write_does_not_reach_a_board_and_the_shield_goes_with_the_version);
+    tcase_add_test(tests, a_write_does_not_reach_a_board_and_the_cow_alias_goes_with_the_version);
     tcase_add_test(tests, a_leaf_that_is_mapped_late_or_whose_file_has_gone_has_one);
     tcase_add_test(tests, the_callers_memory_has_one_only_if_it_can_be_written);
     return suite;

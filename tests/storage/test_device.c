@@ -100,7 +100,7 @@ START_TEST(what_needs_the_host_refuses_a_gpu)
     ck_assert_ptr_null(tdict_data(td, A, TDICT_FLOAT32));
     ck_assert_ptr_nonnull(strstr(tdict_last_error(), "cuda:0"));
     FAILS(tdict_pin_memory_(td), TDICT_E_STATE, "cuda:0");
-    REFUSED(TDICT_E_STATE, "another process", tdi_parcel_new, td);
+    REFUSED(TDICT_E_STATE, "another process", tdi_ipc_handle_new, td);
     REFUSED(
         TDICT_E_STATE, "shar", tdict_pool_new,
         TDICT_OPTS(tdict_pool_opts, .workers = 1, .dicts = &td, .dict_count = 1, .run = do_nothing),

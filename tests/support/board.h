@@ -1,6 +1,6 @@
 /* What the tests of boards share. */
-#ifndef TESTS_BOARD_SUPPORT_H
-#define TESTS_BOARD_SUPPORT_H
+#ifndef TESTS_SUPPORT_BOARD_H
+#define TESTS_SUPPORT_BOARD_H
 
 #include "files.h"
 #include "proof.h"

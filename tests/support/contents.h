@@ -1,6 +1,6 @@
 /* All that a dict holds, as text and checksums to compare. */
-#ifndef TESTS_CONTENTS_H
-#define TESTS_CONTENTS_H
+#ifndef TESTS_SUPPORT_CONTENTS_H
+#define TESTS_SUPPORT_CONTENTS_H
 
 #include "system.h"
 

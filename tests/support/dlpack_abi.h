@@ -1,7 +1,7 @@
 /* DLPack 1.x, declared apart from the library's own copy so that the tests check that one.
  * Distributions still ship 0.x. */
-#ifndef TESTS_DLPACK_ABI_H
-#define TESTS_DLPACK_ABI_H
+#ifndef TESTS_SUPPORT_DLPACK_ABI_H
+#define TESTS_SUPPORT_DLPACK_ABI_H
 
 #include <stdint.h>
 

@@ -1,7 +1,7 @@
 /* Making the library's allocations and system calls fail. The program is linked to the static
  * library with -Wl,--wrap for each function that faults.c defines as __wrap_NAME. */
-#ifndef TESTS_FAULTS_H
-#define TESTS_FAULTS_H
+#ifndef TESTS_SUPPORT_FAULTS_H
+#define TESTS_SUPPORT_FAULTS_H
 
 #include <stdbool.h>
 

@@ -1,6 +1,6 @@
 /* Saving and opening in every format and mode, with all else that tests of files need. */
-#ifndef TESTS_FILE_SUPPORT_H
-#define TESTS_FILE_SUPPORT_H
+#ifndef TESTS_SUPPORT_FILES_H
+#define TESTS_SUPPORT_FILES_H
 
 #include "contents.h"
 #include "samples.h"

@@ -1,6 +1,6 @@
 /* A GPU for the tests: the driver in tests/fake_cuda, or with TDICT_TEST_GPU=real the machine's. */
-#ifndef TESTS_GPU_SUPPORT_H
-#define TESTS_GPU_SUPPORT_H
+#ifndef TESTS_SUPPORT_GPU_H
+#define TESTS_SUPPORT_GPU_H
 
 #include <stdbool.h>
 #include <tdict/tdict.h>

@@ -9,9 +9,9 @@
 
 enum { MAX_FDS = 8 };
 
-/* The bytes of a parcel follow, and then those of its descriptors that are not lost. */
+/* The bytes of an IPC handle follow, and then those of its descriptors that are not lost. */
 typedef struct request {
-    tdict_status (*act)(tdict **held); /* NULL to open a parcel */
+    tdict_status (*act)(tdict **held); /* NULL to open an IPC handle */
     size_t size, fd_count;
     bool lost;
 } request;
@@ -19,46 +19,46 @@ typedef struct request {
 static int line;
 static pid_t receiver;
 
-void release_parcel_at(tdi_parcel **parcel)
+void release_ipc_handle_at(tdi_ipc_handle **ipc_handle)
 {
-    tdi_parcel_release(*parcel);
+    tdi_ipc_handle_release(*ipc_handle);
 }
 
-tdi_parcel *parcel_of(const tdict *td)
+tdi_ipc_handle *ipc_handle_of(const tdict *td)
 {
-    tdi_parcel *parcel;
-    MUST(tdi_parcel_new(td, &parcel));
-    return parcel;
+    tdi_ipc_handle *ipc_handle;
+    MUST(tdi_ipc_handle_new(td, &ipc_handle));
+    return ipc_handle;
 }
 
-size_t size_of_parcel(const tdict *td)
+size_t size_of_ipc_handle(const tdict *td)
 {
-    AUTO_PARCEL tdi_parcel *parcel = parcel_of(td);
+    AUTO_IPC_HANDLE tdi_ipc_handle *ipc_handle = ipc_handle_of(td);
     size_t size;
-    tdi_parcel_bytes(parcel, &size);
+    tdi_ipc_handle_bytes(ipc_handle, &size);
     return size;
 }
 
 size_t descriptors_for(const tdict *td)
 {
-    AUTO_PARCEL tdi_parcel *parcel = parcel_of(td);
+    AUTO_IPC_HANDLE tdi_ipc_handle *ipc_handle = ipc_handle_of(td);
     size_t count;
-    tdi_parcel_fds(parcel, &count);
+    tdi_ipc_handle_fds(ipc_handle, &count);
     return count;
 }
 
-tdict_status open_parcel(const tdi_parcel *parcel, tdict **out)
+tdict_status open_ipc_handle(const tdi_ipc_handle *ipc_handle, tdict **out)
 {
     size_t size, count;
-    const void *bytes = tdi_parcel_bytes(parcel, &size);
-    const int *fds = tdi_parcel_fds(parcel, &count);
-    return tdi_parcel_open(bytes, size, fds, count, out);
+    const void *bytes = tdi_ipc_handle_bytes(ipc_handle, &size);
+    const int *fds = tdi_ipc_handle_fds(ipc_handle, &count);
+    return tdi_ipc_handle_open(bytes, size, fds, count, out);
 }
 
 tdict *round_trip(const tdict *td)
 {
-    AUTO_PARCEL tdi_parcel *parcel = parcel_of(td);
-    return MADE(open_parcel, parcel);
+    AUTO_IPC_HANDLE tdi_ipc_handle *ipc_handle = ipc_handle_of(td);
+    return MADE(open_ipc_handle, ipc_handle);
 }
 
 static void print_traits(const tdict *td, FILE *out)
@@ -113,7 +113,7 @@ static void *get(size_t size)
     return NULL;
 }
 
-static tdict_status receive_parcel(const request *asked, tdict **held)
+static tdict_status receive_ipc_handle(const request *asked, tdict **held)
 {
     AUTO_FREE char *bytes = get(asked->size);
     int fds[MAX_FDS] = {-1};
@@ -121,7 +121,7 @@ static tdict_status receive_parcel(const request *asked, tdict **held)
     for (size_t i = 0; i < sent; i++)
         MUST(tdi_socket_receive_fd(line, &fds[i]));
     let_go(held);
-    tdict_status status = tdi_parcel_open(bytes, asked->size, fds, asked->fd_count, held);
+    tdict_status status = tdi_ipc_handle_open(bytes, asked->size, fds, asked->fd_count, held);
     for (size_t i = 0; i < sent; i++)
         close(fds[i]);
     return status;
@@ -132,7 +132,7 @@ static bool serve(void)
     int descriptors = count_descriptors(), mappings = count_mappings();
     tdict *held = NULL;
     for (request *asked; (asked = get(sizeof *asked)); free(asked)) {
-        tdict_status status = asked->act ? asked->act(&held) : receive_parcel(asked, &held);
+        tdict_status status = asked->act ? asked->act(&held) : receive_ipc_handle(asked, &held);
         AUTO_FREE char *answer = status ? strdup(tdict_last_error()) : new_account(held);
         size_t size = strlen(answer);
         put(&size, sizeof size);
@@ -162,7 +162,7 @@ static void stop_receiver(void)
     assert_child_succeeds(receiver);
 }
 
-TCase *add_parcel_case(Suite *suite, const char *name)
+TCase *add_ipc_handle_case(Suite *suite, const char *name)
 {
     TCase *tests = add_kinds_case(suite, name);
     tcase_add_checked_fixture(tests, start_receiver, stop_receiver);
@@ -176,11 +176,11 @@ static const char *get_answer(void)
     return keep_text(get(*(size_t *)size));
 }
 
-static const char *send_parcel(const tdi_parcel *parcel, const int *fds, size_t count)
+static const char *send_ipc_handle(const tdi_ipc_handle *ipc_handle, const int *fds, size_t count)
 {
     request asked;
     memset(&asked, 0, sizeof asked);
-    const void *bytes = tdi_parcel_bytes(parcel, &asked.size);
+    const void *bytes = tdi_ipc_handle_bytes(ipc_handle, &asked.size);
     asked.fd_count = count;
     asked.lost = count && fds[0] < 0;
     REQUIRE(count <= MAX_FDS, "%zu descriptors", count);
@@ -193,20 +193,20 @@ static const char *send_parcel(const tdi_parcel *parcel, const int *fds, size_t 
 
 const char *deliver(const tdict *td)
 {
-    AUTO_PARCEL tdi_parcel *parcel = parcel_of(td);
+    AUTO_IPC_HANDLE tdi_ipc_handle *ipc_handle = ipc_handle_of(td);
     size_t count;
-    const int *fds = tdi_parcel_fds(parcel, &count);
-    return send_parcel(parcel, fds, count);
+    const int *fds = tdi_ipc_handle_fds(ipc_handle, &count);
+    return send_ipc_handle(ipc_handle, fds, count);
 }
 
-const char *deliver_with(const tdi_parcel *parcel, int only_fd)
+const char *deliver_with(const tdi_ipc_handle *ipc_handle, int only_fd)
 {
-    return send_parcel(parcel, &only_fd, 1);
+    return send_ipc_handle(ipc_handle, &only_fd, 1);
 }
 
-const char *deliver_by_path(const tdi_parcel *parcel)
+const char *deliver_by_path(const tdi_ipc_handle *ipc_handle)
 {
-    return send_parcel(parcel, (int[]){-1}, 0);
+    return send_ipc_handle(ipc_handle, (int[]){-1}, 0);
 }
 
 const char *in_receiver(tdict_status (*act)(tdict **held))

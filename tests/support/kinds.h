@@ -1,7 +1,7 @@
 /* The same content as every kind of dict on every backing, and short ways to say what a dict holds.
  * Whatever these return lasts until the end of the test. */
-#ifndef TESTS_KINDS_H
-#define TESTS_KINDS_H
+#ifndef TESTS_SUPPORT_KINDS_H
+#define TESTS_SUPPORT_KINDS_H
 
 #include "support.h"
 

@@ -1,7 +1,7 @@
 /* What the tests of pools share: workers that follow a script in shared memory and note there what
  * they did, and ways to watch processes. */
-#ifndef TESTS_POOL_SUPPORT_H
-#define TESTS_POOL_SUPPORT_H
+#ifndef TESTS_SUPPORT_POOL_H
+#define TESTS_SUPPORT_POOL_H
 
 #include "files.h"
 
@@ -85,7 +85,7 @@ int receive_one(tdict_pool *pool);
 #define ASSERT_FAILURE(pool, ...) assert_failure(pool, (tdict_failure_info){__VA_ARGS__})
 void assert_failure(const tdict_pool *pool, tdict_failure_info expected);
 
-/* Until the keeper has the exit status, which a wait gives only a short time to arrive. */
+/* Until the fork server has the exit status, which a wait gives only a short time to arrive. */
 void await_death(const tdict_pool *pool, int worker);
 void kill_worker(const tdict_pool *pool, int worker);
 

@@ -1,6 +1,6 @@
 /* What the tests of the replay buffer and the loader share. */
-#ifndef TESTS_REPLAY_SUPPORT_H
-#define TESTS_REPLAY_SUPPORT_H
+#ifndef TESTS_SUPPORT_REPLAY_H
+#define TESTS_SUPPORT_REPLAY_H
 
 #include "system.h"
 

@@ -1,6 +1,6 @@
 /* Dicts to save, share and send. */
-#ifndef TESTS_SAMPLES_H
-#define TESTS_SAMPLES_H
+#ifndef TESTS_SUPPORT_SAMPLES_H
+#define TESTS_SUPPORT_SAMPLES_H
 
 #include "contents.h"
 

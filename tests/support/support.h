@@ -1,6 +1,6 @@
 /* What the test programs share. Each defines test_suite(); support.c has main(). */
-#ifndef TESTS_SUPPORT_H
-#define TESTS_SUPPORT_H
+#ifndef TESTS_SUPPORT_SUPPORT_H
+#define TESTS_SUPPORT_SUPPORT_H
 
 #include <check.h>
 #include <stdlib.h>

@@ -1,6 +1,6 @@
 /* Files, descriptors, limits, mounts and children, without the library. */
-#ifndef TESTS_SYSTEM_SUPPORT_H
-#define TESTS_SYSTEM_SUPPORT_H
+#ifndef TESTS_SUPPORT_SYSTEM_H
+#define TESTS_SUPPORT_SYSTEM_H
 
 #include "support.h"
 

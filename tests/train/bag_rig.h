@@ -1,6 +1,6 @@
 /* A table, perhaps a cache, and a bag on them. */
-#ifndef TESTS_BAG_RIG_H
-#define TESTS_BAG_RIG_H
+#ifndef TESTS_TRAIN_BAG_RIG_H
+#define TESTS_TRAIN_BAG_RIG_H
 
 #include "train.h"
 

@@ -1,6 +1,6 @@
 /* What the tests of the row cache share. */
-#ifndef TESTS_CACHE_SUPPORT_H
-#define TESTS_CACHE_SUPPORT_H
+#ifndef TESTS_TRAIN_CACHE_SUPPORT_H
+#define TESTS_TRAIN_CACHE_SUPPORT_H
 
 #include "train.h"
 

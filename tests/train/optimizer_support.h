@@ -1,6 +1,6 @@
 /* What the optimizer's tests share. */
-#ifndef TESTS_OPTIMIZER_SUPPORT_H
-#define TESTS_OPTIMIZER_SUPPORT_H
+#ifndef TESTS_TRAIN_OPTIMIZER_SUPPORT_H
+#define TESTS_TRAIN_OPTIMIZER_SUPPORT_H
 
 #include "train.h"
 

@@ -1,6 +1,6 @@
 /* The parts of test_train, and PyTorch's results for them to match. */
-#ifndef TESTS_TRAIN_H
-#define TESTS_TRAIN_H
+#ifndef TESTS_TRAIN_TRAIN_H
+#define TESTS_TRAIN_TRAIN_H
 
 #include "support/gpu.h"
 #include "support/support.h"

@@ -140,12 +140,12 @@ void tdi_arena_note_padding(const tdict *td, tdi_storage *arena)
         free(found);
 }
 
-static tdict_status lay_out_all(tdict *sketch, const tdict_place *where, bool may_have_holes,
+static tdict_status lay_out_all(tdict *skeleton, const tdict_place *where, bool may_have_holes,
                                 tdi_buffer *head, int64_t *size)
 {
     TDI_BUFFER(with_slots);
     layout data = {.place = where, .with_slots = may_have_holes ? &with_slots : NULL};
-    TDI_TRY(lay_out(&data, sketch));
+    TDI_TRY(lay_out(&data, skeleton));
     int64_t before_slots = data.size;
     if (may_have_holes)
         TDI_TRY(lay_out_slots(&data));
@@ -159,7 +159,7 @@ static tdict_status lay_out_all(tdict *sketch, const tdict_place *where, bool ma
         header.version = TDI_VERSION_OF_SLOTS;
     memcpy(header.magic, TDI_MAGIC, sizeof header.magic);
     tdi_buffer_extend(head, sizeof header);
-    TDI_TRY(tdi_tree_encode(sketch, head, &header.version));
+    TDI_TRY(tdi_tree_encode(skeleton, head, &header.version));
     header.tree_bytes = head->size - sizeof header;
     tdi_buffer_extend(head, -head->size % (header.slot_bytes ? TDI_SLOT_ALIGNMENT : TDI_ALIGNMENT));
     TDI_TRY(tdi_buffer_status(head));
@@ -170,10 +170,10 @@ static tdict_status lay_out_all(tdict *sketch, const tdict_place *where, bool ma
     return TDICT_OK;
 }
 
-tdict_status tdi_arena_lay_out(tdict *sketch, const tdict_place *where, tdi_buffer *head,
+tdict_status tdi_arena_lay_out(tdict *skeleton, const tdict_place *where, tdi_buffer *head,
                                int64_t *size)
 {
-    return lay_out_all(sketch, where, false, head, size);
+    return lay_out_all(skeleton, where, false, head, size);
 }
 
 static tdict_status new_storage(const tdict_place *where, const tdi_buffer *head, int64_t size,
@@ -186,38 +186,39 @@ static tdict_status new_storage(const tdict_place *where, const tdi_buffer *head
                                        : tdi_file_new(where, size, hole, out);
 }
 
-static void move_in(tdict *sketch, const tdi_buffer *head, tdi_storage *arena)
+static void move_in(tdict *skeleton, const tdi_buffer *head, tdi_storage *arena)
 {
-    tdi_ref_add(&arena->refs, settle(sketch, arena, (int64_t)head->size));
+    tdi_ref_add(&arena->refs, settle(skeleton, arena, (int64_t)head->size));
     if (head->size) {
         memcpy(arena->base, head->data, head->size);
-        tdi_arena_hold(sketch, arena);
+        tdi_arena_hold(skeleton, arena);
     }
-    tdi_arena_note_padding(sketch, arena);
+    tdi_arena_note_padding(skeleton, arena);
 }
 
-tdict_status tdi_arena_new_by(tdict *sketch, const tdict_place *where, tdi_provide_fn *provide,
+tdict_status tdi_arena_new_by(tdict *skeleton, const tdict_place *where, tdi_provide_fn *provide,
                               void *context, tdi_storage **out)
 {
     TDI_BUFFER(head);
     int64_t size;
-    TDI_TRY(tdi_arena_lay_out(sketch, where, &head, &size));
+    TDI_TRY(tdi_arena_lay_out(skeleton, where, &head, &size));
     TDI_TRY(provide(context, where, size, out));
-    move_in(sketch, &head, *out);
+    move_in(skeleton, &head, *out);
     return TDICT_OK;
 }
 
-tdict_status tdi_arena_new(tdict *sketch, const tdict_place *place, bool zeroed, tdi_storage **out)
+tdict_status tdi_arena_new(tdict *skeleton, const tdict_place *place, bool zeroed,
+                           tdi_storage **out)
 {
     tdict_place where;
     TDI_BUFFER(head);
     int64_t size;
     TDI_TRY(tdi_place_read(place, &where));
-    TDI_TRY(lay_out_all(sketch, &where, tdi_is_mapped(where.backing), &head, &size));
+    TDI_TRY(lay_out_all(skeleton, &where, tdi_is_mapped(where.backing), &head, &size));
     if (where.backing == TDICT_DEVICE)
-        TDI_TRY(place_bare_dicts(sketch, &where));
+        TDI_TRY(place_bare_dicts(skeleton, &where));
     TDI_TRY(new_storage(&where, &head, size, zeroed, out));
-    move_in(sketch, &head, *out);
+    move_in(skeleton, &head, *out);
     return TDICT_OK;
 }
 
@@ -234,6 +235,6 @@ tdict_status tdi_arena_publish(tdict *td, tdi_storage *arena)
 {
     TDI_TRY(tdi_storage_publish(arena, false));
     if (tdi_is_mapped(arena->backing))
-        tdi_lock(td);
+        tdi_mark_locked(td);
     return TDICT_OK;
 }

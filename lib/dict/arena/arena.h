@@ -1,22 +1,24 @@
-/* Laying all the leaves of a sketch in one piece of storage. */
-#ifndef TDI_ARENA_H
-#define TDI_ARENA_H
+/* Laying all the leaves of a skeleton in one piece of storage. */
+#ifndef TDI_DICT_ARENA_ARENA_H
+#define TDI_DICT_ARENA_ARENA_H
 
 #include "base/buffer.h"
 #include "dict/core/handle.h"
 
-/* Give each entry of a sketch its offset. `head` gets all that comes before the data. */
-tdict_status tdi_arena_lay_out(tdict *sketch, const tdict_place *where, tdi_buffer *head,
+/* Give each entry of a skeleton its offset. `head` gets all that comes before the data. */
+tdict_status tdi_arena_lay_out(tdict *skeleton, const tdict_place *where, tdi_buffer *head,
                                int64_t *size);
 
-/* Give a sketch its storage at `place`, which may be NULL. Leaves may be dirty unless `zeroed`. */
-tdict_status tdi_arena_new(tdict *sketch, const tdict_place *place, bool zeroed, tdi_storage **out);
+/* Give a skeleton its storage at `place`, which may be NULL. Leaves may be dirty unless `zeroed`.
+ */
+tdict_status tdi_arena_new(tdict *skeleton, const tdict_place *place, bool zeroed,
+                           tdi_storage **out);
 
 /* The same, with storage of `size` bytes from `provide`. `where` has been through tdi_place_read().
  */
 typedef tdict_status tdi_provide_fn(void *context, const tdict_place *where, int64_t size,
                                     tdi_storage **out);
-tdict_status tdi_arena_new_by(tdict *sketch, const tdict_place *where, tdi_provide_fn *provide,
+tdict_status tdi_arena_new_by(tdict *skeleton, const tdict_place *where, tdi_provide_fn *provide,
                               void *context, tdi_storage **out);
 
 /* Tell an arena where the leaves of `td`, the dict that was laid out in it, leave gaps. Only an

@@ -46,7 +46,7 @@ static tdict_status take_item(decoder *self, item *out)
     TDI_TRY(take(self, sizeof out->record, &record));
     memcpy(&out->record, record, sizeof out->record);
     TDI_TRY(take(self, out->record.rank * sizeof(int64_t), &dims));
-    out->dims = tdi_shape(out->record.rank, (const int64_t *)dims);
+    out->dims = tdi_shape_of(out->record.rank, (const int64_t *)dims);
     out->key.length = out->record.key_bytes;
     TDI_TRY(take(self, out->key.length, &out->key.text));
     if (out->record.flags & ~self->known_flags)
@@ -314,7 +314,7 @@ static tdict_status decode_root(decoder *self, tdict **out)
     if (self->at != self->end)
         return damaged("the key tree goes on after its last entry");
     tdi_arena_hold(td, self->arena);
-    tdi_lock(td);
+    tdi_mark_locked(td);
     *out = TDI_TAKE(td);
     return TDICT_OK;
 }
@@ -336,8 +336,8 @@ tdict_status tdi_tree_decode(const tdi_header *header, const char *tree, tdi_sto
     /* Slots are only ever in a file that is mapped as it is. */
     if (header->version >= TDI_VERSION_OF_SLOTS && !get_cells)
         self.known_flags |= TDI_RECORD_SLOTS;
-    if (header->version >= TDI_VERSION_OF_NOTES)
-        self.known_flags |= TDI_FLAGS_OF_NOTES;
+    if (header->version >= TDI_VERSION_OF_ATTRIBUTES)
+        self.known_flags |= TDI_ATTRIBUTE_FLAGS;
     self.slots_end = (uint64_t)self.data_bytes;
     self.slots_start = self.slots_end - TDI_MIN(tdi_slot_bytes(header), self.slots_end);
     self.data_bytes = (int64_t)self.slots_start;

@@ -6,7 +6,7 @@
 
 typedef struct encoder {
     tdi_buffer *tree;
-    /* If set, the dict is in use and not a sketch: its entries should lie in this arena. */
+    /* If set, the dict is in use and not a skeleton: its entries should lie in this arena. */
     const tdi_storage *arena;
     int64_t data_offset;
     bool foreign;   /* something does not */
@@ -123,7 +123,7 @@ static tdict_status put_dict(encoder *self, const tdict *td, tdi_name key, int l
     put_level(self, record, td, key, level);
     for (int d = 0; record.flags && d < table->batch.rank; d++)
         put_dim_name(self, table->names[d]);
-    TDI_TRY(tdi_open(td));
+    TDI_TRY(tdi_load_children(td));
     TDI_EACH_ENTRY (entry, table) {
         if (entry->field->kind == TDICT_NESTED)
             TDI_TRY(put_dict(self, tdi_child_at(td, entry->child), entry->field->name, level + 1));
@@ -133,12 +133,12 @@ static tdict_status put_dict(encoder *self, const tdict *td, tdi_name key, int l
     return tdi_buffer_status(self->tree);
 }
 
-tdict_status tdi_tree_encode(const tdict *sketch, tdi_buffer *tree, uint32_t *version)
+tdict_status tdi_tree_encode(const tdict *skeleton, tdi_buffer *tree, uint32_t *version)
 {
     encoder self = {.tree = tree};
-    TDI_TRY(put_dict(&self, sketch, (tdi_name){0}, 0));
-    if (self.flags & TDI_FLAGS_OF_NOTES)
-        *version = TDI_VERSION_OF_NOTES;
+    TDI_TRY(put_dict(&self, skeleton, (tdi_name){0}, 0));
+    if (self.flags & TDI_ATTRIBUTE_FLAGS)
+        *version = TDI_VERSION_OF_ATTRIBUTES;
     if (tree->size > TDI_MAX_TREE_BYTES)
         return tdi_fail(TDICT_E_LIMIT, "a key tree of %zu bytes is over the limit of 512 MiB",
                         tree->size);

@@ -1,6 +1,6 @@
 /* The layout of an arena in a segment or native file. docs/format.md is the specification. */
-#ifndef TDI_FORMAT_H
-#define TDI_FORMAT_H
+#ifndef TDI_DICT_ARENA_FORMAT_H
+#define TDI_DICT_ARENA_FORMAT_H
 
 #include "base/buffer.h"
 #include "dict/core/handle.h"
@@ -10,7 +10,7 @@
 #endif
 
 /* An arena gets the earliest version that has all it uses, so that more releases can open it. */
-enum { TDI_VERSION_OF_OVERFLOW = 2, TDI_VERSION_OF_SLOTS = 3, TDI_VERSION_OF_NOTES = 4 };
+enum { TDI_VERSION_OF_OVERFLOW = 2, TDI_VERSION_OF_SLOTS = 3, TDI_VERSION_OF_ATTRIBUTES = 4 };
 enum { TDI_FORMAT_VERSION = 4 };
 enum { TDI_RECORD_ALIGNMENT = 8, TDI_ROLE_BOARD = 1 };
 
@@ -44,7 +44,7 @@ enum {
     TDI_RECORD_CLASS = 16,
     TDI_RECORD_METADATA = 32,
     TDI_RECORD_UNBATCHED = 64,
-    TDI_FLAGS_OF_NOTES = TDI_RECORD_CLASS | TDI_RECORD_METADATA | TDI_RECORD_UNBATCHED
+    TDI_ATTRIBUTE_FLAGS = TDI_RECORD_CLASS | TDI_RECORD_METADATA | TDI_RECORD_UNBATCHED
 };
 
 /* Followed by `rank` lengths, the key, and whatever its flags call for. */
@@ -84,8 +84,9 @@ static inline uint64_t tdi_slot_bytes(const tdi_header *header)
 
 _Static_assert(sizeof(tdi_header) == 64 && sizeof(tdi_record) == 24, "the format is fixed");
 
-/* Append the key tree of a sketch that has been laid out, and raise `*version` if it needs that. */
-tdict_status tdi_tree_encode(const tdict *sketch, tdi_buffer *tree, uint32_t *version);
+/* Append the key tree of a skeleton that has been laid out, and raise `*version` if it needs that.
+ */
+tdict_status tdi_tree_encode(const tdict *skeleton, tdi_buffer *tree, uint32_t *version);
 
 /* Whether attaching to `arena` would give `td`. */
 tdict_status tdi_tree_matches(const tdict *td, const tdi_storage *arena, bool *matches);

@@ -1,5 +1,5 @@
-#ifndef TDI_BACKING_H
-#define TDI_BACKING_H
+#ifndef TDI_DICT_BACKING_BACKING_H
+#define TDI_DICT_BACKING_BACKING_H
 
 #include "dict/core/handle.h"
 
@@ -21,10 +21,10 @@ const tdict_place *tdi_place_beside(const tdict *td, tdict_place *room);
 
 /* tdict_move_() and tdict_pin_memory_(). A dict that moves `alone` leaves no forwards, so that
  * whatever shared its memory goes on with that. */
-tdict_status tdi_move(tdict *td, const tdict_place *place, bool alone);
+tdict_status tdi_move_dict(tdict *td, const tdict_place *place, bool alone);
 tdict_status tdi_pin_dict(tdict *td, bool alone);
 
-/* tdi_move(), passing over what others may be using instead of refusing it. */
+/* tdi_move_dict(), passing over what others may be using instead of refusing it. */
 tdict_status tdi_move_private_leaves(tdict *td, const tdict_place *place, bool alone);
 
 #endif

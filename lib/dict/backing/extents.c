@@ -22,7 +22,7 @@ tdict_status tdi_each_extent(const tdict *td, const tdi_map *map, tdi_extent_fn 
 {
     TDI_CURSOR(at);
     TDI_TRY(tdi_cursor_open(&at, td, map));
-    TDI_TRY(tdi_open(at.td));
+    TDI_TRY(tdi_load_children(at.td));
     TDI_EACH_CHILD (child, at.td)
         TDI_TRY(tdi_each_extent(child, at.pending, visit));
     if (tdi_cursor_is_stack(&at))

@@ -1,6 +1,6 @@
 /* The memory that a dict's leaves lie in, for paging advice. */
-#ifndef TDI_EXTENTS_H
-#define TDI_EXTENTS_H
+#ifndef TDI_DICT_BACKING_EXTENTS_H
+#define TDI_DICT_BACKING_EXTENTS_H
 
 #include "dict/core/handle.h"
 #include "storage/paging.h"

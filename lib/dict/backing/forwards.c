@@ -15,7 +15,7 @@ typedef struct moved_part {
     tdi_ancestor *successor, *next_heir;
 } moved_part;
 
-void tdi_moves_free(tdi_moves *moves)
+void tdi_forwards_free(tdi_forwards *moves)
 {
     const pending *all = (const pending *)moves->forwards.data;
     for (size_t i = 0; i < TDI_ITEMS(&moves->forwards, pending); i++) {
@@ -78,7 +78,7 @@ static tdi_forward *_Atomic *tree_for(const pending *one)
     return !own ? NULL : one->is_for_heir ? &own->next->forwards : &own->forwards;
 }
 
-void tdi_moves_post(tdi_moves *moves)
+void tdi_forwards_post(tdi_forwards *moves)
 {
     pending *all = (pending *)moves->forwards.data;
     tdi_storage *from = NULL;
@@ -94,7 +94,7 @@ void tdi_moves_post(tdi_moves *moves)
         retire_ancestor((moved_part *)moves->parts.data + i);
 }
 
-static bool can_follow(const tdi_moves *moves, const tdi_leaf *old, const tdi_leaf *fresh)
+static bool can_follow(const tdi_forwards *moves, const tdi_leaf *old, const tdi_leaf *fresh)
 {
     const tdi_storage *to = fresh->storage;
     bool ends_chain =
@@ -104,7 +104,7 @@ static bool can_follow(const tdi_moves *moves, const tdi_leaf *old, const tdi_le
            tdi_leaf_is_row_major(fresh) && tdi_leaf_bytes(old) <= tdi_leaf_bytes(fresh);
 }
 
-static tdict_status add_part(tdi_moves *moves, const tdict *td)
+static tdict_status add_part(tdi_forwards *moves, const tdict *td)
 {
     if (!moves->walk)
         moves->walk = tdi_new_walk();
@@ -118,7 +118,7 @@ static tdict_status add_part(tdi_moves *moves, const tdict *td)
     moved_part *added = tdi_buffer_extend(&moves->parts, sizeof *added);
     if (!added)
         return tdi_no_memory();
-    *added = (moved_part){.td = tdi_retain(td)};
+    *added = (moved_part){.td = tdi_retain_const(td)};
     TDI_TRY(tdi_ancestor_new(&added->successor));
     return tdi_ancestor_new(&added->next_heir);
 }
@@ -130,8 +130,8 @@ static bool views_stay(const tdi_leaf *old, tdi_storage *from)
     return from->shares_writes && !(arena && tdi_is_cut_off(arena));
 }
 
-tdict_status tdi_moves_add(tdi_moves *moves, const tdict *td, const tdi_leaf *old,
-                           const tdi_leaf *fresh)
+tdict_status tdi_forwards_add(tdi_forwards *moves, const tdict *td, const tdi_leaf *old,
+                              const tdi_leaf *fresh)
 {
     tdi_storage *from = tdi_storage_if_loaded(old->storage);
     int64_t bytes = tdi_leaf_bytes(old);
@@ -162,27 +162,27 @@ tdict_status tdi_moves_add(tdi_moves *moves, const tdict *td, const tdi_leaf *ol
     return TDICT_OK;
 }
 
-static tdict_status add_entry(tdi_moves *moves, const tdict *old, const tdi_entry *from,
+static tdict_status add_entry(tdi_forwards *moves, const tdict *old, const tdi_entry *from,
                               const tdict *fresh, const tdi_entry *to)
 {
     if (from->field->kind == TDICT_NESTED)
-        return tdi_moves_add_all(moves, tdi_child_at(old, from->child),
-                                 tdi_child_at(fresh, to->child));
+        return tdi_forwards_add_all(moves, tdi_child_at(old, from->child),
+                                    tdi_child_at(fresh, to->child));
     tdi_leaf was, is;
     TDI_TRY(tdi_leaf_of_entry(old, from, &old->map, &was));
     TDI_TRY(tdi_leaf_of_entry(fresh, to, &fresh->map, &is));
-    return tdi_moves_add(moves, old, &was, &is);
+    return tdi_forwards_add(moves, old, &was, &is);
 }
 
-tdict_status tdi_moves_add_all(tdi_moves *moves, const tdict *old, const tdict *fresh)
+tdict_status tdi_forwards_add_all(tdi_forwards *moves, const tdict *old, const tdict *fresh)
 {
     if (old->kind != fresh->kind || old->parent)
         return TDICT_OK;
-    TDI_TRY(tdi_open(old));
-    TDI_TRY(tdi_open(fresh));
+    TDI_TRY(tdi_load_children(old));
+    TDI_TRY(tdi_load_children(fresh));
     if (!old->table) {
         for (size_t i = 0; i < TDI_MIN(tdi_child_count(old), tdi_child_count(fresh)); i++)
-            TDI_TRY(tdi_moves_add_all(moves, tdi_child_at(old, i), tdi_child_at(fresh, i)));
+            TDI_TRY(tdi_forwards_add_all(moves, tdi_child_at(old, i), tdi_child_at(fresh, i)));
         return TDICT_OK;
     }
     TDI_EACH_ENTRY (from, old->table) {

@@ -4,8 +4,8 @@
  * stays in use. Its own views must follow and no others, so its forwards go not on the storage but
  * on an ancestor, which only those views can reach. Any dict may come to be such a part, when
  * another that has its leaves grows. */
-#ifndef TDI_LINEAGE_H
-#define TDI_LINEAGE_H
+#ifndef TDI_DICT_BACKING_LINEAGE_H
+#define TDI_DICT_BACKING_LINEAGE_H
 
 #include "storage/forward.h"
 
@@ -20,7 +20,7 @@ typedef struct tdi_ancestor {
     /* Its heir, which gets the forwards of leaves that the dict keeps from one move to the next.
      * Views from before any of its moves reach that, and so not what it has been given since. */
     struct tdi_ancestor *_Atomic next;
-    unsigned stayed; /* the kinds of part that its last move left as they were; see moves.c */
+    unsigned stayed; /* the kinds of part that its last move left as they were; see forwards.c */
 } tdi_ancestor;
 
 /* An immutable list, nearest first. NULL is empty. */

@@ -54,7 +54,7 @@ static tdict_status check_parts(tdict *td, const move *how, uint64_t walk)
     return TDICT_OK;
 }
 
-/* Fill the positions that the sketch left vacant with the entries that stay. */
+/* Fill the positions that the skeleton left vacant with the entries that stay. */
 static tdict_status keep_the_rest(tdict *moved, const tdict *td)
 {
     TDI_EACH_CHILD (child, td)
@@ -89,21 +89,22 @@ static tdict_status move_leaves(tdict *td, const move *how)
                         "could not see; clone the dict to give each its own");
     TDI_AUTO_DICT tdict *moved = NULL;
     TDI_AUTO_STORAGE tdi_storage *arena = NULL;
-    TDI_TRY(tdi_sketch(source, NULL,
-                       &(tdi_sketching){.keeps_notes = true, .leaves_out = stays, .context = how},
-                       &moved));
+    TDI_TRY(tdi_skeleton_new(
+        source, NULL,
+        &(tdi_skeleton_opts){.keeps_attributes = true, .leaves_out = stays, .context = how},
+        &moved));
     TDI_TRY(tdi_arena_new(moved, how->place, false, &arena));
     TDI_TRY(tdi_write_dict(moved, NULL, source, NULL, true));
     TDI_TRY(keep_the_rest(moved, td));
     TDI_TRY(tdi_ties_restore(moved, &ties));
-    TDI_MOVES(moves);
+    TDI_FORWARDS(moves);
     if (!how->alone)
-        TDI_TRY(tdi_moves_add_all(&moves, td, moved));
+        TDI_TRY(tdi_forwards_add_all(&moves, td, moved));
     TDI_TRY(tdi_storage_publish(arena, false));
     tdi_swap_contents(td, moved);
     tdict_release(TDI_TAKE(moved));
     tdict_release(TDI_TAKE(source));
-    tdi_moves_post(&moves);
+    tdi_forwards_post(&moves);
     if (moves.parts.size)
         tdi_refreeze(td);
     return TDICT_OK;
@@ -115,7 +116,7 @@ tdict_status tdi_move_private_leaves(tdict *td, const tdict_place *place, bool a
                        &(move){.place = place, .spares_shared = true, .alone = alone});
 }
 
-tdict_status tdi_move(tdict *td, const tdict_place *place, bool alone)
+tdict_status tdi_move_dict(tdict *td, const tdict_place *place, bool alone)
 {
     tdict_place where;
     TDI_TRY(tdi_place_read(place, &where));
@@ -136,14 +137,14 @@ tdict_status tdi_move(tdict *td, const tdict_place *place, bool alone)
     if (seen.some_move || !seen.some_stay)
         TDI_TRY(move_leaves(td, &seen));
     if (tdi_is_mapped(where.backing))
-        tdi_lock(td);
+        tdi_mark_locked(td);
     return TDICT_OK;
 }
 
 tdict_status tdict_move_(tdict *td, const tdict_place *place)
 {
     TDI_REQUIRE(td);
-    return tdi_move(td, place, false);
+    return tdi_move_dict(td, place, false);
 }
 
 tdict_status tdict_share_memory_(tdict *td, const char *name)

@@ -1,6 +1,6 @@
 /* Keys that have the very same leaf, which a move copies once. */
-#ifndef TDI_TIES_H
-#define TDI_TIES_H
+#ifndef TDI_DICT_BACKING_TIES_H
+#define TDI_DICT_BACKING_TIES_H
 
 #include "base/buffer.h"
 #include "dict/core/handle.h"

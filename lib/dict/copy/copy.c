@@ -9,7 +9,7 @@
 #include <inttypes.h>
 #include <tdict/copy.h>
 
-/* A dict on its way from sketch to result. */
+/* A dict on its way from skeleton to result. */
 typedef struct making {
     tdict *td;
     tdi_storage *arena;
@@ -30,14 +30,14 @@ static tdict_status finish(making *made, tdict **out)
     return TDICT_OK;
 }
 
-static const tdi_sketching as_it_is = {.keeps_notes = true},
-                           as_dense = {.dense = true, .keeps_notes = true};
+static const tdi_skeleton_opts as_it_is = {.keeps_attributes = true},
+                               as_dense = {.dense = true, .keeps_attributes = true};
 
-static tdict_status copy_once(const tdict *td, const tdi_map *map, const tdi_sketching *how,
+static tdict_status copy_once(const tdict *td, const tdi_map *map, const tdi_skeleton_opts *how,
                               const tdict_place *place, tdict **out, bool *had_arena)
 {
     MAKING(made);
-    TDI_TRY(tdi_sketch(td, map, how, &made.td));
+    TDI_TRY(tdi_skeleton_new(td, map, how, &made.td));
     TDI_TRY(tdi_arena_new(made.td, TDI_PLACE_BESIDE(td, place), false, &made.arena));
     *had_arena = true;
     TDI_TRY(tdi_write_dict(made.td, NULL, td, map, true));
@@ -45,7 +45,7 @@ static tdict_status copy_once(const tdict *td, const tdi_map *map, const tdi_ske
 }
 
 /* Another thread may lengthen a string after its room was measured. None can in a private copy. */
-tdict_status tdi_copy_as(const tdict *td, const tdi_map *map, const tdi_sketching *how,
+tdict_status tdi_copy_as(const tdict *td, const tdi_map *map, const tdi_skeleton_opts *how,
                          const tdict_place *place, tdict **out)
 {
     bool had_arena = false;
@@ -81,7 +81,7 @@ tdict_status tdict_index_copy(const tdict *td, tdict_idx index, const tdict_plac
     return tdi_copy_as(td, &map, &as_it_is, place, out);
 }
 
-static tdict_status replace_batch(tdi_sketching *how, const tdict *td, tdict_shape batch)
+static tdict_status replace_batch(tdi_skeleton_opts *how, const tdict *td, tdict_shape batch)
 {
     TDI_TRY(tdi_shape_check(batch, 1));
     how->replaced = td->map.rank;
@@ -93,15 +93,15 @@ tdict_status tdict_empty_like(const tdict *td, tdict_shape batch_size, const tdi
 {
     TDI_RESULT(out);
     TDI_REQUIRE(td);
-    tdi_sketching how = {.text = TDI_ANY_TEXT};
+    tdi_skeleton_opts how = {.text = TDI_ANY_TEXT};
     if (batch_size.rank != td->map.rank || (batch_size.rank && !batch_size.dims)) {
         TDI_TRY(replace_batch(&how, td, batch_size));
     } else if (!tdi_same_shape(batch_size, tdi_batch(td))) {
         TDI_TRY(tdi_shape_check(batch_size, 1));
-        tdi_sketch_head(&how, td, batch_size);
+        tdi_skeleton_head(&how, td, batch_size);
     }
     MAKING(made);
-    TDI_TRY(tdi_sketch(td, NULL, &how, &made.td));
+    TDI_TRY(tdi_skeleton_new(td, NULL, &how, &made.td));
     TDI_TRY(tdi_arena_new(made.td, TDI_PLACE_BESIDE(td, place), true, &made.arena));
     return finish(&made, out);
 }
@@ -113,11 +113,11 @@ tdict_status tdict_reshape_copy(const tdict *td, tdict_shape batch_size, const t
     TDI_REQUIRE(td);
     tdi_dims batch;
     TDI_TRY(tdi_infer_batch(tdi_batch(td), batch_size, &batch));
-    tdi_sketching how = as_dense;
+    tdi_skeleton_opts how = as_dense;
     if (!tdi_same_shape(tdi_dims_shape(&batch), tdi_batch(td)))
         TDI_TRY(replace_batch(&how, td, tdi_dims_shape(&batch)));
     MAKING(made);
-    TDI_TRY(tdi_sketch(td, NULL, &how, &made.td));
+    TDI_TRY(tdi_skeleton_new(td, NULL, &how, &made.td));
     TDI_TRY(tdi_arena_new(made.td, TDI_PLACE_BESIDE(td, place), false, &made.arena));
     TDI_AUTO_DICT tdict *as_before = NULL;
     TDI_TRY(tdict_view(made.td, tdi_batch(td), &as_before));
@@ -131,8 +131,9 @@ tdict_status tdict_stack(tdict *const *parts, size_t count, int dim, const tdict
     TDI_RESULT(out);
     TDI_AUTO_DICT tdict *lazy = NULL;
     TDI_TRY(tdict_lazy_stack(parts, count, dim, &lazy));
-    return tdi_copy_as(lazy, NULL, &(tdi_sketching){.dense = true, .uncommon_keys = TDI_REFUSE_KEY},
-                       place, out);
+    return tdi_copy_as(lazy, NULL,
+                       &(tdi_skeleton_opts){.dense = true, .uncommon_keys = TDI_REFUSE_KEY}, place,
+                       out);
 }
 
 /* The batch dims up to and including `*dim`, along which the parts' lengths add up. */
@@ -145,7 +146,7 @@ static tdict_status joined_head(tdict *const *parts, size_t count, int *dim, tdi
         TDI_TRY(tdi_shape_check(batch, 1));
         if (!i) {
             TDI_TRY(tdi_dim_resolve(*dim, first.rank, dim));
-            TDI_TRY(tdi_dims_join(head, tdi_shape(*dim, first.dims), TDICT_SHAPE(0)));
+            TDI_TRY(tdi_dims_join(head, tdi_shape_of(*dim, first.dims), TDICT_SHAPE(0)));
         }
         bool fits = batch.rank == first.rank;
         for (int d = 0; fits && d < batch.rank; d++)
@@ -167,22 +168,22 @@ tdict_status tdict_cat(tdict *const *parts, size_t count, int dim, const tdict_p
         return tdi_fail(TDICT_E_ARG, "there are no dicts to join");
     tdi_dims head;
     TDI_TRY(joined_head(parts, count, &dim, &head));
-    tdi_sketching how = {.dense = true, .joins = true, .uncommon_keys = TDI_REFUSE_KEY};
-    tdi_sketch_head(&how, parts[0], tdi_dims_shape(&head));
+    tdi_skeleton_opts how = {.dense = true, .joins = true, .uncommon_keys = TDI_REFUSE_KEY};
+    tdi_skeleton_head(&how, parts[0], tdi_dims_shape(&head));
     MAKING(made);
-    TDI_TRY(tdi_sketch(parts[0], NULL, &how, &made.td));
+    TDI_TRY(tdi_skeleton_new(parts[0], NULL, &how, &made.td));
     for (size_t i = 1; i < count; i++)
-        TDI_TRY(tdi_in_member(tdi_sketch_merge(made.td, parts[i], &how), (int64_t)i));
+        TDI_TRY(tdi_in_member(tdi_skeleton_merge(made.td, parts[i], &how), (int64_t)i));
     TDI_TRY(tdi_arena_new(made.td, TDI_PLACE_BESIDE(parts[0], place), false, &made.arena));
 
-    TDI_PENDING(plan);
+    TDI_TXN(txn);
     int64_t start = 0;
     for (size_t i = 0; i < count; start += parts[i++]->map.size[dim]) {
         tdi_map piece;
         tdi_map_narrow(&piece, tdi_batch(made.td), dim, start, parts[i]->map.size[dim]);
-        TDI_TRY(tdi_plan_copy(&plan, made.td, &piece, parts[i], NULL));
+        TDI_TRY(tdi_txn_copy(&txn, made.td, &piece, parts[i], NULL));
     }
-    TDI_TRY(tdi_plan_run(&plan));
+    TDI_TRY(tdi_txn_commit(&txn));
     return finish(&made, out);
 }
 
@@ -209,7 +210,7 @@ static tdict_status gather_map(tdict_shape batch, int dim, const tdict_array *in
         for (int d = 0; d < batch.rank; d++)
             *next++ = d == dim ? position : at[d];
     }
-    tdi_picks_survey(picks);
+    tdi_picks_find_bounds(picks);
     tdi_map_through_picks(map, shape, picks);
     return TDICT_OK;
 }
@@ -222,8 +223,8 @@ tdict_status tdict_gather(const tdict *td, int dim, const tdict_array *index,
     TDI_TRY(tdi_dim_resolve(dim, td->map.rank, &dim));
     TDI_MAP(map);
     TDI_TRY(gather_map(tdi_batch(td), dim, index, &map));
-    tdi_sketching how = as_dense;
-    tdi_sketch_head(&how, td, tdi_map_shape(&map));
+    tdi_skeleton_opts how = as_dense;
+    tdi_skeleton_head(&how, td, tdi_map_shape(&map));
     return tdi_copy_as(td, &map, &how, place, out);
 }
 
@@ -264,11 +265,11 @@ tdict_status tdict_where(const tdict *td, const tdict_array *condition, const td
     TDI_MAP(when_false);
     TDI_TRY(tdi_mask_to_map(tdi_batch(td), condition, true, &when_true));
     TDI_TRY(tdi_mask_to_map(tdi_batch(td), condition, false, &when_false));
-    tdi_sketching how = {
+    tdi_skeleton_opts how = {
         .dense = true, .joins = true, .uncommon_keys = pad ? TDI_KEEP_KEY : TDI_REFUSE_KEY};
     MAKING(made);
-    TDI_TRY(tdi_sketch(td, NULL, &how, &made.td));
-    TDI_TRY(tdi_sketch_merge(made.td, other, &how));
+    TDI_TRY(tdi_skeleton_new(td, NULL, &how, &made.td));
+    TDI_TRY(tdi_skeleton_merge(made.td, other, &how));
     TDI_TRY(tdi_arena_new(made.td, TDI_PLACE_BESIDE(td, place), false, &made.arena));
     if (pad)
         TDI_TRY(pad_one_sided(made.td, td, other, pad));
@@ -287,7 +288,7 @@ tdict_status tdict_where_scalar(const tdict *td, const tdict_array *condition, t
     TDI_REQUIRE(td);
     TDI_TRY(check_condition(td, condition));
     MAKING(made);
-    TDI_TRY(tdi_sketch(td, NULL, &as_it_is, &made.td));
+    TDI_TRY(tdi_skeleton_new(td, NULL, &as_it_is, &made.td));
     TDI_TRY(tdi_arena_new(made.td, TDI_PLACE_BESIDE(td, place), false, &made.arena));
     TDI_TRY(tdi_write_dict(made.td, NULL, td, NULL, false));
     TDI_TRY(tdi_fill_where(made.td, condition, false, other));

@@ -5,7 +5,7 @@
 enum { FEWEST_MEMBERS = 16, LARGEST_MEMBER_LEAF = 1024, UNCACHED_MEMBERS = 1024, AHEAD = 4 };
 
 typedef struct gathering {
-    tdi_pending *plan;
+    tdi_txn *txn;
     int dim;
     size_t count;
 } gathering;
@@ -47,7 +47,7 @@ TDI_INLINE void prefetch_members(const tdict *const *coming)
 static bool survey_member(const tdict *first, const tdict *td, size_t member, const column *columns)
 {
     int64_t row, rows;
-    if (!td->table || td->table->used != first->table->used || tdi_open(td) ||
+    if (!td->table || td->table->used != first->table->used || tdi_load_children(td) ||
         !tdi_same_shape(tdi_batch(td), tdi_batch(first)) ||
         !tdi_row_span(td->table, &td->map, &row, &rows))
         return false;
@@ -79,10 +79,10 @@ static bool begin_column(const gathering *how, const tdi_cursor *dst, const tdic
     if (!at->to || at->to->field->kind != kind || kind == TDICT_NON_TENSOR)
         return false;
     if (kind == TDICT_NESTED) {
-        at->children = tdi_queue_scratch(&how->plan->queue, how->count * sizeof(tdict *));
+        at->children = tdi_copy_queue_scratch(&how->txn->queue, how->count * sizeof(tdict *));
         return at->children;
     }
-    at->first = tdi_queue_scratch(&how->plan->queue, sizeof *at->first);
+    at->first = tdi_copy_queue_scratch(&how->txn->queue, sizeof *at->first);
     return at->first && !tdi_leaf_with_data(first, from, &first->map, at->first) &&
            tdi_numel(tdi_leaf_shape(at->first)) * tdi_item_size(at->first->dtype) <=
                LARGEST_MEMBER_LEAF &&
@@ -94,11 +94,11 @@ static bool gather_leaf(const gathering *how, const tdi_cursor *dst, const colum
     tdi_leaf target, *source = at->first;
     tdi_dims whole;
     if (tdi_leaf_with_data(dst->td, at->to, dst->map, &target) ||
-        tdi_uncut_shape(tdi_leaf_shape(source), &(tdi_cut){NULL, how->dim, 0, (int64_t)how->count},
-                        &whole) ||
+        tdi_stacked_shape(tdi_leaf_shape(source),
+                          &(tdi_stack_position){NULL, how->dim, 0, (int64_t)how->count}, &whole) ||
         !tdi_same_shape(tdi_dims_shape(&whole), tdi_leaf_shape(&target)))
         return false;
-    tdi_picks_survey(at->addresses);
+    tdi_picks_find_bounds(at->addresses);
     for (int d = source->rank++; d >= 0; d--) {
         source->size[d] = whole.size[d];
         source->stride[d] = d == how->dim ? 0 : source->stride[d - (d > how->dim)];
@@ -107,7 +107,7 @@ static bool gather_leaf(const gathering *how, const tdi_cursor *dst, const colum
     source->picks = at->addresses;
     source->first_pick = 0;
     source->pick_stride[0] = 1;
-    return tdi_plan_leaf(how->plan, &target, source) == TDICT_OK;
+    return tdi_txn_copy_leaf(how->txn, &target, source) == TDICT_OK;
 }
 
 static bool gather_level(const gathering *how, const tdi_cursor *dst, const tdict *const *members);
@@ -115,7 +115,7 @@ static bool gather_level(const gathering *how, const tdi_cursor *dst, const tdic
 static bool gather_nested(const gathering *how, const tdi_cursor *dst, const column *at)
 {
     TDI_CURSOR(child);
-    return !tdi_open(dst->td) &&
+    return !tdi_load_children(dst->td) &&
            !tdi_cursor_open(&child, tdi_child_at(dst->td, at->to->child), dst->pending) &&
            gather_level(how, &child, at->children);
 }
@@ -124,7 +124,7 @@ static bool gather_level(const gathering *how, const tdi_cursor *dst, const tdic
 {
     const tdict *first = members[0];
     if (tdi_cursor_is_stack(dst) || !first->table ||
-        (how->plan->same_keys && first->table->live != dst->td->table->live))
+        (how->txn->same_keys && first->table->live != dst->td->table->live))
         return false;
     size_t width = first->table->used;
     TDI_AUTO_FREE column *columns = calloc(width + 1, sizeof *columns);
@@ -144,15 +144,15 @@ static bool gather_level(const gathering *how, const tdi_cursor *dst, const tdic
     return fine;
 }
 
-bool tdi_plan_gather_members(tdi_pending *plan, const tdi_cursor *dst, const tdict *stack)
+bool tdi_txn_gather_members(tdi_txn *txn, const tdi_cursor *dst, const tdict *stack)
 {
-    const gathering how = {plan, stack->stack_dim, tdi_child_count(stack)};
-    if (how.count < FEWEST_MEMBERS || plan->tolerance)
+    const gathering how = {txn, stack->stack_dim, tdi_child_count(stack)};
+    if (how.count < FEWEST_MEMBERS || txn->tolerance)
         return false;
     const tdict_list *members = stack->children;
-    size_t planned = plan->queue.count;
+    size_t planned = txn->queue.count;
     if (gather_level(&how, dst, (const tdict *const *)members->items))
         return true;
-    plan->queue.count = planned; /* jobs never merge into earlier ops, so this undoes them */
+    txn->queue.count = planned; /* jobs never merge into earlier ops, so this undoes them */
     return false;
 }

@@ -6,17 +6,17 @@
 #include "dict/non_tensor/slots.h"
 #include "dict/view/derive.h"
 
-void tdi_sketch_head(tdi_sketching *how, const tdict *td, tdict_shape batch)
+void tdi_skeleton_head(tdi_skeleton_opts *how, const tdict *td, tdict_shape batch)
 {
     how->head.rank = how->replaced = batch.rank;
     for (int d = 0; d < batch.rank; d++) {
         how->head.size[d] = batch.dims[d];
-        how->names[d] = tdi_dim_name(td, d);
+        how->names[d] = tdi_dim_field(td, d);
     }
 }
 
 static tdict_status add_room(tdi_text *text, const tdi_cursor *at, const tdi_entry *from,
-                             const tdi_sketching *how)
+                             const tdi_skeleton_opts *how)
 {
     if (how->text == TDI_NULL_TEXT)
         return TDICT_OK;
@@ -24,7 +24,7 @@ static tdict_status add_room(tdi_text *text, const tdi_cursor *at, const tdi_ent
     tdi_leaf leaf;
     TDI_TRY(tdi_leaf_of_entry(at->td, from, at->map, &leaf));
     if (how->text == TDI_SAME_TEXT)
-        tdi_cells_survey(text, &leaf);
+        tdi_cells_measure(text, &leaf);
     else
         tdi_cells_widen(&text->cells, room);
     if (how->text == TDI_RING_TEXT || room.inherited)
@@ -32,8 +32,9 @@ static tdict_status add_room(tdi_text *text, const tdi_cursor *at, const tdi_ent
     return TDICT_OK;
 }
 
-static tdict_status sketch_text(const tdi_table *table, const tdi_cursor *at, const tdi_entry *from,
-                                const tdi_sketching *how, tdi_storage **out)
+static tdict_status skeleton_text(const tdi_table *table, const tdi_cursor *at,
+                                  const tdi_entry *from, const tdi_skeleton_opts *how,
+                                  tdi_storage **out)
 {
     const tdi_text *source = tdi_text_of(from->storage);
     bool is_null = how->text == TDI_NULL_TEXT, per_element = how->joins || source->per_element;
@@ -49,9 +50,9 @@ static tdict_status sketch_text(const tdi_table *table, const tdi_cursor *at, co
 }
 
 /* A leaf or non-tensor entry like `from`, for `table`. */
-TDI_INLINE tdict_status sketch_entry(const tdi_table *table, const tdi_cursor *at,
-                                     const tdi_entry *from, const tdi_sketching *how,
-                                     tdi_entry *entry)
+TDI_INLINE tdict_status skeleton_entry(const tdi_table *table, const tdi_cursor *at,
+                                       const tdi_entry *from, const tdi_skeleton_opts *how,
+                                       tdi_entry *entry)
 {
     tdi_field *field = from->field;
     int64_t bytes;
@@ -62,52 +63,53 @@ TDI_INLINE tdict_status sketch_entry(const tdi_table *table, const tdi_cursor *a
                         TDI_SHOW(tdi_dims_shape(&table->batch)));
     *entry = (tdi_entry){0};
     if (field->kind == TDICT_NON_TENSOR)
-        TDI_TRY(sketch_text(table, at, from, how, &entry->storage));
+        TDI_TRY(skeleton_text(table, at, from, how, &entry->storage));
     entry->field = tdi_field_retain(field);
     return TDICT_OK;
 }
 
-static tdict_status sketch_batch(const tdi_cursor *at, const tdi_sketching *how, tdi_dims *batch)
+static tdict_status skeleton_batch(const tdi_cursor *at, const tdi_skeleton_opts *how,
+                                   tdi_dims *batch)
 {
     return tdi_dims_join(batch, tdi_dims_shape(&how->head),
                          tdi_shape_after(tdi_cursor_batch(at), how->replaced));
 }
 
-static tdict_status sketch_child(const tdi_cursor *at, const tdi_entry *from,
-                                 const tdi_sketching *how, tdict **out)
+static tdict_status skeleton_child(const tdi_cursor *at, const tdi_entry *from,
+                                   const tdi_skeleton_opts *how, tdict **out)
 {
-    return tdi_sketch(tdi_child_at(at->td, from->child), at->pending, how, out);
+    return tdi_skeleton_new(tdi_child_at(at->td, from->child), at->pending, how, out);
 }
 
 /* Entries and children keep their positions, which lets plans and swaps match them at a glance. */
-static tdict_status sketch_dense(const tdi_cursor *at, const tdi_sketching *how, tdict **out)
+static tdict_status skeleton_dense(const tdi_cursor *at, const tdi_skeleton_opts *how, tdict **out)
 {
     const tdi_table *model = at->td->table;
     tdi_dims batch;
-    TDI_TRY(sketch_batch(at, how, &batch));
+    TDI_TRY(skeleton_batch(at, how, &batch));
     TDI_AUTO_TABLE tdi_table *table = NULL;
     TDI_TRY(tdi_table_new_like(model, tdi_dims_shape(&batch), &table));
-    if (how->keeps_notes)
-        tdi_share_notes(table, model);
+    if (how->keeps_attributes)
+        tdi_share_attributes(table, model);
     for (int d = 0; d < how->head.rank; d++)
         tdi_table_name_dim(table, d, how->names[d]);
     for (int d = how->head.rank; model->named && d < batch.rank; d++)
         tdi_table_name_dim(table, d, tdi_cursor_dim_name(at, d - how->head.rank + how->replaced));
 
     TDI_AUTO_LIST tdict_list *children = NULL;
-    TDI_TRY(tdi_open(at->td));
+    TDI_TRY(tdi_load_children(at->td));
     if (at->td->children)
         TDI_TRY(tdi_list_new(tdi_child_count(at->td), &children));
     TDI_EACH_ENTRY (from, model) {
         tdi_entry entry = {.child = from->child};
         if (from->field->kind == TDICT_NESTED) {
-            TDI_TRY(tdi_in_name(sketch_child(at, from, how, &children->items[from->child]),
+            TDI_TRY(tdi_in_name(skeleton_child(at, from, how, &children->items[from->child]),
                                 from->field->name));
             entry.field = tdi_field_retain(from->field);
         } else if (how->leaves_out && how->leaves_out(from->storage, how->context)) {
             continue;
         } else {
-            TDI_TRY(tdi_in_name(sketch_entry(table, at, from, how, &entry), from->field->name));
+            TDI_TRY(tdi_in_name(skeleton_entry(table, at, from, how, &entry), from->field->name));
         }
         tdi_table_fill(table, (size_t)(from - model->entries), entry);
     }
@@ -117,58 +119,61 @@ static tdict_status sketch_dense(const tdi_cursor *at, const tdi_sketching *how,
 }
 
 /* How the members of a stack are sketched when it becomes dense: its dim joins the head. */
-static tdict_status for_members(const tdict *stack, const tdi_sketching *how, tdi_sketching *inner)
+static tdict_status for_members(const tdict *stack, const tdi_skeleton_opts *how,
+                                tdi_skeleton_opts *inner)
 {
     *inner = *how;
     inner->dense = inner->joins = true;
     for (; inner->replaced <= stack->stack_dim; inner->replaced++) {
         TDI_TRY(tdi_rank_check(inner->head.rank + 1));
-        inner->names[inner->head.rank] = tdi_dim_name(stack, inner->replaced);
+        inner->names[inner->head.rank] = tdi_dim_field(stack, inner->replaced);
         inner->head.size[inner->head.rank++] = stack->map.size[inner->replaced];
     }
     inner->replaced--;
     return TDICT_OK;
 }
 
-static tdict_status merge(tdict *sketch, const tdict *td, const tdi_map *map,
-                          const tdi_sketching *how);
+static tdict_status merge(tdict *skeleton, const tdict *td, const tdi_map *map,
+                          const tdi_skeleton_opts *how);
 
-static tdict_status merge_members(tdict *sketch, const tdict *stack, size_t first,
-                                  const tdi_sketching *inner)
+static tdict_status merge_members(tdict *skeleton, const tdict *stack, size_t first,
+                                  const tdi_skeleton_opts *inner)
 {
     for (size_t i = first; i < tdi_child_count(stack); i++)
-        TDI_TRY(tdi_in_member(merge(sketch, tdi_child_at(stack, i), NULL, inner), (int64_t)i));
+        TDI_TRY(tdi_in_member(merge(skeleton, tdi_child_at(stack, i), NULL, inner), (int64_t)i));
     return TDICT_OK;
 }
 
-static TDI_NOINLINE tdict_status sketch_stack(const tdict *stack, const tdi_sketching *how,
-                                              tdict **out)
+static TDI_NOINLINE tdict_status skeleton_stack(const tdict *stack, const tdi_skeleton_opts *how,
+                                                tdict **out)
 {
     if (how->dense || stack->stack_dim < how->replaced) {
-        tdi_sketching inner;
-        TDI_AUTO_DICT tdict *sketch = NULL;
+        tdi_skeleton_opts inner;
+        TDI_AUTO_DICT tdict *skeleton = NULL;
         TDI_TRY(for_members(stack, how, &inner));
-        TDI_TRY(tdi_sketch(tdi_child_at(stack, 0), NULL, &inner, &sketch));
-        TDI_TRY(merge_members(sketch, stack, 1, &inner));
-        *out = TDI_TAKE(sketch);
+        TDI_TRY(tdi_skeleton_new(tdi_child_at(stack, 0), NULL, &inner, &skeleton));
+        TDI_TRY(merge_members(skeleton, stack, 1, &inner));
+        *out = TDI_TAKE(skeleton);
         return TDICT_OK;
     }
     TDI_AUTO_LIST tdict_list *members = NULL;
     TDI_TRY(tdi_list_new(tdi_child_count(stack), &members));
     TDI_EACH_CHILD (member, stack)
-        TDI_TRY(tdi_in_member(tdi_sketch(member, NULL, how, &members->items[member_at]),
+        TDI_TRY(tdi_in_member(tdi_skeleton_new(member, NULL, how, &members->items[member_at]),
                               (int64_t)member_at));
     return tdi_stack_new(TDI_TAKE(members), stack->stack_dim - how->replaced + how->head.rank,
                          stack->dim_name, out);
 }
 
-tdict_status tdi_sketch(const tdict *td, const tdi_map *map, const tdi_sketching *how, tdict **out)
+tdict_status tdi_skeleton_new(const tdict *td, const tdi_map *map, const tdi_skeleton_opts *how,
+                              tdict **out)
 {
     if (td->parent && how->leaves_out)
         return tdict_new(tdi_batch(td), out);
     TDI_CURSOR(at);
     TDI_TRY(tdi_cursor_open(&at, td, map));
-    return tdi_cursor_is_stack(&at) ? sketch_stack(at.td, how, out) : sketch_dense(&at, how, out);
+    return tdi_cursor_is_stack(&at) ? skeleton_stack(at.td, how, out)
+                                    : skeleton_dense(&at, how, out);
 }
 
 static tdict_status merge_leaf(tdi_table *table, tdi_entry *entry, const tdi_field *other)
@@ -186,84 +191,84 @@ static tdict_status merge_leaf(tdi_table *table, tdi_entry *entry, const tdi_fie
     return TDICT_OK;
 }
 
-static tdict_status merge_entry(tdict *sketch, tdi_entry *entry, const tdi_cursor *at,
-                                const tdi_entry *from, const tdi_sketching *how)
+static tdict_status merge_entry(tdict *skeleton, tdi_entry *entry, const tdi_cursor *at,
+                                const tdi_entry *from, const tdi_skeleton_opts *how)
 {
     const tdi_field *field = entry->field, *other = from->field;
     if (field->kind != other->kind)
         return tdi_fail(TDICT_E_KEY, "it is %s in one dict and %s in another",
                         tdi_kind_phrase(field->kind), tdi_kind_phrase(other->kind));
     if (field->kind == TDICT_NESTED)
-        return merge(tdi_child_at(sketch, entry->child), tdi_child_at(at->td, from->child),
+        return merge(tdi_child_at(skeleton, entry->child), tdi_child_at(at->td, from->child),
                      at->pending, how);
     bool fits_any = field->kind == TDICT_NON_TENSOR && !tdi_text_of(from->storage)->per_element;
     if (!fits_any && !tdi_same_shape(tdi_features(field), tdi_features(other)))
         return tdi_fail(TDICT_E_SHAPE, "feature dims %s and %s differ, so they cannot be joined",
                         TDI_SHOW(tdi_features(field)), TDI_SHOW(tdi_features(other)));
     if (field->kind == TDICT_LEAF)
-        return field == other ? TDICT_OK : merge_leaf(sketch->table, entry, other);
+        return field == other ? TDICT_OK : merge_leaf(skeleton->table, entry, other);
     return add_room(tdi_text_of(entry->storage), at, from, how);
 }
 
 #define uncommon_key() tdi_fail(TDICT_E_KEY, "only some of the dicts have this key")
 
-static tdict_status add_uncommon(tdict *sketch, const tdi_cursor *at, const tdi_entry *from,
-                                 const tdi_sketching *how)
+static tdict_status add_uncommon(tdict *skeleton, const tdi_cursor *at, const tdi_entry *from,
+                                 const tdi_skeleton_opts *how)
 {
     if (how->uncommon_keys == TDI_REFUSE_KEY)
         return uncommon_key();
     if (from->field->kind == TDICT_NESTED) {
         TDI_AUTO_DICT tdict *child = NULL;
-        TDI_TRY(sketch_child(at, from, how, &child));
-        return tdi_edit_put_child(NULL, sketch, from->field->name, child);
+        TDI_TRY(skeleton_child(at, from, how, &child));
+        return tdi_edit_put_child(NULL, skeleton, from->field->name, child);
     }
     TDI_ENTRY(entry);
-    TDI_TRY(sketch_entry(sketch->table, at, from, how, &entry));
-    return tdi_edit_put(NULL, sketch, &entry);
+    TDI_TRY(skeleton_entry(skeleton->table, at, from, how, &entry));
+    return tdi_edit_put(NULL, skeleton, &entry);
 }
 
-static tdict_status merge_dense(tdict *sketch, const tdi_cursor *at, const tdi_sketching *how)
+static tdict_status merge_dense(tdict *skeleton, const tdi_cursor *at, const tdi_skeleton_opts *how)
 {
     const tdi_table *other = at->td->table;
     size_t matched = 0;
-    TDI_TRY(tdi_open(at->td));
-    TDI_EACH_ENTRY (entry, sketch->table) {
+    TDI_TRY(tdi_load_children(at->td));
+    TDI_EACH_ENTRY (entry, skeleton->table) {
         const tdi_entry *from =
-            tdi_table_match(other, entry->field, (size_t)(entry - sketch->table->entries));
+            tdi_table_match(other, entry->field, (size_t)(entry - skeleton->table->entries));
         matched += from != NULL;
         if (from)
-            TDI_TRY(tdi_in_name(merge_entry(sketch, entry, at, from, how), from->field->name));
+            TDI_TRY(tdi_in_name(merge_entry(skeleton, entry, at, from, how), from->field->name));
         else if (how->uncommon_keys == TDI_REFUSE_KEY)
             return tdi_in_name(uncommon_key(), entry->field->name);
         else if (how->uncommon_keys == TDI_DROP_KEY)
-            TDI_TRY(tdi_edit_remove(NULL, sketch, entry));
+            TDI_TRY(tdi_edit_remove(NULL, skeleton, entry));
     }
     if (matched == other->live || how->uncommon_keys == TDI_DROP_KEY)
         return TDICT_OK;
     TDI_EACH_ENTRY (from, other)
-        if (!tdi_table_find(sketch->table, from->field->name))
-            TDI_TRY(tdi_in_name(add_uncommon(sketch, at, from, how), from->field->name));
+        if (!tdi_table_find(skeleton->table, from->field->name))
+            TDI_TRY(tdi_in_name(add_uncommon(skeleton, at, from, how), from->field->name));
     return TDICT_OK;
 }
 
-static tdict_status merge(tdict *sketch, const tdict *td, const tdi_map *map,
-                          const tdi_sketching *how)
+static tdict_status merge(tdict *skeleton, const tdict *td, const tdi_map *map,
+                          const tdi_skeleton_opts *how)
 {
     TDI_CURSOR(at);
     TDI_TRY(tdi_cursor_open(&at, td, map));
     tdi_dims batch;
-    TDI_TRY(sketch_batch(&at, how, &batch));
-    if (!tdi_same_shape(tdi_dims_shape(&batch), tdi_batch(sketch)))
+    TDI_TRY(skeleton_batch(&at, how, &batch));
+    if (!tdi_same_shape(tdi_dims_shape(&batch), tdi_batch(skeleton)))
         return tdi_fail(TDICT_E_SHAPE, "batch size %s cannot be part of batch size %s",
-                        TDI_SHOW(tdi_cursor_batch(&at)), TDI_SHOW(tdi_batch(sketch)));
+                        TDI_SHOW(tdi_cursor_batch(&at)), TDI_SHOW(tdi_batch(skeleton)));
     if (!tdi_cursor_is_stack(&at))
-        return merge_dense(sketch, &at, how);
-    tdi_sketching inner;
+        return merge_dense(skeleton, &at, how);
+    tdi_skeleton_opts inner;
     TDI_TRY(for_members(at.td, how, &inner));
-    return merge_members(sketch, at.td, 0, &inner);
+    return merge_members(skeleton, at.td, 0, &inner);
 }
 
-tdict_status tdi_sketch_merge(tdict *sketch, const tdict *td, const tdi_sketching *how)
+tdict_status tdi_skeleton_merge(tdict *skeleton, const tdict *td, const tdi_skeleton_opts *how)
 {
-    return merge(sketch, td, NULL, how);
+    return merge(skeleton, td, NULL, how);
 }

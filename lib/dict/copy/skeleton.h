@@ -1,7 +1,7 @@
-/* Every new dict starts as a sketch: real handles and tables whose leaves have no storage yet. An
+/* Every new dict starts as a skeleton: real handles and tables whose leaves have no storage yet. An
  * arena then takes them all, a plan fills it, and only then does it get its name. */
-#ifndef TDI_SKETCH_H
-#define TDI_SKETCH_H
+#ifndef TDI_DICT_COPY_SKELETON_H
+#define TDI_DICT_COPY_SKELETON_H
 
 #include "dict/arena/arena.h"
 #include "dict/core/handle.h"
@@ -13,36 +13,38 @@ typedef enum tdi_text_rule {
     TDI_SAME_TEXT, /* the kind of the source, room for its values, and the value if it has just one
                     */
     TDI_ANY_TEXT,  /* the same, with room for any of those values at every element */
-    TDI_RING_TEXT, /* that again, but long values may lie in slots; see text_slots.h */
+    TDI_RING_TEXT, /* that again, but long values may lie in slots; see dict/non_tensor/slots.h */
     TDI_NULL_TEXT  /* one null for the whole batch */
 } tdi_text_rule;
 
-typedef struct tdi_sketching {
-    /* The sketch's batch size is `head` and then the source's, less its first `replaced` dims. */
+typedef struct tdi_skeleton_opts {
+    /* The skeleton's batch size is `head` and then the source's, less its first `replaced` dims. */
     tdi_dims head;
     tdi_field *names[TDICT_MAX_RANK]; /* of the head */
     int replaced;
-    bool dense;       /* even stacks along a dim that is not replaced become dense */
-    bool joins;       /* it is made of several dicts, so non-tensor entries are per element */
-    bool keeps_notes; /* it stands for the same dict, and is no buffer or message made from it */
+    bool dense;            /* even stacks along a dim that is not replaced become dense */
+    bool joins;            /* it is made of several dicts, so non-tensor entries are per element */
+    bool keeps_attributes; /* it stands for the same dict, and is no buffer or message made from it
+                            */
     tdi_key_rule uncommon_keys;
     tdi_text_rule text;
     /* Entries for which this is true are left vacant, and sub-dicts empty. May be NULL. */
     bool (*leaves_out)(const tdi_storage *storage, const void *context);
     const void *context;
-} tdi_sketching;
+} tdi_skeleton_opts;
 
 /* Set the head to `batch`, in place of as many dims of `td`, whose names it takes. */
-void tdi_sketch_head(tdi_sketching *how, const tdict *td, tdict_shape batch);
+void tdi_skeleton_head(tdi_skeleton_opts *how, const tdict *td, tdict_shape batch);
 
 /* `map` may be NULL. */
-tdict_status tdi_sketch(const tdict *td, const tdi_map *map, const tdi_sketching *how, tdict **out);
+tdict_status tdi_skeleton_new(const tdict *td, const tdi_map *map, const tdi_skeleton_opts *how,
+                              tdict **out);
 
-/* Widen a dense sketch, made with the same `how`, which joins, to hold `td` as well. */
-tdict_status tdi_sketch_merge(tdict *sketch, const tdict *td, const tdi_sketching *how);
+/* Widen a dense skeleton, made with the same `how`, which joins, to hold `td` as well. */
+tdict_status tdi_skeleton_merge(tdict *skeleton, const tdict *td, const tdi_skeleton_opts *how);
 
-/* Sketch, place, fill and publish a copy. */
-tdict_status tdi_copy_as(const tdict *td, const tdi_map *map, const tdi_sketching *how,
+/* Skeleton, place, fill and publish a copy. */
+tdict_status tdi_copy_as(const tdict *td, const tdi_map *map, const tdi_skeleton_opts *how,
                          const tdict_place *place, tdict **out);
 
 #endif

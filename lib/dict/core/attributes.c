@@ -5,42 +5,43 @@
 
 enum { METADATA, CLASS };
 
-struct tdi_note {
+struct tdi_attribute {
     tdi_refs refs;
     tdi_table *keys; /* of a class; its entries have only their fields */
     char text[];
 };
 
-void tdi_note_release(tdi_note *note)
+void tdi_attribute_release(tdi_attribute *attribute)
 {
-    if (!note || !tdi_ref_drop(&note->refs, 1))
+    if (!attribute || !tdi_ref_drop(&attribute->refs, 1))
         return;
-    tdi_table_release(note->keys);
-    free(note);
+    tdi_table_release(attribute->keys);
+    free(attribute);
 }
 
-static void put_note(tdi_table *table, int kind, tdi_note *note)
+static void put_note(tdi_table *table, int kind, tdi_attribute *attribute)
 {
-    if (note)
-        tdi_ref_add(&note->refs, 1);
-    tdi_note_release(table->notes[kind]);
-    table->notes[kind] = note;
+    if (attribute)
+        tdi_ref_add(&attribute->refs, 1);
+    tdi_attribute_release(table->attributes[kind]);
+    table->attributes[kind] = attribute;
 }
 
-void tdi_share_each_note(tdi_table *to, const tdi_table *from)
+void tdi_share_each_attribute(tdi_table *to, const tdi_table *from)
 {
-    put_note(to, METADATA, from->notes[METADATA]);
-    put_note(to, CLASS, from->notes[CLASS]);
+    put_note(to, METADATA, from->attributes[METADATA]);
+    put_note(to, CLASS, from->attributes[CLASS]);
 }
 
-tdict_status tdi_take_notes(tdict *td, const tdict *from)
+tdict_status tdi_copy_attributes(tdict *td, const tdict *from)
 {
-    if (td->table && from->table && (tdi_has_notes(td->table) || tdi_has_notes(from->table))) {
+    if (td->table && from->table &&
+        (tdi_has_attributes(td->table) || tdi_has_attributes(from->table))) {
         TDI_TRY(tdi_own_table(td));
-        tdi_share_each_note(td->table, from->table);
+        tdi_share_each_attribute(td->table, from->table);
     } else if (!td->table && !from->table && tdi_child_count(td) == tdi_child_count(from)) {
         TDI_EACH_CHILD (member, td)
-            TDI_TRY(tdi_take_notes(member, tdi_child_at(from, member_at)));
+            TDI_TRY(tdi_copy_attributes(member, tdi_child_at(from, member_at)));
     }
     return TDICT_OK;
 }
@@ -57,16 +58,16 @@ static tdict_status add_keys(tdi_table *keys, const tdi_table *from)
     return TDICT_OK;
 }
 
-static tdict_status hang(tdict *td, int kind, tdi_note *note)
+static tdict_status hang(tdict *td, int kind, tdi_attribute *attribute)
 {
     if (td->parent)
-        return hang(td->parent, kind, note);
+        return hang(td->parent, kind, attribute);
     if (td->table) {
-        put_note(td->table, kind, note);
-        return note && note->keys ? add_keys(note->keys, td->table) : TDICT_OK;
+        put_note(td->table, kind, attribute);
+        return attribute && attribute->keys ? add_keys(attribute->keys, td->table) : TDICT_OK;
     }
     TDI_EACH_CHILD (member, td)
-        TDI_TRY(hang(member, kind, note));
+        TDI_TRY(hang(member, kind, attribute));
     return TDICT_OK;
 }
 
@@ -77,15 +78,16 @@ static tdict_status set_note(tdict *td, int kind, tdi_name text)
     if (memchr(text.text, '\0', text.length) || !tdi_utf8_valid(text.text, text.length))
         return tdi_fail(TDICT_E_ARG, "the %s is not UTF-8 text",
                         kind == CLASS ? "name of the class" : "metadata");
-    tdi_note *note = calloc(1, sizeof *note + text.length + 1);
-    if (!note)
+    tdi_attribute *attribute = calloc(1, sizeof *attribute + text.length + 1);
+    if (!attribute)
         return tdi_no_memory();
-    note->refs = 1;
-    memcpy(note->text, text.text, text.length);
-    tdict_status status = kind == CLASS ? tdi_table_new(TDICT_NO_DIMS, 0, &note->keys) : TDICT_OK;
+    attribute->refs = 1;
+    memcpy(attribute->text, text.text, text.length);
+    tdict_status status =
+        kind == CLASS ? tdi_table_new(TDICT_NO_DIMS, 0, &attribute->keys) : TDICT_OK;
     if (!status)
-        status = hang(td, kind, note);
-    tdi_note_release(note);
+        status = hang(td, kind, attribute);
+    tdi_attribute_release(attribute);
     return status;
 }
 
@@ -105,12 +107,12 @@ tdict_status tdi_set_class(tdict *td, tdi_name name)
 
 static const char *own_text(const tdi_table *table, int kind)
 {
-    const tdi_note *note = table->notes[kind];
-    if (note && note->keys)
+    const tdi_attribute *attribute = table->attributes[kind];
+    if (attribute && attribute->keys)
         TDI_EACH_ENTRY (entry, table)
-            if (!tdi_table_find_field(note->keys, entry->field))
+            if (!tdi_table_find_field(attribute->keys, entry->field))
                 return NULL;
-    return note ? note->text : NULL;
+    return attribute ? attribute->text : NULL;
 }
 
 static const char *text_of(const tdict *td, int kind)

@@ -1,12 +1,12 @@
 /* What a file says of a dict beyond its entries: its metadata, and the name of its tensorclass.
- * Notes are immutable and hang on tables, so views have them at no cost. A stack or a sub-dict has
- * those that all its parts have. */
-#ifndef TDI_NOTES_H
-#define TDI_NOTES_H
+ * Attributes are immutable and hang on tables, so views have them at no cost. A stack or a sub-dict
+ * has those that all its parts have. */
+#ifndef TDI_DICT_CORE_ATTRIBUTES_H
+#define TDI_DICT_CORE_ATTRIBUTES_H
 
 #include "dict/core/handle.h"
 
-/* For a dict that is still being built. Empty text takes the note away. */
+/* For a dict that is still being built. Empty text takes the attribute away. */
 tdict_status tdi_set_metadata(tdict *td, tdi_name json);
 tdict_status tdi_set_class(tdict *td, tdi_name name);
 
@@ -16,16 +16,16 @@ const char *tdi_metadata_of(const tdict *td);
 const char *tdi_class_of(const tdict *td);
 
 /* For a dict that has just been given the entries of another. */
-tdict_status tdi_take_notes(tdict *td, const tdict *from);
+tdict_status tdi_copy_attributes(tdict *td, const tdict *from);
 
-void tdi_note_release(tdi_note *note);
-void tdi_share_each_note(tdi_table *to, const tdi_table *from);
+void tdi_attribute_release(tdi_attribute *attribute);
+void tdi_share_each_attribute(tdi_table *to, const tdi_table *from);
 
 /* For a table that is new. */
-static inline void tdi_share_notes(tdi_table *to, const tdi_table *from)
+static inline void tdi_share_attributes(tdi_table *to, const tdi_table *from)
 {
-    if (TDI_UNLIKELY(tdi_has_notes(from)))
-        tdi_share_each_note(to, from);
+    if (TDI_UNLIKELY(tdi_has_attributes(from)))
+        tdi_share_each_attribute(to, from);
 }
 
 #endif

@@ -1,6 +1,6 @@
 /* Keys, and the immutable description of an entry that all dicts of one structure share. */
-#ifndef TDI_FIELD_H
-#define TDI_FIELD_H
+#ifndef TDI_DICT_CORE_FIELD_H
+#define TDI_DICT_CORE_FIELD_H
 
 #include "base/shape.h"
 
@@ -53,7 +53,7 @@ void tdi_field_release(tdi_field *field);
 
 static inline tdict_shape tdi_features(const tdi_field *field)
 {
-    return tdi_shape(field->rank, field->features);
+    return tdi_shape_of(field->rank, field->features);
 }
 
 static inline bool tdi_rows_are_alike(const tdi_field *a, const tdi_field *b)

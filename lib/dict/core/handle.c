@@ -45,7 +45,7 @@ tdict_status tdi_sub_new(const tdict *parent, const tdi_map *map, tdict **out)
     } else {
         TDI_TRY(tdi_map_widen(&sub->map, map, tdi_batch(parent)));
     }
-    sub->parent = tdi_retain(parent);
+    sub->parent = tdi_retain_const(parent);
     sub->parent->users++;
     *out = TDI_TAKE(sub);
     return TDICT_OK;
@@ -263,12 +263,12 @@ tdict_status tdi_child(const tdict *td, const tdi_entry *entry, tdict **out)
 {
     if (entry->field->kind != TDICT_NESTED)
         return tdi_wrong_kind(entry->field->kind, TDICT_NESTED);
-    TDI_TRY(tdi_open(td));
-    *out = tdi_member(td, entry->child);
+    TDI_TRY(tdi_load_children(td));
+    *out = tdi_member_to_change(td, entry->child);
     return TDICT_OK;
 }
 
-tdict *tdi_member(const tdict *stack, size_t position)
+tdict *tdi_member_to_change(const tdict *stack, size_t position)
 {
     tdict *member = tdi_child_at(stack, position);
     pass_level(member, tdi_level(stack) + 1, owner_count(member) > 1);
@@ -283,7 +283,7 @@ static tdict_status check_below(const tdict *owner, tdict *td, int level, unsign
     pass_level(td, level, owner_count(td) > own_owners);
     if (td->parent)
         return check_below(owner, td->parent, level, 1);
-    TDI_TRY(tdi_open(td));
+    TDI_TRY(tdi_load_children(td));
     TDI_EACH_CHILD (child, td)
         TDI_TRY(check_below(owner, child, level + 1, 1));
     return TDICT_OK;
@@ -315,14 +315,14 @@ bool tdi_is_bare(const tdict *td)
     return true;
 }
 
-tdi_field *tdi_dim_name(const tdict *td, int dim)
+tdi_field *tdi_dim_field(const tdict *td, int dim)
 {
     if (td->kind == TDICT_LAZY_STACK)
         return dim == td->stack_dim
                    ? td->dim_name
-                   : tdi_dim_name(tdi_child_at(td, 0), dim - (dim > td->stack_dim));
+                   : tdi_dim_field(tdi_child_at(td, 0), dim - (dim > td->stack_dim));
     int axis = tdi_map_source_dim(&td->map, dim);
     if (axis < 0)
         return NULL;
-    return td->parent ? tdi_dim_name(td->parent, axis) : td->table->names[axis];
+    return td->parent ? tdi_dim_field(td->parent, axis) : td->table->names[axis];
 }

@@ -1,6 +1,6 @@
 /* The handle behind `tdict *`, and how handles own one another. */
-#ifndef TDI_HANDLE_H
-#define TDI_HANDLE_H
+#ifndef TDI_DICT_CORE_HANDLE_H
+#define TDI_DICT_CORE_HANDLE_H
 
 #include "dict/core/map.h"
 #include "dict/core/table.h"
@@ -30,7 +30,8 @@ struct tdict {
     tdict *parent;       /* sub-dict; never itself a sub-dict */
     tdi_field *dim_name; /* stack */
 
-    /* A dense dict's nested dicts, or a stack's members. Call tdi_open() before reading it. */
+    /* A dense dict's nested dicts, or a stack's members. Call tdi_load_children() before reading
+     * it. */
     tdict_list *_Atomic children;
     /* A locked dense dict's children as they stand, in the table's coordinates, and never handed
      * out. Its views share these and make children of their own only when asked for one, which is
@@ -78,7 +79,7 @@ static inline void tdi_list_release_at(tdict_list **list)
 #define TDI_AUTO_LIST TDI_CLEANUP(tdi_list_release_at)
 
 /* The reference count is not part of a dict's value. */
-static inline tdict *tdi_retain(const tdict *td)
+static inline tdict *tdi_retain_const(const tdict *td)
 {
     return tdict_retain((tdict *)td);
 }
@@ -123,7 +124,7 @@ void tdi_unlink(const tdict *owner, tdict *child);
 tdict_status tdi_thaw_children(const tdict *td);
 
 /* Make sure that td->children is there to be read; it stays NULL if there are none. */
-static inline tdict_status tdi_open(const tdict *td)
+static inline tdict_status tdi_load_children(const tdict *td)
 {
     return td->frozen && !td->children ? tdi_thaw_children(td) : TDICT_OK;
 }
@@ -155,7 +156,7 @@ static inline tdict *tdi_child_at(const tdict *td, size_t position)
 tdict_status tdi_child(const tdict *td, const tdi_entry *entry, tdict **out);
 
 /* A member or child that is about to be changed or handed out, borrowed. */
-tdict *tdi_member(const tdict *stack, size_t position);
+tdict *tdi_member_to_change(const tdict *stack, size_t position);
 
 /* For a walk that changes structure, and so has its handles to itself: has it been here already? */
 uint64_t tdi_new_walk(void);
@@ -177,6 +178,6 @@ bool tdi_has_kind(const tdict *td, tdict_kind kind);
 /* Whether it is dense, and has no leaf or nested dict to say which device it is on. */
 bool tdi_is_bare(const tdict *td);
 
-tdi_field *tdi_dim_name(const tdict *td, int dim);
+tdi_field *tdi_dim_field(const tdict *td, int dim);
 
 #endif

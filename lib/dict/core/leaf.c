@@ -328,7 +328,7 @@ void tdi_leaf_select(tdi_leaf *leaf, int dim, int64_t position)
         push(leaf, leaf->size[d], leaf->stride[d], leaf->pick_step[d]);
 }
 
-tdict_status tdi_uncut_shape(tdict_shape shape, const tdi_cut *cuts, tdi_dims *out)
+tdict_status tdi_stacked_shape(tdict_shape shape, const tdi_stack_position *cuts, tdi_dims *out)
 {
     TDI_TRY(tdi_dims_join(out, shape, TDICT_NO_DIMS));
     for (; cuts; cuts = cuts->outer) {
@@ -340,7 +340,7 @@ tdict_status tdi_uncut_shape(tdict_shape shape, const tdi_cut *cuts, tdi_dims *o
     return TDICT_OK;
 }
 
-static void apply_cuts(tdi_leaf *leaf, const tdi_cut *cuts)
+static void apply_cuts(tdi_leaf *leaf, const tdi_stack_position *cuts)
 {
     if (!cuts)
         return;
@@ -348,7 +348,7 @@ static void apply_cuts(tdi_leaf *leaf, const tdi_cut *cuts)
     tdi_leaf_select(leaf, cuts->dim, cuts->position);
 }
 
-tdict_status tdi_leaf_fit(tdi_leaf *leaf, tdict_shape whole, const tdi_cut *cuts)
+tdict_status tdi_leaf_fit(tdi_leaf *leaf, tdict_shape whole, const tdi_stack_position *cuts)
 {
     if (!tdi_same_shape(tdi_leaf_shape(leaf), whole)) {
         const tdi_leaf given = *leaf;

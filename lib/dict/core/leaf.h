@@ -1,6 +1,6 @@
 /* An entry worked out for one view: where each of its elements is. */
-#ifndef TDI_LEAF_H
-#define TDI_LEAF_H
+#ifndef TDI_DICT_CORE_LEAF_H
+#define TDI_DICT_CORE_LEAF_H
 
 #include "dict/core/handle.h"
 
@@ -34,15 +34,15 @@ typedef struct tdi_leaf {
 } tdi_leaf;
 
 /* The stacks passed on the way to a member's entry, innermost first. */
-typedef struct tdi_cut {
-    const struct tdi_cut *outer;
+typedef struct tdi_stack_position {
+    const struct tdi_stack_position *outer;
     int dim;
     int64_t position, count;
-} tdi_cut;
+} tdi_stack_position;
 
 static inline tdict_shape tdi_leaf_shape(const tdi_leaf *leaf)
 {
-    return tdi_shape(leaf->rank, leaf->size);
+    return tdi_shape_of(leaf->rank, leaf->size);
 }
 
 static inline bool tdi_leaf_is_text(const tdi_leaf *leaf)
@@ -106,10 +106,10 @@ void tdi_leaf_narrow(tdi_leaf *leaf, int dim, int64_t start, int64_t length);
 void tdi_leaf_select(tdi_leaf *leaf, int dim, int64_t position);
 
 /* The shape that a member's entry has in the stacks around it. */
-tdict_status tdi_uncut_shape(tdict_shape shape, const tdi_cut *cuts, tdi_dims *out);
+tdict_status tdi_stacked_shape(tdict_shape shape, const tdi_stack_position *cuts, tdi_dims *out);
 
 /* Broadcast `leaf` to `whole` as NumPy does, then take the part of it that `cuts` name. */
-tdict_status tdi_leaf_fit(tdi_leaf *leaf, tdict_shape whole, const tdi_cut *cuts);
+tdict_status tdi_leaf_fit(tdi_leaf *leaf, tdict_shape whole, const tdi_stack_position *cuts);
 
 /* Whether a map takes a run of adjacent rows of its table, in order; and if so which. */
 static inline bool tdi_row_span(const tdi_table *table, const tdi_map *map, int64_t *first,

@@ -11,10 +11,10 @@ typedef struct visitor {
 } visitor;
 
 static tdict_status descend(const visitor *who, const tdict *td, const tdi_map *map, tdict_key key,
-                            const tdi_cut *cuts);
+                            const tdi_stack_position *cuts);
 
 static tdict_status enter(const visitor *who, const tdi_cursor *at, const tdi_entry *entry,
-                          tdict_key key, const tdi_cut *cuts)
+                          tdict_key key, const tdi_stack_position *cuts)
 {
     if (!entry)
         return tdi_no_such_key();
@@ -26,7 +26,7 @@ static tdict_status enter(const visitor *who, const tdi_cursor *at, const tdi_en
 }
 
 static tdict_status descend(const visitor *who, const tdict *td, const tdi_map *map, tdict_key key,
-                            const tdi_cut *cuts)
+                            const tdi_stack_position *cuts)
 {
     TDI_CURSOR(at);
     TDI_TRY(tdi_cursor_open(&at, td, map));
@@ -34,7 +34,7 @@ static tdict_status descend(const visitor *who, const tdict *td, const tdi_map *
         tdi_name name = tdi_key_first(key);
         return tdi_in_name(enter(who, &at, tdi_table_find(at.td->table, name), key, cuts), name);
     }
-    tdi_cut cut = {cuts, at.td->stack_dim, 0, (int64_t)tdi_child_count(at.td)};
+    tdi_stack_position cut = {cuts, at.td->stack_dim, 0, (int64_t)tdi_child_count(at.td)};
     for (; cut.position < cut.count; cut.position++)
         TDI_TRY(
             tdi_in_member(descend(who, tdi_child_at(at.td, (size_t)cut.position), NULL, key, &cut),
@@ -64,7 +64,7 @@ typedef struct wanted_leaf {
 } wanted_leaf;
 
 static tdict_status take_leaf(void *context, const tdi_cursor *at, const tdi_entry *entry,
-                              const tdi_cut *cuts)
+                              const tdi_stack_position *cuts)
 {
     const wanted_leaf *wanted = context;
     TDI_TRY(tdi_visited_leaf(at, entry, wanted->kind, wanted->leaf));
@@ -83,7 +83,7 @@ tdict_status tdi_find_leaf(const tdict *td, tdict_key key, tdict_entry_kind kind
 
 /* The cursor may end with the visit, and its lineage with it. */
 static tdict_status keep_leaf(void *context, const tdi_cursor *at, const tdi_entry *entry,
-                              const tdi_cut *cuts)
+                              const tdi_stack_position *cuts)
 {
     tdi_kept_leaf *kept = context;
     TDI_TRY(take_leaf(&(wanted_leaf){kept->kind, &kept->leaf}, at, entry, cuts));
@@ -150,36 +150,36 @@ void *tdict_data(const tdict *td, tdict_key key, tdict_dtype dtype)
 }
 
 typedef struct reading {
-    tdi_pending *plan;
+    tdi_txn *txn;
     const tdi_leaf *into;
 } reading;
 
 static tdict_status plan_read(void *context, const tdi_cursor *at, const tdi_entry *entry,
-                              const tdi_cut *cuts)
+                              const tdi_stack_position *cuts)
 {
     const reading *read = context;
     tdi_leaf source, target = *read->into;
     tdi_dims whole;
     TDI_TRY(tdi_visited_leaf(at, entry, tdi_leaf_is_text(&target) ? TDICT_NON_TENSOR : TDICT_LEAF,
                              &source));
-    TDI_TRY(tdi_uncut_shape(tdi_leaf_shape(&source), cuts, &whole));
+    TDI_TRY(tdi_stacked_shape(tdi_leaf_shape(&source), cuts, &whole));
     if (!tdi_same_shape(tdi_dims_shape(&whole), tdi_leaf_shape(&target)))
         return tdi_fail(TDICT_E_SHAPE, "cannot read shape %s into shape %s",
                         TDI_SHOW(tdi_dims_shape(&whole)), TDI_SHOW(tdi_leaf_shape(&target)));
     TDI_TRY(tdi_leaf_fit(&target, tdi_dims_shape(&whole), cuts));
-    return tdi_plan_leaf(read->plan, &target, &source);
+    return tdi_txn_copy_leaf(read->txn, &target, &source);
 }
 
-tdict_status tdi_plan_entry(tdi_pending *plan, const tdict *td, tdict_key key, const tdi_leaf *into)
+tdict_status tdi_txn_read_entry(tdi_txn *txn, const tdict *td, tdict_key key, const tdi_leaf *into)
 {
-    return tdi_visit(td, NULL, key, plan_read, &(reading){plan, into});
+    return tdi_visit(td, NULL, key, plan_read, &(reading){txn, into});
 }
 
 tdict_status tdi_read_entry(const tdict *td, tdict_key key, const tdi_leaf *into)
 {
-    TDI_PENDING(plan);
-    TDI_TRY(tdi_plan_entry(&plan, td, key, into));
-    return tdi_plan_run(&plan);
+    TDI_TXN(txn);
+    TDI_TRY(tdi_txn_read_entry(&txn, td, key, into));
+    return tdi_txn_commit(&txn);
 }
 
 tdict_status tdict_read(const tdict *td, tdict_key key, const tdict_array *into)

@@ -1,13 +1,13 @@
 /* Following a key through a dict of any kind. */
-#ifndef TDI_LOOKUP_H
-#define TDI_LOOKUP_H
+#ifndef TDI_DICT_CORE_LOOKUP_H
+#define TDI_DICT_CORE_LOOKUP_H
 
 #include "dict/core/leaf.h"
 #include "dict/view/derive.h"
 #include "dict/write/txn.h"
 
 typedef tdict_status tdi_visit_fn(void *context, const tdi_cursor *at, const tdi_entry *entry,
-                                  const tdi_cut *cuts);
+                                  const tdi_stack_position *cuts);
 
 /* Call `visit` on the entry at `key`: once, or once for each member of the stacks on the way. */
 tdict_status tdi_visit(const tdict *td, const tdi_map *map, tdict_key key, tdi_visit_fn *visit,
@@ -41,8 +41,7 @@ tdict_status tdi_find_leaf_to_keep(const tdict *td, tdict_key key, tdict_entry_k
                                    tdi_kept_leaf *out);
 
 /* Copy the entry at `key` into a leaf of its shape: as part of a plan, or at once. */
-tdict_status tdi_plan_entry(tdi_pending *plan, const tdict *td, tdict_key key,
-                            const tdi_leaf *into);
+tdict_status tdi_txn_read_entry(tdi_txn *txn, const tdict *td, tdict_key key, const tdi_leaf *into);
 tdict_status tdi_read_entry(const tdict *td, tdict_key key, const tdi_leaf *into);
 
 /* A row-major copy of a non-tensor entry. `shape` has rank 0 if one value serves the whole batch.

@@ -23,7 +23,7 @@ void tdi_picks_release(tdi_picks *picks)
         free(picks);
 }
 
-void tdi_picks_survey(tdi_picks *picks)
+void tdi_picks_find_bounds(tdi_picks *picks)
 {
     if (picks->width != 1 || !picks->count)
         return;
@@ -175,7 +175,7 @@ static tdict_status merge_picks(tdi_map *out, const tdi_map *outer, const tdi_ma
         for (int k = 0; k < width; k++)
             out->picks->coords[i * width + k] = coords[out->pick_axis[k]];
     }
-    tdi_picks_survey(out->picks);
+    tdi_picks_find_bounds(out->picks);
     tdi_row_major_strides(shape, 1, steps);
     for (int g = 0; g < grid.rank; g++)
         out->step[dims[g]] = steps[g];

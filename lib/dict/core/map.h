@@ -4,8 +4,8 @@
  * Each dim of the view steps along one base dim, or along none, or through a table of "picks": the
  * base coordinates that index arrays and masks chose. A base with more dims than the map covers
  * keeps the others, after those of the view; that is how a nested dict keeps its extra dims. */
-#ifndef TDI_MAP_H
-#define TDI_MAP_H
+#ifndef TDI_DICT_CORE_MAP_H
+#define TDI_DICT_CORE_MAP_H
 
 #include "base/shape.h"
 
@@ -38,7 +38,7 @@ tdict_status tdi_picks_new(int64_t count, int width, tdi_picks **out);
 void tdi_picks_release(tdi_picks *picks);
 
 /* Fill in the bounds, and `distinct` where a glance shows it. */
-void tdi_picks_survey(tdi_picks *picks);
+void tdi_picks_find_bounds(tdi_picks *picks);
 
 static inline void tdi_picks_release_at(tdi_picks **picks)
 {
@@ -60,7 +60,7 @@ static inline void tdi_map_clear(tdi_map *map)
 
 static inline tdict_shape tdi_map_shape(const tdi_map *map)
 {
-    return tdi_shape(map->rank, map->size);
+    return tdi_shape_of(map->rank, map->size);
 }
 
 /* Begin a map of rank 0 at the origin of its base. */

@@ -122,8 +122,9 @@ void tdi_table_destroy(tdi_table *table)
     tdi_storage_drop(storage, references);
     for (int d = 0; table->named && d < table->batch.rank; d++)
         tdi_field_release(table->names[d]);
-    for (size_t i = 0; TDI_UNLIKELY(tdi_has_notes(table)) && i < TDI_COUNT(table->notes); i++)
-        tdi_note_release(table->notes[i]);
+    for (size_t i = 0; TDI_UNLIKELY(tdi_has_attributes(table)) && i < TDI_COUNT(table->attributes);
+         i++)
+        tdi_attribute_release(table->attributes[i]);
     free(table->entries);
     free(table);
 }

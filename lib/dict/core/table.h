@@ -1,7 +1,7 @@
 /* One level of a dense dict: its entries in order, and a hash index over them. A table is shared
  * between a dict and its views, and is changed only by a sole owner. */
-#ifndef TDI_TABLE_H
-#define TDI_TABLE_H
+#ifndef TDI_DICT_CORE_TABLE_H
+#define TDI_DICT_CORE_TABLE_H
 
 #include "dict/backing/lineage.h"
 #include "dict/core/field.h"
@@ -27,7 +27,7 @@ static inline int64_t tdi_entry_start(const tdi_entry *entry)
     return entry->offset - entry->within;
 }
 
-typedef struct tdi_note tdi_note;
+typedef struct tdi_attribute tdi_attribute;
 
 typedef struct tdi_table {
     tdi_entry *entries;
@@ -43,16 +43,16 @@ typedef struct tdi_table {
     /* The storage of the leaf that was put in last, and how many leaves at least have it. */
     tdi_storage *latest;
     size_t in_latest;
-    tdi_storage *home;  /* keeps the arena, or names the device, of a dict with no leaf to do it */
-    tdi_note *notes[2]; /* see notes.h */
+    tdi_storage *home; /* keeps the arena, or names the device, of a dict with no leaf to do it */
+    tdi_attribute *attributes[2]; /* see attributes.h */
     tdi_dims batch;
     int64_t row_stride[TDICT_MAX_RANK];
     tdi_field *names[TDICT_MAX_RANK];
 } tdi_table;
 
-static inline bool tdi_has_notes(const tdi_table *table)
+static inline bool tdi_has_attributes(const tdi_table *table)
 {
-    return (uintptr_t)table->notes[0] | (uintptr_t)table->notes[1];
+    return (uintptr_t)table->attributes[0] | (uintptr_t)table->attributes[1];
 }
 
 /* How many rows of an entry an arena holds. */

@@ -1,8 +1,8 @@
 /* tensordict's UnbatchedTensor: one tensor for the whole batch. Here it is a leaf that is expanded
  * over the batch dims, so every row has all of it and no other code need know. Its entry has a mark
  * for the writers of files, which views keep. A copy has an ordinary leaf. */
-#ifndef TDI_UNBATCHED_H
-#define TDI_UNBATCHED_H
+#ifndef TDI_DICT_CORE_UNBATCHED_H
+#define TDI_DICT_CORE_UNBATCHED_H
 
 #include "dict/core/leaf.h"
 

@@ -64,9 +64,9 @@ static tdict_status rebatch_dense(const tdict *td, tdict_shape batch, tdict **ou
 {
     TDI_AUTO_DICT tdict *copy = NULL;
     TDI_TRY(tdict_new(batch, &copy));
-    tdi_share_notes(copy->table, td->table);
+    tdi_share_attributes(copy->table, td->table);
     for (int d = 0; d < TDI_MIN(batch.rank, td->map.rank); d++)
-        tdi_table_name_dim(copy->table, d, tdi_dim_name(td, d));
+        tdi_table_name_dim(copy->table, d, tdi_dim_field(td, d));
     TDI_EACH_ENTRY (entry, td->table) {
         tdi_leaf leaf;
         tdi_value value;
@@ -121,7 +121,7 @@ static tdict_status check_name_is_new(const tdi_field *name, tdi_field *const *o
 static tdict_status name_dims(tdict *td, tdi_field *const *names, int count)
 {
     for (int d = count; d < td->map.rank; d++)
-        TDI_TRY(check_name_is_new(tdi_dim_name(td, d), names, count));
+        TDI_TRY(check_name_is_new(tdi_dim_field(td, d), names, count));
     tdi_field *inner[TDICT_MAX_RANK];
     int inner_count = 0;
     if (td->kind == TDICT_DENSE)
@@ -150,14 +150,14 @@ tdict_status tdi_fit_under(const tdict *parent, const tdict *value, tdict **out)
     if (value->map.rank < batch.rank)
         TDI_TRY(rebatch(value, batch, &fitted));
     else
-        fitted = tdi_retain(value);
+        fitted = tdi_retain_const(value);
 
     tdi_field *names[TDICT_MAX_RANK];
     bool named = false, same = true;
     for (int d = 0; d < batch.rank; d++) {
-        names[d] = tdi_dim_name(parent, d);
+        names[d] = tdi_dim_field(parent, d);
         named |= names[d] != NULL;
-        same &= same_dim_name(names[d], tdi_dim_name(fitted, d));
+        same &= same_dim_name(names[d], tdi_dim_field(fitted, d));
     }
     if (named && !same && !fitted->parent) {
         TDI_AUTO_DICT tdict *original = TDI_TAKE(fitted);
@@ -172,7 +172,7 @@ const char *tdict_dim_name(const tdict *td, int dim)
 {
     if (!td || dim < -td->map.rank || dim >= td->map.rank)
         return NULL;
-    const tdi_field *name = tdi_dim_name(td, dim < 0 ? dim + td->map.rank : dim);
+    const tdi_field *name = tdi_dim_field(td, dim < 0 ? dim + td->map.rank : dim);
     return name ? name->name.text : NULL;
 }
 
@@ -195,7 +195,7 @@ static bool members_keep_their_names(const tdict *stack, tdi_field *const *names
 {
     TDI_EACH_CHILD (member, stack)
         for (int d = 0; d < member->map.rank; d++)
-            if (!same_dim_name(tdi_dim_name(member, d), names[d + (d >= stack->stack_dim)]))
+            if (!same_dim_name(tdi_dim_field(member, d), names[d + (d >= stack->stack_dim)]))
                 return false;
     return true;
 }
@@ -218,7 +218,7 @@ static tdict_status rename_dims(tdict *td, tdi_field *const *names)
     TDI_TRY(tdi_derive(td, &tdi_same, TDI_AS_COPY, &renamed));
     TDI_TRY(name_dims(renamed, names, td->map.rank));
     for (int d = 0; d < td->map.rank; d++)
-        if (!same_dim_name(tdi_dim_name(renamed, d), names[d]))
+        if (!same_dim_name(tdi_dim_field(renamed, d), names[d]))
             return names_are_the_parents();
     tdi_swap_contents(td, renamed);
     return TDICT_OK;
@@ -244,7 +244,7 @@ static tdict_status check_may_rebatch(const tdict *td, tdict_shape batch)
     TDI_TRY(tdi_check_no_dependents(td));
     if (td->locks)
         return tdi_locked();
-    tdict_shape inherited = tdi_shape(TDI_MIN(td->owner_rank, td->map.rank), td->map.size);
+    tdict_shape inherited = tdi_shape_of(TDI_MIN(td->owner_rank, td->map.rank), td->map.size);
     if (td->nestings && !tdi_starts_with(batch, inherited))
         return tdi_fail(TDICT_E_SHAPE, "batch size %s does not start with the parent's, %s",
                         TDI_SHOW(batch), TDI_SHOW(inherited));
@@ -283,6 +283,6 @@ tdict_status tdict_set_batch_size(tdict *td, tdict_shape batch_size)
     td->changed = tdi_new_walk();
     move_children(fresh, td);
     if (was_locked)
-        tdi_lock(td);
+        tdi_mark_locked(td);
     return TDICT_OK;
 }

@@ -1,6 +1,6 @@
 /* Batch sizes and dim names, and keeping a nested dict's in step with its parent's. */
-#ifndef TDI_BATCH_H
-#define TDI_BATCH_H
+#ifndef TDI_DICT_EDIT_BATCH_H
+#define TDI_DICT_EDIT_BATCH_H
 
 #include "dict/core/handle.h"
 

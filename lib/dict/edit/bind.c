@@ -96,7 +96,7 @@ static tdict_status bind_in_member(tdi_edit *edit, tdict *stack, int64_t positio
         tdi_leaf_select(&leaf, stack->stack_dim, position);
         value.leaf = &leaf;
     }
-    return tdi_bind(edit, tdi_member(stack, (size_t)position), key, &value);
+    return tdi_bind(edit, tdi_member_to_change(stack, (size_t)position), key, &value);
 }
 
 static tdict_status bind_in_stack(tdi_edit *edit, tdict *stack, tdict_key key, tdi_value value)
@@ -169,13 +169,13 @@ tdict_status tdi_bind(tdi_edit *edit, tdict *td, tdict_key key, const tdi_value 
 
 static tdict_status run_deferred(tdi_edit *edit, const deferred_write *writes, size_t count)
 {
-    TDI_PENDING(plan);
-    plan.same_values = true; /* the first sub-dict of a parent chooses the dtype for all */
+    TDI_TXN(txn);
+    txn.same_values = true; /* the first sub-dict of a parent chooses the dtype for all */
     for (size_t i = 0; i < count; i++)
         TDI_TRY(tdi_add_missing(edit, writes[i].sub, writes[i].values));
     for (size_t i = 0; i < count; i++)
-        TDI_TRY(tdi_plan_copy(&plan, writes[i].sub, NULL, writes[i].values, NULL));
-    return tdi_plan_run(&plan);
+        TDI_TRY(tdi_txn_copy(&txn, writes[i].sub, NULL, writes[i].values, NULL));
+    return tdi_txn_commit(&txn);
 }
 
 tdict_status tdi_bind_end(tdi_edit *edit, tdict_status status)

@@ -1,6 +1,6 @@
 /* Binding keys to values in a dict of any kind. */
-#ifndef TDI_BIND_H
-#define TDI_BIND_H
+#ifndef TDI_DICT_EDIT_BIND_H
+#define TDI_DICT_EDIT_BIND_H
 
 #include "dict/core/leaf.h"
 #include "dict/edit/edit.h"

@@ -39,8 +39,8 @@ tdict_status tdi_own_table(tdict *td)
         tdi_table_fill(table, (size_t)(entry - old->entries), copy);
     }
     for (int d = 0; d < td->map.rank; d++)
-        tdi_table_name_dim(table, d, tdi_dim_name(td, d));
-    tdi_share_notes(table, old);
+        tdi_table_name_dim(table, d, tdi_dim_field(td, d));
+    tdi_share_attributes(table, old);
     table->home = old->home ? tdi_storage_retain(old->home) : NULL;
     TDI_SWAP(td->table, table);
     tdi_map_identity(&td->map, tdi_dims_shape(&td->table->batch));

@@ -1,14 +1,14 @@
 /* Changing the entries of dense dicts, all or nothing. Each step is logged with what it displaced,
  * and undoing a step needs no memory. */
-#ifndef TDI_EDIT_H
-#define TDI_EDIT_H
+#ifndef TDI_DICT_EDIT_EDIT_H
+#define TDI_DICT_EDIT_EDIT_H
 
 #include "base/buffer.h"
 #include "dict/core/handle.h"
 
 typedef struct tdi_edit {
     tdi_buffer log;
-    tdi_buffer deferred; /* for dict/bind.c */
+    tdi_buffer deferred; /* for dict/edit/bind.c */
 } tdi_edit;
 
 /* Give `td` a table that nothing else shares, in its own coordinates. Positions do not change. */

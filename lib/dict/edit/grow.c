@@ -17,7 +17,7 @@ typedef struct claim {
 } claim;
 
 typedef struct growth {
-    tdi_pending *plan;
+    tdi_txn *txn;
     bool exact;        /* new storage gets no spare room */
     tdi_buffer claims; /* given back at the end of the scope, unless they are kept */
 } growth;
@@ -66,12 +66,12 @@ static bool claim_room(growth *self, const tdi_leaf *leaf, int64_t bytes, int64_
 }
 
 /* Plan to write `rows` into `leaf`, from row `first` on. */
-static tdict_status plan_rows(tdi_pending *plan, const tdi_leaf *leaf, int64_t first,
+static tdict_status plan_rows(tdi_txn *txn, const tdi_leaf *leaf, int64_t first,
                               const tdi_leaf *rows)
 {
     tdi_leaf part = *leaf;
     tdi_leaf_narrow(&part, 0, first, rows->size[0]);
-    return tdi_plan_leaf(plan, &part, rows);
+    return tdi_txn_copy_leaf(txn, &part, rows);
 }
 
 static tdict_status new_storage_like(const tdi_leaf *old, int64_t size, tdi_storage **out)
@@ -109,7 +109,7 @@ static tdict_status lengthen(growth *self, const tdi_leaf *old, int64_t count, t
             new_storage_like(old, self->exact ? needed : TDI_MAX(needed, had + had / 2), fresh));
         (*fresh)->filled = needed;
         tdi_leaf_row_major(*fresh, old->dtype, shape, longer);
-        return plan_rows(self->plan, longer, 0, old);
+        return plan_rows(self->txn, longer, 0, old);
     }
     return TDICT_OK;
 }
@@ -158,24 +158,24 @@ static bool leaves_only_neighbours(tdict *root, const tdi_leaf *leaf)
 static tdict_status try_to_append(tdict *root, tdict *td, const tdi_leaf *old, const tdi_leaf *rows,
                                   bool exact)
 {
-    TDI_PENDING(plan);
-    GROWTH(self, .plan = &plan, .exact = exact);
+    TDI_TXN(txn);
+    GROWTH(self, .txn = &txn, .exact = exact);
     TDI_AUTO_STORAGE tdi_storage *fresh = NULL;
     tdi_leaf longer;
     TDI_TRY(lengthen(&self, old, rows->size[0], &longer, &fresh));
-    TDI_TRY(plan_rows(&plan, &longer, old->size[0], rows));
-    TDI_TRY(tdi_plan_run(&plan));
+    TDI_TRY(plan_rows(&txn, &longer, old->size[0], rows));
+    TDI_TRY(tdi_txn_commit(&txn));
     TDI_ENTRY(entry);
     TDI_TRY(tdi_leaf_to_entry(&longer, old->field->name, NULL, TDICT_NO_DIMS, &entry));
-    TDI_MOVES(moves);
+    TDI_FORWARDS(moves);
     moves.grows = !exact;
     if (fresh && !(tdi_ref_is_sole(&td->table->refs) && leaves_only_neighbours(root, old)))
-        TDI_TRY(tdi_moves_add(&moves, td, old, &longer));
+        TDI_TRY(tdi_forwards_add(&moves, td, old, &longer));
     tdi_edit edit = {0};
     TDI_TRY(tdi_edit_end(&edit, tdi_edit_put(&edit, td, &entry)));
     if (rows->size[0])
         note_growth(td);
-    tdi_moves_post(&moves);
+    tdi_forwards_post(&moves);
     keep_claims(&self);
     return TDICT_OK;
 }
@@ -273,30 +273,31 @@ static tdict_status check_shapes(const tdict *td, const tdict *outline)
     return TDICT_OK;
 }
 
-static tdict_status carry_entries(growth *self, tdict *sketch, const tdict *td);
+static tdict_status carry_entries(growth *self, tdict *skeleton, const tdict *td);
 
-static tdict_status carry_entry(growth *self, tdict *sketch, const tdict *td, size_t position)
+static tdict_status carry_entry(growth *self, tdict *skeleton, const tdict *td, size_t position)
 {
     const tdi_entry *from = &td->table->entries[position];
     if (from->field->kind == TDICT_NESTED)
-        return carry_entries(self, tdi_child_at(sketch, from->child),
+        return carry_entries(self, tdi_child_at(skeleton, from->child),
                              tdi_child_at(td, from->child));
     tdi_leaf old, longer;
     TDI_TRY(tdi_leaf_with_data(td, from, &td->map, &old));
     TDI_TRY(tdi_leaf_descend(td, from, &old));
     TDI_AUTO_STORAGE tdi_storage *fresh = NULL;
     TDI_ENTRY(entry);
-    TDI_TRY(lengthen(self, &old, sketch->map.size[0] - old.size[0], &longer, &fresh));
-    TDI_TRY(tdi_leaf_to_entry(&longer, from->field->name, from->field, tdi_batch(sketch), &entry));
-    entry = tdi_table_exchange(sketch->table, position, entry);
+    TDI_TRY(lengthen(self, &old, skeleton->map.size[0] - old.size[0], &longer, &fresh));
+    TDI_TRY(
+        tdi_leaf_to_entry(&longer, from->field->name, from->field, tdi_batch(skeleton), &entry));
+    entry = tdi_table_exchange(skeleton->table, position, entry);
     return TDICT_OK;
 }
 
-/* Give a longer sketch of `td` its storage, and plan for the old rows to be at the start. */
-static tdict_status carry_entries(growth *self, tdict *sketch, const tdict *td)
+/* Give a longer skeleton of `td` its storage, and plan for the old rows to be at the start. */
+static tdict_status carry_entries(growth *self, tdict *skeleton, const tdict *td)
 {
     TDI_EACH_ENTRY (entry, td->table)
-        TDI_TRY(tdi_in_name(carry_entry(self, sketch, td, (size_t)(entry - td->table->entries)),
+        TDI_TRY(tdi_in_name(carry_entry(self, skeleton, td, (size_t)(entry - td->table->entries)),
                             entry->field->name));
     return TDICT_OK;
 }
@@ -304,26 +305,26 @@ static tdict_status carry_entries(growth *self, tdict *sketch, const tdict *td)
 static tdict_status try_to_extend(tdict *td, const tdict *rows, bool exact)
 {
     int64_t first = td->map.size[0], count = rows->map.size[0], length = first + count;
-    tdi_sketching how = {.keeps_notes = true, .text = TDI_NULL_TEXT};
-    tdi_sketch_head(&how, td, tdi_shape(1, &length));
+    tdi_skeleton_opts how = {.keeps_attributes = true, .text = TDI_NULL_TEXT};
+    tdi_skeleton_head(&how, td, tdi_shape_of(1, &length));
     TDI_AUTO_DICT tdict *longer = NULL;
-    TDI_TRY(tdi_sketch(td, NULL, &how, &longer));
-    TDI_PENDING(plan);
-    plan.same_keys = true;
-    GROWTH(self, .plan = &plan, .exact = exact);
+    TDI_TRY(tdi_skeleton_new(td, NULL, &how, &longer));
+    TDI_TXN(txn);
+    txn.same_keys = true;
+    GROWTH(self, .txn = &txn, .exact = exact);
     TDI_TRY(carry_entries(&self, longer, td));
     tdi_map tail;
     tdi_map_narrow(&tail, tdi_batch(longer), 0, first, count);
-    TDI_TRY(tdi_plan_copy(&plan, longer, &tail, rows, NULL));
-    TDI_TRY(tdi_plan_run(&plan));
-    TDI_MOVES(moves);
+    TDI_TRY(tdi_txn_copy(&txn, longer, &tail, rows, NULL));
+    TDI_TRY(tdi_txn_commit(&txn));
+    TDI_FORWARDS(moves);
     moves.grows = !exact;
-    TDI_TRY(tdi_moves_add_all(&moves, td, longer));
+    TDI_TRY(tdi_forwards_add_all(&moves, td, longer));
     keep_claims(&self);
     tdi_swap_contents(td, longer);
     if (count)
         note_growth_of_all(td);
-    tdi_moves_post(&moves);
+    tdi_forwards_post(&moves);
     return TDICT_OK;
 }
 
@@ -336,8 +337,9 @@ tdict_status tdict_extend_(tdict *td, const tdict *rows)
     TDI_TRY(tdi_shape_check(tdi_batch(rows), 1));
     TDI_TRY(check_rows_fit(tdi_batch(rows), tdi_batch(td), "batch size"));
     TDI_AUTO_DICT tdict *outline = NULL;
-    TDI_TRY(tdi_sketch(rows, NULL, &(tdi_sketching){.dense = true, .uncommon_keys = TDI_REFUSE_KEY},
-                       &outline));
+    TDI_TRY(tdi_skeleton_new(rows, NULL,
+                             &(tdi_skeleton_opts){.dense = true, .uncommon_keys = TDI_REFUSE_KEY},
+                             &outline));
     TDI_TRY(check_shapes(td, outline));
     /* From the start, since the spare room of one leaf may be just what another lacks. */
     tdict_status status = try_to_extend(td, rows, false);

@@ -48,12 +48,12 @@ static bool has_only_shared_memory(const tdict *td)
     return true;
 }
 
-void tdi_lock(tdict *td)
+void tdi_mark_locked(tdict *td)
 {
     if (td->locked)
         return;
     TDI_EACH_CHILD (child, td) {
-        tdi_lock(child);
+        tdi_mark_locked(child);
         child->locks++;
     }
     try_to_freeze(td);
@@ -77,7 +77,7 @@ void tdi_refreeze(tdict *td)
 
 static tdict_status open_all(const tdict *td)
 {
-    TDI_TRY(tdi_open(td));
+    TDI_TRY(tdi_load_children(td));
     TDI_EACH_CHILD (child, td)
         TDI_TRY(open_all(child));
     return TDICT_OK;
@@ -112,7 +112,7 @@ tdict_status tdict_lock(tdict *td)
 {
     TDI_REQUIRE(td);
     TDI_TRY(check_has_own_lock(td));
-    tdi_lock(td);
+    tdi_mark_locked(td);
     return TDICT_OK;
 }
 
@@ -145,7 +145,7 @@ static tdict_status check_swappable(const tdict *td, bool owner_is_locked)
 {
     if (td->locks > owner_is_locked)
         return held_by_another();
-    TDI_TRY(tdi_open(td));
+    TDI_TRY(tdi_load_children(td));
     TDI_EACH_CHILD (child, td)
         TDI_TRY(check_swappable(child, td->locked));
     return TDICT_OK;

@@ -1,5 +1,5 @@
-#ifndef TDI_LOCK_H
-#define TDI_LOCK_H
+#ifndef TDI_DICT_EDIT_LOCK_H
+#define TDI_DICT_EDIT_LOCK_H
 
 #include "dict/core/handle.h"
 
@@ -8,7 +8,7 @@
              "the dict is locked: write in place (tdict_set_(), tdict_set_string_(), ...), or "    \
              "call tdict_unlock(); other processes never see a change of keys")
 
-void tdi_lock(tdict *td);
+void tdi_mark_locked(tdict *td);
 
 /* For an open dict whose levels have new ancestors. */
 void tdi_refreeze(tdict *td);

@@ -18,7 +18,8 @@ static tdict_status merge_into_members(tdi_edit *edit, tdict *stack, const tdict
     for (int64_t i = 0; i < stack->map.size[stack->stack_dim]; i++) {
         TDI_AUTO_DICT tdict *slice = NULL;
         TDI_TRY(tdi_derive_slice(fitted, stack->stack_dim, i, &slice));
-        TDI_TRY(tdi_in_member(merge(edit, tdi_member(stack, (size_t)i), slice, only_new), i));
+        TDI_TRY(
+            tdi_in_member(merge(edit, tdi_member_to_change(stack, (size_t)i), slice, only_new), i));
     }
     return TDICT_OK;
 }
@@ -29,13 +30,13 @@ static tdict_status with_addresses(const tdict *src, tdict **out)
     TDI_CURSOR(at);
     TDI_TRY(tdi_cursor_open(&at, src, NULL));
     if (tdi_cursor_is_stack(&at) || at.map->picks)
-        return tdi_copy_as(
-            src, NULL,
-            &(tdi_sketching){.dense = tdi_cursor_is_stack(&at), .uncommon_keys = TDI_REFUSE_KEY},
-            NULL, out);
+        return tdi_copy_as(src, NULL,
+                           &(tdi_skeleton_opts){.dense = tdi_cursor_is_stack(&at),
+                                                .uncommon_keys = TDI_REFUSE_KEY},
+                           NULL, out);
     if (at.pending)
         return tdi_derive(at.td, at.pending, TDI_AS_VIEW, out);
-    *out = tdi_retain(at.td);
+    *out = tdi_retain_const(at.td);
     return TDICT_OK;
 }
 
@@ -110,8 +111,9 @@ static tdict_status prune(tdict *copy, const tdict *td, bool *any_left)
 static tdict_status add_to_members(tdi_edit *edit, tdict *stack, const tdict *src)
 {
     for (size_t i = 0; i < tdi_child_count(stack); i++)
-        TDI_TRY(tdi_in_member(tdi_add_missing(edit, tdi_member(stack, i), tdi_child_at(src, i)),
-                              (int64_t)i));
+        TDI_TRY(tdi_in_member(
+            tdi_add_missing(edit, tdi_member_to_change(stack, i), tdi_child_at(src, i)),
+            (int64_t)i));
     return TDICT_OK;
 }
 
@@ -129,15 +131,15 @@ tdict_status tdi_add_missing(tdi_edit *edit, tdict *td, const tdict *src)
         return TDICT_OK;
     if (td->locked && td->parent)
         return tdi_locked();
-    tdi_sketching how = {.replaced = TDI_MIN(src->map.rank, td->map.rank),
-                         .dense = src->kind != TDICT_DENSE,
-                         .uncommon_keys = TDI_KEEP_KEY,
-                         .text = TDI_NULL_TEXT};
+    tdi_skeleton_opts how = {.replaced = TDI_MIN(src->map.rank, td->map.rank),
+                             .dense = src->kind != TDICT_DENSE,
+                             .uncommon_keys = TDI_KEEP_KEY,
+                             .text = TDI_NULL_TEXT};
     TDI_TRY(tdi_dims_join(&how.head, tdi_batch(whole), TDICT_NO_DIMS));
     for (int d = 0; d < whole->map.rank; d++)
-        how.names[d] = tdi_dim_name(whole, d);
+        how.names[d] = tdi_dim_field(whole, d);
     TDI_AUTO_DICT tdict *zeros = NULL;
-    TDI_TRY(tdi_sketch(missing, NULL, &how, &zeros));
+    TDI_TRY(tdi_skeleton_new(missing, NULL, &how, &zeros));
     TDI_AUTO_STORAGE tdi_storage *arena = NULL;
     TDI_TRY(tdi_arena_new(zeros, tdi_place_beside(whole, &(tdict_place){0}), true, &arena));
     return merge(edit, whole, zeros, true);

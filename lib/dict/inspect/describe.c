@@ -7,7 +7,7 @@ static tdict_status merge_shape(tdict_entry_info *info, tdict_shape shape)
 {
     if (shape.rank != info->rank)
         return tdi_fail(TDICT_E_SHAPE, "the stack's members give it shapes %s and %s",
-                        TDI_SHOW(tdi_shape(info->rank, info->shape)), TDI_SHOW(shape));
+                        TDI_SHOW(tdi_shape_of(info->rank, info->shape)), TDI_SHOW(shape));
     for (int d = 0; d < shape.rank; d++)
         if (info->shape[d] != shape.dims[d])
             info->shape[d] = TDI_RAGGED;
@@ -26,13 +26,13 @@ static tdict_status entry_shape(const tdi_cursor *at, const tdi_entry *entry, td
 }
 
 static tdict_status survey_entry(void *context, const tdi_cursor *at, const tdi_entry *entry,
-                                 const tdi_cut *cuts)
+                                 const tdi_stack_position *cuts)
 {
     tdict_entry_info *info = context;
     const tdi_field *field = entry->field;
     tdi_dims own, whole;
     TDI_TRY(entry_shape(at, entry, &own));
-    TDI_TRY(tdi_uncut_shape(tdi_dims_shape(&own), cuts, &whole));
+    TDI_TRY(tdi_stacked_shape(tdi_dims_shape(&own), cuts, &whole));
     if (!info->kind) {
         *info = (tdict_entry_info){.kind = field->kind, .dtype = field->dtype, .rank = whole.rank};
         memcpy(info->shape, whole.size, (size_t)whole.rank * sizeof *whole.size);
@@ -65,7 +65,7 @@ static tdict_status describe_whole(const tdict *td, tdict_key key, tdict_entry_k
 {
     TDI_TRY(tdict_describe(td, key, info));
     tdict_status status = info->kind == kind
-                              ? tdi_shape_check(tdi_shape(info->rank, info->shape), 1)
+                              ? tdi_shape_check(tdi_shape_of(info->rank, info->shape), 1)
                               : tdi_wrong_kind(info->kind, kind);
     return tdi_in_path(status, key);
 }
@@ -75,7 +75,7 @@ tdict_status tdict_get_copy(const tdict *td, tdict_key key, tdict_tensor **out)
     TDI_RESULT(out);
     tdict_entry_info info;
     TDI_TRY(describe_whole(td, key, TDICT_LEAF, &info));
-    tdict_shape shape = tdi_shape(info.rank, info.shape);
+    tdict_shape shape = tdi_shape_of(info.rank, info.shape);
     TDI_TRY(tdi_shape_check(shape, tdi_item_size(info.dtype)));
     TDI_AUTO_STORAGE tdi_storage *storage = NULL;
     TDI_TRY(tdi_tensor_storage_new(TDICT_ON(info.device),
@@ -87,7 +87,7 @@ tdict_status tdict_get_copy(const tdict *td, tdict_key key, tdict_tensor **out)
 }
 
 static tdict_status copy_only_value(void *context, const tdi_cursor *at, const tdi_entry *entry,
-                                    const tdi_cut *cuts)
+                                    const tdi_stack_position *cuts)
 {
     (void)cuts;
     tdi_storage **copy = context;
@@ -107,7 +107,7 @@ tdict_status tdi_read_text(const tdict *td, tdict_key key, tdi_dims *shape, tdi_
     shape->rank = 0;
     if (info.per_element) {
         TDI_TRY(describe_whole(td, key, TDICT_NON_TENSOR, &info));
-        TDI_TRY(tdi_dims_join(shape, tdi_shape(info.rank, info.shape), TDICT_NO_DIMS));
+        TDI_TRY(tdi_dims_join(shape, tdi_shape_of(info.rank, info.shape), TDICT_NO_DIMS));
         TDI_TRY(tdi_text_new(TDI_NO_JSON, tdi_numel(tdi_dims_shape(shape)), &copy));
         tdi_leaf leaf;
         tdi_leaf_row_major(copy, 0, tdi_dims_shape(shape), &leaf);

@@ -12,9 +12,9 @@ tdict_status tdict_allclose(const tdict *a, const tdict *b, const tdict_toleranc
     if (tolerance && !(tolerance->rtol >= 0 && tolerance->atol >= 0))
         return tdi_fail(TDICT_E_ARG, "tolerances %g and %g must not be negative", tolerance->rtol,
                         tolerance->atol);
-    TDI_PENDING(plan);
-    plan.tolerance = tolerance ? tolerance : &as_in_pytorch;
-    tdict_status status = tdi_plan_copy(&plan, a, NULL, b, NULL);
+    TDI_TXN(txn);
+    txn.tolerance = tolerance ? tolerance : &as_in_pytorch;
+    tdict_status status = tdi_txn_copy(&txn, a, NULL, b, NULL);
     *out = status == TDICT_OK;
     bool differ = status == TDICT_E_KEY || status == TDICT_E_SHAPE || status == TDICT_E_DTYPE;
     return differ ? TDICT_OK : status;

@@ -23,7 +23,7 @@ static double bytes_in(const tdict *td, int skipped, double rows, bool devices_o
         rows *= td->map.size[d] == TDI_RAGGED ? 1 : (double)td->map.size[d];
     if (td->parent)
         return bytes_in(td->parent, td->parent->map.rank, rows, devices_only);
-    bool as_frozen = td->frozen && (!chooses || tdi_open(td));
+    bool as_frozen = td->frozen && (!chooses || tdi_load_children(td));
     const tdict_list *children = as_frozen ? td->frozen : td->children;
     int covered = as_frozen ? td->table->batch.rank : td->map.rank;
     TDI_EACH_ENTRY (entry, td->table) {

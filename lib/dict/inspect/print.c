@@ -80,7 +80,7 @@ static tdict_status print_dict(tdi_buffer *out, const tdict *td, const tdi_map *
     tdi_buffer_printf(out, "\n");
     if (stacked)
         return print_members(out, at.td, depth + 1);
-    TDI_TRY(tdi_open(at.td));
+    TDI_TRY(tdi_load_children(at.td));
     TDI_EACH_ENTRY (entry, at.td->table) {
         tdi_name name = entry->field->name;
         tdi_buffer_printf(out, "%*s%s: ", (depth + 1) * INDENT, "",

@@ -47,13 +47,13 @@ static void survey_values(tdi_text *text, int64_t count, int64_t width)
         text->cells.overflow = add_times(text->cells.overflow, count, block_bytes(width));
 }
 
-void tdi_cells_survey(tdi_text *text, const tdi_leaf *leaf)
+void tdi_cells_measure(tdi_text *text, const tdi_leaf *leaf)
 {
     const tdi_text *source = tdi_text_of(leaf->storage);
     tdi_cells room = tdi_text_room_of(source);
     int64_t count = tdi_numel(tdi_leaf_shape(leaf)), at[TDICT_MAX_RANK] = {0};
     bool varies = source->per_element, is_blank = tdi_text_is_blank(source);
-    text->surveyed = add_times(text->surveyed, !is_blank, count);
+    text->measured = add_times(text->measured, !is_blank, count);
     if (is_blank || (varies && !count) || room.longest <= TDI_MAX(room.width, TDI_SMALLEST_CELL)) {
         tdi_cells_widen(&text->cells, room);
         return;
@@ -69,8 +69,8 @@ void tdi_cells_survey(tdi_text *text, const tdi_leaf *leaf)
 void tdi_cells_choose(tdi_text *text, int64_t least_width)
 {
     tdi_cells *cells = &text->cells;
-    survey_values(text, TDI_MAX(text->count - text->surveyed, 0), cells->longest);
-    text->surveyed = text->count;
+    survey_values(text, TDI_MAX(text->count - text->measured, 0), cells->longest);
+    text->measured = text->count;
     int64_t least = TDI_MAX(TDI_MAX(cells->width, cells->inherited), least_width);
     int64_t wide = TDI_MAX(least, cells->longest), narrow = TDI_MAX(least, TDI_SMALLEST_CELL);
     int64_t wide_bytes = add_times(0, tdi_cell_count(text), wide);

@@ -1,6 +1,6 @@
 /* Non-tensor values in an arena, as docs/format.md lays them out. */
-#ifndef TDI_TEXT_CELLS_H
-#define TDI_TEXT_CELLS_H
+#ifndef TDI_DICT_NON_TENSOR_CELLS_H
+#define TDI_DICT_NON_TENSOR_CELLS_H
 
 #include "dict/non_tensor/text.h"
 
@@ -35,7 +35,7 @@ int64_t tdi_cells_bytes(const tdi_text *text);
 
 /* Count the values of `leaf` towards the room of a text that is to receive them. Elements that no
  * survey covers may later get any value, and so have the room of the longest. */
-void tdi_cells_survey(tdi_text *text, const tdi_leaf *leaf);
+void tdi_cells_measure(tdi_text *text, const tdi_leaf *leaf);
 
 /* Choose the cells of a text that has been surveyed. */
 void tdi_cells_choose(tdi_text *text, int64_t least_width);

@@ -4,8 +4,8 @@
  * Each element has a slot as wide as the longest value allowed. Slots are a hole at the end of the
  * file, and have pages only while they hold a value. A fixed place for each needs no allocator, and
  * so leaves nothing to mend after a kill. */
-#ifndef TDI_TEXT_SLOTS_H
-#define TDI_TEXT_SLOTS_H
+#ifndef TDI_DICT_NON_TENSOR_SLOTS_H
+#define TDI_DICT_NON_TENSOR_SLOTS_H
 
 #include "dict/non_tensor/text.h"
 

@@ -4,8 +4,8 @@
  * On the heap, elements point to immutable strings, which copies share. In an arena they are cells
  * of one width, and the few values that are too long for that lie in an overflow area or in
  * slots. */
-#ifndef TDI_TEXT_H
-#define TDI_TEXT_H
+#ifndef TDI_DICT_NON_TENSOR_TEXT_H
+#define TDI_DICT_NON_TENSOR_TEXT_H
 
 #include "base/buffer.h"
 #include "dict/core/leaf.h"
@@ -18,13 +18,14 @@ typedef struct tdi_string {
     char text[];
 } tdi_string;
 
-/* The room in an arena, in bytes. On the heap and in a sketch, it is what a copy there would need.
+/* The room in an arena, in bytes. On the heap and in a skeleton, it is what a copy there would
+ * need.
  */
 typedef struct tdi_cells {
     int64_t width;    /* of a cell: a value, then NULs. On the heap, 0 unless room was asked for. */
     int64_t longest;  /* the width that would hold any of the values */
     int64_t overflow; /* for the values that their cells do not hold */
-    int64_t slots;    /* or else how far after the cells those are; see text_slots.h */
+    int64_t slots;    /* or else how far after the cells those are; see slots.h */
     int64_t inherited; /* the width of the slots that it was copied from */
 } tdi_cells;
 
@@ -33,7 +34,7 @@ typedef struct tdi_text {
     int64_t count;           /* elements */
     atomic_bool per_element; /* or else they are one value */
     tdi_cells cells;
-    int64_t surveyed; /* the elements that `cells.overflow` accounts for */
+    int64_t measured; /* the elements that `cells.overflow` accounts for */
     bool may_have_slots;
     int64_t sampled_values, sampled_bytes;
     int64_t offset;     /* of the cells in the arena's data */
@@ -119,7 +120,7 @@ tdict_status tdi_text_writes_add(tdi_text_writes *pending, const tdi_leaf *dst,
 tdict_status tdi_text_writes_prepare(tdi_text_writes *pending);
 /* The same check for values that will go to other elements of the same cells, and so take no room.
  * Adds to `slot_bytes` the most that they will need in slots. */
-tdict_status tdi_text_writes_rehearse(const tdi_text_writes *pending, int64_t *slot_bytes);
+tdict_status tdi_text_writes_dry_run(const tdi_text_writes *pending, int64_t *slot_bytes);
 void tdi_text_writes_apply(tdi_text_writes *pending);
 void tdi_text_writes_free(tdi_text_writes *pending);
 

@@ -150,7 +150,7 @@ tdict_status tdi_text_writes_prepare(tdi_text_writes *pending)
     return TDICT_OK;
 }
 
-tdict_status tdi_text_writes_rehearse(const tdi_text_writes *pending, int64_t *slot_bytes)
+tdict_status tdi_text_writes_dry_run(const tdi_text_writes *pending, int64_t *slot_bytes)
 {
     TDI_TRY(prepare_singles(pending));
     EACH_WRITE (&pending->writes) {

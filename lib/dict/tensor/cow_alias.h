@@ -1,5 +1,5 @@
-#ifndef TDI_SHIELD_H
-#define TDI_SHIELD_H
+#ifndef TDI_DICT_TENSOR_COW_ALIAS_H
+#define TDI_DICT_TENSOR_COW_ALIAS_H
 
 #include <tdict/tensor.h>
 
@@ -10,6 +10,6 @@
  * A leaf of a memmap directory whose file has gone is copied, once, if it fits in memory.
  * It is valid as long as the tensor; for a writable one it is the tensor's own.
  * It is TDICT_E_NO_VIEW for a caller's memory that is protected against writes. */
-tdict_status tdi_tensor_shield(const tdict_tensor *tensor, void **data);
+tdict_status tdi_tensor_cow_alias(const tdict_tensor *tensor, void **data);
 
 #endif

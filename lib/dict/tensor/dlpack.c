@@ -97,7 +97,7 @@ tdict_status tdict_tensor_from_dlpack(tdi_dl_versioned *managed, tdict_tensor **
                         given->device_type);
     tdict_dtype dtype;
     TDI_TRY(import_dtype(given, &dtype));
-    tdict_shape shape = tdi_shape(given->rank, given->shape);
+    tdict_shape shape = tdi_shape_of(given->rank, given->shape);
     TDI_TRY(tdi_shape_check(shape, tdi_item_size(dtype)));
     char *data = given->data;
     tdict_array array = tdict_array_of(data ? data + given->byte_offset : NULL, dtype, shape);

@@ -1,6 +1,6 @@
 /* The layout of DLPack 1.x, which is a stable ABI. Distributions still ship the header of 0.x. */
-#ifndef TDI_DLPACK_H
-#define TDI_DLPACK_H
+#ifndef TDI_DICT_TENSOR_DLPACK_H
+#define TDI_DICT_TENSOR_DLPACK_H
 
 #include <stdint.h>
 

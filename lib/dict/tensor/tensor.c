@@ -163,13 +163,13 @@ tdict_status tdict_tensor_view(const tdict_tensor *base, const tdict_array *arra
     return tdi_tensor_of_leaf(&leaf, out);
 }
 
-tdict_status tdi_tensor_shield(const tdict_tensor *tensor, void **data)
+tdict_status tdi_tensor_cow_alias(const tdict_tensor *tensor, void **data)
 {
     TDI_RESULT(data);
     TDI_REQUIRE(tensor);
     char *base = tdi_tensor_storage(tensor)->base;
     if (tensor->storage->read_only && tdi_numel(tdi_array_shape(&tensor->array)))
-        TDI_TRY(tdi_storage_shield(tensor->storage, &base));
+        TDI_TRY(tdi_storage_cow_alias(tensor->storage, &base));
     *data = base + ((char *)tensor->array.data - tensor->storage->base);
     return TDICT_OK;
 }

@@ -1,5 +1,5 @@
-#ifndef TDI_TENSOR_H
-#define TDI_TENSOR_H
+#ifndef TDI_DICT_TENSOR_TENSOR_H
+#define TDI_DICT_TENSOR_TENSOR_H
 
 #include "dict/core/leaf.h"
 #include "dict/tensor/cow_alias.h"

@@ -12,7 +12,7 @@ static tdict_status derive_children(const tdict_list *children, const tdi_map *m
             continue;
         TDI_TRY(tdi_derive(children->items[i], map, how, &derived->items[i]));
         if (locked)
-            tdi_lock(derived->items[i]);
+            tdi_mark_locked(derived->items[i]);
     }
     *out = TDI_TAKE(derived);
     return TDICT_OK;
@@ -63,7 +63,7 @@ static tdict_status derive_dense(const tdict *td, const tdi_map *map, tdi_deriva
         view->borrows_frozen = true;
     } else if (td->frozen || td->children) {
         tdict_list *children;
-        TDI_TRY(tdi_open(td));
+        TDI_TRY(tdi_load_children(td));
         TDI_TRY(derive_children(td->children, map, how == TDI_AS_COPY ? how : TDI_AS_VIEW,
                                 view->locked, &children));
         tdi_set_children(view, children);
@@ -131,7 +131,7 @@ static tdict_status derive_stack(const tdict *td, tdi_map *map, tdi_derivation h
     if (dim < 0 || !map->size[dim]) {
         if (dim >= 0)
             stay_on_first_member(map, dim, td->stack_dim);
-        tdict *member = tdi_member(td, (size_t)map->start[td->stack_dim]);
+        tdict *member = tdi_member_to_change(td, (size_t)map->start[td->stack_dim]);
         drop_base_dim(map, td->stack_dim);
         if ((how == TDI_AS_INDEX || how == TDI_AS_SUB) &&
             tdi_map_is_identity(map, tdi_batch(member))) {
@@ -233,5 +233,5 @@ tdi_field *tdi_cursor_dim_name(const tdi_cursor *at, int dim)
 {
     if (at->pending)
         dim = tdi_map_source_dim(at->pending, dim);
-    return dim < 0 ? NULL : tdi_dim_name(at->td, dim);
+    return dim < 0 ? NULL : tdi_dim_field(at->td, dim);
 }

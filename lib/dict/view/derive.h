@@ -1,6 +1,6 @@
 /* Applying a map to a handle of any kind: the one way in which batch views are made. */
-#ifndef TDI_DERIVE_H
-#define TDI_DERIVE_H
+#ifndef TDI_DICT_VIEW_DERIVE_H
+#define TDI_DICT_VIEW_DERIVE_H
 
 #include "dict/core/handle.h"
 

@@ -38,7 +38,7 @@ static tdict_status flatten_into(tdict *flat, const tdict *td, const tdi_map *ma
                                                     "address; flatten a tdict_contiguous() copy"),
                           path->data, path->size - strlen(separator));
     }
-    TDI_TRY(tdi_open(at.td));
+    TDI_TRY(tdi_load_children(at.td));
     size_t prefix = path->size;
     TDI_EACH_ENTRY (entry, at.td->table) {
         bool nested = entry->field->kind == TDICT_NESTED;
@@ -71,7 +71,7 @@ static tdict_status flatten(const tdict *td, const void *separator, tdict **out)
     tdict_list *slices;
     TDI_AUTO_DICT tdict *stack = NULL;
     TDI_TRY(tdict_unbind(td, obstacle, &slices));
-    TDI_TRY(tdi_stack_new(slices, obstacle, tdi_dim_name(td, obstacle), &stack));
+    TDI_TRY(tdi_stack_new(slices, obstacle, tdi_dim_field(td, obstacle), &stack));
     return flatten(stack, separator, out);
 }
 

@@ -129,7 +129,7 @@ static tdict_status mask_picks(tdict_shape dims, const tdict_array *mask, bool w
         next += (flag[i] != 0) * shape.rank;
     }
     (*out)->distinct = true;
-    tdi_picks_survey(*out);
+    tdi_picks_find_bounds(*out);
     return TDICT_OK;
 }
 
@@ -137,7 +137,7 @@ tdict_status tdi_mask_to_map(tdict_shape batch, const tdict_array *mask, bool wa
 {
     TDI_AUTO_PICKS tdi_picks *picks = NULL;
     TDI_TRY(mask_picks(batch, mask, wanted, &picks));
-    tdi_map_through_picks(map, tdi_shape(1, &picks->count), picks);
+    tdi_map_through_picks(map, tdi_shape_of(1, &picks->count), picks);
     return TDICT_OK;
 }
 
@@ -212,7 +212,7 @@ static tdict_status parse_positions(parser *self, const int64_t *positions, tdi_
     int64_t length;
     TDI_TRY(next_length(self, &length));
     TDI_TRY(tdi_positions_resolve((*picks)->coords, positions, (*picks)->count, length));
-    tdi_picks_survey(*picks);
+    tdi_picks_find_bounds(*picks);
     return add_chooser(self, picks, shape);
 }
 
@@ -221,7 +221,7 @@ static tdict_status parse_array(parser *self, const tdict_array *array)
     TDI_AUTO_PICKS tdi_picks *picks = NULL;
     if (array->dtype == TDICT_BOOL) {
         TDI_TRY(mask_picks(tdi_shape_after(self->batch, self->axis), array, true, &picks));
-        return add_chooser(self, &picks, tdi_shape(1, &picks->count));
+        return add_chooser(self, &picks, tdi_shape_of(1, &picks->count));
     }
     TDI_TRY(tdi_array_positions(array, &picks));
     if (!array->rank)
@@ -232,7 +232,7 @@ static tdict_status parse_array(parser *self, const tdict_array *array)
 static tdict_status parse_term(parser *self, const tdict_term *term, int spare_dims)
 {
     TDI_AUTO_PICKS tdi_picks *picks = NULL;
-    tdict_shape length = tdi_shape(1, &term->stop);
+    tdict_shape length = tdi_shape_of(1, &term->stop);
     switch (term->kind) {
     case TDICT_TERM_INT:
         return parse_int(self, term->start);
@@ -316,7 +316,7 @@ static tdict_status join_choosers(const parser *self, tdict_shape shape, int wid
                 *next++ = one->picks->coords[pick * one->picks->width + k];
         }
     }
-    tdi_picks_survey(*out);
+    tdi_picks_find_bounds(*out);
     return TDICT_OK;
 }
 

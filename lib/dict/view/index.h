@@ -1,6 +1,6 @@
 /* Turning an index into a map. */
-#ifndef TDI_INDEX_H
-#define TDI_INDEX_H
+#ifndef TDI_DICT_VIEW_INDEX_H
+#define TDI_DICT_VIEW_INDEX_H
 
 #include "dict/core/map.h"
 #include "storage/storage.h"

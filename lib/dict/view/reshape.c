@@ -117,15 +117,15 @@ static tdict_status reshape_dense(const tdict *td, const reshaping *how, tdict *
     TDI_AUTO_DICT tdict *view = NULL;
     TDI_TRY(tdi_dims_join(&batch, how->head, tdi_shape_after(tdi_batch(td), how->rank)));
     TDI_TRY(tdict_new(tdi_dims_shape(&batch), &view));
-    tdi_share_notes(view->table, td->table);
+    tdi_share_attributes(view->table, td->table);
     if (batch.rank == 1)
         view->table->run = run_in(td, batch.size[0]);
     for (int d = how->rank; d < td->map.rank; d++)
-        tdi_table_name_dim(view->table, d - how->rank + how->head.rank, tdi_dim_name(td, d));
+        tdi_table_name_dim(view->table, d - how->rank + how->head.rank, tdi_dim_field(td, d));
     TDI_EACH_ENTRY (entry, td->table)
         TDI_TRY(tdi_in_name(reshape_entry(view, td, entry, how), entry->field->name));
     if (td->locked)
-        tdi_lock(view);
+        tdi_mark_locked(view);
     *out = TDI_TAKE(view);
     return TDICT_OK;
 }
@@ -133,14 +133,14 @@ static tdict_status reshape_dense(const tdict *td, const reshaping *how, tdict *
 /* The last resort, which always works: a sub-dict that picks every element in order. */
 static tdict_status reshape_by_picks(const tdict *td, const reshaping *how, tdict **out)
 {
-    tdict_shape old = tdi_shape(how->rank, td->map.size);
+    tdict_shape old = tdi_shape_of(how->rank, td->map.size);
     TDI_AUTO_PICKS tdi_picks *picks = NULL;
     TDI_TRY(tdi_picks_new(tdi_numel(old), old.rank, &picks));
     int64_t at[TDICT_MAX_RANK] = {0};
     for (int64_t i = 0; i < picks->count; i++, tdi_next_coords(at, old))
         memcpy(picks->coords + i * old.rank, at, (size_t)old.rank * sizeof *at);
     picks->distinct = true;
-    tdi_picks_survey(picks);
+    tdi_picks_find_bounds(picks);
     TDI_MAP(map);
     tdi_map_through_picks(&map, how->head, picks);
     return tdi_sub_new(td, &map, out);
@@ -151,10 +151,10 @@ static int surviving_stack_dim(const tdict *stack, const reshaping *how)
 {
     if (stack->stack_dim >= how->rank)
         return stack->stack_dim - how->rank + how->head.rank;
-    int64_t before = tdi_numel(tdi_shape(stack->stack_dim, stack->map.size));
+    int64_t before = tdi_numel(tdi_shape_of(stack->stack_dim, stack->map.size));
     for (int d = 0; tdi_numel(how->head) && d < how->head.rank; d++)
         if (how->head.dims[d] == stack->map.size[stack->stack_dim] &&
-            tdi_numel(tdi_shape(d, how->head.dims)) == before)
+            tdi_numel(tdi_shape_of(d, how->head.dims)) == before)
             return d;
     return -1;
 }
@@ -167,7 +167,7 @@ static tdict_status reshape_stack(const tdict *stack, const reshaping *how, tdic
     tdi_dims head;
     reshaping inner = *how;
     if (stack->stack_dim < how->rank) {
-        TDI_TRY(tdi_dims_join(&head, tdi_shape(dim, how->head.dims),
+        TDI_TRY(tdi_dims_join(&head, tdi_shape_of(dim, how->head.dims),
                               tdi_shape_after(how->head, dim + 1)));
         inner = (reshaping){how->rank - 1, tdi_dims_shape(&head)};
     }
@@ -181,7 +181,7 @@ static tdict_status reshape_stack(const tdict *stack, const reshaping *how, tdic
 
 static tdict_status reshape(const tdict *td, const reshaping *how, tdict **out)
 {
-    if (tdi_same_shape(how->head, tdi_shape(how->rank, td->map.size)))
+    if (tdi_same_shape(how->head, tdi_shape_of(how->rank, td->map.size)))
         return tdi_derive(td, &tdi_same, TDI_AS_VIEW, out);
     if (!td->parent)
         return td->table ? reshape_dense(td, how, out) : reshape_stack(td, how, out);

@@ -1,5 +1,5 @@
-#ifndef TDI_RESHAPE_H
-#define TDI_RESHAPE_H
+#ifndef TDI_DICT_VIEW_RESHAPE_H
+#define TDI_DICT_VIEW_RESHAPE_H
 
 #include "base/shape.h"
 

@@ -17,9 +17,9 @@ static tdict_status hollow(const tdict *td, const void *unused, tdict **out)
     if (td->kind != TDICT_DENSE)
         return tdi_transform_parts(td, hollow, unused, out);
     TDI_TRY(tdict_new(tdi_batch(td), out));
-    tdi_share_notes((*out)->table, td->table);
+    tdi_share_attributes((*out)->table, td->table);
     for (int d = 0; d < td->map.rank; d++)
-        tdi_table_name_dim((*out)->table, d, tdi_dim_name(td, d));
+        tdi_table_name_dim((*out)->table, d, tdi_dim_field(td, d));
     return TDICT_OK;
 }
 

@@ -128,6 +128,7 @@ tdict_status tdict_member(const tdict *stack, int64_t position, tdict **out)
     if (position < -count || position >= count)
         return tdi_fail(TDICT_E_INDEX, "no member %" PRId64 " in a stack of %" PRId64, position,
                         count);
-    *out = tdict_retain(tdi_member(stack, (size_t)(position < 0 ? position + count : position)));
+    *out = tdict_retain(
+        tdi_member_to_change(stack, (size_t)(position < 0 ? position + count : position)));
     return TDICT_OK;
 }

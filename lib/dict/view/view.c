@@ -104,7 +104,7 @@ tdict_status tdict_unsqueeze(const tdict *td, int dim, tdict **out)
     TDI_TRY(tdi_rank_check(td->map.rank + 1));
     TDI_TRY(tdi_dim_resolve(dim, td->map.rank + 1, &dim));
     tdi_map map;
-    tdi_map_identity(&map, tdi_shape(dim, td->map.size));
+    tdi_map_identity(&map, tdi_shape_of(dim, td->map.size));
     tdi_map_push(&map, 1, TDI_NO_AXIS, 0);
     return tdi_derive(td, &map, TDI_AS_VIEW, out);
 }

@@ -2,7 +2,7 @@
 #include "dict/write/txn.h"
 #include "kernel/copy/cast.h"
 
-static tdict_status plan_masked_leaf(tdi_pending *plan, const tdi_leaf *dst, const char *item,
+static tdict_status plan_masked_leaf(tdi_txn *txn, const tdi_leaf *dst, const char *item,
                                      const tdi_leaf *mask)
 {
     if (dst->read_only)
@@ -13,22 +13,22 @@ static tdict_status plan_masked_leaf(tdi_pending *plan, const tdi_leaf *dst, con
         spread.stride[spread.rank] = spread.pick_step[spread.rank] = 0;
     }
     tdi_job *job;
-    TDI_TRY(tdi_plan_make_job(plan, dst, &spread, &job));
+    TDI_TRY(tdi_txn_make_job(txn, dst, &spread, &job));
     job->masked_item = item;
-    return tdi_queue_add_job(&plan->queue, job);
+    return tdi_copy_queue_add_job(&txn->queue, job);
 }
 
-static tdict_status plan_fill_leaf(tdi_pending *plan, tdi_leaf *dst, const tdict_scalar *value,
+static tdict_status plan_fill_leaf(tdi_txn *txn, tdi_leaf *dst, const tdict_scalar *value,
                                    const tdi_leaf *mask)
 {
-    char *item = tdi_queue_scratch(&plan->queue, TDI_MAX_ITEM_BYTES);
+    char *item = tdi_copy_queue_scratch(&txn->queue, TDI_MAX_ITEM_BYTES);
     if (!item)
         return tdi_no_memory();
     memset(item, 0, TDI_MAX_ITEM_BYTES);
     if (value)
         TDI_TRY(tdi_scalar_encode(*value, dst->dtype, item));
     if (mask)
-        return plan_masked_leaf(plan, dst, item, mask);
+        return plan_masked_leaf(txn, dst, item, mask);
     /* Elements that share memory all want the same value, so a fill may have them. */
     for (int d = 0; d < dst->rank; d++)
         if (tdi_leaf_is_stretched(dst, d))
@@ -38,22 +38,22 @@ static tdict_status plan_fill_leaf(tdi_pending *plan, tdi_leaf *dst, const tdict
     src.base = item;
     src.is_literal = true;
     memset(src.stride, 0, sizeof src.stride);
-    return tdi_plan_leaf(plan, dst, &src);
+    return tdi_txn_copy_leaf(txn, dst, &src);
 }
 
-tdict_status tdi_plan_fill_entry(tdi_pending *plan, const tdi_cursor *at, const tdi_entry *entry,
-                                 const tdict_scalar *value, const tdi_leaf *mask)
+tdict_status tdi_txn_fill_entry(tdi_txn *txn, const tdi_cursor *at, const tdi_entry *entry,
+                                const tdict_scalar *value, const tdi_leaf *mask)
 {
     if (entry->field->kind == TDICT_NESTED) {
-        TDI_TRY(tdi_open(at->td));
-        return tdi_plan_fill(plan, tdi_child_at(at->td, entry->child), at->pending, value, mask);
+        TDI_TRY(tdi_load_children(at->td));
+        return tdi_txn_fill(txn, tdi_child_at(at->td, entry->child), at->pending, value, mask);
     }
     tdi_leaf leaf;
     TDI_TRY(tdi_leaf_with_data(at->td, entry, at->map, &leaf));
-    return plan_fill_leaf(plan, &leaf, value, mask);
+    return plan_fill_leaf(txn, &leaf, value, mask);
 }
 
-static tdict_status plan_fill_member(tdi_pending *plan, const tdict *stack, size_t position,
+static tdict_status plan_fill_member(tdi_txn *txn, const tdict *stack, size_t position,
                                      const tdict_scalar *value, const tdi_leaf *mask)
 {
     tdi_leaf slice;
@@ -65,17 +65,17 @@ static tdict_status plan_fill_member(tdi_pending *plan, const tdict *stack, size
         if (!slice.rank && !slice.base[slice.offset])
             return TDICT_OK;
     }
-    return tdi_plan_fill(plan, tdi_child_at(stack, position), NULL, value, mask);
+    return tdi_txn_fill(txn, tdi_child_at(stack, position), NULL, value, mask);
 }
 
-tdict_status tdi_plan_fill(tdi_pending *plan, const tdict *td, const tdi_map *map,
-                           const tdict_scalar *value, const tdi_leaf *mask)
+tdict_status tdi_txn_fill(tdi_txn *txn, const tdict *td, const tdi_map *map,
+                          const tdict_scalar *value, const tdi_leaf *mask)
 {
     TDI_CURSOR(at);
     TDI_TRY(tdi_cursor_open(&at, td, map));
     if (tdi_cursor_is_stack(&at)) {
         for (size_t i = 0; i < tdi_child_count(at.td); i++)
-            TDI_TRY(tdi_in_member(plan_fill_member(plan, at.td, i, value, mask), (int64_t)i));
+            TDI_TRY(tdi_in_member(plan_fill_member(txn, at.td, i, value, mask), (int64_t)i));
         return TDICT_OK;
     }
     const tdi_table *table = at.td->table;
@@ -85,11 +85,11 @@ tdict_status tdi_plan_fill(tdi_pending *plan, const tdict *td, const tdi_map *ma
         const tdi_field *field = entry->field;
         const tdi_storage *storage = tdi_plain_storage(entry);
         if (zero_runs && storage && !storage->read_only)
-            TDI_TRY(tdi_queue_add_run(&plan->queue,
-                                      storage->base + entry->offset + first * field->row_bytes,
-                                      storage->alias, NULL, 0, rows * field->row_bytes));
+            TDI_TRY(tdi_copy_queue_add_run(&txn->queue,
+                                           storage->base + entry->offset + first * field->row_bytes,
+                                           storage->alias, NULL, 0, rows * field->row_bytes));
         else if (field->kind != TDICT_NON_TENSOR)
-            TDI_TRY(tdi_in_name(tdi_plan_fill_entry(plan, &at, entry, value, mask), field->name));
+            TDI_TRY(tdi_in_name(tdi_txn_fill_entry(txn, &at, entry, value, mask), field->name));
     }
     return TDICT_OK;
 }

@@ -135,9 +135,9 @@ tdict_status tdi_check_lossless(tdict_dtype dtype, const tdi_leaf *leaf)
         TDI_TRY(tdi_copy_to_heap(leaf, &fetched, &on_host));
         leaf = &on_host;
     }
-    TDI_PENDING(plan);
+    TDI_TXN(txn);
     tdi_job *job;
-    TDI_TRY(tdi_plan_make_job(&plan, leaf, leaf, &job));
+    TDI_TRY(tdi_txn_make_job(&txn, leaf, leaf, &job));
     tdi_job_simplify(job);
     const tdi_dim *line = &job->dim[job->rank - 1];
     for (int64_t at = 0, lines = tdi_job_elements(job) / line->size; at < lines; at++) {

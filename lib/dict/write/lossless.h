@@ -1,5 +1,5 @@
-#ifndef TDI_LOSSLESS_H
-#define TDI_LOSSLESS_H
+#ifndef TDI_DICT_WRITE_LOSSLESS_H
+#define TDI_DICT_WRITE_LOSSLESS_H
 
 #include "dict/core/leaf.h"
 

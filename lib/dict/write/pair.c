@@ -2,13 +2,13 @@
 #include "dict/write/txn.h"
 
 typedef struct pairing {
-    tdi_pending *plan;
+    tdi_txn *txn;
     /* The source's dims line up with the destination's from the left, so that a leaf with fewer of
      * them would have batch dims broadcast along the wrong ones. */
     bool lined_up;
     /* Stacks of the destination that a source with fewer batch dims has not been cut for yet. Only
      * each leaf's rank tells which of its dims to cut. */
-    const tdi_cut *cuts;
+    const tdi_stack_position *cuts;
 } pairing;
 
 static tdict_status pair(const pairing *how, const tdict *dst, const tdi_map *dst_map,
@@ -18,12 +18,12 @@ static tdict_status check_leaf_ranks(const pairing *how, tdict_shape dst, int ds
                                      tdict_shape src, int src_batch_rank)
 {
     int added = dst.rank - src.rank;
-    if (how->plan->tolerance && !tdi_same_shape(dst, src))
+    if (how->txn->tolerance && !tdi_same_shape(dst, src))
         return tdi_fail(TDICT_E_SHAPE, "the shapes differ");
     if (added &&
         (how->lined_up || (added > 0 && src_batch_rank && added + src_batch_rank > dst_batch_rank)))
         return tdi_not_lined_up(dst, src);
-    if (how->plan->same_shapes && tdi_numel(dst) != tdi_numel(src))
+    if (how->txn->same_shapes && tdi_numel(dst) != tdi_numel(src))
         return tdi_fail(TDICT_E_SHAPE, "cannot write shape %s into shape %s", TDI_SHOW(src),
                         TDI_SHOW(dst));
     return TDICT_OK;
@@ -38,8 +38,8 @@ static TDI_NOINLINE tdict_status pair_entries(const pairing *how, const tdi_curs
         return tdi_fail(TDICT_E_KEY, "cannot copy %s into %s", tdi_kind_phrase(kind),
                         tdi_kind_phrase(to->field->kind));
     if (kind == TDICT_NESTED) {
-        TDI_TRY(tdi_open(dst->td));
-        TDI_TRY(tdi_open(src->td));
+        TDI_TRY(tdi_load_children(dst->td));
+        TDI_TRY(tdi_load_children(src->td));
         return pair(how, tdi_child_at(dst->td, to->child), dst->pending,
                     tdi_child_at(src->td, from->child), src->pending);
     }
@@ -47,14 +47,14 @@ static TDI_NOINLINE tdict_status pair_entries(const pairing *how, const tdi_curs
     tdi_dims whole;
     TDI_TRY(tdi_leaf_with_data(dst->td, to, dst->map, &target));
     TDI_TRY(tdi_leaf_with_data(src->td, from, src->map, &source));
-    TDI_TRY(tdi_uncut_shape(tdi_leaf_shape(&target), how->cuts, &whole));
+    TDI_TRY(tdi_stacked_shape(tdi_leaf_shape(&target), how->cuts, &whole));
     if (kind == TDICT_NON_TENSOR && !tdi_text_of(source.storage)->per_element)
         tdi_leaf_row_major(source.storage, 0, TDICT_NO_DIMS, &source);
     else
         TDI_TRY(check_leaf_ranks(how, tdi_dims_shape(&whole), whole.rank - to->field->rank,
                                  tdi_leaf_shape(&source), src->map->rank));
     TDI_TRY(tdi_leaf_fit(&source, tdi_dims_shape(&whole), how->cuts));
-    return tdi_plan_leaf(how->plan, &target, &source);
+    return tdi_txn_copy_leaf(how->txn, &target, &source);
 }
 
 static tdict_status missing_key(const tdi_field *field)
@@ -94,22 +94,22 @@ static TDI_NOINLINE int64_t common_padding(const tdi_storage *target, int64_t ta
 
 TDI_INLINE tdict_status pair_dense(const pairing *how, const tdi_cursor *dst, const tdi_cursor *src)
 {
-    tdi_pending *plan = how->plan;
+    tdi_txn *txn = how->txn;
     const tdi_table *into = dst->td->table, *out_of = src->td->table;
     int64_t dst_row = 0, src_row = 0, rows = 0;
-    bool in_runs = !how->cuts && !plan->tolerance &&
+    bool in_runs = !how->cuts && !txn->tolerance &&
                    tdi_same_shape(tdi_cursor_batch(dst), tdi_cursor_batch(src)) &&
                    tdi_row_span(into, dst->map, &dst_row, &rows) &&
                    tdi_row_span(out_of, src->map, &src_row, &rows);
-    if (plan->tolerance && into->live != out_of->live)
+    if (txn->tolerance && into->live != out_of->live)
         return tdi_fail(TDICT_E_KEY, "the keys differ");
-    if (TDI_UNLIKELY(plan->same_keys))
-        TDI_TRY(check_same_keys(into, out_of, plan->skip_missing));
+    if (TDI_UNLIKELY(txn->same_keys))
+        TDI_TRY(check_same_keys(into, out_of, txn->skip_missing));
     TDI_EACH_ENTRY (from, out_of) {
         const tdi_field *field = from->field;
         const tdi_entry *to = tdi_table_match(into, field, (size_t)(from - out_of->entries));
         if (TDI_UNLIKELY(!to)) {
-            if (!plan->skip_missing)
+            if (!txn->skip_missing)
                 return missing_key(field);
             continue;
         }
@@ -124,16 +124,16 @@ TDI_INLINE tdict_status pair_dense(const pairing *how, const tdi_cursor *dst, co
         if (TDI_UNLIKELY((target->alias | source->alias) & TDI_GPU_BITS) && bytes &&
             (write_at + bytes) % TDI_ALIGNMENT)
             bytes += common_padding(target, write_at + bytes, source, read_at + bytes);
-        TDI_TRY(tdi_queue_add_run(&plan->queue, target->base + write_at, target->alias,
-                                  source->base + read_at, source->alias, bytes));
+        TDI_TRY(tdi_copy_queue_add_run(&txn->queue, target->base + write_at, target->alias,
+                                       source->base + read_at, source->alias, bytes));
     }
     return TDICT_OK;
 }
 
 static tdict_status pair_by_cuts(const pairing *how, const tdi_cursor *dst, const tdi_cursor *src)
 {
-    tdi_cut cut = {how->cuts, dst->td->stack_dim, 0, (int64_t)tdi_child_count(dst->td)};
-    const pairing within = {how->plan, how->lined_up, &cut};
+    tdi_stack_position cut = {how->cuts, dst->td->stack_dim, 0, (int64_t)tdi_child_count(dst->td)};
+    const pairing within = {how->txn, how->lined_up, &cut};
     for (; cut.position < cut.count; cut.position++)
         TDI_TRY(tdi_in_member(
             pair(&within, tdi_child_at(dst->td, (size_t)cut.position), NULL, src->td, src->pending),
@@ -156,7 +156,7 @@ static tdict_status pair_by_slices(const pairing *how, const tdi_cursor *dst, co
     int64_t count = stack->map->size[dim],
             length = dim < other->map->rank ? other->map->size[dim] : -1;
     int64_t slices = stacked_source ? length : count, sources = stacked_source ? count : length;
-    if (length < 0 || (sources != slices && (sources != 1 || how->plan->same_shapes)))
+    if (length < 0 || (sources != slices && (sources != 1 || how->txn->same_shapes)))
         return tdi_fail(TDICT_E_SHAPE, "cannot write batch size %s into batch size %s",
                         TDI_SHOW(tdi_cursor_batch(src)), TDI_SHOW(tdi_cursor_batch(dst)));
     if (!slices) { /* nothing to write, but keys and shapes are still checked */
@@ -164,11 +164,11 @@ static tdict_status pair_by_slices(const pairing *how, const tdi_cursor *dst, co
         tdi_map_narrow(&none, tdi_cursor_batch(src), dim, 0, 0);
         return pair(how, dst->td, dst->pending, src->td, &none);
     }
-    if (stacked_source && tdi_plan_gather_members(how->plan, dst, stack->td))
+    if (stacked_source && tdi_txn_gather_members(how->txn, dst, stack->td))
         return TDICT_OK;
     TDI_MAP(whole);
     TDI_TRY(pending_in_full(other, &whole));
-    const pairing within = {how->plan, true, NULL};
+    const pairing within = {how->txn, true, NULL};
     for (int64_t i = 0; i < slices; i++) {
         int64_t source = sources == 1 ? 0 : i;
         TDI_MAP(slice);
@@ -207,7 +207,7 @@ static tdict_status pair_along(const pairing *how, const tdi_cursor *dst, const 
         tdi_map from;
         tdi_map_fix(&to, &whole, dim, i);
         tdi_map_select(&from, tdi_cursor_batch(src), dim, src->map->size[dim] == 1 ? 0 : i);
-        TDI_TRY(pair(&(pairing){how->plan, true, NULL}, dst->td, &to, src->td, &from));
+        TDI_TRY(pair(&(pairing){how->txn, true, NULL}, dst->td, &to, src->td, &from));
     }
     return TDICT_OK;
 }
@@ -225,7 +225,7 @@ static tdict_status pair_expanded(const pairing *how, const tdi_cursor *dst, con
         return tdi_starts_with(to, from) ? pair_by_slices(how, dst, src) : status;
     TDI_TRY(pending_in_full(src, &whole));
     TDI_TRY(tdi_map_compose(&expanded, &stretch, &whole));
-    return pair(&(pairing){how->plan, true, NULL}, dst->td, dst->pending, src->td, &expanded);
+    return pair(&(pairing){how->txn, true, NULL}, dst->td, dst->pending, src->td, &expanded);
 }
 
 static TDI_NOINLINE tdict_status pair_with_stack(const pairing *how, const tdi_cursor *dst,
@@ -243,7 +243,7 @@ static TDI_NOINLINE tdict_status pair_with_stack(const pairing *how, const tdi_c
 TDI_INLINE tdict_status pair_cursors(const pairing *how, const tdi_cursor *dst,
                                      const tdi_cursor *src)
 {
-    if (TDI_UNLIKELY(how->plan->tolerance) &&
+    if (TDI_UNLIKELY(how->txn->tolerance) &&
         !tdi_same_shape(tdi_cursor_batch(dst), tdi_cursor_batch(src)))
         return tdi_fail(TDICT_E_SHAPE, "the batch sizes differ");
     if (tdi_cursor_is_stack(dst) || tdi_cursor_is_stack(src))
@@ -261,10 +261,10 @@ static tdict_status pair(const pairing *how, const tdict *dst, const tdi_map *ds
     return pair_cursors(how, &to, &from);
 }
 
-tdict_status tdi_plan_copy(tdi_pending *plan, const tdict *dst, const tdi_map *dst_map,
-                           const tdict *src, const tdi_map *src_map)
+tdict_status tdi_txn_copy(tdi_txn *txn, const tdict *dst, const tdi_map *dst_map, const tdict *src,
+                          const tdi_map *src_map)
 {
     int rank = tdi_rank_through(dst, dst_map);
-    const pairing how = {plan, rank && tdi_rank_through(src, src_map) >= rank, NULL};
+    const pairing how = {txn, rank && tdi_rank_through(src, src_map) >= rank, NULL};
     return pair(&how, dst, dst_map, src, src_map);
 }

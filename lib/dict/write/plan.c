@@ -22,7 +22,7 @@ struct tdict_plan {
     int64_t capacity; /* of each of `rows` */
     bool reusable;    /* or else each run plans afresh */
     bool skip_missing;
-    tdi_pending jobs;
+    tdi_txn jobs;
 };
 
 static tdict_status snapshot(const tdict *td, tdict **out)
@@ -52,16 +52,16 @@ static tdict_status reserve_rows(tdict_plan *plan, int64_t count)
 
 static void map_rows(tdi_map *map, tdi_picks *rows)
 {
-    tdi_map_through_picks(map, tdi_shape(1, &rows->count), rows);
+    tdi_map_through_picks(map, tdi_shape_of(1, &rows->count), rows);
 }
 
-static tdict_status plan_rows(const tdict_plan *plan, tdi_pending *jobs)
+static tdict_status plan_rows(const tdict_plan *plan, tdi_txn *jobs)
 {
     TDI_MAP(dst);
     TDI_MAP(src);
     map_rows(&dst, plan->rows[TDI_DST]);
     map_rows(&src, plan->rows[TDI_SRC]);
-    return tdi_plan_copy(jobs, plan->td[TDI_DST], &dst, plan->td[TDI_SRC], &src);
+    return tdi_txn_copy(jobs, plan->td[TDI_DST], &dst, plan->td[TDI_SRC], &src);
 }
 
 static bool takes_rows_directly(const tdict_plan *plan, const tdi_job *job)
@@ -87,7 +87,7 @@ static tdict_status build_jobs(tdict_plan *plan)
         rows->max = plan->td[s]->map.size[0] - 1;
     }
     TDI_TRY(plan_rows(plan, &plan->jobs));
-    const tdi_queue *queue = &plan->jobs.queue;
+    const tdi_copy_queue *queue = &plan->jobs.queue;
     plan->reusable = queue->count && !plan->jobs.text && tdi_sources_are_apart(queue) &&
                      !tdi_has_kind(plan->td[TDI_DST], TDICT_LAZY_STACK) &&
                      !tdi_has_kind(plan->td[TDI_SRC], TDICT_LAZY_STACK);
@@ -112,8 +112,8 @@ static tdict_status keep_up_to_date(tdict_plan *plan)
     if (plan->built_after == TDI_MAX(dst, src) && !is_left_behind(plan))
         return TDICT_OK;
     plan->built_after = UINT64_MAX;
-    tdi_pending_free(&plan->jobs);
-    tdi_pending_init(&plan->jobs);
+    tdi_txn_free(&plan->jobs);
+    tdi_txn_init(&plan->jobs);
     plan->jobs.skip_missing = plan->skip_missing;
     for (int s = 0; s < 2; s++) {
         tdict_release(TDI_TAKE(plan->td[s]));
@@ -133,10 +133,10 @@ tdict_status tdict_plan_new(tdict *dst, const tdict *src, uint32_t flags, tdict_
     tdict_plan *plan = malloc(sizeof *plan);
     if (!plan)
         return tdi_no_memory();
-    *plan = (tdict_plan){.given = {tdict_retain(dst), tdi_retain(src)},
+    *plan = (tdict_plan){.given = {tdict_retain(dst), tdi_retain_const(src)},
                          .built_after = UINT64_MAX,
                          .skip_missing = flags};
-    tdi_pending_init(&plan->jobs);
+    tdi_txn_init(&plan->jobs);
     tdict_status status = keep_up_to_date(plan);
     if (status)
         tdict_plan_release(plan);
@@ -157,7 +157,7 @@ static tdict_status set_rows(tdict_plan *plan, int side, const int64_t *given, i
     if (status)
         tdi_error_prefix(side == TDI_DST ? "dst_rows" : "src_rows");
     else
-        tdi_picks_survey(rows);
+        tdi_picks_find_bounds(rows);
     return status;
 }
 
@@ -177,8 +177,8 @@ static void aim_jobs(tdict_plan *plan, int64_t count, const bool in_order[2])
     }
 }
 
-tdict_status tdi_kept_plan_run(tdict_plan *plan, const int64_t *dst_rows, const int64_t *src_rows,
-                               int64_t count, tdi_lane *lane)
+tdict_status tdi_plan_run_on(tdict_plan *plan, const int64_t *dst_rows, const int64_t *src_rows,
+                             int64_t count, tdi_async *lane)
 {
     if (count <= 0)
         return count ? tdi_fail(TDICT_E_ARG, "a negative count of rows, %" PRId64, count)
@@ -191,27 +191,27 @@ tdict_status tdi_kept_plan_run(tdict_plan *plan, const int64_t *dst_rows, const 
     if (plan->reusable) {
         plan->jobs.queue.lane = lane;
         aim_jobs(plan, count, (bool[]){!dst_rows, !src_rows});
-        return tdi_queue_run_apart(&plan->jobs.queue);
+        return tdi_copy_queue_run_apart(&plan->jobs.queue);
     }
-    TDI_PENDING(jobs);
+    TDI_TXN(jobs);
     jobs.skip_missing = plan->skip_missing;
     jobs.queue.lane = lane;
     TDI_TRY(plan_rows(plan, &jobs));
-    return tdi_plan_run(&jobs);
+    return tdi_txn_commit(&jobs);
 }
 
 tdict_status tdict_plan_run(tdict_plan *plan, const int64_t *dst_rows, const int64_t *src_rows,
                             int64_t count)
 {
     TDI_REQUIRE(plan);
-    return tdi_kept_plan_run(plan, dst_rows, src_rows, count, NULL);
+    return tdi_plan_run_on(plan, dst_rows, src_rows, count, NULL);
 }
 
 void tdict_plan_release(tdict_plan *plan)
 {
     if (!plan)
         return;
-    tdi_pending_free(&plan->jobs);
+    tdi_txn_free(&plan->jobs);
     for (int s = 0; s < 2; s++) {
         tdict_release(plan->given[s]);
         tdict_release(plan->td[s]);

@@ -52,7 +52,7 @@ tdict_status tdict_tensor_ready_on(const tdict_tensor *tensor, void *stream)
 }
 
 typedef struct flight {
-    tdi_lane lane;
+    tdi_async lane;
     tdi_event *done;
     /* For borrowed host memory, which transfers do not queue up for, and so all must have ended. */
     tdi_event *fence;
@@ -93,12 +93,12 @@ static tdict_status start_copy(const tdict *dst, const tdict *src, bool skip_mis
     TDI_AUTO_EVENT tdi_event *done = NULL;
     TDI_TRY(tdi_event_new(&done));
     flight self = {.lane = {.stream = stream, .gpu = TDI_NO_GPU}, .done = done};
-    TDI_PENDING(plan);
-    plan.skip_missing = skip_missing;
-    plan.queue.lane = &self.lane;
-    TDI_TRY(tdi_plan_copy(&plan, dst, NULL, src, NULL));
+    TDI_TXN(txn);
+    txn.skip_missing = skip_missing;
+    txn.queue.lane = &self.lane;
+    TDI_TRY(tdi_txn_copy(&txn, dst, NULL, src, NULL));
     TDI_TRY(follow_both(dst, src, stream));
-    TDI_TRY(tdi_plan_run(&plan));
+    TDI_TRY(tdi_txn_commit(&txn));
     if (self.lane.gpu != TDI_NO_GPU)
         TDI_TRY(mark_end(&self, dst, src));
     if (transfer)
@@ -129,7 +129,7 @@ tdict_status tdict_clone_async(const tdict *td, const tdict_place *place, void *
                                      "ended; make the dict first, and use tdict_copy_async_()");
     TDI_AUTO_DICT tdict *made = NULL;
     TDI_AUTO_STORAGE tdi_storage *arena = NULL;
-    TDI_TRY(tdi_sketch(td, NULL, &(tdi_sketching){.keeps_notes = true}, &made));
+    TDI_TRY(tdi_skeleton_new(td, NULL, &(tdi_skeleton_opts){.keeps_attributes = true}, &made));
     TDI_TRY(tdi_arena_new(made, TDI_PLACE_BESIDE(td, place), false, &arena));
     TDI_TRY(start_copy(made, td, true, stream, transfer));
     *out = TDI_TAKE(made);

@@ -11,33 +11,33 @@
 #include "kernel/copy/cast.h"
 
 typedef struct writing {
-    tdi_pending *plan;
+    tdi_txn *txn;
     const tdi_leaf *value;
     bool same_rank;
 } writing;
 
 static tdict_status plan_write(void *context, const tdi_cursor *at, const tdi_entry *entry,
-                               const tdi_cut *cuts)
+                               const tdi_stack_position *cuts)
 {
     const writing *write = context;
     tdi_leaf target, source = *write->value;
     tdi_dims whole;
     TDI_TRY(tdi_visited_leaf(at, entry, tdi_leaf_is_text(&source) ? TDICT_NON_TENSOR : TDICT_LEAF,
                              &target));
-    TDI_TRY(tdi_uncut_shape(tdi_leaf_shape(&target), cuts, &whole));
+    TDI_TRY(tdi_stacked_shape(tdi_leaf_shape(&target), cuts, &whole));
     if (write->same_rank && source.rank != whole.rank)
         return tdi_not_lined_up(tdi_dims_shape(&whole), tdi_leaf_shape(&source));
     TDI_TRY(tdi_leaf_fit(&source, tdi_dims_shape(&whole), cuts));
-    return tdi_plan_leaf(write->plan, &target, &source);
+    return tdi_txn_copy_leaf(write->txn, &target, &source);
 }
 
 static tdict_status write_entry(tdict *td, const tdi_map *map, tdict_key key, const tdi_leaf *value,
                                 bool same_rank, uint32_t flags)
 {
-    TDI_PENDING(plan);
-    plan.same_values_at_picks = flags & TDI_KEEP_PICKED_VALUES;
-    TDI_TRY(tdi_visit(td, map, key, plan_write, &(writing){&plan, value, same_rank}));
-    return tdi_in_path(tdi_outside_key(tdi_plan_run(&plan)), key);
+    TDI_TXN(txn);
+    txn.same_values_at_picks = flags & TDI_KEEP_PICKED_VALUES;
+    TDI_TRY(tdi_visit(td, map, key, plan_write, &(writing){&txn, value, same_rank}));
+    return tdi_in_path(tdi_outside_key(tdi_txn_commit(&txn)), key);
 }
 
 tdict_status tdi_write_entry(tdict *td, const tdi_map *map, tdict_key key, const tdi_leaf *value,
@@ -46,8 +46,8 @@ tdict_status tdi_write_entry(tdict *td, const tdi_map *map, tdict_key key, const
     return write_entry(td, map, key, value, same_rank, 0);
 }
 
-tdict_status tdi_set(tdict *td, tdict_key key, const tdict_array *value, const tdict_idx *index,
-                     uint32_t flags)
+tdict_status tdi_write_array(tdict *td, tdict_key key, const tdict_array *value,
+                             const tdict_idx *index, uint32_t flags)
 {
     TDI_REQUIRE(td);
     TDI_TRY(tdi_key_check(key));
@@ -64,22 +64,22 @@ tdict_status tdi_set(tdict *td, tdict_key key, const tdict_array *value, const t
 
 tdict_status tdict_set_(tdict *td, tdict_key key, const tdict_array *value)
 {
-    return tdi_set(td, key, value, NULL, 0);
+    return tdi_write_array(td, key, value, NULL, 0);
 }
 
 tdict_status tdict_set_at_(tdict *td, tdict_key key, const tdict_array *value, tdict_idx index)
 {
-    return tdi_set(td, key, value, &index, 0);
+    return tdi_write_array(td, key, value, &index, 0);
 }
 
 static tdict_status write_dict(const tdict *dst, const tdi_map *dst_map, const tdict *src,
                                const tdi_map *src_map, uint32_t flags)
 {
-    TDI_PENDING(plan);
-    plan.skip_missing = flags & TDICT_SKIP_MISSING;
-    plan.same_values_at_picks = flags & TDI_KEEP_PICKED_VALUES;
-    TDI_TRY(tdi_plan_copy(&plan, dst, dst_map, src, src_map));
-    return tdi_plan_run(&plan);
+    TDI_TXN(txn);
+    txn.skip_missing = flags & TDICT_SKIP_MISSING;
+    txn.same_values_at_picks = flags & TDI_KEEP_PICKED_VALUES;
+    TDI_TRY(tdi_txn_copy(&txn, dst, dst_map, src, src_map));
+    return tdi_txn_commit(&txn);
 }
 
 tdict_status tdi_write_dict(const tdict *dst, const tdi_map *dst_map, const tdict *src,
@@ -93,8 +93,9 @@ static TDI_NOINLINE tdict_status retry_as_dense(tdict *td, const tdi_map *map, c
                                                 uint32_t flags)
 {
     TDI_AUTO_DICT tdict *dense = NULL;
-    tdict_status status = tdi_copy_as(
-        src, NULL, &(tdi_sketching){.dense = true, .uncommon_keys = TDI_REFUSE_KEY}, NULL, &dense);
+    tdict_status status =
+        tdi_copy_as(src, NULL, &(tdi_skeleton_opts){.dense = true, .uncommon_keys = TDI_REFUSE_KEY},
+                    NULL, &dense);
     if (status == TDICT_E_NO_MEMORY)
         return status;
     return write_dict(td, map, status ? src : dense, NULL, flags);
@@ -117,7 +118,7 @@ static tdict_status add_and_write(tdi_edit *edit, tdict *td, const tdi_map *map,
     return write_update(td, map, src, reaches_no_member ? flags | TDICT_SKIP_MISSING : flags);
 }
 
-tdict_status tdi_update(tdict *td, const tdict *src, const tdict_idx *index, uint32_t flags)
+tdict_status tdi_write_entries(tdict *td, const tdict *src, const tdict_idx *index, uint32_t flags)
 {
     TDI_MAP(rows);
     if (index)
@@ -139,7 +140,7 @@ static inline tdict_status update(tdict *td, const tdict *src, const tdict_idx *
     if (flags == (TDICT_SKIP_MISSING | TDICT_ADD_MISSING))
         return tdi_fail(TDICT_E_ARG,
                         "the flags TDICT_SKIP_MISSING and TDICT_ADD_MISSING exclude each other");
-    return tdi_update(td, src, index, flags);
+    return tdi_write_entries(td, src, index, flags);
 }
 
 tdict_status tdict_update_(tdict *td, const tdict *src, uint32_t flags)
@@ -161,24 +162,24 @@ static tdict_status fill_dict(const tdict *td, const tdict_scalar *value, const 
 {
     if (value)
         TDI_TRY(tdi_scalar_check(*value));
-    TDI_PENDING(plan);
-    TDI_TRY(tdi_plan_fill(&plan, td, NULL, value, mask));
-    return tdi_queue_run_apart(&plan.queue);
+    TDI_TXN(txn);
+    TDI_TRY(tdi_txn_fill(&txn, td, NULL, value, mask));
+    return tdi_copy_queue_run_apart(&txn.queue);
 }
 
 typedef struct filling {
-    tdi_pending *plan;
+    tdi_txn *txn;
     const tdict_scalar *value;
 } filling;
 
 static tdict_status plan_fill(void *context, const tdi_cursor *at, const tdi_entry *entry,
-                              const tdi_cut *cuts)
+                              const tdi_stack_position *cuts)
 {
     (void)cuts;
     const filling *fill = context;
     if (entry->field->kind == TDICT_NON_TENSOR)
         return tdi_wrong_kind(TDICT_NON_TENSOR, TDICT_LEAF);
-    return tdi_plan_fill_entry(fill->plan, at, entry, fill->value, NULL);
+    return tdi_txn_fill_entry(fill->txn, at, entry, fill->value, NULL);
 }
 
 tdict_status tdict_fill_(tdict *td, tdict_key key, tdict_scalar value)
@@ -187,9 +188,9 @@ tdict_status tdict_fill_(tdict *td, tdict_key key, tdict_scalar value)
     if (!key.count)
         return fill_dict(td, &value, NULL);
     TDI_TRY(tdi_scalar_check(value));
-    TDI_PENDING(plan);
-    TDI_TRY(tdi_visit(td, NULL, key, plan_fill, &(filling){&plan, &value}));
-    return tdi_queue_run_apart(&plan.queue);
+    TDI_TXN(txn);
+    TDI_TRY(tdi_visit(td, NULL, key, plan_fill, &(filling){&txn, &value}));
+    return tdi_copy_queue_run_apart(&txn.queue);
 }
 
 tdict_status tdict_zero_(tdict *td)

@@ -1,5 +1,5 @@
-#ifndef TDI_WRITE_H
-#define TDI_WRITE_H
+#ifndef TDI_DICT_WRITE_WRITE_H
+#define TDI_DICT_WRITE_WRITE_H
 
 #include "dict/core/handle.h"
 #include "dict/core/leaf.h"
@@ -18,17 +18,17 @@ tdict_status tdi_write_dict(const tdict *dst, const tdi_map *dst_map, const tdic
 tdict_status tdi_fill_where(tdict *td, const tdict_array *mask, bool wanted, tdict_scalar value);
 
 /* tdict_plan_run(), leaving a GPU's part running unless `lane` is NULL. */
-struct tdi_lane;
-tdict_status tdi_kept_plan_run(tdict_plan *plan, const int64_t *dst_rows, const int64_t *src_rows,
-                               int64_t count, struct tdi_lane *lane);
+struct tdi_async;
+tdict_status tdi_plan_run_on(tdict_plan *plan, const int64_t *dst_rows, const int64_t *src_rows,
+                             int64_t count, struct tdi_async *lane);
 
 /* With this flag, a cast that would lose a value is refused where it goes through an index array or
  * mask. PyTorch casts nothing there. */
 enum { TDI_KEEP_PICKED_VALUES = 1 << 30 };
 
 /* tdict_set_at_() and tdict_update_at_(), which take that flag too. `index` may be NULL. */
-tdict_status tdi_set(tdict *td, tdict_key key, const tdict_array *value, const tdict_idx *index,
-                     uint32_t flags);
-tdict_status tdi_update(tdict *td, const tdict *src, const tdict_idx *index, uint32_t flags);
+tdict_status tdi_write_array(tdict *td, tdict_key key, const tdict_array *value,
+                             const tdict_idx *index, uint32_t flags);
+tdict_status tdi_write_entries(tdict *td, const tdict *src, const tdict_idx *index, uint32_t flags);
 
 #endif

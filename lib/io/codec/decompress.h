@@ -1,7 +1,7 @@
 /* The data of compressed zip members. Only decompress.c knows the libraries that decode it, and
  * says so if the build lacks one. */
-#ifndef TDI_DECOMPRESS_H
-#define TDI_DECOMPRESS_H
+#ifndef TDI_IO_CODEC_DECOMPRESS_H
+#define TDI_IO_CODEC_DECOMPRESS_H
 
 #include "base/error.h"
 

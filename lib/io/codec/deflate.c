@@ -32,7 +32,7 @@ tdict_status tdi_deflater_new(tdi_zlib **out)
     return TDICT_OK;
 }
 
-tdict_status tdi_deflate(tdi_zlib *self, const char *data, int64_t size, tdi_outlet *out)
+tdict_status tdi_deflate(tdi_zlib *self, const char *data, int64_t size, tdi_sink *out)
 {
     z_stream *stream = &self->stream;
     stream->next_in = (const Bytef *)data;
@@ -63,7 +63,7 @@ tdict_status tdi_deflater_new(tdi_zlib **out)
     return no_zlib();
 }
 
-tdict_status tdi_deflate(tdi_zlib *self, const char *data, int64_t size, tdi_outlet *out)
+tdict_status tdi_deflate(tdi_zlib *self, const char *data, int64_t size, tdi_sink *out)
 {
     return no_zlib();
 }

@@ -1,6 +1,6 @@
 /* Writing raw deflate streams, which is refused if the build lacks zlib. */
-#ifndef TDI_DEFLATE_H
-#define TDI_DEFLATE_H
+#ifndef TDI_IO_CODEC_DEFLATE_H
+#define TDI_IO_CODEC_DEFLATE_H
 
 #include "io/sink.h"
 
@@ -10,6 +10,6 @@ tdict_status tdi_deflater_new(tdi_zlib **out);
 void tdi_zlib_free(tdi_zlib **self);
 
 /* `data` NULL ends the stream, and begins another. */
-tdict_status tdi_deflate(tdi_zlib *self, const char *data, int64_t size, tdi_outlet *out);
+tdict_status tdi_deflate(tdi_zlib *self, const char *data, int64_t size, tdi_sink *out);
 
 #endif

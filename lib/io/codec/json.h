@@ -1,6 +1,6 @@
 /* JSON, as Python writes it. Only json.c knows that json-c does the parsing. */
-#ifndef TDI_JSON_H
-#define TDI_JSON_H
+#ifndef TDI_IO_CODEC_JSON_H
+#define TDI_IO_CODEC_JSON_H
 
 #include "base/buffer.h"
 #include "dict/core/field.h"

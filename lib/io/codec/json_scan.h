@@ -2,8 +2,8 @@
  * surrogate pairs, and does not check UTF-8 fully, so this refuses or respells whatever it would
  * misread. It also refuses what only json-c's strict mode would, since in 0.18 that mode refuses
  * every string that is not ASCII. */
-#ifndef TDI_JSON_SCAN_H
-#define TDI_JSON_SCAN_H
+#ifndef TDI_IO_CODEC_JSON_SCAN_H
+#define TDI_IO_CODEC_JSON_SCAN_H
 
 #include "io/codec/json.h"
 

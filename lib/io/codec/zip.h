@@ -1,8 +1,8 @@
 /* Zip archives, as far as .npz and .tdz need them: stored and compressed members, and Zip64.
  * Mapping a member takes its offset, and writing one to be mapped takes control of that, and libzip
  * gives neither. */
-#ifndef TDI_ZIP_H
-#define TDI_ZIP_H
+#ifndef TDI_IO_CODEC_ZIP_H
+#define TDI_IO_CODEC_ZIP_H
 
 #include "io/codec/decompress.h"
 #include "io/codec/deflate.h"
@@ -95,8 +95,8 @@ tdict_status tdi_zip_read_text(const tdi_zip *zip, const tdi_zip_member *member,
 /* Writing */
 
 typedef struct tdi_zip_writer {
-    tdi_outlet outlet; /* for the member that has been begun */
-    tdi_file_outlet *file;
+    tdi_sink sink; /* for the member that has been begun */
+    tdi_file_sink *file;
     tdi_zlib *deflater; /* NULL to store */
     tdi_zip_member member;
     int64_t data_offset;
@@ -106,9 +106,9 @@ typedef struct tdi_zip_writer {
 
 #define TDI_ZIP_WRITER(name) TDI_CLEANUP(tdi_zip_writer_free) tdi_zip_writer name = {0}
 
-tdict_status tdi_zip_begin(tdi_zip_writer *self, tdi_file_outlet *file, bool deflates);
+tdict_status tdi_zip_begin(tdi_zip_writer *self, tdi_file_sink *file, bool deflates);
 
-/* Between these two, put `size` bytes in `outlet`. Stored data starts at a multiple of 64. */
+/* Between these two, put `size` bytes in `sink`. Stored data starts at a multiple of 64. */
 tdict_status tdi_zip_begin_member(tdi_zip_writer *self, tdi_name name, int64_t size);
 tdict_status tdi_zip_end_member(tdi_zip_writer *self);
 

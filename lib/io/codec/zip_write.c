@@ -24,25 +24,24 @@ typedef struct TDI_PACKED local_wide_fields {
     uint64_t full_size, size;
 } local_wide_fields;
 
-static tdict_status put_in_member(tdi_outlet *outlet, const char *data, int64_t size,
-                                  int64_t row_bytes)
+static tdict_status put_in_member(tdi_sink *sink, const char *data, int64_t size, int64_t row_bytes)
 {
     (void)row_bytes;
     /* In steps, so that the write finds in the cache what the checksum has just read. */
     enum { STEP_BYTES = 512 << 10 };
-    tdi_zip_writer *self = (tdi_zip_writer *)outlet;
+    tdi_zip_writer *self = (tdi_zip_writer *)sink;
     for (int64_t step; size; data += step, size -= step) {
         step = TDI_MIN(size, STEP_BYTES);
         self->member.crc = tdi_crc32(self->member.crc, data, (size_t)step);
-        TDI_TRY(self->deflater ? tdi_deflate(self->deflater, data, step, &self->file->outlet)
-                               : tdi_put(&self->file->outlet, data, step));
+        TDI_TRY(self->deflater ? tdi_deflate(self->deflater, data, step, &self->file->sink)
+                               : tdi_put(&self->file->sink, data, step));
     }
     return TDICT_OK;
 }
 
-tdict_status tdi_zip_begin(tdi_zip_writer *self, tdi_file_outlet *file, bool deflates)
+tdict_status tdi_zip_begin(tdi_zip_writer *self, tdi_file_sink *file, bool deflates)
 {
-    self->outlet = (tdi_outlet){put_in_member, file->outlet.meter};
+    self->sink = (tdi_sink){put_in_member, file->sink.progress};
     self->file = file;
     return deflates ? tdi_deflater_new(&self->deflater) : TDICT_OK;
 }
@@ -90,11 +89,11 @@ tdict_status tdi_zip_begin_member(tdi_zip_writer *self, tdi_name name, int64_t s
                                     .method = self->deflater ? TDI_ZIP_DEFLATED : 0,
                                     .size = self->deflater ? 0 : (uint64_t)size,
                                     .full_size = (uint64_t)size,
-                                    .offset = (uint64_t)tdi_file_outlet_size(self->file)};
+                                    .offset = (uint64_t)tdi_file_sink_size(self->file)};
     TDI_BUFFER(header);
     print_local_header(&self->member, &header);
     self->data_offset = (int64_t)(self->member.offset + header.size);
-    return tdi_put_buffer(&self->file->outlet, &header);
+    return tdi_put_buffer(&self->file->sink, &header);
 }
 
 static tdict_status list_member(tdi_zip_writer *self)
@@ -118,22 +117,21 @@ static tdict_status list_member(tdi_zip_writer *self)
 tdict_status tdi_zip_end_member(tdi_zip_writer *self)
 {
     if (self->deflater)
-        TDI_TRY(tdi_deflate(self->deflater, NULL, 0, &self->file->outlet));
-    self->member.size = (uint64_t)(tdi_file_outlet_size(self->file) - self->data_offset);
+        TDI_TRY(tdi_deflate(self->deflater, NULL, 0, &self->file->sink));
+    self->member.size = (uint64_t)(tdi_file_sink_size(self->file) - self->data_offset);
     const tdi_zip_member *member = &self->member;
     uint32_t narrow[] = {DESCRIPTOR, member->crc, (uint32_t)member->size,
                          (uint32_t)member->full_size};
     uint64_t wide[] = {(uint64_t)member->crc << 32 | DESCRIPTOR, member->size, member->full_size};
-    TDI_TRY(member->full_size >= LARGE_MEMBER
-                ? tdi_put(&self->file->outlet, wide, sizeof wide)
-                : tdi_put(&self->file->outlet, narrow, sizeof narrow));
+    TDI_TRY(member->full_size >= LARGE_MEMBER ? tdi_put(&self->file->sink, wide, sizeof wide)
+                                              : tdi_put(&self->file->sink, narrow, sizeof narrow));
     return list_member(self);
 }
 
 tdict_status tdi_zip_finish(tdi_zip_writer *self, tdi_name comment)
 {
     tdi_buffer *tail = &self->directory;
-    uint64_t offset = (uint64_t)tdi_file_outlet_size(self->file), bytes = tail->size;
+    uint64_t offset = (uint64_t)tdi_file_sink_size(self->file), bytes = tail->size;
     if (self->count >= UINT16_MAX || offset + bytes >= UINT32_MAX) {
         tdi_zip64_end end = {TDI_ZIP64_END,
                              sizeof end - offsetof(tdi_zip64_end, version_made_by),
@@ -160,7 +158,7 @@ tdict_status tdi_zip_finish(tdi_zip_writer *self, tdi_name comment)
                        (uint16_t)comment.length};
     tdi_buffer_append(tail, &end, sizeof end);
     tdi_buffer_append(tail, comment.text, comment.length);
-    return tdi_put_buffer(&self->file->outlet, tail);
+    return tdi_put_buffer(&self->file->sink, tail);
 }
 
 void tdi_zip_writer_free(tdi_zip_writer *self)

@@ -9,7 +9,7 @@
 #include <fcntl.h>
 #include <sys/stat.h>
 
-/* In the workspace: what is to be removed before any file is moved in. */
+/* In the staging directory: what is to be removed before any file is moved in. */
 #define OLD_PATHS "old-paths"
 
 /* The meta.json meanwhile, at the root and below it. tensordict quotes it in its error. */
@@ -36,11 +36,11 @@ static tdict_status move(int from, const char *name, int to)
     return error ? tdi_fail_os(error, "cannot put '%s' in place", name) : TDICT_OK;
 }
 
-static tdict_status mark_unfinished(int workspace, int directory)
+static tdict_status mark_unfinished(int staging, int directory)
 {
-    TDI_TRY(write_new_file(workspace, TDI_META_FILE, tdi_name_of(UNFINISHED), true));
-    TDI_TRY(tdi_sync_directory(workspace));
-    return move(workspace, TDI_META_FILE, directory);
+    TDI_TRY(write_new_file(staging, TDI_META_FILE, tdi_name_of(UNFINISHED), true));
+    TDI_TRY(tdi_sync_directory(staging));
+    return move(staging, TDI_META_FILE, directory);
 }
 
 static tdict_status is_unfinished(int directory, bool *out)
@@ -52,7 +52,7 @@ static tdict_status is_unfinished(int directory, bool *out)
 }
 
 typedef struct moving {
-    int workspace, to, depth;
+    int staging, to, depth;
     bool moved_any;
 } moving;
 
@@ -68,10 +68,9 @@ static tdict_status move_directory(const moving *outer, int parent, const char *
         return tdi_fail_os(errno, "cannot put '%s' in place", name);
     /* A level can be opened by itself. Its meta.json moves last, so without that it is done. */
     if (TDI_RETRY(faccessat(from, TDI_META_FILE, F_OK, 0)) == 0 || errno != ENOENT) {
-        TDI_TRY(
-            write_new_file(outer->workspace, TDI_META_FILE, tdi_name_of(UNFINISHED_PART), false));
-        TDI_TRY(move(outer->workspace, TDI_META_FILE, to));
-        TDI_TRY(move_level(from, (moving){outer->workspace, to, outer->depth + 1, false}));
+        TDI_TRY(write_new_file(outer->staging, TDI_META_FILE, tdi_name_of(UNFINISHED_PART), false));
+        TDI_TRY(move(outer->staging, TDI_META_FILE, to));
+        TDI_TRY(move_level(from, (moving){outer->staging, to, outer->depth + 1, false}));
     }
     return tdi_remove_tree(parent, name, true);
 }
@@ -98,43 +97,43 @@ static tdict_status move_level(int from, moving self)
 }
 
 /* Every step can be taken again. */
-static tdict_status move_in(int workspace, int directory)
+static tdict_status move_in(int staging, int directory)
 {
-    TDI_AUTO_CLOSE int draft = tdi_open_directory(workspace, TDI_NEW);
-    if (draft < 0)
-        return tdi_fail_os(errno, "cannot open '%s'", TDI_WORKSPACE "/" TDI_NEW);
+    TDI_AUTO_CLOSE int temp = tdi_open_directory(staging, TDI_NEW);
+    if (temp < 0)
+        return tdi_fail_os(errno, "cannot open '%s'", TDI_STAGING_DIR "/" TDI_NEW);
     TDI_TRY(tdi_sync_directory(directory));
     TDI_BUFFER(old_paths);
-    tdict_status status = tdi_read_file(workspace, OLD_PATHS, TDI_STRUCTURE_BUDGET, &old_paths);
+    tdict_status status = tdi_read_file(staging, OLD_PATHS, TDI_STRUCTURE_BUDGET, &old_paths);
     if (status != TDICT_E_NOT_FOUND) {
         TDI_TRY(status);
         TDI_TRY(tdi_remove_paths(directory, &old_paths));
-        TDI_TRY(tdi_remove_tree(workspace, OLD_PATHS, false));
-        TDI_TRY(tdi_sync_directory(workspace));
+        TDI_TRY(tdi_remove_tree(staging, OLD_PATHS, false));
+        TDI_TRY(tdi_sync_directory(staging));
     }
-    return move_level(draft, (moving){.workspace = workspace, .to = directory});
+    return move_level(temp, (moving){.staging = staging, .to = directory});
 }
 
-static tdict_status finish_marked(tdi_workspace *self)
+static tdict_status finish_marked(tdi_staging *self)
 {
     tdict_status status = move_in(self->fd, self->parent);
     if (status) {
         tdi_error_prefix("the save is unfinished, until the directory is next opened or saved to");
-        tdi_workspace_unlock(self);
+        tdi_staging_unlock(self);
     }
     return status;
 }
 
-tdict_status tdi_finish_if_due(tdi_workspace *self)
+tdict_status tdi_finish_if_due(tdi_staging *self)
 {
     bool is_due;
     tdict_status status = is_unfinished(self->parent, &is_due);
     if (status)
-        tdi_workspace_unlock(self);
+        tdi_staging_unlock(self);
     return status || !is_due ? status : finish_marked(self);
 }
 
-tdict_status tdi_move_files_in(tdi_workspace *self, const tdi_buffer *old_paths)
+tdict_status tdi_move_files_in(tdi_staging *self, const tdi_buffer *old_paths)
 {
     TDI_TRY(
         write_new_file(self->fd, OLD_PATHS, (tdi_name){old_paths->data, old_paths->size}, true));
@@ -148,12 +147,12 @@ tdict_status tdi_move_files_in(tdi_workspace *self, const tdi_buffer *old_paths)
 
 /* Recovery */
 
-tdict_status tdi_tidy(int directory)
+tdict_status tdi_recover_directory(int directory)
 {
     TDI_LOCKED(work);
-    TDI_TRY(tdi_workspace_make(directory, TDI_WORKSPACE, &work));
+    TDI_TRY(tdi_staging_make(directory, TDI_STAGING_DIR, &work));
     TDI_TRY(tdi_finish_if_due(&work));
-    tdi_workspace_remove(&work);
+    tdi_staging_remove(&work);
     return TDICT_OK;
 }
 
@@ -169,10 +168,10 @@ static tdict_status finish_or_wait(int directory, bool *found)
         if (!is_due)
             return TDICT_OK;
         *found = true;
-        int error = tdi_workspace_try_lock(directory, TDI_WORKSPACE, &work);
+        int error = tdi_staging_try_lock(directory, TDI_STAGING_DIR, &work);
         if (!error) {
             TDI_TRY(tdi_finish_if_due(&work));
-            tdi_workspace_remove(&work);
+            tdi_staging_remove(&work);
         } else if (error == EWOULDBLOCK) {
             TDI_TRY(tdi_waiting_for(tdi_waiter_nap(&for_saver), "another save to finish"));
         } else if (tdi_waiter_nap(&in_doubt)) {
@@ -198,7 +197,7 @@ tdict_status tdi_finish_save(const char *path, bool *found)
     found = found ? found : &(bool){0};
     for (bool goes_on = !tdi_resolve(path, at); goes_on; memcpy(at, parent, sizeof at)) {
         TDI_AUTO_CLOSE int directory = tdi_open_directory(AT_FDCWD, at);
-        if (directory >= 0 && TDI_RETRY(faccessat(directory, TDI_WORKSPACE, F_OK, 0)) == 0)
+        if (directory >= 0 && TDI_RETRY(faccessat(directory, TDI_STAGING_DIR, F_OK, 0)) == 0)
             TDI_TRY(finish_or_wait(directory, found));
         goes_on = *tdi_split_path(at, parent) && is_level(parent);
     }

@@ -11,9 +11,9 @@
 #include <sys/stat.h>
 
 typedef struct level {
-    tdi_survey *survey;
+    tdi_dir_scan *scan;
     tdi_buffer *path; /* from the root, with a last slash */
-    int depth, draft;
+    int depth, temp;
     int64_t budget;
     tdi_json *meta;    /* NULL unless the old dict has this level */
     long members;      /* if that is a lazy stack: the numbers that follow on from 0 */
@@ -74,9 +74,9 @@ static void note(const level *self, tdi_buffer *paths, const char *name)
     tdi_buffer_printf(paths, "%s%s%c", path_so_far(self), name, '\0');
 }
 
-static void note_old(const level *self, const char *name, bool is_level_of_draft)
+static void note_old(const level *self, const char *name, bool is_level_of_temp)
 {
-    note(self, is_level_of_draft ? &self->survey->old_levels : &self->survey->old_paths, name);
+    note(self, is_level_of_temp ? &self->scan->old_levels : &self->scan->old_paths, name);
 }
 
 static tdict_status in_the_way(const level *self, const char *name)
@@ -94,9 +94,9 @@ static tdict_status leave_alone(level *self, const char *name)
 {
     TDI_AUTO_JSON tdi_json *meta = NULL;
     self->has_others = true;
-    if (self->draft >= 0 && number_in(name) >= 0)
-        TDI_TRY(read_meta_if_any(self->draft, &(int64_t){self->budget}, &meta, &(bool){0}));
-    bool is_next = is_stack(meta) && number_in(name) == count_members(self->draft);
+    if (self->temp >= 0 && number_in(name) >= 0)
+        TDI_TRY(read_meta_if_any(self->temp, &(int64_t){self->budget}, &meta, &(bool){0}));
+    bool is_next = is_stack(meta) && number_in(name) == count_members(self->temp);
     return is_next ? in_the_way(self, name) : TDICT_OK;
 }
 
@@ -106,7 +106,7 @@ static tdict_status make_way(level *self, const char *name)
     self->has_others = true;
     if (!self->was_saved_to)
         return in_the_way(self, name);
-    note(self, &self->survey->strays, name);
+    note(self, &self->scan->conflicts, name);
     return TDICT_OK;
 }
 
@@ -123,44 +123,47 @@ static tdict_status check_can_change(int parent, int fd, const char *name)
 }
 
 static tdict_status look_inside(level *self, int parent, const char *name, bool is_old,
-                                mode_t in_draft)
+                                mode_t in_temp)
 {
     /* A tensorclass takes two directories for one level. */
     if (self->depth > 2 * TDICT_MAX_DEPTH)
         return in_the_way(self, name);
     TDI_AUTO_CLOSE int fd = tdi_open_directory(parent, name);
-    TDI_AUTO_CLOSE int draft =
-        fd >= 0 && S_ISDIR(in_draft) ? tdi_open_directory(self->draft, name) : -1;
-    if (fd < 0 || (S_ISDIR(in_draft) && draft < 0))
+    TDI_AUTO_CLOSE int temp =
+        fd >= 0 && S_ISDIR(in_temp) ? tdi_open_directory(self->temp, name) : -1;
+    if (fd < 0 || (S_ISDIR(in_temp) && temp < 0))
         return tdi_fail_os(errno, "cannot look inside '%s'", name);
     TDI_TRY(check_can_change(parent, fd, name));
-    if (self->survey->tidy && TDI_RETRY(faccessat(fd, TDI_WORKSPACE, F_OK, 0)) == 0)
-        TDI_TRY(tdi_in_file(self->survey->tidy(fd), name));
-    level inner = {self->survey,           self->path,
-                   self->depth + 1,        draft,
-                   .budget = self->budget, .was_saved_to = self->was_saved_to};
+    if (self->scan->tidy && TDI_RETRY(faccessat(fd, TDI_STAGING_DIR, F_OK, 0)) == 0)
+        TDI_TRY(tdi_in_file(self->scan->tidy(fd), name));
+    level inner = {self->scan,
+                   self->path,
+                   self->depth + 1,
+                   temp,
+                   .budget = self->budget,
+                   .was_saved_to = self->was_saved_to};
     size_t before = self->path->size;
     tdi_buffer_printf(self->path, "%s/", name);
     TDI_TRY(look_at_level(fd, is_old, &inner));
-    note_old(self, "", draft >= 0);
+    note_old(self, "", temp >= 0);
     tdi_buffer_truncate(self->path, before);
     self->has_others |= inner.has_others || !is_old;
-    if (!inner.has_others || draft >= 0)
+    if (!inner.has_others || temp >= 0)
         return TDICT_OK;
-    return in_draft ? in_the_way(self, name) : leave_alone(self, name);
+    return in_temp ? in_the_way(self, name) : leave_alone(self, name);
 }
 
 static tdict_status look_at(void *context, int directory, const char *name, bool is_directory)
 {
     level *self = context;
-    if (!strcmp(name, TDI_WORKSPACE) && !self->depth)
+    if (!strcmp(name, TDI_STAGING_DIR) && !self->depth)
         return TDICT_OK;
     struct stat new = {0};
-    if (self->draft >= 0 && TDI_RETRY(fstatat(self->draft, name, &new, AT_SYMLINK_NOFOLLOW)) &&
+    if (self->temp >= 0 && TDI_RETRY(fstatat(self->temp, name, &new, AT_SYMLINK_NOFOLLOW)) &&
         errno != ENOENT)
         return tdi_fail_os(errno, "cannot examine '%s'", name);
     if (!is_directory && S_ISDIR(new.st_mode)) {
-        if (TDI_RETRY(unlinkat(self->draft, name, AT_REMOVEDIR)) == 0)
+        if (TDI_RETRY(unlinkat(self->temp, name, AT_REMOVEDIR)) == 0)
             return self->has_others = true, TDICT_OK;
         if (errno != ENOTEMPTY && errno != EEXIST)
             return tdi_fail_os(errno, "cannot keep '%s'", name);
@@ -194,31 +197,31 @@ static tdict_status look_at_level(int directory, bool is_old, level *self)
         self->members = TDI_MIN(self->members, stated);
     TDI_TRY(tdi_each_name(directory, look_at, self));
     if (tdi_meta_describes(self->meta, TDI_META_FILE, false))
-        note_old(self, TDI_META_FILE, self->draft >= 0);
+        note_old(self, TDI_META_FILE, self->temp >= 0);
     return tdi_buffer_status(self->path);
 }
 
-tdict_status tdi_take_survey(int old, int draft, tdi_survey *self)
+tdict_status tdi_scan_directory(int old, int temp, tdi_dir_scan *self)
 {
     TDI_BUFFER(path);
-    level root = {self, &path, 0, draft, .budget = TDI_STRUCTURE_BUDGET};
+    level root = {self, &path, 0, temp, .budget = TDI_STRUCTURE_BUDGET};
     TDI_TRY(look_at_level(old, true, &root));
     self->has_others = root.has_others;
-    TDI_TRY(tdi_buffer_status(&self->strays));
+    TDI_TRY(tdi_buffer_status(&self->conflicts));
     TDI_TRY(tdi_buffer_status(&self->old_levels));
     return tdi_buffer_status(&self->old_paths);
 }
 
-void tdi_survey_free(tdi_survey *self)
+void tdi_dir_scan_free(tdi_dir_scan *self)
 {
     tdi_buffer_free(&self->old_paths);
     tdi_buffer_free(&self->old_levels);
-    tdi_buffer_free(&self->strays);
+    tdi_buffer_free(&self->conflicts);
 }
 
-tdict_status tdi_set_strays_aside(int directory, const tdi_survey *self)
+tdict_status tdi_back_up_conflicts(int directory, const tdi_dir_scan *self)
 {
-    TDI_EACH_PATH (path, &self->strays) {
+    TDI_EACH_PATH (path, &self->conflicts) {
         char backup[2 * PATH_MAX];
         int error = EEXIST;
         for (int number = 1; error == EEXIST; number++) {
@@ -248,15 +251,15 @@ static int remove_path(int root, int directory, const char *path)
     }
     if (path[length])
         return TDI_RETRY(unlinkat(directory, name, AT_REMOVEDIR)) ? errno : 0;
-    int error = directory == root ? 0 : tdi_rename(directory, name, root, TDI_DOOMED);
-    if (!error && TDI_RETRY(unlinkat(root, directory == root ? name : TDI_DOOMED, 0)))
+    int error = directory == root ? 0 : tdi_rename(directory, name, root, TDI_REPLACED_DIR);
+    if (!error && TDI_RETRY(unlinkat(root, directory == root ? name : TDI_REPLACED_DIR, 0)))
         return errno;
     return error;
 }
 
 tdict_status tdi_remove_paths(int directory, const tdi_buffer *paths)
 {
-    TDI_TRY(tdi_remove_tree(directory, TDI_DOOMED, false));
+    TDI_TRY(tdi_remove_tree(directory, TDI_REPLACED_DIR, false));
     TDI_EACH_PATH (path, paths) {
         int error = remove_path(directory, directory, path);
         if (error && error != ENOENT && error != ENOTEMPTY && error != EEXIST)

@@ -10,17 +10,17 @@
 
 #define LOCK "lock" /* a file, since NFS shows other machines no lock on a directory */
 
-void tdi_workspace_unlock(tdi_workspace *self)
+void tdi_staging_unlock(tdi_staging *self)
 {
     tdi_close_at(&self->lock);
     tdi_close_at(&self->fd);
     tdi_close_at(&self->parent);
-    *self = TDI_NO_WORKSPACE;
+    *self = TDI_NO_STAGING;
 }
 
-int tdi_workspace_try_lock(int parent, const char *name, tdi_workspace *self)
+int tdi_staging_try_lock(int parent, const char *name, tdi_staging *self)
 {
-    tdi_workspace_unlock(self);
+    tdi_staging_unlock(self);
     snprintf(self->name, sizeof self->name, "%s", name);
     if ((self->parent = fcntl(parent, F_DUPFD_CLOEXEC, 0)) < 0 ||
         (self->fd = tdi_open_directory(parent, name)) < 0)
@@ -35,14 +35,14 @@ int tdi_workspace_try_lock(int parent, const char *name, tdi_workspace *self)
     return 0;
 }
 
-tdict_status tdi_workspace_make(int parent, const char *name, tdi_workspace *self)
+tdict_status tdi_staging_make(int parent, const char *name, tdi_staging *self)
 {
     tdi_waiter waiter = {.timeout = TDI_LONGEST_UNLOCK, .quiet = true};
     int error;
     do {
         if (TDI_RETRY(mkdirat(parent, name, 0777)) && errno != EEXIST)
             return tdi_fail_os(errno, "cannot create '%s'", name);
-        error = tdi_workspace_try_lock(parent, name, self);
+        error = tdi_staging_try_lock(parent, name, self);
     } while ((error == EWOULDBLOCK || error == ENOENT) && !tdi_waiter_nap(&waiter));
     if (error == EWOULDBLOCK)
         return tdi_fail(TDICT_E_STATE, "another save to this path is under way");
@@ -57,25 +57,25 @@ static tdict_status remove_unless_needed(void *unused, int directory, const char
     return is_needed ? TDICT_OK : tdi_remove_tree(directory, name, is_directory);
 }
 
-tdict_status tdi_workspace_clear(const tdi_workspace *self)
+tdict_status tdi_staging_clear(const tdi_staging *self)
 {
     return tdi_each_name(self->fd, remove_unless_needed, NULL);
 }
 
-static void remove_all(tdi_workspace *self)
+static void remove_all(tdi_staging *self)
 {
     if (self->lock >= 0) {
-        tdi_workspace_clear(self);
+        tdi_staging_clear(self);
         TDI_RETRY(unlinkat(self->fd, LOCK, 0));
         close(tdi_take_fd(&self->lock));
     }
-    /* A workspace that could not be locked is empty if it is nobody's. */
+    /* A staging directory that could not be locked is empty if it is nobody's. */
     if (self->parent >= 0)
         TDI_RETRY(unlinkat(self->parent, self->name, AT_REMOVEDIR));
-    tdi_workspace_unlock(self);
+    tdi_staging_unlock(self);
 }
 
-void tdi_workspace_remove(tdi_workspace *self)
+void tdi_staging_remove(tdi_staging *self)
 {
     TDI_KEEP_ERROR(remove_all(self));
 }

@@ -1,6 +1,6 @@
 /* The names in the JSON of tensordict's consolidated file. */
-#ifndef TDI_CONSOLIDATED_H
-#define TDI_CONSOLIDATED_H
+#ifndef TDI_IO_FORMATS_CONSOLIDATED_H
+#define TDI_IO_FORMATS_CONSOLIDATED_H
 
 #include "dict/core/field.h"
 

@@ -9,13 +9,13 @@
 enum { PADDED_TO = 8 };
 
 typedef struct printing {
-    const tdi_inventory *all;
+    const tdi_entry_list *all;
     int64_t data_bytes;
     tdi_buffer *out;
 } printing;
 
 /* Each leaf's padding also aligns the next, as PyTorch needs for complex128. */
-static int64_t lay_out(const tdi_inventory *all)
+static int64_t lay_out(const tdi_entry_list *all)
 {
     int64_t size = 0;
     TDI_EACH_LEAF(leaf, all)
@@ -55,7 +55,7 @@ static void print_values(tdi_buffer *out, const tdi_item *item, const tdi_json *
 {
     bool innermost = dim + 1 == rank;
     begin_stack(out, TDI_VALUES_CLASS, 0,
-                dim < item->td->map.rank ? tdi_dim_name(item->td, dim) : NULL);
+                dim < item->td->map.rank ? tdi_dim_field(item->td, dim) : NULL);
     tdi_buffer_append(out, "}", !innermost);
     for (int64_t i = 0; i < tdi_json_length(list); i++) {
         tdi_buffer_printf(out, "%s\"%" PRId64 "\":%s", i || !innermost ? "," : "", i,
@@ -166,7 +166,7 @@ static void print_metadata(const tdi_buffer *metadata, tdi_buffer *out)
     tdi_buffer_append(out, TDI_METADATA_TAG, TDI_METADATA_TAG_BYTES);
 }
 
-tdict_status tdi_consolidated_write(const tdi_inventory *all, tdi_file_outlet *file)
+tdict_status tdi_consolidated_write(const tdi_entry_list *all, tdi_file_sink *file)
 {
     TDI_BUFFER(json);
     TDI_BUFFER(metadata);
@@ -176,14 +176,14 @@ tdict_status tdi_consolidated_write(const tdi_inventory *all, tdi_file_outlet *f
     TDI_TRY(print_node(&self, all->root));
     TDI_TRY(tdi_json_check_readable(&json));
     int64_t length = (int64_t)json.size;
-    TDI_TRY(tdi_file_outlet_reserve(file, self.data_bytes + length +
-                                              (int64_t)(metadata.size + sizeof length)));
+    TDI_TRY(tdi_file_sink_reserve(file, self.data_bytes + length +
+                                            (int64_t)(metadata.size + sizeof length)));
     TDI_EACH_LEAF(leaf, all)
     {
-        TDI_TRY(tdi_put_item(&file->outlet, leaf));
-        TDI_TRY(tdi_put_zeros(&file->outlet, padded_end(&self, leaf) - leaf->offset - leaf->bytes));
+        TDI_TRY(tdi_put_item(&file->sink, leaf));
+        TDI_TRY(tdi_put_zeros(&file->sink, padded_end(&self, leaf) - leaf->offset - leaf->bytes));
     }
-    TDI_TRY(tdi_put_buffer(&file->outlet, &metadata));
-    TDI_TRY(tdi_put_buffer(&file->outlet, &json));
-    return tdi_put(&file->outlet, &length, sizeof length);
+    TDI_TRY(tdi_put_buffer(&file->sink, &metadata));
+    TDI_TRY(tdi_put_buffer(&file->sink, &json));
+    return tdi_put(&file->sink, &length, sizeof length);
 }

@@ -1,6 +1,6 @@
 /* One reader and one writer for each format. */
-#ifndef TDI_FORMATS_H
-#define TDI_FORMATS_H
+#ifndef TDI_IO_FORMATS_FORMATS_H
+#define TDI_IO_FORMATS_FORMATS_H
 
 #include "io/reader.h"
 #include "io/sink.h"
@@ -30,14 +30,15 @@ bool tdi_is_npz(const tdi_zip *zip);
 #define TDI_SNAPSHOT_MAGIC "\x5D\x2A\x4D\x18\x10\0\0\0TDICTLZ4"
 
 /* The save's options are in the file's meter. */
-typedef tdict_status tdi_write_fn(const tdi_inventory *all, tdi_file_outlet *file);
+typedef tdict_status tdi_write_fn(const tdi_entry_list *all, tdi_file_sink *file);
 
 tdi_write_fn tdi_native_write, tdi_consolidated_write, tdi_tdz_write, tdi_safetensors_write,
     tdi_npy_write, tdi_npz_write, tdi_snapshot_write;
-tdict_status tdi_memmap_dir_save(const tdi_inventory *all, const char *path, tdi_meter *meter);
+tdict_status tdi_memmap_dir_save(const tdi_entry_list *all, const char *path,
+                                 tdi_progress *progress);
 
-/* The bytes of a native file. `reserves` says that `outlet` is a file's, to be told their number.
+/* The bytes of a native file. `reserves` says that `sink` is a file's, to be told their number.
  */
-tdict_status tdi_put_native(const tdi_inventory *all, tdi_outlet *outlet, bool reserves);
+tdict_status tdi_put_native(const tdi_entry_list *all, tdi_sink *sink, bool reserves);
 
 #endif

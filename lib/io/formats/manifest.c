@@ -43,7 +43,7 @@ tdi_name tdi_manifest_name(const tdi_manifest *self, const tdi_item *leaf)
     return name;
 }
 
-static tdict_status name_leaves(const tdi_inventory *all, bool escapes, const char *only_name,
+static tdict_status name_leaves(const tdi_entry_list *all, bool escapes, const char *only_name,
                                 tdi_manifest *self)
 {
     tdi_buffer_truncate(&self->names, 0);
@@ -69,7 +69,7 @@ static int by_name(const void *left, const void *right)
     return tdi_name_order(*(const tdi_name *)left, *(const tdi_name *)right);
 }
 
-static tdict_status check_names(const tdi_inventory *all, const tdi_manifest *self,
+static tdict_status check_names(const tdi_entry_list *all, const tdi_manifest *self,
                                 bool (*is_usable)(tdi_name), const char *suffix, bool *fine)
 {
     TDI_AUTO_FREE tdi_name *names = calloc(all->root->extent, sizeof *names);
@@ -148,7 +148,7 @@ static tdict_status print_level(tdi_manifest *self, const tdi_item *level)
     return TDICT_OK;
 }
 
-tdict_status tdi_manifest_make(const tdi_inventory *all, bool (*is_usable)(tdi_name name),
+tdict_status tdi_manifest_make(const tdi_entry_list *all, bool (*is_usable)(tdi_name name),
                                const char *only_name, const char *suffix, tdi_manifest *out)
 {
     bool plain = false;

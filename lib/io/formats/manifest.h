@@ -1,7 +1,7 @@
 /* Dicts in formats that hold only named arrays. A leaf's name is its key's parts joined by dots,
  * and a manifest in JSON has what that leaves out. docs/files.md is the specification. */
-#ifndef TDI_MANIFEST_H
-#define TDI_MANIFEST_H
+#ifndef TDI_IO_FORMATS_MANIFEST_H
+#define TDI_IO_FORMATS_MANIFEST_H
 
 #include "io/entry_list.h"
 #include "io/reader.h"
@@ -17,7 +17,7 @@ typedef struct tdi_manifest {
 /* `is_usable` says whether the format can take a name as it is. `only_name`, if not NULL, is that
  * of a lone leaf, whatever its key.
  * With a `suffix`, no name may be another with that added. */
-tdict_status tdi_manifest_make(const tdi_inventory *all, bool (*is_usable)(tdi_name name),
+tdict_status tdi_manifest_make(const tdi_entry_list *all, bool (*is_usable)(tdi_name name),
                                const char *only_name, const char *suffix, tdi_manifest *out);
 tdi_name tdi_manifest_name(const tdi_manifest *self, const tdi_item *leaf);
 void tdi_manifest_free(tdi_manifest *self);

@@ -1,7 +1,7 @@
 /* pytorch/tensordict's memmap directory: a meta.json and a directory for each dict, and a file of
  * bare elements for each leaf. docs/files.md has the details. */
-#ifndef TDI_MEMMAP_DIR_H
-#define TDI_MEMMAP_DIR_H
+#ifndef TDI_IO_FORMATS_MEMMAP_DIR_H
+#define TDI_IO_FORMATS_MEMMAP_DIR_H
 
 #include "io/codec/json.h"
 

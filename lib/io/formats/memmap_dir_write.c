@@ -8,16 +8,16 @@
 #include <inttypes.h>
 #include <stdio.h>
 
-static tdict_status put_text(tdi_outlet *outlet, const void *buffer)
+static tdict_status put_text(tdi_sink *sink, const void *buffer)
 {
-    return tdi_put_buffer(outlet, buffer);
+    return tdi_put_buffer(sink, buffer);
 }
 
 /* The file has been reserved, so what is not written reads as zeros. */
-static tdict_status put_leaf(tdi_outlet *outlet, const void *item)
+static tdict_status put_leaf(tdi_sink *sink, const void *item)
 {
-    bool as_zeros = outlet->meter && (outlet->meter->opts->flags & TDICT_STRUCTURE_ONLY);
-    return as_zeros ? TDICT_OK : tdi_put_item(outlet, item);
+    bool as_zeros = sink->progress && (sink->progress->opts->flags & TDICT_STRUCTURE_ONLY);
+    return as_zeros ? TDICT_OK : tdi_put_item(sink, item);
 }
 
 /* The last thing written in each directory. */
@@ -153,7 +153,7 @@ static tdict_status save_wrapped(const tdi_branch *branch, const char *class_nam
 
 static void begin_meta(const tdi_branch *branch, bool is_root, tdi_buffer *meta)
 {
-    const char *metadata = branch->writer->meter->opts->metadata;
+    const char *metadata = branch->writer->progress->opts->metadata;
     tdi_buffer_printf(meta, "{");
     if (!is_root || !metadata)
         return;
@@ -187,7 +187,7 @@ static bool are_alike(const tdi_item *a, const tdi_item *b)
 static bool merges(const tdi_branch *branch, const tdi_item *stack)
 {
     if (stack->kind != TDI_STACK_ITEM || stack->td->stack_dim ||
-        !(branch->writer->meter->opts->flags & TDICT_AS_RAGGED))
+        !(branch->writer->progress->opts->flags & TDICT_AS_RAGGED))
         return false;
     TDI_EACH_INSIDE(member, stack)
     for (size_t i = 0; i < member->extent; i++)
@@ -196,18 +196,18 @@ static bool merges(const tdi_branch *branch, const tdi_item *stack)
     return true;
 }
 
-static tdict_status put_column(tdi_outlet *outlet, const void *context)
+static tdict_status put_column(tdi_sink *sink, const void *context)
 {
     for (int64_t i = 0; i < ((const column *)context)->count; i++)
-        TDI_TRY(put_leaf(outlet, item_in(context, i)));
+        TDI_TRY(put_leaf(sink, item_in(context, i)));
     return TDICT_OK;
 }
 
-static tdict_status put_shapes(tdi_outlet *outlet, const void *context)
+static tdict_status put_shapes(tdi_sink *sink, const void *context)
 {
     for (int64_t i = 0; i < ((const column *)context)->count; i++) {
         tdi_dims shape = tdi_item_shape(item_in(context, i));
-        TDI_TRY(tdi_put(outlet, shape.size, shape.rank * (int64_t)sizeof *shape.size));
+        TDI_TRY(tdi_put(sink, shape.size, shape.rank * (int64_t)sizeof *shape.size));
     }
     return TDICT_OK;
 }
@@ -334,13 +334,14 @@ static tdict_status save_dict(const tdi_branch *branch, const void *context)
     return save_wrapped(branch, tdi_class_of(((const tdi_item *)context)->td), save_level, context);
 }
 
-tdict_status tdi_memmap_dir_save(const tdi_inventory *all, const char *path, tdi_meter *meter)
+tdict_status tdi_memmap_dir_save(const tdi_entry_list *all, const char *path,
+                                 tdi_progress *progress)
 {
     TDI_TRY(tdi_refuse_unbatched(all));
-    return tdi_write_tree_to_disk(path, all->root->extent, meter, save_dict, all->root);
+    return tdi_write_tree_to_disk(path, all->root->extent, progress, save_dict, all->root);
 }
 
-tdict_status tdi_tdz_write(const tdi_inventory *all, tdi_file_outlet *file)
+tdict_status tdi_tdz_write(const tdi_entry_list *all, tdi_file_sink *file)
 {
     TDI_TRY(tdi_refuse_unbatched(all));
     return tdi_write_tree_to_zip(file, save_dict, all->root);

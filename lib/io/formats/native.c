@@ -1,4 +1,5 @@
-/* Writing a native file from start to end, rather than through a mapping. dict/decode.c reads it.
+/* Writing a native file from start to end, rather than through a mapping. dict/arena/decode.c reads
+ * it.
  */
 #include "dict/arena/format.h"
 #include "dict/copy/skeleton.h"
@@ -19,13 +20,13 @@ static tdict_status hold_values(const tdi_item *item, const tdi_item *planned)
     if (!tdi_text_is_blank(tdi_text_of(values.storage)))
         TDI_TRY(tdi_copy_leaf(&held, &values));
     tdi_text *text = tdi_text_of(held.storage);
-    text->surveyed = text->cells.overflow = 0;
-    tdi_cells_survey(text, &held);
+    text->measured = text->cells.overflow = 0;
+    tdi_cells_measure(text, &held);
     return TDICT_OK;
 }
 
 /* A copy of a replay buffer keeps its room for later values. Rows from one need none. */
-static void settle_room(const tdi_inventory *all, const tdi_inventory *layout)
+static void settle_room(const tdi_entry_list *all, const tdi_entry_list *layout)
 {
     const tdict *root = all->root->td;
     bool is_buffer = !root->map.rank && tdict_contains(root, TDICT_KEY("control")) &&
@@ -41,28 +42,29 @@ static void settle_room(const tdi_inventory *all, const tdi_inventory *layout)
     }
 }
 
-static tdict_status put_bytes(void *outlet, const void *bytes, int64_t size)
+static tdict_status put_bytes(void *sink, const void *bytes, int64_t size)
 {
-    return tdi_put(outlet, bytes, size);
+    return tdi_put(sink, bytes, size);
 }
 
-static tdict_status put_text(tdi_outlet *outlet, const tdi_item *item, const tdi_item *planned)
+static tdict_status put_text(tdi_sink *sink, const tdi_item *item, const tdi_item *planned)
 {
     tdi_leaf values;
     TDI_TRY(tdi_item_leaf(tdi_text_of(item->entry->storage)->arena ? item : planned, &values));
     return tdi_in_item(
-        tdi_cells_stream(tdi_text_of(planned->entry->storage), &values, put_bytes, outlet), item);
+        tdi_cells_stream(tdi_text_of(planned->entry->storage), &values, put_bytes, sink), item);
 }
 
-tdict_status tdi_put_native(const tdi_inventory *all, tdi_outlet *outlet, bool reserves)
+tdict_status tdi_put_native(const tdi_entry_list *all, tdi_sink *sink, bool reserves)
 {
-    TDI_AUTO_DICT tdict *sketch = NULL;
-    TDI_INVENTORY(layout);
+    TDI_AUTO_DICT tdict *skeleton = NULL;
+    TDI_ENTRY_LIST(layout);
     TDI_BUFFER(head);
     int64_t total;
-    TDI_TRY(tdi_sketch(all->root->td, NULL, &(tdi_sketching){.keeps_notes = true}, &sketch));
-    TDI_TRY(tdi_set_metadata(sketch, (tdi_name){all->metadata.data, all->metadata.size}));
-    TDI_TRY(tdi_take_inventory(sketch, &layout));
+    TDI_TRY(tdi_skeleton_new(all->root->td, NULL, &(tdi_skeleton_opts){.keeps_attributes = true},
+                             &skeleton));
+    TDI_TRY(tdi_set_metadata(skeleton, (tdi_name){all->metadata.data, all->metadata.size}));
+    TDI_TRY(tdi_list_entries(skeleton, &layout));
     for (ptrdiff_t i = 0; i < all->end - all->root; i++)
         TDI_TRY(hold_values(all->root + i, layout.root + i));
     TDI_EACH_LEAF(leaf, all)
@@ -71,25 +73,25 @@ tdict_status tdi_put_native(const tdi_inventory *all, tdi_outlet *outlet, bool r
             leaf->entry->is_unbatched;
     }
     settle_room(all, &layout);
-    TDI_TRY(tdi_arena_lay_out(sketch, &(tdict_place){.backing = TDICT_FILE}, &head, &total));
+    TDI_TRY(tdi_arena_lay_out(skeleton, &(tdict_place){.backing = TDICT_FILE}, &head, &total));
     if (reserves)
-        TDI_TRY(tdi_file_outlet_reserve((tdi_file_outlet *)outlet, total));
-    TDI_TRY(tdi_put_buffer(outlet, &head));
+        TDI_TRY(tdi_file_sink_reserve((tdi_file_sink *)sink, total));
+    TDI_TRY(tdi_put_buffer(sink, &head));
     for (const tdi_item *item = all->root, *planned = layout.root; item != all->end;
          item++, planned++) {
         int64_t bytes = item->bytes;
         if (item->kind == TDI_LEAF_ITEM) {
-            TDI_TRY(tdi_put_item(outlet, item));
+            TDI_TRY(tdi_put_item(sink, item));
         } else if (item->kind == TDI_TEXT_ITEM) {
             bytes = tdi_cells_bytes(tdi_text_of(planned->entry->storage));
-            TDI_TRY(put_text(outlet, item, planned));
+            TDI_TRY(put_text(sink, item, planned));
         }
-        TDI_TRY(tdi_put_zeros(outlet, TDI_ROUND_UP(bytes, TDI_ALIGNMENT) - bytes));
+        TDI_TRY(tdi_put_zeros(sink, TDI_ROUND_UP(bytes, TDI_ALIGNMENT) - bytes));
     }
     return TDICT_OK;
 }
 
-tdict_status tdi_native_write(const tdi_inventory *all, tdi_file_outlet *file)
+tdict_status tdi_native_write(const tdi_entry_list *all, tdi_file_sink *file)
 {
-    return tdi_put_native(all, &file->outlet, true);
+    return tdi_put_native(all, &file->sink, true);
 }

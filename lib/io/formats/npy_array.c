@@ -193,7 +193,7 @@ tdict_status tdi_npy_array_add(tdi_reader *reader, const tdi_stored *stored,
     }
     int64_t size = tdi_numel(tdi_leaf_shape(&items)) * array->item_bytes;
     tdi_leaf bytes;
-    tdi_leaf_row_major(NULL, TDICT_UINT8, tdi_shape(1, &size), &bytes);
+    tdi_leaf_row_major(NULL, TDICT_UINT8, tdi_shape_of(1, &size), &bytes);
     TDI_AUTO_STORAGE tdi_storage *held = NULL;
     TDI_TRY(tdi_stored_leaf(reader, stored, &bytes, &held));
     items.storage = held;

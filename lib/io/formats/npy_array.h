@@ -1,7 +1,7 @@
 /* What a NumPy array becomes in a dict: a leaf, a non-tensor entry, or a nested dict of its fields.
  */
-#ifndef TDI_NPY_ARRAY_H
-#define TDI_NPY_ARRAY_H
+#ifndef TDI_IO_FORMATS_NPY_ARRAY_H
+#define TDI_IO_FORMATS_NPY_ARRAY_H
 
 #include "io/formats/npy_header.h"
 

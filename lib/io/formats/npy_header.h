@@ -1,6 +1,6 @@
 /* The header of a .npy file: a magic string, a version, a length, and a Python dict literal. */
-#ifndef TDI_NPY_HEADER_H
-#define TDI_NPY_HEADER_H
+#ifndef TDI_IO_FORMATS_NPY_HEADER_H
+#define TDI_IO_FORMATS_NPY_HEADER_H
 
 #include "io/entry_list.h"
 #include "io/stored.h"

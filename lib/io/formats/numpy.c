@@ -155,7 +155,7 @@ static bool is_npy_key(tdi_name name)
     return tdi_name_is(name, TDICT_NPY_KEY);
 }
 
-tdict_status tdi_npy_write(const tdi_inventory *all, tdi_file_outlet *file)
+tdict_status tdi_npy_write(const tdi_entry_list *all, tdi_file_sink *file)
 {
     const tdi_item *only = NULL;
     size_t leaves = 0;
@@ -172,9 +172,9 @@ tdict_status tdi_npy_write(const tdi_inventory *all, tdi_file_outlet *file)
     TDI_BUFFER(header);
     TDI_TRY(tdi_manifest_make(all, is_npy_key, TDICT_NPY_KEY, NULL, &manifest));
     TDI_TRY(tdi_npy_header_print(only, &manifest.json, &header));
-    TDI_TRY(tdi_file_outlet_reserve(file, (int64_t)header.size + only->bytes));
-    TDI_TRY(tdi_put_buffer(&file->outlet, &header));
-    return tdi_put_item(&file->outlet, only);
+    TDI_TRY(tdi_file_sink_reserve(file, (int64_t)header.size + only->bytes));
+    TDI_TRY(tdi_put_buffer(&file->sink, &header));
+    return tdi_put_item(&file->sink, only);
 }
 
 /* Unzipping the archive must not write outside its folder. */
@@ -196,25 +196,25 @@ static tdict_status write_member(tdi_zip_writer *zip, tdi_name key, const tdi_it
     TDI_TRY(tdi_npy_header_print(leaf, NULL, &header));
     TDI_TRY(tdi_zip_begin_member(zip, (tdi_name){name.data, name.size},
                                  (int64_t)header.size + leaf->bytes));
-    TDI_TRY(tdi_put_buffer(&zip->outlet, &header));
-    TDI_TRY(tdi_put_item(&zip->outlet, leaf));
+    TDI_TRY(tdi_put_buffer(&zip->sink, &header));
+    TDI_TRY(tdi_put_item(&zip->sink, leaf));
     return tdi_zip_end_member(zip);
 }
 
-tdict_status tdi_npz_write(const tdi_inventory *all, tdi_file_outlet *file)
+tdict_status tdi_npz_write(const tdi_entry_list *all, tdi_file_sink *file)
 {
     TDI_MANIFEST(manifest);
     TDI_ZIP_WRITER(zip);
     TDI_BUFFER(comment);
     /* Asked for "a.npy", NumPy would give the array "a". */
     TDI_TRY(tdi_manifest_make(all, is_member_name, NULL, SUFFIX, &manifest));
-    TDI_TRY(tdi_zip_begin(&zip, file, file->outlet.meter->opts->flags & TDICT_DEFLATE));
+    TDI_TRY(tdi_zip_begin(&zip, file, file->sink.progress->opts->flags & TDICT_DEFLATE));
     TDI_EACH_LEAF(leaf, all)
     TDI_TRY(write_member(&zip, tdi_manifest_name(&manifest, leaf), leaf));
     if (manifest.json.size + strlen(COMMENT_TAG) > TDI_ZIP_MAX_TEXT) {
         TDI_TRY(
             tdi_zip_begin_member(&zip, tdi_name_of(MANIFEST_MEMBER), (int64_t)manifest.json.size));
-        TDI_TRY(tdi_put_buffer(&zip.outlet, &manifest.json));
+        TDI_TRY(tdi_put_buffer(&zip.sink, &manifest.json));
         TDI_TRY(tdi_zip_end_member(&zip));
     } else if (manifest.json.size) {
         tdi_buffer_printf(&comment, COMMENT_TAG "%s", manifest.json.data);

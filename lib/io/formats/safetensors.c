@@ -382,10 +382,10 @@ static int size_class(const tdi_item *leaf)
 
 enum { SIZE_CLASSES = 4 };
 
-static tdict_status print_header(const tdi_inventory *all, tdi_buffer *out)
+static tdict_status print_header(const tdi_entry_list *all, tdi_buffer *out)
 {
     TDI_MANIFEST(manifest);
-    tdi_inventory structure = *all;
+    tdi_entry_list structure = *all;
     structure.metadata.size = 0; /* which has a place of its own here */
     TDI_TRY(tdi_manifest_make(&structure, is_usable, NULL, NULL, &manifest));
     int64_t next[SIZE_CLASSES] = {0};
@@ -418,16 +418,16 @@ static tdict_status print_header(const tdi_inventory *all, tdi_buffer *out)
     return tdi_json_check_readable(out);
 }
 
-tdict_status tdi_safetensors_write(const tdi_inventory *all, tdi_file_outlet *file)
+tdict_status tdi_safetensors_write(const tdi_entry_list *all, tdi_file_sink *file)
 {
     TDI_BUFFER(header);
     TDI_TRY(print_header(all, &header));
     int64_t length = (int64_t)header.size;
-    TDI_TRY(tdi_file_outlet_reserve(file, LENGTH_BYTES + length + all->bytes));
-    TDI_TRY(tdi_put(&file->outlet, &length, sizeof length));
-    TDI_TRY(tdi_put_buffer(&file->outlet, &header));
+    TDI_TRY(tdi_file_sink_reserve(file, LENGTH_BYTES + length + all->bytes));
+    TDI_TRY(tdi_put(&file->sink, &length, sizeof length));
+    TDI_TRY(tdi_put_buffer(&file->sink, &header));
     for (int width = SIZE_CLASSES - 1; width >= 0; width--)
         TDI_EACH_LEAF(leaf, all)
-    TDI_TRY(size_class(leaf) == width ? tdi_put_item(&file->outlet, leaf) : TDICT_OK);
+    TDI_TRY(size_class(leaf) == width ? tdi_put_item(&file->sink, leaf) : TDICT_OK);
     return TDICT_OK;
 }

@@ -162,6 +162,6 @@ tdict_status tdi_apply_saved_index(tdi_reader *reader, const tdi_json *index, td
     tdict_status status = tdict_index(source, (tdict_idx){all.count, all.term}, out);
     if (status != TDICT_E_NO_VIEW)
         return status;
-    tdi_lock(source); /* a sub-dict's lock does not reach its parent */
+    tdi_mark_locked(source); /* a sub-dict's lock does not reach its parent */
     return tdict_sub(source, (tdict_idx){all.count, all.term}, out);
 }

@@ -1,6 +1,6 @@
 /* The index of a saved sub-dict, as tensordict spells it in JSON. */
-#ifndef TDI_SAVED_INDEX_H
-#define TDI_SAVED_INDEX_H
+#ifndef TDI_IO_FORMATS_SAVED_INDEX_H
+#define TDI_IO_FORMATS_SAVED_INDEX_H
 
 #include "io/reader.h"
 

@@ -312,11 +312,11 @@ static tdict_status bind_expanded(const tdi_item *item, tdi_storage *target, tdi
 
 tdict_status tdi_snapshot_expand(tdi_reader *reader, const tdict *wanted, tdict **out)
 {
-    TDI_INVENTORY(before);
-    TDI_INVENTORY(after);
+    TDI_ENTRY_LIST(before);
+    TDI_ENTRY_LIST(after);
     TDI_TRY(tdict_shallow_copy(wanted, out));
-    TDI_TRY(tdi_take_inventory(wanted, &before));
-    TDI_TRY(tdi_take_inventory(*out, &after));
+    TDI_TRY(tdi_list_entries(wanted, &before));
+    TDI_TRY(tdi_list_entries(*out, &after));
     int64_t bytes = 0;
     TDI_EACH_LEAF(item, &before)
     {

@@ -33,8 +33,8 @@ typedef struct batch {
 } batch;
 
 typedef struct packer {
-    tdi_outlet outlet;
-    tdi_file_outlet *file;
+    tdi_sink sink;
+    tdi_file_sink *file;
     tdi_storage *gathered; /* a place for each chunk that is filling */
     size_t frame_room;
     batch filling, compressed;
@@ -65,7 +65,7 @@ static tdict_status write_compressed(packer *self)
     for (int i = 0; i < it->count; i++) {
         if (LZ4F_isError(it->stored[i]))
             return tdi_fail(TDICT_E_OS, "LZ4 failed: %s", LZ4F_getErrorName(it->stored[i]));
-        TDI_TRY(tdi_put(&self->file->outlet, frame_at(self, it, i), (int64_t)it->stored[i]));
+        TDI_TRY(tdi_put(&self->file->sink, frame_at(self, it, i), (int64_t)it->stored[i]));
         tdi_chunk_sizes sizes = {(uint32_t)it->stored[i], (uint32_t)it->size[i]};
         tdi_buffer_append(&self->index, &sizes, sizeof sizes);
     }
@@ -117,10 +117,9 @@ static tdict_status add_to_batch(packer *self, const char *data, size_t size, bo
     return TDICT_OK;
 }
 
-static tdict_status put_in_chunks(tdi_outlet *outlet, const char *data, int64_t size,
-                                  int64_t row_bytes)
+static tdict_status put_in_chunks(tdi_sink *sink, const char *data, int64_t size, int64_t row_bytes)
 {
-    packer *self = (packer *)outlet;
+    packer *self = (packer *)sink;
     int64_t most =
         row_bytes > TDI_CHUNK_BYTES ? TDI_CHUNK_BYTES : TDI_CHUNK_BYTES / row_bytes * row_bytes;
     const tdi_header *header = (const tdi_header *)data;
@@ -136,7 +135,7 @@ static tdict_status put_in_chunks(tdi_outlet *outlet, const char *data, int64_t 
 
 static tdict_status write_index(packer *self)
 {
-    tdi_outlet *file = &self->file->outlet;
+    tdi_sink *file = &self->file->sink;
     TDI_TRY(tdi_buffer_status(&self->index));
     tdi_snapshot_tail tail = {(uint32_t)TDI_ITEMS(&self->index, tdi_chunk_sizes),
                               tdi_crc32(0, self->index.data, self->index.size)};
@@ -146,11 +145,11 @@ static tdict_status write_index(packer *self)
     return tdi_put(file, &tail, sizeof tail);
 }
 
-tdict_status tdi_snapshot_write(const tdi_inventory *all, tdi_file_outlet *file)
+tdict_status tdi_snapshot_write(const tdi_entry_list *all, tdi_file_sink *file)
 {
     TDI_TRY(tdi_snapshot_check_dicts(all->root->td));
     TDI_CLEANUP(free_packer)
-    packer self = {.outlet = {put_in_chunks, file->outlet.meter},
+    packer self = {.sink = {put_in_chunks, file->sink.progress},
                    .file = file,
                    .frame_room = LZ4F_compressFrameBound(TDI_CHUNK_BYTES, &preferences)};
     TDI_TRY(tdi_heap_new(BATCH_CHUNKS * (int64_t)TDI_CHUNK_BYTES, false, &self.gathered));
@@ -158,8 +157,8 @@ tdict_status tdi_snapshot_write(const tdi_inventory *all, tdi_file_outlet *file)
     TDI_TRY(tdi_heap_new(BATCH_CHUNKS * (int64_t)self.frame_room, false, &self.compressed.frames));
     tdi_snapshot_head head = {.version = TDI_SNAPSHOT_VERSION};
     memcpy(head.magic, TDI_SNAPSHOT_MAGIC, sizeof head.magic);
-    TDI_TRY(tdi_put(&file->outlet, &head, sizeof head));
-    TDI_TRY(tdi_put_native(all, &self.outlet, false));
+    TDI_TRY(tdi_put(&file->sink, &head, sizeof head));
+    TDI_TRY(tdi_put_native(all, &self.sink, false));
     TDI_TRY(compress_batch(&self));
     TDI_TRY(write_compressed(&self));
     return write_index(&self);
@@ -167,7 +166,7 @@ tdict_status tdi_snapshot_write(const tdi_inventory *all, tdi_file_outlet *file)
 
 #else
 
-tdict_status tdi_snapshot_write(const tdi_inventory *all, tdi_file_outlet *file)
+tdict_status tdi_snapshot_write(const tdi_entry_list *all, tdi_file_sink *file)
 {
     (void)all;
     (void)file;

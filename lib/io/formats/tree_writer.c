@@ -44,7 +44,7 @@ static tdict_status add_member(tdi_tree_writer *self, const char *name, int64_t 
     TDI_TRY(tdi_buffer_status(&self->path));
     TDI_TRY(tdi_zip_begin_member(self->zip, (tdi_name){self->path.data, self->path.size}, size));
     tdi_buffer_truncate(&self->path, before);
-    TDI_TRY(fill(&self->zip->outlet, context));
+    TDI_TRY(fill(&self->zip->sink, context));
     return tdi_zip_end_member(self->zip);
 }
 
@@ -58,10 +58,10 @@ tdict_status tdi_branch_add_file(const tdi_branch *self, const char *name, int64
         TDI_RETRY(openat(self->fd, name, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
     if (fd < 0)
         return creation_failure(name);
-    tdi_file_outlet_begin(&writer->file, fd, writer->meter);
-    TDI_TRY(tdi_file_outlet_reserve(&writer->file, size));
-    TDI_TRY(fill(&writer->file.outlet, context));
-    TDI_TRY(tdi_file_outlet_flush(&writer->file));
+    tdi_file_sink_begin(&writer->file, fd, writer->progress);
+    TDI_TRY(tdi_file_sink_reserve(&writer->file, size));
+    TDI_TRY(fill(&writer->file.sink, context));
+    TDI_TRY(tdi_file_sink_flush(&writer->file));
     if (!writer->file.written)
         TDI_TRY(tdi_reserve_new(fd, size, 0));
     TDI_TRY(writer->syncs_singly ? tdi_sync_file(fd) : TDICT_OK);
@@ -75,12 +75,12 @@ static tdict_status link_file(const tdi_branch *self, const char *name, const ch
     tdi_tree_writer *writer = self->writer;
     const tdi_storage *file = tdi_file_of_leaf(leaf);
     char old[PATH_MAX];
-    if (!tdi_storage_path(file, old) || !tdi_is_within(old, writer->draft->path))
+    if (!tdi_storage_path(file, old) || !tdi_is_within(old, writer->temp->path))
         return TDICT_OK;
     while (leaf->up)
         leaf -= leaf->up;
     if (!writer->movable.size)
-        TDI_TRY(tdi_find_movable(leaf, writer->draft->old_fd, &writer->movable));
+        TDI_TRY(tdi_find_movable(leaf, writer->temp->old_fd, &writer->movable));
     if (!(*linked = tdi_is_movable(&writer->movable, file) && tdi_has_values_of_file(file)))
         return TDICT_OK;
     TDI_TRY(tdi_sync_mapped(file));
@@ -96,12 +96,12 @@ tdict_status tdi_branch_keep_file(const tdi_branch *self, const char *name, cons
                                   bool *kept)
 {
     const tdi_tree_writer *writer = self->writer;
-    const tdi_storage *file = writer->draft ? tdi_file_of_leaf(leaf) : NULL;
+    const tdi_storage *file = writer->temp ? tdi_file_of_leaf(leaf) : NULL;
     char new[2 * PATH_MAX];
     *kept = false;
     if (!file)
         return TDICT_OK;
-    snprintf(new, sizeof new, "%s/%s%s", writer->draft->path,
+    snprintf(new, sizeof new, "%s/%s%s", writer->temp->path,
              writer->path.size ? writer->path.data : "", name);
     if (!tdi_is_still(AT_FDCWD, new, &file->origin->id) || !tdi_storage_is_at(file, new))
         return link_file(self, name, new, leaf, kept);
@@ -120,31 +120,31 @@ static void free_writer(tdi_tree_writer *self)
 {
     tdi_buffer_free(&self->path);
     tdi_buffer_free(&self->movable);
-    tdi_file_outlet_free(&self->file);
+    tdi_file_sink_free(&self->file);
 }
 
-tdict_status tdi_write_tree_to_disk(const char *path, size_t entries, tdi_meter *meter,
+tdict_status tdi_write_tree_to_disk(const char *path, size_t entries, tdi_progress *progress,
                                     tdi_grow_fn *grow, const void *context)
 {
-    TDI_DIR_DRAFT(draft);
-    uint32_t flags = meter->opts->flags;
-    TDI_TRY(tdi_dir_draft_open(path, !(flags & TDICT_NO_REPLACE), &draft));
-    bool keeps_files = draft.old_fd >= 0 && !(flags & TDICT_STRUCTURE_ONLY);
+    TDI_TEMP_DIR(temp);
+    uint32_t flags = progress->opts->flags;
+    TDI_TRY(tdi_temp_dir_open(path, !(flags & TDICT_NO_REPLACE), &temp));
+    bool keeps_files = temp.old_fd >= 0 && !(flags & TDICT_STRUCTURE_ONLY);
     TDI_CLEANUP(free_writer)
-    tdi_tree_writer self = {.meter = meter,
-                            .draft = keeps_files ? &draft : NULL,
+    tdi_tree_writer self = {.progress = progress,
+                            .temp = keeps_files ? &temp : NULL,
                             .syncs_singly = entries <= ENTRIES_SYNCED_SINGLY};
-    TDI_TRY(grow(&(tdi_branch){.writer = &self, .fd = draft.fd}, context));
+    TDI_TRY(grow(&(tdi_branch){.writer = &self, .fd = temp.fd}, context));
     if (!self.syncs_singly)
-        TDI_TRY(tdi_sync_file_system(draft.fd));
-    return tdi_dir_draft_publish(&draft);
+        TDI_TRY(tdi_sync_file_system(temp.fd));
+    return tdi_temp_dir_publish(&temp);
 }
 
-tdict_status tdi_write_tree_to_zip(tdi_file_outlet *file, tdi_grow_fn *grow, const void *context)
+tdict_status tdi_write_tree_to_zip(tdi_file_sink *file, tdi_grow_fn *grow, const void *context)
 {
     TDI_ZIP_WRITER(zip);
-    TDI_CLEANUP(free_writer) tdi_tree_writer self = {.meter = file->outlet.meter, .zip = &zip};
-    TDI_TRY(tdi_zip_begin(&zip, file, self.meter->opts->flags & TDICT_DEFLATE));
+    TDI_CLEANUP(free_writer) tdi_tree_writer self = {.progress = file->sink.progress, .zip = &zip};
+    TDI_TRY(tdi_zip_begin(&zip, file, self.progress->opts->flags & TDICT_DEFLATE));
     TDI_TRY(grow(&(tdi_branch){.writer = &self, .fd = -1}, context));
     return tdi_zip_finish(&zip, tdi_name_of(""));
 }

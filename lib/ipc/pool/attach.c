@@ -1,6 +1,6 @@
 /* Workers that are programs of their own. Each place in the pool listens on an abstract Unix
- * socket, which no kill can leave behind. The owner answers with the descriptors of the desk and of
- * the dicts, and from then on the connection only shows that both are alive. */
+ * socket, which no kill can leave behind. The owner answers with the descriptors of the control
+ * block and of the dicts, and from then on the connection only shows that both are alive. */
 #include "base/opts.h"
 #include "dict/core/handle.h"
 #include "ipc/pool/pool.h"
@@ -62,7 +62,7 @@ tdict_status tdi_pool_listen(tdict_pool *pool, const char *name)
 static bool welcome(const tdict_pool *pool, int socket)
 {
     bool sent = !tdi_socket_send_fd(socket, pool->segment->fd);
-    for (size_t i = 0; sent && i < pool->desk->dict_count; i++)
+    for (size_t i = 0; sent && i < pool->control->dict_count; i++)
         sent = !tdict_send_fd(pool->dicts[i], socket);
     return sent;
 }
@@ -74,7 +74,7 @@ void tdi_pool_admit(tdict_pool *pool, int worker)
     while (tdi_private_open(&member->socket, accept4(member->listener.fd, NULL, NULL, FLAGS))) {
         pid_t pid;
         if (peer_is_this_user(member->socket.fd, &pid) && welcome(pool, member->socket.fd)) {
-            pool->desk->boxes[worker].pid = pid;
+            pool->control->boxes[worker].pid = pid;
             member->life = TDI_ALIVE;
             return;
         }
@@ -123,13 +123,13 @@ static tdict_status receive(const visit *self, tdi_waiter *waiter, int *fd)
 
 static tdict_status enter(visit *self, tdi_waiter *waiter)
 {
-    TDI_AUTO_CLOSE int desk_fd = -1;
-    TDI_TRY(receive(self, waiter, &desk_fd));
-    TDI_TRY(tdi_file_attach(desk_fd, TDICT_READ_WRITE, TDICT_SHM, &self->segment));
-    const tdi_desk *desk = (tdi_desk *)self->segment->base;
-    if (desk->version != TDI_DESK_VERSION)
+    TDI_AUTO_CLOSE int control_fd = -1;
+    TDI_TRY(receive(self, waiter, &control_fd));
+    TDI_TRY(tdi_file_attach(control_fd, TDICT_READ_WRITE, TDICT_SHM, &self->segment));
+    const tdi_pool_control *control = (tdi_pool_control *)self->segment->base;
+    if (control->version != TDI_POOL_CONTROL_VERSION)
         return tdi_fail(TDICT_E_FORMAT, "the pool is of a release that this one cannot work with");
-    for (size_t i = 0; i < desk->dict_count; i++) {
+    for (size_t i = 0; i < control->dict_count; i++) {
         TDI_AUTO_CLOSE int fd = -1;
         TDI_TRY(receive(self, waiter, &fd));
         bool writable = (fcntl(fd, F_GETFL) & O_ACCMODE) == O_RDWR;
@@ -157,7 +157,7 @@ tdict_status tdi_pool_serve_by(const char *name, int worker, const tdict_serve_o
         status = enter(&held, &waiter);
     if (status)
         return tdi_error_prefix("worker %d of pool '%s'", worker, name), status;
-    self.desk = (tdi_desk *)held.segment->base;
+    self.control = (tdi_pool_control *)held.segment->base;
     self.whole_dicts = held.dicts;
     self.socket = held.socket.fd;
     return serve(&self);

@@ -1,15 +1,19 @@
 /* The memory through which a pool's owner and its workers talk. Each worker has a mailbox with room
  * for one order and its answer. Nobody holds anything that another waits for, so a death at any
  * point leaves only an order unanswered. */
-#ifndef TDI_DESK_H
-#define TDI_DESK_H
+#ifndef TDI_IPC_POOL_CONTROL_H
+#define TDI_IPC_POOL_CONTROL_H
 
 #include "base/wait.h"
 
 /* An attached worker may be of another release. Raise this with any change to what follows. */
-enum { TDI_DESK_VERSION = 1, TDI_ERROR_TEXT_BYTES = 8192 };
+enum { TDI_POOL_CONTROL_VERSION = 1, TDI_ERROR_TEXT_BYTES = 8192 };
 
-typedef enum tdi_order_kind { TDI_PING_ORDER, TDI_RUN_ORDER, TDI_MAP_ORDER } tdi_order_kind;
+typedef enum tdi_request_kind {
+    TDI_PING_REQUEST,
+    TDI_RUN_REQUEST,
+    TDI_MAP_REQUEST
+} tdi_request_kind;
 
 typedef struct tdi_mailbox {
     /* From the owner. */
@@ -17,7 +21,7 @@ typedef struct tdi_mailbox {
     _Atomic uint64_t cancelled;                   /* likewise */
     atomic_bool dismissed;
     bool timed; /* `finished_at` is wanted */
-    tdi_order_kind kind;
+    tdi_request_kind kind;
     int64_t command;
     uint64_t seed;
 
@@ -29,7 +33,7 @@ typedef struct tdi_mailbox {
     int64_t finished_at;
     _Atomic int64_t chunk; /* of a map: the first row of the one in hand, or -1 */
 
-    /* From the keeper. */
+    /* From the fork server. */
     atomic_int pid;
     atomic_bool reaped;
     int wait_status;
@@ -40,68 +44,68 @@ typedef struct tdi_mailbox {
 /* Where a map finds a dict: one of these, or a position among the pool's own. */
 enum { TDI_NO_DICT = -1, TDI_DICT_BY_SOCKET = -2 };
 
-typedef struct tdi_map_order {
+typedef struct tdi_map_request {
     _Alignas(TDI_APART) _Atomic int64_t next_row;
     _Atomic int64_t done_rows;
     int64_t rows, chunk_rows;
     int dicts[2]; /* input, output */
-} tdi_map_order;
+} tdi_map_request;
 
 /* NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding): it keeps the futexes apart */
-typedef struct tdi_desk {
+typedef struct tdi_pool_control {
     uint32_t version;
     int workers;
     bool may_spin;
     size_t dict_count;
     int64_t rows;
     uint64_t seed;
-    tdi_map_order map;
+    tdi_map_request map;
     /* All workers sleep on one futex, so that one system call wakes any set of them. */
     _Alignas(TDI_APART) atomic_int bell;
     /* Above 0 only while the owner sleeps on it: the answers that it still needs. */
     _Alignas(TDI_APART) atomic_int awaited;
     tdi_mailbox boxes[];
-} tdi_desk;
+} tdi_pool_control;
 
 _Static_assert(offsetof(tdi_mailbox, answered) == TDI_APART &&
                    offsetof(tdi_mailbox, error) == 2 * (size_t)TDI_APART,
                "each direction of a mailbox has its own pair of cache lines");
 
-static inline int tdi_bell_bit(int worker)
+static inline int tdi_wake_bit(int worker)
 {
     return (int)(1u << worker % 32);
 }
 
-static inline int64_t tdi_first_row(const tdi_desk *desk, int worker)
+static inline int64_t tdi_first_row(const tdi_pool_control *control, int worker)
 {
-    return desk->rows / desk->workers * worker +
-           desk->rows % desk->workers * worker / desk->workers;
+    return control->rows / control->workers * worker +
+           control->rows % control->workers * worker / control->workers;
 }
 
 /* Wake those of workers [first, end) that sleep, after a sequentially consistent store for each. */
-static inline void tdi_ring(tdi_desk *desk, int first, int end)
+static inline void tdi_wake_workers(tdi_pool_control *control, int first, int end)
 {
     int bits = 0;
     for (int worker = first; worker < end; worker++)
-        bits |= desk->boxes[worker].asleep ? tdi_bell_bit(worker) : 0;
+        bits |= control->boxes[worker].asleep ? tdi_wake_bit(worker) : 0;
     if (bits) {
-        desk->bell++;
-        tdi_futex_wake(&desk->bell, bits);
+        control->bell++;
+        tdi_futex_wake(&control->bell, bits);
     }
 }
 
-static inline void tdi_dismiss(tdi_desk *desk, int first, int end)
+static inline void tdi_stop_workers(tdi_pool_control *control, int first, int end)
 {
     for (int worker = first; worker < end; worker++)
-        desk->boxes[worker].dismissed = true;
-    tdi_ring(desk, first, end);
+        control->boxes[worker].dismissed = true;
+    tdi_wake_workers(control, first, end);
 }
 
 /* After storing an answer or a death. The owner is woken once, and not for each answer. */
-static inline void tdi_tell_owner(tdi_desk *desk, bool urgent)
+static inline void tdi_tell_owner(tdi_pool_control *control, bool urgent)
 {
-    if (desk->awaited > 0 && (desk->awaited-- == 1 || urgent))
-        tdi_futex_wake(&desk->awaited, TDI_ALL_BITS);
+    if (control->awaited > 0 && (control->awaited-- == 1 || urgent))
+        tdi_futex_wake(&control->awaited, TDI_ALL_BITS);
 }
 
 #endif

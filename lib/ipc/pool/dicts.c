@@ -48,7 +48,7 @@ static tdict_status check_unmoved(const tdict *now, const tdict *then)
 
 tdict_status tdi_pool_check_dicts(tdict_pool *pool)
 {
-    for (size_t i = 0; i < pool->desk->dict_count; i++) {
+    for (size_t i = 0; i < pool->control->dict_count; i++) {
         uint64_t change = tdi_last_change(pool->given_dicts[i]);
         if (TDI_LIKELY(change == pool->checked_at[i]))
             continue;
@@ -62,7 +62,7 @@ tdict_status tdi_pool_check_dicts(tdict_pool *pool)
 
 int tdi_pool_find_dict(const tdict_pool *pool, const tdict *td)
 {
-    for (size_t i = 0; i < pool->desk->dict_count; i++)
+    for (size_t i = 0; i < pool->control->dict_count; i++)
         if (td == pool->dicts[i] ||
             (td == pool->given_dicts[i] && tdi_last_change(td) == pool->given_at[i]))
             return (int)i;

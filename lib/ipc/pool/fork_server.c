@@ -22,8 +22,8 @@ static const double dying_seconds = 0.5;
 typedef int32_t request;
 
 typedef struct keeping {
-    const tdi_brood *brood;
-    tdi_desk *desk;
+    const tdi_worker_template *worker_template;
+    tdi_pool_control *control;
     tdi_private_fd *owner, child_signals;
     sigset_t host_mask;
     struct sigaction host_on_child;
@@ -51,33 +51,33 @@ static void set_worker_signals(const keeping *self)
     sigprocmask(SIG_SETMASK, &self->host_mask, NULL);
 }
 
-static tdict_status take_cpu(const tdi_brood *brood, int worker)
+static tdict_status take_cpu(const tdi_worker_template *worker_template, int worker)
 {
-    if (!brood->cpus || brood->cpus[worker] < 0)
+    if (!worker_template->cpus || worker_template->cpus[worker] < 0)
         return TDICT_OK;
     cpu_set_t only;
     CPU_ZERO(&only);
-    CPU_SET(brood->cpus[worker], &only);
+    CPU_SET(worker_template->cpus[worker], &only);
     if (sched_setaffinity(0, sizeof only, &only))
-        return tdi_fail_os(errno, "cannot run on CPU %d", brood->cpus[worker]);
+        return tdi_fail_os(errno, "cannot run on CPU %d", worker_template->cpus[worker]);
     return TDICT_OK;
 }
 
 typedef struct fork_notice {
-    const tdi_brood *brood;
+    const tdi_worker_template *worker_template;
     tdict_fork_stage stage;
 } fork_notice;
 
 static void call_at_fork(void *context)
 {
     const fork_notice *notice = context;
-    notice->brood->at_fork(notice->stage, notice->brood->model.hooks.context);
+    notice->worker_template->at_fork(notice->stage, notice->worker_template->model.hooks.context);
 }
 
-static void tell_of_fork(const tdi_brood *brood, tdict_fork_stage stage)
+static void tell_of_fork(const tdi_worker_template *worker_template, tdict_fork_stage stage)
 {
-    if (brood->at_fork)
-        tdi_call_noexcept(call_at_fork, &(fork_notice){brood, stage});
+    if (worker_template->at_fork)
+        tdi_call_noexcept(call_at_fork, &(fork_notice){worker_template, stage});
 }
 
 static void fail_to_start(tdi_mailbox *box, tdict_status status)
@@ -90,21 +90,21 @@ static __attribute__((noreturn)) void be_worker(const keeping *self, int index, 
 {
     if (prctl(PR_SET_PDEATHSIG, SIGKILL) || getppid() != self->self)
         _exit(EXIT_FAILURE);
-    self->desk->boxes[index].pid = getpid();
+    self->control->boxes[index].pid = getpid();
     char name[16];
     snprintf(name, sizeof name, "tdict-w%d", index % TDICT_MAX_WORKERS);
     prctl(PR_SET_NAME, name);
     on_exit(leave, NULL);
     set_worker_signals(self);
     tdict_set_interrupt_check(NULL, NULL);
-    tdict_set_threads(self->brood->threads);
-    tell_of_fork(self->brood, TDICT_FORK_IN_WORKER);
-    tdi_worker worker = self->brood->model;
+    tdict_set_threads(self->worker_template->threads);
+    tell_of_fork(self->worker_template, TDICT_FORK_IN_WORKER);
+    tdi_worker worker = self->worker_template->model;
     worker.index = index;
     worker.socket = socket;
-    tdict_status status = take_cpu(self->brood, index);
+    tdict_status status = take_cpu(self->worker_template, index);
     if (status)
-        fail_to_start(&self->desk->boxes[index], status);
+        fail_to_start(&self->control->boxes[index], status);
     else
         status = tdi_worker_main(&worker);
     leave(status ? EXIT_FAILURE : EXIT_SUCCESS, NULL);
@@ -112,9 +112,9 @@ static __attribute__((noreturn)) void be_worker(const keeping *self, int index, 
 
 static void report_death(keeping *self, int worker, int wait_status)
 {
-    self->desk->boxes[worker].wait_status = wait_status;
-    self->desk->boxes[worker].reaped = true;
-    tdi_tell_owner(self->desk, true);
+    self->control->boxes[worker].wait_status = wait_status;
+    self->control->boxes[worker].reaped = true;
+    tdi_tell_owner(self->control, true);
 }
 
 static void spawn(keeping *self, int worker)
@@ -133,7 +133,8 @@ static void spawn(keeping *self, int worker)
         self->living++;
         return;
     }
-    fail_to_start(&self->desk->boxes[worker], status ? status : tdi_fail_os(errno, "cannot fork"));
+    fail_to_start(&self->control->boxes[worker],
+                  status ? status : tdi_fail_os(errno, "cannot fork"));
     report_death(self, worker, -1);
 }
 
@@ -144,7 +145,7 @@ static void reap(keeping *self)
         continue;
     int wait_status;
     for (pid_t pid; (pid = waitpid(-1, &wait_status, WNOHANG)) > 0;)
-        for (int worker = 0; worker < self->desk->workers; worker++)
+        for (int worker = 0; worker < self->control->workers; worker++)
             if (self->pids[worker] == pid) {
                 self->pids[worker] = 0;
                 self->living--;
@@ -182,7 +183,7 @@ static void outlast_workers(keeping *self, double timeout)
         reap(self);
 }
 
-static __attribute__((noreturn)) void be_keeper(keeping *self)
+static __attribute__((noreturn)) void be_fork_server(keeping *self)
 {
     sigset_t child_only;
     sigemptyset(&child_only);
@@ -197,76 +198,81 @@ static __attribute__((noreturn)) void be_keeper(keeping *self)
                           signalfd(-1, &child_only, SFD_NONBLOCK | SFD_CLOEXEC)))
         _exit(EXIT_FAILURE);
     serve_owner(self);
-    for (int worker = 0; worker < self->desk->workers; worker++)
+    for (int worker = 0; worker < self->control->workers; worker++)
         if (self->pids[worker])
-            tdi_dismiss(self->desk, worker, worker + 1);
-    outlast_workers(self, self->brood->grace);
-    for (int worker = 0; worker < self->desk->workers; worker++)
+            tdi_stop_workers(self->control, worker, worker + 1);
+    outlast_workers(self, self->worker_template->grace);
+    for (int worker = 0; worker < self->control->workers; worker++)
         kill_worker(self, worker);
     outlast_workers(self, dying_seconds);
     _exit(EXIT_SUCCESS);
 }
 
-tdict_status tdi_keeper_start(tdi_keeper *keeper, const tdi_brood *brood)
+tdict_status tdi_fork_server_start(tdi_fork_server *fork_server,
+                                   const tdi_worker_template *worker_template)
 {
     TDI_PRIVATE_FD(theirs);
-    TDI_TRY(tdi_private_socket_pair(&keeper->socket, &theirs));
-    keeping state = {.brood = brood, .desk = brood->model.desk, .owner = &theirs};
-    tell_of_fork(brood, TDICT_FORK_BEFORE);
+    TDI_TRY(tdi_private_socket_pair(&fork_server->socket, &theirs));
+    keeping state = {.worker_template = worker_template,
+                     .control = worker_template->model.control,
+                     .owner = &theirs};
+    tell_of_fork(worker_template, TDICT_FORK_BEFORE);
     tdi_flush_free_streams();
     sigset_t everything;
     sigfillset(&everything);
     pthread_sigmask(SIG_SETMASK, &everything, &state.host_mask);
-    keeper->pid = tdi_fork_keeping(&theirs);
-    if (keeper->pid == 0)
-        be_keeper(&state);
+    fork_server->pid = tdi_fork_keeping(&theirs);
+    if (fork_server->pid == 0)
+        be_fork_server(&state);
     int error = errno;
     pthread_sigmask(SIG_SETMASK, &state.host_mask, NULL);
-    tell_of_fork(brood, TDICT_FORK_IN_OWNER);
-    if (keeper->pid > 0)
+    tell_of_fork(worker_template, TDICT_FORK_IN_OWNER);
+    if (fork_server->pid > 0)
         return TDICT_OK;
-    tdi_private_close(&keeper->socket);
+    tdi_private_close(&fork_server->socket);
     return tdi_fail_os(error, "cannot fork");
 }
 
-static bool ask(const tdi_keeper *keeper, request asked)
+static bool ask(const tdi_fork_server *fork_server, request asked)
 {
-    return keeper->socket.open && send(keeper->socket.fd, &asked, sizeof asked, MSG_NOSIGNAL) > 0;
+    return fork_server->socket.open &&
+           send(fork_server->socket.fd, &asked, sizeof asked, MSG_NOSIGNAL) > 0;
 }
 
-tdict_status tdi_keeper_spawn(tdi_keeper *keeper, int worker, int socket, tdi_waiter *waiter)
+tdict_status tdi_fork_server_spawn(tdi_fork_server *fork_server, int worker, int socket,
+                                   tdi_waiter *waiter)
 {
-    TDI_TRY(tdi_waiter_poll(waiter, keeper->socket.fd, POLLOUT));
+    TDI_TRY(tdi_waiter_poll(waiter, fork_server->socket.fd, POLLOUT));
     tdict_status waited = TDICT_OK;
-    bool going = ask(keeper, worker);
+    bool going = ask(fork_server, worker);
     /* A user may have only so many descriptors on their way, in all its processes together. */
-    while (going && tdi_socket_send_fd(keeper->socket.fd, socket))
+    while (going && tdi_socket_send_fd(fork_server->socket.fd, socket))
         going = errno == ETOOMANYREFS && !(waited = tdi_waiter_nap(waiter));
     /* It would take the next request for the descriptor, so half of one is the end of it. */
     if (!going)
-        shutdown(keeper->socket.fd, SHUT_WR);
+        shutdown(fork_server->socket.fd, SHUT_WR);
     return tdi_waiting_for(waited, "room to send worker %d its socket", worker);
 }
 
-void tdi_keeper_kill(tdi_keeper *keeper, int worker)
+void tdi_fork_server_kill(tdi_fork_server *fork_server, int worker)
 {
-    ask(keeper, ~worker);
+    ask(fork_server, ~worker);
 }
 
-void tdi_keeper_stop(tdi_keeper *keeper, double timeout)
+void tdi_fork_server_stop(tdi_fork_server *fork_server, double timeout)
 {
-    if (!keeper->socket.open)
+    if (!fork_server->socket.open)
         return;
-    shutdown(keeper->socket.fd, SHUT_WR);
+    shutdown(fork_server->socket.fd, SHUT_WR);
     /* While its socket is open, the pid is still its own. */
-    if (!tdi_hung_up(keeper->socket.fd))
-        kill(keeper->pid, SIGCONT);
+    if (!tdi_hung_up(fork_server->socket.fd))
+        kill(fork_server->pid, SIGCONT);
     if (tdi_waiter_poll(&(tdi_waiter){.timeout = timeout + 2 * dying_seconds, .quiet = true},
-                        keeper->socket.fd, 0))
-        kill(keeper->pid, SIGKILL);
-    tdi_private_close(&keeper->socket);
+                        fork_server->socket.fd, 0))
+        kill(fork_server->pid, SIGKILL);
+    tdi_private_close(&fork_server->socket);
     /* The application may have reaped it already, or may ignore SIGCHLD. */
     tdi_waiter waiter = {.timeout = dying_seconds, .quiet = true};
-    while (waitpid(keeper->pid, NULL, WNOHANG) == 0 && !tdi_waiter_nap(&waiter))
+    while (waitpid(fork_server->pid, NULL, WNOHANG) == 0 && !tdi_waiter_nap(&waiter))
         continue;
 }

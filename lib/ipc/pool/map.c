@@ -48,7 +48,7 @@ typedef struct launch {
 
 static void order_up_to(launch *self, int end)
 {
-    tdi_pool_post(self->pool, self->ordered, end, TDI_MAP_ORDER, self->command, false);
+    tdi_pool_post(self->pool, self->ordered, end, TDI_MAP_REQUEST, self->command, false);
     self->ordered = end;
 }
 
@@ -62,7 +62,7 @@ static tdict_status hand_to(launch *self, int worker, const passage *way, tdi_wa
         bool congested = errno == ETOOMANYREFS;
         order_up_to(self, worker);
         if (!congested || (waited = tdi_waiter_nap(waiter))) {
-            tdi_dismiss(self->pool->desk, worker, worker + 1);
+            tdi_stop_workers(self->pool->control, worker, worker + 1);
             break;
         }
     }
@@ -103,13 +103,13 @@ static tdict_status await_attendance(tdict_pool *pool, tdi_waiter *waiter)
     TDI_TRY(tdi_pool_settle(pool, waiter));
     for (int worker = pool->forked; worker < pool->size; worker++)
         if (pool->members[worker].life == TDI_VACANT)
-            tdi_pool_post(pool, worker, worker + 1, TDI_PING_ORDER, 0, false);
+            tdi_pool_post(pool, worker, worker + 1, TDI_PING_REQUEST, 0, false);
     return tdi_pool_settle(pool, waiter);
 }
 
 typedef struct reporter {
     const tdict_map_opts *opts;
-    const tdi_map_order *map;
+    const tdi_map_request *map;
     int64_t reported;
 } reporter;
 
@@ -140,23 +140,23 @@ tdict_status tdict_pool_map(tdict_pool *pool, const tdict *in, tdict *out,
     if (out)
         TDI_TRY(open_passage(pool, out, &output));
 
-    tdi_map_order *map = &pool->desk->map;
+    tdi_map_request *map = &pool->control->map;
     int64_t rows = in->map.size[0];
     int64_t chunk_rows = known.chunk_rows ? known.chunk_rows : (rows - 1) / DEFAULT_CHUNKS + 1;
-    *map = (tdi_map_order){.dicts = {input.where, output.where},
-                           .rows = rows,
-                           .chunk_rows = TDI_MIN(chunk_rows, rows)};
+    *map = (tdi_map_request){.dicts = {input.where, output.where},
+                             .rows = rows,
+                             .chunk_rows = TDI_MIN(chunk_rows, rows)};
     for (int worker = 0; worker < pool->size; worker++)
-        pool->desk->boxes[worker].chunk = -1;
+        pool->control->boxes[worker].chunk = -1;
     tdict_status status = hand_out(&(launch){pool, known.command, 0}, &input, &output, &waiter);
     reporter progress = {&known, map, rows ? 0 : -1};
-    const tdi_goal all = {
+    const tdi_pool_wait all = {
         .pool = pool, .end = pool->size, .on_slice = report_progress, .context = &progress};
     if (!status)
         status = tdi_pool_finish(&all, &waiter);
     if (status)
         return tdict_pool_cancel(pool), status;
-    if (pool->desk->boxes[0].cancelled == pool->members[0].order)
+    if (pool->control->boxes[0].cancelled == pool->members[0].order)
         return tdi_fail(TDICT_E_INTERRUPTED, "the map was cancelled");
     if (map->done_rows < rows)
         return tdi_fail(TDICT_E_STATE,

@@ -15,23 +15,23 @@ static struct pollfd watch(const tdi_private_fd *socket, short events)
     return (struct pollfd){.fd = socket->open ? socket->fd : -1, .events = events};
 }
 
-void tdi_pool_patrol(tdict_pool *pool)
+void tdi_pool_poll_workers(tdict_pool *pool)
 {
-    struct pollfd *keeper = &pool->watched[pool->size];
+    struct pollfd *fork_server = &pool->watched[pool->size];
     for (int worker = 0; worker < pool->size; worker++) {
         const tdi_member_state *member = &pool->members[worker];
         pool->watched[worker] = member->life == TDI_VACANT  ? watch(&member->listener, POLLIN)
                                 : member->life == TDI_ALIVE ? watch(&member->socket, 0)
                                                             : (struct pollfd){.fd = -1};
     }
-    *keeper = watch(&pool->keeper.socket, 0);
+    *fork_server = watch(&pool->fork_server.socket, 0);
     if (TEMP_FAILURE_RETRY(poll(pool->watched, (nfds_t)pool->size + 1, 0)) <= 0)
         return;
-    if (keeper->revents)
-        tdi_keeper_stop(&pool->keeper, 0);
+    if (fork_server->revents)
+        tdi_fork_server_stop(&pool->fork_server, 0);
     for (int worker = 0; worker < pool->size; worker++) {
         tdi_member_state *member = &pool->members[worker];
-        member->kept &= !keeper->revents;
+        member->kept &= !fork_server->revents;
         if (pool->watched[worker].revents && member->life == TDI_VACANT)
             tdi_pool_admit(pool, worker);
         else if (pool->watched[worker].revents)
@@ -43,16 +43,16 @@ void tdi_pool_patrol(tdict_pool *pool)
 static void await_status(tdict_pool *pool, int worker)
 {
     tdi_waiter waiter = {.timeout = status_seconds, .quiet = true};
-    const tdi_mailbox *box = &pool->desk->boxes[worker];
+    const tdi_mailbox *box = &pool->control->boxes[worker];
     if (pool->members[worker].kept && !box->reaped)
-        tdi_keeper_kill(&pool->keeper, worker);
+        tdi_fork_server_kill(&pool->fork_server, worker);
     while (pool->members[worker].kept && !box->reaped && !tdi_waiter_nap(&waiter))
-        tdi_pool_patrol(pool);
+        tdi_pool_poll_workers(pool);
 }
 
 static void describe_end(tdict_pool *pool, int worker)
 {
-    const tdi_mailbox *box = &pool->desk->boxes[worker];
+    const tdi_mailbox *box = &pool->control->boxes[worker];
     tdict_failure_info *failure = &pool->failure;
     char *text = pool->failure_text;
     size_t room = sizeof pool->failure_text;
@@ -67,19 +67,19 @@ static void describe_end(tdict_pool *pool, int worker)
     } else if (worker >= pool->forked) {
         snprintf(text, room, "the attached program has died or left");
     } else {
-        snprintf(text, room, "died, and its keeper process is %s",
+        snprintf(text, room, "died, and its fork server is %s",
                  pool->members[worker].kept ? "not answering" : "gone too");
     }
 }
 
 static void find_spoiled_rows(tdict_pool *pool, int worker)
 {
-    const tdi_mailbox *box = &pool->desk->boxes[worker];
-    const tdi_map_order *map = &pool->desk->map;
+    const tdi_mailbox *box = &pool->control->boxes[worker];
+    const tdi_map_request *map = &pool->control->map;
     int64_t chunk = box->chunk;
-    if (box->kind == TDI_RUN_ORDER) {
+    if (box->kind == TDI_RUN_REQUEST) {
         tdict_pool_rows(pool, worker, &pool->failure.first_row, &pool->failure.rows);
-    } else if (box->kind == TDI_MAP_ORDER && chunk >= 0) {
+    } else if (box->kind == TDI_MAP_REQUEST && chunk >= 0) {
         pool->failure.first_row = chunk;
         pool->failure.rows = TDI_MIN(map->chunk_rows, map->rows - chunk);
     }
@@ -88,7 +88,7 @@ static void find_spoiled_rows(tdict_pool *pool, int worker)
 tdict_status tdi_pool_report(tdict_pool *pool, int worker)
 {
     tdi_member_state *member = &pool->members[worker];
-    const tdi_mailbox *box = &pool->desk->boxes[worker];
+    const tdi_mailbox *box = &pool->control->boxes[worker];
     tdict_failure_info *failure = &pool->failure;
     bool ended = member->life == TDI_DIED || member->life == TDI_DEAD;
     if (member->life == TDI_DIED)

@@ -111,9 +111,9 @@ static tdict_status check_opts(const tdict_pool_opts *opts)
 static void reset_member(tdict_pool *pool, int worker)
 {
     tdi_member_state *member = &pool->members[worker];
-    tdi_mailbox *box = &pool->desk->boxes[worker];
+    tdi_mailbox *box = &pool->control->boxes[worker];
     memset(box, 0, sizeof *box);
-    box->seed = tdi_seed_for(pool->desk->seed, member->restarts * TDICT_MAX_WORKERS + worker);
+    box->seed = tdi_seed_for(pool->control->seed, member->restarts * TDICT_MAX_WORKERS + worker);
     box->chunk = -1;
     member->order = 0;
     member->task = TDI_IDLE;
@@ -124,10 +124,10 @@ static tdict_status fork_worker(tdict_pool *pool, int worker, tdi_waiter *waiter
 {
     tdi_member_state *member = &pool->members[worker];
     TDI_PRIVATE_FD(theirs);
-    if (!pool->keeper.socket.open)
-        TDI_TRY(tdi_keeper_start(&pool->keeper, &pool->brood));
+    if (!pool->fork_server.socket.open)
+        TDI_TRY(tdi_fork_server_start(&pool->fork_server, &pool->worker_template));
     TDI_TRY(tdi_private_socket_pair(&member->socket, &theirs));
-    TDI_TRY(tdi_keeper_spawn(&pool->keeper, worker, theirs.fd, waiter));
+    TDI_TRY(tdi_fork_server_spawn(&pool->fork_server, worker, theirs.fd, waiter));
     member->life = TDI_ALIVE;
     member->kept = true;
     return TDICT_OK;
@@ -135,20 +135,20 @@ static tdict_status fork_worker(tdict_pool *pool, int worker, tdi_waiter *waiter
 
 static tdict_status await_init(tdict_pool *pool, int first, int end, tdi_waiter *waiter)
 {
-    tdi_pool_post(pool, first, end, TDI_PING_ORDER, 0, false);
-    return tdi_pool_finish(&(tdi_goal){.pool = pool, .first = first, .end = end}, waiter);
+    tdi_pool_post(pool, first, end, TDI_PING_REQUEST, 0, false);
+    return tdi_pool_finish(&(tdi_pool_wait){.pool = pool, .first = first, .end = end}, waiter);
 }
 
-static tdict_status make_desk(tdict_pool *pool, const tdict_pool_opts *opts)
+static tdict_status make_control(tdict_pool *pool, const tdict_pool_opts *opts)
 {
-    int64_t bytes = (int64_t)(sizeof(tdi_desk) + (size_t)pool->size * sizeof(tdi_mailbox));
+    int64_t bytes = (int64_t)(sizeof(tdi_pool_control) + (size_t)pool->size * sizeof(tdi_mailbox));
     TDI_TRY(tdi_storage_new(TDICT_IN_SHM(NULL), bytes, true, &pool->segment));
-    pool->desk = (tdi_desk *)pool->segment->base;
-    pool->desk->version = TDI_DESK_VERSION;
-    pool->desk->workers = pool->size;
-    pool->desk->seed = opts->seed;
-    pool->desk->dict_count = opts->dict_count;
-    pool->desk->rows = opts->dict_count ? opts->dicts[0]->map.size[0] : 0;
+    pool->control = (tdi_pool_control *)pool->segment->base;
+    pool->control->version = TDI_POOL_CONTROL_VERSION;
+    pool->control->workers = pool->size;
+    pool->control->seed = opts->seed;
+    pool->control->dict_count = opts->dict_count;
+    pool->control->rows = opts->dict_count ? opts->dicts[0]->map.size[0] : 0;
     for (size_t i = 0; i < opts->dict_count; i++) {
         pool->given_dicts[i] = tdict_retain(opts->dicts[i]);
         pool->given_at[i] = pool->checked_at[i] = tdi_last_change(opts->dicts[i]);
@@ -170,15 +170,15 @@ static tdict_status start(tdict_pool *pool, const tdict_pool_opts *opts, tdi_wai
         return tdi_no_memory();
     if (opts->cpus)
         memcpy(pool->cpus, opts->cpus, (size_t)pool->size * sizeof *pool->cpus);
-    TDI_TRY(make_desk(pool, opts));
+    TDI_TRY(make_control(pool, opts));
     if (!tdi_private_open(&pool->ownership, fcntl(pool->segment->fd, F_DUPFD_CLOEXEC, 0)))
         return tdi_fail_os(errno, "cannot duplicate a descriptor");
 
     bool crowded = false;
     int cpus = count_cpus(opts->cpus, pool->forked, &crowded), threads = tdict_threads();
-    pool->spinner.allowed = pool->desk->may_spin = pool->size < cpus && !crowded;
-    pool->brood = (tdi_brood){
-        .model = {.desk = pool->desk,
+    pool->spinner.allowed = pool->control->may_spin = pool->size < cpus && !crowded;
+    pool->worker_template = (tdi_worker_template){
+        .model = {.control = pool->control,
                   .whole_dicts = pool->dicts,
                   .hooks = {0, opts->run, opts->init, opts->exit, opts->context}},
         .at_fork = opts->at_fork,
@@ -220,9 +220,10 @@ tdict_status tdict_pool_new(const tdict_pool_opts *opts, double timeout, tdict_p
 
 static void end_workers(tdict_pool *pool)
 {
-    tdi_waiter waiter = {.quiet = true, .deadline = tdi_after(tdi_now(), pool->brood.grace)};
-    tdi_dismiss(pool->desk, 0, pool->size);
-    tdi_keeper_stop(&pool->keeper, pool->brood.grace);
+    tdi_waiter waiter = {.quiet = true,
+                         .deadline = tdi_after(tdi_now(), pool->worker_template.grace)};
+    tdi_stop_workers(pool->control, 0, pool->size);
+    tdi_fork_server_stop(&pool->fork_server, pool->worker_template.grace);
     for (int worker = 0; worker < pool->size; worker++)
         if (pool->members[worker].socket.open)
             tdi_waiter_poll(&waiter, pool->members[worker].socket.fd, 0);
@@ -254,9 +255,9 @@ void tdict_pool_release(tdict_pool *pool)
 static tdict_status await_end(tdict_pool *pool, int worker, tdi_waiter *waiter)
 {
     tdi_member_state *member = &pool->members[worker];
-    const tdi_mailbox *box = &pool->desk->boxes[worker];
+    const tdi_mailbox *box = &pool->control->boxes[worker];
     for (;;) {
-        tdi_pool_patrol(pool);
+        tdi_pool_poll_workers(pool);
         if (member->kept ? box->reaped : !member->socket.open || tdi_hung_up(member->socket.fd))
             return TDICT_OK;
         TDI_TRY(tdi_waiting_for(tdi_waiter_nap(waiter), "worker %d to end", worker));
@@ -269,9 +270,9 @@ tdict_status tdi_pool_replace(tdict_pool *pool, int worker, tdi_waiter *waiter)
     member->life = TDI_DEAD;
     member->task = TDI_IDLE;
     if (member->kept)
-        tdi_keeper_kill(&pool->keeper, worker);
+        tdi_fork_server_kill(&pool->fork_server, worker);
     else
-        tdi_dismiss(pool->desk, worker, worker + 1);
+        tdi_stop_workers(pool->control, worker, worker + 1);
     TDI_TRY(await_end(pool, worker, waiter));
     tdi_private_close(&member->socket);
     member->kept = false;
@@ -300,7 +301,7 @@ int tdict_pool_pid(const tdict_pool *pool, int worker)
 {
     if (!pool || worker < 0 || worker >= pool->size || pool->members[worker].life != TDI_ALIVE)
         return 0;
-    return pool->desk->boxes[worker].reaped ? 0 : pool->desk->boxes[worker].pid;
+    return pool->control->boxes[worker].reaped ? 0 : pool->control->boxes[worker].pid;
 }
 
 bool tdict_pool_is_busy(const tdict_pool *pool, int worker)
@@ -314,7 +315,7 @@ tdict_status tdict_pool_rows(const tdict_pool *pool, int worker, int64_t *first_
     TDI_REQUIRE(first_row);
     TDI_REQUIRE(rows);
     TDI_TRY(check_number(pool, worker));
-    *first_row = tdi_first_row(pool->desk, worker);
-    *rows = tdi_first_row(pool->desk, worker + 1) - *first_row;
+    *first_row = tdi_first_row(pool->control, worker);
+    *rows = tdi_first_row(pool->control, worker + 1) - *first_row;
     return TDICT_OK;
 }

@@ -1,41 +1,41 @@
 /* The owner's side of a pool. */
-#ifndef TDI_POOL_H
-#define TDI_POOL_H
+#ifndef TDI_IPC_POOL_POOL_H
+#define TDI_IPC_POOL_POOL_H
 
 #include "ipc/pool/fork_server.h"
 #include "storage/storage.h"
 
 #include <poll.h>
 
-typedef enum tdi_life {
+typedef enum tdi_worker_state {
     TDI_VACANT, /* a place for a program that has yet to attach */
     TDI_ALIVE,
     TDI_DIED, /* and the caller has not been told */
     TDI_DEAD
-} tdi_life;
+} tdi_worker_state;
 
-typedef enum tdi_progress { TDI_IDLE, TDI_BUSY, TDI_READY, TDI_FAILED } tdi_progress;
+typedef enum tdi_task_state { TDI_IDLE, TDI_BUSY, TDI_READY, TDI_FAILED } tdi_task_state;
 
 typedef struct tdi_member_state {
-    tdi_life life;
-    tdi_progress task;
+    tdi_worker_state life;
+    tdi_task_state task;
     uint64_t order; /* the number of the latest */
     uint64_t restarts;
-    bool kept; /* a keeper will report its end */
+    bool kept; /* a fork server will report its end */
     tdi_private_fd socket, listener;
 } tdi_member_state;
 
 struct tdict_pool {
     tdi_storage *segment;
-    tdi_desk *desk;
+    tdi_pool_control *control;
     int size, forked;
     tdi_private_fd ownership; /* closed in a forked child */
     tdi_private_fd name;      /* a socket that only keeps other pools from taking it */
-    tdi_keeper keeper;
-    tdi_brood brood;
+    tdi_fork_server fork_server;
+    tdi_worker_template worker_template;
     tdi_spinner spinner;
-    int64_t next_patrol;
-    struct pollfd *watched; /* for each member, and then the keeper */
+    int64_t next_poll;
+    struct pollfd *watched; /* for each member, and then the fork server */
     int *cpus;
     tdict *given_dicts[TDICT_MAX_POOL_DICTS];
     uint64_t given_at[TDICT_MAX_POOL_DICTS];   /* their tdi_last_change() */
@@ -54,7 +54,7 @@ tdict_status tdi_pool_check_worker(const tdict_pool *pool, int worker);
 /* tdict_pool_restart(), without waiting for the new worker's `init`. */
 tdict_status tdi_pool_replace(tdict_pool *pool, int worker, tdi_waiter *waiter);
 
-/* pool_dicts.c */
+/* dicts.c */
 
 /* Refuse if a leaf of the caller's dicts is no longer the one that the workers write to. */
 tdict_status tdi_pool_check_dicts(tdict_pool *pool);
@@ -62,26 +62,26 @@ tdict_status tdi_pool_check_dicts(tdict_pool *pool);
 /* The position in `dicts` of one that is the same as `td`, or TDI_NO_DICT. */
 int tdi_pool_find_dict(const tdict_pool *pool, const tdict *td);
 
-/* pool_tasks.c */
+/* tasks.c */
 
 /* tdict_pool_run() after its checks. It does not look at the caller's dicts. */
 tdict_status tdi_pool_run(tdict_pool *pool, int64_t command, double timeout);
 
 /* A wait for `count` of workers [first, end) to be ready; with 0, for all of them that have tasks.
  */
-typedef struct tdi_goal {
+typedef struct tdi_pool_wait {
     tdict_pool *pool;
     int first, end, count;
     void (*on_slice)(void *context); /* may be NULL */
     void *context;
-} tdi_goal;
+} tdi_pool_wait;
 
 /* Give an order to idle workers [first, end). */
-void tdi_pool_post(tdict_pool *pool, int first, int end, tdi_order_kind kind, int64_t command,
+void tdi_pool_post(tdict_pool *pool, int first, int end, tdi_request_kind kind, int64_t command,
                    bool timed);
 
 /* Wait for all the tasks of the goal's workers, and receive them. */
-tdict_status tdi_pool_finish(const tdi_goal *goal, tdi_waiter *waiter);
+tdict_status tdi_pool_finish(const tdi_pool_wait *goal, tdi_waiter *waiter);
 
 /* The same for the whole pool, and then check that all its workers can take orders. */
 tdict_status tdi_pool_settle(tdict_pool *pool, tdi_waiter *waiter);
@@ -89,17 +89,17 @@ tdict_status tdi_pool_settle(tdict_pool *pool, tdi_waiter *waiter);
 /* Whether a task is ready or a failure unreported, so that receiving one would not wait. */
 bool tdi_pool_has_news(tdict_pool *pool);
 
-tdict_status tdi_pool_receive(tdict_pool *pool, int count, int *workers, tdi_waiter *waiter);
+tdict_status tdi_pool_await(tdict_pool *pool, int count, int *workers, tdi_waiter *waiter);
 
-/* pool_watch.c */
+/* monitor.c */
 
 /* Look at the sockets: note deaths, and let programs in. */
-void tdi_pool_patrol(tdict_pool *pool);
+void tdi_pool_poll_workers(tdict_pool *pool);
 
 /* Make the failed task or the death of a worker the pool's failure. */
 tdict_status tdi_pool_report(tdict_pool *pool, int worker);
 
-/* pool_attach.c */
+/* attach.c */
 
 /* Take the name, and open the places of the attached workers. */
 tdict_status tdi_pool_listen(tdict_pool *pool, const char *name);

@@ -1,6 +1,6 @@
 /* Keeping the application's buffered output from being written again by a forked child. */
-#ifndef TDI_STREAMS_H
-#define TDI_STREAMS_H
+#ifndef TDI_IPC_POOL_STREAMS_H
+#define TDI_IPC_POOL_STREAMS_H
 
 /* Before a fork. Unlike fflush(NULL), this does not wait for a stream that another thread is using,
  * which one that is blocked in fgets() does for good. */

@@ -1,11 +1,11 @@
 /* Giving tasks to a pool's workers, and waiting for them. */
 #include "ipc/pool/pool.h"
 
-void tdi_pool_post(tdict_pool *pool, int first, int end, tdi_order_kind kind, int64_t command,
+void tdi_pool_post(tdict_pool *pool, int first, int end, tdi_request_kind kind, int64_t command,
                    bool timed)
 {
     for (int worker = first; worker < end; worker++) {
-        tdi_mailbox *box = &pool->desk->boxes[worker];
+        tdi_mailbox *box = &pool->control->boxes[worker];
         box->kind = kind;
         box->command = command;
         box->timed = timed;
@@ -14,30 +14,30 @@ void tdi_pool_post(tdict_pool *pool, int first, int end, tdi_order_kind kind, in
     }
     /* One fence for them all, so that the cache lines travel at the same time. */
     atomic_thread_fence(memory_order_seq_cst);
-    tdi_ring(pool->desk, first, end);
+    tdi_wake_workers(pool->control, first, end);
 }
 
 typedef struct survey {
-    const tdi_goal *goal;
+    const tdi_pool_wait *goal;
     int missing; /* answers */
     int failed;  /* a worker, or -1 */
 } survey;
 
 static void note_if_reaped(tdict_pool *pool, int worker)
 {
-    if (pool->members[worker].life == TDI_ALIVE && pool->desk->boxes[worker].reaped)
+    if (pool->members[worker].life == TDI_ALIVE && pool->control->boxes[worker].reaped)
         pool->members[worker].life = TDI_DIED;
 }
 
 static bool is_over(void *context)
 {
     survey *found = context;
-    const tdi_goal *goal = found->goal;
+    const tdi_pool_wait *goal = found->goal;
     int busy = 0, ready = 0;
     found->failed = -1;
     for (int worker = goal->end - 1; worker >= goal->first; worker--) {
         tdi_member_state *member = &goal->pool->members[worker];
-        const tdi_mailbox *box = &goal->pool->desk->boxes[worker];
+        const tdi_mailbox *box = &goal->pool->control->boxes[worker];
         /* In this order, so that an answer given just before a death counts. */
         note_if_reaped(goal->pool, worker);
         if (member->task == TDI_BUSY && box->answered == member->order)
@@ -51,7 +51,7 @@ static bool is_over(void *context)
     return found->failed >= 0 || found->missing <= 0;
 }
 
-static int first_busy(const tdi_goal *goal)
+static int first_busy(const tdi_pool_wait *goal)
 {
     int worker = goal->first;
     while (worker + 1 < goal->end && goal->pool->members[worker].task != TDI_BUSY)
@@ -59,21 +59,21 @@ static int first_busy(const tdi_goal *goal)
     return worker;
 }
 
-static void patrol_if_due(const tdi_goal *goal)
+static void patrol_if_due(const tdi_pool_wait *goal)
 {
     int64_t now = tdi_now();
-    if (TDI_LIKELY(now < goal->pool->next_patrol))
+    if (TDI_LIKELY(now < goal->pool->next_poll))
         return;
-    goal->pool->next_patrol = now + TDI_SLICE / 2;
-    tdi_pool_patrol(goal->pool);
+    goal->pool->next_poll = now + TDI_SLICE / 2;
+    tdi_pool_poll_workers(goal->pool);
     if (goal->on_slice)
         goal->on_slice(goal->context);
 }
 
 static tdict_status sleep_until_over(survey *found, tdi_waiter *waiter)
 {
-    const tdi_goal *goal = found->goal;
-    atomic_int *awaited = &goal->pool->desk->awaited;
+    const tdi_pool_wait *goal = found->goal;
+    atomic_int *awaited = &goal->pool->control->awaited;
     do {
         int64_t until;
         TDI_TRY(tdi_waiting_for(
@@ -90,7 +90,7 @@ static tdict_status sleep_until_over(survey *found, tdi_waiter *waiter)
     return TDICT_OK;
 }
 
-static tdict_status await(const tdi_goal *goal, tdi_waiter *waiter)
+static tdict_status await(const tdi_pool_wait *goal, tdi_waiter *waiter)
 {
     survey found = {.goal = goal};
     patrol_if_due(goal);
@@ -100,7 +100,7 @@ static tdict_status await(const tdi_goal *goal, tdi_waiter *waiter)
     return found.failed < 0 ? TDICT_OK : tdi_pool_report(goal->pool, found.failed);
 }
 
-tdict_status tdi_pool_finish(const tdi_goal *goal, tdi_waiter *waiter)
+tdict_status tdi_pool_finish(const tdi_pool_wait *goal, tdi_waiter *waiter)
 {
     TDI_TRY(await(goal, waiter));
     for (int worker = goal->first; worker < goal->end; worker++)
@@ -110,7 +110,7 @@ tdict_status tdi_pool_finish(const tdi_goal *goal, tdi_waiter *waiter)
 
 static tdict_status finish_all(tdict_pool *pool, tdi_waiter *waiter)
 {
-    return tdi_pool_finish(&(tdi_goal){.pool = pool, .end = pool->size}, waiter);
+    return tdi_pool_finish(&(tdi_pool_wait){.pool = pool, .end = pool->size}, waiter);
 }
 
 static tdict_status before_starting(tdict_pool *pool, tdict_status status)
@@ -148,7 +148,7 @@ tdict_status tdi_pool_run(tdict_pool *pool, int64_t command, double timeout)
 {
     tdi_waiter waiter = {.timeout = timeout};
     TDI_TRY(tdi_pool_settle(pool, &waiter));
-    tdi_pool_post(pool, 0, pool->size, TDI_RUN_ORDER, command, false);
+    tdi_pool_post(pool, 0, pool->size, TDI_RUN_REQUEST, command, false);
     return finish_all(pool, &waiter);
 }
 
@@ -166,13 +166,13 @@ tdict_status tdict_pool_send(tdict_pool *pool, int worker, int64_t command)
     int first = all ? 0 : worker, end = all ? pool->size : worker + 1;
     TDI_TRY(tdi_pool_check_dicts(pool));
     TDI_TRY(check_can_take_orders(pool, first, end));
-    tdi_pool_post(pool, first, end, TDI_RUN_ORDER, command, true);
+    tdi_pool_post(pool, first, end, TDI_RUN_REQUEST, command, true);
     return TDICT_OK;
 }
 
 static int take_earliest(tdict_pool *pool)
 {
-    const tdi_mailbox *boxes = pool->desk->boxes;
+    const tdi_mailbox *boxes = pool->control->boxes;
     int earliest = -1;
     for (int worker = 0; worker < pool->size; worker++)
         if (pool->members[worker].task == TDI_READY &&
@@ -184,10 +184,11 @@ static int take_earliest(tdict_pool *pool)
 
 bool tdi_pool_has_news(tdict_pool *pool)
 {
-    return is_over(&(survey){.goal = &(tdi_goal){.pool = pool, .end = pool->size, .count = 1}});
+    return is_over(
+        &(survey){.goal = &(tdi_pool_wait){.pool = pool, .end = pool->size, .count = 1}});
 }
 
-tdict_status tdi_pool_receive(tdict_pool *pool, int count, int *workers, tdi_waiter *waiter)
+tdict_status tdi_pool_await(tdict_pool *pool, int count, int *workers, tdi_waiter *waiter)
 {
     int sent = 0;
     for (int worker = 0; worker < pool->size; worker++)
@@ -198,7 +199,7 @@ tdict_status tdi_pool_receive(tdict_pool *pool, int count, int *workers, tdi_wai
     if (count < 1 || count > sent)
         return tdi_fail(count < 1 ? TDICT_E_ARG : TDICT_E_STATE,
                         "cannot receive %d tasks when %d are outstanding", count, sent);
-    TDI_TRY(await(&(tdi_goal){.pool = pool, .end = pool->size, .count = count}, waiter));
+    TDI_TRY(await(&(tdi_pool_wait){.pool = pool, .end = pool->size, .count = count}, waiter));
     for (int i = 0; i < count; i++)
         workers[i] = take_earliest(pool);
     return TDICT_OK;
@@ -208,7 +209,7 @@ tdict_status tdict_pool_receive(tdict_pool *pool, int count, double timeout, int
 {
     TDI_TRY(tdi_pool_check(pool));
     TDI_REQUIRE(workers);
-    return tdi_pool_receive(pool, count, workers, TDI_WAITER(timeout));
+    return tdi_pool_await(pool, count, workers, TDI_WAITER(timeout));
 }
 
 tdict_status tdict_pool_wait(tdict_pool *pool, double timeout)
@@ -221,6 +222,6 @@ tdict_status tdict_pool_cancel(tdict_pool *pool)
 {
     TDI_TRY(tdi_pool_check(pool));
     for (int worker = 0; worker < pool->size; worker++)
-        pool->desk->boxes[worker].cancelled = pool->members[worker].order;
+        pool->control->boxes[worker].cancelled = pool->members[worker].order;
     return TDICT_OK;
 }

@@ -45,9 +45,9 @@ static void aim_at_own_rows(tdi_worker *self)
 {
     tdict_task *task = &self->task;
     task->dicts = self->own_rows;
-    task->dict_count = self->desk->dict_count;
-    task->first_row = tdi_first_row(self->desk, self->index);
-    task->rows = tdi_first_row(self->desk, self->index + 1) - task->first_row;
+    task->dict_count = self->control->dict_count;
+    task->first_row = tdi_first_row(self->control, self->index);
+    task->rows = tdi_first_row(self->control, self->index + 1) - task->first_row;
     task->seed = self->box->seed;
 }
 
@@ -87,7 +87,7 @@ static tdict_status explain(tdi_worker *self, tdict_status status)
 
 static tdict_status do_chunks(tdi_worker *self, tdict *const whole[2])
 {
-    tdi_map_order *map = &self->desk->map;
+    tdi_map_request *map = &self->control->map;
     tdict_task *task = &self->task;
     tdict *chunk[2] = {NULL, NULL};
     task->dicts = chunk;
@@ -95,7 +95,7 @@ static tdict_status do_chunks(tdi_worker *self, tdict *const whole[2])
     while (!tdict_task_cancelled(task) &&
            (task->first_row = atomic_fetch_add(&map->next_row, map->chunk_rows)) < map->rows) {
         task->rows = TDI_MIN(map->chunk_rows, map->rows - task->first_row);
-        task->seed = tdi_seed_for(~self->desk->seed, (uint64_t)task->first_row);
+        task->seed = tdi_seed_for(~self->control->seed, (uint64_t)task->first_row);
         self->box->chunk = task->first_row;
         tdict_status status = view_rows(task, whole, chunk);
         if (!status)
@@ -110,7 +110,7 @@ static tdict_status do_chunks(tdi_worker *self, tdict *const whole[2])
 
 static tdict_status find_map_dict(const tdi_worker *self, int side, tdict **out)
 {
-    int where = self->desk->map.dicts[side];
+    int where = self->control->map.dicts[side];
     if (where == TDI_DICT_BY_SOCKET)
         return tdict_receive_fd(self->socket, side ? TDICT_READ_WRITE : TDICT_READ_ONLY, out);
     *out = where == TDI_NO_DICT ? NULL : tdict_retain(self->whole_dicts[where]);
@@ -135,15 +135,15 @@ static void do_order(tdi_worker *self)
     tdi_mailbox *box = self->box;
     tdict_status status = TDICT_OK;
     self->task.command = box->command;
-    if (box->kind != TDI_PING_ORDER)
-        status =
-            explain(self, box->kind == TDI_RUN_ORDER ? call(self, self->hooks.run) : do_map(self));
+    if (box->kind != TDI_PING_REQUEST)
+        status = explain(self,
+                         box->kind == TDI_RUN_REQUEST ? call(self, self->hooks.run) : do_map(self));
     /* The owner is reading this cache line, and each store to it costs a round trip. */
     int64_t finished_at = box->timed ? tdi_now() : 0;
     box->status = status;
     box->finished_at = finished_at;
     box->answered = ++self->order;
-    tdi_tell_owner(self->desk, status != TDICT_OK);
+    tdi_tell_owner(self->control, status != TDICT_OK);
 }
 
 static bool has_mail(void *context)
@@ -152,7 +152,7 @@ static bool has_mail(void *context)
     return self->box->ordered != self->order || self->box->dismissed;
 }
 
-/* A forked worker is woken by its keeper, and so needs no slices. */
+/* A forked worker is woken by its fork server, and so needs no slices. */
 static tdict_status await_mail(tdi_worker *self)
 {
     if (tdi_spin(&self->spinner, has_mail, self))
@@ -160,7 +160,7 @@ static tdict_status await_mail(tdi_worker *self)
     tdi_waiter waiter = {.timeout = TDICT_FOREVER};
     self->box->asleep = true;
     for (int64_t until = TDI_NEVER;;) {
-        int rung = self->desk->bell;
+        int rung = self->control->bell;
         if (has_mail(self))
             break;
         /* An owner that closes the pool says so before it hangs up. */
@@ -168,7 +168,7 @@ static tdict_status await_mail(tdi_worker *self)
             return tdi_fail(TDICT_E_STATE, "the process that owned the pool has died");
         if (self->attached)
             TDI_TRY(tdi_waiter_check(&waiter, &until));
-        tdi_futex_sleep(&self->desk->bell, rung, tdi_bell_bit(self->index), until);
+        tdi_futex_sleep(&self->control->bell, rung, tdi_wake_bit(self->index), until);
     }
     atomic_store_explicit(&self->box->asleep, false, memory_order_relaxed);
     return TDICT_OK;
@@ -201,16 +201,16 @@ static void work(void *context)
         self->box->init_status = self->ending;
     else
         self->ending = take_orders(self);
-    release_all(self->own_rows, self->desk->dict_count);
+    release_all(self->own_rows, self->control->dict_count);
 }
 
 tdict_status tdi_worker_main(tdi_worker *self)
 {
-    self->box = &self->desk->boxes[self->index];
+    self->box = &self->control->boxes[self->index];
     self->order = self->box->answered;
-    self->spinner.allowed = self->desk->may_spin;
+    self->spinner.allowed = self->control->may_spin;
     self->task = (tdict_task){
-        .worker = self->index, .workers = self->desk->workers, .context = self->hooks.context};
+        .worker = self->index, .workers = self->control->workers, .context = self->hooks.context};
     /* Above a forked worker's frames lies a copy of the owner's, with their handlers. */
     tdi_call_noexcept(work, self);
     return self->ending;

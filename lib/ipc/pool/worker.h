@@ -1,6 +1,6 @@
 /* A worker's side of a pool. */
-#ifndef TDI_WORKER_H
-#define TDI_WORKER_H
+#ifndef TDI_IPC_POOL_WORKER_H
+#define TDI_IPC_POOL_WORKER_H
 
 #include "ipc/pool/control.h"
 
@@ -9,12 +9,12 @@
 /* Everything is borrowed. */
 typedef struct tdi_worker {
     tdict_task task; /* first, so that a callback's argument leads here */
-    tdi_desk *desk;
+    tdi_pool_control *control;
     int index;
     tdict *const *whole_dicts;
     tdict_serve_opts hooks;
     int socket;    /* to the owner */
-    bool attached; /* and so has no keeper to tell it of the owner's death */
+    bool attached; /* and so has no fork server to tell it of the owner's death */
 
     tdi_mailbox *box;
     uint64_t order; /* the last one answered */

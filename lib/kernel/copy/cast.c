@@ -143,7 +143,7 @@ void tdi_cast(tdict_dtype to, char *dst, int64_t dst_stride, tdict_dtype from, c
     }
 }
 
-tdi_cast_fn *tdi_fast_cast(const tdi_isa *isa, tdict_dtype to, tdict_dtype from)
+tdi_cast_fn *tdi_fast_cast(const tdi_simd *isa, tdict_dtype to, tdict_dtype from)
 {
 #define MATCH(name, its_from, its_to)                                                              \
     if (from == (its_from) && to == (its_to))                                                      \

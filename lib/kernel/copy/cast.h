@@ -1,6 +1,6 @@
 /* Converting between any two dtypes, by way of a few wide types. */
-#ifndef TDI_CAST_H
-#define TDI_CAST_H
+#ifndef TDI_KERNEL_COPY_CAST_H
+#define TDI_KERNEL_COPY_CAST_H
 
 #include "kernel/simd/isa.h"
 
@@ -23,7 +23,7 @@ void tdi_cast(tdict_dtype to, char *dst, int64_t dst_stride, tdict_dtype from, c
               int64_t src_stride, int64_t count);
 
 /* The kernel for contiguous data, if there is one. */
-tdi_cast_fn *tdi_fast_cast(const tdi_isa *isa, tdict_dtype to, tdict_dtype from);
+tdi_cast_fn *tdi_fast_cast(const tdi_simd *isa, tdict_dtype to, tdict_dtype from);
 
 /* Contiguous data, by that kernel if it can. */
 TDI_SHARED void tdi_convert(tdict_dtype to, char *dst, tdict_dtype from, const char *src,

@@ -1,5 +1,5 @@
-#ifndef TDI_COMPARE_H
-#define TDI_COMPARE_H
+#ifndef TDI_KERNEL_COPY_COMPARE_H
+#define TDI_KERNEL_COPY_COMPARE_H
 
 #include "kernel/copy/job.h"
 

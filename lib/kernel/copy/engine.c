@@ -18,7 +18,7 @@ enum {
 };
 
 /* Bytes [begin, end) of what the op writes; a job's are rounded up to whole elements. */
-static void run_part(const tdi_op *op, int64_t begin, int64_t end, const tdi_isa *stream)
+static void run_part(const tdi_op *op, int64_t begin, int64_t end, const tdi_simd *stream)
 {
     if (op->job) {
         int64_t item = tdi_item_size(op->job->side[TDI_DST].dtype);
@@ -36,7 +36,7 @@ typedef struct shared_work {
     size_t count, ops_per_landmark;
     int64_t landmark[LANDMARKS]; /* where every ops_per_landmark-th op starts */
     int64_t task_bytes;
-    const tdi_isa *stream;
+    const tdi_simd *stream;
 } shared_work;
 
 static void run_task(void *context, int64_t task)
@@ -57,7 +57,7 @@ static void run_task(void *context, int64_t task)
         work->stream->fence();
 }
 
-static void run_on_threads(const tdi_op *ops, size_t count, const tdi_isa *stream)
+static void run_on_threads(const tdi_op *ops, size_t count, const tdi_simd *stream)
 {
     shared_work work = {
         .ops = ops, .count = count, .ops_per_landmark = count / LANDMARKS + 1, .stream = stream};
@@ -76,9 +76,9 @@ static bool order_matters(const tdi_op *op)
     return op->job && op->job->repeats;
 }
 
-static TDI_NOINLINE void run_large(const tdi_queue *queue, int64_t bytes)
+static TDI_NOINLINE void run_large(const tdi_copy_queue *queue, int64_t bytes)
 {
-    const tdi_isa *stream = bytes >= STREAMED_BYTES ? tdi_isa_for_streaming() : NULL;
+    const tdi_simd *stream = bytes >= STREAMED_BYTES ? tdi_isa_for_streaming() : NULL;
     bool in_any_order = tdi_destinations_are_apart(queue);
     for (size_t i = 0; i < queue->count; i++)
         in_any_order &= !order_matters(&queue->ops[i]);
@@ -101,14 +101,14 @@ static TDI_NOINLINE void run_large(const tdi_queue *queue, int64_t bytes)
 
 void tdi_run_on_host(const tdi_op *op)
 {
-    const tdi_isa *stream = op->bytes >= STREAMED_BYTES ? tdi_isa_for_streaming() : NULL;
+    const tdi_simd *stream = op->bytes >= STREAMED_BYTES ? tdi_isa_for_streaming() : NULL;
     if (op->bytes >= THREADED_BYTES && !order_matters(op))
         run_on_threads(op, 1, stream);
     else
         run_part(op, 0, op->bytes, NULL);
 }
 
-void tdi_queue_run_on_host(const tdi_queue *queue)
+void tdi_copy_queue_run_on_host(const tdi_copy_queue *queue)
 {
     const tdi_op *end = queue->ops + queue->count;
     int64_t bytes = 0;
@@ -134,22 +134,23 @@ static int64_t staged_bytes(const tdi_op *op)
 }
 
 /* Have `first` copy the op's source to `temporary`, and the op read it from there. */
-static tdict_status stage(tdi_op *op, char *temporary, uintptr_t alias, tdi_queue *first)
+static tdict_status stage(tdi_op *op, char *temporary, uintptr_t alias, tdi_copy_queue *first)
 {
     if (!op->job) {
-        TDI_TRY(tdi_queue_add_run(first, temporary, alias, op->src, op->alias[TDI_SRC], op->bytes));
+        TDI_TRY(tdi_copy_queue_add_run(first, temporary, alias, op->src, op->alias[TDI_SRC],
+                                       op->bytes));
         op->src = temporary;
         op->alias[TDI_SRC] = alias;
         return TDICT_OK;
     }
-    tdi_job *pack = tdi_queue_scratch(first, tdi_job_size(op->job->rank));
+    tdi_job *pack = tdi_copy_queue_scratch(first, tdi_job_size(op->job->rank));
     if (!pack)
         return tdi_no_memory();
     tdi_job_split(op->job, temporary, alias, pack);
-    return tdi_queue_add_job(first, pack);
+    return tdi_copy_queue_add_job(first, pack);
 }
 
-static TDI_NOINLINE tdict_status run_through_temporary(tdi_queue *queue)
+static TDI_NOINLINE tdict_status run_through_temporary(tdi_copy_queue *queue)
 {
     TDI_AUTO_FREE bool *hit = calloc(queue->count, sizeof *hit);
     if (!hit)
@@ -171,8 +172,8 @@ static TDI_NOINLINE tdict_status run_through_temporary(tdi_queue *queue)
     TDI_TRY(gpu == TDI_NO_GPU ? tdi_heap_new(bytes, false, &temporary)
                               : tdi_scratch_block_new(TDICT_CUDA_DEVICE(gpu), bytes, &temporary));
 
-    TDI_CLEANUP(tdi_queue_free) tdi_queue first;
-    tdi_queue_init(&first);
+    TDI_CLEANUP(tdi_copy_queue_free) tdi_copy_queue first;
+    tdi_copy_queue_init(&first);
     first.lane = queue->lane;
     char *next = temporary->base;
     for (size_t i = 0; i < queue->count; i++) {
@@ -182,13 +183,13 @@ static TDI_NOINLINE tdict_status run_through_temporary(tdi_queue *queue)
         TDI_TRY(stage(&queue->ops[i], next, temporary->alias, &first));
         next += taken;
     }
-    TDI_TRY(tdi_queue_run_apart(&first));
-    return tdi_queue_run_apart(queue);
+    TDI_TRY(tdi_copy_queue_run_apart(&first));
+    return tdi_copy_queue_run_apart(queue);
 }
 
-tdict_status tdi_queue_run(tdi_queue *queue)
+tdict_status tdi_copy_queue_run(tdi_copy_queue *queue)
 {
     if (TDI_UNLIKELY(!tdi_sources_are_apart(queue)))
         return run_through_temporary(queue);
-    return tdi_queue_run_apart(queue);
+    return tdi_copy_queue_run_apart(queue);
 }

@@ -1,6 +1,6 @@
 /* float16 and bfloat16 in portable C, bit for bit as the F16C and NEON instructions do it. */
-#ifndef TDI_HALF_H
-#define TDI_HALF_H
+#ifndef TDI_KERNEL_COPY_HALF_H
+#define TDI_KERNEL_COPY_HALF_H
 
 #include <stdint.h>
 #include <string.h>

@@ -1,4 +1,4 @@
-/* Bringing a job to its simplest form. kernel/lines.c runs it. */
+/* Bringing a job to its simplest form. kernel/copy/lines.c runs it. */
 #include "kernel/copy/job.h"
 
 static bool can_merge(const tdi_dim *outer, const tdi_dim *inner)

@@ -1,7 +1,7 @@
 /* A strided copy between two arrays of one shape. Either side may look its rows up in a table,
  * which makes it a gather or a scatter; a source with zero strides makes it a broadcast or fill. */
-#ifndef TDI_JOB_H
-#define TDI_JOB_H
+#ifndef TDI_KERNEL_COPY_JOB_H
+#define TDI_KERNEL_COPY_JOB_H
 
 #include "kernel/simd/isa.h"
 
@@ -73,7 +73,7 @@ void tdi_job_split(tdi_job *job, char *temporary, uintptr_t alias, tdi_job *pack
 /* Where line number `line` starts on each side. */
 void tdi_job_locate(const tdi_job *job, int64_t line, char *start[2]);
 
-/* Copy elements [begin, end) in row-major order. For `stream`, see kernel/run.h. */
-void tdi_job_run(const tdi_job *job, int64_t begin, int64_t end, const tdi_isa *stream);
+/* Copy elements [begin, end) in row-major order. For `stream`, see kernel/copy/run.h. */
+void tdi_job_run(const tdi_job *job, int64_t begin, int64_t end, const tdi_simd *stream);
 
 #endif

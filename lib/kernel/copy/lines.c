@@ -90,7 +90,7 @@ TDI_INLINE void copy_lines_of(int64_t bytes, cursor dst, cursor src, int64_t cou
         tdi_copy_run(to + i * dst.stride, from + i * src.stride, bytes);
 }
 
-static void copy_any_lines(int64_t bytes, const cursor at[2], int64_t count, const tdi_isa *stream)
+static void copy_any_lines(int64_t bytes, const cursor at[2], int64_t count, const tdi_simd *stream)
 {
     for (int64_t i = 0; i < count; i++) {
         if (i + PREFETCH_ROWS < count)
@@ -106,7 +106,7 @@ static bool is_simple(const cursor *at)
 
 /* Inlined into its caller, a gather of small rows takes half as long again. */
 static TDI_NOINLINE void copy_lines(int64_t bytes, const cursor at[2], int64_t count,
-                                    const tdi_isa *stream)
+                                    const tdi_simd *stream)
 {
     if ((stream && bytes >= TDI_MIN_STREAMED_RUN) || (at[TDI_DST].pick && at[TDI_SRC].pick) ||
         !is_simple(&at[TDI_DST]) || !is_simple(&at[TDI_SRC])) {
@@ -192,7 +192,7 @@ static void fill_masked_lines(const tdi_job *job, int64_t items, const cursor at
 }
 
 static void run_lines(const tdi_job *job, int64_t items, const cursor at[2], int64_t count,
-                      const tdi_isa *stream)
+                      const tdi_simd *stream)
 {
     int64_t item_size = tdi_item_size(job->side[TDI_DST].dtype);
     if (job->masked_item)
@@ -243,7 +243,7 @@ static int64_t rows_to_tile(const tdi_job *job, int64_t begin, int64_t end)
     return begin % row_items ? 0 : TDI_MIN(rows, TILE);
 }
 
-void tdi_job_run(const tdi_job *job, int64_t begin, int64_t end, const tdi_isa *stream)
+void tdi_job_run(const tdi_job *job, int64_t begin, int64_t end, const tdi_simd *stream)
 {
     const tdi_dim *inner = &job->dim[job->rank - 1], *outer = inner - 1;
     bool tiled = is_transposition(job);

@@ -37,7 +37,7 @@ TDI_INLINE bool meet(extent a, extent b)
     return a.low < b.high && b.low < a.high;
 }
 
-TDI_INLINE extent bounds_of(const tdi_queue *queue, int side, space in)
+TDI_INLINE extent bounds_of(const tdi_copy_queue *queue, int side, space in)
 {
     extent all = nowhere;
     for (size_t i = 0; i < queue->count; i++) {
@@ -47,7 +47,7 @@ TDI_INLINE extent bounds_of(const tdi_queue *queue, int side, space in)
     return all;
 }
 
-TDI_INLINE bool any_meets(const tdi_queue *queue, int side, space in, extent bounds)
+TDI_INLINE bool any_meets(const tdi_copy_queue *queue, int side, space in, extent bounds)
 {
     for (size_t i = 0; i < queue->count; i++)
         if (meet(extent_of(&queue->ops[i], side, in), bounds))
@@ -56,14 +56,14 @@ TDI_INLINE bool any_meets(const tdi_queue *queue, int side, space in, extent bou
 }
 
 /* One side is usually a single arena, with the other's leaves scattered around it. */
-TDI_INLINE bool apart_in(const tdi_queue *queue, space in)
+TDI_INLINE bool apart_in(const tdi_copy_queue *queue, space in)
 {
     return !any_meets(queue, TDI_SRC, in, bounds_of(queue, TDI_DST, in)) ||
            !any_meets(queue, TDI_DST, in, bounds_of(queue, TDI_SRC, in));
 }
 
 /* Between two rows of one arena the leaves alternate, which only a test of each pair sees past. */
-static bool apart_pair_by_pair(const tdi_queue *queue, space in)
+static bool apart_pair_by_pair(const tdi_copy_queue *queue, space in)
 {
     enum { FEW_OPS = 12 };
     if (queue->count > FEW_OPS)
@@ -74,7 +74,7 @@ static bool apart_pair_by_pair(const tdi_queue *queue, space in)
     return true;
 }
 
-bool tdi_sources_are_apart(const tdi_queue *queue)
+bool tdi_sources_are_apart(const tdi_copy_queue *queue)
 {
     if (!apart_in(queue, BY_ADDRESS) && !apart_pair_by_pair(queue, BY_ADDRESS))
         return false;
@@ -90,7 +90,7 @@ static int by_low_end(const void *left, const void *right)
     return (a->low > b->low) - (a->low < b->low);
 }
 
-static void sort_destinations(const tdi_queue *queue, space in, extent *sorted)
+static void sort_destinations(const tdi_copy_queue *queue, space in, extent *sorted)
 {
     bool in_order = true;
     for (size_t i = 0; i < queue->count; i++) {
@@ -115,7 +115,7 @@ static bool meets_any(extent source, const extent *sorted, size_t count)
     return begin_before && sorted[begin_before - 1].high > source.low;
 }
 
-tdict_status tdi_find_overlaps(const tdi_queue *queue, bool *hit)
+tdict_status tdi_find_overlaps(const tdi_copy_queue *queue, bool *hit)
 {
     TDI_AUTO_FREE extent *sorted = calloc(queue->count, sizeof *sorted);
     if (!sorted)
@@ -130,7 +130,7 @@ tdict_status tdi_find_overlaps(const tdi_queue *queue, bool *hit)
     return TDICT_OK;
 }
 
-bool tdi_destinations_are_apart(const tdi_queue *queue)
+bool tdi_destinations_are_apart(const tdi_copy_queue *queue)
 {
     extent few[TDI_COUNT(queue->first_ops)];
     TDI_AUTO_FREE extent *many = NULL;

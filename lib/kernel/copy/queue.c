@@ -1,4 +1,4 @@
-/* Collecting a queue. kernel/engine.c runs it. */
+/* Collecting a queue. kernel/copy/engine.c runs it. */
 #include "kernel/copy/queue.h"
 
 #include "base/shape.h"
@@ -12,7 +12,7 @@ struct tdi_scratch_block {
     _Alignas(SCRATCH_ALIGNMENT) char data[];
 };
 
-void tdi_queue_free_overflow(tdi_queue *queue)
+void tdi_copy_queue_free_overflow(tdi_copy_queue *queue)
 {
     if (queue->ops != queue->first_ops)
         free(queue->ops);
@@ -23,7 +23,7 @@ void tdi_queue_free_overflow(tdi_queue *queue)
     }
 }
 
-void *tdi_queue_scratch(tdi_queue *queue, size_t size)
+void *tdi_copy_queue_scratch(tdi_copy_queue *queue, size_t size)
 {
     size = TDI_ROUND_UP(size, SCRATCH_ALIGNMENT);
     if (size > (size_t)(queue->scratch_end - queue->scratch)) {
@@ -40,7 +40,7 @@ void *tdi_queue_scratch(tdi_queue *queue, size_t size)
     return queue->scratch - size;
 }
 
-tdict_status tdi_queue_grow(tdi_queue *queue)
+tdict_status tdi_copy_queue_grow(tdi_copy_queue *queue)
 {
     bool first = queue->ops == queue->first_ops;
     size_t capacity = queue->capacity * (first ? 16 : 2);
@@ -54,7 +54,7 @@ tdict_status tdi_queue_grow(tdi_queue *queue)
     return TDICT_OK;
 }
 
-tdict_status tdi_queue_add_job(tdi_queue *queue, tdi_job *job)
+tdict_status tdi_copy_queue_add_job(tdi_copy_queue *queue, tdi_job *job)
 {
     int64_t bytes = tdi_item_size(job->side[TDI_DST].dtype);
     for (int d = 0; d < job->rank; d++)
@@ -64,7 +64,7 @@ tdict_status tdi_queue_add_job(tdi_queue *queue, tdi_job *job)
         return TDICT_OK;
     tdi_job_simplify(job);
     if (queue->count == queue->capacity)
-        TDI_TRY(tdi_queue_grow(queue));
+        TDI_TRY(tdi_copy_queue_grow(queue));
     queue->aliases |= job->side[TDI_DST].alias | job->side[TDI_SRC].alias;
     queue->ops[queue->count++] = (tdi_op){.bytes = bytes, .job = job};
     return TDICT_OK;

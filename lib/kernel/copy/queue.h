@@ -1,7 +1,7 @@
 /* The copy engine: collect runs and jobs, then do them all, as if every source were read first.
  * A small queue lives wholly in its caller's stack frame. */
-#ifndef TDI_QUEUE_H
-#define TDI_QUEUE_H
+#ifndef TDI_KERNEL_COPY_QUEUE_H
+#define TDI_KERNEL_COPY_QUEUE_H
 
 #include "kernel/copy/job.h"
 #include "storage/storage.h"
@@ -20,24 +20,24 @@ TDI_INLINE uintptr_t tdi_op_alias(const tdi_op *op, int side)
 }
 
 /* Asks that a GPU's part of a queue be left running on a stream. */
-typedef struct tdi_lane {
+typedef struct tdi_async {
     void *stream;
     int gpu;        /* set if some was */
     bool uses_host; /* set if that reads or writes host memory */
-} tdi_lane;
+} tdi_async;
 
-typedef struct tdi_queue {
+typedef struct tdi_copy_queue {
     uintptr_t aliases; /* of all ops, or-ed together */
-    tdi_lane *lane;    /* may be NULL */
+    tdi_async *lane;   /* may be NULL */
     tdi_op *ops;
     size_t count, capacity;
     char *scratch, *scratch_end;
     struct tdi_scratch_block *blocks;
     tdi_op first_ops[32];
     _Alignas(16) char first_scratch[2048];
-} tdi_queue;
+} tdi_copy_queue;
 
-static inline void tdi_queue_init(tdi_queue *queue)
+static inline void tdi_copy_queue_init(tdi_copy_queue *queue)
 {
     queue->aliases = 0;
     queue->lane = NULL;
@@ -49,21 +49,22 @@ static inline void tdi_queue_init(tdi_queue *queue)
     queue->blocks = NULL;
 }
 
-void tdi_queue_free_overflow(tdi_queue *queue);
+void tdi_copy_queue_free_overflow(tdi_copy_queue *queue);
 
-static inline void tdi_queue_free(tdi_queue *queue)
+static inline void tdi_copy_queue_free(tdi_copy_queue *queue)
 {
     if (TDI_UNLIKELY(queue->blocks || queue->ops != queue->first_ops))
-        tdi_queue_free_overflow(queue);
+        tdi_copy_queue_free_overflow(queue);
 }
 
 /* Memory that lasts as long as the queue; NULL if there is none. */
-void *tdi_queue_scratch(tdi_queue *queue, size_t size);
+void *tdi_copy_queue_scratch(tdi_copy_queue *queue, size_t size);
 
-tdict_status tdi_queue_grow(tdi_queue *queue);
+tdict_status tdi_copy_queue_grow(tdi_copy_queue *queue);
 
-TDI_INLINE tdict_status tdi_queue_add_run(tdi_queue *queue, char *dst, uintptr_t dst_alias,
-                                          const char *src, uintptr_t src_alias, int64_t bytes)
+TDI_INLINE tdict_status tdi_copy_queue_add_run(tdi_copy_queue *queue, char *dst,
+                                               uintptr_t dst_alias, const char *src,
+                                               uintptr_t src_alias, int64_t bytes)
 {
     /* A copy onto itself counts only where it may overrule an earlier write. */
     if (TDI_UNLIKELY(!bytes || (dst == src && !queue->count)))
@@ -78,28 +79,28 @@ TDI_INLINE tdict_status tdi_queue_add_run(tdi_queue *queue, char *dst, uintptr_t
         }
     }
     if (TDI_UNLIKELY(queue->count == queue->capacity))
-        TDI_TRY(tdi_queue_grow(queue));
+        TDI_TRY(tdi_copy_queue_grow(queue));
     queue->aliases |= dst_alias | src_alias;
     queue->ops[queue->count++] = (tdi_op){dst, src, bytes, NULL, {dst_alias, src_alias}};
     return TDICT_OK;
 }
 
 /* Simplify and add a job that lives in the queue's scratch memory. */
-tdict_status tdi_queue_add_job(tdi_queue *queue, tdi_job *job);
+tdict_status tdi_copy_queue_add_job(tdi_copy_queue *queue, tdi_job *job);
 
 /* For want of a temporary it fails having written nothing. Only a GPU has other ways to fail. */
-tdict_status tdi_queue_run(tdi_queue *queue);
+tdict_status tdi_copy_queue_run(tdi_copy_queue *queue);
 
 /* These are for ops of which no source overlaps a destination. */
 void tdi_run_on_host(const tdi_op *op);
-void tdi_queue_run_on_host(const tdi_queue *queue);
-tdict_status tdi_queue_run_on_gpu(const tdi_queue *queue);
+void tdi_copy_queue_run_on_host(const tdi_copy_queue *queue);
+tdict_status tdi_copy_queue_run_on_gpu(const tdi_copy_queue *queue);
 
-static inline tdict_status tdi_queue_run_apart(const tdi_queue *queue)
+static inline tdict_status tdi_copy_queue_run_apart(const tdi_copy_queue *queue)
 {
     if (TDI_UNLIKELY(queue->aliases & TDI_GPU_BITS) && queue->count)
-        return tdi_queue_run_on_gpu(queue);
-    tdi_queue_run_on_host(queue);
+        return tdi_copy_queue_run_on_gpu(queue);
+    tdi_copy_queue_run_on_host(queue);
     return TDICT_OK;
 }
 

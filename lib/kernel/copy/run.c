@@ -5,7 +5,7 @@ static size_t bytes_to_next_line(const char *address)
     return -(uintptr_t)address % TDI_LINE;
 }
 
-void tdi_copy_long_run(char *dst, const char *src, int64_t bytes, const tdi_isa *stream)
+void tdi_copy_long_run(char *dst, const char *src, int64_t bytes, const tdi_simd *stream)
 {
     if (!stream || bytes < TDI_MIN_STREAMED_RUN) {
         tdi_copy_run(dst, src, bytes);
@@ -19,7 +19,7 @@ void tdi_copy_long_run(char *dst, const char *src, int64_t bytes, const tdi_isa 
 }
 
 void tdi_fill_run(char *dst, int64_t bytes, const char *item, int64_t item_size,
-                  const tdi_isa *stream)
+                  const tdi_simd *stream)
 {
     bool streamed = stream && bytes >= TDI_MIN_STREAMED_RUN, one_byte = true;
     for (int64_t i = 1; i < item_size; i++)

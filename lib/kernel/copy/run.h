@@ -1,6 +1,6 @@
 /* Copying and filling one contiguous run of bytes. Source and destination never overlap. */
-#ifndef TDI_RUN_H
-#define TDI_RUN_H
+#ifndef TDI_KERNEL_COPY_RUN_H
+#define TDI_KERNEL_COPY_RUN_H
 
 #include "kernel/simd/isa.h"
 
@@ -41,8 +41,8 @@ TDI_INLINE void tdi_copy_run(char *dst, const char *src, int64_t length)
 }
 
 /* `stream` holds the kernels that write past the cache, or is NULL to write through it. */
-void tdi_copy_long_run(char *dst, const char *src, int64_t bytes, const tdi_isa *stream);
+void tdi_copy_long_run(char *dst, const char *src, int64_t bytes, const tdi_simd *stream);
 void tdi_fill_run(char *dst, int64_t bytes, const char *item, int64_t item_size,
-                  const tdi_isa *stream);
+                  const tdi_simd *stream);
 
 #endif

@@ -1,7 +1,7 @@
 /* From floats to integers. C leaves that undefined out of range; every machine gets what x86-64's
  * instructions give: the most negative value, which narrower types then wrap. */
-#ifndef TDI_TRUNCATE_H
-#define TDI_TRUNCATE_H
+#ifndef TDI_KERNEL_COPY_TRUNCATE_H
+#define TDI_KERNEL_COPY_TRUNCATE_H
 
 #include <stdint.h>
 

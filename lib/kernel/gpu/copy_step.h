@@ -1,7 +1,7 @@
 /* What one thread of a GPU does for a job. It is plain C, so that it can be tested without one;
- * kernel/gpu.cu makes kernels of it. */
-#ifndef TDI_GPU_STEP_H
-#define TDI_GPU_STEP_H
+ * kernel/gpu/kernels.cu makes kernels of it. */
+#ifndef TDI_KERNEL_GPU_COPY_STEP_H
+#define TDI_KERNEL_GPU_COPY_STEP_H
 
 #include "kernel/copy/half.h"
 #include "kernel/copy/truncate.h"

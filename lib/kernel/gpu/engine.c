@@ -84,7 +84,7 @@ static tdict_status survey_job(engine *self, const tdi_job *job, int gpu)
     return TDICT_OK;
 }
 
-static tdict_status survey(engine *self, const tdi_queue *queue)
+static tdict_status survey(engine *self, const tdi_copy_queue *queue)
 {
     TDI_GPU_SCOPE(scope);
     for (const tdi_op *op = queue->ops; op < queue->ops + queue->count; op++) {
@@ -248,12 +248,12 @@ static tdict_status run_op(engine *self, const tdi_op *op)
     return TDICT_OK;
 }
 
-static tdict_status run_all(engine *self, const tdi_queue *queue)
+static tdict_status run_all(engine *self, const tdi_copy_queue *queue)
 {
     TDI_TRY(survey(self, queue));
     TDI_TRY(provide(self));
     /* A stream belongs to one GPU. */
-    tdi_lane *lane = self->gpus & (self->gpus - 1) ? NULL : queue->lane;
+    tdi_async *lane = self->gpus & (self->gpus - 1) ? NULL : queue->lane;
     if (lane)
         self->pipe.stream = lane->stream;
     else
@@ -273,7 +273,7 @@ static tdict_status run_all(engine *self, const tdi_queue *queue)
     return TDICT_OK;
 }
 
-tdict_status tdi_queue_run_on_gpu(const tdi_queue *queue)
+tdict_status tdi_copy_queue_run_on_gpu(const tdi_copy_queue *queue)
 {
     engine self;
     tdi_pipe_init(&self.pipe);

@@ -1,6 +1,6 @@
 /* Turning a job whose sides a GPU can address into a kernel launch. */
-#ifndef TDI_GPU_LAUNCH_H
-#define TDI_GPU_LAUNCH_H
+#ifndef TDI_KERNEL_GPU_LAUNCH_H
+#define TDI_KERNEL_GPU_LAUNCH_H
 
 #include "kernel/copy/job.h"
 #include "kernel/gpu/copy_step.h"

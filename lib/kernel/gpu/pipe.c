@@ -14,7 +14,7 @@ void tdi_pipe_init(tdi_pipe *pipe)
     pipe->gpu = TDI_NO_GPU;
     for (tdi_pipe_slot *slot = pipe->slots; slot < pipe->slots + TDI_PIPE_SLOTS; slot++) {
         slot->done = NULL;
-        tdi_queue_init(&slot->arrivals);
+        tdi_copy_queue_init(&slot->arrivals);
     }
 }
 
@@ -103,7 +103,7 @@ static tdict_status empty_slot(tdi_pipe_slot *slot)
     if (slot->done)
         TDI_TRY(TDI_CUDA(cuEventSynchronize, slot->done));
     forget_event(slot);
-    tdi_queue_run_on_host(&slot->arrivals);
+    tdi_copy_queue_run_on_host(&slot->arrivals);
     slot->arrivals.count = 0;
     return TDICT_OK;
 }
@@ -121,7 +121,7 @@ static tdict_status next_slot(tdi_pipe *pipe)
 
 tdict_status tdi_pipe_take(tdi_pipe *pipe, int64_t bytes, int64_t alignment, char **out)
 {
-    const tdi_queue *arrivals = &pipe->slots[pipe->current].arrivals;
+    const tdi_copy_queue *arrivals = &pipe->slots[pipe->current].arrivals;
     pipe->used = TDI_ROUND_UP(pipe->used, alignment);
     if (bytes > pipe->slot_bytes - pipe->used || arrivals->count == arrivals->capacity)
         TDI_TRY(next_slot(pipe));
@@ -150,8 +150,8 @@ tdict_status tdi_pipe_download(tdi_pipe *pipe, char *dst, const char *src, int64
         step = TDI_MIN(bytes - done, pipe->slot_bytes);
         TDI_TRY(tdi_pipe_take(pipe, step, 1, &staging));
         TDI_TRY(tdi_pipe_copy(pipe, staging, src + done, step));
-        TDI_TRY(tdi_queue_add_run(&pipe->slots[pipe->current].arrivals, dst + done, 0, staging, 0,
-                                  step));
+        TDI_TRY(tdi_copy_queue_add_run(&pipe->slots[pipe->current].arrivals, dst + done, 0, staging,
+                                       0, step));
     }
     pipe->staged += bytes;
     return TDICT_OK;

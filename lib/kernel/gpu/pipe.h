@@ -1,7 +1,7 @@
 /* Feeding one stream of one GPU, with a ring of pinned buffers for host memory that the GPU cannot
  * reach. The host fills or empties one while the GPU works on the others. */
-#ifndef TDI_GPU_PIPE_H
-#define TDI_GPU_PIPE_H
+#ifndef TDI_KERNEL_GPU_PIPE_H
+#define TDI_KERNEL_GPU_PIPE_H
 
 #include "kernel/copy/queue.h"
 #include "storage/device/cuda.h"
@@ -10,8 +10,8 @@
 enum { TDI_PIPE_SLOTS = 4 };
 
 typedef struct tdi_pipe_slot {
-    void *done;         /* an event after its last use, or NULL */
-    tdi_queue arrivals; /* to be copied out by the host after that */
+    void *done;              /* an event after its last use, or NULL */
+    tdi_copy_queue arrivals; /* to be copied out by the host after that */
 } tdi_pipe_slot;
 
 typedef struct tdi_pipe {

@@ -69,10 +69,10 @@ TDI_VECTOR_CAST(
     STORE_FLOATS(dst, _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(_mm_loadl_epi64((const void *)src)))))
 TDI_VECTOR_CAST(i32_to_f32, 4, 4, 8, STORE_FLOATS(dst, _mm256_cvtepi32_ps(LOAD_256(src))))
 
-const tdi_isa tdi_isa_avx2 = {.name = "avx2",
-                              .supported = supported,
-                              .stream_copy = stream_copy,
-                              .stream_fill = stream_fill,
-                              .fence = fence,
-                              TDI_FAST_CASTS(TDI_CAST_INITIALIZER)};
+const tdi_simd tdi_isa_avx2 = {.name = "avx2",
+                               .supported = supported,
+                               .stream_copy = stream_copy,
+                               .stream_fill = stream_fill,
+                               .fence = fence,
+                               TDI_FAST_CASTS(TDI_CAST_INITIALIZER)};
 #endif

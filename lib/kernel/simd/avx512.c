@@ -63,10 +63,10 @@ TDI_VECTOR_CAST(u8_to_f32, 1, 4, 16, _mm512_storeu_ps(dst, from_bytes(src)))
 TDI_VECTOR_CAST(i32_to_f32, 4, 4, 16,
                 _mm512_storeu_ps(dst, _mm512_cvtepi32_ps(_mm512_loadu_si512(src))))
 
-const tdi_isa tdi_isa_avx512 = {.name = "avx512",
-                                .supported = supported,
-                                .stream_copy = stream_copy,
-                                .stream_fill = stream_fill,
-                                .fence = fence,
-                                TDI_FAST_CASTS(TDI_CAST_INITIALIZER)};
+const tdi_simd tdi_isa_avx512 = {.name = "avx512",
+                                 .supported = supported,
+                                 .stream_copy = stream_copy,
+                                 .stream_fill = stream_fill,
+                                 .fence = fence,
+                                 TDI_FAST_CASTS(TDI_CAST_INITIALIZER)};
 #endif

@@ -6,7 +6,7 @@
 #include <tdict/runtime.h>
 
 /* Best first. */
-static const tdi_isa *const built[] = {
+static const tdi_simd *const built[] = {
 #if defined(__x86_64__)
     &tdi_isa_avx512,
     &tdi_isa_avx2,
@@ -17,11 +17,11 @@ static const tdi_isa *const built[] = {
     NULL,
 };
 
-static const tdi_isa *_Atomic current;
+static const tdi_simd *_Atomic current;
 static atomic_bool was_named;
 
 /* The kernels called `name`, if this CPU runs them. */
-static const tdi_isa *find(const char *name)
+static const tdi_simd *find(const char *name)
 {
     for (size_t i = 0; built[i]; i++)
         if (strcmp(name, built[i]->name) == 0 && built[i]->supported())
@@ -29,7 +29,7 @@ static const tdi_isa *find(const char *name)
     return NULL;
 }
 
-static const tdi_isa *best(void)
+static const tdi_simd *best(void)
 {
     for (size_t i = 0; built[i]; i++)
         if (built[i]->supported())
@@ -37,9 +37,9 @@ static const tdi_isa *best(void)
     return &tdi_isa_portable;
 }
 
-const tdi_isa *tdi_isa_current(void)
+const tdi_simd *tdi_isa_current(void)
 {
-    const tdi_isa *isa = atomic_load_explicit(&current, memory_order_relaxed);
+    const tdi_simd *isa = atomic_load_explicit(&current, memory_order_relaxed);
     if (TDI_UNLIKELY(!isa)) {
         const char *name = getenv("TDICT_ISA");
         isa = name ? find(name) : NULL;
@@ -67,15 +67,15 @@ static bool streaming_is_slow(void)
 #endif
 }
 
-const tdi_isa *tdi_isa_for_streaming(void)
+const tdi_simd *tdi_isa_for_streaming(void)
 {
-    const tdi_isa *isa = tdi_isa_current();
+    const tdi_simd *isa = tdi_isa_current();
     return !was_named && streaming_is_slow() ? &tdi_isa_portable : isa;
 }
 
 tdict_status tdict_set_isa(const char *name)
 {
-    const tdi_isa *isa = name ? find(name) : NULL;
+    const tdi_simd *isa = name ? find(name) : NULL;
     if (name && !isa)
         return tdi_fail(TDICT_E_UNSUPPORTED, "this CPU has no kernels called %s; its best are '%s'",
                         TDI_QUOTE(name, strlen(name)), best()->name);

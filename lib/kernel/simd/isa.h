@@ -1,12 +1,12 @@
 /* The kernels that differ by instruction set. */
-#ifndef TDI_ISA_H
-#define TDI_ISA_H
+#ifndef TDI_KERNEL_SIMD_ISA_H
+#define TDI_KERNEL_SIMD_ISA_H
 
 #include "base/dtype.h"
 
 enum { TDI_LINE = 64 };
 
-/* The conversions that programs do in bulk. Others go through kernel/cast.c's wide types. */
+/* The conversions that programs do in bulk. Others go through kernel/copy/cast.c's wide types. */
 #define TDI_FAST_CASTS(X)                                                                          \
     X(f32_to_f16, TDICT_FLOAT32, TDICT_FLOAT16)                                                    \
     X(f16_to_f32, TDICT_FLOAT16, TDICT_FLOAT32)                                                    \
@@ -20,7 +20,7 @@ enum { TDI_LINE = 64 };
 /* Contiguous, and not necessarily aligned. */
 typedef void tdi_cast_fn(char *dst, const char *src, int64_t count);
 
-typedef struct tdi_isa {
+typedef struct tdi_simd {
     const char *name;
     bool (*supported)(void);
     /* Write whole, aligned cache lines past the cache. Call `fence` before others may read them. */
@@ -29,7 +29,7 @@ typedef struct tdi_isa {
     void (*fence)(void);
 #define TDI_CAST_MEMBER(name, from, to) tdi_cast_fn *name;
     TDI_FAST_CASTS(TDI_CAST_MEMBER)
-} tdi_isa;
+} tdi_simd;
 
 #define TDI_CAST_INITIALIZER(name, from, to) .name = (name),
 
@@ -45,11 +45,11 @@ typedef struct tdi_isa {
         tdi_isa_portable.name(dst, src, count);                                                    \
     }
 
-extern const tdi_isa tdi_isa_portable, tdi_isa_avx2, tdi_isa_avx512, tdi_isa_neon;
+extern const tdi_simd tdi_isa_portable, tdi_isa_avx2, tdi_isa_avx512, tdi_isa_neon;
 
-const tdi_isa *tdi_isa_current(void);
+const tdi_simd *tdi_isa_current(void);
 
 /* The kernels whose `stream_` members to use: the current ones, unless others are faster here. */
-const tdi_isa *tdi_isa_for_streaming(void);
+const tdi_simd *tdi_isa_for_streaming(void);
 
 #endif

@@ -69,10 +69,10 @@ TDI_VECTOR_CAST(f64_to_f32, 8, 4, 2, STORE_64(f32, dst, vcvt_f32_f64(LOAD_128(f6
 TDI_VECTOR_CAST(u8_to_f32, 1, 4, 8, from_eight_bytes(dst, src))
 TDI_VECTOR_CAST(i32_to_f32, 4, 4, 4, STORE_128(f32, dst, vcvtq_f32_s32(LOAD_128(s32, src))))
 
-const tdi_isa tdi_isa_neon = {.name = "neon",
-                              .supported = supported,
-                              .stream_copy = stream_copy,
-                              .stream_fill = stream_fill,
-                              .fence = fence,
-                              TDI_FAST_CASTS(TDI_CAST_INITIALIZER)};
+const tdi_simd tdi_isa_neon = {.name = "neon",
+                               .supported = supported,
+                               .stream_copy = stream_copy,
+                               .stream_fill = stream_fill,
+                               .fence = fence,
+                               TDI_FAST_CASTS(TDI_CAST_INITIALIZER)};
 #endif

@@ -54,9 +54,9 @@ CAST(f64_to_f32, double, float, (float))
 CAST(u8_to_f32, uint8_t, float, (float))
 CAST(i32_to_f32, int32_t, float, (float))
 
-const tdi_isa tdi_isa_portable = {.name = "portable",
-                                  .supported = supported,
-                                  .stream_copy = stream_copy,
-                                  .stream_fill = stream_fill,
-                                  .fence = fence,
-                                  TDI_FAST_CASTS(TDI_CAST_INITIALIZER)};
+const tdi_simd tdi_isa_portable = {.name = "portable",
+                                   .supported = supported,
+                                   .stream_copy = stream_copy,
+                                   .stream_fill = stream_fill,
+                                   .fence = fence,
+                                   TDI_FAST_CASTS(TDI_CAST_INITIALIZER)};

@@ -2,8 +2,8 @@
  * a row: forward, a bag's rows of the table; backward, a table row's rows of the gradient.
  *
  * Every kernel does the same operations in the same order, so all give the same bits. */
-#ifndef TDI_BAG_JOB_H
-#define TDI_BAG_JOB_H
+#ifndef TDI_KERNEL_TRAIN_BAG_JOB_H
+#define TDI_KERNEL_TRAIN_BAG_JOB_H
 
 #include <stdbool.h>
 #include <stdint.h>

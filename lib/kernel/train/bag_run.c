@@ -29,7 +29,7 @@ void tdi_bag_runner_free(tdi_bag_runner *runner)
 static tdi_bag_loop *loop_for(int64_t dim)
 {
 #ifdef __x86_64__
-    const tdi_isa *isa = tdi_isa_current();
+    const tdi_simd *isa = tdi_isa_current();
     if (isa == &tdi_isa_avx512 && dim % 16 < TDI_MAX(dim / 16, 4))
         return tdi_bag_loop_avx512;
     if (isa != &tdi_isa_portable && dim % 8 < TDI_MAX(dim / 16, 4))

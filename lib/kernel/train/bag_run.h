@@ -1,6 +1,6 @@
 /* Doing a bag's jobs, on the host's threads or on a GPU. */
-#ifndef TDI_BAG_RUN_H
-#define TDI_BAG_RUN_H
+#ifndef TDI_KERNEL_TRAIN_BAG_RUN_H
+#define TDI_KERNEL_TRAIN_BAG_RUN_H
 
 #include "kernel/train/bag_job.h"
 #include "storage/storage.h"

@@ -1,7 +1,7 @@
-/* What one thread of a GPU does for a bag, in plain C like gpu_step.h. Neighbouring threads take
- * neighbouring columns of one group, so a warp reads whole rows. */
-#ifndef TDI_BAG_STEP_H
-#define TDI_BAG_STEP_H
+/* What one thread of a GPU does for a bag, in plain C like kernel/gpu/copy_step.h. Neighbouring
+ * threads take neighbouring columns of one group, so a warp reads whole rows. */
+#ifndef TDI_KERNEL_TRAIN_BAG_STEP_H
+#define TDI_KERNEL_TRAIN_BAG_STEP_H
 
 #include "kernel/train/bag_job.h"
 

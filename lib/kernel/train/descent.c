@@ -54,7 +54,7 @@ TDI_INLINE void fetch_ahead(const float *from)
 #include "kernel/train/descent_lanes.h"
 #endif
 
-const tdi_descent *tdi_descent_for(const tdi_isa *isa)
+const tdi_descent *tdi_descent_for(const tdi_simd *isa)
 {
 #if defined(__x86_64__)
     if (isa == &tdi_isa_avx512)

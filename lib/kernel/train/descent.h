@@ -1,6 +1,6 @@
 /* The arithmetic of an optimizer, on runs of float32. Every instruction set gives the same bits. */
-#ifndef TDI_DESCENT_H
-#define TDI_DESCENT_H
+#ifndef TDI_KERNEL_TRAIN_DESCENT_H
+#define TDI_KERNEL_TRAIN_DESCENT_H
 
 #include "kernel/simd/isa.h"
 
@@ -28,6 +28,6 @@ typedef struct tdi_descent {
                  float *square, int64_t count);
 } tdi_descent;
 
-const tdi_descent *tdi_descent_for(const tdi_isa *isa);
+const tdi_descent *tdi_descent_for(const tdi_simd *isa);
 
 #endif

@@ -1,6 +1,6 @@
 /* Getting a block's memory from the system, and giving it back. */
-#ifndef TDI_BLOCK_SOURCE_H
-#define TDI_BLOCK_SOURCE_H
+#ifndef TDI_STORAGE_DEVICE_BLOCK_SOURCE_H
+#define TDI_STORAGE_DEVICE_BLOCK_SOURCE_H
 
 #include "storage/storage.h"
 

@@ -1,7 +1,7 @@
 /* Storage that is slow to get from the system, and so is kept for reuse: pinned memory and a GPU's.
  * memory.h tells the life of a block. */
-#ifndef TDI_BLOCKS_H
-#define TDI_BLOCKS_H
+#ifndef TDI_STORAGE_DEVICE_BLOCKS_H
+#define TDI_STORAGE_DEVICE_BLOCKS_H
 
 #include "storage/storage.h"
 

@@ -1,7 +1,7 @@
 /* What this process may hold on each device, and what it does hold. The CPU's account is that of
  * pinned memory. */
-#ifndef TDI_BUDGET_H
-#define TDI_BUDGET_H
+#ifndef TDI_STORAGE_DEVICE_BUDGET_H
+#define TDI_STORAGE_DEVICE_BUDGET_H
 
 #include "storage/storage.h"
 

@@ -1,7 +1,7 @@
 /* The CUDA driver, loaded on first use: libcuda.so.1, or the library that $TDICT_CUDA_DRIVER names.
  * A "gpu" is a device's index. */
-#ifndef TDI_CUDA_H
-#define TDI_CUDA_H
+#ifndef TDI_STORAGE_DEVICE_CUDA_H
+#define TDI_STORAGE_DEVICE_CUDA_H
 
 #include "base/device.h"
 #include "storage/device/cuda_driver.h"

@@ -1,7 +1,7 @@
 /* The part of CUDA's driver API that is used. It is a stable ABI, spelled out here so that building
  * needs no toolkit. Handles are pointers, and so are device addresses. */
-#ifndef TDI_CUDA_DRIVER_H
-#define TDI_CUDA_DRIVER_H
+#ifndef TDI_STORAGE_DEVICE_CUDA_DRIVER_H
+#define TDI_STORAGE_DEVICE_CUDA_DRIVER_H
 
 #include <stddef.h>
 

@@ -1,7 +1,7 @@
 /* Points in a GPU's work. The public tdict_transfer is one. NULL is one that has passed, and so is
  * any that a forked child inherits. */
-#ifndef TDI_EVENT_H
-#define TDI_EVENT_H
+#ifndef TDI_STORAGE_DEVICE_EVENT_H
+#define TDI_STORAGE_DEVICE_EVENT_H
 
 #include "storage/device/cuda.h"
 #include "storage/storage.h"

@@ -1,6 +1,6 @@
 /* Locking pages: with CUDA if there is a GPU, or else with mlock(). */
-#ifndef TDI_PINNING_H
-#define TDI_PINNING_H
+#ifndef TDI_STORAGE_DEVICE_PINNING_H
+#define TDI_STORAGE_DEVICE_PINNING_H
 
 #include "storage/storage.h"
 

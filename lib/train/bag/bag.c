@@ -143,7 +143,7 @@ static tdict_status make_bag(tdict *table, tdict_cache *cache, const tdict_bag_o
         return tdi_no_memory();
     *bag = (tdict_bag){.refs = 1,
                        .cache = cache ? tdi_cache_retain(cache) : NULL,
-                       .rows = tdict_retain(cache ? tdi_cache_slots(cache) : table),
+                       .rows = tdict_retain(cache ? tdi_cache_slot_dict(cache) : table),
                        .ids = ids,
                        .padding = -1,
                        .mode = opts.mode,

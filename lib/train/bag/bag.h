@@ -1,6 +1,6 @@
 /* An embedding bag, and the lookups that await their gradients. */
-#ifndef TDI_BAG_H
-#define TDI_BAG_H
+#ifndef TDI_TRAIN_BAG_BAG_H
+#define TDI_TRAIN_BAG_BAG_H
 
 #include "base/shape.h"
 #include "kernel/train/bag_run.h"

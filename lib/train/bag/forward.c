@@ -13,7 +13,7 @@ static tdict_status turn_ids_into_slots(tdict_lookup *lookup, bool hold)
     TDI_TRY(tdi_lookup_find_distinct(lookup));
     TDI_TRY(tdi_room_reserve(&lookup->slots, TDI_NO_GPU, ids->distinct * (int64_t)sizeof(int64_t)));
     int64_t *slots = (int64_t *)lookup->slots->base, *rows = lookup->batch.rows;
-    TDI_TRY(tdi_cache_prepare(cache, ids, false, slots));
+    TDI_TRY(tdi_cache_prepare_distinct(cache, ids, false, slots));
     for (int32_t entry = 0; entry < ids->count; entry++)
         rows[entry] = slots[ids->which[entry]];
     return hold ? tdict_cache_hold(cache, slots, ids->distinct) : TDICT_OK;

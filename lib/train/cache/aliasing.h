@@ -1,7 +1,7 @@
 /* Whether the elements of a table share memory, as tied leaves do. A cache would give each a slot
  * of its own, and write the stale one back over the other. */
-#ifndef TDI_ALIASING_H
-#define TDI_ALIASING_H
+#ifndef TDI_TRAIN_CACHE_ALIASING_H
+#define TDI_TRAIN_CACHE_ALIASING_H
 
 #include <tdict/types.h>
 

@@ -1,5 +1,5 @@
-/* A cache's life, and the calls on the whole of it. Rows come and go in cache_rows.c, and are kept
- * in step with the table in cache_sync.c. */
+/* A cache's life, and the calls on the whole of it. Rows come and go in rows.c, and are kept
+ * in step with the table in sync.c. */
 #include "base/generation.h"
 #include "base/opts.h"
 #include "dict/backing/backing.h"
@@ -60,8 +60,8 @@ static tdict_status check_table(const tdict *table)
 /* Planning a copy onto itself finds leaves that are read-only or expanded. */
 static bool can_be_written(const tdict *table, tdict_status *failure)
 {
-    TDI_PENDING(trial);
-    tdict_status status = tdi_plan_copy(&trial, table, NULL, table, NULL);
+    TDI_TXN(trial);
+    tdict_status status = tdi_txn_copy(&trial, table, NULL, table, NULL);
     *failure = status == TDICT_E_READ_ONLY || status == TDICT_E_SHAPE ? TDICT_OK : status;
     bool aliases = true;
     if (!status)
@@ -119,7 +119,7 @@ static tdict_status make_slots(tdict_cache *cache, tdict_device device)
     TDI_TRY(tdict_empty_like(cache->table, TDICT_SHAPE(cache->slot_count), TDICT_ON(device),
                              &cache->slots));
     /* As if it were part of a locked dict, so that no caller can move it away from the bags. */
-    tdi_lock(cache->slots);
+    tdi_mark_locked(cache->slots);
     cache->slots->locks++;
     cache->row_bytes = tdict_bytes(cache->slots) / cache->slot_count;
     return tdict_keys(cache->slots, TDICT_INCLUDE_NESTED | TDICT_LEAVES_ONLY, &cache->keys);
@@ -304,7 +304,7 @@ static tdict_status store_all(tdict_cache *cache, int64_t *stored)
     *stored = 0;
     for (int64_t at = 0, unseen = cache->usable - cache->vacant.count; unseen;) {
         tdict_status status =
-            tdi_cache_store(cache, list_residents(cache, &at, &unseen), true, stored);
+            tdi_cache_write_rows(cache, list_residents(cache, &at, &unseen), true, stored);
         if (status && status != TDICT_E_STATE)
             return status;
         refusal = status ? status : refusal;
@@ -420,10 +420,10 @@ tdict_status tdict_cache_load_(tdict_cache *cache, const tdict *src)
     if (!tdi_same_shape(tdi_batch(src), tdi_batch(cache->table)))
         return tdi_fail(TDICT_E_SHAPE, "cannot load batch size %s into a table of %" PRId64 " rows",
                         TDI_SHOW(tdi_batch(src)), cache->rows);
-    TDI_PENDING(plan);
+    TDI_TXN(plan);
     plan.same_keys = true;
-    TDI_TRY(tdi_plan_copy(&plan, cache->table, NULL, src, NULL));
-    TDI_TRY(tdi_plan_run(&plan));
+    TDI_TRY(tdi_txn_copy(&plan, cache->table, NULL, src, NULL));
+    TDI_TRY(tdi_txn_commit(&plan));
     drop_all(cache);
     return TDICT_OK;
 }
@@ -433,7 +433,7 @@ tdict *tdict_cache_table(const tdict_cache *cache)
     return cache ? cache->table : NULL;
 }
 
-tdict *tdi_cache_slots(const tdict_cache *cache)
+tdict *tdi_cache_slot_dict(const tdict_cache *cache)
 {
     return cache->slots;
 }

@@ -1,6 +1,6 @@
 /* What bags and Python need of a cache, beyond the public calls. */
-#ifndef TDI_CACHE_H
-#define TDI_CACHE_H
+#ifndef TDI_TRAIN_CACHE_CACHE_H
+#define TDI_TRAIN_CACHE_CACHE_H
 
 #include "train/ids.h"
 
@@ -9,14 +9,14 @@
 tdict_cache *tdi_cache_retain(tdict_cache *cache);
 
 /* tdict_cache_prepare(), giving a slot for each distinct id. */
-tdict_status tdi_cache_prepare(tdict_cache *cache, const tdi_ids *ids, bool will_write,
-                               int64_t *slots);
+tdict_status tdi_cache_prepare_distinct(tdict_cache *cache, const tdi_ids *ids, bool will_write,
+                                        int64_t *slots);
 
 /* Write back for the last time, although bags may keep the cache for longer. */
 tdict_status tdi_cache_retire(tdict_cache *cache);
 
 /* The slots, for one who writes to them only between the next two calls. */
-tdict *tdi_cache_slots(const tdict_cache *cache);
+tdict *tdi_cache_slot_dict(const tdict_cache *cache);
 
 /* Around an update of resident rows. The first fails if the table is read-only. */
 tdict_status tdi_cache_before_update(tdict_cache *cache, const int64_t *slots, int64_t count);

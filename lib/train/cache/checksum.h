@@ -1,6 +1,6 @@
 /* Checksums of a dict's rows, by which a cache tells which have been written. */
-#ifndef TDI_CHECKSUM_H
-#define TDI_CHECKSUM_H
+#ifndef TDI_TRAIN_CACHE_CHECKSUM_H
+#define TDI_TRAIN_CACHE_CHECKSUM_H
 
 #include <tdict/inspect.h>
 

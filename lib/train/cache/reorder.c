@@ -78,7 +78,7 @@ static tdict_status preload(tdict_cache *cache, const tdi_storage *ranks, const 
     list_first_ranks(ranks, count, ids);
     for (int64_t slot = 0; slot < count; slot++)
         ids[count + slot] = slot;
-    TDI_TRY(tdi_cache_load(cache, ids + count, ids, count, cache->agreed));
+    TDI_TRY(tdi_cache_read_rows(cache, ids + count, ids, count, cache->agreed));
     for (int64_t rank = 0; rank < count; rank++) {
         double score = tdi_cache_first_score(cache, frequencies ? frequencies[ids[rank]] : 0);
         cache->slot[rank] = (tdi_slot){.id = ids[rank],

@@ -29,7 +29,7 @@ typedef struct departure {
     int64_t count, stored;
 } departure;
 
-/* They are listed for tdi_cache_store() too. */
+/* They are listed for tdi_cache_write_rows() too. */
 static departure choose_victims(tdict_cache *cache, int64_t count)
 {
     departure out = {count, 0};
@@ -85,7 +85,7 @@ static tdict_status load_misses(tdict_cache *cache, const int64_t *ids, int64_t 
     for (int64_t i = 0; i < count; i++)
         lists->ids[i] = ids[tdi_pair_item(cache, lists->misses[i])];
     tdi_slot_set_take(&cache->vacant, count, lists->slots);
-    tdict_status status = tdi_cache_load(cache, lists->slots, lists->ids, count, lists->sums);
+    tdict_status status = tdi_cache_read_rows(cache, lists->slots, lists->ids, count, lists->sums);
     for (int64_t i = 0; status && i < count; i++)
         tdi_slot_set_add(&cache->vacant, lists->slots[i]);
     return status;
@@ -126,7 +126,7 @@ static tdict_status bring_in(tdict_cache *cache, const tdi_ids *ids, int64_t cou
     if (cache->lane && count) /* others may still be using the slots */
         TDI_TRY(tdi_gpu_wait(cache->gpu));
     departure out = choose_victims(cache, TDI_MAX(count - cache->vacant.count, 0));
-    tdict_status stored = tdi_cache_store(cache, out.count, false, &out.stored);
+    tdict_status stored = tdi_cache_write_rows(cache, out.count, false, &out.stored);
     tdict_status status = stored ? stored : load_misses(cache, ids->values, count);
     /* A GPU that fails may have overwritten some of the victims, which are safe in the table. */
     if (!status || (!stored && status == TDICT_E_DEVICE))
@@ -230,7 +230,7 @@ static tdict_status prepare(tdict_cache *cache, const tdi_ids *ids, bool will_wr
 {
     if (cache->gpu == TDI_NO_GPU)
         return make_resident(cache, ids, will_write);
-    tdi_lane lane = {.gpu = TDI_NO_GPU};
+    tdi_async lane = {.gpu = TDI_NO_GPU};
     cache->lane = &lane;
     tdict_status status = make_resident(cache, ids, will_write);
     cache->lane = NULL;
@@ -238,8 +238,8 @@ static tdict_status prepare(tdict_cache *cache, const tdi_ids *ids, bool will_wr
     return status ? status : arrived;
 }
 
-tdict_status tdi_cache_prepare(tdict_cache *cache, const tdi_ids *ids, bool will_write,
-                               int64_t *slots)
+tdict_status tdi_cache_prepare_distinct(tdict_cache *cache, const tdi_ids *ids, bool will_write,
+                                        int64_t *slots)
 {
     TDI_CACHE_ENTER(cache, will_write);
     TDI_TRY(prepare(cache, ids, will_write));
@@ -301,7 +301,7 @@ tdict_status tdict_cache_evict(tdict_cache *cache, int64_t *id)
     TDI_CACHE_ENTER(cache, false);
     TDI_TRY(check_one_may_leave(cache));
     departure out = choose_victims(cache, 1);
-    tdict_status status = tdi_cache_store(cache, out.count, false, &out.stored);
+    tdict_status status = tdi_cache_write_rows(cache, out.count, false, &out.stored);
     if (status)
         return keep_victims(cache, out), status;
     if (id)

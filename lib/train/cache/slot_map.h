@@ -1,7 +1,7 @@
 /* From the ids of resident rows to their slots: a hash table with linear probing. Removal closes
  * the gap that it leaves, so no amount of turnover slows it down. */
-#ifndef TDI_SLOT_MAP_H
-#define TDI_SLOT_MAP_H
+#ifndef TDI_TRAIN_CACHE_SLOT_MAP_H
+#define TDI_TRAIN_CACHE_SLOT_MAP_H
 
 #include "train/ids.h"
 

@@ -1,7 +1,7 @@
 /* A set of slots that gives up its lowest without a search: a bitmap, under layers in which each
  * bit says whether a word of the layer below has any. */
-#ifndef TDI_SLOT_SET_H
-#define TDI_SLOT_SET_H
+#ifndef TDI_TRAIN_CACHE_SLOT_SET_H
+#define TDI_TRAIN_CACHE_SLOT_SET_H
 
 #include <stdint.h>
 

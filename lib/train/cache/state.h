@@ -1,6 +1,6 @@
 /* What the files of the row cache share. */
-#ifndef TDI_CACHE_STATE_H
-#define TDI_CACHE_STATE_H
+#ifndef TDI_TRAIN_CACHE_STATE_H
+#define TDI_TRAIN_CACHE_STATE_H
 
 #include "dict/core/handle.h"
 #include "train/cache/cache.h"
@@ -38,7 +38,7 @@ struct tdict_cache {
     uint64_t moves;           /* the tdi_move_count() when none of its leaves was stale */
     tdict_key_list *keys;     /* of the slots' leaves */
     tdict_plan *load, *store; /* no `store` for a table that cannot be written */
-    struct tdi_lane *lane;    /* while their copies are not to be waited for */
+    struct tdi_async *lane;   /* while their copies are not to be waited for */
 
     tdi_storage *books; /* the memory of the next five */
     tdi_slot *slot;
@@ -101,8 +101,8 @@ void tdi_cache_write_back_or_complain(tdict_cache *cache);
 tdict_status tdi_cache_reserve(tdict_cache *cache, int64_t room);
 
 /* Copy rows from the table to slots, and give their checksums. */
-tdict_status tdi_cache_load(tdict_cache *cache, const int64_t *slots, const int64_t *ids,
-                            int64_t count, uint64_t *sums);
+tdict_status tdi_cache_read_rows(tdict_cache *cache, const int64_t *slots, const int64_t *ids,
+                                 int64_t count, uint64_t *sums);
 
 /* Once the cache has been emptied, a caller may still write to the slots that it had. The first
  * notes the checksums of those before `end`. The second compares, and is TDICT_E_STATE once. They
@@ -120,6 +120,7 @@ tdict_status tdi_cache_before_loading(tdict_cache *cache);
 tdict_status tdi_cache_refresh(tdict_cache *cache, int64_t count);
 
 /* Copy the slots that have been written to the table, and add their number to `*stored`. */
-tdict_status tdi_cache_store(tdict_cache *cache, int64_t count, bool they_stay, int64_t *stored);
+tdict_status tdi_cache_write_rows(tdict_cache *cache, int64_t count, bool they_stay,
+                                  int64_t *stored);
 
 #endif

@@ -17,22 +17,22 @@ static tdict_status fetch(const tdict_cache *cache, const int64_t *ids, int64_t 
     TDI_AUTO_PICKS tdi_picks *picks = NULL;
     TDI_TRY(tdi_picks_new(count, 1, &picks));
     memcpy(picks->coords, ids, (size_t)count * sizeof *ids);
-    tdi_picks_survey(picks);
+    tdi_picks_find_bounds(picks);
     TDI_MAP(rows);
-    tdi_map_through_picks(&rows, tdi_shape(1, &count), picks);
+    tdi_map_through_picks(&rows, tdi_shape_of(1, &count), picks);
     return tdi_each_extent(cache->table, &rows, tdi_fetch_range);
 }
 
 /* The slots are the cheaper side to read, unless they are on a GPU. The table is then read before
  * the copy, so that a write by another process in between shows as a change. */
-tdict_status tdi_cache_load(tdict_cache *cache, const int64_t *slots, const int64_t *ids,
-                            int64_t count, uint64_t *sums)
+tdict_status tdi_cache_read_rows(tdict_cache *cache, const int64_t *slots, const int64_t *ids,
+                                 int64_t count, uint64_t *sums)
 {
     bool on_gpu = cache->gpu != TDI_NO_GPU;
     TDI_TRY(fetch(cache, ids, count));
     if (on_gpu)
         TDI_TRY(tdi_checksum_rows(cache->table, cache->keys, ids, count, sums));
-    TDI_TRY(tdi_kept_plan_run(cache->load, slots, ids, count, cache->lane));
+    TDI_TRY(tdi_plan_run_on(cache->load, slots, ids, count, cache->lane));
     return on_gpu ? TDICT_OK : tdi_checksum_rows(cache->slots, cache->keys, slots, count, sums);
 }
 
@@ -117,7 +117,7 @@ static tdict_status copy_to_table(tdict_cache *cache, const int64_t *slots, int6
         lists->ids[i] = tdi_pair_key(cache, sorted[i]);
         lists->slots[i] = tdi_pair_item(cache, sorted[i]);
     }
-    TDI_TRY(tdi_kept_plan_run(cache->store, lists->ids, lists->slots, count, cache->lane));
+    TDI_TRY(tdi_plan_run_on(cache->store, lists->ids, lists->slots, count, cache->lane));
     if (!they_stay)
         return TDICT_OK;
     bool on_gpu = cache->gpu != TDI_NO_GPU;
@@ -148,7 +148,8 @@ static tdict_status keep_written(tdict_cache *cache, int64_t *count)
     return TDICT_OK;
 }
 
-tdict_status tdi_cache_store(tdict_cache *cache, int64_t count, bool they_stay, int64_t *stored)
+tdict_status tdi_cache_write_rows(tdict_cache *cache, int64_t count, bool they_stay,
+                                  int64_t *stored)
 {
     const tdi_cache_lists *lists = &cache->lists;
     int64_t changed, conflict = -1;

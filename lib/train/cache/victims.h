@@ -6,8 +6,8 @@
  * comparison or two, where a heap of rows would be walked from top to bottom for each.
  *
  * A hit only marks its row as stale. It is put in its new place if it ever comes to the front. */
-#ifndef TDI_VICTIMS_H
-#define TDI_VICTIMS_H
+#ifndef TDI_TRAIN_CACHE_VICTIMS_H
+#define TDI_TRAIN_CACHE_VICTIMS_H
 
 #include <stdbool.h>
 #include <stdint.h>

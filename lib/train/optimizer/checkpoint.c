@@ -145,7 +145,7 @@ static tdict_status check_entry(const tdict *state, tdict_key key, tdict_dtype d
         return tdi_in_path(tdi_fail(TDICT_E_DTYPE, "it is %s, where %s is needed",
                                     tdict_dtype_name(found.dtype), tdict_dtype_name(dtype)),
                            key);
-    return tdi_in_path(tdi_check_shape_is(tdi_shape(found.rank, found.shape), shape), key);
+    return tdi_in_path(tdi_check_shape_is(tdi_shape_of(found.rank, found.shape), shape), key);
 }
 
 static tdict_status read_number(const tdict *state, tdict_key key, tdict_dtype dtype, void *out)
@@ -280,15 +280,15 @@ static tdict_status survey(tdict_optimizer *self, const tdict *state, int moment
 }
 
 static tdict_status plan_parameter(const tdict_optimizer *self, const tdi_parameter *p,
-                                   const tdict *state, tdi_pending *plan)
+                                   const tdict *state, tdi_txn *txn)
 {
     tdi_leaf into;
     TDI_TRY(tdi_find_leaf(self->td, p->key, TDICT_LEAF, &into));
-    TDI_TRY(tdi_plan_entry(plan, state, KEY_IN("parameters", p), &into));
+    TDI_TRY(tdi_txn_read_entry(txn, state, KEY_IN("parameters", p), &into));
     for (tdi_part part = 0; part < TDI_PARTS; part++) {
         if (p->wants[part]) {
             tdi_part_leaf(p, part, &into);
-            TDI_TRY(tdi_plan_entry(plan, state, KEY_IN(part_name(self, part), p), &into));
+            TDI_TRY(tdi_txn_read_entry(txn, state, KEY_IN(part_name(self, part), p), &into));
         }
     }
     return TDICT_OK;
@@ -307,14 +307,14 @@ static tdict_status load(tdict_optimizer *self, const tdict *state)
     TDI_TRY(survey(self, state, tdi_moment_count(&opts), steps));
     TDI_TRY(read_counts(self, state, "frozen_until", INT64_MAX, frozen_until));
     TDI_TRY(tdi_reserve_parts(self));
-    TDI_PENDING(plan);
-    TDI_PENDING(copies);
+    TDI_TXN(txn);
+    TDI_TXN(copies);
     TDI_EACH_PARAMETER (p, self) {
-        TDI_TRY(plan_parameter(self, p, state, &plan));
+        TDI_TRY(plan_parameter(self, p, state, &txn));
         p->moves = true;
     }
-    TDI_TRY(tdi_plan_rounded(self, &copies));
-    TDI_TRY(tdi_plan_run(&plan));
+    TDI_TRY(tdi_txn_copy_rounded(self, &copies));
+    TDI_TRY(tdi_txn_commit(&txn));
 
     self->opts = opts;
     self->iteration = saved.iteration;
@@ -328,7 +328,7 @@ static tdict_status load(tdict_optimizer *self, const tdict *state)
             p->frozen_until = frozen_until[p - self->parameters];
     }
     tdi_rounding_pass(self);
-    return tdi_plan_run(&copies);
+    return tdi_txn_commit(&copies);
 }
 
 tdict_status tdict_optimizer_load_(tdict_optimizer *optimizer, const tdict *state)

@@ -18,7 +18,7 @@ typedef struct search {
 
 static tdict_status entry_shape(const search *s, const tdi_parameter *p, tdi_dims *out)
 {
-    return tdi_dims_join(out, tdi_shape(s->by_worker, &s->optimizer->workers),
+    return tdi_dims_join(out, tdi_shape_of(s->by_worker, &s->optimizer->workers),
                          tdi_parameter_shape(p));
 }
 
@@ -31,14 +31,14 @@ static void take_row(search *s, int64_t worker, const tdi_leaf *row)
 }
 
 static tdict_status take_rows(void *context, const tdi_cursor *at, const tdi_entry *entry,
-                              const tdi_cut *cuts)
+                              const tdi_stack_position *cuts)
 {
     search *s = context;
     tdi_leaf leaf;
     tdi_dims whole;
     TDI_TRY(tdi_visited_leaf(at, entry, TDICT_LEAF, &leaf));
     TDI_TRY(tdi_check_real_dtype(leaf.dtype));
-    TDI_TRY(tdi_uncut_shape(tdi_leaf_shape(&leaf), cuts, &whole));
+    TDI_TRY(tdi_stacked_shape(tdi_leaf_shape(&leaf), cuts, &whole));
     TDI_TRY(tdi_check_shape_is(tdi_dims_shape(&whole), tdi_dims_shape(&s->shape)));
     s->bytes += tdi_numel(tdi_leaf_shape(&leaf)) * tdi_item_size(leaf.dtype);
     s->dtype = !s->dtype || s->dtype == leaf.dtype ? leaf.dtype : TDICT_FLOAT32;
@@ -107,7 +107,7 @@ static tdict_status stage(const search *s, const tdict *gradients)
     if (!size)
         return TDICT_OK;
     TDI_TRY(reserve_staging(self, size, s->from_gpu));
-    TDI_PENDING(plan);
+    TDI_TXN(txn);
     TDI_EACH_PARAMETER (p, self) {
         if (!p->staged_as)
             continue;
@@ -116,13 +116,13 @@ static tdict_status stage(const search *s, const tdict *gradients)
         TDI_TRY(entry_shape(s, p, &shape));
         tdi_leaf_row_major(self->staging, p->staged_as, tdi_dims_shape(&shape), &into);
         into.offset = used;
-        TDI_TRY(tdi_plan_entry(&plan, gradients, p->key, &into));
+        TDI_TRY(tdi_txn_read_entry(&txn, gradients, p->key, &into));
         for (int64_t worker = 0; worker < self->workers; worker++)
             p->rows[worker] =
                 (tdi_numbers){into.base + used + worker * staged_row_bytes(p), p->staged_as};
         used += staged_bytes(self, p);
     }
-    return tdi_plan_run(&plan);
+    return tdi_txn_commit(&txn);
 }
 
 tdict_status tdi_find_gradients(tdict_optimizer *self, const tdict *gradients, int64_t closing)

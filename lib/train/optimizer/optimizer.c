@@ -12,11 +12,11 @@ static tdict_status set_up(tdict_optimizer *self)
     TDI_TRY(tdi_list_parameters(self));
     self->opts.frozen = NULL;
     self->opts.frozen_count = 0;
-    TDI_PENDING(copies);
+    TDI_TXN(copies);
     TDI_EACH_PARAMETER (p, self)
         p->moves = true;
-    TDI_TRY(tdi_plan_rounded(self, &copies));
-    TDI_TRY(tdi_plan_run(&copies));
+    TDI_TRY(tdi_txn_copy_rounded(self, &copies));
+    TDI_TRY(tdi_txn_commit(&copies));
     tdi_rounding_pass(self);
     return TDICT_OK;
 }
@@ -200,8 +200,8 @@ static tdict_status check_step(const tdict_optimizer *optimizer, const tdict *gr
 }
 
 /* All of a step that may fail, which changes nothing that can be seen. */
-static tdict_status prepare(tdict_optimizer *self, const tdict *gradients, bool in_team,
-                            tdi_pending *copies)
+static tdict_status prepare(tdict_optimizer *self, const tdict *gradients, bool in_group,
+                            tdi_txn *copies)
 {
     int64_t closing = tdi_closing_iteration(self);
     TDI_TRY(tdi_find_parameters(self));
@@ -210,34 +210,34 @@ static tdict_status prepare(tdict_optimizer *self, const tdict *gradients, bool 
         tdi_error_prefix("gradients");
         return status;
     }
-    bool closes = self->iteration == closing, sums = !closes || (self->workers > 1 && !in_team);
+    bool closes = self->iteration == closing, sums = !closes || (self->workers > 1 && !in_group);
     TDI_EACH_PARAMETER (p, self) {
-        p->moves = closes && closing >= p->frozen_until && (p->rows || p->has_sum || in_team);
+        p->moves = closes && closing >= p->frozen_until && (p->rows || p->has_sum || in_group);
         p->wants[TDI_SUM] = p->has_sum || (p->rows && sums);
         for (int k = TDI_FIRST_MOMENT; k <= TDI_SECOND_MOMENT; k++)
             p->wants[k] = p->moves && k < tdi_moment_count(&self->opts);
         p->pooled = NULL;
     }
     TDI_TRY(tdi_reserve_parts(self));
-    if (in_team)
-        TDI_TRY(tdi_prepare_for_team(self));
-    return tdi_plan_rounded(self, copies);
+    if (in_group)
+        TDI_TRY(tdi_prepare_for_group(self));
+    return tdi_txn_copy_rounded(self, copies);
 }
 
-tdict_status tdi_optimizer_step(tdict_optimizer *optimizer, const tdict *gradients,
-                                const tdi_team *team, tdict_step_info *info)
+tdict_status tdi_step_in_group(tdict_optimizer *optimizer, const tdict *gradients,
+                               const tdi_process_group *group, tdict_step_info *info)
 {
-    TDI_PENDING(copies);
+    TDI_TXN(copies);
     tdict_status status = check_step(optimizer, gradients, info);
     if (!status)
-        status = prepare(optimizer, gradients, team, &copies);
+        status = prepare(optimizer, gradients, group, &copies);
     if (status)
-        return team ? team->agree(team, status, NULL) : status;
+        return group ? group->agree(group, status, NULL) : status;
     bool closes = optimizer->iteration == tdi_closing_iteration(optimizer);
-    if (team)
-        TDI_TRY(team->agree(team, TDICT_OK, &optimizer->terms));
-    if (team && closes)
-        TDI_TRY(tdi_pool_gradients(optimizer, team));
+    if (group)
+        TDI_TRY(group->agree(group, TDICT_OK, &optimizer->terms));
+    if (group && closes)
+        TDI_TRY(tdi_pool_gradients(optimizer, group));
 
     double scaled_norm = tdi_gradient_pass(optimizer);
     tdict_step_info result = {.outcome = TDICT_STEP_ACCUMULATED, .norm = -1};
@@ -246,11 +246,11 @@ tdict_status tdi_optimizer_step(tdict_optimizer *optimizer, const tdict *gradien
         result = close_window(optimizer, scaled_norm);
     if (info)
         tdi_fill_in(info, &result, sizeof result);
-    return result.outcome == TDICT_STEP_UPDATED ? tdi_plan_run(&copies) : TDICT_OK;
+    return result.outcome == TDICT_STEP_UPDATED ? tdi_txn_commit(&copies) : TDICT_OK;
 }
 
 tdict_status tdict_optimizer_step(tdict_optimizer *optimizer, const tdict *gradients,
                                   tdict_step_info *info)
 {
-    return tdi_optimizer_step(optimizer, gradients, NULL, info);
+    return tdi_step_in_group(optimizer, gradients, NULL, info);
 }

@@ -1,7 +1,7 @@
 /* What the optimizer's files share. A step finds its memory afresh, checks and allocates all that
  * it needs, and only then makes its two passes, which cannot fail. */
-#ifndef TDI_OPTIMIZER_H
-#define TDI_OPTIMIZER_H
+#ifndef TDI_TRAIN_OPTIMIZER_OPTIMIZER_H
+#define TDI_TRAIN_OPTIMIZER_OPTIMIZER_H
 
 #include "dict/core/lookup.h"
 #include "dict/write/txn.h"
@@ -37,17 +37,17 @@ typedef struct tdi_parameter {
     tdi_numbers rounded;   /* no data if there is none, or if a plan has to write it */
     tdi_numbers *rows;     /* each worker's gradient; NULL if there is none, or it is frozen */
     tdict_dtype staged_as; /* 0 unless the rows have to be copied first */
-    float *pooled;         /* in a team, as a window closes: the mean of all their gradients */
+    float *pooled; /* in a process group, as a window closes: the mean of all their gradients */
     bool wants[TDI_PARTS];
     bool moves; /* if there is an update */
     tdi_descent_rule rule;
 } tdi_parameter;
 
-typedef struct tdi_chunk {
+typedef struct tdi_parameter_chunk {
     tdi_parameter *of;
     int64_t start;
     double squares;
-} tdi_chunk;
+} tdi_parameter_chunk;
 
 /* Memory that an update writes, by addresses that are the same in every mapping. */
 typedef struct tdi_written {
@@ -66,7 +66,7 @@ struct tdict_optimizer {
     tdi_parameter *parameters;
     size_t count;
     int64_t floats;
-    tdi_chunk *chunks;
+    tdi_parameter_chunk *chunks;
     int64_t chunk_count;
     tdi_written *written; /* in order */
     size_t written_count;
@@ -76,7 +76,7 @@ struct tdict_optimizer {
     int64_t row_capacity; /* in workers */
     tdi_storage *staging;
 
-    /* For steps in a team. */
+    /* For steps in a process group. */
     tdi_storage *pool;
     tdi_buffer terms;
     size_t lasting_terms; /* the bytes of them that only loading changes */
@@ -101,7 +101,7 @@ static inline int tdi_moment_count(const tdict_optimizer_opts *opts)
 /* The last iteration of the coming one's window. */
 int64_t tdi_closing_iteration(const tdict_optimizer *self);
 
-/* optimizer_options.c */
+/* options.c */
 
 /* Check the options, and settle the scale. */
 tdict_status tdi_optimizer_opts_check(tdict_optimizer_opts *opts);
@@ -113,7 +113,7 @@ typedef struct tdi_window {
 /* It starts at a multiple of the interval, but not before `earliest`. */
 tdi_window tdi_window_at(const tdict_optimizer_opts *opts, int64_t earliest, int64_t iteration);
 
-/* optimizer_parameters.c */
+/* parameters.c */
 
 tdict_status tdi_list_parameters(tdict_optimizer *self);
 
@@ -126,7 +126,7 @@ tdict_status tdi_reserve_parts(tdict_optimizer *self);
 void tdi_part_leaf(const tdi_parameter *p, tdi_part part, tdi_leaf *leaf);
 
 /* Plan the rounded copies that the passes cannot write, of the parameters that move. */
-tdict_status tdi_plan_rounded(const tdict_optimizer *self, tdi_pending *plan);
+tdict_status tdi_txn_copy_rounded(const tdict_optimizer *self, tdi_txn *txn);
 
 /* Whether the passes can use a leaf where it lies. */
 bool tdi_is_plain_on_host(const tdi_leaf *leaf);
@@ -138,20 +138,20 @@ tdict_status tdi_check_shape_is(tdict_shape shape, tdict_shape wanted);
 /* Refuse the leaves of `td` beyond the `bytes` that were found under the parameters' keys. */
 tdict_status tdi_check_no_others(const tdict_optimizer *self, const tdict *td, int64_t bytes);
 
-/* optimizer_gradients.c */
+/* gradients.c */
 
 /* Set `workers` and each `rows`, for a window that closes at iteration `closing`. */
 tdict_status tdi_find_gradients(tdict_optimizer *self, const tdict *gradients, int64_t closing);
 
-/* optimizer_team.c */
+/* optimizer_group.c */
 
 /* Bring `terms` up to date, and set `pooled` for the parameters that may move. */
-tdict_status tdi_prepare_for_team(tdict_optimizer *self);
+tdict_status tdi_prepare_for_group(tdict_optimizer *self);
 
 /* Fill each `pooled`, and stop those parameters from moving for which nobody has a gradient. */
-tdict_status tdi_pool_gradients(tdict_optimizer *self, const tdi_team *team);
+tdict_status tdi_pool_gradients(tdict_optimizer *self, const tdi_process_group *group);
 
-/* optimizer_passes.c */
+/* passes.c */
 
 /* Add the workers' mean to each sum that is wanted. Returns the norm of the gradients of the
  * parameters that move, which is finite if and only if they all are. */

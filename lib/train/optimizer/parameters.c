@@ -47,7 +47,7 @@ static tdict_status cut_into_chunks(tdict_optimizer *self)
         return tdi_no_memory();
     TDI_EACH_PARAMETER (p, self)
         for (int64_t start = 0; start < p->count; start += TDI_CHUNK_FLOATS)
-            self->chunks[self->chunk_count++] = (tdi_chunk){.of = p, .start = start};
+            self->chunks[self->chunk_count++] = (tdi_parameter_chunk){.of = p, .start = start};
     return TDICT_OK;
 }
 
@@ -290,14 +290,14 @@ void tdi_part_leaf(const tdi_parameter *p, tdi_part part, tdi_leaf *leaf)
     leaf->offset = (char *)p->part[part] - leaf->base;
 }
 
-tdict_status tdi_plan_rounded(const tdict_optimizer *self, tdi_pending *plan)
+tdict_status tdi_txn_copy_rounded(const tdict_optimizer *self, tdi_txn *txn)
 {
     TDI_EACH_PARAMETER (p, self) {
         if (!self->opts.rounded || !p->moves || p->rounded.data)
             continue;
         tdi_leaf copy;
         TDI_TRY(tdi_find_leaf(self->opts.rounded, p->key, TDICT_LEAF, &copy));
-        TDI_TRY(tdi_plan_entry(plan, self->td, p->key, &copy));
+        TDI_TRY(tdi_txn_read_entry(txn, self->td, p->key, &copy));
     }
     return TDICT_OK;
 }

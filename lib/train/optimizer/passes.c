@@ -12,9 +12,9 @@ _Static_assert(BLOCK_FLOATS % TDI_NORM_LANES == 0, "each block starts at lane 0"
 
 typedef struct pass {
     const tdict_optimizer *optimizer;
-    const tdi_isa *isa;
+    const tdi_simd *isa;
     const tdi_descent *kernels;
-    int members; /* of the team, when pooling */
+    int members; /* of the process group, when pooling */
 } pass;
 
 typedef struct block {
@@ -22,7 +22,7 @@ typedef struct block {
     int64_t start, count;
 } block;
 
-static block block_at(const tdi_chunk *chunk, int64_t start)
+static block block_at(const tdi_parameter_chunk *chunk, int64_t start)
 {
     int64_t end = TDI_MIN(chunk->start + TDI_CHUNK_FLOATS, chunk->of->count);
     return (block){chunk->of, start, TDI_MIN(end - start, BLOCK_FLOATS)};
@@ -32,9 +32,9 @@ static block block_at(const tdi_chunk *chunk, int64_t start)
     for (block b = block_at(chunk, (chunk)->start); (b).count;                                     \
          (b) = block_at(chunk, (b).start + (b).count))
 
-static void run_pass(const tdict_optimizer *self, tdi_task_fn *run, int members)
+static void run_pass(const tdict_optimizer *self, tdi_parallel_fn *run, int members)
 {
-    const tdi_isa *isa = tdi_isa_current();
+    const tdi_simd *isa = tdi_isa_current();
     pass work = {self, isa, tdi_descent_for(isa), members};
     if (self->floats >= THREADED_FLOATS / self->workers)
         tdi_parallel_for(self->chunk_count, run, &work);
@@ -81,7 +81,7 @@ static void reduce(const pass *work, block b, float *room, float *out)
 static void read_chunk(void *context, int64_t task)
 {
     const pass *work = context;
-    tdi_chunk *chunk = &work->optimizer->chunks[task];
+    tdi_parameter_chunk *chunk = &work->optimizer->chunks[task];
     const tdi_parameter *p = chunk->of;
     bool reduces = p->rows && p->wants[TDI_SUM] && !p->pooled;
     _Alignas(TDI_LINE) float room[BLOCK_FLOATS];
@@ -112,7 +112,7 @@ double tdi_gradient_pass(tdict_optimizer *self)
 static void pool_chunk(void *context, int64_t task)
 {
     const pass *work = context;
-    const tdi_chunk *chunk = &work->optimizer->chunks[task];
+    const tdi_parameter_chunk *chunk = &work->optimizer->chunks[task];
     const tdi_parameter *p = chunk->of;
     _Alignas(TDI_LINE) float room[BLOCK_FLOATS];
     if (!p->pooled)
@@ -151,7 +151,7 @@ static void update_chunk(void *context, int64_t task)
 {
     const pass *work = context;
     const tdict_optimizer *self = work->optimizer;
-    const tdi_chunk *chunk = &self->chunks[self->chunk_count - 1 - task];
+    const tdi_parameter_chunk *chunk = &self->chunks[self->chunk_count - 1 - task];
     const tdi_parameter *p = chunk->of;
     if (!p->moves)
         return;

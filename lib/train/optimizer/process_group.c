@@ -1,5 +1,5 @@
-/* Stepping in a team. Once the members have the same mean gradient they need not talk again: the
- * same arithmetic gives each of them the same norm, and so the same clip or skip. */
+/* Stepping in a process group. Once the members have the same mean gradient they need not talk
+ * again: the same arithmetic gives each of them the same norm, and so the same clip or skip. */
 #include "base/random.h"
 #include "base/utf8.h"
 #include "train/optimizer/optimizer.h"
@@ -60,7 +60,7 @@ static int64_t pooled_floats(const tdict_optimizer *self)
     return floats;
 }
 
-tdict_status tdi_prepare_for_team(tdict_optimizer *self)
+tdict_status tdi_prepare_for_group(tdict_optimizer *self)
 {
     int64_t bytes = (pooled_floats(self) + (int64_t)self->count) * (int64_t)sizeof(float);
     if (!self->pool || self->pool->size < bytes) {
@@ -75,14 +75,14 @@ tdict_status tdi_prepare_for_team(tdict_optimizer *self)
     return state_terms(self);
 }
 
-tdict_status tdi_pool_gradients(tdict_optimizer *self, const tdi_team *team)
+tdict_status tdi_pool_gradients(tdict_optimizer *self, const tdi_process_group *group)
 {
     int64_t floats = pooled_floats(self);
     float *pool = (float *)self->pool->base, *givers = pool + floats;
-    tdi_pooling_pass(self, team->size);
+    tdi_pooling_pass(self, group->size);
     for (size_t i = 0; i < self->count; i++)
         givers[i] = self->parameters[i].rows || self->parameters[i].has_sum ? 1 : 0;
-    TDI_TRY(team->add_up(team, pool, floats + (int64_t)self->count));
+    TDI_TRY(group->add_up(group, pool, floats + (int64_t)self->count));
     for (size_t i = 0; i < self->count; i++)
         self->parameters[i].moves &= givers[i] > 0;
     return TDICT_OK;

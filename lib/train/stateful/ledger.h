@@ -1,6 +1,6 @@
 /* A ledger and its tensors. It keeps no totals, so none can be wrong: they are summed on demand. */
-#ifndef TDI_LEDGER_H
-#define TDI_LEDGER_H
+#ifndef TDI_TRAIN_STATEFUL_LEDGER_H
+#define TDI_TRAIN_STATEFUL_LEDGER_H
 
 #include "base/buffer.h"
 #include "dict/tensor/tensor.h"

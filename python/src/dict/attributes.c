@@ -94,12 +94,12 @@ static PyObject *bind_unbatched(PyObject *self, PyObject *args)
     return none_unless(tdi_bind_one(handle_of(self), at.key, &(tdi_value){.leaf = &leaf}));
 }
 
-PyMethodDef dict_notes_methods[] = {{"_get_metadata", get_metadata, METH_NOARGS, NULL},
-                                    {"_set_metadata", set_metadata, METH_O, NULL},
-                                    {"_get_class", get_class, METH_NOARGS, NULL},
-                                    {"_set_class", set_class, METH_O, NULL},
-                                    {"_has_sub_dict", has_sub_dict, METH_NOARGS, NULL},
-                                    {"_has_unbatched", has_unbatched, METH_NOARGS, NULL},
-                                    {"_get_unbatched", get_unbatched, METH_NOARGS, NULL},
-                                    {"_bind_unbatched", bind_unbatched, METH_VARARGS, NULL},
-                                    {0}};
+PyMethodDef dict_attribute_methods[] = {{"_get_metadata", get_metadata, METH_NOARGS, NULL},
+                                        {"_set_metadata", set_metadata, METH_O, NULL},
+                                        {"_get_class", get_class, METH_NOARGS, NULL},
+                                        {"_set_class", set_class, METH_O, NULL},
+                                        {"_has_sub_dict", has_sub_dict, METH_NOARGS, NULL},
+                                        {"_has_unbatched", has_unbatched, METH_NOARGS, NULL},
+                                        {"_get_unbatched", get_unbatched, METH_NOARGS, NULL},
+                                        {"_bind_unbatched", bind_unbatched, METH_VARARGS, NULL},
+                                        {0}};

@@ -104,17 +104,17 @@ static bool is_mapping(tdict_backing backing)
  * the dict goes `alone`, they have the same values too, and its views follow. */
 static tdict_status take_leaves(tdict *td, const tdict *moved, bool locks, bool alone)
 {
-    TDI_MOVES(moves);
+    TDI_FORWARDS(moves);
     if (!alone)
-        TDI_TRY(tdi_moves_add_all(&moves, td, moved));
+        TDI_TRY(tdi_forwards_add_all(&moves, td, moved));
     bool was_locked = tdict_is_locked(td);
     tdict_status status = tdict_unlock(td);
     if (!status)
         status = tdict_update(td, moved);
     if (!status)
-        status = tdi_take_notes(td, moved);
+        status = tdi_copy_attributes(td, moved);
     if (!status)
-        tdi_moves_post(&moves);
+        tdi_forwards_post(&moves);
     if ((!status && locks) || was_locked)
         tdict_lock(td);
     return status;
@@ -133,7 +133,7 @@ static PyObject *rebind(PyObject *self, PyObject *args)
 /* With no place, pin. */
 static tdict_status move_or_pin(tdict *td, const tdict_place *place, bool alone)
 {
-    return place ? tdi_move(td, place, alone) : tdi_pin_dict(td, alone);
+    return place ? tdi_move_dict(td, place, alone) : tdi_pin_dict(td, alone);
 }
 
 static tdict_status move_and_keep(tdict *td, const tdict_place *place, tdict **out)
@@ -153,7 +153,7 @@ static bool move_by_copy(tdict *td, const tdict_place *place, bool alone)
         done = !take_leaves(td, moved, place && is_mapping(place->backing), alone);
     tdict_release(moved);
     /* Binding leaves does not bring along the dicts that have none. */
-    return done && (!place || is_mapping(place->backing) || !tdi_move(td, place, alone));
+    return done && (!place || is_mapping(place->backing) || !tdi_move_dict(td, place, alone));
 }
 
 /* The call on the dict itself comes last if it fails, since it explains best. */
@@ -176,7 +176,7 @@ static PyObject *move(PyObject *self, PyObject *args)
     tdict_backing backing = tdict_backing_of(td);
     bool is_slow = backing == TDICT_DEVICE || place.backing == TDICT_DEVICE ||
                    (is_large(tdict_bytes(td)) && backing != place.backing);
-    if (!is_slow && !tdi_move(td, &place, alone))
+    if (!is_slow && !tdi_move_dict(td, &place, alone))
         return none_unless(TDICT_OK);
     return move_slowly(self, &place, alone);
 }

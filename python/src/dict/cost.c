@@ -10,8 +10,9 @@ static double dict_bytes(const tdict *td, const tdi_map *map, const tdict *src);
 static double entry_bytes(const tdi_cursor *at, const tdi_entry *entry, const tdict *src)
 {
     if (entry->field->kind == TDICT_NESTED)
-        return tdi_open(at->td) ? 0
-                                : dict_bytes(tdi_child_at(at->td, entry->child), at->pending, src);
+        return tdi_load_children(at->td)
+                   ? 0
+                   : dict_bytes(tdi_child_at(at->td, entry->child), at->pending, src);
     if (entry->storage->device.type == TDICT_CUDA)
         return (double)ALWAYS_LARGE;
     double bytes = (double)entry->field->row_bytes;
@@ -47,7 +48,7 @@ static double dict_bytes(const tdict *td, const tdi_map *map, const tdict *src)
 }
 
 static tdict_status add_entry(void *bytes, const tdi_cursor *at, const tdi_entry *entry,
-                              const tdi_cut *cuts)
+                              const tdi_stack_position *cuts)
 {
     (void)cuts;
     *(double *)bytes += entry_bytes(at, entry, NULL);

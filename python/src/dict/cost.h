@@ -1,6 +1,6 @@
 /* What a call will cost, found in time that follows the part of the dict that it reaches. */
-#ifndef PYTDICT_COST_H
-#define PYTDICT_COST_H
+#ifndef PYTDICT_DICT_COST_H
+#define PYTDICT_DICT_COST_H
 
 #include "gil.h"
 

@@ -267,6 +267,6 @@ int add_dict(PyObject *module)
     return !(known = PyDict_New()) || add_type(module, &spec, &dict_type) ||
            add_methods(dict_entry_methods) || add_methods(dict_view_methods) ||
            add_methods(dict_write_methods) || add_methods(dict_copy_methods) ||
-           add_methods(dict_file_methods) || add_methods(dict_notes_methods) ||
+           add_methods(dict_file_methods) || add_methods(dict_attribute_methods) ||
            PyModule_AddFunctions(module, functions);
 }

@@ -1,6 +1,6 @@
 /* The base of the NumPy tensordict classes: a handle. */
-#ifndef PYTDICT_DICT_H
-#define PYTDICT_DICT_H
+#ifndef PYTDICT_DICT_DICT_H
+#define PYTDICT_DICT_DICT_H
 
 #include "arguments.h"
 #include "gil.h"
@@ -67,6 +67,6 @@ PyObject *get_rows(PyObject *self, PyObject *index);
 
 /* Each from the file of its name. */
 extern PyMethodDef dict_entry_methods[], dict_view_methods[], dict_write_methods[],
-    dict_copy_methods[], dict_file_methods[], dict_notes_methods[];
+    dict_copy_methods[], dict_file_methods[], dict_attribute_methods[];
 
 #endif

@@ -27,8 +27,8 @@ static PyObject *save(PyObject *self, PyObject *args)
 static tdict_status compare_with_saved(const tdict *td, const char *path, tdict_save_opts *opts,
                                        bool *is_same)
 {
-    TDI_INVENTORY(all);
-    TDI_TRY(tdi_take_inventory(td, &all));
+    TDI_ENTRY_LIST(all);
+    TDI_TRY(tdi_list_entries(td, &all));
     TDI_TRY(tdi_metadata_choose(&all, opts));
     *is_same = tdi_is_saved_at(&all, path, opts);
     return TDICT_OK;
@@ -70,34 +70,34 @@ static PyObject *populate(PyObject *self, PyObject *Py_UNUSED(args))
 }
 
 /* (bytes, descriptors). The descriptors belong to the dict's storage. */
-static PyObject *parcel(PyObject *self, PyObject *Py_UNUSED(args))
+static PyObject *ipc_handle(PyObject *self, PyObject *Py_UNUSED(args))
 {
-    tdi_parcel *packed;
-    tdict_status status = tdi_parcel_new(handle_of(self), &packed);
+    tdi_ipc_handle *packed;
+    tdict_status status = tdi_ipc_handle_new(handle_of(self), &packed);
     if (status)
         return raise_status(status);
     size_t size, count;
-    const char *bytes = tdi_parcel_bytes(packed, &size);
-    const int *fds = tdi_parcel_fds(packed, &count);
+    const char *bytes = tdi_ipc_handle_bytes(packed, &size);
+    const int *fds = tdi_ipc_handle_fds(packed, &count);
     PyObject *list = PyList_New((Py_ssize_t)count);
     for (size_t i = 0; list && i < count; i++)
         put_item(&list, i, PyLong_FromLong(fds[i]));
     PyObject *result = list ? Py_BuildValue("y#N", bytes, (Py_ssize_t)size, list) : NULL;
-    tdi_parcel_release(packed);
+    tdi_ipc_handle_release(packed);
     return result;
 }
 
 /* Bytes that are the same for two dicts with the same keys over the same memory. */
 static PyObject *addresses(PyObject *self, PyObject *Py_UNUSED(args))
 {
-    tdi_parcel *packed;
-    tdict_status status = tdi_parcel_to_compare(handle_of(self), &packed);
+    tdi_ipc_handle *packed;
+    tdict_status status = tdi_ipc_handle_to_compare(handle_of(self), &packed);
     if (status)
         return raise_status(status);
     size_t size;
-    const char *bytes = tdi_parcel_bytes(packed, &size);
+    const char *bytes = tdi_ipc_handle_bytes(packed, &size);
     PyObject *result = PyBytes_FromStringAndSize(bytes, (Py_ssize_t)size);
-    tdi_parcel_release(packed);
+    tdi_ipc_handle_release(packed);
     return result;
 }
 
@@ -107,20 +107,20 @@ PyMethodDef dict_file_methods[] = {{"_addresses", addresses, METH_NOARGS, NULL},
                                    {"_flush", flush, METH_NOARGS, NULL},
                                    {"_writes_to", writes_to, METH_VARARGS, NULL},
                                    {"_populate", populate, METH_NOARGS, NULL},
-                                   {"_parcel", parcel, METH_NOARGS, NULL},
+                                   {"_parcel", ipc_handle, METH_NOARGS, NULL},
                                    {0}};
 
 /* The descriptors are a buffer of C ints. */
-static PyObject *open_parcel(PyObject *Py_UNUSED(module), PyObject *args)
+static PyObject *open_ipc_handle(PyObject *Py_UNUSED(module), PyObject *args)
 {
     BUFFER_ARGUMENT(bytes);
     BUFFER_ARGUMENT(fds);
     tdict *out;
     if (!PyArg_ParseTuple(args, "y*y*", &bytes, &fds))
         return NULL;
-    return dict_unless(
-        tdi_parcel_open(bytes.buf, (size_t)bytes.len, fds.buf, (size_t)fds.len / sizeof(int), &out),
-        &out);
+    return dict_unless(tdi_ipc_handle_open(bytes.buf, (size_t)bytes.len, fds.buf,
+                                           (size_t)fds.len / sizeof(int), &out),
+                       &out);
 }
 
 static PyObject *attach(PyObject *Py_UNUSED(module), PyObject *args)
@@ -177,15 +177,15 @@ static PyObject *format_for_path(PyObject *Py_UNUSED(module), PyObject *args)
     return text_or_none(tdict_format_name(tdict_format_for_path(path)));
 }
 
-static tdict_status publish_directory(tdi_dir_draft *draft)
+static tdict_status publish_directory(tdi_temp_dir *temp)
 {
-    TDI_TRY(tdi_sync_file_system(draft->fd));
-    return tdi_dir_draft_publish(draft);
+    TDI_TRY(tdi_sync_file_system(temp->fd));
+    return tdi_temp_dir_publish(temp);
 }
 
-static PyObject *fill_draft(const tdi_dir_draft *draft, PyObject *fill)
+static PyObject *fill_temp(const tdi_temp_dir *temp, PyObject *fill)
 {
-    OWNED PyObject *temporary = PyUnicode_DecodeFSDefault(draft->temp_path);
+    OWNED PyObject *temporary = PyUnicode_DecodeFSDefault(temp->temp_path);
     return temporary ? PyObject_CallFunction(fill, "O", temporary) : NULL;
 }
 
@@ -195,13 +195,13 @@ static PyObject *replace_directory(PyObject *Py_UNUSED(module), PyObject *args)
 {
     const char *path;
     PyObject *fill;
-    TDI_DIR_DRAFT(draft);
+    TDI_TEMP_DIR(temp);
     if (!PyArg_ParseTuple(args, "yO", &path, &fill))
         return NULL;
-    tdict_status status = WITHOUT_GIL(tdi_dir_draft_open(path, true, &draft));
-    OWNED PyObject *result = status ? NULL : fill_draft(&draft, fill);
+    tdict_status status = WITHOUT_GIL(tdi_temp_dir_open(path, true, &temp));
+    OWNED PyObject *result = status ? NULL : fill_temp(&temp, fill);
     if (result)
-        status = WITHOUT_GIL(publish_directory(&draft));
+        status = WITHOUT_GIL(publish_directory(&temp));
     return status ? raise_status(tdi_in_file(status, path)) : Py_XNewRef(result);
 }
 
@@ -211,11 +211,11 @@ static PyObject *beside(PyObject *Py_UNUSED(module), PyObject *args)
 {
     const char *path;
     PyObject *fill;
-    TDI_DIR_DRAFT(draft);
+    TDI_TEMP_DIR(temp);
     if (!PyArg_ParseTuple(args, "yO", &path, &fill))
         return NULL;
-    tdict_status status = WITHOUT_GIL(tdi_dir_draft_open_beside(path, &draft));
-    return status ? raise_status(tdi_in_file(status, path)) : fill_draft(&draft, fill);
+    tdict_status status = WITHOUT_GIL(tdi_temp_dir_open_beside(path, &temp));
+    return status ? raise_status(tdi_in_file(status, path)) : fill_temp(&temp, fill);
 }
 
 /* Whether there was an unfinished save. */
@@ -231,7 +231,7 @@ static PyObject *finish_save(PyObject *Py_UNUSED(module), PyObject *args)
 
 int add_files(PyObject *module)
 {
-    static PyMethodDef functions[] = {{"open_parcel", open_parcel, METH_VARARGS, NULL},
+    static PyMethodDef functions[] = {{"open_parcel", open_ipc_handle, METH_VARARGS, NULL},
                                       {"attach", attach, METH_VARARGS, NULL},
                                       {"open", open_path, METH_VARARGS, NULL},
                                       {"replace_directory", replace_directory, METH_VARARGS, NULL},

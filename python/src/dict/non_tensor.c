@@ -31,7 +31,7 @@ PyObject *get_non_tensor(PyObject *object, PyObject *name, tdict_key key, bool p
     OWNED PyObject *version =
         Py_BuildValue("KLNN", (unsigned long long)tdi_text_version(tdi_text_of(leaf.storage)),
                       (long long)leaf.offset, tuple_of(tdi_leaf_shape(&leaf)),
-                      tuple_of(tdi_shape(leaf.rank, leaf.stride)));
+                      tuple_of(tdi_shape_of(leaf.rank, leaf.stride)));
     if (!version || (!self->lists && !(self->lists = PyDict_New())))
         return NULL;
     OWNED PyObject *lists = Py_NewRef(self->lists);

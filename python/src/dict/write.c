@@ -10,7 +10,7 @@ static tdict_status set(tdict *td, tdict_key key, const tdict_array *value, cons
 {
     uint32_t flags = tdi_numel(tdi_array_shape(value)) > 1 ? TDI_KEEP_PICKED_VALUES : 0;
     return WORK_AT(cost_from(value, entry_cost(td, key, index)), &td, 1,
-                   tdi_set(td, key, value, index, flags));
+                   tdi_write_array(td, key, value, index, flags));
 }
 
 static PyObject *write_leaf(PyObject *self, PyObject *args)
@@ -38,7 +38,7 @@ static tdict_status update(tdict *td, tdict *src, const tdict_idx *index, unsign
 {
     tdict *pair[] = {td, src};
     return WORK_AT(update_cost(td, src, index), pair, 2,
-                   tdi_update(pair[0], pair[1], index, flags | TDI_KEEP_PICKED_VALUES));
+                   tdi_write_entries(pair[0], pair[1], index, flags | TDI_KEEP_PICKED_VALUES));
 }
 
 /* Whether `src` has leaves, and `td` none of them. Only then does tensordict's update_() mind. */
@@ -97,7 +97,7 @@ static tdict_status add_and_update(tdict *td, tdict *src, tdict_idx index, bool 
         tdict_kind_of(src) == TDICT_DENSE && !tdi_has_kind(td, TDICT_LAZY_STACK) &&
         !tdict_has_non_tensors(src) && !add_keys(td, src, index))
         return update(td, src, &index, 0);
-    return tdi_update(td, src, &index, TDICT_ADD_MISSING | TDI_KEEP_PICKED_VALUES);
+    return tdi_write_entries(td, src, &index, TDICT_ADD_MISSING | TDI_KEEP_PICKED_VALUES);
 }
 
 /* _write_all_at(source, index, add_missing) */

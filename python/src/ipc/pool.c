@@ -27,9 +27,9 @@ static PyObject *new_pool(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSE
     opts.cpus = cpus.buf;
     opts.dicts = given.dicts;
     opts.dict_count = given.count;
-    py_crew *self = crew_new(type, "pool", opts.context, release_pool);
+    py_workers *self = workers_new(type, "pool", opts.context, release_pool);
     tdict_pool *pool = NULL;
-    if (self && !crew_end_turn(self, WAIT(NULL, NULL, 0, tdict_pool_new(&opts, timeout, &pool))))
+    if (self && !workers_end_turn(self, WAIT(NULL, NULL, 0, tdict_pool_new(&opts, timeout, &pool))))
         Py_CLEAR(self);
     if (self)
         self->handle = pool;
@@ -39,10 +39,10 @@ static PyObject *new_pool(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSE
 /* The result of a call on `pool` that takes the turn. */
 #define IN_TURN(self, dicts, count, call)                                                          \
     __extension__({                                                                                \
-        py_crew *crew_ = (py_crew *)(self);                                                        \
-        tdict_pool *pool = crew_->handle;                                                          \
-        take_turn(&crew_->turn, pool) &&                                                           \
-            crew_end_turn(crew_, WAIT(&crew_->turn, dicts, count, call));                          \
+        py_workers *owner_ = (py_workers *)(self);                                                 \
+        tdict_pool *pool = owner_->handle;                                                         \
+        take_turn(&owner_->turn, pool) &&                                                          \
+            workers_end_turn(owner_, WAIT(&owner_->turn, dicts, count, call));                     \
     })
 
 static PyObject *none_if(bool succeeded)
@@ -54,28 +54,28 @@ static PyObject *run(PyObject *self, PyObject *args)
 {
     int64_t command;
     double timeout;
-    py_crew *crew = (py_crew *)self;
+    py_workers *owner = (py_workers *)self;
     if (!PyArg_ParseTuple(args, "lO&", &command, to_timeout, &timeout) ||
-        !take_turn(&crew->turn, crew->handle))
+        !take_turn(&owner->turn, owner->handle))
         return NULL;
-    tdict_pool *pool = crew->handle;
+    tdict_pool *pool = owner->handle;
     /* With the GIL, since other threads may change the dicts' keys. */
     tdict_status status = tdi_pool_check(pool);
     if (!status)
         status = tdi_pool_check_dicts(pool);
     if (!status)
-        status = WAIT(&crew->turn, NULL, 0, tdi_pool_run(pool, command, timeout));
-    return none_if(crew_end_turn(crew, status));
+        status = WAIT(&owner->turn, NULL, 0, tdi_pool_run(pool, command, timeout));
+    return none_if(workers_end_turn(owner, status));
 }
 
 static PyObject *send_task(PyObject *self, PyObject *args)
 {
     int worker;
     int64_t command;
-    py_crew *crew = (py_crew *)self;
+    py_workers *owner = (py_workers *)self;
     return none_if(PyArg_ParseTuple(args, "il", &worker, &command) &&
-                   take_turn(&crew->turn, crew->handle) &&
-                   crew_end_turn(crew, tdict_pool_send(crew->handle, worker, command)));
+                   take_turn(&owner->turn, owner->handle) &&
+                   workers_end_turn(owner, tdict_pool_send(owner->handle, worker, command)));
 }
 
 static PyObject *receive(PyObject *self, PyObject *args)
@@ -124,7 +124,7 @@ static PyObject *map(PyObject *self, PyObject *args)
         return NULL;
     opts.progress = opts.context == Py_None ? NULL : report_progress;
     for (size_t i = 0; i < COUNT(given); i++)
-        if ((own[i] = own_copy(((py_crew *)self)->handle, given[i])))
+        if ((own[i] = own_copy(((py_workers *)self)->handle, given[i])))
             given[i] = NULL;
     return none_if(IN_TURN(self, given, 2,
                            tdict_pool_map(pool, own[0] ? own[0] : given[0],
@@ -133,7 +133,7 @@ static PyObject *map(PyObject *self, PyObject *args)
 
 static tdict_pool *pool_of(PyObject *self)
 {
-    return ((py_crew *)self)->handle;
+    return ((py_workers *)self)->handle;
 }
 
 /* It takes no turn, so that a map's progress callback may call it. */
@@ -199,7 +199,7 @@ int add_pool(PyObject *module)
                                     {"busy", busy, METH_NOARGS, NULL},
                                     {"rows", rows, METH_VARARGS, NULL},
                                     {"failure", failure, METH_NOARGS, NULL},
-                                    {"close", crew_close, METH_NOARGS, NULL},
+                                    {"close", workers_close, METH_NOARGS, NULL},
                                     {0}};
-    return crew_add_type(module, "pytdict._core.Pool", new_pool, methods);
+    return workers_add_type(module, "pytdict._core.Pool", new_pool, methods);
 }

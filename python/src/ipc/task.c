@@ -57,7 +57,8 @@ void task_stop(tdict_task *task)
     PyGILState_Release(gil);
 }
 
-/* The keeper runs no Python, so each worker finishes the fork as if it came straight from us. */
+/* The fork server runs no Python, so each worker finishes the fork as if it came straight from us.
+ */
 void task_at_fork(tdict_fork_stage stage, void *task)
 {
     static TDI_THREAD_LOCAL PyGILState_STATE gil;

@@ -1,7 +1,7 @@
 /* Python callables as workers. The context of each callback is a Task, whose Python subclass has
  * the methods _enter, _start, _run and _stop. Each returns None, or the text of its failure. */
-#ifndef PYTDICT_TASK_H
-#define PYTDICT_TASK_H
+#ifndef PYTDICT_IPC_TASK_H
+#define PYTDICT_IPC_TASK_H
 
 #include "dict/dict.h"
 

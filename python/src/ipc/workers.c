@@ -2,10 +2,10 @@
 
 #include <unistd.h>
 
-py_crew *crew_new(PyTypeObject *type, const char *noun, PyObject *task,
-                  void (*release)(void *handle))
+py_workers *workers_new(PyTypeObject *type, const char *noun, PyObject *task,
+                        void (*release)(void *handle))
 {
-    py_crew *self = (py_crew *)PyType_GenericAlloc(type, 0);
+    py_workers *self = (py_workers *)PyType_GenericAlloc(type, 0);
     if (self) {
         self->task = Py_NewRef(task);
         self->release = release;
@@ -16,7 +16,7 @@ py_crew *crew_new(PyTypeObject *type, const char *noun, PyObject *task,
     return self;
 }
 
-static void end_workers(py_crew *self)
+static void end_workers(py_workers *self)
 {
     void *handle = self->handle;
     self->handle = NULL;
@@ -27,7 +27,7 @@ static void end_workers(py_crew *self)
     PyEval_RestoreThread(released);
 }
 
-bool crew_end_turn(py_crew *self, tdict_status status)
+bool workers_end_turn(py_workers *self, tdict_status status)
 {
     bool failed = status || PyErr_Occurred();
     if (failed)
@@ -38,46 +38,47 @@ bool crew_end_turn(py_crew *self, tdict_status status)
     return !failed;
 }
 
-PyObject *crew_close(PyObject *self, PyObject *Py_UNUSED(args))
+PyObject *workers_close(PyObject *self, PyObject *Py_UNUSED(args))
 {
-    py_crew *crew = (py_crew *)self;
-    crew->turn.closing = true;
+    py_workers *owner = (py_workers *)self;
+    owner->turn.closing = true;
     unsigned long self_thread = PyThread_get_thread_ident();
-    if (!crew->turn.holder) {
-        crew->turn.holder = self_thread;
-        crew_end_turn(crew, TDICT_OK);
+    if (!owner->turn.holder) {
+        owner->turn.holder = self_thread;
+        workers_end_turn(owner, TDICT_OK);
     }
     /* Whoever has the turn closes. A signal handler cannot wait for that, nor a forked child,
      * and a daemon thread does not get to it once the interpreter is ending. */
-    while (crew->turn.holder && crew->turn.holder != self_thread && crew->owner == getpid() &&
+    while (owner->turn.holder && owner->turn.holder != self_thread && owner->owner == getpid() &&
            Py_IsInitialized() && !PyErr_CheckSignals())
         nap();
     return none_unless(TDICT_OK);
 }
 
 /* A callback is often a method of the object that owns the pool. That one breaks the cycle. */
-static int traverse_crew(PyObject *self, visitproc visit, void *arg)
+static int traverse_workers(PyObject *self, visitproc visit, void *arg)
 {
-    Py_VISIT(((py_crew *)self)->task);
+    Py_VISIT(((py_workers *)self)->task);
     Py_VISIT(Py_TYPE(self));
     return 0;
 }
 
-static void dealloc_crew(PyObject *self)
+static void dealloc_workers(PyObject *self)
 {
     PyObject_GC_UnTrack(self);
-    end_workers((py_crew *)self);
-    Py_XDECREF(((py_crew *)self)->task);
+    end_workers((py_workers *)self);
+    Py_XDECREF(((py_workers *)self)->task);
     free_object(self);
 }
 
-int crew_add_type(PyObject *module, const char *name, newfunc create, PyMethodDef *methods)
+int workers_add_type(PyObject *module, const char *name, newfunc create, PyMethodDef *methods)
 {
     PyType_Slot slots[] = {{Py_tp_new, create},
-                           {Py_tp_dealloc, dealloc_crew},
-                           {Py_tp_traverse, traverse_crew},
+                           {Py_tp_dealloc, dealloc_workers},
+                           {Py_tp_traverse, traverse_workers},
                            {Py_tp_methods, methods},
                            {0}};
-    PyType_Spec spec = {name, sizeof(py_crew), 0, Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC, slots};
+    PyType_Spec spec = {name, sizeof(py_workers), 0, Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC,
+                        slots};
     return add_type(module, &spec, &(PyTypeObject *){NULL});
 }

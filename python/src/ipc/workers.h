@@ -1,26 +1,26 @@
 /* What a pool and a loader have in common: workers, which go when it is closed. */
-#ifndef PYTDICT_CREW_H
-#define PYTDICT_CREW_H
+#ifndef PYTDICT_IPC_WORKERS_H
+#define PYTDICT_IPC_WORKERS_H
 
 #include "task.h"
 
-typedef struct py_crew {
+typedef struct py_workers {
     PyObject_HEAD
     void *handle;
     void (*release)(void *handle);
     turn turn;
     pid_t owner;
     PyObject *task;
-} py_crew;
+} py_workers;
 
 /* A crew of `type` with its turn taken, for the call that will set its handle. */
-py_crew *crew_new(PyTypeObject *type, const char *noun, PyObject *task,
-                  void (*release)(void *handle));
+py_workers *workers_new(PyTypeObject *type, const char *noun, PyObject *task,
+                        void (*release)(void *handle));
 
 /* End the turn, and close if that was asked for meanwhile. False, with an exception, on failure. */
-bool crew_end_turn(py_crew *self, tdict_status status);
+bool workers_end_turn(py_workers *self, tdict_status status);
 
-PyObject *crew_close(PyObject *self, PyObject *args);
-int crew_add_type(PyObject *module, const char *name, newfunc create, PyMethodDef *methods);
+PyObject *workers_close(PyObject *self, PyObject *args);
+int workers_add_type(PyObject *module, const char *name, newfunc create, PyMethodDef *methods);
 
 #endif

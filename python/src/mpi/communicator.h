@@ -1,6 +1,6 @@
 /* pytdict._mpi: mpi.h, call for call, on the libtdict and the helpers in pytdict._core. */
-#ifndef PYTDICT_COMMUNICATOR_H
-#define PYTDICT_COMMUNICATOR_H
+#ifndef PYTDICT_MPI_COMMUNICATOR_H
+#define PYTDICT_MPI_COMMUNICATOR_H
 
 #include "dict/dict.h"
 

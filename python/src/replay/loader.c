@@ -22,11 +22,11 @@ static PyObject *new_loader(PyTypeObject *type, PyObject *args, PyObject *Py_UNU
         return NULL;
     opts.transform = transforms ? task_run : NULL;
     opts.at_fork = task_at_fork;
-    py_crew *self = crew_new(type, "loader", opts.context, release_loader);
+    py_workers *self = workers_new(type, "loader", opts.context, release_loader);
     tdict_loader *loader = NULL;
     if (self &&
-        !crew_end_turn(self, WAIT(NULL, &data, 1,
-                                  tdict_loader_new(data, batch_rows, &opts, timeout, &loader))))
+        !workers_end_turn(self, WAIT(NULL, &data, 1,
+                                     tdict_loader_new(data, batch_rows, &opts, timeout, &loader))))
         Py_CLEAR(self);
     if (self)
         self->handle = loader;
@@ -36,14 +36,14 @@ static PyObject *new_loader(PyTypeObject *type, PyObject *args, PyObject *Py_UNU
 /* None at the end of an epoch. */
 static PyObject *next(PyObject *self, PyObject *args)
 {
-    py_crew *crew = (py_crew *)self;
+    py_workers *owner = (py_workers *)self;
     double timeout;
     tdict *batch = NULL;
     if (!PyArg_ParseTuple(args, "O&", to_timeout, &timeout) ||
-        !take_turn(&crew->turn, crew->handle))
+        !take_turn(&owner->turn, owner->handle))
         return NULL;
-    if (!crew_end_turn(
-            crew, WAIT(&crew->turn, NULL, 0, tdict_loader_next(crew->handle, timeout, &batch))))
+    if (!workers_end_turn(
+            owner, WAIT(&owner->turn, NULL, 0, tdict_loader_next(owner->handle, timeout, &batch))))
         return tdict_release(batch), NULL;
     return batch ? wrap_dict(batch) : Py_NewRef(Py_None);
 }
@@ -51,20 +51,20 @@ static PyObject *next(PyObject *self, PyObject *args)
 /* (epoch, batch, batches in an epoch) */
 static PyObject *tell(PyObject *self, PyObject *Py_UNUSED(args))
 {
-    py_crew *crew = (py_crew *)self;
-    int64_t epoch, batch, length = tdict_loader_size(crew->handle);
-    if (!take_turn(&crew->turn, crew->handle) ||
-        !crew_end_turn(crew, tdict_loader_tell(crew->handle, &epoch, &batch)))
+    py_workers *owner = (py_workers *)self;
+    int64_t epoch, batch, length = tdict_loader_size(owner->handle);
+    if (!take_turn(&owner->turn, owner->handle) ||
+        !workers_end_turn(owner, tdict_loader_tell(owner->handle, &epoch, &batch)))
         return NULL;
     return Py_BuildValue("lll", epoch, batch, length);
 }
 
 static PyObject *seek(PyObject *self, PyObject *args)
 {
-    py_crew *crew = (py_crew *)self;
+    py_workers *owner = (py_workers *)self;
     int64_t epoch, batch;
-    if (!PyArg_ParseTuple(args, "ll", &epoch, &batch) || !take_turn(&crew->turn, crew->handle) ||
-        !crew_end_turn(crew, tdict_loader_seek(crew->handle, epoch, batch)))
+    if (!PyArg_ParseTuple(args, "ll", &epoch, &batch) || !take_turn(&owner->turn, owner->handle) ||
+        !workers_end_turn(owner, tdict_loader_seek(owner->handle, epoch, batch)))
         return NULL;
     Py_RETURN_NONE;
 }
@@ -93,9 +93,9 @@ int add_loader(PyObject *module)
     static PyMethodDef methods[] = {{"next", next, METH_VARARGS, NULL},
                                     {"tell", tell, METH_NOARGS, NULL},
                                     {"seek", seek, METH_VARARGS, NULL},
-                                    {"close", crew_close, METH_NOARGS, NULL},
+                                    {"close", workers_close, METH_NOARGS, NULL},
                                     {0}};
     static PyMethodDef functions[] = {{"shared_version", shared_version, METH_O, NULL}, {0}};
-    return crew_add_type(module, "pytdict._core.Loader", new_loader, methods) ||
+    return workers_add_type(module, "pytdict._core.Loader", new_loader, methods) ||
            PyModule_AddFunctions(module, functions);
 }

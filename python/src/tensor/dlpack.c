@@ -121,11 +121,11 @@ PyObject *tensor_to_dlpack(PyObject *self, PyObject *args, PyObject *keywords)
     for (int d = 0; d < array->rank; d++)
         if (array->strides[d] < 0)
             return PyErr_Format(PyExc_BufferError, "PyTorch would not survive a negative stride");
-    void *shield;
-    if (tdi_tensor_shield(lender->tensor, &shield) ||
-        (lender->lent_at && shield != lender->lent_at))
+    void *cow_alias;
+    if (tdi_tensor_cow_alias(lender->tensor, &cow_alias) ||
+        (lender->lent_at && cow_alias != lender->lent_at))
         return PyErr_Format(PyExc_BufferError, "the read-only memory cannot be lent safely");
-    lend_at(lender, shield);
+    lend_at(lender, cow_alias);
     tdi_dl_versioned *exported;
     tdict_status status = tdict_tensor_to_dlpack(lender->tensor, &exported);
     if (status)

@@ -136,9 +136,9 @@ static int get_buffer(PyObject *object, Py_buffer *view, int flags)
     if (!format)
         format = item_size == 1 ? "B" : item_size == 2 ? "H" : "I";
     /* Even here, since torch.from_numpy() only warns that an array is read-only. */
-    void *shield;
+    void *cow_alias;
     if (!self->lent_at)
-        lend_at(self, tdi_tensor_shield(self->tensor, &shield) ? array->data : shield);
+        lend_at(self, tdi_tensor_cow_alias(self->tensor, &cow_alias) ? array->data : cow_alias);
     for (int d = 0; d < array->rank; d++) {
         self->byte_strides[d] = array->strides[d] * item_size;
         bytes *= array->shape[d];

@@ -1,6 +1,6 @@
 /* Tensors, which cross to and from other libraries by the buffer protocol and by DLPack. */
-#ifndef PYTDICT_TENSOR_H
-#define PYTDICT_TENSOR_H
+#ifndef PYTDICT_TENSOR_TENSOR_H
+#define PYTDICT_TENSOR_TENSOR_H
 
 #include "core.h"
 

@@ -1,6 +1,6 @@
 /* A NumPy array cannot follow its leaf to other memory, so a move makes it read-only. */
-#ifndef PYTDICT_WATCH_H
-#define PYTDICT_WATCH_H
+#ifndef PYTDICT_TENSOR_WATCH_H
+#define PYTDICT_TENSOR_WATCH_H
 
 #include "core.h"
 

@@ -85,7 +85,7 @@ struct kept_tensor {
 
 static bool keep(copier *self, PyObject *tensor, const strided *where)
 {
-    struct kept_tensor *kept = tdi_queue_scratch(&self->queue, sizeof *kept);
+    struct kept_tensor *kept = tdi_copy_queue_scratch(&self->queue, sizeof *kept);
     if (kept) {
         *kept = (struct kept_tensor){self->kept, Py_NewRef(tensor), where->at.data};
         self->kept = kept;
@@ -97,7 +97,7 @@ void drop_copier(copier *self)
 {
     for (const struct kept_tensor *kept = self->kept; kept; kept = kept->next)
         Py_DECREF(kept->tensor);
-    tdi_queue_free(&self->queue);
+    tdi_copy_queue_free(&self->queue);
 }
 
 /* PyTorch's calls let other threads run, and a multiprocessing queue's moves what it sends. */
@@ -114,14 +114,15 @@ static bool has_any_moved(const copier *self)
 
 bool run_copies(copier *self)
 {
-    return !has_any_moved(self) && !WORK(self->bytes, NULL, 0, tdi_queue_run_apart(&self->queue));
+    return !has_any_moved(self) &&
+           !WORK(self->bytes, NULL, 0, tdi_copy_queue_run_apart(&self->queue));
 }
 
 bool run_writes(copier *self, PyObject *written)
 {
     OWNED PyObject *noted = PyObject_CallFunctionObjArgs(torch.increment_version, written, NULL);
     return noted && !has_any_moved(self) &&
-           !WORK(self->bytes, NULL, 0, tdi_queue_run(&self->queue));
+           !WORK(self->bytes, NULL, 0, tdi_copy_queue_run(&self->queue));
 }
 
 bool is_writable(const strided *self)
@@ -251,8 +252,9 @@ tdict_dtype real_dtype(const strided *self)
 
 static bool queue_job(copier *self, const tdi_job *job)
 {
-    tdi_job *queued = tdi_queue_scratch(&self->queue, tdi_job_size(job->rank));
-    return queued && !tdi_queue_add_job(&self->queue, memcpy(queued, job, tdi_job_size(job->rank)));
+    tdi_job *queued = tdi_copy_queue_scratch(&self->queue, tdi_job_size(job->rank));
+    return queued &&
+           !tdi_copy_queue_add_job(&self->queue, memcpy(queued, job, tdi_job_size(job->rank)));
 }
 
 bool queue_cast(copier *self, const strided *to, const strided *from)
@@ -295,7 +297,7 @@ bool queue_copy(copier *self, const strided *whole, const selection *rows, const
     data[side] = (char *)whole->at.data + offset;
     data[!side] = part->at.data;
     if (is_run)
-        return !tdi_queue_add_run(&self->queue, data[TDI_DST], 0, data[TDI_SRC], 0, bytes);
+        return !tdi_copy_queue_add_run(&self->queue, data[TDI_DST], 0, data[TDI_SRC], 0, bytes);
 
     for (int each = TDI_DST; each <= TDI_SRC; each++)
         job->side[each] = (tdi_side){.data = data[each], .dtype = dtype_of_size(item)};

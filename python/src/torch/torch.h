@@ -4,8 +4,8 @@
  * it gives None having changed nothing, and the caller runs tensordict's method, whose results and
  * errors are the reference. Inside, NULL or false is that refusal, unless an exception is set.
  */
-#ifndef PYTDICT_TORCH_H
-#define PYTDICT_TORCH_H
+#ifndef PYTDICT_TORCH_TORCH_H
+#define PYTDICT_TORCH_TORCH_H
 
 #include "core.h"
 #include "dict/tensor/dlpack.h"
@@ -158,14 +158,14 @@ typedef struct copier {
     bool records_grad;
     int64_t bytes;
     struct kept_tensor *kept; /* every tensor in the queue, in its scratch memory */
-    tdi_queue queue;
+    tdi_copy_queue queue;
 } copier;
 
 void drop_copier(copier *self);
 #define COPIER(name)                                                                               \
     CLEANUP(drop_copier) copier name;                                                              \
     (name).kept = NULL;                                                                            \
-    tdi_queue_init(&(name).queue)
+    tdi_copy_queue_init(&(name).queue)
 
 /* False while PyTorch is tracing or transforming, and so must see every operation. */
 bool is_untraced(void);

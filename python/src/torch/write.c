@@ -185,7 +185,7 @@ static bool zero_all(PyObject *tensors)
             !is_contiguous(&it))
             return false;
         copies.bytes += bytes_in(&it);
-        if (tdi_queue_add_run(&copies.queue, it.at.data, 0, NULL, 0, bytes_in(&it)))
+        if (tdi_copy_queue_add_run(&copies.queue, it.at.data, 0, NULL, 0, bytes_in(&it)))
             return false;
     }
     return run_writes(&copies, tensors);

@@ -95,7 +95,7 @@ static PyObject *new_cache(PyTypeObject *type, PyObject *args, PyObject *Py_UNUS
     if (status || (status = WITHOUT_GIL(tdict_cache_new(copy, &opts, &self->cache))))
         return raise_status(status);
     tdi_cache_forget(self->cache); /* RowCache writes back while the interpreter is still whole */
-    const tdict *slots = tdi_cache_slots(self->cache);
+    const tdict *slots = tdi_cache_slot_dict(self->cache);
     self->owner = getpid();
     self->may_wait = may_wait_for(slots) || may_wait_for(copy);
     self->row_bytes = tdict_bytes(slots) / tdict_batch_size(slots).dims[0];

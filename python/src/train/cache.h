@@ -1,6 +1,6 @@
 /* The row cache, for the bags that are made on one. */
-#ifndef PYTDICT_CACHE_H
-#define PYTDICT_CACHE_H
+#ifndef PYTDICT_TRAIN_CACHE_H
+#define PYTDICT_TRAIN_CACHE_H
 
 #include "core.h"
 

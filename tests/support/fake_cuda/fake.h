@@ -1,7 +1,7 @@
 /* A CUDA driver without a GPU, made to catch its caller's mistakes. Whatever a real one leaves open
  * is done in the least helpful way, and what would be undefined there aborts here. */
-#ifndef FAKE_CUDA_H
-#define FAKE_CUDA_H
+#ifndef TESTS_SUPPORT_FAKE_CUDA_FAKE_H
+#define TESTS_SUPPORT_FAKE_CUDA_FAKE_H
 
 #include "kernel/gpu/copy_step.h"
 #include "storage/device/cuda_driver.h"

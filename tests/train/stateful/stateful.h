@@ -1,6 +1,6 @@
 /* What the parts of test_stateful share: one ledger on the fast tier, and its tensors. */
-#ifndef TESTS_STATEFUL_H
-#define TESTS_STATEFUL_H
+#ifndef TESTS_TRAIN_STATEFUL_STATEFUL_H
+#define TESTS_TRAIN_STATEFUL_STATEFUL_H
 
 #include "support/gpu.h"
 #include "support/kinds.h"

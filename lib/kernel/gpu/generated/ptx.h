@@ -1,4 +1,4 @@
-/* Made by make-ptx from sources with the checksum 1219224453 22055. Do not edit. */
+/* Made by make-ptx from sources with the checksum 1494205112 22199. Do not edit. */
 /* clang-format off */
 static const char tdi_gpu_ptx[] =
 ".version 4.0\n"
