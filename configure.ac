@@ -22,6 +22,7 @@ AC_SEARCH_LIBS([shm_open], [rt])
 AC_SEARCH_LIBS([hypotl], [m])
 AC_SEARCH_LIBS([dlopen], [dl])
 PKG_CHECK_MODULES([JSON_C], [json-c >= 0.13])
+PKG_CHECK_MODULES([ZLIB], [zlib >= 1.2.9])
 
 dnl TDICT_OPTIONAL(option, VARIABLE, module, what it is for)
 AC_DEFUN([TDICT_OPTIONAL], [
@@ -33,7 +34,6 @@ AC_DEFUN([TDICT_OPTIONAL], [
                               AC_DEFINE([HAVE_$2])],
                              [AS_IF([test "$with_$1" = yes], [AC_MSG_ERROR([$3 was not found])])])])])
 
-TDICT_OPTIONAL([zlib], [ZLIB], [zlib], [deflated archives])
 TDICT_OPTIONAL([lz4], [LZ4], [liblz4], [snapshots])
 TDICT_OPTIONAL([lzma], [LZMA], [liblzma], [lzma archives])
 TDICT_OPTIONAL([check], [CHECK], [check >= 0.15], [the tests])
@@ -61,7 +61,6 @@ AS_IF([test "$with_mpi" != no],
 AC_SUBST([have_mpi])
 AM_CONDITIONAL([HAVE_MPI], [test "$have_mpi" = yes])
 
-AS_IF([test "$have_zlib" = yes], [PRIVATE_MODULES="$PRIVATE_MODULES zlib"])
 AS_IF([test "$have_lz4" = yes], [PRIVATE_MODULES="$PRIVATE_MODULES liblz4"])
 AS_IF([test "$have_lzma" = yes], [PRIVATE_MODULES="$PRIVATE_MODULES liblzma"])
 AC_SUBST([PRIVATE_MODULES])
@@ -94,7 +93,6 @@ AC_MSG_RESULT([
   prefix:    $prefix
   compiler:  $CC $CFLAGS
   libraries: shared $enable_shared, static $enable_static
-  deflate:   $have_zlib (zlib)
   bzip2:     $have_bzip2 (libbz2)
   lzma:      $have_lzma (liblzma)
   snapshots: $have_lz4 (liblz4)

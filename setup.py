@@ -18,17 +18,18 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 from setuptools.errors import PlatformError
 
-# For each library, its header and the macro that says that it is there. json-c is required.
+# For each library, its header and the macro that says that it is there. Those without are required.
 LIBRARIES = {
     "json-c": ("json-c", "json-c/json.h", None),
-    "z": ("zlib", "zlib.h", "HAVE_ZLIB"),
+    "z": ("zlib", "zlib.h", None),
     "lz4": ("liblz4", "lz4frame.h", "HAVE_LZ4"),
     "bz2": ("bzip2", "bzlib.h", "HAVE_BZIP2"),
     "lzma": ("liblzma", "lzma.h", "HAVE_LZMA"),
 }
-NO_JSON_C = (
-    "pytdict needs the headers of json-c to build: install libjson-c-dev (Debian, Ubuntu), "
-    "json-c-devel (Fedora) or json-c (Arch, conda-forge)"
+PACKAGES = {"json-c": ("libjson-c-dev", "json-c-devel"), "zlib": ("zlib1g-dev", "zlib-devel")}
+NO_HEADERS = (
+    "pytdict needs the headers of {0} to build: install {1} (Debian, Ubuntu), {2} (Fedora) "
+    "or {0} (Arch, conda-forge)"
 )
 # As for configure, $MPI_MODULE may name another.
 MPI_MODULES = os.environ.get("MPI_MODULE", "").split() or ["mpi-c", "ompi-c", "mpich"]
@@ -77,7 +78,7 @@ class Build(build_ext):
             if PORTABLE:
                 raise PlatformError(f"a portable wheel needs {header} and lib{name}.a")
         if not macro:
-            raise PlatformError(NO_JSON_C)
+            raise PlatformError(NO_HEADERS.format(module, *PACKAGES[module]))
         self.warn(f"building without {module}")
 
     def add_mpi(self, extension: Extension, core: Path) -> bool:

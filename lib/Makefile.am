@@ -40,7 +40,6 @@ lib_libtdict_core_la_SOURCES = \
 	lib/base/buffer.c \
 	lib/base/buffer.h \
 	lib/base/compiler.h \
-	lib/base/crc32.c \
 	lib/base/crc32.h \
 	lib/base/device.c \
 	lib/base/device.h \

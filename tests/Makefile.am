@@ -1,7 +1,7 @@
 # The defaults, which only the tests use. They link the objects directly: some look inside, and one
 # wraps the C library's allocators.
 AM_CPPFLAGS += -I$(top_srcdir)/lib -I$(top_srcdir)/tests $(CHECK_CFLAGS) $(JSON_C_CFLAGS) \
-	$(LZ4_CFLAGS) \
+	$(ZLIB_CFLAGS) $(LZ4_CFLAGS) \
 	-DTEST_DATA_DIRECTORY='"$(abs_top_srcdir)/tests/data"' \
 	-DFAKE_CUDA_PATH='"$(abs_top_builddir)/tests/libfakecuda.so"'
 LDADD = tests/libsupport.la

@@ -17,10 +17,6 @@ static const char *missing_library(const char *path)
     if (strstr(path, "corpus/snapshot"))
         return "this build lacks liblz4";
 #endif
-#ifndef HAVE_ZLIB
-    if (strstr(basename(path), "deflated"))
-        return "this build lacks zlib";
-#endif
 #ifndef HAVE_BZIP2
     if (strstr(basename(path), "bzip2"))
         return "this build lacks libbz2";

@@ -70,10 +70,6 @@ const char *lack_of(const encoding *way)
     if (way->format == TDICT_FORMAT_LZ4)
         return "this build has no liblz4";
 #endif
-#ifndef HAVE_ZLIB
-    if (way->flags & TDICT_DEFLATE)
-        return "this build has no zlib";
-#endif
     (void)way;
     return NULL;
 }

@@ -2,10 +2,8 @@
 
 #include <string.h>
 
-#ifdef HAVE_ZLIB
 #define ZLIB_CONST
 #include <zlib.h>
-#endif
 #ifdef HAVE_BZIP2
 #include <bzlib.h>
 #endif
@@ -32,9 +30,7 @@ struct tdi_decoder {
     const char *start, *in, *end;
     char *out;
     bool finished;
-#ifdef HAVE_ZLIB
     z_stream zlib;
-#endif
 #ifdef HAVE_BZIP2
     bz_stream bzip2;
 #endif
@@ -42,8 +38,6 @@ struct tdi_decoder {
     lzma_stream lzma;
 #endif
 };
-
-#ifdef HAVE_ZLIB
 
 static tdict_status begin_deflate(tdi_decoder *self, int64_t wanted)
 {
@@ -72,7 +66,6 @@ static void end_deflate(tdi_decoder *self)
     inflateEnd(&self->zlib);
 }
 
-#endif
 #ifdef HAVE_BZIP2
 
 static tdict_status begin_bzip2(tdi_decoder *self, int64_t wanted)
@@ -157,12 +150,9 @@ static const codec codecs[] = {
     [TDI_ZIP_DEFLATED] = {.name = "deflate",
                           .library = "zlib",
                           .most_expansion = 1032,
-#ifdef HAVE_ZLIB
                           .begin = begin_deflate,
                           .step = step_deflate,
-                          .end = end_deflate
-#endif
-    },
+                          .end = end_deflate},
     /* A block takes over 23 bytes, and holds at most 180,000 runs of 259. */
     [TDI_ZIP_BZIP2] = {.name = "bzip2",
                        .library = "libbz2",

@@ -1,7 +1,5 @@
 #include "io/codec/deflate.h"
 
-#ifdef HAVE_ZLIB
-
 #define ZLIB_CONST
 #include <zlib.h>
 
@@ -48,24 +46,3 @@ tdict_status tdi_deflate(tdi_zlib *self, const char *data, int64_t size, tdi_sin
         deflateReset(stream);
     return TDICT_OK;
 }
-
-#else
-
-#pragma GCC diagnostic ignored "-Wunused-parameter"
-#define no_zlib() tdi_fail(TDICT_E_UNSUPPORTED, "deflated data needs zlib, which this build lacks")
-
-void tdi_zlib_free(tdi_zlib **self)
-{
-}
-
-tdict_status tdi_deflater_new(tdi_zlib **out)
-{
-    return no_zlib();
-}
-
-tdict_status tdi_deflate(tdi_zlib *self, const char *data, int64_t size, tdi_sink *out)
-{
-    return no_zlib();
-}
-
-#endif

@@ -1,4 +1,4 @@
-/* Writing raw deflate streams, which is refused if the build lacks zlib. */
+/* Writing raw deflate streams. */
 #ifndef TDI_IO_CODEC_DEFLATE_H
 #define TDI_IO_CODEC_DEFLATE_H
 
