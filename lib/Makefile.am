@@ -238,8 +238,6 @@ lib_libtdict_core_la_SOURCES = \
 	lib/ipc/pool/monitor.c \
 	lib/ipc/pool/pool.c \
 	lib/ipc/pool/pool.h \
-	lib/ipc/pool/streams.c \
-	lib/ipc/pool/streams.h \
 	lib/ipc/pool/tasks.c \
 	lib/ipc/pool/worker.c \
 	lib/ipc/pool/worker.h \

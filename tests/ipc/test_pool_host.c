@@ -259,20 +259,20 @@ static void *start_and_run_a_pool(void *unused)
     return unused;
 }
 
-/* A thread that is blocked in fgets() holds its stream in the same way. */
-START_TEST(a_stream_that_another_thread_holds_is_not_waited_for_or_written_twice)
+/* A thread that is blocked in fgets() holds stdin in the same way. */
+START_TEST(a_thread_that_waits_for_input_does_not_hold_up_a_pool)
 {
     pthread_t thread;
     log_file = fopen(scratch_path("log"), "a");
     ck_assert_ptr_nonnull(log_file);
-    fputs("held", log_file);
-    flockfile(log_file);
+    fputs("before ", log_file);
+    flockfile(stdin);
     ck_assert_int_eq(pthread_create(&thread, NULL, start_and_run_a_pool, NULL), 0);
     pthread_join(thread, NULL);
-    funlockfile(log_file);
+    funlockfile(stdin);
     fclose(log_file);
     AUTO_FREE char *text = read_file(scratch_path("log"), NULL);
-    ck_assert_str_eq(text, "task held");
+    ck_assert_str_eq(text, "before task ");
 }
 END_TEST
 
@@ -460,7 +460,7 @@ Suite *test_suite(void)
     tcase_add_loop_test(tests, ctrl_c_leaves_workers_and_fork_server_running, 0, 2);
     tcase_add_test(tests, sigterm_ends_a_worker_without_the_hosts_handler);
     tcase_add_test(tests, buffered_output_appears_once_and_exit_handlers_do_not_run);
-    tcase_add_test(tests, a_stream_that_another_thread_holds_is_not_waited_for_or_written_twice);
+    tcase_add_test(tests, a_thread_that_waits_for_input_does_not_hold_up_a_pool);
     tcase_add_test(tests, a_restarted_worker_sees_memory_as_it_was_at_the_start);
     tcase_add_test(tests, the_fork_hook_is_told_of_each_fork_in_the_owner_and_once_in_each_worker);
     tcase_add_test(tests, a_restart_needs_no_name_that_was_removed);

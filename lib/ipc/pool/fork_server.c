@@ -1,7 +1,6 @@
 #include "ipc/pool/fork_server.h"
 
 #include "base/noexcept.h"
-#include "ipc/pool/streams.h"
 #include "storage/storage.h"
 
 #include <errno.h>
@@ -9,6 +8,7 @@
 #include <sched.h>
 #include <signal.h>
 #include <stdio.h>
+#include <stdio_ext.h>
 #include <sys/prctl.h>
 #include <sys/signalfd.h>
 #include <sys/socket.h>
@@ -193,7 +193,7 @@ static __attribute__((noreturn)) void be_fork_server(keeping *self)
     /* If it is stopped when the owner dies, nobody else would continue it. */
     prctl(PR_SET_PDEATHSIG, SIGCONT);
     self->self = getpid();
-    tdi_drop_pending_output();
+    __fpurge(stdout); /* what another thread has printed since the flush is the owner's to write */
     if (!tdi_private_open(&self->child_signals,
                           signalfd(-1, &child_only, SFD_NONBLOCK | SFD_CLOEXEC)))
         _exit(EXIT_FAILURE);
@@ -208,6 +208,15 @@ static __attribute__((noreturn)) void be_fork_server(keeping *self)
     _exit(EXIT_SUCCESS);
 }
 
+/* Or each worker would write it again. fflush() locks every stream, and a thread that waits for a
+ * line of input keeps stdin locked. */
+static void flush_output(void)
+{
+    int locking = __fsetlocking(stdin, FSETLOCKING_BYCALLER);
+    fflush(NULL);
+    __fsetlocking(stdin, locking);
+}
+
 tdict_status tdi_fork_server_start(tdi_fork_server *fork_server,
                                    const tdi_worker_template *worker_template)
 {
@@ -217,7 +226,7 @@ tdict_status tdi_fork_server_start(tdi_fork_server *fork_server,
                      .control = worker_template->model.control,
                      .owner = &theirs};
     tell_of_fork(worker_template, TDICT_FORK_BEFORE);
-    tdi_flush_free_streams();
+    flush_output();
     sigset_t everything;
     sigfillset(&everything);
     pthread_sigmask(SIG_SETMASK, &everything, &state.host_mask);
