@@ -20,6 +20,7 @@ installcheck-local:
 	srcdir='$(srcdir)' bindir='$(bindir)' libdir='$(libdir)' includedir='$(includedir)' \
 	    pkgconfigdir='$(pkgconfigdir)' CC='$(CC)' CXX='$(CXX)' $(srcdir)/tests/installed/check
 
+include lib/sources.am
 include lib/Makefile.am
 include lib/mpi/Makefile.am
 include tools/Makefile.am

@@ -46,6 +46,11 @@ def files(*patterns: str) -> list[str]:
     return sorted(str(path) for pattern in patterns for path in Path().glob(pattern))
 
 
+def shared_with_make(variable: str) -> list[str]:
+    text = Path("lib/sources.am").read_text().replace("\\\n", "")
+    return str(re.findall(rf"^{variable} =(.*)", text, re.MULTILINE)[0]).split()
+
+
 def pkg_config(option: str, module: str) -> list[str]:
     try:
         answer = subprocess.run(["pkg-config", option, module], capture_output=True, text=True)
@@ -137,12 +142,11 @@ def version() -> str:
 def extension(name: str, sources: list[str]) -> Extension:
     return Extension(
         f"pytdict._{name}",
-        sources,
+        [path for path in sources if path.endswith(".c")],
         depends=files("python/src/**/*.h", "lib/**/*.h", "include/tdict/*.h"),
         extra_compile_args=[
-            *("-std=gnu11", "-O2", "-D_GNU_SOURCE=1", "-Iinclude", "-Ilib", "-Ipython/src", "-pthread"),
-            *("-DHAVE_CUDA", "-fvisibility=hidden", "-fno-semantic-interposition"),
-            *("-ffp-contract=off", "-fno-math-errno", "-fno-plt"),
+            *shared_with_make("library_flags"),
+            *("-O2", "-pthread", "-fno-plt", "-DHAVE_CUDA", "-Iinclude", "-Ilib", "-Ipython/src"),
         ],
         extra_link_args=[
             *("-pthread", "-lrt", "-lm", "-ldl", "-Wl,-Bsymbolic"),
@@ -155,16 +159,14 @@ def extension(name: str, sources: list[str]) -> Extension:
 if sysconfig.get_config_var("Py_GIL_DISABLED"):
     raise SystemExit(NO_FREE_THREADING)
 
-MPI_SOURCES = files("python/src/mpi/*.c", "lib/mpi/*.c")
+MPI_BINDING = files("python/src/mpi/*.c")
+CORE_BINDING = [path for path in files("python/src/**/*.c") if path not in MPI_BINDING]
 Path(BUILD).mkdir(parents=True, exist_ok=True)
 setup(
     version=version(),
     ext_modules=[
-        extension(
-            "core",
-            [name for name in files("python/src/**/*.c", "lib/**/*.c") if name not in MPI_SOURCES],
-        ),
-        extension("mpi", MPI_SOURCES),
+        extension("core", shared_with_make("library_sources") + CORE_BINDING),
+        extension("mpi", shared_with_make("mpi_sources") + MPI_BINDING),
     ],
     cmdclass={"build_ext": Build},
     options={

@@ -6,20 +6,10 @@ pkgconfig_DATA += lib/mpi/tdict-mpi.pc
 
 noinst_LTLIBRARIES += lib/libtdict-mpi-core.la
 lib_libtdict_mpi_core_la_CPPFLAGS = $(PUBLIC_CPPFLAGS) -I$(top_srcdir)/lib $(MPI_CFLAGS)
-lib_libtdict_mpi_core_la_CFLAGS = $(AM_CFLAGS) -fvisibility=hidden -fno-semantic-interposition
+lib_libtdict_mpi_core_la_CFLAGS = $(AM_CFLAGS) $(library_flags)
 lib_libtdict_mpi_core_la_LIBADD = $(MPI_LIBS)
 lib_libtdict_mpi_core_la_LIBTOOLFLAGS = $(COMPILE_ONCE)
-lib_libtdict_mpi_core_la_SOURCES = \
-	lib/mpi/collective.c \
-	lib/mpi/communicator.c \
-	lib/mpi/communicator.h \
-	lib/mpi/endpoint.c \
-	lib/mpi/handshake.c \
-	lib/mpi/optimizer.c \
-	lib/mpi/reduce.c \
-	lib/mpi/request.c \
-	lib/mpi/transfer.c \
-	lib/mpi/transfer.h
+lib_libtdict_mpi_core_la_SOURCES = $(mpi_sources)
 
 lib_LTLIBRARIES += lib/libtdict-mpi.la
 lib_libtdict_mpi_la_SOURCES =
