@@ -2,14 +2,17 @@ tdictincludedir = $(includedir)/tdict
 tdictinclude_HEADERS = \
 	include/tdict/backing.h \
 	include/tdict/bag.h \
+	include/tdict/binding.h \
 	include/tdict/board.h \
 	include/tdict/cache.h \
 	include/tdict/copy.h \
 	include/tdict/dict.h \
+	include/tdict/engine.h \
 	include/tdict/file.h \
 	include/tdict/grow.h \
 	include/tdict/index.h \
 	include/tdict/inspect.h \
+	include/tdict/ipc.h \
 	include/tdict/loader.h \
 	include/tdict/memory.h \
 	include/tdict/non_tensor.h \

@@ -52,6 +52,10 @@ tests_libsupport_la_LIBADD = lib/libtdict-core.la $(CHECK_LIBS)
 
 # A program is built beside its one source. One that fills a folder is named after that.
 test_programs = \
+	tests/binding/test_cow_alias \
+	tests/binding/test_nogil \
+	tests/binding/test_other_writers \
+	tests/binding/test_tracking \
 	tests/dict/test_fork \
 	tests/dict/test_grow \
 	tests/dict/test_index \
@@ -61,6 +65,7 @@ test_programs = \
 	tests/dict/test_lock \
 	tests/dict/test_long_text \
 	tests/dict/test_memory \
+	tests/dict/test_missing_keys \
 	tests/dict/test_moves \
 	tests/dict/test_non_tensor \
 	tests/dict/test_readers \
@@ -68,6 +73,7 @@ test_programs = \
 	tests/dict/test_stack \
 	tests/dict/test_sub_dict \
 	tests/dict/test_tensor \
+	tests/dict/test_traits \
 	tests/dict/test_write \
 	tests/faults/test_calls \
 	tests/faults/test_scenarios \
@@ -84,6 +90,7 @@ test_programs = \
 	tests/ipc/test_board_sharing \
 	tests/ipc/test_ipc_handle \
 	tests/ipc/test_ipc_handle_sources \
+	tests/ipc/test_ipc_socket \
 	tests/ipc/test_pool \
 	tests/ipc/test_pool_attach \
 	tests/ipc/test_pool_failures \
@@ -91,6 +98,7 @@ test_programs = \
 	tests/ipc/test_pool_map \
 	tests/ipc/test_pool_resources \
 	tests/ipc/test_races \
+	tests/kernel/test_copies \
 	tests/kernel/test_kernels \
 	tests/kernel/test_threads \
 	tests/programs/test_cartpole \
@@ -104,7 +112,6 @@ test_programs = \
 	tests/replay/test_slices \
 	tests/replay/test_text \
 	tests/replay/test_torchrl \
-	tests/storage/test_cow_alias \
 	tests/storage/test_device \
 	tests/storage/test_device_ops \
 	tests/storage/test_device_random \

@@ -55,6 +55,11 @@ TDICT_API tdict_status tdict_add(tdict *td, tdict_key key, tdict_dtype dtype, td
 /** Bind @p key to the memory of @p value. */
 TDICT_API tdict_status tdict_set(tdict *td, tdict_key key, const tdict_tensor *value);
 
+/** Bind @p key to one tensor for the whole batch, like tensordict's UnbatchedTensor. Every row has
+ *  all of it, so it reads as a leaf that is expanded over the batch dims. Views keep it so, and a
+ *  native file stores it once; a copy has an ordinary leaf. */
+TDICT_API tdict_status tdict_set_unbatched(tdict *td, tdict_key key, const tdict_tensor *value);
+
 /** Nest @p value itself under @p key, so that later changes to it show in @p td. If its batch size
  *  is shorter than the parent's, or its dim names differ, an adjusted shallow copy goes in. */
 TDICT_API tdict_status tdict_set_dict(tdict *td, tdict_key key, tdict *value);
@@ -78,6 +83,10 @@ TDICT_API tdict_status tdict_rename_key(tdict *td, tdict_key from, tdict_key to,
  *  or mask, has no single address: that is TDICT_E_NO_VIEW; use tdict_get_copy() or tdict_read().
  */
 TDICT_API tdict_status tdict_get(const tdict *td, tdict_key key, tdict_tensor **out);
+
+/** A view of an unbatched leaf, without the batch dims. For any other entry, and any that a lazy
+ *  stack's members hold, @p out is NULL and that is no error. */
+TDICT_API tdict_status tdict_get_unbatched(const tdict *td, tdict_key key, tdict_tensor **out);
 
 /** A row-major copy of a leaf, on its device. The dtypes of a lazy stack's members are promoted. */
 TDICT_API tdict_status tdict_get_copy(const tdict *td, tdict_key key, tdict_tensor **out);

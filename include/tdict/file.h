@@ -78,7 +78,7 @@ typedef struct tdict_save_opts {
     uint32_t struct_size;
     tdict_format format;
     /** TDICT_NO_REPLACE. TDICT_DEFLATE for .npz and .tdz. TDICT_AS_RAGGED for directories and .tdz.
-     *  TDICT_STRUCTURE_ONLY for directories. */
+     *  TDICT_STRUCTURE_ONLY for directories. TDICT_WILL_REOPEN. */
     uint32_t flags;
     /** A JSON object of strings. NULL for that of the file which the dict came from, if any. */
     const char *metadata;
@@ -98,6 +98,35 @@ typedef struct tdict_save_opts {
  *  is one file, which would have to change while this process has it open to write, the call is
  *  TDICT_E_STATE. */
 TDICT_API tdict_status tdict_save(const tdict *td, const char *path, const tdict_save_opts *opts);
+
+/** Whether opening @p path would give the very leaves of @p td, in the format and with the metadata
+ *  that @p opts asks for. If so, tdict_save() has only to wait for the disk. */
+TDICT_API tdict_status tdict_is_saved_at(const tdict *td, const char *path,
+                                         const tdict_save_opts *opts, bool *out);
+
+/** Whether writes to some leaf reach the file that is at @p path now, or one in that directory. */
+TDICT_API bool tdict_writes_to(const tdict *td, const char *path);
+
+/** @name What a file says beyond its entries
+ *  A dict keeps these from the file that it came from, and tdict_save() writes them again. Views
+ *  have them too. A lazy stack has those that all its members have. A result is NULL for none, and
+ *  otherwise valid until the structure changes. Setting one is a change of structure.
+ *  @{ */
+
+/** A JSON object of strings. */
+TDICT_API const char *tdict_metadata(const tdict *td);
+
+/** @param json  Such an object; NULL or an empty one for none. */
+TDICT_API tdict_status tdict_set_metadata(tdict *td, const char *json);
+
+/** The name of the tensorclass that tensordict is to load the dict as. A dict loses it on gaining a
+ *  key, since tensordict would refuse such a file. */
+TDICT_API const char *tdict_class_name(const tdict *td);
+
+/** @param name  NULL or "" for none. */
+TDICT_API tdict_status tdict_set_class_name(tdict *td, const char *name);
+
+/** @} */
 
 TDICT_END_DECLS
 

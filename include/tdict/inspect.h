@@ -41,6 +41,31 @@ TDICT_API int64_t tdict_bytes(const tdict *td);
 /** Whether there is a non-tensor entry at any depth, in any member. */
 TDICT_API bool tdict_has_non_tensors(const tdict *td);
 
+typedef enum tdict_trait {
+    TDICT_HAS_LAZY_STACK = 1, /**< It is one, contains one, or is a sub-dict of such a dict. */
+    TDICT_HAS_SUB_DICT = 2,   /**< It is one, or contains one. */
+    TDICT_HAS_UNBATCHED = 3,  /**< See tdict_set_unbatched(). */
+    /** A leaf or non-tensor entry that is not inside a lazy stack. */
+    TDICT_HAS_DENSE_VALUE = 4,
+    /** Writable memory that a forked child would not share. */
+    TDICT_HAS_PRIVATE_MEMORY = 5,
+    /** All of it is on one device other than the CPU, where new leaves go too. */
+    TDICT_HAS_DEVICE = 6,
+    /** Outside stacks and sub-dicts, a dict with no leaf or nested dict that was never moved. */
+    TDICT_HAS_UNPLACED_DICT = 7
+} tdict_trait;
+
+/** Whether @p td has that, at any depth. It lists no keys and allocates nothing. */
+TDICT_API bool tdict_has(const tdict *td, tdict_trait trait);
+
+/** The number of keys at the top level, in constant time; -1 for a lazy stack or its sub-dict,
+ *  where only tdict_keys() can tell. */
+TDICT_API int64_t tdict_key_count(const tdict *td);
+
+/** The last of those keys, valid until the structure changes; NULL unless their number is positive.
+ *  @param length  Receives its bytes; may be NULL. */
+TDICT_API const char *tdict_last_key(const tdict *td, size_t *length);
+
 /** A snapshot of a dict's keys. It stays valid whatever happens to the dict. */
 typedef struct tdict_key_list tdict_key_list;
 

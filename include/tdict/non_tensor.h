@@ -29,6 +29,10 @@ TDICT_API tdict_status tdict_set_json(tdict *td, tdict_key key, const char *json
 /** Bind @p key to a value per element: @p json is lists, nested in the shape of the batch size. */
 TDICT_API tdict_status tdict_set_json_per_element(tdict *td, tdict_key key, const char *json);
 
+/** The same for lists nested in @p shape, which starts with the batch size and may be longer. */
+TDICT_API tdict_status tdict_set_json_in_shape(tdict *td, tdict_key key, const char *json,
+                                               tdict_shape shape);
+
 /** Write one value to every element of an existing entry. On a view, that is part of the batch. */
 TDICT_API tdict_status tdict_set_json_(tdict *td, tdict_key key, const char *json);
 

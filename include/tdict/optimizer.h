@@ -81,6 +81,9 @@ TDICT_API void tdict_optimizer_release(tdict_optimizer *optimizer);
 /** What to multiply the coming iteration's loss by: the scale, over the length of its window. */
 TDICT_API double tdict_optimizer_loss_factor(const tdict_optimizer *optimizer);
 
+/** Whether the coming iteration is the last of its window, and so will update the parameters. */
+TDICT_API bool tdict_optimizer_closes_window(const tdict_optimizer *optimizer);
+
 typedef enum tdict_step_outcome {
     TDICT_STEP_ACCUMULATED = 1, /**< The window goes on. */
     TDICT_STEP_UPDATED = 2,

@@ -69,6 +69,9 @@ TDICT_API void tdict_replay_release(tdict_replay *replay);
 /** How many rows it can hold. */
 TDICT_API int64_t tdict_replay_capacity(const tdict_replay *replay);
 
+/** Whether it links its rows into episodes, and so can be sampled in slices. */
+TDICT_API bool tdict_replay_has_episodes(const tdict_replay *replay);
+
 /** How many ids have been given out. */
 TDICT_API int64_t tdict_replay_cursor(const tdict_replay *replay);
 

@@ -22,6 +22,9 @@ TDICT_API tdict_status tdict_set_threads(int count);
 /** How many threads a large copy from this thread would use now. */
 TDICT_API int tdict_threads(void);
 
+/** The CPU quota of this process's cgroup, in whole CPUs and at least 1; INT32_MAX for none. */
+TDICT_API int tdict_cpu_quota(void);
+
 /** Choose the kernels: "portable", "avx2", "avx512" or "neon". NULL restores the default:
  *  $TDICT_ISA, or else the best that the CPU has. All give the same bits. */
 TDICT_API tdict_status tdict_set_isa(const char *name);

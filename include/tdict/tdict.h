@@ -26,29 +26,34 @@
  * - **Fork.** Handles work in a forked child, unless their header says otherwise. Data in shm or in
  *   a read-write file is common to both processes; heap data and the structure are each one's own.
  *
- * The library never prints, aborts or exits, and installs no signal handler.
+ * The library never aborts or exits, and installs no signal handler. It prints only if a cache's
+ * automatic write-back fails, since no call could report that.
  *
  * | Topic    | Headers                                                                  |
  * |----------|--------------------------------------------------------------------------|
  * | Basics   | types.h, status.h, index.h, tensor.h, wait.h, runtime.h                  |
  * | Dicts    | dict.h, view.h, copy.h, write.h, grow.h, non_tensor.h, inspect.h         |
- * | Places   | backing.h, file.h, memory.h, transfer.h                                  |
+ * | Places   | backing.h, ipc.h, file.h, memory.h, transfer.h                           |
  * | Workers  | pool.h, board.h, replay.h, loader.h, mpi.h                               |
  * | Training | stateful.h, cache.h, bag.h, optimizer.h                                  |
+ * | Bindings | binding.h, engine.h                                                      |
  */
 #ifndef TDICT_TDICT_H
 #define TDICT_TDICT_H
 
 #include <tdict/backing.h>
 #include <tdict/bag.h>
+#include <tdict/binding.h>
 #include <tdict/board.h>
 #include <tdict/cache.h>
 #include <tdict/copy.h>
 #include <tdict/dict.h>
+#include <tdict/engine.h>
 #include <tdict/file.h>
 #include <tdict/grow.h>
 #include <tdict/index.h>
 #include <tdict/inspect.h>
+#include <tdict/ipc.h>
 #include <tdict/loader.h>
 #include <tdict/memory.h>
 #include <tdict/non_tensor.h>

@@ -200,7 +200,16 @@ enum {
     /** Save a lazy stack along dim 0 as one dict, with nested tensors for its ragged leaves. */
     TDICT_AS_RAGGED = 1 << 14,
     /** Copy, on first use, leaves that the file does not align to the size of their elements. */
-    TDICT_ALIGN = 1 << 15
+    TDICT_ALIGN = 1 << 15,
+    /** Bind a key that the destination lacks to the source's entry, as tdict_update() does. */
+    TDICT_BIND_MISSING = 1 << 16,
+    /** Through an index array or mask, a cast that would change a value is TDICT_E_DTYPE, unless it
+     *  only rounds a float. */
+    TDICT_SAFE_CAST = 1 << 17,
+    /** The caller will open the saved file in place of the dict, whose mapping may so be cut off.
+     */
+    TDICT_WILL_REOPEN = 1 << 18,
+    TDICT_NO_OVERLAP = 1 << 19 /**< No source shares memory with a destination. */
 };
 
 /** A description of strided memory. */

@@ -22,6 +22,9 @@ TDICT_API tdict_status tdict_index(const tdict *td, tdict_idx index, tdict **out
  *  parent, and the sub-dict follows the parent's changes of keys. */
 TDICT_API tdict_status tdict_sub(tdict *td, tdict_idx index, tdict **out);
 
+/** The dict that a sub-dict writes through to, borrowed; NULL for other dicts. */
+TDICT_API tdict *tdict_parent(const tdict *td);
+
 /** @name Lazy stacks
  *  @{ */
 
@@ -32,6 +35,9 @@ TDICT_API tdict_status tdict_lazy_stack(tdict *const *members, size_t count, int
 /** Add a member to an unlocked lazy stack that no other dict contains or depends on. Its batch size
  *  must be that of the others, except in dims where they differ already. */
 TDICT_API tdict_status tdict_append_member(tdict *stack, tdict *member);
+
+/** Put @p member, which has the same batch size, in the place of one in an unlocked lazy stack. */
+TDICT_API tdict_status tdict_replace_member(tdict *stack, size_t position, tdict *member);
 
 /** The dim along which a lazy stack is stacked; -1 for other dicts. */
 TDICT_API int tdict_stack_dim(const tdict *td);

@@ -24,12 +24,14 @@ TDICT_API tdict_status tdict_set_at_(tdict *td, tdict_key key, const tdict_array
 
 /** Copy every entry of @p src into the entry of @p td with the same key; others are left alone. To
  *  copy only some keys, pass tdict_select() of the source.
- *  @param flags  A key that @p td lacks is TDICT_E_KEY, unless this is TDICT_SKIP_MISSING or
- *                TDICT_ADD_MISSING. */
+ *  @param flags  A key that @p td lacks is TDICT_E_KEY, unless this is TDICT_SKIP_MISSING,
+ *                TDICT_ADD_MISSING or TDICT_BIND_MISSING. With the last, the new entries share the
+ *                memory of @p src, unless @p td is a sub-dict or on another device and so needs
+ *                copies. Keys are added only if the whole write succeeds. */
 TDICT_API tdict_status tdict_update_(tdict *td, const tdict *src, uint32_t flags);
 
 /** tdict_update_() on the indexed part of @p td. In a lazy stack, TDICT_ADD_MISSING adds keys only
- *  to the members that the index reaches. */
+ *  to the members that the index reaches. TDICT_BIND_MISSING is refused. */
 TDICT_API tdict_status tdict_update_at_(tdict *td, const tdict *src, tdict_idx index,
                                         uint32_t flags);
 

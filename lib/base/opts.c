@@ -51,7 +51,8 @@ tdict_status tdi_refuse_flags(uint32_t flags)
         "TDICT_SKIP_MISSING",   "TDICT_ADD_MISSING", "TDICT_INCLUDE_NESTED", "TDICT_LEAVES_ONLY",
         "TDICT_REPLACE",        "TDICT_NO_REPLACE",  "TDICT_SPARSE",         "TDICT_NO_WRITE",
         "TDICT_NO_SHUFFLE",     "TDICT_DROP_LAST",   "TDICT_SKIP_PICKLES",   "TDICT_VERIFY",
-        "TDICT_STRUCTURE_ONLY", "TDICT_DEFLATE",     "TDICT_AS_RAGGED",      "TDICT_ALIGN"};
+        "TDICT_STRUCTURE_ONLY", "TDICT_DEFLATE",     "TDICT_AS_RAGGED",      "TDICT_ALIGN",
+        "TDICT_BIND_MISSING",   "TDICT_SAFE_CAST",   "TDICT_WILL_REOPEN",    "TDICT_NO_OVERLAP"};
     if (flags >> TDI_COUNT(by_bit))
         return tdi_fail(TDICT_E_UNSUPPORTED, "flags 0x%x have one that libtdict %s does not know",
                         flags, TDICT_VERSION);

@@ -6,6 +6,7 @@
 #include <limits.h>
 #include <stdio.h>
 #include <string.h>
+#include <tdict/runtime.h>
 
 #define UNKNOWN INT64_MAX
 
@@ -89,7 +90,7 @@ static int64_t cpus_v2(const char *group)
                       read_number(group, "cpu.max", " ", 0));
 }
 
-int tdi_cpu_quota(const char *root)
+int tdi_cgroup_cpus(const char *root)
 {
     int64_t v1 = tightest(root, "cpu", cpus_v1), v2 = tightest(root, "", cpus_v2);
     int64_t least = TDI_MIN(v1, v2);
@@ -175,4 +176,9 @@ int64_t tdi_memory_total(const char *root)
 int64_t tdi_max_mappings(void)
 {
     return read_number("/proc/sys/vm", "max_map_count", "", 0);
+}
+
+int tdict_cpu_quota(void)
+{
+    return tdi_cgroup_cpus("");
 }

@@ -7,7 +7,7 @@
 /* `root` is "" for the running system; tests pass a directory with their own proc/ and sys/. */
 
 /* The CPU quota in whole CPUs, at least 1; INT32_MAX if there is none. */
-int tdi_cpu_quota(const char *root);
+int tdi_cgroup_cpus(const char *root);
 
 /* Bytes of shared memory that could be had before the OOM killer runs; INT64_MAX if unknown. */
 int64_t tdi_memory_room(const char *root);

@@ -67,7 +67,7 @@ static int allowed_threads(cpu_set_t *affinity)
     if (!fork_safe)
         return 1;
     if (!cpu_quota)
-        cpu_quota = tdi_cpu_quota("");
+        cpu_quota = tdi_cgroup_cpus("");
     int limit = chosen_limit, quota = cpu_quota, cpus;
     if (!limit)
         limit = default_limit;

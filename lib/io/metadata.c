@@ -39,7 +39,7 @@ tdict_status tdi_metadata_parse(tdi_name text, tdi_buffer *out)
 /* Most readers take the text as it comes, so it is checked on its way out, here and in a save. */
 tdict_status tdi_metadata_copy(const tdict *td, char **out)
 {
-    const char *own = tdi_metadata_of(td);
+    const char *own = tdict_metadata(td);
     TDI_BUFFER(text);
     TDI_TRY(own ? tdi_metadata_parse(tdi_name_of(own), &text) : TDICT_OK);
     return text.size && out ? tdi_buffer_take(&text, out) : TDICT_OK;
@@ -47,9 +47,19 @@ tdict_status tdi_metadata_copy(const tdict *td, char **out)
 
 tdict_status tdi_metadata_choose(tdi_entry_list *all, tdict_save_opts *opts)
 {
-    const char *text = opts->metadata ? opts->metadata : tdi_metadata_of(all->root->td);
+    const char *text = opts->metadata ? opts->metadata : tdict_metadata(all->root->td);
     tdict_status status = text ? tdi_metadata_parse(tdi_name_of(text), &all->metadata) : TDICT_OK;
     TDI_TRY(status == TDICT_E_FORMAT && opts->metadata ? TDICT_E_ARG : status);
     opts->metadata = all->metadata.size ? all->metadata.data : NULL;
     return TDICT_OK;
+}
+
+tdict_status tdict_set_metadata(tdict *td, const char *json)
+{
+    TDI_REQUIRE(td);
+    TDI_BUFFER(compact);
+    tdict_status status = json ? tdi_metadata_parse(tdi_name_of(json), &compact) : TDICT_OK;
+    TDI_TRY(status == TDICT_E_FORMAT ? TDICT_E_ARG : status);
+    TDI_TRY(tdi_own_attributes(td));
+    return tdi_attach_metadata(td, (tdi_name){compact.data, compact.size});
 }

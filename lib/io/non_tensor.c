@@ -5,6 +5,7 @@
 #include "dict/edit/bind.h"
 #include "dict/write/write.h"
 
+#include <tdict/binding.h>
 #include <tdict/non_tensor.h>
 
 /* A small file must not be able to ask for a great deal of memory. */
@@ -185,8 +186,12 @@ static tdict_status batch_at(const tdict *td, tdict_key key, tdi_dims *batch)
     return tdi_dims_join(batch, tdi_shape_of(info.rank, info.shape), TDICT_NO_DIMS);
 }
 
-tdict_status tdi_set_json_in_shape(tdict *td, tdict_key key, const char *json, tdict_shape shape)
+tdict_status tdict_set_json_in_shape(tdict *td, tdict_key key, const char *json, tdict_shape shape)
 {
+    TDI_REQUIRE(td);
+    TDI_REQUIRE(json);
+    TDI_TRY(tdi_key_check(key));
+    TDI_TRY(tdi_shape_check(shape, 1));
     TDI_AUTO_JSON tdi_json *values = NULL;
     TDI_AUTO_STORAGE tdi_storage *storage = NULL;
     TDI_TRY(tdi_in_path(tdi_json_parse(json, strlen(json), &values), key));
@@ -203,5 +208,22 @@ tdict_status tdict_set_json_per_element(tdict *td, tdict_key key, const char *js
     TDI_TRY(tdi_key_check(key));
     tdi_dims batch;
     TDI_TRY(batch_at(td, key, &batch));
-    return tdi_set_json_in_shape(td, key, json, tdi_dims_shape(&batch));
+    return tdict_set_json_in_shape(td, key, json, tdi_dims_shape(&batch));
+}
+
+/* Other processes write to an arena unannounced, so only values on the heap have a version. */
+bool tdict_json_version_of(const tdict *td, tdict_key key, tdict_json_version *out)
+{
+    tdi_leaf leaf;
+    if (!td || !out || tdi_key_check(key) || tdi_find_leaf(td, key, TDICT_NON_TENSOR, &leaf) ||
+        leaf.picks || tdi_text_of(leaf.storage)->arena)
+        return false;
+    *out = (tdict_json_version){
+        {(int64_t)tdi_text_version(tdi_text_of(leaf.storage)), leaf.offset, leaf.rank}};
+    int64_t *dims = out->opaque + 3;
+    for (int d = 0; d < leaf.rank; d++) {
+        *dims++ = leaf.size[d];
+        *dims++ = leaf.stride[d];
+    }
+    return true;
 }

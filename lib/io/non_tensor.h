@@ -13,9 +13,6 @@ tdict_status tdi_text_put_json(tdi_text *text, int64_t element, tdi_json *value,
 tdict_status tdi_text_from_json(tdi_json *json, tdict_shape shape, bool per_element,
                                 tdi_storage **out);
 
-/* tdict_set_json_per_element(), for values that may have more dims than their dict. */
-tdict_status tdi_set_json_in_shape(tdict *td, tdict_key key, const char *json, tdict_shape shape);
-
 /* Append the entry at `key` as JSON: nested lists if `*per_element` comes back true. */
 tdict_status tdi_print_non_tensor(const tdict *td, tdict_key key, tdi_buffer *out,
                                   bool *per_element);

@@ -98,7 +98,7 @@ static bool same_level(const tdict *a, const tdict *b)
     tdi_print_dim_names(a, &one);
     tdi_print_dim_names(b, &other);
     return tdi_same_shape(tdi_batch(a), tdi_batch(b)) && tdict_stack_dim(a) == tdict_stack_dim(b) &&
-           same_or_none(tdi_class_of(a), tdi_class_of(b)) && !one.failed && !other.failed &&
+           same_or_none(tdict_class_name(a), tdict_class_name(b)) && !one.failed && !other.failed &&
            !strcmp(one.data, other.data);
 }
 
@@ -143,7 +143,8 @@ static tdict_status stop_at_first(void *out, tdi_storage *storage)
     return tdi_has_path(storage) ? TDICT_E_EXISTS : TDICT_OK;
 }
 
-bool tdi_is_saved_at(const tdi_entry_list *all, const char *path, const tdict_save_opts *opts)
+bool tdi_entries_are_saved_at(const tdi_entry_list *all, const char *path,
+                              const tdict_save_opts *opts)
 {
     tdi_storage *first;
     if (opts->flags || !tdi_each_storage(all->root->td, stop_at_first, &first) ||

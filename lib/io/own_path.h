@@ -21,7 +21,8 @@ bool tdi_is_movable(const tdi_buffer *movable, const tdi_storage *file);
 
 /* Whether opening `path` would give these very leaves and nothing else, as `opts` asks.
  * Their metadata has been through tdi_metadata_choose(). */
-bool tdi_is_saved_at(const tdi_entry_list *all, const char *path, const tdict_save_opts *opts);
+bool tdi_entries_are_saved_at(const tdi_entry_list *all, const char *path,
+                              const tdict_save_opts *opts);
 
 /* Wait for the disk, for the file of every leaf or of one. */
 tdict_status tdi_sync_leaves(const tdi_entry_list *all);
@@ -30,9 +31,5 @@ tdict_status tdi_sync_mapped(const tdi_storage *file);
 /* TDICT_E_STATE if some leaf is mapped from the single file at `path`, and this process has that
  * open to write. A dict that `will_reopen` it does not count. */
 tdict_status tdi_check_no_writers(const tdi_entry_list *all, const char *path, bool will_reopen);
-
-/* For a binding: tdict_save(), by a caller that `will_reopen` the path in the place of `td`. */
-tdict_status tdi_save(const tdict *td, const char *path, const tdict_save_opts *opts,
-                      bool will_reopen);
 
 #endif

@@ -199,7 +199,7 @@ tdict_status tdi_read_class(tdict *td, const tdi_json *name)
     bool is_tensorclass = tdi_name_starts_with(text, tdi_name_of("<class '"));
     for (size_t i = 0; i < TDI_COUNT(others); i++)
         is_tensorclass &= !tdi_name_is(text, others[i]);
-    return is_tensorclass ? tdi_set_class(td, text) : TDICT_OK;
+    return is_tensorclass ? tdi_attach_class(td, text) : TDICT_OK;
 }
 
 tdict_status tdi_add_child(tdict *td, tdi_name key, tdict *child)

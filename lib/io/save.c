@@ -78,7 +78,7 @@ static tdict_status save_file(const tdi_entry_list *all, const char *path, tdi_p
 static tdict_status save_any(const tdi_entry_list *all, const char *path, tdi_progress *progress,
                              bool will_reopen)
 {
-    if (tdi_is_saved_at(all, path, progress->opts))
+    if (tdi_entries_are_saved_at(all, path, progress->opts))
         return tdi_sync_leaves(all);
     if (!formats[progress->opts->format].write)
         return tdi_memmap_dir_save(all, path, progress);
@@ -87,25 +87,41 @@ static tdict_status save_any(const tdi_entry_list *all, const char *path, tdi_pr
     return save_file(all, path, progress);
 }
 
-tdict_status tdi_save(const tdict *td, const char *path, const tdict_save_opts *opts,
-                      bool will_reopen)
+/* What a save of `td` would write, and how. */
+static tdict_status prepare(const tdict *td, const char *path, const tdict_save_opts *opts,
+                            tdict_save_opts *known, tdi_entry_list *all)
 {
-    tdict_save_opts known;
-    TDI_ENTRY_LIST(all);
-    TDI_TRY(TDI_OPTS_READ(&known, opts, context));
-    TDI_TRY(check_opts(path, &known));
-    TDI_TRY(tdi_list_entries(td, &all));
-    TDI_TRY(tdi_metadata_choose(&all, &known));
-    tdi_progress progress = {.opts = &known, .total = all.bytes};
-    TDI_TRY(tdi_in_file(save_any(&all, path, &progress, will_reopen), path));
-    if (known.progress)
-        known.progress(all.bytes, all.bytes, known.context);
-    return TDICT_OK;
+    TDI_TRY(TDI_OPTS_READ(known, opts, context));
+    known->flags &= ~(uint32_t)TDICT_WILL_REOPEN;
+    TDI_TRY(check_opts(path, known));
+    TDI_TRY(tdi_list_entries(td, all));
+    return tdi_metadata_choose(all, known);
 }
 
 tdict_status tdict_save(const tdict *td, const char *path, const tdict_save_opts *opts)
 {
     TDI_REQUIRE(td);
     TDI_REQUIRE(path);
-    return tdi_save(td, path, opts, false);
+    tdict_save_opts known;
+    TDI_ENTRY_LIST(all);
+    TDI_TRY(prepare(td, path, opts, &known, &all));
+    tdi_progress progress = {.opts = &known, .total = all.bytes};
+    bool will_reopen = opts && opts->flags & TDICT_WILL_REOPEN;
+    TDI_TRY(tdi_in_file(save_any(&all, path, &progress, will_reopen), path));
+    if (known.progress)
+        known.progress(all.bytes, all.bytes, known.context);
+    return TDICT_OK;
+}
+
+tdict_status tdict_is_saved_at(const tdict *td, const char *path, const tdict_save_opts *opts,
+                               bool *out)
+{
+    TDI_REQUIRE(td);
+    TDI_REQUIRE(path);
+    TDI_REQUIRE(out);
+    tdict_save_opts known;
+    TDI_ENTRY_LIST(all);
+    TDI_TRY(prepare(td, path, opts, &known, &all));
+    *out = tdi_entries_are_saved_at(&all, path, &known);
+    return TDICT_OK;
 }

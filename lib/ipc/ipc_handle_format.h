@@ -16,8 +16,9 @@
 #define TDI_IPC_IPC_HANDLE_FORMAT_H
 
 #include "dict/non_tensor/text.h"
-#include "ipc/ipc_handle.h"
 #include "storage/origin.h"
+
+#include <tdict/binding.h>
 
 enum { TDI_BY_VALUE = -1, TDI_BY_PATH = -2, TDI_BY_LAST_PATH = -3 };
 enum { TDI_NO_NAME = -1, TDI_IPC_HANDLE_ALIGNMENT = 8 };

@@ -335,8 +335,8 @@ static tdict_status check_head(const char *bytes, size_t size, size_t fd_count)
     return TDICT_OK;
 }
 
-tdict_status tdi_ipc_handle_open(const void *bytes, size_t size, const int *fds, size_t fd_count,
-                                 tdict **out)
+tdict_status tdict_ipc_handle_open(const void *bytes, size_t size, const int *fds, size_t fd_count,
+                                   tdict **out)
 {
     TDI_RESULT(out);
     TDI_REQUIRE(bytes);

@@ -8,7 +8,7 @@
 #include <tdict/memory.h>
 #include <tdict/runtime.h>
 
-struct tdi_ipc_handle {
+struct tdict_ipc_handle {
     tdi_buffer bytes;
     tdi_buffer fds;
     tdi_buffer owners;        /* for each descriptor, storage that keeps it open */
@@ -17,28 +17,28 @@ struct tdi_ipc_handle {
     bool to_compare;
 };
 
-static void put_number(tdi_ipc_handle *self, int64_t number)
+static void put_number(tdict_ipc_handle *self, int64_t number)
 {
     tdi_buffer_append(&self->bytes, &number, sizeof number);
 }
 
-static void put_numbers(tdi_ipc_handle *self, const int64_t *numbers, int64_t count)
+static void put_numbers(tdict_ipc_handle *self, const int64_t *numbers, int64_t count)
 {
     tdi_buffer_append(&self->bytes, numbers, (size_t)count * sizeof *numbers);
 }
 
-static void put_shape(tdi_ipc_handle *self, tdict_shape shape)
+static void put_shape(tdict_ipc_handle *self, tdict_shape shape)
 {
     put_number(self, shape.rank);
     put_numbers(self, shape.dims, shape.rank);
 }
 
-static char *make_room(tdi_ipc_handle *self, size_t size)
+static char *make_room(tdict_ipc_handle *self, size_t size)
 {
     return tdi_buffer_extend(&self->bytes, TDI_ROUND_UP(size, TDI_IPC_HANDLE_ALIGNMENT));
 }
 
-static void put_text(tdi_ipc_handle *self, tdi_name text)
+static void put_text(tdict_ipc_handle *self, tdi_name text)
 {
     put_number(self, (int64_t)text.length);
     char *room = make_room(self, text.length + 1);
@@ -46,7 +46,7 @@ static void put_text(tdi_ipc_handle *self, tdi_name text)
         memcpy(room, text.text, text.length);
 }
 
-static void put_dim_name(tdi_ipc_handle *self, const tdi_field *name)
+static void put_dim_name(tdict_ipc_handle *self, const tdi_field *name)
 {
     if (name)
         put_text(self, name->name);
@@ -61,7 +61,7 @@ static tdi_ipc_handle_traits traits_of(const tdi_storage *storage)
                                    storage->leased};
 }
 
-static void put_file(tdi_ipc_handle *self, const tdi_storage *storage, const tdi_file_id *id,
+static void put_file(tdict_ipc_handle *self, const tdi_storage *storage, const tdi_file_id *id,
                      const char *path)
 {
     tdi_ipc_handle_file file = {traits_of(storage), storage->size, *id};
@@ -69,7 +69,7 @@ static void put_file(tdi_ipc_handle *self, const tdi_storage *storage, const tdi
     put_text(self, tdi_name_of(path));
 }
 
-static tdict_status put_by_descriptor(tdi_ipc_handle *self, tdi_storage *storage, int fd)
+static tdict_status put_by_descriptor(tdict_ipc_handle *self, tdi_storage *storage, int fd)
 {
     size_t count = TDI_ITEMS(&self->fds, int), position = count;
     for (size_t i = count; i-- && position == count;)
@@ -95,7 +95,7 @@ static tdict_status put_by_descriptor(tdi_ipc_handle *self, tdi_storage *storage
 }
 
 /* `*by_value` comes back true if there is no source to put. */
-static tdict_status put_source(tdi_ipc_handle *self, tdi_storage *storage, tdi_origin *origin,
+static tdict_status put_source(tdict_ipc_handle *self, tdi_storage *storage, tdi_origin *origin,
                                bool *by_value)
 {
     char path[PATH_MAX] = "";
@@ -125,7 +125,7 @@ static tdict_status put_source(tdi_ipc_handle *self, tdi_storage *storage, tdi_o
                     origin->path);
 }
 
-static void put_text_values(tdi_ipc_handle *self, const tdi_leaf *leaf)
+static void put_text_values(tdict_ipc_handle *self, const tdi_leaf *leaf)
 {
     const tdi_text *text = tdi_text_of(leaf->storage);
     int64_t at[TDICT_MAX_RANK] = {0};
@@ -141,14 +141,14 @@ static void put_text_values(tdi_ipc_handle *self, const tdi_leaf *leaf)
     }
 }
 
-static void put_traits_for_source(tdi_ipc_handle *self, const tdi_storage *storage)
+static void put_traits_for_source(tdict_ipc_handle *self, const tdi_storage *storage)
 {
     tdi_ipc_handle_traits traits = traits_of(storage);
     put_number(self, TDI_BY_VALUE);
     tdi_buffer_append(&self->bytes, &traits, sizeof traits);
 }
 
-static tdict_status put_by_value(tdi_ipc_handle *self, const tdict *td, const tdi_entry *entry)
+static tdict_status put_by_value(tdict_ipc_handle *self, const tdict *td, const tdi_entry *entry)
 {
     tdi_leaf leaf, copy;
     TDI_TRY(tdi_leaf_with_data(td, entry, &td->map, &leaf));
@@ -167,7 +167,7 @@ static tdict_status put_by_value(tdi_ipc_handle *self, const tdict *td, const td
     return tdi_copy_leaf(&copy, &leaf);
 }
 
-static tdict_status put_data(tdi_ipc_handle *self, const tdict *td, const tdi_entry *entry)
+static tdict_status put_data(tdict_ipc_handle *self, const tdict *td, const tdi_entry *entry)
 {
     tdi_leaf leaf;
     TDI_TRY(tdi_leaf_of_entry(td, entry, &td->map, &leaf));
@@ -191,7 +191,7 @@ static tdict_status put_data(tdi_ipc_handle *self, const tdict *td, const tdi_en
 }
 
 /* It is all that gives a dict without leaves its backing. */
-static tdict_status put_home(tdi_ipc_handle *self, tdi_storage *home)
+static tdict_status put_home(tdict_ipc_handle *self, tdi_storage *home)
 {
     bool by_value;
     put_number(self, home != NULL);
@@ -201,9 +201,9 @@ static tdict_status put_home(tdi_ipc_handle *self, tdi_storage *home)
     return TDICT_OK;
 }
 
-static tdict_status put_dict(tdi_ipc_handle *self, const tdict *td);
+static tdict_status put_dict(tdict_ipc_handle *self, const tdict *td);
 
-static tdict_status put_dense(tdi_ipc_handle *self, const tdict *td)
+static tdict_status put_dense(tdict_ipc_handle *self, const tdict *td)
 {
     TDI_TRY(tdi_load_children(td));
     put_shape(self, tdi_batch(td));
@@ -221,7 +221,7 @@ static tdict_status put_dense(tdi_ipc_handle *self, const tdict *td)
     return put_home(self, td->table->home);
 }
 
-static tdict_status put_stack(tdi_ipc_handle *self, const tdict *stack)
+static tdict_status put_stack(tdict_ipc_handle *self, const tdict *stack)
 {
     put_number(self, stack->stack_dim);
     put_dim_name(self, stack->dim_name);
@@ -232,7 +232,7 @@ static tdict_status put_stack(tdi_ipc_handle *self, const tdict *stack)
 }
 
 /* A few rows of a shuffled data set go without the rest of its order. */
-static void put_picks(tdi_ipc_handle *self, const tdi_map *map)
+static void put_picks(tdict_ipc_handle *self, const tdi_map *map)
 {
     const tdi_picks *picks = map->picks;
     int64_t first = map->first_pick, end = first + 1;
@@ -252,7 +252,7 @@ static void put_picks(tdi_ipc_handle *self, const tdi_map *map)
 }
 
 /* Only the parts of a map that are in use have values. */
-static void put_map(tdi_ipc_handle *self, const tdi_map *map)
+static void put_map(tdict_ipc_handle *self, const tdi_map *map)
 {
     put_shape(self, tdi_shape_of(map->base_rank, map->start));
     put_shape(self, tdi_map_shape(map));
@@ -264,7 +264,7 @@ static void put_map(tdi_ipc_handle *self, const tdi_map *map)
         put_picks(self, map);
 }
 
-static tdict_status put_dict(tdi_ipc_handle *self, const tdict *td)
+static tdict_status put_dict(tdict_ipc_handle *self, const tdict *td)
 {
     put_number(self, td->kind);
     put_number(self, td->locked);
@@ -284,7 +284,7 @@ uint32_t tdi_ipc_handle_checksum(const char *bytes, size_t size)
     return tdi_crc32(0, bytes + skipped, size - skipped);
 }
 
-static tdict_status pack(tdi_ipc_handle *self, const tdict *td)
+static tdict_status pack(tdict_ipc_handle *self, const tdict *td)
 {
     tdi_buffer_extend(&self->bytes, sizeof(tdi_ipc_handle_head));
     TDI_TRY(put_dict(self, td));
@@ -296,47 +296,47 @@ static tdict_status pack(tdi_ipc_handle *self, const tdict *td)
     return TDICT_OK;
 }
 
-static tdict_status new_ipc_handle(const tdict *td, bool to_compare, tdi_ipc_handle **out)
+static tdict_status new_ipc_handle(const tdict *td, bool to_compare, tdict_ipc_handle **out)
 {
     TDI_RESULT(out);
     TDI_REQUIRE(td);
-    tdi_ipc_handle *self = calloc(1, sizeof *self);
+    tdict_ipc_handle *self = calloc(1, sizeof *self);
     if (!self)
         return tdi_no_memory();
     self->to_compare = to_compare;
     tdict_status status = pack(self, td);
     if (status)
-        tdi_ipc_handle_release(self);
+        tdict_ipc_handle_release(self);
     else
         *out = self;
     return status;
 }
 
-tdict_status tdi_ipc_handle_new(const tdict *td, tdi_ipc_handle **out)
+tdict_status tdict_ipc_handle_new(const tdict *td, tdict_ipc_handle **out)
 {
     return new_ipc_handle(td, false, out);
 }
 
-tdict_status tdi_ipc_handle_to_compare(const tdict *td, tdi_ipc_handle **out)
+tdict_status tdict_ipc_handle_to_compare(const tdict *td, tdict_ipc_handle **out)
 {
     return new_ipc_handle(td, true, out);
 }
 
-const void *tdi_ipc_handle_bytes(const tdi_ipc_handle *ipc_handle, size_t *size)
+const void *tdict_ipc_handle_bytes(const tdict_ipc_handle *ipc_handle, size_t *size)
 {
     if (size)
         *size = ipc_handle ? ipc_handle->bytes.size : 0;
     return ipc_handle ? ipc_handle->bytes.data : NULL;
 }
 
-const int *tdi_ipc_handle_fds(const tdi_ipc_handle *ipc_handle, size_t *count)
+const int *tdict_ipc_handle_fds(const tdict_ipc_handle *ipc_handle, size_t *count)
 {
     if (count)
         *count = ipc_handle ? TDI_ITEMS(&ipc_handle->fds, int) : 0;
     return ipc_handle ? (const int *)ipc_handle->fds.data : NULL;
 }
 
-void tdi_ipc_handle_release(tdi_ipc_handle *ipc_handle)
+void tdict_ipc_handle_release(tdict_ipc_handle *ipc_handle)
 {
     if (!ipc_handle)
         return;

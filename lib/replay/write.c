@@ -277,7 +277,7 @@ tdict_status tdi_replay_check_values(tdict_replay *ring, const tdict *rows)
     return check(to_add(ring, rows, false, NULL), true);
 }
 
-bool tdi_replay_has_episodes(const tdict_replay *ring)
+bool tdict_replay_has_episodes(const tdict_replay *replay)
 {
-    return ring->episodes.links;
+    return replay && replay->episodes.links;
 }

@@ -11,8 +11,6 @@
 TDI_SHARED tdict_status tdi_replay_check_rows(tdict_replay *ring, const tdict *rows);
 TDI_SHARED tdict_status tdi_replay_check_values(tdict_replay *ring, const tdict *rows);
 
-bool tdi_replay_has_episodes(const tdict_replay *ring);
-
 /* Add a flat list of steps, each of which has a row for each of `envs` environments. */
 tdict_status tdi_replay_extend_steps(tdict_replay *ring, const tdict *rows, int64_t envs);
 

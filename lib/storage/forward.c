@@ -48,15 +48,15 @@ void tdi_forward_add(tdi_forward *_Atomic *tree, tdi_storage *loaded, tdi_forwar
         tdi_forward_free(forward);
     }
     move_count++; /* again, for whoever looked before it was there */
-    if (loaded->watcher)
-        loaded->watcher->moved(loaded->watcher);
+    if (loaded->observer)
+        loaded->observer->moved(loaded->observer);
 }
 
 void tdi_storage_seal(tdi_storage *loaded)
 {
     loaded->read_only = true;
-    if (loaded->watcher)
-        loaded->watcher->moved(loaded->watcher);
+    if (loaded->observer)
+        loaded->observer->moved(loaded->observer);
 }
 
 void tdi_forward_free(tdi_forward *forward)

@@ -16,11 +16,12 @@ typedef struct tdi_forward {
     atomic_bool dead_end; /* it has gone where nothing can follow */
 } tdi_forward;
 
-/* For a binding whose language holds bare addresses. Either call may come on any thread. */
-typedef struct tdi_watcher {
-    void (*moved)(struct tdi_watcher *self); /* the storage has more forwards, or is sealed */
-    void (*ended)(struct tdi_watcher *self); /* it is being destroyed */
-} tdi_watcher;
+/* How dict/tensor/watch.c learns of a storage's fate. Either call may come on any thread. */
+typedef struct tdi_storage_observer {
+    void (*moved)(
+        struct tdi_storage_observer *self); /* the storage has more forwards, or is sealed */
+    void (*ended)(struct tdi_storage_observer *self); /* it is being destroyed */
+} tdi_storage_observer;
 
 static inline bool tdi_has_forwards(tdi_storage *storage)
 {

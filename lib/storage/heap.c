@@ -81,7 +81,7 @@ tdict_status tdi_heap_new(int64_t size, bool zeroed, tdi_storage **out)
                                                  : allocate_mapped(size, zeroed, &base);
     if (!self)
         return tdi_fail(TDICT_E_NO_MEMORY, "cannot allocate %" PRId64 " bytes", size);
-    tdi_ask_for_huge_pages(base, size);
+    tdict_advise_huge_pages(base, size);
     *self = (tdi_storage){.base = base, .size = size, .fd = -1, .ops = &ops, .refs = 1};
     *out = self;
     return TDICT_OK;

@@ -35,11 +35,11 @@ void *tdi_map_aligned(int64_t size, int protection, int flags, int fd, int64_t o
     return start;
 }
 
-void tdi_ask_for_huge_pages(char *data, int64_t size)
+void tdict_advise_huge_pages(void *data, int64_t bytes)
 {
     char *first = next_boundary(data);
-    if (size >= TDI_WORTH_HUGE_PAGES)
-        madvise(first, (size_t)(data + size - first) / TDI_HUGE_PAGE * TDI_HUGE_PAGE,
+    if (data && bytes >= TDI_WORTH_HUGE_PAGES)
+        madvise(first, (size_t)((char *)data + bytes - first) / TDI_HUGE_PAGE * TDI_HUGE_PAGE,
                 MADV_HUGEPAGE);
 }
 

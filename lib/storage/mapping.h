@@ -23,9 +23,6 @@ typedef struct tdi_mapping {
 
 void tdi_each_mapping(void (*visit)(tdi_mapping *mapping));
 
-/* For a process that is ending without having released the named segments that it made. */
-void tdi_shm_remove_own_names(void);
-
 /* Growing a file past RLIMIT_FSIZE would raise SIGXFSZ. */
 tdict_status tdi_check_file_size(int64_t size);
 

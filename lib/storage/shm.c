@@ -15,6 +15,7 @@
 #include <string.h>
 #include <sys/file.h>
 #include <sys/mman.h>
+#include <tdict/binding.h>
 
 #define SHM_DIRECTORY "/dev/shm"
 
@@ -82,7 +83,7 @@ static void remove_own_name(tdi_mapping *self)
         unlink(self->path);
 }
 
-void tdi_shm_remove_own_names(void)
+void tdict_shm_remove_own_names(void)
 {
     tdi_each_mapping(remove_own_name);
 }

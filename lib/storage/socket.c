@@ -23,13 +23,19 @@ static void prepare(envelope *letter)
     letter->message.msg_controllen = CMSG_LEN(sizeof(int));
 }
 
-tdict_status tdi_socket_send_fd(int socket, int fd)
+tdict_status tdi_socket_check(int socket)
 {
     /* Other kinds of socket would send the byte and silently drop the descriptor. */
     int domain;
     socklen_t size = sizeof domain;
     if (getsockopt(socket, SOL_SOCKET, SO_DOMAIN, &domain, &size) || domain != AF_UNIX)
         return tdi_fail(TDICT_E_ARG, "descriptor %d is not a Unix socket", socket);
+    return TDICT_OK;
+}
+
+tdict_status tdi_socket_send_fd(int socket, int fd)
+{
+    TDI_TRY(tdi_socket_check(socket));
     envelope letter;
     prepare(&letter);
     struct cmsghdr *header = (struct cmsghdr *)letter.control;

@@ -107,10 +107,10 @@ void tdi_storage_destroy(tdi_storage *storage)
         tdi_forward_free(atomic_exchange(&storage->forwards, NULL));
         storage->forward_count = 0;
     }
-    tdi_watcher *watcher = storage->watcher;
-    if (watcher) {
-        atomic_store_explicit(&storage->watcher, NULL, memory_order_relaxed);
-        watcher->ended(watcher);
+    tdi_storage_observer *observer = storage->observer;
+    if (observer) {
+        atomic_store_explicit(&storage->observer, NULL, memory_order_relaxed);
+        observer->ended(observer);
     }
     storage->read_only = false; /* it may have been sealed, and may be used again */
     storage->ops->destroy(storage);

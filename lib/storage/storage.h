@@ -44,7 +44,7 @@ struct tdi_storage {
     atomic_uint locked_in;               /* the tdi_generation() that locked its pages, or 0 */
     tdi_storage *mapping; /* if another has mapped these pages, and keeps them locked for longer */
     struct tdict_transfer *last_use; /* the end of the transfers that use it */
-    struct tdi_watcher *_Atomic watcher;
+    struct tdi_storage_observer *_Atomic observer;
     const tdi_storage_ops *ops;
     tdi_refs refs;
 };
@@ -185,6 +185,8 @@ tdict_backing tdi_backing_of_fd(int fd);
  * address stays valid, as no reference is taken. */
 tdi_storage *tdi_storage_around(const void *address);
 
+/* Whether it can carry descriptors. */
+tdict_status tdi_socket_check(int socket);
 tdict_status tdi_socket_send_fd(int socket, int fd);
 tdict_status tdi_socket_receive_fd(int socket, int *fd);
 

@@ -1,11 +1,11 @@
 /* Every allocation of every call fails in turn. A call into json-c counts as one. */
-#include "ipc/ipc_handle.h"
 #include "support/faults.h"
 #include "support/files.h"
 
 #include <errno.h>
 #include <limits.h>
 #include <sys/socket.h>
+#include <tdict/binding.h>
 #include <unistd.h>
 
 enum { DENSE, VIEW, SUB_DICT, LAZY_STACK, KINDS };
@@ -156,12 +156,12 @@ static void shared(void)
 static void pack_saved(void)
 {
     AUTO tdict *saved = open_as(path, TDICT_READ_WRITE);
-    tdi_ipc_handle *ipc_handle;
-    MUST(tdi_ipc_handle_new(saved, &ipc_handle));
-    const void *bytes = tdi_ipc_handle_bytes(ipc_handle, &s.size);
+    tdict_ipc_handle *ipc_handle;
+    MUST(tdict_ipc_handle_new(saved, &ipc_handle));
+    const void *bytes = tdict_ipc_handle_bytes(ipc_handle, &s.size);
     REQUIRE(s.size < sizeof s.bytes, "an IPC handle of %zu bytes", s.size);
     memcpy(s.bytes + 1, bytes, s.size);
-    tdi_ipc_handle_release(ipc_handle);
+    tdict_ipc_handle_release(ipc_handle);
 }
 
 static void packed_file(void)
@@ -192,21 +192,21 @@ static tdict_status through_dlpack(void)
 
 static tdict_status through_ipc_handle(const tdict *td)
 {
-    tdi_ipc_handle *ipc_handle;
+    tdict_ipc_handle *ipc_handle;
     size_t size, count;
     out.dict = NULL;
-    tdict_status status = tdi_ipc_handle_new(td, &ipc_handle);
-    const void *bytes = tdi_ipc_handle_bytes(ipc_handle, &size);
-    const int *fds = tdi_ipc_handle_fds(ipc_handle, &count);
+    tdict_status status = tdict_ipc_handle_new(td, &ipc_handle);
+    const void *bytes = tdict_ipc_handle_bytes(ipc_handle, &size);
+    const int *fds = tdict_ipc_handle_fds(ipc_handle, &count);
     if (!status)
-        status = tdi_ipc_handle_open(bytes, size, fds, count, &out.dict);
-    tdi_ipc_handle_release(ipc_handle);
+        status = tdict_ipc_handle_open(bytes, size, fds, count, &out.dict);
+    tdict_ipc_handle_release(ipc_handle);
     return status;
 }
 
 static tdict_status from_path_in_ipc_handle(void)
 {
-    return tdi_ipc_handle_open(s.bytes + 1, s.size, NULL, 0, &out.dict);
+    return tdict_ipc_handle_open(s.bytes + 1, s.size, NULL, 0, &out.dict);
 }
 
 /* Name, kinds of dict, preparation, kind of result, and the call. */
@@ -223,6 +223,9 @@ static tdict_status from_path_in_ipc_handle(void)
     X(add, ANY, bare, NOTHING, tdict_add(s.td, NEW_KEY, TDICT_INT8, TDICT_SHAPE(2)))               \
     X(set, ANY, bare, NOTHING, tdict_set(s.td, NEW_KEY, s.value))                                  \
     X(rebind, NO_SUB, bare, NOTHING, tdict_set(s.td, REWARD, s.value))                             \
+    X(set_unbatched, NO_SUB, bare, NOTHING, tdict_set_unbatched(s.td, NEW_KEY, s.value))           \
+    X(set_metadata, ANY, bare, NOTHING, tdict_set_metadata(s.td, "{\"a\":\"b\"}"))                 \
+    X(set_class_name, ANY, bare, NOTHING, tdict_set_class_name(s.td, "Step"))                      \
     X(set_dict, ANY, bare, NOTHING, tdict_set_dict(s.td, NEW_KEY, s.other))                        \
     X(update, NO_SUB, more_keys, NOTHING, tdict_update(s.td, s.other))                             \
     X(update_from, ANY, bare, NOTHING, tdict_update(s.other, s.td))                                \
@@ -253,6 +256,7 @@ static tdict_status from_path_in_ipc_handle(void)
     X(copy_from, ANY, bare, NOTHING, tdict_copy_(s.other, s.td))                                   \
     X(copy_overlapping, ANY, shuffled, NOTHING, tdict_copy_(s.td, s.extra))                        \
     X(update_, ANY, more_keys, NOTHING, tdict_update_(s.td, s.other, TDICT_ADD_MISSING))           \
+    X(bind_missing, ANY, more_keys, NOTHING, tdict_update_(s.td, s.other, TDICT_BIND_MISSING))     \
     X(update_at_, ANY, more_keys, NOTHING,                                                         \
       tdict_update_at_(s.td, s.other, SHUFFLED, TDICT_ADD_MISSING))                                \
     X(update_row_, ANY, row, NOTHING, tdict_update_at_(s.td, s.extra, TDICT_AT(2), 0))             \

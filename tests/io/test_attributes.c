@@ -22,9 +22,9 @@ static tdict *new_noted(void)
     OK(tdict_new(TDICT_SHAPE(2), &td));
     add_ramp(td, TDICT_KEY("next", "x"), TDICT_INT16, TDICT_NO_DIMS, 1);
     OK(tdict_get_dict(td, TDICT_KEY("next"), &next));
-    OK(tdi_set_class(next, tdi_name_of(NEXT)));
-    OK(tdi_set_class(td, tdi_name_of(STEP)));
-    OK(tdi_set_metadata(td, tdi_name_of(METADATA)));
+    OK(tdi_attach_class(next, tdi_name_of(NEXT)));
+    OK(tdi_attach_class(td, tdi_name_of(STEP)));
+    OK(tdi_attach_metadata(td, tdi_name_of(METADATA)));
     return td;
 }
 
@@ -43,7 +43,7 @@ static tdict *new_with_unbatched(void)
     OK(tdi_bind_one(td, TABLE, &(tdi_value){.leaf = &leaf}));
     tdict_tensor_release(tensor);
     OK(tdict_get_dict(td, TDICT_KEY("next"), &next));
-    OK(tdi_set_class(next, tdi_name_of(NEXT)));
+    OK(tdi_attach_class(next, tdi_name_of(NEXT)));
     return td;
 }
 
@@ -51,9 +51,9 @@ static void assert_noted(const tdict *td)
 {
     AUTO tdict *next = NULL;
     OK(tdict_get_dict(td, TDICT_KEY("next"), &next));
-    ck_assert_pstr_eq(tdi_metadata_of(td), METADATA);
-    ck_assert_pstr_eq(tdi_class_of(td), STEP);
-    ck_assert_pstr_eq(tdi_class_of(next), NEXT);
+    ck_assert_pstr_eq(tdict_metadata(td), METADATA);
+    ck_assert_pstr_eq(tdict_class_name(td), STEP);
+    ck_assert_pstr_eq(tdict_class_name(next), NEXT);
 }
 
 static void assert_unbatched(const tdict *td)
@@ -110,7 +110,7 @@ START_TEST(metadata_that_is_given_replaces_the_dicts_own)
         td, scratch_path("out"),
         TDICT_OPTS(tdict_save_opts, .format = way->format, .metadata = given ? given : "{}")));
     AUTO tdict *opened = open_as(scratch_path("out"), TDICT_READ_ONLY);
-    ck_assert_pstr_eq(tdi_metadata_of(opened), given);
+    ck_assert_pstr_eq(tdict_metadata(opened), given);
     assert_noted(td);
 }
 
@@ -135,9 +135,9 @@ START_TEST(a_new_key_ends_the_class_but_not_the_metadata)
     AUTO tdict *td = new_noted(), *flat = NULL;
     OK(tdict_flatten_keys(td, NULL, &flat));
     OK(tdict_add(td, TDICT_KEY("more"), TDICT_BOOL, TDICT_NO_DIMS));
-    ck_assert(!tdi_class_of(td) && !tdi_class_of(flat));
-    ck_assert_pstr_eq(tdi_metadata_of(td), METADATA);
-    ck_assert_pstr_eq(tdi_metadata_of(flat), METADATA);
+    ck_assert(!tdict_class_name(td) && !tdict_class_name(flat));
+    ck_assert_pstr_eq(tdict_metadata(td), METADATA);
+    ck_assert_pstr_eq(tdict_metadata(flat), METADATA);
 }
 
 START_TEST(an_unbatched_leaf_is_kept_or_refused)

@@ -238,11 +238,11 @@ START_TEST(a_ipc_handle_outlives_its_dict_and_can_be_opened_again)
     int descriptors = count_descriptors(), mappings = count_mappings();
     tdict *td, *first, *second;
     OK(tdict_clone(dense_sample(), place_of(_i), &td));
-    tdi_ipc_handle *ipc_handle = ipc_handle_of(td);
+    tdict_ipc_handle *ipc_handle = ipc_handle_of(td);
     tdict_release(td);
     OK(open_ipc_handle(ipc_handle, &first));
     OK(open_ipc_handle(ipc_handle, &second));
-    tdi_ipc_handle_release(ipc_handle);
+    tdict_ipc_handle_release(ipc_handle);
     ck_assert_int_eq(count_descriptors(), descriptors + (_i != TDICT_HEAP));
     ck_assert_int_eq(count_mappings(), mappings + (_i != TDICT_HEAP));
     tdict_release(first);
@@ -255,42 +255,42 @@ END_TEST
 
 START_TEST(damaged_or_cut_bytes_are_refused_and_unaligned_ones_are_not)
 {
-    AUTO_IPC_HANDLE tdi_ipc_handle *ipc_handle = ipc_handle_of(sample(4));
+    AUTO_IPC_HANDLE tdict_ipc_handle *ipc_handle = ipc_handle_of(sample(4));
     size_t size, count;
-    const char *whole = tdi_ipc_handle_bytes(ipc_handle, &size);
-    const int *fds = tdi_ipc_handle_fds(ipc_handle, &count);
+    const char *whole = tdict_ipc_handle_bytes(ipc_handle, &size);
+    const int *fds = tdict_ipc_handle_fds(ipc_handle, &count);
     AUTO_FREE char *room = calloc(size + 2, 1);
     char *bytes = memcpy(room + 1, whole, size);
     tdict *td;
     for (size_t at = 0; at < size; at++) {
-        REQUIRE(tdi_ipc_handle_open(bytes, at, fds, count, &td) == TDICT_E_FORMAT, "cut at %zu",
+        REQUIRE(tdict_ipc_handle_open(bytes, at, fds, count, &td) == TDICT_E_FORMAT, "cut at %zu",
                 at);
         bytes[at] ^= 0x10;
-        REQUIRE(tdi_ipc_handle_open(bytes, size, fds, count, &td) == TDICT_E_FORMAT, "byte %zu",
+        REQUIRE(tdict_ipc_handle_open(bytes, size, fds, count, &td) == TDICT_E_FORMAT, "byte %zu",
                 at);
         bytes[at] ^= 0x10;
     }
-    REFUSED(TDICT_E_FORMAT, "damaged", tdi_ipc_handle_open, bytes, size + 1, fds, count);
-    ASSERT_IS_SAMPLE(MADE(tdi_ipc_handle_open, bytes, size, fds, count));
+    REFUSED(TDICT_E_FORMAT, "damaged", tdict_ipc_handle_open, bytes, size + 1, fds, count);
+    ASSERT_IS_SAMPLE(MADE(tdict_ipc_handle_open, bytes, size, fds, count));
     bytes[0]++;
-    REFUSED(TDICT_E_FORMAT, "not from libtdict", tdi_ipc_handle_open, bytes, size, fds, count);
+    REFUSED(TDICT_E_FORMAT, "not from libtdict", tdict_ipc_handle_open, bytes, size, fds, count);
 }
 END_TEST
 
 START_TEST(bad_arguments_are_refused)
 {
-    AUTO_IPC_HANDLE tdi_ipc_handle *ipc_handle = ipc_handle_of(shared(dense_sample()));
+    AUTO_IPC_HANDLE tdict_ipc_handle *ipc_handle = ipc_handle_of(shared(dense_sample()));
     size_t size, count = 1;
-    const void *bytes = tdi_ipc_handle_bytes(ipc_handle, &size);
-    REFUSED(TDICT_E_ARG, "NULL", tdi_ipc_handle_new, NULL);
-    REFUSED(TDICT_E_ARG, "NULL", tdi_ipc_handle_open, NULL, size, NULL, 0);
-    REFUSED(TDICT_E_ARG, "NULL", tdi_ipc_handle_open, bytes, size, NULL, 1);
-    REFUSED(TDICT_E_ARG, "needs 1 descriptors, and has 0", tdi_ipc_handle_open, bytes, size, NULL,
+    const void *bytes = tdict_ipc_handle_bytes(ipc_handle, &size);
+    REFUSED(TDICT_E_ARG, "NULL", tdict_ipc_handle_new, NULL);
+    REFUSED(TDICT_E_ARG, "NULL", tdict_ipc_handle_open, NULL, size, NULL, 0);
+    REFUSED(TDICT_E_ARG, "NULL", tdict_ipc_handle_open, bytes, size, NULL, 1);
+    REFUSED(TDICT_E_ARG, "needs 1 descriptors, and has 0", tdict_ipc_handle_open, bytes, size, NULL,
             0);
-    REFUSED(TDICT_E_ARG, "and has 2", tdi_ipc_handle_open, bytes, size, COUNTED(int, -1, -1));
-    ck_assert(!tdi_ipc_handle_bytes(NULL, &size) && !size);
-    ck_assert(!tdi_ipc_handle_fds(NULL, &count) && !count);
-    tdi_ipc_handle_release(NULL);
+    REFUSED(TDICT_E_ARG, "and has 2", tdict_ipc_handle_open, bytes, size, COUNTED(int, -1, -1));
+    ck_assert(!tdict_ipc_handle_bytes(NULL, &size) && !size);
+    ck_assert(!tdict_ipc_handle_fds(NULL, &count) && !count);
+    tdict_ipc_handle_release(NULL);
 }
 END_TEST
 

@@ -85,7 +85,7 @@ END_TEST
 static tdict_status pass_on_to_self(tdict **held)
 {
     int descriptors = count_descriptors(), mappings = count_mappings();
-    AUTO_IPC_HANDLE tdi_ipc_handle *ipc_handle = ipc_handle_of(*held);
+    AUTO_IPC_HANDLE tdict_ipc_handle *ipc_handle = ipc_handle_of(*held);
     tdict *copies[TIMES];
     for (int i = 0; i < TIMES; i++) {
         MUST(open_ipc_handle(ipc_handle, &copies[i]));
@@ -123,16 +123,16 @@ START_TEST(a_file_that_has_changed_size_is_not_read_past_its_mapping)
     int fd = open(scratch_path("a.npy"), O_WRONLY);
     ck_assert_int_eq(write(fd, larger, size), size);
     tdict *after = open_as(scratch_path("a.npy"), TDICT_READ_ONLY);
-    tdi_ipc_handle *ipc_handle = ipc_handle_of(after);
-    const void *bytes = tdi_ipc_handle_bytes(ipc_handle, &size);
+    tdict_ipc_handle *ipc_handle = ipc_handle_of(after);
+    const void *bytes = tdict_ipc_handle_bytes(ipc_handle, &size);
     memcpy(larger, bytes, size);
-    tdi_ipc_handle_release(ipc_handle);
+    tdict_ipc_handle_release(ipc_handle);
     tdict_release(after);
-    after = MADE(tdi_ipc_handle_open, larger, size, NULL, 0);
+    after = MADE(tdict_ipc_handle_open, larger, size, NULL, 0);
     ck_assert_ptr_ne(address_of(after, OBS), address_of(before, OBS));
     ck_assert(dicts_equal(after, opened("b.npy", TDICT_READ_ONLY)));
     ck_assert_int_eq(ftruncate(fd, 200), 0);
-    REFUSED(TDICT_E_STATE, "cut short", tdi_ipc_handle_new, after);
+    REFUSED(TDICT_E_STATE, "cut short", tdict_ipc_handle_new, after);
     close(fd);
 }
 END_TEST
@@ -143,17 +143,17 @@ START_TEST(a_replaced_file_goes_by_descriptor_or_by_value_or_is_refused)
     save(new_sample(1), "a/");
     tdict *file = opened("a.tdict", TDICT_READ_WRITE), *directory = opened("a", TDICT_READ_WRITE);
     tdict *reader = opened("a", TDICT_READ_ONLY);
-    AUTO_IPC_HANDLE tdi_ipc_handle *earlier = ipc_handle_of(directory);
+    AUTO_IPC_HANDLE tdict_ipc_handle *earlier = ipc_handle_of(directory);
     save(new_sample(50), "a.tdict");
     save(new_sample(50), "a/");
-    AUTO_IPC_HANDLE tdi_ipc_handle *of_file = ipc_handle_of(file);
+    AUTO_IPC_HANDLE tdict_ipc_handle *of_file = ipc_handle_of(file);
     assert_aliases(file);
     ck_assert(holds_sample(scratch_path("a.tdict"), 50));
     in_receiver(let_go);
     ASSERT_SAYS(deliver_with(of_file, -1), "descriptor of a file did not arrive");
 
     assert_arrives(reader);
-    REFUSED(TDICT_E_STATE, "removed or replaced", tdi_ipc_handle_new, directory);
+    REFUSED(TDICT_E_STATE, "removed or replaced", tdict_ipc_handle_new, directory);
     ASSERT_SAYS(deliver_by_path(earlier), "obs.memmap: it has been replaced");
     ck_assert(is_sample(MADE(open_ipc_handle, earlier), 1));
 }
@@ -168,7 +168,7 @@ START_TEST(a_directory_may_be_renamed_but_a_replaced_leaf_is_refused_by_name)
     assert_aliases(td);
     OK(tdict_flush(td));
     ck_assert_int_eq(rename(scratch_path("other/obs.memmap"), scratch_path("b/obs.memmap")), 0);
-    REFUSED(TDICT_E_STATE, "obs.memmap has been removed or replaced", tdi_ipc_handle_new, td);
+    REFUSED(TDICT_E_STATE, "obs.memmap has been removed or replaced", tdict_ipc_handle_new, td);
 }
 END_TEST
 
@@ -199,10 +199,10 @@ static tdict *sample_in(int source, const char *name)
 START_TEST(a_lost_descriptor_is_made_up_for_by_a_mapping_or_a_path)
 {
     tdict *td = sample_in(_i, "a");
-    AUTO_IPC_HANDLE tdi_ipc_handle *ipc_handle = ipc_handle_of(td);
+    AUTO_IPC_HANDLE tdict_ipc_handle *ipc_handle = ipc_handle_of(td);
     size_t size;
-    const void *bytes = tdi_ipc_handle_bytes(ipc_handle, &size);
-    tdict *here = MADE(tdi_ipc_handle_open, bytes, size, COUNTED(int, -1));
+    const void *bytes = tdict_ipc_handle_bytes(ipc_handle, &size);
+    tdict *here = MADE(tdict_ipc_handle_open, bytes, size, COUNTED(int, -1));
     ck_assert_ptr_eq(address_of(here, OBS), address_of(td, OBS));
     if (_i < NAMED_SEGMENT) {
         ASSERT_SAYS(deliver_with(ipc_handle, -1), "the sender must live until");
@@ -216,11 +216,11 @@ END_TEST
 
 START_TEST(a_wrong_descriptor_is_refused)
 {
-    AUTO_IPC_HANDLE tdi_ipc_handle *ipc_handle = ipc_handle_of(sample_in(_i, "a")),
-                                   *twin = ipc_handle_of(sample_in(_i, "b"));
+    AUTO_IPC_HANDLE tdict_ipc_handle *ipc_handle = ipc_handle_of(sample_in(_i, "a")),
+                                     *twin = ipc_handle_of(sample_in(_i, "b"));
     int ends[2], directory = open(scratch_path(""), O_RDONLY | O_DIRECTORY);
     ck_assert_int_eq(pipe(ends), 0);
-    const int wrong[] = {*tdi_ipc_handle_fds(twin, NULL), ends[0], directory};
+    const int wrong[] = {*tdict_ipc_handle_fds(twin, NULL), ends[0], directory};
     for (int i = 0; i < COUNT(wrong); i++)
         ASSERT_SAYS(deliver_with(ipc_handle, wrong[i]), "is not the one that was packed");
 }
@@ -228,7 +228,7 @@ END_TEST
 
 static tdict_status keep_only_a_forwarded_copy(tdict **held)
 {
-    AUTO_IPC_HANDLE tdi_ipc_handle *ipc_handle = ipc_handle_of(*held);
+    AUTO_IPC_HANDLE tdict_ipc_handle *ipc_handle = ipc_handle_of(*held);
     let_go(held);
     return open_ipc_handle(ipc_handle, held);
 }
@@ -240,13 +240,13 @@ START_TEST(a_version_is_held_by_a_ipc_handle_then_by_the_receiver_and_by_whom_th
     tdict *version = latest(board), *rows;
     OK(tdict_index(version, TDICT_RANGE(1, 3), &rows));
     const char *expected = all_about(rows);
-    tdi_ipc_handle *ipc_handle = ipc_handle_of(rows);
+    tdict_ipc_handle *ipc_handle = ipc_handle_of(rows);
     tdict_release(rows);
     tdict_release(version);
     publish(board, 3);
     ASSERT_SAYS(deliver_with(ipc_handle, -1), "did not arrive");
-    ck_assert_str_eq(deliver_with(ipc_handle, *tdi_ipc_handle_fds(ipc_handle, NULL)), expected);
-    tdi_ipc_handle_release(ipc_handle);
+    ck_assert_str_eq(deliver_with(ipc_handle, *tdict_ipc_handle_fds(ipc_handle, NULL)), expected);
+    tdict_ipc_handle_release(ipc_handle);
     publish(board, 3);
     ASSERT_SAYS(in_receiver(fill_with_7), "read-only");
     ck_assert_str_eq(in_receiver(keep_only_a_forwarded_copy), expected);
@@ -307,7 +307,7 @@ static void *open_over_and_over(void *unused)
 {
     for (int i = 0; i < 200; i++) {
         AUTO tdict *td = NULL;
-        MUST(tdi_ipc_handle_open(kept.bytes, kept.size, NULL, 0, &td));
+        MUST(tdict_ipc_handle_open(kept.bytes, kept.size, NULL, 0, &td));
         REQUIRE(*(float *)tdict_data(td, OBS, TDICT_FLOAT32) == 1, "a wrong value");
     }
     return unused;
@@ -319,11 +319,11 @@ START_TEST(threads_may_open_and_release_the_same_source)
     save(new_sample(1), name);
     int descriptors = count_descriptors(), mappings = count_mappings();
     tdict *td = open_as(scratch_path(name), TDICT_READ_WRITE);
-    tdi_ipc_handle *ipc_handle = ipc_handle_of(td);
-    const void *bytes = tdi_ipc_handle_bytes(ipc_handle, &kept.size);
+    tdict_ipc_handle *ipc_handle = ipc_handle_of(td);
+    const void *bytes = tdict_ipc_handle_bytes(ipc_handle, &kept.size);
     ck_assert_uint_le(kept.size, sizeof kept.bytes);
     memcpy(kept.bytes, bytes, kept.size);
-    tdi_ipc_handle_release(ipc_handle);
+    tdict_ipc_handle_release(ipc_handle);
     tdict_release(td);
     pthread_t other;
     ck_assert_int_eq(pthread_create(&other, NULL, open_over_and_over, NULL), 0);

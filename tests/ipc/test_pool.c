@@ -134,7 +134,7 @@ START_TEST(a_pool_needs_no_dicts_and_no_hooks)
 {
     AUTO_POOL tdict_pool *pool = new_pool(POOL_OPTS(.run = scripted_run));
     int cpus = 0;
-    while (cpus < tdi_cpu_quota("") && usable_cpu(cpus) >= 0)
+    while (cpus < tdi_cgroup_cpus("") && usable_cpu(cpus) >= 0)
         cpus++;
     ck_assert_int_eq(tdict_pool_size(pool), cpus);
     OK(tdict_pool_run(pool, INT64_MIN, PATIENCE));

@@ -167,7 +167,7 @@ static bool may_spin(const tdict_pool_opts *opts)
 
 static bool keep_to_cpus(int count)
 {
-    if (usable_cpu(count - 1) < 0 || tdi_cpu_quota("") < count)
+    if (usable_cpu(count - 1) < 0 || tdi_cgroup_cpus("") < count)
         return false;
     cpu_set_t cpus;
     CPU_ZERO(&cpus);

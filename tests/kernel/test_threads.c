@@ -284,14 +284,14 @@ static void write_system_file(const char *name, const char *text)
 
 START_TEST(the_tightest_cgroup_v2_limit_counts)
 {
-    ck_assert_int_eq(tdi_cpu_quota(scratch_path("")), INT32_MAX);
+    ck_assert_int_eq(tdi_cgroup_cpus(scratch_path("")), INT32_MAX);
     write_system_file("proc/self/cgroup", "0::/pod/box\n");
     write_system_file("sys/fs/cgroup/pod/box/cpu.max", "max 100000\n");
-    ck_assert_int_eq(tdi_cpu_quota(scratch_path("")), INT32_MAX);
+    ck_assert_int_eq(tdi_cgroup_cpus(scratch_path("")), INT32_MAX);
     write_system_file("sys/fs/cgroup/pod/cpu.max", "350000 100000\n");
-    ck_assert_int_eq(tdi_cpu_quota(scratch_path("")), 3);
+    ck_assert_int_eq(tdi_cgroup_cpus(scratch_path("")), 3);
     write_system_file("sys/fs/cgroup/cpu.max", "50000 100000\n");
-    ck_assert_int_eq(tdi_cpu_quota(scratch_path("")), 1);
+    ck_assert_int_eq(tdi_cgroup_cpus(scratch_path("")), 1);
 
     write_system_file("proc/meminfo", "MemTotal: 9000 kB\nMemAvailable: 8000 kB\nSwapFree: 0 kB\n");
     ck_assert_int_eq(tdi_memory_room(scratch_path("")), 8192000);
@@ -306,9 +306,9 @@ START_TEST(cgroup_v1_limits_count_too)
     write_system_file("proc/self/cgroup", "5:cpuset:/x\n4:cpu,cpuacct:/docker/1\n3:memory:/\n");
     write_system_file("sys/fs/cgroup/cpu/cpu.cfs_period_us", "100000\n");
     write_system_file("sys/fs/cgroup/cpu/cpu.cfs_quota_us", "-1\n");
-    ck_assert_int_eq(tdi_cpu_quota(scratch_path("")), INT32_MAX);
+    ck_assert_int_eq(tdi_cgroup_cpus(scratch_path("")), INT32_MAX);
     write_system_file("sys/fs/cgroup/cpu/cpu.cfs_quota_us", "400000\n");
-    ck_assert_int_eq(tdi_cpu_quota(scratch_path("")), 4);
+    ck_assert_int_eq(tdi_cgroup_cpus(scratch_path("")), 4);
     write_system_file("sys/fs/cgroup/memory/memory.limit_in_bytes", "9000\n");
     write_system_file("sys/fs/cgroup/memory/memory.stat", "total_rss 2000\ntotal_shmem 1000\n");
     ck_assert_int_eq(tdi_memory_room(scratch_path("")), 6000);

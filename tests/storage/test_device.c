@@ -1,9 +1,9 @@
 /* Devices: where things end up, lending their memory, and what is refused. */
-#include "ipc/ipc_handle.h"
 #include "support/dlpack_abi.h"
 #include "support/gpu.h"
 #include "support/kinds.h"
 
+#include <tdict/binding.h>
 #include <unistd.h>
 
 #define CPU TDICT_CPU_DEVICE
@@ -100,7 +100,7 @@ START_TEST(what_needs_the_host_refuses_a_gpu)
     ck_assert_ptr_null(tdict_data(td, A, TDICT_FLOAT32));
     ck_assert_ptr_nonnull(strstr(tdict_last_error(), "cuda:0"));
     FAILS(tdict_pin_memory_(td), TDICT_E_STATE, "cuda:0");
-    REFUSED(TDICT_E_STATE, "another process", tdi_ipc_handle_new, td);
+    REFUSED(TDICT_E_STATE, "another process", tdict_ipc_handle_new, td);
     REFUSED(
         TDICT_E_STATE, "shar", tdict_pool_new,
         TDICT_OPTS(tdict_pool_opts, .workers = 1, .dicts = &td, .dict_count = 1, .run = do_nothing),

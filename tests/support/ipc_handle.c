@@ -19,45 +19,45 @@ typedef struct request {
 static int line;
 static pid_t receiver;
 
-void release_ipc_handle_at(tdi_ipc_handle **ipc_handle)
+void release_ipc_handle_at(tdict_ipc_handle **ipc_handle)
 {
-    tdi_ipc_handle_release(*ipc_handle);
+    tdict_ipc_handle_release(*ipc_handle);
 }
 
-tdi_ipc_handle *ipc_handle_of(const tdict *td)
+tdict_ipc_handle *ipc_handle_of(const tdict *td)
 {
-    tdi_ipc_handle *ipc_handle;
-    MUST(tdi_ipc_handle_new(td, &ipc_handle));
+    tdict_ipc_handle *ipc_handle;
+    MUST(tdict_ipc_handle_new(td, &ipc_handle));
     return ipc_handle;
 }
 
 size_t size_of_ipc_handle(const tdict *td)
 {
-    AUTO_IPC_HANDLE tdi_ipc_handle *ipc_handle = ipc_handle_of(td);
+    AUTO_IPC_HANDLE tdict_ipc_handle *ipc_handle = ipc_handle_of(td);
     size_t size;
-    tdi_ipc_handle_bytes(ipc_handle, &size);
+    tdict_ipc_handle_bytes(ipc_handle, &size);
     return size;
 }
 
 size_t descriptors_for(const tdict *td)
 {
-    AUTO_IPC_HANDLE tdi_ipc_handle *ipc_handle = ipc_handle_of(td);
+    AUTO_IPC_HANDLE tdict_ipc_handle *ipc_handle = ipc_handle_of(td);
     size_t count;
-    tdi_ipc_handle_fds(ipc_handle, &count);
+    tdict_ipc_handle_fds(ipc_handle, &count);
     return count;
 }
 
-tdict_status open_ipc_handle(const tdi_ipc_handle *ipc_handle, tdict **out)
+tdict_status open_ipc_handle(const tdict_ipc_handle *ipc_handle, tdict **out)
 {
     size_t size, count;
-    const void *bytes = tdi_ipc_handle_bytes(ipc_handle, &size);
-    const int *fds = tdi_ipc_handle_fds(ipc_handle, &count);
-    return tdi_ipc_handle_open(bytes, size, fds, count, out);
+    const void *bytes = tdict_ipc_handle_bytes(ipc_handle, &size);
+    const int *fds = tdict_ipc_handle_fds(ipc_handle, &count);
+    return tdict_ipc_handle_open(bytes, size, fds, count, out);
 }
 
 tdict *round_trip(const tdict *td)
 {
-    AUTO_IPC_HANDLE tdi_ipc_handle *ipc_handle = ipc_handle_of(td);
+    AUTO_IPC_HANDLE tdict_ipc_handle *ipc_handle = ipc_handle_of(td);
     return MADE(open_ipc_handle, ipc_handle);
 }
 
@@ -121,7 +121,7 @@ static tdict_status receive_ipc_handle(const request *asked, tdict **held)
     for (size_t i = 0; i < sent; i++)
         MUST(tdi_socket_receive_fd(line, &fds[i]));
     let_go(held);
-    tdict_status status = tdi_ipc_handle_open(bytes, asked->size, fds, asked->fd_count, held);
+    tdict_status status = tdict_ipc_handle_open(bytes, asked->size, fds, asked->fd_count, held);
     for (size_t i = 0; i < sent; i++)
         close(fds[i]);
     return status;
@@ -176,11 +176,11 @@ static const char *get_answer(void)
     return keep_text(get(*(size_t *)size));
 }
 
-static const char *send_ipc_handle(const tdi_ipc_handle *ipc_handle, const int *fds, size_t count)
+static const char *send_ipc_handle(const tdict_ipc_handle *ipc_handle, const int *fds, size_t count)
 {
     request asked;
     memset(&asked, 0, sizeof asked);
-    const void *bytes = tdi_ipc_handle_bytes(ipc_handle, &asked.size);
+    const void *bytes = tdict_ipc_handle_bytes(ipc_handle, &asked.size);
     asked.fd_count = count;
     asked.lost = count && fds[0] < 0;
     REQUIRE(count <= MAX_FDS, "%zu descriptors", count);
@@ -193,18 +193,18 @@ static const char *send_ipc_handle(const tdi_ipc_handle *ipc_handle, const int *
 
 const char *deliver(const tdict *td)
 {
-    AUTO_IPC_HANDLE tdi_ipc_handle *ipc_handle = ipc_handle_of(td);
+    AUTO_IPC_HANDLE tdict_ipc_handle *ipc_handle = ipc_handle_of(td);
     size_t count;
-    const int *fds = tdi_ipc_handle_fds(ipc_handle, &count);
+    const int *fds = tdict_ipc_handle_fds(ipc_handle, &count);
     return send_ipc_handle(ipc_handle, fds, count);
 }
 
-const char *deliver_with(const tdi_ipc_handle *ipc_handle, int only_fd)
+const char *deliver_with(const tdict_ipc_handle *ipc_handle, int only_fd)
 {
     return send_ipc_handle(ipc_handle, &only_fd, 1);
 }
 
-const char *deliver_by_path(const tdi_ipc_handle *ipc_handle)
+const char *deliver_by_path(const tdict_ipc_handle *ipc_handle)
 {
     return send_ipc_handle(ipc_handle, (int[]){-1}, 0);
 }

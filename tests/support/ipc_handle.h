@@ -3,22 +3,22 @@
 #define TESTS_SUPPORT_IPC_HANDLE_H
 
 #include "board.h"
-#include "dict/tensor/cow_alias.h"
-#include "ipc/ipc_handle.h"
 #include "kinds.h"
+
+#include <tdict/binding.h>
 
 /* Its tests fail if the receiver is left with a descriptor or a mapping. */
 TCase *add_ipc_handle_case(Suite *suite, const char *name);
 
 #define AUTO_IPC_HANDLE __attribute__((cleanup(release_ipc_handle_at)))
-void release_ipc_handle_at(tdi_ipc_handle **ipc_handle);
+void release_ipc_handle_at(tdict_ipc_handle **ipc_handle);
 
-tdi_ipc_handle *ipc_handle_of(const tdict *td);
+tdict_ipc_handle *ipc_handle_of(const tdict *td);
 size_t size_of_ipc_handle(const tdict *td);
 size_t descriptors_for(const tdict *td);
 
 /* In this process. */
-tdict_status open_ipc_handle(const tdi_ipc_handle *ipc_handle, tdict **out);
+tdict_status open_ipc_handle(const tdict_ipc_handle *ipc_handle, tdict **out);
 tdict *round_trip(const tdict *td);
 
 /* Kind, lock, backing, which entries are read-only, and contents. It lasts until the test ends. */
@@ -26,9 +26,9 @@ const char *all_about(const tdict *td);
 
 /* These three give all_about() the dict that the receiver then has, or else its error. */
 const char *deliver(const tdict *td);
-const char *deliver_with(const tdi_ipc_handle *ipc_handle,
+const char *deliver_with(const tdict_ipc_handle *ipc_handle,
                          int only_fd); /* in place of the IPC handle's */
-const char *deliver_by_path(const tdi_ipc_handle *ipc_handle);
+const char *deliver_by_path(const tdict_ipc_handle *ipc_handle);
 const char *in_receiver(tdict_status (*act)(tdict **held));
 
 /* For in_receiver(). */

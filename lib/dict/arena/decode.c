@@ -268,8 +268,8 @@ static tdict_status decode_dict(decoder *self, const item *it, int level, tdict 
     TDI_TRY(take_note(self, it->record.flags & TDI_RECORD_METADATA, &metadata));
     TDI_TRY(
         (it->record.kind == TDI_RECORD_DICT ? decode_dense : decode_stack)(self, it, level, out));
-    TDI_TRY(class_name.length ? tdi_set_class(*out, class_name) : TDICT_OK);
-    return metadata.length ? tdi_set_metadata(*out, metadata) : TDICT_OK;
+    TDI_TRY(class_name.length ? tdi_attach_class(*out, class_name) : TDICT_OK);
+    return metadata.length ? tdi_attach_metadata(*out, metadata) : TDICT_OK;
 }
 
 tdict_status tdi_header_check(const tdi_header *header, int64_t arena_bytes)

@@ -49,8 +49,8 @@ static void put_note(encoder *self, const char *text)
 /* The record of a dict or stack, and its notes. Only the root has a place for metadata. */
 static void put_level(encoder *self, tdi_record record, const tdict *td, tdi_name key, int level)
 {
-    const char *class_name = td->table ? tdi_class_of(td) : NULL;
-    const char *metadata = level ? NULL : tdi_metadata_of(td);
+    const char *class_name = td->table ? tdict_class_name(td) : NULL;
+    const char *metadata = level ? NULL : tdict_metadata(td);
     record.flags |= (class_name ? TDI_RECORD_CLASS : 0) | (metadata ? TDI_RECORD_METADATA : 0);
     put_record(self, record, td->table ? tdi_batch(td) : TDICT_NO_DIMS, key);
     put_note(self, class_name);

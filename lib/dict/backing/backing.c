@@ -103,9 +103,9 @@ static tdict_status stop_at_file(void *path, tdi_storage *storage)
     return found ? TDICT_E_EXISTS : TDICT_OK;
 }
 
-bool tdi_writes_to(const tdict *td, const char *path)
+bool tdict_writes_to(const tdict *td, const char *path)
 {
-    return tdi_each_storage(td, stop_at_file, (void *)path);
+    return td && path && tdi_each_storage(td, stop_at_file, (void *)path);
 }
 
 /* Memory that was bound from outside has no alias, so its address is tried too. */

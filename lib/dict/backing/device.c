@@ -61,7 +61,7 @@ static tdict_status pin_in_place(void *just_moved, tdi_storage *storage)
     return wanted ? tdi_pin_in_place(tdi_storage_if_loaded(storage)) : TDICT_OK;
 }
 
-tdict_status tdi_pin_dict(tdict *td, bool alone)
+static tdict_status pin_dict(tdict *td, bool alone)
 {
     bool some_move = false;
     TDI_TRY(tdi_each_storage(td, survey_for_pinning, &some_move));
@@ -73,7 +73,13 @@ tdict_status tdi_pin_dict(tdict *td, bool alone)
 tdict_status tdict_pin_memory_(tdict *td)
 {
     TDI_REQUIRE(td);
-    return tdi_pin_dict(td, false);
+    return pin_dict(td, false);
+}
+
+tdict_status tdict_pin_alone_(tdict *td)
+{
+    TDI_REQUIRE(td);
+    return pin_dict(td, true);
 }
 
 static tdict_status check_locked(void *any, tdi_storage *storage)

@@ -85,7 +85,7 @@ void tdi_forwards_post(tdi_forwards *moves)
     for (size_t i = 0; i < TDI_ITEMS(&moves->forwards, pending); i++) {
         if (all[i].from)
             from =
-                !tdi_ref_is_sole(&all[i].from->refs) || all[i].from->watcher ? all[i].from : NULL;
+                !tdi_ref_is_sole(&all[i].from->refs) || all[i].from->observer ? all[i].from : NULL;
         const tdict *part = all[i].part;
         if (from && (!part || has_views(part))) /* or else nothing is left to follow */
             tdi_forward_add(tree_for(&all[i]), from, TDI_TAKE(all[i].forward));

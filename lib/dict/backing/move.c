@@ -3,10 +3,13 @@
 #include "dict/backing/forwards.h"
 #include "dict/backing/ties.h"
 #include "dict/copy/skeleton.h"
+#include "dict/core/attributes.h"
 #include "dict/edit/edit.h"
 #include "dict/edit/lock.h"
 #include "dict/non_tensor/text.h"
 #include "dict/write/write.h"
+
+#include <tdict/copy.h>
 
 typedef struct move {
     const tdict_place *place;
@@ -116,7 +119,7 @@ tdict_status tdi_move_private_leaves(tdict *td, const tdict_place *place, bool a
                        &(move){.place = place, .spares_shared = true, .alone = alone});
 }
 
-tdict_status tdi_move_dict(tdict *td, const tdict_place *place, bool alone)
+static tdict_status move_dict(tdict *td, const tdict_place *place, bool alone)
 {
     tdict_place where;
     TDI_TRY(tdi_place_read(place, &where));
@@ -144,7 +147,7 @@ tdict_status tdi_move_dict(tdict *td, const tdict_place *place, bool alone)
 tdict_status tdict_move_(tdict *td, const tdict_place *place)
 {
     TDI_REQUIRE(td);
-    return tdi_move_dict(td, place, false);
+    return move_dict(td, place, false);
 }
 
 tdict_status tdict_share_memory_(tdict *td, const char *name)
@@ -155,4 +158,38 @@ tdict_status tdict_share_memory_(tdict *td, const char *name)
 tdict_status tdict_memmap_(tdict *td, const char *path)
 {
     return tdict_move_(td, TDICT_IN_FILE(path));
+}
+
+tdict_status tdict_move_alone_(tdict *td, const tdict_place *place)
+{
+    TDI_REQUIRE(td);
+    return move_dict(td, place, true);
+}
+
+tdict_status tdict_take_leaves_(tdict *td, const tdict *moved, bool alone)
+{
+    TDI_REQUIRE(td);
+    TDI_REQUIRE(moved);
+    TDI_FORWARDS(forwards);
+    if (!alone)
+        TDI_TRY(tdi_forwards_add_all(&forwards, td, moved));
+    bool was_locked = tdict_is_locked(td);
+    tdict_status status = tdict_unlock(td);
+    if (!status)
+        status = tdict_update(td, moved);
+    if (!status)
+        status = tdi_copy_attributes(td, moved);
+    if (!status)
+        tdi_forwards_post(&forwards);
+    if (was_locked)
+        tdict_lock(td);
+    return status;
+}
+
+tdict_status tdi_bring_to(tdict **view, const tdict_place *device)
+{
+    if (!tdi_has_kind(*view, TDICT_SUB_DICT))
+        return move_leaves(*view, &(move){.place = device, .alone = true});
+    TDI_AUTO_DICT tdict *original = TDI_TAKE(*view);
+    return tdict_clone(original, device, view);
 }

@@ -2,6 +2,7 @@
 
 #include "base/utf8.h"
 #include "dict/edit/edit.h"
+#include "dict/edit/lock.h"
 
 enum { METADATA, CLASS };
 
@@ -19,7 +20,7 @@ void tdi_attribute_release(tdi_attribute *attribute)
     free(attribute);
 }
 
-static void put_note(tdi_table *table, int kind, tdi_attribute *attribute)
+static void put_attribute(tdi_table *table, int kind, tdi_attribute *attribute)
 {
     if (attribute)
         tdi_ref_add(&attribute->refs, 1);
@@ -29,8 +30,8 @@ static void put_note(tdi_table *table, int kind, tdi_attribute *attribute)
 
 void tdi_share_each_attribute(tdi_table *to, const tdi_table *from)
 {
-    put_note(to, METADATA, from->attributes[METADATA]);
-    put_note(to, CLASS, from->attributes[CLASS]);
+    put_attribute(to, METADATA, from->attributes[METADATA]);
+    put_attribute(to, CLASS, from->attributes[CLASS]);
 }
 
 tdict_status tdi_copy_attributes(tdict *td, const tdict *from)
@@ -58,23 +59,29 @@ static tdict_status add_keys(tdi_table *keys, const tdi_table *from)
     return TDICT_OK;
 }
 
-static tdict_status hang(tdict *td, int kind, tdi_attribute *attribute)
+static tdict_status collect_keys(tdi_table *keys, const tdict *td)
 {
-    if (td->parent)
-        return hang(td->parent, kind, attribute);
-    if (td->table) {
-        put_note(td->table, kind, attribute);
-        return attribute && attribute->keys ? add_keys(attribute->keys, td->table) : TDICT_OK;
-    }
+    if (td->parent || td->table)
+        return td->parent ? collect_keys(keys, td->parent) : add_keys(keys, td->table);
     TDI_EACH_CHILD (member, td)
-        TDI_TRY(hang(member, kind, attribute));
+        TDI_TRY(collect_keys(keys, member));
     return TDICT_OK;
 }
 
-static tdict_status set_note(tdict *td, int kind, tdi_name text)
+static void attach(tdict *td, int kind, tdi_attribute *attribute)
+{
+    if (td->parent)
+        return attach(td->parent, kind, attribute);
+    if (td->table)
+        return put_attribute(td->table, kind, attribute);
+    TDI_EACH_CHILD (member, td)
+        attach(member, kind, attribute);
+}
+
+static tdict_status set_attribute(tdict *td, int kind, tdi_name text)
 {
     if (!text.length)
-        return hang(td, kind, NULL);
+        return attach(td, kind, NULL), TDICT_OK;
     if (memchr(text.text, '\0', text.length) || !tdi_utf8_valid(text.text, text.length))
         return tdi_fail(TDICT_E_ARG, "the %s is not UTF-8 text",
                         kind == CLASS ? "name of the class" : "metadata");
@@ -85,24 +92,44 @@ static tdict_status set_note(tdict *td, int kind, tdi_name text)
     memcpy(attribute->text, text.text, text.length);
     tdict_status status =
         kind == CLASS ? tdi_table_new(TDICT_NO_DIMS, 0, &attribute->keys) : TDICT_OK;
+    if (!status && attribute->keys)
+        status = collect_keys(attribute->keys, td);
     if (!status)
-        status = hang(td, kind, attribute);
+        attach(td, kind, attribute);
     tdi_attribute_release(attribute);
     return status;
 }
 
-tdict_status tdi_set_metadata(tdict *td, tdi_name json)
+tdict_status tdi_attach_metadata(tdict *td, tdi_name json)
 {
-    return set_note(td, METADATA, json);
+    return set_attribute(td, METADATA, json);
 }
 
 /* Writers repeat it for each member of a stack, hence the limit. */
-tdict_status tdi_set_class(tdict *td, tdi_name name)
+tdict_status tdi_attach_class(tdict *td, tdi_name name)
 {
     if (name.length > TDICT_MAX_KEY_BYTES)
         return tdi_fail(TDICT_E_LIMIT, "a class name of %zu bytes is over the limit of %d",
                         name.length, TDICT_MAX_KEY_BYTES);
-    return set_note(td, CLASS, name);
+    return set_attribute(td, CLASS, name);
+}
+
+tdict_status tdi_own_attributes(tdict *td)
+{
+    if (td->locked)
+        return tdi_locked();
+    if (td->parent || td->table)
+        return td->parent ? tdi_own_attributes(td->parent) : tdi_own_table(td);
+    TDI_EACH_CHILD (member, td)
+        TDI_TRY(tdi_own_attributes(member));
+    return TDICT_OK;
+}
+
+tdict_status tdict_set_class_name(tdict *td, const char *name)
+{
+    TDI_REQUIRE(td);
+    TDI_TRY(tdi_own_attributes(td));
+    return tdi_attach_class(td, tdi_name_of(name ? name : ""));
 }
 
 static const char *own_text(const tdi_table *table, int kind)
@@ -131,12 +158,12 @@ static const char *text_of(const tdict *td, int kind)
     return common;
 }
 
-const char *tdi_metadata_of(const tdict *td)
+const char *tdict_metadata(const tdict *td)
 {
-    return text_of(td, METADATA);
+    return td ? text_of(td, METADATA) : NULL;
 }
 
-const char *tdi_class_of(const tdict *td)
+const char *tdict_class_name(const tdict *td)
 {
-    return text_of(td, CLASS);
+    return td ? text_of(td, CLASS) : NULL;
 }

@@ -6,14 +6,14 @@
 
 #include "dict/core/handle.h"
 
-/* For a dict that is still being built. Empty text takes the attribute away. */
-tdict_status tdi_set_metadata(tdict *td, tdi_name json);
-tdict_status tdi_set_class(tdict *td, tdi_name name);
+#include <tdict/file.h>
 
-/* Borrowed; NULL for none. A dict loses its class with any key that it did not have when it got it,
- * since tensordict would not load such a file. */
-const char *tdi_metadata_of(const tdict *td);
-const char *tdi_class_of(const tdict *td);
+/* For a dict that is still being built. Empty text takes the attribute away. */
+tdict_status tdi_attach_metadata(tdict *td, tdi_name json);
+tdict_status tdi_attach_class(tdict *td, tdi_name name);
+
+/* Stop sharing the tables that the two above write to, for a dict that is in use. */
+tdict_status tdi_own_attributes(tdict *td);
 
 /* For a dict that has just been given the entries of another. */
 tdict_status tdi_copy_attributes(tdict *td, const tdict *from);

@@ -1,5 +1,7 @@
 #include "dict/core/handle.h"
 
+#include <tdict/view.h>
+
 tdict_status tdi_handle_new(tdict_kind kind, tdict **out)
 {
     tdict *td = malloc(sizeof *td);
@@ -325,4 +327,9 @@ tdi_field *tdi_dim_field(const tdict *td, int dim)
     if (axis < 0)
         return NULL;
     return td->parent ? tdi_dim_field(td->parent, axis) : td->table->names[axis];
+}
+
+tdict *tdict_parent(const tdict *td)
+{
+    return td ? td->parent : NULL;
 }

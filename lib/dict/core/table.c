@@ -33,7 +33,7 @@ static tdict_status allocate(tdi_table *table, size_t wanted)
     if (!entries)
         return tdi_no_memory();
     if (bytes >= TDI_WORTH_HUGE_PAGES)
-        tdi_ask_for_huge_pages((char *)entries, (int64_t)bytes);
+        tdict_advise_huge_pages(entries, (int64_t)bytes);
     table->entries = entries;
     table->capacity = capacity;
     table->slots = slots ? (uint32_t *)(entries + capacity) : NULL;

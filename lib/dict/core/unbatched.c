@@ -1,5 +1,8 @@
 #include "dict/core/unbatched.h"
 
+#include "dict/core/lookup.h"
+#include "dict/tensor/tensor.h"
+
 void tdi_leaf_unbatch(tdi_leaf *leaf)
 {
     while (leaf->field && leaf->rank > leaf->field->rank)
@@ -39,4 +42,23 @@ bool tdi_has_unbatched(const tdict *td)
         if (children->items[i] && tdi_has_unbatched(children->items[i]))
             return true;
     return td->parent && tdi_has_unbatched(td->parent);
+}
+
+static tdict_status take_if_unbatched(void *out, const tdi_cursor *at, const tdi_entry *entry,
+                                      const tdi_stack_position *in_stack)
+{
+    tdi_leaf leaf;
+    if (in_stack || !entry->is_unbatched)
+        return TDICT_OK;
+    TDI_TRY(tdi_leaf_with_data(at->td, entry, &at->td->map, &leaf));
+    tdi_leaf_unbatch(&leaf);
+    return tdi_tensor_of_leaf(&leaf, out);
+}
+
+tdict_status tdict_get_unbatched(const tdict *td, tdict_key key, tdict_tensor **out)
+{
+    TDI_RESULT(out);
+    TDI_REQUIRE(td);
+    TDI_TRY(tdi_key_check(key));
+    return tdi_visit(td, NULL, key, take_if_unbatched, out);
 }

@@ -2,6 +2,7 @@
 
 #include "dict/backing/backing.h"
 #include "dict/core/lookup.h"
+#include "dict/core/unbatched.h"
 #include "dict/edit/batch.h"
 #include "dict/edit/lock.h"
 #include "dict/tensor/tensor.h"
@@ -217,6 +218,16 @@ tdict_status tdict_set(tdict *td, tdict_key key, const tdict_tensor *value)
     TDI_REQUIRE(value);
     tdi_leaf leaf;
     tdi_leaf_of_tensor(value, &leaf);
+    return tdi_bind_one(td, key, &(tdi_value){.leaf = &leaf});
+}
+
+tdict_status tdict_set_unbatched(tdict *td, tdict_key key, const tdict_tensor *value)
+{
+    TDI_REQUIRE(td);
+    TDI_REQUIRE(value);
+    tdi_leaf leaf;
+    tdi_leaf_of_tensor(value, &leaf);
+    tdi_mark_unbatched(&leaf);
     return tdi_bind_one(td, key, &(tdi_value){.leaf = &leaf});
 }
 

@@ -26,6 +26,9 @@ tdict_status tdi_bind(tdi_edit *edit, tdict *td, tdict_key key, const tdi_value 
 /* For one level of a dense dict. `edit` may be NULL while `td` is new. */
 tdict_status tdi_bind_here(tdi_edit *edit, tdict *td, tdi_name name, const tdi_value *value);
 
+/* tdict_update(), as a part of an edit. */
+tdict_status tdi_bind_all(tdi_edit *edit, tdict *td, const tdict *src);
+
 /* Remove `key` from every member that has it, and count them. */
 tdict_status tdi_unbind_key(tdi_edit *edit, tdict *td, tdict_key key, size_t *removed);
 

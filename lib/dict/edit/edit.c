@@ -4,6 +4,8 @@
 #include "dict/core/leaf.h"
 #include "dict/edit/lock.h"
 
+#include <tdict/view.h>
+
 /* An entry outside its table, with the nested dict that it stands for. */
 typedef struct step {
     tdict *td;
@@ -147,8 +149,10 @@ tdict_status tdi_edit_remove(tdi_edit *edit, tdict *td, const tdi_entry *entry)
     return take_step(edit, td, entry->field, &(tdi_entry){0}, NULL);
 }
 
-tdict_status tdi_replace_member(tdict *stack, size_t position, tdict *member)
+tdict_status tdict_replace_member(tdict *stack, size_t position, tdict *member)
 {
+    TDI_REQUIRE(stack);
+    TDI_REQUIRE(member);
     if (stack->kind != TDICT_LAZY_STACK || position >= tdi_child_count(stack))
         return tdi_fail(TDICT_E_INDEX, "the dict has no member %zu", position);
     tdict *old = tdi_child_at(stack, position);

@@ -25,9 +25,6 @@ tdict_status tdi_edit_put(tdi_edit *edit, tdict *td, tdi_entry *entry);
 tdict_status tdi_edit_put_child(tdi_edit *edit, tdict *td, tdi_name name, tdict *child);
 tdict_status tdi_edit_remove(tdi_edit *edit, tdict *td, const tdi_entry *entry);
 
-/* Put a dict of the same batch size in the place of a stack's member. */
-tdict_status tdi_replace_member(tdict *stack, size_t position, tdict *member);
-
 /* Keep the steps if `status` is success, or else undo them. Returns `status`. */
 tdict_status tdi_edit_end(tdi_edit *edit, tdict_status status);
 

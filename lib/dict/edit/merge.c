@@ -72,12 +72,17 @@ static tdict_status merge(tdi_edit *edit, tdict *td, const tdict *src, bool only
     return TDICT_OK;
 }
 
+tdict_status tdi_bind_all(tdi_edit *edit, tdict *td, const tdict *src)
+{
+    return merge(edit, td, src, false);
+}
+
 tdict_status tdict_update(tdict *td, const tdict *src)
 {
     TDI_REQUIRE(td);
     TDI_REQUIRE(src);
     tdi_edit edit = {0};
-    return tdi_bind_end(&edit, merge(&edit, td, src, false));
+    return tdi_bind_end(&edit, tdi_bind_all(&edit, td, src));
 }
 
 /* Take what `td` has out of a shallow copy, and say whether anything is left. */

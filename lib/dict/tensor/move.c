@@ -58,7 +58,7 @@ static void replace_contents(tdict_tensor *tensor, tdict_tensor *contents)
 static tdict_status relocate(tdict_tensor *tensor, const tdict_place *place)
 {
     tdict_tensor *moved;
-    TDI_TRY(tdi_check_private(tdi_tensor_storage(tensor), "move"));
+    TDI_TRY(tdi_check_private(tdi_storage_of_tensor(tensor), "move"));
     TDI_TRY(tdict_tensor_clone(tensor, place, &moved));
     tdi_leaf old, fresh;
     tdi_leaf_of_tensor(tensor, &old);
@@ -105,12 +105,12 @@ tdict_status tdict_tensor_move_into_(tdict_tensor *source, const tdict_tensor *t
 tdict_status tdict_tensor_pin_memory_(tdict_tensor *tensor)
 {
     TDI_REQUIRE(tensor);
-    TDI_TRY(tdi_check_pinnable(tdi_tensor_storage(tensor)));
+    TDI_TRY(tdi_check_pinnable(tdi_storage_of_tensor(tensor)));
     return tdi_pins_in_place(tensor->storage) ? tdi_pin_in_place(tensor->storage)
                                               : relocate(tensor, TDICT_IN_PINNED);
 }
 
 bool tdict_tensor_is_pinned(const tdict_tensor *tensor)
 {
-    return tensor && tdi_pages_are_locked(tdi_tensor_storage(tensor));
+    return tensor && tdi_pages_are_locked(tdi_storage_of_tensor(tensor));
 }

@@ -163,11 +163,11 @@ tdict_status tdict_tensor_view(const tdict_tensor *base, const tdict_array *arra
     return tdi_tensor_of_leaf(&leaf, out);
 }
 
-tdict_status tdi_tensor_cow_alias(const tdict_tensor *tensor, void **data)
+tdict_status tdict_tensor_cow_alias(const tdict_tensor *tensor, void **data)
 {
     TDI_RESULT(data);
     TDI_REQUIRE(tensor);
-    char *base = tdi_tensor_storage(tensor)->base;
+    char *base = tdi_storage_of_tensor(tensor)->base;
     if (tensor->storage->read_only && tdi_numel(tdi_array_shape(&tensor->array)))
         TDI_TRY(tdi_storage_cow_alias(tensor->storage, &base));
     *data = base + ((char *)tensor->array.data - tensor->storage->base);
@@ -195,4 +195,19 @@ void tdict_tensor_release(tdict_tensor *tensor)
     for (int i = 0; i < 2; i++)
         tdi_lineage_release_at(&tensor->lineage[i]);
     free(tensor);
+}
+
+tdict_storage_info tdict_tensor_storage(const tdict_tensor *tensor)
+{
+    if (!tensor)
+        return (tdict_storage_info){0};
+    const tdi_storage *storage = tdi_storage_of_tensor(tensor);
+    /* A shared file is made anew when a save to its own path must change it. */
+    bool is_fixed = storage->read_only || (storage->shares_writes && !tdi_has_path(storage));
+    return (tdict_storage_info){.id = storage,
+                                .data = storage->base,
+                                .backing = storage->backing,
+                                .shared = storage->shares_writes,
+                                .can_move = !is_fixed,
+                                .borrowed = storage->borrowed};
 }

@@ -2,7 +2,8 @@
 #define TDI_DICT_TENSOR_TENSOR_H
 
 #include "dict/core/leaf.h"
-#include "dict/tensor/cow_alias.h"
+
+#include <tdict/binding.h>
 
 /* Call tdi_tensor_follow() before reading any field but the array's dtype, shape and strides. */
 struct tdict_tensor {
@@ -26,7 +27,7 @@ static inline const tdict_tensor *tdi_tensor_follow(const tdict_tensor *tensor)
     return tensor;
 }
 
-static inline tdi_storage *tdi_tensor_storage(const tdict_tensor *tensor)
+static inline tdi_storage *tdi_storage_of_tensor(const tdict_tensor *tensor)
 {
     return tdi_tensor_follow(tensor)->storage;
 }

@@ -48,7 +48,7 @@ static tdict_status follow_both(const tdict *dst, const tdict *src, void *stream
 tdict_status tdict_tensor_ready_on(const tdict_tensor *tensor, void *stream)
 {
     TDI_REQUIRE(tensor);
-    return follow_last_use(stream, tdi_tensor_storage(tensor));
+    return follow_last_use(stream, tdi_storage_of_tensor(tensor));
 }
 
 typedef struct flight {

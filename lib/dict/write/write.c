@@ -5,7 +5,6 @@
 #include "dict/copy/skeleton.h"
 #include "dict/core/lookup.h"
 #include "dict/edit/batch.h"
-#include "dict/edit/bind.h"
 #include "dict/view/index.h"
 #include "dict/write/txn.h"
 #include "kernel/copy/cast.h"
@@ -35,7 +34,7 @@ static tdict_status write_entry(tdict *td, const tdi_map *map, tdict_key key, co
                                 bool same_rank, uint32_t flags)
 {
     TDI_TXN(txn);
-    txn.same_values_at_picks = flags & TDI_KEEP_PICKED_VALUES;
+    txn.same_values_at_picks = flags & TDICT_SAFE_CAST;
     TDI_TRY(tdi_visit(td, map, key, plan_write, &(writing){&txn, value, same_rank}));
     return tdi_in_path(tdi_outside_key(tdi_txn_commit(&txn)), key);
 }
@@ -72,62 +71,70 @@ tdict_status tdict_set_at_(tdict *td, tdict_key key, const tdict_array *value, t
     return tdi_write_array(td, key, value, &index, 0);
 }
 
-static tdict_status write_dict(const tdict *dst, const tdi_map *dst_map, const tdict *src,
-                               const tdi_map *src_map, uint32_t flags)
+tdict_status tdi_write_dict(const tdict *dst, const tdi_map *dst_map, const tdict *src,
+                            const tdi_map *src_map, bool skip_missing)
 {
     TDI_TXN(txn);
-    txn.skip_missing = flags & TDICT_SKIP_MISSING;
-    txn.same_values_at_picks = flags & TDI_KEEP_PICKED_VALUES;
+    txn.skip_missing = skip_missing;
     TDI_TRY(tdi_txn_copy(&txn, dst, dst_map, src, src_map));
     return tdi_txn_commit(&txn);
 }
 
-tdict_status tdi_write_dict(const tdict *dst, const tdi_map *dst_map, const tdict *src,
-                            const tdi_map *src_map, bool skip_missing)
+static inline tdict_status copy_with_flags(tdi_txn *txn, const tdict *td, const tdi_map *map,
+                                           const tdict *src, uint32_t flags)
 {
-    return write_dict(dst, dst_map, src, src_map, skip_missing ? TDICT_SKIP_MISSING : 0);
+    txn->skip_missing = flags & TDICT_SKIP_MISSING;
+    txn->same_values_at_picks = flags & TDICT_SAFE_CAST;
+    return tdi_txn_copy(txn, td, map, src, NULL);
 }
 
 /* A stack is cut along batch dims, but a dense leaf lines up by its own rank, which allows more. */
-static TDI_NOINLINE tdict_status retry_as_dense(tdict *td, const tdi_map *map, const tdict *src,
-                                                uint32_t flags)
+static TDI_NOINLINE tdict_status retry_as_dense(tdi_txn *txn, const tdict *td, const tdi_map *map,
+                                                const tdict *src, uint32_t flags, tdict **dense)
 {
-    TDI_AUTO_DICT tdict *dense = NULL;
     tdict_status status =
         tdi_copy_as(src, NULL, &(tdi_skeleton_opts){.dense = true, .uncommon_keys = TDI_REFUSE_KEY},
-                    NULL, &dense);
+                    NULL, dense);
     if (status == TDICT_E_NO_MEMORY)
         return status;
-    return write_dict(td, map, status ? src : dense, NULL, flags);
+    tdi_txn_free(txn);
+    tdi_txn_init(txn);
+    return copy_with_flags(txn, td, map, status ? src : *dense, flags);
 }
 
-static tdict_status write_update(tdict *td, const tdi_map *map, const tdict *src, uint32_t flags)
+tdict_status tdi_txn_update(tdi_txn *txn, const tdict *td, const tdi_map *map, const tdict *src,
+                            uint32_t flags, tdict **dense)
 {
-    tdict_status status = write_dict(td, map, src, NULL, flags);
+    tdict_status status = copy_with_flags(txn, td, map, src, flags);
     if (TDI_UNLIKELY(status == TDICT_E_SHAPE) && tdi_has_kind(src, TDICT_LAZY_STACK) &&
         src->map.rank != tdi_rank_through(td, map))
-        return retry_as_dense(td, map, src, flags);
+        return retry_as_dense(txn, td, map, src, flags, dense);
     return status;
 }
 
-static tdict_status add_and_write(tdi_edit *edit, tdict *td, const tdi_map *map, const tdict *src,
-                                  uint32_t flags)
-{
-    TDI_TRY(map ? tdi_add_missing_at(edit, td, map, src) : tdi_add_missing(edit, td, src));
-    bool reaches_no_member = map && !tdi_numel(tdi_map_shape(map));
-    return write_update(td, map, src, reaches_no_member ? flags | TDICT_SKIP_MISSING : flags);
-}
-
-tdict_status tdi_write_entries(tdict *td, const tdict *src, const tdict_idx *index, uint32_t flags)
+tdict_status tdi_write_entries(tdict *td, const tdict *src, const tdict_idx *index, uint32_t flags,
+                               const tdict_gil *gil)
 {
     TDI_MAP(rows);
     if (index)
         TDI_TRY(tdi_index_to_map(tdi_batch(td), *index, &rows));
     const tdi_map *map = index ? &rows : NULL;
-    if (TDI_LIKELY(!(flags & TDICT_ADD_MISSING)))
-        return write_update(td, map, src, flags);
-    tdi_edit edit = {0};
-    return tdi_edit_end(&edit, add_and_write(&edit, td, map, src, flags));
+    if (TDI_UNLIKELY(flags & (TDICT_ADD_MISSING | TDICT_BIND_MISSING)))
+        return tdi_write_adding(td, map, src, flags, gil);
+    TDI_AUTO_DICT tdict *dense = NULL;
+    TDI_TXN(txn);
+    TDI_TRY(tdi_txn_update(&txn, td, map, src, flags, &dense));
+    return tdi_txn_commit(&txn);
+}
+
+tdict_status tdi_check_update_flags(uint32_t flags, const tdict_idx *index)
+{
+    TDI_TRY(tdi_flags_check(flags, TDICT_SKIP_MISSING | TDICT_ADD_MISSING |
+                                       (index ? 0 : TDICT_BIND_MISSING)));
+    if (flags & (flags - 1))
+        return tdi_fail(TDICT_E_ARG, "the flags TDICT_SKIP_MISSING, TDICT_ADD_MISSING and "
+                                     "TDICT_BIND_MISSING exclude each other");
+    return TDICT_OK;
 }
 
 static inline tdict_status update(tdict *td, const tdict *src, const tdict_idx *index,
@@ -136,11 +143,8 @@ static inline tdict_status update(tdict *td, const tdict *src, const tdict_idx *
     TDI_REQUIRE(td);
     TDI_REQUIRE(src);
     if (TDI_UNLIKELY(flags))
-        TDI_TRY(tdi_flags_check(flags, TDICT_SKIP_MISSING | TDICT_ADD_MISSING));
-    if (flags == (TDICT_SKIP_MISSING | TDICT_ADD_MISSING))
-        return tdi_fail(TDICT_E_ARG,
-                        "the flags TDICT_SKIP_MISSING and TDICT_ADD_MISSING exclude each other");
-    return tdi_write_entries(td, src, index, flags);
+        TDI_TRY(tdi_check_update_flags(flags, index));
+    return tdi_write_entries(td, src, index, flags, NULL);
 }
 
 tdict_status tdict_update_(tdict *td, const tdict *src, uint32_t flags)

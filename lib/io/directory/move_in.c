@@ -191,7 +191,7 @@ static bool is_level(const char *path)
            (meta.st_uid == geteuid() || meta.st_uid == own.st_uid);
 }
 
-tdict_status tdi_finish_save(const char *path, bool *found)
+tdict_status tdi_finish_saves_above(const char *path, bool *found)
 {
     char at[PATH_MAX], parent[PATH_MAX];
     found = found ? found : &(bool){0};
@@ -202,4 +202,12 @@ tdict_status tdi_finish_save(const char *path, bool *found)
         goes_on = *tdi_split_path(at, parent) && is_level(parent);
     }
     return TDICT_OK;
+}
+
+tdict_status tdict_finish_save(const char *path, bool *found)
+{
+    TDI_REQUIRE(path);
+    if (found)
+        *found = false;
+    return tdi_in_file(tdi_finish_saves_above(path, found), path);
 }

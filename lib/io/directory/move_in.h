@@ -7,6 +7,8 @@
 #include "base/buffer.h"
 #include "io/directory/staging.h"
 
+#include <tdict/binding.h>
+
 /* These two take a directory's own staging directory, locked. After a failure they unlock it, if it
  * is still needed. */
 tdict_status tdi_move_files_in(tdi_staging *self, const tdi_buffer *old_paths);
@@ -15,8 +17,8 @@ tdict_status tdi_finish_if_due(tdi_staging *self);
 /* Finish the save that has left a staging directory in `directory`, or discard it. */
 tdict_status tdi_recover_directory(int directory);
 
-/* Finish a save that is unfinished in the directory at `path`, or in a saved dict that that is a
- * part of; or wait for its saver to. `found` may be NULL. */
-tdict_status tdi_finish_save(const char *path, bool *found);
+/* Finish a save that is unfinished in the directory at `path`, or in a saved dict that it is a part
+ * of; or wait for its saver to. `found` may be NULL. */
+tdict_status tdi_finish_saves_above(const char *path, bool *found);
 
 #endif

@@ -113,7 +113,7 @@ static tdict_status make_temp(tdi_temp_dir *temp)
     return TDICT_OK;
 }
 
-tdict_status tdi_temp_dir_open_beside(const char *path, tdi_temp_dir *temp)
+static tdict_status open_beside(const char *path, tdi_temp_dir *temp)
 {
     TDI_TRY(tdi_resolve(path, temp->path));
     return make_temp(temp);
@@ -122,7 +122,7 @@ tdict_status tdi_temp_dir_open_beside(const char *path, tdi_temp_dir *temp)
 tdict_status tdi_temp_dir_open(const char *path, bool may_replace, tdi_temp_dir *temp)
 {
     TDI_TRY(tdi_resolve(path, temp->path));
-    TDI_TRY(tdi_finish_save(temp->path, NULL));
+    TDI_TRY(tdi_finish_saves_above(temp->path, NULL));
     temp->old_fd = tdi_open_directory(AT_FDCWD, temp->path);
     if (temp->old_fd < 0 && errno == ENOTDIR)
         return tdi_fail(TDICT_E_EXISTS, "it exists, and is not a directory to replace");
@@ -159,4 +159,25 @@ void tdi_temp_dir_close(tdi_temp_dir *temp)
     tdi_close_at(&temp->fd);
     tdi_close_at(&temp->old_fd);
     tdi_staging_remove(&temp->work);
+}
+
+tdict_status tdict_replace_directory(const char *path, tdict_fill_directory_fn *fill, void *context)
+{
+    TDI_REQUIRE(path);
+    TDI_REQUIRE(fill);
+    TDI_TEMP_DIR(temp);
+    TDI_TRY(tdi_in_file(tdi_temp_dir_open(path, true, &temp), path));
+    TDI_TRY(fill(temp.temp_path, context));
+    TDI_TRY(tdi_in_file(tdi_sync_file_system(temp.fd), path));
+    return tdi_in_file(tdi_temp_dir_publish(&temp), path);
+}
+
+tdict_status tdict_with_temp_directory(const char *path, tdict_fill_directory_fn *fill,
+                                       void *context)
+{
+    TDI_REQUIRE(path);
+    TDI_REQUIRE(fill);
+    TDI_TEMP_DIR(temp);
+    TDI_TRY(tdi_in_file(open_beside(path, &temp), path));
+    return fill(temp.temp_path, context);
 }

@@ -21,9 +21,6 @@ typedef struct tdi_temp_dir {
 
 tdict_status tdi_temp_dir_open(const char *path, bool may_replace, tdi_temp_dir *temp);
 
-/* Only room beside `path`, for a writer of single files that is not the library's. */
-tdict_status tdi_temp_dir_open_beside(const char *path, tdi_temp_dir *temp);
-
 /* The temporary directory must be on disk. An empty directory in it stands for the file of that
  * name that is at the path already, and is to stay as it is. */
 tdict_status tdi_temp_dir_publish(tdi_temp_dir *temp);

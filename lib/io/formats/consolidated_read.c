@@ -326,5 +326,5 @@ tdict_status tdi_consolidated_read(tdi_reader *reader, tdict **out)
     TDI_TRY(read_node(&(node){reader, data_bytes, &unclaimed, .level = -1, .wanted = wanted}, json,
                       out));
     TDI_TRY(tdi_check_batch_was_met(reader));
-    return tdi_set_metadata(*out, find_metadata(text.text, unclaimed));
+    return tdi_attach_metadata(*out, find_metadata(text.text, unclaimed));
 }

@@ -117,7 +117,7 @@ static tdict_status print_leaves(const printing *self, const tdi_item *dict)
 static tdict_status begin_dict(const printing *self, const tdi_item *dict)
 {
     tdi_buffer *out = self->out;
-    const char *class_name = tdi_class_of(dict->td);
+    const char *class_name = tdict_class_name(dict->td);
     tdi_buffer_printf(out, "{\"cls\":");
     tdi_json_print_string(tdi_name_of(class_name ? class_name : "TensorDict"), out);
     tdi_buffer_printf(out, ",\"cls_metadata\":{\"device\":null,\"names\":");

@@ -133,7 +133,7 @@ static tdict_status print_level(tdi_manifest *self, const tdi_item *level)
         else
             tdi_buffer_printf(out, "null");
     }
-    const char *class_name = is_stack ? NULL : tdi_class_of(level->td);
+    const char *class_name = is_stack ? NULL : tdict_class_name(level->td);
     if (class_name) {
         tdi_buffer_printf(out, ",\"class\":");
         tdi_json_print_string(tdi_name_of(class_name), out);
@@ -156,7 +156,7 @@ tdict_status tdi_manifest_make(const tdi_entry_list *all, bool (*is_usable)(tdi_
     TDI_TRY(check_names(all, out, is_usable, suffix, &plain));
     if (!plain)
         TDI_TRY(name_leaves(all, true, only_name, out));
-    plain &= !all->root->td->map.rank && !all->metadata.size && !tdi_class_of(all->root->td);
+    plain &= !all->root->td->map.rank && !all->metadata.size && !tdict_class_name(all->root->td);
     for (const tdi_item *item = all->root + 1; item != all->end; item++)
         plain &= item->kind == TDI_LEAF_ITEM && !item->entry->is_unbatched;
     if (plain)
@@ -270,7 +270,7 @@ static tdict_status read_metadata(tdict *td, tdi_json *metadata)
     if (metadata)
         tdi_json_print(metadata, &text);
     TDI_TRY(tdi_buffer_status(&text));
-    return tdi_set_metadata(td, (tdi_name){text.data, text.size});
+    return tdi_attach_metadata(td, (tdi_name){text.data, text.size});
 }
 
 static tdict_status apply(tdi_reader *reader, tdi_name json, tdi_fetch_fn *fetch, void *context,

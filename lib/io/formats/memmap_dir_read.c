@@ -393,7 +393,8 @@ static tdict_status load_dict(node *self)
     TDI_TRY(tdi_level_check(self->level));
     TDI_TRY(load_by_class(self));
     const char *metadata = tdi_json_word(tdi_json_get(self->meta, TDI_METADATA_KEY));
-    return metadata ? in_meta(self, tdi_set_metadata(self->td, tdi_name_of(metadata))) : TDICT_OK;
+    return metadata ? in_meta(self, tdi_attach_metadata(self->td, tdi_name_of(metadata)))
+                    : TDICT_OK;
 }
 
 static tdict_status load_root(tdi_tree *tree, int directory, tdict **out)

@@ -261,7 +261,7 @@ static tdict_status save_merged(const tdi_branch *branch, const void *context)
             TDI_AUTO_DICT tdict *nested = NULL;
             TDI_TRY(open_subdirectory(branch, item, &own));
             TDI_TRY(tdict_get_dict(stack, tdi_key_of(&key), &nested));
-            TDI_TRY(save_wrapped(&own, tdi_class_of(nested), save_merged,
+            TDI_TRY(save_wrapped(&own, tdict_class_name(nested), save_merged,
                                  &(merger){nested, entries, false}));
             tdi_buffer_printf(&meta, ":{\"type\":\"TensorDict\"},");
         }
@@ -292,7 +292,7 @@ static tdict_status save_entry(const tdi_branch *branch, const tdi_item *item, c
 /* A class that all members have is around the whole stack. */
 static tdict_status save_stack(const tdi_branch *branch, const tdi_item *stack)
 {
-    tdi_grow_fn *save_member = tdi_class_of(stack->td) ? save_level : save_dict;
+    tdi_grow_fn *save_member = tdict_class_name(stack->td) ? save_level : save_dict;
     TDI_EACH_INSIDE(member, stack)
     {
         char name[24];
@@ -331,7 +331,8 @@ static tdict_status save_level(const tdi_branch *branch, const void *context)
 
 static tdict_status save_dict(const tdi_branch *branch, const void *context)
 {
-    return save_wrapped(branch, tdi_class_of(((const tdi_item *)context)->td), save_level, context);
+    return save_wrapped(branch, tdict_class_name(((const tdi_item *)context)->td), save_level,
+                        context);
 }
 
 tdict_status tdi_memmap_dir_save(const tdi_entry_list *all, const char *path,

@@ -63,7 +63,7 @@ tdict_status tdi_put_native(const tdi_entry_list *all, tdi_sink *sink, bool rese
     int64_t total;
     TDI_TRY(tdi_skeleton_new(all->root->td, NULL, &(tdi_skeleton_opts){.keeps_attributes = true},
                              &skeleton));
-    TDI_TRY(tdi_set_metadata(skeleton, (tdi_name){all->metadata.data, all->metadata.size}));
+    TDI_TRY(tdi_attach_metadata(skeleton, (tdi_name){all->metadata.data, all->metadata.size}));
     TDI_TRY(tdi_list_entries(skeleton, &layout));
     for (ptrdiff_t i = 0; i < all->end - all->root; i++)
         TDI_TRY(hold_values(all->root + i, layout.root + i));

@@ -265,7 +265,7 @@ static tdict_status finish(gathering *self, bool has_manifest, tdict **out)
                                    (tdi_name){self->manifest.data, self->manifest.size}, out));
     tdi_buffer_append(&self->metadata, "}", self->metadata.size > 0);
     TDI_TRY(tdi_buffer_status(&self->metadata));
-    return tdi_set_metadata(*out, (tdi_name){self->metadata.data, self->metadata.size});
+    return tdi_attach_metadata(*out, (tdi_name){self->metadata.data, self->metadata.size});
 }
 
 tdict_status tdi_safetensors_read(tdi_reader *reader, tdict **out)

@@ -128,7 +128,7 @@ static tdict_status finish_save(const tdi_tree *self, bool *found)
     path_on_disk path;
     tdi_split_path(locate(self, self->path.size > self->root_size ? within(self).text : "", &path),
                    directory);
-    return tdi_finish_save(directory, found);
+    return tdi_finish_saves_above(directory, found);
 }
 
 static tdict_status read_once(tdi_tree *self, tdi_read_tree_fn *read, tdict **out, bool *again)

@@ -2,6 +2,8 @@
 #include "dict/core/handle.h"
 #include "ipc/pool/pool.h"
 
+#include <tdict/binding.h>
+
 static tdict_status check_unmoved(const tdict *now, const tdict *then);
 
 static tdict_status moved(void)
@@ -67,4 +69,10 @@ int tdi_pool_find_dict(const tdict_pool *pool, const tdict *td)
             (td == pool->given_dicts[i] && tdi_last_change(td) == pool->given_at[i]))
             return (int)i;
     return TDI_NO_DICT;
+}
+
+tdict *tdict_pool_own_copy(const tdict_pool *pool, const tdict *td)
+{
+    int position = pool ? tdi_pool_find_dict(pool, td) : TDI_NO_DICT;
+    return position == TDI_NO_DICT ? NULL : pool->dicts[position];
 }

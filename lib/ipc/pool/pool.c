@@ -49,7 +49,7 @@ static int count_cpus(const int *cpus, int workers, bool *two_share_one)
         CPU_SET(cpus[i], &taken);
         CPU_SET(cpus[i], &usable);
     }
-    int count = CPU_COUNT(&usable), quota = tdi_cpu_quota("");
+    int count = CPU_COUNT(&usable), quota = tdi_cgroup_cpus("");
     return TDI_MIN(count, quota);
 }
 

@@ -64,9 +64,6 @@ int tdi_pool_find_dict(const tdict_pool *pool, const tdict *td);
 
 /* tasks.c */
 
-/* tdict_pool_run() after its checks. It does not look at the caller's dicts. */
-tdict_status tdi_pool_run(tdict_pool *pool, int64_t command, double timeout);
-
 /* A wait for `count` of workers [first, end) to be ready; with 0, for all of them that have tasks.
  */
 typedef struct tdi_pool_wait {

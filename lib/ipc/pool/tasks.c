@@ -1,4 +1,5 @@
 /* Giving tasks to a pool's workers, and waiting for them. */
+#include "dict/write/write.h"
 #include "ipc/pool/pool.h"
 
 void tdi_pool_post(tdict_pool *pool, int first, int end, tdi_request_kind kind, int64_t command,
@@ -144,7 +145,7 @@ tdict_status tdi_pool_settle(tdict_pool *pool, tdi_waiter *waiter)
     return check_can_take_orders(pool, 0, pool->size);
 }
 
-tdict_status tdi_pool_run(tdict_pool *pool, int64_t command, double timeout)
+static tdict_status run_checked(tdict_pool *pool, int64_t command, double timeout)
 {
     tdi_waiter waiter = {.timeout = timeout};
     TDI_TRY(tdi_pool_settle(pool, &waiter));
@@ -156,7 +157,16 @@ tdict_status tdict_pool_run(tdict_pool *pool, int64_t command, double timeout)
 {
     TDI_TRY(tdi_pool_check(pool));
     TDI_TRY(tdi_pool_check_dicts(pool));
-    return tdi_pool_run(pool, command, timeout);
+    return run_checked(pool, command, timeout);
+}
+
+tdict_status tdict_pool_run_nogil(tdict_pool *pool, int64_t command, double timeout,
+                                  const tdict_gil *gil)
+{
+    TDI_REQUIRE(gil);
+    TDI_TRY(tdi_pool_check(pool));
+    TDI_TRY(tdi_pool_check_dicts(pool));
+    return TDI_WITHOUT_GIL(gil, run_checked(pool, command, timeout));
 }
 
 tdict_status tdict_pool_send(tdict_pool *pool, int worker, int64_t command)

@@ -56,7 +56,7 @@ static tdict_status acquire_on_host(tdi_storage *storage, int64_t bytes)
     if (base == MAP_FAILED)
         return tdi_no_memory();
     storage->base = base;
-    tdi_ask_for_huge_pages(base, bytes);
+    tdict_advise_huge_pages(base, bytes);
     if (storage->device.type == TDICT_CPU) {
         /* Most of the cost of locking is the faults, which it would take on one thread. */
         tdi_parallel_for(TDI_ROUND_UP(bytes, TOUCHED_AT_ONCE) / TOUCHED_AT_ONCE, touch_pages,

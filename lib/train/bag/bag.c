@@ -87,11 +87,18 @@ tdict_status tdi_bag_follow(tdict_bag *bag)
     return status;
 }
 
-void tdi_bag_set_table(tdict_bag *bag, tdict *table)
+tdict_status tdict_bag_set_table(tdict_bag *bag, tdict *table)
 {
+    TDI_REQUIRE(bag);
+    TDI_REQUIRE(table);
+    if (bag->cache)
+        return tdi_fail(TDICT_E_STATE,
+                        "the bag has a cache, so the table is the cache's to change");
+    tdict_retain(table);
     tdict_release(bag->rows);
-    bag->rows = tdict_retain(table);
+    bag->rows = table;
     bag->followed = UINT64_MAX;
+    return TDICT_OK;
 }
 
 static size_t part_length(tdict_key key, size_t part)

@@ -59,9 +59,6 @@ tdict_status tdi_bag_batch_read(const tdict_bag *bag, const tdict_array *ids,
 /* Every pass starts with this, as the table may have moved or grown since the last. */
 tdict_status tdi_bag_follow(tdict_bag *bag);
 
-/* Take `table` for what the table of a bag with no cache has become. */
-void tdi_bag_set_table(tdict_bag *bag, tdict *table);
-
 tdict_status tdi_lookup_new(tdict_bag *bag, tdict_lookup **out);
 
 /* Fill in `ids`, unless that has been done. */

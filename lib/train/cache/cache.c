@@ -201,17 +201,21 @@ void tdict_cache_release(tdict_cache *cache)
 {
     if (!cache || !tdi_ref_drop(&cache->refs, 1))
         return;
-    tdi_cache_forget(cache);
+    tdict_cache_skip_at_exit(cache);
     if (cache->generation == tdi_generation())
         tdi_cache_write_back_or_complain(cache);
     destroy(cache);
 }
 
-void tdi_cache_set_table(tdict_cache *cache, tdict *table)
+tdict_status tdict_cache_set_table(tdict_cache *cache, tdict *table)
 {
+    TDI_REQUIRE(cache);
+    TDI_REQUIRE(table);
+    tdict_retain(table);
     tdict_release(cache->table);
-    cache->table = tdict_retain(table);
+    cache->table = table;
     cache->followed = UINT64_MAX;
+    return TDICT_OK;
 }
 
 static tdict_status follow_table(tdict_cache *cache)
@@ -347,8 +351,9 @@ static tdict_status write_back_last(tdict_cache *cache)
     return write_back(cache);
 }
 
-tdict_status tdi_cache_retire(tdict_cache *cache)
+tdict_status tdict_cache_close(tdict_cache *cache)
 {
+    TDI_REQUIRE(cache);
     TDI_TRY(write_back_last(cache));
     cache->retired = true;
     return tdi_each_storage(cache->slots, seal, NULL);
@@ -401,7 +406,7 @@ tdict_status tdict_cache_save(tdict_cache *cache, const char *path, const tdict_
     int64_t stored;
     TDI_CACHE_ENTER(cache, false);
     TDI_REQUIRE(path);
-    if (tdi_writes_to(cache->table, path))
+    if (tdict_writes_to(cache->table, path))
         return tdi_in_file(tdi_fail(TDICT_E_STATE,
                                     "the table is mapped from there, and a new file "
                                     "would cut it off; writing back updates that one"),

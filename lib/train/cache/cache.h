@@ -1,19 +1,16 @@
-/* What bags and Python need of a cache, beyond the public calls. */
+/* What bags need of a cache, beyond the public calls. */
 #ifndef TDI_TRAIN_CACHE_CACHE_H
 #define TDI_TRAIN_CACHE_CACHE_H
 
 #include "train/ids.h"
 
-#include <tdict/cache.h>
+#include <tdict/binding.h>
 
 tdict_cache *tdi_cache_retain(tdict_cache *cache);
 
 /* tdict_cache_prepare(), giving a slot for each distinct id. */
 tdict_status tdi_cache_prepare_distinct(tdict_cache *cache, const tdi_ids *ids, bool will_write,
                                         int64_t *slots);
-
-/* Write back for the last time, although bags may keep the cache for longer. */
-tdict_status tdi_cache_retire(tdict_cache *cache);
 
 /* The slots, for one who writes to them only between the next two calls. */
 tdict *tdi_cache_slot_dict(const tdict_cache *cache);
@@ -24,11 +21,5 @@ tdict_status tdi_cache_after_update(tdict_cache *cache, const int64_t *slots, in
 
 /* How many rows the table has now. */
 tdict_status tdi_cache_count_rows(tdict_cache *cache, int64_t *rows);
-
-/* Take `table` for what the table has become. The next call checks it. */
-void tdi_cache_set_table(tdict_cache *cache, tdict *table);
-
-/* Leave it out of the write-back at exit(). */
-void tdi_cache_forget(tdict_cache *cache);
 
 #endif

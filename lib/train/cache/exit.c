@@ -55,7 +55,7 @@ void tdi_cache_remember(tdict_cache *cache)
     unlock();
 }
 
-void tdi_cache_forget(tdict_cache *cache)
+void tdict_cache_skip_at_exit(tdict_cache *cache)
 {
     lock();
     tdict_cache **link = &caches;

@@ -254,3 +254,8 @@ tdict_status tdict_optimizer_step(tdict_optimizer *optimizer, const tdict *gradi
 {
     return tdi_step_in_group(optimizer, gradients, NULL, info);
 }
+
+bool tdict_optimizer_closes_window(const tdict_optimizer *optimizer)
+{
+    return optimizer && optimizer->iteration == tdi_closing_iteration(optimizer);
+}

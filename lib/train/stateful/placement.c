@@ -11,7 +11,7 @@ enum { FIRST_PASS_PERCENT = 20, LATER_PASS_PERCENT = 90 };
 /* The memory that a tie takes. A view that alone keeps its storage takes all of that. */
 static int64_t footprint(const tdict_stateful *first)
 {
-    const tdi_storage *storage = tdi_tensor_storage(first->payload);
+    const tdi_storage *storage = tdi_storage_of_tensor(first->payload);
     if (storage->borrowed)
         return tdi_tie_bytes(first);
     return tdi_tie_owns_its_memory(first) ? storage->size
@@ -34,7 +34,7 @@ static void start_measuring(tdict_ledger *ledger)
     ledger->own_use = 0;
     TDI_EACH_TIE (first, ledger)
         if (tdi_stateful_is_on(first, ledger->device) &&
-            !tdi_tensor_storage(first->payload)->borrowed)
+            !tdi_storage_of_tensor(first->payload)->borrowed)
             ledger->own_use += footprint(first);
     tdi_take_recent_peak(ledger->account);
 }

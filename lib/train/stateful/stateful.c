@@ -179,7 +179,7 @@ static tdict_status move_tied(tdict_stateful *first, tdict_device device)
     int64_t span[2];
     tdi_tie_span(first, span);
     tdi_leaf bytes;
-    tdi_leaf_row_major(tdi_tensor_storage(first->payload), TDICT_UINT8,
+    tdi_leaf_row_major(tdi_storage_of_tensor(first->payload), TDICT_UINT8,
                        TDICT_SHAPE(span[1] - span[0]), &bytes);
     bytes.offset = span[0] - (intptr_t)bytes.base;
     tdict_tensor *whole, *moved;

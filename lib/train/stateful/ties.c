@@ -2,6 +2,8 @@
 #include "dict/write/txn.h"
 #include "train/stateful/ledger.h"
 
+#include <tdict/binding.h>
+
 static const tdict_array *array_of(const tdict_stateful *tensor)
 {
     return tdict_tensor_array(tensor->payload);
@@ -52,7 +54,7 @@ void tdi_untie(tdict_stateful *tensor)
 static bool has_one_storage(const tdict_stateful *first)
 {
     TDI_EACH_TIED (member, first)
-        if (tdi_tensor_storage(member->payload) != tdi_tensor_storage(first->payload))
+        if (tdi_storage_of_tensor(member->payload) != tdi_storage_of_tensor(first->payload))
             return false;
     return true;
 }
@@ -102,7 +104,7 @@ bool tdi_tie_is_in(const tdict_stateful *first, tdict_state state)
 
 static size_t references_to(const tdict_tensor *payload)
 {
-    return atomic_load(&tdi_tensor_storage(payload)->refs);
+    return atomic_load(&tdi_storage_of_tensor(payload)->refs);
 }
 
 bool tdi_tie_owns_its_memory(const tdict_stateful *first)
@@ -115,18 +117,18 @@ bool tdi_tie_owns_its_memory(const tdict_stateful *first)
         count++;
     }
     return has_one_storage(first) && references_to(first->payload) == count &&
-           !tdi_tensor_storage(first->payload)->borrowed;
+           !tdi_storage_of_tensor(first->payload)->borrowed;
 }
 
 /* Other payloads may lie elsewhere in its storage, as the leaves of an arena do. */
 static bool is_only_in_the_ledger(const tdict_stateful *tensor)
 {
-    const tdi_storage *storage = tdi_tensor_storage(tensor->payload);
+    const tdi_storage *storage = tdi_storage_of_tensor(tensor->payload);
     size_t references = references_to(tensor->payload), ours = 0;
     if (references == 1)
         return tdi_ref_is_sole(&tensor->payload->refs);
     for (tdict_stateful *other = tensor->ledger->oldest; other; other = other->newer)
-        ours += other->payload && tdi_tensor_storage(other->payload) == storage;
+        ours += other->payload && tdi_storage_of_tensor(other->payload) == storage;
     return ours == references && tdi_ref_is_sole(&tensor->payload->refs);
 }
 
@@ -142,7 +144,7 @@ tdict_status tdi_tie_check_movable(const tdict_stateful *first)
 {
     TDI_TRY(tdi_tie_check_current(first));
     TDI_EACH_TIED (member, first) {
-        const tdi_storage *storage = tdi_tensor_storage(member->payload);
+        const tdi_storage *storage = tdi_storage_of_tensor(member->payload);
         TDI_TRY(tdi_check_private(storage, "move"));
         if (!storage->read_only && tdi_element_bytes(member->payload) &&
             !is_only_in_the_ledger(member))
@@ -152,4 +154,24 @@ tdict_status tdi_tie_check_movable(const tdict_stateful *first)
                             "ledger a clone");
     }
     return TDICT_OK;
+}
+
+void tdict_stateful_visit_tied(const tdict_stateful *stateful,
+                               void (*visit)(const tdict_tensor *payload, void *context),
+                               void *context)
+{
+    if (stateful && visit)
+        TDI_EACH_TIED (member, stateful)
+            visit(member->payload, context);
+}
+
+void tdict_ledger_visit(const tdict_ledger *ledger, bool only_incoming,
+                        void (*visit)(const tdict_tensor *payload, void *context), void *context)
+{
+    if (!ledger)
+        return;
+    TDI_EACH_TIE (first, ledger)
+        if (!only_incoming || (tdi_tie_is_in(first, TDICT_STATE_COMPUTE) &&
+                               !tdi_stateful_is_on(first, ledger->device)))
+            tdict_stateful_visit_tied(first, visit, context);
 }

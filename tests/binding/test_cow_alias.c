@@ -6,7 +6,7 @@
 static float *cow_alias_of(const tdict_tensor *tensor)
 {
     void *data;
-    OK(tdi_tensor_cow_alias(tensor, &data));
+    OK(tdict_tensor_cow_alias(tensor, &data));
     return data;
 }
 
@@ -65,7 +65,7 @@ START_TEST(a_write_does_not_reach_a_board_and_the_cow_alias_goes_with_the_versio
     int descriptors = count_descriptors(), mappings = count_mappings();
     for (int was_sent = 0; was_sent < 2; was_sent++) {
         AUTO tdict *version = latest(board), *received = NULL;
-        AUTO_IPC_HANDLE tdi_ipc_handle *ipc_handle = ipc_handle_of(version);
+        AUTO_IPC_HANDLE tdict_ipc_handle *ipc_handle = ipc_handle_of(version);
         tdict_tensor *tensor;
         OK(open_ipc_handle(ipc_handle, &received));
         OK(tdict_get(was_sent ? received : version, OBS, &tensor));
@@ -102,8 +102,8 @@ START_TEST(the_callers_memory_has_one_only_if_it_can_be_written)
     tdict_array array = *TDICT_ARRAY(page + 1, TDICT_FLOAT32, TDICT_SHAPE(2));
     array.flags = TDICT_NO_WRITE;
     tdict_tensor *tensor = TENSOR(tdict_tensor_wrap, &array, NULL, NULL);
-    REFUSED(TDICT_E_NO_VIEW, "protected", tdi_tensor_cow_alias, tensor);
-    REFUSED(TDICT_E_ARG, "NULL", tdi_tensor_cow_alias, NULL);
+    REFUSED(TDICT_E_NO_VIEW, "protected", tdict_tensor_cow_alias, tensor);
+    REFUSED(TDICT_E_ARG, "NULL", tdict_tensor_cow_alias, NULL);
     array.shape[0] = 0;
     ck_assert_ptr_eq(cow_alias_of(TENSOR(tdict_tensor_wrap, &array, NULL, NULL)), page + 1);
     ck_assert_int_eq(mprotect(page, 16, PROT_READ | PROT_WRITE), 0);

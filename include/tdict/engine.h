@@ -1,0 +1,60 @@
+/** @file
+ * The copy engine on bare host memory, for tensors that another library owns and that are in no
+ * dict. Collect the copies in a list, then run them together, on several threads if they are large.
+ *
+ * The engine cannot know how large the memory is: addresses, strides and rows are not checked, and
+ * must stay valid until the list has run. One thread at a time may use a list.
+ */
+#ifndef TDICT_ENGINE_H
+#define TDICT_ENGINE_H
+
+#include <tdict/types.h>
+
+TDICT_BEGIN_DECLS
+
+/** A list of copies. It is the caller's own variable, so that a short list allocates nothing, and
+ *  it must not be moved or copied while in use. */
+typedef union tdict_copies {
+    char opaque[4096];
+    long double alignment;
+} tdict_copies;
+
+/** Make @p copies an empty list. */
+TDICT_API void tdict_copies_init(tdict_copies *copies);
+
+/** Free what the list holds. */
+TDICT_API void tdict_copies_destroy(tdict_copies *copies);
+
+/** Memory that lasts until the list is destroyed, aligned as by malloc(); NULL if there is none. */
+TDICT_API void *tdict_copies_alloc(tdict_copies *copies, size_t bytes);
+
+/** One side of a copy. The element at coordinates `c` is at `data + sum(c[d] * strides[d])`, plus,
+ *  for a gather or scatter, `rows[sum(c[d] * row_steps[d])] * row_bytes`. */
+typedef struct tdict_strided {
+    void *data;
+    const int64_t *strides; /**< In bytes, one for each dim. Read only during the call. */
+    tdict_dtype dtype;
+    bool distinct_rows;  /**< No row is named twice, so threads may write them in any order. */
+    const int64_t *rows; /**< NULL unless it is a gather or scatter; then the rest is unused. */
+    const int64_t *row_steps; /**< One for each dim. Read only during the call. */
+    int64_t row_bytes;
+    int64_t min_row, max_row; /**< No value in `rows` is outside these. */
+} tdict_strided;
+
+/** Add a copy between two arrays of one shape. Values are converted as write.h says. */
+TDICT_API tdict_status tdict_copies_add(tdict_copies *copies, const tdict_strided *dst,
+                                        const tdict_strided *src, tdict_shape shape);
+
+/** Add the zeroing of @p bytes adjacent bytes. */
+TDICT_API tdict_status tdict_copies_add_zeros(tdict_copies *copies, void *dst, int64_t bytes);
+
+/** Do the copies, as if every source were read before any destination is written. Run a list once.
+ *  @param flags  TDICT_NO_OVERLAP skips the search for sources that overlap a destination. */
+TDICT_API tdict_status tdict_copies_run(tdict_copies *copies, uint32_t flags);
+
+/** Ask for huge pages under new, untouched memory, if it is large enough to gain by them. */
+TDICT_API void tdict_advise_huge_pages(void *data, int64_t bytes);
+
+TDICT_END_DECLS
+
+#endif

@@ -1,0 +1,170 @@
+/* Writes that first add the keys which the destination lacks. The keys go in through an undo log
+ * and the values through a transaction, so that a refusal of either changes nothing. */
+#include "dict/backing/backing.h"
+#include "dict/core/lookup.h"
+#include "dict/edit/batch.h"
+#include "dict/edit/bind.h"
+#include "dict/write/write.h"
+#include "kernel/copy/overlap.h"
+
+/* Some entries of the source, and the dense dict or sub-dict that lacks them. */
+typedef struct addition {
+    tdict *holder, *entries;
+} addition;
+
+typedef struct adding_write {
+    tdi_edit edit;
+    tdi_buffer additions;
+    tdict *dense; /* see tdi_txn_update() */
+    tdi_txn txn;
+} adding_write;
+
+static void free_write(adding_write *self)
+{
+    const addition *all = (const addition *)self->additions.data;
+    for (size_t i = 0; i < TDI_ITEMS(&self->additions, addition); i++) {
+        tdict_release(all[i].holder);
+        tdict_release(all[i].entries);
+    }
+    tdi_buffer_free(&self->additions);
+    tdict_release(self->dense);
+    tdi_txn_free(&self->txn);
+}
+
+static tdict_status note_addition(tdi_buffer *additions, tdict *td, const tdict *src,
+                                  const tdi_buffer *keys, const tdict_place *device)
+{
+    TDI_AUTO_DICT tdict *entries = NULL;
+    TDI_TRY(tdi_buffer_status(keys));
+    TDI_TRY(
+        tdict_select(src, (const tdict_key *)keys->data, TDI_ITEMS(keys, tdict_key), 0, &entries));
+    if (device && !td->parent)
+        TDI_TRY(tdi_bring_to(&entries, device));
+    addition *added = tdi_buffer_extend(additions, sizeof *added);
+    if (!added)
+        return tdi_no_memory();
+    *added = (addition){tdict_retain(td), TDI_TAKE(entries)};
+    return TDICT_OK;
+}
+
+static tdict_status find_missing(tdi_buffer *additions, tdict *td, const tdict *src,
+                                 const tdict_place *device);
+
+static tdict_status find_in_members(tdi_buffer *additions, tdict *stack, const tdict *src,
+                                    const tdict_place *device)
+{
+    TDI_AUTO_DICT tdict *fitted = NULL;
+    TDI_TRY(tdi_fit_under(stack, src, &fitted));
+    for (int64_t i = 0; i < stack->map.size[stack->stack_dim]; i++) {
+        TDI_AUTO_DICT tdict *slice = NULL;
+        TDI_TRY(tdi_derive_slice(fitted, stack->stack_dim, i, &slice));
+        TDI_TRY(tdi_in_member(
+            find_missing(additions, tdi_member_to_change(stack, (size_t)i), slice, device), i));
+    }
+    return TDICT_OK;
+}
+
+static tdict_status find_in_nested(tdi_buffer *additions, tdict *td, const tdict *src,
+                                   tdict_key key, const tdict_place *device)
+{
+    TDI_AUTO_DICT tdict *nested = NULL;
+    TDI_AUTO_DICT tdict *source = NULL;
+    TDI_TRY(tdict_get_dict(td, key, &nested));
+    TDI_TRY(tdict_get_dict(src, key, &source));
+    return tdi_in_path(find_missing(additions, nested, source, device), key);
+}
+
+static void release_keys(tdict_key_list **keys)
+{
+    tdict_key_list_release(*keys);
+}
+
+/* `device` is that of a dict around `td`, or NULL. */
+static tdict_status find_missing(tdi_buffer *additions, tdict *td, const tdict *src,
+                                 const tdict_place *device)
+{
+    tdict_place own;
+    TDI_TRY(tdi_check_batches_agree(tdi_batch(src), tdi_batch(td)));
+    device = device ? device : tdi_place_beside(td, &own);
+    if (td->kind == TDICT_LAZY_STACK)
+        return find_in_members(additions, td, src, device);
+    TDI_CLEANUP(release_keys) tdict_key_list *keys = NULL;
+    TDI_BUFFER(missing);
+    TDI_TRY(tdict_keys(src, 0, &keys));
+    for (size_t i = 0; i < tdict_key_list_size(keys); i++) {
+        tdict_key key = tdict_key_list_at(keys, i);
+        tdict_entry_kind existing = tdi_kind_at(td, key);
+        if (!existing)
+            tdi_buffer_append(&missing, &key, sizeof key);
+        else if (existing == TDICT_NESTED && tdi_kind_at(src, key) == TDICT_NESTED)
+            TDI_TRY(find_in_nested(additions, td, src, key, device));
+    }
+    TDI_TRY(tdi_buffer_status(&missing));
+    return missing.size ? note_addition(additions, td, src, &missing, device) : TDICT_OK;
+}
+
+/* The write is worked out first, so that it leaves out the entries that are bound. */
+static tdict_status bind_and_write(adding_write *self, tdict *td, const tdict *src, uint32_t flags)
+{
+    TDI_TRY(find_missing(&self->additions, td, src, NULL));
+    TDI_TRY(tdi_txn_update(&self->txn, td, NULL, src, flags | TDICT_SKIP_MISSING, &self->dense));
+    self->txn.same_values = true; /* the first sub-dict of a parent chooses the dtype for all */
+    const addition *all = (const addition *)self->additions.data;
+    for (size_t i = 0; i < TDI_ITEMS(&self->additions, addition); i++) {
+        if (!all[i].holder->parent) {
+            TDI_TRY(tdi_bind_all(&self->edit, all[i].holder, all[i].entries));
+            continue;
+        }
+        TDI_TRY(tdi_add_missing(&self->edit, all[i].holder, all[i].entries));
+        TDI_TRY(tdi_txn_copy(&self->txn, all[i].holder, NULL, all[i].entries, NULL));
+    }
+    return TDICT_OK;
+}
+
+static tdict_status add_and_write(adding_write *self, tdict *td, const tdi_map *map,
+                                  const tdict *src, uint32_t flags)
+{
+    TDI_TRY(map ? tdi_add_missing_at(&self->edit, td, map, src)
+                : tdi_add_missing(&self->edit, td, src));
+    if (map && !tdi_numel(tdi_map_shape(map))) /* it reaches no member of a stack */
+        flags |= TDICT_SKIP_MISSING;
+    return tdi_txn_update(&self->txn, td, map, src, flags, &self->dense);
+}
+
+/* Overlap takes a temporary, for which there may be no memory once it is too late to undo. */
+static bool is_large_and_sure(const tdi_copy_queue *queue)
+{
+    int64_t bytes = 0;
+    for (size_t i = 0; i < queue->count && bytes < TDICT_LARGE_COPY; i++)
+        bytes += queue->ops[i].bytes;
+    return bytes >= TDICT_LARGE_COPY && tdi_sources_are_apart(queue);
+}
+
+/* Once other threads run, the edit can no longer be undone, so it ends before the copy starts. */
+static tdict_status commit_without_gil(adding_write *self, const tdict *td, const tdict *src,
+                                       const tdict_gil *gil)
+{
+    tdi_txn *txn = &self->txn;
+    TDI_TRY(tdi_edit_end(&self->edit, txn->text ? tdi_text_writes_prepare(txn->text) : TDICT_OK));
+    /* These keep the memory, whatever becomes of the keys. Without them the GIL does. */
+    TDI_AUTO_DICT tdict *to = NULL;
+    TDI_AUTO_DICT tdict *from = NULL;
+    bool is_kept = !tdict_shallow_copy(td, &to) && !tdict_shallow_copy(src, &from);
+    TDI_TRY(is_kept ? TDI_WITHOUT_GIL(gil, tdi_copy_queue_run_apart(&txn->queue))
+                    : tdi_copy_queue_run_apart(&txn->queue));
+    if (txn->text)
+        tdi_text_writes_apply(txn->text);
+    return TDICT_OK;
+}
+
+tdict_status tdi_write_adding(tdict *td, const tdi_map *map, const tdict *src, uint32_t flags,
+                              const tdict_gil *gil)
+{
+    TDI_CLEANUP(free_write) adding_write self = {0};
+    tdi_txn_init(&self.txn);
+    tdict_status status = flags & TDICT_BIND_MISSING ? bind_and_write(&self, td, src, flags)
+                                                     : add_and_write(&self, td, map, src, flags);
+    if (!status && gil && is_large_and_sure(&self.txn.queue))
+        return commit_without_gil(&self, td, src, gil);
+    return tdi_edit_end(&self.edit, status ? status : tdi_txn_commit(&self.txn));
+}

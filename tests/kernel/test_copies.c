@@ -1,0 +1,87 @@
+/* The copy engine on bare memory, as engine.h offers it. */
+#include "support/kinds.h"
+
+#define STRIDES(...) TDICT_LIST_(int64_t, __VA_ARGS__)
+#define SIDE(...) (&(tdict_strided){__VA_ARGS__})
+#define COPIES(name)                                                                               \
+    __attribute__((cleanup(tdict_copies_destroy))) tdict_copies name;                              \
+    tdict_copies_init(&(name))
+
+START_TEST(a_list_transposes_converts_and_zeroes_only_when_it_runs)
+{
+    float from[6] = {0, 1, 2, 3, 4, 5}, same[6] = {0};
+    int16_t turned[6] = {0}, cleared[2] = {9, 9};
+    const tdict_strided *src = SIDE(from, STRIDES(12, 4), TDICT_FLOAT32, .rows = NULL);
+    COPIES(copies);
+    OK(tdict_copies_add(&copies, SIDE(turned, STRIDES(2, 4), .dtype = TDICT_INT16), src,
+                        TDICT_SHAPE(2, 3)));
+    OK(tdict_copies_add(&copies, SIDE(same, STRIDES(12, 4), .dtype = TDICT_FLOAT32), src,
+                        TDICT_SHAPE(2, 3)));
+    OK(tdict_copies_add_zeros(&copies, cleared, 2));
+    ASSERT_ITEMS(cleared, int16_t, 9, 9);
+    OK(tdict_copies_run(&copies, TDICT_NO_OVERLAP));
+    ASSERT_ITEMS(turned, int16_t, 0, 3, 1, 4, 2, 5);
+    ASSERT_ITEMS(same, float, 0, 1, 2, 3, 4, 5);
+    ASSERT_ITEMS(cleared, int16_t, 0, 9);
+}
+END_TEST
+
+START_TEST(rows_are_gathered_and_the_last_scatter_to_a_row_wins)
+{
+    int32_t table[3] = {10, 11, 12}, gathered[3], values[3] = {1, 2, 3};
+    const tdict_strided indexed = {
+        table,          STRIDES(0),  TDICT_INT32, .rows = STRIDES(2, 0, 2), .row_steps = STRIDES(1),
+        .row_bytes = 4, .max_row = 2};
+    COPIES(copies);
+    OK(tdict_copies_add(&copies, &indexed, SIDE(values, STRIDES(4), .dtype = TDICT_INT32),
+                        TDICT_SHAPE(3)));
+    OK(tdict_copies_add(&copies, SIDE(gathered, STRIDES(4), .dtype = TDICT_INT32), &indexed,
+                        TDICT_SHAPE(3)));
+    OK(tdict_copies_run(&copies, 0));
+    ASSERT_ITEMS(table, int32_t, 2, 11, 3);
+    ASSERT_ITEMS(gathered, int32_t, 12, 10, 12); /* as it was before the scatter */
+}
+END_TEST
+
+START_TEST(a_list_outgrows_its_own_room)
+{
+    enum { MANY = 1000 };
+    static int32_t to[2 * MANY];
+    COPIES(copies);
+    for (size_t i = 0; i < MANY; i++) {
+        int32_t *value = tdict_copies_alloc(&copies, sizeof *value);
+        *value = (int32_t)i;
+        OK(tdict_copies_add(&copies, SIDE(&to[2 * i], STRIDES(4), .dtype = TDICT_INT32),
+                            SIDE(value, STRIDES(0), .dtype = TDICT_INT32), TDICT_SHAPE(2)));
+    }
+    OK(tdict_copies_run(&copies, 0));
+    for (int i = 0; i < 2 * MANY; i++)
+        ck_assert_int_eq(to[i], i / 2);
+}
+END_TEST
+
+START_TEST(a_copy_that_makes_no_sense_is_refused)
+{
+    char byte = 0;
+    const tdict_strided *side = SIDE(&byte, STRIDES(1), .dtype = TDICT_UINT8);
+    COPIES(copies);
+    FAILS(tdict_copies_add(&copies, side, NULL, TDICT_SHAPE(1)), TDICT_E_ARG, "NULL");
+    FAILS(tdict_copies_add(&copies, side, side, TDICT_SHAPE(-1)), TDICT_E_SHAPE, "negative");
+    FAILS(tdict_copies_add(&copies, side, SIDE(&byte, STRIDES(1), .dtype = TDICT_FLOAT8_E5M2),
+                           TDICT_SHAPE(1)),
+          TDICT_E_DTYPE, "float8");
+    FAILS(tdict_copies_add_zeros(&copies, &byte, -1), TDICT_E_ARG, "negative");
+    FAILS(tdict_copies_run(&copies, TDICT_SPARSE), TDICT_E_ARG, "TDICT_SPARSE");
+}
+END_TEST
+
+Suite *test_suite(void)
+{
+    Suite *suite = suite_create("copies");
+    TCase *tests = add_kinds_case(suite, "copies");
+    tcase_add_test(tests, a_list_transposes_converts_and_zeroes_only_when_it_runs);
+    tcase_add_test(tests, rows_are_gathered_and_the_last_scatter_to_a_row_wins);
+    tcase_add_test(tests, a_list_outgrows_its_own_room);
+    tcase_add_test(tests, a_copy_that_makes_no_sense_is_refused);
+    return suite;
+}
