@@ -1,6 +1,6 @@
 #!/bin/sh
-# Each layer of lib/ uses only those below it, and programs use only the public API. Runs in the
-# build directory.
+# Each layer of lib/ uses only those below it, and the programs and the Python extension use only
+# the public API. Runs in the build directory.
 set -eu
 top=${srcdir:?}
 
@@ -9,6 +9,26 @@ may_call_linux="base storage ipc"
 linux_calls="accept4 copy_file_range epoll_.* eventfd fallocate getauxval getdents getrandom madvise
     memfd_create mremap pipe2 ppoll prctl renameat2 sched_.etaffinity sync_file_range syncfs
     syscall"
+
+fail() {
+    echo "FAILED: $*"
+    exit 1
+}
+
+# Make does not build the extension, so it is judged by its text. Without a header of lib/ it can
+# see no private field, and a private function would have to be named.
+grep -rniE --include='*.[ch]' '\btdi_' "$top/python/src" && fail "the extension uses private names"
+grep -r --include='*.[ch]' '^ *# *include *["<]' "$top/python/src" | tr ':"<>' '    ' |
+    while read -r file _ header _; do
+        case $header in *..*) fail "$file includes $header, from outside its folder" ;; esac
+        [ ! -e "$top/lib/$header" ] || [ -e "$top/python/src/$header" ] ||
+            fail "$file includes $header, which is not public"
+    done
+
+# tdi_x and tdict_x would be taken for one thing.
+functions() { grep -rohE --include='*.[ch]' "\b$1_[a-z0-9_]+\(" "$top/$2" | sed "s/^$1_//; s/_\?($//" | sort -u; }
+twice=$({ functions tdi lib && functions tdict include; } | sort | uniq -d)
+[ -z "$twice" ] || fail "private and public functions share these names: $twice"
 
 # By source, since one that was renamed or removed leaves its object behind.
 objects_in() {

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 from pytdict import _core
-from pytdict._entries import Key, is_foreign, parts_of
+from pytdict._entries import Key, is_foreign
 from pytdict._errors import retyped
 from pytdict._leaves import is_array, on_host, to_number
 from pytdict._placement import Placement
@@ -147,68 +147,7 @@ class Writes(Placement):
     def _write_and_bind(self, source: Self) -> None:
         if any(-1 != a != b != -1 for a, b in zip(self._shape, source._shape, strict=False)):
             raise RuntimeError(f"batch size {list(source._shape)} is not {list(self._shape)}")
-        reached = self
-        if self._kind == _core.DENSE and not source._has_stack():
-            reached = self._select(tuple(source._keys()), _core.SKIP_MISSING)
-        if reached._has_uneven_stack() or source._has_uneven_stack():
-            self._write_and_bind_by_member(source)
-            return
-        every_key = source._keys(_core.INCLUDE_NESTED)
-        missing = tuple(key for key in every_key if not self._kind_at(key))
-        if not missing:
-            self._write_all(source)
-            return
-        new = source._select(missing, 0)
-        # Either step can fail, so the second is rehearsed first.
-        for key in missing:
-            holder = parts_of(key)[:-1]
-            if not holder or self._kind_at(holder) == _core.NESTED:
-                (self._get(holder) if holder else self)._check_unlocked()
-        new = self._brought_here(new)
-        self._rehearse_adding(new)
-        self._write_all(source._exclude(missing))
-        self._add_all(new)
-
-    def _rehearse_adding(self, new: Self) -> None:
-        """On an outline of this dict, which has its nested dicts wherever `new` has some."""
-        self._outline_for(new)._bind_all(new)
-
-    def _outline_for(self, new: Self) -> Self:
-        if self._kind == _core.LAZY_STACK:
-            parts = zip(self._members(), self._for_each_member(new), strict=True)
-            return self._restacked(member._outline_for(part) for member, part in parts)
-        outline = self._new(self._shape)
-        for key in new._keys():
-            if self._kind_at(key) == new._kind_at(key) == _core.NESTED:
-                outline._bind(key, self._get(key)._outline_for(new._get(key)))
-        return outline
-
-    def _add_all(self, new: Self) -> None:
-        if self._kind == _core.SUB_DICT:
-            self._write_all_at(new, (), True)
-        else:
-            self._bind_all(new)
-
-    def _lacking(self, source: Any) -> Iterator[tuple[Self, Self]]:
-        """Each member or nested dict that lacks some of the source's entries, and those."""
-        if self._kind == _core.LAZY_STACK:
-            for member, part in zip(self._members(), self._for_each_member(source), strict=True):
-                yield from member._lacking(part)
-            return
-        if missing := tuple(key for key in source._keys() if not self._kind_at(key)):
-            yield self, self._brought_here(source._select(missing, 0))
-        for key in source._keys():
-            if self._kind_at(key) == source._kind_at(key) == _core.NESTED:
-                yield from self._get(key)._lacking(source._get(key))
-
-    def _write_and_bind_by_member(self, source: Self) -> None:
-        lacking = list(self._lacking(source))
-        for holder, new in lacking:
-            holder._check_unlocked()
-            holder._rehearse_adding(new)
-        self._write_known(source)
-        for holder, new in lacking:
-            holder._add_all(new)
+        self._write_or_bind(source)
 
     def replace(self, *args: Any, **kwargs: Any) -> Self:
         return self._shallow_copy().update(*args, **kwargs)

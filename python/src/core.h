@@ -24,6 +24,25 @@ static inline void drop_at(PyObject **object)
 /* A reference that is dropped when it leaves scope. */
 #define OWNED CLEANUP(drop_at)
 
+static inline void release_dict_at(tdict **td)
+{
+    tdict_release(*td);
+}
+
+#define OWNED_DICT CLEANUP(release_dict_at)
+
+/* For other thread-locals of a loaded module, glibc allocates on first use, and aborts if it can't.
+ */
+#define THREAD_LOCAL _Thread_local __attribute__((tls_model("initial-exec")))
+
+static inline int64_t numel_of(int rank, const int64_t *shape)
+{
+    int64_t count = 1;
+    while (rank--)
+        count *= shape[rank];
+    return count;
+}
+
 /* module.c */
 
 /* Raise for `status`, unless a callback has raised already. Returns NULL. */

@@ -1,18 +1,22 @@
 #include "gil.h"
 
-#include "base/compiler.h"
-
 #include <errno.h>
 #include <time.h>
 #include <unistd.h>
 
-/* Some 50 µs of copying. Getting the GIL back from a busy thread can take 5 ms. */
-enum { LARGE_BYTES = 1 << 20, NAP_MICROSECONDS = 200 };
+enum { NAP_MICROSECONDS = 200 };
 
-bool is_large(int64_t bytes)
+static void *release_gil(void)
 {
-    return bytes >= LARGE_BYTES;
+    return PyEval_SaveThread();
 }
+
+static void acquire_gil(void *released)
+{
+    PyEval_RestoreThread(released);
+}
+
+const tdict_gil the_gil = {release_gil, acquire_gil};
 
 int64_t indexed_bytes(const tdict *td, int64_t bytes, tdict_idx index)
 {
@@ -101,7 +105,7 @@ bool take_turn(turn *self, const void *handle)
     return true;
 }
 
-static TDI_THREAD_LOCAL interruption *innermost;
+static THREAD_LOCAL interruption *innermost;
 
 static bool is_time_to_look(interruption *self)
 {

@@ -7,16 +7,23 @@
 /* For work that is worth releasing the GIL whatever its size. */
 #define ALWAYS_LARGE INT64_MAX
 
-/* A call that reads or writes the values of some dicts. If it is large, or may wait for a GPU, the
- * dicts are replaced with shallow copies for its duration, so that other threads may change their
- * keys meanwhile. */
+/* A call that reads or writes the values of some dicts. Getting the GIL back from a busy thread can
+ * take 5 ms, so a small call keeps it. If it is large, or may wait for a GPU, the dicts are
+ * replaced with shallow copies for its duration, so that other threads may change their keys
+ * meanwhile. */
 typedef struct work {
     tdict **dicts;
     size_t copied;
     PyThreadState *released;
 } work;
 
-bool is_large(int64_t bytes);
+/* For the library's calls that release it by themselves. */
+extern const tdict_gil the_gil;
+
+static inline bool is_large(int64_t bytes)
+{
+    return bytes >= TDICT_LARGE_COPY;
+}
 
 /* The rough size of the part of `bytes` that the first term of `index` takes. */
 int64_t indexed_bytes(const tdict *td, int64_t bytes, tdict_idx index);
@@ -35,6 +42,10 @@ tdict_status work_end(work *self, tdict_status status) SHARED(work_end);
         tdict_status began_ = work_begin(&work_, bytes, dicts, count);                             \
         work_end(&work_, began_ ? began_ : (call));                                                \
     })
+
+/* WORK() on what is under one key, without its look at the device of every leaf. */
+#define WORK_AT(td, key, call)                                                                     \
+    (is_large(tdict_copy_cost(td, key)) ? WORK(ALWAYS_LARGE, &(td), 1, call) : (call))
 
 #define WITHOUT_GIL(call) WORK(ALWAYS_LARGE, NULL, 0, call)
 
@@ -63,15 +74,18 @@ typedef struct interruption {
 void interruption_begin(interruption *self, const turn *whose) SHARED(interruption_begin);
 void interruption_end(const interruption *self) SHARED(interruption_end);
 
-/* WORK() for a call that may wait. `turn` may be NULL. */
-#define WAIT(turn, dicts, count, call)                                                             \
+/* `turn` may be NULL. */
+#define INTERRUPTIBLE(turn, call)                                                                  \
     __extension__({                                                                                \
         interruption interruption_;                                                                \
         interruption_begin(&interruption_, turn);                                                  \
-        tdict_status waited_ = WORK(ALWAYS_LARGE, dicts, count, call);                             \
+        tdict_status waited_ = (call);                                                             \
         interruption_end(&interruption_);                                                          \
         waited_;                                                                                   \
     })
+
+/* WORK() for a call that may wait. */
+#define WAIT(turn, dicts, count, call) INTERRUPTIBLE(turn, WORK(ALWAYS_LARGE, dicts, count, call))
 
 /* A progress callback whose context is a callable. Once that has raised, it is not called again. */
 void report_progress(int64_t done, int64_t total, void *callable);

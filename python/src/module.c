@@ -3,9 +3,6 @@
 
 #include <errno.h>
 
-#include "base/quota.h"
-#include "storage/mapping.h"
-
 #include <sys/mman.h>
 
 /* Builds the exception for a status, a message and an errno. */
@@ -99,7 +96,7 @@ static PyObject *threads(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args))
 
 static PyObject *cpu_quota(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args))
 {
-    return PyLong_FromLong(tdi_cpu_quota(""));
+    return PyLong_FromLong(tdict_cpu_quota());
 }
 
 static void list_segment(const tdict_segment_info *segment, void *list)
@@ -191,7 +188,7 @@ PyMODINIT_FUNC PyInit__core(void)
     OWNED PyObject *errors = PyImport_ImportModule("pytdict._errors");
     make_error = errors ? PyObject_GetAttrString(errors, "from_status") : NULL;
     /* The interpreter does not release every object when it ends. */
-    Py_AtExit(tdi_shm_remove_own_names);
+    Py_AtExit(tdict_shm_remove_own_names);
     PyObject *module = make_error ? PyModule_Create(&definition) : NULL;
     for (size_t i = 0; module && i < COUNT(parts); i++)
         if (parts[i](module))

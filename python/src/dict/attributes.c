@@ -1,85 +1,69 @@
 /* What files say beyond keys and values, for dicts that go between the library and PyTorch. */
 #include "dict.h"
 
-#include "dict/core/attributes.h"
-#include "dict/core/unbatched.h"
-#include "dict/edit/bind.h"
-#include "dict/tensor/tensor.h"
-#include "io/metadata.h"
-
 static PyObject *get_metadata(PyObject *self, PyObject *Py_UNUSED(args))
 {
-    return text_or_none(tdi_metadata_of(handle_of(self)));
+    return text_or_none(tdict_metadata(handle_of(self)));
 }
 
 static PyObject *get_class(PyObject *self, PyObject *Py_UNUSED(args))
 {
-    return text_or_none(tdi_class_of(handle_of(self)));
+    return text_or_none(tdict_class_name(handle_of(self)));
 }
 
-static PyObject *set_note(PyObject *self, PyObject *text, tdict_status (*set)(tdict *, tdi_name))
+static PyObject *set_text(PyObject *self, PyObject *given,
+                          tdict_status (*set)(tdict *, const char *))
 {
-    Py_ssize_t length;
-    const char *bytes = PyUnicode_AsUTF8AndSize(text, &length);
-    return bytes ? none_unless(set(handle_of(self), (tdi_name){bytes, (size_t)length})) : NULL;
-}
-
-static tdict_status check_and_set(tdict *td, tdi_name json)
-{
-    TDI_BUFFER(compact);
-    tdict_status status = tdi_metadata_parse(json, &compact);
-    TDI_TRY(status == TDICT_E_FORMAT ? TDICT_E_ARG : status);
-    return tdi_set_metadata(td, (tdi_name){compact.data, compact.size});
+    const char *text;
+    return PyArg_Parse(given, "s", &text) ? none_unless(set(handle_of(self), text)) : NULL;
 }
 
 static PyObject *set_metadata(PyObject *self, PyObject *json)
 {
-    return set_note(self, json, check_and_set);
+    return set_text(self, json, tdict_set_metadata);
 }
 
 static PyObject *set_class(PyObject *self, PyObject *name)
 {
-    return set_note(self, name, tdi_set_class);
+    return set_text(self, name, tdict_set_class_name);
 }
 
 static PyObject *has_unbatched(PyObject *self, PyObject *Py_UNUSED(args))
 {
-    return PyBool_FromLong(tdi_has_unbatched(handle_of(self)));
+    return PyBool_FromLong(tdict_has(handle_of(self), TDICT_HAS_UNBATCHED));
 }
 
 static PyObject *has_sub_dict(PyObject *self, PyObject *Py_UNUSED(args))
 {
-    return PyBool_FromLong(tdi_has_kind(handle_of(self), TDICT_SUB_DICT));
+    return PyBool_FromLong(tdict_has(handle_of(self), TDICT_HAS_SUB_DICT));
 }
 
-static tdict_status own_tensor(const tdict *td, const tdi_entry *entry, tdict_tensor **out)
+static bool add_if_unbatched(PyObject *found, const tdict *td, tdict_key key)
 {
-    tdi_leaf leaf;
-    TDI_TRY(tdi_leaf_with_data(td, entry, &td->map, &leaf));
-    tdi_leaf_unbatch(&leaf);
-    return tdi_tensor_of_leaf(&leaf, out);
+    tdict_tensor *own;
+    tdict_status status = tdict_get_unbatched(td, key, &own);
+    if (status || !own)
+        return !status || raise_status(status);
+    OWNED PyObject *tensor = wrap_tensor(own);
+    OWNED PyObject *name =
+        tensor ? PyUnicode_FromStringAndSize(key.parts[0], (Py_ssize_t)key.lengths[0]) : NULL;
+    return name && !PyDict_SetItem(found, name, tensor);
 }
 
 /* Those of this level by their keys, without the batch dims. */
 static PyObject *get_unbatched(PyObject *self, PyObject *Py_UNUSED(args))
 {
-    const tdict *td = handle_of(self)->parent ? handle_of(self)->parent : handle_of(self);
-    OWNED PyObject *found = PyDict_New();
-    for (size_t i = 0; found && td->table && i < td->table->used; i++) {
-        const tdi_entry *entry = &td->table->entries[i];
-        if (!entry->field || !entry->is_unbatched)
-            continue;
-        tdict_tensor *own;
-        tdi_name name = entry->field->name;
-        OWNED PyObject *key = PyUnicode_FromStringAndSize(name.text, (Py_ssize_t)name.length);
-        if (!key)
-            return NULL;
-        tdict_status status = own_tensor(td, entry, &own);
-        OWNED PyObject *tensor = status ? raise_status(status) : wrap_tensor(own);
-        if (!tensor || PyDict_SetItem(found, key, tensor))
-            return NULL;
-    }
-    return Py_XNewRef(found);
+    const tdict *td = handle_of(self);
+    tdict_key_list *keys;
+    if (!tdict_has(td, TDICT_HAS_UNBATCHED))
+        return PyDict_New();
+    tdict_status status = tdict_keys(td, TDICT_LEAVES_ONLY, &keys);
+    PyObject *found = status ? raise_status(status) : PyDict_New();
+    for (size_t i = 0; found && i < tdict_key_list_size(keys); i++)
+        if (!add_if_unbatched(found, td, tdict_key_list_at(keys, i)))
+            Py_CLEAR(found);
+    tdict_key_list_release(keys);
+    return found;
 }
 
 static PyObject *bind_unbatched(PyObject *self, PyObject *args)
@@ -88,10 +72,7 @@ static PyObject *bind_unbatched(PyObject *self, PyObject *args)
     PyObject *value;
     if (!PyArg_ParseTuple(args, "O&O!", to_key, &at, tensor_type, &value))
         return NULL;
-    tdi_leaf leaf;
-    tdi_leaf_of_tensor(((py_tensor *)value)->tensor, &leaf);
-    tdi_mark_unbatched(&leaf);
-    return none_unless(tdi_bind_one(handle_of(self), at.key, &(tdi_value){.leaf = &leaf}));
+    return none_unless(tdict_set_unbatched(handle_of(self), at.key, ((py_tensor *)value)->tensor));
 }
 
 PyMethodDef dict_attribute_methods[] = {{"_get_metadata", get_metadata, METH_NOARGS, NULL},

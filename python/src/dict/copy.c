@@ -1,10 +1,6 @@
 /* copy.h, and moving to another backing. */
 #include "dict.h"
 
-#include "dict/backing/backing.h"
-#include "dict/backing/forwards.h"
-#include "dict/core/attributes.h"
-
 static PyObject *copy_by(tdict_status (*call)(const tdict *, const tdict_place *, tdict **),
                          PyObject *self, PyObject *where)
 {
@@ -100,24 +96,10 @@ static bool is_mapping(tdict_backing backing)
     return backing == TDICT_SHM || backing == TDICT_FILE;
 }
 
-/* Bind the entries of `moved`, which has the same keys. A lock stays, and `locks` adds one. Unless
- * the dict goes `alone`, they have the same values too, and its views follow. */
 static tdict_status take_leaves(tdict *td, const tdict *moved, bool locks, bool alone)
 {
-    TDI_FORWARDS(moves);
-    if (!alone)
-        TDI_TRY(tdi_forwards_add_all(&moves, td, moved));
-    bool was_locked = tdict_is_locked(td);
-    tdict_status status = tdict_unlock(td);
-    if (!status)
-        status = tdict_update(td, moved);
-    if (!status)
-        status = tdi_copy_attributes(td, moved);
-    if (!status)
-        tdi_forwards_post(&moves);
-    if ((!status && locks) || was_locked)
-        tdict_lock(td);
-    return status;
+    tdict_status status = tdict_take_leaves_(td, moved, alone);
+    return status || !locks ? status : tdict_lock(td);
 }
 
 /* _rebind(source, alone) */
@@ -133,7 +115,9 @@ static PyObject *rebind(PyObject *self, PyObject *args)
 /* With no place, pin. */
 static tdict_status move_or_pin(tdict *td, const tdict_place *place, bool alone)
 {
-    return place ? tdi_move_dict(td, place, alone) : tdi_pin_dict(td, alone);
+    if (place)
+        return (alone ? tdict_move_alone_ : tdict_move_)(td, place);
+    return (alone ? tdict_pin_alone_ : tdict_pin_memory_)(td);
 }
 
 static tdict_status move_and_keep(tdict *td, const tdict_place *place, tdict **out)
@@ -153,7 +137,7 @@ static bool move_by_copy(tdict *td, const tdict_place *place, bool alone)
         done = !take_leaves(td, moved, place && is_mapping(place->backing), alone);
     tdict_release(moved);
     /* Binding leaves does not bring along the dicts that have none. */
-    return done && (!place || is_mapping(place->backing) || !tdi_move_dict(td, place, alone));
+    return done && (!place || is_mapping(place->backing) || !move_or_pin(td, place, alone));
 }
 
 /* The call on the dict itself comes last if it fails, since it explains best. */
@@ -176,7 +160,7 @@ static PyObject *move(PyObject *self, PyObject *args)
     tdict_backing backing = tdict_backing_of(td);
     bool is_slow = backing == TDICT_DEVICE || place.backing == TDICT_DEVICE ||
                    (is_large(tdict_bytes(td)) && backing != place.backing);
-    if (!is_slow && !tdi_move_dict(td, &place, alone))
+    if (!is_slow && !move_or_pin(td, &place, alone))
         return none_unless(TDICT_OK);
     return move_slowly(self, &place, alone);
 }

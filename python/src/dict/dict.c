@@ -1,7 +1,5 @@
 #include "dict.h"
 
-#include "dict/core/handle.h"
-
 PyTypeObject *dict_type;
 py_package package;
 
@@ -137,11 +135,12 @@ static PyObject *begin_with(PyObject *object, tdict_status status, tdict **made)
     py_dict *self = (py_dict *)object;
     if (status)
         return raise_status(status);
-    bool may_begin = self->is_blank && !self->known_as && !self->td->table->live;
+    bool may_begin = self->is_blank && !self->known_as && !tdict_key_count(self->td);
+    tdict *unused = may_begin ? self->td : *made;
     if (may_begin)
-        TDI_SWAP(self->td, *made);
+        self->td = *made;
     self->is_blank = false;
-    tdict_release(*made);
+    tdict_release(unused);
     return may_begin
                ? Py_NewRef(Py_None)
                : PyErr_Format(PyExc_RuntimeError,

@@ -62,7 +62,8 @@ static inline void free_dicts(dicts_argument *dicts)
 
 /* `fallback` may be NULL, and then a missing key raises. */
 PyObject *get_entry(PyObject *self, PyObject *key, PyObject *fallback);
-PyObject *get_non_tensor(PyObject *object, PyObject *name, tdict_key key, bool per_element);
+PyObject *get_non_tensor(PyObject *object, PyObject *name, tdict_key key,
+                         const tdict_entry_info *info);
 PyObject *get_rows(PyObject *self, PyObject *index);
 
 /* Each from the file of its name. */

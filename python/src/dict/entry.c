@@ -1,11 +1,6 @@
 /* Reading entries and changing structure: dict.h, inspect.h and non_tensor.h. */
-#include "cost.h"
 #include "dict.h"
 #include "tensor/watch.h"
-
-#include "dict/backing/backing.h"
-#include "dict/edit/edit.h"
-#include "io/non_tensor.h"
 
 /* As in tensordict, a leaf that has no single address is given as a copy. */
 static PyObject *tensor_at(tdict *td, tdict_key key)
@@ -13,7 +8,7 @@ static PyObject *tensor_at(tdict *td, tdict_key key)
     tdict_tensor *tensor;
     tdict_status status = tdict_get(td, key, &tensor);
     if (status == TDICT_E_NO_VIEW)
-        status = WORK_AT(entry_cost(td, key, NULL), &td, 1, tdict_get_copy(td, key, &tensor));
+        status = WORK_AT(td, key, tdict_get_copy(td, key, &tensor));
     return status ? raise_status(status) : wrap_tensor(tensor);
 }
 
@@ -51,7 +46,7 @@ PyObject *get_entry(PyObject *self, PyObject *key, PyObject *fallback)
         return status ? raise_status(status) : wrap_known_dict(nested);
     }
     if (info.kind == TDICT_NON_TENSOR)
-        return get_non_tensor(self, key, at.key, info.per_element);
+        return get_non_tensor(self, key, at.key, &info);
     OWNED PyObject *tensor = tensor_at(td, at.key);
     return tensor
                ? watched(PyObject_CallFunctionObjArgs(package.to_leaf, tensor, NULL), tensor, true)
@@ -101,24 +96,12 @@ static PyObject *kind_at(PyObject *self, PyObject *key)
 
 static PyObject *has_stack(PyObject *self, PyObject *Py_UNUSED(args))
 {
-    return PyBool_FromLong(tdi_has_kind(handle_of(self), TDICT_LAZY_STACK));
-}
-
-/* A bare dict that was never put on a device. Stacks and sub-dicts are not looked into. */
-static bool find_unplaced(const tdict *td)
-{
-    if (!td->table)
-        return false;
-    const tdict_list *children = tdi_children_to_read(td);
-    for (size_t i = 0; children && i < children->count; i++)
-        if (children->items[i] && find_unplaced(children->items[i]))
-            return true;
-    return tdi_is_bare(td) && !td->table->home;
+    return PyBool_FromLong(tdict_has(handle_of(self), TDICT_HAS_LAZY_STACK));
 }
 
 static PyObject *has_unplaced_dict(PyObject *self, PyObject *Py_UNUSED(args))
 {
-    return PyBool_FromLong(find_unplaced(handle_of(self)));
+    return PyBool_FromLong(tdict_has(handle_of(self), TDICT_HAS_UNPLACED_DICT));
 }
 
 static PyObject *key_object(tdict_key key)
@@ -147,49 +130,28 @@ static PyObject *keys(PyObject *self, PyObject *args)
     return list;
 }
 
-/* The table that has just the keys of `td`; NULL if they depend on the members of a stack. */
-static const tdi_table *table_of(const tdict *td)
-{
-    return (td->parent ? td->parent : td)->table;
-}
-
 /* These two are None wherever only _keys() can tell. */
 static PyObject *key_count(PyObject *self, PyObject *Py_UNUSED(args))
 {
-    const tdi_table *table = table_of(handle_of(self));
-    return table ? PyLong_FromSize_t(table->live) : Py_NewRef(Py_None);
+    int64_t count = tdict_key_count(handle_of(self));
+    return count < 0 ? Py_NewRef(Py_None) : PyLong_FromLongLong(count);
 }
 
 static PyObject *last_key(PyObject *self, PyObject *Py_UNUSED(args))
 {
-    const tdi_table *table = table_of(handle_of(self));
-    for (size_t i = table ? table->used : 0; i--;)
-        if (table->entries[i].field)
-            return key_object(tdi_key_of(&table->entries[i].field->name));
-    Py_RETURN_NONE;
-}
-
-/* Whether a leaf or non-tensor entry can be reached without entering a stack. */
-static bool find_value(const tdict *td)
-{
-    const tdi_table *table = table_of(td);
-    if (!table || table->stored)
-        return table;
-    const tdict_list *children = tdi_children_to_read(td->parent ? td->parent : td);
-    for (size_t i = 0; children && i < children->count; i++)
-        if (children->items[i] && find_value(children->items[i]))
-            return true;
-    return false;
+    size_t length;
+    const char *key = tdict_last_key(handle_of(self), &length);
+    return key ? PyUnicode_FromStringAndSize(key, (Py_ssize_t)length) : Py_NewRef(Py_None);
 }
 
 static PyObject *has_dense_value(PyObject *self, PyObject *Py_UNUSED(args))
 {
-    return PyBool_FromLong(find_value(handle_of(self)));
+    return PyBool_FromLong(tdict_has(handle_of(self), TDICT_HAS_DENSE_VALUE));
 }
 
 static PyObject *is_on_device(PyObject *self, PyObject *Py_UNUSED(args))
 {
-    return PyBool_FromLong(tdi_place_beside(handle_of(self), &(tdict_place){0}) != NULL);
+    return PyBool_FromLong(tdict_has(handle_of(self), TDICT_HAS_DEVICE));
 }
 
 static PyObject *replace_member(PyObject *self, PyObject *args)
@@ -200,7 +162,7 @@ static PyObject *replace_member(PyObject *self, PyObject *args)
     if (!PyArg_ParseTuple(args, "nO", &position, &given) || !to_dict(given, &member) ||
         !make_known(given))
         return NULL;
-    return none_unless(tdi_replace_member(handle_of(self), (size_t)position, member));
+    return none_unless(tdict_replace_member(handle_of(self), (size_t)position, member));
 }
 
 static bool is_bound_to(const tdict *td, tdict_key key, const tdict_array *value)
@@ -253,7 +215,7 @@ static PyObject *bind_json(PyObject *self, PyObject *args)
     if (!PyArg_ParseTuple(args, "O&sp|O&", to_key, &at, &json, &per_element, to_shape, &own))
         return NULL;
     if (per_element && own.shape.rank)
-        return none_unless(tdi_set_json_in_shape(handle_of(self), at.key, json, own.shape));
+        return none_unless(tdict_set_json_in_shape(handle_of(self), at.key, json, own.shape));
     return none_unless(
         (per_element ? tdict_set_json_per_element : tdict_set_json)(handle_of(self), at.key, json));
 }

@@ -1,11 +1,5 @@
-/* Saving, opening and reaching dicts from other processes: file.h, backing.h and parcel.h. */
+/* Saving, opening and reaching dicts from other processes: file.h, backing.h and ipc.h. */
 #include "dict.h"
-#include "dict/backing/backing.h"
-#include "io/directory/move_in.h"
-#include "io/directory/replace.h"
-#include "io/metadata.h"
-#include "io/own_path.h"
-#include "ipc/ipc_handle.h"
 
 static PyObject *save(PyObject *self, PyObject *args)
 {
@@ -18,20 +12,10 @@ static PyObject *save(PyObject *self, PyObject *args)
         return NULL;
     opts.progress = progress == Py_None ? NULL : report_progress;
     opts.context = progress;
+    opts.flags |= will_reopen ? TDICT_WILL_REOPEN : 0;
     tdict *td = handle_of(self);
     tdict_status status = tdict_format_from_name(format, &opts.format);
-    return none_unless(status ? status
-                              : WORK(ALWAYS_LARGE, &td, 1, tdi_save(td, path, &opts, will_reopen)));
-}
-
-static tdict_status compare_with_saved(const tdict *td, const char *path, tdict_save_opts *opts,
-                                       bool *is_same)
-{
-    TDI_ENTRY_LIST(all);
-    TDI_TRY(tdi_list_entries(td, &all));
-    TDI_TRY(tdi_metadata_choose(&all, opts));
-    *is_same = tdi_is_saved_at(&all, path, opts);
-    return TDICT_OK;
+    return none_unless(status ? status : WORK(ALWAYS_LARGE, &td, 1, tdict_save(td, path, &opts)));
 }
 
 /* _is_saved_at(path, format, metadata) */
@@ -45,7 +29,7 @@ static PyObject *is_saved_at(PyObject *self, PyObject *args)
     tdict *td = handle_of(self);
     tdict_status status = tdict_format_from_name(format, &opts.format);
     if (!status)
-        status = WORK(ALWAYS_LARGE, &td, 1, compare_with_saved(td, path, &opts, &is_same));
+        status = WORK(ALWAYS_LARGE, &td, 1, tdict_is_saved_at(td, path, &opts, &is_same));
     return status ? raise_status(status) : PyBool_FromLong(is_same);
 }
 
@@ -59,7 +43,7 @@ static PyObject *writes_to(PyObject *self, PyObject *args)
 {
     const char *path;
     return PyArg_ParseTuple(args, "y", &path)
-               ? PyBool_FromLong(tdi_writes_to(handle_of(self), path))
+               ? PyBool_FromLong(tdict_writes_to(handle_of(self), path))
                : NULL;
 }
 
@@ -72,32 +56,32 @@ static PyObject *populate(PyObject *self, PyObject *Py_UNUSED(args))
 /* (bytes, descriptors). The descriptors belong to the dict's storage. */
 static PyObject *ipc_handle(PyObject *self, PyObject *Py_UNUSED(args))
 {
-    tdi_ipc_handle *packed;
-    tdict_status status = tdi_ipc_handle_new(handle_of(self), &packed);
+    tdict_ipc_handle *packed;
+    tdict_status status = tdict_ipc_handle_new(handle_of(self), &packed);
     if (status)
         return raise_status(status);
     size_t size, count;
-    const char *bytes = tdi_ipc_handle_bytes(packed, &size);
-    const int *fds = tdi_ipc_handle_fds(packed, &count);
+    const char *bytes = tdict_ipc_handle_bytes(packed, &size);
+    const int *fds = tdict_ipc_handle_fds(packed, &count);
     PyObject *list = PyList_New((Py_ssize_t)count);
     for (size_t i = 0; list && i < count; i++)
         put_item(&list, i, PyLong_FromLong(fds[i]));
     PyObject *result = list ? Py_BuildValue("y#N", bytes, (Py_ssize_t)size, list) : NULL;
-    tdi_ipc_handle_release(packed);
+    tdict_ipc_handle_release(packed);
     return result;
 }
 
 /* Bytes that are the same for two dicts with the same keys over the same memory. */
 static PyObject *addresses(PyObject *self, PyObject *Py_UNUSED(args))
 {
-    tdi_ipc_handle *packed;
-    tdict_status status = tdi_ipc_handle_to_compare(handle_of(self), &packed);
+    tdict_ipc_handle *packed;
+    tdict_status status = tdict_ipc_handle_to_compare(handle_of(self), &packed);
     if (status)
         return raise_status(status);
     size_t size;
-    const char *bytes = tdi_ipc_handle_bytes(packed, &size);
+    const char *bytes = tdict_ipc_handle_bytes(packed, &size);
     PyObject *result = PyBytes_FromStringAndSize(bytes, (Py_ssize_t)size);
-    tdi_ipc_handle_release(packed);
+    tdict_ipc_handle_release(packed);
     return result;
 }
 
@@ -118,8 +102,8 @@ static PyObject *open_ipc_handle(PyObject *Py_UNUSED(module), PyObject *args)
     tdict *out;
     if (!PyArg_ParseTuple(args, "y*y*", &bytes, &fds))
         return NULL;
-    return dict_unless(tdi_ipc_handle_open(bytes.buf, (size_t)bytes.len, fds.buf,
-                                           (size_t)fds.len / sizeof(int), &out),
+    return dict_unless(tdict_ipc_handle_open(bytes.buf, (size_t)bytes.len, fds.buf,
+                                             (size_t)fds.len / sizeof(int), &out),
                        &out);
 }
 
@@ -177,45 +161,40 @@ static PyObject *format_for_path(PyObject *Py_UNUSED(module), PyObject *args)
     return text_or_none(tdict_format_name(tdict_format_for_path(path)));
 }
 
-static tdict_status publish_directory(tdi_temp_dir *temp)
+typedef struct fill_call {
+    PyObject *fill, *result;
+} fill_call;
+
+static tdict_status call_fill(const char *directory, void *context)
 {
-    TDI_TRY(tdi_sync_file_system(temp->fd));
-    return tdi_temp_dir_publish(temp);
+    fill_call *call = context;
+    PyGILState_STATE gil = PyGILState_Ensure();
+    call->result = PyObject_CallFunction(call->fill, "N", PyUnicode_DecodeFSDefault(directory));
+    PyGILState_Release(gil);
+    return call->result ? TDICT_OK : TDICT_E_INTERRUPTED;
 }
 
-static PyObject *fill_temp(const tdi_temp_dir *temp, PyObject *fill)
+/* The arguments are (path, fill), and the result is that of fill(directory). */
+static PyObject *fill_by(tdict_status (*by)(const char *, tdict_fill_directory_fn *, void *),
+                         PyObject *args)
 {
-    OWNED PyObject *temporary = PyUnicode_DecodeFSDefault(temp->temp_path);
-    return temporary ? PyObject_CallFunction(fill, "O", temporary) : NULL;
+    const char *path;
+    fill_call call = {0};
+    if (!PyArg_ParseTuple(args, "yO", &path, &call.fill))
+        return NULL;
+    tdict_status status = WITHOUT_GIL(by(path, call_fill, &call));
+    OWNED PyObject *result = call.result;
+    return status ? raise_status(status) : Py_XNewRef(result);
 }
 
-/* replace_directory(path, fill): fill(draft) writes the dict that takes the place of the one in
- * `path`, and gives the result. */
 static PyObject *replace_directory(PyObject *Py_UNUSED(module), PyObject *args)
 {
-    const char *path;
-    PyObject *fill;
-    TDI_TEMP_DIR(temp);
-    if (!PyArg_ParseTuple(args, "yO", &path, &fill))
-        return NULL;
-    tdict_status status = WITHOUT_GIL(tdi_temp_dir_open(path, true, &temp));
-    OWNED PyObject *result = status ? NULL : fill_temp(&temp, fill);
-    if (result)
-        status = WITHOUT_GIL(publish_directory(&temp));
-    return status ? raise_status(tdi_in_file(status, path)) : Py_XNewRef(result);
+    return fill_by(tdict_replace_directory, args);
 }
 
-/* beside(path, fill): fill(directory), in one that goes afterwards, or after a kill at the next
- * such call. */
 static PyObject *beside(PyObject *Py_UNUSED(module), PyObject *args)
 {
-    const char *path;
-    PyObject *fill;
-    TDI_TEMP_DIR(temp);
-    if (!PyArg_ParseTuple(args, "yO", &path, &fill))
-        return NULL;
-    tdict_status status = WITHOUT_GIL(tdi_temp_dir_open_beside(path, &temp));
-    return status ? raise_status(tdi_in_file(status, path)) : fill_temp(&temp, fill);
+    return fill_by(tdict_with_temp_directory, args);
 }
 
 /* Whether there was an unfinished save. */
@@ -225,8 +204,8 @@ static PyObject *finish_save(PyObject *Py_UNUSED(module), PyObject *args)
     bool found = false;
     if (!PyArg_ParseTuple(args, "y", &path))
         return NULL;
-    tdict_status status = WITHOUT_GIL(tdi_finish_save(path, &found));
-    return status ? raise_status(tdi_in_file(status, path)) : PyBool_FromLong(found);
+    tdict_status status = WITHOUT_GIL(tdict_finish_save(path, &found));
+    return status ? raise_status(status) : PyBool_FromLong(found);
 }
 
 int add_files(PyObject *module)

@@ -1,6 +1,5 @@
 /* view.h, and indexing. */
 #include "dict.h"
-#include "dict/core/handle.h"
 
 static bool is_ellipsis_or_colon(PyObject *term)
 {
@@ -83,7 +82,7 @@ static PyObject *member(PyObject *self, PyObject *args)
 /* Of a sub-dict; otherwise None. */
 static PyObject *parent(PyObject *self, PyObject *Py_UNUSED(args))
 {
-    tdict *out = tdict_retain(handle_of(self)->parent);
+    tdict *out = tdict_retain(tdict_parent(handle_of(self)));
     return out ? wrap_known_dict(out) : Py_NewRef(Py_None);
 }
 

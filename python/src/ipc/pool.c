@@ -1,5 +1,4 @@
 /* pool.h */
-#include "ipc/pool/pool.h"
 #include "workers.h"
 
 static void release_pool(void *pool)
@@ -58,13 +57,8 @@ static PyObject *run(PyObject *self, PyObject *args)
     if (!PyArg_ParseTuple(args, "lO&", &command, to_timeout, &timeout) ||
         !take_turn(&owner->turn, owner->handle))
         return NULL;
-    tdict_pool *pool = owner->handle;
-    /* With the GIL, since other threads may change the dicts' keys. */
-    tdict_status status = tdi_pool_check(pool);
-    if (!status)
-        status = tdi_pool_check_dicts(pool);
-    if (!status)
-        status = WAIT(&owner->turn, NULL, 0, tdi_pool_run(pool, command, timeout));
+    tdict_status status = INTERRUPTIBLE(
+        &owner->turn, tdict_pool_run_nogil(owner->handle, command, timeout, &the_gil));
     return none_if(workers_end_turn(owner, status));
 }
 
@@ -106,13 +100,6 @@ static PyObject *restart(PyObject *self, PyObject *args)
                    IN_TURN(self, NULL, 0, tdict_pool_restart(pool, worker, timeout)));
 }
 
-/* The pool's copy of one of its own dicts, which no other thread can change; or else NULL. */
-static tdict *own_copy(const tdict_pool *pool, const tdict *td)
-{
-    int position = pool ? tdi_pool_find_dict(pool, td) : TDI_NO_DICT;
-    return position == TDI_NO_DICT ? NULL : pool->dicts[position];
-}
-
 /* map(input, output, command, chunk_rows, progress, timeout) */
 static PyObject *map(PyObject *self, PyObject *args)
 {
@@ -124,7 +111,7 @@ static PyObject *map(PyObject *self, PyObject *args)
         return NULL;
     opts.progress = opts.context == Py_None ? NULL : report_progress;
     for (size_t i = 0; i < COUNT(given); i++)
-        if ((own[i] = own_copy(((py_workers *)self)->handle, given[i])))
+        if ((own[i] = tdict_pool_own_copy(((py_workers *)self)->handle, given[i])))
             given[i] = NULL;
     return none_if(IN_TURN(self, given, 2,
                            tdict_pool_map(pool, own[0] ? own[0] : given[0],

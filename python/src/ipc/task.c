@@ -1,7 +1,5 @@
 #include "task.h"
 
-#include "base/compiler.h"
-
 typedef struct py_task {
     PyObject_HEAD
     tdict_task *task; /* NULL outside a callback */
@@ -61,7 +59,7 @@ void task_stop(tdict_task *task)
  */
 void task_at_fork(tdict_fork_stage stage, void *task)
 {
-    static TDI_THREAD_LOCAL PyGILState_STATE gil;
+    static THREAD_LOCAL PyGILState_STATE gil;
     if (stage == TDICT_FORK_BEFORE) {
         gil = PyGILState_Ensure();
         PyOS_BeforeFork();

@@ -2,7 +2,6 @@
 #include "communicator.h"
 
 #include "handles.h"
-#include "mpi/communicator.h"
 
 static void tidy(py_communicator *self)
 {

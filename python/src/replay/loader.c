@@ -1,6 +1,4 @@
 /* loader.h */
-#include "dict/backing/backing.h"
-#include "dict/core/handle.h"
 #include "ipc/workers.h"
 
 static void release_loader(void *loader)
@@ -69,23 +67,15 @@ static PyObject *seek(PyObject *self, PyObject *args)
     Py_RETURN_NONE;
 }
 
-static tdict_status note_if_private(void *found, tdi_storage *storage)
-{
-    *(bool *)found |= !storage->shares_writes && !storage->read_only;
-    return TDICT_OK;
-}
-
 /* A number that changes with the dict's structure; None if forked children would miss a write. */
 static PyObject *shared_version(PyObject *Py_UNUSED(module), PyObject *argument)
 {
     tdict *td;
-    bool is_private = false;
     if (!to_dict(argument, &td))
         return NULL;
-    tdict_status status = tdi_each_storage(td, note_if_private, &is_private);
-    if (status)
-        return raise_status(status);
-    return is_private ? Py_NewRef(Py_None) : PyLong_FromUnsignedLongLong(tdi_last_change(td));
+    return tdict_has(td, TDICT_HAS_PRIVATE_MEMORY)
+               ? Py_NewRef(Py_None)
+               : PyLong_FromUnsignedLongLong(tdict_structure_version(td));
 }
 
 int add_loader(PyObject *module)

@@ -1,7 +1,6 @@
 /* replay.h. Ids are buffers of int64, and weights and priorities buffers of float32. */
 #include "dict/dict.h"
 #include "handles.h"
-#include "replay/write.h"
 
 typedef struct py_replay {
     PyObject_HEAD
@@ -132,7 +131,7 @@ static PyObject *extend(PyObject *self, PyObject *args)
     if (!PyArg_ParseTuple(args, "O&O&O&|l", to_dict, &rows, to_output, &ids, to_timeout, &timeout,
                           &source))
         return NULL;
-    if (has_source && !tdi_replay_has_episodes(replay))
+    if (has_source && !tdict_replay_has_episodes(replay))
         return PyErr_Format(PyExc_ValueError,
                             "source has no effect, as the buffer has no episodes");
     int dims = tdict_batch_size(rows).rank - tdict_batch_size(tdict_replay_data(replay)).rank + 1;

@@ -1,19 +1,12 @@
 /* DLPack capsules. The library speaks version 1; PyTorch's fast calls still use the form before it.
  */
-#include "dict/tensor/dlpack.h"
-#include "dict/tensor/cow_alias.h"
+#include "dlpack.h"
 #include "tensor.h"
 
 #define CAPSULE "dltensor"
 #define VERSIONED_CAPSULE "dltensor_versioned"
 
 enum { STREAM_UNORDERED = -1, STREAM_LEGACY = 1 };
-
-typedef struct dl_managed {
-    tdi_dl_tensor tensor;
-    void *manager;
-    void (*deleter)(struct dl_managed *self);
-} dl_managed;
 
 /* A consumer may finish on any thread, or after the interpreter has. */
 static void drop_lender(void *lender)
@@ -31,7 +24,7 @@ static void delete_managed(dl_managed *self)
     free(self);
 }
 
-static void delete_versioned(tdi_dl_versioned *self)
+static void delete_versioned(dl_versioned *self)
 {
     drop_lender(self->manager);
     free(self);
@@ -45,7 +38,7 @@ static void destroy_unused_capsule(PyObject *capsule)
         delete_versioned(PyCapsule_GetPointer(capsule, VERSIONED_CAPSULE));
 }
 
-static PyObject *capsule_of(py_tensor *self, tdi_dl_versioned described, bool versioned)
+static PyObject *capsule_of(py_tensor *self, dl_versioned described, bool versioned)
 {
     void *lent = malloc(sizeof described);
     if (!lent)
@@ -54,7 +47,7 @@ static PyObject *capsule_of(py_tensor *self, tdi_dl_versioned described, bool ve
     described.deleter = delete_versioned;
     described.tensor.data = self->lent_at;
     if (versioned)
-        *(tdi_dl_versioned *)lent = described;
+        *(dl_versioned *)lent = described;
     else
         *(dl_managed *)lent = (dl_managed){described.tensor, self, delete_managed};
     PyObject *capsule =
@@ -66,15 +59,15 @@ static PyObject *capsule_of(py_tensor *self, tdi_dl_versioned described, bool ve
 }
 
 /* Pinned memory and the RAM device count as the CPU, which every consumer takes. */
-static void describe_device(const tdict_array *array, tdi_dl_tensor *out)
+static void describe_device(const tdict_array *array, dl_tensor *out)
 {
-    out->device_type = is_on_gpu(array) ? TDI_DL_CUDA : TDI_DL_CPU;
+    out->device_type = is_on_gpu(array) ? DL_CUDA : DL_CPU;
     out->device_index = is_on_gpu(array) ? array->device.index : 0;
 }
 
 PyObject *tensor_dlpack_device(PyObject *self, PyObject *Py_UNUSED(args))
 {
-    tdi_dl_tensor described;
+    dl_tensor described;
     describe_device(tdict_tensor_array(((py_tensor *)self)->tensor), &described);
     return Py_BuildValue("ii", described.device_type, described.device_index);
 }
@@ -122,15 +115,15 @@ PyObject *tensor_to_dlpack(PyObject *self, PyObject *args, PyObject *keywords)
         if (array->strides[d] < 0)
             return PyErr_Format(PyExc_BufferError, "PyTorch would not survive a negative stride");
     void *cow_alias;
-    if (tdi_tensor_cow_alias(lender->tensor, &cow_alias) ||
+    if (tdict_tensor_cow_alias(lender->tensor, &cow_alias) ||
         (lender->lent_at && cow_alias != lender->lent_at))
         return PyErr_Format(PyExc_BufferError, "the read-only memory cannot be lent safely");
     lend_at(lender, cow_alias);
-    tdi_dl_versioned *exported;
+    dl_versioned *exported;
     tdict_status status = tdict_tensor_to_dlpack(lender->tensor, &exported);
     if (status)
         return raise_status(status);
-    tdi_dl_versioned described = *exported;
+    dl_versioned described = *exported;
     exported->deleter(exported);
     /* The export's went with it. `self` keeps these, and is never moved. */
     described.tensor.shape = (int64_t *)array->shape;
@@ -141,7 +134,7 @@ PyObject *tensor_to_dlpack(PyObject *self, PyObject *args, PyObject *keywords)
 
 typedef struct dlpack_loan {
     loan loan;
-    tdi_dl_versioned stand_in;
+    dl_versioned stand_in;
     dl_managed *managed;
     PyObject *kept;
 } dlpack_loan;
@@ -155,7 +148,7 @@ static void call_deleter(loan *ended)
     free(ended);
 }
 
-static void end_dlpack_loan(tdi_dl_versioned *stand_in)
+static void end_dlpack_loan(dl_versioned *stand_in)
 {
     end_loan(stand_in->manager);
 }
@@ -171,7 +164,7 @@ PyObject *tensor_from_dlpack(PyObject *Py_UNUSED(module), PyObject *args)
     if (!held)
         return managed ? PyErr_NoMemory() : NULL;
     *held = (dlpack_loan){.loan.give_back = call_deleter,
-                          .stand_in = {.major = TDI_DL_MAJOR,
+                          .stand_in = {.major = DL_MAJOR,
                                        .manager = held,
                                        .deleter = end_dlpack_loan,
                                        .tensor = managed->tensor},

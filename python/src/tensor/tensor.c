@@ -1,7 +1,6 @@
 #include "tensor.h"
 
 #include "arguments.h"
-#include "dict/tensor/tensor.h"
 #include "gil.h"
 
 #include <stdatomic.h>
@@ -21,11 +20,12 @@ void end_loan(void *ended)
 void return_loans(void)
 {
     /* Returning one may end another; a loop keeps a long chain of them off the stack. */
-    static TDI_THREAD_LOCAL bool returning;
+    static THREAD_LOCAL bool returning;
+    tdict_poll_watched_arrays();
     if (!ended_loans || returning)
         return;
     returning = true;
-    for (loan *at; (at = atomic_exchange(&ended_loans, NULL));)
+    for (loan *at; (at = atomic_exchange(&ended_loans, NULL)); tdict_poll_watched_arrays())
         for (loan *next; at; at = next) {
             next = at->next;
             at->give_back(at);
@@ -138,7 +138,7 @@ static int get_buffer(PyObject *object, Py_buffer *view, int flags)
     /* Even here, since torch.from_numpy() only warns that an array is read-only. */
     void *cow_alias;
     if (!self->lent_at)
-        lend_at(self, tdi_tensor_cow_alias(self->tensor, &cow_alias) ? array->data : cow_alias);
+        lend_at(self, tdict_tensor_cow_alias(self->tensor, &cow_alias) ? array->data : cow_alias);
     for (int d = 0; d < array->rank; d++) {
         self->byte_strides[d] = array->strides[d] * item_size;
         bytes *= array->shape[d];
@@ -253,12 +253,12 @@ static PyObject *get_read_only(PyObject *self, void *Py_UNUSED(closure))
 
 static PyObject *get_shared(PyObject *self, void *Py_UNUSED(closure))
 {
-    return PyBool_FromLong(tdi_tensor_storage(((py_tensor *)self)->tensor)->shares_writes);
+    return PyBool_FromLong(tdict_tensor_storage(((py_tensor *)self)->tensor).shared);
 }
 
 static PyObject *get_backing(PyObject *self, void *Py_UNUSED(closure))
 {
-    return PyLong_FromLong(tdi_tensor_storage(((py_tensor *)self)->tensor)->backing);
+    return PyLong_FromLong(tdict_tensor_storage(((py_tensor *)self)->tensor).backing);
 }
 
 static PyObject *get_has_format(PyObject *self, void *Py_UNUSED(closure))

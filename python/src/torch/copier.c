@@ -1,14 +1,13 @@
 /* Reading where a tensor lies, through DLPack's C interface, and queueing copies between tensors.
  */
 #include "gil.h"
-#include "storage/huge_pages.h"
 #include "torch.h"
 
 /* The start of DLPackExchangeAPI. */
 typedef struct exchange_api {
     uint32_t major, minor;
     void *earlier_version, *allocate, *export_managed, *import_managed;
-    int (*describe)(void *object, tdi_dl_tensor *out);
+    int (*describe)(void *object, dl_tensor *out);
 } exchange_api;
 
 static const exchange_api *exchange;
@@ -17,10 +16,10 @@ bool set_exchange_api(PyObject *capsule)
 {
     if (!(exchange = PyCapsule_GetPointer(capsule, "dlpack_exchange_api")))
         return false;
-    if (exchange->major == TDI_DL_MAJOR && exchange->describe)
+    if (exchange->major == DL_MAJOR && exchange->describe)
         return true;
     return PyErr_Format(PyExc_ImportError, "this PyTorch has DLPack %u.%u, and pytdict needs %d.x",
-                        exchange->major, exchange->minor, TDI_DL_MAJOR);
+                        exchange->major, exchange->minor, DL_MAJOR);
 }
 
 bool describe(PyObject *tensor, strided *out)
@@ -28,10 +27,10 @@ bool describe(PyObject *tensor, strided *out)
     if (exchange->describe(tensor, &out->at))
         return false;
     out->item_size = out->at.type_bits / 8;
-    out->on_host = out->at.device_type == TDI_DL_CPU;
+    out->on_host = out->at.device_type == DL_CPU;
     out->read_only = (PyObject *)Py_TYPE(tensor) == torch.read_only;
     if (out->at.type_lanes != 1 || !out->item_size || out->at.rank > TDICT_MAX_RANK ||
-        (!out->on_host && out->at.device_type != TDI_DL_CUDA))
+        (!out->on_host && out->at.device_type != DL_CUDA))
         return false;
     if (out->at.data)
         return out->at.data = (char *)out->at.data + out->at.byte_offset, true;
@@ -85,7 +84,7 @@ struct kept_tensor {
 
 static bool keep(copier *self, PyObject *tensor, const strided *where)
 {
-    struct kept_tensor *kept = tdi_copy_queue_scratch(&self->queue, sizeof *kept);
+    struct kept_tensor *kept = tdict_copies_alloc(&self->list, sizeof *kept);
     if (kept) {
         *kept = (struct kept_tensor){self->kept, Py_NewRef(tensor), where->at.data};
         self->kept = kept;
@@ -97,7 +96,7 @@ void drop_copier(copier *self)
 {
     for (const struct kept_tensor *kept = self->kept; kept; kept = kept->next)
         Py_DECREF(kept->tensor);
-    tdi_copy_queue_free(&self->queue);
+    tdict_copies_destroy(&self->list);
 }
 
 /* PyTorch's calls let other threads run, and a multiprocessing queue's moves what it sends. */
@@ -115,14 +114,14 @@ static bool has_any_moved(const copier *self)
 bool run_copies(copier *self)
 {
     return !has_any_moved(self) &&
-           !WORK(self->bytes, NULL, 0, tdi_copy_queue_run_apart(&self->queue));
+           !WORK(self->bytes, NULL, 0, tdict_copies_run(&self->list, TDICT_NO_OVERLAP));
 }
 
 bool run_writes(copier *self, PyObject *written)
 {
     OWNED PyObject *noted = PyObject_CallFunctionObjArgs(torch.increment_version, written, NULL);
     return noted && !has_any_moved(self) &&
-           !WORK(self->bytes, NULL, 0, tdi_copy_queue_run(&self->queue));
+           !WORK(self->bytes, NULL, 0, tdict_copies_run(&self->list, 0));
 }
 
 bool is_writable(const strided *self)
@@ -196,7 +195,7 @@ PyObject *new_leaf(copier *self, PyObject *dtype, int rank, const int64_t *shape
     int64_t steps[TDICT_MAX_RANK], elements = 1;
     if (rank > TDICT_MAX_RANK)
         return NULL;
-    for (int d = rank; d--; elements *= TDI_MAX(shape[d], 1))
+    for (int d = rank; d--; elements *= Py_MAX(shape[d], 1))
         steps[d] = elements;
     OWNED PyObject *lengths = dtype ? tuple_of((tdict_shape){rank, shape}) : NULL;
     OWNED PyObject *strides = lengths ? tuple_of((tdict_shape){rank, steps}) : NULL;
@@ -205,7 +204,7 @@ PyObject *new_leaf(copier *self, PyObject *dtype, int rank, const int64_t *shape
                 : NULL;
     if (!made || !describe(made, out) || !keep(self, made, out))
         return NULL;
-    tdi_ask_for_huge_pages(out->at.data, bytes_in(out));
+    tdict_advise_huge_pages(out->at.data, bytes_in(out));
     return Py_NewRef(made);
 }
 
@@ -250,64 +249,48 @@ tdict_dtype real_dtype(const strided *self)
     return self->at.type_code < COUNT(dtypes) ? dtypes[self->at.type_code][size] : 0;
 }
 
-static bool queue_job(copier *self, const tdi_job *job)
-{
-    tdi_job *queued = tdi_copy_queue_scratch(&self->queue, tdi_job_size(job->rank));
-    return queued &&
-           !tdi_copy_queue_add_job(&self->queue, memcpy(queued, job, tdi_job_size(job->rank)));
-}
-
 bool queue_cast(copier *self, const strided *to, const strided *from)
 {
-    TDI_JOB(job);
-    job->side[TDI_DST] = (tdi_side){.data = to->at.data, .dtype = real_dtype(to)};
-    job->side[TDI_SRC] = (tdi_side){.data = from->at.data, .dtype = real_dtype(from)};
-    job->masked_item = NULL;
-    job->repeats = false;
-    job->rank = 1;
-    job->dim[0] = (tdi_dim){bytes_in(to) / to->item_size, {to->item_size, from->item_size}, {0}};
+    tdict_strided dst = {.data = to->at.data, .strides = &to->item_size, .dtype = real_dtype(to)};
+    tdict_strided src = {
+        .data = from->at.data, .strides = &from->item_size, .dtype = real_dtype(from)};
     self->bytes += bytes_in(to);
-    return queue_job(self, job);
+    return !tdict_copies_add(&self->list, &dst, &src, TDICT_SHAPE(bytes_in(to) / to->item_size));
 }
 
 bool queue_copy(copier *self, const strided *whole, const selection *rows, const strided *part,
-                int side)
+                role of_whole)
 {
-    int64_t item = whole->item_size, bytes = item, offset = 0;
-    bool is_run = !rows->rows;
-    TDI_JOB(job);
-    for (int d = job->rank = part->at.rank; d--; bytes *= part->at.shape[d]) {
-        tdi_dim *dim = &job->dim[d];
+    int64_t item = whole->item_size, offset = 0;
+    int64_t part_strides[TDICT_MAX_RANK], whole_strides[TDICT_MAX_RANK], row_steps[TDICT_MAX_RANK];
+    for (int d = 0; d < part->at.rank; d++) {
         int axis = d < rows->rank ? rows->axis[d] : d - rows->rank + rows->consumed;
         int64_t step = d < rows->rank ? rows->step[d] : 1;
-        *dim = (tdi_dim){.size = part->at.shape[d]};
-        dim->stride[!side] = part->at.strides[d] * item;
-        if (axis < 0)
-            dim->pick[side] = step;
-        else
-            dim->stride[side] = whole->at.strides[axis] * step * item;
-        is_run &= dim->size == 1 || (dim->stride[0] == bytes && dim->stride[1] == bytes);
+        part_strides[d] = part->at.strides[d] * item;
+        whole_strides[d] = axis < 0 ? 0 : whole->at.strides[axis] * step * item;
+        row_steps[d] = axis < 0 ? step : 0;
     }
+    int64_t bytes = numel_of(part->at.rank, part->at.shape) * item;
     if (!bytes)
         return true;
     self->bytes += bytes;
     for (int axis = 0; axis < rows->consumed; axis++)
         offset += rows->start[axis] * whole->at.strides[axis] * item;
-    char *data[2];
-    data[side] = (char *)whole->at.data + offset;
-    data[!side] = part->at.data;
-    if (is_run)
-        return !tdi_copy_queue_add_run(&self->queue, data[TDI_DST], 0, data[TDI_SRC], 0, bytes);
-
-    for (int each = TDI_DST; each <= TDI_SRC; each++)
-        job->side[each] = (tdi_side){.data = data[each], .dtype = dtype_of_size(item)};
+    tdict_strided sides[2];
+    sides[!of_whole] = (tdict_strided){
+        .data = part->at.data, .strides = part_strides, .dtype = dtype_of_size(item)};
+    sides[of_whole] = (tdict_strided){.data = (char *)whole->at.data + offset,
+                                      .strides = whole_strides,
+                                      .dtype = dtype_of_size(item)};
     if (rows->rows) {
-        job->side[side].rows = rows->rows;
-        job->side[side].row_bytes = whole->at.strides[0] * item;
-        job->side[side].row_min = rows->row_min;
-        job->side[side].row_max = rows->row_max;
+        tdict_strided *indexed = &sides[of_whole];
+        indexed->distinct_rows = rows->is_mask;
+        indexed->rows = rows->rows;
+        indexed->row_steps = row_steps;
+        indexed->row_bytes = whole->at.strides[0] * item;
+        indexed->min_row = rows->row_min;
+        indexed->max_row = rows->row_max;
     }
-    job->masked_item = NULL;
-    job->repeats = rows->rows && side == TDI_DST && !rows->is_mask;
-    return queue_job(self, job);
+    return !tdict_copies_add(&self->list, &sides[WRITTEN], &sides[READ],
+                             (tdict_shape){part->at.rank, part->at.shape});
 }

@@ -25,7 +25,7 @@ static PyObject *gather_leaf(PyObject *tensor, const node *Py_UNUSED(level), voi
         shape[rank++] = from.at.shape[d];
     OWNED PyObject *dtype = dtype_of(tensor);
     PyObject *made = new_leaf(self->copies, dtype, rank, shape, &to);
-    if (made && !(selects(&from, rows, &to) && queue_copy(self->copies, &from, rows, &to, TDI_SRC)))
+    if (made && !(selects(&from, rows, &to) && queue_copy(self->copies, &from, rows, &to, READ)))
         Py_CLEAR(made);
     return made;
 }
@@ -140,7 +140,7 @@ static bool queue_parts(const join *self, const strided *whole)
         selection place;
         select_part(self, part, start, &place);
         if (!selects(whole, &place, part) ||
-            !queue_copy(self->copies, whole, &place, part, TDI_DST))
+            !queue_copy(self->copies, whole, &place, part, WRITTEN))
             return false;
         start += length_of(self, part);
     }
@@ -260,13 +260,18 @@ static bool join_into(const join *self, PyObject *parts, PyObject *out, int dept
     return targets;
 }
 
+static void free_leaves(strided **leaves)
+{
+    free(*leaves);
+}
+
 static PyObject *join_all(PyObject *given, long dim, bool stacks, PyObject *out)
 {
     COPIER(copies);
     OWNED PyObject *parts = PySequence_List(given);
     OWNED PyObject *written = out ? PyList_New(0) : NULL;
     Py_ssize_t count = parts ? PyList_Size(parts) : 0;
-    TDI_AUTO_FREE strided *leaves = count ? malloc((size_t)count * sizeof *leaves) : NULL;
+    CLEANUP(free_leaves) strided *leaves = count ? malloc((size_t)count * sizeof *leaves) : NULL;
     if (!leaves || dim < 0 || dim >= TDICT_MAX_RANK || (out && !written) || !begin_copies(&copies))
         return NULL;
     const join how = {&copies, count, (int)dim, stacks, leaves, written};

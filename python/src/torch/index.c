@@ -70,8 +70,8 @@ static bool check_rows(selection *self, int64_t count, int64_t length)
     int64_t low = INT64_MAX, high = INT64_MIN;
     for (int64_t i = 0; i < count; i++) {
         int64_t row = self->rows[i] += self->rows[i] < 0 ? length : 0;
-        low = TDI_MIN(low, row);
-        high = TDI_MAX(high, row);
+        low = Py_MIN(low, row);
+        high = Py_MAX(high, row);
     }
     self->row_min = low;
     self->row_max = high;

@@ -8,8 +8,7 @@
 #define PYTDICT_TORCH_TORCH_H
 
 #include "core.h"
-#include "dict/tensor/dlpack.h"
-#include "kernel/copy/queue.h"
+#include "tensor/dlpack.h"
 
 /* Given once by pytdict._torch.internals, under these names. */
 /* clang-format off */
@@ -146,10 +145,8 @@ bool read_selection(PyObject *index, PyObject *batch_size, selection *out);
 
 /* copier.c: tensors for the copy engine. */
 
-enum { DL_INT, DL_UINT, DL_FLOAT, DL_BFLOAT = 4, DL_COMPLEX, DL_BOOL };
-
 typedef struct strided {
-    tdi_dl_tensor at; /* its shape and strides are the tensor's own */
+    dl_tensor at; /* its shape and strides are the tensor's own */
     int64_t item_size;
     bool on_host, read_only;
 } strided;
@@ -157,15 +154,15 @@ typedef struct strided {
 typedef struct copier {
     bool records_grad;
     int64_t bytes;
-    struct kept_tensor *kept; /* every tensor in the queue, in its scratch memory */
-    tdi_copy_queue queue;
+    struct kept_tensor *kept; /* every tensor in the list, in its memory */
+    tdict_copies list;
 } copier;
 
 void drop_copier(copier *self);
 #define COPIER(name)                                                                               \
     CLEANUP(drop_copier) copier name;                                                              \
     (name).kept = NULL;                                                                            \
-    tdi_copy_queue_init(&(name).queue)
+    tdict_copies_init(&(name).list)
 
 /* False while PyTorch is tracing or transforming, and so must see every operation. */
 bool is_untraced(void);
@@ -195,10 +192,7 @@ bool is_writable(const strided *self);
 
 static inline int64_t bytes_in(const strided *self)
 {
-    int64_t bytes = self->item_size;
-    for (int d = 0; d < self->at.rank; d++)
-        bytes *= self->at.shape[d];
-    return bytes;
+    return self->item_size * numel_of(self->at.rank, self->at.shape);
 }
 
 static inline bool same_dtype(const strided *a, const strided *b)
@@ -209,9 +203,11 @@ static inline bool same_dtype(const strided *a, const strided *b)
 /* Whether `whole[rows]` has the shape of `part`. */
 bool selects(const strided *whole, const selection *rows, const strided *part);
 
-/* Queue a copy between `whole[rows]`, which is on side TDI_DST or TDI_SRC, and `part`. */
+typedef enum role { WRITTEN, READ } role;
+
+/* Queue a copy between `whole[rows]`, which has that role, and `part`. */
 bool queue_copy(copier *self, const strided *whole, const selection *rows, const strided *part,
-                int side);
+                role of_whole);
 
 /* 0 for a dtype that the copy engine is not to convert. */
 tdict_dtype real_dtype(const strided *self);

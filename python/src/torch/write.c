@@ -28,7 +28,7 @@ static bool plan_leaf(writer *self, PyObject *target, PyObject *source)
         return false;
     bool is_bytewise = same_dtype(&to, &from) && is_on_same_device(&to, &from);
     if (is_bytewise && to.on_host)
-        return queue_copy(self->copies, &to, rows, &from, TDI_DST) &&
+        return queue_copy(self->copies, &to, rows, &from, WRITTEN) &&
                !PyList_Append(self->written, target);
     return (is_bytewise || !rows->has_array) && !PyList_Append(self->targets, target) &&
            !PyList_Append(self->sources, source);
@@ -163,7 +163,7 @@ static bool write_one(PyObject *target, PyObject *source)
     return written && begin_copies(&copies) && read_selection(NULL, NULL, &all) &&
            read_leaf(&copies, target, &to) && read_leaf(&copies, source, &from) && to.on_host &&
            from.on_host && same_dtype(&to, &from) && is_writable(&to) &&
-           selects(&to, &all, &from) && queue_copy(&copies, &to, &all, &from, TDI_DST) &&
+           selects(&to, &all, &from) && queue_copy(&copies, &to, &all, &from, WRITTEN) &&
            run_writes(&copies, written);
 }
 
@@ -185,7 +185,7 @@ static bool zero_all(PyObject *tensors)
             !is_contiguous(&it))
             return false;
         copies.bytes += bytes_in(&it);
-        if (tdi_copy_queue_add_run(&copies.queue, it.at.data, 0, NULL, 0, bytes_in(&it)))
+        if (tdict_copies_add_zeros(&copies.list, it.at.data, bytes_in(&it)))
             return false;
     }
     return run_writes(&copies, tensors);

@@ -1,7 +1,5 @@
 /* bag.h. Threads take turns: by the cache's guard, or without a cache by the bag's mutex. */
-#include "train/bag/bag.h"
 #include "cache.h"
-#include "dict/core/handle.h"
 #include "dict/dict.h"
 
 #include <pthread.h>
@@ -173,7 +171,7 @@ static bool open_on(py_bag *self, PyObject *source, const tdict_bag_opts *opts)
     if (!cache_enter(self->cache))
         return false;
     tdict_cache *cache = table ? NULL : cache_of(source);
-    TDI_AUTO_DICT tdict *copy = NULL;
+    OWNED_DICT tdict *copy = NULL;
     tdict_status status = table   ? follow_dict(table, true, &self->followed, &copy)
                           : cache ? tdict_bag_new_cached(cache, opts, &self->bag)
                                   : TDICT_E_STATE;
@@ -237,10 +235,10 @@ static PyObject *follow(PyObject *object, PyObject *args)
     notice_fork(self);
     if (!PyArg_ParseTuple(args, "O&p", to_dict, &table, &is_new) || (!self->bag && !open_bag(self)))
         return NULL;
-    TDI_AUTO_DICT tdict *copy = NULL;
+    OWNED_DICT tdict *copy = NULL;
     tdict_status status = follow_dict(table, is_new, &self->followed, &copy);
     if (copy)
-        status = IN_TURN(self, (tdi_bag_set_table(self->bag, copy), TDICT_OK));
+        status = IN_TURN(self, tdict_bag_set_table(self->bag, copy));
     return none_unless(status);
 }
 

@@ -1,9 +1,7 @@
 /* tdict/cache.h. Slots are given and taken as buffers of int64. */
 #include "cache.h"
 
-#include "dict/core/handle.h"
 #include "dict/dict.h"
-#include "train/cache/cache.h"
 
 #include <unistd.h>
 
@@ -36,12 +34,13 @@ bool cache_enter_to_use(PyObject *cache)
 
 tdict_status follow_dict(const tdict *table, bool is_new, uint64_t *followed, tdict **copy)
 {
-    uint64_t change = tdi_last_change(table);
+    uint64_t change = tdict_structure_version(table);
     *copy = NULL;
-    if (is_new || change != *followed)
-        TDI_TRY(tdict_shallow_copy(table, copy));
-    *followed = change;
-    return TDICT_OK;
+    tdict_status status =
+        is_new || change != *followed ? tdict_shallow_copy(table, copy) : TDICT_OK;
+    if (!status)
+        *followed = change;
+    return status;
 }
 
 /* The exception comes first, since a release that was put off may leave another message. */
@@ -76,6 +75,14 @@ static bool may_wait_for(const tdict *td)
            device.type == TDICT_CUDA;
 }
 
+static void note_costs(py_cache *self, const tdict *table)
+{
+    tdict_shape batch = tdict_batch_size(table);
+    self->may_wait |= may_wait_for(table);
+    if (batch.rank && batch.dims[0] > 0)
+        self->row_bytes = tdict_bytes(table) / batch.dims[0];
+}
+
 /* Cache(table, slots, eviction, device, exclusive) */
 static PyObject *new_cache(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords))
 {
@@ -90,15 +97,15 @@ static PyObject *new_cache(PyTypeObject *type, PyObject *args, PyObject *Py_UNUS
     py_cache *self = (py_cache *)object;
     if (!self)
         return NULL;
-    TDI_AUTO_DICT tdict *copy = NULL;
+    OWNED_DICT tdict *copy = NULL;
     tdict_status status = follow_dict(table, true, &self->followed, &copy);
     if (status || (status = WITHOUT_GIL(tdict_cache_new(copy, &opts, &self->cache))))
         return raise_status(status);
-    tdi_cache_forget(self->cache); /* RowCache writes back while the interpreter is still whole */
-    const tdict *slots = tdi_cache_slot_dict(self->cache);
+    tdict_cache_skip_at_exit(
+        self->cache); /* RowCache writes back while the interpreter is still whole */
     self->owner = getpid();
-    self->may_wait = may_wait_for(slots) || may_wait_for(copy);
-    self->row_bytes = tdict_bytes(slots) / tdict_batch_size(slots).dims[0];
+    self->may_wait = opts.device.type == TDICT_CUDA;
+    note_costs(self, copy);
     return Py_NewRef(object);
 }
 
@@ -110,15 +117,15 @@ static PyObject *follow(PyObject *object, PyObject *args)
     int is_new;
     if (!PyArg_ParseTuple(args, "O&p", to_dict, &table, &is_new))
         return NULL;
-    if (!is_new && tdi_last_change(table) == self->followed)
+    if (!is_new && tdict_structure_version(table) == self->followed)
         Py_RETURN_NONE;
     if (!enter_open(object))
         return NULL;
-    TDI_AUTO_DICT tdict *copy = NULL;
+    OWNED_DICT tdict *copy = NULL;
     tdict_status status = follow_dict(table, is_new, &self->followed, &copy);
     if (copy) {
-        tdi_cache_set_table(self->cache, copy);
-        self->may_wait |= may_wait_for(copy);
+        status = tdict_cache_set_table(self->cache, copy);
+        note_costs(self, copy);
     }
     return leave_with(object, status);
 }
@@ -150,7 +157,7 @@ static PyObject *close_cache(PyObject *object, PyObject *Py_UNUSED(args))
     if (!cache_enter(object))
         return NULL;
     tdict_status status = self->cache && self->owner == getpid()
-                              ? WITHOUT_GIL(tdi_cache_retire(self->cache))
+                              ? WITHOUT_GIL(tdict_cache_close(self->cache))
                               : TDICT_OK;
     if (!status)
         drop_handle(self);

@@ -1,5 +1,4 @@
 /* optimizer.h */
-#include "train/optimizer/optimizer.h"
 #include "dict/dict.h"
 #include "handles.h"
 
@@ -99,8 +98,7 @@ static PyObject *end(py_optimizer *self, tdict_status status)
     self->lr = tdict_optimizer_lr(self->optimizer);
     self->scale = tdict_optimizer_scale(self->optimizer);
     self->loss_factor = tdict_optimizer_loss_factor(self->optimizer);
-    self->closes_window =
-        self->optimizer && self->iteration == tdi_closing_iteration(self->optimizer);
+    self->closes_window = tdict_optimizer_closes_window(self->optimizer);
     self->turn.holder = 0;
     return none_unless(status);
 }

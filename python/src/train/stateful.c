@@ -2,7 +2,6 @@
 #include "arguments.h"
 #include "gil.h"
 #include "tensor/tensor.h"
-#include "train/stateful/ledger.h"
 
 #include <unistd.h>
 
@@ -121,43 +120,36 @@ static PyObject *end_pass(PyObject *self, PyObject *Py_UNUSED(args))
     return none_unless(tdict_ledger_end_pass(ledger_of(self)));
 }
 
-/* Add to `loans` each of the tie's storages that is another library's writable memory. */
-static bool add_loans(PyObject *loans, const tdict_stateful *tie)
+/* `context` is a dict, which gets the storage if that is another library's writable memory. It is
+ * cleared on failure. */
+static void add_loan(const tdict_tensor *payload, void *context)
 {
-    TDI_EACH_TIED (member, tie) {
-        tdi_storage *storage = tdi_tensor_storage(member->payload);
-        bool is_writable = !(tdict_tensor_array(member->payload)->flags & TDICT_NO_WRITE);
-        if (!storage->borrowed || !is_writable || !tdi_element_bytes(member->payload))
-            continue;
-        OWNED PyObject *id = PyLong_FromVoidPtr(storage);
-        OWNED PyObject *address = id ? PyLong_FromVoidPtr(storage->base) : NULL;
-        if (!address || PyDict_SetItem(loans, id, address))
-            return false;
-    }
-    return true;
+    PyObject **loans = context;
+    tdict_storage_info storage = tdict_tensor_storage(payload);
+    const tdict_array *array = tdict_tensor_array(payload);
+    if (!*loans || !storage.borrowed || array->flags & TDICT_NO_WRITE ||
+        !numel_of(array->rank, array->shape))
+        return;
+    OWNED PyObject *id = PyLong_FromVoidPtr((void *)storage.id);
+    OWNED PyObject *address = id ? PyLong_FromVoidPtr(storage.data) : NULL;
+    if (!address || PyDict_SetItem(*loans, id, address))
+        Py_CLEAR(*loans);
 }
 
 /* loans(incoming): {storage: address}, for all payloads or those that place() would move. */
 static PyObject *ledger_loans(PyObject *self, PyObject *incoming)
 {
-    OWNED PyObject *loans = PyDict_New();
-    const tdict_ledger *ledger = ledger_of(self);
-    if (!loans)
-        return NULL;
-    TDI_EACH_TIE (first, ledger) {
-        bool counts = incoming == Py_False || (tdi_tie_is_in(first, TDICT_STATE_COMPUTE) &&
-                                               !tdi_stateful_is_on(first, ledger->device));
-        if (counts && !add_loans(loans, first))
-            return NULL;
-    }
-    return Py_NewRef(loans);
+    PyObject *loans = PyDict_New();
+    tdict_ledger_visit(ledger_of(self), incoming != Py_False, add_loan, &loans);
+    return loans;
 }
 
 /* The same, for what a move of this tensor would take along. */
 static PyObject *tensor_loans(PyObject *self, PyObject *Py_UNUSED(args))
 {
-    OWNED PyObject *loans = PyDict_New();
-    return loans && add_loans(loans, stateful_of(self)) ? Py_NewRef(loans) : NULL;
+    PyObject *loans = PyDict_New();
+    tdict_stateful_visit_tied(stateful_of(self), add_loan, &loans);
+    return loans;
 }
 
 /* Stateful(ledger[, payload]) */
