@@ -77,7 +77,7 @@ def section(name: str, heat: Heat) -> str:
 
 
 def publish(heats: dict[str, Heat]) -> None:
-    page = ROOT / "docs/performance.md"
+    page = ROOT / "docs/reference/performance.md"
     text = page.read_text()
     for name, heat in heats.items():
         before, start, rest = text.partition(f"<!-- race: {name} -->\n")
@@ -98,7 +98,7 @@ def report(heats: dict[str, Heat], out: Path, to_docs: bool) -> None:
     if all(suite in heats for suites in chart.PANELS.values() for suite in suites):
         chart.draw(heats, out / "race.svg")
         if to_docs:
-            chart.draw(heats, ROOT / "docs/race.svg")
+            chart.draw(heats, ROOT / "docs/reference/race.svg")
     if to_docs:
         publish(heats)
 

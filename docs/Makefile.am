@@ -17,8 +17,10 @@ endif
 
 # The headers refer to the manual.
 install-data-local:
-	$(MKDIR_P) '$(DESTDIR)$(docdir)/docs'
-	$(INSTALL_DATA) $(top_srcdir)/docs/*.md $(top_srcdir)/docs/*.svg '$(DESTDIR)$(docdir)/docs'
+	for file in $$(cd $(top_srcdir) && find docs -name '*.md' -o -name '*.svg'); do \
+	    $(MKDIR_P) '$(DESTDIR)$(docdir)'/"$${file%/*}" && \
+	    $(INSTALL_DATA) $(top_srcdir)/"$$file" '$(DESTDIR)$(docdir)'/"$$file" || exit; \
+	done
 
 uninstall-local:
 	rm -rf '$(DESTDIR)$(docdir)/docs'

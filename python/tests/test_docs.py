@@ -11,12 +11,14 @@ import pytest
 from launcher import SETTINGS, why_not_mpi
 
 ROOT = Path(__file__).resolve().parents[2]
+PAGES = {
+    str(page.relative_to(ROOT).with_suffix("")): page.read_text()
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+}
 EXAMPLES = {
-    f"{page.stem}-{number}": code
-    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-    for number, code in enumerate(
-        re.findall(r"^```python\n(.*?)^```", page.read_text(), re.S | re.M)
-    )
+    f"{name}-{number}": code
+    for name, text in PAGES.items()
+    for number, code in enumerate(re.findall(r"^```python\n(.*?)^```", text, re.S | re.M))
 }
 NEEDS = {"torch": "torch", "tensordict": "import tensordict", "gymnasium": "gymnasium"}
 
@@ -49,9 +51,13 @@ def test_example_runs_and_prints_what_its_comments_say(name, tmp_path):
 
 
 def test_tutorial_prints_the_same_in_python_as_in_c(tmp_path):
-    page = (ROOT / "docs/tutorial.md").read_text()
-    from_c = re.findall(r"^```text\n(.*?)^```", page, re.S | re.M)[-1]
-    assert run(EXAMPLES["tutorial-0"], tmp_path) == from_c
+    from_c = re.findall(r"^```text\n(.*?)^```", PAGES["docs/start/tutorial"], re.S | re.M)[-1]
+    assert run(EXAMPLES["docs/start/tutorial-0"], tmp_path) == from_c
+
+
+def test_no_example_is_overlooked():
+    assert set(re.findall(r"\]\((docs/.*?)\.md", PAGES["README"])) <= PAGES.keys()
+    assert len(EXAMPLES) == sum(text.count("```python") for text in PAGES.values())
 
 
 def test_readme_has_an_example():
