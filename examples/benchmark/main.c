@@ -26,7 +26,7 @@ static const char usage[] =
     "  --json, --csv   print that instead of a table\n"
     "  --help, --version\n"
     "\n"
-    "'vs floor' is our time over the floor's, so lower is better. docs/performance.md\n"
+    "'vs floor' is our time over the floor's, so lower is better. docs/reference/performance.md\n"
     "describes the data sets that --list names.\n"
     "Mapped files are made in $TMPDIR, or else /var/tmp. The exit status is 0 if every\n"
     "result was right, 1 if not or on an error, and 2 for bad options.\n";

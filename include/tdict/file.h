@@ -1,5 +1,5 @@
 /** @file
- * Opening and saving dicts on disk. docs/files.md says what each format can hold.
+ * Opening and saving dicts on disk. docs/dicts/files.md says what each format can hold.
  */
 #ifndef TDICT_FILE_H
 #define TDICT_FILE_H
@@ -11,7 +11,7 @@ TDICT_BEGIN_DECLS
 /** Each with its name, and the ending of a path that selects it. */
 typedef enum tdict_format {
     TDICT_FORMAT_DEFAULT = 0,      /**< By the path's ending, or else native. */
-    TDICT_FORMAT_NATIVE = 1,       /**< "native", `.tdict`. See docs/format.md. */
+    TDICT_FORMAT_NATIVE = 1,       /**< "native", `.tdict`. See docs/reference/native-format.md. */
     TDICT_FORMAT_MEMMAP_DIR = 2,   /**< "memmap", `/`: what tensordict's memmap_() writes. */
     TDICT_FORMAT_CONSOLIDATED = 3, /**< "consolidated", `.consolidated`: its consolidate(). */
     TDICT_FORMAT_TDZ = 4,          /**< "tdz", `.tdz`: its directory as a zip archive. */

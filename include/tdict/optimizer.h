@@ -121,7 +121,7 @@ TDICT_API double tdict_optimizer_lr(const tdict_optimizer *optimizer);
 TDICT_API tdict_status tdict_optimizer_set_lr(tdict_optimizer *optimizer, double lr);
 
 /** All that a run needs to go on, as a dict for tdict_save(). It aliases the parameters and their
- *  state, so it is good until the next step. docs/format.md has its keys. */
+ *  state, so it is good until the next step. docs/reference/native-format.md has its keys. */
 TDICT_API tdict_status tdict_optimizer_state(const tdict_optimizer *optimizer, tdict **out);
 
 /** Go on from a tdict_optimizer_state() of the same algorithm, which is copied, into the parameters

@@ -1,4 +1,5 @@
-/* What the processes of a replay buffer share. docs/format.md is the specification.
+/* What the processes of a replay buffer share. docs/reference/native-format.md is the
+ * specification.
  *
  * It is one arena: a dict of the rows and of a few leaves of words. Each position of the ring has a
  * stamp, which is both its seqlock and its leaf in the tree of priorities:

@@ -1,4 +1,5 @@
-/* The layout of an arena in a segment or native file. docs/format.md is the specification. */
+/* The layout of an arena in a segment or native file. docs/reference/native-format.md is the
+ * specification. */
 #ifndef TDI_DICT_ARENA_FORMAT_H
 #define TDI_DICT_ARENA_FORMAT_H
 

@@ -1,4 +1,4 @@
-/* Non-tensor values in an arena, as docs/format.md lays them out. */
+/* Non-tensor values in an arena, as docs/reference/native-format.md lays them out. */
 #ifndef TDI_DICT_NON_TENSOR_CELLS_H
 #define TDI_DICT_NON_TENSOR_CELLS_H
 

@@ -1,6 +1,6 @@
 /* Moving a temporary directory's files into a directory one by one, while its meta.json says that
- * the save is unfinished. Whoever finds it so after a kill moves the rest. docs/files.md has the
- * steps. */
+ * the save is unfinished. Whoever finds it so after a kill moves the rest. docs/dicts/files.md has
+ * the steps. */
 #ifndef TDI_IO_DIRECTORY_MOVE_IN_H
 #define TDI_IO_DIRECTORY_MOVE_IN_H
 

@@ -1,5 +1,6 @@
 /* Dicts in formats that hold only named arrays. A leaf's name is its key's parts joined by dots,
- * and a manifest in JSON has what that leaves out. docs/files.md is the specification. */
+ * and a manifest in JSON has what that leaves out. docs/reference/other-formats.md is the
+ * specification. */
 #ifndef TDI_IO_FORMATS_MANIFEST_H
 #define TDI_IO_FORMATS_MANIFEST_H
 

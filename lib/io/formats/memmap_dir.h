@@ -1,5 +1,5 @@
 /* pytorch/tensordict's memmap directory: a meta.json and a directory for each dict, and a file of
- * bare elements for each leaf. docs/files.md has the details. */
+ * bare elements for each leaf. docs/reference/other-formats.md has the details. */
 #ifndef TDI_IO_FORMATS_MEMMAP_DIR_H
 #define TDI_IO_FORMATS_MEMMAP_DIR_H
 

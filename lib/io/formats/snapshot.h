@@ -1,5 +1,5 @@
 /* An LZ4 snapshot: a native file cut into chunks, each an LZ4 frame, between two frames that other
- * LZ4 readers skip. docs/format.md is the specification. */
+ * LZ4 readers skip. docs/reference/native-format.md is the specification. */
 #ifndef TDI_IO_FORMATS_SNAPSHOT_H
 #define TDI_IO_FORMATS_SNAPSHOT_H
 

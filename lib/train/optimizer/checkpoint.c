@@ -1,4 +1,4 @@
-/* An optimizer's state as a dict, and back. docs/format.md describes it. */
+/* An optimizer's state as a dict, and back. docs/reference/native-format.md describes it. */
 #include "dict/tensor/tensor.h"
 #include "train/optimizer/optimizer.h"
 
