@@ -1,13 +1,9 @@
 """Tensordicts on libtdict, with NumPy leaves. `pytdict.torch` has the same with torch tensors."""
 
 from pytdict import _core, memory
-from pytdict._bag import Bag, Lookup
-from pytdict._board import Board
-from pytdict._cache import CacheInfo, RowCache
-from pytdict._classes import LazyStackedTensorDict, TensorDict, TensorDictBase
-from pytdict._devices import Stream, Transfer
-from pytdict._errors import WorkerError
-from pytdict._functions import (
+from pytdict._device.places import Stream, Transfer
+from pytdict._dict.classes import LazyStackedTensorDict, TensorDict, TensorDictBase
+from pytdict._dict.functions import (
     SegmentInfo,
     assert_allclose_td,
     assert_close,
@@ -18,12 +14,16 @@ from pytdict._functions import (
     set_threads,
     sweep_segments,
 )
-from pytdict._loader import Loader
-from pytdict._optimizer import Optimizer, StepInfo
-from pytdict._pool import Pool
-from pytdict._replay import ReplayBuffer
-from pytdict._stateful import Ledger, State, StatefulTensor
-from pytdict._task import Task
+from pytdict._errors import WorkerError
+from pytdict._ipc.board import Board
+from pytdict._ipc.pool import Pool
+from pytdict._ipc.task import Task
+from pytdict._replay.buffer import ReplayBuffer
+from pytdict._replay.loader import Loader
+from pytdict._train.bag import Bag, Lookup
+from pytdict._train.cache import CacheInfo, RowCache
+from pytdict._train.optimizer import Optimizer, StepInfo
+from pytdict._train.stateful import Ledger, State, StatefulTensor
 
 __version__ = _core.VERSION
 

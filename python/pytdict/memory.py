@@ -8,13 +8,14 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple, TypeVar
 
-from pytdict import _core, _handles
-from pytdict._devices import Device, device_name, place_on
-from pytdict._entries import is_foreign
-from pytdict._from_torch import is_torch_tensor
-from pytdict._leaves import Leaves, is_array
-from pytdict._placement import Placement
-from pytdict._stateful import StatefulTensor
+from pytdict import _core
+from pytdict._backend.arrays import Leaves, is_array
+from pytdict._backend.from_torch import is_torch_tensor
+from pytdict._device.places import Device, device_name, place_on
+from pytdict._dict.entries import is_foreign
+from pytdict._dict.placement import Placement
+from pytdict._interop import convert as _handles
+from pytdict._train.stateful import StatefulTensor
 
 __all__ = [
     "Info",
@@ -115,7 +116,7 @@ def reset_peaks(device: Device = None) -> None:
 def _leaves_like(array: Any) -> Leaves:
     if not is_torch_tensor(array):
         return Leaves()
-    from pytdict._torch.leaves import LEAVES
+    from pytdict._backend.tensors import LEAVES
 
     return LEAVES
 

@@ -3,8 +3,8 @@
 `pytdict.torch.Communicator` is the same class for torch tensors.
 """
 
-from pytdict._communicator import Communicator, Envelope, Request
-from pytdict._mpi_library import extension
+from pytdict._distributed.communicator import Communicator, Envelope, Request
+from pytdict._distributed.library import extension
 
 extension()
 

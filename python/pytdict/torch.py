@@ -18,34 +18,38 @@ import tensordict.prototype  # the one public submodule that it does not import 
 from tensordict import TensorDictBase
 from torch.utils.data._utils.collate import default_collate_fn_map
 
-from pytdict import (
-    _board,
-    _communicator,
-    _loader,
-    _optimizer,
-    _pool,
-    _replay,
-    _stateful,
-    _torch_optimizer,
-    memory,
+from pytdict import memory
+from pytdict._backend.tensors import ReadOnlyTensor
+from pytdict._device.places import Stream, Transfer
+from pytdict._dict.functions import (
+    SegmentInfo,
+    get_threads,
+    list_segments,
+    set_threads,
+    sweep_segments,
 )
-from pytdict._bag import Bag, Lookup
-from pytdict._cache import CacheInfo, RowCache
-from pytdict._communicator import Envelope, Request
-from pytdict._devices import Stream, Transfer
+from pytdict._distributed import communicator as _communicator
+from pytdict._distributed.communicator import Envelope, Request
 from pytdict._errors import WorkerError
-from pytdict._functions import SegmentInfo, get_threads, list_segments, set_threads, sweep_segments
-from pytdict._optimizer import StepInfo
-from pytdict._stateful import State, StatefulTensor
-from pytdict._task import Task
+from pytdict._ipc import board as _board
+from pytdict._ipc import pool as _pool
+from pytdict._ipc.task import Task
+from pytdict._replay import buffer as _replay
+from pytdict._replay import loader as _loader
 from pytdict._torch import dicts as _dicts
-from pytdict._torch import files as _files
 from pytdict._torch import handles as _handles
 from pytdict._torch.dicts import LazyStackedTensorDict, TensorDict
 from pytdict._torch.dicts import _SubTensorDict as _SubTensorDict
-from pytdict._torch.internals import adopting as _adopting
-from pytdict._torch.leaves import ReadOnlyTensor
-from pytdict._torch_bag import EmbeddingBag
+from pytdict._torch.files import saving as _files
+from pytdict._torch.private_api.access import adopting as _adopting
+from pytdict._train import optimizer as _optimizer
+from pytdict._train import stateful as _stateful
+from pytdict._train.bag import Bag, Lookup
+from pytdict._train.cache import CacheInfo, RowCache
+from pytdict._train.optimizer import StepInfo
+from pytdict._train.stateful import State, StatefulTensor
+from pytdict._train.torch import optimizer as _torch_optimizer
+from pytdict._train.torch.embedding_bag import EmbeddingBag
 
 
 class Pool(_pool.Pool):

@@ -27,9 +27,9 @@ from gymnasium.vector.utils import (
 
 from pytdict import _core
 from pytdict._errors import WorkerError
-from pytdict._vector_buffers import Array, Buffers, map_tree
-from pytdict._vector_group import STEP, EnvMaker, Extras, Group, Plan
-from pytdict._vector_team import Team
+from pytdict._vector.buffers import Array, Buffers, map_tree
+from pytdict._vector.group import STEP, EnvMaker, Extras, Group, Plan
+from pytdict._vector.workers import Team
 
 __all__ = ["VectorEnv"]
 

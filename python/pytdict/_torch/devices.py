@@ -7,11 +7,13 @@ from typing import Any
 
 import torch
 
-from pytdict import _core, _handles
-from pytdict._devices import Device, Transfer, keep_until_done, stream_address
-from pytdict._torch import handles, internals
+from pytdict import _core
+from pytdict._device.places import Device, Transfer, keep_until_done, stream_address
+from pytdict._interop import convert as _handles
+from pytdict._torch import handles
 from pytdict._torch.handles import LEAVES
-from pytdict._torch.moves import following
+from pytdict._torch.moves.storages import following
+from pytdict._torch.private_api import access as internals
 
 # From here on, the library's threads and staging buffers beat the driver's own for pageable memory.
 _STAGED_BYTES = 4 << 20

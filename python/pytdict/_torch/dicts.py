@@ -17,12 +17,18 @@ import tensordict
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from pytdict import _core, _handles, _pickling
-from pytdict._classes import TensorDict as Handle
-from pytdict._torch import devices, files, handles, internals, loading, pickling, sharing, writes
-from pytdict._torch.internals import ITEMS, VALUES, TheirDict, TheirStack, TheirSubDict
-from pytdict._torch.rollouts import noting_run
-from pytdict._torch.views import noting_levels, noting_views
+from pytdict import _core
+from pytdict._dict import pickling as _pickling
+from pytdict._dict.classes import TensorDict as Handle
+from pytdict._interop import convert as _handles
+from pytdict._torch import devices, handles, pickling, writes
+from pytdict._torch.files import loading
+from pytdict._torch.files import saving as files
+from pytdict._torch.flattening import noting_run
+from pytdict._torch.moves import sharing
+from pytdict._torch.moves.views import noting_levels, noting_views
+from pytdict._torch.private_api import access as internals
+from pytdict._torch.private_api.access import ITEMS, VALUES, TheirDict, TheirStack, TheirSubDict
 
 _CPU = torch.device("cpu")
 

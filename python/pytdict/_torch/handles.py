@@ -10,15 +10,18 @@ import torch
 from tensordict import NonTensorData, NonTensorStack, UnbatchedTensor, is_non_tensor
 
 from pytdict import _core
-from pytdict._classes import TensorDict as Handle
-from pytdict._devices import place_on
-from pytdict._from_torch import from_torch
-from pytdict._leaves import Leaves
-from pytdict._non_tensors import writable
-from pytdict._torch import internals, notes, storage, unbatched
-from pytdict._torch.internals import TheirDict, TheirStack, TheirSubDict
-from pytdict._torch.leaves import LEAVES, ReadOnlyTensor, TorchLeaves, watch
-from pytdict._torch.moves import following
+from pytdict._backend import storage
+from pytdict._backend.arrays import Leaves
+from pytdict._backend.from_torch import from_torch
+from pytdict._backend.tensors import LEAVES, ReadOnlyTensor, TorchLeaves, watch
+from pytdict._device.places import place_on
+from pytdict._dict.classes import TensorDict as Handle
+from pytdict._dict.non_tensors import writable
+from pytdict._torch import unbatched
+from pytdict._torch.files import metadata as notes
+from pytdict._torch.moves.storages import following
+from pytdict._torch.private_api import access as internals
+from pytdict._torch.private_api.access import TheirDict, TheirStack, TheirSubDict
 
 __all__ = ["LEAVES", "ReadOnlyTensor", "is_non_tensor"]
 

@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from tensordict import MemoryMappedTensor
 
-from pytdict import _core, _pickling
-from pytdict._from_torch import from_torch
-from pytdict._torch import internals
+from pytdict import _core
+from pytdict._backend.from_torch import from_torch
+from pytdict._dict import pickling as _pickling
 from pytdict._torch.handles import LEAVES
+from pytdict._torch.private_api import access as internals
 
 # torch.save() uses an earlier one, and must see the tensors, for map_location and weights_only.
 _FIRST_PACKING_PROTOCOL = 4

@@ -13,8 +13,9 @@ import torch
 from tensordict import UnbatchedTensor
 
 from pytdict import _core
-from pytdict._torch import internals, leaves
-from pytdict._torch.leaves import ReadOnlyTensor
+from pytdict._backend import tensors as leaves
+from pytdict._backend.tensors import ReadOnlyTensor
+from pytdict._torch.private_api import access as internals
 
 _WRAPS = hasattr(UnbatchedTensor, "__tensor_flatten__")
 

@@ -11,9 +11,9 @@ from typing import Any
 import tensordict
 import torch
 
-from pytdict._torch import internals
-from pytdict._torch.internals import TheirDict, TheirStack, TheirSubDict
-from pytdict._torch.leaves import ReadOnlyTensor
+from pytdict._backend.tensors import ReadOnlyTensor
+from pytdict._torch.private_api import access as internals
+from pytdict._torch.private_api.access import TheirDict, TheirStack, TheirSubDict
 
 EVERY_KEY = None
 

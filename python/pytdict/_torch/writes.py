@@ -19,11 +19,12 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from pytdict import _core
-from pytdict._entries import parts_of
-from pytdict._torch import devices, internals
+from pytdict._dict.entries import parts_of
+from pytdict._torch import devices
 from pytdict._torch.handles import LEAVES
-from pytdict._torch.internals import VALUES, TheirDict, TheirStack, TheirSubDict
 from pytdict._torch.modes import is_traced
+from pytdict._torch.private_api import access as internals
+from pytdict._torch.private_api.access import VALUES, TheirDict, TheirStack, TheirSubDict
 from pytdict._torch.undo import EVERY_KEY, Undo, is_basic, spelled_out
 
 # For _core.torch_write().

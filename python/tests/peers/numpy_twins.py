@@ -9,7 +9,7 @@ import tensordict
 import torch
 from dense_model import Prediction, repeats_an_element
 from known_differences import known_difference, later_difference
-from pytdict._members import Members
+from pytdict._dict.members import Members
 from random_steps import Steps
 from twin_run import DICTS, Side, TwinRun, differences
 

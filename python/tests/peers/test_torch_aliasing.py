@@ -9,7 +9,7 @@ import pytest
 import tensordict
 import torch
 from processes import PATIENCE, descriptor_count, unique_name
-from pytdict._torch import sharing
+from pytdict._torch.moves import sharing
 from pytdict.torch import TensorDict, lazy_stack
 from torch.fx.experimental.proxy_tensor import make_fx
 

@@ -7,8 +7,8 @@ import pytdict
 import pytest
 import torch
 from pytdict import memory
-from pytdict._torch import internals
-from pytdict._torch.moves import CAN_SWAP
+from pytdict._torch.moves.storages import CAN_SWAP
+from pytdict._torch.private_api import access as internals
 from pytdict.torch import EmbeddingBag, LazyStackedTensorDict, TensorDict, load
 
 pytestmark = pytest.mark.filterwarnings("ignore:the memory is usable")

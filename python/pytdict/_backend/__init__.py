@@ -1,0 +1,1 @@
+"""Single arrays and tensors, to and from the library's memory, for NumPy and for PyTorch."""

@@ -1,0 +1,22 @@
+"""The seed of a buffer, pool or loader."""
+
+from __future__ import annotations
+
+import operator
+
+import numpy as np
+
+from pytdict._backend.arrays import Leaves
+
+
+def seed_for(given: int | None, leaves: Leaves) -> int:
+    """By default one draw, below 2**63, from the backend's global generator, as in a DataLoader.
+
+    Only a draw makes two calls differ and yet repeat when the program seeds again. Only one
+    generator is asked, since mixing in one that the program did not seed would spoil the repeat.
+    """
+    if given is not None:
+        return operator.index(given)
+    if leaves.xp is np:
+        return int(np.random.randint(1 << 63, dtype=np.int64))
+    return int(leaves.xp.empty((), dtype=leaves.xp.int64, device="cpu").random_())

@@ -1,0 +1,1 @@
+"""Device names, places for new memory, streams and transfers."""

@@ -1,0 +1,67 @@
+"""The functions that tensordict has beside its classes, for NumPy dicts."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from pytdict import _core
+from pytdict._device.places import PathLike
+from pytdict._dict.classes import TensorDictBase
+from pytdict._interop.convert import is_tensordict
+from pytdict._stored_names import keep_stored_name
+
+
+def is_tensor_collection(value: object) -> bool:
+    return issubclass(value, TensorDictBase) if isinstance(value, type) else is_tensordict(value)
+
+
+def assert_close(
+    actual: TensorDictBase,
+    expected: Any,
+    rtol: float = 1e-5,
+    atol: float = 1e-8,
+    equal_nan: bool = True,
+) -> bool:
+    other = actual._as_dict(expected, actual._shape)
+    actual._check_same_keys(other)
+    if actual.allclose(other, rtol, atol, equal_nan):
+        return True
+    differing = [
+        key
+        for key in actual._leaf_keys()
+        if not actual.select(key).allclose(other.select(key), rtol, atol, equal_nan)
+    ]
+    raise AssertionError(f"the tensordicts differ at {differing or 'a non-tensor entry'}")
+
+
+assert_allclose_td = assert_close
+
+
+def save(data: TensorDictBase, prefix: PathLike, **options: Any) -> Any:
+    return data.save(prefix, **options)
+
+
+def set_threads(count: int) -> None:
+    """The most threads that one large copy may use; 0 restores the default."""
+    _core.set_threads(count)
+
+
+def get_threads() -> int:
+    return _core.threads()
+
+
+@keep_stored_name
+class SegmentInfo(NamedTuple):
+    name: str
+    bytes: int
+    in_use: bool
+
+
+def list_segments() -> list[SegmentInfo]:
+    """This user's named dicts, boards and replay buffers."""
+    return [SegmentInfo(*segment) for segment in _core.shm_list()]
+
+
+def sweep_segments() -> int:
+    """Remove the named segments whose users have all died, and return how many there were."""
+    return _core.shm_sweep()

@@ -1,0 +1,1 @@
+"""Turns any dict that a caller gives into the library's handle, and results back again."""

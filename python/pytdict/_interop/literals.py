@@ -1,0 +1,41 @@
+"""Python's own numbers, on their way into a dict whose dtypes are settled."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from pytdict import _core
+from pytdict._backend.arrays import Leaves, first_item
+from pytdict._interop import convert as _handles
+
+_NUMPY = Leaves()
+
+
+def _is_numbers(value: Any) -> bool:
+    return isinstance(first_item(value), int | float | complex)
+
+
+def _in_full(value: Any) -> Any:
+    if isinstance(value, Mapping) and not _handles.is_tensordict(value):
+        return {key: _in_full(item) for key, item in value.items()}
+    return (_is_numbers(value) and _NUMPY.to_tensor(value)) or value
+
+
+def exact_source(value: Any, leaves: Leaves, shape: tuple[int, ...] = ()) -> Any:
+    """_handles.source(), but a float keeps the digits that PyTorch's default dtype would drop."""
+    return _handles.source(value if type(leaves) is Leaves else _in_full(value), leaves, shape)
+
+
+def in_full(value: Any, leaves: Leaves, out: Any) -> Any:
+    """Numbers are made as wide as they are in Python, wherever the handle `out` is that wide."""
+    if isinstance(value, Mapping) and not _handles.is_tensordict(value):
+        value = dict(value)
+        for key in filter(out._kind_at, value):
+            if out._kind_at(key) == _core.NESTED:
+                value[key] = in_full(value[key], leaves, out[key])
+            elif _is_numbers(value[key]) and out._describe(key)[1] in ("float64", "complex128"):
+                value[key] = leaves.from_numpy(np.array(value[key]))
+    return value

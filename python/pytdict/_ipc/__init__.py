@@ -1,0 +1,1 @@
+"""Work between the processes of one machine: the pool, its tasks, and the board."""

@@ -1,0 +1,80 @@
+"""Whole versions of a dict, from one writer to any number of readers."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar, Literal, Self
+
+from pytdict import _core
+from pytdict._backend.arrays import Leaves
+from pytdict._device.places import place
+from pytdict._dict.files import access_for
+from pytdict._dict.pickling import Segment
+from pytdict._interop import convert as _handles
+from pytdict._interop.literals import exact_source
+
+
+def _has_non_tensors(td: Any) -> bool:
+    if td._kind == _core.LAZY_STACK:
+        return any(map(_has_non_tensors, td._members()))
+    kinds = {key: td._kind_at(key) for key in td._keys()}
+    nested = (td._get(key) for key, kind in kinds.items() if kind == _core.NESTED)
+    return _core.NON_TENSOR in kinds.values() or any(map(_has_non_tensors, nested))
+
+
+def check_room_is_used(model: Any, non_tensor_bytes: int) -> None:
+    if non_tensor_bytes and not _has_non_tensors(model):
+        raise ValueError("non_tensor_bytes has no effect, as there is no non-tensor entry")
+
+
+class Board(Segment):
+    """A board whose version 1 is a copy of `first`. With a `name`, others can attach()."""
+
+    _leaves: ClassVar[Leaves] = Leaves()
+
+    def __init__(self, first: Any, *, name: str | None = None, non_tensor_bytes: int = 0) -> None:
+        self._gives = _handles.leaves_of(first, self._leaves)
+        self._access = _core.READ_WRITE
+        where = place(_core.SHM, name, non_tensor_bytes)
+        version = _handles.source(first, self._gives)
+        check_room_is_used(version, non_tensor_bytes)
+        self._core = _core.new_board(version, where)
+
+    @classmethod
+    def _attached(cls, name: str | None, fd: int, access: int, gives: Leaves) -> Self:
+        board = cls.__new__(cls)
+        board._core = _core.attach_board(name, fd, access)
+        board._access, board._gives = access, gives
+        return board
+
+    @classmethod
+    def attach(cls, name: str, mode: Literal["r", "r+"] = "r") -> Self:
+        """Another process's board; with "r+", to publish as well."""
+        return cls._attached(name, -1, access_for(mode), cls._leaves)
+
+    @classmethod
+    def _from_descriptor(cls, fd: int, access: int, gives: Leaves) -> Self:
+        return cls._attached(None, fd, access, gives)
+
+    def _describe_segment(self) -> tuple[int, tuple[Any, ...]]:
+        return self._core.fileno(), (self._access, self._gives)
+
+    def publish(self, td: Any) -> None:
+        """Make a copy of `td`, which has the board's keys and shapes, the next version."""
+        self._core.publish(self._as_version(td))
+
+    def _as_version(self, td: Any) -> Any:
+        shape = self._core.latest()[0]._shape if isinstance(td, dict) else ()
+        return exact_source(td, self._gives, shape)
+
+    @property
+    def version(self) -> int:
+        return self._core.version()
+
+    def latest(self) -> tuple[Any, int]:
+        """A read-only view of the latest version, which never changes, and its number."""
+        handle, version = self._core.latest()
+        return self._gives.to_dict(handle), version
+
+    def wait(self, version: int, *, timeout: float | None = None) -> None:
+        """Until the latest version is `version` or later."""
+        self._core.wait(version, timeout)

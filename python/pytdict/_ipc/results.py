@@ -1,0 +1,149 @@
+"""What a map's callback or a loader's transform returns, on its way to the owner."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import mmap
+import os
+import pickle
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from pytdict import _core
+from pytdict._backend.arrays import Leaves, on_host
+from pytdict._dict.pickling import pack_leaf, unpack_leaf
+from pytdict._interop import convert as _handles
+from pytdict._ipc.mailbox import SparseFile
+
+_LENGTH_BYTES = 8
+_NO_PLACE = TypeError, ValueError, KeyError, RuntimeError  # for a key or entry, in a tensordict
+
+
+def as_rows(result: Any, batch_size: tuple[int, ...], leaves: Leaves) -> Any:
+    """A Python dict becomes a tensordict, with that batch size if it fits, unless it cannot."""
+    if _handles.is_tensordict(result) or not isinstance(result, Mapping):
+        return result
+    kind = type(leaves.dict_of({}))
+    with contextlib.suppress(*_NO_PLACE):
+        return kind(dict(result), batch_size)
+    with contextlib.suppress(*_NO_PLACE):
+        return kind(dict(result), []).auto_batch_size_(len(batch_size))
+    return result
+
+
+def _layout(handle: Any) -> list[Any]:
+    entries = [(key, handle._describe(key)) for key in handle._keys(_core.INCLUDE_NESTED)]
+    return [handle._kind, handle._shape, handle._get_names(), entries]
+
+
+def write_if_alike(batch: Any, result: Any, leaves: Leaves) -> bool:
+    """Write `result` into the handle `batch`, if it can be read from there exactly as it is."""
+    try:
+        handle = _handles.source(result, leaves)
+        layout = _layout(handle)
+    except _NO_PLACE:
+        return False
+    if layout != _layout(batch) or any(it[0] == _core.NON_TENSOR for _, it in layout[-1]):
+        return False
+    batch.update_at_(handle, ())
+    return True
+
+
+def _holds(dtype: str, other: str) -> bool:
+    """Whether every value of `other` is one of `dtype`, as NumPy has it."""
+    return dtype == other or {dtype, other} <= np.sctypeDict.keys() and np.can_cast(other, dtype)
+
+
+def _rounds(dtype: str, leaf: _core.Tensor) -> bool:
+    """NumPy takes a float64 to hold any integer."""
+    if leaf.dtype not in ("int64", "uint64") or leaf.dtype == dtype:
+        return False
+    values = np.asarray(on_host(leaf))
+    with np.errstate(invalid="ignore"):
+        return bool((values.astype(dtype).real.astype(leaf.dtype) != values).any())
+
+
+def write_to_output(rows: Any, result: Any, leaves: Leaves) -> None:
+    """Write a chunk's result into the handle `rows`, with nothing broadcast, rounded or lost."""
+    handle = _handles.source(result, leaves)
+    for key in handle._leaf_keys():
+        if not rows._kind_at(key):
+            raise KeyError(f"the callback returned the key {key!r}, which `out` lacks")
+        _, dtype, shape, _ = handle._describe(key)
+        _, out_dtype, out_shape, _ = rows._describe(key)
+        if dtype and out_dtype and (shape != out_shape or not _holds(out_dtype, dtype)):
+            raise ValueError(
+                f"key {key!r}: the callback returned {dtype} of shape {shape}, which does not fit "
+                f"the {out_dtype} of shape {out_shape} in `out`"
+            )
+        if dtype and out_dtype and _rounds(out_dtype, handle._get_tensor(key)):
+            raise ValueError(f"key {key!r}: the {out_dtype} in `out` would round an integer")
+    rows.update_at_(handle, ())
+
+
+def joined(results: list[Any]) -> Any:
+    """Chunks of rows as one dict; anything else as a list; None for nothing."""
+    if results and all(_handles.is_tensordict(it) and it.ndim for it in results):
+        return results[0].cat(results, 0)
+    return results or None
+
+
+def _load_tensor(dtype: str, shape: tuple[int, ...], was_read_only: bool, *rest: Any) -> Any:
+    return _handles.torch_handles().LEAVES.to_leaf(unpack_leaf(dtype, shape, False, *rest))
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        """PyTorch would send all of a tensor's storage, which for a chunk is the whole data set."""
+        torch = sys.modules.get("torch")
+        if not torch or type(value) is not torch.Tensor:
+            return NotImplemented
+        leaves = _handles.torch_handles().LEAVES
+        try:
+            return _load_tensor, pack_leaf(leaves.numbers(value.detach()), pickle.HIGHEST_PROTOCOL)
+        except (TypeError, ValueError, RuntimeError):  # sparse, quantized, or of too many dims
+            return NotImplemented
+
+
+class Returns:
+    """A list of values for each slot. Workers append, and the owner takes once they are done."""
+
+    def __init__(self, slots: int) -> None:
+        self._file = SparseFile()
+        self._ends = memoryview(mmap.mmap(-1, 8 * slots)).cast("q")
+
+    def append(self, slot: int, value: Any) -> None:
+        """Arrays go out of band, so that each side copies them once."""
+        file, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
+        _Pickler(file, pickle.HIGHEST_PROTOCOL, buffer_callback=buffers.append).dump(value)
+        parts = [buffer.raw() for buffer in buffers]
+        head = pickle.dumps((file.getvalue(), [len(part) for part in parts]))
+        end = self._ends[slot]
+        for part in (memoryview(len(head).to_bytes(_LENGTH_BYTES) + head), *parts):
+            end = self._file.write(slot, end, part)
+        self._ends[slot] = end
+
+    def take(self, slot: int) -> list[Any]:
+        values, at = [], 0
+
+        def read(size: int) -> memoryview:
+            nonlocal at
+            at += size
+            return self._file.read(slot, at - size, size)
+
+        while at < self._ends[slot]:
+            pickled, sizes = pickle.loads(read(int.from_bytes(read(_LENGTH_BYTES))))
+            values.append(pickle.loads(pickled, buffers=[read(size) for size in sizes]))
+        return values
+
+    def clear(self, slot: int) -> None:
+        self._ends[slot] = 0
+
+    def release(self) -> None:
+        """Clear every slot, and give the memory back."""
+        np.asarray(self._ends)[:] = 0
+        os.ftruncate(self._file.fd, 0)

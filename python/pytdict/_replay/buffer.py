@@ -1,0 +1,327 @@
+"""A ring of rows that many processes add to and sample from at once."""
+
+from __future__ import annotations
+
+import operator
+import os
+import sys
+import time
+import weakref
+from collections.abc import Iterator
+from typing import Any, ClassVar, Literal, Self
+
+import numpy as np
+
+from pytdict import _core
+from pytdict._backend.arrays import Leaves, on_host
+from pytdict._backend.from_torch import is_torch_tensor, note_write
+from pytdict._base.seeding import seed_for
+from pytdict._device.places import PathLike, place
+from pytdict._dict.entries import Key, Size, is_foreign, shape_of
+from pytdict._dict.files import check_not_in_use, tables_in_use
+from pytdict._dict.pickling import Segment
+from pytdict._interop import convert as _handles
+from pytdict._interop.literals import exact_source
+from pytdict._ipc.board import check_room_is_used
+
+Sampler = Literal["uniform", "without_replacement", "prioritized", "slices"]
+_SAMPLERS = {
+    "uniform": _core.SAMPLE_UNIFORM,
+    "without_replacement": _core.SAMPLE_WITHOUT_REPLACEMENT,
+    "prioritized": _core.SAMPLE_PRIORITIZED,
+    "slices": _core.SAMPLE_SLICES,
+}
+_WAIT_FOR_WRITER = 1.0  # seconds, after which a row counts as missing
+_ROWS_AT_ONCE = 256
+
+
+def _place(name: str | None, path: PathLike | None, non_tensor_bytes: int = 0) -> _core.Place:
+    if name is not None and path is not None:
+        raise ValueError("a buffer has a segment's name or a file's path, but not both")
+    if path is None:
+        return place(_core.SHM, name, non_tensor_bytes)
+    return place(_core.FILE, path, non_tensor_bytes)
+
+
+def _looks() -> Iterator[None]:
+    """A position seems empty between a writer's taking its id and claiming it, so look again."""
+    yield
+    for pause in (0.001, 0.01, 0.1):
+        time.sleep(pause)
+        yield
+
+
+def _no_row_at(position: int) -> str:
+    return f"position {position} has no row, as its writer did not finish; buffer[:] has the others"
+
+
+def _as_flattened(handle: Any, rows: Any) -> Any:
+    """If torch `rows` are a view of [envs, time], make their handle one, so the library sees it."""
+    from pytdict._torch.flattening import run_in
+
+    run = run_in(rows) if handle._kind == _core.DENSE else 0
+    if run == 1:
+        return handle._view((1, -1)).rename("time", None)._view((-1,))
+    return handle._view((-1, run))._view((-1,)) if run else handle
+
+
+class ReplayBuffer(Segment):
+    """An empty buffer for `capacity` rows like those of `model`, in shared memory or at `path`.
+
+    `alpha` above 0 gives rows priorities. `episode_key` or `done_key` makes slices possible.
+    The default `seed` is drawn from PyTorch's global generator, or for NumPy rows from NumPy's.
+    """
+
+    _leaves: ClassVar[Leaves] = Leaves()
+    _lent: tuple[weakref.ref[Any], ...] = ()  # the tensors that `data` has given
+
+    def __init__(
+        self,
+        model: Any,
+        capacity: int,
+        *,
+        name: str | None = None,
+        path: PathLike | None = None,
+        seed: int | None = None,
+        alpha: float = 0,
+        eps: float | None = None,
+        episode_key: Key | None = None,
+        done_key: Key | None = None,
+        non_tensor_bytes: int = 0,
+    ) -> None:
+        gives = _handles.leaves_of(model, self._leaves)
+        where = _place(name, path, non_tensor_bytes)
+        own_eps = 0 if eps is None else eps or sys.float_info.min  # to the library 0 is the default
+        options = (seed_for(seed, gives), alpha, own_eps, episode_key, done_key)
+        row = _handles.source(model, gives)
+        check_room_is_used(row, non_tensor_bytes)
+        self._begin(_core.new_replay(row, capacity, where, *options), gives)
+
+    def _begin(self, core: _core.Replay, gives: Leaves) -> Self:
+        self._core, self._gives = core, gives
+        self._ring = core.data()
+        self._row_shape = self._ring._shape[1:]
+        tables_in_use[self] = self._ring
+        return self
+
+    @classmethod
+    def attach(cls, name: str) -> Self:
+        return cls.__new__(cls)._begin(_core.attach_replay(name, -1), cls._leaves)
+
+    @classmethod
+    def open(cls, path: PathLike) -> Self:
+        """Carry on in the file at `path`."""
+        return cls.__new__(cls)._begin(_core.open_replay(os.fsencode(path)), cls._leaves)
+
+    @classmethod
+    def load(
+        cls,
+        checkpoint: PathLike,
+        *,
+        name: str | None = None,
+        path: PathLike | None = None,
+        seed: int | None = None,
+        episode_key: Key | None = None,
+        done_key: Key | None = None,
+    ) -> Self:
+        """A new buffer that goes on from what save(), or TorchRL's dumps(), wrote.
+
+        TorchRL records no `seed`, nor its sampler's `traj_key` and `end_key`. Give those two as
+        `episode_key` and `done_key`, unless they are its defaults.
+        """
+        arguments = os.fsencode(checkpoint), _place(name, path)
+        if os.path.isdir(checkpoint):
+            seed = seed_for(seed, cls._leaves)
+            core = _core.import_replay(*arguments, seed, episode_key, done_key)
+        elif (seed, episode_key, done_key) == (None, None, None):
+            core = _core.open_replay(*arguments)
+        else:
+            raise ValueError("a checkpoint from save() has its own seed, episode_key and done_key")
+        return cls.__new__(cls)._begin(core, cls._leaves)
+
+    @classmethod
+    def _from_descriptor(cls, fd: int, gives: Leaves) -> Self:
+        return cls.__new__(cls)._begin(_core.attach_replay(None, fd), gives)
+
+    def _describe_segment(self) -> tuple[int, tuple[Any, ...]]:
+        return self._core.fileno(), (self._gives,)
+
+    def save(self, path: PathLike) -> None:
+        """Write a checkpoint, even while others add."""
+        if not self._ring._writes_to(os.fsencode(path)):
+            check_not_in_use(path)
+        self._core.save(os.fsencode(path))
+
+    def __len__(self) -> int:
+        return self._core.counts()[0]
+
+    @property
+    def cursor(self) -> int:
+        """How many ids have been given out."""
+        return self._core.counts()[1]
+
+    @property
+    def capacity(self) -> int:
+        return self._core.counts()[2]
+
+    @property
+    def data(self) -> Any:
+        """A view of the filled part of the ring, which writers go on changing; [:] is a copy."""
+        for _ in _looks():
+            size = len(self)
+            if not 0 <= (gap := self._core.first_gap()) < size:
+                break
+        else:
+            raise RuntimeError(_no_row_at(gap))
+        data = self._gives.to_dict(self._ring[:size])
+        alive = (it for it in self._lent if it() is not None)
+        self._lent = (*alive, *map(weakref.ref, self._gives.versioned(data)))
+        return data
+
+    def _read(self, positions: np.ndarray[Any, Any], model: Any) -> Any:
+        """The keys of `model`, from those of the positions that have whole rows."""
+        rows = model._empty_like(positions.shape + self._row_shape, None)
+        count = self._core.read(positions, rows, _WAIT_FOR_WRITER)
+        return rows if count == len(positions) else rows[:count]
+
+    def _read_all(self, positions: np.ndarray[Any, Any]) -> Any:
+        for _ in _looks():
+            rows = self._read(positions.ravel(), self._ring)
+            if len(rows) == positions.size:
+                return rows._view(positions.shape + self._row_shape)
+        missing = (at for at in positions.flat if not len(self._read(np.array([at]), self._ring)))
+        raise IndexError(_no_row_at(next(missing, positions.flat[0])))
+
+    def _positions_of(self, index: Any) -> np.ndarray[Any, Any]:
+        size = len(self)
+        term = self._gives.to_index(index)
+        positions = np.asarray(term)
+        if positions.dtype == bool and positions.shape == (size,):
+            return np.flatnonzero(positions)
+        if positions.dtype.kind not in "iu":
+            raise IndexError(f"expected positions, or a mask over {size} rows")
+        if positions.size and not -size <= positions.min() <= positions.max() < size:
+            raise IndexError(f"the index is out of range for a buffer of {size} rows")
+        positions = positions.astype(np.int64)
+        return np.where(positions < 0, positions + size, positions)
+
+    def __getitem__(self, index: Any) -> Any:
+        """A copy of the rows at some positions, or of one entry of all rows.
+
+        A slice leaves out a row whose writer died, where any other index raises IndexError.
+        """
+        is_tuple = isinstance(index, tuple)
+        if isinstance(index, str) or (is_tuple and index and isinstance(index[0], str)):
+            rows = self._read(np.arange(len(self)), self._ring.select(index))
+            return self._gives.to_dict(rows)[index]
+        if is_tuple:
+            raise IndexError("a buffer takes one index, of its rows")
+        if isinstance(index, slice):
+            rows = self._read(np.arange(*index.indices(len(self))), self._ring)
+        else:
+            rows = self._read_all(self._positions_of(index))
+        return self._gives.to_dict(rows)
+
+    def __iter__(self) -> Iterator[Any]:
+        for start in range(0, len(self), _ROWS_AT_ONCE):
+            yield from self[start : start + _ROWS_AT_ONCE]
+
+    def _note_write(self) -> None:
+        if self._lent:
+            note_write(*(leaf() for leaf in self._lent))
+
+    def add(self, row: Any, *, timeout: float | None = None) -> int:
+        """Add one row, and return its id."""
+        self._note_write()
+        return self._core.extend(exact_source(row, self._gives, self._row_shape), None, timeout)
+
+    def extend(self, rows: Any, *, source: int | None = None, timeout: float | None = None) -> Any:
+        """Add the rows along batch dim 0, or all those of [envs, time], and return their ids.
+
+        `source` numbers another writer whose rows they are. They continue only its episodes.
+        """
+        td = exact_source(rows, self._gives)
+        if isinstance(rows, dict):
+            td.auto_batch_size_(1 + len(self._row_shape))
+        elif is_foreign(rows) and len(td._shape) == 1:
+            td = _as_flattened(td, rows)
+        self._note_write()
+        shape = td._shape
+        ids = np.empty(shape[: len(shape) - len(self._row_shape)] or 1, np.int64)
+        self._core.extend(td, ids, timeout, *(() if source is None else (source,)))
+        return self._gives.from_numpy(ids)
+
+    def sample(
+        self,
+        batch_size: Size | None = None,
+        return_info: bool = False,
+        *,
+        sampler: Sampler | None = None,
+        out: Any = None,
+        beta: float = 0,
+        min_size: int = 0,
+        seed: int | None = None,
+        drop_last: bool = False,
+        timeout: float | None = None,
+    ) -> Any:
+        """Draw rows into a new dict, or the keys of `out`, waiting until there are any.
+
+        The default sampler is "prioritized" if the buffer has priorities, or else "uniform".
+        For "slices" the batch size is (slices, length). The info has the "ids" and importance
+        "weights" of the rows, and the "epoch".
+        """
+        if sampler is not None and sampler not in _SAMPLERS:
+            raise ValueError(f"sampler is one of {', '.join(_SAMPLERS)}, not {sampler!r}")
+        if (batch_size is None) == (out is None):
+            raise ValueError("give either batch_size or out")
+        if drop_last and sampler != "without_replacement":
+            raise ValueError('drop_last has no effect unless the sampler is "without_replacement"')
+        flags = 0 if out is None else _core.SKIP_MISSING
+        dims = 2 if sampler == "slices" else 1
+        if out is None:
+            shape = shape_of(batch_size)
+            if len(shape) != dims:
+                name = sampler or "default"
+                raise ValueError(f"the {name} sampler takes a batch size of {dims} dims")
+            handle = self._ring._empty_like(shape + self._row_shape, None)
+        else:
+            handle = _handles.target(out, "out")
+        shape = handle._shape[:dims]
+        ids = np.empty(shape, np.int64) if return_info else None
+        weights = np.empty(shape, np.float32) if return_info else None
+        # To the library 0 is no seed.
+        own_seed = 0 if seed is None else operator.index(seed) % ((1 << 64) - 1) + 1
+        code = _SAMPLERS[sampler] if sampler else _core.SAMPLE_DEFAULT
+        options = (code, flags, min_size, own_seed, beta, ids, weights, drop_last)
+        may_move = out is not None and handle is not out and timeout != 0
+        try:
+            count, epoch = self._core.sample(handle, *options, 0 if may_move else timeout)
+        except TimeoutError:
+            if not may_move:
+                raise
+            # While it waits, other threads may not move the tensors.
+            handle = _handles.target(out, "out", to_keep=True)
+            count, epoch = self._core.sample(handle, *options, timeout)
+        if out is None:
+            out = self._gives.to_dict(handle)
+        else:
+            _handles.note_writes(out, handle)
+        if sampler == "without_replacement" and shape and count < shape[0]:
+            out = out[:count]
+        if ids is None or weights is None:
+            return out
+        convert, drawn = self._gives.from_numpy, slice(len(out)) if shape else ...
+        return out, {"ids": convert(ids[drawn]), "weights": convert(weights[drawn]), "epoch": epoch}
+
+    def set_priorities(self, ids: Any, priorities: Any) -> None:
+        """Rows that have been overwritten since are passed over."""
+        leaves = self._gives
+        numbers = np.asarray(on_host(leaves.numbers(ids))).ravel()
+        if numbers.size and numbers.dtype.kind not in "iu":
+            raise TypeError(f"ids are integers, not {numbers.dtype}")
+        priorities = priorities.detach() if is_torch_tensor(priorities) else priorities
+        given = leaves.to_leaf(on_host(leaves.numbers(priorities)))
+        values = leaves.plain(leaves.cast(given, np.float32)).ravel()
+        if len(values) not in (1, len(numbers)):
+            raise ValueError(f"{len(values)} priorities for {len(numbers)} ids")
+        self._core.set_priorities(numbers.astype(np.int64), np.resize(values, len(numbers)))

@@ -1,0 +1,212 @@
+"""Walking a data set in shuffled batches, which forked workers fetch ahead."""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar, Self
+
+from pytdict import _core
+from pytdict._backend.arrays import Leaves
+from pytdict._backend.from_torch import note_write
+from pytdict._base.closeable import Closing
+from pytdict._base.seeding import seed_for
+from pytdict._device.places import place
+from pytdict._errors import WorkerError
+from pytdict._interop import convert as _handles
+from pytdict._ipc.mailbox import load_failure, pickle_failure
+from pytdict._ipc.results import Returns, as_rows, write_if_alike
+from pytdict._ipc.task import Task, flush_output
+
+# Up to here, copying private data for each loop costs less than forking does.
+_MAX_COPIED_BYTES = 64 << 20
+
+
+class _Transform(Task):
+    """A result that does not fit the batch's prefetch slot goes to the same slot of `returns`."""
+
+    def __init__(self, transform: Callable[[Any], Any], leaves: Leaves, slots: int) -> None:
+        super().__init__(_Transform._apply, None, None, leaves)  # type: ignore[arg-type]
+        self._transform, self.slots, self.returns = transform, slots, Returns(slots)
+
+    def _apply(self) -> None:
+        slot = self.command % self.slots
+        self.returns.clear(slot)
+        (batch,) = self._dicts()
+        # Unlocked, so that `batch[key] = value` works. Entries left as they are cost no copy.
+        given = self._leaves.to_dict(batch.copy())
+        kind, changed = type(given), self._transform(given)
+        result = given if changed is None else as_rows(changed, batch._shape, self._leaves)
+        if type(result) is not kind or not write_if_alike(batch, result, self._leaves):
+            self.returns.append(slot, result)
+
+    def _post_failure(self, text: str, error: BaseException) -> None:
+        self.returns.append(self.command % self.slots, pickle_failure(text, error))
+
+    def explain(self, error: WorkerError, number: int) -> None:
+        first_line, _, traceback = str(error).partition("\n")
+        # A death has no traceback, and what is in the slot is then not this batch's.
+        if traceback and (failures := self.returns.take(number % self.slots)):
+            text, error.__cause__ = load_failure(failures[0])
+            error.args = (f"{first_line.rstrip()}\n{text}",)
+
+
+def _shared_version(data: Any) -> Any:
+    """While this stays the same, and is not None, workers forked earlier see `data` as it is."""
+    if isinstance(data, _core.Dict):
+        return _core.shared_version(data)
+    handles = _handles.torch_handles()
+    from pytdict._torch.private_api.access import shares_writes
+
+    if handles.has_non_tensors(data) or not all(map(shares_writes, handles.writable_tensors(data))):
+        return None
+    return list(data.keys(True)), handles.places_of(data)
+
+
+def _is_quick_to_copy(rows: Any) -> bool:
+    return bool(rows._kind == _core.DENSE and rows.bytes() <= _MAX_COPIED_BYTES)
+
+
+class Loader(Closing):
+    """Each loop is a new epoch, in an order that follows from `seed` and the epoch's number.
+
+    `transform(batch)` runs in a worker. What it returns takes the batch's place, unless it is None.
+    A loop sees `data` as it is at its start, for which it may fork unless `data` is shared.
+    Without `copy` a batch is a view whose values last only until the next one is asked for.
+    """
+
+    _leaves: ClassVar[Leaves] = Leaves()
+
+    def __init__(
+        self,
+        data: Any,
+        batch_size: int,
+        *,
+        shuffle: bool = True,
+        drop_last: bool = False,
+        workers: int = 1,
+        prefetch: int | None = None,
+        seed: int | None = None,
+        transform: Callable[[Any], Any] | None = None,
+        copy: bool = True,
+        timeout: float | None = None,
+    ) -> None:
+        if not _handles.is_tensordict(data):
+            raise TypeError(f"expected a tensordict, not {type(data).__name__}")
+        self._data, self._gives = data, _handles.leaves_of(data, self._leaves)
+        self.seed = seed_for(seed, self._gives)
+        prefetch = operator.index(prefetch or 2 * max(workers, 1))
+        flags = (not shuffle) * _core.NO_SHUFFLE | drop_last * _core.DROP_LAST
+        self._options = (batch_size, workers, prefetch, flags, self.seed, timeout)
+        self._function, self._slots = transform, max(prefetch, 0) + 1
+        self._copy, self._timeout = copy, timeout
+        self._lent: list[Any] = []  # the tensors of the last batch, if it was no copy
+        self._placed: tuple[int, int] | None = None  # by seek(), for whichever loop comes next
+        self._unused_epoch = 0
+        self._is_closed = False
+        self._last: tuple[int, int, int] | None = None  # what it told as it closed
+        self._fork()
+
+    def _fork(self) -> None:
+        function, leaves, version = self._function, self._gives, _shared_version(self._data)
+        transform = None if function is None else _Transform(function, leaves, self._slots)
+        task = transform or Task(None, None, None, leaves)
+        # Only the workers read it, and they are forked before this returns.
+        rows, copy = _handles.source(self._data, leaves), None
+        if version is None and transform is None and _is_quick_to_copy(rows):
+            with contextlib.suppress(OSError):  # /dev/shm is full
+                rows = copy = rows._clone(place(_core.SHM, None))
+        flush_output()
+        core = _core.Loader(task, transform is not None, rows, *self._options)
+        self._core, self._transform = core, transform
+        self._version, self._shared_copy = version, copy
+
+    def _follow_data(self) -> None:
+        old, copy = self._core, self._shared_copy
+        old.tell()  # which raises if it is closed, or in use
+        if self._version is not None and self._version == _shared_version(self._data):
+            return
+        if copy is not None and write_if_alike(copy, self._data, self._gives):
+            return
+        self._fork()
+        old.close()
+        if self._is_closed:  # by another thread, or a signal handler
+            self._core.close()
+
+    def __iter__(self) -> Iterator[Any]:
+        return _Loop(self)
+
+    def _resume(self, position: tuple[int, int] | None) -> tuple[int, int]:
+        """Where a loop goes on from, given where it has come to."""
+        if position and not self._placed:
+            if position != self.tell():  # another loop has moved it
+                self._core.seek(*position)
+            return position
+        if not position:
+            self._follow_data()
+        position = self._placed or (self._unused_epoch, 0)
+        self._core.seek(*position)
+        self._placed, self._unused_epoch = None, position[0] + 1
+        return position
+
+    def _fetch(self, epoch: int, position: int) -> list[Any]:
+        """That batch, or at the end of the epoch nothing."""
+        if self._lent:
+            note_write(*self._lent)  # the workers may fill it again from here on
+            self._lent = []
+        transform, number = self._transform, epoch * len(self) + position
+        try:
+            batch = self._core.next(self._timeout)
+        except WorkerError as error:
+            if transform:
+                transform.explain(error, number)
+            raise
+        if batch is None:
+            return []
+        if transform and (returned := transform.returns.take(number % transform.slots)):
+            return returned
+        given = self._gives.to_dict(batch.clone() if self._copy else batch)
+        if not self._copy:
+            self._lent = self._gives.versioned(given)
+        return [given]
+
+    def __len__(self) -> int:
+        """The batches in an epoch."""
+        return (self._last or self._core.tell())[2]
+
+    def tell(self) -> tuple[int, int]:
+        """The epoch and the batch that the latest loop has come to."""
+        return (self._last or self._core.tell())[:2]
+
+    def seek(self, epoch: int, batch: int = 0) -> None:
+        """Make the next loop start there, or the present one go on from there."""
+        self._core.seek(epoch, batch)
+        self._placed = epoch, batch
+
+    def close(self) -> None:
+        with contextlib.suppress(RuntimeError):  # it is closed, or in use by another thread
+            self._last = self._core.tell()
+        self._is_closed, self._shared_copy = True, None
+        self._core.close()
+
+
+class _Loop:
+    """It has its own position, so loops may nest, and next() after a failure tries again."""
+
+    def __init__(self, loader: Loader) -> None:
+        self._loader: Loader | None = loader
+        self._position: tuple[int, int] | None = None
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        if (loader := self._loader) is None:
+            raise StopIteration
+        epoch, batch = self._position = loader._resume(self._position)
+        if not (fetched := loader._fetch(epoch, batch)):
+            self._loader = None
+            raise StopIteration
+        self._position = epoch, batch + 1
+        return fetched[0]

@@ -1,0 +1,1 @@
+"""Saving, mapping and opening torch dicts."""

@@ -1,0 +1,328 @@
+"""A few rows of a large dict, kept in RAM or on a GPU."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import math
+import operator
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from multiprocessing import util
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import numpy as np
+
+from pytdict import _core
+from pytdict._backend.arrays import Leaves
+from pytdict._base.closeable import Closing
+from pytdict._device.places import Device, PathLike, device_name, is_gpu, place_on
+from pytdict._dict.classes import TensorDictBase
+from pytdict._dict.files import Format, _format_for, _make_parents, check_not_in_use, tables_in_use
+from pytdict._interop import convert as _handles
+from pytdict._stored_names import keep_stored_name
+
+Policy: TypeAlias = Literal["lfu", "dataset", "lru"]
+_POLICIES = ("lfu", "dataset", "lru")
+
+
+def policy_number(policy: str) -> int:
+    if policy not in _POLICIES:
+        raise ValueError(f"the policy is 'lfu', 'dataset' or 'lru', not {policy!r}")
+    return _POLICIES.index(policy)
+
+
+@keep_stored_name
+class CacheInfo(NamedTuple):
+    free_slots: int
+    held_slots: int
+    hits: int  # these two count the distinct rows of each prepare()
+    misses: int
+    lookups: int  # and these two every id
+    missed_lookups: int
+    evictions: int
+    rows_in: int  # from the table to the slots
+    bytes_in: int
+    rows_out: int
+    bytes_out: int
+
+    @property
+    def miss_ratio(self) -> float:
+        return self.missed_lookups / max(self.lookups, 1)
+
+
+def _count_slots(table: TensorDictBase, slots: int | None, ratio: float | None) -> int:
+    """0 leaves it to the library."""
+    if slots is not None and ratio is not None:
+        raise ValueError("give slots or ratio, not both")
+    if ratio is not None:
+        if not 0 < ratio < math.inf:
+            raise ValueError(f"the ratio must be positive, not {ratio}")
+        return max(math.floor(math.prod(table._shape[:1]) * ratio), 1)
+    if slots is not None and operator.index(slots) < 1:
+        raise ValueError(f"a cache needs at least one slot, not {slots}")
+    return slots or 0
+
+
+class Table:
+    """The caller's dict behind a cache or bag, which may be given other memory between calls."""
+
+    def __init__(self, td: Any) -> None:
+        self.td, self.kept = td, _handles.Kept(td, "the table")
+        self.handle = self.kept.handle
+        self._places = self._find_places()
+        tables_in_use[self] = self.handle
+
+    def _find_places(self) -> Any:
+        return None if self.handle is self.td else _handles.torch_handles().places_of(self.td)
+
+    def tell(self, core: _core.Cache | _core.Bag) -> None:
+        """Point the library at what the dict has now."""
+        if (places := self._find_places()) == self._places:
+            core.follow(self.handle, False)
+            return
+        kept = _handles.Kept(self.td, "the table")
+        core.follow(kept.handle, True)
+        self.kept, self.handle, self._places = kept, kept.handle, places
+        tables_in_use[self] = self.handle
+
+
+class _LastThread(threading.Thread):
+    """A child of multiprocessing runs its finalizers before it waits for its threads."""
+
+    @staticmethod
+    def others() -> list[threading.Thread]:
+        running = (it for it in threading.enumerate() if it.is_alive() and not it.daemon)
+        return [
+            it
+            for it in running
+            if type(it) is not _LastThread and it is not threading.main_thread()
+        ]
+
+    def run(self) -> None:
+        while others := self.others():
+            others[0].join()
+        super().run()
+
+
+def _write_back_last(core: _core.Cache, table: Table) -> None:
+    if table.kept.handle is None:  # the cache has been closed
+        return
+    table.tell(core)
+    core.write_back()
+    if util.is_exiting() and _LastThread.others():
+        _LastThread(target=_write_back_last, args=(core, table)).start()
+
+
+class RowCache(Closing):
+    """Keeps rows of `table`, a dict of batch size [rows], in `slots`, a dict with the same keys.
+
+    There are `slots` of them, or `ratio` (by default 0.01) of the rows, on `device` or else the
+    CPU. The table is not copied. `exclusive` is faster, for a table that nobody else uses between
+    write-backs: hits leave it unread, and bags leave their updates in the slots.
+    """
+
+    def __init__(
+        self,
+        table: Any,
+        slots: int | None = None,
+        *,
+        ratio: float | None = None,
+        policy: Policy = "lfu",
+        device: Device = None,
+        exclusive: bool = False,
+    ) -> None:
+        self._table = Table(table)
+        handle, eviction = self._table.handle, policy_number(policy)
+        self._device = "cpu" if device is None else device_name(device)
+        count = _count_slots(handle, slots, ratio)
+        self._core = _core.Cache(handle, count, eviction, self._device, exclusive)
+        self._slot_count = self.info().free_slots
+        self._leaves, self._policy, self._exclusive = self._table.kept.leaves, policy, exclusive
+        self._slots: _handles.Kept | None = None  # until they are asked for, they need no watching
+        self._is_closed = False
+        self._is_lent = False  # an exclusive cache's table, since rows were last used
+        self._weight: Any = None  # the Parameter of the PyTorch modules on this cache
+        self._bags: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._pid = os.getpid()
+        self._write_back_at_exit()
+        util.register_after_fork(self, RowCache._write_back_at_exit)
+
+    def _write_back_at_exit(self) -> None:
+        """Unlike atexit's hooks, these run in a child of multiprocessing. It drops those that were
+        added as it imported the main module, and so they are added again."""
+        if self._pid == os.getpid() and not self._is_closed:
+            arguments = self._core, self._table
+            self._finalizer = util.Finalize(self, _write_back_last, arguments, exitpriority=-1)
+
+    def _give(self, leaves: Leaves) -> None:
+        """Give results in another backend than the table's."""
+        self._table.kept = _handles.Kept(leaves.to_dict(self._view(False)), "the table")
+        self._leaves = leaves
+
+    def _view(self, of_slots: bool) -> Any:
+        view = self._core.view(of_slots)
+        return view._borrowed_from(None if of_slots else self._table.handle._mapped_from)
+
+    def _follow(self) -> None:
+        if self._is_closed:
+            raise RuntimeError("the cache has been closed")
+        self._table.tell(self._core)
+
+    def _before_use(self) -> None:
+        self._follow()
+        if self._is_lent:
+            self._core.write_back()  # which takes in what was written to the table
+            self._is_lent = False
+
+    def _lend(self) -> None:
+        """Before the table is handed out."""
+        self.write_back()
+        self._is_lent = self._exclusive
+
+    def _note_writes(self, to_slots: bool = True, to_table: bool = True) -> None:
+        if to_slots and self._slots is not None:
+            self._slots.note_writes()
+        if to_table:
+            self._table.kept.note_writes()
+
+    @contextlib.contextmanager
+    def _moving_rows(self) -> Iterator[None]:
+        """Tells autograd of the rows that come and go."""
+        self._before_use()
+        if self._table.kept.td is None:
+            yield
+            return
+        before = self.info()
+        yield
+        after = self.info()
+        self._note_writes(after.rows_in != before.rows_in, after.rows_out != before.rows_out)
+
+    @property
+    def table(self) -> Any:
+        """A locked view of the table."""
+        self._follow()
+        return self._table.kept.lend(self._view(False))
+
+    @property
+    def slots(self) -> Any:
+        view = self._view(True)
+        if self._slots is None:
+            self._slots = self._table.kept.like(view)
+            weakref.finalize(self, self._slots.seal).atexit = False
+        return self._slots.lend(view)
+
+    def _integers(self, values: Any) -> _core.Tensor:
+        is_empty = isinstance(values, list | tuple | range) and not values
+        return self._leaves.numbers(np.empty(0, np.int64) if is_empty else values)
+
+    def reorder(self, frequencies: Any = None, warm_up: float = 0.7) -> None:
+        """Rank the ids by frequency, and fill `warm_up` of an empty cache with the commonest."""
+        given = () if frequencies is None else (self._leaves.numbers(frequencies),)
+        with self._moving_rows():
+            self._core.reorder(warm_up, *given)
+
+    def prepare(self, ids: Any, *, read_only: bool = False) -> Any:
+        """Make the rows resident, and give a slot for each id, in the shape of `ids`.
+
+        `read_only` promises that those slots will not be written, which spares writing them back.
+        With PyTorch the result is on the slots' GPU, if they are on one.
+        """
+        wanted = self._integers(ids)
+        slots = np.empty(wanted.shape, np.int64)
+        with self._moving_rows():
+            self._core.prepare(wanted, read_only, slots)
+        if is_gpu(self._device) and self._leaves.reads_gpus:
+            return self._leaves.to_leaf(self._leaves.numbers(slots).clone(place_on(self._device)))
+        return self._leaves.from_numpy(slots)
+
+    def admit(self, id: int, *, read_only: bool = False) -> int:
+        """Make one row resident without counting a lookup, and give its slot."""
+        with self._moving_rows():
+            return self._core.admit(id, read_only)
+
+    def evict(self) -> int:
+        """Write one victim back, free its slot, and give its id."""
+        with self._moving_rows():
+            return self._core.evict()
+
+    def _hold(self, slots: Any, whether: bool) -> None:
+        tensor = self._integers(slots)
+        if "int" not in tensor.dtype:
+            raise TypeError(f"slots are integers, not {tensor.dtype}")
+        self._core.hold(np.asarray(tensor.clone(place_on("cpu"))).astype(np.int64), whether)
+
+    def hold(self, slots: Any) -> None:
+        """Keep the rows in these slots from leaving, until each has been let go as often."""
+        self._hold(slots, True)
+
+    def let_go(self, slots: Any) -> None:
+        self._hold(slots, False)
+
+    def write_back(self) -> None:
+        """Bring the table up to date. The rows stay resident."""
+        with self._moving_rows():
+            self._core.write_back()
+
+    def flush(self) -> None:
+        """Write back, and empty the cache."""
+        with self._moving_rows():
+            self._core.flush()
+
+    def save(
+        self,
+        path: PathLike,
+        *,
+        format: Format | None = None,
+        existsok: bool = True,
+        metadata: Mapping[str, str] | None = None,
+        progress: Callable[[int, int], object] | None = None,
+    ) -> None:
+        """Write back, and save() the table. The file that it is mapped from is only flushed."""
+        self._before_use()
+        if self._table.handle._mapped_from == os.path.realpath(path):
+            self.write_back()
+            self._view(False).save(
+                path, format=format, existsok=existsok, metadata=metadata, progress=progress
+            )
+            return
+        check_not_in_use(path)
+        _make_parents(path)
+        flags = 0 if existsok else _core.NO_REPLACE
+        described = None if metadata is None else json.dumps(dict(metadata))
+        self._core.save(os.fsencode(path), format or _format_for(path), flags, described, progress)
+
+    def load_(self, source: Any) -> None:
+        """Copy a dict with the table's keys into the table, and drop the resident rows."""
+        self._before_use()
+        self._core.load(_handles.source(source, self._leaves, self._view(False)._shape))
+        self._note_writes(to_slots=False)
+
+    def slot_of(self, id: int) -> int | None:
+        return self._core.slot_of(id)
+
+    def id_in(self, slot: int) -> int | None:
+        return self._core.id_in(slot)
+
+    def rank_of(self, id: int) -> int | None:
+        return self._core.rank_of(id)
+
+    def info(self) -> CacheInfo:
+        return CacheInfo(*self._core.info())
+
+    def close(self) -> None:
+        """Write back for the last time. Bags on it stop working, but keep the slots' memory."""
+        if not self._is_closed:
+            self._follow()
+            self._core.close()
+            self._is_closed = True
+            self._finalizer.cancel()
+            if self._slots is not None:
+                self._slots.seal()
+            self._table.kept.release()
+            del tables_in_use[self._table], self._table
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a cache cannot be copied or pickled; save() its table")

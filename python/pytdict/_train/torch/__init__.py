@@ -1,0 +1,1 @@
+"""EmbeddingBag and ModuleOptimizer, which join those parts to torch.nn."""

@@ -1,0 +1,1 @@
+"""What pytdict.vector is made of."""
