@@ -1,12 +1,11 @@
 """Starting Python under mpirun, on this host's loopback alone, as any user and on any cores."""
 
 import importlib.util
-import os
 import shutil
 import subprocess
 import sys
 
-from processes import PATIENCE
+from processes import PATIENCE, script_environment
 
 SETTINGS = {
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
@@ -36,7 +35,7 @@ def mpirun(ranks, *arguments):
     """The exit code, output and errors. An exception on one rank ends them all."""
     command = ["mpirun", "-n", str(ranks), sys.executable, "-B", "-m", "mpi4py", *arguments]
     pipes = dict(stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
-    with subprocess.Popen(command, env=os.environ | SETTINGS, text=True, **pipes) as job:
+    with subprocess.Popen(command, env=script_environment() | SETTINGS, text=True, **pipes) as job:
         try:
             output, errors = job.communicate(timeout=4 * PATIENCE)
         except subprocess.TimeoutExpired:

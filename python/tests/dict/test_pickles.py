@@ -110,7 +110,7 @@ def test_misaligned_buffers_load():
 
 
 def test_a_pickle_from_the_first_release_loads():
-    stored = (Path(__file__).parent / "data" / "first_release.pickle").read_bytes()
+    stored = (Path(__file__).parents[1] / "data" / "first_release.pickle").read_bytes()
     assert contents(pickle.loads(stored)) == contents(varied().lock_())
 
 

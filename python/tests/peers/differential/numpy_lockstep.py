@@ -7,11 +7,12 @@ import numpy as np
 import pytdict
 import tensordict
 import torch
-from dense_model import Prediction, repeats_an_element
-from known_differences import known_difference, later_difference
 from pytdict._dict.members import Members
-from random_steps import Steps
-from twin_run import DICTS, Side, TwinRun, differences
+
+from .dense_model import Prediction, repeats_an_element
+from .known_differences import known_difference, later_difference
+from .lockstep import DICTS, Side, TwinRun, differences
+from .random_steps import Steps
 
 BY_NUMPY = {"arithmetic", "arithmetic_", "apply", "reduce"}
 

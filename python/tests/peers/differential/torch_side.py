@@ -9,7 +9,8 @@ import numpy as np
 import tensordict
 import torch
 from tensordict import LazyStackedTensorDict, NonTensorData, NonTensorStack, TensorDictBase
-from twin_run import Side
+
+from .lockstep import Side
 
 
 class Thing:

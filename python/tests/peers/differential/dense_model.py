@@ -10,7 +10,8 @@ from collections.abc import Mapping
 
 import numpy as np
 import torch
-from twin_run import DICTS
+
+from .lockstep import DICTS
 
 _WRITES = "__setitem__|set|update|(set|update|copy)(_at)?_|(fill|zero|masked_fill|apply)_"
 _WRITES += "|add_|mul_|__iadd__"

@@ -48,13 +48,17 @@ def descriptor_count():
     return len(os.listdir("/proc/self/fd"))
 
 
-def start_script(code):
+def script_environment():
+    """One in which another Python finds this pytdict, and these helpers."""
     paths = [str(Path(pytdict.__file__).parents[1]), str(Path(__file__).parent)]
     paths += filter(None, [os.environ.get("PYTHONPATH")])
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths), "PYTHONUNBUFFERED": ""}
+    return os.environ | {"PYTHONPATH": os.pathsep.join(paths), "PYTHONUNBUFFERED": ""}
+
+
+def start_script(code):
     return subprocess.Popen(
         [sys.executable, "-c", textwrap.dedent(code)],
-        env=environment,
+        env=script_environment(),
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,

@@ -4,10 +4,11 @@ import re
 
 import pytdict.torch
 import tensordict
-from dense_model import Prediction
-from torch_side import TorchSide, parts_of, tensors_in, walk
-from torch_steps import TorchSteps
-from twin_run import TwinRun, differences
+
+from .dense_model import Prediction
+from .lockstep import TwinRun, differences
+from .torch_side import TorchSide, parts_of, tensors_in, walk
+from .torch_steps import TorchSteps
 
 OUR_CLASSES = {
     pytdict.torch.TensorDict,

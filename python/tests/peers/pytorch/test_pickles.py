@@ -9,7 +9,7 @@ import pytest
 import torch
 from pytdict.torch import EmbeddingBag, LazyStackedTensorDict, TensorDict, lazy_stack
 
-DATA = Path(__file__).parents[1] / "data"
+DATA = Path(__file__).parents[2] / "data"
 
 
 def varied():

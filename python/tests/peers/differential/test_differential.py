@@ -11,11 +11,12 @@ import random
 import pytdict.torch
 import pytest
 import tensordict
-from numpy_twins import NumpyTwins
-from random_steps import StackWrites, Steps
-from torch_steps import AutogradSteps, DenseSteps, NonTensorSteps, TorchSteps
-from torch_twins import TorchTwins
-from twin_run import Divergence
+
+from .lockstep import Divergence
+from .numpy_lockstep import NumpyTwins
+from .random_steps import StackWrites, Steps
+from .torch_lockstep import TorchTwins
+from .torch_steps import AutogradSteps, DenseSteps, NonTensorSteps, TorchSteps
 
 EXAMPLES = int(os.environ.get("PYTDICT_EXAMPLES", "0"))
 SEED = int(os.environ.get("PYTDICT_SEED", "0"))

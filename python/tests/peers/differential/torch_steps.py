@@ -2,7 +2,8 @@
 
 import tensordict
 import torch
-from random_steps import DTYPES, Steps
+
+from .random_steps import DTYPES, Steps
 
 WRITES = ["set_rows", "set_rows", "set_", "set_at_", "update_", "update_at_", "update_in_place"]
 WRITES += ["fill_", "zero_", "masked_fill", "arithmetic_", "apply_", "own_rows", "from_stack"]

@@ -10,7 +10,7 @@ import pytest
 from processes import run_script
 from pytdict import Bag, RowCache, TensorDict
 
-ORACLES = Path(os.environ.get("TDICT_ORACLES", Path(__file__).parents[2] / "tests/data/training"))
+ORACLES = Path(os.environ.get("TDICT_ORACLES", Path(__file__).parents[3] / "tests/data/training"))
 CASES = ["sum", "mean", "max", "sum_padding", "mean_padding", "max_padding", "sum_weighted"]
 
 

@@ -8,7 +8,7 @@ import pytest
 from processes import numbered, unique_name
 from pytdict import Board, Pool, ReplayBuffer, TensorDict
 
-GOLDEN = Path(__file__).parents[2] / "tests/data/replay-v2.tdict"
+GOLDEN = Path(__file__).parents[3] / "tests/data/replay-v2.tdict"
 
 
 def filled(rows=8, **options):

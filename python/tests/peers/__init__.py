@@ -1,0 +1,1 @@
+"""Tests that need PyTorch, tensordict, TorchRL or Gymnasium."""

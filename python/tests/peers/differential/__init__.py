@@ -1,0 +1,1 @@
+"""Random programs, run line by line on pytdict and on tensordict."""

@@ -1,0 +1,1 @@
+"""pytdict.torch: its dicts, and the services with torch leaves."""

@@ -1,0 +1,1 @@
+"""EmbeddingBag and the optimizers, beside those of PyTorch."""
