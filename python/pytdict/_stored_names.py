@@ -21,7 +21,7 @@ _MODULES = {
     "pytdict._classes": "pytdict._dict.classes",
     "pytdict._communicator": "pytdict._distributed.communicator",
     "pytdict._devices": "pytdict._device.places",
-    "pytdict._entries": "pytdict._dict.entries",
+    "pytdict._entries": "pytdict._dict.keys",
     "pytdict._functions": "pytdict._dict.functions",
     "pytdict._loader": "pytdict._replay.loader",
     "pytdict._members": "pytdict._dict.members",

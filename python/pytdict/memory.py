@@ -12,8 +12,7 @@ from pytdict import _core
 from pytdict._backend.arrays import Leaves, is_array
 from pytdict._backend.from_torch import is_torch_tensor
 from pytdict._device.places import Device, device_name, place_on
-from pytdict._dict.entries import is_foreign
-from pytdict._dict.placement import Placement
+from pytdict._dict.base import is_foreign
 from pytdict._interop import convert as _handles
 from pytdict._train.stateful import StatefulTensor
 
@@ -159,7 +158,7 @@ def move(value: T, device: Device) -> T:
     name = device_name(device)
     if isinstance(value, StatefulTensor):
         value.move_(name)
-    elif isinstance(value, Placement):
+    elif isinstance(value, _core.Dict):
         if value._device != name:
             value._move(place_on(name))
     elif is_foreign(value):

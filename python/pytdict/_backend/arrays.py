@@ -93,9 +93,9 @@ class Leaves:
 
     def dict_of(self, source: Any) -> Any:
         """A tensordict over the arrays of a Python dict."""
-        from pytdict._dict.classes import TensorDict
+        from pytdict._dict.entries import as_dict
 
-        return TensorDict._as_dict(source)
+        return as_dict(source)
 
     def to_leaf(self, tensor: _core.Tensor) -> Any:
         array = np.asarray(tensor)
@@ -208,3 +208,6 @@ def to_number(value: Any) -> bool | int | float | complex:
     if not isinstance(value, _NUMBERS):
         raise TypeError(f"expected a number, not {type(value).__name__}")
     return value
+
+
+NUMPY = Leaves()

@@ -1,41 +1,102 @@
-"""The tensordict classes, with NumPy leaves."""
+"""The tensordict classes, with NumPy leaves.
+
+Every method is defined here, in sections by topic. Longer work is done by the functions in the
+modules beside this one.
+"""
 
 from __future__ import annotations
 
+import array
+import json
+import math
 import operator
-from collections.abc import Callable, Iterable, Mapping
+import os
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from multiprocessing import reduction
-from typing import TYPE_CHECKING, Any, Self, SupportsIndex
+from pathlib import Path
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, SupportsIndex, cast
 
 import numpy as np
 
 from pytdict import _core
-from pytdict._device.places import Device, device_name
-from pytdict._dict import pickling as _pickling
-from pytdict._dict import printing as _repr
-from pytdict._dict.entries import Entries, Key, Names, Size, is_foreign, shape_of
-from pytdict._dict.files import Storage
+from pytdict._backend.arrays import NUMPY, Leaves, is_array, on_host, to_number
+from pytdict._device.places import Device, PathLike, Transfer, device_name, is_gpu, place, place_on
+from pytdict._dict import (
+    add_missing,
+    arithmetic,
+    comparison,
+    files,
+    joins,
+    pickling,
+    placement,
+    printing,
+    reductions,
+    shapes,
+    structure,
+    walking,
+    writes,
+)
+from pytdict._dict.arithmetic import fused, onto_leaf
+from pytdict._dict.base import (
+    NOT_GIVEN,
+    Names,
+    Size,
+    is_foreign,
+    new_stack,
+    set_classes,
+    set_names,
+    shape_of,
+)
+from pytdict._dict.combining import combine, combine_, elementwise
+from pytdict._dict.entries import (
+    as_dict,
+    dtype_names,
+    is_empty,
+    put,
+    put_all,
+    put_json,
+    to_plain_dict,
+)
+from pytdict._dict.files import Format, Mode
+from pytdict._dict.keys import Key, Keys, key_of, leaf_keys, parts_of
 from pytdict._dict.members import Members
-from pytdict._dict.non_tensors import from_json
+from pytdict._dict.non_tensors import from_json, writable
+from pytdict._dict.shapes import checked_dim, lengths_of
+from pytdict._dict.stacks import check_can_join, members_of
 from pytdict._errors import retyped
 from pytdict._stored_names import keep_stored_name
 
-_SOURCES = (dict, Entries, Mapping)
+_SOURCES = (dict, _core.Dict, Mapping)
 
 
 @keep_stored_name
-class TensorDictBase(Storage):
+class TensorDictBase(_core.Dict):
     """A nested, keyed set of arrays that share leading batch dims."""
+
+    _leaves: ClassVar[Leaves] = NUMPY
+    _was_locked: bool | None = None  # before the last lock_() or unlock_()
+    _locks_to_restore: tuple[bool, ...] = ()
+    _is_borrowed = False  # from a cache or a module, which would not follow it to other memory
+    _saved_path: Path | None = None
+    _mapped_from: str | None = None  # the real path that writes reach
+    _consolidated = False
+    # The PyTorch layer is built on this class, so pytdict._interop.convert supplies it.
+    _torch_layer: ClassVar[Callable[[], Any]]
+
+    __reversed__ = None
+    __array_ufunc__ = None  # so that `array + td` calls __radd__()
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        reduction.register(cls, _pickling.reduce_to_handle)
+        reduction.register(cls, pickling.reduce_to_handle)
 
-    def __reduce_ex__(self, protocol: SupportsIndex) -> _pickling.Reduced:
-        return _pickling.reduce_to_data(self, operator.index(protocol))
+    def __reduce_ex__(self, protocol: SupportsIndex) -> pickling.Reduced:
+        return pickling.reduce_to_data(self, operator.index(protocol))
 
     def __repr__(self) -> str:
-        return _repr.describe(self)
+        return printing.describe(self)
 
     def __array_function__(
         self, function: Callable[..., Any], types: Any, args: Any, kwargs: dict[str, Any]
@@ -44,6 +105,8 @@ class TensorDictBase(Storage):
         if join is None:
             return NotImplemented
         return join(*args, **{"dim" if name == "axis" else name: v for name, v in kwargs.items()})
+
+    # Converting from and to other dicts
 
     @classmethod
     def from_dict(
@@ -58,7 +121,7 @@ class TensorDictBase(Storage):
     ) -> Self:
         if batch_size is not None and (batch_dims is not None or auto_batch_size):
             raise ValueError("give batch_size, or have it found, but not both")
-        td: Self = cls._dense_class(input_dict, batch_size, device)
+        td = cast("Self", TensorDict(input_dict, batch_size, device))
         if auto_batch_size or (batch_dims is not None and auto_batch_size is None):
             td.auto_batch_size_(batch_dims)
         if names is not None:
@@ -67,19 +130,1678 @@ class TensorDictBase(Storage):
 
     @classmethod
     def fromkeys(cls, keys: Iterable[Key], value: Any = 0) -> Self:
-        return cls._as_dict(dict.fromkeys(keys, value))
+        td: Self = as_dict(dict.fromkeys(keys, value))
+        return td
 
     @classmethod
     def from_tensordict(cls, td: Any) -> Self:
         """A dict over the leaves of one of the tensordict package's, or of pytdict.torch's."""
-        converted = cls._as_dict(td)
+        converted: Self = as_dict(td)
         return converted.lock_() if td.is_locked and not converted.is_locked else converted
 
     def as_tensordict(self) -> Any:
         """One of the tensordict package's own dicts, over the same leaves."""
-        from pytdict import torch
+        return TensorDictBase._torch_layer().from_numpy_dict(self).as_tensordict()
 
-        return torch.from_tensordict(self).as_tensordict()
+    def to_dict(
+        self, *, retain_none: bool = True, convert_tensors: bool | str = False
+    ) -> dict[str, Any]:
+        """Nested dicts of the leaves; or of lists, or with "numpy" of arrays."""
+        if convert_tensors == "numpy":
+            return to_plain_dict(self, NUMPY.plain, retain_none)
+        return to_plain_dict(
+            self, lambda leaf: leaf.tolist() if convert_tensors else leaf, retain_none
+        )
+
+    def numpy(self) -> dict[str, Any]:
+        return self.to_dict(convert_tensors="numpy")
+
+    # The batch
+
+    @property
+    def batch_size(self) -> Any:
+        return self._shape
+
+    @batch_size.setter
+    def batch_size(self, size: Size) -> None:
+        self._set_shape(shape_of(size))
+
+    shape = batch_size
+
+    @property
+    def batch_dims(self) -> int:
+        return len(self._shape)
+
+    ndim = batch_dims
+
+    def dim(self) -> int:
+        return len(self._shape)
+
+    ndimension = dim
+
+    def size(self, dim: int | None = None) -> Any:
+        return self.batch_size if dim is None else self._shape[dim]
+
+    def numel(self) -> int:
+        return math.prod(self._shape)
+
+    def auto_batch_size_(self, batch_dims: int | None = None) -> Self:
+        return structure.find_batch_size(self, batch_dims)
+
+    @property
+    def names(self) -> list[str | None]:
+        return self._get_names()
+
+    @names.setter
+    def names(self, names: Names | None) -> None:
+        set_names(self, names)
+
+    def refine_names(self, *names: Any) -> Self:
+        old, new = self.names, list(names)
+        if ... in new:
+            at = new.index(...)
+            new[at : at + 1] = old[at : at + len(old) - len(new) + 1]
+        for had, given in zip(old, new, strict=False):
+            if had is not None and had != given:
+                raise RuntimeError(f"cannot refine the dim name {had!r} to {given!r}")
+        self.names = new
+        return self
+
+    def rename_(self, *names: str | None, **rename_map: str | None) -> Self:
+        if names and rename_map:
+            raise ValueError("give either all the names, or old=new pairs")
+        old = self.names
+        if unknown := [name for name in rename_map if name not in old]:
+            raise ValueError(f"no dim is called {unknown[0]!r}; the names are {old}")
+        renamed = [name and rename_map.get(name, name) for name in old]
+        self.names = None if names == (None,) else names or renamed
+        return self
+
+    def rename(self, *names: str | None, **rename_map: str | None) -> Self:
+        return self._shallow_copy().rename_(*names, **rename_map)
+
+    @property
+    def dtype(self) -> Any:
+        """That of the leaves, if they all have the same; otherwise None."""
+        names = dtype_names(self)
+        name = names.pop() if len(names) == 1 else None
+        return name and NUMPY.dtype(name)
+
+    @property
+    def depth(self) -> int:
+        return max((len(parts_of(key)) - 1 for key in leaf_keys(self)), default=0)
+
+    def bytes(self) -> int:
+        return self._bytes
+
+    # Reading
+
+    def get(self, key: Key, default: Any = None) -> Any:
+        return self._get(key, default)
+
+    def get_at(self, key: Key, index: Any, default: Any = None) -> Any:
+        if self._kind == _core.LAZY_STACK and type(index) is int:
+            return self[index]._get(key, default)
+        if not self._kind_at(key):
+            return default
+        if not self._shape:
+            self._sub(index)  # for its IndexError
+        return self._select((key,), 0)[index][key]
+
+    def get_non_tensor(self, key: Key, default: Any = NOT_GIVEN) -> Any:
+        return self._get(key) if default is NOT_GIVEN else self._get(key, default)
+
+    def get_item_shape(self, key: Key) -> tuple[int, ...]:
+        """With -1 where the members of a lazy stack differ."""
+        return self._describe(key)[2]
+
+    def keys(
+        self, include_nested: bool = False, leaves_only: bool = False, *, sort: bool = False
+    ) -> Keys:
+        return Keys(self, include_nested, leaves_only, sort)
+
+    def items(
+        self, include_nested: bool = False, leaves_only: bool = False, *, sort: bool = False
+    ) -> list[tuple[Key, Any]]:
+        if sort or leaves_only or not include_nested:
+            keys = self.keys(include_nested, leaves_only, sort=sort)
+            return [(key, self._get(key)) for key in keys]
+        # Unlike keys(), this gives a nested dict before its contents.
+        found = []
+        for key, value in self.items():
+            found.append((key, value))
+            if isinstance(value, TensorDictBase):
+                found += [(parts_of((key, inner)), item) for inner, item in value.items(True)]
+        return found
+
+    def values(
+        self, include_nested: bool = False, leaves_only: bool = False, *, sort: bool = False
+    ) -> list[Any]:
+        return [value for _, value in self.items(include_nested, leaves_only, sort=sort)]
+
+    @property
+    def sorted_keys(self) -> list[Key]:
+        return list(self.keys(sort=True))
+
+    def is_empty(self) -> bool:
+        return is_empty(self)
+
+    def __contains__(self, key: Any) -> bool:
+        if not _core.is_key(key):
+            raise RuntimeError(f"a key is a string or a tuple of strings, not {key!r}")
+        return bool(self._kind_at(key))
+
+    def __iter__(self) -> Iterator[Self]:
+        if not self._shape:
+            raise TypeError("a tensordict with no batch dims has no rows; use keys() or items()")
+        return map(self.__getitem__, range(len(self)))
+
+    def __bool__(self) -> bool:
+        raise RuntimeError("a tensordict is neither true nor false; use all(), any() or is_empty()")
+
+    def __getitems__(self, rows: Sequence[int]) -> Self:
+        """How a DataLoader takes a batch at once."""
+        batch: Self = self[rows]
+        return batch
+
+    # Changing the keys
+
+    def set_non_tensor(self, key: Key, value: Any) -> Self:
+        """Bind one value for the whole batch, even a number, list or dict."""
+        put_json(self, key, value, False)
+        return self
+
+    def del_(self, key: Key) -> Self:
+        self._delete(key)
+        return self
+
+    def __delitem__(self, key: Key) -> None:
+        self._delete(key)
+
+    def pop(self, key: Key, default: Any = NOT_GIVEN) -> Any:
+        if default is not NOT_GIVEN and not self._kind_at(key):
+            return default
+        value = self._get(key)
+        self._delete(key)
+        return writable(value)
+
+    def popitem(self) -> tuple[Key, Any]:
+        if (key := self._last_key()) is None:
+            if not (keys := self._keys()):
+                raise KeyError("the tensordict is empty")
+            key = keys[-1]
+        return key, self.pop(key)
+
+    def clear(self) -> Self:
+        for key in self._keys():
+            self._delete(key)
+        return self
+
+    def rename_key_(self, old_key: Key, new_key: Key, safe: bool = False) -> Self:
+        if (
+            self._kind_at(old_key)
+            and _core.is_key(new_key)
+            and parts_of(old_key) == parts_of(new_key)
+        ):
+            structure.check_unlocked(self)
+            return self
+        try:
+            self._rename_key(old_key, new_key, _core.NO_REPLACE if safe else 0)
+        except FileExistsError as error:
+            raise retyped(error, KeyError) from None
+        return self
+
+    def select(self, *keys: Key, inplace: bool = False, strict: bool = True) -> Self:
+        if inplace:
+            structure.check_can_replace_keys(self)
+        selected = self._select(keys, 0 if strict else _core.SKIP_MISSING)
+        return structure.become(self, selected, inplace)
+
+    def exclude(self, *keys: Key, inplace: bool = False) -> Self:
+        if not inplace:
+            return self._exclude(keys)
+        structure.check_can_replace_keys(self)
+        for key in keys:
+            structure.delete_wherever(self, key)
+        return self
+
+    def flatten_keys(self, separator: str = ".", inplace: bool = False) -> Self:
+        return structure.flatten_keys(self, separator, inplace)
+
+    def unflatten_keys(self, separator: str = ".", inplace: bool = False) -> Self:
+        return structure.unflatten_keys(self, separator, inplace)
+
+    # Locking
+
+    @property
+    def is_locked(self) -> bool:
+        return self._locked
+
+    @is_locked.setter
+    def is_locked(self, locked: bool) -> None:
+        if not locked:
+            structure.check_not_borrowed(self)
+        self._set_locked(bool(locked))
+
+    def _lock_as(self, locked: bool) -> Self:
+        was_locked = self._locked
+        if self._kind != _core.SUB_DICT or was_locked != locked:
+            self._set_locked(locked)
+        self._was_locked = was_locked
+        return self
+
+    def lock_(self) -> Self:
+        """Freeze the keys; in a `with` statement, until it ends."""
+        return self._lock_as(True)
+
+    def unlock_(self) -> Self:
+        structure.check_not_borrowed(self)
+        return self._lock_as(False)
+
+    def __enter__(self) -> Self:
+        if self._was_locked is None:
+            raise RuntimeError("only the results of lock_() and unlock_() are context managers")
+        self._locks_to_restore += (self._was_locked,)
+        self._was_locked = None
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        *outer, locked = self._locks_to_restore
+        self._locks_to_restore = tuple(outer)
+        if locked != self._locked:
+            self._set_locked(locked)
+
+    # Writing
+
+    def set(
+        self, key: Key, item: Any, inplace: bool = False, *, non_blocking: bool = False
+    ) -> Self:
+        """Bind `key` to `item`, with no copy; or with `inplace`, write it if the key exists.
+
+        If this dict is on a device and `item` is not, it is copied there.
+        """
+        if inplace and self._kind_at(key):
+            if self._kind_at(key) == _core.NESTED:
+                self._get(key).update(item, inplace=True)
+                return self
+            return self.set_(key, item)
+        try:
+            if self._is_on_device():
+                item = placement.entry_on_device_of(self, key, item, non_blocking)
+            put(self, key, item)
+        except FileExistsError as error:
+            raise retyped(error, RuntimeError) from None
+        return self
+
+    def create_nested(self, key: Key) -> Self:
+        return self.set(key, {})
+
+    def setdefault(self, key: Key, default: Any, inplace: bool = False) -> Any:
+        if not self._kind_at(key):
+            self.set(key, default)
+        return self._get(key)
+
+    def set_(self, key: Key, item: Any, *, non_blocking: bool = False) -> Self:
+        if not self._shape and writes.is_fill(self, key, item):
+            self._fill(key, item)
+        elif writes.is_leaf_write(self, key, item):
+            self._write(key, NUMPY.numbers(item))
+        else:
+            self._write_all_at(writes.one_entry(self, key, item, self._shape), (), False)
+        return self
+
+    def set_at_(self, key: Key, value: Any, index: Any, *, non_blocking: bool = False) -> Self:
+        if type(value) in (int, float) and writes.is_fill(rows := self._sub(index), key, value):
+            rows._fill(key, value)
+        elif writes.is_leaf_write(self, key, value):
+            self._write_at(key, NUMPY.numbers(value), index)
+        else:
+            source = writes.one_entry(self, key, value, self._sub(index)._shape)
+            self._write_all_at(source, index, False)
+        return self
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        if _core.is_key(index):
+            self.set(index, value, self._kind == _core.SUB_DICT)
+        elif isinstance(value, _core.Dict):
+            self._write_all_at(value, index, True)
+        elif isinstance(value, Mapping) or is_foreign(value):
+            self._write_all_at(writes.rows_from(self, value, index), index, True)
+        elif is_array(value) and value.ndim:
+            every_leaf = dict.fromkeys(leaf_keys(self), value)
+            self._write_all_at(as_dict(every_leaf), index, False)
+        else:
+            self._sub(index)._fill(None, to_number(value))
+
+    def update(
+        self,
+        input_dict_or_td: Any = None,
+        clone: bool = False,
+        inplace: bool = False,
+        *,
+        non_blocking: bool = False,
+        keys_to_update: Iterable[Key] | None = None,
+        is_leaf: None = None,
+        update_batch_size: bool = False,
+        ignore_lock: bool = False,
+        **kwargs: Any,
+    ) -> Self:
+        """Bind the source's entries. With `inplace`, those that exist here are written instead."""
+        if is_leaf or update_batch_size or ignore_lock:  # named, or they would become entries
+            raise NotImplementedError("update() has no is_leaf, update_batch_size or ignore_lock")
+        if input_dict_or_td is self and not kwargs:
+            return self
+        shape = () if -1 in self._shape else self._shape
+        source = writes.source_of(input_dict_or_td, kwargs, keys_to_update, shape)
+        if clone:
+            source = source._clone(None)
+        if inplace or self._kind == _core.SUB_DICT:
+            add_missing.write_and_add(self, source)
+        else:
+            structure.check_unlocked(self)
+            self._bind_all(placement.on_device_of(self, source, non_blocking))
+        return self
+
+    def replace(self, *args: Any, **kwargs: Any) -> Self:
+        return self._shallow_copy().update(*args, **kwargs)
+
+    def update_(
+        self,
+        input_dict_or_td: Any = None,
+        clone: bool = False,
+        *,
+        non_blocking: bool = False,
+        keys_to_update: Iterable[Key] | None = None,
+        **kwargs: Any,
+    ) -> Self:
+        """Copy into the present storage. Keys that are not here are skipped, unless all are."""
+        source = input_dict_or_td
+        if kwargs or keys_to_update is not None or not isinstance(source, _core.Dict):
+            source = writes.source_of(source, kwargs, keys_to_update)
+            for key in () if keys_to_update is None else leaf_keys(source):
+                self._describe(key)  # one that was asked for must be here
+        if non_blocking and (placement.gpu_of(self) or placement.gpu_of(source)):
+            writes.start_update(self, source)
+        else:
+            self._write_all(source)
+        return self
+
+    def copy_(self, tensordict: Any, non_blocking: bool = False) -> Self:
+        return self.update_(tensordict, non_blocking=non_blocking)
+
+    def update_at_(
+        self,
+        input_dict_or_td: Any,
+        idx: Any,
+        clone: bool = False,
+        *,
+        non_blocking: bool = False,
+        keys_to_update: Iterable[Key] | None = None,
+    ) -> Self:
+        source = input_dict_or_td
+        if keys_to_update is not None or not isinstance(source, _core.Dict):
+            source = writes.source_of(source, {}, keys_to_update)
+        self._write_all_at(source, idx, False)
+        return self
+
+    def copy_at_(
+        self, tensordict: Any, idx: Any, non_blocking: bool = False, *, fast: bool = True
+    ) -> Self:
+        return self.update_at_(tensordict, idx)
+
+    def fill_(self, key: Key, value: Any) -> Self:
+        self._fill(key, to_number(value))
+        return self
+
+    def zero_(self) -> Self:
+        self._zero()
+        return self
+
+    def masked_fill_(self, mask: Any, value: Any) -> Self:
+        try:
+            self._masked_fill(on_host(NUMPY.numbers(mask)), to_number(value))
+        except IndexError as error:
+            raise retyped(error, RuntimeError) from None
+        return self
+
+    def masked_fill(self, mask: Any, value: Any) -> Self:
+        return self._clone(None).masked_fill_(mask, value)
+
+    # Growing
+
+    def append_(self, key: Key, rows: Any) -> Self:
+        """Grow one leaf along dim 0, in amortised linear time. Its dict has no batch dims."""
+        self._grow_leaf(key, NUMPY.numbers(rows))
+        return self
+
+    def extend_(self, rows: Any) -> Self:
+        """Grow along batch dim 0, in amortised linear time, by rows with the same keys."""
+        source = as_dict(rows)
+        if isinstance(rows, Mapping) and not is_foreign(rows) and (keys := leaf_keys(source)):
+            source = as_dict(rows, source._describe(keys[0])[2][:1] + self._shape[1:])
+        self._grow(source)
+        return self
+
+    # Views
+
+    def _get_sub_tensordict(self, idx: Any) -> Self:
+        """`self[idx]` for any index, which writes through and follows changes of keys."""
+        return self._sub(idx)
+
+    def view(self, *shape: Any, size: Size | None = None) -> Self:
+        return shapes.unless_same(self, self._view(lengths_of(shape, size)))
+
+    def reshape(self, *args: Any, shape: Size | None = None) -> Self:
+        return shapes.unless_same(self, self._reshape(lengths_of(args, shape)))
+
+    def flatten(self, start_dim: int = 0, end_dim: int = -1) -> Self:
+        shape = self._shape
+        if not shape:
+            return self._unsqueeze(0)
+        try:
+            start, end = checked_dim(self, start_dim), checked_dim(self, end_dim) + 1
+        except IndexError as error:
+            raise retyped(error, ValueError) from None
+        if start >= end:
+            raise ValueError(f"start_dim {start_dim} comes after end_dim {end_dim}")
+        return shapes.with_dims(self, start, end, (math.prod(shape[start:end]),))
+
+    def unflatten(self, dim: int, unflattened_size: Size) -> Self:
+        dim, shape = checked_dim(self, dim), self._shape
+        lengths = shape_of(unflattened_size)
+        if lengths.count(-1) == 1 and (others := -math.prod(lengths)) > 0:
+            lengths = tuple(shape[dim] // others if n == -1 else n for n in lengths)
+        if math.prod(lengths) != shape[dim]:
+            raise RuntimeError(f"cannot unflatten length {shape[dim]} to {unflattened_size}")
+        return shapes.with_dims(self, dim, dim + 1, lengths)
+
+    def permute(self, *args: Any, dims: Size | None = None) -> Self:
+        order = lengths_of(args, dims)
+        try:
+            result = self._permute(order)
+        except (IndexError, RuntimeError) as error:
+            raise retyped(error, ValueError) from None
+        unmoved = all(checked_dim(self, dim) == at for at, dim in enumerate(order))
+        return self if unmoved and self._kind == _core.DENSE else result
+
+    def transpose(self, dim0: int, dim1: int) -> Self:
+        try:
+            is_same = checked_dim(self, dim0) == checked_dim(self, dim1)
+            return self if is_same else self._transpose(dim0, dim1)
+        except IndexError as error:
+            raise retyped(error, ValueError) from None
+
+    swapaxes = swapdims = transpose
+
+    def movedim(self, source: Size, destination: Size) -> Self:
+        moved = [checked_dim(self, dim) for dim in shape_of(source)]
+        order = [dim for dim in range(self.dim()) if dim not in moved]
+        targets = [checked_dim(self, dim) for dim in shape_of(destination)]
+        for to, dim in sorted(zip(targets, moved, strict=True)):
+            order.insert(to, dim)
+        return self.permute(order)
+
+    moveaxis = movedim
+
+    def squeeze(self, dim: int | None = None) -> Self:
+        return shapes.unless_same(self, self._squeeze(_core.ALL_DIMS if dim is None else dim))
+
+    def unsqueeze(self, dim: int) -> Self:
+        try:
+            return self._unsqueeze(dim)
+        except IndexError as error:
+            raise retyped(error, RuntimeError) from None
+
+    def expand(self, *args: Any, shape: Size | None = None) -> Self:
+        return self._expand(lengths_of(args, shape))
+
+    def broadcast_to(self, shape: Size) -> Self:
+        return self._expand(shape_of(shape))
+
+    def expand_as(self, other: Any) -> Self:
+        return shapes.expand_as(self, other)
+
+    def narrow(self, dim: int, start: int, length: int) -> Self:
+        dim = checked_dim(self, dim)
+        start += self._shape[dim] if start < 0 else 0
+        if not 0 <= start <= start + length <= self._shape[dim]:
+            raise RuntimeError(f"{length} rows from {start} do not fit in {self._shape[dim]}")
+        rows: Self = self[(slice(None),) * dim + (slice(start, start + length),)]
+        return rows
+
+    def split(self, split_size: Size, dim: int = 0) -> tuple[Self, ...]:
+        if isinstance(split_size, Sequence):
+            return self._split_sizes(array.array("q", split_size), dim)
+        return self._split(split_size, dim)
+
+    def chunk(self, chunks: int, dim: int = 0) -> tuple[Self, ...]:
+        if chunks < 1:
+            raise ValueError(f"the number of chunks must be positive, not {chunks}")
+        if not self._shape[checked_dim(self, dim)]:
+            return self.split([0] * chunks, dim)
+        return self._chunk(chunks, dim)
+
+    def unbind(self, dim: int = 0) -> tuple[Self, ...]:
+        return self._unbind(dim)
+
+    # Copies
+
+    def clone(self, recurse: bool = True) -> Self:
+        return self._clone(None) if recurse else self._shallow_copy()
+
+    def copy(self) -> Self:
+        """The same leaves under keys of its own."""
+        return self.clone(False)
+
+    __copy__ = copy
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self._clone(None)
+
+    def detach(self) -> Self:
+        return self._shallow_copy()
+
+    def to_tensordict(self, *, retain_none: bool | None = None) -> Self:
+        """A dense copy. For the tensordict package's own class, see as_tensordict()."""
+        return self._contiguous(None)
+
+    def is_contiguous(self) -> bool:
+        return shapes.is_contiguous(self)
+
+    def contiguous(self, *, canonical: bool = False) -> Self:
+        return shapes.contiguous(self)
+
+    def empty(
+        self,
+        recurse: bool = False,
+        *,
+        batch_size: Size | None = None,
+        device: Device = None,
+        names: Names | None = NOT_GIVEN,
+    ) -> Self:
+        return shapes.empty(self, recurse, batch_size=batch_size, device=device, names=names)
+
+    def gather(self, dim: int, index: Any, out: Any = None) -> Self:
+        try:
+            return joins.into(self._gather(dim, on_host(NUMPY.numbers(index))), out)
+        except IndexError as error:
+            raise retyped(error, RuntimeError) from None
+
+    def masked_select(self, mask: Any) -> Self:
+        rows: Self = self[mask]
+        return rows._contiguous(None) if rows._kind == _core.SUB_DICT else rows
+
+    def where(self, condition: Any, other: Any, *, out: Any = None, pad: Any = None) -> Self:
+        return joins.where(self, condition, other, out=out, pad=pad)
+
+    def new_zeros(
+        self, *size: Any, dtype: Any = None, device: Device = None, pin_memory: bool = False
+    ) -> Self:
+        """The same keys, dtypes and feature dims under another batch size."""
+        shape = lengths_of(size, None)
+        name = (self._device or "cpu") if device is None else device_name(device)
+        if pin_memory and name != "cpu":
+            raise RuntimeError("only memory on the CPU can be pinned; pass device='cpu'")
+        model = self
+        if dtype is not None:  # converted on the host, and with no rows
+            model = walking.cast(self._empty_like([0] * len(shape), place_on("cpu")), dtype)
+        if pin_memory:
+            return placement.warn_unless_pinned(model._empty_like(shape, place(_core.PINNED)))
+        return model._empty_like(shape, place_on(name))
+
+    new_empty = new_zeros
+
+    def new_full(self, size: Size, fill_value: Any, **options: Any) -> Self:
+        """It takes the options of new_zeros()."""
+        result = self.new_zeros(size, **options)
+        result._fill(None, to_number(fill_value))
+        return result
+
+    def new_ones(self, *size: Any, **options: Any) -> Self:
+        return self.new_full(lengths_of(size, None), 1, **options)
+
+    # Joins
+
+    @classmethod
+    def lazy_stack(
+        cls,
+        input: Iterable[Any],
+        dim: int = 0,
+        *,
+        out: Any = None,
+        device: Device = None,
+        stack_dim_name: str | None = None,
+    ) -> Any:
+        """Stack without copying. The members may differ in keys and shapes."""
+        parts = joins.as_dicts(input, device)
+        return joins.into(new_stack(parts, dim, stack_dim_name), out)
+
+    @classmethod
+    def stack(cls, input: Iterable[Any], dim: int = 0, *, out: Any = None) -> Self:
+        stacked: Self = joins.stack(input, dim, out=out)
+        return stacked
+
+    @classmethod
+    def maybe_dense_stack(cls, input: Iterable[Any], dim: int = 0, *, out: Any = None) -> Self:
+        parts = joins.as_dicts(input)
+        try:
+            return cls.stack(parts, dim, out=out)
+        except RuntimeError:
+            lazy: Self = joins.into(new_stack(parts, dim), out)
+            return lazy
+
+    @classmethod
+    def cat(cls, input: Iterable[Any], dim: int = 0, *, out: Any = None) -> Self:
+        joined: Self = joins.cat(input, dim, out=out)
+        return joined
+
+    # Devices and pinned memory
+
+    def to(
+        self, *args: Any, dtype: Any = None, device: Device = None, non_blocking: bool = False
+    ) -> Self:
+        """The dict on a device, with a dtype, or like an array; `self` if that changes nothing.
+
+        With `non_blocking` the copy is queued on the current stream, and a download is pinned.
+        """
+        for given in args:
+            if isinstance(given, bool):
+                non_blocking = given
+            elif isinstance(given, str | int) or type(given).__name__ == "device":
+                device = given
+            elif hasattr(given, "dtype") and not callable(given):
+                dtype, device = given.dtype, getattr(given, "device", None)
+            elif given is not None:
+                dtype = given
+        name = None if device is None else device_name(device)
+        return structure.locked_alike(self, walking.converted(self, name, dtype, non_blocking))
+
+    def cpu(self, **options: Any) -> Self:
+        return self.to("cpu", **options)
+
+    def cuda(self, device: Device = None, **options: Any) -> Self:
+        name = device_name("cuda" if device is None else device)
+        if not is_gpu(name):
+            raise RuntimeError(f"{name} is not a CUDA device")
+        return self.to(name, **options)
+
+    @property
+    def device(self) -> Any:
+        """That of the leaves, if they all have the same; otherwise None."""
+        return self._device
+
+    @property
+    def is_cuda(self) -> bool:
+        return is_gpu(self._device)
+
+    @property
+    def is_cpu(self) -> bool:
+        return self._device == "cpu"
+
+    def clone_async(self, device: Device = None, *, stream: Any = None) -> tuple[Self, Transfer]:
+        return placement.start_clone(self, device, stream=stream)
+
+    def copy_async_(self, source: Any, *, stream: Any = None) -> Transfer:
+        return placement.start_copy(self, source, stream=stream)
+
+    def is_pinned(self) -> bool:
+        return self._pinned
+
+    def pin_memory(self, num_threads: int | None = None, inplace: bool = False) -> Self:
+        """The same values in pinned memory. Private leaves are copied, into one block.
+
+        Those in a segment or shared file are pinned where they are, and go on being shared.
+        """
+        if self._pinned:
+            return self
+        if inplace or self.is_shared():
+            result = self
+        elif self._kind == _core.SUB_DICT and self._backing != _core.FILE and self.is_cpu:
+            result = self._clone(place(_core.PINNED))
+        else:
+            result = self._shallow_copy()
+        result._pin_here(alone=result is not self)
+        return placement.warn_unless_pinned(structure.locked_alike(self, result))
+
+    def pin_memory_(self, num_threads: int | None = None) -> Self:
+        """pin_memory(), in place. Views follow; arrays become read-only."""
+        if not self._pinned:
+            self._pin_here(alone=False)
+        return placement.warn_unless_pinned(self)
+
+    def _pin_here(self, *, alone: bool) -> None:
+        if not self.is_shared() and self._mapped_from is None:  # or it is pinned where it is
+            structure.check_not_borrowed(self)
+        self._pin(alone)
+
+    # Shared memory and files
+
+    def is_shared(self) -> bool:
+        return self._backing == _core.SHM
+
+    def is_memmap(self) -> bool:
+        return self._backing == _core.FILE
+
+    def is_consolidated(self) -> bool:
+        return self._consolidated and self._locked
+
+    @property
+    def saved_path(self) -> Path:
+        if self._saved_path is None:
+            raise AttributeError("the tensordict was not mapped from a path, or is a view")
+        return self._saved_path
+
+    def _note_path(self, path: PathLike, writes_through: bool) -> None:
+        self._saved_path = Path(path)
+        self._mapped_from = os.path.realpath(path) if writes_through else None
+
+    def _borrowed_from(self, mapped_from: str | None) -> Self:
+        self._mapped_from, self._is_borrowed = mapped_from, True
+        return self
+
+    def _lives_at(self, path: PathLike) -> bool:
+        return self._mapped_from == os.path.realpath(path) and self._backing != _core.HEAP
+
+    def _follows_save(self, path: PathLike, format: str) -> bool:
+        """Whether it is mapped anew when saved there, so that its writes still reach the path."""
+        if self._lives_at(path) and format == files.mappable_format(path):
+            return True
+        is_root = self._saved_path is not None
+        return is_root and format in files.WRITABLE_FILES and self._writes_to(os.fsencode(path))
+
+    def share_memory_(self, name: str | None = None, *, non_tensor_bytes: int = 0) -> Self:
+        """Move the leaves into one segment, and lock. Views follow; arrays become read-only.
+
+        With a `name`, unrelated processes can attach(). `non_tensor_bytes` gives each element room
+        for a non-tensor value of its own.
+        """
+        if not self.is_shared():
+            structure.check_not_borrowed(self)
+        self._move(place(_core.SHM, name, non_tensor_bytes))
+        return self
+
+    @classmethod
+    def attach(cls, name: str, mode: Mode = "r+") -> Self:
+        """The dict that another process shared under `name`."""
+        return _core.attach(os.fsencode(name), files.access_for(mode))  # type: ignore[no-any-return]
+
+    def flush(self) -> None:
+        """Wait until the values of file-backed leaves are on disk."""
+        self._flush()
+
+    def populate(self) -> Self:
+        """Take the page faults of shared leaves now."""
+        self._populate()
+        return self
+
+    @classmethod
+    def open(
+        cls,
+        path: PathLike,
+        mode: Mode = "r",
+        *,
+        keys: Iterable[Key] | None = None,
+        rows: range | None = None,
+        verify: bool = False,
+        skip_pickles: bool = False,
+        max_memory: int = 0,
+    ) -> Self:
+        """Map a saved dict of any format: read-only, copy-on-write ("c") or to write ("r+")."""
+        if rows is not None and (rows.step != 1 or not rows):
+            raise ValueError(f"rows must be adjacent, and one or more, unlike {rows}")
+        flags = verify * _core.VERIFY | skip_pickles * _core.SKIP_PICKLES
+        return cls._open(
+            path, mode, flags, () if keys is None else files.key_tuple(keys), rows, max_memory
+        )
+
+    @classmethod
+    def _open(
+        cls,
+        path: PathLike,
+        mode: Mode,
+        flags: int = _core.SPARSE,
+        wanted: tuple[Key, ...] = (),
+        rows: range | None = None,
+        max_memory: int = 0,
+    ) -> Self:
+        """By default holes stay holes, as in tensordict."""
+        first, count = (0, 0) if rows is None else (rows.start, len(rows))
+        td: Self
+        td, format, _, skipped = _core.open(
+            os.fsencode(path),
+            files.access_for(mode),
+            flags | _core.ALIGN,
+            wanted,
+            first,
+            count,
+            max_memory,
+        )
+        if skipped:
+            warnings.warn(f"{path}: left out the pickled {', '.join(skipped)}", stacklevel=3)
+        # A part must never be saved over the whole.
+        is_whole = not wanted and rows is None and not skipped
+        td._note_path(path, mode == "r+" and is_whole and format == files.mappable_format(path))
+        return td
+
+    @classmethod
+    def read_metadata(cls, path: PathLike) -> dict[str, str]:
+        """What a file says of itself: the `metadata` of its save."""
+        arguments = (_core.READ_ONLY, _core.STRUCTURE_ONLY, (), 0, 0, 0)
+        metadata = _core.open(os.fsencode(path), *arguments)[2]
+        return dict(json.loads(metadata or "{}"))
+
+    @classmethod
+    def load_memmap(
+        cls,
+        prefix: PathLike,
+        device: Device = None,
+        non_blocking: bool = False,
+        *,
+        out: Any = None,
+        mode: Literal["r", "r+"] | None = None,
+        robust_key: bool | None = None,
+        num_threads: int = 0,
+    ) -> Self:
+        """Unlocked, as in tensordict. Writes reach a directory or .tdict file that can be written.
+
+        With mode "r", and for other formats, they stay in this process. On a `device`, which by
+        default is that of `out`, it is a copy.
+        """
+        if out is not None:
+            out._check_may_leave()
+        home = "cpu" if out is None else out._device or "cpu"
+        target = home if device is None else device_name(device)
+        if mode not in (None, "r", "r+"):
+            raise ValueError(f"mode is 'r', 'r+' or None, not {mode!r}")
+        in_place = os.path.isdir(prefix) or files.format_for(prefix) == "native"
+        try:
+            td = cls._open(prefix, "r+" if mode == "r+" or (in_place and not mode) else "c")
+        except MemoryError:  # more leaves than a process may map
+            if mode:
+                raise
+            td = cls.open(prefix)
+        except OSError:
+            if mode or os.access(prefix, os.W_OK) and not files.has_protected_file(prefix):
+                raise
+            td = cls.open(prefix, "c")
+        td = placement.sent_to(td, target, non_blocking)
+        if out is not None:
+            return out._take_over(td)  # type: ignore[no-any-return]
+        (td if (parent := td._parent()) is None else parent)._set_locked(False)
+        return td
+
+    load = load_memmap
+
+    def _take_over(self, opened: Self, *, is_move: bool = False) -> Self:
+        """Bind the entries of a dict that was just opened. The lock stays as it is."""
+        was_locked = self._locked
+        self._rebind(opened.copy(), not is_move)
+        if not was_locked:
+            self._set_locked(False)
+        self._saved_path, self._mapped_from = opened._saved_path, opened._mapped_from
+        return self
+
+    def load_memmap_(self, prefix: PathLike) -> Self:
+        return self.load_memmap(prefix, out=self)
+
+    load_ = load_memmap_
+
+    def save(
+        self,
+        prefix: PathLike,
+        copy_existing: bool = False,
+        *,
+        format: Format | None = None,
+        existsok: bool = True,
+        deflate: bool = False,
+        as_ragged: bool = False,
+        metadata: Mapping[str, str] | None = None,
+        progress: Callable[[int, int], object] | None = None,
+        num_threads: int = 0,
+        robust_key: bool | None = None,
+    ) -> Any:
+        """Write a copy, safely, in the format that the path's ending names, or as a directory.
+
+        A directory is mapped and returned, as in tensordict. Other formats give None.
+        """
+        name = format or files.format_for(prefix)
+        flags = deflate * _core.DEFLATE | as_ragged * _core.AS_RAGGED
+        described = None if metadata is None else json.dumps(dict(metadata))
+        self._write_file(prefix, name, existsok, flags, described, progress)
+        return self._open_saved(prefix) if name == "memmap" else None
+
+    @classmethod
+    def _open_saved(cls, path: PathLike) -> Self:
+        """Read-only if it has more leaves than a process may map, or its mount takes no writes."""
+        try:
+            return cls._open(path, "r+")
+        except (MemoryError, OSError):
+            return cls.open(path)
+
+    dumps = save
+
+    def _write_file(
+        self,
+        path: PathLike,
+        format: str,
+        existsok: bool,
+        flags: int = 0,
+        metadata: str | None = None,
+        progress: Callable[[int, int], object] | None = None,
+    ) -> None:
+        files.make_parents(path)
+        follows = existsok and not flags and self._follows_save(path, format)
+        if follows and self._is_saved_at(os.fsencode(path), format, metadata):
+            self._flush()
+            if progress is not None:
+                progress(self._bytes, self._bytes)
+            return
+        files.check_not_in_use(path)
+        if follows:
+            self._check_may_leave()
+            self._check_can_rebind()
+        if format == "memmap" and not existsok and os.path.isdir(path):
+            existsok = not os.path.lexists(Path(path, "meta.json"))
+        flags |= 0 if existsok else _core.NO_REPLACE
+        try:
+            self._save(os.fsencode(path), format, flags, metadata, progress, follows)
+        except FileExistsError as error:
+            raise (error if existsok else retyped(error, RuntimeError)) from None
+        if follows:
+            self._take_over(self._open(path, "r+"), is_move=True)
+
+    def _mapped_copy(self, prefix: PathLike, existsok: bool, flags: int = 0) -> Self:
+        format = files.format_for(prefix)
+        if format not in ("memmap", "native", "tdz"):
+            raise ValueError(f"writes could not reach {prefix}; use save()")
+        self._write_file(prefix, format, existsok, flags)
+        return self._open(prefix, "c" if format == "tdz" else "r+")
+
+    def memmap(
+        self,
+        prefix: PathLike | None = None,
+        copy_existing: bool = False,
+        *,
+        num_threads: int = 0,
+        existsok: bool = True,
+        robust_key: bool | None = None,
+    ) -> Self:
+        """A locked copy in a directory; in one file if the path ends in .tdict, or is None."""
+        if prefix is None:
+            return self._clone(place(_core.FILE))
+        return self._mapped_copy(prefix, existsok)
+
+    def memmap_like(
+        self,
+        prefix: PathLike | None = None,
+        copy_existing: bool = False,
+        *,
+        num_threads: int = 0,
+        existsok: bool = True,
+        robust_key: bool | None = None,
+    ) -> Self:
+        """memmap() with leaves of zeros, whose space is reserved but not written."""
+        if prefix is not None and files.format_for(prefix) != "native":
+            return self._mapped_copy(prefix, existsok, _core.STRUCTURE_ONLY)
+        if prefix is not None:
+            files.check_not_in_use(prefix)
+            files.make_parents(prefix)
+        td = self._empty_like(self._shape, place(_core.FILE, prefix, 0, existsok * _core.REPLACE))
+        if prefix is not None:
+            td._note_path(prefix, True)
+        return td
+
+    def memmap_(
+        self,
+        prefix: PathLike | None = None,
+        copy_existing: bool = False,
+        *,
+        num_threads: int = 0,
+        existsok: bool = True,
+        robust_key: bool | None = None,
+    ) -> Self:
+        """memmap(), in place. A dict that is in a directory already brings that up to date."""
+        home = self._mapped_from if self._backing != _core.HEAP else None
+        if not (home if prefix is None else self._lives_at(prefix)):
+            structure.check_not_borrowed(self)
+        if prefix is None and home is None:
+            self._move(place(_core.FILE))
+            return self
+        path = prefix or home or ""
+        if self._kind == _core.SUB_DICT or placement.is_shared_in_part(self):
+            raise RuntimeError("a sub-dict or shared dict cannot move to a file; use memmap()")
+        if home and not self._lives_at(path) and not copy_existing:
+            raise RuntimeError(f"the dict is in {home}; pass copy_existing=True")
+        if files.format_for(path) == "tdz":
+            raise ValueError(f"writes could not reach {path}; use save()")
+        self._check_can_rebind()
+        if existsok and self._lives_at(path):
+            self._write_file(path, files.mappable_format(path), existsok)
+        else:
+            self._take_over(self._mapped_copy(path, existsok), is_move=True)
+        self._set_locked(True)
+        return self
+
+    def _check_may_leave(self) -> None:
+        structure.check_not_borrowed(self)
+        if placement.is_shared_in_part(self):
+            raise RuntimeError(
+                "a shared dict cannot leave the segment that others may be using; "
+                "clone() it, or write with update_()"
+            )
+
+    def _check_can_rebind(self) -> None:
+        """Raises if a locked dict holds this one."""
+        if self._locked:
+            self._set_locked(False)
+            self._set_locked(True)
+
+    def consolidate(
+        self,
+        filename: PathLike | None = None,
+        *,
+        num_threads: int = 0,
+        device: Device = None,
+        inplace: bool = False,
+        share_memory: bool = False,
+        pin_memory: bool = False,
+        metadata: bool = False,
+    ) -> Self:
+        """A locked copy in one piece of memory, or in one file in tensordict's format."""
+        target = None if device is None else device_name(device)
+        on_host = share_memory or pin_memory or filename is not None
+        if on_host and target not in (None, "cpu"):
+            raise RuntimeError(f"a file, shared or pinned memory is on the CPU, not on {target}")
+        if inplace:
+            self._check_may_leave()
+            self._check_can_rebind()
+        if filename is not None:
+            self._write_file(filename, "consolidated", True)
+            td = self.open(filename, "r+")
+        elif on_host:
+            td = self._clone(place(_core.SHM if share_memory else _core.PINNED)).lock_()
+        else:
+            td = self._clone(None if target is None else place_on(target)).lock_()
+        if pin_memory:
+            td.pin_memory_()
+        if inplace:
+            self._rebind(td, False)
+            self._saved_path, self._mapped_from = td._saved_path, td._mapped_from
+            td = self
+        td._consolidated = True
+        return td
+
+    @classmethod
+    def from_consolidated(cls, filename: PathLike) -> Self:
+        """Writes stay in this process."""
+        td = cls.open(filename, "c")
+        td._set_locked(False)
+        return td
+
+    # Applying a function
+
+    def apply(self, fn: Callable[..., Any], *others: Any, **options: Any) -> Any:
+        """A dict of `fn(leaf, *other leaves)`. It takes the options of named_apply()."""
+        return self.named_apply(lambda _, *leaves: fn(*leaves), *others, **options)
+
+    def apply_(self, fn: Callable[..., Any], *others: Any, **options: Any) -> Any:
+        return self.apply(fn, *others, inplace=True, **options)
+
+    def named_apply(
+        self,
+        fn: Callable[..., Any],
+        *others: Any,
+        nested_keys: bool = False,
+        batch_size: Size | None = None,
+        device: Device = None,
+        names: Names | None = NOT_GIVEN,
+        inplace: bool = False,
+        default: Any = NOT_GIVEN,
+        filter_empty: bool | None = None,
+        propagate_lock: bool = False,
+        call_on_nested: bool = False,
+        out: Any = None,
+    ) -> Any:
+        """A dict of `fn(key, leaf, *other leaves)`, without the results that are None.
+
+        They go to `device`, or else to this dict's.
+        """
+        target = None if device is None else device_name(device)
+        if inplace and target not in (None, self._device):
+            raise ValueError(
+                f"in place, the results stay where the leaves are, and not on {target}"
+            )
+
+        def call(path: tuple[str, ...], *leaves: Any) -> Any:
+            return fn(key_of(path) if nested_keys else path[-1], *leaves)
+
+        shape = None if batch_size is None else shape_of(batch_size)
+        walk = walking.Walk(call, default, filter_empty, call_on_nested)
+        walk.keeps_device = target is None and not inplace
+        # A function may change its argument and return nothing, and some leaves are only copies.
+        scattered = inplace and not walking.gives_views(self)
+        source = self._clone(None) if scattered else self
+        result = walk.over(source, [as_dict(other) for other in others], shape)
+        if inplace:
+            for written in (source,) * scattered + (result,) * (result is not None):
+                if call_on_nested:  # a function that is given nested dicts may add keys to them
+                    add_missing.write_and_add(self, written)
+                else:
+                    self._write_all(written)
+            return self
+        if result is None:
+            return None
+        if target is not None:
+            result = placement.sent_to(result, target)
+        if names is not NOT_GIVEN:
+            result.names = names
+        if out is not None:
+            return out.update(result)
+        return result.lock_() if propagate_lock and self._locked else result
+
+    # Comparing
+
+    def __eq__(self, other: object) -> Any:
+        return comparison.compare(self, operator.eq, other)
+
+    def __ne__(self, other: object) -> Any:
+        return comparison.compare(self, operator.ne, other)
+
+    def equals(self, other: Any) -> bool:
+        """Whether the batch size, keys, shapes and values are all the same."""
+        return self._compare(as_dict(other, self._shape))
+
+    def allclose(
+        self,
+        other: Any,
+        rtol: float = 1e-5,
+        atol: float = 1e-8,
+        equal_nan: bool = False,
+    ) -> bool:
+        return self._compare(as_dict(other, self._shape), rtol, atol, equal_nan)
+
+    # Reductions
+
+    def all(self, dim: int | None = None) -> Any:
+        return reductions.truth(self, "all", dim)
+
+    def any(self, dim: int | None = None) -> Any:
+        return reductions.truth(self, "any", dim)
+
+    def sum(
+        self, dim: Any = None, keepdim: bool = False, *, reduce: bool | None = None, **options: Any
+    ) -> Any:
+        return reductions.reduce(self, np.sum, dim, keepdim, reduce, options)
+
+    def mean(
+        self, dim: Any = None, keepdim: bool = False, *, reduce: bool | None = None, **options: Any
+    ) -> Any:
+        return reductions.reduce(self, np.mean, dim, keepdim, reduce, options)
+
+    def prod(
+        self, dim: Any = None, keepdim: bool = False, *, reduce: bool | None = None, **options: Any
+    ) -> Any:
+        return reductions.reduce(self, np.prod, dim, keepdim, reduce, options)
+
+    def amin(
+        self, dim: Any = None, keepdim: bool = False, *, reduce: bool | None = None, **options: Any
+    ) -> Any:
+        return reductions.reduce(self, np.amin, dim, keepdim, reduce, options)
+
+    def amax(
+        self, dim: Any = None, keepdim: bool = False, *, reduce: bool | None = None, **options: Any
+    ) -> Any:
+        return reductions.reduce(self, np.amax, dim, keepdim, reduce, options)
+
+    def std(
+        self, dim: Any = None, keepdim: bool = False, *, reduce: bool | None = None, **options: Any
+    ) -> Any:
+        return reductions.reduce(self, np.std, dim, keepdim, reduce, {"correction": 1, **options})
+
+    def var(
+        self, dim: Any = None, keepdim: bool = False, *, reduce: bool | None = None, **options: Any
+    ) -> Any:
+        return reductions.reduce(self, np.var, dim, keepdim, reduce, {"correction": 1, **options})
+
+    # Arithmetic
+
+    def add(self, other: Any, *, alpha: Any = None, default: Any = None) -> Self:
+        operation = operator.add if alpha is None else fused(arithmetic.add, alpha)
+        return elementwise(self, operation, (other,), default)
+
+    def sub(self, other: Any, *, alpha: Any = None, default: Any = None) -> Self:
+        operation = operator.sub if alpha is None else fused(arithmetic.sub, alpha)
+        return elementwise(self, operation, (other,), default)
+
+    def add_(self, other: Any, *, alpha: Any = None) -> Self:
+        operation = operator.iadd if alpha is None else onto_leaf(fused(arithmetic.add, alpha))
+        return combine_(self, operation, (other,))
+
+    def sub_(self, other: Any, alpha: Any = None) -> Self:
+        operation = operator.isub if alpha is None else onto_leaf(fused(arithmetic.sub, alpha))
+        return combine_(self, operation, (other,))
+
+    def addcmul(self, other1: Any, other2: Any, *, value: Any = 1) -> Self:
+        return combine(self, fused(arithmetic.addcmul, value), (other1, other2))
+
+    def addcdiv(self, other1: Any, other2: Any, value: Any = 1) -> Self:
+        return combine(self, fused(arithmetic.addcdiv, value, inexact=True), (other1, other2))
+
+    def addcmul_(self, other1: Any, other2: Any, *, value: Any = 1) -> Self:
+        operation = onto_leaf(fused(arithmetic.addcmul, value))
+        return combine_(self, operation, (other1, other2))
+
+    def addcdiv_(self, other1: Any, other2: Any, *, value: Any = 1) -> Self:
+        operation = onto_leaf(fused(arithmetic.addcdiv, value, inexact=True))
+        return combine_(self, operation, (other1, other2))
+
+    def clamp(self, min: Any = None, max: Any = None) -> Self:
+        if min is None and max is None:
+            raise RuntimeError("clamp() needs a min or a max")
+        if min is None or max is None:
+            return self.clamp_max(max) if min is None else self.clamp_min(min)
+        return elementwise(self, arithmetic.clamp, (min, max), None)
+
+    def mul(self, *others: Any, default: Any = None) -> Self:
+        """Multiply by a dict, an array or a number. Operands line up as in add()."""
+        return elementwise(self, operator.mul, others, default)
+
+    def mul_(self, *others: Any) -> Self:
+        """mul(), in place."""
+        return combine_(self, operator.imul, others)
+
+    def div(self, *others: Any, default: Any = None) -> Self:
+        """Divide by a dict, an array or a number. Operands line up as in add()."""
+        return elementwise(self, operator.truediv, others, default)
+
+    def div_(self, *others: Any) -> Self:
+        """div(), in place."""
+        return combine_(self, operator.itruediv, others)
+
+    def pow(self, *others: Any, default: Any = None) -> Self:
+        """Raise each element to a power: a dict, an array or a number."""
+        return elementwise(self, operator.pow, others, default)
+
+    def pow_(self, other: Any) -> Self:
+        if any("int" in str(name) for name in dtype_names(self)):
+            combine(self, operator.pow, (other,))  # NumPy refuses a negative power only on the way
+        return combine_(self, operator.ipow, (other,))
+
+    def mod(self, *others: Any, default: Any = None) -> Self:
+        """The remainder of a division, with the sign of the divisor."""
+        return elementwise(self, operator.mod, others, default)
+
+    def lerp(self, *others: Any, default: Any = None) -> Self:
+        """`lerp(end, weight)` is `self + weight * (end - self)`."""
+        return elementwise(self, arithmetic.lerp, others, default)
+
+    def lerp_(self, *others: Any) -> Self:
+        """lerp(), in place."""
+        return combine_(self, onto_leaf(arithmetic.lerp), others)
+
+    def bitwise_and(self, *others: Any, default: Any = None) -> Self:
+        """The bitwise AND with a dict, an array or a number."""
+        return elementwise(self, operator.and_, others, default)
+
+    def logical_and(self, *others: Any, default: Any = None) -> Self:
+        """True where this dict and the operand are both nonzero."""
+        return elementwise(self, np.logical_and, others, default)
+
+    def maximum(self, *others: Any, default: Any = None) -> Self:
+        """The larger of each element and the operand's."""
+        return elementwise(self, np.maximum, others, default)
+
+    def maximum_(self, *others: Any) -> Self:
+        """maximum(), in place."""
+        return combine_(self, onto_leaf(np.maximum), others)
+
+    def minimum(self, *others: Any, default: Any = None) -> Self:
+        """The smaller of each element and the operand's."""
+        return elementwise(self, np.minimum, others, default)
+
+    def minimum_(self, *others: Any) -> Self:
+        """minimum(), in place."""
+        return combine_(self, onto_leaf(np.minimum), others)
+
+    def clamp_min(self, *others: Any, default: Any = None) -> Self:
+        """Raise the elements that are below a bound to that bound."""
+        return elementwise(self, arithmetic.clamp_min, others, default)
+
+    def clamp_min_(self, *others: Any) -> Self:
+        """clamp_min(), in place."""
+        return combine_(self, onto_leaf(arithmetic.clamp_min), others)
+
+    def clamp_max(self, *others: Any, default: Any = None) -> Self:
+        """Lower the elements that are above a bound to that bound."""
+        return elementwise(self, arithmetic.clamp_max, others, default)
+
+    def clamp_max_(self, *others: Any) -> Self:
+        """clamp_max(), in place."""
+        return combine_(self, onto_leaf(arithmetic.clamp_max), others)
+
+    def isnan(self, *others: Any, default: Any = None) -> Self:
+        """True where an element is NaN."""
+        return elementwise(self, np.isnan, others, default)
+
+    def isfinite(self, *others: Any, default: Any = None) -> Self:
+        """True where an element is neither NaN nor infinite."""
+        return elementwise(self, np.isfinite, others, default)
+
+    def abs(self, *others: Any, default: Any = None) -> Self:
+        """The absolute value of each element."""
+        return elementwise(self, np.abs, others, default)
+
+    def abs_(self, *others: Any) -> Self:
+        """abs(), in place."""
+        return combine_(self, onto_leaf(np.abs), others)
+
+    def neg(self, *others: Any, default: Any = None) -> Self:
+        """Each element with the opposite sign."""
+        return elementwise(self, np.negative, others, default)
+
+    def neg_(self, *others: Any) -> Self:
+        """neg(), in place."""
+        return combine_(self, onto_leaf(np.negative), others)
+
+    def sign(self, *others: Any, default: Any = None) -> Self:
+        """-1, 0 or 1, by the sign of each element."""
+        return elementwise(self, np.sign, others, default)
+
+    def sign_(self, *others: Any) -> Self:
+        """sign(), in place."""
+        return combine_(self, onto_leaf(np.sign), others)
+
+    def reciprocal(self, *others: Any, default: Any = None) -> Self:
+        """One over each element. Integer leaves stay integers, as in NumPy."""
+        return elementwise(self, np.reciprocal, others, default)
+
+    def reciprocal_(self, *others: Any) -> Self:
+        """reciprocal(), in place."""
+        return combine_(self, onto_leaf(np.reciprocal), others)
+
+    def sqrt(self, *others: Any, default: Any = None) -> Self:
+        """The square root of each element."""
+        return elementwise(self, np.sqrt, others, default)
+
+    def sqrt_(self, *others: Any) -> Self:
+        """sqrt(), in place."""
+        return combine_(self, onto_leaf(np.sqrt), others)
+
+    def exp(self, *others: Any, default: Any = None) -> Self:
+        """e to the power of each element."""
+        return elementwise(self, np.exp, others, default)
+
+    def exp_(self, *others: Any) -> Self:
+        """exp(), in place."""
+        return combine_(self, onto_leaf(np.exp), others)
+
+    def expm1(self, *others: Any, default: Any = None) -> Self:
+        """exp() minus one, accurate near zero."""
+        return elementwise(self, np.expm1, others, default)
+
+    def expm1_(self, *others: Any) -> Self:
+        """expm1(), in place."""
+        return combine_(self, onto_leaf(np.expm1), others)
+
+    def log(self, *others: Any, default: Any = None) -> Self:
+        """The natural logarithm of each element."""
+        return elementwise(self, np.log, others, default)
+
+    def log_(self, *others: Any) -> Self:
+        """log(), in place."""
+        return combine_(self, onto_leaf(np.log), others)
+
+    def log2(self, *others: Any, default: Any = None) -> Self:
+        """The base-2 logarithm of each element."""
+        return elementwise(self, np.log2, others, default)
+
+    def log2_(self, *others: Any) -> Self:
+        """log2(), in place."""
+        return combine_(self, onto_leaf(np.log2), others)
+
+    def log10(self, *others: Any, default: Any = None) -> Self:
+        """The base-10 logarithm of each element."""
+        return elementwise(self, np.log10, others, default)
+
+    def log10_(self, *others: Any) -> Self:
+        """log10(), in place."""
+        return combine_(self, onto_leaf(np.log10), others)
+
+    def log1p(self, *others: Any, default: Any = None) -> Self:
+        """The natural logarithm of one plus each element, accurate near zero."""
+        return elementwise(self, np.log1p, others, default)
+
+    def log1p_(self, *others: Any) -> Self:
+        """log1p(), in place."""
+        return combine_(self, onto_leaf(np.log1p), others)
+
+    def ceil(self, *others: Any, default: Any = None) -> Self:
+        """Round each element up."""
+        return elementwise(self, np.ceil, others, default)
+
+    def ceil_(self, *others: Any) -> Self:
+        """ceil(), in place."""
+        return combine_(self, onto_leaf(np.ceil), others)
+
+    def floor(self, *others: Any, default: Any = None) -> Self:
+        """Round each element down."""
+        return elementwise(self, np.floor, others, default)
+
+    def floor_(self, *others: Any) -> Self:
+        """floor(), in place."""
+        return combine_(self, onto_leaf(np.floor), others)
+
+    def round(self, *others: Any, default: Any = None) -> Self:
+        """Round each element to the nearest integer, and halves to the even one."""
+        return elementwise(self, np.round, others, default)
+
+    def round_(self, *others: Any) -> Self:
+        """round(), in place."""
+        return combine_(self, onto_leaf(np.round), others)
+
+    def trunc(self, *others: Any, default: Any = None) -> Self:
+        """Round each element toward zero."""
+        return elementwise(self, np.trunc, others, default)
+
+    def trunc_(self, *others: Any) -> Self:
+        """trunc(), in place."""
+        return combine_(self, onto_leaf(np.trunc), others)
+
+    def sin(self, *others: Any, default: Any = None) -> Self:
+        """The sine of each element, which is in radians."""
+        return elementwise(self, np.sin, others, default)
+
+    def sin_(self, *others: Any) -> Self:
+        """sin(), in place."""
+        return combine_(self, onto_leaf(np.sin), others)
+
+    def cos(self, *others: Any, default: Any = None) -> Self:
+        """The cosine of each element, which is in radians."""
+        return elementwise(self, np.cos, others, default)
+
+    def cos_(self, *others: Any) -> Self:
+        """cos(), in place."""
+        return combine_(self, onto_leaf(np.cos), others)
+
+    def tan(self, *others: Any, default: Any = None) -> Self:
+        """The tangent of each element, which is in radians."""
+        return elementwise(self, np.tan, others, default)
+
+    def tan_(self, *others: Any) -> Self:
+        """tan(), in place."""
+        return combine_(self, onto_leaf(np.tan), others)
+
+    def asin(self, *others: Any, default: Any = None) -> Self:
+        """The inverse sine of each element, in radians."""
+        return elementwise(self, np.asin, others, default)
+
+    def asin_(self, *others: Any) -> Self:
+        """asin(), in place."""
+        return combine_(self, onto_leaf(np.asin), others)
+
+    def acos(self, *others: Any, default: Any = None) -> Self:
+        """The inverse cosine of each element, in radians."""
+        return elementwise(self, np.acos, others, default)
+
+    def acos_(self, *others: Any) -> Self:
+        """acos(), in place."""
+        return combine_(self, onto_leaf(np.acos), others)
+
+    def atan(self, *others: Any, default: Any = None) -> Self:
+        """The inverse tangent of each element, in radians."""
+        return elementwise(self, np.atan, others, default)
+
+    def atan_(self, *others: Any) -> Self:
+        """atan(), in place."""
+        return combine_(self, onto_leaf(np.atan), others)
+
+    def sinh(self, *others: Any, default: Any = None) -> Self:
+        """The hyperbolic sine of each element."""
+        return elementwise(self, np.sinh, others, default)
+
+    def sinh_(self, *others: Any) -> Self:
+        """sinh(), in place."""
+        return combine_(self, onto_leaf(np.sinh), others)
+
+    def cosh(self, *others: Any, default: Any = None) -> Self:
+        """The hyperbolic cosine of each element."""
+        return elementwise(self, np.cosh, others, default)
+
+    def cosh_(self, *others: Any) -> Self:
+        """cosh(), in place."""
+        return combine_(self, onto_leaf(np.cosh), others)
+
+    def tanh(self, *others: Any, default: Any = None) -> Self:
+        """The hyperbolic tangent of each element."""
+        return elementwise(self, np.tanh, others, default)
+
+    def tanh_(self, *others: Any) -> Self:
+        """tanh(), in place."""
+        return combine_(self, onto_leaf(np.tanh), others)
+
+    # Operators
+
+    def __lt__(self, other: Any) -> Self:
+        return arithmetic.apply_operator(self, operator.lt, other)
+
+    def __le__(self, other: Any) -> Self:
+        return arithmetic.apply_operator(self, operator.le, other)
+
+    def __gt__(self, other: Any) -> Self:
+        return arithmetic.apply_operator(self, operator.gt, other)
+
+    def __ge__(self, other: Any) -> Self:
+        return arithmetic.apply_operator(self, operator.ge, other)
+
+    def __add__(self, other: Any) -> Self:
+        return arithmetic.apply_operator(self, operator.add, other)
+
+    def __radd__(self, other: Any) -> Self:
+        return arithmetic.apply_operator(self, arithmetic.swapped(operator.add), other)
+
+    def __sub__(self, other: Any) -> Self:
+        return arithmetic.apply_operator(self, operator.sub, other)
+
+    def __rsub__(self, other: Any) -> Self:
+        return arithmetic.apply_operator(self, arithmetic.swapped(operator.sub), other)
+
+    def __mul__(self, other: Any) -> Self:
+        return arithmetic.apply_operator(self, operator.mul, other)
+
+    def __rmul__(self, other: Any) -> Self:
+        return arithmetic.apply_operator(self, arithmetic.swapped(operator.mul), other)
+
+    def __truediv__(self, other: Any) -> Self:
+        return arithmetic.apply_operator(self, operator.truediv, other)
+
+    def __rtruediv__(self, other: Any) -> Self:
+        return arithmetic.apply_operator(self, arithmetic.swapped(operator.truediv), other)
+
+    def __pow__(self, other: Any) -> Self:
+        return arithmetic.apply_operator(self, operator.pow, other)
+
+    def __rpow__(self, other: Any) -> Self:
+        return arithmetic.apply_operator(self, arithmetic.swapped(operator.pow), other)
+
+    def __and__(self, other: Any) -> Self:
+        return arithmetic.apply_operator(self, operator.and_, other)
+
+    def __rand__(self, other: Any) -> Self:
+        return arithmetic.apply_operator(self, arithmetic.swapped(operator.and_), other)
+
+    def __or__(self, other: Any) -> Self:
+        return arithmetic.apply_operator(self, operator.or_, other)
+
+    def __ror__(self, other: Any) -> Self:
+        return arithmetic.apply_operator(self, arithmetic.swapped(operator.or_), other)
+
+    def __xor__(self, other: Any) -> Self:
+        return arithmetic.apply_operator(self, operator.xor, other)
+
+    def __rxor__(self, other: Any) -> Self:
+        return arithmetic.apply_operator(self, arithmetic.swapped(operator.xor), other)
+
+    def __mod__(self, other: Any) -> Self:
+        return arithmetic.apply_operator(self, operator.mod, other)
+
+    def __floordiv__(self, other: Any) -> Self:
+        return arithmetic.apply_operator(self, operator.floordiv, other)
+
+    def __iadd__(self, other: Any) -> Self:
+        return combine_(self, operator.iadd, (other,))
+
+    def __isub__(self, other: Any) -> Self:
+        return combine_(self, operator.isub, (other,))
+
+    def __invert__(self) -> Self:
+        return elementwise(self, operator.invert, (), None)
+
+    __imul__, __itruediv__, __ipow__ = mul_, div_, pow_
+    __neg__, __abs__ = neg, abs
+
+    # Dtypes. These come last, since their names hide built-in types from later annotations.
+
+    def float(self) -> Self:
+        """The leaves as float32. Those that have that dtype already are not copied."""
+        return walking.as_type(self, "float32")
+
+    def double(self) -> Self:
+        """The leaves as float64. Those that have that dtype already are not copied."""
+        return walking.as_type(self, "float64")
+
+    def half(self) -> Self:
+        """The leaves as float16. Those that have that dtype already are not copied."""
+        return walking.as_type(self, "float16")
+
+    def bfloat16(self) -> Self:
+        """The leaves as bfloat16, which needs the ml_dtypes package."""
+        return walking.as_type(self, "bfloat16")
+
+    def int(self) -> Self:
+        """The leaves as int32. Those that have that dtype already are not copied."""
+        return walking.as_type(self, "int32")
+
+    def int64(self) -> Self:
+        """The leaves as int64. Those that have that dtype already are not copied."""
+        return walking.as_type(self, "int64")
+
+    def uint8(self) -> Self:
+        """The leaves as uint8. Those that have that dtype already are not copied."""
+        return walking.as_type(self, "uint8")
+
+    def bool(self) -> Self:
+        """The leaves as bool. Those that have that dtype already are not copied."""
+        return walking.as_type(self, "bool")
+
+    float16, float32, float64, int32 = half, float, double, int
+
+    def type(self, dst_type: Any) -> Self:
+        return self.to(dtype=dst_type)
 
 
 @keep_stored_name
@@ -106,10 +1828,10 @@ class TensorDict(TensorDictBase):
             self.names = names
         name = None if device is None else device_name(device)
         if name:
-            self._mean_for(name)  # while it is empty, in case it gets no leaves
-        self._put_all(source)
-        if name and (moved := self._sent_to(name, bool(non_blocking))) is not self:
-            self._become(moved, True)
+            placement.place_if_empty(self, name)  # while it is empty, in case it gets no leaves
+        put_all(self, source)
+        if name and (moved := placement.sent_to(self, name, bool(non_blocking))) is not self:
+            structure.become(self, moved, True)
         if lock:
             self._set_locked(True)
 
@@ -134,7 +1856,7 @@ class LazyStackedTensorDict(TensorDictBase):
         device: Device = None,
     ) -> None:
         try:
-            self._begin_stack(self._parts(tensordicts, device), stack_dim)
+            self._begin_stack(joins.as_dicts(tensordicts, device), stack_dim)
         except IndexError as error:
             raise retyped(error, RuntimeError) from None
         if stack_dim_name is not None:
@@ -160,25 +1882,25 @@ class LazyStackedTensorDict(TensorDictBase):
     def get(self, key: Key, default: Any = None, *, as_list: bool = False) -> Any:
         """A stacked copy; or with `as_list` each member's own entry, whatever its shape."""
         if as_list and self._kind_at(key):
-            return [member._get(key) for member in self._members()]
+            return [member._get(key) for member in members_of(self)]
         return self._get(key, default)
 
     def append(self, tensordict: Any) -> None:
         self.extend([tensordict])
 
     def extend(self, tensordict: Iterable[Any]) -> None:
-        added = [self._as_dict(member) for member in tensordict]
-        self._check_can_join(added)
+        added = [as_dict(member) for member in tensordict]
+        check_can_join(self, added)
         for member in added:
             self._append(member)
 
 
-Entries._dense_class, Entries._stack_class = TensorDict, LazyStackedTensorDict
+set_classes(TensorDict, LazyStackedTensorDict)
 _core.set_package(
     TensorDict,
     _SubTensorDict,
     LazyStackedTensorDict,
-    Entries._leaves.to_leaf,
-    Entries._leaves.to_index,
+    NUMPY.to_leaf,
+    NUMPY.to_index,
     from_json,
 )

@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 
 from pytdict import _core
 from pytdict._device.places import PathLike
+from pytdict._dict.base import is_tensordict
 from pytdict._dict.classes import TensorDictBase
-from pytdict._interop.convert import is_tensordict
+from pytdict._dict.entries import as_dict
+from pytdict._dict.keys import check_same_keys, leaf_keys
 from pytdict._stored_names import keep_stored_name
 
 
@@ -22,13 +24,13 @@ def assert_close(
     atol: float = 1e-8,
     equal_nan: bool = True,
 ) -> bool:
-    other = actual._as_dict(expected, actual._shape)
-    actual._check_same_keys(other)
+    other = as_dict(expected, actual._shape)
+    check_same_keys(actual, other)
     if actual.allclose(other, rtol, atol, equal_nan):
         return True
     differing = [
         key
-        for key in actual._leaf_keys()
+        for key in leaf_keys(actual)
         if not actual.select(key).allclose(other.select(key), rtol, atol, equal_nan)
     ]
     raise AssertionError(f"the tensordicts differ at {differing or 'a non-tensor entry'}")

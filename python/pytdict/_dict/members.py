@@ -6,6 +6,7 @@ import operator
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from pytdict._dict.entries import as_dict
 from pytdict._stored_names import keep_stored_name
 
 
@@ -26,7 +27,7 @@ class Members(Sequence[Any]):
 
     def __setitem__(self, index: int, member: Any) -> None:
         position = range(len(self))[operator.index(index)]
-        self._stack._replace_member(position, self._stack._as_dict(member))
+        self._stack._replace_member(position, as_dict(member))
 
     def __iter__(self) -> Iterator[Any]:
         yield from self[:]

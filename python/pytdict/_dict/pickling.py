@@ -1,4 +1,4 @@
-"""A plain pickle holds the data. One made by multiprocessing holds a handle to shared memory."""
+"""Pickling. A plain pickle holds the data, and one made by multiprocessing an IPC handle."""
 
 from __future__ import annotations
 
@@ -14,7 +14,9 @@ import numpy as np
 from pytdict import _core
 from pytdict._backend.arrays import on_host
 from pytdict._device.places import place_on
+from pytdict._dict.entries import put_json
 from pytdict._dict.non_tensors import writable
+from pytdict._dict.stacks import members_of
 from pytdict._stored_names import keep_stored_name
 
 Reduced = tuple[Any, tuple[Any, ...]]
@@ -61,7 +63,7 @@ def reduce_to_data(td: Any, protocol: int) -> Reduced:
     if td._kind == _core.SUB_DICT:
         return reduce_to_data(td._clone(None), protocol)
     if td._kind == _core.LAZY_STACK:
-        return load_stack, (type(td), td._members(), td._stack_dim, td.names, td._locked)
+        return load_stack, (type(td), members_of(td), td._stack_dim, td.names, td._locked)
     entries = [_pack_entry(td, key, protocol) for key in td._keys()]
     return load_dense, (type(td), td._shape, td.names, entries, td._locked)
 
@@ -79,7 +81,7 @@ def load_dense(
     td.names = names
     for key, kind, value in entries:
         if kind == _core.NON_TENSOR:
-            td._put_json(key, *value)
+            put_json(td, key, *value)
         elif kind == _core.LEAF or is_ours:
             td._bind(key, unpack_leaf(*value) if kind == _core.LEAF else value)
     if not is_ours:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from pytdict import _core
 from pytdict._dict.non_tensors import writable
+from pytdict._dict.stacks import members_of
 
 _WIDTH = 80
 _INDENT = "    "
@@ -83,7 +84,7 @@ def _exclusive_fields(stack: Any) -> list[_Field]:
     common = set(stack._keys())
     return [
         _Field(f"{position}: ", _fields(member, own))
-        for position, member in enumerate(stack._members())
+        for position, member in enumerate(members_of(stack))
         if (own := [key for key in member._keys() if key not in common])
     ]
 

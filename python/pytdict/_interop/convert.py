@@ -9,8 +9,10 @@ from typing import Any
 
 from pytdict._backend.arrays import Leaves
 from pytdict._backend.from_torch import is_torch_tensor
-from pytdict._dict.classes import TensorDict, TensorDictBase
-from pytdict._dict.entries import is_foreign
+from pytdict._dict.base import is_foreign, is_tensordict
+from pytdict._dict.classes import TensorDictBase
+from pytdict._dict.entries import as_dict
+from pytdict._dict.structure import become
 
 
 @functools.cache
@@ -20,10 +22,6 @@ def torch_handles() -> Any:
     from pytdict._torch import handles
 
     return handles
-
-
-def is_tensordict(value: object) -> bool:
-    return isinstance(value, TensorDictBase) or is_foreign(value)
 
 
 def leaves_of(value: object, default: Leaves) -> Leaves:
@@ -46,12 +44,12 @@ def source(value: Any, leaves: Leaves, shape: tuple[int, ...] = ()) -> Any:
     """To read during one call. A Python dict gets the batch size `shape`."""
     if isinstance(value, TensorDictBase):
         return value
-    return TensorDict._as_dict(converted(value, leaves), shape)
+    return as_dict(converted(value, leaves), shape)
 
 
 def kept(value: Any, leaves: Leaves) -> Any:
     """To read after this call has returned."""
-    return TensorDict._as_dict(converted(value, leaves, True))
+    return as_dict(converted(value, leaves, True))
 
 
 def target(td: Any, name: str = "the target", *, to_keep: bool = False) -> Any:
@@ -106,7 +104,7 @@ class Followed:
     def handle(self) -> Any:
         """Always the same one, good until PyTorch next runs."""
         if (places := self._find_places()) != self._places:
-            self._handle._become(target(self.td), True)
+            become(self._handle, target(self.td), True)
             self._places = places
         return self._handle
 
@@ -152,3 +150,6 @@ class Kept:
         """Once the library has let go."""
         self.note_writes()
         self.handle, self._holds = None, []
+
+
+TensorDictBase._torch_layer = torch_handles

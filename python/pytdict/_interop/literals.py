@@ -9,6 +9,7 @@ import numpy as np
 
 from pytdict import _core
 from pytdict._backend.arrays import Leaves, first_item
+from pytdict._dict.base import is_tensordict
 from pytdict._interop import convert as _handles
 
 _NUMPY = Leaves()
@@ -19,7 +20,7 @@ def _is_numbers(value: Any) -> bool:
 
 
 def _in_full(value: Any) -> Any:
-    if isinstance(value, Mapping) and not _handles.is_tensordict(value):
+    if isinstance(value, Mapping) and not is_tensordict(value):
         return {key: _in_full(item) for key, item in value.items()}
     return (_is_numbers(value) and _NUMPY.to_tensor(value)) or value
 
@@ -31,7 +32,7 @@ def exact_source(value: Any, leaves: Leaves, shape: tuple[int, ...] = ()) -> Any
 
 def in_full(value: Any, leaves: Leaves, out: Any) -> Any:
     """Numbers are made as wide as they are in Python, wherever the handle `out` is that wide."""
-    if isinstance(value, Mapping) and not _handles.is_tensordict(value):
+    if isinstance(value, Mapping) and not is_tensordict(value):
         value = dict(value)
         for key in filter(out._kind_at, value):
             if out._kind_at(key) == _core.NESTED:

@@ -9,13 +9,14 @@ from pytdict._backend.arrays import Leaves
 from pytdict._device.places import place
 from pytdict._dict.files import access_for
 from pytdict._dict.pickling import Segment
+from pytdict._dict.stacks import members_of
 from pytdict._interop import convert as _handles
 from pytdict._interop.literals import exact_source
 
 
 def _has_non_tensors(td: Any) -> bool:
     if td._kind == _core.LAZY_STACK:
-        return any(map(_has_non_tensors, td._members()))
+        return any(map(_has_non_tensors, members_of(td)))
     kinds = {key: td._kind_at(key) for key in td._keys()}
     nested = (td._get(key) for key, kind in kinds.items() if kind == _core.NESTED)
     return _core.NON_TENSOR in kinds.values() or any(map(_has_non_tensors, nested))

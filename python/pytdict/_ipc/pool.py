@@ -12,7 +12,7 @@ from pytdict import _core
 from pytdict._backend.arrays import Leaves
 from pytdict._base.closeable import Closing
 from pytdict._base.seeding import seed_for
-from pytdict._dict.entries import is_foreign
+from pytdict._dict.base import is_foreign, is_tensordict
 from pytdict._errors import WorkerError
 from pytdict._interop import convert as _handles
 from pytdict._ipc.mailbox import FOR_ALL, Mailbox
@@ -77,7 +77,7 @@ class Pool(Closing):
         name: str | None = None,
         timeout: float | None = None,
     ) -> None:
-        given = (dicts,) if _handles.is_tensordict(dicts) else tuple(dicts)
+        given = (dicts,) if is_tensordict(dicts) else tuple(dicts)
         if workers is None:
             workers = 0 if cpus is None else len(cpus)
         elif workers < 1:

@@ -15,6 +15,8 @@ import numpy as np
 
 from pytdict import _core
 from pytdict._backend.arrays import Leaves, on_host
+from pytdict._dict.base import is_tensordict
+from pytdict._dict.keys import leaf_keys
 from pytdict._dict.pickling import pack_leaf, unpack_leaf
 from pytdict._interop import convert as _handles
 from pytdict._ipc.mailbox import SparseFile
@@ -25,7 +27,7 @@ _NO_PLACE = TypeError, ValueError, KeyError, RuntimeError  # for a key or entry,
 
 def as_rows(result: Any, batch_size: tuple[int, ...], leaves: Leaves) -> Any:
     """A Python dict becomes a tensordict, with that batch size if it fits, unless it cannot."""
-    if _handles.is_tensordict(result) or not isinstance(result, Mapping):
+    if is_tensordict(result) or not isinstance(result, Mapping):
         return result
     kind = type(leaves.dict_of({}))
     with contextlib.suppress(*_NO_PLACE):
@@ -70,7 +72,7 @@ def _rounds(dtype: str, leaf: _core.Tensor) -> bool:
 def write_to_output(rows: Any, result: Any, leaves: Leaves) -> None:
     """Write a chunk's result into the handle `rows`, with nothing broadcast, rounded or lost."""
     handle = _handles.source(result, leaves)
-    for key in handle._leaf_keys():
+    for key in leaf_keys(handle):
         if not rows._kind_at(key):
             raise KeyError(f"the callback returned the key {key!r}, which `out` lacks")
         _, dtype, shape, _ = handle._describe(key)
@@ -87,7 +89,7 @@ def write_to_output(rows: Any, result: Any, leaves: Leaves) -> None:
 
 def joined(results: list[Any]) -> Any:
     """Chunks of rows as one dict; anything else as a list; None for nothing."""
-    if results and all(_handles.is_tensordict(it) and it.ndim for it in results):
+    if results and all(is_tensordict(it) and it.ndim for it in results):
         return results[0].cat(results, 0)
     return results or None
 

@@ -17,6 +17,7 @@ import numpy as np
 
 from pytdict import _core
 from pytdict._backend.arrays import Leaves
+from pytdict._dict.base import is_tensordict
 from pytdict._interop import convert as _handles
 from pytdict._interop.literals import in_full
 from pytdict._ipc.mailbox import FOR_ALL, Mailbox
@@ -208,9 +209,7 @@ class Task(_core.Task):
     def _place_chunk(self, result: Any) -> Any:
         """Put what a map's callback returned where it belongs. Returns it if there is nowhere."""
         handles = self._dicts()
-        fills_out = len(handles) > 1 and (
-            _handles.is_tensordict(result) or isinstance(result, Mapping)
-        )
+        fills_out = len(handles) > 1 and (is_tensordict(result) or isinstance(result, Mapping))
         given = in_full(result, self._leaves, handles[1]) if fills_out else result
         result = as_rows(given, handles[0]._shape, self._leaves)
         if fills_out:

@@ -17,8 +17,9 @@ from pytdict._backend.arrays import Leaves, on_host
 from pytdict._backend.from_torch import is_torch_tensor, note_write
 from pytdict._base.seeding import seed_for
 from pytdict._device.places import PathLike, place
-from pytdict._dict.entries import Key, Size, is_foreign, shape_of
+from pytdict._dict.base import Size, is_foreign, shape_of
 from pytdict._dict.files import check_not_in_use, tables_in_use
+from pytdict._dict.keys import Key
 from pytdict._dict.pickling import Segment
 from pytdict._interop import convert as _handles
 from pytdict._interop.literals import exact_source

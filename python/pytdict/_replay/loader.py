@@ -13,6 +13,7 @@ from pytdict._backend.from_torch import note_write
 from pytdict._base.closeable import Closing
 from pytdict._base.seeding import seed_for
 from pytdict._device.places import place
+from pytdict._dict.base import is_tensordict
 from pytdict._errors import WorkerError
 from pytdict._interop import convert as _handles
 from pytdict._ipc.mailbox import load_failure, pickle_failure
@@ -92,7 +93,7 @@ class Loader(Closing):
         copy: bool = True,
         timeout: float | None = None,
     ) -> None:
-        if not _handles.is_tensordict(data):
+        if not is_tensordict(data):
             raise TypeError(f"expected a tensordict, not {type(data).__name__}")
         self._data, self._gives = data, _handles.leaves_of(data, self._leaves)
         self.seed = seed_for(seed, self._gives)

@@ -8,10 +8,13 @@ from typing import Any
 import torch
 
 from pytdict import _core
+from pytdict._backend.tensors import LEAVES
 from pytdict._device.places import Device, Transfer, keep_until_done, stream_address
+from pytdict._dict.base import is_tensordict
+from pytdict._dict.placement import gpu_of, warn_unless_pinned
+from pytdict._dict.structure import check_not_borrowed
 from pytdict._interop import convert as _handles
 from pytdict._torch import handles
-from pytdict._torch.handles import LEAVES
 from pytdict._torch.moves.storages import following
 from pytdict._torch.private_api import access as internals
 
@@ -61,7 +64,7 @@ def _copy_staged(targets: list[Any], sources: list[Any]) -> bool:
         return False
     into, source = (
         handles.try_handle(
-            internals.new_dict({str(i): x for i, x in enumerate(it)}, (), None, None)
+            internals.new_torch_dict({str(i): x for i, x in enumerate(it)}, (), None, None)
         )
         for it in (targets, sources)
     )
@@ -171,7 +174,7 @@ def clone_async(td: Any, device: Device = None, *, stream: Any = None) -> tuple[
     """Start a copy into one block, on `stream` or the current one. From a GPU it is pinned."""
     handle = _detached_handle(td, to_keep=True, leaves_only=True)
     copy, transfer = handle.clone_async(device, stream=stream)
-    if stream is None or (gpu := copy._gpu()) is None:
+    if stream is None or (gpu := gpu_of(copy)) is None:
         return handles.with_leaves_of(td, copy), transfer
     # Making a leaf has the current stream wait, which would leave the copy nothing to overlap.
     with torch.cuda.stream(_as_torch_stream(stream, gpu)):
@@ -187,7 +190,7 @@ def _as_torch_stream(stream: Any, gpu: str) -> Any:
 
 def copy_async_(td: Any, source: Any, *, stream: Any = None) -> Transfer:
     """Start copy_() on `stream`, or the current one. Every key of `source` must be here."""
-    if not _handles.is_tensordict(source):
+    if not is_tensordict(source):
         source = LEAVES.dict_of(source)
     if not isinstance(source, _core.Dict):
         source = _detached_handle(source, to_keep=True)
@@ -195,7 +198,7 @@ def copy_async_(td: Any, source: Any, *, stream: Any = None) -> Transfer:
     transfer: Transfer = target.copy_async_(source, stream=stream)
     handles.note_writes(td, target)
     keep_until_done(transfer._core, target)
-    if stream is not None and target._gpu():
+    if stream is not None and gpu_of(target):
         internals.before_next_read(td, transfer.precede)
     return transfer
 
@@ -223,13 +226,13 @@ def pin_memory(td: Any, num_threads: int | None = None, inplace: bool = False) -
     if handle.is_pinned() or not handle._bytes:
         return td
     if inplace and before is None:
-        internals.refuse_borrowed(td)
+        check_not_borrowed(td)
         with following(td):
             handle._pin(False)
-            handles.rebind(td, handle._warn_unless_pinned())
+            handles.rebind(td, warn_unless_pinned(handle))
         return td
     handle._pin(True)
-    handle._warn_unless_pinned()
+    warn_unless_pinned(handle)
     if before is not None and handle._addresses() == before:
         return td if inplace or td.is_shared() else _locked_alike(td, td.copy())
     if not inplace:

@@ -15,8 +15,13 @@ from pytdict._backend.arrays import Leaves
 from pytdict._backend.from_torch import from_torch
 from pytdict._backend.tensors import LEAVES, ReadOnlyTensor, TorchLeaves, watch
 from pytdict._device.places import place_on
+from pytdict._dict.base import new_dict, new_stack
 from pytdict._dict.classes import TensorDict as Handle
+from pytdict._dict.entries import as_dict, put_json
 from pytdict._dict.non_tensors import writable
+from pytdict._dict.placement import gpu_of
+from pytdict._dict.stacks import members_of
+from pytdict._dict.structure import check_not_borrowed
 from pytdict._torch import unbatched
 from pytdict._torch.files import metadata as notes
 from pytdict._torch.moves.storages import following
@@ -58,7 +63,7 @@ def to_handle(
         found = internals.entries(td)
     elif isinstance(td, TheirStack):
         members = [to_handle(member, **options) for member in td.tensordicts]
-        stack = Handle._new_stack(members, td.stack_dim, internals.stack_dim_name(td))
+        stack = new_stack(members, td.stack_dim, internals.stack_dim_name(td))
         return notes.put_on_handle(given, stack) if to_save else stack
     elif isinstance(td, TheirSubDict):
         parent, index = internals.parent_and_index(td)
@@ -67,7 +72,7 @@ def to_handle(
         raise TypeError(f"a {type(td).__name__} has no tensors of its own to write to")
     else:
         found = dict(td.items())
-    handle = Handle._new(td.batch_size, td.names)
+    handle = new_dict(td.batch_size, td.names)
     for key, value in found.items():
         if to_save and isinstance(value, UnbatchedTensor):
             handle._bind_unbatched(key, _to_tensor(key, internals.base_of(value), False, to_keep))
@@ -80,7 +85,7 @@ def to_handle(
             per_element = isinstance(value, NonTensorStack)
             try:
                 data = value.tolist() if per_element else value.data
-                handle._put_json(key, data, per_element, tuple(value.batch_size))
+                put_json(handle, key, data, per_element, tuple(value.batch_size))
             except TypeError as error:
                 raise TypeError(f"key {key!r}: {error}") from None
     return notes.put_on_handle(given, handle) if to_save else handle
@@ -123,7 +128,7 @@ def _levels_from(handle: Any, is_marked: bool) -> Any:
         return internals.OURS[TheirSubDict](source, _index_of(handle))
     if handle._kind == _core.LAZY_STACK:
         dim = handle._stack_dim
-        members = (_levels_from(member, is_marked) for member in handle._members())
+        members = (_levels_from(member, is_marked) for member in members_of(handle))
         return internals.OURS[TheirStack](*members, stack_dim=dim, stack_dim_name=handle.names[dim])
     found, marked = {}, handle._get_unbatched()
     for key in handle._keys():
@@ -138,7 +143,7 @@ def _levels_from(handle: Any, is_marked: bool) -> Any:
             found[key] = _non_tensor(handle, key)
     place, names, backing = handle._device, handle._get_names(), handle._backing
     device = _CPU if place in ("cpu", "ram") else place and torch.device(place)
-    td = internals.new_dict(found, handle._shape, device, names if any(names) else None)
+    td = internals.new_torch_dict(found, handle._shape, device, names if any(names) else None)
     if backing in (_core.SHM, _core.FILE):
         internals.set_flags(td, shared=backing == _core.SHM, mapped=backing == _core.FILE)
     if name := handle._get_class():
@@ -163,7 +168,7 @@ def from_numpy_dict(handle: Any) -> Any:
 
 def _watch_leaves(td: Any, handle: Any) -> None:
     if handle._kind == _core.LAZY_STACK and isinstance(td, TheirStack):
-        for member, its_handle in zip(td.tensordicts, handle._members(), strict=True):
+        for member, its_handle in zip(td.tensordicts, members_of(handle), strict=True):
             _watch_leaves(member, its_handle)
     elif handle._kind == _core.DENSE:
         marked = handle._get_unbatched()
@@ -180,7 +185,7 @@ def from_version_1(handle: Any, entries: dict[str, Any]) -> Any:
     """A level of such a pickle. `entries` has its nested dicts, and None for the rest."""
     td = _levels_from(handle, False)
     found = {key: td.get(key) if value is None else value for key, value in entries.items()}
-    return internals.new_dict(found, td.batch_size, None, td.names if any(td.names) else None)
+    return internals.new_torch_dict(found, td.batch_size, None, td.names if any(td.names) else None)
 
 
 def mapping_of(leaf: Any) -> _core.Tensor | None:
@@ -229,7 +234,7 @@ def rebind(td: Any, handle: Any) -> None:
     """Give `td` the leaves of a dict with its keys. Its levels stay the same objects."""
     td = internals.unwrapped(td)
     if isinstance(td, TheirStack):
-        for member, theirs in zip(td.tensordicts, handle._members(), strict=True):
+        for member, theirs in zip(td.tensordicts, members_of(handle), strict=True):
             rebind(member, theirs)
         return
     if not isinstance(td, TheirDict):
@@ -244,7 +249,7 @@ def rebind(td: Any, handle: Any) -> None:
             rebind(value, handle._get(key))
     internals.replace_entries(td, new)
     if td.device is not None:
-        internals.set_device(td, torch.device(handle._gpu() or "cpu"))
+        internals.set_device(td, torch.device(gpu_of(handle) or "cpu"))
 
 
 def with_leaves_of(td: Any, handle: Any) -> Any:
@@ -266,7 +271,7 @@ def move(td: Any, device: str) -> None:
         leaf.requires_grad or leaf.is_cpu and leaf.is_shared() for leaf in internals.tensors_in(td)
     ):
         raise RuntimeError("leaves that are shared or require grad cannot move; use to()")
-    internals.refuse_borrowed(td)
+    check_not_borrowed(td)
     handle._move(place_on(device), True)
     with following(td):
         rebind(td, handle)
@@ -289,7 +294,7 @@ def _take_non_tensors(td: Any, handle: Any) -> None:
     if isinstance(td, TheirSubDict):
         _take_non_tensors(internals.parent_and_index(td)[0], handle._parent())
     elif isinstance(td, TheirStack):
-        for member, theirs in zip(td.tensordicts, handle._members(), strict=True):
+        for member, theirs in zip(td.tensordicts, members_of(handle), strict=True):
             _take_non_tensors(member, theirs)
     else:
         for key, value in tuple(internals.entries(td).items()):
@@ -335,7 +340,7 @@ def detached(td: Any) -> Any:
 
 def rows_of(td: Any, rows: range, leaves: Leaves) -> Any:
     view = td[rows.start : rows.stop]
-    return ours(view) if isinstance(leaves, TorchLeaves) else Handle._as_dict(view)
+    return ours(view) if isinstance(leaves, TorchLeaves) else as_dict(view)
 
 
 def for_workers(td: Any, attached: int) -> Any:
@@ -356,4 +361,4 @@ def for_workers(td: Any, attached: int) -> Any:
                 "a pool's dict has a leaf in private memory, where the workers' writes would be "
                 "lost; call share_memory_() or memmap_() first"
             )
-    return Handle._new(td.batch_size)
+    return new_dict(td.batch_size)

@@ -12,8 +12,8 @@ from tensordict import MemoryMappedTensor
 
 from pytdict import _core
 from pytdict._backend.from_torch import from_torch
+from pytdict._backend.tensors import LEAVES
 from pytdict._dict import pickling as _pickling
-from pytdict._torch.handles import LEAVES
 from pytdict._torch.private_api import access as internals
 
 # torch.save() uses an earlier one, and must see the tensors, for map_location and weights_only.

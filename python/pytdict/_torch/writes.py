@@ -19,9 +19,9 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from pytdict import _core
-from pytdict._dict.entries import parts_of
+from pytdict._backend.tensors import LEAVES
+from pytdict._dict.keys import parts_of
 from pytdict._torch import devices
-from pytdict._torch.handles import LEAVES
 from pytdict._torch.modes import is_traced
 from pytdict._torch.private_api import access as internals
 from pytdict._torch.private_api.access import VALUES, TheirDict, TheirStack, TheirSubDict

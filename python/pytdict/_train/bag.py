@@ -11,8 +11,8 @@ from pytdict import _core
 from pytdict._backend.arrays import Leaves
 from pytdict._backend.from_torch import note_write
 from pytdict._device.places import is_gpu
-from pytdict._dict.entries import Key
-from pytdict._interop import convert as _handles
+from pytdict._dict.base import is_tensordict
+from pytdict._dict.keys import Key
 from pytdict._train.cache import RowCache, Table
 
 Mode: TypeAlias = Literal["mean", "sum", "max"]
@@ -101,7 +101,7 @@ class Bag:
         if isinstance(table, RowCache):
             table._follow()
             self._source, self._leaves, rows = table, table._leaves, table._table.handle
-        elif _handles.is_tensordict(table):
+        elif is_tensordict(table):
             self._source = Table(table)
             self._leaves, rows = self._source.kept.leaves, self._source.handle
         else:

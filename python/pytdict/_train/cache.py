@@ -20,7 +20,7 @@ from pytdict._backend.arrays import Leaves
 from pytdict._base.closeable import Closing
 from pytdict._device.places import Device, PathLike, device_name, is_gpu, place_on
 from pytdict._dict.classes import TensorDictBase
-from pytdict._dict.files import Format, _format_for, _make_parents, check_not_in_use, tables_in_use
+from pytdict._dict.files import Format, check_not_in_use, format_for, make_parents, tables_in_use
 from pytdict._interop import convert as _handles
 from pytdict._stored_names import keep_stored_name
 
@@ -289,10 +289,10 @@ class RowCache(Closing):
             )
             return
         check_not_in_use(path)
-        _make_parents(path)
+        make_parents(path)
         flags = 0 if existsok else _core.NO_REPLACE
         described = None if metadata is None else json.dumps(dict(metadata))
-        self._core.save(os.fsencode(path), format or _format_for(path), flags, described, progress)
+        self._core.save(os.fsencode(path), format or format_for(path), flags, described, progress)
 
     def load_(self, source: Any) -> None:
         """Copy a dict with the table's keys into the table, and drop the resident rows."""

@@ -13,6 +13,7 @@ from pytdict import _core
 from pytdict._device.places import PathLike
 from pytdict._dict.classes import TensorDict as Handle
 from pytdict._dict.files import Mode
+from pytdict._dict.structure import check_not_borrowed
 from pytdict._torch.files import directories
 from pytdict._torch.files import metadata as notes
 from pytdict._torch.files.saving import as_mapped, bind_files, format_of, opened
@@ -42,7 +43,7 @@ def _outline(tree: directories.Meta) -> Any:
     found |= {key: _outline(it["tree"]) for key, it in described.items() if "tree" in it}
     device, names = tree.get("device", "None"), tree.get("_names")
     names = names if isinstance(names, list) and any(names) else None
-    return internals.new_dict(found, tree["shape"], None if device == "None" else _CPU, names)
+    return internals.new_torch_dict(found, tree["shape"], None if device == "None" else _CPU, names)
 
 
 def _load_ordinary(folder: Path, mode: str | None) -> Any:
@@ -67,7 +68,7 @@ def load_memmap(
     It also opens the library's other formats. Writes reach a directory or a .tdict file; for other
     formats they stay in this process.
     """
-    internals.refuse_borrowed(options.get("out"))
+    check_not_borrowed(options.get("out"))
     if isinstance(prefix, str | os.PathLike) and os.path.isdir(prefix):
         return directories.read_whole(
             Path(prefix), lambda: _load(cls, prefix, device, non_blocking, options)
@@ -150,7 +151,7 @@ def _load_file(path: Path, device: Any, out: Any, mode: Any) -> Any:
 
 def load_memmap_(td: Any, prefix: Any, *args: Any, **options: Any) -> Any:
     """load_memmap() into this dict, whose entries are replaced."""
-    internals.refuse_borrowed(td)
+    check_not_borrowed(td)
     path = Path(prefix)
     if format_of(path):
         return _load_file(path, None, td, options.get("mode"))

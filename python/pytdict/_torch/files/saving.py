@@ -22,7 +22,8 @@ from pytdict._backend.mappings import Mappings
 from pytdict._backend.tensors import lend
 from pytdict._device.places import PathLike, place
 from pytdict._dict.classes import TensorDict as Handle
-from pytdict._dict.files import Format, _format_for, check_not_in_use
+from pytdict._dict.files import Format, check_not_in_use, format_for
+from pytdict._dict.structure import check_not_borrowed
 from pytdict._torch import handles
 from pytdict._torch.files import directories
 from pytdict._torch.files import metadata as notes
@@ -105,7 +106,7 @@ def _save_with_library(td: Any, prefix: PathLike, **options: Any) -> Any:
         return _sync(prefix)
     _check_not_cut_off(td, prefix)
     handle = _handle_of(td)
-    may_follow = handle._follows_save(prefix, options["format"] or _format_for(prefix))
+    may_follow = handle._follows_save(prefix, options["format"] or format_for(prefix))
     before = handle._addresses() if may_follow else None
     with (
         following(td, only_views=True, replaced=prefix) if may_follow else contextlib.nullcontext()
@@ -299,7 +300,7 @@ def _map(td: Any, method: str, prefix: Any, copy_existing: bool, options: dict[s
         if prefix is None and td._mapped_from is not None:
             prefix = td._mapped_from
         if not _is_mapped_from(td, prefix):
-            internals.refuse_borrowed(td)
+            check_not_borrowed(td)
     if format_of(prefix) or _is_mapped_from(td, prefix):
         return _map_file(td, method, prefix, copy_existing, options.get("existsok", True))
     own = internals.saved_path(td)
@@ -469,7 +470,7 @@ def consolidate(td: Any, filename: Any = None, **options: Any) -> Any:
     """A locked copy in one piece of memory, or in one file in tensordict's format."""
     if not options.get("inplace"):
         return _consolidate(td, filename, options)
-    internals.refuse_borrowed(td)
+    check_not_borrowed(td)
     with following(td, only_views=True):
         return _consolidate(td, filename, options)
 

@@ -11,7 +11,8 @@ from pytdict._backend.from_torch import from_torch
 from pytdict._backend.storage import check_may_move, library_tensor, mark
 from pytdict._backend.tensors import bare_storage, lend
 from pytdict._device.places import place
-from pytdict._dict.classes import TensorDict as Handle
+from pytdict._dict.base import new_dict
+from pytdict._dict.stacks import members_of
 from pytdict._torch import handles, pickling
 from pytdict._torch.moves.storages import (
     CAN_SWAP,
@@ -89,7 +90,7 @@ def _move_as_dict(td: Any, handle: Any, moves: _Moves, where: _core.Place) -> No
 
 def _tensors_of(handle: Any) -> list[_core.Tensor]:
     if handle._kind == _core.LAZY_STACK:
-        return [tensor for member in handle._members() for tensor in _tensors_of(member)]
+        return [tensor for member in members_of(handle) for tensor in _tensors_of(member)]
     found = []
     for key in handle._keys():
         if (kind := handle._kind_at(key)) == _core.LEAF:
@@ -100,7 +101,7 @@ def _tensors_of(handle: Any) -> list[_core.Tensor]:
 
 
 def _move_as_bytes(moves: _Moves) -> None:
-    flat = Handle._new(())
+    flat = new_dict(())
     for number, storage in enumerate(moves):
         every_byte = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
         flat._bind(str(number), from_torch(every_byte, False))

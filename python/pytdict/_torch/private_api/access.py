@@ -32,6 +32,7 @@ from pytdict._backend.mappings import has_lost_file
 from pytdict._backend.storage import in_storage_of, set_path
 from pytdict._backend.tensors import LEAVES, ReadOnlyTensor
 from pytdict._dict.printing import printable, without_controls
+from pytdict._dict.structure import check_not_borrowed
 from pytdict._torch import modes
 
 __all__ = ["TheirDict", "TheirStack", "TheirSubDict"]
@@ -170,19 +171,10 @@ def has_shared_level(td: Any) -> bool:
     return any(map(is_flagged_shared, dense_levels(td)))
 
 
-def refuse_borrowed(td: Any) -> None:
-    """Before its keys or its memory change."""
-    if getattr(td, "_is_borrowed", False):
-        raise RuntimeError(
-            "the dict belongs to a cache or module, so its keys and memory are fixed; "
-            "to restore values, use the module's table.update_(), or the cache's load_()"
-        )
-
-
 # Making and changing
 
 
-def new_dict(found: dict[str, Any], batch_size: Any, device: Any, names: Any) -> Any:
+def new_torch_dict(found: dict[str, Any], batch_size: Any, device: Any, names: Any) -> Any:
     return _core.torch_new(found, torch.Size(batch_size), device, names)
 
 
@@ -494,7 +486,7 @@ class Hooks:
         return without_controls(self._their_class.__repr__(recast(self, THEIRS, printable)))
 
     def _propagate_unlock(self) -> Any:
-        refuse_borrowed(self)
+        check_not_borrowed(self)
         if self._handle is not None:
             self._handle = None
         return self._their_class._propagate_unlock(self)

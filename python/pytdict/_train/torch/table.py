@@ -14,8 +14,8 @@ import torch
 from pytdict import _core
 from pytdict._backend.tensors import LEAVES, ReadOnlyTensor
 from pytdict._device.places import PathLike
+from pytdict._dict.base import is_foreign, is_tensordict
 from pytdict._dict.classes import TensorDict
-from pytdict._dict.entries import is_foreign
 from pytdict._interop import convert as _handles
 from pytdict._train.cache import RowCache
 
@@ -115,7 +115,7 @@ def origin_of(given: Any, table: Any) -> Origin | None:
     td = given._table.td if isinstance(given, RowCache) else given
     if isinstance(td, np.ndarray):  # which may be the leaf of a dict
         return Origin(table, table)
-    return Origin(td, table) if _handles.is_tensordict(td) else None
+    return Origin(td, table) if is_tensordict(td) else None
 
 
 def leaf_of(table: Any, key: str = "weight") -> Any:

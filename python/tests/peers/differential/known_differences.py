@@ -7,6 +7,7 @@ import ast
 import re
 
 import numpy as np
+from pytdict._dict.stacks import has_exclusive_keys
 
 ROWS = {"get_rows", "unbind", "describe"}
 INDEXED = {"get_at", "set_at_", "update_at_", "set_rows"}
@@ -240,7 +241,7 @@ def _is_rows_of_a_ragged_stack(td):
 
 
 def _is_of_an_uneven_stack(td):
-    return (td if td._parent() is None else td._parent())._has_exclusive_keys()
+    return has_exclusive_keys(td if td._parent() is None else td._parent())
 
 
 def _by_arrays(step):
@@ -328,7 +329,7 @@ def _whole_step(step):
     if (operation == "sub_dict" or no_rows) and _is_of_an_uneven_stack(step.td):
         return "a sub-dict has the keys of the members that it picks, or of the first"
     by_number = operation == "set_rows" and "TensorDict" not in line
-    if (operation == "gather" or by_number) and step.td._has_exclusive_keys():
+    if (operation == "gather" or by_number) and has_exclusive_keys(step.td):
         return "keys that only some members have are not passed over"
     if operation == "load_memmap" and "_Sub" in step.before["class"]:
         return "a sub-dict is saved as its own rows"
@@ -430,7 +431,7 @@ def later_difference(step):
         and "_Sub" in str(step.before)
     ):
         return "what tensordict copies out of a stack or sub-dict may be a view, and the reverse"
-    if operation == "sub_dict" and step.td._has_exclusive_keys():
+    if operation == "sub_dict" and has_exclusive_keys(step.td):
         return "a sub-dict has the keys of the members that it picks, or of the first"
     if operation in _VIEWS_OR_COPIES and _is_composite(step):
         return "what tensordict copies out of a stack or sub-dict may be a view, and the reverse"
