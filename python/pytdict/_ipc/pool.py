@@ -10,8 +10,8 @@ from typing import Any, ClassVar, TypeVar
 
 from pytdict import _core
 from pytdict._backend.arrays import Leaves
+from pytdict._backend.seeding import seed_for
 from pytdict._base.closeable import Closing
-from pytdict._base.seeding import seed_for
 from pytdict._dict.base import is_foreign, is_tensordict
 from pytdict._errors import WorkerError
 from pytdict._interop import convert as _handles

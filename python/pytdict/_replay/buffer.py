@@ -15,7 +15,7 @@ import numpy as np
 from pytdict import _core
 from pytdict._backend.arrays import Leaves, on_host
 from pytdict._backend.from_torch import is_torch_tensor, note_write
-from pytdict._base.seeding import seed_for
+from pytdict._backend.seeding import seed_for
 from pytdict._device.places import PathLike, place
 from pytdict._dict.base import Size, is_foreign, shape_of
 from pytdict._dict.files import check_not_in_use, tables_in_use

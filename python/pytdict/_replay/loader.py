@@ -10,8 +10,8 @@ from typing import Any, ClassVar, Self
 from pytdict import _core
 from pytdict._backend.arrays import Leaves
 from pytdict._backend.from_torch import note_write
+from pytdict._backend.seeding import seed_for
 from pytdict._base.closeable import Closing
-from pytdict._base.seeding import seed_for
 from pytdict._device.places import place
 from pytdict._dict.base import is_tensordict
 from pytdict._errors import WorkerError
