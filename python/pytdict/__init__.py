@@ -1,7 +1,7 @@
 """Tensordicts on libtdict, with NumPy leaves. `pytdict.torch` has the same with torch tensors."""
 
 from pytdict import _core, memory
-from pytdict._device.places import Stream, Transfer
+from pytdict._device.streams import Stream, Transfer
 from pytdict._dict.classes import LazyStackedTensorDict, TensorDict, TensorDictBase
 from pytdict._dict.functions import (
     SegmentInfo,

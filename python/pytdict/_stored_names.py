@@ -20,7 +20,7 @@ _MODULES = {
     "pytdict._cache": "pytdict._train.cache",
     "pytdict._classes": "pytdict._dict.classes",
     "pytdict._communicator": "pytdict._distributed.communicator",
-    "pytdict._devices": "pytdict._device.places",
+    "pytdict._devices": "pytdict._device.streams",
     "pytdict._entries": "pytdict._dict.keys",
     "pytdict._functions": "pytdict._dict.functions",
     "pytdict._loader": "pytdict._replay.loader",
@@ -30,9 +30,9 @@ _MODULES = {
     "pytdict._pool": "pytdict._ipc.pool",
     "pytdict._stateful": "pytdict._train.stateful",
     "pytdict._task": "pytdict._ipc.task",
-    "pytdict._torch.internals": "pytdict._torch.private_api.access",
+    "pytdict._torch.internals": "pytdict._torch.private_api.hooks",
     "pytdict._torch_bag": "pytdict._train.torch.embedding_bag",
-    "pytdict._torch_table": "pytdict._train.torch.table",
+    "pytdict._torch_table": "pytdict._train.torch.weights",
 }
 _STORED_MODULES = {now: stored for stored, now in _MODULES.items()}
 

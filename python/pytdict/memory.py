@@ -9,11 +9,11 @@ from __future__ import annotations
 from typing import Any, NamedTuple, TypeVar
 
 from pytdict import _core
-from pytdict._backend.arrays import Leaves, is_array
+from pytdict._backend.arrays import NUMPY, is_array
 from pytdict._backend.from_torch import is_torch_tensor
 from pytdict._device.places import Device, device_name, place_on
 from pytdict._dict.base import is_foreign
-from pytdict._interop import convert as _handles
+from pytdict._interop import convert
 from pytdict._train.stateful import StatefulTensor
 
 __all__ = [
@@ -112,20 +112,12 @@ def reset_peaks(device: Device = None) -> None:
     _core.reset_peaks(_named(device))
 
 
-def _leaves_like(array: Any) -> Leaves:
-    if not is_torch_tensor(array):
-        return Leaves()
-    from pytdict._backend.tensors import LEAVES
-
-    return LEAVES
-
-
 def _tensor_of(array: Any) -> _core.Tensor:
     if not is_array(array):
         raise TypeError(
             f"expected a tensordict, an array or a StatefulTensor, not {type(array).__name__}"
         )
-    return Leaves().numbers(array)
+    return NUMPY.numbers(array)
 
 
 def usage(value: Any) -> Usage:
@@ -134,7 +126,7 @@ def usage(value: Any) -> Usage:
         payload = value._core.payload()
         return Usage(0, 0) if payload is None else Usage(*_core.usage(payload))
     if is_foreign(value):
-        value = _handles.torch_handles().to_handle(value, leaves_only=True)
+        value = convert.torch_handles().to_handle(value, leaves_only=True)
     return Usage(*_core.usage(value if isinstance(value, _core.Dict) else _tensor_of(value)))
 
 
@@ -146,8 +138,9 @@ def clone(value: Any, device: Device = None) -> Any:
     if isinstance(value, _core.Dict):
         return value._clone(where)
     if is_foreign(value):
-        return _handles.torch_handles().cloned(value, where)
-    return _leaves_like(value).to_leaf(_tensor_of(value).clone(where))
+        return convert.torch_handles().cloned(value, where)
+    backend = convert.torch_backend() if is_torch_tensor(value) else NUMPY
+    return backend.to_leaf(_tensor_of(value).clone(where))
 
 
 def move(value: T, device: Device) -> T:
@@ -162,7 +155,7 @@ def move(value: T, device: Device) -> T:
         if value._device != name:
             value._move(place_on(name))
     elif is_foreign(value):
-        _handles.torch_handles().move(value, name)
+        convert.torch_handles().move(value, name)
     elif _tensor_of(value).device != name:
         return clone(value, name)  # type: ignore[no-any-return]
     return value

@@ -6,7 +6,7 @@ defined here is tensordict's own, submodules included: `from pytdict.torch.nn im
 
 from __future__ import annotations
 
-import pytdict._torch.versions  # noqa: F401  (first, for its clear errors)
+import pytdict._torch  # noqa: F401  (first, as it checks the versions of torch and tensordict)
 
 # isort: split
 import inspect
@@ -16,11 +16,11 @@ from typing import Any
 import tensordict
 import tensordict.prototype  # the one public submodule that it does not import itself
 from tensordict import TensorDictBase
-from torch.utils.data._utils.collate import default_collate_fn_map
 
 from pytdict import memory
-from pytdict._backend.tensors import ReadOnlyTensor
-from pytdict._device.places import Stream, Transfer
+from pytdict._backend.read_only import ReadOnlyTensor
+from pytdict._backend.tensors import LEAVES as _TORCH
+from pytdict._device.streams import Stream, Transfer
 from pytdict._dict.functions import (
     SegmentInfo,
     get_threads,
@@ -36,12 +36,10 @@ from pytdict._ipc import pool as _pool
 from pytdict._ipc.task import Task
 from pytdict._replay import buffer as _replay
 from pytdict._replay import loader as _loader
-from pytdict._torch import dicts as _dicts
-from pytdict._torch import handles as _handles
 from pytdict._torch.dicts import LazyStackedTensorDict, TensorDict
 from pytdict._torch.dicts import _SubTensorDict as _SubTensorDict
 from pytdict._torch.files import saving as _files
-from pytdict._torch.private_api.access import adopting as _adopting
+from pytdict._torch.private_api.classes import adopting as _adopting
 from pytdict._train import optimizer as _optimizer
 from pytdict._train import stateful as _stateful
 from pytdict._train.bag import Bag, Lookup
@@ -53,35 +51,35 @@ from pytdict._train.torch.embedding_bag import EmbeddingBag
 
 
 class Pool(_pool.Pool):
-    _leaves = _handles.LEAVES
+    _leaves = _TORCH
 
 
 class Board(_board.Board):
-    _leaves = _handles.LEAVES
+    _leaves = _TORCH
 
 
 class ReplayBuffer(_replay.ReplayBuffer):
-    _leaves = _handles.LEAVES
+    _leaves = _TORCH
 
 
 class Loader(_loader.Loader):
-    _leaves = _handles.LEAVES
+    _leaves = _TORCH
 
 
 class Optimizer(_optimizer.Optimizer):
-    _leaves = _handles.LEAVES
+    _leaves = _TORCH
 
 
 class ModuleOptimizer(_torch_optimizer.ModuleOptimizer):
-    _leaves = _handles.LEAVES
+    _leaves = _TORCH
 
 
 class Communicator(_communicator.Communicator):
-    _leaves = _handles.LEAVES
+    _leaves = _TORCH
 
 
 class Ledger(_stateful.Ledger):
-    _leaves = _handles.LEAVES
+    _leaves = _TORCH
 
 
 for _class in Pool, Board, ReplayBuffer, Loader, Optimizer, ModuleOptimizer, Communicator, Ledger:
@@ -125,13 +123,6 @@ _MAKE_DICTS = (
     "parse_tensor_dict_string unpad_sequence"
 )
 
-
-def _collate(batch: Any, *, collate_fn_map: Any = None) -> Any:
-    """A tensordict that is the data set itself gives whole batches."""
-    return batch if isinstance(batch, TensorDictBase) else maybe_dense_stack(batch)
-
-
-default_collate_fn_map[_dicts._Common] = _collate
 
 for _name, _module in tuple(sys.modules.items()):
     if _name.startswith("tensordict.") and "._" not in _name:

@@ -1,4 +1,4 @@
-"""Arrays in and out, without copies. This is the NumPy backend, which the PyTorch one extends."""
+"""The NumPy backend: the library's memory as arrays, and back, without copies."""
 
 from __future__ import annotations
 
@@ -74,28 +74,18 @@ def _has_strings(items: Any) -> bool:
 
 
 class Leaves:
-    """What differs between NumPy and PyTorch."""
+    """Converts single leaves. This class does it for NumPy, and a subclass for PyTorch."""
 
     xp: Any = np
     size: Any = tuple
-    reads_gpus = False
+    is_torch = False
 
     def device(self, name: str) -> Any:
         return name
 
-    def to_dict(self, handle: Any) -> Any:
-        """What a caller is given for one of the library's dicts."""
-        return handle
-
     def versioned(self, td: Any) -> list[Any]:
-        """The leaves of a result of to_dict() that autograd must be told of writes to."""
+        """The leaves of `td` that have a version counter, which a write must bump."""
         return []
-
-    def dict_of(self, source: Any) -> Any:
-        """A tensordict over the arrays of a Python dict."""
-        from pytdict._dict.entries import as_dict
-
-        return as_dict(source)
 
     def to_leaf(self, tensor: _core.Tensor) -> Any:
         array = np.asarray(tensor)

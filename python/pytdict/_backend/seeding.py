@@ -17,6 +17,6 @@ def seed_for(given: int | None, leaves: Leaves) -> int:
     """
     if given is not None:
         return operator.index(given)
-    if leaves.xp is np:
+    if not leaves.is_torch:
         return int(np.random.randint(1 << 63, dtype=np.int64))
     return int(leaves.xp.empty((), dtype=leaves.xp.int64, device="cpu").random_())

@@ -14,6 +14,10 @@ import torch
 from torch.multiprocessing.reductions import reduce_storage
 
 from pytdict import _core
+from pytdict._base.ipc_handles import open_ipc_handle, pack_ipc_handle
+from pytdict._device.streams import current_stream
+
+_from_capsule = torch._C._from_dlpack  # the public wrapper costs as much again
 
 
 class Hold:
@@ -117,22 +121,38 @@ def in_storage_of(owner: torch.Tensor, value: Any) -> Any:
     return value.new_empty(0).set_(storage, offset // value.itemsize, value.shape, value.stride())
 
 
+def bare_storage(tensor: _core.Tensor) -> Any:
+    """An unmarked storage over writable host memory."""
+    return _from_capsule(tensor.__dlpack__()).untyped_storage()
+
+
+def lend(tensor: _core.Tensor, is_marked: bool = False) -> Any:
+    """A torch tensor over the same memory. BufferError if PyTorch cannot be trusted with that.
+
+    Its storage is marked as the library's, unless that is only heap memory and not `is_marked`.
+    """
+    if tensor.on_gpu:
+        # The current stream waits for the library's transfers. DLPack calls the default one None.
+        leaf = _from_capsule(tensor.__dlpack__(stream=current_stream(tensor.device) or None))
+    else:
+        leaf = _from_capsule(tensor.__dlpack__())
+    if is_marked or tensor.backing != _core.HEAP or tensor.read_only:
+        mark(leaf.untyped_storage(), tensor)
+    return leaf
+
+
 def _reduce(storage: Storage) -> Any:
-    from pytdict._dict.classes import TensorDict
-
     tensor = storage.tensor
-    if tensor and (tensor.shared or tensor.read_only):
-        from pytdict._dict.pickling import pack_handle
+    if not tensor or not (tensor.shared or tensor.read_only):
+        return reduce_storage(storage)
+    holder = _core.Dict()
+    holder._begin_dense(())
+    holder._bind("", tensor)
+    return _rebuild, pack_ipc_handle(holder)
 
-        return _rebuild, pack_handle(TensorDict({"": tensor}))
-    return reduce_storage(storage)
 
-
-def _rebuild(parcel: bytes, descriptors: list[Any]) -> Any:
-    from pytdict._backend.tensors import lend
-    from pytdict._dict.pickling import open_handle
-
-    return lend(open_handle(parcel, descriptors)._get_tensor("")).untyped_storage()
+def _rebuild(ipc_handle: bytes, descriptors: list[Any]) -> Any:
+    return lend(open_ipc_handle(ipc_handle, descriptors)._get_tensor("")).untyped_storage()
 
 
 reduction.register(Storage, _reduce)

@@ -1,264 +1,39 @@
-"""Leaves as torch tensors."""
+"""The PyTorch backend: the library's memory as torch tensors, and back."""
 
 from __future__ import annotations
 
-import functools
-import weakref
-from collections.abc import Callable, Iterator
-from multiprocessing import reduction
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.weak import WeakTensorKeyDictionary
 
 from pytdict import _core
 from pytdict._backend.arrays import Leaves
 from pytdict._backend.from_torch import from_torch
-from pytdict._backend.storage import mark
-from pytdict._device.places import current_stream
-from pytdict._interop.convert import torch_handles
-
-_from_capsule = torch._C._from_dlpack  # the public wrapper costs as much again
-
-_IN_PLACE_OPERATORS = "add sub mul truediv div floordiv mod pow and or xor lshift rshift"
-_WRITERS = {"__setitem__", *(f"__i{name}__" for name in _IN_PLACE_OPERATORS.split())}
-# These end in an underscore, but change only how a tensor is seen.
-_HARMLESS = {"requires_grad_", "detach_", "squeeze_", "unsqueeze_", "t_", "transpose_"}
-# These update the running statistics that they are given, if their sixth argument is true.
-_NORMS = {
-    "batch_norm": "training",
-    "native_batch_norm": "training",
-    "instance_norm": "use_input_stats",
-}
-
-
-def tensors_in(value: Any) -> Iterator[Any]:
-    if isinstance(value, list | tuple):
-        for item in value:
-            yield from tensors_in(item)
-    elif isinstance(value, torch.Tensor):
-        yield value
-
-
-def _written_in_passing(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-    """By a layer, whose name does not say so."""
-    name = getattr(func, "__name__", "")
-    if name in ("embedding", "embedding_bag") and kwargs.get("max_norm") is not None:
-        return [args[1]]
-    if name not in _NORMS or not (args[5] if len(args) > 5 else kwargs.get(_NORMS[name])):
-        return []
-    given = args[1:3] if func is getattr(torch.nn.functional, name, None) else args[3:5]
-    return [*given, kwargs.get("running_mean"), kwargs.get("running_var")]
-
-
-def _written_by(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Any]:
-    in_place = name.endswith("_") and not name.endswith("__") and name not in _HARMLESS
-    if in_place or name in _WRITERS or kwargs.get("inplace"):
-        yield from tensors_in(args[0] if args else next(iter(kwargs.values()), None))
-    yield from tensors_in(kwargs.get("out"))
-
-
-def name_of(func: Any) -> str:
-    return getattr(func, "__name__", "").partition(".")[0]  # an operator is "add_.Tensor"
-
-
-def refuse_writes(
-    cls: type, func: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> None:
-    """Raise if the call would write to a tensor of that class."""
-    if any(isinstance(tensor, cls) for tensor in _written_by(name, args, kwargs)):
-        raise RuntimeError(
-            "the leaf is read-only; clone() it, open its file to write, "
-            "or if its dict has moved take it from that again"
-        )
-    if any(isinstance(tensor, cls) for tensor in _written_in_passing(func, args, kwargs)):
-        raise RuntimeError(
-            f"{name} would update a read-only leaf; clone() it, or for a norm call eval()"
-        )
-
-
-class ReadOnlyTensor(torch.Tensor):
-    """A leaf that refuses writes, as do its views. Whatever is computed from it is a plain tensor.
-
-    PyTorch has no such thing. A write that gets past this lands in the shield that the library puts
-    over the memory, and does no harm to the process or the data.
-    """
-
-    @classmethod
-    def __torch_function__(
-        cls,
-        func: Callable[..., Any],
-        types: Any,
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
-        kwargs = kwargs or {}
-        if not all(issubclass(kind, torch.Tensor) for kind in types):
-            return NotImplemented
-        name = name_of(func)
-        refuse_writes(cls, func, name, args, kwargs)
-        with torch._C.DisableTorchFunctionSubclass():
-            if name == "_has_compatible_shallow_copy_type":  # only a question, unlike `.data =`
-                args = tuple(it.as_subclass(torch.Tensor) for it in args)
-            result = func(*args, **kwargs)
-            if torch.compiler.is_dynamo_compiling():  # which cannot ask what aliases what
-                return result
-            if args and isinstance(args[0], cls) and name != "__get__":
-                return _guard_views(result, args[0])
-            return _guard_views(result, args[0]) if _is_view_property(func) else result
-
-    def _writable_copy(self) -> Any:
-        if getattr(self, "_is_param", False):
-            return torch.nn.Parameter(self.detach().clone(), self.requires_grad)
-        return self.clone()
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self._writable_copy().__reduce_ex__(protocol)
-
-    def __format__(self, spec: str) -> str:
-        return format(self.as_subclass(torch.Tensor), spec)
-
-    def __deepcopy__(self, memo: Any) -> Any:
-        return self._writable_copy()
-
-
-def _take_access_of(tensor: Any, source: Any) -> None:
-    """`tensor` is being given the memory of `source`, and may write only if that may."""
-    if isinstance(source, ReadOnlyTensor) and type(tensor) in (torch.Tensor, torch.nn.Parameter):
-        tensor._own_class, tensor._is_param = type(tensor), isinstance(tensor, torch.nn.Parameter)
-        tensor.__class__ = ReadOnlyTensor
-    elif "_own_class" in tensor.__dict__ and not isinstance(source, ReadOnlyTensor):
-        del tensor._is_param
-        tensor.__class__ = tensor.__dict__.pop("_own_class")
-
-
-@functools.cache
-def _watch_data_assignments() -> Any:
-    """`parameter.data = leaf` tells no subclass. It does call this operator, which nothing else of
-    note uses. The result must be kept."""
-    operator = torch.ops.aten._has_compatible_shallow_copy_type.default
-    own_kernel = torch._C.DispatchKey.CompositeImplicitAutograd
-
-    def kernel(tensor: Any, source: Any) -> bool:
-        with torch._C.DisableTorchFunction():
-            is_compatible: bool = operator._op_dk(own_kernel, tensor, source)
-            may_have_grad = source.is_floating_point() or source.is_complex()
-            if is_compatible and (may_have_grad or not tensor.requires_grad):
-                _take_access_of(tensor, source)
-        return is_compatible
-
-    library = torch.library.Library("aten", "IMPL")
-    for key in ("CPU", "AutogradCPU", "CUDA", "AutogradCUDA"):
-        library.impl(operator, kernel, key)
-    return library
-
-
-def _as_read_only(tensor: Any) -> Any:
-    _watch_data_assignments()
-    return tensor.as_subclass(ReadOnlyTensor)
-
-
-def _load_parameter(tensor: Any, requires_grad: bool) -> Any:
-    parameter = torch.nn.Parameter(tensor.new_empty(0), requires_grad)
-    parameter.data = _as_read_only(tensor)
-    return parameter
-
-
-def _reduce_for_process(leaf: Any) -> Any:
-    plain = leaf.detach().as_subclass(torch.Tensor)
-    if getattr(leaf, "_is_param", False):
-        return _load_parameter, (plain, leaf.requires_grad)
-    return _as_read_only, (plain,)
-
-
-reduction.register(ReadOnlyTensor, _reduce_for_process)
-
-
-class _Watch:
-    """Stands for a tensor among the NumPy arrays that a move makes read-only."""
-
-    def __init__(self, leaf: Any, read_only: type) -> None:
-        self._leaf, self._address, self._read_only = weakref.ref(leaf), leaf.data_ptr(), read_only
-        self.tensors: list[_core.Tensor] = []
-
-    def setflags(self, write: bool) -> None:
-        if (leaf := self._leaf()) is not None and leaf.data_ptr() == self._address:
-            _watch_data_assignments()
-            leaf.__class__ = self._read_only
-
-
-_watches = WeakTensorKeyDictionary()
-
-
-def watch(leaf: Any, tensor: _core.Tensor, read_only: type = ReadOnlyTensor) -> None:
-    """`leaf` has the memory of a NumPy dict's `tensor`, and could not follow that to any other."""
-    stand_in = _watches.setdefault(leaf, _Watch(leaf, read_only))
-    stand_in.tensors.append(tensor)
-    _core.watch(stand_in, tensor, True)
-
-
-def _is_view_property(getter: Any) -> bool:
-    name = getattr(getattr(getter, "__self__", None), "__name__", "")
-    return name in ("data", "T", "mT", "H", "mH", "real", "imag")
-
-
-def _guard_views(result: Any, source: Any) -> Any:
-    if type(result) in (tuple, list):
-        return type(result)(_guard_views(item, source) for item in result)
-    if isinstance(result, np.ndarray) and result.base is not None:
-        result.flags.writeable = not torch._C._is_alias_of(result.base, source)
-    elif type(result) is torch.Tensor and torch._C._is_alias_of(result, source):
-        return result.as_subclass(ReadOnlyTensor)
-    return result
-
-
-def bare_storage(tensor: _core.Tensor) -> Any:
-    """An unmarked storage over writable host memory."""
-    return _from_capsule(tensor.__dlpack__()).untyped_storage()
-
-
-def lend(tensor: _core.Tensor, is_marked: bool = False) -> Any:
-    """A torch tensor over the same memory. BufferError if PyTorch cannot be trusted with that.
-
-    Its storage is marked as the library's, unless that is only heap memory and not `is_marked`.
-    """
-    if tensor.on_gpu:
-        # The current stream waits for the library's transfers. DLPack calls the default one None.
-        leaf = _from_capsule(tensor.__dlpack__(stream=current_stream(tensor.device) or None))
-    else:
-        leaf = _from_capsule(tensor.__dlpack__())
-    if is_marked or tensor.backing != _core.HEAP or tensor.read_only:
-        mark(leaf.untyped_storage(), tensor)
-    return leaf
+from pytdict._backend.read_only import as_read_only
+from pytdict._backend.storage import lend
 
 
 class TorchLeaves(Leaves):
     xp = torch
     size = torch.Size
-    reads_gpus = True
+    is_torch = True
 
     def device(self, name: str) -> Any:
         """PyTorch has no such device as "ram"."""
         return name if name == "ram" else torch.device(name)
 
-    def to_dict(self, handle: Any) -> Any:
-        return torch_handles().from_handle(handle)
-
     def versioned(self, td: Any) -> list[Any]:
         return list(td.values(True, True))
-
-    def dict_of(self, source: Any) -> Any:
-        return torch_handles().dict_of(source)
 
     def to_leaf(self, tensor: _core.Tensor, is_marked: bool = False) -> Any:
         try:
             leaf = lend(tensor, is_marked)
         except BufferError:
             if tensor.on_gpu:
-                return _as_read_only(lend(tensor.clone(None)))
+                return as_read_only(lend(tensor.clone(None)))
             return self._read_only_copy(tensor)
-        return _as_read_only(leaf) if tensor.read_only else leaf
+        return as_read_only(leaf) if tensor.read_only else leaf
 
     def to_tensor(self, value: Any, to_keep: bool = True) -> _core.Tensor | None:
         if type(value) is torch.Tensor:
@@ -273,7 +48,7 @@ class TorchLeaves(Leaves):
             leaf = lend(sealed)
         except BufferError:  # before Linux 5.14
             leaf = torch.from_numpy(bits).view(self.dtype(tensor.dtype))
-        return _as_read_only(leaf)
+        return as_read_only(leaf)
 
     def _as_literal(self, array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
         if array.dtype.kind in "fc" and torch.get_default_dtype() != torch.float64:

@@ -1,14 +1,9 @@
-"""Devices, streams and places as the extension takes them, from what PyTorch would take."""
+"""Device names and places for new memory, in the form that the extension takes."""
 
 from __future__ import annotations
 
-import contextlib
-import functools
 import os
-import queue
 import sys
-import threading
-import weakref
 from typing import Any, TypeAlias
 
 from pytdict import _core
@@ -28,7 +23,7 @@ def place_on(device: str) -> _core.Place:
     return _core.HEAP if device == "cpu" else _core.DEVICE, None, 0, 0, 0, device
 
 
-def _torch_cuda() -> Any:
+def torch_cuda() -> Any:
     """`torch.cuda` if it is in use. Until then its device and stream are the defaults."""
     cuda = sys.modules.get("torch.cuda")
     return cuda if cuda is not None and cuda.is_initialized() else None
@@ -36,7 +31,7 @@ def _torch_cuda() -> Any:
 
 def device_name(device: Device) -> str:
     name = f"cuda:{device}" if isinstance(device, int) else str(device)
-    if name == "cuda" and (cuda := _torch_cuda()):
+    if name == "cuda" and (cuda := torch_cuda()):
         return f"cuda:{cuda.current_device()}"
     try:
         return _core.device_name("cpu" if name == "cpu:0" else name)
@@ -46,87 +41,3 @@ def device_name(device: Device) -> str:
 
 def is_gpu(name: str | None) -> bool:
     return name is not None and name.startswith("cuda")
-
-
-@functools.cache
-def _stream_getter() -> Any:
-    """The public call makes an object, which costs more than reading a leaf."""
-    torch = sys.modules["torch"]
-    return getattr(
-        torch._C, "_cuda_getCurrentRawStream", lambda at: torch.cuda.current_stream(at).cuda_stream
-    )
-
-
-def current_stream(gpu: str | None) -> int:
-    if gpu is None or not _torch_cuda():
-        return 0
-    return int(_stream_getter()(int(gpu.removeprefix("cuda:"))))
-
-
-def stream_address(stream: Any, gpu: str | None) -> int:
-    if stream is None:
-        return current_stream(gpu)
-    if hasattr(stream, "cuda_stream"):
-        theirs = device_name(getattr(stream, "device", gpu) or "cpu")
-        if gpu is not None and is_gpu(theirs) and theirs != gpu:
-            raise ValueError(f"the stream is on {theirs}, and the transfer on {gpu}")
-        stream = stream.cuda_stream
-    elif hasattr(stream, "__cuda_stream__"):
-        stream = stream.__cuda_stream__()[1]
-    if not isinstance(stream, int) or stream < 0:
-        raise TypeError(f"expected a CUDA stream or its address, not {stream!r}")
-    return stream
-
-
-class Stream:
-    """A stream of a GPU, for programs without PyTorch. On other devices it stands for none."""
-
-    def __init__(self, device: Device = "cuda") -> None:
-        self.device = device_name(device)
-        self.cuda_stream = _core.new_stream(self.device)
-        weakref.finalize(self, _core.release_stream, self.cuda_stream)
-
-    def __reduce__(self) -> Any:
-        raise TypeError("a stream cannot be copied or pickled")
-
-
-_InUse: TypeAlias = "queue.SimpleQueue[tuple[_core.Transfer, _core.Dict]]"
-
-
-def _let_go_when_done(in_use: _InUse) -> None:
-    while True:
-        transfer, td = in_use.get()
-        with contextlib.suppress(RuntimeError):  # whoever waits for it is told
-            transfer.wait(None)
-        del transfer, td
-
-
-@functools.cache
-def _in_use() -> _InUse:
-    in_use: _InUse = queue.SimpleQueue()
-    threading.Thread(None, _let_go_when_done, "pytdict transfers", (in_use,), daemon=True).start()
-    return in_use
-
-
-def keep_until_done(transfer: _core.Transfer, td: _core.Dict) -> None:
-    """Leaves on the heap may be another library's pinned memory, and dropping those would wait."""
-    if td._backing == _core.HEAP and not transfer.done():
-        _in_use().put((transfer, td._shallow_copy()))
-
-
-class Transfer:
-    """A copy that is under way. It goes on if this is dropped."""
-
-    def __init__(self, core: _core.Transfer, gpu: str | None) -> None:
-        self._core, self._gpu = core, gpu
-
-    def wait(self, timeout: float | None = None) -> None:
-        """Until it is complete, or else TimeoutError."""
-        self._core.wait(timeout)
-
-    def done(self) -> bool:
-        return self._core.done()
-
-    def precede(self, stream: Any = None) -> None:
-        """Make later work on `stream`, or the current one, wait for it. The host does not wait."""
-        self._core.precede(stream_address(stream, self._gpu))

@@ -22,7 +22,9 @@ import numpy as np
 
 from pytdict import _core
 from pytdict._backend.arrays import NUMPY, Leaves, is_array, on_host, to_number
-from pytdict._device.places import Device, PathLike, Transfer, device_name, is_gpu, place, place_on
+from pytdict._base.ipc_handles import Reduced
+from pytdict._device.places import Device, PathLike, device_name, is_gpu, place, place_on
+from pytdict._device.streams import Transfer
 from pytdict._dict import (
     add_missing,
     arithmetic,
@@ -90,9 +92,9 @@ class TensorDictBase(_core.Dict):
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        reduction.register(cls, pickling.reduce_to_handle)
+        reduction.register(cls, pickling.reduce_to_ipc_handle)
 
-    def __reduce_ex__(self, protocol: SupportsIndex) -> pickling.Reduced:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Reduced:
         return pickling.reduce_to_data(self, operator.index(protocol))
 
     def __repr__(self) -> str:

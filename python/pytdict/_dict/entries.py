@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from pytdict import _core
-from pytdict._backend.arrays import NUMPY
+from pytdict._backend.arrays import NUMPY, Leaves
+from pytdict._backend.from_torch import is_torch_tensor
 from pytdict._dict.base import is_foreign, new_dict, new_stack
 from pytdict._dict.keys import Key, leaf_keys, parts_of
 from pytdict._dict.non_tensors import to_json, writable
@@ -137,3 +138,21 @@ def is_empty(td: _core.Dict) -> bool:
         return False
     every_key = td._keys(_core.INCLUDE_NESTED)
     return all(td._kind_at(key) == _core.NESTED for key in every_key)
+
+
+def with_tensors(
+    value: Any, leaves: Leaves, from_tensordict: Callable[[Any, bool], Any], to_keep: bool = False
+) -> Any:
+    """`value` with the library's tensors in place of its arrays, and detached from autograd.
+
+    `from_tensordict` converts the dicts of the tensordict package, which takes the PyTorch layer.
+    """
+    if isinstance(value, _core.Dict):
+        return value
+    if is_foreign(value):
+        return from_tensordict(value, to_keep)
+    if isinstance(value, Mapping):
+        return {
+            key: with_tensors(item, leaves, from_tensordict, to_keep) for key, item in value.items()
+        }
+    return leaves.to_tensor(value.detach() if is_torch_tensor(value) else value, to_keep) or value

@@ -2,27 +2,20 @@
 
 from __future__ import annotations
 
-import array
-import os
 import pickle
-import weakref
-from multiprocessing import AuthenticationError, context, reduction, resource_sharer
 from typing import Any
 
 import numpy as np
 
 from pytdict import _core
 from pytdict._backend.arrays import on_host
+from pytdict._base.ipc_handles import Reduced, open_ipc_handle, pack_ipc_handle
 from pytdict._device.places import place_on
+from pytdict._dict.base import new_dict
 from pytdict._dict.entries import put_json
 from pytdict._dict.non_tensors import writable
 from pytdict._dict.stacks import members_of
 from pytdict._stored_names import keep_stored_name
-
-Reduced = tuple[Any, tuple[Any, ...]]
-
-# A fork server takes some 250 with a new process.
-_MAX_DESCRIPTORS_AT_START = 200
 
 
 def pack_leaf(tensor: _core.Tensor, protocol: int) -> tuple[Any, ...]:
@@ -76,8 +69,11 @@ def load_dense(
     cls: type[Any], shape: tuple[int, ...], names: list[Any], entries: list[Any], locked: bool
 ) -> Any:
     is_ours = issubclass(cls, _core.Dict)  # or it is pytdict.torch's, from version 1
-    td = _core.Dict.__new__(cls if is_ours else _handle_class())
-    td._begin_dense(shape)
+    if is_ours:
+        td: Any = _core.Dict.__new__(cls)
+        td._begin_dense(shape)
+    else:
+        td = new_dict(shape)
     td.names = names
     for key, kind, value in entries:
         if kind == _core.NON_TENSOR:
@@ -90,12 +86,6 @@ def load_dense(
     if locked:
         td.is_locked = True
     return td
-
-
-def _handle_class() -> Any:
-    from pytdict._dict.classes import TensorDict
-
-    return TensorDict
 
 
 @keep_stored_name
@@ -119,80 +109,7 @@ def load_on_device(td: Any, device: str, locked: bool) -> Any:
     return moved
 
 
-def send_descriptor(fd: int) -> Any:
-    """What multiprocessing turns into the receiver's own descriptor."""
-    starting = context.get_spawning_popen()
-    if len(getattr(starting, "_fds", ())) >= _MAX_DESCRIPTORS_AT_START:
-        return resource_sharer.DupFd(fd)
-    if starting is not None:
-        # It passes the number as it is, later, and cannot pass one number twice.
-        fd = os.dup(fd)
-        weakref.finalize(starting, os.close, fd)
-    return reduction.DupFd(fd)
-
-
-class _Descriptor:
-    """Pickle sends an object once, so a message has one of these however many leaves need it."""
-
-    def __init__(self, fd: int) -> None:
-        self.fd = fd
-
-    def __reduce__(self) -> Reduced:
-        return _receive_descriptor, (send_descriptor(self.fd),)
-
-
-def _receive_descriptor(ticket: Any) -> _Descriptor:
-    """With -1 if its sender has gone."""
-    try:
-        received = _Descriptor(ticket.detach())
-    except (ConnectionError, FileNotFoundError, EOFError, AuthenticationError):
-        return _Descriptor(-1)
-    weakref.finalize(received, os.close, received.fd).atexit = False
-    return received
-
-
-_being_sent: weakref.WeakValueDictionary[int, _Descriptor] = weakref.WeakValueDictionary()
-
-
-def pack_handle(td: Any) -> tuple[bytes, list[_Descriptor]]:
-    parcel, fds = td._parcel()
-    return parcel, [_being_sent.setdefault(fd, _Descriptor(fd)) for fd in fds]
-
-
-def open_handle(parcel: bytes, descriptors: list[_Descriptor], saved_path: Any = None) -> Any:
-    td = _core.open_parcel(parcel, array.array("i", [it.fd for it in descriptors]))
-    td._saved_path = saved_path
-    return td
-
-
-def reduce_to_handle(td: Any) -> Reduced:
+def reduce_to_ipc_handle(td: Any) -> Reduced:
     if td._backing in (_core.HEAP, _core.PINNED, _core.DEVICE):
         return reduce_to_data(td, pickle.DEFAULT_PROTOCOL)
-    return open_handle, (*pack_handle(td), td._saved_path)
-
-
-class Segment:
-    """A board or replay buffer, which multiprocessing sends as its descriptor."""
-
-    def __init_subclass__(cls) -> None:
-        super().__init_subclass__()
-        reduction.register(cls, cls._reduce_to_handle)
-
-    def _describe_segment(self) -> tuple[int, tuple[Any, ...]]:
-        """The descriptor, and the other arguments of _from_descriptor()."""
-        raise NotImplementedError
-
-    def _reduce_to_handle(self) -> Reduced:
-        fd, arguments = self._describe_segment()
-        return _load_segment, (type(self), _Descriptor(fd), arguments)
-
-    def __reduce__(self) -> Reduced:
-        raise TypeError(
-            f"a {type(self).__name__} is shared, not pickled: send it through multiprocessing"
-        )
-
-
-def _load_segment(cls: type[Any], descriptor: _Descriptor, arguments: tuple[Any, ...]) -> Any:
-    if descriptor.fd < 0:
-        raise FileNotFoundError(f"the sender of a {cls.__name__} ended before it was received")
-    return cls._from_descriptor(descriptor.fd, *arguments)
+    return open_ipc_handle, (*pack_ipc_handle(td), td._saved_path)

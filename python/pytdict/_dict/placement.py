@@ -8,16 +8,8 @@ from typing import Any
 
 from pytdict import _core
 from pytdict._backend.arrays import is_array
-from pytdict._device.places import (
-    Device,
-    Transfer,
-    device_name,
-    is_gpu,
-    keep_until_done,
-    place,
-    place_on,
-    stream_address,
-)
+from pytdict._device.places import Device, device_name, is_gpu, place, place_on
+from pytdict._device.streams import Transfer, keep_until_done, stream_address
 from pytdict._dict.base import D, new_dict
 from pytdict._dict.entries import as_dict, put, shape_at
 from pytdict._dict.keys import Key, leaf_keys

@@ -20,11 +20,11 @@ from typing import (
 )
 
 from pytdict import _core
-from pytdict._backend.arrays import Leaves
+from pytdict._backend.arrays import NUMPY, Leaves
 from pytdict._base.closeable import Closing
 from pytdict._device.places import Device, device_name, place_on
 from pytdict._distributed.library import attribute_key, extension, fortran_handle
-from pytdict._interop import convert as _handles
+from pytdict._interop import convert
 from pytdict._ipc.board import Board
 from pytdict._replay.buffer import ReplayBuffer
 from pytdict._stored_names import keep_stored_name
@@ -123,7 +123,7 @@ class Communicator(Closing):
     Arguments that only the root needs are ignored elsewhere. One thread at a time may use it.
     """
 
-    _leaves: ClassVar[Leaves] = Leaves()
+    _leaves: ClassVar[Leaves] = NUMPY
     _rank: int
     _size: int
 
@@ -146,7 +146,7 @@ class Communicator(Closing):
         self._core.close()
 
     def _source(self, td: Any) -> Any:
-        return _handles.source(td, self._leaves)
+        return convert.source(td, self._leaves)
 
     def _rows(self, rows: Any) -> Any:
         td = self._source(rows)
@@ -169,15 +169,13 @@ class Communicator(Closing):
 
     def isend(self, td: Any, dest: int, tag: int = 0) -> Request:
         """Start send(). Only a bad rank or tag raises here, and other errors come from wait()."""
-        return self._start(
-            self._core.start_send, lambda: _handles.kept(td, self._leaves), dest, tag
-        )
+        return self._start(self._core.start_send, lambda: convert.kept(td, self._leaves), dest, tag)
 
     def irecv_(self, td: Any, source: int | None = None, tag: int | None = None) -> Request:
         """Start recv_(). Errors come as for isend()."""
-        target = functools.cache(lambda: _handles.target(td, to_keep=True))
+        target = functools.cache(lambda: convert.target(td, to_keep=True))
         request = self._start(self._core.start_receive, target, *_sender(source, tag))
-        request._on_arrival = lambda: _handles.note_writes(td, target())
+        request._on_arrival = lambda: convert.note_writes(td, target())
         return request
 
     def send(self, td: Any, dest: int, tag: int = 0) -> None:
@@ -199,7 +197,7 @@ class Communicator(Closing):
             Request(self, self._core.start_receive(None, *sender), refusal).wait()
             raise
         td, *envelope = self._core.receive(*sender, where)
-        return self._leaves.to_dict(td), Envelope(*envelope)
+        return convert.for_caller(td, self._leaves), Envelope(*envelope)
 
     # Collectives. Batch dim 0 of a whole has a row for each rank, which matches a part.
 
@@ -207,14 +205,14 @@ class Communicator(Closing):
     def broadcast(self, td: Any = None, root: int = 0, *, device: Device = "cpu") -> Any:
         """A copy of the root's `td`."""
         given = self._source(td) if root == self._rank else None
-        return self._leaves.to_dict(self._core.broadcast(given, root, _place(device)))
+        return convert.for_caller(self._core.broadcast(given, root, _place(device)), self._leaves)
 
     @collective
     def broadcast_(self, td: Any, root: int = 0) -> Any:
         if root == self._rank:
             self._core.broadcast_(self._source(td), root)
         else:
-            with _handles.writing(td) as target:
+            with convert.writing(td) as target:
                 self._core.broadcast_(target, root)
         return td
 
@@ -222,11 +220,11 @@ class Communicator(Closing):
     def scatter(self, whole: Any = None, root: int = 0, *, device: Device = "cpu") -> Any:
         """This rank's row of the root's `whole`."""
         given = self._rows(whole) if root == self._rank else None
-        return self._leaves.to_dict(self._core.scatter(given, root, _place(device)))
+        return convert.for_caller(self._core.scatter(given, root, _place(device)), self._leaves)
 
     @collective
     def scatter_(self, part: Any, whole: Any = None, root: int = 0) -> Any:
-        with _handles.writing(part) as target:
+        with convert.writing(part) as target:
             self._core.scatter_(target, self._rows(whole) if root == self._rank else None, root)
         return part
 
@@ -235,11 +233,11 @@ class Communicator(Closing):
         """Every rank's `part`, stacked, on the root; and None on the others."""
         part = self._source(part)
         whole = self.gather_(self._room_for_all(part) if root == self._rank else None, part, root)
-        return None if whole is None else self._leaves.to_dict(whole)
+        return None if whole is None else convert.for_caller(whole, self._leaves)
 
     @collective
     def gather_(self, whole: Any, part: Any, root: int = 0) -> Any:
-        with _handles.writing(whole) if root == self._rank else contextlib.nullcontext() as target:
+        with convert.writing(whole) if root == self._rank else contextlib.nullcontext() as target:
             self._core.gather_(target, self._source(part), root)
         return whole
 
@@ -247,24 +245,24 @@ class Communicator(Closing):
     def all_gather(self, part: Any) -> Any:
         """Every rank's `part`, stacked."""
         part = self._source(part)
-        return self._leaves.to_dict(self.all_gather_(self._room_for_all(part), part))
+        return convert.for_caller(self.all_gather_(self._room_for_all(part), part), self._leaves)
 
     @collective
     def all_gather_(self, whole: Any, part: Any) -> Any:
-        with _handles.writing(whole) as target:
+        with convert.writing(whole) as target:
             self._core.all_gather_(target, self._source(part))
         return whole
 
     @collective
     def all_reduce(self, td: Any, op: Reduction = "sum") -> Any:
         """The leaves combined over all ranks, with the same bits on each."""
-        return self._leaves.to_dict(self.all_reduce_(self._source(td).clone(), op))
+        return convert.for_caller(self.all_reduce_(self._source(td).clone(), op), self._leaves)
 
     @collective
     def all_reduce_(self, td: Any, op: Reduction = "sum") -> Any:
         if op not in _REDUCTIONS:
             raise ValueError(f"op is one of {', '.join(map(repr, _REDUCTIONS))}, not {op!r}")
-        with _handles.writing(td) as target:
+        with convert.writing(td) as target:
             self._core.all_reduce_(target, _REDUCTIONS.index(op))
         return td
 

@@ -8,11 +8,9 @@ from typing import Any
 import numpy as np
 
 from pytdict import _core
-from pytdict._backend.arrays import Leaves, first_item
+from pytdict._backend.arrays import NUMPY, Leaves, first_item
 from pytdict._dict.base import is_tensordict
-from pytdict._interop import convert as _handles
-
-_NUMPY = Leaves()
+from pytdict._interop import convert
 
 
 def _is_numbers(value: Any) -> bool:
@@ -22,12 +20,12 @@ def _is_numbers(value: Any) -> bool:
 def _in_full(value: Any) -> Any:
     if isinstance(value, Mapping) and not is_tensordict(value):
         return {key: _in_full(item) for key, item in value.items()}
-    return (_is_numbers(value) and _NUMPY.to_tensor(value)) or value
+    return (_is_numbers(value) and NUMPY.to_tensor(value)) or value
 
 
 def exact_source(value: Any, leaves: Leaves, shape: tuple[int, ...] = ()) -> Any:
-    """_handles.source(), but a float keeps the digits that PyTorch's default dtype would drop."""
-    return _handles.source(value if type(leaves) is Leaves else _in_full(value), leaves, shape)
+    """convert.source(), but a float keeps the digits that PyTorch's default dtype would drop."""
+    return convert.source(_in_full(value) if leaves.is_torch else value, leaves, shape)
 
 
 def in_full(value: Any, leaves: Leaves, out: Any) -> Any:

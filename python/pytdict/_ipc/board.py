@@ -5,13 +5,13 @@ from __future__ import annotations
 from typing import Any, ClassVar, Literal, Self
 
 from pytdict import _core
-from pytdict._backend.arrays import Leaves
+from pytdict._backend.arrays import NUMPY, Leaves
 from pytdict._device.places import place
 from pytdict._dict.files import access_for
-from pytdict._dict.pickling import Segment
 from pytdict._dict.stacks import members_of
-from pytdict._interop import convert as _handles
+from pytdict._interop import convert
 from pytdict._interop.literals import exact_source
+from pytdict._ipc.shared_object import SharedObject
 
 
 def _has_non_tensors(td: Any) -> bool:
@@ -27,16 +27,16 @@ def check_room_is_used(model: Any, non_tensor_bytes: int) -> None:
         raise ValueError("non_tensor_bytes has no effect, as there is no non-tensor entry")
 
 
-class Board(Segment):
+class Board(SharedObject):
     """A board whose version 1 is a copy of `first`. With a `name`, others can attach()."""
 
-    _leaves: ClassVar[Leaves] = Leaves()
+    _leaves: ClassVar[Leaves] = NUMPY
 
     def __init__(self, first: Any, *, name: str | None = None, non_tensor_bytes: int = 0) -> None:
-        self._gives = _handles.leaves_of(first, self._leaves)
+        self._gives = convert.leaves_of(first, self._leaves)
         self._access = _core.READ_WRITE
         where = place(_core.SHM, name, non_tensor_bytes)
-        version = _handles.source(first, self._gives)
+        version = convert.source(first, self._gives)
         check_room_is_used(version, non_tensor_bytes)
         self._core = _core.new_board(version, where)
 
@@ -74,7 +74,7 @@ class Board(Segment):
     def latest(self) -> tuple[Any, int]:
         """A read-only view of the latest version, which never changes, and its number."""
         handle, version = self._core.latest()
-        return self._gives.to_dict(handle), version
+        return convert.for_caller(handle, self._gives), version
 
     def wait(self, version: int, *, timeout: float | None = None) -> None:
         """Until the latest version is `version` or later."""

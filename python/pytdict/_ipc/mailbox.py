@@ -8,23 +8,19 @@ from __future__ import annotations
 
 import io
 import mmap
-import os
 import pickle
-import weakref
 from collections.abc import Iterable
 from multiprocessing.reduction import ForkingPickler
 from multiprocessing.resource_sharer import DupFd
 from typing import Any
 
-import numpy as np
-
 from pytdict import _core
+from pytdict._ipc.sparse_file import SparseFile
 
 # The commands that stand for an object in the mailbox.
 FOR_ONE = -(1 << 63)
 FOR_ALL = FOR_ONE + 1
 
-_STRETCH_BYTES = 1 << 40
 _COMMON = _core.MAX_WORKERS
 _EMPTY, _COMMAND, _RESULT, _FAILURE = range(4)
 
@@ -56,27 +52,6 @@ def load_failure(failure: tuple[str, bytes]) -> tuple[str, BaseException | None]
         return failure[0], pickle.loads(failure[1])
     except Exception:
         return failure[0], None
-
-
-class SparseFile:
-    """Numbered stretches of memory, each as long as is needed, which forked children share."""
-
-    def __init__(self) -> None:
-        self.fd = _core.memfd()
-        weakref.finalize(self, os.close, self.fd).atexit = False
-
-    def write(self, stretch: int, at: int, data: memoryview) -> int:
-        """Returns where the data ends."""
-        done = 0
-        while done < len(data):
-            done += os.pwrite(self.fd, data[done:], stretch * _STRETCH_BYTES + at + done)
-        return at + done
-
-    def read(self, stretch: int, at: int, size: int) -> memoryview:
-        data, done = np.empty(size, np.uint8).data, 0
-        while done < size:
-            done += os.preadv(self.fd, [data[done:]], stretch * _STRETCH_BYTES + at + done)
-        return data
 
 
 class Mailbox:

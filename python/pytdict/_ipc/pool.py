@@ -9,14 +9,15 @@ from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, TypeVar
 
 from pytdict import _core
-from pytdict._backend.arrays import Leaves
+from pytdict._backend.arrays import NUMPY, Leaves
 from pytdict._backend.seeding import seed_for
 from pytdict._base.closeable import Closing
 from pytdict._dict.base import is_foreign, is_tensordict
 from pytdict._errors import WorkerError
-from pytdict._interop import convert as _handles
+from pytdict._interop import convert
 from pytdict._ipc.mailbox import FOR_ALL, Mailbox
-from pytdict._ipc.results import Returns, joined
+from pytdict._ipc.result_store import Returns
+from pytdict._ipc.results import joined
 from pytdict._ipc.task import Task, flush_output
 
 Callback = Callable[[Task], Any]
@@ -37,7 +38,7 @@ class _Watch:
         from pytdict._torch.private_api.access import tensors_in
 
         self._td, self._tensors_in, self._note_write = td, tensors_in, increment_version
-        self._writable = _handles.writable_tensors(td)
+        self._writable = convert.writable_tensors(td)
         self._addresses = [leaf.data_ptr() for leaf in tensors_in(td)]
 
     def begin_write(self) -> None:
@@ -60,7 +61,7 @@ class Pool(Closing):
     `attached` workers are instead programs that call serve() with `name`.
     """
 
-    _leaves: ClassVar[Leaves] = Leaves()
+    _leaves: ClassVar[Leaves] = NUMPY
 
     def __init__(
         self,
@@ -88,10 +89,10 @@ class Pool(Closing):
         self._attached = attached
         # Of a call that has failed, and whose other tasks have yet to be waited for.
         self._fault: tuple[Any, ...] | None = None
-        leaves = _handles.leaves_of(given[0] if given else None, self._leaves)
+        leaves = convert.leaves_of(given[0] if given else None, self._leaves)
         task = Task(run, init, exit, leaves, self._mailbox, given, self._returns)
         self.seed = seed_for(seed, leaves)
-        handles = tuple(_handles.for_workers(td, attached) for td in given)
+        handles = tuple(convert.for_workers(td, attached) for td in given)
         self._watches = [_Watch(td) for td in given if is_foreign(td)]
         pinned = None if cpus is None else array.array("i", cpus)
         flush_output()
@@ -209,8 +210,8 @@ class Pool(Closing):
         """
         timeout = self._settle(timeout)
         number = self._number_for(command, None)
-        source = _handles.for_map(input, to_write=False)
-        target = None if out is None else _handles.for_map(out, to_write=True)
+        source = convert.for_map(input, to_write=False)
+        target = None if out is None else convert.for_map(out, to_write=True)
         self._returns.release()  # what a map that failed has left
         try:
             self._call(self._core.map, source, target, number, chunk_rows, progress, timeout)
@@ -218,7 +219,7 @@ class Pool(Closing):
             self._fault = _fault_of(error)
             raise
         if out is not None:
-            _handles.note_writes(out, target)
+            convert.note_writes(out, target)
         chunks = dict(chunk for worker in self._workers for chunk in self._returns.take(worker))
         self._returns.release()
         return joined([chunks[first_row] for first_row in sorted(chunks)])

@@ -1,13 +1,8 @@
-"""What a map's callback or a loader's transform returns, on its way to the owner."""
+"""Checking what a map's callback or a loader's transform returns, and writing it to a dict."""
 
 from __future__ import annotations
 
 import contextlib
-import io
-import mmap
-import os
-import pickle
-import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,11 +12,8 @@ from pytdict import _core
 from pytdict._backend.arrays import Leaves, on_host
 from pytdict._dict.base import is_tensordict
 from pytdict._dict.keys import leaf_keys
-from pytdict._dict.pickling import pack_leaf, unpack_leaf
-from pytdict._interop import convert as _handles
-from pytdict._ipc.mailbox import SparseFile
+from pytdict._interop import convert
 
-_LENGTH_BYTES = 8
 _NO_PLACE = TypeError, ValueError, KeyError, RuntimeError  # for a key or entry, in a tensordict
 
 
@@ -29,7 +21,7 @@ def as_rows(result: Any, batch_size: tuple[int, ...], leaves: Leaves) -> Any:
     """A Python dict becomes a tensordict, with that batch size if it fits, unless it cannot."""
     if is_tensordict(result) or not isinstance(result, Mapping):
         return result
-    kind = type(leaves.dict_of({}))
+    kind = type(convert.dict_of({}, leaves))
     with contextlib.suppress(*_NO_PLACE):
         return kind(dict(result), batch_size)
     with contextlib.suppress(*_NO_PLACE):
@@ -45,7 +37,7 @@ def _layout(handle: Any) -> list[Any]:
 def write_if_alike(batch: Any, result: Any, leaves: Leaves) -> bool:
     """Write `result` into the handle `batch`, if it can be read from there exactly as it is."""
     try:
-        handle = _handles.source(result, leaves)
+        handle = convert.source(result, leaves)
         layout = _layout(handle)
     except _NO_PLACE:
         return False
@@ -71,7 +63,7 @@ def _rounds(dtype: str, leaf: _core.Tensor) -> bool:
 
 def write_to_output(rows: Any, result: Any, leaves: Leaves) -> None:
     """Write a chunk's result into the handle `rows`, with nothing broadcast, rounded or lost."""
-    handle = _handles.source(result, leaves)
+    handle = convert.source(result, leaves)
     for key in leaf_keys(handle):
         if not rows._kind_at(key):
             raise KeyError(f"the callback returned the key {key!r}, which `out` lacks")
@@ -92,60 +84,3 @@ def joined(results: list[Any]) -> Any:
     if results and all(is_tensordict(it) and it.ndim for it in results):
         return results[0].cat(results, 0)
     return results or None
-
-
-def _load_tensor(dtype: str, shape: tuple[int, ...], was_read_only: bool, *rest: Any) -> Any:
-    return _handles.torch_handles().LEAVES.to_leaf(unpack_leaf(dtype, shape, False, *rest))
-
-
-class _Pickler(pickle.Pickler):
-    def reducer_override(self, value: Any) -> Any:
-        """PyTorch would send all of a tensor's storage, which for a chunk is the whole data set."""
-        torch = sys.modules.get("torch")
-        if not torch or type(value) is not torch.Tensor:
-            return NotImplemented
-        leaves = _handles.torch_handles().LEAVES
-        try:
-            return _load_tensor, pack_leaf(leaves.numbers(value.detach()), pickle.HIGHEST_PROTOCOL)
-        except (TypeError, ValueError, RuntimeError):  # sparse, quantized, or of too many dims
-            return NotImplemented
-
-
-class Returns:
-    """A list of values for each slot. Workers append, and the owner takes once they are done."""
-
-    def __init__(self, slots: int) -> None:
-        self._file = SparseFile()
-        self._ends = memoryview(mmap.mmap(-1, 8 * slots)).cast("q")
-
-    def append(self, slot: int, value: Any) -> None:
-        """Arrays go out of band, so that each side copies them once."""
-        file, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
-        _Pickler(file, pickle.HIGHEST_PROTOCOL, buffer_callback=buffers.append).dump(value)
-        parts = [buffer.raw() for buffer in buffers]
-        head = pickle.dumps((file.getvalue(), [len(part) for part in parts]))
-        end = self._ends[slot]
-        for part in (memoryview(len(head).to_bytes(_LENGTH_BYTES) + head), *parts):
-            end = self._file.write(slot, end, part)
-        self._ends[slot] = end
-
-    def take(self, slot: int) -> list[Any]:
-        values, at = [], 0
-
-        def read(size: int) -> memoryview:
-            nonlocal at
-            at += size
-            return self._file.read(slot, at - size, size)
-
-        while at < self._ends[slot]:
-            pickled, sizes = pickle.loads(read(int.from_bytes(read(_LENGTH_BYTES))))
-            values.append(pickle.loads(pickled, buffers=[read(size) for size in sizes]))
-        return values
-
-    def clear(self, slot: int) -> None:
-        self._ends[slot] = 0
-
-    def release(self) -> None:
-        """Clear every slot, and give the memory back."""
-        np.asarray(self._ends)[:] = 0
-        os.ftruncate(self._file.fd, 0)

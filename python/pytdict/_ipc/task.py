@@ -18,10 +18,11 @@ import numpy as np
 from pytdict import _core
 from pytdict._backend.arrays import Leaves
 from pytdict._dict.base import is_tensordict
-from pytdict._interop import convert as _handles
+from pytdict._interop import convert
 from pytdict._interop.literals import in_full
 from pytdict._ipc.mailbox import FOR_ALL, Mailbox
-from pytdict._ipc.results import Returns, as_rows, write_to_output
+from pytdict._ipc.result_store import Returns
+from pytdict._ipc.results import as_rows, write_to_output
 
 # The library passes on some 2,000 bytes of a failure, and the end of a traceback matters most.
 _FAILURE_BYTES = 1800
@@ -117,7 +118,7 @@ class Task(_core.Task):
     def dicts(self) -> tuple[Any, ...]:
         """Views of those rows; in a map, of the input and any output."""
         if self.seed != self._own_seed:
-            return tuple(map(self._leaves.to_dict, self._dicts()))
+            return tuple([convert.for_caller(it, self._leaves) for it in self._dicts()])
         if self._own_dicts is None:
             handles = self._dicts()
             given = self._given or handles
@@ -127,8 +128,8 @@ class Task(_core.Task):
     def _own_rows(self, td: Any, handle: Any) -> Any:
         """A forked worker has the dict itself, with entries that the library knows nothing of."""
         if isinstance(td, _core.Dict):
-            return self._leaves.to_dict(handle)
-        return _handles.torch_handles().rows_of(td, self.rows, self._leaves)
+            return convert.for_caller(handle, self._leaves)
+        return convert.torch_handles().rows_of(td, self.rows, self._leaves)
 
     @property
     def seed(self) -> int:

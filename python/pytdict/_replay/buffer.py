@@ -13,17 +13,17 @@ from typing import Any, ClassVar, Literal, Self
 import numpy as np
 
 from pytdict import _core
-from pytdict._backend.arrays import Leaves, on_host
+from pytdict._backend.arrays import NUMPY, Leaves, on_host
 from pytdict._backend.from_torch import is_torch_tensor, note_write
 from pytdict._backend.seeding import seed_for
 from pytdict._device.places import PathLike, place
 from pytdict._dict.base import Size, is_foreign, shape_of
 from pytdict._dict.files import check_not_in_use, tables_in_use
 from pytdict._dict.keys import Key
-from pytdict._dict.pickling import Segment
-from pytdict._interop import convert as _handles
+from pytdict._interop import convert
 from pytdict._interop.literals import exact_source
 from pytdict._ipc.board import check_room_is_used
+from pytdict._ipc.shared_object import SharedObject
 
 Sampler = Literal["uniform", "without_replacement", "prioritized", "slices"]
 _SAMPLERS = {
@@ -66,14 +66,14 @@ def _as_flattened(handle: Any, rows: Any) -> Any:
     return handle._view((-1, run))._view((-1,)) if run else handle
 
 
-class ReplayBuffer(Segment):
+class ReplayBuffer(SharedObject):
     """An empty buffer for `capacity` rows like those of `model`, in shared memory or at `path`.
 
     `alpha` above 0 gives rows priorities. `episode_key` or `done_key` makes slices possible.
     The default `seed` is drawn from PyTorch's global generator, or for NumPy rows from NumPy's.
     """
 
-    _leaves: ClassVar[Leaves] = Leaves()
+    _leaves: ClassVar[Leaves] = NUMPY
     _lent: tuple[weakref.ref[Any], ...] = ()  # the tensors that `data` has given
 
     def __init__(
@@ -90,11 +90,11 @@ class ReplayBuffer(Segment):
         done_key: Key | None = None,
         non_tensor_bytes: int = 0,
     ) -> None:
-        gives = _handles.leaves_of(model, self._leaves)
+        gives = convert.leaves_of(model, self._leaves)
         where = _place(name, path, non_tensor_bytes)
         own_eps = 0 if eps is None else eps or sys.float_info.min  # to the library 0 is the default
         options = (seed_for(seed, gives), alpha, own_eps, episode_key, done_key)
-        row = _handles.source(model, gives)
+        row = convert.source(model, gives)
         check_room_is_used(row, non_tensor_bytes)
         self._begin(_core.new_replay(row, capacity, where, *options), gives)
 
@@ -174,7 +174,7 @@ class ReplayBuffer(Segment):
                 break
         else:
             raise RuntimeError(_no_row_at(gap))
-        data = self._gives.to_dict(self._ring[:size])
+        data = convert.for_caller(self._ring[:size], self._gives)
         alive = (it for it in self._lent if it() is not None)
         self._lent = (*alive, *map(weakref.ref, self._gives.versioned(data)))
         return data
@@ -214,14 +214,14 @@ class ReplayBuffer(Segment):
         is_tuple = isinstance(index, tuple)
         if isinstance(index, str) or (is_tuple and index and isinstance(index[0], str)):
             rows = self._read(np.arange(len(self)), self._ring.select(index))
-            return self._gives.to_dict(rows)[index]
+            return convert.for_caller(rows, self._gives)[index]
         if is_tuple:
             raise IndexError("a buffer takes one index, of its rows")
         if isinstance(index, slice):
             rows = self._read(np.arange(*index.indices(len(self))), self._ring)
         else:
             rows = self._read_all(self._positions_of(index))
-        return self._gives.to_dict(rows)
+        return convert.for_caller(rows, self._gives)
 
     def __iter__(self) -> Iterator[Any]:
         for start in range(0, len(self), _ROWS_AT_ONCE):
@@ -286,7 +286,7 @@ class ReplayBuffer(Segment):
                 raise ValueError(f"the {name} sampler takes a batch size of {dims} dims")
             handle = self._ring._empty_like(shape + self._row_shape, None)
         else:
-            handle = _handles.target(out, "out")
+            handle = convert.target(out, "out")
         shape = handle._shape[:dims]
         ids = np.empty(shape, np.int64) if return_info else None
         weights = np.empty(shape, np.float32) if return_info else None
@@ -301,18 +301,18 @@ class ReplayBuffer(Segment):
             if not may_move:
                 raise
             # While it waits, other threads may not move the tensors.
-            handle = _handles.target(out, "out", to_keep=True)
+            handle = convert.target(out, "out", to_keep=True)
             count, epoch = self._core.sample(handle, *options, timeout)
         if out is None:
-            out = self._gives.to_dict(handle)
+            out = convert.for_caller(handle, self._gives)
         else:
-            _handles.note_writes(out, handle)
+            convert.note_writes(out, handle)
         if sampler == "without_replacement" and shape and count < shape[0]:
             out = out[:count]
         if ids is None or weights is None:
             return out
-        convert, drawn = self._gives.from_numpy, slice(len(out)) if shape else ...
-        return out, {"ids": convert(ids[drawn]), "weights": convert(weights[drawn]), "epoch": epoch}
+        to_leaf, drawn = self._gives.from_numpy, slice(len(out)) if shape else ...
+        return out, {"ids": to_leaf(ids[drawn]), "weights": to_leaf(weights[drawn]), "epoch": epoch}
 
     def set_priorities(self, ids: Any, priorities: Any) -> None:
         """Rows that have been overwritten since are passed over."""

@@ -8,16 +8,17 @@ from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, Self
 
 from pytdict import _core
-from pytdict._backend.arrays import Leaves
+from pytdict._backend.arrays import NUMPY, Leaves
 from pytdict._backend.from_torch import note_write
 from pytdict._backend.seeding import seed_for
 from pytdict._base.closeable import Closing
 from pytdict._device.places import place
 from pytdict._dict.base import is_tensordict
 from pytdict._errors import WorkerError
-from pytdict._interop import convert as _handles
+from pytdict._interop import convert
 from pytdict._ipc.mailbox import load_failure, pickle_failure
-from pytdict._ipc.results import Returns, as_rows, write_if_alike
+from pytdict._ipc.result_store import Returns
+from pytdict._ipc.results import as_rows, write_if_alike
 from pytdict._ipc.task import Task, flush_output
 
 # Up to here, copying private data for each loop costs less than forking does.
@@ -36,7 +37,7 @@ class _Transform(Task):
         self.returns.clear(slot)
         (batch,) = self._dicts()
         # Unlocked, so that `batch[key] = value` works. Entries left as they are cost no copy.
-        given = self._leaves.to_dict(batch.copy())
+        given = convert.for_caller(batch.copy(), self._leaves)
         kind, changed = type(given), self._transform(given)
         result = given if changed is None else as_rows(changed, batch._shape, self._leaves)
         if type(result) is not kind or not write_if_alike(batch, result, self._leaves):
@@ -57,8 +58,8 @@ def _shared_version(data: Any) -> Any:
     """While this stays the same, and is not None, workers forked earlier see `data` as it is."""
     if isinstance(data, _core.Dict):
         return _core.shared_version(data)
-    handles = _handles.torch_handles()
-    from pytdict._torch.private_api.access import shares_writes
+    handles = convert.torch_handles()
+    from pytdict._torch.private_api.mapped import shares_writes
 
     if handles.has_non_tensors(data) or not all(map(shares_writes, handles.writable_tensors(data))):
         return None
@@ -77,7 +78,7 @@ class Loader(Closing):
     Without `copy` a batch is a view whose values last only until the next one is asked for.
     """
 
-    _leaves: ClassVar[Leaves] = Leaves()
+    _leaves: ClassVar[Leaves] = NUMPY
 
     def __init__(
         self,
@@ -95,7 +96,7 @@ class Loader(Closing):
     ) -> None:
         if not is_tensordict(data):
             raise TypeError(f"expected a tensordict, not {type(data).__name__}")
-        self._data, self._gives = data, _handles.leaves_of(data, self._leaves)
+        self._data, self._gives = data, convert.leaves_of(data, self._leaves)
         self.seed = seed_for(seed, self._gives)
         prefetch = operator.index(prefetch or 2 * max(workers, 1))
         flags = (not shuffle) * _core.NO_SHUFFLE | drop_last * _core.DROP_LAST
@@ -114,7 +115,7 @@ class Loader(Closing):
         transform = None if function is None else _Transform(function, leaves, self._slots)
         task = transform or Task(None, None, None, leaves)
         # Only the workers read it, and they are forked before this returns.
-        rows, copy = _handles.source(self._data, leaves), None
+        rows, copy = convert.source(self._data, leaves), None
         if version is None and transform is None and _is_quick_to_copy(rows):
             with contextlib.suppress(OSError):  # /dev/shm is full
                 rows = copy = rows._clone(place(_core.SHM, None))
@@ -167,7 +168,7 @@ class Loader(Closing):
             return []
         if transform and (returned := transform.returns.take(number % transform.slots)):
             return returned
-        given = self._gives.to_dict(batch.clone() if self._copy else batch)
+        given = convert.for_caller(batch.clone() if self._copy else batch, self._gives)
         if not self._copy:
             self._lent = self._gives.versioned(given)
         return [given]

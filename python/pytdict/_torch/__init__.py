@@ -1,1 +1,6 @@
-"""The PyTorch layer. `storage` and `leaves` need only PyTorch, and the rest tensordict too."""
+"""The PyTorch dicts, which are subclasses of tensordict's.
+
+`dicts` has the classes, and names the function that implements each override.
+"""
+
+from pytdict._torch import versions  # noqa: F401  (first, for its clear errors)

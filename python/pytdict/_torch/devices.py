@@ -1,4 +1,4 @@
-"""Copies to another device, pinning, and growing."""
+"""Copying a torch dict to another device, and pinning it."""
 
 from __future__ import annotations
 
@@ -8,25 +8,24 @@ from typing import Any
 import torch
 
 from pytdict import _core
-from pytdict._backend.tensors import LEAVES
-from pytdict._device.places import Device, Transfer, keep_until_done, stream_address
+from pytdict._device.places import Device
+from pytdict._device.streams import Transfer, keep_until_done, stream_address
 from pytdict._dict.base import is_tensordict
 from pytdict._dict.placement import gpu_of, warn_unless_pinned
 from pytdict._dict.structure import check_not_borrowed
-from pytdict._interop import convert as _handles
 from pytdict._torch import handles
 from pytdict._torch.moves.storages import following
-from pytdict._torch.private_api import access as internals
+from pytdict._torch.private_api import access
 
 # From here on, the library's threads and staging buffers beat the driver's own for pageable memory.
 _STAGED_BYTES = 4 << 20
 
 
 def _is_free_of_autograd(td: Any) -> bool:
-    return not any(leaf.requires_grad for leaf in internals.tensors_in(td))
+    return not any(leaf.requires_grad for leaf in access.tensors_in(td))
 
 
-def _detached_handle(td: Any, **options: bool) -> Any:
+def detached_handle(td: Any, **options: bool) -> Any:
     if torch.is_grad_enabled() and not _is_free_of_autograd(td):
         raise RuntimeError("a leaf requires grad, and this copy has no autograd; detach() the dict")
     return handles.to_handle(td, **options)
@@ -64,7 +63,7 @@ def _copy_staged(targets: list[Any], sources: list[Any]) -> bool:
         return False
     into, source = (
         handles.try_handle(
-            internals.new_torch_dict({str(i): x for i, x in enumerate(it)}, (), None, None)
+            access.new_torch_dict({str(i): x for i, x in enumerate(it)}, (), None, None)
         )
         for it in (targets, sources)
     )
@@ -81,8 +80,8 @@ def _is_capturing() -> bool:
 
 def gather_to_gpu(td: Any, sub: Any) -> bool:
     """update_() from rows on the host, with no copy of them there. False if it is not that."""
-    parent = internals.parent_and_index(sub)[0]
-    targets, sources = (dict(_core.torch_leaves(it, internals.ITEMS) or ()) for it in (td, parent))
+    parent = access.parent_and_index(sub)[0]
+    targets, sources = (dict(_core.torch_leaves(it, access.ITEMS) or ()) for it in (td, parent))
     is_alike = targets.keys() == sources.keys() and all(
         into.is_cuda
         and it.is_cpu
@@ -102,7 +101,7 @@ def gather_to_gpu(td: Any, sub: Any) -> bool:
 
 def _upload(td: Any, device: torch.device) -> Any:
     """PyTorch allocates, so the leaves are like any others. None unless the library is faster."""
-    leaves = _core.torch_leaves(td, internals.VALUES)
+    leaves = _core.torch_leaves(td, access.VALUES)
     if not leaves or td.is_consolidated() or sum(leaf.nbytes for leaf in leaves) < _STAGED_BYTES:
         return None
     is_plain = all(it.is_cpu and it.is_contiguous() and not it.requires_grad for it in leaves)
@@ -120,7 +119,7 @@ def _upload(td: Any, device: torch.device) -> Any:
     return result
 
 
-@internals.as_context_manager()  # type: ignore[untyped-decorator]
+@access.as_context_manager()  # type: ignore[untyped-decorator]
 def _to(td: Any, *args: Any, **kwargs: Any) -> Any:
     device = args[0] if args else kwargs["device"]
     if isinstance(device, torch.dtype):
@@ -128,7 +127,7 @@ def _to(td: Any, *args: Any, **kwargs: Any) -> Any:
     if device == "ram":
         rest = {name: value for name, value in kwargs.items() if name != "device"}
         td = td.to(*args[1:], **rest) if args[1:] or rest.keys() - {"non_blocking"} else td
-        handle = _detached_handle(td, leaves_only=True)
+        handle = detached_handle(td, leaves_only=True)
         if handle._device == "ram":
             return td
         return _locked_alike(td, handles.with_leaves_of(td, handle.to("ram")))
@@ -165,21 +164,21 @@ def _finish_upload(td: Any, result: Any) -> None:
     """tensordict does not wait for a copy out of pinned memory, which workers may soon refill."""
     device = result.device
     if device is not None and device.type == "cuda" and result is not td and not _is_capturing():
-        on_host = (it for it in internals.tensors_in(td) if it.is_cpu and handles.mapping_of(it))
+        on_host = (it for it in access.tensors_in(td) if it.is_cpu and handles.mapping_of(it))
         if any(leaf.is_pinned() for leaf in on_host):
             torch.cuda.current_stream(device).synchronize()
 
 
 def clone_async(td: Any, device: Device = None, *, stream: Any = None) -> tuple[Any, Transfer]:
     """Start a copy into one block, on `stream` or the current one. From a GPU it is pinned."""
-    handle = _detached_handle(td, to_keep=True, leaves_only=True)
+    handle = detached_handle(td, to_keep=True, leaves_only=True)
     copy, transfer = handle.clone_async(device, stream=stream)
     if stream is None or (gpu := gpu_of(copy)) is None:
         return handles.with_leaves_of(td, copy), transfer
     # Making a leaf has the current stream wait, which would leave the copy nothing to overlap.
     with torch.cuda.stream(_as_torch_stream(stream, gpu)):
         result = handles.with_leaves_of(td, copy)
-    internals.before_next_read(result, transfer.precede)
+    access.before_next_read(result, transfer.precede)
     return result, transfer
 
 
@@ -191,21 +190,21 @@ def _as_torch_stream(stream: Any, gpu: str) -> Any:
 def copy_async_(td: Any, source: Any, *, stream: Any = None) -> Transfer:
     """Start copy_() on `stream`, or the current one. Every key of `source` must be here."""
     if not is_tensordict(source):
-        source = LEAVES.dict_of(source)
+        source = handles.dict_of(source)
     if not isinstance(source, _core.Dict):
-        source = _detached_handle(source, to_keep=True)
-    target = _detached_handle(td, to_write=True, to_keep=True)
+        source = detached_handle(source, to_keep=True)
+    target = detached_handle(td, to_write=True, to_keep=True)
     transfer: Transfer = target.copy_async_(source, stream=stream)
     handles.note_writes(td, target)
     keep_until_done(transfer._core, target)
     if stream is not None and gpu_of(target):
-        internals.before_next_read(td, transfer.precede)
+        access.before_next_read(td, transfer.precede)
     return transfer
 
 
 def is_pinned(td: Any) -> bool:
     """Whether every leaf is in pinned memory."""
-    leaves = [leaf for leaf in internals.tensors_in(td) if leaf.numel()]
+    leaves = [leaf for leaf in access.tensors_in(td) if leaf.numel()]
     return bool(leaves) and all(handles.is_pinned(leaf) for leaf in leaves)
 
 
@@ -214,10 +213,8 @@ def pin_memory(td: Any, num_threads: int | None = None, inplace: bool = False) -
 
     Those in a segment or shared file are pinned where they are, and go on being shared.
     """
-    is_plain = _core.torch_is_eager() and not internals.has_lazy_view(td)
-    is_plain = is_plain and all(
-        it.is_cpu and not it.requires_grad for it in internals.tensors_in(td)
-    )
+    is_plain = _core.torch_is_eager() and not access.has_lazy_view(td)
+    is_plain = is_plain and all(it.is_cpu and not it.requires_grad for it in access.tensors_in(td))
     handle = handles.try_handle(td, to_write=True, leaves_only=True) if is_plain else None
     if handle is None:
         with following(td) if inplace else contextlib.nullcontext():
@@ -254,28 +251,4 @@ def pin_memory_(td: Any, num_threads: int | None = 0) -> Any:
 def populate(td: Any) -> Any:
     """Take the page faults of shared leaves now."""
     handles.to_handle(td, leaves_only=True).populate()
-    return td
-
-
-def _to_grow(td: Any, part: Any) -> Any:
-    if td.is_locked or not isinstance(td, internals.TheirDict):
-        raise RuntimeError("only a dense dict that is not locked can grow")
-    return _detached_handle(part)
-
-
-def append_(td: Any, key: Any, rows: Any) -> Any:
-    """Grow one leaf along dim 0, in amortised linear time. Its dict has no batch dims."""
-    handle = _to_grow(td, td.select(key))
-    with following(td, key):
-        handle.append_(key, LEAVES.numbers(rows))
-        return td.set(key, LEAVES.to_leaf(handle._get_tensor(key), is_marked=True))
-
-
-def extend_(td: Any, rows: Any) -> Any:
-    """Grow along batch dim 0, in amortised linear time, by rows with the same keys."""
-    handle = _to_grow(td, td)
-    with following(td):
-        handle.extend_(_handles.converted(rows, LEAVES))
-        # The leaves are marked, so that the next call finds the room that this one left.
-        internals.take_contents(td, handles.from_handle(handle, is_marked=True))
     return td

@@ -16,19 +16,21 @@ from typing import Any
 import tensordict
 import torch
 from torch.compiler import is_dynamo_compiling
+from torch.utils.data._utils.collate import default_collate_fn_map
 
 from pytdict import _core
-from pytdict._dict import pickling as _pickling
+from pytdict._backend.tensors import LEAVES
+from pytdict._dict import pickling as numpy_pickling
 from pytdict._dict.classes import TensorDict as Handle
-from pytdict._interop import convert as _handles
-from pytdict._torch import devices, handles, pickling, writes
-from pytdict._torch.files import loading
-from pytdict._torch.files import saving as files
+from pytdict._dict.entries import as_dict
+from pytdict._torch import devices, growing, handles, pickling, writes
+from pytdict._torch.files import loading, saving
 from pytdict._torch.flattening import noting_run
 from pytdict._torch.moves import sharing
 from pytdict._torch.moves.views import noting_levels, noting_views
-from pytdict._torch.private_api import access as internals
-from pytdict._torch.private_api.access import ITEMS, VALUES, TheirDict, TheirStack, TheirSubDict
+from pytdict._torch.private_api import access, classes, hooks, registration
+from pytdict._torch.private_api.access import ITEMS, VALUES
+from pytdict._torch.private_api.classes import TheirDict, TheirStack, TheirSubDict
 
 _CPU = torch.device("cpu")
 
@@ -38,21 +40,21 @@ class _StandsIn(type(TheirDict)):  # type: ignore[misc]
 
     def __instancecheck__(cls, value: object) -> bool:
         return (
-            isinstance(value, internals.THEIRS[cls])
-            if cls in internals.THEIRS
+            isinstance(value, classes.THEIRS[cls])
+            if cls in classes.THEIRS
             else super().__instancecheck__(value)
         )
 
     def __subclasscheck__(cls, kind: type) -> bool:
-        if cls in internals.THEIRS:
-            return type.__subclasscheck__(internals.THEIRS[cls], kind)
+        if cls in classes.THEIRS:
+            return type.__subclasscheck__(classes.THEIRS[cls], kind)
         return bool(super().__subclasscheck__(kind))
 
 
-class _Common(internals.Hooks):
+class _Common(hooks.Hooks):
     """What every kind of dict has."""
 
-    _leaves = handles.LEAVES
+    _leaves = LEAVES
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -74,13 +76,13 @@ class _Common(internals.Hooks):
     apply, named_apply = map(writes.applying, ("apply", "named_apply"))
 
     share_memory_ = sharing.share_memory_
-    memmap_ = files.memmap_
-    memmap = files.memmap
-    memmap_like = files.memmap_like
-    save = dumps = files.save
-    make_memmap_from_storage = files.make_memmap_from_storage
-    flush = files.flush
-    consolidate = files.consolidate
+    memmap_ = saving.memmap_
+    memmap = saving.memmap
+    memmap_like = saving.memmap_like
+    save = dumps = saving.save
+    make_memmap_from_storage = saving.make_memmap_from_storage
+    flush = saving.flush
+    consolidate = saving.consolidate
     load_memmap_ = loading.load_memmap_
     load: Any = classmethod(loading.load)
     load_memmap: Any = classmethod(loading.load_memmap)
@@ -96,8 +98,8 @@ class _Common(internals.Hooks):
     pin_memory_ = devices.pin_memory_
     is_pinned = devices.is_pinned
     populate = devices.populate
-    append_ = devices.append_
-    extend_ = devices.extend_
+    append_ = growing.append_
+    extend_ = growing.extend_
 
     @classmethod
     def __torch_function__(
@@ -129,19 +131,19 @@ class _Common(internals.Hooks):
 
     def as_tensordict(self) -> Any:
         """One of tensordict's own dicts, over the same leaves."""
-        return internals.recast(self, internals.THEIRS)
+        return classes.recast(self, classes.THEIRS)
 
     def equals(self, other: Any) -> bool:
         """Whether the batch size, keys, shapes and values are all the same."""
         handle = handles.to_handle(self)
-        return bool(handle.equals(_handles.source(other, handles.LEAVES, handle._shape)))
+        return bool(handle.equals(as_dict(handles.converted(other), handle._shape)))
 
     def allclose(
         self, other: Any, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
     ) -> bool:
         """equals(), within the tolerances of torch.allclose()."""
         handle = handles.to_handle(self)
-        theirs = _handles.source(other, handles.LEAVES, handle._shape)
+        theirs = as_dict(handles.converted(other), handle._shape)
         return bool(handle.allclose(theirs, rtol, atol, equal_nan))
 
     @classmethod
@@ -152,8 +154,8 @@ class _Common(internals.Hooks):
 for _name in writes.ARITHMETIC:
     setattr(_Common, f"{_name}_", writes.arithmetic(f"{_name}_"))
 
-_call = internals.adopting(lambda function, *args: function(*args))
-_stack, _cat = internals.adopting(TheirDict.stack), internals.adopting(TheirDict.cat)
+_call = classes.adopting(lambda function, *args: function(*args))
+_stack, _cat = classes.adopting(TheirDict.stack), classes.adopting(TheirDict.cat)
 
 
 def _join(stacks: bool, tensors: Any = (), dim: Any = 0, *, out: Any = None, **others: Any) -> Any:
@@ -182,7 +184,7 @@ def _binary(name: str) -> Callable[..., Any]:
     return method
 
 
-class TensorDict(_Common, internals.DenseHooks, TheirDict, metaclass=_StandsIn):
+class TensorDict(_Common, hooks.DenseHooks, TheirDict, metaclass=_StandsIn):
     """A tensordict.TensorDict whose rows, copies, sharing and files go through libtdict.
 
     >>> td = TensorDict({"obs": torch.zeros(4, 3), "next": {"reward": torch.zeros(4)}}, [4])
@@ -223,7 +225,7 @@ class TensorDict(_Common, internals.DenseHooks, TheirDict, metaclass=_StandsIn):
     ) -> Any:  # fmt: skip
         """As in tensordict."""
         if not include_nested and not leaves_only and not sort:
-            return internals.entries(self).items()
+            return access.entries(self).items()
         is_flat = include_nested and leaves_only and not sort and _is_usual(is_leaf)
         if is_flat and (found := _core.torch_leaves(self, ITEMS)) is not None:
             return found
@@ -235,7 +237,7 @@ class TensorDict(_Common, internals.DenseHooks, TheirDict, metaclass=_StandsIn):
     ) -> Any:  # fmt: skip
         """As in tensordict."""
         if not include_nested and not leaves_only and not sort:
-            return internals.entries(self).values()
+            return access.entries(self).values()
         is_flat = include_nested and leaves_only and not sort and _is_usual(is_leaf)
         if is_flat and (found := _core.torch_leaves(self, VALUES)) is not None:
             return iter(found)
@@ -314,7 +316,7 @@ def _is_exact(device: Any) -> bool:
 
 
 def _is_usual(is_leaf: Any) -> bool:
-    return (is_leaf is None or is_leaf is internals.LEAVES_OF_MEMBERS) and not is_dynamo_compiling()
+    return (is_leaf is None or is_leaf is access.LEAVES_OF_MEMBERS) and not is_dynamo_compiling()
 
 
 def _lengths(args: tuple[Any, ...], elements: int) -> tuple[int, ...]:
@@ -327,7 +329,7 @@ def _lengths(args: tuple[Any, ...], elements: int) -> tuple[int, ...]:
     return lengths if math.prod(lengths) == elements and min(lengths, default=0) >= 0 else ()
 
 
-class LazyStackedTensorDict(_Common, internals.StackHooks, TheirStack, metaclass=_StandsIn):
+class LazyStackedTensorDict(_Common, hooks.StackHooks, TheirStack, metaclass=_StandsIn):
     """Dicts seen as one, with no copy. They may differ in keys, dtypes and shapes."""
 
     apply_ = writes.applying("apply_")
@@ -335,10 +337,10 @@ class LazyStackedTensorDict(_Common, internals.StackHooks, TheirStack, metaclass
     def entry_class(self, key: Any) -> Any:
         """The class of what get() would give."""
         kind = TheirStack.entry_class(self, key)
-        return internals.OURS.get(kind, kind)
+        return classes.OURS.get(kind, kind)
 
 
-class _SubTensorDict(_Common, internals.SubHooks, TheirSubDict, metaclass=_StandsIn):
+class _SubTensorDict(_Common, hooks.SubHooks, TheirSubDict, metaclass=_StandsIn):
     """Rows of a dict, through which every write reaches it."""
 
 
@@ -346,9 +348,9 @@ def _adopt_results(cls: type, names: Any) -> None:
     for name in names:
         found = inspect.getattr_static(cls, name, None)
         if isinstance(found, classmethod):
-            setattr(cls, name, classmethod(internals.adopting(found.__func__)))
+            setattr(cls, name, classmethod(classes.adopting(found.__func__)))
         elif inspect.isfunction(found):
-            setattr(cls, name, internals.adopting(found))
+            setattr(cls, name, classes.adopting(found))
 
 
 def _inherited_names(cls: type, is_wanted: Callable[[str], bool]) -> list[str]:
@@ -371,7 +373,7 @@ _NAME_THEIR_CLASS = (
 
 _adopt_results(TensorDict, _NAME_THEIR_CLASS.split())
 _adopt_results(TensorDict, _inherited_names(TensorDict, lambda name: name.startswith("from")))
-for _name in internals.VIEW_MAKERS.split():
+for _name in hooks.VIEW_MAKERS.split():
     setattr(TensorDict, _name, noting_views(getattr(TensorDict, _name)))
 TensorDict.flatten_keys = noting_levels(TensorDict.flatten_keys)
 for _class in (LazyStackedTensorDict, _SubTensorDict):
@@ -379,9 +381,21 @@ for _class in (LazyStackedTensorDict, _SubTensorDict):
 for _class in (TensorDict, LazyStackedTensorDict, _SubTensorDict):
     _class.__module__ = "pytdict.torch"  # which stored pickles name
 
-internals.register(TensorDict, LazyStackedTensorDict, _SubTensorDict, devices.copy_all)
+registration.register(TensorDict, LazyStackedTensorDict, _SubTensorDict, devices.copy_all)
 # For torch.load(), which by default builds only what is known to run no code.
 torch.serialization.add_safe_globals(
-    [_pickling.load_dense, _pickling.load_stack, _pickling.load_on_device]
+    [numpy_pickling.load_dense, numpy_pickling.load_stack, numpy_pickling.load_on_device]
     + [TensorDict, LazyStackedTensorDict]
 )
+
+
+def _collate(batch: Any, *, collate_fn_map: Any = None) -> Any:
+    """A tensordict that is the data set itself gives whole batches."""
+    return (
+        batch
+        if isinstance(batch, tensordict.TensorDictBase)
+        else TensorDict.maybe_dense_stack(batch)
+    )
+
+
+default_collate_fn_map[_Common] = _collate

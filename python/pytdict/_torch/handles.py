@@ -13,22 +13,21 @@ from pytdict import _core
 from pytdict._backend import storage
 from pytdict._backend.arrays import Leaves
 from pytdict._backend.from_torch import from_torch
-from pytdict._backend.tensors import LEAVES, ReadOnlyTensor, TorchLeaves, watch
+from pytdict._backend.read_only import ReadOnlyTensor, watch
+from pytdict._backend.tensors import LEAVES
 from pytdict._device.places import place_on
 from pytdict._dict.base import new_dict, new_stack
 from pytdict._dict.classes import TensorDict as Handle
-from pytdict._dict.entries import as_dict, put_json
+from pytdict._dict.entries import as_dict, put_json, with_tensors
 from pytdict._dict.non_tensors import writable
 from pytdict._dict.placement import gpu_of
 from pytdict._dict.stacks import members_of
 from pytdict._dict.structure import check_not_borrowed
 from pytdict._torch import unbatched
-from pytdict._torch.files import metadata as notes
+from pytdict._torch.files import metadata as file_metadata
 from pytdict._torch.moves.storages import following
-from pytdict._torch.private_api import access as internals
-from pytdict._torch.private_api.access import TheirDict, TheirStack, TheirSubDict
-
-__all__ = ["LEAVES", "ReadOnlyTensor", "is_non_tensor"]
+from pytdict._torch.private_api import access, classes, mapped
+from pytdict._torch.private_api.classes import TheirDict, TheirStack, TheirSubDict
 
 _CPU = torch.device("cpu")
 
@@ -57,16 +56,16 @@ def to_handle(
     if to_save:
         options["to_save"] = True
     given = td
-    if type(td) not in internals.THEIRS:
-        td = internals.unwrapped(td)
+    if type(td) not in classes.THEIRS:
+        td = access.unwrapped(td)
     if isinstance(td, TheirDict):
-        found = internals.entries(td)
+        found = access.entries(td)
     elif isinstance(td, TheirStack):
         members = [to_handle(member, **options) for member in td.tensordicts]
-        stack = new_stack(members, td.stack_dim, internals.stack_dim_name(td))
-        return notes.put_on_handle(given, stack) if to_save else stack
+        stack = new_stack(members, td.stack_dim, access.stack_dim_name(td))
+        return file_metadata.put_on_handle(given, stack) if to_save else stack
     elif isinstance(td, TheirSubDict):
-        parent, index = internals.parent_and_index(td)
+        parent, index = access.parent_and_index(td)
         return to_handle(parent, **options)._sub(index)
     elif to_write:
         raise TypeError(f"a {type(td).__name__} has no tensors of its own to write to")
@@ -75,7 +74,7 @@ def to_handle(
     handle = new_dict(td.batch_size, td.names)
     for key, value in found.items():
         if to_save and isinstance(value, UnbatchedTensor):
-            handle._bind_unbatched(key, _to_tensor(key, internals.base_of(value), False, to_keep))
+            handle._bind_unbatched(key, _to_tensor(key, access.base_of(value), False, to_keep))
         elif isinstance(value, torch.Tensor):
             tensor = None if to_keep else _core.torch_wrap(value)
             handle._bind(key, tensor or _to_tensor(key, value, to_write, to_keep))
@@ -88,7 +87,7 @@ def to_handle(
                 put_json(handle, key, data, per_element, tuple(value.batch_size))
             except TypeError as error:
                 raise TypeError(f"key {key!r}: {error}") from None
-    return notes.put_on_handle(given, handle) if to_save else handle
+    return file_metadata.put_on_handle(given, handle) if to_save else handle
 
 
 def try_handle(td: Any, **options: bool) -> Any:
@@ -97,6 +96,16 @@ def try_handle(td: Any, **options: bool) -> Any:
         return to_handle(td, **options)
     except (TypeError, ValueError, RuntimeError):
         return None
+
+
+def entry_for(td: Any, to_keep: bool) -> Any:
+    """to_handle(), except that a non-tensor entry stays as it is."""
+    return td if is_non_tensor(td) else to_handle(td, to_keep=to_keep)
+
+
+def converted(value: Any) -> Any:
+    """Any kind of dict, with the library's tensors in place of PyTorch's, for one call."""
+    return with_tensors(value, LEAVES, entry_for)
 
 
 def _stacked(values: Any, dims: int) -> Any:
@@ -125,11 +134,11 @@ def _index_of(sub: Any) -> tuple[Any, ...]:
 def _levels_from(handle: Any, is_marked: bool) -> Any:
     if handle._kind == _core.SUB_DICT and handle._backing == _core.FILE and handle._parent().ndim:
         source = from_handle(handle._parent(), is_marked)  # a copy would not write to the file
-        return internals.OURS[TheirSubDict](source, _index_of(handle))
+        return classes.OURS[TheirSubDict](source, _index_of(handle))
     if handle._kind == _core.LAZY_STACK:
         dim = handle._stack_dim
         members = (_levels_from(member, is_marked) for member in members_of(handle))
-        return internals.OURS[TheirStack](*members, stack_dim=dim, stack_dim_name=handle.names[dim])
+        return classes.OURS[TheirStack](*members, stack_dim=dim, stack_dim_name=handle.names[dim])
     found, marked = {}, handle._get_unbatched()
     for key in handle._keys():
         kind = handle._kind_at(key)
@@ -143,18 +152,18 @@ def _levels_from(handle: Any, is_marked: bool) -> Any:
             found[key] = _non_tensor(handle, key)
     place, names, backing = handle._device, handle._get_names(), handle._backing
     device = _CPU if place in ("cpu", "ram") else place and torch.device(place)
-    td = internals.new_torch_dict(found, handle._shape, device, names if any(names) else None)
+    td = access.new_torch_dict(found, handle._shape, device, names if any(names) else None)
     if backing in (_core.SHM, _core.FILE):
-        internals.set_flags(td, shared=backing == _core.SHM, mapped=backing == _core.FILE)
+        access.set_flags(td, shared=backing == _core.SHM, mapped=backing == _core.FILE)
     if name := handle._get_class():
-        notes.keep_class(td, name, found)
+        file_metadata.keep_class(td, name, found)
     return td
 
 
 def from_handle(handle: Any, is_marked: bool = False) -> Any:
-    td = notes.keep_metadata(_levels_from(handle, is_marked), handle._get_metadata())
+    td = file_metadata.keep_metadata(_levels_from(handle, is_marked), handle._get_metadata())
     # tensordict cannot lock a dict that holds a sub-dict, as a directory may.
-    if handle._locked and not (handle._has_sub_dict() and internals.has_lazy_view(td)):
+    if handle._locked and not (handle._has_sub_dict() and access.has_lazy_view(td)):
         td.lock_()
     return td
 
@@ -185,13 +194,13 @@ def from_version_1(handle: Any, entries: dict[str, Any]) -> Any:
     """A level of such a pickle. `entries` has its nested dicts, and None for the rest."""
     td = _levels_from(handle, False)
     found = {key: td.get(key) if value is None else value for key, value in entries.items()}
-    return internals.new_torch_dict(found, td.batch_size, None, td.names if any(td.names) else None)
+    return access.new_torch_dict(found, td.batch_size, None, td.names if any(td.names) else None)
 
 
 def mapping_of(leaf: Any) -> _core.Tensor | None:
     """The library's memory that a leaf lies in."""
     if type(leaf) in unbatched.CLASSES:
-        leaf = internals.base_of(leaf)
+        leaf = access.base_of(leaf)
     return storage.library_tensor(leaf.untyped_storage()) if torch._C._has_storage(leaf) else None
 
 
@@ -204,7 +213,7 @@ def is_pinned(leaf: Any) -> bool:
 def dict_of(source: Any) -> Any:
     if not isinstance(source, Mapping):
         raise TypeError(f"expected a tensordict or a dict, not {type(source).__name__}")
-    return internals.OURS[TheirDict](dict(source), [])
+    return classes.OURS[TheirDict](dict(source), [])
 
 
 def _addresses(handle: Any) -> Any:
@@ -212,8 +221,8 @@ def _addresses(handle: Any) -> Any:
 
 
 def has_non_tensors(td: Any) -> bool:
-    is_flat = _core.torch_leaves(td, internals.VALUES) is not None
-    return not is_flat and any(map(is_non_tensor, internals.walk(td)))
+    is_flat = _core.torch_leaves(td, access.VALUES) is not None
+    return not is_flat and any(map(is_non_tensor, access.walk(td)))
 
 
 def own_handle(td: Any) -> Any:
@@ -232,7 +241,7 @@ def _leaves_only(handle: Any) -> Any:
 
 def rebind(td: Any, handle: Any) -> None:
     """Give `td` the leaves of a dict with its keys. Its levels stay the same objects."""
-    td = internals.unwrapped(td)
+    td = access.unwrapped(td)
     if isinstance(td, TheirStack):
         for member, theirs in zip(td.tensordicts, members_of(handle), strict=True):
             rebind(member, theirs)
@@ -240,16 +249,16 @@ def rebind(td: Any, handle: Any) -> None:
     if not isinstance(td, TheirDict):
         raise RuntimeError(f"a {type(td).__name__} cannot do this in place; do it to the parent")
     new, marked = {}, handle._get_unbatched()
-    for key, value in internals.entries(td).items():
+    for key, value in access.entries(td).items():
         if key in marked:
             new[key] = unbatched.from_tensor(marked[key], td.batch_size)
         elif isinstance(value, torch.Tensor):
             new[key] = LEAVES.to_leaf(handle._get_tensor(key))
         elif not is_non_tensor(value):
             rebind(value, handle._get(key))
-    internals.replace_entries(td, new)
+    access.replace_entries(td, new)
     if td.device is not None:
-        internals.set_device(td, torch.device(gpu_of(handle) or "cpu"))
+        access.set_device(td, torch.device(gpu_of(handle) or "cpu"))
 
 
 def with_leaves_of(td: Any, handle: Any) -> Any:
@@ -268,7 +277,7 @@ def move(td: Any, device: str) -> None:
     if handle._device == device:
         return
     if any(
-        leaf.requires_grad or leaf.is_cpu and leaf.is_shared() for leaf in internals.tensors_in(td)
+        leaf.requires_grad or leaf.is_cpu and leaf.is_shared() for leaf in access.tensors_in(td)
     ):
         raise RuntimeError("leaves that are shared or require grad cannot move; use to()")
     check_not_borrowed(td)
@@ -278,41 +287,46 @@ def move(td: Any, device: str) -> None:
 
 
 def places_of(td: Any) -> list[Any]:
-    return [(it.data_ptr(), it.dtype, it.shape, it.stride()) for it in internals.tensors_in(td)]
+    return [(it.data_ptr(), it.dtype, it.shape, it.stride()) for it in access.tensors_in(td)]
 
 
 def writable_tensors(td: Any) -> list[Any]:
-    return [it for it in internals.tensors_in(td) if not isinstance(it, ReadOnlyTensor)]
+    return [it for it in access.tensors_in(td) if not isinstance(it, ReadOnlyTensor)]
+
+
+def make_read_only(td: Any) -> None:
+    for leaf in td.values(True, True):
+        leaf.__class__ = ReadOnlyTensor
 
 
 def note_leaf_writes(td: Any) -> None:
-    torch.autograd.graph.increment_version(internals.tensors_in(td))
+    torch.autograd.graph.increment_version(access.tensors_in(td))
 
 
 def _take_non_tensors(td: Any, handle: Any) -> None:
-    td = internals.unwrapped(td)
+    td = access.unwrapped(td)
     if isinstance(td, TheirSubDict):
-        _take_non_tensors(internals.parent_and_index(td)[0], handle._parent())
+        _take_non_tensors(access.parent_and_index(td)[0], handle._parent())
     elif isinstance(td, TheirStack):
         for member, theirs in zip(td.tensordicts, members_of(handle), strict=True):
             _take_non_tensors(member, theirs)
     else:
-        for key, value in tuple(internals.entries(td).items()):
+        for key, value in tuple(access.entries(td).items()):
             if is_non_tensor(value) and handle._kind_at(key):
-                internals.replace_entries(td, {key: _non_tensor(handle, key)})
+                access.replace_entries(td, {key: _non_tensor(handle, key)})
             elif not isinstance(value, torch.Tensor) and not is_non_tensor(value):
                 _take_non_tensors(value, handle._get(key))
 
 
 def note_writes(td: Any, handle: Any) -> None:
     """After the library has written to to_handle(td), whose non-tensor values are copies."""
-    if _core.torch_leaves(td, internals.VALUES) is None:
+    if _core.torch_leaves(td, access.VALUES) is None:
         _take_non_tensors(td, handle)
     note_leaf_writes(td)
 
 
 def hold(td: Any) -> list[storage.Hold]:
-    return [storage.hold(leaf) for leaf in internals.tensors_in(td)]
+    return [storage.hold(leaf) for leaf in access.tensors_in(td)]
 
 
 def borrowed(td: Any, mapped_from: str | None) -> Any:
@@ -325,22 +339,22 @@ def borrowed(td: Any, mapped_from: str | None) -> Any:
 def mapped_from(td: Any) -> str | None:
     """The real path that writes to it reach."""
     path = getattr(td, "_mapped_from", None)
-    folder = internals.saved_path(td) if isinstance(td, TheirDict) else None
-    is_there = folder is not None and folder.is_dir() and any(map(internals.file_of, td.values()))
+    folder = access.saved_path(td) if isinstance(td, TheirDict) else None
+    is_there = folder is not None and folder.is_dir() and any(map(mapped.file_of, td.values()))
     return path or (os.path.realpath(folder) if folder and is_there else None)
 
 
 def ours(td: Any) -> Any:
-    return internals.recast(td, internals.OURS)
+    return classes.recast(td, classes.OURS)
 
 
 def detached(td: Any) -> Any:
-    return ours(internals.unwrapped(td)).detach()
+    return ours(access.unwrapped(td)).detach()
 
 
 def rows_of(td: Any, rows: range, leaves: Leaves) -> Any:
     view = td[rows.start : rows.stop]
-    return ours(view) if isinstance(leaves, TorchLeaves) else as_dict(view)
+    return ours(view) if leaves.is_torch else as_dict(view)
 
 
 def for_workers(td: Any, attached: int) -> Any:
@@ -352,10 +366,8 @@ def for_workers(td: Any, attached: int) -> Any:
             "attached workers need a dict that is one whole segment or .tdict file; "
             "clone() it, and call share_memory_() of pytdict.torch on that"
         )
-    for leaf in internals.tensors_in(td):
-        is_there = leaf.is_cpu and (
-            isinstance(leaf, ReadOnlyTensor) or internals.shares_writes(leaf)
-        )
+    for leaf in access.tensors_in(td):
+        is_there = leaf.is_cpu and (isinstance(leaf, ReadOnlyTensor) or mapped.shares_writes(leaf))
         if not is_there and leaf.numel():
             raise RuntimeError(
                 "a pool's dict has a leaf in private memory, where the workers' writes would be "

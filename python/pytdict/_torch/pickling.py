@@ -13,8 +13,9 @@ from tensordict import MemoryMappedTensor
 from pytdict import _core
 from pytdict._backend.from_torch import from_torch
 from pytdict._backend.tensors import LEAVES
-from pytdict._dict import pickling as _pickling
-from pytdict._torch.private_api import access as internals
+from pytdict._dict import pickling as numpy_pickling
+from pytdict._torch.private_api import access, mapped
+from pytdict._torch.private_api.classes import TheirDict
 
 # torch.save() uses an earlier one, and must see the tensors, for map_location and weights_only.
 _FIRST_PACKING_PROTOCOL = 4
@@ -40,7 +41,7 @@ def load_entries(packed: dict[str, Any]) -> dict[str, Any]:
 
 
 def load_buffer(dtype: str, shape: tuple[int, ...], was_read_only: bool, buffer: Any) -> Any:
-    return LEAVES.to_leaf(_pickling.unpack_leaf(dtype, shape, was_read_only, buffer))
+    return LEAVES.to_leaf(numpy_pickling.unpack_leaf(dtype, shape, was_read_only, buffer))
 
 
 def _as_buffer(leaf: Any, protocol: int) -> Any:
@@ -54,11 +55,11 @@ def _as_buffer(leaf: Any, protocol: int) -> Any:
     keeps_strides = not tensor.row_major and leaf.untyped_storage().nbytes() <= leaf.nbytes
     if keeps_strides and leaf.dtype not in _NEWER_DTYPES:
         return leaf
-    return _Packed(load_buffer, _pickling.pack_leaf(tensor, protocol))
+    return _Packed(load_buffer, numpy_pickling.pack_leaf(tensor, protocol))
 
 
 def _by_value(leaf: Any, protocol: int) -> Any:
-    if not internals.is_cut_off(leaf):
+    if not mapped.is_cut_off(leaf):
         return leaf
     copy = leaf.as_subclass(torch.Tensor).clone()
     return _as_buffer(copy, protocol) if protocol >= _FIRST_PACKING_PROTOCOL else copy
@@ -66,19 +67,19 @@ def _by_value(leaf: Any, protocol: int) -> Any:
 
 def reduce(td: Any, protocol: int = _FIRST_PACKING_PROTOCOL) -> Any:
     """tensordict sends a mapped leaf as the name of its file, which may be another's by now."""
-    reduced = internals.reduce(td)
-    found = internals.entries(td) if isinstance(td, internals.TheirDict) else {}
+    reduced = access.reduce(td)
+    found = access.entries(td) if isinstance(td, TheirDict) else {}
     if MemoryMappedTensor in map(type, found.values()):
         entries = {key: _by_value(it, protocol) for key, it in found.items()}
-        internals.set_pickled_entries(reduced, entries)
+        access.set_pickled_entries(reduced, entries)
     return reduced
 
 
 def reduce_ex(td: Any, protocol: int) -> Any:
-    if protocol < _FIRST_PACKING_PROTOCOL or not isinstance(td, internals.TheirDict):
+    if protocol < _FIRST_PACKING_PROTOCOL or not isinstance(td, TheirDict):
         return reduce(td, protocol)
-    reduced = internals.reduce(td)
-    found = internals.entries(td)
+    reduced = access.reduce(td)
+    found = access.entries(td)
     packed = (protocol < 5 and _core.torch_pack(found)) or {}
     for key in found:
         if type(packed.get(key)) is not tuple:
@@ -89,5 +90,5 @@ def reduce_ex(td: Any, protocol: int) -> Any:
                 packed[key] = _as_buffer(found[key], protocol)
             elif type(found[key]) is MemoryMappedTensor:
                 packed[key] = _by_value(found[key], protocol)
-    internals.set_pickled_entries(reduced, _Packed(load_entries, (packed,)))
+    access.set_pickled_entries(reduced, _Packed(load_entries, (packed,)))
     return reduced

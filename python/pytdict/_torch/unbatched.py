@@ -13,9 +13,10 @@ import torch
 from tensordict import UnbatchedTensor
 
 from pytdict import _core
-from pytdict._backend import tensors as leaves
-from pytdict._backend.tensors import ReadOnlyTensor
-from pytdict._torch.private_api import access as internals
+from pytdict._backend import read_only
+from pytdict._backend.read_only import ReadOnlyTensor
+from pytdict._backend.tensors import LEAVES
+from pytdict._torch.private_api import access
 
 _WRAPS = hasattr(UnbatchedTensor, "__tensor_flatten__")
 
@@ -32,11 +33,11 @@ class _ReadOnlyUnbatched(UnbatchedTensor):
         args: tuple[Any, ...] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        leaves.refuse_writes(cls, func, leaves.name_of(func), args, kwargs or {})
+        read_only.refuse_writes(cls, func, read_only.name_of(func), args, kwargs or {})
         result = UnbatchedTensor.__torch_function__(func, types, args, kwargs)
         if args and isinstance(args[0], cls):
             with torch._C.DisableTorchFunctionSubclass():
-                for it in leaves.tensors_in(result):
+                for it in read_only.tensors_among(result):
                     if type(it) is UnbatchedTensor and torch._C._is_alias_of(it, args[0]):
                         it.__class__ = cls
         return result
@@ -46,7 +47,7 @@ CLASSES = frozenset((UnbatchedTensor, _ReadOnlyUnbatched))
 
 
 def from_tensor(tensor: _core.Tensor, batch_size: Any, is_marked: bool = False) -> Any:
-    base = leaves.LEAVES.to_leaf(tensor, is_marked)
+    base = LEAVES.to_leaf(tensor, is_marked)
     leaf = UnbatchedTensor(base, batch_size)
     if isinstance(base, ReadOnlyTensor) and not _WRAPS:
         leaf.__class__ = _ReadOnlyUnbatched
@@ -55,6 +56,6 @@ def from_tensor(tensor: _core.Tensor, batch_size: Any, is_marked: bool = False) 
 
 def watch(leaf: Any, tensor: _core.Tensor) -> None:
     if _WRAPS:
-        leaves.watch(internals.base_of(leaf), tensor)
+        read_only.watch(access.base_of(leaf), tensor)
     else:
-        leaves.watch(leaf, tensor, _ReadOnlyUnbatched)
+        read_only.watch(leaf, tensor, _ReadOnlyUnbatched)

@@ -11,9 +11,9 @@ from typing import Any
 import tensordict
 import torch
 
-from pytdict._backend.tensors import ReadOnlyTensor
-from pytdict._torch.private_api import access as internals
-from pytdict._torch.private_api.access import TheirDict, TheirStack, TheirSubDict
+from pytdict._backend.read_only import ReadOnlyTensor
+from pytdict._torch.private_api import access
+from pytdict._torch.private_api.classes import TheirDict, TheirStack, TheirSubDict
 
 EVERY_KEY = None
 
@@ -57,8 +57,8 @@ def _first_part(key: Any) -> Any:
 def _wanted(source: Any, found: dict[str, Any]) -> dict[str, Any]:
     """The keys that a write from `source` may reach, each with the source under it."""
     if source is not None and type(source) is not dict:
-        source = internals.unwrapped(source)
-        source = internals.entries(source) if isinstance(source, TheirDict) else source
+        source = access.unwrapped(source)
+        source = access.entries(source) if isinstance(source, TheirDict) else source
     if type(source) is not dict:
         return dict.fromkeys(found)
     wanted = {key: value for key, value in source.items() if isinstance(key, str)}
@@ -72,7 +72,7 @@ def _differ(old: Any, new: Any) -> bool:
 
 
 def _states_in(td: Any) -> list[Callable[[], None]]:
-    return [internals.state_of(it) for it in internals.walk(td) if not isinstance(it, torch.Tensor)]
+    return [access.state_of(it) for it in access.walk(td) if not isinstance(it, torch.Tensor)]
 
 
 @contextlib.contextmanager
@@ -109,13 +109,13 @@ class Undo:
             self._save(value, EVERY_KEY, (), False)
 
     def _save(self, td: Any, source: Any, index: tuple[Any, ...], is_shared: bool) -> None:
-        self._restorers.append(internals.state_of(td))
+        self._restorers.append(access.state_of(td))
         if tensordict.is_non_tensor(td) and not isinstance(td, TheirStack):
-            if (restore := internals.shared_state_of(td)) is not None:
+            if (restore := access.shared_state_of(td)) is not None:
                 self._restorers.append(restore)
             elif is_shared:
                 self._shared_values.append((td, td.data))
-        elif (inner := internals.unwrapped(td)) is not td:
+        elif (inner := access.unwrapped(td)) is not td:
             self._save(inner, source, index, is_shared)
         elif isinstance(td, TheirDict):
             self._save_entries(td, source, index)
@@ -123,14 +123,14 @@ class Undo:
             self._save_members(td, source, index, is_shared)
         elif isinstance(td, TheirSubDict):
             _check_bounds(td, index)
-            parent, rows = internals.parent_and_index(td)
+            parent, rows = access.parent_and_index(td)
             if isinstance(parent, TheirStack):  # a new key goes to every member
                 self._restorers += _states_in(parent)
             self._save(parent, source, spelled_out(rows, parent.ndim), is_shared)
 
     def _save_entries(self, td: Any, source: Any, index: tuple[Any, ...]) -> None:
-        found = internals.entries(td)
-        is_shared = internals.is_flagged_shared(td) or getattr(td, "_mapped_from", None) is not None
+        found = access.entries(td)
+        is_shared = access.is_flagged_shared(td) or getattr(td, "_mapped_from", None) is not None
         for key, under in _wanted(source, found).items():
             value = found.get(key)
             if isinstance(value, torch.Tensor):

@@ -19,12 +19,12 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from pytdict import _core
-from pytdict._backend.tensors import LEAVES
 from pytdict._dict.keys import parts_of
-from pytdict._torch import devices
+from pytdict._torch import devices, handles
 from pytdict._torch.modes import is_traced
-from pytdict._torch.private_api import access as internals
-from pytdict._torch.private_api.access import VALUES, TheirDict, TheirStack, TheirSubDict
+from pytdict._torch.private_api import access, classes
+from pytdict._torch.private_api.access import VALUES
+from pytdict._torch.private_api.classes import TheirDict, TheirStack, TheirSubDict
 from pytdict._torch.undo import EVERY_KEY, Undo, is_basic, spelled_out
 
 # For _core.torch_write().
@@ -93,9 +93,9 @@ def _without_paths(source: dict[Any, Any]) -> dict[str, Any] | None:
 
 def _write_directly(td: Any, source: Any, index: Any) -> bool:
     """For a Python dict, or one member of a stack, where tensordict would visit all of `td`."""
-    if type(td) in internals.THEIRS and _is_sub_dict(td) and _is_everything(index):
-        td, index = internals.parent_and_index(td)
-    if (member := internals.member_at(td, index)) is not None:
+    if type(td) in classes.THEIRS and _is_sub_dict(td) and _is_everything(index):
+        td, index = access.parent_and_index(td)
+    if (member := access.member_at(td, index)) is not None:
         td, index = member, ()
     if type(source) is dict:
         source = _without_paths(source)
@@ -106,8 +106,8 @@ def _write_directly(td: Any, source: Any, index: Any) -> bool:
 
 def _write_stacks(td: Any, source: Any, index: Any, flags: int) -> bool:
     """The cases in which one side is a lazy stack or a sub-dict."""
-    kind = internals.THEIRS.get(type(td))
-    is_stack = internals.THEIRS.get(type(source), type(source)) is TheirStack
+    kind = classes.THEIRS.get(type(td))
+    is_stack = classes.THEIRS.get(type(source), type(source)) is TheirStack
     if not _is_everything(index) or getattr(source, "batch_size", None) != td.batch_size:
         return False
     if kind is TheirDict and is_stack:
@@ -115,7 +115,7 @@ def _write_stacks(td: Any, source: Any, index: Any, flags: int) -> bool:
     if kind is TheirDict and isinstance(source, TheirSubDict):
         return devices.gather_to_gpu(td, source)
     if kind is TheirSubDict:
-        parent, rows = internals.parent_and_index(td)
+        parent, rows = access.parent_and_index(td)
         return _core.torch_write(parent, source, rows, flags & ~_SKIP_MISSING) is True
     if kind is TheirStack and (is_stack or isinstance(source, TheirDict)):
         parts = list(source.unbind(td.stack_dim))
@@ -155,7 +155,7 @@ def _span(leaf: Any) -> tuple[int, int]:
 
 def _apart_from(td: Any, source: Any) -> Any:
     """With a copy of each leaf that lies in the memory of `td`, and is to be written to it."""
-    spans = sorted(map(_span, internals.tensors_in(td)))
+    spans = sorted(map(_span, access.tensors_in(td)))
     ends = [0, *itertools.accumulate((end for _, end in spans), max)]
 
     def apart(target: Any, value: Any) -> Any:
@@ -164,13 +164,13 @@ def _apart_from(td: Any, source: Any) -> Any:
             return value.clone() if ends[bisect.bisect(spans, (end,))] > start else value
         if not (isinstance(target, TheirDict) and isinstance(value, dict | TheirDict)):
             return value
-        old = value if isinstance(value, dict) else internals.entries(value)
-        new = {key: apart(internals.entries(target).get(key), it) for key, it in old.items()}
+        old = value if isinstance(value, dict) else access.entries(value)
+        new = {key: apart(access.entries(target).get(key), it) for key, it in old.items()}
         if all(map(operator.is_, new.values(), old.values())):
             return value
         if old is value:
             return new
-        internals.replace_entries(value := value.copy(), new)
+        access.replace_entries(value := value.copy(), new)
         return value
 
     return apart(td, source)
@@ -244,7 +244,7 @@ def _is_sub_dict(td: Any) -> bool:
 
 
 def _as_source(value: Any) -> Any:
-    return LEAVES.to_dict(value) if isinstance(value, _core.Dict) else value
+    return handles.from_handle(value) if isinstance(value, _core.Dict) else value
 
 
 def _source_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -263,7 +263,7 @@ def update(td: Any, *args: Any, **kwargs: Any) -> Any:
             return td
         with undoable(td, _source_in(args, kwargs)) if _is_sub_dict(td) else _NO_UNDO:
             result = inherited(td, *map(_as_source, args), **kwargs)
-        internals.adopt_entries(td)
+        classes.adopt_entries(td)
         return result
     if not is_simple:
         with undoable(td, _source_in(args, kwargs)):
@@ -271,7 +271,7 @@ def update(td: Any, *args: Any, **kwargs: Any) -> Any:
 
     def write_and_bind(part: Any) -> None:
         inherited(td, part, **kwargs)
-        internals.adopt_entries(td)
+        classes.adopt_entries(td)
 
     if args[0] is not td:
         _write(td, args[0], (), 0, write_and_bind)
@@ -377,7 +377,7 @@ def masked_fill_(td: Any, mask: Any, value: Any) -> Any:
 
 def applying(name: str) -> Callable[..., Any]:
     """The method `name`, such as "apply", which may be asked to write in place."""
-    call = internals.adopting(
+    call = classes.adopting(
         lambda td, *args, **kwargs: getattr(td._their_class, name)(td, *args, **kwargs)
     )
 
@@ -404,7 +404,7 @@ def applying(name: str) -> Callable[..., Any]:
 
 
 def _leaves(td: Any) -> list[Any] | None:
-    if internals.THEIRS.get(type(td)) is not TheirStack:
+    if classes.THEIRS.get(type(td)) is not TheirStack:
         return _core.torch_leaves(td, VALUES)
     members = [_core.torch_leaves(member, VALUES) for member in td.tensordicts]
     return None if None in members else [leaf for found in members for leaf in found or ()]
@@ -414,7 +414,7 @@ def zero_(td: Any) -> Any:
     """Zero every leaf."""
     if is_dynamo_compiling():
         return td._their_class.zero_(td)
-    member = internals.member_at(*internals.parent_and_index(td)) if _is_sub_dict(td) else None
+    member = access.member_at(*access.parent_and_index(td)) if _is_sub_dict(td) else None
     leaves = _leaves(td if member is None else member)
     if leaves is not None and _core.torch_zero(leaves):
         return td
@@ -452,7 +452,7 @@ def arithmetic(name: str) -> Callable[..., Any]:
         kinds = _core.torch_kinds(targets, operands) if targets and None not in operands else None
         if kinds is None:
             with undoable(td):
-                return internals.adopting(inherited)(td, *args, **kwargs)
+                return classes.adopting(inherited)(td, *args, **kwargs)
         if len(kinds) > 1:
             _rehearse(name, kinds, args, kwargs)
         if kwargs or tuple(map(type, lined_up)) not in _DIRECT.get(name, ()):

@@ -13,7 +13,8 @@ from pytdict._backend.from_torch import note_write
 from pytdict._device.places import is_gpu
 from pytdict._dict.base import is_tensordict
 from pytdict._dict.keys import Key
-from pytdict._train.cache import RowCache, Table
+from pytdict._train.cache import RowCache
+from pytdict._train.table import Table
 
 Mode: TypeAlias = Literal["mean", "sum", "max"]
 Rule: TypeAlias = Literal["sgd", "adagrad"]
@@ -31,7 +32,7 @@ def number_of(what: str, name: str, names: tuple[str, ...]) -> int:
 
 def _floats(leaves: Leaves, shape: tuple[int, ...], device: str) -> Any:
     """NumPy cannot read a GPU, so its results come to the host."""
-    if leaves.reads_gpus:
+    if leaves.is_torch:
         where = device if is_gpu(device) else "cpu"
         return leaves.xp.empty(shape, dtype=leaves.xp.float32, device=where)
     return np.empty(shape, np.float32)

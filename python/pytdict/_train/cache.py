@@ -21,8 +21,10 @@ from pytdict._base.closeable import Closing
 from pytdict._device.places import Device, PathLike, device_name, is_gpu, place_on
 from pytdict._dict.classes import TensorDictBase
 from pytdict._dict.files import Format, check_not_in_use, format_for, make_parents, tables_in_use
-from pytdict._interop import convert as _handles
+from pytdict._interop import convert
+from pytdict._interop.tracking import Kept
 from pytdict._stored_names import keep_stored_name
+from pytdict._train.table import Table
 
 Policy: TypeAlias = Literal["lfu", "dataset", "lru"]
 _POLICIES = ("lfu", "dataset", "lru")
@@ -64,29 +66,6 @@ def _count_slots(table: TensorDictBase, slots: int | None, ratio: float | None) 
     if slots is not None and operator.index(slots) < 1:
         raise ValueError(f"a cache needs at least one slot, not {slots}")
     return slots or 0
-
-
-class Table:
-    """The caller's dict behind a cache or bag, which may be given other memory between calls."""
-
-    def __init__(self, td: Any) -> None:
-        self.td, self.kept = td, _handles.Kept(td, "the table")
-        self.handle = self.kept.handle
-        self._places = self._find_places()
-        tables_in_use[self] = self.handle
-
-    def _find_places(self) -> Any:
-        return None if self.handle is self.td else _handles.torch_handles().places_of(self.td)
-
-    def tell(self, core: _core.Cache | _core.Bag) -> None:
-        """Point the library at what the dict has now."""
-        if (places := self._find_places()) == self._places:
-            core.follow(self.handle, False)
-            return
-        kept = _handles.Kept(self.td, "the table")
-        core.follow(kept.handle, True)
-        self.kept, self.handle, self._places = kept, kept.handle, places
-        tables_in_use[self] = self.handle
 
 
 class _LastThread(threading.Thread):
@@ -141,7 +120,7 @@ class RowCache(Closing):
         self._core = _core.Cache(handle, count, eviction, self._device, exclusive)
         self._slot_count = self.info().free_slots
         self._leaves, self._policy, self._exclusive = self._table.kept.leaves, policy, exclusive
-        self._slots: _handles.Kept | None = None  # until they are asked for, they need no watching
+        self._slots: Kept | None = None  # until they are asked for, they need no watching
         self._is_closed = False
         self._is_lent = False  # an exclusive cache's table, since rows were last used
         self._weight: Any = None  # the Parameter of the PyTorch modules on this cache
@@ -159,7 +138,7 @@ class RowCache(Closing):
 
     def _give(self, leaves: Leaves) -> None:
         """Give results in another backend than the table's."""
-        self._table.kept = _handles.Kept(leaves.to_dict(self._view(False)), "the table")
+        self._table.kept = Kept(convert.for_caller(self._view(False), leaves), "the table")
         self._leaves = leaves
 
     def _view(self, of_slots: bool) -> Any:
@@ -234,7 +213,7 @@ class RowCache(Closing):
         slots = np.empty(wanted.shape, np.int64)
         with self._moving_rows():
             self._core.prepare(wanted, read_only, slots)
-        if is_gpu(self._device) and self._leaves.reads_gpus:
+        if is_gpu(self._device) and self._leaves.is_torch:
             return self._leaves.to_leaf(self._leaves.numbers(slots).clone(place_on(self._device)))
         return self._leaves.from_numpy(slots)
 
@@ -297,7 +276,7 @@ class RowCache(Closing):
     def load_(self, source: Any) -> None:
         """Copy a dict with the table's keys into the table, and drop the resident rows."""
         self._before_use()
-        self._core.load(_handles.source(source, self._leaves, self._view(False)._shape))
+        self._core.load(convert.source(source, self._leaves, self._view(False)._shape))
         self._note_writes(to_slots=False)
 
     def slot_of(self, id: int) -> int | None:

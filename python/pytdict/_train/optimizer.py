@@ -8,11 +8,12 @@ from collections.abc import Mapping
 from typing import Any, ClassVar, Literal, NamedTuple
 
 from pytdict import _core
-from pytdict._backend.arrays import Leaves
+from pytdict._backend.arrays import NUMPY, Leaves
 from pytdict._device.places import PathLike
 from pytdict._dict.classes import TensorDict
 from pytdict._distributed.communicator import Communicator, collective, communicator_for
-from pytdict._interop import convert as _handles
+from pytdict._interop import convert
+from pytdict._interop.tracking import Followed
 from pytdict._stored_names import keep_stored_name
 
 Algorithm = Literal["sgd", "adam", "adamw"]
@@ -48,7 +49,7 @@ class Optimizer:
     `rounded` is a dict like the parameters, on any device, that is given them after each update.
     """
 
-    _leaves: ClassVar[Leaves] = Leaves()
+    _leaves: ClassVar[Leaves] = NUMPY
 
     def __init__(
         self,
@@ -80,9 +81,9 @@ class Optimizer:
             weight_decay = 0.01 if algorithm == "adamw" else 0
         if scale is not None and scaling is None:
             scaling = "static"
-        self._gives = _handles.leaves_of(parameters, self._leaves)
-        self._parameters = _handles.Followed(parameters, self._gives)
-        self._rounded = None if rounded is None else _handles.Followed(rounded, self._gives)
+        self._gives = convert.leaves_of(parameters, self._leaves)
+        self._parameters = Followed(parameters, self._gives)
+        self._rounded = None if rounded is None else Followed(rounded, self._gives)
         which = _choose("algorithm", algorithm, _ALGORITHMS)
         kind = _choose("scaling", scaling, _SCALINGS)
         beta1, beta2 = betas
@@ -142,7 +143,7 @@ class Optimizer:
         return collective(lambda ranks: self._step(gradients, ranks))(communicator_for(comm))
 
     def _step(self, gradients: Any, ranks: Communicator | None) -> StepInfo:
-        td, core = _handles.source(gradients, self._gives), self._followed()
+        td, core = convert.source(gradients, self._gives), self._followed()
         outcome, norm = ranks._core.step(core, td) if ranks else core.step(td)
         if _OUTCOMES[outcome] == "updated":
             self._note_writes()
@@ -152,11 +153,11 @@ class Optimizer:
         """All that a run needs to go on. It aliases the parameters: clone() it to keep it."""
         state = self._state()
         if isinstance(self._parameters.td, _core.Dict):
-            return self._gives.to_dict(state)
+            return convert.for_caller(state, self._gives)
         # Only the caller's own tensors follow their memory.
-        result = _handles.torch_handles().from_handle(state)
+        result = convert.torch_handles().from_handle(state)
         with result.unlock_():
-            result["parameters"] = _handles.torch_handles().detached(self._parameters.td)
+            result["parameters"] = convert.torch_handles().detached(self._parameters.td)
         return result
 
     def _state(self) -> Any:
@@ -167,7 +168,7 @@ class Optimizer:
 
         An `interval` or `iterations` that this optimizer was given stays.
         """
-        self._followed().load(_handles.source(state, self._gives))
+        self._followed().load(convert.source(state, self._gives))
         self._note_writes()
 
     def save(self, path: PathLike) -> None:

@@ -6,11 +6,11 @@ import enum
 from typing import Any, ClassVar, Literal, Self
 
 from pytdict import _core
-from pytdict._backend.arrays import Leaves, is_array
+from pytdict._backend.arrays import NUMPY, Leaves, is_array
 from pytdict._backend.from_torch import note_write
 from pytdict._device.places import Device, device_name, place_on
 from pytdict._stored_names import keep_stored_name
-from pytdict._train import payloads as _loans
+from pytdict._train import payloads
 
 _SLOW_TIERS = {None: 0, "pinned": _core.PINNED, "file": _core.FILE}
 _ANY_STATE = -1
@@ -36,7 +36,7 @@ class Ledger:
     for a GPU and nameless files for "ram", unless it is named.
     """
 
-    _leaves: ClassVar[Leaves] = Leaves()
+    _leaves: ClassVar[Leaves] = NUMPY
 
     def __init__(
         self, device: Device = None, *, slow_tier: Literal["pinned", "file"] | None = None
@@ -64,7 +64,7 @@ class Ledger:
         The first pass may fill 20% of the capacity, and records the order of use. Later ones may
         fill 90%, less other use. If evicting would free too little: MemoryError, and nothing moves.
         """
-        _loans.check_given_up(self._core.loans(True), self._core)
+        payloads.check_given_up(self._core.loans(True), self._core)
         self._core.place()
 
     def note_other_use(self, bytes: int) -> None:
@@ -86,7 +86,7 @@ class StatefulTensor:
         if not isinstance(ledger, Ledger):
             raise TypeError(f"expected a Ledger, not {type(ledger).__name__}")
         self.ledger, self._leaves = ledger, ledger._leaves
-        given = () if payload is None else (_loans.borrow(payload, self._leaves),)
+        given = () if payload is None else (payloads.borrow(payload, self._leaves),)
         self._core = _core.Stateful(ledger._core, *given)
         if state is not None:
             self.state = state
@@ -132,7 +132,7 @@ class StatefulTensor:
 
     def reset_payload(self, payload: Any) -> Self:
         """Swap in another. FREE becomes HOLD, and other states stay."""
-        self._core.reset_payload(_loans.borrow(payload, self._leaves))
+        self._core.reset_payload(payloads.borrow(payload, self._leaves))
         return self
 
     def copy_payload_(self, values: Any) -> Self:
@@ -150,7 +150,7 @@ class StatefulTensor:
         """Keeping the state. On the CPU it goes to the ledger's slow tier."""
         name = device_name(device)
         if (loans := self._core.loans()) and self._tensor().device != name:
-            _loans.check_given_up(loans, self.ledger._core)
+            payloads.check_given_up(loans, self.ledger._core)
         self._core.move(name)
         return self
 

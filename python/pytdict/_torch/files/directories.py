@@ -20,12 +20,13 @@ from tensordict import MemoryMappedTensor, is_tensorclass
 
 from pytdict import _core
 from pytdict._backend.mappings import Mappings, inode_of
-from pytdict._torch.files import metadata as notes
-from pytdict._torch.private_api import access as internals
+from pytdict._torch.files import metadata as file_metadata
+from pytdict._torch.private_api import access, mapped
+from pytdict._torch.private_api.classes import TheirDict, TheirStack
 
 META = "meta.json"
 _TRIES = 100
-_DENSE = str(internals.TheirDict)
+_DENSE = str(TheirDict)
 # Every release gives these keys the same file names.
 _PLAIN_KEY = re.compile(r"[\w-][\w.-]*", re.ASCII)
 
@@ -80,7 +81,7 @@ def is_plain_key(key: str) -> bool:
 
 def _path_of(folder: Path, key: str, suffix: str = "") -> Path:
     """Releases before 0.14 did not escape keys."""
-    escaped = folder / f"{internals.escape_key(key, robust=True)}{suffix}"
+    escaped = folder / f"{access.escape_key(key, robust=True)}{suffix}"
     raw = folder / f"{key}{suffix}"
     return (
         raw
@@ -142,7 +143,7 @@ def check_whole(root: Path) -> None:
 
 
 def has_unbatched(root: Path) -> bool:
-    return any(notes.has_unbatched_entry(meta) for _, meta in _levels(root))
+    return any(file_metadata.has_unbatched_entry(meta) for _, meta in _levels(root))
 
 
 def plain_tree(folder: Path) -> Meta | None:
@@ -164,7 +165,7 @@ def plain_tree(folder: Path) -> Meta | None:
 def _check_room(td: Any, folder: Path, linked: list[Any]) -> None:
     """tensordict writes through a mapping, where a full disk is SIGBUS."""
     kept = set(map(id, linked))
-    leaves = [it for it in internals.tensors_in(td) if id(it) not in kept and not it.is_nested]
+    leaves = [it for it in access.tensors_in(td) if id(it) not in kept and not it.is_nested]
     wanted, free = (
         sum(it.numel() * it.element_size() for it in leaves),
         shutil.disk_usage(folder).free,
@@ -175,7 +176,7 @@ def _check_room(td: Any, folder: Path, linked: list[Any]) -> None:
 
 def is_all_of(leaf: Any, path: Path, mappings: Mappings) -> bool:
     """Whether it writes to all of the file, and would be saved as the very bytes that it has."""
-    is_whole = bool(internals.file_of(leaf)) and _is_plain(leaf) and internals.is_whole_file(leaf)
+    is_whole = bool(mapped.file_of(leaf)) and _is_plain(leaf) and mapped.is_whole_file(leaf)
     return is_whole and mappings.writes_to(leaf, path)
 
 
@@ -202,14 +203,14 @@ def _stand_in(leaf: Any, path: Path, mappings: Mappings) -> Any:
 
 def _file_names(td: Any, folder: Path) -> Iterator[tuple[Any, str, Path]]:
     """For each leaf, after its dict and its key."""
-    if (inner := internals.unwrapped(td)) is not td:
+    if (inner := access.unwrapped(td)) is not td:
         yield from _file_names(inner, folder / "_tensordict" if is_tensorclass(td) else folder)
-    elif isinstance(td, internals.TheirStack):
+    elif isinstance(td, TheirStack):
         for position, member in enumerate(td.tensordicts):
             yield from _file_names(member, folder / str(position))
-    elif isinstance(td, internals.TheirDict):
-        for key, value in list(internals.entries(td).items()):
-            name = internals.escape_key(key, robust=True)
+    elif isinstance(td, TheirDict):
+        for key, value in list(access.entries(td).items()):
+            name = access.escape_key(key, robust=True)
             if isinstance(value, torch.Tensor):
                 yield td, key, folder / f"{name}.memmap"
             else:
@@ -223,10 +224,10 @@ def _keep_files(td: Any, path: Path, draft: Path) -> dict[Path, tuple[Any, str, 
     """
     kept, mappings = {}, Mappings()
     for level, key, name in _file_names(td, Path()):
-        leaf = internals.entries(level)[key]
+        leaf = access.entries(level)[key]
         if (stand_in := _stand_in(leaf, path / name, mappings)) is not None:
             kept[name] = level, key, leaf
-            internals.replace_entries(level, {key: internals.in_file(stand_in, str(draft / name))})
+            access.replace_entries(level, {key: mapped.in_file(stand_in, str(draft / name))})
     return kept
 
 
@@ -239,14 +240,14 @@ def replace(td: Any, prefix: Path, write: Callable[[Path], Any]) -> Any:
         draft, result = Path(name), None
         kept = _keep_files(td, path, draft)
         try:
-            _check_room(td, draft, [internals.entries(it)[key] for it, key, _ in kept.values()])
+            _check_room(td, draft, [access.entries(it)[key] for it, key, _ in kept.values()])
             result = write(draft)
         finally:
             for it in (td,) if result is None else (td, result):
-                internals.rename_directory(it, draft, prefix)
+                mapped.rename_directory(it, draft, prefix)
             for file, (level, key, leaf) in kept.items():
-                if result is not td or internals.file_of(leaf) == str(prefix.absolute() / file):
-                    internals.replace_entries(level, {key: leaf})
+                if result is not td or mapped.file_of(leaf) == str(prefix.absolute() / file):
+                    access.replace_entries(level, {key: leaf})
         for file in kept:
             if not (draft / file).exists():
                 (draft / file).mkdir()  # which stands for the file that is to stay

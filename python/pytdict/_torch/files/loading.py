@@ -15,10 +15,10 @@ from pytdict._dict.classes import TensorDict as Handle
 from pytdict._dict.files import Mode
 from pytdict._dict.structure import check_not_borrowed
 from pytdict._torch.files import directories
-from pytdict._torch.files import metadata as notes
+from pytdict._torch.files import metadata as file_metadata
 from pytdict._torch.files.saving import as_mapped, bind_files, format_of, opened
-from pytdict._torch.private_api import access as internals
-from pytdict._torch.private_api.access import TheirDict
+from pytdict._torch.private_api import access, classes
+from pytdict._torch.private_api.classes import TheirDict
 
 _CPU = torch.device("cpu")
 
@@ -43,7 +43,7 @@ def _outline(tree: directories.Meta) -> Any:
     found |= {key: _outline(it["tree"]) for key, it in described.items() if "tree" in it}
     device, names = tree.get("device", "None"), tree.get("_names")
     names = names if isinstance(names, list) and any(names) else None
-    return internals.new_torch_dict(found, tree["shape"], None if device == "None" else _CPU, names)
+    return access.new_torch_dict(found, tree["shape"], None if device == "None" else _CPU, names)
 
 
 def _load_ordinary(folder: Path, mode: str | None) -> Any:
@@ -55,7 +55,7 @@ def _load_ordinary(folder: Path, mode: str | None) -> Any:
         if handle._has_unbatched():
             return None
         td = bind_files(_outline(tree), handle, folder, mode)
-        return notes.keep_metadata(td, handle._get_metadata())
+        return file_metadata.keep_metadata(td, handle._get_metadata())
     except (RuntimeError, OSError):
         return None
 
@@ -84,7 +84,7 @@ def _load(cls: Any, prefix: Any, device: Any, non_blocking: bool, options: dict[
             return _load_file(path, device, out, mode)
         if (path / directories.META).exists():
             is_simple = (
-                cls in internals.THEIRS
+                cls in classes.THEIRS
                 and device is None
                 and mode in (None, "r", "r+")
                 and _core.torch_is_eager()
@@ -99,8 +99,12 @@ def _load(cls: Any, prefix: Any, device: Any, non_blocking: bool, options: dict[
             return _load_file(path, device, out, mode)
     if options.get("allow_pickle") is None:
         options["allow_pickle"] = False
-    td = _load_inherited(internals.THEIRS.get(cls, cls), prefix, device, non_blocking, **options)
-    return td if options.get("subpath") else notes.keep_metadata(td, notes.metadata_in(prefix))
+    td = _load_inherited(classes.THEIRS.get(cls, cls), prefix, device, non_blocking, **options)
+    return (
+        td
+        if options.get("subpath")
+        else file_metadata.keep_metadata(td, file_metadata.metadata_in(prefix))
+    )
 
 
 def load(cls: Any, /, prefix: Any, *args: Any, **options: Any) -> Any:
@@ -114,18 +118,18 @@ def load(cls: Any, /, prefix: Any, *args: Any, **options: Any) -> Any:
     return load_memmap(cls, prefix, *args, **options)
 
 
-_load_inherited = internals.adopting(TheirDict.load_memmap.__func__)
+_load_inherited = classes.adopting(TheirDict.load_memmap.__func__)
 
 
 def from_consolidated(cls: Any, /, filename: Any, *args: Any, **options: Any) -> Any:
     """As in tensordict. It also opens a .tdict file."""
     if format_of(filename) == "native":
         return opened(Handle.from_consolidated(filename))
-    td = notes.mark_unbatched(_from_consolidated(cls, filename, *args, **options))
-    return notes.keep_metadata(td, notes.metadata_in(filename))
+    td = file_metadata.mark_unbatched(_from_consolidated(cls, filename, *args, **options))
+    return file_metadata.keep_metadata(td, file_metadata.metadata_in(filename))
 
 
-_from_consolidated = internals.adopting(TheirDict.from_consolidated.__func__)
+_from_consolidated = classes.adopting(TheirDict.from_consolidated.__func__)
 
 
 def _is_archive(path: Path) -> bool:
@@ -140,12 +144,12 @@ def _load_file(path: Path, device: Any, out: Any, mode: Any) -> Any:
         td = td.to(device)
     if out is None:
         return td
-    if internals.has_shared_level(out):
+    if access.has_shared_level(out):
         raise RuntimeError("a shared dict cannot leave its segment; write with update_()")
     with out.unlock_():
         out.update(td)
-    out._mapped_from, out._file_metadata = td._mapped_from, notes.metadata_of(td)
-    internals.set_saved_path(out, internals.saved_path(td))
+    out._mapped_from, out._file_metadata = td._mapped_from, file_metadata.metadata_of(td)
+    access.set_saved_path(out, access.saved_path(td))
     return out
 
 
@@ -163,16 +167,16 @@ def load_memmap_(td: Any, prefix: Any, *args: Any, **options: Any) -> Any:
         if (path / directories.META).exists():
             directories.check_whole(path)
         # With the flag of a mapped dict, the last step would be to save it again.
-        twin = internals.twin(td)
+        twin = access.twin(td)
         td._their_class.load_memmap_(
             twin.unlock_() if was_mapped else twin, prefix, *args, **options
         )
-        td._file_metadata = notes.metadata_in(prefix)
+        td._file_metadata = file_metadata.metadata_in(prefix)
 
     directories.read_whole(path, read)
     td._handle = td._mapped_from = None
-    if was_mapped and internals.saved_path(td) is not None:
+    if was_mapped and access.saved_path(td) is not None:
         as_mapped(td)
     if td.is_locked:
-        internals.relock(td)
+        access.relock(td)
     return td

@@ -17,14 +17,15 @@ from torch import Tensor
 from pytdict import _core
 from pytdict._dict.classes import TensorDict as Handle
 from pytdict._torch import unbatched
-from pytdict._torch.private_api import access as internals
+from pytdict._torch.private_api import access
+from pytdict._torch.private_api.classes import TheirStack
 
 METADATA_KEY = "_tdict_metadata"  # in a directory's meta.json
 
 
 def keep_metadata(td: Any, text: str | None) -> Any:
     if text:
-        internals.unwrapped(td)._file_metadata = text
+        access.unwrapped(td)._file_metadata = text
     return td
 
 
@@ -72,18 +73,18 @@ def keep_class(td: Any, name: str, keys: Iterable[str]) -> None:
 def as_plain(data: Any, td: Any) -> Any:
     """`td`, a new dict that is to be saved in place of `data`."""
     if is_tensorclass(data):
-        is_stack = isinstance(td, internals.TheirStack)
+        is_stack = isinstance(td, TheirStack)
         for level in td.tensordicts if is_stack else [td]:
-            keep_class(level, str(type(data)), internals.fields_of(data))
+            keep_class(level, str(type(data)), access.fields_of(data))
     return keep_metadata(td, metadata_of(data))
 
 
 def metadata_of(data: Any) -> str | None:
-    return getattr(internals.unwrapped(data), "_file_metadata", None)
+    return getattr(access.unwrapped(data), "_file_metadata", None)
 
 
 def put_on_handle(data: Any, handle: Any) -> Any:
-    td = internals.unwrapped(data)
+    td = access.unwrapped(data)
     name, keys = getattr(td, "_saved_class", None) or (None, ())
     if is_tensorclass(data):
         handle._set_class(str(type(data)))
@@ -98,22 +99,22 @@ def would_be_lost(td: Any, in_one_file: bool) -> bool:
     """If tensordict saved it."""
     return bool(
         (in_one_file and td._file_metadata)
-        or any(getattr(level, "_saved_class", None) for level in internals.dense_levels(td))
-        or not unbatched.CLASSES.isdisjoint(map(type, internals.tensors_in(td)))
+        or any(getattr(level, "_saved_class", None) for level in access.dense_levels(td))
+        or not unbatched.CLASSES.isdisjoint(map(type, access.tensors_in(td)))
     )
 
 
 def mark_unbatched(td: Any) -> Any:
     """Those that older releases saved as other leaves, and that do not fit the batch size."""
-    for level in internals.dense_levels(td):
+    for level in access.dense_levels(td):
         batch = level.batch_size
         misfits = {
             key: UnbatchedTensor(it, batch)
-            for key, it in internals.entries(level).items()
+            for key, it in access.entries(level).items()
             if batch and type(it) is Tensor and not it.is_nested and it.shape[: len(batch)] != batch
         }
         if misfits:
-            internals.replace_entries(level, misfits)
+            access.replace_entries(level, misfits)
     return td
 
 

@@ -19,17 +19,17 @@ from tensordict.utils import TensorDictFuture
 
 from pytdict import _core
 from pytdict._backend.mappings import Mappings
-from pytdict._backend.tensors import lend
+from pytdict._backend.storage import lend
 from pytdict._device.places import PathLike, place
 from pytdict._dict.classes import TensorDict as Handle
 from pytdict._dict.files import Format, check_not_in_use, format_for
 from pytdict._dict.structure import check_not_borrowed
 from pytdict._torch import handles
 from pytdict._torch.files import directories
-from pytdict._torch.files import metadata as notes
+from pytdict._torch.files import metadata as file_metadata
 from pytdict._torch.moves.storages import following
-from pytdict._torch.private_api import access as internals
-from pytdict._torch.private_api.access import TheirDict
+from pytdict._torch.private_api import access, classes, mapped
+from pytdict._torch.private_api.classes import TheirDict
 from pytdict._torch.undo import keeping_structure
 
 _CPU = torch.device("cpu")
@@ -55,7 +55,7 @@ def _handle_of(td: Any) -> Any:
         return handle
     handle = handles.to_handle(td, to_save=True)
     handle._mapped_from, handle._is_borrowed = td._mapped_from, td._is_borrowed
-    if (path := internals.saved_path(td)) is not None and os.path.isfile(path):
+    if (path := access.saved_path(td)) is not None and os.path.isfile(path):
         handle._saved_path = Path(path)
     return handle
 
@@ -64,16 +64,16 @@ def opened(handle: Any) -> Any:
     """A dict for a whole segment or file."""
     td = handles.from_handle(handle)
     td._handle, td._mapped_from = handle if handle._locked else None, handle._mapped_from
-    internals.set_saved_path(td, handle._saved_path)
+    access.set_saved_path(td, handle._saved_path)
     return td
 
 
 def _follow(td: Any, handle: Any) -> Any:
     handles.rebind(td, handle)
-    for level in internals.dense_levels(td):
-        internals.set_flags(level, mapped=True)
+    for level in access.dense_levels(td):
+        access.set_flags(level, mapped=True)
     td._handle, td._mapped_from = handle, handle._mapped_from
-    internals.set_saved_path(td, handle._saved_path)
+    access.set_saved_path(td, handle._saved_path)
     return td
 
 
@@ -81,7 +81,7 @@ def _writes_to_file(td: Any, path: PathLike) -> bool:
     """Through a mapping of tensordict's, of which the library knows nothing."""
     theirs = [
         leaf
-        for leaf in internals.tensors_in(td)
+        for leaf in access.tensors_in(td)
         if torch._C._has_storage(leaf) and leaf.is_cpu and not leaf.is_nested
         if leaf.untyped_storage().filename and not handles.mapping_of(leaf)
     ]
@@ -115,14 +115,14 @@ def _save_with_library(td: Any, prefix: PathLike, **options: Any) -> Any:
         if may_follow and handle._addresses() != before:  # its own file has been made anew
             _follow(td, handle)
             td._handle = handle if td.is_locked else None
-            internals.erase_caches(td)
+            access.erase_caches(td)
     return None if result is None else opened(result)
 
 
 def _map_file(td: Any, method: str, prefix: PathLike, copy_existing: bool, existsok: bool) -> Any:
     if method != "memmap_":
         return opened(getattr(_handle_of(td), method)(prefix, existsok=existsok))
-    if internals.has_shared_level(td):
+    if access.has_shared_level(td):
         raise RuntimeError("a shared dict cannot move to a file; use memmap()")
     return _follow(td, _handle_of(td).memmap_(prefix, copy_existing, existsok=existsok)).lock_()
 
@@ -156,15 +156,15 @@ def _archive(td: Any, path: Path, inherited: Callable[..., Any], options: dict[s
         return inherited(td, path, True, **options)  # which refuses
     path.resolve().parent.mkdir(parents=True, exist_ok=True)
     # tensordict would pack the directory that the dict came from, whatever that holds now.
-    own, options["archive"] = internals.saved_path(td), True
-    internals.set_saved_path(td, None)
+    own, options["archive"] = access.saved_path(td), True
+    access.set_saved_path(td, None)
     try:
         draft, result = _replace_file(
             td, path.resolve(), lambda it: inherited(td, it, True, **options)
         )
     finally:
-        internals.set_saved_path(td, own)
-    internals.rename_directory(_waited_for(result), draft, path)
+        access.set_saved_path(td, own)
+    mapped.rename_directory(_waited_for(result), draft, path)
     return result
 
 
@@ -176,40 +176,40 @@ def _waited_for(result: Any) -> Any:
 
 
 def _is_ordinary(td: Any) -> bool:
-    leaves = _core.torch_leaves(td, internals.VALUES)
+    leaves = _core.torch_leaves(td, access.VALUES)
     if leaves is None or not _core.torch_is_eager():
         return False
     if not all(it.is_cpu and it.layout is torch.strided and not it.is_nested for it in leaves):
         return False
-    keys = (key for level in internals.dense_levels(td) for key in internals.entries(level))
+    keys = (key for level in access.dense_levels(td) for key in access.entries(level))
     return all(map(directories.is_plain_key, keys))
 
 
 def bind_files(td: Any, handle: Any, folder: Path | None, mode: str | None = None) -> Any:
     """Give `td` the leaves of `handle`, which is mapped from `folder` or from a nameless file."""
     new, start = {}, None if folder is None else f"{folder.absolute()}/"
-    for key, value in internals.entries(td).items():
+    for key, value in access.entries(td).items():
         if isinstance(value, TheirDict):
             bind_files(value, handle._get(key), folder and folder / key, mode)
         else:
             new[key] = lend(handle._get_tensor(key))
             if value is not None or new[key].numel():  # tensordict loads no file for an empty one
-                internals.mapped_tensor(new[key], start and f"{start}{key}.memmap", mode)
-    internals.replace_entries(td, new)
-    internals.set_saved_path(td, None if mode == "r" else folder)
+                mapped.mapped_tensor(new[key], start and f"{start}{key}.memmap", mode)
+    access.replace_entries(td, new)
+    access.set_saved_path(td, None if mode == "r" else folder)
     return td
 
 
 def as_mapped(td: Any) -> Any:
-    for level in internals.dense_levels(td):
-        internals.set_flags(level, mapped=True)
-        internals.set_device(level, _CPU)
-    internals.relock(td)
+    for level in access.dense_levels(td):
+        access.set_flags(level, mapped=True)
+        access.set_device(level, _CPU)
+    access.relock(td)
     return td
 
 
 def _is_what_is_in(td: Any, folder: Path, tree: Any, mappings: Mappings) -> bool:
-    found = internals.entries(td)
+    found = access.entries(td)
     saved = {key: it for key, it in (tree or {}).items() if isinstance(it, dict)}
     names = (tree or {}).get("_names") or [None] * td.ndim
     if not tree or (saved.keys(), tree["shape"], names) != (found.keys(), [*td.shape], td.names):
@@ -247,8 +247,8 @@ def _map_ordinary(td: Any, method: str, folder: Path | None) -> Any:
 def _check_target(td: Any, folder: Path, existsok: bool) -> None:
     if not existsok and (folder / directories.META).exists():
         raise RuntimeError(f"a tensordict already exists in {folder}; pass existsok=True")
-    for level in internals.dense_levels(td):
-        if taken := _RESERVED_KEYS & internals.entries(level).keys():
+    for level in access.dense_levels(td):
+        if taken := _RESERVED_KEYS & access.entries(level).keys():
             raise RuntimeError(f"a memmap directory cannot hold the key {taken.pop()!r}; rename it")
 
 
@@ -257,45 +257,45 @@ def _map_directory(
 ) -> Any:
     _core.finish_save(os.fsencode(folder))
     _check_target(td, folder, existsok)
-    files = [Path(it) for it in set(map(internals.file_of, internals.tensors_in(td))) if it]
+    files = [Path(it) for it in set(map(mapped.file_of, access.tensors_in(td))) if it]
     homes = {
         home.resolve().is_relative_to(folder.resolve()) for home in {it.parent for it in files}
     }
     is_ordinary = options.get("robust_key", True) and _is_ordinary(td)
     if is_ordinary and True in homes and method != "memmap_like":
         tree = directories.plain_tree(folder) if (folder / directories.META).exists() else None
-        has_metadata = td._file_metadata in (None, (tree or {}).get(notes.METADATA_KEY))
+        has_metadata = td._file_metadata in (None, (tree or {}).get(file_metadata.METADATA_KEY))
         if has_metadata and _is_what_is_in(td, folder, tree, Mappings()):
             flush(td)
             result = td if method == "memmap_" else td.copy()
             for level, path in _levels_with_paths(result, folder):
-                internals.set_saved_path(level, path)
+                access.set_saved_path(level, path)
             return as_mapped(result)
     check_not_in_use(folder)
     may_copy = copy_existing or method != "memmap_"
-    theirs = (it for it in internals.tensors_in(td) if not handles.mapping_of(it))
-    may_lose_files = True in homes and any(map(internals.file_of, theirs))
+    theirs = (it for it in access.tensors_in(td) if not handles.mapping_of(it))
+    may_lose_files = True in homes and any(map(mapped.file_of, theirs))
     is_plain_copy = is_ordinary and not may_lose_files and (may_copy or False not in homes)
     if is_plain_copy and (result := _map_ordinary(td, method, folder)) is not None:
         return result
-    inherited = internals.adopting(getattr(td._their_class, method))
+    inherited = classes.adopting(getattr(td._their_class, method))
     with keeping_structure(td):
         return directories.replace(
             td,
             folder,
-            lambda it: notes.add_metadata(
+            lambda it: file_metadata.add_metadata(
                 inherited(td, it, may_copy, **options), td._file_metadata, it
             ),
         )
 
 
 def _levels_with_paths(td: Any, folder: Path) -> list[tuple[Any, Path]]:
-    nested = [(it, key) for key, it in internals.entries(td).items() if isinstance(it, TheirDict)]
+    nested = [(it, key) for key, it in access.entries(td).items() if isinstance(it, TheirDict)]
     return [(td, folder), *(x for it, key in nested for x in _levels_with_paths(it, folder / key))]
 
 
 def _map(td: Any, method: str, prefix: Any, copy_existing: bool, options: dict[str, Any]) -> Any:
-    inherited = internals.adopting(getattr(td._their_class, method))
+    inherited = classes.adopting(getattr(td._their_class, method))
     if method == "memmap_":
         if prefix is None and td._mapped_from is not None:
             prefix = td._mapped_from
@@ -303,18 +303,16 @@ def _map(td: Any, method: str, prefix: Any, copy_existing: bool, options: dict[s
             check_not_borrowed(td)
     if format_of(prefix) or _is_mapped_from(td, prefix):
         return _map_file(td, method, prefix, copy_existing, options.get("existsok", True))
-    own = internals.saved_path(td)
+    own = access.saved_path(td)
     if prefix is None and method != "memmap_like" and not format_of(own):
         prefix = own
     is_archive = options.get("archive")
     if is_archive is None:
         is_archive = method != "memmap_" and prefix is not None and Path(prefix).suffix == ".tdz"
-    is_refused = options.get("compression") or (
-        method == "memmap_" and internals.has_shared_level(td)
-    )
+    is_refused = options.get("compression") or (method == "memmap_" and access.has_shared_level(td))
     if torch.compiler.is_compiling():
         return inherited(td, prefix, copy_existing, **options)
-    if prefix is not None and notes.would_be_lost(td, is_archive):
+    if prefix is not None and file_metadata.would_be_lost(td, is_archive):
         existsok, deflate = options.get("existsok", True), bool(options.get("compression"))
         if not is_archive or method != "memmap":
             return _map_file(td, method, prefix, copy_existing, existsok)
@@ -333,10 +331,10 @@ def _map(td: Any, method: str, prefix: Any, copy_existing: bool, options: dict[s
     if prefix is not None:
         existsok = options.pop("existsok", True)
         result = _map_directory(td, method, Path(prefix), copy_existing, existsok, options)
-        notes.keep_metadata(result, td._file_metadata)
+        file_metadata.keep_metadata(result, td._file_metadata)
     else:
         is_fresh = _is_ordinary(td) and not any(
-            isinstance(leaf, tensordict.MemoryMappedTensor) for leaf in internals.tensors_in(td)
+            isinstance(leaf, tensordict.MemoryMappedTensor) for leaf in access.tensors_in(td)
         )
         result = _map_ordinary(td, method, None) if is_fresh else None
         if result is None:
@@ -350,7 +348,7 @@ def memmap_(td: Any, prefix: Any = None, copy_existing: bool = False, **options:
     """memmap(), in place. A dict that is in a directory already brings that up to date."""
     with following(td, only_views=True, replaced=prefix or td._mapped_from):
         result = _map(td, "memmap_", prefix, copy_existing, options)
-        internals.erase_caches(td)  # or writes to a dict that was locked go to its old leaves
+        access.erase_caches(td)  # or writes to a dict that was locked go to its old leaves
     return result
 
 
@@ -365,13 +363,13 @@ def memmap_like(td: Any, prefix: Any = None, copy_existing: bool = False, **opti
 
 
 def _has_files_in(td: Any, prefix: Any) -> bool:
-    files = filter(None, map(internals.file_of, internals.tensors_in(td)))
+    files = filter(None, map(mapped.file_of, access.tensors_in(td)))
     return any(Path(it).resolve().is_relative_to(Path(prefix).resolve()) for it in files)
 
 
 def save_any(method: str, data: Any, prefix: Any, copy_existing: bool, **options: Any) -> Any:
     """save() or memmap(), of a dict that may be tensordict's own, or a tensorclass or the like."""
-    inner = internals.unwrapped(data)
+    inner = access.unwrapped(data)
     is_directory = prefix is not None and _core.format_for_path(os.fsencode(prefix)) in (
         None,
         "memmap",
@@ -380,17 +378,19 @@ def save_any(method: str, data: Any, prefix: Any, copy_existing: bool, **options
         _check_target(inner, Path(prefix), options.pop("existsok", True))
         check_not_in_use(prefix)
         metadata, progress = options.pop("metadata", None), options.pop("progress", None)
-        text = notes.metadata_of(data) if metadata is None else notes.as_text(metadata)
+        text = (
+            file_metadata.metadata_of(data) if metadata is None else file_metadata.as_text(metadata)
+        )
         result = directories.replace(
             data,
             Path(prefix),
-            lambda it: notes.add_metadata(data.memmap(it, True, **options), text, it),
+            lambda it: file_metadata.add_metadata(data.memmap(it, True, **options), text, it),
         )
         if progress is not None:
             progress(inner.bytes(), inner.bytes())
         return result
     ours = handles.from_handle(inner) if isinstance(inner, _core.Dict) else handles.ours(inner)
-    return getattr(notes.as_plain(data, ours), method)(prefix, copy_existing, **options)
+    return getattr(file_metadata.as_plain(data, ours), method)(prefix, copy_existing, **options)
 
 
 def save(
@@ -415,7 +415,9 @@ def save(
         return td.memmap(prefix, copy_existing, **options)
     if not is_own and format in (None, "memmap") and _has_files_in(td, prefix):
         with keeping_structure(td):
-            notes.keep_metadata(td, None if metadata is None else notes.as_text(metadata))
+            file_metadata.keep_metadata(
+                td, None if metadata is None else file_metadata.as_text(metadata)
+            )
             result = td.memmap(prefix, copy_existing, **options)  # which keeps them
         if progress is not None:
             progress(td.bytes(), td.bytes())
@@ -442,9 +444,9 @@ def make_memmap_from_storage(td: Any, key: Any, storage: Any, *args: Any, **kwar
 def flush(td: Any) -> None:
     """Wait until the values of file-backed leaves are on disk."""
     _mapped_leaves(td).flush()
-    for leaf in internals.tensors_in(td):
-        if (file := internals.file_of(leaf)) and not handles.mapping_of(leaf):
-            if internals.is_cut_off(leaf):
+    for leaf in access.tensors_in(td):
+        if (file := mapped.file_of(leaf)) and not handles.mapping_of(leaf):
+            if mapped.is_cut_off(leaf):
                 raise RuntimeError(
                     f"{file} has been removed or replaced, so writes no longer reach its path; "
                     "save the dict to keep them"
@@ -454,7 +456,7 @@ def flush(td: Any) -> None:
 
 def _mapped_leaves(td: Any) -> Any:
     """A flat dict of the library's memory that the leaves lie in."""
-    tensors = filter(None, map(handles.mapping_of, internals.tensors_in(td)))
+    tensors = filter(None, map(handles.mapping_of, access.tensors_in(td)))
     return Handle({str(at): tensor for at, tensor in enumerate(tensors)})
 
 
@@ -476,12 +478,12 @@ def consolidate(td: Any, filename: Any = None, **options: Any) -> Any:
 
 
 def _consolidate(td: Any, filename: Any, options: dict[str, Any]) -> Any:
-    inherited = internals.adopting(td._their_class.consolidate)
+    inherited = classes.adopting(td._their_class.consolidate)
     if filename is None or td.is_consolidated() or torch.compiler.is_compiling():
         return inherited(td, filename, **options)
-    if notes.would_be_lost(td, True) and not options.get("inplace"):
+    if file_metadata.would_be_lost(td, True) and not options.get("inplace"):
         return opened(_handle_of(td).consolidate(filename))
     path = Path(filename).resolve()
     _, result = _replace_file(td, path, lambda draft: inherited(td, draft, **options))
-    internals.move_consolidated_file(_waited_for(result), path)
+    access.move_consolidated_file(_waited_for(result), path)
     return result

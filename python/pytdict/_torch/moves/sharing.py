@@ -8,8 +8,7 @@ import torch
 
 from pytdict import _core
 from pytdict._backend.from_torch import from_torch
-from pytdict._backend.storage import check_may_move, library_tensor, mark
-from pytdict._backend.tensors import bare_storage, lend
+from pytdict._backend.storage import bare_storage, check_may_move, lend, library_tensor, mark
 from pytdict._device.places import place
 from pytdict._dict.base import new_dict
 from pytdict._dict.stacks import members_of
@@ -22,7 +21,8 @@ from pytdict._torch.moves.storages import (
     tensors_over,
 )
 from pytdict._torch.moves.views import take_along
-from pytdict._torch.private_api import access as internals
+from pytdict._torch.private_api import access
+from pytdict._torch.private_api.classes import TheirDict, TheirSubDict
 
 # Each storage that is to move, and the leaves over it.
 _Moves = dict[torch.UntypedStorage, list[Any]]
@@ -113,7 +113,7 @@ def _move_as_bytes(moves: _Moves) -> None:
 def _is_laid_out_like_an_arena(td: Any, leaves: list[Any], moves: _Moves) -> bool:
     if len(moves) != len(leaves) and len(moves) != sum(1 for leaf in leaves if leaf.numel()):
         return False
-    if _core.torch_leaves(td, internals.VALUES) is None and internals.has_lazy_view(td):
+    if _core.torch_leaves(td, access.VALUES) is None and access.has_lazy_view(td):
         return False
     return all(_is_all_of(storage, over) for storage, over in moves.items())
 
@@ -129,7 +129,7 @@ def share_memory_(td: Any, name: str | None = None, *, non_tensor_bytes: int = 0
     With a `name`, unrelated processes can attach(). `non_tensor_bytes` gives each element room, in
     the segment, for a non-tensor value of its own.
     """
-    if torch.compiler.is_compiling() or isinstance(td, internals.TheirSubDict):
+    if torch.compiler.is_compiling() or isinstance(td, TheirSubDict):
         return td._their_class.share_memory_(td)
     grown = [] if CAN_SWAP else _grown_leaves(td)
     result = _share(td, name, non_tensor_bytes)
@@ -141,7 +141,7 @@ def share_memory_(td: Any, name: str | None = None, *, non_tensor_bytes: int = 0
 def _grown_leaves(td: Any) -> list[tuple[Any, Any]]:
     """Views from when such a leaf was shorter have other storages. Each comes after an alias that
     will stay where it is."""
-    leaves = filter(torch._C._has_storage, internals.tensors_in(td))
+    leaves = filter(torch._C._has_storage, access.tensors_in(td))
     pairs = ((library_tensor(leaf.untyped_storage()), leaf) for leaf in leaves if leaf.is_cpu)
     return [
         (lend(ours), leaf)
@@ -152,10 +152,10 @@ def _grown_leaves(td: Any) -> list[tuple[Any, Any]]:
 
 def _share(td: Any, name: str | None, non_tensor_bytes: int) -> Any:
     inherited = td._their_class.share_memory_
-    for level in internals.dense_levels(td):
+    for level in access.dense_levels(td):
         if level.is_memmap():
-            internals.TheirDict.share_memory_(level)  # raises, before anything has moved
-    leaves = internals.tensors_in(td)
+            TheirDict.share_memory_(level)  # raises, before anything has moved
+    leaves = access.tensors_in(td)
     moves = _find_moves(leaves)
     where = place(_core.SHM, name, non_tensor_bytes)
     is_arena = _is_laid_out_like_an_arena(td, leaves, moves)
@@ -175,15 +175,15 @@ def _share(td: Any, name: str | None, non_tensor_bytes: int) -> Any:
             _move_as_bytes(moves)
     else:
         return inherited(td)
-    if len(moves) != len(leaves) or _core.torch_leaves(td, internals.VALUES) is None:
+    if len(moves) != len(leaves) or _core.torch_leaves(td, access.VALUES) is None:
         return inherited(td)
-    internals.flag_as_shared(td)  # tensordict would ask every leaf again
+    access.flag_as_shared(td)  # tensordict would ask every leaf again
     return td.lock_()
 
 
 def reduce_for_process(td: Any) -> Any:
     """PyTorch would move each leaf to a segment of its own."""
     may_move = _uses_descriptors() and not td.is_consolidated()
-    if may_move and (moves := _find_moves(internals.tensors_in(td))):
+    if may_move and (moves := _find_moves(access.tensors_in(td))):
         _move_as_bytes(moves)
     return pickling.reduce(td)

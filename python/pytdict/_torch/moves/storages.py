@@ -12,11 +12,17 @@ from typing import Any
 import torch
 
 from pytdict import _core
-from pytdict._backend.storage import Hold, check_may_move, is_held, library_tensor, mark
-from pytdict._backend.tensors import bare_storage
+from pytdict._backend.storage import (
+    Hold,
+    bare_storage,
+    check_may_move,
+    is_held,
+    library_tensor,
+    mark,
+)
 from pytdict._dict.classes import TensorDict as Handle
 from pytdict._torch.moves import views
-from pytdict._torch.private_api import access as internals
+from pytdict._torch.private_api import access
 
 # torch 2.11 has no way to give a storage other memory.
 CAN_SWAP = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
@@ -141,17 +147,17 @@ def following(
     """
 
     def leaves() -> list[Any]:
-        return internals.tensors_in(td) if key is None else [td.get(key)]
+        return access.tensors_in(td) if key is None else [td.get(key)]
 
     before = [] if torch.compiler.is_compiling() else leaves()
     for storage in map(_storage_of, before) if Hold.alive else ():
         check_may_move(storage)
-    levels = internals.dense_levels(td) if before and key is None else []
+    levels = access.dense_levels(td) if before and key is None else []
     path = os.fsencode(replaced) if replaced is not None and os.path.isfile(replaced) else None
     in_file = [path is not None and _is_mapped_from(before[at], path) for at in range(len(before))]
     if any(in_file):
-        for view in itertools.chain.from_iterable(map(internals.views_of, levels)):
-            internals.tensors_in(view)  # rows make their views late, and not of other memory
+        for view in itertools.chain.from_iterable(map(access.views_of, levels)):
+            access.tensors_in(view)  # rows make their views late, and not of other memory
     yield
     wanted = [
         CAN_SWAP

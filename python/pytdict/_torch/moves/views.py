@@ -10,8 +10,9 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from pytdict import _core
-from pytdict._backend.tensors import ReadOnlyTensor
-from pytdict._torch.private_api import access as internals
+from pytdict._backend.read_only import ReadOnlyTensor
+from pytdict._torch.private_api import access
+from pytdict._torch.private_api.classes import TheirDict
 
 
 def noting_views(make: Callable[..., Any]) -> Callable[..., Any]:
@@ -30,7 +31,7 @@ def noting_levels(flatten_keys: Callable[..., Any]) -> Callable[..., Any]:
     def method(td: Any, *args: Any, **kwargs: Any) -> Any:
         flat = flatten_keys(td, *args, **kwargs)
         if not is_dynamo_compiling():
-            internals.note_flattened(td, flat)
+            access.note_flattened(td, flat)
         return flat
 
     return method
@@ -86,7 +87,7 @@ def _storages_of(leaves: Iterable[Any]) -> set[Any]:
 
 def _leaf_at(level: Any, key: str) -> Any:
     """The key may be one that flatten_keys() made."""
-    found = internals.entries(level) if isinstance(level, internals.TheirDict) else {}
+    found = access.entries(level) if isinstance(level, TheirDict) else {}
     first, _, rest = key.partition(".")
     return found.get(key) if key in found or not rest else _leaf_at(found.get(first), rest)
 
@@ -121,32 +122,32 @@ class _Moves:
 
 def take_along(td: Any, earlier_levels: list[Any], pairs: list[tuple[Any, Any]]) -> None:
     """`pairs` has the old leaves of `td` that are left with other memory, each with its new one."""
-    own = internals.dense_levels(td)
+    own = access.dense_levels(td)
     earlier = earlier_levels if len(earlier_levels) == len(own) else own
     views = {
         id(view): (view, source)
         for was, source in zip(earlier[::-1], own[::-1], strict=True)  # the outermost source wins
-        for view in internals.views_of(was)
+        for view in access.views_of(was)
     }
     if not views:
         return
-    in_use = _storages_of(internals.tensors_in(td)) | _storages_of(old for old, _ in pairs)
+    in_use = _storages_of(access.tensors_in(td)) | _storages_of(old for old, _ in pairs)
     for view, _ in list(views.values()):
-        if in_use.isdisjoint(_storages_of(internals.tensors_in(view))):
-            internals.disown(view)  # or a loop that keeps views would look at each in every round
-        for nested in internals.dense_levels(view):
+        if in_use.isdisjoint(_storages_of(access.tensors_in(view))):
+            access.disown(view)  # or a loop that keeps views would look at each in every round
+        for nested in access.dense_levels(view):
             views.setdefault(id(nested), (nested, None))
     for level in own:
         views.pop(id(level), None)
     moves = _Moves(pairs)
     for view, source in views.values():
-        if internals.is_flagged_shared(view):  # since then, with processes that would not follow
+        if access.is_flagged_shared(view):  # since then, with processes that would not follow
             continue
         changed = {
             key: new
-            for key, old in internals.entries(view).items()
+            for key, old in access.entries(view).items()
             if (new := moves.applied_to(old, _leaf_at(source, key))) is not old
         }
         if changed:
-            internals.replace_entries(view, changed)
-            internals.erase_caches_above(view)
+            access.replace_entries(view, changed)
+            access.erase_caches_above(view)

@@ -9,27 +9,26 @@ import torch
 
 from pytdict._backend import storage
 from pytdict._backend.from_torch import from_torch
-from pytdict._backend.tensors import LEAVES, watch
+from pytdict._backend.read_only import watch
+from pytdict._backend.tensors import LEAVES
 from pytdict._device.places import Device, device_name, is_gpu
-from pytdict._interop import convert as _handles
+from pytdict._interop import convert
 from pytdict._stored_names import keep_stored_name
 from pytdict._train.bag import MODES, RULES, Bag, Mode, Rule, count_bags, number_of
 from pytdict._train.cache import Policy, RowCache, policy_number
 from pytdict._train.torch.lookups import Fused, from_jagged, pool_cached
 from pytdict._train.torch.table import (
-    FusedWeight,
     Origin,
-    Weight,
     apart_from_file,
     given_table,
     is_in_file,
     leaf_of,
-    move_parameter,
     new_table,
     open_table,
     origin_of,
     rows_of,
 )
+from pytdict._train.torch.weights import FusedWeight, Weight, move_parameter
 
 # The library's bag is made from these, and would not follow a change.
 _FIXED = {"num_embeddings", "embedding_dim", "mode", "padding_idx", "include_last_offset"}
@@ -381,7 +380,7 @@ class EmbeddingBag(torch.nn.EmbeddingBag):
     @property
     def table(self) -> Any:
         """A locked dict of "weight", and Adagrad's "sum". Its save() is a whole checkpoint."""
-        handles = _handles.torch_handles()
+        handles = convert.torch_handles()
         if self._table is None:
             td = handles.dict_of({"weight": self.weight.detach()})
             td.batch_size = [self.num_embeddings]

@@ -10,6 +10,7 @@ import torch
 from pytdict import _core
 from pytdict._device.places import place, place_on
 from pytdict._distributed.communicator import Communicator
+from pytdict._interop import convert
 from pytdict._train.optimizer import Algorithm, Optimizer, StepInfo
 
 
@@ -28,7 +29,7 @@ class ModuleOptimizer(Optimizer):
         if not self._weights:
             raise ValueError("the module has no parameters that require grad")
         self._module = module
-        weights = self._leaves.dict_of(self._weights)
+        weights = convert.dict_of(self._weights, self._leaves)
         self._has_masters = not all(
             w.is_cpu and w.dtype == torch.float32 and w.is_contiguous() for w in weights.values()
         )

@@ -8,7 +8,7 @@ import pytest
 import torch
 from pytdict import memory
 from pytdict._torch.moves.storages import CAN_SWAP
-from pytdict._torch.private_api import access as internals
+from pytdict._torch.private_api import access
 from pytdict.torch import EmbeddingBag, LazyStackedTensorDict, TensorDict, load
 
 pytestmark = pytest.mark.filterwarnings("ignore:the memory is usable")
@@ -133,7 +133,7 @@ def test_views_of_leaves_that_a_dict_no_longer_has_are_not_looked_at_again():
     data, td, log = TensorDict({"a": torch.zeros(4)}, [4]), TensorDict({}, [2]), []
     for _ in range(10):
         log.append(td.update(data[:2]).pin_memory_().select("a"))
-    assert len(internals.views_of(td)) == 1
+    assert len(access.views_of(td)) == 1
     row = log[0][1]
     log[0].memmap_()
     row.fill_("a", 1)
@@ -202,7 +202,7 @@ def test_a_dict_keeps_nothing_of_the_views_that_have_gone():
     first = td = TensorDict({"a": torch.zeros(100)}, [100])
     kept = [td := td[1:] for _ in range(50)][::10]
     del td
-    assert [id(it) for it in internals.views_of(first)] == [id(it) for it in kept]
+    assert [id(it) for it in access.views_of(first)] == [id(it) for it in kept]
     gone = weakref.ref(first)
     del first
     assert gone() is None
