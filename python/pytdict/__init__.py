@@ -1,4 +1,14 @@
-"""Tensordicts on libtdict, with NumPy leaves. `pytdict.torch` has the same with torch tensors."""
+"""Tensordicts on libtdict, with NumPy leaves.
+
+`TensorDict` is a nested set of arrays with common batch dims, which can live in shared memory or in
+a mapped file. `Pool`, `Board`, `ReplayBuffer` and `Loader` move its rows between processes, and
+`RowCache`, `Bag`, `Optimizer` and `Ledger` serve training.
+
+- `pytdict.torch` has the same with torch tensors, and all of the tensordict package.
+- `pytdict.vector` steps Gymnasium environments in worker processes.
+- `pytdict.memory` has the devices and their budgets.
+- `pytdict.mpi` moves dicts between MPI ranks.
+"""
 
 from pytdict import _core, memory
 from pytdict._device.streams import Stream, Transfer

@@ -7,13 +7,20 @@ import re
 
 
 class WorkerError(RuntimeError):
-    """A worker raised, or died. The message has its traceback, and `__cause__` what it raised."""
+    """A worker raised an exception, or died.
+
+    The message has the worker's traceback, and `__cause__` is its exception if that can be pickled.
+
+    - `worker`: its number.
+    - `alive`: False if it has died, and needs Pool.restart(). Then see `exit_code` and `signal`.
+    - `rows`: the rows of the pool's dicts, or of a map's output, that may be half written.
+    """
 
     worker: int | None = None
-    alive: bool | None = None  # if not, it needs Pool.restart()
+    alive: bool | None = None
     exit_code: int | None = None
     signal: int | None = None
-    rows: range = range(0)  # now undefined, in the pool's dicts or a map's output
+    rows: range = range(0)
 
 
 _CLASSES: dict[str, type[Exception]] = {

@@ -2,6 +2,7 @@
 
 A pickle refers to a class or function by its module and name, so a module that defines one must
 stay importable under the name that it had. When such a module moves, change its value here.
+Pickles also name `_errors`, `_replay` and `_torch.pickling`, which have not moved.
 """
 
 from __future__ import annotations

@@ -1,7 +1,13 @@
-"""Devices, their budgets, and what this process holds on each. It serves both backends.
+"""Devices, their memory budgets, and what this process holds on each, for NumPy and PyTorch.
 
-A device is "cuda:0" and the like, or "ram": host memory under a budget, the fast tier without a
-GPU. Where none is named it is fast_device(). The budget of "cpu" is that of pinned memory.
+A device is a GPU such as "cuda:0", or "ram": host memory under a budget, which is the fast tier on
+a machine without a GPU. Where none is named it is fast_device(). The budget of "cpu" is that of
+pinned memory.
+
+>>> from pytdict import memory
+>>> td = memory.move(TensorDict({"x": np.zeros(100)}, [100]), "ram")
+>>> memory.usage(td)
+Usage(device=800, host=0)
 """
 
 from __future__ import annotations
@@ -37,41 +43,53 @@ T = TypeVar("T")
 
 
 class Usage(NamedTuple):
-    """Bytes of elements on each side, not of the storage that they lie in."""
+    """The bytes of elements on a `device` and on the `host`, whatever storage they lie in."""
 
     device: int
     host: int
 
 
 class Info(NamedTuple):
-    """Sizes are in bytes. A freed block is pending until the GPU is done with it, then cached."""
+    """The memory counters of one device in this process. Sizes are in bytes.
+
+    - `capacity`: the budget.
+    - `requested`, `live`: what the blocks in use were asked for, and what they take.
+    - `pending`, `cached`: freed blocks that the GPU may still be using, and those ready for reuse.
+    - `reserved`: the sum of live, pending and cached.
+    - `peak_requested`, `peak_live`, `peak_reserved`: the highest values since reset_peaks().
+    - `allocations`, `releases`: how many blocks were taken from the system, and given back.
+    - `copies`, `kernels`: on a GPU, the copies and fills queued, and the kernels launched.
+    - `staged`: on a GPU, the bytes that passed through staging because they were not pinned.
+    - `pinned_in_place`: on the CPU, the segments and files that are pinned where they are.
+    - `refusals`, `refusal`: on the CPU, how often pages could not be locked, and the last reason.
+    """
 
     capacity: int
-    requested: int  # what the live blocks were asked for
+    requested: int
     live: int
     pending: int
     cached: int
-    reserved: int  # the sum of those three
+    reserved: int
     peak_requested: int
     peak_live: int
     peak_reserved: int
-    allocations: int  # blocks taken from the system,
-    releases: int  # and given back
-    copies: int  # a GPU: copies and fills queued with the driver
-    kernels: int  # a GPU: kernels launched, for strides, indices and casts
-    staged: int  # a GPU: bytes that passed through staging, as they were not pinned
-    pinned_in_place: int  # the CPU: segments and files, which are not blocks
-    refusals: int  # the CPU: how often pages could not be locked,
-    refusal: str  # and why, the last time
+    allocations: int
+    releases: int
+    copies: int
+    kernels: int
+    staged: int
+    pinned_in_place: int
+    refusals: int
+    refusal: str
 
 
 def cuda_count() -> int:
-    """0 without a driver, or in a child that was forked after CUDA was used."""
+    """The number of GPUs: 0 without a driver, or in a child forked after CUDA was used."""
     return _core.cuda_count()
 
 
 def fast_device() -> str:
-    """The first GPU, or without one "ram"."""
+    """The name of the first GPU, or "ram" if there is none."""
     return _core.fast_device()
 
 
@@ -80,26 +98,27 @@ def _named(device: Device) -> str:
 
 
 def info(device: Device = None) -> Info:
+    """The device's counters as they are now."""
     return Info._make(_core.memory_info(_named(device)))
 
 
 def capacity(device: Device = None) -> int:
-    """The total times the fraction. An allocation that would pass it is a MemoryError."""
+    """The budget in bytes: the total times the fraction. Going past it raises MemoryError."""
     return info(device).capacity
 
 
 def set_fraction(fraction: float, device: Device = None) -> None:
-    """Replace this process's fraction, which starts as 1 and lies in (0, 1]."""
+    """Set the share of the device's total that this process may use: above 0, and up to 1."""
     _core.set_fraction(_named(device), fraction)
 
 
 def set_total(bytes: int, device: Device = None, *, processes: int = 1) -> None:
-    """Count the total as no more than `bytes`, or with 0 as all, and divide it among processes."""
+    """Treat the device as having at most `bytes`, divided among `processes`. 0 means all of it."""
     _core.set_total(_named(device), bytes, processes)
 
 
 def set_cache_limit(bytes: int, device: Device = None) -> None:
-    """Keep at most this much of freed blocks for reuse."""
+    """Keep at most `bytes` of freed blocks for reuse."""
     _core.set_cache_limit(_named(device), bytes)
 
 
@@ -109,6 +128,7 @@ def trim(device: Device = None) -> None:
 
 
 def reset_peaks(device: Device = None) -> None:
+    """Start the peak counters of info() again from the present values."""
     _core.reset_peaks(_named(device))
 
 
@@ -121,24 +141,27 @@ def _tensor_of(array: Any) -> _core.Tensor:
 
 
 def usage(value: Any) -> Usage:
-    """Of a tensordict, an array or a StatefulTensor."""
+    """The bytes that a tensordict, an array or a StatefulTensor has on a device and on the host."""
     if isinstance(value, StatefulTensor):
         payload = value._core.payload()
         return Usage(0, 0) if payload is None else Usage(*_core.usage(payload))
     if is_foreign(value):
-        value = convert.torch_handles().to_handle(value, leaves_only=True)
+        value = convert.torch_layer().to_handle(value, leaves_only=True)
     return Usage(*_core.usage(value if isinstance(value, _core.Dict) else _tensor_of(value)))
 
 
 def clone(value: Any, device: Device = None) -> Any:
-    """A copy in new memory, on `device` or its own. That of a StatefulTensor is a plain array."""
+    """A copy of a tensordict or an array in new memory, on `device` or its own.
+
+    The copy of a StatefulTensor is a plain array.
+    """
     if isinstance(value, StatefulTensor):
         return value.clone(device)
     where = None if device is None else place_on(device_name(device))
     if isinstance(value, _core.Dict):
         return value._clone(where)
     if is_foreign(value):
-        return convert.torch_handles().cloned(value, where)
+        return convert.torch_layer().cloned(value, where)
     backend = convert.torch_backend() if is_torch_tensor(value) else NUMPY
     return backend.to_leaf(_tensor_of(value).clone(where))
 
@@ -155,7 +178,7 @@ def move(value: T, device: Device) -> T:
         if value._device != name:
             value._move(place_on(name))
     elif is_foreign(value):
-        convert.torch_handles().move(value, name)
+        convert.torch_layer().move(value, name)
     elif _tensor_of(value).device != name:
         return clone(value, name)  # type: ignore[no-any-return]
     return value

@@ -19,7 +19,7 @@ from tensordict import TensorDictBase
 
 from pytdict import memory
 from pytdict._backend.read_only import ReadOnlyTensor
-from pytdict._backend.tensors import LEAVES as _TORCH
+from pytdict._backend.tensors import TORCH as _TORCH
 from pytdict._device.streams import Stream, Transfer
 from pytdict._dict.functions import (
     SegmentInfo,
@@ -51,35 +51,35 @@ from pytdict._train.torch.embedding_bag import EmbeddingBag
 
 
 class Pool(_pool.Pool):
-    _leaves = _TORCH
+    _backend = _TORCH
 
 
 class Board(_board.Board):
-    _leaves = _TORCH
+    _backend = _TORCH
 
 
 class ReplayBuffer(_replay.ReplayBuffer):
-    _leaves = _TORCH
+    _backend = _TORCH
 
 
 class Loader(_loader.Loader):
-    _leaves = _TORCH
+    _backend = _TORCH
 
 
 class Optimizer(_optimizer.Optimizer):
-    _leaves = _TORCH
+    _backend = _TORCH
 
 
 class ModuleOptimizer(_torch_optimizer.ModuleOptimizer):
-    _leaves = _TORCH
+    _backend = _TORCH
 
 
 class Communicator(_communicator.Communicator):
-    _leaves = _TORCH
+    _backend = _TORCH
 
 
 class Ledger(_stateful.Ledger):
-    _leaves = _TORCH
+    _backend = _TORCH
 
 
 for _class in Pool, Board, ReplayBuffer, Loader, Optimizer, ModuleOptimizer, Communicator, Ledger:

@@ -28,8 +28,8 @@ from gymnasium.vector.utils import (
 from pytdict import _core
 from pytdict._errors import WorkerError
 from pytdict._vector.buffers import Array, Buffers, map_tree
-from pytdict._vector.group import STEP, EnvMaker, Extras, Group, Plan
-from pytdict._vector.workers import Team
+from pytdict._vector.group import STEP, EnvGroup, EnvMaker, Extras, GroupConfig
+from pytdict._vector.workers import Workers
 
 __all__ = ["VectorEnv"]
 
@@ -39,20 +39,27 @@ _Step: TypeAlias = tuple[Any, Array, Array, Array, _Info]
 
 
 class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Array]):
-    """Steps several environments in each of a few forked workers, with SyncVectorEnv's results.
+    """Steps Gymnasium environments in a few forked workers, with SyncVectorEnv's results.
 
     The arguments before `workers` are AsyncVectorEnv's. `daemon` has no effect: workers end with
     this process, and may have children.
 
-    With `isolated=False` this process steps a share of the environments too, during the wait. That
-    is faster for short steps, but a crash or a hang in that share is this process's own.
+    - `workers`: the number of processes, each with several environments. By default there is one
+      for each CPU, within the cgroup's quota.
+    - `isolated=False`: this process steps a share of the environments too. That is faster for short
+      steps, but a crash or a hang in that share is this process's own.
+    - `pin`: with exactly one worker for each CPU, keep each on its own. Turn it off if other
+      programs keep some CPUs busy.
 
-    By default there is one stepping process for each CPU, within the cgroup's quota. If there are
-    exactly as many workers as CPUs, `pin` keeps each on its own; turn that off if other programs
-    keep some of them busy.
+    >>> import gymnasium
+    >>> envs = VectorEnv([lambda: gymnasium.make("CartPole-v1")] * 4, workers=2)
+    >>> observations, infos = envs.reset(seed=0)
+    >>> envs.step(envs.action_space.sample())[0].shape
+    (4, 4)
+    >>> envs.close()
     """
 
-    _team: Team | None = None
+    _workers: Workers | None = None
 
     def __init__(
         self,
@@ -116,7 +123,7 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Array]):
             self.observation_space = batch_space(self.single_observation_space, self.num_envs)
 
     def _start(self, pin: bool) -> None:
-        plan = Plan(
+        config = GroupConfig(
             self.env_fns,
             self._buffers,
             self.single_observation_space,
@@ -125,38 +132,38 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Array]):
             self.observation_mode == "same",
             self.autoreset_mode,
         )
-        team = Team(plan, self.workers, self.isolated, pin)
+        workers = Workers(config, self.workers, self.isolated, pin)
         try:
-            team.run(Group.start)
+            workers.run(EnvGroup.start)
             if self.observation_mode == "different":
-                spaces = list(chain(*team.run(Group.observation_spaces)))
+                spaces = list(chain(*workers.run(EnvGroup.observation_spaces)))
                 self.observation_space = batch_differing_spaces(spaces)
         except BaseException:
-            team.close()
+            workers.close()
             raise
-        self._team = team
+        self._workers = workers
 
-    def _open_team(self) -> Team:
-        if self._team is None:
+    def _open_workers(self) -> Workers:
+        if self._workers is None:
             raise ClosedEnvironmentError("the vector environment has been closed")
-        return self._team
+        return self._workers
 
-    def _idle_team(self, call: str) -> Team:
-        team = self._open_team()
+    def _idle_workers(self, call: str) -> Workers:
+        workers = self._open_workers()
         if self._pending:
             raise AlreadyPendingCallError(
                 f"{call}() cannot start before {self._pending}_wait() is called", self._pending
             )
-        if not team.is_settled:
-            team.settle()
-        return team
+        if not workers.is_drained:
+            workers.drain()
+        return workers
 
     def _gather(self, call: str, timeout: float | None) -> list[Any]:
-        team = self._open_team()
+        workers = self._open_workers()
         if self._pending != call:
             raise NoAsyncCallError(f"{call}_wait() needs a {call}_async() before it", call)
         self._pending = None
-        return team.gather(timeout)
+        return workers.gather(timeout)
 
     def _observations_and_infos(self, answers: list[Extras]) -> tuple[Any, _Info]:
         infos: _Info = {}
@@ -175,41 +182,52 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Array]):
         return map_tree(np.ndarray.copy if self.copy else np.asarray, shared), infos
 
     def reset(self, *, seed: _Seed = None, options: _Info | None = None) -> tuple[Any, _Info]:
-        """An integer seed counts up by environment. `options["reset_mask"]` picks some of them."""
+        """Reset the environments, and return the batched observations and infos.
+
+        Environment i gets `seed + i`, or its item of a list. `options["reset_mask"]`, an array of
+        bools, resets only some of them.
+        """
         self._pending = None  # Ctrl-C may have come between a step_async() and its step_wait()
         return self._observations_and_infos(self._send_reset(seed, options).gather())
 
     def reset_async(self, seed: _Seed = None, options: _Info | None = None) -> None:
+        """Start reset() without waiting. Call reset_wait() next."""
         self._send_reset(seed, options)
         self._pending = "reset"
 
-    def _send_reset(self, seed: _Seed, options: _Info | None) -> Team:
-        team = self._idle_team("reset_async")
+    def _send_reset(self, seed: _Seed, options: _Info | None) -> Workers:
+        workers = self._idle_workers("reset_async")
         seeds = _seeds(seed, self.num_envs)
         mask = [True] * self.num_envs
         if options is not None and "reset_mask" in options:
             # Gymnasium's own take it out of the caller's dict too.
             mask = _checked_mask(options.pop("reset_mask"), self.num_envs)
-        team.send((Group.reset, seeds, options, mask))
-        return team
+        workers.send((EnvGroup.reset, seeds, options, mask))
+        return workers
 
     def reset_wait(self, timeout: float | None = None) -> tuple[Any, _Info]:
+        """Return what reset_async() led to. A timeout raises multiprocessing.TimeoutError."""
         return self._observations_and_infos(self._gather("reset", timeout))
 
     def step(self, actions: Any) -> _Step:
+        """Give each environment its action, and wait for them all.
+
+        Returns the batched observations, rewards, terminations, truncations and infos.
+        """
         return self._step_results(self._send_step(actions).gather())
 
     def step_async(self, actions: Any) -> None:
+        """Start step() without waiting. Call step_wait() next."""
         self._send_step(actions)
         self._pending = "step"
 
-    def _send_step(self, actions: Any) -> Team:
-        team = self._idle_team("step_async")
+    def _send_step(self, actions: Any) -> Workers:
+        workers = self._idle_workers("step_async")
         if self._buffers.write_actions(actions):
-            team.send(STEP)
+            workers.send(STEP)
         else:
-            team.send((Group.step, self._each_action(actions)))
-        return team
+            workers.send((EnvGroup.step, self._each_action(actions)))
+        return workers
 
     def _each_action(self, actions: Any) -> Any:
         each: Array | list[Any]
@@ -224,6 +242,7 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Array]):
         return each if self.isolated else deepcopy(each)
 
     def step_wait(self, timeout: float | None = None) -> _Step:
+        """Return what step_async() led to. A timeout raises multiprocessing.TimeoutError."""
         return self._step_results(self._gather("step", timeout))
 
     def _step_results(self, answers: list[Extras]) -> _Step:
@@ -238,66 +257,75 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Array]):
         )
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """Each environment's result from its method `name`, or else the attribute's value."""
+        """Call the method `name` of each environment, or if it is no method read its value."""
         return tuple(chain(*self._send_call(name, args, kwargs).gather()))
 
     def call_async(self, name: str, /, *args: Any, **kwargs: Any) -> None:
+        """Start call() without waiting. Call call_wait() next."""
         self._send_call(name, args, kwargs)
         self._pending = "call"
 
-    def _send_call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Team:
-        team = self._idle_team("call_async")
+    def _send_call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Workers:
+        workers = self._idle_workers("call_async")
         if name in ("reset", "step", "close"):
             raise ValueError(f"use the vector environment's own {name}(), not call({name!r})")
-        team.send((Group.call, name, args, kwargs))
-        return team
+        workers.send((EnvGroup.call, name, args, kwargs))
+        return workers
 
     def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
+        """Return what call_async() led to. A timeout raises multiprocessing.TimeoutError."""
         return tuple(chain(*self._gather("call", timeout)))
 
     def get_attr(self, name: str) -> tuple[Any, ...]:
+        """Each environment's attribute `name`. One that is callable is called."""
         return self.call(name)
 
     def set_attr(self, name: str, values: Any) -> None:
-        """A list or tuple has a value for each environment. Anything else goes to all of them."""
-        team = self._idle_team("set_attr")
+        """Set an attribute of each environment: to its item of a list or tuple, or to `values`."""
+        workers = self._idle_workers("set_attr")
         if not isinstance(values, list | tuple):
             values = [values] * self.num_envs
         if len(values) != self.num_envs:
             raise ValueError(f"got {len(values)} values for {self.num_envs} environments")
-        team.run(Group.set_attr, name, values)
+        workers.run(EnvGroup.set_attr, name, values)
 
     def render(self) -> tuple[Any, ...]:
+        """What each environment's render() returns."""
         return self.call("render")
 
     @property  # type: ignore[misc]
     def np_random(self) -> tuple[np.random.Generator, ...]:  # type: ignore[override]
+        """Each environment's random generator. Those from workers are copies."""
         return self.get_attr("np_random")
 
     @property
     def np_random_seed(self) -> tuple[int, ...]:  # type: ignore[override]
+        """The seed of each environment's random generator."""
         return self.get_attr("np_random_seed")
 
     @property
     def pids(self) -> list[int | None]:
         """The workers' process ids; None for one that has died."""
-        return self._open_team().pool.pids
+        return self._open_workers().pool.pids
 
     def close_extras(self, timeout: float | None = None, terminate: bool = False) -> None:
-        """With `terminate`, or past `timeout`, workers get one second more and are then killed."""
-        team, self._team = self._team, None
-        if team is None:
+        """Close the environments and end the workers. close() calls this with its keywords.
+
+        With `terminate`, or past `timeout`, workers get one second more and are then killed.
+        """
+        workers, self._workers = self._workers, None
+        if workers is None:
             return
         self.closed = True
         with (
-            contextlib.closing(team),
+            contextlib.closing(workers),
             contextlib.suppress(multiprocessing.TimeoutError, WorkerError),
         ):
             if self._pending and not terminate:
                 warnings.warn(f"close() was called before {self._pending}_wait()", stacklevel=3)
-                team.gather(timeout)
-            if team.is_settled and not terminate:
-                team.run(Group.close, timeout=timeout)
+                workers.gather(timeout)
+            if workers.is_drained and not terminate:
+                workers.run(EnvGroup.close, timeout=timeout)
 
     def __del__(self) -> None:
         """The pool ends its own workers. Gymnasium 1.1 would close(), which fails during exit."""

@@ -54,7 +54,7 @@ def _from_dlpack(value: Any) -> _core.Tensor | None:
 
 
 def on_host(tensor: _core.Tensor) -> _core.Tensor:
-    """For indices and masks, which the host must read to check and to count."""
+    """The tensor or a copy of it on the host, as indices and masks must be to be checked."""
     return tensor.clone(place_on("cpu")) if tensor.on_gpu else tensor
 
 
@@ -67,13 +67,13 @@ def first_item(items: Any) -> Any:
 
 
 def _has_strings(items: Any) -> bool:
-    """np.array() would give every item the room of the longest of them."""
+    """Checked first, since np.array() would give every item the room of the longest string."""
     while items and isinstance(items[0], list | tuple):
         items = [item for inner in items if isinstance(inner, list | tuple) for item in inner]
     return any(issubclass(kind, str | bytes) for kind in set(map(type, items)))
 
 
-class Leaves:
+class Backend:
     """Converts single leaves. This class does it for NumPy, and a subclass for PyTorch."""
 
     xp: Any = np
@@ -83,7 +83,7 @@ class Leaves:
     def device(self, name: str) -> Any:
         return name
 
-    def versioned(self, td: Any) -> list[Any]:
+    def versioned_leaves(self, td: Any) -> list[Any]:
         """The leaves of `td` that have a version counter, which a write must bump."""
         return []
 
@@ -92,7 +92,7 @@ class Leaves:
         return array if tensor.has_format else array.view(self.dtype(tensor.dtype))
 
     def to_tensor(self, value: Any, to_keep: bool = True) -> _core.Tensor | None:
-        """None for a value that is not numbers."""
+        """The library's tensor over a value, or None if the value is not numbers."""
         if isinstance(value, np.ndarray):
             return _from_numpy(value)
         if is_torch_tensor(value):
@@ -124,7 +124,7 @@ class Leaves:
         return array
 
     def numbers(self, value: Any) -> _core.Tensor:
-        """For values to be copied, so Python's numbers keep all their digits."""
+        """A tensor to copy from during one call. Python's numbers keep all their digits."""
         tensor = self.to_tensor(np.array(value) if isinstance(value, _NUMBERS) else value, False)
         if tensor is None:
             raise TypeError(f"expected numbers, not {type(value).__name__}")
@@ -200,4 +200,4 @@ def to_number(value: Any) -> bool | int | float | complex:
     return value
 
 
-NUMPY = Leaves()
+NUMPY = Backend()

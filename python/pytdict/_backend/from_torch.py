@@ -19,7 +19,7 @@ def refuse_grad(value: Any) -> None:
         raise RuntimeError("the tensor requires grad, which would be lost; pass tensor.detach()")
 
 
-def note_write(*values: object) -> None:
+def bump_versions(*values: object) -> None:
     """Tell autograd that the library has written to those that are torch tensors."""
     if tensors := list(filter(is_torch_tensor, values)):
         sys.modules["torch"].autograd.graph.increment_version(tensors)
@@ -33,7 +33,7 @@ def _storages() -> Any:
 
 
 def from_torch(value: Any, to_keep: bool) -> _core.Tensor:
-    """Unless it is `to_keep`, the result is good only until PyTorch next runs."""
+    """The library's tensor over the same memory: with `to_keep` for good, or else for one call."""
     torch = sys.modules["torch"]
     if type(value) is not torch.Tensor:
         refuse_grad(value)

@@ -17,7 +17,7 @@ def inode_of(path: str | Path) -> int | None:
 
 
 class Mappings:
-    """This process's, as they are now."""
+    """The memory mappings that this process has now."""
 
     def __init__(self) -> None:
         lines = Path("/proc/self/maps").read_bytes().splitlines()
@@ -37,6 +37,13 @@ class Mappings:
 
     def writes_to(self, leaf: Any, path: Path) -> bool:
         return self._row_of(leaf)[1] == b"rw-s" and self._is_in(leaf, path)
+
+    def writes_to_any_file(self, leaf: Any) -> bool:
+        """Shared memory does not count, though the kernel lists it as a file."""
+        addresses, access, *_, path = self._row_of(leaf)
+        start, end = (int(it, 16) for it in addresses.split(b"-"))
+        is_file = not path.startswith((b"/dev/", b"/memfd:", b"/SYSV"))
+        return start <= leaf.data_ptr() < end and access == b"rw-s" and is_file
 
     def starts_file(self, leaf: Any, path: Path) -> bool:
         addresses, _, offset, *_ = self._row_of(leaf)

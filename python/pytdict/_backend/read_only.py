@@ -35,7 +35,7 @@ def tensors_among(value: Any) -> Iterator[Any]:
 
 
 def _written_by_layer(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-    """By a layer, whose name does not say so."""
+    """The tensors that a layer updates, though its name has no trailing underscore."""
     name = getattr(func, "__name__", "")
     if name in ("embedding", "embedding_bag") and kwargs.get("max_norm") is not None:
         return [args[1]]
@@ -72,10 +72,11 @@ def refuse_writes(
 
 
 class ReadOnlyTensor(torch.Tensor):
-    """A leaf that refuses writes, as do its views. Whatever is computed from it is a plain tensor.
+    """A leaf that refuses writes, as do its views. What is computed from it is a plain tensor.
 
-    PyTorch has no such thing. A write that gets past this lands in the shield that the library puts
-    over the memory, and does no harm to the process or the data.
+    Read-only files and a board's versions have such leaves. A write that gets past the check, as
+    through torch.from_numpy(), lands in a copy-on-write alias of the memory, so it neither crashes
+    nor reaches the data.
     """
 
     @classmethod
@@ -128,8 +129,11 @@ def _take_access_of(tensor: Any, source: Any) -> None:
 
 @functools.cache
 def _watch_data_assignments() -> Any:
-    """`parameter.data = leaf` tells no subclass. It does call this operator, which nothing else of
-    note uses. The result must be kept."""
+    """Notice `parameter.data = leaf`, which does not reach __torch_function__.
+
+    It does call one operator that little else uses, so that gets a kernel of ours. The kernel lasts
+    as long as the result, which the cache keeps.
+    """
     operator = torch.ops.aten._has_compatible_shallow_copy_type.default
     own_kernel = torch._C.DispatchKey.CompositeImplicitAutograd
 
@@ -169,7 +173,7 @@ reduction.register(ReadOnlyTensor, _reduce_for_process)
 
 
 class _MoveListener:
-    """Stands for a tensor among the NumPy arrays that a move makes read-only."""
+    """Makes a tensor read-only when its NumPy dict moves, as the extension does for arrays."""
 
     def __init__(self, leaf: Any, read_only: type) -> None:
         self._leaf, self._address, self._read_only = weakref.ref(leaf), leaf.data_ptr(), read_only
@@ -185,7 +189,7 @@ _listeners = WeakTensorKeyDictionary()
 
 
 def watch(leaf: Any, tensor: _core.Tensor, read_only: type = ReadOnlyTensor) -> None:
-    """`leaf` has the memory of a NumPy dict's `tensor`, and could not follow that to any other."""
+    """Make `leaf` read-only if the NumPy dict's `tensor`, whose memory it has, ever moves."""
     listener = _listeners.setdefault(leaf, _MoveListener(leaf, read_only))
     listener.tensors.append(tensor)
     _core.watch(listener, tensor, True)

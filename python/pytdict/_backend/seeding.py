@@ -6,10 +6,10 @@ import operator
 
 import numpy as np
 
-from pytdict._backend.arrays import Leaves
+from pytdict._backend.arrays import Backend
 
 
-def seed_for(given: int | None, leaves: Leaves) -> int:
+def seed_for(given: int | None, backend: Backend) -> int:
     """By default one draw, below 2**63, from the backend's global generator, as in a DataLoader.
 
     Only a draw makes two calls differ and yet repeat when the program seeds again. Only one
@@ -17,6 +17,6 @@ def seed_for(given: int | None, leaves: Leaves) -> int:
     """
     if given is not None:
         return operator.index(given)
-    if not leaves.is_torch:
+    if not backend.is_torch:
         return int(np.random.randint(1 << 63, dtype=np.int64))
-    return int(leaves.xp.empty((), dtype=leaves.xp.int64, device="cpu").random_())
+    return int(backend.xp.empty((), dtype=backend.xp.int64, device="cpu").random_())

@@ -35,7 +35,7 @@ class Storage(torch.UntypedStorage):
     tensor: _core.Tensor | None = None  # the library's memory that it is
     hold: weakref.ref[Hold] | None = None
     path: str | None = None  # of a leaf in a memmap directory
-    earlier: list[torch.UntypedStorage]  # over the start of the same memory; see moves.py
+    earlier: list[torch.UntypedStorage]  # shorter ones over the same memory, from before it grew
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:  # as for clone()
         return torch.UntypedStorage(*args, **kwargs)
@@ -96,7 +96,7 @@ def check_may_move(storage: torch.UntypedStorage) -> None:
 
 
 def hold(tensor: torch.Tensor) -> Hold:
-    """Nothing can stop a resize on a GPU, and sharing leaves the memory there where it is."""
+    """Keep a storage on the host from moving. On a GPU, nothing can stop a resize."""
     storage = tensor.untyped_storage()
     if not tensor.is_cpu or storage.is_shared():
         return Hold(storage)
@@ -111,7 +111,10 @@ def hold(tensor: torch.Tensor) -> Hold:
 
 
 def in_storage_of(owner: torch.Tensor, value: Any) -> Any:
-    """A tensor over the array of `owner` keeps both alive. Over its storage, it starts no chain."""
+    """`value`, which is over the array of `owner`, as a view of the owner's storage.
+
+    A tensor over the array would keep both alive, and each round trip would lengthen that chain.
+    """
     storage = owner.untyped_storage()
     if not isinstance(value, torch.Tensor) or not value.is_cpu:
         return value
@@ -126,7 +129,7 @@ def bare_storage(tensor: _core.Tensor) -> Any:
     return _from_capsule(tensor.__dlpack__()).untyped_storage()
 
 
-def lend(tensor: _core.Tensor, is_marked: bool = False) -> Any:
+def to_torch(tensor: _core.Tensor, is_marked: bool = False) -> Any:
     """A torch tensor over the same memory. BufferError if PyTorch cannot be trusted with that.
 
     Its storage is marked as the library's, unless that is only heap memory and not `is_marked`.
@@ -142,6 +145,7 @@ def lend(tensor: _core.Tensor, is_marked: bool = False) -> Any:
 
 
 def _reduce(storage: Storage) -> Any:
+    """Send the library's shared memory as an IPC handle, and leave any other to PyTorch."""
     tensor = storage.tensor
     if not tensor or not (tensor.shared or tensor.read_only):
         return reduce_storage(storage)
@@ -152,7 +156,7 @@ def _reduce(storage: Storage) -> Any:
 
 
 def _rebuild(ipc_handle: bytes, descriptors: list[Any]) -> Any:
-    return lend(open_ipc_handle(ipc_handle, descriptors)._get_tensor("")).untyped_storage()
+    return to_torch(open_ipc_handle(ipc_handle, descriptors)._get_tensor("")).untyped_storage()
 
 
 reduction.register(Storage, _reduce)

@@ -8,13 +8,13 @@ import numpy as np
 import torch
 
 from pytdict import _core
-from pytdict._backend.arrays import Leaves
+from pytdict._backend.arrays import Backend
 from pytdict._backend.from_torch import from_torch
 from pytdict._backend.read_only import as_read_only
-from pytdict._backend.storage import lend
+from pytdict._backend.storage import to_torch
 
 
-class TorchLeaves(Leaves):
+class TorchBackend(Backend):
     xp = torch
     size = torch.Size
     is_torch = True
@@ -23,15 +23,15 @@ class TorchLeaves(Leaves):
         """PyTorch has no such device as "ram"."""
         return name if name == "ram" else torch.device(name)
 
-    def versioned(self, td: Any) -> list[Any]:
+    def versioned_leaves(self, td: Any) -> list[Any]:
         return list(td.values(True, True))
 
     def to_leaf(self, tensor: _core.Tensor, is_marked: bool = False) -> Any:
         try:
-            leaf = lend(tensor, is_marked)
+            leaf = to_torch(tensor, is_marked)
         except BufferError:
             if tensor.on_gpu:
-                return as_read_only(lend(tensor.clone(None)))
+                return as_read_only(to_torch(tensor.clone(None)))
             return self._read_only_copy(tensor)
         return as_read_only(leaf) if tensor.read_only else leaf
 
@@ -45,7 +45,7 @@ class TorchLeaves(Leaves):
         bits = np.array(tensor, order="C")
         sealed = _core.from_buffer(bits.data.toreadonly(), None, tensor.dtype)
         try:
-            leaf = lend(sealed)
+            leaf = to_torch(sealed)
         except BufferError:  # before Linux 5.14
             leaf = torch.from_numpy(bits).view(self.dtype(tensor.dtype))
         return as_read_only(leaf)
@@ -68,4 +68,4 @@ class TorchLeaves(Leaves):
         return leaf.numpy()
 
 
-LEAVES = TorchLeaves()
+TORCH = TorchBackend()

@@ -1,1 +1,1 @@
-"""Small parts that several packages share: closing, seeds, and sending descriptors."""
+"""Small parts that several packages share, and that need nothing but the extension."""

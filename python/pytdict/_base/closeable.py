@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Self
 
 
-class Closing:
-    """A `with` block closes it at the end."""
+class Closeable:
+    """A base for objects that a `with` block closes at its end."""
 
     def close(self) -> None:
         raise NotImplementedError

@@ -45,7 +45,10 @@ def stream_address(stream: Any, gpu: str | None) -> int:
 
 
 class Stream:
-    """A stream of a GPU, for programs without PyTorch. On other devices it stands for none."""
+    """A CUDA stream, for programs without PyTorch. Pass it as `stream=` to a copy.
+
+    On a device that is no GPU it does nothing. `cuda_stream` is its address.
+    """
 
     def __init__(self, device: Device = "cuda") -> None:
         self.device = device_name(device)
@@ -81,16 +84,17 @@ def keep_until_done(transfer: _core.Transfer, td: _core.Dict) -> None:
 
 
 class Transfer:
-    """A copy that is under way. It goes on if this is dropped."""
+    """A copy that is under way, from clone_async() or copy_async_(). Dropping it stops nothing."""
 
     def __init__(self, core: _core.Transfer, gpu: str | None) -> None:
         self._core, self._gpu = core, gpu
 
     def wait(self, timeout: float | None = None) -> None:
-        """Until it is complete, or else TimeoutError."""
+        """Wait until the copy is complete. After `timeout` seconds, raise TimeoutError."""
         self._core.wait(timeout)
 
     def done(self) -> bool:
+        """Whether the copy is complete. It does not wait."""
         return self._core.done()
 
     def precede(self, stream: Any = None) -> None:

@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, SupportsIndex, c
 import numpy as np
 
 from pytdict import _core
-from pytdict._backend.arrays import NUMPY, Leaves, is_array, on_host, to_number
+from pytdict._backend.arrays import NUMPY, Backend, is_array, on_host, to_number
 from pytdict._base.ipc_handles import Reduced
 from pytdict._device.places import Device, PathLike, device_name, is_gpu, place, place_on
 from pytdict._device.streams import Transfer
@@ -75,9 +75,23 @@ _SOURCES = (dict, _core.Dict, Mapping)
 
 @keep_stored_name
 class TensorDictBase(_core.Dict):
-    """A nested, keyed set of arrays that share leading batch dims."""
+    """A nested set of named arrays that share their leading dims, the batch dims.
 
-    _leaves: ClassVar[Leaves] = NUMPY
+    This is the base of `TensorDict` and `LazyStackedTensorDict`. A key is a string, or a tuple of
+    strings for a nested entry. An entry is an array (a leaf), a nested dict, or a JSON value (a
+    non-tensor entry).
+
+    - `td[key]` is an entry. A leaf comes as a new array object over the same memory.
+    - `td[index]` indexes the batch dims of every entry. Integers and slices give views, and index
+      arrays and masks give copies.
+    - `td[key] = value` binds an entry, and `td[index] = other` copies into rows.
+    - `len(td)` is the length of batch dim 0, and iteration gives the rows.
+
+    Methods that end in an underscore work in place, and return the dict. Keywords that have no use
+    here, such as `num_threads` and `robust_key`, are accepted for programs written for tensordict.
+    """
+
+    _backend: ClassVar[Backend] = NUMPY
     _was_locked: bool | None = None  # before the last lock_() or unlock_()
     _locks_to_restore: tuple[bool, ...] = ()
     _is_borrowed = False  # from a cache or a module, which would not follow it to other memory
@@ -121,6 +135,15 @@ class TensorDictBase(_core.Dict):
         batch_dims: int | None = None,
         names: Names | None = None,
     ) -> Self:
+        """A tensordict over the arrays of a Python dict, which may be nested.
+
+        Give `batch_size`, or have it found from the leaves with `auto_batch_size=True`.
+        `batch_dims` also has it found, and limits its length. Otherwise there are no batch dims.
+
+        >>> source = {"a": np.zeros((4, 3)), "b": np.zeros(4)}
+        >>> TensorDict.from_dict(source, auto_batch_size=True).batch_size
+        (4,)
+        """
         if batch_size is not None and (batch_dims is not None or auto_batch_size):
             raise ValueError("give batch_size, or have it found, but not both")
         td = cast("Self", TensorDict(input_dict, batch_size, device))
@@ -132,23 +155,31 @@ class TensorDictBase(_core.Dict):
 
     @classmethod
     def fromkeys(cls, keys: Iterable[Key], value: Any = 0) -> Self:
+        """A dict without batch dims that has `value` under each of `keys`."""
         td: Self = as_dict(dict.fromkeys(keys, value))
         return td
 
     @classmethod
     def from_tensordict(cls, td: Any) -> Self:
-        """A dict over the leaves of one of the tensordict package's, or of pytdict.torch's."""
+        """A NumPy dict over the leaves of a dict of tensordict or pytdict.torch, with no copy."""
         converted: Self = as_dict(td)
         return converted.lock_() if td.is_locked and not converted.is_locked else converted
 
     def as_tensordict(self) -> Any:
-        """One of the tensordict package's own dicts, over the same leaves."""
+        """A dict of the tensordict package over the same leaves. It imports PyTorch."""
         return TensorDictBase._torch_layer().from_numpy_dict(self).as_tensordict()
 
     def to_dict(
         self, *, retain_none: bool = True, convert_tensors: bool | str = False
     ) -> dict[str, Any]:
-        """Nested dicts of the leaves; or of lists, or with "numpy" of arrays."""
+        """The entries in nested Python dicts. The arrays are not copied.
+
+        `convert_tensors=True` gives lists in place of arrays. `retain_none=False` leaves out the
+        entries that are None.
+
+        >>> TensorDict({"n": {"x": np.arange(2)}}, [2]).to_dict(convert_tensors=True)
+        {'n': {'x': [0, 1]}}
+        """
         if convert_tensors == "numpy":
             return to_plain_dict(self, NUMPY.plain, retain_none)
         return to_plain_dict(
@@ -156,12 +187,18 @@ class TensorDictBase(_core.Dict):
         )
 
     def numpy(self) -> dict[str, Any]:
+        """The entries in nested Python dicts, as from to_dict()."""
         return self.to_dict(convert_tensors="numpy")
 
     # The batch
 
     @property
     def batch_size(self) -> Any:
+        """The lengths of the batch dims, as a tuple.
+
+        It can be set to any size that every entry's shape starts with. In a lazy stack whose
+        members differ in a length, that length is -1.
+        """
         return self._shape
 
     @batch_size.setter
@@ -172,26 +209,32 @@ class TensorDictBase(_core.Dict):
 
     @property
     def batch_dims(self) -> int:
+        """The number of batch dims."""
         return len(self._shape)
 
     ndim = batch_dims
 
     def dim(self) -> int:
+        """The number of batch dims."""
         return len(self._shape)
 
     ndimension = dim
 
     def size(self, dim: int | None = None) -> Any:
+        """The batch size, or the length of one batch dim."""
         return self.batch_size if dim is None else self._shape[dim]
 
     def numel(self) -> int:
+        """The number of elements in the batch: the product of the batch size."""
         return math.prod(self._shape)
 
     def auto_batch_size_(self, batch_dims: int | None = None) -> Self:
+        """Set the longest batch size that every leaf starts with, of at most `batch_dims` dims."""
         return structure.find_batch_size(self, batch_dims)
 
     @property
     def names(self) -> list[str | None]:
+        """The name of each batch dim, or None for an unnamed one. It can be set."""
         return self._get_names()
 
     @names.setter
@@ -199,6 +242,10 @@ class TensorDictBase(_core.Dict):
         set_names(self, names)
 
     def refine_names(self, *names: Any) -> Self:
+        """Name unnamed batch dims, in place. A dim that has a name must be given the same one.
+
+        One `...` stands for any number of dims that stay as they are.
+        """
         old, new = self.names, list(names)
         if ... in new:
             at = new.index(...)
@@ -210,6 +257,7 @@ class TensorDictBase(_core.Dict):
         return self
 
     def rename_(self, *names: str | None, **rename_map: str | None) -> Self:
+        """Rename the batch dims: give all the names, `old="new"` pairs, or None to clear them."""
         if names and rename_map:
             raise ValueError("give either all the names, or old=new pairs")
         old = self.names
@@ -220,28 +268,38 @@ class TensorDictBase(_core.Dict):
         return self
 
     def rename(self, *names: str | None, **rename_map: str | None) -> Self:
+        """A dict over the same leaves whose batch dims are renamed, as by rename_()."""
         return self._shallow_copy().rename_(*names, **rename_map)
 
     @property
     def dtype(self) -> Any:
-        """That of the leaves, if they all have the same; otherwise None."""
+        """The dtype of the leaves, or None if they differ or there are none."""
         names = dtype_names(self)
         name = names.pop() if len(names) == 1 else None
         return name and NUMPY.dtype(name)
 
     @property
     def depth(self) -> int:
+        """How many levels of nested dicts lie above the deepest leaf; 0 for a flat dict."""
         return max((len(parts_of(key)) - 1 for key in leaf_keys(self)), default=0)
 
     def bytes(self) -> int:
+        """The size of all the leaves' elements, in bytes."""
         return self._bytes
 
     # Reading
 
     def get(self, key: Key, default: Any = None) -> Any:
+        """The entry at `key`, or `default` if there is none. A leaf is not copied.
+
+        >>> td = TensorDict({"next": {"reward": np.ones(2)}}, [2])
+        >>> td.get(("next", "reward")), td.get("obs")
+        (array([1., 1.]), None)
+        """
         return self._get(key, default)
 
     def get_at(self, key: Key, index: Any, default: Any = None) -> Any:
+        """The rows `index` of one entry, or `default` if there is no such key."""
         if self._kind == _core.LAZY_STACK and type(index) is int:
             return self[index]._get(key, default)
         if not self._kind_at(key):
@@ -251,20 +309,30 @@ class TensorDictBase(_core.Dict):
         return self._select((key,), 0)[index][key]
 
     def get_non_tensor(self, key: Key, default: Any = NOT_GIVEN) -> Any:
+        """The value of a non-tensor entry. A missing key gives `default`, or raises KeyError."""
         return self._get(key) if default is NOT_GIVEN else self._get(key, default)
 
     def get_item_shape(self, key: Key) -> tuple[int, ...]:
-        """With -1 where the members of a lazy stack differ."""
+        """The shape of an entry, with -1 where the members of a lazy stack differ."""
         return self._describe(key)[2]
 
     def keys(
         self, include_nested: bool = False, leaves_only: bool = False, *, sort: bool = False
     ) -> Keys:
+        """A live view of the keys.
+
+        `include_nested` adds the keys of nested dicts, as tuples. `leaves_only` keeps only the keys
+        of arrays, and `sort` orders them alphabetically.
+
+        >>> list(TensorDict({"a": 1, "n": {"b": 2}}).keys(include_nested=True, leaves_only=True))
+        ['a', ('n', 'b')]
+        """
         return Keys(self, include_nested, leaves_only, sort)
 
     def items(
         self, include_nested: bool = False, leaves_only: bool = False, *, sort: bool = False
     ) -> list[tuple[Key, Any]]:
+        """A list of (key, entry) pairs. The options are those of keys()."""
         if sort or leaves_only or not include_nested:
             keys = self.keys(include_nested, leaves_only, sort=sort)
             return [(key, self._get(key)) for key in keys]
@@ -279,13 +347,16 @@ class TensorDictBase(_core.Dict):
     def values(
         self, include_nested: bool = False, leaves_only: bool = False, *, sort: bool = False
     ) -> list[Any]:
+        """A list of the entries. The options are those of keys()."""
         return [value for _, value in self.items(include_nested, leaves_only, sort=sort)]
 
     @property
     def sorted_keys(self) -> list[Key]:
+        """The top-level keys, in alphabetical order."""
         return list(self.keys(sort=True))
 
     def is_empty(self) -> bool:
+        """Whether it has no leaf and no non-tensor entry, at any depth."""
         return is_empty(self)
 
     def __contains__(self, key: Any) -> bool:
@@ -309,11 +380,12 @@ class TensorDictBase(_core.Dict):
     # Changing the keys
 
     def set_non_tensor(self, key: Key, value: Any) -> Self:
-        """Bind one value for the whole batch, even a number, list or dict."""
+        """Bind one JSON value for the whole batch, even a number, a list or a dict."""
         put_json(self, key, value, False)
         return self
 
     def del_(self, key: Key) -> Self:
+        """Remove an entry. A missing key raises KeyError."""
         self._delete(key)
         return self
 
@@ -321,6 +393,7 @@ class TensorDictBase(_core.Dict):
         self._delete(key)
 
     def pop(self, key: Key, default: Any = NOT_GIVEN) -> Any:
+        """Remove an entry and return it. A missing key gives `default`, or raises KeyError."""
         if default is not NOT_GIVEN and not self._kind_at(key):
             return default
         value = self._get(key)
@@ -328,6 +401,7 @@ class TensorDictBase(_core.Dict):
         return writable(value)
 
     def popitem(self) -> tuple[Key, Any]:
+        """Remove the last entry, and return its key and value."""
         if (key := self._last_key()) is None:
             if not (keys := self._keys()):
                 raise KeyError("the tensordict is empty")
@@ -335,11 +409,13 @@ class TensorDictBase(_core.Dict):
         return key, self.pop(key)
 
     def clear(self) -> Self:
+        """Remove every entry, and return the dict."""
         for key in self._keys():
             self._delete(key)
         return self
 
     def rename_key_(self, old_key: Key, new_key: Key, safe: bool = False) -> Self:
+        """Move an entry to another key. If that exists it is replaced, or with `safe` refused."""
         if (
             self._kind_at(old_key)
             and _core.is_key(new_key)
@@ -354,12 +430,21 @@ class TensorDictBase(_core.Dict):
         return self
 
     def select(self, *keys: Key, inplace: bool = False, strict: bool = True) -> Self:
+        """A dict of only these entries, over the same leaves.
+
+        A missing key raises KeyError, unless `strict` is false. With `inplace`, this dict loses its
+        other entries.
+
+        >>> list(TensorDict({"a": 1, "b": 2, "c": 3}).select("a", "c").keys())
+        ['a', 'c']
+        """
         if inplace:
             structure.check_can_replace_keys(self)
         selected = self._select(keys, 0 if strict else _core.SKIP_MISSING)
         return structure.become(self, selected, inplace)
 
     def exclude(self, *keys: Key, inplace: bool = False) -> Self:
+        """A dict of all but these entries, over the same leaves. Missing keys are ignored."""
         if not inplace:
             return self._exclude(keys)
         structure.check_can_replace_keys(self)
@@ -368,15 +453,24 @@ class TensorDictBase(_core.Dict):
         return self
 
     def flatten_keys(self, separator: str = ".", inplace: bool = False) -> Self:
+        """A dict without nesting, whose keys are the paths joined by `separator`.
+
+        It has the same leaves, except that those of nested lazy stacks are copied.
+
+        >>> list(TensorDict({"next": {"obs": 1}}).flatten_keys().keys())
+        ['next.obs']
+        """
         return structure.flatten_keys(self, separator, inplace)
 
     def unflatten_keys(self, separator: str = ".", inplace: bool = False) -> Self:
+        """Undo flatten_keys(): split the keys at `separator`, into nested dicts."""
         return structure.unflatten_keys(self, separator, inplace)
 
     # Locking
 
     @property
     def is_locked(self) -> bool:
+        """Whether keys are frozen. Values can be written either way. It can be set."""
         return self._locked
 
     @is_locked.setter
@@ -393,10 +487,14 @@ class TensorDictBase(_core.Dict):
         return self
 
     def lock_(self) -> Self:
-        """Freeze the keys; in a `with` statement, until it ends."""
+        """Forbid adding, removing and rebinding entries, here and in nested dicts.
+
+        Writes in place still work. In a `with` statement the lock lasts until the end of the block.
+        """
         return self._lock_as(True)
 
     def unlock_(self) -> Self:
+        """Allow changes of keys again. In a `with` statement, that lasts until the block ends."""
         structure.check_not_borrowed(self)
         return self._lock_as(False)
 
@@ -423,9 +521,14 @@ class TensorDictBase(_core.Dict):
     def set(
         self, key: Key, item: Any, inplace: bool = False, *, non_blocking: bool = False
     ) -> Self:
-        """Bind `key` to `item`, with no copy; or with `inplace`, write it if the key exists.
+        """Bind `key` to `item`, with no copy. With `inplace`, an existing entry is written instead.
 
-        If this dict is on a device and `item` is not, it is copied there.
+        The item's shape must start with the batch size. If this dict is on a device other than the
+        CPU, an item from elsewhere is copied there.
+
+        >>> td = TensorDict({}, [2]).set(("next", "done"), np.array([False, True]))
+        >>> td["next", "done"]
+        array([False,  True])
         """
         if inplace and self._kind_at(key):
             if self._kind_at(key) == _core.NESTED:
@@ -441,14 +544,17 @@ class TensorDictBase(_core.Dict):
         return self
 
     def create_nested(self, key: Key) -> Self:
+        """Bind an empty nested dict of the same batch size to `key`."""
         return self.set(key, {})
 
     def setdefault(self, key: Key, default: Any, inplace: bool = False) -> Any:
+        """The entry at `key`, which is first bound to `default` if it is missing."""
         if not self._kind_at(key):
             self.set(key, default)
         return self._get(key)
 
     def set_(self, key: Key, item: Any, *, non_blocking: bool = False) -> Self:
+        """Copy `item` into an entry that exists, converting it to the entry's dtype."""
         if not self._shape and writes.is_fill(self, key, item):
             self._fill(key, item)
         elif writes.is_leaf_write(self, key, item):
@@ -458,6 +564,7 @@ class TensorDictBase(_core.Dict):
         return self
 
     def set_at_(self, key: Key, value: Any, index: Any, *, non_blocking: bool = False) -> Self:
+        """Copy `value` into the rows `index` of an entry that exists."""
         if type(value) in (int, float) and writes.is_fill(rows := self._sub(index), key, value):
             rows._fill(key, value)
         elif writes.is_leaf_write(self, key, value):
@@ -493,7 +600,12 @@ class TensorDictBase(_core.Dict):
         ignore_lock: bool = False,
         **kwargs: Any,
     ) -> Self:
-        """Bind the source's entries. With `inplace`, those that exist here are written instead."""
+        """Bind the entries of another dict, and those given as keywords. Nested dicts are merged.
+
+        With `inplace`, entries that exist here are written instead, as they always are in a
+        sub-dict. `clone` binds copies, and `keys_to_update` takes only those keys. `is_leaf`,
+        `update_batch_size` and `ignore_lock` are not supported.
+        """
         if is_leaf or update_batch_size or ignore_lock:  # named, or they would become entries
             raise NotImplementedError("update() has no is_leaf, update_batch_size or ignore_lock")
         if input_dict_or_td is self and not kwargs:
@@ -510,6 +622,7 @@ class TensorDictBase(_core.Dict):
         return self
 
     def replace(self, *args: Any, **kwargs: Any) -> Self:
+        """A dict over the same leaves, updated with the given entries as by update()."""
         return self._shallow_copy().update(*args, **kwargs)
 
     def update_(
@@ -521,7 +634,15 @@ class TensorDictBase(_core.Dict):
         keys_to_update: Iterable[Key] | None = None,
         **kwargs: Any,
     ) -> Self:
-        """Copy into the present storage. Keys that are not here are skipped, unless all are."""
+        """Copy the values of another dict into this one's memory. A failure changes nothing.
+
+        Keys that this dict lacks are skipped, but it is an error if it lacks them all.
+        `non_blocking` queues a copy to or from a GPU on the current stream.
+
+        >>> td = TensorDict({"x": np.zeros(2)}, [2])
+        >>> td.update_({"x": np.array([1, 2])})["x"]
+        array([1., 2.])
+        """
         source = input_dict_or_td
         if kwargs or keys_to_update is not None or not isinstance(source, _core.Dict):
             source = writes.source_of(source, kwargs, keys_to_update)
@@ -534,6 +655,7 @@ class TensorDictBase(_core.Dict):
         return self
 
     def copy_(self, tensordict: Any, non_blocking: bool = False) -> Self:
+        """Copy the values of another dict into this one's memory, as update_() does."""
         return self.update_(tensordict, non_blocking=non_blocking)
 
     def update_at_(
@@ -545,6 +667,7 @@ class TensorDictBase(_core.Dict):
         non_blocking: bool = False,
         keys_to_update: Iterable[Key] | None = None,
     ) -> Self:
+        """Copy another dict into the rows `idx`. Unlike `td[idx] = other`, it adds no keys."""
         source = input_dict_or_td
         if keys_to_update is not None or not isinstance(source, _core.Dict):
             source = writes.source_of(source, {}, keys_to_update)
@@ -554,17 +677,21 @@ class TensorDictBase(_core.Dict):
     def copy_at_(
         self, tensordict: Any, idx: Any, non_blocking: bool = False, *, fast: bool = True
     ) -> Self:
+        """Copy another dict into the rows `idx`, as update_at_() does."""
         return self.update_at_(tensordict, idx)
 
     def fill_(self, key: Key, value: Any) -> Self:
+        """Set every element of a leaf, or of all the leaves of a nested dict, to a number."""
         self._fill(key, to_number(value))
         return self
 
     def zero_(self) -> Self:
+        """Set every element of every leaf to zero."""
         self._zero()
         return self
 
     def masked_fill_(self, mask: Any, value: Any) -> Self:
+        """Set every leaf to a number where `mask`, which is over the batch dims, is true."""
         try:
             self._masked_fill(on_host(NUMPY.numbers(mask)), to_number(value))
         except IndexError as error:
@@ -572,17 +699,27 @@ class TensorDictBase(_core.Dict):
         return self
 
     def masked_fill(self, mask: Any, value: Any) -> Self:
+        """A copy in which every leaf is `value` where `mask` is true."""
         return self._clone(None).masked_fill_(mask, value)
 
     # Growing
 
     def append_(self, key: Key, rows: Any) -> Self:
-        """Grow one leaf along dim 0, in amortised linear time. Its dict has no batch dims."""
+        """Add `rows` to the end of one leaf, in a dict without batch dims.
+
+        Spare room is kept, so the time for many calls is linear in the rows added.
+        """
         self._grow_leaf(key, NUMPY.numbers(rows))
         return self
 
     def extend_(self, rows: Any) -> Self:
-        """Grow along batch dim 0, in amortised linear time, by rows with the same keys."""
+        """Add rows with the same keys to the end of batch dim 0.
+
+        Spare room is kept, so the time for many calls is linear in the rows added.
+
+        >>> TensorDict({"x": np.arange(2)}, [2]).extend_({"x": np.array([7])})["x"]
+        array([0, 1, 7])
+        """
         source = as_dict(rows)
         if isinstance(rows, Mapping) and not is_foreign(rows) and (keys := leaf_keys(source)):
             source = as_dict(rows, source._describe(keys[0])[2][:1] + self._shape[1:])
@@ -592,16 +729,26 @@ class TensorDictBase(_core.Dict):
     # Views
 
     def _get_sub_tensordict(self, idx: Any) -> Self:
-        """`self[idx]` for any index, which writes through and follows changes of keys."""
+        """A sub-dict: rows of any index, whose writes and new keys reach this dict."""
         return self._sub(idx)
 
     def view(self, *shape: Any, size: Size | None = None) -> Self:
+        """The same elements under another batch size, with no copy. One length may be -1.
+
+        It raises RuntimeError if the layout allows no such view, where reshape() would copy.
+        """
         return shapes.unless_same(self, self._view(lengths_of(shape, size)))
 
     def reshape(self, *args: Any, shape: Size | None = None) -> Self:
+        """The same elements under another batch size: a view if possible, and else a copy.
+
+        >>> TensorDict({"x": np.zeros((6, 5))}, [6]).reshape(2, -1)["x"].shape
+        (2, 3, 5)
+        """
         return shapes.unless_same(self, self._reshape(lengths_of(args, shape)))
 
     def flatten(self, start_dim: int = 0, end_dim: int = -1) -> Self:
+        """Merge the batch dims from `start_dim` to `end_dim`, inclusive. It copies if it must."""
         shape = self._shape
         if not shape:
             return self._unsqueeze(0)
@@ -614,6 +761,7 @@ class TensorDictBase(_core.Dict):
         return shapes.with_dims(self, start, end, (math.prod(shape[start:end]),))
 
     def unflatten(self, dim: int, unflattened_size: Size) -> Self:
+        """Split one batch dim into several, one of whose lengths may be -1."""
         dim, shape = checked_dim(self, dim), self._shape
         lengths = shape_of(unflattened_size)
         if lengths.count(-1) == 1 and (others := -math.prod(lengths)) > 0:
@@ -623,6 +771,7 @@ class TensorDictBase(_core.Dict):
         return shapes.with_dims(self, dim, dim + 1, lengths)
 
     def permute(self, *args: Any, dims: Size | None = None) -> Self:
+        """A view with the batch dims in the given order."""
         order = lengths_of(args, dims)
         try:
             result = self._permute(order)
@@ -632,6 +781,7 @@ class TensorDictBase(_core.Dict):
         return self if unmoved and self._kind == _core.DENSE else result
 
     def transpose(self, dim0: int, dim1: int) -> Self:
+        """A view with two batch dims swapped."""
         try:
             is_same = checked_dim(self, dim0) == checked_dim(self, dim1)
             return self if is_same else self._transpose(dim0, dim1)
@@ -641,6 +791,7 @@ class TensorDictBase(_core.Dict):
     swapaxes = swapdims = transpose
 
     def movedim(self, source: Size, destination: Size) -> Self:
+        """A view with the batch dims `source` moved to the positions `destination`."""
         moved = [checked_dim(self, dim) for dim in shape_of(source)]
         order = [dim for dim in range(self.dim()) if dim not in moved]
         targets = [checked_dim(self, dim) for dim in shape_of(destination)]
@@ -651,24 +802,30 @@ class TensorDictBase(_core.Dict):
     moveaxis = movedim
 
     def squeeze(self, dim: int | None = None) -> Self:
+        """A view without the batch dims of length 1, or without `dim` if it is one of them."""
         return shapes.unless_same(self, self._squeeze(_core.ALL_DIMS if dim is None else dim))
 
     def unsqueeze(self, dim: int) -> Self:
+        """A view with a new batch dim of length 1 at `dim`."""
         try:
             return self._unsqueeze(dim)
         except IndexError as error:
             raise retyped(error, RuntimeError) from None
 
     def expand(self, *args: Any, shape: Size | None = None) -> Self:
+        """A view with a larger batch size, which repeats dims of length 1 and adds leading ones."""
         return self._expand(lengths_of(args, shape))
 
     def broadcast_to(self, shape: Size) -> Self:
+        """expand(), with the batch size as one argument."""
         return self._expand(shape_of(shape))
 
     def expand_as(self, other: Any) -> Self:
+        """Expand to an array's shape, or to a dict's batch size and the shapes of its leaves."""
         return shapes.expand_as(self, other)
 
     def narrow(self, dim: int, start: int, length: int) -> Self:
+        """A view of `length` positions along a batch dim, from `start` on."""
         dim = checked_dim(self, dim)
         start += self._shape[dim] if start < 0 else 0
         if not 0 <= start <= start + length <= self._shape[dim]:
@@ -677,11 +834,17 @@ class TensorDictBase(_core.Dict):
         return rows
 
     def split(self, split_size: Size, dim: int = 0) -> tuple[Self, ...]:
+        """Views along a batch dim: of `split_size` rows each, or of each length in a list.
+
+        >>> [len(part) for part in TensorDict({"x": np.arange(5)}, [5]).split(2)]
+        [2, 2, 1]
+        """
         if isinstance(split_size, Sequence):
             return self._split_sizes(array.array("q", split_size), dim)
         return self._split(split_size, dim)
 
     def chunk(self, chunks: int, dim: int = 0) -> tuple[Self, ...]:
+        """At most `chunks` views along a batch dim, of equal length but for the last."""
         if chunks < 1:
             raise ValueError(f"the number of chunks must be positive, not {chunks}")
         if not self._shape[checked_dim(self, dim)]:
@@ -689,15 +852,20 @@ class TensorDictBase(_core.Dict):
         return self._chunk(chunks, dim)
 
     def unbind(self, dim: int = 0) -> tuple[Self, ...]:
+        """A view for each position along a batch dim, without that dim."""
         return self._unbind(dim)
 
     # Copies
 
     def clone(self, recurse: bool = True) -> Self:
+        """A copy of the values in new, private memory on the same device.
+
+        With `recurse=False` only the keys are copied, as by copy().
+        """
         return self._clone(None) if recurse else self._shallow_copy()
 
     def copy(self) -> Self:
-        """The same leaves under keys of its own."""
+        """A shallow copy: an unlocked dict with keys of its own, over the same leaves."""
         return self.clone(False)
 
     __copy__ = copy
@@ -706,16 +874,19 @@ class TensorDictBase(_core.Dict):
         return self._clone(None)
 
     def detach(self) -> Self:
+        """A shallow copy, since NumPy has no autograd to detach from."""
         return self._shallow_copy()
 
     def to_tensordict(self, *, retain_none: bool | None = None) -> Self:
-        """A dense copy. For the tensordict package's own class, see as_tensordict()."""
+        """A dense copy, also of a lazy stack. For tensordict's class, see as_tensordict()."""
         return self._contiguous(None)
 
     def is_contiguous(self) -> bool:
+        """Whether it is a dense dict whose leaves are all row-major."""
         return shapes.is_contiguous(self)
 
     def contiguous(self, *, canonical: bool = False) -> Self:
+        """A dense dict of row-major leaves. Leaves that are so already are not copied."""
         return shapes.contiguous(self)
 
     def empty(
@@ -726,25 +897,39 @@ class TensorDictBase(_core.Dict):
         device: Device = None,
         names: Names | None = NOT_GIVEN,
     ) -> Self:
+        """A dict without entries, by default of the same batch size, dim names and device.
+
+        With `recurse` it has the nested dicts, which are empty too.
+        """
         return shapes.empty(self, recurse, batch_size=batch_size, device=device, names=names)
 
     def gather(self, dim: int, index: Any, out: Any = None) -> Self:
+        """A copy of the elements that `index` picks along a batch dim, as in torch.gather()."""
         try:
             return joins.into(self._gather(dim, on_host(NUMPY.numbers(index))), out)
         except IndexError as error:
             raise retyped(error, RuntimeError) from None
 
     def masked_select(self, mask: Any) -> Self:
+        """A copy of the rows where `mask`, which is over the batch dims, is true."""
         rows: Self = self[mask]
         return rows._contiguous(None) if rows._kind == _core.SUB_DICT else rows
 
     def where(self, condition: Any, other: Any, *, out: Any = None, pad: Any = None) -> Self:
+        """A dict with this one's elements where `condition` is true, and `other`'s elsewhere.
+
+        `other` is a dict or a number. `pad` stands in for a leaf that only one of two dicts has.
+        """
         return joins.where(self, condition, other, out=out, pad=pad)
 
     def new_zeros(
         self, *size: Any, dtype: Any = None, device: Device = None, pin_memory: bool = False
     ) -> Self:
-        """The same keys, dtypes and feature dims under another batch size."""
+        """A dict of zeros with the same keys, dtypes and feature dims, and another batch size.
+
+        >>> TensorDict({"obs": np.ones(3)}).new_zeros(100)["obs"].shape
+        (100, 3)
+        """
         shape = lengths_of(size, None)
         name = (self._device or "cpu") if device is None else device_name(device)
         if pin_memory and name != "cpu":
@@ -759,12 +944,13 @@ class TensorDictBase(_core.Dict):
     new_empty = new_zeros
 
     def new_full(self, size: Size, fill_value: Any, **options: Any) -> Self:
-        """It takes the options of new_zeros()."""
+        """new_zeros(), with every element set to `fill_value`."""
         result = self.new_zeros(size, **options)
         result._fill(None, to_number(fill_value))
         return result
 
     def new_ones(self, *size: Any, **options: Any) -> Self:
+        """new_zeros(), with every element set to 1."""
         return self.new_full(lengths_of(size, None), 1, **options)
 
     # Joins
@@ -779,17 +965,28 @@ class TensorDictBase(_core.Dict):
         device: Device = None,
         stack_dim_name: str | None = None,
     ) -> Any:
-        """Stack without copying. The members may differ in keys and shapes."""
+        """Stack dicts along a new batch dim with no copy. They may differ in keys and shapes.
+
+        The result is a `LazyStackedTensorDict`, and writes to it reach the members.
+        """
         parts = joins.as_dicts(input, device)
         return joins.into(new_stack(parts, dim, stack_dim_name), out)
 
     @classmethod
     def stack(cls, input: Iterable[Any], dim: int = 0, *, out: Any = None) -> Self:
+        """Copy dicts with the same keys and shapes into one, along a new batch dim.
+
+        `out` is a dict to write to. `np.stack` calls this too.
+
+        >>> TensorDict.stack([TensorDict({"x": i}) for i in range(3)])["x"]
+        array([0, 1, 2])
+        """
         stacked: Self = joins.stack(input, dim, out=out)
         return stacked
 
     @classmethod
     def maybe_dense_stack(cls, input: Iterable[Any], dim: int = 0, *, out: Any = None) -> Self:
+        """stack() if the dicts have the same keys and shapes, and otherwise lazy_stack()."""
         parts = joins.as_dicts(input)
         try:
             return cls.stack(parts, dim, out=out)
@@ -799,6 +996,10 @@ class TensorDictBase(_core.Dict):
 
     @classmethod
     def cat(cls, input: Iterable[Any], dim: int = 0, *, out: Any = None) -> Self:
+        """Copy dicts with the same keys into one, end to end along a batch dim.
+
+        `out` is a dict to write to. `np.concatenate` calls this too.
+        """
         joined: Self = joins.cat(input, dim, out=out)
         return joined
 
@@ -807,9 +1008,13 @@ class TensorDictBase(_core.Dict):
     def to(
         self, *args: Any, dtype: Any = None, device: Device = None, non_blocking: bool = False
     ) -> Self:
-        """The dict on a device, with a dtype, or like an array; `self` if that changes nothing.
+        """The dict on another device, with another dtype, or with both taken from an array.
 
-        With `non_blocking` the copy is queued on the current stream, and a download is pinned.
+        If nothing would change, this dict itself is returned. With `non_blocking` the copy is
+        queued on the current stream, and a copy from a GPU goes to pinned memory.
+
+        >>> TensorDict({"x": np.arange(2)}, [2]).to(np.float32)["x"]
+        array([0., 1.], dtype=float32)
         """
         for given in args:
             if isinstance(given, bool):
@@ -821,12 +1026,15 @@ class TensorDictBase(_core.Dict):
             elif given is not None:
                 dtype = given
         name = None if device is None else device_name(device)
-        return structure.locked_alike(self, walking.converted(self, name, dtype, non_blocking))
+        result = walking.to_device_and_dtype(self, name, dtype, non_blocking)
+        return structure.locked_alike(self, result)
 
     def cpu(self, **options: Any) -> Self:
+        """The dict on the CPU. The options are those of to()."""
         return self.to("cpu", **options)
 
     def cuda(self, device: Device = None, **options: Any) -> Self:
+        """The dict on a GPU, by default the current one. The options are those of to()."""
         name = device_name("cuda" if device is None else device)
         if not is_gpu(name):
             raise RuntimeError(f"{name} is not a CUDA device")
@@ -834,30 +1042,44 @@ class TensorDictBase(_core.Dict):
 
     @property
     def device(self) -> Any:
-        """That of the leaves, if they all have the same; otherwise None."""
+        """Where the leaves are: "cpu", "ram", "cuda:0" and so on, or None if they differ."""
         return self._device
 
     @property
     def is_cuda(self) -> bool:
+        """Whether all the leaves are on one GPU."""
         return is_gpu(self._device)
 
     @property
     def is_cpu(self) -> bool:
+        """Whether all the leaves are on the device "cpu"."""
         return self._device == "cpu"
 
     def clone_async(self, device: Device = None, *, stream: Any = None) -> tuple[Self, Transfer]:
+        """Start a copy to `device`, and return the new dict and its `Transfer`.
+
+        The copy runs on `stream`, or the current one. From a GPU to the CPU, it goes to pinned
+        memory.
+        """
         return placement.start_clone(self, device, stream=stream)
 
     def copy_async_(self, source: Any, *, stream: Any = None) -> Transfer:
+        """Start copying `source` into this dict, on `stream` or the current one.
+
+        Every key of `source` must be here. The `Transfer` says when the copy is complete.
+        """
         return placement.start_copy(self, source, stream=stream)
 
     def is_pinned(self) -> bool:
+        """Whether every leaf is in pinned (page-locked) memory."""
         return self._pinned
 
     def pin_memory(self, num_threads: int | None = None, inplace: bool = False) -> Self:
-        """The same values in pinned memory. Private leaves are copied, into one block.
+        """The same values in pinned memory, which a GPU copies from fastest.
 
-        Those in a segment or shared file are pinned where they are, and go on being shared.
+        Private leaves are copied, into one block. Those in a segment or shared file are pinned
+        where they are, and stay shared. If the system refuses to lock the pages, there is a
+        RuntimeWarning.
         """
         if self._pinned:
             return self
@@ -871,7 +1093,7 @@ class TensorDictBase(_core.Dict):
         return placement.warn_unless_pinned(structure.locked_alike(self, result))
 
     def pin_memory_(self, num_threads: int | None = None) -> Self:
-        """pin_memory(), in place. Views follow; arrays become read-only."""
+        """pin_memory(), in place. Earlier views follow, and earlier arrays become read-only."""
         if not self._pinned:
             self._pin_here(alone=False)
         return placement.warn_unless_pinned(self)
@@ -884,21 +1106,25 @@ class TensorDictBase(_core.Dict):
     # Shared memory and files
 
     def is_shared(self) -> bool:
+        """Whether every leaf is in a shared-memory segment."""
         return self._backing == _core.SHM
 
     def is_memmap(self) -> bool:
+        """Whether every leaf is mapped from a file."""
         return self._backing == _core.FILE
 
     def is_consolidated(self) -> bool:
+        """Whether it came from consolidate(), and is locked."""
         return self._consolidated and self._locked
 
     @property
     def saved_path(self) -> Path:
+        """The path that the dict was mapped from. Other dicts, and views, raise AttributeError."""
         if self._saved_path is None:
             raise AttributeError("the tensordict was not mapped from a path, or is a view")
         return self._saved_path
 
-    def _note_path(self, path: PathLike, writes_through: bool) -> None:
+    def _set_path(self, path: PathLike, writes_through: bool) -> None:
         self._saved_path = Path(path)
         self._mapped_from = os.path.realpath(path) if writes_through else None
 
@@ -910,17 +1136,24 @@ class TensorDictBase(_core.Dict):
         return self._mapped_from == os.path.realpath(path) and self._backing != _core.HEAP
 
     def _follows_save(self, path: PathLike, format: str) -> bool:
-        """Whether it is mapped anew when saved there, so that its writes still reach the path."""
+        """Whether saving to `path` must map the dict again, so that writes still reach it."""
         if self._lives_at(path) and format == files.mappable_format(path):
             return True
         is_root = self._saved_path is not None
         return is_root and format in files.WRITABLE_FILES and self._writes_to(os.fsencode(path))
 
     def share_memory_(self, name: str | None = None, *, non_tensor_bytes: int = 0) -> Self:
-        """Move the leaves into one segment, and lock. Views follow; arrays become read-only.
+        """Move the leaves into one shared-memory segment, and lock the dict.
 
-        With a `name`, unrelated processes can attach(). `non_tensor_bytes` gives each element room
-        for a non-tensor value of its own.
+        Forked children and processes that are sent the dict then use the same memory. With a
+        `name`, unrelated processes can attach(). `non_tensor_bytes` gives each element room for a
+        non-tensor value of its own.
+
+        Views that were taken earlier follow the move. Arrays cannot, and become read-only.
+
+        >>> td = TensorDict({"x": np.zeros(4)}, [4]).share_memory_()
+        >>> td.is_shared(), td.is_locked
+        (True, True)
         """
         if not self.is_shared():
             structure.check_not_borrowed(self)
@@ -929,7 +1162,7 @@ class TensorDictBase(_core.Dict):
 
     @classmethod
     def attach(cls, name: str, mode: Mode = "r+") -> Self:
-        """The dict that another process shared under `name`."""
+        """The dict that another process shared under `name`. `mode` is as for open()."""
         return _core.attach(os.fsencode(name), files.access_for(mode))  # type: ignore[no-any-return]
 
     def flush(self) -> None:
@@ -937,7 +1170,7 @@ class TensorDictBase(_core.Dict):
         self._flush()
 
     def populate(self) -> Self:
-        """Take the page faults of shared leaves now."""
+        """Take the page faults of shared leaves now, so that their first use is not slow."""
         self._populate()
         return self
 
@@ -953,7 +1186,19 @@ class TensorDictBase(_core.Dict):
         skip_pickles: bool = False,
         max_memory: int = 0,
     ) -> Self:
-        """Map a saved dict of any format: read-only, copy-on-write ("c") or to write ("r+")."""
+        """Map a saved dict of any format. The result is locked.
+
+        - `mode`: "r" is read-only, "c" keeps writes in this process, and "r+" writes to the file.
+        - `keys`, `rows`: open only those entries, or that range of batch dim 0.
+        - `verify`: read all the data that has checksums now, and check them.
+        - `skip_pickles`: leave out pickled entries with a warning, rather than refuse the file.
+        - `max_memory`: the bytes of RAM for data that cannot be mapped, such as compressed data.
+          The rest goes to a temporary file. 0 is half of the free memory.
+
+        >>> TensorDict({"x": np.arange(6)}, [6]).save("data.tdict")
+        >>> TensorDict.open("data.tdict", rows=range(2, 4))["x"]
+        array([2, 3])
+        """
         if rows is not None and (rows.step != 1 or not rows):
             raise ValueError(f"rows must be adjacent, and one or more, unlike {rows}")
         flags = verify * _core.VERIFY | skip_pickles * _core.SKIP_PICKLES
@@ -971,7 +1216,7 @@ class TensorDictBase(_core.Dict):
         rows: range | None = None,
         max_memory: int = 0,
     ) -> Self:
-        """By default holes stay holes, as in tensordict."""
+        """open(), with flags. By default the holes of a sparse file stay, as in tensordict."""
         first, count = (0, 0) if rows is None else (rows.start, len(rows))
         td: Self
         td, format, _, skipped = _core.open(
@@ -987,12 +1232,12 @@ class TensorDictBase(_core.Dict):
             warnings.warn(f"{path}: left out the pickled {', '.join(skipped)}", stacklevel=3)
         # A part must never be saved over the whole.
         is_whole = not wanted and rows is None and not skipped
-        td._note_path(path, mode == "r+" and is_whole and format == files.mappable_format(path))
+        td._set_path(path, mode == "r+" and is_whole and format == files.mappable_format(path))
         return td
 
     @classmethod
     def read_metadata(cls, path: PathLike) -> dict[str, str]:
-        """What a file says of itself: the `metadata` of its save."""
+        """The `metadata` that a file was saved with, without reading its leaves."""
         arguments = (_core.READ_ONLY, _core.STRUCTURE_ONLY, (), 0, 0, 0)
         metadata = _core.open(os.fsencode(path), *arguments)[2]
         return dict(json.loads(metadata or "{}"))
@@ -1009,10 +1254,11 @@ class TensorDictBase(_core.Dict):
         robust_key: bool | None = None,
         num_threads: int = 0,
     ) -> Self:
-        """Unlocked, as in tensordict. Writes reach a directory or .tdict file that can be written.
+        """Map a saved dict of any format, unlocked as in tensordict.
 
-        With mode "r", and for other formats, they stay in this process. On a `device`, which by
-        default is that of `out`, it is a copy.
+        Writes reach a directory or .tdict file that can be written. With mode "r", and for other
+        formats, they stay in this process. With `out`, the entries are bound in that dict. On a
+        `device` other than the CPU, which by default is that of `out`, the result is a copy.
         """
         if out is not None:
             out._check_may_leave()
@@ -1049,6 +1295,7 @@ class TensorDictBase(_core.Dict):
         return self
 
     def load_memmap_(self, prefix: PathLike) -> Self:
+        """load_memmap() into this dict, whose entries are bound to the saved ones."""
         return self.load_memmap(prefix, out=self)
 
     load_ = load_memmap_
@@ -1067,9 +1314,17 @@ class TensorDictBase(_core.Dict):
         num_threads: int = 0,
         robust_key: bool | None = None,
     ) -> Any:
-        """Write a copy, safely, in the format that the path's ending names, or as a directory.
+        """Write a copy of the dict. An interrupted save leaves what was at the path before.
 
+        The format is `format`, or the one that the path's ending names, or else a memmap directory.
         A directory is mapped and returned, as in tensordict. Other formats give None.
+
+        - `existsok`: whether to replace what is at the path.
+        - `deflate`: compress the members of a .npz or .tdz archive.
+        - `as_ragged`: save a lazy stack along dim 0 as one dict, with nested tensors for its
+          ragged leaves.
+        - `metadata`: strings to store with the dict, for read_metadata().
+        - `progress`: called with the bytes written so far, and the total.
         """
         name = format or files.format_for(prefix)
         flags = deflate * _core.DEFLATE | as_ragged * _core.AS_RAGGED
@@ -1133,7 +1388,11 @@ class TensorDictBase(_core.Dict):
         existsok: bool = True,
         robust_key: bool | None = None,
     ) -> Self:
-        """A locked copy in a directory; in one file if the path ends in .tdict, or is None."""
+        """A locked copy that is mapped from `prefix`, so that writes to it reach the disk.
+
+        The path is a directory, or one file if it ends in .tdict. Without a path, it is a file that
+        has no name.
+        """
         if prefix is None:
             return self._clone(place(_core.FILE))
         return self._mapped_copy(prefix, existsok)
@@ -1155,7 +1414,7 @@ class TensorDictBase(_core.Dict):
             files.make_parents(prefix)
         td = self._empty_like(self._shape, place(_core.FILE, prefix, 0, existsok * _core.REPLACE))
         if prefix is not None:
-            td._note_path(prefix, True)
+            td._set_path(prefix, True)
         return td
 
     def memmap_(
@@ -1167,7 +1426,11 @@ class TensorDictBase(_core.Dict):
         existsok: bool = True,
         robust_key: bool | None = None,
     ) -> Self:
-        """memmap(), in place. A dict that is in a directory already brings that up to date."""
+        """Move the leaves to `prefix` as memmap() would copy them, and lock the dict.
+
+        A dict that is mapped from that path already brings it up to date. Moving from one path to
+        another takes `copy_existing=True`.
+        """
         home = self._mapped_from if self._backing != _core.HEAP else None
         if not (home if prefix is None else self._lives_at(prefix)):
             structure.check_not_borrowed(self)
@@ -1214,7 +1477,11 @@ class TensorDictBase(_core.Dict):
         pin_memory: bool = False,
         metadata: bool = False,
     ) -> Self:
-        """A locked copy in one piece of memory, or in one file in tensordict's format."""
+        """A locked copy in one block of memory, or in the file `filename`.
+
+        The file has tensordict's consolidated format. The block is on `device`, or in shared or
+        pinned memory if asked. With `inplace`, this dict takes the copy's leaves.
+        """
         target = None if device is None else device_name(device)
         on_host = share_memory or pin_memory or filename is not None
         if on_host and target not in (None, "cpu"):
@@ -1240,7 +1507,7 @@ class TensorDictBase(_core.Dict):
 
     @classmethod
     def from_consolidated(cls, filename: PathLike) -> Self:
-        """Writes stay in this process."""
+        """Map a file that consolidate() wrote, unlocked. Writes stay in this process."""
         td = cls.open(filename, "c")
         td._set_locked(False)
         return td
@@ -1248,10 +1515,15 @@ class TensorDictBase(_core.Dict):
     # Applying a function
 
     def apply(self, fn: Callable[..., Any], *others: Any, **options: Any) -> Any:
-        """A dict of `fn(leaf, *other leaves)`. It takes the options of named_apply()."""
+        """A dict of `fn(leaf, *leaves of others)` for each leaf. See named_apply() for options.
+
+        >>> TensorDict({"x": np.arange(3)}, [3]).apply(lambda leaf: leaf * 2)["x"]
+        array([0, 2, 4])
+        """
         return self.named_apply(lambda _, *leaves: fn(*leaves), *others, **options)
 
     def apply_(self, fn: Callable[..., Any], *others: Any, **options: Any) -> Any:
+        """apply(), with the results copied into this dict's leaves."""
         return self.apply(fn, *others, inplace=True, **options)
 
     def named_apply(
@@ -1269,9 +1541,16 @@ class TensorDictBase(_core.Dict):
         call_on_nested: bool = False,
         out: Any = None,
     ) -> Any:
-        """A dict of `fn(key, leaf, *other leaves)`, without the results that are None.
+        """A dict of `fn(key, leaf, *leaves of others)`, without the results that are None.
 
-        They go to `device`, or else to this dict's.
+        - `nested_keys`: pass the whole path as the key, rather than its last part.
+        - `batch_size`, `device`, `names`: those of the result, if they are not this dict's.
+        - `inplace`: copy the results into this dict. `out`: bind them in that one.
+        - `default`: stands in for a leaf that one of `others` lacks.
+        - `filter_empty`: True drops nested dicts without results, and False keeps them. By default
+          only those that were empty already are kept.
+        - `propagate_lock`: lock the result if this dict is locked.
+        - `call_on_nested`: pass nested dicts to `fn` whole, rather than their leaves.
         """
         target = None if device is None else device_name(device)
         if inplace and target not in (None, self._device):
@@ -1315,7 +1594,10 @@ class TensorDictBase(_core.Dict):
         return comparison.compare(self, operator.ne, other)
 
     def equals(self, other: Any) -> bool:
-        """Whether the batch size, keys, shapes and values are all the same."""
+        """Whether the batch size, keys, shapes and values are all the same.
+
+        `td == other` compares element by element instead, and gives a dict.
+        """
         return self._compare(as_dict(other, self._shape))
 
     def allclose(
@@ -1325,84 +1607,119 @@ class TensorDictBase(_core.Dict):
         atol: float = 1e-8,
         equal_nan: bool = False,
     ) -> bool:
+        """equals(), but values may differ by `atol + rtol * abs(other)`."""
         return self._compare(as_dict(other, self._shape), rtol, atol, equal_nan)
 
     # Reductions
 
     def all(self, dim: int | None = None) -> Any:
+        """Whether every element of every leaf is true. With `dim`, a dict reduced along it."""
         return reductions.truth(self, "all", dim)
 
     def any(self, dim: int | None = None) -> Any:
+        """Whether some element of some leaf is true. With `dim`, a dict reduced along it."""
         return reductions.truth(self, "any", dim)
 
     def sum(
         self, dim: Any = None, keepdim: bool = False, *, reduce: bool | None = None, **options: Any
     ) -> Any:
+        """A dict of each leaf's sum.
+
+        `dim` is one or more batch dims, "feature" for all the dims after those, or None for all
+        dims. `reduce=True` gives one array, summed over all the leaves. Other options go to NumPy.
+
+        >>> TensorDict({"x": np.ones((2, 3))}, [2]).sum("feature")["x"]
+        array([3., 3.])
+        """
         return reductions.reduce(self, np.sum, dim, keepdim, reduce, options)
 
     def mean(
         self, dim: Any = None, keepdim: bool = False, *, reduce: bool | None = None, **options: Any
     ) -> Any:
+        """A dict of each leaf's mean. The arguments are those of sum()."""
         return reductions.reduce(self, np.mean, dim, keepdim, reduce, options)
 
     def prod(
         self, dim: Any = None, keepdim: bool = False, *, reduce: bool | None = None, **options: Any
     ) -> Any:
+        """A dict of each leaf's product. The arguments are those of sum()."""
         return reductions.reduce(self, np.prod, dim, keepdim, reduce, options)
 
     def amin(
         self, dim: Any = None, keepdim: bool = False, *, reduce: bool | None = None, **options: Any
     ) -> Any:
+        """A dict of each leaf's least value. The arguments are those of sum()."""
         return reductions.reduce(self, np.amin, dim, keepdim, reduce, options)
 
     def amax(
         self, dim: Any = None, keepdim: bool = False, *, reduce: bool | None = None, **options: Any
     ) -> Any:
+        """A dict of each leaf's greatest value. The arguments are those of sum()."""
         return reductions.reduce(self, np.amax, dim, keepdim, reduce, options)
 
     def std(
         self, dim: Any = None, keepdim: bool = False, *, reduce: bool | None = None, **options: Any
     ) -> Any:
+        """A dict of each leaf's standard deviation, with `correction=1` by default. See sum()."""
         return reductions.reduce(self, np.std, dim, keepdim, reduce, {"correction": 1, **options})
 
     def var(
         self, dim: Any = None, keepdim: bool = False, *, reduce: bool | None = None, **options: Any
     ) -> Any:
+        """A dict of each leaf's variance, with `correction=1` by default. See sum()."""
         return reductions.reduce(self, np.var, dim, keepdim, reduce, {"correction": 1, **options})
 
     # Arithmetic
 
     def add(self, other: Any, *, alpha: Any = None, default: Any = None) -> Self:
+        """A dict of `leaf + alpha * other` for each leaf. Dtypes follow NumPy's rules.
+
+        `other` is a number, an array that is laid along the batch dims, or a dict with the same
+        keys. If the keys differ, `default` stands in for the missing leaves, or with "intersection"
+        those are left out. The other arithmetic methods and operators take the same operands.
+
+        >>> td = TensorDict({"x": np.zeros((2, 2))}, [2])
+        >>> td.add(np.array([1, 2]))["x"].tolist()
+        [[1.0, 1.0], [2.0, 2.0]]
+        """
         operation = operator.add if alpha is None else fused(arithmetic.add, alpha)
         return elementwise(self, operation, (other,), default)
 
     def sub(self, other: Any, *, alpha: Any = None, default: Any = None) -> Self:
+        """A dict of `leaf - alpha * other` for each leaf. Operands line up as in add()."""
         operation = operator.sub if alpha is None else fused(arithmetic.sub, alpha)
         return elementwise(self, operation, (other,), default)
 
     def add_(self, other: Any, *, alpha: Any = None) -> Self:
+        """add(), in place. Shapes and dtypes are checked before any leaf changes."""
         operation = operator.iadd if alpha is None else onto_leaf(fused(arithmetic.add, alpha))
         return combine_(self, operation, (other,))
 
     def sub_(self, other: Any, alpha: Any = None) -> Self:
+        """sub(), in place."""
         operation = operator.isub if alpha is None else onto_leaf(fused(arithmetic.sub, alpha))
         return combine_(self, operation, (other,))
 
     def addcmul(self, other1: Any, other2: Any, *, value: Any = 1) -> Self:
+        """A dict of `leaf + value * other1 * other2` for each leaf."""
         return combine(self, fused(arithmetic.addcmul, value), (other1, other2))
 
     def addcdiv(self, other1: Any, other2: Any, value: Any = 1) -> Self:
+        """A dict of `leaf + value * other1 / other2` for each leaf."""
         return combine(self, fused(arithmetic.addcdiv, value, inexact=True), (other1, other2))
 
     def addcmul_(self, other1: Any, other2: Any, *, value: Any = 1) -> Self:
+        """addcmul(), in place."""
         operation = onto_leaf(fused(arithmetic.addcmul, value))
         return combine_(self, operation, (other1, other2))
 
     def addcdiv_(self, other1: Any, other2: Any, *, value: Any = 1) -> Self:
+        """addcdiv(), in place."""
         operation = onto_leaf(fused(arithmetic.addcdiv, value, inexact=True))
         return combine_(self, operation, (other1, other2))
 
     def clamp(self, min: Any = None, max: Any = None) -> Self:
+        """Limit each element to the range from `min` to `max`. One of them may be None."""
         if min is None and max is None:
             raise RuntimeError("clamp() needs a min or a max")
         if min is None or max is None:
@@ -1430,6 +1747,7 @@ class TensorDictBase(_core.Dict):
         return elementwise(self, operator.pow, others, default)
 
     def pow_(self, other: Any) -> Self:
+        """pow(), in place."""
         if any("int" in str(name) for name in dtype_names(self)):
             combine(self, operator.pow, (other,))  # NumPy refuses a negative power only on the way
         return combine_(self, operator.ipow, (other,))
@@ -1803,12 +2121,25 @@ class TensorDictBase(_core.Dict):
     float16, float32, float64, int32 = half, float, double, int
 
     def type(self, dst_type: Any) -> Self:
+        """The dict with leaves of another dtype, as from to()."""
         return self.to(dtype=dst_type)
 
 
 @keep_stored_name
 class TensorDict(TensorDictBase):
-    """`TensorDict({"obs": obs, "next": {"reward": reward}}, [rows])` binds with no copy."""
+    """A dict of NumPy arrays with common batch dims. See `TensorDictBase` for its methods.
+
+    The entries of `source`, or the keywords, are bound with no copy, and nested Python dicts become
+    nested tensordicts. Every shape must start with `batch_size`. Leaves that are not on `device`
+    are copied there, `names` names the batch dims, and `lock` calls lock_().
+
+    >>> import numpy as np
+    >>> from pytdict import TensorDict
+    >>> td = TensorDict({"obs": np.zeros((4, 3)), "next": {"reward": np.arange(4.0)}}, [4])
+    >>> td[0] = td[3]
+    >>> td[:2]["next", "reward"]
+    array([3., 1.])
+    """
 
     def __init__(
         self,
@@ -1840,7 +2171,7 @@ class TensorDict(TensorDictBase):
 
 @keep_stored_name
 class _SubTensorDict(TensorDictBase):
-    """What _get_sub_tensordict() gives."""
+    """Rows of a dict, whose writes and new keys reach it. _get_sub_tensordict() makes one."""
 
     def __init__(self) -> None:
         raise TypeError("use _get_sub_tensordict()")
@@ -1848,7 +2179,15 @@ class _SubTensorDict(TensorDictBase):
 
 @keep_stored_name
 class LazyStackedTensorDict(TensorDictBase):
-    """Dicts seen as one, with no copy. They may differ in keys, dtypes and shapes."""
+    """Dicts seen as one, along a new batch dim, with no copy.
+
+    The members may differ in keys, dtypes and shapes. Reading a leaf stacks a copy of it, and
+    writes reach the members. See `TensorDictBase` for most methods.
+
+    >>> short, long = TensorDict({"x": np.zeros(1)}), TensorDict({"x": np.zeros(3)})
+    >>> LazyStackedTensorDict(short, long).get_item_shape("x")
+    (2, -1)
+    """
 
     def __init__(
         self,
@@ -1874,23 +2213,29 @@ class LazyStackedTensorDict(TensorDictBase):
 
     @property
     def stack_dim(self) -> int:
+        """The batch dim along which the members lie."""
         return self._stack_dim
 
     @property
     def tensordicts(self) -> Members:
-        """The members, as a live sequence."""
+        """The members, as a sequence. Assigning or appending to it changes the stack."""
         return Members(self)
 
     def get(self, key: Key, default: Any = None, *, as_list: bool = False) -> Any:
-        """A stacked copy; or with `as_list` each member's own entry, whatever its shape."""
+        """The members' entries stacked, or `default` if some member lacks the key.
+
+        Leaves are copied. `as_list` gives each member's own entry instead, whatever its shape.
+        """
         if as_list and self._kind_at(key):
             return [member._get(key) for member in members_of(self)]
         return self._get(key, default)
 
     def append(self, tensordict: Any) -> None:
+        """Add a member, which must have the batch size of the others."""
         self.extend([tensordict])
 
     def extend(self, tensordict: Iterable[Any]) -> None:
+        """Add several members. Their batch sizes are checked before any is added."""
         added = [as_dict(member) for member in tensordict]
         check_can_join(self, added)
         for member in added:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from pytdict import _core
-from pytdict._backend.arrays import NUMPY, Leaves
+from pytdict._backend.arrays import NUMPY, Backend
 from pytdict._backend.from_torch import is_torch_tensor
 from pytdict._dict.base import is_foreign, new_dict, new_stack
 from pytdict._dict.keys import Key, leaf_keys, parts_of
@@ -141,7 +141,7 @@ def is_empty(td: _core.Dict) -> bool:
 
 
 def with_tensors(
-    value: Any, leaves: Leaves, from_tensordict: Callable[[Any, bool], Any], to_keep: bool = False
+    value: Any, backend: Backend, from_tensordict: Callable[[Any, bool], Any], to_keep: bool = False
 ) -> Any:
     """`value` with the library's tensors in place of its arrays, and detached from autograd.
 
@@ -153,6 +153,7 @@ def with_tensors(
         return from_tensordict(value, to_keep)
     if isinstance(value, Mapping):
         return {
-            key: with_tensors(item, leaves, from_tensordict, to_keep) for key, item in value.items()
+            key: with_tensors(item, backend, from_tensordict, to_keep)
+            for key, item in value.items()
         }
-    return leaves.to_tensor(value.detach() if is_torch_tensor(value) else value, to_keep) or value
+    return backend.to_tensor(value.detach() if is_torch_tensor(value) else value, to_keep) or value

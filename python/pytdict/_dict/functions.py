@@ -1,4 +1,4 @@
-"""The functions that tensordict has beside its classes, for NumPy dicts."""
+"""The public functions beside the classes: tensordict's own, and the library's settings."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from pytdict._stored_names import keep_stored_name
 
 
 def is_tensor_collection(value: object) -> bool:
+    """Whether `value` is a tensordict of any package, or a class of NumPy dicts."""
     return issubclass(value, TensorDictBase) if isinstance(value, type) else is_tensordict(value)
 
 
@@ -24,6 +25,10 @@ def assert_close(
     atol: float = 1e-8,
     equal_nan: bool = True,
 ) -> bool:
+    """Return True if the dicts are equal within the tolerances of allclose().
+
+    Otherwise raise AssertionError with the keys that differ, or KeyError if only one has a leaf.
+    """
     other = as_dict(expected, actual._shape)
     check_same_keys(actual, other)
     if actual.allclose(other, rtol, atol, equal_nan):
@@ -40,27 +45,31 @@ assert_allclose_td = assert_close
 
 
 def save(data: TensorDictBase, prefix: PathLike, **options: Any) -> Any:
+    """Write a dict to a path, as `data.save(prefix, **options)` does."""
     return data.save(prefix, **options)
 
 
 def set_threads(count: int) -> None:
-    """The most threads that one large copy may use; 0 restores the default."""
+    """Set the most threads that one large copy may use. 0 restores the default."""
     _core.set_threads(count)
 
 
 def get_threads() -> int:
+    """The most threads that one large copy may use."""
     return _core.threads()
 
 
 @keep_stored_name
 class SegmentInfo(NamedTuple):
+    """A named shared-memory segment: its `name`, its `bytes`, and whether it is `in_use`."""
+
     name: str
     bytes: int
     in_use: bool
 
 
 def list_segments() -> list[SegmentInfo]:
-    """This user's named dicts, boards and replay buffers."""
+    """This user's named segments, which hold dicts, boards and replay buffers."""
     return [SegmentInfo(*segment) for segment in _core.shm_list()]
 
 

@@ -12,7 +12,7 @@ from pytdict._stored_names import keep_stored_name
 
 @keep_stored_name
 class Members(Sequence[Any]):
-    """Like tensordict's list, it reads one member in constant time, and changes the stack."""
+    """The members of a lazy stack. It reads one in constant time, and writes to the stack."""
 
     def __init__(self, stack: Any) -> None:
         self._stack = stack
@@ -33,12 +33,15 @@ class Members(Sequence[Any]):
         yield from self[:]
 
     def append(self, member: Any) -> None:
+        """Add a member to the stack."""
         self._stack.append(member)
 
     def extend(self, members: Iterable[Any]) -> None:
+        """Add several members to the stack."""
         self._stack.extend(members)
 
     def copy(self) -> list[Any]:
+        """The members in a plain list."""
         return list(self)
 
     def __add__(self, others: Iterable[Any]) -> list[Any]:

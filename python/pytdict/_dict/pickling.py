@@ -61,7 +61,7 @@ def reduce_to_data(td: Any, protocol: int) -> Reduced:
     return load_dense, (type(td), td._shape, td.names, entries, td._locked)
 
 
-# Stored pickles name these three, so their names and arguments must stay.
+# Stored pickles call these three, so their names and arguments must stay.
 
 
 @keep_stored_name

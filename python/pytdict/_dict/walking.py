@@ -122,7 +122,7 @@ def gives_views(td: _core.Dict) -> bool:
     return td._kind == _core.DENSE and all(gives_views(child) for child in nested)
 
 
-def converted(td: D, name: str | None, dtype: Any, non_blocking: bool) -> D:
+def to_device_and_dtype(td: D, name: str | None, dtype: Any, non_blocking: bool) -> D:
     if dtype is None or dtype_names(td) <= {NUMPY.dtype_name(dtype)}:
         return td if name is None else sent_to(td, name, non_blocking)
     if name is None:

@@ -20,8 +20,9 @@ from typing import (
 )
 
 from pytdict import _core
-from pytdict._backend.arrays import NUMPY, Leaves
-from pytdict._base.closeable import Closing
+from pytdict._backend.arrays import NUMPY, Backend
+from pytdict._base.choices import number_of
+from pytdict._base.closeable import Closeable
 from pytdict._device.places import Device, device_name, place_on
 from pytdict._distributed.library import attribute_key, extension, fortran_handle
 from pytdict._interop import convert
@@ -41,15 +42,18 @@ _T = TypeVar("_T")
 
 @keep_stored_name
 class Envelope(NamedTuple):
-    """Whom a dict came from, or went to."""
+    """The `rank` that a dict came from or went to, and the message's `tag`."""
 
     rank: int
     tag: int
 
 
 class Request:
-    """A transfer that goes on during any call with its communicator. Until it is complete, leave
-    the dict's values alone. Dropping a receive that no send has met cancels it."""
+    """A transfer that isend() or irecv_() has started.
+
+    It makes progress during any call with its communicator. Leave the dict's values alone until it
+    is complete. Dropping a receive that no send has met cancels it.
+    """
 
     def __init__(
         self, comm: Communicator, core: _mpi.Request, refusal: Exception | None = None
@@ -59,7 +63,7 @@ class Request:
         self._on_arrival: Callable[[], None] | None = None
 
     def wait(self, timeout: float | None = None) -> Envelope:
-        """Until it is complete, raising if it failed. After a timeout or Ctrl-C it goes on."""
+        """Wait until it is complete, and raise if it failed. A timeout does not cancel it."""
         try:
             envelope = Envelope(*self._core.wait(timeout))
         except ValueError:
@@ -72,7 +76,7 @@ class Request:
         return envelope
 
     def test(self) -> bool:
-        """Whether it is complete, raising if it failed."""
+        """Whether it is complete, without waiting. It raises if the transfer failed."""
         with contextlib.suppress(TimeoutError):
             self.wait(0)
             return True
@@ -116,14 +120,21 @@ def _sender(source: int | None, tag: int | None) -> tuple[int, int]:
     )
 
 
-class Communicator(Closing):
-    """Moves dicts between the ranks of `comm`, an mpi4py intra-communicator. All make it together.
+class Communicator(Closeable):
+    """Moves whole dicts between the ranks of `comm`, an mpi4py intra-communicator.
 
-    Methods with a trailing underscore write to a dict that matches, and the others make a new one.
-    Arguments that only the root needs are ignored elsewhere. One thread at a time may use it.
+    All the ranks make it together. Methods with a trailing underscore write to a dict that has the
+    right keys and shapes, and the others make a new one. Arguments that only the root needs are
+    ignored on other ranks. If a collective call fails on one rank, it raises on all. One thread at
+    a time may use it.
+
+    >>> from mpi4py import MPI
+    >>> with Communicator(MPI.COMM_WORLD) as comm:
+    ...     comm.all_reduce({"loss": np.array([0.5])}, "mean")["loss"]
+    array([0.5])
     """
 
-    _leaves: ClassVar[Leaves] = NUMPY
+    _backend: ClassVar[Backend] = NUMPY
     _rank: int
     _size: int
 
@@ -135,18 +146,20 @@ class Communicator(Closing):
 
     @property
     def rank(self) -> int:
+        """This process's rank, from 0."""
         return self._rank
 
     @property
     def size(self) -> int:
+        """The number of ranks."""
         return self._size
 
     def close(self) -> None:
-        """It never waits, so a transfer that is under way may not arrive."""
+        """Free it. This never waits, so a transfer that is under way may not arrive."""
         self._core.close()
 
     def _source(self, td: Any) -> Any:
-        return convert.source(td, self._leaves)
+        return convert.source(td, self._backend)
 
     def _rows(self, rows: Any) -> Any:
         td = self._source(rows)
@@ -169,17 +182,22 @@ class Communicator(Closing):
 
     def isend(self, td: Any, dest: int, tag: int = 0) -> Request:
         """Start send(). Only a bad rank or tag raises here, and other errors come from wait()."""
-        return self._start(self._core.start_send, lambda: convert.kept(td, self._leaves), dest, tag)
+        return self._start(
+            self._core.start_send, lambda: convert.lasting_source(td, self._backend), dest, tag
+        )
 
     def irecv_(self, td: Any, source: int | None = None, tag: int | None = None) -> Request:
         """Start recv_(). Errors come as for isend()."""
         target = functools.cache(lambda: convert.target(td, to_keep=True))
         request = self._start(self._core.start_receive, target, *_sender(source, tag))
-        request._on_arrival = lambda: convert.note_writes(td, target())
+        request._on_arrival = lambda: convert.after_write(td, target())
         return request
 
     def send(self, td: Any, dest: int, tag: int = 0) -> None:
-        """It returns once `dest` has received it, so ranks that swap dicts start with a request."""
+        """Send `td` to rank `dest`, and wait until it has been received.
+
+        Ranks that swap dicts would wait for each other, so they start with isend() or irecv_().
+        """
         self.isend(td, dest, tag).wait()
 
     def recv_(self, td: Any, source: int | None = None, tag: int | None = None) -> Envelope:
@@ -189,7 +207,7 @@ class Communicator(Closing):
     def recv(
         self, source: int | None = None, tag: int | None = None, *, device: Device = "cpu"
     ) -> tuple[Any, Envelope]:
-        """Whatever was sent, and who sent it."""
+        """Receive a new dict on `device`, and return it with its Envelope. See recv_()."""
         sender = _sender(source, tag)
         try:
             where = _place(device)
@@ -197,18 +215,19 @@ class Communicator(Closing):
             Request(self, self._core.start_receive(None, *sender), refusal).wait()
             raise
         td, *envelope = self._core.receive(*sender, where)
-        return convert.for_caller(td, self._leaves), Envelope(*envelope)
+        return convert.for_caller(td, self._backend), Envelope(*envelope)
 
     # Collectives. Batch dim 0 of a whole has a row for each rank, which matches a part.
 
     @collective
     def broadcast(self, td: Any = None, root: int = 0, *, device: Device = "cpu") -> Any:
-        """A copy of the root's `td`."""
+        """Give every rank a copy of the root's `td`, on `device`."""
         given = self._source(td) if root == self._rank else None
-        return convert.for_caller(self._core.broadcast(given, root, _place(device)), self._leaves)
+        return convert.for_caller(self._core.broadcast(given, root, _place(device)), self._backend)
 
     @collective
     def broadcast_(self, td: Any, root: int = 0) -> Any:
+        """Copy the root's `td` into every other rank's `td`, and return that."""
         if root == self._rank:
             self._core.broadcast_(self._source(td), root)
         else:
@@ -218,52 +237,58 @@ class Communicator(Closing):
 
     @collective
     def scatter(self, whole: Any = None, root: int = 0, *, device: Device = "cpu") -> Any:
-        """This rank's row of the root's `whole`."""
+        """Give rank i a copy of row i of the root's `whole`, on `device`."""
         given = self._rows(whole) if root == self._rank else None
-        return convert.for_caller(self._core.scatter(given, root, _place(device)), self._leaves)
+        return convert.for_caller(self._core.scatter(given, root, _place(device)), self._backend)
 
     @collective
     def scatter_(self, part: Any, whole: Any = None, root: int = 0) -> Any:
+        """Copy row i of the root's `whole` into rank i's `part`, and return that."""
         with convert.writing(part) as target:
             self._core.scatter_(target, self._rows(whole) if root == self._rank else None, root)
         return part
 
     @collective
     def gather(self, part: Any, root: int = 0) -> Any:
-        """Every rank's `part`, stacked, on the root; and None on the others."""
+        """Stack every rank's `part` on the root. The other ranks get None."""
         part = self._source(part)
         whole = self.gather_(self._room_for_all(part) if root == self._rank else None, part, root)
-        return None if whole is None else convert.for_caller(whole, self._leaves)
+        return None if whole is None else convert.for_caller(whole, self._backend)
 
     @collective
     def gather_(self, whole: Any, part: Any, root: int = 0) -> Any:
+        """Copy rank i's `part` into row i of the root's `whole`, and return `whole`."""
         with convert.writing(whole) if root == self._rank else contextlib.nullcontext() as target:
             self._core.gather_(target, self._source(part), root)
         return whole
 
     @collective
     def all_gather(self, part: Any) -> Any:
-        """Every rank's `part`, stacked."""
+        """Stack every rank's `part`, on every rank."""
         part = self._source(part)
-        return convert.for_caller(self.all_gather_(self._room_for_all(part), part), self._leaves)
+        return convert.for_caller(self.all_gather_(self._room_for_all(part), part), self._backend)
 
     @collective
     def all_gather_(self, whole: Any, part: Any) -> Any:
+        """Copy rank i's `part` into row i of every rank's `whole`, and return that."""
         with convert.writing(whole) as target:
             self._core.all_gather_(target, self._source(part))
         return whole
 
     @collective
     def all_reduce(self, td: Any, op: Reduction = "sum") -> Any:
-        """The leaves combined over all ranks, with the same bits on each."""
-        return convert.for_caller(self.all_reduce_(self._source(td).clone(), op), self._leaves)
+        """A dict of each leaf's "sum", "mean", "min" or "max" over all ranks.
+
+        Every rank gets the same bits.
+        """
+        return convert.for_caller(self.all_reduce_(self._source(td).clone(), op), self._backend)
 
     @collective
     def all_reduce_(self, td: Any, op: Reduction = "sum") -> Any:
-        if op not in _REDUCTIONS:
-            raise ValueError(f"op is one of {', '.join(map(repr, _REDUCTIONS))}, not {op!r}")
+        """all_reduce(), with the result written to `td`."""
+        number = number_of("op", op, _REDUCTIONS)
         with convert.writing(td) as target:
-            self._core.all_reduce_(target, _REDUCTIONS.index(op))
+            self._core.all_reduce_(target, number)
         return td
 
     @collective
@@ -277,7 +302,10 @@ class Communicator(Closing):
     def extend(
         self, buffer: ReplayBuffer | None, rows: Any, root: int = 0, *, timeout: float | None = None
     ) -> None:
-        """Add every rank's `rows` to the root's `buffer`, by rank. The root's may be None."""
+        """Add every rank's `rows` to the root's `buffer`, in the order of the ranks.
+
+        The root's own rows may be None.
+        """
         is_root = root == self._rank
         replay = _checked(buffer, ReplayBuffer, "buffer")._core if is_root else None
         given = None if is_root and rows is None else self._rows(rows)
@@ -285,7 +313,7 @@ class Communicator(Closing):
 
 
 def communicator_for(comm: Any) -> Communicator:
-    """`comm` itself, or the one that is kept with mpi4py's. The first use is collective."""
+    """`comm` if it is a Communicator, or else one cached on it. The first use is collective."""
     if isinstance(comm, Communicator):
         return comm
     fortran_handle(comm)

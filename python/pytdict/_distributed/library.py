@@ -32,12 +32,12 @@ def _mpi4py() -> Any:
     return sys.modules.get("mpi4py.MPI")
 
 
-def _note_fork() -> None:
+def _after_fork() -> None:
     global _is_child_of_rank
     _is_child_of_rank = _mpi4py() is not None and _mpi4py().Is_initialized()
 
 
-os.register_at_fork(after_in_child=_note_fork)
+os.register_at_fork(after_in_child=_after_fork)
 
 
 def _name_in(description: str) -> str:

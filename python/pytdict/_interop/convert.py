@@ -7,85 +7,85 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-from pytdict._backend.arrays import Leaves
+from pytdict._backend.arrays import Backend
 from pytdict._dict.base import is_foreign
 from pytdict._dict.classes import TensorDictBase
 from pytdict._dict.entries import as_dict, with_tensors
 
 
 @functools.cache
-def torch_handles() -> Any:
-    """Imported on first use, when a tensordict has shown that PyTorch is there."""
+def torch_layer() -> Any:
+    """The module that converts torch dicts. It imports PyTorch, so it is loaded on first use."""
     from pytdict._torch import dicts, handles  # noqa: F401  (dicts registers the classes)
 
     return handles
 
 
 @functools.cache
-def torch_backend() -> Leaves:
-    from pytdict._backend.tensors import LEAVES
+def torch_backend() -> Backend:
+    from pytdict._backend.tensors import TORCH
 
-    return LEAVES
+    return TORCH
 
 
-def leaves_of(value: object, default: Leaves) -> Leaves:
+def backend_of(value: object, default: Backend) -> Backend:
     """The backend that results take from `value`."""
-    return getattr(type(value), "_leaves", default)
+    return getattr(type(value), "_backend", default)
 
 
-def for_caller(handle: Any, leaves: Leaves) -> Any:
+def for_caller(handle: Any, backend: Backend) -> Any:
     """One of the library's dicts, as the kind of dict that the backend's users expect."""
-    return torch_handles().from_handle(handle) if leaves.is_torch else handle
+    return torch_layer().from_handle(handle) if backend.is_torch else handle
 
 
-def dict_of(arrays: Any, leaves: Leaves) -> Any:
+def dict_of(arrays: Any, backend: Backend) -> Any:
     """A tensordict of the backend's kind, over the arrays of a Python dict."""
-    return torch_handles().dict_of(arrays) if leaves.is_torch else as_dict(arrays)
+    return torch_layer().dict_of(arrays) if backend.is_torch else as_dict(arrays)
 
 
 def _from_tensordict(td: Any, to_keep: bool) -> Any:
-    return torch_handles().entry_for(td, to_keep)
+    return torch_layer().entry_for(td, to_keep)
 
 
-def source(value: Any, leaves: Leaves, shape: tuple[int, ...] = ()) -> Any:
-    """To read during one call. A Python dict gets the batch size `shape`."""
+def source(value: Any, backend: Backend, shape: tuple[int, ...] = ()) -> Any:
+    """A handle to read during one call. A Python dict gets the batch size `shape`."""
     if isinstance(value, TensorDictBase):
         return value
-    return as_dict(with_tensors(value, leaves, _from_tensordict), shape)
+    return as_dict(with_tensors(value, backend, _from_tensordict), shape)
 
 
-def kept(value: Any, leaves: Leaves) -> Any:
-    """To read after this call has returned."""
-    return as_dict(with_tensors(value, leaves, _from_tensordict, True))
+def lasting_source(value: Any, backend: Backend) -> Any:
+    """A handle that may still be read after this call has returned."""
+    return as_dict(with_tensors(value, backend, _from_tensordict, True))
 
 
 def target(td: Any, name: str = "the target", *, to_keep: bool = False) -> Any:
-    """To write to, and then note_writes(). Converting anything else might copy it."""
+    """A handle to write to, followed by after_write(). It refuses a Python dict."""
     if isinstance(td, TensorDictBase):
         return td
     if not is_foreign(td):
         raise TypeError(f"{name} is a tensordict, not {type(td).__name__}")
-    return torch_handles().to_handle(td, to_write=True, to_keep=to_keep)
+    return torch_layer().to_handle(td, to_write=True, to_keep=to_keep)
 
 
-def note_writes(td: Any, handle: Any) -> None:
+def after_write(td: Any, handle: Any) -> None:
     if handle is not td:
-        torch_handles().note_writes(td, handle)
+        torch_layer().after_write(td, handle)
 
 
 def for_workers(td: Any, attached: int) -> Any:
-    return torch_handles().for_workers(td, attached) if is_foreign(td) else td
+    return torch_layer().for_workers(td, attached) if is_foreign(td) else td
 
 
 def writable_tensors(td: Any) -> list[Any]:
-    return list(torch_handles().writable_tensors(td)) if is_foreign(td) else []
+    return list(torch_layer().writable_tensors(td)) if is_foreign(td) else []
 
 
 def for_map(td: Any, *, to_write: bool) -> Any:
-    """Workers use a whole segment or file in place."""
+    """The handle that a pool's map takes. Workers use a whole segment or file in place."""
     if not is_foreign(td):
         return td
-    handles = torch_handles()
+    handles = torch_layer()
     handle = None if handles.has_non_tensors(td) else handles.own_handle(td)
     return handles.to_handle(td, to_write=to_write) if handle is None else handle
 
@@ -94,7 +94,7 @@ def for_map(td: Any, *, to_write: bool) -> Any:
 def writing(td: Any, name: str = "the target") -> Iterator[Any]:
     handle = target(td, name)
     yield handle
-    note_writes(td, handle)
+    after_write(td, handle)
 
 
-TensorDictBase._torch_layer = torch_handles
+TensorDictBase._torch_layer = torch_layer

@@ -1,4 +1,4 @@
-"""Python's own numbers, on their way into a dict whose dtypes are settled."""
+"""Keeping the precision of Python's numbers, on their way into a dict whose dtypes are settled."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from pytdict import _core
-from pytdict._backend.arrays import NUMPY, Leaves, first_item
+from pytdict._backend.arrays import NUMPY, Backend, first_item
 from pytdict._dict.base import is_tensordict
 from pytdict._interop import convert
 
@@ -23,18 +23,18 @@ def _in_full(value: Any) -> Any:
     return (_is_numbers(value) and NUMPY.to_tensor(value)) or value
 
 
-def exact_source(value: Any, leaves: Leaves, shape: tuple[int, ...] = ()) -> Any:
+def exact_source(value: Any, backend: Backend, shape: tuple[int, ...] = ()) -> Any:
     """convert.source(), but a float keeps the digits that PyTorch's default dtype would drop."""
-    return convert.source(_in_full(value) if leaves.is_torch else value, leaves, shape)
+    return convert.source(_in_full(value) if backend.is_torch else value, backend, shape)
 
 
-def in_full(value: Any, leaves: Leaves, out: Any) -> Any:
-    """Numbers are made as wide as they are in Python, wherever the handle `out` is that wide."""
+def in_full(value: Any, backend: Backend, out: Any) -> Any:
+    """Make Python's numbers 64-bit wherever the handle `out` has a leaf that wide."""
     if isinstance(value, Mapping) and not is_tensordict(value):
         value = dict(value)
         for key in filter(out._kind_at, value):
             if out._kind_at(key) == _core.NESTED:
-                value[key] = in_full(value[key], leaves, out[key])
+                value[key] = in_full(value[key], backend, out[key])
             elif _is_numbers(value[key]) and out._describe(key)[1] in ("float64", "complex128"):
-                value[key] = leaves.from_numpy(np.array(value[key]))
+                value[key] = backend.from_numpy(np.array(value[key]))
     return value

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, ClassVar, Literal, Self
 
 from pytdict import _core
-from pytdict._backend.arrays import NUMPY, Leaves
+from pytdict._backend.arrays import NUMPY, Backend
 from pytdict._device.places import place
 from pytdict._dict.files import access_for
 from pytdict._dict.stacks import members_of
@@ -28,36 +28,48 @@ def check_room_is_used(model: Any, non_tensor_bytes: int) -> None:
 
 
 class Board(SharedObject):
-    """A board whose version 1 is a copy of `first`. With a `name`, others can attach()."""
+    """Publishes whole versions of a dict, such as a model's weights, to other processes.
 
-    _leaves: ClassVar[Leaves] = NUMPY
+    Version 1 is a copy of `first`. A reader never sees a half-written version, and the one that it
+    holds never changes. Forked children inherit a board, multiprocessing can send it, and with a
+    `name` unrelated processes can attach(). `non_tensor_bytes` is the room for each non-tensor
+    value.
+
+    >>> board = Board({"gain": np.ones(1)})
+    >>> board.publish({"gain": np.array([5.0])})
+    >>> weights, version = board.latest()
+    >>> weights["gain"], version
+    (array([5.]), 2)
+    """
+
+    _backend: ClassVar[Backend] = NUMPY
 
     def __init__(self, first: Any, *, name: str | None = None, non_tensor_bytes: int = 0) -> None:
-        self._gives = convert.leaves_of(first, self._leaves)
+        self._result_backend = convert.backend_of(first, self._backend)
         self._access = _core.READ_WRITE
         where = place(_core.SHM, name, non_tensor_bytes)
-        version = convert.source(first, self._gives)
+        version = convert.source(first, self._result_backend)
         check_room_is_used(version, non_tensor_bytes)
         self._core = _core.new_board(version, where)
 
     @classmethod
-    def _attached(cls, name: str | None, fd: int, access: int, gives: Leaves) -> Self:
+    def _attached(cls, name: str | None, fd: int, access: int, backend: Backend) -> Self:
         board = cls.__new__(cls)
         board._core = _core.attach_board(name, fd, access)
-        board._access, board._gives = access, gives
+        board._access, board._result_backend = access, backend
         return board
 
     @classmethod
     def attach(cls, name: str, mode: Literal["r", "r+"] = "r") -> Self:
-        """Another process's board; with "r+", to publish as well."""
-        return cls._attached(name, -1, access_for(mode), cls._leaves)
+        """The board that another process made under `name`. Mode "r+" may publish too."""
+        return cls._attached(name, -1, access_for(mode), cls._backend)
 
     @classmethod
-    def _from_descriptor(cls, fd: int, access: int, gives: Leaves) -> Self:
-        return cls._attached(None, fd, access, gives)
+    def _from_descriptor(cls, fd: int, access: int, backend: Backend) -> Self:
+        return cls._attached(None, fd, access, backend)
 
     def _describe_segment(self) -> tuple[int, tuple[Any, ...]]:
-        return self._core.fileno(), (self._access, self._gives)
+        return self._core.fileno(), (self._access, self._result_backend)
 
     def publish(self, td: Any) -> None:
         """Make a copy of `td`, which has the board's keys and shapes, the next version."""
@@ -65,17 +77,18 @@ class Board(SharedObject):
 
     def _as_version(self, td: Any) -> Any:
         shape = self._core.latest()[0]._shape if isinstance(td, dict) else ()
-        return exact_source(td, self._gives, shape)
+        return exact_source(td, self._result_backend, shape)
 
     @property
     def version(self) -> int:
+        """The number of the latest version, counting from 1."""
         return self._core.version()
 
     def latest(self) -> tuple[Any, int]:
         """A read-only view of the latest version, which never changes, and its number."""
         handle, version = self._core.latest()
-        return convert.for_caller(handle, self._gives), version
+        return convert.for_caller(handle, self._result_backend), version
 
     def wait(self, version: int, *, timeout: float | None = None) -> None:
-        """Until the latest version is `version` or later."""
+        """Wait until version `version` is out. After `timeout` seconds, raise TimeoutError."""
         self._core.wait(version, timeout)

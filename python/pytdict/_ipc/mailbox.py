@@ -1,6 +1,6 @@
-"""Python objects between a pool's owner and its forked workers.
+"""Passing Python objects between a pool's owner and its forked workers.
 
-Each worker has a stretch of one sparse file, which holds its command and then its answer. The pool
+Each worker has a region of one sparse file, which holds its command and then its answer. The pool
 says whose turn it is, so nothing here waits, whatever the size and whoever dies.
 """
 
@@ -27,16 +27,16 @@ _EMPTY, _COMMAND, _RESULT, _FAILURE = range(4)
 
 def _dumps(value: Any) -> tuple[memoryview, bool]:
     """The pickle, and whether it has descriptors, in which case it can be loaded only once."""
-    file, tickets = io.BytesIO(), []
+    file, descriptors = io.BytesIO(), []
 
-    def note(ticket: DupFd) -> Any:
-        tickets.append(ticket)
-        return ticket.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+    def record(descriptor: DupFd) -> Any:
+        descriptors.append(descriptor)
+        return descriptor.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
 
     pickler: Any = ForkingPickler(file, pickle.HIGHEST_PROTOCOL)
-    pickler.dispatch_table[DupFd] = note
+    pickler.dispatch_table[DupFd] = record
     pickler.dump(value)
-    return file.getbuffer(), bool(tickets)
+    return file.getbuffer(), bool(descriptors)
 
 
 def pickle_failure(text: str, error: BaseException) -> tuple[str, bytes]:
@@ -63,12 +63,12 @@ class Mailbox:
         self._serial = 0  # of the command that this process last posted or read
         self._command: Any = None
 
-    def _write(self, stretch: int, kind: int, data: memoryview) -> None:
-        self._sizes[stretch] = self._file.write(stretch, 0, data)
-        self._kinds[stretch] = kind
+    def _write(self, region: int, kind: int, data: memoryview) -> None:
+        self._sizes[region] = self._file.write(region, 0, data)
+        self._kinds[region] = kind
 
-    def _read(self, stretch: int) -> Any:
-        return pickle.loads(self._file.read(stretch, 0, self._sizes[stretch]))
+    def _read(self, region: int) -> Any:
+        return pickle.loads(self._file.read(region, 0, self._sizes[region]))
 
     def _take(self, worker: int, kind: int) -> Any:
         if self._kinds[worker] != kind:
@@ -76,13 +76,13 @@ class Mailbox:
         self._kinds[worker] = _EMPTY
         return self._read(worker)
 
-    def _post_command(self, stretch: int, data: memoryview) -> None:
+    def _post_command(self, region: int, data: memoryview) -> None:
         self._serial += 1
-        self._serials[stretch] = self._serial
-        self._write(stretch, _COMMAND, data)
+        self._serials[region] = self._serial
+        self._write(region, _COMMAND, data)
 
     def post_command(self, workers: range, command: Any) -> int:
-        """For one idle worker, or all. Returns the number that stands for it."""
+        """Post a command for one idle worker or all, and return the number that stands for it."""
         data, single_use = _dumps(command)
         if len(workers) > 1 and not single_use:
             self._post_command(_COMMON, data)
@@ -92,11 +92,11 @@ class Mailbox:
         return FOR_ONE
 
     def read_command(self, number: int, worker: int) -> Any:
-        """It is loaded once, however many chunks of a map ask for it."""
-        stretch = _COMMON if number == FOR_ALL else worker
-        if self._serial != self._serials[stretch]:
-            self._command = self._read(stretch)
-            self._serial = self._serials[stretch]
+        """The command for a number. It is loaded once, however many chunks of a map ask."""
+        region = _COMMON if number == FOR_ALL else worker
+        if self._serial != self._serials[region]:
+            self._command = self._read(region)
+            self._serial = self._serials[region]
         return self._command
 
     def post_result(self, worker: int, result: Any) -> None:

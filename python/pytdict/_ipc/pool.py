@@ -9,14 +9,14 @@ from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, TypeVar
 
 from pytdict import _core
-from pytdict._backend.arrays import NUMPY, Leaves
+from pytdict._backend.arrays import NUMPY, Backend
 from pytdict._backend.seeding import seed_for
-from pytdict._base.closeable import Closing
+from pytdict._base.closeable import Closeable
 from pytdict._dict.base import is_foreign, is_tensordict
 from pytdict._errors import WorkerError
 from pytdict._interop import convert
 from pytdict._ipc.mailbox import FOR_ALL, Mailbox
-from pytdict._ipc.result_store import Returns
+from pytdict._ipc.result_store import ResultStore
 from pytdict._ipc.results import joined
 from pytdict._ipc.task import Task, flush_output
 
@@ -24,20 +24,20 @@ Callback = Callable[[Task], Any]
 _Result = TypeVar("_Result")
 
 
-def _fault_of(error: WorkerError) -> tuple[Any, ...]:
-    """The type of the worker's exception, and the lines of code in its traceback."""
+def _failure_key(error: WorkerError) -> tuple[Any, ...]:
+    """What tells failures apart: the exception's type, and the lines in its traceback."""
     return type(error.__cause__), re.findall(r'(?m)^ +File ".*", line \d+', str(error))
 
 
-class _Watch:
-    """The library cannot see a torch dict change, nor autograd a worker's writes to it."""
+class _WriteGuard:
+    """Before workers write to a torch dict, checks that it has not moved, and tells autograd."""
 
     def __init__(self, td: Any) -> None:
         from torch.autograd.graph import increment_version
 
         from pytdict._torch.private_api.access import tensors_in
 
-        self._td, self._tensors_in, self._note_write = td, tensors_in, increment_version
+        self._td, self._tensors_in, self._bump_versions = td, tensors_in, increment_version
         self._writable = convert.writable_tensors(td)
         self._addresses = [leaf.data_ptr() for leaf in tensors_in(td)]
 
@@ -50,18 +50,36 @@ class _Watch:
                     "a leaf was moved or replaced after the pool started, so the workers' writes "
                     "would be lost; make a new pool"
                 )
-        self._note_write(self._writable)
+        self._bump_versions(self._writable)
 
 
-class Pool(Closing):
-    """Forks workers that call `run(task)`. Even restarted, they see this process as it is now.
+class Pool(Closeable):
+    """Persistent worker processes, each of which calls `run(task)` on its own rows of `dicts`.
 
-    Worker i of n has the rows of `dicts` from `length * i // n` on. `init(task)` runs once in each,
-    and its result becomes `task.context`; `exit(task)` runs when the pool closes. The last
-    `attached` workers are instead programs that call serve() with `name`.
+    The workers are forked, so callbacks may be closures. Even a restarted worker sees this process
+    as it was when the pool was made. The dicts must be shared or mapped, and worker i of n has the
+    rows from `length * i // n` on.
+
+    - `workers`: how many. The default is one for each CPU that this process may use.
+    - `init(task)` runs once in each worker, and its result becomes `task.context`. `exit(task)`
+      runs when the pool closes.
+    - `seed`: the workers' seeds follow from it. By default it is drawn from the global generator of
+      NumPy, or of PyTorch for torch dicts. It is kept as `pool.seed`.
+    - `cpus`: a CPU to pin each worker to.
+    - `grace`: the seconds that close() waits before it kills.
+    - `attached`: the last so many workers are other programs, which call serve() with `name`.
+    - `timeout`: the seconds to wait for the workers to start.
+
+    >>> def step(task):
+    ...     task.dicts[0]["reward"][:] = task.worker * task.command
+    >>> td = TensorDict({"reward": np.zeros(4)}, [4]).share_memory_()
+    >>> with Pool(step, td, workers=2) as pool:
+    ...     results = pool.run(10)
+    >>> td["reward"].tolist()
+    [0.0, 0.0, 10.0, 10.0]
     """
 
-    _leaves: ClassVar[Leaves] = NUMPY
+    _backend: ClassVar[Backend] = NUMPY
 
     def __init__(
         self,
@@ -85,15 +103,15 @@ class Pool(Closing):
             raise ValueError(f"a pool needs a worker or more, not {workers}")
         if not callable(run) and not 0 < workers == attached:
             raise TypeError("forked workers need a callable to run")
-        self._mailbox, self._returns = Mailbox(), Returns(_core.MAX_WORKERS)
+        self._mailbox, self._result_store = Mailbox(), ResultStore(_core.MAX_WORKERS)
         self._attached = attached
         # Of a call that has failed, and whose other tasks have yet to be waited for.
-        self._fault: tuple[Any, ...] | None = None
-        leaves = convert.leaves_of(given[0] if given else None, self._leaves)
-        task = Task(run, init, exit, leaves, self._mailbox, given, self._returns)
-        self.seed = seed_for(seed, leaves)
+        self._last_failure: tuple[Any, ...] | None = None
+        backend = convert.backend_of(given[0] if given else None, self._backend)
+        task = Task(run, init, exit, backend, self._mailbox, given, self._result_store)
+        self.seed = seed_for(seed, backend)
         handles = tuple(convert.for_workers(td, attached) for td in given)
-        self._watches = [_Watch(td) for td in given if is_foreign(td)]
+        self._write_guards = [_WriteGuard(td) for td in given if is_foreign(td)]
         pinned = None if cpus is None else array.array("i", cpus)
         flush_output()
         try:
@@ -131,7 +149,7 @@ class Pool(Closing):
             self._workers if worker is None else range(worker, worker + 1), command
         )
 
-    def _settle(self, timeout: float | None) -> float | None:
+    def _drain(self, timeout: float | None) -> float | None:
         """Finish earlier tasks, dropping their results. Returns what is left of the timeout."""
         deadline = time.monotonic() + (timeout or 0)
         while self._core.busy():
@@ -139,10 +157,10 @@ class Pool(Closing):
                 self.wait(timeout=timeout)
             except WorkerError as error:
                 # Once is enough for a fault that several workers met in one call.
-                if not error.alive or _fault_of(error) != self._fault:
+                if not error.alive or _failure_key(error) != self._last_failure:
                     raise
             timeout = timeout and max(deadline - time.monotonic(), 0)
-        self._fault = None
+        self._last_failure = None
         return timeout
 
     def _explain(self, error: WorkerError) -> None:
@@ -154,17 +172,22 @@ class Pool(Closing):
             self._add_traceback(error, worker)
 
     def run(self, command: Any = 0, *, timeout: float | None = None) -> list[Any]:
-        """One task on every worker. Returns what each returned."""
-        if self._fault or self._core.busy():
-            timeout = self._settle(timeout)
+        """Run one task on every worker, wait, and return a list of what each returned.
+
+        `command` becomes `task.command`. An integer is fastest, and other values are pickled.
+        Earlier tasks are finished first, and their results dropped. The first failure raises
+        WorkerError, and after `timeout` seconds there is a TimeoutError.
+        """
+        if self._last_failure or self._core.busy():
+            timeout = self._drain(timeout)
         number = self._number_for(command, None)
-        for watch in self._watches:
-            watch.begin_write()
+        for guard in self._write_guards:
+            guard.begin_write()
         try:
             self._core.run(number, timeout)
         except WorkerError as error:
             self._explain(error)
-            self._fault = _fault_of(error)
+            self._last_failure = _failure_key(error)
             raise
         return self._mailbox.take_results(self._workers)
 
@@ -172,25 +195,25 @@ class Pool(Closing):
         """Start a task on one idle worker, or on all, and do not wait."""
         if worker is not None and worker not in self._workers:
             raise IndexError(f"no worker {worker} in a pool of {len(self)}")
-        if self._fault:
-            self._settle(None)
+        if self._last_failure:
+            self._drain(None)
         for busy in self._core.busy():
             if worker in (None, busy):
                 raise RuntimeError(f"worker {busy} has a task that has not been received")
         number = self._number_for(command, worker)
-        for watch in self._watches:
-            watch.begin_write()
+        for guard in self._write_guards:
+            guard.begin_write()
         self._call(self._core.send, _core.ALL_WORKERS if worker is None else worker, number)
 
     def receive(self, count: int = 1, *, timeout: float | None = None) -> dict[int, Any]:
-        """The results of the first `count` tasks to finish, by worker, in that order."""
+        """Wait for `count` tasks. Returns `{worker: result}`, in the order that they finished."""
         return self._results(self._call(self._core.receive, count, timeout))
 
     def wait(self, timeout: float | None = None) -> dict[int, Any]:
-        """The results of all the tasks that have been sent, by worker."""
+        """Wait for all the tasks that have been sent. Returns `{worker: result}`."""
         workers = self._core.busy()
         self._call(self._core.wait, timeout)
-        self._fault = None
+        self._last_failure = None
         return self._results(workers)
 
     def map(
@@ -203,25 +226,33 @@ class Pool(Closing):
         progress: Callable[[int, int], object] | None = None,
         timeout: float | None = None,
     ) -> Any:
-        """Run the callback on each chunk of the rows of `input` and `out`, as `task.dicts`.
+        """Run the callback on each chunk of the rows of `input` and `out`, given as `task.dicts`.
 
-        Dicts that it returns are written to `out`, or without one concatenated and returned. Other
-        values come back as a list, in the order of the rows, less any None.
+        Dicts that it returns are written to `out`, or without one are concatenated and returned.
+        Other values come back as a list in the order of the rows, and None adds nothing. A chunk
+        has `chunk_rows` rows, or with 0 there are up to 256 chunks. `progress` is called with
+        the rows done and the total.
+
+        >>> with Pool(lambda task: {"y": task.dicts[0]["x"] ** 2}, workers=2) as pool:
+        ...     pool.map(TensorDict({"x": np.arange(4)}, [4]))["y"]
+        array([0, 1, 4, 9])
         """
-        timeout = self._settle(timeout)
+        timeout = self._drain(timeout)
         number = self._number_for(command, None)
         source = convert.for_map(input, to_write=False)
         target = None if out is None else convert.for_map(out, to_write=True)
-        self._returns.release()  # what a map that failed has left
+        self._result_store.release()  # what a map that failed has left
         try:
             self._call(self._core.map, source, target, number, chunk_rows, progress, timeout)
         except WorkerError as error:
-            self._fault = _fault_of(error)
+            self._last_failure = _failure_key(error)
             raise
         if out is not None:
-            convert.note_writes(out, target)
-        chunks = dict(chunk for worker in self._workers for chunk in self._returns.take(worker))
-        self._returns.release()
+            convert.after_write(out, target)
+        chunks = dict(
+            chunk for worker in self._workers for chunk in self._result_store.take(worker)
+        )
+        self._result_store.release()
         return joined([chunks[first_row] for first_row in sorted(chunks)])
 
     def cancel(self) -> None:
@@ -233,19 +264,20 @@ class Pool(Closing):
         self._call(self._core.restart, worker, timeout)
 
     def rows(self, worker: int) -> range:
+        """The rows of the pool's dicts that belong to a worker."""
         first, count = self._core.rows(worker)
         return range(first, first + count)
 
     @property
     def pids(self) -> list[int | None]:
-        """None for a worker that has ended, or has not attached."""
+        """Each worker's process id, or None for one that has ended or has not attached."""
         return [pid or None for pid in self._core.pids() or [0] * len(self)]
 
     def __len__(self) -> int:
         return len(self._workers)
 
     def close(self) -> None:
-        """End the workers, killing those that outstay their grace."""
+        """End the workers, and kill those that take longer than `grace`. `with` does this too."""
         self._core.close()
 
     @classmethod
@@ -259,7 +291,10 @@ class Pool(Closing):
         exit: Callback | None = None,
         timeout: float | None = None,
     ) -> None:
-        """Be a worker of another program's pool until it closes. Results are not passed back."""
+        """Be attached worker number `worker` of the pool `name`, until that closes.
+
+        Commands are integers, and `run` must return None, since results are not passed back.
+        """
         if not callable(run):
             raise TypeError("a worker needs a callable to run")
-        _core.serve(Task(run, init, exit, cls._leaves), name, worker, timeout)
+        _core.serve(Task(run, init, exit, cls._backend), name, worker, timeout)

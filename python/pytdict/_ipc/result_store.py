@@ -28,14 +28,14 @@ class _Pickler(pickle.Pickler):
         torch = sys.modules.get("torch")
         if not torch or type(value) is not torch.Tensor:
             return NotImplemented
-        leaves = convert.torch_backend()
+        backend = convert.torch_backend()
         try:
-            return _load_tensor, pack_leaf(leaves.numbers(value.detach()), pickle.HIGHEST_PROTOCOL)
+            return _load_tensor, pack_leaf(backend.numbers(value.detach()), pickle.HIGHEST_PROTOCOL)
         except (TypeError, ValueError, RuntimeError):  # sparse, quantized, or of too many dims
             return NotImplemented
 
 
-class Returns:
+class ResultStore:
     """A list of values for each slot. Workers append, and the owner takes once they are done."""
 
     def __init__(self, slots: int) -> None:

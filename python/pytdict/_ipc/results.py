@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from pytdict import _core
-from pytdict._backend.arrays import Leaves, on_host
+from pytdict._backend.arrays import Backend, on_host
 from pytdict._dict.base import is_tensordict
 from pytdict._dict.keys import leaf_keys
 from pytdict._interop import convert
@@ -17,11 +17,11 @@ from pytdict._interop import convert
 _NO_PLACE = TypeError, ValueError, KeyError, RuntimeError  # for a key or entry, in a tensordict
 
 
-def as_rows(result: Any, batch_size: tuple[int, ...], leaves: Leaves) -> Any:
-    """A Python dict becomes a tensordict, with that batch size if it fits, unless it cannot."""
+def as_rows(result: Any, batch_size: tuple[int, ...], backend: Backend) -> Any:
+    """Make a Python dict a tensordict if possible, with that batch size if it fits."""
     if is_tensordict(result) or not isinstance(result, Mapping):
         return result
-    kind = type(convert.dict_of({}, leaves))
+    kind = type(convert.dict_of({}, backend))
     with contextlib.suppress(*_NO_PLACE):
         return kind(dict(result), batch_size)
     with contextlib.suppress(*_NO_PLACE):
@@ -34,10 +34,10 @@ def _layout(handle: Any) -> list[Any]:
     return [handle._kind, handle._shape, handle._get_names(), entries]
 
 
-def write_if_alike(batch: Any, result: Any, leaves: Leaves) -> bool:
+def write_if_alike(batch: Any, result: Any, backend: Backend) -> bool:
     """Write `result` into the handle `batch`, if it can be read from there exactly as it is."""
     try:
-        handle = convert.source(result, leaves)
+        handle = convert.source(result, backend)
         layout = _layout(handle)
     except _NO_PLACE:
         return False
@@ -53,7 +53,7 @@ def _holds(dtype: str, other: str) -> bool:
 
 
 def _rounds(dtype: str, leaf: _core.Tensor) -> bool:
-    """NumPy takes a float64 to hold any integer."""
+    """Whether `dtype` would round a 64-bit integer, which NumPy counts as a safe cast."""
     if leaf.dtype not in ("int64", "uint64") or leaf.dtype == dtype:
         return False
     values = np.asarray(on_host(leaf))
@@ -61,9 +61,9 @@ def _rounds(dtype: str, leaf: _core.Tensor) -> bool:
         return bool((values.astype(dtype).real.astype(leaf.dtype) != values).any())
 
 
-def write_to_output(rows: Any, result: Any, leaves: Leaves) -> None:
+def write_to_output(rows: Any, result: Any, backend: Backend) -> None:
     """Write a chunk's result into the handle `rows`, with nothing broadcast, rounded or lost."""
-    handle = convert.source(result, leaves)
+    handle = convert.source(result, backend)
     for key in leaf_keys(handle):
         if not rows._kind_at(key):
             raise KeyError(f"the callback returned the key {key!r}, which `out` lacks")

@@ -16,12 +16,12 @@ from typing import Any
 import numpy as np
 
 from pytdict import _core
-from pytdict._backend.arrays import Leaves
+from pytdict._backend.arrays import Backend
 from pytdict._dict.base import is_tensordict
 from pytdict._interop import convert
 from pytdict._interop.literals import in_full
 from pytdict._ipc.mailbox import FOR_ALL, Mailbox
-from pytdict._ipc.result_store import Returns
+from pytdict._ipc.result_store import ResultStore
 from pytdict._ipc.results import as_rows, write_to_output
 
 # The library passes on some 2,000 bytes of a failure, and the end of a traceback matters most.
@@ -73,10 +73,13 @@ def _save_generators() -> Callable[[], None]:
 
 
 class Task(_core.Task):
-    """What a callback is given. Each worker has one, so `context` lasts from call to call."""
+    """What a pool's callbacks are given: the command, the worker's rows, and its context.
+
+    The pool makes one for each worker, so `context` lasts from call to call.
+    """
 
     command: Any = None
-    """As it was given to run(), send() or map()."""
+    """The command that was given to run(), send() or map()."""
     context: Any = None
     """What `init` returned."""
 
@@ -85,27 +88,29 @@ class Task(_core.Task):
         run: Callable[[Task], Any] | None,
         init: Callable[[Task], Any] | None,
         exit: Callable[[Task], Any] | None,
-        leaves: Leaves,
+        backend: Backend,
         mailbox: Mailbox | None = None,
         given: tuple[Any, ...] = (),
-        returns: Returns | None = None,
+        result_store: ResultStore | None = None,
     ) -> None:
         # NumPy loads it on first use: in every worker, or in a thread that the fork cuts short.
         importlib.import_module("numpy.random")
         self._hooks = run, init, exit
-        self._leaves, self._given = leaves, given
+        self._backend, self._given = backend, given
         self._own_dicts: tuple[Any, ...] | None = None
-        self._mailbox, self._returns = mailbox, returns
+        self._mailbox, self._result_store = mailbox, result_store
         self._forked = False
         self._own_seed: int | None = None  # a chunk of a map, or a loader's batch, has another
         self._restore_generators: Callable[[], None] | None = None
 
     @property
     def worker(self) -> int:
+        """The number of this worker, from 0."""
         return self._fields[0]
 
     @property
     def workers(self) -> int:
+        """How many workers the pool has."""
         return self._fields[1]
 
     @property
@@ -116,9 +121,9 @@ class Task(_core.Task):
 
     @property
     def dicts(self) -> tuple[Any, ...]:
-        """Views of those rows; in a map, of the input and any output."""
+        """Views of `rows` in each of the pool's dicts; in a map, in the input and any output."""
         if self.seed != self._own_seed:
-            return tuple([convert.for_caller(it, self._leaves) for it in self._dicts()])
+            return tuple([convert.for_caller(it, self._backend) for it in self._dicts()])
         if self._own_dicts is None:
             handles = self._dicts()
             given = self._given or handles
@@ -128,17 +133,20 @@ class Task(_core.Task):
     def _own_rows(self, td: Any, handle: Any) -> Any:
         """A forked worker has the dict itself, with entries that the library knows nothing of."""
         if isinstance(td, _core.Dict):
-            return convert.for_caller(handle, self._leaves)
-        return convert.torch_handles().rows_of(td, self.rows, self._leaves)
+            return convert.for_caller(handle, self._backend)
+        return convert.torch_layer().rows_of(td, self.rows, self._backend)
 
     @property
     def seed(self) -> int:
-        """It differs by worker and restart; in a map, by chunk."""
+        """A seed that differs by worker and restart, and in a map by chunk.
+
+        In a forked worker, the global generators of Python, NumPy and PyTorch are seeded with it.
+        """
         return self._fields[4]
 
     @property
     def cancelled(self) -> bool:
-        """Whether a long task should return now."""
+        """Whether the pool has asked this task to stop. A long task should check, and return."""
         return self._cancelled
 
     # The extension calls the rest.
@@ -173,7 +181,7 @@ class Task(_core.Task):
         return None
 
     def _choose_generators(self, seed: int) -> None:
-        """A chunk draws the same numbers in any worker, and leaves that worker's own stream be."""
+        """Seed the generators for a chunk, or go back to the worker's own random stream."""
         if seed != self._own_seed:
             self._restore_generators = self._restore_generators or _save_generators()
             _seed_generators(seed)
@@ -211,12 +219,12 @@ class Task(_core.Task):
         """Put what a map's callback returned where it belongs. Returns it if there is nowhere."""
         handles = self._dicts()
         fills_out = len(handles) > 1 and (is_tensordict(result) or isinstance(result, Mapping))
-        given = in_full(result, self._leaves, handles[1]) if fills_out else result
-        result = as_rows(given, handles[0]._shape, self._leaves)
+        given = in_full(result, self._backend, handles[1]) if fills_out else result
+        result = as_rows(given, handles[0]._shape, self._backend)
         if fills_out:
-            write_to_output(handles[1], result, self._leaves)
-        elif self._returns:
-            self._returns.append(self.worker, (self.rows.start, result))
+            write_to_output(handles[1], result, self._backend)
+        elif self._result_store:
+            self._result_store.append(self.worker, (self.rows.start, result))
         else:
             return result
         return None

@@ -8,16 +8,16 @@ from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, Self
 
 from pytdict import _core
-from pytdict._backend.arrays import NUMPY, Leaves
-from pytdict._backend.from_torch import note_write
+from pytdict._backend.arrays import NUMPY, Backend
+from pytdict._backend.from_torch import bump_versions
 from pytdict._backend.seeding import seed_for
-from pytdict._base.closeable import Closing
+from pytdict._base.closeable import Closeable
 from pytdict._device.places import place
 from pytdict._dict.base import is_tensordict
 from pytdict._errors import WorkerError
 from pytdict._interop import convert
 from pytdict._ipc.mailbox import load_failure, pickle_failure
-from pytdict._ipc.result_store import Returns
+from pytdict._ipc.result_store import ResultStore
 from pytdict._ipc.results import as_rows, write_if_alike
 from pytdict._ipc.task import Task, flush_output
 
@@ -26,30 +26,30 @@ _MAX_COPIED_BYTES = 64 << 20
 
 
 class _Transform(Task):
-    """A result that does not fit the batch's prefetch slot goes to the same slot of `returns`."""
+    """Runs a transform. A result that does not fit the batch's prefetch slot goes to `results`."""
 
-    def __init__(self, transform: Callable[[Any], Any], leaves: Leaves, slots: int) -> None:
-        super().__init__(_Transform._apply, None, None, leaves)  # type: ignore[arg-type]
-        self._transform, self.slots, self.returns = transform, slots, Returns(slots)
+    def __init__(self, transform: Callable[[Any], Any], backend: Backend, slots: int) -> None:
+        super().__init__(_Transform._apply, None, None, backend)  # type: ignore[arg-type]
+        self._transform, self.slots, self.results = transform, slots, ResultStore(slots)
 
     def _apply(self) -> None:
         slot = self.command % self.slots
-        self.returns.clear(slot)
+        self.results.clear(slot)
         (batch,) = self._dicts()
         # Unlocked, so that `batch[key] = value` works. Entries left as they are cost no copy.
-        given = convert.for_caller(batch.copy(), self._leaves)
+        given = convert.for_caller(batch.copy(), self._backend)
         kind, changed = type(given), self._transform(given)
-        result = given if changed is None else as_rows(changed, batch._shape, self._leaves)
-        if type(result) is not kind or not write_if_alike(batch, result, self._leaves):
-            self.returns.append(slot, result)
+        result = given if changed is None else as_rows(changed, batch._shape, self._backend)
+        if type(result) is not kind or not write_if_alike(batch, result, self._backend):
+            self.results.append(slot, result)
 
     def _post_failure(self, text: str, error: BaseException) -> None:
-        self.returns.append(self.command % self.slots, pickle_failure(text, error))
+        self.results.append(self.command % self.slots, pickle_failure(text, error))
 
     def explain(self, error: WorkerError, number: int) -> None:
         first_line, _, traceback = str(error).partition("\n")
         # A death has no traceback, and what is in the slot is then not this batch's.
-        if traceback and (failures := self.returns.take(number % self.slots)):
+        if traceback and (failures := self.results.take(number % self.slots)):
             text, error.__cause__ = load_failure(failures[0])
             error.args = (f"{first_line.rstrip()}\n{text}",)
 
@@ -58,7 +58,7 @@ def _shared_version(data: Any) -> Any:
     """While this stays the same, and is not None, workers forked earlier see `data` as it is."""
     if isinstance(data, _core.Dict):
         return _core.shared_version(data)
-    handles = convert.torch_handles()
+    handles = convert.torch_layer()
     from pytdict._torch.private_api.mapped import shares_writes
 
     if handles.has_non_tensors(data) or not all(map(shares_writes, handles.writable_tensors(data))):
@@ -70,15 +70,27 @@ def _is_quick_to_copy(rows: Any) -> bool:
     return bool(rows._kind == _core.DENSE and rows.bytes() <= _MAX_COPIED_BYTES)
 
 
-class Loader(Closing):
-    """Each loop is a new epoch, in an order that follows from `seed` and the epoch's number.
+class Loader(Closeable):
+    """Iterates over the rows of `data` in batches, which forked workers fetch ahead.
 
-    `transform(batch)` runs in a worker. What it returns takes the batch's place, unless it is None.
-    A loop sees `data` as it is at its start, for which it may fork unless `data` is shared.
-    Without `copy` a batch is a view whose values last only until the next one is asked for.
+    Each loop is a new epoch, in an order that follows from `seed` and the epoch's number. A loop
+    sees `data` as it is when the loop starts, and may fork for that unless `data` is shared or
+    mapped. `len(loader)` is the number of batches in an epoch.
+
+    - `drop_last`: skip a short last batch.
+    - `prefetch`: how many batches are fetched ahead; by default two for each worker.
+    - `seed`: by default it is drawn from the global generator of NumPy, or of PyTorch for torch
+      dicts. It is kept as `loader.seed`.
+    - `transform(batch)` runs in a worker. What it returns replaces the batch, unless it is None.
+    - `copy=False`: a batch is a view, whose values last only until the next one is asked for.
+    - `timeout`: the seconds to wait for a batch.
+
+    >>> with Loader(TensorDict({"x": np.arange(5)}, [5]), 2, shuffle=False) as loader:
+    ...     [batch["x"].tolist() for batch in loader]
+    [[0, 1], [2, 3], [4]]
     """
 
-    _leaves: ClassVar[Leaves] = NUMPY
+    _backend: ClassVar[Backend] = NUMPY
 
     def __init__(
         self,
@@ -96,14 +108,14 @@ class Loader(Closing):
     ) -> None:
         if not is_tensordict(data):
             raise TypeError(f"expected a tensordict, not {type(data).__name__}")
-        self._data, self._gives = data, convert.leaves_of(data, self._leaves)
-        self.seed = seed_for(seed, self._gives)
+        self._data, self._result_backend = data, convert.backend_of(data, self._backend)
+        self.seed = seed_for(seed, self._result_backend)
         prefetch = operator.index(prefetch or 2 * max(workers, 1))
         flags = (not shuffle) * _core.NO_SHUFFLE | drop_last * _core.DROP_LAST
         self._options = (batch_size, workers, prefetch, flags, self.seed, timeout)
         self._function, self._slots = transform, max(prefetch, 0) + 1
         self._copy, self._timeout = copy, timeout
-        self._lent: list[Any] = []  # the tensors of the last batch, if it was no copy
+        self._exposed: list[Any] = []  # the tensors of the last batch, if it was no copy
         self._placed: tuple[int, int] | None = None  # by seek(), for whichever loop comes next
         self._unused_epoch = 0
         self._is_closed = False
@@ -111,11 +123,15 @@ class Loader(Closing):
         self._fork()
 
     def _fork(self) -> None:
-        function, leaves, version = self._function, self._gives, _shared_version(self._data)
-        transform = None if function is None else _Transform(function, leaves, self._slots)
-        task = transform or Task(None, None, None, leaves)
+        function, backend, version = (
+            self._function,
+            self._result_backend,
+            _shared_version(self._data),
+        )
+        transform = None if function is None else _Transform(function, backend, self._slots)
+        task = transform or Task(None, None, None, backend)
         # Only the workers read it, and they are forked before this returns.
-        rows, copy = convert.source(self._data, leaves), None
+        rows, copy = convert.source(self._data, backend), None
         if version is None and transform is None and _is_quick_to_copy(rows):
             with contextlib.suppress(OSError):  # /dev/shm is full
                 rows = copy = rows._clone(place(_core.SHM, None))
@@ -129,7 +145,7 @@ class Loader(Closing):
         old.tell()  # which raises if it is closed, or in use
         if self._version is not None and self._version == _shared_version(self._data):
             return
-        if copy is not None and write_if_alike(copy, self._data, self._gives):
+        if copy is not None and write_if_alike(copy, self._data, self._result_backend):
             return
         self._fork()
         old.close()
@@ -137,7 +153,7 @@ class Loader(Closing):
             self._core.close()
 
     def __iter__(self) -> Iterator[Any]:
-        return _Loop(self)
+        return _EpochIterator(self)
 
     def _resume(self, position: tuple[int, int] | None) -> tuple[int, int]:
         """Where a loop goes on from, given where it has come to."""
@@ -153,10 +169,10 @@ class Loader(Closing):
         return position
 
     def _fetch(self, epoch: int, position: int) -> list[Any]:
-        """That batch, or at the end of the epoch nothing."""
-        if self._lent:
-            note_write(*self._lent)  # the workers may fill it again from here on
-            self._lent = []
+        """A list of that one batch, or at the end of the epoch an empty one."""
+        if self._exposed:
+            bump_versions(*self._exposed)  # the workers may fill it again from here on
+            self._exposed = []
         transform, number = self._transform, epoch * len(self) + position
         try:
             batch = self._core.next(self._timeout)
@@ -166,11 +182,11 @@ class Loader(Closing):
             raise
         if batch is None:
             return []
-        if transform and (returned := transform.returns.take(number % transform.slots)):
+        if transform and (returned := transform.results.take(number % transform.slots)):
             return returned
-        given = convert.for_caller(batch.clone() if self._copy else batch, self._gives)
+        given = convert.for_caller(batch.clone() if self._copy else batch, self._result_backend)
         if not self._copy:
-            self._lent = self._gives.versioned(given)
+            self._exposed = self._result_backend.versioned_leaves(given)
         return [given]
 
     def __len__(self) -> int:
@@ -178,23 +194,24 @@ class Loader(Closing):
         return (self._last or self._core.tell())[2]
 
     def tell(self) -> tuple[int, int]:
-        """The epoch and the batch that the latest loop has come to."""
+        """The epoch and the batch that the latest loop has come to, for seek()."""
         return (self._last or self._core.tell())[:2]
 
     def seek(self, epoch: int, batch: int = 0) -> None:
-        """Make the next loop start there, or the present one go on from there."""
+        """Make the next loop start at that epoch and batch, or the present one go on from there."""
         self._core.seek(epoch, batch)
         self._placed = epoch, batch
 
     def close(self) -> None:
+        """End the workers. A `with` block does this too."""
         with contextlib.suppress(RuntimeError):  # it is closed, or in use by another thread
             self._last = self._core.tell()
         self._is_closed, self._shared_copy = True, None
         self._core.close()
 
 
-class _Loop:
-    """It has its own position, so loops may nest, and next() after a failure tries again."""
+class _EpochIterator:
+    """One loop. With its own position, loops may nest, and next() after a failure tries again."""
 
     def __init__(self, loader: Loader) -> None:
         self._loader: Loader | None = loader

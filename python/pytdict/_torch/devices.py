@@ -95,12 +95,12 @@ def gather_to_gpu(td: Any, sub: Any) -> bool:
     if into is None or source is None:
         return False
     into.copy_async_(source).wait()
-    handles.note_leaf_writes(td)
+    handles.bump_leaf_versions(td)
     return True
 
 
 def _upload(td: Any, device: torch.device) -> Any:
-    """PyTorch allocates, so the leaves are like any others. None unless the library is faster."""
+    """Copy to a GPU into PyTorch's own allocations. None unless the library is faster."""
     leaves = _core.torch_leaves(td, access.VALUES)
     if not leaves or td.is_consolidated() or sum(leaf.nbytes for leaf in leaves) < _STAGED_BYTES:
         return None
@@ -141,7 +141,11 @@ _to.__name__ = _to.__wrapped__.__name__ = "to"  # `with td.to(...)` goes by it
 
 
 def to(td: Any, *args: Any, **kwargs: Any) -> Any:
-    """As in tensordict. The device may also be "ram", whose leaves PyTorch sees as the CPU's."""
+    """The dict on another device or with another dtype, with tensordict's arguments.
+
+    The device may also be "ram", whose leaves PyTorch sees as the CPU's. Unless `non_blocking` is
+    given, a copy to a GPU has left pinned memory when this returns.
+    """
     if torch.compiler.is_compiling():
         return td._their_class.to(td, *args, **kwargs)
     device, result = args[0] if args else kwargs.get("device"), None
@@ -170,7 +174,10 @@ def _finish_upload(td: Any, result: Any) -> None:
 
 
 def clone_async(td: Any, device: Device = None, *, stream: Any = None) -> tuple[Any, Transfer]:
-    """Start a copy into one block, on `stream` or the current one. From a GPU it is pinned."""
+    """Start a copy into one block on `device`, and return the new dict and its `Transfer`.
+
+    The copy runs on `stream`, or the current one. From a GPU to the CPU, it goes to pinned memory.
+    """
     handle = detached_handle(td, to_keep=True, leaves_only=True)
     copy, transfer = handle.clone_async(device, stream=stream)
     if stream is None or (gpu := gpu_of(copy)) is None:
@@ -188,14 +195,17 @@ def _as_torch_stream(stream: Any, gpu: str) -> Any:
 
 
 def copy_async_(td: Any, source: Any, *, stream: Any = None) -> Transfer:
-    """Start copy_() on `stream`, or the current one. Every key of `source` must be here."""
+    """Start copying `source` into this dict, on `stream` or the current one.
+
+    Every key of `source` must be here. The `Transfer` says when the copy is complete.
+    """
     if not is_tensordict(source):
         source = handles.dict_of(source)
     if not isinstance(source, _core.Dict):
         source = detached_handle(source, to_keep=True)
     target = detached_handle(td, to_write=True, to_keep=True)
     transfer: Transfer = target.copy_async_(source, stream=stream)
-    handles.note_writes(td, target)
+    handles.after_write(td, target)
     keep_until_done(transfer._core, target)
     if stream is not None and gpu_of(target):
         access.before_next_read(td, transfer.precede)
@@ -249,6 +259,6 @@ def pin_memory_(td: Any, num_threads: int | None = 0) -> Any:
 
 
 def populate(td: Any) -> Any:
-    """Take the page faults of shared leaves now."""
+    """Take the page faults of shared leaves now, so that their first use is not slow."""
     handles.to_handle(td, leaves_only=True).populate()
     return td

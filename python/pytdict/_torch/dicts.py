@@ -15,19 +15,20 @@ from typing import Any
 
 import tensordict
 import torch
+from tensordict import TensorDictBase
 from torch.compiler import is_dynamo_compiling
 from torch.utils.data._utils.collate import default_collate_fn_map
 
 from pytdict import _core
-from pytdict._backend.tensors import LEAVES
+from pytdict._backend.tensors import TORCH
 from pytdict._dict import pickling as numpy_pickling
 from pytdict._dict.classes import TensorDict as Handle
 from pytdict._dict.entries import as_dict
 from pytdict._torch import devices, growing, handles, pickling, writes
 from pytdict._torch.files import loading, saving
-from pytdict._torch.flattening import noting_run
+from pytdict._torch.flattening import recording_env_steps
 from pytdict._torch.moves import sharing
-from pytdict._torch.moves.views import noting_levels, noting_views
+from pytdict._torch.moves.views import tracking_nested_views, tracking_views
 from pytdict._torch.private_api import access, classes, hooks, registration
 from pytdict._torch.private_api.access import ITEMS, VALUES
 from pytdict._torch.private_api.classes import TheirDict, TheirStack, TheirSubDict
@@ -35,8 +36,11 @@ from pytdict._torch.private_api.classes import TheirDict, TheirStack, TheirSubDi
 _CPU = torch.device("cpu")
 
 
-class _StandsIn(type(TheirDict)):  # type: ignore[misc]
-    """TorchRL makes tensordict's own dicts everywhere, and no branch of a program may change."""
+class _MatchesTheirClass(type(TheirDict)):  # type: ignore[misc]
+    """Makes isinstance() true of tensordict's own dicts too.
+
+    TorchRL makes those everywhere, and changing an import must not change a program's branches.
+    """
 
     def __instancecheck__(cls, value: object) -> bool:
         return (
@@ -52,9 +56,9 @@ class _StandsIn(type(TheirDict)):  # type: ignore[misc]
 
 
 class _Common(hooks.Hooks):
-    """What every kind of dict has."""
+    """The overrides that dense dicts, lazy stacks and sub-dicts share."""
 
-    _leaves = LEAVES
+    _backend = TORCH
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -114,23 +118,23 @@ class _Common(hooks.Hooks):
 
     @classmethod
     def stack(cls, input: Any, dim: int = 0, *, out: Any = None) -> Any:
-        """torch.stack(), for dicts or tensors."""
+        """Copy dicts, or tensors, into one along a new dim, as torch.stack() does."""
         result = None if is_dynamo_compiling() else _join(True, input, dim, out=out)
         return _stack(input, dim, out=out) if result is None else result
 
     @classmethod
     def cat(cls, input: Any, dim: int = 0, *, out: Any = None) -> Any:
-        """torch.cat(), for dicts or tensors."""
+        """Copy dicts, or tensors, into one along an existing dim, as torch.cat() does."""
         result = None if is_dynamo_compiling() else _join(False, input, dim, out=out)
         return _cat(input, dim, out=out) if result is None else result
 
     @classmethod
     def from_tensordict(cls, td: Any) -> Any:
-        """One of ours over the leaves of one of tensordict's own dicts, or of a NumPy one."""
+        """A dict of pytdict.torch over the leaves of a tensordict or NumPy dict, with no copy."""
         return handles.from_numpy_dict(td) if isinstance(td, _core.Dict) else handles.ours(td)
 
     def as_tensordict(self) -> Any:
-        """One of tensordict's own dicts, over the same leaves."""
+        """A dict of tensordict's own class, over the same leaves."""
         return classes.recast(self, classes.THEIRS)
 
     def equals(self, other: Any) -> bool:
@@ -184,11 +188,18 @@ def _binary(name: str) -> Callable[..., Any]:
     return method
 
 
-class TensorDict(_Common, hooks.DenseHooks, TheirDict, metaclass=_StandsIn):
+class TensorDict(_Common, hooks.DenseHooks, TheirDict, metaclass=_MatchesTheirClass):
     """A tensordict.TensorDict whose rows, copies, sharing and files go through libtdict.
 
-    >>> td = TensorDict({"obs": torch.zeros(4, 3), "next": {"reward": torch.zeros(4)}}, [4])
-    >>> td.share_memory_()[1] = td[0]
+    It takes tensordict's arguments, and `device` may also be "ram". Where a leaf needs a gradient,
+    or a compiler is tracing, tensordict's own method runs, with the same results.
+
+    >>> import torch
+    >>> from pytdict.torch import TensorDict
+    >>> td = TensorDict({"obs": torch.zeros(4, 3), "next": {"reward": torch.arange(4.0)}}, [4])
+    >>> td.share_memory_()[0] = td[3]
+    >>> td[:2]["next", "reward"]
+    tensor([3., 1.])
     """
 
     def __init__(
@@ -223,7 +234,7 @@ class TensorDict(_Common, hooks.DenseHooks, TheirDict, metaclass=_StandsIn):
         self, include_nested: bool = False, leaves_only: bool = False, is_leaf: Any = None,
         *, sort: bool = False,
     ) -> Any:  # fmt: skip
-        """As in tensordict."""
+        """An iterable of (key, entry) pairs. The options are those of keys()."""
         if not include_nested and not leaves_only and not sort:
             return access.entries(self).items()
         is_flat = include_nested and leaves_only and not sort and _is_usual(is_leaf)
@@ -235,7 +246,7 @@ class TensorDict(_Common, hooks.DenseHooks, TheirDict, metaclass=_StandsIn):
         self, include_nested: bool = False, leaves_only: bool = False, is_leaf: Any = None,
         *, sort: bool = False,
     ) -> Any:  # fmt: skip
-        """As in tensordict."""
+        """An iterable of the entries. The options are those of keys()."""
         if not include_nested and not leaves_only and not sort:
             return access.entries(self).values()
         is_flat = include_nested and leaves_only and not sort and _is_usual(is_leaf)
@@ -244,24 +255,24 @@ class TensorDict(_Common, hooks.DenseHooks, TheirDict, metaclass=_StandsIn):
         return TheirDict.values(self, include_nested, leaves_only, is_leaf, sort=sort)
 
     def get(self, key: Any, *args: Any, **kwargs: Any) -> Any:
-        """The entry, or else the default."""
+        """The entry at `key`. For a missing key, the default that is given, or else None."""
         value = None if kwargs or args[1:] or is_dynamo_compiling() else _core.torch_get(self, key)
         return TheirDict.get(self, key, *args, **kwargs) if value is None else value
 
     def to_dict(self, **options: Any) -> Any:
-        """Nested Python dicts of the entries."""
+        """The entries in nested Python dicts. The tensors are not copied."""
         found = None if options or is_dynamo_compiling() else _core.torch_to_dict(self)
         return TheirDict.to_dict(self, **options) if found is None else found
 
     def clone(self, recurse: bool = True, **options: Any) -> Any:
-        """A copy of the leaves; or without `recurse`, only of the keys."""
+        """A copy of the values in new memory, or with `recurse=False` only of the keys."""
         td = None
         if not options and not is_dynamo_compiling():
             td = _core.torch_clone(self) if recurse else _core.torch_copy(self)
         return TheirDict.clone(self, recurse, **options) if td is None else td
 
     def copy(self) -> Any:
-        """New keys over the same leaves."""
+        """A shallow copy: a dict with keys of its own, over the same leaves."""
         td = None if is_dynamo_compiling() else _core.torch_copy(self)
         return TheirDict.copy(self) if td is None else td
 
@@ -298,9 +309,9 @@ class TensorDict(_Common, hooks.DenseHooks, TheirDict, metaclass=_StandsIn):
         rows = _core.torch_unbind(self, len(self)) if is_simple else None
         return TheirDict.unbind(self, dim) if rows is None else rows
 
-    view, flatten = noting_run(TheirDict.view), noting_run(TheirDict.flatten)
+    view, flatten = recording_env_steps(TheirDict.view), recording_env_steps(TheirDict.flatten)
 
-    @noting_run
+    @recording_env_steps
     def reshape(self, *args: Any, **kwargs: Any) -> Any:
         """The same elements under another batch size: views where the strides allow."""
         if not kwargs and not is_dynamo_compiling() and not self.is_locked:
@@ -320,7 +331,7 @@ def _is_usual(is_leaf: Any) -> bool:
 
 
 def _lengths(args: tuple[Any, ...], elements: int) -> tuple[int, ...]:
-    """Empty for anything that is not plainly right."""
+    """The batch size that reshape() was given, or () for any case that tensordict should judge."""
     lengths = tuple(args[0]) if len(args) == 1 and isinstance(args[0], tuple | list) else args
     if not all(type(length) is int for length in lengths):
         return ()
@@ -329,8 +340,12 @@ def _lengths(args: tuple[Any, ...], elements: int) -> tuple[int, ...]:
     return lengths if math.prod(lengths) == elements and min(lengths, default=0) >= 0 else ()
 
 
-class LazyStackedTensorDict(_Common, hooks.StackHooks, TheirStack, metaclass=_StandsIn):
-    """Dicts seen as one, with no copy. They may differ in keys, dtypes and shapes."""
+class LazyStackedTensorDict(_Common, hooks.StackHooks, TheirStack, metaclass=_MatchesTheirClass):
+    """A tensordict.LazyStackedTensorDict with the methods that `TensorDict` adds.
+
+    It shows dicts as one, along a new batch dim, with no copy. They may differ in keys, dtypes and
+    shapes.
+    """
 
     apply_ = writes.applying("apply_")
 
@@ -340,17 +355,24 @@ class LazyStackedTensorDict(_Common, hooks.StackHooks, TheirStack, metaclass=_St
         return classes.OURS.get(kind, kind)
 
 
-class _SubTensorDict(_Common, hooks.SubHooks, TheirSubDict, metaclass=_StandsIn):
+class _SubTensorDict(_Common, hooks.SubHooks, TheirSubDict, metaclass=_MatchesTheirClass):
     """Rows of a dict, through which every write reaches it."""
+
+
+def _adopting(method: Callable[..., Any]) -> Callable[..., Any]:
+    """help() cannot find a docstring that the method only inherits, once that is wrapped."""
+    wrapper = classes.adopting(method)
+    wrapper.__doc__ = method.__doc__ or getattr(TensorDictBase, method.__name__, method).__doc__
+    return wrapper
 
 
 def _adopt_results(cls: type, names: Any) -> None:
     for name in names:
         found = inspect.getattr_static(cls, name, None)
         if isinstance(found, classmethod):
-            setattr(cls, name, classmethod(classes.adopting(found.__func__)))
+            setattr(cls, name, classmethod(_adopting(found.__func__)))
         elif inspect.isfunction(found):
-            setattr(cls, name, classes.adopting(found))
+            setattr(cls, name, _adopting(found))
 
 
 def _inherited_names(cls: type, is_wanted: Callable[[str], bool]) -> list[str]:
@@ -374,8 +396,8 @@ _NAME_THEIR_CLASS = (
 _adopt_results(TensorDict, _NAME_THEIR_CLASS.split())
 _adopt_results(TensorDict, _inherited_names(TensorDict, lambda name: name.startswith("from")))
 for _name in hooks.VIEW_MAKERS.split():
-    setattr(TensorDict, _name, noting_views(getattr(TensorDict, _name)))
-TensorDict.flatten_keys = noting_levels(TensorDict.flatten_keys)
+    setattr(TensorDict, _name, tracking_views(getattr(TensorDict, _name)))
+TensorDict.flatten_keys = tracking_nested_views(TensorDict.flatten_keys)
 for _class in (LazyStackedTensorDict, _SubTensorDict):
     _adopt_results(_class, _inherited_names(_class, _may_make_dict))
 for _class in (TensorDict, LazyStackedTensorDict, _SubTensorDict):
@@ -391,11 +413,7 @@ torch.serialization.add_safe_globals(
 
 def _collate(batch: Any, *, collate_fn_map: Any = None) -> Any:
     """A tensordict that is the data set itself gives whole batches."""
-    return (
-        batch
-        if isinstance(batch, tensordict.TensorDictBase)
-        else TensorDict.maybe_dense_stack(batch)
-    )
+    return batch if isinstance(batch, TensorDictBase) else TensorDict.maybe_dense_stack(batch)
 
 
 default_collate_fn_map[_Common] = _collate

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from pytdict._backend.tensors import LEAVES
+from pytdict._backend.tensors import TORCH
 from pytdict._torch import handles
 from pytdict._torch.devices import detached_handle
 from pytdict._torch.moves.storages import following
@@ -19,15 +19,21 @@ def _to_grow(td: Any, part: Any) -> Any:
 
 
 def append_(td: Any, key: Any, rows: Any) -> Any:
-    """Grow one leaf along dim 0, in amortised linear time. Its dict has no batch dims."""
+    """Add `rows` to the end of one leaf, in a dict without batch dims.
+
+    Spare room is kept, so the time for many calls is linear in the rows added.
+    """
     handle = _to_grow(td, td.select(key))
     with following(td, key):
-        handle.append_(key, LEAVES.numbers(rows))
-        return td.set(key, LEAVES.to_leaf(handle._get_tensor(key), is_marked=True))
+        handle.append_(key, TORCH.numbers(rows))
+        return td.set(key, TORCH.to_leaf(handle._get_tensor(key), is_marked=True))
 
 
 def extend_(td: Any, rows: Any) -> Any:
-    """Grow along batch dim 0, in amortised linear time, by rows with the same keys."""
+    """Add rows with the same keys to the end of batch dim 0.
+
+    Spare room is kept, so the time for many calls is linear in the rows added.
+    """
     handle = _to_grow(td, td)
     with following(td):
         handle.extend_(handles.converted(rows))

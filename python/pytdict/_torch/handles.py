@@ -11,10 +11,10 @@ from tensordict import NonTensorData, NonTensorStack, UnbatchedTensor, is_non_te
 
 from pytdict import _core
 from pytdict._backend import storage
-from pytdict._backend.arrays import Leaves
+from pytdict._backend.arrays import Backend
 from pytdict._backend.from_torch import from_torch
 from pytdict._backend.read_only import ReadOnlyTensor, watch
-from pytdict._backend.tensors import LEAVES
+from pytdict._backend.tensors import TORCH
 from pytdict._device.places import place_on
 from pytdict._dict.base import new_dict, new_stack
 from pytdict._dict.classes import TensorDict as Handle
@@ -51,7 +51,10 @@ def to_handle(
     to_save: bool = False,
     leaves_only: bool = False,
 ) -> Any:
-    """Autograd is left behind. Unless it is `to_keep`, it is good only until PyTorch next runs."""
+    """The library's dict over the same memory, without autograd.
+
+    Unless it is `to_keep`, it is valid only until PyTorch next runs, which may move a storage.
+    """
     options = {"to_write": to_write, "to_keep": to_keep, "leaves_only": leaves_only}
     if to_save:
         options["to_save"] = True
@@ -105,7 +108,7 @@ def entry_for(td: Any, to_keep: bool) -> Any:
 
 def converted(value: Any) -> Any:
     """Any kind of dict, with the library's tensors in place of PyTorch's, for one call."""
-    return with_tensors(value, LEAVES, entry_for)
+    return with_tensors(value, TORCH, entry_for)
 
 
 def _stacked(values: Any, dims: int) -> Any:
@@ -128,7 +131,7 @@ def _index_of(sub: Any) -> tuple[Any, ...]:
     positions = torch.meshgrid(*map(torch.arange, parent._shape), indexing="ij")
     for dim, along in enumerate(positions):
         parent._bind(str(dim), from_torch(along, True))
-    return tuple(LEAVES.to_leaf(probe._get_tensor(str(dim))) for dim in range(len(positions)))
+    return tuple(TORCH.to_leaf(probe._get_tensor(str(dim))) for dim in range(len(positions)))
 
 
 def _levels_from(handle: Any, is_marked: bool) -> Any:
@@ -145,7 +148,7 @@ def _levels_from(handle: Any, is_marked: bool) -> Any:
         if key in marked:
             found[key] = unbatched.from_tensor(marked[key], handle._shape, is_marked)
         elif kind == _core.LEAF:
-            found[key] = LEAVES.to_leaf(handle._get_tensor(key), is_marked)
+            found[key] = TORCH.to_leaf(handle._get_tensor(key), is_marked)
         elif kind == _core.NESTED:
             found[key] = _levels_from(handle._get(key), is_marked)
         else:
@@ -191,7 +194,7 @@ def _watch_leaves(td: Any, handle: Any) -> None:
 
 
 def from_version_1(handle: Any, entries: dict[str, Any]) -> Any:
-    """A level of such a pickle. `entries` has its nested dicts, and None for the rest."""
+    """One level of a version-1 pickle. `entries` has its nested dicts, and None for the rest."""
     td = _levels_from(handle, False)
     found = {key: td.get(key) if value is None else value for key, value in entries.items()}
     return access.new_torch_dict(found, td.batch_size, None, td.names if any(td.names) else None)
@@ -253,7 +256,7 @@ def rebind(td: Any, handle: Any) -> None:
         if key in marked:
             new[key] = unbatched.from_tensor(marked[key], td.batch_size)
         elif isinstance(value, torch.Tensor):
-            new[key] = LEAVES.to_leaf(handle._get_tensor(key))
+            new[key] = TORCH.to_leaf(handle._get_tensor(key))
         elif not is_non_tensor(value):
             rebind(value, handle._get(key))
     access.replace_entries(td, new)
@@ -299,7 +302,7 @@ def make_read_only(td: Any) -> None:
         leaf.__class__ = ReadOnlyTensor
 
 
-def note_leaf_writes(td: Any) -> None:
+def bump_leaf_versions(td: Any) -> None:
     torch.autograd.graph.increment_version(access.tensors_in(td))
 
 
@@ -318,11 +321,11 @@ def _take_non_tensors(td: Any, handle: Any) -> None:
                 _take_non_tensors(value, handle._get(key))
 
 
-def note_writes(td: Any, handle: Any) -> None:
-    """After the library has written to to_handle(td), whose non-tensor values are copies."""
+def after_write(td: Any, handle: Any) -> None:
+    """After the library wrote to to_handle(td): copy back non-tensor values, and bump versions."""
     if _core.torch_leaves(td, access.VALUES) is None:
         _take_non_tensors(td, handle)
-    note_leaf_writes(td)
+    bump_leaf_versions(td)
 
 
 def hold(td: Any) -> list[storage.Hold]:
@@ -331,9 +334,9 @@ def hold(td: Any) -> list[storage.Hold]:
 
 def borrowed(td: Any, mapped_from: str | None) -> Any:
     """A locked dict of the same tensors, which a cache or module goes on using."""
-    lent = ours(td).lock_()
-    lent._is_borrowed, lent._mapped_from = True, mapped_from
-    return lent
+    view = ours(td).lock_()
+    view._is_borrowed, view._mapped_from = True, mapped_from
+    return view
 
 
 def mapped_from(td: Any) -> str | None:
@@ -352,9 +355,9 @@ def detached(td: Any) -> Any:
     return ours(access.unwrapped(td)).detach()
 
 
-def rows_of(td: Any, rows: range, leaves: Leaves) -> Any:
+def rows_of(td: Any, rows: range, backend: Backend) -> Any:
     view = td[rows.start : rows.stop]
-    return ours(view) if leaves.is_torch else as_dict(view)
+    return ours(view) if backend.is_torch else as_dict(view)
 
 
 def for_workers(td: Any, attached: int) -> Any:

@@ -12,7 +12,7 @@ from tensordict import MemoryMappedTensor
 
 from pytdict import _core
 from pytdict._backend.from_torch import from_torch
-from pytdict._backend.tensors import LEAVES
+from pytdict._backend.tensors import TORCH
 from pytdict._dict import pickling as numpy_pickling
 from pytdict._torch.private_api import access, mapped
 from pytdict._torch.private_api.classes import TheirDict
@@ -41,7 +41,7 @@ def load_entries(packed: dict[str, Any]) -> dict[str, Any]:
 
 
 def load_buffer(dtype: str, shape: tuple[int, ...], was_read_only: bool, buffer: Any) -> Any:
-    return LEAVES.to_leaf(numpy_pickling.unpack_leaf(dtype, shape, was_read_only, buffer))
+    return TORCH.to_leaf(numpy_pickling.unpack_leaf(dtype, shape, was_read_only, buffer))
 
 
 def _as_buffer(leaf: Any, protocol: int) -> Any:

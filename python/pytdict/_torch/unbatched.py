@@ -15,7 +15,7 @@ from tensordict import UnbatchedTensor
 from pytdict import _core
 from pytdict._backend import read_only
 from pytdict._backend.read_only import ReadOnlyTensor
-from pytdict._backend.tensors import LEAVES
+from pytdict._backend.tensors import TORCH
 from pytdict._torch.private_api import access
 
 _WRAPS = hasattr(UnbatchedTensor, "__tensor_flatten__")
@@ -47,7 +47,7 @@ CLASSES = frozenset((UnbatchedTensor, _ReadOnlyUnbatched))
 
 
 def from_tensor(tensor: _core.Tensor, batch_size: Any, is_marked: bool = False) -> Any:
-    base = LEAVES.to_leaf(tensor, is_marked)
+    base = TORCH.to_leaf(tensor, is_marked)
     leaf = UnbatchedTensor(base, batch_size)
     if isinstance(base, ReadOnlyTensor) and not _WRAPS:
         leaf.__class__ = _ReadOnlyUnbatched

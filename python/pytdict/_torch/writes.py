@@ -47,12 +47,12 @@ _DIRECT: dict[str, list[tuple[type, ...]]] = {
 
 
 def undoable(td: Any, source: Any = EVERY_KEY, index: Any = ()) -> Any:
-    """A trace has no state to protect, and must not record the copies."""
+    """An undo log for a write. A trace gets none, as it must not record the copies."""
     return _NO_UNDO if is_traced() else Undo(td, source, index)
 
 
 def _filling(td: Any, source: Any, index: Any) -> Any:
-    """A small number suits every dtype, and a bad index fails before the first leaf."""
+    """An undo log for a fill, unless it cannot fail: a small number, and an index checked first."""
     is_small = isinstance(source, int | float) and 0 <= source <= 127
     is_mask = isinstance(index, torch.Tensor) and index.dtype == torch.bool
     is_checked = (
@@ -124,7 +124,7 @@ def _write_stacks(td: Any, source: Any, index: Any, flags: int) -> bool:
 
 
 def _with_a_match(td: Any, source: Any, rest: Any) -> Any:
-    """update_() has other rules if no leaf matches, so the rest takes one, to copy onto itself."""
+    """Add one matching leaf to `rest`, since update_() acts differently if none matches."""
     if type(source) is dict:
         source, rest = (TheirDict.from_dict(it, batch_dims=td.ndim) for it in (source, rest))
     left, here = rest.keys(True), td.keys(True, True)
@@ -217,7 +217,10 @@ def set_item(td: Any, index: Any, value: Any) -> None:
 
 
 def update_(td: Any, *args: Any, **kwargs: Any) -> Any:
-    """Copy into the present storage. Keys that are not here are skipped, unless all are."""
+    """Copy the values of another dict into this one's memory. A failure changes nothing.
+
+    Keys that this dict lacks are skipped, but it is an error if it lacks them all.
+    """
     inherited = td._their_class.update_
     if is_dynamo_compiling():
         return inherited(td, *args, **kwargs)
@@ -253,7 +256,7 @@ def _source_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 
 def update(td: Any, *args: Any, **kwargs: Any) -> Any:
-    """Bind the source's entries. With `inplace`, those that exist here are written instead."""
+    """Bind the entries of another dict. With `inplace`, existing entries are written instead."""
     inherited = td._their_class.update
     if is_dynamo_compiling():
         return inherited(td, *args, **kwargs)
@@ -279,7 +282,7 @@ def update(td: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def update_at_(td: Any, *args: Any, **kwargs: Any) -> Any:
-    """Copy a dict into the rows at an index."""
+    """Copy another dict into the rows at an index. A failure changes nothing."""
     inherited = td._their_class.update_at_
     if is_dynamo_compiling():
         return inherited(td, *args, **kwargs)
@@ -311,7 +314,7 @@ def _write_entry(td: Any, key: Any, value: Any, index: Any) -> bool:
 
 
 def _one_entry(td: Any, key: Any, value: Any, index: Any = ()) -> Any:
-    """One tensor's own write is whole or nothing already."""
+    """An undo log for one entry, unless it is a single tensor, whose write is all or nothing."""
     is_one = isinstance(_core.torch_get(td, key), torch.Tensor) and is_basic(index)
     if is_one or not _core.is_key(key):
         return _NO_UNDO
@@ -411,7 +414,7 @@ def _leaves(td: Any) -> list[Any] | None:
 
 
 def zero_(td: Any) -> Any:
-    """Zero every leaf."""
+    """Set every element of every leaf to zero."""
     if is_dynamo_compiling():
         return td._their_class.zero_(td)
     member = access.member_at(*access.parent_and_index(td)) if _is_sub_dict(td) else None
@@ -429,8 +432,8 @@ def _is_scalar(value: Any) -> bool:
     return value is None or isinstance(value, int | float | complex)
 
 
-def _rehearse(name: str, kinds: list[Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    """On one element of each dtype, which is all that is left to be refused."""
+def _dry_run(name: str, kinds: list[Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Try the call on one element of each dtype, as only a dtype can still make it fail."""
     ones = {str(i): torch.ones(1, dtype=it.dtype, device=it.device) for i, it in enumerate(kinds)}
     stand_in = TheirDict(ones, [])
     args = tuple(it if _is_scalar(it) else stand_in.clone() for it in args)
@@ -454,7 +457,7 @@ def arithmetic(name: str) -> Callable[..., Any]:
             with undoable(td):
                 return classes.adopting(inherited)(td, *args, **kwargs)
         if len(kinds) > 1:
-            _rehearse(name, kinds, args, kwargs)
+            _dry_run(name, kinds, args, kwargs)
         if kwargs or tuple(map(type, lined_up)) not in _DIRECT.get(name, ()):
             return inherited(td, *args, **kwargs)
         if any(it.batch_size != td.batch_size for it in args if type(it) is not float):

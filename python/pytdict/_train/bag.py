@@ -8,15 +8,16 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from pytdict import _core
-from pytdict._backend.arrays import Leaves
-from pytdict._backend.from_torch import note_write
+from pytdict._backend.arrays import Backend
+from pytdict._backend.from_torch import bump_versions
+from pytdict._base.choices import number_of
 from pytdict._device.places import is_gpu
 from pytdict._dict.base import is_tensordict
 from pytdict._dict.keys import Key
 from pytdict._train.cache import RowCache
 from pytdict._train.table import Table
 
-Mode: TypeAlias = Literal["mean", "sum", "max"]
+PoolingMode: TypeAlias = Literal["mean", "sum", "max"]
 Rule: TypeAlias = Literal["sgd", "adagrad"]
 
 # In the order of their enums.
@@ -24,27 +25,21 @@ MODES = ("mean", "sum", "max")
 RULES = ("sgd", "adagrad")
 
 
-def number_of(what: str, name: str, names: tuple[str, ...]) -> int:
-    if name not in names:
-        raise ValueError(f"{what} is one of {', '.join(map(repr, names))}, not {name!r}")
-    return names.index(name)
-
-
-def _floats(leaves: Leaves, shape: tuple[int, ...], device: str) -> Any:
+def _floats(backend: Backend, shape: tuple[int, ...], device: str) -> Any:
     """NumPy cannot read a GPU, so its results come to the host."""
-    if leaves.is_torch:
+    if backend.is_torch:
         where = device if is_gpu(device) else "cpu"
-        return leaves.xp.empty(shape, dtype=leaves.xp.float32, device=where)
+        return backend.xp.empty(shape, dtype=backend.xp.float32, device=where)
     return np.empty(shape, np.float32)
 
 
-def _integers(leaves: Leaves, values: Any) -> _core.Tensor:
+def _integers(backend: Backend, values: Any) -> _core.Tensor:
     is_empty_list = isinstance(values, list | tuple) and not values
-    return leaves.numbers(np.empty(0, np.int64) if is_empty_list else values)
+    return backend.numbers(np.empty(0, np.int64) if is_empty_list else values)
 
 
 class Lookup:
-    """A forward pass that awaits its gradient. Its rows stay in the cache until then."""
+    """A forward pass of a Bag that awaits its gradient. Its rows stay in the cache until then."""
 
     def __init__(self, core: _core.Lookup, bag: Bag, weights: _core.Tensor | None) -> None:
         self._core, self._bag = core, bag
@@ -60,38 +55,52 @@ class Lookup:
         weights_gradient: bool = False,
         skip_overflow: bool = False,
     ) -> Any:
-        """Update the rows, unless `lr` is None. Gives the weights' gradient if asked to.
+        """Update the table's rows from `gradient`, that of the pooled output.
 
-        A gradient that is not finite raises, or with `skip_overflow` leaves the rows as they are.
+        `rule` is "sgd" or "adagrad", whose `eps` this is. With `lr=None` the rows stay as they are.
+        `weights_gradient=True` returns the gradient of the per-sample weights. A gradient that is
+        not finite raises, or with `skip_overflow` changes nothing.
         """
-        leaves, result = self._bag._leaves, None
+        backend, result = self._bag._backend, None
         if weights_gradient:
             if not self._weights_layout:
                 raise ValueError("the forward pass had no weights, so they have no gradient")
-            result = _floats(leaves, *self._weights_layout)
-        into = None if result is None else leaves.numbers(result)
+            result = _floats(backend, *self._weights_layout)
+        into = None if result is None else backend.numbers(result)
         update = number_of("rule", rule, RULES), lr, eps, skip_overflow
         self._bag._before_use()
-        self._core.backward(leaves.numbers(gradient), into, *update)
+        self._core.backward(backend.numbers(gradient), into, *update)
         if lr is not None:
-            self._bag._note_writes()
+            self._bag._after_write()
         return result
 
     def release(self) -> None:
-        """Let the rows go with no backward pass, as dropping this does."""
+        """Let the cache evict the rows, with no backward pass. Dropping the lookup does too."""
         self._core.release()
 
 
 class Bag:
-    """Pools rows of the float32 leaf `weight` of a dict of batch size [rows], or of its RowCache.
+    """An embedding bag: looks up rows of a table and pools them, and applies their gradients.
 
-    Adagrad keeps a number for each row in the leaf `state`. Results have the dict's backend.
+    `table` is a dict of batch size [rows], or a RowCache of one. The rows are its float32 leaf
+    `weight`, and Adagrad keeps a number for each in the leaf `state`. `mode`, `include_last_offset`
+    and `padding_idx` are as in torch.nn.EmbeddingBag. Results are torch tensors for a torch dict,
+    and otherwise arrays.
+
+    `bag(ids, offsets, weights, out)` pools `ids[offsets[b]:offsets[b + 1]]` into row b of the
+    result, or without offsets `ids[b]`. To train, call forward() instead.
+
+    >>> table = TensorDict({"weight": np.ones((10, 2), np.float32)}, [10])
+    >>> pooled, lookup = Bag(table, "sum").forward([[1, 2, 3]])
+    >>> lookup.backward(np.ones_like(pooled), lr=0.25)
+    >>> pooled.tolist(), table["weight"][1].tolist()
+    ([[3.0, 3.0]], [0.75, 0.75])
     """
 
     def __init__(
         self,
         table: Any,
-        mode: Mode = "mean",
+        mode: PoolingMode = "mean",
         *,
         include_last_offset: bool = False,
         padding_idx: int | None = None,
@@ -101,10 +110,10 @@ class Bag:
         self._source: RowCache | Table
         if isinstance(table, RowCache):
             table._follow()
-            self._source, self._leaves, rows = table, table._leaves, table._table.handle
+            self._source, self._backend, rows = table, table._backend, table._table.handle
         elif is_tensordict(table):
             self._source = Table(table)
-            self._leaves, rows = self._source.kept.leaves, self._source.handle
+            self._backend, rows = self._source.held.backend, self._source.handle
         else:
             raise TypeError(f"the table is a tensordict or a RowCache, not {type(table).__name__}")
         self._core = _core.Bag(
@@ -125,13 +134,13 @@ class Bag:
         if isinstance(self._source, RowCache):
             self._source._before_use()
         else:
-            self._source.tell(self._core)
+            self._source.sync(self._core)
 
-    def _note_writes(self) -> None:
+    def _after_write(self) -> None:
         if isinstance(self._source, RowCache):
-            self._source._note_writes()
+            self._source._after_write()
         else:
-            self._source.kept.note_writes()
+            self._source.held.after_write()
 
     def __call__(self, ids: Any, offsets: Any = None, weights: Any = None, out: Any = None) -> Any:
         """Row b of the result pools `ids[offsets[b]:offsets[b + 1]]`, or else `ids[b]`."""
@@ -140,24 +149,24 @@ class Bag:
     def forward(
         self, ids: Any, offsets: Any = None, weights: Any = None, out: Any = None
     ) -> tuple[Any, Lookup]:
-        """The same, and the lookup that takes the result's gradient."""
+        """Pool as a call of the bag does, and also return the Lookup that takes the gradient."""
         return self._run(ids, offsets, weights, out, True)
 
     def _run(self, ids: Any, offsets: Any, weights: Any, out: Any, keep: bool) -> tuple[Any, Any]:
-        leaves = self._leaves
-        ids = _integers(leaves, ids)
-        offsets = None if offsets is None else _integers(leaves, offsets)
+        backend = self._backend
+        ids = _integers(backend, ids)
+        offsets = None if offsets is None else _integers(backend, offsets)
         if isinstance(weights, list | tuple):
             weights = np.array(weights, np.float32)
-        weights = None if weights is None else leaves.numbers(weights)
+        weights = None if weights is None else backend.numbers(weights)
         if out is None:
             bags = count_bags(ids.shape, offsets and offsets.shape, self._spare_offsets)
-            out = _floats(leaves, (bags, self._dim), self._device)
+            out = _floats(backend, (bags, self._dim), self._device)
         elif isinstance(out, list | tuple):
             raise TypeError("out is an array, not a list")
         self._before_use()
-        lookup = self._core.forward(ids, offsets, weights, leaves.numbers(out), keep)
-        note_write(out)
+        lookup = self._core.forward(ids, offsets, weights, backend.numbers(out), keep)
+        bump_versions(out)
         return out, lookup and Lookup(lookup, self, weights)
 
     def __reduce__(self) -> Any:
@@ -165,7 +174,7 @@ class Bag:
 
 
 def count_bags(ids: tuple[int, ...], offsets: tuple[int, ...] | None, spare_offsets: int) -> int:
-    """From shapes. Those that make no sense give 0, and are left to the library to name."""
+    """The number of bags, from the shapes. Bad shapes give 0, and the library reports them."""
     if offsets is None:
         return ids[0] if len(ids) == 2 else 0
     return max(offsets[0] - spare_offsets, 0) if offsets else 0

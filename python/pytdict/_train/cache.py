@@ -16,13 +16,13 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import numpy as np
 
 from pytdict import _core
-from pytdict._backend.arrays import Leaves
-from pytdict._base.closeable import Closing
+from pytdict._backend.arrays import Backend
+from pytdict._base.closeable import Closeable
 from pytdict._device.places import Device, PathLike, device_name, is_gpu, place_on
 from pytdict._dict.classes import TensorDictBase
 from pytdict._dict.files import Format, check_not_in_use, format_for, make_parents, tables_in_use
 from pytdict._interop import convert
-from pytdict._interop.tracking import Kept
+from pytdict._interop.tracking import HeldDict
 from pytdict._stored_names import keep_stored_name
 from pytdict._train.table import Table
 
@@ -38,20 +38,31 @@ def policy_number(policy: str) -> int:
 
 @keep_stored_name
 class CacheInfo(NamedTuple):
+    """The counters of a RowCache.
+
+    - `free_slots`, `held_slots`: how many are empty, and how many may not be evicted.
+    - `hits`, `misses`: the distinct rows of each prepare() that were resident, and were not.
+    - `lookups`, `missed_lookups`: every id that was asked for, and those that missed.
+    - `evictions`: the rows that have left.
+    - `rows_in`, `bytes_in`: copied from the table to the slots.
+    - `rows_out`, `bytes_out`: copied back.
+    """
+
     free_slots: int
     held_slots: int
-    hits: int  # these two count the distinct rows of each prepare()
+    hits: int
     misses: int
-    lookups: int  # and these two every id
+    lookups: int
     missed_lookups: int
     evictions: int
-    rows_in: int  # from the table to the slots
+    rows_in: int
     bytes_in: int
     rows_out: int
     bytes_out: int
 
     @property
     def miss_ratio(self) -> float:
+        """The share of lookups that missed."""
         return self.missed_lookups / max(self.lookups, 1)
 
 
@@ -69,7 +80,7 @@ def _count_slots(table: TensorDictBase, slots: int | None, ratio: float | None) 
 
 
 class _LastThread(threading.Thread):
-    """A child of multiprocessing runs its finalizers before it waits for its threads."""
+    """Runs once all other threads have ended, which multiprocessing's finalizers do not await."""
 
     @staticmethod
     def others() -> list[threading.Thread]:
@@ -87,20 +98,32 @@ class _LastThread(threading.Thread):
 
 
 def _write_back_last(core: _core.Cache, table: Table) -> None:
-    if table.kept.handle is None:  # the cache has been closed
+    if table.held.handle is None:  # the cache has been closed
         return
-    table.tell(core)
+    table.sync(core)
     core.write_back()
     if util.is_exiting() and _LastThread.others():
         _LastThread(target=_write_back_last, args=(core, table)).start()
 
 
-class RowCache(Closing):
-    """Keeps rows of `table`, a dict of batch size [rows], in `slots`, a dict with the same keys.
+class RowCache(Closeable):
+    """Keeps some rows of a large dict, the table, in a small one on a faster device.
 
-    There are `slots` of them, or `ratio` (by default 0.01) of the rows, on `device` or else the
-    CPU. The table is not copied. `exclusive` is faster, for a table that nobody else uses between
-    write-backs: hits leave it unread, and bags leave their updates in the slots.
+    `table` has batch size [rows], and is not copied. A row's number is its id. The small dict,
+    `cache.slots`, has the same keys, and writes to it reach the table when rows are written back.
+
+    - `slots`, `ratio`: the number of slots, or their share of the rows. The default is 0.01.
+    - `policy`: evict the least often used row ("lfu"), the least recently used ("lru"), or the
+      rarest by reorder() ("dataset").
+    - `device`: where the slots are; by default the CPU.
+    - `exclusive`: faster, for a table that nobody else uses between write-backs. Hits leave it
+      unread, and bags leave their updates in the slots.
+
+    >>> table = TensorDict({"weight": np.arange(100.0)}, [100])
+    >>> with RowCache(table, 4) as cache:
+    ...     cache.slots["weight"][cache.prepare([7, 42])] += 0.5
+    >>> table["weight"][[7, 42]].tolist()
+    [7.5, 42.5]
     """
 
     def __init__(
@@ -119,10 +142,10 @@ class RowCache(Closing):
         count = _count_slots(handle, slots, ratio)
         self._core = _core.Cache(handle, count, eviction, self._device, exclusive)
         self._slot_count = self.info().free_slots
-        self._leaves, self._policy, self._exclusive = self._table.kept.leaves, policy, exclusive
-        self._slots: Kept | None = None  # until they are asked for, they need no watching
+        self._backend, self._policy, self._exclusive = self._table.held.backend, policy, exclusive
+        self._slots: HeldDict | None = None  # until they are asked for, they need no watching
         self._is_closed = False
-        self._is_lent = False  # an exclusive cache's table, since rows were last used
+        self._is_exposed = False  # an exclusive cache's table, since rows were last used
         self._weight: Any = None  # the Parameter of the PyTorch modules on this cache
         self._bags: weakref.WeakSet[Any] = weakref.WeakSet()
         self._pid = os.getpid()
@@ -130,16 +153,18 @@ class RowCache(Closing):
         util.register_after_fork(self, RowCache._write_back_at_exit)
 
     def _write_back_at_exit(self) -> None:
-        """Unlike atexit's hooks, these run in a child of multiprocessing. It drops those that were
-        added as it imported the main module, and so they are added again."""
+        """Use a finalizer of multiprocessing, since its children do not run atexit's hooks.
+
+        A child drops those that were added as it imported the main module, so this is called again.
+        """
         if self._pid == os.getpid() and not self._is_closed:
             arguments = self._core, self._table
             self._finalizer = util.Finalize(self, _write_back_last, arguments, exitpriority=-1)
 
-    def _give(self, leaves: Leaves) -> None:
+    def _set_backend(self, backend: Backend) -> None:
         """Give results in another backend than the table's."""
-        self._table.kept = Kept(convert.for_caller(self._view(False), leaves), "the table")
-        self._leaves = leaves
+        self._table.held = HeldDict(convert.for_caller(self._view(False), backend), "the table")
+        self._backend = backend
 
     def _view(self, of_slots: bool) -> Any:
         view = self._core.view(of_slots)
@@ -148,58 +173,63 @@ class RowCache(Closing):
     def _follow(self) -> None:
         if self._is_closed:
             raise RuntimeError("the cache has been closed")
-        self._table.tell(self._core)
+        self._table.sync(self._core)
 
     def _before_use(self) -> None:
         self._follow()
-        if self._is_lent:
+        if self._is_exposed:
             self._core.write_back()  # which takes in what was written to the table
-            self._is_lent = False
+            self._is_exposed = False
 
-    def _lend(self) -> None:
-        """Before the table is handed out."""
+    def _expose_table(self) -> None:
+        """Write back before the caller gets the table, and expect writes to it."""
         self.write_back()
-        self._is_lent = self._exclusive
+        self._is_exposed = self._exclusive
 
-    def _note_writes(self, to_slots: bool = True, to_table: bool = True) -> None:
+    def _after_write(self, to_slots: bool = True, to_table: bool = True) -> None:
         if to_slots and self._slots is not None:
-            self._slots.note_writes()
+            self._slots.after_write()
         if to_table:
-            self._table.kept.note_writes()
+            self._table.held.after_write()
 
     @contextlib.contextmanager
     def _moving_rows(self) -> Iterator[None]:
         """Tells autograd of the rows that come and go."""
         self._before_use()
-        if self._table.kept.td is None:
+        if self._table.held.td is None:
             yield
             return
         before = self.info()
         yield
         after = self.info()
-        self._note_writes(after.rows_in != before.rows_in, after.rows_out != before.rows_out)
+        self._after_write(after.rows_in != before.rows_in, after.rows_out != before.rows_out)
 
     @property
     def table(self) -> Any:
         """A locked view of the table."""
         self._follow()
-        return self._table.kept.lend(self._view(False))
+        return self._table.held.borrowed(self._view(False))
 
     @property
     def slots(self) -> Any:
+        """The locked dict whose rows are the slots. Its values may be written."""
         view = self._view(True)
         if self._slots is None:
-            self._slots = self._table.kept.like(view)
-            weakref.finalize(self, self._slots.seal).atexit = False
-        return self._slots.lend(view)
+            self._slots = self._table.held.like(view)
+            weakref.finalize(self, self._slots.make_read_only).atexit = False
+        return self._slots.borrowed(view)
 
     def _integers(self, values: Any) -> _core.Tensor:
         is_empty = isinstance(values, list | tuple | range) and not values
-        return self._leaves.numbers(np.empty(0, np.int64) if is_empty else values)
+        return self._backend.numbers(np.empty(0, np.int64) if is_empty else values)
 
     def reorder(self, frequencies: Any = None, warm_up: float = 0.7) -> None:
-        """Rank the ids by frequency, and fill `warm_up` of an empty cache with the commonest."""
-        given = () if frequencies is None else (self._leaves.numbers(frequencies),)
+        """Rank the ids by `frequencies`, and fill a share `warm_up` of an empty cache.
+
+        The commonest rows are loaded. Without frequencies the ranks stay, and at first an id is its
+        own rank.
+        """
+        given = () if frequencies is None else (self._backend.numbers(frequencies),)
         with self._moving_rows():
             self._core.reorder(warm_up, *given)
 
@@ -213,9 +243,9 @@ class RowCache(Closing):
         slots = np.empty(wanted.shape, np.int64)
         with self._moving_rows():
             self._core.prepare(wanted, read_only, slots)
-        if is_gpu(self._device) and self._leaves.is_torch:
-            return self._leaves.to_leaf(self._leaves.numbers(slots).clone(place_on(self._device)))
-        return self._leaves.from_numpy(slots)
+        if is_gpu(self._device) and self._backend.is_torch:
+            return self._backend.to_leaf(self._backend.numbers(slots).clone(place_on(self._device)))
+        return self._backend.from_numpy(slots)
 
     def admit(self, id: int, *, read_only: bool = False) -> int:
         """Make one row resident without counting a lookup, and give its slot."""
@@ -223,7 +253,7 @@ class RowCache(Closing):
             return self._core.admit(id, read_only)
 
     def evict(self) -> int:
-        """Write one victim back, free its slot, and give its id."""
+        """Write back the row that the policy chooses, free its slot, and return its id."""
         with self._moving_rows():
             return self._core.evict()
 
@@ -234,10 +264,11 @@ class RowCache(Closing):
         self._core.hold(np.asarray(tensor.clone(place_on("cpu"))).astype(np.int64), whether)
 
     def hold(self, slots: Any) -> None:
-        """Keep the rows in these slots from leaving, until each has been let go as often."""
+        """Keep the rows in these slots from being evicted, until let_go() is called as often."""
         self._hold(slots, True)
 
     def let_go(self, slots: Any) -> None:
+        """Undo one hold() of each of these slots."""
         self._hold(slots, False)
 
     def write_back(self) -> None:
@@ -259,7 +290,10 @@ class RowCache(Closing):
         metadata: Mapping[str, str] | None = None,
         progress: Callable[[int, int], object] | None = None,
     ) -> None:
-        """Write back, and save() the table. The file that it is mapped from is only flushed."""
+        """Write back, and save the table as TensorDict.save() would.
+
+        If the table is mapped from `path`, that file is only flushed.
+        """
         self._before_use()
         if self._table.handle._mapped_from == os.path.realpath(path):
             self.write_back()
@@ -276,19 +310,23 @@ class RowCache(Closing):
     def load_(self, source: Any) -> None:
         """Copy a dict with the table's keys into the table, and drop the resident rows."""
         self._before_use()
-        self._core.load(convert.source(source, self._leaves, self._view(False)._shape))
-        self._note_writes(to_slots=False)
+        self._core.load(convert.source(source, self._backend, self._view(False)._shape))
+        self._after_write(to_slots=False)
 
     def slot_of(self, id: int) -> int | None:
+        """The slot that holds row `id`, or None if it is not resident."""
         return self._core.slot_of(id)
 
     def id_in(self, slot: int) -> int | None:
+        """The id of the row in `slot`, or None if the slot is free."""
         return self._core.id_in(slot)
 
     def rank_of(self, id: int) -> int | None:
+        """The rank of row `id` by reorder(), where 0 is the commonest; None for no such row."""
         return self._core.rank_of(id)
 
     def info(self) -> CacheInfo:
+        """The counters as they are now."""
         return CacheInfo(*self._core.info())
 
     def close(self) -> None:
@@ -299,8 +337,8 @@ class RowCache(Closing):
             self._is_closed = True
             self._finalizer.cancel()
             if self._slots is not None:
-                self._slots.seal()
-            self._table.kept.release()
+                self._slots.make_read_only()
+            self._table.held.release()
             del tables_in_use[self._table], self._table
 
     def __reduce__(self) -> Any:

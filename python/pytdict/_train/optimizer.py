@@ -8,12 +8,13 @@ from collections.abc import Mapping
 from typing import Any, ClassVar, Literal, NamedTuple
 
 from pytdict import _core
-from pytdict._backend.arrays import NUMPY, Leaves
+from pytdict._backend.arrays import NUMPY, Backend
+from pytdict._base.choices import number_of
 from pytdict._device.places import PathLike
 from pytdict._dict.classes import TensorDict
 from pytdict._distributed.communicator import Communicator, collective, communicator_for
 from pytdict._interop import convert
-from pytdict._interop.tracking import Followed
+from pytdict._interop.tracking import TrackedDict
 from pytdict._stored_names import keep_stored_name
 
 Algorithm = Literal["sgd", "adam", "adamw"]
@@ -21,35 +22,48 @@ Scaling = Literal["static", "dynamic"] | None
 Outcome = Literal["accumulated", "updated", "skipped"]
 
 # By their values in C.
-_ALGORITHMS = {"sgd": 1, "adam": 2, "adamw": 3}
-_SCALINGS = {None: 0, "static": 1, "dynamic": 2}
+_ALGORITHMS = ("sgd", "adam", "adamw")  # from 1
+_SCALINGS = (None, "static", "dynamic")
 _OUTCOMES: dict[int, Outcome] = {1: "accumulated", 2: "updated", 3: "skipped"}
 _NEVER = 2**63 - 1
 
 
 @keep_stored_name
 class StepInfo(NamedTuple):
+    """What Optimizer.step() did.
+
+    `outcome` is "updated", "accumulated" if the update waits for more gradients, or "skipped" after
+    an overflow. `norm` is that of the update's gradients, unscaled and before clipping, or None.
+    """
+
     outcome: Outcome
     norm: float | None
-    """Of an update's gradients: unscaled, and before clipping."""
-
-
-def _choose(name: str, value: Any, choices: Mapping[Any, int]) -> int:
-    if value not in choices:
-        raise ValueError(f"{name} is one of {', '.join(map(repr, choices))}, not {value!r}")
-    return choices[value]
 
 
 class Optimizer:
-    """Updates float32 host `parameters` in place, from gradients that the caller gives.
+    """SGD, Adam or AdamW over a dict of float32 parameters on the host, updated in place.
 
-    The options are those of torch.optim, clip_grad_norm_ and GradScaler, and these:
-    `interval` iterations make one update, and the last window of `iterations` may be shorter.
-    `frozen` maps a part of a dotted key to the iteration at which such parameters thaw, or to inf.
-    `rounded` is a dict like the parameters, on any device, that is given them after each update.
+    The caller computes the gradients, and passes them to step(). The options are those of
+    torch.optim, and these:
+
+    - `max_norm`: clip the gradients, as clip_grad_norm_() does.
+    - `interval`: accumulate so many iterations for each update. If there are `iterations` in all,
+      the last update may have fewer.
+    - `frozen`: maps a part of a dotted key to the iteration from which such parameters train, or to
+      inf.
+    - `scaling`: "static" or "dynamic" loss scaling, from `scale`. `growth_factor`, `backoff_factor`
+      and `growth_interval` are as in GradScaler, and `min_scale` is the floor.
+    - `rounded`: a dict like the parameters, of any float dtype and device, that gets a copy of them
+      after each update.
+
+    >>> parameters = TensorDict({"w": np.ones(2, np.float32)})
+    >>> Optimizer(parameters, "sgd", lr=0.5).step({"w": np.array([1, 2], np.float32)}).outcome
+    'updated'
+    >>> parameters["w"].tolist()
+    [0.5, 0.0]
     """
 
-    _leaves: ClassVar[Leaves] = NUMPY
+    _backend: ClassVar[Backend] = NUMPY
 
     def __init__(
         self,
@@ -81,11 +95,11 @@ class Optimizer:
             weight_decay = 0.01 if algorithm == "adamw" else 0
         if scale is not None and scaling is None:
             scaling = "static"
-        self._gives = convert.leaves_of(parameters, self._leaves)
-        self._parameters = Followed(parameters, self._gives)
-        self._rounded = None if rounded is None else Followed(rounded, self._gives)
-        which = _choose("algorithm", algorithm, _ALGORITHMS)
-        kind = _choose("scaling", scaling, _SCALINGS)
+        self._result_backend = convert.backend_of(parameters, self._backend)
+        self._parameters = TrackedDict(parameters, self._result_backend)
+        self._rounded = None if rounded is None else TrackedDict(rounded, self._result_backend)
+        which = 1 + number_of("algorithm", algorithm, _ALGORITHMS)
+        kind = number_of("scaling", scaling, _SCALINGS)
         beta1, beta2 = betas
         self._core = _core.Optimizer(
             self._parameters.handle(),
@@ -96,28 +110,30 @@ class Optimizer:
             (kind, scale or 0, growth_factor, backoff_factor, growth_interval, min_scale),
         )
 
-    def _followed(self) -> _core.Optimizer:
+    def _current_core(self) -> _core.Optimizer:
         """The library's optimizer, once it knows where the leaves are now."""
         for it in filter(None, (self._parameters, self._rounded)):
             it.handle()
         return self._core
 
-    def _note_writes(self) -> None:
-        """Autograd then refuses a graph that was built on the old values."""
+    def _after_write(self) -> None:
+        """Bump the versions, so that autograd refuses a graph built on the old values."""
         for it in filter(None, (self._parameters, self._rounded)):
-            it.note_writes()
+            it.after_write()
 
     @property
     def parameters(self) -> Any:
+        """The dict that is being trained."""
         return self._parameters.td
 
     @property
     def iteration(self) -> int:
-        """The number of the coming one, from 0."""
+        """The number of the next iteration, counting from 0."""
         return self._core.numbers()[0]
 
     @property
     def lr(self) -> float:
+        """The learning rate. Set it between steps to follow a schedule."""
         return self._core.numbers()[1]
 
     @lr.setter
@@ -126,53 +142,60 @@ class Optimizer:
 
     @property
     def scale(self) -> float:
+        """The present loss scale, which is 1 without scaling."""
         return self._core.numbers()[2]
 
     @property
     def loss_factor(self) -> float:
-        """What to multiply the coming loss by: the scale, over the length of its window."""
+        """What to multiply the next loss by: the scale, over the iterations in this update."""
         return self._core.numbers()[3]
 
     def step(self, gradients: Any, *, comm: Any = None) -> StepInfo:
-        """One iteration. With one more batch dim than the parameters, each row is a worker's.
+        """Take one iteration's gradients, and update the parameters if an update is due.
 
-        With `comm`, a Communicator or one of mpi4py's, all its ranks step on their mean gradient.
+        `gradients` has the parameters' keys. If it has one more batch dim, each row is a worker's
+        gradient. With `comm`, a Communicator or one of mpi4py's, all its ranks step on their mean
+        gradient.
         """
         if comm is None:
             return self._step(gradients, None)
         return collective(lambda ranks: self._step(gradients, ranks))(communicator_for(comm))
 
     def _step(self, gradients: Any, ranks: Communicator | None) -> StepInfo:
-        td, core = convert.source(gradients, self._gives), self._followed()
+        td, core = convert.source(gradients, self._result_backend), self._current_core()
         outcome, norm = ranks._core.step(core, td) if ranks else core.step(td)
         if _OUTCOMES[outcome] == "updated":
-            self._note_writes()
+            self._after_write()
         return StepInfo(_OUTCOMES[outcome], None if norm < 0 else norm)
 
     def state_dict(self) -> Any:
-        """All that a run needs to go on. It aliases the parameters: clone() it to keep it."""
+        """A dict of the parameters, moments, counters and options, to resume a run from.
+
+        It aliases the parameters, so clone() it to keep it.
+        """
         state = self._state()
         if isinstance(self._parameters.td, _core.Dict):
-            return convert.for_caller(state, self._gives)
+            return convert.for_caller(state, self._result_backend)
         # Only the caller's own tensors follow their memory.
-        result = convert.torch_handles().from_handle(state)
+        result = convert.torch_layer().from_handle(state)
         with result.unlock_():
-            result["parameters"] = convert.torch_handles().detached(self._parameters.td)
+            result["parameters"] = convert.torch_layer().detached(self._parameters.td)
         return result
 
     def _state(self) -> Any:
-        return self._followed().state()
+        return self._current_core().state()
 
     def load_state_dict(self, state: Any) -> None:
-        """Copy it in, the parameters and options too. One that does not fit changes nothing.
+        """Copy in what state_dict() gave. A state that does not fit changes nothing.
 
-        An `interval` or `iterations` that this optimizer was given stays.
+        The parameters and options are restored too, except an `interval` or `iterations` that this
+        optimizer was given.
         """
-        self._followed().load(convert.source(state, self._gives))
-        self._note_writes()
+        self._current_core().load(convert.source(state, self._result_backend))
+        self._after_write()
 
     def save(self, path: PathLike) -> None:
-        """Write state_dict() safely: as a native file, unless the path names another format."""
+        """Write state_dict() to a file: a .tdict file, unless the path names another format."""
         name: Any = _core.format_for_path(os.fsencode(path)) or "native"
         self._state().save(path, format=name)
 

@@ -1,7 +1,7 @@
-"""Whether a ledger is the last holder of memory that came from NumPy or PyTorch.
+"""Whether a ledger is the last holder of a payload that came from NumPy or PyTorch.
 
-The library counts the references to its own memory. For an array's it has to ask the owner: each
-loan holds one reference to that, so any further one is the caller's.
+The library counts the references to its own memory, but for an array's it has to ask the owner.
+Each borrowed payload holds one reference to that owner, so any further one is the caller's.
 """
 
 from __future__ import annotations
@@ -15,26 +15,26 @@ from typing import Any
 import numpy as np
 
 from pytdict import _core
-from pytdict._backend.arrays import Leaves
+from pytdict._backend.arrays import Backend
 from pytdict._backend.from_torch import is_torch_tensor, refuse_grad
 
 # By the address of a payload: the array or torch storage that owns its memory.
 _owners: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
-def borrow(payload: Any, leaves: Leaves) -> _core.Tensor:
-    """It holds a view that nobody else has, and not the caller's own object."""
+def borrow(payload: Any, backend: Backend) -> _core.Tensor:
+    """The payload as the library's tensor, which holds a new view and not the caller's object."""
     if is_torch_tensor(payload):
         refuse_grad(payload)
-        tensor = leaves.to_keep(payload.data)
+        tensor = backend.to_keep(payload.data)
         _owners[payload.data_ptr()] = payload.untyped_storage()
         return tensor
     if type(payload) is np.ndarray:
         view = payload.view()
         if isinstance(view.base, np.ndarray) and view.base.base is None:
             _owners[view.ctypes.data] = view.base
-        return leaves.to_keep(view)
-    tensor = leaves.to_keep(payload)
+        return backend.to_keep(view)
+    tensor = backend.to_keep(payload)
     is_literal = isinstance(payload, list | tuple | range | int | float | complex | np.generic)
     return tensor.clone(None) if is_literal else tensor
 
@@ -46,21 +46,21 @@ def _references(address: int) -> int:
     return count - 1  # the storage's Python object is one
 
 
-def _are_given_up(moving: dict[int, int], ledger: _core.Ledger) -> bool:
+def _are_unreachable(moving: dict[int, int], ledger: _core.Ledger) -> bool:
     if not all(address in _owners for address in moving.values()):
         return False
     if not (shared := [address for address in moving.values() if _references(address) > 1]):
         return True
-    loans = Counter(id(_owners.get(address)) for address in ledger.loans(False).values())
-    return all(_references(address) <= loans[id(_owners[address])] for address in shared)
+    ours = Counter(id(_owners.get(address)) for address in ledger.loans(False).values())
+    return all(_references(address) <= ours[id(_owners[address])] for address in shared)
 
 
-def check_given_up(moving: dict[int, int], ledger: _core.Ledger) -> None:
-    """Refuse to move loans whose memory the caller can still reach."""
-    if not moving or _are_given_up(moving, ledger):
+def check_unreachable(moving: dict[int, int], ledger: _core.Ledger) -> None:
+    """Refuse to move borrowed payloads whose memory the caller can still reach."""
+    if not moving or _are_unreachable(moving, ledger):
         return
     gc.collect()
-    if not _are_given_up(moving, ledger):
+    if not _are_unreachable(moving, ledger):
         raise RuntimeError(
             "the payload cannot move, since it shares its memory with an array or tensor that "
             "would not follow; delete that, or give it its own: t.reset_payload(t.clone())"

@@ -6,8 +6,8 @@ import enum
 from typing import Any, ClassVar, Literal, Self
 
 from pytdict import _core
-from pytdict._backend.arrays import NUMPY, Leaves, is_array
-from pytdict._backend.from_torch import note_write
+from pytdict._backend.arrays import NUMPY, Backend, is_array
+from pytdict._backend.from_torch import bump_versions
 from pytdict._device.places import Device, device_name, place_on
 from pytdict._stored_names import keep_stored_name
 from pytdict._train import payloads
@@ -18,11 +18,18 @@ _ANY_STATE = -1
 
 @keep_stored_name
 class State(enum.IntEnum):
-    FREE = 0  # exactly when there is no payload
-    HOLD = 1  # idle; the three HOLD states may be evicted
+    """What a StatefulTensor is being used for, which decides whether its ledger may move it.
+
+    - `FREE`: it has no payload.
+    - `HOLD`, `HOLD_AFTER_FWD`, `HOLD_AFTER_BWD`: it is idle, and may be evicted.
+    - `COMPUTE`: it is in use, and wanted on the ledger's device.
+    """
+
+    FREE = 0
+    HOLD = 1
     HOLD_AFTER_FWD = 2
     HOLD_AFTER_BWD = 3
-    COMPUTE = 4  # in use, and wanted on the device
+    COMPUTE = 4
 
 
 def _code_of(state: State | None) -> int:
@@ -30,13 +37,19 @@ def _code_of(state: State | None) -> int:
 
 
 class Ledger:
-    """Counts stateful tensors, and moves them between a fast tier and a slow one.
+    """Tracks stateful tensors, and moves them between a fast device and slower memory.
 
-    `device` is the fast tier: the first GPU, or "ram" without one. The slow tier is pinned memory
-    for a GPU and nameless files for "ram", unless it is named.
+    `device` is the fast tier: by default the first GPU, or "ram" without one. `slow_tier` is by
+    default pinned memory for a GPU, and nameless files for "ram".
+
+    >>> ledger = Ledger("ram")
+    >>> tensor = StatefulTensor(ledger, np.zeros(4), State.COMPUTE)
+    >>> ledger.place()
+    >>> tensor.device, ledger.bytes("ram")
+    ('ram', 32)
     """
 
-    _leaves: ClassVar[Leaves] = NUMPY
+    _backend: ClassVar[Backend] = NUMPY
 
     def __init__(
         self, device: Device = None, *, slow_tier: Literal["pinned", "file"] | None = None
@@ -48,23 +61,25 @@ class Ledger:
 
     @property
     def device(self) -> Any:
-        return self._leaves.device(self._core.device())
+        """The fast device, to which place() brings the tensors in use."""
+        return self._backend.device(self._core.device())
 
     def count(self, state: State | None = None) -> int:
         """How many tensors it has, or how many in `state`."""
         return self._core.count(_code_of(state))
 
     def bytes(self, device: Device, state: State | None = None) -> int:
-        """Of its tensors on `device`, or of those in `state`. Tied ones count once."""
+        """The size of its tensors on `device`, or of those in `state`. Tied ones count once."""
         return self._core.bytes(device_name(device), _code_of(state))
 
     def place(self) -> None:
-        """One step of a pass: bring the COMPUTE tensors to the device, evicting held ones.
+        """Bring the COMPUTE tensors to the device, and evict held ones to make room.
 
-        The first pass may fill 20% of the capacity, and records the order of use. Later ones may
-        fill 90%, less other use. If evicting would free too little: MemoryError, and nothing moves.
+        Call it at each step of a pass. The first pass may fill 20% of the device's capacity, and
+        records the order of use. Later ones may fill 90%, less the other use. If evicting would
+        free too little, it raises MemoryError and moves nothing.
         """
-        payloads.check_given_up(self._core.loans(True), self._core)
+        payloads.check_unreachable(self._core.loans(True), self._core)
         self._core.place()
 
     def note_other_use(self, bytes: int) -> None:
@@ -72,21 +87,24 @@ class Ledger:
         self._core.note_other_use(bytes)
 
     def end_pass(self) -> None:
+        """Mark the end of a pass, so that the next place() is the first step of another."""
         self._core.end_pass()
 
 
 class StatefulTensor:
-    """A payload, which is shared and not copied, with a state. It has its ledger's backend.
+    """An array or tensor, the payload, with a State by which its ledger moves it.
 
-    Payloads of one ledger that overlap move together. One that shares its memory with any other
-    array, tensor or dict refuses to move, as that would not follow.
+    The payload is not copied. Payloads of one ledger that overlap move together. A payload that
+    shares its memory with any other array, tensor or dict refuses to move, since that would be left
+    behind. `tensor.ledger` is its ledger, whose kind decides whether payloads come back as arrays
+    or as torch tensors.
     """
 
     def __init__(self, ledger: Ledger, payload: Any = None, state: State | None = None) -> None:
         if not isinstance(ledger, Ledger):
             raise TypeError(f"expected a Ledger, not {type(ledger).__name__}")
-        self.ledger, self._leaves = ledger, ledger._leaves
-        given = () if payload is None else (payloads.borrow(payload, self._leaves),)
+        self.ledger, self._backend = ledger, ledger._backend
+        given = () if payload is None else (payloads.borrow(payload, self._backend),)
         self._core = _core.Stateful(ledger._core, *given)
         if state is not None:
             self.state = state
@@ -103,7 +121,7 @@ class StatefulTensor:
 
     @property
     def state(self) -> State:
-        """Setting FREE drops the payload, and from there only a new payload leads out."""
+        """Its State, which can be set. FREE drops the payload, and lasts until it gets another."""
         return State(self._core.state())
 
     @state.setter
@@ -114,30 +132,32 @@ class StatefulTensor:
     def payload(self) -> Any:
         """An array over its memory, or None. While that array lives, the payload stays put."""
         tensor = self._core.payload()
-        return tensor and self._leaves.to_leaf(tensor)
+        return tensor and self._backend.to_leaf(tensor)
 
     @property
     def device(self) -> Any:
-        """None if it is FREE."""
+        """Where the payload is, or None if it is FREE."""
         tensor = self._core.payload()
-        return tensor and self._leaves.device(tensor.device)
+        return tensor and self._backend.device(tensor.device)
 
     @property
     def shape(self) -> Any:
-        return self._leaves.size(self._tensor().shape)
+        """The payload's shape. A FREE tensor raises RuntimeError."""
+        return self._backend.size(self._tensor().shape)
 
     @property
     def dtype(self) -> Any:
-        return self._leaves.dtype(self._tensor().dtype)
+        """The payload's dtype. A FREE tensor raises RuntimeError."""
+        return self._backend.dtype(self._tensor().dtype)
 
     def reset_payload(self, payload: Any) -> Self:
-        """Swap in another. FREE becomes HOLD, and other states stay."""
-        self._core.reset_payload(payloads.borrow(payload, self._leaves))
+        """Replace the payload, with no copy. FREE becomes HOLD, and other states stay."""
+        self._core.reset_payload(payloads.borrow(payload, self._backend))
         return self
 
     def copy_payload_(self, values: Any) -> Self:
-        """Overwrite the values, in row-major order, with as many of any shape and dtype."""
-        self._core.copy_payload(self._leaves.numbers(values))
+        """Overwrite the payload, in row-major order, with as many values of any shape."""
+        self._core.copy_payload(self._backend.numbers(values))
         return self
 
     def relay(self, taker: StatefulTensor) -> None:
@@ -147,10 +167,10 @@ class StatefulTensor:
         self._core.relay(taker._core)
 
     def move_(self, device: Device) -> Self:
-        """Keeping the state. On the CPU it goes to the ledger's slow tier."""
+        """Move the payload to `device`, keeping the state. "cpu" is the ledger's slow tier."""
         name = device_name(device)
-        if (loans := self._core.loans()) and self._tensor().device != name:
-            payloads.check_given_up(loans, self.ledger._core)
+        if (borrowed := self._core.loans()) and self._tensor().device != name:
+            payloads.check_unreachable(borrowed, self.ledger._core)
         self._core.move(name)
         return self
 
@@ -161,12 +181,12 @@ class StatefulTensor:
         if isinstance(target, StatefulTensor):
             self._core.move_into(target._tensor())
         elif is_array(target):
-            self._core.move_into(self._leaves.numbers(target))
-            note_write(target)
+            self._core.move_into(self._backend.numbers(target))
+            bump_versions(target)
         else:
             raise TypeError(f"expected an array or a StatefulTensor, not {type(target).__name__}")
 
     def clone(self, device: Device = None) -> Any:
-        """A plain array in new memory, on `device` or the payload's."""
+        """A copy of the payload as a plain array, on `device` or the payload's own."""
         where = None if device is None else place_on(device_name(device))
-        return self._leaves.to_leaf(self._tensor().clone(where))
+        return self._backend.to_leaf(self._tensor().clone(where))

@@ -7,27 +7,27 @@ from typing import Any
 from pytdict import _core
 from pytdict._dict.files import tables_in_use
 from pytdict._interop import convert
-from pytdict._interop.tracking import Kept
+from pytdict._interop.tracking import HeldDict
 
 
 class Table:
     """The caller's dict behind a cache or bag, which may be given other memory between calls."""
 
     def __init__(self, td: Any) -> None:
-        self.td, self.kept = td, Kept(td, "the table")
-        self.handle = self.kept.handle
+        self.td, self.held = td, HeldDict(td, "the table")
+        self.handle = self.held.handle
         self._places = self._find_places()
         tables_in_use[self] = self.handle
 
     def _find_places(self) -> Any:
-        return None if self.handle is self.td else convert.torch_handles().places_of(self.td)
+        return None if self.handle is self.td else convert.torch_layer().places_of(self.td)
 
-    def tell(self, core: _core.Cache | _core.Bag) -> None:
+    def sync(self, core: _core.Cache | _core.Bag) -> None:
         """Point the library at what the dict has now."""
         if (places := self._find_places()) == self._places:
             core.follow(self.handle, False)
             return
-        kept = Kept(self.td, "the table")
-        core.follow(kept.handle, True)
-        self.kept, self.handle, self._places = kept, kept.handle, places
+        held = HeldDict(self.td, "the table")
+        core.follow(held.handle, True)
+        self.held, self.handle, self._places = held, held.handle, places
         tables_in_use[self] = self.handle

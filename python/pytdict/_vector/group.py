@@ -18,7 +18,7 @@ from pytdict._ipc.task import Task
 from pytdict._vector.buffers import Buffers, map_tree
 from pytdict._vector.failure import Failure
 
-# Integer commands are not pickled. Any other is a method of Group and its arguments.
+# Integer commands are not pickled. Any other is a method of EnvGroup and its arguments.
 STEP, NOTHING = range(2)
 
 EnvMaker: TypeAlias = Callable[[], Env[Any, Any]]
@@ -28,7 +28,7 @@ Extras: TypeAlias = tuple[Infos, list[Any]] | None
 
 
 @dataclass(frozen=True)
-class Plan:
+class GroupConfig:
     """What all the groups have in common. Workers inherit it, so it need not be picklable."""
 
     env_fns: Sequence[EnvMaker]
@@ -40,18 +40,20 @@ class Plan:
     autoreset_mode: AutoresetMode
 
 
-class Group:
-    def __init__(self, plan: Plan, rows: range) -> None:
+class EnvGroup:
+    """The environments of one process, and their rows of the shared buffers."""
+
+    def __init__(self, config: GroupConfig, rows: range) -> None:
         self.rows = rows
-        self._plan = plan
+        self._config = config
         self._own = slice(rows.start, rows.stop)
-        self._buffers = plan.buffers.view(rows)
-        self._resets_at_once = plan.autoreset_mode is AutoresetMode.SAME_STEP
+        self._buffers = config.buffers.view(rows)
+        self._resets_at_once = config.autoreset_mode is AutoresetMode.SAME_STEP
         self._envs: list[Env[Any, Any]] = []
         self._observations: list[Any] = [None] * len(rows)
         self._ended = [False] * len(rows)
 
-    def obey(self, command: Any) -> Any:
+    def execute(self, command: Any) -> Any:
         if type(command) is not int:
             return command[0](self, *command[1:])
         if command == NOTHING:
@@ -60,30 +62,30 @@ class Group:
         shared = self._buffers.actions
         if type(shared) is np.ndarray:
             return self._step(shared.copy())
-        return self._step(iterate(self._plan.action_space, map_tree(np.ndarray.copy, shared)))
+        return self._step(iterate(self._config.action_space, map_tree(np.ndarray.copy, shared)))
 
     def start(self) -> None:
         for number in self.rows:
-            self._envs.append(self._plan.env_fns[number]())
+            self._envs.append(self._config.env_fns[number]())
             self._check_spaces(number, self._envs[-1])
 
     def _check_spaces(self, number: int, env: Env[Any, Any]) -> None:
-        plan, found = self._plan, env.observation_space
-        wanted = plan.single_observation_space
-        if plan.same_observation_spaces and found != wanted:
+        config, found = self._config, env.observation_space
+        wanted = config.single_observation_space
+        if config.same_observation_spaces and found != wanted:
             raise RuntimeError(
                 f"environment {number} has the observation space {found}, not {wanted}; "
                 "if that is intended, pass observation_mode='different'"
             )
-        if not plan.same_observation_spaces and not is_space_dtype_shape_equiv(found, wanted):
+        if not config.same_observation_spaces and not is_space_dtype_shape_equiv(found, wanted):
             raise RuntimeError(
                 f"environment {number} has the observation space {found}, "
                 f"whose shape or dtype is not that of {wanted}"
             )
-        if env.action_space != plan.single_action_space:
+        if env.action_space != config.single_action_space:
             raise RuntimeError(
                 f"environment {number} has the action space {env.action_space}, "
-                f"not {plan.single_action_space}"
+                f"not {config.single_action_space}"
             )
 
     def observation_spaces(self) -> list[Space[Any]]:
@@ -114,7 +116,7 @@ class Group:
         # Not strict: running off the end of an array costs an exception.
         for i, env, action in zip(range(len(ended)), self._envs, actions, strict=False):
             if ended[i]:
-                if self._plan.autoreset_mode is AutoresetMode.DISABLED:
+                if self._config.autoreset_mode is AutoresetMode.DISABLED:
                     raise AssertionError(f"environment {first + i} has ended and needs a reset")
                 observations[i], info = env.reset()
                 rewards[i] = 0.0
@@ -156,8 +158,8 @@ class Group:
 
 
 def run_in_worker(task: Task) -> Any:
-    group: Group = task.context
+    group: EnvGroup = task.context
     try:
-        return group.obey(task.command)
+        return group.execute(task.command)
     except Exception as error:
         return Failure(error, group.rows)

@@ -1,4 +1,4 @@
-"""All the groups of a vector environment: one in each worker, and perhaps one in this process."""
+"""The workers of a vector environment. Each steps one group, and this process may step another."""
 
 from __future__ import annotations
 
@@ -16,19 +16,19 @@ from gymnasium.vector.utils import clear_mpi_env_vars
 from pytdict._errors import WorkerError
 from pytdict._ipc.pool import Pool
 from pytdict._vector.failure import Failure
-from pytdict._vector.group import NOTHING, Group, Plan, run_in_worker
+from pytdict._vector.group import NOTHING, EnvGroup, GroupConfig, run_in_worker
 
 
-class Team:
-    def __init__(self, plan: Plan, workers: int, isolated: bool, pin: bool) -> None:
+class Workers:
+    def __init__(self, config: GroupConfig, workers: int, isolated: bool, pin: bool) -> None:
         groups = workers if isolated else workers + 1
         # Rounded so that this process, which comes last and has other work, never has the most.
-        bounds = [-(-len(plan.env_fns) * group // groups) for group in range(groups + 1)]
+        bounds = [-(-len(config.env_fns) * group // groups) for group in range(groups + 1)]
         shares = [range(*pair) for pair in itertools.pairwise(bounds)]
         self._shares = shares
-        self._local = None if isolated else Group(plan, shares[-1])
+        self._local = None if isolated else EnvGroup(config, shares[-1])
         self._command: Any = None
-        self.is_settled = True
+        self.is_drained = True
         """False from a send() until all its answers are in, which an exception can prevent."""
         # The CPU that wakes the workers is busy just then, so the kernel would put two on another.
         cpus = sorted(os.sched_getaffinity(0))
@@ -37,25 +37,25 @@ class Team:
                 run_in_worker,
                 workers=workers,
                 cpus=cpus if pin and workers == len(cpus) else None,
-                init=lambda task: Group(plan, shares[task.worker]),
+                init=lambda task: EnvGroup(config, shares[task.worker]),
                 exit=lambda task: task.context.close(),
                 # Workers' global generators repeat from run to run only if this process's does.
                 seed=zlib.crc32(pickle.dumps(np.random.get_state())),
             )
 
-    def settle(self) -> None:
+    def drain(self) -> None:
         """Let an abandoned command finish, and drop its answers."""
-        while not self.is_settled:
+        while not self.is_drained:
             try:
                 self.pool.run(NOTHING)
-                self.is_settled = True
+                self.is_drained = True
             except WorkerError as error:
                 if not error.alive:
                     self._explain(error)
                     raise
 
     def send(self, command: Any) -> None:
-        self.is_settled = False
+        self.is_drained = False
         self._command = command
         self.pool.send(command)
 
@@ -64,7 +64,7 @@ class Team:
         own = []
         if self._local:
             started = 0 if timeout is None else time.monotonic()
-            own.append(self._local.obey(self._command))
+            own.append(self._local.execute(self._command))
             timeout = timeout and max(started + timeout - time.monotonic(), 0)
         try:
             answers = [*self.pool.wait(timeout=timeout).values(), *own]
@@ -73,7 +73,7 @@ class Team:
         except WorkerError as error:
             self._explain(error)
             raise
-        self.is_settled = True
+        self.is_drained = True
         for answer in answers:
             if type(answer) is Failure:
                 raise answer.exception()

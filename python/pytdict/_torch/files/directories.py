@@ -116,7 +116,7 @@ def _levels(folder: Path) -> Iterator[tuple[Path, Meta]]:
 
 
 def _leaf_files(folder: Path, meta: Meta) -> Iterator[tuple[Path, int]]:
-    """Each with the fewest bytes that it can have."""
+    """The file of each leaf, with the fewest bytes that it can have."""
     for key, entry in _entries(meta):
         if "dtype" not in entry or "shape" not in entry:
             continue
@@ -147,7 +147,7 @@ def has_unbatched(root: Path) -> bool:
 
 
 def plain_tree(folder: Path) -> Meta | None:
-    """Its metadata with each child's in place, if it is dense dicts of ordinary leaves."""
+    """A directory's metadata, nested; or None unless it is dense dicts of ordinary leaves."""
     meta = read_meta(folder)
     if meta.get("_type") != _DENSE:
         return None
@@ -202,7 +202,7 @@ def _stand_in(leaf: Any, path: Path, mappings: Mappings) -> Any:
 
 
 def _file_names(td: Any, folder: Path) -> Iterator[tuple[Any, str, Path]]:
-    """For each leaf, after its dict and its key."""
+    """For each leaf: the dict that holds it, its key, and the path of its file."""
     if (inner := access.unwrapped(td)) is not td:
         yield from _file_names(inner, folder / "_tensordict" if is_tensorclass(td) else folder)
     elif isinstance(td, TheirStack):
@@ -217,17 +217,18 @@ def _file_names(td: Any, folder: Path) -> Iterator[tuple[Any, str, Path]]:
                 yield from _file_names(value, folder / name)
 
 
-def _keep_files(td: Any, path: Path, draft: Path) -> dict[Path, tuple[Any, str, Any]]:
+def _keep_files(td: Any, path: Path, temporary: Path) -> dict[Path, tuple[Any, str, Any]]:
     """Leaves that are in `path` already keep their files, so that every mapping of them lasts.
 
-    Each is replaced by one that claims to be in the draft, which tensordict then does not write.
+    Each is replaced by one that claims to be in the temporary directory, which tensordict then does
+    not write.
     """
     kept, mappings = {}, Mappings()
     for level, key, name in _file_names(td, Path()):
         leaf = access.entries(level)[key]
         if (stand_in := _stand_in(leaf, path / name, mappings)) is not None:
             kept[name] = level, key, leaf
-            access.replace_entries(level, {key: mapped.in_file(stand_in, str(draft / name))})
+            access.replace_entries(level, {key: mapped.in_file(stand_in, str(temporary / name))})
     return kept
 
 
@@ -237,20 +238,20 @@ def replace(td: Any, prefix: Path, write: Callable[[Path], Any]) -> Any:
     path.parent.mkdir(parents=True, exist_ok=True)
 
     def fill(name: str) -> Any:
-        draft, result = Path(name), None
-        kept = _keep_files(td, path, draft)
+        temporary, result = Path(name), None
+        kept = _keep_files(td, path, temporary)
         try:
-            _check_room(td, draft, [access.entries(it)[key] for it, key, _ in kept.values()])
-            result = write(draft)
+            _check_room(td, temporary, [access.entries(it)[key] for it, key, _ in kept.values()])
+            result = write(temporary)
         finally:
             for it in (td,) if result is None else (td, result):
-                mapped.rename_directory(it, draft, prefix)
+                mapped.rename_directory(it, temporary, prefix)
             for file, (level, key, leaf) in kept.items():
                 if result is not td or mapped.file_of(leaf) == str(prefix.absolute() / file):
                     access.replace_entries(level, {key: leaf})
         for file in kept:
-            if not (draft / file).exists():
-                (draft / file).mkdir()  # which stands for the file that is to stay
+            if not (temporary / file).exists():
+                (temporary / file).mkdir()  # which stands for the file that is to stay
         return result
 
     return _core.replace_directory(os.fsencode(path), fill)

@@ -36,11 +36,11 @@ def attach(cls: Any, /, name: str, mode: Mode = "r+") -> Any:
     return opened(Handle.attach(name, mode))
 
 
-def _outline(tree: directories.Meta) -> Any:
-    """Leaves come first, as in tensordict."""
+def _skeleton(tree: directories.Meta) -> Any:
+    """The dict that a directory describes, with None for each leaf. Leaves come first."""
     described = {key: it for key, it in tree.items() if isinstance(it, dict)}
     found: dict[str, Any] = {key: None for key, it in described.items() if "tree" not in it}
-    found |= {key: _outline(it["tree"]) for key, it in described.items() if "tree" in it}
+    found |= {key: _skeleton(it["tree"]) for key, it in described.items() if "tree" in it}
     device, names = tree.get("device", "None"), tree.get("_names")
     names = names if isinstance(names, list) and any(names) else None
     return access.new_torch_dict(found, tree["shape"], None if device == "None" else _CPU, names)
@@ -54,7 +54,7 @@ def _load_ordinary(folder: Path, mode: str | None) -> Any:
         handle = Handle._open(folder, "c" if mode == "r" else "r+")
         if handle._has_unbatched():
             return None
-        td = bind_files(_outline(tree), handle, folder, mode)
+        td = bind_files(_skeleton(tree), handle, folder, mode)
         return file_metadata.keep_metadata(td, handle._get_metadata())
     except (RuntimeError, OSError):
         return None
@@ -63,10 +63,10 @@ def _load_ordinary(folder: Path, mode: str | None) -> Any:
 def load_memmap(
     cls: Any, /, prefix: Any, device: Any = None, non_blocking: bool = False, **options: Any
 ) -> Any:
-    """As in tensordict, but a pickle in the directory is loaded only with `allow_pickle=True`.
+    """Map a saved dict of any format. It takes tensordict's arguments.
 
-    It also opens the library's other formats. Writes reach a directory or a .tdict file; for other
-    formats they stay in this process.
+    Writes reach a directory or a .tdict file, and for other formats stay in this process. A pickle
+    in a directory is loaded only with `allow_pickle=True`.
     """
     check_not_borrowed(options.get("out"))
     if isinstance(prefix, str | os.PathLike) and os.path.isdir(prefix):
@@ -122,7 +122,7 @@ _load_inherited = classes.adopting(TheirDict.load_memmap.__func__)
 
 
 def from_consolidated(cls: Any, /, filename: Any, *args: Any, **options: Any) -> Any:
-    """As in tensordict. It also opens a .tdict file."""
+    """Map a file that consolidate() wrote, or a .tdict file."""
     if format_of(filename) == "native":
         return opened(Handle.from_consolidated(filename))
     td = file_metadata.mark_unbatched(_from_consolidated(cls, filename, *args, **options))
@@ -167,9 +167,9 @@ def load_memmap_(td: Any, prefix: Any, *args: Any, **options: Any) -> Any:
         if (path / directories.META).exists():
             directories.check_whole(path)
         # With the flag of a mapped dict, the last step would be to save it again.
-        twin = access.twin(td)
+        theirs = access.in_their_class(td)
         td._their_class.load_memmap_(
-            twin.unlock_() if was_mapped else twin, prefix, *args, **options
+            theirs.unlock_() if was_mapped else theirs, prefix, *args, **options
         )
         td._file_metadata = file_metadata.metadata_in(prefix)
 

@@ -30,7 +30,7 @@ def keep_metadata(td: Any, text: str | None) -> Any:
 
 
 def as_text(metadata: Mapping[str, str]) -> str:
-    """Checked by the library, which must be able to read it back."""
+    """Metadata as JSON, checked by the library, which must be able to read it back."""
     handle = Handle({})
     handle._set_metadata(json.dumps(dict(metadata)))
     return handle._get_metadata() or "{}"
@@ -45,7 +45,7 @@ def _meta_of_root(folder: Path) -> Path:
 
 
 def metadata_in(path: Any) -> str | None:
-    """Of what tensordict has just loaded, which may be more than the library can."""
+    """The metadata of a path that tensordict has loaded, even if the library cannot open it."""
     if not isinstance(path, str | os.PathLike):
         return None
     if Path(path, "meta.json").exists():
@@ -59,7 +59,7 @@ def metadata_in(path: Any) -> str | None:
 
 
 def add_metadata(result: Any, text: str | None, folder: Path) -> Any:
-    """To the directory that tensordict has written, which gave `result`."""
+    """Add metadata to a directory that tensordict has written, and to its `result`."""
     if text:
         meta = _meta_of_root(folder)
         meta.write_text(json.dumps({METADATA_KEY: text} | json.loads(meta.read_bytes())))
@@ -71,7 +71,7 @@ def keep_class(td: Any, name: str, keys: Iterable[str]) -> None:
 
 
 def as_plain(data: Any, td: Any) -> Any:
-    """`td`, a new dict that is to be saved in place of `data`."""
+    """Give `td`, which is to be saved in place of `data`, the class name and metadata of that."""
     if is_tensorclass(data):
         is_stack = isinstance(td, TheirStack)
         for level in td.tensordicts if is_stack else [td]:
@@ -96,7 +96,7 @@ def put_on_handle(data: Any, handle: Any) -> Any:
 
 
 def would_be_lost(td: Any, in_one_file: bool) -> bool:
-    """If tensordict saved it."""
+    """Whether tensordict's own save would drop metadata, a class name or an unbatched tensor."""
     return bool(
         (in_one_file and td._file_metadata)
         or any(getattr(level, "_saved_class", None) for level in access.dense_levels(td))
@@ -105,7 +105,7 @@ def would_be_lost(td: Any, in_one_file: bool) -> bool:
 
 
 def mark_unbatched(td: Any) -> Any:
-    """Those that older releases saved as other leaves, and that do not fit the batch size."""
+    """Make UnbatchedTensors of leaves that do not fit the batch size, as older files have."""
     for level in access.dense_levels(td):
         batch = level.batch_size
         misfits = {

@@ -19,7 +19,7 @@ from tensordict.utils import TensorDictFuture
 
 from pytdict import _core
 from pytdict._backend.mappings import Mappings
-from pytdict._backend.storage import lend
+from pytdict._backend.storage import to_torch
 from pytdict._device.places import PathLike, place
 from pytdict._dict.classes import TensorDict as Handle
 from pytdict._dict.files import Format, check_not_in_use, format_for
@@ -38,7 +38,7 @@ _RESERVED_KEYS = {"shape", "device", "_type"}
 
 
 def format_of(prefix: Any) -> str | None:
-    """Of a single file that only the library knows."""
+    """The format that the path names, if it is a single file that tensordict cannot read."""
     name = None if prefix is None else _core.format_for_path(os.fsencode(prefix))
     return None if name in ("memmap", "tdz") else name
 
@@ -78,7 +78,7 @@ def _follow(td: Any, handle: Any) -> Any:
 
 
 def _writes_to_file(td: Any, path: PathLike) -> bool:
-    """Through a mapping of tensordict's, of which the library knows nothing."""
+    """Whether a leaf writes to the file through a mapping that tensordict made."""
     theirs = [
         leaf
         for leaf in access.tensors_in(td)
@@ -137,14 +137,14 @@ def _replace_file(td: Any, path: Path, write: Callable[[Path], Any]) -> Any:
         )
 
     def work(folder: str) -> Any:
-        draft = Path(folder, path.name)
-        result = write(draft)
+        temporary = Path(folder, path.name)
+        result = write(temporary)
         _waited_for(result)
         if path.exists():
-            shutil.copymode(path, draft)
-        _sync(draft)
-        os.replace(draft, path)
-        return draft, result
+            shutil.copymode(path, temporary)
+        _sync(temporary)
+        os.replace(temporary, path)
+        return temporary, result
 
     done = _core.beside(os.fsencode(path), work)
     _sync(path.parent)
@@ -159,12 +159,12 @@ def _archive(td: Any, path: Path, inherited: Callable[..., Any], options: dict[s
     own, options["archive"] = access.saved_path(td), True
     access.set_saved_path(td, None)
     try:
-        draft, result = _replace_file(
+        temporary, result = _replace_file(
             td, path.resolve(), lambda it: inherited(td, it, True, **options)
         )
     finally:
         access.set_saved_path(td, own)
-    mapped.rename_directory(_waited_for(result), draft, path)
+    mapped.rename_directory(_waited_for(result), temporary, path)
     return result
 
 
@@ -192,7 +192,7 @@ def bind_files(td: Any, handle: Any, folder: Path | None, mode: str | None = Non
         if isinstance(value, TheirDict):
             bind_files(value, handle._get(key), folder and folder / key, mode)
         else:
-            new[key] = lend(handle._get_tensor(key))
+            new[key] = to_torch(handle._get_tensor(key))
             if value is not None or new[key].numel():  # tensordict loads no file for an empty one
                 mapped.mapped_tensor(new[key], start and f"{start}{key}.memmap", mode)
     access.replace_entries(td, new)
@@ -229,7 +229,7 @@ def _is_what_is_in(td: Any, folder: Path, tree: Any, mappings: Mappings) -> bool
 
 
 def _map_ordinary(td: Any, method: str, folder: Path | None) -> Any:
-    """None if the library cannot."""
+    """Have the library map a dict of ordinary tensors. None if it cannot."""
     if (handle := handles.try_handle(td, to_save=folder is not None)) is None:
         return None
     if folder is None:
@@ -345,7 +345,10 @@ def _map(td: Any, method: str, prefix: Any, copy_existing: bool, options: dict[s
 
 
 def memmap_(td: Any, prefix: Any = None, copy_existing: bool = False, **options: Any) -> Any:
-    """memmap(), in place. A dict that is in a directory already brings that up to date."""
+    """Move the leaves to `prefix` as memmap() would copy them, and lock the dict.
+
+    A dict that is in a directory already brings that up to date.
+    """
     with following(td, only_views=True, replaced=prefix or td._mapped_from):
         result = _map(td, "memmap_", prefix, copy_existing, options)
         access.erase_caches(td)  # or writes to a dict that was locked go to its old leaves
@@ -353,7 +356,11 @@ def memmap_(td: Any, prefix: Any = None, copy_existing: bool = False, **options:
 
 
 def memmap(td: Any, prefix: Any = None, copy_existing: bool = False, **options: Any) -> Any:
-    """A locked copy in a directory; in one file if the path ends in .tdict, or is None."""
+    """A locked copy that is mapped from `prefix`, so that writes to it reach the disk.
+
+    The path is a directory, or one file if it ends in .tdict. Without a path, it is a file that has
+    no name. The options are tensordict's.
+    """
     return _map(td, "memmap", prefix, copy_existing, options)
 
 
@@ -405,9 +412,15 @@ def save(
     progress: Callable[[int, int], object] | None = None,
     **options: Any,
 ) -> Any:
-    """Write a copy, safely, in the format that the path's ending names, or as a directory.
+    """Write a copy of the dict. An interrupted save leaves what was at the path before.
 
-    A directory or a .tdz archive is mapped and returned, as in tensordict. Other formats give None.
+    The format is `format`, or the one that the path's ending names, or else a memmap directory. A
+    directory or a .tdz archive is mapped and returned, as in tensordict. Other formats give None.
+    The keywords are those of pytdict.TensorDict.save().
+
+    >>> TensorDict({"x": torch.arange(3)}, [3]).save("data.safetensors")
+    >>> TensorDict.open("data.safetensors", "c")["x"]
+    tensor([0, 1, 2])
     """
     is_own = _is_mapped_from(td, prefix)
     has_ours = deflate or as_ragged or metadata is not None or progress is not None
@@ -435,7 +448,7 @@ def save(
 
 
 def make_memmap_from_storage(td: Any, key: Any, storage: Any, *args: Any, **kwargs: Any) -> Any:
-    """As in tensordict, which takes it on trust that the storage's file is still there."""
+    """Add a mapped leaf over `storage`, as tensordict does, if the storage's file still exists."""
     if storage.filename and not os.path.exists(storage.filename):
         raise RuntimeError(f"{storage.filename} is gone: its directory has been saved over")
     return td._their_class.make_memmap_from_storage(td, key, storage, *args, **kwargs)
@@ -484,6 +497,6 @@ def _consolidate(td: Any, filename: Any, options: dict[str, Any]) -> Any:
     if file_metadata.would_be_lost(td, True) and not options.get("inplace"):
         return opened(_handle_of(td).consolidate(filename))
     path = Path(filename).resolve()
-    _, result = _replace_file(td, path, lambda draft: inherited(td, draft, **options))
+    _, result = _replace_file(td, path, lambda temporary: inherited(td, temporary, **options))
     access.move_consolidated_file(_waited_for(result), path)
     return result

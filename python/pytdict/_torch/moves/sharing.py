@@ -8,7 +8,7 @@ import torch
 
 from pytdict import _core
 from pytdict._backend.from_torch import from_torch
-from pytdict._backend.storage import bare_storage, check_may_move, lend, library_tensor, mark
+from pytdict._backend.storage import bare_storage, check_may_move, library_tensor, mark, to_torch
 from pytdict._device.places import place
 from pytdict._dict.base import new_dict
 from pytdict._dict.stacks import members_of
@@ -20,12 +20,12 @@ from pytdict._torch.moves.storages import (
     take_earlier,
     tensors_over,
 )
-from pytdict._torch.moves.views import take_along
+from pytdict._torch.moves.views import rebind_views
 from pytdict._torch.private_api import access
 from pytdict._torch.private_api.classes import TheirDict, TheirSubDict
 
 # Each storage that is to move, and the leaves over it.
-_Moves = dict[torch.UntypedStorage, list[Any]]
+_LeavesByStorage = dict[torch.UntypedStorage, list[Any]]
 
 
 def _users(leaves: list[Any]) -> list[Any]:
@@ -37,9 +37,9 @@ def _has_no_other_users(storage: torch.UntypedStorage, leaves: list[Any]) -> boo
     return tensors_over(storage) == len(_users(leaves))
 
 
-def _find_moves(leaves: list[Any]) -> _Moves:
-    """The rest are shared already, or are left to PyTorch."""
-    moves: _Moves = {}
+def _find_moves(leaves: list[Any]) -> _LeavesByStorage:
+    """The storages that the library will move. Others are shared, or left to PyTorch."""
+    moves: _LeavesByStorage = {}
     for leaf in leaves:
         is_plain = type(leaf) is torch.Tensor or type(leaf) is torch.nn.Parameter
         if is_plain and leaf.is_cpu and torch._C._has_storage(leaf) and not leaf.is_nested:
@@ -77,7 +77,7 @@ def _is_all_of(storage: torch.UntypedStorage, leaves: list[Any]) -> bool:
     return len(leaves) == 1 and _core.torch_row_major_bytes(leaves[0]) == storage.nbytes()
 
 
-def _move_as_dict(td: Any, handle: Any, moves: _Moves, where: _core.Place) -> None:
+def _move_as_dict(td: Any, handle: Any, moves: _LeavesByStorage, where: _core.Place) -> None:
     """The segment has the dict's keys, so that other programs can attach to it."""
     handle = handle._clone(where)
     copies = _tensors_of(handle)
@@ -100,7 +100,7 @@ def _tensors_of(handle: Any) -> list[_core.Tensor]:
     return found
 
 
-def _move_as_bytes(moves: _Moves) -> None:
+def _move_as_bytes(moves: _LeavesByStorage) -> None:
     flat = new_dict(())
     for number, storage in enumerate(moves):
         every_byte = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
@@ -110,7 +110,7 @@ def _move_as_bytes(moves: _Moves) -> None:
         _move(storage, leaves, tensor)
 
 
-def _is_laid_out_like_an_arena(td: Any, leaves: list[Any], moves: _Moves) -> bool:
+def _is_laid_out_like_an_arena(td: Any, leaves: list[Any], moves: _LeavesByStorage) -> bool:
     if len(moves) != len(leaves) and len(moves) != sum(1 for leaf in leaves if leaf.numel()):
         return False
     if _core.torch_leaves(td, access.VALUES) is None and access.has_lazy_view(td):
@@ -134,17 +134,19 @@ def share_memory_(td: Any, name: str | None = None, *, non_tensor_bytes: int = 0
     grown = [] if CAN_SWAP else _grown_leaves(td)
     result = _share(td, name, non_tensor_bytes)
     if grown:
-        take_along(td, [], grown)
+        rebind_views(td, [], grown)
     return result
 
 
 def _grown_leaves(td: Any) -> list[tuple[Any, Any]]:
-    """Views from when such a leaf was shorter have other storages. Each comes after an alias that
-    will stay where it is."""
+    """The leaves that have grown, each paired with an alias of it that will not move.
+
+    Views from when such a leaf was shorter have other storages, and so do not follow.
+    """
     leaves = filter(torch._C._has_storage, access.tensors_in(td))
     pairs = ((library_tensor(leaf.untyped_storage()), leaf) for leaf in leaves if leaf.is_cpu)
     return [
-        (lend(ours), leaf)
+        (to_torch(ours), leaf)
         for ours, leaf in pairs
         if ours and not ours.shared and ours.shape == leaf.shape
     ]
@@ -182,7 +184,7 @@ def _share(td: Any, name: str | None, non_tensor_bytes: int) -> Any:
 
 
 def reduce_for_process(td: Any) -> Any:
-    """PyTorch would move each leaf to a segment of its own."""
+    """Share the leaves in one segment first, where PyTorch would make one for each."""
     may_move = _uses_descriptors() and not td.is_consolidated()
     if may_move and (moves := _find_moves(access.tensors_in(td))):
         _move_as_bytes(moves)

@@ -1,4 +1,4 @@
-"""Tensors that were taken before their dict got other memory for the same values."""
+"""Pointing old storages at a dict's new memory, so that tensors taken earlier follow the move."""
 
 from __future__ import annotations
 
@@ -49,8 +49,10 @@ def _memory_of(leaf: Any) -> torch.UntypedStorage:
 
 
 def _is_only_viewed(leaves: list[Any], at: int) -> bool:
-    """Whether just views of it would be left with its memory. A module or another dict goes on
-    with that, as in tensordict, since for those a file is a checkpoint."""
+    """Whether only views use the leaf's memory, and no module or other dict.
+
+    Those others keep the old memory, as in tensordict, since to them a file is a checkpoint.
+    """
     if type(leaves[at]) not in _PLAIN:
         return False
     is_view = leaves[at]._base is not None
@@ -67,7 +69,7 @@ def _is_only_viewed(leaves: list[Any], at: int) -> bool:
 
 
 def _may_follow(leaf: Any) -> bool:
-    """A part of a storage leaves that to those who have the rest."""
+    """Whether the leaf is all of a private storage. A part must leave it to those with the rest."""
     return (
         type(leaf) in _PLAIN
         and _is_row_major(leaf)
@@ -171,4 +173,4 @@ def following(
     pairs = list(zip(before, after, strict=True))
     _swap_storages(itertools.compress(pairs, wanted))
     if left := [pair for pair in pairs if _is_left_behind(*pair)]:
-        views.take_along(td, levels, left)
+        views.rebind_views(td, levels, left)

@@ -15,7 +15,9 @@ from pytdict._torch.private_api import access
 from pytdict._torch.private_api.classes import TheirDict
 
 
-def noting_views(make: Callable[..., Any]) -> Callable[..., Any]:
+def tracking_views(make: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a method to link the views that it makes to their dict, for rebind_views()."""
+
     @functools.wraps(make)
     def method(td: Any, *args: Any, **kwargs: Any) -> Any:
         result = make(td, *args, **kwargs)
@@ -24,14 +26,14 @@ def noting_views(make: Callable[..., Any]) -> Callable[..., Any]:
     return method
 
 
-def noting_levels(flatten_keys: Callable[..., Any]) -> Callable[..., Any]:
-    """The result is a view of each nested dict too, which may move by itself."""
+def tracking_nested_views(flatten_keys: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap flatten_keys() to link its result to each nested dict, which may move by itself."""
 
     @functools.wraps(flatten_keys)
     def method(td: Any, *args: Any, **kwargs: Any) -> Any:
         flat = flatten_keys(td, *args, **kwargs)
         if not is_dynamo_compiling():
-            access.note_flattened(td, flat)
+            access.link_flattened(td, flat)
         return flat
 
     return method
@@ -103,16 +105,16 @@ class _Moves:
                 move = self._to[id(new)] = _Move(_values_of(old), _values_of(new), span)
                 self._from.setdefault(span.storage, []).append(move)
 
-    def applied_to(self, view: Any, namesake: Any) -> Any:
+    def applied_to(self, view: Any, same_key: Any) -> Any:
         """Leaves may overlap, as `obs` and the next `obs` do, so an address cannot always tell.
 
         `namesake` is what the dict that moved now has under the view's key.
         """
         if not (span := _span_of(view)):
             return self._jagged.get(id(view), view)
-        if (move := self._to.get(id(namesake))) and move.span.holds(span):
+        if (move := self._to.get(id(same_key))) and move.span.holds(span):
             return move.applied_to(view)
-        if (unmoved := _span_of(namesake)) and unmoved.holds(span):
+        if (unmoved := _span_of(same_key)) and unmoved.holds(span):
             return view
         moves = [move for move in self._from.get(span.storage, ()) if move.span.holds(span)]
         if len({move.new.data_ptr() for move in moves}) > 1:
@@ -120,8 +122,11 @@ class _Moves:
         return moves[0].applied_to(view) if moves else view
 
 
-def take_along(td: Any, earlier_levels: list[Any], pairs: list[tuple[Any, Any]]) -> None:
-    """`pairs` has the old leaves of `td` that are left with other memory, each with its new one."""
+def rebind_views(td: Any, earlier_levels: list[Any], pairs: list[tuple[Any, Any]]) -> None:
+    """Give the dicts that are views of `td` views of its new leaves.
+
+    `pairs` has each old leaf whose storage could not follow, with its new one.
+    """
     own = access.dense_levels(td)
     earlier = earlier_levels if len(earlier_levels) == len(own) else own
     views = {
@@ -134,7 +139,7 @@ def take_along(td: Any, earlier_levels: list[Any], pairs: list[tuple[Any, Any]])
     in_use = _storages_of(access.tensors_in(td)) | _storages_of(old for old, _ in pairs)
     for view, _ in list(views.values()):
         if in_use.isdisjoint(_storages_of(access.tensors_in(view))):
-            access.disown(view)  # or a loop that keeps views would look at each in every round
+            access.unlink_view(view)  # or a loop that keeps views would look at each in every round
         for nested in access.dense_levels(view):
             views.setdefault(id(nested), (nested, None))
     for level in own:

@@ -89,21 +89,21 @@ def tensors_in(td: Any) -> list[Any]:
 
 
 def views_of(level: Any) -> list[Any]:
-    member = getattr(level, "_family", None)
+    member = getattr(level, "_view_link", None)
     found = () if member is None else (weak() for weak in member.views())
     views: list[Any] = [view for view in found if view is not None]
-    return views + [it for view in views if view._other_families for it in views_of(view)]
+    return views + [it for view in views if view._nested_view_links for it in views_of(view)]
 
 
-def note_flattened(td: Any, flat: Any) -> None:
+def link_flattened(td: Any, flat: Any) -> None:
     nested = [level for level in dense_levels(td)[1:] if type(level) is OURS[TheirDict]]
     is_new = flat is not td and type(flat) is OURS[TheirDict]
     if nested and is_new:
-        flat._other_families = [_core.torch_note_also(level, flat) for level in nested]
+        flat._nested_view_links = [_core.torch_note_also(level, flat) for level in nested]
 
 
-def disown(view: Any) -> None:
-    for member in filter(None, (view._family, *view._other_families)):
+def unlink_view(view: Any) -> None:
+    for member in filter(None, (view._view_link, *view._nested_view_links)):
         member.leave()
 
 
@@ -124,7 +124,7 @@ def saved_path(td: Any) -> Path | None:
 
 
 def is_flagged_shared(td: Any) -> bool:
-    """Unlike is_shared(), which is also true on a GPU."""
+    """Whether it has tensordict's shared flag. is_shared() is also true on a GPU."""
     return bool(td._is_shared)
 
 
@@ -152,14 +152,14 @@ def set_device(td: Any, device: Any) -> None:
 
 
 def replace_entries(td: Any, new: dict[str, Any]) -> None:
-    """Whatever the lock says."""
+    """Bind entries without checks, even in a locked dict."""
     td._tensordict.update(new)
     td._erase_cache()
     td._mark_consolidated_stale()
 
 
 def erase_caches_above(td: Any) -> None:
-    """Those of the dicts that lock it."""
+    """Erase the caches of the locked dicts that hold it."""
     for weak in td._lock_parents_weakrefs:
         if (parent := weak()) is not None:
             parent._erase_cache()
@@ -182,7 +182,7 @@ def set_pickled_entries(reduced: Any, found: Any) -> None:
 
 
 def flag_as_shared(td: Any) -> None:
-    """For dense dicts of tensors."""
+    """Set the shared flag at every level of a dense dict of tensors."""
     td._is_shared = True
     for value in td._tensordict.values():
         if isinstance(value, TheirDict):
@@ -192,7 +192,7 @@ def flag_as_shared(td: Any) -> None:
 def before_next_read(td: Any, action: Callable[[], None]) -> None:
     for level in {id(it): it for it in dense_levels(td)}.values():
         if type(level) in THEIRS:
-            level._withheld = action, level.__dict__.pop("_tensordict")
+            level._deferred = action, level.__dict__.pop("_tensordict")
             level._erase_cache()
 
 
@@ -240,7 +240,7 @@ def shared_state_of(entry: Any) -> Callable[[], None] | None:
     return lambda: _update_shared_nontensor(kept, value)
 
 
-def twin(td: Any) -> Any:
+def in_their_class(td: Any) -> Any:
     """The very same dict, attribute for attribute, in tensordict's class."""
     if isinstance(td, TheirDict):
         entries(td)

@@ -70,7 +70,7 @@ def adopt_entries(td: Any) -> None:
 
 
 def adopting(function: Callable[..., Any]) -> Callable[..., Any]:
-    """The dicts that `function` makes become ours. Those that someone else has too are left be."""
+    """Wrap `function` so that new dicts in its result get our classes. Shared ones do not."""
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:

@@ -21,12 +21,12 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 from pytdict import _core
 from pytdict._backend.arrays import owner_of
 from pytdict._backend.storage import in_storage_of
-from pytdict._backend.tensors import LEAVES
+from pytdict._backend.tensors import TORCH
 from pytdict._dict.printing import printable, without_controls
 from pytdict._dict.structure import check_not_borrowed
 from pytdict._stored_names import keep_stored_name
 from pytdict._torch import handles
-from pytdict._torch.private_api.access import ITEMS, KEYS, VALUES, entries, twin
+from pytdict._torch.private_api.access import ITEMS, KEYS, VALUES, entries, in_their_class
 from pytdict._torch.private_api.classes import (
     OURS,
     THEIRS,
@@ -38,8 +38,8 @@ from pytdict._torch.private_api.classes import (
 
 # What ties a dict to the library in this process, and so is not part of its state.
 _LOCAL = (
-    "_handle", "_mapped_from", "_is_borrowed", "_pending_rows", "_withheld", "_run", "_family",
-    "_other_families",
+    "_handle", "_mapped_from", "_is_borrowed", "_pending_rows", "_deferred", "_env_steps",
+    "_view_link", "_nested_view_links",
 )  # fmt: skip
 
 # Those of tensordict's methods through which all of its views are made.
@@ -51,18 +51,18 @@ VIEW_MAKERS = (
 
 
 class Hooks:
-    """For every kind of dict."""
+    """The private attributes and overrides of every kind of dict."""
 
     _their_class: Any
     _handle: Any = None  # the library's dict that this one is, for as long as it is locked
     _mapped_from: str | None = None  # the real path that the library opened it from, to write
     _is_borrowed = False  # from a cache or a module, which would not follow it to other memory
-    _pending_rows: Any = None  # see python/src/torch/view.c
-    _family: _core.FamilyMember | None = None  # see python/src/torch/family.c
-    _other_families: Any = ()  # if it was flattened: those of the nested dicts
-    _run: int | None = None  # see rollouts.py
-    _withheld: Any = None  # see before_next_read()
-    _file_metadata: str | None = None  # see notes.py
+    _pending_rows: Any = None  # of a row whose views are not made yet; see _PendingEntries
+    _view_link: _core.FamilyMember | None = None  # ties it to its source and its views
+    _nested_view_links: Any = ()  # if its keys were flattened: the ties to the nested dicts
+    _env_steps: int | None = None  # see flattening.py
+    _deferred: Any = None  # see before_next_read()
+    _file_metadata: str | None = None  # see files/metadata.py
     _saved_class: tuple[str, tuple[str, ...]] | None = None  # likewise: its name and its keys
 
     def __getstate__(self) -> dict[str, Any]:
@@ -85,7 +85,7 @@ class Hooks:
 
     def _memmap_(self, **options: Any) -> Any:
         """The files name the dict's class, and must open without pytdict."""
-        other = twin(self) if type(self) in THEIRS else self
+        other = in_their_class(self) if type(self) in THEIRS else self
         result = self._their_class._memmap_(other, **options)
         return self if result is other else result
 
@@ -137,9 +137,9 @@ class _PendingEntries:
     """
 
     def __get__(self, td: Any, owner: Any = None) -> Any:
-        if td is not None and (withheld := td._withheld) is not None:
-            withheld[0]()
-            td._tensordict, td._withheld = withheld[1], None
+        if td is not None and (deferred := td._deferred) is not None:
+            deferred[0]()
+            td._tensordict, td._deferred = deferred[1], None
         pending = None if td is None else td._pending_rows
         if pending is None:
             if td is None or "_tensordict" not in td.__dict__:
@@ -269,7 +269,11 @@ class DenseHooks(Hooks):
         self, include_nested: bool = False, leaves_only: bool = False, is_leaf: Any = None,
         *, sort: bool = False,
     ) -> Any:  # fmt: skip
-        """As in tensordict."""
+        """A live view of the keys.
+
+        `include_nested` adds the keys of nested dicts, as tuples. `leaves_only` keeps only those of
+        leaves, as `is_leaf(type)` decides if it is given. `sort` orders them alphabetically.
+        """
         if not (include_nested or leaves_only or is_leaf or sort):
             view: Any = _Keys()
             view.keys = self._tensordict.keys()
@@ -288,7 +292,7 @@ class DenseHooks(Hooks):
             is_numpy = isinstance(array, np.ndarray)
             is_ours = is_numpy and (array.dtype.isbuiltin == 2 or _is_in_shared_leaf(array))
             if is_ours or not is_numpy and hasattr(array, "__dlpack__"):
-                return LEAVES.to_leaf(LEAVES.to_keep(array))
+                return TORCH.to_leaf(TORCH.to_keep(array))
             if is_numpy and isinstance(owner := owner_of(array), torch.Tensor):
                 return in_storage_of(owner, TheirDict._convert_to_tensor(self, array))
         return TheirDict._convert_to_tensor(self, array)

@@ -19,7 +19,7 @@ from pytdict._torch.private_api.access import walk
 
 
 class MappedTensor(MemoryMappedTensor):
-    """One over the library's mapping. Multiprocessing sends the file, and not just its name."""
+    """A MemoryMappedTensor over the library's mapping, sent with its file and not just a name."""
 
     def __getitem__(self, item: Any) -> Any:
         if is_dynamo_compiling() or type(item) not in (int, slice):
@@ -49,7 +49,7 @@ MappedTensor.__name__ = MemoryMappedTensor.__name__  # as printed
 
 
 def mapped_tensor(tensor: Any, filename: str | None, mode: str | None = None) -> Any:
-    """`tensor` itself, which nothing else may have."""
+    """Turn `tensor`, which nothing else may refer to, into a MappedTensor."""
     tensor.__class__ = MappedTensor
     if filename and mode != "r":
         set_path(tensor.untyped_storage(), filename)
@@ -93,7 +93,7 @@ def is_whole_file(leaf: Any) -> bool:
 
 
 def shares_writes(leaf: Any) -> bool:
-    """With forked children."""
+    """Whether forked children see writes to the leaf."""
     if isinstance(leaf, MemoryMappedTensor):
         return bool(leaf._mode != "r")
     return bool(leaf.is_shared())

@@ -10,23 +10,24 @@ import torch
 from pytdict._backend import storage
 from pytdict._backend.from_torch import from_torch
 from pytdict._backend.read_only import watch
-from pytdict._backend.tensors import LEAVES
+from pytdict._backend.tensors import TORCH
+from pytdict._base.choices import number_of
 from pytdict._device.places import Device, device_name, is_gpu
 from pytdict._interop import convert
 from pytdict._stored_names import keep_stored_name
-from pytdict._train.bag import MODES, RULES, Bag, Mode, Rule, count_bags, number_of
+from pytdict._train.bag import MODES, RULES, Bag, PoolingMode, Rule, count_bags
 from pytdict._train.cache import Policy, RowCache, policy_number
 from pytdict._train.torch.lookups import Fused, from_jagged, pool_cached
 from pytdict._train.torch.table import (
-    Origin,
+    RowsAddress,
+    address_in,
     apart_from_file,
     given_table,
     is_in_file,
     leaf_of,
     new_table,
     open_table,
-    origin_of,
-    rows_of,
+    rows_tensor,
 )
 from pytdict._train.torch.weights import FusedWeight, Weight, move_parameter
 
@@ -62,20 +63,27 @@ def _check_cache_options(
 class EmbeddingBag(torch.nn.EmbeddingBag):
     """nn.EmbeddingBag, whose table may also be a dict or a file, and lie behind a cache.
 
-    `table` is a tensor, a dict or a path, and is not copied; a path that does not exist is made.
-    With `cache_rows` or `cache_ratio` it stays on the host, and only the cache goes to the device.
-    `policy` and `exclusive` go to RowCache, and `frequencies` and `warm_up` to its reorder().
-    Modules that share a cached table are given its RowCache as `table`.
+    `table` is a tensor, a dict or a path, and is not copied. A path that does not exist is made.
+    With `cache_rows` or `cache_ratio` the table stays on the host, and only the cache, `bag.cache`,
+    goes to the device. `policy` and `exclusive` go to RowCache, and `frequencies` and `warm_up` to
+    its reorder(). To share a cached table, give a second module the first one's cache as `table`.
 
-    `weight` is a Parameter that any optimizer trains, unless `lr` or `rule` asks for an update that
-    is fused into the backward pass. Then the one Parameter is empty, and optimizers, clipping and
-    loss scalers do not see the table; `grad_scale` is the loss scale, or a function that gives it.
+    `weight` is a Parameter that any optimizer trains. With `lr` or `rule` the update is instead
+    fused into the backward pass. Then the module's one Parameter is empty, and optimizers, clipping
+    and loss scalers do not see the table, so pass the loss scale, or a function that gives it, as
+    `grad_scale`.
+
+    >>> bag = EmbeddingBag(1000, 4, mode="sum", cache_rows=16, lr=0.5)
+    >>> before = bag.weight[7].clone()
+    >>> bag(torch.tensor([[7, 42]])).sum().backward()
+    >>> torch.allclose(bag.weight[7], before - 0.5)
+    True
     """
 
     cache: RowCache | None = None
     _table: Any = None  # None if this is just PyTorch's module
     _rule: int | None = None  # None unless the update is fused
-    _origin: Origin | None = None
+    _address: RowsAddress | None = None
     _reorder: tuple[Any, float] | None = None  # for the first lookup
     _is_tied = _exclusive = False
 
@@ -86,7 +94,7 @@ class EmbeddingBag(torch.nn.EmbeddingBag):
         max_norm: float | None = None,
         norm_type: float = 2.0,
         scale_grad_by_freq: bool = False,
-        mode: Mode = "mean",
+        mode: PoolingMode = "mean",
         sparse: bool = False,
         _weight: Any = None,
         include_last_offset: bool = False,
@@ -161,7 +169,7 @@ class EmbeddingBag(torch.nn.EmbeddingBag):
             rows = new_table(self, "cpu" if is_cached else wanted, is_cached and is_gpu(wanted))
         else:
             rows = given_table(self, given)
-        self._rows, self._origin = rows_of(rows, given), origin_of(given, rows)
+        self._rows, self._address = rows_tensor(rows, given), address_in(given, rows)
         if isinstance(given, RowCache):
             self._join(given, rows, wanted)
         else:
@@ -170,7 +178,7 @@ class EmbeddingBag(torch.nn.EmbeddingBag):
     def __getattr__(self, name: str) -> Any:
         if name != "weight" or self._rule is None:
             return super().__getattr__(name)
-        self._lend()
+        self._expose_table()
         return FusedWeight.over(self._rows, self.anchor)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -196,13 +204,17 @@ class EmbeddingBag(torch.nn.EmbeddingBag):
         max_norm: float | None = None,
         norm_type: float = 2.0,
         scale_grad_by_freq: bool = False,
-        mode: Mode = "mean",
+        mode: PoolingMode = "mean",
         sparse: bool = False,
         include_last_offset: bool = False,
         padding_idx: int | None = None,
         **options: Any,
     ) -> Self:
-        """Over a tensor, a dict, a RowCache or a path. Training leaves a file as it is."""
+        """A module over existing rows: a tensor, a dict, a RowCache or a path.
+
+        It is frozen unless `freeze` is false. Training leaves a file as it is. `options` are the
+        constructor's keywords.
+        """
         embeddings = apart_from_file(embeddings)
         if isinstance(embeddings, torch.Tensor):
             if embeddings.dim() != 2:
@@ -236,7 +248,7 @@ class EmbeddingBag(torch.nn.EmbeddingBag):
                 device=device,
                 exclusive=self._exclusive,
             )
-            cache._give(LEAVES)
+            cache._set_backend(TORCH)
         elif (leaf.shared or is_in_file(table)) and device != "cpu" and not leaf.read_only:
             raise RuntimeError(
                 f"a copy on {device} would leave the file or shared table behind; "
@@ -266,14 +278,14 @@ class EmbeddingBag(torch.nn.EmbeddingBag):
         self._host_tier = "ram" if device == "ram" else "cpu"  # PyTorch calls both "cpu"
         weight, rows = self._parameters.get("weight"), leaf_of(table)
         if rows.data_ptr() != self._rows.data_ptr() or rows.device != self._rows.device:
-            self._rows, self._origin = rows, None
+            self._rows, self._address = rows, None
             if weight is not None:
                 move_parameter(weight, rows)
         if self._rule is not None:
             self.anchor.data = self.anchor.data.to(self._device)
         elif weight is None:
             self._parameters["weight"] = Weight.adopt(torch.nn.Parameter(self._rows))
-            if self._origin is not None:  # an optimizer's step may come before the next lookup
+            if self._address is not None:  # an optimizer's step may come before the next lookup
                 watch(self._parameters["weight"], table._get_tensor("weight"))
         self._table, self.cache, self._hold = table, cache, storage.hold(self._rows)
         if cache is not None and self._rule is None:
@@ -281,6 +293,11 @@ class EmbeddingBag(torch.nn.EmbeddingBag):
             self.weight._gpu = self._device if is_gpu(device) else None
 
     def forward(self, input: Any, offsets: Any = None, per_sample_weights: Any = None) -> Any:
+        """Pool the rows of each bag of ids into one, giving shape [bags, embedding_dim].
+
+        `input` has a row for each bag, or is jagged, or is flat with the start of each bag in
+        `offsets`. `per_sample_weights` multiplies each row first.
+        """
         weights = per_sample_weights
         if self._table is None:
             return super().forward(input, offsets, weights)
@@ -321,7 +338,7 @@ class EmbeddingBag(torch.nn.EmbeddingBag):
         return pool_cached(self, rows, ids, offsets, weights).to(self._dtype)
 
     def _fits(self, ids: Any) -> bool:
-        """In the cache. Other batches are served from the table."""
+        """Whether the batch's rows fit in the cache. Other batches are served from the table."""
         if (cache := self.cache) is None or ids.numel() <= (
             room := cache._slot_count - cache.info().held_slots
         ):
@@ -329,8 +346,8 @@ class EmbeddingBag(torch.nn.EmbeddingBag):
         return len(ids.unique()) <= room
 
     def _before_use(self) -> None:
-        if self._origin is not None:
-            self._origin.check()
+        if self._address is not None:
+            self._address.check()
         if (cache := self.cache) is None:
             return
         cache._before_use()
@@ -353,15 +370,15 @@ class EmbeddingBag(torch.nn.EmbeddingBag):
             keep,
         )
 
-    def _lend(self) -> None:
-        """Before the table is read or written other than by a lookup."""
-        if self._origin is not None:
-            self._origin.check()
+    def _expose_table(self) -> None:
+        """Call this before the table is read or written other than by a lookup."""
+        if self._address is not None:
+            self._address.check()
         if self.cache is not None:
-            self.cache._lend()
+            self.cache._expose_table()
 
     def _state(self) -> dict[str, Any]:
-        self._lend()
+        self._expose_table()
         keys = ("weight", "sum") if self.rule == "adagrad" else ("weight",)
         return {key: leaf_of(self._table, key) for key in keys}
 
@@ -374,21 +391,22 @@ class EmbeddingBag(torch.nn.EmbeddingBag):
 
     @property
     def rule(self) -> str | None:
-        """That of the fused update, or None."""
+        """The rule of the fused update, "sgd" or "adagrad", or None if there is none."""
         return None if self._rule is None else RULES[self._rule]
 
     @property
     def table(self) -> Any:
         """A locked dict of "weight", and Adagrad's "sum". Its save() is a whole checkpoint."""
-        handles = convert.torch_handles()
+        handles = convert.torch_layer()
         if self._table is None:
             td = handles.dict_of({"weight": self.weight.detach()})
             td.batch_size = [self.num_embeddings]
             return handles.borrowed(td, None)
-        self._lend()
+        self._expose_table()
         return handles.borrowed(handles.from_handle(self._table, True), self._table._mapped_from)
 
     def reset_parameters(self) -> None:
+        """Draw new rows from the standard normal distribution, and zero Adagrad's sums."""
         super().reset_parameters()
         if self._rule is not None:
             self._abandon_lookups()
@@ -398,11 +416,11 @@ class EmbeddingBag(torch.nn.EmbeddingBag):
     def flush(self) -> None:
         """Wait until the rows of a table in a file are on disk."""
         if self._table is not None:
-            self._lend()
+            self._expose_table()
             self._table.flush()
 
     def _apply(self, fn: Callable[[Any], Any], recurse: bool = True) -> Self:
-        """Only the output follows a dtype."""
+        """What to(), cuda() and half() call. A dtype applies only to the output."""
         if self._table is None:
             super()._apply(fn, recurse)
             return self
@@ -422,7 +440,7 @@ class EmbeddingBag(torch.nn.EmbeddingBag):
     def _move(self, device: str) -> None:
         if self._shares_cache():
             raise RuntimeError(f"a cache that is given as a table cannot move; make it on {device}")
-        self._lend()
+        self._expose_table()
         self._abandon_lookups()
         self._attach(self._table, device)
 
@@ -430,7 +448,7 @@ class EmbeddingBag(torch.nn.EmbeddingBag):
         if self._is_cached:
             raise RuntimeError("a cache serves one process, so share_memory() needs a bare table")
         if not self._table._get_tensor("weight").shared and not is_in_file(self._table):
-            self._lend()
+            self._expose_table()
             self._abandon_lookups()
             self._attach(self._table.clone().share_memory_(), "cpu")
 
@@ -471,9 +489,9 @@ class EmbeddingBag(torch.nn.EmbeddingBag):
     def __copy__(self) -> Self:
         if self._table is not None:
             raise TypeError("a shallow copy would share half of the state; use copy.deepcopy()")
-        twin = type(self).__new__(type(self))
-        twin.__dict__.update(self.__dict__)
-        return twin
+        copy = type(self).__new__(type(self))
+        copy.__dict__.update(self.__dict__)
+        return copy
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()
@@ -483,11 +501,11 @@ class EmbeddingBag(torch.nn.EmbeddingBag):
             raise TypeError("the table is in a file; use state_dict(), or table.save(path)")
         if self._shares_cache():
             raise TypeError("a copy could not share the cache; use state_dict()")
-        self._lend()
+        self._expose_table()
         if self._rule is None:
             state["_table"] = self.weight
         state["_place"] = torch.empty(0, device=self._device)  # which map_location reaches
-        remade = ("_bag", "cache", "_rows", "_hold", "_origin")
+        remade = ("_bag", "cache", "_rows", "_hold", "_address")
         return {key: value for key, value in state.items() if key not in remade}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -496,13 +514,14 @@ class EmbeddingBag(torch.nn.EmbeddingBag):
         if self._table is None:
             return
         table = open_table(self._table)
-        self._owns_table, self._rows = True, rows_of(table, self._table)
+        self._owns_table, self._rows = True, rows_tensor(table, self._table)
         if self._rule is None:
             Weight.adopt(self.weight)
         place = self.anchor if place is None else place
         self._attach(table, self._host_tier if place.is_cpu else device_name(place.device))
 
     def extra_repr(self) -> str:
+        """The settings that repr() shows, including the fused update and the cache."""
         parts = [super().extra_repr()]
         if self._rule is not None:
             parts.append(f"rule={self.rule!r}, lr={self.lr}")

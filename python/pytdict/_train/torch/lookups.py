@@ -41,10 +41,10 @@ def pool_cached(module: Any, weight: Any, ids: Any, offsets: Any, weights: Any) 
     if module.max_norm is not None:
         on_host = distinct.to(weight.device)
         torch.embedding_renorm_(weight.detach(), on_host, module.max_norm, module.norm_type)
-        module._lend()
+        module._expose_table()
         module._before_use()
     if weight is not module.cache._weight or not module._fits(distinct):
-        module._lend()
+        module._expose_table()
         rows = functional.embedding(distinct.to(weight.device), weight, sparse=module.sparse)
     elif module.cache._exclusive and weight.requires_grad and torch.is_grad_enabled():
         raise RuntimeError(

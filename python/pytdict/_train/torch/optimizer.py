@@ -15,11 +15,17 @@ from pytdict._train.optimizer import Algorithm, Optimizer, StepInfo
 
 
 class ModuleOptimizer(Optimizer):
-    """Trains the parameters that require grad now, under their dotted names.
+    """An Optimizer for a torch.nn.Module, which runs on the CPU wherever the module is.
 
-    If all are contiguous float32 on the CPU, they are updated where they are. Otherwise they have
-    float32 masters, pinned for a GPU, which take up any write to the weights before each update.
-    The options are Optimizer's.
+    It trains the parameters that require grad now, under their dotted names. If all are contiguous
+    float32 on the CPU, they are updated where they are. Otherwise they get float32 master copies,
+    which pick up any write to the weights before each update. The options are Optimizer's.
+
+    >>> model = torch.nn.Linear(3, 1)
+    >>> optimizer = ModuleOptimizer(model, "sgd", lr=0.1)
+    >>> model(torch.ones(3)).sum().backward()
+    >>> optimizer.step().outcome
+    'updated'
     """
 
     def __init__(
@@ -29,7 +35,7 @@ class ModuleOptimizer(Optimizer):
         if not self._weights:
             raise ValueError("the module has no parameters that require grad")
         self._module = module
-        weights = convert.dict_of(self._weights, self._leaves)
+        weights = convert.dict_of(self._weights, self._backend)
         self._has_masters = not all(
             w.is_cpu and w.dtype == torch.float32 and w.is_contiguous() for w in weights.values()
         )
@@ -38,14 +44,14 @@ class ModuleOptimizer(Optimizer):
             super().__init__(masters, algorithm, rounded=weights, **options)
         else:
             super().__init__(weights, algorithm, **options)
-        self._homes: list[Any] = []
+        self._layouts: list[Any] = []
         self._remembered: Any = None  # the weights as the masters know them, on the host
         self._downloaded: Any = None  # room for those on a GPU
-        self._note_writes()
+        self._after_write()
 
     @property
     def parameters(self) -> Any:
-        """The masters, or else the weights. The keys are a copy, so they stay with the module."""
+        """A dict of the master copies, or of the weights if they need none."""
         return self._parameters.td.detach()
 
     def _masters_of(self, weights: Any) -> Any:
@@ -54,31 +60,31 @@ class ModuleOptimizer(Optimizer):
             masters = masters.pin_memory()
         return masters.copy_(weights.detach())
 
-    def _find_homes(self) -> list[Any]:
+    def _find_layouts(self) -> list[Any]:
         return [(p.data_ptr(), p.dtype, p.stride()) for p in self._weights.values()]
 
-    def _note_writes(self) -> None:
-        super()._note_writes()
+    def _after_write(self) -> None:
+        super()._after_write()
         if self._has_masters:
             self._remember_weights()
 
     def _remember_weights(self) -> None:
         """A write through `.data` or NumPy raises no version, so only a copy can show it."""
         assert self._rounded
-        weights, homes = self._rounded.handle(), self._find_homes()
-        if homes == self._homes:
+        weights, layouts = self._rounded.handle(), self._find_layouts()
+        if layouts == self._layouts:
             self._remembered._write_all(weights)
             return
         on_gpu = any(p.is_cuda for p in self._weights.values())
         where = place(_core.PINNED) if on_gpu else place_on("cpu")
         self._remembered = weights._clone(where)
         self._downloaded = self._remembered._clone(where) if on_gpu else None
-        self._homes = homes
+        self._layouts = layouts
 
     def _adopt_writes(self) -> None:
         """Catch the masters up with the weights. Unchanged elements keep their low bits."""
         assert self._rounded
-        if self._find_homes() != self._homes:
+        if self._find_layouts() != self._layouts:
             for name, p in self._weights.items():
                 _adopt_changes(self._parameters.td[name], p.detach().cpu())
             self._remember_weights()
@@ -100,11 +106,11 @@ class ModuleOptimizer(Optimizer):
             if present.get(name) is not p:
                 raise RuntimeError(f"the module's {name!r} has been replaced; make a new optimizer")
         if to_step and len(present) > len(self._weights):
-            self._refuse_newcomers(present)
+            self._refuse_new_parameters(present)
         if self._has_masters and (not to_step or self._core.numbers()[4]):
             self._adopt_writes()
 
-    def _refuse_newcomers(self, present: dict[str, Any]) -> None:
+    def _refuse_new_parameters(self, present: dict[str, Any]) -> None:
         for name, p in present.items():
             if p.requires_grad and name not in self._weights:
                 raise RuntimeError(
@@ -113,7 +119,7 @@ class ModuleOptimizer(Optimizer):
                 )
 
     def step(self, gradients: Any = None, *, comm: Any = None) -> StepInfo:
-        """One iteration. It takes each `grad` that is not None, and sets it to None."""
+        """Take each parameter's `grad` and set it to None, then go on as Optimizer.step()."""
         return super().step(gradients, comm=comm)
 
     def _step(self, gradients: Any, ranks: Communicator | None) -> StepInfo:
@@ -127,7 +133,7 @@ class ModuleOptimizer(Optimizer):
         return info
 
     def zero_grad(self) -> None:
-        """Needed only to discard gradients without a step."""
+        """Set each `grad` to None. It is needed only to discard gradients without a step."""
         for p in self._weights.values():
             p.grad = None
 
@@ -136,6 +142,7 @@ class ModuleOptimizer(Optimizer):
         return super()._state()
 
     def load_state_dict(self, state: Any) -> None:
+        """Copy in what state_dict() gave, which restores the module's weights too."""
         self._follow_module()
         super().load_state_dict(state)
 

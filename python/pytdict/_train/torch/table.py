@@ -11,8 +11,9 @@ import numpy as np
 import torch
 
 from pytdict import _core
+from pytdict._backend.mappings import Mappings
 from pytdict._backend.read_only import ReadOnlyTensor
-from pytdict._backend.tensors import LEAVES
+from pytdict._backend.tensors import TORCH
 from pytdict._device.places import PathLike
 from pytdict._dict.base import is_foreign, is_tensordict
 from pytdict._dict.classes import TensorDict
@@ -32,8 +33,8 @@ def open_table(given: Any) -> Any:
     elif hasattr(given, "dtype") and not hasattr(given, "batch_size"):
         given = {"weight": given}
     elif is_foreign(given):
-        mapped_from = convert.torch_handles().mapped_from(given)
-    table = convert.kept(given, LEAVES)
+        mapped_from = convert.torch_layer().mapped_from(given)
+    table = convert.lasting_source(given, TORCH)
     if table._kind != _core.DENSE:
         raise TypeError("a lazy stack or sub-dict would have to be copied; pass a dense table")
     keys = table._keys()
@@ -47,11 +48,11 @@ def open_table(given: Any) -> Any:
     if len(weight.shape) != 2:
         raise ValueError(f"the table's shape is [rows, dim], not {list(weight.shape)}")
     if weight.dtype != "float32":
-        raise TypeError(f"the table is float32, not {LEAVES.dtype(weight.dtype)}")
+        raise TypeError(f"the table is float32, not {TORCH.dtype(weight.dtype)}")
     return TensorDict(entries, weight.shape[:1])._borrowed_from(mapped_from or table._mapped_from)
 
 
-def rows_of(table: Any, given: Any) -> Any:
+def rows_tensor(table: Any, given: Any) -> Any:
     """A tensor of the table's rows. Where `given` has one, the two share a version counter."""
     rows = leaf_of(table)
     values = given.values() if isinstance(given, Mapping) else [given]
@@ -70,12 +71,7 @@ def _writes_to_file(rows: Any) -> bool:
     """It goes by the address, since NumPy or PyTorch may have mapped the file."""
     if rows.is_cpu and rows.untyped_storage().filename and not isinstance(rows, ReadOnlyTensor):
         return True
-    for line in Path("/proc/self/maps").read_bytes().splitlines() if rows.is_cpu else ():
-        addresses, access, *_, path = line.split(maxsplit=5)
-        start, end = (int(it, 16) for it in addresses.split(b"-"))
-        if start <= rows.data_ptr() < end:
-            return access == b"rw-s" and not path.startswith((b"/dev/", b"/memfd:", b"/SYSV"))
-    return False
+    return bool(rows.is_cpu and Mappings().writes_to_any_file(rows))
 
 
 def apart_from_file(pretrained: Any) -> Any:
@@ -83,7 +79,7 @@ def apart_from_file(pretrained: Any) -> Any:
     if isinstance(pretrained, str | os.PathLike):
         return TensorDict.open(pretrained, "c")
     if isinstance(pretrained, torch.Tensor):
-        mapping = convert.torch_handles().mapping_of(pretrained)
+        mapping = convert.torch_layer().mapping_of(pretrained)
         is_ours = mapping and mapping.backing == _core.FILE and mapping.shared
         return pretrained.detach().clone() if is_ours or _writes_to_file(pretrained) else pretrained
     table = open_table(pretrained)
@@ -94,7 +90,7 @@ def apart_from_file(pretrained: Any) -> Any:
     return table.clone()
 
 
-class Origin:
+class RowsAddress:
     """Where the caller's dict had the rows. Optimizers hold their tensor, which cannot follow."""
 
     def __init__(self, td: Any, table: Any) -> None:
@@ -111,15 +107,15 @@ class Origin:
             )
 
 
-def origin_of(given: Any, table: Any) -> Origin | None:
+def address_in(given: Any, table: Any) -> RowsAddress | None:
     td = given._table.td if isinstance(given, RowCache) else given
     if isinstance(td, np.ndarray):  # which may be the leaf of a dict
-        return Origin(table, table)
-    return Origin(td, table) if is_tensordict(td) else None
+        return RowsAddress(table, table)
+    return RowsAddress(td, table) if is_tensordict(td) else None
 
 
 def leaf_of(table: Any, key: str = "weight") -> Any:
-    return LEAVES.to_leaf(table._get_tensor(key), is_marked=True)
+    return TORCH.to_leaf(table._get_tensor(key), is_marked=True)
 
 
 def _zeros(module: Any) -> Any:
