@@ -28,14 +28,26 @@ uninstall-local:
 doc_DATA = CONTRIBUTING.md LICENSE README.md
 
 DOXYGEN = doxygen
+# Of a Python environment that has pytdict, built with MPI, and its extras `torch` and `vector`.
+SPHINX_BUILD = sphinx-build
 
-.PHONY: reference
-reference:
+.PHONY: reference c-reference python-reference
+reference: c-reference python-reference
+
+c-reference:
 	@command -v $(DOXYGEN) >/dev/null || { \
 	    echo "The reference needs Doxygen 1.9.2 or newer: apt-get install doxygen" >&2; exit 1; }
-	$(AM_V_GEN)rm -rf reference && \
+	$(AM_V_GEN)rm -rf reference/c && $(MKDIR_P) reference && \
 	    SOURCE='$(abs_top_srcdir)' VERSION='$(VERSION)' $(DOXYGEN) $(top_srcdir)/docs/Doxyfile
-	@echo "The reference starts at $(abs_builddir)/reference/index.html"
+	@echo "The C reference starts at $(abs_builddir)/reference/c/index.html"
+
+python-reference:
+	@command -v $(SPHINX_BUILD) >/dev/null || { \
+	    echo "The reference needs Sphinx and pytdict: pip install sphinx '.[torch,vector]'" >&2; \
+	    exit 1; }
+	$(AM_V_GEN)rm -rf reference/python && \
+	    $(SPHINX_BUILD) -q -W $(top_srcdir)/docs/python-reference reference/python
+	@echo "The Python reference starts at $(abs_builddir)/reference/python/index.html"
 
 clean-local:
 	rm -rf reference
