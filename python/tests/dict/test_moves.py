@@ -4,8 +4,8 @@ import weakref
 
 import numpy as np
 import pytest
-from growth import malloc_in_use
 from pytdict import Ledger, Optimizer, RowCache, State, StatefulTensor, TensorDict, memory
+from scaling import malloc_in_use
 
 pytestmark = pytest.mark.filterwarnings("ignore:the memory is usable")
 

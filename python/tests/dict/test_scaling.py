@@ -3,8 +3,8 @@
 import numpy as np
 import pytdict
 import pytest
-from growth import calls_that_grow
 from pytdict import TensorDict, lazy_stack
+from scaling import calls_that_grow
 
 CALLS = """
 lazy[5] = row

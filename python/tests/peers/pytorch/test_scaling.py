@@ -2,8 +2,8 @@
 
 import pytdict.torch
 import torch
-from growth import calls_that_grow
 from pytdict.torch import TensorDict, lazy_stack
+from scaling import calls_that_grow
 
 CALLS = """
 lazy[5] = row
