@@ -1,17 +1,17 @@
-"""The RAM device, pinned memory, growth and stateful tensors. None of it needs a GPU."""
+"""The RAM device, pinned memory and growing dicts. None of it needs a GPU."""
 
 import copy
 import gc
 import os
 import pickle
-import threading
 import warnings
 
 import numpy as np
 import pytdict
 import pytest
+from budgets import limit_ram, whole_budget  # noqa: F401
 from processes import numbered, run_script
-from pytdict import Ledger, State, StatefulTensor, TensorDict, memory
+from pytdict import Ledger, StatefulTensor, TensorDict, memory
 
 NO_DRIVER = """
         import os
@@ -24,18 +24,6 @@ NO_DRIVER = """
 def nested(device=None):
     entries = {"x": np.arange(4), "n": {"y": np.ones((4, 2), np.float32)}, "task": "reach"}
     return TensorDict(entries, [4], device)
-
-
-@pytest.fixture(autouse=True)
-def whole_budget():
-    yield
-    memory.set_total(0, "ram")
-    memory.set_fraction(1, "ram")
-
-
-def limit_ram(room):
-    gc.collect()
-    memory.set_total(memory.info("ram").requested + room, "ram")
 
 
 def pinned(call, *args, **options):
@@ -69,7 +57,7 @@ def test_device_and_dtype_together():
     assert (back.device, back.dtype, back["x"].tolist()) == ("cpu", np.int16, [0, 1, 2, 3])
 
 
-KEEPERS = {
+KEEPING_THE_DEVICE = {
     "clone": lambda td: td.clone(),
     "rows": lambda td: td[[0, 2]],
     "stack": lambda td: pytdict.stack([td, td]),
@@ -87,9 +75,9 @@ KEEPERS = {
 }
 
 
-@pytest.mark.parametrize("name", KEEPERS)
+@pytest.mark.parametrize("name", KEEPING_THE_DEVICE)
 def test_results_keep_the_device(name):
-    result, expected = KEEPERS[name](nested("ram")), KEEPERS[name](nested())
+    result, expected = KEEPING_THE_DEVICE[name](nested("ram")), KEEPING_THE_DEVICE[name](nested())
     assert (result.device, expected.device) == ("ram", "cpu")
     assert result.equals(expected)
 
@@ -186,7 +174,7 @@ def test_a_child_does_not_share_evicted_payloads():
     assert (tensor.payload == 1).all()
 
 
-def test_a_mixed_dict_has_no_device_and_moves_only_its_strays():
+def test_a_mixed_dict_has_no_device_and_moves_only_what_is_elsewhere():
     fast = nested("ram")
     mixed = TensorDict({"here": np.ones(4), "n": {"there": fast["x"]}}, [4])
     assert mixed.device is None and not mixed.is_cpu and memory.usage(mixed) == (32, 32)
@@ -225,9 +213,9 @@ def test_move_and_clone_of_dicts_and_arrays():
     fast = memory.move(plain, "ram")
     assert (memory.usage(plain), memory.usage(fast)) == ((0, 64), (64, 0))
     assert memory.move(fast, "ram") is fast
-    twin = memory.clone(fast)
-    twin += 1
-    assert memory.usage(twin) == (64, 0) and (fast == 1).all() and (twin == 2).all()
+    copied = memory.clone(fast)
+    copied += 1
+    assert memory.usage(copied) == (64, 0) and (fast == 1).all() and (copied == 2).all()
     with pytest.raises(TypeError, match="str"):
         memory.usage("ram")
 
@@ -321,78 +309,3 @@ def test_rows_are_added_from_dicts_of_either_kind():
     with pytest.raises(RuntimeError, match="shared"):
         td.share_memory_().unlock_().extend_(td)
     assert len(td) == 5
-
-
-def test_states_and_payloads():
-    ledger, values = Ledger("ram"), np.arange(6, dtype=np.float32).reshape(2, 3)
-    tensor, empty = StatefulTensor(ledger, values), StatefulTensor(ledger)
-    assert (tensor.state, tensor.shape, tensor.dtype) == (State.HOLD, (2, 3), np.float32)
-    assert (empty.state, empty.payload, empty.device) == (State.FREE, None, None)
-    assert memory.usage(empty) == (0, 0) and repr(empty) == "StatefulTensor(FREE)"
-    for call in (lambda: setattr(empty, "state", State.HOLD), lambda: empty.move_("ram")):
-        with pytest.raises(RuntimeError, match="FREE"):
-            call()
-    tensor.state = State.COMPUTE
-    tensor.copy_payload_([5] * 6)
-    assert (values == 5).all() and repr(tensor) == "StatefulTensor(COMPUTE, float32[2, 3], cpu)"
-    assert (ledger.count(), ledger.count(State.FREE)) == (2, 1)
-    assert (ledger.bytes("cpu", State.COMPUTE), ledger.bytes("cpu", State.HOLD)) == (24, 0)
-    tensor.relay(empty)
-    assert (tensor.state, empty.state) == (State.FREE, State.HOLD)
-    assert np.shares_memory(empty.payload, values)
-    assert tensor.reset_payload(np.ones(2)).state == State.HOLD and ledger.bytes("cpu") == 40
-    del tensor
-    assert (ledger.count(), ledger.bytes("cpu")) == (1, 24)
-
-
-def test_stateful_moves_and_clones():
-    ledger = Ledger("ram")
-    tensor = StatefulTensor(ledger, np.ones((2, 3), np.float32), State.HOLD_AFTER_FWD)
-    assert memory.usage(tensor) == (0, 24)
-    assert memory.usage(memory.move(tensor, "ram")) == (24, 0)
-    assert (tensor.state, tensor.device, ledger.bytes("ram")) == (State.HOLD_AFTER_FWD, "ram", 24)
-    twin = memory.clone(tensor, "ram")
-    twin += 1
-    assert (tensor.move_("cpu").payload == 1).all() and memory.usage(tensor) == (0, 24)
-    with pytest.raises(RuntimeError, match="shape"):
-        tensor.move_into_(twin[0])
-    with pytest.raises(ValueError, match="itself"):
-        tensor.move_into_(tensor)
-    target = StatefulTensor(ledger, twin)
-    tensor.move_into_(target)
-    assert (tensor.state, target.device) == (State.FREE, "ram") and (twin == 1).all()
-
-
-def test_placement_evicts_what_is_held():
-    ledger = Ledger("ram")
-    first, second = (StatefulTensor(ledger, np.full(1000, n, np.uint8)) for n in (1, 2))
-    limit_ram(7500)  # of which the first pass has a fifth
-    first.state = State.COMPUTE
-    ledger.place()
-    ledger.note_other_use(100)
-    second.state = State.COMPUTE
-    with pytest.raises(MemoryError):
-        ledger.place()
-    assert (first.device, second.device) == ("ram", "cpu")
-    first.state = State.HOLD
-    ledger.place()
-    assert (first.device, second.device) == ("cpu", "ram") and (first.payload == 1).all()
-    ledger.end_pass()
-    first.state = State.COMPUTE
-    ledger.place()
-    assert ledger.bytes("ram") == 2000
-
-
-def test_threads_take_turns_with_a_ledger():
-    ledger = Ledger("ram", slow_tier="pinned")
-
-    def churn():
-        for _ in range(100):
-            StatefulTensor(ledger, np.ones(1000)).move_("ram").move_("cpu")
-
-    threads = [threading.Thread(target=churn) for _ in range(3)]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
-    assert (ledger.count(), ledger.bytes("ram"), ledger.bytes("cpu")) == (0, 0, 0)

@@ -49,20 +49,20 @@ class Waits:
         return self.flags["held"][0]
 
     def pool(self, init=None):
-        self.crew = self.enter(Pool(self.hold, workers=1, init=init, grace=0.01))
+        self.workers = self.enter(Pool(self.hold, workers=1, init=init, grace=0.01))
         self.shut()
-        return self.crew
+        return self.workers
 
     def run(self):
         return self.pool().run
 
     def wait(self):
         self.pool().send()
-        return self.crew.wait
+        return self.workers.wait
 
     def receive(self):
         self.pool().send()
-        return self.crew.receive
+        return self.workers.receive
 
     def map(self):
         pool, td = self.pool(), numbered()
@@ -91,8 +91,8 @@ class Waits:
 
     def loader(self):
         self.shut()
-        self.crew = self.enter(Loader(numbered(), 2, transform=self.hold, timeout=PATIENCE))
-        return lambda timeout: next(iter(self.crew))
+        self.workers = self.enter(Loader(numbered(), 2, transform=self.hold, timeout=PATIENCE))
+        return lambda timeout: next(iter(self.workers))
 
     def board(self):
         board = Board(numbered())
@@ -175,13 +175,13 @@ def test_a_handler_that_returns_ends_no_wait(waits):
 
 def test_another_thread_may_close_but_not_use_a_waiting_pool(waits):
     call, seen = waits.run(), []
-    (pid,) = waits.crew.pids
+    (pid,) = waits.workers.pids
 
     def close():
         wait_until(waits.has_begun)
         with pytest.raises(RuntimeError, match="one thread at a time may use a pool"):
-            waits.crew.run("command")
-        waits.crew.close()
+            waits.workers.run("command")
+        waits.workers.close()
         seen.append(is_running(pid))
 
     with pytest.raises(RuntimeError, match="the pool was closed"), once_the_gil_is_released(close):
@@ -195,8 +195,8 @@ def test_a_signal_handler_may_close_a_waiting_pool(waits):
         os.kill(os.getpid(), signal.SIGINT)
 
     call = waits.run()
-    (pid,) = waits.crew.pids
-    signal.signal(signal.SIGINT, lambda *_: waits.crew.close())
+    (pid,) = waits.workers.pids
+    signal.signal(signal.SIGINT, lambda *_: waits.workers.close())
     with pytest.raises(RuntimeError, match="the pool was closed"), once_the_gil_is_released(press):
         call(timeout=PATIENCE)
     assert not is_running(pid)

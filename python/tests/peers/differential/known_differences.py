@@ -302,7 +302,7 @@ def _whole_step(step):
         if (operations is None or operation in operations) and re.search(pattern, outcomes):
             return name
     if step.ours.error and step.ours.seen.get("error") == step.theirs.seen.get("error"):
-        return "a failed call has changed nothing"  # which numpy_twins.py checks
+        return "a failed call has changed nothing"  # which numpy_lockstep.py checks
     if step.is_as_modelled and (name := _left_to_the_model(step)):
         return name
     if operation == "text" and "device=cpu" in str(step.theirs.result):

@@ -105,14 +105,14 @@ class Side:
 
 
 class Divergence(AssertionError):
-    def __init__(self, twins, what, found):
+    def __init__(self, lockstep, what, found):
         places = [f"  {path}: {a!r} against {b!r}" for path, a, b in found[:3]]
-        errors = f"  errors: {twins.ours.error!r} against {twins.theirs.error!r}"
-        lines = filter(None, twins.program)
+        errors = f"  errors: {lockstep.ours.error!r} against {lockstep.theirs.error!r}"
+        lines = filter(None, lockstep.program)
         super().__init__("\n".join([what, *places, errors, "after", *lines]))
 
 
-class TwinRun:
+class Lockstep:
     """A subclass has `steps`, a `last_write`, and `judge`, which says whether to go on."""
 
     def __init__(self, ours, theirs):
@@ -162,12 +162,12 @@ class TwinRun:
     @classmethod
     def replay(cls, steps, directory):
         """The divergence that the steps lead to, or None. A step of None only takes a number."""
-        twins = cls(None, directory)
+        lockstep = cls(None, directory)
         try:
             for step in steps:
                 if step is None:
-                    twins.program.append("")
-                elif not twins.has_dicts_for(step[2]) or not twins.step(*step):
+                    lockstep.program.append("")
+                elif not lockstep.has_dicts_for(step[2]) or not lockstep.step(*step):
                     break
         except Divergence as divergence:
             return divergence

@@ -11,7 +11,7 @@ from pytdict._dict.members import Members
 
 from .dense_model import Prediction, repeats_an_element
 from .known_differences import known_difference, later_difference
-from .lockstep import DICTS, Side, TwinRun, differences
+from .lockstep import DICTS, Lockstep, Side, differences
 from .random_steps import Steps
 
 BY_NUMPY = {"arithmetic", "arithmetic_", "apply", "reduce"}
@@ -123,7 +123,7 @@ def _is_by_numpy_rules(step):
     return of_dtypes and (step.operation in BY_NUMPY or has_float_literal)
 
 
-class NumpyTwins(TwinRun):
+class NumpyLockstep(Lockstep):
     last_write = "{}.apply_(lambda x: x == 0)"
 
     def __init__(self, random, directory, steps=Steps):

@@ -13,9 +13,9 @@ import pytest
 import tensordict
 
 from .lockstep import Divergence
-from .numpy_lockstep import NumpyTwins
+from .numpy_lockstep import NumpyLockstep
 from .random_steps import StackWrites, Steps
-from .torch_lockstep import TorchTwins
+from .torch_lockstep import TorchLockstep
 from .torch_steps import AutogradSteps, DenseSteps, NonTensorSteps, TorchSteps
 
 EXAMPLES = int(os.environ.get("PYTDICT_EXAMPLES", "0"))
@@ -25,16 +25,16 @@ STEPS = 14
 pytestmark = pytest.mark.filterwarnings("ignore")  # tensordict warns of its own future changes
 
 
-def play_programs(make_twins, count, directory):
+def play_programs(make_lockstep, count, directory):
     agreed = set()
     for program in range(EXAMPLES or count):
-        twins = make_twins(random.Random(SEED * 10**6 + program), directory)
+        lockstep = make_lockstep(random.Random(SEED * 10**6 + program), directory)
         try:
-            twins.play(STEPS)
+            lockstep.play(STEPS)
         except Divergence as divergence:
-            raise twins.shortest_divergence(directory) or divergence from None
-        agreed.update(twins.agreed)
-    assert not set(twins.steps.operations) - agreed, "these were never compared"
+            raise lockstep.shortest_divergence(directory) or divergence from None
+        agreed.update(lockstep.agreed)
+    assert not set(lockstep.steps.operations) - agreed, "these were never compared"
 
 
 @pytest.mark.parametrize(
@@ -42,20 +42,20 @@ def play_programs(make_twins, count, directory):
     [(DenseSteps, 300), (TorchSteps, 200), (AutogradSteps, 200), (NonTensorSteps, 80)],
 )
 def test_random_programs_on_torch(steps, count, tmp_path):
-    play_programs(functools.partial(TorchTwins, steps=steps), count, tmp_path)
+    play_programs(functools.partial(TorchLockstep, steps=steps), count, tmp_path)
 
 
 @pytest.mark.parametrize(("steps", "count"), [(Steps, 250), (StackWrites, 100)])
 def test_random_programs_on_numpy(steps, count, tmp_path):
-    play_programs(functools.partial(NumpyTwins, steps=steps), count, tmp_path)
+    play_programs(functools.partial(NumpyLockstep, steps=steps), count, tmp_path)
 
 
-def assert_last_line_diverges(twins, match, made, *lines):
-    assert twins.step("construct", None, made)
+def assert_last_line_diverges(lockstep, match, made, *lines):
+    assert lockstep.step("construct", None, made)
     for line in lines[:-1]:
-        assert twins.step("any", "d1", line)
+        assert lockstep.step("any", "d1", line)
     with pytest.raises(Divergence, match=match):
-        twins.step("any", "d1", lines[-1])
+        lockstep.step("any", "d1", lines[-1])
 
 
 PLAIN = "TensorDict({'a': array([2], 'float32', 1), 'b': array([2], 'float32', 3)}, [2])"
@@ -63,13 +63,13 @@ WITH_GRAD = "TensorDict({'a': parameter(array([2], 'float32', 1))}, [2])"
 
 
 @pytest.mark.parametrize(
-    ("make_twins", "kind"),
-    [(TorchTwins, pytdict.torch.TensorDict), (NumpyTwins, pytdict.TensorDictBase)],
+    ("make_lockstep", "kind"),
+    [(TorchLockstep, pytdict.torch.TensorDict), (NumpyLockstep, pytdict.TensorDictBase)],
 )
-def test_a_planted_copy_in_place_of_a_view_is_found(make_twins, kind, tmp_path, monkeypatch):
+def test_a_planted_copy_in_place_of_a_view_is_found(make_lockstep, kind, tmp_path, monkeypatch):
     """The values are equal, so only later writes can show it."""
     monkeypatch.setattr(kind, "copy", lambda td: td.clone())
-    assert_last_line_diverges(make_twins(None, tmp_path), "d2", PLAIN, "d1.copy()", "d1.zero_()")
+    assert_last_line_diverges(make_lockstep(None, tmp_path), "d2", PLAIN, "d1.copy()", "d1.zero_()")
 
 
 STACK = f"lazy_stack([shifted({PLAIN}, i) for i in range(3)], 0)"
@@ -98,7 +98,7 @@ def test_a_planted_lost_write_to_a_stack_is_found(
     write = getattr(kind, method)
     monkeypatch.setattr(kind, method, lambda td, *args: [write(stand_in(td), *args), td][1])
     line = f"d1.{method}({arguments})"
-    assert_last_line_diverges(NumpyTwins(None, tmp_path), "dense model", STACK, line)
+    assert_last_line_diverges(NumpyLockstep(None, tmp_path), "dense model", STACK, line)
 
 
 def clone_with_doubled_gradients(td):
@@ -129,11 +129,11 @@ BAD_UPDATE = "d1.update_({'a': array([2], 'float32', 7), 'b': array([2, 5], 'flo
 )
 def test_a_planted_fault_is_found(method, fault, match, program, tmp_path, monkeypatch):
     monkeypatch.setattr(pytdict.torch.TensorDict, method, fault)
-    assert_last_line_diverges(TorchTwins(None, tmp_path), match, *program)
+    assert_last_line_diverges(TorchLockstep(None, tmp_path), match, *program)
 
 
 def test_overwriting_a_saved_leaf_spoils_backward_on_both_sides(tmp_path):
-    twins = TorchTwins(None, tmp_path)
-    twins.step("construct", None, PLAIN)
-    twins.step("overwrite", "d1", "spoils_backward(lambda: d1.select('a').__setitem__(0, 5))")
-    assert twins.ours.result == twins.theirs.result == [True, False]
+    lockstep = TorchLockstep(None, tmp_path)
+    lockstep.step("construct", None, PLAIN)
+    lockstep.step("overwrite", "d1", "spoils_backward(lambda: d1.select('a').__setitem__(0, 5))")
+    assert lockstep.ours.result == lockstep.theirs.result == [True, False]

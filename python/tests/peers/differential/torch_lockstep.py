@@ -6,7 +6,7 @@ import pytdict.torch
 import tensordict
 
 from .dense_model import Prediction
-from .lockstep import TwinRun, differences
+from .lockstep import Lockstep, differences
 from .torch_side import TorchSide, parts_of, tensors_in, walk
 from .torch_steps import TorchSteps
 
@@ -30,15 +30,15 @@ OUTCOMES = {
 }
 
 
-def allowed_difference(twins, line, found):
+def allowed_difference(lockstep, line, found):
     """The name of what explains all that differs after a step, or None."""
-    ours, theirs = twins.ours, twins.theirs
+    ours, theirs = lockstep.ours, lockstep.theirs
     for name, pattern in OUTCOMES.items():
         if re.search(pattern, f"{line} => {ours.outcome()} / {theirs.outcome()}"):
             return name
-    if ours.error and ours.seen.get("error") == theirs.seen.get("error") and not twins.changes():
+    if ours.error and ours.seen.get("error") == theirs.seen.get("error") and not lockstep.changes():
         return "a failed call has changed nothing"
-    if "part of a locked graph" in ours.outcome() and "memmap" in "".join(twins.program):
+    if "part of a locked graph" in ours.outcome() and "memmap" in "".join(lockstep.program):
         return "mapping locks nested dicts as lock_() does, so that no view can unlock them"
     if not ours.error and re.search(UPDATE_FROM_STACK, line):
         was_rebound = any(path[-1] in ("class", "unreadable") for path, *_ in found)
@@ -98,7 +98,7 @@ def _is_malformed(td):
     return any(part.shape[: it.ndim] != it.shape for it in levels for part in parts_of(it).values())
 
 
-class TorchTwins(TwinRun):
+class TorchLockstep(Lockstep):
     last_write = "scribble({})"
 
     def __init__(self, random, directory, steps=TorchSteps):

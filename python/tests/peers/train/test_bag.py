@@ -29,7 +29,7 @@ def seeded():
     torch.manual_seed(0)
 
 
-def twins(cache_rows=SLOTS, device="cpu", **options):
+def model_pair(cache_rows=SLOTS, device="cpu", **options):
     theirs = Model(nn.EmbeddingBag(ROWS, DIM, **options))
     ours = Model(EmbeddingBag(ROWS, DIM, **options, lr=LR, cache_rows=cache_rows))
     ours.load_state_dict(theirs.state_dict())
@@ -70,7 +70,7 @@ def held(model):
 @pytest.mark.parametrize("mode", ["sum", "mean", "max"])
 @pytest.mark.parametrize("options", [{}, {"padding_idx": 3 - ROWS, "include_last_offset": True}])
 def test_a_model_trains_as_with_pytorchs_bag(cache_rows, device, mode, options):
-    models = twins(cache_rows, device, mode=mode, **options)
+    models = model_pair(cache_rows, device, mode=mode, **options)
     optimizers = [torch.optim.SGD(model.parameters(), LR) for model in models]
     for _ in range(8):
         inputs = batch(device, bool(options))
@@ -88,7 +88,7 @@ def test_a_model_trains_as_with_pytorchs_bag(cache_rows, device, mode, options):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("frozen", [False, True])
 def test_per_sample_weights_get_their_gradient(cache_rows, device, frozen):
-    models = twins(cache_rows, device, mode="sum")
+    models = model_pair(cache_rows, device, mode="sum")
     ids = torch.randint(ROWS, (4, 5), dtype=torch.int32, device=device)
     values = torch.randn(4, 5, device=device)
     weights = [values.clone().requires_grad_() for _ in models]
@@ -102,7 +102,7 @@ def test_per_sample_weights_get_their_gradient(cache_rows, device, frozen):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("mode", ["mean", "max"])
 def test_twice_in_one_graph(device, mode):
-    models = twins(SLOTS, device, mode=mode)
+    models = model_pair(SLOTS, device, mode=mode)
     for _ in range(4):
         first, second = batch(device), batch(device)
         for model in models:
@@ -127,7 +127,7 @@ def test_adagrad_keeps_its_sums_through_evictions(device):
 
 
 def test_rows_are_held_only_by_a_live_graph():
-    model, _ = twins()
+    model, _ = model_pair()
     with torch.no_grad():
         assert not model.bag(*batch()).requires_grad and held(model) == 0
     with torch.inference_mode():
@@ -144,7 +144,7 @@ def test_rows_are_held_only_by_a_live_graph():
 
 
 def test_backward_passes_that_cannot_be_honoured_change_nothing():
-    bag = twins()[0].bag
+    bag = model_pair()[0].bag
     done, overtaken = bag(*batch()).sum(), bag(*batch()).sum()
     done.backward(retain_graph=True)
     before = bag.weight.clone()
@@ -179,7 +179,7 @@ def test_weight_is_up_to_date_and_writes_to_it_count():
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_state_dict_loads_into_pytorchs_bag_and_back(device):
-    ours, theirs = twins(SLOTS, device)
+    ours, theirs = model_pair(SLOTS, device)
     start = copy.deepcopy(theirs.state_dict())
     train([ours], device)
     theirs.load_state_dict(ours.state_dict())
@@ -203,7 +203,7 @@ def reloaded(model):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, reloaded])
 def test_a_copy_has_the_dirty_rows_and_goes_its_own_way(cache_rows, device, duplicate):
-    ours, theirs = twins(cache_rows, device)
+    ours, theirs = model_pair(cache_rows, device)
     train([ours, theirs], device)
     second, their_second = duplicate(ours), duplicate(theirs)
     train([second, their_second], device)
@@ -243,13 +243,13 @@ def test_a_table_is_made_in_a_file_and_found_there_again(tmp_path, device):
 
 
 def test_share_memory_shares_a_bare_table():
-    ours, theirs = twins(None)
+    ours, theirs = model_pair(None)
     ours.share_memory()
     train([ours, theirs])
     assert ours.bag.table.is_shared()
     assert_same_state(ours, theirs)
     with pytest.raises(RuntimeError, match="one process"):
-        twins()[0].share_memory()
+        model_pair()[0].share_memory()
 
 
 @pytest.mark.parametrize(
@@ -278,7 +278,7 @@ def test_what_cannot_be_honoured_is_refused(options, error, cause):
 
 
 def test_bad_calls_leave_the_module_usable():
-    ours, theirs = twins()
+    ours, theirs = model_pair()
     with pytest.raises(TypeError, match="int32"):
         ours.bag.type(torch.int32)
     with pytest.raises(TypeError, match="tensors, not list"):
@@ -308,7 +308,7 @@ def test_a_plain_bag_gives_tensors_where_its_rows_are(device):
 @NEEDS_GPU
 @CACHES
 def test_training_goes_on_across_moves(cache_rows):
-    models = twins(cache_rows)
+    models = model_pair(cache_rows)
     for device in ("cpu", "cuda", "cpu", "cuda"):
         for model in models:
             model.to(device)
@@ -321,7 +321,7 @@ def test_training_goes_on_across_moves(cache_rows):
 @NEEDS_GPU
 @CACHES
 def test_work_on_a_busy_side_stream_is_waited_for(cache_rows):
-    ours, theirs = twins(cache_rows, "cuda")
+    ours, theirs = model_pair(cache_rows, "cuda")
     train([ours, theirs], "cuda", 1)
     ids, offsets = batch("cuda")
     descend(theirs, theirs(ids, offsets))

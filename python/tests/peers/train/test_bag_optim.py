@@ -34,7 +34,7 @@ def seeded():
     torch.manual_seed(0)
 
 
-def twins(kind, device="cpu", **options):
+def model_pair(kind, device="cpu", **options):
     theirs = Model(nn.EmbeddingBag(ROWS, DIM, **options))
     ours = Model(EmbeddingBag(ROWS, DIM, **options, **TABLES[kind]()))
     ours.load_state_dict(theirs.state_dict())
@@ -81,7 +81,7 @@ def assert_same_state(ours, theirs):
 )
 @pytest.mark.filterwarnings("ignore:Sparse invariant")
 def test_any_optimizer_trains_it(kind, device, make, sparse):
-    models = twins(kind, device, sparse=sparse)
+    models = model_pair(kind, device, sparse=sparse)
     start = models[0].bag.weight.detach().clone()
     train(models, [make(model.parameters()) for model in models], device)
     assert_same_state(*models)
@@ -96,7 +96,7 @@ def test_any_optimizer_trains_it(kind, device, make, sparse):
 @pytest.mark.parametrize("mode", ["sum", "mean", "max"])
 @pytest.mark.parametrize("options", [{}, {"padding_idx": 3 - ROWS, "include_last_offset": True}])
 def test_every_way_of_pooling_through_a_cache(device, mode, options):
-    models = twins("cached", device, mode=mode, **options)
+    models = model_pair("cached", device, mode=mode, **options)
     train(models, sgd(models), device, last_offset=bool(options))
     assert_same_state(*models)
     ids = torch.randint(ROWS, (3, 4), dtype=torch.int32, device=device)
@@ -108,7 +108,7 @@ def test_every_way_of_pooling_through_a_cache(device, mode, options):
 @KINDS
 @DEVICES
 def test_scaler_accumulation_clipping_and_scheduler(kind, device):
-    models = twins(kind, device)
+    models = model_pair(kind, device)
     batches = [(batch(device), batch(device)) for _ in range(5)]
     for model, optimizer in zip(models, sgd(models), strict=True):
         scaler = torch.amp.GradScaler(device)
@@ -143,7 +143,7 @@ SCALED = pytest.mark.parametrize(
 def test_a_scaler_waits_for_the_gpu_before_it_uses_a_gradient_on_the_host(
     monkeypatch, sparse, fused
 ):
-    waits, models, inputs = [], twins("cached", sparse=sparse), batch()
+    waits, models, inputs = [], model_pair("cached", sparse=sparse), batch()
     monkeypatch.setattr(torch.cuda, "synchronize", waits.append)
     models[0].bag.weight._gpu = "its GPU"
     for model in models:
@@ -156,7 +156,7 @@ def test_a_scaler_waits_for_the_gpu_before_it_uses_a_gradient_on_the_host(
 @NEEDS_GPU
 @SCALED
 def test_a_scaler_on_a_busy_gpu(sparse, fused):
-    models, batches = twins("cached", "cuda", sparse=sparse), [batch("cuda") for _ in range(3)]
+    models, batches = model_pair("cached", "cuda", sparse=sparse), [batch("cuda") for _ in range(3)]
     for model in models:
         optimizer = optim.SGD(model.parameters(), 0.3, fused=fused)
         scaler = torch.amp.GradScaler("cuda", growth_interval=1)
@@ -167,7 +167,7 @@ def test_a_scaler_on_a_busy_gpu(sparse, fused):
 
 @KINDS
 def test_nothing_but_its_optimizer_changes_it(kind):
-    model, _ = twins(kind)
+    model, _ = model_pair(kind)
     start = model.bag.weight.detach().clone()
     train([model], sgd([model.head]))
     model.bag.weight.requires_grad = False
@@ -182,7 +182,7 @@ def test_nothing_but_its_optimizer_changes_it(kind):
 def test_per_sample_weights_and_a_second_backward_pass(device, frozen):
     ids, values = torch.randint(ROWS, (3, 4), device=device), torch.randn(3, 4, device=device)
     gradients = []
-    for model in twins("cached", device, mode="sum"):
+    for model in model_pair("cached", device, mode="sum"):
         weights = values.clone().requires_grad_()
         loss = model.requires_grad_(not frozen)(ids, None, weights)
         loss.backward(retain_graph=True)
@@ -213,7 +213,7 @@ def reloaded(value):
 @DEVICES
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, reloaded])
 def test_a_copy_goes_its_own_way_with_its_optimizer(kind, device, duplicate):
-    models = twins(kind, device)
+    models = model_pair(kind, device)
     optimizers = sgd(models)
     train(models, optimizers, device, 2)
     copies, their_optimizers = duplicate((models, optimizers))
@@ -225,7 +225,7 @@ def test_a_copy_goes_its_own_way_with_its_optimizer(kind, device, duplicate):
 @NEEDS_GPU
 @KINDS
 def test_an_optimizer_goes_on_across_moves(kind):
-    models = twins(kind)
+    models = model_pair(kind)
     optimizers = [optim.SGD(model.parameters(), 0.1) for model in models]
     for device in ("cpu", "cuda", "cpu", "cuda"):
         for model in models:
@@ -236,7 +236,7 @@ def test_an_optimizer_goes_on_across_moves(kind):
 
 
 def test_an_optimizer_goes_on_after_share_memory():
-    models = twins("given")
+    models = model_pair("given")
     optimizers = sgd(models)
     models[0].share_memory()
     train(models, optimizers)
@@ -246,13 +246,13 @@ def test_an_optimizer_goes_on_after_share_memory():
 
 @KINDS
 def test_the_librarys_optimizer_trains_it(kind):
-    ours, theirs = twins(kind)
+    ours, theirs = model_pair(kind)
     train([ours, theirs], [ModuleOptimizer(ours, "sgd", lr=0.1, momentum=0.9), *sgd([theirs])])
     assert_same_state(ours, theirs)
 
 
 def test_a_parametrization_takes_the_weights_place():
-    models = twins("cached")
+    models = model_pair("cached")
     for model in models:
         nn.utils.parametrizations.weight_norm(model.bag)
     models[0].load_state_dict(models[1].state_dict())
@@ -286,7 +286,7 @@ def test_a_read_only_table_refuses_a_step(tmp_path, cache_rows):
 @DEVICES
 @pytest.mark.parametrize("option", [{"max_norm": 1}, {"scale_grad_by_freq": True}])
 def test_a_cache_takes_pytorchs_rarer_options(device, option):
-    models = twins("cached", device, **option)
+    models = model_pair("cached", device, **option)
     train(models, sgd(models), device)
     with torch.no_grad():
         inputs = batch(device)
@@ -298,7 +298,7 @@ def test_a_cache_takes_pytorchs_rarer_options(device, option):
 @pytest.mark.parametrize("is_jagged", [False, True])
 @pytest.mark.parametrize("count", [5, ROWS])
 def test_a_batch_may_be_jagged_or_larger_than_the_cache(device, is_jagged, count):
-    models, ids = twins("cached", device), torch.randperm(ROWS, device=device)[:count]
+    models, ids = model_pair("cached", device), torch.randperm(ROWS, device=device)[:count]
     jagged = torch.nested.nested_tensor([ids[:2], ids[2:]], layout=torch.jagged)
     ids = jagged if is_jagged else ids.view(5, -1)
     for model, optimizer in zip(models, sgd(models), strict=True):
@@ -310,7 +310,7 @@ def test_a_batch_may_be_jagged_or_larger_than_the_cache(device, is_jagged, count
 
 
 def test_with_no_option_of_its_own_it_is_pytorchs_module():
-    models = twins("plain", max_norm=1, scale_grad_by_freq=True)
+    models = model_pair("plain", max_norm=1, scale_grad_by_freq=True)
     for model in models:
         model.double()
     train(models, sgd(models))

@@ -84,8 +84,8 @@ def test_options_that_would_be_ignored_cannot_be_set(name, value):
 
 @CACHES
 def test_a_copy_stays_on_the_ram_device(cache_rows):
-    twin = copy.deepcopy(zeros(cache_rows, device="ram"))
-    assert memory.usage(twin.cache.slots if cache_rows else twin.table).host == 0
+    copied = copy.deepcopy(zeros(cache_rows, device="ram"))
+    assert memory.usage(copied.cache.slots if cache_rows else copied.table).host == 0
 
 
 def test_every_row_of_a_large_cache_sees_a_write():
