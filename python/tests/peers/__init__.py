@@ -1,1 +1,0 @@
-"""Tests that need PyTorch, tensordict, TorchRL or Gymnasium."""
