@@ -86,7 +86,8 @@ def on_mounts(*kinds):
                 pytest.skip("mounting is not permitted")
             if kind == "fuse" and not (shutil.which("bindfs") and os.access("/dev/fuse", os.W_OK)):
                 pytest.skip("it needs bindfs and /dev/fuse")
-            code = f"from test_mounts import *\nwith mounted({kind!r}): {body.__name__}.body()"
+            code = f"import sys; sys.path.append({str(Path(__file__).parent)!r})\n"
+            code += f"from test_mounts import *\nwith mounted({kind!r}): {body.__name__}.body()"
             command = [*UNSHARE, sys.executable, "-c", code]
             run_script(f"import os; os.execvp('unshare', {command!r})")
 

@@ -606,6 +606,7 @@ def is_interrupted(call, moment):
 def test_ctrl_c_at_any_moment(make, call, isolated):
     envs = make(cart_pole, isolated=isolated)
     expected = envs.reset(seed=1), envs.step(ZEROS)
+    gc.collect()  # or the interrupt may land in an earlier test's finalizer, and be ignored
     moment = 0
     while is_interrupted(partial(call, envs), moment):
         assert_same((envs.reset(seed=1), envs.step(ZEROS)), expected)
