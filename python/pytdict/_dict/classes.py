@@ -26,7 +26,6 @@ from pytdict._base.ipc_handles import Reduced
 from pytdict._device.places import Device, PathLike, device_name, is_gpu, place, place_on
 from pytdict._device.streams import Transfer
 from pytdict._dict import (
-    add_missing,
     arithmetic,
     comparison,
     files,
@@ -615,7 +614,7 @@ class TensorDictBase(_core.Dict):
         if clone:
             source = source._clone(None)
         if inplace or self._kind == _core.SUB_DICT:
-            add_missing.write_and_add(self, source)
+            writes.write_or_bind(self, source)
         else:
             structure.check_unlocked(self)
             self._bind_all(placement.on_device_of(self, source, non_blocking))
@@ -1571,7 +1570,7 @@ class TensorDictBase(_core.Dict):
         if inplace:
             for written in (source,) * scattered + (result,) * (result is not None):
                 if call_on_nested:  # a function that is given nested dicts may add keys to them
-                    add_missing.write_and_add(self, written)
+                    writes.write_or_bind(self, written)
                 else:
                     self._write_all(written)
             return self

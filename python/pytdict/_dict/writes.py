@@ -1,4 +1,4 @@
-"""Preparing the source of a write."""
+"""Preparing and checking the source of a write."""
 
 from __future__ import annotations
 
@@ -22,6 +22,13 @@ def source_of(
     if isinstance(keys, str):
         raise TypeError(f"keys_to_update is a list of keys, such as {[keys]}")
     return td if keys is None else td._select(tuple(keys), _core.SKIP_MISSING)
+
+
+def write_or_bind(td: _core.Dict, source: _core.Dict) -> None:
+    """Write the keys that `td` has and bind the others. The source is not broadcast."""
+    if any(-1 != a != b != -1 for a, b in zip(td._shape, source._shape, strict=False)):
+        raise RuntimeError(f"batch size {list(source._shape)} is not {list(td._shape)}")
+    td._write_or_bind(source)
 
 
 def one_entry(td: _core.Dict, key: Key, value: Any, shape: tuple[int, ...]) -> Any:

@@ -131,3 +131,14 @@ def test_a_subclass_that_is_never_initialised_is_empty(base):
     with pytest.raises(RuntimeError, match="once it is in use"):
         TensorDict.__init__(blank)
     assert list(blank.keys()) == ["a"]
+
+
+def test_update_in_place_writes_nothing_if_a_new_key_of_a_sub_dict_is_refused():
+    parent = TensorDict({"a": np.zeros(4)}, [4])
+    ragged = lazy_stack(
+        [TensorDict({"b": np.ones(2), "c": 1}, []), TensorDict({"b": np.ones(3)}, [])]
+    )
+    source = TensorDict({"a": np.ones(2), "new": ragged}, [2])
+    with pytest.raises(RuntimeError, match="feature dims"):
+        parent._get_sub_tensordict(slice(0, 2)).update(source, inplace=True)
+    assert list(parent.keys()) == ["a"] and not parent["a"].any()
