@@ -32,7 +32,7 @@ function end_block(    name) {
         write(name ".promise", body)
     } else if (language == "sh" || language == "console") {
         write(name "." language, body)
-    } else if (language !~ /^(python|json|math|cmake)$/) {
+    } else if (language !~ /^(python|json|math|cmake|diagram)$/) {
         complain(FILENAME ":" start, "no test knows the language '" language "'")
     }
     start = 0
