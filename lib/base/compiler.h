@@ -15,15 +15,15 @@
 #define TDI_NOINLINE __attribute__((noinline))
 #define TDI_PRINTF(format_arg) __attribute__((format(printf, format_arg, (format_arg) + 1)))
 
-/* In a library loaded by dlopen(), glibc allocates other thread-locals on first use, and aborts if
- * it cannot. These take room that every thread already has, of which all such libraries together
- * get some 1,600 bytes: keep them small. */
+/* In a library loaded by dlopen(), glibc allocates ordinary thread-locals on first use, and aborts
+ * if it cannot. These go in static TLS instead, of which all such libraries together get some 1,600
+ * bytes: keep them small. */
 #define TDI_THREAD_LOCAL _Thread_local __attribute__((tls_model("initial-exec")))
 
 /* Exported for libtdict-mpi alone, under a version that only its own release has. */
 #define TDI_SHARED __attribute__((visibility("default")))
 
-/* A system call that returns an int, again for as long as a signal interrupts it. */
+/* Retry a system call that returns an int for as long as a signal interrupts it. */
 #define TDI_RETRY(call)                                                                            \
     __extension__({                                                                                \
         int result_;                                                                               \

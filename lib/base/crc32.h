@@ -1,3 +1,4 @@
+/* zlib's CRC-32, made safe for empty buffers. */
 #ifndef TDI_BASE_CRC32_H
 #define TDI_BASE_CRC32_H
 

@@ -1,3 +1,4 @@
+/* Checking and comparing devices. */
 #ifndef TDI_BASE_DEVICE_H
 #define TDI_BASE_DEVICE_H
 
@@ -5,7 +6,7 @@
 
 enum { TDI_MAX_GPUS = 32, TDI_NO_GPU = -1 };
 
-/* Whether it names a device at all. It may still not be there. */
+/* Fails unless `device` is well-formed. Whether it is present is not checked. */
 tdict_status tdi_device_check(tdict_device device);
 
 static inline bool tdi_same_device(tdict_device a, tdict_device b)

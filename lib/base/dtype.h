@@ -1,3 +1,4 @@
+/* The sizes and families of dtypes, and the rules for casting and promoting them. */
 #ifndef TDI_BASE_DTYPE_H
 #define TDI_BASE_DTYPE_H
 
@@ -34,7 +35,8 @@ static inline tdi_family tdi_family_of(tdict_dtype dtype)
     return tdi_dtypes[dtype].family;
 }
 
-/* Of an element, or of each half of a complex one: what it is aligned to, and swapped in. */
+/* The size of an element, or of each half of a complex one. It is the unit of alignment and of byte
+ * swapping. */
 static inline int64_t tdi_word_size(tdict_dtype dtype)
 {
     return tdi_item_size(dtype) / (tdi_family_of(dtype) == TDI_COMPLEX ? 2 : 1);

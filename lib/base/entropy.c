@@ -3,7 +3,7 @@
 #include <string.h>
 #include <sys/auxv.h>
 
-uint64_t tdi_run_entropy(void)
+uint64_t tdi_exec_entropy(void)
 {
     const void *random = (const void *)getauxval(AT_RANDOM); // NOLINT(*-no-int-to-ptr)
     uint32_t words[4] = {0};

@@ -48,7 +48,7 @@ void tdi_error_clear(void);
         status_ ? status_ : TDICT_E_OS;                                                            \
     })
 
-/* For a clean-up after a failure, whose own failures are not worth telling of. */
+/* TDI_KEEP_ERROR runs clean-up code after a failure, and preserves the message and errno. */
 enum { TDI_MESSAGE_BYTES = 2048 };
 void tdi_error_copy(char message[TDI_MESSAGE_BYTES]);
 void tdi_error_restore(const char *message);

@@ -1,10 +1,11 @@
+/* Structs that grow from release to release, and checks of flags. */
 #ifndef TDI_BASE_OPTS_H
 #define TDI_BASE_OPTS_H
 
 #include "base/error.h"
 
-/* These are for structs that start with a `struct_size`. `last` is the field that ended one when it
- * was first released, and stays so when others are added: a smaller size is the caller's slip. */
+/* For structs that start with a `struct_size`. `last` is the struct's last field in its first
+ * release, even after others are added: a smaller size is the caller's mistake. */
 #define TDI_SIZE_TO(sized, last)                                                                   \
     (offsetof(__typeof__(*(sized)), last) + sizeof(__typeof__((sized)->last)))
 
@@ -17,8 +18,8 @@ tdict_status tdi_opts_read(void *known, size_t known_size, const void *opts, siz
 #define TDI_OPTS_READ(known, opts, last)                                                           \
     tdi_opts_read(known, sizeof *(known), opts, TDI_SIZE_TO(known, last))
 
-/* The reverse, once the size has been checked. `out` keeps that, and its unknown fields get zero.
- */
+/* Copy `known` to a caller's struct whose size has been checked. `out` keeps its `struct_size`, and
+ * fields that the library does not know become zero. */
 void tdi_fill_in(void *out, const void *known, size_t known_size);
 
 tdict_status tdi_refuse_flags(uint32_t flags);

@@ -18,7 +18,7 @@ int64_t tdi_memory_total(const char *root);
 /* How many memory mappings a process may have; 0 if unknown. */
 int64_t tdi_max_mappings(void);
 
-/* So few bytes are not worth a tdi_memory_room(). */
+/* An allocation up to this size is not worth a call of tdi_memory_room(). */
 enum { TDI_SURELY_FITS = 64 << 20 };
 
 #endif

@@ -18,7 +18,7 @@ static inline uint64_t tdi_mix(uint64_t x)
     return x ^ x >> 31;
 }
 
-/* To tell bytes apart that nobody chose to collide. Never 0. */
+/* A fast hash, not for hostile input. Never 0. */
 static inline uint64_t tdi_fingerprint(const void *bytes, size_t size)
 {
     uint64_t hash = size;
@@ -52,7 +52,7 @@ static inline double tdi_random_unit(uint64_t *state)
     return (double)(int64_t)(tdi_random(state) >> 11) * 0x1p-53;
 }
 
-/* Unlike the rest, a number that no other call or process is to get. */
+/* Not seeded, unlike the rest of this file: it differs for each call and process. */
 TDI_SHARED uint64_t tdi_entropy(void);
 
 /* The bits that tdi_scramble() needs for `count` items. */

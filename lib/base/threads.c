@@ -12,7 +12,7 @@
 /* Memory bandwidth runs out well before a large machine's cores do. */
 enum { DEFAULT_THREADS = 16, MAX_THREADS = 256, HELPER_STACK_BYTES = 1 << 20 };
 
-/* What threads write often has cache lines of its own. */
+/* The counter, which every thread writes, has cache lines of its own. */
 typedef struct batch { // NOLINT(*.Padding)
     tdi_parallel_fn *run;
     void *context;
@@ -20,9 +20,10 @@ typedef struct batch { // NOLINT(*.Padding)
     _Alignas(TDI_APART) _Atomic int64_t next;
 } batch;
 
-/* One word counts the helpers that may still join the batch, and those that have. */
-enum { SEAT = 1, BUSY = 1 << 12, CALLER_SLEEPS = 1 << 24 };
-enum { SEATS = BUSY - SEAT, ALL_BUSY = CALLER_SLEEPS - BUSY };
+/* The fields of `helper_counts`: how many helpers may still join the batch, how many are working on
+ * it, and whether the caller sleeps. */
+enum { VACANCY = 1, BUSY = 1 << 12, CALLER_SLEEPS = 1 << 24 };
+enum { VACANCIES = BUSY - VACANCY, ALL_BUSY = CALLER_SLEEPS - BUSY };
 
 typedef struct thread_pool { // NOLINT(*.Padding)
     atomic_bool taken;       /* by the one caller whose batch the helpers serve */
@@ -30,9 +31,9 @@ typedef struct thread_pool { // NOLINT(*.Padding)
     int started;
     cpu_set_t affinity;
     _Alignas(TDI_APART) batch *batch;
-    atomic_int helper_counts; /* that word, on which the caller sleeps */
-    atomic_int batches;       /* of batches so far, on which the helpers sleep */
-    atomic_int sleepers;      /* among them */
+    atomic_int helper_counts; /* the caller sleeps on this */
+    atomic_int batches;       /* counts them; the helpers sleep on this */
+    atomic_int sleepers;      /* helpers that are asleep */
 } thread_pool;
 
 static thread_pool pool;
@@ -100,11 +101,10 @@ static void drain(batch *work)
         work->run(work->context, task);
 }
 
-static bool take_seat(void)
+static bool try_to_join(void)
 {
-    for (int helper_counts = pool.helper_counts; helper_counts & SEATS;)
-        if (atomic_compare_exchange_weak(&pool.helper_counts, &helper_counts,
-                                         helper_counts - SEAT + BUSY))
+    for (int counts = pool.helper_counts; counts & VACANCIES;)
+        if (atomic_compare_exchange_weak(&pool.helper_counts, &counts, counts - VACANCY + BUSY))
             return true;
     return false;
 }
@@ -121,7 +121,7 @@ static int first_helpers(int count)
 }
 
 /* Waking from a sleep takes as long as a small batch, so a helper spins while that pays. */
-static void *help(void *place)
+static void *helper_main(void *place)
 {
     thread_number = (int)((pthread_t *)place - pool.helpers) + 1;
     int bit = 1 << TDI_MIN(thread_number - 1, 30);
@@ -129,7 +129,7 @@ static void *help(void *place)
     pthread_setname_np(pthread_self(), "tdict-copy");
     for (;;) {
         int seen = pool.batches;
-        if (take_seat()) {
+        if (try_to_join()) {
             drain(pool.batch);
             if (atomic_fetch_sub(&pool.helper_counts, BUSY) == CALLER_SLEEPS + BUSY)
                 tdi_futex_wake(&pool.helper_counts, TDI_ALL_BITS);
@@ -157,7 +157,7 @@ static void start_helpers(int wanted)
     sigdelset(&blocked, SIGSEGV);
     pthread_sigmask(SIG_SETMASK, &blocked, &previous);
     for (pthread_t helper; pool.started < wanted; pool.helpers[pool.started++] = helper)
-        if (pthread_create(&helper, &attributes, help, &pool.helpers[pool.started]))
+        if (pthread_create(&helper, &attributes, helper_main, &pool.helpers[pool.started]))
             break;
     pthread_sigmask(SIG_SETMASK, &previous, NULL);
     pthread_attr_destroy(&attributes);
@@ -179,28 +179,26 @@ static bool all_have_left(void *unused)
 }
 
 /* A helper that has not woken yet is not waited for. */
-static void dismiss_helpers(void)
+static void close_batch(void)
 {
-    pool.helper_counts &= ~SEATS;
+    pool.helper_counts &= ~VACANCIES;
     if (tdi_spin(&(tdi_spinner){.allowed = true}, all_have_left, NULL))
         return;
-    for (int helper_counts;
-         (helper_counts = atomic_fetch_or(&pool.helper_counts, CALLER_SLEEPS)) & ALL_BUSY;)
-        tdi_futex_sleep(&pool.helper_counts, helper_counts | CALLER_SLEEPS, TDI_ALL_BITS,
-                        TDI_NEVER);
+    for (int counts; (counts = atomic_fetch_or(&pool.helper_counts, CALLER_SLEEPS)) & ALL_BUSY;)
+        tdi_futex_sleep(&pool.helper_counts, counts | CALLER_SLEEPS, TDI_ALL_BITS, TDI_NEVER);
 }
 
-static void share(batch *work, int helpers)
+static void run_with_helpers(batch *work, int helpers)
 {
     int cancel_state;
     pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
     pool.batch = work;
-    pool.helper_counts = helpers * SEAT;
+    pool.helper_counts = helpers * VACANCY;
     pool.batches++;
     if (helpers && pool.sleepers)
         tdi_futex_wake(&pool.batches, first_helpers(helpers));
     drain(work);
-    dismiss_helpers();
+    close_batch();
     pthread_setcancelstate(cancel_state, NULL);
 }
 
@@ -217,6 +215,6 @@ void tdi_parallel_for(int64_t count, tdi_parallel_fn *run, void *context)
     follow_affinity(&affinity);
     if (pool.started < helpers)
         start_helpers(helpers);
-    share(&work, TDI_MIN(helpers, pool.started));
+    run_with_helpers(&work, TDI_MIN(helpers, pool.started));
     pool.taken = false;
 }

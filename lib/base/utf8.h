@@ -1,3 +1,4 @@
+/* Checking and encoding UTF-8, and quoting names for messages. */
 #ifndef TDI_BASE_UTF8_H
 #define TDI_BASE_UTF8_H
 

@@ -106,7 +106,7 @@ void tdi_futex_wake(atomic_int *word, int bits)
     syscall(SYS_futex, word, FUTEX_WAKE_BITSET, INT32_MAX, NULL, NULL, bits);
 }
 
-bool tdi_spinner_is_due(tdi_spinner *spinner)
+bool tdi_spinner_should_spin(tdi_spinner *spinner)
 {
     if (!spinner->skips_left)
         return spinner->allowed;
@@ -114,7 +114,7 @@ bool tdi_spinner_is_due(tdi_spinner *spinner)
     return false;
 }
 
-bool tdi_spinner_goes_on(tdi_spinner *spinner, int64_t *until)
+bool tdi_spinner_continues(tdi_spinner *spinner, int64_t *until)
 {
     int64_t now = tdi_now();
     if (!*until)

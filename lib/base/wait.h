@@ -6,11 +6,11 @@
 
 #include <tdict/wait.h>
 
-/* Control words that different processes write are this far apart: two lines are fetched together.
- */
+/* Words that different processes write lie this far apart, since CPUs fetch cache lines in
+ * pairs. */
 enum { TDI_APART = 128 };
 
-/* A futex knows nothing of deaths, so no sleep on one is longer than this many nanoseconds. */
+/* A futex does not wake when its peer dies, so no sleep on one lasts more nanoseconds than this. */
 enum { TDI_SLICE = 20000000 };
 
 #define TDI_NEVER INT64_MAX
@@ -28,13 +28,15 @@ typedef struct tdi_waiter {
 
 #define TDI_WAITER(seconds) (&(tdi_waiter){.timeout = (seconds)})
 
-/* Fail if the wait must end, or else say when the next sleep must. */
+/* Fail if the wait has timed out or been interrupted. Otherwise set when the next sleep must
+ * end. */
 TDI_SHARED tdict_status tdi_waiter_check(tdi_waiter *waiter, int64_t *sleep_until);
 
-/* The same, and sleep a little longer than last time. For what is too rare to have a futex. */
+/* The same check, then a sleep a little longer than the last. For events too rare to have a
+ * futex. */
 tdict_status tdi_waiter_nap(tdi_waiter *waiter);
 
-/* The same, until `fd` has one of poll()'s `events` or is hung up. */
+/* Wait until `fd` has one of poll()'s `events` or is hung up, with the same checks. */
 tdict_status tdi_waiter_poll(tdi_waiter *waiter, int fd, short events);
 
 bool tdi_hung_up(int socket);
@@ -61,18 +63,18 @@ typedef struct tdi_spinner {
     int skips, skips_left;
 } tdi_spinner;
 
-bool tdi_spinner_is_due(tdi_spinner *spinner);
-bool tdi_spinner_goes_on(tdi_spinner *spinner, int64_t *until);
+bool tdi_spinner_should_spin(tdi_spinner *spinner);
+bool tdi_spinner_continues(tdi_spinner *spinner, int64_t *until);
 
-/* Spin briefly until `done`, which is returned. */
+/* Spin briefly, and return whether `done` became true. */
 TDI_INLINE bool tdi_spin(tdi_spinner *spinner, bool (*done)(void *context), void *context)
 {
-    enum { TURNS_PER_CLOCK = 64 };
-    if (!tdi_spinner_is_due(spinner))
+    enum { SPINS_PER_CLOCK = 64 };
+    if (!tdi_spinner_should_spin(spinner))
         return false;
     int64_t until = 0;
-    for (unsigned turn = 1; !done(context); turn++) {
-        if (turn % TURNS_PER_CLOCK == 0 && !tdi_spinner_goes_on(spinner, &until))
+    for (unsigned spins = 1; !done(context); spins++) {
+        if (spins % SPINS_PER_CLOCK == 0 && !tdi_spinner_continues(spinner, &until))
             return false;
 #if defined(__x86_64__)
         __builtin_ia32_pause();

@@ -171,7 +171,7 @@ tdict_status tdi_sync_file(int fd)
     return TDI_RETRY(fsync(fd)) ? tdi_fail_os(errno, "cannot write to disk") : TDICT_OK;
 }
 
-/* Some file systems do not sync them. */
+/* Some file systems cannot sync a directory, which is no error. */
 static bool syncs_directory(int fd)
 {
     return !TDI_RETRY(fsync(fd)) || errno == EINVAL || errno == ENOSYS || errno == EOPNOTSUPP;

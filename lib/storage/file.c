@@ -47,8 +47,8 @@ static void take_path(tdi_mapping *self, const tdi_file_id *id)
     self->storage.origin = &self->origin;
 }
 
-/* The kernel goes on calling a file that was made without a name deleted, and so would not tell
- * where it is renamed to. */
+/* The kernel reports a file that was made without a name as deleted even once it is linked, and so
+ * would not show a later rename. One page mapped through the path does. */
 static void map_by_name(tdi_mapping *self)
 {
     TDI_AUTO_CLOSE int fd = tdi_open_to_map(AT_FDCWD, self->path, false);

@@ -29,7 +29,7 @@ static inline bool tdi_has_forwards(tdi_storage *storage)
     return loaded && atomic_load_explicit(&loaded->forward_count, memory_order_acquire);
 }
 
-/* That of the leaf which began at `start`, or NULL. */
+/* The forward of the leaf that began at `start`, or NULL. */
 const tdi_forward *tdi_forward_find(tdi_storage *storage, int64_t start);
 
 /* The same in a tree that is kept apart from the storages, which have been loaded. */

@@ -87,15 +87,15 @@ tdict_status tdi_heap_new(int64_t size, bool zeroed, tdi_storage **out)
     return TDICT_OK;
 }
 
-typedef struct loan {
+typedef struct wrapped {
     tdi_storage storage;
     void (*release)(void *context);
     void *context;
-} loan;
+} wrapped;
 
-static void return_loan(tdi_storage *storage)
+static void release_wrapped(tdi_storage *storage)
 {
-    loan *self = (loan *)storage;
+    wrapped *self = (wrapped *)storage;
     if (self->release)
         self->release(self->context);
     free(self);
@@ -104,13 +104,13 @@ static void return_loan(tdi_storage *storage)
 tdict_status tdi_heap_wrap(void *data, bool read_only, void (*release)(void *), void *context,
                            tdi_storage **out)
 {
-    static const tdi_storage_ops ops = {.destroy = return_loan};
-    loan *self = malloc(sizeof *self);
+    static const tdi_storage_ops ops = {.destroy = release_wrapped};
+    wrapped *self = malloc(sizeof *self);
     if (!self)
         return tdi_no_memory();
     /* An empty array may have no address; pointer arithmetic still needs one. */
     char *base = data ? data : (void *)self;
-    *self = (loan){
+    *self = (wrapped){
         .storage = {.base = base,
                     .read_only = read_only,
                     .borrowed = true,

@@ -180,7 +180,7 @@ tdict_status tdi_read_exactly(int fd, void *data, int64_t size)
 
 /* A made-up address for the file's first byte. Two files that collide only cost a needless
  * temporary in a copy between them. */
-static uintptr_t file_origin(const struct stat *file)
+static uintptr_t file_address(const struct stat *file)
 {
     uint64_t hash = (file->st_ino ^ (uint64_t)file->st_dev << 40) * 0x9E3779B97F4A7C15u;
     return (hash >> 2 | 1ull << 63) & ~0xFFFull;
@@ -214,17 +214,17 @@ static void lock_list(void)
     lock_list_now();
 }
 
-static uintptr_t origin_of(const tdi_mapping *self)
+static uintptr_t file_address_of(const tdi_mapping *self)
 {
     return (uintptr_t)self->storage.base + self->storage.alias;
 }
 
-static tdi_mapping **bucket_for(uintptr_t origin)
+static tdi_mapping **bucket_for(uintptr_t address)
 {
-    return &all_mappings[(origin >> 32) % TDI_COUNT(all_mappings)];
+    return &all_mappings[(address >> 32) % TDI_COUNT(all_mappings)];
 }
 
-/* Those that overlap are equal. */
+/* Mappings that overlap compare equal, so that a search finds the one around an address. */
 static int compare_addresses(const void *left, const void *right)
 {
     const tdi_storage *a = left, *b = right;
@@ -233,15 +233,15 @@ static int compare_addresses(const void *left, const void *right)
     return (uintptr_t)b->base + (uintptr_t)b->size <= (uintptr_t)a->base;
 }
 
-static bool enlist(tdi_mapping *self)
+static bool add_to_list(tdi_mapping *self)
 {
     lock_list();
     if (!tsearch(self, &by_address, compare_addresses))
         return unlock_list(), false;
-    self->link = bucket_for(origin_of(self));
+    self->link = bucket_for(file_address_of(self));
     self->next = *self->link;
     for (tdi_mapping *other = self->next; other && !self->storage.mapped_twice; other = other->next)
-        if (origin_of(other) == origin_of(self))
+        if (file_address_of(other) == file_address_of(self))
             self->storage.mapped_twice = other->storage.mapped_twice = true;
     if (self->next)
         self->next->link = &self->next;
@@ -251,7 +251,7 @@ static bool enlist(tdi_mapping *self)
     return true;
 }
 
-static void delist(const tdi_mapping *self)
+static void remove_from_list(const tdi_mapping *self)
 {
     lock_list();
     *self->link = self->next;
@@ -307,12 +307,12 @@ void tdi_mapping_register(tdi_storage *storage)
 
 tdi_storage *tdi_find_mapping(const tdi_file_id *id, tdi_suits_fn *suits, const void *context)
 {
-    uintptr_t origin = file_origin(&(struct stat){.st_dev = id->device, .st_ino = id->inode});
+    uintptr_t address = file_address(&(struct stat){.st_dev = id->device, .st_ino = id->inode});
     tdi_storage *found = NULL;
     lock_list();
-    for (tdi_mapping *at = *bucket_for(origin); at && !found; at = at->next) {
+    for (tdi_mapping *at = *bucket_for(address); at && !found; at = at->next) {
         tdi_storage *it = &at->storage;
-        if (at->registered && origin_of(at) == origin && suits(it, context) &&
+        if (at->registered && file_address_of(at) == address && suits(it, context) &&
             retain_unless_dying(it))
             found = it;
     }
@@ -344,7 +344,7 @@ tdict_status tdi_map_file(int fd, const struct stat *file, tdict_access access,
         return mmap_failure(errno, file->st_size);
     self->storage = (tdi_storage){
         .base = base,
-        .alias = file_origin(file) - (uintptr_t)base,
+        .alias = file_address(file) - (uintptr_t)base,
         .read_only = read_only,
         .shares_writes = !private,
         .backing = private && backing == TDICT_SHM ? TDICT_HEAP : backing,
@@ -355,7 +355,7 @@ tdict_status tdi_map_file(int fd, const struct stat *file, tdict_access access,
     };
     self->temp.fd = -1;
     self->linked = file->st_nlink > 0;
-    if (!enlist(self))
+    if (!add_to_list(self))
         return munmap(base, (size_t)file->st_size), tdi_no_memory();
     *out = &TDI_TAKE(self)->storage;
     return TDICT_OK;
@@ -415,7 +415,7 @@ tdict_status tdi_map_temp_file(tdi_temp_file *temp, const char *path, tdict_back
 void tdi_mapping_destroy(tdi_storage *storage)
 {
     tdi_mapping *self = (tdi_mapping *)storage;
-    delist(self);
+    remove_from_list(self);
     munmap(storage->base, (size_t)storage->size);
     for (tdi_later_path *link = self->origin.links, *earlier; link; link = earlier) {
         earlier = link->earlier;

@@ -26,7 +26,7 @@ void tdi_each_mapping(void (*visit)(tdi_mapping *mapping));
 /* Growing a file past RLIMIT_FSIZE would raise SIGXFSZ. */
 tdict_status tdi_check_file_size(int64_t size);
 
-/* That the file system, and for shared memory the machine, has this many bytes to spare. */
+/* Check that the file system, and for shared memory the machine, has this many bytes to spare. */
 tdict_status tdi_check_room(int fd, int64_t wanted);
 
 /* Give a new, empty file its length, and blocks for all but its last `hole` bytes. */
@@ -41,7 +41,7 @@ tdict_status tdi_reserve_to_stream(int fd, int64_t size);
 
 /* Give blocks to the holes of an existing file, or of a part of it. Its contents do not change. */
 tdict_status tdi_reserve_within(int fd, int64_t offset, int64_t size);
-/* Those of a mapped file, but for its last `hole` bytes. */
+/* The same for a mapped file, but for its last `hole` bytes. */
 tdict_status tdi_reserve_holes(const tdi_storage *storage, int64_t hole);
 
 /* Free the whole pages between two addresses of a shared mapping, if its file system can. */
@@ -59,18 +59,18 @@ tdict_status tdi_map_file(int fd, const struct stat *file, tdict_access access,
 /* Let tdi_find_mapping() give out a mapping that is now complete. */
 void tdi_mapping_register(tdi_storage *storage);
 
-/* A new reference to an offered mapping of that file; or NULL. `suits` must check that it
- * is the very file, and must not map or unmap anything. */
+/* A new reference to a registered mapping of that file; or NULL. `suits` must check that it is the
+ * very file, and must not map or unmap anything. */
 typedef bool tdi_suits_fn(const tdi_storage *mapping, const void *context);
 tdi_storage *tdi_find_mapping(const tdi_file_id *id, tdi_suits_fn *suits, const void *context);
 
-/* Map the first `size` bytes, which it has, of the file at the absolute `path`. `fd` is not kept.
- */
+/* Map the first `size` bytes, which it has, of the file at the absolute `path`. `fd` is not
+ * kept. */
 tdict_status tdi_file_map(int fd, const char *path, const tdi_file_id *id, int64_t size,
                           tdict_access access, tdi_storage **out);
 
-/* Tell every mapping of a file that it is about to have this path too, and to lose its own.
- */
+/* Tell every mapping of a file that it is about to have this path too, and to lose its
+ * own. */
 tdict_status tdi_file_note_link(const tdi_file_id *id, const char *path);
 
 /* tdi_find_mapping() of the first `size` bytes of the file at `path`, with that access. */

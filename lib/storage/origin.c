@@ -91,7 +91,7 @@ bool tdi_storage_path(const tdi_storage *storage, char path[PATH_MAX])
     return follow_rename(storage, path) && tdi_is_still(AT_FDCWD, path, &origin->id);
 }
 
-bool tdi_is_cut_off(const tdi_storage *storage)
+bool tdi_has_lost_path(const tdi_storage *storage)
 {
     char path[PATH_MAX];
     return storage->shares_writes && !storage->read_only && tdi_has_path(storage) &&
@@ -113,7 +113,7 @@ bool tdi_storage_is_at(const tdi_storage *storage, const char *path)
     return tdi_storage_path(storage, own) && tdi_is_within(own, resolved);
 }
 
-static tdict_status has_gone(void)
+static tdict_status file_is_gone(void)
 {
     return tdi_fail(TDICT_E_STATE, "its file has been removed, replaced or resized");
 }
@@ -124,13 +124,13 @@ tdict_status tdi_storage_open(const tdi_storage *storage, int *fd)
     char path[PATH_MAX];
     bool writes = tdi_origin_of(storage, &origin) && !storage->read_only;
     if (origin.fd < 0 && !tdi_storage_path(storage, path))
-        return has_gone();
+        return file_is_gone();
     TDI_AUTO_CLOSE int opened = origin.fd >= 0 ? fcntl(origin.fd, F_DUPFD_CLOEXEC, 0)
                                                : tdi_open_to_map(AT_FDCWD, path, writes);
     if (opened < 0 && errno != ENOENT)
         return tdi_fail_os(errno, "cannot open its file again");
     if (opened < 0 || (origin.fd < 0 && !tdi_is_still(opened, "", &origin.id)))
-        return has_gone();
+        return file_is_gone();
     *fd = tdi_take_fd(&opened);
     return TDICT_OK;
 }

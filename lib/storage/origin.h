@@ -17,8 +17,9 @@ typedef struct tdi_file_id {
 
 /* Of the regular file at `name`, or of `directory` itself for "". */
 tdict_status tdi_identify(int directory, const char *name, tdi_file_id *out);
-/* For a file that this process has mapped, so that no other can have got its number. An overlay
- * keeps the number of a file that it copies up, but not its time of birth. */
+/* Only for a file that this process has mapped, whose inode number cannot have been reused. The
+ * time of birth is ignored, since overlayfs keeps the number of a file that it copies up, but not
+ * that. */
 bool tdi_same_file(const tdi_file_id *a, const tdi_file_id *b);
 bool tdi_is_still(int directory, const char *name, const tdi_file_id *was);
 
@@ -49,7 +50,7 @@ bool tdi_storage_path(const tdi_storage *storage, char path[PATH_MAX]);
 bool tdi_path_of_fd(int fd, char path[PATH_MAX]);
 
 /* Whether writes are meant to reach a path, and no longer do. */
-bool tdi_is_cut_off(const tdi_storage *storage);
+bool tdi_has_lost_path(const tdi_storage *storage);
 
 /* Whether replacing the file or directory at `path` would take the file's name away. */
 bool tdi_storage_is_at(const tdi_storage *storage, const char *path);
@@ -57,7 +58,8 @@ bool tdi_storage_is_at(const tdi_storage *storage, const char *path);
 /* A new descriptor of the file. TDICT_E_STATE if nothing leads to it any more. */
 tdict_status tdi_storage_open(const tdi_storage *storage, int *fd);
 
-/* An address of read-only storage at which a write does not fault. It lasts as the storage does. */
+/* A copy-on-write alias: an address of read-only storage at which a write does not fault. It lasts
+ * as long as the storage. */
 tdict_status tdi_storage_cow_alias(tdi_storage *storage, char **out);
 
 #endif

@@ -84,8 +84,9 @@ int64_t tdi_padding_at(const tdi_storage *storage, int64_t offset)
     return bsearch(&offset, known->starts, known->count, sizeof offset, by_value) ? bytes : 0;
 }
 
-/* Blocks outlive their last copy by themselves. Other memory is gone once this returns. */
-static TDI_NOINLINE void leave_gpus(tdi_storage *storage)
+/* A block is kept until its last copy ends, but other memory is gone once this returns, so it waits
+ * for the GPUs. */
+static TDI_NOINLINE void detach_from_gpus(tdi_storage *storage)
 {
     TDI_AUTO_EVENT tdi_event *last_use = TDI_TAKE(storage->last_use);
     if (storage->borrowed)
@@ -97,7 +98,7 @@ static TDI_NOINLINE void leave_gpus(tdi_storage *storage)
 void tdi_storage_destroy(tdi_storage *storage)
 {
     if (TDI_UNLIKELY(storage->last_use || storage->locked_in || storage->mapping))
-        leave_gpus(storage);
+        detach_from_gpus(storage);
     char *cow_alias = storage->cow_alias;
     if (cow_alias && cow_alias != storage->base)
         munmap(cow_alias, (size_t)storage->size);

@@ -23,7 +23,8 @@ struct tdi_storage {
     char *base; /* NULL in a stand-in for storage that is made on first use, as `loaded` */
     tdi_storage *_Atomic loaded;
     struct tdi_forward *_Atomic forwards; /* of the whole leaves that have moved out */
-    atomic_size_t forward_count; /* those as one, and each that a part has left elsewhere */
+    /* 1 for all of those, plus 1 for each forward that an ancestor has. */
+    atomic_size_t forward_count;
     /* Added to an address, this gives a number that is the same in every mapping of one file, so
      * that overlap can be seen across mappings. 0 for host memory that has one address only. On a
      * GPU it is tdi_gpu_alias(), which is how the copy engine learns of that at no cost. */
@@ -36,7 +37,7 @@ struct tdi_storage {
     tdict_backing backing;
     tdict_device device;
     atomic_int fd;                   /* -1 if none is kept */
-    const struct tdi_origin *origin; /* NULL if that is all of `fd` */
+    const struct tdi_origin *origin; /* NULL if the storage is simply all of `fd` */
     char *_Atomic cow_alias;         /* see tdi_storage_cow_alias() */
     int64_t size;
     _Atomic int64_t filled; /* if not 0, a leaf that ends here may grow into the rest */
@@ -63,7 +64,7 @@ static inline int tdi_gpu_in(uintptr_t alias)
     return (int)(alias & TDI_GPU_BITS) - 1;
 }
 
-/* Where those leaves of an arena end that stop short of TDI_ALIGNMENT, in order. */
+/* In ascending order, the ends of an arena's leaves that are not multiples of TDI_ALIGNMENT. */
 typedef struct tdi_padding {
     size_t count;
     int64_t starts[];
@@ -97,7 +98,8 @@ static inline tdi_storage *tdi_storage_retain(tdi_storage *storage)
 
 TDI_SHARED void tdi_storage_destroy(tdi_storage *storage);
 
-/* Even a sole owner counts down, which is how tdi_find_mapping() knows to keep away. */
+/* Unlike tdi_ref_drop(), this always counts down to 0, by which tdi_find_mapping() knows that a
+ * mapping is being destroyed. */
 static inline void tdi_storage_drop(tdi_storage *storage, size_t references)
 {
     if (storage &&

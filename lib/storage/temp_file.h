@@ -15,11 +15,11 @@ typedef struct tdi_temp_file {
 #define TDI_NO_TEMP_FILE ((tdi_temp_file){.fd = -1})
 #define TDI_TEMP_FILE(name) TDI_CLEANUP(tdi_temp_file_close) tdi_temp_file name = TDI_NO_TEMP_FILE
 
-/* A temporary file for `path`. It has a temporary name only if the file system cannot do without.
- */
+/* A temporary file for `path`. It has a temporary name only if the file system cannot do
+ * without. */
 tdict_status tdi_temp_file_open(const char *path, mode_t mode, tdi_temp_file *temp);
 
-/* One that will never be named. */
+/* A temporary file that will never be named. */
 tdict_status tdi_nameless_open(const char *directory, mode_t mode, tdi_temp_file *temp);
 
 /* Name the temporary file. TDICT_E_EXISTS if the path is taken and `replace` is not set. */
@@ -27,8 +27,8 @@ tdict_status tdi_temp_file_link(tdi_temp_file *temp, const char *path, bool repl
 
 void tdi_temp_file_close(tdi_temp_file *temp);
 
-/* A temporary file of the file that `place` names, and putting it there. `durable` waits for the
- * disk. */
+/* Open a temporary file for the path that `place` names, and later put it at that path. `durable`
+ * waits for the disk. */
 tdict_status tdi_temp_file_for_place(const tdict_place *place, char resolved[PATH_MAX],
                                      tdi_temp_file *temp);
 tdict_status tdi_temp_file_publish(tdi_temp_file *temp, const char *path, bool replace,

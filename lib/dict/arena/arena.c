@@ -5,15 +5,15 @@
 #include "dict/non_tensor/cells.h"
 #include "dict/non_tensor/slots.h"
 
-typedef struct layout {
+typedef struct allocator {
     const tdict_place *place;
     int64_t size;
     bool overflows;
     tdi_buffer *with_slots; /* texts; NULL if the arena can have no holes */
-} layout;
+} allocator;
 
 /* In private memory, values stay outside the arena so that they can grow. */
-static int64_t lay_out_text(layout *self, tdi_text *text)
+static int64_t lay_out_text(allocator *self, tdi_text *text)
 {
     uint64_t asked = self->place->non_tensor_bytes;
     text->offset = self->size;
@@ -35,7 +35,7 @@ static int64_t lay_out_text(layout *self, tdi_text *text)
 }
 
 /* Offsets count from the start of the data, in the order in which the tree is written. */
-static tdict_status lay_out(layout *self, tdict *td)
+static tdict_status lay_out(allocator *self, tdict *td)
 {
     if (td->kind == TDICT_LAZY_STACK) {
         TDI_EACH_CHILD (member, td)
@@ -59,7 +59,7 @@ static tdict_status lay_out(layout *self, tdict *td)
     return TDICT_OK;
 }
 
-static tdict_status lay_out_slots(layout *self)
+static tdict_status lay_out_slots(allocator *self)
 {
     TDI_TRY(tdi_buffer_status(self->with_slots));
     for (size_t i = 0; i < TDI_ITEMS(self->with_slots, tdi_text *); i++) {
@@ -75,11 +75,11 @@ static tdict_status lay_out_slots(layout *self)
 }
 
 /* Returns the number of references to the arena that the leaves now need. */
-static size_t settle(tdict *td, tdi_storage *arena, int64_t data_offset)
+static size_t attach_arena(tdict *td, tdi_storage *arena, int64_t data_offset)
 {
     size_t below = 0, leaves = 0;
     TDI_EACH_CHILD (child, td)
-        below += settle(child, arena, data_offset);
+        below += attach_arena(child, arena, data_offset);
     if (!td->table)
         return below;
     TDI_EACH_ENTRY (entry, td->table) {
@@ -97,8 +97,8 @@ static size_t settle(tdict *td, tdi_storage *arena, int64_t data_offset)
     return below + leaves;
 }
 
-/* With no leaf to say so, a dict is still on the device, and so are keys that are added to it. An
- * empty block says that, where the arena would be kept from being freed. */
+/* A dict without leaves is still on the device, and so are keys that are added to it. An empty
+ * block records the device, since a reference to the arena would keep that from being freed. */
 static tdict_status place_bare_dicts(tdict *td, const tdict_place *device)
 {
     TDI_EACH_CHILD (child, td)
@@ -128,7 +128,7 @@ static size_t find_padding(const tdict *td, int64_t *starts, size_t count)
     return count;
 }
 
-void tdi_arena_note_padding(const tdict *td, tdi_storage *arena)
+void tdi_arena_record_padding(const tdict *td, tdi_storage *arena)
 {
     size_t count = find_padding(td, NULL, 0);
     tdi_padding *none = NULL,
@@ -144,7 +144,7 @@ static tdict_status lay_out_all(tdict *skeleton, const tdict_place *where, bool 
                                 tdi_buffer *head, int64_t *size)
 {
     TDI_BUFFER(with_slots);
-    layout data = {.place = where, .with_slots = may_have_holes ? &with_slots : NULL};
+    allocator data = {.place = where, .with_slots = may_have_holes ? &with_slots : NULL};
     TDI_TRY(lay_out(&data, skeleton));
     int64_t before_slots = data.size;
     if (may_have_holes)
@@ -186,14 +186,14 @@ static tdict_status new_storage(const tdict_place *where, const tdi_buffer *head
                                        : tdi_file_new(where, size, hole, out);
 }
 
-static void move_in(tdict *skeleton, const tdi_buffer *head, tdi_storage *arena)
+static void install(tdict *skeleton, const tdi_buffer *head, tdi_storage *arena)
 {
-    tdi_ref_add(&arena->refs, settle(skeleton, arena, (int64_t)head->size));
+    tdi_ref_add(&arena->refs, attach_arena(skeleton, arena, (int64_t)head->size));
     if (head->size) {
         memcpy(arena->base, head->data, head->size);
         tdi_arena_hold(skeleton, arena);
     }
-    tdi_arena_note_padding(skeleton, arena);
+    tdi_arena_record_padding(skeleton, arena);
 }
 
 tdict_status tdi_arena_new_by(tdict *skeleton, const tdict_place *where, tdi_provide_fn *provide,
@@ -203,7 +203,7 @@ tdict_status tdi_arena_new_by(tdict *skeleton, const tdict_place *where, tdi_pro
     int64_t size;
     TDI_TRY(tdi_arena_lay_out(skeleton, where, &head, &size));
     TDI_TRY(provide(context, where, size, out));
-    move_in(skeleton, &head, *out);
+    install(skeleton, &head, *out);
     return TDICT_OK;
 }
 
@@ -218,7 +218,7 @@ tdict_status tdi_arena_new(tdict *skeleton, const tdict_place *place, bool zeroe
     if (where.backing == TDICT_DEVICE)
         TDI_TRY(place_bare_dicts(skeleton, &where));
     TDI_TRY(new_storage(&where, &head, size, zeroed, out));
-    move_in(skeleton, &head, *out);
+    install(skeleton, &head, *out);
     return TDICT_OK;
 }
 

@@ -66,7 +66,7 @@ static tdict_status take_dim_name(decoder *self, tdi_field **out)
     return tdi_field_new((tdi_name){at, length}, 0, 0, TDICT_NO_DIMS, out);
 }
 
-static tdict_status take_note(decoder *self, bool is_there, tdi_name *out)
+static tdict_status take_attribute(decoder *self, bool is_there, tdi_name *out)
 {
     const char *at;
     *out = (tdi_name){"", 0};
@@ -205,11 +205,11 @@ static tdict_status decode_entry(decoder *self, const item *it, int level, tdict
 }
 
 /* The next record is most likely of this table too. If it is damaged, that shows in its turn. */
-static void expect_next(decoder ahead, const tdi_table *table)
+static void prefetch_next(decoder ahead, const tdi_table *table)
 {
     item next;
     if (ahead.at < ahead.end && take_item(&ahead, &next) == TDICT_OK)
-        tdi_table_expect(table, next.key);
+        tdi_table_prefetch(table, next.key);
 }
 
 static tdict_status decode_dense(decoder *self, const item *it, int level, tdict **out)
@@ -225,7 +225,7 @@ static tdict_status decode_dense(decoder *self, const item *it, int level, tdict
         item entry;
         TDI_TRY(take_item(self, &entry));
         if (it->record.count >= TDI_UNCACHED_ENTRIES)
-            expect_next(*self, table);
+            prefetch_next(*self, table);
         tdict_status status = decode_entry(self, &entry, level, td);
         if (!status && table->live != i + 1)
             status = damaged("the key occurs twice");
@@ -264,8 +264,8 @@ static tdict_status decode_dict(decoder *self, const item *it, int level, tdict 
         return damaged("%" PRIu64 " entries are more than the limit or the key tree allows",
                        it->record.count);
     tdi_name class_name, metadata;
-    TDI_TRY(take_note(self, it->record.flags & TDI_RECORD_CLASS, &class_name));
-    TDI_TRY(take_note(self, it->record.flags & TDI_RECORD_METADATA, &metadata));
+    TDI_TRY(take_attribute(self, it->record.flags & TDI_RECORD_CLASS, &class_name));
+    TDI_TRY(take_attribute(self, it->record.flags & TDI_RECORD_METADATA, &metadata));
     TDI_TRY(
         (it->record.kind == TDI_RECORD_DICT ? decode_dense : decode_stack)(self, it, level, out));
     TDI_TRY(class_name.length ? tdi_attach_class(*out, class_name) : TDICT_OK);
@@ -357,6 +357,6 @@ tdict_status tdi_arena_open(tdi_storage *arena, tdict **out)
         return tdi_no_memory();
     memcpy(tree, arena->base + sizeof header, header.tree_bytes);
     TDI_TRY(tdi_tree_decode(&header, tree, arena, NULL, out));
-    tdi_arena_note_padding(*out, arena);
+    tdi_arena_record_padding(*out, arena);
     return TDICT_OK;
 }

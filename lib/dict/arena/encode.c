@@ -9,7 +9,7 @@ typedef struct encoder {
     /* If set, the dict is in use and not a skeleton: its entries should lie in this arena. */
     const tdi_storage *arena;
     int64_t data_offset;
-    bool foreign;   /* something does not */
+    bool foreign;   /* some entry lies elsewhere */
     unsigned flags; /* of all records */
 } encoder;
 
@@ -38,7 +38,7 @@ static void put_dim_name(encoder *self, const tdi_field *name)
         put_padded(self, name->name);
 }
 
-static void put_note(encoder *self, const char *text)
+static void put_attribute(encoder *self, const char *text)
 {
     if (!text)
         return;
@@ -46,15 +46,15 @@ static void put_note(encoder *self, const char *text)
     put_padded(self, tdi_name_of(text));
 }
 
-/* The record of a dict or stack, and its notes. Only the root has a place for metadata. */
+/* The record of a dict or stack, and its attributes. Only the root has a place for metadata. */
 static void put_level(encoder *self, tdi_record record, const tdict *td, tdi_name key, int level)
 {
     const char *class_name = td->table ? tdict_class_name(td) : NULL;
     const char *metadata = level ? NULL : tdict_metadata(td);
     record.flags |= (class_name ? TDI_RECORD_CLASS : 0) | (metadata ? TDI_RECORD_METADATA : 0);
     put_record(self, record, td->table ? tdi_batch(td) : TDICT_NO_DIMS, key);
-    put_note(self, class_name);
-    put_note(self, metadata);
+    put_attribute(self, class_name);
+    put_attribute(self, metadata);
 }
 
 static void put_data_entry(encoder *self, const tdi_entry *entry, int64_t rows)

@@ -26,7 +26,7 @@ typedef struct tdi_header {
     uint64_t data_offset;
     uint64_t total_bytes;
     uint64_t role; /* 0, or TDI_ROLE_BOARD in a segment that holds a board instead of a dict */
-    uint64_t slot_bytes; /* at the end, where holes are meant */
+    uint64_t slot_bytes; /* of the slots at the end, which may be holes */
     uint64_t reserved;
 } tdi_header;
 
@@ -85,8 +85,8 @@ static inline uint64_t tdi_slot_bytes(const tdi_header *header)
 
 _Static_assert(sizeof(tdi_header) == 64 && sizeof(tdi_record) == 24, "the format is fixed");
 
-/* Append the key tree of a skeleton that has been laid out, and raise `*version` if it needs that.
- */
+/* Append the key tree of a skeleton that has been laid out, and raise `*version` if it needs
+ * that. */
 tdict_status tdi_tree_encode(const tdict *skeleton, tdi_buffer *tree, uint32_t *version);
 
 /* Whether attaching to `arena` would give `td`. */
@@ -94,8 +94,8 @@ tdict_status tdi_tree_matches(const tdict *td, const tdi_storage *arena, bool *m
 
 uint32_t tdi_header_checksum(tdi_header header, const void *tree);
 
-/* The two halves of what follows, for an arena whose bytes are not at hand. `get_cells`, which may
- * be NULL, is called with the arena for those of each non-tensor entry. */
+/* The two steps of tdi_arena_open(), for an arena whose bytes are not mapped. `get_cells` may be
+ * NULL; otherwise it is called with the arena to fetch the cells of each non-tensor entry. */
 tdict_status tdi_header_check(const tdi_header *header, int64_t arena_bytes);
 typedef tdict_status tdi_get_bytes_fn(void *arena, int64_t offset, int64_t size, tdi_storage **out);
 tdict_status tdi_tree_decode(const tdi_header *header, const char *tree, tdi_storage *arena,

@@ -12,7 +12,7 @@ typedef struct storage_walk {
     const tdi_storage *last;
 } storage_walk;
 
-static tdict_status meet(storage_walk *walk, tdi_storage *storage)
+static tdict_status visit_unless_repeated(storage_walk *walk, tdi_storage *storage)
 {
     if (!storage || storage == walk->last)
         return TDICT_OK;
@@ -31,14 +31,14 @@ static tdict_status walk_storage(storage_walk *walk, const tdict *td)
     if (td->parent)
         return walk_storage(walk, td->parent);
     if (td->table) {
-        TDI_TRY(meet(walk, td->table->home));
+        TDI_TRY(visit_unless_repeated(walk, td->table->home));
         tdi_storage *sole = tdi_table_sole_storage(td->table);
         if (sole && tdi_has_forwards(sole))
             sole = NULL;
-        TDI_TRY(meet(walk, sole));
+        TDI_TRY(visit_unless_repeated(walk, sole));
         if (!sole && td->table->stored)
             TDI_EACH_ENTRY (entry, td->table)
-                TDI_TRY(meet(walk, storage_behind(td, entry)));
+                TDI_TRY(visit_unless_repeated(walk, storage_behind(td, entry)));
     }
     const tdict_list *children = tdi_children_to_read(td);
     for (size_t i = 0; children && i < children->count; i++)
@@ -52,14 +52,14 @@ tdict_status tdi_each_storage(const tdict *td, tdi_storage_fn *visit, void *cont
     return walk_storage(&(storage_walk){visit, context, NULL}, td);
 }
 
-typedef struct census {
+typedef struct summary {
     tdi_storage *first;
     bool mixed, has_heap_text;
-} census;
+} summary;
 
-static tdict_status count_storage(void *context, tdi_storage *storage)
+static tdict_status add_to_summary(void *context, tdi_storage *storage)
 {
-    census *seen = context;
+    summary *seen = context;
     if (storage->backing == TDICT_HEAP && tdi_is_private_text(storage)) {
         seen->has_heap_text = true;
         return TDICT_OK;
@@ -71,17 +71,17 @@ static tdict_status count_storage(void *context, tdi_storage *storage)
     return TDICT_OK;
 }
 
-static census take_census(const tdict *td)
+static summary summarize(const tdict *td)
 {
-    census seen = {0};
+    summary seen = {0};
     if (td)
-        tdi_each_storage(td, count_storage, &seen);
+        tdi_each_storage(td, add_to_summary, &seen);
     return seen;
 }
 
 tdict_backing tdict_backing_of(const tdict *td)
 {
-    census seen = take_census(td);
+    summary seen = summarize(td);
     if (seen.mixed || (seen.has_heap_text && seen.first && tdi_is_mapped(seen.first->backing)))
         return TDICT_MIXED;
     return seen.first ? seen.first->backing : TDICT_HEAP;
@@ -165,7 +165,7 @@ tdict_status tdict_fd(const tdict *td, int *out)
     TDI_REQUIRE(out);
     *out = -1;
     TDI_REQUIRE(td);
-    tdi_storage *arena = take_census(td).first;
+    tdi_storage *arena = summarize(td).first;
     if (!arena || arena->leased || !tdi_origin_of(arena, &(tdi_origin){0}) || !tdi_header_in(arena))
         return tdi_fail(TDICT_E_STATE, "the dict is not in a segment or shared native file; call "
                                        "tdict_share_memory_() first, or clone it into one");

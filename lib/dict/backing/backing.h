@@ -1,3 +1,4 @@
+/* Visiting the storage behind a dict, choosing a place beside it, and moving its leaves. */
 #ifndef TDI_DICT_BACKING_BACKING_H
 #define TDI_DICT_BACKING_BACKING_H
 
@@ -18,12 +19,12 @@ bool tdi_lies_in(const tdict *td, const tdi_storage *mapping);
 #define TDI_PLACE_BESIDE(td, place) ((place) ? (place) : tdi_place_beside(td, &(tdict_place){0}))
 const tdict_place *tdi_place_beside(const tdict *td, tdict_place *room);
 
-/* tdict_move_(), or if `alone` tdict_move_alone_(), passing over what others may be using instead
- * of refusing it. */
+/* tdict_move_(), or tdict_move_alone_() if `alone`, except that leaves which other processes may be
+ * using are skipped instead of refused. */
 tdict_status tdi_move_private_leaves(tdict *td, const tdict_place *place, bool alone);
 
-/* Give a view that nobody else has copies of the leaves that are not on `device`, even of shared
- * ones. It may be replaced by another handle. */
-tdict_status tdi_bring_to(tdict **view, const tdict_place *device);
+/* Replace the leaves of `*view` that are not on `device`, even shared ones, by copies there. Nobody
+ * else may have the view, whose handle may be replaced. */
+tdict_status tdi_view_to_device(tdict **view, const tdict_place *device);
 
 #endif

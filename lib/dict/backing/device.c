@@ -47,14 +47,14 @@ const tdict_place *tdi_place_beside(const tdict *td, tdict_place *room)
     return room;
 }
 
-static tdict_status survey_for_pinning(void *some_move, tdi_storage *storage)
+static tdict_status prepare_to_pin(void *some_move, tdi_storage *storage)
 {
     TDI_TRY(tdi_check_pinnable(storage));
     *(bool *)some_move |= !tdi_pins_in_place(storage) && !tdi_is_private_text(storage);
     return tdi_pins_in_place(storage) ? tdi_storage_load(storage) : TDICT_OK;
 }
 
-/* A block that has just been refused is not tried again. */
+/* After a move to pinned memory, a block whose lock has just been refused is not tried again. */
 static tdict_status pin_in_place(void *just_moved, tdi_storage *storage)
 {
     bool wanted = *(bool *)just_moved ? storage->shares_writes : tdi_pins_in_place(storage);
@@ -64,7 +64,7 @@ static tdict_status pin_in_place(void *just_moved, tdi_storage *storage)
 static tdict_status pin_dict(tdict *td, bool alone)
 {
     bool some_move = false;
-    TDI_TRY(tdi_each_storage(td, survey_for_pinning, &some_move));
+    TDI_TRY(tdi_each_storage(td, prepare_to_pin, &some_move));
     if (some_move)
         TDI_TRY(tdi_move_private_leaves(td, TDICT_IN_PINNED, alone));
     return tdi_each_storage(td, pin_in_place, &some_move);

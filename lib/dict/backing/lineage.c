@@ -30,21 +30,21 @@ void tdi_lineage_release(tdi_lineage *lineage)
     }
 }
 
-/* What is to stand for `ancestor` in a new list; NULL if it can no longer move anything. */
-static tdi_ancestor *stand_in_for(tdi_ancestor *ancestor, bool has_followed)
+/* The first ancestor, from this one on, that can still move a leaf; NULL if there is none. */
+static tdi_ancestor *first_live(tdi_ancestor *ancestor, bool has_followed)
 {
-    while (ancestor && ancestor->has_gone && (has_followed || !ancestor->forwards))
+    while (ancestor && ancestor->is_closed && (has_followed || !ancestor->forwards))
         ancestor = ancestor->next;
     return ancestor;
 }
 
-/* The same for a link, which is then empty. The result borrows. */
-static tdi_lineage what_is_left(const tdi_lineage *link, bool has_followed)
+/* The same for a link. The result holds no references, and is empty if nothing is live. */
+static tdi_lineage live_part_of(const tdi_lineage *link, bool has_followed)
 {
     tdi_lineage *spliced = link->spliced;
-    while (spliced && !stand_in_for(spliced->first, has_followed))
+    while (spliced && !first_live(spliced->first, has_followed))
         spliced = spliced->rest;
-    return (tdi_lineage){.first = stand_in_for(link->first, has_followed), .spliced = spliced};
+    return (tdi_lineage){.first = first_live(link->first, has_followed), .spliced = spliced};
 }
 
 /* A leaf that is read and bound again, as by `td[key] += 1`, meets the same ancestors each time. */
@@ -69,14 +69,14 @@ static size_t length_of(const tdi_lineage *lineage)
     return lineage ? lineage->length : 0;
 }
 
-/* What is left of `near`, and then `far`, which it takes over. */
+/* Copy the live links of `near` in front of `far`, whose reference is taken over. */
 static tdict_status copy_onto(const tdi_lineage *near, tdi_lineage *far, bool has_followed,
                               tdi_lineage **out)
 {
     size_t length = length_of(far);
     tdi_lineage **end = out;
     for (; near; near = near->rest) {
-        tdi_lineage left = what_is_left(near, has_followed);
+        tdi_lineage left = live_part_of(near, has_followed);
         if ((!left.first && !left.spliced) || is_near_start(&left, far))
             continue;
         if (!(*end = malloc(sizeof **end))) {
@@ -98,7 +98,8 @@ static tdict_status copy_onto(const tdi_lineage *near, tdi_lineage *far, bool ha
     return TDICT_OK;
 }
 
-/* Or else a loop of `td = td[1:]` would remember every dict that it has dropped. */
+/* Drop dead ancestors, or a loop of `td = td[1:]` would remember every dict that it has
+ * released. */
 static tdict_status prune(tdi_lineage *lineage, bool has_followed, tdi_lineage **out)
 {
     if (has_followed && starts_with_forwards(lineage))
@@ -106,7 +107,7 @@ static tdict_status prune(tdi_lineage *lineage, bool has_followed, tdi_lineage *
     if (lineage && lineage->length >= lineage->prune_at) {
         size_t kept = 0;
         for (const tdi_lineage *link = lineage; link; link = link->rest) {
-            tdi_lineage left = what_is_left(link, has_followed);
+            tdi_lineage left = live_part_of(link, has_followed);
             kept += left.first || left.spliced;
         }
         if (kept <= lineage->length / 2)
@@ -141,7 +142,7 @@ tdict_status tdi_lineage_join(tdi_lineage *const lineage[2], bool has_followed, 
     return copy_onto(is_long ? &(tdi_lineage){.spliced = near} : near, far, has_followed, out);
 }
 
-/* Lowers `*before` for those that come after. */
+/* Finds only forwards older than `*before`, which it lowers for the ancestors further away. */
 static const tdi_forward *find_in(tdi_ancestor *ancestor, tdi_storage *storage, int64_t start,
                                   uint64_t *before)
 {

@@ -13,7 +13,7 @@
 
 typedef struct move {
     const tdict_place *place;
-    bool spares_shared; /* instead of refusing it */
+    bool skips_shared; /* instead of refusing it */
     bool alone;
     bool some_stay, some_move;
 } move;
@@ -25,13 +25,13 @@ static bool stays(const tdi_storage *storage, const void *context)
     if (tdi_is_mapped(place->backing))
         return storage->backing == place->backing && storage->shares_writes;
     if (storage->shares_writes)
-        return how->spares_shared;
+        return how->skips_shared;
     return (storage->backing == place->backing &&
             tdi_same_device(storage->device, place->device)) ||
            (storage->backing == TDICT_HEAP && tdi_is_private_text(storage));
 }
 
-static tdict_status survey_storage(void *context, tdi_storage *storage)
+static tdict_status classify_storage(void *context, tdi_storage *storage)
 {
     move *seen = context;
     bool staying = stays(storage, seen);
@@ -44,8 +44,8 @@ static tdict_status survey_storage(void *context, tdi_storage *storage)
 static tdict_status check_parts(tdict *td, const move *how, uint64_t walk)
 {
     if (td->parent) {
-        move seen = {.place = how->place, .spares_shared = how->spares_shared};
-        TDI_TRY(tdi_each_storage(td, survey_storage, &seen));
+        move seen = {.place = how->place, .skips_shared = how->skips_shared};
+        TDI_TRY(tdi_each_storage(td, classify_storage, &seen));
         if (seen.some_move)
             return tdi_fail(TDICT_E_STATE, "the dict contains a sub-dict; move its parent first");
     } else if (tdi_seen_before(td, walk)) {
@@ -79,7 +79,8 @@ static tdict_status move_leaves(tdict *td, const move *how)
 {
     TDI_TRY(tdi_check_swappable(td));
     TDI_TRY(check_parts(td, how, tdi_new_walk()));
-    /* Its own tables say where the leaves are now, had they followed an earlier move. */
+    /* If the leaves have followed an earlier move, a copy with its own tables says where they are
+     * now. */
     TDI_AUTO_DICT tdict *source = NULL;
     TDI_TRY(tdict_shallow_copy(td, &source));
     TDI_TRY(tdi_own_tables(source));
@@ -94,21 +95,20 @@ static tdict_status move_leaves(tdict *td, const move *how)
     TDI_AUTO_STORAGE tdi_storage *arena = NULL;
     TDI_TRY(tdi_skeleton_new(
         source, NULL,
-        &(tdi_skeleton_opts){.keeps_attributes = true, .leaves_out = stays, .context = how},
-        &moved));
+        &(tdi_skeleton_opts){.keeps_attributes = true, .omits = stays, .context = how}, &moved));
     TDI_TRY(tdi_arena_new(moved, how->place, false, &arena));
     TDI_TRY(tdi_write_dict(moved, NULL, source, NULL, true));
     TDI_TRY(keep_the_rest(moved, td));
     TDI_TRY(tdi_ties_restore(moved, &ties));
-    TDI_FORWARDS(moves);
+    TDI_FORWARDS(forwards);
     if (!how->alone)
-        TDI_TRY(tdi_forwards_add_all(&moves, td, moved));
+        TDI_TRY(tdi_forwards_add_all(&forwards, td, moved));
     TDI_TRY(tdi_storage_publish(arena, false));
     tdi_swap_contents(td, moved);
     tdict_release(TDI_TAKE(moved));
     tdict_release(TDI_TAKE(source));
-    tdi_forwards_post(&moves);
-    if (moves.parts.size)
+    tdi_forwards_commit(&forwards);
+    if (forwards.parts.size)
         tdi_refreeze(td);
     return TDICT_OK;
 }
@@ -116,7 +116,7 @@ static tdict_status move_leaves(tdict *td, const move *how)
 tdict_status tdi_move_private_leaves(tdict *td, const tdict_place *place, bool alone)
 {
     return move_leaves(td->parent ? td->parent : td,
-                       &(move){.place = place, .spares_shared = true, .alone = alone});
+                       &(move){.place = place, .skips_shared = true, .alone = alone});
 }
 
 static tdict_status move_dict(tdict *td, const tdict_place *place, bool alone)
@@ -126,7 +126,7 @@ static tdict_status move_dict(tdict *td, const tdict_place *place, bool alone)
     if (td->parent)
         td = td->parent;
     move seen = {.place = &where, .alone = alone};
-    TDI_TRY(tdi_each_storage(td, survey_storage, &seen));
+    TDI_TRY(tdi_each_storage(td, classify_storage, &seen));
     if (seen.some_stay && where.name)
         return tdi_fail(TDICT_E_STATE,
                         "the dict is already %s, so it cannot move to '%s'; clone it",
@@ -180,13 +180,13 @@ tdict_status tdict_take_leaves_(tdict *td, const tdict *moved, bool alone)
     if (!status)
         status = tdi_copy_attributes(td, moved);
     if (!status)
-        tdi_forwards_post(&forwards);
+        tdi_forwards_commit(&forwards);
     if (was_locked)
         tdict_lock(td);
     return status;
 }
 
-tdict_status tdi_bring_to(tdict **view, const tdict_place *device)
+tdict_status tdi_view_to_device(tdict **view, const tdict_place *device)
 {
     if (!tdi_has_kind(*view, TDICT_SUB_DICT))
         return move_leaves(*view, &(move){.place = device, .alone = true});

@@ -46,7 +46,8 @@ static int by_address(const void *a, const void *b)
                                      : TDI_ORDER((uintptr_t)left->data, (uintptr_t)right->data);
 }
 
-/* For two at one address. An expanded leaf is a model of values, whose elements all come apart. */
+/* For two leaves at one address. Expanded leaves are never tied, since a move gives each of their
+ * elements memory of its own. */
 static bool are_tied(const tdi_leaf *a, const tdi_leaf *b)
 {
     if (a->dtype != b->dtype || !tdi_same_shape(tdi_leaf_shape(a), tdi_leaf_shape(b)))

@@ -1,12 +1,12 @@
-/* Keys that have the very same leaf, which a move copies once. */
+/* Ties: keys that have the very same leaf, like tied weights. A move copies such a leaf once. */
 #ifndef TDI_DICT_BACKING_TIES_H
 #define TDI_DICT_BACKING_TIES_H
 
 #include "base/buffer.h"
 #include "dict/core/handle.h"
 
-/* Leave only the first key of each tie in `copy`, whose tables are its own, and note the others in
- * `ties`. Leaves that `stay` are passed over. */
+/* Remove all but the first key of each tie from `copy`, which owns its tables, and list the removed
+ * ones in `ties`. Leaves for which `stays` is true are skipped. */
 tdict_status tdi_ties_take_out(tdict *copy, bool (*stays)(const tdi_storage *, const void *),
                                const void *context, tdi_buffer *ties);
 

@@ -10,20 +10,20 @@
 #include <tdict/copy.h>
 
 /* A dict on its way from skeleton to result. */
-typedef struct making {
+typedef struct unfinished {
     tdict *td;
     tdi_storage *arena;
-} making;
+} unfinished;
 
-static void abandon(making *made)
+static void discard(unfinished *made)
 {
     tdict_release(made->td);
     tdi_storage_drop(made->arena, 1);
 }
 
-#define MAKING(name) TDI_CLEANUP(abandon) making name = {0}
+#define UNFINISHED(name) TDI_CLEANUP(discard) unfinished name = {0}
 
-static tdict_status finish(making *made, tdict **out)
+static tdict_status finish(unfinished *made, tdict **out)
 {
     TDI_TRY(tdi_arena_publish(made->td, made->arena));
     *out = TDI_TAKE(made->td);
@@ -36,7 +36,7 @@ static const tdi_skeleton_opts as_it_is = {.keeps_attributes = true},
 static tdict_status copy_once(const tdict *td, const tdi_map *map, const tdi_skeleton_opts *how,
                               const tdict_place *place, tdict **out, bool *had_arena)
 {
-    MAKING(made);
+    UNFINISHED(made);
     TDI_TRY(tdi_skeleton_new(td, map, how, &made.td));
     TDI_TRY(tdi_arena_new(made.td, TDI_PLACE_BESIDE(td, place), false, &made.arena));
     *had_arena = true;
@@ -52,9 +52,9 @@ tdict_status tdi_copy_as(const tdict *td, const tdi_map *map, const tdi_skeleton
     tdict_status status = copy_once(td, map, how, place, out, &had_arena);
     if (TDI_LIKELY(status != TDICT_E_NO_SPACE || !had_arena))
         return status;
-    TDI_AUTO_DICT tdict *staged = NULL;
-    TDI_TRY(copy_once(td, map, how, TDICT_IN_HEAP, &staged, &had_arena));
-    return copy_once(staged, NULL, &as_it_is, place, out, &had_arena);
+    TDI_AUTO_DICT tdict *on_heap = NULL;
+    TDI_TRY(copy_once(td, map, how, TDICT_IN_HEAP, &on_heap, &had_arena));
+    return copy_once(on_heap, NULL, &as_it_is, place, out, &had_arena);
 }
 
 tdict_status tdict_clone(const tdict *td, const tdict_place *place, tdict **out)
@@ -100,7 +100,7 @@ tdict_status tdict_empty_like(const tdict *td, tdict_shape batch_size, const tdi
         TDI_TRY(tdi_shape_check(batch_size, 1));
         tdi_skeleton_head(&how, td, batch_size);
     }
-    MAKING(made);
+    UNFINISHED(made);
     TDI_TRY(tdi_skeleton_new(td, NULL, &how, &made.td));
     TDI_TRY(tdi_arena_new(made.td, TDI_PLACE_BESIDE(td, place), true, &made.arena));
     return finish(&made, out);
@@ -116,7 +116,7 @@ tdict_status tdict_reshape_copy(const tdict *td, tdict_shape batch_size, const t
     tdi_skeleton_opts how = as_dense;
     if (!tdi_same_shape(tdi_dims_shape(&batch), tdi_batch(td)))
         TDI_TRY(replace_batch(&how, td, tdi_dims_shape(&batch)));
-    MAKING(made);
+    UNFINISHED(made);
     TDI_TRY(tdi_skeleton_new(td, NULL, &how, &made.td));
     TDI_TRY(tdi_arena_new(made.td, TDI_PLACE_BESIDE(td, place), false, &made.arena));
     TDI_AUTO_DICT tdict *as_before = NULL;
@@ -170,7 +170,7 @@ tdict_status tdict_cat(tdict *const *parts, size_t count, int dim, const tdict_p
     TDI_TRY(joined_head(parts, count, &dim, &head));
     tdi_skeleton_opts how = {.dense = true, .joins = true, .uncommon_keys = TDI_REFUSE_KEY};
     tdi_skeleton_head(&how, parts[0], tdi_dims_shape(&head));
-    MAKING(made);
+    UNFINISHED(made);
     TDI_TRY(tdi_skeleton_new(parts[0], NULL, &how, &made.td));
     for (size_t i = 1; i < count; i++)
         TDI_TRY(tdi_in_member(tdi_skeleton_merge(made.td, parts[i], &how), (int64_t)i));
@@ -237,7 +237,7 @@ static tdict_status check_condition(const tdict *td, const tdict_array *conditio
     return TDICT_OK;
 }
 
-/* Only these, since the pad need not fit the dtypes of the others. */
+/* Fill the keys that only one side has. The pad need not fit the dtypes of the others. */
 static tdict_status pad_one_sided(tdict *result, const tdict *a, const tdict *b,
                                   const tdict_scalar *pad)
 {
@@ -267,13 +267,14 @@ tdict_status tdict_where(const tdict *td, const tdict_array *condition, const td
     TDI_TRY(tdi_mask_to_map(tdi_batch(td), condition, false, &when_false));
     tdi_skeleton_opts how = {
         .dense = true, .joins = true, .uncommon_keys = pad ? TDI_KEEP_KEY : TDI_REFUSE_KEY};
-    MAKING(made);
+    UNFINISHED(made);
     TDI_TRY(tdi_skeleton_new(td, NULL, &how, &made.td));
     TDI_TRY(tdi_skeleton_merge(made.td, other, &how));
     TDI_TRY(tdi_arena_new(made.td, TDI_PLACE_BESIDE(td, place), false, &made.arena));
     if (pad)
         TDI_TRY(pad_one_sided(made.td, td, other, pad));
-    /* No rows of a stack would have the keys of its first member, which may be out of sight. */
+    /* An empty selection is skipped: from a stack it has the keys of the first member, which the
+     * result may lack. */
     if (tdi_numel(tdi_map_shape(&when_true)))
         TDI_TRY(tdi_write_dict(made.td, &when_true, td, &when_true, false));
     if (tdi_numel(tdi_map_shape(&when_false)))
@@ -287,7 +288,7 @@ tdict_status tdict_where_scalar(const tdict *td, const tdict_array *condition, t
     TDI_RESULT(out);
     TDI_REQUIRE(td);
     TDI_TRY(check_condition(td, condition));
-    MAKING(made);
+    UNFINISHED(made);
     TDI_TRY(tdi_skeleton_new(td, NULL, &as_it_is, &made.td));
     TDI_TRY(tdi_arena_new(made.td, TDI_PLACE_BESIDE(td, place), false, &made.arena));
     TDI_TRY(tdi_write_dict(made.td, NULL, td, NULL, false));

@@ -1,4 +1,4 @@
-/* A short cut for the commonest copy out of a lazy stack: many small members, all alike. Each leaf
+/* A fast path for the commonest copy out of a lazy stack: many small members, all alike. Each leaf
  * becomes one gather whose rows are the members' addresses, instead of one run for each member. */
 #include "dict/write/txn.h"
 
@@ -24,8 +24,8 @@ static bool are_alike(const tdi_field *a, const tdi_field *b)
                       tdi_same_name(a->name, b->name));
 }
 
-/* A member's leaves are four pointers away. Each step is taken for another of the coming members,
- * once the step before it has arrived. */
+/* A member's leaves are four pointers away. Each of the four loads is prefetched for a different
+ * coming member, for which the load before it has had time to arrive. */
 TDI_INLINE void prefetch_members(const tdict *const *coming)
 {
     __builtin_prefetch(coming[4 * (size_t)AHEAD]);
@@ -44,7 +44,7 @@ TDI_INLINE void prefetch_members(const tdict *const *coming)
 }
 
 /* Fill in one member's part of every column, so that each member is visited once. */
-static bool survey_member(const tdict *first, const tdict *td, size_t member, const column *columns)
+static bool scan_member(const tdict *first, const tdict *td, size_t member, const column *columns)
 {
     int64_t row, rows;
     if (!td->table || td->table->used != first->table->used || tdi_load_children(td) ||
@@ -128,20 +128,20 @@ static bool gather_level(const gathering *how, const tdi_cursor *dst, const tdic
         return false;
     size_t width = first->table->used;
     TDI_AUTO_FREE column *columns = calloc(width + 1, sizeof *columns);
-    bool fine = columns;
-    for (size_t i = 0; fine && i < width; i++)
-        fine = !first->table->entries[i].field || begin_column(how, dst, first, i, &columns[i]);
-    for (size_t member = 0; fine && member < how->count; member++) {
+    bool ok = columns;
+    for (size_t i = 0; ok && i < width; i++)
+        ok = !first->table->entries[i].field || begin_column(how, dst, first, i, &columns[i]);
+    for (size_t member = 0; ok && member < how->count; member++) {
         if (how->count >= UNCACHED_MEMBERS && member + 4 * (size_t)AHEAD < how->count)
             prefetch_members(&members[member]);
-        fine = survey_member(first, members[member], member, columns);
+        ok = scan_member(first, members[member], member, columns);
     }
     for (size_t i = 0; columns && i < width; i++) {
-        if (fine && columns[i].to)
-            fine = (columns[i].children ? gather_nested : gather_leaf)(how, dst, &columns[i]);
+        if (ok && columns[i].to)
+            ok = (columns[i].children ? gather_nested : gather_leaf)(how, dst, &columns[i]);
         tdi_picks_release(columns[i].addresses);
     }
-    return fine;
+    return ok;
 }
 
 bool tdi_txn_gather_members(tdi_txn *txn, const tdi_cursor *dst, const tdict *stack)
@@ -150,9 +150,9 @@ bool tdi_txn_gather_members(tdi_txn *txn, const tdi_cursor *dst, const tdict *st
     if (how.count < FEWEST_MEMBERS || txn->tolerance)
         return false;
     const tdict_list *members = stack->children;
-    size_t planned = txn->queue.count;
+    size_t ops_before = txn->queue.count;
     if (gather_level(&how, dst, (const tdict *const *)members->items))
         return true;
-    txn->queue.count = planned; /* jobs never merge into earlier ops, so this undoes them */
+    txn->queue.count = ops_before; /* jobs never merge into earlier ops, so this undoes them */
     return false;
 }

@@ -81,7 +81,8 @@ static tdict_status skeleton_child(const tdi_cursor *at, const tdi_entry *from,
     return tdi_skeleton_new(tdi_child_at(at->td, from->child), at->pending, how, out);
 }
 
-/* Entries and children keep their positions, which lets plans and swaps match them at a glance. */
+/* Entries and children keep their positions, so that writes and swaps match them without a
+ * lookup. */
 static tdict_status skeleton_dense(const tdi_cursor *at, const tdi_skeleton_opts *how, tdict **out)
 {
     const tdi_table *model = at->td->table;
@@ -106,7 +107,7 @@ static tdict_status skeleton_dense(const tdi_cursor *at, const tdi_skeleton_opts
             TDI_TRY(tdi_in_name(skeleton_child(at, from, how, &children->items[from->child]),
                                 from->field->name));
             entry.field = tdi_field_retain(from->field);
-        } else if (how->leaves_out && how->leaves_out(from->storage, how->context)) {
+        } else if (how->omits && how->omits(from->storage, how->context)) {
             continue;
         } else {
             TDI_TRY(tdi_in_name(skeleton_entry(table, at, from, how, &entry), from->field->name));
@@ -118,7 +119,7 @@ static tdict_status skeleton_dense(const tdi_cursor *at, const tdi_skeleton_opts
     return TDICT_OK;
 }
 
-/* How the members of a stack are sketched when it becomes dense: its dim joins the head. */
+/* The options for the members of a stack that becomes dense: the stack dim joins the head. */
 static tdict_status for_members(const tdict *stack, const tdi_skeleton_opts *how,
                                 tdi_skeleton_opts *inner)
 {
@@ -168,7 +169,7 @@ static TDI_NOINLINE tdict_status skeleton_stack(const tdict *stack, const tdi_sk
 tdict_status tdi_skeleton_new(const tdict *td, const tdi_map *map, const tdi_skeleton_opts *how,
                               tdict **out)
 {
-    if (td->parent && how->leaves_out)
+    if (td->parent && how->omits)
         return tdict_new(tdi_batch(td), out);
     TDI_CURSOR(at);
     TDI_TRY(tdi_cursor_open(&at, td, map));

@@ -1,5 +1,5 @@
 /* Every new dict starts as a skeleton: real handles and tables whose leaves have no storage yet. An
- * arena then takes them all, a plan fills it, and only then does it get its name. */
+ * arena then takes them all, a transaction fills it, and only then does it get its name. */
 #ifndef TDI_DICT_COPY_SKELETON_H
 #define TDI_DICT_COPY_SKELETON_H
 
@@ -10,10 +10,9 @@
 typedef enum tdi_key_rule { TDI_DROP_KEY, TDI_REFUSE_KEY, TDI_KEEP_KEY } tdi_key_rule;
 
 typedef enum tdi_text_rule {
-    TDI_SAME_TEXT, /* the kind of the source, room for its values, and the value if it has just one
-                    */
+    TDI_SAME_TEXT, /* the source's kind, room for its values, and the value if it has just one */
     TDI_ANY_TEXT,  /* the same, with room for any of those values at every element */
-    TDI_RING_TEXT, /* that again, but long values may lie in slots; see dict/non_tensor/slots.h */
+    TDI_RING_TEXT, /* as TDI_ANY_TEXT, but long values may lie in slots; see slots.h */
     TDI_NULL_TEXT  /* one null for the whole batch */
 } tdi_text_rule;
 
@@ -24,12 +23,11 @@ typedef struct tdi_skeleton_opts {
     int replaced;
     bool dense;            /* even stacks along a dim that is not replaced become dense */
     bool joins;            /* it is made of several dicts, so non-tensor entries are per element */
-    bool keeps_attributes; /* it stands for the same dict, and is no buffer or message made from it
-                            */
+    bool keeps_attributes; /* it is a copy of the dict, and not a buffer or message */
     tdi_key_rule uncommon_keys;
     tdi_text_rule text;
     /* Entries for which this is true are left vacant, and sub-dicts empty. May be NULL. */
-    bool (*leaves_out)(const tdi_storage *storage, const void *context);
+    bool (*omits)(const tdi_storage *storage, const void *context);
     const void *context;
 } tdi_skeleton_opts;
 
@@ -40,10 +38,10 @@ void tdi_skeleton_head(tdi_skeleton_opts *how, const tdict *td, tdict_shape batc
 tdict_status tdi_skeleton_new(const tdict *td, const tdi_map *map, const tdi_skeleton_opts *how,
                               tdict **out);
 
-/* Widen a dense skeleton, made with the same `how`, which joins, to hold `td` as well. */
+/* Widen a dense skeleton to hold `td` too. It was made with the same `how`, with `joins` set. */
 tdict_status tdi_skeleton_merge(tdict *skeleton, const tdict *td, const tdi_skeleton_opts *how);
 
-/* Skeleton, place, fill and publish a copy. */
+/* Copy a dict: make the skeleton, give it an arena, fill it and publish it. */
 tdict_status tdi_copy_as(const tdict *td, const tdi_map *map, const tdi_skeleton_opts *how,
                          const tdict_place *place, tdict **out);
 

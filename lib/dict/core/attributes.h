@@ -12,7 +12,8 @@
 tdict_status tdi_attach_metadata(tdict *td, tdi_name json);
 tdict_status tdi_attach_class(tdict *td, tdi_name name);
 
-/* Stop sharing the tables that the two above write to, for a dict that is in use. */
+/* For a dict that is in use, call this before those two: it unshares the tables that they
+ * change. */
 tdict_status tdi_own_attributes(tdict *td);
 
 /* For a dict that has just been given the entries of another. */

@@ -9,7 +9,7 @@ static uint64_t hash_seed(void)
     static _Atomic uint64_t seed;
     uint64_t value = atomic_load_explicit(&seed, memory_order_relaxed);
     if (TDI_UNLIKELY(!value))
-        seed = value = 1 | tdi_run_entropy();
+        seed = value = 1 | tdi_exec_entropy();
     return value;
 }
 
@@ -37,7 +37,9 @@ uint32_t tdi_name_hash(tdi_name name)
 enum { BLOCK_BYTES = 2048, LARGEST_IN_BLOCK = BLOCK_BYTES / 8 };
 
 struct tdi_field_block {
-    tdi_refs refs; /* BLOCK_BYTES while it is open, less the fields released: making one is free */
+    /* BLOCK_BYTES while it is open, less the fields released, so that making a field needs no
+     * atomic operation. */
+    tdi_refs refs;
     uint16_t used, fields;
 };
 

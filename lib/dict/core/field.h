@@ -33,7 +33,7 @@ typedef struct tdi_field_block tdi_field_block;
 tdict_status tdi_field_new_in(tdi_field_block **block, tdi_name name, tdict_entry_kind kind,
                               tdict_dtype dtype, tdict_shape features, tdi_field **out);
 
-/* No more will be made in it. It goes with its last field. */
+/* Call this when no more fields will be made in it. It is freed with its last field. */
 void tdi_field_block_close(tdi_field_block *block);
 
 static inline tdict_status tdi_field_new(tdi_name name, tdict_entry_kind kind, tdict_dtype dtype,

@@ -7,8 +7,8 @@ tdict_status tdi_handle_new(tdict_kind kind, tdict **out)
     tdict *td = malloc(sizeof *td);
     if (!td)
         return tdi_no_memory();
-    /* In two halves, since GCC clears any more with `rep stos`, which is a third of a view's cost.
-     */
+    /* In two halves, since GCC clears any more with `rep stos`, which is a third of a view's
+     * cost. */
     memset(td, 0, offsetof(tdict, nestings));
     __asm__("" : "+r"(td));
     memset(&td->nestings, 0, offsetof(tdict, map) - offsetof(tdict, nestings));
@@ -94,7 +94,7 @@ void tdi_set_ancestor(tdict *td, tdi_ancestor *ancestor)
     tdi_ancestor *old = td->ancestor;
     forget_views_lineage(td);
     if (old)
-        atomic_store_explicit(&old->has_gone, true, memory_order_release);
+        atomic_store_explicit(&old->is_closed, true, memory_order_release);
     tdi_ancestor_release(old);
     atomic_store_explicit(&td->ancestor, ancestor, memory_order_relaxed);
 }
@@ -102,7 +102,7 @@ void tdi_set_ancestor(tdict *td, tdi_ancestor *ancestor)
 static TDI_NOINLINE void release_relatives(tdict *td)
 {
     if (td->ancestor && td->ancestor->next)
-        td->ancestor->next->has_gone = true;
+        td->ancestor->next->is_closed = true;
     tdi_set_ancestor(td, NULL);
     tdi_lineage_release(td->lineage);
     TDI_EACH_CHILD (child, td)

@@ -21,7 +21,7 @@ struct tdict {
     tdict_kind kind;
     bool locked;
     bool identity;       /* dense: `map` changes nothing */
-    bool stays_put;      /* it is locked, and all that it has is shared, so none of it can move */
+    bool immovable;      /* it is locked, and all that it has is shared, so none of it can move */
     bool borrows_frozen; /* `frozen` is that of the dict which it is a view of */
     int stack_dim;
     tdi_refs refs;
@@ -45,9 +45,11 @@ struct tdict {
     atomic_int owner_rank; /* the longest batch size of the dense ones */
     atomic_int level;      /* how deep it lies */
 
-    /* Dense: the dicts that it is a view of, as long as it has their table. */
+    /* Dense: the dicts that it is a view of. It is cleared when the handle gets a table of its
+     * own. */
     tdi_lineage *lineage;
-    /* Made for its first view: what stands for it, and that followed by `lineage`. */
+    /* Made with its first view: the ancestor that stands for it, and the lineage that its views
+     * get, which is that ancestor followed by `lineage`. */
     tdi_ancestor *_Atomic ancestor;
     tdi_lineage *_Atomic views_lineage;
 
@@ -100,7 +102,7 @@ tdict_status tdi_make_views_lineage(const tdict *td);
 /* The lineage of whatever is taken from a dense dict now, borrowed. */
 static inline tdict_status tdi_lineage_of_views(const tdict *td, tdi_lineage **out)
 {
-    bool is_ancestor = !td->stays_put;
+    bool is_ancestor = !td->immovable;
     if (is_ancestor && !td->views_lineage)
         TDI_TRY(tdi_make_views_lineage(td));
     *out = is_ancestor ? td->views_lineage : td->lineage;
@@ -147,7 +149,7 @@ static inline tdict *tdi_child_at(const tdict *td, size_t position)
     return children->items[position];
 }
 
-/* The body sees `child` at each child or member of an open handle. */
+/* Loop over the children or members of a handle, after tdi_load_children(). */
 #define TDI_EACH_CHILD(child, td)                                                                  \
     for (size_t child##_at = 0; child##_at < tdi_child_count(td); child##_at++)                    \
         for (tdict * (child) = tdi_child_at(td, child##_at); (child); (child) = NULL)
@@ -158,7 +160,8 @@ tdict_status tdi_child(const tdict *td, const tdi_entry *entry, tdict **out);
 /* A member or child that is about to be changed or handed out, borrowed. */
 tdict *tdi_member_to_change(const tdict *stack, size_t position);
 
-/* For a walk that changes structure, and so has its handles to itself: has it been here already? */
+/* Whether the walk with this number has reached `td` already. It marks the handle, so it is only
+ * for walks that change structure, which no other thread may run beside. */
 uint64_t tdi_new_walk(void);
 bool tdi_seen_before(tdict *td, uint64_t walk);
 
@@ -168,8 +171,8 @@ uint64_t tdi_last_change(const tdict *td);
 int tdi_level(const tdict *td);
 tdict_status tdi_level_check(int level);
 
-/* Check that `value` can go inside `owner` (NULL for a new stack) with no cycle and not too deep.
- */
+/* Check that `value` can go inside `owner` (NULL for a new stack) with no cycle and not too
+ * deep. */
 tdict_status tdi_check_nesting(const tdict *owner, tdict *value);
 
 /* Whether a handle of this kind is anywhere in `td`, itself and the parents of sub-dicts too. */

@@ -131,8 +131,8 @@ void tdi_leaf_follow(tdi_leaf *leaf)
     }
 }
 
-/* All that the dict has of the entry decides, so that its views agree. An empty dict goes with
- * the whole leaf. */
+/* Whether an entry can follow depends on all of it that the dict has, and not on `view`, so that
+ * the dict's views agree. An empty dict follows the whole leaf. */
 static TDI_NOINLINE tdict_status follow_entry(const tdict *td, const tdi_entry *entry,
                                               tdi_leaf *view)
 {
@@ -173,7 +173,7 @@ tdict_status tdi_leaf_with_data(const tdict *td, const tdi_entry *entry, const t
     return TDICT_OK;
 }
 
-tdict_status tdi_leaf_descend(const tdict *td, const tdi_entry *entry, tdi_leaf *leaf)
+tdict_status tdi_leaf_inherit_lineage(const tdict *td, const tdi_entry *entry, tdi_leaf *leaf)
 {
     if (leaf->storage->shares_writes)
         return TDICT_OK;
@@ -328,27 +328,27 @@ void tdi_leaf_select(tdi_leaf *leaf, int dim, int64_t position)
         push(leaf, leaf->size[d], leaf->stride[d], leaf->pick_step[d]);
 }
 
-tdict_status tdi_stacked_shape(tdict_shape shape, const tdi_stack_position *cuts, tdi_dims *out)
+tdict_status tdi_stacked_shape(tdict_shape shape, const tdi_stack_position *stacks, tdi_dims *out)
 {
     TDI_TRY(tdi_dims_join(out, shape, TDICT_NO_DIMS));
-    for (; cuts; cuts = cuts->outer) {
+    for (; stacks; stacks = stacks->outer) {
         TDI_TRY(tdi_rank_check(out->rank + 1));
-        for (int d = out->rank++; d > cuts->dim; d--)
+        for (int d = out->rank++; d > stacks->dim; d--)
             out->size[d] = out->size[d - 1];
-        out->size[cuts->dim] = cuts->count;
+        out->size[stacks->dim] = stacks->count;
     }
     return TDICT_OK;
 }
 
-static void apply_cuts(tdi_leaf *leaf, const tdi_stack_position *cuts)
+static void select_members(tdi_leaf *leaf, const tdi_stack_position *stacks)
 {
-    if (!cuts)
+    if (!stacks)
         return;
-    apply_cuts(leaf, cuts->outer);
-    tdi_leaf_select(leaf, cuts->dim, cuts->position);
+    select_members(leaf, stacks->outer);
+    tdi_leaf_select(leaf, stacks->dim, stacks->position);
 }
 
-tdict_status tdi_leaf_fit(tdi_leaf *leaf, tdict_shape whole, const tdi_stack_position *cuts)
+tdict_status tdi_leaf_fit(tdi_leaf *leaf, tdict_shape whole, const tdi_stack_position *stacks)
 {
     if (!tdi_same_shape(tdi_leaf_shape(leaf), whole)) {
         const tdi_leaf given = *leaf;
@@ -364,6 +364,6 @@ tdict_status tdi_leaf_fit(tdi_leaf *leaf, tdict_shape whole, const tdi_stack_pos
                  varies ? given.pick_step[d - added] : 0);
         }
     }
-    apply_cuts(leaf, cuts);
+    select_members(leaf, stacks);
     return TDICT_OK;
 }

@@ -7,7 +7,7 @@
 /* A leaf as it was bound or laid out, before any view was taken of it. It moves as one. */
 typedef struct tdi_whole {
     int64_t start;
-    int64_t bytes; /* 0 if it is just this view, or -1 if all that is known is that it is more */
+    int64_t bytes; /* 0 if the view is the whole leaf; -1 if larger, but of unknown size */
 } tdi_whole;
 
 /* Borrows everything. For a non-tensor entry, the dtype is 0 and "bytes" are cells. */
@@ -67,8 +67,8 @@ tdict_status tdi_leaf_of_entry(const tdict *td, const tdi_entry *entry, const td
 /* The same, for a caller that will touch the data: storage that is made on first use is made. */
 tdict_status tdi_leaf_with_data(const tdict *td, const tdi_entry *entry, const tdi_map *map,
                                 tdi_leaf *leaf);
-/* For such a leaf that is to outlive the call: have it follow later moves of `td`. */
-tdict_status tdi_leaf_descend(const tdict *td, const tdi_entry *entry, tdi_leaf *leaf);
+/* For a leaf that will outlive the call: give it the lineage to follow later moves of `td`. */
+tdict_status tdi_leaf_inherit_lineage(const tdict *td, const tdi_entry *entry, tdi_leaf *leaf);
 tdict_status tdi_leaf_of_array(const tdict_array *array, tdi_leaf *leaf);
 void tdi_leaf_row_major(tdi_storage *storage, tdict_dtype dtype, tdict_shape shape, tdi_leaf *leaf);
 
@@ -81,7 +81,7 @@ tdict_status tdi_leaf_to_entry(const tdi_leaf *leaf, tdi_name name, tdi_field *l
 const tdi_forward *tdi_forward_for(tdi_lineage *const lineage[2], tdi_storage *storage,
                                    int64_t start);
 
-/* Take one forward after another. `leaf` has elements, or stays where it is. */
+/* Follow forwards to where the leaf is now. A leaf without elements stays where it is. */
 void tdi_leaf_follow(tdi_leaf *leaf);
 
 /* The storage that tdi_leaf_of_entry() would give. */
@@ -106,10 +106,10 @@ void tdi_leaf_narrow(tdi_leaf *leaf, int dim, int64_t start, int64_t length);
 void tdi_leaf_select(tdi_leaf *leaf, int dim, int64_t position);
 
 /* The shape that a member's entry has in the stacks around it. */
-tdict_status tdi_stacked_shape(tdict_shape shape, const tdi_stack_position *cuts, tdi_dims *out);
+tdict_status tdi_stacked_shape(tdict_shape shape, const tdi_stack_position *stacks, tdi_dims *out);
 
-/* Broadcast `leaf` to `whole` as NumPy does, then take the part of it that `cuts` name. */
-tdict_status tdi_leaf_fit(tdi_leaf *leaf, tdict_shape whole, const tdi_stack_position *cuts);
+/* Broadcast `leaf` to `whole` as NumPy does, then select the member that `stacks` leads to. */
+tdict_status tdi_leaf_fit(tdi_leaf *leaf, tdict_shape whole, const tdi_stack_position *stacks);
 
 /* Whether a map takes a run of adjacent rows of its table, in order; and if so which. */
 static inline bool tdi_row_span(const tdi_table *table, const tdi_map *map, int64_t *first,

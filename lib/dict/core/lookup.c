@@ -11,34 +11,34 @@ typedef struct visitor {
 } visitor;
 
 static tdict_status descend(const visitor *who, const tdict *td, const tdi_map *map, tdict_key key,
-                            const tdi_stack_position *cuts);
+                            const tdi_stack_position *stacks);
 
 static tdict_status enter(const visitor *who, const tdi_cursor *at, const tdi_entry *entry,
-                          tdict_key key, const tdi_stack_position *cuts)
+                          tdict_key key, const tdi_stack_position *stacks)
 {
     if (!entry)
         return tdi_no_such_key();
     if (key.count == 1)
-        return who->visit(who->context, at, entry, cuts);
+        return who->visit(who->context, at, entry, stacks);
     tdict *child;
     TDI_TRY(tdi_child(at->td, entry, &child));
-    return descend(who, child, at->pending, tdi_key_rest(key), cuts);
+    return descend(who, child, at->pending, tdi_key_rest(key), stacks);
 }
 
 static tdict_status descend(const visitor *who, const tdict *td, const tdi_map *map, tdict_key key,
-                            const tdi_stack_position *cuts)
+                            const tdi_stack_position *stacks)
 {
     TDI_CURSOR(at);
     TDI_TRY(tdi_cursor_open(&at, td, map));
     if (!tdi_cursor_is_stack(&at)) {
         tdi_name name = tdi_key_first(key);
-        return tdi_in_name(enter(who, &at, tdi_table_find(at.td->table, name), key, cuts), name);
+        return tdi_in_name(enter(who, &at, tdi_table_find(at.td->table, name), key, stacks), name);
     }
-    tdi_stack_position cut = {cuts, at.td->stack_dim, 0, (int64_t)tdi_child_count(at.td)};
-    for (; cut.position < cut.count; cut.position++)
-        TDI_TRY(
-            tdi_in_member(descend(who, tdi_child_at(at.td, (size_t)cut.position), NULL, key, &cut),
-                          cut.position));
+    tdi_stack_position here = {stacks, at.td->stack_dim, 0, (int64_t)tdi_child_count(at.td)};
+    for (; here.position < here.count; here.position++)
+        TDI_TRY(tdi_in_member(
+            descend(who, tdi_child_at(at.td, (size_t)here.position), NULL, key, &here),
+            here.position));
     return TDICT_OK;
 }
 
@@ -64,15 +64,15 @@ typedef struct wanted_leaf {
 } wanted_leaf;
 
 static tdict_status take_leaf(void *context, const tdi_cursor *at, const tdi_entry *entry,
-                              const tdi_stack_position *cuts)
+                              const tdi_stack_position *stacks)
 {
     const wanted_leaf *wanted = context;
     TDI_TRY(tdi_visited_leaf(at, entry, wanted->kind, wanted->leaf));
-    if (cuts || at->map->picks)
+    if (stacks || at->map->picks)
         return tdi_fail(TDICT_E_NO_VIEW,
                         "an entry seen through %s has no single address; copy it with "
                         "tdict_get_copy(), or the dict with tdict_contiguous()",
-                        cuts ? "a lazy stack" : "an index array or mask");
+                        stacks ? "a lazy stack" : "an index array or mask");
     return TDICT_OK;
 }
 
@@ -83,11 +83,11 @@ tdict_status tdi_find_leaf(const tdict *td, tdict_key key, tdict_entry_kind kind
 
 /* The cursor may end with the visit, and its lineage with it. */
 static tdict_status keep_leaf(void *context, const tdi_cursor *at, const tdi_entry *entry,
-                              const tdi_stack_position *cuts)
+                              const tdi_stack_position *stacks)
 {
     tdi_kept_leaf *kept = context;
-    TDI_TRY(take_leaf(&(wanted_leaf){kept->kind, &kept->leaf}, at, entry, cuts));
-    TDI_TRY(tdi_leaf_descend(at->td, entry, &kept->leaf));
+    TDI_TRY(take_leaf(&(wanted_leaf){kept->kind, &kept->leaf}, at, entry, stacks));
+    TDI_TRY(tdi_leaf_inherit_lineage(at->td, entry, &kept->leaf));
     for (int i = 0; i < 2; i++)
         kept->held[i] = tdi_lineage_retain(kept->leaf.lineage[i]);
     return TDICT_OK;
@@ -154,25 +154,25 @@ typedef struct reading {
     const tdi_leaf *into;
 } reading;
 
-static tdict_status plan_read(void *context, const tdi_cursor *at, const tdi_entry *entry,
-                              const tdi_stack_position *cuts)
+static tdict_status queue_read(void *context, const tdi_cursor *at, const tdi_entry *entry,
+                               const tdi_stack_position *stacks)
 {
     const reading *read = context;
     tdi_leaf source, target = *read->into;
     tdi_dims whole;
     TDI_TRY(tdi_visited_leaf(at, entry, tdi_leaf_is_text(&target) ? TDICT_NON_TENSOR : TDICT_LEAF,
                              &source));
-    TDI_TRY(tdi_stacked_shape(tdi_leaf_shape(&source), cuts, &whole));
+    TDI_TRY(tdi_stacked_shape(tdi_leaf_shape(&source), stacks, &whole));
     if (!tdi_same_shape(tdi_dims_shape(&whole), tdi_leaf_shape(&target)))
         return tdi_fail(TDICT_E_SHAPE, "cannot read shape %s into shape %s",
                         TDI_SHOW(tdi_dims_shape(&whole)), TDI_SHOW(tdi_leaf_shape(&target)));
-    TDI_TRY(tdi_leaf_fit(&target, tdi_dims_shape(&whole), cuts));
+    TDI_TRY(tdi_leaf_fit(&target, tdi_dims_shape(&whole), stacks));
     return tdi_txn_copy_leaf(read->txn, &target, &source);
 }
 
 tdict_status tdi_txn_read_entry(tdi_txn *txn, const tdict *td, tdict_key key, const tdi_leaf *into)
 {
-    return tdi_visit(td, NULL, key, plan_read, &(reading){txn, into});
+    return tdi_visit(td, NULL, key, queue_read, &(reading){txn, into});
 }
 
 tdict_status tdi_read_entry(const tdict *td, tdict_key key, const tdi_leaf *into)

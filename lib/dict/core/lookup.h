@@ -7,7 +7,7 @@
 #include "dict/write/txn.h"
 
 typedef tdict_status tdi_visit_fn(void *context, const tdi_cursor *at, const tdi_entry *entry,
-                                  const tdi_stack_position *cuts);
+                                  const tdi_stack_position *stacks);
 
 /* Call `visit` on the entry at `key`: once, or once for each member of the stacks on the way. */
 tdict_status tdi_visit(const tdict *td, const tdi_map *map, tdict_key key, tdi_visit_fn *visit,
@@ -40,12 +40,12 @@ static inline void tdi_kept_leaf_clear(tdi_kept_leaf *kept)
 tdict_status tdi_find_leaf_to_keep(const tdict *td, tdict_key key, tdict_entry_kind kind,
                                    tdi_kept_leaf *out);
 
-/* Copy the entry at `key` into a leaf of its shape: as part of a plan, or at once. */
+/* Copy the entry at `key` into a leaf of its shape: as part of a transaction, or at once. */
 tdict_status tdi_txn_read_entry(tdi_txn *txn, const tdict *td, tdict_key key, const tdi_leaf *into);
 tdict_status tdi_read_entry(const tdict *td, tdict_key key, const tdi_leaf *into);
 
-/* A row-major copy of a non-tensor entry. `shape` has rank 0 if one value serves the whole batch.
- */
+/* A row-major copy of a non-tensor entry. `shape` has rank 0 if one value serves the whole
+ * batch. */
 tdict_status tdi_read_text(const tdict *td, tdict_key key, tdi_dims *shape, tdi_storage **out);
 
 /* The kind of the entry at `key`; 0 unless every member on the way has one of the same kind. */

@@ -102,8 +102,8 @@ static inline void copy_origin(tdi_map *out, const tdi_map *map)
         out->start[axis] = map->start[axis];
 }
 
-/* Let `out` use the picks of `map`; if no dim runs through them any more, it stands on one, if
- * there is any. */
+/* Let `out` use the picks of `map`. If no dim runs through them any more, the pick at its origin,
+ * if there is one, is added to its start instead. */
 static void inherit_picks(tdi_map *out, const tdi_map *map)
 {
     tdi_picks *picks = map->picks;

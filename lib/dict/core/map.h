@@ -37,7 +37,7 @@ extern const tdi_map tdi_same;
 tdict_status tdi_picks_new(int64_t count, int width, tdi_picks **out);
 void tdi_picks_release(tdi_picks *picks);
 
-/* Fill in the bounds, and `distinct` where a glance shows it. */
+/* Fill in the bounds, and set `distinct` if the coordinates are strictly increasing. */
 void tdi_picks_find_bounds(tdi_picks *picks);
 
 static inline void tdi_picks_release_at(tdi_picks **picks)

@@ -161,7 +161,7 @@ tdi_entry *tdi_table_find_field(const tdi_table *table, const tdi_field *field)
     return table->slots ? probe_for(table, field->name, field->hash) : scan_for(table, field->name);
 }
 
-void tdi_table_expect(const tdi_table *table, tdi_name name)
+void tdi_table_prefetch(const tdi_table *table, tdi_name name)
 {
     __builtin_prefetch(&table->slots[tdi_name_hash(name) & (2 * table->capacity - 1)], 1);
 }
@@ -209,7 +209,7 @@ tdi_entry tdi_table_exchange(tdi_table *table, size_t position, tdi_entry entry)
     return old;
 }
 
-void tdi_table_tidy(tdi_table *table)
+void tdi_table_compact(tdi_table *table)
 {
     for (; table->used && !table->entries[table->used - 1].field; table->used--)
         table->dropped++;

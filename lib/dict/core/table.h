@@ -14,7 +14,7 @@ typedef struct tdi_entry {
         size_t child;   /* where a nested dict is among the children of the handle */
     };
     int64_t *strides; /* in bytes, for batch and feature dims; NULL if row-major */
-    /* An entry that was made from a view: its offset in the whole leaf, and whether it is less. */
+    /* For an entry made from a view: its offset in the whole leaf, and whether it is a part. */
     int64_t within : 62;
     uint64_t is_part : 1;
     uint64_t is_unbatched : 1; /* see unbatched.h */
@@ -37,10 +37,10 @@ typedef struct tdi_table {
     int widest;      /* no entry has more feature dims */
     bool named;
     int64_t rows;
-    int64_t run; /* if a view made its one dim of several: how many rows follow in time; or 0 */
+    int64_t run; /* after tdict_view() to one dim: how many rows are consecutive in time; or 0 */
     tdi_refs refs;
     size_t stored; /* leaves and non-tensor entries */
-    /* The storage of the leaf that was put in last, and how many leaves at least have it. */
+    /* The storage of the latest leaf put in, and a lower bound on the leaves that have it. */
     tdi_storage *latest;
     size_t in_latest;
     tdi_storage *home; /* keeps the arena, or names the device, of a dict with no leaf to do it */
@@ -101,9 +101,9 @@ static inline tdi_entry *tdi_table_match(const tdi_table *table, const tdi_field
     return tdi_table_find_field(table, field);
 }
 
-/* Say that a key will soon be sought in a table too large for the nearest caches. */
+/* Prefetch the slot of a key, in a table too large for the nearest caches. */
 enum { TDI_UNCACHED_ENTRIES = 1 << 16 };
-void tdi_table_expect(const tdi_table *table, tdi_name name);
+void tdi_table_prefetch(const tdi_table *table, tdi_name name);
 
 /* Add a vacant position for the key of `field`. */
 tdict_status tdi_table_extend(tdi_table *table, const tdi_field *field, size_t *position);
@@ -131,7 +131,7 @@ static inline tdi_storage *tdi_table_sole_storage(const tdi_table *table)
 }
 
 /* Give up the vacant positions at the end, and close up the others if there are many. */
-void tdi_table_tidy(tdi_table *table);
+void tdi_table_compact(tdi_table *table);
 
 void tdi_table_name_dim(tdi_table *table, int dim, tdi_field *name);
 

@@ -48,7 +48,7 @@ tdict_status tdi_check_no_dependents(const tdict *td)
 
 static tdict_status rebatch(const tdict *td, tdict_shape batch, tdict **out);
 
-/* One value that others share stays where it is, and is seen from every element. */
+/* Expand a single shared value over `batch`. It is not copied, so it stays shared. */
 static void stretch_over(tdi_leaf *value, tdict_shape batch)
 {
     if (tdi_starts_with(tdi_leaf_shape(value), batch) || !tdi_numel(tdi_leaf_shape(value)))

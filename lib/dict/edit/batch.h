@@ -14,8 +14,8 @@ tdict_status tdi_check_has_rows(const tdict *td, const char *verb);
 /* Before a change of the batch size. */
 tdict_status tdi_check_no_dependents(const tdict *td);
 
-/* `value` itself if it has the batch dims and names of `parent`, or else a shallow copy that has.
- */
+/* `value` itself if it has the batch dims and names of `parent`, or else a shallow copy that
+ * has. */
 tdict_status tdi_fit_under(const tdict *parent, const tdict *value, tdict **out);
 
 #endif

@@ -16,7 +16,7 @@ tdict_status tdi_value_of_entry(const tdict *td, const tdi_entry *entry, tdi_lea
         return tdi_child(td, entry, &value->dict);
     value->leaf = leaf;
     TDI_TRY(tdi_leaf_of_entry(td, entry, &td->map, leaf));
-    return tdi_leaf_descend(td, entry, leaf);
+    return tdi_leaf_inherit_lineage(td, entry, leaf);
 }
 
 static tdict_status new_storage_for(const tdi_value *value, tdict_shape shape, tdi_storage **out)
@@ -118,8 +118,8 @@ static tdict_status bind_in_stack(tdi_edit *edit, tdict *stack, tdict_key key, t
     return TDICT_OK;
 }
 
-/* Values for a sub-dict are copied, which cannot be undone, so that waits until all else is done.
- */
+/* Values for a sub-dict are copied, which cannot be undone, so that waits until all else is
+ * done. */
 typedef struct deferred_write {
     tdict *sub, *values;
 } deferred_write;

@@ -5,7 +5,8 @@
 #include "dict/core/leaf.h"
 #include "dict/edit/edit.h"
 
-/* One of the four, all borrowed. The last two are made to measure where they land. */
+/* Exactly one of the first four fields is set, and all are borrowed. For `text` and `zeros`,
+ * storage is made to fit the dict that receives them. */
 typedef struct tdi_value {
     const tdi_leaf *leaf;
     tdict *dict;
@@ -17,7 +18,7 @@ typedef struct tdi_value {
     tdi_field *like;          /* a field that may serve again */
 } tdi_value;
 
-/* The value of an entry of an open dense dict. `leaf` is room for it to point at. */
+/* The value of an entry of a dense dict. `leaf` is room for it to point at. */
 tdict_status tdi_value_of_entry(const tdict *td, const tdi_entry *entry, tdi_leaf *leaf,
                                 tdi_value *value);
 

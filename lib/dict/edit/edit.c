@@ -185,7 +185,7 @@ tdict_status tdi_edit_end(tdi_edit *edit, tdict_status status)
     for (size_t i = 0; i < count; i++) {
         tdi_table *table = steps[i].td->table;
         if (tdi_ref_is_sole(&table->refs)) {
-            tdi_table_tidy(table);
+            tdi_table_compact(table);
             bool names_device =
                 table->home && table->home->backing == TDICT_DEVICE && !table->in_latest;
             if (!status && !names_device)

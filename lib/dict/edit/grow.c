@@ -37,18 +37,18 @@ static void keep_claims(growth *self)
     self->claims.size = 0;
 }
 
-static void note_growth(const tdict *td)
+static void record_growth(const tdict *td)
 {
     for (tdi_ancestor *at = td->ancestor; at; at = at->next)
         if (!at->grew_at)
             at->grew_at = tdi_move_count() + 1;
 }
 
-static void note_growth_of_all(const tdict *td)
+static void record_growth_of_all(const tdict *td)
 {
-    note_growth(td);
+    record_growth(td);
     TDI_EACH_CHILD (child, td)
-        note_growth_of_all(child);
+        record_growth_of_all(child);
 }
 
 /* Many dicts, on many threads, may have this leaf. The room goes to the first that asks. */
@@ -65,9 +65,9 @@ static bool claim_room(growth *self, const tdi_leaf *leaf, int64_t bytes, int64_
     return !self->claims.failed;
 }
 
-/* Plan to write `rows` into `leaf`, from row `first` on. */
-static tdict_status plan_rows(tdi_txn *txn, const tdi_leaf *leaf, int64_t first,
-                              const tdi_leaf *rows)
+/* Queue a write of `rows` into `leaf`, from row `first` on. */
+static tdict_status queue_rows(tdi_txn *txn, const tdi_leaf *leaf, int64_t first,
+                               const tdi_leaf *rows)
 {
     tdi_leaf part = *leaf;
     tdi_leaf_narrow(&part, 0, first, rows->size[0]);
@@ -109,7 +109,7 @@ static tdict_status lengthen(growth *self, const tdi_leaf *old, int64_t count, t
             new_storage_like(old, self->exact ? needed : TDI_MAX(needed, had + had / 2), fresh));
         (*fresh)->filled = needed;
         tdi_leaf_row_major(*fresh, old->dtype, shape, longer);
-        return plan_rows(self->txn, longer, 0, old);
+        return queue_rows(self->txn, longer, 0, old);
     }
     return TDICT_OK;
 }
@@ -134,7 +134,7 @@ static tdict_status check_dense(const tdict *td)
     return TDICT_OK;
 }
 
-/* The entries that refer to the storage of `leaf` for the sake of other leaves. */
+/* Count the entries that have other leaves in the storage of `leaf`. */
 static size_t count_neighbours(tdict *td, const tdi_leaf *leaf, uint64_t walk)
 {
     if (tdi_seen_before(td, walk))
@@ -148,7 +148,8 @@ static size_t count_neighbours(tdict *td, const tdi_leaf *leaf, uint64_t walk)
     return count;
 }
 
-/* Other leaves keep their arena alive, and a forward in it would keep every later storage. */
+/* Whether only other leaves refer to the storage of `leaf`. They keep that arena alive, so a
+ * forward in it would keep every later storage alive too. */
 static bool leaves_only_neighbours(tdict *root, const tdi_leaf *leaf)
 {
     size_t others = leaf->storage->refs - 1;
@@ -163,19 +164,19 @@ static tdict_status try_to_append(tdict *root, tdict *td, const tdi_leaf *old, c
     TDI_AUTO_STORAGE tdi_storage *fresh = NULL;
     tdi_leaf longer;
     TDI_TRY(lengthen(&self, old, rows->size[0], &longer, &fresh));
-    TDI_TRY(plan_rows(&txn, &longer, old->size[0], rows));
+    TDI_TRY(queue_rows(&txn, &longer, old->size[0], rows));
     TDI_TRY(tdi_txn_commit(&txn));
     TDI_ENTRY(entry);
     TDI_TRY(tdi_leaf_to_entry(&longer, old->field->name, NULL, TDICT_NO_DIMS, &entry));
-    TDI_FORWARDS(moves);
-    moves.grows = !exact;
+    TDI_FORWARDS(forwards);
+    forwards.grows = !exact;
     if (fresh && !(tdi_ref_is_sole(&td->table->refs) && leaves_only_neighbours(root, old)))
-        TDI_TRY(tdi_forwards_add(&moves, td, old, &longer));
+        TDI_TRY(tdi_forwards_add(&forwards, td, old, &longer));
     tdi_edit edit = {0};
     TDI_TRY(tdi_edit_end(&edit, tdi_edit_put(&edit, td, &entry)));
     if (rows->size[0])
-        note_growth(td);
-    tdi_forwards_post(&moves);
+        record_growth(td);
+    tdi_forwards_commit(&forwards);
     keep_claims(&self);
     return TDICT_OK;
 }
@@ -194,7 +195,7 @@ static tdict_status append_to_entry(tdict *root, tdict *td, const tdi_entry *ent
         return tdi_locked();
     tdi_leaf old;
     TDI_TRY(tdi_leaf_with_data(td, entry, &td->map, &old));
-    TDI_TRY(tdi_leaf_descend(td, entry, &old)); /* as it stays if it gains no rows */
+    TDI_TRY(tdi_leaf_inherit_lineage(td, entry, &old)); /* as it stays if it gains no rows */
     TDI_TRY(check_rows_fit(tdi_leaf_shape(rows), tdi_leaf_shape(&old), "shape"));
     tdict_status status = try_to_append(root, td, &old, rows, false);
     return status == TDICT_E_NO_MEMORY ? try_to_append(root, td, &old, rows, true) : status;
@@ -247,43 +248,43 @@ static tdict_status check_may_extend(const tdict *td, unsigned owners)
     return TDICT_OK;
 }
 
-static tdict_status check_shapes(const tdict *td, const tdict *outline);
+static tdict_status check_shapes(const tdict *td, const tdict *shapes);
 
-static tdict_status check_entry_shape(const tdict *td, const tdi_entry *entry, const tdict *outline,
+static tdict_status check_entry_shape(const tdict *td, const tdi_entry *entry, const tdict *shapes,
                                       const tdi_entry *other)
 {
     if (entry->field->kind == TDICT_NESTED)
-        return check_shapes(tdi_child_at(td, entry->child), tdi_child_at(outline, other->child));
+        return check_shapes(tdi_child_at(td, entry->child), tdi_child_at(shapes, other->child));
     tdi_dims old, rows;
     TDI_TRY(tdi_dims_join(&old, tdi_batch(td), tdi_features(entry->field)));
-    TDI_TRY(tdi_dims_join(&rows, tdi_batch(outline), tdi_features(other->field)));
+    TDI_TRY(tdi_dims_join(&rows, tdi_batch(shapes), tdi_features(other->field)));
     return check_rows_fit(tdi_dims_shape(&rows), tdi_dims_shape(&old), "shape");
 }
 
-/* A plan would broadcast the rows. It does find keys and kinds that differ. */
-static tdict_status check_shapes(const tdict *td, const tdict *outline)
+/* A transaction finds keys and kinds that differ, but would broadcast rows of another shape. */
+static tdict_status check_shapes(const tdict *td, const tdict *shapes)
 {
     TDI_EACH_ENTRY (entry, td->table) {
         const tdi_field *field = entry->field;
         const tdi_entry *other =
-            tdi_table_match(outline->table, field, (size_t)(entry - td->table->entries));
+            tdi_table_match(shapes->table, field, (size_t)(entry - td->table->entries));
         if (other && other->field->kind == field->kind && field->kind != TDICT_NON_TENSOR)
-            TDI_TRY(tdi_in_name(check_entry_shape(td, entry, outline, other), field->name));
+            TDI_TRY(tdi_in_name(check_entry_shape(td, entry, shapes, other), field->name));
     }
     return TDICT_OK;
 }
 
-static tdict_status carry_entries(growth *self, tdict *skeleton, const tdict *td);
+static tdict_status extend_entries(growth *self, tdict *skeleton, const tdict *td);
 
-static tdict_status carry_entry(growth *self, tdict *skeleton, const tdict *td, size_t position)
+static tdict_status extend_entry(growth *self, tdict *skeleton, const tdict *td, size_t position)
 {
     const tdi_entry *from = &td->table->entries[position];
     if (from->field->kind == TDICT_NESTED)
-        return carry_entries(self, tdi_child_at(skeleton, from->child),
-                             tdi_child_at(td, from->child));
+        return extend_entries(self, tdi_child_at(skeleton, from->child),
+                              tdi_child_at(td, from->child));
     tdi_leaf old, longer;
     TDI_TRY(tdi_leaf_with_data(td, from, &td->map, &old));
-    TDI_TRY(tdi_leaf_descend(td, from, &old));
+    TDI_TRY(tdi_leaf_inherit_lineage(td, from, &old));
     TDI_AUTO_STORAGE tdi_storage *fresh = NULL;
     TDI_ENTRY(entry);
     TDI_TRY(lengthen(self, &old, skeleton->map.size[0] - old.size[0], &longer, &fresh));
@@ -293,11 +294,11 @@ static tdict_status carry_entry(growth *self, tdict *skeleton, const tdict *td, 
     return TDICT_OK;
 }
 
-/* Give a longer skeleton of `td` its storage, and plan for the old rows to be at the start. */
-static tdict_status carry_entries(growth *self, tdict *skeleton, const tdict *td)
+/* Give a longer skeleton of `td` its storage, and queue copies of any old rows that must move. */
+static tdict_status extend_entries(growth *self, tdict *skeleton, const tdict *td)
 {
     TDI_EACH_ENTRY (entry, td->table)
-        TDI_TRY(tdi_in_name(carry_entry(self, skeleton, td, (size_t)(entry - td->table->entries)),
+        TDI_TRY(tdi_in_name(extend_entry(self, skeleton, td, (size_t)(entry - td->table->entries)),
                             entry->field->name));
     return TDICT_OK;
 }
@@ -312,19 +313,19 @@ static tdict_status try_to_extend(tdict *td, const tdict *rows, bool exact)
     TDI_TXN(txn);
     txn.same_keys = true;
     GROWTH(self, .txn = &txn, .exact = exact);
-    TDI_TRY(carry_entries(&self, longer, td));
+    TDI_TRY(extend_entries(&self, longer, td));
     tdi_map tail;
     tdi_map_narrow(&tail, tdi_batch(longer), 0, first, count);
     TDI_TRY(tdi_txn_copy(&txn, longer, &tail, rows, NULL));
     TDI_TRY(tdi_txn_commit(&txn));
-    TDI_FORWARDS(moves);
-    moves.grows = !exact;
-    TDI_TRY(tdi_forwards_add_all(&moves, td, longer));
+    TDI_FORWARDS(forwards);
+    forwards.grows = !exact;
+    TDI_TRY(tdi_forwards_add_all(&forwards, td, longer));
     keep_claims(&self);
     tdi_swap_contents(td, longer);
     if (count)
-        note_growth_of_all(td);
-    tdi_forwards_post(&moves);
+        record_growth_of_all(td);
+    tdi_forwards_commit(&forwards);
     return TDICT_OK;
 }
 
@@ -336,12 +337,11 @@ tdict_status tdict_extend_(tdict *td, const tdict *rows)
     TDI_TRY(check_may_extend(td, 0));
     TDI_TRY(tdi_shape_check(tdi_batch(rows), 1));
     TDI_TRY(check_rows_fit(tdi_batch(rows), tdi_batch(td), "batch size"));
-    TDI_AUTO_DICT tdict *outline = NULL;
-    TDI_TRY(tdi_skeleton_new(rows, NULL,
-                             &(tdi_skeleton_opts){.dense = true, .uncommon_keys = TDI_REFUSE_KEY},
-                             &outline));
-    TDI_TRY(check_shapes(td, outline));
-    /* From the start, since the spare room of one leaf may be just what another lacks. */
+    TDI_AUTO_DICT tdict *shapes = NULL;
+    TDI_TRY(tdi_skeleton_new(
+        rows, NULL, &(tdi_skeleton_opts){.dense = true, .uncommon_keys = TDI_REFUSE_KEY}, &shapes));
+    TDI_TRY(check_shapes(td, shapes));
+    /* Retry every leaf, since the spare room of one may be just the memory that another lacks. */
     tdict_status status = try_to_extend(td, rows, false);
     return status == TDICT_E_NO_MEMORY ? try_to_extend(td, rows, true) : status;
 }

@@ -4,23 +4,23 @@
 #include "dict/view/derive.h"
 
 /* A sub-dict follows a parent that this lock does not reach, so it cannot be frozen. */
-static bool holds_still(const tdict *td)
+static bool can_be_frozen(const tdict *td)
 {
     if (td->kind == TDICT_DENSE)
         return td->frozen || !td->children;
     TDI_EACH_CHILD (member, td)
-        if (!holds_still(member))
+        if (!can_be_frozen(member))
             return false;
     return !td->parent;
 }
 
-/* Only an economy: without it, views copy the handles of the children as they are made. */
+/* Only an optimization: without it, views copy the handles of the children as they are made. */
 static void try_to_freeze(tdict *td)
 {
     if (td->kind != TDICT_DENSE || !td->children)
         return;
     TDI_EACH_CHILD (child, td)
-        if (!holds_still(child))
+        if (!can_be_frozen(child))
             return;
     TDI_AUTO_LIST tdict_list *frozen = NULL;
     if ((!td->identity && tdi_own_table(td)) || tdi_list_new(tdi_child_count(td), &frozen))
@@ -35,7 +35,7 @@ static void try_to_freeze(tdict *td)
 static bool has_only_shared_memory(const tdict *td)
 {
     TDI_EACH_CHILD (child, td)
-        if (!child->stays_put)
+        if (!child->immovable)
             return false;
     if (!td->table)
         return !td->parent;
@@ -58,7 +58,7 @@ void tdi_mark_locked(tdict *td)
     }
     try_to_freeze(td);
     td->locked = true;
-    td->stays_put = has_only_shared_memory(td);
+    td->immovable = has_only_shared_memory(td);
 }
 
 static void refreeze_level(tdict *td)
@@ -75,11 +75,11 @@ void tdi_refreeze(tdict *td)
     refreeze_level(td);
 }
 
-static tdict_status open_all(const tdict *td)
+static tdict_status load_all_children(const tdict *td)
 {
     TDI_TRY(tdi_load_children(td));
     TDI_EACH_CHILD (child, td)
-        TDI_TRY(open_all(child));
+        TDI_TRY(load_all_children(child));
     return TDICT_OK;
 }
 
@@ -87,7 +87,7 @@ static tdict_status open_all(const tdict *td)
 static void unlock(tdict *td)
 {
     bool was_locked = td->locked;
-    td->locked = td->stays_put = false;
+    td->locked = td->immovable = false;
     tdict_list_release(TDI_TAKE(td->frozen));
     TDI_EACH_CHILD (child, td)
         if ((was_locked ? --child->locks : child->locks) == 0)
@@ -126,7 +126,7 @@ tdict_status tdict_unlock(tdict *td)
         TDI_EACH_CHILD (member, td)
             if (member->locks)
                 return held_by_another();
-    TDI_TRY(open_all(td));
+    TDI_TRY(load_all_children(td));
     unlock(td);
     return TDICT_OK;
 }
@@ -164,7 +164,7 @@ void tdi_swap_contents(tdict *td, tdict *fresh)
         tdi_swap_contents(child, tdi_child_at(fresh, child_at));
     if (td->kind == TDICT_LAZY_STACK) {
         TDI_SWAP(td->dim_name, fresh->dim_name);
-        td->stays_put = td->locked && has_only_shared_memory(td);
+        td->immovable = td->locked && has_only_shared_memory(td);
         return;
     }
     td->changed = tdi_new_walk();
@@ -172,6 +172,6 @@ void tdi_swap_contents(tdict *td, tdict *fresh)
     TDI_SWAP(td->map, fresh->map);
     TDI_SWAP(td->identity, fresh->identity);
     tdi_set_lineage(td, TDI_TAKE(fresh->lineage));
-    td->stays_put = td->locked && has_only_shared_memory(td);
+    td->immovable = td->locked && has_only_shared_memory(td);
     refreeze_level(td);
 }

@@ -1,3 +1,4 @@
+/* Locking a dict's structure, and replacing its contents under a lock. */
 #ifndef TDI_DICT_EDIT_LOCK_H
 #define TDI_DICT_EDIT_LOCK_H
 
@@ -10,10 +11,10 @@
 
 void tdi_mark_locked(tdict *td);
 
-/* For an open dict whose levels have new ancestors. */
+/* Freeze the children again after a move has given them new ancestors. They must be loaded. */
 void tdi_refreeze(tdict *td);
 
-/* Check that no lock from outside `td` rests on any part of it, which tdi_swap_contents() needs. */
+/* Check that no locked dict outside `td` holds any part of it, as tdi_swap_contents() requires. */
 tdict_status tdi_check_swappable(const tdict *td);
 
 /* Give each dense dict and stack in `td` the entries and names of its counterpart in `fresh`, which

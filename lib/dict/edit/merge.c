@@ -112,7 +112,7 @@ static tdict_status prune(tdict *copy, const tdict *td, bool *any_left)
     return TDICT_OK;
 }
 
-/* Like stacks go member by member, so that their leaves may be ragged or private. */
+/* Stacks of one shape go member by member, so that their leaves may be ragged or private. */
 static tdict_status add_to_members(tdi_edit *edit, tdict *stack, const tdict *src)
 {
     for (size_t i = 0; i < tdi_child_count(stack); i++)
@@ -150,7 +150,7 @@ tdict_status tdi_add_missing(tdi_edit *edit, tdict *td, const tdict *src)
     return merge(edit, whole, zeros, true);
 }
 
-/* Serve a nested dict that holds stacks by itself, and take its key out of `rest`. */
+/* If a nested dict holds stacks, add its missing keys separately and remove its key from `rest`. */
 static tdict_status add_to_nested_at(tdi_edit *edit, tdict *td, const tdi_map *map,
                                      const tdict *src, const tdi_entry *from, tdict *rest)
 {

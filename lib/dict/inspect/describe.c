@@ -25,14 +25,14 @@ static tdict_status entry_shape(const tdi_cursor *at, const tdi_entry *entry, td
     return tdi_dims_join(shape, tdi_cursor_batch(at), rest);
 }
 
-static tdict_status survey_entry(void *context, const tdi_cursor *at, const tdi_entry *entry,
-                                 const tdi_stack_position *cuts)
+static tdict_status describe_entry(void *context, const tdi_cursor *at, const tdi_entry *entry,
+                                   const tdi_stack_position *stacks)
 {
     tdict_entry_info *info = context;
     const tdi_field *field = entry->field;
     tdi_dims own, whole;
     TDI_TRY(entry_shape(at, entry, &own));
-    TDI_TRY(tdi_stacked_shape(tdi_dims_shape(&own), cuts, &whole));
+    TDI_TRY(tdi_stacked_shape(tdi_dims_shape(&own), stacks, &whole));
     if (!info->kind) {
         *info = (tdict_entry_info){.kind = field->kind, .dtype = field->dtype, .rank = whole.rank};
         memcpy(info->shape, whole.size, (size_t)whole.rank * sizeof *whole.size);
@@ -43,7 +43,7 @@ static tdict_status survey_entry(void *context, const tdi_cursor *at, const tdi_
         return tdi_fail(TDICT_E_KEY, "it is %s here and %s in another member",
                         tdi_kind_phrase(field->kind), tdi_kind_phrase(info->kind));
     if (field->kind == TDICT_NON_TENSOR)
-        info->per_element |= whole.rank && (cuts || tdi_text_of(entry->storage)->per_element);
+        info->per_element |= whole.rank && (stacks || tdi_text_of(entry->storage)->per_element);
     if (field->kind == TDICT_LEAF)
         TDI_TRY(tdi_dtype_promote(info->dtype, field->dtype, &info->dtype));
     return merge_shape(info, tdi_dims_shape(&whole));
@@ -54,7 +54,7 @@ tdict_status tdict_describe(const tdict *td, tdict_key key, tdict_entry_info *ou
     TDI_REQUIRE(td);
     TDI_REQUIRE(out);
     tdict_entry_info seen = {0};
-    TDI_TRY(tdi_visit(td, NULL, key, survey_entry, &seen));
+    TDI_TRY(tdi_visit(td, NULL, key, describe_entry, &seen));
     *out = seen;
     return TDICT_OK;
 }
@@ -87,9 +87,9 @@ tdict_status tdict_get_copy(const tdict *td, tdict_key key, tdict_tensor **out)
 }
 
 static tdict_status copy_only_value(void *context, const tdi_cursor *at, const tdi_entry *entry,
-                                    const tdi_stack_position *cuts)
+                                    const tdi_stack_position *stacks)
 {
-    (void)cuts;
+    (void)stacks;
     tdi_storage **copy = context;
     tdi_leaf leaf;
     TDI_TRY(tdi_visited_leaf(at, entry, TDICT_NON_TENSOR, &leaf));

@@ -1,4 +1,4 @@
-/* Comparing dicts: the walk that plans a copy, with each pair of leaves compared instead. */
+/* Comparing dicts: the walk that queues a copy, with each pair of leaves compared instead. */
 #include "dict/write/txn.h"
 
 tdict_status tdict_allclose(const tdict *a, const tdict *b, const tdict_tolerance *tolerance,

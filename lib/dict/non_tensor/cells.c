@@ -40,7 +40,7 @@ int64_t tdi_cells_bytes(const tdi_text *text)
                      text->cells.width);
 }
 
-static void survey_values(tdi_text *text, int64_t count, int64_t width)
+static void measure_values(tdi_text *text, int64_t count, int64_t width)
 {
     text->cells.longest = TDI_MAX(text->cells.longest, width);
     if (width > TDI_SMALLEST_CELL)
@@ -62,14 +62,14 @@ void tdi_cells_measure(tdi_text *text, const tdi_leaf *leaf)
     do {
         TDI_AUTO_VALUE tdi_text_value value =
             tdi_text_at(source, varies ? tdi_leaf_offset(leaf, at) : 0);
-        survey_values(text, varies ? 1 : count, tdi_width_for(value.json.length));
+        measure_values(text, varies ? 1 : count, tdi_width_for(value.json.length));
     } while (varies && tdi_next_coords(at, tdi_leaf_shape(leaf)));
 }
 
 void tdi_cells_choose(tdi_text *text, int64_t least_width)
 {
     tdi_cells *cells = &text->cells;
-    survey_values(text, TDI_MAX(text->count - text->measured, 0), cells->longest);
+    measure_values(text, TDI_MAX(text->count - text->measured, 0), cells->longest);
     text->measured = text->count;
     int64_t least = TDI_MAX(TDI_MAX(cells->width, cells->inherited), least_width);
     int64_t wide = TDI_MAX(least, cells->longest), narrow = TDI_MAX(least, TDI_SMALLEST_CELL);
@@ -101,10 +101,10 @@ static block *block_at(const tdi_text *text, uint64_t offset)
 }
 
 /* Where a value is kept. */
-typedef struct place {
+typedef struct location {
     char *text;
     size_t width;
-} place;
+} location;
 
 /* 0 unless the element's value is in its slot. */
 static size_t length_in_slot(const tdi_text *text, int64_t element)
@@ -119,15 +119,16 @@ tdi_name tdi_cell_slot_value(const tdi_text *text, int64_t element)
     return (tdi_name){tdi_slot_of(text, element), length_in_slot(text, element)};
 }
 
-/* Nothing in an arena is trusted. A bad link stands for itself, which no parser accepts. */
-static place place_of(const tdi_text *text, int64_t element)
+/* Nothing in an arena is trusted. A bad link is returned as the value, which no JSON parser
+ * accepts. */
+static location location_of(const tdi_text *text, int64_t element)
 {
-    place cell = {cell_of(text, element), (size_t)text->cells.width};
+    location cell = {cell_of(text, element), (size_t)text->cells.width};
     if (TDI_LIKELY(*cell.text != MARK))
         return cell;
     size_t length = length_in_slot(text, element);
     if (length)
-        return (place){tdi_slot_of(text, element), length + 1};
+        return (location){tdi_slot_of(text, element), length + 1};
     if (!text->cells.overflow)
         return cell;
     uint64_t offset = ((volatile link_cell *)cell.text)->block,
@@ -138,17 +139,17 @@ static place place_of(const tdi_text *text, int64_t element)
     uint64_t width = ((volatile block *)found)->width;
     bool sound =
         found->element == (uint64_t)element && width && width <= size - offset - sizeof(block);
-    return sound ? (place){found->text, width} : cell;
+    return sound ? (location){found->text, width} : cell;
 }
 
 tdi_name tdi_cell_at(const tdi_text *text, int64_t element)
 {
-    place at = place_of(text, element);
+    location at = location_of(text, element);
     return *at.text ? (tdi_name){at.text, strnlen(at.text, at.width - 1)} : TDI_NULL_JSON;
 }
 
 /* Only the old value needs clearing, which leaves the pages of wide cells untouched. */
-static void overwrite(place at, tdi_name json)
+static void overwrite(location at, tdi_name json)
 {
     size_t old_length = strnlen(at.text, at.width - 1);
     memcpy(at.text, json.text, json.length);
@@ -177,7 +178,7 @@ static void set_cell_or_slot(tdi_text *text, int64_t element, tdi_name json)
     } else {
         char *cell = cell_of(text, element);
         memset(cell, 0, had ? sizeof(link_cell) : 0);
-        overwrite((place){cell, width}, json);
+        overwrite((location){cell, width}, json);
     }
     if (pages_for(needs) < pages_for(had))
         tdi_slot_trim(text, element, needs);
@@ -189,7 +190,7 @@ void tdi_cell_set(tdi_text *text, int64_t element, tdi_name json)
         set_cell_or_slot(text, element, json);
         return;
     }
-    place at = place_of(text, element);
+    location at = location_of(text, element);
     /* Checked again because another process may have written since the room was reserved. */
     if (json.length < at.width && !tdi_same_name(json, tdi_cell_at(text, element)))
         overwrite(at, json);
@@ -229,7 +230,7 @@ tdict_status tdi_cell_reserve(tdi_text *text, int64_t element, size_t length)
         size_t has = TDI_MAX((size_t)text->cells.width - 1, length_in_slot(text, element));
         return length <= has ? TDICT_OK : tdi_slot_reserve(text, element, length);
     }
-    place old = place_of(text, element);
+    location old = location_of(text, element);
     if (length < old.width)
         return TDICT_OK;
     int64_t width = tdi_width_for(length);
@@ -238,7 +239,7 @@ tdict_status tdi_cell_reserve(tdi_text *text, int64_t element, size_t length)
         return no_room(length, old.width);
     block *fresh = block_at(text, offset);
     *fresh = (block){(uint64_t)element, (uint64_t)width};
-    overwrite((place){fresh->text, (size_t)width},
+    overwrite((location){fresh->text, (size_t)width},
               (tdi_name){old.text, strnlen(old.text, old.width - 1)});
     link_to(text, element, (link_cell){MARK, .block = offset});
     return TDICT_OK;
@@ -258,16 +259,16 @@ void tdi_cells_settle(tdi_text *text, tdi_storage *arena, int64_t offset)
 }
 
 /* Append a cell to `cells`, and to `overflow` the block that it may need. */
-static tdict_status append_cell(const tdi_text *planned, int64_t element, tdi_name json,
+static tdict_status append_cell(const tdi_text *target, int64_t element, tdi_name json,
                                 tdi_buffer *cells, tdi_buffer *overflow)
 {
-    char *cell = tdi_buffer_extend(cells, (size_t)planned->cells.width);
+    char *cell = tdi_buffer_extend(cells, (size_t)target->cells.width);
     int64_t width = tdi_width_for(json.length);
     if (!cell || tdi_same_name(json, TDI_NULL_JSON))
         return tdi_buffer_status(cells);
-    if (width <= planned->cells.width)
+    if (width <= target->cells.width)
         return memcpy(cell, json.text, json.length), TDICT_OK;
-    if (block_bytes(width) > planned->cells.overflow - (int64_t)overflow->size)
+    if (block_bytes(width) > target->cells.overflow - (int64_t)overflow->size)
         return tdi_fail(TDICT_E_STATE, "a non-tensor value grew while it was being saved");
     *(link_cell *)cell = (link_cell){MARK, .block = overflow->size};
     tdi_buffer_append(overflow, &(block){(uint64_t)element, (uint64_t)width}, sizeof(block));
@@ -276,27 +277,27 @@ static tdict_status append_cell(const tdi_text *planned, int64_t element, tdi_na
     return tdi_buffer_status(overflow);
 }
 
-tdict_status tdi_cells_stream(const tdi_text *planned, const tdi_leaf *leaf, tdi_put_fn *put,
+tdict_status tdi_cells_stream(const tdi_text *target, const tdi_leaf *leaf, tdi_put_fn *put,
                               void *context)
 {
     const tdi_text *source = tdi_text_of(leaf->storage);
     TDI_BUFFER(cells);
     TDI_BUFFER(overflow);
-    int64_t count = tdi_cell_count(planned), at[TDICT_MAX_RANK] = {0};
+    int64_t count = tdi_cell_count(target), at[TDICT_MAX_RANK] = {0};
     for (int64_t i = 0; i < count; i++, tdi_next_coords(at, tdi_leaf_shape(leaf))) {
         TDI_AUTO_VALUE tdi_text_value value = {.json = TDI_NULL_JSON};
-        if (planned->count || !source->per_element)
-            value = tdi_text_at(source, planned->count ? tdi_leaf_offset(leaf, at) : 0);
-        TDI_TRY(append_cell(planned, i, value.json, &cells, &overflow));
+        if (target->count || !source->per_element)
+            value = tdi_text_at(source, target->count ? tdi_leaf_offset(leaf, at) : 0);
+        TDI_TRY(append_cell(target, i, value.json, &cells, &overflow));
         if (cells.size >= TDI_SMALL_CELLS || i == count - 1) {
             TDI_TRY(put(context, cells.data, (int64_t)cells.size));
             cells.size = 0;
         }
     }
-    if (!planned->cells.overflow)
+    if (!target->cells.overflow)
         return TDICT_OK;
     TDI_TRY(put(context, &(uint64_t){overflow.size}, sizeof(overflow_head)));
-    tdi_buffer_extend(&overflow, (size_t)planned->cells.overflow - overflow.size);
+    tdi_buffer_extend(&overflow, (size_t)target->cells.overflow - overflow.size);
     TDI_TRY(tdi_buffer_status(&overflow));
-    return put(context, overflow.data, planned->cells.overflow);
+    return put(context, overflow.data, target->cells.overflow);
 }

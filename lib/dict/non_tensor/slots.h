@@ -22,7 +22,7 @@ static inline char *tdi_slot_of(const tdi_text *text, int64_t element)
     return text->storage.base + text->cells.slots + element * tdi_slot_stride(text->cells.longest);
 }
 
-/* Note how long the values of `leaf` usually are, for a text that may get slots. */
+/* Record how long the values of `leaf` usually are, for a text that may get slots. */
 void tdi_slots_sample(tdi_text *text, const tdi_leaf *leaf);
 
 /* If that saves room, give a sampled text cells for the usual values, and return true. */

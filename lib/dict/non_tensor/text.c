@@ -24,8 +24,8 @@ void tdi_string_release(tdi_string *string)
         free(string);
 }
 
-/* It is held for a few instructions, each of which leaves the text whole. So the child of a fork
- * may take it from a thread that it did not inherit. */
+/* A spin lock, held for a few instructions that each leave the text consistent. It stores the fork
+ * generation, so that a child can take over a lock that a thread of its parent held. */
 static tdi_text *lock(const tdi_text *shared)
 {
     tdi_text *text = (tdi_text *)shared;

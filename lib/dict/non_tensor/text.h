@@ -19,8 +19,8 @@ typedef struct tdi_string {
 } tdi_string;
 
 /* The room in an arena, in bytes. On the heap and in a skeleton, it is what a copy there would
- * need.
- */
+ *
+ * need. */
 typedef struct tdi_cells {
     int64_t width;    /* of a cell: a value, then NULs. On the heap, 0 unless room was asked for. */
     int64_t longest;  /* the width that would hold any of the values */
@@ -95,7 +95,7 @@ tdict_status tdi_text_put(tdi_text *text, int64_t element, tdi_name json);
  * keep, and the longest. */
 tdi_cells tdi_text_room_of(const tdi_text *text);
 
-/* For a text on the heap: a number that no other has, nor this one after a write. */
+/* For a text on the heap: a number that no other text has, and that changes after a write. */
 uint64_t tdi_text_version(const tdi_text *text);
 
 /* A per-element entry that is yet to get its first value, as after tdict_empty_like(). */
@@ -106,7 +106,7 @@ int64_t tdi_text_bytes(const tdi_text *text);
 
 bool tdi_texts_agree(const tdi_leaf *a, const tdi_leaf *b);
 
-/* The non-tensor part of a plan. It holds on to the values as they are added. */
+/* The non-tensor part of a transaction. It holds on to the values as they are added. */
 typedef struct tdi_text_writes {
     tdi_buffer writes;
     tdi_buffer to_single; /* those to entries that are one value and must stay so */
@@ -114,14 +114,13 @@ typedef struct tdi_text_writes {
 } tdi_text_writes;
 
 /* `dst` and `src` have the same shape. */
-tdict_status tdi_text_writes_add(tdi_text_writes *pending, const tdi_leaf *dst,
-                                 const tdi_leaf *src);
+tdict_status tdi_text_writes_add(tdi_text_writes *self, const tdi_leaf *dst, const tdi_leaf *src);
 /* Check that every write can be done, and make room. No value changes. */
-tdict_status tdi_text_writes_prepare(tdi_text_writes *pending);
+tdict_status tdi_text_writes_prepare(tdi_text_writes *self);
 /* The same check for values that will go to other elements of the same cells, and so take no room.
  * Adds to `slot_bytes` the most that they will need in slots. */
-tdict_status tdi_text_writes_dry_run(const tdi_text_writes *pending, int64_t *slot_bytes);
-void tdi_text_writes_apply(tdi_text_writes *pending);
-void tdi_text_writes_free(tdi_text_writes *pending);
+tdict_status tdi_text_writes_dry_run(const tdi_text_writes *self, int64_t *slot_bytes);
+void tdi_text_writes_apply(tdi_text_writes *self);
+void tdi_text_writes_free(tdi_text_writes *self);
 
 #endif

@@ -1,4 +1,4 @@
-/* Writing to non-tensor entries as part of a plan. */
+/* Writing to non-tensor entries as part of a transaction. */
 #include "dict/non_tensor/cells.h"
 #include "dict/non_tensor/slots.h"
 
@@ -9,7 +9,7 @@ typedef struct text_write {
     tdi_string *value;
 } text_write;
 
-/* As `write`. */
+/* The loop variable is `write`. */
 #define EACH_WRITE(buffer)                                                                         \
     for (text_write *write = (text_write *)(buffer)->data,                                         \
                     *end_ = write ? write + TDI_ITEMS(buffer, text_write) : NULL;                  \
@@ -26,7 +26,8 @@ static bool holds(const tdi_text *text, int64_t element, tdi_name json)
     return tdi_same_name(present.json, json);
 }
 
-/* A value in an arena is copied, since the plan may overwrite it; but once for a run of them. */
+/* A value in an arena is copied, since the transaction may overwrite it. Equal values in a row
+ * share one copy. */
 static tdi_string *hold(const tdi_buffer *writes, tdi_text_value *value)
 {
     if (value->held)
@@ -51,29 +52,29 @@ static tdict_status add_write(tdi_buffer *writes, const tdi_leaf *dst, int64_t e
     return tdi_buffer_status(writes);
 }
 
-/* Whether a write to a single value, of that value, can be left out. It cannot if it might overrule
- * an earlier one. */
-static bool is_needless(tdi_text_writes *pending, const tdi_text *to, const tdi_text *from)
+/* Whether a write can be skipped because a single-valued entry has that value already. It cannot if
+ * it might overrule an earlier write. */
+static bool is_needless(tdi_text_writes *self, const tdi_text *to, const tdi_text *from)
 {
     uint64_t mark = 1ull << ((uintptr_t)to * 0x9E3779B97F4A7C15u >> 58);
-    if (!from->per_element && !(pending->touched & mark)) {
+    if (!from->per_element && !(self->touched & mark)) {
         TDI_AUTO_VALUE tdi_text_value value = tdi_text_at(from, 0);
         if (holds(to, 0, value.json))
             return true;
     }
-    pending->touched |= mark;
+    self->touched |= mark;
     return false;
 }
 
-tdict_status tdi_text_writes_add(tdi_text_writes *pending, const tdi_leaf *dst, const tdi_leaf *src)
+tdict_status tdi_text_writes_add(tdi_text_writes *self, const tdi_leaf *dst, const tdi_leaf *src)
 {
     const tdi_text *to = tdi_text_of(dst->storage), *from = tdi_text_of(src->storage);
     tdict_shape shape = tdi_leaf_shape(dst);
     int64_t count = tdi_numel(shape), at[TDICT_MAX_RANK] = {0};
     bool is_fixed = to->arena || to->storage.read_only, stays_single = is_fixed && !to->per_element;
-    if (stays_single && is_needless(pending, to, from))
+    if (stays_single && is_needless(self, to, from))
         return TDICT_OK;
-    tdi_buffer *writes = stays_single ? &pending->to_single : &pending->writes;
+    tdi_buffer *writes = stays_single ? &self->to_single : &self->writes;
     bool is_whole = count == to->count && !dst->picks;
     if (is_whole && (!from->per_element || !shape.rank) && (stays_single || !is_fixed))
         return add_write(writes, dst, TDI_EVERY_ELEMENT, from, tdi_leaf_offset(src, at));
@@ -128,10 +129,10 @@ static tdict_status in_entry(tdict_status status, const text_write *write)
     return write->field ? tdi_in_name(status, write->field->name) : status;
 }
 
-static tdict_status prepare_singles(const tdi_text_writes *pending)
+static tdict_status prepare_singles(const tdi_text_writes *self)
 {
-    text_write *singles = (text_write *)pending->to_single.data;
-    size_t count = TDI_ITEMS(&pending->to_single, text_write);
+    text_write *singles = (text_write *)self->to_single.data;
+    size_t count = TDI_ITEMS(&self->to_single, text_write);
     if (count)
         qsort(singles, count, sizeof *singles, by_text_and_element);
     for (size_t first = 0, end = 0; first < count; first = end) {
@@ -142,18 +143,18 @@ static tdict_status prepare_singles(const tdi_text_writes *pending)
     return TDICT_OK;
 }
 
-tdict_status tdi_text_writes_prepare(tdi_text_writes *pending)
+tdict_status tdi_text_writes_prepare(tdi_text_writes *self)
 {
-    TDI_TRY(prepare_singles(pending));
-    EACH_WRITE (&pending->writes)
+    TDI_TRY(prepare_singles(self));
+    EACH_WRITE (&self->writes)
         TDI_TRY(in_entry(prepare_write(write, write->element), write));
     return TDICT_OK;
 }
 
-tdict_status tdi_text_writes_dry_run(const tdi_text_writes *pending, int64_t *slot_bytes)
+tdict_status tdi_text_writes_dry_run(const tdi_text_writes *self, int64_t *slot_bytes)
 {
-    TDI_TRY(prepare_singles(pending));
-    EACH_WRITE (&pending->writes) {
+    TDI_TRY(prepare_singles(self));
+    EACH_WRITE (&self->writes) {
         int64_t length = (int64_t)write->value->length;
         TDI_TRY(in_entry(tdi_cell_check_fits(write->text, (size_t)length), write));
         if (length >= write->text->cells.width)
@@ -174,10 +175,10 @@ static void apply(const tdi_buffer *writes)
     }
 }
 
-void tdi_text_writes_apply(tdi_text_writes *pending)
+void tdi_text_writes_apply(tdi_text_writes *self)
 {
-    apply(&pending->to_single);
-    apply(&pending->writes);
+    apply(&self->to_single);
+    apply(&self->writes);
 }
 
 static void free_writes(tdi_buffer *writes)
@@ -187,8 +188,8 @@ static void free_writes(tdi_buffer *writes)
     tdi_buffer_free(writes);
 }
 
-void tdi_text_writes_free(tdi_text_writes *pending)
+void tdi_text_writes_free(tdi_text_writes *self)
 {
-    free_writes(&pending->to_single);
-    free_writes(&pending->writes);
+    free_writes(&self->to_single);
+    free_writes(&self->writes);
 }

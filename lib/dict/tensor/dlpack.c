@@ -38,11 +38,11 @@ tdict_status tdict_tensor_to_dlpack(const tdict_tensor *tensor, tdi_dl_versioned
 {
     TDI_RESULT(out);
     TDI_REQUIRE(tensor);
-    tdict_tensor *lent;
-    TDI_TRY(tdi_tensor_share(tensor, &lent));
+    tdict_tensor *exported;
+    TDI_TRY(tdi_tensor_share(tensor, &exported));
     if (!(*out = malloc(sizeof **out)))
-        return tdict_tensor_release(lent), tdi_no_memory();
-    tdict_array *array = &lent->array;
+        return tdict_tensor_release(exported), tdi_no_memory();
+    tdict_array *array = &exported->array;
     tdi_dl_tensor described = {
         .data = array->data,
         .device_type = array->device.type == TDICT_CUDA ? TDI_DL_CUDA : TDI_DL_CPU,
@@ -57,7 +57,7 @@ tdict_status tdict_tensor_to_dlpack(const tdict_tensor *tensor, tdi_dl_versioned
     **out = (tdi_dl_versioned){
         .major = TDI_DL_MAJOR,
         .minor = TDI_DL_MINOR,
-        .manager = lent,
+        .manager = exported,
         .deleter = delete_export,
         .flags = array->flags & TDICT_NO_WRITE ? TDI_DL_READ_ONLY : 0,
         .tensor = described,

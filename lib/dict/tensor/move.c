@@ -63,12 +63,12 @@ static tdict_status relocate(tdict_tensor *tensor, const tdict_place *place)
     tdi_leaf old, fresh;
     tdi_leaf_of_tensor(tensor, &old);
     tdi_leaf_of_tensor(moved, &fresh);
-    TDI_FORWARDS(moves);
-    tdict_status status = tdi_forwards_add(&moves, NULL, &old, &fresh);
+    TDI_FORWARDS(forwards);
+    tdict_status status = tdi_forwards_add(&forwards, NULL, &old, &fresh);
     if (status)
         return tdict_tensor_release(moved), status;
     replace_contents(tensor, moved);
-    tdi_forwards_post(&moves);
+    tdi_forwards_commit(&forwards);
     return TDICT_OK;
 }
 

@@ -130,9 +130,9 @@ tdict_status tdict_tensor_wrap(const tdict_array *array, void (*release)(void *c
         if (release)
             release(context);
     } else {
-        tdi_storage *loan;
-        TDI_TRY(tdi_heap_wrap(array->data, read_only, release, context, &loan));
-        atomic_init(&tensor->storage, loan);
+        tdi_storage *wrapped;
+        TDI_TRY(tdi_heap_wrap(array->data, read_only, release, context, &wrapped));
+        atomic_init(&tensor->storage, wrapped);
         tensor->whole.bytes = tdi_element_bytes(tensor);
         tensor->array.data = tensor->storage->base;
         tensor->storage->alias = ours ? ours->alias : 0;

@@ -1,3 +1,4 @@
+/* The handle behind `tdict_tensor *`: one leaf, which follows moves. */
 #ifndef TDI_DICT_TENSOR_TENSOR_H
 #define TDI_DICT_TENSOR_TENSOR_H
 
@@ -9,7 +10,7 @@
 struct tdict_tensor {
     tdi_refs refs;
     tdi_storage *_Atomic storage;
-    tdi_storage *first; /* once it has followed a move: that whose addresses it gave out before */
+    tdi_storage *first; /* its storage before any move, kept for the addresses that it gave out */
     tdi_whole whole;
     tdi_lineage *lineage[2];
     atomic_bool is_stale;
@@ -19,7 +20,7 @@ struct tdict_tensor {
 
 void tdi_tensor_catch_up(tdict_tensor *tensor);
 
-/* Where its leaf has got to is no part of a tensor's value. */
+/* Update a tensor whose leaf has moved. Its address is no part of its value, hence the const. */
 static inline const tdict_tensor *tdi_tensor_follow(const tdict_tensor *tensor)
 {
     if (TDI_UNLIKELY(tensor->storage->forward_count) && !tensor->is_stale)

@@ -48,7 +48,8 @@ static void on_destroy(tdi_storage_observer *observer)
     make_due(list);
 }
 
-/* An array follows nothing, so its tensor should keep no memory that other leaves have moved to. */
+/* A binding's array cannot follow a move, so its tensor should not keep alive the memory that other
+ * leaves have moved to. */
 static void forget_lineage(tdict_tensor *tensor)
 {
     for (int i = 0; tensor && i < 2; i++)
@@ -79,7 +80,7 @@ static void prune(watch_list *list)
     list->count = kept;
 }
 
-static void serve(watch_list *list)
+static void process_list(watch_list *list)
 {
     tdi_storage *storage = list->storage;
     list->is_due = false;
@@ -101,7 +102,7 @@ void tdict_poll_watched_arrays(void)
     for (watch_list *list; (list = atomic_exchange(&due, NULL));)
         for (watch_list *next; list; list = next) {
             next = list->next_due;
-            serve(list);
+            process_list(list);
         }
     is_polling = false;
 }
@@ -140,7 +141,7 @@ static bool make_room(watch_list *list)
     return true;
 }
 
-/* Then no move of a part concerns it. */
+/* Such a tensor is not affected when a dict moves a part of the leaf. */
 static bool is_all_of_its_leaf(const tdict_tensor *tensor)
 {
     return tensor->whole.bytes == tdi_element_bytes(tensor) && !tensor->storage->filled;

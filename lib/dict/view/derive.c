@@ -52,12 +52,12 @@ static tdict_status derive_dense(const tdict *td, const tdi_map *map, tdi_deriva
     view->identity = view->map.rank == table->batch.rank &&
                      tdi_map_is_identity(&view->map, tdi_dims_shape(&table->batch));
     view->locked = td->locked && how != TDI_AS_COPY;
-    view->stays_put = view->locked && td->stays_put;
+    view->immovable = view->locked && td->immovable;
     tdi_lineage *lineage;
     TDI_TRY(tdi_lineage_of_views(td, &lineage));
     view->lineage = tdi_lineage_retain(lineage);
     /* Children that were frozen for another dict would not know that they came through `td`. */
-    if (td->frozen && view->locked && (td->stays_put || !td->borrows_frozen)) {
+    if (td->frozen && view->locked && (td->immovable || !td->borrows_frozen)) {
         tdi_ref_add(&td->frozen->refs, 1);
         view->frozen = td->frozen;
         view->borrows_frozen = true;

@@ -4,7 +4,7 @@
 
 #define collision() tdi_fail(TDICT_E_EXISTS, "two entries would get this key")
 
-static tdict_status empty_twin(const tdict *td, tdict **out)
+static tdict_status without_entries(const tdict *td, tdict **out)
 {
     return tdict_select(td, NULL, 0, 0, out);
 }
@@ -16,7 +16,7 @@ static tdict_status flatten_leaf(tdict *flat, const tdi_cursor *at, const tdi_en
         return tdi_in_name(collision(), path);
     tdi_leaf leaf;
     TDI_TRY(tdi_leaf_of_entry(at->td, entry, at->map, &leaf));
-    TDI_TRY(tdi_leaf_descend(at->td, entry, &leaf));
+    TDI_TRY(tdi_leaf_inherit_lineage(at->td, entry, &leaf));
     return tdi_in_name(
         tdi_bind_here(NULL, flat, path, &(tdi_value){.leaf = &leaf, .like = entry->field}), path);
 }
@@ -62,7 +62,7 @@ static tdict_status flatten(const tdict *td, const void *separator, tdict **out)
     TDI_AUTO_DICT tdict *flat = NULL;
     TDI_BUFFER(path);
     int obstacle = -1;
-    TDI_TRY(empty_twin(td, &flat));
+    TDI_TRY(without_entries(td, &flat));
     TDI_TRY(flatten_into(flat, td, NULL, &path, separator, &obstacle));
     if (obstacle < 0) {
         *out = TDI_TAKE(flat);
@@ -141,7 +141,7 @@ static tdict_status unflatten(const tdict *td, const void *separator, tdict **ou
     TDI_AUTO_DICT tdict *copy = NULL;
     TDI_AUTO_DICT tdict *nested = NULL;
     TDI_TRY(tdict_shallow_copy(td, &copy));
-    TDI_TRY(empty_twin(td, &nested));
+    TDI_TRY(without_entries(td, &nested));
     TDI_EACH_ENTRY (entry, copy->table)
         TDI_TRY(unflatten_entry(nested, copy, entry, separator));
     *out = TDI_TAKE(nested);

@@ -5,25 +5,25 @@
 #include <inttypes.h>
 
 /* An index array or mask, resolved: picks of base dims from `axis` on, arranged in `shape`. */
-typedef struct chooser {
+typedef struct array_term {
     tdi_picks *picks;
     int axis;
     tdi_dims shape;
-} chooser;
+} array_term;
 
 typedef struct parser {
     tdict_shape batch;
     int axis;      /* the next base dim to be consumed */
-    tdi_map plain; /* the dims that no chooser gives */
-    int choosers;
-    int chosen_at; /* where their dims go among the plain ones */
-    chooser chooser[TDICT_MAX_RANK];
+    tdi_map plain; /* the dims that no array term gives */
+    int array_count;
+    int arrays_at; /* where their dims go among the plain ones */
+    array_term array_term[TDICT_MAX_RANK];
 } parser;
 
 static void parser_clear(parser *self)
 {
-    for (int i = 0; i < self->choosers; i++)
-        tdi_picks_release(self->chooser[i].picks);
+    for (int i = 0; i < self->array_count; i++)
+        tdi_picks_release(self->array_term[i].picks);
 }
 
 static tdict_status out_of_range(int64_t position, int64_t length)
@@ -117,8 +117,8 @@ static tdict_status mask_picks(tdict_shape dims, const tdict_array *mask, bool w
     int64_t count = 0, at[TDICT_MAX_RANK] = {0};
     for (int64_t i = 0; i < flags->size; i++)
         count += flag[i] != 0;
-    /* Every element is written and only the picked ones kept, which needs no branch but one spare.
-     */
+    /* Every element is written and only the picked ones kept, which needs no branch but one
+     * spare. */
     TDI_TRY(tdi_picks_new(count + 1, mask->rank, out));
     (*out)->count = count;
     tdict_shape shape = tdi_array_shape(mask);
@@ -191,15 +191,15 @@ static tdict_status parse_slice(parser *self, const tdict_term *term)
 }
 
 /* Takes `*picks` over. */
-static tdict_status add_chooser(parser *self, tdi_picks **picks, tdict_shape shape)
+static tdict_status add_array_term(parser *self, tdi_picks **picks, tdict_shape shape)
 {
-    if (self->choosers == TDICT_MAX_RANK)
+    if (self->array_count == TDICT_MAX_RANK)
         return tdi_fail(TDICT_E_LIMIT, "an index may have at most %d arrays", TDICT_MAX_RANK);
-    if (!self->choosers)
-        self->chosen_at = self->plain.rank;
-    else if (self->chosen_at != self->plain.rank)
-        self->chosen_at = 0;
-    chooser *added = &self->chooser[self->choosers++];
+    if (!self->array_count)
+        self->arrays_at = self->plain.rank;
+    else if (self->arrays_at != self->plain.rank)
+        self->arrays_at = 0;
+    array_term *added = &self->array_term[self->array_count++];
     added->picks = TDI_TAKE(*picks);
     added->axis = self->axis;
     self->axis += added->picks->width;
@@ -213,7 +213,7 @@ static tdict_status parse_positions(parser *self, const int64_t *positions, tdi_
     TDI_TRY(next_length(self, &length));
     TDI_TRY(tdi_positions_resolve((*picks)->coords, positions, (*picks)->count, length));
     tdi_picks_find_bounds(*picks);
-    return add_chooser(self, picks, shape);
+    return add_array_term(self, picks, shape);
 }
 
 static tdict_status parse_array(parser *self, const tdict_array *array)
@@ -221,7 +221,7 @@ static tdict_status parse_array(parser *self, const tdict_array *array)
     TDI_AUTO_PICKS tdi_picks *picks = NULL;
     if (array->dtype == TDICT_BOOL) {
         TDI_TRY(mask_picks(tdi_shape_after(self->batch, self->axis), array, true, &picks));
-        return add_chooser(self, &picks, tdi_shape_of(1, &picks->count));
+        return add_array_term(self, &picks, tdi_shape_of(1, &picks->count));
     }
     TDI_TRY(tdi_array_positions(array, &picks));
     if (!array->rank)
@@ -253,7 +253,7 @@ static tdict_status parse_term(parser *self, const tdict_term *term, int spare_d
 }
 
 /* Check the terms by themselves, and count the dims that they consume. */
-static tdict_status survey_terms(tdict_idx index, size_t *consumed)
+static tdict_status check_terms(tdict_idx index, size_t *consumed)
 {
     if (index.count && !index.terms)
         return tdi_fail(TDICT_E_ARG, "the index has NULL terms");
@@ -280,15 +280,15 @@ static tdict_status survey_terms(tdict_idx index, size_t *consumed)
     return TDICT_OK;
 }
 
-static tdict_status broadcast_choosers(const parser *self, tdi_dims *shape)
+static tdict_status broadcast_array_terms(const parser *self, tdi_dims *shape)
 {
     shape->rank = 0;
-    for (int i = 0; i < self->choosers; i++)
-        shape->rank = TDI_MAX(shape->rank, self->chooser[i].shape.rank);
+    for (int i = 0; i < self->array_count; i++)
+        shape->rank = TDI_MAX(shape->rank, self->array_term[i].shape.rank);
     for (int d = 0; d < shape->rank; d++)
         shape->size[d] = 1;
-    for (int i = 0; i < self->choosers; i++) {
-        const tdi_dims *own = &self->chooser[i].shape;
+    for (int i = 0; i < self->array_count; i++) {
+        const tdi_dims *own = &self->array_term[i].shape;
         int64_t *size = shape->size + shape->rank - own->rank;
         for (int d = 0; d < own->rank; d++) {
             if (size[d] != 1 && own->size[d] != 1 && own->size[d] != size[d])
@@ -301,13 +301,15 @@ static tdict_status broadcast_choosers(const parser *self, tdi_dims *shape)
     return tdi_shape_check(tdi_dims_shape(shape), 1);
 }
 
-/* Several choosers become one whose picks have all their coordinates. */
-static tdict_status join_choosers(const parser *self, tdict_shape shape, int width, tdi_picks **out)
+/* Several array terms become one, whose picks have all their coordinates. */
+static tdict_status join_array_terms(const parser *self, tdict_shape shape, int width,
+                                     tdi_picks **out)
 {
     TDI_TRY(tdi_picks_new(tdi_numel(shape), width, out));
     int64_t at[TDICT_MAX_RANK] = {0}, *next = (*out)->coords;
     for (int64_t n = 0; n < (*out)->count; n++, tdi_next_coords(at, shape)) {
-        for (const chooser *one = self->chooser; one < self->chooser + self->choosers; one++) {
+        for (const array_term *one = self->array_term; one < self->array_term + self->array_count;
+             one++) {
             const int64_t *own_at = at + shape.rank - one->shape.rank;
             int64_t pick = 0;
             for (int d = 0; d < one->shape.rank; d++)
@@ -320,19 +322,19 @@ static tdict_status join_choosers(const parser *self, tdict_shape shape, int wid
     return TDICT_OK;
 }
 
-static tdict_status push_chosen(const parser *self, tdi_map *map)
+static tdict_status push_array_dims(const parser *self, tdi_map *map)
 {
     tdi_dims shape;
-    TDI_TRY(broadcast_choosers(self, &shape));
+    TDI_TRY(broadcast_array_terms(self, &shape));
     TDI_TRY(tdi_rank_check(self->plain.rank + shape.rank));
     int width = 0;
-    for (int i = 0; i < self->choosers; i++)
-        for (int k = 0; k < self->chooser[i].picks->width; k++)
-            map->pick_axis[width++] = (int16_t)(self->chooser[i].axis + k);
+    for (int i = 0; i < self->array_count; i++)
+        for (int k = 0; k < self->array_term[i].picks->width; k++)
+            map->pick_axis[width++] = (int16_t)(self->array_term[i].axis + k);
     TDI_AUTO_PICKS tdi_picks *joined = NULL;
-    if (self->choosers > 1)
-        TDI_TRY(join_choosers(self, tdi_dims_shape(&shape), width, &joined));
-    tdi_map_push_picks(map, tdi_dims_shape(&shape), joined ? joined : self->chooser[0].picks);
+    if (self->array_count > 1)
+        TDI_TRY(join_array_terms(self, tdi_dims_shape(&shape), width, &joined));
+    tdi_map_push_picks(map, tdi_dims_shape(&shape), joined ? joined : self->array_term[0].picks);
     return TDICT_OK;
 }
 
@@ -340,14 +342,14 @@ tdict_status tdi_index_parse(tdict_shape batch, tdict_idx index, tdi_map *map)
 {
     tdi_map_begin(map, batch.rank);
     size_t consumed = 0;
-    TDI_TRY(survey_terms(index, &consumed));
+    TDI_TRY(check_terms(index, &consumed));
     if (consumed > (size_t)batch.rank)
         return tdi_fail(TDICT_E_INDEX, "an index of %zu dims is too long for batch size %s",
                         consumed, TDI_SHOW(batch));
 
     TDI_CLEANUP(parser_clear) parser self;
     self.batch = batch;
-    self.axis = self.choosers = self.chosen_at = 0;
+    self.axis = self.array_count = self.arrays_at = 0;
     tdi_map_begin(&self.plain, batch.rank);
     for (size_t i = 0; i < index.count; i++)
         TDI_TRY(parse_term(&self, &index.terms[i], batch.rank - (int)consumed));
@@ -356,8 +358,8 @@ tdict_status tdi_index_parse(tdict_shape batch, tdict_idx index, tdi_map *map)
     for (int axis = 0; axis < batch.rank; axis++)
         map->start[axis] = self.plain.start[axis];
     for (int d = 0; d <= self.plain.rank; d++) {
-        if (self.choosers && d == self.chosen_at)
-            TDI_TRY(push_chosen(&self, map));
+        if (self.array_count && d == self.arrays_at)
+            TDI_TRY(push_array_dims(&self, map));
         if (d < self.plain.rank)
             tdi_map_push(map, self.plain.size[d], self.plain.axis[d], self.plain.step[d]);
     }

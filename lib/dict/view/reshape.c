@@ -99,8 +99,9 @@ static tdict_status reshape_entry(tdict *view, const tdict *td, const tdi_entry 
     return tdi_bind_here(NULL, view, entry->field->name, &value);
 }
 
-/* For a replay buffer, which takes the last dim for time unless the first is named so. */
-static int64_t run_in(const tdict *td, int64_t rows)
+/* How many rows are consecutive in time once `td` is flattened, or 0. A replay buffer uses this,
+ * and takes the last dim for time unless the first is named "time". */
+static int64_t rows_in_time(const tdict *td, int64_t rows)
 {
     if (td->map.rank < 2)
         return td->identity ? td->table->run : 0;
@@ -119,7 +120,7 @@ static tdict_status reshape_dense(const tdict *td, const reshaping *how, tdict *
     TDI_TRY(tdict_new(tdi_dims_shape(&batch), &view));
     tdi_share_attributes(view->table, td->table);
     if (batch.rank == 1)
-        view->table->run = run_in(td, batch.size[0]);
+        view->table->run = rows_in_time(td, batch.size[0]);
     for (int d = how->rank; d < td->map.rank; d++)
         tdi_table_name_dim(view->table, d - how->rank + how->head.rank, tdi_dim_field(td, d));
     TDI_EACH_ENTRY (entry, td->table)

@@ -1,3 +1,4 @@
+/* Working out the batch size of a reshape. */
 #ifndef TDI_DICT_VIEW_RESHAPE_H
 #define TDI_DICT_VIEW_RESHAPE_H
 

@@ -11,11 +11,11 @@ tdict_status tdict_shallow_copy(const tdict *td, tdict **out)
     return tdi_derive(td, &tdi_same, TDI_AS_COPY, out);
 }
 
-/* The same kind of dict, with the same batch size, names and notes, and no entries. */
-static tdict_status hollow(const tdict *td, const void *unused, tdict **out)
+/* The same kind of dict, with the same batch size, names and attributes, and no entries. */
+static tdict_status without_entries(const tdict *td, const void *unused, tdict **out)
 {
     if (td->kind != TDICT_DENSE)
-        return tdi_transform_parts(td, hollow, unused, out);
+        return tdi_transform_parts(td, without_entries, unused, out);
     TDI_TRY(tdict_new(tdi_batch(td), out));
     tdi_share_attributes((*out)->table, td->table);
     for (int d = 0; d < td->map.rank; d++)
@@ -23,9 +23,9 @@ static tdict_status hollow(const tdict *td, const void *unused, tdict **out)
     return TDICT_OK;
 }
 
-static tdict_status graft(tdict *onto, const tdict *td, tdict_key key, bool skip_missing);
+static tdict_status select_key(tdict *onto, const tdict *td, tdict_key key, bool skip_missing);
 
-static tdict_status graft_entry(tdict *onto, const tdict *td, tdict_key key, bool skip_missing)
+static tdict_status select_entry(tdict *onto, const tdict *td, tdict_key key, bool skip_missing)
 {
     tdi_name name = tdi_key_first(key);
     const tdi_entry *entry = tdi_table_find(td->table, name);
@@ -42,24 +42,24 @@ static tdict_status graft_entry(tdict *onto, const tdict *td, tdict_key key, boo
     if (key.count == 1 || !tdi_table_find(onto->table, name)) {
         TDI_AUTO_DICT tdict *child = NULL;
         TDI_TRY(key.count == 1 ? tdict_shallow_copy(value.dict, &child)
-                               : hollow(value.dict, NULL, &child));
+                               : without_entries(value.dict, NULL, &child));
         TDI_TRY(tdi_edit_put_child(NULL, onto, name, child));
     }
     if (key.count == 1)
         return TDICT_OK;
-    return graft(tdi_child_at(onto, tdi_table_find(onto->table, name)->child), value.dict,
-                 tdi_key_rest(key), skip_missing);
+    return select_key(tdi_child_at(onto, tdi_table_find(onto->table, name)->child), value.dict,
+                      tdi_key_rest(key), skip_missing);
 }
 
 /* Bind one key of `td` in `onto`, which has the same stacks and sub-dicts. */
-static tdict_status graft(tdict *onto, const tdict *td, tdict_key key, bool skip_missing)
+static tdict_status select_key(tdict *onto, const tdict *td, tdict_key key, bool skip_missing)
 {
     if (td->parent)
-        return graft(onto->parent, td->parent, key, skip_missing);
+        return select_key(onto->parent, td->parent, key, skip_missing);
     if (td->kind == TDICT_DENSE)
-        return tdi_in_name(graft_entry(onto, td, key, skip_missing), tdi_key_first(key));
+        return tdi_in_name(select_entry(onto, td, key, skip_missing), tdi_key_first(key));
     TDI_EACH_CHILD (member, td)
-        TDI_TRY(tdi_in_member(graft(tdi_child_at(onto, member_at), member, key, skip_missing),
+        TDI_TRY(tdi_in_member(select_key(tdi_child_at(onto, member_at), member, key, skip_missing),
                               (int64_t)member_at));
     return TDICT_OK;
 }
@@ -81,9 +81,9 @@ tdict_status tdict_select(const tdict *td, const tdict_key *keys, size_t count, 
     TDI_TRY(check_keys(keys, count));
     TDI_TRY(tdi_flags_check(flags, TDICT_SKIP_MISSING));
     TDI_AUTO_DICT tdict *selected = NULL;
-    TDI_TRY(hollow(td, NULL, &selected));
+    TDI_TRY(without_entries(td, NULL, &selected));
     for (size_t i = 0; i < count; i++)
-        TDI_TRY(graft(selected, td, keys[i], flags));
+        TDI_TRY(select_key(selected, td, keys[i], flags));
     *out = TDI_TAKE(selected);
     return TDICT_OK;
 }

@@ -25,7 +25,7 @@ tdict_status tdict_index(const tdict *td, tdict_idx index, tdict **out)
 }
 
 /* The members that a sub-dict selects may agree where the whole stack does not. */
-static tdict_status settle_ragged_dims(tdict *sub)
+static tdict_status resolve_ragged_dims(tdict *sub)
 {
     for (int d = 0; d < sub->map.rank; d++) {
         if (sub->map.size[d] != TDI_RAGGED)
@@ -45,7 +45,7 @@ tdict_status tdict_sub(tdict *td, tdict_idx index, tdict **out)
     TDI_TRY(tdi_index_to_map(tdi_batch(td), index, &map));
     TDI_AUTO_DICT tdict *sub = NULL;
     TDI_TRY(tdi_sub_new(td, &map, &sub));
-    TDI_TRY(settle_ragged_dims(sub));
+    TDI_TRY(resolve_ragged_dims(sub));
     *out = TDI_TAKE(sub);
     return TDICT_OK;
 }
@@ -137,7 +137,7 @@ tdict_status tdict_expand(const tdict *td, tdict_shape batch_size, tdict **out)
     return tdi_derive(td, &map, TDI_AS_VIEW, out);
 }
 
-static tdict_status dim_to_cut(const tdict *td, int *dim, int64_t *length)
+static tdict_status dim_to_split(const tdict *td, int *dim, int64_t *length)
 {
     TDI_TRY(tdi_dim_resolve(*dim, td->map.rank, dim));
     *length = td->map.size[*dim];
@@ -147,8 +147,8 @@ static tdict_status dim_to_cut(const tdict *td, int *dim, int64_t *length)
 }
 
 /* `count` pieces of the given lengths, or if those are NULL, of `length` as far as the dim goes. */
-static tdict_status cut(const tdict *td, int dim, const int64_t *lengths, int64_t length,
-                        size_t count, tdict_list **out)
+static tdict_status split_along(const tdict *td, int dim, const int64_t *lengths, int64_t length,
+                                size_t count, tdict_list **out)
 {
     TDI_AUTO_LIST tdict_list *pieces = NULL;
     TDI_TRY(tdi_list_new(count, &pieces));
@@ -169,10 +169,10 @@ tdict_status tdict_split(const tdict *td, int64_t length, int dim, tdict_list **
     TDI_RESULT(out);
     TDI_REQUIRE(td);
     int64_t total;
-    TDI_TRY(dim_to_cut(td, &dim, &total));
+    TDI_TRY(dim_to_split(td, &dim, &total));
     if (length <= 0)
         return tdi_fail(TDICT_E_ARG, "cannot split into pieces of length %" PRId64, length);
-    return cut(td, dim, NULL, length, total ? (size_t)((total - 1) / length + 1) : 1, out);
+    return split_along(td, dim, NULL, length, total ? (size_t)((total - 1) / length + 1) : 1, out);
 }
 
 tdict_status tdict_split_sizes(const tdict *td, const int64_t *lengths, size_t count, int dim,
@@ -182,14 +182,14 @@ tdict_status tdict_split_sizes(const tdict *td, const int64_t *lengths, size_t c
     TDI_REQUIRE(td);
     TDI_REQUIRE(lengths);
     int64_t total;
-    TDI_TRY(dim_to_cut(td, &dim, &total));
+    TDI_TRY(dim_to_split(td, &dim, &total));
     int64_t left = total;
     for (size_t i = 0; i < count && left >= 0; i++)
         left = lengths[i] < 0 ? -1 : left - lengths[i];
     if (left)
         return tdi_fail(TDICT_E_SHAPE, "the lengths are negative or do not add up to %" PRId64,
                         total);
-    return cut(td, dim, lengths, 0, count, out);
+    return split_along(td, dim, lengths, 0, count, out);
 }
 
 tdict_status tdict_chunk(const tdict *td, int64_t chunks, int dim, tdict_list **out)
@@ -197,7 +197,7 @@ tdict_status tdict_chunk(const tdict *td, int64_t chunks, int dim, tdict_list **
     TDI_RESULT(out);
     TDI_REQUIRE(td);
     int64_t total;
-    TDI_TRY(dim_to_cut(td, &dim, &total));
+    TDI_TRY(dim_to_split(td, &dim, &total));
     if (chunks <= 0)
         return tdi_fail(TDICT_E_ARG, "cannot cut into %" PRId64 " chunks", chunks);
     return tdict_split(td, total ? (total - 1) / chunks + 1 : 1, dim, out);
@@ -208,7 +208,7 @@ tdict_status tdict_unbind(const tdict *td, int dim, tdict_list **out)
     TDI_RESULT(out);
     TDI_REQUIRE(td);
     int64_t total;
-    TDI_TRY(dim_to_cut(td, &dim, &total));
+    TDI_TRY(dim_to_split(td, &dim, &total));
     TDI_AUTO_LIST tdict_list *pieces = NULL;
     TDI_TRY(tdi_list_new((size_t)total, &pieces));
     for (int64_t i = 0; i < total; i++)

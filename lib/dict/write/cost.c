@@ -23,7 +23,8 @@ static double entry_bytes(const tdi_cursor *at, const tdi_entry *entry, const td
     return bytes;
 }
 
-/* Of the entries that `src` has, or without it of all. Its first member stands for a stack. */
+/* The bytes of the entries that `src` also has, or of all if it is NULL. Where `src` is a stack,
+ * the keys of its first member count. */
 static double dict_bytes(const tdict *td, const tdi_map *map, const tdict *src)
 {
     double bytes = 0;
@@ -50,9 +51,9 @@ static double dict_bytes(const tdict *td, const tdi_map *map, const tdict *src)
 }
 
 static tdict_status add_entry(void *bytes, const tdi_cursor *at, const tdi_entry *entry,
-                              const tdi_stack_position *cuts)
+                              const tdi_stack_position *stacks)
 {
-    (void)cuts;
+    (void)stacks;
     *(double *)bytes += entry_bytes(at, entry, NULL);
     return TDICT_OK;
 }
@@ -73,7 +74,8 @@ static bool is_long(tdict_idx index)
     enum { LONGEST = 1 << 16 };
     for (size_t i = 0; index.terms && i < index.count; i++) {
         const tdict_array *array = index.terms[i].data;
-        if (index.terms[i].kind == TDICT_TERM_ARRAY && array && array->rank <= TDICT_MAX_RANK && tdi_numel(tdi_array_shape(array)) > LONGEST)
+        if (index.terms[i].kind == TDICT_TERM_ARRAY && array && array->rank <= TDICT_MAX_RANK &&
+            tdi_numel(tdi_array_shape(array)) > LONGEST)
             return true;
     }
     return false;

@@ -1,4 +1,4 @@
-/* What a write will cost, found in time that follows the part of the dict that it reaches. */
+/* Estimating a write's cost, in time proportional to the part of the dict that it reaches. */
 #ifndef TDI_DICT_WRITE_COST_H
 #define TDI_DICT_WRITE_COST_H
 

@@ -1,9 +1,9 @@
-/* Planning fills. */
+/* Adding fills to a transaction. */
 #include "dict/write/txn.h"
 #include "kernel/copy/cast.h"
 
-static tdict_status plan_masked_leaf(tdi_txn *txn, const tdi_leaf *dst, const char *item,
-                                     const tdi_leaf *mask)
+static tdict_status queue_masked_leaf(tdi_txn *txn, const tdi_leaf *dst, const char *item,
+                                      const tdi_leaf *mask)
 {
     if (dst->read_only)
         return tdi_not_writable(dst);
@@ -18,8 +18,8 @@ static tdict_status plan_masked_leaf(tdi_txn *txn, const tdi_leaf *dst, const ch
     return tdi_copy_queue_add_job(&txn->queue, job);
 }
 
-static tdict_status plan_fill_leaf(tdi_txn *txn, tdi_leaf *dst, const tdict_scalar *value,
-                                   const tdi_leaf *mask)
+static tdict_status queue_fill_leaf(tdi_txn *txn, tdi_leaf *dst, const tdict_scalar *value,
+                                    const tdi_leaf *mask)
 {
     char *item = tdi_copy_queue_scratch(&txn->queue, TDI_MAX_ITEM_BYTES);
     if (!item)
@@ -28,7 +28,7 @@ static tdict_status plan_fill_leaf(tdi_txn *txn, tdi_leaf *dst, const tdict_scal
     if (value)
         TDI_TRY(tdi_scalar_encode(*value, dst->dtype, item));
     if (mask)
-        return plan_masked_leaf(txn, dst, item, mask);
+        return queue_masked_leaf(txn, dst, item, mask);
     /* Elements that share memory all want the same value, so a fill may have them. */
     for (int d = 0; d < dst->rank; d++)
         if (tdi_leaf_is_stretched(dst, d))
@@ -50,11 +50,11 @@ tdict_status tdi_txn_fill_entry(tdi_txn *txn, const tdi_cursor *at, const tdi_en
     }
     tdi_leaf leaf;
     TDI_TRY(tdi_leaf_with_data(at->td, entry, at->map, &leaf));
-    return plan_fill_leaf(txn, &leaf, value, mask);
+    return queue_fill_leaf(txn, &leaf, value, mask);
 }
 
-static tdict_status plan_fill_member(tdi_txn *txn, const tdict *stack, size_t position,
-                                     const tdict_scalar *value, const tdi_leaf *mask)
+static tdict_status queue_fill_member(tdi_txn *txn, const tdict *stack, size_t position,
+                                      const tdict_scalar *value, const tdi_leaf *mask)
 {
     tdi_leaf slice;
     if (mask && stack->stack_dim < mask->rank) {
@@ -75,7 +75,7 @@ tdict_status tdi_txn_fill(tdi_txn *txn, const tdict *td, const tdi_map *map,
     TDI_TRY(tdi_cursor_open(&at, td, map));
     if (tdi_cursor_is_stack(&at)) {
         for (size_t i = 0; i < tdi_child_count(at.td); i++)
-            TDI_TRY(tdi_in_member(plan_fill_member(txn, at.td, i, value, mask), (int64_t)i));
+            TDI_TRY(tdi_in_member(queue_fill_member(txn, at.td, i, value, mask), (int64_t)i));
         return TDICT_OK;
     }
     const tdi_table *table = at.td->table;

@@ -1,3 +1,4 @@
+/* Checking that a cast loses no value. */
 #ifndef TDI_DICT_WRITE_LOSSLESS_H
 #define TDI_DICT_WRITE_LOSSLESS_H
 

@@ -31,15 +31,15 @@ static void free_write(adding_write *self)
     tdi_txn_free(&self->txn);
 }
 
-static tdict_status note_addition(tdi_buffer *additions, tdict *td, const tdict *src,
-                                  const tdi_buffer *keys, const tdict_place *device)
+static tdict_status record_addition(tdi_buffer *additions, tdict *td, const tdict *src,
+                                    const tdi_buffer *keys, const tdict_place *device)
 {
     TDI_AUTO_DICT tdict *entries = NULL;
     TDI_TRY(tdi_buffer_status(keys));
     TDI_TRY(
         tdict_select(src, (const tdict_key *)keys->data, TDI_ITEMS(keys, tdict_key), 0, &entries));
     if (device && !td->parent)
-        TDI_TRY(tdi_bring_to(&entries, device));
+        TDI_TRY(tdi_view_to_device(&entries, device));
     addition *added = tdi_buffer_extend(additions, sizeof *added);
     if (!added)
         return tdi_no_memory();
@@ -100,7 +100,7 @@ static tdict_status find_missing(tdi_buffer *additions, tdict *td, const tdict *
             TDI_TRY(find_in_nested(additions, td, src, key, device));
     }
     TDI_TRY(tdi_buffer_status(&missing));
-    return missing.size ? note_addition(additions, td, src, &missing, device) : TDICT_OK;
+    return missing.size ? record_addition(additions, td, src, &missing, device) : TDICT_OK;
 }
 
 /* The write is worked out first, so that it leaves out the entries that are bound. */
@@ -132,7 +132,7 @@ static tdict_status add_and_write(adding_write *self, tdict *td, const tdi_map *
 }
 
 /* Overlap takes a temporary, for which there may be no memory once it is too late to undo. */
-static bool is_large_and_sure(const tdi_copy_queue *queue)
+static bool is_large_without_overlap(const tdi_copy_queue *queue)
 {
     int64_t bytes = 0;
     for (size_t i = 0; i < queue->count && bytes < TDICT_LARGE_COPY; i++)
@@ -146,7 +146,8 @@ static tdict_status commit_without_gil(adding_write *self, const tdict *td, cons
 {
     tdi_txn *txn = &self->txn;
     TDI_TRY(tdi_edit_end(&self->edit, txn->text ? tdi_text_writes_prepare(txn->text) : TDICT_OK));
-    /* These keep the memory, whatever becomes of the keys. Without them the GIL does. */
+    /* The shallow copies keep the memory alive if another thread removes keys. If they cannot be
+     * made, the GIL stays held instead. */
     TDI_AUTO_DICT tdict *to = NULL;
     TDI_AUTO_DICT tdict *from = NULL;
     bool is_kept = !tdict_shallow_copy(td, &to) && !tdict_shallow_copy(src, &from);
@@ -164,7 +165,7 @@ tdict_status tdi_write_adding(tdict *td, const tdi_map *map, const tdict *src, u
     tdi_txn_init(&self.txn);
     tdict_status status = flags & TDICT_BIND_MISSING ? bind_and_write(&self, td, src, flags)
                                                      : add_and_write(&self, td, map, src, flags);
-    if (!status && gil && is_large_and_sure(&self.txn.queue))
+    if (!status && gil && is_large_without_overlap(&self.txn.queue))
         return commit_without_gil(&self, td, src, gil);
     return tdi_edit_end(&self.edit, status ? status : tdi_txn_commit(&self.txn));
 }

@@ -6,9 +6,9 @@ typedef struct pairing {
     /* The source's dims line up with the destination's from the left, so that a leaf with fewer of
      * them would have batch dims broadcast along the wrong ones. */
     bool lined_up;
-    /* Stacks of the destination that a source with fewer batch dims has not been cut for yet. Only
-     * each leaf's rank tells which of its dims to cut. */
-    const tdi_stack_position *cuts;
+    /* The destination's stacks whose member is yet to be selected in a source with fewer batch
+     * dims. Only the rank of each source leaf tells in which of its dims. */
+    const tdi_stack_position *stacks;
 } pairing;
 
 static tdict_status pair(const pairing *how, const tdict *dst, const tdi_map *dst_map,
@@ -47,13 +47,13 @@ static TDI_NOINLINE tdict_status pair_entries(const pairing *how, const tdi_curs
     tdi_dims whole;
     TDI_TRY(tdi_leaf_with_data(dst->td, to, dst->map, &target));
     TDI_TRY(tdi_leaf_with_data(src->td, from, src->map, &source));
-    TDI_TRY(tdi_stacked_shape(tdi_leaf_shape(&target), how->cuts, &whole));
+    TDI_TRY(tdi_stacked_shape(tdi_leaf_shape(&target), how->stacks, &whole));
     if (kind == TDICT_NON_TENSOR && !tdi_text_of(source.storage)->per_element)
         tdi_leaf_row_major(source.storage, 0, TDICT_NO_DIMS, &source);
     else
         TDI_TRY(check_leaf_ranks(how, tdi_dims_shape(&whole), whole.rank - to->field->rank,
                                  tdi_leaf_shape(&source), src->map->rank));
-    TDI_TRY(tdi_leaf_fit(&source, tdi_dims_shape(&whole), how->cuts));
+    TDI_TRY(tdi_leaf_fit(&source, tdi_dims_shape(&whole), how->stacks));
     return tdi_txn_copy_leaf(how->txn, &target, &source);
 }
 
@@ -66,11 +66,11 @@ static tdict_status missing_key(const tdi_field *field)
 }
 
 static tdict_status check_keys_are_in(const tdi_table *table, const tdi_table *other,
-                                      const char *complaint)
+                                      const char *message)
 {
     TDI_EACH_ENTRY (entry, table)
         if (!tdi_table_match(other, entry->field, (size_t)(entry - table->entries)))
-            return tdi_in_name(tdi_fail(TDICT_E_KEY, "%s", complaint), entry->field->name);
+            return tdi_in_name(tdi_fail(TDICT_E_KEY, "%s", message), entry->field->name);
     return TDICT_OK;
 }
 
@@ -97,7 +97,7 @@ TDI_INLINE tdict_status pair_dense(const pairing *how, const tdi_cursor *dst, co
     tdi_txn *txn = how->txn;
     const tdi_table *into = dst->td->table, *out_of = src->td->table;
     int64_t dst_row = 0, src_row = 0, rows = 0;
-    bool in_runs = !how->cuts && !txn->tolerance &&
+    bool in_runs = !how->stacks && !txn->tolerance &&
                    tdi_same_shape(tdi_cursor_batch(dst), tdi_cursor_batch(src)) &&
                    tdi_row_span(into, dst->map, &dst_row, &rows) &&
                    tdi_row_span(out_of, src->map, &src_row, &rows);
@@ -130,14 +130,16 @@ TDI_INLINE tdict_status pair_dense(const pairing *how, const tdi_cursor *dst, co
     return TDICT_OK;
 }
 
-static tdict_status pair_by_cuts(const pairing *how, const tdi_cursor *dst, const tdi_cursor *src)
+static tdict_status pair_members_with_whole(const pairing *how, const tdi_cursor *dst,
+                                            const tdi_cursor *src)
 {
-    tdi_stack_position cut = {how->cuts, dst->td->stack_dim, 0, (int64_t)tdi_child_count(dst->td)};
-    const pairing within = {how->txn, how->lined_up, &cut};
-    for (; cut.position < cut.count; cut.position++)
-        TDI_TRY(tdi_in_member(
-            pair(&within, tdi_child_at(dst->td, (size_t)cut.position), NULL, src->td, src->pending),
-            cut.position));
+    tdi_stack_position here = {how->stacks, dst->td->stack_dim, 0,
+                               (int64_t)tdi_child_count(dst->td)};
+    const pairing within = {how->txn, how->lined_up, &here};
+    for (; here.position < here.count; here.position++)
+        TDI_TRY(tdi_in_member(pair(&within, tdi_child_at(dst->td, (size_t)here.position), NULL,
+                                   src->td, src->pending),
+                              here.position));
     return TDICT_OK;
 }
 
@@ -212,8 +214,8 @@ static tdict_status pair_along(const pairing *how, const tdi_cursor *dst, const 
     return TDICT_OK;
 }
 
-/* Stacks in the source cannot wait for its leaves, so its batch size must say how it lines up: as
- * the trailing dims of the destination's if it can, or else as the leading ones. */
+/* For a source with stacks, the choice cannot be left to each leaf, so its batch size must say how
+ * it lines up: as the trailing dims of the destination's if it can, or else as the leading ones. */
 static tdict_status pair_expanded(const pairing *how, const tdi_cursor *dst, const tdi_cursor *src)
 {
     tdict_shape to = tdi_cursor_batch(dst), from = tdi_cursor_batch(src);
@@ -232,8 +234,8 @@ static TDI_NOINLINE tdict_status pair_with_stack(const pairing *how, const tdi_c
                                                  const tdi_cursor *src)
 {
     bool fewer_dims = src->map->rank < dst->map->rank;
-    if (how->cuts || (fewer_dims && !tdi_has_kind(src->td, TDICT_LAZY_STACK)))
-        return pair_by_cuts(how, dst, src);
+    if (how->stacks || (fewer_dims && !tdi_has_kind(src->td, TDICT_LAZY_STACK)))
+        return pair_members_with_whole(how, dst, src);
     if (fewer_dims && !how->lined_up)
         return pair_expanded(how, dst, src);
     int first = dim_to_walk_first(dst, src);

@@ -1,5 +1,5 @@
-/* Plans that callers keep. The jobs are built once, as a gather and scatter of two stand-in rows;
- * a run only points them at the real rows. */
+/* tdict_plan: a copy of rows that is prepared once and run many times. The jobs are built as a
+ * gather and scatter of two placeholder rows; a run only points them at the real rows. */
 #include "base/opts.h"
 #include "dict/backing/forwards.h"
 #include "dict/edit/edit.h"
@@ -11,7 +11,7 @@
 
 #include <inttypes.h>
 
-enum { STAND_IN_ROWS = 2, RESERVED_ROWS = 4096 };
+enum { PLACEHOLDER_ROWS = 2, RESERVED_ROWS = 4096 };
 
 struct tdict_plan {
     tdict *given[2];
@@ -20,7 +20,7 @@ struct tdict_plan {
     tdict *td[2];         /* shallow copies of them, with rows */
     tdi_picks *rows[2];
     int64_t capacity; /* of each of `rows` */
-    bool reusable;    /* or else each run plans afresh */
+    bool reusable;    /* or else each run builds its jobs afresh */
     bool skip_missing;
     tdi_txn jobs;
 };
@@ -55,7 +55,7 @@ static void map_rows(tdi_map *map, tdi_picks *rows)
     tdi_map_through_picks(map, tdi_shape_of(1, &rows->count), rows);
 }
 
-static tdict_status plan_rows(const tdict_plan *plan, tdi_txn *jobs)
+static tdict_status queue_rows(const tdict_plan *plan, tdi_txn *jobs)
 {
     TDI_MAP(dst);
     TDI_MAP(src);
@@ -79,14 +79,14 @@ static tdict_status build_jobs(tdict_plan *plan)
         return tdi_fail(TDICT_E_SHAPE, "the rows of batch sizes %s and %s differ in rank",
                         TDI_SHOW(dst), TDI_SHOW(src));
     int64_t shorter = TDI_MIN(plan->td[TDI_DST]->map.size[0], plan->td[TDI_SRC]->map.size[0]);
-    TDI_TRY(reserve_rows(plan, TDI_MAX(TDI_MIN(shorter, RESERVED_ROWS), STAND_IN_ROWS)));
+    TDI_TRY(reserve_rows(plan, TDI_MAX(TDI_MIN(shorter, RESERVED_ROWS), PLACEHOLDER_ROWS)));
     for (int s = 0; s < 2; s++) {
         tdi_picks *rows = plan->rows[s];
-        rows->count = shorter ? STAND_IN_ROWS : 0;
+        rows->count = shorter ? PLACEHOLDER_ROWS : 0;
         rows->coords[0] = rows->coords[1] = 0;
         rows->max = plan->td[s]->map.size[0] - 1;
     }
-    TDI_TRY(plan_rows(plan, &plan->jobs));
+    TDI_TRY(queue_rows(plan, &plan->jobs));
     const tdi_copy_queue *queue = &plan->jobs.queue;
     plan->reusable = queue->count && !plan->jobs.text && tdi_sources_are_apart(queue) &&
                      !tdi_has_kind(plan->td[TDI_DST], TDICT_LAZY_STACK) &&
@@ -162,7 +162,7 @@ static tdict_status set_rows(tdict_plan *plan, int side, const int64_t *given, i
 }
 
 /* Rows 0, 1, 2, ... need no table, and the engine is faster without one. */
-static void aim_jobs(tdict_plan *plan, int64_t count, const bool in_order[2])
+static void retarget_jobs(tdict_plan *plan, int64_t count, const bool in_order[2])
 {
     for (size_t i = 0; i < plan->jobs.queue.count; i++) {
         tdi_op *op = &plan->jobs.queue.ops[i];
@@ -178,7 +178,7 @@ static void aim_jobs(tdict_plan *plan, int64_t count, const bool in_order[2])
 }
 
 tdict_status tdi_plan_run_on(tdict_plan *plan, const int64_t *dst_rows, const int64_t *src_rows,
-                             int64_t count, tdi_async *lane)
+                             int64_t count, tdi_async *async)
 {
     if (count <= 0)
         return count ? tdi_fail(TDICT_E_ARG, "a negative count of rows, %" PRId64, count)
@@ -189,14 +189,14 @@ tdict_status tdi_plan_run_on(tdict_plan *plan, const int64_t *dst_rows, const in
     TDI_TRY(set_rows(plan, TDI_DST, dst_rows, count));
     TDI_TRY(set_rows(plan, TDI_SRC, src_rows, count));
     if (plan->reusable) {
-        plan->jobs.queue.lane = lane;
-        aim_jobs(plan, count, (bool[]){!dst_rows, !src_rows});
+        plan->jobs.queue.async = async;
+        retarget_jobs(plan, count, (bool[]){!dst_rows, !src_rows});
         return tdi_copy_queue_run_apart(&plan->jobs.queue);
     }
     TDI_TXN(jobs);
     jobs.skip_missing = plan->skip_missing;
-    jobs.queue.lane = lane;
-    TDI_TRY(plan_rows(plan, &jobs));
+    jobs.queue.async = async;
+    TDI_TRY(queue_rows(plan, &jobs));
     return tdi_txn_commit(&jobs);
 }
 

@@ -18,9 +18,9 @@ tdict_status tdict_transfer_precede(const tdict_transfer *transfer, void *stream
     return TDI_CUDA(cuStreamWaitEvent, stream, transfer->handle, 0);
 }
 
-/* Memory that was wrapped twice has two storages, so there the order goes by the allocation. Two
- * that share a place here only wait for each other needlessly. */
-static tdi_event **order_of(tdi_storage *storage)
+/* Where the last use of a storage is recorded. Memory that was wrapped twice has two storages, so
+ * borrowed memory is hashed by its allocation. A collision only costs a needless wait. */
+static tdi_event **last_use_of(tdi_storage *storage)
 {
     static tdi_event *of_borrowed[1024];
     TDI_GPU_SCOPE(scope);
@@ -35,7 +35,7 @@ static tdict_status follow_last_use(void *stream, tdi_storage *storage)
     if (storage->device.type != TDICT_CUDA)
         return TDICT_OK;
     TDI_TRY(tdi_gpu_check(storage->device.index));
-    TDI_AUTO_EVENT tdi_event *last_use = tdi_last_use(order_of(storage));
+    TDI_AUTO_EVENT tdi_event *last_use = tdi_last_use(last_use_of(storage));
     return last_use ? tdict_transfer_precede(last_use, stream) : TDICT_OK;
 }
 
@@ -51,37 +51,39 @@ tdict_status tdict_tensor_ready_on(const tdict_tensor *tensor, void *stream)
     return follow_last_use(stream, tdi_storage_of_tensor(tensor));
 }
 
-typedef struct flight {
-    tdi_async lane;
+typedef struct async_copy {
+    tdi_async async;
     tdi_event *done;
-    /* For borrowed host memory, which transfers do not queue up for, and so all must have ended. */
+    /* For borrowed host memory. Transfers on it are not ordered, so its last use is a fence after
+     * all of them. */
     tdi_event *fence;
-} flight;
+} async_copy;
 
-static tdict_status note_use(void *context, tdi_storage *storage)
+static tdict_status record_use(void *context, tdi_storage *storage)
 {
-    flight *self = context;
+    async_copy *self = context;
     if (storage->device.type == TDICT_CUDA) {
-        tdi_set_last_use(order_of(storage), self->done);
+        tdi_set_last_use(last_use_of(storage), self->done);
         if (storage->borrowed)
             tdi_set_last_use(&storage->last_use, self->done);
-    } else if (storage->borrowed && self->lane.uses_host) {
+    } else if (storage->borrowed && self->async.uses_host) {
         self->fence = self->fence ? self->fence : tdi_fence(TDI_NO_GPU);
         tdi_set_last_use(&storage->last_use, self->fence);
     }
     return TDICT_OK;
 }
 
-/* Another thread may have begun to read the same memory meanwhile. The event that replaces its one
- * must come after that too. No forked child gets here, so none can find the mutex taken. */
-static tdict_status mark_end(flight *self, const tdict *dst, const tdict *src)
+/* Another thread may have begun to read the same memory meanwhile. The event that replaces that
+ * thread's must come after its read too. No forked child gets here, so none can find the mutex
+ * taken. */
+static tdict_status mark_end(async_copy *self, const tdict *dst, const tdict *src)
 {
     static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
     pthread_mutex_lock(&mutex);
-    tdict_status followed = follow_both(dst, src, self->lane.stream),
-                 recorded = tdi_event_record(self->done, self->lane.gpu, self->lane.stream);
-    tdi_each_storage(dst, note_use, self);
-    tdi_each_storage(src, note_use, self);
+    tdict_status followed = follow_both(dst, src, self->async.stream),
+                 recorded = tdi_event_record(self->done, self->async.gpu, self->async.stream);
+    tdi_each_storage(dst, record_use, self);
+    tdi_each_storage(src, record_use, self);
     pthread_mutex_unlock(&mutex);
     tdict_transfer_release(self->fence);
     return recorded ? recorded : followed;
@@ -92,14 +94,14 @@ static tdict_status start_copy(const tdict *dst, const tdict *src, bool skip_mis
 {
     TDI_AUTO_EVENT tdi_event *done = NULL;
     TDI_TRY(tdi_event_new(&done));
-    flight self = {.lane = {.stream = stream, .gpu = TDI_NO_GPU}, .done = done};
+    async_copy self = {.async = {.stream = stream, .gpu = TDI_NO_GPU}, .done = done};
     TDI_TXN(txn);
     txn.skip_missing = skip_missing;
-    txn.queue.lane = &self.lane;
+    txn.queue.async = &self.async;
     TDI_TRY(tdi_txn_copy(&txn, dst, NULL, src, NULL));
     TDI_TRY(follow_both(dst, src, stream));
     TDI_TRY(tdi_txn_commit(&txn));
-    if (self.lane.gpu != TDI_NO_GPU)
+    if (self.async.gpu != TDI_NO_GPU)
         TDI_TRY(mark_end(&self, dst, src));
     if (transfer)
         *transfer = TDI_TAKE(done);

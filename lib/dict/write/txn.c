@@ -4,7 +4,7 @@
 #include "dict/write/lossless.h"
 #include "kernel/copy/compare.h"
 
-/* Jobs point into tables of picks, whose maps may be gone before the plan runs. */
+/* Jobs point into tables of picks, whose maps may be gone before the commit. */
 struct tdi_kept_picks {
     struct tdi_kept_picks *next;
     tdi_picks *picks;
@@ -118,7 +118,7 @@ static tdict_status compare_leaves(tdi_txn *txn, const tdi_leaf *a, const tdi_le
     return agree ? TDICT_OK : tdi_fail(TDICT_E_SHAPE, "the values differ");
 }
 
-static tdict_status plan_text(tdi_txn *txn, const tdi_leaf *dst, const tdi_leaf *src)
+static tdict_status queue_text(tdi_txn *txn, const tdi_leaf *dst, const tdi_leaf *src)
 {
     if (!txn->text) {
         txn->text = tdi_copy_queue_scratch(&txn->queue, sizeof *txn->text);
@@ -148,7 +148,7 @@ tdict_status tdi_txn_copy_leaf(tdi_txn *txn, const tdi_leaf *dst, const tdi_leaf
                             "clone the dict before writing to it",
                             d, TDI_SHOW(tdi_leaf_shape(dst)));
     if (tdi_leaf_is_text(dst))
-        return txn->without_text ? TDICT_OK : plan_text(txn, dst, src);
+        return txn->without_text ? TDICT_OK : queue_text(txn, dst, src);
     if (dst->dtype != src->dtype && (txn->same_values || (txn->same_values_at_picks && dst->picks)))
         TDI_TRY(tdi_check_lossless(dst->dtype, src));
     if (dst->dtype == src->dtype && tdi_leaf_is_row_major(dst) && tdi_leaf_is_row_major(src))

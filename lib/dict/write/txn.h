@@ -1,4 +1,5 @@
-/* A write that is being checked and collected. Nothing is written until it is run. */
+/* A transaction: a write that is being checked and collected. Nothing is written until the
+ * commit. */
 #ifndef TDI_DICT_WRITE_TXN_H
 #define TDI_DICT_WRITE_TXN_H
 
@@ -70,18 +71,18 @@ tdict_status tdi_txn_copy_leaf(tdi_txn *txn, const tdi_leaf *dst, const tdi_leaf
 tdict_status tdi_txn_copy(tdi_txn *txn, const tdict *dst, const tdi_map *dst_map, const tdict *src,
                           const tdi_map *src_map);
 
-/* Plan a copy from `stack` in one go if its members allow. If not, or if anything is wrong, nothing
- * is planned: going member by member then finds the cause. */
+/* Queue a copy from `stack` as one gather for each leaf, if its members allow. If not, or if
+ * anything is wrong, nothing is queued: going member by member then finds the cause. */
 bool tdi_txn_gather_members(tdi_txn *txn, const tdi_cursor *dst, const tdict *stack);
 
 /* Fill every leaf of a dict, or one entry. `value` is NULL for zero bytes. `mask` is NULL, or bools
- * over the leading batch dims that last, unchanged, until the plan has run. */
+ * over the leading batch dims that last, unchanged, until the commit. */
 tdict_status tdi_txn_fill(tdi_txn *txn, const tdict *td, const tdi_map *map,
                           const tdict_scalar *value, const tdi_leaf *mask);
 tdict_status tdi_txn_fill_entry(tdi_txn *txn, const tdi_cursor *at, const tdi_entry *entry,
                                 const tdict_scalar *value, const tdi_leaf *mask);
 
-/* Plan and run one tdi_txn_copy_leaf(). */
+/* One tdi_txn_copy_leaf() as a transaction of its own. */
 tdict_status tdi_copy_leaf(const tdi_leaf *dst, const tdi_leaf *src);
 
 /* The same into row-major `*storage`, which is made unless it is there already. */

@@ -15,18 +15,18 @@ typedef struct writing {
     bool same_rank;
 } writing;
 
-static tdict_status plan_write(void *context, const tdi_cursor *at, const tdi_entry *entry,
-                               const tdi_stack_position *cuts)
+static tdict_status queue_write(void *context, const tdi_cursor *at, const tdi_entry *entry,
+                                const tdi_stack_position *stacks)
 {
     const writing *write = context;
     tdi_leaf target, source = *write->value;
     tdi_dims whole;
     TDI_TRY(tdi_visited_leaf(at, entry, tdi_leaf_is_text(&source) ? TDICT_NON_TENSOR : TDICT_LEAF,
                              &target));
-    TDI_TRY(tdi_stacked_shape(tdi_leaf_shape(&target), cuts, &whole));
+    TDI_TRY(tdi_stacked_shape(tdi_leaf_shape(&target), stacks, &whole));
     if (write->same_rank && source.rank != whole.rank)
         return tdi_not_lined_up(tdi_dims_shape(&whole), tdi_leaf_shape(&source));
-    TDI_TRY(tdi_leaf_fit(&source, tdi_dims_shape(&whole), cuts));
+    TDI_TRY(tdi_leaf_fit(&source, tdi_dims_shape(&whole), stacks));
     return tdi_txn_copy_leaf(write->txn, &target, &source);
 }
 
@@ -35,7 +35,7 @@ static tdict_status write_entry(tdict *td, const tdi_map *map, tdict_key key, co
 {
     TDI_TXN(txn);
     txn.same_values_at_picks = flags & TDICT_SAFE_CAST;
-    TDI_TRY(tdi_visit(td, map, key, plan_write, &(writing){&txn, value, same_rank}));
+    TDI_TRY(tdi_visit(td, map, key, queue_write, &(writing){&txn, value, same_rank}));
     return tdi_in_path(tdi_outside_key(tdi_txn_commit(&txn)), key);
 }
 
@@ -88,7 +88,8 @@ static inline tdict_status copy_with_flags(tdi_txn *txn, const tdict *td, const 
     return tdi_txn_copy(txn, td, map, src, NULL);
 }
 
-/* A stack is cut along batch dims, but a dense leaf lines up by its own rank, which allows more. */
+/* A stack is sliced along batch dims, but a dense leaf lines up by its own rank, which allows
+ * more. */
 static TDI_NOINLINE tdict_status retry_as_dense(tdi_txn *txn, const tdict *td, const tdi_map *map,
                                                 const tdict *src, uint32_t flags, tdict **dense)
 {
@@ -176,10 +177,10 @@ typedef struct filling {
     const tdict_scalar *value;
 } filling;
 
-static tdict_status plan_fill(void *context, const tdi_cursor *at, const tdi_entry *entry,
-                              const tdi_stack_position *cuts)
+static tdict_status queue_fill(void *context, const tdi_cursor *at, const tdi_entry *entry,
+                               const tdi_stack_position *stacks)
 {
-    (void)cuts;
+    (void)stacks;
     const filling *fill = context;
     if (entry->field->kind == TDICT_NON_TENSOR)
         return tdi_wrong_kind(TDICT_NON_TENSOR, TDICT_LEAF);
@@ -193,7 +194,7 @@ tdict_status tdict_fill_(tdict *td, tdict_key key, tdict_scalar value)
         return fill_dict(td, &value, NULL);
     TDI_TRY(tdi_scalar_check(value));
     TDI_TXN(txn);
-    TDI_TRY(tdi_visit(td, NULL, key, plan_fill, &(filling){&txn, &value}));
+    TDI_TRY(tdi_visit(td, NULL, key, queue_fill, &(filling){&txn, &value}));
     return tdi_copy_queue_run_apart(&txn.queue);
 }
 

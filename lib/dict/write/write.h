@@ -1,3 +1,4 @@
+/* Whole writes, each of which is one transaction. */
 #ifndef TDI_DICT_WRITE_WRITE_H
 #define TDI_DICT_WRITE_WRITE_H
 
@@ -10,17 +11,17 @@
 tdict_status tdi_write_entry(tdict *td, const tdi_map *map, tdict_key key, const tdi_leaf *value,
                              bool same_rank);
 
-/* Plan and run a copy between two dicts, each seen through a map that may be NULL. */
+/* Copy between two dicts, each seen through a map that may be NULL. */
 tdict_status tdi_write_dict(const tdict *dst, const tdi_map *dst_map, const tdict *src,
                             const tdi_map *src_map, bool skip_missing);
 
 /* Fill every leaf where `mask`, over the leading batch dims, equals `wanted`. */
 tdict_status tdi_fill_where(tdict *td, const tdict_array *mask, bool wanted, tdict_scalar value);
 
-/* tdict_plan_run(), leaving a GPU's part running unless `lane` is NULL. */
+/* tdict_plan_run(), leaving a GPU's part running unless `async` is NULL. */
 struct tdi_async;
 tdict_status tdi_plan_run_on(tdict_plan *plan, const int64_t *dst_rows, const int64_t *src_rows,
-                             int64_t count, struct tdi_async *lane);
+                             int64_t count, struct tdi_async *async);
 
 /* tdict_set_at_() and tdict_update_at_(), with flags that have been checked. `index` and `gil` may
  * be NULL. The GIL is released only by a write that adds keys. */

@@ -1,3 +1,4 @@
+/* Comparing the two sides of a job instead of copying. */
 #ifndef TDI_KERNEL_COPY_COMPARE_H
 #define TDI_KERNEL_COPY_COMPARE_H
 

@@ -128,13 +128,14 @@ void tdi_copy_queue_run_on_host(const tdi_copy_queue *queue)
     }
 }
 
-static int64_t staged_bytes(const tdi_op *op)
+static int64_t temporary_bytes(const tdi_op *op)
 {
     return TDI_ROUND_UP(op->job ? tdi_job_source_bytes(op->job) : op->bytes, TDI_LINE);
 }
 
 /* Have `first` copy the op's source to `temporary`, and the op read it from there. */
-static tdict_status stage(tdi_op *op, char *temporary, uintptr_t alias, tdi_copy_queue *first)
+static tdict_status redirect_source(tdi_op *op, char *temporary, uintptr_t alias,
+                                    tdi_copy_queue *first)
 {
     if (!op->job) {
         TDI_TRY(tdi_copy_queue_add_run(first, temporary, alias, op->src, op->alias[TDI_SRC],
@@ -165,8 +166,8 @@ static TDI_NOINLINE tdict_status run_through_temporary(tdi_copy_queue *queue)
         if (!bytes)
             gpu = source;
         else if (source != gpu) /* a stream would not keep the two halves in order */
-            queue->lane = NULL;
-        bytes += staged_bytes(&queue->ops[i]);
+            queue->async = NULL;
+        bytes += temporary_bytes(&queue->ops[i]);
     }
     TDI_AUTO_STORAGE tdi_storage *temporary = NULL;
     TDI_TRY(gpu == TDI_NO_GPU ? tdi_heap_new(bytes, false, &temporary)
@@ -174,13 +175,13 @@ static TDI_NOINLINE tdict_status run_through_temporary(tdi_copy_queue *queue)
 
     TDI_CLEANUP(tdi_copy_queue_free) tdi_copy_queue first;
     tdi_copy_queue_init(&first);
-    first.lane = queue->lane;
+    first.async = queue->async;
     char *next = temporary->base;
     for (size_t i = 0; i < queue->count; i++) {
         if (!hit[i])
             continue;
-        int64_t taken = staged_bytes(&queue->ops[i]);
-        TDI_TRY(stage(&queue->ops[i], next, temporary->alias, &first));
+        int64_t taken = temporary_bytes(&queue->ops[i]);
+        TDI_TRY(redirect_source(&queue->ops[i], next, temporary->alias, &first));
         next += taken;
     }
     TDI_TRY(tdi_copy_queue_run_apart(&first));

@@ -9,26 +9,26 @@ enum {
 };
 
 /* One side of consecutive lines: those that differ only in the next-to-last dim. */
-typedef struct cursor {
+typedef struct line_walk {
     char *data;
     int64_t stride;
     const int64_t *rows;
     int64_t pick, row_bytes;
-} cursor;
+} line_walk;
 
-TDI_INLINE char *line_at(const cursor *at, int64_t i)
+TDI_INLINE char *line_at(const line_walk *at, int64_t i)
 {
     return at->data + (i * at->stride + at->rows[i * at->pick] * at->row_bytes);
 }
 
-static void seek(const tdi_job *job, int64_t line, cursor at[2])
+static void seek(const tdi_job *job, int64_t line, line_walk at[2])
 {
     static const int64_t no_rows[1];
     const tdi_dim *outer = &job->dim[job->rank - 2];
     for (int s = 0; s < 2; s++) {
         const tdi_side *side = &job->side[s];
-        at[s] = (cursor){side->data, outer->stride[s], side->rows ? side->rows : no_rows,
-                         outer->pick[s], side->row_bytes};
+        at[s] = (line_walk){side->data, outer->stride[s], side->rows ? side->rows : no_rows,
+                            outer->pick[s], side->row_bytes};
     }
     for (int d = job->rank - 2; d >= 0 && line; d--) {
         int64_t coordinate = line % job->dim[d].size;
@@ -42,7 +42,7 @@ static void seek(const tdi_job *job, int64_t line, cursor at[2])
 
 void tdi_job_locate(const tdi_job *job, int64_t line, char *start[2])
 {
-    cursor at[2];
+    line_walk at[2];
     seek(job, line, at);
     for (int s = 0; s < 2; s++)
         start[s] = line_at(&at[s], 0);
@@ -59,7 +59,7 @@ TDI_INLINE void prefetch_row(const char *row, int64_t bytes)
 }
 
 /* One side steps evenly and the other is looked up, row after row: a plain gather or scatter. */
-TDI_INLINE void copy_picked_lines(int64_t bytes, cursor even, cursor picked, bool gather,
+TDI_INLINE void copy_picked_lines(int64_t bytes, line_walk even, line_walk picked, bool gather,
                                   int64_t count)
 {
     char *line = line_at(&even, 0);
@@ -75,7 +75,7 @@ TDI_INLINE void copy_picked_lines(int64_t bytes, cursor even, cursor picked, boo
 }
 
 /* Inlined with `bytes` constant for the sizes of single items. */
-TDI_INLINE void copy_lines_of(int64_t bytes, cursor dst, cursor src, int64_t count)
+TDI_INLINE void copy_lines_of(int64_t bytes, line_walk dst, line_walk src, int64_t count)
 {
     if (dst.pick || src.pick) {
         if (src.pick)
@@ -90,7 +90,8 @@ TDI_INLINE void copy_lines_of(int64_t bytes, cursor dst, cursor src, int64_t cou
         tdi_copy_run(to + i * dst.stride, from + i * src.stride, bytes);
 }
 
-static void copy_any_lines(int64_t bytes, const cursor at[2], int64_t count, const tdi_simd *stream)
+static void copy_any_lines(int64_t bytes, const line_walk at[2], int64_t count,
+                           const tdi_simd *stream)
 {
     for (int64_t i = 0; i < count; i++) {
         if (i + PREFETCH_ROWS < count)
@@ -99,13 +100,13 @@ static void copy_any_lines(int64_t bytes, const cursor at[2], int64_t count, con
     }
 }
 
-static bool is_simple(const cursor *at)
+static bool is_simple(const line_walk *at)
 {
     return !at->pick || (at->pick == 1 && !at->stride);
 }
 
 /* Inlined into its caller, a gather of small rows takes half as long again. */
-static TDI_NOINLINE void copy_lines(int64_t bytes, const cursor at[2], int64_t count,
+static TDI_NOINLINE void copy_lines(int64_t bytes, const line_walk at[2], int64_t count,
                                     const tdi_simd *stream)
 {
     if ((stream && bytes >= TDI_MIN_STREAMED_RUN) || (at[TDI_DST].pick && at[TDI_SRC].pick) ||
@@ -128,7 +129,7 @@ static TDI_NOINLINE void copy_lines(int64_t bytes, const cursor at[2], int64_t c
     }
 }
 
-static void cast_lines(const tdi_job *job, int64_t items, const cursor at[2], int64_t count)
+static void cast_lines(const tdi_job *job, int64_t items, const line_walk at[2], int64_t count)
 {
     tdict_dtype to = job->side[TDI_DST].dtype, from = job->side[TDI_SRC].dtype;
     const int64_t *stride = job->dim[job->rank - 1].stride;
@@ -152,10 +153,10 @@ TDI_INLINE void fill_where(int64_t item_size, const tdi_job *job, char *dst, con
                            int64_t count)
 {
     const tdi_dim line = job->dim[job->rank - 1];
-    char item[TDI_MAX_ITEM_BYTES], decoy[TDI_MAX_ITEM_BYTES];
+    char item[TDI_MAX_ITEM_BYTES], dummy[TDI_MAX_ITEM_BYTES];
     memcpy(item, job->masked_item, sizeof item);
     for (int64_t i = 0; i < count; i++) {
-        char *const targets[] = {decoy, dst + i * line.stride[TDI_DST]};
+        char *const targets[] = {dummy, dst + i * line.stride[TDI_DST]};
         memcpy(targets[mask[i * line.stride[TDI_SRC]] != 0], item, (size_t)item_size);
     }
 }
@@ -175,7 +176,8 @@ static void fill_line_where(int64_t item_size, const tdi_job *job, char *dst, co
         fill_where(TDI_MAX_ITEM_BYTES, job, dst, mask, count);
 }
 
-static void fill_masked_lines(const tdi_job *job, int64_t items, const cursor at[2], int64_t count)
+static void fill_masked_lines(const tdi_job *job, int64_t items, const line_walk at[2],
+                              int64_t count)
 {
     int64_t item_size = tdi_item_size(job->side[TDI_DST].dtype);
     const int64_t *stride = job->dim[job->rank - 1].stride;
@@ -191,7 +193,7 @@ static void fill_masked_lines(const tdi_job *job, int64_t items, const cursor at
     }
 }
 
-static void run_lines(const tdi_job *job, int64_t items, const cursor at[2], int64_t count,
+static void run_lines(const tdi_job *job, int64_t items, const line_walk at[2], int64_t count,
                       const tdi_simd *stream)
 {
     int64_t item_size = tdi_item_size(job->side[TDI_DST].dtype);
@@ -222,11 +224,11 @@ static bool is_transposition(const tdi_job *job)
 static void run_tiles(const tdi_job *job, int64_t first, int64_t rows)
 {
     const tdi_dim *line = &job->dim[job->rank - 1], *across = line - 1, *down = line - 2;
-    cursor corner[2];
+    line_walk corner[2];
     seek(job, first, corner);
     for (int64_t column = 0; column < across->size; column += TILE) {
         for (int64_t row = 0; row < rows; row++) {
-            cursor at[2] = {corner[0], corner[1]};
+            line_walk at[2] = {corner[0], corner[1]};
             for (int s = 0; s < 2; s++)
                 at[s].data += row * down->stride[s] + column * across->stride[s];
             run_lines(job, line->size, at, TDI_MIN(across->size - column, TILE), NULL);
@@ -258,7 +260,7 @@ void tdi_job_run(const tdi_job *job, int64_t begin, int64_t end, const tdi_simd 
         int64_t items = TDI_MIN(inner->size - column, end - begin), count = 1;
         if (items == inner->size)
             count = TDI_MIN(outer->size - line % outer->size, (end - begin) / items);
-        cursor at[2];
+        line_walk at[2];
         seek(job, line, at);
         for (int s = 0; s < 2; s++)
             at[s].data += column * inner->stride[s];

@@ -22,13 +22,13 @@ TDI_INLINE uintptr_t tdi_op_alias(const tdi_op *op, int side)
 /* Asks that a GPU's part of a queue be left running on a stream. */
 typedef struct tdi_async {
     void *stream;
-    int gpu;        /* set if some was */
+    int gpu;        /* set if any work was left running */
     bool uses_host; /* set if that reads or writes host memory */
 } tdi_async;
 
 typedef struct tdi_copy_queue {
     uintptr_t aliases; /* of all ops, or-ed together */
-    tdi_async *lane;   /* may be NULL */
+    tdi_async *async;  /* may be NULL */
     tdi_op *ops;
     size_t count, capacity;
     char *scratch, *scratch_end;
@@ -40,7 +40,7 @@ typedef struct tdi_copy_queue {
 static inline void tdi_copy_queue_init(tdi_copy_queue *queue)
 {
     queue->aliases = 0;
-    queue->lane = NULL;
+    queue->async = NULL;
     queue->ops = queue->first_ops;
     queue->count = 0;
     queue->capacity = TDI_COUNT(queue->first_ops);
@@ -88,7 +88,8 @@ TDI_INLINE tdict_status tdi_copy_queue_add_run(tdi_copy_queue *queue, char *dst,
 /* Simplify and add a job that lives in the queue's scratch memory. */
 tdict_status tdi_copy_queue_add_job(tdi_copy_queue *queue, tdi_job *job);
 
-/* For want of a temporary it fails having written nothing. Only a GPU has other ways to fail. */
+/* If there is no memory for a temporary, this fails and writes nothing. Only a GPU can fail in
+ * other ways. */
 tdict_status tdi_copy_queue_run(tdi_copy_queue *queue);
 
 /* These are for ops of which no source overlaps a destination. */

@@ -1,6 +1,7 @@
-/* Running a queue that touches a GPU. A survey first gets all that the ops will need, so that
- * running out of memory writes nothing. Runs then become the driver's copies, and jobs kernels. A
- * side that the GPU cannot address is packed or unpacked by the host, a piece at a time. */
+/* Running a queue that touches a GPU. All that the ops will need is measured and allocated first,
+ * so that running out of memory writes nothing. Runs then become the driver's copies, and jobs
+ * kernels. A side that the GPU cannot address is packed or unpacked by the host, a piece at a
+ * time. */
 #include "kernel/gpu/launch.h"
 #include "kernel/gpu/pipe.h"
 #include "storage/device/blocks.h"
@@ -26,7 +27,7 @@ static int gpu_of(const tdi_op *op, int side)
     return tdi_gpu_in(tdi_op_alias(op, side));
 }
 
-/* The one that does the op. */
+/* The GPU that does the op. */
 static int gpu_for(const tdi_op *op)
 {
     return gpu_of(op, gpu_of(op, TDI_DST) == TDI_NO_GPU ? TDI_SRC : TDI_DST);
@@ -66,7 +67,7 @@ static bool needs_staging(const tdi_job *job, int gpu)
     return !kernel_can_reach(job, TDI_DST, gpu) || !kernel_can_reach(job, TDI_SRC, gpu);
 }
 
-static tdict_status survey_job(engine *self, const tdi_job *job, int gpu)
+static tdict_status measure_job(engine *self, const tdi_job *job, int gpu)
 {
     int64_t bytes = tdi_pairs_room(job) + (needs_staging(job, gpu) ? tdi_job_source_bytes(job) : 0);
     self->staged_bytes += bytes;
@@ -84,7 +85,7 @@ static tdict_status survey_job(engine *self, const tdi_job *job, int gpu)
     return TDICT_OK;
 }
 
-static tdict_status survey(engine *self, const tdi_copy_queue *queue)
+static tdict_status measure(engine *self, const tdi_copy_queue *queue)
 {
     TDI_GPU_SCOPE(scope);
     for (const tdi_op *op = queue->ops; op < queue->ops + queue->count; op++) {
@@ -95,14 +96,14 @@ static tdict_status survey(engine *self, const tdi_copy_queue *queue)
             TDI_TRY(tdi_gpu_enter(&scope, gpu));
         self->gpus |= 1u << gpu | 1u << (gpu_of(op, TDI_SRC) < 0 ? gpu : gpu_of(op, TDI_SRC));
         if (op->job)
-            TDI_TRY(survey_job(self, op->job, gpu));
+            TDI_TRY(measure_job(self, op->job, gpu));
         else if (host_side_of_run(op) && !is_pinned(host_side_of_run(op), op->bytes))
             self->staged_bytes += op->bytes;
     }
     return TDICT_OK;
 }
 
-static tdict_status provide(engine *self)
+static tdict_status allocate(engine *self)
 {
     TDI_GPU_SCOPE(scope);
     if (self->staged_bytes)
@@ -169,7 +170,7 @@ static tdict_status pack_into_staging(engine *self, tdi_job *pack, int64_t bytes
         run_job_on_host(pack);
         return TDICT_OK;
     }
-    TDI_TRY(tdi_pipe_turn_to(pipe, gpu));
+    TDI_TRY(tdi_pipe_switch_to(pipe, gpu));
     char *packed = pack->side[TDI_SRC].data;
     if (!is_run(pack)) {
         packed = pack->side[TDI_DST].data = self->scratch[gpu]->base + pipe->slot_bytes;
@@ -189,7 +190,7 @@ static tdict_status unpack_from_staging(engine *self, tdi_job *unpack, int64_t b
         run_job_on_host(unpack);
         return TDICT_OK;
     }
-    TDI_TRY(tdi_pipe_turn_to(pipe, gpu));
+    TDI_TRY(tdi_pipe_switch_to(pipe, gpu));
     if (is_run(unpack))
         return tdi_pipe_copy(pipe, unpack->side[TDI_DST].data, staging, bytes);
     unpack->side[TDI_SRC].data = self->scratch[gpu]->base + pipe->slot_bytes;
@@ -234,11 +235,11 @@ static tdict_status run_op(engine *self, const tdi_op *op)
     tdi_pipe *pipe = &self->pipe;
     int gpu = gpu_for(op);
     if (gpu == TDI_NO_GPU) {
-        TDI_TRY(pipe->downloads ? tdi_pipe_finish(pipe) : tdi_pipe_deliver(pipe));
+        TDI_TRY(pipe->downloads ? tdi_pipe_finish(pipe) : tdi_pipe_finish_staged(pipe));
         tdi_run_on_host(op);
         return TDICT_OK;
     }
-    TDI_TRY(tdi_pipe_turn_to(pipe, gpu));
+    TDI_TRY(tdi_pipe_switch_to(pipe, gpu));
     if (!op->job)
         return copy_run(self, op);
     bool to_host = gpu_of(op, TDI_DST) == TDI_NO_GPU, staged = needs_staging(op->job, gpu);
@@ -250,21 +251,21 @@ static tdict_status run_op(engine *self, const tdi_op *op)
 
 static tdict_status run_all(engine *self, const tdi_copy_queue *queue)
 {
-    TDI_TRY(survey(self, queue));
-    TDI_TRY(provide(self));
+    TDI_TRY(measure(self, queue));
+    TDI_TRY(allocate(self));
     /* A stream belongs to one GPU. */
-    tdi_async *lane = self->gpus & (self->gpus - 1) ? NULL : queue->lane;
-    if (lane)
-        self->pipe.stream = lane->stream;
+    tdi_async *async = self->gpus & (self->gpus - 1) ? NULL : queue->async;
+    if (async)
+        self->pipe.stream = async->stream;
     else
         EACH_GPU (gpu, self->gpus)
             TDI_TRY(tdi_gpu_wait(gpu));
     for (const tdi_op *op = queue->ops; op < queue->ops + queue->count; op++)
         TDI_TRY(run_op(self, op));
-    if (lane && self->gpus) {
-        lane->gpu = self->pipe.gpu;
-        lane->uses_host |= self->uses_host;
-        return tdi_pipe_deliver(&self->pipe);
+    if (async && self->gpus) {
+        async->gpu = self->pipe.gpu;
+        async->uses_host |= self->uses_host;
+        return tdi_pipe_finish_staged(&self->pipe);
     }
     TDI_TRY(tdi_pipe_finish(&self->pipe));
     tdi_block_is_idle(self->pipe.ring);

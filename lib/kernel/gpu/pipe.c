@@ -14,7 +14,7 @@ void tdi_pipe_init(tdi_pipe *pipe)
     pipe->gpu = TDI_NO_GPU;
     for (tdi_pipe_slot *slot = pipe->slots; slot < pipe->slots + TDI_PIPE_SLOTS; slot++) {
         slot->done = NULL;
-        tdi_copy_queue_init(&slot->arrivals);
+        tdi_copy_queue_init(&slot->copy_out);
     }
 }
 
@@ -52,7 +52,7 @@ tdict_status tdi_pipe_make_ring(tdi_pipe *pipe, int64_t bytes)
     return tdi_scratch_block_new(TDICT_CPU_DEVICE, pipe->slot_bytes * TDI_PIPE_SLOTS, &pipe->ring);
 }
 
-tdict_status tdi_pipe_turn_to(tdi_pipe *pipe, int gpu)
+tdict_status tdi_pipe_switch_to(tdi_pipe *pipe, int gpu)
 {
     if (pipe->gpu == gpu)
         return TDICT_OK;
@@ -103,8 +103,8 @@ static tdict_status empty_slot(tdi_pipe_slot *slot)
     if (slot->done)
         TDI_TRY(TDI_CUDA(cuEventSynchronize, slot->done));
     forget_event(slot);
-    tdi_copy_queue_run_on_host(&slot->arrivals);
-    slot->arrivals.count = 0;
+    tdi_copy_queue_run_on_host(&slot->copy_out);
+    slot->copy_out.count = 0;
     return TDICT_OK;
 }
 
@@ -121,9 +121,9 @@ static tdict_status next_slot(tdi_pipe *pipe)
 
 tdict_status tdi_pipe_take(tdi_pipe *pipe, int64_t bytes, int64_t alignment, char **out)
 {
-    const tdi_copy_queue *arrivals = &pipe->slots[pipe->current].arrivals;
+    const tdi_copy_queue *copy_out = &pipe->slots[pipe->current].copy_out;
     pipe->used = TDI_ROUND_UP(pipe->used, alignment);
-    if (bytes > pipe->slot_bytes - pipe->used || arrivals->count == arrivals->capacity)
+    if (bytes > pipe->slot_bytes - pipe->used || copy_out->count == copy_out->capacity)
         TDI_TRY(next_slot(pipe));
     *out = pipe->ring->base + pipe->current * pipe->slot_bytes + pipe->used;
     pipe->used += bytes;
@@ -150,17 +150,17 @@ tdict_status tdi_pipe_download(tdi_pipe *pipe, char *dst, const char *src, int64
         step = TDI_MIN(bytes - done, pipe->slot_bytes);
         TDI_TRY(tdi_pipe_take(pipe, step, 1, &staging));
         TDI_TRY(tdi_pipe_copy(pipe, staging, src + done, step));
-        TDI_TRY(tdi_copy_queue_add_run(&pipe->slots[pipe->current].arrivals, dst + done, 0, staging,
+        TDI_TRY(tdi_copy_queue_add_run(&pipe->slots[pipe->current].copy_out, dst + done, 0, staging,
                                        0, step));
     }
     pipe->staged += bytes;
     return TDICT_OK;
 }
 
-tdict_status tdi_pipe_deliver(tdi_pipe *pipe)
+tdict_status tdi_pipe_finish_staged(tdi_pipe *pipe)
 {
     for (int i = 0; i < TDI_PIPE_SLOTS; i++)
-        if (pipe->slots[i].arrivals.count)
+        if (pipe->slots[i].copy_out.count)
             return tdi_pipe_finish(pipe);
     return tdi_pipe_flush(pipe);
 }

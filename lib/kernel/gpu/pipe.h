@@ -11,7 +11,7 @@ enum { TDI_PIPE_SLOTS = 4 };
 
 typedef struct tdi_pipe_slot {
     void *done;              /* an event after its last use, or NULL */
-    tdi_copy_queue arrivals; /* to be copied out by the host after that */
+    tdi_copy_queue copy_out; /* to be copied out by the host after that */
 } tdi_pipe_slot;
 
 typedef struct tdi_pipe {
@@ -38,8 +38,8 @@ void tdi_pipe_free(tdi_pipe *pipe);
 /* Get a ring that suits `bytes` in all. */
 tdict_status tdi_pipe_make_ring(tdi_pipe *pipe, int64_t bytes);
 
-/* Go over to a GPU, first finishing what another has been given. */
-tdict_status tdi_pipe_turn_to(tdi_pipe *pipe, int gpu);
+/* Switch to a GPU, first finishing the work that the previous one was given. */
+tdict_status tdi_pipe_switch_to(tdi_pipe *pipe, int gpu);
 
 /* Staging memory, of no more than `slot_bytes`. What uses it is queued before more is taken. */
 tdict_status tdi_pipe_take(tdi_pipe *pipe, int64_t bytes, int64_t alignment, char **out);
@@ -51,9 +51,10 @@ tdict_status tdi_pipe_copy(tdi_pipe *pipe, char *dst, const char *src, int64_t b
 tdict_status tdi_pipe_upload(tdi_pipe *pipe, char *dst, const char *src, int64_t bytes);
 tdict_status tdi_pipe_download(tdi_pipe *pipe, char *dst, const char *src, int64_t bytes);
 
-/* Hand the held copy to the driver. Then also bring staged downloads home; then wait for all. */
+/* Each of these does more than the one before: pass the held copy to the driver; also complete the
+ * staged downloads; also wait for everything. */
 tdict_status tdi_pipe_flush(tdi_pipe *pipe);
-tdict_status tdi_pipe_deliver(tdi_pipe *pipe);
+tdict_status tdi_pipe_finish_staged(tdi_pipe *pipe);
 tdict_status tdi_pipe_finish(tdi_pipe *pipe);
 
 #endif

@@ -1,3 +1,4 @@
+/* Streaming stores and casts for AVX2 with F16C. */
 #include "kernel/copy/half.h"
 #include "kernel/simd/isa.h"
 

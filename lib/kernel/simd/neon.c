@@ -1,3 +1,4 @@
+/* Streaming stores and casts for NEON. */
 #include "kernel/copy/half.h"
 #include "kernel/simd/isa.h"
 

@@ -7,7 +7,7 @@ static bool supported(void)
     return true;
 }
 
-/* C has no store that goes past the cache. The next best is to send for each line early. */
+/* C has no store that goes past the cache. The next best is to prefetch each line early. */
 enum { LINES_AHEAD = 32, BYTES_AHEAD = LINES_AHEAD * TDI_LINE };
 
 static void stream_copy(char *dst, const char *src, int64_t lines)

@@ -1,3 +1,4 @@
+/* The loops of bag_loops.h, compiled for AVX-512. */
 #include "kernel/train/bag_run.h"
 
 #ifdef __x86_64__

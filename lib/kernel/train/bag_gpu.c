@@ -27,7 +27,7 @@ tdict_status tdi_bag_reserve_on_gpu(tdi_bag_runner *runner, const tdi_bag_job *j
     int64_t lists = room_for_lists(job);
     if (!runner->pinned || runner->pinned->size < lists) {
         tdi_storage_drop(TDI_TAKE(runner->pinned), 1);
-        TDI_TRY(tdi_scratch_block_new(TDICT_CPU_DEVICE, tdi_roomy(lists), &runner->pinned));
+        TDI_TRY(tdi_scratch_block_new(TDICT_CPU_DEVICE, tdi_room_size(lists), &runner->pinned));
     }
     int64_t floats = job->op == TDI_BAG_ADAGRAD ? job->groups * (job->dim + 1) : 0;
     return tdi_room_reserve(&runner->scratch, runner->gpu, lists + floats * (int64_t)sizeof(float));
@@ -89,7 +89,7 @@ static tdict_status run(tdi_pipe *pipe, const tdi_bag_runner *runner, tdi_bag_jo
         job.sums = (float *)(runner->scratch->base + used);
         job.rates = job.sums + job.groups * job.dim;
     }
-    TDI_TRY(tdi_pipe_turn_to(pipe, runner->gpu));
+    TDI_TRY(tdi_pipe_switch_to(pipe, runner->gpu));
     TDI_TRY(tdi_pipe_copy(pipe, runner->scratch->base, runner->pinned->base, used));
     TDI_TRY(tdi_gpu_wait(runner->gpu));
     TDI_TRY(tdi_pipe_flush(pipe));

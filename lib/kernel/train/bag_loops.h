@@ -11,7 +11,7 @@ typedef int32_t ints __attribute__((vector_size(4 * LANES), aligned(1), may_alia
 /* A tile's size is a constant: a number of vectors, or a single column in the first lane. */
 enum { ONE_COLUMN = 0, MOST_VECTORS = 16 };
 
-/* A row's first line is sent for well before the rest, so that its page has been looked up. */
+/* A row's first line is prefetched well before the rest, so that its page has been looked up. */
 enum { ROWS_AHEAD = 12, PAGES_AHEAD = 32 };
 
 #define TILE TDI_INLINE TARGET
@@ -44,7 +44,7 @@ TILE void prefetch_line(const char *line, bool to_write)
         __builtin_prefetch(line);
 }
 
-/* Send for the tiles of the rows that come after `list[at]`, in whichever group. */
+/* Prefetch the tiles of the rows that come after `list[at]`, in whichever group. */
 TILE void prefetch(tdi_rows rows, const int64_t *list, int64_t at, int64_t count, int64_t column,
                    int size, bool to_write)
 {
@@ -214,7 +214,7 @@ TILE void multiply(const tdi_bag_job *job, int32_t first, int32_t end)
 
 TARGET void LOOP(const tdi_bag_job *given, int32_t first, int32_t end)
 {
-    const tdi_bag_job job = *given; /* which no store can be thought to change */
+    const tdi_bag_job job = *given; /* a copy, which the compiler knows that no store changes */
     if (job.op == TDI_BAG_DOT)
         multiply(&job, first, end);
     else if (job.op == TDI_BAG_MAX)

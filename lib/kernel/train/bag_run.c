@@ -7,7 +7,7 @@
 
 #include <tdict/runtime.h>
 
-enum { TASK_BYTES = 256 << 10, MOST_TASKS = 256, FEWEST_TASKS = 4, MOST_LANES = 16 };
+enum { TASK_BYTES = 256 << 10, MOST_TASKS = 256, FEWEST_TASKS = 4, MOST_RANGES = 16 };
 
 tdict_status tdi_room_reserve(tdi_storage **room, int gpu, int64_t bytes)
 {
@@ -15,8 +15,8 @@ tdict_status tdi_room_reserve(tdi_storage **room, int gpu, int64_t bytes)
         return TDICT_OK;
     tdi_storage_drop(TDI_TAKE(*room), 1);
     return gpu == TDI_NO_GPU
-               ? tdi_heap_new(tdi_roomy(bytes), false, room)
-               : tdi_scratch_block_new(TDICT_CUDA_DEVICE(gpu), tdi_roomy(bytes), room);
+               ? tdi_heap_new(tdi_room_size(bytes), false, room)
+               : tdi_scratch_block_new(TDICT_CUDA_DEVICE(gpu), tdi_room_size(bytes), room);
 }
 
 void tdi_bag_runner_free(tdi_bag_runner *runner)
@@ -58,20 +58,20 @@ static int64_t count_tasks(const tdi_bag_job *job)
     return tasks < FEWEST_TASKS ? 1 : TDI_MIN(tasks, MOST_TASKS);
 }
 
-typedef struct sharing { // NOLINT(*.Padding)
+typedef struct shared_work { // NOLINT(*.Padding)
     const tdi_bag_job *job;
     tdi_bag_loop *loop;
     int64_t tasks;
     float *sums;
-    void (*errand)(void *context);
+    void (*side_task)(void *context);
     void *context;
-    int lanes;
+    int range_count;
     struct {
         _Alignas(TDI_APART) _Atomic int64_t taken;
-    } lane[MOST_LANES];
-} sharing;
+    } ranges[MOST_RANGES];
+} shared_work;
 
-static int32_t start_of_task(const sharing *work, int64_t task)
+static int32_t start_of_task(const shared_work *work, int64_t task)
 {
     const tdi_bag_job *job = work->job;
     if (job->op == TDI_BAG_DOT)
@@ -88,25 +88,26 @@ static int32_t start_of_task(const sharing *work, int64_t task)
     return low;
 }
 
-/* Each thread starts on a run of tasks of its own, so that it updates the rows that it looked up.
+/* Each thread starts on a range of tasks of its own, so that it updates the rows that it looked up.
  * An update starts with those that were looked up last, which its cache is likeliest to have. */
-static int64_t take_task(sharing *work)
+static int64_t take_task(shared_work *work)
 {
     bool is_update = work->job->op == TDI_BAG_SGD || work->job->op == TDI_BAG_ADAGRAD;
     for (int at = tdi_thread_number();; at++) {
-        int lane = at % work->lanes;
-        int64_t first = work->tasks * lane / work->lanes, taken = work->lane[lane].taken++;
-        int64_t end = work->tasks * (lane + 1) / work->lanes;
+        int range = at % work->range_count;
+        int64_t first = work->tasks * range / work->range_count,
+                taken = work->ranges[range].taken++;
+        int64_t end = work->tasks * (range + 1) / work->range_count;
         if (taken < end - first)
             return is_update ? end - 1 - taken : first + taken;
     }
 }
 
-static void run_task(void *context, int64_t turn)
+static void run_task(void *context, int64_t number)
 {
-    sharing *work = context;
-    if (work->errand && turn == 0) {
-        work->errand(work->context);
+    shared_work *work = context;
+    if (work->side_task && number == 0) {
+        work->side_task(work->context);
         return;
     }
     tdi_bag_job job = *work->job;
@@ -132,20 +133,20 @@ tdict_status tdi_bag_run(const tdi_bag_runner *runner, const tdi_bag_job *job)
 }
 
 tdict_status tdi_bag_run_with(const tdi_bag_runner *runner, const tdi_bag_job *job,
-                              void (*errand)(void *context), void *context)
+                              void (*side_task)(void *context), void *context)
 {
     if (!rows_touched(job))
         return TDICT_OK;
     if (runner->gpu != TDI_NO_GPU)
         return tdi_bag_run_on_gpu(runner, job);
     int64_t tasks = count_tasks(job);
-    sharing work = {.job = job,
-                    .loop = loop_for(job->dim),
-                    .tasks = tasks,
-                    .sums = runner->scratch ? (float *)runner->scratch->base : NULL,
-                    .errand = tasks > 1 ? errand : NULL,
-                    .context = context,
-                    .lanes = tasks > 1 ? TDI_MIN(tdict_threads(), MOST_LANES) : 1};
-    tdi_parallel_for(tasks + (work.errand != NULL), run_task, &work);
+    shared_work work = {.job = job,
+                        .loop = loop_for(job->dim),
+                        .tasks = tasks,
+                        .sums = runner->scratch ? (float *)runner->scratch->base : NULL,
+                        .side_task = tasks > 1 ? side_task : NULL,
+                        .context = context,
+                        .range_count = tasks > 1 ? TDI_MIN(tdict_threads(), MOST_RANGES) : 1};
+    tdi_parallel_for(tasks + (work.side_task != NULL), run_task, &work);
     return TDICT_OK;
 }

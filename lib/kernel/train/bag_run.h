@@ -22,9 +22,10 @@ tdict_status tdi_bag_reserve(tdi_bag_runner *runner, const tdi_bag_job *job);
 /* On a GPU it waits for all streams first. It is complete on return. */
 tdict_status tdi_bag_run(const tdi_bag_runner *runner, const tdi_bag_job *job);
 
-/* If the job goes to several threads, one of them first calls `errand`. Otherwise nobody does. */
+/* If the job goes to several threads, one of them first calls `side_task`. Otherwise nobody
+ * does. */
 tdict_status tdi_bag_run_with(const tdi_bag_runner *runner, const tdi_bag_job *job,
-                              void (*errand)(void *context), void *context);
+                              void (*side_task)(void *context), void *context);
 
 /* The rest is between the files that do the above. */
 
@@ -35,8 +36,8 @@ tdict_status tdi_bag_run_on_gpu(const tdi_bag_runner *runner, const tdi_bag_job 
 typedef void tdi_bag_loop(const tdi_bag_job *job, int32_t first, int32_t end);
 tdi_bag_loop tdi_bag_loop_portable, tdi_bag_loop_avx2, tdi_bag_loop_avx512;
 
-/* Few sizes, so that a batch that is a little larger than the last needs no new room. */
-static inline int64_t tdi_roomy(int64_t bytes)
+/* Round up to one of few sizes, so that a batch a little larger than the last needs no new room. */
+static inline int64_t tdi_room_size(int64_t bytes)
 {
     int64_t unit = 4096;
     while (unit < bytes / 4)

@@ -10,7 +10,7 @@ enum { TDI_NORM_LANES = 16 };
 typedef struct tdi_descent_rule {
     float unscale, clip, l2;
     float rate;
-    float keep[2], take[2]; /* each moment becomes `keep * moment + take * news` */
+    float keep[2], take[2]; /* each moment becomes `keep * moment + take * sample` */
     bool nesterov;
     float shrink, correction, eps; /* Adam: factors of the parameter and of the root */
 } tdi_descent_rule;

@@ -58,7 +58,8 @@ static TARGET void OWN(divide)(float *out, const float *values, float by, int64_
         out[i] = values[i] / by;
 }
 
-TDI_INLINE TARGET FLOATS OWN(slope)(const tdi_descent_rule *rule, const float *gradient, FLOATS p)
+TDI_INLINE TARGET FLOATS OWN(full_gradient)(const tdi_descent_rule *rule, const float *gradient,
+                                            FLOATS p)
 {
     FLOATS g = OWN(load)(gradient) * rule->unscale * rule->clip;
     if (rule->l2 != 0)
@@ -74,7 +75,7 @@ static TARGET void OWN(sgd)(const tdi_descent_rule *given, float *values, const 
     for (; i + WIDTH <= count; i += WIDTH) {
         fetch_ahead(values + i);
         fetch_ahead(gradient + i);
-        FLOATS p = OWN(load)(values + i), g = OWN(slope)(&rule, gradient + i, p);
+        FLOATS p = OWN(load)(values + i), g = OWN(full_gradient)(&rule, gradient + i, p);
         if (momentum) {
             fetch_ahead(momentum + i);
             FLOATS b = OWN(load)(momentum + i) * rule.keep[0] + g * rule.take[0];
@@ -99,7 +100,7 @@ static TARGET void OWN(adam)(const tdi_descent_rule *given, float *values, const
         fetch_ahead(gradient + i);
         fetch_ahead(mean + i);
         fetch_ahead(square + i);
-        FLOATS p = OWN(load)(values + i), g = OWN(slope)(&rule, gradient + i, p);
+        FLOATS p = OWN(load)(values + i), g = OWN(full_gradient)(&rule, gradient + i, p);
         FLOATS m = OWN(load)(mean + i) * rule.keep[0] + g * rule.take[0];
         FLOATS v = OWN(load)(square + i) * rule.keep[1] + g * rule.take[1] * g;
         OWN(store)(mean + i, m);

@@ -11,7 +11,7 @@
 #include <string.h>
 
 /* Seconds. Even an idle GPU takes a moment to pass a fence. */
-#define PATIENCE 0.01
+#define FENCE_WAIT 0.01
 
 enum { MOST_PENDING_FOR_SCRATCH = 128 << 20 };
 
@@ -39,10 +39,10 @@ static block *pop(block **list)
 }
 
 /* Cache the pending blocks that are done with, and release all but the newest `kept` bytes. */
-static void tidy(tdi_account *account, int64_t kept)
+static void reclaim(tdi_account *account, int64_t kept)
 {
     tdict_memory_info *info = &account->info;
-    block *leaving = NULL;
+    block *to_release = NULL;
     tdi_lock_accounts();
     while (account->pending && tdi_event_has_passed(account->pending->fence)) {
         block *it = pop(&account->pending);
@@ -61,12 +61,12 @@ static void tidy(tdi_account *account, int64_t kept)
         }
         info->cached -= (*at)->bytes;
         info->releases++;
-        push(&leaving, pop(at));
+        push(&to_release, pop(at));
     }
     tdi_account_update(account);
     tdi_unlock_accounts();
-    while (leaving) {
-        block *it = pop(&leaving);
+    while (to_release) {
+        block *it = pop(&to_release);
         tdi_block_return(&it->storage, it->bytes);
         free(it);
     }
@@ -80,11 +80,11 @@ static bool has_pending(const tdi_account *account)
     return any;
 }
 
-static void tidy_patiently(tdi_account *account, int64_t kept, double seconds)
+static void reclaim_within(tdi_account *account, int64_t kept, double seconds)
 {
     tdi_waiter waiter = {.timeout = seconds, .quiet = true};
     do
-        tidy(account, kept);
+        reclaim(account, kept);
     while (has_pending(account) && !tdi_waiter_nap(&waiter));
 }
 
@@ -111,12 +111,12 @@ static void free_block(tdi_storage *storage)
         push(&account->cached, it);
     }
     tdi_unlock_accounts();
-    tidy_patiently(account, INT64_MAX, is_worth_a_wait ? PATIENCE : 0);
+    reclaim_within(account, INT64_MAX, is_worth_a_wait ? FENCE_WAIT : 0);
 }
 
 static block *take_cached(tdi_account *account, int64_t bytes)
 {
-    tidy(account, INT64_MAX);
+    reclaim(account, INT64_MAX);
     tdi_lock_accounts();
     block **at = &account->cached;
     while (*at && (*at)->bytes != bytes)
@@ -156,7 +156,8 @@ static block *find_block(tdi_account *account, int64_t bytes, bool is_scratch)
     }
 }
 
-/* The cache gives way before the capacity is passed, and altogether if the system has no more. */
+/* Cached blocks are released to stay within the capacity, and all of them if the system has no more
+ * memory. */
 static tdict_status acquire(block *it)
 {
     enum { SECONDS_FOR_PENDING = 10 };
@@ -164,10 +165,10 @@ static tdict_status acquire(block *it)
     tdi_lock_accounts();
     int64_t room = account->info.capacity - account->info.live - account->info.pending - it->bytes;
     tdi_unlock_accounts();
-    tidy(account, room);
+    reclaim(account, room);
     tdict_status status = tdi_block_acquire(&it->storage, it->bytes);
     if (status == TDICT_E_NO_MEMORY) {
-        tidy_patiently(account, 0, SECONDS_FOR_PENDING);
+        reclaim_within(account, 0, SECONDS_FOR_PENDING);
         status = tdi_block_acquire(&it->storage, it->bytes);
     }
     if (status)
@@ -248,7 +249,7 @@ tdict_status tdict_memory_trim(tdict_device device)
 {
     tdi_account *account;
     TDI_TRY(tdi_account_of(device, &account));
-    tidy_patiently(account, 0, PATIENCE);
+    reclaim_within(account, 0, FENCE_WAIT);
     if (device.type == TDICT_CPU)
         tdi_heap_trim();
     return TDICT_OK;
@@ -261,7 +262,7 @@ tdict_status tdict_memory_set_cache_limit(tdict_device device, int64_t bytes)
     tdi_account *account;
     TDI_TRY(tdi_account_of(device, &account));
     TDI_UPDATE(account, account->cache_limit = bytes);
-    tidy(account, INT64_MAX);
+    reclaim(account, INT64_MAX);
     return TDICT_OK;
 }
 
@@ -271,7 +272,7 @@ tdict_status tdict_memory_info_of(tdict_device device, tdict_memory_info *out)
     TDI_TRY(TDI_SIZE_CHECK(out, refusal));
     tdi_account *account;
     TDI_TRY(tdi_account_of(device, &account));
-    tidy(account, INT64_MAX);
+    reclaim(account, INT64_MAX);
     TDI_UPDATE(account, tdi_fill_in(out, &account->info, sizeof account->info));
     return TDICT_OK;
 }

@@ -1,5 +1,5 @@
 /* Storage that is slow to get from the system, and so is kept for reuse: pinned memory and a GPU's.
- * memory.h tells the life of a block. */
+ * include/tdict/memory.h describes a block's life cycle. */
 #ifndef TDI_STORAGE_DEVICE_BLOCKS_H
 #define TDI_STORAGE_DEVICE_BLOCKS_H
 
@@ -8,10 +8,10 @@
 /* On any device; the CPU means pinned memory. */
 tdict_status tdi_block_new(tdict_device device, int64_t size, bool zeroed, tdi_storage **out);
 
-/* For the library's own passing needs, which a full budget must not stop. */
+/* For the library's own temporary needs, which a full budget must not stop. */
 tdict_status tdi_scratch_block_new(tdict_device device, int64_t size, tdi_storage **out);
 
-/* Say that no GPU will be using a scratch block when it is dropped, so that it need not pend. */
+/* Say that no GPU will be using a scratch block when it is dropped, so that it needs no fence. */
 void tdi_block_is_idle(tdi_storage *storage);
 
 #endif

@@ -43,7 +43,8 @@ static inline const char *tdi_account_name(const tdi_account *account)
 /* The most that was requested at once since the last call of this. */
 int64_t tdi_take_recent_peak(tdi_account *account);
 
-/* False until a device has been given a leaf, which spares other programs a look for one. */
+/* False until a device has been given a leaf, so that programs without devices never search for
+ * one. */
 extern atomic_bool tdi_devices_in_use;
 
 #endif

@@ -28,7 +28,7 @@ static inline tdict_status tdi_cuda_status(int error, const char *call)
 int tdi_gpu_count(void);
 int tdi_gpus_started(void);
 
-/* Say why, if it cannot use this one. */
+/* Fails, with the reason, if this process cannot use that GPU. */
 tdict_status tdi_gpu_check(int gpu);
 tdict_status tdi_gpu_memory(int gpu, int64_t *bytes);
 

@@ -11,7 +11,7 @@
 #include <sys/mman.h>
 #include <sys/resource.h>
 
-/* Memory that has been pinned was counted there, so it is open. */
+/* Whoever pins memory has opened this account, so it cannot fail. */
 static tdi_account *host_account(void)
 {
     tdi_account *account = NULL;

@@ -15,7 +15,7 @@ bool tdi_pages_are_locked(const tdi_storage *storage);
 
 tdict_status tdi_check_pinnable(const tdi_storage *storage);
 
-/* Or else it is copied to a block. */
+/* Other storage is pinned by copying it to a block. */
 static inline bool tdi_pins_in_place(const tdi_storage *storage)
 {
     return storage->shares_writes || storage->backing == TDICT_PINNED;
