@@ -17,14 +17,14 @@ static tdict_tensor *middle_of(const tdict *td)
 }
 
 /* `reader` is a read-only new_sample(1) that `writer` can change. */
-static void assert_shielded(const tdict *reader, tdict *writer)
+static void assert_copy_on_write(const tdict *reader, tdict *writer)
 {
-    float *cow_alias = cow_alias_of(middle_of(reader));
-    ck_assert_ptr_eq(cow_alias, cow_alias_of(TENSOR(tdict_get, reader, OBS)) + 2);
-    ASSERT_ITEMS(cow_alias, float, 3, 4, 5, 6);
+    float *alias = cow_alias_of(middle_of(reader));
+    ck_assert_ptr_eq(alias, cow_alias_of(TENSOR(tdict_get, reader, OBS)) + 2);
+    ASSERT_ITEMS(alias, float, 3, 4, 5, 6);
     OK(tdict_fill_(writer, OBS, tdict_int(7)));
-    ASSERT_ITEMS(cow_alias, float, 7, 7, 7, 7);
-    cow_alias[0] = 99;
+    ASSERT_ITEMS(alias, float, 7, 7, 7, 7);
+    alias[0] = 99;
     ASSERT_VALUES(reader, OBS, 7, 7, 7, 7, 7, 7, 7, 7);
     ASSERT_VALUES(writer, OBS, 7, 7, 7, 7, 7, 7, 7, 7);
     ck_assert_ptr_eq(cow_alias_of(middle_of(writer)), tdict_tensor_array(middle_of(writer))->data);
@@ -36,14 +36,14 @@ START_TEST(a_write_does_not_reach_a_file_of_any_format)
     CHOOSE(way, _i);
     save_sample_in(way, 1, scratch_path(way->name));
     uint32_t before = fingerprint(scratch_path(way->name));
-    float *cow_alias =
+    float *alias =
         cow_alias_of(middle_of(keep_dict(open_as(scratch_path(way->name), TDICT_READ_ONLY))));
-    ASSERT_ITEMS(cow_alias, float, 3, 4, 5, 6);
-    cow_alias[0] = 99;
+    ASSERT_ITEMS(alias, float, 3, 4, 5, 6);
+    alias[0] = 99;
     ck_assert_uint_eq(fingerprint(scratch_path(way->name)), before);
     if (way->writes_through)
-        assert_shielded(keep_dict(open_as(scratch_path(way->name), TDICT_READ_ONLY)),
-                        keep_dict(open_as(scratch_path(way->name), TDICT_READ_WRITE)));
+        assert_copy_on_write(keep_dict(open_as(scratch_path(way->name), TDICT_READ_ONLY)),
+                             keep_dict(open_as(scratch_path(way->name), TDICT_READ_WRITE)));
 }
 END_TEST
 
@@ -53,11 +53,11 @@ START_TEST(a_write_does_not_reach_a_segment)
     int fd;
     OK(tdict_share_memory_(writer, NULL));
     OK(tdict_fd(writer, &fd));
-    assert_shielded(MADE(tdict_attach_fd, fd, TDICT_READ_ONLY), writer);
+    assert_copy_on_write(MADE(tdict_attach_fd, fd, TDICT_READ_ONLY), writer);
 }
 END_TEST
 
-START_TEST(a_write_does_not_reach_a_board_and_the_cow_alias_goes_with_the_version)
+START_TEST(a_write_does_not_reach_a_board_and_the_alias_goes_with_the_version)
 {
     AUTO_BOARD tdict_board *board = NULL;
     OK(tdict_board_new(keep_dict(new_sample(1)), NULL, &board));
@@ -65,9 +65,9 @@ START_TEST(a_write_does_not_reach_a_board_and_the_cow_alias_goes_with_the_versio
     int descriptors = count_descriptors(), mappings = count_mappings();
     for (int was_sent = 0; was_sent < 2; was_sent++) {
         AUTO tdict *version = latest(board), *received = NULL;
-        AUTO_IPC_HANDLE tdict_ipc_handle *ipc_handle = ipc_handle_of(version);
+        AUTO_IPC_HANDLE tdict_ipc_handle *handle = ipc_handle_of(version);
         tdict_tensor *tensor;
-        OK(open_ipc_handle(ipc_handle, &received));
+        OK(open_ipc_handle(handle, &received));
         OK(tdict_get(was_sent ? received : version, OBS, &tensor));
         ASSERT_ITEMS(cow_alias_of(tensor), float, 50, 51, 52);
         cow_alias_of(tensor)[0] = 99;
@@ -119,7 +119,7 @@ Suite *test_suite(void)
     TCase *tests = add_kinds_case(suite, "copy-on-write aliases");
     add_encoding_test(tests, a_write_does_not_reach_a_file_of_any_format, 1);
     tcase_add_test(tests, a_write_does_not_reach_a_segment);
-    tcase_add_test(tests, a_write_does_not_reach_a_board_and_the_cow_alias_goes_with_the_version);
+    tcase_add_test(tests, a_write_does_not_reach_a_board_and_the_alias_goes_with_the_version);
     tcase_add_test(tests, a_leaf_that_is_mapped_late_or_whose_file_has_gone_has_one);
     tcase_add_test(tests, the_callers_memory_has_one_only_if_it_can_be_written);
     return suite;

@@ -16,9 +16,9 @@ static tdict *holding(const tdict_array *value)
 
 static bool are_close(double a, double b, const tdict_tolerance *tolerance)
 {
-    bool verdict = false;
-    OK(tdict_allclose(REAL(a), REAL(b), tolerance, &verdict));
-    return verdict;
+    bool is_close = false;
+    OK(tdict_allclose(REAL(a), REAL(b), tolerance, &is_close));
+    return is_close;
 }
 
 START_TEST(describe_gives_kind_dtype_and_shape)
@@ -101,8 +101,8 @@ START_TEST(allclose_scales_with_its_second_argument)
     ck_assert(!are_close(1, INFINITY, &half) && are_close(INFINITY, INFINITY, &half));
     ck_assert(!are_close(NAN, NAN, NULL) && are_close(NAN, NAN, &with_nan) &&
               !are_close(NAN, 1, &with_nan));
-    bool verdict;
-    FAILS(tdict_allclose(REAL(1), REAL(1), &(tdict_tolerance){.atol = -1}, &verdict), TDICT_E_ARG,
+    bool is_close;
+    FAILS(tdict_allclose(REAL(1), REAL(1), &(tdict_tolerance){.atol = -1}, &is_close), TDICT_E_ARG,
           "negative");
 }
 END_TEST

@@ -1,5 +1,5 @@
-/* The room that non-tensor entries take when a few of their values are much longer than the rest.
- */
+/* The room that non-tensor entries take when a few of their values are much longer than the
+ * rest. */
 #include "support/files.h"
 #include "support/ipc_handle.h"
 

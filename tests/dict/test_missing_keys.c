@@ -1,5 +1,5 @@
-/* TDICT_BIND_MISSING: one call binds the keys that are new and writes the others, or does neither.
- */
+/* TDICT_BIND_MISSING: one call binds the keys that are new and writes the others, or does
+ * neither. */
 #include "support/gpu.h"
 #include "support/kinds.h"
 

@@ -218,7 +218,7 @@ START_TEST(an_import_is_owned_only_once_it_succeeds)
 }
 END_TEST
 
-START_TEST(a_view_of_a_tensor_keeps_the_loan_and_adds_none)
+START_TEST(a_view_of_a_wrapped_tensor_shares_its_storage)
 {
     float values[] = {0, 1, 2, 3, 4, 5};
     int releases = 0;
@@ -281,7 +281,7 @@ Suite *test_suite(void)
     tcase_add_test(tests, unaligned_memory_is_read_and_written);
     tcase_add_test(tests, read_only_memory_is_never_written);
     tcase_add_test(tests, shared_memory_is_recognised_when_it_is_wrapped);
-    tcase_add_test(tests, a_view_of_a_tensor_keeps_the_loan_and_adds_none);
+    tcase_add_test(tests, a_view_of_a_wrapped_tensor_shares_its_storage);
     tcase_add_test(tests, a_view_of_a_tensor_stays_within_it_and_has_its_access);
     tcase_add_test(tests, an_export_describes_the_view_and_keeps_it_alive);
     tcase_add_test(tests, dtypes_cross_dlpack_in_both_directions);

@@ -33,7 +33,7 @@ static struct {
     tdict_plan *plan;
     char bytes[4096];
     size_t size;
-    struct DLManagedTensorVersioned *loan;
+    struct DLManagedTensorVersioned *exported;
     int ends[2];
     bool answer;
 } s;
@@ -156,12 +156,12 @@ static void shared(void)
 static void pack_saved(void)
 {
     AUTO tdict *saved = open_as(path, TDICT_READ_WRITE);
-    tdict_ipc_handle *ipc_handle;
-    MUST(tdict_ipc_handle_new(saved, &ipc_handle));
-    const void *bytes = tdict_ipc_handle_bytes(ipc_handle, &s.size);
+    tdict_ipc_handle *handle;
+    MUST(tdict_ipc_handle_new(saved, &handle));
+    const void *bytes = tdict_ipc_handle_bytes(handle, &s.size);
     REQUIRE(s.size < sizeof s.bytes, "an IPC handle of %zu bytes", s.size);
     memcpy(s.bytes + 1, bytes, s.size);
-    tdict_ipc_handle_release(ipc_handle);
+    tdict_ipc_handle_release(handle);
 }
 
 static void packed_file(void)
@@ -182,25 +182,25 @@ static tdict_status read_into_value(void)
     return tdict_read(s.td, OBS, TDICT_ARRAY(room, TDICT_UINT8, TDICT_SHAPE(4, 2)));
 }
 
-/* An import that fails leaves the loan with the caller, who here tries it again later. */
+/* A failed import leaves the tensor with the caller, who here tries it again later. */
 static tdict_status through_dlpack(void)
 {
     out.tensor = NULL;
-    tdict_status status = s.loan ? TDICT_OK : tdict_tensor_to_dlpack(s.value, &s.loan);
-    return status ? status : tdict_tensor_from_dlpack(s.loan, &out.tensor);
+    tdict_status status = s.exported ? TDICT_OK : tdict_tensor_to_dlpack(s.value, &s.exported);
+    return status ? status : tdict_tensor_from_dlpack(s.exported, &out.tensor);
 }
 
 static tdict_status through_ipc_handle(const tdict *td)
 {
-    tdict_ipc_handle *ipc_handle;
+    tdict_ipc_handle *handle;
     size_t size, count;
     out.dict = NULL;
-    tdict_status status = tdict_ipc_handle_new(td, &ipc_handle);
-    const void *bytes = tdict_ipc_handle_bytes(ipc_handle, &size);
-    const int *fds = tdict_ipc_handle_fds(ipc_handle, &count);
+    tdict_status status = tdict_ipc_handle_new(td, &handle);
+    const void *bytes = tdict_ipc_handle_bytes(handle, &size);
+    const int *fds = tdict_ipc_handle_fds(handle, &count);
     if (!status)
         status = tdict_ipc_handle_open(bytes, size, fds, count, &out.dict);
-    tdict_ipc_handle_release(ipc_handle);
+    tdict_ipc_handle_release(handle);
     return status;
 }
 
@@ -303,10 +303,10 @@ static tdict_status from_path_in_ipc_handle(void)
     X(attach, ANY, shared, DICT, tdict_attach(segment, TDICT_READ_WRITE, &out.dict))               \
     X(send_fd, ANY, shared, NOTHING, tdict_send_fd(s.extra, s.ends[0]))                            \
     X(receive_fd, ANY, shared, DICT, tdict_receive_fd(s.ends[1], TDICT_READ_ONLY, &out.dict))      \
-    X(ipc_handle, ANY, bare, DICT, through_ipc_handle(s.td))                                               \
-    X(ipc_handle_shared, ANY, shared, DICT, through_ipc_handle(s.extra))                                   \
-    X(ipc_handle_file, 1 << DENSE, packed_file, DICT, from_path_in_ipc_handle())                           \
-    X(ipc_handle_folder, 1 << DENSE, packed_folder, DICT, from_path_in_ipc_handle())                       \
+    X(ipc_handle, ANY, bare, DICT, through_ipc_handle(s.td))                                       \
+    X(ipc_handle_shared, ANY, shared, DICT, through_ipc_handle(s.extra))                           \
+    X(ipc_handle_file, 1 << DENSE, packed_file, DICT, from_path_in_ipc_handle())                   \
+    X(ipc_handle_folder, 1 << DENSE, packed_folder, DICT, from_path_in_ipc_handle())               \
     X(tensor_view, 1 << DENSE, bare, TENSOR,                                                       \
       tdict_tensor_view(s.value, tdict_tensor_array(s.value), &out.tensor))                        \
     X(save_file, ANY, bare, NOTHING, tdict_save(s.td, path, NULL))                                 \

@@ -1,4 +1,4 @@
-/* The copy engine on bare memory, as engine.h offers it. */
+/* The copy engine on bare memory, as tdict/engine.h offers it. */
 #include "support/kinds.h"
 
 #define STRIDES(...) TDICT_LIST_(int64_t, __VA_ARGS__)

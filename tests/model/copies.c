@@ -35,7 +35,7 @@ static bool admit_copy(tdict *td, const dict *values, const handle *of, const td
     handle *copy = new_handle(td, copy_dict(values, place->backing, kind == BECOMES_DENSE),
                               kind == BECOMES_DENSE || of->plain);
     copy->lock = place->backing == TDICT_HEAP ? UNLOCKED : LOCKED;
-    NOTE("    into backing %d", place->backing);
+    LOG("    into backing %d", place->backing);
     if (!values->vague)
         verify_backing(copy, place->backing);
     return admit(copy);
@@ -61,7 +61,7 @@ static bool index_copy(handle *h)
 {
     tdict_place place = random_place();
     any_index index = random_index(h->model->batch);
-    NOTE("    [%s]", index.text);
+    LOG("    [%s]", index.text);
     tdict *copy;
     return SUCCEEDS(tdict_index_copy(h->td, index.terms, &place, &copy)) &&
            admit_copy(copy, select_from(h->model, index.chosen), h, &place, STAYS_LAZY);
@@ -71,7 +71,7 @@ static bool reshape_copy(handle *h)
 {
     tdict_place place = random_place();
     shape written, batch = random_reshaping(h->model->batch, &written);
-    NOTE("    as %s", show(written));
+    LOG("    as %s", show(written));
     tdict *copy;
     return SUCCEEDS(tdict_reshape_copy(h->td, dims_of(written), &place, &copy)) &&
            admit_copy(copy, select_from(h->model, in_order(batch)), h, &place, BECOMES_DENSE);
@@ -87,7 +87,7 @@ static bool empty_like(handle *h)
         (model->vague || !is_regular(model) ||
          select_from(model, in_order((shape){1, {0}}))->vague))
         return false;
-    NOTE("    with batch size %s", show(batch));
+    LOG("    with batch size %s", show(batch));
     tdict_place place = random_place();
     dict *zeros = same ? copy_dict(model, TDICT_HEAP, false) : new_dict(batch);
     for (const entry *e = model->entries; !same && e < model->entries + model->count; e++)
@@ -136,7 +136,7 @@ static bool join(handle *h, bool along_new_dim)
         tds[i] = part->td;
         models[i] = part->model;
     }
-    NOTE("    along dim %d, as part %d", dim, own);
+    LOG("    along dim %d, as part %d", dim, own);
     dict *joined = (along_new_dim ? stack_dicts : cat_dicts)(models, count, dim);
     expect_joinable(joined);
     tdict_place place = random_place();
@@ -174,7 +174,7 @@ static bool gather(handle *h)
         positions[below(numel(chosen.batch))] = one_in(2) ? -1 : (double)batch.dims[dim];
         must_fail(TDICT_E_INDEX);
     }
-    NOTE("    %s along dim %d", show(chosen.batch), dim);
+    LOG("    %s along dim %d", show(chosen.batch), dim);
     tdict_array index = scattered_array(positions, TDICT_INT32, chosen.batch);
     tdict_place place = random_place();
     tdict *copy;

@@ -189,7 +189,7 @@ bool bind_random(tdict *td, entry *like)
     REQUIRE(tdict_tensor_wrap(&array, NULL, NULL, &tensor));
     tdict_status status = tdict_set(td, key_of(like->path), tensor);
     tdict_tensor_release(tensor);
-    return settle(status, "tdict_set");
+    return check_call(status, "tdict_set");
 }
 
 dict *random_layout(void)
@@ -242,7 +242,7 @@ handle *lazy_stack_of(handle *const *members, int count, int dim)
     int written = one_in(2) ? dim : dim - members[0]->model->batch.rank - 1;
     REQUIRE(tdict_lazy_stack(tds, (size_t)count, written, &stack));
     handle *made = new_tied(stack, recipe);
-    NOTE("    h%d stacks%s on dim %d", made->id, names, dim);
+    LOG("    h%d stacks%s on dim %d", made->id, names, dim);
     return made;
 }
 
@@ -259,7 +259,7 @@ static handle *sub_at(handle *parent, int dim, int position)
     chosen.batch = without_dim(chosen.batch, dim);
     handle *made = new_tied(
         sub, (handle){.tie = SUB_OF, .source_count = 1, .sources = {parent}, .chosen = chosen});
-    NOTE("    h%d is sub h%d at %d on dim %d", made->id, parent->id, position, dim);
+    LOG("    h%d is sub h%d at %d on dim %d", made->id, parent->id, position, dim);
     return made;
 }
 
@@ -293,11 +293,11 @@ handle *partner(handle *like, shape batch)
                                                             .sources = {(handle *)of},
                                                             .chosen = index.chosen})
                                   : new_view(view, model, of);
-            NOTE("    h%d is %s h%d[%s]", made->id, by_sub ? "sub" : "view", of->id, index.text);
+            LOG("    h%d is %s h%d[%s]", made->id, by_sub ? "sub" : "view", of->id, index.text);
             return made;
         }
     }
     handle *made = build(like->model, batch);
-    NOTE("    h%d is new: %s", made->id, outline(made));
+    LOG("    h%d is new: %s", made->id, outline(made));
     return made;
 }

@@ -39,7 +39,7 @@ static bool select_keys(handle *h)
         return false;
     const char *paths[] = {random_path(h->model), random_path(h->model)};
     unsigned flags = one_in(2) ? TDICT_SKIP_MISSING : 0;
-    NOTE("    %s and %s with flags %u", paths[0], paths[1], flags);
+    LOG("    %s and %s with flags %u", paths[0], paths[1], flags);
     dict *model = new_dict(h->model->batch);
     for (int i = 0; i < 2 && !flags; i++)
         needed_entry(h->model, paths[i]);
@@ -59,7 +59,7 @@ static bool select_keys(handle *h)
 static bool exclude_key(handle *h)
 {
     const char *path = random_path(h->model);
-    NOTE("    %s", path);
+    LOG("    %s", path);
     dict *model = same_cells(h->model);
     erase(model, path);
     tdict *td;
@@ -177,7 +177,7 @@ static bool end_change(const reach *found)
 static bool delete_key(handle *h)
 {
     const char *path = random_path(h->model);
-    NOTE("    %s", path);
+    LOG("    %s", path);
     reach found = begin_change(h, path);
     bool exists = false;
     for (int i = 0; i < found.count; i++)
@@ -202,7 +202,7 @@ static bool add(handle *h)
     const char *path = target_path(h->model);
     shape features = {below(2), {2}};
     tdict_dtype dtype = random_dtype();
-    NOTE("    %s: %s %s", path, tdict_dtype_name(dtype), show(features));
+    LOG("    %s: %s %s", path, tdict_dtype_name(dtype), show(features));
     reach found = begin_change(h, path);
     for (int i = 0; i < found.count; i++) {
         const dict *owner = found.owners[i]->model;
@@ -257,7 +257,7 @@ static bool rename_key(handle *h)
 {
     const char *from = random_path(h->model), *to = target_path(h->model);
     unsigned flags = one_in(4) ? TDICT_NO_REPLACE : 0;
-    NOTE("    %s to %s with flags %u", from, to, flags);
+    LOG("    %s to %s with flags %u", from, to, flags);
     reach found = begin_change(h, strchr(from, '/') ? from : to);
     dict **results = NEW(dict *, found.count);
     for (int i = 0; i < found.count; i++) {
@@ -279,7 +279,7 @@ static bool update(handle *h)
     handle *src = one_in(2) ? partner(h, h->model->batch) : build(random_layout(), h->model->batch);
     if (!src->plain || !src->model->count)
         return false;
-    NOTE("    from h%d: %s", src->id, outline(src));
+    LOG("    from h%d: %s", src->id, outline(src));
     dict *result = same_cells(h->model);
     bool adopts_dict = false, binds = false;
     for (const entry *e = src->model->entries; e < src->model->entries + src->model->count; e++) {
@@ -317,7 +317,7 @@ static bool add_missing(handle *h)
     dict *layout = new_dict((shape){0});
     put(layout, new_entry("p", TDICT_LEAF, random_dtype(), (shape){1, {2}}));
     const handle *src = build(layout, index.chosen.batch);
-    NOTE("    at [%s] from h%d: %s", index.text, src->id, outline(src));
+    LOG("    at [%s] from h%d: %s", index.text, src->id, outline(src));
     reach found = begin_change(h, "p");
     if (!SUCCEEDS(tdict_update_at_(h->td, src->td, index.terms, TDICT_ADD_MISSING)))
         return false;
@@ -378,7 +378,7 @@ static tdict_status add_by_any_call(const handle *h, const char *path, const han
     AUTO tdict *td = maybe_through_sub_dicts(h);
     tdict *values = NULL;
     int how = below(4);
-    NOTE("    %s from h%d: %s, in way %d", path, src->id, outline(src), how);
+    LOG("    %s from h%d: %s, in way %d", path, src->id, outline(src), how);
     if (how == 0)
         return tdict_set_dict(td, key_of(path), src->td);
     REQUIRE(tdict_new(dims_of(h->model->batch), &values));

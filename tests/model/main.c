@@ -1,4 +1,4 @@
-/* Seeded random sequences of operations, checked against the naive model in model/.
+/* Seeded random sequences of operations, checked against the naive model in model.h.
  *
  * TDICT_MODEL_SEED is the seed of the first round, and TDICT_MODEL_ROUNDS the number of rounds. */
 #include "operations.h"
@@ -35,10 +35,10 @@ static void take_step(menu *all)
     while (!pool_size())
         admit(build(random_layout(), random_batch()));
     int chosen = 0;
-    for (int ticket = below(all->total_weight); ticket >= all->operations[chosen]->weight; chosen++)
-        ticket -= all->operations[chosen]->weight;
+    for (int draw = below(all->total_weight); draw >= all->operations[chosen]->weight; chosen++)
+        draw -= all->operations[chosen]->weight;
     handle *h = any_handle();
-    NOTE("%s on h%d", all->operations[chosen]->name, h->id);
+    LOG("%s on h%d", all->operations[chosen]->name, h->id);
     all->successes[chosen] += all->operations[chosen]->run(h);
     expect_success();
     for (int i = 0; i < pool_size(); i++)

@@ -15,7 +15,7 @@ static bool has_no_lock_of_its_own(const handle *h)
 }
 
 /* A locked stack that may hold `h` still does, and would refuse to let it be unlocked. */
-static void note_lock(handle *h)
+static void record_lock(handle *h)
 {
     spread_lock(h, h->plain && h->lock != MAYBE_LOCKED ? LOCKED : MAYBE_LOCKED);
 }
@@ -25,7 +25,7 @@ static bool lock(handle *h)
     has_no_lock_of_its_own(h);
     if (!SUCCEEDS(tdict_lock(h->td)))
         return false;
-    note_lock(h);
+    record_lock(h);
     if (!tdict_is_locked(h->td))
         MISMATCH("h%d is not locked", h->id);
     return true;
@@ -144,7 +144,7 @@ static void write_through(handle *view, const entry *e, bool with_part)
 {
     if (e->kind != TDICT_LEAF || has_holes(e))
         return;
-    NOTE("    fill %s of h%d, which was left behind", e->path, view->id);
+    LOG("    fill %s of h%d, which was left behind", e->path, view->id);
     may_fail(TDICT_E_STATE);
     if (e->had_read_only)
         may_fail(TDICT_E_READ_ONLY);
@@ -208,7 +208,7 @@ static bool move_to(handle *h, tdict_backing backing)
     mover = *h;
     move_cells(h, backing, &all);
     verify_backing(h, backing);
-    note_lock(h);
+    record_lock(h);
     spread_change(&(handle){.kin = h->kin, .plain = true});
     for_each_handle(leave_behind);
     for (; all; all = all->next)
@@ -241,7 +241,7 @@ static bool save_and_open(handle *h, tdict_format kind, const char *name)
     if (tdi_each_storage(h->td, stop_at_path, (void *)scratch_path(name)))
         return false;
     tdict_access access = accesses[below(3)];
-    NOTE("    with access %d", access);
+    LOG("    with access %d", access);
     tdict *td;
     REQUIRE(tdict_save(h->td, scratch_path(name), TDICT_OPTS(tdict_save_opts, .format = kind)));
     REQUIRE(tdict_open(scratch_path(name), TDICT_OPTS(tdict_open_opts, .access = access), &td));

@@ -9,7 +9,7 @@ static bool admit_view(tdict *view, const handle *of, selection chosen)
 static bool index_it(handle *h)
 {
     any_index index = random_index(h->model->batch);
-    NOTE("    [%s]", index.text);
+    LOG("    [%s]", index.text);
     if (index.has_arrays)
         (h->plain ? must_fail : may_fail)(TDICT_E_NO_VIEW);
     tdict *view;
@@ -19,7 +19,7 @@ static bool index_it(handle *h)
 static bool sub(handle *h)
 {
     any_index index = random_index(h->model->batch);
-    NOTE("    [%s]", index.text);
+    LOG("    [%s]", index.text);
     tdict *view;
     return SUCCEEDS(tdict_sub(h->td, index.terms, &view)) &&
            admit(new_tied(
@@ -39,7 +39,7 @@ static shape squeezed(shape batch)
 static bool view_as(handle *h)
 {
     shape written, batch = random_reshaping(h->model->batch, &written);
-    NOTE("    as %s", show(written));
+    LOG("    as %s", show(written));
     if (squeezed(h->model->batch).rank > 1 &&
         !same_shape(squeezed(batch), squeezed(h->model->batch)))
         may_fail(TDICT_E_NO_VIEW);
@@ -84,7 +84,7 @@ static bool permute(handle *h)
     int count = one_in(4) ? below(order.rank + 1) : order.rank;
     for (int d = 1; d < count; d++)
         swap_dims(&order, d, below(d + 1));
-    NOTE("    by %s", show(head(order, count)));
+    LOG("    by %s", show(head(order, count)));
     tdict *view;
     return SUCCEEDS(tdict_permute(h->td, dims_of(head(order, count)), &view)) &&
            admit_view(view, h, permuted(h->model->batch, order));
@@ -96,7 +96,7 @@ static bool transpose(handle *h)
     int dim[2], written[2];
     for (int i = 0; i < 2; i++)
         random_dim(order.rank, &dim[i], &written[i]);
-    NOTE("    dims %d and %d", written[0], written[1]);
+    LOG("    dims %d and %d", written[0], written[1]);
     tdict *view;
     if (!SUCCEEDS(tdict_transpose(h->td, written[0], written[1], &view)))
         return false;
@@ -112,7 +112,7 @@ static bool squeeze(handle *h)
         batch = squeezed(batch);
     else if (random_dim(batch.rank, &dim, &written) && batch.dims[dim] == 1)
         batch = without_dim(batch, dim);
-    NOTE("    dim %d", written);
+    LOG("    dim %d", written);
     tdict *view;
     return SUCCEEDS(tdict_squeeze(h->td, written, &view)) && admit_view(view, h, in_order(batch));
 }
@@ -121,7 +121,7 @@ static bool unsqueeze(handle *h)
 {
     int dim, written;
     random_dim(h->model->batch.rank + 1, &dim, &written);
-    NOTE("    dim %d", written);
+    LOG("    dim %d", written);
     tdict *view;
     return SUCCEEDS(tdict_unsqueeze(h->td, written, &view)) &&
            admit_view(view, h, in_order(with_dim(h->model->batch, dim, 1)));
@@ -135,7 +135,7 @@ static bool expand(handle *h)
             batch.dims[d] = below(4);
     if (one_in(2))
         batch = with_dim(batch, 0, 1 + below(2));
-    NOTE("    to %s", show(batch));
+    LOG("    to %s", show(batch));
     if (!broadcasts(h->model->batch, batch))
         must_fail(TDICT_E_SHAPE);
     tdict *view;
@@ -178,7 +178,7 @@ static bool cut(handle *h, cutting how)
         if (how == SPLIT_SIZES && count % 2)
             lengths[count] = below(left + 1);
     }
-    NOTE("    by %d along dim %d", (int)number, written);
+    LOG("    by %d along dim %d", (int)number, written);
     tdict_list *pieces;
     if (!SUCCEEDS(call_cut(how, h->td, number, lengths, count, written, &pieces)))
         return false;
@@ -239,7 +239,7 @@ static bool member(handle *h)
     if (dim < 0)
         return false;
     int position = below(h->model->batch.dims[dim]);
-    NOTE("    number %d", position);
+    LOG("    number %d", position);
     selection chosen = narrowed(h->model->batch, dim, position, 1);
     chosen.batch = without_dim(chosen.batch, dim);
     tdict *view;
@@ -266,7 +266,7 @@ static bool get_dict(handle *h)
     if (!is_regular(h->model))
         return false;
     const char *path = random_path(h->model);
-    NOTE("    %s", path);
+    LOG("    %s", path);
     const entry *found = needed_entry(h->model, path);
     if (found && found->kind != TDICT_NESTED)
         must_fail(TDICT_E_KEY);

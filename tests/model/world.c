@@ -8,13 +8,13 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { POOL_SIZE = 8, MAX_HANDLES = 1 << 14, MAX_NOTES = 1 << 14 };
+enum { POOL_SIZE = 8, MAX_HANDLES = 1 << 14, MAX_LOG_LINES = 1 << 14 };
 
 static struct round {
     uint64_t seed, random;
     unsigned required, allowed; /* sets of statuses */
-    int note_count, handle_count, pooled;
-    const char *notes[MAX_NOTES];
+    int log_count, handle_count, pooled;
+    const char *log[MAX_LOG_LINES];
     handle *handles[MAX_HANDLES], *pool[POOL_SIZE];
 } now;
 
@@ -23,7 +23,7 @@ static int64_t refused;
 void begin_round(uint64_t seed)
 {
     now.seed = now.random = seed;
-    now.note_count = now.handle_count = now.pooled = 0;
+    now.log_count = now.handle_count = now.pooled = 0;
     memset(now.pool, 0, sizeof now.pool);
 }
 
@@ -54,16 +54,16 @@ bool one_in(int odds)
     return below(odds) == 0;
 }
 
-void add_note(const char *line)
+void add_to_log(const char *line)
 {
-    if (now.note_count < MAX_NOTES)
-        now.notes[now.note_count++] = line;
+    if (now.log_count < MAX_LOG_LINES)
+        now.log[now.log_count++] = line;
 }
 
 void fail_round(const char *why)
 {
-    for (int i = 0; i < now.note_count; i++)
-        fprintf(stderr, "%s\n", now.notes[i]);
+    for (int i = 0; i < now.log_count; i++)
+        fprintf(stderr, "%s\n", now.log[i]);
     ck_abort_msg("%s; repeat with TDICT_MODEL_SEED=%" PRIu64 " TDICT_MODEL_ROUNDS=1", why,
                  now.seed);
     abort();
@@ -79,7 +79,7 @@ void may_fail(tdict_status status)
     now.allowed |= 1U << status;
 }
 
-bool is_doomed(void)
+bool expects_failure(void)
 {
     return now.required;
 }
@@ -95,7 +95,7 @@ void require(tdict_status status, const char *call)
         MISMATCH("%s gave %s: %s", call, tdict_status_name(status), tdict_last_error());
 }
 
-bool settle(tdict_status status, const char *call)
+bool check_call(tdict_status status, const char *call)
 {
     if (!status && now.required)
         MISMATCH("%s succeeded, but should give %s", call,
@@ -103,7 +103,7 @@ bool settle(tdict_status status, const char *call)
     if (!((now.required | now.allowed) & 1U << status))
         require(status, call);
     if (status) {
-        NOTE("    refused: %s", tdict_last_error());
+        LOG("    refused: %s", tdict_last_error());
         refused++;
     }
     expect_success();
@@ -181,7 +181,7 @@ bool admit(handle *fresh)
 {
     if (!fresh->model || fresh->model->vague)
         return false;
-    NOTE("    h%d is %s", fresh->id, outline(fresh));
+    LOG("    h%d is %s", fresh->id, outline(fresh));
     verify(fresh);
     /* Empty batches breed more of their kind, and would take over. */
     if (is_unwieldy(fresh->model) || (!numel(fresh->model->batch) && !one_in(3)))

@@ -12,8 +12,8 @@ void end_round(void);
 int below(int64_t limit);
 bool one_in(int odds);
 
-#define NOTE(...) add_note(format(__VA_ARGS__))
-void add_note(const char *line);
+#define LOG(...) add_to_log(format(__VA_ARGS__))
+void add_to_log(const char *line);
 
 /* Print the seed and the steps so far, and end the test. */
 #define MISMATCH(...) fail_round(format(__VA_ARGS__))
@@ -22,12 +22,12 @@ _Noreturn void fail_round(const char *why);
 /* What the next call is to do. With no must_fail() it succeeds, unless may_fail() excuses it. */
 void must_fail(tdict_status status);
 void may_fail(tdict_status status);
-bool is_doomed(void);
+bool expects_failure(void);
 void expect_success(void);
 
-/* Hold a call to that, and start afresh. */
-#define SUCCEEDS(call) settle(call, #call)
-bool settle(tdict_status status, const char *call);
+/* Check a call's status against those expectations, and reset them. */
+#define SUCCEEDS(call) check_call(call, #call)
+bool check_call(tdict_status status, const char *call);
 int64_t refusals(void);
 
 /* For a call that only prepares another. */

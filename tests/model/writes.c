@@ -110,7 +110,7 @@ static entry source_leaf(shape of, tdict_array *array)
         const entry *leaf = find(h->model, random_path(h->model));
         if (leaf && same_shape(leaf->shape, of) &&
             tdict_peek(h->td, key_of(leaf->path), array) == TDICT_OK) {
-            NOTE("    from %s of h%d", leaf->path, h->id);
+            LOG("    from %s of h%d", leaf->path, h->id);
             return *leaf;
         }
     }
@@ -134,7 +134,7 @@ static tdict_array plan_set(writing *write, const dict *dst, const char *path, i
     tdict_array value;
     entry from = source_leaf(
         to ? source_shape(to->shape, first_free_dim, may_drop_dims) : dst->batch, &value);
-    NOTE("    %s = %s %s", path, tdict_dtype_name(from.dtype), show(from.shape));
+    LOG("    %s = %s %s", path, tdict_dtype_name(from.dtype), show(from.shape));
     write->open |= dst->vague || (!to && find(dst, path));
     if (to && to->kind == TDICT_LEAF)
         plan_entry(write, to, &from, false);
@@ -153,7 +153,7 @@ static bool set(handle *h)
 
 static const dict *indexed(const handle *h, const any_index *index)
 {
-    NOTE("    at [%s]", index->text);
+    LOG("    at [%s]", index->text);
     return index->valid ? select_from(h->model, index->chosen) : h->model;
 }
 
@@ -170,7 +170,7 @@ static bool update_in_place(handle *h)
 {
     const handle *src = partner(h, source_shape(h->model->batch, 0, true));
     unsigned flags = one_in(2) ? TDICT_SKIP_MISSING : 0;
-    NOTE("    from h%d with flags %u", src->id, flags);
+    LOG("    from h%d with flags %u", src->id, flags);
     writing write = begin_writing(h->model);
     plan_update(&write, h->model, src->model, flags);
     return WRITES(write, tdict_update_(h->td, src->td, flags));
@@ -185,7 +185,7 @@ static bool update_at(handle *h)
         return false;
     const handle *src = partner(h, source_shape(part->batch, 0, true));
     unsigned flags = one_in(2) ? TDICT_SKIP_MISSING : 0;
-    NOTE("    from h%d with flags %u", src->id, flags);
+    LOG("    from h%d with flags %u", src->id, flags);
     if (!index.valid)
         must_fail(TDICT_E_INDEX);
     writing write = begin_writing(h->model);
@@ -202,7 +202,7 @@ static bool copy(handle *h)
         src = any_handle();
     if (src->model->batch.rank != h->model->batch.rank)
         return false;
-    NOTE("    from h%d", src->id);
+    LOG("    from h%d", src->id);
     writing write = begin_writing(h->model);
     plan_update(&write, h->model, src->model, false);
     return WRITES(write, tdict_copy_(h->td, src->td));
@@ -228,7 +228,7 @@ static bool fill(handle *h)
 {
     const char *path = one_in(6) ? NULL : random_path(h->model);
     double value = random_value();
-    NOTE("    %s with %g", path ? path : "all", value);
+    LOG("    %s with %g", path ? path : "all", value);
     const entry *to = path ? needed_entry(h->model, path) : NULL;
     if (to && to->kind == TDICT_NON_TENSOR)
         must_fail(TDICT_E_KEY);
@@ -243,7 +243,7 @@ static bool overfill(handle *h)
         if (e->dtype == TDICT_UINT8 && numel(e->shape))
             must_fail(TDICT_E_DTYPE);
     may_fail(TDICT_E_READ_ONLY);
-    return is_doomed() && !SUCCEEDS(tdict_fill_(h->td, TDICT_ROOT, tdict_int(300)));
+    return expects_failure() && !SUCCEEDS(tdict_fill_(h->td, TDICT_ROOT, tdict_int(300)));
 }
 
 static bool zero(handle *h)
@@ -264,7 +264,7 @@ static bool masked_fill(handle *h)
         if (flags[i / numel(tail(batch, covered.rank))] != 0)
             chosen.from[chosen.batch.dims[0]++] = i;
     double value = random_value();
-    NOTE("    over %s with %g", show(covered), value);
+    LOG("    over %s with %g", show(covered), value);
     writing write = plan_fill(select_from(h->model, chosen), NULL, value);
     return WRITES(write, tdict_masked_fill_(h->td, &mask, tdict_real(value)));
 }
@@ -278,7 +278,7 @@ static bool set_json(handle *h)
     entry from = new_entry(path, TDICT_NON_TENSOR, 0, (shape){0});
     int value = below(100);
     from.cells[0]->value = value;
-    NOTE("    %s = %d", path, value);
+    LOG("    %s = %d", path, value);
     writing write = begin_writing(h->model);
     if (to->kind != TDICT_NON_TENSOR)
         must_fail(TDICT_E_KEY);
@@ -313,7 +313,7 @@ static bool run_plan(tdict_plan *plan, const dict *dst, const dict *src)
     dict *to, *from;
     const int64_t *dst_rows = random_rows(dst, count, &to);
     const int64_t *src_rows = random_rows(src, count, &from);
-    NOTE("    run on %d rows", count);
+    LOG("    run on %d rows", count);
     writing write = begin_writing(dst);
     plan_update(&write, to, from, true);
     bool done = WRITES(write, tdict_plan_run(plan, dst_rows, src_rows, count));

@@ -211,7 +211,7 @@ START_TEST(dlpack_lends_and_borrows_device_memory)
 }
 END_TEST
 
-static bool blames_fork(tdict_status status)
+static bool is_fork_error(tdict_status status)
 {
     return status == TDICT_E_STATE && strstr(tdict_last_error(), "fork");
 }
@@ -222,11 +222,11 @@ static int first_surprise_in_child(tdict *there, tdict *here, tdict_transfer *tr
     void *stream;
     const bool expected[] = {!tdict_cuda_count() && strstr(tdict_last_error(), "fork"),
                              tdict_fast_device().type == TDICT_RAM,
-                             blames_fork(tdict_zero_(there)),
-                             blames_fork(tdict_copy_(here, there)),
-                             blames_fork(tdict_clone(here, ON_GPU, &made)),
-                             blames_fork(tdict_stream_new(GPU, &stream)),
-                             blames_fork(tdict_transfer_wait(transfer, 1)),
+                             is_fork_error(tdict_zero_(there)),
+                             is_fork_error(tdict_copy_(here, there)),
+                             is_fork_error(tdict_clone(here, ON_GPU, &made)),
+                             is_fork_error(tdict_stream_new(GPU, &stream)),
+                             is_fork_error(tdict_transfer_wait(transfer, 1)),
                              !tdict_zero_(here)};
     tdict_transfer_release(transfer);
     tdict_release(there);
