@@ -75,12 +75,12 @@ tdict_status tdi_list_entries(const tdict *td, tdi_entry_list *out)
     return TDICT_OK;
 }
 
-void tdi_entry_list_free(tdi_entry_list *entry_list)
+void tdi_entry_list_free(tdi_entry_list *all)
 {
-    for (size_t i = 0; i < TDI_ITEMS(&entry_list->list, tdi_item); i++)
-        tdict_release(item_at(entry_list, i)->td);
-    tdi_buffer_free(&entry_list->list);
-    tdi_buffer_free(&entry_list->metadata);
+    for (size_t i = 0; i < TDI_ITEMS(&all->list, tdi_item); i++)
+        tdict_release(item_at(all, i)->td);
+    tdi_buffer_free(&all->list);
+    tdi_buffer_free(&all->metadata);
 }
 
 tdi_dims tdi_item_shape(const tdi_item *item)

@@ -1,4 +1,5 @@
-/* All that a dict holds, as a flat list in depth-first order, with sub-dicts seen through. */
+/* All that a dict holds, as a flat list in depth-first order, with sub-dicts resolved to views of
+ * their parents. */
 #ifndef TDI_IO_ENTRY_LIST_H
 #define TDI_IO_ENTRY_LIST_H
 
@@ -34,14 +35,14 @@ typedef struct tdi_entry_list {
 #define TDI_ENTRY_LIST(name) TDI_CLEANUP(tdi_entry_list_free) tdi_entry_list name = {0}
 
 tdict_status tdi_list_entries(const tdict *td, tdi_entry_list *out);
-void tdi_entry_list_free(tdi_entry_list *entry_list);
+void tdi_entry_list_free(tdi_entry_list *all);
 
 /* The body sees `item` at each item directly inside `parent`, or at each leaf of all. */
 #define TDI_EACH_INSIDE(item, parent)                                                              \
     for (const tdi_item *(item) = (parent) + 1; (item) != (parent) + (parent)->extent;             \
          (item) += (item)->extent)
-#define TDI_EACH_LEAF(item, entry_list)                                                            \
-    for (tdi_item * (item) = (entry_list)->root; (item) != (entry_list)->end; (item)++)            \
+#define TDI_EACH_LEAF(item, all)                                                                   \
+    for (tdi_item * (item) = (all)->root; (item) != (all)->end; (item)++)                          \
         if ((item)->kind == TDI_LEAF_ITEM)
 
 static inline tdi_name tdi_item_key(const tdi_item *item)
@@ -70,7 +71,7 @@ bool tdi_has_dim_names(const tdict *td);
 /* Add the item's whole key to a failure. */
 tdict_status tdi_in_item(tdict_status status, const tdi_item *item);
 
-/* For tensordict's formats that have no way to mark one. */
+/* For those of tensordict's formats that cannot mark a leaf as unbatched. */
 tdict_status tdi_refuse_unbatched(const tdi_entry_list *all);
 
 #define tdi_cannot_hold(item, format, ...)                                                         \

@@ -16,11 +16,12 @@ tdict_status tdi_metadatum_check(tdi_name key, const tdi_json *value, bool *is_o
 /* Check the text of an object, and append it as compact JSON. An empty one appends nothing. */
 tdict_status tdi_metadata_parse(tdi_name text, tdi_buffer *out);
 
-/* Check that of a dict that was just opened. If it has any, `out`, which may be NULL, gets a copy.
- */
+/* Check the metadata of a dict that was just opened. If it has any, `out`, which may be NULL, gets
+ * a copy. */
 tdict_status tdi_metadata_copy(const tdict *td, char **out);
 
-/* Settle what a save writes, in both: that of the options, or else the dict's own. */
+/* Choose the metadata to save: that of the options, or else the dict's own. It is stored in both
+ * `all` and `opts`. */
 tdict_status tdi_metadata_choose(tdi_entry_list *all, tdict_save_opts *opts);
 
 #endif

@@ -109,14 +109,14 @@ static tdict_status read_file(tdi_reader *reader, tdict **out)
     TDI_TRY(tdi_reader_map(reader, AT_FDCWD, reader->path, &reader->file));
     tdi_name bytes = {reader->file->base, (size_t)reader->file->size};
     tdi_read_fn *read = recognise_start(bytes, &reader->format);
-    /* The others know their exact length, but anything may follow a zip archive. */
+    /* The other formats check their exact length, but anything may follow a zip archive. */
     if (read == read_archive && tdi_is_consolidated(bytes))
         read = NULL;
     tdict_status status = read ? read(reader, out) : explain_unknown(bytes);
     if (!status || status == TDICT_E_NO_MEMORY || !tdi_is_consolidated(bytes))
         return status;
     tdict_release(TDI_TAKE(*out));
-    tdi_storage_drop(TDI_TAKE(reader->stand_in), 1);
+    tdi_storage_drop(TDI_TAKE(reader->placeholder), 1);
     reader->format = TDICT_FORMAT_CONSOLIDATED;
     reader->budget = TDI_STRUCTURE_BUDGET;
     reader->named_in_error = false;
@@ -147,8 +147,8 @@ static tdict_status read_anything(tdi_reader *reader, tdi_buffer *inner_path, td
 {
     TDI_AUTO_CLOSE int directory =
         TDI_RETRY(open(reader->path, O_RDONLY | O_DIRECTORY | O_CLOEXEC));
-    return tdi_blame_contents(directory < 0 ? read_file(reader, out)
-                                            : read_directory(reader, directory, inner_path, out));
+    return tdi_as_format_error(directory < 0 ? read_file(reader, out)
+                                             : read_directory(reader, directory, inner_path, out));
 }
 
 static tdict_status keep_wanted(const tdict_open_opts *opts, tdict **td)
@@ -175,7 +175,7 @@ static tdict_status expand_wanted(tdi_reader *reader, tdict **td)
 {
     if (reader->opts.flags & TDICT_STRUCTURE_ONLY)
         return TDICT_OK;
-    if (!reader->stand_in) {
+    if (!reader->placeholder) {
         tdict_status status = tdi_each_storage(*td, tdi_expand_if_compressed, NULL);
         reader->named_in_error = status;
         return status;
@@ -196,8 +196,8 @@ static tdict_status reserve_holes(void *context, tdi_storage *storage)
     return tdi_reserve_holes(storage, header ? (int64_t)tdi_slot_bytes(header) : 0);
 }
 
-/* Even a dict with no leaves is one of a file. */
-static tdict_status settle(tdi_reader *reader, tdict *td)
+/* A dict with no leaves is given file backing too. */
+static tdict_status finish_opening(tdi_reader *reader, tdict *td)
 {
     const tdict_open_opts *opts = &reader->opts;
     /* Only now, so that a file that is refused is not touched. */
@@ -232,7 +232,7 @@ static tdict_status check_opts(const tdict_open_opts *opts)
 static void free_reader(tdi_reader *reader)
 {
     tdi_storage_drop(reader->file, 1);
-    tdi_storage_drop(reader->stand_in, 1);
+    tdi_storage_drop(reader->placeholder, 1);
 }
 
 tdict_status tdict_open(const char *path, const tdict_open_opts *opts, tdict **out)
@@ -253,7 +253,7 @@ tdict_status tdict_open(const char *path, const tdict_open_opts *opts, tdict **o
     if (!status)
         status = expand_wanted(&reader, &td);
     if (!status)
-        status = settle(&reader, td);
+        status = finish_opening(&reader, td);
     if (status)
         return reader.named_in_error ? status : tdi_in_file(status, reader.path);
     *out = TDI_TAKE(td);

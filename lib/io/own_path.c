@@ -51,10 +51,10 @@ static old_file *find_old(const tdi_buffer *files, const tdi_storage *mapped)
 
 tdict_status tdi_find_movable(const tdi_item *root, int directory, tdi_buffer *out)
 {
-    TDI_CLEANUP(tdi_dir_scan_free) tdi_dir_scan survey = {0};
-    TDI_TRY(tdi_scan_directory(directory, -1, &survey));
+    TDI_CLEANUP(tdi_dir_scan_free) tdi_dir_scan scan = {0};
+    TDI_TRY(tdi_scan_directory(directory, -1, &scan));
     tdi_buffer_extend(out, sizeof(old_file)); /* so that it is known to have been filled */
-    TDI_EACH_PATH (path, &survey.old_paths) {
+    TDI_EACH_PATH (path, &scan.old_paths) {
         tdi_file_id id;
         if (tdi_identify(directory, path, &id) == TDICT_OK)
             tdi_buffer_append(out, &(old_file){.inode = id.inode}, sizeof(old_file));

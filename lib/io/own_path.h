@@ -10,12 +10,12 @@
 /* The mapped file that a leaf is all of; or NULL. */
 const tdi_storage *tdi_file_of_leaf(const tdi_item *item);
 
-/* A copy-on-write mapping has them until it is written to. */
+/* Whether a mapping has its file's values. A copy-on-write one does until it is written to. */
 bool tdi_has_values_of_file(const tdi_storage *mapped);
 
-/* Fill `out` with the files that may be linked to another name: those of the dict that is saved in
- * `directory`, and would go, that just one leaf under `root` has. Any other link would tie two
- * keys, or tie a checkpoint to a dict that is still in use. */
+/* Fill `out` with the files that may be linked to another name. They belong to the dict saved in
+ * `directory`, so the save would remove them, and exactly one leaf under `root` maps each. Any
+ * other link would tie two keys, or tie a checkpoint to a dict that is still in use. */
 tdict_status tdi_find_movable(const tdi_item *root, int directory, tdi_buffer *out);
 bool tdi_is_movable(const tdi_buffer *movable, const tdi_storage *file);
 

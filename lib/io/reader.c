@@ -44,7 +44,7 @@ void tdi_reader_adopt(const tdi_reader *self, tdi_storage *copy)
     copy->read_only = copy->shares_writes = self->opts.access != TDICT_COPY_ON_WRITE;
 }
 
-tdict_status tdi_reader_meet_pickle(const tdi_reader *self, const char *entry)
+tdict_status tdi_reader_skip_pickle(const tdi_reader *self, const char *entry)
 {
     if (!(self->opts.flags & TDICT_SKIP_PICKLES))
         return tdi_fail(TDICT_E_UNSUPPORTED,
@@ -56,7 +56,8 @@ tdict_status tdi_reader_meet_pickle(const tdi_reader *self, const char *entry)
     return TDICT_OK;
 }
 
-/* A key fails to go in if one around it is wanted whole, or if no dict could have it. */
+/* Other failures do not matter: either a dict around the key is wanted whole, or no dict could have
+ * the key. */
 tdict_status tdi_wanted_keys(const tdi_reader *self, tdict **out)
 {
     TDI_TRY(self->opts.key_count ? tdict_new(TDICT_NO_DIMS, out) : TDICT_OK);
@@ -183,7 +184,7 @@ tdict_status tdi_add_unmarked(tdi_reader *self, tdict *td, tdi_name key, tdi_lea
     return tdi_add_leaf(td, key, leaf);
 }
 
-tdict_status tdi_check_batch_was_met(const tdi_reader *self)
+tdict_status tdi_check_any_batched(const tdi_reader *self)
 {
     if (*self->misfit && !self->has_batched && !self->opts.key_count)
         return tdi_damaged("the shape of %s, nor does any other", self->misfit);

@@ -13,9 +13,9 @@
 typedef struct tdi_reader {
     tdict_open_opts opts;
     const char *path;
-    tdi_storage *file;     /* all of it, mapped; NULL for a directory */
-    tdi_storage *stand_in; /* for the data of a snapshot */
-    bool named_in_error;   /* the path is, already */
+    tdi_storage *file;        /* all of it, mapped; NULL for a directory */
+    tdi_storage *placeholder; /* for the data of a snapshot */
+    bool named_in_error;      /* the last error already has the path */
     tdict_format format;
     bool has_batched;  /* see tdi_add_unmarked() */
     char misfit[256];  /* of the first leaf that did not start with its batch size; or empty */
@@ -35,24 +35,25 @@ tdict_status tdi_reader_charge(tdi_reader *self, int64_t count, int64_t bytes);
 void tdi_reader_adopt(const tdi_reader *self, tdi_storage *copy);
 
 /* Success if the pickle called `entry` is to be skipped. */
-tdict_status tdi_reader_meet_pickle(const tdi_reader *self, const char *entry);
+tdict_status tdi_reader_skip_pickle(const tdi_reader *self, const char *entry);
 
-/* The keys of the options, as a dict to go down beside the file's. NULL stands for all keys. */
+/* The keys of the options, as a dict to walk in step with the file's. NULL stands for all keys. */
 tdict_status tdi_wanted_keys(const tdi_reader *self, tdict **out);
 
 /* Whether any of the entry `key` is wanted, and in `inside`, which may be NULL, what of it. */
 bool tdi_is_wanted(const tdict *wanted, tdi_name key, const tdict **inside);
 
-/* A ragged leaf makes its dict a stack, so it is read even if it is not wanted. Then it may fail to
- * be supported. */
-static inline bool tdi_passes_over(tdict_status status, const tdict *wanted, tdi_name key)
+/* Whether a failure to read a ragged leaf can be ignored. Such a leaf makes its dict a stack, so it
+ * is read even if it is not wanted, and may then prove unsupported. */
+static inline bool tdi_may_ignore_failure(tdict_status status, const tdict *wanted, tdi_name key)
 {
     return (status == TDICT_E_UNSUPPORTED || status == TDICT_E_DTYPE) &&
            !tdi_is_wanted(wanted, key, NULL);
 }
 
-/* Whatever a file's contents made go wrong is TDICT_E_FORMAT, and not the caller's mistake. */
-static inline tdict_status tdi_blame_contents(tdict_status status)
+/* An error that a file's contents caused becomes TDICT_E_FORMAT, as it is not the caller's
+ * mistake. */
+static inline tdict_status tdi_as_format_error(tdict_status status)
 {
     bool about_contents = status == TDICT_E_ARG || status == TDICT_E_INDEX ||
                           status == TDICT_E_KEY || status == TDICT_E_SHAPE ||
@@ -86,11 +87,11 @@ tdict_status tdi_add_child(tdict *td, tdi_name key, tdict *child);
 tdict_status tdi_add_text(tdi_reader *self, tdict *td, tdi_name key, tdi_storage *text,
                           tdict_shape shape);
 
-/* For formats in which older releases of tensordict saved an UnbatchedTensor as any other leaf: one
- * that does not start with the batch size can be nothing else. But if no leaf in the whole file
- * does, the batch size is damaged, which the second says once all of them are in. */
+/* Older releases of tensordict saved an UnbatchedTensor like any other leaf, so a leaf that does
+ * not start with the batch size is taken for one. But if no leaf in the file starts with it, the
+ * batch size is damaged. tdi_check_any_batched() reports that, once all leaves are in. */
 tdict_status tdi_add_unmarked(tdi_reader *self, tdict *td, tdi_name key, tdi_leaf *leaf);
-tdict_status tdi_check_batch_was_met(const tdi_reader *self);
+tdict_status tdi_check_any_batched(const tdi_reader *self);
 
 /* Note `name` as the class of `td`, if it is a tensorclass as Python prints one. */
 tdict_status tdi_read_class(tdict *td, const tdi_json *name);

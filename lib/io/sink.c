@@ -5,7 +5,7 @@
 #include "storage/mapping.h"
 #include "storage/paging.h"
 
-enum { PIECE_BYTES = 16 << 20, PENDING_BYTES = 256 << 10, SENT_AT_ONCE = 4 << 20 };
+enum { PIECE_BYTES = 16 << 20, BUFFER_BYTES = 256 << 10, SENT_AT_ONCE = 4 << 20 };
 
 tdict_status tdi_put_zeros(tdi_sink *sink, int64_t size)
 {
@@ -26,13 +26,13 @@ static void count_bytes(tdi_progress *progress, int64_t bytes)
 }
 
 static tdict_status put_piece(tdi_sink *sink, const tdi_leaf *piece, int64_t bytes,
-                              tdi_storage **staging)
+                              tdi_storage **scratch)
 {
     char *data = piece->base + piece->offset;
     bool in_place = tdi_leaf_is_row_major(piece) && piece->device.type != TDICT_CUDA;
     if (!in_place) {
         tdi_leaf copy;
-        TDI_TRY(tdi_copy_to_heap(piece, staging, &copy));
+        TDI_TRY(tdi_copy_to_heap(piece, scratch, &copy));
         data = copy.base;
     }
     TDI_TRY(sink->put(sink, data, bytes, piece->rank ? bytes / piece->size[0] : bytes));
@@ -43,11 +43,11 @@ static tdict_status put_piece(tdi_sink *sink, const tdi_leaf *piece, int64_t byt
 }
 
 /* The first piece is the largest, so its staging memory serves the others. */
-static tdict_status put_pieces(tdi_sink *sink, const tdi_leaf *leaf, tdi_storage **staging)
+static tdict_status put_pieces(tdi_sink *sink, const tdi_leaf *leaf, tdi_storage **scratch)
 {
     int64_t bytes = tdi_numel(tdi_leaf_shape(leaf)) * tdi_item_size(leaf->dtype);
     if (bytes <= PIECE_BYTES)
-        return bytes ? put_piece(sink, leaf, bytes, staging) : TDICT_OK;
+        return bytes ? put_piece(sink, leaf, bytes, scratch) : TDICT_OK;
     int64_t rows = PIECE_BYTES / (bytes / leaf->size[0]);
     for (int64_t first = 0; first < leaf->size[0]; first += TDI_MAX(rows, 1)) {
         tdi_leaf piece = *leaf;
@@ -55,15 +55,15 @@ static tdict_status put_pieces(tdi_sink *sink, const tdi_leaf *leaf, tdi_storage
             tdi_leaf_narrow(&piece, 0, first, TDI_MIN(rows, leaf->size[0] - first));
         else
             tdi_leaf_select(&piece, 0, first);
-        TDI_TRY(put_pieces(sink, &piece, staging));
+        TDI_TRY(put_pieces(sink, &piece, scratch));
     }
     return TDICT_OK;
 }
 
 tdict_status tdi_put_leaf(tdi_sink *sink, const tdi_leaf *leaf)
 {
-    TDI_AUTO_STORAGE tdi_storage *staging = NULL;
-    return put_pieces(sink, leaf, &staging);
+    TDI_AUTO_STORAGE tdi_storage *scratch = NULL;
+    return put_pieces(sink, leaf, &scratch);
 }
 
 tdict_status tdi_put_item(tdi_sink *sink, const tdi_item *item)
@@ -92,8 +92,8 @@ static tdict_status write_through(tdi_file_sink *self, const char *data, int64_t
 
 tdict_status tdi_file_sink_flush(tdi_file_sink *self)
 {
-    TDI_TRY(write_through(self, self->pending.data, (int64_t)self->pending.size));
-    tdi_buffer_truncate(&self->pending, 0);
+    TDI_TRY(write_through(self, self->buffered.data, (int64_t)self->buffered.size));
+    tdi_buffer_truncate(&self->buffered, 0);
     return TDICT_OK;
 }
 
@@ -101,18 +101,18 @@ static tdict_status put_in_file(tdi_sink *sink, const char *data, int64_t size, 
 {
     (void)row_bytes;
     tdi_file_sink *self = (tdi_file_sink *)sink;
-    if ((int64_t)self->pending.size + size > PENDING_BYTES)
+    if ((int64_t)self->buffered.size + size > BUFFER_BYTES)
         TDI_TRY(tdi_file_sink_flush(self));
-    if (size > PENDING_BYTES)
+    if (size > BUFFER_BYTES)
         return write_through(self, data, size);
-    tdi_buffer_append(&self->pending, data, (size_t)size);
-    return tdi_buffer_status(&self->pending);
+    tdi_buffer_append(&self->buffered, data, (size_t)size);
+    return tdi_buffer_status(&self->buffered);
 }
 
 void tdi_file_sink_begin(tdi_file_sink *self, int fd, tdi_progress *progress)
 {
-    tdi_buffer_truncate(&self->pending, 0);
-    *self = (tdi_file_sink){.sink = {put_in_file, progress}, .fd = fd, .pending = self->pending};
+    tdi_buffer_truncate(&self->buffered, 0);
+    *self = (tdi_file_sink){.sink = {put_in_file, progress}, .fd = fd, .buffered = self->buffered};
 }
 
 tdict_status tdi_file_sink_reserve(tdi_file_sink *self, int64_t size)
@@ -123,5 +123,5 @@ tdict_status tdi_file_sink_reserve(tdi_file_sink *self, int64_t size)
 
 void tdi_file_sink_free(tdi_file_sink *self)
 {
-    tdi_buffer_free(&self->pending);
+    tdi_buffer_free(&self->buffered);
 }

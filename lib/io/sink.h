@@ -1,5 +1,5 @@
-/* Somewhere to pour bytes, in order: a file, or a filter in front of one. Nothing is written
- * twice or out of order, which mounts of object stores would refuse. */
+/* A sink takes a stream of bytes: a file, or a filter in front of one. Nothing is written twice or
+ * out of order, which mounts of object stores would refuse. */
 #ifndef TDI_IO_SINK_H
 #define TDI_IO_SINK_H
 
@@ -40,7 +40,7 @@ typedef struct tdi_file_sink {
     tdi_sink sink;
     int fd; /* borrowed */
     int64_t written, sent_to_disk, reserved;
-    tdi_buffer pending;
+    tdi_buffer buffered;
 } tdi_file_sink;
 
 #define TDI_FILE_SINK(name) TDI_CLEANUP(tdi_file_sink_free) tdi_file_sink name = {0}
@@ -52,7 +52,7 @@ tdict_status tdi_file_sink_reserve(tdi_file_sink *self, int64_t size);
 
 static inline int64_t tdi_file_sink_size(const tdi_file_sink *self)
 {
-    return self->written + (int64_t)self->pending.size;
+    return self->written + (int64_t)self->buffered.size;
 }
 
 tdict_status tdi_file_sink_flush(tdi_file_sink *self);

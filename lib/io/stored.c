@@ -10,14 +10,14 @@
 
 enum { STEP_BYTES = 16 << 20, SMALLEST_SPILL = 64 << 10 };
 
-typedef struct copy_to_be {
+typedef struct lazy_copy {
     tdi_storage storage;
     tdi_stored stored;
     int64_t word_bytes; /* that big-endian data is swapped in */
     tdi_leaf *field; /* if not NULL, what to gather from `stored.file`, which may be a copy too */
     bool spills;
     char path[];
-} copy_to_be;
+} lazy_copy;
 
 bool tdi_spills(tdi_reader *reader, int64_t bytes)
 {
@@ -106,7 +106,7 @@ static tdict_status pass_over(tdi_decoder *decoder, int64_t size, uint32_t *crc)
     return TDICT_OK;
 }
 
-static tdict_status fill_copy(const copy_to_be *self, tdi_storage *copy)
+static tdict_status fill_copy(const lazy_copy *self, tdi_storage *copy)
 {
     const tdi_stored *stored = &self->stored;
     char *source = stored->file->base + stored->offset;
@@ -136,7 +136,7 @@ static tdict_status fill_copy(const copy_to_be *self, tdi_storage *copy)
     return check_crc(stored, crc);
 }
 
-static tdict_status gather_field(const copy_to_be *self, tdi_storage *copy)
+static tdict_status gather_field(const lazy_copy *self, tdi_storage *copy)
 {
     tdi_leaf from = *self->field, to;
     TDI_TRY(tdi_stored_load(self->stored.file));
@@ -153,7 +153,7 @@ tdict_status tdi_stored_load(tdi_storage *storage)
 {
     if (tdi_storage_if_loaded(storage))
         return TDICT_OK;
-    const copy_to_be *self = (copy_to_be *)storage;
+    const lazy_copy *self = (lazy_copy *)storage;
     TDI_AUTO_STORAGE tdi_storage *copy = NULL;
     TDI_TRY(tdi_expansion_new(storage->size, self->spills, &copy));
     TDI_TRY((self->field ? gather_field : fill_copy)(self, copy));
@@ -166,12 +166,12 @@ tdict_status tdi_stored_load(tdi_storage *storage)
 
 static tdict_status load(tdi_storage *storage)
 {
-    return tdi_in_file(tdi_stored_load(storage), ((copy_to_be *)storage)->path);
+    return tdi_in_file(tdi_stored_load(storage), ((lazy_copy *)storage)->path);
 }
 
 static void destroy(tdi_storage *storage)
 {
-    copy_to_be *self = (copy_to_be *)storage;
+    lazy_copy *self = (lazy_copy *)storage;
     tdi_storage_drop(storage->loaded, 1);
     tdi_storage_drop(self->stored.file, 1);
     free(self->field);
@@ -184,26 +184,26 @@ tdict_status tdi_expand_if_compressed(void *unused, tdi_storage *storage)
 {
     if (storage->ops != &ops)
         return TDICT_OK;
-    const tdi_stored *stored = &((copy_to_be *)storage)->stored;
+    const tdi_stored *stored = &((lazy_copy *)storage)->stored;
     return stored->method ? load(storage) : tdi_expand_if_compressed(unused, stored->file);
 }
 
-static tdict_status promise_copy(tdi_reader *reader, const tdi_stored *stored, const tdi_leaf *leaf,
-                                 tdi_storage **out)
+static tdict_status new_lazy_copy(tdi_reader *reader, const tdi_stored *stored,
+                                  const tdi_leaf *leaf, tdi_storage **out)
 {
     if (reader->opts.access == TDICT_READ_WRITE)
         return tdi_fail(TDICT_E_UNSUPPORTED,
                         "the data is %s, so writes could not reach the file; open it copy-on-write",
                         stored->big_endian ? "big-endian" : "to be aligned");
     size_t path_bytes = strlen(reader->path) + 1;
-    copy_to_be *self = malloc(sizeof *self + path_bytes);
+    lazy_copy *self = malloc(sizeof *self + path_bytes);
     if (!self)
         return tdi_no_memory();
     int64_t bytes = tdi_leaf_bytes(leaf);
-    *self = (copy_to_be){.storage = {.fd = -1, .size = bytes, .ops = &ops, .refs = 1},
-                         .stored = *stored,
-                         .word_bytes = tdi_word_size(leaf->dtype),
-                         .spills = tdi_spills(reader, bytes)};
+    *self = (lazy_copy){.storage = {.fd = -1, .size = bytes, .ops = &ops, .refs = 1},
+                        .stored = *stored,
+                        .word_bytes = tdi_word_size(leaf->dtype),
+                        .spills = tdi_spills(reader, bytes)};
     memcpy(self->path, reader->path, path_bytes);
     tdi_storage_retain(stored->file);
     tdi_reader_adopt(reader, &self->storage);
@@ -230,7 +230,7 @@ tdict_status tdi_stored_leaf(tdi_reader *reader, const tdi_stored *stored, tdi_l
     if (as_it_is || !bytes)
         *held = tdi_storage_retain(stored->file);
     else
-        TDI_TRY(promise_copy(reader, stored, leaf, held));
+        TDI_TRY(new_lazy_copy(reader, stored, leaf, held));
     leaf->storage = *held;
     leaf->base = (*held)->base;
     leaf->offset = as_it_is ? start : 0;
@@ -251,9 +251,9 @@ tdict_status tdi_stored_field(tdi_reader *reader, bool big_endian, tdi_leaf *lea
         tdi_leaf_row_major(field.storage, field.dtype, tdi_leaf_shape(&field), leaf);
         return TDICT_OK;
     }
-    TDI_TRY(promise_copy(reader, &(tdi_stored){.file = field.storage, .big_endian = big_endian},
-                         leaf, held));
-    copy_to_be *self = (copy_to_be *)*held;
+    TDI_TRY(new_lazy_copy(reader, &(tdi_stored){.file = field.storage, .big_endian = big_endian},
+                          leaf, held));
+    lazy_copy *self = (lazy_copy *)*held;
     if (!(self->field = malloc(sizeof field)))
         return tdi_no_memory();
     *self->field = field;

@@ -35,7 +35,8 @@ tdict_status tdi_add_stored(tdi_reader *reader, tdict *td, tdi_name key, const t
 tdict_status tdi_stored_field(tdi_reader *reader, bool big_endian, tdi_leaf *leaf,
                               tdi_storage **held);
 
-/* Make the data of such a leaf now. Unlike tdi_storage_load(), this leaves the file unnamed. */
+/* Make the data of such a leaf now. Unlike tdi_storage_load(), this does not add the file's name to
+ * an error. */
 tdict_status tdi_stored_load(tdi_storage *storage);
 
 /* With TDICT_VERIFY, check the checksum of data that is only mapped. */

@@ -203,7 +203,7 @@ void as_archive(tdi_buffer *input, const char *path)
                                 .full_size = (uint32_t)data.length,
                                 .name_bytes = (uint16_t)name.length}};
         tdi_zip_central central = {
-            .signature = TDI_ZIP_CENTRAL, .facts = local.facts, .offset = (uint32_t)file.size};
+            .signature = TDI_ZIP_CENTRAL, .common = local.common, .offset = (uint32_t)file.size};
         APPEND(&file, local);
         tdi_buffer_append(&file, name.text, name.length);
         tdi_buffer_append(&file, data.text, data.length);

@@ -1,3 +1,4 @@
+/* The fuzz targets: how each lays its input out, and what it tries on that. */
 #include "fuzz.h"
 
 #include <limits.h>

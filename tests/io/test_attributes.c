@@ -222,8 +222,8 @@ START_TEST(a_replay_buffer_with_an_unbatched_leaf_is_refused)
 
 Suite *test_suite(void)
 {
-    Suite *suite = suite_create("notes");
-    TCase *tests = add_case(suite, "notes");
+    Suite *suite = suite_create("attributes");
+    TCase *tests = add_case(suite, "attributes");
     add_encoding_test(tests, every_format_keeps_metadata_and_classes, 1);
     add_encoding_test(tests, every_format_keeps_those_of_a_stack, 1);
     add_encoding_test(tests, metadata_that_is_given_replaces_the_dicts_own, 2);

@@ -96,15 +96,15 @@ static void write_zip(const char *to, const char *const (*members)[2], uint16_t 
     FILE *file = fopen(to, "w"), *directory = open_memstream(&listing, &listing_bytes);
     for (int i = 0; i < count; i++) {
         uint32_t size = (uint32_t)strlen(members[i][1]);
-        tdi_zip_facts facts = {.crc = tdi_crc32(0, members[i][1], size),
-                               .size = size,
-                               .full_size = size,
-                               .name_bytes = (uint16_t)strlen(members[i][0])};
-        tdi_zip_central central = {TDI_ZIP_CENTRAL, .facts = facts,
+        tdi_zip_common common = {.crc = tdi_crc32(0, members[i][1], size),
+                                 .size = size,
+                                 .full_size = size,
+                                 .name_bytes = (uint16_t)strlen(members[i][0])};
+        tdi_zip_central central = {TDI_ZIP_CENTRAL, .common = common,
                                    .offset = (uint32_t)ftell(file)};
         fwrite(&central, sizeof central, 1, directory);
         fputs(members[i][0], directory);
-        fwrite(&(tdi_zip_local){TDI_ZIP_LOCAL, facts}, sizeof(tdi_zip_local), 1, file);
+        fwrite(&(tdi_zip_local){TDI_ZIP_LOCAL, common}, sizeof(tdi_zip_local), 1, file);
         fprintf(file, "%s%s", members[i][0], members[i][1]);
     }
     fclose(directory);
@@ -303,19 +303,19 @@ static const struct {
     {NPZ, END(directory_offset), 0xFFFFFFF0, FORMAT, "does not fit"},
     {NPZ, END(disk), 1, UNSUPPORTED, "split"},
     {NPZ, CENTRAL(offset), 0xFFFFFFF0, FORMAT, "header is not where"},
-    {NPZ, CENTRAL(facts.flags), 1, UNSUPPORTED, "encrypted"},
-    {NPZ, CENTRAL(facts.method), 13, UNSUPPORTED, "method 13"},
-    {NPZ, CENTRAL(facts.name_bytes), 60000, FORMAT, "ends early"},
-    {NPZ, CENTRAL(facts.size), 0x7FFFFFFF, FORMAT, "larger than"},
-    {NPZ, CENTRAL(facts.full_size), 0x7FFFFFFF, FORMAT, "cannot expand"},
-    {NPZ, CENTRAL(facts.crc), 0, FORMAT, "checksum"},
+    {NPZ, CENTRAL(common.flags), 1, UNSUPPORTED, "encrypted"},
+    {NPZ, CENTRAL(common.method), 13, UNSUPPORTED, "method 13"},
+    {NPZ, CENTRAL(common.name_bytes), 60000, FORMAT, "ends early"},
+    {NPZ, CENTRAL(common.size), 0x7FFFFFFF, FORMAT, "larger than"},
+    {NPZ, CENTRAL(common.full_size), 0x7FFFFFFF, FORMAT, "cannot expand"},
+    {NPZ, CENTRAL(common.crc), 0, FORMAT, "checksum"},
     {NPZ, "obs.npy", 0, 1, 'x', FORMAT, "another name"},
-    {TDZ, CENTRAL(facts.crc), 0, FORMAT, "checksum"},
+    {TDZ, CENTRAL(common.crc), 0, FORMAT, "checksum"},
     {TDZ, "reach", 0, 1, 'p', FORMAT, "checksum"},
-    {DEFLATED_TDZ, CENTRAL(facts.crc), 0, FORMAT, "checksum"},
-    {DEFLATED_TDZ, CENTRAL(facts.full_size), 0xFFFFFFF0, FORMAT, "cannot expand"},
-    {DEFLATED_NPZ, CENTRAL(facts.size), 20, FORMAT, "ends early"},
-    {DEFLATED_NPZ, CENTRAL(facts.full_size), 5000, FORMAT, "ends early"},
+    {DEFLATED_TDZ, CENTRAL(common.crc), 0, FORMAT, "checksum"},
+    {DEFLATED_TDZ, CENTRAL(common.full_size), 0xFFFFFFF0, FORMAT, "cannot expand"},
+    {DEFLATED_NPZ, CENTRAL(common.size), 20, FORMAT, "ends early"},
+    {DEFLATED_NPZ, CENTRAL(common.full_size), 5000, FORMAT, "ends early"},
 };
 
 START_TEST(a_damaged_field_is_refused_with_the_name_and_the_cause)

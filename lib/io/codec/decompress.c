@@ -134,7 +134,8 @@ static tdict_status step_lzma(tdi_decoder *self, unsigned available, unsigned ro
     self->in = (const char *)stream->next_in;
     self->out = (char *)stream->next_out;
     self->finished = result != LZMA_OK;
-    /* With no room left it has looked ahead, perhaps at a match that the dictionary was cut for. */
+    /* With the output full, liblzma has looked ahead, perhaps at a match beyond the shortened
+     * dictionary. That is no error. */
     return result == LZMA_DATA_ERROR && stream->avail_out ? damaged("it is not valid LZMA")
                                                           : TDICT_OK;
 }

@@ -7,21 +7,21 @@
  * good. */
 enum { STEP_BYTES = 1 << 30, OUTPUT_BYTES = 64 << 10, LEVEL = 1, MEMORY_LEVEL = 8 };
 
-struct tdi_zlib {
+struct tdi_deflater {
     z_stream stream;
     char output[];
 };
 
-void tdi_zlib_free(tdi_zlib **self)
+void tdi_deflater_free(tdi_deflater **self)
 {
     if (*self)
         deflateEnd(&(*self)->stream);
     free(*self);
 }
 
-tdict_status tdi_deflater_new(tdi_zlib **out)
+tdict_status tdi_deflater_new(tdi_deflater **out)
 {
-    tdi_zlib *self = *out = calloc(1, sizeof *self + OUTPUT_BYTES);
+    tdi_deflater *self = *out = calloc(1, sizeof *self + OUTPUT_BYTES);
     if (!self)
         return tdi_no_memory();
     if (deflateInit2(&self->stream, LEVEL, Z_DEFLATED, -MAX_WBITS, MEMORY_LEVEL,
@@ -30,7 +30,7 @@ tdict_status tdi_deflater_new(tdi_zlib **out)
     return TDICT_OK;
 }
 
-tdict_status tdi_deflate(tdi_zlib *self, const char *data, int64_t size, tdi_sink *out)
+tdict_status tdi_deflate(tdi_deflater *self, const char *data, int64_t size, tdi_sink *out)
 {
     z_stream *stream = &self->stream;
     stream->next_in = (const Bytef *)data;

@@ -4,12 +4,12 @@
 
 #include "io/sink.h"
 
-typedef struct tdi_zlib tdi_zlib;
+typedef struct tdi_deflater tdi_deflater;
 
-tdict_status tdi_deflater_new(tdi_zlib **out);
-void tdi_zlib_free(tdi_zlib **self);
+tdict_status tdi_deflater_new(tdi_deflater **out);
+void tdi_deflater_free(tdi_deflater **self);
 
 /* `data` NULL ends the stream, and begins another. */
-tdict_status tdi_deflate(tdi_zlib *self, const char *data, int64_t size, tdi_sink *out);
+tdict_status tdi_deflate(tdi_deflater *self, const char *data, int64_t size, tdi_sink *out);
 
 #endif

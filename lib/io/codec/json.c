@@ -41,16 +41,16 @@ static tdict_status parse_text(struct json_tokener *parser, tdi_name text, tdi_j
 }
 
 /* An outermost object that is being put together from its members. */
-typedef struct assembly {
+typedef struct object_builder {
     struct json_tokener *parser;
     tdi_json *object;
     struct recent {
         tdi_name text;
         tdi_json *value;
     } recent[RECENT_VALUES];
-} assembly;
+} object_builder;
 
-static void end_assembly(assembly *self)
+static void free_builder(object_builder *self)
 {
     for (int i = 0; i < RECENT_VALUES; i++)
         json_object_put(self->recent[i].value);
@@ -58,7 +58,7 @@ static void end_assembly(assembly *self)
 }
 
 /* The value is borrowed. */
-static bool parse_or_recall(assembly *self, char *start, char *end, tdi_json **value)
+static bool parse_or_recall(object_builder *self, char *start, char *end, tdi_json **value)
 {
     tdi_name text = {start, (size_t)(end - start)};
     struct recent *recent = &self->recent[tdi_fingerprint(start, text.length) % RECENT_VALUES];
@@ -76,8 +76,8 @@ static bool parse_or_recall(assembly *self, char *start, char *end, tdi_json **v
     return true;
 }
 
-/* What lies between three marks, if the key has no escapes. */
-static bool add_member(assembly *self, char *before, char *colon, char *after)
+/* Add the "key": value between three delimiters. False if the key has escapes. */
+static bool add_member(object_builder *self, char *before, char *colon, char *after)
 {
     tdi_name quoted = trimmed(before + 1, colon);
     tdi_json *value;
@@ -95,16 +95,16 @@ static bool add_member(assembly *self, char *before, char *colon, char *after)
     return added;
 }
 
-/* NULL for all but a sound object with plain keys, so the parser has the last word on the rest. */
+/* NULL unless the text is a valid object with plain keys. The caller then parses it whole. */
 static tdi_json *parse_members(struct json_tokener *parser, const tdi_buffer *safe,
-                               const tdi_buffer *marks)
+                               const tdi_buffer *delimiters)
 {
     char *text = safe->data;
-    const size_t *at = (const size_t *)marks->data, count = TDI_ITEMS(marks, size_t);
+    const size_t *at = (const size_t *)delimiters->data, count = TDI_ITEMS(delimiters, size_t);
     if (count < 3 || count % 2 == 0 || !tdi_name_is(trimmed(text, text + at[0] + 1), "{") ||
         !tdi_name_is(trimmed(text + at[count - 1], text + safe->size), "}"))
         return NULL;
-    TDI_CLEANUP(end_assembly) assembly self = {parser, .object = json_object_new_object()};
+    TDI_CLEANUP(free_builder) object_builder self = {parser, .object = json_object_new_object()};
     for (size_t i = 0; self.object && i + 2 < count; i += 2)
         if ((i && text[at[i]] != ',') ||
             !add_member(&self, text + at[i], text + at[i + 1], text + at[i + 2]))
@@ -122,13 +122,13 @@ static tdict_status parse(const char *text, size_t length, bool repetitive, int6
                           tdi_json **out)
 {
     TDI_BUFFER(safe);
-    TDI_BUFFER(marks);
-    TDI_TRY(tdi_json_scan(text, length, budget, &safe, repetitive ? &marks : NULL));
+    TDI_BUFFER(delimiters);
+    TDI_TRY(tdi_json_scan(text, length, budget, &safe, repetitive ? &delimiters : NULL));
     TDI_CLEANUP(free_parser)
     struct json_tokener *parser = json_tokener_new_ex(TDI_JSON_MAX_NESTING);
     if (!parser)
         return tdi_no_memory();
-    if (repetitive && (*out = parse_members(parser, &safe, &marks)))
+    if (repetitive && (*out = parse_members(parser, &safe, &delimiters)))
         return TDICT_OK;
     return parse_text(parser, (tdi_name){safe.data, safe.size}, out);
 }

@@ -5,14 +5,15 @@
 #include "base/buffer.h"
 #include "dict/core/field.h"
 
-/* NULL is JSON's null. Every accessor takes any value, and says no to one of the wrong type. */
+/* NULL is JSON's null. Every accessor takes any value, and gives false, NULL or -1 for one of the
+ * wrong type. */
 typedef struct json_object tdi_json;
 
 /* json-c ends a key at a NUL, so inside it NUL is spelled as these bytes, which are not UTF-8. */
 #define TDI_JSON_NUL "\xC0\x80"
 
-/* Parsed JSON takes up to 300 times the room of its text, and handles more than that. What one file
- * may ask for in all is bounded, so that it fits well inside 1 GiB. */
+/* Parsed JSON takes up to 300 times the memory of its text, and dict handles take still more. So
+ * each file has a budget, which fits well inside 1 GiB. */
 enum { TDI_MAX_JSON_BYTES = 100 << 20, TDI_STRUCTURE_BUDGET = 640 << 20 };
 
 #define tdi_too_much_structure()                                                                   \
@@ -32,13 +33,14 @@ tdict_status tdi_json_check_readable(const tdi_buffer *text);
 /* Whether the text starts as an object does. */
 bool tdi_json_may_be_object(tdi_name text);
 
-/* The first takes what the result will cost out of `*budget`, before any of it is allocated. */
+/* tdi_json_parse_within() takes what the result will cost out of `*budget`, before any of it is
+ * allocated. */
 tdict_status tdi_json_parse_within(const char *text, size_t length, int64_t *budget,
                                    tdi_json **out);
 tdict_status tdi_json_parse(const char *text, size_t length, tdi_json **out);
 
-/* As the first, but faster for an object in which many members have the same text for a value, as
- * the leaves of one dtype and shape do: those share one parsed value. */
+/* As tdi_json_parse_within(), but faster for an object in which many members have the same text for
+ * a value, as the leaves of one dtype and shape do: those share one parsed value. */
 tdict_status tdi_json_parse_repetitive(const char *text, size_t length, int64_t *budget,
                                        tdi_json **out);
 

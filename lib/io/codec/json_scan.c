@@ -5,7 +5,7 @@
 #include <ctype.h>
 #include <inttypes.h>
 
-/* Those of json-c 0.16. */
+/* The bytes that json-c 0.16 allocates for each, and the copies made of the text. */
 enum { OBJECT_COST = 800, ARRAY_COST = 400, VALUE_COST = 112, TEXT_COPIES = 4 };
 
 #define BYTE_ORDER_MARK "\xEF\xBB\xBF"
@@ -13,7 +13,7 @@ enum { OBJECT_COST = 800, ARRAY_COST = 400, VALUE_COST = 112, TEXT_COPIES = 4 };
 typedef struct scanner {
     const char *start, *at, *end;
     const char *copied; /* up to where the text is in `out` */
-    tdi_buffer *out, *marks;
+    tdi_buffer *out, *delimiters;
     int64_t cost;
     int depth, deepest;
 } scanner;
@@ -168,9 +168,9 @@ static void scan_punctuation(scanner *self)
         self->depth++;
         self->deepest = TDI_MAX(self->deepest, self->depth);
     }
-    if (self->marks && self->depth == 1 && (opens || closes || separates)) {
+    if (self->delimiters && self->depth == 1 && (opens || closes || separates)) {
         size_t place = self->out->size + (size_t)(self->at - self->copied);
-        tdi_buffer_append(self->marks, &place, sizeof place);
+        tdi_buffer_append(self->delimiters, &place, sizeof place);
     }
     self->depth -= closes;
     self->cost += separates ? VALUE_COST : 0;
@@ -226,18 +226,18 @@ tdict_status tdi_json_check_size(int64_t bytes)
 }
 
 tdict_status tdi_json_scan(const char *text, size_t length, int64_t *budget, tdi_buffer *safe,
-                           tdi_buffer *marks)
+                           tdi_buffer *delimiters)
 {
     scanner self = {.start = text,
                     .at = text,
                     .end = text + length,
                     .copied = text,
                     .out = safe,
-                    .marks = marks,
+                    .delimiters = delimiters,
                     .cost = TEXT_COPIES * (int64_t)length};
     TDI_TRY(scan(&self));
-    if (marks)
-        TDI_TRY(tdi_buffer_status(marks));
+    if (delimiters)
+        TDI_TRY(tdi_buffer_status(delimiters));
     if (self.deepest >= TDI_JSON_MAX_NESTING)
         return tdi_fail(TDICT_E_FORMAT, "bad JSON: its nesting is too deep");
     if (self.cost > *budget)
@@ -246,7 +246,7 @@ tdict_status tdi_json_scan(const char *text, size_t length, int64_t *budget, tdi
     return TDICT_OK;
 }
 
-/* The rest of the budget is for what is made of it. */
+/* A quarter of the budget is left for the dict that a reader makes from the JSON. */
 tdict_status tdi_json_check_readable(const tdi_buffer *text)
 {
     TDI_BUFFER(safe);

@@ -16,9 +16,9 @@ static inline bool tdi_json_is_space(char byte)
 }
 
 /* Append to `safe` the text to parse, and take what its values will cost out of `*budget`.
- * `marks`, unless NULL, gets as size_t the places in `safe` of the outermost value's own brackets,
- * colons and commas. */
+ * `delimiters`, unless NULL, gets as size_t the places in `safe` of the outermost value's own
+ * brackets, colons and commas. */
 tdict_status tdi_json_scan(const char *text, size_t length, int64_t *budget, tdi_buffer *safe,
-                           tdi_buffer *marks);
+                           tdi_buffer *delimiters);
 
 #endif

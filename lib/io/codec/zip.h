@@ -1,6 +1,6 @@
 /* Zip archives, as far as .npz and .tdz need them: stored and compressed members, and Zip64.
- * Mapping a member takes its offset, and writing one to be mapped takes control of that, and libzip
- * gives neither. */
+ * Mapping a member needs its offset, and writing one to be mapped needs control of that offset.
+ * libzip gives neither. */
 #ifndef TDI_IO_CODEC_ZIP_H
 #define TDI_IO_CODEC_ZIP_H
 
@@ -21,21 +21,21 @@ enum {
 #define TDI_PACKED __attribute__((packed))
 
 /* What the local and the central header of a member have in common. */
-typedef struct TDI_PACKED tdi_zip_facts {
+typedef struct TDI_PACKED tdi_zip_common {
     uint16_t version_needed, flags, method, time, date;
     uint32_t crc, size, full_size;
     uint16_t name_bytes, extra_bytes;
-} tdi_zip_facts;
+} tdi_zip_common;
 
 typedef struct TDI_PACKED tdi_zip_local {
     uint32_t signature;
-    tdi_zip_facts facts;
+    tdi_zip_common common;
 } tdi_zip_local;
 
 typedef struct TDI_PACKED tdi_zip_central {
     uint32_t signature;
     uint16_t version_made_by;
-    tdi_zip_facts facts;
+    tdi_zip_common common;
     uint16_t comment_bytes, disk, internal_attributes;
     uint32_t external_attributes, offset;
 } tdi_zip_central;
@@ -97,7 +97,7 @@ tdict_status tdi_zip_read_text(const tdi_zip *zip, const tdi_zip_member *member,
 typedef struct tdi_zip_writer {
     tdi_sink sink; /* for the member that has been begun */
     tdi_file_sink *file;
-    tdi_zlib *deflater; /* NULL to store */
+    tdi_deflater *deflater; /* NULL to store */
     tdi_zip_member member;
     int64_t data_offset;
     tdi_buffer name, directory;

@@ -1,3 +1,4 @@
+/* Reading a zip archive's directory, and finding its members' data. */
 #include "base/utf8.h"
 #include "io/codec/zip.h"
 
@@ -65,15 +66,15 @@ static tdict_status read_member(const tdi_zip *zip, uint64_t *at, uint64_t end, 
     tdi_zip_central header;
     if (!take(zip->file, *at, &header, sizeof header) || header.signature != TDI_ZIP_CENTRAL)
         return tdi_damaged("the zip archive's directory is damaged");
-    const tdi_zip_facts facts = header.facts;
+    const tdi_zip_common common = header.common;
     const char *name = zip->file->base + *at + sizeof header;
-    *at += sizeof header + facts.name_bytes + facts.extra_bytes + header.comment_bytes;
+    *at += sizeof header + common.name_bytes + common.extra_bytes + header.comment_bytes;
     if (*at > end)
         return tdi_damaged("the zip archive's directory ends early");
     *out = (tdi_zip_member){
-        {name, facts.name_bytes}, facts.flags,  facts.method, facts.crc, facts.size,
-        facts.full_size,          header.offset};
-    widen(out, name + facts.name_bytes, facts.extra_bytes);
+        {name, common.name_bytes}, common.flags, common.method, common.crc, common.size,
+        common.full_size,          header.offset};
+    widen(out, name + common.name_bytes, common.extra_bytes);
     return TDICT_OK;
 }
 
@@ -152,10 +153,10 @@ tdict_status tdi_zip_locate(const tdi_zip *zip, const tdi_zip_member *member, td
         header.signature != TDI_ZIP_LOCAL)
         return tdi_damaged("its header is not where the zip archive's directory says");
     uint64_t name = member->offset + sizeof header;
-    uint64_t start = name + header.facts.name_bytes + header.facts.extra_bytes;
+    uint64_t start = name + header.common.name_bytes + header.common.extra_bytes;
     if (start + member->size > (uint64_t)zip->file->size)
         return tdi_damaged("it runs past the end of the file");
-    if (!tdi_same_name(member->name, (tdi_name){zip->file->base + name, header.facts.name_bytes}))
+    if (!tdi_same_name(member->name, (tdi_name){zip->file->base + name, header.common.name_bytes}))
         return tdi_damaged("its header has another name than the zip archive's directory");
     if (member->method
             ? member->full_size / most_expansion > member->size || member->full_size > TDI_MAX_BYTES

@@ -1,3 +1,4 @@
+/* Writing a zip archive from start to end, with no seeking. */
 #include "base/crc32.h"
 #include "io/codec/zip.h"
 
@@ -46,17 +47,17 @@ tdict_status tdi_zip_begin(tdi_zip_writer *self, tdi_file_sink *file, bool defla
     return deflates ? tdi_deflater_new(&self->deflater) : TDICT_OK;
 }
 
-static tdi_zip_facts facts_of(const tdi_zip_member *member, bool wide, size_t extra_bytes)
+static tdi_zip_common common_fields_of(const tdi_zip_member *member, bool wide, size_t extra_bytes)
 {
-    return (tdi_zip_facts){.version_needed = wide ? ZIP64_VERSION : 20,
-                           .flags = UTF8_NAME | HAS_DESCRIPTOR,
-                           .method = member->method,
-                           .date = FIRST_OF_1980,
-                           .crc = member->crc,
-                           .size = wide ? UINT32_MAX : (uint32_t)member->size,
-                           .full_size = wide ? UINT32_MAX : (uint32_t)member->full_size,
-                           .name_bytes = (uint16_t)member->name.length,
-                           .extra_bytes = (uint16_t)extra_bytes};
+    return (tdi_zip_common){.version_needed = wide ? ZIP64_VERSION : 20,
+                            .flags = UTF8_NAME | HAS_DESCRIPTOR,
+                            .method = member->method,
+                            .date = FIRST_OF_1980,
+                            .crc = member->crc,
+                            .size = wide ? UINT32_MAX : (uint32_t)member->size,
+                            .full_size = wide ? UINT32_MAX : (uint32_t)member->full_size,
+                            .name_bytes = (uint16_t)member->name.length,
+                            .extra_bytes = (uint16_t)extra_bytes};
 }
 
 static void print_local_header(const tdi_zip_member *member, tdi_buffer *out)
@@ -69,7 +70,8 @@ static void print_local_header(const tdi_zip_member *member, tdi_buffer *out)
     if (!member->method)
         padding[1] = -(member->offset + sizeof(tdi_zip_local) + member->name.length + extra_bytes) %
                      TDI_ALIGNMENT;
-    tdi_zip_local header = {TDI_ZIP_LOCAL, facts_of(member, wide, extra_bytes + padding[1])};
+    tdi_zip_local header = {TDI_ZIP_LOCAL,
+                            common_fields_of(member, wide, extra_bytes + padding[1])};
     tdi_buffer_append(out, &header, sizeof header);
     tdi_buffer_append(out, member->name.text, member->name.length);
     tdi_buffer_append(out, &sizes, wide ? sizeof sizes : 0);
@@ -104,12 +106,12 @@ static tdict_status list_member(tdi_zip_writer *self)
                           member->offset};
     tdi_zip_central header = {.signature = TDI_ZIP_CENTRAL,
                               .version_made_by = MADE_ON_UNIX | ZIP64_VERSION,
-                              .facts = facts_of(member, wide, wide ? sizeof fields : 0),
+                              .common = common_fields_of(member, wide, wide ? sizeof fields : 0),
                               .external_attributes = REGULAR_FILE,
                               .offset = wide ? UINT32_MAX : (uint32_t)member->offset};
     tdi_buffer_append(&self->directory, &header, sizeof header);
     tdi_buffer_append(&self->directory, member->name.text, member->name.length);
-    tdi_buffer_append(&self->directory, &fields, header.facts.extra_bytes);
+    tdi_buffer_append(&self->directory, &fields, header.common.extra_bytes);
     self->count++;
     return tdi_buffer_status(&self->directory);
 }
@@ -163,7 +165,7 @@ tdict_status tdi_zip_finish(tdi_zip_writer *self, tdi_name comment)
 
 void tdi_zip_writer_free(tdi_zip_writer *self)
 {
-    tdi_zlib_free(&self->deflater);
+    tdi_deflater_free(&self->deflater);
     tdi_buffer_free(&self->name);
     tdi_buffer_free(&self->directory);
 }

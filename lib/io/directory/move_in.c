@@ -12,7 +12,8 @@
 /* In the staging directory: what is to be removed before any file is moved in. */
 #define OLD_PATHS "old-paths"
 
-/* The meta.json meanwhile, at the root and below it. tensordict quotes it in its error. */
+/* What meta.json holds during the move, at the root and below it. tensordict quotes it in its
+ * error. */
 #define UNFINISHED "{\"_type\":\"an unfinished save; opening it with libtdict finishes it\"}"
 #define UNFINISHED_PART "{\"_type\":\"a part of an unfinished save\"}"
 
@@ -66,7 +67,8 @@ static tdict_status move_directory(const moving *outer, int parent, const char *
     TDI_AUTO_CLOSE int from = to < 0 ? -1 : tdi_open_directory(parent, name);
     if (from < 0)
         return tdi_fail_os(errno, "cannot put '%s' in place", name);
-    /* A level can be opened by itself. Its meta.json moves last, so without that it is done. */
+    /* A nested dict can be opened by itself, so it is marked too. Its meta.json moves last, so if
+     * that has gone, the level is done. */
     if (TDI_RETRY(faccessat(from, TDI_META_FILE, F_OK, 0)) == 0 || errno != ENOENT) {
         TDI_TRY(write_new_file(outer->staging, TDI_META_FILE, tdi_name_of(UNFINISHED_PART), false));
         TDI_TRY(move(outer->staging, TDI_META_FILE, to));
@@ -84,7 +86,7 @@ static tdict_status move_name(void *context, int from, const char *name, bool is
     return is_directory ? move_directory(self, from, name) : move(from, name, self->to);
 }
 
-/* A listing may pass over names while others are taken away. */
+/* readdir() may skip names while others are removed, so repeat until none is left. */
 static tdict_status move_level(int from, moving self)
 {
     do {
@@ -96,7 +98,7 @@ static tdict_status move_level(int from, moving self)
     return tdi_sync_directory(self.to);
 }
 
-/* Every step can be taken again. */
+/* Every step is idempotent, so that this can be run again after a kill. */
 static tdict_status move_in(int staging, int directory)
 {
     TDI_AUTO_CLOSE int temp = tdi_open_directory(staging, TDI_NEW);
@@ -124,13 +126,13 @@ static tdict_status finish_marked(tdi_staging *self)
     return status;
 }
 
-tdict_status tdi_finish_if_due(tdi_staging *self)
+tdict_status tdi_finish_if_unfinished(tdi_staging *self)
 {
-    bool is_due;
-    tdict_status status = is_unfinished(self->parent, &is_due);
+    bool unfinished;
+    tdict_status status = is_unfinished(self->parent, &unfinished);
     if (status)
         tdi_staging_unlock(self);
-    return status || !is_due ? status : finish_marked(self);
+    return status || !unfinished ? status : finish_marked(self);
 }
 
 tdict_status tdi_move_files_in(tdi_staging *self, const tdi_buffer *old_paths)
@@ -141,7 +143,8 @@ tdict_status tdi_move_files_in(tdi_staging *self, const tdi_buffer *old_paths)
     tdict_status status = mark_unfinished(self->fd, self->parent);
     if (!status)
         return finish_marked(self);
-    TDI_KEEP_ERROR(tdi_finish_if_due(self)); /* over a network, a rename may fail and yet be done */
+    TDI_KEEP_ERROR(
+        tdi_finish_if_unfinished(self)); /* over a network, a rename may fail and yet be done */
     return status;
 }
 
@@ -149,29 +152,30 @@ tdict_status tdi_move_files_in(tdi_staging *self, const tdi_buffer *old_paths)
 
 tdict_status tdi_recover_directory(int directory)
 {
-    TDI_LOCKED(work);
-    TDI_TRY(tdi_staging_make(directory, TDI_STAGING_DIR, &work));
-    TDI_TRY(tdi_finish_if_due(&work));
-    tdi_staging_remove(&work);
+    TDI_STAGING(staging);
+    TDI_TRY(tdi_staging_make(directory, TDI_STAGING_DIR, &staging));
+    TDI_TRY(tdi_finish_if_unfinished(&staging));
+    tdi_staging_remove(&staging);
     return TDICT_OK;
 }
 
-/* One who may not write cannot tell a live saver from a dead one, and gives that a moment. */
+/* Without write access, a process cannot tell a live saver from a dead one, so it waits briefly
+ * before it fails. */
 static tdict_status finish_or_wait(int directory, bool *found)
 {
     tdi_waiter for_saver = {.timeout = LONGEST_MOVE},
                in_doubt = {.timeout = 4 * TDI_LONGEST_UNLOCK};
     for (;;) {
-        TDI_LOCKED(work);
-        bool is_due;
-        TDI_TRY(is_unfinished(directory, &is_due));
-        if (!is_due)
+        TDI_STAGING(staging);
+        bool unfinished;
+        TDI_TRY(is_unfinished(directory, &unfinished));
+        if (!unfinished)
             return TDICT_OK;
         *found = true;
-        int error = tdi_staging_try_lock(directory, TDI_STAGING_DIR, &work);
+        int error = tdi_staging_try_lock(directory, TDI_STAGING_DIR, &staging);
         if (!error) {
-            TDI_TRY(tdi_finish_if_due(&work));
-            tdi_staging_remove(&work);
+            TDI_TRY(tdi_finish_if_unfinished(&staging));
+            tdi_staging_remove(&staging);
         } else if (error == EWOULDBLOCK) {
             TDI_TRY(tdi_waiting_for(tdi_waiter_nap(&for_saver), "another save to finish"));
         } else if (tdi_waiter_nap(&in_doubt)) {

@@ -12,7 +12,7 @@
 /* These two take a directory's own staging directory, locked. After a failure they unlock it, if it
  * is still needed. */
 tdict_status tdi_move_files_in(tdi_staging *self, const tdi_buffer *old_paths);
-tdict_status tdi_finish_if_due(tdi_staging *self);
+tdict_status tdi_finish_if_unfinished(tdi_staging *self);
 
 /* Finish the save that has left a staging directory in `directory`, or discard it. */
 tdict_status tdi_recover_directory(int directory);

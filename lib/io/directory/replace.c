@@ -9,43 +9,44 @@
 #include <sys/stat.h>
 
 #define DIR_SCAN(name)                                                                             \
-    TDI_CLEANUP(tdi_dir_scan_free) tdi_dir_scan name = {.tidy = tdi_recover_directory}
+    TDI_CLEANUP(tdi_dir_scan_free) tdi_dir_scan name = {.recover = tdi_recover_directory}
 
 /* Exchanging the directories */
 
-static tdict_status give_back(void *to, int from, const char *name, bool is_directory)
+static tdict_status move_back(void *to, int from, const char *name, bool is_directory)
 {
     if (tdi_rename_unless_taken(from, name, *(int *)to, name) != EEXIST || !is_directory)
         return TDICT_OK;
     TDI_AUTO_CLOSE int inner = tdi_open_directory(from, name);
     TDI_AUTO_CLOSE int inner_to = tdi_open_directory(*(int *)to, name);
-    if (inner >= 0 && inner_to >= 0 && tdi_each_name(inner, give_back, &inner_to) == TDICT_OK)
+    if (inner >= 0 && inner_to >= 0 && tdi_each_name(inner, move_back, &inner_to) == TDICT_OK)
         TDI_RETRY(unlinkat(from, name, AT_REMOVEDIR));
     return TDICT_OK;
 }
 
-/* Files may have arrived in it up to the exchange. They go to `path`, or failing that stay. */
+/* Other files may have been added to the old directory just before the exchange. They are moved to
+ * `path`, or stay if that fails. */
 static void remove_replaced(int staging, const tdi_dir_scan *scan, const char *path)
 {
     TDI_AUTO_CLOSE int old = tdi_open_directory(staging, TDI_OLD);
     TDI_AUTO_CLOSE int to = tdi_open_directory(AT_FDCWD, path);
     if (old >= 0 && !tdi_remove_tree(old, TDI_STAGING_DIR, true) &&
         !tdi_remove_paths(old, &scan->old_paths) && !tdi_remove_paths(old, &scan->old_levels) &&
-        !tdi_each_name(old, give_back, &to))
+        !tdi_each_name(old, move_back, &to))
         TDI_RETRY(unlinkat(staging, TDI_OLD, AT_REMOVEDIR));
 }
 
 static void remove_if_abandoned(const char *path, int directory, const char *name,
                                 bool is_directory, bool is_for_path)
 {
-    TDI_LOCKED(work);
-    if (!is_directory || tdi_staging_try_lock(directory, name, &work))
+    TDI_STAGING(staging);
+    if (!is_directory || tdi_staging_try_lock(directory, name, &staging))
         return;
     DIR_SCAN(scan);
-    TDI_AUTO_CLOSE int old = is_for_path ? tdi_open_directory(work.fd, TDI_OLD) : -1;
+    TDI_AUTO_CLOSE int old = is_for_path ? tdi_open_directory(staging.fd, TDI_OLD) : -1;
     if (old >= 0 && !tdi_scan_directory(old, -1, &scan))
-        remove_replaced(work.fd, &scan, path);
-    tdi_staging_remove(&work);
+        remove_replaced(staging.fd, &scan, path);
+    tdi_staging_remove(&staging);
 }
 
 static tdict_status make_staging_beside(const char *path, tdi_staging *self)
@@ -57,7 +58,8 @@ static tdict_status make_staging_beside(const char *path, tdi_staging *self)
     return tdi_staging_make(parent, strrchr(temp, '/') + 1, self);
 }
 
-/* Not if that would change its owner, or leave this process in a removed directory. */
+/* No exchange if it would change the directory's owner, or leave this process in a removed
+ * directory. */
 static bool may_exchange(const tdi_temp_dir *temp)
 {
     char working[PATH_MAX];
@@ -69,47 +71,47 @@ static bool may_exchange(const tdi_temp_dir *temp)
            !TDI_RETRY(fchmod(temp->fd, old.st_mode & 07777));
 }
 
-/* It takes a writable parent on the same mount, and a file system that can. If not `*done`, the
- * temporary directory is where it was. */
+/* This needs a writable parent on the same mount, and a file system with RENAME_EXCHANGE. If not
+ * `*done`, the temporary directory is where it was. */
 static tdict_status try_to_exchange(tdi_temp_dir *temp, const tdi_dir_scan *scan, bool *done)
 {
     TDI_CLEANUP(tdi_staging_remove) tdi_staging beside = TDI_NO_STAGING;
     if (!may_exchange(temp) || make_staging_beside(temp->path, &beside) ||
-        tdi_rename(temp->work.fd, TDI_NEW, beside.fd, TDI_OLD))
+        tdi_rename(temp->staging.fd, TDI_NEW, beside.fd, TDI_OLD))
         return TDICT_OK;
     if (!(*done = !tdi_exchange(beside.fd, TDI_OLD, AT_FDCWD, temp->path))) {
-        int error = tdi_rename(beside.fd, TDI_OLD, temp->work.fd, TDI_NEW);
+        int error = tdi_rename(beside.fd, TDI_OLD, temp->staging.fd, TDI_NEW);
         return error ? tdi_fail_os(error, "cannot move the new directory") : TDICT_OK;
     }
-    tdi_staging_remove(&temp->work);
+    tdi_staging_remove(&temp->staging);
     tdict_status status = tdi_sync_parent(temp->path);
     TDI_KEEP_ERROR(remove_replaced(beside.fd, scan, temp->path));
     return status;
 }
 
-/* Temporary directorys */
+/* Temporary directories */
 
 static tdict_status lock_old(tdi_temp_dir *temp)
 {
-    tdict_status status = tdi_staging_make(temp->old_fd, TDI_STAGING_DIR, &temp->work);
+    tdict_status status = tdi_staging_make(temp->old_fd, TDI_STAGING_DIR, &temp->staging);
     if (!tdi_still_named(temp->old_fd, AT_FDCWD, temp->path))
         return tdi_fail(TDICT_E_STATE, "another save to this path is under way");
     TDI_TRY(status);
-    TDI_TRY(tdi_finish_if_due(&temp->work));
-    return tdi_staging_clear(&temp->work);
+    TDI_TRY(tdi_finish_if_unfinished(&temp->staging));
+    return tdi_staging_clear(&temp->staging);
 }
 
 static tdict_status make_temp(tdi_temp_dir *temp)
 {
     char parent[PATH_MAX];
     tdi_each_leftover(temp->path, remove_if_abandoned);
-    TDI_TRY(temp->old_fd < 0 ? make_staging_beside(temp->path, &temp->work) : lock_old(temp));
-    if (TDI_RETRY(mkdirat(temp->work.fd, TDI_NEW, 0777)) ||
-        (temp->fd = tdi_open_directory(temp->work.fd, TDI_NEW)) < 0)
-        return tdi_fail_os(errno, "cannot create a directory in '%s'", temp->work.name);
+    TDI_TRY(temp->old_fd < 0 ? make_staging_beside(temp->path, &temp->staging) : lock_old(temp));
+    if (TDI_RETRY(mkdirat(temp->staging.fd, TDI_NEW, 0777)) ||
+        (temp->fd = tdi_open_directory(temp->staging.fd, TDI_NEW)) < 0)
+        return tdi_fail_os(errno, "cannot create a directory in '%s'", temp->staging.name);
     tdi_split_path(temp->path, parent);
     snprintf(temp->temp_path, sizeof temp->temp_path, "%s/%s/" TDI_NEW,
-             temp->old_fd < 0 ? parent : temp->path, temp->work.name);
+             temp->old_fd < 0 ? parent : temp->path, temp->staging.name);
     return TDICT_OK;
 }
 
@@ -136,11 +138,11 @@ tdict_status tdi_temp_dir_open(const char *path, bool may_replace, tdi_temp_dir 
 tdict_status tdi_temp_dir_publish(tdi_temp_dir *temp)
 {
     /* Where machines do not see each other's locks, one may have taken this save for dead. */
-    if (!tdi_still_named(temp->fd, temp->work.fd, TDI_NEW))
+    if (!tdi_still_named(temp->fd, temp->staging.fd, TDI_NEW))
         return tdi_fail(TDICT_E_STATE, "another save to this path has cleared this one away");
     if (temp->old_fd < 0) {
         /* A plain rename replaces nothing but an empty directory. */
-        int error = tdi_rename(temp->work.fd, TDI_NEW, AT_FDCWD, temp->path);
+        int error = tdi_rename(temp->staging.fd, TDI_NEW, AT_FDCWD, temp->path);
         return error ? tdi_fail_os(error, "cannot put the new directory in place")
                      : tdi_sync_parent(temp->path);
     }
@@ -151,14 +153,14 @@ tdict_status tdi_temp_dir_publish(tdi_temp_dir *temp)
     if (exchanged)
         return TDICT_OK;
     TDI_TRY(tdi_back_up_conflicts(temp->old_fd, &scan));
-    return tdi_move_files_in(&temp->work, &scan.old_paths);
+    return tdi_move_files_in(&temp->staging, &scan.old_paths);
 }
 
 void tdi_temp_dir_close(tdi_temp_dir *temp)
 {
     tdi_close_at(&temp->fd);
     tdi_close_at(&temp->old_fd);
-    tdi_staging_remove(&temp->work);
+    tdi_staging_remove(&temp->staging);
 }
 
 tdict_status tdict_replace_directory(const char *path, tdict_fill_directory_fn *fill, void *context)

@@ -11,13 +11,13 @@
 typedef struct tdi_temp_dir {
     int fd;     /* an empty directory, to be filled */
     int old_fd; /* the directory at the path, or -1 */
-    tdi_staging work;
+    tdi_staging staging;
     char path[PATH_MAX], temp_path[TDI_TEMP_PATH_BYTES + 8];
 } tdi_temp_dir;
 
 #define TDI_TEMP_DIR(name)                                                                         \
     TDI_CLEANUP(tdi_temp_dir_close)                                                                \
-    tdi_temp_dir name = {.fd = -1, .old_fd = -1, .work = TDI_NO_STAGING}
+    tdi_temp_dir name = {.fd = -1, .old_fd = -1, .staging = TDI_NO_STAGING}
 
 tdict_status tdi_temp_dir_open(const char *path, bool may_replace, tdi_temp_dir *temp);
 

@@ -28,7 +28,8 @@ tdict_status tdi_unless_foreign(tdict_status status)
     return is_foreign ? TDICT_OK : tdi_in_file(status, TDI_META_FILE);
 }
 
-/* tensordict writes in place, so a kill leaves text that is not JSON. Other JSON is not its. */
+/* tensordict writes in place, so a kill leaves text that is not JSON: that counts as damaged. Valid
+ * JSON of another form is some other program's. */
 static tdict_status read_meta_if_any(int directory, int64_t *budget, tdi_json **out,
                                      bool *is_damaged)
 {
@@ -57,7 +58,7 @@ static long count_members(int directory)
     }
 }
 
-/* -1 unless it is a number as a member would have it. */
+/* -1 unless the name is a number as a stack member's is: digits, with no leading zero. */
 static long number_in(const char *name)
 {
     bool is_number = !name[strspn(name, "0123456789")] && (*name != '0' || !name[1]);
@@ -89,7 +90,8 @@ static tdict_status in_the_way(const level *self, const char *name)
                     TDI_QUOTE(path, strlen(path)));
 }
 
-/* tensordict takes the number after a lazy stack's last member for another. */
+/* tensordict would read a name that is the number after a lazy stack's last member as one more
+ * member. */
 static tdict_status leave_alone(level *self, const char *name)
 {
     TDI_AUTO_JSON tdi_json *meta = NULL;
@@ -101,7 +103,7 @@ static tdict_status leave_alone(level *self, const char *name)
 }
 
 /* tensordict keeps the files of keys that have gone, and nothing tells those from the user's. */
-static tdict_status make_way(level *self, const char *name)
+static tdict_status note_conflict(level *self, const char *name)
 {
     self->has_others = true;
     if (!self->was_saved_to)
@@ -110,7 +112,7 @@ static tdict_status make_way(level *self, const char *name)
     return TDICT_OK;
 }
 
-static tdict_status look_at_level(int directory, bool is_old, level *self);
+static tdict_status scan_level(int directory, bool is_old, level *self);
 
 /* Once a save has begun to move files, nothing must stop it. */
 static tdict_status check_can_change(int parent, int fd, const char *name)
@@ -122,8 +124,8 @@ static tdict_status check_can_change(int parent, int fd, const char *name)
     return TDICT_OK;
 }
 
-static tdict_status look_inside(level *self, int parent, const char *name, bool is_old,
-                                mode_t in_temp)
+static tdict_status scan_subdirectory(level *self, int parent, const char *name, bool is_old,
+                                      mode_t in_temp)
 {
     /* A tensorclass takes two directories for one level. */
     if (self->depth > 2 * TDICT_MAX_DEPTH)
@@ -134,8 +136,8 @@ static tdict_status look_inside(level *self, int parent, const char *name, bool 
     if (fd < 0 || (S_ISDIR(in_temp) && temp < 0))
         return tdi_fail_os(errno, "cannot look inside '%s'", name);
     TDI_TRY(check_can_change(parent, fd, name));
-    if (self->scan->tidy && TDI_RETRY(faccessat(fd, TDI_STAGING_DIR, F_OK, 0)) == 0)
-        TDI_TRY(tdi_in_file(self->scan->tidy(fd), name));
+    if (self->scan->recover && TDI_RETRY(faccessat(fd, TDI_STAGING_DIR, F_OK, 0)) == 0)
+        TDI_TRY(tdi_in_file(self->scan->recover(fd), name));
     level inner = {self->scan,
                    self->path,
                    self->depth + 1,
@@ -144,7 +146,7 @@ static tdict_status look_inside(level *self, int parent, const char *name, bool 
                    .was_saved_to = self->was_saved_to};
     size_t before = self->path->size;
     tdi_buffer_printf(self->path, "%s/", name);
-    TDI_TRY(look_at_level(fd, is_old, &inner));
+    TDI_TRY(scan_level(fd, is_old, &inner));
     note_old(self, "", temp >= 0);
     tdi_buffer_truncate(self->path, before);
     self->has_others |= inner.has_others || !is_old;
@@ -153,7 +155,7 @@ static tdict_status look_inside(level *self, int parent, const char *name, bool 
     return in_temp ? in_the_way(self, name) : leave_alone(self, name);
 }
 
-static tdict_status look_at(void *context, int directory, const char *name, bool is_directory)
+static tdict_status scan_name(void *context, int directory, const char *name, bool is_directory)
 {
     level *self = context;
     if (!strcmp(name, TDI_STAGING_DIR) && !self->depth)
@@ -172,19 +174,19 @@ static tdict_status look_at(void *context, int directory, const char *name, bool
     if (is_directory && is_stack(self->meta))
         is_old = number_in(name) >= 0 && number_in(name) < self->members;
     if (is_directory && (is_old || S_ISDIR(new.st_mode)))
-        return look_inside(self, directory, name, is_old, new.st_mode);
+        return scan_subdirectory(self, directory, name, is_old, new.st_mode);
     if (!is_old && new.st_mode && TDI_RETRY(readlinkat(directory, name, &(char){0}, 1)) >= 0)
         return tdi_fail(TDICT_E_STATE, "cannot save a TensorDict through symlink '%s%s'; remove it",
                         path_so_far(self), name);
     if (!is_old)
-        return new.st_mode ? make_way(self, name) : leave_alone(self, name);
+        return new.st_mode ? note_conflict(self, name) : leave_alone(self, name);
     if (strcmp(name, TDI_META_FILE) != 0)
         note_old(self, name, false);
     return TDICT_OK;
 }
 
 /* The meta.json goes last, since it says which of the others are the dict's. */
-static tdict_status look_at_level(int directory, bool is_old, level *self)
+static tdict_status scan_level(int directory, bool is_old, level *self)
 {
     TDI_AUTO_JSON tdi_json *meta = NULL;
     bool is_damaged = false;
@@ -195,7 +197,7 @@ static tdict_status look_at_level(int directory, bool is_old, level *self)
     int64_t stated;
     if (tdi_json_integer(tdi_json_get(self->meta, "len"), &stated))
         self->members = TDI_MIN(self->members, stated);
-    TDI_TRY(tdi_each_name(directory, look_at, self));
+    TDI_TRY(tdi_each_name(directory, scan_name, self));
     if (tdi_meta_describes(self->meta, TDI_META_FILE, false))
         note_old(self, TDI_META_FILE, self->temp >= 0);
     return tdi_buffer_status(self->path);
@@ -205,7 +207,7 @@ tdict_status tdi_scan_directory(int old, int temp, tdi_dir_scan *self)
 {
     TDI_BUFFER(path);
     level root = {self, &path, 0, temp, .budget = TDI_STRUCTURE_BUDGET};
-    TDI_TRY(look_at_level(old, true, &root));
+    TDI_TRY(scan_level(old, true, &root));
     self->has_others = root.has_others;
     TDI_TRY(tdi_buffer_status(&self->conflicts));
     TDI_TRY(tdi_buffer_status(&self->old_levels));

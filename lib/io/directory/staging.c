@@ -69,7 +69,7 @@ static void remove_all(tdi_staging *self)
         TDI_RETRY(unlinkat(self->fd, LOCK, 0));
         close(tdi_take_fd(&self->lock));
     }
-    /* A staging directory that could not be locked is empty if it is nobody's. */
+    /* Without the lock, this succeeds only if the directory is empty, and so not in use. */
     if (self->parent >= 0)
         TDI_RETRY(unlinkat(self->parent, self->name, AT_REMOVEDIR));
     tdi_staging_unlock(self);

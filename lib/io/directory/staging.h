@@ -4,8 +4,8 @@
 
 #include "storage/directory.h"
 
-/* Directories in it: the temporary directory; and the temporary directory until it is exchanged,
- * and then what it replaced. */
+/* Its subdirectories. The temporary directory is filled as TDI_NEW. For an exchange it is renamed
+ * to TDI_OLD, which afterwards holds the directory that it replaced. */
 #define TDI_NEW "new"
 #define TDI_OLD "old"
 
@@ -18,7 +18,7 @@ typedef struct tdi_staging {
 } tdi_staging;
 
 #define TDI_NO_STAGING ((tdi_staging){.parent = -1, .fd = -1, .lock = -1})
-#define TDI_LOCKED(name) TDI_CLEANUP(tdi_staging_unlock) tdi_staging name = TDI_NO_STAGING
+#define TDI_STAGING(name) TDI_CLEANUP(tdi_staging_unlock) tdi_staging name = TDI_NO_STAGING
 
 /* Returns an errno: EWOULDBLOCK if another has it, and ENOENT if it has just been removed. A file
  * system that has no locks grants every one. */

@@ -8,8 +8,8 @@
 #define TDI_VALUES_CLASS "NonTensorStack"
 #define TDI_JAGGED "<NJT_"
 
-/* tensordict takes every member of the JSON for its own, but never looks at data that no leaf has.
- * So metadata ends the data: its text, the length of that, and this. */
+/* tensordict interprets every member of the JSON, but ignores data that belongs to no leaf. So
+ * metadata goes at the end of the data: its text, the text's length, and this tag. */
 #define TDI_METADATA_TAG "#tdict\0\1"
 enum { TDI_METADATA_TAG_BYTES = sizeof TDI_METADATA_TAG - 1 };
 

@@ -12,7 +12,7 @@
 typedef struct node {
     tdi_reader *reader;
     int64_t data_bytes;
-    int64_t *unclaimed; /* of those, by all nodes */
+    int64_t *unclaimed; /* data bytes that no leaf has used yet; shared by all nodes */
     const tdi_json *json;
     int level;
     const tdict *wanted;
@@ -138,7 +138,8 @@ static tdict_status add_jagged(node *self, tdi_name key)
                           jagged_piece, &parts);
 }
 
-/* The values stand for the whole, but any part whose values are missing must not go unnoticed. */
+/* A jagged tensor is read when its values are met. Any other part is skipped, unless the values are
+ * missing, which is an error. */
 static tdict_status read_jagged(void *context, tdi_name key, tdi_json *entry)
 {
     (void)entry;
@@ -154,7 +155,7 @@ static tdict_status read_jagged(void *context, tdi_name key, tdi_json *entry)
         tdi_json_has(tdi_json_get(self->json, "leaves"), values.data))
         return TDICT_OK;
     tdict_status status = add_jagged(self, own);
-    return tdi_passes_over(status, self->wanted, own) ? TDICT_OK : tdi_in_name(status, own);
+    return tdi_may_ignore_failure(status, self->wanted, own) ? TDICT_OK : tdi_in_name(status, own);
 }
 
 /* From [value, batch size, device]. That batch size may be longer than the dict's. */
@@ -204,7 +205,7 @@ static int64_t count_members(const tdi_json *stack)
     return count;
 }
 
-/* Going by its first members. */
+/* The shape of a stack of non-tensor values, judged by its first members. */
 static tdict_status shape_of_values(const tdi_json *stack, tdi_dims *shape)
 {
     const tdi_json *value = numbered(tdi_json_get(stack, "non_tensors"), 0);
@@ -325,6 +326,6 @@ tdict_status tdi_consolidated_read(tdi_reader *reader, tdict **out)
     int64_t data_bytes = text.text - reader->file->base, unclaimed = data_bytes;
     TDI_TRY(read_node(&(node){reader, data_bytes, &unclaimed, .level = -1, .wanted = wanted}, json,
                       out));
-    TDI_TRY(tdi_check_batch_was_met(reader));
+    TDI_TRY(tdi_check_any_batched(reader));
     return tdi_attach_metadata(*out, find_metadata(text.text, unclaimed));
 }

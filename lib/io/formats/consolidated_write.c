@@ -1,3 +1,4 @@
+/* Writing tensordict's consolidated file: the leaves' data, a JSON tree, and its length. */
 #include "dict/core/attributes.h"
 #include "dict/non_tensor/text.h"
 #include "io/formats/consolidated.h"

@@ -1,3 +1,4 @@
+/* Reading a memmap directory, on disk or in a .tdz archive. */
 #include "base/utf8.h"
 #include "dict/core/attributes.h"
 #include "dict/core/unbatched.h"
@@ -36,7 +37,7 @@ static void close_node(node *self)
 #define NODE(name, owner, depth)                                                                   \
     TDI_CLEANUP(close_node) node name = {.tree = (owner), .directory = -1, .level = (depth)}
 
-/* Blame the meta.json of the current directory for a failure. */
+/* Name the current directory's meta.json in a failure's message. */
 static tdict_status in_meta(const node *self, tdict_status status)
 {
     if (status)
@@ -118,7 +119,7 @@ static tdict_status open_leaf_file(const node *self, tdi_name key, const char *s
                                    tdi_leaf *leaf, tdi_storage **held)
 {
     if (!tdi_numel(tdi_leaf_shape(leaf))) { /* has no file */
-        TDI_TRY(tdi_tree_nothing(self->tree, held));
+        TDI_TRY(tdi_tree_empty_storage(self->tree, held));
         leaf->storage = *held;
         return TDICT_OK;
     }
@@ -210,7 +211,7 @@ static tdict_status load_if_ragged(void *context, tdi_name key, tdi_json *entry)
     tdict_status status = describe_leaf(self, key, entry, &described);
     if (!status)
         status = tdi_in_name(add_ragged(self, key, &described), key);
-    if (!tdi_passes_over(status, self->wanted, key))
+    if (!tdi_may_ignore_failure(status, self->wanted, key))
         return status;
     tdi_tree_leave(self->tree, before);
     return TDICT_OK;
@@ -222,11 +223,11 @@ static bool has_class(const node *self, const char *name)
 }
 
 /* The entry is named by its path from the root. */
-static tdict_status meet_pickle(const node *self)
+static tdict_status skip_pickle(const node *self)
 {
     const tdi_tree *tree = self->tree;
     TDI_TRY(tdi_buffer_status(&tree->path));
-    return tdi_reader_meet_pickle(tree->reader, tree->path.data + tree->root_size + 1);
+    return tdi_reader_skip_pickle(tree->reader, tree->path.data + tree->root_size + 1);
 }
 
 static tdict_status load_non_tensor(const node *self, tdict *parent, tdi_name key)
@@ -234,7 +235,7 @@ static tdict_status load_non_tensor(const node *self, tdict *parent, tdi_name ke
     bool per_element = has_class(self, TDI_CLASS_VALUES);
     tdi_json *data = tdi_json_get(self->meta, "data");
     if (!tdi_json_has(self->meta, "data") || (per_element && tdi_json_word(data)))
-        return meet_pickle(self);
+        return skip_pickle(self);
     return in_meta(self, tdi_add_json(self->tree->reader, parent, key, data, per_element,
                                       tdi_json_get(self->meta, TDI_SHAPE_KEY)));
 }
@@ -272,8 +273,9 @@ static tdict_status load_child(const node *self, tdi_name key, const char *type)
     return TDICT_OK;
 }
 
-/* Members that are not objects describe the dict itself, and releases add new ones. But one with a
- * file or directory to its name is a damaged entry, which must not just go missing. */
+/* A member of meta.json that is not an object describes the dict itself, and new releases add more.
+ * But if a file or directory has its name, it is a damaged entry, which must not just go
+ * missing. */
 static tdict_status check_is_no_entry(const node *self, tdi_name key)
 {
     tdi_file_name name;
@@ -312,7 +314,7 @@ static tdict_status load_inner(const node *outer, const char *name, int level, t
     return TDICT_OK;
 }
 
-/* Where the count is not stored, the highest number shows up a member that has gone missing. */
+/* If the count is not stored, the highest number gives it, so a missing member is an error. */
 static tdict_status load_stack(node *self)
 {
     int64_t stated;
@@ -352,7 +354,7 @@ static tdict_status load_tensorclass(node *self)
     TDI_TRY(load_inner(self, TDI_WRAPPED, self->level, &self->td));
     if (!self->wanted && has(self, TDI_PICKLE_FILE)) {
         size_t before = tdi_tree_enter(self->tree, TDI_PICKLE_FILE);
-        TDI_TRY(meet_pickle(self));
+        TDI_TRY(skip_pickle(self));
         tdi_tree_leave(self->tree, before);
     }
     TDI_TRY(tdi_json_each_member(self->meta, load_field, self));
@@ -414,7 +416,7 @@ static tdict_status load_root(tdi_tree *tree, int directory, tdict **out)
         return tdi_fail(status, "there is no such file, so this is not a memmap directory");
     TDI_TRY(status);
     TDI_TRY(load_dict(&root));
-    TDI_TRY(in_meta(&root, tdi_check_batch_was_met(tree->reader)));
+    TDI_TRY(in_meta(&root, tdi_check_any_batched(tree->reader)));
     *out = TDI_TAKE(root.td);
     return TDICT_OK;
 }

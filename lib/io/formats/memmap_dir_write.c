@@ -1,3 +1,4 @@
+/* Writing a memmap directory, on disk or as a .tdz archive. */
 #include "dict/core/attributes.h"
 #include "dict/core/lookup.h"
 #include "io/formats/formats.h"
@@ -21,11 +22,11 @@ static tdict_status put_leaf(tdi_sink *sink, const void *item)
 }
 
 /* The last thing written in each directory. */
-static tdict_status write_meta(const tdi_branch *branch, const tdi_buffer *meta)
+static tdict_status write_meta(const tdi_tree_dir *dir, const tdi_buffer *meta)
 {
     TDI_TRY(tdi_json_check_readable(meta));
-    TDI_TRY(tdi_branch_add_file(branch, TDI_META_FILE, (int64_t)meta->size, put_text, meta));
-    return tdi_branch_finish(branch);
+    TDI_TRY(tdi_tree_dir_add_file(dir, TDI_META_FILE, (int64_t)meta->size, put_text, meta));
+    return tdi_tree_dir_finish(dir);
 }
 
 static tdict_status file_name(const tdi_item *item, const char *suffix, tdi_file_name *out)
@@ -36,23 +37,23 @@ static tdict_status file_name(const tdi_item *item, const char *suffix, tdi_file
         tdi_fail(TDICT_E_LIMIT, "the key makes a file name of over %d bytes", NAME_MAX), item);
 }
 
-static tdict_status write_file(const tdi_branch *branch, const tdi_item *item, const char *suffix,
+static tdict_status write_file(const tdi_tree_dir *dir, const tdi_item *item, const char *suffix,
                                int64_t size, tdi_fill_fn *fill, const void *context)
 {
     tdi_file_name name;
     if (!size)
         return TDICT_OK;
     TDI_TRY(file_name(item, suffix, &name));
-    return tdi_branch_add_file(branch, name.text, size, fill, context);
+    return tdi_tree_dir_add_file(dir, name.text, size, fill, context);
 }
 
-static tdict_status save_leaf(const tdi_branch *branch, const tdi_item *item)
+static tdict_status save_leaf(const tdi_tree_dir *dir, const tdi_item *item)
 {
     tdi_file_name name;
     bool kept = false;
     if (tdi_escaped_name(tdi_item_key(item), TDI_LEAF_SUFFIX, &name))
-        TDI_TRY(tdi_branch_keep_file(branch, name.text, item, &kept));
-    return kept ? TDICT_OK : write_file(branch, item, TDI_LEAF_SUFFIX, item->bytes, put_leaf, item);
+        TDI_TRY(tdi_tree_dir_keep_file(dir, name.text, item, &kept));
+    return kept ? TDICT_OK : write_file(dir, item, TDI_LEAF_SUFFIX, item->bytes, put_leaf, item);
 }
 
 static bool has_sibling_without(const tdi_item *item, const char *suffix)
@@ -64,15 +65,15 @@ static bool has_sibling_without(const tdi_item *item, const char *suffix)
     return tdi_kind_at((item - item->up)->td, tdi_key_of(&key)) == TDICT_LEAF;
 }
 
-static tdict_status open_subdirectory(const tdi_branch *parent, const tdi_item *item,
-                                      tdi_branch *out)
+static tdict_status open_subdirectory(const tdi_tree_dir *parent, const tdi_item *item,
+                                      tdi_tree_dir *out)
 {
     tdi_file_name name;
     TDI_TRY(file_name(item, "", &name));
     if (strcmp(name.text, TDI_META_FILE) == 0 || has_sibling_without(item, TDI_LEAF_SUFFIX) ||
         has_sibling_without(item, TDI_SHAPES_SUFFIX))
         return tdi_cannot_hold(item, "two things with the file name '%s'", name.text);
-    return tdi_branch_new(parent, name.text, out);
+    return tdi_tree_dir_new(parent, name.text, out);
 }
 
 static void describe_leaf(tdi_buffer *meta, tdict_dtype dtype, tdict_shape shape, bool ragged)
@@ -83,11 +84,11 @@ static void describe_leaf(tdi_buffer *meta, tdict_dtype dtype, tdict_shape shape
                       TDI_SHOW(shape), tdict_dtype_name(dtype), ragged ? "true" : "false");
 }
 
-/* `holder` is the item's dict, or the stack that that is the first member of. */
-static tdict_status save_non_tensor(const tdi_branch *parent, const tdi_item *item,
+/* `holder` is the item's dict, or the stack whose first member is that dict. */
+static tdict_status save_non_tensor(const tdi_tree_dir *parent, const tdi_item *item,
                                     const tdict *holder, tdi_buffer *outer_meta)
 {
-    TDI_BRANCH(own);
+    TDI_TREE_DIR(own);
     TDI_BUFFER(meta);
     bool per_element;
     tdi_name key = tdi_item_key(item);
@@ -121,7 +122,7 @@ static tdict_status begin_entry(const tdi_item *item, const tdict *holder, tdi_b
     return TDICT_OK;
 }
 
-static tdict_status end_dense(const tdi_branch *branch, const tdict *td, tdi_buffer *meta)
+static tdict_status end_dense(const tdi_tree_dir *dir, const tdict *td, tdi_buffer *meta)
 {
     if (tdi_has_dim_names(td)) {
         tdi_buffer_printf(meta, "\"_names\":");
@@ -130,30 +131,30 @@ static tdict_status end_dense(const tdi_branch *branch, const tdict *td, tdi_buf
     }
     tdi_buffer_printf(meta, "\"shape\":%s,\"device\":\"cpu\",\"_type\":\"%s\"}",
                       TDI_SHOW(tdi_batch(td)), TDI_CLASS_DENSE);
-    return write_meta(branch, meta);
+    return write_meta(dir, meta);
 }
 
 /* A tensorclass is a directory that names it, around that of its dict. */
-static tdict_status save_wrapped(const tdi_branch *branch, const char *class_name,
-                                 tdi_grow_fn *save, const void *context)
+static tdict_status save_wrapped(const tdi_tree_dir *dir, const char *class_name,
+                                 tdi_write_dir_fn *save, const void *context)
 {
     if (!class_name)
-        return save(branch, context);
+        return save(dir, context);
     {
-        TDI_BRANCH(own);
-        TDI_TRY(tdi_branch_new(branch, TDI_WRAPPED, &own));
+        TDI_TREE_DIR(own);
+        TDI_TRY(tdi_tree_dir_new(dir, TDI_WRAPPED, &own));
         TDI_TRY(save(&own, context));
     }
     TDI_BUFFER(meta);
     tdi_buffer_printf(&meta, "{\"_type\":");
     tdi_json_print_string(tdi_name_of(class_name), &meta);
     tdi_buffer_printf(&meta, "}");
-    return write_meta(branch, &meta);
+    return write_meta(dir, &meta);
 }
 
-static void begin_meta(const tdi_branch *branch, bool is_root, tdi_buffer *meta)
+static void begin_meta(const tdi_tree_dir *dir, bool is_root, tdi_buffer *meta)
 {
-    const char *metadata = branch->writer->progress->opts->metadata;
+    const char *metadata = dir->writer->progress->opts->metadata;
     tdi_buffer_printf(meta, "{");
     if (!is_root || !metadata)
         return;
@@ -184,10 +185,10 @@ static bool are_alike(const tdi_item *a, const tdi_item *b)
                           a->entry->field->rank == b->entry->field->rank));
 }
 
-static bool merges(const tdi_branch *branch, const tdi_item *stack)
+static bool merges(const tdi_tree_dir *dir, const tdi_item *stack)
 {
     if (stack->kind != TDI_STACK_ITEM || stack->td->stack_dim ||
-        !(branch->writer->progress->opts->flags & TDICT_AS_RAGGED))
+        !(dir->writer->progress->opts->flags & TDICT_AS_RAGGED))
         return false;
     TDI_EACH_INSIDE(member, stack)
     for (size_t i = 0; i < member->extent; i++)
@@ -212,7 +213,7 @@ static tdict_status put_shapes(tdi_sink *sink, const void *context)
     return TDICT_OK;
 }
 
-static tdict_status save_column(const tdi_branch *branch, const column *leaves, tdi_buffer *meta)
+static tdict_status save_column(const tdi_tree_dir *dir, const column *leaves, tdi_buffer *meta)
 {
     const tdi_item *first = leaves->first;
     tdi_dims piece = tdi_item_shape(first), whole;
@@ -228,10 +229,10 @@ static tdict_status save_column(const tdi_branch *branch, const column *leaves, 
     if (has_sibling_without(first, ".shape"))
         return tdi_cannot_hold(first, "that key beside a leaf that may be ragged");
     if (ragged)
-        TDI_TRY(write_file(branch, first, TDI_SHAPES_SUFFIX,
+        TDI_TRY(write_file(dir, first, TDI_SHAPES_SUFFIX,
                            leaves->count * piece.rank * (int64_t)sizeof(int64_t), put_shapes,
                            leaves));
-    return write_file(branch, first, TDI_LEAF_SUFFIX, bytes, put_column, leaves);
+    return write_file(dir, first, TDI_LEAF_SUFFIX, bytes, put_column, leaves);
 }
 
 typedef struct merger {
@@ -240,69 +241,69 @@ typedef struct merger {
     bool is_root;
 } merger;
 
-static tdict_status save_merged(const tdi_branch *branch, const void *context)
+static tdict_status save_merged(const tdi_tree_dir *dir, const void *context)
 {
     const merger *self = context;
     const tdict *stack = self->stack;
     const column dicts = self->dicts;
     TDI_BUFFER(meta);
-    begin_meta(branch, self->is_root, &meta);
+    begin_meta(dir, self->is_root, &meta);
     TDI_EACH_INSIDE(item, dicts.first)
     {
         const column entries = {item, dicts.stride, dicts.count};
         tdi_name key = tdi_item_key(item);
         TDI_TRY(begin_entry(item, stack, &meta));
         if (item->kind == TDI_LEAF_ITEM) {
-            TDI_TRY(save_column(branch, &entries, &meta));
+            TDI_TRY(save_column(dir, &entries, &meta));
         } else if (item->kind == TDI_TEXT_ITEM) {
-            TDI_TRY(save_non_tensor(branch, item, stack, &meta));
+            TDI_TRY(save_non_tensor(dir, item, stack, &meta));
         } else {
-            TDI_BRANCH(own);
+            TDI_TREE_DIR(own);
             TDI_AUTO_DICT tdict *nested = NULL;
-            TDI_TRY(open_subdirectory(branch, item, &own));
+            TDI_TRY(open_subdirectory(dir, item, &own));
             TDI_TRY(tdict_get_dict(stack, tdi_key_of(&key), &nested));
             TDI_TRY(save_wrapped(&own, tdict_class_name(nested), save_merged,
                                  &(merger){nested, entries, false}));
             tdi_buffer_printf(&meta, ":{\"type\":\"TensorDict\"},");
         }
     }
-    return end_dense(branch, stack, &meta);
+    return end_dense(dir, stack, &meta);
 }
 
-static tdi_grow_fn save_dict, save_level;
+static tdi_write_dir_fn save_dict, save_level;
 
-static tdict_status save_entry(const tdi_branch *branch, const tdi_item *item, const tdict *holder,
+static tdict_status save_entry(const tdi_tree_dir *dir, const tdi_item *item, const tdict *holder,
                                tdi_buffer *meta)
 {
     TDI_TRY(begin_entry(item, holder, meta));
     if (item->kind == TDI_TEXT_ITEM)
-        return save_non_tensor(branch, item, holder, meta);
+        return save_non_tensor(dir, item, holder, meta);
     if (item->kind == TDI_LEAF_ITEM) {
         tdi_dims shape = tdi_item_shape(item);
         describe_leaf(meta, tdi_item_dtype(item), tdi_dims_shape(&shape), false);
-        return save_leaf(branch, item);
+        return save_leaf(dir, item);
     }
-    TDI_BRANCH(own);
-    bool lazy = item->kind == TDI_STACK_ITEM && !merges(branch, item);
+    TDI_TREE_DIR(own);
+    bool lazy = item->kind == TDI_STACK_ITEM && !merges(dir, item);
     tdi_buffer_printf(meta, ":{\"type\":\"%s\"},", lazy ? "LazyStackedTensorDict" : "TensorDict");
-    TDI_TRY(open_subdirectory(branch, item, &own));
+    TDI_TRY(open_subdirectory(dir, item, &own));
     return save_dict(&own, item);
 }
 
 /* A class that all members have is around the whole stack. */
-static tdict_status save_stack(const tdi_branch *branch, const tdi_item *stack)
+static tdict_status save_stack(const tdi_tree_dir *dir, const tdi_item *stack)
 {
-    tdi_grow_fn *save_member = tdict_class_name(stack->td) ? save_level : save_dict;
+    tdi_write_dir_fn *save_member = tdict_class_name(stack->td) ? save_level : save_dict;
     TDI_EACH_INSIDE(member, stack)
     {
         char name[24];
-        TDI_BRANCH(own);
+        TDI_TREE_DIR(own);
         snprintf(name, sizeof name, "%" PRId64, member->position);
-        TDI_TRY(tdi_branch_new(branch, name, &own));
+        TDI_TRY(tdi_tree_dir_new(dir, name, &own));
         TDI_TRY(save_member(&own, member));
     }
     TDI_BUFFER(meta);
-    begin_meta(branch, !stack->up, &meta);
+    begin_meta(dir, !stack->up, &meta);
     if (stack->td->dim_name) {
         tdi_buffer_printf(&meta, "\"stack_dim_name\":");
         tdi_print_dim_name(stack->td->dim_name, &meta);
@@ -310,28 +311,27 @@ static tdict_status save_stack(const tdi_branch *branch, const tdi_item *stack)
     }
     tdi_buffer_printf(&meta, "\"stack_dim\":%d,\"len\":%zu,\"_type\":\"%s\"}", stack->td->stack_dim,
                       tdi_child_count(stack->td), TDI_CLASS_STACK);
-    return write_meta(branch, &meta);
+    return write_meta(dir, &meta);
 }
 
-static tdict_status save_level(const tdi_branch *branch, const void *context)
+static tdict_status save_level(const tdi_tree_dir *dir, const void *context)
 {
     const tdi_item *dict = context;
-    if (merges(branch, dict))
+    if (merges(dir, dict))
         return save_merged(
-            branch,
-            &(merger){dict->td, {dict + 1, dict[1].extent, dict->td->map.size[0]}, !dict->up});
+            dir, &(merger){dict->td, {dict + 1, dict[1].extent, dict->td->map.size[0]}, !dict->up});
     if (dict->kind == TDI_STACK_ITEM)
-        return save_stack(branch, dict);
+        return save_stack(dir, dict);
     TDI_BUFFER(meta);
-    begin_meta(branch, !dict->up, &meta);
+    begin_meta(dir, !dict->up, &meta);
     TDI_EACH_INSIDE(item, dict)
-    TDI_TRY(save_entry(branch, item, dict->td, &meta));
-    return end_dense(branch, dict->td, &meta);
+    TDI_TRY(save_entry(dir, item, dict->td, &meta));
+    return end_dense(dir, dict->td, &meta);
 }
 
-static tdict_status save_dict(const tdi_branch *branch, const void *context)
+static tdict_status save_dict(const tdi_tree_dir *dir, const void *context)
 {
-    return save_wrapped(branch, tdict_class_name(((const tdi_item *)context)->td), save_level,
+    return save_wrapped(dir, tdict_class_name(((const tdi_item *)context)->td), save_level,
                         context);
 }
 

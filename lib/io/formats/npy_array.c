@@ -179,7 +179,7 @@ tdict_status tdi_npy_array_add(tdi_reader *reader, const tdi_stored *stored,
 {
     if (header->is_pickle) {
         TDI_AUTO_FREE char *name = strndup(key.text, key.length);
-        return name ? tdi_reader_meet_pickle(reader, name) : tdi_no_memory();
+        return name ? tdi_reader_skip_pickle(reader, name) : tdi_no_memory();
     }
     const tdi_npy_field *array = header->array;
     tdi_leaf items;

@@ -46,7 +46,7 @@ typedef struct span {
 } span;
 
 /* What one file, or all the shards of a set, add up to. */
-typedef struct gathering {
+typedef struct file_set {
     tdi_reader *reader;
     tdict *td, *wanted;
     int directory;      /* of a set's index */
@@ -55,15 +55,15 @@ typedef struct gathering {
     tdi_buffer metadata; /* an object that is still open */
     tdi_buffer manifest;
     int same_manifests; /* how many files have it; -1 once one has not */
-} gathering;
+} file_set;
 
-typedef struct loading {
-    gathering *all;
+typedef struct one_file {
+    file_set *all;
     tdi_storage *file;
     const char *name; /* of a shard */
     int64_t data_offset;
     tdi_buffer *spans;
-} loading;
+} one_file;
 
 bool tdi_is_safetensors(tdi_name bytes)
 {
@@ -86,7 +86,7 @@ static tdict_status read_dtype(const char *name, tdict_dtype *out)
                     TDI_QUOTE(name, strlen(name)));
 }
 
-static tdict_status read_span(const loading *self, const tdi_json *given, span *at)
+static tdict_status read_span(const one_file *self, const tdi_json *given, span *at)
 {
     if (tdi_json_length(given) != 2 || !tdi_json_integer(tdi_json_at(given, 0), &at->begin) ||
         !tdi_json_integer(tdi_json_at(given, 1), &at->end) || at->begin < 0 || at->end < at->begin)
@@ -107,7 +107,7 @@ static tdict_status count_pairs(tdi_dims *shape)
     return TDICT_OK;
 }
 
-static tdict_status read_tensor(const loading *self, tdi_name key, const tdi_json *entry)
+static tdict_status read_tensor(const one_file *self, tdi_name key, const tdi_json *entry)
 {
     tdict_dtype dtype;
     tdi_dims shape;
@@ -164,7 +164,7 @@ static void append_metadatum(tdi_buffer *out, tdi_name key, const char *json)
 }
 
 /* Where an earlier shard has another value, this one goes under "SHARD:KEY". */
-static tdict_status merge_metadatum(const loading *self, tdi_name key, const char *json)
+static tdict_status merge_metadatum(const one_file *self, tdi_name key, const char *json)
 {
     tdict *seen = self->all->metadata_by_key;
     if (!tdi_table_find(seen->table, key)) {
@@ -184,7 +184,7 @@ static tdict_status merge_metadatum(const loading *self, tdi_name key, const cha
 
 static tdict_status read_metadatum(void *context, tdi_name key, tdi_json *value)
 {
-    const loading *self = context;
+    const one_file *self = context;
     bool is_own;
     TDI_TRY(tdi_metadatum_check(key, value, &is_own));
     if (!is_own)
@@ -199,9 +199,9 @@ static tdict_status read_metadatum(void *context, tdi_name key, tdi_json *value)
     return merge_metadatum(self, key, json.data);
 }
 
-static tdict_status read_metadata(loading *self, const tdi_json *metadata)
+static tdict_status read_metadata(one_file *self, const tdi_json *metadata)
 {
-    gathering *all = self->all;
+    file_set *all = self->all;
     if (metadata && !tdi_json_is_object(metadata))
         return tdi_damaged("\"" METADATA "\" is not an object");
     TDI_TRY(metadata ? tdi_json_each_member(metadata, read_metadatum, self) : TDICT_OK);
@@ -218,7 +218,7 @@ static tdict_status read_metadata(loading *self, const tdi_json *metadata)
     return tdi_buffer_status(&all->manifest);
 }
 
-static tdict_status read_file(gathering *all, tdi_storage *file, const char *name)
+static tdict_status read_file(file_set *all, tdi_storage *file, const char *name)
 {
     if (!tdi_is_safetensors((tdi_name){file->base, (size_t)file->size}))
         return tdi_damaged("not a safetensors file");
@@ -231,13 +231,13 @@ static tdict_status read_file(gathering *all, tdi_storage *file, const char *nam
     TDI_TRY(tdi_json_parse_within(file->base + LENGTH_BYTES, (size_t)length, &budget, &header));
     if (!tdi_json_is_object(header))
         return tdi_damaged("its header is not a JSON object");
-    loading self = {all, file, name, LENGTH_BYTES + length, &spans};
+    one_file self = {all, file, name, LENGTH_BYTES + length, &spans};
     TDI_TRY(tdi_json_each_member(header, read_entry, &self));
     TDI_TRY(check_spans(&spans, file->size - self.data_offset));
     return read_metadata(&self, tdi_json_get(header, METADATA));
 }
 
-static void free_gathering(gathering *self)
+static void free_file_set(file_set *self)
 {
     tdict_release(self->td);
     tdict_release(self->wanted);
@@ -248,16 +248,16 @@ static void free_gathering(gathering *self)
     tdi_buffer_free(&self->manifest);
 }
 
-#define GATHERING(name, owner)                                                                     \
-    TDI_CLEANUP(free_gathering) gathering name = {.reader = (owner), .directory = -1}
+#define FILE_SET(name, owner)                                                                      \
+    TDI_CLEANUP(free_file_set) file_set name = {.reader = (owner), .directory = -1}
 
-static tdict_status begin(gathering *self)
+static tdict_status begin(file_set *self)
 {
     TDI_TRY(tdi_wanted_keys(self->reader, &self->wanted));
     return tdict_new(TDICT_NO_DIMS, &self->td);
 }
 
-static tdict_status finish(gathering *self, bool has_manifest, tdict **out)
+static tdict_status finish(file_set *self, bool has_manifest, tdict **out)
 {
     *out = TDI_TAKE(self->td);
     if (has_manifest)
@@ -270,7 +270,7 @@ static tdict_status finish(gathering *self, bool has_manifest, tdict **out)
 
 tdict_status tdi_safetensors_read(tdi_reader *reader, tdict **out)
 {
-    GATHERING(all, reader);
+    FILE_SET(all, reader);
     TDI_TRY(begin(&all));
     TDI_TRY(read_file(&all, reader->file, NULL));
     return finish(&all, all.same_manifests > 0, out);
@@ -280,7 +280,7 @@ tdict_status tdi_safetensors_read(tdi_reader *reader, tdict **out)
     tdi_damaged("its shard is not a file beside the index, or in a folder under it")
 
 /* As in a saved dict, links to files are followed and links to directories are not. */
-static tdict_status map_shard(const gathering *self, const char *name, tdi_storage **out)
+static tdict_status map_shard(const file_set *self, const char *name, tdi_storage **out)
 {
     TDI_AUTO_CLOSE int folder = -1;
     int at = self->directory;
@@ -300,7 +300,7 @@ static tdict_status map_shard(const gathering *self, const char *name, tdi_stora
     return tdi_reader_map(self->reader, at, name, out);
 }
 
-static tdict_status read_shard(gathering *self, const char *name)
+static tdict_status read_shard(file_set *self, const char *name)
 {
     TDI_AUTO_STORAGE tdi_storage *file = NULL;
     TDI_TRY(map_shard(self, name, &file));
@@ -311,7 +311,7 @@ static tdict_status read_shard(gathering *self, const char *name)
 /* Every shard is read, so that a key which two of them hold is an error. */
 static tdict_status find_in_shard(void *context, tdi_name key, tdi_json *shard)
 {
-    gathering *self = context;
+    file_set *self = context;
     const char *name = tdi_json_word(shard);
     if (!name || !tdi_utf8_valid(name, strlen(name)))
         return tdi_in_name(outside_the_folder(), key);
@@ -340,7 +340,7 @@ tdict_status tdi_shards_read(tdi_reader *reader, tdict **out)
         return tdi_damaged("%s", tdi_json_has(index, "_type")
                                      ? "it describes a memmap directory; open the directory"
                                      : "JSON, but not the index of a sharded safetensors set");
-    GATHERING(all, reader);
+    FILE_SET(all, reader);
     TDI_TRY(begin(&all));
     TDI_TRY(tdi_open_parent(reader->path, &all.directory));
     TDI_TRY(tdict_new(TDICT_NO_DIMS, &all.shards_read));
@@ -349,7 +349,7 @@ tdict_status tdi_shards_read(tdi_reader *reader, tdict **out)
     const tdi_json *own = tdi_json_get(index, "metadata");
     if (tdi_json_is_object(own))
         TDI_TRY(
-            tdi_json_each_member(own, read_if_string, &(loading){.all = &all, .name = "index"}));
+            tdi_json_each_member(own, read_if_string, &(one_file){.all = &all, .name = "index"}));
     return finish(&all, all.same_manifests > 1, out);
 }
 

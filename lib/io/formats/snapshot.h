@@ -9,9 +9,10 @@ enum {
     TDI_SNAPSHOT_VERSION = 1,
     TDI_SKIPPABLE_FRAME = 0x184D2A5D,
     TDI_CHUNK_BYTES = 1 << 20,
-    /* Its handles take up to 50 times as much, and it may have been compressed 255 times. */
+    /* Limits the key tree, whose handles take up to 50 times its size, and which may have been
+     * compressed 255 times. */
     TDI_SNAPSHOT_TREE_BYTES = 16 << 20,
-    /* Opening then makes a second handle for each. */
+    /* Limits the number of dicts, since opening makes two handles for each. */
     TDI_SNAPSHOT_DICTS = 1 << 18
 };
 

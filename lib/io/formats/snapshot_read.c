@@ -1,3 +1,4 @@
+/* Reading an LZ4 snapshot. Only the chunks that hold wanted bytes are expanded. */
 #include "io/formats/snapshot.h"
 
 #ifdef HAVE_LZ4
@@ -14,36 +15,36 @@
 
 enum { MOST_EXPANSION = 255, CHUNKS_PER_TASK = 4 };
 
-/* Where a chunk starts; one more stands for the end. */
-typedef struct mark {
+/* Where a chunk starts, in the snapshot and in the native file. An extra one marks the end. */
+typedef struct chunk_start {
     int64_t stored, full;
-} mark;
+} chunk_start;
 
-/* The stand-in for the native file, which has no bytes. */
-typedef struct image {
+/* A placeholder for the native file: storage with a size but no bytes. */
+typedef struct snapshot {
     tdi_storage storage;
     tdi_reader *reader; /* only while the file is being opened */
     int64_t chunks;
     char *recent; /* one chunk, expanded; may be NULL */
     int64_t recent_chunk;
-    mark marks[];
-} image;
+    chunk_start starts[];
+} snapshot;
 
 /* Some of the native file's bytes, and where they are to go. */
-typedef struct want {
+typedef struct byte_range {
     int64_t from, size;
     char *to;
-} want;
+} byte_range;
 
-typedef struct need {
+typedef struct chunk_read {
     int64_t chunk;
-    const want *first; /* of those that it has a part of */
-} need;
+    const byte_range *first; /* of the ranges that overlap the chunk */
+} chunk_read;
 
 typedef struct expansion {
-    const image *of;
-    const want *end;
-    const need *needs;
+    const snapshot *of;
+    const byte_range *end;
+    const chunk_read *reads;
     int64_t count;
     const tdi_storage *target; /* may be NULL */
     const char *_Atomic failure;
@@ -51,9 +52,9 @@ typedef struct expansion {
 
 static const char out_of_memory[] = "out of memory";
 
-static const char *expand_chunk(const image *self, LZ4F_dctx *context, int64_t chunk, char *to)
+static const char *expand_chunk(const snapshot *self, LZ4F_dctx *context, int64_t chunk, char *to)
 {
-    const mark *at = &self->marks[chunk];
+    const chunk_start *at = &self->starts[chunk];
     tdi_storage *file = self->reader->file;
     size_t stored = (size_t)(at[1].stored - at->stored), full = (size_t)(at[1].full - at->full);
     size_t read = stored, written = full;
@@ -64,11 +65,11 @@ static const char *expand_chunk(const image *self, LZ4F_dctx *context, int64_t c
                                                      : NULL;
 }
 
-static const char *meet_need(const expansion *self, LZ4F_dctx *context, const need *it,
-                             char **spare)
+static const char *read_chunk(const expansion *self, LZ4F_dctx *context, const chunk_read *it,
+                              char **spare)
 {
-    int64_t start = self->of->marks[it->chunk].full, end = self->of->marks[it->chunk + 1].full;
-    const want *wanted = it->first;
+    int64_t start = self->of->starts[it->chunk].full, end = self->of->starts[it->chunk + 1].full;
+    const byte_range *wanted = it->first;
     bool direct = wanted->from <= start && end <= wanted->from + wanted->size;
     if (!direct && !*spare && !(*spare = malloc(TDI_CHUNK_BYTES)))
         return out_of_memory;
@@ -76,7 +77,7 @@ static const char *meet_need(const expansion *self, LZ4F_dctx *context, const ne
     const char *failure = expand_chunk(self->of, context, it->chunk, to);
     /* Unmapping interrupts the other threads, and gains little if the result is to stay in RAM. */
     if (!self->target || self->target->backing == TDICT_FILE) {
-        const mark *at = &self->of->marks[it->chunk];
+        const chunk_start *at = &self->of->starts[it->chunk];
         const tdi_storage *file = self->of->reader->file;
         tdi_forget_range(file, file->base + at->stored, at[1].stored - at->stored);
     }
@@ -99,18 +100,18 @@ static void run_task(void *context, int64_t task)
         LZ4F_createDecompressionContext(&lz4, LZ4F_VERSION) ? out_of_memory : NULL;
     int64_t end = TDI_MIN((task + 1) * CHUNKS_PER_TASK, self->count);
     for (int64_t i = task * CHUNKS_PER_TASK; !failure && !self->failure && i < end; i++)
-        failure = meet_need(self, lz4, &self->needs[i], &spare);
+        failure = read_chunk(self, lz4, &self->reads[i], &spare);
     if (failure)
         self->failure = failure;
     LZ4F_freeDecompressionContext(lz4);
 }
 
-static int64_t chunk_around(const image *self, int64_t offset)
+static int64_t chunk_around(const snapshot *self, int64_t offset)
 {
     int64_t low = 0;
     for (int64_t high = self->chunks - 1; low < high;) {
         int64_t middle = high - (high - low) / 2;
-        if (self->marks[middle].full <= offset)
+        if (self->starts[middle].full <= offset)
             low = middle;
         else
             high = middle - 1;
@@ -118,21 +119,26 @@ static int64_t chunk_around(const image *self, int64_t offset)
     return low;
 }
 
-/* The wants are in order, apart, not empty, and within the image. Each chunk is expanded once. */
-static tdict_status expand(const image *self, const want *wants, size_t count,
+/* The ranges are sorted, disjoint, not empty, and within the native file. Each chunk is expanded
+ * once. */
+static tdict_status expand(const snapshot *self, const byte_range *ranges, size_t count,
                            const tdi_storage *target)
 {
-    TDI_BUFFER(needs);
+    TDI_BUFFER(reads);
     int64_t next = 0;
-    for (const want *it = wants; it != wants + count; it++) {
+    for (const byte_range *it = ranges; it != ranges + count; it++) {
         int64_t first = chunk_around(self, it->from),
                 last = chunk_around(self, it->from + it->size - 1);
         for (next = TDI_MAX(next, first); next <= last; next++)
-            tdi_buffer_append(&needs, &(need){next, it}, sizeof(need));
+            tdi_buffer_append(&reads, &(chunk_read){next, it}, sizeof(chunk_read));
     }
-    TDI_TRY(tdi_buffer_status(&needs));
-    expansion work = {self,   wants + count, (need *)needs.data, (int64_t)TDI_ITEMS(&needs, need),
-                      target, NULL};
+    TDI_TRY(tdi_buffer_status(&reads));
+    expansion work = {self,
+                      ranges + count,
+                      (chunk_read *)reads.data,
+                      (int64_t)TDI_ITEMS(&reads, chunk_read),
+                      target,
+                      NULL};
     tdi_parallel_for((work.count + CHUNKS_PER_TASK - 1) / CHUNKS_PER_TASK, run_task, &work);
     const char *failure = work.failure;
     if (failure == out_of_memory)
@@ -141,10 +147,10 @@ static tdict_status expand(const image *self, const want *wants, size_t count,
 }
 
 /* Thousands of non-tensor entries may share a chunk, and are asked for one by one. */
-static tdict_status expand_one(image *self, want wanted, const tdi_storage *target)
+static tdict_status expand_one(snapshot *self, byte_range wanted, const tdi_storage *target)
 {
     int64_t chunk = chunk_around(self, wanted.from);
-    int64_t start = self->marks[chunk].full, end = self->marks[chunk + 1].full;
+    int64_t start = self->starts[chunk].full, end = self->starts[chunk + 1].full;
     if (wanted.from + wanted.size > end)
         return expand(self, &wanted, 1, target);
     if (!self->recent || self->recent_chunk != chunk) {
@@ -152,7 +158,7 @@ static tdict_status expand_one(image *self, want wanted, const tdi_storage *targ
         TDI_AUTO_FREE char *whole = malloc((size_t)(end - start));
         if (!whole)
             return tdi_no_memory();
-        TDI_TRY(expand(self, &(want){start, end - start, whole}, 1, NULL));
+        TDI_TRY(expand(self, &(byte_range){start, end - start, whole}, 1, NULL));
         self->recent = TDI_TAKE(whole);
         self->recent_chunk = chunk;
     }
@@ -162,17 +168,17 @@ static tdict_status expand_one(image *self, want wanted, const tdi_storage *targ
 
 static tdict_status read_bytes(void *context, int64_t offset, int64_t size, tdi_storage **out)
 {
-    image *self = context;
+    snapshot *self = context;
     TDI_TRY(tdi_expansion_new(size, tdi_spills(self->reader, size), out));
     if (size)
-        TDI_TRY(expand_one(self, (want){offset, size, (*out)->base}, *out));
+        TDI_TRY(expand_one(self, (byte_range){offset, size, (*out)->base}, *out));
     tdi_reader_adopt(self->reader, *out);
     return TDICT_OK;
 }
 
-static void destroy_image(tdi_storage *storage)
+static void destroy_snapshot(tdi_storage *storage)
 {
-    free(((image *)storage)->recent);
+    free(((snapshot *)storage)->recent);
     free(storage);
 }
 
@@ -207,26 +213,27 @@ static tdict_status find_index(const tdi_storage *file, tdi_snapshot_tail *tail,
 
 static tdict_status read_index(tdi_reader *reader, tdi_storage **out)
 {
-    static const tdi_storage_ops ops = {.destroy = destroy_image, .load = refuse_to_load};
+    static const tdi_storage_ops ops = {.destroy = destroy_snapshot, .load = refuse_to_load};
     tdi_snapshot_tail tail;
     int64_t index;
     TDI_TRY(find_index(reader->file, &tail, &index));
-    TDI_TRY(tdi_reader_charge(reader, tail.chunks, sizeof(mark) + sizeof(need)));
-    image *self = malloc(sizeof *self + (tail.chunks + (size_t)1) * sizeof(mark));
+    TDI_TRY(tdi_reader_charge(reader, tail.chunks, sizeof(chunk_start) + sizeof(chunk_read)));
+    snapshot *self = malloc(sizeof *self + (tail.chunks + (size_t)1) * sizeof(chunk_start));
     if (!self)
         return tdi_no_memory();
-    *self = (image){{.fd = -1, .ops = &ops, .refs = 1}, reader, .chunks = tail.chunks};
+    *self = (snapshot){{.fd = -1, .ops = &ops, .refs = 1}, reader, .chunks = tail.chunks};
     *out = &self->storage;
     tdi_reader_adopt(reader, *out);
-    mark *at = self->marks;
-    *at = (mark){sizeof(tdi_snapshot_head), 0};
-    for (tdi_chunk_sizes sizes; at != self->marks + self->chunks; at++) {
-        memcpy(&sizes, reader->file->base + index + (size_t)(at - self->marks) * sizeof sizes,
+    chunk_start *at = self->starts;
+    *at = (chunk_start){sizeof(tdi_snapshot_head), 0};
+    for (tdi_chunk_sizes sizes; at != self->starts + self->chunks; at++) {
+        memcpy(&sizes, reader->file->base + index + (size_t)(at - self->starts) * sizeof sizes,
                sizeof sizes);
         if (!sizes.full || sizes.full > TDI_CHUNK_BYTES ||
             sizes.full / MOST_EXPANSION > sizes.stored)
             return tdi_damaged("a chunk of %u bytes cannot expand to %u", sizes.stored, sizes.full);
-        at[1] = (mark){(int64_t)((uint64_t)at->stored + sizes.stored), at->full + sizes.full};
+        at[1] =
+            (chunk_start){(int64_t)((uint64_t)at->stored + sizes.stored), at->full + sizes.full};
     }
     self->storage.size = at->full;
     if (at->stored != index - 2 * (int64_t)sizeof(uint32_t) ||
@@ -235,15 +242,15 @@ static tdict_status read_index(tdi_reader *reader, tdi_storage **out)
     return TDICT_OK;
 }
 
-static tdict_status verify_all(const image *self)
+static tdict_status verify_all(const snapshot *self)
 {
     enum { STEP_BYTES = 32 << 20 };
     TDI_AUTO_STORAGE tdi_storage *scratch = NULL;
     TDI_TRY(tdi_heap_new(TDI_MIN(self->storage.size, STEP_BYTES), false, &scratch));
     for (int64_t at = 0; at < self->storage.size; at += STEP_BYTES)
-        TDI_TRY(expand(self,
-                       &(want){at, TDI_MIN(self->storage.size - at, STEP_BYTES), scratch->base}, 1,
-                       NULL));
+        TDI_TRY(expand(
+            self, &(byte_range){at, TDI_MIN(self->storage.size - at, STEP_BYTES), scratch->base}, 1,
+            NULL));
     return TDICT_OK;
 }
 
@@ -267,36 +274,36 @@ tdict_status tdi_snapshot_check_dicts(const tdict *td)
 
 tdict_status tdi_snapshot_read(tdi_reader *reader, tdict **out)
 {
-    TDI_AUTO_STORAGE tdi_storage *stand_in = NULL;
+    TDI_AUTO_STORAGE tdi_storage *placeholder = NULL;
     TDI_AUTO_STORAGE tdi_storage *tree = NULL;
-    TDI_TRY(read_index(reader, &stand_in));
-    image *self = (image *)stand_in;
+    TDI_TRY(read_index(reader, &placeholder));
+    snapshot *self = (snapshot *)placeholder;
     tdi_header header;
-    TDI_TRY(expand_one(self, (want){0, sizeof header, (char *)&header}, NULL));
-    TDI_TRY(tdi_header_check(&header, stand_in->size));
+    TDI_TRY(expand_one(self, (byte_range){0, sizeof header, (char *)&header}, NULL));
+    TDI_TRY(tdi_header_check(&header, placeholder->size));
     if (header.tree_bytes > TDI_SNAPSHOT_TREE_BYTES)
         return tdi_too_much_structure();
     if (reader->opts.flags & TDICT_VERIFY)
         TDI_TRY(verify_all(self));
     TDI_TRY(read_bytes(self, sizeof header, (int64_t)header.tree_bytes, &tree));
-    reader->stand_in = tdi_storage_retain(stand_in);
-    TDI_TRY(tdi_tree_decode(&header, tree->base, stand_in, read_bytes, out));
+    reader->placeholder = tdi_storage_retain(placeholder);
+    TDI_TRY(tdi_tree_decode(&header, tree->base, placeholder, read_bytes, out));
     return tdi_snapshot_check_dicts(*out);
 }
 
 static int by_place(const void *left, const void *right)
 {
-    return TDI_ORDER(((const want *)left)->from, ((const want *)right)->from);
+    return TDI_ORDER(((const byte_range *)left)->from, ((const byte_range *)right)->from);
 }
 
 /* A range of rows of a row-major leaf is one run of bytes. */
-static tdict_status want_leaf(const tdi_item *item, tdi_storage *target, tdi_buffer *wants)
+static tdict_status add_leaf_range(const tdi_item *item, tdi_storage *target, tdi_buffer *ranges)
 {
     tdi_leaf leaf;
     TDI_TRY(tdi_leaf_of_entry(item->td, item->entry, &item->td->map, &leaf));
-    want wanted = {leaf.offset, item->bytes, target->base + item->offset};
-    tdi_buffer_append(wants, &wanted, item->bytes ? sizeof wanted : 0);
-    return tdi_buffer_status(wants);
+    byte_range wanted = {leaf.offset, item->bytes, target->base + item->offset};
+    tdi_buffer_append(ranges, &wanted, item->bytes ? sizeof wanted : 0);
+    return tdi_buffer_status(ranges);
 }
 
 static tdict_status bind_expanded(const tdi_item *item, tdi_storage *target, tdict *holder)
@@ -324,14 +331,14 @@ tdict_status tdi_snapshot_expand(tdi_reader *reader, const tdict *wanted, tdict 
         bytes += TDI_ROUND_UP(item->bytes, TDI_ALIGNMENT);
     }
     TDI_AUTO_STORAGE tdi_storage *target = NULL;
-    TDI_BUFFER(wants);
+    TDI_BUFFER(ranges);
     TDI_TRY(tdi_expansion_new(bytes, tdi_spills(reader, bytes), &target));
     TDI_EACH_LEAF(item, &before)
-    TDI_TRY(want_leaf(item, target, &wants));
-    if (wants.size) {
-        qsort(wants.data, TDI_ITEMS(&wants, want), sizeof(want), by_place);
-        TDI_TRY(
-            expand((image *)reader->stand_in, (want *)wants.data, TDI_ITEMS(&wants, want), target));
+    TDI_TRY(add_leaf_range(item, target, &ranges));
+    if (ranges.size) {
+        qsort(ranges.data, TDI_ITEMS(&ranges, byte_range), sizeof(byte_range), by_place);
+        TDI_TRY(expand((snapshot *)reader->placeholder, (byte_range *)ranges.data,
+                       TDI_ITEMS(&ranges, byte_range), target));
     }
     tdi_reader_adopt(reader, target);
     TDI_EACH_LEAF(item, &before)

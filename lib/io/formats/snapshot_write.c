@@ -18,7 +18,8 @@ enum {
     OWN_CHUNK_BYTES = 64 << 10
 };
 
-/* Checking the compressed bytes is the quicker, and the index guards their order. */
+/* Checksums of the compressed blocks are quicker than one of the content, and the index guards the
+ * chunks' order. */
 static const LZ4F_preferences_t preferences = {
     .frameInfo = {.blockSizeID = LZ4F_max64KB,
                   .blockMode = LZ4F_blockIndependent,
@@ -38,7 +39,7 @@ typedef struct packer {
     tdi_storage *gathered; /* a place for each chunk that is filling */
     size_t frame_room;
     batch filling, compressed;
-    bool last_is_open; /* to more small things */
+    bool last_is_open; /* the last chunk can take more small pieces */
     tdi_buffer index;
     /* A failure to write, which may have been on another thread. */
     tdict_status status;

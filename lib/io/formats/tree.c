@@ -120,8 +120,8 @@ static bool has_changed(const tdi_tree *self)
     return false;
 }
 
-/* After a failure the path is that of some file, in or under the level that is unfinished. After
- * success too the directory may be a level of another, which has begun to lose its old files. */
+/* After a failure the path names a file in or under the unfinished level. Check after success too:
+ * the directory may be a level of a larger dict, whose save has begun to remove its old files. */
 static tdict_status finish_save(const tdi_tree *self, bool *found)
 {
     char directory[PATH_MAX];
@@ -199,7 +199,7 @@ static tdict_status map_leaf(const tdi_tree *self, int directory, const char *na
     locate(self, within(self).text, &path);
     if (writes && (*out = tdi_find_file(path.text, &file, size, false)))
         return TDICT_OK;
-    /* The rest of the program needs some too, if only for malloc(). */
+    /* The rest of the program needs mappings too, if only for malloc(). */
     if (tdi_share_of_mappings() > 0.9)
         return tdi_fail(TDICT_E_NO_MEMORY,
                         "too many leaves to map one by one (vm.max_map_count); open some keys, or "
@@ -224,7 +224,7 @@ tdict_status tdi_tree_open_leaf(tdi_tree *self, int directory, const char *name,
     return TDICT_OK;
 }
 
-tdict_status tdi_tree_nothing(const tdi_tree *self, tdi_storage **out)
+tdict_status tdi_tree_empty_storage(const tdi_tree *self, tdi_storage **out)
 {
     if (self->zip) {
         *out = tdi_storage_retain(self->zip->file);

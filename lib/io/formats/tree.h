@@ -37,7 +37,7 @@ tdict_status tdi_tree_open_leaf(tdi_tree *self, int directory, const char *name,
                                 tdi_storage **held);
 
 /* Storage of no bytes. */
-tdict_status tdi_tree_nothing(const tdi_tree *self, tdi_storage **out);
+tdict_status tdi_tree_empty_storage(const tdi_tree *self, tdi_storage **out);
 
 /* One more than the highest number that is a name in the directory, and at least 1. */
 tdict_status tdi_tree_count_members(tdi_tree *self, int directory, size_t *count);

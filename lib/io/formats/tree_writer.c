@@ -17,7 +17,7 @@ static tdict_status creation_failure(const char *name)
     return tdi_fail_os(errno, "cannot create '%s'", name);
 }
 
-tdict_status tdi_branch_new(const tdi_branch *parent, const char *name, tdi_branch *out)
+tdict_status tdi_tree_dir_new(const tdi_tree_dir *parent, const char *name, tdi_tree_dir *out)
 {
     tdi_tree_writer *writer = out->writer = parent->writer;
     out->outer_path_size = writer->path.size;
@@ -29,7 +29,7 @@ tdict_status tdi_branch_new(const tdi_branch *parent, const char *name, tdi_bran
     return TDICT_OK;
 }
 
-void tdi_branch_close(tdi_branch *self)
+void tdi_tree_dir_close(tdi_tree_dir *self)
 {
     tdi_close_at(&self->fd);
     if (self->writer)
@@ -48,8 +48,8 @@ static tdict_status add_member(tdi_tree_writer *self, const char *name, int64_t 
     return tdi_zip_end_member(self->zip);
 }
 
-tdict_status tdi_branch_add_file(const tdi_branch *self, const char *name, int64_t size,
-                                 tdi_fill_fn *fill, const void *context)
+tdict_status tdi_tree_dir_add_file(const tdi_tree_dir *self, const char *name, int64_t size,
+                                   tdi_fill_fn *fill, const void *context)
 {
     tdi_tree_writer *writer = self->writer;
     if (writer->zip)
@@ -69,7 +69,7 @@ tdict_status tdi_branch_add_file(const tdi_branch *self, const char *name, int64
 }
 
 /* For a leaf whose file is elsewhere in the directory, as its key has changed. */
-static tdict_status link_file(const tdi_branch *self, const char *name, const char *new,
+static tdict_status link_file(const tdi_tree_dir *self, const char *name, const char *new,
                               const tdi_item *leaf, bool *linked)
 {
     tdi_tree_writer *writer = self->writer;
@@ -92,8 +92,8 @@ static tdict_status link_file(const tdi_branch *self, const char *name, const ch
     return tdi_file_note_link(&file->origin->id, new);
 }
 
-tdict_status tdi_branch_keep_file(const tdi_branch *self, const char *name, const tdi_item *leaf,
-                                  bool *kept)
+tdict_status tdi_tree_dir_keep_file(const tdi_tree_dir *self, const char *name,
+                                    const tdi_item *leaf, bool *kept)
 {
     const tdi_tree_writer *writer = self->writer;
     const tdi_storage *file = writer->temp ? tdi_file_of_leaf(leaf) : NULL;
@@ -111,7 +111,7 @@ tdict_status tdi_branch_keep_file(const tdi_branch *self, const char *name, cons
     return TDI_RETRY(mkdirat(self->fd, name, 0777)) ? creation_failure(name) : TDICT_OK;
 }
 
-tdict_status tdi_branch_finish(const tdi_branch *self)
+tdict_status tdi_tree_dir_finish(const tdi_tree_dir *self)
 {
     return self->writer->syncs_singly ? tdi_sync_directory(self->fd) : TDICT_OK;
 }
@@ -124,7 +124,7 @@ static void free_writer(tdi_tree_writer *self)
 }
 
 tdict_status tdi_write_tree_to_disk(const char *path, size_t entries, tdi_progress *progress,
-                                    tdi_grow_fn *grow, const void *context)
+                                    tdi_write_dir_fn *write_root, const void *context)
 {
     TDI_TEMP_DIR(temp);
     uint32_t flags = progress->opts->flags;
@@ -134,17 +134,18 @@ tdict_status tdi_write_tree_to_disk(const char *path, size_t entries, tdi_progre
     tdi_tree_writer self = {.progress = progress,
                             .temp = keeps_files ? &temp : NULL,
                             .syncs_singly = entries <= ENTRIES_SYNCED_SINGLY};
-    TDI_TRY(grow(&(tdi_branch){.writer = &self, .fd = temp.fd}, context));
+    TDI_TRY(write_root(&(tdi_tree_dir){.writer = &self, .fd = temp.fd}, context));
     if (!self.syncs_singly)
         TDI_TRY(tdi_sync_file_system(temp.fd));
     return tdi_temp_dir_publish(&temp);
 }
 
-tdict_status tdi_write_tree_to_zip(tdi_file_sink *file, tdi_grow_fn *grow, const void *context)
+tdict_status tdi_write_tree_to_zip(tdi_file_sink *file, tdi_write_dir_fn *write_root,
+                                   const void *context)
 {
     TDI_ZIP_WRITER(zip);
     TDI_CLEANUP(free_writer) tdi_tree_writer self = {.progress = file->sink.progress, .zip = &zip};
     TDI_TRY(tdi_zip_begin(&zip, file, self.progress->opts->flags & TDICT_DEFLATE));
-    TDI_TRY(grow(&(tdi_branch){.writer = &self, .fd = -1}, context));
+    TDI_TRY(write_root(&(tdi_tree_dir){.writer = &self, .fd = -1}, context));
     return tdi_zip_finish(&zip, tdi_name_of(""));
 }
