@@ -25,7 +25,7 @@ typedef struct control {
     tdi_header header; /* `total_bytes` and `data_offset` are those of each slot */
     _Alignas(TDI_APART) _Atomic uint64_t latest; /* version << SLOT_BITS | slot */
     atomic_int publications;                     /* a futex */
-    _Alignas(TDI_APART) _Atomic uint32_t writer; /* the writer id of one that is publishing, or 0 */
+    _Alignas(TDI_APART) _Atomic uint32_t writer; /* the id of the active writer, or 0 */
     _Atomic uint32_t slots;
 } control;
 
@@ -44,11 +44,11 @@ struct tdict_board {
 };
 
 /* The storage behind a reader's view. */
-typedef struct hold {
+typedef struct pinned_slot {
     tdi_storage storage;
     tdict_board *board;
     tdi_origin origin; /* its descriptor is the pin */
-} hold;
+} pinned_slot;
 
 static uint32_t slot_in(uint64_t latest)
 {
@@ -288,9 +288,9 @@ uint64_t tdict_board_version(const tdict_board *board)
     return board ? board->shared->latest >> SLOT_BITS : 0;
 }
 
-static void let_go(tdi_storage *storage)
+static void unpin(tdi_storage *storage)
 {
-    hold *self = (hold *)storage;
+    pinned_slot *self = (pinned_slot *)storage;
     /* The kernel orders our reads before the next write; this says so in terms of C11 too. */
     tdi_hold_forks();
     close(self->origin.fd);
@@ -312,7 +312,7 @@ static tdict_status pin_latest(const tdict_board *board, int *pin, uint64_t *lat
 
 tdict_status tdict_board_latest(tdict_board *board, tdict **out, uint64_t *version)
 {
-    static const tdi_storage_ops ops = {.destroy = let_go};
+    static const tdi_storage_ops ops = {.destroy = unpin};
     TDI_RESULT(out);
     TDI_REQUIRE(board);
     TDI_AUTO_CLOSE int pin = -1;
@@ -320,24 +320,24 @@ tdict_status tdict_board_latest(tdict_board *board, tdict **out, uint64_t *versi
     slot pinned;
     TDI_TRY(pin_latest(board, &pin, &latest));
     TDI_TRY(get_slot(board, slot_in(latest), false, &pinned));
-    hold *held = malloc(sizeof *held);
+    pinned_slot *held = malloc(sizeof *held);
     if (!held)
         return tdi_no_memory();
     tdi_ref_add(&board->refs, 1);
-    *held =
-        (hold){.storage = {.base = pinned.window->base,
-                           .mapping = pinned.window,
-                           .read_only = true,
-                           .shares_writes = true,
-                           .leased = true,
-                           .backing = TDICT_SHM,
-                           .fd = -1,
-                           .origin = &held->origin,
-                           .size = board->slot_bytes,
-                           .ops = &ops,
-                           .refs = 1},
-               .board = board,
-               .origin = {.fd = tdi_take_fd(&pin), .offset = slot_offset(board, slot_in(latest))}};
+    *held = (pinned_slot){
+        .storage = {.base = pinned.window->base,
+                    .mapping = pinned.window,
+                    .read_only = true,
+                    .shares_writes = true,
+                    .leased = true,
+                    .backing = TDICT_SHM,
+                    .fd = -1,
+                    .origin = &held->origin,
+                    .size = board->slot_bytes,
+                    .ops = &ops,
+                    .refs = 1},
+        .board = board,
+        .origin = {.fd = tdi_take_fd(&pin), .offset = slot_offset(board, slot_in(latest))}};
     TDI_AUTO_STORAGE tdi_storage *arena = &held->storage;
     TDI_TRY(tdi_arena_open(arena, out));
     if (version)

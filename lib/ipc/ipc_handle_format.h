@@ -11,7 +11,8 @@
  *             by value:      tdi_ipc_handle_traits, the elements
  *             by reference:  [tdi_ipc_handle_cells], offset, strides
  *   source  TDI_BY_VALUE; or TDI_BY_PATH, tdi_ipc_handle_file and a path; or TDI_BY_LAST_PATH; or
- * the position of a descriptor, and at its first use tdi_ipc_handle_file and a path. */
+ *           the position of a descriptor, and at its first use tdi_ipc_handle_file and a path
+ */
 #ifndef TDI_IPC_IPC_HANDLE_FORMAT_H
 #define TDI_IPC_IPC_HANDLE_FORMAT_H
 

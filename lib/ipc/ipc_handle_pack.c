@@ -113,7 +113,7 @@ static tdict_status put_source(tdict_ipc_handle *self, tdi_storage *storage, tdi
         put_file(self, self->last_by_path = storage, &now, path);
         return TDICT_OK;
     }
-    /* Better said here than by a receiver that cannot tell the sender. */
+    /* Fail here, since a receiver could not report this to the sender. */
     if (tdi_identify(AT_FDCWD, origin->path, &now) == TDICT_OK && now.inode == origin->id.inode &&
         now.size < storage->size)
         return tdi_fail(TDICT_E_STATE, "its file has been cut short since it was opened");
@@ -190,7 +190,7 @@ static tdict_status put_data(tdict_ipc_handle *self, const tdict *td, const tdi_
     return TDICT_OK;
 }
 
-/* It is all that gives a dict without leaves its backing. */
+/* A table's home storage is all that gives a dict without leaves its backing. */
 static tdict_status put_home(tdict_ipc_handle *self, tdi_storage *home)
 {
     bool by_value;
@@ -231,7 +231,7 @@ static tdict_status put_stack(tdict_ipc_handle *self, const tdict *stack)
     return TDICT_OK;
 }
 
-/* A few rows of a shuffled data set go without the rest of its order. */
+/* Only the picks in use are sent, so a few rows of a shuffled data set make a small handle. */
 static void put_picks(tdict_ipc_handle *self, const tdi_map *map)
 {
     const tdi_picks *picks = map->picks;
@@ -322,28 +322,28 @@ tdict_status tdict_ipc_handle_to_compare(const tdict *td, tdict_ipc_handle **out
     return new_ipc_handle(td, true, out);
 }
 
-const void *tdict_ipc_handle_bytes(const tdict_ipc_handle *ipc_handle, size_t *size)
+const void *tdict_ipc_handle_bytes(const tdict_ipc_handle *handle, size_t *size)
 {
     if (size)
-        *size = ipc_handle ? ipc_handle->bytes.size : 0;
-    return ipc_handle ? ipc_handle->bytes.data : NULL;
+        *size = handle ? handle->bytes.size : 0;
+    return handle ? handle->bytes.data : NULL;
 }
 
-const int *tdict_ipc_handle_fds(const tdict_ipc_handle *ipc_handle, size_t *count)
+const int *tdict_ipc_handle_fds(const tdict_ipc_handle *handle, size_t *count)
 {
     if (count)
-        *count = ipc_handle ? TDI_ITEMS(&ipc_handle->fds, int) : 0;
-    return ipc_handle ? (const int *)ipc_handle->fds.data : NULL;
+        *count = handle ? TDI_ITEMS(&handle->fds, int) : 0;
+    return handle ? (const int *)handle->fds.data : NULL;
 }
 
-void tdict_ipc_handle_release(tdict_ipc_handle *ipc_handle)
+void tdict_ipc_handle_release(tdict_ipc_handle *handle)
 {
-    if (!ipc_handle)
+    if (!handle)
         return;
-    for (size_t i = 0; i < TDI_ITEMS(&ipc_handle->owners, tdi_storage *); i++)
-        tdi_storage_drop(((tdi_storage **)ipc_handle->owners.data)[i], 1);
-    tdi_buffer_free(&ipc_handle->bytes);
-    tdi_buffer_free(&ipc_handle->fds);
-    tdi_buffer_free(&ipc_handle->owners);
-    free(ipc_handle);
+    for (size_t i = 0; i < TDI_ITEMS(&handle->owners, tdi_storage *); i++)
+        tdi_storage_drop(((tdi_storage **)handle->owners.data)[i], 1);
+    tdi_buffer_free(&handle->bytes);
+    tdi_buffer_free(&handle->fds);
+    tdi_buffer_free(&handle->owners);
+    free(handle);
 }

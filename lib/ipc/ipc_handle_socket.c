@@ -17,7 +17,7 @@ typedef struct head {
     uint64_t size, fd_count;
 } head;
 
-/* One that does not block could stop in the middle, with no way to go on. */
+/* A non-blocking socket could stop in the middle, with no way to go on. */
 static tdict_status check_socket(int socket)
 {
     TDI_TRY(tdi_socket_check(socket));

@@ -8,7 +8,7 @@
 
 typedef void entry_fn(void *context, const tdi_table *table, const tdi_entry *entry);
 
-/* In the order of the image. Only for sketches and layouts' own dicts, which have no maps. */
+/* In the order of the image. Only for skeletons and layouts' own dicts, which have no maps. */
 static void each_stored(const tdict *td, entry_fn *visit, void *context)
 {
     const tdict_list *children = tdi_children_to_read(td);
@@ -32,7 +32,7 @@ static void give_room(void *context, const tdi_table *table, const tdi_entry *en
         tdi_give_room(tdi_text_of(entry->storage), *(const tdi_text_room *)context);
 }
 
-static void survey(void *context, const tdi_table *table, const tdi_entry *entry)
+static void measure_entry(void *context, const tdi_table *table, const tdi_entry *entry)
 {
     tdi_layout *self = context;
     if (entry->field->kind == TDICT_NON_TENSOR) {
@@ -68,7 +68,7 @@ tdict_status tdi_layout_decode(const void *structure, size_t size, tdi_layout **
     TDI_TRY(tdi_heap_wrap(NULL, false, NULL, NULL, &self->window));
     TDI_TRY(tdi_tree_decode(&header, self->structure.data + sizeof header, self->window, NULL,
                             &self->td));
-    each_stored(self->td, survey, self);
+    each_stored(self->td, measure_entry, self);
     TDI_TRY(tdi_buffer_status(&self->stretches));
     *out = TDI_TAKE(self);
     return TDICT_OK;
@@ -118,7 +118,7 @@ const tdict *tdi_layout_over(tdi_layout *layout, char *image)
     return layout->td;
 }
 
-/* An image may be made over an earlier one, of which nothing must reach the receiver's cells. */
+/* The buffer may hold an earlier image, whose bytes must not reach the receiver's cells. */
 static void clear_cells(void *context, const tdi_table *table, const tdi_entry *entry)
 {
     (void)context, (void)table;
@@ -140,7 +140,7 @@ tdict_status tdi_layout_pack(tdi_layout *layout, char *image, const tdict *td, u
     return tdi_txn_commit(&txn);
 }
 
-/* A plan keeps addresses and copies of non-tensor values, so the window may move on. */
+/* A transaction keeps addresses and copies of non-tensor values, so the window may move on. */
 tdict_status tdi_layout_unpack(tdi_layout *layout, char *images, tdict *const *dicts, size_t count,
                                unsigned how)
 {

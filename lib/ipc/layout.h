@@ -18,7 +18,7 @@ static inline void tdi_text_room_widen(tdi_text_room *room, tdi_text_room other)
     room->per_element |= other.per_element;
 }
 
-/* Choose the cells of a text that has been surveyed, with at least that room. */
+/* Choose the cells of a text that has been measured, with at least that room. */
 static inline void tdi_give_room(tdi_text *text, tdi_text_room room)
 {
     text->per_element = text->per_element || room.per_element;
@@ -77,7 +77,7 @@ TDI_SHARED tdict_status tdi_layout_check(const tdi_layout *layout, const char *o
                                          const tdict *td);
 
 /* Add the key of the first leaf of `dtype` to the last error. */
-TDI_SHARED void tdi_layout_blame(const tdi_layout *layout, tdict_dtype dtype);
+TDI_SHARED void tdi_layout_add_key_to_error(const tdi_layout *layout, tdict_dtype dtype);
 
 /* A dict over `image`, borrowed until the layout is next used. */
 TDI_SHARED const tdict *tdi_layout_over(tdi_layout *layout, char *image);
@@ -88,8 +88,8 @@ enum { TDI_WITHOUT_TEXT = 1, TDI_DRY_RUN = 2 };
 TDI_SHARED tdict_status tdi_layout_pack(tdi_layout *layout, char *image, const tdict *td,
                                         unsigned how);
 
-/* Write images that lie side by side to dicts that match: to all of them, or to none. A rehearsal
- * only checks, and says nothing of non-tensor values. */
+/* Write images that lie side by side to dicts that match: to all of them, or to none. TDI_DRY_RUN
+ * only checks, and ignores non-tensor values. */
 TDI_SHARED tdict_status tdi_layout_unpack(tdi_layout *layout, char *images, tdict *const *dicts,
                                           size_t count, unsigned how);
 

@@ -1,4 +1,5 @@
-/* Holding a dict against a layout: quickly, to see if it is the same, or slowly, to say how not. */
+/* Comparing a dict with a layout: a quick test for equality, and a slow one that names the
+ * difference. */
 #include "dict/view/derive.h"
 #include "ipc/layout.h"
 #include "storage/forward.h"
@@ -12,7 +13,7 @@ typedef struct matching {
 } matching;
 
 /* A gap between the leaves of a view may be other rows, which a message must not overwrite. Even
- * real padding is too short if the leaf does not start on a line. */
+ * real padding is too short if the leaf does not start at a multiple of TDI_ALIGNMENT. */
 static bool is_padding(matching *self, int64_t offset)
 {
     const tdi_padding *known = self->storage->padding;
@@ -52,19 +53,19 @@ static bool same_cells(const tdi_text *a, const tdi_text *b)
 static bool same_text(matching *self, const tdi_entry *mine, const tdi_cursor *at,
                       const tdi_entry *entry)
 {
-    const tdi_text *planned = tdi_text_of(mine->storage), *text = tdi_text_of(entry->storage);
-    bool as_it_lies = text->arena && !entry->strides && text->count == planned->count &&
-                      same_cells(text, planned);
+    const tdi_text *expected = tdi_text_of(mine->storage), *text = tdi_text_of(entry->storage);
+    bool as_it_lies = text->arena && !entry->strides && text->count == expected->count &&
+                      same_cells(text, expected);
     if (as_it_lies)
-        expect_at(self, text->arena, text->storage.base - text->arena->base - planned->offset);
+        expect_at(self, text->arena, text->storage.base - text->arena->base - expected->offset);
     self->scattered |= !as_it_lies;
     tdi_leaf leaf;
     if (tdi_leaf_of_entry(at->td, entry, at->map, &leaf))
         return false;
-    tdi_text needed = {.count = planned->count, .per_element = text->per_element};
+    tdi_text needed = {.count = expected->count, .per_element = text->per_element};
     tdi_cells_measure(&needed, &leaf);
     tdi_give_room(&needed, self->room);
-    return same_cells(&needed, planned);
+    return same_cells(&needed, expected);
 }
 
 static bool same_name(const tdi_field *a, const tdi_field *b)
@@ -72,8 +73,8 @@ static bool same_name(const tdi_field *a, const tdi_field *b)
     return a == b || (a && b && a->hash == b->hash && tdi_same_name(a->name, b->name));
 }
 
-/* The layout takes over the fields of a dict that it is used with, so that next time their
- * addresses settle it. */
+/* The layout takes over the fields of a dict that it is used with, so that next time comparing
+ * addresses is enough. */
 static bool same_field(tdi_entry *mine, tdi_field *field)
 {
     if (TDI_LIKELY(mine->field == field))
@@ -205,13 +206,13 @@ static tdict_status check_slices(const char *owner, const tdi_cursor *model, con
         TDI_AUTO_DICT tdict *theirs = NULL;
         TDI_AUTO_DICT tdict *ours = NULL;
         for (int side = 0; side < 2; side++) {
-            const tdi_cursor *cut = sides[side];
+            const tdi_cursor *cursor = sides[side];
             TDI_MAP(whole);
             TDI_MAP(slice);
-            TDI_TRY(
-                tdi_map_widen(&whole, cut->pending ? cut->pending : &tdi_same, tdi_batch(cut->td)));
+            TDI_TRY(tdi_map_widen(&whole, cursor->pending ? cursor->pending : &tdi_same,
+                                  tdi_batch(cursor->td)));
             tdi_map_fix(&slice, &whole, dim, i);
-            TDI_TRY(tdi_derive(cut->td, &slice, TDI_AS_INDEX, side ? &ours : &theirs));
+            TDI_TRY(tdi_derive(cursor->td, &slice, TDI_AS_INDEX, side ? &ours : &theirs));
         }
         TDI_TRY(tdi_in_member(check_dict(owner, theirs, NULL, ours, NULL), i));
     }
@@ -259,7 +260,7 @@ static tdict_status find_dtype(const tdict *td, tdict_dtype dtype)
     return TDICT_OK;
 }
 
-void tdi_layout_blame(const tdi_layout *layout, tdict_dtype dtype)
+void tdi_layout_add_key_to_error(const tdi_layout *layout, tdict_dtype dtype)
 {
     find_dtype(layout->td, dtype);
 }

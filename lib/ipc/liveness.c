@@ -8,7 +8,7 @@
 
 #define FIRST_WRITER_ID_BYTE ((off_t)1 << 32)
 
-/* So many random writer ids are all taken only under a lock that is not one of ours. */
+/* If this many random writer ids are all taken, another program has locked the whole file. */
 enum { WRITER_ID_TRIES = 16 };
 
 static struct flock one_byte(short type, off_t at)
@@ -30,7 +30,7 @@ static bool take_lock(int fd, short type, off_t at)
     return TEMP_FAILURE_RETRY(fcntl(fd, F_OFD_SETLK, &range)) == 0;
 }
 
-/* When in doubt it is held, which costs room but tears nothing. */
+/* If the query fails, assume that the byte is locked. That wastes room but tears nothing. */
 static bool is_locked(int fd, off_t at)
 {
     struct flock range = one_byte(F_WRLCK, at);

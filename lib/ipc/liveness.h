@@ -1,13 +1,14 @@
-/* Telling the living from the dead, by locks on made-up bytes of a segment or file. The kernel
- * drops those when their holder dies, and they mean the same in every container and after a reboot,
- * which process ids do not. A stopped process still holds its own. */
+/* Telling whether another process is alive, by byte-range locks on a segment or file. The offsets
+ * are only names, and guard no data. The kernel drops the locks when their holder dies, and they
+ * mean the same in every container and after a reboot, which process ids do not. A stopped process
+ * still holds its own. */
 #ifndef TDI_IPC_LIVENESS_H
 #define TDI_IPC_LIVENESS_H
 
 #include "ipc/private_fd.h"
 
-/* A process signs what it has begun with its writer id, which is never 0. All zeros has none yet.
- */
+/* A process marks its unfinished writes with its writer id, which is never 0. A zeroed struct has
+ * no id yet. */
 typedef struct tdi_liveness {
     tdi_private_fd lock;
     uint32_t writer_id;

@@ -7,7 +7,7 @@
 
 #include <sys/types.h>
 
-/* All zeros is closed. It must not move while it is open. */
+/* A zeroed struct is closed. It must not move while it is open. */
 typedef struct tdi_private_fd {
     struct tdi_private_fd *next, **link;
     atomic_bool open;

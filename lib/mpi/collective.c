@@ -42,8 +42,8 @@ static tdict_status endpoint_of_whole(tdi_collective *call, const tdict *whole, 
     return TDICT_OK;
 }
 
-/* Non-tensor values that do not fit, and a new dict that cannot be made, show only now. If any rank
- * might have met with those, all hear how it went. */
+/* Two failures can show only after the transfer: non-tensor values that do not fit, and a new dict
+ * that cannot be made. If either is possible on any rank, a last handshake shares the result. */
 static tdict_status finish(tdi_collective *call, const result *wanted)
 {
     tdict_status status = tdi_endpoint_deliver(&call->part);
@@ -77,7 +77,7 @@ static tdict_status broadcast(tdict_mpi *mpi, tdi_mpi_header header, tdict *td,
         status = tdi_missing("td");
     TDI_TRY(tdi_collective_open(&call, status));
     TDI_TRY(TDI_MPI(MPI_Bcast, call.part.images, tdi_lines(call.layout->bytes), mpi->line,
-                    header.root, mpi->front));
+                    header.root, mpi->comm));
     return finish(&call, wanted);
 }
 
@@ -114,7 +114,7 @@ tdict_status tdict_mpi_publish(tdict_mpi *mpi, tdict_board *board, const tdict *
     return tdi_board_end(&write, status);
 }
 
-/* A rank's own image is moved by hand, since the part may well be a view of the whole. */
+/* A rank's own image is moved with memmove(), since the part may well be a view of the whole. */
 static void move_image(char *to, const char *from, const tdi_layout *layout)
 {
     if (to != from)
@@ -135,7 +135,7 @@ static tdict_status scatter(tdict_mpi *mpi, tdict *part, const tdict *whole, int
     TDI_TRY(tdi_collective_open(&call, status));
     int lines = tdi_lines(call.layout->bytes);
     TDI_TRY(TDI_MPI(MPI_Scatter, call.whole.images, lines, mpi->line,
-                    is_root ? MPI_IN_PLACE : call.part.images, lines, mpi->line, root, mpi->front));
+                    is_root ? MPI_IN_PLACE : call.part.images, lines, mpi->line, root, mpi->comm));
     if (is_root)
         move_image(call.part.images, tdi_endpoint_image(&call.whole, root), call.layout);
     return finish(&call, wanted);
@@ -163,9 +163,9 @@ static tdict_status gather_images(tdi_collective *call, tdict_status status)
         move_image(tdi_endpoint_image(&call->whole, mpi->rank), call->part.images, call->layout);
     if (call->header.call == TDI_ALL_GATHER)
         return TDI_MPI(MPI_Allgather, MPI_IN_PLACE, lines, mpi->line, call->whole.images, lines,
-                       mpi->line, mpi->front);
+                       mpi->line, mpi->comm);
     return TDI_MPI(MPI_Gather, call->whole.count ? MPI_IN_PLACE : call->part.images, lines,
-                   mpi->line, call->whole.images, lines, mpi->line, call->header.root, mpi->front);
+                   mpi->line, call->whole.images, lines, mpi->line, call->header.root, mpi->comm);
 }
 
 static tdict_status gather(tdict_mpi *mpi, tdi_mpi_header header, tdict *whole, tdict *part)

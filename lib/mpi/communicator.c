@@ -1,11 +1,11 @@
-/* The life of a handle. */
+/* Making and releasing a handle, and checking that MPI can be used. */
 #include "mpi/communicator.h"
 
 #include "base/random.h"
 
 #include <pthread.h>
 
-/* MPI seems to run in a child too. */
+/* MPI_Initialized() stays true in a forked child, which must not use MPI. */
 static bool forked_from_rank;
 
 static void note_fork(void)
@@ -88,8 +88,8 @@ static tdict_status duplicate(MPI_Comm comm, MPI_Comm *out)
 static tdict_status connect_ranks(tdict_mpi *self, MPI_Comm comm)
 {
     int *largest_tag, is_known;
-    TDI_TRY(duplicate(comm, &self->front));
-    TDI_TRY(duplicate(comm, &self->back));
+    TDI_TRY(duplicate(comm, &self->comm));
+    TDI_TRY(duplicate(comm, &self->transfer_comm));
     TDI_TRY(TDI_MPI(MPI_Comm_rank, comm, &self->rank));
     TDI_TRY(TDI_MPI(MPI_Comm_size, comm, &self->size));
     TDI_TRY(TDI_MPI(MPI_Type_contiguous, TDI_ALIGNMENT, MPI_BYTE, &self->line));
@@ -103,10 +103,10 @@ static void disconnect(tdict_mpi *self)
 {
     if (self->line != MPI_DATATYPE_NULL)
         MPI_Type_free(&self->line);
-    if (self->back != MPI_COMM_NULL)
-        MPI_Comm_free(&self->back);
-    if (self->front != MPI_COMM_NULL)
-        MPI_Comm_free(&self->front);
+    if (self->transfer_comm != MPI_COMM_NULL)
+        MPI_Comm_free(&self->transfer_comm);
+    if (self->comm != MPI_COMM_NULL)
+        MPI_Comm_free(&self->comm);
 }
 
 static void free_group(MPI_Group *group)
@@ -116,7 +116,7 @@ static void free_group(MPI_Group *group)
 }
 
 /* What other worlds, as after MPI_Comm_spawn(), call this process. It is above every rank. */
-static int64_t name_abroad(void)
+static int64_t name_in_other_worlds(void)
 {
     static _Atomic int64_t name;
     atomic_compare_exchange_strong(&name, &(int64_t){0},
@@ -128,9 +128,9 @@ static tdict_status name_processes(const tdict_mpi *self, int64_t *names)
 {
     TDI_CLEANUP(free_group) MPI_Group ours = MPI_GROUP_NULL;
     TDI_CLEANUP(free_group) MPI_Group world = MPI_GROUP_NULL;
-    int64_t own = name_abroad();
-    TDI_TRY(TDI_MPI(MPI_Allgather, &own, 1, MPI_INT64_T, names, 1, MPI_INT64_T, self->front));
-    TDI_TRY(TDI_MPI(MPI_Comm_group, self->front, &ours));
+    int64_t own = name_in_other_worlds();
+    TDI_TRY(TDI_MPI(MPI_Allgather, &own, 1, MPI_INT64_T, names, 1, MPI_INT64_T, self->comm));
+    TDI_TRY(TDI_MPI(MPI_Comm_group, self->comm, &ours));
     TDI_TRY(TDI_MPI(MPI_Comm_group, MPI_COMM_WORLD, &world));
     for (int rank = 0, in_world; rank < self->size; rank++) {
         TDI_TRY(TDI_MPI(MPI_Group_translate_ranks, ours, 1, &rank, world, &in_world));
@@ -148,7 +148,7 @@ static tdict_status allocate(const tdict_mpi *model, tdict_mpi **out)
     TDI_AUTO_FREE int64_t *processes = calloc((size_t)model->size, sizeof *processes);
     int first[] = {out ? model->size : model->rank,
                    self && headers && processes ? model->size : model->rank};
-    TDI_TRY(TDI_MPI(MPI_Allreduce, MPI_IN_PLACE, first, 2, MPI_INT, MPI_MIN, model->front));
+    TDI_TRY(TDI_MPI(MPI_Allreduce, MPI_IN_PLACE, first, 2, MPI_INT, MPI_MIN, model->comm));
     if (first[0] < model->size || !out)
         return tdi_fail(TDICT_E_ARG, "rank %d: 'out' is NULL", first[0]);
     if (first[1] < model->size || !self || !processes)
@@ -166,8 +166,10 @@ tdict_status tdict_mpi_new(MPI_Comm comm, tdict_mpi **out)
     if (out)
         *out = NULL;
     TDI_TRY(check_communicator(comm));
-    tdict_mpi model = {
-        .refs = 1, .front = MPI_COMM_NULL, .back = MPI_COMM_NULL, .line = MPI_DATATYPE_NULL};
+    tdict_mpi model = {.refs = 1,
+                       .comm = MPI_COMM_NULL,
+                       .transfer_comm = MPI_COMM_NULL,
+                       .line = MPI_DATATYPE_NULL};
     tdict_status status = connect_ranks(&model, comm);
     if (!status)
         status = allocate(&model, out);

@@ -23,9 +23,9 @@ typedef struct tdi_mpi_header {
 struct tdict_mpi {
     size_t refs;
     int rank, size, largest_tag;
-    MPI_Comm front; /* collectives, and the first message of a transfer, under the caller's tag */
-    MPI_Comm back;  /* the rest of a transfer, under tags of our own */
-    MPI_Datatype line;       /* images are counted in these, as MPI's counts are ints */
+    MPI_Comm comm; /* collectives, and the first message of a transfer, under the caller's tag */
+    MPI_Comm transfer_comm;  /* the rest of a transfer, under tags of our own */
+    MPI_Datatype line;       /* TDI_ALIGNMENT bytes: the unit of images, as counts are ints */
     tdi_mpi_header *headers; /* everyone's, from the last handshake */
     /* For each rank, a number that is the same in every handle: its rank in our world, if any. */
     int64_t *processes;

@@ -7,7 +7,7 @@
 #include <string.h>
 
 /* Put `layout` first, in place of the one at `position`, and return a new reference. */
-static tdi_layout *bring_forward(tdict_mpi *mpi, int position, tdi_layout *layout)
+static tdi_layout *move_to_front(tdict_mpi *mpi, int position, tdi_layout *layout)
 {
     if (mpi->layouts[position] != layout)
         tdi_layout_release(mpi->layouts[position]);
@@ -17,15 +17,15 @@ static tdi_layout *bring_forward(tdict_mpi *mpi, int position, tdi_layout *layou
     return tdi_layout_retain(layout);
 }
 
-/* Take over a layout that has just been made. A twin of one that is kept would only push others
- * out, so it gives way. */
+/* Take over a layout that has just been made. If an equal one is cached, use that instead, so that
+ * a duplicate evicts nothing. */
 static tdi_layout *keep(tdict_mpi *mpi, tdi_layout *made)
 {
-    tdi_layout *twin = tdi_known_layout(mpi, made->fingerprint);
-    if (!twin)
-        return bring_forward(mpi, TDI_KEPT_LAYOUTS - 1, made);
+    tdi_layout *equal = tdi_known_layout(mpi, made->fingerprint);
+    if (!equal)
+        return move_to_front(mpi, TDI_KEPT_LAYOUTS - 1, made);
     tdi_layout_release(made);
-    return twin;
+    return equal;
 }
 
 static tdict_status find_with_span(tdict_mpi *mpi, const tdict *td, tdi_text_room room,
@@ -33,7 +33,7 @@ static tdict_status find_with_span(tdict_mpi *mpi, const tdict *td, tdi_text_roo
 {
     for (int i = 0; i < TDI_KEPT_LAYOUTS && mpi->layouts[i]; i++) {
         if (tdi_layout_is_of(mpi->layouts[i], td, room, span)) {
-            *out = bring_forward(mpi, i, mpi->layouts[i]);
+            *out = move_to_front(mpi, i, mpi->layouts[i]);
             return TDICT_OK;
         }
     }
@@ -53,7 +53,7 @@ tdi_layout *tdi_known_layout(tdict_mpi *mpi, uint64_t fingerprint)
 {
     for (int i = 0; i < TDI_KEPT_LAYOUTS && mpi->layouts[i]; i++)
         if (mpi->layouts[i]->fingerprint == fingerprint)
-            return bring_forward(mpi, i, mpi->layouts[i]);
+            return move_to_front(mpi, i, mpi->layouts[i]);
     return NULL;
 }
 
@@ -148,7 +148,7 @@ static tdict_status match_dicts(tdi_endpoint *endpoint, int owner, size_t matche
     return TDICT_OK;
 }
 
-static tdict_status stage(tdi_endpoint *endpoint)
+static tdict_status open_in_buffer(tdi_endpoint *endpoint)
 {
     TDI_TRY(tdi_borrow_buffer(endpoint->mpi, (int64_t)endpoint->count * endpoint->layout->bytes,
                               &endpoint->buffer));
@@ -164,7 +164,8 @@ static tdict_status stage(tdi_endpoint *endpoint)
     return TDICT_OK;
 }
 
-/* A read-only dict is left to the rehearsal, which names a key. Arithmetic needs its alignment. */
+/* A read-only dict goes through a buffer, so that the dry run's error names a key. Arithmetic needs
+ * its alignment. */
 static bool is_usable(const tdi_span *span, unsigned role)
 {
     return span->image && !(role & TDI_RECEIVES && span->storage->read_only) &&
@@ -179,7 +180,7 @@ static tdict_status open_endpoint(tdi_endpoint *endpoint, int owner, size_t matc
                           endpoint->layout->bytes);
     if (status || !is_usable(&endpoint->span, endpoint->role)) {
         endpoint->span = (tdi_span){0};
-        return status ? status : stage(endpoint);
+        return status ? status : open_in_buffer(endpoint);
     }
     endpoint->images = endpoint->span.image;
     tdi_storage_retain(endpoint->span.storage);

@@ -22,12 +22,13 @@ static const char *call_name(const tdi_mpi_header *header, char room[static 64])
     return room;
 }
 
-/* Without blocking, as a rank may need one of our requests to finish before it can come. */
+/* Without blocking, as another rank may need one of our requests to finish before it reaches this
+ * call. */
 static tdict_status exchange(tdict_mpi *mpi, const tdi_mpi_header *header)
 {
     MPI_Request request;
     TDI_TRY(TDI_MPI(MPI_Iallgather, header, sizeof *header, MPI_BYTE, mpi->headers, sizeof *header,
-                    MPI_BYTE, mpi->front, &request));
+                    MPI_BYTE, mpi->comm, &request));
     for (int done = 0; !done;) {
         tdi_advance_requests(mpi);
         TDI_TRY(TDI_MPI(MPI_Test, &request, &done, MPI_STATUS_IGNORE));
@@ -46,7 +47,7 @@ tdict_status tdi_handshake(tdict_mpi *mpi, tdi_mpi_header header, tdict_status s
     for (int rank = 0; rank < mpi->size; rank++) {
         if (!all[rank].status)
             continue;
-        TDI_TRY(TDI_MPI(MPI_Bcast, reason, sizeof reason, MPI_CHAR, rank, mpi->front));
+        TDI_TRY(TDI_MPI(MPI_Bcast, reason, sizeof reason, MPI_CHAR, rank, mpi->comm));
         return tdi_fail((tdict_status)all[rank].status, "rank %d: %s", rank, reason);
     }
     for (int rank = 1; rank < mpi->size; rank++)
@@ -57,7 +58,8 @@ tdict_status tdi_handshake(tdict_mpi *mpi, tdi_mpi_header header, tdict_status s
     return status;
 }
 
-static tdict_status meet_with(tdi_collective *self, const tdi_layout *layout, tdict_status status)
+static tdict_status handshake_with(tdi_collective *self, const tdi_layout *layout,
+                                   tdict_status status)
 {
     tdi_mpi_header header = self->header;
     if (layout) {
@@ -86,7 +88,7 @@ static tdict_status open_the_rest(tdi_collective *self, tdi_layout *layout, int 
     return self->get_ready ? self->get_ready(self) : TDICT_OK;
 }
 
-static tdict_status open_hopefully(tdi_collective *self)
+static tdict_status open_in_own_layout(tdi_collective *self)
 {
     tdi_endpoint *first = self->whole.role & TDI_SENDS ? &self->whole : &self->part;
     if (!first->dicts)
@@ -116,11 +118,11 @@ static tdict_status widen(tdi_collective *self, int leader, tdi_layout **layout)
         tdi_layout_release(TDI_TAKE(*layout));
         status = tdi_find_layout(self->mpi, self->part.dicts[0], room, layout);
     }
-    return meet_with(self, *layout, status);
+    return handshake_with(self, *layout, status);
 }
 
-/* Leave in `layout`, which only the leader has, the one that it last offered. Failing to learn it
- * is told apart in `learned`, as the others do not know of that yet. */
+/* Give every rank the layout in the leader's last header. On entry only the leader has `*layout`. A
+ * failure to decode it goes in `learned`, as the other ranks do not know of that yet. */
 static tdict_status fetch(tdi_collective *self, int leader, tdi_layout **layout,
                           tdict_status *learned)
 {
@@ -129,13 +131,13 @@ static tdict_status fetch(tdi_collective *self, int leader, tdi_layout **layout,
     TDI_AUTO_STORAGE tdi_storage *copy = NULL;
     if (!*layout)
         *layout = tdi_known_layout(mpi, wanted.fingerprint);
-    TDI_TRY(meet_with(self, *layout,
-                      *layout ? TDICT_OK : tdi_heap_new(wanted.structure_bytes, false, &copy)));
+    TDI_TRY(handshake_with(
+        self, *layout, *layout ? TDICT_OK : tdi_heap_new(wanted.structure_bytes, false, &copy)));
     if (tdi_all_have_layout(mpi, wanted.fingerprint))
         return TDICT_OK;
     /* Those that have it receive the same bytes over it. */
     TDI_TRY(TDI_MPI(MPI_Bcast, *layout ? (*layout)->structure.data : copy->base,
-                    (int)wanted.structure_bytes, MPI_BYTE, leader, mpi->front));
+                    (int)wanted.structure_bytes, MPI_BYTE, leader, mpi->comm));
     if (!*layout)
         *learned = tdi_learn_layout(mpi, copy, wanted.structure_bytes, layout);
     return TDICT_OK;
@@ -160,15 +162,15 @@ static tdict_status follow_leader(tdi_collective *self)
     TDI_TRY(fetch(self, leader, &layout, &status));
     close_unless_in(&self->part, layout);
     close_unless_in(&self->whole, layout);
-    return meet_with(self, NULL, status ? status : open_the_rest(self, layout, leader));
+    return handshake_with(self, NULL, status ? status : open_the_rest(self, layout, leader));
 }
 
 tdict_status tdi_collective_open(tdi_collective *self, tdict_status status)
 {
     self->part.mpi = self->whole.mpi = self->mpi;
     if (!status)
-        status = open_hopefully(self);
-    TDI_TRY(meet_with(self, self->layout, status));
+        status = open_in_own_layout(self);
+    TDI_TRY(handshake_with(self, self->layout, status));
     for (int rank = 0; rank < self->mpi->size; rank++)
         self->anyone_clones |= self->mpi->headers[rank].clones;
     return self->layout && tdi_all_have_layout(self->mpi, self->layout->fingerprint)

@@ -30,7 +30,7 @@ static tdict_status find_difference(tdict_mpi *mpi, const tdi_buffer *terms)
     TDI_AUTO_FREE char *copy = mpi->rank ? malloc((size_t)bytes) : NULL;
     char *first = mpi->rank ? copy : terms->data;
     TDI_TRY(tdi_handshake(mpi, stepping, first ? TDICT_OK : tdi_no_memory()));
-    TDI_TRY(TDI_MPI(MPI_Bcast, first, (int)bytes, MPI_CHAR, 0, mpi->front));
+    TDI_TRY(TDI_MPI(MPI_Bcast, first, (int)bytes, MPI_CHAR, 0, mpi->comm));
     return tdi_handshake(mpi, stepping, first ? compare_terms(terms->data, first) : TDICT_OK);
 }
 

@@ -76,7 +76,7 @@ tdict_status tdi_all_reduce(tdict_mpi *mpi, char *values, int64_t count, tdict_d
         TDI_TRY(TDI_MPI(MPI_Allreduce, MPI_IN_PLACE,
                         values + done * (int64_t)tdict_dtype_size(dtype),
                         (int)TDI_MIN(count - done, MOST_AT_ONCE), datatype_of(dtype),
-                        operation_of(dtype, reduction), mpi->front));
+                        operation_of(dtype, reduction), mpi->comm));
     if (reduction == TDICT_REDUCE_MEAN)
         divide(values, count, dtype, mpi->size);
     return TDICT_OK;
@@ -92,14 +92,14 @@ static int64_t count_of(const tdi_stretch *stretch)
     return stretch->bytes / (int64_t)tdict_dtype_size(real_dtype(stretch->dtype));
 }
 
-typedef struct load {
+typedef struct carrier_use {
     int64_t count;
     const tdi_stretch *in_place; /* or NULL */
-} load;
+} carrier_use;
 
-static load load_of(const tdi_layout *layout, tdict_dtype carrier)
+static carrier_use use_of(const tdi_layout *layout, tdict_dtype carrier)
 {
-    load it = {0};
+    carrier_use it = {0};
     EACH_STRETCH (stretch, layout) {
         if (carrier_of(stretch->dtype) != carrier || !stretch->bytes)
             continue;
@@ -126,19 +126,20 @@ static tdict_status get_ready(tdi_collective *call)
     int64_t bytes = 0;
     EACH_STRETCH (stretch, call->layout) {
         if (check_dtype(stretch->dtype, (tdict_reduction)call->header.reduction)) {
-            tdi_layout_blame(call->layout, stretch->dtype);
+            tdi_layout_add_key_to_error(call->layout, stretch->dtype);
             return TDICT_E_DTYPE;
         }
     }
     for (size_t i = 0; i < TDI_COUNT(carriers); i++) {
-        load it = load_of(call->layout, carriers[i]);
+        carrier_use it = use_of(call->layout, carriers[i]);
         bytes = TDI_MAX(bytes, it.in_place ? 0 : it.count * (int64_t)tdict_dtype_size(carriers[i]));
     }
     tdi_return_buffer(call->mpi, TDI_TAKE(*buffer));
     return bytes ? tdi_borrow_buffer(call->mpi, bytes, buffer) : TDICT_OK;
 }
 
-static void shuttle(const tdi_collective *call, tdict_dtype carrier, char *buffer, bool back)
+static void convert_stretches(const tdi_collective *call, tdict_dtype carrier, char *buffer,
+                              bool back)
 {
     EACH_STRETCH (stretch, call->layout) {
         if (carrier_of(stretch->dtype) != carrier)
@@ -156,16 +157,16 @@ static void shuttle(const tdi_collective *call, tdict_dtype carrier, char *buffe
 static tdict_status reduce_images(const tdi_collective *call, const tdi_storage *buffer)
 {
     for (size_t i = 0; i < TDI_COUNT(carriers); i++) {
-        load it = load_of(call->layout, carriers[i]);
+        carrier_use it = use_of(call->layout, carriers[i]);
         if (!it.count)
             continue;
         char *values = it.in_place ? call->part.images + it.in_place->offset : buffer->base;
         if (!it.in_place)
-            shuttle(call, carriers[i], values, false);
+            convert_stretches(call, carriers[i], values, false);
         TDI_TRY(tdi_all_reduce(call->mpi, values, it.count, carriers[i],
                                (tdict_reduction)call->header.reduction));
         if (!it.in_place)
-            shuttle(call, carriers[i], values, true);
+            convert_stretches(call, carriers[i], values, true);
     }
     return tdi_endpoint_deliver(&call->part);
 }

@@ -1,8 +1,8 @@
-/* The life of a request: starting it, taking its steps, waiting for it and letting it go. */
+/* Starting a request, advancing it, waiting for it and releasing it. */
 #include "base/wait.h"
 #include "mpi/transfer.h"
 
-static void let_go_of_memory(tdict_mpi_request *self)
+static void release_memory(tdict_mpi_request *self)
 {
     tdi_endpoint_close(&self->endpoint);
     tdi_storage_drop(TDI_TAKE(self->scratch), 1);
@@ -21,7 +21,7 @@ static void destroy(tdict_mpi_request *self)
 {
     if (has_messages_out(self) && tdi_mpi_is_live(self->mpi))
         return;
-    let_go_of_memory(self);
+    release_memory(self);
     tdict_release(self->td);
     free(self);
 }
@@ -70,7 +70,7 @@ void tdi_advance_requests(tdict_mpi *mpi)
         if (self->released)
             destroy(self);
         else if (!has_messages_out(self))
-            let_go_of_memory(self);
+            release_memory(self);
     }
 }
 
@@ -163,7 +163,8 @@ static bool is_listed(const tdict_mpi_request *self)
     return listed;
 }
 
-/* Too late, if a send has met it already. The next advance completes it either way. */
+/* Cancelling has no effect if a send has matched the receive already. The next advance completes
+ * the request either way. */
 static void cancel(tdict_mpi_request *self)
 {
     MPI_Status outcome;

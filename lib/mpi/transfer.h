@@ -4,7 +4,7 @@
 
 #include "mpi/communicator.h"
 
-enum { NOTICE, IMAGE, STRUCTURE, VERDICT, MESSAGES };
+enum { NOTICE, IMAGE, STRUCTURE, REPLY, MESSAGES };
 
 typedef struct notice {
     int32_t status, transfer_id;
@@ -12,11 +12,11 @@ typedef struct notice {
     int64_t image_bytes, structure_bytes;
 } notice;
 
-typedef struct verdict {
+typedef struct transfer_reply {
     int32_t status;
     int32_t wants_structure;
     char reason[TDI_ROUND_UP(TDI_REASON_BYTES, TDI_ALIGNMENT)];
-} verdict;
+} transfer_reply;
 
 typedef tdict_status step_fn(tdict_mpi_request *self);
 
@@ -36,8 +36,8 @@ struct tdict_mpi_request {
     tdi_endpoint endpoint;
     tdi_storage *scratch; /* for a structure, or an image that is refused */
     notice notice;
-    verdict answer;  /* as a sender receives it */
-    verdict outcome; /* the first failure */
+    transfer_reply reply;   /* as a sender receives it */
+    transfer_reply outcome; /* the first failure */
 };
 
 /* These post the first messages, and choose the first step. */
@@ -47,7 +47,7 @@ tdict_status tdi_start_receiving(tdict_mpi_request *self);
 /* Keep the first failure, with this thread's message, as the outcome. */
 void tdi_note_failure(tdict_mpi_request *self, tdict_status status);
 
-/* Whether it is a receive that no send has met. */
+/* Whether it is a receive that no send has matched. */
 bool tdi_awaits_notice(const tdict_mpi_request *self);
 
 /* The last step. */

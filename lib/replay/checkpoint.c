@@ -15,7 +15,7 @@ static tdict_status copy_run(const tdict_replay *from, tdict_replay *to, int64_t
     return first < end ? tdi_ring_peek(from, &rows, to->data, &rows, false) : TDICT_OK;
 }
 
-/* Only those that are whole. The copy's stamps are the ones from before its rows were read. */
+/* Only whole rows are copied. The copy's stamps are the ones from before its rows were read. */
 static tdict_status copy_rows(const tdict_replay *from, tdict_replay *to, int64_t first,
                               int64_t count)
 {
@@ -45,7 +45,7 @@ static tdict_status erase_row(tdict_replay *ring, int64_t slot)
     return tdi_txn_commit(&txn);
 }
 
-static tdict_status vouch_for_row(const tdict_replay *from, tdict_replay *to, int64_t slot)
+static tdict_status verify_row(const tdict_replay *from, tdict_replay *to, int64_t slot)
 {
     for (int tries = 0; to->stamps[slot] && !tdi_still_holds(from, slot, to->stamps[slot]);
          tries++) {
@@ -54,7 +54,7 @@ static tdict_status vouch_for_row(const tdict_replay *from, tdict_replay *to, in
             TDI_TRY(copy_rows(from, to, slot, 1));
     }
     if (to->stamps[slot])
-        tdi_recovery_sum_rows(to, slot, tdi_tag_in(to->stamps[slot]), 1);
+        tdi_recovery_checksum_rows(to, slot, tdi_tag_in(to->stamps[slot]), 1);
     return TDICT_OK;
 }
 
@@ -90,7 +90,7 @@ static tdict_status copy_ring(const tdict_replay *from, const tdict_place *place
         report(saving, from, first, size);
         TDI_TRY(copy_rows(from, to, first, count));
         for (int64_t slot = first; slot < first + count; slot++)
-            TDI_TRY(vouch_for_row(from, to, slot));
+            TDI_TRY(verify_row(from, to, slot));
     }
     /* Only now, so that the cursor is past every id that was copied. */
     to->control->cursor = cursor_of_copy(from, to, size);

@@ -2,7 +2,7 @@
 
 #include "base/random.h"
 
-/* Random tries give way to a look at every slot once they have cost about as much. */
+/* After enough random misses to cost about as much, every slot is scanned. */
 enum { FEWEST_MISSES = 64, SLOTS_PER_MISS = 16 };
 
 /* Fill in the unit that ends at `slot`, if all of it is there. */
@@ -29,8 +29,8 @@ static bool take_unit(const tdi_draw *self, int64_t unit, int64_t slot)
     return false;
 }
 
-/* Whether there is anything to draw. It uses `unit` for scratch. */
-static bool survey(tdi_draw *self, int64_t unit, int64_t size)
+/* Scan the slots, and return whether there is anything to draw. It uses `unit` for scratch. */
+static bool scan_slots(tdi_draw *self, int64_t unit, int64_t size)
 {
     bool prioritized = self->sampler == TDICT_SAMPLE_PRIORITIZED, found = false;
     self->misses = 0;
@@ -57,24 +57,24 @@ static int64_t try_a_slot(tdi_draw *self, int64_t size)
     return slot;
 }
 
-/* A second survey for one unit means that writers are too quick, and that is the caller's to time.
- */
+/* If one unit needs a second scan, writers are too quick. Fail, so that the caller's timeout
+ * applies. */
 static bool draw_unit(tdi_draw *self, int64_t unit)
 {
     int64_t size = tdict_replay_size(self->ring);
-    for (bool measured = false;;) {
+    for (bool scanned = false;;) {
         int64_t slot = try_a_slot(self, size);
         if (slot >= 0 && take_unit(self, unit, slot))
             return true;
         if (++self->misses < FEWEST_MISSES + size / SLOTS_PER_MISS)
             continue;
-        if (measured || !survey(self, unit, size))
+        if (scanned || !scan_slots(self, unit, size))
             return false;
-        measured = true;
+        scanned = true;
     }
 }
 
-/* First tries for all, apart from the looks at their stamps, so that the cache misses overlap. */
+/* Draw a slot for every unit before reading any stamp, so that the cache misses overlap. */
 static int64_t draw_independent(tdi_draw *self, int64_t size)
 {
     tdict_replay *ring = self->ring;

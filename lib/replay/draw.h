@@ -14,8 +14,8 @@ typedef struct tdi_draw {
     int64_t *slots;   /* for each row */
     uint64_t *stamps; /* that it had when drawn: whole ones */
     int64_t epoch;
-    int64_t misses;  /* random tries that found nothing, since the last survey */
-    tdi_buffer ends; /* the last slot of every unit there is, if a survey was needed */
+    int64_t misses;  /* random tries that found nothing, since the last scan */
+    tdi_buffer ends; /* the last slot of every unit there is, if a scan was needed */
 } tdi_draw;
 
 /* Draw a whole sample, and return how many units that is: 0 if there is nothing to draw. */

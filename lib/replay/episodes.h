@@ -48,8 +48,8 @@ typedef struct tdi_episodes {
     uint32_t writer_id; /* of the process that filled it */
 } tdi_episodes;
 
-/* Link rows that the caller has claimed and written, with ids from `id` and no wrap-around. They
- * are those of its call from row `first` on. */
+/* Link rows that the caller has claimed and written, with ids from `id` and no wrap-around. `first`
+ * is the first one's position among the rows that the call adds. */
 tdict_status tdi_episodes_link(tdi_episodes *self, const tdi_writer *writer, int64_t first,
                                int64_t id, int64_t count);
 

@@ -1,6 +1,6 @@
-/* Batches are numbered on through the epochs, and a task's command is such a number. A worker works
- * out its rows from that alone, and fetches them into that number's place in a ring of prefetch
- * slots. */
+/* The data loader. Batches are numbered consecutively across epochs, and a task's command is a
+ * batch number. A worker works out its rows from that alone, and fetches them into that number's
+ * place in a ring of prefetch slots. */
 #include "base/opts.h"
 #include "base/random.h"
 #include "dict/backing/extents.h"
@@ -23,20 +23,20 @@ typedef struct prefetch_slot {
 
 struct tdict_loader {
     tdict_loader_opts opts;
-    tdict *data, *all_prefetch_slots;
+    tdict *data, *all_slots;
     int64_t rows, batch_rows, length;
     bool exceeds_memory;
     tdi_picks *picks; /* each worker's own */
     tdict_pool *pool;
     int64_t next;       /* the batch to hand out */
-    bool ends_an_epoch; /* but NULL comes first */
-    int prefetch_slot_count;
-    prefetch_slot prefetch_slots[];
+    bool ends_an_epoch; /* but first return NULL, to end the epoch */
+    int slot_count;
+    prefetch_slot slots[];
 };
 
-static prefetch_slot *prefetch_slot_for(tdict_loader *self, int64_t batch)
+static prefetch_slot *slot_for(tdict_loader *self, int64_t batch)
 {
-    return &self->prefetch_slots[batch % self->prefetch_slot_count];
+    return &self->slots[batch % self->slot_count];
 }
 
 static int64_t rows_in(const tdict_loader *self, int64_t batch)
@@ -46,8 +46,7 @@ static int64_t rows_in(const tdict_loader *self, int64_t batch)
 
 static tdict_status view_batch(tdict_loader *self, int64_t batch, tdict **out)
 {
-    return tdict_index(prefetch_slot_for(self, batch)->rows, TDICT_RANGE(0, rows_in(self, batch)),
-                       out);
+    return tdict_index(slot_for(self, batch)->rows, TDICT_RANGE(0, rows_in(self, batch)), out);
 }
 
 static void choose_rows(const tdict_loader *self, int64_t batch, tdi_map *map)
@@ -96,48 +95,48 @@ static tdict_status fetch(tdict_task *task)
 static tdict_status prepare_worker(tdict_task *task)
 {
     const tdict_loader *self = task->context;
-    return tdict_populate(self->all_prefetch_slots);
+    return tdict_populate(self->all_slots);
 }
 
-static void tell_of_fork(tdict_fork_stage stage, void *context)
+static void notify_fork(tdict_fork_stage stage, void *context)
 {
     const tdict_loader *self = context;
     if (self->opts.at_fork)
         self->opts.at_fork(stage, self->opts.context);
 }
 
-static tdict_status make_prefetch_slots(tdict_loader *self)
+static tdict_status make_slots(tdict_loader *self)
 {
     tdi_dims batch;
     TDI_TRY(tdi_dims_join(&batch, tdi_batch(self->data), TDICT_NO_DIMS));
-    batch.size[0] = self->prefetch_slot_count * self->batch_rows;
+    batch.size[0] = self->slot_count * self->batch_rows;
     /* Under its own batch size a lazy stack would stay lazy, each row with its member's keys. */
     batch.size[0] += batch.size[0] == self->rows;
-    TDI_TRY(tdict_empty_like(self->data, tdi_dims_shape(&batch), TDICT_IN_SHM(NULL),
-                             &self->all_prefetch_slots));
-    for (int64_t i = 0; i < self->prefetch_slot_count; i++)
-        TDI_TRY(tdict_index(self->all_prefetch_slots,
+    TDI_TRY(
+        tdict_empty_like(self->data, tdi_dims_shape(&batch), TDICT_IN_SHM(NULL), &self->all_slots));
+    for (int64_t i = 0; i < self->slot_count; i++)
+        TDI_TRY(tdict_index(self->all_slots,
                             TDICT_RANGE(i * self->batch_rows, (i + 1) * self->batch_rows),
-                            &self->prefetch_slots[i].rows));
-    return tdict_populate(self->all_prefetch_slots);
+                            &self->slots[i].rows));
+    return tdict_populate(self->all_slots);
 }
 
-/* The caller holds no batch now, so every prefetch slot may be filled: the next batch's, and those
- * after it that go on being fetched while the caller has that one. */
-static tdict_status give_out_work(tdict_loader *self, tdi_waiter *waiter)
+/* The caller holds no batch now, so every slot may be filled: one with the next batch, and the
+ * others with later batches, which go on being fetched while the caller uses that one. */
+static tdict_status send_tasks(tdict_loader *self, tdi_waiter *waiter)
 {
     int worker = 0;
-    for (int64_t batch = self->next; self->length && batch < self->next + self->prefetch_slot_count;
+    for (int64_t batch = self->next; self->length && batch < self->next + self->slot_count;
          batch++) {
-        prefetch_slot *it = prefetch_slot_for(self, batch);
+        prefetch_slot *it = slot_for(self, batch);
         if (it->batch == batch || it->worker != NONE)
             continue;
         while (worker < self->opts.workers && (tdict_pool_is_busy(self->pool, worker) ||
-                                               self->pool->members[worker].life == TDI_DIED))
+                                               self->pool->members[worker].state == TDI_DIED))
             worker++;
         if (worker == self->opts.workers)
             break;
-        if (self->pool->members[worker].life == TDI_DEAD)
+        if (self->pool->members[worker].state == TDI_DEAD)
             TDI_TRY(tdi_pool_replace(self->pool, worker, waiter));
         TDI_TRY(tdict_pool_send(self->pool, worker, batch));
         free(TDI_TAKE(it->error));
@@ -156,8 +155,7 @@ static tdict_status collect(tdict_loader *self, tdi_waiter *waiter)
         worker = self->pool->failure.worker;
     else
         TDI_TRY(status);
-    for (prefetch_slot *it = self->prefetch_slots;
-         it < self->prefetch_slots + self->prefetch_slot_count; it++) {
+    for (prefetch_slot *it = self->slots; it < self->slots + self->slot_count; it++) {
         if (it->worker != worker)
             continue;
         it->worker = NONE;
@@ -194,12 +192,12 @@ static tdict_status start(tdict_loader *self, const tdict *data, int64_t batch_r
                    (self->rows % batch_rows && !(self->opts.flags & TDICT_DROP_LAST));
     self->exceeds_memory = tdi_exceeds_memory(data);
     TDI_TRY(tdi_picks_new(self->batch_rows, 1, &self->picks));
-    TDI_TRY(make_prefetch_slots(self));
+    TDI_TRY(make_slots(self));
     TDI_TRY(
         tdict_pool_new(TDICT_OPTS(tdict_pool_opts, .workers = self->opts.workers, .run = fetch,
-                                  .init = prepare_worker, .context = self, .at_fork = tell_of_fork),
+                                  .init = prepare_worker, .context = self, .at_fork = notify_fork),
                        timeout, &self->pool));
-    return give_out_work(self, TDI_WAITER(timeout));
+    return send_tasks(self, TDI_WAITER(timeout));
 }
 
 tdict_status tdict_loader_new(const tdict *data, int64_t batch_rows, const tdict_loader_opts *opts,
@@ -215,9 +213,9 @@ tdict_status tdict_loader_new(const tdict *data, int64_t batch_rows, const tdict
     if (!self)
         return tdi_no_memory();
     self->opts = known;
-    self->prefetch_slot_count = known.prefetch + 1;
-    for (int i = 0; i < self->prefetch_slot_count; i++)
-        self->prefetch_slots[i].batch = self->prefetch_slots[i].worker = NONE;
+    self->slot_count = known.prefetch + 1;
+    for (int i = 0; i < self->slot_count; i++)
+        self->slots[i].batch = self->slots[i].worker = NONE;
     tdict_status status = start(self, data, batch_rows, timeout);
     if (status)
         tdict_loader_release(self);
@@ -229,13 +227,13 @@ tdict_status tdict_loader_new(const tdict *data, int64_t batch_rows, const tdict
 /* Workers that have finished are put to work again even if the batch is there already. */
 static tdict_status await_next(tdict_loader *self, tdi_waiter *waiter)
 {
-    const prefetch_slot *it = prefetch_slot_for(self, self->next);
-    while (tdi_pool_has_news(self->pool))
+    const prefetch_slot *it = slot_for(self, self->next);
+    while (tdi_pool_can_receive(self->pool))
         TDI_TRY(collect(self, waiter));
-    TDI_TRY(give_out_work(self, waiter));
+    TDI_TRY(send_tasks(self, waiter));
     while (it->batch != self->next || it->worker != NONE) {
         TDI_TRY(collect(self, waiter));
-        TDI_TRY(give_out_work(self, waiter));
+        TDI_TRY(send_tasks(self, waiter));
     }
     return TDICT_OK;
 }
@@ -250,7 +248,7 @@ tdict_status tdict_loader_next(tdict_loader *loader, double timeout, tdict **out
         return TDICT_OK;
     }
     TDI_TRY(await_next(loader, TDI_WAITER(timeout)));
-    prefetch_slot *it = prefetch_slot_for(loader, loader->next);
+    prefetch_slot *it = slot_for(loader, loader->next);
     it->batch = NONE;
     if (it->error)
         return tdi_fail(TDICT_E_WORKER, "batch %" PRId64 " of epoch %" PRId64 ": %s",
@@ -285,8 +283,8 @@ tdict_status tdict_loader_seek(tdict_loader *loader, int64_t epoch, int64_t batc
                         epoch, loader->length);
     loader->next = epoch * loader->length + batch;
     loader->ends_an_epoch = batch == loader->length;
-    for (int i = 0; i < loader->prefetch_slot_count; i++)
-        loader->prefetch_slots[i].batch = NONE;
+    for (int i = 0; i < loader->slot_count; i++)
+        loader->slots[i].batch = NONE;
     return TDICT_OK;
 }
 
@@ -295,11 +293,11 @@ void tdict_loader_release(tdict_loader *loader)
     if (!loader)
         return;
     tdict_pool_release(loader->pool);
-    for (int i = 0; i < loader->prefetch_slot_count; i++) {
-        tdict_release(loader->prefetch_slots[i].rows);
-        free(loader->prefetch_slots[i].error);
+    for (int i = 0; i < loader->slot_count; i++) {
+        tdict_release(loader->slots[i].rows);
+        free(loader->slots[i].error);
     }
-    tdict_release(loader->all_prefetch_slots);
+    tdict_release(loader->all_slots);
     tdict_release(loader->data);
     tdi_picks_release(loader->picks);
     free(loader);

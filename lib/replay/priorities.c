@@ -39,8 +39,8 @@ TDI_INLINE uint64_t combine(const tdi_word *children, int least_at_bit)
     return (uint64_t)(uint32_t)(least + 1) << 32 | tdi_float_bits((float)sum);
 }
 
-/* Whether the node was right already. */
-static bool mend(const tdi_priorities *tree, int level, int64_t node)
+/* Recompute a node from its children, and return whether it was right already. */
+static bool recompute(const tdi_priorities *tree, int level, int64_t node)
 {
     const tdi_word *children = &tree->level[level - 1][node * TDI_FAN_OUT];
     uint64_t right = level == 1 ? combine(children, 0) : combine(children, 32);
@@ -52,25 +52,25 @@ static bool mend(const tdi_priorities *tree, int level, int64_t node)
 
 /* With a fence between its store and its next look, the last process to store a node has seen all
  * that the others did to its children. `nodes` is NULL for a range. */
-static void settle(const tdi_priorities *tree, int level, const int64_t *nodes, int64_t first,
-                   int64_t end)
+static void converge(const tdi_priorities *tree, int level, const int64_t *nodes, int64_t first,
+                     int64_t end)
 {
     for (bool right = false; !right;) {
         right = true;
         for (int64_t i = first; i < end; i++)
-            right &= mend(tree, level, nodes ? nodes[i] : i);
+            right &= recompute(tree, level, nodes ? nodes[i] : i);
         if (!right)
             atomic_thread_fence(memory_order_seq_cst);
     }
 }
 
 /* In groups, since under busy writers a pass over many nodes would never find them all right. */
-static void settle_in_groups(const tdi_priorities *tree, int level, const int64_t *nodes,
-                             int64_t first, int64_t end)
+static void converge_in_groups(const tdi_priorities *tree, int level, const int64_t *nodes,
+                               int64_t first, int64_t end)
 {
     enum { GROUP = 16 };
     for (; first < end; first += GROUP)
-        settle(tree, level, nodes, first, TDI_MIN(first + GROUP, end));
+        converge(tree, level, nodes, first, TDI_MIN(first + GROUP, end));
 }
 
 void tdi_priorities_refresh(const tdi_priorities *tree, int64_t first, int64_t count)
@@ -82,7 +82,7 @@ void tdi_priorities_refresh(const tdi_priorities *tree, int64_t first, int64_t c
     for (int level = 1; level < tree->levels; level++) {
         first /= TDI_FAN_OUT;
         last /= TDI_FAN_OUT;
-        settle_in_groups(tree, level, NULL, first, last + 1);
+        converge_in_groups(tree, level, NULL, first, last + 1);
     }
 }
 
@@ -91,12 +91,12 @@ void tdi_priorities_refresh_each(const tdi_priorities *tree, int64_t *slots, int
     atomic_thread_fence(memory_order_seq_cst);
     for (int level = 1; level < tree->levels; level++) {
         if (tree->width[level] <= count) {
-            settle_in_groups(tree, level, NULL, 0, tree->width[level]);
+            converge_in_groups(tree, level, NULL, 0, tree->width[level]);
             continue;
         }
         for (int64_t i = 0; i < count; i++)
             __builtin_prefetch(&tree->level[level][slots[i] /= TDI_FAN_OUT], 1);
-        settle_in_groups(tree, level, slots, 0, count);
+        converge_in_groups(tree, level, slots, 0, count);
     }
 }
 

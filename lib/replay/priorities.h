@@ -2,7 +2,7 @@
  *
  * Whoever changes a word recomputes its ancestors from their children, until each is seen to be
  * right. So errors never add up, concurrent changes settle on the exact result, and what a dead
- * process left undone is mended by the next pass over the same nodes. */
+ * process left undone is repaired by the next pass over the same nodes. */
 #ifndef TDI_REPLAY_PRIORITIES_H
 #define TDI_REPLAY_PRIORITIES_H
 
@@ -13,8 +13,9 @@ typedef _Atomic uint64_t tdi_word;
 
 enum { TDI_FAN_OUT = 8, TDI_MAX_LEVELS = 16 };
 
-/* Level 0 is the stamps. The low half of any word is a mass; above level 0 the high half is the
- * least mass under it that is not 0. Each level is padded to whole groups of children. */
+/* Level 0 is the stamps. The low half of any word is a mass, which is (priority + eps)^alpha or a
+ * sum of those; above level 0 the high half is the least mass under it that is not 0. Each level is
+ * padded to whole groups of children. */
 typedef struct tdi_priorities {
     int levels;
     tdi_word *level[TDI_MAX_LEVELS];

@@ -2,9 +2,9 @@
  *
  * A new row inherits the highest priority that was set on a row still in the ring. Inherited ones
  * do not count, or an outlier would be handed down for ever. One word records the row that has the
- * highest, and when that row no longer has it, the next writer searches the tree. A row is drawn,
- * and so lowered, the more often the larger its share of the total, and the search prunes in the
- * same proportion; so the cost for each sample does not grow with the ring. */
+ * highest, and when that row no longer has it, the next writer searches the tree. The larger that
+ * row's share of the total, the more often it is drawn and so lowered, but the more of the tree the
+ * search prunes. So the cost for each sample does not grow with the ring. */
 #include "replay/ring.h"
 
 #include <inttypes.h>

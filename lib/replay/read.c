@@ -5,8 +5,8 @@
 
 #include <inttypes.h>
 
-/* `dead` is the last writer id found to be so, which saves a system call for each row of a claim.
- */
+/* `dead` caches the id of the last writer found dead, which saves a system call for each row of a
+ * claim. */
 static bool is_being_written(const tdict_replay *ring, uint64_t stamp, uint32_t *dead)
 {
     if (tdi_is_whole(stamp) || !stamp || tdi_tag_in(stamp) == *dead)
@@ -56,7 +56,7 @@ static tdict_status copy_rows(reading *self, int64_t first, int64_t count)
 }
 
 /* Copy a row again until it is whole. Its stamp is left 0 if it has no writer to wait for. */
-static tdict_status mend(reading *self, int64_t row)
+static tdict_status recopy_row(reading *self, int64_t row)
 {
     int64_t slot = self->picks->coords[row];
     for (int tries = 0; !tdi_still_holds(self->ring, slot, self->stamps[row]); tries++) {
@@ -121,6 +121,6 @@ tdict_status tdict_replay_read(const tdict_replay *replay, const int64_t *positi
         replay, out, flags, picks, (uint64_t *)picks->coords + rows, .waiter.timeout = timeout};
     TDI_TRY(copy_rows(&self, 0, rows));
     for (int64_t row = 0; row < rows; row++)
-        TDI_TRY(mend(&self, row));
+        TDI_TRY(recopy_row(&self, row));
     return close_gaps(&self, ids, count);
 }

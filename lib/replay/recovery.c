@@ -99,7 +99,7 @@ static void sum_rows(const tdict_replay *ring, int64_t slot, uint32_t lap, int c
     }
 }
 
-void tdi_recovery_sum_rows(const tdict_replay *ring, int64_t slot, uint32_t lap, int64_t count)
+void tdi_recovery_checksum_rows(const tdict_replay *ring, int64_t slot, uint32_t lap, int64_t count)
 {
     enum { AT_ONCE = 64 };
     for (int64_t end = slot + count; ring->recovery.checksums && slot < end; slot += AT_ONCE) {
@@ -188,8 +188,8 @@ static bool has_writers(int fd)
     return fcntl(fd, F_OFD_GETLK, &all) || all.l_type != F_UNLCK;
 }
 
-/* A writer takes its writer id and then looks at the mark, so either it or the second look here
- * sees the other. If anything fails the mark stays, which costs only a check at the next boot. */
+/* A writer takes its id and then looks at the mark, so either it or the second look here sees the
+ * other. If anything fails the mark stays, which costs only a check at the next boot. */
 static void sync_and_unmark(tdict_replay *ring)
 {
     struct stat file;

@@ -23,11 +23,12 @@ typedef struct tdi_recovery {
 tdict_status tdi_recovery_open(tdict_replay *ring);
 void tdi_recovery_close(tdict_replay *ring);
 
-/* Before any row is written, and after the writer has its writer id. */
+/* Before any row is written, and after the writer has its id. */
 tdict_status tdi_recovery_begin_writing(tdict_replay *ring);
 
 /* For rows that the caller has written and linked, and has yet to stamp. */
-void tdi_recovery_sum_rows(const tdict_replay *ring, int64_t slot, uint32_t lap, int64_t count);
+void tdi_recovery_checksum_rows(const tdict_replay *ring, int64_t slot, uint32_t lap,
+                                int64_t count);
 
 /* The stamp of a position, or 0 if it claims a row that never reached the disk. */
 uint64_t tdi_verified_stamp_at(const tdict_replay *ring, int64_t slot);

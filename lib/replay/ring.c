@@ -28,7 +28,7 @@ static bool has_episodes(const tdi_ring_settings *settings)
     return settings->episode_leaf != TDI_NO_MARK || settings->done_leaf != TDI_NO_MARK;
 }
 
-static tdict_status skeleton_words(tdict *root, const char *name, int64_t count)
+static tdict_status add_words(tdict *root, const char *name, int64_t count)
 {
     TDI_ENTRY(entry);
     TDI_TRY(tdi_field_new(tdi_name_of(name), TDICT_LEAF, TDICT_UINT64, TDICT_SHAPE(count),
@@ -36,7 +36,7 @@ static tdict_status skeleton_words(tdict *root, const char *name, int64_t count)
     return tdi_edit_put(NULL, root, &entry);
 }
 
-static tdict_status skeleton_ring(const tdict *model, int64_t capacity,
+static tdict_status make_skeleton(const tdict *model, int64_t capacity,
                                   const tdi_ring_settings *settings, bool has_checksums,
                                   tdict **out)
 {
@@ -49,15 +49,15 @@ static tdict_status skeleton_ring(const tdict *model, int64_t capacity,
     RACE_ON_PURPOSE(End);
     TDI_TRY(status);
     TDI_TRY(tdict_new(TDICT_NO_DIMS, out));
-    TDI_TRY(skeleton_words(*out, "control", CONTROL_WORDS));
-    TDI_TRY(skeleton_words(*out, "stamps", TDI_ROUND_UP(capacity, TDI_FAN_OUT)));
+    TDI_TRY(add_words(*out, "control", CONTROL_WORDS));
+    TDI_TRY(add_words(*out, "stamps", TDI_ROUND_UP(capacity, TDI_FAN_OUT)));
     if (settings->alpha > 0)
-        TDI_TRY(skeleton_words(*out, "priorities",
-                               tdi_priorities_lay_out(&(tdi_priorities){0}, capacity, NULL, NULL)));
+        TDI_TRY(add_words(*out, "priorities",
+                          tdi_priorities_lay_out(&(tdi_priorities){0}, capacity, NULL, NULL)));
     if (has_episodes(settings))
-        TDI_TRY(skeleton_words(*out, "links", capacity));
+        TDI_TRY(add_words(*out, "links", capacity));
     if (has_checksums)
-        TDI_TRY(skeleton_words(*out, "checksums", capacity));
+        TDI_TRY(add_words(*out, "checksums", capacity));
     TDI_TRY(tdi_level_check(tdi_level(data) + 1));
     return tdi_edit_put_child(NULL, *out, tdi_name_of("data"), data);
 }
@@ -201,7 +201,7 @@ tdict_status tdi_ring_new(const tdict *model, int64_t capacity, const tdi_ring_s
     TDI_AUTO_DICT tdict *whole = NULL;
     TDI_AUTO_STORAGE tdi_storage *arena = NULL;
     TDI_AUTO_RING tdict_replay *ring = NULL;
-    TDI_TRY(skeleton_ring(model, capacity, settings, where.backing == TDICT_FILE && where.name,
+    TDI_TRY(make_skeleton(model, capacity, settings, where.backing == TDICT_FILE && where.name,
                           &whole));
     TDI_TRY(tdi_arena_new(whole, &where, true, &arena));
     tdi_mark_locked(whole);

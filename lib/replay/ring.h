@@ -5,7 +5,7 @@
  * stamp, which is both its seqlock and its leaf in the tree of priorities:
  *
  *     whole      the lap of its id   its mass, a float above 0
- *     claimed    a writer's writer id   0
+ *     claimed    its writer's id     0
  *     empty      0                   0
  *
  * So a row appears together with its priority in one store, and a priority is changed by a
@@ -142,12 +142,12 @@ tdict_status tdi_ring_open(const char *path, tdict_access access, uint32_t flags
 tdict_status tdi_ring_from_opts(const tdict *model, int64_t capacity, const tdict_place *place,
                                 const tdict_replay_opts *opts, tdict_replay **out);
 
-/* Plan a copy out of the ring that fills all of `dst`, and broadcasts nothing. */
+/* Queue a copy out of the ring that fills all of `dst`, and broadcasts nothing. */
 tdict_status tdi_ring_queue_read(const tdict_replay *ring, tdi_txn *txn, const tdi_map *slots,
                                  const tdict *dst, const tdi_map *dst_map, bool skip_missing);
 
-/* The read side of the seqlocks, which races with writers by design. A copied row
- * means nothing until tdi_still_holds() has vouched for it, with a stamp from before the copy. */
+/* The read side of the seqlocks, which races with writers by design. A copied row means nothing
+ * until tdi_still_holds() has confirmed it, with a stamp from before the copy. */
 tdict_status tdi_ring_peek(const tdict_replay *ring, const tdi_map *slots, const tdict *dst,
                            const tdi_map *dst_map, bool skip_missing);
 

@@ -49,9 +49,9 @@ static tdict_status copy_units(const sampling *self, int64_t first, int64_t coun
                          self->skip_missing);
 }
 
-/* So that a destination that will not do is refused at once, and uses up no draws. It takes two
- * units to show that one is stretched. */
-static tdict_status rehearse(const sampling *self)
+/* Refuse an unsuitable destination at once, before any draws are used up. Two units are needed to
+ * show that it is expanded along dim 0. */
+static tdict_status dry_run(const sampling *self)
 {
     TDI_MAP(from);
     TDI_TXN(txn);
@@ -70,7 +70,7 @@ static bool is_intact(const tdi_draw *draw, int64_t unit)
 }
 
 /* Returns with `count` 0 if the sample has to be drawn afresh. */
-static tdict_status mend(sampling *self, int64_t unit)
+static tdict_status redraw_unit(sampling *self, int64_t unit)
 {
     tdi_draw *draw = &self->draw;
     for (int64_t tries = 0, until; !tries || !is_intact(draw, unit); tries++) {
@@ -99,7 +99,7 @@ static tdict_status try_without_waiting(sampling *self)
         TDI_TRY(copy_units(self, 0, self->count));
         for (int64_t unit = 0; unit < self->count; unit++)
             if (TDI_UNLIKELY(!is_intact(&self->draw, unit)))
-                TDI_TRY(mend(self, unit));
+                TDI_TRY(redraw_unit(self, unit));
     }
     return TDICT_OK;
 }
@@ -225,7 +225,7 @@ tdict_status tdict_replay_sample(tdict_replay *replay, tdict *out, const tdict_s
         .waiter.timeout = timeout};
     TDI_TRY(measure(&self));
     TDI_TRY(allocate(&self));
-    TDI_TRY(rehearse(&self));
+    TDI_TRY(dry_run(&self));
     if (self.draw.units)
         TDI_TRY(draw_and_copy(&self, &known));
     if (known.ids)

@@ -225,10 +225,10 @@ static double mark_at(const tdict_array *marks, int64_t row)
     return value;
 }
 
-/* Whether a leaf could number trajectories that `marks` do not part: between steps of one of their
- * episodes, it both stays and changes. */
-static bool may_part_episodes(const tdict *rows, tdict_key key, const tdict_array *marks,
-                              bool are_done_flags, int64_t size)
+/* Whether a leaf could be a trajectory id that splits the episodes of `marks`: within those
+ * episodes, it stays the same over some steps and changes over others. */
+static bool may_split_episodes(const tdict *rows, tdict_key key, const tdict_array *marks,
+                               bool are_done_flags, int64_t size)
 {
     tdict_array leaf;
     const char *name = key.parts[key.count - 1];
@@ -260,7 +260,7 @@ static tdict_status find_episodes(const tdict *rows, int64_t size, tdict_replay_
     tdict_key_list *keys;
     TDI_TRY(tdict_keys(rows, TDICT_INCLUDE_NESTED | TDICT_LEAVES_ONLY, &keys));
     for (size_t i = 0; i < tdict_key_list_size(keys); i++)
-        if (may_part_episodes(rows, tdict_key_list_at(keys, i), &marks, by_done, size))
+        if (may_split_episodes(rows, tdict_key_list_at(keys, i), &marks, by_done, size))
             key = TDICT_ROOT;
     tdict_key_list_release(keys);
     *(by_done ? &opts->done_key : &opts->episode_key) = key;
@@ -408,6 +408,6 @@ tdict_status tdict_replay_import(const char *path, const tdict_place *place,
                        .reader = {.path = path, .budget = TDI_STRUCTURE_BUDGET},
                        .directory = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC)};
     return tdi_in_file(self.directory < 0 ? tdi_fail_os(errno, "cannot open")
-                                          : tdi_blame_contents(load(&self, place, known, out)),
+                                          : tdi_as_format_error(load(&self, place, known, out)),
                        path);
 }

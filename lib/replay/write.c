@@ -21,11 +21,11 @@ typedef struct adding {
     int64_t count, done;
     int64_t *ids;
     tdi_writer writer;
-    uint32_t alive, dead; /* the last writer ids found to be so */
+    uint32_t alive, dead; /* the last writer id found in each state */
 } adding;
 
-static tdict_status plan_rows(const adding *self, tdi_txn *txn, int64_t slot, int64_t first,
-                              int64_t count)
+static tdict_status queue_rows(const adding *self, tdi_txn *txn, int64_t slot, int64_t first,
+                               int64_t count)
 {
     const tdict *data = self->ring->data;
     tdi_map to, from;
@@ -39,7 +39,7 @@ static tdict_status plan_rows(const adding *self, tdi_txn *txn, int64_t slot, in
 }
 
 /* A claim cannot be undone, so whatever could be wrong with the rows is found first. */
-static tdict_status rehearse(const adding *self, bool has_values)
+static tdict_status dry_run(const adding *self, bool has_values)
 {
     tdict_shape row = tdi_shape_after(tdi_batch(self->ring->data), 1),
                 given = tdi_batch(self->rows);
@@ -52,7 +52,7 @@ static tdict_status rehearse(const adding *self, bool has_values)
         txn.same_keys = txn.same_shapes = true;
         txn.same_values = has_values;
         TDI_TRY(
-            plan_rows(self, &txn, 0, first, TDI_MIN(self->count - first, self->ring->capacity)));
+            queue_rows(self, &txn, 0, first, TDI_MIN(self->count - first, self->ring->capacity)));
         if (txn.text)
             TDI_TRY(tdi_text_writes_dry_run(txn.text, &slot_bytes));
     } while ((first += self->ring->capacity) < self->count);
@@ -67,7 +67,8 @@ static bool is_abandoned(adding *self, uint32_t writer_id)
     return writer_id == self->dead;
 }
 
-/* Not if a live writer has it, or if this one was so slow that it holds a later row. */
+/* False if a live writer has the slot, or if this writer was so slow that the slot holds a later
+ * row. */
 static bool may_claim(adding *self, uint64_t stamp, int64_t lap)
 {
     return tdi_is_whole(stamp) ? (int32_t)(tdi_tag_in(stamp) - (uint32_t)lap) < 0
@@ -88,7 +89,7 @@ static bool claim(adding *self, int64_t slot, int64_t lap)
 static tdict_status copy_rows(const adding *self, int64_t slot, int64_t count)
 {
     TDI_TXN(txn);
-    TDI_TRY(plan_rows(self, &txn, slot, self->done, count));
+    TDI_TRY(queue_rows(self, &txn, slot, self->done, count));
     return tdi_txn_commit(&txn);
 }
 
@@ -100,7 +101,7 @@ static tdict_status fill_claim(adding *self, int64_t slot, int64_t lap, int64_t 
     tdict_status status = copy_rows(self, slot, count);
     if (!status)
         status = tdi_episodes_link(&ring->episodes, &self->writer, self->done, id, count);
-    tdi_recovery_sum_rows(ring, slot, (uint32_t)lap, count);
+    tdi_recovery_checksum_rows(ring, slot, (uint32_t)lap, count);
     uint64_t stamp = status ? 0 : tdi_stamp((uint32_t)lap, tdi_mass_of_new_rows(ring));
     for (int64_t i = 0; i < count; i++)
         atomic_store_explicit(&ring->stamps[slot + i], stamp, memory_order_release);
@@ -139,7 +140,8 @@ static bool has_free_position(adding *self)
     return false;
 }
 
-/* After a lap's worth of refusals it only looks, so that waiting uses up no ids. */
+/* After a whole lap of refused claims, poll for a free position instead, so that waiting uses up no
+ * ids. */
 static tdict_status add_all(adding *self, tdi_waiter *waiter)
 {
     int64_t capacity = self->ring->capacity;
@@ -209,12 +211,12 @@ static tdict_status add(adding self, double timeout)
     TDI_AUTO_DICT tdict *flat = NULL;
     TDI_TRY(tdi_ring_check_writable(ring));
     TDI_TRY(tell_envs_apart(&self, &flat));
-    TDI_TRY(rehearse(&self, true));
+    TDI_TRY(dry_run(&self, true));
     /* An early claim could overwrite the rows that a later one is to copy. */
-    TDI_AUTO_DICT tdict *staged = NULL;
+    TDI_AUTO_DICT tdict *copy = NULL;
     if (self.count > 1 && tdi_lies_in(self.rows, ring->arena)) {
-        TDI_TRY(tdict_clone(self.rows, TDICT_IN_HEAP, &staged));
-        self.rows = staged;
+        TDI_TRY(tdict_clone(self.rows, TDICT_IN_HEAP, &copy));
+        self.rows = copy;
     }
     TDI_TRY(tdi_writer_id(&ring->liveness, ring->arena->fd, &self.writer.writer_id));
     TDI_TRY(tdi_recovery_begin_writing(ring));
@@ -264,7 +266,7 @@ static tdict_status check(adding self, bool has_values)
 {
     TDI_AUTO_DICT tdict *flat = NULL;
     TDI_TRY(tell_envs_apart(&self, &flat));
-    return rehearse(&self, has_values);
+    return dry_run(&self, has_values);
 }
 
 tdict_status tdi_replay_check_rows(tdict_replay *ring, const tdict *rows)

@@ -6,8 +6,8 @@
 
 #include <tdict/replay.h>
 
-/* Whether tdict_replay_extend() would take rows like these, whose numbers have yet to come; and
- * whether it would take these. */
+/* Whether tdict_replay_extend() would take the rows. The first checks only their structure, for
+ * rows whose values have yet to arrive. */
 TDI_SHARED tdict_status tdi_replay_check_rows(tdict_replay *ring, const tdict *rows);
 TDI_SHARED tdict_status tdi_replay_check_values(tdict_replay *ring, const tdict *rows);
 

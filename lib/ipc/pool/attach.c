@@ -59,7 +59,7 @@ tdict_status tdi_pool_listen(tdict_pool *pool, const char *name)
     return TDICT_OK;
 }
 
-static bool welcome(const tdict_pool *pool, int socket)
+static bool send_descriptors(const tdict_pool *pool, int socket)
 {
     bool sent = !tdi_socket_send_fd(socket, pool->segment->fd);
     for (size_t i = 0; sent && i < pool->control->dict_count; i++)
@@ -67,15 +67,16 @@ static bool welcome(const tdict_pool *pool, int socket)
     return sent;
 }
 
-/* One that has given up or died in the queue is passed over. */
+/* Accept a program as this worker, skipping any that gave up or died in the backlog. */
 void tdi_pool_admit(tdict_pool *pool, int worker)
 {
-    tdi_member_state *member = &pool->members[worker];
+    tdi_pool_member *member = &pool->members[worker];
     while (tdi_private_open(&member->socket, accept4(member->listener.fd, NULL, NULL, FLAGS))) {
         pid_t pid;
-        if (peer_is_this_user(member->socket.fd, &pid) && welcome(pool, member->socket.fd)) {
+        if (peer_is_this_user(member->socket.fd, &pid) &&
+            send_descriptors(pool, member->socket.fd)) {
             pool->control->boxes[worker].pid = pid;
-            member->life = TDI_ALIVE;
+            member->state = TDI_ALIVE;
             return;
         }
         tdi_private_close(&member->socket);
@@ -83,13 +84,13 @@ void tdi_pool_admit(tdict_pool *pool, int worker)
 }
 
 /* What an attached worker holds. */
-typedef struct visit {
+typedef struct attachment {
     tdi_storage *segment;
     tdict *dicts[TDICT_MAX_POOL_DICTS];
     tdi_private_fd socket;
-} visit;
+} attachment;
 
-static void end_visit(visit *self)
+static void free_attachment(attachment *self)
 {
     for (size_t i = 0; i < TDICT_MAX_POOL_DICTS; i++)
         tdict_release(self->dicts[i]);
@@ -97,7 +98,7 @@ static void end_visit(visit *self)
     tdi_private_close(&self->socket);
 }
 
-static tdict_status knock(visit *self, const address *at, tdi_waiter *waiter)
+static tdict_status connect_to_pool(attachment *self, const address *at, tdi_waiter *waiter)
 {
     if (!tdi_private_open(&self->socket, socket(AF_UNIX, SOCK_SEQPACKET | FLAGS, 0)))
         return tdi_fail_os(errno, "cannot make a socket");
@@ -111,7 +112,7 @@ static tdict_status knock(visit *self, const address *at, tdi_waiter *waiter)
     return TDICT_OK;
 }
 
-static tdict_status receive(const visit *self, tdi_waiter *waiter, int *fd)
+static tdict_status receive(const attachment *self, tdi_waiter *waiter, int *fd)
 {
     TDI_TRY(tdi_waiting_for(tdi_waiter_poll(waiter, self->socket.fd, POLLIN),
                             "the place to be free and its owner to wait"));
@@ -121,7 +122,7 @@ static tdict_status receive(const visit *self, tdi_waiter *waiter, int *fd)
     return status;
 }
 
-static tdict_status enter(visit *self, tdi_waiter *waiter)
+static tdict_status receive_descriptors(attachment *self, tdi_waiter *waiter)
 {
     TDI_AUTO_CLOSE int control_fd = -1;
     TDI_TRY(receive(self, waiter, &control_fd));
@@ -150,11 +151,11 @@ tdict_status tdi_pool_serve_by(const char *name, int worker, const tdict_serve_o
         return tdi_fail(TDICT_E_INDEX, "no pool has a worker %d", worker);
     address at;
     TDI_TRY(address_of(name, worker, &at));
-    TDI_CLEANUP(end_visit) visit held = {0};
+    TDI_CLEANUP(free_attachment) attachment held = {0};
     tdi_waiter waiter = {.timeout = timeout};
-    tdict_status status = knock(&held, &at, &waiter);
+    tdict_status status = connect_to_pool(&held, &at, &waiter);
     if (!status)
-        status = enter(&held, &waiter);
+        status = receive_descriptors(&held, &waiter);
     if (status)
         return tdi_error_prefix("worker %d of pool '%s'", worker, name), status;
     self.control = (tdi_pool_control *)held.segment->base;

@@ -1,6 +1,6 @@
-/* The memory through which a pool's owner and its workers talk. Each worker has a mailbox with room
- * for one order and its answer. Nobody holds anything that another waits for, so a death at any
- * point leaves only an order unanswered. */
+/* The control block: the shared memory through which a pool's owner and its workers talk. Each
+ * worker has a mailbox with room for one request and its answer. Nobody holds anything that another
+ * waits for, so a death at any point leaves only a request unanswered. */
 #ifndef TDI_IPC_POOL_CONTROL_H
 #define TDI_IPC_POOL_CONTROL_H
 
@@ -17,9 +17,9 @@ typedef enum tdi_request_kind {
 
 typedef struct tdi_mailbox {
     /* From the owner. */
-    _Alignas(TDI_APART) _Atomic uint64_t ordered; /* the number of the latest order */
-    _Atomic uint64_t cancelled;                   /* likewise */
-    atomic_bool dismissed;
+    _Alignas(TDI_APART) _Atomic uint64_t requested; /* the number of the latest request */
+    _Atomic uint64_t cancelled;                     /* likewise */
+    atomic_bool should_exit;
     bool timed; /* `finished_at` is wanted */
     tdi_request_kind kind;
     int64_t command;
@@ -31,7 +31,7 @@ typedef struct tdi_mailbox {
     tdict_status status; /* of that answer */
     tdict_status init_status;
     int64_t finished_at;
-    _Atomic int64_t chunk; /* of a map: the first row of the one in hand, or -1 */
+    _Atomic int64_t chunk; /* of a map: the first row of the current chunk, or -1 */
 
     /* From the fork server. */
     atomic_int pid;
@@ -61,7 +61,7 @@ typedef struct tdi_pool_control {
     uint64_t seed;
     tdi_map_request map;
     /* All workers sleep on one futex, so that one system call wakes any set of them. */
-    _Alignas(TDI_APART) atomic_int bell;
+    _Alignas(TDI_APART) atomic_int wakeups;
     /* Above 0 only while the owner sleeps on it: the answers that it still needs. */
     _Alignas(TDI_APART) atomic_int awaited;
     tdi_mailbox boxes[];
@@ -89,20 +89,20 @@ static inline void tdi_wake_workers(tdi_pool_control *control, int first, int en
     for (int worker = first; worker < end; worker++)
         bits |= control->boxes[worker].asleep ? tdi_wake_bit(worker) : 0;
     if (bits) {
-        control->bell++;
-        tdi_futex_wake(&control->bell, bits);
+        control->wakeups++;
+        tdi_futex_wake(&control->wakeups, bits);
     }
 }
 
 static inline void tdi_stop_workers(tdi_pool_control *control, int first, int end)
 {
     for (int worker = first; worker < end; worker++)
-        control->boxes[worker].dismissed = true;
+        control->boxes[worker].should_exit = true;
     tdi_wake_workers(control, first, end);
 }
 
 /* After storing an answer or a death. The owner is woken once, and not for each answer. */
-static inline void tdi_tell_owner(tdi_pool_control *control, bool urgent)
+static inline void tdi_notify_owner(tdi_pool_control *control, bool urgent)
 {
     if (control->awaited > 0 && (control->awaited-- == 1 || urgent))
         tdi_futex_wake(&control->awaited, TDI_ALL_BITS);

@@ -21,7 +21,7 @@ static const double dying_seconds = 0.5;
 /* A request is a worker's number, to spawn it, or the complement of one, to kill it. */
 typedef int32_t request;
 
-typedef struct keeping {
+typedef struct server_state {
     const tdi_worker_template *worker_template;
     tdi_pool_control *control;
     tdi_private_fd *owner, child_signals;
@@ -29,18 +29,19 @@ typedef struct keeping {
     struct sigaction host_on_child;
     pid_t self, pids[TDICT_MAX_WORKERS];
     int living;
-} keeping;
+} server_state;
 
 /* Registered last, this runs first, and keeps the application's exit handlers from running. */
-static __attribute__((noreturn)) void leave(int code, void *unused)
+static __attribute__((noreturn)) void exit_at_once(int code, void *unused)
 {
     (void)unused;
     fflush(NULL);
     _exit(code);
 }
 
-/* Ctrl-C is the owner's to act on, and so are its handlers for being told to end. */
-static void set_worker_signals(const keeping *self)
+/* Ctrl-C is the owner's to act on, and the owner's handlers for the terminating signals must not
+ * run here. */
+static void set_worker_signals(const server_state *self)
 {
     static const int endings[] = {SIGHUP, SIGQUIT, SIGTERM};
     for (size_t i = 0; i < TDI_COUNT(endings); i++)
@@ -51,7 +52,7 @@ static void set_worker_signals(const keeping *self)
     sigprocmask(SIG_SETMASK, &self->host_mask, NULL);
 }
 
-static tdict_status take_cpu(const tdi_worker_template *worker_template, int worker)
+static tdict_status pin_to_cpu(const tdi_worker_template *worker_template, int worker)
 {
     if (!worker_template->cpus || worker_template->cpus[worker] < 0)
         return TDICT_OK;
@@ -74,7 +75,7 @@ static void call_at_fork(void *context)
     notice->worker_template->at_fork(notice->stage, notice->worker_template->model.hooks.context);
 }
 
-static void tell_of_fork(const tdi_worker_template *worker_template, tdict_fork_stage stage)
+static void notify_fork(const tdi_worker_template *worker_template, tdict_fork_stage stage)
 {
     if (worker_template->at_fork)
         tdi_call_noexcept(call_at_fork, &(fork_notice){worker_template, stage});
@@ -86,7 +87,7 @@ static void fail_to_start(tdi_mailbox *box, tdict_status status)
     box->init_status = status;
 }
 
-static __attribute__((noreturn)) void be_worker(const keeping *self, int index, int socket)
+static __attribute__((noreturn)) void run_worker(const server_state *self, int index, int socket)
 {
     if (prctl(PR_SET_PDEATHSIG, SIGKILL) || getppid() != self->self)
         _exit(EXIT_FAILURE);
@@ -94,30 +95,30 @@ static __attribute__((noreturn)) void be_worker(const keeping *self, int index, 
     char name[16];
     snprintf(name, sizeof name, "tdict-w%d", index % TDICT_MAX_WORKERS);
     prctl(PR_SET_NAME, name);
-    on_exit(leave, NULL);
+    on_exit(exit_at_once, NULL);
     set_worker_signals(self);
     tdict_set_interrupt_check(NULL, NULL);
     tdict_set_threads(self->worker_template->threads);
-    tell_of_fork(self->worker_template, TDICT_FORK_IN_WORKER);
+    notify_fork(self->worker_template, TDICT_FORK_IN_WORKER);
     tdi_worker worker = self->worker_template->model;
     worker.index = index;
     worker.socket = socket;
-    tdict_status status = take_cpu(self->worker_template, index);
+    tdict_status status = pin_to_cpu(self->worker_template, index);
     if (status)
         fail_to_start(&self->control->boxes[index], status);
     else
         status = tdi_worker_main(&worker);
-    leave(status ? EXIT_FAILURE : EXIT_SUCCESS, NULL);
+    exit_at_once(status ? EXIT_FAILURE : EXIT_SUCCESS, NULL);
 }
 
-static void report_death(keeping *self, int worker, int wait_status)
+static void report_death(server_state *self, int worker, int wait_status)
 {
     self->control->boxes[worker].wait_status = wait_status;
     self->control->boxes[worker].reaped = true;
-    tdi_tell_owner(self->control, true);
+    tdi_notify_owner(self->control, true);
 }
 
-static void spawn(keeping *self, int worker)
+static void spawn(server_state *self, int worker)
 {
     int received;
     TDI_PRIVATE_FD(socket);
@@ -127,7 +128,7 @@ static void spawn(keeping *self, int worker)
         status = tdi_socket_receive_fd(self->owner->fd, &received);
     pid_t pid = !status && tdi_private_open(&socket, received) ? tdi_fork_keeping(&socket) : -1;
     if (pid == 0)
-        be_worker(self, worker, socket.fd);
+        run_worker(self, worker, socket.fd);
     if (pid > 0) {
         self->pids[worker] = pid;
         self->living++;
@@ -138,7 +139,7 @@ static void spawn(keeping *self, int worker)
     report_death(self, worker, -1);
 }
 
-static void reap(keeping *self)
+static void reap(server_state *self)
 {
     struct signalfd_siginfo ignored;
     while (read(self->child_signals.fd, &ignored, sizeof ignored) > 0)
@@ -153,13 +154,13 @@ static void reap(keeping *self)
             }
 }
 
-static void kill_worker(const keeping *self, int worker)
+static void kill_worker(const server_state *self, int worker)
 {
     if (self->pids[worker])
         kill(self->pids[worker], SIGKILL);
 }
 
-static void serve_owner(keeping *self)
+static void serve_owner(server_state *self)
 {
     struct pollfd watched[] = {{.fd = self->owner->fd, .events = POLLIN},
                                {.fd = self->child_signals.fd, .events = POLLIN}};
@@ -176,21 +177,21 @@ static void serve_owner(keeping *self)
     }
 }
 
-static void outlast_workers(keeping *self, double timeout)
+static void await_worker_exits(server_state *self, double timeout)
 {
     tdi_waiter waiter = {.timeout = timeout, .quiet = true};
     while (self->living && !tdi_waiter_poll(&waiter, self->child_signals.fd, POLLIN))
         reap(self);
 }
 
-static __attribute__((noreturn)) void be_fork_server(keeping *self)
+static __attribute__((noreturn)) void run_fork_server(server_state *self)
 {
     sigset_t child_only;
     sigemptyset(&child_only);
     sigaddset(&child_only, SIGCHLD);
     sigaction(SIGCHLD, &(struct sigaction){.sa_handler = SIG_DFL}, &self->host_on_child);
     prctl(PR_SET_NAME, "tdict-keeper");
-    /* If it is stopped when the owner dies, nobody else would continue it. */
+    /* If this process is stopped when the owner dies, nobody else would continue it. */
     prctl(PR_SET_PDEATHSIG, SIGCONT);
     self->self = getpid();
     __fpurge(stdout); /* what another thread has printed since the flush is the owner's to write */
@@ -201,15 +202,15 @@ static __attribute__((noreturn)) void be_fork_server(keeping *self)
     for (int worker = 0; worker < self->control->workers; worker++)
         if (self->pids[worker])
             tdi_stop_workers(self->control, worker, worker + 1);
-    outlast_workers(self, self->worker_template->grace);
+    await_worker_exits(self, self->worker_template->grace);
     for (int worker = 0; worker < self->control->workers; worker++)
         kill_worker(self, worker);
-    outlast_workers(self, dying_seconds);
+    await_worker_exits(self, dying_seconds);
     _exit(EXIT_SUCCESS);
 }
 
-/* Or each worker would write it again. fflush() locks every stream, and a thread that waits for a
- * line of input keeps stdin locked. */
+/* Unflushed output would be written again by each worker. fflush() locks every stream, and a thread
+ * that waits for a line of input keeps stdin locked. */
 static void flush_output(void)
 {
     int locking = __fsetlocking(stdin, FSETLOCKING_BYCALLER);
@@ -217,71 +218,71 @@ static void flush_output(void)
     __fsetlocking(stdin, locking);
 }
 
-tdict_status tdi_fork_server_start(tdi_fork_server *fork_server,
+tdict_status tdi_fork_server_start(tdi_fork_server *server,
                                    const tdi_worker_template *worker_template)
 {
     TDI_PRIVATE_FD(theirs);
-    TDI_TRY(tdi_private_socket_pair(&fork_server->socket, &theirs));
-    keeping state = {.worker_template = worker_template,
-                     .control = worker_template->model.control,
-                     .owner = &theirs};
-    tell_of_fork(worker_template, TDICT_FORK_BEFORE);
+    TDI_TRY(tdi_private_socket_pair(&server->socket, &theirs));
+    server_state state = {.worker_template = worker_template,
+                          .control = worker_template->model.control,
+                          .owner = &theirs};
+    notify_fork(worker_template, TDICT_FORK_BEFORE);
     flush_output();
     sigset_t everything;
     sigfillset(&everything);
     pthread_sigmask(SIG_SETMASK, &everything, &state.host_mask);
-    fork_server->pid = tdi_fork_keeping(&theirs);
-    if (fork_server->pid == 0)
-        be_fork_server(&state);
+    server->pid = tdi_fork_keeping(&theirs);
+    if (server->pid == 0)
+        run_fork_server(&state);
     int error = errno;
     pthread_sigmask(SIG_SETMASK, &state.host_mask, NULL);
-    tell_of_fork(worker_template, TDICT_FORK_IN_OWNER);
-    if (fork_server->pid > 0)
+    notify_fork(worker_template, TDICT_FORK_IN_OWNER);
+    if (server->pid > 0)
         return TDICT_OK;
-    tdi_private_close(&fork_server->socket);
+    tdi_private_close(&server->socket);
     return tdi_fail_os(error, "cannot fork");
 }
 
-static bool ask(const tdi_fork_server *fork_server, request asked)
+static bool ask(const tdi_fork_server *server, request asked)
 {
-    return fork_server->socket.open &&
-           send(fork_server->socket.fd, &asked, sizeof asked, MSG_NOSIGNAL) > 0;
+    return server->socket.open && send(server->socket.fd, &asked, sizeof asked, MSG_NOSIGNAL) > 0;
 }
 
-tdict_status tdi_fork_server_spawn(tdi_fork_server *fork_server, int worker, int socket,
+tdict_status tdi_fork_server_spawn(tdi_fork_server *server, int worker, int socket,
                                    tdi_waiter *waiter)
 {
-    TDI_TRY(tdi_waiter_poll(waiter, fork_server->socket.fd, POLLOUT));
+    TDI_TRY(tdi_waiter_poll(waiter, server->socket.fd, POLLOUT));
     tdict_status waited = TDICT_OK;
-    bool going = ask(fork_server, worker);
+    bool going = ask(server, worker);
     /* A user may have only so many descriptors on their way, in all its processes together. */
-    while (going && tdi_socket_send_fd(fork_server->socket.fd, socket))
+    while (going && tdi_socket_send_fd(server->socket.fd, socket))
         going = errno == ETOOMANYREFS && !(waited = tdi_waiter_nap(waiter));
-    /* It would take the next request for the descriptor, so half of one is the end of it. */
+    /* If the descriptor was not sent, the server would read the next request in its place, so shut
+     * it down. */
     if (!going)
-        shutdown(fork_server->socket.fd, SHUT_WR);
+        shutdown(server->socket.fd, SHUT_WR);
     return tdi_waiting_for(waited, "room to send worker %d its socket", worker);
 }
 
-void tdi_fork_server_kill(tdi_fork_server *fork_server, int worker)
+void tdi_fork_server_kill(tdi_fork_server *server, int worker)
 {
-    ask(fork_server, ~worker);
+    ask(server, ~worker);
 }
 
-void tdi_fork_server_stop(tdi_fork_server *fork_server, double timeout)
+void tdi_fork_server_stop(tdi_fork_server *server, double timeout)
 {
-    if (!fork_server->socket.open)
+    if (!server->socket.open)
         return;
-    shutdown(fork_server->socket.fd, SHUT_WR);
+    shutdown(server->socket.fd, SHUT_WR);
     /* While its socket is open, the pid is still its own. */
-    if (!tdi_hung_up(fork_server->socket.fd))
-        kill(fork_server->pid, SIGCONT);
+    if (!tdi_hung_up(server->socket.fd))
+        kill(server->pid, SIGCONT);
     if (tdi_waiter_poll(&(tdi_waiter){.timeout = timeout + 2 * dying_seconds, .quiet = true},
-                        fork_server->socket.fd, 0))
-        kill(fork_server->pid, SIGKILL);
-    tdi_private_close(&fork_server->socket);
+                        server->socket.fd, 0))
+        kill(server->pid, SIGKILL);
+    tdi_private_close(&server->socket);
     /* The application may have reaped it already, or may ignore SIGCHLD. */
     tdi_waiter waiter = {.timeout = dying_seconds, .quiet = true};
-    while (waitpid(fork_server->pid, NULL, WNOHANG) == 0 && !tdi_waiter_nap(&waiter))
+    while (waitpid(server->pid, NULL, WNOHANG) == 0 && !tdi_waiter_nap(&waiter))
         continue;
 }

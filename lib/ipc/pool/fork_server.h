@@ -20,21 +20,22 @@ typedef struct tdi_worker_template {
     double grace;
 } tdi_worker_template;
 
-/* The owner's view of it. */
+/* The owner's view of its fork server. */
 typedef struct tdi_fork_server {
     tdi_private_fd socket; /* closed if there is none */
     pid_t pid;
 } tdi_fork_server;
 
-tdict_status tdi_fork_server_start(tdi_fork_server *fork_server,
+tdict_status tdi_fork_server_start(tdi_fork_server *server,
                                    const tdi_worker_template *worker_template);
 
-/* These two only ask. `socket` becomes the worker's end, and hangs up if there is to be none. */
-tdict_status tdi_fork_server_spawn(tdi_fork_server *fork_server, int worker, int socket,
+/* These two send a request and do not wait for it to be done. `socket` becomes the worker's end,
+ * and hangs up if the worker cannot be forked. */
+tdict_status tdi_fork_server_spawn(tdi_fork_server *server, int worker, int socket,
                                    tdi_waiter *waiter);
-void tdi_fork_server_kill(tdi_fork_server *fork_server, int worker);
+void tdi_fork_server_kill(tdi_fork_server *server, int worker);
 
 /* Have it end the workers and itself, and kill it if that is not done in `timeout`. */
-void tdi_fork_server_stop(tdi_fork_server *fork_server, double timeout);
+void tdi_fork_server_stop(tdi_fork_server *server, double timeout);
 
 #endif

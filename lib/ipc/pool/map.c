@@ -13,54 +13,55 @@
 enum { DEFAULT_CHUNKS = 256 };
 
 /* How workers reach one of the two dicts. */
-typedef struct passage {
+typedef struct dict_route {
     int where;
     int fd;
-    tdict *stand_in;
-} passage;
+    tdict *shared_copy;
+} dict_route;
 
-static void close_passage(passage *way)
+static void close_route(dict_route *route)
 {
-    tdict_release(way->stand_in);
+    tdict_release(route->shared_copy);
 }
 
-#define PASSAGE(name) TDI_CLEANUP(close_passage) passage name = {.where = TDI_NO_DICT}
+#define DICT_ROUTE(name) TDI_CLEANUP(close_route) dict_route name = {.where = TDI_NO_DICT}
 
-static tdict_status open_passage(const tdict_pool *pool, const tdict *td, passage *way)
+static tdict_status open_route(const tdict_pool *pool, const tdict *td, dict_route *route)
 {
-    way->where = tdi_pool_find_dict(pool, td);
-    if (way->where != TDI_NO_DICT)
+    route->where = tdi_pool_find_dict(pool, td);
+    if (route->where != TDI_NO_DICT)
         return TDICT_OK;
-    way->where = TDI_DICT_BY_SOCKET;
-    if (!tdict_fd(td, &way->fd))
+    route->where = TDI_DICT_BY_SOCKET;
+    if (!tdict_fd(td, &route->fd))
         return TDICT_OK;
-    tdict_status status = tdict_clone(td, TDICT_IN_SHM(NULL), &way->stand_in);
+    tdict_status status = tdict_clone(td, TDICT_IN_SHM(NULL), &route->shared_copy);
     if (status)
         return tdi_error_prefix("copying a dict that is not one of the pool's own"), status;
-    return tdict_fd(way->stand_in, &way->fd);
+    return tdict_fd(route->shared_copy, &route->fd);
 }
 
 typedef struct launch {
     tdict_pool *pool;
     int64_t command;
-    int ordered; /* workers so far */
+    int posted; /* workers so far */
 } launch;
 
-static void order_up_to(launch *self, int end)
+static void post_up_to(launch *self, int end)
 {
-    tdi_pool_post(self->pool, self->ordered, end, TDI_MAP_REQUEST, self->command, false);
-    self->ordered = end;
+    tdi_pool_post(self->pool, self->posted, end, TDI_MAP_REQUEST, self->command, false);
+    self->posted = end;
 }
 
-/* A user may have only so many descriptors on their way, and then earlier workers must take theirs
- * first. A worker that misses one is out of step, so it is sent away, and reported as dead. */
-static tdict_status hand_to(launch *self, int worker, const passage *way, tdi_waiter *waiter)
+/* The kernel limits a user's descriptors in flight. At that limit, earlier workers are started so
+ * that they take theirs. A worker that misses a descriptor is out of step, so it is told to exit,
+ * and reported as dead. */
+static tdict_status send_dict(launch *self, int worker, const dict_route *route, tdi_waiter *waiter)
 {
     tdict_status waited = TDICT_OK;
-    while (way->where == TDI_DICT_BY_SOCKET &&
-           tdi_socket_send_fd(self->pool->members[worker].socket.fd, way->fd)) {
+    while (route->where == TDI_DICT_BY_SOCKET &&
+           tdi_socket_send_fd(self->pool->members[worker].socket.fd, route->fd)) {
         bool congested = errno == ETOOMANYREFS;
-        order_up_to(self, worker);
+        post_up_to(self, worker);
         if (!congested || (waited = tdi_waiter_nap(waiter))) {
             tdi_stop_workers(self->pool->control, worker, worker + 1);
             break;
@@ -69,14 +70,14 @@ static tdict_status hand_to(launch *self, int worker, const passage *way, tdi_wa
     return tdi_waiting_for(waited, "room to send worker %d a descriptor", worker);
 }
 
-static tdict_status hand_out(launch *self, const passage *input, const passage *output,
-                             tdi_waiter *waiter)
+static tdict_status start_map(launch *self, const dict_route *input, const dict_route *output,
+                              tdi_waiter *waiter)
 {
     for (int worker = 0; worker < self->pool->size; worker++) {
-        TDI_TRY(hand_to(self, worker, input, waiter));
-        TDI_TRY(hand_to(self, worker, output, waiter));
+        TDI_TRY(send_dict(self, worker, input, waiter));
+        TDI_TRY(send_dict(self, worker, output, waiter));
     }
-    order_up_to(self, self->pool->size);
+    post_up_to(self, self->pool->size);
     return TDICT_OK;
 }
 
@@ -97,14 +98,14 @@ static tdict_status check_dicts(const tdict *in, const tdict *out)
     return out ? tdi_each_storage(out, refuse_read_only, NULL) : TDICT_OK;
 }
 
-/* Descriptors can go only to workers that are there. */
-static tdict_status await_attendance(tdict_pool *pool, tdi_waiter *waiter)
+/* Descriptors can be sent only to workers that have attached, so wait for them all. */
+static tdict_status await_all_workers(tdict_pool *pool, tdi_waiter *waiter)
 {
-    TDI_TRY(tdi_pool_settle(pool, waiter));
+    TDI_TRY(tdi_pool_drain(pool, waiter));
     for (int worker = pool->forked; worker < pool->size; worker++)
-        if (pool->members[worker].life == TDI_VACANT)
+        if (pool->members[worker].state == TDI_VACANT)
             tdi_pool_post(pool, worker, worker + 1, TDI_PING_REQUEST, 0, false);
-    return tdi_pool_settle(pool, waiter);
+    return tdi_pool_drain(pool, waiter);
 }
 
 typedef struct reporter {
@@ -133,12 +134,12 @@ tdict_status tdict_pool_map(tdict_pool *pool, const tdict *in, tdict *out,
         return tdi_fail(TDICT_E_ARG, "chunks of %" PRId64 " rows", known.chunk_rows);
     TDI_TRY(check_dicts(in, out));
     tdi_waiter waiter = {.timeout = timeout};
-    TDI_TRY(await_attendance(pool, &waiter));
-    PASSAGE(input);
-    PASSAGE(output);
-    TDI_TRY(open_passage(pool, in, &input));
+    TDI_TRY(await_all_workers(pool, &waiter));
+    DICT_ROUTE(input);
+    DICT_ROUTE(output);
+    TDI_TRY(open_route(pool, in, &input));
     if (out)
-        TDI_TRY(open_passage(pool, out, &output));
+        TDI_TRY(open_route(pool, out, &output));
 
     tdi_map_request *map = &pool->control->map;
     int64_t rows = in->map.size[0];
@@ -148,7 +149,7 @@ tdict_status tdict_pool_map(tdict_pool *pool, const tdict *in, tdict *out,
                              .chunk_rows = TDI_MIN(chunk_rows, rows)};
     for (int worker = 0; worker < pool->size; worker++)
         pool->control->boxes[worker].chunk = -1;
-    tdict_status status = hand_out(&(launch){pool, known.command, 0}, &input, &output, &waiter);
+    tdict_status status = start_map(&(launch){pool, known.command, 0}, &input, &output, &waiter);
     reporter progress = {&known, map, rows ? 0 : -1};
     const tdi_pool_wait all = {
         .pool = pool, .end = pool->size, .on_slice = report_progress, .context = &progress};
@@ -156,11 +157,11 @@ tdict_status tdict_pool_map(tdict_pool *pool, const tdict *in, tdict *out,
         status = tdi_pool_finish(&all, &waiter);
     if (status)
         return tdict_pool_cancel(pool), status;
-    if (pool->control->boxes[0].cancelled == pool->members[0].order)
+    if (pool->control->boxes[0].cancelled == pool->members[0].last_request)
         return tdi_fail(TDICT_E_INTERRUPTED, "the map was cancelled");
     if (map->done_rows < rows)
         return tdi_fail(TDICT_E_STATE,
                         "a worker was restarted during the map, and left rows undone");
     report_progress(&progress);
-    return output.stand_in ? tdict_copy_(out, output.stand_in) : TDICT_OK;
+    return output.shared_copy ? tdict_copy_(out, output.shared_copy) : TDICT_OK;
 }

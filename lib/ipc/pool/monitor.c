@@ -19,10 +19,10 @@ void tdi_pool_poll_workers(tdict_pool *pool)
 {
     struct pollfd *fork_server = &pool->watched[pool->size];
     for (int worker = 0; worker < pool->size; worker++) {
-        const tdi_member_state *member = &pool->members[worker];
-        pool->watched[worker] = member->life == TDI_VACANT  ? watch(&member->listener, POLLIN)
-                                : member->life == TDI_ALIVE ? watch(&member->socket, 0)
-                                                            : (struct pollfd){.fd = -1};
+        const tdi_pool_member *member = &pool->members[worker];
+        pool->watched[worker] = member->state == TDI_VACANT  ? watch(&member->listener, POLLIN)
+                                : member->state == TDI_ALIVE ? watch(&member->socket, 0)
+                                                             : (struct pollfd){.fd = -1};
     }
     *fork_server = watch(&pool->fork_server.socket, 0);
     if (TEMP_FAILURE_RETRY(poll(pool->watched, (nfds_t)pool->size + 1, 0)) <= 0)
@@ -30,12 +30,12 @@ void tdi_pool_poll_workers(tdict_pool *pool)
     if (fork_server->revents)
         tdi_fork_server_stop(&pool->fork_server, 0);
     for (int worker = 0; worker < pool->size; worker++) {
-        tdi_member_state *member = &pool->members[worker];
-        member->kept &= !fork_server->revents;
-        if (pool->watched[worker].revents && member->life == TDI_VACANT)
+        tdi_pool_member *member = &pool->members[worker];
+        member->has_fork_server &= !fork_server->revents;
+        if (pool->watched[worker].revents && member->state == TDI_VACANT)
             tdi_pool_admit(pool, worker);
         else if (pool->watched[worker].revents)
-            member->life = TDI_DIED;
+            member->state = TDI_DIED;
     }
 }
 
@@ -44,9 +44,9 @@ static void await_status(tdict_pool *pool, int worker)
 {
     tdi_waiter waiter = {.timeout = status_seconds, .quiet = true};
     const tdi_mailbox *box = &pool->control->boxes[worker];
-    if (pool->members[worker].kept && !box->reaped)
+    if (pool->members[worker].has_fork_server && !box->reaped)
         tdi_fork_server_kill(&pool->fork_server, worker);
-    while (pool->members[worker].kept && !box->reaped && !tdi_waiter_nap(&waiter))
+    while (pool->members[worker].has_fork_server && !box->reaped && !tdi_waiter_nap(&waiter))
         tdi_pool_poll_workers(pool);
 }
 
@@ -68,11 +68,11 @@ static void describe_end(tdict_pool *pool, int worker)
         snprintf(text, room, "the attached program has died or left");
     } else {
         snprintf(text, room, "died, and its fork server is %s",
-                 pool->members[worker].kept ? "not answering" : "gone too");
+                 pool->members[worker].has_fork_server ? "not answering" : "gone too");
     }
 }
 
-static void find_spoiled_rows(tdict_pool *pool, int worker)
+static void find_undefined_rows(tdict_pool *pool, int worker)
 {
     const tdi_mailbox *box = &pool->control->boxes[worker];
     const tdi_map_request *map = &pool->control->map;
@@ -87,17 +87,17 @@ static void find_spoiled_rows(tdict_pool *pool, int worker)
 
 tdict_status tdi_pool_report(tdict_pool *pool, int worker)
 {
-    tdi_member_state *member = &pool->members[worker];
+    tdi_pool_member *member = &pool->members[worker];
     const tdi_mailbox *box = &pool->control->boxes[worker];
     tdict_failure_info *failure = &pool->failure;
-    bool ended = member->life == TDI_DIED || member->life == TDI_DEAD;
-    if (member->life == TDI_DIED)
+    bool ended = member->state == TDI_DIED || member->state == TDI_DEAD;
+    if (member->state == TDI_DIED)
         await_status(pool, worker);
     *failure = (tdict_failure_info){
         .worker = worker, .alive = !ended, .exit_code = -1, .text = pool->failure_text};
     if (ended) {
         describe_end(pool, worker);
-        member->life = TDI_DEAD;
+        member->state = TDI_DEAD;
         failure->status = box->init_status;
     }
     if (member->task == TDI_FAILED)
@@ -106,7 +106,7 @@ tdict_status tdi_pool_report(tdict_pool *pool, int worker)
         snprintf(pool->failure_text, sizeof pool->failure_text, "%.*s", TDI_ERROR_TEXT_BYTES - 1,
                  box->error);
     if (member->task == TDI_BUSY || member->task == TDI_FAILED) {
-        find_spoiled_rows(pool, worker);
+        find_undefined_rows(pool, worker);
         member->task = TDI_IDLE;
     }
     char rows[96] = "";

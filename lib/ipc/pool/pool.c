@@ -110,26 +110,26 @@ static tdict_status check_opts(const tdict_pool_opts *opts)
 /* No process is using the mailbox. */
 static void reset_member(tdict_pool *pool, int worker)
 {
-    tdi_member_state *member = &pool->members[worker];
+    tdi_pool_member *member = &pool->members[worker];
     tdi_mailbox *box = &pool->control->boxes[worker];
     memset(box, 0, sizeof *box);
     box->seed = tdi_seed_for(pool->control->seed, member->restarts * TDICT_MAX_WORKERS + worker);
     box->chunk = -1;
-    member->order = 0;
+    member->last_request = 0;
     member->task = TDI_IDLE;
-    member->life = worker < pool->forked ? TDI_DEAD : TDI_VACANT;
+    member->state = worker < pool->forked ? TDI_DEAD : TDI_VACANT;
 }
 
 static tdict_status fork_worker(tdict_pool *pool, int worker, tdi_waiter *waiter)
 {
-    tdi_member_state *member = &pool->members[worker];
+    tdi_pool_member *member = &pool->members[worker];
     TDI_PRIVATE_FD(theirs);
     if (!pool->fork_server.socket.open)
         TDI_TRY(tdi_fork_server_start(&pool->fork_server, &pool->worker_template));
     TDI_TRY(tdi_private_socket_pair(&member->socket, &theirs));
     TDI_TRY(tdi_fork_server_spawn(&pool->fork_server, worker, theirs.fd, waiter));
-    member->life = TDI_ALIVE;
-    member->kept = true;
+    member->state = TDI_ALIVE;
+    member->has_fork_server = true;
     return TDICT_OK;
 }
 
@@ -254,11 +254,12 @@ void tdict_pool_release(tdict_pool *pool)
 /* Until the old worker is known to be gone, it could still write to its rows. */
 static tdict_status await_end(tdict_pool *pool, int worker, tdi_waiter *waiter)
 {
-    tdi_member_state *member = &pool->members[worker];
+    tdi_pool_member *member = &pool->members[worker];
     const tdi_mailbox *box = &pool->control->boxes[worker];
     for (;;) {
         tdi_pool_poll_workers(pool);
-        if (member->kept ? box->reaped : !member->socket.open || tdi_hung_up(member->socket.fd))
+        if (member->has_fork_server ? box->reaped
+                                    : !member->socket.open || tdi_hung_up(member->socket.fd))
             return TDICT_OK;
         TDI_TRY(tdi_waiting_for(tdi_waiter_nap(waiter), "worker %d to end", worker));
     }
@@ -266,16 +267,16 @@ static tdict_status await_end(tdict_pool *pool, int worker, tdi_waiter *waiter)
 
 tdict_status tdi_pool_replace(tdict_pool *pool, int worker, tdi_waiter *waiter)
 {
-    tdi_member_state *member = &pool->members[worker];
-    member->life = TDI_DEAD;
+    tdi_pool_member *member = &pool->members[worker];
+    member->state = TDI_DEAD;
     member->task = TDI_IDLE;
-    if (member->kept)
+    if (member->has_fork_server)
         tdi_fork_server_kill(&pool->fork_server, worker);
     else
         tdi_stop_workers(pool->control, worker, worker + 1);
     TDI_TRY(await_end(pool, worker, waiter));
     tdi_private_close(&member->socket);
-    member->kept = false;
+    member->has_fork_server = false;
     member->restarts++;
     reset_member(pool, worker);
     tdict_status status = worker < pool->forked ? fork_worker(pool, worker, waiter) : TDICT_OK;
@@ -299,7 +300,7 @@ int tdict_pool_size(const tdict_pool *pool)
 
 int tdict_pool_pid(const tdict_pool *pool, int worker)
 {
-    if (!pool || worker < 0 || worker >= pool->size || pool->members[worker].life != TDI_ALIVE)
+    if (!pool || worker < 0 || worker >= pool->size || pool->members[worker].state != TDI_ALIVE)
         return 0;
     return pool->control->boxes[worker].reaped ? 0 : pool->control->boxes[worker].pid;
 }

@@ -16,14 +16,14 @@ typedef enum tdi_worker_state {
 
 typedef enum tdi_task_state { TDI_IDLE, TDI_BUSY, TDI_READY, TDI_FAILED } tdi_task_state;
 
-typedef struct tdi_member_state {
-    tdi_worker_state life;
+typedef struct tdi_pool_member {
+    tdi_worker_state state;
     tdi_task_state task;
-    uint64_t order; /* the number of the latest */
+    uint64_t last_request; /* its number */
     uint64_t restarts;
-    bool kept; /* a fork server will report its end */
+    bool has_fork_server; /* a fork server will report its end */
     tdi_private_fd socket, listener;
-} tdi_member_state;
+} tdi_pool_member;
 
 struct tdict_pool {
     tdi_storage *segment;
@@ -43,7 +43,7 @@ struct tdict_pool {
     uint64_t checked_at[TDICT_MAX_POOL_DICTS]; /* the last change that moved no leaf */
     tdict_failure_info failure;
     char failure_text[TDI_ERROR_TEXT_BYTES];
-    tdi_member_state members[];
+    tdi_pool_member members[];
 };
 
 /* pool.c */
@@ -73,24 +73,24 @@ typedef struct tdi_pool_wait {
     void *context;
 } tdi_pool_wait;
 
-/* Give an order to idle workers [first, end). */
+/* Post a request to idle workers [first, end). */
 void tdi_pool_post(tdict_pool *pool, int first, int end, tdi_request_kind kind, int64_t command,
                    bool timed);
 
-/* Wait for all the tasks of the goal's workers, and receive them. */
-tdict_status tdi_pool_finish(const tdi_pool_wait *goal, tdi_waiter *waiter);
+/* Wait for all the tasks of the workers in `wait`, and receive them. */
+tdict_status tdi_pool_finish(const tdi_pool_wait *wait, tdi_waiter *waiter);
 
-/* The same for the whole pool, and then check that all its workers can take orders. */
-tdict_status tdi_pool_settle(tdict_pool *pool, tdi_waiter *waiter);
+/* The same for the whole pool, and then check that all its workers can take requests. */
+tdict_status tdi_pool_drain(tdict_pool *pool, tdi_waiter *waiter);
 
 /* Whether a task is ready or a failure unreported, so that receiving one would not wait. */
-bool tdi_pool_has_news(tdict_pool *pool);
+bool tdi_pool_can_receive(tdict_pool *pool);
 
 tdict_status tdi_pool_await(tdict_pool *pool, int count, int *workers, tdi_waiter *waiter);
 
 /* monitor.c */
 
-/* Look at the sockets: note deaths, and let programs in. */
+/* Look at the sockets: note deaths, and accept programs that attach. */
 void tdi_pool_poll_workers(tdict_pool *pool);
 
 /* Make the failed task or the death of a worker the pool's failure. */

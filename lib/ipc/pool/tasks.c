@@ -10,7 +10,8 @@ void tdi_pool_post(tdict_pool *pool, int first, int end, tdi_request_kind kind, 
         box->kind = kind;
         box->command = command;
         box->timed = timed;
-        atomic_store_explicit(&box->ordered, ++pool->members[worker].order, memory_order_release);
+        atomic_store_explicit(&box->requested, ++pool->members[worker].last_request,
+                              memory_order_release);
         pool->members[worker].task = TDI_BUSY;
     }
     /* One fence for them all, so that the cache lines travel at the same time. */
@@ -18,94 +19,94 @@ void tdi_pool_post(tdict_pool *pool, int first, int end, tdi_request_kind kind, 
     tdi_wake_workers(pool->control, first, end);
 }
 
-typedef struct survey {
-    const tdi_pool_wait *goal;
+typedef struct wait_state {
+    const tdi_pool_wait *wait;
     int missing; /* answers */
     int failed;  /* a worker, or -1 */
-} survey;
+} wait_state;
 
 static void note_if_reaped(tdict_pool *pool, int worker)
 {
-    if (pool->members[worker].life == TDI_ALIVE && pool->control->boxes[worker].reaped)
-        pool->members[worker].life = TDI_DIED;
+    if (pool->members[worker].state == TDI_ALIVE && pool->control->boxes[worker].reaped)
+        pool->members[worker].state = TDI_DIED;
 }
 
 static bool is_over(void *context)
 {
-    survey *found = context;
-    const tdi_pool_wait *goal = found->goal;
+    wait_state *found = context;
+    const tdi_pool_wait *wait = found->wait;
     int busy = 0, ready = 0;
     found->failed = -1;
-    for (int worker = goal->end - 1; worker >= goal->first; worker--) {
-        tdi_member_state *member = &goal->pool->members[worker];
-        const tdi_mailbox *box = &goal->pool->control->boxes[worker];
+    for (int worker = wait->end - 1; worker >= wait->first; worker--) {
+        tdi_pool_member *member = &wait->pool->members[worker];
+        const tdi_mailbox *box = &wait->pool->control->boxes[worker];
         /* In this order, so that an answer given just before a death counts. */
-        note_if_reaped(goal->pool, worker);
-        if (member->task == TDI_BUSY && box->answered == member->order)
+        note_if_reaped(wait->pool, worker);
+        if (member->task == TDI_BUSY && box->answered == member->last_request)
             member->task = box->status ? TDI_FAILED : TDI_READY;
-        if (member->life == TDI_DIED || member->task == TDI_FAILED)
+        if (member->state == TDI_DIED || member->task == TDI_FAILED)
             found->failed = worker;
         busy += member->task == TDI_BUSY;
         ready += member->task == TDI_READY;
     }
-    found->missing = goal->count ? goal->count - ready : busy;
+    found->missing = wait->count ? wait->count - ready : busy;
     return found->failed >= 0 || found->missing <= 0;
 }
 
-static int first_busy(const tdi_pool_wait *goal)
+static int first_busy(const tdi_pool_wait *wait)
 {
-    int worker = goal->first;
-    while (worker + 1 < goal->end && goal->pool->members[worker].task != TDI_BUSY)
+    int worker = wait->first;
+    while (worker + 1 < wait->end && wait->pool->members[worker].task != TDI_BUSY)
         worker++;
     return worker;
 }
 
-static void patrol_if_due(const tdi_pool_wait *goal)
+static void poll_if_due(const tdi_pool_wait *wait)
 {
     int64_t now = tdi_now();
-    if (TDI_LIKELY(now < goal->pool->next_poll))
+    if (TDI_LIKELY(now < wait->pool->next_poll))
         return;
-    goal->pool->next_poll = now + TDI_SLICE / 2;
-    tdi_pool_poll_workers(goal->pool);
-    if (goal->on_slice)
-        goal->on_slice(goal->context);
+    wait->pool->next_poll = now + TDI_SLICE / 2;
+    tdi_pool_poll_workers(wait->pool);
+    if (wait->on_slice)
+        wait->on_slice(wait->context);
 }
 
-static tdict_status sleep_until_over(survey *found, tdi_waiter *waiter)
+static tdict_status sleep_until_over(wait_state *found, tdi_waiter *waiter)
 {
-    const tdi_pool_wait *goal = found->goal;
-    atomic_int *awaited = &goal->pool->control->awaited;
+    const tdi_pool_wait *wait = found->wait;
+    atomic_int *awaited = &wait->pool->control->awaited;
     do {
         int64_t until;
         TDI_TRY(tdi_waiting_for(
-            tdi_waiter_check(waiter, &until), "worker %d%s", first_busy(goal),
-            goal->pool->members[first_busy(goal)].life == TDI_VACANT ? " to attach" : ""));
+            tdi_waiter_check(waiter, &until), "worker %d%s", first_busy(wait),
+            wait->pool->members[first_busy(wait)].state == TDI_VACANT ? " to attach" : ""));
         /* An answer is either seen by this second look, or counts `awaited` down. */
         int missing = found->missing;
         *awaited = missing;
         if (!is_over(found) && found->missing == missing)
             tdi_futex_sleep(awaited, missing, TDI_ALL_BITS, until);
         *awaited = 0;
-        patrol_if_due(goal);
+        poll_if_due(wait);
     } while (!is_over(found));
     return TDICT_OK;
 }
 
-static tdict_status await(const tdi_pool_wait *goal, tdi_waiter *waiter)
+static tdict_status await(const tdi_pool_wait *wait, tdi_waiter *waiter)
 {
-    survey found = {.goal = goal};
-    patrol_if_due(goal);
+    wait_state found = {.wait = wait};
+    poll_if_due(wait);
     if (!is_over(&found) &&
-        !(waiter->timeout > 0 && tdi_spin(&goal->pool->spinner, is_over, &found)))
+        !(waiter->timeout > 0 && tdi_spin(&wait->pool->spinner, is_over, &found)))
         TDI_TRY(sleep_until_over(&found, waiter));
-    return found.failed < 0 ? TDICT_OK : tdi_pool_report(goal->pool, found.failed);
+    return found.failed < 0 ? TDICT_OK : tdi_pool_report(wait->pool, found.failed);
 }
 
-tdict_status tdi_pool_finish(const tdi_pool_wait *goal, tdi_waiter *waiter)
+tdict_status tdi_pool_finish(const tdi_pool_wait *wait, tdi_waiter *waiter)
 {
-    TDI_TRY(await(goal, waiter));
-    for (int worker = goal->first; worker < goal->end; worker++)
-        goal->pool->members[worker].task = TDI_IDLE;
+    TDI_TRY(await(wait, waiter));
+    for (int worker = wait->first; worker < wait->end; worker++)
+        wait->pool->members[worker].task = TDI_IDLE;
     return TDICT_OK;
 }
 
@@ -120,11 +121,11 @@ static tdict_status before_starting(tdict_pool *pool, tdict_status status)
     return tdi_in_file(status, "nothing was started");
 }
 
-static tdict_status check_can_take_orders(tdict_pool *pool, int first, int end)
+static tdict_status check_can_take_requests(tdict_pool *pool, int first, int end)
 {
     for (int worker = first; worker < end; worker++) {
-        const tdi_member_state *member = &pool->members[worker];
-        if (TDI_UNLIKELY(member->life == TDI_DIED || member->life == TDI_DEAD))
+        const tdi_pool_member *member = &pool->members[worker];
+        if (TDI_UNLIKELY(member->state == TDI_DIED || member->state == TDI_DEAD))
             return before_starting(pool, tdi_pool_report(pool, worker));
         if (TDI_UNLIKELY(member->task != TDI_IDLE))
             return tdi_fail(TDICT_E_STATE, "worker %d has a task that has not been received",
@@ -133,7 +134,7 @@ static tdict_status check_can_take_orders(tdict_pool *pool, int first, int end)
     return TDICT_OK;
 }
 
-tdict_status tdi_pool_settle(tdict_pool *pool, tdi_waiter *waiter)
+tdict_status tdi_pool_drain(tdict_pool *pool, tdi_waiter *waiter)
 {
     bool idle = true;
     for (int worker = 0; worker < pool->size; worker++) {
@@ -142,13 +143,13 @@ tdict_status tdi_pool_settle(tdict_pool *pool, tdi_waiter *waiter)
     }
     if (!idle)
         TDI_TRY(before_starting(pool, finish_all(pool, waiter)));
-    return check_can_take_orders(pool, 0, pool->size);
+    return check_can_take_requests(pool, 0, pool->size);
 }
 
 static tdict_status run_checked(tdict_pool *pool, int64_t command, double timeout)
 {
     tdi_waiter waiter = {.timeout = timeout};
-    TDI_TRY(tdi_pool_settle(pool, &waiter));
+    TDI_TRY(tdi_pool_drain(pool, &waiter));
     tdi_pool_post(pool, 0, pool->size, TDI_RUN_REQUEST, command, false);
     return finish_all(pool, &waiter);
 }
@@ -175,7 +176,7 @@ tdict_status tdict_pool_send(tdict_pool *pool, int worker, int64_t command)
     TDI_TRY(tdi_pool_check_worker(pool, all ? 0 : worker));
     int first = all ? 0 : worker, end = all ? pool->size : worker + 1;
     TDI_TRY(tdi_pool_check_dicts(pool));
-    TDI_TRY(check_can_take_orders(pool, first, end));
+    TDI_TRY(check_can_take_requests(pool, first, end));
     tdi_pool_post(pool, first, end, TDI_RUN_REQUEST, command, true);
     return TDICT_OK;
 }
@@ -192,10 +193,10 @@ static int take_earliest(tdict_pool *pool)
     return earliest;
 }
 
-bool tdi_pool_has_news(tdict_pool *pool)
+bool tdi_pool_can_receive(tdict_pool *pool)
 {
     return is_over(
-        &(survey){.goal = &(tdi_pool_wait){.pool = pool, .end = pool->size, .count = 1}});
+        &(wait_state){.wait = &(tdi_pool_wait){.pool = pool, .end = pool->size, .count = 1}});
 }
 
 tdict_status tdi_pool_await(tdict_pool *pool, int count, int *workers, tdi_waiter *waiter)
@@ -204,7 +205,7 @@ tdict_status tdi_pool_await(tdict_pool *pool, int count, int *workers, tdi_waite
     for (int worker = 0; worker < pool->size; worker++)
         sent += pool->members[worker].task != TDI_IDLE;
     for (int worker = 0; count > sent && worker < pool->size; worker++)
-        if (pool->members[worker].life == TDI_DIED)
+        if (pool->members[worker].state == TDI_DIED)
             return tdi_pool_report(pool, worker);
     if (count < 1 || count > sent)
         return tdi_fail(count < 1 ? TDICT_E_ARG : TDICT_E_STATE,
@@ -232,6 +233,6 @@ tdict_status tdict_pool_cancel(tdict_pool *pool)
 {
     TDI_TRY(tdi_pool_check(pool));
     for (int worker = 0; worker < pool->size; worker++)
-        pool->control->boxes[worker].cancelled = pool->members[worker].order;
+        pool->control->boxes[worker].cancelled = pool->members[worker].last_request;
     return TDICT_OK;
 }

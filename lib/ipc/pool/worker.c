@@ -27,9 +27,9 @@ void tdi_record_error(tdi_mailbox *box)
 
 static bool is_orphaned(tdi_worker *self)
 {
-    if (self->attached && !self->orphaned && tdi_now() >= self->next_look) {
+    if (self->attached && !self->orphaned && tdi_now() >= self->next_poll) {
         self->orphaned = tdi_hung_up(self->socket);
-        self->next_look = tdi_now() + TDI_SLICE / 2;
+        self->next_poll = tdi_now() + TDI_SLICE / 2;
     }
     return self->orphaned;
 }
@@ -37,11 +37,11 @@ static bool is_orphaned(tdi_worker *self)
 bool tdict_task_cancelled(tdict_task *task)
 {
     tdi_worker *self = (tdi_worker *)task;
-    return self &&
-           (self->box->dismissed || self->box->cancelled == self->order + 1 || is_orphaned(self));
+    return self && (self->box->should_exit || self->box->cancelled == self->last_answered + 1 ||
+                    is_orphaned(self));
 }
 
-static void aim_at_own_rows(tdi_worker *self)
+static void select_own_rows(tdi_worker *self)
 {
     tdict_task *task = &self->task;
     task->dicts = self->own_rows;
@@ -126,11 +126,11 @@ static tdict_status do_map(tdi_worker *self)
     if (!status)
         status = input ? input : do_chunks(self, whole);
     release_all(whole, 2);
-    aim_at_own_rows(self);
+    select_own_rows(self);
     return status;
 }
 
-static void do_order(tdi_worker *self)
+static void do_request(tdi_worker *self)
 {
     tdi_mailbox *box = self->box;
     tdict_status status = TDICT_OK;
@@ -142,17 +142,17 @@ static void do_order(tdi_worker *self)
     int64_t finished_at = box->timed ? tdi_now() : 0;
     box->status = status;
     box->finished_at = finished_at;
-    box->answered = ++self->order;
-    tdi_tell_owner(self->control, status != TDICT_OK);
+    box->answered = ++self->last_answered;
+    tdi_notify_owner(self->control, status != TDICT_OK);
 }
 
 static bool has_mail(void *context)
 {
     const tdi_worker *self = context;
-    return self->box->ordered != self->order || self->box->dismissed;
+    return self->box->requested != self->last_answered || self->box->should_exit;
 }
 
-/* A forked worker is woken by its fork server, and so needs no slices. */
+/* A forked worker is woken by its fork server, and so sleeps with no timeout. */
 static tdict_status await_mail(tdi_worker *self)
 {
     if (tdi_spin(&self->spinner, has_mail, self))
@@ -160,15 +160,15 @@ static tdict_status await_mail(tdi_worker *self)
     tdi_waiter waiter = {.timeout = TDICT_FOREVER};
     self->box->asleep = true;
     for (int64_t until = TDI_NEVER;;) {
-        int rung = self->control->bell;
+        int wakeups = self->control->wakeups;
         if (has_mail(self))
             break;
         /* An owner that closes the pool says so before it hangs up. */
-        if (is_orphaned(self) && !self->box->dismissed)
+        if (is_orphaned(self) && !self->box->should_exit)
             return tdi_fail(TDICT_E_STATE, "the process that owned the pool has died");
         if (self->attached)
             TDI_TRY(tdi_waiter_check(&waiter, &until));
-        tdi_futex_sleep(&self->control->bell, rung, tdi_wake_bit(self->index), until);
+        tdi_futex_sleep(&self->control->wakeups, wakeups, tdi_wake_bit(self->index), until);
     }
     atomic_store_explicit(&self->box->asleep, false, memory_order_relaxed);
     return TDICT_OK;
@@ -176,18 +176,18 @@ static tdict_status await_mail(tdi_worker *self)
 
 static tdict_status set_up(tdi_worker *self)
 {
-    aim_at_own_rows(self);
+    select_own_rows(self);
     TDI_TRY(view_rows(&self->task, self->whole_dicts, self->own_rows));
     for (size_t i = 0; i < self->task.dict_count; i++)
         TDI_TRY(tdict_populate(self->own_rows[i]));
     return self->hooks.init ? call(self, self->hooks.init) : TDICT_OK;
 }
 
-static tdict_status take_orders(tdi_worker *self)
+static tdict_status serve_requests(tdi_worker *self)
 {
     tdict_status status;
-    while (!(status = await_mail(self)) && !self->box->dismissed)
-        do_order(self);
+    while (!(status = await_mail(self)) && !self->box->should_exit)
+        do_request(self);
     if (self->hooks.exit)
         self->hooks.exit(&self->task);
     return status;
@@ -200,14 +200,14 @@ static void work(void *context)
     if (self->ending)
         self->box->init_status = self->ending;
     else
-        self->ending = take_orders(self);
+        self->ending = serve_requests(self);
     release_all(self->own_rows, self->control->dict_count);
 }
 
 tdict_status tdi_worker_main(tdi_worker *self)
 {
     self->box = &self->control->boxes[self->index];
-    self->order = self->box->answered;
+    self->last_answered = self->box->answered;
     self->spinner.allowed = self->control->may_spin;
     self->task = (tdict_task){
         .worker = self->index, .workers = self->control->workers, .context = self->hooks.context};

@@ -17,16 +17,16 @@ typedef struct tdi_worker {
     bool attached; /* and so has no fork server to tell it of the owner's death */
 
     tdi_mailbox *box;
-    uint64_t order; /* the last one answered */
-    bool explained; /* by tdict_task_fail() */
+    uint64_t last_answered; /* a request number */
+    bool explained;         /* by tdict_task_fail() */
     bool orphaned;
     tdict_status ending;
-    int64_t next_look; /* at the socket */
+    int64_t next_poll; /* at the socket */
     tdi_spinner spinner;
     tdict *own_rows[TDICT_MAX_POOL_DICTS];
 } tdi_worker;
 
-/* Take orders until dismissed. The fields up to `attached` are the caller's to set. */
+/* Serve requests until told to exit. The fields up to `attached` are the caller's to set. */
 tdict_status tdi_worker_main(tdi_worker *self);
 
 /* Pass this thread's last error on to the owner. */
