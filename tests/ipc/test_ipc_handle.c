@@ -238,11 +238,11 @@ START_TEST(a_ipc_handle_outlives_its_dict_and_can_be_opened_again)
     int descriptors = count_descriptors(), mappings = count_mappings();
     tdict *td, *first, *second;
     OK(tdict_clone(dense_sample(), place_of(_i), &td));
-    tdict_ipc_handle *ipc_handle = ipc_handle_of(td);
+    tdict_ipc_handle *handle = ipc_handle_of(td);
     tdict_release(td);
-    OK(open_ipc_handle(ipc_handle, &first));
-    OK(open_ipc_handle(ipc_handle, &second));
-    tdict_ipc_handle_release(ipc_handle);
+    OK(open_ipc_handle(handle, &first));
+    OK(open_ipc_handle(handle, &second));
+    tdict_ipc_handle_release(handle);
     ck_assert_int_eq(count_descriptors(), descriptors + (_i != TDICT_HEAP));
     ck_assert_int_eq(count_mappings(), mappings + (_i != TDICT_HEAP));
     tdict_release(first);
@@ -255,10 +255,10 @@ END_TEST
 
 START_TEST(damaged_or_cut_bytes_are_refused_and_unaligned_ones_are_not)
 {
-    AUTO_IPC_HANDLE tdict_ipc_handle *ipc_handle = ipc_handle_of(sample(4));
+    AUTO_IPC_HANDLE tdict_ipc_handle *handle = ipc_handle_of(sample(4));
     size_t size, count;
-    const char *whole = tdict_ipc_handle_bytes(ipc_handle, &size);
-    const int *fds = tdict_ipc_handle_fds(ipc_handle, &count);
+    const char *whole = tdict_ipc_handle_bytes(handle, &size);
+    const int *fds = tdict_ipc_handle_fds(handle, &count);
     AUTO_FREE char *room = calloc(size + 2, 1);
     char *bytes = memcpy(room + 1, whole, size);
     tdict *td;
@@ -279,9 +279,9 @@ END_TEST
 
 START_TEST(bad_arguments_are_refused)
 {
-    AUTO_IPC_HANDLE tdict_ipc_handle *ipc_handle = ipc_handle_of(shared(dense_sample()));
+    AUTO_IPC_HANDLE tdict_ipc_handle *handle = ipc_handle_of(shared(dense_sample()));
     size_t size, count = 1;
-    const void *bytes = tdict_ipc_handle_bytes(ipc_handle, &size);
+    const void *bytes = tdict_ipc_handle_bytes(handle, &size);
     REFUSED(TDICT_E_ARG, "NULL", tdict_ipc_handle_new, NULL);
     REFUSED(TDICT_E_ARG, "NULL", tdict_ipc_handle_open, NULL, size, NULL, 0);
     REFUSED(TDICT_E_ARG, "NULL", tdict_ipc_handle_open, bytes, size, NULL, 1);

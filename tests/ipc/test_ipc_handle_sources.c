@@ -85,10 +85,10 @@ END_TEST
 static tdict_status pass_on_to_self(tdict **held)
 {
     int descriptors = count_descriptors(), mappings = count_mappings();
-    AUTO_IPC_HANDLE tdict_ipc_handle *ipc_handle = ipc_handle_of(*held);
+    AUTO_IPC_HANDLE tdict_ipc_handle *handle = ipc_handle_of(*held);
     tdict *copies[TIMES];
     for (int i = 0; i < TIMES; i++) {
-        MUST(open_ipc_handle(ipc_handle, &copies[i]));
+        MUST(open_ipc_handle(handle, &copies[i]));
         REQUIRE(dicts_equal(copies[i], *held), "copy %d differs", i);
     }
     REQUIRE(count_descriptors() == descriptors && count_mappings() == mappings,
@@ -123,10 +123,10 @@ START_TEST(a_file_that_has_changed_size_is_not_read_past_its_mapping)
     int fd = open(scratch_path("a.npy"), O_WRONLY);
     ck_assert_int_eq(write(fd, larger, size), size);
     tdict *after = open_as(scratch_path("a.npy"), TDICT_READ_ONLY);
-    tdict_ipc_handle *ipc_handle = ipc_handle_of(after);
-    const void *bytes = tdict_ipc_handle_bytes(ipc_handle, &size);
+    tdict_ipc_handle *handle = ipc_handle_of(after);
+    const void *bytes = tdict_ipc_handle_bytes(handle, &size);
     memcpy(larger, bytes, size);
-    tdict_ipc_handle_release(ipc_handle);
+    tdict_ipc_handle_release(handle);
     tdict_release(after);
     after = MADE(tdict_ipc_handle_open, larger, size, NULL, 0);
     ck_assert_ptr_ne(address_of(after, OBS), address_of(before, OBS));
@@ -199,16 +199,16 @@ static tdict *sample_in(int source, const char *name)
 START_TEST(a_lost_descriptor_is_made_up_for_by_a_mapping_or_a_path)
 {
     tdict *td = sample_in(_i, "a");
-    AUTO_IPC_HANDLE tdict_ipc_handle *ipc_handle = ipc_handle_of(td);
+    AUTO_IPC_HANDLE tdict_ipc_handle *handle = ipc_handle_of(td);
     size_t size;
-    const void *bytes = tdict_ipc_handle_bytes(ipc_handle, &size);
+    const void *bytes = tdict_ipc_handle_bytes(handle, &size);
     tdict *here = MADE(tdict_ipc_handle_open, bytes, size, COUNTED(int, -1));
     ck_assert_ptr_eq(address_of(here, OBS), address_of(td, OBS));
     if (_i < NAMED_SEGMENT) {
-        ASSERT_SAYS(deliver_with(ipc_handle, -1), "the sender must live until");
+        ASSERT_SAYS(deliver_with(handle, -1), "the sender must live until");
         return;
     }
-    ck_assert_str_eq(deliver_with(ipc_handle, -1), all_about(td));
+    ck_assert_str_eq(deliver_with(handle, -1), all_about(td));
     in_receiver(fill_with_7);
     ASSERT_VALUES(td, REWARD, 7, 7, 7, 7);
 }
@@ -216,21 +216,21 @@ END_TEST
 
 START_TEST(a_wrong_descriptor_is_refused)
 {
-    AUTO_IPC_HANDLE tdict_ipc_handle *ipc_handle = ipc_handle_of(sample_in(_i, "a")),
+    AUTO_IPC_HANDLE tdict_ipc_handle *handle = ipc_handle_of(sample_in(_i, "a")),
                                      *twin = ipc_handle_of(sample_in(_i, "b"));
     int ends[2], directory = open(scratch_path(""), O_RDONLY | O_DIRECTORY);
     ck_assert_int_eq(pipe(ends), 0);
     const int wrong[] = {*tdict_ipc_handle_fds(twin, NULL), ends[0], directory};
     for (int i = 0; i < COUNT(wrong); i++)
-        ASSERT_SAYS(deliver_with(ipc_handle, wrong[i]), "is not the one that was packed");
+        ASSERT_SAYS(deliver_with(handle, wrong[i]), "is not the one that was packed");
 }
 END_TEST
 
 static tdict_status keep_only_a_forwarded_copy(tdict **held)
 {
-    AUTO_IPC_HANDLE tdict_ipc_handle *ipc_handle = ipc_handle_of(*held);
+    AUTO_IPC_HANDLE tdict_ipc_handle *handle = ipc_handle_of(*held);
     let_go(held);
-    return open_ipc_handle(ipc_handle, held);
+    return open_ipc_handle(handle, held);
 }
 
 START_TEST(a_version_is_held_by_a_ipc_handle_then_by_the_receiver_and_by_whom_that_sends_it_to)
@@ -240,13 +240,13 @@ START_TEST(a_version_is_held_by_a_ipc_handle_then_by_the_receiver_and_by_whom_th
     tdict *version = latest(board), *rows;
     OK(tdict_index(version, TDICT_RANGE(1, 3), &rows));
     const char *expected = all_about(rows);
-    tdict_ipc_handle *ipc_handle = ipc_handle_of(rows);
+    tdict_ipc_handle *handle = ipc_handle_of(rows);
     tdict_release(rows);
     tdict_release(version);
     publish(board, 3);
-    ASSERT_SAYS(deliver_with(ipc_handle, -1), "did not arrive");
-    ck_assert_str_eq(deliver_with(ipc_handle, *tdict_ipc_handle_fds(ipc_handle, NULL)), expected);
-    tdict_ipc_handle_release(ipc_handle);
+    ASSERT_SAYS(deliver_with(handle, -1), "did not arrive");
+    ck_assert_str_eq(deliver_with(handle, *tdict_ipc_handle_fds(handle, NULL)), expected);
+    tdict_ipc_handle_release(handle);
     publish(board, 3);
     ASSERT_SAYS(in_receiver(fill_with_7), "read-only");
     ck_assert_str_eq(in_receiver(keep_only_a_forwarded_copy), expected);
@@ -319,11 +319,11 @@ START_TEST(threads_may_open_and_release_the_same_source)
     save(new_sample(1), name);
     int descriptors = count_descriptors(), mappings = count_mappings();
     tdict *td = open_as(scratch_path(name), TDICT_READ_WRITE);
-    tdict_ipc_handle *ipc_handle = ipc_handle_of(td);
-    const void *bytes = tdict_ipc_handle_bytes(ipc_handle, &kept.size);
+    tdict_ipc_handle *handle = ipc_handle_of(td);
+    const void *bytes = tdict_ipc_handle_bytes(handle, &kept.size);
     ck_assert_uint_le(kept.size, sizeof kept.bytes);
     memcpy(kept.bytes, bytes, kept.size);
-    tdict_ipc_handle_release(ipc_handle);
+    tdict_ipc_handle_release(handle);
     tdict_release(td);
     pthread_t other;
     ck_assert_int_eq(pthread_create(&other, NULL, open_over_and_over, NULL), 0);

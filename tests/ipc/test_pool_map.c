@@ -51,23 +51,24 @@ static int count_visits(void)
     return visits;
 }
 
-static const struct cut {
+static const struct chunking {
     int64_t rows, asked, chunk_rows;
-} cuts[] = {{12, 4, 4}, {13, 4, 4},  {7, 1, 1},   {5, INT64_MAX, 5},
-            {1, 0, 1},  {256, 0, 1}, {257, 0, 2}, {1000, 0, 4}};
+} chunkings[] = {{12, 4, 4}, {13, 4, 4},  {7, 1, 1},   {5, INT64_MAX, 5},
+                 {1, 0, 1},  {256, 0, 1}, {257, 0, 2}, {1000, 0, 4}};
 
 START_TEST(every_chunk_is_done_once)
 {
-    const struct cut *cut = &cuts[_i];
+    const struct chunking *chunking = &chunkings[_i];
     AUTO_POOL tdict_pool *pool = new_mapper(3);
-    AUTO tdict *in = new_shared_rows(cut->rows);
-    AUTO tdict *out = new_shared_rows(cut->rows);
-    OK(map_by(pool, in, out, cut->asked));
+    AUTO tdict *in = new_shared_rows(chunking->rows);
+    AUTO tdict *out = new_shared_rows(chunking->rows);
+    OK(map_by(pool, in, out, chunking->asked));
     assert_counts_from(in, 0);
     assert_counts_from(out, 100);
-    for (int64_t row = 0; row < cut->rows; row++) {
-        bool first = row % cut->chunk_rows == 0;
-        int64_t left = cut->rows - row, rows = left < cut->chunk_rows ? left : cut->chunk_rows;
+    for (int64_t row = 0; row < chunking->rows; row++) {
+        bool first = row % chunking->chunk_rows == 0;
+        int64_t left = chunking->rows - row,
+                rows = left < chunking->chunk_rows ? left : chunking->chunk_rows;
         REQUIRE(chunks[row].visits == first && chunks[row].seen.rows == (first ? rows : 0),
                 "row %d", (int)row);
     }
@@ -401,7 +402,7 @@ Suite *test_suite(void)
     Suite *suite = suite_create("pool map");
     TCase *tests = add_case(suite, "pool map");
     tcase_add_checked_fixture(tests, make_chunks, NULL);
-    tcase_add_loop_test(tests, every_chunk_is_done_once, 0, COUNT(cuts));
+    tcase_add_loop_test(tests, every_chunk_is_done_once, 0, COUNT(chunkings));
     tcase_add_loop_test(tests, any_kind_of_input_maps_to_any_kind_of_output, 0, HOMES);
     tcase_add_loop_test(tests, a_failed_map_leaves_a_copied_output_alone, 0, HOMES);
     tcase_add_test(tests, nested_and_non_tensor_entries_are_mapped_too);

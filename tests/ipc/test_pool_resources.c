@@ -262,7 +262,7 @@ START_TEST(deaths_restarts_and_maps_leave_nothing_behind)
     holdings before = count_holdings();
     tdict_pool *pool = new_pool(SCRIPTED(.workers = WORKERS));
     pid_t fork_server = scripts[0].parent;
-    int fork_servers = count_descriptors_of(fork_server),
+    int server_descriptors = count_descriptors_of(fork_server),
         workers = count_descriptors_of(scripts[0].pid);
     for (int round = 0; round < 10; round++) {
         pid_t old = scripts[1].pid;
@@ -272,7 +272,7 @@ START_TEST(deaths_restarts_and_maps_leave_nothing_behind)
         ck_assert_int_eq(state_of(old), 0);
         OK(tdict_pool_map(pool, td, td, NULL, PATIENCE));
     }
-    ck_assert_int_eq(count_descriptors_of(fork_server), fork_servers);
+    ck_assert_int_eq(count_descriptors_of(fork_server), server_descriptors);
     for (int worker = 0; worker < WORKERS; worker++)
         ck_assert_int_eq(count_descriptors_of(scripts[worker].pid), workers);
     tdict_pool_release(pool);

@@ -5,10 +5,10 @@
 
 #include <inttypes.h>
 
-enum { ROWS = 4, WIDTH = 512, READERS = 2, MAX_WRITERS = 2, MOST_HELD = 3, BLOWS = 4 };
+enum { ROWS = 4, WIDTH = 512, READERS = 2, MAX_WRITERS = 2, MOST_HELD = 3, STRIKES = 4 };
 
 static tdict_board *inherited;
-static actor *cast[READERS + MAX_WRITERS];
+static actor *actors[READERS + MAX_WRITERS];
 static int writers;
 
 static void be_founder(actor *self)
@@ -86,8 +86,8 @@ static void await_survivors(void)
 {
     bool writer_stopped = false;
     for (int i = 0; i < writers; i++)
-        writer_stopped |= cast[READERS + i]->stopped;
-    await_steps(cast, writer_stopped ? READERS : READERS + writers, 3);
+        writer_stopped |= actors[READERS + i]->stopped;
+    await_steps(actors, writer_stopped ? READERS : READERS + writers, 3);
 }
 
 static void found_board(void)
@@ -123,10 +123,10 @@ void board_round(void)
     writers = 1 + (int)random_below(MAX_WRITERS);
     found_board();
     for (int i = 0; i < READERS + writers; i++)
-        cast[i] = start_actor(i < READERS ? be_reader : be_writer);
-    for (int blow = 0; blow < BLOWS; blow++)
-        strike_one(cast, READERS + writers, await_survivors);
-    clear_stage(cast, READERS + writers);
+        actors[i] = start_actor(i < READERS ? be_reader : be_writer);
+    for (int done = 0; done < STRIKES; done++)
+        strike_one(actors, READERS + writers, await_survivors);
+    end_actors(actors, READERS + writers);
     take_over();
     tdict_board_release(inherited);
     expect_segment_swept();

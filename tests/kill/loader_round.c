@@ -14,7 +14,7 @@ static int64_t order[EPOCHS][BATCHES][BATCH_ROWS];
 
 static tdict_status greet(tdict_task *task)
 {
-    report_for_duty(task, false);
+    register_worker(task, false);
     return TDICT_OK;
 }
 
@@ -78,6 +78,6 @@ void loader_round(void)
     data = new_proof(TDICT_SHAPE(ROWS), WIDTH, 0);
     seed = (uint64_t)random_below(INT64_MAX);
     learn_order();
-    crew_round((owner_kind){be_loader_owner, .needs_every_worker = true});
+    owner_round((owner_kind){be_loader_owner, .needs_every_worker = true});
     tdict_release(data);
 }

@@ -24,7 +24,7 @@ START_TEST(survivors_see_nothing_torn_and_carry_on)
     int rounds = round_count(), descriptors = count_descriptors();
     /* Where it can be had, this keeps the sweeps away from other programs' segments. */
     bool own_shm = mount_private_tmpfs("/dev/shm", 0);
-    open_stage(seed);
+    begin_test(seed);
     for (int round = 0; round < rounds; round++) {
         begin_round(round);
         kinds[round % COUNT(kinds)]();

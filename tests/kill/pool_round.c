@@ -22,16 +22,16 @@ static _Atomic int64_t *begun;
 
 static tdict_status greet(tdict_task *task)
 {
-    report_for_duty(task, false);
+    register_worker(task, false);
     return TDICT_OK;
 }
 
 static tdict_status write_rows(tdict_task *task)
 {
     *begun = task->command;
-    report_for_duty(task, true);
+    register_worker(task, true);
     write_proof(task->dicts[task->dict_count - 1], task->command + task->first_row);
-    report_for_duty(task, false);
+    register_worker(task, false);
     return TDICT_OK;
 }
 
@@ -157,6 +157,6 @@ void pool_round(void)
     static void (*const steps[])(owner *) = {step_in_lock_step, step_one_by_one, step_by_map};
     step = steps[random_below(COUNT(steps))];
     begun = round_zeros(sizeof *begun);
-    crew_round((owner_kind){be_pool_owner, .needs_every_worker = step != step_one_by_one,
-                            .has_short_grace = true});
+    owner_round((owner_kind){be_pool_owner, .needs_every_worker = step != step_one_by_one,
+                             .has_short_grace = true});
 }

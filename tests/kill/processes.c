@@ -4,45 +4,45 @@
 #include <signal.h>
 #include <unistd.h>
 
-enum { BLOWS = 4, MOST_DOOMED = 2 * BLOWS + 2 };
+enum { STRIKES = 4, MOST_VICTIMS = 2 * STRIKES + 2 };
 
 /* In microseconds. */
-enum { FORK_FUSE = 600, TASK_FUSE = 60 };
+enum { FORK_DELAY = 600, TASK_DELAY = 60 };
 
-typedef struct hand {
+typedef struct worker_record {
     atomic_int pid, fork_server;
     atomic_bool writing;
-    atomic_bool condemned; /* it is to light a fuse in its next task */
+    atomic_bool should_die; /* it is to set a kill timer in its next task */
     _Atomic int64_t killed_at;
-} hand;
+} worker_record;
 
-static struct crew {
-    hand hands[WORKERS];
-    atomic_int doomed[MOST_DOOMED], doomed_count;
+static struct processes {
+    worker_record workers[WORKERS];
+    atomic_int victims[MOST_VICTIMS], victim_count;
     atomic_int forks_until_kill; /* the fork server is the first fork, and the workers follow */
-} * crew;
+} * processes;
 
 static owner_kind owning;
 static pid_t own_fork_server;
 
-static void doom(pid_t pid)
+static void note_victim(pid_t pid)
 {
-    crew->doomed[crew->doomed_count] = pid;
-    crew->doomed_count++;
+    processes->victims[processes->victim_count] = pid;
+    processes->victim_count++;
     totals->kills++;
 }
 
-static bool is_doomed(pid_t pid)
+static bool is_victim(pid_t pid)
 {
-    for (int i = 0; i < crew->doomed_count; i++)
-        if (crew->doomed[i] == pid)
+    for (int i = 0; i < processes->victim_count; i++)
+        if (processes->victims[i] == pid)
             return true;
     return false;
 }
 
-static bool is_lost(const hand *it)
+static bool is_lost(const worker_record *it)
 {
-    return is_doomed(it->fork_server) || is_doomed(it->pid);
+    return is_victim(it->fork_server) || is_victim(it->pid);
 }
 
 /* This runs before any of the library's code in a fork server or worker. */
@@ -50,10 +50,10 @@ static void after_fork(void)
 {
     if (!own_fork_server)
         own_fork_server = getpid();
-    if (--crew->forks_until_kill)
+    if (--processes->forks_until_kill)
         return;
-    doom(getpid());
-    light_fuse(SIGKILL, FORK_FUSE);
+    note_victim(getpid());
+    set_signal_timer(SIGKILL, FORK_DELAY);
 }
 
 static void be_owner(actor *self)
@@ -62,51 +62,51 @@ static void be_owner(actor *self)
     owning.play(self);
 }
 
-void report_for_duty(const tdict_task *task, bool writing)
+void register_worker(const tdict_task *task, bool writing)
 {
-    hand *self = &crew->hands[task->worker];
+    worker_record *self = &processes->workers[task->worker];
     self->writing = writing;
     /* In this order, a replacement counts as lost until both are right. */
     self->pid = getpid();
     self->fork_server = own_fork_server;
-    if (self->condemned) {
-        doom(getpid());
-        self->condemned = false;
-        light_fuse(SIGKILL, TASK_FUSE);
+    if (self->should_die) {
+        note_victim(getpid());
+        self->should_die = false;
+        set_signal_timer(SIGKILL, TASK_DELAY);
     }
 }
 
 void expect_some_loss(void)
 {
-    EXPECT(crew->doomed_count, "nobody was killed, and yet: %s", tdict_last_error());
+    EXPECT(processes->victim_count, "nobody was killed, and yet: %s", tdict_last_error());
 }
 
 void expect_loss_of(int worker)
 {
-    hand *it = &crew->hands[worker];
+    worker_record *it = &processes->workers[worker];
     EXPECT(is_lost(it), "the wrong worker is blamed: %s", tdict_last_error());
     int64_t killed_at = atomic_exchange(&it->killed_at, 0), delay = nanoseconds() - killed_at;
     if (killed_at && delay > totals->slowest_report)
         totals->slowest_report = delay;
-    totals->kills_mid_write += is_doomed(it->pid) && it->writing;
+    totals->kills_mid_write += is_victim(it->pid) && it->writing;
 }
 
-/* After this the pids are those of living processes, and stay so until the next blow. */
-static void await_full_crew(actor *owner)
+/* After this the pids are those of living processes, and stay so until the next strike. */
+static void await_all_workers(actor *owner)
 {
     await_steps(&owner, 1, 2);
-    for (const hand *it = crew->hands; it < crew->hands + WORKERS; it++)
+    for (const worker_record *it = processes->workers; it < processes->workers + WORKERS; it++)
         AWAIT(it->fork_server && !is_lost(it), "a dead worker to be replaced");
     await_steps(&owner, 1, 2);
 }
 
-static void kill_hand(pid_t pid)
+static void kill_process(pid_t pid)
 {
-    doom(pid);
+    note_victim(pid);
     kill(pid, SIGKILL);
 }
 
-static void stop_hand(pid_t pid)
+static void stop_process(pid_t pid)
 {
     totals->stops++;
     kill(pid, SIGSTOP);
@@ -114,7 +114,7 @@ static void stop_hand(pid_t pid)
 
 static void stop_for_a_while(pid_t pid, actor *owner, bool owner_goes_on)
 {
-    stop_hand(pid);
+    stop_process(pid);
     if (owner_goes_on)
         await_steps(&owner, 1, 2 * WORKERS);
     else
@@ -123,13 +123,13 @@ static void stop_for_a_while(pid_t pid, actor *owner, bool owner_goes_on)
 }
 
 /* The second kill comes while the owner is dealing with the first. */
-static void kill_two(const hand *first)
+static void kill_two(const worker_record *first)
 {
-    const hand *next = &crew->hands[(first - crew->hands + 1) % WORKERS];
+    const worker_record *next = &processes->workers[(first - processes->workers + 1) % WORKERS];
     pid_t second = random_below(2) ? next->pid : next->fork_server;
-    kill_hand(first->pid);
+    kill_process(first->pid);
     pause_at_random();
-    kill_hand(second);
+    kill_process(second);
 }
 
 static void strike(actor *owner)
@@ -143,7 +143,7 @@ static void strike(actor *owner)
         KILL_WORKER,
         CHOICES = 9
     };
-    hand *it = &crew->hands[random_below(WORKERS)];
+    worker_record *it = &processes->workers[random_below(WORKERS)];
     pause_at_random();
     switch (random_below(CHOICES)) {
     case STOP_WORKER:
@@ -154,45 +154,45 @@ static void strike(actor *owner)
         break;
     case STOP_OWNER:
         stop_actor(owner);
-        kill_hand(it->pid);
+        kill_process(it->pid);
         pause_at_random();
         resume_actor(owner);
         break;
     case KILL_FORK_SERVER:
-        kill_hand(it->fork_server);
+        kill_process(it->fork_server);
         break;
     case KILL_TWO:
         kill_two(it);
         break;
     case KILL_WORKER:
         it->killed_at = nanoseconds();
-        kill_hand(it->pid);
+        kill_process(it->pid);
         break;
     default:
-        it->condemned = true;
-        AWAIT(!it->condemned, "a worker to get a task");
+        it->should_die = true;
+        AWAIT(!it->should_die, "a worker to get a task");
     }
-    await_full_crew(owner);
+    await_all_workers(owner);
 }
 
 /* A stopped worker stands for one that is stuck in a callback: it will not leave by itself. */
 static void end_owner(actor *owner)
 {
-    enum { IN_GOOD_ORDER, WITH_A_STUCK_WORKER, WITH_THE_FORK_SERVER, CHOICES = 5 };
-    const hand *it = &crew->hands[random_below(WORKERS)];
+    enum { CLEANLY, WITH_A_STUCK_WORKER, WITH_THE_FORK_SERVER, CHOICES = 5 };
+    const worker_record *it = &processes->workers[random_below(WORKERS)];
     switch (random_below(CHOICES)) {
-    case IN_GOOD_ORDER:
-        dismiss_actor(owner);
+    case CLEANLY:
+        end_actor(owner);
         break;
     case WITH_A_STUCK_WORKER:
         if (owning.has_short_grace)
-            stop_hand(it->pid);
+            stop_process(it->pid);
         kill_actor_now(owner);
         break;
     case WITH_THE_FORK_SERVER:
         stop_actor(owner);
-        stop_hand(it->pid);
-        kill_hand(it->fork_server);
+        stop_process(it->pid);
+        kill_process(it->fork_server);
         kill_actor_now(owner);
         break;
     default:
@@ -200,22 +200,23 @@ static void end_owner(actor *owner)
     }
 }
 
-void crew_round(owner_kind kind)
+void owner_round(owner_kind kind)
 {
-    crew = round_zeros(sizeof *crew);
+    processes = round_zeros(sizeof *processes);
     owning = kind;
     if (!random_below(3)) {
         start_and_kill(be_owner);
         await_no_descendants();
-        *crew = (struct crew){0};
+        *processes = (struct processes){0};
     }
     bool kills_at_start = random_below(2);
-    crew->forks_until_kill = kills_at_start ? 1 + (int)random_below(1 + WORKERS) : 0;
+    processes->forks_until_kill = kills_at_start ? 1 + (int)random_below(1 + WORKERS) : 0;
     actor *owner = start_actor(be_owner);
     if (kills_at_start)
-        AWAIT(crew->doomed_count && kill(crew->doomed[0], 0), "a starting process to be killed");
-    await_full_crew(owner);
-    for (int blow = 0; blow < BLOWS; blow++)
+        AWAIT(processes->victim_count && kill(processes->victims[0], 0),
+              "a starting process to be killed");
+    await_all_workers(owner);
+    for (int done = 0; done < STRIKES; done++)
         strike(owner);
     end_owner(owner);
 }

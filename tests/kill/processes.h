@@ -1,4 +1,4 @@
-/* Striking at an actor that owns forked workers, at those, and at their fork server. */
+/* Killing and stopping an actor that owns a pool, its workers, and their fork server. */
 #ifndef TESTS_KILL_PROCESSES_H
 #define TESTS_KILL_PROCESSES_H
 
@@ -12,10 +12,10 @@ typedef struct owner_kind {
     bool has_short_grace;    /* so a round can afford to wait that out */
 } owner_kind;
 
-void crew_round(owner_kind kind);
+void owner_round(owner_kind kind);
 
 /* In a worker's callbacks: make its process known, and say whether it is writing rows. */
-void report_for_duty(const tdict_task *task, bool writing);
+void register_worker(const tdict_task *task, bool writing);
 
 /* In the owner, on TDICT_E_WORKER: the round fails unless a kill explains that. */
 void expect_some_loss(void);

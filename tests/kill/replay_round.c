@@ -14,14 +14,14 @@ enum {
     WRITERS = 2,
     SAMPLERS = 2,
     ACTORS = WRITERS + SAMPLERS,
-    BLOWS = 4
+    STRIKES = 4
 };
 enum { LONGEST_WRITE = 24, SLICES = 4, SLICE_STEPS = 3, BATCH = SLICES * SLICE_STEPS };
 enum { LEDGER_IDS = 4096, STEPS_PER_LAP = 6 };
 
 static const char *path; /* NULL for shm */
 static tdict_replay *inherited;
-static actor *cast[ACTORS];
+static actor *actors[ACTORS];
 
 /* What writers were told about recent ids: the id's low half, and then the tag's. */
 static _Atomic uint64_t *ledger;
@@ -126,7 +126,7 @@ static void be_sampler(actor *self)
 /* Long enough for a stopped sampler to find, as a rule, that its rows have been replaced. */
 static void await_survivors(void)
 {
-    await_steps(cast, ACTORS, STEPS_PER_LAP);
+    await_steps(actors, ACTORS, STEPS_PER_LAP);
 }
 
 static void found_buffer(void)
@@ -172,12 +172,12 @@ void replay_round(void)
     ledger = round_zeros(LEDGER_IDS * sizeof *ledger);
     found_buffer();
     for (int i = 0; i < ACTORS; i++)
-        cast[i] = start_actor(i < SAMPLERS ? be_sampler : be_writer);
+        actors[i] = start_actor(i < SAMPLERS ? be_sampler : be_writer);
     /* So that samplers have something to draw, whatever becomes of the writers. */
-    await_steps(cast + SAMPLERS, WRITERS, STEPS_PER_LAP);
-    for (int blow = 0; blow < BLOWS; blow++)
-        strike_one(cast, ACTORS, await_survivors);
-    clear_stage(cast, ACTORS);
+    await_steps(actors + SAMPLERS, WRITERS, STEPS_PER_LAP);
+    for (int done = 0; done < STRIKES; done++)
+        strike_one(actors, ACTORS, await_survivors);
+    end_actors(actors, ACTORS);
 
     AUTO tdict *all = new_proof(TDICT_SHAPE(CAPACITY), WIDTH, 0);
     expect_priorities_to_heal(all);

@@ -1,4 +1,5 @@
-/* Each of these starts a small system, strikes at it, and leaves no actor behind. */
+/* Each of these starts a small system, kills and stops its processes, and leaves no actor
+ * behind. */
 #ifndef TESTS_KILL_ROUNDS_H
 #define TESTS_KILL_ROUNDS_H
 

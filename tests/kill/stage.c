@@ -17,7 +17,7 @@
 enum { MAX_ACTORS = 16, SPARE_BYTES = 64 << 10, TEXT_BYTES = 1024, SECOND = 1000000000 };
 
 /* In microseconds. */
-enum { STEP_FUSE = 400, START_FUSE = 1500, NAP = 50, LONGEST_PAUSE = 500 };
+enum { STEP_DELAY = 400, START_DELAY = 1500, NAP = 50, LONGEST_PAUSE = 500 };
 
 static struct shared {
     tally totals;
@@ -36,7 +36,7 @@ tally *totals;
 static pid_t director;
 static uint64_t test_seed, random_state;
 static int round_number;
-static int64_t fuse_ends;
+static int64_t signal_due;
 
 void fail_round(const char *format, ...)
 {
@@ -80,31 +80,31 @@ void *round_zeros(size_t bytes)
     return start;
 }
 
-/* Short fuses are the likelier, so that a fast machine has its early moments hit too. */
-void light_fuse(int signal, int microseconds)
+/* Short delays are the likelier, so that a fast machine has its early moments hit too. */
+void set_signal_timer(int signal, int microseconds)
 {
     int64_t delay = 1 + random_below((int64_t)microseconds * 1000 >> random_below(3));
     struct sigevent event = {.sigev_notify = SIGEV_SIGNAL, .sigev_signo = signal};
     timer_t timer;
-    fuse_ends = nanoseconds() + delay;
+    signal_due = nanoseconds() + delay;
     EXPECT(!timer_create(CLOCK_MONOTONIC, &event, &timer) &&
                !timer_settime(timer, 0, &(struct itimerspec){.it_value.tv_nsec = delay}, NULL),
            "cannot set a timer: %s", strerror(errno));
 }
 
-/* Naps let all actors take turns on a few CPUs. There are none while a fuse burns. */
+/* Naps let all actors take turns on a few CPUs. There are none while a signal is due. */
 bool carry_on(actor *self, bool succeeded)
 {
     self->steps += succeeded;
-    if (nanoseconds() > fuse_ends && (!succeeded || !random_below(2)))
+    if (nanoseconds() > signal_due && (!succeeded || !random_below(2)))
         usleep(NAP);
-    int signal = atomic_exchange(&self->fuse, 0);
+    int signal = atomic_exchange(&self->next_signal, 0);
     if (signal)
-        light_fuse(signal, STEP_FUSE);
-    return !self->dismissed;
+        set_signal_timer(signal, STEP_DELAY);
+    return !self->should_exit;
 }
 
-void open_stage(uint64_t seed)
+void begin_test(uint64_t seed)
 {
     shared = mmap(NULL, sizeof *shared, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     ck_assert(shared != MAP_FAILED);
@@ -127,8 +127,8 @@ static void note_status(actor *it, int status)
     if (it->stopped)
         return;
     bool killed = WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL;
-    EXPECT(it->doomed ? killed : it->dismissed && !status, "an actor ended with status 0x%x",
-           (unsigned)status);
+    EXPECT(it->to_be_killed ? killed : it->should_exit && !status,
+           "an actor ended with status 0x%x", (unsigned)status);
     totals->kills += killed;
     totals->kills_mid_write += it->writing;
     it->pid = 0;
@@ -159,9 +159,9 @@ void await_no_descendants(void)
     AWAIT(!reap(), "every worker and fork server to go");
 }
 
-static void launch(actor *it, bool doomed)
+static void launch(actor *it, bool to_be_killed)
 {
-    *it = (actor){.play = it->play, .serial = ++shared->round.starts, .doomed = doomed};
+    *it = (actor){.play = it->play, .serial = ++shared->round.starts, .to_be_killed = to_be_killed};
     uint64_t seed = (uint64_t)random_below(INT64_MAX);
     pid_t pid = fork();
     EXPECT(pid >= 0, "cannot fork: %s", strerror(errno));
@@ -170,18 +170,18 @@ static void launch(actor *it, bool doomed)
         return;
     }
     random_state = seed;
-    if (doomed)
-        light_fuse(SIGKILL, START_FUSE);
+    if (to_be_killed)
+        set_signal_timer(SIGKILL, START_DELAY);
     it->play(it);
     _exit(EXIT_SUCCESS);
 }
 
-static actor *new_actor(role *play, bool doomed)
+static actor *new_actor(role *play, bool to_be_killed)
 {
     EXPECT(shared->round.actor_count < MAX_ACTORS, "too many actors");
     actor *it = &shared->round.actors[shared->round.actor_count++];
     it->play = play;
-    launch(it, doomed);
+    launch(it, to_be_killed);
     return it;
 }
 
@@ -202,21 +202,21 @@ void start_and_kill(role *play)
 
 void kill_actor(actor *victim)
 {
-    victim->doomed = true;
-    victim->fuse = SIGKILL;
+    victim->to_be_killed = true;
+    victim->next_signal = SIGKILL;
     await_end(victim);
 }
 
 void kill_actor_now(actor *victim)
 {
-    victim->doomed = true;
+    victim->to_be_killed = true;
     kill(victim->pid, SIGKILL);
     await_end(victim);
 }
 
 void stop_actor(actor *victim)
 {
-    victim->fuse = SIGSTOP;
+    victim->next_signal = SIGSTOP;
     AWAIT(victim->stopped, "an actor to stop");
     totals->stops++;
 }
@@ -232,9 +232,9 @@ static void restart_actor(actor *dead)
     launch(dead, false);
 }
 
-void dismiss_actor(actor *living)
+void end_actor(actor *living)
 {
-    living->dismissed = true;
+    living->should_exit = true;
     await_end(living);
 }
 
@@ -248,9 +248,9 @@ void await_steps(actor *const *actors, int count, int steps)
               "a survivor to make progress");
 }
 
-void strike_one(actor *const *cast, int count, void (*meanwhile)(void))
+void strike_one(actor *const *actors, int count, void (*meanwhile)(void))
 {
-    actor *victim = cast[random_below(count)];
+    actor *victim = actors[random_below(count)];
     if (random_below(2))
         stop_actor(victim);
     else
@@ -267,13 +267,13 @@ void strike_one(actor *const *cast, int count, void (*meanwhile)(void))
     await_steps(&victim, 1, 2);
 }
 
-void clear_stage(actor *const *cast, int count)
+void end_actors(actor *const *actors, int count)
 {
     for (int i = 0; i < count; i++)
         if (random_below(3))
-            kill_actor(cast[i]);
+            kill_actor(actors[i]);
         else
-            dismiss_actor(cast[i]);
+            end_actor(actors[i]);
 }
 
 const char *segment_name(void)

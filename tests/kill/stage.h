@@ -31,20 +31,20 @@ void *round_zeros(size_t bytes);
 
 /* Have the kernel send this process a signal within `microseconds`. Unlike a signal from another
  * process, it finds this one running, at any instruction, however few CPUs there are. */
-void light_fuse(int signal, int microseconds);
+void set_signal_timer(int signal, int microseconds);
 
 typedef struct actor actor;
 typedef void role(actor *self);
 
 struct actor {
     role *play;
-    int64_t serial;        /* differs for each start in a round */
-    _Atomic int64_t steps; /* that it has finished */
-    atomic_bool writing;   /* it is in a call that changes what others read */
-    atomic_int fuse;       /* a signal for it to send itself */
-    atomic_bool dismissed;
+    int64_t serial;         /* differs for each start in a round */
+    _Atomic int64_t steps;  /* that it has finished */
+    atomic_bool writing;    /* it is in a call that changes what others read */
+    atomic_int next_signal; /* a signal for it to send itself */
+    atomic_bool should_exit;
     pid_t pid; /* 0 once it has been reaped */
-    bool stopped, doomed;
+    bool stopped, to_be_killed;
 };
 
 /* In an actor: count a step if it `succeeded`, and say whether to take another. */
@@ -52,7 +52,7 @@ bool carry_on(actor *self, bool succeeded);
 
 /* The rest is the director's. */
 
-void open_stage(uint64_t seed);
+void begin_test(uint64_t seed);
 void begin_round(int round);
 
 /* Orphans included. */
@@ -73,16 +73,16 @@ void kill_actor_now(actor *victim);
 void resume_actor(actor *stopped);
 
 /* Have it clean up and exit. */
-void dismiss_actor(actor *living);
+void end_actor(actor *living);
 
 /* Wait until each of these that is neither dead nor stopped has taken `steps` more. */
 void await_steps(actor *const *actors, int count, int steps);
 
-/* Kill or stop one of `cast`, call `meanwhile`, and then replace or resume the victim. */
-void strike_one(actor *const *cast, int count, void (*meanwhile)(void));
+/* Kill or stop one of `actors`, call `meanwhile`, and then replace or resume the victim. */
+void strike_one(actor *const *actors, int count, void (*meanwhile)(void));
 
-/* End them all, some in good order and some by SIGKILL. */
-void clear_stage(actor *const *cast, int count);
+/* End them all, some by a clean exit and some by SIGKILL. */
+void end_actors(actor *const *actors, int count);
 
 #define AWAIT(condition, what)                                                                     \
     for (int64_t since_ = nanoseconds(); !(condition);)                                            \

@@ -1,5 +1,5 @@
-/* libtdict-mpi. The tests are in mpi/, and test_mpi.sh starts this under mpirun. Every rank runs
- * every test. With two ranks those are the large payloads, and with four or more all the others. */
+/* The tests of libtdict-mpi. test_mpi.sh starts this under mpirun. Every rank runs every test. With
+ * two ranks those are the large payloads, and with four or more all the others. */
 #include "ranks.h"
 
 #include <dlfcn.h>

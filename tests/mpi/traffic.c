@@ -99,7 +99,7 @@ START_TEST(an_arena_is_sent_from_and_to_where_it_lies)
     tdict *source = weights_at(me, place_of(_i)), *td = weights_at(-1, place_of(_i));
     traffic heard = LISTENING(pass_on(source, td));
     ck_assert_int_eq(heard.structures, 0);
-    ck_assert_int_eq(heard.calls, 6); /* a notice, an image and a verdict, each way */
+    ck_assert_int_eq(heard.calls, 6); /* a notice, an image and a reply, each way */
     ck_assert_int_eq(heard.payload_count, 2);
     ASSERT_IS_ARENA(heard.payloads[0], source);
     ASSERT_IS_ARENA(heard.payloads[1], td);

@@ -77,13 +77,13 @@ static void assert_at(const tdict_loader *loader, int64_t epoch, int64_t batch)
 static const struct {
     int workers, prefetch;
     int64_t batch;
-} crews[] = {{1, 1, BATCH}, {1, 5, BATCH}, {2, 0, 1}, {4, 1, 7}, {3, 30, BATCH}, {8, 0, 100}};
+} setups[] = {{1, 1, BATCH}, {1, 5, BATCH}, {2, 0, 1}, {4, 1, 7}, {3, 30, BATCH}, {8, 0, 100}};
 
 START_TEST(the_order_is_the_same_for_any_workers_prefetch_and_batch_size)
 {
     AUTO_LOADER tdict_loader *loader =
-        NEW_LOADER(data_set(ROWS), crews[_i].batch, .workers = crews[_i].workers,
-                   .prefetch = crews[_i].prefetch);
+        NEW_LOADER(data_set(ROWS), setups[_i].batch, .workers = setups[_i].workers,
+                   .prefetch = setups[_i].prefetch);
     for (int epoch = 0; epoch < 3; epoch++)
         assert_goes_on_as(loader, usual_order(epoch), 0);
 }
@@ -464,7 +464,7 @@ Suite *test_suite(void)
     Suite *suite = suite_create("loader");
     TCase *tests = add_kinds_case(suite, "order");
     tcase_add_loop_test(tests, the_order_is_the_same_for_any_workers_prefetch_and_batch_size, 0,
-                        COUNT(crews));
+                        COUNT(setups));
     tcase_add_loop_test(
         tests, the_order_is_the_same_in_every_release_and_differs_by_epoch_and_by_seed, 0, 2);
     tcase_add_loop_test(tests, each_row_comes_once_an_epoch_unless_its_batch_is_dropped, 0,

@@ -202,14 +202,14 @@ enum { AS_GRID, STRIDED, TIME_FIRST, FLATTENED, WAYS_TO_ROLL_OUT };
 
 START_TEST(each_environment_of_a_rollout_has_episodes_of_its_own)
 {
-    enum { LANES = 3, STEPS = 4 };
+    enum { ENV_COUNT = 3, STEPS = 4 };
     int marks = _i < WAYS_TO_ROLL_OUT ? BY_DONE : BY_BOTH, way = _i % WAYS_TO_ROLL_OUT;
     AUTO_REPLAY tdict_replay *replay = new_marked(31, marks);
-    int64_t last[LANES] = {NONE, NONE, NONE}, ids[LANES * STEPS];
+    int64_t last[ENV_COUNT] = {NONE, NONE, NONE}, ids[ENV_COUNT * STEPS];
     for (int call = 0; call < 5; call++) {
         bool by_time = way == STRIDED || way == TIME_FIRST;
         AUTO tdict *rows =
-            new_rows(by_time ? TDICT_SHAPE(STEPS, LANES) : TDICT_SHAPE(LANES, STEPS), call);
+            new_rows(by_time ? TDICT_SHAPE(STEPS, ENV_COUNT) : TDICT_SHAPE(ENV_COUNT, STEPS), call);
         AUTO tdict *view = NULL;
         const bool *done = tdict_data(rows, DONE, TDICT_BOOL);
         OK(tdict_fill_(rows, ENV, tdict_int(0)));
@@ -221,11 +221,11 @@ START_TEST(each_environment_of_a_rollout_has_episodes_of_its_own)
             OK(tdict_set_dim_names(rows, (const char *[]){"time", NULL}));
         OK(tdict_replay_extend(replay, view ? view : rows, 0, ids));
         bool is_cut = way == FLATTENED; /* since it could be one environment's, in chunks */
-        for (int env = 0; env < LANES; env++)
+        for (int env = 0; env < ENV_COUNT; env++)
             for (int step = 0; step < STEPS; step++) {
-                int64_t id = ids[way == TIME_FIRST ? step * LANES + env : env * STEPS + step];
+                int64_t id = ids[way == TIME_FIRST ? step * ENV_COUNT + env : env * STEPS + step];
                 step_before[id] = is_cut && !step ? NONE : last[env];
-                last[env] = done[by_time ? step * LANES + env : env * STEPS + step] ? NONE : id;
+                last[env] = done[by_time ? step * ENV_COUNT + env : env * STEPS + step] ? NONE : id;
             }
         for (int length = 2; length <= 6; length += 2)
             assert_slices_match_model(replay, length, 20000);

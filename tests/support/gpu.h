@@ -1,4 +1,5 @@
-/* A GPU for the tests: the driver in tests/fake_cuda, or with TDICT_TEST_GPU=real the machine's. */
+/* A GPU for the tests: the driver in tests/support/fake_cuda, or with TDICT_TEST_GPU=real the
+ * machine's. */
 #ifndef TESTS_SUPPORT_GPU_H
 #define TESTS_SUPPORT_GPU_H
 

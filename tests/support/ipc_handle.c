@@ -19,46 +19,46 @@ typedef struct request {
 static int line;
 static pid_t receiver;
 
-void release_ipc_handle_at(tdict_ipc_handle **ipc_handle)
+void release_ipc_handle_at(tdict_ipc_handle **handle)
 {
-    tdict_ipc_handle_release(*ipc_handle);
+    tdict_ipc_handle_release(*handle);
 }
 
 tdict_ipc_handle *ipc_handle_of(const tdict *td)
 {
-    tdict_ipc_handle *ipc_handle;
-    MUST(tdict_ipc_handle_new(td, &ipc_handle));
-    return ipc_handle;
+    tdict_ipc_handle *handle;
+    MUST(tdict_ipc_handle_new(td, &handle));
+    return handle;
 }
 
 size_t size_of_ipc_handle(const tdict *td)
 {
-    AUTO_IPC_HANDLE tdict_ipc_handle *ipc_handle = ipc_handle_of(td);
+    AUTO_IPC_HANDLE tdict_ipc_handle *handle = ipc_handle_of(td);
     size_t size;
-    tdict_ipc_handle_bytes(ipc_handle, &size);
+    tdict_ipc_handle_bytes(handle, &size);
     return size;
 }
 
 size_t descriptors_for(const tdict *td)
 {
-    AUTO_IPC_HANDLE tdict_ipc_handle *ipc_handle = ipc_handle_of(td);
+    AUTO_IPC_HANDLE tdict_ipc_handle *handle = ipc_handle_of(td);
     size_t count;
-    tdict_ipc_handle_fds(ipc_handle, &count);
+    tdict_ipc_handle_fds(handle, &count);
     return count;
 }
 
-tdict_status open_ipc_handle(const tdict_ipc_handle *ipc_handle, tdict **out)
+tdict_status open_ipc_handle(const tdict_ipc_handle *handle, tdict **out)
 {
     size_t size, count;
-    const void *bytes = tdict_ipc_handle_bytes(ipc_handle, &size);
-    const int *fds = tdict_ipc_handle_fds(ipc_handle, &count);
+    const void *bytes = tdict_ipc_handle_bytes(handle, &size);
+    const int *fds = tdict_ipc_handle_fds(handle, &count);
     return tdict_ipc_handle_open(bytes, size, fds, count, out);
 }
 
 tdict *round_trip(const tdict *td)
 {
-    AUTO_IPC_HANDLE tdict_ipc_handle *ipc_handle = ipc_handle_of(td);
-    return MADE(open_ipc_handle, ipc_handle);
+    AUTO_IPC_HANDLE tdict_ipc_handle *handle = ipc_handle_of(td);
+    return MADE(open_ipc_handle, handle);
 }
 
 static void print_traits(const tdict *td, FILE *out)
@@ -176,11 +176,11 @@ static const char *get_answer(void)
     return keep_text(get(*(size_t *)size));
 }
 
-static const char *send_ipc_handle(const tdict_ipc_handle *ipc_handle, const int *fds, size_t count)
+static const char *send_ipc_handle(const tdict_ipc_handle *handle, const int *fds, size_t count)
 {
     request asked;
     memset(&asked, 0, sizeof asked);
-    const void *bytes = tdict_ipc_handle_bytes(ipc_handle, &asked.size);
+    const void *bytes = tdict_ipc_handle_bytes(handle, &asked.size);
     asked.fd_count = count;
     asked.lost = count && fds[0] < 0;
     REQUIRE(count <= MAX_FDS, "%zu descriptors", count);
@@ -193,20 +193,20 @@ static const char *send_ipc_handle(const tdict_ipc_handle *ipc_handle, const int
 
 const char *deliver(const tdict *td)
 {
-    AUTO_IPC_HANDLE tdict_ipc_handle *ipc_handle = ipc_handle_of(td);
+    AUTO_IPC_HANDLE tdict_ipc_handle *handle = ipc_handle_of(td);
     size_t count;
-    const int *fds = tdict_ipc_handle_fds(ipc_handle, &count);
-    return send_ipc_handle(ipc_handle, fds, count);
+    const int *fds = tdict_ipc_handle_fds(handle, &count);
+    return send_ipc_handle(handle, fds, count);
 }
 
-const char *deliver_with(const tdict_ipc_handle *ipc_handle, int only_fd)
+const char *deliver_with(const tdict_ipc_handle *handle, int only_fd)
 {
-    return send_ipc_handle(ipc_handle, &only_fd, 1);
+    return send_ipc_handle(handle, &only_fd, 1);
 }
 
-const char *deliver_by_path(const tdict_ipc_handle *ipc_handle)
+const char *deliver_by_path(const tdict_ipc_handle *handle)
 {
-    return send_ipc_handle(ipc_handle, (int[]){-1}, 0);
+    return send_ipc_handle(handle, (int[]){-1}, 0);
 }
 
 const char *in_receiver(tdict_status (*act)(tdict **held))

@@ -11,14 +11,14 @@
 TCase *add_ipc_handle_case(Suite *suite, const char *name);
 
 #define AUTO_IPC_HANDLE __attribute__((cleanup(release_ipc_handle_at)))
-void release_ipc_handle_at(tdict_ipc_handle **ipc_handle);
+void release_ipc_handle_at(tdict_ipc_handle **handle);
 
 tdict_ipc_handle *ipc_handle_of(const tdict *td);
 size_t size_of_ipc_handle(const tdict *td);
 size_t descriptors_for(const tdict *td);
 
 /* In this process. */
-tdict_status open_ipc_handle(const tdict_ipc_handle *ipc_handle, tdict **out);
+tdict_status open_ipc_handle(const tdict_ipc_handle *handle, tdict **out);
 tdict *round_trip(const tdict *td);
 
 /* Kind, lock, backing, which entries are read-only, and contents. It lasts until the test ends. */
@@ -26,9 +26,8 @@ const char *all_about(const tdict *td);
 
 /* These three give all_about() the dict that the receiver then has, or else its error. */
 const char *deliver(const tdict *td);
-const char *deliver_with(const tdict_ipc_handle *ipc_handle,
-                         int only_fd); /* in place of the IPC handle's */
-const char *deliver_by_path(const tdict_ipc_handle *ipc_handle);
+const char *deliver_with(const tdict_ipc_handle *handle, int only_fd); /* in place of its own */
+const char *deliver_by_path(const tdict_ipc_handle *handle);
 const char *in_receiver(tdict_status (*act)(tdict **held));
 
 /* For in_receiver(). */
