@@ -1,9 +1,9 @@
 /** @file
  * Where a dict's leaves live, and how other processes reach them.
  *
- * Space is reserved when a segment or file is made, so a full /dev/shm or disk is TDICT_E_NO_SPACE
- * then and not SIGBUS later. A segment or file without a name goes when its last user does, however
- * that user ends.
+ * Space is reserved when a segment or file is made, so a full /dev/shm or disk gives
+ * TDICT_E_NO_SPACE at that point instead of SIGBUS later. A segment or file without a name is freed
+ * when the last process that uses it releases it, exits or is killed.
  */
 #ifndef TDICT_BACKING_H
 #define TDICT_BACKING_H
@@ -22,7 +22,7 @@ typedef enum tdict_backing {
 } tdict_backing;
 
 typedef enum tdict_access {
-    TDICT_READ_ONLY = 0,     /**< Writes are TDICT_E_READ_ONLY. Others' writes show. */
+    TDICT_READ_ONLY = 0,     /**< Writes are TDICT_E_READ_ONLY. Others' writes are seen. */
     TDICT_COPY_ON_WRITE = 1, /**< Writes stay in this process. */
     TDICT_READ_WRITE = 2     /**< Writes reach the segment or file. Equal to O_RDWR. */
 } tdict_access;
@@ -32,17 +32,17 @@ typedef struct tdict_place {
     uint32_t struct_size;
     tdict_backing backing;
     /** The segment's shm_open() name, with or without the slash, or the file's path; NULL for none.
-     *  A segment's name is removed when the process that made it drops its last view. A name in use
-     *  is TDICT_E_EXISTS, and one whose users have all died is taken over. A path that exists is
-     *  TDICT_E_EXISTS too, unless the flags say otherwise. A file without a path is
-     *  made in $TMPDIR, or else /var/tmp. */
+     *  A segment's name is removed when the process that made it drops its last view. A name that
+     *  is in use is TDICT_E_EXISTS, but one whose users have all died is reused. A path that exists
+     *  is TDICT_E_EXISTS too, unless the flags have TDICT_REPLACE. A file without a path is made in
+     *  $TMPDIR, or else /var/tmp. */
     const char *name;
     uint32_t mode;  /**< Permissions, before the umask. 0 is 0600 for shm and 0666 for a file. */
     uint32_t flags; /**< For files: TDICT_REPLACE, TDICT_SPARSE. */
     /** If not 0, every non-tensor entry gets room for a value per element, of at least this many
      *  bytes of JSON. See non_tensor.h. */
     uint64_t non_tensor_bytes;
-    tdict_device device; /**< For TDICT_DEVICE, where the CPU means the heap. */
+    tdict_device device; /**< For TDICT_DEVICE. The CPU here means the heap. */
 } tdict_place;
 
 #define TDICT_PLACE_(backing, name, device)                                                        \
@@ -54,23 +54,25 @@ typedef struct tdict_place {
 #define TDICT_ON(device) TDICT_PLACE_(TDICT_DEVICE, NULL, device)
 
 /** Move the leaves into one arena, and lock the dict if that is a segment or file. Nested dicts and
- *  stack members keep their handles. A sub-dict moves its parent.
+ *  stack members keep their handles. Moving a sub-dict moves its parent.
  *
- *  Views, shallow copies, tensors and plans that have a leaf follow it into a segment, a file or
- *  pinned memory, if it is row-major. Otherwise, and for non-tensor entries, they become stale:
- *  they read the old values, and a write is TDICT_E_STATE. Ask for addresses again. A dict that has
- *  only a part of a leaf takes a copy of that, and only its own views follow.
+ *  When a row-major leaf moves to a segment, a file or pinned memory, the views, shallow copies,
+ *  tensors and plans that refer to it *follow*: they use the new memory. In any other case, and for
+ *  non-tensor entries, they become *stale*: they read the old values, and a write is TDICT_E_STATE.
+ *  Raw pointers do not follow, so get them again. If @p td has only a part of a leaf, that part is
+ *  copied, and only the views of @p td follow.
  *
- *  Keys that have the very same leaf stay tied, except in a file. For a named segment that is
- *  TDICT_E_STATE.
+ *  Keys that are bound to the same leaf still share it after the move, except in a file. Moving
+ *  such a dict to a named segment is TDICT_E_STATE.
  *
  *  Leaves that already have this backing and device stay where they are, so a dict made of views of
- *  a shared dict goes on aliasing it. What others may be using is never moved from under them:
- *  leaving shm or a file, or giving it a name, mode or room afterwards, is TDICT_E_STATE, and
- *  tdict_clone() serves. */
+ *  a shared dict goes on aliasing it. Leaves in shm or a file are never moved, since other
+ *  processes may be using them. So asking for another backing, or for a name, mode or
+ *  `non_tensor_bytes` afterwards, is TDICT_E_STATE; use tdict_clone() instead. */
 TDICT_API tdict_status tdict_move_(tdict *td, const tdict_place *place);
 
-/** tdict_move_() to a segment. Without a name, memory outside /dev/shm is used if that is full. */
+/** tdict_move_() to a segment. If /dev/shm is full and @p name is NULL, shared memory outside
+ *  /dev/shm is used. */
 TDICT_API tdict_status tdict_share_memory_(tdict *td, const char *name);
 
 /** tdict_move_() to a new native file, which is one file and not a directory. */
@@ -82,12 +84,12 @@ TDICT_API bool tdict_is_shared(const tdict *td); /**< The backing is TDICT_SHM. 
 TDICT_API bool tdict_is_memmap(const tdict *td); /**< The backing is TDICT_FILE. */
 
 /** Wait until the values of file-backed leaves are on disk. TDICT_E_STATE if the file or directory
- *  has been removed or replaced since it was mapped, as its path then no longer shows this dict.
- *  One that was only renamed is flushed under its new name. */
+ *  has been removed or replaced since it was mapped, as its path then no longer shows this dict. A
+ *  file that was only renamed is flushed under its new name. */
 TDICT_API tdict_status tdict_flush(const tdict *td);
 
-/** Take now the page faults that this process would take on first touching those leaves that are in
- *  shm. A forked child takes its own. */
+/** Prefault the leaves that are in shm, so that this process takes no page faults when it first
+ *  touches them. A forked child has to prefault for itself. */
 TDICT_API tdict_status tdict_populate(const tdict *td);
 
 /** @name Reaching a dict from an unrelated process
@@ -102,8 +104,8 @@ TDICT_API tdict_status tdict_attach(const char *name, tdict_access access, tdict
 TDICT_API tdict_status tdict_attach_fd(int fd, tdict_access access, tdict **out);
 
 /** The descriptor of the segment or native file that holds @p td. It belongs to the dict.
- *  TDICT_E_STATE unless attaching to it would give exactly @p td, and not, say, its parent. A
- *  file is opened again by the first such call, and so must still have a path then. */
+ *  TDICT_E_STATE unless attaching to the descriptor would give exactly @p td, and not, say, its
+ *  parent. For a file, the first call reopens it, so it must still have a path at that time. */
 TDICT_API tdict_status tdict_fd(const tdict *td, int *out);
 
 /** Pass tdict_fd() over a connected Unix socket. Raises no SIGPIPE. */
@@ -115,7 +117,7 @@ TDICT_API tdict_status tdict_receive_fd(int socket, tdict_access access, tdict *
 /** The library may add fields. */
 typedef struct tdict_segment_info {
     const char *name;
-    int64_t bytes; /**< Of memory. */
+    int64_t bytes; /**< The memory that it takes. */
     bool in_use;   /**< Some process has it open. */
 } tdict_segment_info;
 
@@ -124,7 +126,7 @@ TDICT_API tdict_status tdict_shm_list(void (*visit)(const tdict_segment_info *se
                                                     void *context),
                                       void *context);
 
-/** Remove this user's named segments that no process has open, as when their makers were killed.
+/** Remove this user's named segments that no process has open, as when their creators were killed.
  *  @param removed  Receives their number; may be NULL. */
 TDICT_API tdict_status tdict_shm_sweep(size_t *removed);
 

@@ -1,11 +1,12 @@
 /** @file
  * Embedding bags: pooled lookups in a table of rows, and their gradients applied in place.
  *
- * The rows are a float32 leaf of shape [rows, dim] with adjacent columns, in a dict of batch size
- * [rows] or behind a cache. The work is done where they, or the cache's slots, are: on several
- * threads, or on a GPU. Other arrays may be anywhere, with any strides and any floating-point
- * dtype, and are copied if need be. Ids, offsets and weights are read on the host, so are best kept
- * there. Any cache, threads, kernels or device give the same bits, a NaN's payload aside.
+ * The rows are a float32 leaf of shape [rows, dim] whose columns are contiguous. The leaf is in a
+ * table, a dict of batch size [rows], which may be behind a cache. The work is done where the rows
+ * or the cache's slots are: on several threads, or on a GPU. Other arrays may be on any device,
+ * with any strides and any floating-point dtype, and are copied if need be. Ids, offsets and
+ * weights are read on the host, so keep them there for speed. Results are the same bit for bit with
+ * any cache, thread count, kernels or device, except for a NaN's payload.
  *
  * One thread at a time may use a bag and its lookups.
  */
@@ -21,11 +22,13 @@ typedef struct tdict_bag tdict_bag;
 /** A forward pass that awaits its gradient. Its rows stay in the cache until then. */
 typedef struct tdict_lookup tdict_lookup;
 
-/** An empty bag gives zeros in every mode. */
+/** How the rows of a bag are reduced to one. An empty bag gives zeros in every mode. */
 typedef enum tdict_bag_mode {
     TDICT_BAG_MEAN = 0,
     TDICT_BAG_SUM = 1,
-    TDICT_BAG_MAX = 2 /**< The earliest largest entry gets the gradient. NaN wins only if first. */
+    /** In a tie, the earliest entry gets the gradient. A NaN is the maximum only if it is the bag's
+     *  first entry. */
+    TDICT_BAG_MAX = 2
 } tdict_bag_mode;
 
 typedef struct tdict_bag_opts {
@@ -33,22 +36,25 @@ typedef struct tdict_bag_opts {
     tdict_bag_mode mode;
     bool include_last_offset; /**< The offsets end with the number of ids. */
     bool has_padding;
-    int64_t padding_idx; /**< Left out of bags, and of the cache. Negative counts from the end. */
-    tdict_key weight;    /**< The rows. The default is "weight". */
-    /** For Adagrad: a float32 leaf of shape [rows], which starts as zeros. The default is "sum".
-     *  Only an Adagrad update complains if there is none. */
+    /** An id that is left out of bags, and of the cache. If negative, it counts from the end. */
+    int64_t padding_idx;
+    tdict_key weight; /**< The key of the rows. The default is "weight". */
+    /** The key of Adagrad's state: a float32 leaf of shape [rows], which starts as zeros. The
+     *  default is "sum". A missing state is an error only when an Adagrad update needs it. */
     tdict_key state;
 } tdict_bag_opts;
 
-/** It keeps @p table, and follows it when that is shared, mapped, pinned or grown. If the rows go
- * to another GPU, to the host or away from it, or become fewer, its calls are refused. */
+/** Make a bag over @p table. The bag retains the table, and follows it when it is shared, mapped,
+ *  pinned or grown. If the rows move to another GPU or between the host and a GPU, or if their
+ *  number falls, later calls on the bag fail. */
 TDICT_API tdict_status tdict_bag_new(tdict *table, const tdict_bag_opts *opts, tdict_bag **out);
 
-/** It keeps the cache alive. Several bags may share one. */
+/** Make a bag that reads its rows through @p cache, which it retains. Several bags may share a
+ *  cache. */
 TDICT_API tdict_status tdict_bag_new_cached(tdict_cache *cache, const tdict_bag_opts *opts,
                                             tdict_bag **out);
 
-/** It lasts until its lookups have been released too. NULL is fine. */
+/** Drop @p bag, which lasts until its lookups have been released too. NULL is fine. */
 TDICT_API void tdict_bag_release(tdict_bag *bag);
 
 /** Pool bag b, which is `ids[offsets[b]:offsets[b + 1]]`, into row b of @p out.
@@ -56,14 +62,16 @@ TDICT_API void tdict_bag_release(tdict_bag *bag);
  *  @param offsets  int32 or int64. They start at 0, and never decrease or pass n.
  *  @param weights  One for each id, with TDICT_BAG_SUM only; may be NULL.
  *  @param out      Of shape [bags, dim].
- *  @param lookup   NULL if there will be no backward pass. It needs none of the arrays to last.
+ *  @param lookup   Receives the lookup for tdict_bag_backward(); NULL if there will be no backward
+ *                  pass. The arrays need not outlive this call.
  *  @return TDICT_E_INDEX for a bad id or offset, and TDICT_E_LIMIT for more rows than the cache can
  *          hold; neither changes anything. */
 TDICT_API tdict_status tdict_bag_forward(tdict_bag *bag, const tdict_array *ids,
                                          const tdict_array *offsets, const tdict_array *weights,
                                          const tdict_array *out, tdict_lookup **lookup);
 
-/** With g the sum of a row's gradients in one lookup. Rows not looked up do not change. */
+/** How a row is updated, where g is the sum of its gradients in one lookup. Rows that were not
+ *  looked up do not change. */
 typedef enum tdict_row_rule {
     TDICT_ROW_SGD = 0, /**< `row -= lr * g` */
     /** `state += mean(g * g)`, and then `row -= lr * g / (sqrt(state) + eps)` */
@@ -75,22 +83,22 @@ typedef struct tdict_backward_opts {
     tdict_row_rule rule;
     double lr;
     double eps; /**< 0 is 1e-10. */
-    /** A gradient that is not finite ends the lookup with no update, instead of being refused. */
+    /** If the gradient is not finite, end the lookup with no update instead of failing. */
     bool skip_overflow;
 } tdict_backward_opts;
 
-/** Apply the gradient of a lookup's output to its rows, once, and let them leave the cache. After a
- *  refusal nothing has changed, and it may be tried again. A gradient that is not finite, or whose
- *  square in float32 is not, is TDICT_E_ARG. Behind a cache the update reaches the table at once,
- *  unless the cache is exclusive.
+/** Apply the gradient of a lookup's output to its rows, once, and let them leave the cache. If the
+ *  call is refused, nothing has changed and it may be tried again. A gradient that is not finite,
+ *  or whose square in float32 is not, is TDICT_E_ARG. Behind a cache the update reaches the table
+ *  at once, unless the cache is exclusive.
  *  @param update            NULL leaves the rows as they are.
- *  @param weights_gradient  Receives that of the forward pass's weights, from the rows as they are
- *                           before this update; may be NULL. */
+ *  @param weights_gradient  Receives the gradient of the forward pass's weights, computed from the
+ *                           rows as they are before this update; may be NULL. */
 TDICT_API tdict_status tdict_bag_backward(tdict_lookup *lookup, const tdict_array *gradient,
                                           const tdict_backward_opts *update,
                                           const tdict_array *weights_gradient);
 
-/** With or without a backward pass. NULL is fine. */
+/** Drop @p lookup, whether or not it had a backward pass. NULL is fine. */
 TDICT_API void tdict_lookup_release(tdict_lookup *lookup);
 
 TDICT_END_DECLS

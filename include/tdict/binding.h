@@ -1,8 +1,9 @@
 /** @file
  * For bindings to other languages. A C program needs none of this.
  *
- * Such a language has a global interpreter lock (GIL), arrays that hold bare addresses, objects
- * that outlive the interpreter, and libraries of its own that read and write the same files.
+ * These calls are for a language such as Python, which has a global interpreter lock (GIL), arrays
+ * that hold bare addresses, objects that outlive the interpreter, and libraries of its own that
+ * read and write the same files.
  */
 #ifndef TDICT_BINDING_H
 #define TDICT_BINDING_H
@@ -28,8 +29,9 @@ typedef struct tdict_gil {
 /** Releasing a GIL is worth it for a copy of this many bytes, some 50 µs of work. */
 #define TDICT_LARGE_COPY (1 << 20)
 
-/** About how many bytes there are under @p key, which may be TDICT_ROOT; INT64_MAX if some are on a
- *  GPU, and 0 if there is no such key. Unlike tdict_bytes(), it looks at no other entry. */
+/** An estimate of the bytes under @p key, which may be TDICT_ROOT, for deciding whether to release
+ *  a GIL. It is INT64_MAX if some are on a GPU, and 0 if there is no such key. Unlike
+ *  tdict_bytes(), it looks at no other entry. */
 TDICT_API int64_t tdict_copy_cost(const tdict *td, tdict_key key);
 
 /** tdict_set_at_(), or with no @p index tdict_set_(), releasing @p gil for a large copy.
@@ -38,9 +40,9 @@ TDICT_API tdict_status tdict_set_nogil_(tdict *td, tdict_key key, const tdict_ar
                                         const tdict_idx *index, uint32_t flags,
                                         const tdict_gil *gil);
 
-/** tdict_update_at_(), or with no @p index tdict_update_(), releasing @p gil for a large copy. Keys
- *  are added before that, and stay if a GPU then fails.
- *  @param flags  Those of that call, and TDICT_SAFE_CAST. */
+/** tdict_update_at_(), or with no @p index tdict_update_(), releasing @p gil for a large copy.
+ *  Missing keys are added before the copy, and stay if the copy then fails on a GPU.
+ *  @param flags  Those of tdict_update_() or tdict_update_at_(), and TDICT_SAFE_CAST. */
 TDICT_API tdict_status tdict_update_nogil_(tdict *td, const tdict *src, const tdict_idx *index,
                                            uint32_t flags, const tdict_gil *gil);
 
@@ -48,8 +50,9 @@ TDICT_API tdict_status tdict_update_nogil_(tdict *td, const tdict *src, const td
 TDICT_API tdict_status tdict_pool_run_nogil(tdict_pool *pool, int64_t command, double timeout,
                                             const tdict_gil *gil);
 
-/** If @p td is one of the pool's dicts and has not changed, the pool's own copy of it, borrowed; or
- *  else NULL. No other thread can change that copy, so it may be mapped over without the GIL. */
+/** The pool's own shallow copy of @p td, borrowed; NULL unless @p td is one of the pool's dicts and
+ *  is unchanged. No other thread can change that copy, so it may be passed to tdict_pool_map()
+ *  without the GIL. */
 TDICT_API tdict *tdict_pool_own_copy(const tdict_pool *pool, const tdict *td);
 
 /** @}
@@ -63,12 +66,13 @@ typedef struct tdict_json_version {
     int64_t opaque[2 * TDICT_MAX_RANK + 4];
 } tdict_json_version;
 
-/** Two versions that memcmp() finds equal stand for the same result of tdict_get_json(), so what
- *  was decoded from it may be kept. False if there is no telling, as in shm or a lazy stack. */
+/** Get a version of a non-tensor entry, for caching its decoded value. If memcmp() finds two
+ *  versions equal, tdict_get_json() gave the same result at both. Returns false if changes cannot
+ *  be detected, as in shm or a lazy stack. */
 TDICT_API bool tdict_json_version_of(const tdict *td, tdict_key key, tdict_json_version *out);
 
-/** An IPC handle that is only to be compared, and so opens no file. Two dicts that have the same
- *  keys over the same segments and files give equal bytes. */
+/** Make an IPC handle whose bytes are only to be compared, not sent, so that no file has to be
+ *  opened. Two dicts that have the same keys over the same segments and files give equal bytes. */
 TDICT_API tdict_status tdict_ipc_handle_to_compare(const tdict *td, tdict_ipc_handle **out);
 
 /** @}
@@ -89,32 +93,36 @@ typedef struct tdict_storage_info {
 /** All zeros for NULL. */
 TDICT_API tdict_storage_info tdict_tensor_storage(const tdict_tensor *tensor);
 
-/** The address to give a library that has no read-only arrays, such as PyTorch. It is valid as long
- *  as the tensor, and for a writable tensor it is the tensor's own.
+/** Get an address to give to a library that has no read-only arrays, such as PyTorch. It is valid
+ *  as long as the tensor, and for a writable tensor it is the tensor's own.
  *
- *  A read-only segment or file is mapped again, copy-on-write, so that a write by mistake neither
- *  crashes nor reaches it. A page that is written stops showing the writes of others. A leaf of a
- *  memmap directory whose file has gone is copied once. Private and wrapped memory is not mapped
- *  again, so a write does change it; if it is protected against writes, that is TDICT_E_NO_VIEW. */
+ *  For a read-only segment or file, the address is in a second, copy-on-write mapping, so that a
+ *  write by mistake neither crashes nor changes the original. A page that has been written no
+ *  longer shows other processes' writes. A leaf of a memmap directory whose file has been removed
+ *  is copied once instead. Private and wrapped memory gets no second mapping, so a write does
+ *  change it; if such memory is write-protected, the call is TDICT_E_NO_VIEW. */
 TDICT_API tdict_status tdict_tensor_cow_alias(const tdict_tensor *tensor, void **data);
 
-/** Learns which arrays a move has left behind, so that it can make them read-only. It must last as
- *  long as the process, and a process may have only one. Its callbacks run only inside the next two
- *  calls, which one thread at a time may make. */
+/** Callbacks that tell a binding which of its arrays point at memory that a leaf has moved out of,
+ *  so that it can make them read-only. A process may have only one watcher, which must last as long
+ *  as the process. The callbacks run only inside tdict_watch_array() and
+ *  tdict_poll_watched_arrays(), which one thread at a time may call. */
 typedef struct tdict_watcher {
     bool (*is_alive)(void *array); /**< Whether the program still has the array. */
-    /** The last call about @p array. If @p moved, it is alive and writes to it would be lost. */
+    /** Called once, when the watch on @p array ends. If @p moved, the array is still alive but its
+     *  leaf has moved, so writes to it would be lost. */
     void (*end)(void *array, bool moved);
 } tdict_watcher;
 
 /** Watch an array over the memory of @p tensor. `end` will be called, unless this call fails.
  *  @param array         Passed to the callbacks; typically a weak reference.
- *  @param owns_tensor   The array keeps @p tensor alive and nothing else uses that handle. Without
- *                       this, a move of only a part of the leaf is not noticed. */
+ *  @param owns_tensor   True if the array keeps @p tensor alive and nothing else uses that handle.
+ *                       Without this, a move of only a part of the leaf is not noticed. */
 TDICT_API tdict_status tdict_watch_array(const tdict_watcher *watcher, void *array,
                                          tdict_tensor *tensor, bool owns_tensor);
 
-/** Make the callbacks that are due, for moves on any thread. It is cheap if there are none. */
+/** Run the watcher's callbacks for the moves that any thread has made. It is cheap if there were
+ *  none. */
 TDICT_API void tdict_poll_watched_arrays(void);
 
 /** Call @p visit on the payload of @p stateful and of each tensor that is tied to it. */
@@ -123,29 +131,32 @@ TDICT_API void tdict_stateful_visit_tied(const tdict_stateful *stateful,
                                          void *context);
 
 /** Call @p visit on each payload, or only on those that tdict_ledger_place() has to bring to the
- *  device. A binding can so check that no array of the program's would be left behind. */
+ *  device. This lets a binding check that a move would leave none of the program's arrays pointing
+ *  at the old memory. */
 TDICT_API void tdict_ledger_visit(const tdict_ledger *ledger, bool only_incoming,
                                   void (*visit)(const tdict_tensor *payload, void *context),
                                   void *context);
 
 /** @}
  *  @name Moving a copy of a dict
- *  To move a dict without the GIL, move a shallow copy of it alone, and then take that one's
- * leaves.
+ *  To move a dict without holding the GIL, call tdict_move_alone_() on a shallow copy of it, and
+ *  then tdict_take_leaves_() with the GIL held.
  *  @{ */
 
-/** tdict_move_(), but views and tensors go on with the old memory, and stay writable. */
+/** tdict_move_(), but views and tensors do not follow: they keep the old memory, and stay
+ *  writable. */
 TDICT_API tdict_status tdict_move_alone_(tdict *td, const tdict_place *place);
 
-/** tdict_pin_memory_(), likewise. */
+/** tdict_pin_memory_(), but views and tensors do not follow, as in tdict_move_alone_(). */
 TDICT_API tdict_status tdict_pin_alone_(tdict *td);
 
-/** Bind the entries and metadata of @p moved, which has the same keys, even if @p td is locked.
- *  Unless @p alone, it has the same values too, and views of @p td follow as in tdict_move_(). */
+/** Give @p td the entries and metadata of @p moved, which has the same keys, even if @p td is
+ *  locked. If @p alone is false, @p moved must have the same values too, and views of @p td follow
+ *  as in tdict_move_(). */
 TDICT_API tdict_status tdict_take_leaves_(tdict *td, const tdict *moved, bool alone);
 
-/** Have a cache go on with @p table in place of its own, as when that was a shallow copy of a dict
- *  that has since changed. The next call on the cache checks that it fits. */
+/** Replace the cache's table with @p table, as when the old one was a shallow copy of a dict that
+ *  has since changed. The next call on the cache checks that the new table fits. */
 TDICT_API tdict_status tdict_cache_set_table(tdict_cache *cache, tdict *table);
 
 /** The same for a bag that has no cache. */
@@ -155,22 +166,25 @@ TDICT_API tdict_status tdict_bag_set_table(tdict_bag *bag, tdict *table);
  *  @name Saving with another library
  *  @{ */
 
-/** Gets the path of a new, empty directory. Any status but TDICT_OK abandons its files. */
+/** Writes files into @p directory, which is new and empty. If it returns any status but TDICT_OK,
+ *  the files are discarded. */
 typedef tdict_status tdict_fill_directory_fn(const char *directory, void *context);
 
 /** Have @p fill write a memmap directory, and put that at @p path as safely as tdict_save() would.
- *  An empty directory in it stands for the file of that name at @p path, which is to stay. */
+ *  To keep a file that is already under @p path, @p fill makes an empty directory with that file's
+ *  name. */
 TDICT_API tdict_status tdict_replace_directory(const char *path, tdict_fill_directory_fn *fill,
                                                void *context);
 
-/** Call @p fill on a directory beside @p path, from which a file can be renamed into place. The
- *  directory is removed afterwards; or after a kill, by the next such call. */
+/** Call @p fill on a temporary directory beside @p path, from which a file can be renamed into
+ *  place. The directory is removed afterwards. If the process is killed first, the next such call
+ *  removes it. */
 TDICT_API tdict_status tdict_with_temp_directory(const char *path, tdict_fill_directory_fn *fill,
                                                  void *context);
 
-/** Before another library reads the directory at @p path: finish a save there that a kill cut
- *  short, or wait for one that is under way. tdict_open() does this by itself.
- *  @param found  Receives whether there was one; may be NULL. */
+/** Call this before another library reads the directory at @p path. It finishes a save there whose
+ *  process was killed, or waits for one that is under way. tdict_open() does this by itself.
+ *  @param found  Receives whether there was such a save; may be NULL. */
 TDICT_API tdict_status tdict_finish_save(const char *path, bool *found);
 
 /** @}
@@ -184,7 +198,8 @@ TDICT_API void tdict_shm_remove_own_names(void);
 TDICT_API void tdict_cache_skip_at_exit(tdict_cache *cache);
 
 /** Write back for the last time and make the slots read-only, even if bags still keep the cache.
- *  Unlike tdict_cache_release(), which must still follow, it can report a failure. */
+ *  Unlike tdict_cache_release(), it can report a failure. The cache must still be released
+ *  afterwards. */
 TDICT_API tdict_status tdict_cache_close(tdict_cache *cache);
 
 /** @} */

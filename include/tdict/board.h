@@ -1,9 +1,14 @@
 /** @file
- * A board, on which one writer publishes whole versions of a dict for any number of readers.
+ * A board: a shared store of versioned weights, on which one writer at a time publishes whole
+ * versions of a dict for any number of readers.
  *
- * Nobody waits for anybody: a reader takes the latest version, and the writer fills a copy that no
- * reader holds. The board takes two copies of the dict, and one more for each older version that
- * readers hold; it keeps the most that it has needed. A dead reader holds nothing.
+ * Readers and the writer never wait for each other: a reader takes the latest version, and the
+ * writer fills a copy that no reader holds. Writers do exclude each other. If a writer is stopped
+ * while it is publishing, as by SIGSTOP or a debugger, other writers get TDICT_E_STATE until it
+ * continues or dies; readers still get the previous version.
+ *
+ * The board needs memory for two copies of the dict, and one more for each older version that
+ * readers hold. It keeps that memory for reuse. A reader that dies no longer holds its version.
  *
  * Any thread may use a handle, and so may a forked child.
  */
@@ -26,27 +31,29 @@ TDICT_API tdict_status tdict_board_new(const tdict *first, const tdict_place *pl
  *  @param access  TDICT_READ_ONLY, or TDICT_READ_WRITE to publish as well. */
 TDICT_API tdict_status tdict_board_attach(const char *name, tdict_access access, tdict_board **out);
 
-/** tdict_board_attach() by a descriptor, such as another's tdict_board_fd(). */
+/** tdict_board_attach() by a descriptor, such as one from tdict_board_fd(). */
 TDICT_API tdict_status tdict_board_attach_fd(int fd, tdict_access access, tdict_board **out);
 
 /** The descriptor of the segment. It belongs to the board. */
 TDICT_API int tdict_board_fd(const tdict_board *board);
 
-/** Views of its versions stay valid. NULL is fine. */
+/** Drop @p board. Views of its versions stay valid. NULL is fine. */
 TDICT_API void tdict_board_release(tdict_board *board);
 
 /** Make a copy of @p td the next version. It needs exactly the board's keys and shapes. Other
- * dtypes are converted, and TDICT_E_DTYPE if that would do more to a value than round a float. If
- * this fails or the process dies, the last version stands, and any process may carry on.
- * TDICT_E_STATE while another is in the middle of this call. */
+ *  dtypes are converted, but a conversion that would change a value, other than by rounding a
+ *  float, is TDICT_E_DTYPE. If the call fails or the process dies, the previous version remains the
+ *  latest, and any process may publish the next. TDICT_E_STATE while another writer is in the
+ *  middle of this call. */
 TDICT_API tdict_status tdict_board_publish(tdict_board *board, const tdict *td);
 
-/** The number of the latest version. It costs one load, so ask before every use. */
+/** The number of the latest version. It is one atomic load, cheap enough to call before every
+ *  use. */
 TDICT_API uint64_t tdict_board_version(const tdict_board *board);
 
-/** A read-only view of the latest version. It does not change until it, and every view and tensor
- *  taken from it, has been released, here and in children forked meanwhile. Until then it takes a
- *  descriptor.
+/** A read-only view of the latest version. Its values do not change for as long as it, or any view
+ *  or tensor taken from it, is held by this process or by a child forked meanwhile. During that
+ *  time it uses one file descriptor.
  *  @param version  Receives its number; may be NULL. */
 TDICT_API tdict_status tdict_board_latest(tdict_board *board, tdict **out, uint64_t *version);
 

@@ -1,8 +1,8 @@
 /** @file
  * New dicts with storage of their own. Each result has all its leaves in one arena, row-major and
- * 64-byte aligned, at @p place (see backing.h). NULL is the heap, unless all the leaves of the
- * first source are on one device, which the result is then on too. Results in shm or a file are
- * locked, and a name or path appears only once the result is whole.
+ * 64-byte aligned, at @p place (see backing.h). If @p place is NULL, the result is on the heap; or,
+ * if all the leaves of the first source are on one device, on that device. Results in shm or a file
+ * are locked, and a name or path appears only once the result is whole.
  */
 #ifndef TDICT_COPY_H
 #define TDICT_COPY_H
@@ -15,7 +15,7 @@ TDICT_BEGIN_DECLS
 /** Copy everything. Lazy stacks stay lazy, so that their members may differ. */
 TDICT_API tdict_status tdict_clone(const tdict *td, const tdict_place *place, tdict **out);
 
-/** Copy into a dense dict. Of a lazy stack it takes the keys that all members have, and promotes
+/** Copy into a dense dict. From a lazy stack it takes the keys that all members have, and promotes
  *  their dtypes; ragged shapes are TDICT_E_SHAPE. */
 TDICT_API tdict_status tdict_contiguous(const tdict *td, const tdict_place *place, tdict **out);
 
@@ -29,13 +29,15 @@ TDICT_API tdict_status tdict_empty_like(const tdict *td, tdict_shape batch_size,
 TDICT_API tdict_status tdict_index_copy(const tdict *td, tdict_idx index, const tdict_place *place,
                                         tdict **out);
 
-/** A dense copy under @p batch_size, in which one length may be -1. tdict_view() is the view. */
+/** A dense copy under @p batch_size, in which one length may be -1. For a view, use
+ *  tdict_view(). */
 TDICT_API tdict_status tdict_reshape_copy(const tdict *td, tdict_shape batch_size,
                                           const tdict_place *place, tdict **out);
 
 /** Join dicts along a new dim. Keys and feature dims must agree; dtypes are promoted. To stack into
- *  a dict that exists, tdict_copy_() a lazy stack into it. @p parts are only read, so const ones
- *  may be cast; C would not convert a plain array to a list of const dicts. */
+ *  a dict that exists, tdict_copy_() a lazy stack into it. @p parts are only read, so const dicts
+ *  may be cast. (The type has no `const` because C would not convert an ordinary array of dicts to
+ *  it.) */
 TDICT_API tdict_status tdict_stack(tdict *const *parts, size_t count, int dim,
                                    const tdict_place *place, tdict **out);
 
@@ -44,7 +46,7 @@ TDICT_API tdict_status tdict_cat(tdict *const *parts, size_t count, int dim,
                                  const tdict_place *place, tdict **out);
 
 /** `out[i][j] = td[i][index[i][j]]` for @p dim 1, and likewise for other dims. @p index holds
- *  non-negative integers and has the batch size's shape but for @p dim. */
+ *  non-negative integers and has the shape of the batch size, except along @p dim. */
 TDICT_API tdict_status tdict_gather(const tdict *td, int dim, const tdict_array *index,
                                     const tdict_place *place, tdict **out);
 

@@ -30,8 +30,9 @@ TDICT_API void tdict_release(tdict *td);
  */
 TDICT_API tdict_shape tdict_batch_size(const tdict *td);
 
-/** Move the line between batch and feature dims; every entry must still fit. No data moves, and a
- *  lock is no obstacle. For dense dicts that no lazy stack, sub-dict or locked dict depends on. */
+/** Change how many leading dims are batch dims; every entry's shape must still start with the new
+ *  batch size. No data moves, and it works on a locked dict. @p td must be dense, and no lazy
+ *  stack, sub-dict or locked dict may depend on it. */
 TDICT_API tdict_status tdict_set_batch_size(tdict *td, tdict_shape batch_size);
 
 /** The name of a batch dim, or NULL if it has none. Valid until the structure changes. */
@@ -56,12 +57,13 @@ TDICT_API tdict_status tdict_add(tdict *td, tdict_key key, tdict_dtype dtype, td
 TDICT_API tdict_status tdict_set(tdict *td, tdict_key key, const tdict_tensor *value);
 
 /** Bind @p key to one tensor for the whole batch, like tensordict's UnbatchedTensor. Every row has
- *  all of it, so it reads as a leaf that is expanded over the batch dims. Views keep it so, and a
- *  native file stores it once; a copy has an ordinary leaf. */
+ *  all of it, so it reads as a leaf that is expanded over the batch dims. It stays unbatched in
+ *  views, and a native file stores it once. In a copy of the dict it is an ordinary leaf. */
 TDICT_API tdict_status tdict_set_unbatched(tdict *td, tdict_key key, const tdict_tensor *value);
 
 /** Nest @p value itself under @p key, so that later changes to it show in @p td. If its batch size
- *  is shorter than the parent's, or its dim names differ, an adjusted shallow copy goes in. */
+ *  is shorter than the parent's, or its dim names differ, an adjusted shallow copy is nested
+ *  instead. */
 TDICT_API tdict_status tdict_set_dict(tdict *td, tdict_key key, tdict *value);
 
 /** Bind every entry of @p src in @p td; nested dicts that both have are merged. Leaves that have no
@@ -84,8 +86,8 @@ TDICT_API tdict_status tdict_rename_key(tdict *td, tdict_key from, tdict_key to,
  */
 TDICT_API tdict_status tdict_get(const tdict *td, tdict_key key, tdict_tensor **out);
 
-/** A view of an unbatched leaf, without the batch dims. For any other entry, and any that a lazy
- *  stack's members hold, @p out is NULL and that is no error. */
+/** A view of an unbatched leaf, without the batch dims. For any other entry, including every entry
+ *  in a lazy stack's members, the call succeeds and @p out is NULL. */
 TDICT_API tdict_status tdict_get_unbatched(const tdict *td, tdict_key key, tdict_tensor **out);
 
 /** A row-major copy of a leaf, on its device. The dtypes of a lazy stack's members are promoted. */
@@ -98,8 +100,9 @@ TDICT_API tdict_status tdict_read(const tdict *td, tdict_key key, const tdict_ar
 TDICT_API tdict_status tdict_peek(const tdict *td, tdict_key key, tdict_array *out);
 
 /** The address of a leaf that is row-major, aligned and of @p dtype, valid while @p td holds the
- *  leaf; or else NULL, and tdict_last_error() says why. Write to it only if the storage is
- *  writable. It is for the host, so a leaf on a GPU is refused; tdict_peek() has that address. */
+ *  leaf; otherwise NULL, and tdict_last_error() says why. Write to it only if the storage is
+ *  writable. The address is for use on the host, so a leaf on a GPU is refused; tdict_peek() has
+ *  that address. */
 TDICT_API void *tdict_data(const tdict *td, tdict_key key, tdict_dtype dtype);
 
 /** A nested dict. Changes to its structure show in @p td. */
@@ -108,8 +111,8 @@ TDICT_API tdict_status tdict_get_dict(const tdict *td, tdict_key key, tdict **ou
 /** @}
  *  @name Locking
  *  A lock freezes the structure at every depth; values stay writable. It is not a mutex. Sharing or
- *  mapping a dict locks it, and its batch views start out locked. It does not reach the
- *  parent of a nested sub-dict.
+ *  mapping a dict locks it, and its batch views start out locked. Locking a dict that contains a
+ *  sub-dict does not lock that sub-dict's parent.
  *  @{ */
 
 /** Lock @p td and the dicts in it. */

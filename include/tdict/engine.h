@@ -25,18 +25,19 @@ TDICT_API void tdict_copies_init(tdict_copies *copies);
 /** Free what the list holds. */
 TDICT_API void tdict_copies_destroy(tdict_copies *copies);
 
-/** Memory that lasts until the list is destroyed, aligned as by malloc(); NULL if there is none. */
+/** Memory that lasts until the list is destroyed, aligned as by malloc(); NULL if out of memory. */
 TDICT_API void *tdict_copies_alloc(tdict_copies *copies, size_t bytes);
 
 /** One side of a copy. The element at coordinates `c` is at `data + sum(c[d] * strides[d])`, plus,
  *  for a gather or scatter, `rows[sum(c[d] * row_steps[d])] * row_bytes`. */
 typedef struct tdict_strided {
     void *data;
-    const int64_t *strides; /**< In bytes, one for each dim. Read only during the call. */
+    const int64_t *strides; /**< In bytes, one for each dim. Not kept after the call. */
     tdict_dtype dtype;
-    bool distinct_rows;  /**< No row is named twice, so threads may write them in any order. */
-    const int64_t *rows; /**< NULL unless it is a gather or scatter; then the rest is unused. */
-    const int64_t *row_steps; /**< One for each dim. Read only during the call. */
+    bool distinct_rows; /**< No row is named twice, so threads may write them in any order. */
+    /** For a gather or scatter. If it is NULL, the fields below are unused. */
+    const int64_t *rows;
+    const int64_t *row_steps; /**< One for each dim. Not kept after the call. */
     int64_t row_bytes;
     int64_t min_row, max_row; /**< No value in `rows` is outside these. */
 } tdict_strided;
@@ -48,7 +49,8 @@ TDICT_API tdict_status tdict_copies_add(tdict_copies *copies, const tdict_stride
 /** Add the zeroing of @p bytes adjacent bytes. */
 TDICT_API tdict_status tdict_copies_add_zeros(tdict_copies *copies, void *dst, int64_t bytes);
 
-/** Do the copies, as if every source were read before any destination is written. Run a list once.
+/** Do the copies, as if every source were read before any destination is written. A list may be run
+ *  only once.
  *  @param flags  TDICT_NO_OVERLAP skips the search for sources that overlap a destination. */
 TDICT_API tdict_status tdict_copies_run(tdict_copies *copies, uint32_t flags);
 

@@ -8,20 +8,21 @@
 
 TDICT_BEGIN_DECLS
 
-/** Each with its name, and the ending of a path that selects it. */
+/** File formats. Each is listed with its name, and the ending of a path that selects it. */
 typedef enum tdict_format {
-    TDICT_FORMAT_DEFAULT = 0,      /**< By the path's ending, or else native. */
-    TDICT_FORMAT_NATIVE = 1,       /**< "native", `.tdict`. See docs/reference/native-format.md. */
-    TDICT_FORMAT_MEMMAP_DIR = 2,   /**< "memmap", `/`: what tensordict's memmap_() writes. */
-    TDICT_FORMAT_CONSOLIDATED = 3, /**< "consolidated", `.consolidated`: its consolidate(). */
-    TDICT_FORMAT_TDZ = 4,          /**< "tdz", `.tdz`: its directory as a zip archive. */
-    TDICT_FORMAT_SAFETENSORS = 5,  /**< "safetensors", `.safetensors`. */
-    TDICT_FORMAT_NPY = 6,          /**< "npy", `.npy`: one leaf. */
-    TDICT_FORMAT_NPZ = 7,          /**< "npz", `.npz`. */
-    TDICT_FORMAT_LZ4 = 8           /**< "lz4", `.lz4`: a compressed snapshot. */
+    TDICT_FORMAT_DEFAULT = 0,    /**< By the path's ending, or else native. */
+    TDICT_FORMAT_NATIVE = 1,     /**< "native", `.tdict`. See docs/reference/native-format.md. */
+    TDICT_FORMAT_MEMMAP_DIR = 2, /**< "memmap", `/`: what tensordict's memmap_() writes. */
+    /** "consolidated", `.consolidated`: from tensordict's consolidate(). */
+    TDICT_FORMAT_CONSOLIDATED = 3,
+    TDICT_FORMAT_TDZ = 4,         /**< "tdz", `.tdz`: a memmap directory as a zip archive. */
+    TDICT_FORMAT_SAFETENSORS = 5, /**< "safetensors", `.safetensors`. */
+    TDICT_FORMAT_NPY = 6,         /**< "npy", `.npy`: one leaf. */
+    TDICT_FORMAT_NPZ = 7,         /**< "npz", `.npz`. */
+    TDICT_FORMAT_LZ4 = 8          /**< "lz4", `.lz4`: a compressed snapshot. */
 } tdict_format;
 
-/** NULL for TDICT_FORMAT_DEFAULT, or if @p format is not a format. */
+/** The format's name; NULL for TDICT_FORMAT_DEFAULT, or if @p format is not a format. */
 TDICT_API const char *tdict_format_name(tdict_format format);
 
 /** The reverse of tdict_format_name(). */
@@ -45,13 +46,13 @@ typedef struct tdict_open_opts {
     /** If there are any, take only these keys. Compressed data of the others is not expanded. */
     const tdict_key *keys;
     size_t key_count;
-    /** Likewise, take only this many rows (0 for all that follow) from `first_row` on. As in a
-     *  slice, rows past the end are left out. */
+    /** Take only this many rows (0 for all that follow) from `first_row` on. As in a slice, rows
+     *  past the end are left out. */
     int64_t first_row, rows;
     /** Bytes of RAM for data that cannot be mapped. The rest goes to a file without a name, in
      *  $TMPDIR or else /var/tmp. 0 is half of the memory that is free. */
     int64_t max_memory;
-    /** Told of each pickle that is skipped; may be NULL. */
+    /** Called for each pickle that is skipped; may be NULL. */
     void (*skipped)(const char *entry, void *context);
     void *context;
 
@@ -64,11 +65,12 @@ typedef struct tdict_open_opts {
 
 /** Map the dict saved at @p path, in whichever format its contents show. Data that can be mapped is
  *  not read, so it may be larger than RAM. The result is locked, and its backing is TDICT_FILE. A
- *  short, missing or inconsistent file is refused by name. A pickle is never loaded: it is
- *  TDICT_E_UNSUPPORTED, unless the flags say to skip it.
+ *  truncated, missing or inconsistent file is refused, and the error names it. A pickle is never
+ *  loaded: it is TDICT_E_UNSUPPORTED, unless the flags say to skip it.
  *
- *  The dict holds no descriptor, and keeps its values if the path is removed or saved over. A save
- *  to a directory that a kill left unfinished is finished first, which takes write access.
+ *  The dict holds no descriptor, and keeps its values if the path is removed or saved over. If a
+ *  process was killed while saving to this directory, that save is finished first, which needs
+ *  write access.
  *
  *  As with any mapping, reading a file that another program has since truncated is SIGBUS. This
  *  library replaces files and never truncates them. */
@@ -80,23 +82,26 @@ typedef struct tdict_save_opts {
     /** TDICT_NO_REPLACE. TDICT_DEFLATE for .npz and .tdz. TDICT_AS_RAGGED for directories and .tdz.
      *  TDICT_STRUCTURE_ONLY for directories. TDICT_WILL_REOPEN. */
     uint32_t flags;
-    /** A JSON object of strings. NULL for that of the file which the dict came from, if any. */
+    /** A JSON object of strings. NULL keeps the metadata of the file that the dict came from, if
+     *  any. */
     const char *metadata;
-    /** Told of the bytes of leaves written, every few MiB and at the end; may be NULL. */
+    /** Called with the bytes of leaves written, every few MiB and at the end; may be NULL. */
     void (*progress)(int64_t done, int64_t total, void *context);
     void *context;
 } tdict_save_opts;
 
-/** Write a copy of @p td to @p path, in memory that does not grow with its leaves, and wait until
- *  it is on disk. What the format cannot hold is TDICT_E_UNSUPPORTED, and is never dropped.
+/** Write a copy of @p td to @p path, and wait until it is on disk. The memory that this takes does
+ *  not grow with the size of the leaves. Anything that the format cannot hold is
+ *  TDICT_E_UNSUPPORTED; nothing is silently dropped.
  *
- *  Whenever the call stops, the path holds all of the old contents or all of the new. What is
- *  mapped from the old contents stays, as do the other files in a directory. Symbolic links are
- *  followed. A failure in the last steps, whose message says so, leaves the new contents.
+ *  The save is atomic: even after a failure or a kill, the path holds all of the old contents or
+ *  all of the new. Existing mappings of the old contents stay valid, and other files in a directory
+ *  are kept. Symbolic links are followed. If the call fails in its last steps, the new contents are
+ *  in place, and the message says so.
  *
  *  Leaves that are mapped from @p path keep their files, so writes to them still reach it. If that
- *  is one file, which would have to change while this process has it open to write, the call is
- *  TDICT_E_STATE. */
+ *  path is a single file, which the save would have to replace while this process has it mapped to
+ *  write, the call is TDICT_E_STATE; but see TDICT_WILL_REOPEN. */
 TDICT_API tdict_status tdict_save(const tdict *td, const char *path, const tdict_save_opts *opts);
 
 /** Whether opening @p path would give the very leaves of @p td, in the format and with the metadata
@@ -107,10 +112,11 @@ TDICT_API tdict_status tdict_is_saved_at(const tdict *td, const char *path,
 /** Whether writes to some leaf reach the file that is at @p path now, or one in that directory. */
 TDICT_API bool tdict_writes_to(const tdict *td, const char *path);
 
-/** @name What a file says beyond its entries
+/** @name Metadata and class name
  *  A dict keeps these from the file that it came from, and tdict_save() writes them again. Views
- *  have them too. A lazy stack has those that all its members have. A result is NULL for none, and
- *  otherwise valid until the structure changes. Setting one is a change of structure.
+ *  have them too. A lazy stack has those that all its members share. The getters return NULL for
+ *  none, and otherwise a string that is valid until the structure changes. Setting either is a
+ *  change of structure.
  *  @{ */
 
 /** A JSON object of strings. */

@@ -35,7 +35,8 @@ TDICT_API tdict_status tdict_describe(const tdict *td, tdict_key key, tdict_entr
 /** Whether the entry exists; in a lazy stack, whether every member has it. */
 TDICT_API bool tdict_contains(const tdict *td, tdict_key key);
 
-/** The bytes that the elements of the leaves would take side by side, in all members of stacks. */
+/** The bytes that the leaves' elements would take if packed, counting every member of lazy
+ *  stacks. */
 TDICT_API int64_t tdict_bytes(const tdict *td);
 
 /** Whether there is a non-tensor entry at any depth, in any member. */
@@ -45,25 +46,27 @@ typedef enum tdict_trait {
     TDICT_HAS_LAZY_STACK = 1, /**< It is one, contains one, or is a sub-dict of such a dict. */
     TDICT_HAS_SUB_DICT = 2,   /**< It is one, or contains one. */
     TDICT_HAS_UNBATCHED = 3,  /**< See tdict_set_unbatched(). */
-    /** A leaf or non-tensor entry that is not inside a lazy stack. */
+    /** It has a leaf or non-tensor entry that is not inside a lazy stack. */
     TDICT_HAS_DENSE_VALUE = 4,
-    /** Writable memory that a forked child would not share. */
+    /** It has writable memory that a forked child would not share. */
     TDICT_HAS_PRIVATE_MEMORY = 5,
     /** All of it is on one device other than the CPU, where new leaves go too. */
     TDICT_HAS_DEVICE = 6,
-    /** Outside stacks and sub-dicts, a dict with no leaf or nested dict that was never moved. */
+    /** It is or contains a dict with no device of its own: one that has no leaf or nested dict, and
+     *  was never moved. Lazy stacks and sub-dicts are not searched. */
     TDICT_HAS_UNPLACED_DICT = 7
 } tdict_trait;
 
-/** Whether @p td has that, at any depth. It lists no keys and allocates nothing. */
+/** Whether @p td has the trait, at any depth. It lists no keys and allocates nothing. */
 TDICT_API bool tdict_has(const tdict *td, tdict_trait trait);
 
 /** The number of keys at the top level, in constant time; -1 for a lazy stack or its sub-dict,
  *  where only tdict_keys() can tell. */
 TDICT_API int64_t tdict_key_count(const tdict *td);
 
-/** The last of those keys, valid until the structure changes; NULL unless their number is positive.
- *  @param length  Receives its bytes; may be NULL. */
+/** The last top-level key, valid until the structure changes; NULL unless tdict_key_count() is
+ *  positive.
+ *  @param length  Receives its length in bytes; may be NULL. */
 TDICT_API const char *tdict_last_key(const tdict *td, size_t *length);
 
 /** A snapshot of a dict's keys. It stays valid whatever happens to the dict. */
@@ -97,8 +100,8 @@ typedef struct tdict_tolerance {
 TDICT_API tdict_status tdict_allclose(const tdict *a, const tdict *b,
                                       const tdict_tolerance *tolerance, bool *out);
 
-/** zlib's CRC-32 of a leaf's elements, row-major and little-endian, in bounded memory. In a lazy
- *  stack that is TDICT_E_NO_VIEW: ask its members. */
+/** zlib's CRC-32 of a leaf's elements, row-major and little-endian, in bounded memory. A leaf of a
+ *  lazy stack is TDICT_E_NO_VIEW: call this on each member. */
 TDICT_API tdict_status tdict_checksum(const tdict *td, tdict_key key, uint32_t *out);
 
 /** The structure as an indented tree, for people to read. Free it with tdict_string_free(). */

@@ -1,11 +1,12 @@
 /** @file
  * Sending any dict or view to another process on this machine, so that both use the same memory.
  *
- * An IPC handle describes a dict in some bytes and some descriptors. Leaves in a segment, a shared
- * file or a memmap directory go by reference, whatever their size. Private leaves go by value, in
- * the bytes, so the receiver gets a copy of those. The dict that arrives has the same kind, keys,
- * dim names and lock, and is read-only where the first was. A board's version stays held for as
- * long as the descriptors or that dict last.
+ * An IPC handle is a string of bytes and a list of file descriptors that together describe a dict.
+ * Leaves in a segment, a shared file or a memmap directory go by reference, whatever their size.
+ * Private leaves go by value, in the bytes, so the receiver gets a copy of those. The dict that
+ * arrives has the same kind, keys, dim names and lock, and is read-only wherever the sender's was.
+ * If the dict is a version from a board, that version stays held until the descriptors are closed
+ * and the received dict is released.
  *
  * Both processes must run the same release. Damaged bytes are TDICT_E_FORMAT, but the sender is
  * trusted not to forge them.
@@ -17,12 +18,12 @@
 
 TDICT_BEGIN_DECLS
 
-/** Send @p td over a connected, blocking Unix socket. Raises no SIGPIPE. After TDICT_E_OS a part
- *  may have been sent, so close the socket. */
+/** Send @p td over a connected, blocking Unix socket. Raises no SIGPIPE. After TDICT_E_OS, part of
+ *  the message may have been sent, so close the socket. */
 TDICT_API tdict_status tdict_ipc_send(const tdict *td, int socket);
 
-/** Wait for what tdict_ipc_send() sent, and open it. A failure may leave a part unread, so close
- *  the socket after one. */
+/** Wait for what tdict_ipc_send() sent, and open it. After a failure, part of the message may be
+ *  unread, so close the socket. */
 TDICT_API tdict_status tdict_ipc_receive(int socket, tdict **out);
 
 /** @name For a transport of your own
@@ -30,8 +31,9 @@ TDICT_API tdict_status tdict_ipc_receive(int socket, tdict **out);
 
 typedef struct tdict_ipc_handle tdict_ipc_handle;
 
-/** Describe @p td. A sub-dict takes its parent along, with all the parent's private leaves. A leaf
- *  whose file has been removed goes by value if it is read-only, and is otherwise TDICT_E_STATE. */
+/** Make a handle for @p td. That of a sub-dict includes its parent, with all the parent's private
+ *  leaves. A leaf whose file has been removed goes by value if it is read-only, and is otherwise
+ *  TDICT_E_STATE. */
 TDICT_API tdict_status tdict_ipc_handle_new(const tdict *td, tdict_ipc_handle **out);
 
 /** The bytes to carry over, valid as long as the handle. They are not a format to store. */
@@ -44,7 +46,8 @@ TDICT_API const int *tdict_ipc_handle_fds(const tdict_ipc_handle *handle, size_t
 /** Drop @p handle. NULL is fine. */
 TDICT_API void tdict_ipc_handle_release(tdict_ipc_handle *handle);
 
-/** Make the dict again. What this process has mapped with the same access is not mapped twice.
+/** Make a dict from a handle's bytes and descriptors. A segment or file that this process has
+ *  already mapped with the same access is not mapped again.
  *  @param fds  These stay the caller's. For one that was lost, as when the sender ended too soon,
  *              pass -1. That works if the file has a path or is mapped in this process, unless it
  *              holds a board's version. */

@@ -1,5 +1,5 @@
 /** @file
- * Walking a data set in shuffled batches, which forked workers fetch ahead.
+ * Iterating over a data set in shuffled batches, which forked workers fetch ahead.
  *
  * Each call for a batch gives every idle worker one more to fetch. The order depends on the seed,
  * the epoch and the number of rows, and on nothing else. One thread at a time may use a loader, and
@@ -20,32 +20,33 @@ typedef struct tdict_loader_opts {
     int prefetch;   /**< The most batches that are ready ahead. 0 is two for each worker. */
     uint32_t flags; /**< TDICT_NO_SHUFFLE, TDICT_DROP_LAST. */
     uint64_t seed;
-    /** Changes a batch's values in place, in the worker; may be NULL. Changing its entries fails
-     *  the batch. The task's one dict is the batch, and its seed goes by the loader's seed, the
-     *  epoch and the batch. */
+    /** Changes a batch's values in place, in the worker; may be NULL. If it changes the batch's
+     *  structure, that batch fails. The task's one dict is the batch, and its seed is derived from
+     *  the loader's seed, the epoch and the batch. */
     tdict_task_fn *transform;
     void *context;
     tdict_fork_fn *at_fork; /**< As in tdict_pool_opts. */
 } tdict_loader_opts;
 
-/** Start walking the rows of @p data, which may be of any kind and larger than RAM. The workers
- *  are forked now, so a private dict is walked as it is now. */
+/** Start iterating over the rows of @p data, which may be of any kind and larger than RAM. The
+ *  workers are forked now, so they do not see later writes to a private dict. */
 TDICT_API tdict_status tdict_loader_new(const tdict *data, int64_t batch_rows,
                                         const tdict_loader_opts *opts, double timeout,
                                         tdict_loader **out);
 
 /** The next batch, as a view whose values last until the next call. After the last batch of an
- *  epoch it is NULL once, and then the next epoch begins.
+ *  epoch, one call gives NULL, and then the next epoch begins.
  *
- *  A batch whose transform failed or whose worker died is TDICT_E_WORKER when its turn comes, and
- *  dead workers are replaced. Any failure leaves the position as it was, so calling again fetches
- *  the same batch again. */
+ *  If a batch's transform failed or its worker died, the call that would return that batch gives
+ *  TDICT_E_WORKER. Dead workers are replaced. Any failure leaves the position as it was, so calling
+ *  again fetches the same batch again. */
 TDICT_API tdict_status tdict_loader_next(tdict_loader *loader, double timeout, tdict **out);
 
 /** The number of batches in an epoch. */
 TDICT_API int64_t tdict_loader_size(const tdict_loader *loader);
 
-/** What tdict_loader_next() will give; @p batch is tdict_loader_size() at an epoch's end. */
+/** The position of the batch that tdict_loader_next() will give; @p batch is tdict_loader_size() at
+ *  an epoch's end. */
 TDICT_API tdict_status tdict_loader_tell(const tdict_loader *loader, int64_t *epoch,
                                          int64_t *batch);
 

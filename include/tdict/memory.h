@@ -2,8 +2,8 @@
  * Devices, their budgets, and pinned memory.
  *
  * All of it is per process. The CUDA driver is loaded and initialised by the first call that counts
- * GPUs, uses one, or pins memory. A child forked after that cannot use CUDA, which is TDICT_E_STATE
- * there, and its pages are not locked; host memory stays usable in it.
+ * GPUs, uses one, or pins memory. In a child forked after that, using CUDA is TDICT_E_STATE and
+ * pinned pages are no longer locked, but host memory stays usable.
  */
 #ifndef TDICT_MEMORY_H
 #define TDICT_MEMORY_H
@@ -16,13 +16,14 @@ TDICT_BEGIN_DECLS
 /** @name Devices
  *  @{ */
 
-/** 0 without a driver, or in a child that cannot use it; tdict_last_error() then says why. */
+/** The number of GPUs. It is 0 without a driver, or in a child that cannot use it;
+ *  tdict_last_error() then says why. */
 TDICT_API int tdict_cuda_count(void);
 
 /** The first GPU, or without one TDICT_RAM_DEVICE. */
 TDICT_API tdict_device tdict_fast_device(void);
 
-/** "cpu", "ram" or, say, "cuda:0". Valid for ever; "invalid" if @p device is none. */
+/** "cpu", "ram" or, say, "cuda:0". Valid for ever; "invalid" if @p device is not a device. */
 TDICT_API const char *tdict_device_name(tdict_device device);
 
 /** The reverse of tdict_device_name(). "cuda" is GPU 0. Whether it exists is not checked. */
@@ -32,7 +33,7 @@ TDICT_API tdict_status tdict_device_from_name(const char *name, tdict_device *ou
  *  nested or not, is on the device that it was cloned or moved to, or else on the CPU. */
 TDICT_API tdict_status tdict_device_of(const tdict *td, tdict_device *out);
 
-/** Bytes of elements on each side, not of the storage that they lie in. */
+/** Bytes on devices and on the host. They count the elements, not the storage that those lie in. */
 typedef struct tdict_usage {
     int64_t device; /**< On a GPU, or in TDICT_RAM_DEVICE. */
     int64_t host;
@@ -47,14 +48,15 @@ TDICT_API tdict_usage tdict_tensor_usage(const tdict_tensor *tensor);
 /** @}
  *  @name Pinned memory
  *  Pages that stay in RAM, so that a GPU copies them at the speed of the link while the caller goes
- *  on. They are registered with CUDA if there is a GPU, and given to mlock() if not. A refusal is
- *  no error: the memory is usable, tdict_is_pinned() is false, and tdict_memory_info says why.
+ *  on. They are registered with CUDA if there is a GPU, and given to mlock() if not. If the system
+ *  refuses to lock them, the call still succeeds: the memory is usable, tdict_is_pinned() is false,
+ *  and tdict_memory_info says why.
  *  @{ */
 
-/** Pin every leaf. A segment or shared file is pinned whole and where it is, for as long as this
- *  process maps it, so that other processes write straight into it. Private leaves move into one
- *  TDICT_PINNED arena, as by tdict_move_(). Pinning again does nothing. TDICT_E_STATE if a leaf is
- *  on a device. */
+/** Pin every leaf. A segment or shared file is pinned whole and in place, for as long as this
+ *  process maps it, so other processes write straight into pinned memory. Private leaves move into
+ *  one TDICT_PINNED arena, as by tdict_move_(). Pinning again does nothing. TDICT_E_STATE if a leaf
+ *  is on a device. */
 TDICT_API tdict_status tdict_pin_memory_(tdict *td);
 
 /** tdict_pin_memory_() for one tensor. */
@@ -68,13 +70,13 @@ TDICT_API bool tdict_tensor_is_pinned(const tdict_tensor *tensor);
 
 /** @}
  *  @name Budgets
- *  A device's capacity is its total memory, times this process's fraction, rounded down. It is a
- *  ceiling on the bytes that this library has been asked for there, and an allocation that would
- *  pass it is TDICT_E_NO_MEMORY. On the CPU it covers TDICT_PINNED, and not the heap. Lowering it
- *  frees nothing.
+ *  A device's capacity is its total memory, times this process's fraction, rounded down. It limits
+ *  the total bytes requested from this library on that device, and an allocation that would exceed
+ *  it is TDICT_E_NO_MEMORY. On the CPU it covers TDICT_PINNED, and not the heap. Lowering it frees
+ *  nothing.
  *  @{ */
 
-/** Replace the fraction, which starts as 1 and lies in (0, 1]. */
+/** Set this process's fraction of the device, which starts as 1 and lies in (0, 1]. */
 TDICT_API tdict_status tdict_memory_set_fraction(tdict_device device, double fraction);
 
 /** Count the device's total as no more than @p bytes, and divide it among @p processes.
@@ -89,15 +91,15 @@ TDICT_API tdict_status tdict_memory_set_cache_limit(tdict_device device, int64_t
  *  large heap block that may be kept for reuse, which no counter shows. */
 TDICT_API tdict_status tdict_memory_trim(tdict_device device);
 
-/** Pinned and GPU memory comes in blocks. One of 1 MiB or more is rounded up to the page size, a
- *  smaller one to a power of two, from a page or on a GPU from 512 bytes. A freed block is
- *  *pending* until all the work that any stream had by then is done, whoever queued it; then it is
- *  *cached*, and only then reused or released. TDICT_RAM_DEVICE rounds and keeps nothing. All sizes
- *  are in bytes. */
+/** Pinned and GPU memory comes in blocks. A block of 1 MiB or more is rounded up to the page size.
+ *  A smaller one is rounded up to a power of two, and is at least a page, or on a GPU 512 bytes. A
+ *  freed block is *pending* until the work that was queued on any stream at that time is done,
+ *  whoever queued it. Then it is *cached*, and only then can it be reused or released.
+ *  TDICT_RAM_DEVICE does not round sizes or cache blocks. All sizes are in bytes. */
 typedef struct tdict_memory_info {
     uint32_t struct_size; /**< Set by the caller. */
     int64_t capacity;
-    int64_t requested; /**< What the live blocks were asked for. */
+    int64_t requested; /**< The live blocks' sizes before rounding. */
     int64_t live, pending, cached;
     int64_t reserved; /**< Live, pending and cached together. */
     int64_t peak_requested, peak_live, peak_reserved;
@@ -109,7 +111,7 @@ typedef struct tdict_memory_info {
 
     int64_t pinned_in_place; /**< The CPU: segments and files, which are not blocks. */
     int64_t refusals;        /**< The CPU: how often pages could not be locked. */
-    char refusal[256];       /**< The CPU: why, the last time. */
+    char refusal[256];       /**< The CPU: the reason for the latest refusal. */
 } tdict_memory_info;
 
 /** For the CPU, this describes pinned memory. */

@@ -4,13 +4,14 @@
  * Dicts of any kind, on any device, *match* if they have the same batch size, keys, dtypes and
  * shapes. The order of keys does not matter, and nothing is converted. Each call first exchanges a
  * few words to check that. If the dicts differ, or any rank's arguments are wrong, every rank in
- * the call gets the same error, which names the rank and the key, and nothing has been written.
- * A non-tensor value that does not fit, or a new dict that cannot be made, shows only once the
- * values have crossed. All get that error too, but the other ranks' dicts or files may be written.
+ * the call gets the same error, which names the rank and the key, and nothing has been written. Two
+ * failures show only after the values have been sent: a non-tensor value that does not fit, and a
+ * new dict that cannot be made. Every rank gets those errors too, but the other ranks' dicts or
+ * files may have been written.
  *
- * The values then go as one message. A dict that fills one arena on the host is sent from there,
- * or received there; others are copied through a buffer that the handle keeps. A structure crosses
- * only if some rank has not met it lately.
+ * The values then go as one message. A dict that fills one arena on the host is sent from there, or
+ * received there; others are copied through a buffer that the handle keeps. The structure is sent
+ * only if some rank has not seen it recently.
  *
  * One thread at a time may use a handle and its requests, and only in the process that made it.
  * As in MPI, every rank makes the collective calls, in the same order, and nothing times out.
@@ -26,12 +27,12 @@ TDICT_BEGIN_DECLS
 typedef struct tdict_mpi tdict_mpi;
 
 /** Collective. The handle works on duplicates of @p comm, an intra-communicator, so its messages
- *  never meet the caller's, and MPI's failures are TDICT_E_MPI instead of aborts. */
+ *  never match the caller's, and MPI's failures are TDICT_E_MPI instead of aborts. */
 TDICT_API tdict_status tdict_mpi_new(MPI_Comm comm, tdict_mpi **out);
 
-/** It lasts until its requests have been released too. It never waits, so a transfer that is still
- *  under way keeps its memory for good, and may leave the other rank waiting. It may come after
- *  MPI_Finalize(). NULL is fine. */
+/** Drop @p mpi, which lasts until its requests have been released too. This call never waits. If a
+ *  transfer is still under way, its memory is never freed, and the other rank may be left waiting.
+ *  It may be called after MPI_Finalize(). NULL is fine. */
 TDICT_API void tdict_mpi_release(tdict_mpi *mpi);
 
 /** This process's rank in the communicator. */
@@ -43,7 +44,8 @@ TDICT_API int tdict_mpi_size(const tdict_mpi *mpi);
 /** @name From one rank to another
  *  Ranks and tags match as in MPI, and a receiver may ask for MPI_ANY_SOURCE and MPI_ANY_TAG. A
  *  send is complete once it has been received, as with MPI_Ssend(); so two ranks that swap dicts
- *  start with a request. A dict that is refused is dropped, and the next one is not affected.
+ *  must start with an asynchronous call. A dict that is refused is dropped, and the next one is not
+ *  affected.
  *  @{ */
 
 /** Whom a dict came from, or went to. Where a call takes one to fill in, it may be NULL. */
@@ -63,8 +65,9 @@ TDICT_API tdict_status tdict_mpi_receive(tdict_mpi *mpi, int rank, int tag,
                                          const tdict_place *place, tdict **out,
                                          tdict_mpi_envelope *envelope);
 
-/** A transfer that goes on during any call with the same handle, though not during the caller's own
- *  MPI calls. Until it is complete, leave the dict as it is, and do not read one that receives. */
+/** A transfer that makes progress during any call on the same handle, but not during the caller's
+ *  own MPI calls. Until it is complete, do not change the dict, and do not read a dict that is
+ *  being received into. */
 typedef struct tdict_mpi_request tdict_mpi_request;
 
 /** Start a send. It refuses only a bad rank or tag; other errors come from tdict_mpi_wait(). */
@@ -75,12 +78,13 @@ TDICT_API tdict_status tdict_mpi_send_async(tdict_mpi *mpi, const tdict *td, int
 TDICT_API tdict_status tdict_mpi_receive_async_(tdict_mpi *mpi, tdict *td, int rank, int tag,
                                                 tdict_mpi_request **out);
 
-/** Wait until the transfer is complete, and give its outcome, as often as asked. After a timeout or
- *  an interruption it goes on. */
+/** Wait until the transfer is complete, and return its status. It may be called again, with the
+ *  same result. After a timeout or an interruption, the transfer goes on. */
 TDICT_API tdict_status tdict_mpi_wait(tdict_mpi_request *request, double timeout,
                                       tdict_mpi_envelope *envelope);
 
-/** A receive that no send has met is cancelled. Anything else goes on. NULL is fine. */
+/** Drop @p request. A receive that no send has matched is cancelled, and any other transfer goes
+ *  on. NULL is fine. */
 TDICT_API void tdict_mpi_request_release(tdict_mpi_request *request);
 
 /** @}
@@ -101,8 +105,9 @@ TDICT_API tdict_status tdict_mpi_broadcast(tdict_mpi *mpi, const tdict *td, int 
 TDICT_API tdict_status tdict_mpi_scatter_(tdict_mpi *mpi, tdict *part, const tdict *whole,
                                           int root);
 
-/** tdict_mpi_scatter_() into a new dict. If the members of a lazy @p whole differ in their form or
- *  order of keys, and any non-tensor entry has a value per element, all of the new dict's do. */
+/** tdict_mpi_scatter_() into a new dict. If @p whole is a lazy stack whose members differ in their
+ *  form or order of keys, and any non-tensor entry has a value per element, then every non-tensor
+ *  entry of the new dict has a value per element. */
 TDICT_API tdict_status tdict_mpi_scatter(tdict_mpi *mpi, const tdict *whole, int root,
                                          const tdict_place *place, tdict **out);
 
@@ -134,19 +139,21 @@ TDICT_API tdict_status tdict_mpi_all_reduce_(tdict_mpi *mpi, tdict *td, tdict_re
 TDICT_API tdict_status tdict_mpi_publish(tdict_mpi *mpi, tdict_board *board, const tdict *td,
                                          int root);
 
-/** tdict_replay_extend() the root's buffer with every rank's @p rows, in order of rank. They must
- *  match, though the root's may be NULL. The others' go in by tdict_replay_extend_from(), with
- *  their ranks in MPI_COMM_WORLD as the sources, so that hosts need not agree on episode numbers.
- *  A process of another world has a random source of 2^62 or more, the same in every handle.
- *  @param timeout  For the buffer, as in that call; earlier ranks' rows may then be in it. */
+/** tdict_replay_extend() the root's buffer with every rank's @p rows, in order of rank. The dicts
+ *  must match, though the root's may be NULL. Other ranks' rows are added by
+ *  tdict_replay_extend_from(), with the rank in MPI_COMM_WORLD as the source, so that hosts need
+ *  not agree on episode numbers. A process outside the root's MPI_COMM_WORLD has a random source of
+ *  2^62 or more, which is the same in all of its handles.
+ *  @param timeout  As in tdict_replay_extend(). After a timeout, earlier ranks' rows may have been
+ *                  added. */
 TDICT_API tdict_status tdict_mpi_extend(tdict_mpi *mpi, tdict_replay *replay, const tdict *rows,
                                         int root, double timeout);
 
 /** tdict_optimizer_step() on the mean of all ranks' gradients, so that all clip alike, skip the
- *  same steps, and stay equal bit for bit if their parameters started so. Gradients cross only when
- *  a window closes; until then each rank's state holds its own sum. One that only some ranks have
- *  counts as zeros on the others. The optimizers must agree in their parameters' keys, order and
- *  shapes, in their options, and in their iteration, rate and scale. */
+ *  same steps, and stay equal bit for bit if their parameters started so. Gradients are exchanged
+ *  only when a window closes; until then each rank's state holds its own sum. A gradient that only
+ *  some ranks have counts as zeros on the others. The optimizers must agree in their parameters'
+ *  keys, order and shapes, in their options, and in their iteration, rate and scale. */
 TDICT_API tdict_status tdict_mpi_optimizer_step(tdict_mpi *mpi, tdict_optimizer *optimizer,
                                                 const tdict *gradients, tdict_step_info *info);
 

@@ -1,6 +1,7 @@
 /** @file
- * An optimizer over a dict of parameters, with the hook around it that accumulates, freezes,
- * unscales, clips and skips. Gradients come from the caller.
+ * An optimizer over a dict of parameters, with gradient accumulation, frozen parameters, loss
+ * scaling, clipping, and skipping of steps that overflow. Gradients come from the caller. A
+ * *window* is the run of iterations whose gradients are added up for one update.
  *
  * It runs on the CPU, in one pass over the gradients for their norm and one for the update. Results
  * are the same, bit for bit, for any number of threads and any kernels. One thread at a time may
@@ -32,8 +33,9 @@ typedef struct tdict_freeze {
     int64_t until;
 } tdict_freeze;
 
-/** Zero is a useful value for many of these, so they start from tdict_optimizer_defaults(). One
- *  that the algorithm or the kind of scaling has no use for must keep its default. */
+/** Zero is a valid value for many of these options, so start from tdict_optimizer_defaults(). A
+ *  number alone in a comment is the default. An option that the algorithm or the kind of scaling
+ *  does not use must keep its default. */
 typedef struct tdict_optimizer_opts {
     uint32_t struct_size;
     tdict_algorithm algorithm;
@@ -41,26 +43,31 @@ typedef struct tdict_optimizer_opts {
     double weight_decay; /**< 0.01 for AdamW, and otherwise 0. */
     double momentum, dampening;
     bool nesterov;
-    bool from_defaults; /**< Set by tdict_optimizer_defaults(). Without it they are refused. */
+    bool from_defaults;       /**< Set by tdict_optimizer_defaults(); required. */
     double beta1, beta2, eps; /**< 0.9, 0.999 and 1e-8. */
 
-    double max_norm; /**< Of all gradients together. With 0 or infinity it is only reported. */
-    /** Iterations in a window, whose gradients make one update: 1. So is 0, until a checkpoint is
-     *  loaded, whose windows it then takes. */
+    /** Clip the norm of all the gradients together to this. With 0 or infinity, the norm is
+     *  reported but nothing is clipped. */
+    double max_norm;
+    /** Iterations in a window; the default is 1. 0 also means 1, but lets a checkpoint that is
+     *  loaded set the interval. */
     int64_t interval;
-    int64_t iterations; /**< In the run, so that its last window may be short. 0 if unknown. */
+    /** The length of the run, whose last window may then be short. 0 if unknown. */
+    int64_t iterations;
     const tdict_freeze *frozen;
     size_t frozen_count;
 
     tdict_scaling scaling;
-    double scale;            /**< To start with. 0 is 512 if it is static, and 65536 if dynamic. */
+    /** The first loss scale. 0 is 512 for static scaling, and 65536 for dynamic. */
+    double scale;
     double growth, backoff;  /**< 2 and 0.5. */
-    int64_t growth_interval; /**< Clean updates in a row before it grows: 2000. */
+    int64_t growth_interval; /**< Updates in a row without overflow before the scale grows: 2000. */
     double min_scale;        /**< 1. */
 
-    /** A dict like the parameters, or NULL. It is given them, rounded, at the start, on loading and
-     *  with every update, and is never read: change the parameters instead. Its leaves are float16,
-     *  bfloat16 or float32, on the host or a GPU. */
+    /** A dict for rounded copies of the parameters, with the same keys and shapes; or NULL. It is
+     *  written when the optimizer is made, when a checkpoint is loaded, and at every update. It is
+     *  never read, so change the parameters instead. Its leaves are float16, bfloat16 or float32,
+     *  on the host or a GPU. */
     tdict *rounded;
 } tdict_optimizer_opts;
 
@@ -70,15 +77,16 @@ TDICT_API tdict_status tdict_optimizer_defaults(tdict_algorithm algorithm,
 
 /** An optimizer at iteration 0.
  *  @param parameters  Row-major float32 leaves in host memory of any kind, updated in place. No two
- *                     may overlap. Each step uses the leaves that this dict and `rounded` have by
- *                     then, so they may be moved or rebound, but keys and shapes must stay. */
+ *                     may overlap. Each step uses the leaves that this dict and `rounded` have at
+ *                     that time, so they may be moved or rebound, but keys and shapes must stay. */
 TDICT_API tdict_status tdict_optimizer_new(tdict *parameters, const tdict_optimizer_opts *opts,
                                            tdict_optimizer **out);
 
 /** Drop @p optimizer. NULL is fine. */
 TDICT_API void tdict_optimizer_release(tdict_optimizer *optimizer);
 
-/** What to multiply the coming iteration's loss by: the scale, over the length of its window. */
+/** What to multiply the coming iteration's loss by: the scale, divided by the length of its
+ *  window. */
 TDICT_API double tdict_optimizer_loss_factor(const tdict_optimizer *optimizer);
 
 /** Whether the coming iteration is the last of its window, and so will update the parameters. */
@@ -93,17 +101,19 @@ typedef enum tdict_step_outcome {
 typedef struct tdict_step_info {
     uint32_t struct_size; /**< Set by the caller. */
     tdict_step_outcome outcome;
-    double norm; /**< Of an update: unscaled, and before clipping. Otherwise -1. */
+    /** After an update, the gradients' norm: unscaled, and before clipping. Otherwise -1. */
+    double norm;
 } tdict_step_info;
 
-/** One iteration. A failure changes nothing, unless it is that of the last copy, to leaves of
- *  `rounded` that are strided or on a GPU: tdict_optimizer_iteration() has then moved on.
- *  A step past `iterations` is TDICT_E_STATE.
- *  @param gradients  Of the loss times tdict_optimizer_loss_factor(), under the parameters' keys,
- *                    in float32, float16 or bfloat16, on the host or a GPU. They are not written.
- *                    A parameter that has none in a whole window is left alone. If the batch size
- *                    has one more leading dim than the parameters', each row is a worker's, and
- *                    their mean is taken, in order.
+/** Run one iteration. A failure changes nothing, with one exception: if the final copy to leaves of
+ *  `rounded` that are strided or on a GPU fails, the step has been taken and
+ *  tdict_optimizer_iteration() has advanced. A step past `iterations` is TDICT_E_STATE.
+ *  @param gradients  The gradients of the loss, after it was multiplied by
+ *                    tdict_optimizer_loss_factor(), under the parameters' keys, in float32, float16
+ *                    or bfloat16, on the host or a GPU. They are not written. A parameter that has
+ *                    none in a whole window is left alone. If the batch size has one more leading
+ *                    dim than the parameters', each row is a worker's, and their mean is taken, in
+ *                    order.
  *  @param info       May be NULL. */
 TDICT_API tdict_status tdict_optimizer_step(tdict_optimizer *optimizer, const tdict *gradients,
                                             tdict_step_info *info);
@@ -120,13 +130,15 @@ TDICT_API double tdict_optimizer_lr(const tdict_optimizer *optimizer);
 /** Change the learning rate, from the next update on. */
 TDICT_API tdict_status tdict_optimizer_set_lr(tdict_optimizer *optimizer, double lr);
 
-/** All that a run needs to go on, as a dict for tdict_save(). It aliases the parameters and their
- *  state, so it is good until the next step. docs/reference/native-format.md has its keys. */
+/** Everything that is needed to resume a run, as a dict for tdict_save(). It aliases the parameters
+ *  and their state, so it is valid only until the next step. docs/reference/native-format.md has
+ *  its keys. */
 TDICT_API tdict_status tdict_optimizer_state(const tdict_optimizer *optimizer, tdict **out);
 
-/** Go on from a tdict_optimizer_state() of the same algorithm, which is copied, into the parameters
- *  too. It restores the options, except an `interval` or `iterations` that this optimizer was
- *  given. To change another, write its entry in @p state. One that does not fit changes nothing. */
+/** Resume from a tdict_optimizer_state() of the same algorithm. The state is copied, and so are the
+ *  saved parameters, into this optimizer's parameters. The options are restored too, except an
+ *  `interval` or `iterations` that this optimizer was given. To change any other option, write its
+ *  entry in @p state first. A state that does not fit is refused, and changes nothing. */
 TDICT_API tdict_status tdict_optimizer_load_(tdict_optimizer *optimizer, const tdict *state);
 
 TDICT_END_DECLS

@@ -32,10 +32,11 @@ typedef struct tdict_task {
     tdict *const *dicts;
     size_t dict_count;
     int64_t first_row, rows;
-    /** Follows from the pool's seed, and differs for each worker and each restart. In a map it goes
-     *  by the chunk instead, so that the result does not depend on who takes which. */
+    /** Derived from the pool's seed, and different for each worker and each restart. In a map it
+     *  depends on the chunk instead, so that the result does not depend on which worker takes which
+     *  chunk. */
     uint64_t seed;
-    void *context; /**< From the options. A callback may change it for the later ones. */
+    void *context; /**< From the options. A callback may change it for later callbacks. */
 } tdict_task;
 
 /** Any status but TDICT_OK fails the task, with the text given to tdict_task_fail() or else with
@@ -70,7 +71,8 @@ typedef struct tdict_pool_opts {
     uint32_t struct_size;
     int workers; /**< 0 is one for each CPU that this process may use. */
     /** Dicts in shm or files, of one length along batch dim 0. Worker i of n has the rows from
-     *  `length * i / n` up to the next one's, and has touched those in shm before it starts. */
+     *  `length * i / n` up to the next one's, and prefaults those that are in shm before it
+     *  starts. */
     tdict *const *dicts;
     size_t dict_count;
     tdict_task_fn *run;
@@ -81,25 +83,32 @@ typedef struct tdict_pool_opts {
     const int *cpus; /**< A CPU for each forked worker, or -1 for any; NULL for no affinity. */
     double grace;    /**< Seconds that workers get to end before they are killed. 0 is 1. */
     /** The last this many workers are not forked, but are programs that call tdict_pool_serve()
-     *  with `name`. The dicts must then be such as tdict_fd() accepts. */
+     *  with `name`. Every dict must then be one that tdict_fd() accepts. */
     int attached;
-    const char *name; /**< Up to 64 bytes. It is known to this user, and goes with the pool. */
+    /** The name for tdict_pool_serve(), of up to 64 bytes. It is for this user only, and lasts as
+     *  long as the pool. */
+    const char *name;
     tdict_fork_fn *at_fork; /**< May be NULL. It is given `context`. */
 } tdict_pool_opts;
 
-/** Fork the workers, and wait until their `init` hooks have run. They see this process's memory as
- *  it is now, even after a restart, unless the fork server that forks them is killed too. They
- *  ignore SIGINT, and end when this process does. */
+/** Fork the workers, and wait until their `init` hooks have run. Workers see this process's memory
+ *  as it is now. So do restarted workers, unless the pool's fork server has been killed too.
+ *  Workers ignore SIGINT, and end when this process does.
+ *
+ *  Starting a pool flushes all stdio streams, so that workers do not write buffered output again.
+ *  It therefore waits for any thread that holds the lock of a stream other than stdin. */
 TDICT_API tdict_status tdict_pool_new(const tdict_pool_opts *opts, double timeout,
                                       tdict_pool **out);
 
-/** Cancel all tasks and end the workers, killing forked ones that outstay their grace. It takes at
- *  most two seconds longer than that. In a forked child it only frees the handle. NULL is fine. */
+/** Cancel all tasks and end the workers, killing forked ones that have not ended after `grace`
+ *  seconds. It takes at most two seconds longer than that. In a forked child it only frees the
+ *  handle. NULL is fine. */
 TDICT_API void tdict_pool_release(tdict_pool *pool);
 
 /** Replace a worker, killing it if it lives. Its task is dropped. An attached worker is told to
- *  leave instead, and once it has, its place is open to the next program. If this stops
- *  waiting during the new worker's `init`, that counts as a task, which must be received. */
+ *  leave instead, and once it has, its place is open to the next program. If the call times out or
+ *  is interrupted while the new worker's `init` is running, that `init` counts as a task, and must
+ *  be received. */
 TDICT_API tdict_status tdict_pool_restart(tdict_pool *pool, int worker, double timeout);
 
 /** The number of workers. */
@@ -123,23 +132,24 @@ typedef struct tdict_serve_opts {
 } tdict_serve_opts;
 
 /** Be worker number @p worker of the pool called @p name, on this thread, until it is closed or
- *  this worker is restarted. If its process dies instead, that is TDICT_E_STATE.
- *  @param timeout  For being let in, which happens while the pool's owner is in a wait. */
+ *  this worker is restarted. If the pool's owner dies instead, that is TDICT_E_STATE.
+ *  @param timeout  How long to wait to be accepted. The pool's owner accepts workers only while it
+ *                  is in a call that waits. */
 TDICT_API tdict_status tdict_pool_serve(const char *name, int worker, const tdict_serve_opts *opts,
                                         double timeout);
 
 /** @}
  *  @name Giving work
- *  What the caller wrote before it gave a task shows in the callback, and what the callback wrote
- *  shows once the task has been waited for. A task for a worker that has yet to attach is kept.
- *  Giving a task reads the structure of the pool's dicts, and is TDICT_E_STATE if one of their
- *  leaves has been moved or replaced since the pool started.
+ *  The callback sees what the caller wrote before giving the task, and the caller sees what the
+ *  callback wrote once the task has been waited for. A task for a worker that has not attached yet
+ *  is kept until it does. Giving a task reads the structure of the pool's dicts, and is
+ *  TDICT_E_STATE if one of their leaves has been moved or replaced since the pool started.
  *  @{ */
 
 /** One task on every worker, in lock-step: tdict_pool_wait(), send to all, and wait again. */
 TDICT_API tdict_status tdict_pool_run(tdict_pool *pool, int64_t command, double timeout);
 
-/** As the worker of tdict_pool_send(). */
+/** Pass this as the worker to tdict_pool_send(), to give every worker the task. */
 #define TDICT_ALL_WORKERS (-1)
 
 /** Start a task, and do not wait. TDICT_E_STATE if the worker's last one has not been received, and
@@ -169,8 +179,8 @@ typedef struct tdict_map_opts {
 
 /** Run the callback on every chunk of rows of @p in, together with the same rows of @p out, which
  *  may be NULL. A worker takes the next chunk when it is free. Like tdict_pool_run(), this first
- *  waits for earlier tasks. A map that fails or times out starts no more chunks, so any rows of the
- *  output may be still to do.
+ *  waits for earlier tasks. A map that fails or times out starts no more chunks, so any of the
+ *  output's rows may be unwritten.
  *
  *  The pool's own dicts are used in place, and so are those that tdict_fd() accepts. Others go
  *  through a copy in shm, and such an output changes only on success. Unless it is one of the
@@ -181,13 +191,15 @@ TDICT_API tdict_status tdict_pool_map(tdict_pool *pool, const tdict *in, tdict *
 /** The library may add fields. */
 typedef struct tdict_failure_info {
     int worker;
-    bool alive;              /**< If not, it needs tdict_pool_restart(). */
-    tdict_status status;     /**< What the callback or `init` returned, or TDICT_OK. */
-    int exit_code;           /**< -1 unless it is known to have exited. */
-    int signal;              /**< 0 unless it is known to have been killed. */
-    int64_t first_row, rows; /**< Now undefined, in the pool's dicts or the map's output. */
-    bool nothing_started; /**< The call met this before it gave any task, so it can be repeated. */
-    const char *text;     /**< The callback's error text, or how the worker ended. */
+    bool alive;          /**< If not, it needs tdict_pool_restart(). */
+    tdict_status status; /**< What the callback or `init` returned, or TDICT_OK. */
+    int exit_code;       /**< -1 unless it is known to have exited. */
+    int signal;          /**< 0 unless it is known to have been killed. */
+    /** The rows whose values are now undefined, in the pool's dicts or the map's output. */
+    int64_t first_row, rows;
+    /** The call found the failure before it gave any task, so it can be repeated. */
+    bool nothing_started;
+    const char *text; /**< The callback's error text, or how the worker ended. */
 } tdict_failure_info;
 
 /** The cause of the latest TDICT_E_WORKER, valid until the next; NULL if there has been none. */

@@ -49,8 +49,9 @@ typedef enum tdict_status {
     TDICT_E_MPI = 22          /**< MPI failed; a write may be partly done. */
 } tdict_status;
 
-/** The message of this thread's latest failure, with the key, shapes or path involved.
- *  Never NULL. The thread's next call may change it, unless that only gives a `_name`. */
+/** The message of this thread's latest failure, with the key, shapes or path involved. Never NULL.
+ *  The thread's next call into the library may change it, except for calls such as
+ *  tdict_status_name() that end in `_name` and only return a string. */
 TDICT_API const char *tdict_last_error(void);
 
 /** The name of a code, such as "TDICT_E_KEY". */

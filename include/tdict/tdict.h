@@ -14,15 +14,16 @@
  *   with the matching `_release` call. Arguments, and pointers that a call returns, are only
  *   borrowed, except from `_retain`. A view keeps its storage alive.
  * - **Names.** As in tensordict, tdict_set() and tdict_update() bind keys. A trailing underscore
- *   marks a call that changes values or storage in place, where the bare verb might bind or make
- *   something new; a step, run or sample needs none. What view.h declares always aliases its
- *   source; what copy.h declares never does.
+ *   marks a call that changes values or storage in place, where the same verb without it might bind
+ *   or make something new. Verbs such as step, run and sample are not ambiguous, and have none. The
+ *   results of the calls in view.h always alias their source; those in copy.h never do.
  * - **Structs.** A tdict_place or one named `_opts` is given to the library, and one named `_info`
  *   is filled in by it. If it has a `struct_size`, the caller sets that, and later releases may add
- *   fields. The others keep their size, unless they say otherwise.
+ *   fields. Structs without one keep their size, unless they say otherwise.
  * - **Threads.** Any number of threads may read a dict, take views of it and write different
  *   elements of it at once. A change of structure (keys, batch size, names, lock, backing) needs
- *   that dict, and those that contain it, to itself. Earlier views of a dense dict do not see it.
+ *   exclusive use of that dict and of those that contain it. Views taken earlier of a dense dict do
+ *   not see the change.
  * - **Fork.** Handles work in a forked child, unless their header says otherwise. Data in shm or in
  *   a read-write file is common to both processes; heap data and the structure are each one's own.
  *

@@ -2,17 +2,18 @@
  * Copies to, from and on a GPU that run while the caller goes on.
  *
  * Every other call that touches a GPU first waits for all its streams, and is complete when it
- * returns. These are instead queued on a stream: a CUstream or cudaStream_t of the device's primary
- * context, which is the one that the CUDA runtime and PyTorch use. NULL is the default stream.
+ * returns. The copies in this header are instead queued on a stream: a CUstream or cudaStream_t of
+ * the device's primary context, which is the one that the CUDA runtime and PyTorch use. NULL is the
+ * default stream.
  *
  * Until a transfer is complete, the host must not write its source or touch its destination.
  * Anything may be released at any time. Transfers that use the same memory on a GPU run in the
- * order of their calls, whatever their streams; but the library's own memory is not recognised in
- * tdict_tensor_wrap(), for which there is tdict_tensor_view().
+ * order of their calls, whatever their streams. That ordering is lost if this library's GPU memory
+ * is wrapped again with tdict_tensor_wrap(), so use tdict_tensor_view() for such memory.
  *
- * Only pinned memory is left to the GPU. Other host memory goes through staging buffers, and has
- * been read or written when the call returns. Where no GPU is involved, the stream is ignored and
- * the transfer is complete at once; so is one between two GPUs.
+ * Only pinned host memory is copied asynchronously. Other host memory goes through staging buffers,
+ * and has been read or written when the call returns. Where no GPU is involved, the stream is
+ * ignored and the transfer is complete at once; so is one between two GPUs.
  */
 #ifndef TDICT_TRANSFER_H
 #define TDICT_TRANSFER_H
@@ -44,14 +45,14 @@ TDICT_API tdict_status tdict_transfer_precede(const tdict_transfer *transfer, vo
  *  it before giving the tensor to another library, with the stream on which that will use it. */
 TDICT_API tdict_status tdict_tensor_ready_on(const tdict_tensor *tensor, void *stream);
 
-/** The copy goes on. NULL is fine. */
+/** Drop @p transfer. The copy goes on. NULL is fine. */
 TDICT_API void tdict_transfer_release(tdict_transfer *transfer);
 
 /** A stream of a GPU, for programs that have none from elsewhere. It does not wait for the default
  *  stream. For any other device the result is NULL. */
 TDICT_API tdict_status tdict_stream_new(tdict_device device, void **out);
 
-/** Its work goes on. NULL is fine. */
+/** Drop @p stream. The work that is queued on it goes on. NULL is fine. */
 TDICT_API void tdict_stream_release(void *stream);
 
 TDICT_END_DECLS

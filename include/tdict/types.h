@@ -18,7 +18,8 @@
 #define TDICT_MAX_ENTRIES (1 << 20) /**< Entries in one level of a dict; members of a stack. */
 
 TDICT_BEGIN_DECLS
-/** For the literal macros in C++: a copy of a temporary, which outlives its statement. */
+/** For the literal macros in C++: make a copy of a temporary, so that the value outlives its
+ *  statement. */
 TDICT_API const void *tdict_keep_literal_(const void *temporary, size_t bytes, bool by_value);
 TDICT_END_DECLS
 
@@ -179,8 +180,9 @@ static inline tdict_scalar tdict_real(double value)
 
 /** Each call and struct says which of these it takes, and refuses the others. */
 enum {
-    TDICT_SKIP_MISSING = 1 << 0,   /**< Pass over a key that the other side lacks. */
-    TDICT_ADD_MISSING = 1 << 1,    /**< Add it first, as full-size zeros, like `td[i] = src`. */
+    TDICT_SKIP_MISSING = 1 << 0, /**< Pass over a key that the other side lacks. */
+    /** Add a missing key first, as full-size zeros, like `td[i] = src`. */
+    TDICT_ADD_MISSING = 1 << 1,
     TDICT_INCLUDE_NESTED = 1 << 2, /**< Every depth; a nested dict comes after its contents. */
     TDICT_LEAVES_ONLY = 1 << 3,    /**< Leave out nested dicts and non-tensor entries. */
     TDICT_REPLACE = 1 << 4,        /**< Replace what is there, rather than TDICT_E_EXISTS. */
@@ -193,8 +195,8 @@ enum {
     /** Leave out entries that are Python pickles, rather than refuse the file. */
     TDICT_SKIP_PICKLES = 1 << 10,
     TDICT_VERIFY = 1 << 11, /**< Read all of a file's data that has checksums, and check them. */
-    /** Expand nothing while opening: a snapshot's leaves can then be described but not used. When
-     *  saving a directory, reserve the leaves' files and leave them as zeros. */
+    /** Decompress nothing while opening: a snapshot's leaves can then be described but not used.
+     *  When saving a directory, reserve the leaves' files and leave them as zeros. */
     TDICT_STRUCTURE_ONLY = 1 << 12,
     TDICT_DEFLATE = 1 << 13, /**< Compress the members of an archive; they cannot then be mapped. */
     /** Save a lazy stack along dim 0 as one dict, with nested tensors for its ragged leaves. */
@@ -206,8 +208,8 @@ enum {
     /** Through an index array or mask, a cast that would change a value is TDICT_E_DTYPE, unless it
      *  only rounds a float. */
     TDICT_SAFE_CAST = 1 << 17,
-    /** The caller will open the saved file in place of the dict, whose mapping may so be cut off.
-     */
+    /** The caller will open the saved file in place of the dict, so the save may replace a file
+     *  that the dict has mapped to write. */
     TDICT_WILL_REOPEN = 1 << 18,
     TDICT_NO_OVERLAP = 1 << 19 /**< No source shares memory with a destination. */
 };
@@ -223,7 +225,8 @@ typedef struct tdict_array {
     int64_t strides[TDICT_MAX_RANK]; /**< In elements. Zero and negative ones are allowed. */
 } tdict_array;
 
-/** Describe row-major memory. A bad dtype or shape is reported by the call given the result. */
+/** Describe row-major memory. A bad dtype or shape is reported by the call that the result is
+ *  passed to. */
 TDICT_API tdict_array tdict_array_of(const void *data, tdict_dtype dtype, tdict_shape shape);
 
 /** A pointer to such a description: `TDICT_ARRAY(values, TDICT_FLOAT32, TDICT_SHAPE(4, 3))`. */
@@ -231,8 +234,8 @@ TDICT_API tdict_array tdict_array_of(const void *data, tdict_dtype dtype, tdict_
 
 /** A pointer to options with `struct_size` filled in, for C and C++20:
  *  `TDICT_OPTS(tdict_open_opts, .access = TDICT_READ_WRITE)`. In every options struct zero means
- *  the default, and so does a NULL pointer to one; only an optimizer's start from
- *  tdict_optimizer_defaults(). */
+ *  the default, and a NULL pointer means all defaults. The exception is tdict_optimizer_opts, which
+ *  must start from tdict_optimizer_defaults(). */
 #define TDICT_OPTS(type, ...) TDICT_OPTS_(type, __VA_ARGS__)
 
 /** Free a string that the library returned. NULL is fine. */

@@ -3,8 +3,8 @@
  * writes to the source. Dim arguments count batch dims only; -1 is the last of them.
  *
  * A view of a dense dict has its own keys: adding one to either does not change the other. A view
- * of a sub-dict writes through as it does, and a view of a lazy stack is made of the stack's
- * members or of views of them.
+ * of a sub-dict writes through to the sub-dict's parent, and a view of a lazy stack is made of the
+ * stack's members or of views of them.
  */
 #ifndef TDICT_VIEW_H
 #define TDICT_VIEW_H
@@ -51,8 +51,8 @@ TDICT_API tdict_status tdict_member(const tdict *stack, int64_t position, tdict 
 
 /** The same elements in row-major order under @p batch_size, in which one length may be -1.
  *  TDICT_E_NO_VIEW if a leaf's strides forbid it. Merging or splitting a stack dim, or the dim of
- *  an index array, gives a sub-dict. Of any other sub-dict it gives a view of the parent, with
- *  keys of its own. */
+ *  an index array, gives a sub-dict. Otherwise, if @p td is a sub-dict, the result is a view of its
+ *  parent, with keys of its own. */
 TDICT_API tdict_status tdict_view(const tdict *td, tdict_shape batch_size, tdict **out);
 
 /** Reorder the leading `dims.rank` batch dims: `tdict_permute(td, TDICT_SHAPE(1, 0), &out)`. */
@@ -61,7 +61,7 @@ TDICT_API tdict_status tdict_permute(const tdict *td, tdict_shape dims, tdict **
 /** Swap two batch dims. */
 TDICT_API tdict_status tdict_transpose(const tdict *td, int dim0, int dim1, tdict **out);
 
-/** As the dim of tdict_squeeze(): every dim of length 1. */
+/** Pass this as the dim to tdict_squeeze(), to drop every dim of length 1. */
 #define TDICT_ALL_DIMS INT32_MIN
 
 /** Drop @p dim if its length is 1. */
@@ -107,7 +107,7 @@ TDICT_API void tdict_list_release(tdict_list *list);
  *  The results are unlocked.
  *  @{ */
 
-/** The same keys in new tables, at every depth. */
+/** New dicts, at every depth, with the same keys over the same leaves. */
 TDICT_API tdict_status tdict_shallow_copy(const tdict *td, tdict **out);
 
 /** Only @p keys, in that order.

@@ -2,8 +2,9 @@
  * How calls wait.
  *
  * A call that waits for another process takes a `double timeout` in seconds, and gives
- * TDICT_E_TIMEOUT when that has passed. 0 looks once and does not wait. A signal by itself ends no
- * wait. tdict_receive_fd() and the blocking calls of mpi.h wait as their socket or MPI does.
+ * TDICT_E_TIMEOUT when that has passed. A timeout of 0 checks once and does not wait. A signal
+ * alone does not end a wait. tdict_receive_fd() and the blocking calls of mpi.h wait as their
+ * socket or MPI does.
  */
 #ifndef TDICT_WAIT_H
 #define TDICT_WAIT_H
@@ -13,8 +14,8 @@
 
 TDICT_BEGIN_DECLS
 
-/** As a timeout: none, and so is infinity. Unlike in poll(), a negative timeout is 0, so that
- *  `deadline - now` is always right. So is NaN. */
+/** A timeout that never expires; infinity works too. Unlike in poll(), a negative timeout counts as
+ *  0, so that `deadline - now` is always right. NaN also counts as 0. */
 #define TDICT_FOREVER 1e100
 
 /** Let this thread's waits be interrupted. They call @p interrupted before they sleep, after any

@@ -6,7 +6,8 @@
  *
  * Values are converted as PyTorch converts them: floats truncate toward zero, integers wrap,
  * non-zero and NaN are true, and complex numbers lose their imaginary part. Shapes broadcast from
- * the right as in NumPy, except that a source's batch dims are never laid along feature dims.
+ * the right as in NumPy, except that a source's batch dims are never matched with the destination's
+ * feature dims.
  */
 #ifndef TDICT_WRITE_H
 #define TDICT_WRITE_H
@@ -60,7 +61,7 @@ TDICT_API tdict_status tdict_plan_new(tdict *dst, const tdict *src, uint32_t fla
 
 /** `dst[dst_rows[i]] = src[src_rows[i]]` for i below @p count; NULL rows stand for 0, 1, 2, ...
  *  Between dense dicts of leaves that do not overlap, this looks up no key, and allocates only when
- *  @p count is larger than both any earlier count and the shorter dict (or 4096, if less). */
+ *  @p count exceeds both every earlier count and min(rows of the shorter dict, 4096). */
 TDICT_API tdict_status tdict_plan_run(tdict_plan *plan, const int64_t *dst_rows,
                                       const int64_t *src_rows, int64_t count);
 
