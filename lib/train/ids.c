@@ -18,8 +18,9 @@ bool tdi_is_plain_int64(const tdict_array *array)
            (uintptr_t)array->data % sizeof(int64_t) == 0;
 }
 
-/* `seen` is a hash table of places, counted from 1. Whether an id is new cannot be predicted, so
- * nothing branches on it: an empty bucket names place 0, which is given the id that is sought. */
+/* `seen` is a hash table of indices into `values`, counted from 1. Whether an id is new cannot be
+ * predicted, so nothing branches on it. Instead an empty bucket refers to `values[0]`, a sentinel
+ * that is set to the id being looked up. */
 static tdict_status find_distinct(const int64_t *given, int64_t rows, int32_t *seen, int bits,
                                   tdi_ids *ids)
 {

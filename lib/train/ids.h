@@ -12,7 +12,7 @@ typedef struct tdi_ids {
     int32_t *occurrences; /* of each of those */
 } tdi_ids;
 
-/* Whether it is a row-major, aligned array of them on the host. */
+/* Whether it is a row-major, aligned array of int64 on the host. */
 bool tdi_is_plain_int64(const tdict_array *array);
 
 /* From integers of any shape, on any device. TDICT_E_INDEX unless all are in [0, rows). */

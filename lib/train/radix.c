@@ -18,7 +18,7 @@ static void sort_by_digit(const uint64_t *from, uint64_t *to, uint32_t count, in
     uint32_t starts[1 << WIDEST_DIGIT], mask = (1u << width) - 1;
     memset(starts, 0, sizeof *starts << width);
     for (uint32_t i = 0; i < count; i++) {
-        __builtin_prefetch(&to[i]); /* cheap in order, and dear in the order of the last loop */
+        __builtin_prefetch(&to[i]); /* in order now, as the last loop writes at random */
         starts[from[i] >> shift & mask]++;
     }
     for (uint32_t digit = 0, sum = 0; digit <= mask; digit++) {

@@ -44,7 +44,7 @@ typedef struct span {
     uintptr_t low, high;
 } span;
 
-/* Of rows of adjacent floats. */
+/* The addresses that an array covers. Each of its rows must be contiguous floats. */
 static span span_of(const tdict_array *rows)
 {
     int64_t last = TDI_MAX(rows->shape[0] - 1, 0) * tdi_rows_of(rows).stride;
@@ -73,7 +73,7 @@ tdict_status tdi_bag_operand(tdict_bag *bag, const tdict_array *given, tdict_arr
         return TDICT_OK;
     }
     tdict_shape shape = tdi_array_shape(given);
-    TDI_TRY(tdi_room_reserve(&bag->stand_in, gpu, tdi_numel(shape) * (int64_t)sizeof(float)));
-    *usable = tdi_packed_array(bag->stand_in->base, gpu, TDICT_FLOAT32, shape);
+    TDI_TRY(tdi_room_reserve(&bag->operand_copy, gpu, tdi_numel(shape) * (int64_t)sizeof(float)));
+    *usable = tdi_packed_array(bag->operand_copy->base, gpu, TDICT_FLOAT32, shape);
     return TDICT_OK;
 }

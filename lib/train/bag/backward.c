@@ -28,7 +28,7 @@ static tdict_status read_update(const tdict_bag *bag, const tdict_backward_opts 
     job->eps = (float)(update.eps == 0 ? DEFAULT_EPS : update.eps);
     if (update.lr < 0 || !isfinite(job->lr))
         return tdi_fail(TDICT_E_ARG, "lr must be finite and not negative, not %g", update.lr);
-    /* Or else a row whose gradient and state are zero would become NaN. */
+    /* Otherwise a row whose gradient and state are zero would become NaN. */
     if (is_adagrad && !(job->eps > 0 && isfinite(job->eps) && isfinite(job->lr / job->eps)))
         return tdi_fail(TDICT_E_ARG, "eps must be positive, and lr / eps finite in float32, not %g",
                         update.eps);
@@ -42,7 +42,8 @@ static tdict_status read_update(const tdict_bag *bag, const tdict_backward_opts 
     return TDICT_OK;
 }
 
-/* For any job's lists. An entry takes at most a bag, a scale and a start, and a bag less. */
+/* Reserve scratch memory for the lists of any job in this pass. Two 64-bit words are enough for
+ * each entry (its bag, its scale and a start) or for each bag. */
 static tdict_status reserve_lists(const tdict_lookup *lookup)
 {
     int64_t count =
@@ -50,15 +51,15 @@ static tdict_status reserve_lists(const tdict_lookup *lookup)
     return tdi_room_reserve(&lookup->bag->lists, TDI_NO_GPU, count * 2 * (int64_t)sizeof(int64_t));
 }
 
-/* A counting sort. */
+/* Group the entries by row, with a counting sort. */
 static void group_by_row(const tdict_lookup *lookup, tdi_bag_job *job)
 {
     const tdi_bag_batch batch = lookup->batch;
     const tdi_ids ids = lookup->ids;
     tdict_bag_mode mode = lookup->bag->mode;
     char *room = lookup->bag->lists->base;
-    int64_t *sources = tdi_carve(&room, batch.entries, sizeof *sources);
-    int32_t *starts = tdi_carve(&room, (int64_t)ids.distinct + 1, sizeof *starts);
+    int64_t *sources = tdi_bump_alloc(&room, batch.entries, sizeof *sources);
+    int32_t *starts = tdi_bump_alloc(&room, (int64_t)ids.distinct + 1, sizeof *starts);
     float *scales = batch.weights || mode == TDICT_BAG_MEAN ? (float *)room : NULL;
     int32_t *numbers = mode == TDICT_BAG_MAX ? (int32_t *)room : NULL;
 
@@ -124,7 +125,7 @@ static tdict_status square_gradients(const tdict_lookup *lookup, tdi_rows gradie
     tdict_bag *bag = lookup->bag;
     int32_t bags = lookup->batch.bags;
     char *room = bag->lists->base;
-    int64_t *numbers = tdi_carve(&room, bags, sizeof *numbers);
+    int64_t *numbers = tdi_bump_alloc(&room, bags, sizeof *numbers);
     for (int32_t b = 0; b < bags; b++)
         numbers[b] = b;
     *out = (float *)room;
@@ -132,8 +133,8 @@ static tdict_status square_gradients(const tdict_lookup *lookup, tdi_rows gradie
                     TDICT_ARRAY(room, TDICT_FLOAT32, TDICT_SHAPE(bags)));
 }
 
-/* No row's gradient is longer than those of all the entries together, so one pass over the bags
- * says whether every square and every step will be finite. */
+/* The norm of a row's gradient is at most the sum of all the entries' norms. So one pass over the
+ * bags tells whether every square and every update will be finite. */
 static tdict_status find_overflow(const tdict_lookup *lookup, const tdi_bag_job *job, bool *out)
 {
     const tdi_bag_batch *batch = &lookup->batch;
@@ -152,8 +153,8 @@ static tdict_status find_overflow(const tdict_lookup *lookup, const tdi_bag_job 
     return TDICT_OK;
 }
 
-static tdict_status give_weights_gradient(const tdict_lookup *lookup, tdi_rows gradient,
-                                          const tdict_array *out)
+static tdict_status write_weights_gradient(const tdict_lookup *lookup, tdi_rows gradient,
+                                           const tdict_array *out)
 {
     tdict_bag *bag = lookup->bag;
     const tdi_bag_batch *batch = &lookup->batch;
@@ -214,7 +215,7 @@ tdict_status tdict_bag_backward(tdict_lookup *lookup, const tdict_array *gradien
     if (applies)
         TDI_TRY(prepare_update(lookup, &job));
     if (weights_gradient)
-        TDI_TRY(give_weights_gradient(lookup, job.source, weights_gradient));
+        TDI_TRY(write_weights_gradient(lookup, job.source, weights_gradient));
     tdict_status status = TDICT_OK;
     if (applies) {
         group_by_row(lookup, &job);

@@ -1,4 +1,4 @@
-/* The lives of bags and lookups. */
+/* Making and releasing bags and lookups, and keeping a bag up to date with its table. */
 #include "train/bag/bag.h"
 
 #include "base/opts.h"
@@ -42,7 +42,8 @@ static tdict_status find_state(tdict_bag *bag)
     return TDICT_OK;
 }
 
-/* Lookups and scratch memory are made for one width and one device, and ids for so many rows. */
+/* Existing lookups and scratch memory assume one width and one device, and their ids were checked
+ * against the old number of rows. So the weight may gain rows, but not change in those ways. */
 static tdict_status find_weight(tdict_bag *bag)
 {
     TDI_TRY(tdict_get(bag->rows, bag->weight_key, &bag->weight));
@@ -58,7 +59,7 @@ static tdict_status find_weight(tdict_bag *bag)
     return TDICT_OK;
 }
 
-/* Only Adagrad needs a state, so what is wrong with it is kept for then. */
+/* Only Adagrad needs a state, so an error in it is saved until an Adagrad update asks. */
 static tdict_status find_leaves(tdict_bag *bag)
 {
     tdict_tensor_release(TDI_TAKE(bag->weight));
@@ -71,7 +72,7 @@ static tdict_status find_leaves(tdict_bag *bag)
         snprintf(bag->why_no_state, sizeof bag->why_no_state, "%s", tdict_last_error());
         tdict_tensor_release(TDI_TAKE(bag->state));
     }
-    bag->followed = tdi_last_change(bag->rows);
+    bag->table_version = tdi_last_change(bag->rows);
     return TDICT_OK;
 }
 
@@ -79,7 +80,8 @@ tdict_status tdi_bag_follow(tdict_bag *bag)
 {
     if (bag->cache)
         return tdi_cache_count_rows(bag->cache, &bag->ids);
-    tdict_status status = bag->followed == tdi_last_change(bag->rows) ? TDICT_OK : find_leaves(bag);
+    tdict_status status =
+        bag->table_version == tdi_last_change(bag->rows) ? TDICT_OK : find_leaves(bag);
     if (!status && tdi_tensor_follow(bag->weight)->is_stale)
         status = tdi_stale();
     if (status)
@@ -97,7 +99,7 @@ tdict_status tdict_bag_set_table(tdict_bag *bag, tdict *table)
     tdict_retain(table);
     tdict_release(bag->rows);
     bag->rows = table;
-    bag->followed = UINT64_MAX;
+    bag->table_version = UINT64_MAX;
     return TDICT_OK;
 }
 
@@ -106,8 +108,8 @@ static size_t part_length(tdict_key key, size_t part)
     return key.lengths ? key.lengths[part] : strlen(key.parts[part]);
 }
 
-/* Into one block, which is `parts`. */
-static tdict_status keep_key(tdict_key key, tdict_key *out)
+/* The copy is one allocation, freed through `parts`. */
+static tdict_status copy_key(tdict_key key, tdict_key *out)
 {
     TDI_TRY(tdi_key_check(key));
     size_t bytes = key.count * (sizeof *key.parts + sizeof *key.lengths);
@@ -116,8 +118,8 @@ static tdict_status keep_key(tdict_key key, tdict_key *out)
     char *room = malloc(bytes);
     if (!room)
         return tdi_no_memory();
-    const char **parts = tdi_carve(&room, (int64_t)key.count, sizeof *parts);
-    size_t *lengths = tdi_carve(&room, (int64_t)key.count, sizeof *lengths);
+    const char **parts = tdi_bump_alloc(&room, (int64_t)key.count, sizeof *parts);
+    size_t *lengths = tdi_bump_alloc(&room, (int64_t)key.count, sizeof *lengths);
     for (size_t i = 0; i < key.count; room += lengths[i++]) {
         lengths[i] = part_length(key, i);
         parts[i] = memcpy(room, key.parts[i], lengths[i]);
@@ -157,8 +159,8 @@ static tdict_status make_bag(tdict *table, tdict_cache *cache, const tdict_bag_o
                        .include_last_offset = opts.include_last_offset};
     if (opts.has_padding)
         bag->padding = padding < 0 ? padding + ids : padding;
-    TDI_TRY(keep_key(opts.weight.count ? opts.weight : TDICT_KEY("weight"), &bag->weight_key));
-    TDI_TRY(keep_key(opts.state.count ? opts.state : TDICT_KEY("sum"), &bag->state_key));
+    TDI_TRY(copy_key(opts.weight.count ? opts.weight : TDICT_KEY("weight"), &bag->weight_key));
+    TDI_TRY(copy_key(opts.state.count ? opts.state : TDICT_KEY("sum"), &bag->state_key));
     TDI_TRY(find_leaves(bag));
     *out = TDI_TAKE(bag);
     return TDICT_OK;
@@ -192,7 +194,7 @@ void tdict_bag_release(tdict_bag *bag)
     }
     tdi_bag_runner_free(&bag->runner);
     tdi_storage_drop(bag->lists, 1);
-    tdi_storage_drop(bag->stand_in, 1);
+    tdi_storage_drop(bag->operand_copy, 1);
     tdi_storage_drop(bag->products, 1);
     tdict_tensor_release(bag->weight);
     tdict_tensor_release(bag->state);
@@ -218,7 +220,7 @@ tdict_status tdi_lookup_new(tdict_bag *bag, tdict_lookup **out)
 void tdi_lookup_end(tdict_lookup *lookup)
 {
     tdict_cache *cache = lookup->bag->cache;
-    if (lookup->pending && cache) /* which only a forked child is refused */
+    if (lookup->pending && cache) /* this fails only in a forked child */
         (void)tdict_cache_let_go(cache, (const int64_t *)lookup->slots->base, lookup->ids.distinct);
     lookup->pending = false;
     tdi_ids_free(&lookup->ids);

@@ -23,9 +23,9 @@ typedef struct tdi_bag_batch {
 
 struct tdict_bag {
     tdi_refs refs;
-    tdict_cache *cache; /* or NULL */
-    tdict *rows;        /* the table, or the cache's slots */
-    uint64_t followed;  /* their last change that `weight` and `state` know of */
+    tdict_cache *cache;     /* or NULL */
+    tdict *rows;            /* the table, or the cache's slots */
+    uint64_t table_version; /* of `rows`, when `weight` and `state` were last looked up */
     tdict_key weight_key, state_key;
     tdict_tensor *weight, *state;
     char why_no_state[256];
@@ -36,8 +36,8 @@ struct tdict_bag {
 
     /* Memory that each call leaves for the next. */
     tdi_bag_runner runner;
-    tdi_storage *lists;               /* on the host */
-    tdi_storage *stand_in, *products; /* beside the rows */
+    tdi_storage *lists;                   /* on the host */
+    tdi_storage *operand_copy, *products; /* on the same device as the rows */
     tdict_lookup *spare;
 };
 
@@ -64,7 +64,7 @@ tdict_status tdi_lookup_new(tdict_bag *bag, tdict_lookup **out);
 /* Fill in `ids`, unless that has been done. */
 tdict_status tdi_lookup_find_distinct(tdict_lookup *lookup);
 
-/* It is no longer pending. */
+/* Mark it as no longer pending, and let its rows leave the cache. */
 void tdi_lookup_end(tdict_lookup *lookup);
 
 /* Whether the caller's array, which messages call `name`, has this shape and holds real numbers. */
@@ -76,7 +76,8 @@ tdict_status tdi_array_copy(const tdict_array *dst, const tdict_array *src);
 /* Describe row-major memory on `gpu`, or on the host. */
 tdict_array tdi_packed_array(void *data, int gpu, tdict_dtype dtype, tdict_shape shape);
 
-/* `given`, of shape [bags, dim], if kernels can use it as it is; or else room for a stand-in. */
+/* Set `usable` to `given`, of shape [bags, dim], if the kernels can use that as it is. Otherwise
+ * set it to scratch memory of that shape, which the caller copies to or from. */
 tdict_status tdi_bag_operand(tdict_bag *bag, const tdict_array *given, tdict_array *usable);
 
 static inline tdi_rows tdi_rows_of(const tdict_array *array)
@@ -89,8 +90,8 @@ static inline int tdi_gpu_of(const tdict_array *array)
     return array->device.type == TDICT_CUDA ? array->device.index : TDI_NO_GPU;
 }
 
-/* Take the next `count` items from some room. Wider types go first. */
-static inline void *tdi_carve(char **room, int64_t count, size_t size)
+/* Take `count` items from the front of a block. It adds no padding, so take wider types first. */
+static inline void *tdi_bump_alloc(char **room, int64_t count, size_t size)
 {
     void *start = *room;
     *room += (size_t)count * size;

@@ -154,11 +154,11 @@ tdict_status tdi_bag_batch_read(const tdict_bag *bag, const tdict_array *ids,
     TDI_TRY(tdi_room_reserve(&batch->room, TDI_NO_GPU, count * for_id + starts * for_start));
     char *room = batch->room->base;
     batch->entries = (int32_t)count;
-    batch->rows = tdi_carve(&room, count, sizeof(int64_t));
-    int64_t *wide_starts = tdi_carve(&room, starts, sizeof(int64_t));
-    batch->starts = tdi_carve(&room, starts, sizeof(int32_t));
-    batch->weights = weights ? tdi_carve(&room, count, sizeof(float)) : NULL;
-    batch->positions = bag->padding < 0 ? NULL : tdi_carve(&room, count, sizeof(int32_t));
+    batch->rows = tdi_bump_alloc(&room, count, sizeof(int64_t));
+    int64_t *wide_starts = tdi_bump_alloc(&room, starts, sizeof(int64_t));
+    batch->starts = tdi_bump_alloc(&room, starts, sizeof(int32_t));
+    batch->weights = weights ? tdi_bump_alloc(&room, count, sizeof(float)) : NULL;
+    batch->positions = bag->padding < 0 ? NULL : tdi_bump_alloc(&room, count, sizeof(int32_t));
 
     if (offsets)
         TDI_TRY(read_offsets(bag, offsets, wide_starts, batch));

@@ -1,3 +1,4 @@
+/* The forward pass: pool each bag's rows, through the cache if there is one. */
 #include "train/bag/bag.h"
 #include "train/cache/cache.h"
 
@@ -19,13 +20,14 @@ static tdict_status turn_ids_into_slots(tdict_lookup *lookup, bool hold)
     return hold ? tdict_cache_hold(cache, slots, ids->distinct) : TDICT_OK;
 }
 
-/* The backward pass would do this on one thread while the others wait, and does if this fails. */
+/* Runs during the forward pass, since the backward pass would do this on one thread while the
+ * others wait. If it fails, the backward pass tries again. */
 static void find_distinct_early(void *lookup)
 {
     (void)tdi_lookup_find_distinct(lookup);
 }
 
-/* All that can be refused comes before the cache is prepared. */
+/* Every check comes before the cache is prepared. */
 static tdict_status pool(tdict_lookup *lookup, const tdict_array *out, bool has_backward)
 {
     static const tdi_bag_op ops[] = {[TDICT_BAG_MEAN] = TDI_BAG_MEAN,

@@ -4,7 +4,8 @@
 
 #include <tdict/inspect.h>
 
-/* Where a leaf lies, in bytes: in its file if writes reach one, as that may be mapped twice. */
+/* The bytes that a leaf covers. Addresses in a shared file are normalised, since the file may be
+ * mapped twice. */
 typedef struct footprint {
     int64_t low, high;
     int64_t row_bytes, row_step;
@@ -15,8 +16,9 @@ static int64_t reach_of(const tdict_array *leaf, int dim)
     return (leaf->shape[dim] - 1) * llabs(leaf->strides[dim]);
 }
 
-/* Elements are distinct if a step along each dim clears all that the finer dims reach. */
-static bool folds_onto_itself(const tdict_array *leaf)
+/* Elements are distinct if each dim's stride exceeds the total reach of the dims with smaller
+ * strides. */
+static bool overlaps_itself(const tdict_array *leaf)
 {
     for (int dim = 0; dim < leaf->rank; dim++) {
         int64_t step = llabs(leaf->strides[dim]), finer = 0;
@@ -41,8 +43,8 @@ static int by_low_end(const void *a, const void *b)
     return TDI_ORDER(((const footprint *)a)->low, ((const footprint *)b)->low);
 }
 
-/* As the columns of one matrix do. */
-static bool take_turns(const footprint *first, const footprint *second)
+/* Whether the rows of two leaves alternate without touching, as the columns of one matrix do. */
+static bool interleave(const footprint *first, const footprint *second)
 {
     if (!first->row_step || first->row_step != second->row_step)
         return false;
@@ -50,23 +52,23 @@ static bool take_turns(const footprint *first, const footprint *second)
     return first->row_bytes <= shift && shift + second->row_bytes <= first->row_step;
 }
 
-static bool any_meet(footprint *leaves, size_t count)
+static bool any_overlap(footprint *leaves, size_t count)
 {
     qsort(leaves, count, sizeof *leaves, by_low_end);
     for (size_t i = 0; i < count; i++)
         for (size_t later = i + 1; later < count && leaves[later].low < leaves[i].high; later++)
-            if (!take_turns(&leaves[i], &leaves[later]))
+            if (!interleave(&leaves[i], &leaves[later]))
                 return true;
     return false;
 }
 
-static tdict_status look_at(const tdict *table, const tdict_key_list *keys, bool *out)
+static tdict_status find_aliasing(const tdict *table, const tdict_key_list *keys, bool *out)
 {
     TDI_AUTO_FREE footprint *leaves = calloc(tdict_key_list_size(keys) + 1, sizeof *leaves);
     if (!leaves)
         return tdi_no_memory();
     size_t count = 0;
-    bool folds = false;
+    bool self_overlap = false;
     for (size_t i = 0; i < tdict_key_list_size(keys); i++) {
         tdi_leaf found;
         tdict_array leaf;
@@ -74,10 +76,10 @@ static tdict_status look_at(const tdict *table, const tdict_key_list *keys, bool
         tdi_leaf_to_array(&found, &leaf);
         if (!tdi_numel(tdi_array_shape(&leaf)))
             continue;
-        folds |= folds_onto_itself(&leaf);
+        self_overlap |= overlaps_itself(&leaf);
         leaves[count++] = footprint_of(&found);
     }
-    *out = folds || any_meet(leaves, count);
+    *out = self_overlap || any_overlap(leaves, count);
     return TDICT_OK;
 }
 
@@ -85,7 +87,7 @@ tdict_status tdi_may_alias(const tdict *table, bool *out)
 {
     tdict_key_list *keys;
     TDI_TRY(tdict_keys(table, TDICT_INCLUDE_NESTED | TDICT_LEAVES_ONLY, &keys));
-    tdict_status status = look_at(table, keys, out);
+    tdict_status status = find_aliasing(table, keys, out);
     tdict_key_list_release(keys);
     return status;
 }

@@ -5,7 +5,8 @@
 
 #include <tdict/types.h>
 
-/* For a dense dict with one batch dim. It may say yes of leaves that interleave within a row. */
+/* For a dense dict with one batch dim. It may report aliasing for leaves that interleave within a
+ * row. */
 tdict_status tdi_may_alias(const tdict *table, bool *out);
 
 #endif

@@ -1,5 +1,5 @@
-/* A cache's life, and the calls on the whole of it. Rows come and go in rows.c, and are kept
- * in step with the table in sync.c. */
+/* Making and releasing a row cache, and the calls that work on all of its rows. Rows come and go in
+ * rows.c, and are kept in step with the table in sync.c. */
 #include "base/generation.h"
 #include "base/opts.h"
 #include "dict/backing/backing.h"
@@ -36,7 +36,7 @@ static void destroy(tdict_cache *cache)
     }
     tdict_release(cache->slots);
     tdict_key_list_release(cache->keys);
-    tdi_storage_drop(cache->books, 1);
+    tdi_storage_drop(cache->metadata, 1);
     tdi_storage_drop(cache->ranks, 1);
     free(cache->lists.found);
     free(cache);
@@ -57,7 +57,8 @@ static tdict_status check_table(const tdict *table)
     return TDICT_OK;
 }
 
-/* Planning a copy onto itself finds leaves that are read-only or expanded. */
+/* A trial transaction that copies the table onto itself finds leaves that are read-only or
+ * expanded. */
 static bool can_be_written(const tdict *table, tdict_status *failure)
 {
     TDI_TXN(trial);
@@ -69,7 +70,7 @@ static bool can_be_written(const tdict *table, tdict_status *failure)
     return !aliases;
 }
 
-static tdict_status check_room(int64_t rows, int64_t slots)
+static tdict_status check_map_limit(int64_t rows, int64_t slots)
 {
     if (tdi_slot_map_can_hold(rows, slots))
         return TDICT_OK;
@@ -77,7 +78,8 @@ static tdict_status check_room(int64_t rows, int64_t slots)
                     slots);
 }
 
-/* The table may gain rows and keys, and lie elsewhere, but must still have what the slots do. */
+/* The table may gain rows and keys, and move, but must still have every leaf that the slots
+ * have. */
 static tdict_status check_still_fits(const tdict_cache *cache)
 {
     TDI_TRY(check_table(cache->table));
@@ -96,7 +98,7 @@ static tdict_status check_still_fits(const tdict_cache *cache)
         if (row.dtype != slot.dtype || !tdi_same_shape(tdi_leaf_shape(&row), tdi_leaf_shape(&slot)))
             return tdi_in_path(tdi_fail(TDICT_E_SHAPE, "the leaf has another dtype or shape"), key);
     }
-    return check_room(rows, cache->usable);
+    return check_map_limit(rows, cache->usable);
 }
 
 static tdict_status make_plans(tdict_cache *cache)
@@ -110,7 +112,7 @@ static tdict_status make_plans(tdict_cache *cache)
     TDI_TRY(failure);
     cache->rows = cache->table->map.size[0];
     cache->exceeds_memory = tdi_exceeds_memory(cache->table);
-    cache->followed = tdi_last_change(cache->table);
+    cache->table_version = tdi_last_change(cache->table);
     return TDICT_OK;
 }
 
@@ -125,26 +127,26 @@ static tdict_status make_slots(tdict_cache *cache, tdict_device device)
     return tdict_keys(cache->slots, TDICT_INCLUDE_NESTED | TDICT_LEAVES_ONLY, &cache->keys);
 }
 
-/* One block, so that it gets huge pages: a batch reaches all over it. */
-static tdict_status make_books(tdict_cache *cache)
+/* One block, so that it gets huge pages: a batch accesses it at random. */
+static tdict_status make_metadata(tdict_cache *cache)
 {
-    int64_t count = cache->usable, agreed_at = count * (int64_t)sizeof(tdi_slot);
-    int64_t map_at = agreed_at + count * (int64_t)sizeof(uint64_t);
+    int64_t count = cache->usable, sums_at = count * (int64_t)sizeof(tdi_slot);
+    int64_t map_at = sums_at + count * (int64_t)sizeof(uint64_t);
     int64_t heap_at = map_at + tdi_slot_map_bytes(count);
     int64_t set_at = heap_at + count * (int64_t)sizeof(tdi_run_head);
-    TDI_TRY(tdi_heap_new(set_at + tdi_slot_set_bytes(count), true, &cache->books));
-    char *zeros = cache->books->base;
+    TDI_TRY(tdi_heap_new(set_at + tdi_slot_set_bytes(count), true, &cache->metadata));
+    char *zeros = cache->metadata->base;
     cache->slot = (tdi_slot *)zeros;
-    cache->agreed = (uint64_t *)(zeros + agreed_at);
+    cache->synced_sum = (uint64_t *)(zeros + sums_at);
     cache->map = tdi_slot_map_in(zeros + map_at, count);
     cache->victims = (tdi_victims){cache->slot, (tdi_run_head *)(zeros + heap_at), 0};
-    cache->vacant = tdi_slot_set_in(zeros + set_at, count);
+    cache->free_set = tdi_slot_set_in(zeros + set_at, count);
     for (int64_t slot = 0; slot < count; slot++)
-        tdi_slot_set_add(&cache->vacant, slot);
+        tdi_slot_set_add(&cache->free_set, slot);
     return tdi_cache_reserve(cache, TDI_MIN(count + 1, LEAST_ROOM));
 }
 
-/* A progress callback may call exit(). */
+/* Recursive, since a progress callback may call exit(), which writes back. */
 static void init_mutex(pthread_mutex_t *mutex)
 {
     pthread_mutexattr_t recursive;
@@ -170,7 +172,7 @@ tdict_status tdict_cache_new(tdict *table, const tdict_cache_opts *opts, tdict_c
     if (slots > MOST_SLOTS)
         return tdi_fail(TDICT_E_LIMIT, "a cache may have %d slots, not %" PRId64, MOST_SLOTS,
                         slots);
-    TDI_TRY(check_room(rows, TDI_MIN(slots, rows)));
+    TDI_TRY(check_map_limit(rows, TDI_MIN(slots, rows)));
     tdict_cache *cache = malloc(sizeof *cache);
     if (!cache)
         return tdi_no_memory();
@@ -185,9 +187,9 @@ tdict_status tdict_cache_new(tdict *table, const tdict_cache_opts *opts, tdict_c
                            .usable = TDI_MIN(slots, rows)};
     init_mutex(&cache->mutex);
     tdict_status status = make_slots(cache, known.device);
-    if (status || (status = make_plans(cache)) || (status = make_books(cache)))
+    if (status || (status = make_plans(cache)) || (status = make_metadata(cache)))
         return destroy(cache), status;
-    tdi_cache_remember(*out = cache);
+    tdi_cache_register_at_exit(*out = cache);
     return TDICT_OK;
 }
 
@@ -203,7 +205,7 @@ void tdict_cache_release(tdict_cache *cache)
         return;
     tdict_cache_skip_at_exit(cache);
     if (cache->generation == tdi_generation())
-        tdi_cache_write_back_or_complain(cache);
+        tdi_cache_write_back_or_warn(cache);
     destroy(cache);
 }
 
@@ -214,20 +216,21 @@ tdict_status tdict_cache_set_table(tdict_cache *cache, tdict *table)
     tdict_retain(table);
     tdict_release(cache->table);
     cache->table = table;
-    cache->followed = UINT64_MAX;
+    cache->table_version = UINT64_MAX;
     return TDICT_OK;
 }
 
 static tdict_status follow_table(tdict_cache *cache)
 {
-    bool is_same = cache->followed == tdi_last_change(cache->table);
-    uint64_t moves = tdi_move_count(); /* a view does not change when what it is of moves */
-    if (TDI_LIKELY(is_same && cache->moves == moves))
+    bool is_same = cache->table_version == tdi_last_change(cache->table);
+    /* a view's version does not change when its source moves */
+    uint64_t move_count = tdi_move_count();
+    if (TDI_LIKELY(is_same && cache->move_count == move_count))
         return TDICT_OK;
     tdict_status status = check_still_fits(cache);
     if (status)
         return tdi_error_prefix("the cache cannot follow its table"), status;
-    cache->moves = moves;
+    cache->move_count = move_count;
     return is_same ? TDICT_OK : make_plans(cache);
 }
 
@@ -300,13 +303,13 @@ static int64_t list_residents(tdict_cache *cache, int64_t *at, int64_t *unseen)
     return count;
 }
 
-/* Rows stay dirty, as the caller may still be writing to them. One that is refused does not keep
- * the others from the table. */
+/* Rows stay dirty, as the caller may still be writing to them. A row with a conflict does not stop
+ * the others from being written. */
 static tdict_status store_all(tdict_cache *cache, int64_t *stored)
 {
     tdict_status refusal = TDICT_OK;
     *stored = 0;
-    for (int64_t at = 0, unseen = cache->usable - cache->vacant.count; unseen;) {
+    for (int64_t at = 0, unseen = cache->usable - cache->free_set.count; unseen;) {
         tdict_status status =
             tdi_cache_write_rows(cache, list_residents(cache, &at, &unseen), true, stored);
         if (status && status != TDICT_E_STATE)
@@ -328,24 +331,25 @@ tdict_status tdict_cache_write_back(tdict_cache *cache)
 {
     TDI_CACHE_ENTER(cache, false);
     TDI_TRY(write_back(cache));
-    for (int64_t at = 0, unseen = cache->usable - cache->vacant.count; cache->exclusive && unseen;)
+    for (int64_t at = 0, unseen = cache->usable - cache->free_set.count;
+         cache->exclusive && unseen;)
         TDI_TRY(tdi_cache_refresh(cache, list_residents(cache, &at, &unseen)));
     return TDICT_OK;
 }
 
 static bool may_have_writes(const tdict_cache *cache)
 {
-    int64_t unseen = cache->usable - cache->vacant.count;
+    int64_t unseen = cache->usable - cache->free_set.count;
     for (const tdi_slot *slot = cache->slot; unseen; unseen -= slot++->resident)
-        if (slot->dirty || cache->slots_shown)
+        if (slot->dirty || cache->slots_exposed)
             return true;
-    return cache->emptied && cache->slots_shown;
+    return cache->emptied && cache->slots_exposed;
 }
 
 /* With nothing to write, it does not matter what has become of the table. */
 static tdict_status write_back_last(tdict_cache *cache)
 {
-    if (cache->retired || !may_have_writes(cache))
+    if (cache->closed || !may_have_writes(cache))
         return TDICT_OK;
     TDI_CACHE_ENTER(cache, false);
     return write_back(cache);
@@ -355,11 +359,11 @@ tdict_status tdict_cache_close(tdict_cache *cache)
 {
     TDI_REQUIRE(cache);
     TDI_TRY(write_back_last(cache));
-    cache->retired = true;
+    cache->closed = true;
     return tdi_each_storage(cache->slots, seal, NULL);
 }
 
-void tdi_cache_write_back_or_complain(tdict_cache *cache)
+void tdi_cache_write_back_or_warn(tdict_cache *cache)
 {
     pthread_mutex_lock(&cache->mutex);
     if (write_back_last(cache))
@@ -381,15 +385,15 @@ static tdict_status check_none_held(const tdict_cache *cache)
 static void drop_all(tdict_cache *cache)
 {
     int64_t at = 0;
-    for (; cache->vacant.count < cache->usable; at++) {
+    for (; cache->free_set.count < cache->usable; at++) {
         if (!cache->slot[at].resident)
             continue;
         tdi_slot_map_remove(cache->map, cache->slot[at].id);
-        tdi_slot_set_add(&cache->vacant, at);
+        tdi_slot_set_add(&cache->free_set, at);
         cache->slot[at] = (tdi_slot){0};
     }
     cache->victims.runs = 0;
-    (void)tdi_cache_note_slots(cache, at); /* it is too late to refuse the call */
+    (void)tdi_cache_mark_emptied(cache, at); /* it is too late to refuse the call */
 }
 
 tdict_status tdict_cache_flush(tdict_cache *cache)
@@ -425,10 +429,10 @@ tdict_status tdict_cache_load_(tdict_cache *cache, const tdict *src)
     if (!tdi_same_shape(tdi_batch(src), tdi_batch(cache->table)))
         return tdi_fail(TDICT_E_SHAPE, "cannot load batch size %s into a table of %" PRId64 " rows",
                         TDI_SHOW(tdi_batch(src)), cache->rows);
-    TDI_TXN(plan);
-    plan.same_keys = true;
-    TDI_TRY(tdi_txn_copy(&plan, cache->table, NULL, src, NULL));
-    TDI_TRY(tdi_txn_commit(&plan));
+    TDI_TXN(txn);
+    txn.same_keys = true;
+    TDI_TRY(tdi_txn_copy(&txn, cache->table, NULL, src, NULL));
+    TDI_TRY(tdi_txn_commit(&txn));
     drop_all(cache);
     return TDICT_OK;
 }
@@ -447,7 +451,7 @@ tdict *tdict_cache_slots(const tdict_cache *cache)
 {
     if (!cache)
         return NULL;
-    ((tdict_cache *)cache)->slots_shown = true;
+    ((tdict_cache *)cache)->slots_exposed = true;
     return cache->slots;
 }
 
@@ -473,7 +477,7 @@ tdict_status tdict_cache_info_of(const tdict_cache *cache, tdict_cache_info *out
     TDI_REQUIRE(out);
     TDI_TRY(TDI_SIZE_CHECK(out, bytes_out));
     tdict_cache_info info = cache->info;
-    info.free_slots = cache->slot_count - cache->usable + cache->vacant.count;
+    info.free_slots = cache->slot_count - cache->usable + cache->free_set.count;
     info.bytes_in = info.rows_in * cache->row_bytes;
     info.bytes_out = info.rows_out * cache->row_bytes;
     tdi_fill_in(out, &info, sizeof info);

@@ -12,7 +12,8 @@ tdict_cache *tdi_cache_retain(tdict_cache *cache);
 tdict_status tdi_cache_prepare_distinct(tdict_cache *cache, const tdi_ids *ids, bool will_write,
                                         int64_t *slots);
 
-/* The slots, for one who writes to them only between the next two calls. */
+/* The slots, for a caller that writes to them only between the next two calls. Unlike
+ * tdict_cache_slots(), it lets the cache go on trusting its dirty flags. */
 tdict *tdi_cache_slot_dict(const tdict_cache *cache);
 
 /* Around an update of resident rows. The first fails if the table is read-only. */

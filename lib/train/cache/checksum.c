@@ -58,7 +58,7 @@ static void add_task(void *context, int64_t task)
     }
 }
 
-/* TDICT_E_NO_VIEW, with no message, unless each row of each leaf is one run on the host. */
+/* TDICT_E_NO_VIEW, with no message, unless each row of each leaf is contiguous and on the host. */
 static tdict_status sum_in_place(const tdict *td, const tdict_key_list *keys, leaf_rows work)
 {
     memset(work.sums, 0, (size_t)work.count * sizeof *work.sums);

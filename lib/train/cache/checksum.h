@@ -4,8 +4,8 @@
 
 #include <tdict/inspect.h>
 
-/* Of the leaves `keys` of a dense dict with one batch dim. Equal values give equal sums, whatever
- * their strides and device. */
+/* One checksum for each of `rows`, over the leaves `keys` of a dense dict with one batch dim. Equal
+ * values give equal sums, whatever their strides and device. */
 tdict_status tdi_checksum_rows(const tdict *td, const tdict_key_list *keys, const int64_t *rows,
                                int64_t count, uint64_t *sums);
 

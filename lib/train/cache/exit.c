@@ -30,7 +30,7 @@ static void write_all_back(void)
         bool outlasts = false;
         if (cache->generation == tdi_generation() &&
             !tdi_each_storage(cache->table, note_storage, &outlasts) && outlasts)
-            tdi_cache_write_back_or_complain(cache);
+            tdi_cache_write_back_or_warn(cache);
     }
     unlock();
 }
@@ -41,7 +41,7 @@ static void set_up(void)
     (void)atexit(write_all_back);
 }
 
-void tdi_cache_remember(tdict_cache *cache)
+void tdi_cache_register_at_exit(tdict_cache *cache)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     static atomic_flag had_gpu = ATOMIC_FLAG_INIT;

@@ -23,7 +23,8 @@ static tdict_status read_frequencies(const tdict_array *given, int64_t rows, tdi
     return tdi_copy_leaf(&packed, &source);
 }
 
-/* Without their signs, doubles are in the order of their bits. This is half of those, reversed. */
+/* Doubles that are not negative sort as their bits do. This gives the low or high 32 of those bits,
+ * inverted so that the highest frequency sorts first. */
 static uint64_t half_key(double frequency, int half)
 {
     uint64_t bits;
@@ -78,7 +79,7 @@ static tdict_status preload(tdict_cache *cache, const tdi_storage *ranks, const 
     list_first_ranks(ranks, count, ids);
     for (int64_t slot = 0; slot < count; slot++)
         ids[count + slot] = slot;
-    TDI_TRY(tdi_cache_read_rows(cache, ids + count, ids, count, cache->agreed));
+    TDI_TRY(tdi_cache_read_rows(cache, ids + count, ids, count, cache->synced_sum));
     for (int64_t rank = 0; rank < count; rank++) {
         double score = tdi_cache_first_score(cache, frequencies ? frequencies[ids[rank]] : 0);
         cache->slot[rank] = (tdi_slot){.id = ids[rank],
@@ -87,7 +88,7 @@ static tdict_status preload(tdict_cache *cache, const tdi_storage *ranks, const 
                                        .resident = true};
         tdi_slot_map_add(cache->map, ids[rank], rank);
     }
-    tdi_slot_set_take(&cache->vacant, count, ids + count);
+    tdi_slot_set_take(&cache->free_set, count, ids + count);
     tdi_victims_add(&cache->victims, ids + count, count);
     cache->info.rows_in += count;
     return TDICT_OK;
@@ -98,7 +99,7 @@ tdict_status tdict_cache_reorder(tdict_cache *cache, const tdict_array *frequenc
     TDI_CACHE_ENTER(cache, false);
     if (!(warm_up >= 0 && warm_up <= 1))
         return tdi_fail(TDICT_E_ARG, "the warm-up ratio is %g, and must be in [0, 1]", warm_up);
-    if (cache->vacant.count < cache->usable)
+    if (cache->free_set.count < cache->usable)
         return tdi_fail(TDICT_E_STATE, "only an empty cache can be reordered; flush it first");
     int64_t count = TDI_MIN((int64_t)ceil((double)cache->slot_count * warm_up), cache->usable);
     if (!frequencies)

@@ -8,7 +8,7 @@
 
 #include <inttypes.h>
 
-/* How far ahead the loops ask for the memory that they will need. */
+/* How many items ahead the loops prefetch. */
 enum { AHEAD = 64 };
 
 static void hold(tdict_cache *cache, int64_t slot)
@@ -25,30 +25,30 @@ TDI_INLINE void let_go(tdict_cache *cache, int64_t slot)
 }
 
 /* Rows on their way out, whose slots are in lists.leaving. */
-typedef struct departure {
+typedef struct eviction_batch {
     int64_t count, stored;
-} departure;
+} eviction_batch;
 
-/* They are listed for tdi_cache_write_rows() too. */
-static departure choose_victims(tdict_cache *cache, int64_t count)
+/* Their slots also go in lists.slots, for tdi_cache_write_rows(). */
+static eviction_batch choose_victims(tdict_cache *cache, int64_t count)
 {
-    departure out = {count, 0};
+    eviction_batch out = {count, 0};
     for (int64_t i = 0; i < count; i++) {
         int64_t slot = tdi_victims_next(&cache->victims);
         cache->lists.leaving[i] = cache->lists.slots[i] = slot;
-        tdi_slot_set_add(&cache->vacant, slot);
+        tdi_slot_set_add(&cache->free_set, slot);
     }
     return out;
 }
 
-static void keep_victims(tdict_cache *cache, departure out)
+static void restore_victims(tdict_cache *cache, eviction_batch out)
 {
     for (int64_t i = 0; i < out.count; i++)
-        tdi_slot_set_remove(&cache->vacant, cache->lists.leaving[i]);
+        tdi_slot_set_remove(&cache->free_set, cache->lists.leaving[i]);
     tdi_victims_add(&cache->victims, cache->lists.leaving, out.count);
 }
 
-static void forget_victims(tdict_cache *cache, departure out)
+static void remove_victims(tdict_cache *cache, eviction_batch out)
 {
     const int64_t *leaving = cache->lists.leaving;
     for (int64_t i = 0; i < out.count; i++) {
@@ -63,7 +63,8 @@ static void forget_victims(tdict_cache *cache, departure out)
     cache->info.rows_out += out.stored;
 }
 
-/* lists.misses has places among `ids`, and is left with pairs of a rank and a place. */
+/* Sort the misses by rank. lists.misses comes in as indices into `ids`, and goes out as pairs of a
+ * rank and an index. */
 static void sort_misses(tdict_cache *cache, const int64_t *ids, int64_t count)
 {
     tdi_cache_lists *lists = &cache->lists;
@@ -84,14 +85,14 @@ static tdict_status load_misses(tdict_cache *cache, const int64_t *ids, int64_t 
     const tdi_cache_lists *lists = &cache->lists;
     for (int64_t i = 0; i < count; i++)
         lists->ids[i] = ids[tdi_pair_item(cache, lists->misses[i])];
-    tdi_slot_set_take(&cache->vacant, count, lists->slots);
+    tdi_slot_set_take(&cache->free_set, count, lists->slots);
     tdict_status status = tdi_cache_read_rows(cache, lists->slots, lists->ids, count, lists->sums);
     for (int64_t i = 0; status && i < count; i++)
-        tdi_slot_set_add(&cache->vacant, lists->slots[i]);
+        tdi_slot_set_add(&cache->free_set, lists->slots[i]);
     return status;
 }
 
-static void settle_misses(tdict_cache *cache, const tdi_ids *ids, int64_t count, bool will_write)
+static void record_misses(tdict_cache *cache, const tdi_ids *ids, int64_t count, bool will_write)
 {
     const tdi_cache_lists *lists = &cache->lists;
     int64_t lookups = 0;
@@ -107,7 +108,7 @@ static void settle_misses(tdict_cache *cache, const tdi_ids *ids, int64_t count,
             .score = tdi_cache_first_score(cache, ids->occurrences[place]),
             .resident = true,
             .dirty = will_write};
-        cache->agreed[slot] = lists->sums[i];
+        cache->synced_sum[slot] = lists->sums[i];
         tdi_slot_map_add(cache->map, lists->ids[i], slot);
         lists->found[place] = slot;
         lookups += ids->occurrences[place];
@@ -118,23 +119,24 @@ static void settle_misses(tdict_cache *cache, const tdi_ids *ids, int64_t count,
 }
 
 /* Admit the first `count` of lists.misses, and put their slots in lists.found. */
-static tdict_status bring_in(tdict_cache *cache, const tdi_ids *ids, int64_t count, bool will_write)
+static tdict_status admit_misses(tdict_cache *cache, const tdi_ids *ids, int64_t count,
+                                 bool will_write)
 {
     if (count)
         TDI_TRY(tdi_cache_before_loading(cache));
     sort_misses(cache, ids->values, count);
-    if (cache->lane && count) /* others may still be using the slots */
+    if (cache->async && count) /* others may still be using the slots */
         TDI_TRY(tdi_gpu_wait(cache->gpu));
-    departure out = choose_victims(cache, TDI_MAX(count - cache->vacant.count, 0));
+    eviction_batch out = choose_victims(cache, TDI_MAX(count - cache->free_set.count, 0));
     tdict_status stored = tdi_cache_write_rows(cache, out.count, false, &out.stored);
     tdict_status status = stored ? stored : load_misses(cache, ids->values, count);
     /* A GPU that fails may have overwritten some of the victims, which are safe in the table. */
     if (!status || (!stored && status == TDICT_E_DEVICE))
-        forget_victims(cache, out);
+        remove_victims(cache, out);
     else
-        keep_victims(cache, out);
+        restore_victims(cache, out);
     if (!status)
-        settle_misses(cache, ids, count, will_write);
+        record_misses(cache, ids, count, will_write);
     return status;
 }
 
@@ -146,7 +148,8 @@ TDI_INLINE int64_t slot_of_hit(const tdict_cache *cache, int64_t hit, int64_t hi
     return lists->found[lists->hits[hit]];
 }
 
-/* Fill lists.found, and list the places of the hits and of the misses. Returns the hits' number. */
+/* Fill lists.found, list the indices of the hits and of the misses, and hold the hits. Returns the
+ * number of hits. */
 static int64_t look_up(tdict_cache *cache, const tdi_ids *ids)
 {
     const tdi_cache_lists lists = cache->lists;
@@ -199,7 +202,8 @@ static tdict_status refresh_hits(tdict_cache *cache, int64_t hits)
     return tdi_cache_refresh(cache, hits);
 }
 
-/* The hits are held meanwhile, which is what protects them. The slots are left in lists.found. */
+/* The hits are held during the call, so that the misses cannot evict them. The slots are left in
+ * lists.found. */
 static tdict_status make_resident(tdict_cache *cache, const tdi_ids *ids, bool will_write)
 {
     if (ids->distinct > cache->usable)
@@ -211,7 +215,7 @@ static tdict_status make_resident(tdict_cache *cache, const tdi_ids *ids, bool w
                               ? no_room(cache, ids->distinct, cache->info.held_slots - hits)
                               : refresh_hits(cache, hits);
     if (!status)
-        status = bring_in(cache, ids, misses, will_write);
+        status = admit_misses(cache, ids, misses, will_write);
     for (int64_t i = 0; i < hits; i++) {
         int64_t place = cache->lists.hits[i], slot = slot_of_hit(cache, i, hits);
         if (!status)
@@ -225,16 +229,16 @@ static tdict_status make_resident(tdict_cache *cache, const tdi_ids *ids, bool w
     return TDICT_OK;
 }
 
-/* On a GPU the rows cross the link while the host keeps its books. */
+/* On a GPU the copies run asynchronously, while the host updates the map and the counters. */
 static tdict_status prepare(tdict_cache *cache, const tdi_ids *ids, bool will_write)
 {
     if (cache->gpu == TDI_NO_GPU)
         return make_resident(cache, ids, will_write);
-    tdi_async lane = {.gpu = TDI_NO_GPU};
-    cache->lane = &lane;
+    tdi_async async = {.gpu = TDI_NO_GPU};
+    cache->async = &async;
     tdict_status status = make_resident(cache, ids, will_write);
-    cache->lane = NULL;
-    tdict_status arrived = lane.gpu == TDI_NO_GPU ? TDICT_OK : tdi_gpu_wait(lane.gpu);
+    cache->async = NULL;
+    tdict_status arrived = async.gpu == TDI_NO_GPU ? TDICT_OK : tdi_gpu_wait(async.gpu);
     return status ? status : arrived;
 }
 
@@ -265,7 +269,7 @@ tdict_status tdict_cache_prepare(tdict_cache *cache, const tdict_array *ids, uin
 
 static tdict_status check_one_may_leave(const tdict_cache *cache)
 {
-    if (cache->usable - cache->vacant.count > cache->info.held_slots)
+    if (cache->usable - cache->free_set.count > cache->info.held_slots)
         return TDICT_OK;
     return tdi_fail(TDICT_E_STATE, "no row can be evicted: %s",
                     cache->info.held_slots ? "all are held" : "the cache is empty");
@@ -280,11 +284,12 @@ tdict_status tdict_cache_admit(tdict_cache *cache, int64_t id, uint32_t flags, i
                         cache->rows);
     int64_t found = tdi_slot_map_find(cache->map, id);
     if (found < 0) {
-        if (!cache->vacant.count && check_one_may_leave(cache))
+        if (!cache->free_set.count && check_one_may_leave(cache))
             return no_room(cache, 1, cache->info.held_slots);
         cache->clock++;
         *cache->lists.misses = 0;
-        TDI_TRY(bring_in(cache, &(tdi_ids){.values = &id, .occurrences = &(int32_t){0}}, 1, false));
+        TDI_TRY(
+            admit_misses(cache, &(tdi_ids){.values = &id, .occurrences = &(int32_t){0}}, 1, false));
         found = *cache->lists.found;
     } else if (!cache->exclusive) {
         *cache->lists.slots = found;
@@ -300,13 +305,13 @@ tdict_status tdict_cache_evict(tdict_cache *cache, int64_t *id)
 {
     TDI_CACHE_ENTER(cache, false);
     TDI_TRY(check_one_may_leave(cache));
-    departure out = choose_victims(cache, 1);
+    eviction_batch out = choose_victims(cache, 1);
     tdict_status status = tdi_cache_write_rows(cache, out.count, false, &out.stored);
     if (status)
-        return keep_victims(cache, out), status;
+        return restore_victims(cache, out), status;
     if (id)
         *id = cache->slot[*cache->lists.leaving].id;
-    forget_victims(cache, out);
+    remove_victims(cache, out);
     return TDICT_OK;
 }
 

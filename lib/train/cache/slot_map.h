@@ -5,7 +5,8 @@
 
 #include "train/ids.h"
 
-/* A bucket is one word, with the id above the slot. Both are one too high, so that 0 is empty. */
+/* A bucket is one word, with the id above the slot. Both are stored plus one, so that 0 is
+ * empty. */
 typedef struct tdi_slot_map {
     int64_t *buckets;
     int bits, slot_bits;
@@ -40,8 +41,9 @@ TDI_INLINE void tdi_slot_map_prefetch(tdi_slot_map map, int64_t id)
     __builtin_prefetch(&map.buckets[(at + 2) & mask]);
 }
 
-/* The bucket that has `id`, or else the empty one where it belongs. "Not empty, and another id" is
- * one test of a sign, since a hit is as likely as a miss and only a collision should surprise. */
+/* The bucket that has `id`, or else the empty one where it belongs. The loop tests "not empty, and
+ * another id" with one branch on a sign. Hits and misses are equally likely, so this way only a
+ * collision is mispredicted. */
 static inline size_t tdi_slot_map_probe(tdi_slot_map map, int64_t id)
 {
     size_t at = tdi_id_hash(id, map.bits), mask = ((size_t)1 << map.bits) - 1;

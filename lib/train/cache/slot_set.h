@@ -1,5 +1,5 @@
-/* A set of slots that gives up its lowest without a search: a bitmap, under layers in which each
- * bit says whether a word of the layer below has any. */
+/* A set of slots whose lowest is found without a scan. It is a bitmap with summary layers, in which
+ * each bit says whether a word of the layer below is non-zero. */
 #ifndef TDI_TRAIN_CACHE_SLOT_SET_H
 #define TDI_TRAIN_CACHE_SLOT_SET_H
 

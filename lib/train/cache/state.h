@@ -28,23 +28,24 @@ struct tdict_cache {
     tdict_eviction eviction;
     int64_t rows, row_bytes;
     int64_t slot_count, usable; /* a slot past the number of rows is never the lowest free one */
-    bool exceeds_memory, exclusive, retired;
-    bool slots_shown; /* to the caller, who may then write to any */
-    int64_t emptied;  /* the slots before this one lost their rows, and none has come in since */
-    int gpu;          /* of the slots, or TDI_NO_GPU */
+    bool exceeds_memory, exclusive, closed;
+    bool slots_exposed; /* the caller has the slots, and so may write to any */
+    int64_t emptied;    /* the slots before this one lost their rows, and none has come in since */
+    int gpu;            /* of the slots, or TDI_NO_GPU */
 
     tdict *table, *slots;
-    uint64_t followed;        /* the table's last change that the plans know of */
-    uint64_t moves;           /* the tdi_move_count() when none of its leaves was stale */
+    uint64_t table_version;   /* of the table, when the plans were made */
+    uint64_t move_count;      /* the tdi_move_count() when none of its leaves was stale */
     tdict_key_list *keys;     /* of the slots' leaves */
     tdict_plan *load, *store; /* no `store` for a table that cannot be written */
-    struct tdi_async *lane;   /* while their copies are not to be waited for */
+    struct tdi_async *async;  /* set while the plans' copies are to run asynchronously */
 
-    tdi_storage *books; /* the memory of the next five */
+    tdi_storage *metadata; /* one block for the next five fields */
     tdi_slot *slot;
-    uint64_t *agreed; /* for each slot, its checksum when it last equalled its row of the table */
+    uint64_t
+        *synced_sum; /* for each slot, its checksum when it last equalled its row of the table */
     tdi_slot_map map;
-    tdi_slot_set vacant;
+    tdi_slot_set free_set;
     tdi_victims victims;
     tdi_storage *ranks; /* a uint32_t for each of the first `ranked` ids */
     int64_t ranked;     /* any other id is its own rank */
@@ -59,7 +60,7 @@ static inline int64_t tdi_cache_rank(const tdict_cache *cache, int64_t id)
     return id < cache->ranked ? ((const uint32_t *)cache->ranks->base)[id] : id;
 }
 
-/* An id or a rank to sort by, and a number that is below that of the slots, in one word. */
+/* Pack a sort key (an id or a rank) and an item (a number below the slot count) into one word. */
 static inline uint64_t tdi_pair(const tdict_cache *cache, int64_t key, int64_t item)
 {
     return (uint64_t)(key << cache->map.slot_bits | item);
@@ -92,35 +93,36 @@ void tdi_cache_leave(tdict_cache **inside);
     TDI_CLEANUP(tdi_cache_leave) tdict_cache *inside_ = NULL;                                      \
     TDI_TRY(tdi_cache_enter(cache, will_write, &inside_))
 
-void tdi_cache_remember(tdict_cache *cache);
+void tdi_cache_register_at_exit(tdict_cache *cache);
 
-/* For the last write-back, whose failure no caller can be told of. */
-void tdi_cache_write_back_or_complain(tdict_cache *cache);
+/* For the last write-back, which has no caller to return a failure to, and so prints it. */
+void tdi_cache_write_back_or_warn(tdict_cache *cache);
 
-/* The lists lose their contents. */
+/* Give each list room for `room` items. Their contents are not kept. */
 tdict_status tdi_cache_reserve(tdict_cache *cache, int64_t room);
 
 /* Copy rows from the table to slots, and give their checksums. */
 tdict_status tdi_cache_read_rows(tdict_cache *cache, const int64_t *slots, const int64_t *ids,
                                  int64_t count, uint64_t *sums);
 
-/* Once the cache has been emptied, a caller may still write to the slots that it had. The first
- * notes the checksums of those before `end`. The second compares, and is TDICT_E_STATE once. They
- * use up lists.slots and lists.sums. */
-tdict_status tdi_cache_note_slots(tdict_cache *cache, int64_t end);
+/* A caller may write to a slot after the cache has been emptied, and that write reaches no row. To
+ * detect it, the first call records the checksums of the slots before `end`. The second compares
+ * them, and gives TDICT_E_STATE once for a change. Both overwrite lists.slots and lists.sums. */
+tdict_status tdi_cache_mark_emptied(tdict_cache *cache, int64_t end);
 tdict_status tdi_cache_check_emptied(tdict_cache *cache);
 
-/* That check for the last time, as an update of all the slots will then mean the rows in them. */
+/* Make that check for the last time. Once rows are loaded, a write to all the slots is meant for
+ * those rows, and is no longer a mistake. */
 tdict_status tdi_cache_before_loading(tdict_cache *cache);
 
-/* These two work on the first `count` of lists.slots, and use up that, lists.ids, lists.sums and
+/* These two work on the first `count` of lists.slots, and overwrite that, lists.ids, lists.sums and
  * lists.spare. A row that has been written on both sides is TDICT_E_STATE. */
 
 /* Load again the rows that have changed in the table. */
 tdict_status tdi_cache_refresh(tdict_cache *cache, int64_t count);
 
 /* Copy the slots that have been written to the table, and add their number to `*stored`. */
-tdict_status tdi_cache_write_rows(tdict_cache *cache, int64_t count, bool they_stay,
+tdict_status tdi_cache_write_rows(tdict_cache *cache, int64_t count, bool stay_resident,
                                   int64_t *stored);
 
 #endif

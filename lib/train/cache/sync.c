@@ -32,16 +32,16 @@ tdict_status tdi_cache_read_rows(tdict_cache *cache, const int64_t *slots, const
     TDI_TRY(fetch(cache, ids, count));
     if (on_gpu)
         TDI_TRY(tdi_checksum_rows(cache->table, cache->keys, ids, count, sums));
-    TDI_TRY(tdi_plan_run_on(cache->load, slots, ids, count, cache->lane));
+    TDI_TRY(tdi_plan_run_on(cache->load, slots, ids, count, cache->async));
     return on_gpu ? TDICT_OK : tdi_checksum_rows(cache->slots, cache->keys, slots, count, sums);
 }
 
 static bool may_be_written(const tdict_cache *cache, int64_t slot)
 {
-    return cache->slots_shown || cache->slot[slot].dirty;
+    return cache->slots_exposed || cache->slot[slot].dirty;
 }
 
-static tdict_status written_twice(int64_t id)
+static tdict_status conflict_error(int64_t id)
 {
     return tdi_fail(TDICT_E_STATE,
                     "row %" PRId64 " was written both in the table and in its slot; copy one over "
@@ -61,7 +61,7 @@ static tdict_status find_conflicts(tdict_cache *cache, const int64_t *slots, int
         return TDICT_OK;
     TDI_TRY(tdi_checksum_rows(cache->slots, cache->keys, slots, count, lists->spare));
     for (int64_t i = 0; i < count; i++)
-        if (lists->spare[i] != cache->agreed[slots[i]] && lists->spare[i] != lists->sums[i])
+        if (lists->spare[i] != cache->synced_sum[slots[i]] && lists->spare[i] != lists->sums[i])
             *conflict = cache->slot[slots[i]].id;
     return TDICT_OK;
 }
@@ -78,7 +78,7 @@ static tdict_status find_changed(tdict_cache *cache, int64_t count, int64_t *cha
     TDI_TRY(tdi_checksum_rows(cache->table, cache->keys, lists->ids, count, lists->sums));
     int64_t found = 0;
     for (int64_t i = 0; i < count; i++) {
-        if (TDI_LIKELY(lists->sums[i] == cache->agreed[lists->slots[i]]))
+        if (TDI_LIKELY(lists->sums[i] == cache->synced_sum[lists->slots[i]]))
             continue;
         TDI_SWAP(lists->slots[i], lists->slots[found]);
         TDI_SWAP(lists->ids[i], lists->ids[found]);
@@ -94,17 +94,18 @@ tdict_status tdi_cache_refresh(tdict_cache *cache, int64_t count)
     int64_t changed, conflict = -1;
     TDI_TRY(find_changed(cache, count, &changed, &conflict));
     if (conflict >= 0)
-        return written_twice(conflict);
+        return conflict_error(conflict);
     TDI_TRY(tdict_plan_run(cache->load, lists->slots, lists->ids, changed));
     for (int64_t i = 0; i < changed; i++)
-        cache->agreed[lists->slots[i]] = lists->sums[i];
+        cache->synced_sum[lists->slots[i]] = lists->sums[i];
     cache->info.rows_in += changed;
     return TDICT_OK;
 }
 
-/* From rising ids the plan sees that none repeats, and so may write them in parallel. */
+/* The ids are sorted, so that the plan sees that none repeats, and so may write them in
+ * parallel. */
 static tdict_status copy_to_table(tdict_cache *cache, const int64_t *slots, int64_t count,
-                                  bool they_stay)
+                                  bool stay_resident)
 {
     const tdi_cache_lists *lists = &cache->lists;
     if (!count)
@@ -117,18 +118,19 @@ static tdict_status copy_to_table(tdict_cache *cache, const int64_t *slots, int6
         lists->ids[i] = tdi_pair_key(cache, sorted[i]);
         lists->slots[i] = tdi_pair_item(cache, sorted[i]);
     }
-    TDI_TRY(tdi_plan_run_on(cache->store, lists->ids, lists->slots, count, cache->lane));
-    if (!they_stay)
+    TDI_TRY(tdi_plan_run_on(cache->store, lists->ids, lists->slots, count, cache->async));
+    if (!stay_resident)
         return TDICT_OK;
     bool on_gpu = cache->gpu != TDI_NO_GPU;
     TDI_TRY(tdi_checksum_rows(on_gpu ? cache->table : cache->slots, cache->keys,
                               on_gpu ? lists->ids : lists->slots, count, lists->sums));
     for (int64_t i = 0; i < count; i++)
-        cache->agreed[lists->slots[i]] = lists->sums[i];
+        cache->synced_sum[lists->slots[i]] = lists->sums[i];
     return TDICT_OK;
 }
 
-/* Keep in lists.slots those that are dirty, or that were written all the same. */
+/* Keep in lists.slots only the slots that are dirty, or whose checksum shows a write all the
+ * same. */
 static tdict_status keep_written(tdict_cache *cache, int64_t *count)
 {
     const tdi_cache_lists *lists = &cache->lists;
@@ -139,16 +141,16 @@ static tdict_status keep_written(tdict_cache *cache, int64_t *count)
             kept++;
         }
     const int64_t *clean = lists->slots + kept;
-    int64_t doubtful = cache->slots_shown ? *count - kept : 0;
+    int64_t doubtful = cache->slots_exposed ? *count - kept : 0;
     TDI_TRY(tdi_checksum_rows(cache->slots, cache->keys, clean, doubtful, lists->sums));
     for (int64_t i = 0; i < doubtful; i++)
-        if (lists->sums[i] != cache->agreed[clean[i]])
+        if (lists->sums[i] != cache->synced_sum[clean[i]])
             lists->slots[kept++] = clean[i];
     *count = kept;
     return TDICT_OK;
 }
 
-tdict_status tdi_cache_write_rows(tdict_cache *cache, int64_t count, bool they_stay,
+tdict_status tdi_cache_write_rows(tdict_cache *cache, int64_t count, bool stay_resident,
                                   int64_t *stored)
 {
     const tdi_cache_lists *lists = &cache->lists;
@@ -159,13 +161,14 @@ tdict_status tdi_cache_write_rows(tdict_cache *cache, int64_t count, bool they_s
                         "slot %" PRId64 " was written, but the cache's table is read-only",
                         *lists->slots);
     TDI_TRY(find_changed(cache, count, &changed, &conflict));
-    if (conflict < 0 || they_stay)
-        TDI_TRY(copy_to_table(cache, lists->slots + changed, count - changed, they_stay));
+    if (conflict < 0 || stay_resident)
+        TDI_TRY(copy_to_table(cache, lists->slots + changed, count - changed, stay_resident));
     *stored += count - changed;
-    return conflict < 0 ? TDICT_OK : written_twice(conflict);
+    return conflict < 0 ? TDICT_OK : conflict_error(conflict);
 }
 
-/* Bring the checksums up to date, and give the last slot whose own was not. */
+/* Bring the checksums up to date, and set `changed` to the last slot whose checksum was out of
+ * date. */
 static tdict_status sum_slots(tdict_cache *cache, int64_t end, int64_t *changed)
 {
     const tdi_cache_lists *lists = &cache->lists;
@@ -175,14 +178,14 @@ static tdict_status sum_slots(tdict_cache *cache, int64_t end, int64_t *changed)
             lists->slots[i] = first + i;
         TDI_TRY(tdi_checksum_rows(cache->slots, cache->keys, lists->slots, count, lists->sums));
         for (int64_t i = 0; i < count; i++) {
-            *changed = cache->agreed[first + i] == lists->sums[i] ? *changed : first + i;
-            cache->agreed[first + i] = lists->sums[i];
+            *changed = cache->synced_sum[first + i] == lists->sums[i] ? *changed : first + i;
+            cache->synced_sum[first + i] = lists->sums[i];
         }
     }
     return TDICT_OK;
 }
 
-tdict_status tdi_cache_note_slots(tdict_cache *cache, int64_t end)
+tdict_status tdi_cache_mark_emptied(tdict_cache *cache, int64_t end)
 {
     TDI_TRY(sum_slots(cache, end, &(int64_t){0}));
     cache->emptied = TDI_MAX(cache->emptied, end);
@@ -192,7 +195,7 @@ tdict_status tdi_cache_note_slots(tdict_cache *cache, int64_t end)
 tdict_status tdi_cache_check_emptied(tdict_cache *cache)
 {
     int64_t written = -1;
-    TDI_TRY(sum_slots(cache, cache->slots_shown ? cache->emptied : 0, &written));
+    TDI_TRY(sum_slots(cache, cache->slots_exposed ? cache->emptied : 0, &written));
     if (written < 0)
         return TDICT_OK;
     return tdi_fail(TDICT_E_STATE,
@@ -235,6 +238,7 @@ tdict_status tdi_cache_after_update(tdict_cache *cache, const int64_t *slots, in
     }
     for (int64_t i = 0; i < count; i++)
         cache->slot[slots[i]].dirty = true;
-    /* The update cannot be undone, so for want of memory it waits to be written back. */
+    /* The update cannot be undone, so if memory ran out, the rows stay dirty for a later
+     * write-back. */
     return status == TDICT_E_NO_MEMORY ? TDICT_OK : status;
 }

@@ -1,5 +1,5 @@
-/* The order in which resident rows leave a cache: lowest score first, and then highest rank. A
- * policy is only a way of scoring, and under none does a score ever fall.
+/* The order in which resident rows leave a cache: lowest score first, and then highest rank. An
+ * eviction policy is only a way of scoring rows, and no policy ever lowers a score.
  *
  * A batch admits its rows in order of rank, and mostly with one score, so they are kept as they
  * come, in linked *runs*, with a heap of just the runs' first rows. Most victims then cost a

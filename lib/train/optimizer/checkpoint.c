@@ -167,7 +167,7 @@ static const char *algorithm_name(int64_t algorithm)
     return names[(uint64_t)algorithm < TDI_COUNT(names) ? algorithm : 0];
 }
 
-/* Those that its version lacks keep the values that `saved` comes with. */
+/* Numbers that the checkpoint's version lacks keep the values that `saved` already has. */
 static tdict_status read_numbers(const tdict *state, numbers *saved)
 {
     int64_t algorithm = saved->algorithm;
@@ -193,7 +193,8 @@ static tdict_status read_numbers(const tdict *state, numbers *saved)
     return TDICT_OK;
 }
 
-/* The options to go on with. A sum is of losses that were divided by the length of its window. */
+/* Choose the options to resume with. Accumulated gradients were divided by the length of their
+ * window, so a checkpoint that has any must resume in the same window. */
 static tdict_status adopt_numbers(const tdict_optimizer *self, numbers *saved, bool has_sums,
                                   tdict_optimizer_opts *opts)
 {
@@ -249,8 +250,8 @@ static tdict_status read_counts(const tdict_optimizer *self, const tdict *state,
 }
 
 /* Set `wants` for one part, to what the checkpoint has. */
-static tdict_status survey_part(tdict_optimizer *self, const tdict *state, const int64_t *steps,
-                                int moments, tdi_part part)
+static tdict_status check_part(tdict_optimizer *self, const tdict *state, const int64_t *steps,
+                               int moments, tdi_part part)
 {
     int64_t bytes = 0;
     TDI_EACH_PARAMETER (p, self) {
@@ -268,19 +269,20 @@ static tdict_status survey_part(tdict_optimizer *self, const tdict *state, const
     return check_section(self, state, part_name(self, part), bytes);
 }
 
-static tdict_status survey(tdict_optimizer *self, const tdict *state, int moments, int64_t *steps)
+static tdict_status check_state(tdict_optimizer *self, const tdict *state, int moments,
+                                int64_t *steps)
 {
     TDI_EACH_PARAMETER (p, self)
         TDI_TRY(check_entry(state, KEY_IN("parameters", p), TDICT_FLOAT32, tdi_parameter_shape(p)));
     TDI_TRY(check_section(self, state, "parameters", self->floats * (int64_t)sizeof(float)));
     TDI_TRY(read_counts(self, state, "step", most_steps, steps));
     for (tdi_part part = 0; part < TDI_PARTS; part++)
-        TDI_TRY(survey_part(self, state, steps, moments, part));
+        TDI_TRY(check_part(self, state, steps, moments, part));
     return TDICT_OK;
 }
 
-static tdict_status plan_parameter(const tdict_optimizer *self, const tdi_parameter *p,
-                                   const tdict *state, tdi_txn *txn)
+static tdict_status add_parameter_to_txn(const tdict_optimizer *self, const tdi_parameter *p,
+                                         const tdict *state, tdi_txn *txn)
 {
     tdi_leaf into;
     TDI_TRY(tdi_find_leaf(self->td, p->key, TDICT_LEAF, &into));
@@ -304,23 +306,23 @@ static tdict_status load(tdict_optimizer *self, const tdict *state)
     int64_t *frozen_until = steps + self->count;
     TDI_TRY(read_numbers(state, &saved));
     TDI_TRY(adopt_numbers(self, &saved, tdict_contains(state, TDICT_KEY("accumulated")), &opts));
-    TDI_TRY(survey(self, state, tdi_moment_count(&opts), steps));
+    TDI_TRY(check_state(self, state, tdi_moment_count(&opts), steps));
     TDI_TRY(read_counts(self, state, "frozen_until", INT64_MAX, frozen_until));
     TDI_TRY(tdi_reserve_parts(self));
     TDI_TXN(txn);
     TDI_TXN(copies);
     TDI_EACH_PARAMETER (p, self) {
-        TDI_TRY(plan_parameter(self, p, state, &txn));
-        p->moves = true;
+        TDI_TRY(add_parameter_to_txn(self, p, state, &txn));
+        p->will_update = true;
     }
-    TDI_TRY(tdi_txn_copy_rounded(self, &copies));
+    TDI_TRY(tdi_add_rounded_copies(self, &copies));
     TDI_TRY(tdi_txn_commit(&txn));
 
     self->opts = opts;
     self->iteration = saved.iteration;
     self->late_start = saved.late_start;
     self->clean_updates = saved.clean_updates;
-    self->lasting_terms = 0; /* they say what is frozen */
+    self->fixed_config_bytes = 0; /* that part lists what is frozen */
     TDI_EACH_PARAMETER (p, self) {
         p->steps = steps[p - self->parameters];
         p->has_sum = p->wants[TDI_SUM];

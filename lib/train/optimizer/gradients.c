@@ -1,5 +1,5 @@
 /* Finding each worker's gradient of each parameter. Those that are not plain host memory, or that
- * the update would overwrite, are first copied to a staging block, all by one plan. */
+ * the update would overwrite, are first copied to a staging block, all in one transaction. */
 #include "train/optimizer/optimizer.h"
 
 #include <tdict/inspect.h>
@@ -9,9 +9,9 @@ typedef struct search {
     bool by_worker; /* the gradients have a dim for the workers */
     bool from_gpu;
     int64_t bytes; /* of all that was found */
-    /* The parameter in hand. */
+    /* For the current parameter. */
     tdi_dims shape; /* that its entry must have */
-    tdi_numbers *rows;
+    tdi_host_array *rows;
     tdict_dtype dtype; /* that holds all the rows */
     bool in_place;
 } search;
@@ -25,27 +25,27 @@ static tdict_status entry_shape(const search *s, const tdi_parameter *p, tdi_dim
 static void take_row(search *s, int64_t worker, const tdi_leaf *row)
 {
     if (tdi_is_plain_on_host(row) && !tdi_update_writes(s->optimizer, row))
-        s->rows[worker] = (tdi_numbers){row->base + row->offset, row->dtype};
+        s->rows[worker] = (tdi_host_array){row->base + row->offset, row->dtype};
     else
         s->in_place = false;
 }
 
 static tdict_status take_rows(void *context, const tdi_cursor *at, const tdi_entry *entry,
-                              const tdi_stack_position *cuts)
+                              const tdi_stack_position *stacks)
 {
     search *s = context;
     tdi_leaf leaf;
     tdi_dims whole;
     TDI_TRY(tdi_visited_leaf(at, entry, TDICT_LEAF, &leaf));
     TDI_TRY(tdi_check_real_dtype(leaf.dtype));
-    TDI_TRY(tdi_stacked_shape(tdi_leaf_shape(&leaf), cuts, &whole));
+    TDI_TRY(tdi_stacked_shape(tdi_leaf_shape(&leaf), stacks, &whole));
     TDI_TRY(tdi_check_shape_is(tdi_dims_shape(&whole), tdi_dims_shape(&s->shape)));
     s->bytes += tdi_numel(tdi_leaf_shape(&leaf)) * tdi_item_size(leaf.dtype);
     s->dtype = !s->dtype || s->dtype == leaf.dtype ? leaf.dtype : TDICT_FLOAT32;
     s->from_gpu |= leaf.device.type == TDICT_CUDA;
-    if (cuts && s->by_worker && !cuts->outer && !cuts->dim) {
-        take_row(s, cuts->position, &leaf);
-    } else if (cuts) {
+    if (stacks && s->by_worker && !stacks->outer && !stacks->dim) {
+        take_row(s, stacks->position, &leaf);
+    } else if (stacks) {
         s->in_place = false;
     } else if (!s->by_worker) {
         take_row(s, 0, &leaf);
@@ -69,7 +69,7 @@ static tdict_status count_workers(search *s, const tdict *gradients)
     self->workers = s->by_worker ? batch.dims[0] : 1;
     if (self->workers <= self->row_capacity)
         return TDICT_OK;
-    tdi_numbers *rows = calloc((size_t)self->workers, self->count * sizeof *rows);
+    tdi_host_array *rows = calloc((size_t)self->workers, self->count * sizeof *rows);
     if (!rows)
         return tdi_no_memory();
     free(self->rows);
@@ -97,7 +97,7 @@ static tdict_status reserve_staging(tdict_optimizer *self, int64_t size, bool pi
     return tdi_storage_new(pinned ? TDICT_IN_PINNED : TDICT_IN_HEAP, size, false, &self->staging);
 }
 
-static tdict_status stage(const search *s, const tdict *gradients)
+static tdict_status copy_to_staging(const search *s, const tdict *gradients)
 {
     tdict_optimizer *self = s->optimizer;
     int64_t size = 0, used = 0;
@@ -119,7 +119,7 @@ static tdict_status stage(const search *s, const tdict *gradients)
         TDI_TRY(tdi_txn_read_entry(&txn, gradients, p->key, &into));
         for (int64_t worker = 0; worker < self->workers; worker++)
             p->rows[worker] =
-                (tdi_numbers){into.base + used + worker * staged_row_bytes(p), p->staged_as};
+                (tdi_host_array){into.base + used + worker * staged_row_bytes(p), p->staged_as};
         used += staged_bytes(self, p);
     }
     return tdi_txn_commit(&txn);
@@ -145,5 +145,5 @@ tdict_status tdi_find_gradients(tdict_optimizer *self, const tdict *gradients, i
         }
     }
     TDI_TRY(tdi_check_no_others(self, gradients, s.bytes));
-    return stage(&s, gradients);
+    return copy_to_staging(&s, gradients);
 }

@@ -1,4 +1,4 @@
-/* The optimizer's life, and the order of things in a step. */
+/* Making and releasing an optimizer, and the sequence of a step. */
 #include "train/optimizer/optimizer.h"
 
 #include "base/opts.h"
@@ -14,8 +14,8 @@ static tdict_status set_up(tdict_optimizer *self)
     self->opts.frozen_count = 0;
     TDI_TXN(copies);
     TDI_EACH_PARAMETER (p, self)
-        p->moves = true;
-    TDI_TRY(tdi_txn_copy_rounded(self, &copies));
+        p->will_update = true;
+    TDI_TRY(tdi_add_rounded_copies(self, &copies));
     TDI_TRY(tdi_txn_commit(&copies));
     tdi_rounding_pass(self);
     return TDICT_OK;
@@ -58,8 +58,8 @@ void tdict_optimizer_release(tdict_optimizer *optimizer)
         for (tdi_part part = 0; part < TDI_PARTS; part++)
             tdi_storage_drop(optimizer->parameters[i].storage[part], 1);
     tdi_storage_drop(optimizer->staging, 1);
-    tdi_storage_drop(optimizer->pool, 1);
-    tdi_buffer_free(&optimizer->terms);
+    tdi_storage_drop(optimizer->reduce_buffer, 1);
+    tdi_buffer_free(&optimizer->config);
     tdict_key_list_release(optimizer->keys);
     tdict_release(optimizer->td);
     tdict_release(optimizer->opts.rounded);
@@ -147,7 +147,7 @@ static void update(tdict_optimizer *self, double norm)
         p->rule = rule_for(&self->opts, p->steps + 1, norm);
     tdi_update_pass(self);
     TDI_EACH_PARAMETER (p, self)
-        p->steps += p->moves;
+        p->steps += p->will_update;
 }
 
 static void rescale(tdict_optimizer *self, bool clean)
@@ -199,7 +199,7 @@ static tdict_status check_step(const tdict_optimizer *optimizer, const tdict *gr
     return TDICT_OK;
 }
 
-/* All of a step that may fail, which changes nothing that can be seen. */
+/* The part of a step that may fail. It changes nothing that the caller can see. */
 static tdict_status prepare(tdict_optimizer *self, const tdict *gradients, bool in_group,
                             tdi_txn *copies)
 {
@@ -212,16 +212,17 @@ static tdict_status prepare(tdict_optimizer *self, const tdict *gradients, bool 
     }
     bool closes = self->iteration == closing, sums = !closes || (self->workers > 1 && !in_group);
     TDI_EACH_PARAMETER (p, self) {
-        p->moves = closes && closing >= p->frozen_until && (p->rows || p->has_sum || in_group);
+        p->will_update =
+            closes && closing >= p->frozen_until && (p->rows || p->has_sum || in_group);
         p->wants[TDI_SUM] = p->has_sum || (p->rows && sums);
         for (int k = TDI_FIRST_MOMENT; k <= TDI_SECOND_MOMENT; k++)
-            p->wants[k] = p->moves && k < tdi_moment_count(&self->opts);
-        p->pooled = NULL;
+            p->wants[k] = p->will_update && k < tdi_moment_count(&self->opts);
+        p->group_mean = NULL;
     }
     TDI_TRY(tdi_reserve_parts(self));
     if (in_group)
         TDI_TRY(tdi_prepare_for_group(self));
-    return tdi_txn_copy_rounded(self, copies);
+    return tdi_add_rounded_copies(self, copies);
 }
 
 tdict_status tdi_step_in_group(tdict_optimizer *optimizer, const tdict *gradients,
@@ -235,9 +236,9 @@ tdict_status tdi_step_in_group(tdict_optimizer *optimizer, const tdict *gradient
         return group ? group->agree(group, status, NULL) : status;
     bool closes = optimizer->iteration == tdi_closing_iteration(optimizer);
     if (group)
-        TDI_TRY(group->agree(group, TDICT_OK, &optimizer->terms));
+        TDI_TRY(group->agree(group, TDICT_OK, &optimizer->config));
     if (group && closes)
-        TDI_TRY(tdi_pool_gradients(optimizer, group));
+        TDI_TRY(tdi_all_reduce_gradients(optimizer, group));
 
     double scaled_norm = tdi_gradient_pass(optimizer);
     tdict_step_info result = {.outcome = TDICT_STEP_ACCUMULATED, .norm = -1};

@@ -8,17 +8,18 @@
 #include "kernel/train/descent.h"
 #include "train/optimizer/process_group.h"
 
-/* Parameters are cut into chunks whatever the threads. The last bits of a norm depend on this. */
+/* The size of a chunk is fixed, whatever the number of threads, since the last bits of a norm
+ * depend on it. */
 enum { TDI_CHUNK_FLOATS = 1 << 16 };
 
 /* The float32 arrays that a parameter may have beside it. */
 typedef enum tdi_part { TDI_FIRST_MOMENT, TDI_SECOND_MOMENT, TDI_SUM, TDI_PARTS } tdi_part;
 
 /* Adjacent, aligned elements on the host. */
-typedef struct tdi_numbers {
+typedef struct tdi_host_array {
     char *data;
     tdict_dtype dtype;
-} tdi_numbers;
+} tdi_host_array;
 
 typedef struct tdi_parameter {
     tdict_key key;
@@ -26,20 +27,20 @@ typedef struct tdi_parameter {
     int64_t count;
     int64_t frozen_until;
 
-    /* A part may have memory before it has a meaning, which these two give it. */
-    int64_t steps; /* the moments */
+    /* A part may be allocated before it holds valid values. These two say when it does. */
+    int64_t steps; /* the moments are valid if this is not 0 */
     bool has_sum;  /* of the window's gradients so far */
     tdi_storage *storage[TDI_PARTS];
     float *part[TDI_PARTS];
 
     /* For the length of one call. */
     float *values;
-    tdi_numbers rounded;   /* no data if there is none, or if a plan has to write it */
-    tdi_numbers *rows;     /* each worker's gradient; NULL if there is none, or it is frozen */
-    tdict_dtype staged_as; /* 0 unless the rows have to be copied first */
-    float *pooled; /* in a process group, as a window closes: the mean of all their gradients */
+    tdi_host_array rounded; /* no data if there is none, or if a transaction has to write it */
+    tdi_host_array *rows;   /* each worker's gradient; NULL if there is none, or it is frozen */
+    tdict_dtype staged_as;  /* 0 unless the rows have to be copied first */
+    float *group_mean; /* in a process group, as a window closes: the mean of all their gradients */
     bool wants[TDI_PARTS];
-    bool moves; /* if there is an update */
+    bool will_update; /* unless the step is skipped */
     tdi_descent_rule rule;
 } tdi_parameter;
 
@@ -59,7 +60,9 @@ struct tdict_optimizer {
     tdict_optimizer_opts opts;                /* the present ones; `frozen` is not kept */
     int64_t given_interval, given_iterations; /* where they are 0, a checkpoint's are taken */
     int64_t iteration, clean_updates;
-    int64_t late_start; /* of a window that was joined by loading a checkpoint with other windows */
+    /* The iteration at which a window started late, because a checkpoint with other windows was
+     * loaded. */
+    int64_t late_start;
 
     tdict *td;
     tdict_key_list *keys;
@@ -72,14 +75,14 @@ struct tdict_optimizer {
     size_t written_count;
 
     int64_t workers; /* in this step; 1 if the gradients have no dim for them */
-    tdi_numbers *rows;
+    tdi_host_array *rows;
     int64_t row_capacity; /* in workers */
     tdi_storage *staging;
 
     /* For steps in a process group. */
-    tdi_storage *pool;
-    tdi_buffer terms;
-    size_t lasting_terms; /* the bytes of them that only loading changes */
+    tdi_storage *reduce_buffer;
+    tdi_buffer config;
+    size_t fixed_config_bytes; /* the start of `config`, which only a checkpoint changes */
 };
 
 #define TDI_EACH_PARAMETER(p, optimizer)                                                           \
@@ -103,14 +106,15 @@ int64_t tdi_closing_iteration(const tdict_optimizer *self);
 
 /* options.c */
 
-/* Check the options, and settle the scale. */
+/* Check the options, and replace a scale of 0 with its default. */
 tdict_status tdi_optimizer_opts_check(tdict_optimizer_opts *opts);
 
 typedef struct tdi_window {
     int64_t first, length;
 } tdi_window;
 
-/* It starts at a multiple of the interval, but not before `earliest`. */
+/* The window that contains `iteration`. It starts at a multiple of the interval, but not before
+ * `earliest`. */
 tdi_window tdi_window_at(const tdict_optimizer_opts *opts, int64_t earliest, int64_t iteration);
 
 /* parameters.c */
@@ -125,8 +129,9 @@ tdict_status tdi_reserve_parts(tdict_optimizer *self);
 
 void tdi_part_leaf(const tdi_parameter *p, tdi_part part, tdi_leaf *leaf);
 
-/* Plan the rounded copies that the passes cannot write, of the parameters that move. */
-tdict_status tdi_txn_copy_rounded(const tdict_optimizer *self, tdi_txn *txn);
+/* For the parameters to be updated, add to `txn` the rounded copies that the passes cannot
+ * write. */
+tdict_status tdi_add_rounded_copies(const tdict_optimizer *self, tdi_txn *txn);
 
 /* Whether the passes can use a leaf where it lies. */
 bool tdi_is_plain_on_host(const tdi_leaf *leaf);
@@ -143,22 +148,22 @@ tdict_status tdi_check_no_others(const tdict_optimizer *self, const tdict *td, i
 /* Set `workers` and each `rows`, for a window that closes at iteration `closing`. */
 tdict_status tdi_find_gradients(tdict_optimizer *self, const tdict *gradients, int64_t closing);
 
-/* optimizer_group.c */
+/* process_group.c */
 
-/* Bring `terms` up to date, and set `pooled` for the parameters that may move. */
+/* Bring `config` up to date, and set `group_mean` for the parameters that may be updated. */
 tdict_status tdi_prepare_for_group(tdict_optimizer *self);
 
-/* Fill each `pooled`, and stop those parameters from moving for which nobody has a gradient. */
-tdict_status tdi_pool_gradients(tdict_optimizer *self, const tdi_process_group *group);
+/* Fill each `group_mean`, and clear `will_update` where no member has a gradient. */
+tdict_status tdi_all_reduce_gradients(tdict_optimizer *self, const tdi_process_group *group);
 
 /* passes.c */
 
 /* Add the workers' mean to each sum that is wanted. Returns the norm of the gradients of the
- * parameters that move, which is finite if and only if they all are. */
+ * parameters to be updated, which is finite if and only if they all are. */
 double tdi_gradient_pass(tdict_optimizer *self);
 
-/* Write to each `pooled` this member's share of the mean. No sum changes. */
-void tdi_pooling_pass(tdict_optimizer *self, int members);
+/* Write to each `group_mean` this member's share of the mean. No sum changes. */
+void tdi_group_share_pass(tdict_optimizer *self, int members);
 
 /* Apply each `rule`, and write the rounded copies. */
 void tdi_update_pass(tdict_optimizer *self);

@@ -12,7 +12,7 @@ static tdict_status check_algorithm(tdict_algorithm algorithm)
     return TDICT_OK;
 }
 
-static const tdict_optimizer_opts usual = {
+static const tdict_optimizer_opts default_opts = {
     .lr = 0.001,
     .from_defaults = true,
     .beta1 = 0.9,
@@ -30,7 +30,7 @@ tdict_status tdict_optimizer_defaults(tdict_algorithm algorithm, tdict_optimizer
     TDI_REQUIRE(opts);
     TDI_TRY(check_algorithm(algorithm));
     TDI_TRY(TDI_SIZE_CHECK(opts, rounded));
-    tdict_optimizer_opts defaults = usual;
+    tdict_optimizer_opts defaults = default_opts;
     defaults.algorithm = algorithm;
     defaults.weight_decay = algorithm == TDICT_ADAMW ? 0.01 : 0;
     tdi_fill_in(opts, &defaults, sizeof defaults);
@@ -46,7 +46,7 @@ tdict_status tdict_optimizer_defaults(tdict_algorithm algorithm, tdict_optimizer
     } while (0)
 
 /* An option that would have no effect is refused, as the caller meant something else. */
-#define CHANGED(name) (opts->name != usual.name)
+#define CHANGED(name) (opts->name != default_opts.name)
 
 static tdict_status check_rule(const tdict_optimizer_opts *opts)
 {
@@ -69,7 +69,7 @@ static tdict_status check_rule(const tdict_optimizer_opts *opts)
     return TDICT_OK;
 }
 
-static tdict_status settle_scale(tdict_optimizer_opts *opts)
+static tdict_status resolve_scale(tdict_optimizer_opts *opts)
 {
     if ((unsigned)opts->scaling > TDICT_SCALE_DYNAMIC)
         return tdi_fail(TDICT_E_ARG, "%d is not a kind of scaling", (int)opts->scaling);
@@ -111,7 +111,7 @@ tdict_status tdi_optimizer_opts_check(tdict_optimizer_opts *opts)
                             "'%s' would never be frozen; it must thaw at iteration 1 or later",
                             opts->frozen[i].pattern);
     }
-    return settle_scale(opts);
+    return resolve_scale(opts);
 }
 
 tdi_window tdi_window_at(const tdict_optimizer_opts *opts, int64_t earliest, int64_t iteration)

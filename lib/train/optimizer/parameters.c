@@ -70,7 +70,8 @@ tdict_status tdi_list_parameters(tdict_optimizer *self)
     }
     for (size_t i = 0; i < self->opts.frozen_count; i++)
         TDI_TRY(freeze(self, &self->opts.frozen[i]));
-    /* Before any work in proportion to shapes, which a stretched leaf has for free. */
+    /* Check the leaves before allocating chunks, since an expanded leaf can have a huge shape and
+     * no memory. */
     TDI_TRY(tdi_find_parameters(self));
     return cut_into_chunks(self);
 }
@@ -170,7 +171,7 @@ static tdict_status take_rounded(tdict_optimizer *self, tdi_parameter *p, const 
 {
     TDI_TRY(tdi_check_real_dtype(leaf->dtype));
     char *data = tdi_is_plain_on_host(leaf) ? leaf->base + leaf->offset : NULL;
-    p->rounded = (tdi_numbers){data, leaf->dtype};
+    p->rounded = (tdi_host_array){data, leaf->dtype};
     return take_target(self, p, leaf);
 }
 
@@ -225,7 +226,8 @@ bool tdi_update_writes(const tdict_optimizer *self, const tdi_leaf *plain)
     return find_written(self, plain);
 }
 
-/* Strided copies may interleave, as columns do, so they are only held against the other leaves. */
+/* Strided copies may interleave, as columns do, so they are only checked against the other
+ * leaves. */
 static tdict_status check_strided(tdict_optimizer *self, tdi_parameter *p, const tdi_leaf *leaf)
 {
     const tdi_written *met =
@@ -256,7 +258,8 @@ static int64_t room_needed(const tdi_parameter *p, tdi_part part)
     return p->wants[part] && !p->storage[part] ? TDI_ROUND_UP(bytes, TDI_ALIGNMENT) : 0;
 }
 
-/* One block serves all that start together, which is large enough for huge pages. */
+/* Parts that are first needed in the same step share one block, so that it is large enough for huge
+ * pages. */
 static tdict_status reserve_part(tdict_optimizer *self, tdi_part part)
 {
     TDI_AUTO_STORAGE tdi_storage *block = NULL;
@@ -290,10 +293,10 @@ void tdi_part_leaf(const tdi_parameter *p, tdi_part part, tdi_leaf *leaf)
     leaf->offset = (char *)p->part[part] - leaf->base;
 }
 
-tdict_status tdi_txn_copy_rounded(const tdict_optimizer *self, tdi_txn *txn)
+tdict_status tdi_add_rounded_copies(const tdict_optimizer *self, tdi_txn *txn)
 {
     TDI_EACH_PARAMETER (p, self) {
-        if (!self->opts.rounded || !p->moves || p->rounded.data)
+        if (!self->opts.rounded || !p->will_update || p->rounded.data)
             continue;
         tdi_leaf copy;
         TDI_TRY(tdi_find_leaf(self->opts.rounded, p->key, TDICT_LEAF, &copy));

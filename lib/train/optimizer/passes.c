@@ -14,7 +14,7 @@ typedef struct pass {
     const tdict_optimizer *optimizer;
     const tdi_simd *isa;
     const tdi_descent *kernels;
-    int members; /* of the process group, when pooling */
+    int members; /* of the process group, in tdi_group_share_pass() */
 } pass;
 
 typedef struct block {
@@ -46,7 +46,7 @@ static void run_pass(const tdict_optimizer *self, tdi_parallel_fn *run, int memb
 /* A block of one worker's gradient: where it lies, or else converted into `room`. */
 static const float *row_of(const pass *work, block b, int64_t worker, float *room)
 {
-    tdi_numbers row = b.of->rows[worker];
+    tdi_host_array row = b.of->rows[worker];
     const char *first = row.data + b.start * tdi_item_size(row.dtype);
     if (row.dtype == TDICT_FLOAT32)
         return (const float *)first;
@@ -56,8 +56,8 @@ static const float *row_of(const pass *work, block b, int64_t worker, float *roo
 
 static const float *gradient_of(const pass *work, block b, float *room)
 {
-    if (b.of->pooled)
-        return b.of->pooled + b.start;
+    if (b.of->group_mean)
+        return b.of->group_mean + b.start;
     bool is_given = b.of->rows && !b.of->wants[TDI_SUM];
     return is_given ? row_of(work, b, 0, room) : b.of->part[TDI_SUM] + b.start;
 }
@@ -83,13 +83,13 @@ static void read_chunk(void *context, int64_t task)
     const pass *work = context;
     tdi_parameter_chunk *chunk = &work->optimizer->chunks[task];
     const tdi_parameter *p = chunk->of;
-    bool reduces = p->rows && p->wants[TDI_SUM] && !p->pooled;
+    bool reduces = p->rows && p->wants[TDI_SUM] && !p->group_mean;
     _Alignas(TDI_LINE) float room[BLOCK_FLOATS];
     double lanes[TDI_NORM_LANES] = {0}, squares = 0;
     EACH_BLOCK (b, chunk) {
         if (reduces)
             reduce(work, b, room, p->part[TDI_SUM] + b.start);
-        if (p->moves)
+        if (p->will_update)
             work->kernels->add_squares(lanes, gradient_of(work, b, room), b.count);
     }
     for (int lane = 0; lane < TDI_NORM_LANES; lane++)
@@ -109,16 +109,16 @@ double tdi_gradient_pass(tdict_optimizer *self)
 }
 
 /* Dividing before the ranks add keeps finite gradients from overflowing on the way. */
-static void pool_chunk(void *context, int64_t task)
+static void share_chunk(void *context, int64_t task)
 {
     const pass *work = context;
     const tdi_parameter_chunk *chunk = &work->optimizer->chunks[task];
     const tdi_parameter *p = chunk->of;
     _Alignas(TDI_LINE) float room[BLOCK_FLOATS];
-    if (!p->pooled)
+    if (!p->group_mean)
         return;
     EACH_BLOCK (b, chunk) {
-        float *share = p->pooled + b.start;
+        float *share = p->group_mean + b.start;
         if (p->rows)
             reduce(work, b, room, share);
         else if (!p->has_sum)
@@ -128,14 +128,14 @@ static void pool_chunk(void *context, int64_t task)
     }
 }
 
-void tdi_pooling_pass(tdict_optimizer *self, int members)
+void tdi_group_share_pass(tdict_optimizer *self, int members)
 {
-    run_pass(self, pool_chunk, members);
+    run_pass(self, share_chunk, members);
 }
 
 static void round_block(const pass *work, block b)
 {
-    tdi_numbers copy = b.of->rounded;
+    tdi_host_array copy = b.of->rounded;
     if (!copy.data)
         return;
     char *to = copy.data + b.start * tdi_item_size(copy.dtype);
@@ -153,7 +153,7 @@ static void update_chunk(void *context, int64_t task)
     const tdict_optimizer *self = work->optimizer;
     const tdi_parameter_chunk *chunk = &self->chunks[self->chunk_count - 1 - task];
     const tdi_parameter *p = chunk->of;
-    if (!p->moves)
+    if (!p->will_update)
         return;
     _Alignas(TDI_LINE) float room[BLOCK_FLOATS];
     EACH_BLOCK (b, chunk) {

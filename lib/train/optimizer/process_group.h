@@ -1,4 +1,4 @@
-/* An optimizer that steps together with others, elsewhere. */
+/* A process group: optimizers in several processes that step together, as libtdict-mpi's do. */
 #ifndef TDI_TRAIN_OPTIMIZER_PROCESS_GROUP_H
 #define TDI_TRAIN_OPTIMIZER_PROCESS_GROUP_H
 
@@ -8,12 +8,12 @@
 
 typedef struct tdi_process_group {
     int size;
-    /* Called once in every step, before anything changes. It fails unless every member is ready,
-     * and on the same terms: lines of text, which are NULL if this one is not ready. What follows a
-     * tab is not for people. */
+    /* Called once in every step, before anything changes. It fails unless every member is ready and
+     * has the same `config`. That is lines of text, or NULL if this member is not ready. The part
+     * of a line after a tab is compared, but not shown in errors. */
     tdict_status (*agree)(const struct tdi_process_group *group, tdict_status ready,
-                          const tdi_buffer *terms);
-    /* Leave every member with the same sums of their values. */
+                          const tdi_buffer *config);
+    /* An all-reduce: leave every member with the same sums of their values. */
     tdict_status (*add_up)(const struct tdi_process_group *group, float *values, int64_t count);
     void *context;
 } tdi_process_group;

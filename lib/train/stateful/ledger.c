@@ -1,3 +1,4 @@
+/* Making a ledger, its list of tensors, and its totals. */
 #include "train/stateful/ledger.h"
 
 #include "base/opts.h"
@@ -58,7 +59,7 @@ void tdi_ledger_remove(tdict_stateful *tensor)
     tdict_ledger_release(ledger);
 }
 
-void tdi_ledger_settle(tdict_ledger *ledger)
+void tdi_ledger_drop_old_storage(tdict_ledger *ledger)
 {
     for (tdict_stateful *tensor = ledger->oldest; tensor; tensor = tensor->newer) {
         tdict_tensor *payload = tensor->payload;

@@ -11,8 +11,8 @@
 struct tdict_stateful {
     tdict_ledger *ledger;
     tdict_stateful *older, *newer;
-    tdict_tensor
-        *payload; /* a handle of its own; NULL exactly when the state is TDICT_STATE_FREE */
+    /* A handle of its own; NULL exactly when the state is TDICT_STATE_FREE. */
+    tdict_tensor *payload;
     tdict_state state;
     /* The list of those whose payloads overlap this one's, itself included; NULL if it is free. */
     tdict_stateful *first_tied, *next_tied;
@@ -41,11 +41,12 @@ struct tdict_ledger {
 void tdi_ledger_add(tdict_ledger *ledger, tdict_stateful *tensor);
 void tdi_ledger_remove(tdict_stateful *tensor);
 
-/* Let go of the memory that payloads had before they followed a dict. Its forwarding addresses
- * would count as holders of the new memory. */
-void tdi_ledger_settle(tdict_ledger *ledger);
+/* Release the storage that payloads had before they followed a dict. Otherwise its forwarding
+ * entries would count as references to the new storage. */
+void tdi_ledger_drop_old_storage(tdict_ledger *ledger);
 
-/* ties.c. A tie is named by its first tensor, and may have no other. */
+/* ties.c. A *tie* is a group of tensors whose payloads overlap. It is identified by its first
+ * tensor, which may be its only one. */
 
 #define TDI_EACH_TIED(member, first)                                                               \
     for (tdict_stateful * (member) = (first)->first_tied; (member); (member) = (member)->next_tied)
@@ -58,26 +59,27 @@ void tdi_ledger_settle(tdict_ledger *ledger);
 void tdi_tie(tdict_stateful *tensor);
 void tdi_untie(tdict_stateful *tensor);
 
-/* Split its tie where the span might cross memory that no payload holds, since the one that
- * bridged a gap has gone. */
+/* Recompute the tensor's tie. If a payload that overlapped two others has gone, the old tie's span
+ * might cross memory that no payload holds. */
 void tdi_retie(tdict_stateful *tensor);
 
 /* The addresses that the payloads cover, from one that is aligned for them all. */
 void tdi_tie_span(const tdict_stateful *first, int64_t span[2]);
 
-/* What it takes once it has moved. */
+/* The bytes that the tie will take once it has moved. */
 int64_t tdi_tie_bytes(const tdict_stateful *first);
 
-/* Whether any of its tensors is. */
+/* Whether any tensor of the tie is in `state`. */
 bool tdi_tie_is_in(const tdict_stateful *first, tdict_state state);
 
-/* Whether moving it would free its storage. Of a caller's memory that cannot be known. */
+/* Whether moving it would free its storage. False for a caller's memory, where that cannot be
+ * known. */
 bool tdi_tie_owns_its_memory(const tdict_stateful *first);
 
 /* TDICT_E_STATE if a payload's dict has moved to where it could not follow. */
 tdict_status tdi_tie_check_current(const tdict_stateful *first);
 
-/* The same, or if anything that can write to its memory would be left behind. */
+/* The same, and also if moving would leave behind something that can write to the tie's memory. */
 tdict_status tdi_tie_check_movable(const tdict_stateful *first);
 
 /* False for a free tensor. */
@@ -86,7 +88,7 @@ static inline bool tdi_stateful_is_on(const tdict_stateful *tensor, tdict_device
     return tensor->payload && tdi_same_device(tdict_tensor_array(tensor->payload)->device, device);
 }
 
-/* Stretched payloads take no memory to claim any size, so their sum stops short of overflowing. */
+/* A saturating sum, since an expanded payload can have any size without taking memory. */
 static inline int64_t tdi_add_bytes(int64_t sum, int64_t bytes)
 {
     return TDI_MIN(sum + bytes, INT64_MAX / 4);

@@ -48,7 +48,7 @@ static void stop_measuring(tdict_ledger *ledger)
     use->measured = TDI_MAX(use->measured, measured);
 }
 
-/* A step beyond the record is taken to be as bad as the worst in it. */
+/* If a pass runs longer than the recorded one, its extra steps assume the recorded peak. */
 static int64_t predicted_other_use(const tdict_ledger *ledger)
 {
     int64_t first = ledger->step, end = first + 1, most = 0;
@@ -69,7 +69,7 @@ static int64_t allowance(const tdict_ledger *ledger, int64_t capacity)
     return TDI_MAX(left, 0);
 }
 
-/* Steps are numbered on into the next pass. */
+/* A use in the next pass is numbered as if this pass went on. */
 static int64_t next_use(const tdict_stateful *tensor)
 {
     const tdict_ledger *ledger = tensor->ledger;
@@ -89,7 +89,7 @@ typedef struct candidate {
     size_t age; /* 0 for the oldest */
 } candidate;
 
-static int by_turn_to_leave(const void *left, const void *right)
+static int by_eviction_order(const void *left, const void *right)
 {
     const candidate *a = left, *b = right;
     if (a->next_use != b->next_use)
@@ -128,7 +128,7 @@ static tdict_status evict(tdict_ledger *ledger, int64_t bytes)
         candidates[count] = candidate_of(first, count);
         count++;
     }
-    qsort(candidates, count, sizeof *candidates, by_turn_to_leave);
+    qsort(candidates, count, sizeof *candidates, by_eviction_order);
     for (size_t i = 0; i < count && bytes > 0; i++) {
         TDI_TRY(tdict_stateful_move_(candidates[i].tensor, TDICT_CPU_DEVICE));
         bytes -= candidates[i].bytes;
@@ -141,7 +141,7 @@ typedef struct demand {
     int64_t resident, evictable, incoming;
 } demand;
 
-static tdict_status survey(const tdict_ledger *ledger, demand *out)
+static tdict_status measure_demand(const tdict_ledger *ledger, demand *out)
 {
     *out = (demand){0};
     TDI_EACH_TIE (first, ledger) {
@@ -165,7 +165,7 @@ static tdict_status make_room(tdict_ledger *ledger)
     tdict_memory_info memory = {.struct_size = sizeof memory};
     demand bytes;
     TDI_TRY(tdict_memory_info_of(ledger->device, &memory));
-    TDI_TRY(survey(ledger, &bytes));
+    TDI_TRY(measure_demand(ledger, &bytes));
     /* Other use may have gone beyond what was foreseen, and left less than the allowance. */
     int64_t allowed = allowance(ledger, memory.capacity),
             possible = memory.capacity - memory.requested + bytes.resident;
@@ -226,7 +226,7 @@ static tdict_status bring_in_and_record(tdict_ledger *ledger)
 tdict_status tdict_ledger_place(tdict_ledger *ledger)
 {
     TDI_REQUIRE(ledger);
-    tdi_ledger_settle(ledger);
+    tdi_ledger_drop_old_storage(ledger);
     TDI_TRY(ledger->recorded ? bring_in(ledger) : bring_in_and_record(ledger));
     ledger->step++;
     ledger->clock++;

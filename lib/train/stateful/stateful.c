@@ -173,7 +173,8 @@ static tdict_status copy_to(const tdict_ledger *ledger, const tdict_tensor *payl
                                              : copy_to_file(payload, out);
 }
 
-/* All the bytes that they span are copied, and each keeps its place and strides among them. */
+/* Copy all the bytes that the tied payloads span. Each keeps its offset and strides within the
+ * copy. */
 static tdict_status move_tied(tdict_stateful *first, tdict_device device)
 {
     int64_t span[2];
@@ -208,7 +209,7 @@ tdict_status tdict_stateful_move_(tdict_stateful *tensor, tdict_device device)
     if (tdi_stateful_is_on(tensor, device))
         return TDICT_OK;
     if (tensor->payload->first)
-        tdi_ledger_settle(tensor->ledger);
+        tdi_ledger_drop_old_storage(tensor->ledger);
     tdi_retie(tensor);
     TDI_TRY(tdi_tie_check_movable(tensor->first_tied));
     if (tensor->first_tied->next_tied)
