@@ -48,7 +48,7 @@ int to_stream(PyObject *address, void **out);
 /* (backing, name as bytes or None, mode, flags, non_tensor_bytes, device), or None. */
 int to_place(PyObject *object, tdict_place *out) SHARED(to_place);
 
-/* NULL if it was None, which the library takes for the source's device. */
+/* NULL if it was None, which to the library means the source's device. */
 static inline const tdict_place *if_given(const tdict_place *place)
 {
     return place->struct_size ? place : NULL;
@@ -57,7 +57,7 @@ static inline const tdict_place *if_given(const tdict_place *place)
 /* Seconds, or None for no limit. */
 int to_timeout(PyObject *object, double *out) SHARED(to_timeout);
 
-/* Two terms for each dim are the most that can mean anything. */
+/* No valid index has more than two terms for each dim. */
 typedef struct index_argument {
     tdict_idx index;
     bool has_arrays, has_masks;
@@ -66,7 +66,8 @@ typedef struct index_argument {
     PyObject *tensors[2 * TDICT_MAX_RANK];
 } index_argument;
 
-/* `convert` turns any other term into an int or a Tensor. */
+/* `convert` is called on a term that is not an int, a slice, None, True or `...`, and gives an int
+ * or a Tensor. */
 bool read_index(PyObject *object, PyObject *convert, index_argument *out);
 
 static inline void free_index(index_argument *index)

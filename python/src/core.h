@@ -12,8 +12,8 @@
 #define COUNT(array) (sizeof(array) / sizeof((array)[0]))
 #define CLEANUP(function) __attribute__((cleanup(function)))
 
-/* For pytdict._mpi too. It is exported with a prefix, so that no other library's is taken for it.
- */
+/* Marks a function that pytdict._mpi uses too. It is exported with a prefix, so that it cannot
+ * clash with another library's symbol. */
 #define SHARED(name) __asm__("pytdict_" #name) __attribute__((visibility("default")))
 
 static inline void drop_at(PyObject **object)
@@ -31,8 +31,8 @@ static inline void release_dict_at(tdict **td)
 
 #define OWNED_DICT CLEANUP(release_dict_at)
 
-/* For other thread-locals of a loaded module, glibc allocates on first use, and aborts if it can't.
- */
+/* Initial-exec, because glibc allocates a loaded module's other thread-locals on first use, and
+ * aborts if it cannot. */
 #define THREAD_LOCAL _Thread_local __attribute__((tls_model("initial-exec")))
 
 static inline int64_t numel_of(int rank, const int64_t *shape)
@@ -48,7 +48,7 @@ static inline int64_t numel_of(int rank, const int64_t *shape)
 /* Raise for `status`, unless a callback has raised already. Returns NULL. */
 PyObject *raise_status(tdict_status status) SHARED(raise_status);
 
-/* NULL, with an exception, or else None. */
+/* None for TDICT_OK. NULL, with an exception, for any other status or if a callback has raised. */
 PyObject *none_unless(tdict_status status) SHARED(none_unless);
 
 /* These give None for NULL; the second also frees its argument. */
@@ -58,7 +58,8 @@ PyObject *take_string(char *text);
 PyObject *tuple_of(tdict_shape shape);
 PyObject *name_of(tdict_device device);
 
-/* Put `item`, which may be NULL with an exception, in a new list; or else clear the list. */
+/* Store `item` in a list that is being built. If `item` is NULL or that fails, release the list and
+ * set it to NULL. */
 bool put_item(PyObject **list, size_t position, PyObject *item);
 
 int add_type(PyObject *module, PyType_Spec *spec, PyTypeObject **out) SHARED(add_type);

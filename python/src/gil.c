@@ -4,7 +4,7 @@
 #include <time.h>
 #include <unistd.h>
 
-enum { NAP_MICROSECONDS = 200 };
+enum { YIELD_MICROSECONDS = 200 };
 
 static void *release_gil(void)
 {
@@ -57,10 +57,10 @@ static bool may_use_gpu(tdict *const *dicts, size_t count)
     return false;
 }
 
-void nap(void)
+void yield_gil(void)
 {
     PyThreadState *released = PyEval_SaveThread();
-    usleep(NAP_MICROSECONDS);
+    usleep(YIELD_MICROSECONDS);
     PyEval_RestoreThread(released);
 }
 
@@ -92,7 +92,7 @@ tdict_status work_end(work *self, tdict_status status)
     return status;
 }
 
-bool take_turn(turn *self, const void *handle)
+bool guard_acquire(guard *self, const void *handle)
 {
     if (!handle || self->holder) {
         PyErr_Format(PyExc_RuntimeError,
@@ -107,38 +107,38 @@ bool take_turn(turn *self, const void *handle)
 
 static THREAD_LOCAL interruption *innermost;
 
-static bool is_time_to_look(interruption *self)
+static bool is_time_to_poll(interruption *self)
 {
     const double pause = 0.01;
     struct timespec clock;
-    if (!self->turn || !self->turn->spins)
+    if (!self->guard || !self->guard->spins)
         return true;
     clock_gettime(CLOCK_MONOTONIC, &clock);
-    double now = (double)clock.tv_sec + (double)clock.tv_nsec / 1e9, due = self->next_look;
+    double now = (double)clock.tv_sec + (double)clock.tv_nsec / 1e9, due = self->next_poll;
     if (now >= due)
-        self->next_look = now + pause;
+        self->next_poll = now + pause;
     return due > 0 && now >= due;
 }
 
 static bool is_interrupted(void *Py_UNUSED(context))
 {
     /* A daemon thread may wait on after the interpreter has gone. */
-    if (!innermost || !Py_IsInitialized() || !is_time_to_look(innermost))
+    if (!innermost || !Py_IsInitialized() || !is_time_to_poll(innermost))
         return false;
     PyGILState_STATE gil = PyGILState_Ensure();
     bool raised = PyErr_Occurred() || PyErr_CheckSignals();
-    if (!raised && innermost->turn && innermost->turn->closing) {
+    if (!raised && innermost->guard && innermost->guard->closing) {
         PyErr_Format(PyExc_RuntimeError, "the %s was closed during the wait",
-                     innermost->turn->noun);
+                     innermost->guard->noun);
         raised = true;
     }
     PyGILState_Release(gil);
     return raised;
 }
 
-void interruption_begin(interruption *self, const turn *whose)
+void interruption_begin(interruption *self, const guard *whose)
 {
-    *self = (interruption){.outer = innermost, .turn = whose};
+    *self = (interruption){.outer = innermost, .guard = whose};
     innermost = self;
     tdict_set_interrupt_check(is_interrupted, NULL);
 }

@@ -17,7 +17,7 @@ typedef struct work {
     PyThreadState *released;
 } work;
 
-/* For the library's calls that release it by themselves. */
+/* For the library's `_nogil` calls, which release the GIL themselves. */
 extern const tdict_gil the_gil;
 
 static inline bool is_large(int64_t bytes)
@@ -43,49 +43,50 @@ tdict_status work_end(work *self, tdict_status status) SHARED(work_end);
         work_end(&work_, began_ ? began_ : (call));                                                \
     })
 
-/* WORK() on what is under one key, without its look at the device of every leaf. */
+/* WORK() on what is under one key, without checking the device of every other leaf. */
 #define WORK_AT(td, key, call)                                                                     \
     (is_large(tdict_copy_cost(td, key)) ? WORK(ALWAYS_LARGE, &(td), 1, call) : (call))
 
 #define WITHOUT_GIL(call) WORK(ALWAYS_LARGE, NULL, 0, call)
 
-/* A pool, loader or communicator: one thread at a time may use it, and any may close it. */
-typedef struct turn {
+/* Guards a pool, loader, optimizer or communicator, which one thread at a time may use. A second
+ * thread gets an exception instead of waiting. Any thread may ask to close the object. */
+typedef struct guard {
     const char *noun;
     unsigned long holder; /* a thread, or 0 */
     _Atomic bool closing;
-    bool spins; /* its waits never sleep, and would take the GIL at every look */
-} turn;
+    bool spins; /* its waits never sleep, and would take the GIL at every poll */
+} guard;
 
 /* Let other threads run for a moment. */
-void nap(void);
+void yield_gil(void);
 
-/* False, with an exception, if it is taken or `handle` is NULL. */
-bool take_turn(turn *self, const void *handle) SHARED(take_turn);
+/* False, with an exception, if a call holds the guard or `handle` is NULL. */
+bool guard_acquire(guard *self, const void *handle) SHARED(guard_acquire);
 
-/* While one of these is in force, a signal handler that raises ends any wait, and so does closing.
- */
+/* While one of these is in force, a wait ends if a signal handler raises, or if the guarded object
+ * is closed. */
 typedef struct interruption {
     struct interruption *outer;
-    const turn *turn;
-    double next_look; /* if the turn spins */
+    const guard *guard;
+    double next_poll; /* if the guard's waits spin */
 } interruption;
 
-void interruption_begin(interruption *self, const turn *whose) SHARED(interruption_begin);
+void interruption_begin(interruption *self, const guard *whose) SHARED(interruption_begin);
 void interruption_end(const interruption *self) SHARED(interruption_end);
 
-/* `turn` may be NULL. */
-#define INTERRUPTIBLE(turn, call)                                                                  \
+/* `guard` may be NULL. */
+#define INTERRUPTIBLE(guard, call)                                                                 \
     __extension__({                                                                                \
         interruption interruption_;                                                                \
-        interruption_begin(&interruption_, turn);                                                  \
+        interruption_begin(&interruption_, guard);                                                 \
         tdict_status waited_ = (call);                                                             \
         interruption_end(&interruption_);                                                          \
         waited_;                                                                                   \
     })
 
 /* WORK() for a call that may wait. */
-#define WAIT(turn, dicts, count, call) INTERRUPTIBLE(turn, WORK(ALWAYS_LARGE, dicts, count, call))
+#define WAIT(guard, dicts, count, call) INTERRUPTIBLE(guard, WORK(ALWAYS_LARGE, dicts, count, call))
 
 /* A progress callback whose context is a callable. Once that has raised, it is not called again. */
 void report_progress(int64_t done, int64_t total, void *callable);

@@ -8,8 +8,8 @@
 int to_board(PyObject *object, tdict_board **out) SHARED(to_board);
 int to_replay(PyObject *object, tdict_replay **out) SHARED(to_replay);
 
-/* The optimizer is this thread's between the two. The first gives NULL with an exception, and the
- * second (outcome, norm). */
+/* This thread holds the optimizer's guard between the two. The first returns NULL, with an
+ * exception, on failure. The second returns (outcome, norm). */
 tdict_optimizer *begin_step(PyObject *object) SHARED(begin_step);
 PyObject *end_step(PyObject *object, tdict_status status, const tdict_step_info *info)
     SHARED(end_step);

@@ -17,7 +17,7 @@ PyObject *raise_status(tdict_status status)
         if (error)
             PyErr_SetObject((PyObject *)Py_TYPE(error), error);
     }
-    return_loans();
+    run_deferred_releases();
     return NULL;
 }
 
@@ -25,7 +25,7 @@ PyObject *none_unless(tdict_status status)
 {
     if (status || PyErr_Occurred())
         return raise_status(status);
-    return_loans();
+    run_deferred_releases();
     Py_RETURN_NONE;
 }
 
@@ -80,7 +80,7 @@ void free_object(PyObject *self)
     PyTypeObject *type = Py_TYPE(self);
     ((freefunc)PyType_GetSlot(type, Py_tp_free))(self);
     Py_DECREF(type);
-    return_loans();
+    run_deferred_releases();
 }
 
 static PyObject *set_threads(PyObject *Py_UNUSED(module), PyObject *args)

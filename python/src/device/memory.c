@@ -1,4 +1,5 @@
-/* memory.h: devices by name, and their budgets. Any of it may be what loads the driver. */
+/* memory.h: devices by name, and their budgets. Any of these calls may load the CUDA driver, so
+ * they release the GIL. */
 #include "dict/dict.h"
 #include "tensor/watch.h"
 

@@ -1,4 +1,4 @@
-/* What files say beyond keys and values, for dicts that go between the library and PyTorch. */
+/* Metadata, class names and unbatched leaves, for dicts that go between the library and PyTorch. */
 #include "dict.h"
 
 static PyObject *get_metadata(PyObject *self, PyObject *Py_UNUSED(args))
@@ -50,7 +50,7 @@ static bool add_if_unbatched(PyObject *found, const tdict *td, tdict_key key)
     return name && !PyDict_SetItem(found, name, tensor);
 }
 
-/* Those of this level by their keys, without the batch dims. */
+/* This level's unbatched leaves by their keys, without the batch dims. */
 static PyObject *get_unbatched(PyObject *self, PyObject *Py_UNUSED(args))
 {
     const tdict *td = handle_of(self);

@@ -126,7 +126,8 @@ static tdict_status move_and_keep(tdict *td, const tdict_place *place, tdict **o
     return move_or_pin(td, place, true);
 }
 
-/* A copy of the keys can be moved without the GIL, and has no dict in two places. */
+/* Move a shallow copy and then take its leaves. Such a copy can be moved without the GIL, and has
+ * no dict in two places. */
 static bool move_by_copy(tdict *td, const tdict_place *place, bool alone)
 {
     tdict *copy = td, *moved = NULL;
@@ -136,11 +137,11 @@ static bool move_by_copy(tdict *td, const tdict_place *place, bool alone)
     if (done && !pinned_in_place)
         done = !take_leaves(td, moved, place && is_mapping(place->backing), alone);
     tdict_release(moved);
-    /* Binding leaves does not bring along the dicts that have none. */
+    /* Taking the leaves does not move nested dicts that have no leaves. */
     return done && (!place || is_mapping(place->backing) || !move_or_pin(td, place, alone));
 }
 
-/* The call on the dict itself comes last if it fails, since it explains best. */
+/* If moving a copy fails, move the dict itself, which gives the most accurate error. */
 static PyObject *move_slowly(PyObject *self, const tdict_place *place, bool alone)
 {
     if (move_by_copy(handle_of(self), place, alone))

@@ -1,9 +1,10 @@
+/* The Dict type: making one, mapping handles back to their objects, and its properties. */
 #include "dict.h"
 
 PyTypeObject *dict_type;
 py_package package;
 
-/* The addresses of objects, by those of their handles. */
+/* Maps the address of a handle to the address of its object, without keeping the object alive. */
 static PyObject *known;
 
 static PyObject *set_package(PyObject *Py_UNUSED(module), PyObject *args)
@@ -26,7 +27,7 @@ PyObject *wrap_dict(tdict *td)
     return (PyObject *)self;
 }
 
-/* Borrowed. One that is being destroyed may not have been taken out yet. */
+/* Borrowed. An object that is being destroyed may still be in `known`. */
 static PyObject *known_object(PyObject *key)
 {
     PyObject *address = PyDict_GetItem(known, key);
@@ -129,7 +130,7 @@ static PyObject *new_dict(PyTypeObject *type, PyObject *Py_UNUSED(args),
     return status ? raise_status(status) : Py_NewRef(object);
 }
 
-/* A handle that is in use stays for good, since calls without the GIL count on it. */
+/* A handle that is in use is never replaced, since calls that have released the GIL rely on it. */
 static PyObject *begin_with(PyObject *object, tdict_status status, tdict **made)
 {
     py_dict *self = (py_dict *)object;

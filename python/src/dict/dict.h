@@ -17,7 +17,7 @@ typedef struct py_dict {
     tdict *td;
     bool is_blank;      /* `td` is the empty dict that it has until __init__ */
     PyObject *known_as; /* its key among the known objects, if it is there */
-    PyObject *lists; /* NULL, or by key the last that get_non_tensor() gave, with their versions */
+    PyObject *lists;    /* NULL, or a cache for get_non_tensor(): {key: (version, list)} */
 } py_dict;
 
 extern py_package package;
@@ -33,7 +33,8 @@ static inline tdict *handle_of(PyObject *self)
 PyObject *wrap_dict(tdict *td);
 PyObject *wrap_known_dict(tdict *td);
 
-/* For an object whose handle is going into another dict. */
+/* Register an object whose handle is going into another dict, so that wrap_known_dict() finds
+ * it. */
 bool make_known(PyObject *self);
 
 /* `*made`, or the exception for `status`. */

@@ -130,7 +130,7 @@ static PyObject *keys(PyObject *self, PyObject *args)
     return list;
 }
 
-/* These two are None wherever only _keys() can tell. */
+/* These two give None for a lazy stack or its sub-dict, where the caller needs _keys(). */
 static PyObject *key_count(PyObject *self, PyObject *Py_UNUSED(args))
 {
     int64_t count = tdict_key_count(handle_of(self));
@@ -186,7 +186,7 @@ static bool holds(const tdict *td, tdict_key key, const tdict *value)
     return same;
 }
 
-/* `td[key] += 1` ends by binding what is there already, which no lock need forbid. */
+/* `td[key] += 1` ends by binding what is there already, so that is allowed on a locked dict. */
 static PyObject *bind_entry(PyObject *self, PyObject *args)
 {
     key_argument at;

@@ -56,32 +56,32 @@ static PyObject *populate(PyObject *self, PyObject *Py_UNUSED(args))
 /* (bytes, descriptors). The descriptors belong to the dict's storage. */
 static PyObject *ipc_handle(PyObject *self, PyObject *Py_UNUSED(args))
 {
-    tdict_ipc_handle *packed;
-    tdict_status status = tdict_ipc_handle_new(handle_of(self), &packed);
+    tdict_ipc_handle *handle;
+    tdict_status status = tdict_ipc_handle_new(handle_of(self), &handle);
     if (status)
         return raise_status(status);
     size_t size, count;
-    const char *bytes = tdict_ipc_handle_bytes(packed, &size);
-    const int *fds = tdict_ipc_handle_fds(packed, &count);
+    const char *bytes = tdict_ipc_handle_bytes(handle, &size);
+    const int *fds = tdict_ipc_handle_fds(handle, &count);
     PyObject *list = PyList_New((Py_ssize_t)count);
     for (size_t i = 0; list && i < count; i++)
         put_item(&list, i, PyLong_FromLong(fds[i]));
     PyObject *result = list ? Py_BuildValue("y#N", bytes, (Py_ssize_t)size, list) : NULL;
-    tdict_ipc_handle_release(packed);
+    tdict_ipc_handle_release(handle);
     return result;
 }
 
 /* Bytes that are the same for two dicts with the same keys over the same memory. */
 static PyObject *addresses(PyObject *self, PyObject *Py_UNUSED(args))
 {
-    tdict_ipc_handle *packed;
-    tdict_status status = tdict_ipc_handle_to_compare(handle_of(self), &packed);
+    tdict_ipc_handle *handle;
+    tdict_status status = tdict_ipc_handle_to_compare(handle_of(self), &handle);
     if (status)
         return raise_status(status);
     size_t size;
-    const char *bytes = tdict_ipc_handle_bytes(packed, &size);
+    const char *bytes = tdict_ipc_handle_bytes(handle, &size);
     PyObject *result = PyBytes_FromStringAndSize(bytes, (Py_ssize_t)size);
-    tdict_ipc_handle_release(packed);
+    tdict_ipc_handle_release(handle);
     return result;
 }
 
@@ -192,7 +192,7 @@ static PyObject *replace_directory(PyObject *Py_UNUSED(module), PyObject *args)
     return fill_by(tdict_replace_directory, args);
 }
 
-static PyObject *beside(PyObject *Py_UNUSED(module), PyObject *args)
+static PyObject *with_temp_directory(PyObject *Py_UNUSED(module), PyObject *args)
 {
     return fill_by(tdict_with_temp_directory, args);
 }
@@ -214,7 +214,7 @@ int add_files(PyObject *module)
                                       {"attach", attach, METH_VARARGS, NULL},
                                       {"open", open_path, METH_VARARGS, NULL},
                                       {"replace_directory", replace_directory, METH_VARARGS, NULL},
-                                      {"beside", beside, METH_VARARGS, NULL},
+                                      {"beside", with_temp_directory, METH_VARARGS, NULL},
                                       {"finish_save", finish_save, METH_VARARGS, NULL},
                                       {"format_for_path", format_for_path, METH_VARARGS, NULL},
                                       {0}};

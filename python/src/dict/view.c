@@ -28,7 +28,7 @@ static bool means_self(PyObject *given, tdict_idx index)
     return true;
 }
 
-/* With the type that tensordict gives each cause. */
+/* Raise the type of exception that tensordict raises for the same mistake. */
 static PyObject *raise_index_error(tdict_idx index, tdict_status status)
 {
     int ellipses = 0;
@@ -161,8 +161,8 @@ static PyObject *pieces_unless(tdict_status status, PyObject *self, tdict_list *
     return pieces ? PyList_AsTuple(pieces) : NULL;
 }
 
-static PyObject *cut_by(tdict_status (*call)(const tdict *, int64_t, int, tdict_list **),
-                        PyObject *self, PyObject *args)
+static PyObject *split_by(tdict_status (*call)(const tdict *, int64_t, int, tdict_list **),
+                          PyObject *self, PyObject *args)
 {
     int64_t number;
     int dim;
@@ -174,12 +174,12 @@ static PyObject *cut_by(tdict_status (*call)(const tdict *, int64_t, int, tdict_
 
 static PyObject *split(PyObject *self, PyObject *args)
 {
-    return cut_by(tdict_split, self, args);
+    return split_by(tdict_split, self, args);
 }
 
 static PyObject *chunk(PyObject *self, PyObject *args)
 {
-    return cut_by(tdict_chunk, self, args);
+    return split_by(tdict_chunk, self, args);
 }
 
 /* The lengths are a buffer of int64. */

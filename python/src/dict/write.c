@@ -1,7 +1,7 @@
 /* write.h and grow.h */
 #include "dict.h"
 
-/* PyTorch does cast a single number. */
+/* A single number is cast unchecked, as PyTorch does. */
 static tdict_status set(tdict *td, tdict_key key, const tdict_array *value, const tdict_idx *index)
 {
     uint32_t flags = numel_of(value->rank, value->shape) > 1 ? TDICT_SAFE_CAST : 0;
@@ -34,7 +34,8 @@ static tdict_status update(tdict *td, tdict *src, const tdict_idx *index, unsign
     return tdict_update_nogil_(td, src, index, flags | TDICT_SAFE_CAST, &the_gil);
 }
 
-/* Whether `src` has leaves, and `td` none of them. Only then does tensordict's update_() mind. */
+/* Whether `src` has leaves, and `td` none of them. Only then does tensordict's update_() raise for
+ * a missing key. */
 static bool has_nothing_for(const tdict *src, const tdict *td)
 {
     tdict_key_list *keys;

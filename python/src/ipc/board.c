@@ -1,4 +1,4 @@
-/* board.h */
+/* The binding of tdict/board.h. */
 #include "dict/dict.h"
 #include "handles.h"
 

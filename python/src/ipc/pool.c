@@ -1,4 +1,4 @@
-/* pool.h */
+/* The binding of tdict/pool.h. */
 #include "workers.h"
 
 static void release_pool(void *pool)
@@ -28,20 +28,20 @@ static PyObject *new_pool(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSE
     opts.dict_count = given.count;
     py_workers *self = workers_new(type, "pool", opts.context, release_pool);
     tdict_pool *pool = NULL;
-    if (self && !workers_end_turn(self, WAIT(NULL, NULL, 0, tdict_pool_new(&opts, timeout, &pool))))
+    if (self && !workers_end_call(self, WAIT(NULL, NULL, 0, tdict_pool_new(&opts, timeout, &pool))))
         Py_CLEAR(self);
     if (self)
         self->handle = pool;
     return (PyObject *)self;
 }
 
-/* The result of a call on `pool` that takes the turn. */
-#define IN_TURN(self, dicts, count, call)                                                          \
+/* Make a call on `pool` while holding the guard. False, with an exception, on failure. */
+#define GUARDED(self, dicts, count, call)                                                          \
     __extension__({                                                                                \
         py_workers *owner_ = (py_workers *)(self);                                                 \
         tdict_pool *pool = owner_->handle;                                                         \
-        take_turn(&owner_->turn, pool) &&                                                          \
-            workers_end_turn(owner_, WAIT(&owner_->turn, dicts, count, call));                     \
+        guard_acquire(&owner_->guard, pool) &&                                                     \
+            workers_end_call(owner_, WAIT(&owner_->guard, dicts, count, call));                    \
     })
 
 static PyObject *none_if(bool succeeded)
@@ -55,11 +55,11 @@ static PyObject *run(PyObject *self, PyObject *args)
     double timeout;
     py_workers *owner = (py_workers *)self;
     if (!PyArg_ParseTuple(args, "lO&", &command, to_timeout, &timeout) ||
-        !take_turn(&owner->turn, owner->handle))
+        !guard_acquire(&owner->guard, owner->handle))
         return NULL;
     tdict_status status = INTERRUPTIBLE(
-        &owner->turn, tdict_pool_run_nogil(owner->handle, command, timeout, &the_gil));
-    return none_if(workers_end_turn(owner, status));
+        &owner->guard, tdict_pool_run_nogil(owner->handle, command, timeout, &the_gil));
+    return none_if(workers_end_call(owner, status));
 }
 
 static PyObject *send_task(PyObject *self, PyObject *args)
@@ -68,8 +68,8 @@ static PyObject *send_task(PyObject *self, PyObject *args)
     int64_t command;
     py_workers *owner = (py_workers *)self;
     return none_if(PyArg_ParseTuple(args, "il", &worker, &command) &&
-                   take_turn(&owner->turn, owner->handle) &&
-                   workers_end_turn(owner, tdict_pool_send(owner->handle, worker, command)));
+                   guard_acquire(&owner->guard, owner->handle) &&
+                   workers_end_call(owner, tdict_pool_send(owner->handle, worker, command)));
 }
 
 static PyObject *receive(PyObject *self, PyObject *args)
@@ -77,7 +77,7 @@ static PyObject *receive(PyObject *self, PyObject *args)
     int count, workers[TDICT_MAX_WORKERS] = {0};
     double timeout;
     if (!PyArg_ParseTuple(args, "iO&", &count, to_timeout, &timeout) ||
-        !IN_TURN(self, NULL, 0, tdict_pool_receive(pool, count, timeout, workers)))
+        !GUARDED(self, NULL, 0, tdict_pool_receive(pool, count, timeout, workers)))
         return NULL;
     PyObject *list = PyList_New(count);
     for (int i = 0; list && i < count; i++)
@@ -89,7 +89,7 @@ static PyObject *wait_for_all(PyObject *self, PyObject *seconds)
 {
     double timeout;
     return none_if(to_timeout(seconds, &timeout) &&
-                   IN_TURN(self, NULL, 0, tdict_pool_wait(pool, timeout)));
+                   GUARDED(self, NULL, 0, tdict_pool_wait(pool, timeout)));
 }
 
 static PyObject *restart(PyObject *self, PyObject *args)
@@ -97,7 +97,7 @@ static PyObject *restart(PyObject *self, PyObject *args)
     int worker;
     double timeout;
     return none_if(PyArg_ParseTuple(args, "iO&", &worker, to_timeout, &timeout) &&
-                   IN_TURN(self, NULL, 0, tdict_pool_restart(pool, worker, timeout)));
+                   GUARDED(self, NULL, 0, tdict_pool_restart(pool, worker, timeout)));
 }
 
 /* map(input, output, command, chunk_rows, progress, timeout) */
@@ -113,7 +113,7 @@ static PyObject *map(PyObject *self, PyObject *args)
     for (size_t i = 0; i < COUNT(given); i++)
         if ((own[i] = tdict_pool_own_copy(((py_workers *)self)->handle, given[i])))
             given[i] = NULL;
-    return none_if(IN_TURN(self, given, 2,
+    return none_if(GUARDED(self, given, 2,
                            tdict_pool_map(pool, own[0] ? own[0] : given[0],
                                           own[1] ? own[1] : given[1], &opts, timeout)));
 }
@@ -123,7 +123,7 @@ static tdict_pool *pool_of(PyObject *self)
     return ((py_workers *)self)->handle;
 }
 
-/* It takes no turn, so that a map's progress callback may call it. */
+/* It does not take the guard, so that a map's progress callback may call it. */
 static PyObject *cancel(PyObject *self, PyObject *Py_UNUSED(args))
 {
     return none_unless(pool_of(self) ? tdict_pool_cancel(pool_of(self)) : TDICT_OK);

@@ -10,8 +10,8 @@ py_workers *workers_new(PyTypeObject *type, const char *noun, PyObject *task,
         self->task = Py_NewRef(task);
         self->release = release;
         self->owner = getpid();
-        self->turn.noun = noun;
-        self->turn.holder = PyThread_get_thread_ident();
+        self->guard.noun = noun;
+        self->guard.holder = PyThread_get_thread_ident();
     }
     return self;
 }
@@ -27,35 +27,37 @@ static void end_workers(py_workers *self)
     PyEval_RestoreThread(released);
 }
 
-bool workers_end_turn(py_workers *self, tdict_status status)
+bool workers_end_call(py_workers *self, tdict_status status)
 {
     bool failed = status || PyErr_Occurred();
     if (failed)
         raise_status(status);
-    if (self->turn.closing)
+    if (self->guard.closing)
         end_workers(self);
-    self->turn.holder = 0;
+    self->guard.holder = 0;
     return !failed;
 }
 
 PyObject *workers_close(PyObject *self, PyObject *Py_UNUSED(args))
 {
     py_workers *owner = (py_workers *)self;
-    owner->turn.closing = true;
+    owner->guard.closing = true;
     unsigned long self_thread = PyThread_get_thread_ident();
-    if (!owner->turn.holder) {
-        owner->turn.holder = self_thread;
-        workers_end_turn(owner, TDICT_OK);
+    if (!owner->guard.holder) {
+        owner->guard.holder = self_thread;
+        workers_end_call(owner, TDICT_OK);
     }
-    /* Whoever has the turn closes. A signal handler cannot wait for that, nor a forked child,
-     * and a daemon thread does not get to it once the interpreter is ending. */
-    while (owner->turn.holder && owner->turn.holder != self_thread && owner->owner == getpid() &&
+    /* The thread that holds the guard does the closing, so wait for it. But do not wait in a signal
+     * handler on that thread or in a forked child, or once the interpreter is ending, when a daemon
+     * thread would never finish. */
+    while (owner->guard.holder && owner->guard.holder != self_thread && owner->owner == getpid() &&
            Py_IsInitialized() && !PyErr_CheckSignals())
-        nap();
+        yield_gil();
     return none_unless(TDICT_OK);
 }
 
-/* A callback is often a method of the object that owns the pool. That one breaks the cycle. */
+/* A callback is often a method of the object that owns the pool. Clearing that object breaks the
+ * cycle, so this type needs no tp_clear. */
 static int traverse_workers(PyObject *self, visitproc visit, void *arg)
 {
     Py_VISIT(((py_workers *)self)->task);

@@ -8,17 +8,18 @@ typedef struct py_workers {
     PyObject_HEAD
     void *handle;
     void (*release)(void *handle);
-    turn turn;
+    guard guard;
     pid_t owner;
     PyObject *task;
 } py_workers;
 
-/* A crew of `type` with its turn taken, for the call that will set its handle. */
+/* A new object of `type` with its guard held, for the call that will set its handle. */
 py_workers *workers_new(PyTypeObject *type, const char *noun, PyObject *task,
                         void (*release)(void *handle));
 
-/* End the turn, and close if that was asked for meanwhile. False, with an exception, on failure. */
-bool workers_end_turn(py_workers *self, tdict_status status);
+/* Release the guard, and close if that was asked for meanwhile. False, with an exception, on
+ * failure. */
+bool workers_end_call(py_workers *self, tdict_status status);
 
 PyObject *workers_close(PyObject *self, PyObject *args);
 int workers_add_type(PyObject *module, const char *name, newfunc create, PyMethodDef *methods);

@@ -1,17 +1,17 @@
-/* The module, the life of a handle, and the calls that block. */
+/* The module, making and closing a communicator, and the calls that block. */
 #include "communicator.h"
 
 #include "handles.h"
 
-static void tidy(py_communicator *self)
+static void finish_deferred(py_communicator *self)
 {
-    if (self->turn.holder)
+    if (self->guard.holder)
         return;
-    for (pending *first; (first = self->dropped); free(first)) {
+    for (request_node *first; (first = self->dropped); free(first)) {
         self->dropped = first->next;
         tdict_mpi_request_release(first->request);
     }
-    if (self->turn.closing) {
+    if (self->guard.closing) {
         tdict_mpi_release(self->mpi);
         self->mpi = NULL;
     }
@@ -19,7 +19,7 @@ static void tidy(py_communicator *self)
 
 bool enter(py_communicator *self)
 {
-    if (take_turn(&self->turn, self->mpi))
+    if (guard_acquire(&self->guard, self->mpi))
         return true;
     self->calls++;
     return false;
@@ -27,16 +27,16 @@ bool enter(py_communicator *self)
 
 tdict_status leave(py_communicator *self, tdict_status status)
 {
-    self->turn.holder = 0;
-    tidy(self);
+    self->guard.holder = 0;
+    finish_deferred(self);
     return status;
 }
 
-void drop_pending(py_communicator *self, pending *dropped)
+void drop_request(py_communicator *self, request_node *dropped)
 {
     dropped->next = self->dropped;
     self->dropped = dropped;
-    tidy(self);
+    finish_deferred(self);
 }
 
 /* Communicator(fortran_handle) */
@@ -49,8 +49,8 @@ static PyObject *new_communicator(PyTypeObject *type, PyObject *args, PyObject *
     py_communicator *self = (py_communicator *)object;
     if (!self)
         return NULL;
-    self->turn.noun = "communicator";
-    self->turn.spins = true;
+    self->guard.noun = "communicator";
+    self->guard.spins = true;
     tdict_status status = WITHOUT_GIL(tdict_mpi_new(MPI_Comm_f2c(handle), &self->mpi));
     return status ? raise_status(status) : Py_NewRef(object);
 }
@@ -59,8 +59,8 @@ static PyObject *new_communicator(PyTypeObject *type, PyObject *args, PyObject *
 static PyObject *close_communicator(PyObject *object, PyObject *Py_UNUSED(args))
 {
     py_communicator *self = (py_communicator *)object;
-    self->turn.closing = true;
-    tidy(self);
+    self->guard.closing = true;
+    finish_deferred(self);
     return PyBool_FromLong(!self->mpi);
 }
 

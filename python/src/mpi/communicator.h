@@ -6,21 +6,22 @@
 
 #include <tdict/mpi.h>
 
-/* It outlives its object if that is collected while some call has the handle. */
-typedef struct pending {
-    struct pending *next;
+/* A request. If its Python object is collected while a call is using the communicator, it waits in
+ * `dropped` until that call ends. */
+typedef struct request_node {
+    struct request_node *next;
     tdict_mpi_request *request;
-} pending;
+} request_node;
 
 typedef struct py_communicator {
     PyObject_HEAD
     tdict_mpi *mpi; /* NULL once closed */
-    turn turn;
-    _Atomic unsigned long calls; /* that reached the library, or could not have the turn */
-    pending *dropped;
+    guard guard;
+    _Atomic unsigned long calls; /* that reached the library, or could not get the guard */
+    request_node *dropped;
 } py_communicator;
 
-/* The most that a call has. */
+/* The dicts of one call, which has at most two. */
 typedef tdict *call_dicts[2];
 
 bool enter(py_communicator *self);
@@ -29,11 +30,11 @@ tdict_status leave(py_communicator *self, tdict_status status);
 /* WAIT() for a call that uses the handle. */
 #define EXCHANGE(self, dicts, call)                                                                \
     (enter(self)                                                                                   \
-         ? leave(self, WAIT(&(self)->turn, dicts, COUNT(dicts), ((void)(self)->calls++, call)))    \
+         ? leave(self, WAIT(&(self)->guard, dicts, COUNT(dicts), ((void)(self)->calls++, call)))   \
          : TDICT_E_STATE)
 
 /* Release it as soon as no call has the handle. */
-void drop_pending(py_communicator *self, pending *dropped);
+void drop_request(py_communicator *self, request_node *dropped);
 
 /* request.c */
 PyObject *start_send(PyObject *self, PyObject *args);

@@ -4,7 +4,7 @@
 typedef struct py_request {
     PyObject_HEAD
     py_communicator *owner;
-    pending *pending;
+    request_node *node;
 } py_request;
 
 static PyTypeObject *request_type;
@@ -12,8 +12,8 @@ static PyTypeObject *request_type;
 static void dealloc(PyObject *object)
 {
     py_request *self = (py_request *)object;
-    if (self->pending)
-        drop_pending(self->owner, self->pending);
+    if (self->node)
+        drop_request(self->owner, self->node);
     Py_DECREF((PyObject *)self->owner);
     free_object(object);
 }
@@ -31,10 +31,10 @@ static PyObject *start(PyObject *communicator, PyObject *args, bool sends)
     if (!self)
         return NULL;
     self->owner = (py_communicator *)Py_NewRef(communicator);
-    if (!(self->pending = calloc(1, sizeof *self->pending)))
+    if (!(self->node = calloc(1, sizeof *self->node)))
         return PyErr_NoMemory();
     call_dicts dicts = {td};
-    tdict_mpi_request **out = &self->pending->request;
+    tdict_mpi_request **out = &self->node->request;
     tdict_status status =
         EXCHANGE(owner, dicts,
                  sends ? tdict_mpi_send_async(owner->mpi, dicts[0], rank, tag, out)
@@ -62,7 +62,7 @@ static PyObject *wait_for_request(PyObject *object, PyObject *seconds)
     if (!to_timeout(seconds, &timeout))
         return NULL;
     tdict_status status =
-        EXCHANGE(self->owner, none, tdict_mpi_wait(self->pending->request, timeout, &other));
+        EXCHANGE(self->owner, none, tdict_mpi_wait(self->node->request, timeout, &other));
     OWNED PyObject *done = none_unless(status);
     return done ? Py_BuildValue("ii", other.rank, other.tag) : NULL;
 }

@@ -1,4 +1,4 @@
-/* loader.h */
+/* The binding of tdict/loader.h. */
 #include "ipc/workers.h"
 
 static void release_loader(void *loader)
@@ -23,7 +23,7 @@ static PyObject *new_loader(PyTypeObject *type, PyObject *args, PyObject *Py_UNU
     py_workers *self = workers_new(type, "loader", opts.context, release_loader);
     tdict_loader *loader = NULL;
     if (self &&
-        !workers_end_turn(self, WAIT(NULL, &data, 1,
+        !workers_end_call(self, WAIT(NULL, &data, 1,
                                      tdict_loader_new(data, batch_rows, &opts, timeout, &loader))))
         Py_CLEAR(self);
     if (self)
@@ -38,10 +38,10 @@ static PyObject *next(PyObject *self, PyObject *args)
     double timeout;
     tdict *batch = NULL;
     if (!PyArg_ParseTuple(args, "O&", to_timeout, &timeout) ||
-        !take_turn(&owner->turn, owner->handle))
+        !guard_acquire(&owner->guard, owner->handle))
         return NULL;
-    if (!workers_end_turn(
-            owner, WAIT(&owner->turn, NULL, 0, tdict_loader_next(owner->handle, timeout, &batch))))
+    if (!workers_end_call(
+            owner, WAIT(&owner->guard, NULL, 0, tdict_loader_next(owner->handle, timeout, &batch))))
         return tdict_release(batch), NULL;
     return batch ? wrap_dict(batch) : Py_NewRef(Py_None);
 }
@@ -51,8 +51,8 @@ static PyObject *tell(PyObject *self, PyObject *Py_UNUSED(args))
 {
     py_workers *owner = (py_workers *)self;
     int64_t epoch, batch, length = tdict_loader_size(owner->handle);
-    if (!take_turn(&owner->turn, owner->handle) ||
-        !workers_end_turn(owner, tdict_loader_tell(owner->handle, &epoch, &batch)))
+    if (!guard_acquire(&owner->guard, owner->handle) ||
+        !workers_end_call(owner, tdict_loader_tell(owner->handle, &epoch, &batch)))
         return NULL;
     return Py_BuildValue("lll", epoch, batch, length);
 }
@@ -61,8 +61,9 @@ static PyObject *seek(PyObject *self, PyObject *args)
 {
     py_workers *owner = (py_workers *)self;
     int64_t epoch, batch;
-    if (!PyArg_ParseTuple(args, "ll", &epoch, &batch) || !take_turn(&owner->turn, owner->handle) ||
-        !workers_end_turn(owner, tdict_loader_seek(owner->handle, epoch, batch)))
+    if (!PyArg_ParseTuple(args, "ll", &epoch, &batch) ||
+        !guard_acquire(&owner->guard, owner->handle) ||
+        !workers_end_call(owner, tdict_loader_seek(owner->handle, epoch, batch)))
         return NULL;
     Py_RETURN_NONE;
 }

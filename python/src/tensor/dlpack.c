@@ -9,24 +9,24 @@
 enum { STREAM_UNORDERED = -1, STREAM_LEGACY = 1 };
 
 /* A consumer may finish on any thread, or after the interpreter has. */
-static void drop_lender(void *lender)
+static void drop_exporter(void *exporter)
 {
     if (!Py_IsInitialized())
         return;
     PyGILState_STATE gil = PyGILState_Ensure();
-    Py_DECREF(lender);
+    Py_DECREF(exporter);
     PyGILState_Release(gil);
 }
 
 static void delete_managed(dl_managed *self)
 {
-    drop_lender(self->manager);
+    drop_exporter(self->manager);
     free(self);
 }
 
 static void delete_versioned(dl_versioned *self)
 {
-    drop_lender(self->manager);
+    drop_exporter(self->manager);
     free(self);
 }
 
@@ -40,20 +40,20 @@ static void destroy_unused_capsule(PyObject *capsule)
 
 static PyObject *capsule_of(py_tensor *self, dl_versioned described, bool versioned)
 {
-    void *lent = malloc(sizeof described);
-    if (!lent)
+    void *managed = malloc(sizeof described);
+    if (!managed)
         return PyErr_NoMemory();
     described.manager = self;
     described.deleter = delete_versioned;
-    described.tensor.data = self->lent_at;
+    described.tensor.data = self->exported_at;
     if (versioned)
-        *(dl_versioned *)lent = described;
+        *(dl_versioned *)managed = described;
     else
-        *(dl_managed *)lent = (dl_managed){described.tensor, self, delete_managed};
+        *(dl_managed *)managed = (dl_managed){described.tensor, self, delete_managed};
     PyObject *capsule =
-        PyCapsule_New(lent, versioned ? VERSIONED_CAPSULE : CAPSULE, destroy_unused_capsule);
+        PyCapsule_New(managed, versioned ? VERSIONED_CAPSULE : CAPSULE, destroy_unused_capsule);
     if (!capsule)
-        return free(lent), NULL;
+        return free(managed), NULL;
     Py_INCREF((PyObject *)self);
     return capsule;
 }
@@ -83,7 +83,8 @@ static bool check_device(PyObject *self, PyObject *wanted)
     return same > 0;
 }
 
-/* The protocol's 2, the per-thread stream, is the driver's too. */
+/* Stream 2 needs no translation: it is the per-thread stream both in DLPack and in the CUDA
+ * driver. */
 static bool make_ready(const tdict_tensor *tensor, PyObject *stream)
 {
     long number = stream == Py_None ? STREAM_LEGACY : PyLong_AsLong(stream);
@@ -107,71 +108,73 @@ PyObject *tensor_to_dlpack(PyObject *self, PyObject *args, PyObject *keywords)
         return NULL;
     if (copy == Py_True)
         return PyErr_Format(PyExc_BufferError, "a leaf is lent, never copied");
-    py_tensor *lender = (py_tensor *)self;
-    const tdict_array *array = tdict_tensor_array(lender->tensor);
-    if (!check_device(self, device) || (is_on_gpu(array) && !make_ready(lender->tensor, stream)))
+    py_tensor *exporter = (py_tensor *)self;
+    const tdict_array *array = tdict_tensor_array(exporter->tensor);
+    if (!check_device(self, device) || (is_on_gpu(array) && !make_ready(exporter->tensor, stream)))
         return NULL;
     for (int d = 0; d < array->rank; d++)
         if (array->strides[d] < 0)
             return PyErr_Format(PyExc_BufferError, "PyTorch would not survive a negative stride");
     void *cow_alias;
-    if (tdict_tensor_cow_alias(lender->tensor, &cow_alias) ||
-        (lender->lent_at && cow_alias != lender->lent_at))
+    if (tdict_tensor_cow_alias(exporter->tensor, &cow_alias) ||
+        (exporter->exported_at && cow_alias != exporter->exported_at))
         return PyErr_Format(PyExc_BufferError, "the read-only memory cannot be lent safely");
-    lend_at(lender, cow_alias);
+    mark_exported(exporter, cow_alias);
     dl_versioned *exported;
-    tdict_status status = tdict_tensor_to_dlpack(lender->tensor, &exported);
+    tdict_status status = tdict_tensor_to_dlpack(exporter->tensor, &exported);
     if (status)
         return raise_status(status);
     dl_versioned described = *exported;
     exported->deleter(exported);
-    /* The export's went with it. `self` keeps these, and is never moved. */
+    /* The export's shape and strides were freed with it. Use those of `self`, which the capsule
+     * keeps alive and which never move. */
     described.tensor.shape = (int64_t *)array->shape;
     described.tensor.strides = (int64_t *)array->strides;
     describe_device(array, &described.tensor);
-    return capsule_of(lender, described, max_version != Py_None);
+    return capsule_of(exporter, described, max_version != Py_None);
 }
 
-typedef struct dlpack_loan {
-    loan loan;
-    dl_versioned stand_in;
+typedef struct dlpack_import {
+    import_ref import_ref;
+    dl_versioned versioned;
     dl_managed *managed;
     PyObject *kept;
-} dlpack_loan;
+} dlpack_import;
 
-static void call_deleter(loan *ended)
+static void call_deleter(import_ref *ref)
 {
-    dl_managed *managed = ((dlpack_loan *)ended)->managed;
+    dl_managed *managed = ((dlpack_import *)ref)->managed;
     if (managed->deleter)
         managed->deleter(managed);
-    Py_DECREF(((dlpack_loan *)ended)->kept);
-    free(ended);
+    Py_DECREF(((dlpack_import *)ref)->kept);
+    free(ref);
 }
 
-static void end_dlpack_loan(dl_versioned *stand_in)
+static void defer_dlpack_release(dl_versioned *versioned)
 {
-    end_loan(stand_in->manager);
+    defer_release(versioned->manager);
 }
 
-/* from_dlpack(capsule, owner): as for from_buffer(). Any other `owner` lasts as the loan does. */
+/* from_dlpack(capsule, owner): as for from_buffer(). `owner` is kept alive as long as the memory is
+ * in use. */
 PyObject *tensor_from_dlpack(PyObject *Py_UNUSED(module), PyObject *args)
 {
     PyObject *capsule, *owner = Py_None;
     if (!PyArg_ParseTuple(args, "O|O", &capsule, &owner))
         return NULL;
     dl_managed *managed = PyCapsule_GetPointer(capsule, CAPSULE);
-    dlpack_loan *held = managed ? malloc(sizeof *held) : NULL;
+    dlpack_import *held = managed ? malloc(sizeof *held) : NULL;
     if (!held)
         return managed ? PyErr_NoMemory() : NULL;
-    *held = (dlpack_loan){.loan.give_back = call_deleter,
-                          .stand_in = {.major = DL_MAJOR,
-                                       .manager = held,
-                                       .deleter = end_dlpack_loan,
-                                       .tensor = managed->tensor},
-                          .managed = managed,
-                          .kept = owner};
+    *held = (dlpack_import){.import_ref.release = call_deleter,
+                            .versioned = {.major = DL_MAJOR,
+                                          .manager = held,
+                                          .deleter = defer_dlpack_release,
+                                          .tensor = managed->tensor},
+                            .managed = managed,
+                            .kept = owner};
     tdict_tensor *tensor;
-    tdict_status status = tdict_tensor_from_dlpack(&held->stand_in, &tensor);
+    tdict_status status = tdict_tensor_from_dlpack(&held->versioned, &tensor);
     if (status)
         return free(held), raise_status(status);
     PyCapsule_SetName(capsule, "used_" CAPSULE);

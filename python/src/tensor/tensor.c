@@ -1,3 +1,4 @@
+/* The Tensor type, and importing and exporting memory by the buffer protocol. */
 #include "tensor.h"
 
 #include "arguments.h"
@@ -7,30 +8,31 @@
 
 PyTypeObject *tensor_type;
 
-static loan *_Atomic ended_loans;
+static import_ref *_Atomic released_imports;
 
-void end_loan(void *ended)
+void defer_release(void *ref)
 {
-    loan *self = ended;
-    self->next = ended_loans;
-    while (!atomic_compare_exchange_weak(&ended_loans, &self->next, self))
+    import_ref *self = ref;
+    self->next = released_imports;
+    while (!atomic_compare_exchange_weak(&released_imports, &self->next, self))
         continue;
 }
 
-void return_loans(void)
+void run_deferred_releases(void)
 {
-    /* Returning one may end another; a loop keeps a long chain of them off the stack. */
-    static THREAD_LOCAL bool returning;
+    /* Releasing one import may queue another; a loop keeps a long chain of them off the stack. */
+    static THREAD_LOCAL bool running;
     tdict_poll_watched_arrays();
-    if (!ended_loans || returning)
+    if (!released_imports || running)
         return;
-    returning = true;
-    for (loan *at; (at = atomic_exchange(&ended_loans, NULL)); tdict_poll_watched_arrays())
-        for (loan *next; at; at = next) {
+    running = true;
+    for (import_ref *at; (at = atomic_exchange(&released_imports, NULL));
+         tdict_poll_watched_arrays())
+        for (import_ref *next; at; at = next) {
             next = at->next;
-            at->give_back(at);
+            at->release(at);
         }
-    returning = false;
+    running = false;
 }
 
 PyObject *wrap_tensor(tdict_tensor *tensor)
@@ -41,17 +43,17 @@ PyObject *wrap_tensor(tdict_tensor *tensor)
         return NULL;
     }
     self->tensor = tensor;
-    self->lent_at = NULL;
-    self->among_lent.le_prev = NULL;
-    return_loans();
+    self->exported_at = NULL;
+    self->export_link.le_prev = NULL;
+    run_deferred_releases();
     return (PyObject *)self;
 }
 
 static void dealloc(PyObject *object)
 {
     py_tensor *self = (py_tensor *)object;
-    if (self->among_lent.le_prev)
-        LIST_REMOVE(self, among_lent);
+    if (self->export_link.le_prev)
+        LIST_REMOVE(self, export_link);
     tdict_tensor_release(self->tensor);
     free_object(object);
 }
@@ -61,31 +63,31 @@ static const tdict_array *array_of(PyObject *self)
     return tdict_tensor_array(((py_tensor *)self)->tensor);
 }
 
-/* The writable tensors that are lent, by address: most libraries cannot say whose memory they have.
- */
+/* A hash table of the exported writable tensors, by address. It recognises our memory when it comes
+ * back, since most libraries cannot say whose memory they have. */
 enum { BUCKET_BITS = 12 };
-static LIST_HEAD(bucket, py_tensor) lent[1 << BUCKET_BITS];
+static LIST_HEAD(bucket, py_tensor) exports[1 << BUCKET_BITS];
 
 static struct bucket *bucket_for(const void *address)
 {
-    return &lent[(uintptr_t)address * 0x9E3779B97F4A7C15u >> (64 - BUCKET_BITS)];
+    return &exports[(uintptr_t)address * 0x9E3779B97F4A7C15u >> (64 - BUCKET_BITS)];
 }
 
-void lend_at(py_tensor *self, void *address)
+void mark_exported(py_tensor *self, void *address)
 {
-    if (!self->lent_at && !(tdict_tensor_array(self->tensor)->flags & TDICT_NO_WRITE))
-        LIST_INSERT_HEAD(bucket_for(address), self, among_lent);
-    self->lent_at = address;
+    if (!self->exported_at && !(tdict_tensor_array(self->tensor)->flags & TDICT_NO_WRITE))
+        LIST_INSERT_HEAD(bucket_for(address), self, export_link);
+    self->exported_at = address;
 }
 
-static bool take_back(tdict_tensor **tensor, const py_tensor *lender)
+static bool view_of_export(tdict_tensor **tensor, const py_tensor *exporter)
 {
     tdict_array array = *tdict_tensor_array(*tensor);
-    array.data =
-        (char *)tdict_tensor_array(lender->tensor)->data + ((char *)array.data - lender->lent_at);
-    array.device = tdict_tensor_array(lender->tensor)->device;
+    array.data = (char *)tdict_tensor_array(exporter->tensor)->data +
+                 ((char *)array.data - exporter->exported_at);
+    array.device = tdict_tensor_array(exporter->tensor)->device;
     tdict_tensor *view;
-    if (tdict_tensor_view(lender->tensor, &array, &view))
+    if (tdict_tensor_view(exporter->tensor, &array, &view))
         return false;
     tdict_tensor_release(*tensor);
     *tensor = view;
@@ -94,13 +96,14 @@ static bool take_back(tdict_tensor **tensor, const py_tensor *lender)
 
 PyObject *wrap_borrowed(tdict_tensor *tensor, PyObject *owner)
 {
-    /* Many tensors may start at one address, and the latest are the likely lenders. */
+    /* Many tensors may start at one address, and the latest are the likeliest exporters. */
     enum { MOST_TRIES = 16 };
     const char *address = tdict_tensor_array(tensor)->data;
-    bool found = Py_TYPE(owner) == tensor_type && take_back(&tensor, (py_tensor *)owner);
+    bool found = Py_TYPE(owner) == tensor_type && view_of_export(&tensor, (py_tensor *)owner);
     py_tensor *at = LIST_FIRST(bucket_for(address));
-    for (int tries = 0; at && !found && tries < MOST_TRIES; tries++, at = LIST_NEXT(at, among_lent))
-        found = at->lent_at == address && take_back(&tensor, at);
+    for (int tries = 0; at && !found && tries < MOST_TRIES;
+         tries++, at = LIST_NEXT(at, export_link))
+        found = at->exported_at == address && view_of_export(&tensor, at);
     return wrap_tensor(tensor);
 }
 
@@ -135,15 +138,17 @@ static int get_buffer(PyObject *object, Py_buffer *view, int flags)
     const char *format = format_of(array->dtype);
     if (!format)
         format = item_size == 1 ? "B" : item_size == 2 ? "H" : "I";
-    /* Even here, since torch.from_numpy() only warns that an array is read-only. */
+    /* Use a copy-on-write alias here too, since torch.from_numpy() only warns that an array is
+     * read-only. */
     void *cow_alias;
-    if (!self->lent_at)
-        lend_at(self, tdict_tensor_cow_alias(self->tensor, &cow_alias) ? array->data : cow_alias);
+    if (!self->exported_at)
+        mark_exported(self,
+                      tdict_tensor_cow_alias(self->tensor, &cow_alias) ? array->data : cow_alias);
     for (int d = 0; d < array->rank; d++) {
         self->byte_strides[d] = array->strides[d] * item_size;
         bytes *= array->shape[d];
     }
-    *view = (Py_buffer){.buf = self->lent_at,
+    *view = (Py_buffer){.buf = self->exported_at,
                         .len = bytes,
                         .itemsize = item_size,
                         .readonly = !!(array->flags & TDICT_NO_WRITE),
@@ -162,15 +167,15 @@ static int get_buffer(PyObject *object, Py_buffer *view, int flags)
     return 0;
 }
 
-typedef struct buffer_loan {
-    loan loan;
+typedef struct buffer_import {
+    import_ref import_ref;
     Py_buffer view;
-} buffer_loan;
+} buffer_import;
 
-static void release_buffer(loan *ended)
+static void release_buffer(import_ref *ref)
 {
-    PyBuffer_Release(&((buffer_loan *)ended)->view);
-    free(ended);
+    PyBuffer_Release(&((buffer_import *)ref)->view);
+    free(ref);
 }
 
 static tdict_dtype dtype_for(const Py_buffer *view)
@@ -213,21 +218,21 @@ static PyObject *from_buffer(PyObject *Py_UNUSED(module), PyObject *args)
     const char *dtype_name = NULL;
     if (!PyArg_ParseTuple(args, "O|Oz", &exporter, &owner, &dtype_name))
         return NULL;
-    buffer_loan *held = malloc(sizeof *held);
+    buffer_import *held = malloc(sizeof *held);
     if (!held)
         return PyErr_NoMemory();
-    held->loan.give_back = release_buffer;
+    held->import_ref.release = release_buffer;
     if (PyObject_GetBuffer(exporter, &held->view, PyBUF_RECORDS_RO))
         return free(held), NULL;
     tdict_array array;
     tdict_tensor *tensor = NULL;
     if (describe_buffer(&held->view, dtype_name, &array)) {
-        tdict_status status = tdict_tensor_wrap(&array, end_loan, held, &tensor);
+        tdict_status status = tdict_tensor_wrap(&array, defer_release, held, &tensor);
         if (status)
             raise_status(status);
     }
     if (!tensor)
-        return release_buffer(&held->loan), NULL;
+        return release_buffer(&held->import_ref), NULL;
     return wrap_borrowed(tensor, owner);
 }
 

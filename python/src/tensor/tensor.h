@@ -9,8 +9,8 @@
 typedef struct py_tensor {
     PyObject_HEAD
     tdict_tensor *tensor;
-    char *lent_at; /* the address that others were given; NULL until then */
-    LIST_ENTRY(py_tensor) among_lent;
+    char *exported_at; /* the address that others were given; NULL until then */
+    LIST_ENTRY(py_tensor) export_link;
     Py_ssize_t byte_strides[TDICT_MAX_RANK];
 } py_tensor;
 
@@ -25,23 +25,24 @@ static inline bool is_on_gpu(const tdict_array *array)
 PyObject *wrap_tensor(tdict_tensor *tensor);
 
 /* Another library is being given the tensor's memory, at this address. */
-void lend_at(py_tensor *self, void *address);
+void mark_exported(py_tensor *self, void *address);
 
 /* wrap_tensor() for memory that came from another library, which may know its `owner`. If that
- * library had it from us, the result is a view of what was lent. Otherwise
+ * library had it from us, the result is a view of the tensor that we exported. Otherwise
  * `td["a"] = torch.as_tensor(td["a"])` would keep every earlier tensor alive. */
 PyObject *wrap_borrowed(tdict_tensor *tensor, PyObject *owner);
 
-/* Another library's memory, in use by libtdict. */
-typedef struct loan {
-    struct loan *next;
-    void (*give_back)(struct loan *self); /* with the GIL; it also frees the loan */
-} loan;
+/* A reference to another library's memory, held while libtdict uses that memory. */
+typedef struct import_ref {
+    struct import_ref *next;
+    void (*release)(struct import_ref *self); /* with the GIL; it also frees this struct */
+} import_ref;
 
-/* A loan may end on any thread and in the middle of any call, where no Python code can be allowed
- * to run. So the first only notes it, and the second is called once the library is done. */
-void end_loan(void *ended);
-void return_loans(void);
+/* libtdict may finish with imported memory on any thread and in the middle of any call, where no
+ * Python code may run. So defer_release() only queues the reference. run_deferred_releases()
+ * releases the queued ones, once the library's call has returned. */
+void defer_release(void *ref);
+void run_deferred_releases(void);
 
 /* dlpack.c */
 PyObject *tensor_to_dlpack(PyObject *self, PyObject *args, PyObject *keywords);

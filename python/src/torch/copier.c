@@ -34,7 +34,7 @@ bool describe(PyObject *tensor, strided *out)
         return false;
     if (out->at.data)
         return out->at.data = (char *)out->at.data + out->at.byte_offset, true;
-    /* Zeros that PyTorch never stored, or a storage that was resized to nothing. */
+    /* No data: an efficient zero tensor, or a storage that was resized to nothing. */
     return !bytes_in(out);
 }
 
@@ -99,7 +99,8 @@ void drop_copier(copier *self)
     tdict_copies_destroy(&self->list);
 }
 
-/* PyTorch's calls let other threads run, and a multiprocessing queue's moves what it sends. */
+/* PyTorch's calls let other threads run, and a multiprocessing queue's thread moves the tensors
+ * that it sends into shm. */
 static bool has_any_moved(const copier *self)
 {
     strided now;
@@ -145,8 +146,10 @@ static bool has_no(PyObject *tensor, PyObject *flag)
     return is_false(PyObject_CallMethodObjArgs(tensor, flag, NULL));
 }
 
-/* conj() only sets a flag, and so does taking the imaginary part of that. Asking is slow, and the
- * second flag is on a view, or else on a detached one that starts in the middle of a number. */
+/* Whether the bytes are the values. conj() only sets is_conj, and the imaginary part of such a
+ * tensor has is_neg. Asking for those flags is slow, so is_neg is skipped where it cannot be set: a
+ * real tensor has it only if it is a view, or is detached and starts in the middle of a complex
+ * number. */
 static bool is_stored_as_read(PyObject *tensor, const strided *where)
 {
     if (where->at.type_code == DL_COMPLEX)
@@ -229,7 +232,7 @@ bool selects(const strided *whole, const selection *rows, const strided *part)
     return true;
 }
 
-/* Only its size matters to a copy. */
+/* A plain copy needs only a dtype of the right size. */
 static tdict_dtype dtype_of_size(int64_t bytes)
 {
     static const tdict_dtype dtypes[] = {TDICT_UINT8, TDICT_UINT16, TDICT_UINT32, TDICT_UINT64,

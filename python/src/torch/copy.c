@@ -61,7 +61,7 @@ typedef struct conversion {
 
 static PyObject *convert_leaf(PyObject *tensor, const node *Py_UNUSED(level), void *context)
 {
-    /* PyTorch's vector loops make up for its slower start from here on. */
+    /* From this size on, PyTorch's vector loops make up for its higher overhead. */
     enum { LARGE_BYTES = 32 << 10 };
     const conversion *self = context;
     OWNED PyObject *dtype = dtype_of(tensor);
@@ -177,7 +177,7 @@ static bool join_into_leaf(const join *self, PyObject *tensors, PyObject *out)
            queue_parts(self, &whole) && !PyList_Append(self->written, out);
 }
 
-/* Each part's entries, if all have as many. */
+/* A list of each part's entries; NULL unless all have the same number. */
 static PyObject *entries_of_each(PyObject *parts, int depth)
 {
     PyObject *all = PyList_New(PyList_Size(parts));

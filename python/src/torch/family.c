@@ -1,8 +1,9 @@
 /* Which dicts are views of which, so that a move can take its views along.
  *
- * A dict and all that came from it lie in one list, like nested brackets. A view opens and closes
- * just before its source closes. So a dict's views at any remove are what lies between its two
- * links, whichever of those in between have been dropped. */
+ * A *family* is a dict and all the views that came from it. It is one linked list, in which each
+ * dict has an opening and a closing node, like nested brackets. A view's two nodes go just before
+ * its source's closing node. So a dict's direct and indirect views are those between its two nodes,
+ * even after the dicts that linked them have been dropped. */
 #include "torch.h"
 
 #include <search.h>
@@ -42,7 +43,7 @@ static PyObject *new_member(PyObject *td, member *source)
     return self->open.td ? Py_NewRef(made) : NULL;
 }
 
-static PyObject *enrol(PyObject *td, member *source)
+static PyObject *attach_member(PyObject *td, member *source)
 {
     OWNED PyObject *made = new_member(td, source);
     return made && !PyObject_SetAttr(td, torch.family, made) ? Py_NewRef(made) : NULL;
@@ -51,7 +52,7 @@ static PyObject *enrol(PyObject *td, member *source)
 static PyObject *member_for(PyObject *td)
 {
     OWNED PyObject *known = PyObject_GetAttr(td, torch.family);
-    return known && Py_TYPE(known) != member_type ? enrol(td, NULL) : Py_XNewRef(known);
+    return known && Py_TYPE(known) != member_type ? attach_member(td, NULL) : Py_XNewRef(known);
 }
 
 static bool is_ours(PyObject *td)
@@ -65,8 +66,8 @@ PyObject *as_view_of(PyObject *td, PyObject *view)
         return view;
     OWNED PyObject *made = view;
     OWNED PyObject *source = member_for(td);
-    OWNED PyObject *enrolled = source ? enrol(view, (member *)source) : NULL;
-    return enrolled ? Py_NewRef(made) : NULL;
+    OWNED PyObject *attached = source ? attach_member(view, (member *)source) : NULL;
+    return attached ? Py_NewRef(made) : NULL;
 }
 
 static bool note_levels(PyObject *td, PyObject *view, int depth)
@@ -119,7 +120,7 @@ static PyObject *views(PyObject *object, PyObject *Py_UNUSED(none))
     return found;
 }
 
-/* With its own views. */
+/* Take this dict, together with its views, out of its family. */
 static PyObject *leave(PyObject *object, PyObject *Py_UNUSED(none))
 {
     member *self = (member *)object;

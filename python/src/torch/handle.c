@@ -2,15 +2,15 @@
 #include "tensor/tensor.h"
 #include "torch.h"
 
-typedef struct storage_loan {
-    loan loan;
+typedef struct storage_import {
+    import_ref import_ref;
     PyObject *storage;
-} storage_loan;
+} storage_import;
 
-static void drop_storage(loan *ended)
+static void drop_storage(import_ref *ref)
 {
-    Py_DECREF(((storage_loan *)ended)->storage);
-    free(ended);
+    Py_DECREF(((storage_import *)ref)->storage);
+    free(ref);
 }
 
 static PyObject *wrap(PyObject *tensor)
@@ -25,13 +25,13 @@ static PyObject *wrap(PyObject *tensor)
         array.strides[d] = it.at.strides[d];
     OWNED PyObject *storage = PyObject_CallMethodObjArgs(tensor, tensor_name.untyped_storage, NULL);
     bool is_ordinary = storage && (PyObject *)Py_TYPE(storage) == torch.storage;
-    storage_loan *held = is_ordinary ? malloc(sizeof *held) : NULL;
+    storage_import *held = is_ordinary ? malloc(sizeof *held) : NULL;
     tdict_tensor *wrapped;
     if (!held)
         return NULL;
-    *held = (storage_loan){{.give_back = drop_storage}, Py_NewRef(storage)};
-    if (tdict_tensor_wrap(&array, end_loan, held, &wrapped))
-        return drop_storage(&held->loan), NULL;
+    *held = (storage_import){{.release = drop_storage}, Py_NewRef(storage)};
+    if (tdict_tensor_wrap(&array, defer_release, held, &wrapped))
+        return drop_storage(&held->import_ref), NULL;
     return wrap_tensor(wrapped);
 }
 

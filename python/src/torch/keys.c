@@ -31,7 +31,8 @@ static PyObject *entry_at(PyObject *td, PyObject *key)
 {
     OWNED PyObject *holder = holder_of(td, &key);
     OWNED PyObject *value = holder ? entry_of(holder, key) : NULL;
-    /* Locked rows tell a nested dict who locks it when they make all their entries. */
+    /* Decline a nested dict of locked rows: it learns who locks it only when the rows make all
+     * their entries. */
     if (value && is_dense(value) && is_false(PyObject_GetAttr(holder, torch.is_locked)))
         return Py_NewRef(value);
     return value && is_plain(value) ? Py_NewRef(value) : NULL;
@@ -134,7 +135,8 @@ static PyObject *level_like(PyObject *td, bool is_filled)
 
 typedef enum choice { SELECT, SELECT_IF_THERE, EXCLUDE } choice;
 
-/* Take `path[at:]` from `td` into `result`, or out of it. Levels on the way become its own. */
+/* Take `path[at:]` from `td` into `result`, or out of it. `result` gets its own copy of each level
+ * on the path. */
 static bool choose(PyObject *td, PyObject *result, PyObject *path, Py_ssize_t at, choice how)
 {
     bool is_text = PyUnicode_CheckExact(path);

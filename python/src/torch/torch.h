@@ -1,9 +1,9 @@
 /* Fast paths for pytdict.torch, whose dicts are Python objects that hold PyTorch's own tensors.
  *
- * No address outlives the call that read it. A path that meets anything it does not know declines:
- * it gives None having changed nothing, and the caller runs tensordict's method, whose results and
- * errors are the reference. Inside, NULL or false is that refusal, unless an exception is set.
- */
+ * No address outlives the call that read it. A fast path that meets anything it does not handle
+ * *declines*: it returns None, having changed nothing, and the caller runs tensordict's method,
+ * whose results and errors are the reference. Internal functions decline by returning NULL or false
+ * with no exception set. */
 #ifndef PYTDICT_TORCH_TORCH_H
 #define PYTDICT_TORCH_TORCH_H
 
@@ -41,7 +41,8 @@ extern struct tensor_names {
             return PyErr_Format(PyExc_TypeError, "expected %d arguments", expected);               \
     } while (0)
 
-/* `result`, which it takes over, or None. An error is left to the inherited method to raise. */
+/* `result`, which it takes over, or None. An exception is cleared, since the inherited method will
+ * raise it again. */
 PyObject *or_decline(PyObject *result);
 
 /* Whether `value`, which it takes over, is False. */
@@ -67,7 +68,7 @@ static inline void drop_node(node *self)
 
 #define NODE(name) CLEANUP(drop_node) node name = {0}
 
-/* A user's subclass may mean anything, so it is not one. */
+/* Whether it is exactly our TensorDict or tensordict's. A user's subclass may override anything. */
 static inline bool is_dense(PyObject *object)
 {
     PyObject *type = (PyObject *)Py_TYPE(object);

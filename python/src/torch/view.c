@@ -7,7 +7,8 @@ static PyObject *view_leaf(PyObject *leaf, const node *Py_UNUSED(level), void *i
     return PyObject_GetItem(leaf, index);
 }
 
-/* The flag that rows take over, or None; NULL on an error. */
+/* The attribute that rows of `td` inherit, `is_memmap` or `is_shared`; None for neither, and NULL
+ * on an error. */
 static PyObject *flag_of(PyObject *td)
 {
     PyObject *const flags[] = {torch.is_memmap, torch.is_shared};
@@ -18,8 +19,9 @@ static PyObject *flag_of(PyObject *td)
 }
 
 /* Rows of a shared or mapped dict are locked, and make each view when it is first read. Until all
- * are made, they have in place of entries (entries of the parent, index, layouts). The last has the
- * keys that are still to do, each with a hash of where its leaf lay. */
+ * are made, the rows have no entries, but a tuple of (the parent's entries, index, layouts).
+ * `layouts` maps each key whose view is still to be made to a hash of its leaf's address, shape and
+ * strides. */
 
 static PyObject *hash_of(const strided *it)
 {
@@ -56,7 +58,7 @@ static PyObject *pending_rows(PyObject *td, PyObject *flag, PyObject *index, con
         PyObject_SetAttr(rows, torch.is_locked, Py_True) ||
         (flag != Py_None && PyObject_SetAttr(rows, flag, Py_True)))
         return NULL;
-    /* A shared dict moves no further. */
+    /* A shared dict never moves again, so its views need no tracking. */
     return flag == torch.is_shared ? Py_NewRef(rows) : as_view_of(td, Py_NewRef(rows));
 }
 
@@ -133,7 +135,8 @@ static bool selects_all(PyObject *index)
     return is_whole_slice(index);
 }
 
-/* tensordict gives such rows no flag, and no lock. */
+/* Whether a slice starts after 0. tensordict neither locks such rows nor marks them as shared or
+ * mapped. */
 static bool has_slice_from_within(PyObject *index)
 {
     for (Py_ssize_t i = 0; PyTuple_CheckExact(index) && i < PyTuple_Size(index); i++)

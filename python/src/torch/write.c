@@ -19,7 +19,7 @@ static bool is_on_same_device(const strided *a, const strided *b)
 }
 
 /* False unless the pair is sure to succeed. */
-static bool plan_leaf(writer *self, PyObject *target, PyObject *source)
+static bool queue_leaf(writer *self, PyObject *target, PyObject *source)
 {
     const selection *rows = self->rows;
     strided to, from;
@@ -34,8 +34,9 @@ static bool plan_leaf(writer *self, PyObject *target, PyObject *source)
            !PyList_Append(self->sources, source);
 }
 
-/* Gives the part of `source` that was not planned, in a dict like it; or None. */
-static PyObject *plan(writer *self, PyObject *td, PyObject *source, int depth)
+/* Queue the writes that are sure to succeed. Returns the rest of `source`, in a dict like it; or
+ * None if there is no rest. */
+static PyObject *queue_dict(writer *self, PyObject *td, PyObject *source, int depth)
 {
     bool is_bare = PyDict_CheckExact(source);
     OWNED PyObject *targets = entries_of(td, depth);
@@ -53,11 +54,11 @@ static PyObject *plan(writer *self, PyObject *td, PyObject *source, int depth)
             continue;
         if (target && is_dense(target) && (is_dense(value) || PyDict_CheckExact(value))) {
             Py_DECREF(left);
-            if (!(left = plan(self, target, value, depth + 1)))
+            if (!(left = queue_dict(self, target, value, depth + 1)))
                 return NULL;
             if (left == Py_None)
                 continue;
-        } else if (target && plan_leaf(self, target, value)) {
+        } else if (target && queue_leaf(self, target, value)) {
             self->found_any = true;
             continue;
         }
@@ -73,7 +74,8 @@ static PyObject *plan(writer *self, PyObject *td, PyObject *source, int depth)
                : NULL;
 }
 
-/* tensordict would broadcast any other, or refuse it. */
+/* Whether `source` has the batch size of the rows. tensordict would broadcast any other, or refuse
+ * it. */
 static bool has_batch_size(PyObject *source, const selection *rows, PyObject *batch_size)
 {
     if (PyDict_CheckExact(source))
@@ -93,35 +95,38 @@ static bool has_batch_size(PyObject *source, const selection *rows, PyObject *ba
     return true;
 }
 
-/* Lists of dicts are the members of lazy stacks, which may leave no rest. */
-static PyObject *plan_each(writer *self, PyObject *tds, PyObject *sources)
+/* Lists of dicts are the members of lazy stacks, and every entry of each must be queued. */
+static PyObject *queue_members(writer *self, PyObject *tds, PyObject *sources)
 {
     if (PyList_Size(tds) != PyList_Size(sources))
         return NULL;
     for (Py_ssize_t i = 0; i < PyList_Size(tds); i++) {
-        OWNED PyObject *rest = plan(self, PyList_GetItem(tds, i), PyList_GetItem(sources, i), 0);
+        OWNED PyObject *rest =
+            queue_dict(self, PyList_GetItem(tds, i), PyList_GetItem(sources, i), 0);
         if (rest != Py_None)
             return NULL;
     }
     Py_RETURN_NONE;
 }
 
-static PyObject *plan_all(writer *self, PyObject *td, PyObject *source, PyObject *index,
-                          selection *rows)
+static PyObject *queue_all(writer *self, PyObject *td, PyObject *source, PyObject *index,
+                           selection *rows)
 {
     if (PyList_CheckExact(td))
-        return read_selection(NULL, NULL, rows) ? plan_each(self, td, source) : NULL;
+        return read_selection(NULL, NULL, rows) ? queue_members(self, td, source) : NULL;
     OWNED PyObject *batch_size = is_dense(td) ? PyObject_GetAttr(td, torch.batch_size) : NULL;
     if (!batch_size || !PyTuple_Check(batch_size) || !read_selection(index, batch_size, rows) ||
         !has_batch_size(source, rows, batch_size))
         return NULL;
-    return plan(self, td, source, 0);
+    return queue_dict(self, td, source, 0);
 }
 
 /* torch_write(td, source, index, flags), where the index () is everything.
- * True if it is done. A dict has those entries of the source that it is not sure of: it has written
- * nothing then, and with SKIP_REST it leaves them to the caller. False if it takes two steps, of
- * which the first could overwrite a source of the second, unless that is SOURCE_APART. */
+ *
+ * Returns True once it has written. If some entries of the source are not sure to succeed, it
+ * writes nothing and returns a dict of those; with SKIP_REST it writes the others, and leaves those
+ * to the caller. It returns False if both PyTorch and the copy engine would have to write, since
+ * the first could overwrite a source of the second. SOURCE_APART promises that it cannot. */
 static FAST_CALL(write_dict)
 {
     EXPECT_ARGUMENTS(4);
@@ -135,7 +140,7 @@ static FAST_CALL(write_dict)
         !begin_copies(&copies))
         return or_decline(NULL);
     writer self = {&copies, &rows, PyLong_AsLong(args[3]), false, written, targets, sources};
-    OWNED PyObject *rest = plan_all(&self, args[0], args[1], index, &rows);
+    OWNED PyObject *rest = queue_all(&self, args[0], args[1], index, &rows);
     if (!rest || (!self.found_any && !(self.flags & SKIP_REST)))
         return or_decline(NULL);
     if (rest != Py_None && !(self.flags & SKIP_REST))

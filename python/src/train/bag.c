@@ -1,4 +1,4 @@
-/* bag.h. Threads take turns: by the cache's guard, or without a cache by the bag's mutex. */
+/* bag.h. Calls are serialised by the cache's guard, or without a cache by the bag's mutex. */
 #include "cache.h"
 #include "dict/dict.h"
 
@@ -8,7 +8,7 @@ typedef struct py_lookup {
     PyObject_HEAD
     struct py_bag *bag;
     tdict_lookup *lookup;           /* NULL once it has ended, */
-    const char *ending;             /* and then why there can be no backward pass */
+    const char *end_reason;         /* and then why there can be no backward pass */
     struct py_lookup *next, **link; /* among the bag's that have not ended */
 } py_lookup;
 
@@ -18,9 +18,9 @@ typedef struct py_bag {
     PyObject *cache;       /* or NULL */
     pthread_mutex_t mutex; /* never held by a thread that needs the GIL */
     py_lookup *pending;
-    unsigned generation; /* when it was last used */
-    PyObject *arguments; /* from which a forked child may have to open it again */
-    uint64_t followed;   /* see follow_dict() */
+    unsigned generation;    /* when it was last used */
+    PyObject *arguments;    /* from which a forked child may have to open it again */
+    uint64_t table_version; /* see follow_dict() */
 } py_bag;
 
 static PyTypeObject *bag_type, *lookup_type;
@@ -34,7 +34,7 @@ static const char ABANDONED[] = "the table was moved or loaded between forward a
 static const char FORKED[] = "another thread was using the bag when this process was forked";
 
 /* The status of `call`, which runs without the GIL, after cache_enter() and notice_fork(). */
-#define IN_TURN(self, call)                                                                        \
+#define LOCKED(self, call)                                                                         \
     WITHOUT_GIL(__extension__({                                                                    \
         pthread_mutex_lock(&(self)->mutex);                                                        \
         tdict_status called_ = (call);                                                             \
@@ -59,13 +59,13 @@ static void begin_lookup(py_lookup *self, tdict_lookup *lookup)
 }
 
 /* The caller takes the handle over. NULL if it had ended already. */
-static tdict_lookup *end_lookup(py_lookup *self, const char *ending)
+static tdict_lookup *end_lookup(py_lookup *self, const char *end_reason)
 {
     tdict_lookup *lookup = self->lookup;
     if (!lookup)
         return NULL;
     self->lookup = NULL;
-    self->ending = ending;
+    self->end_reason = end_reason;
     *self->link = self->next;
     if (self->next)
         self->next->link = self->link;
@@ -77,8 +77,8 @@ static void begin_generation(void)
     generation++;
 }
 
-/* A thread that the fork left behind may have been half way through a call. The library's bag and
- * its lookups are then given up, unreleased. A cache has a guard of its own. */
+/* In a forked child, a thread of the parent may have been half way through a call. The library's
+ * bag and its lookups are then given up, unreleased. A cache has a guard of its own. */
 static void notice_fork(py_bag *self)
 {
     if (self->generation == generation || self->cache)
@@ -99,19 +99,19 @@ static void release_lookup(void *lookup)
     tdict_lookup_release(lookup);
 }
 
-static void release_in_turn(py_bag *bag, tdict_lookup *lookup)
+static void release_lookup_locked(py_bag *bag, tdict_lookup *lookup)
 {
     if (lookup && bag->cache)
         cache_release_inside(bag->cache, release_lookup, lookup);
     else if (lookup)
-        (void)IN_TURN(bag, (tdict_lookup_release(lookup), TDICT_OK));
+        (void)LOCKED(bag, (tdict_lookup_release(lookup), TDICT_OK));
 }
 
 static PyObject *release(PyObject *object, PyObject *Py_UNUSED(args))
 {
     py_lookup *self = (py_lookup *)object;
     notice_fork(self->bag);
-    release_in_turn(self->bag, end_lookup(self, RELEASED));
+    release_lookup_locked(self->bag, end_lookup(self, RELEASED));
     Py_RETURN_NONE;
 }
 
@@ -119,7 +119,7 @@ static void dealloc_lookup(PyObject *object)
 {
     py_lookup *self = (py_lookup *)object;
     notice_fork(self->bag);
-    release_in_turn(self->bag, end_lookup(self, RELEASED));
+    release_lookup_locked(self->bag, end_lookup(self, RELEASED));
     Py_DECREF((PyObject *)self->bag);
     free_object(object);
 }
@@ -151,12 +151,12 @@ static PyObject *backward(PyObject *object, PyObject *args)
     tdict_lookup *lookup = end_lookup(self, APPLIED);
     tdict_status status = TDICT_OK;
     if (lookup)
-        status = IN_TURN(
-            self->bag, finish(lookup, gradient, lr == Py_None ? NULL : &update, weights_gradient));
+        status = LOCKED(self->bag,
+                        finish(lookup, gradient, lr == Py_None ? NULL : &update, weights_gradient));
     if (status)
         begin_lookup(self, lookup);
     PyObject *result =
-        lookup ? none_unless(status) : PyErr_Format(PyExc_RuntimeError, "%s", self->ending);
+        lookup ? none_unless(status) : PyErr_Format(PyExc_RuntimeError, "%s", self->end_reason);
     cache_leave(self->bag->cache);
     return result;
 }
@@ -172,7 +172,7 @@ static bool open_on(py_bag *self, PyObject *source, const tdict_bag_opts *opts)
         return false;
     tdict_cache *cache = table ? NULL : cache_of(source);
     OWNED_DICT tdict *copy = NULL;
-    tdict_status status = table   ? follow_dict(table, true, &self->followed, &copy)
+    tdict_status status = table   ? follow_dict(table, true, &self->table_version, &copy)
                           : cache ? tdict_bag_new_cached(cache, opts, &self->bag)
                                   : TDICT_E_STATE;
     if (copy)
@@ -212,7 +212,7 @@ static PyObject *forward(PyObject *object, PyObject *args)
         (!self->bag && !open_bag(self)) || !cache_enter_to_use(self->cache))
         return NULL;
     tdict_lookup *lookup = NULL;
-    tdict_status status = IN_TURN(
+    tdict_status status = LOCKED(
         self, tdict_bag_forward(self->bag, ids, offsets, weights, out, keep ? &lookup : NULL));
     OWNED PyObject *none = none_unless(status);
     cache_leave(self->cache);
@@ -220,7 +220,7 @@ static PyObject *forward(PyObject *object, PyObject *args)
         return Py_XNewRef(none);
     py_lookup *made = PyObject_New(py_lookup, lookup_type);
     if (!made)
-        return release_in_turn(self, lookup), NULL;
+        return release_lookup_locked(self, lookup), NULL;
     made->bag = (py_bag *)Py_NewRef(object);
     begin_lookup(made, lookup);
     return (PyObject *)made;
@@ -236,9 +236,9 @@ static PyObject *follow(PyObject *object, PyObject *args)
     if (!PyArg_ParseTuple(args, "O&p", to_dict, &table, &is_new) || (!self->bag && !open_bag(self)))
         return NULL;
     OWNED_DICT tdict *copy = NULL;
-    tdict_status status = follow_dict(table, is_new, &self->followed, &copy);
+    tdict_status status = follow_dict(table, is_new, &self->table_version, &copy);
     if (copy)
-        status = IN_TURN(self, tdict_bag_set_table(self->bag, copy));
+        status = LOCKED(self, tdict_bag_set_table(self->bag, copy));
     return none_unless(status);
 }
 
@@ -248,7 +248,7 @@ static PyObject *abandon(PyObject *object, PyObject *Py_UNUSED(args))
     py_bag *self = (py_bag *)object;
     notice_fork(self);
     while (self->pending)
-        release_in_turn(self, end_lookup(self->pending, ABANDONED));
+        release_lookup_locked(self, end_lookup(self->pending, ABANDONED));
     Py_RETURN_NONE;
 }
 

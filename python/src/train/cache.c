@@ -32,18 +32,18 @@ bool cache_enter_to_use(PyObject *cache)
     return !cache || enter_open(cache);
 }
 
-tdict_status follow_dict(const tdict *table, bool is_new, uint64_t *followed, tdict **copy)
+tdict_status follow_dict(const tdict *table, bool is_new, uint64_t *table_version, tdict **copy)
 {
     uint64_t change = tdict_structure_version(table);
     *copy = NULL;
     tdict_status status =
-        is_new || change != *followed ? tdict_shallow_copy(table, copy) : TDICT_OK;
+        is_new || change != *table_version ? tdict_shallow_copy(table, copy) : TDICT_OK;
     if (!status)
-        *followed = change;
+        *table_version = change;
     return status;
 }
 
-/* The exception comes first, since a release that was put off may leave another message. */
+/* Raise before leaving, since a deferred release may overwrite the error message. */
 static PyObject *leave_with(PyObject *self, tdict_status status)
 {
     PyObject *result = none_unless(status);
@@ -98,11 +98,11 @@ static PyObject *new_cache(PyTypeObject *type, PyObject *args, PyObject *Py_UNUS
     if (!self)
         return NULL;
     OWNED_DICT tdict *copy = NULL;
-    tdict_status status = follow_dict(table, true, &self->followed, &copy);
+    tdict_status status = follow_dict(table, true, &self->table_version, &copy);
     if (status || (status = WITHOUT_GIL(tdict_cache_new(copy, &opts, &self->cache))))
         return raise_status(status);
-    tdict_cache_skip_at_exit(
-        self->cache); /* RowCache writes back while the interpreter is still whole */
+    /* RowCache writes back earlier, while the interpreter is still running. */
+    tdict_cache_skip_at_exit(self->cache);
     self->owner = getpid();
     self->may_wait = opts.device.type == TDICT_CUDA;
     note_costs(self, copy);
@@ -117,12 +117,12 @@ static PyObject *follow(PyObject *object, PyObject *args)
     int is_new;
     if (!PyArg_ParseTuple(args, "O&p", to_dict, &table, &is_new))
         return NULL;
-    if (!is_new && tdict_structure_version(table) == self->followed)
+    if (!is_new && tdict_structure_version(table) == self->table_version)
         Py_RETURN_NONE;
     if (!enter_open(object))
         return NULL;
     OWNED_DICT tdict *copy = NULL;
-    tdict_status status = follow_dict(table, is_new, &self->followed, &copy);
+    tdict_status status = follow_dict(table, is_new, &self->table_version, &copy);
     if (copy) {
         status = tdict_cache_set_table(self->cache, copy);
         note_costs(self, copy);
@@ -142,12 +142,12 @@ static void drop_handle(py_cache *self)
     PyEval_RestoreThread(released);
 }
 
-/* Bags keep this object, so nobody is inside. */
+/* Bags hold a reference to this object, so no call can be under way. */
 static void dealloc(PyObject *object)
 {
     drop_handle((py_cache *)object);
     free_object(object);
-    return_loans();
+    run_deferred_releases();
 }
 
 /* It stays open if writing back fails. A forked child has nothing to write back. */
@@ -184,9 +184,7 @@ static PyObject *prepare(PyObject *self, PyObject *args)
     BUFFER_ARGUMENT(slots);
     if (!PyArg_ParseTuple(args, "O&pO&", to_array, &ids, &read_only, to_output, &slots))
         return NULL;
-    int64_t count = 1;
-    for (int d = 0; d < ids->rank; d++)
-        count *= ids->shape[d];
+    int64_t count = numel_of(ids->rank, ids->shape);
     if (slots.buf && slots.len / (Py_ssize_t)sizeof(int64_t) < count)
         return PyErr_Format(PyExc_ValueError, "an array is too short for %ld slots", count);
     tdict_cache *cache = enter_open(self);

@@ -8,12 +8,12 @@ typedef struct py_cache {
     PyObject_HEAD
     tdict_cache *cache; /* NULL once it is closed */
     pid_t owner;
-    unsigned long user;       /* the thread that is inside, or 0 */
-    int waiting;              /* threads */
-    struct put_off *releases; /* for that one to do as it leaves */
-    bool may_wait;            /* for a disk or a GPU, however few the rows */
+    unsigned long user;                /* the thread that is inside, or 0 */
+    int waiting;                       /* threads */
+    struct deferred_release *releases; /* for that thread to run as it leaves */
+    bool may_wait;                     /* for a disk or a GPU, however few the rows */
     int64_t row_bytes;
-    uint64_t followed; /* see follow_dict() */
+    uint64_t table_version; /* see follow_dict() */
 } py_cache;
 
 extern PyTypeObject *cache_type;
@@ -31,9 +31,10 @@ void cache_leave(PyObject *cache);
 /* cache_enter() for a call that uses rows: the cache must be open. */
 bool cache_enter_to_use(PyObject *cache);
 
-/* The library has a shallow copy of a table, since its calls release the GIL. This gives a new one
- * if `table` has changed since `*followed`, or is not the one from then; and otherwise NULL. */
-tdict_status follow_dict(const tdict *table, bool is_new, uint64_t *followed, tdict **copy);
+/* The library has a shallow copy of a table, since its calls release the GIL. This makes a new copy
+ * if `is_new`, or if the structure of `table` has changed since `*table_version`. Otherwise `*copy`
+ * is NULL. */
+tdict_status follow_dict(const tdict *table, bool is_new, uint64_t *table_version, tdict **copy);
 
 /* For a destructor, which can neither fail nor wait: call `release(handle)` now, or else as soon as
  * the thread that is inside leaves. It runs without the GIL if the cache may write back. */

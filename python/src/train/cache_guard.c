@@ -1,14 +1,14 @@
-/* Threads take turns inside a cache, since its calls release the GIL. */
+/* Lets one thread at a time into a cache, since its calls release the GIL. */
 #include "cache.h"
 #include "gil.h"
 
 #include <unistd.h>
 
-typedef struct put_off {
-    struct put_off *next;
+typedef struct deferred_release {
+    struct deferred_release *next;
     void (*release)(void *handle);
     void *handle;
-} put_off;
+} deferred_release;
 
 static const char *why_not_wait(const py_cache *self)
 {
@@ -26,10 +26,10 @@ bool cache_enter(PyObject *cache)
         return true;
     /* A thread that comes straight back would otherwise never let the others in. */
     while (!self->user && self->waiting && !why_not_wait(self))
-        nap();
+        yield_gil();
     self->waiting++;
     while (self->user && !why_not_wait(self))
-        nap();
+        yield_gil();
     self->waiting--;
     if (self->user)
         return PyErr_SetString(PyExc_RuntimeError, why_not_wait(self)), false;
@@ -51,7 +51,7 @@ void cache_leave(PyObject *cache)
     py_cache *self = (py_cache *)cache;
     if (!self)
         return;
-    for (put_off *first; (first = self->releases); free(first)) {
+    for (deferred_release *first; (first = self->releases); free(first)) {
         self->releases = first->next;
         release_now(self, first->release, first->handle);
     }
@@ -68,9 +68,9 @@ void cache_release_inside(PyObject *cache, void (*release)(void *handle), void *
         cache_leave(cache);
         return;
     }
-    put_off *later = malloc(sizeof *later); /* without it, a leak is better than a race */
+    deferred_release *later = malloc(sizeof *later); /* without it, a leak is better than a race */
     if (later) {
-        *later = (put_off){self->releases, release, handle};
+        *later = (deferred_release){self->releases, release, handle};
         self->releases = later;
     }
 }

@@ -1,18 +1,19 @@
-/* optimizer.h */
+/* The binding of tdict/optimizer.h. */
 #include "dict/dict.h"
 #include "handles.h"
 
 /* The library looks into its dicts at every step, while other threads may be changing their keys.
- * So it is given stand-ins, which are brought up to date before the GIL is released. */
-typedef struct followed {
-    tdict *given, *stand_in;
-} followed;
+ * So it is given private mirrors of them, which are brought up to date before the GIL is
+ * released. */
+typedef struct mirrored {
+    tdict *given, *mirror;
+} mirrored;
 
 typedef struct py_optimizer {
     PyObject_HEAD
     tdict_optimizer *optimizer;
-    followed parameters, rounded;
-    turn turn;
+    mirrored parameters, rounded;
+    guard guard;
     /* As of the last call, for threads that look while another is under way. */
     int64_t iteration;
     double lr, scale, loss_factor;
@@ -31,28 +32,27 @@ static tdict_status clear(tdict *td)
     return status;
 }
 
-static tdict_status follow(followed *self)
+static tdict_status sync_mirror(mirrored *self)
 {
     if (!self->given)
         return TDICT_OK;
     tdict *copy = NULL;
-    tdict_status status = self->stand_in
-                              ? clear(self->stand_in)
-                              : tdict_new(tdict_batch_size(self->given), &self->stand_in);
+    tdict_status status = self->mirror ? clear(self->mirror)
+                                       : tdict_new(tdict_batch_size(self->given), &self->mirror);
     if (!status && !(status = tdict_shallow_copy(self->given, &copy)))
-        status = tdict_update(self->stand_in, copy);
+        status = tdict_update(self->mirror, copy);
     tdict_release(copy);
     return status;
 }
 
-static tdict_status follow_both(py_optimizer *self)
+static tdict_status sync_mirrors(py_optimizer *self)
 {
-    tdict_status status = follow(&self->parameters);
-    return status ? status : follow(&self->rounded);
+    tdict_status status = sync_mirror(&self->parameters);
+    return status ? status : sync_mirror(&self->rounded);
 }
 
 /* Binding the leaves of any other kind might copy them, and the updates would be lost. */
-static bool start_following(followed *self, tdict *td)
+static bool init_mirrored(mirrored *self, tdict *td)
 {
     if (td && tdict_kind_of(td) != TDICT_DENSE) {
         PyErr_SetString(PyExc_TypeError, "an optimizer cannot update a lazy stack or a sub-dict");
@@ -67,9 +67,9 @@ static void drop_optimizer(PyObject *object)
     py_optimizer *self = (py_optimizer *)object;
     tdict_optimizer_release(self->optimizer);
     tdict_release(self->parameters.given);
-    tdict_release(self->parameters.stand_in);
+    tdict_release(self->parameters.mirror);
     tdict_release(self->rounded.given);
-    tdict_release(self->rounded.stand_in);
+    tdict_release(self->rounded.mirror);
     free_object(object);
 }
 
@@ -99,7 +99,7 @@ static PyObject *end(py_optimizer *self, tdict_status status)
     self->scale = tdict_optimizer_scale(self->optimizer);
     self->loss_factor = tdict_optimizer_loss_factor(self->optimizer);
     self->closes_window = tdict_optimizer_closes_window(self->optimizer);
-    self->turn.holder = 0;
+    self->guard.holder = 0;
     return none_unless(status);
 }
 
@@ -125,14 +125,14 @@ static PyObject *new_optimizer(PyTypeObject *type, PyObject *args, PyObject *Py_
     o.frozen_count = (size_t)PyTuple_Size(frozen);
     OWNED PyObject *object = PyType_GenericAlloc(type, 0);
     py_optimizer *self = (py_optimizer *)object;
-    if (!self || !start_following(&self->parameters, parameters) ||
-        !start_following(&self->rounded, rounded))
+    if (!self || !init_mirrored(&self->parameters, parameters) ||
+        !init_mirrored(&self->rounded, rounded))
         return NULL;
-    self->turn.noun = "training optimizer";
-    tdict_status status = follow_both(self);
-    o.rounded = self->rounded.stand_in;
+    self->guard.noun = "training optimizer";
+    tdict_status status = sync_mirrors(self);
+    o.rounded = self->rounded.mirror;
     if (!status)
-        status = WITHOUT_GIL(tdict_optimizer_new(self->parameters.stand_in, &o, &self->optimizer));
+        status = WITHOUT_GIL(tdict_optimizer_new(self->parameters.mirror, &o, &self->optimizer));
     OWNED PyObject *made = end(self, status);
     return made ? Py_NewRef(object) : NULL;
 }
@@ -140,11 +140,11 @@ static PyObject *new_optimizer(PyTypeObject *type, PyObject *args, PyObject *Py_
 /* False, with an exception, unless the optimizer is free and up to date. */
 static bool begin(py_optimizer *self)
 {
-    if (!take_turn(&self->turn, self->optimizer))
+    if (!guard_acquire(&self->guard, self->optimizer))
         return false;
-    tdict_status status = follow_both(self);
+    tdict_status status = sync_mirrors(self);
     if (status) {
-        self->turn.holder = 0;
+        self->guard.holder = 0;
         raise_status(status);
     }
     return !status;
@@ -152,9 +152,9 @@ static bool begin(py_optimizer *self)
 
 static int64_t cost(const py_optimizer *self)
 {
-    tdict *rounded = self->rounded.stand_in;
+    tdict *rounded = self->rounded.mirror;
     return rounded && tdict_usage_of(rounded).device ? ALWAYS_LARGE
-                                                     : 8 * tdict_bytes(self->parameters.stand_in);
+                                                     : 8 * tdict_bytes(self->parameters.mirror);
 }
 
 tdict_optimizer *begin_step(PyObject *object)
@@ -192,7 +192,7 @@ static PyObject *state(PyObject *object, PyObject *Py_UNUSED(args))
     if (!begin(self))
         return NULL;
     tdict_status status = tdict_optimizer_state(self->optimizer, &td);
-    self->turn.holder = 0;
+    self->guard.holder = 0;
     return dict_unless(status, &td);
 }
 
@@ -217,7 +217,7 @@ static PyObject *set_lr(PyObject *object, PyObject *args)
 {
     py_optimizer *self = (py_optimizer *)object;
     double lr;
-    if (!PyArg_ParseTuple(args, "d", &lr) || !take_turn(&self->turn, self->optimizer))
+    if (!PyArg_ParseTuple(args, "d", &lr) || !guard_acquire(&self->guard, self->optimizer))
         return NULL;
     return end(self, tdict_optimizer_set_lr(self->optimizer, lr));
 }

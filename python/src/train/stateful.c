@@ -1,4 +1,5 @@
-/* stateful.h. The GIL gives threads their turns, and while it is released the ledger does. */
+/* stateful.h. The GIL serialises calls on a ledger. While a move has released the GIL, `busy_in`
+ * does. */
 #include "arguments.h"
 #include "gil.h"
 #include "tensor/tensor.h"
@@ -8,7 +9,8 @@
 typedef struct py_ledger {
     PyObject_HEAD
     tdict_ledger *ledger;
-    pid_t busy_in; /* the process, since a forked child lacks the thread that it would wait for */
+    /* A process id, not a flag, so that a forked child does not wait for a thread that it lacks. */
+    pid_t busy_in;
 } py_ledger;
 
 typedef struct py_stateful {
@@ -24,12 +26,13 @@ static bool is_busy(const py_ledger *self)
     return self->busy_in && self->busy_in == getpid();
 }
 
-/* What these give may be used until the GIL is next released. */
+/* These two wait until the ledger is not busy. The result may be used until the GIL is next
+ * released. */
 static tdict_ledger *ledger_of(void *object)
 {
     py_ledger *self = object;
     while (is_busy(self) && Py_IsInitialized())
-        nap();
+        yield_gil();
     return self->ledger;
 }
 
@@ -122,34 +125,34 @@ static PyObject *end_pass(PyObject *self, PyObject *Py_UNUSED(args))
 
 /* `context` is a dict, which gets the storage if that is another library's writable memory. It is
  * cleared on failure. */
-static void add_loan(const tdict_tensor *payload, void *context)
+static void add_if_borrowed(const tdict_tensor *payload, void *context)
 {
-    PyObject **loans = context;
+    PyObject **borrowed = context;
     tdict_storage_info storage = tdict_tensor_storage(payload);
     const tdict_array *array = tdict_tensor_array(payload);
-    if (!*loans || !storage.borrowed || array->flags & TDICT_NO_WRITE ||
+    if (!*borrowed || !storage.borrowed || array->flags & TDICT_NO_WRITE ||
         !numel_of(array->rank, array->shape))
         return;
     OWNED PyObject *id = PyLong_FromVoidPtr((void *)storage.id);
     OWNED PyObject *address = id ? PyLong_FromVoidPtr(storage.data) : NULL;
-    if (!address || PyDict_SetItem(*loans, id, address))
-        Py_CLEAR(*loans);
+    if (!address || PyDict_SetItem(*borrowed, id, address))
+        Py_CLEAR(*borrowed);
 }
 
 /* loans(incoming): {storage: address}, for all payloads or those that place() would move. */
-static PyObject *ledger_loans(PyObject *self, PyObject *incoming)
+static PyObject *ledger_borrowed(PyObject *self, PyObject *incoming)
 {
-    PyObject *loans = PyDict_New();
-    tdict_ledger_visit(ledger_of(self), incoming != Py_False, add_loan, &loans);
-    return loans;
+    PyObject *borrowed = PyDict_New();
+    tdict_ledger_visit(ledger_of(self), incoming != Py_False, add_if_borrowed, &borrowed);
+    return borrowed;
 }
 
 /* The same, for what a move of this tensor would take along. */
-static PyObject *tensor_loans(PyObject *self, PyObject *Py_UNUSED(args))
+static PyObject *tensor_borrowed(PyObject *self, PyObject *Py_UNUSED(args))
 {
-    PyObject *loans = PyDict_New();
-    tdict_stateful_visit_tied(stateful_of(self), add_loan, &loans);
-    return loans;
+    PyObject *borrowed = PyDict_New();
+    tdict_stateful_visit_tied(stateful_of(self), add_if_borrowed, &borrowed);
+    return borrowed;
 }
 
 /* Stateful(ledger[, payload]) */
@@ -261,7 +264,7 @@ static int add_ledger(PyObject *module)
                                     {"place", place, METH_NOARGS, NULL},
                                     {"note_other_use", note_other_use, METH_VARARGS, NULL},
                                     {"end_pass", end_pass, METH_NOARGS, NULL},
-                                    {"loans", ledger_loans, METH_O, NULL},
+                                    {"loans", ledger_borrowed, METH_O, NULL},
                                     {0}};
     static PyType_Slot slots[] = {
         {Py_tp_new, new_ledger}, {Py_tp_dealloc, dealloc_ledger}, {Py_tp_methods, methods}, {0}};
@@ -280,7 +283,7 @@ int add_stateful(PyObject *module)
                                     {"relay", relay, METH_VARARGS, NULL},
                                     {"move", move, METH_O, NULL},
                                     {"move_into", move_into, METH_O, NULL},
-                                    {"loans", tensor_loans, METH_NOARGS, NULL},
+                                    {"loans", tensor_borrowed, METH_NOARGS, NULL},
                                     {0}};
     static PyType_Slot slots[] = {{Py_tp_new, new_stateful},
                                   {Py_tp_dealloc, dealloc_stateful},
