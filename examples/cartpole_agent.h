@@ -8,7 +8,7 @@
 
 enum { CARTS_PER_ACTOR = 32, CAPACITY = 200000, SOLVED_AT = 475 };
 
-/* Each program says how it ends with tdict_last_error(). */
+/* Each program defines this, to print tdict_last_error() and exit. */
 static _Noreturn void give_up(void);
 
 #define MUST(call) ((call) ? give_up() : (void)0)

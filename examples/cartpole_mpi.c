@@ -11,7 +11,7 @@
 
 enum { ACTORS = 2, STEPS_PER_ROUND = 10, UPDATES_PER_ROUND = 3, BATCH_PER_RANK = 128 };
 enum { ROUNDS_PER_TRIAL = 10, TRIAL_EPISODES = 100, MAX_ROUNDS = 2000, SEED = 0 };
-enum { ROOT = 0, PATIENCE = 60 /* seconds */ };
+enum { ROOT = 0, TIMEOUT = 60 /* seconds */ };
 
 #define SCORE TDICT_KEY("score")
 
@@ -19,7 +19,7 @@ static tdict_board *board;
 static tdict_mpi *mpi;
 static tdict_replay *replay; /* on the root */
 
-/* The other ranks would wait for this one for ever, so it takes them along. */
+/* The other ranks would wait for this one for ever, so abort them too. */
 static void give_up(void)
 {
     int started;
@@ -62,7 +62,7 @@ static tdict *draw_share(void)
     tdict *sample = NULL, *shares = NULL, *share;
     if (replay) {
         sample = new_steps(ranks * each);
-        MUST(tdict_replay_sample(replay, sample, NULL, PATIENCE));
+        MUST(tdict_replay_sample(replay, sample, NULL, TIMEOUT));
         MUST(tdict_view(sample, TDICT_SHAPE(ranks, each), &shares));
     }
     MUST(tdict_mpi_scatter(mpi, shares, ROOT, NULL, &share));
@@ -132,8 +132,8 @@ static bool train(tdict *model, tdict_pool *pool, const tdict *rollout)
         MUST(tdict_pool_send(pool, TDICT_ALL_WORKERS, round * ranks + rank));
         if (round > 1)
             learn(model, optimizer);
-        MUST(tdict_pool_wait(pool, PATIENCE));
-        MUST(tdict_mpi_extend(mpi, replay, rollout, ROOT, PATIENCE));
+        MUST(tdict_pool_wait(pool, TIMEOUT));
+        MUST(tdict_mpi_extend(mpi, replay, rollout, ROOT, TIMEOUT));
         MUST(tdict_mpi_publish(mpi, board, model, ROOT));
         if (round % ROUNDS_PER_TRIAL)
             continue;
@@ -158,7 +158,7 @@ int main(int argc, char **argv)
     MUST(tdict_board_new(model, NULL, &board));
     MUST(tdict_pool_new(TDICT_OPTS(tdict_pool_opts, .workers = ACTORS, .seed = SEED,
                                    .dicts = &rollout, .dict_count = 1, .run = act),
-                        PATIENCE, &pool));
+                        TIMEOUT, &pool));
 
     MPI_Init(&argc, &argv);
     MUST(tdict_mpi_new(MPI_COMM_WORLD, &mpi));

@@ -53,17 +53,17 @@ static inline int net_choose(const net weights, const cart state, float *best)
 static inline void net_backward(const net weights, const cart state, int64_t action, float target,
                                 float (*restrict gradient)[HIDDEN])
 {
-    float hidden[HIDDEN], value[ACTIONS], blame[HIDDEN];
+    float hidden[HIDDEN], value[ACTIONS], delta[HIDDEN];
     net_forward(weights, state, hidden, value);
     float error = value[action] - target;
     for (int h = 0; h < HIDDEN; h++)
-        blame[h] = weights[TO_ACTION + action][h] * (hidden[h] > 0 ? error : 0);
+        delta[h] = weights[TO_ACTION + action][h] * (hidden[h] > 0 ? error : 0);
     for (int h = 0; h < HIDDEN; h++)
         gradient[TO_ACTION + action][h] += error * hidden[h];
     for (int i = 0; i <= BIAS; i++) {
         float input = i == BIAS ? 1 : state[i] * input_scale[i];
         for (int h = 0; h < HIDDEN; h++)
-            gradient[i][h] += blame[h] * input;
+            gradient[i][h] += delta[h] * input;
     }
 }
 

@@ -72,8 +72,8 @@ static void draw_visits(tdict *share)
 }
 
 /* The logit is `output . relu(weight (taste * offer) + bias)`. Returns the visit's loss, and adds
- * its part of the mean loss's gradient to `slope`. */
-static float learn_visit(layers model, layers slope, const pair *in, float clicked, pair *back)
+ * its part of the mean loss's gradient to `gradient`. */
+static float learn_visit(layers model, layers gradient, const pair *in, float clicked, pair *back)
 {
     float match[DIM], hidden[HIDDEN], logit = 0;
     for (int d = 0; d < DIM; d++)
@@ -88,13 +88,13 @@ static float learn_visit(layers model, layers slope, const pair *in, float click
     float error = (1 / (1 + expf(-logit)) - clicked) / SHARE;
     *back = (pair){0};
     for (int h = 0; h < HIDDEN; h++) {
-        float blame = hidden[h] > 0 ? error * model.output[h] : 0;
-        slope.output[h] += error * hidden[h];
-        slope.bias[h] += blame;
+        float delta = hidden[h] > 0 ? error * model.output[h] : 0;
+        gradient.output[h] += error * hidden[h];
+        gradient.bias[h] += delta;
         for (int d = 0; d < DIM; d++) {
-            slope.weight[h][d] += blame * match[d];
-            back->taste[d] += blame * model.weight[h][d] * in->offer[d] / WORKERS;
-            back->offer[d] += blame * model.weight[h][d] * in->taste[d] / WORKERS;
+            gradient.weight[h][d] += delta * match[d];
+            back->taste[d] += delta * model.weight[h][d] * in->offer[d] / WORKERS;
+            back->offer[d] += delta * model.weight[h][d] * in->taste[d] / WORKERS;
         }
     }
     return fmaxf(logit, 0) - logit * clicked + log1pf(expf(-fabsf(logit)));
@@ -112,12 +112,12 @@ static tdict_status work(tdict_task *task)
     tdict *share = task->dicts[0], *gradients = task->dicts[1];
     if (task->command == LEARN) {
         MUST(tdict_zero_(gradients));
-        layers model = layers_in(task->context), slope = layers_in(gradients);
+        layers model = layers_in(task->context), gradient = layers_in(gradients);
         const pair *pooled = tdict_data(share, POOLED, TDICT_FLOAT32);
         pair *back = tdict_data(share, POOLED_GRADIENT, TDICT_FLOAT32);
         float *clicked = floats(share, CLICKED), *loss = floats(share, LOSS);
         for (int v = 0; v < SHARE; v++)
-            loss[v] = learn_visit(model, slope, &pooled[v], clicked[v], &back[v]);
+            loss[v] = learn_visit(model, gradient, &pooled[v], clicked[v], &back[v]);
     }
     draw_visits(share);
     return TDICT_OK;
@@ -162,7 +162,7 @@ static tdict *new_batch(void)
     return batch;
 }
 
-/* Returns the mean loss. The workers leave the next batch behind them. */
+/* Returns the mean loss. The workers also draw the next batch. */
 static double step(tdict_bag *bag, tdict_pool *pool, tdict *batch)
 {
     int64_t starts[2 * VISITS];

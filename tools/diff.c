@@ -1,3 +1,4 @@
+/* The diff command: compare two dicts entry by entry. */
 #include "tool.h"
 
 #include <math.h>
@@ -7,7 +8,7 @@ typedef struct comparison {
     bool differs;
 } comparison;
 
-/* Begin a line about `it`. Returns whether the caller is to go on with it. */
+/* Begin a line about `it`. Returns false with --quiet, when the caller prints nothing either. */
 static bool report(comparison *self, const entry *it)
 {
     self->differs = true;

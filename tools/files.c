@@ -111,7 +111,8 @@ static tdict_format choose_format(const request *asked, const char *path)
     return format;
 }
 
-/* A compressed checkpoint is made from a plain one, since only that is safe from writers. */
+/* A compressed checkpoint is made from an uncompressed copy, since only tdict_replay_load() is safe
+ * while others write to the buffer. */
 static tdict_status save_replay(const tdict_replay *replay, const char *path,
                                 const tdict_save_opts *opts)
 {

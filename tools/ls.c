@@ -1,3 +1,4 @@
+/* The ls command: a dict's structure, as a tree or as JSON. */
 #include "tool.h"
 
 static uint32_t checksum_of(const entry *leaf)
@@ -67,10 +68,10 @@ static void describe_non_tensor(const entry *it)
     tdict_string_free(json);
 }
 
-/* Its own part of the path, indented. Returns the columns that that takes. */
+/* Print the last part of the key, indented, unless `out` is NULL. Returns its width in columns. */
 static int print_name(FILE *out, const entry *it)
 {
-    char *name = spell_key(own_key(it));
+    char *name = format_key(own_key(it));
     int columns = 2 * (int)it->key.count;
     if (out)
         fprintf(out, "%*s%s", columns, "", name);
@@ -187,7 +188,7 @@ static bool can_be_stacked(const tdict *stack, tdict_key key, tdict_entry_info *
     return can;
 }
 
-/* Each is made dense by itself, to be summed. */
+/* For a checksum, each leaf is copied into a dense tensor, one at a time. */
 static void print_stacked_leaves(FILE *out, const request *asked, const tdict *stack)
 {
     tdict_key_list *keys;

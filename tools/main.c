@@ -1,3 +1,4 @@
+/* The tdict command's options, and the table of its subcommands. */
 #include "tool.h"
 
 #include <errno.h>

@@ -1,3 +1,4 @@
+/* Errors, and printing text from files safely. */
 #include "tool.h"
 
 #include <ctype.h>
@@ -60,7 +61,7 @@ static size_t decode(const unsigned char *text, size_t available, uint32_t *poin
                                                                                          : length;
 }
 
-/* Those that reorder text count too. */
+/* Line separators and bidirectional controls count too. */
 static bool is_control(uint32_t point)
 {
     return point < ' ' || (point >= 0x7F && point <= 0x9F) ||
@@ -111,7 +112,7 @@ void print_strict_json(FILE *out, const char *json)
     }
 }
 
-char *spell_key(tdict_key key)
+char *format_key(tdict_key key)
 {
     char *text = NULL;
     size_t length;

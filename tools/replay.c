@@ -1,10 +1,10 @@
-/* A replay buffer is shown as its whole rows, and not as the memory that it is stored in. */
+/* A replay buffer is shown as its complete rows, and not as the memory that it is stored in. */
 #include "tool.h"
 
 #include <sys/stat.h>
 
 /* How long to wait for a row that is being written, in seconds. */
-#define PATIENCE 1.0
+#define ROW_TIMEOUT 1.0
 
 #define DATA TDICT_KEY("data")
 
@@ -63,7 +63,7 @@ static tdict *copy_whole_rows(const tdict_replay *replay, const tdict *ring, int
     MUST(tdict_empty_like(ring, tdict_batch_size(ring),
                           tdict_bytes(ring) > MAX_MEMORY ? TDICT_IN_FILE(NULL) : TDICT_IN_HEAP,
                           &copy));
-    MUST(tdict_replay_read(replay, positions, copy, TDICT_SKIP_MISSING, PATIENCE, NULL, &count));
+    MUST(tdict_replay_read(replay, positions, copy, TDICT_SKIP_MISSING, ROW_TIMEOUT, NULL, &count));
     MUST(tdict_index(copy, TDICT_RANGE(0, count), &whole));
     tdict_release(copy);
     free(positions);

@@ -54,14 +54,15 @@ static tdict_status set_batch_dims(tdict **td, int rank)
     return tdict_set_batch_size(copy, (tdict_shape){rank, first.shape});
 }
 
-/* Leaves with no batch dims are cut along their own first. */
+/* Apply --rows and --batch-dims. With no batch dims, --rows slices the leaves' first dim. */
 static tdict_status narrow(const request *asked, bool has_rows_already, tdict **td)
 {
-    bool cuts = asked->has_rows && !has_rows_already;
-    int rank = cuts && asked->batch_dims < 0 && !tdict_batch_size(*td).rank ? 1 : asked->batch_dims;
+    bool slices = asked->has_rows && !has_rows_already;
+    int rank =
+        slices && asked->batch_dims < 0 && !tdict_batch_size(*td).rank ? 1 : asked->batch_dims;
     tdict_status status = rank >= 0 ? set_batch_dims(td, rank) : TDICT_OK;
     tdict *rows;
-    if (!status && cuts &&
+    if (!status && slices &&
         !(status = tdict_index(*td, TDICT_RANGE(asked->first_row, asked->end_row), &rows)))
         replace(td, rows);
     if (!status && asked->one_row && !tdict_batch_size(*td).dims[0])
@@ -69,7 +70,7 @@ static tdict_status narrow(const request *asked, bool has_rows_already, tdict **
     return status;
 }
 
-/* The library is given the keys and rows where it can be, so that it expands nothing else. */
+/* The library is given the keys and rows where it can be, so that it decompresses nothing else. */
 static tdict_status open_dict(const request *asked, unsigned flags, size_t key_count, source *self)
 {
     tdict_status status;
@@ -146,7 +147,7 @@ static void add_entry(source *self, tdict_key key, tdict *td, tdict_entry_info i
     if (!(self->count & (self->count - 1)))
         self->entries = reallocate(self->entries, 2 * self->count, sizeof *self->entries);
     entry *it = &self->entries[self->count++];
-    *it = (entry){.key = key, .path = spell_key(key), .info = info, .td = tdict_retain(td)};
+    *it = (entry){.key = key, .path = format_key(key), .info = info, .td = tdict_retain(td)};
     if (info.kind == TDICT_LEAF)
         it->bytes = element_count(it) * (int64_t)tdict_dtype_size(info.dtype);
 }
@@ -189,7 +190,7 @@ static void add_dict(source *self, tdict_key key, tdict *td)
     tdict_release(td);
 }
 
-static bool on_one_line(tdict_key a, tdict_key b)
+static bool one_is_prefix(tdict_key a, tdict_key b)
 {
     for (size_t i = 0; i < MIN(a.count, b.count); i++)
         if (a.lengths[i] != b.lengths[i] || memcmp(a.parts[i], b.parts[i], a.lengths[i]) != 0)
@@ -210,18 +211,18 @@ static void filter_entries(const request *asked, source *self)
     for (const tdict_key *key = asked->keys; key != asked->keys + asked->key_count; key++) {
         size_t i = 0;
         while (i < self->count && (self->entries[i].key.count != key->count ||
-                                   !on_one_line(self->entries[i].key, *key)))
+                                   !one_is_prefix(self->entries[i].key, *key)))
             i++;
         if (i == self->count)
             quit(failure_status, "%s: no entry has the key '%s'; 'tdict ls' lists them", self->path,
-                 spell_key(*key));
+                 format_key(*key));
     }
     /* From the end, since a key borrows the parts of those around it. */
     size_t first = self->count;
     for (size_t i = self->count; i--;) {
         bool kept = false;
         for (size_t k = 0; k < asked->key_count; k++)
-            kept |= on_one_line(self->entries[i].key, asked->keys[k]);
+            kept |= one_is_prefix(self->entries[i].key, asked->keys[k]);
         if (kept)
             self->entries[--first] = self->entries[i];
         else

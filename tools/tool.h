@@ -53,12 +53,12 @@ void print_escaped(FILE *out, const char *text, size_t length, escaping how);
 void print_strict_json(FILE *out, const char *json);
 
 /* The parts joined by slashes, to be freed. */
-char *spell_key(tdict_key key);
+char *format_key(tdict_key key);
 
 /* Returns the columns that it takes. */
 int print_shape(FILE *out, int rank, const int64_t *dims);
 
-/* The reverse of spell_key(). It takes `text` over, and changes it. */
+/* The reverse of format_key(). It takes `text` over, and changes it. */
 tdict_key parse_key(char *text);
 
 typedef struct size_text {
@@ -69,7 +69,7 @@ size_text as_size(int64_t bytes);
 
 /* source.c */
 
-/* What cannot be mapped goes to a temporary file beyond this. */
+/* Data that cannot be mapped is kept in RAM up to this size, and beyond it in a temporary file. */
 enum { MAX_MEMORY = 64 << 20 };
 
 /* The NAME of "shm:NAME"; NULL for any other path. */
@@ -78,7 +78,7 @@ const char *segment_in(const char *path);
 /* A dict, a leaf or a non-tensor entry. A lazy stack's members have the keys "0", "1", ... */
 typedef struct entry {
     tdict_key key;
-    char *path; /* as spell_key() spells it */
+    char *path; /* as format_key() spells it */
     tdict_entry_info info;
     tdict *td; /* the dict itself, or else the dense one that has the entry */
     int64_t bytes;
@@ -111,7 +111,7 @@ int64_t element_count(const entry *it);
 /* Read-only; NULL unless the path names a replay buffer. */
 tdict_replay *open_replay(const char *path);
 
-/* The whole ones of the rows and keys that are asked for, under the key "data". */
+/* The requested rows and keys, without incomplete rows, under the key "data". */
 tdict_status read_replay(const request *asked, const tdict_replay *replay, bool needs_numbers,
                          tdict **out);
 

@@ -16,7 +16,7 @@ typedef struct embedding {
     unsigned calls;
 } embedding;
 
-/* A saved dict lends only its number of rows. */
+/* With --input, only the saved dict's number of rows is used. */
 static void set_up(work *w)
 {
     int64_t rows =

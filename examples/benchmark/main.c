@@ -1,3 +1,4 @@
+/* tdbench's options, and the loop over the chosen cases. */
 #include "tdbench.h"
 
 #include <errno.h>
@@ -75,7 +76,7 @@ void die(const char *format, ...)
     _exit(EXIT_FAILURE);
 }
 
-__attribute__((noreturn, format(printf, 1, 2))) static void misuse(const char *format, ...)
+__attribute__((noreturn, format(printf, 1, 2))) static void usage_error(const char *format, ...)
 {
     va_list args;
     va_start(args, format);
@@ -97,7 +98,7 @@ static int parse_count(const char *option, const char *text, long most)
     char *end;
     long count = strtol(text, &end, 10);
     if (*end || count < 1 || count > most)
-        misuse("%s takes a number from 1 to %ld, not '%s'", option, most, text);
+        usage_error("%s takes a number from 1 to %ld, not '%s'", option, most, text);
     return (int)count;
 }
 
@@ -107,7 +108,7 @@ static void choose_case(request *asked, const char *name)
     while (i < case_count && strcmp(cases[i]->name, name) != 0)
         i++;
     if (i == case_count)
-        misuse("no case is called '%s'; --list shows them", name);
+        usage_error("no case is called '%s'; --list shows them", name);
     asked->any_case = asked->chosen_cases[i] = true;
 }
 
@@ -118,13 +119,13 @@ static void choose_backend(request *asked, const char *name)
         if (strcmp(name, "all") == 0 || strcmp(name, backend_names[i]) == 0)
             known = asked->any_backend = asked->chosen_backends[i] = true;
     if (!known)
-        misuse("no backend is called '%s'; choose shm, memmap, heap or all", name);
+        usage_error("no backend is called '%s'; choose shm, memmap, heap or all", name);
 }
 
 static void choose_format(request *asked, report_format format)
 {
     if (asked->format != AS_TABLE && asked->format != format)
-        misuse("choose one of --json and --csv");
+        usage_error("choose one of --json and --csv");
     asked->format = format;
 }
 
@@ -170,7 +171,7 @@ static void apply_option(request *asked, int option)
         printf("tdbench (libtdict) %s\n", tdict_version());
         exit(EXIT_SUCCESS);
     default:
-        misuse("try --help");
+        usage_error("try --help");
     }
 }
 
@@ -189,11 +190,11 @@ static request parse_options(int argc, char **argv)
     for (int option; (option = getopt_long(argc, argv, "h", options, NULL)) != -1;)
         apply_option(&asked, option);
     if (optind < argc)
-        misuse("unexpected argument '%s'; to time a saved dict, use --input", argv[optind]);
+        usage_error("unexpected argument '%s'; to time a saved dict, use --input", argv[optind]);
     if (asked.with.input_path && (asked.with.large || asked.with.scale > 1))
-        misuse("--input has its own size, so --large and --scale do not go with it");
+        usage_error("--input has its own size, so --large and --scale do not go with it");
     if (asked.with.quick && asked.with.large)
-        misuse("choose one of --quick and --large");
+        usage_error("choose one of --quick and --large");
     if (!asked.any_backend)
         asked.chosen_backends[TDICT_SHM] = asked.chosen_backends[TDICT_FILE] = true;
     return asked;
@@ -230,10 +231,11 @@ int main(int argc, char **argv)
     run runs[MAX_CASES * COUNT(backend_names)];
     size_t count = list_runs(&asked, runs), failures = 0;
     if (!count)
-        misuse("those cases need memory that other processes can reach, which the heap is not");
+        usage_error(
+            "those cases need memory that other processes can reach, which the heap is not");
     tdict *input = asked.with.input_path ? load_input(asked.with.input_path) : NULL;
     asked.with.input = input;
-    /* Only so that the case in hand can remove its files. */
+    /* Only so that the running case can remove its files. */
     signal(SIGINT, note_signal);
     signal(SIGTERM, note_signal);
 

@@ -95,7 +95,7 @@ static void time_and_verify(const bench_case *which, work *w, outcome *result)
     if (which->prepare)
         which->prepare(w);
     take_samples(which, w, result);
-    /* The floors wrote too, so the library has to earn its result afresh. */
+    /* The floors wrote too, so restore the data and run the library once more before checking. */
     if (w->row_hashes)
         restore_data_set(w->with, w->td);
     w->keep_result = true;

@@ -1,5 +1,5 @@
-/* tdbench: times libtdict beside plain C loops that do only the unavoidable work, and checks every
- * result without the library's help. It uses nothing but the public API. */
+/* tdbench: times libtdict beside *floors*, plain C loops that do only the unavoidable work, and
+ * checks every result without the library's help. It uses nothing but the public API. */
 #ifndef TDBENCH_H
 #define TDBENCH_H
 
@@ -62,7 +62,7 @@ bool rows_match(const raw_dict *a, int64_t a_row, const raw_dict *b, int64_t b_r
 
 enum { GATHERED_ROWS = 256 };
 
-typedef struct crew crew;
+typedef struct bare_pool bare_pool;
 
 typedef struct work {
     const settings *with;
@@ -83,7 +83,7 @@ typedef struct work {
     /* For worker_cases.c. */
     int workers;
     tdict_pool *pool;
-    crew *crew;
+    bare_pool *bare_pool;
     tdict_replay *replay;
     tdict_board *board;
     float weights[GATHERED_ROWS];
@@ -98,7 +98,7 @@ typedef struct bench_case {
     const char *name, *about;
     data_set data;
     bool forked;     /* `prepare` and `run` happen in a child, and the parent checks too */
-    bool needs_name; /* or a descriptor: so not for the heap */
+    bool needs_name; /* it needs a name or a descriptor, so it cannot run on the heap */
     step_fn *set_up, *prepare, *run;
     step_fn *floors[3]; /* the fastest one counts */
     bool (*verify)(work *w);
@@ -135,10 +135,10 @@ extern const bench_case optimizer_cases[];
 
 void end_training(work *w);
 
-/* crew.c */
+/* workers.c */
 
-crew *start_crew(const work *w, int count, bool spins);
-void end_crew(crew *all);
+bare_pool *start_bare_pool(const work *w, int count, bool spins);
+void end_bare_pool(bare_pool *all);
 void round_over_pipes(work *w);
 void round_by_spinning(work *w);
 

@@ -4,12 +4,12 @@
 #include <stdlib.h>
 #include <time.h>
 
-enum { CROWD = 8, ADDED_ROWS = 32, CALLS_PER_TASK = 32 };
+enum { MANY_WORKERS = 8, ADDED_ROWS = 32, CALLS_PER_TASK = 32 };
 
 /* Waking the other side's processes takes a while, and must be a small part of a sample. */
 #define LONG_SAMPLES .sample_ns = 5e6
 
-static const double patience = 60, idle_seconds = 0.05;
+static const double timeout = 60, idle_seconds = 0.05;
 
 int64_t first_row_of(const work *w, int worker, int workers)
 {
@@ -21,12 +21,12 @@ static void start_pool(work *w, int workers, tdict_task_fn *init, tdict_task_fn 
     w->workers = workers;
     MUST(tdict_pool_new(TDICT_OPTS(tdict_pool_opts, .workers = workers, .dicts = &w->td,
                                    .dict_count = 1, .init = init, .run = run, .context = w),
-                        patience, &w->pool));
+                        timeout, &w->pool));
 }
 
 static void run_pool(work *w)
 {
-    MUST(tdict_pool_run(w->pool, 0, patience));
+    MUST(tdict_pool_run(w->pool, 0, timeout));
 }
 
 /* Round trips */
@@ -48,17 +48,17 @@ static void make_row(work *w, int workers)
 static void pipes_only(work *w)
 {
     make_row(w, w->with->workers);
-    w->crew = start_crew(w, w->workers, false);
+    w->bare_pool = start_bare_pool(w, w->workers, false);
 }
 
 static void pool_and_spinners(work *w)
 {
     make_row(w, w->with->workers);
     start_pool(w, w->workers, NULL, write_first_row);
-    w->crew = start_crew(w, w->workers, true);
+    w->bare_pool = start_bare_pool(w, w->workers, true);
 }
 
-static void crowd_on_one_cpu(work *w)
+static void many_on_one_cpu(work *w)
 {
     cpu_set_t one;
     CPU_ZERO(&one);
@@ -66,9 +66,9 @@ static void crowd_on_one_cpu(work *w)
     if (sched_getaffinity(0, sizeof w->affinity, &w->affinity) ||
         sched_setaffinity(0, sizeof one, &one))
         die("cannot set the CPU affinity: %m");
-    make_row(w, CROWD);
-    start_pool(w, CROWD, NULL, write_first_row);
-    w->crew = start_crew(w, CROWD, false);
+    make_row(w, MANY_WORKERS);
+    start_pool(w, MANY_WORKERS, NULL, write_first_row);
+    w->bare_pool = start_bare_pool(w, MANY_WORKERS, false);
 }
 
 static bool first_rows_are_written(work *w)
@@ -85,10 +85,10 @@ static bool first_rows_are_written(work *w)
 
 /* An idle pool */
 
-static void idle_crowd(work *w)
+static void idle_pool(work *w)
 {
-    make_row(w, CROWD);
-    start_pool(w, CROWD, NULL, write_first_row);
+    make_row(w, MANY_WORKERS);
+    start_pool(w, MANY_WORKERS, NULL, write_first_row);
 }
 
 /* The round shows that the workers were only asleep. */
@@ -111,15 +111,14 @@ static double cpu_ns(const work *w)
     return total;
 }
 
-/* The replay buffer. While it has one writer, the row with a given id is a given row of the data.
- */
+/* The replay buffer. While it has one writer, a row's id says which row of the data it is. */
 
 static void fill_buffer(work *w, int64_t capacity, double alpha)
 {
     const tdict_place *place = TDICT_OPTS(tdict_place, .backing = w->backing);
     MUST(tdict_replay_new(w->td, capacity, place, TDICT_OPTS(tdict_replay_opts, .alpha = alpha),
                           &w->replay));
-    MUST(tdict_replay_extend(w->replay, w->td, patience, NULL));
+    MUST(tdict_replay_extend(w->replay, w->td, timeout, NULL));
     make_other(w, GATHERED_ROWS);
     for (int64_t id = 0; alpha && id < w->raw.rows; id++) {
         float priority = (float)(next_random(&w->random) % 1000 + 1) / 1000;
@@ -141,7 +140,7 @@ static tdict_status keep_writing(tdict_task *task)
         tdict *rows;
         status = tdict_index(w->td, TDICT_RANGE(first, first + ADDED_ROWS), &rows);
         if (!status)
-            status = tdict_replay_extend(w->replay, rows, patience, NULL);
+            status = tdict_replay_extend(w->replay, rows, timeout, NULL);
         tdict_release(rows);
     }
     return status;
@@ -167,7 +166,7 @@ static void prioritized_buffer(work *w)
 static tdict_status sample_uniformly(work *w)
 {
     return tdict_replay_sample(w->replay, w->other, TDICT_OPTS(tdict_sample_opts, .ids = w->drawn),
-                               patience);
+                               timeout);
 }
 
 static void sample(work *w)
@@ -180,7 +179,7 @@ static void sample_by_priority(work *w)
     MUST(tdict_replay_sample(w->replay, w->other,
                              TDICT_OPTS(tdict_sample_opts, .sampler = TDICT_SAMPLE_PRIORITIZED,
                                         .beta = 0.4, .ids = w->drawn, .weights = w->weights),
-                             patience));
+                             timeout));
 }
 
 static void sample_and_reprioritize(work *w)
@@ -202,7 +201,7 @@ static bool batch_has_its_ids(const work *w)
 static bool sample_is_right(work *w)
 {
     MUST(tdict_pool_cancel(w->pool));
-    MUST(tdict_pool_wait(w->pool, patience));
+    MUST(tdict_pool_wait(w->pool, timeout));
     return batch_has_its_ids(w) && tdict_replay_cursor(w->replay) > w->raw.rows;
 }
 
@@ -225,7 +224,7 @@ static void buffer_and_samplers(work *w)
 
 static bool workers_sample_right(work *w)
 {
-    return tdict_pool_run(w->pool, true, patience) == TDICT_OK;
+    return tdict_pool_run(w->pool, true, timeout) == TDICT_OK;
 }
 
 static tdict_status extend_often(tdict_task *task)
@@ -233,7 +232,7 @@ static tdict_status extend_often(tdict_task *task)
     const work *w = task->context;
     tdict_status status = TDICT_OK;
     for (int i = 0; !status && i < CALLS_PER_TASK; i++)
-        status = tdict_replay_extend(w->replay, w->part, patience, NULL);
+        status = tdict_replay_extend(w->replay, w->part, timeout, NULL);
     return status;
 }
 
@@ -303,7 +302,7 @@ static bool latest_is_the_data(work *w)
 
 void end_workers(work *w)
 {
-    end_crew(w->crew);
+    end_bare_pool(w->bare_pool);
     tdict_pool_release(w->pool);
     tdict_replay_release(w->replay);
     tdict_board_release(w->board);
@@ -325,9 +324,9 @@ const bench_case worker_cases[] = {
     {"pipe_round_trip", "the same over pipes, without the library",
      ROUND(pipes_only, round_over_pipes), LONG_SAMPLES},
     {"oversubscribed", "round_trip with 8 workers on one CPU; the floor is pipes",
-     ROUND(crowd_on_one_cpu, run_pool), .floors = {round_over_pipes}, LONG_SAMPLES},
+     ROUND(many_on_one_cpu, run_pool), .floors = {round_over_pipes}, LONG_SAMPLES},
     {"idle_pool", "the CPU time that 8 idle workers and their owner use in 50 ms",
-     ROUND(idle_crowd, rest), .clock = cpu_ns, .sample_ns = 1},
+     ROUND(idle_pool, rest), .clock = cpu_ns, .sample_ns = 1},
     {"replay_sample", "sample 256 rows of control, while a writer adds as fast as it can",
      SAMPLE(plain_buffer, sample), .floors = {floor_gather}},
     {"replay_prioritized", "the same by priority, with weights",

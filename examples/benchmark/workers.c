@@ -10,21 +10,21 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-/* A spinner parks on its pipe when it is not being timed, and gives way if it has no core. */
+/* A spinner parks on its pipe when it is not being timed, and yields in case it shares a core. */
 enum { SPINS_TO_YIELD = 1 << 12, SPINS_TO_PARK = 1 << 16, APART = 128 };
 
-typedef struct hand {
+typedef struct bare_worker {
     _Alignas(APART) atomic_long asked;
     _Alignas(APART) atomic_long answered;
     atomic_bool parked;
     _Alignas(APART) pid_t pid;
-    int orders, answers; /* the parent's ends */
-} hand;
+    int requests, replies; /* the parent's ends */
+} bare_worker;
 
-struct crew {
+struct bare_pool {
     int count;
     long round;
-    hand hands[];
+    bare_worker workers[];
 };
 
 static bool get_byte(int fd)
@@ -48,7 +48,7 @@ static void write_row(const work *w, int worker, int workers)
     }
 }
 
-static bool spin_for_order(hand *mine, long done, int orders)
+static bool spin_for_request(bare_worker *mine, long done, int requests)
 {
     for (long spins = 1; mine->asked == done; spins++) {
         if (spins % SPINS_TO_YIELD == 0)
@@ -56,66 +56,67 @@ static bool spin_for_order(hand *mine, long done, int orders)
         if (spins % SPINS_TO_PARK)
             continue;
         mine->parked = true;
-        if (!get_byte(orders))
+        if (!get_byte(requests))
             return false;
     }
     return true;
 }
 
-static void be_hand(const work *w, crew *all, int worker, bool spins, int orders, int answers)
+static void run_worker(const work *w, bare_pool *all, int worker, bool spins, int requests,
+                       int replies)
 {
-    hand *mine = &all->hands[worker];
+    bare_worker *mine = &all->workers[worker];
     for (int earlier = 0; earlier <= worker; earlier++)
-        close(all->hands[earlier].orders);
-    for (long done = 0; spins ? spin_for_order(mine, done, orders) : get_byte(orders);) {
+        close(all->workers[earlier].requests);
+    for (long done = 0; spins ? spin_for_request(mine, done, requests) : get_byte(requests);) {
         write_row(w, worker, all->count);
         if (spins)
             atomic_store_explicit(&mine->answered, ++done, memory_order_release);
         else
-            put_byte(answers);
+            put_byte(replies);
     }
     _exit(EXIT_SUCCESS);
 }
 
 static size_t bytes_for(int count)
 {
-    return sizeof(crew) + (size_t)count * sizeof(hand);
+    return sizeof(bare_pool) + (size_t)count * sizeof(bare_worker);
 }
 
-crew *start_crew(const work *w, int count, bool spins)
+bare_pool *start_bare_pool(const work *w, int count, bool spins)
 {
-    crew *all =
+    bare_pool *all =
         mmap(NULL, bytes_for(count), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     if (all == MAP_FAILED)
         die("out of memory");
     all->count = count;
     fflush(NULL);
     for (int worker = 0; worker < count; worker++) {
-        int orders[2], answers[2];
-        if (pipe(orders) || pipe(answers))
+        int requests[2], replies[2];
+        if (pipe(requests) || pipe(replies))
             die("cannot make a pipe: %m");
-        all->hands[worker].orders = orders[1];
-        all->hands[worker].answers = answers[0];
+        all->workers[worker].requests = requests[1];
+        all->workers[worker].replies = replies[0];
         pid_t pid = fork();
         if (pid < 0)
             die("cannot fork: %m");
         if (!pid)
-            be_hand(w, all, worker, spins, orders[0], answers[1]);
-        all->hands[worker].pid = pid;
-        close(orders[0]);
-        close(answers[1]);
+            run_worker(w, all, worker, spins, requests[0], replies[1]);
+        all->workers[worker].pid = pid;
+        close(requests[0]);
+        close(replies[1]);
     }
     return all;
 }
 
-void end_crew(crew *all)
+void end_bare_pool(bare_pool *all)
 {
     if (!all)
         return;
-    for (const hand *it = all->hands; it < all->hands + all->count; it++) {
+    for (const bare_worker *it = all->workers; it < all->workers + all->count; it++) {
         kill(it->pid, SIGKILL);
-        close(it->orders);
-        close(it->answers);
+        close(it->requests);
+        close(it->replies);
         TEMP_FAILURE_RETRY(waitpid(it->pid, NULL, 0));
     }
     munmap(all, bytes_for(all->count));
@@ -123,26 +124,26 @@ void end_crew(crew *all)
 
 void round_over_pipes(work *w)
 {
-    const hand *hands = w->crew->hands;
-    for (int i = 0; i < w->crew->count; i++)
-        put_byte(hands[i].orders);
-    for (int i = 0; i < w->crew->count; i++)
-        if (!get_byte(hands[i].answers))
+    const bare_worker *workers = w->bare_pool->workers;
+    for (int i = 0; i < w->bare_pool->count; i++)
+        put_byte(workers[i].requests);
+    for (int i = 0; i < w->bare_pool->count; i++)
+        if (!get_byte(workers[i].replies))
             die("a worker has died");
 }
 
 void round_by_spinning(work *w)
 {
-    hand *first = w->crew->hands, *end = first + w->crew->count;
-    long round = ++w->crew->round;
-    for (hand *it = first; it < end; it++)
+    bare_worker *first = w->bare_pool->workers, *end = first + w->bare_pool->count;
+    long round = ++w->bare_pool->round;
+    for (bare_worker *it = first; it < end; it++)
         atomic_store_explicit(&it->asked, round, memory_order_release);
-    for (hand *it = first; it < end; it++)
+    for (bare_worker *it = first; it < end; it++)
         for (long spins = 1; it->answered != round; spins++) {
             if (spins % SPINS_TO_YIELD)
                 continue;
             if (atomic_exchange(&it->parked, false))
-                put_byte(it->orders);
+                put_byte(it->requests);
             sched_yield();
         }
 }

@@ -41,7 +41,7 @@ static tdict *row_of(const work *w, int owner)
     return row;
 }
 
-/* No two dicts or rows are left alike, so whatever is to arrive is not there yet. */
+/* Give every dict and row different values, so that a check passes only if the data did arrive. */
 void reset_values(work *w)
 {
     fill(w->td, w->size, values_of(rank));

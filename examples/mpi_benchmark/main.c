@@ -36,7 +36,7 @@ typedef struct timing {
 } timing;
 
 /* The two take turns, so that a busy moment slows them alike, and run equally often. */
-static timing take_turn(const bench_case *which, work *w, int repeats)
+static timing time_both(const bench_case *which, work *w, int repeats)
 {
     if (which->forget)
         which->forget(w);
@@ -49,16 +49,16 @@ static timing measure(const bench_case *which, work *w)
     const double sample_ns = 500e3, budget_ns = quick ? 5e6 : 500e6;
     const int least_samples = quick ? 3 : 15;
     int repeats = 1, taken = 0;
-    take_turn(which, w, repeats); /* to warm up */
-    while (!which->forget && take_turn(which, w, repeats).library < sample_ns)
+    time_both(which, w, repeats); /* to warm up */
+    while (!which->forget && time_both(which, w, repeats).library < sample_ns)
         repeats *= 2;
 
     double library[MAX_SAMPLES], floor[MAX_SAMPLES], spent = 0;
     for (; taken < least_samples || (taken < MAX_SAMPLES && spent < budget_ns); taken++) {
-        timing turn = take_turn(which, w, repeats);
-        library[taken] = turn.library / repeats;
-        floor[taken] = turn.floor / repeats;
-        spent += turn.library + turn.floor;
+        timing both = time_both(which, w, repeats);
+        library[taken] = both.library / repeats;
+        floor[taken] = both.floor / repeats;
+        spent += both.library + both.floor;
     }
     return (timing){median(library, taken), median(floor, taken)};
 }

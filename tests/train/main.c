@@ -1,4 +1,4 @@
-/* The row cache, the embedding bag and the optimizer. The tests are in train/. */
+/* The row cache, the embedding bag and the optimizer. */
 #include "train.h"
 
 #include <limits.h>

@@ -209,13 +209,13 @@ static void unforeseen_use_is_made_room_for(void)
 static void what_others_refer_to_stays(void)
 {
     tdict_tensor *kept = ramp(fast, TDICT_SHAPE(15), 0, 0);
-    tdict_tensor *lender = ramp(fast, TDICT_SHAPE(15), 0, 0), *loan;
+    tdict_tensor *owner = ramp(fast, TDICT_SHAPE(15), 0, 0), *borrowed;
     stateful(tdict_tensor_retain(kept));
     if (fast.type == TDICT_CUDA) /* a caller's RAM would count as the CPU */
-        OK(tdict_tensor_wrap(tdict_tensor_array(lender), NULL, NULL, &loan));
+        OK(tdict_tensor_wrap(tdict_tensor_array(owner), NULL, NULL, &borrowed));
     else
-        OK(tdict_tensor_view(lender, tdict_tensor_array(lender), &loan));
-    stateful(loan);
+        OK(tdict_tensor_view(owner, tdict_tensor_array(owner), &borrowed));
+    stateful(borrowed);
     stateful(strided(ramp(fast, TDICT_SHAPE(20), 0, 0), TDICT_SHAPE(1), TDICT_SHAPE(1)));
     sized(CPU, 80, 0);
     sized(CPU, 84, 0);
@@ -225,7 +225,7 @@ static void what_others_refer_to_stays(void)
     tdict_tensor_release(kept);
     ASSERT_STEP(0x10, 0x12);
     release_ledger();
-    tdict_tensor_release(lender);
+    tdict_tensor_release(owner);
 }
 
 /* Elements `first` and on of `base`, which stays the caller's. */
@@ -264,14 +264,14 @@ static void tied_payloads_move_together(void)
     ck_assert(is_ramp(PAYLOAD(tensors[5]), 0, 1) && is_ramp(PAYLOAD(tensors[2]), 40, 1));
 }
 
-static void loans_are_tied_only_while_they_overlap(void)
+static void wrapped_payloads_are_tied_only_while_they_overlap(void)
 {
     static float values[] = {0, 1, 2, 3, 4, 5};
     for (int i = 0; i < 3; i++) {
-        tdict_tensor *loan;
+        tdict_tensor *borrowed;
         OK(tdict_tensor_wrap(TDICT_ARRAY(values + 2 * i - (i > 0), TDICT_FLOAT32, TDICT_SHAPE(3)),
-                             NULL, NULL, &loan));
-        stateful(loan);
+                             NULL, NULL, &borrowed));
+        stateful(borrowed);
     }
     ASSERT_BYTES(CPU, TDICT_STATE_ANY, sizeof values);
     OK(tdict_stateful_set_state(tensors[1], TDICT_STATE_FREE));
@@ -389,7 +389,7 @@ static void (*const behaviours[])(void) = {
     unforeseen_use_is_made_room_for,
     what_others_refer_to_stays,
     tied_payloads_move_together,
-    loans_are_tied_only_while_they_overlap,
+    wrapped_payloads_are_tied_only_while_they_overlap,
     a_shared_payload_stops_the_step,
     a_full_slow_tier_loses_nothing,
     placement_agrees_with_a_naive_model,

@@ -1,5 +1,4 @@
-/* Stateful tensors, their ledger and placement, in RAM over files and on a GPU. The tests are in
- * stateful/. */
+/* Stateful tensors, their ledger and placement, in RAM over files and on a GPU. */
 #include "stateful.h"
 
 tdict_device fast;

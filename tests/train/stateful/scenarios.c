@@ -6,7 +6,7 @@
 
 static int to_parent;
 
-static void meet_the_others(void)
+static void barrier(void)
 {
     char token = 0;
     ck_assert(write(to_parent, &token, 1) == 1 && read(to_parent, &token, 1) == 1);
@@ -30,9 +30,9 @@ static void s1_capacity(int rank)
     /* Each fills a share of its own to the brim, while the others hold theirs. */
     start_ledger(8 * KIB);
     OK(tdict_memory_set_fraction(fast, (rank + 1) / 8.0));
-    meet_the_others();
+    barrier();
     sized(fast, (rank + 1) * KIB, 0);
-    meet_the_others();
+    barrier();
     FAILS(tdict_stateful_move_(sized(CPU, 4, 0), fast), TDICT_E_NO_MEMORY, "capacity");
     ASSERT_BYTES(fast, TDICT_STATE_ANY, (rank + 1) * KIB);
     ck_assert_int_eq(memory_of(fast).capacity, (rank + 1) * KIB);
@@ -47,7 +47,7 @@ static void s2_inline_move(int rank)
     ASSERT_USAGE(plain, 0, 24);
     OK(tdict_stateful_move_(one, fast));
     OK(tdict_tensor_move_(plain, fast));
-    meet_the_others();
+    barrier();
     ASSERT_USAGE(PAYLOAD(one), 24, 0);
     ASSERT_USAGE(plain, 24, 0);
     ASSERT_STATE(one, TDICT_STATE_HOLD_AFTER_FWD);
@@ -65,7 +65,7 @@ static void s3_move(int rank)
     void *addresses[] = {DATA(targets[0]), DATA(targets[1])};
     OK(tdict_stateful_move_into_(source, targets[0]));
     OK(tdict_tensor_move_into_(plain, targets[1]));
-    meet_the_others();
+    barrier();
     for (int i = 0; i < 2; i++) {
         ck_assert(is_ramp(targets[i], 1, 0) && DATA(targets[i]) == addresses[i]);
         ASSERT_USAGE(targets[i], 24, 0);
@@ -91,7 +91,7 @@ static void s4_usage(int rank)
         ASSERT_USAGE(PAYLOAD(host), 0, 4 * side * side);
         ASSERT_USAGE(PAYLOAD(device), 4 * side * side, 0);
     }
-    meet_the_others();
+    barrier();
     ASSERT_BYTES(CPU, TDICT_STATE_ANY, 16 + 64);
     ASSERT_BYTES(fast, TDICT_STATE_ANY, 16 + 64);
 }
@@ -104,7 +104,7 @@ static void s5_move_to_cpu(int rank)
     OK(tdict_tensor_move_(plain, CPU));
     void *addresses[] = {DATA(PAYLOAD(one)), DATA(plain)};
     int64_t copies = memory_of(fast).copies;
-    meet_the_others();
+    barrier();
     OK(tdict_stateful_move_(one, CPU));
     OK(tdict_tensor_move_(plain, CPU));
     ck_assert(DATA(PAYLOAD(one)) == addresses[0] && DATA(plain) == addresses[1]);
@@ -126,7 +126,7 @@ static void s6_clone(int rank)
         tdict *holder = MADE(tdict_new, TDICT_NO_DIMS);
         OK(tdict_set(holder, A, clone));
         OK(tdict_fill_(holder, A, tdict_int(-1)));
-        meet_the_others();
+        barrier();
         ck_assert(is_ramp(clone, -1, 0) && is_ramp(sources[i], (float)rank, 1));
     }
 }
@@ -143,11 +143,12 @@ static void run_scenarios(int rank, bool gpu)
     }
 }
 
-/* Nobody passes a meeting until all have come to it, so they cannot simply run in turn. */
+/* No process passes a barrier until all have reached it, so they cannot simply run one after
+ * another. */
 static void run_in_processes(int count, bool gpu)
 {
-    enum { MAX_PROCESSES = 5, MEETINGS = 8 };
-    int to_child[MAX_PROCESSES], meetings = 0;
+    enum { MAX_PROCESSES = 5, BARRIERS = 8 };
+    int to_child[MAX_PROCESSES], passed = 0;
     pid_t children[MAX_PROCESSES];
     for (int rank = 0; rank < count; rank++) {
         int ends[2];
@@ -164,7 +165,7 @@ static void run_in_processes(int count, bool gpu)
         }
         close(to_parent);
     }
-    for (char token; meetings < MEETINGS; meetings++) {
+    for (char token; passed < BARRIERS; passed++) {
         for (int rank = 0; rank < count; rank++)
             if (read(to_child[rank], &token, 1) != 1)
                 assert_child_succeeds(children[rank]);
