@@ -180,6 +180,8 @@ tests_train_test_stateful_SOURCES = tests/train/stateful/main.c tests/train/stat
 tests_ipc_test_pool_resources_SOURCES = tests/ipc/test_pool_resources.c tests/support/faults.c
 tests_ipc_test_pool_resources_LDFLAGS = $(wrapped_calls)
 tests_test_kill_SOURCES = \
+	tests/kill/actors.c \
+	tests/kill/actors.h \
 	tests/kill/board_round.c \
 	tests/kill/loader_round.c \
 	tests/kill/main.c \
@@ -187,9 +189,7 @@ tests_test_kill_SOURCES = \
 	tests/kill/processes.c \
 	tests/kill/processes.h \
 	tests/kill/replay_round.c \
-	tests/kill/rounds.h \
-	tests/kill/stage.c \
-	tests/kill/stage.h
+	tests/kill/rounds.h
 
 # For the programs that have tests/support/faults.c, which makes these calls fail.
 wrapped_calls = \

@@ -1,6 +1,6 @@
 /* One or two writers publish on a board, while readers hold its versions and look at them again. */
+#include "actors.h"
 #include "rounds.h"
-#include "stage.h"
 #include "support/proof.h"
 
 #include <inttypes.h>

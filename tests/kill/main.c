@@ -3,8 +3,8 @@
  *
  * The seed fixes who is struck, how, and after what delay. Where that finds the victim is also up
  * to the scheduler, so a failure may take several runs to repeat. */
+#include "actors.h"
 #include "rounds.h"
-#include "stage.h"
 #include "support/files.h"
 
 #include <inttypes.h>

@@ -2,7 +2,7 @@
 #ifndef TESTS_KILL_PROCESSES_H
 #define TESTS_KILL_PROCESSES_H
 
-#include "stage.h"
+#include "actors.h"
 
 enum { WORKERS = 3 };
 

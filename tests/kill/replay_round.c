@@ -1,7 +1,7 @@
 /* Writers lap a small replay buffer, while samplers draw from it in every way and set priorities.
  */
+#include "actors.h"
 #include "rounds.h"
-#include "stage.h"
 #include "support/files.h"
 #include "support/proof.h"
 

@@ -1,7 +1,7 @@
 /* The kill test's machinery. The test's own process directs: it starts actors, which are child
  * processes that repeat a step, and it kills and stops them and watches the others go on. */
-#ifndef TESTS_KILL_STAGE_H
-#define TESTS_KILL_STAGE_H
+#ifndef TESTS_KILL_ACTORS_H
+#define TESTS_KILL_ACTORS_H
 
 #include <stdatomic.h>
 #include <sys/types.h>

@@ -1,4 +1,4 @@
-#include "stage.h"
+#include "actors.h"
 
 #include "base/compiler.h"
 #include "base/random.h"
