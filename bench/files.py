@@ -106,12 +106,12 @@ def save(td: ctypes.c_void_p, path: str) -> None:
 
 def write_plainly(path: Path, pieces: Iterator[Any] | list[Any]) -> None:
     """Like a save, this ends by taking the place of the last round's file."""
-    draft = path.with_suffix(".draft")
-    with draft.open("wb", buffering=0) as file:
+    temporary = path.with_suffix(".temporary")
+    with temporary.open("wb", buffering=0) as file:
         for piece in pieces:
             file.write(piece)
         os.fsync(file.fileno())
-    draft.replace(path)
+    temporary.replace(path)
 
 
 def time_saving(
@@ -168,17 +168,17 @@ def time_snapshots(scratch: Path, rounds: int, threads: int) -> Iterator[Result]
 
     def compress_all(parts: list[Any]) -> None:
         list(
-            team.map(
+            pool.map(
                 lambda i: write_plainly(scratch / str(i), compress(parts[i])), range(len(parts))
             )
         )
 
     def expand_all(parts: list[Any]) -> list[Any]:
         return list(
-            team.map(lambda i: expand(scratch / str(i), parts[i].nbytes), range(len(parts)))
+            pool.map(lambda i: expand(scratch / str(i), parts[i].nbytes), range(len(parts)))
         )
 
-    with opened(scratch / "frames.npy") as td, ThreadPoolExecutor(threads) as team:
+    with opened(scratch / "frames.npy") as td, ThreadPoolExecutor(threads) as pool:
         for count in sorted({1, threads}):
             must(tdict.tdict_set_threads(count))
             # Each of liblz4's threads has a part of the data, and a file, to itself.

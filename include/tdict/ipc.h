@@ -40,7 +40,7 @@ TDICT_API tdict_status tdict_ipc_handle_new(const tdict *td, tdict_ipc_handle **
 TDICT_API const void *tdict_ipc_handle_bytes(const tdict_ipc_handle *handle, size_t *size);
 
 /** The descriptors to carry over: one for each segment, and for each file that has no path. They
- *  belong to the handle. */
+ *  belong to the library, and stay open while the handle lasts or the dict has those leaves. */
 TDICT_API const int *tdict_ipc_handle_fds(const tdict_ipc_handle *handle, size_t *count);
 
 /** Drop @p handle. NULL is fine. */

@@ -34,7 +34,7 @@
 
 #define TDI_MIN(a, b) ((a) < (b) ? (a) : (b))
 #define TDI_MAX(a, b) ((a) > (b) ? (a) : (b))
-#define TDI_ORDER(a, b) (((a) > (b)) - ((a) < (b)))
+#define TDI_COMPARE(a, b) (((a) > (b)) - ((a) < (b)))
 #define TDI_COUNT(array) (sizeof(array) / sizeof((array)[0]))
 #define TDI_ROUND_UP(n, unit) (((n) + (unit)-1) / (unit) * (unit))
 #define TDI_SWAP(a, b)                                                                             \

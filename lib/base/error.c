@@ -138,7 +138,7 @@ void tdi_error_add_member(int64_t position)
     prepend_step(step);
 }
 
-tdict_status tdi_outside_key(tdict_status status)
+tdict_status tdi_error_drop_key(tdict_status status)
 {
     record *last = status ? own_record() : NULL;
     if (last)

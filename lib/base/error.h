@@ -70,7 +70,7 @@ static inline tdict_status tdi_in_key(tdict_status status, const char *name, siz
 }
 
 /* Forget the key path so far, for a caller that will add the same again. */
-tdict_status tdi_outside_key(tdict_status status);
+tdict_status tdi_error_drop_key(tdict_status status);
 
 static inline tdict_status tdi_in_member(tdict_status status, int64_t position)
 {

@@ -18,7 +18,7 @@ typedef struct literal {          // NOLINT(*.Padding)
     const void *site, *temporary; /* NULL if it is interned */
     size_t bytes;
     struct literal *next;
-    _Alignas(TDI_APART) char value[];
+    _Alignas(TDI_FALSE_SHARING) char value[];
 } literal;
 
 static literal *_Atomic buckets[1 << BUCKET_BITS];
@@ -31,7 +31,8 @@ static literal *_Atomic *bucket_for(uint64_t hash)
 static const void *add(literal *_Atomic *bucket, const void *site, const void *temporary,
                        size_t bytes)
 {
-    literal *it = aligned_alloc(TDI_APART, TDI_ROUND_UP(sizeof *it + bytes, TDI_APART));
+    literal *it =
+        aligned_alloc(TDI_FALSE_SHARING, TDI_ROUND_UP(sizeof *it + bytes, TDI_FALSE_SHARING));
     if (!it)
         return NULL;
     *it = (literal){site, site ? temporary : NULL, bytes, *bucket};

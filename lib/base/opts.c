@@ -37,7 +37,7 @@ tdict_status tdi_opts_read(void *known, size_t known_size, const void *opts, siz
     return TDICT_OK;
 }
 
-void tdi_fill_in(void *out, const void *known, size_t known_size)
+void tdi_opts_write(void *out, const void *known, size_t known_size)
 {
     uint32_t size = size_of(out);
     memset(out, 0, size);

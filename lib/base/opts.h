@@ -20,7 +20,7 @@ tdict_status tdi_opts_read(void *known, size_t known_size, const void *opts, siz
 
 /* Copy `known` to a caller's struct whose size has been checked. `out` keeps its `struct_size`, and
  * fields that the library does not know become zero. */
-void tdi_fill_in(void *out, const void *known, size_t known_size);
+void tdi_opts_write(void *out, const void *known, size_t known_size);
 
 tdict_status tdi_refuse_flags(uint32_t flags);
 

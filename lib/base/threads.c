@@ -17,7 +17,7 @@ typedef struct batch { // NOLINT(*.Padding)
     tdi_parallel_fn *run;
     void *context;
     int64_t count;
-    _Alignas(TDI_APART) _Atomic int64_t next;
+    _Alignas(TDI_FALSE_SHARING) _Atomic int64_t next;
 } batch;
 
 /* The fields of `helper_counts`: how many helpers may still join the batch, how many are working on
@@ -30,7 +30,7 @@ typedef struct thread_pool { // NOLINT(*.Padding)
     pthread_t helpers[MAX_THREADS];
     int started;
     cpu_set_t affinity;
-    _Alignas(TDI_APART) batch *batch;
+    _Alignas(TDI_FALSE_SHARING) batch *batch;
     atomic_int helper_counts; /* the caller sleeps on this */
     atomic_int batches;       /* counts them; the helpers sleep on this */
     atomic_int sleepers;      /* helpers that are asleep */

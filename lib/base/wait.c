@@ -61,15 +61,15 @@ tdict_status tdi_waiter_check(tdi_waiter *waiter, int64_t *sleep_until)
         waiter->deadline = tdi_after(now, waiter->timeout);
     if (now >= waiter->deadline)
         return waiter->quiet ? TDICT_E_TIMEOUT : timed_out(waiter->timeout);
-    *sleep_until = TDI_MIN(waiter->deadline, now + TDI_SLICE);
+    *sleep_until = TDI_MIN(waiter->deadline, now + TDI_MAX_SLEEP);
     return TDICT_OK;
 }
 
-tdict_status tdi_waiter_nap(tdi_waiter *waiter)
+tdict_status tdi_waiter_backoff(tdi_waiter *waiter)
 {
     int64_t until;
     TDI_TRY(tdi_waiter_check(waiter, &until));
-    waiter->nap = TDI_MIN(waiter->nap + waiter->nap / 2 + FIRST_NAP, TDI_SLICE);
+    waiter->nap = TDI_MIN(waiter->nap + waiter->nap / 2 + FIRST_NAP, TDI_MAX_SLEEP);
     int64_t rested = tdi_now() + waiter->nap;
     struct timespec end = as_timespec(TDI_MIN(until, rested));
     clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, &end, NULL);

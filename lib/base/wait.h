@@ -8,10 +8,10 @@
 
 /* Words that different processes write lie this far apart, since CPUs fetch cache lines in
  * pairs. */
-enum { TDI_APART = 128 };
+enum { TDI_FALSE_SHARING = 128 };
 
 /* A futex does not wake when its peer dies, so no sleep on one lasts more nanoseconds than this. */
-enum { TDI_SLICE = 20000000 };
+enum { TDI_MAX_SLEEP = 20000000 };
 
 #define TDI_NEVER INT64_MAX
 
@@ -34,7 +34,7 @@ TDI_SHARED tdict_status tdi_waiter_check(tdi_waiter *waiter, int64_t *sleep_unti
 
 /* The same check, then a sleep a little longer than the last. For events too rare to have a
  * futex. */
-tdict_status tdi_waiter_nap(tdi_waiter *waiter);
+tdict_status tdi_waiter_backoff(tdi_waiter *waiter);
 
 /* Wait until `fd` has one of poll()'s `events` or is hung up, with the same checks. */
 tdict_status tdi_waiter_poll(tdi_waiter *waiter, int fd, short events);

@@ -119,7 +119,8 @@ tdict_status tdi_item_print_text(const tdi_item *item, tdi_buffer *out, bool *pe
 {
     tdi_name key = tdi_item_key(item);
     return tdi_in_item(
-        tdi_outside_key(tdi_print_non_tensor(item->td, tdi_key_of(&key), out, per_element)), item);
+        tdi_error_drop_key(tdi_print_non_tensor(item->td, tdi_key_of(&key), out, per_element)),
+        item);
 }
 
 void tdi_print_dim_name(const tdi_field *name, tdi_buffer *out)

@@ -40,7 +40,7 @@ typedef struct old_file {
 
 static int by_inode(const void *a, const void *b)
 {
-    return TDI_ORDER(((const old_file *)a)->inode, ((const old_file *)b)->inode);
+    return TDI_COMPARE(((const old_file *)a)->inode, ((const old_file *)b)->inode);
 }
 
 static old_file *find_old(const tdi_buffer *files, const tdi_storage *mapped)

@@ -37,7 +37,7 @@ static tdict_status put_piece(tdi_sink *sink, const tdi_leaf *piece, int64_t byt
     }
     TDI_TRY(sink->put(sink, data, bytes, piece->rank ? bytes / piece->size[0] : bytes));
     if (piece->read_only && in_place)
-        tdi_forget_range(piece->storage, data, bytes);
+        tdi_evict_range(piece->storage, data, bytes);
     count_bytes(sink->progress, bytes);
     return TDICT_OK;
 }

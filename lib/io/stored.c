@@ -53,7 +53,7 @@ tdict_status tdi_stored_verify(const tdi_reader *reader, const tdi_stored *store
         char *from = stored->file->base + stored->offset + done;
         step = TDI_MIN(stored->size - done, STEP_BYTES);
         crc = tdi_crc32(crc, from, (size_t)step);
-        tdi_forget_range(stored->file, from, step);
+        tdi_evict_range(stored->file, from, step);
     }
     return check_crc(stored, crc);
 }
@@ -126,9 +126,9 @@ static tdict_status fill_copy(const lazy_copy *self, tdi_storage *copy)
             crc = tdi_crc32(crc, to, (size_t)step);
         if (stored->big_endian)
             swap_bytes(to, step, self->word_bytes);
-        tdi_forget_range(stored->file, source + from,
-                         decoder ? tdi_decoder_consumed(decoder) - from : step);
-        tdi_forget_range(copy, to, step);
+        tdi_evict_range(stored->file, source + from,
+                        decoder ? tdi_decoder_consumed(decoder) - from : step);
+        tdi_evict_range(copy, to, step);
     }
     if (!decoder)
         return TDICT_OK;

@@ -23,9 +23,9 @@ enum { SLOT_BITS = 20, MAX_SLOTS = 1 << SLOT_BITS, LARGEST_PAGE = 64 << 10 };
 /* NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding): readers poll one line only */
 typedef struct control {
     tdi_header header; /* `total_bytes` and `data_offset` are those of each slot */
-    _Alignas(TDI_APART) _Atomic uint64_t latest; /* version << SLOT_BITS | slot */
-    atomic_int publications;                     /* a futex */
-    _Alignas(TDI_APART) _Atomic uint32_t writer; /* the id of the active writer, or 0 */
+    _Alignas(TDI_FALSE_SHARING) _Atomic uint64_t latest; /* version << SLOT_BITS | slot */
+    atomic_int publications;                             /* a futex */
+    _Alignas(TDI_FALSE_SHARING) _Atomic uint32_t writer; /* the id of the active writer, or 0 */
     _Atomic uint32_t slots;
 } control;
 

@@ -190,7 +190,7 @@ static tdict_status take_cells(unpacking *self, tdi_storage *arena, tdi_storage 
     tdi_text *text = tdi_text_of(*out);
     text->per_element = cells->per_element;
     text->cells = cells->cells;
-    tdi_cells_settle(text, arena, cells->offset);
+    tdi_cells_attach(text, arena, cells->offset);
     return TDICT_OK;
 }
 

@@ -209,7 +209,7 @@ static tdict_status check_slices(const char *owner, const tdi_cursor *model, con
             const tdi_cursor *cursor = sides[side];
             TDI_MAP(whole);
             TDI_MAP(slice);
-            TDI_TRY(tdi_map_widen(&whole, cursor->pending ? cursor->pending : &tdi_same,
+            TDI_TRY(tdi_map_widen(&whole, cursor->pending ? cursor->pending : &tdi_identity_map,
                                   tdi_batch(cursor->td)));
             tdi_map_fix(&slice, &whole, dim, i);
             TDI_TRY(tdi_derive(cursor->td, &slice, TDI_AS_INDEX, side ? &ours : &theirs));

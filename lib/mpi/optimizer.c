@@ -47,7 +47,7 @@ static tdict_status agree(const tdi_process_group *group, tdict_status ready,
     return tdi_all_have_layout(mpi, header.fingerprint) ? TDICT_OK : find_difference(mpi, terms);
 }
 
-static tdict_status add_up(const tdi_process_group *group, float *values, int64_t count)
+static tdict_status all_reduce(const tdi_process_group *group, float *values, int64_t count)
 {
     return tdi_all_reduce(group->context, (char *)values, count, TDICT_FLOAT32, TDICT_REDUCE_SUM);
 }
@@ -57,5 +57,5 @@ tdict_status tdict_mpi_optimizer_step(tdict_mpi *mpi, tdict_optimizer *optimizer
 {
     TDI_TRY(tdi_mpi_check(mpi));
     return tdi_step_in_group(optimizer, gradients,
-                             &(tdi_process_group){mpi->size, agree, add_up, mpi}, info);
+                             &(tdi_process_group){mpi->size, agree, all_reduce, mpi}, info);
 }

@@ -163,25 +163,15 @@ static bool is_listed(const tdict_mpi_request *self)
     return listed;
 }
 
-/* Cancelling has no effect if a send has matched the receive already. The next advance completes
- * the request either way. */
-static void cancel(tdict_mpi_request *self)
-{
-    MPI_Status outcome;
-    int done = false, cancelled = false;
-    MPI_Cancel(&self->messages[NOTICE]);
-    MPI_Request_get_status(self->messages[NOTICE], &done, &outcome);
-    if (done)
-        MPI_Test_cancelled(&outcome, &cancelled);
-}
-
 void tdict_mpi_request_release(tdict_mpi_request *request)
 {
     if (!request)
         return;
     tdict_mpi *mpi = request->mpi;
+    /* This has no effect if a send has matched already. The next advance completes it either way.
+     */
     if (tdi_awaits_notice(request) && tdi_mpi_is_live(mpi))
-        cancel(request);
+        MPI_Cancel(&request->messages[NOTICE]);
     request->released = true;
     if (!is_listed(request))
         destroy(request);

@@ -71,7 +71,7 @@ static tdict_status fetch(tdict_task *task)
     TDI_MAP(rows);
     choose_rows(self, task->command, &rows);
     if (self->exceeds_memory)
-        TDI_TRY(tdi_each_extent(self->data, &rows, tdi_fetch_range));
+        TDI_TRY(tdi_each_extent(self->data, &rows, tdi_prefetch_range));
     TDI_TRY(view_batch(self, task->command, &batch));
     TDI_TRY(tdi_write_dict(batch, NULL, self->data, &rows, true));
     if (!self->opts.transform)

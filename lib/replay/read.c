@@ -64,7 +64,7 @@ static tdict_status recopy_row(reading *self, int64_t row)
         self->stamps[row] = 0;
         if (!tdi_is_whole(stamp) && !is_being_written(self->ring, stamp, &self->dead))
             break;
-        tdict_status status = tries || !tdi_is_whole(stamp) ? tdi_waiter_nap(&self->waiter) : 0;
+        tdict_status status = tries || !tdi_is_whole(stamp) ? tdi_waiter_backoff(&self->waiter) : 0;
         if (status)
             return status == TDICT_E_TIMEOUT ? TDICT_OK : status;
         TDI_TRY(copy_rows(self, row, 1));

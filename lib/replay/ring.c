@@ -117,7 +117,7 @@ static tdict_status find_control(tdict_replay *ring)
     tdi_word *words;
     TDI_TRY(find_words(ring->whole, "control", CONTROL_WORDS, &words));
     ring->control = (tdi_ring_control *)words;
-    ring->arena = tdi_storage_around(words);
+    ring->arena = tdi_storage_containing(words);
     if (!ring->arena || (ring->arena->fd < 0 && !ring->arena->origin) ||
         memcmp(ring->arena->base, TDI_MAGIC, TDI_MAGIC_BYTES) != 0)
         return tdi_fail(TDICT_E_FORMAT, "it is not one native file");

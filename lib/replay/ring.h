@@ -40,7 +40,7 @@ typedef struct tdi_ring_settings {
     uint64_t reserved[9];
 } tdi_ring_settings;
 
-/* Writers and samplers have their counters TDI_APART. */
+/* Writers and samplers have their counters TDI_FALSE_SHARING. */
 typedef struct tdi_ring_control {
     tdi_ring_settings settings;
     _Atomic int64_t cursor;
@@ -54,7 +54,7 @@ typedef struct tdi_ring_control {
     uint64_t after_session[14];
 } tdi_ring_control;
 
-_Static_assert(sizeof(tdi_ring_control) == 4 * (size_t)TDI_APART, "the format is fixed");
+_Static_assert(sizeof(tdi_ring_control) == 4 * (size_t)TDI_FALSE_SHARING, "the format is fixed");
 
 struct tdict_replay {
     tdict *whole, *data;

@@ -44,7 +44,7 @@ static tdict_status copy_units(const sampling *self, int64_t first, int64_t coun
     tdi_map to;
     map_units(self, first, count, &from, &to);
     if (ring->exceeds_memory)
-        TDI_TRY(tdi_each_extent(ring->data, &from, tdi_fetch_range));
+        TDI_TRY(tdi_each_extent(ring->data, &from, tdi_prefetch_range));
     return tdi_ring_peek(ring, &from, self->out, count == self->draw.units ? NULL : &to,
                          self->skip_missing);
 }
@@ -198,7 +198,7 @@ static tdict_status draw_and_copy(sampling *self, const tdict_sample_opts *opts)
         if (status || self->count)
             break;
         status = tdi_waiting_for(
-            tdi_waiter_nap(&self->waiter), "%s in a buffer of %" PRId64 " rows",
+            tdi_waiter_backoff(&self->waiter), "%s in a buffer of %" PRId64 " rows",
             opts->sampler == TDICT_SAMPLE_SLICES ? "a slice that long" : "enough to draw",
             tdict_replay_size(ring));
     }

@@ -130,7 +130,7 @@ static tdict_status find_tensor(tree_of_tensors *tensors, tdi_name listed, const
 
 static tdict_status add_tensor(void *tensors, tdi_name listed, tdi_json *entry)
 {
-    return tdi_in_name(tdi_outside_key(find_tensor(tensors, listed, entry)), listed);
+    return tdi_in_name(tdi_error_drop_key(find_tensor(tensors, listed, entry)), listed);
 }
 
 static void close_tensors(tree_of_tensors *self)

@@ -153,7 +153,8 @@ static tdict_status add_all(adding *self, tdi_waiter *waiter)
         if (refusals < capacity)
             continue;
         while (!has_free_position(self))
-            TDI_TRY(tdi_waiting_for(tdi_waiter_nap(waiter), "other writers to free a position"));
+            TDI_TRY(
+                tdi_waiting_for(tdi_waiter_backoff(waiter), "other writers to free a position"));
         refusals = 0;
     }
     return TDICT_OK;
@@ -174,7 +175,7 @@ static void cut_between_runs(adding *self)
     const tdi_map *map = &rows->map;
     bool in_order = rows->identity || (map->base_rank == 1 && !map->axis[0] && map->step[0] == 1);
     if (rows->table && in_order && !self->ring->episodes.episode.data) {
-        self->writer.run = rows->table->run;
+        self->writer.run = rows->table->rows_in_time;
         self->writer.phase = rows->identity ? 0 : map->start[0];
     }
 }

@@ -172,7 +172,7 @@ tdict_status tdi_file_open(int fd, tdict_access access, tdi_storage **out)
     char path[PATH_MAX];
     tdi_file_id id;
     TDI_TRY(tdi_identify(fd, "", &id));
-    if (id.size && tdi_path_of_fd(fd, path) && tdi_is_still(AT_FDCWD, path, &id))
+    if (id.size && tdi_path_of_fd(fd, path) && tdi_is_same_file_at(AT_FDCWD, path, &id))
         return tdi_file_map(fd, path, &id, id.size, access, out);
     return tdi_file_attach(fd, access, TDICT_FILE, out);
 }
@@ -202,7 +202,7 @@ static bool lacks_link(const tdi_storage *mapping, const void *context)
     return !latest || strcmp(latest->path, wanted->path) != 0;
 }
 
-tdict_status tdi_file_note_link(const tdi_file_id *id, const char *path)
+tdict_status tdi_file_add_link(const tdi_file_id *id, const char *path)
 {
     const tdi_origin wanted = {.path = path, .id = *id};
     for (;;) {

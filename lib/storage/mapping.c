@@ -271,7 +271,7 @@ double tdi_share_of_mappings(void)
     return limit ? (double)mapping_count / (double)limit : 0;
 }
 
-tdi_storage *tdi_storage_around(const void *address)
+tdi_storage *tdi_storage_containing(const void *address)
 {
     lock_list();
     tdi_storage **node =

@@ -71,7 +71,7 @@ tdict_status tdi_file_map(int fd, const char *path, const tdi_file_id *id, int64
 
 /* Tell every mapping of a file that it is about to have this path too, and to lose its
  * own. */
-tdict_status tdi_file_note_link(const tdi_file_id *id, const char *path);
+tdict_status tdi_file_add_link(const tdi_file_id *id, const char *path);
 
 /* tdi_find_mapping() of the first `size` bytes of the file at `path`, with that access. */
 tdi_storage *tdi_find_file(const char *path, const tdi_file_id *id, int64_t size, bool read_only);
@@ -79,7 +79,7 @@ tdi_storage *tdi_find_file(const char *path, const tdi_file_id *id, int64_t size
 /* The share of vm.max_map_count that segments and files take in this process; 0 if it is small. */
 double tdi_share_of_mappings(void);
 
-/* Map a part of a segment by itself. tdi_storage_around() does not know of it. */
+/* Map a part of a segment by itself. tdi_storage_containing() does not know of it. */
 tdict_status tdi_map_window(const tdi_storage *segment, int64_t offset, int64_t size,
                             tdi_storage **out);
 

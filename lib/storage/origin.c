@@ -35,7 +35,7 @@ bool tdi_same_file(const tdi_file_id *a, const tdi_file_id *b)
     return a->device == b->device && a->inode == b->inode && a->size == b->size;
 }
 
-bool tdi_is_still(int directory, const char *name, const tdi_file_id *was)
+bool tdi_is_same_file_at(int directory, const char *name, const tdi_file_id *was)
 {
     tdi_file_id now;
     return tdi_identify(directory, name, &now) == TDICT_OK && tdi_same_file(&now, was);
@@ -83,12 +83,12 @@ bool tdi_storage_path(const tdi_storage *storage, char path[PATH_MAX])
     const tdi_origin *origin = storage->origin;
     for (const tdi_later_path *link = origin->links;; link = link->earlier) {
         snprintf(path, PATH_MAX, "%s", link ? link->path : origin->path);
-        if (tdi_is_still(AT_FDCWD, path, &origin->id))
+        if (tdi_is_same_file_at(AT_FDCWD, path, &origin->id))
             return true;
         if (!link)
             break;
     }
-    return follow_rename(storage, path) && tdi_is_still(AT_FDCWD, path, &origin->id);
+    return follow_rename(storage, path) && tdi_is_same_file_at(AT_FDCWD, path, &origin->id);
 }
 
 bool tdi_has_lost_path(const tdi_storage *storage)
@@ -107,7 +107,7 @@ bool tdi_storage_is_at(const tdi_storage *storage, const char *path)
         return storage->fd >= 0 && tdi_still_named(storage->fd, AT_FDCWD, resolved);
     /* Another mount may show the same name, but another link is another name. */
     struct stat file;
-    if (tdi_is_still(AT_FDCWD, resolved, &storage->origin->id) &&
+    if (tdi_is_same_file_at(AT_FDCWD, resolved, &storage->origin->id) &&
         !TDI_RETRY(stat(resolved, &file)) && file.st_nlink == 1)
         return true;
     return tdi_storage_path(storage, own) && tdi_is_within(own, resolved);
@@ -129,7 +129,7 @@ tdict_status tdi_storage_open(const tdi_storage *storage, int *fd)
                                                : tdi_open_to_map(AT_FDCWD, path, writes);
     if (opened < 0 && errno != ENOENT)
         return tdi_fail_os(errno, "cannot open its file again");
-    if (opened < 0 || (origin.fd < 0 && !tdi_is_still(opened, "", &origin.id)))
+    if (opened < 0 || (origin.fd < 0 && !tdi_is_same_file_at(opened, "", &origin.id)))
         return file_is_gone();
     *fd = tdi_take_fd(&opened);
     return TDICT_OK;

@@ -21,7 +21,7 @@ tdict_status tdi_identify(int directory, const char *name, tdi_file_id *out);
  * time of birth is ignored, since overlayfs keeps the number of a file that it copies up, but not
  * that. */
 bool tdi_same_file(const tdi_file_id *a, const tdi_file_id *b);
-bool tdi_is_still(int directory, const char *name, const tdi_file_id *was);
+bool tdi_is_same_file_at(int directory, const char *name, const tdi_file_id *was);
 
 typedef struct tdi_later_path {
     struct tdi_later_path *earlier;

@@ -23,13 +23,13 @@ void tdi_populate_range(const tdi_storage *storage, char *start, int64_t size)
         (void)*(volatile char *)(start + TDI_MIN(at, size - 1));
 }
 
-void tdi_fetch_range(const tdi_storage *storage, char *start, int64_t size)
+void tdi_prefetch_range(const tdi_storage *storage, char *start, int64_t size)
 {
     if (storage->backing == TDICT_FILE)
         advise(start, size, MADV_WILLNEED);
 }
 
-void tdi_forget_range(const tdi_storage *storage, char *start, int64_t size)
+void tdi_evict_range(const tdi_storage *storage, char *start, int64_t size)
 {
     enum { WORTH_FORGETTING = 64 << 10 };
     bool is_mapping = storage->alias;

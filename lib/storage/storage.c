@@ -72,7 +72,7 @@ tdict_status tdi_check_private(const tdi_storage *storage, const char *verb)
 
 static int by_value(const void *a, const void *b)
 {
-    return TDI_ORDER(*(const int64_t *)a, *(const int64_t *)b);
+    return TDI_COMPARE(*(const int64_t *)a, *(const int64_t *)b);
 }
 
 int64_t tdi_padding_at(const tdi_storage *storage, int64_t offset)

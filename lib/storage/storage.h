@@ -42,7 +42,7 @@ struct tdi_storage {
     int64_t size;
     _Atomic int64_t filled; /* if not 0, a leaf that ends here may grow into the rest */
     struct tdi_padding *_Atomic padding; /* of an arena that has any */
-    atomic_uint locked_in;               /* the tdi_generation() that locked its pages, or 0 */
+    atomic_uint locked_in;               /* the tdi_fork_generation() that locked its pages, or 0 */
     tdi_storage *mapping; /* if another has mapped these pages, and keeps them locked for longer */
     struct tdict_transfer *last_use; /* the end of the transfers that use it */
     struct tdi_storage_observer *_Atomic observer;
@@ -185,7 +185,7 @@ tdict_backing tdi_backing_of_fd(int fd);
 
 /* The segment or file of ours that is mapped at `address`, if any. The caller must know that the
  * address stays valid, as no reference is taken. */
-tdi_storage *tdi_storage_around(const void *address);
+tdi_storage *tdi_storage_containing(const void *address);
 
 /* Whether it can carry descriptors. */
 tdict_status tdi_socket_check(int socket);

@@ -218,7 +218,7 @@ static bool stays_asleep(pid_t pid)
 {
     long before = count_context_switches(pid);
     bool asleep = state_of(pid) == 'S';
-    usleep(5 * TDI_SLICE / 1000);
+    usleep(5 * TDI_MAX_SLEEP / 1000);
     return asleep && state_of(pid) == 'S' && count_context_switches(pid) == before;
 }
 

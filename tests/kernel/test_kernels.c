@@ -167,7 +167,7 @@ static char *hard_inputs(tdict_dtype dtype)
 
 static void check_fast_cast(tdict_dtype from, tdict_dtype to)
 {
-    size_t size = (size_t)tdi_item_size(to), bytes = SAMPLES * size + TDI_LINE;
+    size_t size = (size_t)tdi_item_size(to), bytes = SAMPLES * size + TDI_CACHE_LINE;
     char *inputs = hard_inputs(from), *fast = calloc(3, bytes);
     ck_assert_ptr_nonnull(fast);
     char *portable = fast + bytes, *general = portable + bytes;
@@ -201,7 +201,7 @@ enum { ROOM = 2048 };
 
 static void check_run(size_t offset, size_t length, const tdi_simd *stream)
 {
-    _Alignas(TDI_LINE) static char got[ROOM], expected[ROOM], source[ROOM];
+    _Alignas(TDI_CACHE_LINE) static char got[ROOM], expected[ROOM], source[ROOM];
     if (!source[0])
         fill_randomly(source, ROOM, 3);
     memset(got, 0x55, ROOM);
@@ -222,7 +222,7 @@ static void check_run(size_t offset, size_t length, const tdi_simd *stream)
 START_TEST(runs_of_any_length_and_alignment_touch_only_their_bytes)
 {
     USE_ISA_OR_SKIP(_i);
-    for (size_t offset = 0; offset <= TDI_LINE; offset++) {
+    for (size_t offset = 0; offset <= TDI_CACHE_LINE; offset++) {
         for (size_t length = 0; length < 2 * (size_t)TDI_MIN_STREAMED_RUN; length++) {
             check_run(offset, length, NULL);
             check_run(offset, length, tdi_isa_current());

@@ -89,7 +89,7 @@ static size_t attach_arena(tdict *td, tdi_storage *arena, int64_t data_offset)
             leaves++;
         } else if (entry->field->kind == TDICT_NON_TENSOR && data_offset) {
             tdi_text *text = tdi_text_of(entry->storage);
-            tdi_cells_settle(text, arena, data_offset + text->offset);
+            tdi_cells_attach(text, arena, data_offset + text->offset);
         }
     }
     td->table->latest = arena;

@@ -141,13 +141,13 @@ static tdict_status decode_text(decoder *self, const tdi_record *record, int64_t
     TDI_TRY(claim(self, record->offset, tdi_cells_bytes(text), 1));
     text->offset = (int64_t)record->offset;
     if (!self->get_cells) {
-        tdi_cells_settle(text, self->arena, self->data_offset + text->offset);
+        tdi_cells_attach(text, self->arena, self->data_offset + text->offset);
         return TDICT_OK;
     }
     TDI_AUTO_STORAGE tdi_storage *cells = NULL;
     TDI_TRY(self->get_cells(self->arena, self->data_offset + text->offset, tdi_cells_bytes(text),
                             &cells));
-    tdi_cells_settle(text, cells, 0);
+    tdi_cells_attach(text, cells, 0);
     return TDICT_OK;
 }
 

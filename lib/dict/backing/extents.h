@@ -11,7 +11,7 @@ typedef void tdi_extent_fn(const tdi_storage *storage, char *start, int64_t size
 tdict_status tdi_each_extent(const tdict *td, const tdi_map *map, tdi_extent_fn *visit);
 
 /* Whether the files behind `td` are too large to stay in RAM. Reading random rows of such files one
- * page fault at a time leaves the disk mostly idle, so each row is worth a tdi_fetch_range(). */
+ * page fault at a time leaves the disk mostly idle, so each row is worth a tdi_prefetch_range(). */
 bool tdi_exceeds_memory(const tdict *td);
 
 #endif

@@ -42,8 +42,8 @@ static tdict_status list_keys(const tdict *td, tdi_buffer *keys)
 static int by_address(const void *a, const void *b)
 {
     const key *left = a, *right = b;
-    return left->data == right->data ? TDI_ORDER(left->number, right->number)
-                                     : TDI_ORDER((uintptr_t)left->data, (uintptr_t)right->data);
+    return left->data == right->data ? TDI_COMPARE(left->number, right->number)
+                                     : TDI_COMPARE((uintptr_t)left->data, (uintptr_t)right->data);
 }
 
 /* For two leaves at one address. Expanded leaves are never tied, since a move gives each of their
@@ -53,7 +53,7 @@ static bool are_tied(const tdi_leaf *a, const tdi_leaf *b)
     if (a->dtype != b->dtype || !tdi_same_shape(tdi_leaf_shape(a), tdi_leaf_shape(b)))
         return false;
     for (int d = 0; d < a->rank; d++)
-        if (tdi_leaf_is_stretched(a, d) || (a->size[d] > 1 && a->stride[d] != b->stride[d]))
+        if (tdi_leaf_is_expanded(a, d) || (a->size[d] > 1 && a->stride[d] != b->stride[d]))
             return false;
     return tdi_leaf_bytes(a) && tdi_same_device(a->device, b->device);
 }

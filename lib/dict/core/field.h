@@ -92,7 +92,7 @@ static inline bool tdi_name_ends_with(tdi_name name, const char *end)
 static inline int tdi_name_order(tdi_name a, tdi_name b)
 {
     int order = memcmp(a.text, b.text, TDI_MIN(a.length, b.length));
-    return order ? order : TDI_ORDER(a.length, b.length);
+    return order ? order : TDI_COMPARE(a.length, b.length);
 }
 
 static inline tdict_status tdi_in_name(tdict_status status, tdi_name name)

@@ -48,7 +48,7 @@ static int64_t distinct_bytes(const tdi_leaf *leaf)
 {
     int64_t bytes = tdi_item_size(leaf->dtype);
     for (int d = 0; d < leaf->rank; d++)
-        bytes *= tdi_leaf_is_stretched(leaf, d) ? 1 : leaf->size[d];
+        bytes *= tdi_leaf_is_expanded(leaf, d) ? 1 : leaf->size[d];
     return bytes;
 }
 

@@ -56,7 +56,7 @@ static inline int64_t tdi_leaf_bytes(const tdi_leaf *leaf)
 }
 
 /* Whether the elements along a dim share memory. */
-static inline bool tdi_leaf_is_stretched(const tdi_leaf *leaf, int dim)
+static inline bool tdi_leaf_is_expanded(const tdi_leaf *leaf, int dim)
 {
     return leaf->size[dim] > 1 && !leaf->stride[dim] && !leaf->pick_step[dim];
 }

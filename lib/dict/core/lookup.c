@@ -217,7 +217,7 @@ static tdict_status get_dict_of_selected(const tdict *sub, tdict_key key, tdict 
     TDI_AUTO_DICT tdict *nested = NULL;
     TDI_TRY(tdi_cursor_open(&at, sub, NULL));
     TDI_TRY(get_dict(at.td, &key, &nested));
-    return tdi_sub_new(nested, at.pending ? at.pending : &tdi_same, out);
+    return tdi_sub_new(nested, at.pending ? at.pending : &tdi_identity_map, out);
 }
 
 tdict_status tdict_get_dict(const tdict *td, tdict_key key, tdict **out)

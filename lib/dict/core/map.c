@@ -3,7 +3,7 @@
 #include <inttypes.h>
 #include <string.h>
 
-const tdi_map tdi_same;
+const tdi_map tdi_identity_map;
 
 tdict_status tdi_picks_new(int64_t count, int width, tdi_picks **out)
 {

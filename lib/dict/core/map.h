@@ -32,7 +32,7 @@ typedef struct tdi_map {
 } tdi_map;
 
 /* Covers no dims, and so changes nothing. */
-extern const tdi_map tdi_same;
+extern const tdi_map tdi_identity_map;
 
 tdict_status tdi_picks_new(int64_t count, int width, tdi_picks **out);
 void tdi_picks_release(tdi_picks *picks);

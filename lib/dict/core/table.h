@@ -37,7 +37,8 @@ typedef struct tdi_table {
     int widest;      /* no entry has more feature dims */
     bool named;
     int64_t rows;
-    int64_t run; /* after tdict_view() to one dim: how many rows are consecutive in time; or 0 */
+    int64_t rows_in_time; /* after tdict_view() to one dim: how many rows are consecutive in time;
+                             or 0 */
     tdi_refs refs;
     size_t stored; /* leaves and non-tensor entries */
     /* The storage of the latest leaf put in, and a lower bound on the leaves that have it. */

@@ -161,7 +161,7 @@ tdict_status tdi_fit_under(const tdict *parent, const tdict *value, tdict **out)
     }
     if (named && !same && !fitted->parent) {
         TDI_AUTO_DICT tdict *original = TDI_TAKE(fitted);
-        TDI_TRY(tdi_derive(original, &tdi_same, TDI_AS_COPY, &fitted));
+        TDI_TRY(tdi_derive(original, &tdi_identity_map, TDI_AS_COPY, &fitted));
         TDI_TRY(name_dims(fitted, names, batch.rank));
     }
     *out = TDI_TAKE(fitted);
@@ -215,7 +215,7 @@ static tdict_status rename_dims(tdict *td, tdi_field *const *names)
     }
     TDI_TRY(status);
     TDI_AUTO_DICT tdict *renamed = NULL;
-    TDI_TRY(tdi_derive(td, &tdi_same, TDI_AS_COPY, &renamed));
+    TDI_TRY(tdi_derive(td, &tdi_identity_map, TDI_AS_COPY, &renamed));
     TDI_TRY(name_dims(renamed, names, td->map.rank));
     for (int d = 0; d < td->map.rank; d++)
         if (!same_dim_name(tdi_dim_field(renamed, d), names[d]))

@@ -26,7 +26,7 @@ static void try_to_freeze(tdict *td)
     if ((!td->identity && tdi_own_table(td)) || tdi_list_new(tdi_child_count(td), &frozen))
         return;
     TDI_EACH_CHILD (child, td)
-        if (tdi_derive(child, &tdi_same, TDI_AS_VIEW, &frozen->items[child_at]))
+        if (tdi_derive(child, &tdi_identity_map, TDI_AS_VIEW, &frozen->items[child_at]))
             return;
     td->frozen = TDI_TAKE(frozen);
     td->borrows_frozen = false;

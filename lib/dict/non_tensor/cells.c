@@ -245,7 +245,7 @@ tdict_status tdi_cell_reserve(tdi_text *text, int64_t element, size_t length)
     return TDICT_OK;
 }
 
-void tdi_cells_settle(tdi_text *text, tdi_storage *arena, int64_t offset)
+void tdi_cells_attach(tdi_text *text, tdi_storage *arena, int64_t offset)
 {
     tdi_string *common = TDI_TAKE(text->common);
     text->arena = tdi_storage_retain(arena);

@@ -42,7 +42,7 @@ void tdi_cells_choose(tdi_text *text, int64_t least_width);
 
 /* Turn a text without values of its own into the cells at `offset` in an arena. Its common value is
  * written to them. */
-void tdi_cells_settle(tdi_text *text, tdi_storage *arena, int64_t offset);
+void tdi_cells_attach(tdi_text *text, tdi_storage *arena, int64_t offset);
 
 tdi_name tdi_cell_at(const tdi_text *text, int64_t element);
 

@@ -29,7 +29,7 @@ void tdi_string_release(tdi_string *string)
 static tdi_text *lock(const tdi_text *shared)
 {
     tdi_text *text = (tdi_text *)shared;
-    unsigned now = tdi_generation();
+    unsigned now = tdi_fork_generation();
     while (atomic_exchange_explicit(&text->lock, now, memory_order_acquire) == now)
         sched_yield();
     return text;

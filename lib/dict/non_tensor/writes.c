@@ -120,8 +120,8 @@ static int by_text_and_element(const void *left, const void *right)
 {
     const text_write *a = left, *b = right;
     if (a->text != b->text)
-        return TDI_ORDER((uintptr_t)a->text, (uintptr_t)b->text);
-    return TDI_ORDER(a->element, b->element);
+        return TDI_COMPARE((uintptr_t)a->text, (uintptr_t)b->text);
+    return TDI_COMPARE(a->element, b->element);
 }
 
 static tdict_status in_entry(tdict_status status, const text_write *write)

@@ -123,7 +123,7 @@ tdict_status tdict_tensor_wrap(const tdict_array *array, void (*release)(void *c
     *tensor = (tdict_tensor){.refs = 1, .array = *array};
     /* Shared memory that came back through another library must still count as shared. */
     bool read_only = array->flags & TDICT_NO_WRITE;
-    tdi_storage *ours = on_gpu ? NULL : tdi_storage_around(array->data);
+    tdi_storage *ours = on_gpu ? NULL : tdi_storage_containing(array->data);
     if (ours && (ours->read_only || !read_only)) {
         tensor->storage = tdi_storage_retain(ours);
         tensor->whole = (tdi_whole){(char *)array->data - ours->base, -1};

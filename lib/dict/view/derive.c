@@ -166,7 +166,7 @@ static TDI_NOINLINE tdict_status derive_indirect(const tdict *td, const tdi_map 
     if (how != TDI_AS_COPY)
         return tdi_sub_new(td, map, out);
     TDI_AUTO_DICT tdict *parent = NULL;
-    TDI_TRY(tdi_derive(td->parent, &tdi_same, how, &parent));
+    TDI_TRY(tdi_derive(td->parent, &tdi_identity_map, how, &parent));
     TDI_TRY(tdi_map_compose(&whole, map, &td->map));
     return tdi_sub_new(parent, &whole, out);
 }

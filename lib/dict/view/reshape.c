@@ -104,7 +104,7 @@ static tdict_status reshape_entry(tdict *view, const tdict *td, const tdi_entry 
 static int64_t rows_in_time(const tdict *td, int64_t rows)
 {
     if (td->map.rank < 2)
-        return td->identity ? td->table->run : 0;
+        return td->identity ? td->table->rows_in_time : 0;
     const char *outer = tdict_dim_name(td, 0);
     int64_t inner = td->map.size[td->map.rank - 1];
     if (outer && strcmp(outer, "time") == 0)
@@ -120,7 +120,7 @@ static tdict_status reshape_dense(const tdict *td, const reshaping *how, tdict *
     TDI_TRY(tdict_new(tdi_dims_shape(&batch), &view));
     tdi_share_attributes(view->table, td->table);
     if (batch.rank == 1)
-        view->table->run = rows_in_time(td, batch.size[0]);
+        view->table->rows_in_time = rows_in_time(td, batch.size[0]);
     for (int d = how->rank; d < td->map.rank; d++)
         tdi_table_name_dim(view->table, d - how->rank + how->head.rank, tdi_dim_field(td, d));
     TDI_EACH_ENTRY (entry, td->table)
@@ -183,7 +183,7 @@ static tdict_status reshape_stack(const tdict *stack, const reshaping *how, tdic
 static tdict_status reshape(const tdict *td, const reshaping *how, tdict **out)
 {
     if (tdi_same_shape(how->head, tdi_shape_of(how->rank, td->map.size)))
-        return tdi_derive(td, &tdi_same, TDI_AS_VIEW, out);
+        return tdi_derive(td, &tdi_identity_map, TDI_AS_VIEW, out);
     if (!td->parent)
         return td->table ? reshape_dense(td, how, out) : reshape_stack(td, how, out);
     if (td->map.picks)

@@ -8,7 +8,7 @@ tdict_status tdict_shallow_copy(const tdict *td, tdict **out)
 {
     TDI_RESULT(out);
     TDI_REQUIRE(td);
-    return tdi_derive(td, &tdi_same, TDI_AS_COPY, out);
+    return tdi_derive(td, &tdi_identity_map, TDI_AS_COPY, out);
 }
 
 /* The same kind of dict, with the same batch size, names and attributes, and no entries. */

@@ -31,7 +31,7 @@ static tdict_status queue_fill_leaf(tdi_txn *txn, tdi_leaf *dst, const tdict_sca
         return queue_masked_leaf(txn, dst, item, mask);
     /* Elements that share memory all want the same value, so a fill may have them. */
     for (int d = 0; d < dst->rank; d++)
-        if (tdi_leaf_is_stretched(dst, d))
+        if (tdi_leaf_is_expanded(dst, d))
             dst->size[d] = 1;
     tdi_leaf src;
     tdi_leaf_row_major(NULL, dst->dtype, tdi_leaf_shape(dst), &src);

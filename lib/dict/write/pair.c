@@ -146,7 +146,7 @@ static tdict_status pair_members_with_whole(const pairing *how, const tdi_cursor
 /* The map from a cursor's coordinates to those of its handle, in full. */
 static tdict_status pending_in_full(const tdi_cursor *at, tdi_map *map)
 {
-    return tdi_map_widen(map, at->pending ? at->pending : &tdi_same, tdi_batch(at->td));
+    return tdi_map_widen(map, at->pending ? at->pending : &tdi_identity_map, tdi_batch(at->td));
 }
 
 /* Pair each member of the stack on one side with the matching slice of the other side. */

@@ -148,8 +148,9 @@ tdict_status tdict_transfer_wait(const tdict_transfer *transfer, double timeout)
     tdi_waiter waiter = {.timeout = timeout};
     for (int64_t start = tdi_now(), until; !tdi_event_has_passed(transfer); waiter.nap = 0) {
         bool spins = tdi_now() - start < SPUN_NANOSECONDS;
-        TDI_TRY(tdi_waiting_for(spins ? tdi_waiter_check(&waiter, &until) : tdi_waiter_nap(&waiter),
-                                "a copy on cuda:%d", transfer->gpu));
+        TDI_TRY(
+            tdi_waiting_for(spins ? tdi_waiter_check(&waiter, &until) : tdi_waiter_backoff(&waiter),
+                            "a copy on cuda:%d", transfer->gpu));
     }
     return tdi_event_wait(transfer);
 }

@@ -59,7 +59,7 @@ static uintptr_t alias_of(const tdi_leaf *leaf, const tdi_leaf *other)
         return tdi_gpu_alias(leaf->device.index);
     const tdi_storage *storage = leaf->storage;
     if (!storage && other->storage && other->storage->mapped_twice)
-        storage = tdi_storage_around(leaf->base);
+        storage = tdi_storage_containing(leaf->base);
     return storage ? storage->alias : 0;
 }
 
@@ -142,7 +142,7 @@ tdict_status tdi_txn_copy_leaf(tdi_txn *txn, const tdi_leaf *dst, const tdi_leaf
     if (!count)
         return TDICT_OK;
     for (int d = 0; d < dst->rank; d++)
-        if (tdi_leaf_is_stretched(dst, d))
+        if (tdi_leaf_is_expanded(dst, d))
             return tdi_fail(TDICT_E_SHAPE,
                             "dim %d of shape %s is expanded, so its elements share memory; "
                             "clone the dict before writing to it",

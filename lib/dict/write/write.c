@@ -36,7 +36,7 @@ static tdict_status write_entry(tdict *td, const tdi_map *map, tdict_key key, co
     TDI_TXN(txn);
     txn.same_values_at_picks = flags & TDICT_SAFE_CAST;
     TDI_TRY(tdi_visit(td, map, key, queue_write, &(writing){&txn, value, same_rank}));
-    return tdi_in_path(tdi_outside_key(tdi_txn_commit(&txn)), key);
+    return tdi_in_path(tdi_error_drop_key(tdi_txn_commit(&txn)), key);
 }
 
 tdict_status tdi_write_entry(tdict *td, const tdi_map *map, tdict_key key, const tdi_leaf *value,

@@ -177,8 +177,8 @@ static tdict_status finish_or_wait(int directory, bool *found)
             TDI_TRY(tdi_finish_if_unfinished(&staging));
             tdi_staging_remove(&staging);
         } else if (error == EWOULDBLOCK) {
-            TDI_TRY(tdi_waiting_for(tdi_waiter_nap(&for_saver), "another save to finish"));
-        } else if (tdi_waiter_nap(&in_doubt)) {
+            TDI_TRY(tdi_waiting_for(tdi_waiter_backoff(&for_saver), "another save to finish"));
+        } else if (tdi_waiter_backoff(&in_doubt)) {
             return tdi_fail_os(error, "a save to it was cut short, and finishing that takes write "
                                       "access");
         }

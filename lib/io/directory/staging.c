@@ -43,7 +43,7 @@ tdict_status tdi_staging_make(int parent, const char *name, tdi_staging *self)
         if (TDI_RETRY(mkdirat(parent, name, 0777)) && errno != EEXIST)
             return tdi_fail_os(errno, "cannot create '%s'", name);
         error = tdi_staging_try_lock(parent, name, self);
-    } while ((error == EWOULDBLOCK || error == ENOENT) && !tdi_waiter_nap(&waiter));
+    } while ((error == EWOULDBLOCK || error == ENOENT) && !tdi_waiter_backoff(&waiter));
     if (error == EWOULDBLOCK)
         return tdi_fail(TDICT_E_STATE, "another save to this path is under way");
     return error ? tdi_fail_os(error, "cannot lock '%s'", name) : TDICT_OK;

@@ -95,7 +95,7 @@ static tdict_status save_non_tensor(const tdi_tree_dir *parent, const tdi_item *
     TDI_TRY(open_subdirectory(parent, item, &own));
     tdi_buffer_printf(&meta, "{\"data\":");
     TDI_TRY(tdi_in_item(
-        tdi_outside_key(tdi_print_non_tensor(holder, tdi_key_of(&key), &meta, &per_element)),
+        tdi_error_drop_key(tdi_print_non_tensor(holder, tdi_key_of(&key), &meta, &per_element)),
         item));
     if (per_element && holder == item->td && item->entry->field->rank)
         tdi_buffer_printf(&meta, ",\"" TDI_SHAPE_KEY "\":%s", tdi_item_shape_text(item).text);

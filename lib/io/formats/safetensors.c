@@ -140,7 +140,7 @@ static tdict_status read_entry(void *context, tdi_name key, tdi_json *entry)
 static int by_place(const void *left, const void *right)
 {
     const span *a = left, *b = right;
-    return a->begin != b->begin ? TDI_ORDER(a->begin, b->begin) : TDI_ORDER(a->end, b->end);
+    return a->begin != b->begin ? TDI_COMPARE(a->begin, b->begin) : TDI_COMPARE(a->end, b->end);
 }
 
 static tdict_status check_spans(tdi_buffer *list, int64_t data_bytes)

@@ -79,10 +79,10 @@ static const char *read_chunk(const expansion *self, LZ4F_dctx *context, const c
     if (!self->target || self->target->backing == TDICT_FILE) {
         const chunk_start *at = &self->of->starts[it->chunk];
         const tdi_storage *file = self->of->reader->file;
-        tdi_forget_range(file, file->base + at->stored, at[1].stored - at->stored);
+        tdi_evict_range(file, file->base + at->stored, at[1].stored - at->stored);
     }
     if (direct && self->target)
-        tdi_forget_range(self->target, to, end - start);
+        tdi_evict_range(self->target, to, end - start);
     for (; !failure && !direct && wanted != self->end && wanted->from < end; wanted++) {
         int64_t low = TDI_MAX(start, wanted->from),
                 high = TDI_MIN(end, wanted->from + wanted->size);
@@ -293,7 +293,7 @@ tdict_status tdi_snapshot_read(tdi_reader *reader, tdict **out)
 
 static int by_place(const void *left, const void *right)
 {
-    return TDI_ORDER(((const byte_range *)left)->from, ((const byte_range *)right)->from);
+    return TDI_COMPARE(((const byte_range *)left)->from, ((const byte_range *)right)->from);
 }
 
 /* A range of rows of a row-major leaf is one run of bytes. */

@@ -89,7 +89,7 @@ static tdict_status link_file(const tdi_tree_dir *self, const char *name, const 
                            "cannot link '%s' to its new name, and a copy would cut off those who "
                            "have it mapped; save a clone",
                            old);
-    return tdi_file_note_link(&file->origin->id, new);
+    return tdi_file_add_link(&file->origin->id, new);
 }
 
 tdict_status tdi_tree_dir_keep_file(const tdi_tree_dir *self, const char *name,
@@ -103,7 +103,7 @@ tdict_status tdi_tree_dir_keep_file(const tdi_tree_dir *self, const char *name,
         return TDICT_OK;
     snprintf(new, sizeof new, "%s/%s%s", writer->temp->path,
              writer->path.size ? writer->path.data : "", name);
-    if (!tdi_is_still(AT_FDCWD, new, &file->origin->id) || !tdi_storage_is_at(file, new))
+    if (!tdi_is_same_file_at(AT_FDCWD, new, &file->origin->id) || !tdi_storage_is_at(file, new))
         return link_file(self, name, new, leaf, kept);
     if (!(*kept = tdi_has_values_of_file(file)))
         return TDICT_OK;

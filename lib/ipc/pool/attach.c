@@ -105,7 +105,7 @@ static tdict_status connect_to_pool(attachment *self, const address *at, tdi_wai
     while (connect(self->socket.fd, (const struct sockaddr *)&at->un, at->length)) {
         if (errno != ECONNREFUSED && errno != EAGAIN && errno != EINTR)
             return tdi_fail_os(errno, "cannot connect");
-        TDI_TRY(tdi_waiting_for(tdi_waiter_nap(waiter), "such a pool with such a place"));
+        TDI_TRY(tdi_waiting_for(tdi_waiter_backoff(waiter), "such a pool with such a place"));
     }
     if (!peer_is_this_user(self->socket.fd, &(pid_t){0}))
         return tdi_fail(TDICT_E_STATE, "the pool belongs to another user");

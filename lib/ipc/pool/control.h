@@ -17,8 +17,8 @@ typedef enum tdi_request_kind {
 
 typedef struct tdi_mailbox {
     /* From the owner. */
-    _Alignas(TDI_APART) _Atomic uint64_t requested; /* the number of the latest request */
-    _Atomic uint64_t cancelled;                     /* likewise */
+    _Alignas(TDI_FALSE_SHARING) _Atomic uint64_t requested; /* the number of the latest request */
+    _Atomic uint64_t cancelled;                             /* likewise */
     atomic_bool should_exit;
     bool timed; /* `finished_at` is wanted */
     tdi_request_kind kind;
@@ -26,7 +26,7 @@ typedef struct tdi_mailbox {
     uint64_t seed;
 
     /* From the worker. */
-    _Alignas(TDI_APART) _Atomic uint64_t answered;
+    _Alignas(TDI_FALSE_SHARING) _Atomic uint64_t answered;
     atomic_bool asleep;
     tdict_status status; /* of that answer */
     tdict_status init_status;
@@ -38,14 +38,14 @@ typedef struct tdi_mailbox {
     atomic_bool reaped;
     int wait_status;
 
-    _Alignas(TDI_APART) char error[TDI_ERROR_TEXT_BYTES];
+    _Alignas(TDI_FALSE_SHARING) char error[TDI_ERROR_TEXT_BYTES];
 } tdi_mailbox;
 
 /* Where a map finds a dict: one of these, or a position among the pool's own. */
 enum { TDI_NO_DICT = -1, TDI_DICT_BY_SOCKET = -2 };
 
 typedef struct tdi_map_request {
-    _Alignas(TDI_APART) _Atomic int64_t next_row;
+    _Alignas(TDI_FALSE_SHARING) _Atomic int64_t next_row;
     _Atomic int64_t done_rows;
     int64_t rows, chunk_rows;
     int dicts[2]; /* input, output */
@@ -61,14 +61,14 @@ typedef struct tdi_pool_control {
     uint64_t seed;
     tdi_map_request map;
     /* All workers sleep on one futex, so that one system call wakes any set of them. */
-    _Alignas(TDI_APART) atomic_int wakeups;
+    _Alignas(TDI_FALSE_SHARING) atomic_int wakeups;
     /* Above 0 only while the owner sleeps on it: the answers that it still needs. */
-    _Alignas(TDI_APART) atomic_int awaited;
+    _Alignas(TDI_FALSE_SHARING) atomic_int awaited;
     tdi_mailbox boxes[];
 } tdi_pool_control;
 
-_Static_assert(offsetof(tdi_mailbox, answered) == TDI_APART &&
-                   offsetof(tdi_mailbox, error) == 2 * (size_t)TDI_APART,
+_Static_assert(offsetof(tdi_mailbox, answered) == TDI_FALSE_SHARING &&
+                   offsetof(tdi_mailbox, error) == 2 * (size_t)TDI_FALSE_SHARING,
                "each direction of a mailbox has its own pair of cache lines");
 
 static inline int tdi_wake_bit(int worker)

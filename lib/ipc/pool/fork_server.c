@@ -256,7 +256,7 @@ tdict_status tdi_fork_server_spawn(tdi_fork_server *server, int worker, int sock
     bool going = ask(server, worker);
     /* A user may have only so many descriptors on their way, in all its processes together. */
     while (going && tdi_socket_send_fd(server->socket.fd, socket))
-        going = errno == ETOOMANYREFS && !(waited = tdi_waiter_nap(waiter));
+        going = errno == ETOOMANYREFS && !(waited = tdi_waiter_backoff(waiter));
     /* If the descriptor was not sent, the server would read the next request in its place, so shut
      * it down. */
     if (!going)
@@ -283,6 +283,6 @@ void tdi_fork_server_stop(tdi_fork_server *server, double timeout)
     tdi_private_close(&server->socket);
     /* The application may have reaped it already, or may ignore SIGCHLD. */
     tdi_waiter waiter = {.timeout = dying_seconds, .quiet = true};
-    while (waitpid(server->pid, NULL, WNOHANG) == 0 && !tdi_waiter_nap(&waiter))
+    while (waitpid(server->pid, NULL, WNOHANG) == 0 && !tdi_waiter_backoff(&waiter))
         continue;
 }

@@ -62,7 +62,7 @@ static tdict_status send_dict(launch *self, int worker, const dict_route *route,
            tdi_socket_send_fd(self->pool->members[worker].socket.fd, route->fd)) {
         bool congested = errno == ETOOMANYREFS;
         post_up_to(self, worker);
-        if (!congested || (waited = tdi_waiter_nap(waiter))) {
+        if (!congested || (waited = tdi_waiter_backoff(waiter))) {
             tdi_stop_workers(self->pool->control, worker, worker + 1);
             break;
         }

@@ -46,7 +46,7 @@ static void await_status(tdict_pool *pool, int worker)
     const tdi_mailbox *box = &pool->control->boxes[worker];
     if (pool->members[worker].has_fork_server && !box->reaped)
         tdi_fork_server_kill(&pool->fork_server, worker);
-    while (pool->members[worker].has_fork_server && !box->reaped && !tdi_waiter_nap(&waiter))
+    while (pool->members[worker].has_fork_server && !box->reaped && !tdi_waiter_backoff(&waiter))
         tdi_pool_poll_workers(pool);
 }
 

@@ -261,7 +261,7 @@ static tdict_status await_end(tdict_pool *pool, int worker, tdi_waiter *waiter)
         if (member->has_fork_server ? box->reaped
                                     : !member->socket.open || tdi_hung_up(member->socket.fd))
             return TDICT_OK;
-        TDI_TRY(tdi_waiting_for(tdi_waiter_nap(waiter), "worker %d to end", worker));
+        TDI_TRY(tdi_waiting_for(tdi_waiter_backoff(waiter), "worker %d to end", worker));
     }
 }
 

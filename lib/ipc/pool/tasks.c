@@ -66,7 +66,7 @@ static void poll_if_due(const tdi_pool_wait *wait)
     int64_t now = tdi_now();
     if (TDI_LIKELY(now < wait->pool->next_poll))
         return;
-    wait->pool->next_poll = now + TDI_SLICE / 2;
+    wait->pool->next_poll = now + TDI_MAX_SLEEP / 2;
     tdi_pool_poll_workers(wait->pool);
     if (wait->on_slice)
         wait->on_slice(wait->context);

@@ -29,7 +29,7 @@ static bool is_orphaned(tdi_worker *self)
 {
     if (self->attached && !self->orphaned && tdi_now() >= self->next_poll) {
         self->orphaned = tdi_hung_up(self->socket);
-        self->next_poll = tdi_now() + TDI_SLICE / 2;
+        self->next_poll = tdi_now() + TDI_MAX_SLEEP / 2;
     }
     return self->orphaned;
 }

@@ -130,7 +130,7 @@ void tdi_copy_queue_run_on_host(const tdi_copy_queue *queue)
 
 static int64_t temporary_bytes(const tdi_op *op)
 {
-    return TDI_ROUND_UP(op->job ? tdi_job_source_bytes(op->job) : op->bytes, TDI_LINE);
+    return TDI_ROUND_UP(op->job ? tdi_job_source_bytes(op->job) : op->bytes, TDI_CACHE_LINE);
 }
 
 /* Have `first` copy the op's source to `temporary`, and the op read it from there. */

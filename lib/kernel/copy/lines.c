@@ -52,10 +52,10 @@ void tdi_job_locate(const tdi_job *job, int64_t line, char *start[2])
 TDI_INLINE void prefetch_row(const char *row, int64_t bytes)
 {
     __builtin_prefetch(row);
-    if (bytes > 2 * (int64_t)TDI_LINE)
-        __builtin_prefetch(row + TDI_LINE);
+    if (bytes > 2 * (int64_t)TDI_CACHE_LINE)
+        __builtin_prefetch(row + TDI_CACHE_LINE);
     if (bytes > 8)
-        __builtin_prefetch(row + TDI_MIN(bytes - 1, 2 * (int64_t)TDI_LINE));
+        __builtin_prefetch(row + TDI_MIN(bytes - 1, 2 * (int64_t)TDI_CACHE_LINE));
 }
 
 /* One side steps evenly and the other is looked up, row after row: a plain gather or scatter. */
@@ -216,8 +216,9 @@ static bool is_transposition(const tdi_job *job)
     if (job->rank < 3 || job->side[TDI_DST].rows || job->side[TDI_SRC].rows)
         return false;
     const tdi_dim *line = &job->dim[job->rank - 1], *across = line - 1, *down = line - 2;
-    return line->size * tdi_item_size(job->side[TDI_SRC].dtype) < TDI_LINE && across->size > TILE &&
-           llabs(down->stride[TDI_SRC]) < TDI_LINE && llabs(across->stride[TDI_SRC]) > TDI_LINE;
+    return line->size * tdi_item_size(job->side[TDI_SRC].dtype) < TDI_CACHE_LINE &&
+           across->size > TILE && llabs(down->stride[TDI_SRC]) < TDI_CACHE_LINE &&
+           llabs(across->stride[TDI_SRC]) > TDI_CACHE_LINE;
 }
 
 /* Whole rows of a transposition, from line `first`, in tiles that stay in the cache. */

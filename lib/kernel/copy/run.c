@@ -2,7 +2,7 @@
 
 static size_t bytes_to_next_line(const char *address)
 {
-    return -(uintptr_t)address % TDI_LINE;
+    return -(uintptr_t)address % TDI_CACHE_LINE;
 }
 
 void tdi_copy_long_run(char *dst, const char *src, int64_t bytes, const tdi_simd *stream)
@@ -11,8 +11,8 @@ void tdi_copy_long_run(char *dst, const char *src, int64_t bytes, const tdi_simd
         tdi_copy_run(dst, src, bytes);
         return;
     }
-    int64_t head = (int64_t)bytes_to_next_line(dst), lines = (bytes - head) / TDI_LINE;
-    int64_t done = head + lines * TDI_LINE;
+    int64_t head = (int64_t)bytes_to_next_line(dst), lines = (bytes - head) / TDI_CACHE_LINE;
+    int64_t done = head + lines * TDI_CACHE_LINE;
     tdi_copy_run(dst, src, head);
     stream->stream_copy(dst + head, src + head, lines);
     tdi_copy_run(dst + done, src + done, bytes - done);
@@ -29,13 +29,13 @@ void tdi_fill_run(char *dst, int64_t bytes, const char *item, int64_t item_size,
         return;
     }
     /* Two lines of items hold a line of them at any phase. */
-    char pattern[2 * TDI_LINE];
+    char pattern[2 * TDI_CACHE_LINE];
     memcpy(pattern, item, (size_t)item_size);
     for (size_t have = (size_t)item_size; have < sizeof pattern; have *= 2)
         memcpy(pattern + have, pattern, have);
     int64_t head = TDI_MIN((int64_t)bytes_to_next_line(dst), bytes);
-    int64_t lines = (bytes - head) / TDI_LINE, done = head + lines * TDI_LINE;
-    memcpy(dst, pattern, (size_t)head % TDI_LINE);
+    int64_t lines = (bytes - head) / TDI_CACHE_LINE, done = head + lines * TDI_CACHE_LINE;
+    memcpy(dst, pattern, (size_t)head % TDI_CACHE_LINE);
     (streamed ? stream : &tdi_isa_portable)->stream_fill(dst + head, pattern + head, lines);
-    memcpy(dst + done, pattern + head, (size_t)(bytes - done) % TDI_LINE);
+    memcpy(dst + done, pattern + head, (size_t)(bytes - done) % TDI_CACHE_LINE);
 }

@@ -135,7 +135,7 @@ static tdict_status launch(engine *self, const tdi_job *job)
     char *made, *pairs = NULL;
     int64_t room = tdi_pairs_room(job), count = 0;
     if (room) {
-        TDI_TRY(tdi_pipe_take(pipe, room, TDI_LINE, &made));
+        TDI_TRY(tdi_pipe_take(pipe, room, TDI_CACHE_LINE, &made));
         count = tdi_make_pairs(job, (int64_t *)made);
         pairs = self->scratch[pipe->gpu]->base;
         TDI_TRY(tdi_pipe_copy(pipe, pairs, made, 2 * count * (int64_t)sizeof(int64_t)));
@@ -165,7 +165,7 @@ static tdict_status pack_into_staging(engine *self, tdi_job *pack, int64_t bytes
     tdi_pipe *pipe = &self->pipe;
     int gpu = tdi_gpu_in(pack->side[TDI_SRC].alias);
     if (gpu == TDI_NO_GPU) {
-        TDI_TRY(tdi_pipe_take(pipe, bytes, TDI_LINE, staging));
+        TDI_TRY(tdi_pipe_take(pipe, bytes, TDI_CACHE_LINE, staging));
         pack->side[TDI_DST].data = *staging;
         run_job_on_host(pack);
         return TDICT_OK;
@@ -176,7 +176,7 @@ static tdict_status pack_into_staging(engine *self, tdi_job *pack, int64_t bytes
         packed = pack->side[TDI_DST].data = self->scratch[gpu]->base + pipe->slot_bytes;
         TDI_TRY(launch(self, pack));
     }
-    TDI_TRY(tdi_pipe_take(pipe, bytes, TDI_LINE, staging));
+    TDI_TRY(tdi_pipe_take(pipe, bytes, TDI_CACHE_LINE, staging));
     TDI_TRY(tdi_pipe_copy(pipe, *staging, packed, bytes));
     return tdi_pipe_finish(pipe);
 }

@@ -22,17 +22,17 @@ static bool supported(void)
 
 static TARGET void stream_copy(char *dst, const char *src, int64_t lines)
 {
-    for (; lines; lines--, dst += TDI_LINE, src += TDI_LINE) {
+    for (; lines; lines--, dst += TDI_CACHE_LINE, src += TDI_CACHE_LINE) {
         __m256i low = LOAD_256(src), high = LOAD_256(src + 32);
         _mm256_stream_si256((void *)dst, low);
         _mm256_stream_si256((void *)(dst + 32), high);
     }
 }
 
-static TARGET void stream_fill(char *dst, const char line[TDI_LINE], int64_t lines)
+static TARGET void stream_fill(char *dst, const char line[TDI_CACHE_LINE], int64_t lines)
 {
     __m256i low = LOAD_256(line), high = LOAD_256(line + 32);
-    for (; lines; lines--, dst += TDI_LINE) {
+    for (; lines; lines--, dst += TDI_CACHE_LINE) {
         _mm256_stream_si256((void *)dst, low);
         _mm256_stream_si256((void *)(dst + 32), high);
     }

@@ -16,14 +16,14 @@ static bool supported(void)
 
 static TARGET void stream_copy(char *dst, const char *src, int64_t lines)
 {
-    for (; lines; lines--, dst += TDI_LINE, src += TDI_LINE)
+    for (; lines; lines--, dst += TDI_CACHE_LINE, src += TDI_CACHE_LINE)
         _mm512_stream_si512((void *)dst, _mm512_loadu_si512(src));
 }
 
-static TARGET void stream_fill(char *dst, const char line[TDI_LINE], int64_t lines)
+static TARGET void stream_fill(char *dst, const char line[TDI_CACHE_LINE], int64_t lines)
 {
     __m512i value = _mm512_loadu_si512(line);
-    for (; lines; lines--, dst += TDI_LINE)
+    for (; lines; lines--, dst += TDI_CACHE_LINE)
         _mm512_stream_si512((void *)dst, value);
 }
 

@@ -4,7 +4,7 @@
 
 #include "base/dtype.h"
 
-enum { TDI_LINE = 64 };
+enum { TDI_CACHE_LINE = 64 };
 
 /* The conversions that programs do in bulk. Others go through kernel/copy/cast.c's wide types. */
 #define TDI_FAST_CASTS(X)                                                                          \
@@ -25,7 +25,7 @@ typedef struct tdi_simd {
     bool (*supported)(void);
     /* Write whole, aligned cache lines past the cache. Call `fence` before others may read them. */
     void (*stream_copy)(char *dst, const char *src, int64_t lines);
-    void (*stream_fill)(char *dst, const char line[TDI_LINE], int64_t lines);
+    void (*stream_fill)(char *dst, const char line[TDI_CACHE_LINE], int64_t lines);
     void (*fence)(void);
 #define TDI_CAST_MEMBER(name, from, to) tdi_cast_fn *name;
     TDI_FAST_CASTS(TDI_CAST_MEMBER)

@@ -30,14 +30,14 @@ static inline void stream_line(char *dst, uint8x16x4_t line)
 
 static void stream_copy(char *dst, const char *src, int64_t lines)
 {
-    for (; lines; lines--, dst += TDI_LINE, src += TDI_LINE)
+    for (; lines; lines--, dst += TDI_CACHE_LINE, src += TDI_CACHE_LINE)
         stream_line(dst, vld1q_u8_x4((const uint8_t *)src));
 }
 
-static void stream_fill(char *dst, const char line[TDI_LINE], int64_t lines)
+static void stream_fill(char *dst, const char line[TDI_CACHE_LINE], int64_t lines)
 {
     uint8x16x4_t value = vld1q_u8_x4((const uint8_t *)line);
-    for (; lines; lines--, dst += TDI_LINE)
+    for (; lines; lines--, dst += TDI_CACHE_LINE)
         stream_line(dst, value);
 }
 

@@ -8,25 +8,25 @@ static bool supported(void)
 }
 
 /* C has no store that goes past the cache. The next best is to prefetch each line early. */
-enum { LINES_AHEAD = 32, BYTES_AHEAD = LINES_AHEAD * TDI_LINE };
+enum { LINES_AHEAD = 32, BYTES_AHEAD = LINES_AHEAD * TDI_CACHE_LINE };
 
 static void stream_copy(char *dst, const char *src, int64_t lines)
 {
-    for (; lines; lines--, dst += TDI_LINE, src += TDI_LINE) {
+    for (; lines; lines--, dst += TDI_CACHE_LINE, src += TDI_CACHE_LINE) {
         if (lines > LINES_AHEAD) {
             __builtin_prefetch(src + BYTES_AHEAD);
             __builtin_prefetch(dst + BYTES_AHEAD, 1);
         }
-        memcpy(dst, src, TDI_LINE);
+        memcpy(dst, src, TDI_CACHE_LINE);
     }
 }
 
-static void stream_fill(char *dst, const char line[TDI_LINE], int64_t lines)
+static void stream_fill(char *dst, const char line[TDI_CACHE_LINE], int64_t lines)
 {
-    for (; lines; lines--, dst += TDI_LINE) {
+    for (; lines; lines--, dst += TDI_CACHE_LINE) {
         if (lines > LINES_AHEAD)
             __builtin_prefetch(dst + BYTES_AHEAD, 1);
-        memcpy(dst, line, TDI_LINE);
+        memcpy(dst, line, TDI_CACHE_LINE);
     }
 }
 

@@ -15,8 +15,8 @@ static int64_t room_for_lists(const tdi_bag_job *job)
     int64_t for_entry = (int64_t)sizeof *job->sources + other;
     int64_t for_group = sizeof *job->targets + sizeof *job->starts;
     return TDI_ROUND_UP(job->entries * for_entry + (job->groups + (int64_t)1) * for_group,
-                        TDI_LINE) +
-           LISTS * TDI_LINE;
+                        TDI_CACHE_LINE) +
+           LISTS * TDI_CACHE_LINE;
 }
 
 tdict_status tdi_bag_reserve_on_gpu(tdi_bag_runner *runner, const tdi_bag_job *job)
@@ -30,7 +30,8 @@ tdict_status tdi_bag_reserve_on_gpu(tdi_bag_runner *runner, const tdi_bag_job *j
         TDI_TRY(tdi_scratch_block_new(TDICT_CPU_DEVICE, tdi_room_size(lists), &runner->pinned));
     }
     int64_t floats = job->op == TDI_BAG_ADAGRAD ? job->groups * (job->dim + 1) : 0;
-    return tdi_room_reserve(&runner->scratch, runner->gpu, lists + floats * (int64_t)sizeof(float));
+    return tdi_scratch_reserve(&runner->scratch, runner->gpu,
+                               lists + floats * (int64_t)sizeof(float));
 }
 
 /* Add a list to the pinned block, and say where it will be on the GPU. */
@@ -41,7 +42,7 @@ static const void *pack(const tdi_bag_runner *runner, int64_t *used, const void 
         return NULL;
     int64_t at = *used;
     memcpy(runner->pinned->base + at, list, (size_t)count * size);
-    *used += TDI_ROUND_UP(count * (int64_t)size, TDI_LINE);
+    *used += TDI_ROUND_UP(count * (int64_t)size, TDI_CACHE_LINE);
     return runner->scratch->base + at;
 }
 

@@ -55,7 +55,7 @@ TILE void prefetch(tdi_rows rows, const int64_t *list, int64_t at, int64_t count
         __builtin_prefetch(tdi_row_at(rows, list[at + PAGES_AHEAD], column), 0, 2);
     const char *tile = tdi_row_at(rows, list[at + ROWS_AHEAD], column);
     UNROLLED
-    for (int line = 0; line < bytes - (int)sizeof(float); line += TDI_LINE)
+    for (int line = 0; line < bytes - (int)sizeof(float); line += TDI_CACHE_LINE)
         prefetch_line(tile + line, to_write);
     prefetch_line(tile + bytes - 1, to_write); /* a row need not start a line */
 }
@@ -199,11 +199,11 @@ TILE void reduce(const tdi_bag_job *job, int32_t first, int32_t end, bool is_max
 
 TILE void multiply(const tdi_bag_job *job, int32_t first, int32_t end)
 {
-    int64_t bytes = TDI_MIN(job->dim * (int64_t)sizeof(float), MOST_VECTORS * TDI_LINE);
+    int64_t bytes = TDI_MIN(job->dim * (int64_t)sizeof(float), MOST_VECTORS * TDI_CACHE_LINE);
     for (int64_t entry = first; entry < end; entry++) {
         int64_t row = job->sources[entry],
                 later = job->sources[TDI_MIN(entry + ROWS_AHEAD, end - 1)];
-        for (int64_t at = 0; later >= 0 && at < bytes; at += TDI_LINE)
+        for (int64_t at = 0; later >= 0 && at < bytes; at += TDI_CACHE_LINE)
             __builtin_prefetch(tdi_row_at(job->source, later, 0) + at);
         job->products[entry] = row < 0
                                    ? 0

@@ -9,7 +9,7 @@
 
 enum { TASK_BYTES = 256 << 10, MOST_TASKS = 256, FEWEST_TASKS = 4, MOST_RANGES = 16 };
 
-tdict_status tdi_room_reserve(tdi_storage **room, int gpu, int64_t bytes)
+tdict_status tdi_scratch_reserve(tdi_storage **room, int gpu, int64_t bytes)
 {
     if (*room && (*room)->size >= bytes)
         return TDICT_OK;
@@ -48,7 +48,7 @@ static int64_t rows_touched(const tdi_bag_job *job)
 
 static int64_t sum_floats(const tdi_bag_job *job)
 {
-    return TDI_ROUND_UP(job->dim, TDI_LINE / (int64_t)sizeof(float));
+    return TDI_ROUND_UP(job->dim, TDI_CACHE_LINE / (int64_t)sizeof(float));
 }
 
 static int64_t count_tasks(const tdi_bag_job *job)
@@ -67,7 +67,7 @@ typedef struct shared_work { // NOLINT(*.Padding)
     void *context;
     int range_count;
     struct {
-        _Alignas(TDI_APART) _Atomic int64_t taken;
+        _Alignas(TDI_FALSE_SHARING) _Atomic int64_t taken;
     } ranges[MOST_RANGES];
 } shared_work;
 
@@ -123,8 +123,8 @@ tdict_status tdi_bag_reserve(tdi_bag_runner *runner, const tdi_bag_job *job)
         return tdi_bag_reserve_on_gpu(runner, job);
     if (job->op != TDI_BAG_ADAGRAD)
         return TDICT_OK;
-    return tdi_room_reserve(&runner->scratch, TDI_NO_GPU,
-                            count_tasks(job) * sum_floats(job) * (int64_t)sizeof(float));
+    return tdi_scratch_reserve(&runner->scratch, TDI_NO_GPU,
+                               count_tasks(job) * sum_floats(job) * (int64_t)sizeof(float));
 }
 
 tdict_status tdi_bag_run(const tdi_bag_runner *runner, const tdi_bag_job *job)

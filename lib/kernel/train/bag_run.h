@@ -7,7 +7,7 @@
 
 /* Make `*room`, which may be NULL, at least this large; its contents are not kept. It is on `gpu`,
  * or for TDI_NO_GPU on the heap. Keeping it from call to call spares them page faults. */
-tdict_status tdi_room_reserve(tdi_storage **room, int gpu, int64_t bytes);
+tdict_status tdi_scratch_reserve(tdi_storage **room, int gpu, int64_t bytes);
 
 typedef struct tdi_bag_runner {
     int gpu;

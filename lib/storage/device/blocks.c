@@ -85,7 +85,7 @@ static void reclaim_within(tdi_account *account, int64_t kept, double seconds)
     tdi_waiter waiter = {.timeout = seconds, .quiet = true};
     do
         reclaim(account, kept);
-    while (has_pending(account) && !tdi_waiter_nap(&waiter));
+    while (has_pending(account) && !tdi_waiter_backoff(&waiter));
 }
 
 static void free_block(tdi_storage *storage)
@@ -152,7 +152,7 @@ static block *find_block(tdi_account *account, int64_t bytes, bool is_scratch)
     for (block *it;; waiter.nap = 0) {
         if ((it = take_cached(account, bytes)) || !has_too_much_pending(account, bytes, is_scratch))
             return it;
-        tdi_waiter_nap(&waiter);
+        tdi_waiter_backoff(&waiter);
     }
 }
 
@@ -273,6 +273,6 @@ tdict_status tdict_memory_info_of(tdict_device device, tdict_memory_info *out)
     tdi_account *account;
     TDI_TRY(tdi_account_of(device, &account));
     reclaim(account, INT64_MAX);
-    TDI_UPDATE(account, tdi_fill_in(out, &account->info, sizeof account->info));
+    TDI_UPDATE(account, tdi_opts_write(out, &account->info, sizeof account->info));
     return TDICT_OK;
 }

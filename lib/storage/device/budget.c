@@ -32,7 +32,8 @@ static void unlock_in_child(void)
 
 static void guard_fork(void)
 {
-    tdi_generation(); /* its first call registers a handler too, and must not be under the lock */
+    tdi_fork_generation(); /* its first call registers a handler too, and must not be under the lock
+                            */
     pthread_atfork(lock_now, tdi_unlock_accounts, unlock_in_child);
 }
 

@@ -55,13 +55,13 @@ static int start_driver(void)
 
 static void start(void)
 {
-    driver.generation = tdi_generation();
+    driver.generation = tdi_fork_generation();
     driver.gpus = start_driver();
 }
 
 int tdi_gpus_started(void)
 {
-    return driver.gpus && driver.generation == tdi_generation() ? driver.gpus : 0;
+    return driver.gpus && driver.generation == tdi_fork_generation() ? driver.gpus : 0;
 }
 
 int tdi_gpu_count(void)

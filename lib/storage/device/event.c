@@ -5,14 +5,14 @@
 
 static bool is_live(const tdi_event *event)
 {
-    return event->handle && event->generation == tdi_generation();
+    return event->handle && event->generation == tdi_fork_generation();
 }
 
 tdict_status tdi_event_new(tdi_event **out)
 {
     if (!(*out = malloc(sizeof **out)))
         return tdi_no_memory();
-    **out = (tdi_event){.refs = 1, .generation = tdi_generation()};
+    **out = (tdi_event){.refs = 1, .generation = tdi_fork_generation()};
     return TDICT_OK;
 }
 

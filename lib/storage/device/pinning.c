@@ -72,7 +72,7 @@ static bool lock_pages(tdi_storage *storage, int64_t bytes)
     if (tdi_pages_are_locked(storage))
         return false;
     if (!bytes || !try_to_lock(storage, bytes))
-        return atomic_exchange(&storage->locked_in, tdi_generation()) != tdi_generation();
+        return atomic_exchange(&storage->locked_in, tdi_fork_generation()) != tdi_fork_generation();
     tdi_account *account = host_account();
     TDI_UPDATE(account, account->info.refusals++,
                snprintf(account->info.refusal, sizeof account->info.refusal,
@@ -90,7 +90,7 @@ bool tdi_pages_are_locked(const tdi_storage *storage)
 {
     if (storage->mapping)
         storage = storage->mapping;
-    return storage->locked_in && storage->locked_in == tdi_generation();
+    return storage->locked_in && storage->locked_in == tdi_fork_generation();
 }
 
 void tdi_unlock_pages(tdi_storage *storage)

@@ -19,7 +19,7 @@ tdict_status tdi_floats_check(const tdict_array *array, const char *name, tdict_
     if (will_write && leaf.read_only)
         return tdi_fail(TDICT_E_READ_ONLY, "%s is read-only", name);
     for (int d = 0; will_write && tdi_numel(shape) && d < leaf.rank; d++)
-        if (tdi_leaf_is_stretched(&leaf, d))
+        if (tdi_leaf_is_expanded(&leaf, d))
             return tdi_fail(TDICT_E_ARG, "the elements of %s share memory", name);
     return TDICT_OK;
 }
@@ -73,7 +73,8 @@ tdict_status tdi_bag_operand(tdict_bag *bag, const tdict_array *given, tdict_arr
         return TDICT_OK;
     }
     tdict_shape shape = tdi_array_shape(given);
-    TDI_TRY(tdi_room_reserve(&bag->operand_copy, gpu, tdi_numel(shape) * (int64_t)sizeof(float)));
+    TDI_TRY(
+        tdi_scratch_reserve(&bag->operand_copy, gpu, tdi_numel(shape) * (int64_t)sizeof(float)));
     *usable = tdi_packed_array(bag->operand_copy->base, gpu, TDICT_FLOAT32, shape);
     return TDICT_OK;
 }

@@ -48,7 +48,8 @@ static tdict_status reserve_lists(const tdict_lookup *lookup)
 {
     int64_t count =
         TDI_MAX(tdi_numel(tdi_dims_shape(&lookup->batch.shape)), lookup->batch.bags) + 1;
-    return tdi_room_reserve(&lookup->bag->lists, TDI_NO_GPU, count * 2 * (int64_t)sizeof(int64_t));
+    return tdi_scratch_reserve(&lookup->bag->lists, TDI_NO_GPU,
+                               count * 2 * (int64_t)sizeof(int64_t));
 }
 
 /* Group the entries by row, with a counting sort. */
@@ -104,7 +105,7 @@ static tdict_status dot_rows(tdict_bag *bag, tdi_rows source, const int64_t *sou
 {
     tdict_shape shape = tdi_array_shape(out);
     int64_t count = tdi_numel(shape);
-    TDI_TRY(tdi_room_reserve(&bag->products, bag->runner.gpu, count * (int64_t)sizeof(float)));
+    TDI_TRY(tdi_scratch_reserve(&bag->products, bag->runner.gpu, count * (int64_t)sizeof(float)));
     tdi_bag_job job = {.op = TDI_BAG_DOT,
                        .entries = (int32_t)count,
                        .dim = bag->dim,

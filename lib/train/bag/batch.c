@@ -151,7 +151,7 @@ tdict_status tdi_bag_batch_read(const tdict_bag *bag, const tdict_array *ids,
     int64_t count = tdi_numel(shape), starts = (int64_t)batch->bags + 1;
     int64_t for_id = sizeof(int64_t) + sizeof(float) + sizeof(int32_t);
     int64_t for_start = sizeof(int64_t) + sizeof(int32_t);
-    TDI_TRY(tdi_room_reserve(&batch->room, TDI_NO_GPU, count * for_id + starts * for_start));
+    TDI_TRY(tdi_scratch_reserve(&batch->room, TDI_NO_GPU, count * for_id + starts * for_start));
     char *room = batch->room->base;
     batch->entries = (int32_t)count;
     batch->rows = tdi_bump_alloc(&room, count, sizeof(int64_t));

@@ -12,7 +12,8 @@ static tdict_status turn_ids_into_slots(tdict_lookup *lookup, bool hold)
     tdict_cache *cache = lookup->bag->cache;
     const tdi_ids *ids = &lookup->ids;
     TDI_TRY(tdi_lookup_find_distinct(lookup));
-    TDI_TRY(tdi_room_reserve(&lookup->slots, TDI_NO_GPU, ids->distinct * (int64_t)sizeof(int64_t)));
+    TDI_TRY(
+        tdi_scratch_reserve(&lookup->slots, TDI_NO_GPU, ids->distinct * (int64_t)sizeof(int64_t)));
     int64_t *slots = (int64_t *)lookup->slots->base, *rows = lookup->batch.rows;
     TDI_TRY(tdi_cache_prepare_distinct(cache, ids, false, slots));
     for (int32_t entry = 0; entry < ids->count; entry++)
@@ -48,8 +49,8 @@ static tdict_status pool(tdict_lookup *lookup, const tdict_array *out, bool has_
                        .sources = batch->rows,
                        .scales = batch->weights};
     if (has_backward && bag->mode == TDICT_BAG_MAX) {
-        TDI_TRY(tdi_room_reserve(&lookup->winners, bag->runner.gpu,
-                                 batch->bags * bag->dim * (int64_t)sizeof(int32_t)));
+        TDI_TRY(tdi_scratch_reserve(&lookup->winners, bag->runner.gpu,
+                                    batch->bags * bag->dim * (int64_t)sizeof(int32_t)));
         job.winners = (int32_t *)lookup->winners->base;
     }
     TDI_TRY(tdi_bag_reserve(&bag->runner, &job));

@@ -40,7 +40,7 @@ static footprint footprint_of(const tdi_leaf *leaf)
 
 static int by_low_end(const void *a, const void *b)
 {
-    return TDI_ORDER(((const footprint *)a)->low, ((const footprint *)b)->low);
+    return TDI_COMPARE(((const footprint *)a)->low, ((const footprint *)b)->low);
 }
 
 /* Whether the rows of two leaves alternate without touching, as the columns of one matrix do. */

@@ -177,7 +177,7 @@ tdict_status tdict_cache_new(tdict *table, const tdict_cache_opts *opts, tdict_c
     if (!cache)
         return tdi_no_memory();
     *cache = (tdict_cache){.refs = 1,
-                           .generation = tdi_generation(),
+                           .generation = tdi_fork_generation(),
                            .table = tdict_retain(table),
                            .exclusive = known.exclusive,
                            .eviction = known.eviction,
@@ -204,7 +204,7 @@ void tdict_cache_release(tdict_cache *cache)
     if (!cache || !tdi_ref_drop(&cache->refs, 1))
         return;
     tdict_cache_skip_at_exit(cache);
-    if (cache->generation == tdi_generation())
+    if (cache->generation == tdi_fork_generation())
         tdi_cache_write_back_or_warn(cache);
     destroy(cache);
 }
@@ -238,7 +238,7 @@ tdict_status tdi_cache_check_owner(const tdict_cache *cache)
 {
     if (!cache)
         return tdi_fail(TDICT_E_ARG, "the cache is NULL");
-    if (cache->generation != tdi_generation())
+    if (cache->generation != tdi_fork_generation())
         return tdi_fail(TDICT_E_STATE, "a cache belongs to the process that made it; "
                                        "a forked child needs one of its own");
     return TDICT_OK;
@@ -480,6 +480,6 @@ tdict_status tdict_cache_info_of(const tdict_cache *cache, tdict_cache_info *out
     info.free_slots = cache->slot_count - cache->usable + cache->free_set.count;
     info.bytes_in = info.rows_in * cache->row_bytes;
     info.bytes_out = info.rows_out * cache->row_bytes;
-    tdi_fill_in(out, &info, sizeof info);
+    tdi_opts_write(out, &info, sizeof info);
     return TDICT_OK;
 }

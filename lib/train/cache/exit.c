@@ -28,7 +28,7 @@ static void write_all_back(void)
     lock();
     for (tdict_cache *cache = caches; cache; cache = cache->next) {
         bool outlasts = false;
-        if (cache->generation == tdi_generation() &&
+        if (cache->generation == tdi_fork_generation() &&
             !tdi_each_storage(cache->table, note_storage, &outlasts) && outlasts)
             tdi_cache_write_back_or_warn(cache);
     }

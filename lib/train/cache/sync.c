@@ -20,7 +20,7 @@ static tdict_status fetch(const tdict_cache *cache, const int64_t *ids, int64_t 
     tdi_picks_find_bounds(picks);
     TDI_MAP(rows);
     tdi_map_through_picks(&rows, tdi_shape_of(1, &count), picks);
-    return tdi_each_extent(cache->table, &rows, tdi_fetch_range);
+    return tdi_each_extent(cache->table, &rows, tdi_prefetch_range);
 }
 
 /* The slots are the cheaper side to read, unless they are on a GPU. The table is then read before

@@ -246,7 +246,7 @@ tdict_status tdi_step_in_group(tdict_optimizer *optimizer, const tdict *gradient
     if (closes)
         result = close_window(optimizer, scaled_norm);
     if (info)
-        tdi_fill_in(info, &result, sizeof result);
+        tdi_opts_write(info, &result, sizeof result);
     return result.outcome == TDICT_STEP_UPDATED ? tdi_txn_commit(&copies) : TDICT_OK;
 }
 

@@ -33,7 +33,7 @@ tdict_status tdict_optimizer_defaults(tdict_algorithm algorithm, tdict_optimizer
     tdict_optimizer_opts defaults = default_opts;
     defaults.algorithm = algorithm;
     defaults.weight_decay = algorithm == TDICT_ADAMW ? 0.01 : 0;
-    tdi_fill_in(opts, &defaults, sizeof defaults);
+    tdi_opts_write(opts, &defaults, sizeof defaults);
     return TDICT_OK;
 }
 

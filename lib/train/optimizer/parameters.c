@@ -195,7 +195,7 @@ static tdict_status take_each(tdict_optimizer *self, const tdict *td, const char
 
 static int by_start(const void *a, const void *b)
 {
-    return TDI_ORDER(((const tdi_written *)a)->start, ((const tdi_written *)b)->start);
+    return TDI_COMPARE(((const tdi_written *)a)->start, ((const tdi_written *)b)->start);
 }
 
 static tdict_status refuse_overlap(const tdi_parameter *a, const tdi_parameter *b)

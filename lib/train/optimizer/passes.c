@@ -65,7 +65,7 @@ static const float *gradient_of(const pass *work, block b, float *room)
 /* The workers' mean, and the window's sum if there is one so far. */
 static void reduce(const pass *work, block b, float *room, float *out)
 {
-    _Alignas(TDI_LINE) float total[BLOCK_FLOATS];
+    _Alignas(TDI_CACHE_LINE) float total[BLOCK_FLOATS];
     int64_t workers = work->optimizer->workers;
     const float *mean = row_of(work, b, 0, total);
     for (int64_t worker = 1; worker < workers; worker++, mean = total)
@@ -84,7 +84,7 @@ static void read_chunk(void *context, int64_t task)
     tdi_parameter_chunk *chunk = &work->optimizer->chunks[task];
     const tdi_parameter *p = chunk->of;
     bool reduces = p->rows && p->wants[TDI_SUM] && !p->group_mean;
-    _Alignas(TDI_LINE) float room[BLOCK_FLOATS];
+    _Alignas(TDI_CACHE_LINE) float room[BLOCK_FLOATS];
     double lanes[TDI_NORM_LANES] = {0}, squares = 0;
     EACH_BLOCK (b, chunk) {
         if (reduces)
@@ -114,7 +114,7 @@ static void share_chunk(void *context, int64_t task)
     const pass *work = context;
     const tdi_parameter_chunk *chunk = &work->optimizer->chunks[task];
     const tdi_parameter *p = chunk->of;
-    _Alignas(TDI_LINE) float room[BLOCK_FLOATS];
+    _Alignas(TDI_CACHE_LINE) float room[BLOCK_FLOATS];
     if (!p->group_mean)
         return;
     EACH_BLOCK (b, chunk) {
@@ -155,7 +155,7 @@ static void update_chunk(void *context, int64_t task)
     const tdi_parameter *p = chunk->of;
     if (!p->will_update)
         return;
-    _Alignas(TDI_LINE) float room[BLOCK_FLOATS];
+    _Alignas(TDI_CACHE_LINE) float room[BLOCK_FLOATS];
     EACH_BLOCK (b, chunk) {
         float *values = p->values + b.start, *moments[2] = {0};
         for (int k = 0; k < tdi_moment_count(&self->opts); k++) {

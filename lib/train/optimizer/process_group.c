@@ -84,7 +84,7 @@ tdict_status tdi_all_reduce_gradients(tdict_optimizer *self, const tdi_process_g
     tdi_group_share_pass(self, group->size);
     for (size_t i = 0; i < self->count; i++)
         contributors[i] = self->parameters[i].rows || self->parameters[i].has_sum ? 1 : 0;
-    TDI_TRY(group->add_up(group, reduce_buffer, floats + (int64_t)self->count));
+    TDI_TRY(group->all_reduce(group, reduce_buffer, floats + (int64_t)self->count));
     for (size_t i = 0; i < self->count; i++)
         self->parameters[i].will_update &= contributors[i] > 0;
     return TDICT_OK;

@@ -14,7 +14,7 @@ typedef struct tdi_process_group {
     tdict_status (*agree)(const struct tdi_process_group *group, tdict_status ready,
                           const tdi_buffer *config);
     /* An all-reduce: leave every member with the same sums of their values. */
-    tdict_status (*add_up)(const struct tdi_process_group *group, float *values, int64_t count);
+    tdict_status (*all_reduce)(const struct tdi_process_group *group, float *values, int64_t count);
     void *context;
 } tdi_process_group;
 

@@ -93,10 +93,10 @@ static int by_eviction_order(const void *left, const void *right)
 {
     const candidate *a = left, *b = right;
     if (a->next_use != b->next_use)
-        return TDI_ORDER(b->next_use, a->next_use);
+        return TDI_COMPARE(b->next_use, a->next_use);
     if (a->last_use != b->last_use)
-        return TDI_ORDER(a->last_use, b->last_use);
-    return TDI_ORDER(a->age, b->age);
+        return TDI_COMPARE(a->last_use, b->last_use);
+    return TDI_COMPARE(a->age, b->age);
 }
 
 static candidate candidate_of(tdict_stateful *first, size_t age)

@@ -52,13 +52,13 @@ _being_sent: weakref.WeakValueDictionary[int, Descriptor] = weakref.WeakValueDic
 
 
 def pack_ipc_handle(td: _core.Dict) -> tuple[bytes, list[Descriptor]]:
-    ipc_handle, fds = td._parcel()
+    ipc_handle, fds = td._ipc_handle()
     return ipc_handle, [_being_sent.setdefault(fd, Descriptor(fd)) for fd in fds]
 
 
 def open_ipc_handle(
     ipc_handle: bytes, descriptors: list[Descriptor], saved_path: Any = None
 ) -> Any:
-    td = _core.open_parcel(ipc_handle, array.array("i", [it.fd for it in descriptors]))
+    td = _core.open_ipc_handle(ipc_handle, array.array("i", [it.fd for it in descriptors]))
     td._saved_path = saved_path
     return td

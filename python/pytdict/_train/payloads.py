@@ -51,7 +51,7 @@ def _are_unreachable(moving: dict[int, int], ledger: _core.Ledger) -> bool:
         return False
     if not (shared := [address for address in moving.values() if _references(address) > 1]):
         return True
-    ours = Counter(id(_owners.get(address)) for address in ledger.loans(False).values())
+    ours = Counter(id(_owners.get(address)) for address in ledger.borrowed(False).values())
     return all(_references(address) <= ours[id(_owners[address])] for address in shared)
 
 

@@ -79,7 +79,7 @@ class Ledger:
         records the order of use. Later ones may fill 90%, less the other use. If evicting would
         free too little, it raises MemoryError and moves nothing.
         """
-        payloads.check_unreachable(self._core.loans(True), self._core)
+        payloads.check_unreachable(self._core.borrowed(True), self._core)
         self._core.place()
 
     def note_other_use(self, bytes: int) -> None:
@@ -169,7 +169,7 @@ class StatefulTensor:
     def move_(self, device: Device) -> Self:
         """Move the payload to `device`, keeping the state. "cpu" is the ledger's slow tier."""
         name = device_name(device)
-        if (borrowed := self._core.loans()) and self._tensor().device != name:
+        if (borrowed := self._core.borrowed()) and self._tensor().device != name:
             payloads.check_unreachable(borrowed, self.ledger._core)
         self._core.move(name)
         return self

@@ -91,7 +91,7 @@ PyMethodDef dict_file_methods[] = {{"_addresses", addresses, METH_NOARGS, NULL},
                                    {"_flush", flush, METH_NOARGS, NULL},
                                    {"_writes_to", writes_to, METH_VARARGS, NULL},
                                    {"_populate", populate, METH_NOARGS, NULL},
-                                   {"_parcel", ipc_handle, METH_NOARGS, NULL},
+                                   {"_ipc_handle", ipc_handle, METH_NOARGS, NULL},
                                    {0}};
 
 /* The descriptors are a buffer of C ints. */
@@ -210,13 +210,14 @@ static PyObject *finish_save(PyObject *Py_UNUSED(module), PyObject *args)
 
 int add_files(PyObject *module)
 {
-    static PyMethodDef functions[] = {{"open_parcel", open_ipc_handle, METH_VARARGS, NULL},
-                                      {"attach", attach, METH_VARARGS, NULL},
-                                      {"open", open_path, METH_VARARGS, NULL},
-                                      {"replace_directory", replace_directory, METH_VARARGS, NULL},
-                                      {"beside", with_temp_directory, METH_VARARGS, NULL},
-                                      {"finish_save", finish_save, METH_VARARGS, NULL},
-                                      {"format_for_path", format_for_path, METH_VARARGS, NULL},
-                                      {0}};
+    static PyMethodDef functions[] = {
+        {"open_ipc_handle", open_ipc_handle, METH_VARARGS, NULL},
+        {"attach", attach, METH_VARARGS, NULL},
+        {"open", open_path, METH_VARARGS, NULL},
+        {"replace_directory", replace_directory, METH_VARARGS, NULL},
+        {"with_temp_directory", with_temp_directory, METH_VARARGS, NULL},
+        {"finish_save", finish_save, METH_VARARGS, NULL},
+        {"format_for_path", format_for_path, METH_VARARGS, NULL},
+        {0}};
     return PyModule_AddFunctions(module, functions);
 }

@@ -31,5 +31,5 @@ int add_torch(PyObject *module)
     for (size_t i = 0; i < COUNT(parts); i++)
         if (PyModule_AddFunctions(module, parts[i]))
             return -1;
-    return add_family(module);
+    return add_view_links(module);
 }

@@ -10,14 +10,14 @@
 #include "core.h"
 #include "tensor/dlpack.h"
 
-/* Given once by pytdict._torch.internals, under these names. */
+/* Given once by pytdict._torch.private_api.registration, under these names. */
 /* clang-format off */
 #define TORCH_OBJECTS(X)                                                                           \
     X(ours) X(theirs) X(tensor) X(read_only) X(plain_types) X(size) X(storage) X(empty_strided)    \
     X(tracers) X(has_function_mode) X(function_mode_watches) X(plain_view) X(forward_ad)           \
     X(dual_level) X(is_grad_enabled) X(increment_version) X(other_threads) X(stack) X(cat)         \
     X(copy_all) X(entries) X(batch_size) X(device) X(names) X(is_locked) X(is_shared)              \
-    X(is_memmap) X(consolidated) X(pending_rows) X(family)
+    X(is_memmap) X(consolidated) X(pending_rows) X(view_link)
 
 /* Attributes of a tensor. */
 #define TENSOR_NAMES(X)                                                                            \
@@ -106,10 +106,10 @@ bool derive_node(const node *from, const rebatch *how, node *out);
 typedef PyObject *leaf_fn(PyObject *leaf, const node *level, void *context);
 PyObject *rebuild(PyObject *td, const rebatch *how, leaf_fn *each, void *context, int depth);
 
-/* family.c: record that a new level, which may be NULL, is a view of `td`. Takes it over, and
+/* view_links.c: record that a new level, which may be NULL, is a view of `td`. Takes it over, and
  * returns it or NULL. */
 PyObject *as_view_of(PyObject *td, PyObject *view);
-int add_family(PyObject *module);
+int add_view_links(PyObject *module);
 
 /* view.c: an entry of rows whose views are yet to be made. NULL if `td` is no such thing. */
 PyObject *pending_entry(PyObject *td, PyObject *key);

@@ -1,6 +1,6 @@
 /* Which dicts are views of which, so that a move can take its views along.
  *
- * A *family* is a dict and all the views that came from it. It is one linked list, in which each
+ * A dict and all the views that came from it are in one linked list, in which each
  * dict has an opening and a closing node, like nested brackets. A view's two nodes go just before
  * its source's closing node. So a dict's direct and indirect views are those between its two nodes,
  * even after the dicts that linked them have been dropped. */
@@ -29,7 +29,7 @@ static void dealloc(PyObject *object)
     free_object(object);
 }
 
-/* `source` is NULL for the first of a family. */
+/* `source` is NULL for the dict that starts a list. */
 static PyObject *new_member(PyObject *td, member *source)
 {
     member *self = PyObject_New(member, member_type);
@@ -46,12 +46,12 @@ static PyObject *new_member(PyObject *td, member *source)
 static PyObject *attach_member(PyObject *td, member *source)
 {
     OWNED PyObject *made = new_member(td, source);
-    return made && !PyObject_SetAttr(td, torch.family, made) ? Py_NewRef(made) : NULL;
+    return made && !PyObject_SetAttr(td, torch.view_link, made) ? Py_NewRef(made) : NULL;
 }
 
 static PyObject *member_for(PyObject *td)
 {
-    OWNED PyObject *known = PyObject_GetAttr(td, torch.family);
+    OWNED PyObject *known = PyObject_GetAttr(td, torch.view_link);
     return known && Py_TYPE(known) != member_type ? attach_member(td, NULL) : Py_XNewRef(known);
 }
 
@@ -74,7 +74,7 @@ static bool note_levels(PyObject *td, PyObject *view, int depth)
 {
     if (view == td || !is_ours(td) || !is_ours(view))
         return true;
-    OWNED PyObject *known = PyObject_GetAttr(view, torch.family);
+    OWNED PyObject *known = PyObject_GetAttr(view, torch.view_link);
     if (known != Py_None)
         return known;
     OWNED PyObject *noted = as_view_of(td, Py_NewRef(view));
@@ -89,8 +89,8 @@ static bool note_levels(PyObject *td, PyObject *view, int depth)
     return !PyErr_Occurred();
 }
 
-/* torch_note_views(td, result): a new dict, or a tuple or list of them. Gives `result`. */
-static FAST_CALL(note_views)
+/* torch_link_views(td, result): a new dict, or a tuple or list of them. Gives `result`. */
+static FAST_CALL(link_views)
 {
     EXPECT_ARGUMENTS(2);
     bool is_many = PyTuple_CheckExact(args[1]) || PyList_CheckExact(args[1]);
@@ -101,8 +101,9 @@ static FAST_CALL(note_views)
     return views ? Py_NewRef(args[1]) : NULL;
 }
 
-/* torch_note_also(td, view): a further member, for a view that has the leaves of several levels. */
-static FAST_CALL(note_also)
+/* torch_link_again(td, view): a further member, for a view that has the leaves of several levels.
+ */
+static FAST_CALL(link_again)
 {
     EXPECT_ARGUMENTS(2);
     OWNED PyObject *source = member_for(args[0]);
@@ -120,7 +121,7 @@ static PyObject *views(PyObject *object, PyObject *Py_UNUSED(none))
     return found;
 }
 
-/* Take this dict, together with its views, out of its family. */
+/* Take this dict, together with its views, out of its list. */
 static PyObject *leave(PyObject *object, PyObject *Py_UNUSED(none))
 {
     member *self = (member *)object;
@@ -133,14 +134,14 @@ static PyObject *leave(PyObject *object, PyObject *Py_UNUSED(none))
     Py_RETURN_NONE;
 }
 
-int add_family(PyObject *module)
+int add_view_links(PyObject *module)
 {
     static PyMethodDef methods[] = {
         {"views", views, METH_NOARGS, NULL}, {"leave", leave, METH_NOARGS, NULL}, {0}};
     static PyType_Slot slots[] = {{Py_tp_dealloc, dealloc}, {Py_tp_methods, methods}, {0}};
-    static PyType_Spec spec = {"pytdict._core.FamilyMember", sizeof(member), 0,
+    static PyType_Spec spec = {"pytdict._core.ViewLink", sizeof(member), 0,
                                Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION, slots};
     static PyMethodDef functions[] = {
-        FAST_METHOD("note_views", note_views), FAST_METHOD("note_also", note_also), {0}};
+        FAST_METHOD("link_views", link_views), FAST_METHOD("link_again", link_again), {0}};
     return add_type(module, &spec, &member_type) || PyModule_AddFunctions(module, functions);
 }

@@ -139,7 +139,7 @@ static void add_if_borrowed(const tdict_tensor *payload, void *context)
         Py_CLEAR(*borrowed);
 }
 
-/* loans(incoming): {storage: address}, for all payloads or those that place() would move. */
+/* borrowed(incoming): {storage: address}, for all payloads or those that place() would move. */
 static PyObject *ledger_borrowed(PyObject *self, PyObject *incoming)
 {
     PyObject *borrowed = PyDict_New();
@@ -264,7 +264,7 @@ static int add_ledger(PyObject *module)
                                     {"place", place, METH_NOARGS, NULL},
                                     {"note_other_use", note_other_use, METH_VARARGS, NULL},
                                     {"end_pass", end_pass, METH_NOARGS, NULL},
-                                    {"loans", ledger_borrowed, METH_O, NULL},
+                                    {"borrowed", ledger_borrowed, METH_O, NULL},
                                     {0}};
     static PyType_Slot slots[] = {
         {Py_tp_new, new_ledger}, {Py_tp_dealloc, dealloc_ledger}, {Py_tp_methods, methods}, {0}};
@@ -283,7 +283,7 @@ int add_stateful(PyObject *module)
                                     {"relay", relay, METH_VARARGS, NULL},
                                     {"move", move, METH_O, NULL},
                                     {"move_into", move_into, METH_O, NULL},
-                                    {"loans", tensor_borrowed, METH_NOARGS, NULL},
+                                    {"borrowed", tensor_borrowed, METH_NOARGS, NULL},
                                     {0}};
     static PyType_Slot slots[] = {{Py_tp_new, new_stateful},
                                   {Py_tp_dealloc, dealloc_stateful},

@@ -146,7 +146,7 @@ def _replace_file(td: Any, path: Path, write: Callable[[Path], Any]) -> Any:
         os.replace(temporary, path)
         return temporary, result
 
-    done = _core.beside(os.fsencode(path), work)
+    done = _core.with_temp_directory(os.fsencode(path), work)
     _sync(path.parent)
     return done
 

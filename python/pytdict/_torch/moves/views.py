@@ -21,7 +21,7 @@ def tracking_views(make: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(make)
     def method(td: Any, *args: Any, **kwargs: Any) -> Any:
         result = make(td, *args, **kwargs)
-        return result if is_dynamo_compiling() else _core.torch_note_views(td, result)
+        return result if is_dynamo_compiling() else _core.torch_link_views(td, result)
 
     return method
 

@@ -99,7 +99,7 @@ def link_flattened(td: Any, flat: Any) -> None:
     nested = [level for level in dense_levels(td)[1:] if type(level) is OURS[TheirDict]]
     is_new = flat is not td and type(flat) is OURS[TheirDict]
     if nested and is_new:
-        flat._nested_view_links = [_core.torch_note_also(level, flat) for level in nested]
+        flat._nested_view_links = [_core.torch_link_again(level, flat) for level in nested]
 
 
 def unlink_view(view: Any) -> None:

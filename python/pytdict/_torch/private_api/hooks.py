@@ -58,7 +58,7 @@ class Hooks:
     _mapped_from: str | None = None  # the real path that the library opened it from, to write
     _is_borrowed = False  # from a cache or a module, which would not follow it to other memory
     _pending_rows: Any = None  # of a row whose views are not made yet; see _PendingEntries
-    _view_link: _core.FamilyMember | None = None  # ties it to its source and its views
+    _view_link: _core.ViewLink | None = None  # ties it to its source and its views
     _nested_view_links: Any = ()  # if its keys were flattened: the ties to the nested dicts
     _env_steps: int | None = None  # see flattening.py
     _deferred: Any = None  # see before_next_read()

@@ -54,7 +54,7 @@ def register(dense: Any, stack: Any, sub: Any, copy_all: Callable[..., None]) ->
             "is_memmap": "_is_memmap",
             "consolidated": "_consolidated",
             "pending_rows": "_pending_rows",
-            "family": "_view_link",
+            "view_link": "_view_link",
         },
         torch.Tensor.__dlpack_c_exchange_api__,
     )
