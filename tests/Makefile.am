@@ -38,8 +38,6 @@ tests_libsupport_la_SOURCES = \
 	tests/support/kinds.h \
 	tests/support/pool.c \
 	tests/support/pool.h \
-	tests/support/proof.c \
-	tests/support/proof.h \
 	tests/support/replay.c \
 	tests/support/replay.h \
 	tests/support/samples.c \
@@ -47,7 +45,9 @@ tests_libsupport_la_SOURCES = \
 	tests/support/support.c \
 	tests/support/support.h \
 	tests/support/system.c \
-	tests/support/system.h
+	tests/support/system.h \
+	tests/support/tagged_rows.c \
+	tests/support/tagged_rows.h
 tests_libsupport_la_LIBADD = lib/libtdict-core.la $(CHECK_LIBS)
 
 # A program is built beside its one source. One that fills a folder is named after that.
@@ -63,7 +63,7 @@ test_programs = \
 	tests/dict/test_keys \
 	tests/dict/test_limits \
 	tests/dict/test_lock \
-	tests/dict/test_long_text \
+	tests/dict/test_long_strings \
 	tests/dict/test_memory \
 	tests/dict/test_missing_keys \
 	tests/dict/test_moves \
@@ -110,7 +110,7 @@ test_programs = \
 	tests/replay/test_samplers \
 	tests/replay/test_sharing \
 	tests/replay/test_slices \
-	tests/replay/test_text \
+	tests/replay/test_strings \
 	tests/replay/test_torchrl \
 	tests/storage/test_device \
 	tests/storage/test_device_ops \

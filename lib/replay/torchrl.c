@@ -3,7 +3,7 @@
 #include "dict/core/lookup.h"
 #include "dict/edit/bind.h"
 #include "dict/non_tensor/text.h"
-#include "io/formats/tree.h"
+#include "io/formats/memmap_tree.h"
 #include "io/fs.h"
 #include "io/reader.h"
 #include "kernel/copy/cast.h"

@@ -3,7 +3,7 @@
 #include "ipc/pool/pool.h"
 #include "replay/ring.h"
 #include "support/files.h"
-#include "support/proof.h"
+#include "support/tagged_rows.h"
 
 #include <inttypes.h>
 #include <pthread.h>

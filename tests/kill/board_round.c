@@ -1,7 +1,7 @@
 /* One or two writers publish on a board, while readers hold its versions and look at them again. */
 #include "actors.h"
 #include "rounds.h"
-#include "support/proof.h"
+#include "support/tagged_rows.h"
 
 #include <inttypes.h>
 

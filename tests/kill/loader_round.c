@@ -1,8 +1,8 @@
 /* A loader whose workers die gives the same batches, in the same order, as one left in peace. */
 #include "processes.h"
 #include "rounds.h"
-#include "support/proof.h"
 #include "support/support.h"
+#include "support/tagged_rows.h"
 
 #include <inttypes.h>
 

@@ -2,7 +2,7 @@
 #include "processes.h"
 #include "rounds.h"
 #include "support/files.h"
-#include "support/proof.h"
+#include "support/tagged_rows.h"
 
 #include <inttypes.h>
 #include <signal.h>

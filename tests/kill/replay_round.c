@@ -3,7 +3,7 @@
 #include "actors.h"
 #include "rounds.h"
 #include "support/files.h"
-#include "support/proof.h"
+#include "support/tagged_rows.h"
 
 #include <inttypes.h>
 #include <unistd.h>

@@ -3,7 +3,7 @@
 #define TESTS_SUPPORT_BOARD_H
 
 #include "files.h"
-#include "proof.h"
+#include "tagged_rows.h"
 
 /* A copy is large beside a page, so that a segment's size tells how many it has. */
 enum { ROWS = 4, WIDTH = 16384, COPY_BYTES = ROWS * WIDTH * (sizeof(int64_t) + sizeof(uint32_t)) };

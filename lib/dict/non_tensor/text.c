@@ -1,7 +1,7 @@
 /* Non-tensor values on the heap. */
 #include "dict/non_tensor/text.h"
 
-#include "base/generation.h"
+#include "base/fork_generation.h"
 #include "dict/non_tensor/cells.h"
 
 #include <inttypes.h>

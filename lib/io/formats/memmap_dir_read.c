@@ -5,8 +5,8 @@
 #include "dict/edit/batch.h"
 #include "io/formats/formats.h"
 #include "io/formats/memmap_dir.h"
+#include "io/formats/memmap_tree.h"
 #include "io/formats/saved_index.h"
-#include "io/formats/tree.h"
 
 #include <errno.h>
 #include <fcntl.h>

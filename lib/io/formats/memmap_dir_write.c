@@ -3,7 +3,7 @@
 #include "dict/core/lookup.h"
 #include "io/formats/formats.h"
 #include "io/formats/memmap_dir.h"
-#include "io/formats/tree_writer.h"
+#include "io/formats/memmap_tree_writer.h"
 #include "io/non_tensor.h"
 
 #include <inttypes.h>

@@ -1,6 +1,6 @@
 #include "storage/device/cuda.h"
 
-#include "base/generation.h"
+#include "base/fork_generation.h"
 #include "base/shape.h"
 
 #include <dlfcn.h>

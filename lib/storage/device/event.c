@@ -1,6 +1,6 @@
 #include "storage/device/event.h"
 
-#include "base/generation.h"
+#include "base/fork_generation.h"
 #include "storage/device/budget.h"
 
 static bool is_live(const tdi_event *event)

@@ -1,6 +1,6 @@
 #include "storage/device/pinning.h"
 
-#include "base/generation.h"
+#include "base/fork_generation.h"
 #include "base/quota.h"
 #include "storage/device/budget.h"
 #include "storage/device/event.h"

@@ -1,6 +1,6 @@
 /* Making and releasing a row cache, and the calls that work on all of its rows. Rows come and go in
  * rows.c, and are kept in step with the table in sync.c. */
-#include "base/generation.h"
+#include "base/fork_generation.h"
 #include "base/opts.h"
 #include "dict/backing/backing.h"
 #include "dict/backing/extents.h"

@@ -1,5 +1,5 @@
 /* At exit(), caches that were never released write back to tables that outlast the process. */
-#include "base/generation.h"
+#include "base/fork_generation.h"
 #include "dict/backing/backing.h"
 #include "train/cache/state.h"
 

@@ -5,7 +5,7 @@
 
 #include "dict/core/lookup.h"
 #include "dict/write/txn.h"
-#include "kernel/train/descent.h"
+#include "kernel/train/optimizer_step.h"
 #include "train/optimizer/process_group.h"
 
 /* The size of a chunk is fixed, whatever the number of threads, since the last bits of a norm

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from pytdict._dict.base import D
-from pytdict._dict.combining import Operation, combine, is_narrow_float, is_operand
+from pytdict._dict.elementwise import Operation, combine, is_narrow_float, is_operand
 from pytdict._dict.structure import locked_alike
 
 _ORDERINGS = (operator.lt, operator.le, operator.gt, operator.ge)

@@ -50,7 +50,7 @@ from pytdict._dict.base import (
     set_names,
     shape_of,
 )
-from pytdict._dict.combining import combine, combine_, elementwise
+from pytdict._dict.elementwise import combine, combine_, elementwise
 from pytdict._dict.entries import (
     as_dict,
     dtype_names,
@@ -62,10 +62,10 @@ from pytdict._dict.entries import (
 )
 from pytdict._dict.files import Format, Mode
 from pytdict._dict.keys import Key, Keys, key_of, leaf_keys, parts_of
+from pytdict._dict.lazy_stacks import check_can_join, members_of
 from pytdict._dict.members import Members
 from pytdict._dict.non_tensors import from_json, writable
 from pytdict._dict.shapes import checked_dim, lengths_of
-from pytdict._dict.stacks import check_can_join, members_of
 from pytdict._errors import retyped
 from pytdict._stored_names import keep_stored_name
 

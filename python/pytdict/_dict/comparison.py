@@ -10,7 +10,7 @@ import numpy as np
 
 from pytdict import _core
 from pytdict._dict.base import is_foreign
-from pytdict._dict.combining import combine, is_operand
+from pytdict._dict.elementwise import combine, is_operand
 from pytdict._dict.entries import as_dict, put, shape_at
 from pytdict._dict.placement import on_device_of
 from pytdict._dict.walking import objects_at

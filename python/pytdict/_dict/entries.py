@@ -12,8 +12,8 @@ from pytdict._backend.arrays import NUMPY, Backend
 from pytdict._backend.from_torch import is_torch_tensor
 from pytdict._dict.base import is_foreign, new_dict, new_stack
 from pytdict._dict.keys import Key, leaf_keys, parts_of
+from pytdict._dict.lazy_stacks import has_exclusive_keys, members_of
 from pytdict._dict.non_tensors import to_json, writable
-from pytdict._dict.stacks import has_exclusive_keys, members_of
 
 
 def _has_shape(items: Any, shape: tuple[int, ...]) -> bool:

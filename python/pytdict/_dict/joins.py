@@ -13,9 +13,9 @@ from pytdict._device.places import Device, device_name
 from pytdict._dict.base import D, new_stack
 from pytdict._dict.entries import as_dict
 from pytdict._dict.keys import leaf_keys
+from pytdict._dict.lazy_stacks import members_of, restacked
 from pytdict._dict.placement import sent_to
 from pytdict._dict.shapes import checked_dim
-from pytdict._dict.stacks import members_of, restacked
 from pytdict._errors import retyped
 
 

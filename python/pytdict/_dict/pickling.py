@@ -13,8 +13,8 @@ from pytdict._base.ipc_handles import Reduced, open_ipc_handle, pack_ipc_handle
 from pytdict._device.places import place_on
 from pytdict._dict.base import new_dict
 from pytdict._dict.entries import put_json
+from pytdict._dict.lazy_stacks import members_of
 from pytdict._dict.non_tensors import writable
-from pytdict._dict.stacks import members_of
 from pytdict._stored_names import keep_stored_name
 
 

@@ -13,7 +13,7 @@ from pytdict._device.streams import Transfer, keep_until_done, stream_address
 from pytdict._dict.base import D, new_dict
 from pytdict._dict.entries import as_dict, put, shape_at
 from pytdict._dict.keys import Key, leaf_keys
-from pytdict._dict.stacks import members_of
+from pytdict._dict.lazy_stacks import members_of
 
 
 def has_leaves(td: _core.Dict) -> bool:

@@ -6,8 +6,8 @@ import re
 from typing import Any, NamedTuple
 
 from pytdict import _core
+from pytdict._dict.lazy_stacks import members_of
 from pytdict._dict.non_tensors import writable
-from pytdict._dict.stacks import members_of
 
 _WIDTH = 80
 _INDENT = "    "

@@ -11,10 +11,10 @@ import numpy as np
 
 from pytdict import _core
 from pytdict._dict.base import set_names, shape_of
-from pytdict._dict.combining import is_narrow_float
+from pytdict._dict.elementwise import is_narrow_float
 from pytdict._dict.keys import leaf_keys
+from pytdict._dict.lazy_stacks import has_uneven_stack, members_of, restacked
 from pytdict._dict.shapes import checked_dim
-from pytdict._dict.stacks import has_uneven_stack, members_of, restacked
 from pytdict._dict.walking import Walk
 
 

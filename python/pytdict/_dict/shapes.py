@@ -9,8 +9,8 @@ from pytdict._device.places import Device, device_name
 from pytdict._dict.base import NOT_GIVEN, D, Names, Size, is_foreign, new_dict, set_names, shape_of
 from pytdict._dict.entries import as_dict, put
 from pytdict._dict.keys import Key
+from pytdict._dict.lazy_stacks import members_of, restacked
 from pytdict._dict.placement import place_if_empty
-from pytdict._dict.stacks import members_of, restacked
 
 
 def lengths_of(given: tuple[Any, ...], by_keyword: Size | None) -> tuple[int, ...]:

@@ -7,7 +7,7 @@ import contextlib
 from pytdict import _core
 from pytdict._dict.base import D
 from pytdict._dict.keys import Key, leaf_keys, parts_of
-from pytdict._dict.stacks import members_of, restacked
+from pytdict._dict.lazy_stacks import members_of, restacked
 from pytdict._errors import retyped
 
 

@@ -15,9 +15,9 @@ from pytdict._backend.arrays import NUMPY
 from pytdict._dict.base import NOT_GIVEN, D, new_dict
 from pytdict._dict.entries import dtype_names, is_empty, put, put_json
 from pytdict._dict.keys import Key
+from pytdict._dict.lazy_stacks import for_each_member, members_of, restacked
 from pytdict._dict.placement import gpu_of, on_device_of, sent_to
 from pytdict._dict.shapes import empty
-from pytdict._dict.stacks import for_each_member, members_of, restacked
 from pytdict._dict.structure import locked_alike
 
 

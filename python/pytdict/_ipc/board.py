@@ -8,7 +8,7 @@ from pytdict import _core
 from pytdict._backend.arrays import NUMPY, Backend
 from pytdict._device.places import place
 from pytdict._dict.files import access_for
-from pytdict._dict.stacks import members_of
+from pytdict._dict.lazy_stacks import members_of
 from pytdict._interop import convert
 from pytdict._interop.literals import exact_source
 from pytdict._ipc.shared_object import SharedObject

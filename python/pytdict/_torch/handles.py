@@ -19,9 +19,9 @@ from pytdict._device.places import place_on
 from pytdict._dict.base import new_dict, new_stack
 from pytdict._dict.classes import TensorDict as Handle
 from pytdict._dict.entries import as_dict, put_json, with_tensors
+from pytdict._dict.lazy_stacks import members_of
 from pytdict._dict.non_tensors import writable
 from pytdict._dict.placement import gpu_of
-from pytdict._dict.stacks import members_of
 from pytdict._dict.structure import check_not_borrowed
 from pytdict._torch import unbatched
 from pytdict._torch.files import metadata as file_metadata

@@ -11,7 +11,7 @@ from pytdict._backend.from_torch import from_torch
 from pytdict._backend.storage import bare_storage, check_may_move, library_tensor, mark, to_torch
 from pytdict._device.places import place
 from pytdict._dict.base import new_dict
-from pytdict._dict.stacks import members_of
+from pytdict._dict.lazy_stacks import members_of
 from pytdict._torch import handles, pickling
 from pytdict._torch.moves.storages import (
     CAN_SWAP,

@@ -7,7 +7,7 @@ import ast
 import re
 
 import numpy as np
-from pytdict._dict.stacks import has_exclusive_keys
+from pytdict._dict.lazy_stacks import has_exclusive_keys
 
 ROWS = {"get_rows", "unbind", "describe"}
 INDEXED = {"get_at", "set_at_", "update_at_", "set_rows"}

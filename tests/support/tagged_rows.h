@@ -1,7 +1,7 @@
 /* Rows that prove their own wholeness: every value in every leaf follows from the row's tag.
  * Nothing here asserts, so any process or thread may use it. The dicts must be contiguous. */
-#ifndef TESTS_SUPPORT_PROOF_H
-#define TESTS_SUPPORT_PROOF_H
+#ifndef TESTS_SUPPORT_TAGGED_ROWS_H
+#define TESTS_SUPPORT_TAGGED_ROWS_H
 
 #include <tdict/tdict.h>
 

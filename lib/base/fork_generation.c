@@ -1,4 +1,4 @@
-#include "base/generation.h"
+#include "base/fork_generation.h"
 
 #include <pthread.h>
 

@@ -1,6 +1,6 @@
 /* The arithmetic of an optimizer, on runs of float32. Every instruction set gives the same bits. */
-#ifndef TDI_KERNEL_TRAIN_DESCENT_H
-#define TDI_KERNEL_TRAIN_DESCENT_H
+#ifndef TDI_KERNEL_TRAIN_OPTIMIZER_STEP_H
+#define TDI_KERNEL_TRAIN_OPTIMIZER_STEP_H
 
 #include "kernel/simd/isa.h"
 

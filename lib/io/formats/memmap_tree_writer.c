@@ -1,4 +1,4 @@
-#include "io/formats/tree_writer.h"
+#include "io/formats/memmap_tree_writer.h"
 
 #include "io/directory/replace.h"
 #include "io/own_path.h"

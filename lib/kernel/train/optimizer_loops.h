@@ -1,9 +1,8 @@
-/* The kernels of descent.c, which includes this once for each instruction set, having defined:
- *   OWN(name)      that set's name for a function
- *   TARGET         its attribute
- *   FLOATS         a vector of WIDTH floats, and ROOT(v) its square roots
- *   DOUBLES        as long a vector of doubles, and WIDEN(p) one made of the floats at an address
- * What is left after the last whole vector goes to the portable set, whose vectors are scalars. */
+/* The kernels of optimizer_step.c, which includes this once for each instruction set, having
+ * defined: OWN(name)      that set's name for a function TARGET         its attribute FLOATS a
+ * vector of WIDTH floats, and ROOT(v) its square roots DOUBLES        as long a vector of doubles,
+ * and WIDEN(p) one made of the floats at an address What is left after the last whole vector goes
+ * to the portable set, whose vectors are scalars. */
 
 #define WIDE_WIDTH ((WIDTH + 1) / 2)
 

@@ -1,6 +1,6 @@
 /* Reading the files of a memmap directory, whether that is on disk or in a zip archive. */
-#ifndef TDI_IO_FORMATS_TREE_H
-#define TDI_IO_FORMATS_TREE_H
+#ifndef TDI_IO_FORMATS_MEMMAP_TREE_H
+#define TDI_IO_FORMATS_MEMMAP_TREE_H
 
 #include "io/codec/zip.h"
 

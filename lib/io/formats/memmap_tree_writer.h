@@ -1,6 +1,6 @@
 /* Making the files of a memmap directory, on disk or in a zip archive. */
-#ifndef TDI_IO_FORMATS_TREE_WRITER_H
-#define TDI_IO_FORMATS_TREE_WRITER_H
+#ifndef TDI_IO_FORMATS_MEMMAP_TREE_WRITER_H
+#define TDI_IO_FORMATS_MEMMAP_TREE_WRITER_H
 
 #include "io/codec/zip.h"
 

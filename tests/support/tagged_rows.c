@@ -1,4 +1,4 @@
-#include "proof.h"
+#include "tagged_rows.h"
 
 #include "replay/ring.h"
 

@@ -12,8 +12,8 @@ from pytdict._backend.arrays import NUMPY, is_array
 from pytdict._dict.base import D, is_foreign, new_dict
 from pytdict._dict.entries import as_dict, put
 from pytdict._dict.keys import check_same_keys
+from pytdict._dict.lazy_stacks import members_of, restacked
 from pytdict._dict.placement import on_device_of
-from pytdict._dict.stacks import members_of, restacked
 from pytdict._dict.structure import locked_alike
 from pytdict._dict.walking import Walk, gives_views
 

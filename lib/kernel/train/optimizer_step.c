@@ -1,4 +1,4 @@
-#include "kernel/train/descent.h"
+#include "kernel/train/optimizer_step.h"
 
 #include <math.h>
 #include <string.h>
@@ -18,7 +18,7 @@ TDI_INLINE void fetch_ahead(const float *from)
 #define ROOT sqrtf
 #define DOUBLES double
 #define WIDEN(p) (*(p))
-#include "kernel/train/descent_lanes.h"
+#include "kernel/train/optimizer_loops.h"
 
 #if defined(__x86_64__)
 #include <immintrin.h>
@@ -30,7 +30,7 @@ TDI_INLINE void fetch_ahead(const float *from)
 #define ROOT _mm256_sqrt_ps
 #define DOUBLES __m256d
 #define WIDEN(p) _mm256_cvtps_pd(_mm_loadu_ps(p))
-#include "kernel/train/descent_lanes.h"
+#include "kernel/train/optimizer_loops.h"
 
 #define OWN(name) avx512_##name
 #define TARGET __attribute__((target("avx512f")))
@@ -39,7 +39,7 @@ TDI_INLINE void fetch_ahead(const float *from)
 #define ROOT _mm512_sqrt_ps
 #define DOUBLES __m512d
 #define WIDEN(p) _mm512_cvtps_pd(_mm256_loadu_ps(p))
-#include "kernel/train/descent_lanes.h"
+#include "kernel/train/optimizer_loops.h"
 
 #elif defined(__aarch64__)
 #include <arm_neon.h>
@@ -51,7 +51,7 @@ TDI_INLINE void fetch_ahead(const float *from)
 #define ROOT vsqrtq_f32
 #define DOUBLES float64x2_t
 #define WIDEN(p) vcvt_f64_f32(vld1_f32(p))
-#include "kernel/train/descent_lanes.h"
+#include "kernel/train/optimizer_loops.h"
 #endif
 
 const tdi_descent *tdi_descent_for(const tdi_simd *isa)

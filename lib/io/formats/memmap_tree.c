@@ -1,4 +1,4 @@
-#include "io/formats/tree.h"
+#include "io/formats/memmap_tree.h"
 
 #include "io/directory/move_in.h"
 #include "io/fs.h"
