@@ -56,6 +56,7 @@ test_programs = \
 	tests/binding/test_nogil \
 	tests/binding/test_other_writers \
 	tests/binding/test_tracking \
+	tests/dict/test_copy \
 	tests/dict/test_fork \
 	tests/dict/test_grow \
 	tests/dict/test_index \
@@ -98,7 +99,7 @@ test_programs = \
 	tests/ipc/test_pool_map \
 	tests/ipc/test_pool_resources \
 	tests/ipc/test_races \
-	tests/kernel/test_copies \
+	tests/kernel/test_engine \
 	tests/kernel/test_kernels \
 	tests/kernel/test_threads \
 	tests/programs/test_cartpole \

@@ -24,6 +24,9 @@
 
 enum { TDI_RING_VERSION = 2, TDI_NO_MARK = -1 };
 
+/* The values of tdict_sampler, which the tests of kills and races go through. */
+enum { TDI_SAMPLER_COUNT = TDICT_SAMPLE_UNIFORM + 1 };
+
 /* Names no position, and so makes the next writer search. */
 #define TDI_HIGHEST_UNKNOWN UINT64_MAX
 

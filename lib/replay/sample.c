@@ -135,7 +135,7 @@ static void give_weights(const sampling *self, double beta, float *weights)
 static tdict_status check_opts(const tdict_replay *ring, const tdict_sample_opts *opts)
 {
     TDI_TRY(tdi_ring_check_writable(ring));
-    if ((unsigned)opts->sampler > TDICT_SAMPLE_UNIFORM)
+    if ((unsigned)opts->sampler >= TDI_SAMPLER_COUNT)
         return tdi_fail(TDICT_E_ARG, "%d is not a tdict_sampler", (int)opts->sampler);
     if (opts->sampler == TDICT_SAMPLE_PRIORITIZED && !ring->priorities.levels)
         return tdi_no_priorities();

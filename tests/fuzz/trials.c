@@ -5,6 +5,7 @@
 #include "fuzz.h"
 #include "io/codec/json.h"
 #include "io/fs.h"
+#include "replay/ring.h"
 
 #include <fcntl.h>
 #include <string.h>
@@ -193,7 +194,7 @@ bool try_dict(trial *self)
 static void use_and_release(trial *self, tdict_replay *replay)
 {
     enum { ROWS = 2 };
-    tdict_sampler sampler = (tdict_sampler)choose(self, TDICT_SAMPLE_UNIFORM + 1);
+    tdict_sampler sampler = (tdict_sampler)choose(self, TDI_SAMPLER_COUNT);
     TDI_AUTO_DICT tdict *rows = NULL;
     TDI_AUTO_DICT tdict *slices = NULL;
     const tdict *data = tdict_replay_data(replay);

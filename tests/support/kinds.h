@@ -86,6 +86,14 @@ const char *contents_text(const tdict *td);             /* a: 0 1; n/b: 2 3 */
 #define ASSERT_ENTRY(td, key, text) ck_assert_str_eq(entry_text(td, key), text)
 #define ASSERT_CONTENTS(td, text) ck_assert_str_eq(contents_text(td), text)
 
+/* The batch size, and the values of A. */
+#define ASSERT_SHAPED(td, batch, values)                                                           \
+    do {                                                                                           \
+        const tdict *shaped_ = (td);                                                               \
+        ASSERT_BATCH(shaped_, batch);                                                              \
+        ck_assert_str_eq(leaf_text(shaped_, A), values);                                           \
+    } while (0)
+
 /* The memory at `data` starts with these values of `type`. */
 #define ASSERT_ITEMS(data, type, ...)                                                              \
     for (size_t at_ = 0; at_ < TDICT_COUNT_(type, __VA_ARGS__); at_++)                             \

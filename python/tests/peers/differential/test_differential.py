@@ -1,7 +1,7 @@
 """Random programs give the same results on pytdict as on tensordict.
 
 The programs are the same in every run. For more of each kind, or others:
-PYTDICT_EXAMPLES=5000 PYTDICT_SEED=7 pytest python/tests/peers/test_differential.py
+PYTDICT_EXAMPLES=5000 PYTDICT_SEED=7 pytest python/tests/peers/differential
 """
 
 import functools

@@ -77,8 +77,8 @@ END_TEST
 
 Suite *test_suite(void)
 {
-    Suite *suite = suite_create("copies");
-    TCase *tests = add_kinds_case(suite, "copies");
+    Suite *suite = suite_create("engine");
+    TCase *tests = add_kinds_case(suite, "engine");
     tcase_add_test(tests, a_list_transposes_converts_and_zeroes_only_when_it_runs);
     tcase_add_test(tests, rows_are_gathered_and_the_last_scatter_to_a_row_wins);
     tcase_add_test(tests, a_list_outgrows_its_own_room);
