@@ -13,6 +13,7 @@ import operator
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from multiprocessing import reduction
 from pathlib import Path
 from types import TracebackType
@@ -666,7 +667,7 @@ class TensorDictBase(_core.Dict):
         non_blocking: bool = False,
         keys_to_update: Iterable[Key] | None = None,
     ) -> Self:
-        """Copy another dict into the rows `idx`. Unlike `td[idx] = other`, it adds no keys."""
+        """Copy another dict into the rows `idx`. Unlike in `td[idx] = other`, a new key raises."""
         source = input_dict_or_td
         if keys_to_update is not None or not isinstance(source, _core.Dict):
             source = writes.source_of(source, {}, keys_to_update)
@@ -1725,25 +1726,25 @@ class TensorDictBase(_core.Dict):
             return self.clamp_max(max) if min is None else self.clamp_min(min)
         return elementwise(self, arithmetic.clamp, (min, max), None)
 
-    def mul(self, *others: Any, default: Any = None) -> Self:
+    def mul(self, other: Any, *, default: Any = None) -> Self:
         """Multiply by a dict, an array or a number. Operands line up as in add()."""
-        return elementwise(self, operator.mul, others, default)
+        return elementwise(self, operator.mul, (other,), default)
 
-    def mul_(self, *others: Any) -> Self:
+    def mul_(self, other: Any) -> Self:
         """mul(), in place."""
-        return combine_(self, operator.imul, others)
+        return combine_(self, operator.imul, (other,))
 
-    def div(self, *others: Any, default: Any = None) -> Self:
+    def div(self, other: Any, *, default: Any = None) -> Self:
         """Divide by a dict, an array or a number. Operands line up as in add()."""
-        return elementwise(self, operator.truediv, others, default)
+        return elementwise(self, operator.truediv, (other,), default)
 
-    def div_(self, *others: Any) -> Self:
+    def div_(self, other: Any) -> Self:
         """div(), in place."""
-        return combine_(self, operator.itruediv, others)
+        return combine_(self, operator.itruediv, (other,))
 
-    def pow(self, *others: Any, default: Any = None) -> Self:
+    def pow(self, other: Any, *, default: Any = None) -> Self:
         """Raise each element to a power: a dict, an array or a number."""
-        return elementwise(self, operator.pow, others, default)
+        return elementwise(self, operator.pow, (other,), default)
 
     def pow_(self, other: Any) -> Self:
         """pow(), in place."""
@@ -1751,257 +1752,257 @@ class TensorDictBase(_core.Dict):
             combine(self, operator.pow, (other,))  # NumPy refuses a negative power only on the way
         return combine_(self, operator.ipow, (other,))
 
-    def mod(self, *others: Any, default: Any = None) -> Self:
+    def mod(self, other: Any, *, default: Any = None) -> Self:
         """The remainder of a division, with the sign of the divisor."""
-        return elementwise(self, operator.mod, others, default)
+        return elementwise(self, operator.mod, (other,), default)
 
-    def lerp(self, *others: Any, default: Any = None) -> Self:
+    def lerp(self, end: Any, weight: Any, *, default: Any = None) -> Self:
         """`lerp(end, weight)` is `self + weight * (end - self)`."""
-        return elementwise(self, arithmetic.lerp, others, default)
+        return elementwise(self, arithmetic.lerp, (end, weight), default)
 
-    def lerp_(self, *others: Any) -> Self:
+    def lerp_(self, end: Any, weight: Any) -> Self:
         """lerp(), in place."""
-        return combine_(self, onto_leaf(arithmetic.lerp), others)
+        return combine_(self, onto_leaf(arithmetic.lerp), (end, weight))
 
-    def bitwise_and(self, *others: Any, default: Any = None) -> Self:
+    def bitwise_and(self, other: Any, *, default: Any = None) -> Self:
         """The bitwise AND with a dict, an array or a number."""
-        return elementwise(self, operator.and_, others, default)
+        return elementwise(self, operator.and_, (other,), default)
 
-    def logical_and(self, *others: Any, default: Any = None) -> Self:
+    def logical_and(self, other: Any, *, default: Any = None) -> Self:
         """True where this dict and the operand are both nonzero."""
-        return elementwise(self, np.logical_and, others, default)
+        return elementwise(self, np.logical_and, (other,), default)
 
-    def maximum(self, *others: Any, default: Any = None) -> Self:
+    def maximum(self, other: Any, *, default: Any = None) -> Self:
         """The larger of each element and the operand's."""
-        return elementwise(self, np.maximum, others, default)
+        return elementwise(self, np.maximum, (other,), default)
 
-    def maximum_(self, *others: Any) -> Self:
+    def maximum_(self, other: Any) -> Self:
         """maximum(), in place."""
-        return combine_(self, onto_leaf(np.maximum), others)
+        return combine_(self, onto_leaf(np.maximum), (other,))
 
-    def minimum(self, *others: Any, default: Any = None) -> Self:
+    def minimum(self, other: Any, *, default: Any = None) -> Self:
         """The smaller of each element and the operand's."""
-        return elementwise(self, np.minimum, others, default)
+        return elementwise(self, np.minimum, (other,), default)
 
-    def minimum_(self, *others: Any) -> Self:
+    def minimum_(self, other: Any) -> Self:
         """minimum(), in place."""
-        return combine_(self, onto_leaf(np.minimum), others)
+        return combine_(self, onto_leaf(np.minimum), (other,))
 
-    def clamp_min(self, *others: Any, default: Any = None) -> Self:
+    def clamp_min(self, other: Any, *, default: Any = None) -> Self:
         """Raise the elements that are below a bound to that bound."""
-        return elementwise(self, arithmetic.clamp_min, others, default)
+        return elementwise(self, arithmetic.clamp_min, (other,), default)
 
-    def clamp_min_(self, *others: Any) -> Self:
+    def clamp_min_(self, other: Any) -> Self:
         """clamp_min(), in place."""
-        return combine_(self, onto_leaf(arithmetic.clamp_min), others)
+        return combine_(self, onto_leaf(arithmetic.clamp_min), (other,))
 
-    def clamp_max(self, *others: Any, default: Any = None) -> Self:
+    def clamp_max(self, other: Any, *, default: Any = None) -> Self:
         """Lower the elements that are above a bound to that bound."""
-        return elementwise(self, arithmetic.clamp_max, others, default)
+        return elementwise(self, arithmetic.clamp_max, (other,), default)
 
-    def clamp_max_(self, *others: Any) -> Self:
+    def clamp_max_(self, other: Any) -> Self:
         """clamp_max(), in place."""
-        return combine_(self, onto_leaf(arithmetic.clamp_max), others)
+        return combine_(self, onto_leaf(arithmetic.clamp_max), (other,))
 
-    def isnan(self, *others: Any, default: Any = None) -> Self:
+    def isnan(self) -> Self:
         """True where an element is NaN."""
-        return elementwise(self, np.isnan, others, default)
+        return elementwise(self, np.isnan, (), None)
 
-    def isfinite(self, *others: Any, default: Any = None) -> Self:
+    def isfinite(self) -> Self:
         """True where an element is neither NaN nor infinite."""
-        return elementwise(self, np.isfinite, others, default)
+        return elementwise(self, np.isfinite, (), None)
 
-    def abs(self, *others: Any, default: Any = None) -> Self:
+    def abs(self) -> Self:
         """The absolute value of each element."""
-        return elementwise(self, np.abs, others, default)
+        return elementwise(self, np.abs, (), None)
 
-    def abs_(self, *others: Any) -> Self:
+    def abs_(self) -> Self:
         """abs(), in place."""
-        return combine_(self, onto_leaf(np.abs), others)
+        return combine_(self, onto_leaf(np.abs), ())
 
-    def neg(self, *others: Any, default: Any = None) -> Self:
+    def neg(self) -> Self:
         """Each element with the opposite sign."""
-        return elementwise(self, np.negative, others, default)
+        return elementwise(self, np.negative, (), None)
 
-    def neg_(self, *others: Any) -> Self:
+    def neg_(self) -> Self:
         """neg(), in place."""
-        return combine_(self, onto_leaf(np.negative), others)
+        return combine_(self, onto_leaf(np.negative), ())
 
-    def sign(self, *others: Any, default: Any = None) -> Self:
+    def sign(self) -> Self:
         """-1, 0 or 1, by the sign of each element."""
-        return elementwise(self, np.sign, others, default)
+        return elementwise(self, np.sign, (), None)
 
-    def sign_(self, *others: Any) -> Self:
+    def sign_(self) -> Self:
         """sign(), in place."""
-        return combine_(self, onto_leaf(np.sign), others)
+        return combine_(self, onto_leaf(np.sign), ())
 
-    def reciprocal(self, *others: Any, default: Any = None) -> Self:
+    def reciprocal(self) -> Self:
         """One over each element. Integer leaves stay integers, as in NumPy."""
-        return elementwise(self, np.reciprocal, others, default)
+        return elementwise(self, np.reciprocal, (), None)
 
-    def reciprocal_(self, *others: Any) -> Self:
+    def reciprocal_(self) -> Self:
         """reciprocal(), in place."""
-        return combine_(self, onto_leaf(np.reciprocal), others)
+        return combine_(self, onto_leaf(np.reciprocal), ())
 
-    def sqrt(self, *others: Any, default: Any = None) -> Self:
+    def sqrt(self) -> Self:
         """The square root of each element."""
-        return elementwise(self, np.sqrt, others, default)
+        return elementwise(self, np.sqrt, (), None)
 
-    def sqrt_(self, *others: Any) -> Self:
+    def sqrt_(self) -> Self:
         """sqrt(), in place."""
-        return combine_(self, onto_leaf(np.sqrt), others)
+        return combine_(self, onto_leaf(np.sqrt), ())
 
-    def exp(self, *others: Any, default: Any = None) -> Self:
+    def exp(self) -> Self:
         """e to the power of each element."""
-        return elementwise(self, np.exp, others, default)
+        return elementwise(self, np.exp, (), None)
 
-    def exp_(self, *others: Any) -> Self:
+    def exp_(self) -> Self:
         """exp(), in place."""
-        return combine_(self, onto_leaf(np.exp), others)
+        return combine_(self, onto_leaf(np.exp), ())
 
-    def expm1(self, *others: Any, default: Any = None) -> Self:
+    def expm1(self) -> Self:
         """exp() minus one, accurate near zero."""
-        return elementwise(self, np.expm1, others, default)
+        return elementwise(self, np.expm1, (), None)
 
-    def expm1_(self, *others: Any) -> Self:
+    def expm1_(self) -> Self:
         """expm1(), in place."""
-        return combine_(self, onto_leaf(np.expm1), others)
+        return combine_(self, onto_leaf(np.expm1), ())
 
-    def log(self, *others: Any, default: Any = None) -> Self:
+    def log(self) -> Self:
         """The natural logarithm of each element."""
-        return elementwise(self, np.log, others, default)
+        return elementwise(self, np.log, (), None)
 
-    def log_(self, *others: Any) -> Self:
+    def log_(self) -> Self:
         """log(), in place."""
-        return combine_(self, onto_leaf(np.log), others)
+        return combine_(self, onto_leaf(np.log), ())
 
-    def log2(self, *others: Any, default: Any = None) -> Self:
+    def log2(self) -> Self:
         """The base-2 logarithm of each element."""
-        return elementwise(self, np.log2, others, default)
+        return elementwise(self, np.log2, (), None)
 
-    def log2_(self, *others: Any) -> Self:
+    def log2_(self) -> Self:
         """log2(), in place."""
-        return combine_(self, onto_leaf(np.log2), others)
+        return combine_(self, onto_leaf(np.log2), ())
 
-    def log10(self, *others: Any, default: Any = None) -> Self:
+    def log10(self) -> Self:
         """The base-10 logarithm of each element."""
-        return elementwise(self, np.log10, others, default)
+        return elementwise(self, np.log10, (), None)
 
-    def log10_(self, *others: Any) -> Self:
+    def log10_(self) -> Self:
         """log10(), in place."""
-        return combine_(self, onto_leaf(np.log10), others)
+        return combine_(self, onto_leaf(np.log10), ())
 
-    def log1p(self, *others: Any, default: Any = None) -> Self:
+    def log1p(self) -> Self:
         """The natural logarithm of one plus each element, accurate near zero."""
-        return elementwise(self, np.log1p, others, default)
+        return elementwise(self, np.log1p, (), None)
 
-    def log1p_(self, *others: Any) -> Self:
+    def log1p_(self) -> Self:
         """log1p(), in place."""
-        return combine_(self, onto_leaf(np.log1p), others)
+        return combine_(self, onto_leaf(np.log1p), ())
 
-    def ceil(self, *others: Any, default: Any = None) -> Self:
+    def ceil(self) -> Self:
         """Round each element up."""
-        return elementwise(self, np.ceil, others, default)
+        return elementwise(self, np.ceil, (), None)
 
-    def ceil_(self, *others: Any) -> Self:
+    def ceil_(self) -> Self:
         """ceil(), in place."""
-        return combine_(self, onto_leaf(np.ceil), others)
+        return combine_(self, onto_leaf(np.ceil), ())
 
-    def floor(self, *others: Any, default: Any = None) -> Self:
+    def floor(self) -> Self:
         """Round each element down."""
-        return elementwise(self, np.floor, others, default)
+        return elementwise(self, np.floor, (), None)
 
-    def floor_(self, *others: Any) -> Self:
+    def floor_(self) -> Self:
         """floor(), in place."""
-        return combine_(self, onto_leaf(np.floor), others)
+        return combine_(self, onto_leaf(np.floor), ())
 
-    def round(self, *others: Any, default: Any = None) -> Self:
-        """Round each element to the nearest integer, and halves to the even one."""
-        return elementwise(self, np.round, others, default)
+    def round(self, decimals: int = 0) -> Self:
+        """Round each element to so many decimals, and halves to the even neighbour."""
+        return elementwise(self, partial(np.round, decimals=decimals), (), None)
 
-    def round_(self, *others: Any) -> Self:
+    def round_(self, decimals: int = 0) -> Self:
         """round(), in place."""
-        return combine_(self, onto_leaf(np.round), others)
+        return combine_(self, onto_leaf(partial(np.round, decimals=decimals)), ())
 
-    def trunc(self, *others: Any, default: Any = None) -> Self:
+    def trunc(self) -> Self:
         """Round each element toward zero."""
-        return elementwise(self, np.trunc, others, default)
+        return elementwise(self, np.trunc, (), None)
 
-    def trunc_(self, *others: Any) -> Self:
+    def trunc_(self) -> Self:
         """trunc(), in place."""
-        return combine_(self, onto_leaf(np.trunc), others)
+        return combine_(self, onto_leaf(np.trunc), ())
 
-    def sin(self, *others: Any, default: Any = None) -> Self:
+    def sin(self) -> Self:
         """The sine of each element, which is in radians."""
-        return elementwise(self, np.sin, others, default)
+        return elementwise(self, np.sin, (), None)
 
-    def sin_(self, *others: Any) -> Self:
+    def sin_(self) -> Self:
         """sin(), in place."""
-        return combine_(self, onto_leaf(np.sin), others)
+        return combine_(self, onto_leaf(np.sin), ())
 
-    def cos(self, *others: Any, default: Any = None) -> Self:
+    def cos(self) -> Self:
         """The cosine of each element, which is in radians."""
-        return elementwise(self, np.cos, others, default)
+        return elementwise(self, np.cos, (), None)
 
-    def cos_(self, *others: Any) -> Self:
+    def cos_(self) -> Self:
         """cos(), in place."""
-        return combine_(self, onto_leaf(np.cos), others)
+        return combine_(self, onto_leaf(np.cos), ())
 
-    def tan(self, *others: Any, default: Any = None) -> Self:
+    def tan(self) -> Self:
         """The tangent of each element, which is in radians."""
-        return elementwise(self, np.tan, others, default)
+        return elementwise(self, np.tan, (), None)
 
-    def tan_(self, *others: Any) -> Self:
+    def tan_(self) -> Self:
         """tan(), in place."""
-        return combine_(self, onto_leaf(np.tan), others)
+        return combine_(self, onto_leaf(np.tan), ())
 
-    def asin(self, *others: Any, default: Any = None) -> Self:
+    def asin(self) -> Self:
         """The inverse sine of each element, in radians."""
-        return elementwise(self, np.asin, others, default)
+        return elementwise(self, np.asin, (), None)
 
-    def asin_(self, *others: Any) -> Self:
+    def asin_(self) -> Self:
         """asin(), in place."""
-        return combine_(self, onto_leaf(np.asin), others)
+        return combine_(self, onto_leaf(np.asin), ())
 
-    def acos(self, *others: Any, default: Any = None) -> Self:
+    def acos(self) -> Self:
         """The inverse cosine of each element, in radians."""
-        return elementwise(self, np.acos, others, default)
+        return elementwise(self, np.acos, (), None)
 
-    def acos_(self, *others: Any) -> Self:
+    def acos_(self) -> Self:
         """acos(), in place."""
-        return combine_(self, onto_leaf(np.acos), others)
+        return combine_(self, onto_leaf(np.acos), ())
 
-    def atan(self, *others: Any, default: Any = None) -> Self:
+    def atan(self) -> Self:
         """The inverse tangent of each element, in radians."""
-        return elementwise(self, np.atan, others, default)
+        return elementwise(self, np.atan, (), None)
 
-    def atan_(self, *others: Any) -> Self:
+    def atan_(self) -> Self:
         """atan(), in place."""
-        return combine_(self, onto_leaf(np.atan), others)
+        return combine_(self, onto_leaf(np.atan), ())
 
-    def sinh(self, *others: Any, default: Any = None) -> Self:
+    def sinh(self) -> Self:
         """The hyperbolic sine of each element."""
-        return elementwise(self, np.sinh, others, default)
+        return elementwise(self, np.sinh, (), None)
 
-    def sinh_(self, *others: Any) -> Self:
+    def sinh_(self) -> Self:
         """sinh(), in place."""
-        return combine_(self, onto_leaf(np.sinh), others)
+        return combine_(self, onto_leaf(np.sinh), ())
 
-    def cosh(self, *others: Any, default: Any = None) -> Self:
+    def cosh(self) -> Self:
         """The hyperbolic cosine of each element."""
-        return elementwise(self, np.cosh, others, default)
+        return elementwise(self, np.cosh, (), None)
 
-    def cosh_(self, *others: Any) -> Self:
+    def cosh_(self) -> Self:
         """cosh(), in place."""
-        return combine_(self, onto_leaf(np.cosh), others)
+        return combine_(self, onto_leaf(np.cosh), ())
 
-    def tanh(self, *others: Any, default: Any = None) -> Self:
+    def tanh(self) -> Self:
         """The hyperbolic tangent of each element."""
-        return elementwise(self, np.tanh, others, default)
+        return elementwise(self, np.tanh, (), None)
 
-    def tanh_(self, *others: Any) -> Self:
+    def tanh_(self) -> Self:
         """tanh(), in place."""
-        return combine_(self, onto_leaf(np.tanh), others)
+        return combine_(self, onto_leaf(np.tanh), ())
 
     # Operators
 

@@ -180,3 +180,16 @@ def test_a_stack_refuses_a_member_of_another_batch_size():
     with pytest.raises(ValueError, match=r"batch size \[3\]"):
         stack.extend([of([1, 2], "int8"), of([1, 2, 3], "int8")])
     assert stack.shape == (1, 2)
+
+
+@pytest.mark.parametrize("name, operands", [("neg", 1), ("exp_", 1), ("maximum", 2), ("round", 2)])
+def test_an_extra_operand_is_refused_and_not_overwritten(name, operands):
+    td, extra = TensorDict({"a": np.ones(2)}, [2]), TensorDict({"a": np.full(2, -5.0)}, [2])
+    with pytest.raises(TypeError, match="positional argument"):
+        getattr(td, name)(*[1] * (operands - 1), extra)
+    assert extra["a"].tolist() == [-5, -5]
+
+
+def test_round_takes_a_number_of_decimals():
+    td = TensorDict({"a": np.array([1.25, 2.5])}, [2])
+    assert td.round()["a"].tolist() == [1, 2] and td.round_(decimals=1)["a"].tolist() == [1.2, 2.5]
