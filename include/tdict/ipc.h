@@ -22,8 +22,8 @@ TDICT_BEGIN_DECLS
  *  the message may have been sent, so close the socket. */
 TDICT_API tdict_status tdict_ipc_send(const tdict *td, int socket);
 
-/** Wait for what tdict_ipc_send() sent, and open it. After a failure, part of the message may be
- *  unread, so close the socket. */
+/** Wait for what tdict_ipc_send() sent, and open it. A peer that has closed is TDICT_E_OS, with
+ * ECONNRESET. After a failure, part of the message may be unread, so close the socket. */
 TDICT_API tdict_status tdict_ipc_receive(int socket, tdict **out);
 
 /** @name For a transport of your own

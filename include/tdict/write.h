@@ -1,5 +1,6 @@
 /** @file
- * Writing values into the storage that a dict already has. Locked dicts allow all of it.
+ * Writing values into the storage that a dict already has. A locked dict allows all of it, except
+ * adding keys.
  *
  * Each call checks everything before it writes a byte, and where source and destination overlap the
  * result is that of copying through a temporary.

@@ -32,6 +32,7 @@ _MODULES = {
     "pytdict._stateful": "pytdict._train.stateful",
     "pytdict._task": "pytdict._ipc.task",
     "pytdict._torch.internals": "pytdict._torch.private_api.hooks",
+    "pytdict._torch.leaves": "pytdict._backend.read_only",
     "pytdict._torch_bag": "pytdict._train.torch.embedding_bag",
     "pytdict._torch_table": "pytdict._train.torch.weights",
 }

@@ -69,7 +69,8 @@ def _as_flattened(handle: Any, rows: Any) -> Any:
 class ReplayBuffer(SharedObject):
     """A ring of `capacity` rows that many processes add to and sample from at once.
 
-    Rows have the keys, shapes and dtypes of `model`. Once it is full, new rows replace the oldest.
+    Rows have the keys, shapes and dtypes of `model`, or of `model[0]` if it has batch dims. Once
+    the buffer is full, new rows replace the oldest.
     Forked children inherit a buffer, and multiprocessing can send it.
 
     - `name`: lets unrelated processes attach(). `path`: keeps it in a new file, for open().
@@ -258,8 +259,9 @@ class ReplayBuffer(SharedObject):
         )
 
     def extend(self, rows: Any, *, source: int | None = None, timeout: float | None = None) -> Any:
-        """Add the rows along batch dim 0, or all those of [envs, time], and return their ids.
+        """Add the rows along batch dim 0, and return their ids.
 
+        Data of batch size [envs, time] gives a row for each step, if rows have no batch dims.
         If the rows come from several collectors, give each a number as `source`, so that its rows
         continue only its own episodes.
         """

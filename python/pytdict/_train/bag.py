@@ -82,10 +82,10 @@ class Lookup:
 class Bag:
     """An embedding bag: looks up rows of a table and pools them, and applies their gradients.
 
-    `table` is a dict of batch size [rows], or a RowCache of one. The rows are its float32 leaf
-    `weight`, and Adagrad keeps a number for each in the leaf `state`. `mode`, `include_last_offset`
-    and `padding_idx` are as in torch.nn.EmbeddingBag. Results are torch tensors for a torch dict,
-    and otherwise arrays.
+    `table` is a dict of batch size [rows], or a RowCache of one. `weight` is the key of its float32
+    rows, by default "weight". `state` is the key of Adagrad's sums, by default "sum". `mode`,
+    `include_last_offset` and `padding_idx` are as in torch.nn.EmbeddingBag. Results are torch
+    tensors for a torch dict, and otherwise arrays.
 
     `bag(ids, offsets, weights, out)` pools `ids[offsets[b]:offsets[b + 1]]` into row b of the
     result, or without offsets `ids[b]`. To train, call forward() instead.

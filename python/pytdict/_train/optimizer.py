@@ -43,8 +43,8 @@ class StepInfo(NamedTuple):
 class Optimizer:
     """SGD, Adam or AdamW over a dict of float32 parameters on the host, updated in place.
 
-    The caller computes the gradients, and passes them to step(). The options are those of
-    torch.optim, and these:
+    The caller computes the gradients, and passes them to step(). `lr`, `weight_decay`, `momentum`,
+    `dampening`, `nesterov`, `betas` and `eps` are as in torch.optim. The other options are:
 
     - `max_norm`: clip the gradients, as clip_grad_norm_() does.
     - `interval`: accumulate so many iterations for each update. If there are `iterations` in all,
@@ -53,8 +53,8 @@ class Optimizer:
       inf.
     - `scaling`: "static" or "dynamic" loss scaling, from `scale`. `growth_factor`, `backoff_factor`
       and `growth_interval` are as in GradScaler, and `min_scale` is the floor.
-    - `rounded`: a dict like the parameters, of any float dtype and device, that gets a copy of them
-      after each update.
+    - `rounded`: a dict like the parameters, in float32, float16 or bfloat16 and on any device, that
+      gets a copy of them after each update.
 
     >>> parameters = TensorDict({"w": np.ones(2, np.float32)})
     >>> Optimizer(parameters, "sgd", lr=0.5).step({"w": np.array([1, 2], np.float32)}).outcome

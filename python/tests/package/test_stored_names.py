@@ -37,7 +37,11 @@ def pickle_of(dotted_name):
 
 @pytest.mark.parametrize(
     "names",
-    [OF_VALUES, OF_DEFINITIONS, pytest.param(OF_TORCH_VALUES, marks=needs_torch)],
+    [
+        OF_VALUES,
+        OF_DEFINITIONS,
+        pytest.param(f"{OF_TORCH_VALUES} _torch.leaves.ReadOnlyTensor", marks=needs_torch),
+    ],
     ids=["values", "definitions", "torch values"],
 )
 def test_a_process_that_has_imported_nothing_loads_them(names):

@@ -108,7 +108,7 @@ def _load(cls: Any, prefix: Any, device: Any, non_blocking: bool, options: dict[
 
 
 def load(cls: Any, /, prefix: Any, *args: Any, **options: Any) -> Any:
-    """load_memmap(), but training what comes from a .tdict file leaves that file as it is."""
+    """Like load_memmap(), but a single file is mapped copy-on-write, so writes never change it."""
     if (
         isinstance(prefix, str | os.PathLike)
         and Path(prefix).is_file()
