@@ -15,15 +15,19 @@ fail() {
     exit 1
 }
 
+# Lines of "header, file", for the directory $1.
+includes_in() {
+    (cd "$top" && grep -r --include='*.[ch]' --include='*.cu' '^ *# *include *["<]' "$1") |
+        sed 's/^\([^:]*\):[^"<]*["<]\([^">]*\).*/\2 \1/'
+}
+
 # Make does not build the extension, so it is judged by its text. Without a header of lib/ it can
 # see no private field, and a private function would have to be named.
 grep -rniE --include='*.[ch]' '\btdi_' "$top/python/src" && fail "the extension uses private names"
-grep -r --include='*.[ch]' '^ *# *include *["<]' "$top/python/src" | tr ':"<>' '    ' |
-    while read -r file _ header _; do
-        case $header in *..*) fail "$file includes $header, from outside its folder" ;; esac
-        [ ! -e "$top/lib/$header" ] || [ -e "$top/python/src/$header" ] ||
-            fail "$file includes $header, which is not public"
-    done
+includes_in python/src | while read -r header file; do
+    case $header in *..*) fail "$file includes $header, from outside its folder" ;; esac
+    [ ! -e "$top/lib/$header" ] || fail "$file includes $header, which is not public"
+done
 
 # tdi_x and tdict_x would be taken for one thing.
 functions() { grep -rohE --include='*.[ch]' "\b$1_[a-z0-9_]+\(" "$top/$2" | sed "s/^$1_//; s/_\?($//" | sort -u; }
@@ -40,13 +44,9 @@ objects_in() {
     done
 }
 
-# Lines of "header or symbol, file". $1 is a directory, and $2 an option of nm's.
+# Lines of "symbol, file". $1 is a directory, and $2 an option of nm's.
 symbols_in() {
     objects_in "$1" | xargs -r "${NM:-nm}" -A -P -g "$2" | awk '{ sub(/:$/, "", $1); print $2, $1 }'
-}
-includes_in() {
-    (cd "$top" && grep -r --include='*.[ch]' --include='*.cu' '^ *# *include *["<]' "$1") |
-        sed 's/^\([^:]*\):[^"<]*["<]\([^">]*\).*/\2 \1/'
 }
 
 # Lines of "what is known, rank of the layer, header or symbol, file". Programs come above all.

@@ -150,9 +150,11 @@ TDICT_API tdict_status tdict_move_alone_(tdict *td, const tdict_place *place);
 /** tdict_pin_memory_(), but views and tensors do not follow, as in tdict_move_alone_(). */
 TDICT_API tdict_status tdict_pin_alone_(tdict *td);
 
-/** Give @p td the entries and metadata of @p moved, which has the same keys, even if @p td is
- *  locked. If @p alone is false, @p moved must have the same values too, and views of @p td follow
- *  as in tdict_move_(). */
+/** tdict_update() from @p moved, which must have the same keys, and take its metadata too.
+ *  @p td may be locked, but may be neither a sub-dict nor part of a locked dict. Afterwards all of
+ * it is locked if @p td itself was, and otherwise none of it; so lock it after a move to shm or a
+ * file. If @p alone is false, @p moved must have the same values too, and views of @p td follow as
+ * in tdict_move_(). */
 TDICT_API tdict_status tdict_take_leaves_(tdict *td, const tdict *moved, bool alone);
 
 /** Replace the cache's table with @p table, as when the old one was a shallow copy of a dict that

@@ -206,7 +206,7 @@ enum {
     /** Bind a key that the destination lacks to the source's entry, as tdict_update() does. */
     TDICT_BIND_MISSING = 1 << 16,
     /** Through an index array or mask, a cast that would change a value is TDICT_E_DTYPE, unless it
-     *  only rounds a float. */
+     *  only rounds a float. For the writes of binding.h. */
     TDICT_SAFE_CAST = 1 << 17,
     /** The caller will open the saved file in place of the dict, so the save may replace a file
      *  that the dict has mapped to write. */

@@ -67,6 +67,18 @@ START_TEST(a_large_write_outlives_the_keys_of_both_dicts)
 }
 END_TEST
 
+START_TEST(an_entry_that_is_added_and_then_replaced_lasts_until_it_is_written)
+{
+    const int64_t rows = 16 * (int64_t)LARGE; /* so that freeing it unmaps it */
+    tdict *td = MADE(tdict_new, TDICT_SHAPE(rows)), *src = MADE(tdict_new, TDICT_SHAPE(2, rows));
+    tdict *both = MADE(tdict_lazy_stack, DICTS(MADE(tdict_sub, td, TDICT_RANGE(0, rows)), td), 0);
+    put_zeros(src, A, TDICT_COMPLEX64, TDICT_NO_DIMS);
+    OK(tdict_update_nogil_(both, src, NULL, TDICT_BIND_MISSING, &gil));
+    ck_assert_ptr_eq(address_of(td, A), address_of(MADE(tdict_index, src, TDICT_AT(1)), A));
+    FAILS(tdict_update_nogil_(td, td, NULL, 0, &(tdict_gil){0}), TDICT_E_ARG, "callbacks");
+}
+END_TEST
+
 START_TEST(a_large_write_that_is_refused_adds_no_key)
 {
     tdict *td = ramp_dict(TDICT_SHAPE(LARGE), A, TDICT_NO_DIMS, 0);
@@ -120,6 +132,7 @@ Suite *test_suite(void)
     TCase *tests = add_kinds_case(suite, "releasing a GIL");
     tcase_add_test(tests, only_the_part_that_is_written_counts_as_large);
     tcase_add_loop_test(tests, a_large_write_outlives_the_keys_of_both_dicts, 0, 3);
+    tcase_add_test(tests, an_entry_that_is_added_and_then_replaced_lasts_until_it_is_written);
     tcase_add_loop_test(tests, a_large_write_that_is_refused_adds_no_key, 0, 2);
     tcase_add_test(tests, a_safe_cast_is_asked_of_index_arrays_only);
     tcase_add_test(tests, a_pool_checks_its_dicts_before_it_releases_the_gil);

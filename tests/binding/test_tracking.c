@@ -94,6 +94,9 @@ START_TEST(the_structure_version_ignores_values)
     ck_assert_uint_eq(tdict_structure_version(td), before);
     OK(tdict_delete(MADE(tdict_get_dict, td, N), TDICT_KEY("b")));
     ck_assert_uint_gt(tdict_structure_version(td), before);
+    before = tdict_structure_version(td);
+    OK(tdict_set_class_name(td, "Step"));
+    ck_assert_uint_gt(tdict_structure_version(td), before);
 }
 END_TEST
 

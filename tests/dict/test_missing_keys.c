@@ -87,6 +87,18 @@ START_TEST(each_member_of_a_stack_is_written_or_bound_by_itself)
 }
 END_TEST
 
+START_TEST(a_key_that_one_member_of_a_shorter_source_has_is_bound_there)
+{
+    tdict *first = MADE(tdict_new, TDICT_SHAPE(2)), *second = MADE(tdict_new, TDICT_SHAPE(2));
+    tdict *src = MADE(
+        tdict_lazy_stack,
+        DICTS(ramp_dict(TDICT_NO_DIMS, A, TDICT_SHAPE(2), 3), MADE(tdict_new, TDICT_NO_DIMS)), 0);
+    OK(tdict_update_(MADE(tdict_lazy_stack, DICTS(first, second), 0), src, TDICT_BIND_MISSING));
+    ASSERT_CONTENTS(first, "a: 3 4");
+    ASSERT_KEYS(second, "");
+}
+END_TEST
+
 START_TEST(sub_dicts_of_one_parent_each_fill_their_rows_of_a_new_key)
 {
     tdict *parent = ramp_dict(TDICT_SHAPE(3), A, TDICT_NO_DIMS, 0);
@@ -95,6 +107,35 @@ START_TEST(sub_dicts_of_one_parent_each_fill_their_rows_of_a_new_key)
              DICTS(MADE(tdict_sub, parent, TDICT_AT(2)), MADE(tdict_sub, parent, TDICT_AT(0))), 0);
     OK(tdict_update_(rows, ramp_dict(TDICT_SHAPE(2), C, TDICT_NO_DIMS, 8), TDICT_BIND_MISSING));
     ASSERT_CONTENTS(parent, "a: 0 1 2; c: 9 0 8");
+}
+END_TEST
+
+START_TEST(a_member_that_comes_twice_gets_the_keys_of_both_sources)
+{
+    tdict *twice = MADE(tdict_new, TDICT_SHAPE(2)), *sources[2];
+    for (int i = 0; i < 2; i++) {
+        tdict *parent = ramp_dict(TDICT_SHAPE(2), i ? C : A, TDICT_NO_DIMS, 5 * i);
+        sources[i] = MADE(tdict_new, TDICT_SHAPE(2));
+        OK(tdict_set_dict(sources[i], N, MADE(tdict_sub, parent, TDICT_RANGE(0, 2))));
+    }
+    OK(tdict_update_(MADE(tdict_lazy_stack, DICTS(twice, twice), 0),
+                     MADE(tdict_lazy_stack, sources, 2, 0), TDICT_BIND_MISSING));
+    ASSERT_CONTENTS(twice, "n/a: 0 1; n/c: 5 6");
+}
+END_TEST
+
+START_TEST(only_the_keys_that_exist_are_broadcast)
+{
+    tdict *td = sample(_i), *src = ramp_dict(TDICT_NO_DIMS, A, TDICT_NO_DIMS, 7);
+    add_ramp(src, C, TDICT_INT32, TDICT_NO_DIMS, 0);
+    ck_assert_int_eq(tdict_update_(td, src, TDICT_BIND_MISSING), TDICT_E_SHAPE);
+    ASSERT_IS_SAMPLE(td);
+    if (kind_of_variant(_i) == TDICT_SUB_DICT)
+        return; /* it would take the source's dims for feature dims */
+    add_ramp(src, C, TDICT_INT32, TDICT_SHAPE(3, 2), 30);
+    OK(tdict_update_(td, src, TDICT_BIND_MISSING));
+    ASSERT_VALUES(td, A, 7, 7, 7, 7, 7, 7);
+    ASSERT_VALUES(td, C, 30, 31, 32, 33, 34, 35);
 }
 END_TEST
 
@@ -133,7 +174,10 @@ Suite *test_suite(void)
     tcase_add_test(tests, a_key_that_is_refused_writes_no_value_and_adds_no_other);
     tcase_add_test(tests, a_locked_dict_that_lacks_nothing_is_written);
     tcase_add_test(tests, each_member_of_a_stack_is_written_or_bound_by_itself);
+    tcase_add_test(tests, a_key_that_one_member_of_a_shorter_source_has_is_bound_there);
     tcase_add_test(tests, sub_dicts_of_one_parent_each_fill_their_rows_of_a_new_key);
+    tcase_add_test(tests, a_member_that_comes_twice_gets_the_keys_of_both_sources);
+    add_variant_test(tests, only_the_keys_that_exist_are_broadcast);
     add_variant_test(tests, a_dict_on_a_device_gets_copies_there);
     tcase_add_test(tests, it_goes_with_no_index_and_no_other_flag);
     return suite;

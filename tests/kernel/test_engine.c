@@ -66,6 +66,9 @@ START_TEST(a_copy_that_makes_no_sense_is_refused)
     const tdict_strided *side = SIDE(&byte, STRIDES(1), .dtype = TDICT_UINT8);
     COPIES(copies);
     FAILS(tdict_copies_add(&copies, side, NULL, TDICT_SHAPE(1)), TDICT_E_ARG, "NULL");
+    FAILS(tdict_copies_add(&copies, side, SIDE(NULL, STRIDES(1), .dtype = TDICT_UINT8),
+                           TDICT_SHAPE(1)),
+          TDICT_E_ARG, "NULL data");
     FAILS(tdict_copies_add(&copies, side, side, TDICT_SHAPE(-1)), TDICT_E_SHAPE, "negative");
     FAILS(tdict_copies_add(&copies, side, SIDE(&byte, STRIDES(1), .dtype = TDICT_FLOAT8_E5M2),
                            TDICT_SHAPE(1)),

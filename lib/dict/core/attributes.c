@@ -118,6 +118,7 @@ tdict_status tdi_own_attributes(tdict *td)
 {
     if (td->locked)
         return tdi_locked();
+    td->changed = tdi_new_walk();
     if (td->parent || td->table)
         return td->parent ? tdi_own_attributes(td->parent) : tdi_own_table(td);
     TDI_EACH_CHILD (member, td)

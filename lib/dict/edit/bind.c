@@ -168,28 +168,40 @@ tdict_status tdi_bind(tdi_edit *edit, tdict *td, tdict_key key, const tdi_value 
     return td->parent ? bind_in_sub(edit, td, key, value) : bind_in_stack(edit, td, key, *value);
 }
 
-static tdict_status run_deferred(tdi_edit *edit, const deferred_write *writes, size_t count)
+tdict_status tdi_queue_deferred(tdi_edit *edit, tdi_txn *txn)
 {
-    TDI_TXN(txn);
-    txn.same_values = true; /* the first sub-dict of a parent chooses the dtype for all */
+    const deferred_write *writes = (const deferred_write *)edit->deferred.data;
+    size_t count = TDI_ITEMS(&edit->deferred, deferred_write);
+    txn->same_values = true; /* the first sub-dict of a parent chooses the dtype for all */
     for (size_t i = 0; i < count; i++)
         TDI_TRY(tdi_add_missing(edit, writes[i].sub, writes[i].values));
     for (size_t i = 0; i < count; i++)
-        TDI_TRY(tdi_txn_copy(&txn, writes[i].sub, NULL, writes[i].values, NULL));
+        TDI_TRY(tdi_txn_copy(txn, writes[i].sub, NULL, writes[i].values, NULL));
+    return TDICT_OK;
+}
+
+void tdi_free_deferred(tdi_edit *edit)
+{
+    const deferred_write *writes = (const deferred_write *)edit->deferred.data;
+    for (size_t i = 0; i < TDI_ITEMS(&edit->deferred, deferred_write); i++) {
+        tdict_release(writes[i].sub);
+        tdict_release(writes[i].values);
+    }
+    tdi_buffer_free(&edit->deferred);
+}
+
+static tdict_status run_deferred(tdi_edit *edit)
+{
+    TDI_TXN(txn);
+    TDI_TRY(tdi_queue_deferred(edit, &txn));
     return tdi_txn_commit(&txn);
 }
 
 tdict_status tdi_bind_end(tdi_edit *edit, tdict_status status)
 {
-    const deferred_write *writes = (const deferred_write *)edit->deferred.data;
-    size_t count = TDI_ITEMS(&edit->deferred, deferred_write);
-    if (!status && count)
-        status = run_deferred(edit, writes, count);
-    for (size_t i = 0; i < count; i++) {
-        tdict_release(writes[i].sub);
-        tdict_release(writes[i].values);
-    }
-    tdi_buffer_free(&edit->deferred);
+    if (!status && edit->deferred.size)
+        status = run_deferred(edit);
+    tdi_free_deferred(edit);
     return tdi_edit_end(edit, status);
 }
 

@@ -42,6 +42,11 @@ tdict_status tdi_add_missing_at(tdi_edit *edit, tdict *td, const tdi_map *map, c
 /* tdi_edit_end(), after doing the writes that binding in sub-dicts has left for last. */
 tdict_status tdi_bind_end(tdi_edit *edit, tdict_status status);
 
+/* For a caller that does those writes in a transaction of its own, and frees them after it. */
+struct tdi_txn;
+tdict_status tdi_queue_deferred(tdi_edit *edit, struct tdi_txn *txn);
+void tdi_free_deferred(tdi_edit *edit);
+
 /* One tdi_bind() as an edit of its own. */
 tdict_status tdi_bind_one(tdict *td, tdict_key key, const tdi_value *value);
 

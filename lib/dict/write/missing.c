@@ -15,6 +15,9 @@ typedef struct addition {
 typedef struct adding_write {
     tdi_edit edit;
     tdi_buffer additions;
+    /* Keys were added through a sub-dict, and others then bound. That may have replaced an entry
+     * that is yet to be written, whose memory then lasts only as long as the edit. */
+    bool may_have_replaced;
     tdict *dense; /* see tdi_txn_update() */
     tdi_txn txn;
 } adding_write;
@@ -27,23 +30,20 @@ static void free_write(adding_write *self)
         tdict_release(all[i].entries);
     }
     tdi_buffer_free(&self->additions);
+    tdi_free_deferred(&self->edit);
     tdict_release(self->dense);
     tdi_txn_free(&self->txn);
 }
 
-static tdict_status record_addition(tdi_buffer *additions, tdict *td, const tdict *src,
-                                    const tdi_buffer *keys, const tdict_place *device)
+static tdict_status record_addition(tdi_buffer *additions, tdict *td, tdict **entries,
+                                    const tdict_place *device)
 {
-    TDI_AUTO_DICT tdict *entries = NULL;
-    TDI_TRY(tdi_buffer_status(keys));
-    TDI_TRY(
-        tdict_select(src, (const tdict_key *)keys->data, TDI_ITEMS(keys, tdict_key), 0, &entries));
     if (device && !td->parent)
-        TDI_TRY(tdi_view_to_device(&entries, device));
+        TDI_TRY(tdi_view_to_device(entries, device));
     addition *added = tdi_buffer_extend(additions, sizeof *added);
     if (!added)
         return tdi_no_memory();
-    *added = (addition){tdict_retain(td), TDI_TAKE(entries)};
+    *added = (addition){tdict_retain(td), TDI_TAKE(*entries)};
     return TDICT_OK;
 }
 
@@ -86,7 +86,10 @@ static tdict_status find_missing(tdi_buffer *additions, tdict *td, const tdict *
     tdict_place own;
     TDI_TRY(tdi_check_batches_agree(tdi_batch(src), tdi_batch(td)));
     device = device ? device : tdi_place_beside(td, &own);
-    if (td->kind == TDICT_LAZY_STACK)
+    /* Of a source with fewer batch dims, only the missing entries have to fit the stack. One that
+     * is a stack itself is still sliced whole, since its members may differ in keys. */
+    bool is_stack = td->kind == TDICT_LAZY_STACK;
+    if (is_stack && (src->map.rank >= td->map.rank || tdict_key_count(src) < 0))
         return find_in_members(additions, td, src, device);
     TDI_CLEANUP(release_keys) tdict_key_list *keys = NULL;
     TDI_BUFFER(missing);
@@ -100,7 +103,24 @@ static tdict_status find_missing(tdi_buffer *additions, tdict *td, const tdict *
             TDI_TRY(find_in_nested(additions, td, src, key, device));
     }
     TDI_TRY(tdi_buffer_status(&missing));
-    return missing.size ? record_addition(additions, td, src, &missing, device) : TDICT_OK;
+    if (!missing.size)
+        return TDICT_OK;
+    TDI_AUTO_DICT tdict *entries = NULL;
+    TDI_TRY(tdict_select(src, (const tdict_key *)missing.data, TDI_ITEMS(&missing, tdict_key), 0,
+                         &entries));
+    return is_stack ? find_in_members(additions, td, entries, device)
+                    : record_addition(additions, td, &entries, device);
+}
+
+/* A sub-dict cannot bind, so its parent gets zeros to write to. It takes only what a dense dict of
+ * its batch size could bind: nothing is broadcast, and no member's missing leaf is made up. */
+static tdict_status add_through_sub(adding_write *self, const addition *one)
+{
+    TDI_AUTO_DICT tdict *dense = NULL;
+    TDI_TRY(tdict_new(tdi_batch(one->holder), &dense));
+    TDI_TRY(tdict_update(dense, one->entries));
+    TDI_TRY(tdi_add_missing(&self->edit, one->holder, one->entries));
+    return tdi_txn_copy(&self->txn, one->holder, NULL, one->entries, NULL);
 }
 
 /* The write is worked out first, so that it leaves out the entries that are bound. */
@@ -110,15 +130,15 @@ static tdict_status bind_and_write(adding_write *self, tdict *td, const tdict *s
     TDI_TRY(tdi_txn_update(&self->txn, td, NULL, src, flags | TDICT_SKIP_MISSING, &self->dense));
     self->txn.same_values = true; /* the first sub-dict of a parent chooses the dtype for all */
     const addition *all = (const addition *)self->additions.data;
+    bool any_through_sub = false;
     for (size_t i = 0; i < TDI_ITEMS(&self->additions, addition); i++) {
-        if (!all[i].holder->parent) {
-            TDI_TRY(tdi_bind_all(&self->edit, all[i].holder, all[i].entries));
-            continue;
-        }
-        TDI_TRY(tdi_add_missing(&self->edit, all[i].holder, all[i].entries));
-        TDI_TRY(tdi_txn_copy(&self->txn, all[i].holder, NULL, all[i].entries, NULL));
+        bool is_sub = all[i].holder->parent;
+        TDI_TRY(is_sub ? add_through_sub(self, &all[i])
+                       : tdi_bind_all(&self->edit, all[i].holder, all[i].entries));
+        self->may_have_replaced |= any_through_sub && !is_sub;
+        any_through_sub |= is_sub;
     }
-    return TDICT_OK;
+    return tdi_queue_deferred(&self->edit, &self->txn);
 }
 
 static tdict_status add_and_write(adding_write *self, tdict *td, const tdi_map *map,
@@ -165,7 +185,7 @@ tdict_status tdi_write_adding(tdict *td, const tdi_map *map, const tdict *src, u
     tdi_txn_init(&self.txn);
     tdict_status status = flags & TDICT_BIND_MISSING ? bind_and_write(&self, td, src, flags)
                                                      : add_and_write(&self, td, map, src, flags);
-    if (!status && gil && is_large_without_overlap(&self.txn.queue))
+    if (!status && gil && !self.may_have_replaced && is_large_without_overlap(&self.txn.queue))
         return commit_without_gil(&self, td, src, gil);
     return tdi_edit_end(&self.edit, status ? status : tdi_txn_commit(&self.txn));
 }

@@ -10,7 +10,7 @@ tdict_status tdict_set_nogil_(tdict *td, tdict_key key, const tdict_array *value
 {
     TDI_REQUIRE(td);
     TDI_REQUIRE(value);
-    TDI_REQUIRE(gil);
+    TDI_TRY(tdi_gil_check(gil));
     TDI_TRY(tdi_flags_check(flags, TDICT_SAFE_CAST));
     if (value->device.type != TDICT_CUDA && tdi_write_cost(td, key, index, NULL) < TDICT_LARGE_COPY)
         return tdi_write_array(td, key, value, index, flags);
@@ -38,7 +38,7 @@ tdict_status tdict_update_nogil_(tdict *td, const tdict *src, const tdict_idx *i
 {
     TDI_REQUIRE(td);
     TDI_REQUIRE(src);
-    TDI_REQUIRE(gil);
+    TDI_TRY(tdi_gil_check(gil));
     TDI_TRY(tdi_check_update_flags(flags & ~(uint32_t)TDICT_SAFE_CAST, index));
     /* Usually no key is missing, and then even the checks need no GIL. */
     uint32_t adding = flags & (TDICT_ADD_MISSING | TDICT_BIND_MISSING);

@@ -41,6 +41,12 @@ tdict_status tdi_txn_update(tdi_txn *txn, const tdict *td, const tdi_map *map, c
 tdict_status tdi_write_adding(tdict *td, const tdi_map *map, const tdict *src, uint32_t flags,
                               const tdict_gil *gil);
 
+static inline tdict_status tdi_gil_check(const tdict_gil *gil)
+{
+    bool is_whole = gil && gil->release && gil->acquire;
+    return is_whole ? TDICT_OK : tdi_fail(TDICT_E_ARG, "'gil' needs both of its callbacks");
+}
+
 /* The status of `call`, which is made while a binding's other threads run. */
 #define TDI_WITHOUT_GIL(gil, call)                                                                 \
     __extension__({                                                                                \

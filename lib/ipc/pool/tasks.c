@@ -164,7 +164,7 @@ tdict_status tdict_pool_run(tdict_pool *pool, int64_t command, double timeout)
 tdict_status tdict_pool_run_nogil(tdict_pool *pool, int64_t command, double timeout,
                                   const tdict_gil *gil)
 {
-    TDI_REQUIRE(gil);
+    TDI_TRY(tdi_gil_check(gil));
     TDI_TRY(tdi_pool_check(pool));
     TDI_TRY(tdi_pool_check_dicts(pool));
     return TDI_WITHOUT_GIL(gil, run_checked(pool, command, timeout));

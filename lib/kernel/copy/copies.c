@@ -79,6 +79,8 @@ tdict_status tdict_copies_add(tdict_copies *copies, const tdict_strided *dst,
     bool is_run = dst->dtype == src->dtype && !dst->rows && !src->rows;
     for (int d = shape.rank; d--; bytes *= shape.dims[d])
         is_run &= shape.dims[d] == 1 || (dst->strides[d] == bytes && src->strides[d] == bytes);
+    if (bytes && (!dst->data || !src->data))
+        return tdi_fail(TDICT_E_ARG, "a side of the copy has NULL data");
     if (is_run || !bytes)
         return tdi_copy_queue_add_run(queue_in(copies), dst->data, 0, src->data, 0, bytes);
     return add_job(queue_in(copies), dst, src, shape);
@@ -87,8 +89,8 @@ tdict_status tdict_copies_add(tdict_copies *copies, const tdict_strided *dst,
 tdict_status tdict_copies_add_zeros(tdict_copies *copies, void *dst, int64_t bytes)
 {
     TDI_REQUIRE(copies);
-    if (bytes < 0)
-        return tdi_fail(TDICT_E_ARG, "cannot zero a negative number of bytes");
+    if (bytes < 0 || (bytes && !dst))
+        return tdi_fail(TDICT_E_ARG, "cannot zero NULL, or a negative number of bytes");
     return tdi_copy_queue_add_run(queue_in(copies), dst, 0, NULL, 0, bytes);
 }
 
