@@ -6,9 +6,8 @@
 
 #include <tdict/engine.h>
 
-_Static_assert(sizeof(tdi_copy_queue) <= sizeof(tdict_copies) &&
-                   _Alignof(tdi_copy_queue) <= _Alignof(tdict_copies),
-               "callers make the room for a queue");
+_Static_assert(sizeof(tdi_copy_queue) <= sizeof(tdict_copies), "callers make the room for a queue");
+_Static_assert(_Alignof(tdict_copies) % _Alignof(tdi_copy_queue) == 0, "and align it");
 
 static tdi_copy_queue *queue_in(tdict_copies *copies)
 {

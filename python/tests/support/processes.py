@@ -77,5 +77,5 @@ def finish(script):
 
 def run_script(code):
     status, output, errors = finish(start_script(code))
-    assert (status, errors) == (0, "")
+    assert (status, errors) == (0, ""), f"exit code {status}: {errors}"
     return output
