@@ -20,8 +20,7 @@ tdict_status tdi_write_exactly(int fd, const void *data, int64_t size, int64_t o
 
 tdict_status tdi_read_file(int directory, const char *name, int64_t limit, tdi_buffer *out)
 {
-    /* O_NONBLOCK, or a FIFO in its place would hang the open. */
-    TDI_AUTO_CLOSE int fd = TDI_RETRY(openat(directory, name, O_RDONLY | O_NONBLOCK | O_CLOEXEC));
+    TDI_AUTO_CLOSE int fd = tdi_open_file(directory, name, false);
     if (fd < 0)
         return tdi_fail_os(errno, "cannot open");
     struct stat file;

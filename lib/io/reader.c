@@ -24,7 +24,7 @@ enum { HANDLE_BYTES = 1536, ENTRY_BYTES = 256 };
 tdict_status tdi_reader_map(const tdi_reader *self, int directory, const char *name,
                             tdi_storage **out)
 {
-    TDI_AUTO_CLOSE int fd = tdi_open_to_map(directory, name, self->opts.access == TDICT_READ_WRITE);
+    TDI_AUTO_CLOSE int fd = tdi_open_file(directory, name, self->opts.access == TDICT_READ_WRITE);
     if (fd < 0)
         return tdi_fail_os(errno, "cannot open");
     return tdi_file_open(fd, self->opts.access, out);

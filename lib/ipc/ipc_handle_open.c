@@ -89,7 +89,7 @@ static bool is_the_source(int fd, const tdi_ipc_handle_file *file)
 
 static int open_path(const tdi_ipc_handle_file *file, const char *path)
 {
-    return tdi_open_to_map(AT_FDCWD, path, !file->traits.read_only);
+    return tdi_open_file(AT_FDCWD, path, !file->traits.read_only);
 }
 
 /* Holes are as the sender chose to leave them. */

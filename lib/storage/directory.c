@@ -84,10 +84,26 @@ int tdi_open_directory(int parent, const char *name)
     return TDI_RETRY(openat(parent, name, O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC));
 }
 
-int tdi_open_to_map(int directory, const char *name, bool writes)
+/* Looking up a name that is not cached waits for any rename in that directory. */
+static void await_renames(int directory, const char *name)
 {
-    int mode = writes ? O_RDWR : O_RDONLY;
-    return TDI_RETRY(openat(directory, name, mode | O_NONBLOCK | O_NOCTTY | O_CLOEXEC));
+    char parent[PATH_MAX], absent[PATH_MAX];
+    tdi_split_path(name, parent);
+    if (join(absent, parent, ".%tdict-none"))
+        (void)faccessat(directory, absent, F_OK, 0);
+}
+
+int tdi_open_file(int directory, const char *name, bool writes)
+{
+    /* FUSE says that a file is not there while another is being renamed over it. */
+    enum { TRIES = 3 };
+    int flags = (writes ? O_RDWR : O_RDONLY) | O_NONBLOCK | O_NOCTTY | O_CLOEXEC;
+    for (int tries = 1;; tries++) {
+        int fd = TDI_RETRY(openat(directory, name, flags));
+        if (fd >= 0 || errno != ENOENT || tries == TRIES)
+            return fd;
+        await_renames(directory, name);
+    }
 }
 
 static bool is_directory(int parent, const struct dirent64 *entry)

@@ -25,7 +25,7 @@ tdict_status tdi_open_parent(const char *path, int *out);
 int tdi_open_directory(int parent, const char *name);
 
 /* -1 with errno set. A FIFO in the file's place does not hang it. */
-int tdi_open_to_map(int directory, const char *name, bool writes);
+int tdi_open_file(int directory, const char *name, bool writes);
 
 /* Call `visit` on each name but "." and "..". Symbolic links are not directories. */
 typedef tdict_status tdi_dirent_fn(void *context, int directory, const char *name,

@@ -51,7 +51,7 @@ static void take_path(tdi_mapping *self, const tdi_file_id *id)
  * would not show a later rename. One page mapped through the path does. */
 static void map_by_name(tdi_mapping *self)
 {
-    TDI_AUTO_CLOSE int fd = tdi_open_to_map(AT_FDCWD, self->path, false);
+    TDI_AUTO_CLOSE int fd = tdi_open_file(AT_FDCWD, self->path, false);
     void *page = fd < 0 ? MAP_FAILED : mmap(NULL, 1, PROT_NONE, MAP_PRIVATE, fd, 0);
     self->origin.named_page = page == MAP_FAILED ? NULL : page;
 }

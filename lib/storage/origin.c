@@ -126,7 +126,7 @@ tdict_status tdi_storage_open(const tdi_storage *storage, int *fd)
     if (origin.fd < 0 && !tdi_storage_path(storage, path))
         return file_is_gone();
     TDI_AUTO_CLOSE int opened = origin.fd >= 0 ? fcntl(origin.fd, F_DUPFD_CLOEXEC, 0)
-                                               : tdi_open_to_map(AT_FDCWD, path, writes);
+                                               : tdi_open_file(AT_FDCWD, path, writes);
     if (opened < 0 && errno != ENOENT)
         return tdi_fail_os(errno, "cannot open its file again");
     if (opened < 0 || (origin.fd < 0 && !tdi_is_same_file_at(opened, "", &origin.id)))

@@ -182,7 +182,7 @@ static tdict_status map_leaf(const tdi_tree *self, int directory, const char *na
     bool writes = access == TDICT_READ_WRITE;
     int64_t size = tdi_leaf_bytes(leaf);
     /* Opened first: in an overlay, opening a file to write makes it another file. */
-    TDI_AUTO_CLOSE int fd = tdi_open_to_map(directory, name, writes);
+    TDI_AUTO_CLOSE int fd = tdi_open_file(directory, name, writes);
     if (fd < 0)
         return errno == EISDIR ? tdi_damaged("not a regular file")
                                : tdi_fail_os(errno, "cannot open");

@@ -12,6 +12,7 @@ import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -170,6 +171,17 @@ def test_a_killed_save_leaves_the_old_or_the_new_and_the_next_clears_up():
             value_at(name)
         sample(1).save(name)
         assert not hidden_names() and (left_something or name != "d")
+
+
+@on_mounts("fuse")
+def test_a_file_opens_while_it_is_being_saved_over():
+    td = sample(1)
+    td.save("a.tdict")
+    with ThreadPoolExecutor(1) as saver:
+        saving = saver.submit(lambda: [td.save("a.tdict") for _ in range(500)])
+        while not saving.done():
+            assert value_at("a.tdict") == 1
+    saving.result()
 
 
 @on_mounts("volume")
