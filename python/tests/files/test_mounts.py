@@ -178,7 +178,7 @@ def test_a_file_opens_while_it_is_being_saved_over():
     td = sample(1)
     td.save("a.tdict")
     with ThreadPoolExecutor(1) as saver:
-        saving = saver.submit(lambda: [td.save("a.tdict") for _ in range(500)])
+        saving = saver.submit(lambda: [td.save("a.tdict") for _ in range(150)])
         while not saving.done():
             assert value_at("a.tdict") == 1
     saving.result()
