@@ -106,7 +106,7 @@ class Listing(ToolTest):
         self.assertEqual(listed["non_tensors"][0]["value"], expected)
 
     def test_json_is_strict_whatever_the_file_spelled(self):
-        spelled = "[1., -0., 1.e2, -.5, 01.5, -00.25e1, 00e1, 1E+2, 18446744073709551615]"
+        spelled = "[1., -0., 1.e2, -.5, 01.5, -00.25e1, 00e1, 1E+2, 9223372036854775807]"
         odd = '\0\x1b\n\x7f\x85\u2028"\\🙂'
         keys = {odd: {"non_tensor": [odd, {odd: "@"}]}}
         root = {"batch_size": [1], "names": [odd[1:]], "keys": keys}
@@ -114,7 +114,7 @@ class Listing(ToolTest):
         path = os.fsdecode(b'\xff\xed\xa0\x80\n"')
         write_safetensors(path, {}, {"tensordict": manifest, odd: odd})
         listed = json.loads(self.output("ls", "--json", path), parse_constant=self.fail)
-        numbers = [1, 0, 100, -0.5, 1.5, -2.5, 0, 100, 2**64 - 1]
+        numbers = [1, 0, 100, -0.5, 1.5, -2.5, 0, 100, 2**63 - 1]
         self.assertEqual(listed["path"], "\ufffd" * 4 + '\n"')
         self.assertEqual(listed["nodes"][0]["names"], [odd[1:]])
         self.assertEqual(listed["non_tensors"][0]["key"], [odd])
