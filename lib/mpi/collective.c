@@ -17,13 +17,6 @@ static tdi_endpoint endpoint_of(tdict *const *td, unsigned role)
     return (tdi_endpoint){.role = role, .dicts = td, .count = 1};
 }
 
-static void release_rows(tdict_list **rows)
-{
-    tdict_list_release(*rows);
-}
-
-#define AUTO_ROWS TDI_CLEANUP(release_rows)
-
 static tdict_status endpoint_of_whole(tdi_collective *call, const tdict *whole, unsigned role,
                                       tdict_list **rows)
 {
@@ -126,7 +119,7 @@ static tdict_status scatter(tdict_mpi *mpi, tdict *part, const tdict *whole, int
 {
     TDI_TRY(tdi_mpi_check(mpi));
     bool is_root = mpi->rank == root;
-    AUTO_ROWS tdict_list *rows = NULL;
+    TDI_AUTO_LIST tdict_list *rows = NULL;
     TDI_COLLECTIVE(call, mpi, {.call = TDI_SCATTER, .root = root, .clones = wanted != NULL},
                    .root_leads = true, .part = endpoint_of(wanted ? NULL : &part, TDI_RECEIVES));
     tdict_status status = !wanted && !part ? tdi_missing("part") : check_rooted(mpi, root, wanted);
@@ -171,7 +164,7 @@ static tdict_status gather_images(tdi_collective *call, tdict_status status)
 static tdict_status gather(tdict_mpi *mpi, tdi_mpi_header header, tdict *whole, tdict *part)
 {
     TDI_TRY(tdi_mpi_check(mpi));
-    AUTO_ROWS tdict_list *rows = NULL;
+    TDI_AUTO_LIST tdict_list *rows = NULL;
     TDI_COLLECTIVE(call, mpi, header, .part = endpoint_of(&part, TDI_SENDS));
     tdict_status status = part ? tdi_check_rank(mpi, header.root) : tdi_missing("part");
     if (!status && (header.call == TDI_ALL_GATHER || mpi->rank == header.root))

@@ -72,19 +72,13 @@ static tdict_status find_words(const tdict *whole, const char *name, int64_t cou
     return TDICT_OK;
 }
 
-static void release_keys(tdict_key_list **keys)
-{
-    tdict_key_list_release(*keys);
-}
-
-#define AUTO_KEYS TDI_CLEANUP(release_keys)
 enum { EVERY_LEAF = TDICT_INCLUDE_NESTED | TDICT_LEAVES_ONLY };
 
 static tdict_status find_marks(const tdict_replay *ring, int64_t position, tdi_marks *out)
 {
     if (position == TDI_NO_MARK)
         return TDICT_OK;
-    AUTO_KEYS tdict_key_list *keys = NULL;
+    TDI_AUTO_KEYS tdict_key_list *keys = NULL;
     TDI_TRY(tdict_keys(ring->data, EVERY_LEAF, &keys));
     tdict_key key = tdict_key_list_at(keys, (size_t)position);
     tdict_array leaf;
@@ -227,7 +221,7 @@ static tdict_status leaf_position(const tdict *model, tdict_key key, int64_t *ou
     *out = TDI_NO_MARK;
     if (!key.count)
         return TDICT_OK;
-    AUTO_KEYS tdict_key_list *keys = NULL;
+    TDI_AUTO_KEYS tdict_key_list *keys = NULL;
     TDI_TRY(tdi_key_check(key));
     TDI_TRY(tdict_keys(model, EVERY_LEAF, &keys));
     for (size_t i = 0; i < tdict_key_list_size(keys); i++)

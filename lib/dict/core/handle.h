@@ -77,6 +77,12 @@ static inline void tdi_list_release_at(tdict_list **list)
     tdict_list_release(*list);
 }
 
+static inline void tdi_keys_release_at(tdict_key_list **keys)
+{
+    tdict_key_list_release(*keys);
+}
+
+#define TDI_AUTO_KEYS TDI_CLEANUP(tdi_keys_release_at)
 #define TDI_AUTO_DICT TDI_CLEANUP(tdi_release_at)
 #define TDI_AUTO_LIST TDI_CLEANUP(tdi_list_release_at)
 
@@ -135,6 +141,16 @@ static inline tdict_status tdi_load_children(const tdict *td)
 static inline const tdict_list *tdi_children_to_read(const tdict *td)
 {
     return td->frozen ? td->frozen : td->children;
+}
+
+/* Whether `test` holds for one of those, or for a member of a stack. */
+static inline bool tdi_any_child(const tdict *td, bool (*test)(const tdict *child))
+{
+    const tdict_list *children = tdi_children_to_read(td);
+    for (size_t i = 0; children && i < children->count; i++)
+        if (children->items[i] && test(children->items[i]))
+            return true;
+    return false;
 }
 
 static inline size_t tdi_child_count(const tdict *td)

@@ -37,11 +37,7 @@ bool tdi_has_unbatched(const tdict *td)
         TDI_EACH_ENTRY (entry, td->table)
             if (entry->is_unbatched)
                 return true;
-    const tdict_list *children = tdi_children_to_read(td);
-    for (size_t i = 0; children && i < children->count; i++)
-        if (children->items[i] && tdi_has_unbatched(children->items[i]))
-            return true;
-    return td->parent && tdi_has_unbatched(td->parent);
+    return tdi_any_child(td, tdi_has_unbatched) || (td->parent && tdi_has_unbatched(td->parent));
 }
 
 static tdict_status take_if_unbatched(void *out, const tdi_cursor *at, const tdi_entry *entry,

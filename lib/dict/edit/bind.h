@@ -30,6 +30,11 @@ tdict_status tdi_bind_here(tdi_edit *edit, tdict *td, tdi_name name, const tdi_v
 /* tdict_update(), as a part of an edit. */
 tdict_status tdi_bind_all(tdi_edit *edit, tdict *td, const tdict *src);
 
+/* Call `visit` on each member of `stack`, with the slice of `src` that belongs to it. */
+typedef tdict_status tdi_member_fn(void *context, tdict *member, const tdict *slice);
+tdict_status tdi_each_member_slice(tdict *stack, const tdict *src, tdi_member_fn *visit,
+                                   void *context);
+
 /* Remove `key` from every member that has it, and count them. */
 tdict_status tdi_unbind_key(tdi_edit *edit, tdict *td, tdict_key key, size_t *removed);
 

@@ -10,18 +10,28 @@
  * the others are zeros, which a sub-dict need not copy. */
 static tdict_status merge(tdi_edit *edit, tdict *td, const tdict *src, bool only_new);
 
-static tdict_status merge_into_members(tdi_edit *edit, tdict *stack, const tdict *src,
-                                       bool only_new)
+tdict_status tdi_each_member_slice(tdict *stack, const tdict *src, tdi_member_fn *visit,
+                                   void *context)
 {
     TDI_AUTO_DICT tdict *fitted = NULL;
     TDI_TRY(tdi_fit_under(stack, src, &fitted));
     for (int64_t i = 0; i < stack->map.size[stack->stack_dim]; i++) {
         TDI_AUTO_DICT tdict *slice = NULL;
         TDI_TRY(tdi_derive_slice(fitted, stack->stack_dim, i, &slice));
-        TDI_TRY(
-            tdi_in_member(merge(edit, tdi_member_to_change(stack, (size_t)i), slice, only_new), i));
+        TDI_TRY(tdi_in_member(visit(context, tdi_member_to_change(stack, (size_t)i), slice), i));
     }
     return TDICT_OK;
+}
+
+typedef struct merging {
+    tdi_edit *edit;
+    bool only_new;
+} merging;
+
+static tdict_status merge_member(void *context, tdict *member, const tdict *slice)
+{
+    const merging *how = context;
+    return merge(how->edit, member, slice, how->only_new);
 }
 
 /* `src` as a dense dict whose leaves have addresses: a view of it, or failing that a copy. */
@@ -60,7 +70,7 @@ static tdict_status merge(tdi_edit *edit, tdict *td, const tdict *src, bool only
 {
     TDI_TRY(tdi_check_batches_agree(tdi_batch(src), tdi_batch(td)));
     if (td->kind == TDICT_LAZY_STACK)
-        return merge_into_members(edit, td, src, only_new);
+        return tdi_each_member_slice(td, src, merge_member, &(merging){edit, only_new});
     if (td->parent && only_new)
         return tdi_add_missing(edit, td, src);
     TDI_AUTO_DICT tdict *dense = NULL;

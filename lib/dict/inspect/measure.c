@@ -61,9 +61,5 @@ bool tdict_has_non_tensors(const tdict *td)
         TDI_EACH_ENTRY (entry, td->table)
             if (entry->field->kind == TDICT_NON_TENSOR)
                 return true;
-    const tdict_list *children = tdi_children_to_read(td);
-    for (size_t i = 0; children && i < children->count; i++)
-        if (tdict_has_non_tensors(children->items[i]))
-            return true;
-    return false;
+    return tdi_any_child(td, tdict_has_non_tensors);
 }

@@ -11,25 +11,16 @@ static const tdict *holder_of_keys(const tdict *td)
     return td && td->table ? td : NULL;
 }
 
-static bool any_nested(const tdict *td, bool (*test)(const tdict *nested))
-{
-    const tdict_list *children = tdi_children_to_read(td);
-    for (size_t i = 0; children && i < children->count; i++)
-        if (children->items[i] && test(children->items[i]))
-            return true;
-    return false;
-}
-
 static bool has_dense_value(const tdict *td)
 {
     td = holder_of_keys(td);
-    return td && (td->table->stored || any_nested(td, has_dense_value));
+    return td && (td->table->stored || tdi_any_child(td, has_dense_value));
 }
 
 static bool has_unplaced_dict(const tdict *td)
 {
     return td->table &&
-           (any_nested(td, has_unplaced_dict) || (tdi_is_bare(td) && !td->table->home));
+           (tdi_any_child(td, has_unplaced_dict) || (tdi_is_bare(td) && !td->table->home));
 }
 
 static tdict_status stop_at_private(void *unused, tdi_storage *storage)

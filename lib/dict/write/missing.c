@@ -35,63 +35,45 @@ static void free_write(adding_write *self)
     tdi_txn_free(&self->txn);
 }
 
-static tdict_status record_addition(tdi_buffer *additions, tdict *td, tdict **entries,
-                                    const tdict_place *device)
+typedef struct search {
+    tdi_buffer *additions;
+    const tdict_place *device; /* of a dict around the one that is being searched, or NULL */
+} search;
+
+static tdict_status record_addition(const search *self, tdict *td, tdict **entries)
 {
-    if (device && !td->parent)
-        TDI_TRY(tdi_view_to_device(entries, device));
-    addition *added = tdi_buffer_extend(additions, sizeof *added);
+    if (self->device && !td->parent)
+        TDI_TRY(tdi_view_to_device(entries, self->device));
+    addition *added = tdi_buffer_extend(self->additions, sizeof *added);
     if (!added)
         return tdi_no_memory();
     *added = (addition){tdict_retain(td), TDI_TAKE(*entries)};
     return TDICT_OK;
 }
 
-static tdict_status find_missing(tdi_buffer *additions, tdict *td, const tdict *src,
-                                 const tdict_place *device);
+static tdi_member_fn find_missing;
 
-static tdict_status find_in_members(tdi_buffer *additions, tdict *stack, const tdict *src,
-                                    const tdict_place *device)
-{
-    TDI_AUTO_DICT tdict *fitted = NULL;
-    TDI_TRY(tdi_fit_under(stack, src, &fitted));
-    for (int64_t i = 0; i < stack->map.size[stack->stack_dim]; i++) {
-        TDI_AUTO_DICT tdict *slice = NULL;
-        TDI_TRY(tdi_derive_slice(fitted, stack->stack_dim, i, &slice));
-        TDI_TRY(tdi_in_member(
-            find_missing(additions, tdi_member_to_change(stack, (size_t)i), slice, device), i));
-    }
-    return TDICT_OK;
-}
-
-static tdict_status find_in_nested(tdi_buffer *additions, tdict *td, const tdict *src,
-                                   tdict_key key, const tdict_place *device)
+static tdict_status find_in_nested(search *self, tdict *td, const tdict *src, tdict_key key)
 {
     TDI_AUTO_DICT tdict *nested = NULL;
     TDI_AUTO_DICT tdict *source = NULL;
     TDI_TRY(tdict_get_dict(td, key, &nested));
     TDI_TRY(tdict_get_dict(src, key, &source));
-    return tdi_in_path(find_missing(additions, nested, source, device), key);
+    return tdi_in_path(find_missing(self, nested, source), key);
 }
 
-static void release_keys(tdict_key_list **keys)
+static tdict_status find_missing(void *outer, tdict *td, const tdict *src)
 {
-    tdict_key_list_release(*keys);
-}
-
-/* `device` is that of a dict around `td`, or NULL. */
-static tdict_status find_missing(tdi_buffer *additions, tdict *td, const tdict *src,
-                                 const tdict_place *device)
-{
+    search self = *(const search *)outer;
     tdict_place own;
     TDI_TRY(tdi_check_batches_agree(tdi_batch(src), tdi_batch(td)));
-    device = device ? device : tdi_place_beside(td, &own);
+    self.device = self.device ? self.device : tdi_place_beside(td, &own);
     /* Of a source with fewer batch dims, only the missing entries have to fit the stack. One that
      * is a stack itself is still sliced whole, since its members may differ in keys. */
     bool is_stack = td->kind == TDICT_LAZY_STACK;
     if (is_stack && (src->map.rank >= td->map.rank || tdict_key_count(src) < 0))
-        return find_in_members(additions, td, src, device);
-    TDI_CLEANUP(release_keys) tdict_key_list *keys = NULL;
+        return tdi_each_member_slice(td, src, find_missing, &self);
+    TDI_AUTO_KEYS tdict_key_list *keys = NULL;
     TDI_BUFFER(missing);
     TDI_TRY(tdict_keys(src, 0, &keys));
     for (size_t i = 0; i < tdict_key_list_size(keys); i++) {
@@ -100,7 +82,7 @@ static tdict_status find_missing(tdi_buffer *additions, tdict *td, const tdict *
         if (!existing)
             tdi_buffer_append(&missing, &key, sizeof key);
         else if (existing == TDICT_NESTED && tdi_kind_at(src, key) == TDICT_NESTED)
-            TDI_TRY(find_in_nested(additions, td, src, key, device));
+            TDI_TRY(find_in_nested(&self, td, src, key));
     }
     TDI_TRY(tdi_buffer_status(&missing));
     if (!missing.size)
@@ -108,8 +90,8 @@ static tdict_status find_missing(tdi_buffer *additions, tdict *td, const tdict *
     TDI_AUTO_DICT tdict *entries = NULL;
     TDI_TRY(tdict_select(src, (const tdict_key *)missing.data, TDI_ITEMS(&missing, tdict_key), 0,
                          &entries));
-    return is_stack ? find_in_members(additions, td, entries, device)
-                    : record_addition(additions, td, &entries, device);
+    return is_stack ? tdi_each_member_slice(td, entries, find_missing, &self)
+                    : record_addition(&self, td, &entries);
 }
 
 /* A sub-dict cannot bind, so its parent gets zeros to write to. It takes only what a dense dict of
@@ -126,7 +108,7 @@ static tdict_status add_through_sub(adding_write *self, const addition *one)
 /* The write is worked out first, so that it leaves out the entries that are bound. */
 static tdict_status bind_and_write(adding_write *self, tdict *td, const tdict *src, uint32_t flags)
 {
-    TDI_TRY(find_missing(&self->additions, td, src, NULL));
+    TDI_TRY(find_missing(&(search){&self->additions, NULL}, td, src));
     TDI_TRY(tdi_txn_update(&self->txn, td, NULL, src, flags | TDICT_SKIP_MISSING, &self->dense));
     self->txn.same_values = true; /* the first sub-dict of a parent chooses the dtype for all */
     const addition *all = (const addition *)self->additions.data;

@@ -1,7 +1,6 @@
 /* Writes that release a binding's GIL if they are large. They then work on shallow copies, so that
  * other threads may change the keys meanwhile. */
 #include "base/opts.h"
-#include "dict/view/index.h"
 #include "dict/write/cost.h"
 #include "dict/write/write.h"
 

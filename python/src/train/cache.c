@@ -147,7 +147,6 @@ static void dealloc(PyObject *object)
 {
     drop_handle((py_cache *)object);
     free_object(object);
-    run_deferred_releases();
 }
 
 /* It stays open if writing back fails. A forked child has nothing to write back. */
