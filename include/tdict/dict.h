@@ -58,8 +58,8 @@ TDICT_API tdict_status tdict_set(tdict *td, tdict_key key, const tdict_tensor *v
 
 /** Bind @p key to one tensor for the whole batch, like tensordict's UnbatchedTensor. Every row has
  *  all of it, so it reads as a leaf that is expanded over the batch dims. It stays unbatched in
- *  views, and a native file stores it once. In a copy of the dict, or if @p td is a sub-dict, it is
- *  an ordinary leaf. */
+ *  views, and a native file stores it once. In a copy of the dict it is an ordinary leaf.
+ *  A sub-dict has only some of the rows, and so is TDICT_E_UNSUPPORTED. */
 TDICT_API tdict_status tdict_set_unbatched(tdict *td, tdict_key key, const tdict_tensor *value);
 
 /** Nest @p value itself under @p key, so that later changes to it show in @p td. If its batch size

@@ -5,7 +5,7 @@
  * Leaves in a segment, a shared file or a memmap directory go by reference, whatever their size.
  * Private leaves go by value, in the bytes, so the receiver gets a copy of those. The dict that
  * arrives has the same kind, keys, dim names and lock, and is read-only wherever the sender's was.
- * It has no metadata or class name, and an unbatched leaf arrives as an ordinary one.
+ * It keeps its metadata and class names, and unbatched leaves stay unbatched.
  * If the dict is a version from a board, that version stays held until the descriptors are closed
  * and the received dict is released.
  *

@@ -3,10 +3,12 @@
  *
  *   dict    kind, locked, and then
  *             dense:     shape, a dim name for each dim, count, (key, entry kind, entry)...,
+ *                        whether it has attributes, and if so its metadata and class name,
  *                        whether it has a home, and if so a source and, by value, its traits
  *             stack:     dim, dim name, count, dict...
  *             sub-dict:  its map and any picks, whether its parent is the last sub-dict's, and if
  *                        not the parent as a dict
+ *   kind    a tdict_entry_kind, or TDI_UNBATCHED_LEAF for a leaf that goes without batch dims
  *   entry   a dict; or dtype (0 if non-tensor), shape, source, and then
  *             by value:      tdi_ipc_handle_traits, the elements
  *             by reference:  [tdi_ipc_handle_cells], offset, strides
@@ -22,6 +24,7 @@
 #include <tdict/binding.h>
 
 enum { TDI_BY_VALUE = -1, TDI_BY_PATH = -2, TDI_BY_LAST_PATH = -3 };
+enum { TDI_UNBATCHED_LEAF = -1 };
 enum { TDI_NO_NAME = -1, TDI_IPC_HANDLE_ALIGNMENT = 8 };
 
 typedef struct tdi_ipc_handle_head {

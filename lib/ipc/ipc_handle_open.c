@@ -1,5 +1,7 @@
 /* Making a dict from an IPC handle. Once its checksum is right, the bytes are as they were packed.
  */
+#include "dict/core/attributes.h"
+#include "dict/core/unbatched.h"
 #include "dict/edit/edit.h"
 #include "dict/edit/lock.h"
 #include "dict/non_tensor/cells.h"
@@ -208,7 +210,7 @@ static tdict_status take_by_reference(unpacking *self, int64_t position, tdi_lea
     return TDICT_OK;
 }
 
-static tdict_status take_data(unpacking *self, tdict *td, tdi_name key)
+static tdict_status take_data(unpacking *self, tdict *td, tdi_name key, bool is_unbatched)
 {
     tdi_leaf leaf;
     tdict_dtype dtype = (tdict_dtype)take_number(self);
@@ -218,6 +220,8 @@ static tdict_status take_data(unpacking *self, tdict *td, tdi_name key)
     TDI_TRY(position == TDI_BY_VALUE ? take_by_value(self, &leaf, &storage)
                                      : take_by_reference(self, position, &leaf, &storage));
     leaf.storage = storage;
+    if (is_unbatched)
+        tdi_mark_unbatched(&leaf);
     TDI_ENTRY(entry);
     TDI_TRY(tdi_leaf_to_entry(&leaf, key, NULL, tdi_batch(td), &entry));
     return tdi_edit_put(NULL, td, &entry);
@@ -227,8 +231,9 @@ static tdict_status take_dict(unpacking *self, tdict **out);
 
 static tdict_status take_entry(unpacking *self, tdict *td, tdi_name key)
 {
-    if (take_number(self) != TDICT_NESTED)
-        return take_data(self, td, key);
+    int64_t kind = take_number(self);
+    if (kind != TDICT_NESTED)
+        return take_data(self, td, key, kind == TDI_UNBATCHED_LEAF);
     TDI_AUTO_DICT tdict *child = NULL;
     TDI_TRY(take_dict(self, &child));
     return tdi_edit_put_child(NULL, td, key, child);
@@ -259,6 +264,10 @@ static tdict_status take_dense(unpacking *self, tdict **out)
     for (int64_t left = take_number(self); left; left--) {
         tdi_name key = take_text(self);
         TDI_TRY(tdi_in_name(take_entry(self, *out, key), key));
+    }
+    if (take_number(self)) {
+        TDI_TRY(tdi_attach_metadata(*out, take_text(self)));
+        TDI_TRY(tdi_attach_class(*out, take_text(self)));
     }
     return take_number(self) ? take_home(self, &table->home) : TDICT_OK;
 }

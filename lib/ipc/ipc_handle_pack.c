@@ -1,5 +1,6 @@
 /* Describing a dict by where its leaves can be mapped from. */
 #include "base/crc32.h"
+#include "dict/core/unbatched.h"
 #include "dict/write/txn.h"
 #include "ipc/ipc_handle_format.h"
 #include "storage/mapping.h"
@@ -148,10 +149,29 @@ static void put_traits_for_source(tdict_ipc_handle *self, const tdi_storage *sto
     tdi_buffer_append(&self->bytes, &traits, sizeof traits);
 }
 
+/* A handle that is only compared describes memory, and so leaves out what files say beyond that. */
+static bool goes_unbatched(const tdict_ipc_handle *self, const tdi_entry *entry)
+{
+    return entry->is_unbatched && !self->to_compare;
+}
+
+static void put_attributes(tdict_ipc_handle *self, const tdict *td)
+{
+    bool has_any = tdi_has_attributes(td->table) && !self->to_compare;
+    put_number(self, has_any);
+    if (!has_any)
+        return;
+    const char *metadata = tdict_metadata(td), *class_name = tdict_class_name(td);
+    put_text(self, tdi_name_of(metadata ? metadata : ""));
+    put_text(self, tdi_name_of(class_name ? class_name : ""));
+}
+
 static tdict_status put_by_value(tdict_ipc_handle *self, const tdict *td, const tdi_entry *entry)
 {
     tdi_leaf leaf, copy;
     TDI_TRY(tdi_leaf_with_data(td, entry, &td->map, &leaf));
+    if (goes_unbatched(self, entry))
+        tdi_leaf_unbatch(&leaf);
     if (leaf.device.type == TDICT_CUDA)
         return tdi_fail(TDICT_E_STATE,
                         "a leaf on %s cannot go to another process; clone it to the CPU",
@@ -171,6 +191,8 @@ static tdict_status put_data(tdict_ipc_handle *self, const tdict *td, const tdi_
 {
     tdi_leaf leaf;
     TDI_TRY(tdi_leaf_of_entry(td, entry, &td->map, &leaf));
+    if (goes_unbatched(self, entry))
+        tdi_leaf_unbatch(&leaf);
     put_number(self, leaf.dtype);
     put_shape(self, tdi_leaf_shape(&leaf));
     const tdi_text *text = tdi_leaf_is_text(&leaf) ? tdi_text_of(leaf.storage) : NULL;
@@ -212,12 +234,14 @@ static tdict_status put_dense(tdict_ipc_handle *self, const tdict *td)
     put_number(self, (int64_t)td->table->live);
     TDI_EACH_ENTRY (entry, td->table) {
         put_text(self, entry->field->name);
-        put_number(self, entry->field->kind);
+        put_number(self,
+                   goes_unbatched(self, entry) ? TDI_UNBATCHED_LEAF : (int)entry->field->kind);
         TDI_TRY(tdi_in_name(entry->field->kind == TDICT_NESTED
                                 ? put_dict(self, tdi_child_at(td, entry->child))
                                 : put_data(self, td, entry),
                             entry->field->name));
     }
+    put_attributes(self, td);
     return put_home(self, td->table->home);
 }
 

@@ -93,6 +93,16 @@ START_TEST(metadata_and_a_class_are_saved_and_leave_earlier_views_alone)
 }
 END_TEST
 
+START_TEST(a_sub_dict_refuses_an_unbatched_tensor)
+{
+    tdict *td = dense_sample();
+    FAILS(tdict_set_unbatched(MADE(tdict_sub, td, TDICT_AT(0)), TDICT_KEY("u"),
+                              TENSOR(tdict_get, td, A)),
+          TDICT_E_UNSUPPORTED, "parent");
+    ASSERT_IS_SAMPLE(td);
+}
+END_TEST
+
 START_TEST(json_may_have_more_dims_than_its_dict)
 {
     tdict *td = MADE(tdict_new, TDICT_SHAPE(2));
@@ -113,6 +123,7 @@ Suite *test_suite(void)
     tcase_add_test(tests, a_member_is_replaced_by_one_of_its_batch_size);
     tcase_add_test(tests, an_unbatched_tensor_is_whole_in_every_row_and_in_a_file);
     add_variant_test(tests, metadata_and_a_class_are_saved_and_leave_earlier_views_alone);
+    tcase_add_test(tests, a_sub_dict_refuses_an_unbatched_tensor);
     tcase_add_test(tests, json_may_have_more_dims_than_its_dict);
     return suite;
 }

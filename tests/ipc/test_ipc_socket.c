@@ -58,6 +58,34 @@ START_TEST(more_than_a_socket_buffers_and_many_descriptors_arrive)
 }
 END_TEST
 
+/* By value, and then by reference to a file. */
+START_TEST(attributes_and_unbatched_leaves_arrive)
+{
+    int ends[2];
+    const tdict_key key = TDICT_KEY("n", "u");
+    tdict *td = dense_sample();
+    OK(tdict_set_unbatched(td, key,
+                           TENSOR(tdict_get, ramp_dict(TDICT_NO_DIMS, A, TDICT_SHAPE(3), 1), A)));
+    OK(tdict_set_metadata(td, "{\"by\":\"me\"}"));
+    OK(tdict_set_class_name(MADE(tdict_get_dict, td, N), "Step"));
+    if (_i) {
+        OK(tdict_save(td, scratch_path("a.tdict"), NULL));
+        td = MADE(tdict_open, scratch_path("a.tdict"), NULL);
+    }
+    tdict *row = MADE(tdict_index, td, TDICT_AT(1));
+    ck_assert_int_eq(socketpair(AF_UNIX, SOCK_STREAM, 0, ends), 0);
+    OK(tdict_ipc_send(row, ends[0]));
+    tdict *arrived = MADE(tdict_ipc_receive, ends[1]);
+    ck_assert(dicts_equal(arrived, row));
+    ck_assert_str_eq(tdict_metadata(arrived), "{\"by\":\"me\"}");
+    ck_assert_ptr_null(tdict_class_name(arrived));
+    ck_assert_str_eq(tdict_class_name(MADE(tdict_get_dict, arrived, N)), "Step");
+    const tdict_array *own = tdict_tensor_array(TENSOR(tdict_get_unbatched, arrived, key));
+    ck_assert(own && own->rank == 1);
+    ASSERT_ITEMS(own->data, float, 1, 2, 3);
+}
+END_TEST
+
 START_TEST(a_wrong_socket_or_message_is_refused)
 {
     int ends[2];
@@ -81,6 +109,7 @@ Suite *test_suite(void)
     TCase *tests = add_kinds_case(suite, "IPC over a socket");
     add_variant_test(tests, a_view_goes_there_and_back_and_shares_what_is_shared);
     tcase_add_loop_test(tests, more_than_a_socket_buffers_and_many_descriptors_arrive, 0, 3);
+    tcase_add_loop_test(tests, attributes_and_unbatched_leaves_arrive, 0, 2);
     tcase_add_test(tests, a_wrong_socket_or_message_is_refused);
     return suite;
 }

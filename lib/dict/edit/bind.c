@@ -149,6 +149,11 @@ static tdict_status bind_in_sub(tdi_edit *edit, tdict *sub, tdict_key key, const
         return tdi_in_name(tdi_fail(TDICT_E_EXISTS, "a sub-dict cannot rebind its parent's entry; "
                                                     "write in place, as tdict_set_() does"),
                            name);
+    if (value->leaf && value->leaf->is_unbatched && !value->leaf->field)
+        return tdi_in_path(
+            tdi_fail(TDICT_E_UNSUPPORTED,
+                     "an unbatched tensor is for all rows, so set it on the sub-dict's parent"),
+            key);
     TDI_AUTO_DICT tdict *values = NULL;
     TDI_TRY(tdict_new(tdi_batch(sub), &values));
     TDI_TRY(tdi_bind(NULL, values, key, value));

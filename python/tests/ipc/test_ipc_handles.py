@@ -130,6 +130,14 @@ def sent(value):
     return ForkingPickler.loads(ForkingPickler.dumps(value))
 
 
+def test_metadata_goes_with_a_handle(tmp_path):
+    grid().save(tmp_path / "a.tdict", metadata={"by": "me"})
+    opened = TensorDict.open(tmp_path / "a.tdict")
+    for td in opened, opened[1:], opened.clone().share_memory_():
+        sent(td).save(tmp_path / "b.tdict")
+        assert TensorDict.read_metadata(tmp_path / "b.tdict") == {"by": "me"}
+
+
 def test_a_handle_is_small_and_a_private_dict_goes_by_value():
     td = TensorDict({"x": np.zeros(100_000)}, [100_000])
     sent(td)["x"][0] = 1
