@@ -28,6 +28,7 @@ tdictinclude_HEADERS = \
 	include/tdict/types.h \
 	include/tdict/view.h \
 	include/tdict/wait.h \
+	include/tdict/window.h \
 	include/tdict/write.h
 
 # The objects, for the installed library and for programs that run in the build tree.

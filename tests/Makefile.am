@@ -40,6 +40,8 @@ tests_libsupport_la_SOURCES = \
 	tests/support/pool.h \
 	tests/support/replay.c \
 	tests/support/replay.h \
+	tests/support/stacked_steps.c \
+	tests/support/stacked_steps.h \
 	tests/support/samples.c \
 	tests/support/samples.h \
 	tests/support/support.c \
@@ -113,6 +115,7 @@ test_programs = \
 	tests/replay/test_slices \
 	tests/replay/test_strings \
 	tests/replay/test_torchrl \
+	tests/replay/test_windows \
 	tests/storage/test_device \
 	tests/storage/test_device_ops \
 	tests/storage/test_device_random \
@@ -190,6 +193,7 @@ tests_test_kill_SOURCES = \
 	tests/kill/processes.c \
 	tests/kill/processes.h \
 	tests/kill/replay_round.c \
+	tests/kill/windows_round.c \
 	tests/kill/rounds.h
 
 # For the programs that have tests/support/faults.c, which makes these calls fail.

@@ -2,13 +2,14 @@
  * Iterating over a data set in shuffled batches, which forked workers fetch ahead.
  *
  * Each call for a batch gives every idle worker one more to fetch. The order depends on the seed,
- * the epoch and the number of rows, and on nothing else. One thread at a time may use a loader, and
- * only in the process that made it.
+ * the epoch, the number of rows and the rank, and on nothing else. One thread at a time may use a
+ * loader, and only in the process that made it.
  */
 #ifndef TDICT_LOADER_H
 #define TDICT_LOADER_H
 
 #include <tdict/pool.h>
+#include <tdict/window.h>
 
 TDICT_BEGIN_DECLS
 
@@ -26,6 +27,18 @@ typedef struct tdict_loader_opts {
     tdict_task_fn *transform;
     void *context;
     tdict_fork_fn *at_fork; /**< As in tdict_pool_opts. */
+
+    /** Take every `world_size`-th row of each epoch's order, from number `rank` on. All ranks need
+     *  the same seed. They get equally many rows, for which the order's first rows come again at
+     *  its end; or, with TDICT_DROP_LAST, its last are left out. A `world_size` of 0 is 1. */
+    int rank, world_size;
+
+    /** What to take from the steps around each row; may be NULL. The rows are linked into episodes
+     *  as if one writer had added them in order to a replay buffer with the keys below. That reads
+     *  those leaves at the start and at each tdict_loader_seek(), and takes a copy of them and 24
+     * bytes a row. */
+    const tdict_window_opts *windows;
+    tdict_key episode_key, done_key, terminated_key, truncated_key;
 } tdict_loader_opts;
 
 /** Start iterating over the rows of @p data, which may be of any kind and larger than RAM. The

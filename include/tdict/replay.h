@@ -14,10 +14,29 @@
 
 #include <tdict/file.h>
 #include <tdict/wait.h>
+#include <tdict/window.h>
+
+#define TDICT_MAX_FRAME_STACKS 16 /**< In one buffer. */
+#define TDICT_MAX_FRAMES 256      /**< In one stack. */
+
+/** The id of a step that is only padding. */
+#define TDICT_NO_ROW (-1)
 
 TDICT_BEGIN_DECLS
 
 typedef struct tdict_replay tdict_replay;
+
+/** A leaf whose frames come up again in other rows, as in a stack of the last four observations.
+ *  The buffer stores each frame once. It finds repeats by their bytes, so rows come back exactly as
+ *  they were added, whatever their order and however their episodes begin. */
+typedef struct tdict_frame_stack {
+    tdict_key key;
+    tdict_key next_key; /**< The same stack at a later step, if the rows have that. */
+    int dim;            /**< Of one row's leaf, along which the frames lie. -1 is the last. */
+    /** How many frames share that dim. 0 is its length, and 1 is an observation that is not
+     *  stacked. */
+    int frames;
+} tdict_frame_stack;
 
 typedef struct tdict_replay_opts {
     uint32_t struct_size;
@@ -39,6 +58,22 @@ typedef struct tdict_replay_opts {
      *  If only `done_key` is set and the rows have TorchRL's `collector/traj_ids`, that is used as
      *  the `episode_key`. */
     tdict_key episode_key, done_key;
+    /** Flags that end an episode as `done_key` does, and say why. By default they are the leaves
+     *  named `terminated` and `truncated` beside a flag that is set, and likewise for `done`.
+     *  Without a `terminated_key`, an episode has terminated if it is done and not truncated. */
+    tdict_key terminated_key, truncated_key;
+
+    /** Leaves whose frames are stored once. Room for about one frame a row is reserved at first.
+     *  If the rows need more, the buffer grows, so adding them may be TDICT_E_NO_SPACE. */
+    const tdict_frame_stack *stacks;
+    size_t stack_count;
+
+    int64_t min_size; /**< Samplers wait until tdict_replay_size() is at least this. */
+    /** Above 0, how many rows are to be drawn for each that is added after the first `min_size`.
+     *  Samplers wait while they are more than `tolerance` rows ahead of that, and writers wait
+     *  while samplers are more than `tolerance` behind. A call that has begun is finished whole. */
+    double samples_per_insert;
+    double tolerance; /**< 0 is a tenth of `min_size * samples_per_insert`. */
 } tdict_replay_opts;
 
 /** An empty buffer for @p capacity rows like those of @p model, whose values are not added.
@@ -55,7 +90,8 @@ TDICT_API tdict_status tdict_replay_new(const tdict *model, int64_t capacity,
 TDICT_API tdict_status tdict_replay_attach(const char *name, tdict_replay **out);
 
 /** Share the buffer in the file at @p path. If the file was in use when the machine went down, or
- *  when it was copied, this reads it all and drops the rows that fail their checksums. */
+ *  when it was copied, this reads it all and drops the rows that fail their checksums. A checkpoint
+ *  without room for the whole capacity is first replaced by a file that has it. */
 TDICT_API tdict_status tdict_replay_open(const char *path, tdict_replay **out);
 
 /** Share the buffer behind @p fd, such as one from tdict_replay_fd(). */
@@ -79,24 +115,34 @@ TDICT_API int64_t tdict_replay_capacity(const tdict_replay *replay);
 /** Whether it links its rows into episodes, and so can be sampled in slices. */
 TDICT_API bool tdict_replay_has_episodes(const tdict_replay *replay);
 
-/** How many ids have been given out. */
+/** The id that the next row will get. */
 TDICT_API int64_t tdict_replay_cursor(const tdict_replay *replay);
 
-/** The lesser of the capacity and the cursor.
+/** How many rows have been added since it was made or cleared.
  *  It counts rows that are being written, or whose writer died. */
+TDICT_API int64_t tdict_replay_added(const tdict_replay *replay);
+
+/** How many rows have been drawn since it was made or cleared. */
+TDICT_API int64_t tdict_replay_sampled(const tdict_replay *replay);
+
+/** The lesser of the capacity and tdict_replay_added(). */
 TDICT_API int64_t tdict_replay_size(const tdict_replay *replay);
+
+/** The steps in the longest episode that has ended since it was made or cleared. */
+TDICT_API int64_t tdict_replay_longest_episode(const tdict_replay *replay);
 
 /** The dict that stores the rows. It belongs to the buffer, and can be a model for
  *  tdict_empty_like(). It includes positions that are unfilled or being written, so use
- *  tdict_replay_read() to get complete rows. */
+ *  tdict_replay_read() to get complete rows. In a buffer with frame stacks it is only a model, and
+ *  has no rows. */
 TDICT_API const tdict *tdict_replay_data(const tdict_replay *replay);
 
 /** @name Adding
  *  Rows need exactly the buffer's keys and shapes. Other dtypes are converted, but a conversion
  *  that would change a value, other than by rounding a float, is TDICT_E_DTYPE. New rows replace
  *  the oldest. A writer skips positions that another is still writing, and waits only if every
- *  position is being written. If it times out then, or runs out of memory, its first rows may have
- *  been added.
+ *  position is being written, or for `samples_per_insert`. If it times out then, or runs out of
+ * memory, its first rows may have been added.
  *  @{ */
 
 /** Add every row of @p rows. If it has one more batch dim than the buffer, its first two are [envs,
@@ -113,24 +159,51 @@ TDICT_API tdict_status tdict_replay_extend(tdict_replay *replay, const tdict *ro
 TDICT_API tdict_status tdict_replay_extend_from(tdict_replay *replay, const tdict *rows,
                                                 int64_t source, double timeout, int64_t *ids);
 
+typedef struct tdict_extend_opts {
+    uint32_t struct_size;
+    const int64_t *source;   /**< As in tdict_replay_extend_from(); NULL for the calling thread. */
+    const float *priorities; /**< One for each row, in the order of their ids; may be NULL. */
+} tdict_extend_opts;
+
+/** tdict_replay_extend() with options. No sampler sees a row before it has its priority. */
+TDICT_API tdict_status tdict_replay_extend_with(tdict_replay *replay, const tdict *rows,
+                                                const tdict_extend_opts *opts, double timeout,
+                                                int64_t *ids);
+
 /** Add one row, which lacks the buffer's batch dim 0. */
 TDICT_API tdict_status tdict_replay_add(tdict_replay *replay, const tdict *row, double timeout,
                                         int64_t *id);
 
 /** @}
- *  @name Reading
+ *  @name Reading and writing
  *  @{ */
 
 /** Copy the rows at @p positions, which are below tdict_replay_size(), to the first rows of @p out.
  *  A position is left out if its row is incomplete, because the writer died or has not finished
  *  within @p timeout.
  *  @param positions  One for each row of @p out.
- *  @param flags      TDICT_SKIP_MISSING if @p out has only some of the keys.
+ *  @param flags      TDICT_SKIP_MISSING if @p out has only some of the keys. With TDICT_BY_ID,
+ *                    @p positions are ids, and those of rows that are gone are left out.
  *  @param ids        Receives an id for each row copied; may be NULL.
  *  @param count      Receives the number of rows copied. The rest of @p out is undefined. */
 TDICT_API tdict_status tdict_replay_read(const tdict_replay *replay, const int64_t *positions,
                                          tdict *out, uint32_t flags, double timeout, int64_t *ids,
                                          int64_t *count);
+
+/** Overwrite the rows at @p positions with @p rows. They keep their ids, priorities and episodes,
+ *  and a sampler sees each as it was or as it becomes. Rows that are gone or lost are left
+ *  out. It waits for a row that another is writing, and if it times out, earlier rows may have been
+ *  written. If the process dies meanwhile, the rows that it was writing are lost. Changing a value
+ * that marks episodes is TDICT_E_UNSUPPORTED. Where a row is named twice, the last value wins.
+ *  @param flags  TDICT_SKIP_MISSING if @p rows has only some of the keys; TDICT_BY_ID.
+ *  @param count  Receives the number of rows that were not left out; may be NULL. */
+TDICT_API tdict_status tdict_replay_write(tdict_replay *replay, const int64_t *positions,
+                                          const tdict *rows, uint32_t flags, double timeout,
+                                          int64_t *count);
+
+/** Drop every row, at once for all processes. The next row is at position 0, and begins an episode.
+ *  Ids are not used again, so the cursor moves on to a multiple of the capacity. */
+TDICT_API tdict_status tdict_replay_clear(tdict_replay *replay);
 
 /** The first position below tdict_replay_size() whose row is incomplete and is not being written by
  *  a live process; or -1 if there is none. It scans the positions one by one. */
@@ -149,9 +222,17 @@ typedef enum tdict_sampler {
     TDICT_SAMPLE_WITHOUT_REPLACEMENT = 1,
     TDICT_SAMPLE_PRIORITIZED = 2,
     /** Fill a destination of batch size [slices, length]. Each slice is consecutive steps of one
-     *  episode. Every such slice that is wholly in the buffer is equally likely. */
+     *  episode. Every such slice that is wholly in the buffer is equally likely. With a `mask_key`,
+     *  a slice may begin at any row instead, and is padded if its episode ends first. */
     TDICT_SAMPLE_SLICES = 3,
-    TDICT_SAMPLE_UNIFORM = 4
+    TDICT_SAMPLE_UNIFORM = 4,
+    /** Padded slices, each of which begins at a row that is drawn by priority. All its steps get
+     *  that row's weight. It needs a `mask_key`. */
+    TDICT_SAMPLE_PRIORITIZED_SLICES = 5,
+    /** Fill a destination of batch size [episodes, length] with episodes that have ended and are
+     *  wholly in the buffer, each equally likely. It needs a `mask_key`. Drawing an episode that is
+     *  longer than `length` is TDICT_E_SHAPE; see tdict_replay_longest_episode(). */
+    TDICT_SAMPLE_EPISODES = 6
 } tdict_sampler;
 
 typedef struct tdict_sample_opts {
@@ -165,9 +246,9 @@ typedef struct tdict_sample_opts {
     double beta; /**< For the `weights` of rows drawn by priority; otherwise it must be 0. */
 
     /* Where to put further results. Each may be NULL. */
-    int64_t *ids; /**< One for each row drawn. */
+    int64_t *ids; /**< One for each row drawn, and TDICT_NO_ROW for padding. */
     /** Importance weights, one for each row: `(least probability / its probability) ^ beta`. They
-     *  are 1 unless the sampler is TDICT_SAMPLE_PRIORITIZED. */
+     *  are 1 unless rows are drawn by priority. */
     float *weights;
     /** The number of rows drawn, which is short in the last batch of an epoch; the rest of the
      *  destination is then undefined. If this is NULL, such a batch is dropped instead. */
@@ -175,7 +256,21 @@ typedef struct tdict_sample_opts {
     /** The batch's epoch, from 0. It is always 0 unless the sampler is
      *  TDICT_SAMPLE_WITHOUT_REPLACEMENT. */
     int64_t *epoch;
+
+    /** For slices and episodes: the destination's leaf of bools that says which steps are real. The
+     *  others are padding, whose leaves are zero. */
+    tdict_key mask_key;
+    /** What to take from the steps around each row; may be NULL. A row is not drawn if one of its
+     *  windows reaches back to a step that has been overwritten or lost. */
+    const tdict_window_opts *windows;
 } tdict_sample_opts;
+
+/** A destination for tdict_replay_sample() with @p opts: the rows' keys, and those that windows,
+ *  n-step returns and padding add. Its values are undefined until it is filled.
+ *  @param shape  [rows], or [slices, length]. */
+TDICT_API tdict_status tdict_replay_new_batch(const tdict_replay *replay, tdict_shape shape,
+                                              const tdict_place *place,
+                                              const tdict_sample_opts *opts, tdict **out);
 
 /** Fill the rows of @p out, waiting if there is nothing to draw yet. @p out must have the buffer's
  *  shapes, and no key that the buffer lacks. Values are converted as when they are added. If
@@ -185,7 +280,7 @@ TDICT_API tdict_status tdict_replay_sample(tdict_replay *replay, tdict *out,
                                            const tdict_sample_opts *opts, double timeout);
 
 /** Set priorities, which are finite and not negative. The id of a row that has since been
- *  overwritten is ignored. Where an id repeats, the last value wins. */
+ *  overwritten is ignored, and so is TDICT_NO_ROW. Where an id repeats, the last value wins. */
 TDICT_API tdict_status tdict_replay_set_priorities(tdict_replay *replay, const int64_t *ids,
                                                    const float *priorities, int64_t count);
 
@@ -194,9 +289,10 @@ TDICT_API tdict_status tdict_replay_set_priorities(tdict_replay *replay, const i
  *  @{ */
 
 /** Write the rows, cursor, priorities and random state to a native file, as safely as tdict_save().
- *  Others may carry on meanwhile; rows that they are writing are left out.
- *  @param opts  For TDICT_NO_REPLACE and `progress`. A format other than native, whether chosen
- *               here or by the path's ending, is TDICT_E_UNSUPPORTED. */
+ *  Others may carry on meanwhile; rows that they are writing are left out. The file has room only
+ *  for the rows that the buffer holds.
+ *  @param opts  For TDICT_NO_REPLACE and `progress`. A format other than native or LZ4, whether
+ *               chosen here or by the path's ending, is TDICT_E_UNSUPPORTED. */
 TDICT_API tdict_status tdict_replay_save(const tdict_replay *replay, const char *path,
                                          const tdict_save_opts *opts);
 
@@ -205,6 +301,13 @@ TDICT_API tdict_status tdict_replay_save(const tdict_replay *replay, const char 
  *  itself, use tdict_replay_open(). If @p path is a directory, this calls tdict_replay_import(). */
 TDICT_API tdict_status tdict_replay_load(const char *path, const tdict_place *place,
                                          tdict_replay **out);
+
+/** Load a checkpoint in place, so that every process that uses @p replay has its rows instead. It
+ *  must be of a buffer with the same capacity, rows, priorities, episode keys and frame stacks. The
+ *  limits on sampling stay as they are. The rows keep their positions, but get new ids unless the
+ *  buffer has never used the old ones. If the process dies meanwhile, or there is no room for
+ *  the frames, rows are lost. */
+TDICT_API tdict_status tdict_replay_restore(tdict_replay *replay, const char *path);
 
 /** A new buffer at @p place from the directory that TorchRL's ReplayBuffer.dumps() wrote.
  *  @param opts  What a dump does not record: the seed, and the `traj_key` and `end_key` of its

@@ -35,7 +35,7 @@
  * | Basics   | types.h, status.h, index.h, tensor.h, wait.h, runtime.h                  |
  * | Dicts    | dict.h, view.h, copy.h, write.h, grow.h, non_tensor.h, inspect.h         |
  * | Places   | backing.h, ipc.h, file.h, memory.h, transfer.h                           |
- * | Workers  | pool.h, board.h, replay.h, loader.h, mpi.h                               |
+ * | Workers  | pool.h, board.h, replay.h, loader.h, window.h, mpi.h                     |
  * | Training | stateful.h, cache.h, bag.h, optimizer.h                                  |
  * | Bindings | binding.h, engine.h                                                      |
  */
@@ -69,6 +69,7 @@
 #include <tdict/types.h>
 #include <tdict/view.h>
 #include <tdict/wait.h>
+#include <tdict/window.h>
 #include <tdict/write.h>
 
 #endif

@@ -211,7 +211,8 @@ enum {
     /** The caller will open the saved file in place of the dict, so the save may replace a file
      *  that the dict has mapped to write. */
     TDICT_WILL_REOPEN = 1 << 18,
-    TDICT_NO_OVERLAP = 1 << 19 /**< No source shares memory with a destination. */
+    TDICT_NO_OVERLAP = 1 << 19, /**< No source shares memory with a destination. */
+    TDICT_BY_ID = 1 << 20       /**< A replay buffer's rows are named by id, not by position. */
 };
 
 /** A description of strided memory. */

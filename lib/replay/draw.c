@@ -2,58 +2,131 @@
 
 #include "base/random.h"
 
+#include <float.h>
+
 /* After enough random misses to cost about as much, every slot is scanned. */
 enum { FEWEST_MISSES = 64, SLOTS_PER_MISS = 16 };
 
-/* Fill in the unit that ends at `slot`, if all of it is there. */
-static bool take_unit(const tdi_draw *self, int64_t unit, int64_t slot)
+/* A unit that a scan found, and the mass of those up to it. */
+typedef struct found_unit {
+    int64_t slot;
+    double mass;
+} found_unit;
+
+static void put_step(const tdi_draw *self, int64_t row, tdi_step at)
 {
-    const tdict_replay *ring = self->ring;
-    int64_t *slots = self->slots + unit * self->length;
-    uint64_t *stamps = self->stamps + unit * self->length;
-    uint64_t stamp = tdi_stamp_at(ring, slot);
-    for (int64_t step = self->length - 1, lap = tdi_tag_in(stamp); tdi_holds_lap(stamp, lap);
-         step--) {
-        slots[step] = slot;
-        stamps[step] = stamp;
+    self->slots[row] = at.slot;
+    self->stamps[row] = at.stamp;
+}
+
+/* These three return how many steps they took, or 0 if there is no such unit. */
+
+static int64_t take_until(const tdi_draw *self, int64_t first_row, tdi_step at, int64_t steps)
+{
+    for (int64_t step = steps - 1;; step--) {
+        if (step < self->length)
+            put_step(self, first_row + step, at);
         if (!step)
-            return true;
-        uint64_t link = atomic_load_explicit(&ring->episodes.links[slot], memory_order_relaxed);
-        int64_t back = tdi_distance_back(link);
-        if (tdi_steps_before(link) < TDI_MIN(step, TDI_MOST_STEPS) || back >= ring->capacity)
-            return false;
-        lap -= back > slot;
-        slot += back > slot ? ring->capacity - back : -back;
-        stamp = tdi_stamp_at(ring, slot);
+            return steps;
+        if (tdi_steps_before(tdi_link_at(self->ring, at.slot)) < TDI_MIN(step, TDI_MOST_STEPS) ||
+            !tdi_step_back(self->ring, &at))
+            return 0;
     }
-    return false;
+}
+
+static int64_t take_from(const tdi_draw *self, int64_t first_row, tdi_step at)
+{
+    int64_t steps = 0;
+    do
+        put_step(self, first_row + steps++, at);
+    while (steps < self->length && tdi_step_on(self->ring, &at));
+    return steps;
+}
+
+static int64_t take_episode(tdi_draw *self, int64_t first_row, tdi_step last)
+{
+    TDI_RACE_ON_PURPOSE(Begin);
+    bool ended = tdi_has_ended(&self->ring->episodes, last.slot);
+    TDI_RACE_ON_PURPOSE(End);
+    int64_t steps = ended ? tdi_steps_before(tdi_link_at(self->ring, last.slot)) + 1 : 0;
+    if (!steps || !take_until(self, first_row, last, steps))
+        return 0;
+    if (steps <= self->length)
+        return steps;
+    self->too_long = steps;
+    return 0;
+}
+
+bool tdi_draw_take(tdi_draw *self, int64_t unit, int64_t slot)
+{
+    int64_t first = unit * self->length;
+    tdi_step at = {slot, tdi_row_at(self->ring, slot)};
+    int64_t steps = !tdi_is_whole(at.stamp)                  ? 0
+                    : self->sampler == TDICT_SAMPLE_EPISODES ? take_episode(self, first, at)
+                    : self->real_steps                       ? take_from(self, first, at)
+                                       : take_until(self, first, at, self->length);
+    if (!steps || !self->windows)
+        return steps;
+    if (self->real_steps)
+        self->real_steps[unit] = steps;
+    for (int64_t row = first; row < first + self->length; row++) {
+        int64_t real = TDI_MIN(row, first + steps - 1);
+        at = (tdi_step){self->slots[real], self->stamps[real]};
+        put_step(self, row, at);
+        if (!tdi_windows_walk(self->windows, row, at))
+            return false;
+    }
+    return true;
+}
+
+/* Whether a scan lists the units. The tree serves instead, unless rows in it cannot be drawn. */
+static bool needs_list(const tdi_draw *self)
+{
+    return !tdi_draws_by_priority(self->sampler) || self->windows;
 }
 
 /* Scan the slots, and return whether there is anything to draw. It uses `unit` for scratch. */
 static bool scan_slots(tdi_draw *self, int64_t unit, int64_t size)
 {
-    bool prioritized = self->sampler == TDICT_SAMPLE_PRIORITIZED, found = false;
+    found_unit found = {0};
     self->misses = 0;
-    if (prioritized)
-        tdi_priorities_refresh(&self->ring->priorities, 0, self->ring->capacity);
+    if (tdi_draws_by_priority(self->sampler))
+        tdi_ring_drop_expired(self->ring);
     tdi_buffer_free(&self->ends);
-    for (int64_t slot = 0; slot < size && !(found && prioritized); slot++)
-        if (take_unit(self, unit, slot)) {
-            found = true;
-            tdi_buffer_append(&self->ends, &slot, sizeof slot);
+    for (; found.slot < size && (!found.mass || needs_list(self)); found.slot++)
+        if (tdi_draw_take(self, unit, found.slot)) {
+            found.mass += tdi_mass_in(self->stamps[unit * self->length]) + DBL_MIN;
+            tdi_buffer_append(&self->ends, &found, sizeof found);
         }
-    return found;
+    return found.mass;
+}
+
+static int64_t pick_by_mass(tdi_draw *self, const found_unit *units, int64_t count)
+{
+    double point = tdi_random_unit(&self->random) * units[count - 1].mass;
+    int64_t low = 0;
+    for (int64_t high = count - 1; low < high;) {
+        int64_t middle = (low + high) / 2;
+        if (units[middle].mass > point)
+            high = middle;
+        else
+            low = middle + 1;
+    }
+    return low;
 }
 
 static int64_t try_a_slot(tdi_draw *self, int64_t size)
 {
-    int64_t slot, known = self->ends.failed ? 0 : (int64_t)TDI_ITEMS(&self->ends, int64_t);
-    if (self->sampler == TDICT_SAMPLE_PRIORITIZED)
-        tdi_priorities_draw(&self->ring->priorities, &self->random, &slot, 1);
-    else if (known)
-        slot = ((int64_t *)self->ends.data)[tdi_random_below(&self->random, known)];
-    else
-        slot = tdi_random_below(&self->random, size);
+    const found_unit *units = (const found_unit *)self->ends.data;
+    int64_t slot, known = self->ends.failed ? 0 : (int64_t)TDI_ITEMS(&self->ends, found_unit);
+    bool by_priority = tdi_draws_by_priority(self->sampler);
+    if (known && needs_list(self))
+        return units[by_priority ? pick_by_mass(self, units, known)
+                                 : tdi_random_below(&self->random, known)]
+            .slot;
+    if (!by_priority)
+        return tdi_random_below(&self->random, size);
+    tdi_priorities_draw(&self->ring->priorities, &self->random, &slot, 1);
     return slot;
 }
 
@@ -62,9 +135,9 @@ static int64_t try_a_slot(tdi_draw *self, int64_t size)
 static bool draw_unit(tdi_draw *self, int64_t unit)
 {
     int64_t size = tdict_replay_size(self->ring);
-    for (bool scanned = false;;) {
+    for (bool scanned = false; size && !self->too_long;) {
         int64_t slot = try_a_slot(self, size);
-        if (slot >= 0 && take_unit(self, unit, slot))
+        if (slot >= 0 && tdi_draw_take(self, unit, slot))
             return true;
         if (++self->misses < FEWEST_MISSES + size / SLOTS_PER_MISS)
             continue;
@@ -72,15 +145,18 @@ static bool draw_unit(tdi_draw *self, int64_t unit)
             return false;
         scanned = true;
     }
+    return false;
 }
 
 /* Draw a slot for every unit before reading any stamp, so that the cache misses overlap. */
 static int64_t draw_independent(tdi_draw *self, int64_t size)
 {
     tdict_replay *ring = self->ring;
-    if (self->sampler == TDICT_SAMPLE_PRIORITIZED) {
+    if (tdi_draws_by_priority(self->sampler)) {
         tdi_priorities_scrub(&ring->priorities, &ring->control->scrubbed, size, self->units);
         tdi_priorities_draw(&ring->priorities, &self->random, self->slots, self->units);
+        for (int64_t unit = self->units - 1; self->length > 1 && unit; unit--)
+            self->slots[unit * self->length] = self->slots[unit];
     } else {
         for (int64_t unit = 0; unit < self->units; unit++) {
             int64_t slot = self->slots[unit * self->length] = tdi_random_below(&self->random, size);
@@ -91,10 +167,10 @@ static int64_t draw_independent(tdi_draw *self, int64_t size)
     }
     for (int64_t unit = 0; unit < self->units; unit++) {
         int64_t slot = self->slots[unit * self->length];
-        if (TDI_LIKELY(self->length == 1 && slot >= 0) &&
-            tdi_is_whole(self->stamps[unit] = tdi_stamp_at(ring, slot)))
+        if (TDI_LIKELY(self->length == 1 && !self->windows && slot >= 0) &&
+            tdi_is_whole(self->stamps[unit] = tdi_row_at(ring, slot)))
             continue;
-        if ((slot < 0 || !take_unit(self, unit, slot)) && !draw_unit(self, unit))
+        if ((slot < 0 || !tdi_draw_take(self, unit, slot)) && !draw_unit(self, unit))
             return 0;
     }
     return self->units;
@@ -129,10 +205,10 @@ static bool move_on(const tdi_draw *self, uint64_t *from, epoch to)
 }
 
 /* Fill units [first, end) from the epoch's next positions, and return where that stopped. */
-static int64_t walk_on(const tdi_draw *self, epoch *at, int64_t first, int64_t end)
+static int64_t walk_on(tdi_draw *self, epoch *at, int64_t first, int64_t end)
 {
     const tdict_replay *ring = self->ring;
-    uint64_t key = tdi_seed_for(~ring->settings.seed, (uint64_t)at->number);
+    uint64_t key = tdi_seed_for(~tdi_seed_of(ring), (uint64_t)at->number);
     int64_t size = tdict_replay_size(ring), positions = (int64_t)1 << at->bits;
     while (first < end && at->position < positions) {
         int64_t tried = first;
@@ -142,7 +218,7 @@ static int64_t walk_on(const tdi_draw *self, epoch *at, int64_t first, int64_t e
             tried += slot < size;
         }
         for (int64_t i = first; i < tried; i++)
-            first += take_unit(self, first, self->slots[i]);
+            first += tdi_draw_take(self, first, self->slots[i]);
     }
     return first;
 }
@@ -176,6 +252,16 @@ static bool draw_from_same_epoch(tdi_draw *self, int64_t unit)
             return false;
         if (move_on(self, &word, at))
             return true;
+    }
+}
+
+void tdi_draw_end_epoch(tdict_replay *ring)
+{
+    const tdi_draw draw = {.ring = ring};
+    for (uint64_t word = ring->control->epoch;;) {
+        epoch at = unpack(&draw, word);
+        if (!at.position || move_on(&draw, &word, (epoch){at.bits, at.number + 1, 0}))
+            return;
     }
 }
 

@@ -1,9 +1,9 @@
-/* Choosing the rows of a sample. What is drawn is a "unit": one row, or one slice. */
+/* Choosing the rows of a sample. What is drawn is a "unit": a row, a slice or an episode. */
 #ifndef TDI_REPLAY_DRAW_H
 #define TDI_REPLAY_DRAW_H
 
 #include "base/buffer.h"
-#include "replay/ring.h"
+#include "replay/windows.h"
 
 typedef struct tdi_draw {
     tdict_replay *ring;
@@ -13,15 +13,39 @@ typedef struct tdi_draw {
     uint64_t random;
     int64_t *slots;   /* for each row */
     uint64_t *stamps; /* that it had when drawn: whole ones */
+    /* For each unit, its steps that are not padding; NULL unless it may have some. Padding has the
+     * slot and stamp of the last real step. */
+    int64_t *real_steps;
+    const tdi_windows *windows; /* may be NULL */
+    int64_t too_long;           /* the steps of an episode that did not fit */
     int64_t epoch;
     int64_t misses;  /* random tries that found nothing, since the last scan */
-    tdi_buffer ends; /* the last slot of every unit there is, if a scan was needed */
+    tdi_buffer ends; /* a slot for every unit there is, if a scan was needed */
 } tdi_draw;
+
+static inline bool tdi_draws_by_priority(tdict_sampler sampler)
+{
+    return sampler == TDICT_SAMPLE_PRIORITIZED || sampler == TDICT_SAMPLE_PRIORITIZED_SLICES;
+}
+
+/* The leading dims of a sample: [rows], or [units, length]. */
+static inline int tdi_leading_dims(tdict_sampler sampler)
+{
+    bool has_steps = sampler == TDICT_SAMPLE_SLICES || sampler == TDICT_SAMPLE_EPISODES ||
+                     sampler == TDICT_SAMPLE_PRIORITIZED_SLICES;
+    return has_steps ? 2 : 1;
+}
 
 /* Draw a whole sample, and return how many units that is: 0 if there is nothing to draw. */
 int64_t tdi_draw_all(tdi_draw *self);
 
 /* Draw one unit again. False if that cannot be done for this sample. */
 bool tdi_draw_again(tdi_draw *self, int64_t unit);
+
+/* Make the row that `slot` has now a unit. False if it cannot be one. */
+bool tdi_draw_take(tdi_draw *self, int64_t unit, int64_t slot);
+
+/* Have the next sample without replacement begin an epoch. */
+void tdi_draw_end_epoch(tdict_replay *ring);
 
 #endif

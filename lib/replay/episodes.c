@@ -1,6 +1,7 @@
 #include "replay/episodes.h"
 
 #include "base/random.h"
+#include "dict/core/handle.h"
 #include "ipc/private_fd.h"
 
 /* Rows with one key follow each other. */
@@ -17,7 +18,7 @@ typedef struct tdi_open_episode {
     int64_t steps; /* so far; 0 once it is done */
 } episode;
 
-static uint64_t mark_at(const tdi_marks *marks, int64_t slot)
+uint64_t tdi_mark_at(const tdi_marks *marks, int64_t slot)
 {
     if (!marks->data)
         return 0;
@@ -25,6 +26,66 @@ static uint64_t mark_at(const tdi_marks *marks, int64_t slot)
     memcpy(&value, marks->data + (size_t)slot * marks->item_size, marks->item_size);
     bool is_minus_zero = marks->is_float && value == 1ull << (8 * marks->item_size - 1);
     return is_minus_zero ? 0 : value;
+}
+
+bool tdi_has_ended(const tdi_episodes *self, int64_t slot)
+{
+    bool ended = false;
+    for (int flag = TDI_DONE; flag < TDI_MARKS; flag++)
+        ended |= tdi_mark_at(&self->marks[flag], slot) != 0;
+    return ended;
+}
+
+bool tdi_has_terminated(const tdi_episodes *self, int64_t slot)
+{
+    const tdi_marks *marks = self->marks;
+    if (marks[TDI_TERMINATED].data)
+        return tdi_mark_at(&marks[TDI_TERMINATED], slot);
+    return tdi_mark_at(&marks[TDI_DONE], slot) && !tdi_mark_at(&marks[TDI_TRUNCATED], slot);
+}
+
+static bool could_be_flag(const tdict *model, tdict_key key)
+{
+    tdict_entry_info leaf;
+    return !tdict_describe(model, key, &leaf) && tdi_family_of(leaf.dtype) <= TDI_FLOAT &&
+           tdi_numel(tdi_shape_after(tdi_shape_of(leaf.rank, leaf.shape), model->map.rank > 0)) ==
+               1;
+}
+
+void tdi_add_default_flags(const tdict *model, const tdict_key_list *leaves,
+                           tdict_key keys[TDI_MARKS])
+{
+    static const char *const names[] = {NULL, "done", "terminated", "truncated"};
+    int given = TDI_DONE;
+    while (given < TDI_MARKS && !keys[given].count)
+        given++;
+    for (size_t i = 0; given < TDI_MARKS && i < tdict_key_list_size(leaves); i++) {
+        tdict_key key = tdict_key_list_at(leaves, i);
+        for (int flag = TDI_DONE; flag < TDI_MARKS; flag++)
+            if (!keys[flag].count && tdi_same_name(tdi_key_last(key), tdi_name_of(names[flag])) &&
+                tdi_same_key(tdi_key_parent(key), tdi_key_parent(keys[given])) &&
+                could_be_flag(model, key))
+                keys[flag] = key;
+    }
+}
+
+tdict_status tdi_episodes_check_successors(const tdi_episodes *self)
+{
+    if (self->successors)
+        return TDICT_OK;
+    return tdi_fail(TDICT_E_STATE, "the buffer's file is from an earlier release, and cannot lead "
+                                   "to later steps; load it instead of opening it");
+}
+
+/* A later row at a position has a later successor, so a slow writer never undoes a quick one. */
+void tdi_episodes_note_row(const tdi_episodes *self, int64_t id, int64_t slot)
+{
+    uint64_t link = atomic_load_explicit(&self->links[slot], memory_order_relaxed);
+    int64_t back = tdi_distance_back(link);
+    if (self->successors && link && back < self->capacity)
+        tdi_raise(&self->successors[slot - back + (back > slot ? self->capacity : 0)], id);
+    if (tdi_has_ended(self, slot))
+        tdi_raise(self->longest, tdi_steps_before(link) + 1);
 }
 
 /* Unlike a pthread_t, it is not reused. Called only while forks are held. */
@@ -84,24 +145,26 @@ static tdict_status link_row(tdi_episodes *self, const tdi_writer *writer, uint6
     if (2 * self->used >= self->size)
         TDI_TRY(make_room(self, id));
     episode_key key = {.source = writer->source,
-                       .thread = self->episode.data ? 0 : thread,
-                       .number = mark_at(&self->episode, slot),
+                       .thread = self->marks[TDI_EPISODE].data ? 0 : thread,
+                       .number = tdi_mark_at(&self->marks[TDI_EPISODE], slot),
                        .envs = writer->envs,
                        .env = writer->envs > 1 ? row / writer->stride % writer->envs : 0};
     episode *it = find(self->open, self->size, &key);
     int64_t back = id - it->last_id;
     bool follows =
         self->adjacent_only ? back == writer->envs : back > 0 && it->last_thread == thread;
-    int64_t steps = follows && !begins_run(writer, row) && goes_on(self, it, id) ? it->steps : 0;
+    follows &= it->last_id >= writer->first_id && !begins_run(writer, row);
+    int64_t steps = follows && goes_on(self, it, id) ? it->steps : 0;
     uint64_t link = (uint64_t)steps << TDI_LINK_DISTANCE_BITS | (uint64_t)back;
     atomic_store_explicit(&self->links[slot], steps ? link : 0, memory_order_relaxed);
+    tdi_episodes_note_row(self, id, slot);
     if (!it->used) {
         *it = (episode){.used = true, .key = key};
         self->used++;
     }
     it->last_thread = thread;
     it->last_id = id;
-    bool ends = mark_at(&self->done, slot) || begins_run(writer, row + 1);
+    bool ends = tdi_has_ended(self, slot) || begins_run(writer, row + 1);
     it->steps = ends ? 0 : TDI_MIN(steps + 1, TDI_MOST_STEPS);
     return TDICT_OK;
 }

@@ -1,12 +1,15 @@
 /* Which row comes before which in an episode.
  *
  * An episode's rows need not be adjacent in the ring: other writers' rows, or other environments',
- * come between. So each row has a link back to the step before it, which its writer knows. */
+ * come between. So each row has a link back to the step before it, which its writer knows. That
+ * step is told its successor, but only as a hint, since it may be overwritten at any moment. */
 #ifndef TDI_REPLAY_EPISODES_H
 #define TDI_REPLAY_EPISODES_H
 
 #include "base/error.h"
 #include "replay/priorities.h"
+
+#include <tdict/inspect.h>
 
 /* A link is the number of linked steps before the row, which saturates, and then how far back the
  * id of the last of them is. It is 0 in the first step. */
@@ -22,11 +25,15 @@ static inline int64_t tdi_distance_back(uint64_t link)
     return (int64_t)(link & ((1ull << TDI_LINK_DISTANCE_BITS) - 1));
 }
 
+/* The leaves that tell episodes apart. All but the first are flags that end one. */
+enum { TDI_EPISODE, TDI_DONE, TDI_TERMINATED, TDI_TRUNCATED, TDI_MARKS };
+
 /* A leaf of the ring with one number a row; `data` is NULL if there is none. */
 typedef struct tdi_marks {
     const char *data;
     size_t item_size;
     bool is_float;
+    tdict_key key;
 } tdi_marks;
 
 /* Whose rows a call adds. Row `i` of the call is from environment `i / stride % envs`. */
@@ -34,19 +41,51 @@ typedef struct tdi_writer {
     uint32_t writer_id;
     uint64_t source; /* 0 is the calling thread */
     int64_t envs, stride;
+    int64_t first_id;   /* earlier rows have been cleared away */
     int64_t run, phase; /* unless `run` is 0, episodes begin where it divides `phase + i` */
 } tdi_writer;
 
 typedef struct tdi_episodes {
     tdi_word *links;
+    _Atomic int64_t *successors; /* the id of each row's next step; NULL in an old file */
+    _Atomic int64_t *longest;    /* the steps of the longest episode that has ended */
     int64_t capacity;
-    tdi_marks episode, done;
+    tdi_marks marks[TDI_MARKS];
     bool adjacent_only; /* as in TorchRL, where an episode's number may come up again */
     /* This process's unfinished episodes: a hash table, changed only while forks are held. */
     struct tdi_open_episode *open;
     size_t size, used;
     uint32_t writer_id; /* of the process that filled it */
 } tdi_episodes;
+
+#define tdi_no_episodes()                                                                          \
+    tdi_fail(TDICT_E_STATE,                                                                        \
+             "the buffer knows no episodes; give an episode_key or a done_key when "               \
+             "it is made, or loaded from TorchRL")
+
+/* Add the flags that lie beside those which `keys` has. `leaves` lists those of `model`, and owns
+ * the keys that are added. */
+void tdi_add_default_flags(const tdict *model, const tdict_key_list *leaves,
+                           tdict_key keys[TDI_MARKS]);
+
+/* NULL if nothing says where episodes end. */
+static inline const tdi_marks *tdi_first_flag(const tdi_episodes *self)
+{
+    for (int flag = TDI_DONE; flag < TDI_MARKS; flag++)
+        if (self->marks[flag].data)
+            return &self->marks[flag];
+    return NULL;
+}
+
+/* These read a row, which a sampler must confirm afterwards. */
+uint64_t tdi_mark_at(const tdi_marks *marks, int64_t slot);
+bool tdi_has_ended(const tdi_episodes *self, int64_t slot);
+bool tdi_has_terminated(const tdi_episodes *self, int64_t slot);
+
+tdict_status tdi_episodes_check_successors(const tdi_episodes *self);
+
+/* Record what follows from a row's link and flags. */
+void tdi_episodes_note_row(const tdi_episodes *self, int64_t id, int64_t slot);
 
 /* Link rows that the caller has claimed and written, with ids from `id` and no wrap-around. `first`
  * is the first one's position among the rows that the call adds. */

@@ -7,6 +7,7 @@
 #include "dict/edit/batch.h"
 #include "dict/write/write.h"
 #include "ipc/pool/pool.h"
+#include "replay/windows.h"
 
 #include <inttypes.h>
 #include <tdict/copy.h>
@@ -24,7 +25,12 @@ typedef struct prefetch_slot {
 struct tdict_loader {
     tdict_loader_opts opts;
     tdict *data, *all_slots;
-    int64_t rows, batch_rows, length;
+    int64_t rows, own_rows; /* of the data; of this rank, in an epoch */
+    int64_t batch_rows, length;
+    /* For windows: the leaves that mark episodes, and a buffer that has linked copies of them. */
+    tdict *marks;
+    tdict_replay *episodes;
+    tdi_windows windows;
     bool exceeds_memory;
     tdi_picks *picks; /* each worker's own */
     tdict_pool *pool;
@@ -41,7 +47,7 @@ static prefetch_slot *slot_for(tdict_loader *self, int64_t batch)
 
 static int64_t rows_in(const tdict_loader *self, int64_t batch)
 {
-    return TDI_MIN(self->batch_rows, self->rows - batch % self->length * self->batch_rows);
+    return TDI_MIN(self->batch_rows, self->own_rows - batch % self->length * self->batch_rows);
 }
 
 static tdict_status view_batch(tdict_loader *self, int64_t batch, tdict **out)
@@ -51,17 +57,33 @@ static tdict_status view_batch(tdict_loader *self, int64_t batch, tdict **out)
 
 static void choose_rows(const tdict_loader *self, int64_t batch, tdi_map *map)
 {
+    const tdict_loader_opts *opts = &self->opts;
     int64_t first = batch % self->length * self->batch_rows, count = rows_in(self, batch);
-    if (self->opts.flags & TDICT_NO_SHUFFLE) {
+    bool shuffles = !(opts->flags & TDICT_NO_SHUFFLE);
+    if (!shuffles && opts->world_size == 1 && !self->episodes) {
         tdi_map_narrow(map, tdi_batch(self->data), 0, first, count);
         return;
     }
-    uint64_t key = tdi_seed_for(self->opts.seed, (uint64_t)(batch / self->length));
+    uint64_t key = tdi_seed_for(opts->seed, (uint64_t)(batch / self->length));
     self->picks->count = count;
-    for (int64_t i = 0; i < count; i++)
-        self->picks->coords[i] = tdi_shuffled(key, self->rows, first + i);
+    for (int64_t i = 0; i < count; i++) {
+        int64_t turn = (first + i) * opts->world_size + opts->rank;
+        turn = turn < self->rows ? turn : turn % self->rows;
+        self->picks->coords[i] = shuffles ? tdi_shuffled(key, self->rows, turn) : turn;
+    }
     tdi_picks_find_bounds(self->picks);
     tdi_map_through_picks(map, tdi_shape_of(1, &count), self->picks);
+}
+
+/* A walk fails only while a seek links the rows again, and that drops the batch anyway. */
+static tdict_status copy_with_windows(tdict_loader *self, const tdict *batch)
+{
+    TDI_TRY(tdi_windows_bind(&self->windows, batch, 1, true));
+    for (int64_t row = 0; row < self->picks->count; row++) {
+        int64_t slot = self->picks->coords[row];
+        tdi_windows_walk(&self->windows, row, (tdi_step){slot, tdi_row_at(self->episodes, slot)});
+    }
+    return tdi_windows_copy(&self->windows, 0, self->picks->count);
 }
 
 static tdict_status fetch(tdict_task *task)
@@ -73,13 +95,15 @@ static tdict_status fetch(tdict_task *task)
     if (self->exceeds_memory)
         TDI_TRY(tdi_each_extent(self->data, &rows, tdi_prefetch_range));
     TDI_TRY(view_batch(self, task->command, &batch));
-    TDI_TRY(tdi_write_dict(batch, NULL, self->data, &rows, true));
+    TDI_TRY(self->episodes ? copy_with_windows(self, batch)
+                           : tdi_write_dict(batch, NULL, self->data, &rows, true));
     if (!self->opts.transform)
         return TDICT_OK;
     task->dicts = &batch;
     task->dict_count = 1;
     task->rows = rows_in(self, task->command);
-    task->seed = tdi_seed_for(~self->opts.seed, (uint64_t)task->command);
+    task->seed = tdi_seed_for(~self->opts.seed,
+                              (uint64_t)task->command * self->opts.world_size + self->opts.rank);
     task->context = self->opts.context;
     uint64_t structure = tdi_last_change(batch);
     tdict_status status = self->opts.transform(task);
@@ -105,19 +129,60 @@ static void notify_fork(tdict_fork_stage stage, void *context)
         self->opts.at_fork(stage, self->opts.context);
 }
 
+static tdict_status link_episodes(const tdict_loader *self)
+{
+    TDI_TRY(tdict_replay_clear(self->episodes));
+    return tdict_replay_extend(self->episodes, self->marks, 0, NULL);
+}
+
+static tdict_status find_episodes(tdict_loader *self)
+{
+    const tdict *data = self->data;
+    tdict_replay_opts opts = {.struct_size = sizeof opts,
+                              .episode_key = self->opts.episode_key,
+                              .done_key = self->opts.done_key,
+                              .terminated_key = self->opts.terminated_key,
+                              .truncated_key = self->opts.truncated_key};
+    TDI_AUTO_KEYS tdict_key_list *leaves = NULL;
+    tdict_key keys[TDI_MARKS];
+    size_t count = 0;
+    TDI_TRY(tdict_keys(data, TDI_EVERY_LEAF, &leaves));
+    TDI_TRY(tdi_choose_marks(data, leaves, &opts, keys));
+    for (int i = 0; i < TDI_MARKS; i++)
+        if (keys[i].count)
+            keys[count++] = keys[i];
+    if (!count != !self->opts.windows)
+        return tdi_fail(TDICT_E_ARG, count ? "the keys of episodes have no effect without windows"
+                                           : "windows need an episode_key or a done_key");
+    if (!count)
+        return TDICT_OK;
+    TDI_TRY(tdict_select(data, keys, count, 0, &self->marks));
+    if (data->table && data->identity)
+        self->marks->table->rows_in_time = data->table->rows_in_time;
+    TDI_TRY(tdict_replay_new(self->marks, TDI_MAX(self->rows, 1), NULL, &opts, &self->episodes));
+    self->windows = (tdi_windows){.ring = self->episodes, .data_set = data};
+    TDI_TRY(tdi_windows_resolve(&self->windows, self->opts.windows, TDICT_ROOT));
+    return link_episodes(self);
+}
+
 static tdict_status make_slots(tdict_loader *self)
 {
+    TDI_AUTO_DICT tdict *with_windows = NULL;
+    if (self->episodes)
+        TDI_TRY(tdi_windows_batch_model(&self->windows, TDICT_ROOT, &with_windows));
     tdi_dims batch;
     TDI_TRY(tdi_dims_join(&batch, tdi_batch(self->data), TDICT_NO_DIMS));
     batch.size[0] = self->slot_count * self->batch_rows;
     /* Under its own batch size a lazy stack would stay lazy, each row with its member's keys. */
     batch.size[0] += batch.size[0] == self->rows;
-    TDI_TRY(
-        tdict_empty_like(self->data, tdi_dims_shape(&batch), TDICT_IN_SHM(NULL), &self->all_slots));
+    TDI_TRY(tdict_empty_like(with_windows ? with_windows : self->data, tdi_dims_shape(&batch),
+                             TDICT_IN_SHM(NULL), &self->all_slots));
     for (int64_t i = 0; i < self->slot_count; i++)
         TDI_TRY(tdict_index(self->all_slots,
                             TDICT_RANGE(i * self->batch_rows, (i + 1) * self->batch_rows),
                             &self->slots[i].rows));
+    if (self->episodes && self->rows) /* so that what does not fit is refused now */
+        TDI_TRY(tdi_windows_bind(&self->windows, self->slots[0].rows, 1, true));
     return tdict_populate(self->all_slots);
 }
 
@@ -176,6 +241,11 @@ static tdict_status check_opts(tdict_loader_opts *opts, const tdict *data, int64
         return tdi_fail(TDICT_E_ARG,
                         "%d workers and a prefetch of %d: expected 0 to %d and 0 to %d",
                         opts->workers, opts->prefetch, TDICT_MAX_WORKERS, MAX_PREFETCH);
+    if (opts->world_size < 0 || opts->rank < 0 || opts->rank >= TDI_MAX(opts->world_size, 1))
+        return tdi_fail(TDICT_E_ARG, "there is no rank %d in a world_size of %d", opts->rank,
+                        opts->world_size);
+    if (!opts->world_size)
+        opts->world_size = 1;
     if (!opts->workers)
         opts->workers = 1;
     if (!opts->prefetch)
@@ -183,15 +253,21 @@ static tdict_status check_opts(tdict_loader_opts *opts, const tdict *data, int64
     return tdi_flags_check(opts->flags, TDICT_NO_SHUFFLE | TDICT_DROP_LAST);
 }
 
+static int64_t count_parts(const tdict_loader *self, int64_t rows, int64_t each)
+{
+    return rows / each + (rows % each && !(self->opts.flags & TDICT_DROP_LAST));
+}
+
 static tdict_status start(tdict_loader *self, const tdict *data, int64_t batch_rows, double timeout)
 {
     self->data = tdi_retain_const(data);
     self->rows = data->map.size[0];
-    self->batch_rows = TDI_MIN(batch_rows, self->rows);
-    self->length = self->rows / batch_rows +
-                   (self->rows % batch_rows && !(self->opts.flags & TDICT_DROP_LAST));
+    self->own_rows = count_parts(self, self->rows, self->opts.world_size);
+    self->batch_rows = TDI_MIN(batch_rows, self->own_rows);
+    self->length = count_parts(self, self->own_rows, batch_rows);
     self->exceeds_memory = tdi_exceeds_memory(data);
     TDI_TRY(tdi_picks_new(self->batch_rows, 1, &self->picks));
+    TDI_TRY(find_episodes(self));
     TDI_TRY(make_slots(self));
     TDI_TRY(
         tdict_pool_new(TDICT_OPTS(tdict_pool_opts, .workers = self->opts.workers, .run = fetch,
@@ -281,10 +357,13 @@ tdict_status tdict_loader_seek(tdict_loader *loader, int64_t epoch, int64_t batc
         return tdi_fail(TDICT_E_INDEX,
                         "no batch %" PRId64 " of epoch %" PRId64 "; each has %" PRId64, batch,
                         epoch, loader->length);
-    loader->next = epoch * loader->length + batch;
-    loader->ends_an_epoch = batch == loader->length;
+    TDI_TRY(tdi_pool_check(loader->pool));
     for (int i = 0; i < loader->slot_count; i++)
         loader->slots[i].batch = NONE;
+    if (loader->episodes && !tdict_has(loader->marks, TDICT_HAS_PRIVATE_MEMORY))
+        TDI_TRY(link_episodes(loader));
+    loader->next = epoch * loader->length + batch;
+    loader->ends_an_epoch = batch == loader->length;
     return TDICT_OK;
 }
 
@@ -297,6 +376,9 @@ void tdict_loader_release(tdict_loader *loader)
         tdict_release(loader->slots[i].rows);
         free(loader->slots[i].error);
     }
+    tdi_windows_free(&loader->windows);
+    tdict_replay_release(loader->episodes);
+    tdict_release(loader->marks);
     tdict_release(loader->all_slots);
     tdict_release(loader->data);
     tdi_picks_release(loader->picks);

@@ -11,6 +11,14 @@
 
 typedef _Atomic uint64_t tdi_word;
 
+/* Raise an atomic counter to `value`, unless it is higher. */
+#define tdi_raise(counter, value)                                                                  \
+    do {                                                                                           \
+        __typeof__(*(counter) + 0) known_ = *(counter), wanted_ = (value);                         \
+        while (known_ < wanted_ && !atomic_compare_exchange_weak(counter, &known_, wanted_))       \
+            continue;                                                                              \
+    } while (0)
+
 enum { TDI_FAN_OUT = 8, TDI_MAX_LEVELS = 16 };
 
 /* Level 0 is the stamps. The low half of any word is a mass, which is (priority + eps)^alpha or a

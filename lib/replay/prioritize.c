@@ -83,24 +83,36 @@ uint32_t tdi_mass_of_new_rows(const tdict_replay *ring)
     return best.slot < 0 ? best.mass : best.mass | TDI_INHERITED;
 }
 
-static tdict_status check_priorities(const tdict_replay *ring, const int64_t *ids,
-                                     const float *priorities, int64_t count)
+void tdi_note_mass(const tdict_replay *ring, int64_t slot, uint32_t mass)
 {
-    TDI_TRY(tdi_ring_check_writable(ring));
+    if (mass > ring->default_mass)
+        tdi_raise(&ring->control->highest, record_of(mass, slot));
+}
+
+tdict_status tdi_check_priorities(const tdict_replay *ring, const float *priorities, int64_t count)
+{
     if (!ring->priorities.levels)
         return tdi_no_priorities();
-    if (count < 0 || (count && (!ids || !priorities)))
-        return tdi_fail(TDICT_E_ARG, "%" PRId64 " priorities, or NULL for them or their ids",
-                        count);
-    int64_t cursor = tdict_replay_cursor(ring);
-    for (int64_t i = 0; i < count; i++) {
-        if (ids[i] < 0 || ids[i] >= cursor)
-            return tdi_fail(TDICT_E_INDEX, "no row has had id %" PRId64, ids[i]);
+    for (int64_t i = 0; i < count; i++)
         if (!(priorities[i] >= 0) || isinf(priorities[i]))
             return tdi_fail(TDICT_E_ARG,
                             "priority %" PRId64 " is %g; it must be finite and not negative", i,
                             priorities[i]);
-    }
+    return TDICT_OK;
+}
+
+static tdict_status check_update(const tdict_replay *ring, const int64_t *ids,
+                                 const float *priorities, int64_t count)
+{
+    TDI_TRY(tdi_ring_check_writable(ring));
+    if (count < 0 || (count && (!ids || !priorities)))
+        return tdi_fail(TDICT_E_ARG, "%" PRId64 " priorities, or NULL for them or their ids",
+                        count);
+    TDI_TRY(tdi_check_priorities(ring, priorities, count));
+    int64_t cursor = tdict_replay_cursor(ring);
+    for (int64_t i = 0; i < count; i++)
+        if (ids[i] < TDICT_NO_ROW || ids[i] >= cursor)
+            return tdi_fail(TDICT_E_INDEX, "no row has had id %" PRId64, ids[i]);
     return TDICT_OK;
 }
 
@@ -118,24 +130,23 @@ tdict_status tdict_replay_set_priorities(tdict_replay *replay, const int64_t *id
 {
     enum { AT_ONCE = 256 };
     TDI_REQUIRE(replay);
-    TDI_TRY(check_priorities(replay, ids, priorities, count));
+    TDI_TRY(check_update(replay, ids, priorities, count));
     uint64_t highest = 0;
     for (int64_t first = 0, slots[AT_ONCE]; first < count; first += AT_ONCE) {
         int64_t some = TDI_MIN(count - first, AT_ONCE);
         uint32_t masses[AT_ONCE];
         for (int64_t i = 0; i < some; i++) {
-            __builtin_prefetch(&replay->stamps[slots[i] = ids[first + i] % replay->capacity], 1);
+            slots[i] = TDI_MAX(ids[first + i], 0) % replay->capacity;
+            __builtin_prefetch(&replay->stamps[slots[i]], 1);
             masses[i] = tdi_mass_of(&replay->settings, priorities[first + i]);
         }
         for (int64_t i = 0; i < some; i++)
-            if (set_mass(&replay->stamps[slots[i]], ids[first + i] / replay->capacity, masses[i]) &&
+            if (ids[first + i] != TDICT_NO_ROW &&
+                set_mass(&replay->stamps[slots[i]], ids[first + i] / replay->capacity, masses[i]) &&
                 masses[i] > replay->default_mass)
                 highest = TDI_MAX(highest, record_of(masses[i], slots[i]));
         tdi_priorities_refresh_each(&replay->priorities, slots, some);
     }
-    uint64_t known = replay->control->highest;
-    while (known < highest &&
-           !atomic_compare_exchange_weak(&replay->control->highest, &known, highest))
-        continue;
+    tdi_raise(&replay->control->highest, highest);
     return TDICT_OK;
 }

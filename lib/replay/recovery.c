@@ -1,7 +1,7 @@
 #include "replay/recovery.h"
 
-#include "base/random.h"
 #include "dict/non_tensor/cells.h"
+#include "replay/hash.h"
 #include "replay/ring.h"
 #include "storage/origin.h"
 
@@ -39,44 +39,25 @@ static tdict_status find_columns(const tdict *td, int64_t capacity, tdi_buffer *
     return tdi_buffer_status(columns);
 }
 
-/* The step of wyhash. With a key for each place in a row, no step waits for the one before. */
-TDI_INLINE uint64_t hash_pair(uint64_t a, uint64_t b, uint64_t key)
-{
-    __extension__ unsigned __int128 product = (unsigned __int128)(a ^ key) * (b ^ ~key << 1);
-    return (uint64_t)product ^ (uint64_t)(product >> 64);
-}
-
-TDI_INLINE uint64_t load(const char *bytes, size_t size)
-{
-    uint64_t word = 0;
-    memcpy(&word, bytes, size);
-    return word;
-}
-
-/* The two words of a last, or a short, piece overlap. */
-TDI_INLINE uint64_t hash_bytes(const char *bytes, size_t size, uint64_t key)
-{
-    if (size < 4)
-        return size ? hash_pair(load(bytes, 1) << 8 | load(bytes + size / 2, 1),
-                                load(bytes + size - 1, 1), key)
-                    : 0;
-    if (size < 8)
-        return hash_pair(load(bytes, 4), load(bytes + size - 4, 4), key);
-    uint64_t sum = 0;
-    size_t at = 0;
-    for (; at + 16 < size; at += 16, key += TDI_GOLDEN_GAMMA)
-        sum += hash_pair(load(bytes + at, 8), load(bytes + at + 8, 8), key);
-    return sum + hash_pair(load(bytes + TDI_MIN(at, size - 8), 8), load(bytes + size - 8, 8), key);
-}
-
 static uint64_t hash_slots(const column *it, int64_t row, uint64_t key)
 {
     int64_t each = (int64_t)it->row_bytes / it->with_slots->cells.width;
     uint64_t sum = 0;
     for (int64_t element = row * each; element < (row + 1) * each; element++) {
         tdi_name value = tdi_cell_slot_value(it->with_slots, element);
-        sum += hash_bytes(value.text, value.length, tdi_random(&key));
+        sum += tdi_hash_bytes(value.text, value.length, tdi_random(&key));
     }
+    return sum;
+}
+
+static uint64_t hash_frames(const tdi_frames *frames, int64_t slot, uint64_t key)
+{
+    const uint32_t *number = tdi_frame_numbers(frames, slot);
+    uint64_t sum = 0;
+    for (const tdi_stack *it = frames->stacks; it < frames->stacks + frames->count; it++)
+        for (int64_t left = it->sides * it->settings.frames; left--;)
+            sum += tdi_hash_bytes(tdi_frame_at(it, *number++), (size_t)it->settings.frame_bytes,
+                                  tdi_random(&key));
     return sum;
 }
 
@@ -86,17 +67,21 @@ static void sum_rows(const tdict_replay *ring, int64_t slot, uint32_t lap, int c
     const tdi_word *links = ring->episodes.links;
     uint64_t random = 0, key = tdi_random(&random);
     for (int i = 0; i < count; i++)
-        sums[i] = hash_pair(
+        sums[i] = tdi_hash_pair(
             lap, links ? atomic_load_explicit(&links[slot + i], memory_order_relaxed) : 0, key);
     const column *it = (const column *)ring->recovery.columns.data;
     for (size_t left = TDI_ITEMS(&ring->recovery.columns, column); left--; it++) {
         key = tdi_random(&random);
         for (int i = 0; i < count; i++)
             sums[i] +=
-                hash_bytes(it->data + (size_t)(slot + i) * it->row_bytes, it->row_bytes, key);
+                tdi_hash_bytes(it->data + (size_t)(slot + i) * it->row_bytes, it->row_bytes, key);
         for (int i = 0; it->with_slots && i < count; i++)
             sums[i] += hash_slots(it, slot + i, key);
     }
+    TDI_RACE_ON_PURPOSE(Begin); /* the frames of a row that has expired may be reused */
+    for (int i = 0; ring->frames.count && i < count; i++)
+        sums[i] += hash_frames(&ring->frames, slot + i, random);
+    TDI_RACE_ON_PURPOSE(End);
 }
 
 void tdi_recovery_checksum_rows(const tdict_replay *ring, int64_t slot, uint32_t lap, int64_t count)
@@ -123,9 +108,23 @@ static bool reached_the_disk(const tdict_replay *ring, int64_t slot, uint64_t st
 
 uint64_t tdi_verified_stamp_at(const tdict_replay *ring, int64_t slot)
 {
-    uint64_t stamp = tdi_stamp_at(ring, slot);
+    uint64_t stamp = tdi_row_at(ring, slot);
     bool doubtful = ring->recovery.suspect && tdi_is_whole(stamp);
     return doubtful && !reached_the_disk(ring, slot, stamp) ? 0 : stamp;
+}
+
+/* What other words say of the rows may be older or newer than the rows. */
+static void note_rows_again(const tdict_replay *ring)
+{
+    _Atomic int64_t *successors = ring->episodes.successors;
+    for (int64_t slot = 0; successors && slot < ring->capacity; slot++)
+        if (successors[slot] >= tdict_replay_cursor(ring))
+            successors[slot] = 0;
+    for (int64_t slot = 0; slot < ring->capacity; slot++) {
+        uint64_t stamp = tdi_row_at(ring, slot);
+        if (tdi_is_whole(stamp))
+            tdi_ring_note_row(ring, slot, tdi_id_of(ring, tdict_replay_cursor(ring), slot, stamp));
+    }
 }
 
 /* Another process may have done the same, and be writing by now. */
@@ -137,6 +136,7 @@ static void drop_lost_rows(tdict_replay *ring)
                !atomic_compare_exchange_strong(&ring->stamps[slot], &stamp, 0))
             continue;
     }
+    note_rows_again(ring);
     tdi_priorities_refresh(&ring->priorities, 0, ring->capacity);
     ring->control->highest = TDI_HIGHEST_UNKNOWN;
     ring->control->session = ring->recovery.session;
@@ -195,10 +195,12 @@ static void sync_and_unmark(tdict_replay *ring)
     struct stat file;
     int fd = ring->arena->fd;
     int64_t cursor = tdict_replay_cursor(ring);
+    uint64_t rewrites = ring->control->rewrites;
     if (fstat(fd, &file) || !file.st_nlink || has_writers(fd) || fdatasync(fd))
         return;
     ring->control->session = 0;
-    if (has_writers(fd) || tdict_replay_cursor(ring) != cursor)
+    if (has_writers(fd) || tdict_replay_cursor(ring) != cursor ||
+        ring->control->rewrites != rewrites)
         ring->control->session = ring->recovery.session;
 }
 

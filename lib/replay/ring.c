@@ -1,68 +1,15 @@
-/* Making a replay buffer, and finding its parts in an arena. */
+/* A handle of a replay buffer: finding its parts in an arena, and copying rows out. */
 #include "replay/ring.h"
 
-#include "base/opts.h"
-#include "dict/backing/extents.h"
-#include "dict/copy/skeleton.h"
+#include "base/quota.h"
 #include "dict/core/lookup.h"
 #include "dict/core/unbatched.h"
-#include "dict/edit/edit.h"
-#include "dict/edit/lock.h"
 
 #include <inttypes.h>
 #include <math.h>
 #include <tdict/file.h>
 
-enum { CONTROL_WORDS = sizeof(tdi_ring_control) / sizeof(tdi_word), DEFAULT_TEXT_BYTES = 63 };
-
-#ifdef __SANITIZE_THREAD__
-void AnnotateIgnoreReadsBegin(const char *file, int line);
-void AnnotateIgnoreReadsEnd(const char *file, int line);
-#define RACE_ON_PURPOSE(edge) AnnotateIgnoreReads##edge(__FILE__, __LINE__)
-#else
-#define RACE_ON_PURPOSE(edge)
-#endif
-
-static bool has_episodes(const tdi_ring_settings *settings)
-{
-    return settings->episode_leaf != TDI_NO_MARK || settings->done_leaf != TDI_NO_MARK;
-}
-
-static tdict_status add_words(tdict *root, const char *name, int64_t count)
-{
-    TDI_ENTRY(entry);
-    TDI_TRY(tdi_field_new(tdi_name_of(name), TDICT_LEAF, TDICT_UINT64, TDICT_SHAPE(count),
-                          &entry.field));
-    return tdi_edit_put(NULL, root, &entry);
-}
-
-static tdict_status make_skeleton(const tdict *model, int64_t capacity,
-                                  const tdi_ring_settings *settings, bool has_checksums,
-                                  tdict **out)
-{
-    tdi_skeleton_opts how = {.dense = true, .uncommon_keys = TDI_REFUSE_KEY, .text = TDI_RING_TEXT};
-    tdi_skeleton_head(&how, model, tdi_shape_of(model->map.rank > 0, &capacity));
-    how.head = (tdi_dims){1, {capacity}};
-    TDI_AUTO_DICT tdict *data = NULL;
-    RACE_ON_PURPOSE(Begin); /* the model may be a ring in use, whose texts only guide a width */
-    tdict_status status = tdi_skeleton_new(model, NULL, &how, &data);
-    RACE_ON_PURPOSE(End);
-    TDI_TRY(status);
-    TDI_TRY(tdict_new(TDICT_NO_DIMS, out));
-    TDI_TRY(add_words(*out, "control", CONTROL_WORDS));
-    TDI_TRY(add_words(*out, "stamps", TDI_ROUND_UP(capacity, TDI_FAN_OUT)));
-    if (settings->alpha > 0)
-        TDI_TRY(add_words(*out, "priorities",
-                          tdi_priorities_lay_out(&(tdi_priorities){0}, capacity, NULL, NULL)));
-    if (has_episodes(settings))
-        TDI_TRY(add_words(*out, "links", capacity));
-    if (has_checksums)
-        TDI_TRY(add_words(*out, "checksums", capacity));
-    TDI_TRY(tdi_level_check(tdi_level(data) + 1));
-    return tdi_edit_put_child(NULL, *out, tdi_name_of("data"), data);
-}
-
-static tdict_status find_words(const tdict *whole, const char *name, int64_t count, tdi_word **out)
+tdict_status tdi_find_words(const tdict *whole, const char *name, int64_t count, tdi_word **out)
 {
     tdict_array leaf;
     TDI_TRY(tdict_peek(whole, TDICT_KEY(name), &leaf));
@@ -72,30 +19,23 @@ static tdict_status find_words(const tdict *whole, const char *name, int64_t cou
     return TDICT_OK;
 }
 
-enum { EVERY_LEAF = TDICT_INCLUDE_NESTED | TDICT_LEAVES_ONLY };
-
-static tdict_status find_marks(const tdict_replay *ring, int64_t position, tdi_marks *out)
+static tdict_status find_marks(const tdict_replay *ring, tdict_key key, tdi_marks *out)
 {
-    if (position == TDI_NO_MARK)
-        return TDICT_OK;
-    TDI_AUTO_KEYS tdict_key_list *keys = NULL;
-    TDI_TRY(tdict_keys(ring->data, EVERY_LEAF, &keys));
-    tdict_key key = tdict_key_list_at(keys, (size_t)position);
     tdict_array leaf;
-    TDI_TRY(tdict_peek(ring->data, key, &leaf));
+    TDI_TRY(tdict_peek(ring->stored, key, &leaf));
     if (tdi_family_of(leaf.dtype) > TDI_FLOAT ||
-        tdi_numel(tdi_array_shape(&leaf)) != ring->capacity)
+        tdi_numel(tdi_array_shape(&leaf)) != ring->positions)
         return tdi_in_path(tdi_fail(TDICT_E_DTYPE,
                                     "episodes are marked by one number or bool a row, not by %s %s",
                                     tdict_dtype_name(leaf.dtype),
                                     TDI_SHOW(tdi_shape_after(tdi_array_shape(&leaf), 1))),
                            key);
     *out = (tdi_marks){leaf.data, tdict_dtype_size(leaf.dtype),
-                       tdi_family_of(leaf.dtype) == TDI_FLOAT};
+                       tdi_family_of(leaf.dtype) == TDI_FLOAT, key};
     return TDICT_OK;
 }
 
-static tdict_status check_settings(const tdi_ring_settings *settings, int64_t capacity)
+tdict_status tdi_ring_check_settings(const tdi_ring_settings *settings, int64_t capacity)
 {
     if (capacity < 1 || capacity > TDI_MAX_CAPACITY)
         return tdi_fail(TDICT_E_ARG, "a capacity of %" PRId64 " rows: expected 1 to %" PRId64,
@@ -103,13 +43,24 @@ static tdict_status check_settings(const tdi_ring_settings *settings, int64_t ca
     if (!(settings->alpha >= 0 && settings->eps > 0) || !isfinite(settings->alpha + settings->eps))
         return tdi_fail(TDICT_E_ARG, "alpha (%g) and eps (%g) must be finite and not negative",
                         settings->alpha, settings->eps);
+    if (settings->min_size < 0 || settings->min_size > capacity)
+        return tdi_fail(TDICT_E_ARG,
+                        "a min_size of %" PRId64 ": expected 0 to the capacity, %" PRId64,
+                        settings->min_size, capacity);
+    if (!(settings->samples_per_insert >= 0 && settings->tolerance >= 0) ||
+        !isfinite(settings->samples_per_insert + settings->tolerance))
+        return tdi_fail(TDICT_E_ARG,
+                        "samples_per_insert (%g) and its tolerance (%g) must be finite and not "
+                        "negative",
+                        settings->samples_per_insert, settings->tolerance);
     return TDICT_OK;
 }
 
 static tdict_status find_control(tdict_replay *ring)
 {
     tdi_word *words;
-    TDI_TRY(find_words(ring->whole, "control", CONTROL_WORDS, &words));
+    TDI_TRY(
+        tdi_find_words(ring->whole, "control", sizeof(tdi_ring_control) / sizeof *words, &words));
     ring->control = (tdi_ring_control *)words;
     ring->arena = tdi_storage_containing(words);
     if (!ring->arena || (ring->arena->fd < 0 && !ring->arena->origin) ||
@@ -120,45 +71,134 @@ static tdict_status find_control(tdict_replay *ring)
     return TDICT_OK;
 }
 
-static tdict_status find_parts(tdict_replay *ring)
+/* Later versions only add to earlier ones, but for the words that are set here. */
+static void read_settings(tdict_replay *ring)
+{
+    tdi_ring_control *control = ring->control;
+    ring->settings = control->settings;
+    if (ring->settings.version < 3)
+        ring->settings.terminated_leaf = ring->settings.truncated_leaf = TDI_NO_LEAF;
+    ring->writable &= !tdi_is_packed(ring);
+}
+
+static void upgrade(tdict_replay *ring)
+{
+    tdi_ring_settings *shared = &ring->control->settings;
+    if (ring->settings.version == 1)
+        ring->control->highest = TDI_HIGHEST_UNKNOWN;
+    shared->terminated_leaf = shared->truncated_leaf = TDI_NO_LEAF;
+    atomic_thread_fence(memory_order_release);
+    shared->version = ring->settings.version = TDI_RING_VERSION;
+}
+
+static bool has_part(const tdict_replay *ring, const char *name)
+{
+    return tdict_contains(ring->whole, TDICT_KEY(name));
+}
+
+static tdict_status find_rows(tdict_replay *ring, const tdi_frames_spec *frames)
+{
+    const tdi_ring_control *control = ring->control;
+    TDI_TRY(tdict_get_dict(ring->whole, TDICT_KEY("data"), &ring->stored));
+    ring->positions = ring->stored->map.rank ? ring->stored->map.size[0] : 0;
+    ring->capacity = tdi_is_packed(ring) ? ring->settings.packed_capacity : ring->positions;
+    TDI_TRY(tdi_ring_check_settings(&ring->settings, ring->capacity));
+    if (tdi_has_kind(ring->whole, TDICT_LAZY_STACK) || tdi_has_unbatched(ring->whole) ||
+        ring->positions < 1 || ring->positions > ring->capacity || control->cursor < 0 ||
+        control->cursor > INT64_MAX / 2 || control->first_lap < 0 ||
+        control->first_lap > control->cursor / ring->capacity + 1 || control->sampled < 0 ||
+        control->sampled > INT64_MAX / 2)
+        return tdi_fail(TDICT_E_FORMAT, "its rows or its cursor make no sense");
+    bool has_frames = has_part(ring, "frame_stacks");
+    if (has_frames || tdi_has_episodes(&ring->settings))
+        TDI_TRY(tdict_keys(ring->stored, TDI_EVERY_LEAF, &ring->leaves));
+    if (has_frames)
+        return tdi_frames_open(ring, frames);
+    ring->data = tdict_retain(ring->stored);
+    ring->model = tdict_retain(ring->stored);
+    return TDICT_OK;
+}
+
+static tdict_status find_stamps(tdict_replay *ring)
+{
+    int64_t positions = ring->positions;
+    TDI_TRY(
+        tdi_find_words(ring->whole, "stamps", TDI_ROUND_UP(positions, TDI_FAN_OUT), &ring->stamps));
+    ring->revisions = &ring->control->rewrites; /* in an old file, one serves every row */
+    if (has_part(ring, "revisions")) {
+        ring->revision_mask = tdi_count_revisions(positions) - 1;
+        TDI_TRY(
+            tdi_find_words(ring->whole, "revisions", ring->revision_mask + 1, &ring->revisions));
+    }
+    if (ring->settings.alpha > 0) {
+        tdi_word *nodes;
+        int64_t count = tdi_priorities_lay_out(&ring->priorities, positions, NULL, NULL);
+        TDI_TRY(tdi_find_words(ring->whole, "priorities", count, &nodes));
+        tdi_priorities_lay_out(&ring->priorities, positions, ring->stamps, nodes);
+    }
+    return TDICT_OK;
+}
+
+static tdict_status find_episodes(tdict_replay *ring)
 {
     const tdi_ring_settings *settings = &ring->settings;
-    ring->settings = ring->control->settings;
+    const int64_t leaves[TDI_MARKS] = {settings->episode_leaf, settings->done_leaf,
+                                       settings->terminated_leaf, settings->truncated_leaf};
+    tdi_episodes *episodes = &ring->episodes;
+    tdi_word *successors = NULL;
+    TDI_TRY(tdi_find_words(ring->whole, "links", ring->positions, &episodes->links));
+    if (has_part(ring, "successors") && !tdi_is_packed(ring))
+        TDI_TRY(tdi_find_words(ring->whole, "successors", ring->positions, &successors));
+    episodes->successors = (_Atomic int64_t *)successors;
+    episodes->longest = &ring->control->longest_episode;
+    episodes->capacity = ring->capacity;
+    tdict_key keys[TDI_MARKS];
+    for (int i = 0; i < TDI_MARKS; i++) {
+        keys[i] = tdict_key_list_at(ring->leaves, (size_t)leaves[i]);
+        if (!keys[i].count && leaves[i] != TDI_NO_LEAF)
+            return tdi_fail(TDICT_E_FORMAT, "it has no leaf number %" PRId64, leaves[i]);
+    }
+    tdi_add_default_flags(ring->stored, ring->leaves, keys); /* which an old file did not record */
+    for (int i = 0; i < TDI_MARKS; i++)
+        if (keys[i].count)
+            TDI_TRY(find_marks(ring, keys[i], &episodes->marks[i]));
+    return TDICT_OK;
+}
+
+static bool exceeds_memory(const tdict_replay *ring)
+{
+    int64_t bytes = ring->arena->size;
+    for (size_t i = 0; i < ring->frames.count; i++) {
+        const tdi_stack *stack = &ring->frames.stacks[i];
+        bytes -= (stack->settings.limit - TDI_MIN(ring->capacity, stack->settings.limit)) *
+                 stack->settings.frame_bytes;
+    }
+    return ring->arena->backing == TDICT_FILE && bytes > tdi_memory_room("");
+}
+
+tdict_status tdi_ring_find_parts(tdict_replay *ring, const tdi_frames_spec *frames)
+{
+    const tdi_ring_settings *settings = &ring->settings;
+    read_settings(ring);
     if (settings->version < 1 || settings->version > TDI_RING_VERSION)
         return tdi_fail(TDICT_E_FORMAT,
                         "its version is %" PRIu64 ", where this release reads 1 to %d",
                         settings->version, TDI_RING_VERSION);
-    TDI_TRY(tdict_get_dict(ring->whole, TDICT_KEY("data"), &ring->data));
-    int64_t capacity = ring->capacity = ring->data->map.rank ? ring->data->map.size[0] : 0;
-    TDI_TRY(check_settings(settings, capacity));
-    if (tdi_has_kind(ring->whole, TDICT_LAZY_STACK) || tdi_has_unbatched(ring->whole) ||
-        ring->control->cursor < 0 || ring->control->cursor > INT64_MAX / 2)
-        return tdi_fail(TDICT_E_FORMAT, "its rows or its cursor make no sense");
-    TDI_TRY(find_words(ring->whole, "stamps", TDI_ROUND_UP(capacity, TDI_FAN_OUT), &ring->stamps));
-    if (settings->alpha > 0) {
-        tdi_word *nodes;
-        int64_t count = tdi_priorities_lay_out(&ring->priorities, capacity, NULL, NULL);
-        TDI_TRY(find_words(ring->whole, "priorities", count, &nodes));
-        tdi_priorities_lay_out(&ring->priorities, capacity, ring->stamps, nodes);
-    }
-    ring->episodes.capacity = capacity;
-    if (has_episodes(settings))
-        TDI_TRY(find_words(ring->whole, "links", capacity, &ring->episodes.links));
-    TDI_TRY(find_marks(ring, settings->episode_leaf, &ring->episodes.episode));
-    TDI_TRY(find_marks(ring, settings->done_leaf, &ring->episodes.done));
-    if (tdict_contains(ring->whole, TDICT_KEY("checksums")))
-        TDI_TRY(find_words(ring->whole, "checksums", capacity, &ring->recovery.checksums));
+    TDI_TRY(find_rows(ring, frames));
+    TDI_TRY(find_stamps(ring));
+    if (tdi_has_episodes(settings))
+        TDI_TRY(find_episodes(ring));
+    if (has_part(ring, "checksums") && !tdi_is_packed(ring))
+        TDI_TRY(
+            tdi_find_words(ring->whole, "checksums", ring->capacity, &ring->recovery.checksums));
     ring->default_mass = tdi_mass_of(settings, 1);
-    ring->exceeds_memory = tdi_exceeds_memory(ring->data);
-    /* Version 2 only adds to version 1, but for the meaning of this word. */
-    if (settings->version == 1 && ring->writable) {
-        ring->control->highest = TDI_HIGHEST_UNKNOWN;
-        ring->control->settings.version = ring->settings.version = TDI_RING_VERSION;
-    }
+    ring->exceeds_memory = exceeds_memory(ring);
+    if (settings->version < TDI_RING_VERSION && ring->writable)
+        upgrade(ring);
     return tdi_recovery_open(ring);
 }
 
-static tdict_status new_handle(tdict *whole, tdict_replay **out)
+tdict_status tdi_ring_new_handle(tdict *whole, tdict_replay **out)
 {
     *out = calloc(1, sizeof **out);
     if (!*out)
@@ -173,100 +213,13 @@ tdict_status tdict_replay_from_dict(tdict *whole, tdict_replay **out)
     TDI_RESULT(out);
     TDI_REQUIRE(whole);
     TDI_AUTO_RING tdict_replay *ring = NULL;
-    tdict_status status = new_handle(whole, &ring);
+    tdict_status status = tdi_ring_new_handle(whole, &ring);
     if (!status)
-        status = find_parts(ring);
+        status = tdi_ring_find_parts(ring, NULL);
     if (status && status != TDICT_E_NO_MEMORY)
         return tdi_error_prefix("not a replay buffer"), TDICT_E_FORMAT;
     *out = status ? NULL : TDI_TAKE(ring);
     return status;
-}
-
-tdict_status tdi_ring_new(const tdict *model, int64_t capacity, const tdi_ring_settings *settings,
-                          const tdict_place *place, tdict_replay **out)
-{
-    tdict_place where;
-    TDI_TRY(tdi_place_read(place ? place : TDICT_IN_SHM(NULL), &where));
-    if (!tdi_is_mapped(where.backing))
-        return tdi_fail(TDICT_E_ARG, "a replay buffer lives in TDICT_SHM or TDICT_FILE");
-    if (!where.non_tensor_bytes)
-        where.non_tensor_bytes = DEFAULT_TEXT_BYTES;
-    TDI_TRY(check_settings(settings, capacity));
-    TDI_AUTO_DICT tdict *whole = NULL;
-    TDI_AUTO_STORAGE tdi_storage *arena = NULL;
-    TDI_AUTO_RING tdict_replay *ring = NULL;
-    TDI_TRY(make_skeleton(model, capacity, settings, where.backing == TDICT_FILE && where.name,
-                          &whole));
-    TDI_TRY(tdi_arena_new(whole, &where, true, &arena));
-    tdi_mark_locked(whole);
-    TDI_TRY(new_handle(whole, &ring));
-    ring->control->settings = *settings;
-    ring->control->settings.version = TDI_RING_VERSION;
-    ring->control->settings.sparse = (where.flags & TDICT_SPARSE) != 0;
-    TDI_TRY(find_parts(ring));
-    *out = TDI_TAKE(ring);
-    return TDICT_OK;
-}
-
-static bool same_key(tdict_key a, tdict_key b)
-{
-    if (a.count != b.count || !a.count)
-        return a.count == b.count;
-    return tdi_same_name(tdi_key_first(a), tdi_key_first(b)) &&
-           same_key(tdi_key_rest(a), tdi_key_rest(b));
-}
-
-static tdict_status leaf_position(const tdict *model, tdict_key key, int64_t *out)
-{
-    *out = TDI_NO_MARK;
-    if (!key.count)
-        return TDICT_OK;
-    TDI_AUTO_KEYS tdict_key_list *keys = NULL;
-    TDI_TRY(tdi_key_check(key));
-    TDI_TRY(tdict_keys(model, EVERY_LEAF, &keys));
-    for (size_t i = 0; i < tdict_key_list_size(keys); i++)
-        if (same_key(key, tdict_key_list_at(keys, i)))
-            return *out = (int64_t)i, TDICT_OK;
-    return tdi_in_path(tdi_fail(TDICT_E_KEY, "the model has no such leaf to mark episodes"), key);
-}
-
-/* TorchRL's collectors number their trajectories, which tells environments apart in any order. */
-static tdict_key default_episode_key(const tdict *model)
-{
-    static const char *const parts[] = {"collector", "traj_ids"};
-    const tdict_key key = {TDI_COUNT(parts), parts, NULL};
-    tdict_entry_info leaf;
-    bool serves = tdi_kind_at(model, key) == TDICT_LEAF && !tdict_describe(model, key, &leaf) &&
-                  tdi_is_integer(leaf.dtype) && leaf.rank == (model->map.rank > 0);
-    return serves ? key : TDICT_ROOT;
-}
-
-tdict_status tdi_ring_from_opts(const tdict *model, int64_t capacity, const tdict_place *place,
-                                const tdict_replay_opts *opts, tdict_replay **out)
-{
-    tdi_ring_settings settings = {
-        .seed = opts->seed, .alpha = opts->alpha, .eps = opts->eps ? opts->eps : 1e-8};
-    bool only_done = opts->done_key.count && !opts->episode_key.count;
-    TDI_TRY(leaf_position(model, only_done ? default_episode_key(model) : opts->episode_key,
-                          &settings.episode_leaf));
-    TDI_TRY(leaf_position(model, opts->done_key, &settings.done_leaf));
-    return tdi_ring_new(model, capacity, &settings, place, out);
-}
-
-tdict_status tdict_replay_new(const tdict *model, int64_t capacity, const tdict_place *place,
-                              const tdict_replay_opts *opts, tdict_replay **out)
-{
-    TDI_RESULT(out);
-    TDI_REQUIRE(model);
-    tdict_replay_opts known;
-    TDI_TRY(TDI_OPTS_READ(&known, opts, done_key));
-    if (known.eps > 0 && known.alpha == 0)
-        return tdi_fail(TDICT_E_ARG, "eps is added to priorities, which need an alpha above 0");
-    TDI_AUTO_RING tdict_replay *ring = NULL;
-    TDI_TRY(tdi_ring_from_opts(model, capacity, place, &known, &ring));
-    TDI_TRY(tdi_storage_publish(ring->arena, false));
-    *out = TDI_TAKE(ring);
-    return TDICT_OK;
 }
 
 tdict_status tdict_replay_attach(const char *name, tdict_replay **out)
@@ -277,13 +230,14 @@ tdict_status tdict_replay_attach(const char *name, tdict_replay **out)
     return tdi_in_file(tdict_replay_from_dict(whole, out), name);
 }
 
+enum { OPENING_TRIES = 8 };
+
 /* A buffer opens its file a second time, and a checkpoint may take that one's place in between. */
 tdict_status tdi_ring_open(const char *path, tdict_access access, uint32_t flags,
                            tdict_replay **out)
 {
-    enum { TRIES = 8 };
     tdict_status status = TDICT_E_STATE;
-    for (int tries = 0; status == TDICT_E_STATE && tries < TRIES; tries++) {
+    for (int tries = 0; status == TDICT_E_STATE && tries < OPENING_TRIES; tries++) {
         TDI_AUTO_DICT tdict *whole = NULL;
         TDI_TRY(tdict_open(path, TDICT_OPTS(tdict_open_opts, .access = access, .flags = flags),
                            &whole));
@@ -293,13 +247,29 @@ tdict_status tdi_ring_open(const char *path, tdict_access access, uint32_t flags
 }
 
 /* Only the file can say whether its holes are meant, or came from copying and must be reserved. */
+static tdict_status open_to_write(const char *path, tdict_replay **out)
+{
+    TDI_TRY(tdi_ring_open(path, TDICT_READ_WRITE, TDICT_SPARSE, out));
+    if ((*out)->settings.sparse || tdi_is_packed(*out))
+        return TDICT_OK;
+    tdict_replay_release(TDI_TAKE(*out));
+    return tdi_ring_open(path, TDICT_READ_WRITE, 0, out);
+}
+
 tdict_status tdict_replay_open(const char *path, tdict_replay **out)
 {
     TDI_RESULT(out);
     TDI_AUTO_RING tdict_replay *ring = NULL;
-    TDI_TRY(tdi_ring_open(path, TDICT_READ_WRITE, TDICT_SPARSE, &ring));
-    if (!ring->settings.sparse)
-        return tdi_ring_open(path, TDICT_READ_WRITE, 0, out);
+    TDI_TRY(open_to_write(path, &ring));
+    for (int tries = 0; tdi_is_packed(ring); tries++) {
+        if (tries == OPENING_TRIES)
+            return tdi_fail(TDICT_E_STATE, "%s: cannot replace the checkpoint; load it", path);
+        TDI_TRY(tdi_in_file(tdi_ring_unpack(ring, path), path));
+        tdict_replay_release(TDI_TAKE(ring));
+        TDI_TRY(open_to_write(path, &ring));
+    }
+    for (size_t i = 0; i < ring->frames.count; i++)
+        TDI_TRY(tdi_in_file(tdi_pool_reserve(ring, &ring->frames.stacks[i], false), path));
     *out = TDI_TAKE(ring);
     return TDICT_OK;
 }
@@ -319,7 +289,11 @@ void tdict_replay_release(tdict_replay *replay)
     tdi_episodes_forget(&replay->episodes);
     tdi_private_close(&replay->liveness.lock);
     tdi_recovery_close(replay);
+    tdi_frames_close(&replay->frames);
+    tdict_key_list_release(replay->leaves);
+    tdict_release(replay->model);
     tdict_release(replay->data);
+    tdict_release(replay->stored);
     tdict_release(replay->whole);
     free(replay);
 }
@@ -339,15 +313,31 @@ int64_t tdict_replay_cursor(const tdict_replay *replay)
     return replay ? replay->control->cursor : 0;
 }
 
+int64_t tdict_replay_added(const tdict_replay *replay)
+{
+    int64_t first = replay ? tdi_first_id(replay) : 0, cursor = tdict_replay_cursor(replay);
+    return TDI_MAX(cursor - first, 0);
+}
+
+int64_t tdict_replay_sampled(const tdict_replay *replay)
+{
+    return replay ? replay->control->sampled : 0;
+}
+
 int64_t tdict_replay_size(const tdict_replay *replay)
 {
-    int64_t cursor = tdict_replay_cursor(replay);
-    return TDI_MIN(cursor, tdict_replay_capacity(replay));
+    int64_t added = tdict_replay_added(replay);
+    return replay ? TDI_MIN(added, replay->positions) : 0;
+}
+
+int64_t tdict_replay_longest_episode(const tdict_replay *replay)
+{
+    return replay ? replay->control->longest_episode : 0;
 }
 
 const tdict *tdict_replay_data(const tdict_replay *replay)
 {
-    return replay ? replay->data : NULL;
+    return replay ? replay->model : NULL;
 }
 
 tdict_status tdi_ring_check_batch(const tdict_replay *ring, const tdict *out, int leading)
@@ -366,7 +356,12 @@ tdict_status tdi_ring_queue_read(const tdict_replay *ring, tdi_txn *txn, const t
 {
     txn->skip_missing = skip_missing;
     txn->same_keys = txn->same_shapes = true;
-    return tdi_txn_copy(txn, dst, dst_map, ring->data, slots);
+    if (!ring->frames.count)
+        return tdi_txn_copy(txn, dst, dst_map, ring->data, slots);
+    TDI_AUTO_DICT tdict *rest = NULL;
+    TDI_TRY(tdict_exclude(dst, ring->frames.keys, ring->frames.key_count, &rest));
+    TDI_TRY(tdi_txn_copy(txn, rest, dst_map, ring->data, slots));
+    return tdi_frames_queue_read(ring, txn, slots, dst, dst_map, skip_missing);
 }
 
 tdict_status tdi_ring_peek(const tdict_replay *ring, const tdi_map *slots, const tdict *dst,
@@ -374,11 +369,11 @@ tdict_status tdi_ring_peek(const tdict_replay *ring, const tdi_map *slots, const
 {
     TDI_TXN(txn);
     txn.same_values = true;
-    RACE_ON_PURPOSE(Begin);
+    TDI_RACE_ON_PURPOSE(Begin);
     tdict_status status = tdi_ring_queue_read(ring, &txn, slots, dst, dst_map, skip_missing);
     if (!status)
         status = tdi_txn_commit(&txn);
-    RACE_ON_PURPOSE(End);
+    TDI_RACE_ON_PURPOSE(End);
     atomic_thread_fence(memory_order_acquire);
     return status;
 }

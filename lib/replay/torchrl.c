@@ -371,7 +371,8 @@ static tdict_status load(checkpoint *self, const tdict_place *place, tdict_repla
     TDI_TRY(check_expansion(&all));
     TDI_TRY(find_ids(self, storage_dims(self, &all), &size, &cursor));
     TDI_TRY(read_priorities(self, &opts));
-    if (!opts.episode_key.count && !opts.done_key.count)
+    if (!opts.episode_key.count && !opts.done_key.count && !opts.terminated_key.count &&
+        !opts.truncated_key.count)
         TDI_TRY(find_episodes(self->rows, size, &opts));
     else if (self->rows->map.rank == 2)
         TDI_TRY(flatten_steps(self));
@@ -381,11 +382,15 @@ static tdict_status load(checkpoint *self, const tdict_place *place, tdict_repla
         return tdi_damaged("its write count is too large");
     TDI_AUTO_RING tdict_replay *ring = NULL;
     TDI_TRY(tdi_ring_from_opts(self->rows, capacity, place, &opts, &ring));
+    double ratio = ring->settings.samples_per_insert;
+    ring->settings.samples_per_insert = 0; /* for now, as nobody can sample */
     int64_t oldest = (ring->control->cursor = cursor - size) % capacity;
     ring->episodes.adjacent_only = !has_unique_episodes(self->rows, &opts);
     TDI_TRY(add_range(self, ring, oldest, size));
     TDI_TRY(add_range(self, ring, 0, oldest));
     ring->episodes.adjacent_only = false;
+    ring->settings.samples_per_insert = ratio;
+    tdi_limiter_settle(ring);
     tdi_episodes_forget(&ring->episodes);
     if (ring->priorities.levels)
         TDI_TRY(set_masses(self, ring, size));

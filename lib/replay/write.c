@@ -1,6 +1,7 @@
 /* Adding rows to a replay buffer. */
 #include "replay/write.h"
 
+#include "base/opts.h"
 #include "dict/backing/backing.h"
 #include "dict/write/txn.h"
 #include "replay/ring.h"
@@ -16,12 +17,14 @@ enum { CLAIMS_PER_LAP = 4, LARGEST_CLAIM = 1 << 16 };
 
 typedef struct adding {
     tdict_replay *ring;
-    const tdict *rows;
-    bool lone; /* `rows` lacks dim 0 */
+    const tdict *rows; /* in the end, without their frame stacks */
+    bool lone;         /* `rows` lacks dim 0 */
     int64_t count, done;
     int64_t *ids;
     tdi_writer writer;
-    uint32_t alive, dead; /* the last writer id found in each state */
+    tdi_claimer claimer;
+    const float *priorities; /* may be NULL */
+    const tdi_frame_input *frames;
 } adding;
 
 static tdict_status queue_rows(const adding *self, tdi_txn *txn, int64_t slot, int64_t first,
@@ -39,13 +42,18 @@ static tdict_status queue_rows(const adding *self, tdi_txn *txn, int64_t slot, i
 }
 
 /* A claim cannot be undone, so whatever could be wrong with the rows is found first. */
-static tdict_status dry_run(const adding *self, bool has_values)
+static tdict_status dry_run(adding *self, bool has_values, tdi_frame_input *frames)
 {
     tdict_shape row = tdi_shape_after(tdi_batch(self->ring->data), 1),
                 given = tdi_batch(self->rows);
     if (!tdi_same_shape(tdi_shape_after(given, !self->lone), row) || self->count < 0)
         return tdi_fail(TDICT_E_SHAPE, "batch size %s is not %s of batch size %s", TDI_SHOW(given),
                         self->lone ? "a row" : "a list of rows", TDI_SHOW(row));
+    if (self->priorities)
+        TDI_TRY(tdi_check_priorities(self->ring, self->priorities, self->count));
+    TDI_TRY(tdi_frames_take_input(self->ring, self->rows, !self->lone, false, has_values, frames));
+    self->frames = frames;
+    self->rows = frames->rest ? frames->rest : self->rows;
     int64_t first = 0, slot_bytes = 0;
     do {
         TDI_TXN(txn);
@@ -59,7 +67,7 @@ static tdict_status dry_run(const adding *self, bool has_values)
     return slot_bytes ? tdi_check_room(self->ring->arena->fd, slot_bytes) : TDICT_OK;
 }
 
-static bool is_abandoned(adding *self, uint32_t writer_id)
+static bool is_abandoned(tdi_claimer *self, uint32_t writer_id)
 {
     if (writer_id != self->alive && writer_id != self->dead)
         *(tdi_writer_is_alive(self->ring->arena->fd, writer_id) ? &self->alive : &self->dead) =
@@ -69,20 +77,20 @@ static bool is_abandoned(adding *self, uint32_t writer_id)
 
 /* False if a live writer has the slot, or if this writer was so slow that the slot holds a later
  * row. */
-static bool may_claim(adding *self, uint64_t stamp, int64_t lap)
+static bool may_claim(tdi_claimer *self, uint64_t stamp, int64_t lap)
 {
     return tdi_is_whole(stamp) ? (int32_t)(tdi_tag_in(stamp) - (uint32_t)lap) < 0
                                : !stamp || is_abandoned(self, tdi_tag_in(stamp));
 }
 
-static bool claim(adding *self, int64_t slot, int64_t lap)
+bool tdi_claim(tdi_claimer *self, int64_t slot, int64_t lap)
 {
     uint64_t stamp = tdi_stamp_at(self->ring, slot);
     do {
         if (!may_claim(self, stamp, lap))
             return false;
     } while (!atomic_compare_exchange_weak(&self->ring->stamps[slot], &stamp,
-                                           tdi_stamp(self->writer.writer_id, 0)));
+                                           tdi_stamp(self->writer_id, 0)));
     return true;
 }
 
@@ -93,6 +101,33 @@ static tdict_status copy_rows(const adding *self, int64_t slot, int64_t count)
     return tdi_txn_commit(&txn);
 }
 
+static tdict_status put_frames(const adding *self, int64_t slot, int64_t id, int64_t count)
+{
+    const tdi_frames *frames = &self->ring->frames;
+    for (int64_t i = 0; frames->count && i < count; i++)
+        TDI_TRY(tdi_frames_put_row(&(tdi_frame_user){self->ring, self->writer.writer_id, id + i},
+                                   self->frames, self->done + i,
+                                   tdi_frame_numbers(frames, slot + i)));
+    return TDICT_OK;
+}
+
+static void stamp_with_priorities(const adding *self, int64_t slot, int64_t lap, int64_t count)
+{
+    const tdict_replay *ring = self->ring;
+    for (int64_t i = 0; i < count; i++) {
+        uint32_t mass = tdi_mass_of(&ring->settings, self->priorities[self->done + i]);
+        atomic_store_explicit(&ring->stamps[slot + i], tdi_stamp((uint32_t)lap, mass),
+                              memory_order_release);
+        tdi_note_mass(ring, slot + i, mass);
+    }
+}
+
+static void stamp_alike(const tdict_replay *ring, int64_t slot, uint64_t stamp, int64_t count)
+{
+    for (int64_t i = 0; i < count; i++)
+        atomic_store_explicit(&ring->stamps[slot + i], stamp, memory_order_release);
+}
+
 static tdict_status fill_claim(adding *self, int64_t slot, int64_t lap, int64_t count)
 {
     tdict_replay *ring = self->ring;
@@ -100,11 +135,17 @@ static tdict_status fill_claim(adding *self, int64_t slot, int64_t lap, int64_t 
     atomic_thread_fence(memory_order_release);
     tdict_status status = copy_rows(self, slot, count);
     if (!status)
+        status = put_frames(self, slot, id, count);
+    self->writer.first_id = tdi_first_id(ring);
+    if (!status)
         status = tdi_episodes_link(&ring->episodes, &self->writer, self->done, id, count);
     tdi_recovery_checksum_rows(ring, slot, (uint32_t)lap, count);
-    uint64_t stamp = status ? 0 : tdi_stamp((uint32_t)lap, tdi_mass_of_new_rows(ring));
-    for (int64_t i = 0; i < count; i++)
-        atomic_store_explicit(&ring->stamps[slot + i], stamp, memory_order_release);
+    if (status)
+        stamp_alike(ring, slot, 0, count);
+    else if (self->priorities)
+        stamp_with_priorities(self, slot, lap, count);
+    else
+        stamp_alike(ring, slot, tdi_stamp((uint32_t)lap, tdi_mass_of_new_rows(ring)), count);
     tdi_priorities_refresh(&ring->priorities, slot, count);
     for (int64_t i = 0; self->ids && i < count; i++)
         self->ids[self->done + i] = id + i;
@@ -116,9 +157,12 @@ static tdict_status fill_claim(adding *self, int64_t slot, int64_t lap, int64_t 
 static tdict_status add_some(adding *self, int64_t count)
 {
     int64_t capacity = self->ring->capacity, left = count;
+    if (self->ring->control->first_lap) /* whoever cleared it may have died halfway */
+        tdi_raise(&self->ring->control->cursor, tdi_first_id(self->ring));
     for (int64_t id = atomic_fetch_add(&self->ring->control->cursor, left); left;) {
         int64_t slot = id % capacity, lap = id / capacity, claimed = 0;
-        while (claimed < TDI_MIN(left, capacity - slot) && claim(self, slot + claimed, lap))
+        while (claimed < TDI_MIN(left, capacity - slot) &&
+               tdi_claim(&self->claimer, slot + claimed, lap))
             claimed++;
         if (claimed)
             TDI_TRY(fill_claim(self, slot, lap, claimed));
@@ -131,10 +175,10 @@ static tdict_status add_some(adding *self, int64_t count)
 static bool has_free_position(adding *self)
 {
     const tdict_replay *ring = self->ring;
-    self->alive = self->writer.writer_id; /* the other one may have died since */
+    self->claimer.alive = self->writer.writer_id; /* the other one may have died since */
     for (int64_t slot = 0; slot < ring->capacity; slot++) {
         uint64_t stamp = tdi_stamp_at(ring, slot);
-        if (may_claim(self, stamp, ring->control->cursor / ring->capacity + 1))
+        if (may_claim(&self->claimer, stamp, ring->control->cursor / ring->capacity + 1))
             return true;
     }
     return false;
@@ -149,6 +193,7 @@ static tdict_status add_all(adding *self, tdi_waiter *waiter)
     for (int64_t refusals = 0; self->done < self->count;) {
         int64_t before = self->done, count = TDI_MIN(self->count - before, most);
         TDI_TRY(add_some(self, count));
+        tdi_limiter_added(self->ring);
         refusals = self->done > before ? 0 : refusals + count;
         if (refusals < capacity)
             continue;
@@ -174,7 +219,7 @@ static void cut_between_runs(adding *self)
     const tdict *rows = self->rows;
     const tdi_map *map = &rows->map;
     bool in_order = rows->identity || (map->base_rank == 1 && !map->axis[0] && map->step[0] == 1);
-    if (rows->table && in_order && !self->ring->episodes.episode.data) {
+    if (rows->table && in_order && !self->ring->episodes.marks[TDI_EPISODE].data) {
         self->writer.run = rows->table->rows_in_time;
         self->writer.phase = rows->identity ? 0 : map->start[0];
     }
@@ -212,17 +257,20 @@ static tdict_status add(adding self, double timeout)
     TDI_AUTO_DICT tdict *flat = NULL;
     TDI_TRY(tdi_ring_check_writable(ring));
     TDI_TRY(tell_envs_apart(&self, &flat));
-    TDI_TRY(dry_run(&self, true));
+    TDI_CLEANUP(tdi_frame_input_free) tdi_frame_input frames = {0};
+    TDI_TRY(dry_run(&self, true, &frames));
+    tdi_waiter waiter = {.timeout = timeout};
+    if (ring->settings.samples_per_insert > 0 && self.count)
+        TDI_TRY(tdi_limiter_await_samples(ring, &waiter));
     /* An early claim could overwrite the rows that a later one is to copy. */
     TDI_AUTO_DICT tdict *copy = NULL;
     if (self.count > 1 && tdi_lies_in(self.rows, ring->arena)) {
         TDI_TRY(tdict_clone(self.rows, TDICT_IN_HEAP, &copy));
         self.rows = copy;
     }
-    TDI_TRY(tdi_writer_id(&ring->liveness, ring->arena->fd, &self.writer.writer_id));
-    TDI_TRY(tdi_recovery_begin_writing(ring));
-    self.alive = self.writer.writer_id;
-    tdict_status status = add_all(&self, TDI_WAITER(timeout));
+    TDI_TRY(tdi_ring_begin_writing(ring, &self.writer.writer_id));
+    self.claimer = tdi_claimer_of(ring, self.writer.writer_id);
+    tdict_status status = add_all(&self, &waiter);
     if (status)
         tdi_episodes_forget(&ring->episodes);
     return status;
@@ -236,16 +284,26 @@ tdict_status tdict_replay_extend(tdict_replay *replay, const tdict *rows, double
     return add(to_add(replay, rows, false, ids), timeout);
 }
 
-tdict_status tdict_replay_extend_from(tdict_replay *replay, const tdict *rows, int64_t source,
-                                      double timeout, int64_t *ids)
+tdict_status tdict_replay_extend_with(tdict_replay *replay, const tdict *rows,
+                                      const tdict_extend_opts *opts, double timeout, int64_t *ids)
 {
     TDI_REQUIRE(replay);
     TDI_REQUIRE(rows);
-    if (source < 0)
-        return tdi_fail(TDICT_E_ARG, "a source is a number from 0, not %" PRId64, source);
+    tdict_extend_opts known;
+    TDI_TRY(TDI_OPTS_READ(&known, opts, priorities));
+    if (known.source && *known.source < 0)
+        return tdi_fail(TDICT_E_ARG, "a source is a number from 0, not %" PRId64, *known.source);
     adding self = to_add(replay, rows, false, ids);
-    self.writer.source = (uint64_t)source + 1;
+    self.writer.source = known.source ? (uint64_t)*known.source + 1 : 0;
+    self.priorities = known.priorities;
     return add(self, timeout);
+}
+
+tdict_status tdict_replay_extend_from(tdict_replay *replay, const tdict *rows, int64_t source,
+                                      double timeout, int64_t *ids)
+{
+    return tdict_replay_extend_with(replay, rows, TDICT_OPTS(tdict_extend_opts, .source = &source),
+                                    timeout, ids);
 }
 
 tdict_status tdi_replay_extend_steps(tdict_replay *ring, const tdict *rows, int64_t envs)
@@ -267,7 +325,8 @@ static tdict_status check(adding self, bool has_values)
 {
     TDI_AUTO_DICT tdict *flat = NULL;
     TDI_TRY(tell_envs_apart(&self, &flat));
-    return dry_run(&self, has_values);
+    TDI_CLEANUP(tdi_frame_input_free) tdi_frame_input frames = {0};
+    return dry_run(&self, has_values, &frames);
 }
 
 tdict_status tdi_replay_check_rows(tdict_replay *ring, const tdict *rows)

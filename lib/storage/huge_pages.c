@@ -47,8 +47,6 @@ void tdict_advise_huge_pages(void *data, int64_t bytes)
  * one small page to start from. The first refusal ends it, since each may have compacted memory. */
 void tdi_preallocate_huge_pages(int fd, int64_t offset, int64_t size)
 {
-    if (size < TDI_WORTH_HUGE_PAGES || ftruncate(fd, offset + size))
-        return;
     char *data = tdi_map_aligned(size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, offset);
     if (data == MAP_FAILED)
         return;

@@ -11,7 +11,7 @@ enum { TDI_HUGE_PAGE = 2 << 20, TDI_WORTH_HUGE_PAGES = 2 * TDI_HUGE_PAGE };
 /* mmap() at an address where huge pages can be used if `size` is worth it. */
 void *tdi_map_aligned(int64_t size, int protection, int flags, int fd, int64_t offset);
 
-/* Back as much as possible of the new end of a segment with huge pages. It may set the length. */
+/* Back as much as possible of an unused part of a segment with huge pages. */
 void tdi_preallocate_huge_pages(int fd, int64_t offset, int64_t size);
 
 #endif

@@ -86,11 +86,16 @@ tdict_status tdi_check_file_size(int64_t size)
     return TDICT_OK;
 }
 
+static bool suits_huge_pages(int fd, int64_t size)
+{
+    return size >= TDI_WORTH_HUGE_PAGES && tdi_backing_of_fd(fd) == TDICT_SHM;
+}
+
 static tdict_status prepare_end(int fd, int64_t offset, int64_t size)
 {
     TDI_TRY(tdi_check_file_size(offset + size));
     TDI_TRY(tdi_check_room(fd, size));
-    if (size >= TDI_WORTH_HUGE_PAGES && tdi_backing_of_fd(fd) == TDICT_SHM)
+    if (suits_huge_pages(fd, size) && !ftruncate(fd, offset + size))
         tdi_preallocate_huge_pages(fd, offset, size);
     return TDICT_OK;
 }
@@ -129,6 +134,15 @@ tdict_status tdi_reserve_within(int fd, int64_t offset, int64_t size)
 {
     int error = allocate_blocks(fd, FALLOC_FL_KEEP_SIZE, offset, size);
     return reservation_status(fd, error == EOPNOTSUPP ? 0 : error, size);
+}
+
+tdict_status tdi_reserve_unused(int fd, int64_t offset, int64_t size)
+{
+    int64_t aligned = TDI_ROUND_UP(offset, TDI_HUGE_PAGE);
+    TDI_TRY(tdi_check_room(fd, size));
+    if (suits_huge_pages(fd, size))
+        tdi_preallocate_huge_pages(fd, aligned, offset + size - aligned);
+    return tdi_reserve_within(fd, offset, size);
 }
 
 static int64_t bytes_in_holes(const struct stat *file)

@@ -41,6 +41,8 @@ tdict_status tdi_reserve_to_stream(int fd, int64_t size);
 
 /* Give blocks to the holes of an existing file, or of a part of it. Its contents do not change. */
 tdict_status tdi_reserve_within(int fd, int64_t offset, int64_t size);
+/* The same for a hole that nobody else can be writing to, which may get huge pages. */
+tdict_status tdi_reserve_unused(int fd, int64_t offset, int64_t size);
 /* The same for a mapped file, but for its last `hole` bytes. */
 tdict_status tdi_reserve_holes(const tdi_storage *storage, int64_t hole);
 

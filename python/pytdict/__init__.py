@@ -30,6 +30,7 @@ from pytdict._ipc.pool import Pool
 from pytdict._ipc.task import Task
 from pytdict._replay.buffer import ReplayBuffer
 from pytdict._replay.loader import Loader
+from pytdict._replay.windows import FrameStack, NStep, Window
 from pytdict._train.bag import Bag, Lookup
 from pytdict._train.cache import CacheInfo, RowCache
 from pytdict._train.optimizer import Optimizer, StepInfo
@@ -53,6 +54,9 @@ __all__ = [
     "LazyStackedTensorDict",
     "Ledger",
     "Loader",
+    "FrameStack",
+    "NStep",
+    "Window",
     "Lookup",
     "Optimizer",
     "Pool",

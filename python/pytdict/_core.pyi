@@ -48,6 +48,11 @@ SAMPLE_UNIFORM: Final[int]
 SAMPLE_WITHOUT_REPLACEMENT: Final[int]
 SAMPLE_PRIORITIZED: Final[int]
 SAMPLE_SLICES: Final[int]
+SAMPLE_PRIORITIZED_SLICES: Final[int]
+SAMPLE_EPISODES: Final[int]
+PAD_REPEAT: Final[int]
+PAD_ZEROS: Final[int]
+BY_ID: Final[int]
 ALL_DIMS: Final[int]
 ALL_WORKERS: Final[int]
 MAX_WORKERS: Final[int]
@@ -367,6 +372,10 @@ class Loader:
         prefetch: int,
         flags: int,
         seed: int,
+        rank: int,
+        world_size: int,
+        windows: Any,
+        marks: tuple[Any, Any, Any, Any],
         timeout: _Timeout,
         /,
     ) -> Self: ...
@@ -406,13 +415,32 @@ def attach_board(name: str | None, fd: int, access: int, /) -> Board: ...
 
 @final
 class Replay:
-    def read(self, positions: Any, out: Dict, timeout: _Timeout, /) -> int: ...
+    def read(
+        self, positions: Any, out: Dict, flags: int, ids: Any, timeout: _Timeout, /
+    ) -> int: ...
+    def write(self, positions: Any, rows: Dict, flags: int, timeout: _Timeout, /) -> int: ...
+    def clear(self) -> None: ...
+    def restore(self, path: bytes, /) -> None: ...
+    def new_batch(
+        self, shape: tuple[int, ...], sampler: int, mask_key: Any, windows: Any, /
+    ) -> Any: ...
     def first_gap(self) -> int: ...
-    def extend(self, rows: Dict, ids: Any, timeout: _Timeout, source: int = ..., /) -> int: ...
+    def extend(
+        self,
+        rows: Dict,
+        ids: Any,
+        timeout: _Timeout,
+        source: int | None = ...,
+        priorities: Any = ...,
+        /,
+    ) -> int: ...
     def sample(
         self,
         out: Dict,
+        dims: int,
         sampler: int,
+        mask_key: Any,
+        windows: Any,
         flags: int,
         min_size: int,
         seed: int,
@@ -426,7 +454,7 @@ class Replay:
     def set_priorities(self, ids: Any, priorities: Any, /) -> None: ...
     def save(self, path: bytes, /) -> None: ...
     def data(self) -> Any: ...
-    def counts(self) -> tuple[int, int, int]: ...
+    def counts(self) -> tuple[int, int, int, int, int, int]: ...
     def fileno(self) -> int: ...
 
 def new_replay(
@@ -435,9 +463,12 @@ def new_replay(
     place: Place,
     seed: int,
     alpha: float,
-    epsilon: float,
-    episode_key: Key | None,
-    done_key: Key | None,
+    eps: float,
+    marks: tuple[Any, Any, Any, Any],
+    stacks: tuple[Any, ...],
+    min_size: int,
+    samples_per_insert: float,
+    tolerance: float,
     /,
 ) -> Replay: ...
 def attach_replay(name: str | None, fd: int, /) -> Replay: ...

@@ -2,6 +2,7 @@
  * test_calls.c has the single calls on dicts. */
 #include "support/faults.h"
 #include "support/files.h"
+#include "support/stacked_steps.h"
 
 #include <errno.h>
 #include <limits.h>
@@ -21,7 +22,7 @@ static void choose_names(void)
 
 static struct {
     const encoding *way;
-    tdict *td, *slices, *result;
+    tdict *td, *slices, *steps, *result;
     tdict_board *board, *reader;
     tdict_replay *replay, *loaded;
     tdict_loader *loader;
@@ -71,6 +72,36 @@ static void fill_sample_and_checkpoint(void)
     STEP(tdict_replay_save(story.replay, path, NULL));
     STEP(tdict_replay_load(path, NULL, &story.loaded));
     STEP(tdict_clone(tdict_replay_data(story.loaded), NULL, &story.result));
+}
+
+static tdict_status new_buffer_of(const tdict *steps)
+{
+    tdict_replay_release(story.replay);
+    const tdict_frame_stack stack = {.key = STEP_OBS, .next_key = STEP_NEXT_OBS};
+    tdict_status status = tdict_replay_new(
+        steps, 16, NULL,
+        TDICT_OPTS(tdict_replay_opts, .done_key = STEP_DONE, .stacks = &stack, .stack_count = 1),
+        &story.replay);
+    return status ? status : tdict_replay_extend(story.replay, steps, 0, NULL);
+}
+
+static void store_frames_and_take_windows(void)
+{
+    story.replay = NULL;
+    AUTO tdict *steps = NULL;
+    STEP(tdict_clone(story.steps, NULL, &steps));
+    STEP(new_buffer_of(steps));
+    STEP(tdict_replay_write(story.replay, (int64_t[]){0, 1, 2}, steps, 0, 0, NULL));
+    STEP(tdict_replay_save(story.replay, path, NULL));
+    STEP(tdict_replay_restore(story.replay, path));
+    const tdict_sample_opts *opts =
+        TDICT_OPTS(tdict_sample_opts, .sampler = TDICT_SAMPLE_SLICES, .mask_key = TDICT_KEY("mask"),
+                   .windows = &step_windows);
+    AUTO tdict *batch = NULL;
+    STEP(tdict_replay_new_batch(story.replay, TDICT_SHAPE(1, 4), NULL, opts, &batch));
+    STEP(tdict_replay_sample(story.replay, batch, opts, 0));
+    STEP(tdict_clone(story.td, NULL, &story.result));
+    REQUIRE(transitions_are_right(batch, NULL, 1), "the first step is wrong");
 }
 
 static void load_a_batch(void)
@@ -201,7 +232,8 @@ static void spare_worker(void)
     fault_disarm();
 }
 
-static void (*const stories[])(void) = {publish_and_read, fill_sample_and_checkpoint, load_a_batch};
+static void (*const stories[])(void) = {publish_and_read, fill_sample_and_checkpoint,
+                                        store_frames_and_take_windows, load_a_batch};
 
 START_TEST(boards_replay_buffers_and_loaders_work_whichever_allocation_fails)
 {
@@ -209,6 +241,7 @@ START_TEST(boards_replay_buffers_and_loaders_work_whichever_allocation_fails)
     OK(tdict_add(td, DONE, TDICT_BOOL, TDICT_NO_DIMS));
     OK(tdict_empty_like(td, TDICT_SHAPE(2, 2), NULL, &slices));
     story.slices = slices;
+    AUTO tdict *steps = story.steps = new_steps(3, 5);
     pthread_atfork(NULL, NULL, spare_worker);
     fail_each_allocation_of(stories[_i]);
 }

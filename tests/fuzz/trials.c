@@ -5,7 +5,7 @@
 #include "fuzz.h"
 #include "io/codec/json.h"
 #include "io/fs.h"
-#include "replay/ring.h"
+#include "replay/draw.h"
 
 #include <fcntl.h>
 #include <string.h>
@@ -190,29 +190,46 @@ bool try_dict(trial *self)
 
 /* Replay buffers */
 
+static void sample_and_edit(tdict_replay *replay, tdict_sample_opts opts)
+{
+    enum { ROWS = 2 };
+    int64_t ids[ROWS] = {0};
+    float weights[ROWS];
+    opts.ids = ids;
+    opts.weights = weights;
+    const int64_t shape[] = {1, ROWS};
+    int dims = tdi_leading_dims(opts.sampler);
+    TDI_AUTO_DICT tdict *batch = NULL;
+    TDI_AUTO_DICT tdict *rows = NULL;
+    if (!tdict_replay_new_batch(replay, (tdict_shape){dims, shape + 2 - dims}, NULL, &opts, &batch))
+        tdict_replay_sample(replay, batch, &opts, 0);
+    if (tdict_replay_new_batch(replay, TDICT_SHAPE(ROWS), NULL, NULL, &rows) || tdict_zero_(rows))
+        return;
+    tdict_replay_read(replay, (const int64_t[ROWS]){1, 0}, rows, 0, 0, ids, &(int64_t){0});
+    tdict_replay_write(replay, ids, rows, TDICT_BY_ID, 0, NULL);
+    tdict_replay_set_priorities(replay, ids, (const float[ROWS]){3, 0}, ROWS);
+    tdict_replay_extend(replay, rows, 0, NULL);
+}
+
 /* Damaged stamps or priorities may make any of this fail, but not crash or hang. */
 static void use_and_release(trial *self, tdict_replay *replay)
 {
-    enum { ROWS = 2 };
     tdict_sampler sampler = (tdict_sampler)choose(self, TDI_SAMPLER_COUNT);
-    TDI_AUTO_DICT tdict *rows = NULL;
-    TDI_AUTO_DICT tdict *slices = NULL;
-    const tdict *data = tdict_replay_data(replay);
-    int64_t ids[ROWS] = {0};
-    float weights[ROWS];
-    digest(data, &(bool){false});
-    if (!tdict_index_copy(data, TDICT_RANGE(0, ROWS), NULL, &rows) &&
-        !tdict_unsqueeze(rows, 0, &slices))
-        for (int round = 0; round < 2; round++) {
-            tdict_replay_sample(replay, sampler == TDICT_SAMPLE_SLICES ? slices : rows,
-                                TDICT_OPTS(tdict_sample_opts, .sampler = sampler,
-                                           .beta = sampler == TDICT_SAMPLE_PRIORITIZED, .ids = ids,
-                                           .weights = weights),
-                                0);
-            tdict_replay_read(replay, (const int64_t[ROWS]){1, 0}, rows, 0, 0, ids, &(int64_t){0});
-            tdict_replay_set_priorities(replay, ids, (const float[ROWS]){3, 0}, ROWS);
-            tdict_replay_extend(replay, rows, 0, NULL);
-        }
+    const tdict_key mask = TDICT_KEY("is_real");
+    tdict_sample_opts opts = {.struct_size = sizeof opts,
+                              .sampler = sampler,
+                              .beta = tdi_draws_by_priority(sampler),
+                              .mask_key = sampler > TDICT_SAMPLE_UNIFORM ? mask : TDICT_ROOT};
+    digest(tdict_replay_data(replay), &(bool){false});
+    sample_and_edit(replay, opts);
+    const tdict_window around = {.key = TDICT_KEY("around"),
+                                 .source = tdict_key_list_at(replay->leaves, 0),
+                                 .start = -2,
+                                 .length = 5};
+    opts.windows = TDICT_OPTS(tdict_window_opts, .windows = &around, .window_count = 1);
+    sample_and_edit(replay, opts);
+    opts.windows = NULL;
+    sample_and_edit(replay, opts);
     tdict_replay_release(replay);
 }
 

@@ -18,8 +18,8 @@ static int round_count(void)
 
 START_TEST(survivors_see_nothing_torn_and_carry_on)
 {
-    static void (*const kinds[])(void) = {board_round, replay_round, pool_round,  replay_round,
-                                          pool_round,  board_round,  loader_round};
+    static void (*const kinds[])(void) = {board_round, replay_round, pool_round,   replay_round,
+                                          pool_round,  board_round,  loader_round, windows_round};
     uint64_t seed = number_from_environment("TDICT_KILL_SEED", DEFAULT_SEED);
     int rounds = round_count(), descriptors = count_descriptors();
     /* Where it can be had, this keeps the sweeps away from other programs' segments. */

@@ -119,7 +119,7 @@ static void be_sampler(actor *self)
     tdict *rows = new_proof(TDICT_SHAPE(BATCH), WIDTH, 0);
     tdict *slices = new_proof(TDICT_SHAPE(SLICES, SLICE_STEPS), WIDTH, 0);
     do {
-        tdict_sampler sampler = (tdict_sampler)random_below(TDI_SAMPLER_COUNT);
+        tdict_sampler sampler = (tdict_sampler)random_below(TDICT_SAMPLE_UNIFORM + 1);
         sample_and_check(self, replay, sampler == TDICT_SAMPLE_SLICES ? slices : rows, sampler);
     } while (carry_on(self, true));
 }

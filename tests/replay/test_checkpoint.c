@@ -113,7 +113,7 @@ START_TEST(a_save_reports_progress_and_refuses_to_replace_or_to_write_another_fo
     FAILS(tdict_replay_save(replay, path, once), TDICT_E_EXISTS, "saved");
     FAILS(tdict_replay_save(replay, path, TDICT_OPTS(tdict_save_opts, .format = TDICT_FORMAT_NPZ)),
           TDICT_E_UNSUPPORTED, "native");
-    FAILS(tdict_replay_save(replay, scratch_path("a.lz4"), NULL), TDICT_E_UNSUPPORTED, "a.lz4");
+    FAILS(tdict_replay_save(replay, scratch_path("a.npz"), NULL), TDICT_E_UNSUPPORTED, "a.npz");
     ck_assert_uint_eq(fingerprint(path), saved);
 }
 END_TEST

@@ -179,7 +179,7 @@ static const struct {
     size_t offset;
     int64_t value;
     const char *words;
-} bad_words[] = {{offsetof(tdi_ring_control, settings.version), 3, "version is 3"},
+} bad_words[] = {{offsetof(tdi_ring_control, settings.version), 4, "version is 4"},
                  {offsetof(tdi_ring_control, settings.alpha), -1, "alpha"},
                  {offsetof(tdi_ring_control, settings.eps), 0, "eps"},
                  {offsetof(tdi_ring_control, settings.episode_leaf), 1, "echo"},

@@ -337,7 +337,7 @@ START_TEST(a_slow_thread_with_earlier_ids_does_not_cut_the_episodes_of_others)
     for (int i = 0; i < SLOW_ROWS; i++)
         numbers[i] = i + 1;
     tdi_episodes episodes = {
-        .links = links, .capacity = CAPACITY, .episode = {(char *)numbers, sizeof *numbers}};
+        .links = links, .capacity = CAPACITY, .marks = {{(char *)numbers, sizeof *numbers}}};
     OK(tdi_episodes_link(&episodes, &one, 0, SLOW_ROWS, 1));
     OK(tdi_episodes_link(&episodes, &one, 0, 0, SLOW_ROWS));
     OK(tdi_episodes_link(&episodes, &one, 0, SLOW_ROWS + 1, 1));

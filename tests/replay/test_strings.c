@@ -224,13 +224,6 @@ START_TEST(no_sample_is_torn_by_writers_or_their_deaths)
 }
 END_TEST
 
-/* As the golden file was made. */
-static void make_golden(const char *path)
-{
-    AUTO_REPLAY tdict_replay *replay = new_buffer(7, TDICT_FILE, path);
-    add_texts(replay, 5);
-}
-
 static const char *copy_of_golden(size_t changed_from_end)
 {
     size_t size;
@@ -244,8 +237,6 @@ static const char *copy_of_golden(size_t changed_from_end)
 START_TEST(version_3_opens_and_goes_on)
 {
     AUTO_REPLAY tdict_replay *replay = NULL;
-    make_golden(scratch_path("saved"));
-    ck_assert_uint_eq(fingerprint(scratch_path("saved")), fingerprint(GOLDEN));
     OK(tdict_replay_open(copy_of_golden(0), &replay));
     ck_assert_uint_eq(tdi_header_in(replay->arena)->version, 3);
     ck_assert_int_eq(tdict_replay_size(replay), 5);

@@ -141,7 +141,7 @@ void tdi_arena_record_padding(const tdict *td, tdi_storage *arena)
 }
 
 static tdict_status lay_out_all(tdict *skeleton, const tdict_place *where, bool may_have_holes,
-                                tdi_buffer *head, int64_t *size)
+                                int64_t tail, tdi_buffer *head, int64_t *size)
 {
     TDI_BUFFER(with_slots);
     allocator data = {.place = where, .with_slots = may_have_holes ? &with_slots : NULL};
@@ -149,7 +149,7 @@ static tdict_status lay_out_all(tdict *skeleton, const tdict_place *where, bool 
     int64_t before_slots = data.size;
     if (may_have_holes)
         TDI_TRY(lay_out_slots(&data));
-    *size = data.size;
+    *size = data.size = tail ? TDI_ROUND_UP(data.size, TDI_ALIGNMENT) + tail : data.size;
     /* Nobody can attach to private memory, so it needs no header. */
     if (!tdi_is_mapped(where->backing))
         return TDICT_OK;
@@ -173,7 +173,7 @@ static tdict_status lay_out_all(tdict *skeleton, const tdict_place *where, bool 
 tdict_status tdi_arena_lay_out(tdict *skeleton, const tdict_place *where, tdi_buffer *head,
                                int64_t *size)
 {
-    return lay_out_all(skeleton, where, false, head, size);
+    return lay_out_all(skeleton, where, false, 0, head, size);
 }
 
 static tdict_status new_storage(const tdict_place *where, const tdi_buffer *head, int64_t size,
@@ -207,14 +207,14 @@ tdict_status tdi_arena_new_by(tdict *skeleton, const tdict_place *where, tdi_pro
     return TDICT_OK;
 }
 
-tdict_status tdi_arena_new(tdict *skeleton, const tdict_place *place, bool zeroed,
-                           tdi_storage **out)
+tdict_status tdi_arena_new_with_tail(tdict *skeleton, const tdict_place *place, bool zeroed,
+                                     int64_t tail, tdi_storage **out)
 {
     tdict_place where;
     TDI_BUFFER(head);
     int64_t size;
     TDI_TRY(tdi_place_read(place, &where));
-    TDI_TRY(lay_out_all(skeleton, &where, tdi_is_mapped(where.backing), &head, &size));
+    TDI_TRY(lay_out_all(skeleton, &where, tdi_is_mapped(where.backing), tail, &head, &size));
     if (where.backing == TDICT_DEVICE)
         TDI_TRY(place_bare_dicts(skeleton, &where));
     TDI_TRY(new_storage(&where, &head, size, zeroed, out));

@@ -9,10 +9,16 @@
 tdict_status tdi_arena_lay_out(tdict *skeleton, const tdict_place *where, tdi_buffer *head,
                                int64_t *size);
 
-/* Give a skeleton its storage at `place`, which may be NULL. Leaves may be dirty unless
- * `zeroed`. */
-tdict_status tdi_arena_new(tdict *skeleton, const tdict_place *place, bool zeroed,
-                           tdi_storage **out);
+/* Give a skeleton its storage at `place`, which may be NULL. Leaves may be dirty unless `zeroed`. A
+ * segment or file ends in a hole of `tail` bytes that no entry uses. */
+tdict_status tdi_arena_new_with_tail(tdict *skeleton, const tdict_place *place, bool zeroed,
+                                     int64_t tail, tdi_storage **out);
+
+static inline tdict_status tdi_arena_new(tdict *skeleton, const tdict_place *place, bool zeroed,
+                                         tdi_storage **out)
+{
+    return tdi_arena_new_with_tail(skeleton, place, zeroed, 0, out);
+}
 
 /* The same, with storage of `size` bytes from `provide`. `where` has been through
  * tdi_place_read(). */

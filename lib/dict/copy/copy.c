@@ -88,11 +88,9 @@ static tdict_status replace_batch(tdi_skeleton_opts *how, const tdict *td, tdict
     return tdi_dims_join(&how->head, batch, TDICT_NO_DIMS);
 }
 
-tdict_status tdict_empty_like(const tdict *td, tdict_shape batch_size, const tdict_place *place,
-                              tdict **out)
+tdict_status tdi_new_like(const tdict *td, tdict_shape batch_size, const tdict_place *place,
+                          bool zeroed, tdict **out)
 {
-    TDI_RESULT(out);
-    TDI_REQUIRE(td);
     tdi_skeleton_opts how = {.text = TDI_ANY_TEXT};
     if (batch_size.rank != td->map.rank || (batch_size.rank && !batch_size.dims)) {
         TDI_TRY(replace_batch(&how, td, batch_size));
@@ -102,8 +100,16 @@ tdict_status tdict_empty_like(const tdict *td, tdict_shape batch_size, const tdi
     }
     UNFINISHED(made);
     TDI_TRY(tdi_skeleton_new(td, NULL, &how, &made.td));
-    TDI_TRY(tdi_arena_new(made.td, TDI_PLACE_BESIDE(td, place), true, &made.arena));
+    TDI_TRY(tdi_arena_new(made.td, TDI_PLACE_BESIDE(td, place), zeroed, &made.arena));
     return finish(&made, out);
+}
+
+tdict_status tdict_empty_like(const tdict *td, tdict_shape batch_size, const tdict_place *place,
+                              tdict **out)
+{
+    TDI_RESULT(out);
+    TDI_REQUIRE(td);
+    return tdi_new_like(td, batch_size, place, true, out);
 }
 
 tdict_status tdict_reshape_copy(const tdict *td, tdict_shape batch_size, const tdict_place *place,

@@ -29,6 +29,7 @@ static tdict_status add_room(tdi_text *text, const tdi_cursor *at, const tdi_ent
         tdi_cells_widen(&text->cells, room);
     if (how->text == TDI_RING_TEXT || room.inherited)
         tdi_slots_sample(text, &leaf);
+    text->keeps_slots |= how->text == TDI_RING_TEXT && tdi_text_of(from->storage)->cells.slots;
     return TDICT_OK;
 }
 

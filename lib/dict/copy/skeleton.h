@@ -45,4 +45,8 @@ tdict_status tdi_skeleton_merge(tdict *skeleton, const tdict *td, const tdi_skel
 tdict_status tdi_copy_as(const tdict *td, const tdi_map *map, const tdi_skeleton_opts *how,
                          const tdict_place *place, tdict **out);
 
+/* tdict_empty_like(), whose leaves may be dirty unless `zeroed`. */
+tdict_status tdi_new_like(const tdict *td, tdict_shape batch_size, const tdict_place *place,
+                          bool zeroed, tdict **out);
+
 #endif

@@ -121,6 +121,25 @@ static inline tdict_key tdi_key_rest(tdict_key key)
     return (tdict_key){key.count - 1, key.parts + 1, key.lengths ? key.lengths + 1 : NULL};
 }
 
+/* These two are for a key of one part or more. */
+static inline tdict_key tdi_key_parent(tdict_key key)
+{
+    return (tdict_key){key.count - 1, key.parts, key.lengths};
+}
+
+static inline tdi_name tdi_key_last(tdict_key key)
+{
+    return key.count == 1 ? tdi_key_first(key) : tdi_key_last(tdi_key_rest(key));
+}
+
+static inline bool tdi_same_key(tdict_key a, tdict_key b)
+{
+    if (a.count != b.count || !a.count)
+        return a.count == b.count;
+    return tdi_same_name(tdi_key_first(a), tdi_key_first(b)) &&
+           tdi_same_key(tdi_key_rest(a), tdi_key_rest(b));
+}
+
 /* tdi_in_name() for every part of a key. */
 static inline tdict_status tdi_in_path(tdict_status status, tdict_key key)
 {

@@ -34,7 +34,7 @@ bool tdi_slots_choose(tdi_text *text, int64_t asked_width)
     int64_t mean = text->sampled_bytes / TDI_MAX(text->sampled_values, 1);
     int64_t width = TDI_MAX(tdi_width_for((size_t)(TIMES_THE_MEAN * mean)), TDI_SMALLEST_CELL);
     if (!text->may_have_slots || longest <= TDI_MOST_WASTE * width ||
-        text->count <= TDI_SMALL_CELLS / longest)
+        (text->count <= TDI_SMALL_CELLS / longest && !text->keeps_slots))
         return false;
     text->cells = (tdi_cells){.width = width, .longest = longest};
     return true;

@@ -36,6 +36,7 @@ typedef struct tdi_text {
     tdi_cells cells;
     int64_t measured; /* the elements that `cells.overflow` accounts for */
     bool may_have_slots;
+    bool keeps_slots; /* however few its elements: it may be copied to a buffer with more */
     int64_t sampled_values, sampled_bytes;
     int64_t offset;     /* of the cells in the arena's data */
     tdi_storage *arena; /* NULL on the heap, where the rest applies */

@@ -53,4 +53,11 @@ tdict_status tdi_tensor_copy_to(const tdict_tensor *tensor, tdi_storage *storage
 tdict_status tdi_tensor_of_leaf(const tdi_leaf *leaf, tdict_tensor **out);
 void tdi_leaf_of_tensor(const tdict_tensor *tensor, tdi_leaf *leaf);
 
+static inline void tdi_tensor_release_at(tdict_tensor **tensor)
+{
+    tdict_tensor_release(*tensor);
+}
+
+#define TDI_AUTO_TENSOR TDI_CLEANUP(tdi_tensor_release_at)
+
 #endif

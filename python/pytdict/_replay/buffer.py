@@ -5,9 +5,12 @@ from __future__ import annotations
 import operator
 import os
 import sys
+import tempfile
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from multiprocessing import context
+from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
@@ -16,6 +19,7 @@ from pytdict import _core
 from pytdict._backend.arrays import NUMPY, Backend, on_host
 from pytdict._backend.from_torch import bump_versions, is_torch_tensor
 from pytdict._backend.seeding import seed_for
+from pytdict._base.ipc_handles import Reduced
 from pytdict._device.places import PathLike, place
 from pytdict._dict.base import Size, is_foreign, shape_of
 from pytdict._dict.files import check_not_in_use, tables_in_use
@@ -24,14 +28,20 @@ from pytdict._interop import convert
 from pytdict._interop.literals import exact_source
 from pytdict._ipc.board import check_room_is_used
 from pytdict._ipc.shared_object import SharedObject
+from pytdict._replay.windows import FrameStack, NStep, Window, stack_arguments, window_arguments
 
-Sampler = Literal["uniform", "without_replacement", "prioritized", "slices"]
+Sampler = Literal[
+    "uniform", "without_replacement", "prioritized", "slices", "prioritized_slices", "episodes"
+]
 _SAMPLERS = {
     "uniform": _core.SAMPLE_UNIFORM,
     "without_replacement": _core.SAMPLE_WITHOUT_REPLACEMENT,
     "prioritized": _core.SAMPLE_PRIORITIZED,
     "slices": _core.SAMPLE_SLICES,
+    "prioritized_slices": _core.SAMPLE_PRIORITIZED_SLICES,
+    "episodes": _core.SAMPLE_EPISODES,
 }
+_PADDED = ("prioritized_slices", "episodes")
 _WAIT_FOR_WRITER = 1.0  # seconds, after which a row counts as missing
 _ROWS_AT_ONCE = 256
 
@@ -44,6 +54,11 @@ def _place(name: str | None, path: PathLike | None, non_tensor_bytes: int = 0) -
     return place(_core.FILE, path, non_tensor_bytes)
 
 
+def _optional(number: float | None) -> float:
+    """To the library 0 is the default."""
+    return 0 if number is None else number or sys.float_info.min
+
+
 def _retries() -> Iterator[None]:
     """A position seems empty from when a writer takes its id until it claims it, so wait a bit."""
     yield
@@ -52,11 +67,15 @@ def _retries() -> Iterator[None]:
         yield
 
 
+def _is_key(index: Any) -> bool:
+    return isinstance(index[0] if isinstance(index, tuple) and index else index, str)
+
+
 def _no_row_at(position: int) -> str:
     return f"position {position} has no row, as its writer did not finish; buffer[:] has the others"
 
 
-def _as_flattened(handle: Any, rows: Any) -> Any:
+def as_flattened(handle: Any, rows: Any) -> Any:
     """If torch `rows` are a flattened [envs, time], make their handle show that too."""
     from pytdict._torch.flattening import steps_per_env
 
@@ -71,18 +90,25 @@ class ReplayBuffer(SharedObject):
 
     Rows have the keys, shapes and dtypes of `model`, or of `model[0]` if it has batch dims. Once
     the buffer is full, new rows replace the oldest.
-    Forked children inherit a buffer, and multiprocessing can send it.
+    Forked children inherit a buffer, and multiprocessing can send it. A pickle is a copy.
 
     - `name`: lets unrelated processes attach(). `path`: keeps it in a new file, for open().
     - `seed`: by default it is drawn from the global generator of NumPy, or of PyTorch for torch
       rows.
     - `alpha`: above 0, rows have priorities, and are drawn in proportion to `(priority + eps) **
       alpha`.
-    - `episode_key`, `done_key`: tell episodes apart, which sampling slices needs.
+    - `episode_key`, `done_key`: tell episodes apart, which slices, windows and n-step returns need.
+    - `terminated_key`, `truncated_key`: flags that end an episode too, and say why. By default they
+      are the leaves of those names beside `done_key`.
+    - `frames`: a `FrameStack`, or a list of them, whose frames are stored once.
+    - `min_size`: samplers wait until the buffer has this many rows.
+    - `samples_per_insert`: how many rows are to be drawn for each that is added after those.
+      Samplers or writers wait while they are more than `tolerance` drawn rows ahead. By default
+      that is a tenth of `min_size * samples_per_insert`.
     - `non_tensor_bytes`: the room for each non-tensor value.
 
     `len(buffer)` counts the rows, `buffer[index]` copies some by position, and `buffer[key]` copies
-    one entry of them all.
+    one entry of them all. Assigning to either overwrites rows in place.
 
     >>> buffer = ReplayBuffer({"obs": np.zeros(3), "reward": 0.0}, 1000)
     >>> buffer.extend({"obs": np.ones((2, 3)), "reward": np.array([0.5, 1.0])})
@@ -106,18 +132,25 @@ class ReplayBuffer(SharedObject):
         eps: float | None = None,
         episode_key: Key | None = None,
         done_key: Key | None = None,
+        terminated_key: Key | None = None,
+        truncated_key: Key | None = None,
+        frames: FrameStack | Sequence[FrameStack] = (),
+        min_size: int = 0,
+        samples_per_insert: float = 0,
+        tolerance: float | None = None,
         non_tensor_bytes: int = 0,
     ) -> None:
         backend = convert.backend_of(model, self._backend)
         where = _place(name, path, non_tensor_bytes)
-        own_eps = 0 if eps is None else eps or sys.float_info.min  # to the library 0 is the default
-        options = (seed_for(seed, backend), alpha, own_eps, episode_key, done_key)
+        marks = (episode_key, done_key, terminated_key, truncated_key)
+        options = (seed_for(seed, backend), alpha, _optional(eps), marks, stack_arguments(frames))
+        limits = (min_size, samples_per_insert, _optional(tolerance))
         row = convert.source(model, backend)
         check_room_is_used(row, non_tensor_bytes)
-        self._begin(_core.new_replay(row, capacity, where, *options), backend)
+        self._begin(_core.new_replay(row, capacity, where, *options, *limits), backend, name)
 
-    def _begin(self, core: _core.Replay, backend: Backend) -> Self:
-        self._core, self._result_backend = core, backend
+    def _begin(self, core: _core.Replay, backend: Backend, name: str | None = None) -> Self:
+        self._core, self._result_backend, self._name = core, backend, name
         self._ring = core.data()
         self._row_shape = self._ring._shape[1:]
         tables_in_use[self] = self._ring
@@ -126,7 +159,7 @@ class ReplayBuffer(SharedObject):
     @classmethod
     def attach(cls, name: str) -> Self:
         """The buffer that another process made under `name`."""
-        return cls.__new__(cls)._begin(_core.attach_replay(name, -1), cls._backend)
+        return cls.__new__(cls)._begin(_core.attach_replay(name, -1), cls._backend, name)
 
     @classmethod
     def open(cls, path: PathLike) -> Self:
@@ -157,14 +190,28 @@ class ReplayBuffer(SharedObject):
             core = _core.open_replay(*arguments)
         else:
             raise ValueError("a checkpoint from save() has its own seed, episode_key and done_key")
-        return cls.__new__(cls)._begin(core, cls._backend)
+        return cls.__new__(cls)._begin(core, cls._backend, name)
 
     @classmethod
-    def _from_descriptor(cls, fd: int, backend: Backend) -> Self:
-        return cls.__new__(cls)._begin(_core.attach_replay(None, fd), backend)
+    def _from_descriptor(cls, fd: int, backend: Backend, name: str | None) -> Self:
+        return cls.__new__(cls)._begin(_core.attach_replay(None, fd), backend, name)
 
     def _describe_segment(self) -> tuple[int, tuple[Any, ...]]:
-        return self._core.fileno(), (self._result_backend,)
+        return self._core.fileno(), (self._result_backend, self._name)
+
+    def __reduce__(self) -> Reduced:
+        # A process that is being started is meant to share it, whichever pickler wraps it.
+        if context.get_spawning_popen() is not None:
+            return self._reduce_to_descriptor()
+        with tempfile.TemporaryDirectory() as directory:
+            self._core.save(os.fsencode(path := Path(directory, "buffer")))
+            return _load_pickle, (type(self), path.read_bytes(), self._result_backend.is_torch)
+
+    def __repr__(self) -> str:
+        size, _, capacity, added, sampled, _ = self._core.counts()
+        name = "" if self._name is None else f"name={self._name!r}, "
+        counts = f"rows={size}/{capacity}, added={added}, sampled={sampled}"
+        return f"{type(self).__name__}({name}{counts})"
 
     def save(self, path: PathLike) -> None:
         """Write a checkpoint for load(). Other processes may go on adding meanwhile."""
@@ -172,12 +219,25 @@ class ReplayBuffer(SharedObject):
             check_not_in_use(path)
         self._core.save(os.fsencode(path))
 
+    def restore(self, checkpoint: PathLike) -> None:
+        """Load a checkpoint in place, for every process that uses this buffer.
+
+        It must be of a buffer that was made alike. Its rows get new ids if this one has used
+        theirs.
+        """
+        self._bump_versions()
+        self._core.restore(os.fsencode(checkpoint))
+
+    def clear(self) -> None:
+        """Drop every row. Ids are not used again, so those of the next rows do not start at 0."""
+        self._core.clear()
+
     def __len__(self) -> int:
         return self._core.counts()[0]
 
     @property
     def cursor(self) -> int:
-        """The id that the next row will get. Ids count all the rows ever added, from 0."""
+        """The id that the next row will get. Ids count from 0, and none is used twice."""
         return self._core.counts()[1]
 
     @property
@@ -188,6 +248,8 @@ class ReplayBuffer(SharedObject):
     @property
     def data(self) -> Any:
         """A view of the rows, which writers go on changing. `buffer[:]` is a copy."""
+        if not len(self._ring):
+            raise RuntimeError("frame stacks are put together when they are read; use buffer[:]")
         for _ in _retries():
             size = len(self)
             if not 0 <= (gap := self._core.first_gap()) < size:
@@ -202,7 +264,7 @@ class ReplayBuffer(SharedObject):
     def _read(self, positions: np.ndarray[Any, Any], model: Any) -> Any:
         """The keys of `model`, from those of the positions that have whole rows."""
         rows = model._empty_like(positions.shape + self._row_shape, None)
-        count = self._core.read(positions, rows, _WAIT_FOR_WRITER)
+        count = self._core.read(positions, rows, 0, None, _WAIT_FOR_WRITER)
         return rows if count == len(positions) else rows[:count]
 
     def _read_all(self, positions: np.ndarray[Any, Any]) -> Any:
@@ -214,7 +276,11 @@ class ReplayBuffer(SharedObject):
         raise IndexError(_no_row_at(next(missing, positions.flat[0])))
 
     def _positions_of(self, index: Any) -> np.ndarray[Any, Any]:
+        if isinstance(index, tuple):
+            raise IndexError("a buffer takes one index, of its rows")
         size = len(self)
+        if isinstance(index, slice):
+            return np.arange(*index.indices(size))
         term = self._result_backend.to_index(index)
         positions = np.asarray(term)
         if positions.dtype == bool and positions.shape == (size,):
@@ -231,17 +297,70 @@ class ReplayBuffer(SharedObject):
 
         A slice leaves out a row whose writer died, where any other index raises IndexError.
         """
-        is_tuple = isinstance(index, tuple)
-        if isinstance(index, str) or (is_tuple and index and isinstance(index[0], str)):
+        if _is_key(index):
             rows = self._read(np.arange(len(self)), self._ring.select(index))
             return convert.for_caller(rows, self._result_backend)[index]
-        if is_tuple:
-            raise IndexError("a buffer takes one index, of its rows")
         if isinstance(index, slice):
-            rows = self._read(np.arange(*index.indices(len(self))), self._ring)
+            rows = self._read(self._positions_of(index), self._ring)
         else:
             rows = self._read_all(self._positions_of(index))
         return convert.for_caller(rows, self._result_backend)
+
+    def _write(
+        self, where: np.ndarray[Any, Any], rows: Any, flags: int, timeout: float | None
+    ) -> int:
+        shape = where.shape + self._row_shape
+        td = exact_source(rows, self._result_backend, shape)
+        if td._shape != shape:
+            raise ValueError(f"expected rows of batch size {list(shape)}, not {list(td._shape)}")
+        if where.ndim != 1:
+            td = td.reshape(where.size, *self._row_shape)
+        self._bump_versions()
+        return self._core.write(where.ravel(), td, flags, timeout)
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        """Overwrite the rows at some positions, or one entry of all rows. See write()."""
+        if _is_key(index):
+            for part in reversed(index if isinstance(index, tuple) else (index,)):
+                value = {part: value}
+            index = slice(None)
+        self._write(self._positions_of(index), value, 0, None)
+
+    def _as_ids(self, ids: Any) -> np.ndarray[Any, Any]:
+        numbers = np.asarray(on_host(self._result_backend.numbers(ids)))
+        if numbers.size and numbers.dtype.kind not in "iu":
+            raise TypeError(f"ids are integers, not {numbers.dtype}")
+        return numbers.astype(np.int64)
+
+    def _read_ids(self, ids: np.ndarray[Any, Any], model: Any) -> tuple[Any, np.ndarray[Any, Any]]:
+        """The keys of `model` from those of the rows that are there, and which those are."""
+        rows, found = (
+            model._empty_like((ids.size, *self._row_shape), None),
+            np.empty_like(ids.ravel()),
+        )
+        count = self._core.read(ids.ravel(), rows, _core.BY_ID, found, _WAIT_FOR_WRITER)
+        return rows, np.full(ids.shape, True) if count == ids.size else np.isin(ids, found[:count])
+
+    def holds(self, ids: Any) -> Any:
+        """For each of these ids, whether its row is still in the buffer."""
+        _, there = self._read_ids(self._as_ids(ids), self._ring.select())
+        return self._result_backend.from_numpy(there)
+
+    def read(self, ids: Any) -> Any:
+        """A copy of the rows with these ids. If one has been overwritten, it raises IndexError."""
+        wanted = self._as_ids(ids)
+        rows, there = self._read_ids(wanted, self._ring)
+        if not there.all():
+            raise IndexError(f"the row with id {wanted[~there].flat[0]} is not in the buffer")
+        return convert.for_caller(rows._view(wanted.shape + self._row_shape), self._result_backend)
+
+    def write(self, ids: Any, rows: Any, *, timeout: float | None = None) -> int:
+        """Overwrite the rows with these ids, and return how many were still in the buffer.
+
+        `rows` may have only some of the keys. The rows keep their priorities, and the values that
+        mark their episodes cannot change. A sampler sees each row as it was or as it becomes.
+        """
+        return self._write(self._as_ids(ids), rows, _core.BY_ID, timeout)
 
     def __iter__(self) -> Iterator[Any]:
         for start in range(0, len(self), _ROWS_AT_ONCE):
@@ -251,29 +370,51 @@ class ReplayBuffer(SharedObject):
         if self._exposed:
             bump_versions(*(leaf() for leaf in self._exposed))
 
-    def add(self, row: Any, *, timeout: float | None = None) -> int:
-        """Add one row, and return its id."""
-        self._bump_versions()
-        return self._core.extend(
-            exact_source(row, self._result_backend, self._row_shape), None, timeout
-        )
+    def _as_priorities(self, priorities: Any, count: int) -> np.ndarray[Any, Any]:
+        backend = self._result_backend
+        priorities = priorities.detach() if is_torch_tensor(priorities) else priorities
+        given = backend.to_leaf(on_host(backend.numbers(priorities)))
+        values = backend.plain(backend.cast(given, np.float32)).ravel()
+        if len(values) not in (1, count):
+            raise ValueError(f"{len(values)} priorities for {count} ids")
+        return np.resize(values, count)
 
-    def extend(self, rows: Any, *, source: int | None = None, timeout: float | None = None) -> Any:
+    def add(self, row: Any, *, priority: Any = None, timeout: float | None = None) -> int:
+        """Add one row, with its `priority` if that is known, and return its id."""
+        self._bump_versions()
+        td = exact_source(row, self._result_backend, self._row_shape)
+        if priority is None:
+            return self._core.extend(td, None, timeout)
+        if td._shape != self._row_shape:
+            raise ValueError(f"batch size {list(td._shape)} is not that of a row")
+        ids = np.empty(1, np.int64)
+        self._core.extend(td.unsqueeze(0), ids, timeout, None, self._as_priorities(priority, 1))
+        return int(ids[0])
+
+    def extend(
+        self,
+        rows: Any,
+        *,
+        priorities: Any = None,
+        source: int | None = None,
+        timeout: float | None = None,
+    ) -> Any:
         """Add the rows along batch dim 0, and return their ids.
 
         Data of batch size [envs, time] gives a row for each step, if rows have no batch dims.
-        If the rows come from several collectors, give each a number as `source`, so that its rows
-        continue only its own episodes.
+        `priorities` has one for each row, or one for all. If the rows come from several collectors,
+        give each a number as `source`, so that its rows continue only its own episodes.
         """
         td = exact_source(rows, self._result_backend)
         if isinstance(rows, dict):
             td.auto_batch_size_(1 + len(self._row_shape))
         elif is_foreign(rows) and len(td._shape) == 1:
-            td = _as_flattened(td, rows)
+            td = as_flattened(td, rows)
         self._bump_versions()
         shape = td._shape
         ids = np.empty(shape[: len(shape) - len(self._row_shape)] or 1, np.int64)
-        self._core.extend(td, ids, timeout, *(() if source is None else (source,)))
+        given = None if priorities is None else self._as_priorities(priorities, ids.size)
+        self._core.extend(td, ids, timeout, source, given)
         return self._result_backend.from_numpy(ids)
 
     def sample(
@@ -282,6 +423,9 @@ class ReplayBuffer(SharedObject):
         return_info: bool = False,
         *,
         sampler: Sampler | None = None,
+        windows: Mapping[Any, Window] | None = None,
+        n_step: NStep | None = None,
+        mask_key: Key | None = None,
         out: Any = None,
         beta: float = 0,
         min_size: int = 0,
@@ -293,9 +437,14 @@ class ReplayBuffer(SharedObject):
 
         It waits until there is a row, or `min_size` of them, for up to `timeout` seconds.
 
-        - `sampler`: "uniform", "without_replacement", "prioritized" or "slices". The default is
-          "prioritized" if the buffer has priorities, and otherwise "uniform". For "slices" the
-          batch size is (slices, length).
+        - `sampler`: "uniform", "without_replacement", "prioritized", "slices", "prioritized_slices"
+          or "episodes". The default is "prioritized" if the buffer has priorities, and otherwise
+          "uniform". For the last three the batch size is (count, length). For "episodes" it may be
+          just a count, and the length is then that of the longest one drawn.
+        - `windows`: a `Window` for each key that is to have the steps around the row.
+        - `n_step`: an `NStep`, for n-step returns.
+        - `mask_key`: where the batch says which steps of a slice or an episode are not padding. The
+          default is "mask", except that "slices" are padded only if this is given.
         - `return_info`: also return a dict of the rows' "ids", their importance "weights" with the
           exponent `beta`, and the "epoch".
         - `seed`: for this call, in place of the buffer's own random stream. Sampling without
@@ -308,14 +457,23 @@ class ReplayBuffer(SharedObject):
             raise ValueError("give either batch_size or out")
         if drop_last and sampler != "without_replacement":
             raise ValueError('drop_last has no effect unless the sampler is "without_replacement"')
+        if sampler == "episodes" and out is None and len(shape_of(batch_size)) == 1:
+            keywords = {"windows": windows, "n_step": n_step, "mask_key": mask_key, "beta": beta}
+            keywords |= {"min_size": min_size, "seed": seed, "timeout": timeout}
+            drawn = self._sample_episodes(shape_of(batch_size)[0], keywords)
+            return drawn if return_info else drawn[0]
         flags = 0 if out is None else _core.SKIP_MISSING
-        dims = 2 if sampler == "slices" else 1
+        dims = 2 if sampler == "slices" or sampler in _PADDED else 1
+        code = _SAMPLERS[sampler] if sampler else _core.SAMPLE_DEFAULT
+        if mask_key is None and sampler in _PADDED:
+            mask_key = "mask"
+        layout = (code, mask_key, window_arguments(windows, n_step))
         if out is None:
             shape = shape_of(batch_size)
             if len(shape) != dims:
                 name = sampler or "default"
                 raise ValueError(f"the {name} sampler takes a batch size of {dims} dims")
-            handle = self._ring._empty_like(shape + self._row_shape, None)
+            handle = self._core.new_batch(shape, *layout)
         else:
             handle = convert.target(out, "out")
         shape = handle._shape[:dims]
@@ -323,8 +481,7 @@ class ReplayBuffer(SharedObject):
         weights = np.empty(shape, np.float32) if return_info else None
         # To the library 0 is no seed.
         own_seed = 0 if seed is None else operator.index(seed) % ((1 << 64) - 1) + 1
-        code = _SAMPLERS[sampler] if sampler else _core.SAMPLE_DEFAULT
-        options = (code, flags, min_size, own_seed, beta, ids, weights, drop_last)
+        options = (dims, *layout, flags, min_size, own_seed, beta, ids, weights, drop_last)
         may_move = out is not None and handle is not out and timeout != 0
         try:
             count, epoch = self._core.sample(handle, *options, 0 if may_move else timeout)
@@ -342,18 +499,30 @@ class ReplayBuffer(SharedObject):
             out = out[:count]
         if ids is None or weights is None:
             return out
-        to_leaf, drawn = self._result_backend.from_numpy, slice(len(out)) if shape else ...
-        return out, {"ids": to_leaf(ids[drawn]), "weights": to_leaf(weights[drawn]), "epoch": epoch}
+        to_leaf, kept = self._result_backend.from_numpy, slice(len(out)) if shape else ...
+        return out, {"ids": to_leaf(ids[kept]), "weights": to_leaf(weights[kept]), "epoch": epoch}
+
+    def _sample_episodes(self, count: int, keywords: dict[str, Any]) -> tuple[Any, Any]:
+        """Draw with room for any episode, and cut off the padding that all have."""
+        while True:
+            room = max(self._core.counts()[5], 1)
+            try:
+                batch, info = self.sample((count, room), True, sampler="episodes", **keywords)
+            except RuntimeError:
+                if self._core.counts()[5] > room:  # a longer one has just ended
+                    continue
+                raise
+            steps = slice(None), slice(int((info["ids"] >= 0).any(0).sum()))
+            return batch[steps], info | {key: info[key][steps] for key in ("ids", "weights")}
 
     def set_priorities(self, ids: Any, priorities: Any) -> None:
         """Set the priorities of the rows with these ids. Overwritten rows are skipped."""
-        backend = self._result_backend
-        numbers = np.asarray(on_host(backend.numbers(ids))).ravel()
-        if numbers.size and numbers.dtype.kind not in "iu":
-            raise TypeError(f"ids are integers, not {numbers.dtype}")
-        priorities = priorities.detach() if is_torch_tensor(priorities) else priorities
-        given = backend.to_leaf(on_host(backend.numbers(priorities)))
-        values = backend.plain(backend.cast(given, np.float32)).ravel()
-        if len(values) not in (1, len(numbers)):
-            raise ValueError(f"{len(values)} priorities for {len(numbers)} ids")
-        self._core.set_priorities(numbers.astype(np.int64), np.resize(values, len(numbers)))
+        numbers = self._as_ids(ids).ravel()
+        self._core.set_priorities(numbers, self._as_priorities(priorities, len(numbers)))
+
+
+def _load_pickle(cls: type[ReplayBuffer], checkpoint: bytes, is_torch: bool) -> ReplayBuffer:
+    with tempfile.TemporaryDirectory() as directory:
+        (path := Path(directory, "buffer")).write_bytes(checkpoint)
+        core = _core.open_replay(os.fsencode(path), _place(None, None))
+    return cls.__new__(cls)._begin(core, convert.torch_backend() if is_torch else NUMPY)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar, Self
 
 from pytdict import _core
@@ -13,13 +13,16 @@ from pytdict._backend.from_torch import bump_versions
 from pytdict._backend.seeding import seed_for
 from pytdict._base.closeable import Closeable
 from pytdict._device.places import place
-from pytdict._dict.base import is_tensordict
+from pytdict._dict.base import is_foreign, is_tensordict
+from pytdict._dict.keys import Key
 from pytdict._errors import WorkerError
 from pytdict._interop import convert
 from pytdict._ipc.mailbox import load_failure, pickle_failure
 from pytdict._ipc.result_store import ResultStore
 from pytdict._ipc.results import as_rows, write_if_alike
 from pytdict._ipc.task import Task, flush_output
+from pytdict._replay.buffer import as_flattened
+from pytdict._replay.windows import NStep, Window, window_arguments
 
 # Up to here, copying private data for each loop costs less than forking does.
 _MAX_COPIED_BYTES = 64 << 20
@@ -81,6 +84,10 @@ class Loader(Closeable):
     - `prefetch`: how many batches are fetched ahead; by default two for each worker.
     - `seed`: by default it is drawn from the global generator of NumPy, or of PyTorch for torch
       dicts. It is kept as `loader.seed`.
+    - `rank`, `world_size`: take only that rank's share of each epoch. All ranks get equally many
+      rows. They need the same `seed`, so its default is then 0.
+    - `windows`, `n_step`: as in `ReplayBuffer.sample()`. They need the keys that tell episodes
+      apart, which are as in `ReplayBuffer`.
     - `transform(batch)` runs in a worker. What it returns replaces the batch, unless it is None.
     - `copy=False`: a batch is a view, whose values last only until the next one is asked for.
     - `timeout`: the seconds to wait for a batch.
@@ -102,6 +109,14 @@ class Loader(Closeable):
         workers: int = 1,
         prefetch: int | None = None,
         seed: int | None = None,
+        rank: int = 0,
+        world_size: int = 1,
+        windows: Mapping[Any, Window] | None = None,
+        n_step: NStep | None = None,
+        episode_key: Key | None = None,
+        done_key: Key | None = None,
+        terminated_key: Key | None = None,
+        truncated_key: Key | None = None,
         transform: Callable[[Any], Any] | None = None,
         copy: bool = True,
         timeout: float | None = None,
@@ -109,10 +124,14 @@ class Loader(Closeable):
         if not is_tensordict(data):
             raise TypeError(f"expected a tensordict, not {type(data).__name__}")
         self._data, self._result_backend = data, convert.backend_of(data, self._backend)
-        self.seed = seed_for(seed, self._result_backend)
+        if world_size < 1:
+            raise ValueError(f"world_size is at least 1, not {world_size}")
+        self.seed = seed_for(0 if seed is None and world_size > 1 else seed, self._result_backend)
         prefetch = operator.index(prefetch or 2 * max(workers, 1))
         flags = (not shuffle) * _core.NO_SHUFFLE | drop_last * _core.DROP_LAST
-        self._options = (batch_size, workers, prefetch, flags, self.seed, timeout)
+        self._windows = window_arguments(windows, n_step)
+        self._marks = (episode_key, done_key, terminated_key, truncated_key)
+        self._options = (batch_size, workers, prefetch, flags, self.seed, rank, world_size)
         self._function, self._slots = transform, max(prefetch, 0) + 1
         self._copy, self._timeout = copy, timeout
         self._exposed: list[Any] = []  # the tensors of the last batch, if it was no copy
@@ -132,11 +151,15 @@ class Loader(Closeable):
         task = transform or Task(None, None, None, backend)
         # Only the workers read it, and they are forked before this returns.
         rows, copy = convert.source(self._data, backend), None
-        if version is None and transform is None and _is_quick_to_copy(rows):
+        if self._windows:  # a copy would forget that the rows were flattened from [envs, time]
+            if is_foreign(self._data) and len(rows._shape) == 1:
+                rows = as_flattened(rows, self._data)
+        elif version is None and transform is None and _is_quick_to_copy(rows):
             with contextlib.suppress(OSError):  # /dev/shm is full
                 rows = copy = rows._clone(place(_core.SHM, None))
         flush_output()
-        core = _core.Loader(task, transform is not None, rows, *self._options)
+        options = (*self._options, self._windows, self._marks, self._timeout)
+        core = _core.Loader(task, transform is not None, rows, *options)
         self._core, self._transform = core, transform
         self._version, self._shared_copy = version, copy
 

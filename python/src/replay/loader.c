@@ -1,12 +1,14 @@
 /* The binding of tdict/loader.h. */
 #include "ipc/workers.h"
+#include "replay/window_arguments.h"
 
 static void release_loader(void *loader)
 {
     tdict_loader_release(loader);
 }
 
-/* Loader(task, transforms, data, batch_rows, workers, prefetch, flags, seed, timeout) */
+/* Loader(task, transforms, data, batch_rows, workers, prefetch, flags, seed, rank, world_size,
+ * windows, marks, timeout) */
 static PyObject *new_loader(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords))
 {
     tdict_loader_opts opts = {.struct_size = sizeof opts};
@@ -14,11 +16,16 @@ static PyObject *new_loader(PyTypeObject *type, PyObject *args, PyObject *Py_UNU
     tdict *data;
     int64_t batch_rows;
     double timeout;
-    if (!PyArg_ParseTuple(args, "O!pO&liiIkO&", task_type, &opts.context, &transforms, to_dict,
-                          &data, &batch_rows, &opts.workers, &opts.prefetch, &opts.flags,
-                          &opts.seed, to_timeout, &timeout))
+    marks_argument marks;
+    WINDOWS_ARGUMENT(windows);
+    if (!PyArg_ParseTuple(args, "O!pO&liiIkiiO&O&O&", task_type, &opts.context, &transforms,
+                          to_dict, &data, &batch_rows, &opts.workers, &opts.prefetch, &opts.flags,
+                          &opts.seed, &opts.rank, &opts.world_size, to_windows, &windows, to_marks,
+                          &marks, to_timeout, &timeout))
         return NULL;
     opts.transform = transforms ? task_run : NULL;
+    SET_MARKS(opts, marks);
+    opts.windows = windows.given;
     opts.at_fork = task_at_fork;
     py_workers *self = workers_new(type, "loader", opts.context, release_loader);
     tdict_loader *loader = NULL;

@@ -1,6 +1,7 @@
 /* replay.h. Ids are buffers of int64, and weights and priorities buffers of float32. */
 #include "dict/dict.h"
 #include "handles.h"
+#include "replay/window_arguments.h"
 
 typedef struct py_replay {
     PyObject_HEAD
@@ -43,19 +44,49 @@ static void dealloc(PyObject *self)
     free_object(self);
 }
 
+typedef struct stacks_argument {
+    size_t count;
+    tdict_frame_stack stacks[TDICT_MAX_FRAME_STACKS];
+    key_argument keys[TDICT_MAX_FRAME_STACKS][2];
+} stacks_argument;
+
+/* A tuple of (key, next_key, dim, frames). */
+static int to_stacks(PyObject *object, stacks_argument *out)
+{
+    Py_ssize_t count = PyTuple_Size(object);
+    if (count > TDICT_MAX_FRAME_STACKS)
+        return PyErr_Format(PyExc_ValueError, "a buffer has at most %d frame stacks",
+                            TDICT_MAX_FRAME_STACKS),
+               false;
+    for (out->count = 0; (Py_ssize_t)out->count < count; out->count++) {
+        tdict_frame_stack *stack = &out->stacks[out->count];
+        key_argument *keys = out->keys[out->count];
+        if (!PyArg_ParseTuple(PyTuple_GetItem(object, (Py_ssize_t)out->count), "O&O&ii", to_key,
+                              &keys[0], to_key_or_root, &keys[1], &stack->dim, &stack->frames))
+            return false;
+        stack->key = keys[0].key;
+        stack->next_key = keys[1].key;
+    }
+    return count >= 0;
+}
+
+/* new_replay(model, capacity, place, seed, alpha, eps, marks, stacks, min_size, samples_per_insert,
+ * tolerance) */
 static PyObject *new_replay(PyObject *Py_UNUSED(module), PyObject *args)
 {
     tdict *model;
     int64_t capacity;
     tdict_place place;
-    key_argument episode, done;
+    marks_argument marks;
+    stacks_argument stacks;
     tdict_replay_opts opts = {.struct_size = sizeof opts};
-    if (!PyArg_ParseTuple(args, "O&lO&kddO&O&", to_dict, &model, &capacity, to_place, &place,
-                          &opts.seed, &opts.alpha, &opts.eps, to_key_or_root, &episode,
-                          to_key_or_root, &done))
+    if (!PyArg_ParseTuple(args, "O&lO&kddO&O&ldd", to_dict, &model, &capacity, to_place, &place,
+                          &opts.seed, &opts.alpha, &opts.eps, to_marks, &marks, to_stacks, &stacks,
+                          &opts.min_size, &opts.samples_per_insert, &opts.tolerance))
         return NULL;
-    opts.episode_key = episode.key;
-    opts.done_key = done.key;
+    SET_MARKS(opts, marks);
+    opts.stacks = stacks.count ? stacks.stacks : NULL;
+    opts.stack_count = stacks.count;
     tdict_replay *out = NULL;
     return replay_unless(
         WORK(ALWAYS_LARGE, &model, 1, tdict_replay_new(model, capacity, &place, &opts, &out)),
@@ -119,51 +150,78 @@ static int64_t rows_of(const tdict *td, int dims)
     return rows;
 }
 
-/* extend(rows, ids, timeout[, source]); with no ids it adds one row, and returns its id. */
+/* extend(rows, ids, timeout[, source, priorities]). With no ids it adds one row, and returns its
+ * id. */
 static PyObject *extend(PyObject *self, PyObject *args)
 {
     tdict_replay *replay = replay_of(self);
     tdict *rows;
     BUFFER_ARGUMENT(ids);
+    BUFFER_ARGUMENT(priorities);
     double timeout;
-    int64_t id = -1, source = 0;
-    bool has_source = PyTuple_Size(args) > 3;
-    if (!PyArg_ParseTuple(args, "O&O&O&|l", to_dict, &rows, to_output, &ids, to_timeout, &timeout,
-                          &source))
+    PyObject *given = Py_None;
+    if (!PyArg_ParseTuple(args, "O&O&O&|OO&", to_dict, &rows, to_output, &ids, to_timeout, &timeout,
+                          &given, to_output, &priorities))
         return NULL;
-    if (has_source && !tdict_replay_has_episodes(replay))
+    int64_t id = -1, source = given == Py_None ? 0 : PyLong_AsLongLong(given);
+    if (source == -1 && PyErr_Occurred())
+        return NULL;
+    if (given != Py_None && !tdict_replay_has_episodes(replay))
         return PyErr_Format(PyExc_ValueError,
                             "source has no effect, as the buffer has no episodes");
     int dims = tdict_batch_size(rows).rank - tdict_batch_size(tdict_replay_data(replay)).rank + 1;
-    if (!has_room(&ids, sizeof id, rows_of(rows, dims)))
+    if (!has_room(&ids, sizeof id, rows_of(rows, dims)) ||
+        !has_room(&priorities, sizeof(float), rows_of(rows, dims)))
         return NULL;
+    const tdict_extend_opts opts = {sizeof opts, given == Py_None ? NULL : &source, priorities.buf};
     tdict_status status =
         WAIT(NULL, &rows, 1,
-             has_source ? tdict_replay_extend_from(replay, rows, source, timeout, ids.buf)
-             : ids.obj  ? tdict_replay_extend(replay, rows, timeout, ids.buf)
-                        : tdict_replay_add(replay, rows, timeout, &id));
+             ids.obj ? tdict_replay_extend_with(replay, rows, &opts, timeout, ids.buf)
+                     : tdict_replay_add(replay, rows, timeout, &id));
     return status ? raise_status(status) : PyLong_FromLongLong(id);
 }
 
-/* sample(out, sampler, flags, min_size, seed, beta, ids, weights, drop_last, timeout) gives
- * (count, epoch). */
+/* new_batch(shape, sampler, mask_key, windows) */
+static PyObject *new_batch(PyObject *self, PyObject *args)
+{
+    tdict_sample_opts opts = {.struct_size = sizeof opts};
+    shape_argument shape;
+    key_argument mask;
+    WINDOWS_ARGUMENT(windows);
+    if (!PyArg_ParseTuple(args, "O&iO&O&", to_shape, &shape, &opts.sampler, to_key_or_root, &mask,
+                          to_windows, &windows))
+        return NULL;
+    opts.mask_key = mask.key;
+    opts.windows = windows.given;
+    tdict *out;
+    return dict_unless(tdict_replay_new_batch(replay_of(self), shape.shape, NULL, &opts, &out),
+                       &out);
+}
+
+/* sample(out, dims, sampler, mask_key, windows, flags, min_size, seed, beta, ids, weights,
+ * drop_last, timeout) gives (count, epoch). */
 static PyObject *sample(PyObject *self, PyObject *args)
 {
     tdict_replay *replay = replay_of(self);
     tdict *out;
     int64_t count = -1, epoch = 0;
     tdict_sample_opts opts = {.struct_size = sizeof opts, .epoch = &epoch};
+    key_argument mask;
+    WINDOWS_ARGUMENT(windows);
     BUFFER_ARGUMENT(ids);
     BUFFER_ARGUMENT(weights);
-    int drop_last;
+    int dims, drop_last;
     double timeout;
-    if (!PyArg_ParseTuple(args, "O&iIlkdO&O&pO&", to_dict, &out, &opts.sampler, &opts.flags,
-                          &opts.min_size, &opts.seed, &opts.beta, to_output, &ids, to_output,
-                          &weights, &drop_last, to_timeout, &timeout))
+    if (!PyArg_ParseTuple(args, "O&iiO&O&IlkdO&O&pO&", to_dict, &out, &dims, &opts.sampler,
+                          to_key_or_root, &mask, to_windows, &windows, &opts.flags, &opts.min_size,
+                          &opts.seed, &opts.beta, to_output, &ids, to_output, &weights, &drop_last,
+                          to_timeout, &timeout))
         return NULL;
-    int64_t rows = rows_of(out, opts.sampler == TDICT_SAMPLE_SLICES ? 2 : 1);
+    int64_t rows = rows_of(out, dims);
     if (!has_room(&ids, sizeof *opts.ids, rows) || !has_room(&weights, sizeof *opts.weights, rows))
         return NULL;
+    opts.mask_key = mask.key;
+    opts.windows = windows.given;
     opts.ids = ids.buf;
     opts.weights = weights.buf;
     opts.count = drop_last ? NULL : &count;
@@ -171,21 +229,60 @@ static PyObject *sample(PyObject *self, PyObject *args)
     return status ? raise_status(status) : Py_BuildValue("ll", drop_last ? rows : count, epoch);
 }
 
-/* read(positions, out, timeout) gives the count. */
+/* read(positions, out, flags, ids, timeout) gives the count. */
 static PyObject *read_rows(PyObject *self, PyObject *args)
 {
     const tdict_replay *replay = replay_of(self);
     BUFFER_ARGUMENT(positions);
+    BUFFER_ARGUMENT(ids);
     tdict *out;
+    uint32_t flags;
     double timeout;
     int64_t count = 0;
-    if (!PyArg_ParseTuple(args, "y*O&O&", &positions, to_dict, &out, to_timeout, &timeout) ||
-        !has_room(&positions, sizeof count, rows_of(out, 1)))
+    if (!PyArg_ParseTuple(args, "y*O&IO&O&", &positions, to_dict, &out, &flags, to_output, &ids,
+                          to_timeout, &timeout) ||
+        !has_room(&positions, sizeof count, rows_of(out, 1)) ||
+        !has_room(&ids, sizeof count, rows_of(out, 1)))
         return NULL;
-    tdict_status status = WAIT(
-        NULL, NULL, 0,
-        tdict_replay_read(replay, positions.buf, out, TDICT_SKIP_MISSING, timeout, NULL, &count));
+    tdict_status status =
+        WAIT(NULL, NULL, 0,
+             tdict_replay_read(replay, positions.buf, out, flags | TDICT_SKIP_MISSING, timeout,
+                               ids.buf, &count));
     return status ? raise_status(status) : PyLong_FromLongLong(count);
+}
+
+/* write(positions, rows, flags, timeout) gives the count. */
+static PyObject *write_rows(PyObject *self, PyObject *args)
+{
+    tdict_replay *replay = replay_of(self);
+    BUFFER_ARGUMENT(positions);
+    tdict *rows;
+    uint32_t flags;
+    double timeout;
+    int64_t count = 0;
+    if (!PyArg_ParseTuple(args, "y*O&IO&", &positions, to_dict, &rows, &flags, to_timeout,
+                          &timeout) ||
+        !has_room(&positions, sizeof count, rows_of(rows, 1)))
+        return NULL;
+    tdict_status status = WAIT(NULL, &rows, 1,
+                               tdict_replay_write(replay, positions.buf, rows,
+                                                  flags | TDICT_SKIP_MISSING, timeout, &count));
+    return status ? raise_status(status) : PyLong_FromLongLong(count);
+}
+
+static PyObject *clear(PyObject *self, PyObject *Py_UNUSED(args))
+{
+    tdict_replay *replay = replay_of(self);
+    return none_unless(WITHOUT_GIL(tdict_replay_clear(replay)));
+}
+
+static PyObject *restore(PyObject *self, PyObject *args)
+{
+    tdict_replay *replay = replay_of(self);
+    const char *path;
+    if (!PyArg_ParseTuple(args, "y", &path))
+        return NULL;
+    return none_unless(WITHOUT_GIL(tdict_replay_restore(replay, path)));
 }
 
 static PyObject *first_gap(PyObject *self, PyObject *Py_UNUSED(args))
@@ -223,12 +320,13 @@ static PyObject *data(PyObject *self, PyObject *Py_UNUSED(args))
         tdict_index(tdict_replay_data(replay_of(self)), TDICT_RANGE(0, TDICT_END), &out), &out);
 }
 
-/* (size, cursor, capacity) */
+/* (size, cursor, capacity, added, sampled, longest episode) */
 static PyObject *counts(PyObject *self, PyObject *Py_UNUSED(args))
 {
     const tdict_replay *replay = replay_of(self);
-    return Py_BuildValue("lll", tdict_replay_size(replay), tdict_replay_cursor(replay),
-                         tdict_replay_capacity(replay));
+    return Py_BuildValue("llllll", tdict_replay_size(replay), tdict_replay_cursor(replay),
+                         tdict_replay_capacity(replay), tdict_replay_added(replay),
+                         tdict_replay_sampled(replay), tdict_replay_longest_episode(replay));
 }
 
 static PyObject *descriptor(PyObject *self, PyObject *Py_UNUSED(args))
@@ -240,7 +338,11 @@ int add_replay(PyObject *module)
 {
     static PyMethodDef methods[] = {{"extend", extend, METH_VARARGS, NULL},
                                     {"sample", sample, METH_VARARGS, NULL},
+                                    {"new_batch", new_batch, METH_VARARGS, NULL},
                                     {"read", read_rows, METH_VARARGS, NULL},
+                                    {"write", write_rows, METH_VARARGS, NULL},
+                                    {"clear", clear, METH_NOARGS, NULL},
+                                    {"restore", restore, METH_VARARGS, NULL},
                                     {"first_gap", first_gap, METH_NOARGS, NULL},
                                     {"set_priorities", set_priorities, METH_VARARGS, NULL},
                                     {"save", save, METH_VARARGS, NULL},
