@@ -87,7 +87,7 @@ tdict_status tdi_ring_new(const tdict *model, int64_t positions, const tdi_ring_
     ring->control->settings.sparse = (where.flags & TDICT_SPARSE) != 0;
     TDI_TRY(tdi_ring_find_parts(ring, frames));
     for (size_t i = 0; i < frames->count; i++)
-        TDI_TRY(tdi_pool_reserve(ring, &ring->frames.stacks[i], true));
+        TDI_TRY(tdi_frame_pool_reserve(ring, &ring->frames.stacks[i], true));
     *out = TDI_TAKE(ring);
     return TDICT_OK;
 }

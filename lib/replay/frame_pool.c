@@ -34,7 +34,7 @@ static tdict_status reserve(const tdict_replay *ring, const tdi_stack *stack, in
     return tdi_in_path(status, stack->key[0]);
 }
 
-tdict_status tdi_pool_reserve(const tdict_replay *ring, const tdi_stack *stack, bool is_new)
+tdict_status tdi_frame_pool_reserve(const tdict_replay *ring, const tdi_stack *stack, bool is_new)
 {
     if (tdi_is_packed(ring)) {
         stack->control->size = stack->settings.limit;
@@ -42,7 +42,7 @@ tdict_status tdi_pool_reserve(const tdict_replay *ring, const tdi_stack *stack, 
     }
     if (is_new)
         stack->control->size = grown(stack, ring->capacity);
-    return reserve(ring, stack, 0, tdi_pool_size(stack),
+    return reserve(ring, stack, 0, tdi_frame_pool_size(stack),
                    is_new ? tdi_reserve_unused : tdi_reserve_within);
 }
 
@@ -56,7 +56,7 @@ static tdict_status reserve_more(int fd, int64_t offset, int64_t size)
 static bool share(const tdi_frame_user *user, const tdi_stack *stack, const char *bytes,
                   uint32_t number)
 {
-    if (number >= tdi_pool_size(stack))
+    if (number >= tdi_frame_pool_size(stack))
         return false;
     for (uint64_t use = stack->uses[number]; use && !(use & CLAIMED);) {
         TDI_RACE_ON_PURPOSE(Begin);
@@ -118,7 +118,7 @@ static tdict_status store(const tdi_frame_user *user, const tdi_stack *stack, co
 {
     for (int vain_turns = 0;;) {
         uint64_t hand = stack->control->hand;
-        int64_t size = tdi_pool_size(stack), oldest = tdi_oldest_id(user->ring),
+        int64_t size = tdi_frame_pool_size(stack), oldest = tdi_oldest_id(user->ring),
                 at = (uint32_t)hand;
         if (user->id < oldest) /* the writer was so slow that nobody will read its row */
             return *number = 0, TDICT_OK;
@@ -146,7 +146,7 @@ static uint32_t number_in(uint64_t entry)
 static tdi_word *least_recently_used(const tdi_stack *stack, tdi_word *bucket)
 {
     tdi_word *found = bucket;
-    uint64_t least = UINT64_MAX, size = (uint64_t)tdi_pool_size(stack);
+    uint64_t least = UINT64_MAX, size = (uint64_t)tdi_frame_pool_size(stack);
     for (tdi_word *entry = bucket; entry < bucket + TDI_FAN_OUT; entry++) {
         uint32_t number = number_in(*entry);
         uint64_t use = number < size ? stack->uses[number] : 0;
@@ -158,8 +158,8 @@ static tdi_word *least_recently_used(const tdi_stack *stack, tdi_word *bucket)
     return found;
 }
 
-tdict_status tdi_pool_put(const tdi_frame_user *user, const tdi_stack *stack, const char *bytes,
-                          uint32_t *number)
+tdict_status tdi_frame_pool_put(const tdi_frame_user *user, const tdi_stack *stack,
+                                const char *bytes, uint32_t *number)
 {
     if (share(user, stack, bytes, *number))
         return TDICT_OK;
@@ -177,7 +177,7 @@ tdict_status tdi_pool_put(const tdi_frame_user *user, const tdi_stack *stack, co
     return TDICT_OK;
 }
 
-void tdi_pool_keep_row(const tdict_replay *ring, int64_t slot, int64_t id)
+void tdi_frame_pool_keep_row(const tdict_replay *ring, int64_t slot, int64_t id)
 {
     const uint32_t *numbers = tdi_frame_numbers(&ring->frames, slot);
     for (size_t i = 0; i < ring->frames.count; i++) {

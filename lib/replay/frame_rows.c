@@ -98,8 +98,8 @@ tdict_status tdi_frames_put_row(const tdi_frame_user *user, const tdi_frame_inpu
             for (int64_t at = 0; from->frames && at < frames; at++) {
                 /* As a rule, the next stack begins with the later frames of this one. */
                 numbers[at] = side && at + 1 < frames ? numbers[at + 1 - frames] : UINT32_MAX;
-                TDI_TRY(tdi_pool_put(user, stack, from->frames + (row * frames + at) * bytes,
-                                     &numbers[at]));
+                TDI_TRY(tdi_frame_pool_put(user, stack, from->frames + (row * frames + at) * bytes,
+                                           &numbers[at]));
             }
     }
     return TDICT_OK;
@@ -109,7 +109,7 @@ tdict_status tdi_frame_copier_init(tdi_frame_copier *self, const tdict_replay *f
 {
     self->from = from;
     for (size_t i = 0; i < from->frames.count; i++) {
-        self->sizes[i] = tdi_pool_size(&from->frames.stacks[i]);
+        self->sizes[i] = tdi_frame_pool_size(&from->frames.stacks[i]);
         if (!(self->guesses[i] = calloc((size_t)self->sizes[i], sizeof(uint32_t))))
             return tdi_no_memory();
     }
@@ -160,8 +160,8 @@ tdict_status tdi_frames_copy_row(const tdi_frame_copier *self, const tdi_frame_u
         for (int64_t at = 0; !status && at < stack->sides * stack->settings.frames; at++) {
             uint32_t number = peek_number(self->from, stack, slot, at), none = UINT32_MAX;
             uint32_t *guess = number < self->sizes[i] ? &self->guesses[i][number] : &none;
-            status =
-                tdi_pool_put(to, &to->ring->frames.stacks[i], tdi_frame_at(stack, number), guess);
+            status = tdi_frame_pool_put(to, &to->ring->frames.stacks[i],
+                                        tdi_frame_at(stack, number), guess);
             *copy++ = *guess;
         }
     }

@@ -87,7 +87,7 @@ const tdi_stack *tdi_stack_at(const tdi_frames *self, tdict_key key, int *side);
 
 /* frame_pool.c */
 
-static inline int64_t tdi_pool_size(const tdi_stack *stack)
+static inline int64_t tdi_frame_pool_size(const tdi_stack *stack)
 {
     int64_t size = stack->control->size;
     return TDI_MAX(TDI_MIN(size, stack->settings.limit), 1);
@@ -110,7 +110,7 @@ static inline char *tdi_frame_at(const tdi_stack *stack, uint32_t number)
 }
 
 /* Reserve the memory of a pool's first frames. `is_new` if nobody else has the arena yet. */
-tdict_status tdi_pool_reserve(const tdict_replay *ring, const tdi_stack *stack, bool is_new);
+tdict_status tdi_frame_pool_reserve(const tdict_replay *ring, const tdi_stack *stack, bool is_new);
 
 /* The row that frames are put for. */
 typedef struct tdi_frame_user {
@@ -120,12 +120,12 @@ typedef struct tdi_frame_user {
 } tdi_frame_user;
 
 /* Find or store a frame. `*number` comes in as a guess, which may be anything. */
-tdict_status tdi_pool_put(const tdi_frame_user *user, const tdi_stack *stack, const char *bytes,
-                          uint32_t *number);
+tdict_status tdi_frame_pool_put(const tdi_frame_user *user, const tdi_stack *stack,
+                                const char *bytes, uint32_t *number);
 
 /* Record that the row at `slot` uses its frames, after the words that say so were lost or its id
  * has changed. */
-void tdi_pool_keep_row(const tdict_replay *ring, int64_t slot, int64_t id);
+void tdi_frame_pool_keep_row(const tdict_replay *ring, int64_t slot, int64_t id);
 
 /* frame_rows.c */
 

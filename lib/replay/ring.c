@@ -269,7 +269,7 @@ tdict_status tdict_replay_open(const char *path, tdict_replay **out)
         TDI_TRY(open_to_write(path, &ring));
     }
     for (size_t i = 0; i < ring->frames.count; i++)
-        TDI_TRY(tdi_in_file(tdi_pool_reserve(ring, &ring->frames.stacks[i], false), path));
+        TDI_TRY(tdi_in_file(tdi_frame_pool_reserve(ring, &ring->frames.stacks[i], false), path));
     *out = TDI_TAKE(ring);
     return TDICT_OK;
 }

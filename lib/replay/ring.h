@@ -243,7 +243,7 @@ static inline void tdi_ring_note_row(const tdict_replay *ring, int64_t slot, int
     if (ring->episodes.links)
         tdi_episodes_note_row(&ring->episodes, id, slot);
     if (ring->frames.count)
-        tdi_pool_keep_row(ring, slot, id);
+        tdi_frame_pool_keep_row(ring, slot, id);
 }
 
 /* Empty the positions whose rows have expired. */

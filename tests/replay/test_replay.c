@@ -198,8 +198,7 @@ START_TEST(bad_requests_for_a_sample_are_refused)
         tdict_status status;
         const char *words;
     } cases[] = {
-        {TDICT_SHAPE(2), SAMPLING(.sampler = TDICT_SAMPLE_UNIFORM + 1), TDICT_E_ARG,
-         "tdict_sampler"},
+        {TDICT_SHAPE(2), SAMPLING(.sampler = 7), TDICT_E_ARG, "tdict_sampler"},
         {TDICT_SHAPE(2), SAMPLING(.flags = TDICT_REPLACE), TDICT_E_ARG, "flag"},
         {TDICT_SHAPE(2), SAMPLING(.min_size = 9), TDICT_E_ARG, "min_size"},
         {TDICT_SHAPE(2), SAMPLING(.beta = -1), TDICT_E_ARG, "beta"},
