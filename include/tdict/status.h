@@ -46,7 +46,8 @@ typedef enum tdict_status {
     TDICT_E_INTERRUPTED = 19, /**< The thread's interrupt check ended a wait. */
     TDICT_E_WORKER = 20,      /**< A worker's callback failed, or the worker died. */
     TDICT_E_DEVICE = 21,      /**< The GPU's driver failed; a write may be partly done. */
-    TDICT_E_MPI = 22          /**< MPI failed; a write may be partly done. */
+    TDICT_E_MPI = 22,         /**< MPI failed; a write may be partly done. */
+    TDICT_E_CLOSED = 23       /**< The queue has been closed. */
 } tdict_status;
 
 /** The message of this thread's latest failure, with the key, shapes or path involved. Never NULL.

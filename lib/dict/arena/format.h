@@ -13,7 +13,7 @@
 /* An arena gets the earliest version that has all it uses, so that more releases can open it. */
 enum { TDI_VERSION_OF_OVERFLOW = 2, TDI_VERSION_OF_SLOTS = 3, TDI_VERSION_OF_ATTRIBUTES = 4 };
 enum { TDI_FORMAT_VERSION = 4 };
-enum { TDI_RECORD_ALIGNMENT = 8, TDI_ROLE_BOARD = 1 };
+enum { TDI_RECORD_ALIGNMENT = 8, TDI_ROLE_BOARD = 1, TDI_ROLE_QUEUE = 2 };
 
 /* Far beyond a million long keys, and yet little enough to copy before it is checked. */
 #define TDI_MAX_TREE_BYTES ((uint64_t)1 << 29)
@@ -25,7 +25,7 @@ typedef struct tdi_header {
     uint64_t tree_bytes;
     uint64_t data_offset;
     uint64_t total_bytes;
-    uint64_t role; /* 0, or TDI_ROLE_BOARD in a segment that holds a board instead of a dict */
+    uint64_t role;       /* 0, or a TDI_ROLE_ in a segment that holds something other than a dict */
     uint64_t slot_bytes; /* of the slots at the end, which may be holes */
     uint64_t reserved;
 } tdi_header;
