@@ -48,7 +48,7 @@ TDICT_API void tdict_queue_release(tdict_queue *queue);
 TDICT_API const tdict *tdict_queue_model(const tdict_queue *queue);
 
 typedef struct tdict_queue_info {
-    size_t struct_size;
+    uint32_t struct_size; /**< Set by the caller. */
     int64_t capacity;
     int64_t ready;       /**< Items that wait for a consumer, those to be redelivered included. */
     int64_t reserved;    /**< Slots that live producers hold. */
