@@ -1,9 +1,11 @@
 /* Putting and getting items, and waiting to. */
 #include "dict/core/lookup.h"
-#include "dict/write/txn.h"
+#include "dict/view/derive.h"
 #include "ipc/queue/queue.h"
 
 #include <tdict/non_tensor.h>
+
+enum { MOST_SPINS_PER_LOOK = 128 };
 
 #define queue_is_closed() tdi_fail(TDICT_E_CLOSED, "the queue is closed")
 
@@ -13,6 +15,7 @@ typedef struct taking {
     tdict_queue_event event;
     uint32_t holder;
     unsigned requeues; /* as of the last search */
+    unsigned spins;
     tdi_hold held;
     bool redelivered;
 } taking;
@@ -45,7 +48,8 @@ static bool adopt_item(taking *self)
 
 static bool take_at_once(taking *self)
 {
-    bool search = self->event == TDICT_QUEUE_ITEM && tdi_queue_search_is_due(self->queue);
+    bool search =
+        self->event == TDICT_QUEUE_ITEM && tdi_queue_search_is_due(self->queue, self->holder);
     return (search && adopt_item(self)) || pop(self);
 }
 
@@ -62,6 +66,15 @@ static bool is_worth_retrying(void *context)
     const tdi_queue_control *control = self->queue->control;
     return !tdi_fifo_is_empty(&self->queue->fifos[self->event]) || control->closed ||
            control->requeues != self->requeues;
+}
+
+/* Each look takes a cache line from the process that is about to write it. Looking seldom lets that
+ * one get some slots ahead, after which the two work on different lines. */
+static bool is_worth_retrying_by_now(void *context)
+{
+    taking *self = context;
+    uint64_t spins_per_look = TDI_MIN(self->queue->capacity / 4 + 1, MOST_SPINS_PER_LOOK);
+    return ++self->spins % spins_per_look == 0 && is_worth_retrying(self);
 }
 
 /* The seal is what makes an empty queue stay empty. Whoever closed it may have died first. */
@@ -81,7 +94,7 @@ static TDI_NOINLINE tdict_status wait_to_take(taking *self, double timeout)
     self->requeues = queue->control->requeues;
     spinner.allowed = queue->may_spin;
     if (timeout > 0)
-        tdi_spin(&spinner, is_worth_retrying, self);
+        tdi_spin(&spinner, is_worth_retrying_by_now, self);
     for (int64_t until;;
          tdi_fifo_sleep(&queue->fifos[self->event], is_worth_retrying, self, until)) {
         self->requeues = queue->control->requeues;
@@ -167,34 +180,13 @@ static tdict_status check_batch(const tdict_queue *queue, const tdict *td)
     return TDICT_OK;
 }
 
-/* Check a copy into a slot, if `td` is for a producer, or else out of one. */
-static tdict_status plan_copy(const taking *self, tdi_txn *txn, const tdict *td)
-{
-    const tdict *slots = self->queue->slots;
-    tdi_map slot;
-    tdi_map_select(&slot, tdi_batch(slots), 0, (int64_t)self->held.slot);
-    txn->same_keys = txn->same_shapes = txn->same_values = true;
-    return self->event == TDICT_QUEUE_ROOM ? tdi_txn_copy(txn, slots, &slot, td, NULL)
-                                           : tdi_txn_copy(txn, td, NULL, slots, &slot);
-}
-
 static tdict_status copy_or_put_back(const taking *self, const tdict *td)
 {
-    TDI_TXN(txn);
-    tdict_status status = plan_copy(self, &txn, td);
-    if (!status)
-        status = tdi_txn_commit(&txn);
+    tdict_status status =
+        tdi_queue_copy(self->queue, self->held.slot, td, self->event == TDICT_QUEUE_ROOM);
     if (status)
         put_back(self);
     return status;
-}
-
-/* An item that could never go in is refused as such, and not after a wait for room. */
-static TDI_NOINLINE tdict_status check_fits(const taking *self, const tdict *td)
-{
-    TDI_TXN(txn);
-    TDI_TRY(plan_copy(self, &txn, td));
-    return txn.text ? tdi_text_writes_dry_run(txn.text, &(int64_t){0}) : TDICT_OK;
 }
 
 tdict_status tdict_queue_put(tdict_queue *queue, const tdict *td, double timeout)
@@ -205,8 +197,8 @@ tdict_status tdict_queue_put(tdict_queue *queue, const tdict *td, double timeout
     TDI_TRY(check_batch(queue, td));
     TDI_TRY(begin_taking(queue, TDICT_QUEUE_ROOM, &self));
     bool has_slot = pop(&self);
-    if (!has_slot)
-        TDI_TRY(check_fits(&self, td));
+    if (!has_slot) /* an item that could never go in is refused as such, and without a wait */
+        TDI_TRY(tdi_queue_check_fits(queue, td));
     TDI_TRY(end_taking(&self, has_slot ? TDICT_OK : wait_to_take(&self, timeout)));
     TDI_TRY(copy_or_put_back(&self, td));
     return commit(queue, self.held);

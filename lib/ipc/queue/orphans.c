@@ -139,9 +139,16 @@ bool tdi_queue_adopt_item(tdict_queue *queue, uint32_t holder, tdi_hold *out, bo
     return false;
 }
 
-bool tdi_queue_search_is_due(const tdict_queue *queue)
+/* The only consumer that a queue has ever had need not even read the clock. */
+bool tdi_queue_search_is_due(tdict_queue *queue, uint32_t holder)
 {
-    return queue->requeues_seen != queue->control->requeues || tdi_now() >= queue->next_search;
+    tdi_queue_control *control = queue->control;
+    if (TDI_UNLIKELY(queue->counted_id != holder)) {
+        control->consumers++;
+        queue->counted_id = holder;
+    }
+    return queue->requeues_seen != control->requeues ||
+           (control->consumers > 1 && tdi_now() >= queue->next_search);
 }
 
 tdict_status tdict_queue_describe(const tdict_queue *queue, tdict_queue_info *out)

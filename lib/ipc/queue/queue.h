@@ -20,7 +20,8 @@ typedef struct tdi_queue_control {
     tdi_header header; /* the arena's, but for its role */
     uint32_t version, capacity;
     atomic_uint closed;
-    atomic_uint requeues; /* changes whenever consumers should look for orphans at once */
+    atomic_uint requeues;      /* changes whenever consumers should look for orphans at once */
+    _Atomic int64_t consumers; /* the writer ids that have ever asked for an item */
     _Atomic int64_t redelivered;
     tdi_fifo_control fifos[TDI_QUEUE_EVENTS];
 } tdi_queue_control;
@@ -35,6 +36,7 @@ struct tdict_queue {
     tdi_liveness liveness;
     bool may_spin;
     struct tdi_notifier *_Atomic notifiers[TDI_QUEUE_EVENTS];
+    _Atomic uint32_t counted_id; /* the writer id that is among the control block's `consumers` */
     /* When this handle's consumers last looked for orphans: see orphans.c. */
     atomic_uint requeues_seen;
     _Atomic int64_t next_search;
@@ -47,10 +49,16 @@ static inline tdict_status tdi_queue_check_writable(const tdict_queue *queue)
     return TDICT_OK;
 }
 
+/* copy.c */
+
+/* Copy `td` into a slot if `inward`, and otherwise the slot into `td`. */
+tdict_status tdi_queue_copy(const tdict_queue *queue, uint64_t slot, const tdict *td, bool inward);
+tdict_status tdi_queue_check_fits(const tdict_queue *queue, const tdict *td);
+
 /* orphans.c */
 
 /* Whether a consumer should look for orphans before it takes the next item. */
-bool tdi_queue_search_is_due(const tdict_queue *queue);
+bool tdi_queue_search_is_due(tdict_queue *queue, uint32_t holder);
 
 /* Take the oldest item that no live consumer holds. */
 bool tdi_queue_adopt_item(tdict_queue *queue, uint32_t holder, tdi_hold *out, bool *redelivered);
