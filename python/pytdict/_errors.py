@@ -23,6 +23,10 @@ class WorkerError(RuntimeError):
     rows: range = range(0)
 
 
+class QueueClosed(EOFError):
+    """The queue has been closed, so nothing can be put, and no item is left to get."""
+
+
 _CLASSES: dict[str, type[Exception]] = {
     "ARG": ValueError,
     "KEY": KeyError,
@@ -31,6 +35,7 @@ _CLASSES: dict[str, type[Exception]] = {
     "TIMEOUT": TimeoutError,
     "INTERRUPTED": InterruptedError,
     "WORKER": WorkerError,
+    "CLOSED": QueueClosed,
 }
 _ERRNOS = {"EXISTS": errno.EEXIST, "NOT_FOUND": errno.ENOENT, "NO_SPACE": errno.ENOSPC}
 
@@ -48,6 +53,7 @@ _REMEDIES = {
     "tdict_set_string_()": "update_()",
     "tdict_unlock()": "unlock_()",
     "tdict_board_attach()": "Board.attach()",
+    "tdict_queue_attach()": "Queue.attach()",
     "tdict_reshape_copy()": "reshape()",
 }
 _C_NAME = re.compile("|".join(map(re.escape, _REMEDIES)) + r"|\btdict_(?=\w+\(\))")

@@ -30,9 +30,12 @@ from pytdict._dict.functions import (
 )
 from pytdict._distributed import communicator as _communicator
 from pytdict._distributed.communicator import Envelope, Request
-from pytdict._errors import WorkerError
+from pytdict._errors import QueueClosed, WorkerError
 from pytdict._ipc import board as _board
 from pytdict._ipc import pool as _pool
+from pytdict._ipc import queue as _queue
+from pytdict._ipc.queue import QueueInfo
+from pytdict._ipc.queue_items import Delivery, Reservation
 from pytdict._ipc.task import Task
 from pytdict._replay import buffer as _replay
 from pytdict._replay import loader as _loader
@@ -55,6 +58,10 @@ class Pool(_pool.Pool):
 
 
 class Board(_board.Board):
+    _backend = _TORCH
+
+
+class Queue(_queue.Queue):
     _backend = _TORCH
 
 
@@ -82,7 +89,17 @@ class Ledger(_stateful.Ledger):
     _backend = _TORCH
 
 
-for _class in Pool, Board, ReplayBuffer, Loader, Optimizer, ModuleOptimizer, Communicator, Ledger:
+for _class in (
+    Pool,
+    Board,
+    Queue,
+    ReplayBuffer,
+    Loader,
+    Optimizer,
+    ModuleOptimizer,
+    Communicator,
+    Ledger,
+):
     _class.__doc__ = _class.__mro__[1].__doc__
 
 lazy_stack = TensorDict.lazy_stack
@@ -133,6 +150,7 @@ __all__ = [
     "Board",
     "CacheInfo",
     "Communicator",
+    "Delivery",
     "EmbeddingBag",
     "Envelope",
     "LazyStackedTensorDict",
@@ -142,9 +160,13 @@ __all__ = [
     "ModuleOptimizer",
     "Optimizer",
     "Pool",
+    "Queue",
+    "QueueClosed",
+    "QueueInfo",
     "ReadOnlyTensor",
     "ReplayBuffer",
     "Request",
+    "Reservation",
     "RowCache",
     "SegmentInfo",
     "State",

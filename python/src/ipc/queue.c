@@ -1,0 +1,240 @@
+/* The binding of tdict/queue.h. A call that runs out of time gives None or False. */
+#include "dict/dict.h"
+
+typedef struct py_queue {
+    PyObject_HEAD
+    tdict_queue *queue;
+    int64_t item_bytes;
+} py_queue;
+
+/* A reserved or acquired item. */
+typedef struct py_hold {
+    PyObject_HEAD
+    py_queue *owner;
+    tdict_queue_item item;
+    bool is_reserved;
+} py_hold;
+
+static PyTypeObject *queue_type, *hold_type;
+
+static tdict_queue *queue_of(PyObject *self)
+{
+    return ((py_queue *)self)->queue;
+}
+
+static PyObject *queue_unless(tdict_status status, tdict_queue **made)
+{
+    if (status)
+        return raise_status(status);
+    py_queue *self = PyObject_New(py_queue, queue_type);
+    if (!self)
+        return tdict_queue_release(*made), NULL;
+    self->queue = *made;
+    self->item_bytes = tdict_copy_cost(tdict_queue_model(*made), TDICT_ROOT);
+    return (PyObject *)self;
+}
+
+static void dealloc_queue(PyObject *self)
+{
+    tdict_queue_release(queue_of(self));
+    free_object(self);
+}
+
+static PyObject *new_queue(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    tdict *model;
+    int64_t capacity;
+    tdict_place place;
+    tdict_queue *out = NULL;
+    if (!PyArg_ParseTuple(args, "O&lO&", to_dict, &model, &capacity, to_place, &place))
+        return NULL;
+    return queue_unless(
+        WORK(ALWAYS_LARGE, &model, 1, tdict_queue_new(model, capacity, &place, &out)), &out);
+}
+
+/* attach_queue(name or None, fd, access) */
+static PyObject *attach_queue(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    const char *name;
+    int fd;
+    tdict_access access;
+    tdict_queue *out = NULL;
+    if (!PyArg_ParseTuple(args, "zii", &name, &fd, &access))
+        return NULL;
+    return queue_unless(name ? tdict_queue_attach(name, access, &out)
+                             : tdict_queue_attach_fd(fd, access, &out),
+                        &out);
+}
+
+static bool must_wait(tdict_status status, double timeout)
+{
+    return status == TDICT_E_TIMEOUT && timeout > 0;
+}
+
+static PyObject *whether_in_time(tdict_status status)
+{
+    if (status && status != TDICT_E_TIMEOUT)
+        return raise_status(status);
+    run_deferred_releases();
+    return PyBool_FromLong(!status);
+}
+
+/* put(td, timeout). Here and below, a small item that need not wait keeps the GIL. */
+static PyObject *put(PyObject *self, PyObject *args)
+{
+    tdict *given;
+    double timeout;
+    if (!PyArg_ParseTuple(args, "O&O&", to_dict, &given, to_timeout, &timeout))
+        return NULL;
+    tdict *td = given;
+    tdict_status status =
+        WORK(((py_queue *)self)->item_bytes, &td, 1, tdict_queue_put(queue_of(self), td, 0));
+    td = given;
+    if (must_wait(status, timeout))
+        status = WAIT(NULL, &td, 1, tdict_queue_put(queue_of(self), td, timeout));
+    return whether_in_time(status);
+}
+
+/* get_into(out, timeout) gives whether the item was redelivered. */
+static PyObject *get_into(PyObject *self, PyObject *args)
+{
+    tdict *given;
+    double timeout;
+    bool redelivered = false;
+    if (!PyArg_ParseTuple(args, "O&O&", to_dict, &given, to_timeout, &timeout))
+        return NULL;
+    tdict *out = given;
+    tdict_status status = WORK(((py_queue *)self)->item_bytes, &out, 1,
+                               tdict_queue_get(queue_of(self), out, 0, &redelivered));
+    out = given;
+    if (must_wait(status, timeout))
+        status = WAIT(NULL, &out, 1, tdict_queue_get(queue_of(self), out, timeout, &redelivered));
+    if (status)
+        return status == TDICT_E_TIMEOUT ? Py_NewRef(Py_None) : raise_status(status);
+    return PyBool_FromLong(redelivered);
+}
+
+static tdict_status take(tdict_queue *queue, bool to_reserve, double timeout, tdict_queue_item *out)
+{
+    __auto_type call = to_reserve ? tdict_queue_reserve : tdict_queue_acquire;
+    tdict_status status = call(queue, 0, out);
+    return must_wait(status, timeout) ? WAIT(NULL, NULL, 0, call(queue, timeout, out)) : status;
+}
+
+/* get(timeout) gives (td, redelivered). A clone, unlike a dict to get into, need not be zeroed. */
+static PyObject *get(PyObject *self, PyObject *seconds)
+{
+    tdict_queue *queue = queue_of(self);
+    tdict_queue_item item;
+    double timeout;
+    if (!to_timeout(seconds, &timeout))
+        return NULL;
+    tdict_status status = take(queue, false, timeout, &item);
+    if (status)
+        return status == TDICT_E_TIMEOUT ? Py_NewRef(Py_None) : raise_status(status);
+    tdict *copy = NULL;
+    status = WORK(((py_queue *)self)->item_bytes, NULL, 0, tdict_clone(item.td, NULL, &copy));
+    OWNED PyObject *td = dict_unless(status, &copy);
+    PyObject *result = td ? PyTuple_Pack(2, td, item.redelivered ? Py_True : Py_False) : NULL;
+    (result ? tdict_queue_release_item : tdict_queue_requeue)(queue, &item);
+    return result;
+}
+
+/* hold(to_reserve, timeout) gives (hold, td, redelivered). */
+static PyObject *hold(PyObject *self, PyObject *args)
+{
+    int to_reserve;
+    double timeout;
+    if (!PyArg_ParseTuple(args, "pO&", &to_reserve, to_timeout, &timeout))
+        return NULL;
+    OWNED PyObject *object = PyType_GenericAlloc(hold_type, 0);
+    py_hold *held = (py_hold *)object;
+    if (!held)
+        return NULL;
+    held->owner = (py_queue *)Py_NewRef(self);
+    held->is_reserved = to_reserve;
+    tdict_status status = take(queue_of(self), to_reserve, timeout, &held->item);
+    if (status)
+        return status == TDICT_E_TIMEOUT ? Py_NewRef(Py_None) : raise_status(status);
+    OWNED PyObject *td = wrap_dict(tdict_retain(held->item.td));
+    return td ? PyTuple_Pack(3, object, td, held->item.redelivered ? Py_True : Py_False) : NULL;
+}
+
+static tdict_status end_hold(py_hold *self, bool is_done)
+{
+    tdict_queue *queue = self->owner->queue;
+    if (self->is_reserved)
+        return (is_done ? tdict_queue_commit : tdict_queue_abort)(queue, &self->item);
+    return (is_done ? tdict_queue_release_item : tdict_queue_requeue)(queue, &self->item);
+}
+
+/* end(True) commits or releases, and end(False) aborts or requeues. */
+static PyObject *end(PyObject *self, PyObject *is_done)
+{
+    return none_unless(end_hold((py_hold *)self, is_done == Py_True));
+}
+
+static void dealloc_hold(PyObject *object)
+{
+    py_hold *self = (py_hold *)object;
+    if (self->item.td && end_hold(self, false)) /* in a forked child */
+        tdict_release(self->item.td);
+    Py_DECREF(self->owner);
+    free_object(object);
+}
+
+/* The fields of tdict_queue_info, in order. */
+static PyObject *describe(PyObject *self, PyObject *Py_UNUSED(args))
+{
+    tdict_queue_info it = {.struct_size = sizeof it};
+    tdict_status status = tdict_queue_describe(queue_of(self), &it);
+    return status ? raise_status(status)
+                  : Py_BuildValue("lllllllO", it.capacity, it.ready, it.reserved, it.acquired,
+                                  it.put, it.got, it.redelivered, it.closed ? Py_True : Py_False);
+}
+
+static PyObject *model(PyObject *self, PyObject *Py_UNUSED(args))
+{
+    tdict *out;
+    return dict_unless(tdict_shallow_copy(tdict_queue_model(queue_of(self)), &out), &out);
+}
+
+static PyObject *close_queue(PyObject *self, PyObject *Py_UNUSED(args))
+{
+    return none_unless(tdict_queue_close(queue_of(self)));
+}
+
+static PyObject *poll_fd(PyObject *self, PyObject *for_room)
+{
+    int fd;
+    tdict_status status = tdict_queue_poll_fd(
+        queue_of(self), for_room == Py_True ? TDICT_QUEUE_ROOM : TDICT_QUEUE_ITEM, &fd);
+    return status ? raise_status(status) : PyLong_FromLong(fd);
+}
+
+static PyObject *descriptor(PyObject *self, PyObject *Py_UNUSED(args))
+{
+    return PyLong_FromLong(tdict_queue_fd(queue_of(self)));
+}
+
+int add_queue(PyObject *module)
+{
+    enum { FLAGS = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION };
+    static PyMethodDef methods[] = {
+        {"put", put, METH_VARARGS, NULL},           {"get", get, METH_O, NULL},
+        {"get_into", get_into, METH_VARARGS, NULL}, {"hold", hold, METH_VARARGS, NULL},
+        {"describe", describe, METH_NOARGS, NULL},  {"model", model, METH_NOARGS, NULL},
+        {"close", close_queue, METH_NOARGS, NULL},  {"poll_fd", poll_fd, METH_O, NULL},
+        {"fileno", descriptor, METH_NOARGS, NULL},  {0}};
+    static PyMethodDef hold_methods[] = {{"end", end, METH_O, NULL}, {0}};
+    static PyType_Slot slots[] = {{Py_tp_dealloc, dealloc_queue}, {Py_tp_methods, methods}, {0}};
+    static PyType_Slot hold_slots[] = {
+        {Py_tp_dealloc, dealloc_hold}, {Py_tp_methods, hold_methods}, {0}};
+    static PyType_Spec spec = {"pytdict._core.Queue", sizeof(py_queue), 0, FLAGS, slots};
+    static PyType_Spec hold_spec = {"pytdict._core.Hold", sizeof(py_hold), 0, FLAGS, hold_slots};
+    static PyMethodDef functions[] = {{"new_queue", new_queue, METH_VARARGS, NULL},
+                                      {"attach_queue", attach_queue, METH_VARARGS, NULL},
+                                      {0}};
+    return add_type(module, &spec, &queue_type) || add_type(module, &hold_spec, &hold_type) ||
+           PyModule_AddFunctions(module, functions);
+}
