@@ -429,7 +429,7 @@ END_TEST
  * nothing while item 1 is there, so that the child gets that far. */
 START_TEST(a_stop_at_any_instruction_blocks_nobody)
 {
-    enum { STRIDE = 61, MOST_STEPS = 2500, LAP = 17 };
+    enum { STRIDE = 31, MOST_STEPS = 2500, LAP = 17 };
     for (int offset = 0, status; offset < STRIDE; offset++) {
         AUTO_QUEUE tdict_queue *queue = new_queue(2, NULL);
         pid_t child = run_until_stopped(get_and_put, queue);

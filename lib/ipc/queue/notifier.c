@@ -16,6 +16,7 @@ typedef struct tdi_notifier {
     pthread_t thread;
     pthread_mutex_t mutex; /* keeps `readable` and the eventfd in step */
     atomic_int readable;   /* a futex */
+    atomic_int started;    /* another */
     atomic_uint requeues_seen;
     atomic_bool stopping;
 } tdi_notifier;
@@ -60,6 +61,8 @@ static bool has_news(void *context)
 static void *keep_up_to_date(void *context)
 {
     tdi_notifier *self = context;
+    self->started = true;
+    tdi_futex_wake(&self->started, TDI_ALL_BITS);
     for (; !self->stopping; update(self, true, false)) {
         int64_t until = tdi_now() + TDI_MAX_SLEEP;
         if (self->readable)
@@ -74,6 +77,7 @@ void tdi_notifier_free(tdi_notifier *self)
 {
     if (self && self->eventfd.open) {
         self->stopping = true;
+        self->readable = false;
         tdi_futex_wake(&self->readable, TDI_ALL_BITS);
         tdi_fifo_wake(&self->queue->fifos[self->event]);
         pthread_join(self->thread, NULL);
@@ -82,7 +86,8 @@ void tdi_notifier_free(tdi_notifier *self)
     free(self);
 }
 
-/* The program's signals are for its own threads. */
+/* The program's signals are for its own threads. The wait is for a fork that may follow, since a
+ * thread that is starting can hold the locks of an allocator such as AddressSanitizer's. */
 static int start_thread(tdi_notifier *self)
 {
     sigset_t all, previous;
@@ -90,6 +95,8 @@ static int start_thread(tdi_notifier *self)
     pthread_sigmask(SIG_SETMASK, &all, &previous);
     int error = pthread_create(&self->thread, NULL, keep_up_to_date, self);
     pthread_sigmask(SIG_SETMASK, &previous, NULL);
+    while (!error && !self->started)
+        tdi_futex_sleep(&self->started, false, TDI_ALL_BITS, TDI_NEVER);
     return error;
 }
 
@@ -109,7 +116,7 @@ static tdict_status start(tdict_queue *queue, tdict_queue_event event)
         return tdi_fail_os(errno, "cannot make an eventfd");
     self->queue = queue;
     self->event = event;
-    self->readable = false;
+    self->readable = self->started = false;
     pthread_mutex_init(&self->mutex, NULL);
     pthread_mutex_lock(&self->mutex);
     int error = start_thread(self);

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import queue
-from collections.abc import AsyncIterator, Iterator
-from typing import Any, ClassVar, Literal, NamedTuple, Self
+from collections.abc import AsyncIterator, Callable, Iterator
+from typing import Any, ClassVar, Literal, NamedTuple, Self, TypeVar
 
 import numpy as np
 
@@ -19,7 +19,10 @@ from pytdict._ipc.board import check_room_is_used
 from pytdict._ipc.queue_items import Delivery, Reservation
 from pytdict._ipc.shared_object import SharedObject
 
-_ARRAY_TYPES = frozenset({np.ndarray, *(np.dtype(code).type for code in "?bBhHiIlLefdFD")})
+# Their buffers say all there is to know, unlike those of subclasses, dates and ml_dtypes.
+_ARRAY_TYPES = frozenset[type]([np.ndarray, *(np.dtype(code).type for code in "?bBhHiIlLefdFD")])
+
+_Result = TypeVar("_Result")
 
 
 class Empty(queue.Empty, TimeoutError):
@@ -200,7 +203,9 @@ class Queue(SharedObject):
         """A descriptor for select() that is readable while a slot is free, or after close()."""
         return self._core.poll_fd(True)
 
-    async def _retry(self, call: Any, *arguments: Any, **options: Any) -> Any:
+    async def _retry(
+        self, call: Callable[..., _Result], *arguments: Any, **options: Any
+    ) -> _Result:
         from pytdict._ipc.readable import readable  # importing asyncio takes a while
 
         while True:
