@@ -33,6 +33,7 @@ class Suite:
 SUITES = {
     "runtime": Suite("from_c", "views, writes, copies, sharing and opening, from C"),
     "workers": Suite("from_c", "pools, replay buffers and boards", ("torchrl", "cpprb")),
+    "queues": Suite("queues", "items from one process to another", ("faster-fifo",)),
     "python": Suite("from_python", "the same code on pytdict and tensordict"),
     "everyday": Suite("everyday", "31 small operations on pytdict and tensordict"),
     "vector": Suite("vector", "16 environments", ("gymnasium", "torchrl", "pufferlib-core")),

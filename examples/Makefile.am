@@ -24,6 +24,7 @@ examples_tdbench_SOURCES = \
 	examples/benchmark/main.c \
 	examples/benchmark/measure.c \
 	examples/benchmark/optimizer_cases.c \
+	examples/benchmark/queue_cases.c \
 	examples/benchmark/report.c \
 	examples/benchmark/tdbench.h \
 	examples/benchmark/worker_cases.c \

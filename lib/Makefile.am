@@ -18,6 +18,7 @@ tdictinclude_HEADERS = \
 	include/tdict/non_tensor.h \
 	include/tdict/optimizer.h \
 	include/tdict/pool.h \
+	include/tdict/queue.h \
 	include/tdict/replay.h \
 	include/tdict/runtime.h \
 	include/tdict/stateful.h \

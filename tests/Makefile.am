@@ -38,6 +38,8 @@ tests_libsupport_la_SOURCES = \
 	tests/support/kinds.h \
 	tests/support/pool.c \
 	tests/support/pool.h \
+	tests/support/queue.c \
+	tests/support/queue.h \
 	tests/support/replay.c \
 	tests/support/replay.h \
 	tests/support/stacked_steps.c \
@@ -100,6 +102,9 @@ test_programs = \
 	tests/ipc/test_pool_host \
 	tests/ipc/test_pool_map \
 	tests/ipc/test_pool_resources \
+	tests/ipc/test_queue \
+	tests/ipc/test_queue_races \
+	tests/ipc/test_queue_sharing \
 	tests/ipc/test_races \
 	tests/kernel/test_engine \
 	tests/kernel/test_kernels \
@@ -192,6 +197,7 @@ tests_test_kill_SOURCES = \
 	tests/kill/pool_round.c \
 	tests/kill/processes.c \
 	tests/kill/processes.h \
+	tests/kill/queue_round.c \
 	tests/kill/replay_round.c \
 	tests/kill/windows_round.c \
 	tests/kill/rounds.h

@@ -165,6 +165,7 @@ static void save_native(work *w)
 
 void release_work(work *w)
 {
+    end_queue(w);
     end_workers(w);
     end_embedding(w);
     end_training(w);

@@ -18,7 +18,7 @@ static const char usage[] =
     "  --case NAME     run this case; repeatable (default: all)\n"
     "  --backend NAME  shm, memmap, heap or all; repeatable (default: shm and memmap)\n"
     "  --threads N     the most threads that one copy may use\n"
-    "  --workers N     the workers in the round_trip and pool_ cases (default: 1)\n"
+    "  --workers N     the workers in the round_trip, pool_ and queue_ cases (default: 1)\n"
     "  --input PATH    run the cases on a saved dict, which is only read: a memmap\n"
     "                  directory from pytorch/tensordict, or a native file\n"
     "  --quick         smaller data and fewer samples: under 10 seconds\n"
@@ -225,6 +225,7 @@ int main(int argc, char **argv)
 {
     add_cases(dict_cases);
     add_cases(worker_cases);
+    add_cases(queue_cases);
     add_cases(bag_cases);
     add_cases(optimizer_cases);
     request asked = parse_options(argc, argv);

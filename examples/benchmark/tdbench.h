@@ -86,6 +86,7 @@ typedef struct work {
     bare_pool *bare_pool;
     tdict_replay *replay;
     tdict_board *board;
+    tdict_queue *queue;
     float weights[GATHERED_ROWS];
     cpu_set_t affinity;          /* to go back to, unless it is empty */
     struct training *training;   /* for optimizer_cases.c */
@@ -122,6 +123,12 @@ extern const bench_case worker_cases[];
 
 int64_t first_row_of(const work *w, int worker, int workers);
 void end_workers(work *w);
+
+/* queue_cases.c */
+
+extern const bench_case queue_cases[];
+
+void end_queue(work *w);
 
 /* bag_cases.c */
 

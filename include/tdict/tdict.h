@@ -35,7 +35,7 @@
  * | Basics   | types.h, status.h, index.h, tensor.h, wait.h, runtime.h                  |
  * | Dicts    | dict.h, view.h, copy.h, write.h, grow.h, non_tensor.h, inspect.h         |
  * | Places   | backing.h, ipc.h, file.h, memory.h, transfer.h                           |
- * | Workers  | pool.h, board.h, replay.h, loader.h, window.h, mpi.h                     |
+ * | Workers  | pool.h, board.h, queue.h, replay.h, loader.h, window.h, mpi.h            |
  * | Training | stateful.h, cache.h, bag.h, optimizer.h                                  |
  * | Bindings | binding.h, engine.h                                                      |
  */
@@ -60,6 +60,7 @@
 #include <tdict/non_tensor.h>
 #include <tdict/optimizer.h>
 #include <tdict/pool.h>
+#include <tdict/queue.h>
 #include <tdict/replay.h>
 #include <tdict/runtime.h>
 #include <tdict/stateful.h>

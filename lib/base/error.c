@@ -179,7 +179,7 @@ const char *tdict_status_name(tdict_status status)
         NAME(TDICT_E_LIMIT),   NAME(TDICT_E_NO_MEMORY),   NAME(TDICT_E_NO_SPACE),
         NAME(TDICT_E_FORMAT),  NAME(TDICT_E_UNSUPPORTED), NAME(TDICT_E_OS),
         NAME(TDICT_E_TIMEOUT), NAME(TDICT_E_INTERRUPTED), NAME(TDICT_E_WORKER),
-        NAME(TDICT_E_DEVICE),  NAME(TDICT_E_MPI),
+        NAME(TDICT_E_DEVICE),  NAME(TDICT_E_MPI),         NAME(TDICT_E_CLOSED),
     };
 #undef NAME
     return (size_t)status < TDI_COUNT(names) ? names[status] : "unknown status";

@@ -1,8 +1,8 @@
 """Tensordicts on libtdict, with NumPy leaves.
 
 `TensorDict` is a nested set of arrays with common batch dims, which can live in shared memory or in
-a mapped file. `Pool`, `Board`, `ReplayBuffer` and `Loader` move its rows between processes, and
-`RowCache`, `Bag`, `Optimizer` and `Ledger` serve training.
+a mapped file. `Pool`, `Board`, `Queue`, `ReplayBuffer` and `Loader` move its rows between
+processes, and `RowCache`, `Bag`, `Optimizer` and `Ledger` serve training.
 
 - `pytdict.torch` has the same with torch tensors, and all of the tensordict package.
 - `pytdict.vector` steps Gymnasium environments in worker processes.
@@ -24,9 +24,11 @@ from pytdict._dict.functions import (
     set_threads,
     sweep_segments,
 )
-from pytdict._errors import WorkerError
+from pytdict._errors import QueueClosed, WorkerError
 from pytdict._ipc.board import Board
 from pytdict._ipc.pool import Pool
+from pytdict._ipc.queue import Queue, QueueInfo
+from pytdict._ipc.queue_items import Delivery, Reservation
 from pytdict._ipc.task import Task
 from pytdict._replay.buffer import ReplayBuffer
 from pytdict._replay.loader import Loader
@@ -51,6 +53,7 @@ __all__ = [
     "Bag",
     "Board",
     "CacheInfo",
+    "Delivery",
     "LazyStackedTensorDict",
     "Ledger",
     "Loader",
@@ -60,7 +63,11 @@ __all__ = [
     "Lookup",
     "Optimizer",
     "Pool",
+    "Queue",
+    "QueueClosed",
+    "QueueInfo",
     "ReplayBuffer",
+    "Reservation",
     "RowCache",
     "SegmentInfo",
     "State",

@@ -39,6 +39,7 @@ from pytdict._ipc.queue_items import Delivery, Reservation
 from pytdict._ipc.task import Task
 from pytdict._replay import buffer as _replay
 from pytdict._replay import loader as _loader
+from pytdict._replay.windows import FrameStack, NStep, Window
 from pytdict._torch.dicts import LazyStackedTensorDict, TensorDict
 from pytdict._torch.dicts import _SubTensorDict as _SubTensorDict
 from pytdict._torch.files import saving as _files
@@ -156,6 +157,9 @@ __all__ = [
     "LazyStackedTensorDict",
     "Ledger",
     "Loader",
+    "FrameStack",
+    "NStep",
+    "Window",
     "Lookup",
     "ModuleOptimizer",
     "Optimizer",

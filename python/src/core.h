@@ -72,6 +72,8 @@ int add_files(PyObject *module);
 int add_task(PyObject *module);
 int add_pool(PyObject *module);
 int add_board(PyObject *module);
+int add_queue(PyObject *module);
+int add_plain(PyObject *module);
 int add_replay(PyObject *module);
 int add_loader(PyObject *module);
 int add_memory(PyObject *module);

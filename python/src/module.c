@@ -179,7 +179,7 @@ PyMODINIT_FUNC PyInit__core(void)
     static int (*const parts[])(PyObject *) = {
         add_constants, add_tensor, add_dict,   add_files,  add_task,     add_pool,
         add_board,     add_replay, add_loader, add_memory, add_transfer, add_stateful,
-        add_optimizer, add_cache,  add_bag,    add_torch};
+        add_optimizer, add_cache,  add_bag,    add_queue,  add_plain,    add_torch};
     /* Such a Python loads the module, though its objects are laid out differently. */
     if (strstr(Py_GetVersion(), "free-threading")) {
         PyErr_SetString(PyExc_ImportError, "pytdict does not run on a free-threaded Python; use "

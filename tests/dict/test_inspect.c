@@ -179,7 +179,7 @@ START_TEST(status_codes_have_names)
 {
     ck_assert_str_eq(tdict_status_name(TDICT_OK), "TDICT_OK");
     ck_assert_str_eq(tdict_status_name(TDICT_E_OS), "TDICT_E_OS");
-    ck_assert_str_eq(tdict_status_name(TDICT_E_MPI + 1), "unknown status");
+    ck_assert_str_eq(tdict_status_name(TDICT_E_CLOSED + 1), "unknown status");
 }
 END_TEST
 

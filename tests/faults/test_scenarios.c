@@ -1,5 +1,5 @@
-/* Whole uses of files, boards, buffers, loaders and training, with each allocation failing in turn.
- * test_calls.c has the single calls on dicts. */
+/* Whole uses of files, boards, queues, buffers, loaders and training, with each allocation failing
+ * in turn. test_calls.c has the single calls on dicts. */
 #include "support/faults.h"
 #include "support/files.h"
 #include "support/stacked_steps.h"
@@ -26,6 +26,7 @@ static struct {
     tdict_board *board, *reader;
     tdict_replay *replay, *loaded;
     tdict_loader *loader;
+    tdict_queue *queue, *consumer;
 } story;
 
 /* A step that finds no memory must say so, and must work when it is tried again. */
@@ -50,6 +51,27 @@ static void publish_and_read(void)
     STEP(tdict_board_publish(story.board, story.td));
     STEP(tdict_board_attach_fd(tdict_board_fd(story.board), TDICT_READ_ONLY, &story.reader));
     STEP(tdict_board_latest(story.reader, &story.result, NULL));
+}
+
+/* With one slot, a failed step that kept the slot or dropped the item would fail the next. */
+static void pass_through_a_queue(void)
+{
+    tdict_queue_item item;
+    bool redelivered;
+    AUTO tdict *got = NULL;
+    STEP(tdict_queue_new(story.td, 1, NULL, &story.queue));
+    STEP(tdict_queue_attach_fd(tdict_queue_fd(story.queue), TDICT_READ_WRITE, &story.consumer));
+    STEP(tdict_queue_poll_fd(story.consumer, TDICT_QUEUE_ITEM, &(int){0}));
+    STEP(tdict_empty_like(story.td, tdict_batch_size(story.td), NULL, &got));
+    STEP(tdict_queue_put(story.queue, story.td, 0));
+    STEP(tdict_queue_get(story.consumer, got, 0, &redelivered));
+    STEP(tdict_queue_reserve(story.queue, 0, &item));
+    STEP(tdict_copy_(item.td, got));
+    MUST(tdict_queue_commit(story.queue, &item));
+    STEP(tdict_queue_acquire(story.consumer, 0, &item));
+    REQUIRE(!redelivered && !item.redelivered, "a failed call counted as a delivery");
+    STEP(tdict_clone(item.td, NULL, &story.result));
+    MUST(tdict_queue_release_item(story.consumer, &item));
 }
 
 /* One step, since a buffer keeps the first rows of an extension that fails. */
@@ -128,6 +150,8 @@ static void fail_each_allocation_of(void (*tell)(void))
         tdict_replay_release(story.replay);
         tdict_replay_release(story.loaded);
         tdict_loader_release(story.loader);
+        tdict_queue_release(story.queue);
+        tdict_queue_release(story.consumer);
         remove_tree(path);
         REQUIRE(!fault_live_blocks() && count_descriptors() == descriptors &&
                     !count_names(directory),
@@ -232,8 +256,9 @@ static void spare_worker(void)
     fault_disarm();
 }
 
-static void (*const stories[])(void) = {publish_and_read, fill_sample_and_checkpoint,
-                                        store_frames_and_take_windows, load_a_batch};
+static void (*const stories[])(void) = {publish_and_read, pass_through_a_queue,
+                                        fill_sample_and_checkpoint, store_frames_and_take_windows,
+                                        load_a_batch};
 
 START_TEST(boards_replay_buffers_and_loaders_work_whichever_allocation_fails)
 {

@@ -320,9 +320,9 @@ START_TEST(an_unknown_role_is_refused)
 {
     size_t size;
     AUTO_FREE char *bytes = read_file(GOLDEN, &size);
-    bytes[offsetof(tdi_header, role)] = 2;
+    bytes[offsetof(tdi_header, role)] = 99;
     write_with_right_checksum(bytes, size);
-    assert_refused(path, TDICT_E_FORMAT, "role 2");
+    assert_refused(path, TDICT_E_FORMAT, "role 99");
 }
 
 START_TEST(a_file_of_version_1_still_opens)

@@ -1,5 +1,6 @@
 /* SIGKILL and SIGSTOP at random moments, to every kind of process that shares a board, a replay
- * buffer, a pool or a loader. TDICT_KILL_ROUNDS and TDICT_KILL_SEED ask for more, or for others.
+ * buffer, a queue, a pool or a loader. TDICT_KILL_ROUNDS and TDICT_KILL_SEED ask for more, or for
+ * others.
  *
  * The seed fixes who is struck, how, and after what delay. Where that finds the victim is also up
  * to the scheduler, so a failure may take several runs to repeat. */
@@ -18,8 +19,9 @@ static int round_count(void)
 
 START_TEST(survivors_see_nothing_torn_and_carry_on)
 {
-    static void (*const kinds[])(void) = {board_round, replay_round, pool_round,   replay_round,
-                                          pool_round,  board_round,  loader_round, windows_round};
+    static void (*const kinds[])(void) = {board_round,  replay_round,  pool_round,
+                                          replay_round, pool_round,    board_round,
+                                          loader_round, windows_round, queue_round};
     uint64_t seed = number_from_environment("TDICT_KILL_SEED", DEFAULT_SEED);
     int rounds = round_count(), descriptors = count_descriptors();
     /* Where it can be had, this keeps the sweeps away from other programs' segments. */

@@ -6,6 +6,7 @@
 void board_round(void);
 void replay_round(void);
 void windows_round(void);
+void queue_round(void);
 void pool_round(void);
 void loader_round(void);
 

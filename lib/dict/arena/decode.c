@@ -285,6 +285,8 @@ tdict_status tdi_header_check(const tdi_header *header, int64_t arena_bytes)
                         header->version, TDI_FORMAT_VERSION);
     if (header->role == TDI_ROLE_BOARD)
         return tdi_fail(TDICT_E_FORMAT, "it holds a board; use tdict_board_attach()");
+    if (header->role == TDI_ROLE_QUEUE)
+        return tdi_fail(TDICT_E_FORMAT, "it holds a queue; use tdict_queue_attach()");
     if (header->role)
         return tdi_fail(TDICT_E_FORMAT, "it has role %" PRIu64 ", which this release does not know",
                         header->role);

@@ -54,9 +54,9 @@ def source(value: Any, backend: Backend, shape: tuple[int, ...] = ()) -> Any:
     return as_dict(with_tensors(value, backend, _from_tensordict), shape)
 
 
-def lasting_source(value: Any, backend: Backend) -> Any:
+def lasting_source(value: Any, backend: Backend, shape: tuple[int, ...] = ()) -> Any:
     """A handle that may still be read after this call has returned."""
-    return as_dict(with_tensors(value, backend, _from_tensordict, True))
+    return as_dict(with_tensors(value, backend, _from_tensordict, True), shape)
 
 
 def target(td: Any, name: str = "the target", *, to_keep: bool = False) -> Any:

@@ -23,9 +23,12 @@ def _in_full(value: Any) -> Any:
     return (_is_numbers(value) and NUMPY.to_tensor(value)) or value
 
 
-def exact_source(value: Any, backend: Backend, shape: tuple[int, ...] = ()) -> Any:
+def exact_source(
+    value: Any, backend: Backend, shape: tuple[int, ...] = (), *, to_keep: bool = False
+) -> Any:
     """convert.source(), but a float keeps the digits that PyTorch's default dtype would drop."""
-    return convert.source(_in_full(value) if backend.is_torch else value, backend, shape)
+    source = convert.lasting_source if to_keep else convert.source
+    return source(_in_full(value) if backend.is_torch else value, backend, shape)
 
 
 def in_full(value: Any, backend: Backend, out: Any) -> Any:

@@ -211,16 +211,11 @@ static bool describe_buffer(const Py_buffer *view, const char *dtype_name, tdict
     return true;
 }
 
-/* from_buffer(exporter, owner, dtype): `owner` is whatever the exporter has its memory from. */
-static PyObject *from_buffer(PyObject *Py_UNUSED(module), PyObject *args)
+tdict_tensor *tensor_over_buffer(PyObject *exporter, const char *dtype_name)
 {
-    PyObject *exporter, *owner = Py_None;
-    const char *dtype_name = NULL;
-    if (!PyArg_ParseTuple(args, "O|Oz", &exporter, &owner, &dtype_name))
-        return NULL;
     buffer_import *held = malloc(sizeof *held);
     if (!held)
-        return PyErr_NoMemory();
+        return PyErr_NoMemory(), NULL;
     held->import_ref.release = release_buffer;
     if (PyObject_GetBuffer(exporter, &held->view, PyBUF_RECORDS_RO))
         return free(held), NULL;
@@ -232,8 +227,19 @@ static PyObject *from_buffer(PyObject *Py_UNUSED(module), PyObject *args)
             raise_status(status);
     }
     if (!tensor)
-        return release_buffer(&held->import_ref), NULL;
-    return wrap_borrowed(tensor, owner);
+        release_buffer(&held->import_ref);
+    return tensor;
+}
+
+/* from_buffer(exporter, owner, dtype): `owner` is whatever the exporter has its memory from. */
+static PyObject *from_buffer(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    PyObject *exporter, *owner = Py_None;
+    const char *dtype_name = NULL;
+    if (!PyArg_ParseTuple(args, "O|Oz", &exporter, &owner, &dtype_name))
+        return NULL;
+    tdict_tensor *tensor = tensor_over_buffer(exporter, dtype_name);
+    return tensor ? wrap_borrowed(tensor, owner) : NULL;
 }
 
 static PyObject *get_dtype(PyObject *self, void *Py_UNUSED(closure))

@@ -32,6 +32,9 @@ void mark_exported(py_tensor *self, void *address);
  * `td["a"] = torch.as_tensor(td["a"])` would keep every earlier tensor alive. */
 PyObject *wrap_borrowed(tdict_tensor *tensor, PyObject *owner);
 
+/* NULL, with an exception, on failure. Without `dtype_name` the buffer's format gives the dtype. */
+tdict_tensor *tensor_over_buffer(PyObject *exporter, const char *dtype_name);
+
 /* A reference to another library's memory, held while libtdict uses that memory. */
 typedef struct import_ref {
     struct import_ref *next;
