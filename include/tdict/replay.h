@@ -128,7 +128,8 @@ TDICT_API int64_t tdict_replay_sampled(const tdict_replay *replay);
 /** The lesser of the capacity and tdict_replay_added(). */
 TDICT_API int64_t tdict_replay_size(const tdict_replay *replay);
 
-/** The steps in the longest episode that has ended since it was made or cleared. */
+/** The steps in the longest episode that TDICT_SAMPLE_EPISODES could draw now. It scans the rows.
+ */
 TDICT_API int64_t tdict_replay_longest_episode(const tdict_replay *replay);
 
 /** The dict that stores the rows. It belongs to the buffer, and can be a model for
@@ -140,9 +141,9 @@ TDICT_API const tdict *tdict_replay_data(const tdict_replay *replay);
 /** @name Adding
  *  Rows need exactly the buffer's keys and shapes. Other dtypes are converted, but a conversion
  *  that would change a value, other than by rounding a float, is TDICT_E_DTYPE. New rows replace
- *  the oldest. A writer skips positions that another is still writing, and waits only if every
- *  position is being written, or for `samples_per_insert`. If it times out then, or runs out of
- * memory, its first rows may have been added.
+ *  the oldest. A writer skips positions that another is still writing. It waits only if every
+ *  position is being written, or for `samples_per_insert`. If it times out, or runs out of memory,
+ *  its first rows may have been added.
  *  @{ */
 
 /** Add every row of @p rows. If it has one more batch dim than the buffer, its first two are [envs,
@@ -191,17 +192,20 @@ TDICT_API tdict_status tdict_replay_read(const tdict_replay *replay, const int64
                                          int64_t *count);
 
 /** Overwrite the rows at @p positions with @p rows. They keep their ids, priorities and episodes,
- *  and a sampler sees each as it was or as it becomes. Rows that are gone or lost are left
- *  out. It waits for a row that another is writing, and if it times out, earlier rows may have been
- *  written. If the process dies meanwhile, the rows that it was writing are lost. Changing a value
- * that marks episodes is TDICT_E_UNSUPPORTED. Where a row is named twice, the last value wins.
+ *  and a sampler sees each as it was or as it becomes. Where a row is named twice, the last value
+ *  wins. Rows that are gone or lost are left out. Changing a frame stack, or a value that marks
+ *  episodes, is TDICT_E_UNSUPPORTED.
+ *
+ *  It waits for a row that another is writing. If that times out, earlier rows have been written.
+ *  If the process dies, the rows that it was writing are lost. If it is stopped, a reader of those
+ *  rows waits once, for a second, and then passes over them.
  *  @param flags  TDICT_SKIP_MISSING if @p rows has only some of the keys; TDICT_BY_ID.
  *  @param count  Receives the number of rows that were not left out; may be NULL. */
 TDICT_API tdict_status tdict_replay_write(tdict_replay *replay, const int64_t *positions,
                                           const tdict *rows, uint32_t flags, double timeout,
                                           int64_t *count);
 
-/** Drop every row, at once for all processes. The next row is at position 0, and begins an episode.
+/** Drop every row, at once for all processes. The next row is at position 0.
  *  Ids are not used again, so the cursor moves on to a multiple of the capacity. */
 TDICT_API tdict_status tdict_replay_clear(tdict_replay *replay);
 

@@ -9,7 +9,7 @@
 #include <sys/stat.h>
 #include <tdict/copy.h>
 
-enum { ROWS_AT_ONCE = 4096, TRIES = 4 };
+enum { ROWS_AT_ONCE = 4096, TRIES = 64 };
 
 typedef struct copying {
     const tdict_replay *from;
@@ -97,27 +97,47 @@ static int64_t cursor_of_copy(const copying *self)
     return end > first + from->capacity ? cursor : end;
 }
 
-/* Rows that writers have lapped since they were copied would count as expired. They get the ids of
- * the rows that replaced them, once the links that this would make false have been broken. */
-static void renew_lapped_rows(const tdict_replay *ring)
+static bool has_lapped_rows(const tdict_replay *ring)
 {
-    int64_t capacity = ring->capacity, cursor = tdict_replay_cursor(ring);
-    for (int64_t slot = 0; ring->episodes.links && slot < capacity; slot++) {
+    for (int64_t slot = 0; slot < ring->positions; slot++)
+        if (tdi_has_expired(ring, slot, ring->stamps[slot]))
+            return true;
+    return false;
+}
+
+/* Rows that writers have lapped since they were copied would count as expired. So all rows get the
+ * ids of the next lap, which no row has had, once the links that this would falsify are broken. */
+static void renew_ids(const tdict_replay *ring)
+{
+    int64_t capacity = ring->capacity, cursor = ring->control->cursor += capacity;
+    ring->control->first_lap++;
+    for (int64_t slot = 0; ring->episodes.links && slot < ring->positions; slot++) {
         uint64_t link = tdi_link_at(ring, slot);
         int64_t back = tdi_distance_back(link), wraps = back > slot;
-        if (!ring->stamps[slot] || !link || back >= capacity ||
+        if (!ring->stamps[slot] || !link || back >= ring->positions ||
             tdi_holds_lap(ring->stamps[slot - back + wraps * capacity],
                           tdi_tag_in(ring->stamps[slot]) - wraps))
             continue;
-        ring->episodes.links[slot] = link | TDI_MAX_CAPACITY;
-        tdi_recovery_checksum_rows(ring, slot, tdi_tag_in(ring->stamps[slot]), 1);
+        ring->episodes.links[slot] = link | TDI_BROKEN_LINK;
     }
-    for (int64_t slot = 0; slot < capacity; slot++) {
-        if (!tdi_has_expired(ring, slot, ring->stamps[slot]))
+    for (int64_t slot = 0; slot < ring->positions; slot++) {
+        if (!ring->stamps[slot])
             continue;
         uint32_t lap = (uint32_t)((cursor - 1 - slot) / capacity);
         ring->stamps[slot] = tdi_stamp(lap, (uint32_t)ring->stamps[slot]);
         tdi_recovery_checksum_rows(ring, slot, lap, 1);
+    }
+}
+
+/* Before version 3, only the done flag ended an episode. */
+static void end_episodes_at_flags(const tdict_replay *ring)
+{
+    for (int64_t slot = 0; slot < ring->positions; slot++) {
+        tdi_step at = {slot, ring->stamps[slot]};
+        if (!at.stamp || !tdi_step_back(ring, &at) || !tdi_has_ended(&ring->episodes, at.slot))
+            continue;
+        ring->episodes.links[slot] = 0;
+        tdi_recovery_checksum_rows(ring, slot, tdi_tag_in(ring->stamps[slot]), 1);
     }
 }
 
@@ -172,7 +192,7 @@ static tdict_status try_to_copy(copying *self, bool *is_whole)
             status = verify_row(self, slot, rewrites);
     }
     if (status == TDICT_E_LIMIT && tdi_is_packed(self->to) && from->frames.count &&
-        self->spare_frames < self->size * from->frames.width * TRIES) {
+        self->spare_frames < self->size * from->frames.width * 4) {
         self->spare_frames = 4 * self->spare_frames + self->size / 16 + from->frames.width;
         return TDICT_OK;
     }
@@ -191,8 +211,10 @@ static tdict_status copy_ring(copying *self)
         TDI_TRY(try_to_copy(self, &is_whole));
     const tdi_ring_control *from = self->from->control;
     tdict_replay *to = self->to;
-    if (to->frames.count && tdict_replay_added(to) > to->capacity)
-        renew_lapped_rows(to);
+    if (to->frames.count && tdict_replay_added(to) > to->capacity && has_lapped_rows(to))
+        renew_ids(to);
+    if (to->episodes.links && self->from->settings.version < 3)
+        end_episodes_at_flags(to);
     for (int64_t slot = 0, cursor = tdict_replay_cursor(to); slot < self->size; slot++)
         if (to->stamps[slot])
             tdi_ring_note_row(to, slot, tdi_id_of(to, cursor, slot, to->stamps[slot]));

@@ -93,12 +93,12 @@ static bool scan_slots(tdi_draw *self, int64_t unit, int64_t size)
     if (tdi_draws_by_priority(self->sampler))
         tdi_ring_drop_expired(self->ring);
     tdi_buffer_free(&self->ends);
-    for (; found.slot < size && (!found.mass || needs_list(self)); found.slot++)
+    for (; found.slot < size && (found.mass == 0 || needs_list(self)); found.slot++)
         if (tdi_draw_take(self, unit, found.slot)) {
             found.mass += tdi_mass_in(self->stamps[unit * self->length]) + DBL_MIN;
             tdi_buffer_append(&self->ends, &found, sizeof found);
         }
-    return found.mass;
+    return found.mass > 0;
 }
 
 static int64_t pick_by_mass(tdi_draw *self, const found_unit *units, int64_t count)
@@ -263,6 +263,19 @@ void tdi_draw_end_epoch(tdict_replay *ring)
         if (!at.position || move_on(&draw, &word, (epoch){at.bits, at.number + 1, 0}))
             return;
     }
+}
+
+int64_t tdict_replay_longest_episode(const tdict_replay *replay)
+{
+    tdi_draw draw = {.ring = (tdict_replay *)replay, .length = 0};
+    for (int64_t slot = replay && replay->episodes.links ? tdict_replay_size(replay) : 0; slot--;) {
+        if (tdi_steps_before(tdi_link_at(replay, slot)) < draw.too_long)
+            continue;
+        tdi_step last = {slot, tdi_row_at(replay, slot)};
+        if (tdi_is_whole(last.stamp))
+            take_episode(&draw, 0, last);
+    }
+    return draw.too_long;
 }
 
 int64_t tdi_draw_all(tdi_draw *self)

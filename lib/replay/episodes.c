@@ -84,8 +84,6 @@ void tdi_episodes_note_row(const tdi_episodes *self, int64_t id, int64_t slot)
     int64_t back = tdi_distance_back(link);
     if (self->successors && link && back < self->capacity)
         tdi_raise(&self->successors[slot - back + (back > slot ? self->capacity : 0)], id);
-    if (tdi_has_ended(self, slot))
-        tdi_raise(self->longest, tdi_steps_before(link) + 1);
 }
 
 /* Unlike a pthread_t, it is not reused. Called only while forks are held. */
@@ -138,7 +136,7 @@ static bool begins_run(const tdi_writer *writer, int64_t row)
 }
 
 /* Two threads with one episode number may be two environments, or take turns at one. Either way it
- * is right to begin anew when the thread changes. */
+ * is right to cut the episode when the thread changes. */
 static tdict_status link_row(tdi_episodes *self, const tdi_writer *writer, uint64_t thread,
                              int64_t row, int64_t id, int64_t slot)
 {
@@ -155,7 +153,10 @@ static tdict_status link_row(tdi_episodes *self, const tdi_writer *writer, uint6
         self->adjacent_only ? back == writer->envs : back > 0 && it->last_thread == thread;
     follows &= it->last_id >= writer->first_id && !begins_run(writer, row);
     int64_t steps = follows && goes_on(self, it, id) ? it->steps : 0;
-    uint64_t link = (uint64_t)steps << TDI_LINK_DISTANCE_BITS | (uint64_t)back;
+    bool is_cut = !steps && (begins_run(writer, row) || (it->steps && !self->adjacent_only));
+    steps += is_cut;
+    uint64_t link =
+        (uint64_t)steps << TDI_LINK_DISTANCE_BITS | (is_cut ? TDI_BROKEN_LINK : (uint64_t)back);
     atomic_store_explicit(&self->links[slot], steps ? link : 0, memory_order_relaxed);
     tdi_episodes_note_row(self, id, slot);
     if (!it->used) {

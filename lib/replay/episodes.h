@@ -15,6 +15,9 @@
  * id of the last of them is. It is 0 in the first step. */
 enum { TDI_LINK_DISTANCE_BITS = 40, TDI_MOST_STEPS = (1 << (64 - TDI_LINK_DISTANCE_BITS)) - 1 };
 
+/* The distance in a link to a step that there was, or may have been, and that cannot be found. */
+#define TDI_BROKEN_LINK (((uint64_t)1 << TDI_LINK_DISTANCE_BITS) - 1)
+
 static inline int64_t tdi_steps_before(uint64_t link)
 {
     return (int64_t)(link >> TDI_LINK_DISTANCE_BITS);
@@ -48,7 +51,6 @@ typedef struct tdi_writer {
 typedef struct tdi_episodes {
     tdi_word *links;
     _Atomic int64_t *successors; /* the id of each row's next step; NULL in an old file */
-    _Atomic int64_t *longest;    /* the steps of the longest episode that has ended */
     int64_t capacity;
     tdi_marks marks[TDI_MARKS];
     bool adjacent_only; /* as in TorchRL, where an episode's number may come up again */
@@ -84,7 +86,7 @@ bool tdi_has_terminated(const tdi_episodes *self, int64_t slot);
 
 tdict_status tdi_episodes_check_successors(const tdi_episodes *self);
 
-/* Record what follows from a row's link and flags. */
+/* Make a row the successor of its previous step. */
 void tdi_episodes_note_row(const tdi_episodes *self, int64_t id, int64_t slot);
 
 /* Link rows that the caller has claimed and written, with ids from `id` and no wrap-around. `first`

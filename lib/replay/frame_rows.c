@@ -95,7 +95,7 @@ tdict_status tdi_frames_put_row(const tdi_frame_user *user, const tdi_frame_inpu
         const tdi_stack *stack = &user->ring->frames.stacks[i];
         int64_t frames = stack->settings.frames, bytes = stack->settings.frame_bytes;
         for (int side = 0; side < stack->sides; side++, from++, numbers += frames)
-            for (int64_t at = 0; from->frames && at < frames; at++) {
+            for (int64_t at = 0; at < frames; at++) {
                 /* As a rule, the next stack begins with the later frames of this one. */
                 numbers[at] = side && at + 1 < frames ? numbers[at + 1 - frames] : UINT32_MAX;
                 TDI_TRY(tdi_frame_pool_put(user, stack, from->frames + (row * frames + at) * bytes,
@@ -128,6 +128,26 @@ static uint32_t peek_number(const tdict_replay *ring, const tdi_stack *stack, in
 {
     const volatile uint32_t *numbers = tdi_frame_numbers(&ring->frames, slot);
     return tdi_frame_in_range(stack, numbers[stack->first_number + at]);
+}
+
+const tdict_key *tdi_frames_difference(const tdict_replay *ring, const tdi_frame_input *input,
+                                       int64_t row, int64_t slot)
+{
+    const struct tdi_input_side *from = input->sides;
+    const tdict_key *found = NULL;
+    TDI_RACE_ON_PURPOSE(Begin);
+    for (const tdi_stack *stack = ring->frames.stacks; from < input->sides + input->count;
+         stack++) {
+        int64_t frames = stack->settings.frames, bytes = stack->settings.frame_bytes;
+        for (int side = 0; side < stack->sides; side++, from++)
+            for (int64_t at = 0; from->frames && !found && at < frames; at++)
+                if (memcmp(tdi_frame_at(stack, peek_number(ring, stack, slot, side * frames + at)),
+                           from->frames + (row * frames + at) * bytes, (size_t)bytes) != 0)
+                    found = &stack->key[side];
+    }
+    TDI_RACE_ON_PURPOSE(End);
+    atomic_thread_fence(memory_order_acquire);
+    return found;
 }
 
 /* Any guess will do, so they also serve to mark the frames that have been counted. */

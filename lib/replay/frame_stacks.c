@@ -27,8 +27,8 @@ int64_t tdi_frames_limit(const tdi_stack_settings *stack, int64_t capacity)
 /* An index need hold only the latest few frames of each environment. */
 static int64_t count_buckets(int64_t positions)
 {
-    enum { ROWS_PER_BUCKET = 32, ENOUGH = 1024 };
-    return TDI_MIN(TDI_MAX(positions / ROWS_PER_BUCKET, TDI_MIN(positions, ENOUGH)), UINT32_MAX);
+    enum { ENOUGH = 8192 };
+    return TDI_MIN(TDI_MAX(positions / 32, TDI_MIN(positions / 4 + 1, ENOUGH)), UINT32_MAX);
 }
 
 static int64_t uses_bytes(const tdi_stack_settings *stack)

@@ -149,6 +149,10 @@ tdict_status tdi_frames_take_input(const tdict_replay *ring, const tdict *rows, 
 tdict_status tdi_frames_put_row(const tdi_frame_user *user, const tdi_frame_input *input,
                                 int64_t row, uint32_t *numbers);
 
+/* The first key at which one row of the input differs from the row at `slot`; or NULL. */
+const tdict_key *tdi_frames_difference(const tdict_replay *ring, const tdi_frame_input *input,
+                                       int64_t row, int64_t slot);
+
 /* For copying rows to a buffer with the same stacks. */
 typedef struct tdi_frame_copier {
     const tdict_replay *from;
@@ -161,7 +165,7 @@ tdict_status tdi_frame_copier_init(tdi_frame_copier *self, const tdict_replay *f
 void tdi_frame_copier_free(tdi_frame_copier *self);
 
 /* How many of a stack's frames the rows use. It is exact unless writers are at work. */
-int64_t tdi_frames_in_use(const tdi_frame_copier *self, size_t stack);
+int64_t tdi_frames_in_use(const tdi_frame_copier *self, size_t which);
 
 /* As with tdi_ring_peek(), the copy means nothing until the source's row has been confirmed. */
 tdict_status tdi_frames_copy_row(const tdi_frame_copier *self, const tdi_frame_user *to,

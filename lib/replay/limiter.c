@@ -20,7 +20,8 @@ static void wake_if_reached(tdi_sleepers *who, const _Atomic int64_t *counter)
         wake(who);
 }
 
-/* The caller read `seen` from the futex before it looked at anything else. */
+/* A waker may die before it wakes, but no sleep is long. The caller read `seen` from the futex
+ * before it looked at anything else. */
 static tdict_status sleep_until(tdi_sleepers *who, int seen, const _Atomic int64_t *counter,
                                 int64_t wanted, tdi_waiter *waiter)
 {

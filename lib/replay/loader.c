@@ -75,7 +75,7 @@ static void choose_rows(const tdict_loader *self, int64_t batch, tdi_map *map)
     tdi_map_through_picks(map, tdi_shape_of(1, &count), self->picks);
 }
 
-/* A walk fails only while a seek links the rows again, and that drops the batch anyway. */
+/* Every row has to come in an epoch, so where its episode was cut counts as an edge. */
 static tdict_status copy_with_windows(tdict_loader *self, const tdict *batch)
 {
     TDI_TRY(tdi_windows_bind(&self->windows, batch, 1, true));
@@ -132,6 +132,7 @@ static void notify_fork(tdict_fork_stage stage, void *context)
 static tdict_status link_episodes(const tdict_loader *self)
 {
     TDI_TRY(tdict_replay_clear(self->episodes));
+    tdi_episodes_forget(&self->episodes->episodes);
     return tdict_replay_extend(self->episodes, self->marks, 0, NULL);
 }
 

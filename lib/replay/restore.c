@@ -5,7 +5,6 @@
 #include "storage/origin.h"
 
 #include <inttypes.h>
-#include <sys/stat.h>
 
 enum { LARGEST_CLAIM = 1024 };
 
@@ -31,7 +30,6 @@ static void begin_at(tdict_replay *ring, int64_t lap)
     tdi_raise(&control->first_lap, lap);
     tdi_raise(&control->cursor, lap * ring->capacity);
     control->sampled = 0;
-    control->longest_episode = 0;
     control->highest = TDI_HIGHEST_UNKNOWN;
     tdi_ring_drop_expired(ring);
 }
@@ -190,31 +188,10 @@ static tdict_status restore(const tdict_replay *from, tdict_replay *to)
     self.claimer = tdi_claimer_of(to, writer_id);
     self.laps = take_ids(to, first_lap, added) - first_lap;
     begin_at(to, first_lap + self.laps);
+    tdi_limiter_settle(to); /* in case this process does not get to the end */
     tdict_status status = copy_rows(&self, TDI_MIN(added, from->positions));
     copy_state(from, to);
     return status;
-}
-
-/* TorchRL's directory is imported first, as a buffer like this one. */
-static tdict_status restore_dump(tdict_replay *ring, const char *path)
-{
-    tdict_frame_stack stacks[TDICT_MAX_FRAME_STACKS];
-    for (size_t i = 0; i < ring->frames.count; i++) {
-        const tdi_stack *it = &ring->frames.stacks[i];
-        stacks[i] = (tdict_frame_stack){it->key[0], it->key[1], (int)it->settings.dim,
-                                        (int)it->settings.frames};
-    }
-    const tdi_marks *marks = ring->episodes.marks;
-    TDI_AUTO_RING tdict_replay *imported = NULL;
-    TDI_TRY(tdict_replay_import(
-        path, TDICT_IN_FILE(NULL),
-        TDICT_OPTS(tdict_replay_opts, .seed = tdi_seed_of(ring),
-                   .episode_key = marks[TDI_EPISODE].key, .done_key = marks[TDI_DONE].key,
-                   .terminated_key = marks[TDI_TERMINATED].key,
-                   .truncated_key = marks[TDI_TRUNCATED].key,
-                   .stacks = ring->frames.count ? stacks : NULL, .stack_count = ring->frames.count),
-        &imported));
-    return tdi_in_file(restore(imported, ring), path);
 }
 
 tdict_status tdict_replay_restore(tdict_replay *replay, const char *path)
@@ -222,9 +199,6 @@ tdict_status tdict_replay_restore(tdict_replay *replay, const char *path)
     TDI_REQUIRE(replay);
     TDI_REQUIRE(path);
     TDI_TRY(tdi_ring_check_writable(replay));
-    struct stat file;
-    if (stat(path, &file) == 0 && S_ISDIR(file.st_mode))
-        return restore_dump(replay, path);
     if (tdi_storage_is_at(replay->arena, path))
         return tdi_fail(TDICT_E_STATE, "'%s' is the buffer's own file", path);
     TDI_AUTO_RING tdict_replay *saved = NULL;

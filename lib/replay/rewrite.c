@@ -9,14 +9,34 @@
 /* A writer that dies loses the rows that it has claimed. */
 enum { LARGEST_CLAIM = 256 };
 
+/* A handle waits once for a writer that is stopped, and then passes over all of its claim. */
+uint64_t tdi_await_rewrite(const tdict_replay *ring, int64_t slot, uint64_t claim)
+{
+    tdict_replay *handle = (tdict_replay *)ring;
+    if (ring->stalled_claim == claim && tdi_stamp_at(ring, ring->stalled_slot) == claim)
+        return claim;
+    handle->stalled_claim = 0;
+    tdi_waiter waiter = {.timeout = 1, .quiet = true};
+    for (uint64_t stamp = claim;;) {
+        bool goes_on =
+            tdi_writer_is_alive(ring->arena->fd, tdi_tag_in(stamp)) && !tdi_waiter_backoff(&waiter);
+        uint64_t earlier = stamp;
+        if ((uint32_t)(stamp = tdi_stamp_at(ring, slot)) != TDI_REWRITING)
+            return stamp;
+        if (!goes_on && stamp == earlier) {
+            handle->stalled_slot = slot;
+            return handle->stalled_claim = stamp;
+        }
+    }
+}
+
 typedef struct rewriting {
     tdict_replay *ring;
     const tdict *rows; /* without their frame stacks */
     bool skip_missing;
     tdi_frame_input frames;
     tdi_picks *picks;
-    uint64_t *stamps;  /* 0 for a row that is left out */
-    uint32_t *numbers; /* the frames of the rows in one claim */
+    uint64_t *stamps; /* 0 for a row that is left out */
     uint32_t writer_id, dead;
     tdi_waiter waiter;
 } rewriting;
@@ -25,7 +45,6 @@ static void end_rewriting(rewriting *self)
 {
     tdi_frame_input_free(&self->frames);
     tdi_picks_release(self->picks);
-    free(self->numbers);
 }
 
 static tdict_status queue_rows(const rewriting *self, tdi_txn *txn, int64_t first, int64_t count)
@@ -91,38 +110,38 @@ static tdict_status check_marks_stay(const rewriting *self, const tdi_marks *mar
     return TDICT_OK;
 }
 
+/* Frames that were replaced could not be freed until their row left the ring. */
+static tdict_status check_frames_stay(const rewriting *self)
+{
+    for (int64_t row = 0; self->ring->frames.count && row < self->picks->count; row++) {
+        int64_t slot = self->picks->coords[row];
+        const tdict_key *key = tdi_frames_difference(self->ring, &self->frames, row, slot);
+        if (key && tdi_still_holds(self->ring, slot, self->stamps[row], UINT64_MAX))
+            return tdi_in_path(
+                tdi_fail(TDICT_E_UNSUPPORTED,
+                         "rows share its frames, so it cannot change at position %" PRId64, slot),
+                *key);
+    }
+    return TDICT_OK;
+}
+
 /* The stamp is taken anew, as the row's priority may have changed. */
 static bool claim(const rewriting *self, int64_t row)
 {
     int64_t slot = self->picks->coords[row];
-    uint64_t stamp = tdi_row_at(self->ring, slot);
+    uint64_t stamp = tdi_stamp_at(self->ring, slot);
     while (self->stamps[row] && tdi_holds_lap(stamp, tdi_tag_in(self->stamps[row])))
         if (atomic_compare_exchange_weak(&self->ring->stamps[slot], &stamp,
-                                         tdi_stamp(self->writer_id, 0)))
+                                         tdi_stamp(self->writer_id, TDI_REWRITING)))
             return self->stamps[row] = stamp, true;
     return false;
 }
 
-/* Whatever can fail comes before any row changes. */
 static tdict_status copy_rows(const rewriting *self, int64_t first, int64_t count)
 {
-    const tdict_replay *ring = self->ring;
-    const tdi_frames *frames = &ring->frames;
-    const int64_t *slots = self->picks->coords + first;
-    size_t bytes = (size_t)frames->width * sizeof *self->numbers;
-    for (int64_t i = 0; frames->count && i < count; i++) {
-        int64_t id = tdi_id_of(ring, tdict_replay_cursor(ring), slots[i], self->stamps[first + i]);
-        uint32_t *numbers = self->numbers + i * frames->width;
-        memcpy(numbers, tdi_frame_numbers(frames, slots[i]), bytes);
-        TDI_TRY(tdi_frames_put_row(&(tdi_frame_user){ring, self->writer_id, id}, &self->frames,
-                                   first + i, numbers));
-    }
     TDI_TXN(txn);
     TDI_TRY(queue_rows(self, &txn, first, count));
-    TDI_TRY(tdi_txn_commit(&txn));
-    for (int64_t i = 0; frames->count && i < count; i++)
-        memcpy(tdi_frame_numbers(frames, slots[i]), self->numbers + i * frames->width, bytes);
-    return TDICT_OK;
+    return tdi_txn_commit(&txn);
 }
 
 static tdict_status fill_claim(const rewriting *self, int64_t first, int64_t count)
@@ -185,12 +204,10 @@ tdict_status tdict_replay_write(tdict_replay *replay, const int64_t *positions, 
     TDI_TRY(tdi_frames_take_input(replay, rows, 1, self.skip_missing, true, &self.frames));
     self.rows = self.frames.rest ? self.frames.rest : rows;
     TDI_TRY(dry_run(&self));
-    if (replay->frames.count &&
-        !(self.numbers = calloc((size_t)replay->frames.width * LARGEST_CLAIM, sizeof(uint32_t))))
-        return tdi_no_memory();
     TDI_TRY(find_rows(&self, flags & TDICT_BY_ID ? positions : NULL));
     for (int i = 0; i < TDI_MARKS; i++)
         TDI_TRY(check_marks_stay(&self, &replay->episodes.marks[i]));
+    TDI_TRY(check_frames_stay(&self));
     TDI_TRY(tdi_ring_begin_writing(replay, &self.writer_id));
     int64_t written = 0;
     TDI_TRY(write_all(&self, &written));

@@ -26,7 +26,8 @@ static tdict_status find_marks(const tdict_replay *ring, tdict_key key, tdi_mark
     if (tdi_family_of(leaf.dtype) > TDI_FLOAT ||
         tdi_numel(tdi_array_shape(&leaf)) != ring->positions)
         return tdi_in_path(tdi_fail(TDICT_E_DTYPE,
-                                    "episodes are marked by one number or bool a row, not by %s %s",
+                                    "episodes are marked by one number or bool a row, not by %s "
+                                    "%s; make each step a row",
                                     tdict_dtype_name(leaf.dtype),
                                     TDI_SHOW(tdi_shape_after(tdi_array_shape(&leaf), 1))),
                            key);
@@ -107,7 +108,8 @@ static tdict_status find_rows(tdict_replay *ring, const tdi_frames_spec *frames)
         ring->positions < 1 || ring->positions > ring->capacity || control->cursor < 0 ||
         control->cursor > INT64_MAX / 2 || control->first_lap < 0 ||
         control->first_lap > control->cursor / ring->capacity + 1 || control->sampled < 0 ||
-        control->sampled > INT64_MAX / 2)
+        control->sampled > INT64_MAX / 2 ||
+        (ring->positions < ring->capacity && tdict_replay_added(ring) > ring->positions))
         return tdi_fail(TDICT_E_FORMAT, "its rows or its cursor make no sense");
     bool has_frames = has_part(ring, "frame_stacks");
     if (has_frames || tdi_has_episodes(&ring->settings))
@@ -150,7 +152,6 @@ static tdict_status find_episodes(tdict_replay *ring)
     if (has_part(ring, "successors") && !tdi_is_packed(ring))
         TDI_TRY(tdi_find_words(ring->whole, "successors", ring->positions, &successors));
     episodes->successors = (_Atomic int64_t *)successors;
-    episodes->longest = &ring->control->longest_episode;
     episodes->capacity = ring->capacity;
     tdict_key keys[TDI_MARKS];
     for (int i = 0; i < TDI_MARKS; i++) {
@@ -260,7 +261,10 @@ tdict_status tdict_replay_open(const char *path, tdict_replay **out)
 {
     TDI_RESULT(out);
     TDI_AUTO_RING tdict_replay *ring = NULL;
-    TDI_TRY(open_to_write(path, &ring));
+    tdict_status status = open_to_write(path, &ring);
+    if (status && path && tdict_format_for_path(path) == TDICT_FORMAT_LZ4)
+        tdi_error_prefix("a compressed checkpoint can be loaded, but not opened");
+    TDI_TRY(status);
     for (int tries = 0; tdi_is_packed(ring); tries++) {
         if (tries == OPENING_TRIES)
             return tdi_fail(TDICT_E_STATE, "%s: cannot replace the checkpoint; load it", path);
@@ -328,11 +332,6 @@ int64_t tdict_replay_size(const tdict_replay *replay)
 {
     int64_t added = tdict_replay_added(replay);
     return replay ? TDI_MIN(added, replay->positions) : 0;
-}
-
-int64_t tdict_replay_longest_episode(const tdict_replay *replay)
-{
-    return replay ? replay->control->longest_episode : 0;
 }
 
 const tdict *tdict_replay_data(const tdict_replay *replay)

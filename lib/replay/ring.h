@@ -5,7 +5,7 @@
  * stamp, which is both its seqlock and its leaf in the tree of priorities:
  *
  *     whole      the lap of its id   its mass, a float above 0
- *     claimed    its writer's id     0
+ *     claimed    its writer's id     0, or -0 if the row is being rewritten and will be back
  *     empty      0                   0
  *
  * So a row appears together with its priority in one store, and a priority is changed by a
@@ -78,10 +78,9 @@ typedef struct tdi_ring_control {
     tdi_word session;          /* see replay/recovery.h */
     _Atomic int64_t first_lap; /* since it was cleared */
     tdi_word rewrites;
-    _Atomic int64_t longest_episode;
     _Atomic int64_t starved_at; /* see replay/limiter.c */
     tdi_sleepers samplers, writers;
-    uint64_t after_sleepers[6];
+    uint64_t after_sleepers[7];
 } tdi_ring_control;
 
 _Static_assert(sizeof(tdi_ring_control) == 4 * (size_t)TDI_FALSE_SHARING, "the format is fixed");
@@ -105,6 +104,8 @@ struct tdict_replay {
     tdi_liveness liveness;
     uint32_t default_mass; /* that of priority 1 */
     bool writable, exceeds_memory;
+    _Atomic int64_t stalled_slot; /* see tdi_await_rewrite() */
+    tdi_word stalled_claim;
 };
 
 static inline uint64_t tdi_stamp(uint32_t tag, uint32_t mass)
@@ -119,8 +120,10 @@ static inline uint32_t tdi_tag_in(uint64_t stamp)
 
 static inline bool tdi_is_whole(uint64_t stamp)
 {
-    return (uint32_t)stamp;
+    return (uint32_t)stamp & ~TDI_INHERITED;
 }
+
+#define TDI_REWRITING TDI_INHERITED
 
 static inline bool tdi_holds_lap(uint64_t stamp, int64_t lap)
 {
@@ -172,10 +175,17 @@ static inline bool tdi_has_expired(const tdict_replay *ring, int64_t slot, uint6
            tdi_id_of(ring, ring->control->cursor, slot, stamp) < tdi_oldest_id(ring);
 }
 
+/* A row that is being rewritten is still a part of its episode, its epoch and any checkpoint, so
+ * readers wait for it. Returns the next stamp, which is `claim` if its writer is dead or stopped.
+ */
+uint64_t tdi_await_rewrite(const tdict_replay *ring, int64_t slot, uint64_t claim);
+
 /* The stamp of a position, or 0 if its row has expired. */
 static inline uint64_t tdi_row_at(const tdict_replay *ring, int64_t slot)
 {
     uint64_t stamp = tdi_stamp_at(ring, slot);
+    if (TDI_UNLIKELY((uint32_t)stamp == TDI_REWRITING))
+        stamp = tdi_await_rewrite(ring, slot, stamp);
     return tdi_has_expired(ring, slot, stamp) ? 0 : stamp;
 }
 
@@ -206,7 +216,7 @@ static inline bool tdi_step_by(const tdict_replay *ring, tdi_step *at, int64_t d
     int64_t slot = at->slot + distance, laps = (slot >= ring->capacity) - (slot < 0);
     at->slot = slot - laps * ring->capacity;
     int64_t lap = tdi_tag_in(at->stamp) + laps;
-    return tdi_holds_lap(at->stamp = tdi_row_at(ring, at->slot), lap);
+    return at->slot < ring->positions && tdi_holds_lap(at->stamp = tdi_row_at(ring, at->slot), lap);
 }
 
 /* Move to the previous step of the episode, or the next, if that is in the buffer. */

@@ -80,6 +80,15 @@ TDI_INLINE bool is_intact(const tdi_draw *draw, int64_t unit, uint64_t rewrites)
     return true;
 }
 
+/* A unit that was only rewritten is kept, or such rows would be drawn too seldom. */
+static bool take_again(tdi_draw *draw, int64_t unit)
+{
+    bool by_first = draw->real_steps && draw->sampler != TDICT_SAMPLE_EPISODES;
+    int64_t row = unit * draw->length + (by_first ? 0 : draw->length - 1);
+    return tdi_still_holds(draw->ring, draw->slots[row], draw->stamps[row], UINT64_MAX) &&
+           tdi_draw_take(draw, unit, draw->slots[row]);
+}
+
 /* Returns with `count` 0 if the sample has to be drawn afresh. */
 static tdict_status redraw_unit(sampling *self, int64_t unit)
 {
@@ -89,12 +98,8 @@ static tdict_status redraw_unit(sampling *self, int64_t unit)
             TDI_TRY(tdi_waiting_for(tdi_waiter_check(&self->waiter, &until),
                                     "rows that last long enough to be copied"));
         uint64_t rewrites = draw->ring->control->rewrites;
-        /* An epoch must not lose a row that was only rewritten. */
         bool in_epoch = draw->sampler == TDICT_SAMPLE_WITHOUT_REPLACEMENT;
-        bool stays = in_epoch &&
-                     tdi_still_holds(draw->ring, draw->slots[unit], draw->stamps[unit], UINT64_MAX);
-        if (!(stays && tdi_draw_take(draw, unit, draw->slots[unit])) &&
-            !tdi_draw_again(draw, unit)) {
+        if (!(take_again(draw, unit) || tdi_draw_again(draw, unit))) {
             self->count = draw->may_be_short && in_epoch ? self->count - 1 : 0;
             if (unit >= self->count)
                 return TDICT_OK;

@@ -93,6 +93,27 @@ static tdict_key default_next_source(const tdi_windows *self, const tdict_key_li
     return TDICT_ROOT;
 }
 
+/* The batch dims of the dict that has the key, or that would get it. */
+static int batch_rank_at(const tdict *td, tdict_key key)
+{
+    tdict_entry_info parent;
+    while ((key = tdi_key_parent(key)).count)
+        if (tdi_kind_at(td, key) == TDICT_NESTED && !tdict_describe(td, key, &parent))
+            return parent.rank;
+    return td->map.rank;
+}
+
+static tdict_status add_mask_key(tdi_windows *self, tdict_key key, const char *what)
+{
+    const tdict *model = tdi_windows_model(self);
+    if (batch_rank_at(model, key) > model->map.rank)
+        return tdi_in_path(
+            tdi_fail(TDICT_E_SHAPE,
+                     "a mask is of whole steps, so it cannot be in a dict with more batch dims"),
+            key);
+    return add_own_key(self, key, false, what);
+}
+
 static tdict_status check_source(const tdi_windows *self, tdict_key key)
 {
     tdict_entry_info source;
@@ -133,8 +154,24 @@ static tdict_status resolve_window(tdi_windows *self, const tdict_key_list *keys
     if (it->next_source.count)
         TDI_TRY(check_source(self, it->next_source));
     TDI_TRY(add_own_key(self, it->key, true, "the window"));
-    if (it->mask_key.count)
-        TDI_TRY(add_own_key(self, it->mask_key, false, "the window's mask"));
+    return it->mask_key.count ? add_mask_key(self, it->mask_key, "the window's mask") : TDICT_OK;
+}
+
+/* A window in place of a next key is, like that key, of the last of the n steps. */
+static tdict_status place_window(tdi_windows *self, tdict_window *it)
+{
+    const tdict_key *next_keys = (const tdict_key *)self->next_keys.data;
+    for (size_t i = 0; !it->next && i < TDI_ITEMS(&self->next_keys, tdict_key); i++)
+        if (starts_with(it->key, next_keys[i])) {
+            it->next = true;
+            it->start--;
+        }
+    for (size_t i = 0; !it->next && i < TDI_ITEMS(&self->next_keys, tdict_key); i++)
+        if (self->n_step > 1 && starts_with(next_keys[i], it->key))
+            return tdi_in_path(
+                tdi_fail(TDICT_E_ARG, "n-step returns take this key from a later step than the "
+                                      "others in its dict; give each its own window"),
+                next_keys[i]);
     int64_t first = it->start + it->next,
             last = it->start + it->length - 1 + (it->next ? TDI_MAX(self->n_step, 1) : 0);
     self->wanted.back = TDI_MAX(self->wanted.back, -first);
@@ -239,7 +276,7 @@ tdict_status tdi_windows_resolve(tdi_windows *self, const tdict_window_opts *opt
     TDI_TRY(check_opts(self, &known));
     TDI_TRY(keep(self, &mask_key));
     if (mask_key.count)
-        TDI_TRY(add_own_key(self, mask_key, false, "mask_key"));
+        TDI_TRY(add_mask_key(self, mask_key, "mask_key"));
     TDI_AUTO_KEYS tdict_key_list *keys = NULL;
     TDI_TRY(tdict_keys(tdi_windows_model(self), TDICT_INCLUDE_NESTED, &keys));
     if (known.window_count && !(self->windows = calloc(known.window_count, sizeof *self->windows)))
@@ -251,17 +288,9 @@ tdict_status tdi_windows_resolve(tdi_windows *self, const tdict_window_opts *opt
     }
     if (self->n_step)
         TDI_TRY(resolve_n_step(self, keys, &known));
+    for (size_t i = 0; i < self->count; i++)
+        TDI_TRY(place_window(self, &self->windows[i].spec));
     return self->wanted.ahead ? tdi_episodes_check_successors(&self->ring->episodes) : TDICT_OK;
-}
-
-/* The batch dims of the dict that has the key, or that would get it. */
-static int batch_rank_at(const tdict *td, tdict_key key)
-{
-    tdict_entry_info parent;
-    while ((key = tdi_key_parent(key)).count)
-        if (tdi_kind_at(td, key) == TDICT_NESTED && !tdict_describe(td, key, &parent))
-            return parent.rank;
-    return td->map.rank;
 }
 
 static tdict_status add_window(tdict *batch, const tdict *model, const tdict_window *window)

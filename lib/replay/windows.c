@@ -19,14 +19,13 @@ bool tdi_windows_walk(const tdi_windows *self, int64_t row, tdi_step at)
     tdi_reach *reach = &self->reach[row];
     *reach = (tdi_reach){0};
     steps[0] = at;
-    while (reach->back < self->wanted.back && tdi_steps_before(tdi_link_at(self->ring, at.slot))) {
-        if (!tdi_step_back(self->ring, &at))
-            return false;
+    bool is_known = true;
+    while (reach->back < self->wanted.back && tdi_steps_before(tdi_link_at(self->ring, at.slot)) &&
+           (is_known = tdi_step_back(self->ring, &at)))
         steps[-++reach->back] = at;
-    }
     for (at = steps[0]; reach->ahead < self->wanted.ahead && tdi_step_on(self->ring, &at);)
         steps[++reach->ahead] = at;
-    return true;
+    return is_known;
 }
 
 bool tdi_windows_are_intact(const tdi_windows *self, int64_t row, uint64_t rewrites)
@@ -55,7 +54,7 @@ static tdict_status queue_read(const tdi_windows *self, tdi_txn *txn, const tdi_
 {
     if (!self->data_set)
         return tdi_ring_queue_read(self->ring, txn, slots, dst, dst_map, true);
-    txn->skip_missing = true;
+    txn->skip_missing = txn->same_keys = txn->same_shapes = true;
     return tdi_txn_copy(txn, dst, dst_map, self->data_set, slots);
 }
 
@@ -276,13 +275,22 @@ tdict_status tdi_windows_copy(const tdi_windows *self, int64_t first, int64_t co
     return status;
 }
 
+static tdict_status lacks_key(tdict_key key)
+{
+    return tdi_in_path(
+        tdi_fail(TDICT_E_KEY, "the destination lacks this key, which is for a window, a mask, or "
+                              "the reward or discount of n-step returns"),
+        key);
+}
+
 tdict_status tdi_windows_check_room(const tdi_windows *self, tdict_key key, tdict_dtype dtype,
                                     int64_t each)
 {
     tdi_leaf leaf;
-    tdict_status status = tdi_find_leaf(self->out, key, TDICT_LEAF, &leaf);
-    if (status)
-        return tdi_error_prefix("the destination"), status;
+    if (!tdi_kind_at(self->out, key))
+        return lacks_key(key);
+    TDI_TRY(tdi_find_leaf(self->out, key, TDICT_LEAF, &leaf));
+    tdict_status status;
     if (tdi_numel(tdi_shape_after(tdi_leaf_shape(&leaf), self->leading)) != each)
         status = tdi_fail(TDICT_E_SHAPE, "shape %s does not have %" PRId64 " values for each row",
                           TDI_SHOW(tdi_leaf_shape(&leaf)), each);
@@ -299,9 +307,9 @@ static tdict_status view_as(const tdi_windows *self, const tdict_window *window,
                             tdict **out)
 {
     tdict_entry_info entry, parent = {.rank = self->out->map.rank};
-    tdict_status status = tdict_describe(self->out, window->key, &entry);
-    if (status)
-        return tdi_error_prefix("the destination"), status;
+    if (!tdi_kind_at(self->out, window->key))
+        return lacks_key(window->key);
+    TDI_TRY(tdict_describe(self->out, window->key, &entry));
     if (window->key.count > 1)
         TDI_TRY(tdict_describe(self->out, tdi_key_parent(window->key), &parent));
     int dim = parent.rank;

@@ -33,12 +33,6 @@ static int64_t read_all(const tdict_replay *replay, double timeout, int64_t *ids
         ck_assert_mem_eq(ids_, expected_, sizeof expected_);                                       \
     } while (0)
 
-static void kill_and_reap(pid_t child)
-{
-    kill(child, SIGKILL);
-    ck_assert_int_eq(waitpid(child, NULL, 0), child);
-}
-
 START_TEST(only_filled_positions_can_be_read)
 {
     AUTO_REPLAY tdict_replay *replay = new_replay(8, NULL);

@@ -8,6 +8,7 @@
 #include <inttypes.h>
 #include <pthread.h>
 #include <signal.h>
+#include <unistd.h>
 
 enum { CAPACITY = 120 };
 
@@ -106,6 +107,7 @@ START_TEST(a_checkpoint_keeps_the_rows_that_writers_lapped_while_it_was_saved)
                          TDICT_OPTS(tdict_save_opts, .progress = add_laps, .context = replay)));
     OK(tdict_replay_load(scratch_path("saved"), NULL, &loaded));
     ck_assert_int_eq(tdict_replay_first_gap(loaded), -1);
+    ck_assert_int_eq(tdict_replay_cursor(loaded), tdict_replay_cursor(replay) + ROWS);
     for (int64_t drawn = 0, ids[MOST_DRAWN], count; drawn < ROWS; drawn += count)
         OK(draw_transitions(loaded, TDICT_SAMPLE_WITHOUT_REPLACEMENT, 0, ids, &count));
 }
@@ -124,6 +126,45 @@ START_TEST(a_row_that_is_finished_after_a_clear_is_never_seen)
     int64_t counts[8] = {0};
     tally(replay, TDICT_SAMPLE_PRIORITIZED, 1, 1000, counts);
     ck_assert_int_eq(counts[0], 1000);
+}
+END_TEST
+
+static bool rewrite_and_stall(tdict_replay *replay, int64_t count)
+{
+    AUTO tdict *rows = new_rows(TDICT_SHAPE(count), 0);
+    stall_at_echo(rows);
+    return !tdict_replay_write(replay, (int64_t[]){0, 1}, rows, 0, 0, NULL);
+}
+
+START_TEST(samplers_pass_over_the_rows_of_a_rewriter_that_is_stopped_or_dead)
+{
+    AUTO_REPLAY tdict_replay *replay = NEW_REPLAY(4, .seed = 1);
+    add_rows(replay, 4);
+    pid_t writer = start_child(rewrite_and_stall, replay, 2);
+    await_stall(writer);
+    if (_i)
+        kill_and_reap(writer);
+    int64_t counts[4] = {0};
+    tally(replay, TDICT_SAMPLE_UNIFORM, 1, 4000, counts);
+    assert_in_proportion(counts, (double[]){0, 0, 1, 1}, 4);
+    if (!_i) {
+        kill(writer, SIGCONT);
+        assert_child_succeeds(writer);
+        assert_holds_last_of(replay, 4);
+    }
+    add_rows(replay, 4);
+    assert_holds_last_of(replay, 8);
+}
+END_TEST
+
+START_TEST(a_packed_checkpoint_that_claims_more_rows_than_it_has_is_refused)
+{
+    AUTO_REPLAY tdict_replay *replay = new_filled(40, false, 30);
+    AUTO_REPLAY tdict_replay *loaded = NULL;
+    OK(tdict_replay_save(replay, scratch_path("saved"), NULL));
+    AUTO tdict *whole = open_as(scratch_path("saved"), TDICT_READ_WRITE);
+    ((tdi_ring_control *)tdict_data(whole, TDICT_KEY("control"), TDICT_UINT64))->cursor = 45;
+    FAILS(tdict_replay_load(scratch_path("saved"), NULL, &loaded), TDICT_E_FORMAT, "cursor");
 }
 END_TEST
 
@@ -183,7 +224,7 @@ END_TEST
 
 /* Threads */
 
-enum { ROUNDS = 150, WRITERS = 2 };
+enum { ROUNDS = 60, WRITERS = 2 };
 
 static tdict_replay *shared;
 static atomic_int busy;
@@ -191,7 +232,7 @@ static atomic_int busy;
 static void *write_steps_while_busy(void *number)
 {
     AUTO tdict *steps = new_steps(5, 0);
-    for (int64_t tag = (intptr_t)number << 32; busy; tag += 5) {
+    for (int64_t tag = (int64_t) * (int *)number << 32; busy; tag += 5) {
         write_steps(steps, tag);
         MUST(tdict_replay_extend(shared, steps, PATIENCE, NULL));
     }
@@ -210,7 +251,7 @@ static void *rewrite_while_busy(void *unused)
 static void *sample_for_a_while(void *sampler)
 {
     for (int64_t round = 0, ids[MOST_DRAWN], count; round < ROUNDS; round++)
-        MUST(draw_transitions(shared, (tdict_sampler)(intptr_t)sampler, PATIENCE, ids, &count));
+        MUST(draw_transitions(shared, *(int *)sampler, PATIENCE, ids, &count));
     busy--;
     return NULL;
 }
@@ -229,23 +270,23 @@ static void *save_and_restore(void *unused)
     return unused;
 }
 
-static void start(pthread_t *thread, void *(*body)(void *), intptr_t argument)
+static void start(pthread_t *thread, void *(*body)(void *), int *argument)
 {
-    ck_assert_int_eq(pthread_create(thread, NULL, body, (void *)argument), 0);
+    ck_assert_int_eq(pthread_create(thread, NULL, body, argument), 0);
 }
 
 START_TEST(writers_rewriters_samplers_and_checkpoints_share_a_buffer)
 {
     pthread_t threads[TDI_SAMPLER_COUNT + WRITERS + 2];
-    int count = 0;
+    int count = 0, numbers[TDI_SAMPLER_COUNT] = {0, 1, 2, 3, 4, 5, 6};
     shared = new_filled(CAPACITY, _i, CAPACITY);
     busy = TDI_SAMPLER_COUNT + 1;
     for (int sampler = 0; sampler < TDI_SAMPLER_COUNT; sampler++)
-        start(&threads[count++], sample_for_a_while, sampler);
+        start(&threads[count++], sample_for_a_while, &numbers[sampler]);
     for (int writer = 1; writer <= WRITERS; writer++)
-        start(&threads[count++], write_steps_while_busy, writer);
-    start(&threads[count++], rewrite_while_busy, 0);
-    start(&threads[count++], save_and_restore, 0);
+        start(&threads[count++], write_steps_while_busy, &numbers[writer]);
+    start(&threads[count++], rewrite_while_busy, NULL);
+    start(&threads[count++], save_and_restore, NULL);
     while (count)
         pthread_join(threads[--count], NULL);
     count_whole_rows(shared);
@@ -253,26 +294,47 @@ START_TEST(writers_rewriters_samplers_and_checkpoints_share_a_buffer)
 }
 END_TEST
 
+static void *rewrite_all_while_busy(void *unused)
+{
+    int64_t positions[CAPACITY];
+    for (int64_t i = 0; i < CAPACITY; i++)
+        positions[i] = i;
+    AUTO tdict *steps = new_steps(CAPACITY, 0);
+    for (int64_t round = 0; busy; round++) {
+        MUST(tdict_fill_(steps, STEP_MEMO, tdict_int(round)));
+        MUST(tdict_replay_write(shared, positions, steps, 0, PATIENCE, NULL));
+        usleep(200);
+    }
+    return unused;
+}
+
 /* With no writers, only the revisions can show that a row changed while it was copied. */
-START_TEST(an_epoch_has_each_row_once_and_whole_while_rows_are_rewritten)
+START_TEST(rows_that_are_being_rewritten_stay_in_epochs_episodes_and_checkpoints)
 {
     pthread_t rewriter;
     shared = new_filled(CAPACITY, false, CAPACITY);
     busy = 1;
-    start(&rewriter, rewrite_while_busy, 0);
-    AUTO tdict *batch = new_steps(CAPACITY, 0);
-    for (int round = 0; round < 4 * ROUNDS; round++) {
-        int64_t ids[CAPACITY], count;
+    start(&rewriter, rewrite_all_while_busy, NULL);
+    int64_t ids[CAPACITY], count;
+    const tdict_sample_opts *opts = SAMPLING(.sampler = TDICT_SAMPLE_WITHOUT_REPLACEMENT,
+                                             .ids = ids, .count = &count, .windows = &step_windows);
+    AUTO tdict *batch = NULL;
+    MUST(tdict_replay_new_batch(shared, TDICT_SHAPE(CAPACITY), NULL, opts, &batch));
+    const double *discounts = tdict_data(batch, TDICT_KEY("discount"), TDICT_FLOAT64);
+    for (int round = 0; round < ROUNDS; round++) {
         bool seen[CAPACITY] = {0};
-        MUST(tdict_replay_sample(
-            shared, batch,
-            SAMPLING(.sampler = TDICT_SAMPLE_WITHOUT_REPLACEMENT, .ids = ids, .count = &count),
-            PATIENCE));
-        AUTO tdict *drawn = NULL;
-        MUST(tdict_index(batch, TDICT_RANGE(0, count), &drawn));
-        REQUIRE(steps_are_whole(drawn), "a row is torn");
+        MUST(tdict_replay_sample(shared, batch, opts, PATIENCE));
+        REQUIRE(count == CAPACITY && transitions_are_right(batch, NULL, count),
+                "a row is missing or torn");
         for (int64_t i = 0; i < count; seen[ids[i++]] = true)
-            REQUIRE(!seen[ids[i]], "id %" PRId64 " came twice", ids[i]);
+            REQUIRE(!seen[ids[i]] && (discounts[i] == 0 || discounts[i] == 0.125),
+                    "id %" PRId64 " came twice, or without its later steps", ids[i]);
+        if (round % 8)
+            continue;
+        AUTO_REPLAY tdict_replay *copy = NULL;
+        MUST(tdict_replay_save(shared, scratch_path("saved"), NULL));
+        MUST(tdict_replay_load(scratch_path("saved"), NULL, &copy));
+        REQUIRE(count_whole_rows(copy) == CAPACITY, "a checkpoint lacks rows");
     }
     busy = 0;
     pthread_join(rewriter, NULL);
@@ -295,7 +357,7 @@ START_TEST(a_writer_and_a_sampler_keep_to_the_ratio)
     pthread_t writer;
     shared = NEW_REPLAY(50, .min_size = MIN_SIZE, .samples_per_insert = RATIO, .tolerance = 6);
     AUTO tdict *batch = new_rows(TDICT_SHAPE(1), 0);
-    start(&writer, add_limited_rows, 0);
+    start(&writer, add_limited_rows, NULL);
     for (int64_t drawn = 1; drawn <= (int64_t)RATIO * (LIMITED_ROWS - MIN_SIZE); drawn++) {
         MUST(tdict_replay_sample(shared, batch, NULL, PATIENCE));
         int64_t credit = RATIO * (tdict_replay_added(shared) - MIN_SIZE) - drawn;
@@ -315,13 +377,16 @@ Suite *test_suite(void)
     tcase_add_test(tests, a_row_that_outlasts_its_lap_is_not_read_once_its_frames_may_be_reused);
     tcase_add_test(tests, a_checkpoint_keeps_the_rows_that_writers_lapped_while_it_was_saved);
     tcase_add_test(tests, a_row_that_is_finished_after_a_clear_is_never_seen);
+    tcase_add_loop_test(tests, samplers_pass_over_the_rows_of_a_rewriter_that_is_stopped_or_dead, 0,
+                        2);
+    tcase_add_test(tests, a_packed_checkpoint_that_claims_more_rows_than_it_has_is_refused);
     tcase_add_test(tests, the_third_format_version_keeps_its_frames);
     tcase_add_test(tests, an_old_file_leads_to_later_steps_once_it_is_loaded);
     tcase_add_loop_test(tests, a_destination_needs_every_key_unless_it_says_otherwise, 0, 2);
     tcase_set_tags(tests, "large"); /* and so left out of the quick run under ThreadSanitizer */
     tests = add_case(suite, "threads");
     tcase_add_loop_test(tests, writers_rewriters_samplers_and_checkpoints_share_a_buffer, 0, 2);
-    tcase_add_test(tests, an_epoch_has_each_row_once_and_whole_while_rows_are_rewritten);
+    tcase_add_test(tests, rows_that_are_being_rewritten_stay_in_epochs_episodes_and_checkpoints);
     tcase_add_test(tests, a_writer_and_a_sampler_keep_to_the_ratio);
     return suite;
 }

@@ -254,3 +254,9 @@ pid_t start_stalled_writer(tdict_replay *replay, int64_t count)
     await_stall(child);
     return child;
 }
+
+void kill_and_reap(pid_t child)
+{
+    kill(child, SIGKILL);
+    ck_assert_int_eq(waitpid(child, NULL, 0), child);
+}

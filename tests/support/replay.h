@@ -79,6 +79,7 @@ pid_t start_child(child_body *body, tdict_replay *replay, int64_t argument);
 /* Make this process stop itself when it next touches ECHO in `rows`: in the middle of a copy. */
 void stall_at_echo(tdict *rows);
 void await_stall(pid_t child);
+void kill_and_reap(pid_t child);
 
 /* A child that is stopped while it adds `count` rows, and finishes on SIGCONT. */
 pid_t start_stalled_writer(tdict_replay *replay, int64_t count);

@@ -19,7 +19,6 @@ from pytdict import _core
 from pytdict._backend.arrays import NUMPY, Backend, on_host
 from pytdict._backend.from_torch import bump_versions, is_torch_tensor
 from pytdict._backend.seeding import seed_for
-from pytdict._base.ipc_handles import Reduced
 from pytdict._device.places import PathLike, place
 from pytdict._dict.base import Size, is_foreign, shape_of
 from pytdict._dict.files import check_not_in_use, tables_in_use
@@ -44,6 +43,15 @@ _SAMPLERS = {
 _PADDED = ("prioritized_slices", "episodes")
 _WAIT_FOR_WRITER = 1.0  # seconds, after which a row counts as missing
 _ROWS_AT_ONCE = 256
+_OWN_STATE = {
+    "_core",
+    "_result_backend",
+    "_name",
+    "_ring",
+    "_row_shape",
+    "_exposed",
+    "_longest_episode",
+}
 
 
 def _place(name: str | None, path: PathLike | None, non_tensor_bytes: int = 0) -> _core.Place:
@@ -119,6 +127,7 @@ class ReplayBuffer(SharedObject):
 
     _backend: ClassVar[Backend] = NUMPY
     _exposed: tuple[weakref.ref[Any], ...] = ()  # the tensors that `data` has given
+    _longest_episode = (0, -1)  # its steps, and the cursor at which to look again
 
     def __init__(
         self,
@@ -199,16 +208,17 @@ class ReplayBuffer(SharedObject):
     def _describe_segment(self) -> tuple[int, tuple[Any, ...]]:
         return self._core.fileno(), (self._result_backend, self._name)
 
-    def __reduce__(self) -> Reduced:
+    def __reduce__(self) -> Any:
         # A process that is being started is meant to share it, whichever pickler wraps it.
         if context.get_spawning_popen() is not None:
             return self._reduce_to_descriptor()
         with tempfile.TemporaryDirectory() as directory:
             self._core.save(os.fsencode(path := Path(directory, "buffer")))
-            return _load_pickle, (type(self), path.read_bytes(), self._result_backend.is_torch)
+            arguments = type(self), path.read_bytes(), self._result_backend.is_torch
+        return _load_pickle, arguments, {k: v for k, v in vars(self).items() if k not in _OWN_STATE}
 
     def __repr__(self) -> str:
-        size, _, capacity, added, sampled, _ = self._core.counts()
+        size, _, capacity, added, sampled = self._core.counts()
         name = "" if self._name is None else f"name={self._name!r}, "
         counts = f"rows={size}/{capacity}, added={added}, sampled={sampled}"
         return f"{type(self).__name__}({name}{counts})"
@@ -357,8 +367,9 @@ class ReplayBuffer(SharedObject):
     def write(self, ids: Any, rows: Any, *, timeout: float | None = None) -> int:
         """Overwrite the rows with these ids, and return how many were still in the buffer.
 
-        `rows` may have only some of the keys. The rows keep their priorities, and the values that
-        mark their episodes cannot change. A sampler sees each row as it was or as it becomes.
+        `rows` may have only some of the keys. The rows keep their priorities. Frame stacks, and
+        the values that mark episodes, cannot change.
+        A sampler sees each row as it was or as it becomes.
         """
         return self._write(self._as_ids(ids), rows, _core.BY_ID, timeout)
 
@@ -504,16 +515,24 @@ class ReplayBuffer(SharedObject):
 
     def _sample_episodes(self, count: int, keywords: dict[str, Any]) -> tuple[Any, Any]:
         """Draw with room for any episode, and cut off the padding that all have."""
+        room, stale_at = self._longest_episode
+        if self.cursor >= stale_at:
+            room, stale_at = self._core.longest_episode(), self.cursor + self.capacity // 8
         while True:
-            room = max(self._core.counts()[5], 1)
+            self._longest_episode = room, stale_at
             try:
-                batch, info = self.sample((count, room), True, sampler="episodes", **keywords)
+                batch, info = self.sample(
+                    (count, max(room, 1)), True, sampler="episodes", **keywords
+                )
+                break
             except RuntimeError:
-                if self._core.counts()[5] > room:  # a longer one has just ended
-                    continue
-                raise
-            steps = slice(None), slice(int((info["ids"] >= 0).any(0).sum()))
-            return batch[steps], info | {key: info[key][steps] for key in ("ids", "weights")}
+                longest = self._core.longest_episode()
+                if longest <= room:
+                    raise
+                room = max(room, longest)  # one has ended since
+        length = int((info["ids"] >= 0).any(0).sum())
+        info |= {key: info[key][:, :length] for key in ("ids", "weights")}
+        return batch if length == room else batch[:, :length].clone(), info
 
     def set_priorities(self, ids: Any, priorities: Any) -> None:
         """Set the priorities of the rows with these ids. Overwritten rows are skipped."""

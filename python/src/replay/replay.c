@@ -270,6 +270,11 @@ static PyObject *write_rows(PyObject *self, PyObject *args)
     return status ? raise_status(status) : PyLong_FromLongLong(count);
 }
 
+static PyObject *longest_episode(PyObject *self, PyObject *Py_UNUSED(args))
+{
+    return PyLong_FromLongLong(tdict_replay_longest_episode(replay_of(self)));
+}
+
 static PyObject *clear(PyObject *self, PyObject *Py_UNUSED(args))
 {
     tdict_replay *replay = replay_of(self);
@@ -320,13 +325,13 @@ static PyObject *data(PyObject *self, PyObject *Py_UNUSED(args))
         tdict_index(tdict_replay_data(replay_of(self)), TDICT_RANGE(0, TDICT_END), &out), &out);
 }
 
-/* (size, cursor, capacity, added, sampled, longest episode) */
+/* (size, cursor, capacity, added, sampled) */
 static PyObject *counts(PyObject *self, PyObject *Py_UNUSED(args))
 {
     const tdict_replay *replay = replay_of(self);
-    return Py_BuildValue("llllll", tdict_replay_size(replay), tdict_replay_cursor(replay),
+    return Py_BuildValue("lllll", tdict_replay_size(replay), tdict_replay_cursor(replay),
                          tdict_replay_capacity(replay), tdict_replay_added(replay),
-                         tdict_replay_sampled(replay), tdict_replay_longest_episode(replay));
+                         tdict_replay_sampled(replay));
 }
 
 static PyObject *descriptor(PyObject *self, PyObject *Py_UNUSED(args))
@@ -341,6 +346,7 @@ int add_replay(PyObject *module)
                                     {"new_batch", new_batch, METH_VARARGS, NULL},
                                     {"read", read_rows, METH_VARARGS, NULL},
                                     {"write", write_rows, METH_VARARGS, NULL},
+                                    {"longest_episode", longest_episode, METH_NOARGS, NULL},
                                     {"clear", clear, METH_NOARGS, NULL},
                                     {"restore", restore, METH_VARARGS, NULL},
                                     {"first_gap", first_gap, METH_NOARGS, NULL},

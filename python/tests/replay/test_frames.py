@@ -132,16 +132,18 @@ def test_a_row_whose_frame_was_torn_by_a_power_cut_is_dropped(tmp_path):
     assert (ReplayBuffer.open(tmp_path / "copy")[:] == rows[2:]).all()
 
 
-def test_rows_can_be_rewritten():
-    envs = environments(2)
-    rows, others = rollout(envs, 30), rollout(envs, 4)
-    buffers = [ReplayBuffer(rows, 20, seed=1, frames=it) for it in (STACKS, ())]
-    for buffer in buffers:
-        buffer.extend(rows)
-        buffer[[3, 4, 9, 3]] = others
-        buffer[5:7] = others.select("next_obs")[:2]
-        buffer.extend(rows[:3])
-    assert_alike(*buffers)
+def test_rows_can_be_rewritten_if_their_frames_stay():
+    rows = rollout(environments(2), 20)
+    buffer = ReplayBuffer(rows, 20, frames=STACKS)
+    buffer.extend(rows)
+    rows["reward"][:] += 1
+    buffer[:] = rows
+    other = rows.select("reward", "next_obs").clone()
+    other["reward"][:] = 0
+    other["next_obs"][-1, -1] += 1
+    with pytest.raises(Exception, match=r"'next_obs'.*cannot change at position 19"):
+        buffer[:] = other
+    assert (buffer[:] == rows).all()
 
 
 def test_dtypes_are_converted_unless_a_value_would_change():

@@ -218,6 +218,40 @@ def test_single_frames_give_both_stacks_and_keep_the_final_frame():
     assert batch["next_x"].tolist() == [[0, 1, 2], [1, 2, 3], [1, 2, 3]]
 
 
+def test_a_window_over_a_next_key_ends_with_the_last_of_n_steps():
+    buffer = filled(steps([False] * 4 + [True]), done_key="done")
+    windows = dict.fromkeys(("x", "next_x"), Window(-1, 2))
+    batch = in_order(buffer, windows=windows, n_step=NStep(3, 1))
+    assert batch["next_x"].tolist() == [[2, 3], [3, 4], [4, 5], [4, 5], [4, 5]]
+    assert batch["x"][1].tolist() == [0, 1]
+
+
+def test_the_pieces_of_a_flattened_batch_get_no_invented_history():
+    data = steps([False, True, False, False, False, True, False, False])
+    buffer = ReplayBuffer(data, 100, done_key="done")
+    buffer.extend(data.view(2, 4).clone().view(-1))
+    batch = buffer.sample(8, sampler="without_replacement", windows={"x": Window(-1, 2)})
+    assert sorted(batch["x"].tolist()) == [[0, 1], [2, 2], [2, 3], [4, 5], [6, 6], [6, 7]]
+    with pytest.raises(TimeoutError):
+        buffer.sample(1, sampler="episodes", timeout=0)
+
+
+def test_episodes_take_no_room_for_one_that_has_left():
+    buffer = filled(steps([False] * 89 + [True]), done_key="done")
+    assert buffer.sample(2, sampler="episodes").shape == (2, 90)
+    buffer.extend(steps([False, False, True] * 4))
+    assert buffer.sample(2, sampler="episodes").shape == (2, 3)
+    assert buffer._longest_episode[0] == 3
+    buffer.extend(steps([False] * 4 + [True]))
+    assert buffer.sample(200, sampler="episodes").shape == (200, 5)
+
+
+def test_a_loader_refuses_a_next_source_of_another_shape():
+    data = steps([False, True]).update({"x": np.zeros((2, 3)), "next_x": np.zeros((2, 1))})
+    with pytest.raises(RuntimeError, match="cannot write shape"):
+        Loader(data, 2, windows={"x": Window(0, 2, next_source="next_x")}, done_key="done")
+
+
 def test_windows_of_nested_dicts_and_of_agents():
     def seen(first):
         agents = TensorDict({"v": np.arange(first, first + 6).reshape(3, 2)}, [3, 2])
@@ -238,6 +272,8 @@ def test_windows_of_nested_dicts_and_of_agents():
     assert batch["next", "agents", "v"][:, 0].tolist() == [12, 14, 14]
     assert batch["next", "reward"].tolist() == [[1.5, 1.5], [1.5, 1.5], [1, 1]]
     assert batch["discount"].tolist() == [[0.25], [0], [0]]
+    with pytest.raises(RuntimeError, match="a mask is of whole steps"):
+        buffer.sample(1, windows={("agents", "v"): Window(-1, 2, mask=("agents", "m"))})
 
 
 def test_a_destination_may_have_some_keys_in_other_dtypes():
