@@ -40,7 +40,8 @@ TDICT_API tdict_status tdict_queue_attach_fd(int fd, tdict_access access, tdict_
 TDICT_API int tdict_queue_fd(const tdict_queue *queue);
 
 /** Drop @p queue, which does not close it. Items that are still held through this handle are
- *  treated as those of a dead process. NULL is fine. */
+ *  treated as those of a dead process, and their `td` is then the caller's to release, as it is in
+ *  a forked child. NULL is fine. */
 TDICT_API void tdict_queue_release(tdict_queue *queue);
 
 /** A read-only dict with the structure of an item, such as for tdict_empty_like(). Its values mean
@@ -110,6 +111,10 @@ TDICT_API tdict_status tdict_queue_abort(tdict_queue *queue, tdict_queue_item *i
 /** Wait for an item, to read in place. Its `td` is read-only. */
 TDICT_API tdict_status tdict_queue_acquire(tdict_queue *queue, double timeout,
                                            tdict_queue_item *out);
+
+/** tdict_queue_get(), but the item is held until it is released or requeued. Its `td` is NULL. */
+TDICT_API tdict_status tdict_queue_acquire_copy(tdict_queue *queue, tdict *copy, double timeout,
+                                                tdict_queue_item *out);
 
 /** Finish with an acquired item, and free its slot. */
 TDICT_API tdict_status tdict_queue_release_item(tdict_queue *queue, tdict_queue_item *item);

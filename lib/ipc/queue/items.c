@@ -204,17 +204,35 @@ tdict_status tdict_queue_put(tdict_queue *queue, const tdict *td, double timeout
     return commit(queue, self.held);
 }
 
+static tdict_status take_and_copy(tdict_queue *queue, tdict *out, double timeout, taking *self)
+{
+    TDI_TRY(check_batch(queue, out));
+    TDI_TRY(take(queue, TDICT_QUEUE_ITEM, timeout, self));
+    return copy_or_put_back(self, out);
+}
+
 tdict_status tdict_queue_get(tdict_queue *queue, tdict *out, double timeout, bool *redelivered)
 {
     TDI_REQUIRE(queue);
     TDI_REQUIRE(out);
     taking self;
-    TDI_TRY(check_batch(queue, out));
-    TDI_TRY(take(queue, TDICT_QUEUE_ITEM, timeout, &self));
-    TDI_TRY(copy_or_put_back(&self, out));
+    TDI_TRY(take_and_copy(queue, out, timeout, &self));
     free_slot(queue, self.held);
     if (redelivered)
         *redelivered = self.redelivered;
+    return TDICT_OK;
+}
+
+tdict_status tdict_queue_acquire_copy(tdict_queue *queue, tdict *copy, double timeout,
+                                      tdict_queue_item *out)
+{
+    TDI_REQUIRE(out);
+    *out = (tdict_queue_item){0};
+    TDI_REQUIRE(queue);
+    TDI_REQUIRE(copy);
+    taking self;
+    TDI_TRY(take_and_copy(queue, copy, timeout, &self));
+    *out = (tdict_queue_item){NULL, self.redelivered, {self.held.slot, self.held.tag}};
     return TDICT_OK;
 }
 

@@ -92,7 +92,7 @@ class Queue(SharedObject):
     def _begin(self, core: _core.Queue, access: int, backend: Backend, name: str | None) -> Self:
         self._core, self._access, self._result_backend, self._name = core, access, backend, name
         model = core.model()
-        self._shape = model._shape
+        self._shape, self._capacity = model._shape, self.describe().capacity
         keys = model._keys(_core.INCLUDE_NESTED)
         self._non_tensors = tuple(key for key in keys if model._kind_at(key) == _core.NON_TENSOR)
         return self
@@ -137,20 +137,27 @@ class Queue(SharedObject):
         returned, the item is never delivered again; acquire() protects it for longer.
         """
         seconds = timeout if block else 0
-        found = self._core.get(seconds) if out is None else self._get_into(out, seconds)
+        handle = None if out is None else convert.target(out, "out", to_keep=seconds != 0)
+        found = (
+            self._core.hold(False, True, seconds)
+            if handle is None
+            else self._core.hold_into(handle, seconds)
+        )
         if found is None:
             raise Empty
-        item = convert.for_caller(found[0], self._result_backend) if out is None else out
-        return (item, {"redelivered": found[1]}) if return_info else item
-
-    def _get_into(self, out: Any, timeout: float | None) -> tuple[Any, bool] | None:
-        handle = convert.target(out, "out")
-        if (redelivered := self._core.get_into(handle, 0)) is None:
-            handle = convert.target(out, "out", to_keep=True)
-            if (redelivered := self._core.get_into(handle, timeout)) is None:
-                return None
-        convert.after_write(out, handle)
-        return out, redelivered
+        hold, handle, redelivered = found
+        try:
+            if out is None:
+                out = convert.for_caller(handle, self._result_backend)
+            else:
+                convert.after_write(out, handle)
+            result = (out, {"redelivered": redelivered}) if return_info else out
+        except BaseException:
+            hold.end(False)
+            raise
+        # Not end(): Ctrl-C is raised after a call, and never between a store and a return.
+        hold.is_done = True
+        return result
 
     def put_nowait(self, item: Any) -> None:
         """put(), raising `queue.Full` instead of waiting."""
@@ -170,13 +177,13 @@ class Queue(SharedObject):
         ...     print(item["obs"])
         [3. 3.]
         """
-        if (held := self._core.hold(True, timeout if block else 0)) is None:
+        if (held := self._core.hold(True, False, timeout if block else 0)) is None:
             raise Full
         return Reservation(*held[:2], self._result_backend, self._non_tensors)
 
     def acquire(self, block: bool = True, timeout: float | None = None) -> Delivery:
         """Wait for an item, to read in place. If this process dies first, it is delivered again."""
-        if (held := self._core.hold(False, timeout if block else 0)) is None:
+        if (held := self._core.hold(False, False, timeout if block else 0)) is None:
             raise Empty
         hold, handle, redelivered = held
         return Delivery(hold, handle, self._result_backend, redelivered)
@@ -206,8 +213,11 @@ class Queue(SharedObject):
     async def _retry(
         self, call: Callable[..., _Result], *arguments: Any, **options: Any
     ) -> _Result:
-        from pytdict._ipc.readable import readable  # importing asyncio takes a while
+        import asyncio  # which takes a while
 
+        from pytdict._ipc.readable import readable
+
+        await asyncio.sleep(0)  # or a queue that is always ready would starve the loop
         while True:
             try:
                 return call(*arguments, block=False, **options)
@@ -247,7 +257,7 @@ class Queue(SharedObject):
     @property
     def capacity(self) -> int:
         """The most items that it holds, counting those that are reserved or acquired."""
-        return self.describe().capacity
+        return self._capacity
 
     @property
     def closed(self) -> bool:
@@ -259,6 +269,10 @@ class Queue(SharedObject):
         return self.describe().ready
 
     __len__ = qsize
+
+    def __bool__(self) -> bool:
+        """Always true, as Python's own queues are."""
+        return True
 
     def empty(self) -> bool:
         """Whether no item is ready."""

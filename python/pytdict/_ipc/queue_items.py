@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import os
+import warnings
 from typing import Any
 
 from pytdict import _core
 from pytdict._backend.arrays import Backend
+from pytdict._backend.from_torch import bump_versions
 from pytdict._dict.keys import Key
 from pytdict._interop import convert
 
@@ -16,7 +18,7 @@ class HeldItem:
     """A slot of a queue, which this process holds until the end of a `with` block."""
 
     def __init__(self, hold: _core.Hold, handle: Any, backend: Backend) -> None:
-        self._hold, self._handle = hold, handle
+        self._hold, self._handle, self._backend = hold, handle, backend
         self._holder: int | None = os.getpid()
         self._item = convert.for_caller(handle, backend)
 
@@ -33,6 +35,8 @@ class HeldItem:
             self._empty_item()
 
     def _empty_item(self) -> None:
+        if self._backend.is_torch:  # so that a later backward pass does not use another item
+            bump_versions(*self._backend.versioned_leaves(self._item))
         with contextlib.suppress(RuntimeError):  # it is now part of some other locked dict
             self._item.unlock_().clear().lock_()
 
@@ -46,6 +50,9 @@ class HeldItem:
     def __del__(self) -> None:
         if self._holder and hasattr(self, "_item"):
             self._empty_item()
+        if self._holder == os.getpid():
+            message = f"a {type(self).__name__} was dropped without being ended; use it in `with`"
+            warnings.warn(message, ResourceWarning, stacklevel=1, source=self)
 
 
 class Reservation(HeldItem):
@@ -63,6 +70,13 @@ class Reservation(HeldItem):
         self._to_copy = non_tensors if backend.is_torch else ()
         if self._to_copy:
             self._item.unlock_().lock_()  # it then no longer counts as shared, and lets them change
+        self._structure = self._find_structure()
+
+    def _find_structure(self) -> Any:
+        if self._backend.is_torch:
+            leaves = self._backend.versioned_leaves(self._item)
+            return list(self._item.keys(True)), [leaf.data_ptr() for leaf in leaves]
+        return _core.shared_version(self._item)
 
     def commit(self) -> None:
         """Add the item to the queue. If that has been closed, abort and raise QueueClosed."""
@@ -74,7 +88,13 @@ class Reservation(HeldItem):
 
     def _end(self, is_done: bool) -> None:
         try:
-            if is_done and self._to_copy and self._holder == os.getpid():
+            commits = is_done and self._holder == os.getpid()
+            if commits and self._find_structure() != self._structure:
+                raise RuntimeError(
+                    "an entry of the reserved item was replaced, added or removed, which does not "
+                    "write to the slot; write in place, as with item.set_(key, value)"
+                )
+            if commits and self._to_copy:
                 values = convert.torch_layer().to_handle(self._item).select(*self._to_copy)
                 self._handle.update_(values)
         except BaseException:

@@ -1,4 +1,4 @@
-"""What boards and replay buffers have in common: they are sent as a descriptor, never copied."""
+"""What boards, queues and replay buffers have in common: they are sent as a descriptor."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from pytdict._base.ipc_handles import Descriptor, Reduced
 
 
 class SharedObject:
-    """A board or replay buffer, which multiprocessing sends as its descriptor."""
+    """A board, queue or replay buffer, which multiprocessing sends as its descriptor."""
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()

@@ -12,7 +12,8 @@ typedef struct py_hold {
     PyObject_HEAD
     py_queue *owner;
     tdict_queue_item item;
-    bool is_reserved;
+    bool is_reserved, is_held;
+    bool is_done; /* how it ends when it is dropped */
 } py_hold;
 
 static PyTypeObject *queue_type, *hold_type;
@@ -95,25 +96,6 @@ static PyObject *put(PyObject *self, PyObject *args)
     return whether_in_time(status);
 }
 
-/* get_into(out, timeout) gives whether the item was redelivered. */
-static PyObject *get_into(PyObject *self, PyObject *args)
-{
-    tdict *given;
-    double timeout;
-    bool redelivered = false;
-    if (!PyArg_ParseTuple(args, "O&O&", to_dict, &given, to_timeout, &timeout))
-        return NULL;
-    tdict *out = given;
-    tdict_status status = WORK(((py_queue *)self)->item_bytes, &out, 1,
-                               tdict_queue_get(queue_of(self), out, 0, &redelivered));
-    out = given;
-    if (must_wait(status, timeout))
-        status = WAIT(NULL, &out, 1, tdict_queue_get(queue_of(self), out, timeout, &redelivered));
-    if (status)
-        return status == TDICT_E_TIMEOUT ? Py_NewRef(Py_None) : raise_status(status);
-    return PyBool_FromLong(redelivered);
-}
-
 static tdict_status take(tdict_queue *queue, bool to_reserve, double timeout, tdict_queue_item *out)
 {
     __auto_type call = to_reserve ? tdict_queue_reserve : tdict_queue_acquire;
@@ -121,43 +103,70 @@ static tdict_status take(tdict_queue *queue, bool to_reserve, double timeout, td
     return must_wait(status, timeout) ? WAIT(NULL, NULL, 0, call(queue, timeout, out)) : status;
 }
 
-/* get(timeout) gives (td, redelivered). A clone, unlike a dict to get into, need not be zeroed. */
-static PyObject *get(PyObject *self, PyObject *seconds)
+static py_hold *new_hold(PyObject *owner, bool is_reserved)
 {
-    tdict_queue *queue = queue_of(self);
-    tdict_queue_item item;
-    double timeout;
-    if (!to_timeout(seconds, &timeout))
-        return NULL;
-    tdict_status status = take(queue, false, timeout, &item);
-    if (status)
-        return status == TDICT_E_TIMEOUT ? Py_NewRef(Py_None) : raise_status(status);
-    tdict *copy = NULL;
-    status = WORK(((py_queue *)self)->item_bytes, NULL, 0, tdict_clone(item.td, NULL, &copy));
-    OWNED PyObject *td = dict_unless(status, &copy);
-    PyObject *result = td ? PyTuple_Pack(2, td, item.redelivered ? Py_True : Py_False) : NULL;
-    (result ? tdict_queue_release_item : tdict_queue_requeue)(queue, &item);
-    return result;
+    py_hold *self = (py_hold *)PyType_GenericAlloc(hold_type, 0);
+    if (self) {
+        self->owner = (py_queue *)Py_NewRef(owner);
+        self->is_reserved = is_reserved;
+    }
+    return self;
 }
 
-/* hold(to_reserve, timeout) gives (hold, td, redelivered). */
+static PyObject *none_if_timed_out(tdict_status status)
+{
+    return status == TDICT_E_TIMEOUT ? Py_NewRef(Py_None) : raise_status(status);
+}
+
+/* The next two give (hold, td, redelivered). It takes `td` over. */
+static PyObject *held_with(py_hold *held, PyObject *td)
+{
+    OWNED PyObject *owned = td;
+    return owned ? PyTuple_Pack(3, held, owned, held->item.redelivered ? Py_True : Py_False) : NULL;
+}
+
+/* hold(to_reserve, to_copy, timeout). A clone, unlike a dict to get into, need not be zeroed. */
 static PyObject *hold(PyObject *self, PyObject *args)
 {
-    int to_reserve;
+    int to_reserve, to_copy;
     double timeout;
-    if (!PyArg_ParseTuple(args, "pO&", &to_reserve, to_timeout, &timeout))
+    if (!PyArg_ParseTuple(args, "ppO&", &to_reserve, &to_copy, to_timeout, &timeout))
         return NULL;
-    OWNED PyObject *object = PyType_GenericAlloc(hold_type, 0);
+    OWNED PyObject *object = (PyObject *)new_hold(self, to_reserve);
     py_hold *held = (py_hold *)object;
     if (!held)
         return NULL;
-    held->owner = (py_queue *)Py_NewRef(self);
-    held->is_reserved = to_reserve;
     tdict_status status = take(queue_of(self), to_reserve, timeout, &held->item);
-    if (status)
-        return status == TDICT_E_TIMEOUT ? Py_NewRef(Py_None) : raise_status(status);
-    OWNED PyObject *td = wrap_dict(tdict_retain(held->item.td));
-    return td ? PyTuple_Pack(3, object, td, held->item.redelivered ? Py_True : Py_False) : NULL;
+    if (!(held->is_held = !status))
+        return none_if_timed_out(status);
+    if (!to_copy)
+        return held_with(held, wrap_dict(tdict_retain(held->item.td)));
+    tdict *copy = NULL;
+    status = WORK(held->owner->item_bytes, NULL, 0, tdict_clone(held->item.td, NULL, &copy));
+    return held_with(held, dict_unless(status, &copy));
+}
+
+/* hold_into(out, timeout) */
+static PyObject *hold_into(PyObject *self, PyObject *args)
+{
+    tdict_queue *queue = queue_of(self);
+    tdict *given;
+    double timeout;
+    if (!PyArg_ParseTuple(args, "O&O&", to_dict, &given, to_timeout, &timeout))
+        return NULL;
+    OWNED PyObject *object = (PyObject *)new_hold(self, false);
+    py_hold *held = (py_hold *)object;
+    if (!held)
+        return NULL;
+    tdict *out = given;
+    tdict_status status = WORK(held->owner->item_bytes, &out, 1,
+                               tdict_queue_acquire_copy(queue, out, 0, &held->item));
+    out = given;
+    if (must_wait(status, timeout))
+        status = WAIT(NULL, &out, 1, tdict_queue_acquire_copy(queue, out, timeout, &held->item));
+    if (!(held->is_held = !status))
+        return none_if_timed_out(status);
+    return held_with(held, Py_NewRef(PyTuple_GetItem(args, 0)));
 }
 
 static tdict_status end_hold(py_hold *self, bool is_done)
@@ -171,13 +180,23 @@ static tdict_status end_hold(py_hold *self, bool is_done)
 /* end(True) commits or releases, and end(False) aborts or requeues. */
 static PyObject *end(PyObject *self, PyObject *is_done)
 {
-    return none_unless(end_hold((py_hold *)self, is_done == Py_True));
+    py_hold *held = (py_hold *)self;
+    tdict_status status = end_hold(held, is_done == Py_True);
+    held->is_held &= status != TDICT_OK;
+    return none_unless(status);
+}
+
+static int set_is_done(PyObject *self, PyObject *value, void *Py_UNUSED(closure))
+{
+    ((py_hold *)self)->is_done = value == Py_True;
+    return 0;
 }
 
 static void dealloc_hold(PyObject *object)
 {
     py_hold *self = (py_hold *)object;
-    if (self->item.td && end_hold(self, false)) /* in a forked child */
+    if (self->is_held &&
+        end_hold(self, self->is_done)) /* it has ended, or this is a forked child */
         tdict_release(self->item.td);
     Py_DECREF(self->owner);
     free_object(object);
@@ -220,16 +239,22 @@ static PyObject *descriptor(PyObject *self, PyObject *Py_UNUSED(args))
 int add_queue(PyObject *module)
 {
     enum { FLAGS = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION };
-    static PyMethodDef methods[] = {
-        {"put", put, METH_VARARGS, NULL},           {"get", get, METH_O, NULL},
-        {"get_into", get_into, METH_VARARGS, NULL}, {"hold", hold, METH_VARARGS, NULL},
-        {"describe", describe, METH_NOARGS, NULL},  {"model", model, METH_NOARGS, NULL},
-        {"close", close_queue, METH_NOARGS, NULL},  {"poll_fd", poll_fd, METH_O, NULL},
-        {"fileno", descriptor, METH_NOARGS, NULL},  {0}};
+    static PyMethodDef methods[] = {{"put", put, METH_VARARGS, NULL},
+                                    {"hold_into", hold_into, METH_VARARGS, NULL},
+                                    {"hold", hold, METH_VARARGS, NULL},
+                                    {"describe", describe, METH_NOARGS, NULL},
+                                    {"model", model, METH_NOARGS, NULL},
+                                    {"close", close_queue, METH_NOARGS, NULL},
+                                    {"poll_fd", poll_fd, METH_O, NULL},
+                                    {"fileno", descriptor, METH_NOARGS, NULL},
+                                    {0}};
     static PyMethodDef hold_methods[] = {{"end", end, METH_O, NULL}, {0}};
+    static PyGetSetDef hold_fields[] = {{"is_done", NULL, set_is_done, NULL, NULL}, {0}};
     static PyType_Slot slots[] = {{Py_tp_dealloc, dealloc_queue}, {Py_tp_methods, methods}, {0}};
-    static PyType_Slot hold_slots[] = {
-        {Py_tp_dealloc, dealloc_hold}, {Py_tp_methods, hold_methods}, {0}};
+    static PyType_Slot hold_slots[] = {{Py_tp_dealloc, dealloc_hold},
+                                       {Py_tp_methods, hold_methods},
+                                       {Py_tp_getset, hold_fields},
+                                       {0}};
     static PyType_Spec spec = {"pytdict._core.Queue", sizeof(py_queue), 0, FLAGS, slots};
     static PyType_Spec hold_spec = {"pytdict._core.Hold", sizeof(py_hold), 0, FLAGS, hold_slots};
     static PyMethodDef functions[] = {{"new_queue", new_queue, METH_VARARGS, NULL},

@@ -265,3 +265,51 @@ def test_many_tasks_share_a_queue():
     steps = filled(2)
     results = asyncio.run(asyncio.wait_for(main(), PATIENCE))
     assert sorted(number for got in results for number in got) == list(range(40))
+
+
+@pytest.mark.parametrize("into", [False, True])
+def test_an_interrupted_get_loses_no_item(into):
+    items = Queue({"x": 0, "bulk": np.zeros(1 << 14)}, 2)
+    out = TensorDict({"x": 0, "bulk": np.zeros(1 << 14)}) if into else None
+    previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    try:
+        for number in range(300):
+            items.put({"x": number, "bulk": np.zeros(1 << 14)})
+            item = None
+            try:
+                signal.setitimer(signal.ITIMER_REAL, 1e-6 * (1 + number % 60))
+                item = items.get(out=out)
+                signal.setitimer(signal.ITIMER_REAL, 0)
+            except KeyboardInterrupt:
+                pass
+            assert (items.get_nowait() if item is None else item)["x"] == number
+            assert items.empty()
+    finally:
+        signal.signal(signal.SIGALRM, previous)
+
+
+def test_a_queue_that_is_always_ready_lets_other_tasks_run():
+    items, turns = Queue({"x": 0}, 2), []
+
+    async def pass_items():
+        for _ in range(3):
+            await items.put_async({"x": 1})
+            await items.get_async()
+        turns.append("queue")
+
+    async def other():
+        turns.append("other")
+
+    async def both():
+        await asyncio.gather(pass_items(), other())
+
+    asyncio.run(both())
+    assert turns == ["other", "queue"]
+
+
+def test_an_entry_that_was_replaced_is_not_committed():
+    items = Queue({"x": 0}, 2)
+    with pytest.raises(RuntimeError, match="write in place"), items.reserve() as item:
+        item.unlock_()["x"] = 1
+    assert items
+    assert items.empty()

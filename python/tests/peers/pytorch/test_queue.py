@@ -63,3 +63,14 @@ def test_a_string_that_does_not_fit_aborts_the_commit():
     with pytest.raises(OSError, match="non_tensor_bytes"), notes.reserve() as item:
         item.set_("note", "n" * 99)
     assert notes.empty() and not notes.full()
+
+
+def test_a_slot_is_not_used_behind_the_back_of_autograd_or_the_queue():
+    items = Queue({"x": torch.ones(2)}, 1)
+    items.put({"x": torch.ones(2)})
+    with items.acquire() as item:
+        loss = (item["x"] * torch.ones(2, requires_grad=True)).sum()
+    with pytest.raises(RuntimeError, match="modified by an inplace"):
+        loss.backward()
+    with pytest.raises(RuntimeError, match="write in place"), items.reserve() as item:
+        item.unlock_()["x"] = torch.zeros(2)
