@@ -39,6 +39,7 @@ SUITES = {
     "vector": Suite("vector", "16 environments", ("gymnasium", "torchrl", "pufferlib-core")),
     "training": Suite("training", "the embedding bag and the optimizer", ("torch",)),
     "files": Suite("files", "opening and saving 500 MB", ("safetensors",)),
+    "frames": Suite("frames", "replay of Atari frames, and its memory", ("torchrl", "cpprb")),
     "tenfold": Suite("from_c", "the runtime with ten times the rows or leaves"),
     "growth": Suite("from_c", "what ten times the size costs, far out of cache", ("pytdict",)),
     "cores": Suite("from_c", "on 1, 2, 4, 8 and 16 cores, as far as there are any"),
@@ -73,7 +74,8 @@ def run(name: str, settings: Settings, out: Path) -> None:
 
 
 def section(name: str, heat: Heat) -> str:
-    table = tables.table_by_cores if name == "cores" else tables.table
+    special = {"cores": tables.table_by_cores, "frames": tables.table_with_buffers}
+    table = special.get(name, tables.table)
     return f"{table(heat.results)}\n\n{tables.setting(heat)}"
 
 

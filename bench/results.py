@@ -31,6 +31,8 @@ class Result:
     yardsticks: dict[str, float] = field(default_factory=dict)
     # The least speed-up over a peer or yardstick. To be within 1.1 times the floor is 1 / 1.1.
     targets: dict[str, float] = field(default_factory=dict)
+    # Of replay buffers: ours under the variant's name, and each peer's.
+    bytes_per_step: dict[str, float] = field(default_factory=dict)
 
     def speed_up(self, over: str) -> float:
         return (self.peers | self.yardsticks)[over] / self.ours

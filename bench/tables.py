@@ -68,6 +68,21 @@ def table_by_cores(results: list[Result]) -> str:
     return "\n".join(map(line, [["Cores", *counts], [":--", *["--:"] * len(counts)], *rows]))
 
 
+def table_with_buffers(results: list[Result]) -> str:
+    """The usual table, and then every replay buffer's times and memory."""
+    cases = list(dict.fromkeys(result.case for result in results))
+    times = {(it.case, it.variant): it.ours for it in results}
+    times |= {(it.case, peer): time for it in results for peer, time in it.peers.items()}
+    sizes = {name: size for it in results for name, size in it.bytes_per_step.items()}
+    rows = [
+        [name if name in results[0].peers else f"Ours, {name}"]
+        + [*(duration(times[case, name]) for case in cases), figure(sizes[name])]
+        for name in sorted(sizes, key=lambda name: name in results[0].peers)
+    ]
+    heads = [["Buffer", *cases, "Bytes per step"], [":--", *["--:"] * (len(cases) + 1)]]
+    return "\n".join([table(results), "", *map(line, heads + rows)])
+
+
 def setting(heat: Heat) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in heat.versions.items())
     return f"{heat.machine}; {versions}."

@@ -56,11 +56,16 @@ def time_case(make: Callable[[Backing], Work], backend: str, **backing: Any) -> 
         return median
 
 
-def tdbench(case: str, backend: str, **options: int) -> Times:
-    """Ours, and the floor if there is one. tdbench checks its own results."""
+def tdbench_record(case: str, backend: str, **options: int) -> Any:
     flags = [f"--{name}={value}" for name, value in options.items()]
     command = [str(TDBENCH), "--json", "--case", case, "--backend", backend, *flags]
     (result,) = json.loads(subprocess.check_output(command))
+    return result
+
+
+def tdbench(case: str, backend: str, **options: int) -> Times:
+    """Ours, and the floor if there is one. tdbench checks its own results."""
+    result = tdbench_record(case, backend, **options)
     times = {OURS: result["median_ns"], FLOOR: result["floor_ns"]}
     return {name: ns / 1e9 for name, ns in times.items() if ns}
 

@@ -23,8 +23,6 @@ __attribute__((target("avx2"))) static size_t stream_lines(char *dst, const char
 
 enum { HUGE_PAGE = 2 << 20, LINE = 64, MAX_THREADS = 256, THREADED_BYTES = 1 << 20, AHEAD = 16 };
 
-typedef enum stores { PLAIN, STREAMING, PREFETCHING } stores;
-
 static size_t prefetch_lines(char *dst, const char *src, size_t bytes)
 {
     enum { LEAD = 2048 };
@@ -41,8 +39,7 @@ static size_t prefetch_lines(char *dst, const char *src, size_t bytes)
     return at;
 }
 
-/* `dst` is aligned to a line. A NULL `src` writes zeros. */
-static void write_bytes(char *dst, const char *src, size_t bytes, stores how)
+void write_bytes(char *dst, const char *src, size_t bytes, stores how)
 {
     size_t done = 0;
 #ifdef __x86_64__

@@ -228,6 +228,7 @@ int main(int argc, char **argv)
     add_cases(queue_cases);
     add_cases(bag_cases);
     add_cases(optimizer_cases);
+    add_cases(frame_cases);
     request asked = parse_options(argc, argv);
     run runs[MAX_CASES * COUNT(backend_names)];
     size_t count = list_runs(&asked, runs), failures = 0;

@@ -131,6 +131,7 @@ outcome run_case(const settings *with, const bench_case *which, tdict_backing ba
         which->set_up(&w);
     outcome result = {.of = which, .rows = w.raw.rows, .leaves = w.raw.count, .workers = w.workers};
     (which->forked ? time_in_child : time_and_verify)(which, &w, &result);
+    result.bytes_per_step = w.bytes_per_step;
     release_work(&w);
     return result;
 }

@@ -38,13 +38,16 @@ void report_outcome(report_format format, const outcome *result, bool last)
 {
     const char *name = result->of->name, *verified = result->verified ? "true" : "false";
     double floor = result->floor_ns;
+    char memory[64] = "";
+    if (result->bytes_per_step > 0)
+        snprintf(memory, sizeof memory, ", \"bytes_per_step\": %.1f", result->bytes_per_step);
     if (format == AS_JSON)
         printf("  {\"case\": \"%s\", \"backend\": \"%s\", \"median_ns\": %.1f, \"floor_ns\": %s, "
                "\"verified\": %s, \"samples\": %d, \"rows\": %" PRId64 ", \"leaves\": %zu, "
-               "\"threads\": %d, \"isa\": \"%s\", \"huge_page_kib\": %ld, \"workers\": %d}%s\n",
+               "\"threads\": %d, \"isa\": \"%s\", \"huge_page_kib\": %ld, \"workers\": %d%s}%s\n",
                name, result->backend, result->median_ns, as_number(floor, 1, "", "null").text,
                verified, result->samples, result->rows, result->leaves, tdict_threads(),
-               tdict_isa(), result->huge_page_kib, result->workers, last ? "" : ",");
+               tdict_isa(), result->huge_page_kib, result->workers, memory, last ? "" : ",");
     else if (format == AS_CSV)
         printf("%s,%s,%.1f,%s,%s,%d,%" PRId64 ",%zu,%d,%s,%ld,%d\n", name, result->backend,
                result->median_ns, as_number(floor, 1, "", "").text, verified, result->samples,

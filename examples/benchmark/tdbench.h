@@ -91,6 +91,7 @@ typedef struct work {
     cpu_set_t affinity;          /* to go back to, unless it is empty */
     struct training *training;   /* for optimizer_cases.c */
     struct embedding *embedding; /* for bag_cases.c */
+    double bytes_per_step;       /* of a replay buffer, if the case reports that */
 } work;
 
 typedef void step_fn(work *w);
@@ -142,6 +143,10 @@ extern const bench_case optimizer_cases[];
 
 void end_training(work *w);
 
+/* frame_cases.c */
+
+extern const bench_case frame_cases[];
+
 /* workers.c */
 
 bare_pool *start_bare_pool(const work *w, int count, bool spins);
@@ -150,6 +155,11 @@ void round_over_pipes(work *w);
 void round_by_spinning(work *w);
 
 /* floor.c */
+
+typedef enum stores { PLAIN, STREAMING, PREFETCHING } stores;
+
+/* `dst` is aligned to a line. A NULL `src` writes zeros. */
+void write_bytes(char *dst, const char *src, size_t bytes, stores how);
 
 #define FLOORS(name) floor_##name##_plain, floor_##name##_streaming, floor_##name##_prefetching
 step_fn FLOORS(clone), FLOORS(update), FLOORS(copy_out), FLOORS(zero);
@@ -166,6 +176,7 @@ typedef struct outcome {
     int64_t rows;
     size_t leaves;
     long huge_page_kib; /* shared memory or file mapped with huge pages at the time */
+    double bytes_per_step;
     bool verified;
 } outcome;
 

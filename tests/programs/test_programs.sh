@@ -42,6 +42,8 @@ expect 2 '^(zero_row,heap,[0-9.]+,|zero_large,heap,[0-9.]+,[0-9.]+),true,[0-9]+,
     "$bench" --quick --csv --case zero_row --case zero_large --backend heap --threads 1
 expect 3 '"verified": true.*"workers": 3}' \
     "$bench" --quick --json --backend shm --workers 3 --case round_trip --case pool_sample --case pool_extend
+expect 2 '"verified": true.*"workers": 4, "bytes_per_step": [0-9]{4}\.[0-9]}' \
+    "$bench" --quick --json --case replay_frames
 expect 1 '^usage: tdbench' "$bench" --help
 refuse 2 "no case is called 'nothing'" "$bench" --case nothing
 refuse 2 "no backend is called 'tape'" "$bench" --backend tape
