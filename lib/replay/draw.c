@@ -148,6 +148,19 @@ static bool draw_unit(tdi_draw *self, int64_t unit)
     return false;
 }
 
+/* As a rule, the steps around a row lie next to it. */
+static void prefetch_neighbours(const tdict_replay *ring, int64_t slot)
+{
+    int64_t later = TDI_MIN(slot + 2, ring->capacity - 1);
+    __builtin_prefetch(&ring->stamps[later]);
+    for (int64_t at = slot; ring->episodes.successors && at <= later; at += 2) {
+        __builtin_prefetch(&ring->episodes.links[at]);
+        __builtin_prefetch(&ring->episodes.successors[at]);
+        if (ring->frames.count)
+            __builtin_prefetch(tdi_frame_numbers(&ring->frames, at));
+    }
+}
+
 /* Draw a slot for every unit before reading any stamp, so that the cache misses overlap. */
 static int64_t draw_independent(tdi_draw *self, int64_t size)
 {
@@ -165,6 +178,8 @@ static int64_t draw_independent(tdi_draw *self, int64_t size)
                 __builtin_prefetch(&ring->episodes.links[slot]);
         }
     }
+    for (int64_t unit = 0; self->windows && unit < self->units; unit++)
+        prefetch_neighbours(ring, TDI_MAX(self->slots[unit * self->length], 0));
     for (int64_t unit = 0; unit < self->units; unit++) {
         int64_t slot = self->slots[unit * self->length];
         if (TDI_LIKELY(self->length == 1 && !self->windows && slot >= 0) &&

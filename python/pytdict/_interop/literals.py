@@ -12,6 +12,9 @@ from pytdict._backend.arrays import NUMPY, Backend, first_item
 from pytdict._dict.base import is_tensordict
 from pytdict._interop import convert
 
+# Their buffers say all there is to know, unlike those of subclasses, dates and ml_dtypes.
+_ARRAY_TYPES = frozenset[type]([np.ndarray, *(np.dtype(code).type for code in "?bBhHiIlLefdFD")])
+
 
 def _is_numbers(value: Any) -> bool:
     return isinstance(first_item(value), int | float | complex)
@@ -27,6 +30,8 @@ def exact_source(
     value: Any, backend: Backend, shape: tuple[int, ...] = (), *, to_keep: bool = False
 ) -> Any:
     """convert.source(), but a float keeps the digits that PyTorch's default dtype would drop."""
+    if type(value) is dict and (td := _core.from_plain(value, shape, _ARRAY_TYPES)) is not None:
+        return td
     source = convert.lasting_source if to_keep else convert.source
     return source(_in_full(value) if backend.is_torch else value, backend, shape)
 

@@ -6,8 +6,6 @@ import queue
 from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any, ClassVar, Literal, NamedTuple, Self, TypeVar
 
-import numpy as np
-
 from pytdict import _core
 from pytdict._backend.arrays import NUMPY, Backend
 from pytdict._device.places import place
@@ -18,9 +16,6 @@ from pytdict._interop.literals import exact_source
 from pytdict._ipc.board import check_room_is_used
 from pytdict._ipc.queue_items import Delivery, Reservation
 from pytdict._ipc.shared_object import SharedObject
-
-# Their buffers say all there is to know, unlike those of subclasses, dates and ml_dtypes.
-_ARRAY_TYPES = frozenset[type]([np.ndarray, *(np.dtype(code).type for code in "?bBhHiIlLefdFD")])
 
 _Result = TypeVar("_Result")
 
@@ -113,14 +108,11 @@ class Queue(SharedObject):
 
     def put(self, item: Any, block: bool = True, timeout: float | None = None) -> None:
         """Wait for a free slot, and add a copy of `item`, which has the model's keys and shapes."""
-        td = _core.from_plain(item, self._shape, _ARRAY_TYPES) if type(item) is dict else item
-        if not isinstance(td, _core.Dict):
-            td = exact_source(item, self._result_backend, self._shape)
-            if self._core.put(td, 0):
-                return
-            # While it waits, other threads may not move the tensors.
-            td = exact_source(item, self._result_backend, self._shape, to_keep=True)
-        if not self._core.put(td, timeout if block else 0):
+        if self._core.put(exact_source(item, self._result_backend, self._shape), 0):
+            return
+        # While it waits, other threads may not move the tensors.
+        td = exact_source(item, self._result_backend, self._shape, to_keep=True)
+        if not (block and self._core.put(td, timeout)):
             raise Full
 
     def get(

@@ -1,4 +1,4 @@
-/* A quick way from a plain Python dict to the library's, for putting one item in a queue. It
+/* A quick way from a plain Python dict to the library's, for adding rows and putting items. It
  * declines whatever it is not sure of, and the general way in Python then converts that or says
  * what is wrong. */
 #include "dict.h"
