@@ -121,10 +121,28 @@ typedef struct tdict_segment_info {
     bool in_use;   /**< Some process has it open. */
 } tdict_segment_info;
 
-/** Call @p visit on each of this user's named segments: dicts, boards and replay buffers. */
+/** Call @p visit on each of this user's named segments: dicts, replay buffers, queues and boards.
+ */
 TDICT_API tdict_status tdict_shm_list(void (*visit)(const tdict_segment_info *segment,
                                                     void *context),
                                       void *context);
+
+/** A read-only descriptor of the segment called @p name, for the caller to close. Unlike attaching
+ *  by name, this does not count as using the segment, and nor does attaching to the descriptor. So
+ *  a monitor keeps nobody from replacing or sweeping a segment whose users have died. */
+TDICT_API tdict_status tdict_shm_observe(const char *name, int *fd);
+
+/** Later releases may add kinds. */
+typedef enum tdict_segment_kind {
+    TDICT_DICT_SEGMENT = 0,
+    TDICT_REPLAY_SEGMENT = 1,
+    TDICT_QUEUE_SEGMENT = 2,
+    TDICT_BOARD_SEGMENT = 3
+} tdict_segment_kind;
+
+/** What the segment or native file behind @p fd holds, and so which call attaches to it.
+ *  TDICT_E_FORMAT if it is none of these. */
+TDICT_API tdict_status tdict_segment_kind_of(int fd, tdict_segment_kind *out);
 
 /** Remove this user's named segments that no process has open, as when their creators were killed.
  *  @param removed  Receives their number; may be NULL. */

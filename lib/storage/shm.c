@@ -5,7 +5,8 @@
  *
  * Every user of a named segment holds a shared flock(), which the kernel drops when the last
  * descriptor and mapping go. So whoever wins the exclusive lock knows that the segment is dead. The
- * lock is never released by hand: a forked child would drop it for its parent too. */
+ * shared lock is never released by hand: a forked child would drop it for its parent too. */
+#include "base/wait.h"
 #include "storage/mapping.h"
 
 #include <dirent.h>
@@ -52,11 +53,23 @@ static int open_our_segment(const char *path, struct stat *file)
     return ours ? tdi_take_fd(&fd) : -1;
 }
 
+/* A listing holds a dead segment's exclusive lock for a moment, and must make no other call fail.
+ */
+static bool lock_shared(int fd)
+{
+    tdi_waiter waiter = {.timeout = 1, .quiet = true};
+    while (flock(fd, LOCK_SH | LOCK_NB))
+        if (errno != EWOULDBLOCK || tdi_waiter_backoff(&waiter))
+            return false;
+    return true;
+}
+
+/* Once this has the shared lock, only a user of the segment can refuse it the exclusive one. */
 static bool remove_if_dead(const char *path)
 {
     TDI_AUTO_CLOSE int fd = open_our_segment(path, &(struct stat){0});
-    return fd >= 0 && flock(fd, LOCK_EX | LOCK_NB) == 0 && tdi_still_named(fd, AT_FDCWD, path) &&
-           unlink(path) == 0;
+    return fd >= 0 && lock_shared(fd) && flock(fd, LOCK_EX | LOCK_NB) == 0 &&
+           tdi_still_named(fd, AT_FDCWD, path) && unlink(path) == 0;
 }
 
 static tdict_status name_in_use(const char *path)
@@ -155,7 +168,7 @@ static bool has_trusted_owner(const struct stat *file)
            group_member(file->st_gid);
 }
 
-static tdict_status attach_path(const char *path, tdict_access access, tdi_storage **out)
+static tdict_status open_trusted(const char *path, tdict_access access, int *out)
 {
     int flags = (access == TDICT_READ_WRITE ? O_RDWR : O_RDONLY) | O_NONBLOCK;
     TDI_AUTO_CLOSE int fd = shm_open(path + strlen(SHM_DIRECTORY), flags, 0);
@@ -166,7 +179,15 @@ static tdict_status attach_path(const char *path, tdict_access access, tdi_stora
     if (!has_trusted_owner(&file))
         return tdi_fail(TDICT_E_STATE, "the segment belongs to another user (uid %ju)",
                         (uintmax_t)file.st_uid);
-    if (flock(fd, LOCK_SH | LOCK_NB) || !tdi_still_named(fd, AT_FDCWD, path))
+    *out = tdi_take_fd(&fd);
+    return TDICT_OK;
+}
+
+static tdict_status attach_path(const char *path, tdict_access access, tdi_storage **out)
+{
+    TDI_AUTO_CLOSE int fd = -1;
+    TDI_TRY(open_trusted(path, access, &fd));
+    if (!lock_shared(fd) || !tdi_still_named(fd, AT_FDCWD, path))
         return tdi_fail(TDICT_E_NOT_FOUND, "the segment is being removed");
     return tdi_file_attach(fd, access, TDICT_SHM, out);
 }
@@ -176,6 +197,16 @@ tdict_status tdi_shm_attach(const char *name, tdict_access access, tdi_storage *
     char path[SHM_PATH_BYTES];
     TDI_TRY(path_of(name, path));
     return tdi_in_file(attach_path(path, access, out), path);
+}
+
+tdict_status tdict_shm_observe(const char *name, int *fd)
+{
+    TDI_REQUIRE(fd);
+    *fd = -1;
+    TDI_REQUIRE(name);
+    char path[SHM_PATH_BYTES];
+    TDI_TRY(path_of(name, path));
+    return tdi_in_file(open_trusted(path, TDICT_READ_ONLY, fd), path);
 }
 
 tdict_status tdict_shm_list(void (*visit)(const tdict_segment_info *segment, void *context),
