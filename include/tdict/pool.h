@@ -85,8 +85,8 @@ typedef struct tdict_pool_opts {
     /** The last this many workers are not forked, but are programs that call tdict_pool_serve()
      *  with `name`. Every dict must then be one that tdict_fd() accepts. */
     int attached;
-    /** The name for tdict_pool_serve(), of up to 64 bytes. It is for this user only, and lasts as
-     *  long as the pool. */
+    /** The name for tdict_pool_serve() and tdict_pool_list(), of up to 64 bytes; may be NULL. It is
+     *  for this user only, and lasts as long as the pool. */
     const char *name;
     tdict_fork_fn *at_fork; /**< May be NULL. It is given `context`. */
 } tdict_pool_opts;
@@ -204,6 +204,55 @@ typedef struct tdict_failure_info {
 
 /** The cause of the latest TDICT_E_WORKER, valid until the next; NULL if there has been none. */
 TDICT_API const tdict_failure_info *tdict_pool_failure(const tdict_pool *pool);
+
+/** @}
+ *  @name Watching
+ *  These calls write nothing to a pool, and wait for none of its processes.
+ *  @{ */
+
+typedef enum tdict_worker_state {
+    TDICT_WORKER_VACANT = 0,   /**< No program has attached as this worker. */
+    TDICT_WORKER_STARTING = 1, /**< Its `init` has yet to return. */
+    TDICT_WORKER_IDLE = 2,
+    TDICT_WORKER_BUSY = 3,    /**< It is in the `run` callback. */
+    TDICT_WORKER_STOPPED = 4, /**< By SIGSTOP or a debugger. */
+    TDICT_WORKER_DEAD = 5     /**< It has died or left, and needs tdict_pool_restart(). */
+} tdict_worker_state;
+
+/** The counts and the time are since the pool was made, across restarts. */
+typedef struct tdict_worker_info {
+    uint32_t struct_size;
+    tdict_worker_state state;
+    int pid;       /**< 0 if it is dead, or has not attached. */
+    int64_t tasks; /**< Calls of `run` that have returned. A map makes one for each chunk. */
+    int64_t restarts;
+    /** The time in `run`, including the call now running. It is -1 in a pool without a name, which
+     *  saves reading the clock twice for each task. */
+    double busy_seconds;
+} tdict_worker_info;
+
+/** What a worker is doing, and has done. It also works in a forked child. */
+TDICT_API tdict_status tdict_pool_describe(const tdict_pool *pool, int worker,
+                                           tdict_worker_info *out);
+
+/** "vacant", "starting", "idle", "busy", "stopped" or "dead"; "unknown" for any other number. */
+TDICT_API const char *tdict_worker_state_name(tdict_worker_state state);
+
+/** The library may add fields. */
+typedef struct tdict_pool_info {
+    const char *name;
+    uint64_t id;   /**< Tells it from an earlier pool of that name. */
+    int64_t bytes; /**< Its own shared memory, without the dicts. */
+    int owner;     /**< A process id. */
+    bool owner_is_stopped;
+    int worker_count;
+    const tdict_worker_info *const *workers;
+} tdict_pool_info;
+
+/** Call @p visit on each of this user's named pools. It finds those whose owners are in this
+ *  process's network and PID namespaces, and let it read their /proc/PID/fd. */
+TDICT_API tdict_status tdict_pool_list(void (*visit)(const tdict_pool_info *pool, void *context),
+                                       void *context);
 
 /** @} */
 

@@ -11,7 +11,7 @@
 #include <sys/socket.h>
 #include <sys/un.h>
 
-enum { MAX_NAME_BYTES = 64, BACKLOG = 8, FLAGS = SOCK_CLOEXEC | SOCK_NONBLOCK };
+enum { BACKLOG = 8, FLAGS = SOCK_CLOEXEC | SOCK_NONBLOCK };
 
 typedef struct address {
     struct sockaddr_un un;
@@ -20,8 +20,8 @@ typedef struct address {
 
 static tdict_status address_of(const char *name, int worker, address *out)
 {
-    if (!*name || strlen(name) > MAX_NAME_BYTES)
-        return tdi_fail(TDICT_E_ARG, "a pool's name has 1 to %d bytes", MAX_NAME_BYTES);
+    if (!*name || strlen(name) > TDI_POOL_NAME_BYTES)
+        return tdi_fail(TDICT_E_ARG, "a pool's name has 1 to %d bytes", TDI_POOL_NAME_BYTES);
     out->un = (struct sockaddr_un){.sun_family = AF_UNIX};
     int length = snprintf(out->un.sun_path + 1, sizeof out->un.sun_path - 1, "tdict/%u/%d/%s",
                           geteuid(), worker, name);

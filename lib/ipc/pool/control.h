@@ -4,10 +4,11 @@
 #ifndef TDI_IPC_POOL_CONTROL_H
 #define TDI_IPC_POOL_CONTROL_H
 
-#include "base/wait.h"
+#include "ipc/pool/account.h"
 
-/* An attached worker may be of another release. Raise this with any change to what follows. */
-enum { TDI_POOL_CONTROL_VERSION = 1, TDI_ERROR_TEXT_BYTES = 8192 };
+/* An attached worker or an observer may be of another release. Raise this with any change to what
+ * follows, or to an account. */
+enum { TDI_POOL_CONTROL_VERSION = 2, TDI_ERROR_TEXT_BYTES = 8192, TDI_POOL_NAME_BYTES = 64 };
 
 typedef enum tdi_request_kind {
     TDI_PING_REQUEST,
@@ -39,6 +40,9 @@ typedef struct tdi_mailbox {
     int wait_status;
 
     _Alignas(TDI_FALSE_SHARING) char error[TDI_ERROR_TEXT_BYTES];
+
+    /* Last, since a restart clears all that comes before. */
+    _Alignas(TDI_FALSE_SHARING) tdi_account account;
 } tdi_mailbox;
 
 /* Where a map finds a dict: one of these, or a position among the pool's own. */
@@ -59,6 +63,8 @@ typedef struct tdi_pool_control {
     size_t dict_count;
     int64_t rows;
     uint64_t seed;
+    uint64_t id;                        /* of a named pool: random */
+    char name[TDI_POOL_NAME_BYTES + 1]; /* empty for none, and then tasks are not timed */
     tdi_map_request map;
     /* All workers sleep on one futex, so that one system call wakes any set of them. */
     _Alignas(TDI_FALSE_SHARING) atomic_int wakeups;
@@ -70,6 +76,11 @@ typedef struct tdi_pool_control {
 _Static_assert(offsetof(tdi_mailbox, answered) == TDI_FALSE_SHARING &&
                    offsetof(tdi_mailbox, error) == 2 * (size_t)TDI_FALSE_SHARING,
                "each direction of a mailbox has its own pair of cache lines");
+
+static inline int64_t tdi_control_bytes(int workers)
+{
+    return (int64_t)(sizeof(tdi_pool_control) + (size_t)workers * sizeof(tdi_mailbox));
+}
 
 static inline int tdi_wake_bit(int worker)
 {

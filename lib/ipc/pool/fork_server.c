@@ -113,8 +113,11 @@ static __attribute__((noreturn)) void run_worker(const server_state *self, int i
 
 static void report_death(server_state *self, int worker, int wait_status)
 {
-    self->control->boxes[worker].wait_status = wait_status;
-    self->control->boxes[worker].reaped = true;
+    tdi_mailbox *box = &self->control->boxes[worker];
+    tdi_account_stop_clock(&box->account);
+    box->account.state = TDICT_WORKER_DEAD;
+    box->wait_status = wait_status;
+    box->reaped = true;
     tdi_notify_owner(self->control, true);
 }
 

@@ -32,10 +32,12 @@ void tdi_pool_poll_workers(tdict_pool *pool)
     for (int worker = 0; worker < pool->size; worker++) {
         tdi_pool_member *member = &pool->members[worker];
         member->has_fork_server &= !fork_server->revents;
-        if (pool->watched[worker].revents && member->state == TDI_VACANT)
+        if (pool->watched[worker].revents && member->state == TDI_VACANT) {
             tdi_pool_admit(pool, worker);
-        else if (pool->watched[worker].revents)
+        } else if (pool->watched[worker].revents) {
             member->state = TDI_DIED;
+            pool->control->boxes[worker].account.state = TDICT_WORKER_DEAD;
+        }
     }
 }
 

@@ -22,7 +22,7 @@ tdict_status tdi_pool_check(const tdict_pool *pool)
     return TDICT_OK;
 }
 
-static tdict_status check_number(const tdict_pool *pool, int worker)
+tdict_status tdi_pool_check_number(const tdict_pool *pool, int worker)
 {
     if (TDI_UNLIKELY(worker < 0 || worker >= pool->size))
         return tdi_fail(TDICT_E_INDEX, "no worker %d in a pool of %d", worker, pool->size);
@@ -32,7 +32,7 @@ static tdict_status check_number(const tdict_pool *pool, int worker)
 tdict_status tdi_pool_check_worker(const tdict_pool *pool, int worker)
 {
     TDI_TRY(tdi_pool_check(pool));
-    return check_number(pool, worker);
+    return tdi_pool_check_number(pool, worker);
 }
 
 /* The CPUs that this thread may use, together with those given to workers, within the quota. */
@@ -83,8 +83,8 @@ static tdict_status check_opts(const tdict_pool_opts *opts)
     if (opts->attached < 0 || opts->attached > opts->workers)
         return tdi_fail(TDICT_E_ARG, "%d of %d workers cannot be attached ones", opts->attached,
                         opts->workers);
-    if (!opts->attached != !opts->name)
-        return tdi_fail(TDICT_E_ARG, "'attached' and 'name' go together");
+    if (opts->attached && !opts->name)
+        return tdi_fail(TDICT_E_ARG, "attached workers need a 'name' to find the pool by");
     if (!opts->run && opts->attached < opts->workers)
         return tdi_fail(TDICT_E_ARG, "forked workers need a 'run' callback");
     if (!(opts->grace >= 0))
@@ -112,7 +112,10 @@ static void reset_member(tdict_pool *pool, int worker)
 {
     tdi_pool_member *member = &pool->members[worker];
     tdi_mailbox *box = &pool->control->boxes[worker];
-    memset(box, 0, sizeof *box);
+    memset(box, 0, offsetof(tdi_mailbox, account));
+    box->account.origin = 0;
+    box->account.restarts = (int64_t)member->restarts;
+    box->account.state = worker < pool->forked ? TDICT_WORKER_STARTING : TDICT_WORKER_VACANT;
     box->seed = tdi_seed_for(pool->control->seed, member->restarts * TDICT_MAX_WORKERS + worker);
     box->chunk = -1;
     member->last_request = 0;
@@ -141,8 +144,8 @@ static tdict_status await_init(tdict_pool *pool, int first, int end, tdi_waiter 
 
 static tdict_status make_control(tdict_pool *pool, const tdict_pool_opts *opts)
 {
-    int64_t bytes = (int64_t)(sizeof(tdi_pool_control) + (size_t)pool->size * sizeof(tdi_mailbox));
-    TDI_TRY(tdi_storage_new(TDICT_IN_SHM(NULL), bytes, true, &pool->segment));
+    TDI_TRY(
+        tdi_storage_new(TDICT_IN_SHM(NULL), tdi_control_bytes(pool->size), true, &pool->segment));
     pool->control = (tdi_pool_control *)pool->segment->base;
     pool->control->version = TDI_POOL_CONTROL_VERSION;
     pool->control->workers = pool->size;
@@ -188,8 +191,10 @@ static tdict_status start(tdict_pool *pool, const tdict_pool_opts *opts, tdi_wai
     };
     for (int worker = 0; worker < pool->size; worker++)
         reset_member(pool, worker);
-    if (opts->name)
+    if (opts->name) {
         TDI_TRY(tdi_pool_listen(pool, opts->name));
+        TDI_TRY(tdi_pool_advertise(pool, opts->name));
+    }
     for (int worker = 0; worker < pool->forked; worker++)
         TDI_TRY(fork_worker(pool, worker, waiter));
     return await_init(pool, 0, pool->forked, waiter);
@@ -235,6 +240,7 @@ void tdict_pool_release(tdict_pool *pool)
         return;
     if (pool->ownership.open)
         end_workers(pool);
+    tdi_private_close(&pool->advert);
     tdi_private_close(&pool->ownership);
     tdi_private_close(&pool->name);
     for (int worker = 0; worker < pool->size; worker++) {
@@ -280,8 +286,10 @@ tdict_status tdi_pool_replace(tdict_pool *pool, int worker, tdi_waiter *waiter)
     member->restarts++;
     reset_member(pool, worker);
     tdict_status status = worker < pool->forked ? fork_worker(pool, worker, waiter) : TDICT_OK;
-    if (status)
+    if (status) {
         tdi_private_close(&member->socket);
+        pool->control->boxes[worker].account.state = TDICT_WORKER_DEAD;
+    }
     return status;
 }
 
@@ -315,7 +323,7 @@ tdict_status tdict_pool_rows(const tdict_pool *pool, int worker, int64_t *first_
     TDI_REQUIRE(pool);
     TDI_REQUIRE(first_row);
     TDI_REQUIRE(rows);
-    TDI_TRY(check_number(pool, worker));
+    TDI_TRY(tdi_pool_check_number(pool, worker));
     *first_row = tdi_first_row(pool->control, worker);
     *rows = tdi_first_row(pool->control, worker + 1) - *first_row;
     return TDICT_OK;

@@ -31,6 +31,7 @@ struct tdict_pool {
     int size, forked;
     tdi_private_fd ownership; /* closed in a forked child */
     tdi_private_fd name;      /* a socket that only keeps other pools from taking it */
+    tdi_private_fd advert;    /* one whose address tells observers where the control block is */
     tdi_fork_server fork_server;
     tdi_worker_template worker_template;
     tdi_spinner spinner;
@@ -49,6 +50,7 @@ struct tdict_pool {
 /* pool.c */
 
 tdict_status tdi_pool_check(const tdict_pool *pool);
+tdict_status tdi_pool_check_number(const tdict_pool *pool, int worker);
 tdict_status tdi_pool_check_worker(const tdict_pool *pool, int worker);
 
 /* tdict_pool_restart(), without waiting for the new worker's `init`. */
@@ -95,6 +97,11 @@ void tdi_pool_poll_workers(tdict_pool *pool);
 
 /* Make the failed task or the death of a worker the pool's failure. */
 tdict_status tdi_pool_report(tdict_pool *pool, int worker);
+
+/* observe.c */
+
+/* Let tdict_pool_list() find the pool. The name has been checked. */
+tdict_status tdi_pool_advertise(tdict_pool *pool, const char *name);
 
 /* attach.c */
 

@@ -74,6 +74,14 @@ static tdict_status call(tdi_worker *self, tdict_task_fn *callback)
     return status;
 }
 
+static tdict_status run_task(tdi_worker *self)
+{
+    tdi_account_begin_task(&self->box->account, *self->control->name);
+    tdict_status status = call(self, self->hooks.run);
+    tdi_account_end_task(&self->box->account);
+    return status;
+}
+
 static tdict_status explain(tdi_worker *self, tdict_status status)
 {
     if (status && !self->explained) {
@@ -99,7 +107,7 @@ static tdict_status do_chunks(tdi_worker *self, tdict *const whole[2])
         self->box->chunk = task->first_row;
         tdict_status status = view_rows(task, whole, chunk);
         if (!status)
-            status = call(self, self->hooks.run);
+            status = run_task(self);
         release_all(chunk, 2);
         TDI_TRY(status);
         self->box->chunk = -1;
@@ -136,8 +144,7 @@ static void do_request(tdi_worker *self)
     tdict_status status = TDICT_OK;
     self->task.command = box->command;
     if (box->kind != TDI_PING_REQUEST)
-        status = explain(self,
-                         box->kind == TDI_RUN_REQUEST ? call(self, self->hooks.run) : do_map(self));
+        status = explain(self, box->kind == TDI_RUN_REQUEST ? run_task(self) : do_map(self));
     /* The owner is reading this cache line, and each store to it costs a round trip. */
     int64_t finished_at = box->timed ? tdi_now() : 0;
     box->status = status;
@@ -186,6 +193,7 @@ static tdict_status set_up(tdi_worker *self)
 static tdict_status serve_requests(tdi_worker *self)
 {
     tdict_status status;
+    self->box->account.state = TDICT_WORKER_IDLE;
     while (!(status = await_mail(self)) && !self->box->should_exit)
         do_request(self);
     if (self->hooks.exit)
@@ -196,12 +204,14 @@ static tdict_status serve_requests(tdi_worker *self)
 static void work(void *context)
 {
     tdi_worker *self = context;
+    self->box->account.state = TDICT_WORKER_STARTING;
     self->ending = explain(self, set_up(self));
     if (self->ending)
         self->box->init_status = self->ending;
     else
         self->ending = serve_requests(self);
     release_all(self->own_rows, self->control->dict_count);
+    self->box->account.state = TDICT_WORKER_DEAD;
 }
 
 tdict_status tdi_worker_main(tdi_worker *self)
