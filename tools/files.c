@@ -3,7 +3,6 @@
 
 #include <inttypes.h>
 #include <sys/stat.h>
-#include <time.h>
 #include <unistd.h>
 
 /* Every row has the same bytes of an unbatched leaf, so one row will do. */
@@ -68,13 +67,6 @@ int verify(const request *asked)
     for (int i = 0; i < asked->path_count; i++)
         whole &= verify_one(asked, asked->paths[i]);
     return whole ? EXIT_SUCCESS : EXIT_FAILURE;
-}
-
-static double seconds(void)
-{
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
 }
 
 typedef struct progress_bar {

@@ -16,13 +16,6 @@ static bool has_dim_names(const entry *dict)
     return named;
 }
 
-static void print_json_string(FILE *out, const char *text, size_t length)
-{
-    fputc('"', out);
-    print_escaped(out, text, length, AS_JSON_STRING);
-    fputc('"', out);
-}
-
 static void print_dim_names(FILE *out, const entry *dict)
 {
     fputc('[', out);
@@ -60,7 +53,7 @@ static void describe_non_tensor(const entry *it)
     }
     MUST(tdict_get_json(it->td, own_key(it), &json));
     size_t length = MIN(strlen(json), SHOWN_BYTES);
-    while ((json[length] & 0xC0) == 0x80)
+    while (continues_character(json[length]))
         length--;
     printf("non-tensor ");
     print_escaped(stdout, json, length, AS_JSON);
@@ -75,13 +68,27 @@ static int print_name(FILE *out, const entry *it)
     int columns = 2 * (int)it->key.count;
     if (out)
         fprintf(out, "%*s%s", columns, "", name);
-    for (const char *at = name; *at; at++)
-        columns += (*at & 0xC0) != 0x80;
+    columns += columns_of(name);
     free(name);
     return columns;
 }
 
-static void print_tree(const request *asked, const source *from)
+static void print_heading(const char *path, const char *format, const object *shared)
+{
+    print_escaped(stdout, path, strlen(path), AS_TEXT);
+    printf(": %s, ", format);
+    if (!shared || !shared->figure_count)
+        return;
+    if (strcmp(format, kind_name(shared->kind)) != 0)
+        printf("%s, ", kind_name(shared->kind));
+    print_figures(stdout, shared);
+    printf("\n%s", shared->kind == REPLAY_BUFFER ? "complete rows: "
+                   : shared->kind == QUEUE       ? "each item: "
+                   : shared->kind == BOARD       ? "each version: "
+                                                 : "");
+}
+
+static void print_tree(const request *asked, const source *from, const object *shared)
 {
     enum { WIDEST_NAME = 56, TYPE_COLUMNS = 32 };
     const entry *root = from->entries, *end = root + from->count;
@@ -90,8 +97,7 @@ static void print_tree(const request *asked, const source *from)
         int columns = print_name(NULL, it);
         width = columns > width && columns <= WIDEST_NAME ? columns : width;
     }
-    print_escaped(stdout, from->path, strlen(from->path), AS_TEXT);
-    printf(": %s, ", from->format_name);
+    print_heading(from->path, from->format_name, shared);
     describe_dict(root);
     printf(", %zu %s, %s\n", from->leaves, from->leaves == 1 ? "leaf" : "leaves",
            as_size(from->bytes).text);
@@ -105,6 +111,8 @@ static void print_tree(const request *asked, const source *from)
                    as_size(it->bytes).text);
             if (asked->checksum)
                 printf("  crc32 %08" PRIx32, checksum_of(it));
+        } else if (it->info.kind == TDICT_NON_TENSOR && from->is_model) {
+            printf("non-tensor");
         } else {
             (it->info.kind == TDICT_NESTED ? describe_dict : describe_non_tensor)(it);
         }
@@ -151,12 +159,13 @@ static void print_leaf(FILE *out, const request *asked, const entry *it)
         fprintf(out, ", \"crc32\": %" PRIu32, checksum_of(it));
 }
 
-static void print_non_tensor(FILE *out, const entry *it)
+static void print_non_tensor(FILE *out, const source *from, const entry *it)
 {
-    char *json;
-    MUST(tdict_get_json(it->td, own_key(it), &json));
+    char *json = NULL;
+    if (!from->is_model)
+        MUST(tdict_get_json(it->td, own_key(it), &json));
     fprintf(out, ", \"per_element\": %s, \"value\": ", it->info.per_element ? "true" : "false");
-    print_strict_json(out, json);
+    print_strict_json(out, json ? json : "null");
     tdict_string_free(json);
 }
 
@@ -174,7 +183,7 @@ static void print_list(FILE *out, const request *asked, const source *from, cons
         else if (kind == TDICT_LEAF)
             print_leaf(out, asked, it);
         else
-            print_non_tensor(out, it);
+            print_non_tensor(out, from, it);
         fputc('}', out);
     }
     fprintf(out, "%s]", any ? "\n  " : "");
@@ -215,14 +224,24 @@ static void print_stacked_leaves(FILE *out, const request *asked, const tdict *s
     tdict_key_list_release(keys);
 }
 
-static void print_json(FILE *out, const request *asked, const source *from)
+static void print_json_heading(FILE *out, const char *path, const char *format,
+                               const object *shared)
+{
+    fprintf(out, "{\n  \"format\": \"%s\",\n  \"path\": ", format);
+    print_json_string(out, path, strlen(path));
+    if (shared) {
+        fprintf(out, ",\n  ");
+        print_json_figures(out, shared, false);
+    }
+}
+
+static void print_json(FILE *out, const request *asked, const source *from, const object *shared)
 {
     const entry *root = from->entries;
     bool bare = (from->format == TDICT_FORMAT_SAFETENSORS || from->format == TDICT_FORMAT_NPY ||
                  from->format == TDICT_FORMAT_NPZ) &&
                 !root->info.rank && from->count == from->leaves + 1;
-    fprintf(out, "{\n  \"format\": \"%s\",\n  \"path\": ", from->format_name);
-    print_json_string(out, from->path, strlen(from->path));
+    print_json_heading(out, from->path, from->format_name, shared);
     fprintf(out, ",\n  \"batch_size\": %s", bare ? "null" : "");
     if (!bare) {
         print_shape(out, root->info.rank, root->info.shape);
@@ -244,26 +263,44 @@ static void print_json(FILE *out, const request *asked, const source *from)
 }
 
 /* All or nothing, so that a failure leaves no half of an object. */
-static void print_whole_json(const request *asked, const source *from)
+static void print_whole_json(const request *asked, const source *from, const object *shared)
 {
-    char *text = NULL;
-    size_t length;
-    FILE *out = open_memstream(&text, &length);
-    if (out)
-        print_json(out, asked, from);
-    if (!out || fclose(out))
-        quit(failure_status, "out of memory");
-    fwrite(text, 1, length, stdout);
+    text_stream json;
+    print_json(begin_text(&json), asked, from, shared);
+    char *text = end_text(&json);
+    fputs(text, stdout);
     free(text);
+}
+
+/* A pool has workers, where all else has keys. */
+static void list_workers(const request *asked, const object_list *found)
+{
+    if (asked->key_count || asked->has_rows || asked->batch_dims >= 0 || asked->checksum)
+        quit(failure_status, "%s is a pool, which has no keys or rows", asked->paths[0]);
+    if (asked->json) {
+        print_json_heading(stdout, asked->paths[0], "pool", found->objects);
+        puts("\n}");
+    } else {
+        print_heading(asked->paths[0], "pool", found->objects);
+        print_table_of(stdout, found, WORKER, false, INT_MAX);
+    }
 }
 
 int list_entries(const request *asked)
 {
-    source from;
-    if (!open_source(asked, asked->paths[0], asked->checksum ? 0 : TDICT_STRUCTURE_ONLY, true,
-                     &from))
-        quit(failure_status, "%s", tdict_last_error());
-    (asked->json ? print_whole_json : print_tree)(asked, &from);
-    close_source(&from);
+    const char *path = asked->paths[0];
+    object_list found = segment_in(path) ? object_at(path) : (object_list){0};
+    if (found.count && found.objects->kind == POOL) {
+        list_workers(asked, &found);
+    } else {
+        source from;
+        if (!open_source(asked, path, asked->checksum ? 0 : TDICT_STRUCTURE_ONLY, true, &from))
+            quit(failure_status, "%s", tdict_last_error());
+        if (from.is_buffer && !found.count)
+            found = object_at(path);
+        (asked->json ? print_whole_json : print_tree)(asked, &from, found.objects);
+        close_source(&from);
+    }
+    free_objects(&found);
     return EXIT_SUCCESS;
 }

@@ -8,7 +8,7 @@
 
 static const char usage[] =
     "usage: tdict COMMAND [OPTION]... [PATH]...\n"
-    "Look into, compare and convert saved tensordicts.\n"
+    "Look into, compare and convert saved tensordicts, and watch live ones.\n"
     "\n"
     "  ls PATH           the tree of keys, with dtypes, shapes and sizes\n"
     "  show PATH [KEY]...   values\n"
@@ -17,8 +17,9 @@ static const char usage[] =
     "  verify PATH...    read everything, and check every checksum\n"
     "  convert FROM TO   save in the format that TO's ending selects: .tdict, .safetensors,\n"
     "                    .npy, .npz, .tdz, .consolidated, .lz4, or / for a memmap directory\n"
-    "  shm               list this user's named segments\n"
-    "  gc                remove those that no process uses\n"
+    "  top [NAME]...     watch named replay buffers, queues, boards and pools; q quits\n"
+    "  shm               list this user's named segments and pools, with their kinds\n"
+    "  gc                remove the segments that no process uses\n"
     "\n"
     "A PATH is in any of those formats, or is shm:NAME for a live segment. A KEY is next/obs.\n"
     "\n"
@@ -26,7 +27,7 @@ static const char usage[] =
     "  -r, --rows A:B      only these rows, as in Python; or one row, A\n"
     "      --batch-dims N  take the leaves' first N dims as the batch size\n"
     "      --skip-pickles  leave out Python pickles, which are never loaded\n"
-    "      --json          ls: print JSON\n"
+    "      --json          ls, shm, top: print JSON\n"
     "      --checksum      ls: add each leaf's CRC-32\n"
     "      --limit N       show: at most N values of each leaf (default: 1000; 0 for all)\n"
     "      --rtol X, --atol X  diff: allow |a - b| <= atol + rtol * |b|\n"
@@ -35,6 +36,8 @@ static const char usage[] =
     "      --ragged        convert: write ragged lazy stacks as nested tensors\n"
     "      --drop-metadata convert: leave out the file's metadata\n"
     "  -n, --no-clobber    convert: fail if TO exists\n"
+    "  -d, --delay SECONDS top: the time between frames (default: 1)\n"
+    "  -n, --iterations N  top: stop after N frames (default: 0, for never)\n"
     "  -q, --quiet         diff, verify, convert, gc: print only errors and warnings\n"
     "  -h, --help, --version\n"
     "\n"
@@ -56,12 +59,15 @@ static const struct option options[] = {
     {"ragged", no_argument, NULL, 'G'},
     {"drop-metadata", no_argument, NULL, 'M'},
     {"no-clobber", no_argument, NULL, 'n'},
+    {"delay", required_argument, NULL, 'd'},
+    {"iterations", required_argument, NULL, 'I'},
     {"quiet", no_argument, NULL, 'q'},
     {"help", no_argument, NULL, 'h'},
     {"version", no_argument, NULL, 'V'},
     {0},
 };
 
+#define SHORT_OPTIONS ":k:r:f:d:qhn"
 #define OPENING "krBP"
 
 static const struct command {
@@ -77,7 +83,8 @@ static const struct command {
     {"diff", diff, 2, 2, false, OPENING "RAq"},
     {"verify", verify, 1, INT_MAX, false, "Pq"},
     {"convert", convert, 2, 2, false, OPENING "fDGMnq"},
-    {"shm", list_segments, 0, 0, false, ""},
+    {"top", top, 0, INT_MAX, false, "JdI"},
+    {"shm", list_segments, 0, 0, false, "J"},
     {"gc", collect_garbage, 0, 0, false, "q"},
 };
 
@@ -143,6 +150,12 @@ static void apply_option(request *asked, int option)
     case 'A':
         asked->atol = parse_number("atol", optarg, INFINITY, false);
         break;
+    case 'd':
+        asked->delay = parse_number("delay", optarg, 86400, false);
+        break;
+    case 'I':
+        asked->frames = (int64_t)parse_number("iterations", optarg, 1e18, true);
+        break;
     case 'f':
         if (tdict_format_from_name(optarg, &asked->format))
             quit(EXIT_USAGE, "%s", tdict_last_error());
@@ -186,11 +199,24 @@ static void refuse_option(int fault, const char *word)
          fault == ':' ? "needs a value" : "is not an option");
 }
 
+/* There -n takes a number, as in top(1). Elsewhere it takes nothing, as in cp(1). */
+static bool command_is_top(int argc, char **argv)
+{
+    while (getopt_long(argc, argv, "+" SHORT_OPTIONS, options, NULL) != -1)
+        continue;
+    bool is = optind < argc && strcmp(argv[optind], "top") == 0;
+    optind = 0; /* start again */
+    return is;
+}
+
 static const struct command *parse_arguments(int argc, char **argv, request *asked)
 {
     bool given[UCHAR_MAX + 1] = {0};
-    for (int option, at = optind;
-         (option = getopt_long(argc, argv, ":k:r:f:nqh", options, NULL)) != -1; at = optind) {
+    const char *letters = command_is_top(argc, argv) ? SHORT_OPTIONS ":" : SHORT_OPTIONS;
+    for (int option, at = 1; (option = getopt_long(argc, argv, letters, options, NULL)) != -1;
+         at = optind) {
+        if (option == 'n' && optarg)
+            option = 'I';
         if (option == '?' || option == ':')
             refuse_option(option, optind > at ? argv[optind - 1] : "");
         apply_option(asked, option);
@@ -213,7 +239,7 @@ static const struct command *parse_arguments(int argc, char **argv, request *ask
 
 int main(int argc, char **argv)
 {
-    static request asked = {.batch_dims = -1, .limit = 1000};
+    static request asked = {.batch_dims = -1, .limit = 1000, .delay = 1};
     const struct command *command = parse_arguments(argc, argv, &asked);
     if (command->run == diff)
         failure_status = EXIT_TROUBLE_IN_DIFF;

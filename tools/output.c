@@ -3,6 +3,7 @@
 
 #include <ctype.h>
 #include <stdarg.h>
+#include <time.h>
 
 int failure_status = EXIT_FAILURE;
 
@@ -39,6 +40,46 @@ void *reallocate(void *memory, size_t count, size_t size)
     if (!memory)
         quit(failure_status, "out of memory");
     return memory;
+}
+
+char *copy_text(const char *text)
+{
+    return memcpy(reallocate(NULL, strlen(text), 1), text, strlen(text) + 1);
+}
+
+double seconds(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec + 1e-9 * (double)now.tv_nsec;
+}
+
+FILE *begin_text(text_stream *self)
+{
+    self->out = open_memstream(&self->text, &self->length);
+    if (!self->out)
+        quit(failure_status, "out of memory");
+    return self->out;
+}
+
+char *end_text(text_stream *self)
+{
+    if (fclose(self->out))
+        quit(failure_status, "out of memory");
+    return self->text;
+}
+
+bool continues_character(char byte)
+{
+    return (byte & 0xC0) == 0x80;
+}
+
+int columns_of(const char *text)
+{
+    int columns = 0;
+    for (; *text; text++)
+        columns += !continues_character(*text);
+    return columns;
 }
 
 /* The bytes in the character at `text`, and its value; 0 if it is not UTF-8. */
@@ -87,6 +128,13 @@ void print_escaped(FILE *out, const char *text, size_t length, escaping how)
     }
 }
 
+void print_json_string(FILE *out, const char *text, size_t length)
+{
+    fputc('"', out);
+    print_escaped(out, text, length, AS_JSON_STRING);
+    fputc('"', out);
+}
+
 /* The length of the string, word or other character at `json`. */
 static size_t token_length(const char *json)
 {
@@ -114,16 +162,13 @@ void print_strict_json(FILE *out, const char *json)
 
 char *format_key(tdict_key key)
 {
-    char *text = NULL;
-    size_t length;
-    FILE *out = open_memstream(&text, &length);
-    for (size_t i = 0; out && i < key.count; i++) {
+    text_stream text;
+    FILE *out = begin_text(&text);
+    for (size_t i = 0; i < key.count; i++) {
         fputs(i ? "/" : "", out);
         print_escaped(out, key.parts[i], key.lengths[i], AS_KEY_PART);
     }
-    if (!out || fclose(out))
-        quit(failure_status, "out of memory");
-    return text;
+    return end_text(&text);
 }
 
 tdict_key parse_key(char *text)

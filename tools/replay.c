@@ -9,7 +9,7 @@
 #define DATA TDICT_KEY("data")
 
 /* Opening another format only to find that it is no buffer could take long. */
-static bool is_native_file(const char *path)
+bool is_native_file(const char *path)
 {
     static const char magic[] = "\x89TDICT\r\n";
     char start[sizeof magic] = {0};
@@ -52,19 +52,23 @@ static int64_t clamp(int64_t position, int64_t size)
     return position < 0 ? 0 : MIN(position, size);
 }
 
-/* `ring` is a view of the rows from `first` on, with the keys that are wanted. */
-static tdict *copy_whole_rows(const tdict_replay *replay, const tdict *ring, int64_t first)
+/* `ring` is a view of the rows from `first` on, with the keys that are wanted. Without `copies`,
+ * the whole rows are only counted, and the result has their structure but not their values. */
+static tdict *whole_rows(const tdict_replay *replay, const tdict *ring, int64_t first, bool copies)
 {
     int64_t rows = tdict_batch_size(ring).dims[0], count;
     int64_t *positions = reallocate(NULL, (size_t)rows, sizeof *positions);
     for (int64_t i = 0; i < rows; i++)
         positions[i] = first + i;
     tdict *copy, *whole;
-    MUST(tdict_empty_like(ring, tdict_batch_size(ring),
-                          tdict_bytes(ring) > MAX_MEMORY ? TDICT_IN_FILE(NULL) : TDICT_IN_HEAP,
-                          &copy));
+    if (copies)
+        MUST(tdict_empty_like(ring, tdict_batch_size(ring),
+                              tdict_bytes(ring) > MAX_MEMORY ? TDICT_IN_FILE(NULL) : TDICT_IN_HEAP,
+                              &copy));
+    else
+        MUST(tdict_new(tdict_batch_size(ring), &copy));
     MUST(tdict_replay_read(replay, positions, copy, TDICT_SKIP_MISSING, ROW_TIMEOUT, NULL, &count));
-    MUST(tdict_index(copy, TDICT_RANGE(0, count), &whole));
+    MUST(tdict_index(copies ? copy : ring, TDICT_RANGE(0, count), &whole));
     tdict_release(copy);
     free(positions);
     return whole;
@@ -86,11 +90,12 @@ tdict_status read_replay(const request *asked, const tdict_replay *replay, bool 
         if (status)
             return status;
     }
-    if (!needs_numbers && !tdict_has_non_tensors(*out) && tdict_replay_first_gap(replay) < 0)
+    bool copies = needs_numbers || (asked->json && tdict_has_non_tensors(*out));
+    if (!copies && tdict_replay_first_gap(replay) < 0)
         return TDICT_OK;
     MUST(tdict_get_dict(*out, DATA, &ring));
     tdict_release(*out);
-    *out = as_data(copy_whole_rows(replay, ring, first));
+    *out = as_data(whole_rows(replay, ring, first, copies));
     tdict_release(ring);
     return TDICT_OK;
 }

@@ -1,19 +1,44 @@
 /* The commands for named segments: shm and gc. */
 #include "tool.h"
 
-static void print_segment(const tdict_segment_info *segment, void *unused)
+static void add_line(table *lines, const object *it)
 {
-    (void)unused;
-    printf("%10s  %-6s  ", as_size(segment->bytes).text, segment->in_use ? "in use" : "dead");
-    print_escaped(stdout, segment->name, strlen(segment->name), AS_TEXT);
-    putchar('\n');
+    text_stream stream;
+    print_figures(begin_text(&stream), it);
+    char *figures = end_text(&stream);
+    add_cell(lines, NUMBER, "%s", as_size(it->bytes).text);
+    add_cell(lines, TEXT, "%s", it->state);
+    add_cell(lines, TEXT, "%s", kind_name(it->kind));
+    add_cell(lines, TEXT, "%s", it->name);
+    if (*figures)
+        add_cell(lines, TEXT, "%s", figures);
+    end_row(lines);
+    free(figures);
+}
+
+static void print_lines(const object_list *found)
+{
+    static const char *const headings[] = {"size", "state", "kind", "name", "figures"};
+    table lines = {0};
+    for (size_t i = 0; i < COUNT(headings); i++)
+        add_cell(&lines, i ? TEXT : NUMBER, "%s", headings[i]);
+    end_row(&lines);
+    for (size_t i = 0; i < found->count; i++)
+        add_line(&lines, &found->objects[i]);
+    finish_table(stdout, &lines, INT_MAX);
 }
 
 int list_segments(const request *asked)
 {
-    (void)asked;
-    printf("%10s  %-6s  %s\n", "size", "state", "name");
-    MUST(tdict_shm_list(print_segment, NULL));
+    object_list found = find_objects(NULL, 0);
+    if (asked->json) {
+        putchar('{');
+        print_json_objects(stdout, &found, false);
+        puts("}");
+    } else {
+        print_lines(&found);
+    }
+    free_objects(&found);
     return EXIT_SUCCESS;
 }
 

@@ -1,6 +1,8 @@
 /* Opening what a path names, and listing what is in it. */
 #include "tool.h"
 
+#include <unistd.h>
+
 const char *segment_in(const char *path)
 {
     static const char prefix[] = "shm:";
@@ -17,19 +19,54 @@ static void note_pickle(const char *name, void *context)
     warn("%s: leaving out the pickle '%s'", self->path, name);
 }
 
-static tdict_status attach(const char *name, source *self)
+static tdict_status attach_board(const char *name, source *self)
 {
-    self->format_name = "segment";
-    tdict_status status = tdict_attach(name, TDICT_READ_ONLY, &self->td);
-    if (status != TDICT_E_FORMAT || !strstr(tdict_last_error(), "board"))
-        return status;
     tdict_board *board;
     self->format_name = "board";
-    status = tdict_board_attach(name, TDICT_READ_ONLY, &board);
+    tdict_status status = tdict_board_attach(name, TDICT_READ_ONLY, &board);
     if (!status)
         status = tdict_board_latest(board, &self->td, NULL);
     tdict_board_release(board);
     return status;
+}
+
+static tdict_status attach_queue(const char *name, source *self)
+{
+    tdict_queue *queue;
+    self->format_name = "queue";
+    self->is_model = true;
+    tdict_status status = tdict_queue_attach(name, TDICT_READ_ONLY, &queue);
+    if (!status)
+        status = tdict_shallow_copy(tdict_queue_model(queue), &self->td);
+    tdict_queue_release(queue);
+    return status;
+}
+
+__attribute__((noreturn)) static void refuse_values(const char *path, object_kind kind)
+{
+    quit(failure_status, "%s is a %s, which has no values to read; try 'tdict ls' or 'tdict top'",
+         path, kind_name(kind));
+}
+
+/* If the segment is missing or of no known kind, attaching to it as a dict says why. */
+static tdict_status attach(const char *name, unsigned flags, source *self)
+{
+    int fd;
+    tdict_segment_kind kind = TDICT_DICT_SEGMENT;
+    if (!tdict_shm_observe(name, &fd)) {
+        tdict_segment_kind_of(fd, &kind);
+        close(fd);
+    } else if (object_at(self->path).count) {
+        refuse_values(self->path, POOL);
+    }
+    if (kind == TDICT_BOARD_SEGMENT)
+        return attach_board(name, self);
+    if (kind == TDICT_QUEUE_SEGMENT && !(flags & TDICT_STRUCTURE_ONLY))
+        refuse_values(self->path, QUEUE);
+    if (kind == TDICT_QUEUE_SEGMENT)
+        return attach_queue(name, self);
+    self->format_name = "segment";
+    return tdict_attach(name, TDICT_READ_ONLY, &self->td);
 }
 
 static void replace(tdict **td, tdict *by)
@@ -87,7 +124,7 @@ static tdict_status open_dict(const request *asked, unsigned flags, size_t key_c
     }
     if (segment_in(self->path)) {
         tdict *some;
-        status = attach(segment_in(self->path), self);
+        status = attach(segment_in(self->path), flags, self);
         if (!status && key_count &&
             !(status = tdict_select(self->td, asked->keys, key_count, 0, &some)))
             replace(&self->td, some);

@@ -480,12 +480,13 @@ class Segments(ToolTest):
         dead, holder = self.new_segment("dead")
         holder.close()
         head, *lines = self.output("shm").splitlines()
-        self.assertEqual(head, "      size  state   name")
-        size = f"{live.stat().st_blocks / 2:6.1f} KiB"
-        self.assertIn(f"{size}  in use  {live.name[:-1]}\\x1b", lines)
+        self.assertEqual(head.split(), ["size", "state", "kind", "name", "figures"])
+        rows = [re.split("  +", line.strip()) for line in lines]
+        size = f"{live.stat().st_blocks / 2:.1f} KiB"
+        self.assertIn([size, "in use", "dict", f"{live.name[:-1]}\\x1b"], rows)
         self.assertNotIn(foreign.name, "".join(lines))
         if dead.exists():  # Any other program of this user's may sweep it.
-            self.assertIn(f"{size}  dead    {dead.name}", lines)
+            self.assertIn([size, "dead", "dict", dead.name], rows)
         self.assertRegex(self.output("gc"), r"\Aremoved \d+ dead segments?\n\Z")
         self.assertEqual([path.exists() for path in (live, foreign, dead)], [True, True, False])
         self.check("gc --quiet")
@@ -590,6 +591,11 @@ class Usage(ToolTest):
             ("show a --limit 1.5", 2, "--limit takes a whole number"),
             ("ls a --batch-dims 17", 2, "from 0 to 16, not '17'"),
             ("diff a a --atol -1", 2, "--atol takes a number"),
+            ("top -n", 2, "'-n' needs a value"),
+            ("--json top -n x", 2, "--iterations takes a whole number"),
+            ("top -d -1", 2, "--delay takes a number"),
+            ("top --no-clobber", 2, "--no-clobber does not go with 'top'"),
+            ("ls a -d 1", 2, "--delay does not go with 'ls'"),
             ("convert a b", 2, "the ending of 'b' selects no format"),
             ("convert a b -f csv", 2, "'csv'"),
             ("convert a b.npy --deflate", 2, "--deflate is for npz and tdz"),
