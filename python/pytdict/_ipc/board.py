@@ -46,7 +46,7 @@ class Board(SharedObject):
 
     def __init__(self, first: Any, *, name: str | None = None, non_tensor_bytes: int = 0) -> None:
         self._result_backend = convert.backend_of(first, self._backend)
-        self._access = _core.READ_WRITE
+        self._access, self._name = _core.READ_WRITE, name
         where = place(_core.SHM, name, non_tensor_bytes)
         version = convert.source(first, self._result_backend)
         check_room_is_used(version, non_tensor_bytes)
@@ -55,8 +55,8 @@ class Board(SharedObject):
     @classmethod
     def _attached(cls, name: str | None, fd: int, access: int, backend: Backend) -> Self:
         board = cls.__new__(cls)
-        board._core = _core.attach_board(name, fd, access)
-        board._access, board._result_backend = access, backend
+        board._core = _core.attach_board(name if fd < 0 else None, fd, access)
+        board._access, board._result_backend, board._name = access, backend, name
         return board
 
     @classmethod
@@ -65,11 +65,11 @@ class Board(SharedObject):
         return cls._attached(name, -1, access_for(mode), cls._backend)
 
     @classmethod
-    def _from_descriptor(cls, fd: int, access: int, backend: Backend) -> Self:
-        return cls._attached(None, fd, access, backend)
+    def _from_descriptor(cls, fd: int, access: int, backend: Backend, name: str | None) -> Self:
+        return cls._attached(name, fd, access, backend)
 
     def _describe_segment(self) -> tuple[int, tuple[Any, ...]]:
-        return self._core.fileno(), (self._access, self._result_backend)
+        return self._core.fileno(), (self._access, self._result_backend, self._name)
 
     def publish(self, td: Any) -> None:
         """Make a copy of `td`, which has the board's keys and shapes, the next version."""
@@ -83,6 +83,10 @@ class Board(SharedObject):
     def version(self) -> int:
         """The number of the latest version, counting from 1."""
         return self._core.version()
+
+    def __repr__(self) -> str:
+        name = "" if self._name is None else f"name={self._name!r}, "
+        return f"{type(self).__name__}({name}version={self.version})"
 
     def latest(self) -> tuple[Any, int]:
         """A read-only view of the latest version, which never changes, and its number."""

@@ -6,7 +6,7 @@ import array
 import re
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from pytdict import _core
 from pytdict._backend.arrays import NUMPY, Backend
@@ -27,6 +27,21 @@ _Result = TypeVar("_Result")
 def _failure_key(error: WorkerError) -> tuple[Any, ...]:
     """What tells failures apart: the exception's type, and the lines in its traceback."""
     return type(error.__cause__), re.findall(r'(?m)^ +File ".*", line \d+', str(error))
+
+
+class WorkerInfo(NamedTuple):
+    """What a worker is doing, and what it has done since its pool was made, across restarts.
+
+    `state` is "vacant", "starting", "idle", "busy", "stopped" or "dead". `tasks` counts the calls
+    of `run` that have ended. `busy_seconds` is the time in them and in the one now running, or None
+    in a pool without a name.
+    """
+
+    state: str
+    pid: int | None
+    tasks: int
+    busy_seconds: float | None
+    restarts: int
 
 
 class _WriteGuard:
@@ -67,6 +82,7 @@ class Pool(Closeable):
       NumPy, or of PyTorch for torch dicts. It is kept as `pool.seed`.
     - `cpus`: a CPU to pin each worker to.
     - `grace`: the seconds that close() waits before it kills.
+    - `name`: what `tdict top` shows the pool as. Only a pool with a name times its tasks.
     - `attached`: the last so many workers are other programs, which call serve() with `name`.
     - `timeout`: the seconds to wait for the workers to start.
 
@@ -104,7 +120,7 @@ class Pool(Closeable):
         if not callable(run) and not 0 < workers == attached:
             raise TypeError("forked workers need a callable to run")
         self._mailbox, self._result_store = Mailbox(), ResultStore(_core.MAX_WORKERS)
-        self._attached = attached
+        self._attached, self._name = attached, name
         # Of a call that has failed, and whose other tasks have yet to be waited for.
         self._last_failure: tuple[Any, ...] | None = None
         backend = convert.backend_of(given[0] if given else None, self._backend)
@@ -273,8 +289,35 @@ class Pool(Closeable):
         """Each worker's process id, or None for one that has ended or has not attached."""
         return [pid or None for pid in self._core.pids() or [0] * len(self)]
 
+    def describe(self) -> list[WorkerInfo]:
+        """Each worker's state, tasks, busy time and restarts. A closed pool has no workers.
+
+        >>> with Pool(lambda task: None, workers=2) as pool:
+        ...     results = pool.run()
+        ...     [(worker.state, worker.tasks) for worker in pool.describe()]
+        [('idle', 1), ('idle', 1)]
+        """
+        return [
+            WorkerInfo(state, pid or None, tasks, None if seconds < 0 else seconds, restarts)
+            for state, pid, tasks, seconds, restarts in self._core.describe()
+        ]
+
     def __len__(self) -> int:
         return len(self._workers)
+
+    def __repr__(self) -> str:
+        figures = [] if self._name is None else [f"name={self._name!r}"]
+        figures.append(f"workers={len(self)}")
+        if workers := self.describe():
+            figures.append(f"alive={sum(it.state not in ('vacant', 'dead') for it in workers)}")
+            figures.append(f"busy={sum(it.state == 'busy' for it in workers)}")
+            figures.append(f"tasks={sum(it.tasks for it in workers)}")
+            if self._name is not None:
+                figures.append(f"busy_seconds={sum(it.busy_seconds or 0 for it in workers):.3f}")
+            figures.append(f"restarts={sum(it.restarts for it in workers)}")
+        else:
+            figures.append("closed=True")
+        return f"{type(self).__name__}({', '.join(figures)})"
 
     def close(self) -> None:
         """End the workers, and kill those that take longer than `grace`. `with` does this too."""

@@ -137,6 +137,21 @@ static PyObject *pids(PyObject *self, PyObject *Py_UNUSED(args))
     return list;
 }
 
+/* (state, pid, tasks, busy_seconds, restarts) for each worker; none once the pool is closed. */
+static PyObject *describe(PyObject *self, PyObject *Py_UNUSED(args))
+{
+    PyObject *list = PyList_New(tdict_pool_size(pool_of(self)));
+    for (int worker = 0; list && worker < PyList_Size(list); worker++) {
+        tdict_worker_info it = {.struct_size = sizeof it};
+        tdict_status status = tdict_pool_describe(pool_of(self), worker, &it);
+        put_item(&list, (size_t)worker,
+                 status ? raise_status(status)
+                        : Py_BuildValue("sildl", tdict_worker_state_name(it.state), it.pid,
+                                        it.tasks, it.busy_seconds, it.restarts));
+    }
+    return list;
+}
+
 /* The workers that have tasks. */
 static PyObject *busy(PyObject *self, PyObject *Py_UNUSED(args))
 {
@@ -183,6 +198,7 @@ int add_pool(PyObject *module)
                                     {"map", map, METH_VARARGS, NULL},
                                     {"cancel", cancel, METH_NOARGS, NULL},
                                     {"pids", pids, METH_NOARGS, NULL},
+                                    {"describe", describe, METH_NOARGS, NULL},
                                     {"busy", busy, METH_NOARGS, NULL},
                                     {"rows", rows, METH_VARARGS, NULL},
                                     {"failure", failure, METH_NOARGS, NULL},
