@@ -52,26 +52,61 @@ static int64_t clamp(int64_t position, int64_t size)
     return position < 0 ? 0 : MIN(position, size);
 }
 
-/* `ring` is a view of the rows from `first` on, with the keys that are wanted. Without `copies`,
- * the whole rows are only counted, and the result has their structure but not their values. */
-static tdict *whole_rows(const tdict_replay *replay, const tdict *ring, int64_t first, bool copies)
+/* The model's batch size, with `rows` as its first dim. */
+static tdict_shape batch_of(const tdict *model, int64_t rows, int64_t dims[TDICT_MAX_RANK])
 {
-    int64_t rows = tdict_batch_size(ring).dims[0], count;
+    tdict_shape batch = tdict_batch_size(model);
+    for (int d = 0; d < batch.rank; d++)
+        dims[d] = d ? batch.dims[d] : rows;
+    return (tdict_shape){batch.rank, dims};
+}
+
+#define BATCH_OF(model, rows) batch_of(model, rows, (int64_t[TDICT_MAX_RANK]){0})
+
+/* Fill the front of `out` with the whole rows among those from `first` on, and count them. */
+static int64_t read_whole_rows(const tdict_replay *replay, int64_t first, tdict *out)
+{
+    int64_t rows = tdict_batch_size(out).dims[0], count;
     int64_t *positions = reallocate(NULL, (size_t)rows, sizeof *positions);
     for (int64_t i = 0; i < rows; i++)
         positions[i] = first + i;
-    tdict *copy, *whole;
-    if (copies)
-        MUST(tdict_empty_like(ring, tdict_batch_size(ring),
-                              tdict_bytes(ring) > MAX_MEMORY ? TDICT_IN_FILE(NULL) : TDICT_IN_HEAP,
-                              &copy));
-    else
-        MUST(tdict_new(tdict_batch_size(ring), &copy));
-    MUST(tdict_replay_read(replay, positions, copy, TDICT_SKIP_MISSING, ROW_TIMEOUT, NULL, &count));
-    MUST(tdict_index(copies ? copy : ring, TDICT_RANGE(0, count), &whole));
-    tdict_release(copy);
+    MUST(tdict_replay_read(replay, positions, out, TDICT_SKIP_MISSING, ROW_TIMEOUT, NULL, &count));
     free(positions);
+    return count;
+}
+
+static tdict *copy_whole_rows(const tdict_replay *replay, const tdict *model, int64_t first,
+                              int64_t rows)
+{
+    tdict *row, *copy, *whole;
+    MUST(tdict_empty_like(model, BATCH_OF(model, 1), NULL, &row));
+    bool is_large = rows && tdict_bytes(row) > MAX_MEMORY / rows;
+    MUST(tdict_empty_like(model, BATCH_OF(model, rows),
+                          is_large ? TDICT_IN_FILE(NULL) : TDICT_IN_HEAP, &copy));
+    MUST(tdict_index(copy, TDICT_RANGE(0, read_whole_rows(replay, first, copy)), &whole));
+    tdict_release(copy);
+    tdict_release(row);
     return whole;
+}
+
+/* The structure that copy_whole_rows() would give, with values that mean nothing. */
+static tdict *outline_whole_rows(const tdict_replay *replay, const tdict *model, int64_t first,
+                                 int64_t rows)
+{
+    tdict *keyless = NULL, *row = NULL, *outline;
+    if (tdict_replay_first_gap(replay) >= 0) {
+        MUST(tdict_new(BATCH_OF(model, rows), &keyless));
+        rows = read_whole_rows(replay, first, keyless);
+    }
+    if (tdict_batch_size(model).dims[0] >= rows) {
+        MUST(tdict_index(model, TDICT_RANGE(0, rows), &outline));
+    } else { /* the model of a buffer with frame stacks has no rows */
+        MUST(tdict_empty_like(model, BATCH_OF(model, 1), NULL, &row));
+        MUST(tdict_expand(row, BATCH_OF(model, rows), &outline));
+    }
+    tdict_release(keyless);
+    tdict_release(row);
+    return outline;
 }
 
 tdict_status read_replay(const request *asked, const tdict_replay *replay, bool needs_numbers,
@@ -80,9 +115,9 @@ tdict_status read_replay(const request *asked, const tdict_replay *replay, bool 
     int64_t size = tdict_replay_size(replay);
     int64_t first = asked->has_rows ? clamp(asked->first_row, size) : 0;
     int64_t end = asked->has_rows ? clamp(asked->end_row, size) : size;
-    tdict *ring;
-    MUST(tdict_index(tdict_replay_data(replay), TDICT_RANGE(first, end), &ring));
-    *out = as_data(ring);
+    tdict *model;
+    MUST(tdict_index(tdict_replay_data(replay), TDICT_RANGE(0, TDICT_END), &model));
+    *out = as_data(model);
     if (asked->key_count) {
         tdict *all = *out;
         tdict_status status = tdict_select(all, asked->keys, asked->key_count, 0, out);
@@ -91,11 +126,10 @@ tdict_status read_replay(const request *asked, const tdict_replay *replay, bool 
             return status;
     }
     bool copies = needs_numbers || (asked->json && tdict_has_non_tensors(*out));
-    if (!copies && tdict_replay_first_gap(replay) < 0)
-        return TDICT_OK;
-    MUST(tdict_get_dict(*out, DATA, &ring));
+    MUST(tdict_get_dict(*out, DATA, &model));
     tdict_release(*out);
-    *out = as_data(whole_rows(replay, ring, first, copies));
-    tdict_release(ring);
+    *out = as_data(
+        (copies ? copy_whole_rows : outline_whole_rows)(replay, model, first, MAX(end - first, 0)));
+    tdict_release(model);
     return TDICT_OK;
 }
