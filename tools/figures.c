@@ -36,7 +36,10 @@ void print_figures(FILE *out, const object *self)
     if (self->error)
         print_escaped(out, self->error, strlen(self->error), AS_TEXT);
     for (size_t i = 0; i < self->figure_count; i++) {
-        fprintf(out, "%s%s=", i ? ", " : "", self->figures[i].name);
+        if (self->figures[i].type == CAPACITY)
+            fputc('/', out);
+        else
+            fprintf(out, "%s%s=", i ? ", " : "", self->figures[i].name);
         print_value(out, &self->figures[i]);
     }
 }

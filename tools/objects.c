@@ -21,8 +21,8 @@ static tdict_status read_buffer(object *self, int fd)
     tdict_status status = tdict_attach_fd(fd, TDICT_READ_ONLY, &whole);
     if (!status && !(status = tdict_replay_from_dict(whole, &replay))) {
         int64_t size = tdict_replay_size(replay), capacity = tdict_replay_capacity(replay);
-        ADD("size", LEVEL, size);
-        ADD("capacity", LEVEL, capacity);
+        ADD("rows", LEVEL, size);
+        ADD("capacity", CAPACITY, capacity);
         ADD("added", COUNTER, tdict_replay_cursor(replay));
         ADD("sampled", COUNTER, tdict_replay_sampled(replay));
         self->fill = (double)size / (double)capacity;
@@ -38,13 +38,13 @@ static tdict_status read_queue(object *self, int fd)
     tdict_queue_info info = {.struct_size = sizeof info};
     tdict_status status = tdict_queue_attach_fd(fd, TDICT_READ_ONLY, &queue);
     if (!status && !(status = tdict_queue_describe(queue, &info))) {
-        ADD("ready", LEVEL, info.ready);
-        ADD("capacity", LEVEL, info.capacity);
-        ADD("reserved", LEVEL, info.reserved);
-        ADD("acquired", LEVEL, info.acquired);
+        ADD("items", LEVEL, info.ready);
+        ADD("capacity", CAPACITY, info.capacity);
         ADD("put", COUNTER, info.put);
         ADD("got", COUNTER, info.got);
         ADD("redelivered", LEVEL, info.redelivered);
+        ADD("reserved", LEVEL, info.reserved);
+        ADD("acquired", LEVEL, info.acquired);
         ADD("closed", FLAG, info.closed);
         self->fill = ((double)info.ready + (double)info.reserved + (double)info.acquired) /
                      (double)info.capacity;

@@ -154,8 +154,8 @@ typedef enum object_kind {
     OBJECT_KINDS
 } object_kind;
 
-/* Counters and seconds only grow, and are shown with their rates. */
-typedef enum figure_type { LEVEL, COUNTER, SECONDS, FLAG } figure_type;
+/* Counters and seconds only grow, and are shown with their rates. A capacity follows its level. */
+typedef enum figure_type { LEVEL, CAPACITY, COUNTER, SECONDS, FLAG } figure_type;
 
 /* Its name is also the one in JSON, and in Python's reprs. */
 typedef struct figure {

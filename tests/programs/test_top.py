@@ -24,9 +24,8 @@ PATIENCE = 60
 # After one "w", which is watched.c's command to work.
 KINDS = {"replay": "replay_buffer", "queue": "queue", "board": "board", "pool": "pool"}
 FIGURES = {
-    "replay": "size=2, capacity=10, added=2, sampled=6",
-    "queue": "ready=2, capacity=8, reserved=0, acquired=0, put=3, got=1, redelivered=0, "
-    "closed=false",
+    "replay": "rows=2/10, added=2, sampled=6",
+    "queue": "items=2/8, put=3, got=1, redelivered=0, reserved=0, acquired=0, closed=false",
     "board": "version=2",
     "pool": "workers=2, alive=2, busy=0, tasks=2, busy_seconds=0.000, restarts=0",
 }
@@ -37,7 +36,8 @@ def untimed(text):
 
 
 def spelled(figures):
-    return untimed(", ".join(f"{name}={json.dumps(value)}" for name, value in figures.items()))
+    text = ", ".join(f"{name}={json.dumps(value)}" for name, value in figures.items())
+    return untimed(text).replace(", capacity=", "/")
 
 
 class Live(ToolTest):
@@ -116,7 +116,7 @@ class Figures(Live):
     def test_a_buffer_in_a_file(self):
         shutil.copy(DATA / "replay-v2.tdict", "ring")
         before = Path("ring").read_bytes()
-        heading = "ring: native, replay buffer, size=6, capacity=13, added=6, sampled=0\n"
+        heading = "ring: native, replay buffer, rows=6/13, added=6, sampled=0\n"
         self.assertIn(heading, self.output("ls", "ring"))
         listed, (seen,) = (
             json.loads(self.output("ls", "--json", "ring")),
@@ -134,12 +134,12 @@ class Figures(Live):
             tdict top at TIME: 4 objects, SIZE
             nothing is called none
 
-            replay buffer|state|bytes|fill|size|capacity|added|added/s|sampled|sampled/s
+            replay buffer|state|bytes|fill|rows|capacity|added|added/s|sampled|sampled/s
             replay|in use|SIZE|20%|2|10|2|0.0|6|0.0
 
-            queue|state|bytes|fill|ready|capacity|reserved|acquired|put|put/s|got|got/s|\
-redelivered|closed
-            queue|in use|SIZE|25%|2|8|0|0|3|0.0|1|0.0|0|yes
+            queue|state|bytes|fill|items|capacity|put|put/s|got|got/s|redelivered|\
+reserved|acquired|closed
+            queue|in use|SIZE|25%|2|8|3|0.0|1|0.0|0|0|0|yes
 
             board|state|bytes|version|version/s
             board|in use|SIZE|2|0.0
@@ -308,7 +308,7 @@ class Terminal(Live):
         self.assertEqual((len(small), small[-1]), (7, "(14 more lines)"))
         self.assertEqual(
             small[2].split()[2:],
-            ["state", "bytes", "fill", "size", "capacity", "added/s", "sampled/s"],
+            ["state", "bytes", "fill", "rows", "capacity", "added/s", "sampled/s"],
         )
         self.assertEqual(small[3].split()[-5:], ["20%", "2", "10", "0.0", "0.0"])
         self.resize(50, 12)
