@@ -208,6 +208,7 @@ class Survival(Live):
         successor = self.start_owner(self.prefix)
         self.until(top, lambda seen: [it["state"] for it in seen.values()] == ["in use"] * 5)
         successor.stdin.close()
+        self.assertEqual(successor.wait(PATIENCE), 0)
         self.until(top, lambda seen: not seen)
 
     def test_a_new_object_has_no_rate_from_the_last_of_its_name(self):
@@ -239,6 +240,11 @@ class Survival(Live):
             self.assertIn(seen[word]["error"], self.output("top", "-n1", "-d0"))
             self.refuse(f"ls shm:{self.prefix}{word}", 1, seen[word]["error"])
         generator = random.Random(1)
+        for _ in range(40):
+            for fd, contents in files.items():
+                os.pwrite(fd, contents, 0)
+                os.pwrite(fd, generator.randbytes(4), generator.randrange(8, 1024))
+            self.assertEqual(len(self.frame(self.prefix + "[rqb]*")), 3)
         with open("frames", "w") as frames:
             top = self.start(
                 TOOL, "top", "--json", "-d0", "-n2000", self.prefix + "[rqb]*", stdout=frames
@@ -247,7 +253,6 @@ class Survival(Live):
             for fd, contents in files.items():
                 os.ftruncate(fd, generator.choice([0, 100]))
                 os.pwrite(fd, contents, 0)
-                os.pwrite(fd, generator.randbytes(4), generator.randrange(8, 1024))
         self.assertEqual(top.returncode, 0)
         self.assertEqual(
             len([json.loads(line) for line in Path("frames").read_text().splitlines()]), 2000
