@@ -7,7 +7,7 @@ AM_CPPFLAGS += -I$(top_srcdir)/lib -I$(top_srcdir)/tests $(CHECK_CFLAGS) $(JSON_
 LDADD = tests/libsupport.la
 
 test_scripts = tests/programs/test_programs.sh tests/mpi/test_mpi.sh tests/programs/test_tool.py \
-	tests/test_layers.sh tests/test_golden.sh
+	tests/programs/test_top.py tests/test_layers.sh tests/test_golden.sh
 fake_cuda_sources = \
 	tests/support/fake_cuda/contexts.c \
 	tests/support/fake_cuda/fake.h \
@@ -106,6 +106,7 @@ test_programs = \
 	tests/ipc/test_queue_races \
 	tests/ipc/test_queue_sharing \
 	tests/ipc/test_races \
+	tests/ipc/test_watching \
 	tests/kernel/test_engine \
 	tests/kernel/test_kernels \
 	tests/kernel/test_threads \
@@ -132,7 +133,8 @@ test_programs = \
 	tests/test_train \
 	tests/train/test_stateful
 
-check_PROGRAMS = $(test_programs) tests/abi/test_cplusplus tests/broken_tdbench
+check_PROGRAMS = $(test_programs) tests/abi/test_cplusplus tests/broken_tdbench \
+	tests/programs/watched
 TESTS = $(test_scripts) tests/abi/test_cplusplus $(test_programs)
 
 # These are loaded at run time, and libtool would not make them under --disable-shared.
@@ -249,6 +251,8 @@ tests_test_mpi_CPPFLAGS = $(AM_CPPFLAGS) $(MPI_CFLAGS)
 tests_test_mpi_LDFLAGS = -Wl,--wrap=_ck_assert_failed
 tests_test_mpi_LDADD = lib/libtdict-mpi-core.la $(LDADD)
 endif
+
+tests_programs_watched_LDADD = lib/libtdict-core.la
 
 tests_broken_tdbench_SOURCES = $(examples_tdbench_SOURCES) tests/programs/broken_zero.c
 tests_broken_tdbench_LDFLAGS = -Wl,--wrap=tdict_zero_

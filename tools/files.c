@@ -103,25 +103,6 @@ static tdict_format choose_format(const request *asked, const char *path)
     return format;
 }
 
-/* A compressed checkpoint is made from an uncompressed copy, since only tdict_replay_load() is safe
- * while others write to the buffer. */
-static tdict_status save_replay(const tdict_replay *replay, const char *path,
-                                const tdict_save_opts *opts)
-{
-    if (opts->format == TDICT_FORMAT_NATIVE)
-        return tdict_replay_save(replay, path, opts);
-    char own[32];
-    tdict_replay *copy;
-    tdict *whole;
-    snprintf(own, sizeof own, "/proc/self/fd/%d", tdict_replay_fd(replay));
-    MUST(tdict_replay_load(own, TDICT_IN_FILE(NULL), &copy));
-    MUST(tdict_attach_fd(tdict_replay_fd(copy), TDICT_READ_ONLY, &whole));
-    tdict_status status = tdict_save(whole, path, opts);
-    tdict_release(whole);
-    tdict_replay_release(copy);
-    return status;
-}
-
 int convert(const request *asked)
 {
     const char *path = asked->paths[1];
@@ -140,7 +121,7 @@ int convert(const request *asked)
         .metadata = asked->drop_metadata && !replay ? "{}" : NULL,
         .progress = !asked->quiet && isatty(STDERR_FILENO) ? draw_progress : NULL, .context = &bar);
     tdict_status status =
-        replay ? save_replay(replay, path, opts) : tdict_save(from.td, path, opts);
+        replay ? tdict_replay_save(replay, path, opts) : tdict_save(from.td, path, opts);
     if (bar.drawn)
         fputc('\n', stderr);
     MUST(status);

@@ -26,7 +26,7 @@ from pytdict._dict.functions import (
 )
 from pytdict._errors import QueueClosed, WorkerError
 from pytdict._ipc.board import Board
-from pytdict._ipc.pool import Pool
+from pytdict._ipc.pool import Pool, WorkerInfo
 from pytdict._ipc.queue import Queue, QueueInfo
 from pytdict._ipc.queue_items import Delivery, Reservation
 from pytdict._ipc.task import Task
@@ -79,6 +79,7 @@ __all__ = [
     "TensorDictBase",
     "Transfer",
     "WorkerError",
+    "WorkerInfo",
     "assert_allclose_td",
     "assert_close",
     "cat",

@@ -34,6 +34,7 @@ from pytdict._errors import QueueClosed, WorkerError
 from pytdict._ipc import board as _board
 from pytdict._ipc import pool as _pool
 from pytdict._ipc import queue as _queue
+from pytdict._ipc.pool import WorkerInfo
 from pytdict._ipc.queue import QueueInfo
 from pytdict._ipc.queue_items import Delivery, Reservation
 from pytdict._ipc.task import Task
@@ -182,6 +183,7 @@ __all__ = [
     "TensorDictBase",
     "Transfer",
     "WorkerError",
+    "WorkerInfo",
     "from_tensordict",
     "get_threads",
     "list_segments",

@@ -91,6 +91,9 @@ static void fill_sample_and_checkpoint(void)
     STEP(tdict_clone(story.slices, NULL, &slices));
     STEP(tdict_replay_sample(story.replay, slices,
                              TDICT_OPTS(tdict_sample_opts, .sampler = TDICT_SAMPLE_SLICES), 0));
+    tdict_segment_kind kind;
+    STEP(tdict_segment_kind_of(tdict_replay_fd(story.replay), &kind));
+    REQUIRE(kind == TDICT_REPLAY_SEGMENT, "a buffer was taken for kind %d", kind);
     STEP(tdict_replay_save(story.replay, path, NULL));
     STEP(tdict_replay_load(path, NULL, &story.loaded));
     STEP(tdict_clone(tdict_replay_data(story.loaded), NULL, &story.result));

@@ -69,7 +69,7 @@ class SegmentInfo(NamedTuple):
 
 
 def list_segments() -> list[SegmentInfo]:
-    """This user's named segments, which hold dicts, boards and replay buffers."""
+    """This user's named segments, which hold dicts, boards, queues and replay buffers."""
     return [SegmentInfo(*segment) for segment in _core.shm_list()]
 
 

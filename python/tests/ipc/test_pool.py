@@ -444,7 +444,7 @@ def test_sys_exit_ends_a_program_that_serves():
         ({"dicts": [{"x": 1}]}, TypeError, "expected a tensordict"),
         ({"dicts": TensorDict({"x": 1}).share_memory_()}, RuntimeError, "no rows"),
         ({"workers": 2, "cpus": [0]}, ValueError, "each worker"),
-        ({"workers": 2, "attached": 1}, ValueError, "go together"),
+        ({"workers": 2, "attached": 1}, ValueError, "need a 'name'"),
     ],
 )
 def test_bad_arguments(arguments, error, text):
