@@ -7,6 +7,8 @@
 /* After enough random misses to cost about as much, every slot is scanned. */
 enum { FEWEST_MISSES = 64, SLOTS_PER_MISS = 16 };
 
+enum { UNITS_AHEAD = 12 };
+
 /* A unit that a scan found, and the mass of those up to it. */
 typedef struct found_unit {
     int64_t slot;
@@ -148,16 +150,20 @@ static bool draw_unit(tdi_draw *self, int64_t unit)
     return false;
 }
 
-/* As a rule, the steps around a row lie next to it. */
-static void prefetch_neighbours(const tdict_replay *ring, int64_t slot)
+/* As a rule, the steps around a row lie next to it. GCC drops a call that only prefetches. */
+TDI_INLINE void prefetch_neighbours(const tdict_replay *ring, int64_t slot)
 {
     int64_t later = TDI_MIN(slot + 2, ring->capacity - 1);
     __builtin_prefetch(&ring->stamps[later]);
-    for (int64_t at = slot; ring->episodes.successors && at <= later; at += 2) {
-        __builtin_prefetch(&ring->episodes.links[at]);
-        __builtin_prefetch(&ring->episodes.successors[at]);
-        if (ring->frames.count)
-            __builtin_prefetch(tdi_frame_numbers(&ring->frames, at));
+    if (!ring->episodes.successors)
+        return;
+    __builtin_prefetch(&ring->episodes.links[slot]);
+    __builtin_prefetch(&ring->episodes.links[later]);
+    __builtin_prefetch(&ring->episodes.successors[slot]);
+    __builtin_prefetch(&ring->episodes.successors[later]);
+    if (ring->frames.count) {
+        __builtin_prefetch(tdi_frame_numbers(&ring->frames, slot));
+        __builtin_prefetch(tdi_frame_numbers(&ring->frames, later));
     }
 }
 
@@ -178,9 +184,9 @@ static int64_t draw_independent(tdi_draw *self, int64_t size)
                 __builtin_prefetch(&ring->episodes.links[slot]);
         }
     }
-    for (int64_t unit = 0; self->windows && unit < self->units; unit++)
-        prefetch_neighbours(ring, TDI_MAX(self->slots[unit * self->length], 0));
     for (int64_t unit = 0; unit < self->units; unit++) {
+        if (self->windows && unit + UNITS_AHEAD < self->units)
+            prefetch_neighbours(ring, TDI_MAX(self->slots[(unit + UNITS_AHEAD) * self->length], 0));
         int64_t slot = self->slots[unit * self->length];
         if (TDI_LIKELY(self->length == 1 && !self->windows && slot >= 0) &&
             tdi_is_whole(self->stamps[unit] = tdi_row_at(ring, slot)))
