@@ -80,6 +80,19 @@ TDI_INLINE bool is_intact(const tdi_draw *draw, int64_t unit, uint64_t rewrites)
     return true;
 }
 
+/* The usual case, in which only the stamps can have changed. */
+static bool are_plainly_intact(const sampling *self, uint64_t rewrites)
+{
+    const tdi_draw *draw = &self->draw;
+    const tdict_replay *ring = draw->ring;
+    if (draw->windows || ring->frames.count)
+        return false;
+    for (int64_t i = 0, rows = self->count * draw->length; i < rows; i++)
+        if (!tdi_holds_lap(tdi_stamp_at(ring, draw->slots[i]), tdi_tag_in(draw->stamps[i])))
+            return false;
+    return ring->control->rewrites == rewrites;
+}
+
 /* A unit that was only rewritten is kept, or such rows would be drawn too seldom. */
 static bool take_again(tdi_draw *draw, int64_t unit)
 {
@@ -121,6 +134,8 @@ static tdict_status try_without_waiting(sampling *self)
         if (!self->count)
             break;
         TDI_TRY(copy_units(self, 0, self->count));
+        if (are_plainly_intact(self, rewrites))
+            break;
         for (int64_t unit = 0; unit < self->count; unit++)
             if (TDI_UNLIKELY(!is_intact(&self->draw, unit, rewrites)))
                 TDI_TRY(redraw_unit(self, unit));
