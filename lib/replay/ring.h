@@ -21,7 +21,7 @@
 #include "dict/write/txn.h"
 #include "ipc/liveness.h"
 #include "replay/episodes.h"
-#include "replay/frames.h"
+#include "replay/frames/frames.h"
 #include "replay/limiter.h"
 #include "replay/priorities.h"
 #include "replay/recovery.h"

@@ -7,8 +7,8 @@
  * with the id of the last row that uses it, and is free once that id has left the ring. A reader
  * checks the same of its own row after it has copied. Writers look for free frames with a clock
  * hand, and the pool grows, into a hole at the end of the arena, when a whole turn finds few. */
-#ifndef TDI_REPLAY_FRAMES_H
-#define TDI_REPLAY_FRAMES_H
+#ifndef TDI_REPLAY_FRAMES_FRAMES_H
+#define TDI_REPLAY_FRAMES_FRAMES_H
 
 #include "dict/write/txn.h"
 #include "replay/priorities.h"
@@ -57,7 +57,7 @@ typedef struct tdi_frames {
     int64_t buckets;   /* in each index */
 } tdi_frames;
 
-/* frame_stacks.c */
+/* stacks.c */
 
 /* What a new buffer's stacks are to be. */
 typedef struct tdi_frames_spec {
@@ -85,7 +85,7 @@ void tdi_frames_close(tdi_frames *self);
 /* The stack that has this key, and on which side; or NULL. */
 const tdi_stack *tdi_stack_at(const tdi_frames *self, tdict_key key, int *side);
 
-/* frame_pool.c */
+/* pool.c */
 
 static inline int64_t tdi_frame_pool_size(const tdi_stack *stack)
 {
@@ -127,7 +127,7 @@ tdict_status tdi_frame_pool_put(const tdi_frame_user *user, const tdi_stack *sta
  * has changed. */
 void tdi_frame_pool_keep_row(const tdict_replay *ring, int64_t slot, int64_t id);
 
-/* frame_rows.c */
+/* rows.c */
 
 /* The frames of rows that are to be written, one after another, in the pools' dtypes. */
 typedef struct tdi_frame_input {
