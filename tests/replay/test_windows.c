@@ -206,6 +206,28 @@ START_TEST(an_old_file_leads_to_later_steps_once_it_is_loaded)
 }
 END_TEST
 
+START_TEST(a_truncation_that_an_old_file_did_not_know_of_ends_its_episode)
+{
+    AUTO tdict *rows = new_rows(TDICT_SHAPE(4), 0);
+    AUTO tdict *slices = NULL;
+    AUTO_REPLAY tdict_replay *old = NULL;
+    AUTO_REPLAY tdict_replay *loaded = NULL;
+    const tdict_key truncated = TDICT_KEY("next", "truncated");
+    OK(tdict_zero_(rows));
+    OK(tdict_add(rows, truncated, TDICT_BOOL, TDICT_NO_DIMS));
+    OK(tdict_replay_new(rows, 4, TDICT_IN_FILE(scratch_path("old")),
+                        TDICT_OPTS(tdict_replay_opts, .done_key = DONE), &old));
+    OK(tdict_replay_extend(old, rows, 0, NULL));
+    ((bool *)tdict_data(old->data, truncated, TDICT_BOOL))[1] = true;
+    old->control->settings.version = 2;
+    OK(tdict_replay_load(scratch_path("old"), NULL, &loaded));
+    OK(tdict_empty_like(rows, TDICT_SHAPE(1, 3), NULL, &slices));
+    const tdict_sample_opts *opts = SAMPLING(.sampler = TDICT_SAMPLE_SLICES);
+    OK(tdict_replay_sample(old, slices, opts, 0));
+    FAILS(tdict_replay_sample(loaded, slices, opts, 0), TDICT_E_TIMEOUT, "a slice that long");
+}
+END_TEST
+
 START_TEST(a_destination_needs_every_key_unless_it_says_otherwise)
 {
     AUTO_REPLAY tdict_replay *replay = new_filled(CAPACITY, true, 9);
@@ -382,6 +404,7 @@ Suite *test_suite(void)
     tcase_add_test(tests, a_packed_checkpoint_that_claims_more_rows_than_it_has_is_refused);
     tcase_add_test(tests, the_third_format_version_keeps_its_frames);
     tcase_add_test(tests, an_old_file_leads_to_later_steps_once_it_is_loaded);
+    tcase_add_test(tests, a_truncation_that_an_old_file_did_not_know_of_ends_its_episode);
     tcase_add_loop_test(tests, a_destination_needs_every_key_unless_it_says_otherwise, 0, 2);
     tcase_set_tags(tests, "large"); /* and so left out of the quick run under ThreadSanitizer */
     tests = add_case(suite, "threads");
