@@ -25,6 +25,7 @@ echo "$constants" | while read -r constant newest; do
     STATE_VERSION) format=optimizer ;;
     MANIFEST_VERSION) format=manifest ;;
     TDI_POOL_CONTROL_VERSION) continue ;;       # a pool's segment is never stored
+    TDI_QUEUE_VERSION) continue ;;              # nor is a queue's
     ZIP64_VERSION | NEWEST_VERSION) continue ;; # of other projects' formats
     *) fail "say here which golden files go with '$constant'" ;;
     esac

@@ -271,6 +271,11 @@ class Survival(Live):
             self.assertRegex(self.output(*args), r"\\(x|u00)1b\[2J\\(x|u00)0a\S+pool")
 
 
+def as_foreground_job():
+    fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # a shell's background jobs ignore it
+
+
 class Terminal(Live):
     def start_on_terminal(self, rows, columns):
         self.screen, self.terminal = pty.openpty()
@@ -282,7 +287,7 @@ class Terminal(Live):
             **dict.fromkeys(["stdin", "stdout"], self.terminal),
             env=os.environ | {"TERM": "vt100"},
             start_new_session=True,
-            preexec_fn=lambda: fcntl.ioctl(0, termios.TIOCSCTTY, 0),
+            preexec_fn=as_foreground_job,
         )
         self.addCleanup(top.kill)
         return top
