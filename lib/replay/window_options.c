@@ -168,10 +168,10 @@ static tdict_status place_window(tdi_windows *self, tdict_window *it)
         }
     for (size_t i = 0; !it->next && i < TDI_ITEMS(&self->next_keys, tdict_key); i++)
         if (self->n_step > 1 && starts_with(next_keys[i], it->key))
-            return tdi_in_path(
-                tdi_fail(TDICT_E_ARG, "n-step returns take this key from a later step than the "
-                                      "others in its dict; give each its own window"),
-                next_keys[i]);
+            return tdi_in_path(tdi_fail(TDICT_E_ARG,
+                                        "n-step returns take this key from a later step than the "
+                                        "others in its dict; give each its own window"),
+                               next_keys[i]);
     int64_t first = it->start + it->next,
             last = it->start + it->length - 1 + (it->next ? TDI_MAX(self->n_step, 1) : 0);
     self->wanted.back = TDI_MAX(self->wanted.back, -first);

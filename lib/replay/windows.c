@@ -277,10 +277,10 @@ tdict_status tdi_windows_copy(const tdi_windows *self, int64_t first, int64_t co
 
 static tdict_status lacks_key(tdict_key key)
 {
-    return tdi_in_path(
-        tdi_fail(TDICT_E_KEY, "the destination lacks this key, which is for a window, a mask, or "
-                              "the reward or discount of n-step returns"),
-        key);
+    return tdi_in_path(tdi_fail(TDICT_E_KEY,
+                                "the destination lacks this key, which is for a window, a mask, or "
+                                "the reward or discount of n-step returns"),
+                       key);
 }
 
 tdict_status tdi_windows_check_room(const tdi_windows *self, tdict_key key, tdict_dtype dtype,
