@@ -109,7 +109,8 @@ static bool has_lapped_rows(const tdict_replay *ring)
  * ids of the next lap, which no row has had, once the links that this would falsify are broken. */
 static void renew_ids(const tdict_replay *ring)
 {
-    int64_t capacity = ring->capacity, cursor = ring->control->cursor += capacity;
+    int64_t capacity = ring->capacity, cursor = tdict_replay_cursor(ring) + capacity;
+    ring->control->cursor = cursor;
     ring->control->first_lap++;
     for (int64_t slot = 0; ring->episodes.links && slot < ring->positions; slot++) {
         uint64_t link = tdi_link_at(ring, slot);

@@ -288,15 +288,18 @@ void tdi_draw_end_epoch(tdict_replay *ring)
 
 int64_t tdict_replay_longest_episode(const tdict_replay *replay)
 {
-    tdi_draw draw = {.ring = (tdict_replay *)replay, .length = 0};
+    int64_t longest = 0, first_slot;
+    uint64_t first_stamp;
+    tdi_draw draw = {
+        .ring = (tdict_replay *)replay, .length = 1, .slots = &first_slot, .stamps = &first_stamp};
     for (int64_t slot = replay && replay->episodes.links ? tdict_replay_size(replay) : 0; slot--;) {
-        if (tdi_steps_before(tdi_link_at(replay, slot)) < draw.too_long)
+        if (tdi_steps_before(tdi_link_at(replay, slot)) < longest)
             continue;
         tdi_step last = {slot, tdi_row_at(replay, slot)};
-        if (tdi_is_whole(last.stamp))
-            take_episode(&draw, 0, last);
+        int64_t steps = tdi_is_whole(last.stamp) ? take_episode(&draw, 0, last) : 0;
+        longest = TDI_MAX(longest, TDI_MAX(steps, draw.too_long));
     }
-    return draw.too_long;
+    return longest;
 }
 
 int64_t tdi_draw_all(tdi_draw *self)

@@ -25,7 +25,8 @@ uint64_t tdi_await_rewrite(const tdict_replay *ring, int64_t slot, uint64_t clai
             return stamp;
         if (!goes_on && stamp == earlier) {
             handle->stalled_slot = slot;
-            return handle->stalled_claim = stamp;
+            handle->stalled_claim = stamp;
+            return stamp;
         }
     }
 }

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from processes import numbered
-from pytdict import Board, LazyStackedTensorDict, ReplayBuffer, TensorDict, lazy_stack
+from pytdict import Board, LazyStackedTensorDict, Queue, TensorDict, lazy_stack
 
 PROTOCOLS = [2, 3, 4, 5]
 
@@ -114,7 +114,7 @@ def test_a_pickle_from_the_first_release_loads():
     assert contents(pickle.loads(stored)) == contents(varied().lock_())
 
 
-def test_boards_and_buffers_refuse():
-    for segment in (Board(numbered()), ReplayBuffer(numbered(), 4)):
+def test_boards_and_queues_refuse():
+    for segment in (Board(numbered()), Queue(numbered(), 4)):
         with pytest.raises(TypeError, match="send it through multiprocessing"):
             pickle.dumps(segment)
