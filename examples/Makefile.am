@@ -1,6 +1,7 @@
 # Linked with the objects rather than the shared library, so that they run in place with no wrapper.
 bin_PROGRAMS += examples/tdbench
 noinst_PROGRAMS = examples/cartpole examples/upload examples/recommender
+EXTRA_DIST += examples/apex.py
 
 examples_recommender_LDADD = lib/libtdict-core.la
 examples_recommender_CPPFLAGS = $(PUBLIC_CPPFLAGS)
