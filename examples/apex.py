@@ -26,7 +26,7 @@ from torch import Tensor, nn
 GAMMA, STACK, ROLLOUT, BATCH = 0.99, 4, 50, 128
 N_STEP = td.NStep(3, GAMMA)
 PUBLISH_EVERY, TARGET_EVERY, REPORT_EVERY = 10, 50, 500  # updates
-WAIT = 0.1  # seconds after which a waiting actor looks for a cancel, and the learner for a death
+WAIT = 0.1  # seconds after which a waiting learner looks for a dead actor
 
 
 def make_env(name: str) -> gym.Env[Any, Any]:
@@ -134,10 +134,7 @@ def train(env: str, actors: int, updates: int, capacity: int, name: str, seed: i
                 episodes.put({"actor": task.worker, "return": scores[end]})
             # One-step errors will do until the learner has drawn these rows.
             priorities = td_errors(net, net, rows, GAMMA * ~rows["terminated"]).abs()
-            while not task.cancelled:  # extend() waits while the learner is behind
-                with suppress(TimeoutError):
-                    replay.extend(rows, priorities=priorities, timeout=WAIT)
-                    break
+            replay.extend(rows, priorities=priorities)  # waits while the learner is behind
 
     def learn() -> None:
         batch, info = replay.sample(BATCH, return_info=True, n_step=N_STEP, beta=0.4, timeout=WAIT)
@@ -156,7 +153,7 @@ def train(env: str, actors: int, updates: int, capacity: int, name: str, seed: i
     update = 0
     stop = threading.Event()
     with td.Pool(act, workers=actors, name=f"{name}-actors") as pool:
-        for number in signal.SIGINT, signal.SIGTERM:  # an exception could drop a return just got
+        for number in signal.SIGINT, signal.SIGTERM:
             signal.signal(number, lambda *_: stop.set())
         pool.send()
         while update < updates and not stop.is_set():

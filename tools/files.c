@@ -36,8 +36,32 @@ static tdict_status read_everything(const source *from)
     return status;
 }
 
+static void begin_verdict(const char *path, const char *format_name, int64_t bytes)
+{
+    print_escaped(stdout, path, strlen(path), AS_TEXT);
+    printf(": OK (%s, %s; ", format_name, as_size(bytes).text);
+}
+
+/* It takes `replay` over. */
+static bool verify_buffer(const request *asked, const char *path, tdict_replay *replay)
+{
+    int64_t bytes, lost_rows;
+    bool whole = verify_replay(replay, &bytes, &lost_rows) == TDICT_OK;
+    if (!whole) {
+        warn("%s: %s", path, tdict_last_error());
+    } else if (!asked->quiet) {
+        begin_verdict(path, replay_format_name(path), bytes);
+        printf("rows left out as torn or unfinished: %" PRId64 ")\n", lost_rows);
+    }
+    tdict_replay_release(replay);
+    return whole;
+}
+
 static bool verify_one(const request *asked, const char *path)
 {
+    tdict_replay *replay = open_replay(path);
+    if (replay)
+        return verify_buffer(asked, path, replay);
     source from;
     if (!open_source(asked, path, TDICT_VERIFY, false, &from)) {
         warn("%s", tdict_last_error());
@@ -49,13 +73,8 @@ static bool verify_one(const request *asked, const char *path)
     if (!whole) {
         warn("%s: %s", path, tdict_last_error());
     } else if (!asked->quiet) {
-        print_escaped(stdout, path, strlen(path), AS_TEXT);
-        printf(": OK (%s, %s; ", from.format_name, as_size(from.bytes).text);
-        if (from.is_buffer)
-            printf("rows left out as torn or unfinished: %" PRId64 ")\n", from.lost_rows);
-        else
-            puts(summed ? "its checksums are right)"
-                        : "this format has no checksum of its values)");
+        begin_verdict(path, from.format_name, from.bytes);
+        puts(summed ? "its checksums are right)" : "this format has no checksum of its values)");
     }
     close_source(&from);
     return whole;

@@ -23,7 +23,7 @@ static tdict_status read_buffer(object *self, int fd)
         int64_t size = tdict_replay_size(replay), capacity = tdict_replay_capacity(replay);
         ADD("rows", LEVEL, size);
         ADD("capacity", CAPACITY, capacity);
-        ADD("added", COUNTER, tdict_replay_cursor(replay));
+        ADD("added", COUNTER, tdict_replay_added(replay));
         ADD("sampled", COUNTER, tdict_replay_sampled(replay));
         self->fill = (double)size / (double)capacity;
     }
@@ -241,7 +241,8 @@ void free_objects(object_list *list)
     *list = (object_list){0};
 }
 
-/* A counter goes back if a buffer is loaded in place, or a dead worker's last task is dropped. */
+/* A counter goes back if a buffer is cleared or restored, or a dead worker's last task is dropped.
+ */
 static void find_own_rates(object *now, const object *before)
 {
     for (size_t i = 0; i < now->figure_count; i++)

@@ -9,17 +9,40 @@
 #define DATA TDICT_KEY("data")
 
 /* Opening another format only to find that it is no buffer could take long. */
-bool is_native_file(const char *path)
+static bool starts_with(const char *path, const char *magic)
 {
-    static const char magic[] = "\x89TDICT\r\n";
-    char start[sizeof magic] = {0};
+    char start[16] = {0};
     struct stat kind;
     FILE *file = stat(path, &kind) == 0 && S_ISREG(kind.st_mode) ? fopen(path, "rb") : NULL;
     if (!file)
         return false;
-    bool is = fread(start, sizeof magic - 1, 1, file) == 1 && strcmp(start, magic) == 0;
+    bool does = fread(start, strlen(magic), 1, file) == 1 && strcmp(start, magic) == 0;
     fclose(file);
-    return is;
+    return does;
+}
+
+bool is_native_file(const char *path)
+{
+    return starts_with(path, "\x89TDICT\r\n");
+}
+
+/* A buffer has to be mapped, so a compressed checkpoint is unpacked into a temporary file. */
+static bool unpack_checkpoint(const char *path, tdict **out)
+{
+    tdict *structure = NULL, *values = NULL;
+    bool is_one =
+        starts_with(path, "\x5d\x2a\x4d\x18") &&
+        !tdict_open(path, TDICT_OPTS(tdict_open_opts, .flags = TDICT_STRUCTURE_ONLY), &structure) &&
+        tdict_contains(structure, TDICT_KEY("control")) &&
+        tdict_contains(structure, TDICT_KEY("stamps")) &&
+        !tdict_open(path,
+                    TDICT_OPTS(tdict_open_opts, .flags = TDICT_VERIFY, .max_memory = MAX_MEMORY),
+                    &values);
+    if (is_one)
+        MUST(tdict_clone(values, TDICT_IN_FILE(NULL), out));
+    tdict_release(values);
+    tdict_release(structure);
+    return is_one;
 }
 
 tdict_replay *open_replay(const char *path)
@@ -27,12 +50,18 @@ tdict_replay *open_replay(const char *path)
     tdict *whole = NULL;
     tdict_replay *replay = NULL;
     const char *segment = segment_in(path);
-    if (segment ? !tdict_attach(segment, TDICT_READ_ONLY, &whole)
-                : is_native_file(path) && !tdict_open(path, NULL, &whole))
+    if (segment                ? !tdict_attach(segment, TDICT_READ_ONLY, &whole)
+        : is_native_file(path) ? !tdict_open(path, NULL, &whole)
+                               : unpack_checkpoint(path, &whole))
         if (tdict_replay_from_dict(whole, &replay) == TDICT_E_NO_MEMORY)
             quit(failure_status, "%s", tdict_last_error());
     tdict_release(whole);
     return replay;
+}
+
+const char *replay_format_name(const char *path)
+{
+    return segment_in(path) ? "segment" : is_native_file(path) ? "native" : "lz4";
 }
 
 /* A dict of one entry, "data", with the batch size of `rows`. It takes them over. */
@@ -87,6 +116,42 @@ static tdict *copy_whole_rows(const tdict_replay *replay, const tdict *model, in
     tdict_release(copy);
     tdict_release(row);
     return whole;
+}
+
+static tdict_status check_non_tensors(const tdict *rows)
+{
+    tdict_key_list *keys;
+    tdict_status status = TDICT_OK;
+    MUST(tdict_keys(rows, TDICT_INCLUDE_NESTED, &keys));
+    for (size_t i = 0; !status && i < tdict_key_list_size(keys); i++) {
+        tdict_entry_info it;
+        char *json = NULL;
+        MUST(tdict_describe(rows, tdict_key_list_at(keys, i), &it));
+        if (it.kind == TDICT_NON_TENSOR)
+            status = tdict_get_json(rows, tdict_key_list_at(keys, i), &json);
+        tdict_string_free(json);
+    }
+    tdict_key_list_release(keys);
+    return status;
+}
+
+/* A part at a time, since frame stacks take many times their room once they are put together. */
+tdict_status verify_replay(const tdict_replay *replay, int64_t *bytes, int64_t *lost_rows)
+{
+    tdict_status status = TDICT_OK;
+    int64_t size = tdict_replay_size(replay);
+    *bytes = *lost_rows = 0;
+    for (int64_t first = 0, rows = 1; !status && first < size;) {
+        tdict *some = copy_whole_rows(replay, tdict_replay_data(replay), first, rows);
+        status = check_non_tensors(some);
+        *bytes += tdict_bytes(some);
+        *lost_rows += rows - tdict_batch_size(some).dims[0];
+        first += rows;
+        bool is_small = tdict_bytes(some) < MAX_MEMORY / 4 && rows < BLOCK_ELEMENTS;
+        rows = MIN(size - first, is_small ? 2 * rows : rows);
+        tdict_release(some);
+    }
+    return status;
 }
 
 /* The structure that copy_whole_rows() would give, with values that mean nothing. */

@@ -113,12 +113,9 @@ static tdict_status open_dict(const request *asked, unsigned flags, size_t key_c
     tdict_status status;
     tdict_replay *replay = open_replay(self->path);
     if (replay) {
-        self->format_name = segment_in(self->path) ? "segment" : "native";
-        int64_t size = tdict_replay_size(replay);
+        self->format_name = replay_format_name(self->path);
         status = read_replay(asked, replay, !(flags & TDICT_STRUCTURE_ONLY), &self->td);
         self->is_buffer = true;
-        if (!status)
-            self->lost_rows = size - tdict_batch_size(self->td).dims[0];
         tdict_replay_release(replay);
         return status ? status : narrow(asked, true, &self->td);
     }

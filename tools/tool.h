@@ -115,8 +115,7 @@ typedef struct source {
     size_t count, leaves, pickles_met, pickles_named;
     int64_t bytes;
     bool is_buffer, needs_addresses;
-    bool is_model;     /* of a queue's items, so its values mean nothing */
-    int64_t lost_rows; /* of a buffer that was opened whole */
+    bool is_model; /* of a queue's items, so its values mean nothing */
 } source;
 
 /* A file, or "shm:NAME". False, with the last error, if it cannot be opened. `by_member` lets a key
@@ -135,6 +134,10 @@ bool is_native_file(const char *path);
 
 /* Read-only; NULL unless the path names a replay buffer. */
 tdict_replay *open_replay(const char *path);
+const char *replay_format_name(const char *path);
+
+/* Read every row. `*bytes` gets the size of those that are whole. */
+tdict_status verify_replay(const tdict_replay *replay, int64_t *bytes, int64_t *lost_rows);
 
 /* The requested rows and keys, without incomplete rows, under the key "data". */
 tdict_status read_replay(const request *asked, const tdict_replay *replay, bool needs_numbers,

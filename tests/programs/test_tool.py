@@ -562,8 +562,19 @@ class Buffers(ToolTest):
         self.need("b.lz4")
         for command in "ring copy.tdict", "ring small.lz4", "small.lz4 back.tdict":
             self.check(f"convert {command}")
-        for path in "copy.tdict", "back.tdict":
+        for path in "copy.tdict", "small.lz4", "back.tdict":
             self.assertEqual(self.numbers(path, "--rows=2:5"), list("24"))
+
+    def test_frame_stacks_survive_every_conversion(self):
+        self.need("b.lz4")
+        shutil.copy(DATA / "replay-v3.tdict", "stacks")
+        for command in "stacks a.lz4", "a.lz4 b.tdict", "a.lz4 c.safetensors":
+            self.check(f"convert {command}")
+        for path in "a.lz4", "b.tdict", "c.safetensors":
+            self.check(f"diff -q stacks {path}")
+            listed = json.loads(self.output("ls", "--json", path, "data/obs"))
+            self.assertEqual(listed["leaves"][0]["shape"], [11, 3, 64])
+        self.assertIn("(lz4, 38.7 KiB; rows left out", self.output("verify", "a.lz4"))
 
 
 class Usage(ToolTest):

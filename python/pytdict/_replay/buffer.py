@@ -247,8 +247,18 @@ class ReplayBuffer(SharedObject):
 
     @property
     def cursor(self) -> int:
-        """The id that the next row will get. Ids count from 0, and none is used twice."""
+        """The id that the next row will get. Ids count from 0, and clear() skips some."""
         return self._core.counts()[1]
+
+    @property
+    def added(self) -> int:
+        """How many rows have been added since it was made or cleared."""
+        return self._core.counts()[3]
+
+    @property
+    def sampled(self) -> int:
+        """How many rows have been drawn since it was made or cleared."""
+        return self._core.counts()[4]
 
     @property
     def capacity(self) -> int:

@@ -54,6 +54,7 @@ def test_the_ratio_holds_back_whichever_side_is_ahead():
     buffer.sample(1, timeout=0)
     buffer.extend(rows(8, 9), timeout=0)
     assert repr(buffer) == "ReplayBuffer(rows=9/100, added=9, sampled=5)"
+    assert (buffer.added, buffer.sampled) == (9, 5)
 
 
 @pytest.mark.parametrize("options", [{}, {"min_size": 40}, {"sampler": "episodes"}])
