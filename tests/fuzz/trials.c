@@ -233,8 +233,17 @@ static void use_and_release(trial *self, tdict_replay *replay)
     tdict_replay_release(replay);
 }
 
+/* A small checkpoint may rightly be of a buffer of any capacity, which loading would reserve. */
+static bool is_of_a_large_buffer(const char *path)
+{
+    TDI_AUTO_RING tdict_replay *saved = NULL;
+    return !tdi_open_checkpoint(path, &saved) && saved->capacity > 1 << 12;
+}
+
 bool try_replay(trial *self)
 {
+    if (is_of_a_large_buffer(self->path))
+        return false;
     tdict_replay *replay;
     tdict_status loading = tdict_replay_load(self->path, NULL, &replay);
     if (is_accepted(self, loading, replay))
