@@ -80,17 +80,23 @@ TDI_INLINE bool is_intact(const tdi_draw *draw, int64_t unit, uint64_t rewrites)
     return true;
 }
 
-/* The usual case, in which only the stamps can have changed. */
+/* The usual case, which reads no stamp: no writer has even taken the id that replaces the earliest
+ * step of any row. */
 static bool are_plainly_intact(const sampling *self, uint64_t rewrites)
 {
     const tdi_draw *draw = &self->draw;
     const tdict_replay *ring = draw->ring;
-    if (draw->windows || ring->frames.count)
-        return false;
-    for (int64_t i = 0, rows = self->count * draw->length; i < rows; i++)
-        if (!tdi_holds_lap(tdi_stamp_at(ring, draw->slots[i]), tdi_tag_in(draw->stamps[i])))
-            return false;
-    return ring->control->rewrites == rewrites;
+    int64_t first = tdi_first_id(ring), safe = ring->control->cursor - ring->capacity;
+    safe = TDI_MAX(safe, first);
+    int64_t slot = safe % ring->capacity;
+    uint32_t lap = (uint32_t)(safe / ring->capacity);
+    bool intact = ring->control->rewrites == rewrites;
+    for (int64_t i = 0, rows = self->count * draw->length; i < rows; i++) {
+        tdi_step it = draw->windows ? tdi_windows_earliest(draw->windows, i)
+                                    : (tdi_step){draw->slots[i], draw->stamps[i]};
+        intact &= (int32_t)(tdi_tag_in(it.stamp) - lap) >= (it.slot < slot);
+    }
+    return intact;
 }
 
 /* A unit that was only rewritten is kept, or such rows would be drawn too seldom. */

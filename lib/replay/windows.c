@@ -28,6 +28,11 @@ bool tdi_windows_walk(const tdi_windows *self, int64_t row, tdi_step at)
     return is_known;
 }
 
+tdi_step tdi_windows_earliest(const tdi_windows *self, int64_t row)
+{
+    return step_of(self, row)[-self->reach[row].back];
+}
+
 bool tdi_windows_are_intact(const tdi_windows *self, int64_t row, uint64_t rewrites)
 {
     const tdi_step *steps = step_of(self, row);
@@ -259,11 +264,13 @@ static tdict_status fill(const tdi_windows *self, part some)
 {
     TDI_TXN(txn);
     txn.same_values = true;
+    if (self->n_step) /* first, since a large gather empties the cache */
+        TDI_TRY(write_returns(self, some));
     TDI_TRY(queue_gathers(self, &txn, some));
     TDI_TRY(tdi_txn_commit(&txn));
     for (size_t i = 0; i < self->count; i++)
         TDI_TRY(mend_edges(self, &self->windows[i], some));
-    return self->n_step ? write_returns(self, some) : TDICT_OK;
+    return TDICT_OK;
 }
 
 tdict_status tdi_windows_copy(const tdi_windows *self, int64_t first, int64_t count)

@@ -65,6 +65,9 @@ void tdi_windows_unbind(tdi_windows *self);
 /* Find the neighbours of one row. False if an earlier step that is needed has been lost. */
 bool tdi_windows_walk(const tdi_windows *self, int64_t row, tdi_step at);
 
+/* The first of them, or else the row itself. */
+tdi_step tdi_windows_earliest(const tdi_windows *self, int64_t row);
+
 /* tdi_still_holds() for those neighbours. */
 bool tdi_windows_are_intact(const tdi_windows *self, int64_t row, uint64_t rewrites);
 
