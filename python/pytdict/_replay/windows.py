@@ -84,7 +84,7 @@ class NStep:
 
     - `reward_key`: by default `("next", "reward")`, or else "reward".
     - `discount_key`: by default "discount".
-    - `next_keys`: by default "next", and every key whose last part begins with "next_". The
+    - `next_keys`: by default "next", and every key whose last part begins with `next_`. The
       `next_key` of a `FrameStack` always counts.
 
     >>> buffer = ReplayBuffer({"reward": 0.0, "next_x": 0, "done": False}, 100, done_key="done")
