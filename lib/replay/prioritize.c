@@ -116,11 +116,11 @@ static tdict_status check_update(const tdict_replay *ring, const int64_t *ids,
     return TDICT_OK;
 }
 
-static bool set_mass(tdi_word *word, int64_t lap, uint32_t mass)
+static bool set_mass(const tdict_replay *ring, int64_t slot, int64_t lap, uint32_t mass)
 {
-    uint64_t stamp = atomic_load_explicit(word, memory_order_relaxed);
-    while (tdi_holds_lap(stamp, lap))
-        if (atomic_compare_exchange_weak(word, &stamp, tdi_stamp((uint32_t)lap, mass)))
+    for (uint64_t stamp; tdi_holds_lap(stamp = tdi_stamp_after_rewrite(ring, slot), lap);)
+        if (atomic_compare_exchange_weak(&ring->stamps[slot], &stamp,
+                                         tdi_stamp((uint32_t)lap, mass)))
             return true;
     return false;
 }
@@ -142,7 +142,7 @@ tdict_status tdict_replay_set_priorities(tdict_replay *replay, const int64_t *id
         }
         for (int64_t i = 0; i < some; i++)
             if (ids[first + i] != TDICT_NO_ROW &&
-                set_mass(&replay->stamps[slots[i]], ids[first + i] / replay->capacity, masses[i]) &&
+                set_mass(replay, slots[i], ids[first + i] / replay->capacity, masses[i]) &&
                 masses[i] > replay->default_mass)
                 highest = TDI_MAX(highest, record_of(masses[i], slots[i]));
         tdi_priorities_refresh_each(&replay->priorities, slots, some);

@@ -180,12 +180,18 @@ static inline bool tdi_has_expired(const tdict_replay *ring, int64_t slot, uint6
  */
 uint64_t tdi_await_rewrite(const tdict_replay *ring, int64_t slot, uint64_t claim);
 
-/* The stamp of a position, or 0 if its row has expired. */
-static inline uint64_t tdi_row_at(const tdict_replay *ring, int64_t slot)
+static inline uint64_t tdi_stamp_after_rewrite(const tdict_replay *ring, int64_t slot)
 {
     uint64_t stamp = tdi_stamp_at(ring, slot);
     if (TDI_UNLIKELY((uint32_t)stamp == TDI_REWRITING))
         stamp = tdi_await_rewrite(ring, slot, stamp);
+    return stamp;
+}
+
+/* The stamp of a position, or 0 if its row has expired. */
+static inline uint64_t tdi_row_at(const tdict_replay *ring, int64_t slot)
+{
+    uint64_t stamp = tdi_stamp_after_rewrite(ring, slot);
     return tdi_has_expired(ring, slot, stamp) ? 0 : stamp;
 }
 

@@ -4,6 +4,7 @@ import copy
 import multiprocessing
 import pickle
 import threading
+import time
 from pathlib import Path
 
 import numpy as np
@@ -212,3 +213,26 @@ def test_the_first_pickle_of_a_buffer_loads():
     stored = Path(__file__).parents[1] / "data" / "replay_buffer_v1.pickle"
     buffer = pickle.loads(stored.read_bytes())
     assert (buffer.capacity, buffer["x"].tolist()) == (8, [0, 1, 2])
+
+
+def test_a_priority_that_is_set_during_a_rewrite_is_kept():
+    wide = TensorDict({"x": np.arange(8), "image": np.zeros((8, 1 << 21), np.uint8)}, [8])
+    buffer = ReplayBuffer(wide, 8, alpha=1, seed=1)
+    buffer.extend(wide)
+    ids = np.arange(8)
+
+    def rewrite(begun, over):
+        while not over.is_set():
+            buffer.write(ids, wide)
+            begun.set()
+
+    for favoured in list(range(8)) * 10:
+        begun, over = threading.Event(), threading.Event()
+        writer = threading.Thread(target=rewrite, args=(begun, over), daemon=True)
+        writer.start()
+        assert begun.wait(60)
+        time.sleep(0.001)
+        buffer.set_priorities(ids, (ids == favoured) * 1e9)
+        over.set()
+        writer.join()
+        assert set(buffer.sample(8)["x"].tolist()) == {favoured}
