@@ -201,18 +201,11 @@ static tdict_status adopt(tdi_storage *segment, tdict_board **out)
     return TDICT_OK;
 }
 
-static tdict_status check_access(tdict_access access)
-{
-    if (access != TDICT_READ_ONLY && access != TDICT_READ_WRITE)
-        return tdi_fail(TDICT_E_ARG, "a board is TDICT_READ_ONLY or TDICT_READ_WRITE");
-    return TDICT_OK;
-}
-
 tdict_status tdict_board_attach(const char *name, tdict_access access, tdict_board **out)
 {
     TDI_RESULT(out);
     TDI_REQUIRE(name);
-    TDI_TRY(check_access(access));
+    TDI_TRY(tdi_shared_access_check(access, "a board"));
     tdi_storage *segment;
     TDI_TRY(tdi_shm_attach(name, access, &segment));
     return tdi_in_file(adopt(segment, out), name);
@@ -221,7 +214,7 @@ tdict_status tdict_board_attach(const char *name, tdict_access access, tdict_boa
 tdict_status tdict_board_attach_fd(int fd, tdict_access access, tdict_board **out)
 {
     TDI_RESULT(out);
-    TDI_TRY(check_access(access));
+    TDI_TRY(tdi_shared_access_check(access, "a board"));
     tdi_storage *segment;
     TDI_TRY(tdi_file_attach(fd, access, TDICT_SHM, &segment));
     return adopt(segment, out);

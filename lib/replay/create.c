@@ -7,8 +7,6 @@
 #include "dict/tensor/tensor.h"
 #include "replay/ring.h"
 
-enum { DEFAULT_TEXT_BYTES = 63 };
-
 tdict_status tdi_add_words(tdict *whole, const char *name, int64_t count)
 {
     TDI_ENTRY(entry);
@@ -66,7 +64,7 @@ tdict_status tdi_ring_new(const tdict *model, int64_t positions, const tdi_ring_
     if (!tdi_is_mapped(where.backing))
         return tdi_fail(TDICT_E_ARG, "a replay buffer lives in TDICT_SHM or TDICT_FILE");
     if (!where.non_tensor_bytes)
-        where.non_tensor_bytes = DEFAULT_TEXT_BYTES;
+        where.non_tensor_bytes = TDI_DEFAULT_TEXT_BYTES;
     TDI_AUTO_DICT tdict *rows = NULL;
     TDI_AUTO_DICT tdict *whole = NULL;
     TDI_AUTO_STORAGE tdi_storage *arena = NULL;

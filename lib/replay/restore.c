@@ -84,7 +84,7 @@ static tdict_status check_rows(const tdict_replay *from, const tdict_replay *to)
     txn.same_keys = txn.same_shapes = txn.same_values = true;
     TDI_TRY(tdi_ring_check_batch(to, from->data, 1));
     TDI_TRY(tdi_txn_copy(&txn, to->data, &rows, from->data, &rows));
-    return txn.text ? tdi_text_writes_dry_run(txn.text, &(int64_t){0}) : TDICT_OK;
+    return tdi_txn_check_text(&txn);
 }
 
 typedef struct restoring {

@@ -65,7 +65,7 @@ static tdict_status dry_run(const rewriting *self)
     TDI_TXN(txn);
     txn.same_values = true;
     TDI_TRY(queue_rows(self, &txn, 0, self->picks->count));
-    return txn.text ? tdi_text_writes_dry_run(txn.text, &(int64_t){0}) : TDICT_OK;
+    return tdi_txn_check_text(&txn);
 }
 
 static tdict_status find_rows(rewriting *self, const int64_t *ids)

@@ -45,6 +45,13 @@ tdict_status tdi_access_check(tdict_access access)
     return TDICT_OK;
 }
 
+tdict_status tdi_shared_access_check(tdict_access access, const char *what)
+{
+    if (access != TDICT_READ_ONLY && access != TDICT_READ_WRITE)
+        return tdi_fail(TDICT_E_ARG, "%s is TDICT_READ_ONLY or TDICT_READ_WRITE", what);
+    return TDICT_OK;
+}
+
 tdict_status tdi_storage_new(const tdict_place *place, int64_t size, bool zeroed, tdi_storage **out)
 {
     switch (place->backing) {

@@ -137,6 +137,9 @@ static inline void tdi_storage_set_loaded(tdi_storage *stand_in, tdi_storage *lo
 tdict_status tdi_place_read(const tdict_place *given, tdict_place *place);
 tdict_status tdi_access_check(tdict_access access);
 
+/* The same for `what`, of which a private copy would be no use. */
+tdict_status tdi_shared_access_check(tdict_access access, const char *what);
+
 /* New storage, which has no name until it is published. It may be dirty unless `zeroed` is set. */
 tdict_status tdi_storage_new(const tdict_place *place, int64_t size, bool zeroed,
                              tdi_storage **out);

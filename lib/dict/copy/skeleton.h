@@ -6,6 +6,9 @@
 #include "dict/arena/arena.h"
 #include "dict/core/handle.h"
 
+/* The room for a non-tensor value in a replay buffer or a queue, unless its place gives one. */
+enum { TDI_DEFAULT_TEXT_BYTES = 63 };
+
 /* What becomes of a key that only some of the dicts being merged have. */
 typedef enum tdi_key_rule { TDI_DROP_KEY, TDI_REFUSE_KEY, TDI_KEEP_KEY } tdi_key_rule;
 

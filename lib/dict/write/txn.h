@@ -88,6 +88,12 @@ tdict_status tdi_copy_leaf(const tdi_leaf *dst, const tdi_leaf *src);
 /* The same into row-major `*storage`, which is made unless it is there already. */
 tdict_status tdi_copy_to_heap(const tdi_leaf *leaf, tdi_storage **storage, tdi_leaf *copy);
 
+/* Fails if the commit would refuse the non-tensor values, and writes nothing. */
+static inline tdict_status tdi_txn_check_text(const tdi_txn *txn)
+{
+    return txn->text ? tdi_text_writes_dry_run(txn->text, &(int64_t){0}) : TDICT_OK;
+}
+
 tdict_status tdi_txn_commit_with_text(tdi_txn *txn);
 
 static inline tdict_status tdi_txn_commit(tdi_txn *txn)

@@ -94,5 +94,5 @@ tdict_status tdi_queue_check_fits(const tdict_queue *queue, const tdict *td)
         return TDICT_OK;
     TDI_TXN(txn);
     TDI_TRY(plan(&txn, queue->slots, 0, td, true));
-    return txn.text ? tdi_text_writes_dry_run(txn.text, &(int64_t){0}) : TDICT_OK;
+    return tdi_txn_check_text(&txn);
 }

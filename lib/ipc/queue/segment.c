@@ -7,8 +7,6 @@
 #include <inttypes.h>
 #include <sched.h>
 
-enum { DEFAULT_TEXT_BYTES = 63 };
-
 /* The arena as storage of its own. It has no descriptor, so an item that is sent to another process
  * goes by value, and not as a reference to a slot that will be reused. */
 typedef struct arena_storage {
@@ -178,7 +176,7 @@ tdict_status tdict_queue_new(const tdict *model, int64_t capacity, const tdict_p
         return tdi_fail(TDICT_E_ARG, "a capacity of %" PRId64 " items: expected 1 to %d", capacity,
                         TDI_MAX_QUEUE_CAPACITY);
     if (!where.non_tensor_bytes)
-        where.non_tensor_bytes = DEFAULT_TEXT_BYTES;
+        where.non_tensor_bytes = TDI_DEFAULT_TEXT_BYTES;
     const tdi_skeleton_opts how = {.head = {1, {capacity}},
                                    .dense = true,
                                    .uncommon_keys = TDI_REFUSE_KEY,
@@ -202,18 +200,11 @@ tdict_status tdict_queue_new(const tdict *model, int64_t capacity, const tdict_p
     return TDICT_OK;
 }
 
-static tdict_status check_access(tdict_access access)
-{
-    if (access != TDICT_READ_ONLY && access != TDICT_READ_WRITE)
-        return tdi_fail(TDICT_E_ARG, "a queue is TDICT_READ_ONLY or TDICT_READ_WRITE");
-    return TDICT_OK;
-}
-
 tdict_status tdict_queue_attach(const char *name, tdict_access access, tdict_queue **out)
 {
     TDI_RESULT(out);
     TDI_REQUIRE(name);
-    TDI_TRY(check_access(access));
+    TDI_TRY(tdi_shared_access_check(access, "a queue"));
     TDI_AUTO_STORAGE tdi_storage *segment = NULL;
     TDI_TRY(tdi_shm_attach(name, access, &segment));
     return tdi_in_file(open_queue(segment, out), name);
@@ -222,7 +213,7 @@ tdict_status tdict_queue_attach(const char *name, tdict_access access, tdict_que
 tdict_status tdict_queue_attach_fd(int fd, tdict_access access, tdict_queue **out)
 {
     TDI_RESULT(out);
-    TDI_TRY(check_access(access));
+    TDI_TRY(tdi_shared_access_check(access, "a queue"));
     TDI_AUTO_STORAGE tdi_storage *segment = NULL;
     TDI_TRY(tdi_file_attach(fd, access, TDICT_SHM, &segment));
     return open_queue(segment, out);
