@@ -291,6 +291,34 @@ START_TEST(the_descriptors_follow_the_handles_own_calls_at_once)
 }
 END_TEST
 
+/* A call and the descriptor's thread both update it, in either order. */
+START_TEST(a_descriptor_stays_readable_while_an_orphan_waits)
+{
+    AUTO_QUEUE tdict_queue *queue = new_queue(2, NULL);
+    TDI_AUTO_CLOSE int items = epoll_of(queue, TDICT_QUEUE_ITEM, 0);
+    OK(try_put(queue, 1));
+    OK(try_put(queue, 2));
+    tdict_queue_item first, second;
+    if (_i) {
+        kill_child(run_until_stopped(stop_while_consuming_two, queue));
+        ck_assert(is_readable(queue, TDICT_QUEUE_ITEM, 0));
+    } else {
+        OK(tdict_queue_acquire(queue, 0, &first));
+        OK(tdict_queue_acquire(queue, 0, &second));
+        OK(tdict_queue_requeue(queue, &first));
+        OK(tdict_queue_requeue(queue, &second));
+    }
+    for (int64_t tag = 1; tag <= 2; tag++) {
+        for (int i = 0; i < 100; i++) {
+            tdi_notifier_update(queue->notifiers[TDICT_QUEUE_ITEM], false);
+            ck_assert(has_event(items, 0));
+        }
+        assert_next(queue, tag, true);
+    }
+    ck_assert(!has_event(items, 0));
+}
+END_TEST
+
 START_TEST(the_descriptors_wake_for_other_processes_and_their_deaths)
 {
     AUTO_QUEUE tdict_queue *queue = new_queue(2, TDICT_IN_SHM(name)), *waiter = NULL;
@@ -468,6 +496,7 @@ Suite *test_suite(void)
     tcase_add_loop_test(tests, closing_wakes_producers_and_consumers, 0, 2);
     tcase_add_test(tests, a_wait_ends_with_a_timeout_or_an_interruption);
     tcase_add_test(tests, the_descriptors_follow_the_handles_own_calls_at_once);
+    tcase_add_loop_test(tests, a_descriptor_stays_readable_while_an_orphan_waits, 0, 2);
     tcase_add_loop_test(tests, the_descriptors_wake_for_other_processes_and_their_deaths, 0, 2);
     tcase_add_test(tests, a_forked_child_gets_descriptors_of_its_own);
     tcase_add_test(tests, a_kill_after_any_store_loses_nothing);

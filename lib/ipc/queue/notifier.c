@@ -19,6 +19,7 @@ typedef struct tdi_notifier {
     atomic_int started;    /* another */
     atomic_uint requeues_seen;
     atomic_bool stopping;
+    bool may_have_orphans; /* until a search finds none; guarded by the mutex */
 } tdi_notifier;
 
 static bool is_plainly_ready(const tdi_notifier *self)
@@ -30,9 +31,10 @@ static void update(tdi_notifier *self, bool search, bool new_edge)
 {
     pthread_mutex_lock(&self->mutex);
     unsigned requeues = self->queue->control->requeues;
-    search |= atomic_exchange(&self->requeues_seen, requeues) != requeues;
-    bool ready =
-        is_plainly_ready(self) || (search && tdi_queue_has_orphans(self->queue, self->event));
+    self->may_have_orphans |= atomic_exchange(&self->requeues_seen, requeues) != requeues || search;
+    bool ready = is_plainly_ready(self);
+    if (!ready && self->may_have_orphans)
+        ready = self->may_have_orphans = tdi_queue_has_orphans(self->queue, self->event);
     bool was_readable = atomic_exchange(&self->readable, ready);
     if (ready && (!was_readable || new_edge)) {
         eventfd_write(self->eventfd.fd, 1);
