@@ -71,7 +71,7 @@ def test_numbers_of_any_kind_are_converted(value):
     assert numbers.get()["x"].item() == np.asarray(value).item()
 
 
-@pytest.mark.parametrize("note", ['é"\n', "a\0b", None, {"a": 1}.keys, 1 << 70], ids=repr)
+@pytest.mark.parametrize("note", ['é"\n', "a\0b", None, len, 1 << 70], ids=repr)
 def test_a_plain_dict_is_taken_as_a_tensordict_of_it_would_be(note):
     def outcome(make):
         notes = Queue({"note": ""}, 1)
