@@ -4,7 +4,10 @@
 #include "dict/core/handle.h"
 #include "ipc/private_fd.h"
 
-/* Rows with one key follow each other. */
+#include <inttypes.h>
+#include <tdict/copy.h>
+
+/* Rows with one key follow each other. With no `envs`, it is the key of a writer's own entry. */
 typedef struct episode_key {
     uint64_t source, thread, number;
     int64_t envs, env;
@@ -12,10 +15,14 @@ typedef struct episode_key {
 
 typedef struct tdi_open_episode {
     bool used;
+    bool by_position; /* in a writer's entry */
     episode_key key;
     uint64_t last_thread;
     int64_t last_id;
-    int64_t steps; /* so far; 0 once it is done */
+    union {
+        int64_t steps; /* so far; 0 once it is done */
+        int64_t envs;  /* in a writer's entry: those of its last call */
+    };
 } episode;
 
 uint64_t tdi_mark_at(const tdi_marks *marks, int64_t slot)
@@ -42,6 +49,16 @@ bool tdi_has_terminated(const tdi_episodes *self, int64_t slot)
     if (marks[TDI_TERMINATED].data)
         return tdi_mark_at(&marks[TDI_TERMINATED], slot);
     return tdi_mark_at(&marks[TDI_DONE], slot) && !tdi_mark_at(&marks[TDI_TRUNCATED], slot);
+}
+
+tdict_status tdi_read_marks(const tdi_marks *marks, const tdict *rows, char **out)
+{
+    tdict_entry_info given;
+    TDI_TRY(tdict_describe(rows, marks->key, &given));
+    if (!(*out = calloc((size_t)rows->map.size[0] + 1, marks->item_size)))
+        return tdi_no_memory();
+    return tdict_read(rows, marks->key,
+                      TDICT_ARRAY(*out, marks->dtype, tdi_shape_of(given.rank, given.shape)));
 }
 
 static bool could_be_flag(const tdict *model, tdict_key key)
@@ -130,6 +147,29 @@ static tdict_status make_room(tdi_episodes *self, int64_t id)
     return TDICT_OK;
 }
 
+static tdict_status find_or_add(tdi_episodes *self, const episode_key *key, int64_t id,
+                                episode **out)
+{
+    if (2 * self->used >= self->size)
+        TDI_TRY(make_room(self, id));
+    *out = find(self->open, self->size, key);
+    if (!(*out)->used) {
+        **out = (episode){.used = true, .key = *key};
+        self->used++;
+    }
+    return TDICT_OK;
+}
+
+static int64_t position_of(const tdi_writer *writer, int64_t row)
+{
+    return row / writer->stride % writer->envs;
+}
+
+static bool is_first_step(const tdi_writer *writer, int64_t row)
+{
+    return row % writer->stride == 0 && row / writer->stride < writer->envs;
+}
+
 static bool begins_run(const tdi_writer *writer, int64_t row)
 {
     return writer->run && (writer->phase + row) % writer->run == 0;
@@ -140,29 +180,25 @@ static bool begins_run(const tdi_writer *writer, int64_t row)
 static tdict_status link_row(tdi_episodes *self, const tdi_writer *writer, uint64_t thread,
                              int64_t row, int64_t id, int64_t slot)
 {
-    if (2 * self->used >= self->size)
-        TDI_TRY(make_room(self, id));
     episode_key key = {.source = writer->source,
                        .thread = self->marks[TDI_EPISODE].data ? 0 : thread,
                        .number = tdi_mark_at(&self->marks[TDI_EPISODE], slot),
-                       .envs = writer->envs,
-                       .env = writer->envs > 1 ? row / writer->stride % writer->envs : 0};
-    episode *it = find(self->open, self->size, &key);
+                       .envs = writer->by_position ? writer->envs : 1,
+                       .env = writer->by_position ? position_of(writer, row) : 0};
+    episode *it;
+    TDI_TRY(find_or_add(self, &key, id, &it));
+    bool must_cut = begins_run(writer, row) || (writer->cuts_first && is_first_step(writer, row));
     int64_t back = id - it->last_id;
     bool follows =
         self->adjacent_only ? back == writer->envs : back > 0 && it->last_thread == thread;
-    follows &= it->last_id >= writer->first_id && !begins_run(writer, row);
+    follows &= it->last_id >= writer->first_id && !must_cut;
     int64_t steps = follows && goes_on(self, it, id) ? it->steps : 0;
-    bool is_cut = !steps && (begins_run(writer, row) || (it->steps && !self->adjacent_only));
+    bool is_cut = !steps && (must_cut || (it->steps && !self->adjacent_only));
     steps += is_cut;
     uint64_t link =
         (uint64_t)steps << TDI_LINK_DISTANCE_BITS | (is_cut ? TDI_BROKEN_LINK : (uint64_t)back);
     atomic_store_explicit(&self->links[slot], steps ? link : 0, memory_order_relaxed);
     tdi_episodes_note_row(self, id, slot);
-    if (!it->used) {
-        *it = (episode){.used = true, .key = key};
-        self->used++;
-    }
     it->last_thread = thread;
     it->last_id = id;
     bool ends = tdi_has_ended(self, slot) || begins_run(writer, row + 1);
@@ -176,6 +212,87 @@ static void clear(tdi_episodes *self)
     self->size = self->used = 0;
 }
 
+/* Hold forks, and return the number of the thread, or 0 if the writer is a source. A forked child
+ * continues none of its parent's episodes. */
+static uint64_t begin_change(tdi_episodes *self, const tdi_writer *writer)
+{
+    tdi_hold_forks();
+    if (self->writer_id != writer->writer_id)
+        clear(self);
+    self->writer_id = writer->writer_id;
+    return writer->source ? 0 : thread_number();
+}
+
+/* Whether two environments have the same episode number, as they do if each counts its own. */
+static tdict_status share_numbers(const tdi_episodes *self, const tdi_writer *writer,
+                                  const tdict *rows, bool *out)
+{
+    tdi_marks numbers = self->marks[TDI_EPISODE];
+    TDI_AUTO_FREE char *values = NULL;
+    TDI_TRY(tdi_read_marks(&numbers, rows, &values));
+    numbers.data = values;
+    int64_t count = rows->map.size[0];
+    size_t size = 16;
+    while (size < 2 * (size_t)count)
+        size *= 2;
+    TDI_AUTO_FREE int64_t *seen = calloc(size, sizeof *seen); /* a hash table of row + 1 */
+    if (!seen)
+        return tdi_no_memory();
+    for (int64_t row = 0; !*out && row < count; row++) {
+        uint64_t number = tdi_mark_at(&numbers, row);
+        size_t at = tdi_mix(number) & (size - 1);
+        while (seen[at] && tdi_mark_at(&numbers, seen[at] - 1) != number)
+            at = (at + 1) & (size - 1);
+        *out = seen[at] && position_of(writer, seen[at] - 1) != position_of(writer, row);
+        seen[at] = row + 1;
+    }
+    return TDICT_OK;
+}
+
+static bool has_open_episodes(const tdi_episodes *self, const tdi_writer *writer, uint64_t thread,
+                              int64_t envs, int64_t id)
+{
+    for (const episode *it = self->open; it < self->open + self->size; it++)
+        if (goes_on(self, it, id) && it->last_id >= writer->first_id && it->key.envs == envs &&
+            it->key.source == writer->source && it->last_thread == thread)
+            return true;
+    return false;
+}
+
+/* Numbers that have been shared once may be again, so the writer then stays with positions. */
+static tdict_status compare_with_last_call(tdi_episodes *self, tdi_writer *writer, uint64_t thread,
+                                           int64_t id, int64_t count)
+{
+    episode *last;
+    TDI_TRY(find_or_add(self, &(episode_key){writer->source, thread, .envs = 0}, id, &last));
+    if (last->by_position && last->envs != writer->envs &&
+        has_open_episodes(self, writer, thread, last->envs, id))
+        return tdi_fail(TDICT_E_SHAPE,
+                        "the rows are of %" PRId64 " environments, and the last were of %" PRId64
+                        ", so their unfinished episodes cannot be matched; give an episode_key "
+                        "whose values differ between environments, or a source for each group",
+                        writer->envs, last->envs);
+    writer->cuts_first = writer->by_position && last->envs && !last->by_position;
+    writer->by_position = last->by_position |= writer->by_position;
+    last->envs = writer->envs;
+    last->last_id = id + count;
+    return TDICT_OK;
+}
+
+tdict_status tdi_episodes_match_envs(tdi_episodes *self, tdi_writer *writer, const tdict *rows,
+                                     int64_t id)
+{
+    if (!self->links || !writer->stride || !rows->map.size[0])
+        return TDICT_OK;
+    writer->by_position = !self->marks[TDI_EPISODE].data || self->adjacent_only;
+    if (!writer->by_position && writer->envs > 1)
+        TDI_TRY(share_numbers(self, writer, rows, &writer->by_position));
+    uint64_t thread = begin_change(self, writer);
+    tdict_status status = compare_with_last_call(self, writer, thread, id, rows->map.size[0]);
+    tdi_allow_forks();
+    return status;
+}
+
 tdict_status tdi_episodes_link(tdi_episodes *self, const tdi_writer *writer, int64_t first,
                                int64_t id, int64_t count)
 {
@@ -183,11 +300,7 @@ tdict_status tdi_episodes_link(tdi_episodes *self, const tdi_writer *writer, int
         return TDICT_OK;
     tdict_status status = TDICT_OK;
     int64_t slot = id % self->capacity;
-    tdi_hold_forks();
-    if (self->writer_id != writer->writer_id)
-        clear(self);
-    self->writer_id = writer->writer_id;
-    uint64_t thread = writer->source ? 0 : thread_number();
+    uint64_t thread = begin_change(self, writer);
     for (int64_t i = 0; !status && i < count; i++)
         status = link_row(self, writer, thread, first + i, id + i, slot + i);
     tdi_allow_forks();

@@ -34,18 +34,22 @@ enum { TDI_EPISODE, TDI_DONE, TDI_TERMINATED, TDI_TRUNCATED, TDI_MARKS };
 /* A leaf of the ring with one number a row; `data` is NULL if there is none. */
 typedef struct tdi_marks {
     const char *data;
+    tdict_dtype dtype;
     size_t item_size;
     bool is_float;
     tdict_key key;
 } tdi_marks;
 
-/* Whose rows a call adds. Row `i` of the call is from environment `i / stride % envs`. */
+/* Whose rows a call adds. Row `i` of the call is from the environment at position
+ * `i / stride % envs`. For a plain list of rows, `stride` is 0 and `envs` is 1. */
 typedef struct tdi_writer {
     uint32_t writer_id;
     uint64_t source; /* 0 is the calling thread */
     int64_t envs, stride;
     int64_t first_id;   /* earlier rows have been cleared away */
     int64_t run, phase; /* unless `run` is 0, episodes begin where it divides `phase + i` */
+    bool by_position;   /* only its position tells an environment from the others */
+    bool cuts_first;    /* each environment's first row may have had a step before it */
 } tdi_writer;
 
 typedef struct tdi_episodes {
@@ -84,10 +88,18 @@ uint64_t tdi_mark_at(const tdi_marks *marks, int64_t slot);
 bool tdi_has_ended(const tdi_episodes *self, int64_t slot);
 bool tdi_has_terminated(const tdi_episodes *self, int64_t slot);
 
+/* Copy the same leaf of `rows`, in the ring's dtype. The caller frees `*out`, even on failure. */
+tdict_status tdi_read_marks(const tdi_marks *marks, const tdict *rows, char **out);
+
 tdict_status tdi_episodes_check_successors(const tdi_episodes *self);
 
 /* Make a row the successor of its previous step. */
 void tdi_episodes_note_row(const tdi_episodes *self, int64_t id, int64_t slot);
+
+/* Before a call adds `rows` that were [envs, time], with ids from about `id`: choose how to tell
+ * the environments apart, or refuse if that cannot be done. */
+tdict_status tdi_episodes_match_envs(tdi_episodes *self, tdi_writer *writer, const tdict *rows,
+                                     int64_t id);
 
 /* Link rows that the caller has claimed and written, with ids from `id` and no wrap-around. `first`
  * is the first one's position among the rows that the call adds. */

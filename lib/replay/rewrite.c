@@ -84,16 +84,10 @@ static tdict_status find_rows(rewriting *self, const int64_t *ids)
 /* The links were made from these values, and other rows rely on them. */
 static tdict_status check_marks_stay(const rewriting *self, const tdi_marks *marks)
 {
-    tdict_entry_info given, stored;
     if (!marks->data || !tdi_kind_at(self->rows, marks->key))
         return TDICT_OK;
-    TDI_TRY(tdict_describe(self->rows, marks->key, &given));
-    TDI_TRY(tdict_describe(self->ring->data, marks->key, &stored));
-    TDI_AUTO_FREE char *values = calloc((size_t)self->picks->count + 1, marks->item_size);
-    if (!values)
-        return tdi_no_memory();
-    TDI_TRY(tdict_read(self->rows, marks->key,
-                       TDICT_ARRAY(values, stored.dtype, tdi_shape_of(given.rank, given.shape))));
+    TDI_AUTO_FREE char *values = NULL;
+    TDI_TRY(tdi_read_marks(marks, self->rows, &values));
     tdi_marks wanted = *marks;
     wanted.data = values;
     for (int64_t row = 0; row < self->picks->count; row++) {

@@ -31,7 +31,7 @@ static tdict_status find_marks(const tdict_replay *ring, tdict_key key, tdi_mark
                                     tdict_dtype_name(leaf.dtype),
                                     TDI_SHOW(tdi_shape_after(tdi_array_shape(&leaf), 1))),
                            key);
-    *out = (tdi_marks){leaf.data, tdict_dtype_size(leaf.dtype),
+    *out = (tdi_marks){leaf.data, leaf.dtype, tdict_dtype_size(leaf.dtype),
                        tdi_family_of(leaf.dtype) == TDI_FLOAT, key};
     return TDICT_OK;
 }

@@ -269,6 +269,9 @@ static tdict_status add(adding self, double timeout)
         self.rows = copy;
     }
     TDI_TRY(tdi_ring_begin_writing(ring, &self.writer.writer_id));
+    self.writer.first_id = tdi_first_id(ring);
+    TDI_TRY(
+        tdi_episodes_match_envs(&ring->episodes, &self.writer, self.rows, ring->control->cursor));
     self.claimer = tdi_claimer_of(ring, self.writer.writer_id);
     tdict_status status = add_all(&self, &waiter);
     if (status)

@@ -233,6 +233,73 @@ START_TEST(each_environment_of_a_rollout_has_episodes_of_its_own)
 }
 END_TEST
 
+/* Each call has some of the environments, in any order, as [envs, time] or as a plain list. */
+START_TEST(episode_numbers_are_followed_wherever_their_environments_are)
+{
+    enum { ENV_COUNT = 5 };
+    AUTO_REPLAY tdict_replay *replay = new_marked(97, _i ? BY_BOTH : BY_EPISODE);
+    unsigned short seed[3] = {1};
+    int32_t order[ENV_COUNT] = {0, 1, 2, 3, 4};
+    int64_t last[ENV_COUNT] = {NONE, NONE, NONE, NONE, NONE}, id = 0;
+    for (int call = 0; call < 60; call++) {
+        int64_t envs = 1 + nrand48(seed) % ENV_COUNT, steps = 1 + nrand48(seed) % 2;
+        int64_t moved = nrand48(seed) % ENV_COUNT;
+        TDI_SWAP(order[0], order[moved]);
+        AUTO tdict *rows =
+            new_rows(call % 7 ? TDICT_SHAPE(envs, steps) : TDICT_SHAPE(envs * steps), id);
+        int32_t *numbers = tdict_data(rows, ENV, TDICT_INT32);
+        bool *done = tdict_data(rows, DONE, TDICT_BOOL);
+        for (int64_t row = 0; row < envs * steps; row++, id++) {
+            int32_t env = numbers[row] = order[row / steps];
+            done[row] = _i && nrand48(seed) % 8 == 0;
+            step_before[id] = last[env];
+            last[env] = done[row] ? NONE : id;
+        }
+        OK(tdict_replay_extend(replay, rows, 0, NULL));
+        assert_slices_match_model(replay, 2 + call % 3, call % 20 ? 0 : 20000);
+    }
+}
+END_TEST
+
+/* One step of each environment, with these episode numbers. */
+static tdict_status add_step(tdict_replay *replay, const char *numbers, bool done, int64_t source)
+{
+    AUTO tdict *rows = new_rows(TDICT_SHAPE((int64_t)strlen(numbers), 1), 0);
+    for (int env = 0; numbers[env]; env++)
+        ((int32_t *)tdict_data(rows, ENV, TDICT_INT32))[env] = numbers[env] - '0';
+    MUST(tdict_fill_(rows, DONE, tdict_int(done)));
+    return tdict_replay_extend_from(replay, rows, source, 0, NULL);
+}
+
+START_TEST(environments_that_have_only_positions_stay_as_many_until_their_episodes_end)
+{
+    AUTO_REPLAY tdict_replay *replay = new_marked(32, _i ? BY_BOTH : BY_DONE);
+    OK(add_step(replay, "000", false, 0));
+    FAILS(add_step(replay, "00", false, 0), TDICT_E_SHAPE, "2 environments");
+    ck_assert_int_eq(tdict_replay_cursor(replay), 3);
+    OK(add_step(replay, "00", false, 1));
+    OK(add_step(replay, "000", true, 0));
+    OK(add_step(replay, "00", false, 0));
+    const int64_t before[] = {NONE, NONE, NONE, NONE, NONE, 0, 1, 2, NONE, NONE};
+    memcpy(step_before, before, sizeof before);
+    assert_slices_match_model(replay, 2, 2000);
+    OK(tdict_replay_clear(replay));
+    OK(add_step(replay, "0000", false, 0));
+}
+END_TEST
+
+START_TEST(positions_take_over_once_two_environments_share_an_episode_number)
+{
+    AUTO_REPLAY tdict_replay *replay = new_marked(32, BY_EPISODE);
+    const char *calls[] = {"12", "12", "22", "23", "33"};
+    for (size_t i = 0; i < TDI_COUNT(calls); i++)
+        OK(add_step(replay, calls[i], false, 0));
+    const int64_t before[] = {NONE, NONE, 0, 1, NONE, NONE, 4, NONE, NONE, 7};
+    memcpy(step_before, before, sizeof before);
+    assert_slices_match_model(replay, 2, 2000);
+}
+END_TEST
+
 typedef struct turn {
     tdict_replay *replay;
     int64_t source;
@@ -336,8 +403,9 @@ START_TEST(a_slow_thread_with_earlier_ids_does_not_cut_the_episodes_of_others)
     int64_t numbers[CAPACITY] = {0};
     for (int i = 0; i < SLOW_ROWS; i++)
         numbers[i] = i + 1;
-    tdi_episodes episodes = {
-        .links = links, .capacity = CAPACITY, .marks = {{(char *)numbers, sizeof *numbers}}};
+    tdi_episodes episodes = {.links = links,
+                             .capacity = CAPACITY,
+                             .marks = {{(char *)numbers, TDICT_INT64, sizeof *numbers}}};
     OK(tdi_episodes_link(&episodes, &one, 0, SLOW_ROWS, 1));
     OK(tdi_episodes_link(&episodes, &one, 0, 0, SLOW_ROWS));
     OK(tdi_episodes_link(&episodes, &one, 0, SLOW_ROWS + 1, 1));
@@ -359,6 +427,10 @@ Suite *test_suite(void)
     tcase_add_test(tests, a_forked_child_starts_episodes_of_its_own_and_the_parent_carries_on);
     tcase_add_loop_test(tests, each_environment_of_a_rollout_has_episodes_of_its_own, 0,
                         WAYS_TO_ROLL_OUT + FLATTENED);
+    tcase_add_loop_test(tests, episode_numbers_are_followed_wherever_their_environments_are, 0, 2);
+    tcase_add_loop_test(
+        tests, environments_that_have_only_positions_stay_as_many_until_their_episodes_end, 0, 2);
+    tcase_add_test(tests, positions_take_over_once_two_environments_share_an_episode_number);
     tcase_add_loop_test(tests, a_thread_continues_the_episode_of_another_only_for_a_source, 0,
                         COUNT(turns));
     tcase_add_test(tests, slices_stay_whole_and_consecutive_under_racing_writers);
