@@ -245,7 +245,8 @@ static tdict_status check_opts(const tdict_replay *ring, const tdict_sample_opts
     if (opts->beta > 0 && !tdi_draws_by_priority(opts->sampler))
         return tdi_fail(TDICT_E_ARG, "beta has no effect unless rows are drawn by priority");
     if (opts->beta > 0 && !opts->weights)
-        return tdi_fail(TDICT_E_ARG, "beta has no effect unless the weights are asked for");
+        return tdi_fail(TDICT_E_ARG, "beta has no effect unless the weights are asked for, "
+                                     "as return_info does in Python");
     if (opts->min_size > ring->capacity)
         return tdi_fail(TDICT_E_ARG, "a min_size of %" PRId64 " is over the capacity, %" PRId64,
                         opts->min_size, ring->capacity);

@@ -54,7 +54,7 @@ static tdict_status add_own_key(tdi_windows *self, tdict_key key, bool replaces,
         clashes |= starts_with(key, taken[i]) || starts_with(taken[i], key);
     if (clashes)
         return tdi_in_path(
-            tdi_fail(TDICT_E_EXISTS, "the batch has this key already; give %s another", what), key);
+            tdi_fail(TDICT_E_ARG, "the batch has this key already; give %s another", what), key);
     tdi_buffer_append(&self->own_keys, &key, sizeof key);
     return tdi_buffer_status(&self->own_keys);
 }

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from pytdict._backend.arrays import Backend
@@ -47,16 +47,23 @@ def _from_tensordict(td: Any, to_keep: bool) -> Any:
     return torch_layer().entry_for(td, to_keep)
 
 
+def _handle_of(value: Any, backend: Backend, shape: tuple[int, ...], to_keep: bool) -> Any:
+    """What is no dict stays as it is, so that the error names its type."""
+    if isinstance(value, Mapping) or is_foreign(value):
+        value = with_tensors(value, backend, _from_tensordict, to_keep)
+    return as_dict(value, shape)
+
+
 def source(value: Any, backend: Backend, shape: tuple[int, ...] = ()) -> Any:
     """A handle to read during one call. A Python dict gets the batch size `shape`."""
     if isinstance(value, TensorDictBase):
         return value
-    return as_dict(with_tensors(value, backend, _from_tensordict), shape)
+    return _handle_of(value, backend, shape, False)
 
 
 def lasting_source(value: Any, backend: Backend, shape: tuple[int, ...] = ()) -> Any:
     """A handle that may still be read after this call has returned."""
-    return as_dict(with_tensors(value, backend, _from_tensordict, True), shape)
+    return _handle_of(value, backend, shape, True)
 
 
 def target(td: Any, name: str = "the target", *, to_keep: bool = False) -> Any:

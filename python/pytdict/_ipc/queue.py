@@ -280,6 +280,8 @@ class Queue(SharedObject):
         figures = [] if self._name is None else [f"name={self._name!r}"]
         figures.append(f"items={now.ready}/{now.capacity}")
         figures.append(f"put={now.put}, got={now.got}, redelivered={now.redelivered}")
+        held = {"reserved": now.reserved, "acquired": now.acquired}
+        figures += (f"{state}={count}" for state, count in held.items() if count)
         if now.closed:
             figures.append("closed=True")
         return f"{type(self).__name__}({', '.join(figures)})"

@@ -104,7 +104,7 @@ class ReplayBuffer(SharedObject):
     - `seed`: by default it is drawn from the global generator of NumPy, or of PyTorch for torch
       rows.
     - `alpha`: above 0, rows have priorities, and are drawn in proportion to `(priority + eps) **
-      alpha`.
+      alpha`. `eps` is 1e-8 by default.
     - `episode_key`, `done_key`: tell episodes apart, which slices, windows and n-step returns need.
     - `terminated_key`, `truncated_key`: flags that end an episode too, and say why. By default they
       are the leaves of those names beside `done_key`.
@@ -391,14 +391,18 @@ class ReplayBuffer(SharedObject):
         if self._exposed:
             bump_versions(*(leaf() for leaf in self._exposed))
 
-    def _as_priorities(self, priorities: Any, count: int) -> np.ndarray[Any, Any]:
+    def _as_priorities(self, priorities: Any, ids: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
         backend = self._result_backend
         priorities = priorities.detach() if is_torch_tensor(priorities) else priorities
         given = backend.to_leaf(on_host(backend.numbers(priorities)))
-        values = backend.plain(backend.cast(given, np.float32)).ravel()
-        if len(values) not in (1, count):
-            raise ValueError(f"{len(values)} priorities for {count} ids")
-        return np.resize(values, count)
+        values = backend.plain(backend.cast(given, np.float32))
+        if values.size not in (1, ids.size):
+            raise ValueError(f"{values.size} priorities for {ids.size} ids")
+        # A flat list is in the ids' order, but another shape is most likely transposed.
+        has, wanted = values.squeeze().shape, ids.squeeze().shape
+        if has != wanted and min(len(has), len(wanted)) > 1:
+            raise ValueError(f"priorities of shape {values.shape} for ids of shape {ids.shape}")
+        return np.resize(values, ids.size)
 
     def add(self, row: Any, *, priority: Any = None, timeout: float | None = None) -> int:
         """Add one row, with its `priority` if that is known, and return its id."""
@@ -409,7 +413,7 @@ class ReplayBuffer(SharedObject):
         if td._shape != self._row_shape:
             raise ValueError(f"batch size {list(td._shape)} is not that of a row")
         ids = np.empty(1, np.int64)
-        self._core.extend(td.unsqueeze(0), ids, timeout, None, self._as_priorities(priority, 1))
+        self._core.extend(td.unsqueeze(0), ids, timeout, None, self._as_priorities(priority, ids))
         return int(ids[0])
 
     def extend(
@@ -422,7 +426,8 @@ class ReplayBuffer(SharedObject):
     ) -> Any:
         """Add the rows along batch dim 0, and return their ids.
 
-        Data of batch size [envs, time] gives a row for each step, if rows have no batch dims.
+        A tensordict of batch size [envs, time] gives a row for each step, if rows have no batch
+        dims. A plain dict is always a list of rows.
         `priorities` has one for each row, or one for all. If the rows come from several collectors,
         give each a number as `source`, so that its rows continue only its own episodes.
         """
@@ -434,7 +439,7 @@ class ReplayBuffer(SharedObject):
         self._bump_versions()
         shape = td._shape
         ids = np.empty(shape[: len(shape) - len(self._row_shape)] or 1, np.int64)
-        given = None if priorities is None else self._as_priorities(priorities, ids.size)
+        given = None if priorities is None else self._as_priorities(priorities, ids)
         self._core.extend(td, ids, timeout, source, given)
         return self._result_backend.from_numpy(ids)
 
@@ -492,8 +497,10 @@ class ReplayBuffer(SharedObject):
         if out is None:
             shape = shape_of(batch_size)
             if len(shape) != dims:
-                name = sampler or "default"
-                raise ValueError(f"the {name} sampler takes a batch size of {dims} dims")
+                wanted = "(count, length)" if dims == 2 else 'one dim, unlike sampler="slices"'
+                raise ValueError(
+                    f"the {sampler or 'default'} sampler takes a batch size of {wanted}"
+                )
             handle = self._core.new_batch(shape, *layout)
         else:
             handle = convert.target(out, "out")
@@ -546,8 +553,8 @@ class ReplayBuffer(SharedObject):
 
     def set_priorities(self, ids: Any, priorities: Any) -> None:
         """Set the priorities of the rows with these ids. Overwritten rows are skipped."""
-        numbers = self._as_ids(ids).ravel()
-        self._core.set_priorities(numbers, self._as_priorities(priorities, len(numbers)))
+        numbers = self._as_ids(ids)
+        self._core.set_priorities(numbers.ravel(), self._as_priorities(priorities, numbers))
 
 
 def _load_pickle(cls: type[ReplayBuffer], checkpoint: bytes, is_torch: bool) -> ReplayBuffer:

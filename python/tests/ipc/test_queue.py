@@ -313,3 +313,12 @@ def test_an_entry_that_was_replaced_is_not_committed():
         item.unlock_()["x"] = 1
     assert items
     assert items.empty()
+
+
+def test_the_repr_shows_held_slots():
+    numbers = Queue({"x": 0}, 2)
+    numbers.put({"x": 1})
+    with numbers.reserve(), numbers.acquire():
+        assert repr(numbers).endswith(
+            "items=0/2, put=1, got=1, redelivered=0, reserved=1, acquired=1)"
+        )

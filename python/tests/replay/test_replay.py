@@ -175,6 +175,29 @@ def test_bad_priorities(ids, priorities, error):
         filled(alpha=1).set_priorities(ids, priorities)
 
 
+def test_priorities_have_the_shape_of_their_ids_or_are_flat():
+    buffer = ReplayBuffer({"x": 0}, 8, alpha=1, eps=0)
+    rows, priorities = TensorDict({"x": np.arange(6).reshape(2, 3)}, [2, 3]), np.zeros((2, 3))
+    priorities[0, 1] = 1
+    with pytest.raises(ValueError, match=r"\(3, 2\) for ids of shape \(2, 3\)"):
+        buffer.extend(rows, priorities=priorities.T)
+    assert len(buffer) == 0
+    ids = buffer.extend(rows)
+    with pytest.raises(ValueError, match="shape"):
+        buffer.set_priorities(ids, priorities.T)
+    for given in priorities, priorities[..., None], priorities.ravel():
+        buffer.set_priorities(ids, 1)
+        buffer.set_priorities(ids, given)
+        assert (buffer.sample(20)["x"] == 1).all()
+
+
+@pytest.mark.parametrize("value", [2, (1, 2), np.zeros(3)], ids=repr)
+def test_what_is_no_dict_is_refused_by_its_own_type(value):
+    for call in filled().add, lambda model: ReplayBuffer(model, 2):
+        with pytest.raises(TypeError, match=f"not {type(value).__name__}$"):
+            call(value)
+
+
 @pytest.mark.parametrize("keys", [{"episode_key": "episode"}, {"done_key": ("next", "done")}])
 def test_slices_stay_within_an_episode(keys):
     x = np.arange(12)
@@ -271,7 +294,7 @@ def test_rows_with_batch_dims_and_strings():
         ({"out": {"x": np.zeros(2)}}, TypeError, "tensordict"),
         ({"batch_size": 2, "beta": 0.4, "return_info": True}, ValueError, "beta has no effect"),
         ({"batch_size": 2, "drop_last": True}, ValueError, "drop_last has no effect"),
-        ({"batch_size": 2, "sampler": "slices"}, ValueError, "2 dims"),
+        ({"batch_size": 2, "sampler": "slices"}, ValueError, "count, length"),
         ({"batch_size": 2, "sampler": "prioritized"}, RuntimeError, "alpha"),
         ({"batch_size": (2, 2), "sampler": "slices"}, RuntimeError, "episode_key"),
     ],

@@ -314,7 +314,7 @@ def test_a_row_that_cannot_be_drawn_may_have_nearly_all_the_priority():
         ({"windows": {"x": Window(0, 0)}}, ValueError, "is empty"),
         ({"windows": {"x": Window(-(1 << 62), 2)}}, ValueError, "65536 steps away"),
         ({"windows": {"x": (0, 2)}}, TypeError, "is a Window"),
-        ({"windows": {"x": Window(0, 2, mask="done")}}, Exception, "has this key already"),
+        ({"windows": {"x": Window(0, 2, mask="done")}}, ValueError, "has this key already"),
         ({"windows": {"r": Window(0, 1, source="reward", next=True)}}, KeyError, "next_source"),
         ({"windows": {"x": Window(0, 2, next_source="y")}}, KeyError, "'y'"),
         ({"n_step": 3}, TypeError, "NStep"),
