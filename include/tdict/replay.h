@@ -98,8 +98,9 @@ TDICT_API tdict_status tdict_replay_open(const char *path, tdict_replay **out);
 TDICT_API tdict_status tdict_replay_attach_fd(int fd, tdict_replay **out);
 
 /** Use the buffer that is stored in @p whole, an unchanged result of tdict_open() or
- *  tdict_attach(); TDICT_E_FORMAT if it does not hold a buffer. If the dict is read-only so is the
- *  buffer: it can be read and saved, and anything else is TDICT_E_READ_ONLY. */
+ *  tdict_attach(); TDICT_E_FORMAT if it does not hold a buffer, and TDICT_E_STATE if its file has
+ *  been replaced since. If the dict is read-only so is the buffer: it can be read and saved, and
+ *  anything else is TDICT_E_READ_ONLY. */
 TDICT_API tdict_status tdict_replay_from_dict(tdict *whole, tdict_replay **out);
 
 /** The descriptor of the segment or file. It belongs to the buffer. */

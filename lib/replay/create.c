@@ -42,7 +42,8 @@ static tdict_status add_parts(tdict *whole, int64_t positions, const tdi_ring_se
 {
     TDI_TRY(tdi_add_words(whole, "control", sizeof(tdi_ring_control) / sizeof(tdi_word)));
     TDI_TRY(tdi_add_words(whole, "stamps", TDI_ROUND_UP(positions, TDI_FAN_OUT)));
-    TDI_TRY(tdi_add_words(whole, "revisions", tdi_count_revisions(positions)));
+    if (!settings->packed_capacity)
+        TDI_TRY(tdi_add_words(whole, "revisions", positions));
     if (settings->alpha > 0)
         TDI_TRY(tdi_add_words(whole, "priorities",
                               tdi_priorities_lay_out(&(tdi_priorities){0}, positions, NULL, NULL)));

@@ -56,7 +56,7 @@ tdict_status tdi_limiter_await_rows(const tdict_replay *ring, int64_t min_size, 
         if (added >= wanted)
             return TDICT_OK;
         if (added < min_size && rule->samples_per_insert > 0) {
-            tdi_limiter_starved(ring);
+            tdi_limiter_starved(ring, first_id + added);
             wanted = TDI_MAX(added + 1, rule->min_size); /* and then again, for the next call */
         }
         TDI_TRY(tdi_waiting_for(
@@ -108,9 +108,9 @@ void tdi_limiter_settle(const tdict_replay *ring)
     ring->control->sampled = at_least(floor(beyond * ring->settings.samples_per_insert));
 }
 
-void tdi_limiter_starved(const tdict_replay *ring)
+void tdi_limiter_starved(const tdict_replay *ring, int64_t cursor)
 {
-    int64_t mark = ring->control->cursor + 1;
+    int64_t mark = cursor + 1;
     if (ring->settings.samples_per_insert > 0 &&
         atomic_exchange(&ring->control->starved_at, mark) != mark)
         wake(&ring->control->writers);

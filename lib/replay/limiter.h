@@ -28,7 +28,8 @@ void tdi_limiter_wake_all(const tdict_replay *ring);
 /* Count as many rows as drawn as the ratio calls for, after rows came from elsewhere. */
 void tdi_limiter_settle(const tdict_replay *ring);
 
-/* A sampler finds nothing to draw, so one more call may add rows whatever the ratio. */
-void tdi_limiter_starved(const tdict_replay *ring);
+/* A sampler found nothing to draw at that cursor. Unless rows have been added since, one more call
+ * may add some whatever the ratio. */
+void tdi_limiter_starved(const tdict_replay *ring, int64_t cursor);
 
 #endif

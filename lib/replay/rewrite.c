@@ -9,22 +9,29 @@
 /* A writer that dies loses the rows that it has claimed. */
 enum { LARGEST_CLAIM = 256 };
 
-/* A handle waits once for a writer that is stopped, and then passes over all of its claim. */
+/* A handle waits once for a writer that is stopped, and then passes over all of its claim. All of a
+ * writer's claims have one stamp, so only a position's revision shows that it has moved on. */
 uint64_t tdi_await_rewrite(const tdict_replay *ring, int64_t slot, uint64_t claim)
 {
     tdict_replay *handle = (tdict_replay *)ring;
-    if (ring->stalled_claim == claim && tdi_stamp_at(ring, ring->stalled_slot) == claim)
+    int64_t stalled = ring->stalled_slot;
+    if (ring->stalled_claim == claim && tdi_stamp_at(ring, stalled) == claim &&
+        tdi_revision_at(ring, stalled) == ring->stalled_revision)
         return claim;
     handle->stalled_claim = 0;
-    tdi_waiter waiter = {.timeout = 1, .quiet = true};
+    const tdi_waiter patience = {.timeout = 1, .quiet = true};
+    tdi_waiter waiter = patience;
     for (uint64_t stamp = claim;;) {
+        uint64_t earlier = stamp, revision = tdi_revision_at(ring, slot);
         bool goes_on =
             tdi_writer_is_alive(ring->arena->fd, tdi_tag_in(stamp)) && !tdi_waiter_backoff(&waiter);
-        uint64_t earlier = stamp;
         if ((uint32_t)(stamp = tdi_stamp_at(ring, slot)) != TDI_REWRITING)
             return stamp;
-        if (!goes_on && stamp == earlier) {
+        if (ring->revisions && ring->revisions[slot] != revision) {
+            waiter = patience;
+        } else if (!goes_on && stamp == earlier) {
             handle->stalled_slot = slot;
+            handle->stalled_revision = revision;
             handle->stalled_claim = stamp;
             return stamp;
         }
@@ -145,8 +152,8 @@ static tdict_status fill_claim(const rewriting *self, int64_t first, int64_t cou
     int64_t slots[LARGEST_CLAIM];
     memcpy(slots, self->picks->coords + first, (size_t)count * sizeof *slots);
     uint64_t revision = ++ring->control->rewrites;
-    for (int64_t i = 0; i < count; i++)
-        tdi_raise(&ring->revisions[slots[i] & ring->revision_mask], revision);
+    for (int64_t i = 0; ring->revisions && i < count; i++)
+        ring->revisions[slots[i]] = revision;
     atomic_thread_fence(memory_order_release);
     tdict_status status = copy_rows(self, first, count);
     for (int64_t i = 0; i < count; i++) {

@@ -126,12 +126,8 @@ static tdict_status find_stamps(tdict_replay *ring)
     int64_t positions = ring->positions;
     TDI_TRY(
         tdi_find_words(ring->whole, "stamps", TDI_ROUND_UP(positions, TDI_FAN_OUT), &ring->stamps));
-    ring->revisions = &ring->control->rewrites; /* in an old file, one serves every row */
-    if (has_part(ring, "revisions")) {
-        ring->revision_mask = tdi_count_revisions(positions) - 1;
-        TDI_TRY(
-            tdi_find_words(ring->whole, "revisions", ring->revision_mask + 1, &ring->revisions));
-    }
+    if (has_part(ring, "revisions") && !tdi_is_packed(ring))
+        TDI_TRY(tdi_find_words(ring->whole, "revisions", positions, &ring->revisions));
     if (ring->settings.alpha > 0) {
         tdi_word *nodes;
         int64_t count = tdi_priorities_lay_out(&ring->priorities, positions, NULL, NULL);
@@ -217,7 +213,7 @@ tdict_status tdict_replay_from_dict(tdict *whole, tdict_replay **out)
     tdict_status status = tdi_ring_new_handle(whole, &ring);
     if (!status)
         status = tdi_ring_find_parts(ring, NULL);
-    if (status && status != TDICT_E_NO_MEMORY)
+    if (status && status != TDICT_E_NO_MEMORY && status != TDICT_E_STATE)
         return tdi_error_prefix("not a replay buffer"), TDICT_E_FORMAT;
     *out = status ? NULL : TDI_TAKE(ring);
     return status;

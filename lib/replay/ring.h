@@ -95,8 +95,7 @@ struct tdict_replay {
     tdi_ring_control *control;
     int64_t capacity, positions; /* they differ only if it is packed */
     tdi_word *stamps;
-    tdi_word *revisions; /* positions share them, by the bits of `revision_mask` */
-    int64_t revision_mask;
+    tdi_word *revisions; /* NULL if it is packed, or an old file */
     tdi_frames frames;
     tdi_priorities priorities; /* with no levels if there are none */
     tdi_episodes episodes;     /* with no links if there are none */
@@ -105,7 +104,7 @@ struct tdict_replay {
     uint32_t default_mass; /* that of priority 1 */
     bool writable, exceeds_memory;
     _Atomic int64_t stalled_slot; /* see tdi_await_rewrite() */
-    tdi_word stalled_claim;
+    tdi_word stalled_claim, stalled_revision;
 };
 
 static inline uint64_t tdi_stamp(uint32_t tag, uint32_t mass)
@@ -175,6 +174,12 @@ static inline bool tdi_has_expired(const tdict_replay *ring, int64_t slot, uint6
            tdi_id_of(ring, ring->control->cursor, slot, stamp) < tdi_oldest_id(ring);
 }
 
+/* The count of rewrites when a position was last rewritten, or a later count. */
+static inline uint64_t tdi_revision_at(const tdict_replay *ring, int64_t slot)
+{
+    return ring->revisions ? ring->revisions[slot] : ring->control->rewrites;
+}
+
 /* A row that is being rewritten is still a part of its episode, its epoch and any checkpoint, so
  * readers wait for it. Returns the next stamp, which is `claim` if its writer is dead or stopped.
  */
@@ -202,7 +207,7 @@ static inline bool tdi_still_holds(const tdict_replay *ring, int64_t slot, uint6
 {
     return tdi_is_whole(stamp) && tdi_holds_lap(tdi_row_at(ring, slot), tdi_tag_in(stamp)) &&
            (TDI_LIKELY(ring->control->rewrites == rewrites) ||
-            ring->revisions[slot & ring->revision_mask] <= rewrites);
+            tdi_revision_at(ring, slot) <= rewrites);
 }
 
 /* A row, as it was when it was found. */
@@ -291,15 +296,6 @@ static inline bool tdi_has_episodes(const tdi_ring_settings *settings)
 {
     return settings->episode_leaf != TDI_NO_LEAF || settings->done_leaf != TDI_NO_LEAF ||
            settings->terminated_leaf != TDI_NO_LEAF || settings->truncated_leaf != TDI_NO_LEAF;
-}
-
-/* A power of two. */
-static inline int64_t tdi_count_revisions(int64_t positions)
-{
-    int64_t count = 1;
-    while (count < TDI_MIN(positions, 4096))
-        count *= 2;
-    return count;
 }
 
 #define tdi_no_priorities()                                                                        \

@@ -304,11 +304,12 @@ static tdict_status draw_and_copy(sampling *self, const tdict_sample_opts *opts)
     while (!status) {
         self->draw.random = tdi_seed_for(shared ? tdi_seed_of(ring) : opts->seed, call);
         status = tdi_limiter_await_rows(ring, opts->min_size, &self->waiter);
+        int64_t cursor = ring->control->cursor;
         if (!status)
             status = try_without_waiting(self);
         if (status || self->count)
             break;
-        tdi_limiter_starved(ring);
+        tdi_limiter_starved(ring, cursor);
         status =
             tdi_waiting_for(tdi_waiter_backoff(&self->waiter), "%s in a buffer of %" PRId64 " rows",
                             opts->sampler == TDICT_SAMPLE_EPISODES            ? "a whole episode"

@@ -118,6 +118,19 @@ START_TEST(a_save_reports_progress_and_refuses_to_replace_or_to_write_another_fo
 }
 END_TEST
 
+/* Opening and loading try again after this status, and after no other. */
+START_TEST(a_file_that_is_replaced_while_it_is_opened_is_not_taken_for_damaged)
+{
+    AUTO_REPLAY tdict_replay *replay = NEW_REPLAY(8, .seed = 1), *opened = NULL;
+    add_rows(replay, 3);
+    OK(tdict_replay_save(replay, scratch_path("saved"), NULL));
+    AUTO tdict *whole = open_as(scratch_path("saved"), TDICT_READ_ONLY);
+    OK(tdict_replay_save(replay, scratch_path("later"), NULL));
+    ck_assert(!rename(scratch_path("later"), scratch_path("saved")));
+    FAILS(tdict_replay_from_dict(whole, &opened), TDICT_E_STATE, "replaced");
+}
+END_TEST
+
 START_TEST(rows_that_are_being_written_are_left_out_and_their_positions_are_free)
 {
     AUTO_REPLAY tdict_replay *replay = NEW_REPLAY(8, .alpha = 1);
@@ -269,6 +282,7 @@ Suite *test_suite(void)
         tests, rows_that_are_being_written_are_left_out_and_their_positions_are_free, 0, 2);
     tcase_add_test(tests,
                    a_checkpoint_taken_under_a_live_writer_has_only_whole_rows_under_their_ids);
+    tcase_add_test(tests, a_file_that_is_replaced_while_it_is_opened_is_not_taken_for_damaged);
     tcase_add_test(tests, a_kill_during_a_save_leaves_the_old_checkpoint_or_the_new);
     tcase_add_loop_test(tests, the_first_format_version_keeps_its_rows_and_its_next_draws, 0, 2);
     return suite;

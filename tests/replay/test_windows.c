@@ -157,6 +157,56 @@ START_TEST(samplers_pass_over_the_rows_of_a_rewriter_that_is_stopped_or_dead)
 }
 END_TEST
 
+static bool rewrite_and_stall_twice(tdict_replay *replay, int64_t count)
+{
+    return rewrite_and_stall(replay, count) && rewrite_and_stall(replay, count);
+}
+
+/* The second claim has the same stamp and positions as the one that was given up on. */
+START_TEST(a_rewriter_that_has_continued_is_waited_for_again)
+{
+    AUTO_REPLAY tdict_replay *replay = NEW_REPLAY(4, .seed = 1);
+    add_rows(replay, 4);
+    pid_t writer = start_child(rewrite_and_stall_twice, replay, 2);
+    await_stall(writer);
+    ck_assert(!tdi_is_whole(tdi_row_at(replay, 0)));
+    uint64_t given_up_at = replay->stalled_revision;
+    kill(writer, SIGCONT);
+    await_stall(writer);
+    ck_assert(!tdi_is_whole(tdi_row_at(replay, 0)));
+    ck_assert_uint_gt(replay->stalled_revision, given_up_at);
+    kill(writer, SIGCONT);
+    assert_child_succeeds(writer);
+}
+END_TEST
+
+START_TEST(a_rewrite_makes_readers_copy_no_other_row_again)
+{
+    enum { ROWS = 10000, REWRITTEN = 7 };
+    AUTO_REPLAY tdict_replay *replay = NEW_REPLAY(ROWS, .seed = 1);
+    add_rows(replay, ROWS);
+    AUTO tdict *row = new_rows(TDICT_SHAPE(1), REWRITTEN);
+    uint64_t before = replay->control->rewrites;
+    OK(tdict_replay_write(replay, (int64_t[]){REWRITTEN}, row, 0, 0, NULL));
+    for (int64_t slot = 0; slot < ROWS; slot++)
+        REQUIRE(tdi_still_holds(replay, slot, tdi_row_at(replay, slot), before) ==
+                    (slot != REWRITTEN),
+                "position %" PRId64, slot);
+}
+END_TEST
+
+START_TEST(a_sampler_that_was_starved_of_rows_that_have_come_lets_no_writer_through)
+{
+    AUTO_REPLAY tdict_replay *replay = NEW_REPLAY(8, .samples_per_insert = 2);
+    AUTO tdict *rows = new_rows(TDICT_SHAPE(2), 0);
+    OK(tdict_replay_extend(replay, rows, 0, NULL));
+    tdi_limiter_starved(replay, 0);
+    FAILS(tdict_replay_extend(replay, rows, 0, NULL), TDICT_E_TIMEOUT, "samples_per_insert");
+    tdi_limiter_starved(replay, 2);
+    OK(tdict_replay_extend(replay, rows, 0, NULL));
+}
+END_TEST
+
 START_TEST(a_packed_checkpoint_that_claims_more_rows_than_it_has_is_refused)
 {
     AUTO_REPLAY tdict_replay *replay = new_filled(40, false, 30);
@@ -399,6 +449,9 @@ Suite *test_suite(void)
     tcase_add_test(tests, a_row_that_outlasts_its_lap_is_not_read_once_its_frames_may_be_reused);
     tcase_add_test(tests, a_checkpoint_keeps_the_rows_that_writers_lapped_while_it_was_saved);
     tcase_add_test(tests, a_row_that_is_finished_after_a_clear_is_never_seen);
+    tcase_add_test(tests, a_rewriter_that_has_continued_is_waited_for_again);
+    tcase_add_test(tests, a_rewrite_makes_readers_copy_no_other_row_again);
+    tcase_add_test(tests, a_sampler_that_was_starved_of_rows_that_have_come_lets_no_writer_through);
     tcase_add_loop_test(tests, samplers_pass_over_the_rows_of_a_rewriter_that_is_stopped_or_dead, 0,
                         2);
     tcase_add_test(tests, a_packed_checkpoint_that_claims_more_rows_than_it_has_is_refused);
