@@ -165,6 +165,15 @@ TDICT_API tdict_status tdict_cache_set_table(tdict_cache *cache, tdict *table);
 TDICT_API tdict_status tdict_bag_set_table(tdict_bag *bag, tdict *table);
 
 /** @}
+ *  @name Rows that another library has flattened
+ *  @{ */
+
+/** A shallow copy of @p td that replay buffers and loaders take for a range of a tdict_view() that
+ *  flattens [envs, @p steps]. Its first row is step @p first of an environment. */
+TDICT_API tdict_status tdict_as_flattened(const tdict *td, int64_t steps, int64_t first,
+                                          tdict **out);
+
+/** @}
  *  @name Saving with another library
  *  @{ */
 

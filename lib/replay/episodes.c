@@ -16,6 +16,7 @@ typedef struct episode_key {
 typedef struct tdi_open_episode {
     bool used;
     bool by_position; /* in a writer's entry */
+    bool left_open;   /* a run has ended before its episode did, which any later run may continue */
     episode_key key;
     uint64_t last_thread;
     int64_t last_id;
@@ -126,19 +127,24 @@ static bool goes_on(const tdi_episodes *self, const episode *it, int64_t id)
     return it->steps && id - it->last_id < self->capacity;
 }
 
+static bool is_kept(const tdi_episodes *self, const episode *it, int64_t id)
+{
+    return (it->steps || it->left_open) && id - it->last_id < self->capacity;
+}
+
 /* Episodes that are done, or have left the ring, are dropped here. */
 static tdict_status make_room(tdi_episodes *self, int64_t id)
 {
     size_t kept = 0, size = 16;
     for (size_t i = 0; i < self->size; i++)
-        kept += goes_on(self, &self->open[i], id);
+        kept += is_kept(self, &self->open[i], id);
     while (size < 4 * kept)
         size *= 2;
     episode *table = calloc(size, sizeof *table);
     if (!table)
         return tdi_no_memory();
     for (size_t i = 0; i < self->size; i++)
-        if (goes_on(self, &self->open[i], id))
+        if (is_kept(self, &self->open[i], id))
             *find(table, size, &self->open[i].key) = self->open[i];
     free(self->open);
     self->open = table;
@@ -172,7 +178,7 @@ static bool is_first_step(const tdi_writer *writer, int64_t row)
 
 static bool begins_run(const tdi_writer *writer, int64_t row)
 {
-    return writer->run && (writer->phase + row) % writer->run == 0;
+    return writer->runs.length && (writer->runs.phase + row) % writer->runs.length == 0;
 }
 
 /* Two threads with one episode number may be two environments, or take turns at one. Either way it
@@ -187,7 +193,9 @@ static tdict_status link_row(tdi_episodes *self, const tdi_writer *writer, uint6
                        .env = writer->by_position ? position_of(writer, row) : 0};
     episode *it;
     TDI_TRY(find_or_add(self, &key, id, &it));
-    bool must_cut = begins_run(writer, row) || (writer->cuts_first && is_first_step(writer, row));
+    it->left_open |= begins_run(writer, row) && it->steps;
+    bool must_cut = (begins_run(writer, row) && it->left_open) ||
+                    (writer->cuts_first && is_first_step(writer, row));
     int64_t back = id - it->last_id;
     bool follows =
         self->adjacent_only ? back == writer->envs : back > 0 && it->last_thread == thread;
@@ -201,8 +209,9 @@ static tdict_status link_row(tdi_episodes *self, const tdi_writer *writer, uint6
     tdi_episodes_note_row(self, id, slot);
     it->last_thread = thread;
     it->last_id = id;
-    bool ends = tdi_has_ended(self, slot) || begins_run(writer, row + 1);
-    it->steps = ends ? 0 : TDI_MIN(steps + 1, TDI_MOST_STEPS);
+    bool ends = tdi_has_ended(self, slot), is_left = !ends && begins_run(writer, row + 1);
+    it->left_open |= is_left;
+    it->steps = ends || is_left ? 0 : TDI_MIN(steps + 1, TDI_MOST_STEPS);
     return TDICT_OK;
 }
 

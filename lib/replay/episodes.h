@@ -7,6 +7,7 @@
 #define TDI_REPLAY_EPISODES_H
 
 #include "base/error.h"
+#include "dict/core/table.h"
 #include "replay/priorities.h"
 
 #include <tdict/inspect.h>
@@ -46,10 +47,10 @@ typedef struct tdi_writer {
     uint32_t writer_id;
     uint64_t source; /* 0 is the calling thread */
     int64_t envs, stride;
-    int64_t first_id;   /* earlier rows have been cleared away */
-    int64_t run, phase; /* unless `run` is 0, episodes begin where it divides `phase + i` */
-    bool by_position;   /* only its position tells an environment from the others */
-    bool cuts_first;    /* each environment's first row may have had a step before it */
+    int64_t first_id; /* earlier rows have been cleared away */
+    tdi_runs runs;    /* no episode goes on from one to the next */
+    bool by_position; /* only its position tells an environment from the others */
+    bool cuts_first;  /* each environment's first row may have had a step before it */
 } tdi_writer;
 
 typedef struct tdi_episodes {

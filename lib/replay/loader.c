@@ -158,8 +158,6 @@ static tdict_status find_episodes(tdict_loader *self)
     if (!count)
         return TDICT_OK;
     TDI_TRY(tdict_select(data, keys, count, 0, &self->marks));
-    if (data->table && data->identity)
-        self->marks->table->rows_in_time = data->table->rows_in_time;
     TDI_TRY(tdict_replay_new(self->marks, TDI_MAX(self->rows, 1), NULL, &opts, &self->episodes));
     self->windows = (tdi_windows){.ring = self->episodes, .data_set = data};
     TDI_TRY(tdi_windows_resolve(&self->windows, self->opts.windows, TDICT_ROOT));

@@ -216,13 +216,8 @@ static adding to_add(tdict_replay *ring, const tdict *rows, bool lone, int64_t *
  * its runs is right for both. With episode numbers it may as well be of [time, envs]. */
 static void cut_between_runs(adding *self)
 {
-    const tdict *rows = self->rows;
-    const tdi_map *map = &rows->map;
-    bool in_order = rows->identity || (map->base_rank == 1 && !map->axis[0] && map->step[0] == 1);
-    if (rows->table && in_order && !self->ring->episodes.marks[TDI_EPISODE].data) {
-        self->writer.run = rows->table->rows_in_time;
-        self->writer.phase = rows->identity ? 0 : map->start[0];
-    }
+    if (!self->ring->episodes.marks[TDI_EPISODE].data)
+        self->writer.runs = tdi_runs_of(self->rows);
 }
 
 /* Rows of batch size [envs, time] become a flat list. */

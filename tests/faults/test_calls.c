@@ -271,6 +271,7 @@ static tdict_status from_path_in_ipc_handle(void)
     X(append, 1 << LAZY_STACK, row, NOTHING, tdict_append_member(s.td, s.extra))                          \
     X(member, 1 << LAZY_STACK, bare, DICT, tdict_member(s.td, 1, &out.dict))                       \
     X(view, ANY, bare, DICT, tdict_view(s.td, TDICT_SHAPE(2, 2), &out.dict))                       \
+    X(as_flattened, OWN, bare, DICT, tdict_as_flattened(s.td, 2, 1, &out.dict))                    \
     X(permute, ANY, bare, DICT, tdict_permute(s.td, TDICT_SHAPE(0), &out.dict))                    \
     X(transpose, ANY, bare, DICT, tdict_transpose(s.td, 0, -1, &out.dict))                         \
     X(squeeze, ANY, bare, DICT, tdict_squeeze(s.td, TDICT_ALL_DIMS, &out.dict))                    \

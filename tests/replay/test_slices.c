@@ -4,6 +4,7 @@
 #include "support/replay.h"
 
 #include <pthread.h>
+#include <tdict/binding.h>
 
 enum { NONE = -1, MOST_IDS = 4000, MOST_WRITERS = 3, MOST_ENVS = 40, MOST_LENGTH = 200 };
 enum { BY_EPISODE = 1, BY_DONE = 2, BY_BOTH = 3 };
@@ -233,6 +234,23 @@ START_TEST(each_environment_of_a_rollout_has_episodes_of_its_own)
 }
 END_TEST
 
+START_TEST(rows_that_another_library_flattened_are_cut_where_it_says)
+{
+    AUTO_REPLAY tdict_replay *replay = new_marked(16, BY_DONE);
+    AUTO tdict *rows = new_rows(TDICT_SHAPE(5), 0), *grid = new_rows(TDICT_SHAPE(2, 2), 0);
+    AUTO tdict *flat = NULL;
+    OK(tdict_fill_(rows, DONE, tdict_int(0)));
+    FAILS(tdict_as_flattened(grid, 2, 0, &flat), TDICT_E_ARG, "one batch dim");
+    FAILS(tdict_as_flattened(rows, 3, 3, &flat), TDICT_E_ARG, "first step");
+    OK(tdict_as_flattened(rows, 3, 1, &flat));
+    OK(tdict_replay_extend(replay, flat, 0, NULL));
+    OK(tdict_replay_extend(replay, rows, 0, NULL));
+    const int64_t before[] = {NONE, 0, NONE, 2, 3, NONE, 5, 6, 7, 8};
+    memcpy(step_before, before, sizeof before);
+    assert_slices_match_model(replay, 2, 2000);
+}
+END_TEST
+
 /* Each call has some of the environments, in any order, as [envs, time] or as a plain list. */
 START_TEST(episode_numbers_are_followed_wherever_their_environments_are)
 {
@@ -427,6 +445,7 @@ Suite *test_suite(void)
     tcase_add_test(tests, a_forked_child_starts_episodes_of_its_own_and_the_parent_carries_on);
     tcase_add_loop_test(tests, each_environment_of_a_rollout_has_episodes_of_its_own, 0,
                         WAYS_TO_ROLL_OUT + FLATTENED);
+    tcase_add_test(tests, rows_that_another_library_flattened_are_cut_where_it_says);
     tcase_add_loop_test(tests, episode_numbers_are_followed_wherever_their_environments_are, 0, 2);
     tcase_add_loop_test(
         tests, environments_that_have_only_positions_stay_as_many_until_their_episodes_end, 0, 2);

@@ -66,6 +66,20 @@ static inline tdict_shape tdi_batch(const tdict *td)
     return tdi_map_shape(&td->map);
 }
 
+/* A range of a dict's rows has its runs too, but no other view does. */
+static inline tdi_runs tdi_runs_of(const tdict *td)
+{
+    const tdi_map *map = &td->map;
+    if (TDI_LIKELY(!td->table || !td->table->runs.length))
+        return (tdi_runs){0};
+    tdi_runs runs = td->table->runs;
+    if (td->identity)
+        return runs;
+    if (!map->rank || map->base_rank != 1 || map->picks || map->axis[0] || map->step[0] != 1)
+        return (tdi_runs){0};
+    return (tdi_runs){runs.length, (runs.phase + map->start[0]) % runs.length};
+}
+
 static inline void tdi_release_at(tdict **td)
 {
     if (*td)

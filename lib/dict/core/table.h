@@ -29,6 +29,12 @@ static inline int64_t tdi_entry_start(const tdi_entry *entry)
 
 typedef struct tdi_attribute tdi_attribute;
 
+/* After [envs, time] was flattened, each environment's rows are a run of `length`, and the first
+ * row is step `phase` of its run. The length is 0 in any other dict. */
+typedef struct tdi_runs {
+    int64_t length, phase;
+} tdi_runs;
+
 typedef struct tdi_table {
     tdi_entry *entries;
     size_t used, live, capacity;
@@ -37,8 +43,7 @@ typedef struct tdi_table {
     int widest;      /* no entry has more feature dims */
     bool named;
     int64_t rows;
-    int64_t rows_in_time; /* after tdict_view() to one dim: how many rows are consecutive in time;
-                             or 0 */
+    tdi_runs runs;
     tdi_refs refs;
     size_t stored; /* leaves and non-tensor entries */
     /* The storage of the latest leaf put in, and a lower bound on the leaves that have it. */

@@ -34,7 +34,7 @@ tdict_status tdi_own_table(tdict *td)
         return TDICT_OK;
     TDI_AUTO_TABLE tdi_table *table = NULL;
     TDI_TRY(tdi_table_new_like(old, tdi_batch(td), &table));
-    table->rows_in_time = td->identity ? old->rows_in_time : 0;
+    table->runs = tdi_runs_of(td);
     TDI_EACH_ENTRY (entry, old) {
         tdi_entry copy;
         TDI_TRY(tdi_entry_rebase(td, entry, &copy));

@@ -6,6 +6,8 @@
 #include "dict/edit/lock.h"
 #include "dict/view/derive.h"
 
+#include <tdict/binding.h>
+
 tdict_status tdi_infer_batch(tdict_shape batch, tdict_shape wanted, tdi_dims *out)
 {
     TDI_TRY(tdi_shape_check(batch, 1));
@@ -99,17 +101,16 @@ static tdict_status reshape_entry(tdict *view, const tdict *td, const tdi_entry 
     return tdi_bind_here(NULL, view, entry->field->name, &value);
 }
 
-/* How many rows are consecutive in time once `td` is flattened, or 0. A replay buffer uses this,
- * and takes the last dim for time unless the first is named "time". */
-static int64_t rows_in_time(const tdict *td, int64_t rows)
+/* A replay buffer uses these, and takes the last dim for time unless the first is named "time". */
+static tdi_runs runs_once_flat(const tdict *td, int64_t rows)
 {
     if (td->map.rank < 2)
-        return td->identity ? td->table->rows_in_time : 0;
+        return tdi_runs_of(td);
     const char *outer = tdict_dim_name(td, 0);
     int64_t inner = td->map.size[td->map.rank - 1];
     if (outer && strcmp(outer, "time") == 0)
-        return inner > 1;
-    return inner == 1 || inner == rows ? 0 : inner;
+        return (tdi_runs){.length = inner > 1};
+    return (tdi_runs){.length = inner == 1 || inner == rows ? 0 : inner};
 }
 
 static tdict_status reshape_dense(const tdict *td, const reshaping *how, tdict **out)
@@ -120,7 +121,7 @@ static tdict_status reshape_dense(const tdict *td, const reshaping *how, tdict *
     TDI_TRY(tdict_new(tdi_dims_shape(&batch), &view));
     tdi_share_attributes(view->table, td->table);
     if (batch.rank == 1)
-        view->table->rows_in_time = rows_in_time(td, batch.size[0]);
+        view->table->runs = runs_once_flat(td, batch.size[0]);
     for (int d = how->rank; d < td->map.rank; d++)
         tdi_table_name_dim(view->table, d - how->rank + how->head.rank, tdi_dim_field(td, d));
     TDI_EACH_ENTRY (entry, td->table)
@@ -200,4 +201,19 @@ tdict_status tdict_view(const tdict *td, tdict_shape batch_size, tdict **out)
     tdi_dims batch;
     TDI_TRY(tdi_infer_batch(tdi_batch(td), batch_size, &batch));
     return reshape(td, &(reshaping){td->map.rank, tdi_dims_shape(&batch)}, out);
+}
+
+tdict_status tdict_as_flattened(const tdict *td, int64_t steps, int64_t first, tdict **out)
+{
+    TDI_RESULT(out);
+    TDI_REQUIRE(td);
+    if (td->kind != TDICT_DENSE || td->map.rank != 1 || first < 0 || first >= steps)
+        return tdi_fail(TDICT_E_ARG, "expected a dense dict with one batch dim, and a first step "
+                                     "from 0 to below `steps`");
+    TDI_AUTO_DICT tdict *view = NULL;
+    TDI_TRY(tdict_shallow_copy(td, &view));
+    TDI_TRY(tdi_own_table(view));
+    view->table->runs = (tdi_runs){steps, first};
+    *out = TDI_TAKE(view);
+    return TDICT_OK;
 }

@@ -18,6 +18,7 @@ static tdict_status without_entries(const tdict *td, const void *unused, tdict *
         return tdi_transform_parts(td, without_entries, unused, out);
     TDI_TRY(tdict_new(tdi_batch(td), out));
     tdi_share_attributes((*out)->table, td->table);
+    (*out)->table->runs = tdi_runs_of(td);
     for (int d = 0; d < td->map.rank; d++)
         tdi_table_name_dim((*out)->table, d, tdi_dim_field(td, d));
     return TDICT_OK;

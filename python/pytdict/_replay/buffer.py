@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 import os
+import re
 import sys
 import tempfile
 import time
@@ -85,12 +86,10 @@ def _no_row_at(position: int) -> str:
 
 def as_flattened(handle: Any, rows: Any) -> Any:
     """If torch `rows` are a flattened [envs, time], make their handle show that too."""
-    from pytdict._torch.flattening import steps_per_env
+    from pytdict._torch.flattening import runs_of
 
-    steps = steps_per_env(rows) if handle._kind == _core.DENSE else 0
-    if steps == 1:
-        return handle._view((1, -1)).rename("time", None)._view((-1,))
-    return handle._view((-1, steps))._view((-1,)) if steps else handle
+    steps, first = runs_of(rows) if handle._kind == _core.DENSE else (0, 0)
+    return handle._as_flattened(steps, first) if steps else handle
 
 
 class ReplayBuffer(SharedObject):
@@ -542,11 +541,11 @@ class ReplayBuffer(SharedObject):
                     (count, max(room, 1)), True, sampler="episodes", **keywords
                 )
                 break
-            except RuntimeError:
-                longest = self._core.longest_episode()
-                if longest <= room:
+            except RuntimeError as error:
+                if not (too_long := re.match(r"an episode has (\d+) steps", str(error))):
                     raise
-                room = max(room, longest)  # one has ended since
+                # It has ended since the last look, and may have left by the next.
+                room = max(int(too_long[1]), self._core.longest_episode())
         length = int((info["ids"] >= 0).any(0).sum())
         info |= {key: info[key][:, :length] for key in ("ids", "weights")}
         return batch if length == room else batch[:, :length].clone(), info

@@ -28,23 +28,29 @@ def recording_env_steps(reshape: Callable[..., Any]) -> Callable[..., Any]:
     return method
 
 
-def _steps_in_view(leaf: Any, rows: int) -> int:
+def _runs_in_view(leaf: Any, rows: int) -> tuple[int, int] | None:
     base = leaf._base
     if base is None or base.ndim <= leaf.ndim or base.shape[2:] != leaf.shape[1:]:
-        return 0
+        return None
     if not (leaf.numel() and base.shape[1] > 1 and leaf.is_contiguous() and base.is_contiguous()):
-        return 0
-    first = (leaf.storage_offset() - base.storage_offset()) // leaf[0].numel()
-    steps: int = base.shape[1]
-    return math.gcd(steps, first, rows) if first % steps + rows > steps else 0
+        return None
+    steps = base.shape[1]
+    first = (leaf.storage_offset() - base.storage_offset()) // leaf[0].numel() % steps
+    return (steps, first) if first + rows > steps else None
 
 
-def steps_per_env(td: Any) -> int:
-    """How many consecutive rows are sure to be of one environment, or 0 if nothing tells.
+def runs_of(td: Any) -> tuple[int, int]:
+    """How many consecutive rows are of one environment, and which of those the first row is.
 
-    A part of a flattened dict, or one of tensordict's own, shows it only in its leaves' views.
+    Both are 0 if nothing tells. A part of a flattened dict, or one of tensordict's own, shows it
+    only in its leaves' views. If those disagree, the runs end wherever those of any leaf do.
     """
     steps: int | None = getattr(td, "_env_steps", None)
     if steps is not None and len(td) % (steps or 1) == 0:
-        return steps
-    return math.gcd(*(_steps_in_view(leaf, len(td)) for leaf in tensors_in(td)))
+        return steps, 0
+    runs = [it for leaf in tensors_in(td) if (it := _runs_in_view(leaf, len(td)))]
+    if not runs:
+        return 0, 0
+    first = runs[0][1]
+    steps = math.gcd(*(math.gcd(length, phase - first) for length, phase in runs))
+    return steps, first % steps

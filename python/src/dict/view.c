@@ -109,6 +109,16 @@ static PyObject *view(PyObject *self, PyObject *batch_size)
     return by_shape(tdict_view, self, batch_size);
 }
 
+/* _as_flattened(steps, first) */
+static PyObject *as_flattened(PyObject *self, PyObject *args)
+{
+    long long steps, first;
+    if (!PyArg_ParseTuple(args, "LL", &steps, &first))
+        return NULL;
+    tdict *out;
+    return view_unless(tdict_as_flattened(handle_of(self), steps, first, &out), self, &out);
+}
+
 static PyObject *permute(PyObject *self, PyObject *dims)
 {
     return by_shape(tdict_permute, self, dims);
@@ -254,6 +264,7 @@ PyMethodDef dict_view_methods[] = {{"_sub", sub, METH_O, NULL},
                                    {"_parent", parent, METH_NOARGS, NULL},
                                    {"_append", append, METH_O, NULL},
                                    {"_view", view, METH_O, NULL},
+                                   {"_as_flattened", as_flattened, METH_VARARGS, NULL},
                                    {"_permute", permute, METH_O, NULL},
                                    {"_expand", expand, METH_O, NULL},
                                    {"_squeeze", squeeze, METH_VARARGS, NULL},

@@ -231,9 +231,8 @@ def test_the_pieces_of_a_flattened_batch_get_no_invented_history():
     buffer = ReplayBuffer(data, 100, done_key="done")
     buffer.extend(data.view(2, 4).clone().view(-1))
     batch = buffer.sample(8, sampler="without_replacement", windows={"x": Window(-1, 2)})
-    assert sorted(batch["x"].tolist()) == [[0, 1], [2, 2], [2, 3], [4, 5], [6, 6], [6, 7]]
-    with pytest.raises(TimeoutError):
-        buffer.sample(1, sampler="episodes", timeout=0)
+    assert sorted(batch["x"].tolist()) == [[0, 0], [0, 1], [2, 2], [2, 3], [4, 5], [6, 6], [6, 7]]
+    assert buffer.sample(20, sampler="episodes")["x"].tolist() == [[0, 1]] * 20
 
 
 def test_episodes_take_no_room_for_one_that_has_left():
@@ -343,3 +342,37 @@ def test_what_the_buffer_cannot_know_is_refused():
         filled(data[:1], done_key="done").sample(1, sampler="episodes", timeout=0)
     with pytest.raises(ValueError, match="need an episode_key"):
         Loader(data, 1, n_step=n_step)
+
+
+def test_flattened_episodes_are_cut_only_once_one_was_left_unfinished():
+    def with_history():
+        batch = buffer.sample(99, sampler="without_replacement", windows={"x": Window(-1, 2)})
+        return sorted(batch["x"][:, 1].tolist())
+
+    x = np.arange(6).reshape(3, 2)
+    buffer = ReplayBuffer({"x": 0, "done": False}, 99, done_key="done")
+    buffer.extend(TensorDict({"x": x, "done": x % 2 == 1}, [3, 2]).view(-1))
+    assert with_history() == [0, 1, 2, 3, 4, 5]
+    episodes = buffer.sample(50, sampler="episodes")["x"].tolist()
+    assert set(map(tuple, episodes)) == {(0, 1), (2, 3), (4, 5)}
+    buffer.extend(TensorDict({"x": x + 6, "done": x > 1}, [3, 2]).view(-1))
+    assert with_history()[6:] == [6, 7, 9, 11]
+
+
+def test_episodes_are_drawn_though_the_one_that_did_not_fit_has_left():
+    class Overtaken:
+        """A writer laps the ring between a draw that fails and the next look at the episodes."""
+
+        def __getattr__(self, name):
+            return getattr(core, name)
+
+        def longest_episode(self):
+            buffer.extend({"done": np.ones(40, bool)})
+            return core.longest_episode()
+
+    buffer = ReplayBuffer({"done": False}, 40, done_key="done", seed=0)
+    buffer.add({"done": True})
+    assert buffer.sample(1, sampler="episodes").shape == (1, 1)
+    buffer.extend({"done": np.array([False, True])})
+    core, buffer._core = buffer._core, Overtaken()
+    assert buffer.sample(50, sampler="episodes").shape == (50, 1)

@@ -87,6 +87,22 @@ def test_a_flattened_rollout_is_cut_between_its_environments(module, flatten):
 
 
 @pytest.mark.parametrize("module", [pytdict, pytdict.torch])
+@pytest.mark.parametrize("change", [lambda td: td, lambda td: td.select("x", "done")])
+@pytest.mark.parametrize(("start", "stop"), [(0, 12), (0, 6), (0, 10), (1, 12), (2, 7), (4, 9)])
+def test_a_range_of_a_flattened_rollout_keeps_its_environments(module, change, start, stop):
+    rows = change(rollout(module).reshape(-1)[start:stop])
+    xs = rows["x"].tolist()
+    expected = [[x, x + 1 if x + 1 in xs else x] for x in xs]
+    windows = {"x": pytdict.Window(0, 2)}
+    with module.Loader(rows, 12, shuffle=False, windows=windows, done_key="done") as loader:
+        assert next(iter(loader))["x"].tolist() == expected
+    buffer = module.ReplayBuffer({"x": 0, "done": False}, 30, done_key="done")
+    buffer.extend(rows)
+    batch = buffer.sample(12, sampler="without_replacement", windows=windows)
+    assert sorted(batch["x"].tolist()) == expected
+
+
+@pytest.mark.parametrize("module", [pytdict, pytdict.torch])
 @torch.inference_mode()
 def test_a_flattened_rollout_whose_time_came_first_has_no_slices(module):
     buffer = module.ReplayBuffer({"x": 0, "done": False}, 30, done_key="done")
