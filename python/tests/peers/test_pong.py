@@ -1,9 +1,11 @@
 """Frame stacks, windows and n-step returns on real Pong, against cpprb, TorchRL and Gymnasium."""
 
 import itertools
+from pathlib import Path
 
 import numpy as np
 import pytest
+from processes import unique_name
 from pytdict import FrameStack, Loader, NStep, ReplayBuffer, TensorDict, Window
 
 ale_py, cpprb, gym, tensordict, torch, _ = map(
@@ -240,15 +242,15 @@ def test_windows_are_those_of_cat_frames(pong, reader, padding, cat_frames, n):
     assert_same(ours, at(theirs, ours["step"]), *theirs)
 
 
-def test_a_prioritized_step_takes_at_most_7200_bytes(pong, tmp_path):
-    capacity, path = 30_000, tmp_path / "buffer"
+def test_a_prioritized_step_takes_at_most_7200_bytes_of_memory(pong):
+    capacity, name = 30_000, unique_name()
     played = {key: leaf for key, leaf in pong.items() if key != "step"}
     options = {"alpha": 0.6, "terminated_key": "terminated", "frames": STACKED}
-    buffer = ReplayBuffer(at(played, 0), capacity, path=path, **options)
+    buffer = ReplayBuffer(at(played, 0), capacity, name=name, **options)
     while buffer.cursor < 1.5 * capacity:
         # Each round has other shades, so that it shares no frames with the rounds before it.
         shade = np.uint8(buffer.cursor // len(pong["step"]))
         steps = played | {key: played[key] + shade for key in ("obs", "next_obs")}
         ids = buffer.extend(steps)
     assert_same(buffer.read(ids), steps, *steps)
-    assert path.stat().st_blocks * 512 / capacity <= 7200
+    assert Path("/dev/shm", name).stat().st_blocks * 512 / capacity <= 7200
