@@ -20,6 +20,7 @@ typedef struct tdi_open_episode {
     episode_key key;
     uint64_t last_thread;
     int64_t last_id;
+    int64_t position; /* of the last row + 1; 0 if that came in a plain list, or there are flags */
     union {
         int64_t steps; /* so far; 0 once it is done */
         int64_t envs;  /* in a writer's entry: those of its last call */
@@ -194,7 +195,11 @@ static tdict_status link_row(tdi_episodes *self, const tdi_writer *writer, uint6
     episode *it;
     TDI_TRY(find_or_add(self, &key, id, &it));
     it->left_open |= begins_run(writer, row) && it->steps;
-    bool must_cut = (begins_run(writer, row) && it->left_open) ||
+    /* Without flags, a number that has moved may be another environment's, whose episode is over.
+     */
+    int64_t position = writer->stride && !tdi_first_flag(self) ? position_of(writer, row) + 1 : 0;
+    bool has_moved = position && it->position && position != it->position;
+    bool must_cut = has_moved || (begins_run(writer, row) && it->left_open) ||
                     (writer->cuts_first && is_first_step(writer, row));
     int64_t back = id - it->last_id;
     bool follows =
@@ -209,6 +214,7 @@ static tdict_status link_row(tdi_episodes *self, const tdi_writer *writer, uint6
     tdi_episodes_note_row(self, id, slot);
     it->last_thread = thread;
     it->last_id = id;
+    it->position = position;
     bool ends = tdi_has_ended(self, slot), is_left = !ends && begins_run(writer, row + 1);
     it->left_open |= is_left;
     it->steps = ends || is_left ? 0 : TDI_MIN(steps + 1, TDI_MOST_STEPS);
@@ -219,6 +225,7 @@ static void clear(tdi_episodes *self)
 {
     free(TDI_TAKE(self->open));
     self->size = self->used = 0;
+    self->threads_by_position = false;
 }
 
 /* Hold forks, and return the number of the thread, or 0 if the writer is a source. A forked child
@@ -276,11 +283,15 @@ static tdict_status compare_with_last_call(tdi_episodes *self, tdi_writer *write
     TDI_TRY(find_or_add(self, &(episode_key){writer->source, thread, .envs = 0}, id, &last));
     if (last->by_position && last->envs != writer->envs &&
         has_open_episodes(self, writer, thread, last->envs, id))
-        return tdi_fail(TDICT_E_SHAPE,
-                        "the rows are of %" PRId64 " environments, and the last were of %" PRId64
-                        ", so their unfinished episodes cannot be matched; give an episode_key "
-                        "whose values differ between environments, or a source for each group",
-                        writer->envs, last->envs);
+        return tdi_fail(
+            TDICT_E_SHAPE,
+            "the rows are of %" PRId64 " environments, and the last were of %" PRId64
+            ", so their unfinished episodes cannot be matched; give an episode_key "
+            "whose values differ between environments and leave out any padding, or give "
+            "each group a source",
+            writer->envs, last->envs);
+    if (!writer->source) /* threads may take turns at an episode, so they must use one key */
+        writer->by_position = self->threads_by_position |= writer->by_position;
     writer->cuts_first = writer->by_position && last->envs && !last->by_position;
     writer->by_position = last->by_position |= writer->by_position;
     last->envs = writer->envs;

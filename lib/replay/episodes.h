@@ -62,6 +62,7 @@ typedef struct tdi_episodes {
     /* This process's unfinished episodes: a hash table, changed only while forks are held. */
     struct tdi_open_episode *open;
     size_t size, used;
+    bool threads_by_position;
     uint32_t writer_id; /* of the process that filled it */
 } tdi_episodes;
 

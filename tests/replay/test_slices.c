@@ -251,7 +251,8 @@ START_TEST(rows_that_another_library_flattened_are_cut_where_it_says)
 }
 END_TEST
 
-/* Each call has some of the environments, in any order, as [envs, time] or as a plain list. */
+/* Each call has some of the environments, in any order, as [envs, time] or as a plain list. Only
+ * a flag shows that a number which has moved is still its own episode's. */
 START_TEST(episode_numbers_are_followed_wherever_their_environments_are)
 {
     enum { ENV_COUNT = 5 };
@@ -259,10 +260,11 @@ START_TEST(episode_numbers_are_followed_wherever_their_environments_are)
     unsigned short seed[3] = {1};
     int32_t order[ENV_COUNT] = {0, 1, 2, 3, 4};
     int64_t last[ENV_COUNT] = {NONE, NONE, NONE, NONE, NONE}, id = 0;
+    int64_t positions[ENV_COUNT] = {NONE, NONE, NONE, NONE, NONE};
     for (int call = 0; call < 60; call++) {
         int64_t envs = 1 + nrand48(seed) % ENV_COUNT, steps = 1 + nrand48(seed) % 2;
-        int64_t moved = nrand48(seed) % ENV_COUNT;
-        TDI_SWAP(order[0], order[moved]);
+        int64_t other = nrand48(seed) % ENV_COUNT;
+        TDI_SWAP(order[0], order[other]);
         AUTO tdict *rows =
             new_rows(call % 7 ? TDICT_SHAPE(envs, steps) : TDICT_SHAPE(envs * steps), id);
         int32_t *numbers = tdict_data(rows, ENV, TDICT_INT32);
@@ -270,8 +272,11 @@ START_TEST(episode_numbers_are_followed_wherever_their_environments_are)
         for (int64_t row = 0; row < envs * steps; row++, id++) {
             int32_t env = numbers[row] = order[row / steps];
             done[row] = _i && nrand48(seed) % 8 == 0;
-            step_before[id] = last[env];
+            int64_t position = call % 7 ? row / steps : NONE;
+            bool moved = position != NONE && positions[env] != NONE && position != positions[env];
+            step_before[id] = moved && !_i ? NONE : last[env];
             last[env] = done[row] ? NONE : id;
+            positions[env] = position;
         }
         OK(tdict_replay_extend(replay, rows, 0, NULL));
         assert_slices_match_model(replay, 2 + call % 3, call % 20 ? 0 : 20000);
@@ -303,6 +308,18 @@ START_TEST(environments_that_have_only_positions_stay_as_many_until_their_episod
     assert_slices_match_model(replay, 2, 2000);
     OK(tdict_replay_clear(replay));
     OK(add_step(replay, "0000", false, 0));
+}
+END_TEST
+
+START_TEST(an_environment_does_not_continue_the_episode_whose_number_it_has_reached)
+{
+    AUTO_REPLAY tdict_replay *replay = new_marked(32, BY_EPISODE);
+    const char *calls[] = {"21", "32", "32"};
+    for (size_t i = 0; i < TDI_COUNT(calls); i++)
+        OK(add_step(replay, calls[i], false, 0));
+    const int64_t before[] = {NONE, NONE, NONE, NONE, 2, 3};
+    memcpy(step_before, before, sizeof before);
+    assert_slices_match_model(replay, 2, 2000);
 }
 END_TEST
 
@@ -449,6 +466,7 @@ Suite *test_suite(void)
     tcase_add_loop_test(tests, episode_numbers_are_followed_wherever_their_environments_are, 0, 2);
     tcase_add_loop_test(
         tests, environments_that_have_only_positions_stay_as_many_until_their_episodes_end, 0, 2);
+    tcase_add_test(tests, an_environment_does_not_continue_the_episode_whose_number_it_has_reached);
     tcase_add_test(tests, positions_take_over_once_two_environments_share_an_episode_number);
     tcase_add_loop_test(tests, a_thread_continues_the_episode_of_another_only_for_a_source, 0,
                         COUNT(turns));

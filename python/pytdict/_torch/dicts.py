@@ -26,7 +26,7 @@ from pytdict._dict.classes import TensorDict as Handle
 from pytdict._dict.entries import as_dict
 from pytdict._torch import devices, growing, handles, pickling, writes
 from pytdict._torch.files import loading, saving
-from pytdict._torch.flattening import recording_env_steps
+from pytdict._torch.flattening import recording_env_steps, recording_pieces
 from pytdict._torch.moves import sharing
 from pytdict._torch.moves.views import tracking_nested_views, tracking_views
 from pytdict._torch.private_api import access, classes, hooks, registration
@@ -397,6 +397,7 @@ _adopt_results(TensorDict, _NAME_THEIR_CLASS.split())
 _adopt_results(TensorDict, _inherited_names(TensorDict, lambda name: name.startswith("from")))
 for _name in hooks.VIEW_MAKERS.split():
     setattr(TensorDict, _name, tracking_views(getattr(TensorDict, _name)))
+TensorDict.split, TensorDict.chunk = map(recording_pieces, (TensorDict.split, TensorDict.chunk))
 TensorDict.flatten_keys = tracking_nested_views(TensorDict.flatten_keys)
 for _class in (LazyStackedTensorDict, _SubTensorDict):
     _adopt_results(_class, _inherited_names(_class, _may_make_dict))

@@ -20,10 +20,33 @@ def recording_env_steps(reshape: Callable[..., Any]) -> Callable[..., Any]:
         flat = reshape(td, *args, **kwargs)
         if not is_dynamo_compiling() and len(old := td.batch_size) > 1 == len(flat.batch_size):
             if td.names[0] == "time":
-                flat._env_steps = int(old[-1] > 1)
+                steps = int(old[-1] > 1)
             else:
-                flat._env_steps = 0 if old[-1] in (1, old.numel()) else old[-1]
+                steps = 0 if old[-1] in (1, old.numel()) else old[-1]
+            flat._runs = steps, 0, old.numel()
         return flat
+
+    return method
+
+
+def record_range(td: Any, part: Any, start: int) -> None:
+    """`part` has rows of the flattened `td`, from `start` on."""
+    steps, first, rows = td._runs
+    if td.batch_size == (rows,):
+        part._runs = steps, (first + start) % (steps or 1), len(part)
+
+
+def recording_pieces(split: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a method that cuts a dict into consecutive pieces."""
+
+    @functools.wraps(split)
+    def method(td: Any, *args: Any, **kwargs: Any) -> Any:
+        pieces, start = split(td, *args, **kwargs), 0
+        if td._runs and not is_dynamo_compiling():
+            for piece in pieces:
+                record_range(td, piece, start)
+                start += len(piece)
+        return pieces
 
     return method
 
@@ -42,12 +65,12 @@ def _runs_in_view(leaf: Any, rows: int) -> tuple[int, int] | None:
 def runs_of(td: Any) -> tuple[int, int]:
     """How many consecutive rows are of one environment, and which of those the first row is.
 
-    Both are 0 if nothing tells. A part of a flattened dict, or one of tensordict's own, shows it
-    only in its leaves' views. If those disagree, the runs end wherever those of any leaf do.
+    Both are 0 if nothing tells. One of tensordict's own dicts shows it only in its leaves' views.
+    If those disagree, the runs end wherever those of any leaf do.
     """
-    steps: int | None = getattr(td, "_env_steps", None)
-    if steps is not None and len(td) % (steps or 1) == 0:
-        return steps, 0
+    steps, first, rows = getattr(td, "_runs", None) or (0, 0, None)
+    if rows == len(td):
+        return steps, first
     runs = [it for leaf in tensors_in(td) if (it := _runs_in_view(leaf, len(td)))]
     if not runs:
         return 0, 0

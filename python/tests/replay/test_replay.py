@@ -262,6 +262,20 @@ def test_each_thread_has_episodes_of_its_own():
     assert set(map(tuple, slices)) == {(10, 11, 12), (20, 21, 22)}
 
 
+def test_no_slice_spans_a_vector_step_that_another_thread_added():
+    def add(step, episodes):
+        buffer.extend(TensorDict({"x": np.full(2, step), "episode": episodes}, [2]).unsqueeze(1))
+
+    buffer = ReplayBuffer({"x": 0, "episode": 0}, 12, episode_key="episode")
+    add(0, np.array([0, 0]))
+    add(1, np.array([0, 1]))
+    other = threading.Thread(target=add, args=(2, np.array([0, 1])))
+    other.start()
+    other.join()
+    add(3, np.array([0, 1]))
+    assert buffer.sample((50, 2), sampler="slices")["x"].tolist() == [[0, 1]] * 50
+
+
 def test_episodes_may_be_marked_by_floats():
     marks = {
         "episode": np.array([0.0, -0.0, 0, 0, 0.5, 0.5]),

@@ -26,6 +26,7 @@ from pytdict._dict.printing import printable, without_controls
 from pytdict._dict.structure import check_not_borrowed
 from pytdict._stored_names import keep_stored_name
 from pytdict._torch import handles
+from pytdict._torch.flattening import record_range
 from pytdict._torch.private_api.access import ITEMS, KEYS, VALUES, entries, in_their_class
 from pytdict._torch.private_api.classes import (
     OURS,
@@ -38,7 +39,7 @@ from pytdict._torch.private_api.classes import (
 
 # What ties a dict to the library in this process, and so is not part of its state.
 _LOCAL = (
-    "_handle", "_mapped_from", "_is_borrowed", "_pending_rows", "_deferred", "_env_steps",
+    "_handle", "_mapped_from", "_is_borrowed", "_pending_rows", "_deferred", "_runs",
     "_view_link", "_nested_view_links",
 )  # fmt: skip
 
@@ -60,7 +61,7 @@ class Hooks:
     _pending_rows: Any = None  # of a row whose views are not made yet; see _PendingEntries
     _view_link: _core.ViewLink | None = None  # ties it to its source and its views
     _nested_view_links: Any = ()  # if its keys were flattened: the ties to the nested dicts
-    _env_steps: int | None = None  # see flattening.py
+    _runs: tuple[int, int, int] | None = None  # see flattening.py
     _deferred: Any = None  # see before_next_read()
     _file_metadata: str | None = None  # see files/metadata.py
     _saved_class: tuple[str, tuple[str, ...]] | None = None  # likewise: its name and its keys
@@ -303,5 +304,11 @@ class DenseHooks(Hooks):
             if type(value) is Tensor or type(value) is type(self):
                 return value
         elif not is_dynamo_compiling() and (value := _core.torch_index(self, index)) is not None:
-            return value
-        return TheirDict.__getitem__(self, index)
+            return self._with_runs(value, index) if self._runs else value
+        value = TheirDict.__getitem__(self, index)
+        return self._with_runs(value, index) if self._runs else value
+
+    def _with_runs(self, part: Any, index: Any) -> Any:
+        if type(index) is slice and index.step in (None, 1) and not is_dynamo_compiling():
+            record_range(self, part, index.indices(len(self))[0])
+        return part

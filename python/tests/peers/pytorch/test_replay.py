@@ -68,6 +68,9 @@ FLATTENED = {
     "consolidated": lambda td: [td.consolidate().reshape(-1)],
     "some of them": lambda td: [td[:2].reshape(-1), td[2:].reshape(-1)],
     "in halves": lambda td: [td.view(-1)[:6], td.view(-1)[6:]],
+    "one at a time": lambda td: [td.view(-1)[at : at + 3] for at in range(0, 12, 3)],
+    "split": lambda td: list(td.view(-1).split(2)),
+    "chunks of a range": lambda td: [td.view(-1)[:1], *td.view(-1)[1:].chunk(6)],
     "without a key": lambda td: [td.view(-1).exclude("absent")],
 }
 
@@ -103,10 +106,12 @@ def test_a_range_of_a_flattened_rollout_keeps_its_environments(module, change, s
 
 
 @pytest.mark.parametrize("module", [pytdict, pytdict.torch])
-@torch.inference_mode()
-def test_a_flattened_rollout_whose_time_came_first_has_no_slices(module):
+@pytest.mark.parametrize("rows", [slice(None), slice(1, None), slice(3, 12)], ids=repr)
+@pytest.mark.parametrize("mode", [torch.inference_mode, torch.no_grad])
+def test_a_flattened_rollout_whose_time_came_first_has_no_slices(module, rows, mode):
     buffer = module.ReplayBuffer({"x": 0, "done": False}, 30, done_key="done")
-    buffer.extend(rollout(module).rename("time", None).reshape(-1))
+    with mode():
+        buffer.extend(rollout(module).rename("time", None).reshape(-1)[rows])
     with pytest.raises(TimeoutError):
         slices_of(buffer, "x")
 
