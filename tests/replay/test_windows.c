@@ -159,7 +159,8 @@ END_TEST
 
 static bool rewrite_and_stall_twice(tdict_replay *replay, int64_t count)
 {
-    return rewrite_and_stall(replay, count) && rewrite_and_stall(replay, count);
+    bool first = rewrite_and_stall(replay, count);
+    return first && rewrite_and_stall(replay, count);
 }
 
 /* The second claim has the same stamp and positions as the one that was given up on. */
