@@ -169,12 +169,12 @@ static tdict_status find_or_add(tdi_episodes *self, const episode_key *key, int6
 
 static int64_t position_of(const tdi_writer *writer, int64_t row)
 {
-    return row / writer->stride % writer->envs;
+    return writer->stride ? row / writer->stride % writer->envs : 0;
 }
 
 static bool is_first_step(const tdi_writer *writer, int64_t row)
 {
-    return row % writer->stride == 0 && row / writer->stride < writer->envs;
+    return writer->stride && row % writer->stride == 0 && row / writer->stride < writer->envs;
 }
 
 static bool begins_run(const tdi_writer *writer, int64_t row)
