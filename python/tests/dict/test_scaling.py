@@ -1,7 +1,5 @@
 """A small call costs what it reaches, however large the rest of the dict is."""
 
-import numpy as np
-import pytdict
 import pytest
 from pytdict import TensorDict, lazy_stack
 from scaling import calls_that_grow
@@ -29,8 +27,10 @@ nested[1] = {('k5', 'x'): 3}
 
 
 def test_small_calls_touch_no_more_of_a_large_dict():
-    TensorDict({"a": np.ones(1)}).to("ram")  # from now on, any leaf may be on a device
-    assert calls_that_grow(CALLS, pytdict, np.zeros) == []
+    # After the move, any leaf may be on a device.
+    set_up = "import pytdict as package; from numpy import zeros; "
+    set_up += "package.TensorDict({'a': zeros(1)}).to('ram')"
+    assert calls_that_grow([*CALLS, "nested.bytes()"], set_up) == ["nested.bytes()"]
 
 
 def test_keys_are_found_after_many_were_added_and_popped():

@@ -1,12 +1,15 @@
 """Counting the pages that a call reads or writes, which shows a walk in C as well as in Python."""
 
+import ast
 import ctypes
 import re
 from pathlib import Path
 
 import pytest
+from processes import run_script
 
 SIZE = 4000
+PR_SET_THP_DISABLE = 41
 _ANONYMOUS = re.compile(r"^\S+ rw-p 0+ 00:00 0 .*?^Referenced: +(\d+)", re.MULTILINE | re.DOTALL)
 
 
@@ -43,7 +46,7 @@ def dicts_of(size, package, zeros):
     }
 
 
-def calls_that_grow(calls, package, zeros):
+def growing_calls(calls, package, zeros):
     """Those that touch half as much more of a large dict as a walk over it in C does."""
     small, large = dicts_of(8, package, zeros), dicts_of(SIZE, package, zeros)
 
@@ -55,5 +58,22 @@ def calls_that_grow(calls, package, zeros):
     except OSError:
         walk = 0
     if walk < SIZE // 4:
-        pytest.skip("this system does not say which small pages were touched")
+        return None
     return [code for code in calls if all(growth(code) > SIZE // 8 for _ in range(3))]
+
+
+def calls_that_grow(calls, set_up):
+    """In a new process, since a huge page that earlier tests left in the heap counts as a whole.
+
+    `set_up` is a line of code that defines `package` and `zeros`.
+    """
+    printed = run_script(f"""
+        import ctypes
+        ctypes.CDLL(None).prctl({PR_SET_THP_DISABLE}, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+        from scaling import growing_calls
+        {set_up}
+        print(growing_calls({calls!r}, package, zeros))
+    """)
+    if (found := ast.literal_eval(printed)) is None:
+        pytest.skip("this system does not say which small pages were touched")
+    return found

@@ -1,6 +1,5 @@
 """Writes that tensordict makes with a look at the whole dict cost only what they reach."""
 
-import pytdict.torch
 import torch
 from pytdict.torch import TensorDict, lazy_stack
 from scaling import calls_that_grow
@@ -21,7 +20,7 @@ nested[1] = {('k5', 'x'): z[0]}
 
 
 def test_small_calls_touch_no_more_of_a_large_dict():
-    assert calls_that_grow(CALLS, pytdict.torch, torch.zeros) == []
+    assert calls_that_grow(CALLS, "import pytdict.torch as package; from torch import zeros") == []
 
 
 def test_those_writes_reach_only_their_member():
