@@ -440,7 +440,7 @@ START_TEST(a_slow_thread_with_earlier_ids_does_not_cut_the_episodes_of_others)
         numbers[i] = i + 1;
     tdi_episodes episodes = {.links = links,
                              .capacity = CAPACITY,
-                             .marks = {{(char *)numbers, TDICT_INT64, sizeof *numbers}}};
+                             .marks = {{.data = (char *)numbers, .item_size = sizeof *numbers}}};
     OK(tdi_episodes_link(&episodes, &one, 0, SLOW_ROWS, 1));
     OK(tdi_episodes_link(&episodes, &one, 0, 0, SLOW_ROWS));
     OK(tdi_episodes_link(&episodes, &one, 0, SLOW_ROWS + 1, 1));
