@@ -151,8 +151,8 @@ TDICT_API const tdict *tdict_replay_data(const tdict_replay *replay);
  *  time], or [time, envs] if the first is named "time", and each environment has episodes of its
  *  own. Unless their values at `episode_key` tell them apart, their positions do, and a change in
  *  their number is TDICT_E_SHAPE while episodes are unfinished. If @p rows is a tdict_view() that
- * flattens [envs, time] to one dim, and the buffer has no `episode_key`, episodes are cut before
- * and after each environment's rows.
+ *  flattens [envs, time] to one dim, or a range of one, and the buffer has no `episode_key`, no
+ *  episode goes on from one environment's rows to the next's.
  *  @param ids  Receives an id for each row; may be NULL. */
 TDICT_API tdict_status tdict_replay_extend(tdict_replay *replay, const tdict *rows, double timeout,
                                            int64_t *ids);

@@ -16,6 +16,7 @@ typedef struct episode_key {
 typedef struct tdi_open_episode {
     bool used;
     bool by_position; /* in a writer's entry */
+    bool ended_run;   /* its last row did */
     bool left_open;   /* a run has ended before its episode did, which any later run may continue */
     episode_key key;
     uint64_t last_thread;
@@ -194,12 +195,13 @@ static tdict_status link_row(tdi_episodes *self, const tdi_writer *writer, uint6
                        .env = writer->by_position ? position_of(writer, row) : 0};
     episode *it;
     TDI_TRY(find_or_add(self, &key, id, &it));
-    it->left_open |= begins_run(writer, row) && it->steps;
+    bool is_new_run = it->ended_run || begins_run(writer, row);
+    it->left_open |= is_new_run && it->steps;
     /* Without flags, a number that has moved may be another environment's, whose episode is over.
      */
     int64_t position = writer->stride && !tdi_first_flag(self) ? position_of(writer, row) + 1 : 0;
     bool has_moved = position && it->position && position != it->position;
-    bool must_cut = has_moved || (begins_run(writer, row) && it->left_open) ||
+    bool must_cut = has_moved || (is_new_run && it->left_open) ||
                     (writer->cuts_first && is_first_step(writer, row));
     int64_t back = id - it->last_id;
     bool follows =
@@ -215,9 +217,8 @@ static tdict_status link_row(tdi_episodes *self, const tdi_writer *writer, uint6
     it->last_thread = thread;
     it->last_id = id;
     it->position = position;
-    bool ends = tdi_has_ended(self, slot), is_left = !ends && begins_run(writer, row + 1);
-    it->left_open |= is_left;
-    it->steps = ends || is_left ? 0 : TDI_MIN(steps + 1, TDI_MOST_STEPS);
+    it->ended_run = begins_run(writer, row + 1);
+    it->steps = tdi_has_ended(self, slot) ? 0 : TDI_MIN(steps + 1, TDI_MOST_STEPS);
     return TDICT_OK;
 }
 

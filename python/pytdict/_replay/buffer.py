@@ -84,11 +84,11 @@ def _no_row_at(position: int) -> str:
     return f"position {position} has no row, as its writer did not finish; buffer[:] has the others"
 
 
-def as_flattened(handle: Any, rows: Any) -> Any:
+def as_flattened(handle: Any, rows: Any, has_source: bool = False) -> Any:
     """If torch `rows` are a flattened [envs, time], make their handle show that too."""
     from pytdict._torch.flattening import runs_of
 
-    steps, first = runs_of(rows) if handle._kind == _core.DENSE else (0, 0)
+    steps, first = runs_of(rows, has_source) if handle._kind == _core.DENSE else (0, 0)
     return handle._as_flattened(steps, first) if steps else handle
 
 
@@ -434,7 +434,7 @@ class ReplayBuffer(SharedObject):
         if isinstance(rows, dict):
             td.auto_batch_size_(1 + len(self._row_shape))
         elif is_foreign(rows) and len(td._shape) == 1:
-            td = as_flattened(td, rows)
+            td = as_flattened(td, rows, source is not None)
         self._bump_versions()
         shape = td._shape
         ids = np.empty(shape[: len(shape) - len(self._row_shape)] or 1, np.int64)

@@ -51,18 +51,17 @@ def recording_pieces(split: Callable[..., Any]) -> Callable[..., Any]:
     return method
 
 
-def _runs_in_view(leaf: Any, rows: int) -> tuple[int, int] | None:
+def _place_in_base(leaf: Any) -> tuple[int, int] | None:
+    """If it views rows of an [envs, time] tensor: that time, and its first row there."""
     base = leaf._base
     if base is None or base.ndim <= leaf.ndim or base.shape[2:] != leaf.shape[1:]:
         return None
     if not (leaf.numel() and base.shape[1] > 1 and leaf.is_contiguous() and base.is_contiguous()):
         return None
-    steps = base.shape[1]
-    first = (leaf.storage_offset() - base.storage_offset()) // leaf[0].numel() % steps
-    return (steps, first) if first + rows > steps else None
+    return base.shape[1], (leaf.storage_offset() - base.storage_offset()) // leaf[0].numel()
 
 
-def runs_of(td: Any) -> tuple[int, int]:
+def runs_of(td: Any, has_source: bool) -> tuple[int, int]:
     """How many consecutive rows are of one environment, and which of those the first row is.
 
     Both are 0 if nothing tells. One of tensordict's own dicts shows it only in its leaves' views.
@@ -71,9 +70,13 @@ def runs_of(td: Any) -> tuple[int, int]:
     steps, first, rows = getattr(td, "_runs", None) or (0, 0, None)
     if rows == len(td):
         return steps, first
-    runs = [it for leaf in tensors_in(td) if (it := _runs_in_view(leaf, len(td)))]
+    places = {it for leaf in tensors_in(td) if (it := _place_in_base(leaf))}
+    runs = [(steps, at) for steps, at in places if at % steps + len(td) > steps]
+    if not runs and not has_source and len(places) == 1:
+        # Rows of a later environment may well be added right after those of the one before it.
+        runs = [(steps, at) for steps, at in places if at >= steps]
     if not runs:
         return 0, 0
     first = runs[0][1]
-    steps = math.gcd(*(math.gcd(length, phase - first) for length, phase in runs))
+    steps = math.gcd(*(math.gcd(length, at - first) for length, at in runs))
     return steps, first % steps

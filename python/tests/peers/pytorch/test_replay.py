@@ -3,6 +3,7 @@
 import pytdict
 import pytdict.torch
 import pytest
+import tensordict
 import torch
 from pytdict.torch import Board, ReplayBuffer, TensorDict
 from torch import nn
@@ -114,6 +115,29 @@ def test_a_flattened_rollout_whose_time_came_first_has_no_slices(module, rows, m
         buffer.extend(rollout(module).rename("time", None).reshape(-1)[rows])
     with pytest.raises(TimeoutError):
         slices_of(buffer, "x")
+
+
+@pytest.mark.parametrize("size", [1, 2, 3])
+def test_pieces_of_tensordicts_own_rollout_join_no_environments_and_invent_no_history(size):
+    buffer = ReplayBuffer({"x": 0, "done": False}, 30, done_key="done")
+    for later in 0, 100:
+        own = rollout(tensordict)
+        own["x"] += later
+        for rows in own.reshape(-1).split(size):
+            buffer.extend(rows)
+    steps = [x + later for x in (0, 1, 10, 11, 20, 21, 30, 31) for later in (0, 100)]
+    batch = buffer.sample(30, sampler="without_replacement", windows={"x": pytdict.Window(-1, 2)})
+    assert sorted(batch["x"].tolist()) == sorted([[0, 0], *([x, x + 1] for x in steps)])
+
+
+@pytest.mark.parametrize(("env", "source"), [(0, None), (1, 1)])
+def test_one_environment_of_a_rollout_goes_on_from_call_to_call(env, source):
+    buffer = ReplayBuffer({"x": 0, "done": False}, 30, done_key="done")
+    for later in 0, 3:
+        own = rollout(tensordict)
+        own["x"] += later
+        buffer.extend(own[env], source=source)
+    assert slices_of(buffer, "x", 6) == {tuple(range(10 * env, 10 * env + 6))}
 
 
 def test_priorities_may_be_in_a_graph():
