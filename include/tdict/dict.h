@@ -106,6 +106,10 @@ TDICT_API tdict_status tdict_peek(const tdict *td, tdict_key key, tdict_array *o
  *  that address. */
 TDICT_API void *tdict_data(const tdict *td, tdict_key key, tdict_dtype dtype);
 
+/** tdict_data() for a leaf that is only to be read, so that the compiler refuses a write. A write
+ *  to a read-only file or segment, such as a board's version or a map's input, would be SIGSEGV. */
+TDICT_API const void *tdict_const_data(const tdict *td, tdict_key key, tdict_dtype dtype);
+
 /** A nested dict. Changes to its structure show in @p td. */
 TDICT_API tdict_status tdict_get_dict(const tdict *td, tdict_key key, tdict **out);
 

@@ -46,49 +46,49 @@ typedef struct tdict_idx {
 } tdict_idx;
 
 /** One position; the dim goes away. */
-static inline tdict_term tdict_term_int(int64_t position)
+TDICT_INLINE_ tdict_term tdict_term_int(int64_t position)
 {
     return TDICT_VALUE_(tdict_term, TDICT_TERM_INT, position, 0, 0, NULL);
 }
 
 /** `start:stop:step`, with a positive step. */
-static inline tdict_term tdict_term_slice(int64_t start, int64_t stop, int64_t step)
+TDICT_INLINE_ tdict_term tdict_term_slice(int64_t start, int64_t stop, int64_t step)
 {
     return TDICT_VALUE_(tdict_term, TDICT_TERM_SLICE, start, stop, step, NULL);
 }
 
 /** `:` */
-static inline tdict_term tdict_term_all(void)
+TDICT_INLINE_ tdict_term tdict_term_all(void)
 {
     return tdict_term_slice(0, TDICT_END, 1);
 }
 
 /** `...` */
-static inline tdict_term tdict_term_ellipsis(void)
+TDICT_INLINE_ tdict_term tdict_term_ellipsis(void)
 {
     return TDICT_VALUE_(tdict_term, TDICT_TERM_ELLIPSIS, 0, 0, 0, NULL);
 }
 
 /** `None`: a new dim of length 1. */
-static inline tdict_term tdict_term_new_axis(void)
+TDICT_INLINE_ tdict_term tdict_term_new_axis(void)
 {
     return TDICT_VALUE_(tdict_term, TDICT_TERM_NEW_AXIS, 0, 0, 0, NULL);
 }
 
 /** A list of positions, in any order. When a write repeats one, the last value wins. */
-static inline tdict_term tdict_term_list(const int64_t *positions, int64_t count)
+TDICT_INLINE_ tdict_term tdict_term_list(const int64_t *positions, int64_t count)
 {
     return TDICT_VALUE_(tdict_term, TDICT_TERM_LIST, 0, count, 0, positions);
 }
 
 /** A mask over one dim. */
-static inline tdict_term tdict_term_mask(const bool *mask, int64_t length)
+TDICT_INLINE_ tdict_term tdict_term_mask(const bool *mask, int64_t length)
 {
     return TDICT_VALUE_(tdict_term, TDICT_TERM_MASK, 0, length, 0, mask);
 }
 
 /** Positions of any integer dtype and shape, or a TDICT_BOOL mask over as many dims as it has. */
-static inline tdict_term tdict_term_array(const tdict_array *array)
+TDICT_INLINE_ tdict_term tdict_term_array(const tdict_array *array)
 {
     return TDICT_VALUE_(tdict_term, TDICT_TERM_ARRAY, 0, 0, 0, array);
 }

@@ -17,6 +17,11 @@
 #define TDICT_MAX_KEY_BYTES 4096    /**< Bytes in one part of a key, or in a dim name. */
 #define TDICT_MAX_ENTRIES (1 << 20) /**< Entries in one level of a dict; members of a stack. */
 
+/* The library exports these functions too, for languages that cannot read a header. */
+#ifndef TDICT_INLINE_
+#define TDICT_INLINE_ static inline
+#endif
+
 TDICT_BEGIN_DECLS
 /** For the literal macros in C++: make a copy of a temporary, so that the value outlives its
  *  statement. */
@@ -150,20 +155,20 @@ typedef struct tdict_scalar {
     } as;
 } tdict_scalar;
 
-static inline tdict_scalar tdict_int(int64_t value)
+TDICT_INLINE_ tdict_scalar tdict_int(int64_t value)
 {
     tdict_scalar scalar = {TDICT_INT64, {value}};
     return scalar;
 }
 
-static inline tdict_scalar tdict_uint(uint64_t value)
+TDICT_INLINE_ tdict_scalar tdict_uint(uint64_t value)
 {
     tdict_scalar scalar = {TDICT_UINT64, {0}};
     scalar.as.u = value;
     return scalar;
 }
 
-static inline tdict_scalar tdict_complex(double real, double imaginary)
+TDICT_INLINE_ tdict_scalar tdict_complex(double real, double imaginary)
 {
     tdict_scalar scalar = {TDICT_COMPLEX128, {0}};
     scalar.as.f[0] = real;
@@ -171,7 +176,7 @@ static inline tdict_scalar tdict_complex(double real, double imaginary)
     return scalar;
 }
 
-static inline tdict_scalar tdict_real(double value)
+TDICT_INLINE_ tdict_scalar tdict_real(double value)
 {
     tdict_scalar scalar = tdict_complex(value, 0);
     scalar.dtype = TDICT_FLOAT64;

@@ -119,6 +119,9 @@ START_TEST(read_only_memory_is_never_written)
     tdict *clone = MADE(tdict_clone, td, NULL);
     OK(tdict_zero_(clone));
     FAILS(tdict_zero_(td), TDICT_E_READ_ONLY, "['a']");
+    ck_assert_ptr_eq(tdict_const_data(td, A, array.dtype), array.data);
+    ck_assert_ptr_null(tdict_const_data(td, A, TDICT_COMPLEX64));
+    ck_assert_ptr_nonnull(strstr(tdict_last_error(), "not complex64"));
     FAILS(tdict_copy_(td, clone), TDICT_E_READ_ONLY, "['a']");
     FAILS(tdict_read(clone, A, &array), TDICT_E_READ_ONLY, "read-only");
     REFUSED(TDICT_E_READ_ONLY, "['a']", tdict_plan_new, td, clone, 0);

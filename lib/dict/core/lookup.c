@@ -149,6 +149,11 @@ void *tdict_data(const tdict *td, tdict_key key, tdict_dtype dtype)
     return find_row_major(td, key, dtype, &leaf) ? NULL : leaf.base + leaf.offset;
 }
 
+const void *tdict_const_data(const tdict *td, tdict_key key, tdict_dtype dtype)
+{
+    return tdict_data(td, key, dtype);
+}
+
 typedef struct reading {
     tdi_txn *txn;
     const tdi_leaf *into;
