@@ -54,7 +54,7 @@ static tdict_status attach(const char *name, unsigned flags, source *self)
     int fd;
     tdict_segment_kind kind = TDICT_DICT_SEGMENT;
     if (!tdict_shm_observe(name, &fd)) {
-        tdict_segment_kind_of(fd, &kind);
+        (void)tdict_segment_kind_of(fd, &kind);
         close(fd);
     } else if (object_at(self->path).count) {
         refuse_values(self->path, POOL);

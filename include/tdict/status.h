@@ -20,10 +20,24 @@
 #define TDICT_PRINTF_(at)
 #endif
 
+/* GCC's own warn_unused_result does not go on a type, and a cast to void does not silence it. So
+ * GCC gets C23's attribute, which -pedantic accepts in earlier standards as an extension. */
+#if defined __clang__
+#define TDICT_EXTENSION_
+#define TDICT_NODISCARD_ __attribute__((warn_unused_result))
+#elif defined __GNUC__ && __GNUC__ >= 10
+#define TDICT_EXTENSION_ __extension__
+#define TDICT_NODISCARD_ [[__nodiscard__]]
+#else
+#define TDICT_EXTENSION_
+#define TDICT_NODISCARD_
+#endif
+
 TDICT_BEGIN_DECLS
 
-/** Zero is success. Later releases may add codes. */
-typedef enum tdict_status {
+/** Zero is success. Later releases may add codes. Clang, and GCC from version 10, warn about a call
+ *  whose status is ignored, unless it is cast to `void`. */
+TDICT_EXTENSION_ typedef enum TDICT_NODISCARD_ tdict_status {
     TDICT_OK = 0,
     TDICT_E_ARG = 1,          /**< An argument is NULL or malformed. */
     TDICT_E_KEY = 2,          /**< A key is missing, or holds another kind of entry. */

@@ -86,8 +86,9 @@ void tdi_entry_list_free(tdi_entry_list *all)
 tdi_dims tdi_item_shape(const tdi_item *item)
 {
     tdi_dims shape;
-    tdi_dims_join(&shape, item->entry->is_unbatched ? TDICT_NO_DIMS : tdi_batch(item->td),
-                  tdi_features(item->entry->field));
+    /* The leaf exists, so its rank is within the limit. */
+    (void)tdi_dims_join(&shape, item->entry->is_unbatched ? TDICT_NO_DIMS : tdi_batch(item->td),
+                        tdi_features(item->entry->field));
     return shape;
 }
 
@@ -153,8 +154,8 @@ tdict_status tdi_in_item(tdict_status status, const tdi_item *item)
 {
     for (; status && item->up; item -= item->up)
         if (item->entry)
-            tdi_in_name(status, tdi_item_key(item));
+            status = tdi_in_name(status, tdi_item_key(item));
         else
-            tdi_in_member(status, item->position);
+            status = tdi_in_member(status, item->position);
     return status;
 }

@@ -262,5 +262,5 @@ static tdict_status find_dtype(const tdict *td, tdict_dtype dtype)
 
 void tdi_layout_add_key_to_error(const tdi_layout *layout, tdict_dtype dtype)
 {
-    find_dtype(layout->td, dtype);
+    (void)find_dtype(layout->td, dtype);
 }

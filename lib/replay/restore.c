@@ -204,7 +204,7 @@ static tdict_status restore(const tdict_replay *from, tdict_replay *to)
     if (to->gpu) {
         tdict_status sent = tdi_gpu_frames_send(to);
         if (status || (status = sent)) /* rows that were stamped may lack their frames */
-            clear(to);
+            (void)clear(to);
         else
             status = tdi_gpu_send_words(to);
     }

@@ -99,7 +99,7 @@ static TDI_NOINLINE void detach_from_gpus(tdi_storage *storage)
         return;
     TDI_AUTO_EVENT tdi_event *last_use = TDI_TAKE(storage->last_use);
     if (storage->borrowed || tdi_pages_are_locked(storage))
-        tdi_event_wait(last_use);
+        (void)tdi_event_wait(last_use);
     tdi_unpin_in_place(storage);
 }
 

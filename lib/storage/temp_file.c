@@ -73,7 +73,7 @@ void tdi_each_leftover(const char *path, tdi_leftover_fn *visit)
     snprintf(self.tag, sizeof self.tag, MOUNT_TAG, mount_of(parent));
     TDI_AUTO_CLOSE int directory = -1;
     if (tdi_open_parent(path, &directory) == TDICT_OK)
-        tdi_each_name(directory, visit_if_temporary, &self);
+        (void)tdi_each_name(directory, visit_if_temporary, &self);
     saves_to_skip = self.names / NAMES_PER_SAVE;
 }
 

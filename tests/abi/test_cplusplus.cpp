@@ -114,7 +114,7 @@ static tdict_status catch_own(tdict_task *task)
 static void fail_in_worker(tdict_fork_stage stage, void *)
 {
     if (stage == TDICT_FORK_IN_WORKER)
-        fail(nullptr);
+        (void)fail(nullptr);
 }
 
 static void check_aborted(tdict_status status)

@@ -24,13 +24,14 @@ static inline void require(bool holds, const char *file, int line, const char *w
     exit(1);
 }
 
-static inline tdict_status checked(tdict_status status, const char *file, int line)
+/* It gives an int, since the status has been checked and so may be ignored. */
+static inline int checked(tdict_status status, const char *file, int line)
 {
     if (status) {
         require(status == expected_failure, file, line, tdict_last_error());
         expected_failure = TDICT_OK;
     }
-    return status;
+    return (int)status;
 }
 
 #define REQUIRE(condition) require(condition, __FILE__, __LINE__, "not true: " #condition)

@@ -29,7 +29,8 @@ int LLVMFuzzerInitialize(int *argc, char ***argv)
     snprintf(scratch, sizeof scratch, "%s/tdict-fuzz-XXXXXX", parent ? parent : "/tmp");
     EXPECT(mkdtemp(scratch), "cannot create '%s'", scratch);
     atexit(remove_scratch);
-    tdict_set_threads(1); /* so that an input always has the same coverage */
+    /* So that an input always has the same coverage. */
+    EXPECT(!tdict_set_threads(1), "%s", tdict_last_error());
     return 0;
 }
 

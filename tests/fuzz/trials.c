@@ -202,13 +202,13 @@ static void sample_and_edit(tdict_replay *replay, tdict_sample_opts opts)
     TDI_AUTO_DICT tdict *batch = NULL;
     TDI_AUTO_DICT tdict *rows = NULL;
     if (!tdict_replay_new_batch(replay, (tdict_shape){dims, shape + 2 - dims}, NULL, &opts, &batch))
-        tdict_replay_sample(replay, batch, &opts, 0);
+        (void)tdict_replay_sample(replay, batch, &opts, 0);
     if (tdict_replay_new_batch(replay, TDICT_SHAPE(ROWS), NULL, NULL, &rows) || tdict_zero_(rows))
         return;
-    tdict_replay_read(replay, (const int64_t[ROWS]){1, 0}, rows, 0, 0, ids, &(int64_t){0});
-    tdict_replay_write(replay, ids, rows, TDICT_BY_ID, 0, NULL);
-    tdict_replay_set_priorities(replay, ids, (const float[ROWS]){3, 0}, ROWS);
-    tdict_replay_extend(replay, rows, 0, NULL);
+    (void)tdict_replay_read(replay, (const int64_t[ROWS]){1, 0}, rows, 0, 0, ids, &(int64_t){0});
+    (void)tdict_replay_write(replay, ids, rows, TDICT_BY_ID, 0, NULL);
+    (void)tdict_replay_set_priorities(replay, ids, (const float[ROWS]){3, 0}, ROWS);
+    (void)tdict_replay_extend(replay, rows, 0, NULL);
 }
 
 /* Damaged stamps or priorities may make any of this fail, but not crash or hang. */

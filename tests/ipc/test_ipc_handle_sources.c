@@ -229,7 +229,7 @@ END_TEST
 static tdict_status keep_only_a_forwarded_copy(tdict **held)
 {
     AUTO_IPC_HANDLE tdict_ipc_handle *handle = ipc_handle_of(*held);
-    let_go(held);
+    (void)let_go(held);
     return open_ipc_handle(handle, held);
 }
 

@@ -86,7 +86,7 @@ static void *start_pool(void *td)
 {
     tdict_pool *pool;
     tdict *dict = td;
-    tdict_pool_new(SCRIPTED(.workers = WORKERS, ONE_DICT(dict)), PATIENCE, &pool);
+    (void)tdict_pool_new(SCRIPTED(.workers = WORKERS, ONE_DICT(dict)), PATIENCE, &pool);
     return pool;
 }
 

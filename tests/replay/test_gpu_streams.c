@@ -202,7 +202,7 @@ START_TEST(each_launch_of_a_graph_draws_afresh_from_the_latest_rows)
         if (round == 3)
             OK(tdict_replay_sample_async(replay, large, NULL, 0, it.stream));
         finish_gpu();
-        tdict_memory_trim(DEVICE);
+        OK(tdict_memory_trim(DEVICE));
     }
     ck_assert_int_gt(memory_of(DEVICE).live, live);
     ck_assert_int_eq(tdict_replay_sampled(replay), 8 * ROWS + 20000);

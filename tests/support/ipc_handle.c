@@ -120,7 +120,7 @@ static tdict_status receive_ipc_handle(const request *asked, tdict **held)
     size_t sent = asked->lost ? 0 : asked->fd_count;
     for (size_t i = 0; i < sent; i++)
         MUST(tdi_socket_receive_fd(line, &fds[i]));
-    let_go(held);
+    (void)let_go(held);
     tdict_status status = tdict_ipc_handle_open(bytes, asked->size, fds, asked->fd_count, held);
     for (size_t i = 0; i < sent; i++)
         close(fds[i]);

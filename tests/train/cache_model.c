@@ -156,7 +156,7 @@ static void try_admit(model *m)
         m->clock++;
         bring_in(m, id, 0);
     }
-    tdict_cache_admit(m->cache, id, 0, &slot);
+    (void)tdict_cache_admit(m->cache, id, 0, &slot);
     ck_assert_int_eq(slot, slot_of(m, id));
     if (slot >= 0)
         m->dirty[slot] = true;
@@ -165,7 +165,7 @@ static void try_admit(model *m)
 static void try_evict(model *m)
 {
     int64_t id = -1;
-    tdict_cache_evict(m->cache, &id);
+    (void)tdict_cache_evict(m->cache, &id);
     ck_assert_int_eq(id, evict(m, NULL));
 }
 

@@ -75,7 +75,7 @@ static summary summarize(const tdict *td)
 {
     summary seen = {0};
     if (td)
-        tdi_each_storage(td, add_to_summary, &seen);
+        (void)tdi_each_storage(td, add_to_summary, &seen);
     return seen;
 }
 

@@ -24,7 +24,7 @@ tdict_status tdict_device_of(const tdict *td, tdict_device *out)
     TDI_REQUIRE(out);
     const tdi_storage *seen[2] = {0};
     if (tdi_devices_in_use)
-        tdi_each_storage(td, match_device, seen);
+        (void)tdi_each_storage(td, match_device, seen);
     if (seen[1])
         return tdi_fail(TDICT_E_STATE, "some entries are on %s and others on %s",
                         tdict_device_name(seen[0]->device), tdict_device_name(seen[1]->device));

@@ -53,6 +53,6 @@ static tdict_status add_file_bytes(void *total, tdi_storage *storage)
 bool tdi_exceeds_memory(const tdict *td)
 {
     int64_t bytes = 0;
-    tdi_each_storage(td, add_file_bytes, &bytes);
+    (void)tdi_each_storage(td, add_file_bytes, &bytes);
     return bytes && bytes > tdi_memory_room("");
 }

@@ -189,7 +189,7 @@ tdict_status tdict_take_leaves_(tdict *td, const tdict *moved, bool alone)
     if (!status)
         tdi_forwards_commit(&forwards);
     if (was_locked)
-        tdict_lock(td);
+        (void)tdict_lock(td); /* only a sub-dict refuses, and it was not unlocked */
     return status;
 }
 

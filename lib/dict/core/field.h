@@ -144,7 +144,7 @@ static inline bool tdi_same_key(tdict_key a, tdict_key b)
 static inline tdict_status tdi_in_path(tdict_status status, tdict_key key)
 {
     if (status && key.count)
-        tdi_in_name(tdi_in_path(status, tdi_key_rest(key)), tdi_key_first(key));
+        return tdi_in_name(tdi_in_path(status, tdi_key_rest(key)), tdi_key_first(key));
     return status;
 }
 

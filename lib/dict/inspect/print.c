@@ -59,7 +59,7 @@ static void print_state(tdi_buffer *out, const tdict *td)
     tdict_backing backing = tdict_backing_of(td);
     tdict_device device = {0};
     if (backing == TDICT_DEVICE)
-        tdict_device_of(td, &device);
+        (void)tdict_device_of(td, &device);
     tdi_buffer_printf(out, " %s%s",
                       backing == TDICT_DEVICE ? tdict_device_name(device)
                                               : backings[backing - TDICT_MIXED],

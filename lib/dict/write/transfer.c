@@ -84,8 +84,8 @@ static tdict_status mark_end(async_copy *self, const tdict *dst, const tdict *sr
     pthread_mutex_lock(&mutex);
     tdict_status followed = follow_both(dst, src, self->async.stream),
                  recorded = tdi_event_record(self->done, self->async.gpu, self->async.stream);
-    tdi_each_storage(dst, record_use, self);
-    tdi_each_storage(src, record_use, self);
+    (void)tdi_each_storage(dst, record_use, self);
+    (void)tdi_each_storage(src, record_use, self);
     pthread_mutex_unlock(&mutex);
     tdict_transfer_release(self->all_done);
     return recorded ? recorded : followed;

@@ -143,8 +143,8 @@ tdict_status tdi_move_files_in(tdi_staging *self, const tdi_buffer *old_paths)
     tdict_status status = mark_unfinished(self->fd, self->parent);
     if (!status)
         return finish_marked(self);
-    TDI_KEEP_ERROR(
-        tdi_finish_if_unfinished(self)); /* over a network, a rename may fail and yet be done */
+    /* Over a network, a rename may fail and yet be done. */
+    TDI_KEEP_ERROR((void)tdi_finish_if_unfinished(self));
     return status;
 }
 

@@ -65,7 +65,7 @@ tdict_status tdi_staging_clear(const tdi_staging *self)
 static void remove_all(tdi_staging *self)
 {
     if (self->lock >= 0) {
-        tdi_staging_clear(self);
+        (void)tdi_staging_clear(self);
         TDI_RETRY(unlinkat(self->fd, LOCK, 0));
         close(tdi_take_fd(&self->lock));
     }

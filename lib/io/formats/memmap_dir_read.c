@@ -431,7 +431,7 @@ static tdict_status load_tree(tdi_reader *reader, const tdi_zip *zip, tdi_name f
     tdi_buffer_append(&tree.path, folder.text, folder.length);
     tdict_status status =
         zip ? load_root(&tree, -1, out) : tdi_tree_read_from_disk(&tree, load_root, out);
-    tdi_in_file(status, tree.path.failed ? reader->path : tree.path.data);
+    status = tdi_in_file(status, tree.path.failed ? reader->path : tree.path.data);
     reader->named_in_error = status;
     tdi_buffer_free(&tree.path);
     return status;

@@ -98,7 +98,7 @@ static __attribute__((noreturn)) void run_worker(const server_state *self, int i
     on_exit(exit_at_once, NULL);
     set_worker_signals(self);
     tdict_set_interrupt_check(NULL, NULL);
-    tdict_set_threads(self->worker_template->threads);
+    (void)tdict_set_threads(self->worker_template->threads);
     notify_fork(self->worker_template, TDICT_FORK_IN_WORKER);
     tdi_worker worker = self->worker_template->model;
     worker.index = index;

@@ -156,7 +156,7 @@ tdict_status tdict_pool_map(tdict_pool *pool, const tdict *in, tdict *out,
     if (!status)
         status = tdi_pool_finish(&all, &waiter);
     if (status)
-        return tdict_pool_cancel(pool), status;
+        return (void)tdict_pool_cancel(pool), status;
     if (pool->control->boxes[0].cancelled == pool->members[0].last_request)
         return tdi_fail(TDICT_E_INTERRUPTED, "the map was cancelled");
     if (map->done_rows < rows)

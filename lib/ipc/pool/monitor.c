@@ -80,7 +80,7 @@ static void find_undefined_rows(tdict_pool *pool, int worker)
     const tdi_map_request *map = &pool->control->map;
     int64_t chunk = box->chunk;
     if (box->kind == TDI_RUN_REQUEST) {
-        tdict_pool_rows(pool, worker, &pool->failure.first_row, &pool->failure.rows);
+        (void)tdict_pool_rows(pool, worker, &pool->failure.first_row, &pool->failure.rows);
     } else if (box->kind == TDI_MAP_REQUEST && chunk >= 0) {
         pool->failure.first_row = chunk;
         pool->failure.rows = TDI_MIN(map->chunk_rows, map->rows - chunk);

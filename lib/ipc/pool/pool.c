@@ -231,7 +231,7 @@ static void end_workers(tdict_pool *pool)
     tdi_fork_server_stop(&pool->fork_server, pool->worker_template.grace);
     for (int worker = 0; worker < pool->size; worker++)
         if (pool->members[worker].socket.open)
-            tdi_waiter_poll(&waiter, pool->members[worker].socket.fd, 0);
+            (void)tdi_waiter_poll(&waiter, pool->members[worker].socket.fd, 0);
 }
 
 void tdict_pool_release(tdict_pool *pool)

@@ -47,7 +47,7 @@ void tdi_gpu_turn_end(tdi_turn *turn)
 {
     tdi_gpu_replay *self = turn->of;
     if (turn->is_counted)
-        count_users(self, -1);
+        (void)count_users(self, -1);
     if (!turn->is_captured &&
         (turn->waits || tdi_cuda.cuEventRecord(self->turn_ended, self->stream)))
         tdi_cuda.cuStreamSynchronize(self->stream);

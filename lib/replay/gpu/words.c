@@ -266,7 +266,7 @@ tdict_status tdi_gpu_publish(const tdict_replay *ring, int64_t id, int64_t count
                               have_priorities ? TDI_NEW_WITH_STAMPS : TDI_NEW_WITHOUT_STAMPS);
     for (int64_t i = 0; i < count; i++)
         ring->stamps[slot + i] = 0;
-    launch_publish(ring, id, count, TDI_LOST);
+    (void)launch_publish(ring, id, count, TDI_LOST);
     return status;
 }
 

@@ -205,7 +205,7 @@ static block *find_block(tdi_account *account, int64_t bytes, bool is_scratch)
             return it;
         if (has_too_much_pending(account, bytes, is_scratch)) {
             fence_released(account, 0);
-            tdi_waiter_backoff(&waiter);
+            (void)tdi_waiter_backoff(&waiter);
         } else if (tdi_now() >= patience) {
             return NULL;
         }

@@ -83,7 +83,7 @@ tdi_event *tdi_event_join(const tdi_event *event)
         !tdi_cuda.cuStreamWaitEvent(stream, event->handle, 0) &&
         !tdi_event_record(joined, gpu, stream))
         return TDI_TAKE(joined);
-    tdi_event_wait(event);
+    (void)tdi_event_wait(event);
     return NULL;
 }
 

@@ -15,7 +15,7 @@
 static tdi_account *host_account(void)
 {
     tdi_account *account = NULL;
-    tdi_account_of(TDICT_CPU_DEVICE, &account);
+    (void)tdi_account_of(TDICT_CPU_DEVICE, &account);
     return account;
 }
 

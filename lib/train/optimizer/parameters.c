@@ -116,8 +116,8 @@ tdict_status tdi_check_no_others(const tdict_optimizer *self, const tdict *td, i
     while (other < count && is_parameter(self, tdict_key_list_at(keys, other)))
         other++;
     if (other < count)
-        tdi_in_path(tdi_fail(TDICT_E_KEY, "the optimizer has no such parameter"),
-                    tdict_key_list_at(keys, other));
+        (void)tdi_in_path(tdi_fail(TDICT_E_KEY, "the optimizer has no such parameter"),
+                          tdict_key_list_at(keys, other));
     else
         tdi_error_set("some members of a lazy stack have leaves that others lack");
     tdict_key_list_release(keys);

@@ -49,7 +49,7 @@ void task_stop(tdict_task *task)
     PyObject *type, *value, *traceback;
     PyGILState_STATE gil = PyGILState_Ensure();
     PyErr_Fetch(&type, &value, &traceback);
-    call_hook(task, stop_name);
+    (void)call_hook(task, stop_name);
     if (type)
         PyErr_Restore(type, value, traceback);
     PyGILState_Release(gil);

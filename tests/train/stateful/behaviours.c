@@ -157,11 +157,11 @@ static tdict_status step(unsigned used)
 {
     for (int i = 0; i < tensor_count; i++)
         if (used >> i & 1)
-            tdict_stateful_set_state(tensors[i], TDICT_STATE_COMPUTE);
+            OK(tdict_stateful_set_state(tensors[i], TDICT_STATE_COMPUTE));
     tdict_status status = tdict_ledger_place(ledger);
     for (int i = 0; i < tensor_count; i++)
         if (used >> i & 1)
-            tdict_stateful_set_state(tensors[i], TDICT_STATE_HOLD + i % 3);
+            OK(tdict_stateful_set_state(tensors[i], TDICT_STATE_HOLD + i % 3));
     return status;
 }
 
