@@ -25,6 +25,7 @@ tdictinclude_HEADERS = \
 	include/tdict/stateful.h \
 	include/tdict/status.h \
 	include/tdict/tdict.h \
+	include/tdict/tdict.hpp \
 	include/tdict/tensor.h \
 	include/tdict/transfer.h \
 	include/tdict/types.h \

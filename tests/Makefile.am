@@ -7,7 +7,7 @@ AM_CPPFLAGS += -I$(top_srcdir)/lib -I$(top_srcdir)/tests $(CHECK_CFLAGS) $(JSON_
 LDADD = tests/libsupport.la
 
 test_scripts = tests/programs/test_programs.sh tests/mpi/test_mpi.sh tests/programs/test_tool.py \
-	tests/programs/test_top.py tests/test_layers.sh tests/test_golden.sh
+	tests/programs/test_top.py tests/test_layers.sh tests/test_golden.sh tests/test_compilers.sh
 fake_cuda_sources = \
 	tests/support/cuda_calls.h \
 	tests/support/fake_cuda/contexts.c \
@@ -139,9 +139,9 @@ test_programs = \
 	tests/test_train \
 	tests/train/test_stateful
 
-check_PROGRAMS = $(test_programs) tests/abi/test_cplusplus tests/broken_tdbench \
-	tests/programs/watched
-TESTS = $(test_scripts) tests/abi/test_cplusplus $(test_programs)
+check_PROGRAMS = $(test_programs) tests/abi/test_cplusplus tests/cplusplus/test_wrapper \
+	tests/broken_tdbench tests/programs/watched
+TESTS = $(test_scripts) tests/abi/test_cplusplus tests/cplusplus/test_wrapper $(test_programs)
 
 # These are loaded at run time, and libtool would not make them under --disable-shared.
 check_DATA = tests/libfakecuda.so tests/libfakecuda_old.so
@@ -266,10 +266,13 @@ tests_broken_tdbench_SOURCES = $(examples_tdbench_SOURCES) tests/programs/broken
 tests_broken_tdbench_LDFLAGS = -Wl,--wrap=tdict_zero_
 tests_broken_tdbench_LDADD = lib/libtdict-core.la
 
-# This one uses the shared library, as an application would.
+# These use the shared library, as an application would.
 tests_abi_test_cplusplus_SOURCES = tests/abi/test_cplusplus.cpp
 tests_abi_test_cplusplus_CXXFLAGS = -std=c++11 -pedantic $(WARNING_FLAGS)
 tests_abi_test_cplusplus_LDADD = lib/libtdict.la
+tests_cplusplus_test_wrapper_SOURCES = tests/cplusplus/test_wrapper.cpp
+tests_cplusplus_test_wrapper_CXXFLAGS = -std=c++17 -pedantic $(WARNING_FLAGS)
+tests_cplusplus_test_wrapper_LDADD = lib/libtdict.la
 else
 check-local:
 	@echo "The tests need check 0.15 or newer; install it and configure again." >&2; exit 1

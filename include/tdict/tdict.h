@@ -1,5 +1,5 @@
 /** @file
- * Includes every header but mpi.h.
+ * Includes every C header but mpi.h.
  *
  * @mainpage libtdict
  * Nested, keyed tensors that share leading batch dims, in memory that processes share.
@@ -38,6 +38,7 @@
  * | Workers  | pool.h, board.h, queue.h, replay.h, loader.h, window.h, feed.h, mpi.h    |
  * | Training | stateful.h, cache.h, bag.h, optimizer.h                                  |
  * | Bindings | binding.h, engine.h                                                      |
+ * | C++      | tdict.hpp                                                                |
  */
 #ifndef TDICT_TDICT_H
 #define TDICT_TDICT_H
