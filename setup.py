@@ -1,12 +1,14 @@
 """Builds pytdict's extension with libtdict inside it, so that it needs no Autotools to build and
 no libtdict to run. Libraries that have a static archive go inside too. Where there is MPI, a second
-extension holds libtdict-mpi, and uses the libtdict in the first."""
+extension holds libtdict-mpi, and uses the libtdict in the first. So can users' extensions, for
+which the headers go into the package."""
 
 from __future__ import annotations
 
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sysconfig
 import tempfile
@@ -40,6 +42,10 @@ NO_FREE_THREADING = (
 # Set by python/make-wheel: every library must go inside, and MPI, which cannot, is left out.
 PORTABLE = bool(os.environ.get("PYTDICT_PORTABLE"))
 BUILD = "build/portable/pip" if PORTABLE else "build/pip"
+
+# What links to the extension records this name. The loader knows it once pytdict has been imported,
+# so no path is needed. It changes only with a release that breaks such binaries.
+SONAME = "libpytdict.so.0"
 
 
 def files(*patterns: str) -> list[str]:
@@ -91,13 +97,19 @@ class Build(build_ext):
             includes, libraries = pkg_config("--cflags", module), pkg_config("--libs", module)
             if libraries and self.links("mpi.h", includes + libraries):
                 extension.extra_compile_args += includes
-                extension.extra_link_args += [f"-L{core.parent}", f"-l:{core.name}"]
-                extension.extra_link_args += ["-Wl,-rpath,$ORIGIN", *libraries]
+                extension.extra_link_args += [str(core), *libraries]
                 return True
         return False
 
+    def run(self) -> None:
+        super().run()
+        headers = Path(self.get_ext_fullpath("pytdict._core")).with_name("include") / "tdict"
+        shutil.rmtree(headers, ignore_errors=True)
+        shutil.copytree("include/tdict", headers, ignore=shutil.ignore_patterns("mpi.h"))
+
     def build_extensions(self) -> None:
         core, mpi = self.extensions
+        core.extra_link_args.append(f"-Wl,-soname,{SONAME}")
         for name in LIBRARIES:
             self.add_library(core, name)
         self.build_extension(core)
@@ -143,10 +155,13 @@ def extension(name: str, sources: list[str]) -> Extension:
     return Extension(
         f"pytdict._{name}",
         [path for path in sources if path.endswith(".c")],
-        depends=files("python/src/**/*.h", "lib/**/*.h", "include/tdict/*.h"),
+        depends=files(
+            "python/src/**/*.h", "python/pytdict/include/*.h", "lib/**/*.h", "include/tdict/*.h"
+        ),
         extra_compile_args=[
             *shared_with_make("library_flags"),
-            *("-O2", "-pthread", "-fno-plt", "-DHAVE_CUDA", "-Iinclude", "-Ilib", "-Ipython/src"),
+            *("-O2", "-pthread", "-fno-plt", "-DHAVE_CUDA"),
+            *("-Iinclude", "-Ilib", "-Ipython/src", "-Ipython/pytdict/include"),
         ],
         extra_link_args=[
             *("-pthread", "-lrt", "-lm", "-ldl", "-Wl,-Bsymbolic"),

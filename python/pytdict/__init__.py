@@ -8,9 +8,11 @@ processes, and `RowCache`, `Bag`, `Optimizer` and `Ledger` serve training.
 - `pytdict.vector` steps Gymnasium environments in worker processes.
 - `pytdict.memory` has the devices and their budgets.
 - `pytdict.mpi` moves dicts between MPI ranks.
+- `pytdict.extension` passes dicts to and from a shared library, with ctypes.
 """
 
 from pytdict import _core, memory
+from pytdict._base.paths import get_include, get_library
 from pytdict._device.streams import Stream, Transfer
 from pytdict._dict.classes import LazyStackedTensorDict, TensorDict, TensorDictBase
 from pytdict._dict.functions import (
@@ -88,6 +90,8 @@ __all__ = [
     "from_consolidated",
     "from_dict",
     "from_tensordict",
+    "get_include",
+    "get_library",
     "get_threads",
     "is_tensor_collection",
     "lazy_stack",

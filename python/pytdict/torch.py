@@ -20,6 +20,7 @@ from tensordict import TensorDictBase
 from pytdict import memory
 from pytdict._backend.read_only import ReadOnlyTensor
 from pytdict._backend.tensors import TORCH as _TORCH
+from pytdict._base.paths import get_include, get_library
 from pytdict._device.streams import Stream, Transfer
 from pytdict._dict.functions import (
     SegmentInfo,
@@ -187,6 +188,8 @@ __all__ = [
     "WorkerError",
     "WorkerInfo",
     "from_tensordict",
+    "get_include",
+    "get_library",
     "get_threads",
     "list_segments",
     "memory",

@@ -45,7 +45,8 @@ static inline int64_t numel_of(int rank, const int64_t *shape)
 
 /* module.c */
 
-/* Raise for `status`, unless a callback has raised already. Returns NULL. */
+/* Raise for `status`, unless a callback has raised already. The second returns NULL. */
+void set_error(tdict_status status, const char *message);
 PyObject *raise_status(tdict_status status) SHARED(raise_status);
 
 /* None for TDICT_OK. NULL, with an exception, for any other status or if a callback has raised. */
@@ -84,5 +85,6 @@ int add_optimizer(PyObject *module);
 int add_cache(PyObject *module);
 int add_bag(PyObject *module);
 int add_torch(PyObject *module);
+int add_extension_api(PyObject *module);
 
 #endif

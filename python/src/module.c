@@ -8,15 +8,20 @@
 /* Builds the exception for a status, a message and an errno. */
 static PyObject *make_error;
 
-PyObject *raise_status(tdict_status status)
+void set_error(tdict_status status, const char *message)
 {
     int os_error = errno;
-    if (!PyErr_Occurred()) {
-        OWNED PyObject *error = PyObject_CallFunction(make_error, "syi", tdict_status_name(status),
-                                                      tdict_last_error(), os_error);
-        if (error)
-            PyErr_SetObject((PyObject *)Py_TYPE(error), error);
-    }
+    if (PyErr_Occurred())
+        return;
+    OWNED PyObject *error =
+        PyObject_CallFunction(make_error, "syi", tdict_status_name(status), message, os_error);
+    if (error)
+        PyErr_SetObject((PyObject *)Py_TYPE(error), error);
+}
+
+PyObject *raise_status(tdict_status status)
+{
+    set_error(status, tdict_last_error());
     run_deferred_releases();
     return NULL;
 }
@@ -177,9 +182,10 @@ PyMODINIT_FUNC PyInit__core(void)
     static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "pytdict._core", .m_size = -1,
                                      .m_methods = functions};
     static int (*const parts[])(PyObject *) = {
-        add_constants, add_tensor, add_dict,  add_files,  add_task,     add_pool,     add_board,
-        add_replay,    add_loader, add_feed,  add_memory, add_transfer, add_stateful, add_optimizer,
-        add_cache,     add_bag,    add_queue, add_plain,  add_torch};
+        add_constants, add_tensor,   add_dict,     add_files,     add_task,
+        add_pool,      add_board,    add_replay,   add_loader,    add_feed,
+        add_memory,    add_transfer, add_stateful, add_optimizer, add_cache,
+        add_bag,       add_queue,    add_plain,    add_torch,     add_extension_api};
     /* Such a Python loads the module, though its objects are laid out differently. */
     if (strstr(Py_GetVersion(), "free-threading")) {
         PyErr_SetString(PyExc_ImportError, "pytdict does not run on a free-threaded Python; use "

@@ -91,7 +91,7 @@ def check_may_move(storage: torch.UntypedStorage) -> None:
     if is_held(storage):
         raise RuntimeError(
             "the tensor cannot move to shared memory, or elsewhere, while a NumPy dict, cache, "
-            "bag, ledger or transfer is using it; move it before that, or clone() it"
+            "bag, ledger, transfer or extension is using it; move it before that, or clone() it"
         )
 
 

@@ -317,7 +317,7 @@ def _take_non_tensors(td: Any, handle: Any) -> None:
         for key, value in tuple(access.entries(td).items()):
             if is_non_tensor(value) and handle._kind_at(key):
                 access.replace_entries(td, {key: _non_tensor(handle, key)})
-            elif not isinstance(value, torch.Tensor) and not is_non_tensor(value):
+            elif not isinstance(value, torch.Tensor) and handle._kind_at(key) == _core.NESTED:
                 _take_non_tensors(value, handle._get(key))
 
 

@@ -9,6 +9,7 @@ from public_api import has_docstring, public_objects
 
 NEEDS = {
     "pytdict": "numpy",
+    "pytdict.extension": "numpy",
     "pytdict.memory": "numpy",
     "pytdict.mpi": "mpi4py",
     "pytdict.torch": "tensordict",
@@ -27,7 +28,7 @@ def module(request):
 
 def test_every_public_name_has_a_docstring(module):
     found = public_objects(module)
-    assert len(found) > 10
+    assert len(found) > 5
     assert [name for name, value in found.items() if not has_docstring(value)] == []
 
 
