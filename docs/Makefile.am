@@ -4,8 +4,10 @@ if HAVE_CHECK
 TESTS += tests/docs/examples tests/docs/references
 
 # The examples link as an application would: to the shared library, if this build has one.
-export EXAMPLE_CC = $(CC) -std=c11 -pedantic-errors $(WARNING_FLAGS) $(PUBLIC_CPPFLAGS) \
-	$(CPPFLAGS) $(CFLAGS) $(LDFLAGS) -Llib/.libs -Wl,-rpath,'$(abs_builddir)/lib/.libs'
+example_flags = -pedantic-errors $(WARNING_FLAGS) $(PUBLIC_CPPFLAGS) $(CPPFLAGS) $(LDFLAGS) \
+	-Llib/.libs -Wl,-rpath,'$(abs_builddir)/lib/.libs'
+export EXAMPLE_CC = $(CC) -std=c11 $(example_flags) $(CFLAGS)
+export EXAMPLE_CXX = $(CXX) -std=c++17 $(example_flags) $(CXXFLAGS)
 export EXAMPLE_LIBS = -ltdict $(lib_libtdict_core_la_LIBADD) $(LIBS)
 export EXAMPLE_LZ4 = $(LZ4_LIBS)
 if HAVE_MPI

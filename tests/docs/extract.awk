@@ -1,11 +1,13 @@
 # awk -v into=FOLDER -f extract.awk PAGE [HARNESS]: write the page's code blocks to files.
 #
-#   NAME.c        a C block that has a main()
+#   NAME.c        a C block that has a main(); NAME.cpp likewise
 #   harness.c     HARNESS, with each of the other C blocks in place of the line @NAME@
 #   NAME.promise  a text block, or the comment after a printf() or puts(): what those must print
+#   NAME.build    an sh block that has a file name, and so does not run by itself
 #   NAME.sh, NAME.console
 #
-# A block is named after the heading above it: "a-pool", then "a-pool-2".
+# A block is named after the heading above it: "a-pool", then "a-pool-2". One whose fence gives it
+# a file name belongs to a Python example, and is left to python/tests/test_docs.py.
 
 function complain(where, what) {
     print where ": " what >"/dev/stderr"
@@ -23,8 +25,11 @@ function line_mark(number, file) {
 
 function end_block(    name) {
     name = heading (++blocks[heading, language] > 1 ? "-" blocks[heading, language] : "")
-    if (language == "c" && body ~ /(^|\n)int main\(/) {
-        write(name ".c", line_mark(start + 1, FILENAME) body)
+    if (is_named) {
+        if (language == "sh")
+            write(name ".build", body)
+    } else if (language ~ /^(c|cpp)$/ && body ~ /(^|\n)int main\(/) {
+        write(name "." language, line_mark(start + 1, FILENAME) body)
     } else if (language == "c") {
         fragment[name] = line_mark(start + 1, FILENAME) body
         unused[name] = FILENAME ":" start
@@ -59,6 +64,7 @@ FILENAME != ARGV[1] {
     } else {
         start = FNR
         language = substr($1, 4)
+        is_named = NF > 1
         body = ""
     }
     next
@@ -66,7 +72,7 @@ FILENAME != ARGV[1] {
 
 start {
     body = body $0 "\n"
-    if (language == "c" && /(printf|puts)\(.*; +\/\* .* \*\/$/) {
+    if (language ~ /^(c|cpp)$/ && /(printf|puts)\(.*; +\/\* .* \*\/$/) {
         sub(/.*; +\/\* /, "")
         sub(/( \.\.\.)? \*\/$/, "")
         write("line-" FNR ".promise", $0)
