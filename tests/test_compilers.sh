@@ -31,7 +31,7 @@ for compiler in 'gcc -x c -std=c11' 'g++ -x c++ -std=c++11' 'clang -x c -std=c11
     fi
     compile '(void)tdict_zero_(td); if (tdict_lock(td)) return' || fail "it warns of a used status"
     case $command-$("$command" -dumpversion) in
-    g*-[89] | g*-[89].*) echo "SKIPPED ignored statuses with $command: it is older than GCC 10" ;;
+    gcc-[89]* | gcc-10*) echo "SKIPPED ignored statuses in C: they need GCC 11" ;;
     *) refuses 'tdict_zero_(td)' unused-result ;;
     esac
     refuses 'void *p = tdict_const_data(td, TDICT_ROOT, TDICT_BOOL); (void)p' 'discard|conversion|cannot initialize'

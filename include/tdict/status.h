@@ -25,7 +25,7 @@
 #if defined __clang__
 #define TDICT_EXTENSION_
 #define TDICT_NODISCARD_ __attribute__((warn_unused_result))
-#elif defined __GNUC__ && __GNUC__ >= 10
+#elif defined __GNUC__ && (__GNUC__ >= 11 || defined __cplusplus)
 #define TDICT_EXTENSION_ __extension__
 #define TDICT_NODISCARD_ [[__nodiscard__]]
 #else
@@ -35,7 +35,7 @@
 
 TDICT_BEGIN_DECLS
 
-/** Zero is success. Later releases may add codes. Clang, and GCC from version 10, warn about a call
+/** Zero is success. Later releases may add codes. Clang, and GCC from version 11, warn about a call
  *  whose status is ignored, unless it is cast to `void`. */
 TDICT_EXTENSION_ typedef enum TDICT_NODISCARD_ tdict_status {
     TDICT_OK = 0,
