@@ -267,12 +267,13 @@ class dict
     }
 
     /** A row-major leaf on the host, whose elements are T. A read-only leaf needs a `const T`, and
-     *  a const dict gives one. */
-    template <typename T> span<T> data(const key &name) { return elements<T>(name); }
-    template <typename T> span<const T> data(const key &name) const
+     *  a const dict gives one. A temporary dict gives none, as the span might outlive it. */
+    template <typename T> span<T> data(const key &name) & { return elements<T>(name); }
+    template <typename T> span<const T> data(const key &name) const &
     {
         return elements<const T>(name);
     }
+    template <typename T> void data(const key &name) const && = delete;
 
   private:
     template <typename T> span<T> elements(const key &name) const
@@ -303,19 +304,23 @@ class dict
 class task
 {
   public:
-    explicit task(tdict_task *raw) noexcept : raw_(raw) {}
+    explicit task(tdict_task *raw) : dicts_(raw->dict_count), raw_(raw)
+    {
+        std::transform(raw->dicts, raw->dicts + raw->dict_count, dicts_.begin(), dict::retain);
+    }
 
     const tdict_task *operator->() const noexcept { return raw_; }
     bool cancelled() const noexcept { return tdict_task_cancelled(raw_); }
     /** This task's rows of one of the pool's dicts. In a map, 0 is the input and 1 the output. */
-    dict rows_of(size_t position) const
+    dict &rows_of(size_t position)
     {
-        if (position >= raw_->dict_count)
+        if (position >= dicts_.size())
             throw error(TDICT_E_INDEX, "the task has no dict " + std::to_string(position));
-        return dict::retain(raw_->dicts[position]);
+        return dicts_[position];
     }
 
   private:
+    std::vector<dict> dicts_;
     tdict_task *raw_;
 };
 
@@ -323,7 +328,7 @@ class task
  *  reference. An exception from `run` or `init` fails the task, and its `what()` goes to the pool's
  *  owner. One from `exit` calls std::terminate(). */
 struct hooks {
-    std::function<void(task)> run, init = nullptr, exit = nullptr;
+    std::function<void(task &)> run, init = nullptr, exit = nullptr;
 };
 
 /** @cond */
@@ -333,7 +338,8 @@ namespace detail
 template <auto hook> tdict_status call_hook(tdict_task *raw) noexcept
 {
     try {
-        (static_cast<hooks *>(raw->context)->*hook)(task(raw));
+        task work(raw);
+        (static_cast<hooks *>(raw->context)->*hook)(work);
         return TDICT_OK;
     } catch (const error &failure) {
         const tdict_status failed = tdict_task_fail(raw, "%s", failure.what());
@@ -347,7 +353,10 @@ template <auto hook> tdict_status call_hook(tdict_task *raw) noexcept
 
 template <typename Opts> void set_hooks(Opts &opts, hooks &given)
 {
-    auto call_exit = [](tdict_task *raw) { static_cast<hooks *>(raw->context)->exit(task(raw)); };
+    auto call_exit = [](tdict_task *raw) {
+        task work(raw);
+        static_cast<hooks *>(raw->context)->exit(work);
+    };
     opts.struct_size = sizeof opts;
     opts.run = given.run ? call_hook<&hooks::run> : nullptr;
     opts.init = given.init ? call_hook<&hooks::init> : nullptr;

@@ -34,6 +34,12 @@ static_assert(dtype_of<int32_t> == TDICT_INT32 && dtype_of<uint32_t> == TDICT_UI
 static_assert(dtype_of<long long> == TDICT_INT64 && dtype_of<uint64_t> == TDICT_UINT64);
 static_assert(dtype_of<double> == TDICT_FLOAT64);
 static_assert(dtype_of<std::complex<double>> == TDICT_COMPLEX128);
+constexpr auto span_of =
+    [](auto &&td) -> decltype(std::forward<decltype(td)>(td).template data<int>("a")) {
+    return {};
+};
+static_assert(std::is_invocable_v<decltype(span_of), dict &> &&
+              !std::is_invocable_v<decltype(span_of), dict>);
 static_assert(std::is_same_v<decltype(std::declval<const dict &>().data<float>("a")),
                              libtdict::span<const float>>);
 
@@ -131,7 +137,8 @@ void spans_refuse_what_is_not_an_array_of_their_type()
     THROWS(TDICT_E_DTYPE, "int32, not float32", td.data<float>("no"));
     dict odd = make(tdict_index, td.get(), TDICT_INDEX(tdict_term_slice(1, TDICT_END, 2)));
     THROWS(TDICT_E_NO_VIEW, "not row-major", odd.data<float>("x"));
-    THROWS(TDICT_E_ARG, "NULL", dict().data<float>("x"));
+    dict none;
+    THROWS(TDICT_E_ARG, "NULL", none.data<float>("x"));
 
     dict shared = shared_rows(2);
     shared.data<float>("x")[1] = 7;
@@ -168,13 +175,13 @@ void workers_run_lambdas_with_state_of_their_own()
 {
     dict td = shared_rows(4);
     float total = 0;
-    auto run = [&total](task work) {
+    auto run = [&total](task &work) {
         total += static_cast<float>(work->command);
         for (float &x : work.rows_of(0).data<float>("x"))
             x = total;
     };
-    auto init = [&total](task work) { total = 100.0F * static_cast<float>(work->worker); };
-    auto exit = [](task work) { work.rows_of(0).data<float>("x")[0] = -1; };
+    auto init = [&total](task &work) { total = 100.0F * static_cast<float>(work->worker); };
+    auto exit = [](task &work) { work.rows_of(0).data<float>("x")[0] = -1; };
     {
         pool first(2, {td}, {run, init, exit});
         pool moved = std::move(first);
@@ -188,9 +195,9 @@ void workers_run_lambdas_with_state_of_their_own()
     EXPECT(holds(td.data<float>("x"), {-1, 7, -1, 104}));
 }
 
-void fail_as_told(task work)
+void fail_as_told(task &work)
 {
-    dict rows = work.rows_of(0);
+    dict &rows = work.rows_of(0);
     switch (work->command) {
     case 1:
         throw std::out_of_range("no level 100%s");
@@ -223,14 +230,14 @@ void exceptions_reach_the_owner()
     EXPECT(holds(td.data<float>("x"), {1}));
     THROWS(TDICT_E_WORKER, "signal", workers.run(5));
 
-    auto refuse = [](task) { throw std::runtime_error("no licence"); };
+    auto refuse = [](task &) { throw std::runtime_error("no licence"); };
     THROWS(TDICT_E_WORKER, "no licence", pool(1, {td}, {fail_as_told, refuse}));
     THROWS(TDICT_E_ARG, "run", pool(1, {td}, {}));
 }
 
 void a_task_sees_that_it_is_cancelled()
 {
-    auto spin = [](task work) {
+    auto spin = [](task &work) {
         while (!work.cancelled())
             usleep(100);
     };
@@ -253,7 +260,7 @@ void an_attached_worker_runs_lambdas_too()
     opts.name = name.c_str();
     dict td = shared_rows(2);
     {
-        pool workers(2, {td}, {[](task) {}}, opts);
+        pool workers(2, {td}, {[](task &) {}}, opts);
         THROWS(TDICT_E_WORKER, "no level", workers.run(1, PATIENCE));
         workers.run(0, PATIENCE);
     }
@@ -265,7 +272,7 @@ void an_attached_worker_runs_lambdas_too()
 void other_callbacks_may_throw()
 {
     dict in = shared_rows(8), out = shared_rows(8);
-    auto add_one = [](task work) {
+    auto add_one = [](task &work) {
         work.rows_of(1).data<float>("x")[0] = work.rows_of(0).data<const float>("x")[0] + 1;
     };
     pool workers(1, {}, {add_one});

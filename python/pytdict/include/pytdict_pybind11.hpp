@@ -20,10 +20,9 @@ static inline void init()
 {
     if (pytdict_import())
         throw pybind11::error_already_set();
-    // NOLINTNEXTLINE(performance-unnecessary-value-param): pybind11's signature
     pybind11::register_local_exception_translator([](std::exception_ptr thrown) {
         try {
-            std::rethrow_exception(thrown);
+            std::rethrow_exception(std::move(thrown));
         } catch (const libtdict::error &failure) {
             pytdict_raise(failure.status(), failure.what());
         }
