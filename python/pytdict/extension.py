@@ -58,6 +58,7 @@ def borrow(td: Any, *, write: bool = True) -> Iterator[DictPointer]:
         pointer.value = None
         if write:
             written()
+        del handle, written, copy  # or a traceback would go on holding the tensors
 
 
 def adopt(pointer: DictPointer) -> TensorDictBase:

@@ -123,6 +123,12 @@ static PyObject *check_status(PyObject *Py_UNUSED(module), PyObject *args)
     return PyArg_ParseTuple(args, "i", &status) ? none_unless((tdict_status)status) : NULL;
 }
 
+static PyObject *py_run_deferred_releases(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args))
+{
+    run_deferred_releases();
+    Py_RETURN_NONE;
+}
+
 /* check_library_of(address): raise if the file with that code is linked to another libtdict. */
 static PyObject *check_library_of(PyObject *Py_UNUSED(module), PyObject *address)
 {
@@ -142,12 +148,14 @@ static PyObject *check_library_of(PyObject *Py_UNUSED(module), PyObject *address
 int add_extension_api(PyObject *module)
 {
     static pytdict_api_ api = {check, is_dict, borrow, end_loan, adopt, set_error};
-    static PyMethodDef functions[] = {{"locked_copy", py_locked_copy, METH_O, NULL},
-                                      {"address_of", address_of, METH_O, NULL},
-                                      {"adopt", py_adopt, METH_O, NULL},
-                                      {"check_status", check_status, METH_VARARGS, NULL},
-                                      {"check_library_of", check_library_of, METH_O, NULL},
-                                      {0}};
+    static PyMethodDef functions[] = {
+        {"locked_copy", py_locked_copy, METH_O, NULL},
+        {"address_of", address_of, METH_O, NULL},
+        {"adopt", py_adopt, METH_O, NULL},
+        {"check_status", check_status, METH_VARARGS, NULL},
+        {"run_deferred_releases", py_run_deferred_releases, METH_NOARGS, NULL},
+        {"check_library_of", check_library_of, METH_O, NULL},
+        {0}};
     OWNED PyObject *capsule = PyCapsule_New(&api, PYTDICT_CAPSULE_, NULL);
     return PyModule_AddObjectRef(module, "API", capsule) ||
            PyModule_AddFunctions(module, functions);

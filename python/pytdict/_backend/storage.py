@@ -84,7 +84,10 @@ def set_path(storage: torch.UntypedStorage, path: str) -> None:
 
 
 def is_held(storage: torch.UntypedStorage) -> bool:
-    return bool(type(storage) is Storage and storage.hold and storage.hold())
+    if type(storage) is not Storage or not storage.hold:
+        return False
+    _core.run_deferred_releases()  # an extension may have let go since the last call
+    return storage.hold() is not None
 
 
 def check_may_move(storage: torch.UntypedStorage) -> None:

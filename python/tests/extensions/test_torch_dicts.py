@@ -63,9 +63,10 @@ def test_memory_that_c_has_kept_cannot_move(extension):
 
 def test_a_failed_call_ends_the_loan(extension):
     td = ramp()
-    with pytest.raises(RuntimeError, match="locked"):
+    with pytest.raises(RuntimeError, match="locked") as failure:
         extension.add_key(td)
     td.share_memory_()
+    del failure
     alive = weakref.ref(td["x"])
     del td
     gc.collect()
@@ -108,3 +109,11 @@ def test_autograd_notices_a_write_to_a_leaf_that_has_left_the_dict(library):
         raise KeyboardInterrupt
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+def test_memory_may_move_as_soon_as_c_has_released_it(library):
+    td = ramp()
+    with borrow(td) as pointer:
+        retained = library.tdict_retain(pointer)
+    library.tdict_release(retained)
+    assert td["x"].share_memory_().is_shared()
