@@ -23,6 +23,7 @@ examples_tdbench_SOURCES = \
 	examples/benchmark/figures.h \
 	examples/benchmark/floor.c \
 	examples/benchmark/frame_cases.c \
+	examples/benchmark/learner.c \
 	examples/benchmark/main.c \
 	examples/benchmark/measure.c \
 	examples/benchmark/optimizer_cases.c \

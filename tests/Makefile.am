@@ -3,7 +3,8 @@
 AM_CPPFLAGS += -I$(top_srcdir)/lib -I$(top_srcdir)/tests $(CHECK_CFLAGS) $(JSON_C_CFLAGS) \
 	$(ZLIB_CFLAGS) $(LZ4_CFLAGS) \
 	-DTEST_DATA_DIRECTORY='"$(abs_top_srcdir)/tests/data"' \
-	-DFAKE_CUDA_PATH='"$(abs_top_builddir)/tests/libfakecuda.so"'
+	-DFAKE_CUDA_PATH='"$(abs_top_builddir)/tests/libfakecuda.so"' \
+	-DCARTPOLE_PATH='"$(abs_top_builddir)/examples/cartpole_env.so"'
 LDADD = tests/libsupport.la
 
 test_scripts = tests/programs/test_programs.sh tests/mpi/test_mpi.sh tests/programs/test_tool.py \
@@ -104,6 +105,7 @@ test_programs = \
 	tests/ipc/test_pool_host \
 	tests/ipc/test_pool_map \
 	tests/ipc/test_pool_resources \
+	tests/ipc/test_pool_scheduling \
 	tests/ipc/test_queue \
 	tests/ipc/test_queue_races \
 	tests/ipc/test_queue_sharing \

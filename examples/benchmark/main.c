@@ -18,7 +18,9 @@ static const char usage[] =
     "  --case NAME     run this case; repeatable (default: all)\n"
     "  --backend NAME  shm, memmap, heap or all; repeatable (default: shm and memmap)\n"
     "  --threads N     the most threads that one copy may use\n"
-    "  --workers N     the workers in the round_trip, pool_ and queue_ cases (default: 1)\n"
+    "  --workers N     the workers in the round_trip, pool_ and queue_ cases (default: 1),\n"
+    "                  and in the paused_ and learner_ cases (default: one for each CPU)\n"
+    "  --pause N       the microseconds before each round of the paused_ cases (default: 150)\n"
     "  --input PATH    run the cases on a saved dict, which is only read: a memmap\n"
     "                  directory from pytorch/tensordict, or a native file\n"
     "  --quick         smaller data and fewer samples: under 10 seconds\n"
@@ -143,6 +145,10 @@ static void apply_option(request *asked, int option)
         break;
     case 'w':
         asked->with.workers = parse_count("--workers", optarg, 256);
+        asked->with.chose_workers = true;
+        break;
+    case 'p':
+        asked->with.pause_us = parse_count("--pause", optarg, 1000000);
         break;
     case 's':
         asked->with.scale = parse_count("--scale", optarg, MAX_SCALE);
@@ -178,15 +184,23 @@ static void apply_option(request *asked, int option)
 static request parse_options(int argc, char **argv)
 {
     static const struct option options[] = {
-        {"case", required_argument, NULL, 'c'},    {"backend", required_argument, NULL, 'b'},
-        {"threads", required_argument, NULL, 't'}, {"workers", required_argument, NULL, 'w'},
-        {"scale", required_argument, NULL, 's'},   {"input", required_argument, NULL, 'i'},
-        {"quick", no_argument, NULL, 'q'},         {"large", no_argument, NULL, 'L'},
-        {"json", no_argument, NULL, 'j'},          {"csv", no_argument, NULL, 'C'},
-        {"list", no_argument, NULL, 'l'},          {"help", no_argument, NULL, 'h'},
-        {"version", no_argument, NULL, 'V'},       {0},
+        {"case", required_argument, NULL, 'c'},
+        {"backend", required_argument, NULL, 'b'},
+        {"threads", required_argument, NULL, 't'},
+        {"workers", required_argument, NULL, 'w'},
+        {"scale", required_argument, NULL, 's'},
+        {"input", required_argument, NULL, 'i'},
+        {"quick", no_argument, NULL, 'q'},
+        {"large", no_argument, NULL, 'L'},
+        {"json", no_argument, NULL, 'j'},
+        {"csv", no_argument, NULL, 'C'},
+        {"list", no_argument, NULL, 'l'},
+        {"help", no_argument, NULL, 'h'},
+        {"version", no_argument, NULL, 'V'},
+        {"pause", required_argument, NULL, 'p'},
+        {0},
     };
-    request asked = {.with = {.scale = 1, .workers = 1}};
+    request asked = {.with = {.scale = 1, .workers = 1, .pause_us = 150}};
     for (int option; (option = getopt_long(argc, argv, "h", options, NULL)) != -1;)
         apply_option(&asked, option);
     if (optind < argc)

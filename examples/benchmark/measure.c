@@ -34,6 +34,8 @@ static double now_ns(void)
 
 static double time_once(const timer *t, work *w)
 {
+    if (t->of->spins)
+        nanosleep(&(struct timespec){.tv_nsec = 4000000}, NULL);
     double start = t->of->clock ? t->of->clock(w) : now_ns();
     for (long i = 0; i < t->repeats; i++)
         t->run(w);
@@ -44,7 +46,7 @@ static void warm_up(timer *t, work *w)
 {
     double sample_ns = t->of->sample_ns ? t->of->sample_ns : usual_sample_ns;
     t->run(w);
-    t->repeats = 1;
+    t->repeats = t->of->least_repeats ? t->of->least_repeats : 1;
     while (time_once(t, w) * (double)t->repeats < sample_ns)
         t->repeats *= 2;
 }

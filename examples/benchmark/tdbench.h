@@ -19,7 +19,8 @@ typedef struct settings {
     const char *input_path;
     const tdict *input; /* if set, it stands in for every data set */
     bool quick, large;
-    int scale, workers;
+    int scale, workers, pause_us;
+    bool chose_workers;
 } settings;
 
 extern volatile sig_atomic_t interrupted;
@@ -63,6 +64,7 @@ bool rows_match(const raw_dict *a, int64_t a_row, const raw_dict *b, int64_t b_r
 enum { GATHERED_ROWS = 256 };
 
 typedef struct bare_pool bare_pool;
+typedef struct learner learner;
 
 typedef struct work {
     const settings *with;
@@ -82,8 +84,10 @@ typedef struct work {
     char path[4096];
     /* For worker_cases.c. */
     int workers;
+    double paused_ns;
     tdict_pool *pool;
     bare_pool *bare_pool;
+    learner *learner;
     tdict_replay *replay;
     tdict_board *board;
     tdict_queue *queue;
@@ -105,6 +109,8 @@ typedef struct bench_case {
     step_fn *floors[3]; /* the fastest one counts */
     bool (*verify)(work *w);
     double sample_ns;               /* if not the usual */
+    long least_repeats;             /* in a sample, if not 1 */
+    bool spins;                     /* so a sample waits until the other side has stopped */
     double (*clock)(const work *w); /* if not the wall clock */
 } bench_case;
 
@@ -153,6 +159,12 @@ bare_pool *start_bare_pool(const work *w, int count, bool spins);
 void end_bare_pool(bare_pool *all);
 void round_over_pipes(work *w);
 void round_by_spinning(work *w);
+
+/* learner.c */
+
+learner *start_learner(int threads);
+void end_learner(learner *self);
+void learn(work *w);
 
 /* floor.c */
 

@@ -83,6 +83,77 @@ static bool first_rows_are_written(work *w)
     return right;
 }
 
+/* Rounds with a pause between them, in which the owner computes as a policy would */
+
+static int usable_cpus(void)
+{
+    cpu_set_t cpus;
+    if (sched_getaffinity(0, sizeof cpus, &cpus))
+        die("cannot read the CPU affinity: %m");
+    return MIN(CPU_COUNT(&cpus), tdict_cpu_quota());
+}
+
+static int workers_by_default(const work *w)
+{
+    return w->with->chose_workers ? w->with->workers : usable_cpus();
+}
+
+static void default_pool(work *w)
+{
+    make_row(w, workers_by_default(w));
+    start_pool(w, w->workers, NULL, write_first_row);
+}
+
+static void default_pipes(work *w)
+{
+    make_row(w, workers_by_default(w));
+    w->bare_pool = start_bare_pool(w, w->workers, false);
+}
+
+static void compute(work *w)
+{
+    double start = read_clock(CLOCK_MONOTONIC), now = start;
+    while (now < start + w->with->pause_us * 1e3)
+        now = read_clock(CLOCK_MONOTONIC);
+    w->paused_ns += now - start;
+}
+
+static void pause_and_run_pool(work *w)
+{
+    compute(w);
+    run_pool(w);
+}
+
+static void pause_and_use_pipes(work *w)
+{
+    compute(w);
+    round_over_pipes(w);
+}
+
+static double unpaused_ns(const work *w)
+{
+    return read_clock(CLOCK_MONOTONIC) - w->paused_ns;
+}
+
+static void pool_and_learner(work *w)
+{
+    default_pool(w);
+    w->bare_pool = start_bare_pool(w, w->workers, false);
+    w->learner = start_learner(usable_cpus());
+}
+
+static void run_pool_and_learn(work *w)
+{
+    run_pool(w);
+    learn(w);
+}
+
+static void use_pipes_and_learn(work *w)
+{
+    round_over_pipes(w);
+    learn(w);
+}
+
 /* An idle pool */
 
 static void idle_pool(work *w)
@@ -303,6 +374,7 @@ static bool latest_is_the_data(work *w)
 void end_workers(work *w)
 {
     end_bare_pool(w->bare_pool);
+    end_learner(w->learner);
     tdict_pool_release(w->pool);
     tdict_replay_release(w->replay);
     tdict_board_release(w->board);
@@ -312,6 +384,7 @@ void end_workers(work *w)
 
 #define ROUND(how, by)                                                                             \
     WIDE, .needs_name = true, .set_up = (how), .run = (by), .verify = first_rows_are_written
+#define PAUSED .clock = unpaused_ns, .sample_ns = 1, .least_repeats = 16
 #define SAMPLE(from, by)                                                                           \
     CONTROL, .needs_name = true, .set_up = (from), .run = (by), .verify = sample_is_right
 #define BOARD(by)                                                                                  \
@@ -320,9 +393,17 @@ void end_workers(work *w)
 
 const bench_case worker_cases[] = {
     {"round_trip", "wake each worker, have it write a row of wide, and wait for it",
-     ROUND(pool_and_spinners, run_pool), .floors = {round_by_spinning}, LONG_SAMPLES},
+     ROUND(pool_and_spinners, run_pool), .floors = {round_by_spinning}, LONG_SAMPLES,
+     .spins = true},
     {"pipe_round_trip", "the same over pipes, without the library",
      ROUND(pipes_only, round_over_pipes), LONG_SAMPLES},
+    {"paused_round", "round_trip after a pause, with a worker for each CPU",
+     ROUND(default_pool, pause_and_run_pool), PAUSED},
+    {"paused_pipes", "the same over pipes, without the library",
+     ROUND(default_pipes, pause_and_use_pipes), PAUSED},
+    {"learner_loop", "that round, then 1 ms of work on every CPU; the floor has pipes",
+     ROUND(pool_and_learner, run_pool_and_learn), .floors = {use_pipes_and_learn}, .sample_ns = 1,
+     .least_repeats = 40, .spins = true},
     {"oversubscribed", "round_trip with 8 workers on one CPU; the floor is pipes",
      ROUND(many_on_one_cpu, run_pool), .floors = {round_over_pipes}, LONG_SAMPLES},
     {"idle_pool", "the CPU time that 8 idle workers and their owner use in 50 ms",

@@ -80,8 +80,9 @@ typedef struct tdict_pool_opts {
     void (*exit)(tdict_task *task); /**< When a worker is told to end; may be NULL. */
     void *context;
     uint64_t seed;
-    const int *cpus; /**< A CPU for each forked worker, or -1 for any; NULL for no affinity. */
-    double grace;    /**< Seconds that workers get to end before they are killed. 0 is 1. */
+    /** A CPU for each forked worker, or -1 for any. With NULL the pool keeps them apart itself. */
+    const int *cpus;
+    double grace; /**< Seconds that workers get to end before they are killed. 0 is 1. */
     /** The last this many workers are not forked, but are programs that call tdict_pool_serve()
      *  with `name`. Every dict must then be one that tdict_fd() accepts. */
     int attached;

@@ -182,3 +182,11 @@ int tdict_cpu_quota(void)
 {
     return tdi_cgroup_cpus("");
 }
+
+int64_t tdi_runnable_threads(const char *root)
+{
+    char text[TEXT_BYTES];
+    char *slash = read_text(root, "proc/loadavg", text) ? strchr(text, '/') : NULL;
+    const char *space = slash ? memrchr(text, ' ', (size_t)(slash - text)) : NULL;
+    return space ? strtoll(space, NULL, 10) : 0;
+}

@@ -9,6 +9,9 @@
 /* The CPU quota in whole CPUs, at least 1; INT32_MAX if there is none. */
 int tdi_cgroup_cpus(const char *root);
 
+/* How many threads of the whole machine are running or waiting for a CPU; 0 if unknown. */
+int64_t tdi_runnable_threads(const char *root);
+
 /* Bytes of shared memory that could be had before the OOM killer runs; INT64_MAX if unknown. */
 int64_t tdi_memory_room(const char *root);
 

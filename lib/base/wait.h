@@ -56,6 +56,15 @@ enum { TDI_ALL_BITS = -1 };
 void tdi_futex_sleep(const atomic_int *word, int expected, int bits, int64_t until);
 void tdi_futex_wake(atomic_int *word, int bits);
 
+TDI_INLINE void tdi_cpu_relax(void)
+{
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("isb");
+#endif
+}
+
 /* One party's record of whether spinning pays. If it has not lately, because tasks are long or
  * other programs have taken the CPUs, it is tried ever more rarely. */
 typedef struct tdi_spinner {
@@ -76,11 +85,7 @@ TDI_INLINE bool tdi_spin(tdi_spinner *spinner, bool (*done)(void *context), void
     for (unsigned spins = 1; !done(context); spins++) {
         if (spins % SPINS_PER_CLOCK == 0 && !tdi_spinner_continues(spinner, &until))
             return false;
-#if defined(__x86_64__)
-        __builtin_ia32_pause();
-#elif defined(__aarch64__)
-        __asm__ volatile("isb");
-#endif
+        tdi_cpu_relax();
     }
     spinner->skips = 0;
     return true;

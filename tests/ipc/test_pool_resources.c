@@ -157,48 +157,6 @@ START_TEST(the_steady_state_allocates_nothing_and_takes_no_page_faults)
 }
 END_TEST
 
-static bool may_spin(const tdict_pool_opts *opts)
-{
-    AUTO_POOL tdict_pool *pool = new_pool(opts);
-    OK(tdict_pool_run(pool, 0, PATIENCE));
-    ck_assert(pool->spinner.allowed == pool->control->may_spin);
-    return pool->control->may_spin;
-}
-
-static bool keep_to_cpus(int count)
-{
-    if (usable_cpu(count - 1) < 0 || tdi_cgroup_cpus("") < count)
-        return false;
-    cpu_set_t cpus;
-    CPU_ZERO(&cpus);
-    for (int i = 0; i < count; i++)
-        CPU_SET(usable_cpu(i), &cpus);
-    return sched_setaffinity(0, sizeof cpus, &cpus) == 0;
-}
-
-START_TEST(a_pool_spins_only_if_the_owner_and_each_worker_have_a_cpu)
-{
-    if (!keep_to_cpus(2))
-        SKIP("there is only one CPU");
-    int other_cpu = usable_cpu(1);
-    ck_assert(may_spin(SCRIPTED(.workers = 1)));
-    ck_assert(!may_spin(SCRIPTED(.workers = 2)));
-    ck_assert(keep_to_cpus(1));
-    ck_assert(!may_spin(SCRIPTED(.workers = 1)));
-    ck_assert(!may_spin(SCRIPTED(.workers = 8)));
-    ck_assert(may_spin(SCRIPTED(.workers = 1, .cpus = &other_cpu)));
-}
-END_TEST
-
-START_TEST(workers_that_share_a_cpu_do_not_spin)
-{
-    if (!keep_to_cpus(3))
-        SKIP("there are fewer than three CPUs");
-    ck_assert(may_spin(SCRIPTED(.workers = 2, .cpus = (int[]){usable_cpu(0), usable_cpu(1)})));
-    ck_assert(!may_spin(SCRIPTED(.workers = 2, .cpus = (int[]){usable_cpu(1), usable_cpu(1)})));
-}
-END_TEST
-
 static long count_context_switches(pid_t pid)
 {
     char path[64], line[256];
@@ -398,8 +356,6 @@ Suite *test_suite(void)
     tcase_add_test(tests, workers_have_touched_their_rows_before_the_first_task);
     tcase_add_loop_test(tests, the_steady_state_allocates_nothing_and_takes_no_page_faults, 1,
                         WORKERS + 1);
-    tcase_add_test(tests, a_pool_spins_only_if_the_owner_and_each_worker_have_a_cpu);
-    tcase_add_test(tests, workers_that_share_a_cpu_do_not_spin);
     tcase_add_test(tests, an_idle_pool_never_wakes);
     tcase_add_test(tests, deaths_restarts_and_maps_leave_nothing_behind);
     tcase_add_test(tests,

@@ -334,7 +334,7 @@ static void open_pool(bool spinning)
                                  .name = pool_name, .dicts = owners_dicts, .dict_count = 2,
                                  .grace = PATIENCE),
                       PATIENCE, &pool));
-    pool->spinner.allowed = pool->control->may_spin = spinning;
+    pool->control->schedule.spin_limit = spinning ? 100000 : 0;
     owners_control = tdi_storage_retain(pool->segment);
     memset(cancellations, 0, sizeof cancellations);
     memset(farewells, 0, sizeof farewells);

@@ -301,6 +301,14 @@ START_TEST(the_tightest_cgroup_v2_limit_counts)
 }
 END_TEST
 
+START_TEST(the_runnable_threads_are_read_from_the_load)
+{
+    ck_assert_int_eq(tdi_runnable_threads(scratch_path("")), 0);
+    write_system_file("proc/loadavg", "0.59 2.33 2.84 17/130 4109\n");
+    ck_assert_int_eq(tdi_runnable_threads(scratch_path("")), 17);
+}
+END_TEST
+
 START_TEST(cgroup_v1_limits_count_too)
 {
     write_system_file("proc/self/cgroup", "5:cpuset:/x\n4:cpu,cpuacct:/docker/1\n3:memory:/\n");
@@ -387,6 +395,7 @@ Suite *test_suite(void)
     tcase_add_test(tests, helpers_leave_signals_to_the_application);
     tcase_add_test(tests, the_tightest_cgroup_v2_limit_counts);
     tcase_add_test(tests, cgroup_v1_limits_count_too);
+    tcase_add_test(tests, the_runnable_threads_are_read_from_the_load);
     tcase_add_test(tests, swap_counts_as_far_as_cgroup_v2_allows);
     tcase_add_test(tests, swap_counts_as_far_as_cgroup_v1_allows);
     TCase *large = add_case(suite, "large");

@@ -5,10 +5,11 @@
 #define TDI_IPC_POOL_CONTROL_H
 
 #include "ipc/pool/account.h"
+#include "ipc/pool/scheduling.h"
 
 /* An attached worker or an observer may be of another release. Raise this with any change to what
  * follows, or to an account. */
-enum { TDI_POOL_CONTROL_VERSION = 2, TDI_ERROR_TEXT_BYTES = 8192, TDI_POOL_NAME_BYTES = 64 };
+enum { TDI_POOL_CONTROL_VERSION = 3, TDI_ERROR_TEXT_BYTES = 8192, TDI_POOL_NAME_BYTES = 64 };
 
 typedef enum tdi_request_kind {
     TDI_PING_REQUEST,
@@ -59,13 +60,13 @@ typedef struct tdi_map_request {
 typedef struct tdi_pool_control {
     uint32_t version;
     int workers;
-    bool may_spin;
     size_t dict_count;
     int64_t rows;
     uint64_t seed;
     uint64_t id;                        /* of a named pool: random */
     char name[TDI_POOL_NAME_BYTES + 1]; /* empty for none, and then tasks are not timed */
     tdi_map_request map;
+    _Alignas(TDI_FALSE_SHARING) tdi_schedule schedule;
     /* All workers sleep on one futex, so that one system call wakes any set of them. */
     _Alignas(TDI_FALSE_SHARING) atomic_int wakeups;
     /* Above 0 only while the owner sleeps on it: the answers that it still needs. */

@@ -2,7 +2,6 @@
 #include "ipc/pool/pool.h"
 
 #include "base/opts.h"
-#include "base/quota.h"
 #include "base/random.h"
 #include "dict/backing/backing.h"
 #include "dict/edit/batch.h"
@@ -33,24 +32,6 @@ tdict_status tdi_pool_check_worker(const tdict_pool *pool, int worker)
 {
     TDI_TRY(tdi_pool_check(pool));
     return tdi_pool_check_number(pool, worker);
-}
-
-/* The CPUs that this thread may use, together with those given to workers, within the quota. */
-static int count_cpus(const int *cpus, int workers, bool *two_share_one)
-{
-    cpu_set_t usable, taken;
-    CPU_ZERO(&taken);
-    if (sched_getaffinity(0, sizeof usable, &usable))
-        memset(&usable, 0xFF, sizeof usable); /* more CPUs than a set holds */
-    for (int i = 0; cpus && i < workers; i++) {
-        if (cpus[i] < 0)
-            continue;
-        *two_share_one |= CPU_ISSET(cpus[i], &taken);
-        CPU_SET(cpus[i], &taken);
-        CPU_SET(cpus[i], &usable);
-    }
-    int count = CPU_COUNT(&usable), quota = tdi_cgroup_cpus("");
-    return TDI_MIN(count, quota);
 }
 
 static tdict_status refuse_private(void *unused, tdi_storage *storage)
@@ -177,9 +158,9 @@ static tdict_status start(tdict_pool *pool, const tdict_pool_opts *opts, tdi_wai
     if (!tdi_private_open(&pool->ownership, fcntl(pool->segment->fd, F_DUPFD_CLOEXEC, 0)))
         return tdi_fail_os(errno, "cannot duplicate a descriptor");
 
-    bool crowded = false;
-    int cpus = count_cpus(opts->cpus, pool->forked, &crowded), threads = tdict_threads();
-    pool->spinner.allowed = pool->control->may_spin = pool->size < cpus && !crowded;
+    tdi_schedule_init(&pool->control->schedule, opts);
+    pool->scheduler = (tdi_scheduler){.schedule = &pool->control->schedule, .worker = TDI_OWNER};
+    int cpus = tdi_usable_cpus(), threads = tdict_threads();
     pool->worker_template = (tdi_worker_template){
         .model = {.control = pool->control,
                   .whole_dicts = pool->dicts,
@@ -208,7 +189,7 @@ tdict_status tdict_pool_new(const tdict_pool_opts *opts, double timeout, tdict_p
     if (!known.workers && known.cpus)
         return tdi_fail(TDICT_E_ARG, "'cpus' needs the number of 'workers'");
     if (!known.workers)
-        known.workers = count_cpus(NULL, 0, NULL);
+        known.workers = tdi_usable_cpus();
     TDI_TRY(check_opts(&known));
     tdict_pool *pool = calloc(1, sizeof *pool + (size_t)known.workers * sizeof *pool->members);
     if (!pool)
@@ -254,6 +235,7 @@ void tdict_pool_release(tdict_pool *pool)
     tdi_storage_drop(pool->segment, 1);
     free(pool->watched);
     free(pool->cpus);
+    free(pool->own_context);
     free(pool);
 }
 

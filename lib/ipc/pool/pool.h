@@ -34,10 +34,11 @@ struct tdict_pool {
     tdi_private_fd advert;    /* one whose address tells observers where the control block is */
     tdi_fork_server fork_server;
     tdi_worker_template worker_template;
-    tdi_spinner spinner;
+    tdi_scheduler scheduler;
     int64_t next_poll;
     struct pollfd *watched; /* for each member, and then the fork server */
     int *cpus;
+    void *own_context; /* freed with the pool */
     tdict *given_dicts[TDICT_MAX_POOL_DICTS];
     uint64_t given_at[TDICT_MAX_POOL_DICTS];   /* their tdi_last_change() */
     tdict *dicts[TDICT_MAX_POOL_DICTS];        /* as they were then */

@@ -5,6 +5,7 @@
 void tdi_pool_post(tdict_pool *pool, int first, int end, tdi_request_kind kind, int64_t command,
                    bool timed)
 {
+    tdi_scheduler_locate(&pool->scheduler);
     for (int worker = first; worker < end; worker++) {
         tdi_mailbox *box = &pool->control->boxes[worker];
         box->kind = kind;
@@ -16,7 +17,10 @@ void tdi_pool_post(tdict_pool *pool, int first, int end, tdi_request_kind kind, 
     }
     /* One fence for them all, so that the cache lines travel at the same time. */
     atomic_thread_fence(memory_order_seq_cst);
+    /* A worker on this CPU may do its whole task before the wake returns. That is waiting too. */
+    int64_t start = pool->control->schedule.is_full ? tdi_now() : 0;
     tdi_wake_workers(pool->control, first, end);
+    pool->scheduler.waking = start ? tdi_now() - start : 0;
 }
 
 typedef struct wait_state {
@@ -31,9 +35,8 @@ static void note_if_reaped(tdict_pool *pool, int worker)
         pool->members[worker].state = TDI_DIED;
 }
 
-static bool is_over(void *context)
+static bool is_over(wait_state *found)
 {
-    wait_state *found = context;
     const tdi_pool_wait *wait = found->wait;
     int busy = 0, ready = 0;
     found->failed = -1;
@@ -51,6 +54,19 @@ static bool is_over(void *context)
     }
     found->missing = wait->count ? wait->count - ready : busy;
     return found->failed >= 0 || found->missing <= 0;
+}
+
+static tdi_wait_status look_for_answers(void *context)
+{
+    wait_state *found = context;
+    const tdict_pool *pool = found->wait->pool;
+    if (is_over(found))
+        return TDI_WAIT_OVER;
+    for (int worker = 0; worker < pool->size; worker++)
+        if (pool->control->schedule.cpus[worker] == pool->scheduler.cpu &&
+            pool->members[worker].task == TDI_BUSY)
+            return TDI_WAIT_NEEDS_CPU;
+    return TDI_WAIT_ON;
 }
 
 static int first_busy(const tdi_pool_wait *wait)
@@ -95,10 +111,15 @@ static tdict_status sleep_until_over(wait_state *found, tdi_waiter *waiter)
 static tdict_status await(const tdi_pool_wait *wait, tdi_waiter *waiter)
 {
     wait_state found = {.wait = wait};
+    tdi_scheduler *scheduler = &wait->pool->scheduler;
     poll_if_due(wait);
     if (!is_over(&found) &&
-        !(waiter->timeout > 0 && tdi_spin(&wait->pool->spinner, is_over, &found)))
-        TDI_TRY(sleep_until_over(&found, waiter));
+        !(waiter->timeout > 0 && tdi_scheduler_spin(scheduler, look_for_answers, &found))) {
+        tdi_scheduler_will_sleep(scheduler);
+        tdict_status status = sleep_until_over(&found, waiter);
+        tdi_scheduler_woke(scheduler);
+        TDI_TRY(status);
+    }
     return found.failed < 0 ? TDICT_OK : tdi_pool_report(wait->pool, found.failed);
 }
 

@@ -153,17 +153,24 @@ static void do_request(tdi_worker *self)
     tdi_notify_owner(self->control, status != TDICT_OK);
 }
 
-static bool has_mail(void *context)
+static bool has_mail(const tdi_worker *self)
 {
-    const tdi_worker *self = context;
     return self->box->requested != self->last_answered || self->box->should_exit;
 }
 
-/* A forked worker is woken by its fork server, and so sleeps with no timeout. */
-static tdict_status await_mail(tdi_worker *self)
+static tdi_wait_status look_for_mail(void *context)
 {
-    if (tdi_spin(&self->spinner, has_mail, self))
-        return TDICT_OK;
+    const tdi_worker *self = context;
+    if (has_mail(self))
+        return TDI_WAIT_OVER;
+    bool owner_is_here =
+        self->scheduler.cpu == self->control->schedule.owner_cpu && self->control->awaited <= 0;
+    return owner_is_here ? TDI_WAIT_NEEDS_CPU : TDI_WAIT_ON;
+}
+
+/* A forked worker is woken by its fork server, and so sleeps with no timeout. */
+static tdict_status sleep_until_mail(tdi_worker *self)
+{
     tdi_waiter waiter = {.timeout = TDICT_FOREVER};
     self->box->asleep = true;
     for (int64_t until = TDI_NEVER;;) {
@@ -179,6 +186,16 @@ static tdict_status await_mail(tdi_worker *self)
     }
     atomic_store_explicit(&self->box->asleep, false, memory_order_relaxed);
     return TDICT_OK;
+}
+
+static tdict_status await_mail(tdi_worker *self)
+{
+    if (tdi_scheduler_spin(&self->scheduler, look_for_mail, self))
+        return TDICT_OK;
+    tdi_scheduler_will_sleep(&self->scheduler);
+    tdict_status status = sleep_until_mail(self);
+    tdi_scheduler_woke(&self->scheduler);
+    return status;
 }
 
 static tdict_status set_up(tdi_worker *self)
@@ -218,7 +235,7 @@ tdict_status tdi_worker_main(tdi_worker *self)
 {
     self->box = &self->control->boxes[self->index];
     self->last_answered = self->box->answered;
-    self->spinner.allowed = self->control->may_spin;
+    self->scheduler = (tdi_scheduler){.schedule = &self->control->schedule, .worker = self->index};
     self->task = (tdict_task){
         .worker = self->index, .workers = self->control->workers, .context = self->hooks.context};
     /* Above a forked worker's frames lies a copy of the owner's, with their handlers. */

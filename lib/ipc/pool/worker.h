@@ -22,7 +22,7 @@ typedef struct tdi_worker {
     bool orphaned;
     tdict_status ending;
     int64_t next_poll; /* at the socket */
-    tdi_spinner spinner;
+    tdi_scheduler scheduler;
     tdict *own_rows[TDICT_MAX_POOL_DICTS];
 } tdi_worker;
 
