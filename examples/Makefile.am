@@ -14,6 +14,14 @@ examples_cartpole_CPPFLAGS = $(PUBLIC_CPPFLAGS)
 examples_cartpole_SOURCES = examples/cartpole.c examples/cartpole_agent.h examples/cartpole_env.h \
 	examples/cartpole_net.h
 
+# Libtool would put it in a hidden folder, and not make it at all under --disable-shared.
+noinst_DATA = examples/cartpole_env.so
+EXTRA_DIST += examples/cartpole_env.c
+CLEANFILES += examples/cartpole_env.so
+examples/cartpole_env.so: examples/cartpole_env.c examples/cartpole_env.h include/tdict/env.h
+	$(AM_V_CCLD)$(MKDIR_P) examples && \
+	    $(COMPILE) -fPIC -shared $(LDFLAGS) -o $@ $(top_srcdir)/examples/cartpole_env.c
+
 examples_tdbench_LDADD = lib/libtdict-core.la
 examples_tdbench_CPPFLAGS = $(PUBLIC_CPPFLAGS)
 examples_tdbench_SOURCES = \

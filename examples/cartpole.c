@@ -27,7 +27,7 @@ static tdict_status start_actor(tdict_task *task)
     srand48((long)task->seed);
     cart *obs = tdict_data(task->dicts[0], OBS, TDICT_FLOAT32);
     for (int64_t i = 0; i < task->rows; i++)
-        cartpole_reset(obs[i]);
+        cartpole_reset(obs[i], random_bits());
     return tdict_populate(tdict_replay_data(replay));
 }
 
@@ -48,7 +48,7 @@ static tdict_status act(tdict_task *task)
             if (++age[i] == MAX_EPISODE_STEPS || now.fell[i]) {
                 score[i] = age[i];
                 age[i] = 0;
-                cartpole_reset(now.obs[i]);
+                cartpole_reset(now.obs[i], random_bits());
             }
     }
     tdict_release(policy);

@@ -4,6 +4,7 @@
 
 #include "cartpole_net.h"
 
+#include <stdlib.h>
 #include <tdict/tdict.h>
 
 enum { CARTS_PER_ACTOR = 32, CAPACITY = 200000, SOLVED_AT = 475 };
@@ -18,6 +19,12 @@ static _Noreturn void give_up(void);
 #define NEXT_OBS TDICT_KEY("next", "obs")
 #define FELL TDICT_KEY("next", "terminated")
 #define WEIGHTS TDICT_KEY("weights")
+
+static inline uint64_t random_bits(void)
+{
+    uint64_t high = (uint32_t)mrand48();
+    return high << 32 | (uint32_t)mrand48();
+}
 
 static inline tdict *new_steps(int64_t count)
 {
@@ -65,7 +72,8 @@ static inline void explore(const net weights, steps now)
     for (int64_t i = 0; i < now.count; i++)
         now.action[i] =
             drand48() < 0.1 ? lrand48() % 2 : net_choose(weights, now.obs[i], &(float){0});
-    cartpole_step(now.count, now.obs, now.action, now.next, now.fell);
+    for (int64_t i = 0; i < now.count; i++)
+        now.fell[i] = cartpole_step(now.obs[i], now.action[i], now.next[i]);
 }
 
 /* Q-learning, in which a fall costs 1. */

@@ -1,41 +1,43 @@
-/* Gymnasium's CartPole-v1, for many carts at once. */
+/* The physics of Gymnasium's CartPole-v1. */
 #ifndef CARTPOLE_ENV_H
 #define CARTPOLE_ENV_H
 
 #include <math.h>
 #include <stdbool.h>
 #include <stdint.h>
-#include <stdlib.h>
 
 enum { X, SPEED, ANGLE, SPIN, STATE_SIZE };
 enum { ACTIONS = 2, MAX_EPISODE_STEPS = 500 };
 
+#define MAX_ANGLE 0.20943951023931953 /* 12 degrees */
+
 typedef float cart[STATE_SIZE];
 
-static inline void cartpole_reset(cart state)
+/* Each value takes 16 of the random bits. */
+static inline void cartpole_reset(cart state, uint64_t bits)
 {
-    for (int i = 0; i < STATE_SIZE; i++)
-        state[i] = (float)(0.1 * drand48() - 0.05);
+    for (int i = 0; i < STATE_SIZE; i++, bits >>= 16)
+        state[i] = 0.1f * ((float)(bits & 0xFFFF) + 0.5f) / 0x10000 - 0.05f;
 }
 
-/* Action 1 pushes to the right, and 0 to the left. */
-static inline void cartpole_step(int64_t count, const cart *now, const int64_t *action, cart *next,
-                                 bool *fell)
+/* Action 1 pushes to the right, and 0 to the left. Returns whether the episode has terminated. */
+static inline bool cartpole_step(const cart now, int64_t action, cart next)
 {
-    const double gravity = 9.8, pole_mass = 0.1, total_mass = 1.1, half_pole = 0.5, tick = 0.02;
-    for (int64_t i = 0; i < count; i++) {
-        const float *s = now[i];
-        double sine = sinf(s[ANGLE]), cosine = cosf(s[ANGLE]), force = action[i] ? 10 : -10;
-        double push = (force + pole_mass * half_pole * s[SPIN] * s[SPIN] * sine) / total_mass;
-        double spin_gain = (gravity * sine - cosine * push) /
-                           (half_pole * (4.0 / 3 - pole_mass * cosine * cosine / total_mass));
-        double speed_gain = push - pole_mass * half_pole * spin_gain * cosine / total_mass;
-        next[i][X] = (float)(s[X] + tick * s[SPEED]);
-        next[i][SPEED] = (float)(s[SPEED] + tick * speed_gain);
-        next[i][ANGLE] = (float)(s[ANGLE] + tick * s[SPIN]);
-        next[i][SPIN] = (float)(s[SPIN] + tick * spin_gain);
-        fell[i] = fabsf(next[i][X]) > 2.4 || fabsf(next[i][ANGLE]) > 12 * M_PI / 180;
-    }
+    const float gravity = 9.8f, mass = 1.1f, pole_mass = 0.1f, half_pole = 0.5f, tick = 0.02f;
+    const float lever = pole_mass * half_pole / mass;
+    float x = now[X], speed = now[SPEED], angle = now[ANGLE], spin = now[SPIN];
+    /* A pole that has not fallen is so near upright that these series are as good as a float. */
+    float square = angle * angle;
+    float sine = angle * (1 - square * (1.0f / 6 - square * (1.0f / 120)));
+    float cosine = 1 - square * (0.5f - square * (1.0f / 24 - square * (1.0f / 720)));
+    float push = (float)(2 * action - 1) * (10 / mass) + lever * spin * spin * sine;
+    float spin_gain =
+        (gravity * sine - cosine * push) / (half_pole * 4 / 3 - lever * cosine * cosine);
+    next[X] = x + tick * speed;
+    next[SPEED] = speed + tick * (push - lever * spin_gain * cosine);
+    next[ANGLE] = angle + tick * spin;
+    next[SPIN] = spin + tick * spin_gain;
+    return (fabsf(next[X]) > 2.4f) | (fabsf(next[ANGLE]) > (float)MAX_ANGLE);
 }
 
 #endif

@@ -44,7 +44,7 @@ static tdict_status act(tdict_task *task)
         steps now = steps_of(task->dicts[0], row, CARTS_PER_ACTOR);
         for (int i = 0; i < CARTS_PER_ACTOR; i++)
             if (!age[i])
-                cartpole_reset(carts[i]);
+                cartpole_reset(carts[i], random_bits());
         memcpy(now.obs, carts, sizeof carts);
         explore(*weights_of(policy), now);
         memcpy(carts, now.next, sizeof carts);
@@ -92,9 +92,9 @@ static int episode_length(const net weights)
     cart now, next;
     bool fell = false;
     int length = 0;
-    for (cartpole_reset(now); !fell && length < MAX_EPISODE_STEPS; length++) {
+    for (cartpole_reset(now, random_bits()); !fell && length < MAX_EPISODE_STEPS; length++) {
         int64_t action = net_choose(weights, now, &(float){0});
-        cartpole_step(1, &now, &action, &next, &fell);
+        fell = cartpole_step(now, action, next);
         memcpy(now, next, sizeof now);
     }
     return length;

@@ -4,6 +4,8 @@
 
 #include "cartpole_env.h"
 
+#include <stdlib.h>
+
 /* For each hidden unit: a weight from each input, a bias, and a weight to each action. */
 enum { HIDDEN = 64, BIAS = STATE_SIZE, TO_ACTION, LAYERS = TO_ACTION + ACTIONS };
 

@@ -8,6 +8,8 @@ tdictinclude_HEADERS = \
 	include/tdict/copy.h \
 	include/tdict/dict.h \
 	include/tdict/engine.h \
+	include/tdict/env.h \
+	include/tdict/env_pool.h \
 	include/tdict/feed.h \
 	include/tdict/file.h \
 	include/tdict/grow.h \

@@ -96,6 +96,7 @@ test_programs = \
 	tests/io/test_untrusted \
 	tests/ipc/test_board \
 	tests/ipc/test_board_sharing \
+	tests/ipc/test_env \
 	tests/ipc/test_ipc_handle \
 	tests/ipc/test_ipc_handle_sources \
 	tests/ipc/test_ipc_socket \

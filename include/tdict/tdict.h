@@ -36,6 +36,7 @@
  * | Dicts    | dict.h, view.h, copy.h, write.h, grow.h, non_tensor.h, inspect.h         |
  * | Places   | backing.h, ipc.h, file.h, memory.h, transfer.h                           |
  * | Workers  | pool.h, board.h, queue.h, replay.h, loader.h, window.h, feed.h, mpi.h    |
+ * | Simulators | env.h, env_pool.h                                                      |
  * | Training | stateful.h, cache.h, bag.h, optimizer.h                                  |
  * | Bindings | binding.h, engine.h                                                      |
  * | C++      | tdict.hpp                                                                |
@@ -51,6 +52,8 @@
 #include <tdict/copy.h>
 #include <tdict/dict.h>
 #include <tdict/engine.h>
+#include <tdict/env.h>
+#include <tdict/env_pool.h>
 #include <tdict/feed.h>
 #include <tdict/file.h>
 #include <tdict/grow.h>

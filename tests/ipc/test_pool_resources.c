@@ -132,7 +132,7 @@ static void take_steps(tdict_pool *pool)
     }
 }
 
-/* With two CPUs, a pool of one spins and a pool of two does not. */
+/* With two CPUs, a pool of one spins, a pool of two hands over, and a pool of three sleeps. */
 START_TEST(the_steady_state_allocates_nothing_and_takes_no_page_faults)
 {
     int workers = _i, rounds = 0;
@@ -325,8 +325,16 @@ START_TEST(a_map_can_send_more_descriptors_than_may_be_on_their_way)
 }
 END_TEST
 
+static tdict_status new_simulator_pool(const tdict_env *env, tdict_pool **pool)
+{
+    AUTO tdict *data = NULL;
+    return tdict_env_pool_new(env, 4, NULL, PATIENCE, &data, pool);
+}
+
 START_TEST(running_out_of_memory_at_any_point_of_the_start_leaves_nothing_behind)
 {
+    const tdict_env *env;
+    OK(tdict_env_load(CARTPOLE_PATH, &env));
     AUTO tdict *td = new_shared_rows(4);
     holdings before = count_holdings();
     const tdict_pool_opts *opts = SCRIPTED(.workers = 2, ONE_DICT(td), .cpus = (int[]){-1, -1});
@@ -334,7 +342,7 @@ START_TEST(running_out_of_memory_at_any_point_of_the_start_leaves_nothing_behind
     for (tdict_status status = TDICT_E_NO_MEMORY; status; position++) {
         tdict_pool *pool;
         fault_arm((fault){.error = ENOMEM, .position = position, .persistent = true});
-        status = tdict_pool_new(opts, PATIENCE, &pool);
+        status = _i ? new_simulator_pool(env, &pool) : tdict_pool_new(opts, PATIENCE, &pool);
         bool in_the_owner = fault_disarm();
         if (in_the_owner)
             ck_assert_int_eq(status, TDICT_E_NO_MEMORY);
@@ -363,6 +371,7 @@ Suite *test_suite(void)
     tcase_add_test(tests, a_restart_that_ran_out_of_descriptors_can_be_repeated);
     tcase_add_test(tests, a_start_waits_while_too_many_descriptors_are_on_their_way);
     tcase_add_test(tests, a_map_can_send_more_descriptors_than_may_be_on_their_way);
-    tcase_add_test(tests, running_out_of_memory_at_any_point_of_the_start_leaves_nothing_behind);
+    tcase_add_loop_test(
+        tests, running_out_of_memory_at_any_point_of_the_start_leaves_nothing_behind, 0, 2);
     return suite;
 }

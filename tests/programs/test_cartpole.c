@@ -1,4 +1,4 @@
-/* The example's environment against steps recorded from Gymnasium's. */
+/* The example's simulator, as it is built, against steps recorded from Gymnasium's. */
 #include "../../examples/cartpole_env.h"
 #include "support/files.h"
 
@@ -11,16 +11,31 @@ static const void *recorded(const tdict *steps, tdict_key key, tdict_dtype dtype
     return values;
 }
 
+static const tdict_env *cartpole(void)
+{
+    const tdict_env *env;
+    OK(tdict_env_load(CARTPOLE_PATH, &env));
+    return env;
+}
+
 START_TEST(every_step_and_termination_is_as_in_gymnasium)
 {
     AUTO tdict *steps = open_as(data_path("cartpole"), TDICT_READ_ONLY);
     ck_assert_int_eq(tdict_batch_size(steps).dims[0], STEPS);
     const cart *expected = recorded(steps, TDICT_KEY("next", "observation"), TDICT_FLOAT32);
     const bool *terminated = recorded(steps, TDICT_KEY("next", "terminated"), TDICT_BOOL);
-    static cart next[STEPS];
+    static cart state[STEPS], next[STEPS];
     static bool fell[STEPS];
-    cartpole_step(STEPS, recorded(steps, TDICT_KEY("observation"), TDICT_FLOAT32),
-                  recorded(steps, TDICT_KEY("action"), TDICT_INT64), next, fell);
+    static double reward[STEPS];
+    memcpy(state, recorded(steps, TDICT_KEY("observation"), TDICT_FLOAT32), sizeof state);
+    tdict_env_block block = {.state = state,
+                             .count = STEPS,
+                             .action = {recorded(steps, TDICT_KEY("action"), TDICT_INT64)},
+                             .observation = {next},
+                             .reward = reward,
+                             .terminated = fell};
+    ck_assert_ptr_null(cartpole()->step(&block, 0, STEPS));
+    ck_assert_mem_eq(state, next, sizeof state);
     int falls = 0;
     for (int step = 0; step < STEPS; step++) {
         for (int i = 0; i < STATE_SIZE; i++)
@@ -28,6 +43,7 @@ START_TEST(every_step_and_termination_is_as_in_gymnasium)
                     "value %d of step %d is %.7f, not %.7f", i, step, next[step][i],
                     expected[step][i]);
         REQUIRE(fell[step] == terminated[step], "step %d ends wrongly", step);
+        REQUIRE(reward[step] == 1, "step %d has the wrong reward", step);
         falls += fell[step];
     }
     ck_assert_int_eq(falls, 25);
@@ -37,15 +53,17 @@ END_TEST
 START_TEST(a_reset_spreads_each_value_over_the_range_that_gymnasium_uses)
 {
     cart least = {0}, most = {0};
-    srand48(1);
-    for (int reset = 0; reset < STEPS; reset++) {
-        cart state;
-        cartpole_reset(state);
+    AUTO tdict *data = NULL;
+    tdict_pool *pool;
+    OK(tdict_env_pool_new(cartpole(), STEPS, NULL, 40, &data, &pool));
+    OK(tdict_pool_run(pool, TDICT_ENV_RESET, 40));
+    tdict_pool_release(pool);
+    const cart *start = recorded(data, TDICT_KEY("observation"), TDICT_FLOAT32);
+    for (int env = 0; env < STEPS; env++)
         for (int i = 0; i < STATE_SIZE; i++) {
-            least[i] = fminf(least[i], state[i]);
-            most[i] = fmaxf(most[i], state[i]);
+            least[i] = fminf(least[i], start[env][i]);
+            most[i] = fmaxf(most[i], start[env][i]);
         }
-    }
     for (int i = 0; i < STATE_SIZE; i++) {
         ck_assert_double_eq_tol(least[i], -0.0495, 0.0005);
         ck_assert_double_eq_tol(most[i], 0.0495, 0.0005);
