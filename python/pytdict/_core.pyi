@@ -56,6 +56,12 @@ BY_ID: Final[int]
 ALL_DIMS: Final[int]
 ALL_WORKERS: Final[int]
 MAX_WORKERS: Final[int]
+ENV_STEP: Final[int]
+ENV_RESET: Final[int]
+ENV_SELECTED: Final[int]
+AUTORESET_NEXT_STEP: Final[int]
+AUTORESET_SAME_STEP: Final[int]
+AUTORESET_DISABLED: Final[int]
 
 @final
 class Tensor:
@@ -327,7 +333,14 @@ class Task:
     @property
     def _cancelled(self) -> bool: ...
     def _dicts(self) -> tuple[Any, ...]: ...
+    def _set_native(self, run: int, init: int, exit: int, context: int, /) -> None: ...
 
+def fetch_add(word: object, count: int, /) -> int: ...
+def address_in(capsule_or_buffer: object, /) -> int: ...
+def load_env(path: bytes, /) -> tuple[object, list[Any], list[Any], list[Any]]: ...
+def env_pool(
+    env: object, count: int, workers: int, autoreset: int, seed: int, config: str, /
+) -> tuple[Pool, Any]: ...
 def serve(task: Task, name: str, worker: int, timeout: _Timeout, /) -> None: ...
 
 @final

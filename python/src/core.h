@@ -72,6 +72,7 @@ int add_dict(PyObject *module);
 int add_files(PyObject *module);
 int add_task(PyObject *module);
 int add_pool(PyObject *module);
+int add_env(PyObject *module);
 int add_board(PyObject *module);
 int add_queue(PyObject *module);
 int add_plain(PyObject *module);

@@ -122,6 +122,16 @@ static PyObject *new_memfd(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args
     return fd < 0 ? PyErr_SetFromErrno(PyExc_OSError) : PyLong_FromLong(fd);
 }
 
+/* fetch_add(buffer, count), on an int64 that processes share. */
+static PyObject *fetch_add(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    CLEANUP(PyBuffer_Release) Py_buffer word = {0};
+    int64_t count;
+    if (!PyArg_ParseTuple(args, "w*l", &word, &count))
+        return NULL;
+    return PyLong_FromLong(__atomic_fetch_add((int64_t *)word.buf, count, __ATOMIC_SEQ_CST));
+}
+
 static PyObject *shm_list(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args))
 {
     OWNED PyObject *list = PyList_New(0);
@@ -160,6 +170,8 @@ static int add_constants(PyObject *module)
         CONSTANT(SAMPLE_PRIORITIZED), CONSTANT(SAMPLE_SLICES), CONSTANT(SAMPLE_PRIORITIZED_SLICES),
         CONSTANT(SAMPLE_EPISODES), CONSTANT(PAD_REPEAT), CONSTANT(PAD_ZEROS), CONSTANT(BY_ID),
         CONSTANT(ALL_DIMS), CONSTANT(ALL_WORKERS), CONSTANT(MAX_WORKERS),
+        CONSTANT(ENV_STEP), CONSTANT(ENV_RESET), CONSTANT(ENV_SELECTED),
+        CONSTANT(AUTORESET_NEXT_STEP), CONSTANT(AUTORESET_SAME_STEP), CONSTANT(AUTORESET_DISABLED),
     };
     /* clang-format on */
     for (size_t i = 0; i < COUNT(constants); i++)
@@ -175,6 +187,7 @@ PyMODINIT_FUNC PyInit__core(void)
     static PyMethodDef functions[] = {{"set_threads", set_threads, METH_VARARGS, NULL},
                                       {"threads", threads, METH_NOARGS, NULL},
                                       {"memfd", new_memfd, METH_NOARGS, NULL},
+                                      {"fetch_add", fetch_add, METH_VARARGS, NULL},
                                       {"shm_list", shm_list, METH_NOARGS, NULL},
                                       {"shm_sweep", shm_sweep, METH_NOARGS, NULL},
                                       {"cpu_quota", cpu_quota, METH_NOARGS, NULL},
@@ -182,10 +195,10 @@ PyMODINIT_FUNC PyInit__core(void)
     static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "pytdict._core", .m_size = -1,
                                      .m_methods = functions};
     static int (*const parts[])(PyObject *) = {
-        add_constants, add_tensor,   add_dict,     add_files,     add_task,
-        add_pool,      add_board,    add_replay,   add_loader,    add_feed,
-        add_memory,    add_transfer, add_stateful, add_optimizer, add_cache,
-        add_bag,       add_queue,    add_plain,    add_torch,     add_extension_api};
+        add_constants, add_tensor,        add_dict,   add_files, add_task,   add_pool,
+        add_board,     add_replay,        add_loader, add_feed,  add_memory, add_transfer,
+        add_stateful,  add_optimizer,     add_cache,  add_bag,   add_queue,  add_plain,
+        add_torch,     add_extension_api, add_env};
     /* Such a Python loads the module, though its objects are laid out differently. */
     if (strstr(Py_GetVersion(), "free-threading")) {
         PyErr_SetString(PyExc_ImportError, "pytdict does not run on a free-threaded Python; use "

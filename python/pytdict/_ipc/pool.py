@@ -6,6 +6,7 @@ import array
 import re
 import time
 from collections.abc import Callable, Sequence
+from numbers import Integral
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from pytdict import _core
@@ -16,11 +17,13 @@ from pytdict._dict.base import is_foreign, is_tensordict
 from pytdict._errors import WorkerError
 from pytdict._interop import convert
 from pytdict._ipc.mailbox import FOR_ALL, Mailbox
+from pytdict._ipc.native import is_native
 from pytdict._ipc.result_store import ResultStore
 from pytdict._ipc.results import joined
 from pytdict._ipc.task import Task, flush_output
 
-Callback = Callable[[Task], Any]
+# A function of a Task, or a ctypes function or a capsule with a type of tdict/pool.h.
+Callback = Callable[[Task], Any] | object
 _Result = TypeVar("_Result")
 
 
@@ -77,14 +80,18 @@ class Pool(Closeable):
 
     - `workers`: how many. The default is one for each CPU that this process may use.
     - `init(task)` runs once in each worker, and its result becomes `task.context`. `exit(task)`
-      runs when the pool closes.
+      runs when the pool closes. Without an `init`, `task.context` is `context`.
     - `seed`: the workers' seeds follow from it. By default it is drawn from the global generator of
       NumPy, or of PyTorch for torch dicts. It is kept as `pool.seed`.
-    - `cpus`: a CPU to pin each worker to.
+    - `cpus`: a CPU to pin each worker to, or -1 for any. By default the pool keeps them apart.
     - `grace`: the seconds that close() waits before it kills.
     - `name`: what `tdict top` shows the pool as. Only a pool with a name times its tasks.
     - `attached`: the last so many workers are other programs, which call serve() with `name`.
     - `timeout`: the seconds to wait for the workers to start.
+
+    The three callbacks may instead be compiled code, as ctypes functions or capsules with the types
+    of tdict/pool.h. Tasks then run no Python. Commands must be integers, and `context` is a
+    pointer, a capsule or a buffer.
 
     >>> def step(task):
     ...     task.dicts[0]["reward"][:] = task.worker * task.command
@@ -105,6 +112,7 @@ class Pool(Closeable):
         workers: int | None = None,
         init: Callback | None = None,
         exit: Callback | None = None,
+        context: Any = None,
         seed: int | None = None,
         cpus: Sequence[int] | None = None,
         grace: float = 1,
@@ -117,14 +125,11 @@ class Pool(Closeable):
             workers = 0 if cpus is None else len(cpus)
         elif workers < 1:
             raise ValueError(f"a pool needs a worker or more, not {workers}")
-        if not callable(run) and not 0 < workers == attached:
+        if not (callable(run) or is_native(run)) and not 0 < workers == attached:
             raise TypeError("forked workers need a callable to run")
-        self._mailbox, self._result_store = Mailbox(), ResultStore(_core.MAX_WORKERS)
-        self._attached, self._name = attached, name
-        # Of a call that has failed, and whose other tasks have yet to be waited for.
-        self._last_failure: tuple[Any, ...] | None = None
+        self._prepare(is_native(run), attached, name)
         backend = convert.backend_of(given[0] if given else None, self._backend)
-        task = Task(run, init, exit, backend, self._mailbox, given, self._result_store)
+        task = Task(run, init, exit, backend, self._mailbox, given, self._result_store, context)
         self.seed = seed_for(seed, backend)
         handles = tuple(convert.for_workers(td, attached) for td in given)
         self._write_guards = [_WriteGuard(td) for td in given if is_foreign(td)]
@@ -139,6 +144,20 @@ class Pool(Closeable):
                 self._add_traceback(error, int(number[1]))
             raise
         self._workers = range(len(self._core.pids()))
+
+    def _prepare(self, native: bool, attached: int, name: str | None) -> None:
+        self._mailbox, self._result_store = Mailbox(), ResultStore(_core.MAX_WORKERS)
+        self._native, self._attached, self._name = native, attached, name
+        # Of a call that has failed, and whose other tasks have yet to be waited for.
+        self._last_failure: tuple[Any, ...] | None = None
+
+    @classmethod
+    def _around(cls, core: _core.Pool) -> Pool:
+        """For a pool that the library has made, with callbacks of its own."""
+        self = cls.__new__(cls)
+        self._prepare(True, 0, None)
+        self._core, self._workers, self._write_guards = core, range(len(core.pids())), []
+        return self
 
     def _add_traceback(self, error: WorkerError, worker: int) -> None:
         error.worker = worker
@@ -159,8 +178,16 @@ class Pool(Closeable):
     def _number_for(self, command: Any, worker: int | None) -> int:
         if type(command) is int and FOR_ALL < command < 1 << 63:
             return command
+        if self._native:
+            if isinstance(command, Integral) and -(1 << 63) <= int(command) < 1 << 63:
+                return int(command)
+            raise TypeError("a native callback takes only 64-bit integers as commands")
         if self._attached and (worker is None or worker >= len(self) - self._attached):
             raise TypeError("attached workers take only integers as commands")
+        # It must not overwrite a command or a result that has yet to be read.
+        for busy in self._core.busy():
+            if worker in (None, busy):
+                raise RuntimeError(f"worker {busy} has a task that has not been received")
         return self._mailbox.post_command(
             self._workers if worker is None else range(worker, worker + 1), command
         )
@@ -213,9 +240,6 @@ class Pool(Closeable):
             raise IndexError(f"no worker {worker} in a pool of {len(self)}")
         if self._last_failure:
             self._drain(None)
-        for busy in self._core.busy():
-            if worker in (None, busy):
-                raise RuntimeError(f"worker {busy} has a task that has not been received")
         number = self._number_for(command, worker)
         for guard in self._write_guards:
             guard.begin_write()
@@ -332,12 +356,13 @@ class Pool(Closeable):
         *,
         init: Callback | None = None,
         exit: Callback | None = None,
+        context: Any = None,
         timeout: float | None = None,
     ) -> None:
         """Be attached worker number `worker` of the pool `name`, until that closes.
 
         Commands are integers, and `run` must return None, since results are not passed back.
         """
-        if not callable(run):
+        if not (callable(run) or is_native(run)):
             raise TypeError("a worker needs a callable to run")
-        _core.serve(Task(run, init, exit, cls._backend), name, worker, timeout)
+        _core.serve(Task(run, init, exit, cls._backend, context=context), name, worker, timeout)

@@ -21,6 +21,7 @@ from pytdict._dict.base import is_tensordict
 from pytdict._interop import convert
 from pytdict._interop.literals import in_full
 from pytdict._ipc.mailbox import FOR_ALL, Mailbox
+from pytdict._ipc.native import address_of, is_native
 from pytdict._ipc.result_store import ResultStore
 from pytdict._ipc.results import as_rows, write_to_output
 
@@ -81,27 +82,42 @@ class Task(_core.Task):
     command: Any = None
     """The command that was given to run(), send() or map()."""
     context: Any = None
-    """What `init` returned."""
+    """What `init` returned, or else the pool's `context`."""
 
     def __init__(
         self,
-        run: Callable[[Task], Any] | None,
-        init: Callable[[Task], Any] | None,
-        exit: Callable[[Task], Any] | None,
+        run: Any,
+        init: Any,
+        exit: Any,
         backend: Backend,
         mailbox: Mailbox | None = None,
         given: tuple[Any, ...] = (),
         result_store: ResultStore | None = None,
+        context: Any = None,
     ) -> None:
         # NumPy loads it on first use: in every worker, or in a thread that the fork cuts short.
         importlib.import_module("numpy.random")
         self._hooks = run, init, exit
+        self.context = context
+        if any(map(is_native, self._hooks)):
+            self._use_native_hooks()
         self._backend, self._given = backend, given
         self._own_dicts: tuple[Any, ...] | None = None
         self._mailbox, self._result_store = mailbox, result_store
         self._forked = False
         self._own_seed: int | None = None  # a chunk of a map, or a loader's batch, has another
         self._restore_generators: Callable[[], None] | None = None
+
+    def _use_native_hooks(self) -> None:
+        if not all(hook is None or is_native(hook) for hook in self._hooks):
+            raise TypeError("`run`, `init` and `exit` must be all native or all Python")
+        run, init, exit = map(address_of, self._hooks)
+        if not run:
+            raise ValueError("`run` is a NULL pointer")
+        for address in filter(None, (run, init, exit)):
+            _core.check_library_of(address)
+        self._set_native(run, init, exit, address_of(self.context))
+        self._kept_alive, self._hooks = self._hooks, (None, None, None)
 
     @property
     def worker(self) -> int:

@@ -6,8 +6,16 @@ static void release_pool(void *pool)
     tdict_pool_release(pool);
 }
 
+static PyTypeObject *pool_type;
+
+py_workers *pool_object_new(PyObject *task)
+{
+    return workers_new(pool_type, "pool", task, release_pool);
+}
+
 /* Pool(task, dicts, workers, seed, cpus, grace, attached, name, timeout); cpus is C ints. */
-static PyObject *new_pool(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords))
+static PyObject *new_pool(PyTypeObject *Py_UNUSED(type), PyObject *args,
+                          PyObject *Py_UNUSED(keywords))
 {
     tdict_pool_opts opts = {.struct_size = sizeof opts,
                             .run = task_run,
@@ -26,7 +34,7 @@ static PyObject *new_pool(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSE
     opts.cpus = cpus.buf;
     opts.dicts = given.dicts;
     opts.dict_count = given.count;
-    py_workers *self = workers_new(type, "pool", opts.context, release_pool);
+    py_workers *self = pool_object_new(opts.context);
     tdict_pool *pool = NULL;
     if (self && !workers_end_call(self, WAIT(NULL, NULL, 0, tdict_pool_new(&opts, timeout, &pool))))
         Py_CLEAR(self);
@@ -204,6 +212,5 @@ int add_pool(PyObject *module)
                                     {"failure", failure, METH_NOARGS, NULL},
                                     {"close", workers_close, METH_NOARGS, NULL},
                                     {0}};
-    return workers_add_type(module, "pytdict._core.Pool", new_pool, methods,
-                            &(PyTypeObject *){NULL});
+    return workers_add_type(module, "pytdict._core.Pool", new_pool, methods, &pool_type);
 }

@@ -4,6 +4,9 @@ typedef struct py_task {
     PyObject_HEAD
     tdict_task *task; /* NULL outside a callback */
     bool serves;      /* in a program of its own, which Ctrl-C or sys.exit() is to end */
+    tdict_task_fn *native_run, *native_init;
+    void (*native_exit)(tdict_task *task);
+    void *native_context;
 } py_task;
 
 PyTypeObject *task_type;
@@ -32,18 +35,39 @@ static tdict_status call_hook(tdict_task *task, PyObject *name)
     return status;
 }
 
+/* A native callback sees a context of its own in place of the Task. */
+#define WITH_NATIVE_CONTEXT(self, task, call)                                                      \
+    do {                                                                                           \
+        (task)->context = (self)->native_context;                                                  \
+        call;                                                                                      \
+        (self)->native_context = (task)->context;                                                  \
+        (task)->context = (self);                                                                  \
+    } while (0)
+
 tdict_status task_start(tdict_task *task)
 {
-    return call_hook(task, start_name);
+    py_task *self = task->context;
+    tdict_status status = call_hook(task, start_name);
+    if (!status && self->native_init)
+        WITH_NATIVE_CONTEXT(self, task, status = self->native_init(task));
+    return status;
 }
 
 tdict_status task_run(tdict_task *task)
 {
-    return call_hook(task, run_name);
+    py_task *self = task->context;
+    if (!self->native_run)
+        return call_hook(task, run_name);
+    tdict_status status;
+    WITH_NATIVE_CONTEXT(self, task, status = self->native_run(task));
+    return status;
 }
 
 void task_stop(tdict_task *task)
 {
+    py_task *self = task->context;
+    if (self->native_exit)
+        WITH_NATIVE_CONTEXT(self, task, self->native_exit(task));
     if (!Py_IsInitialized())
         return;
     PyObject *type, *value, *traceback;
@@ -114,6 +138,26 @@ static PyObject *dicts(PyObject *self, PyObject *Py_UNUSED(args))
     return list ? PyList_AsTuple(list) : NULL;
 }
 
+/* _set_native(run, init, exit, context), each an address or 0. */
+static PyObject *set_native(PyObject *object, PyObject *args)
+{
+    py_task *self = (py_task *)object;
+    return PyArg_ParseTuple(args, "kkkk", &self->native_run, &self->native_init, &self->native_exit,
+                            &self->native_context)
+               ? Py_NewRef(Py_None)
+               : NULL;
+}
+
+/* The pointer in a capsule, or the memory of a contiguous buffer. */
+static PyObject *address_in(PyObject *Py_UNUSED(module), PyObject *object)
+{
+    if (PyCapsule_CheckExact(object))
+        return PyLong_FromVoidPtr(PyCapsule_GetPointer(object, PyCapsule_GetName(object)));
+    BUFFER_ARGUMENT(buffer);
+    return PyObject_GetBuffer(object, &buffer, PyBUF_SIMPLE) ? NULL
+                                                             : PyLong_FromVoidPtr(buffer.buf);
+}
+
 /* serve(task, name, worker, timeout) */
 static PyObject *serve(PyObject *Py_UNUSED(module), PyObject *args)
 {
@@ -134,11 +178,13 @@ int add_task(PyObject *module)
                                        {.name = "_command", .get = get_command},
                                        {.name = "_cancelled", .get = get_cancelled},
                                        {0}};
-    static PyMethodDef methods[] = {{"_dicts", dicts, METH_NOARGS, NULL}, {0}};
+    static PyMethodDef methods[] = {
+        {"_dicts", dicts, METH_NOARGS, NULL}, {"_set_native", set_native, METH_VARARGS, NULL}, {0}};
     static PyType_Slot slots[] = {{Py_tp_getset, properties}, {Py_tp_methods, methods}, {0}};
     static PyType_Spec spec = {"pytdict._core.Task", sizeof(py_task), 0,
                                Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE, slots};
-    static PyMethodDef functions[] = {{"serve", serve, METH_VARARGS, NULL}, {0}};
+    static PyMethodDef functions[] = {
+        {"serve", serve, METH_VARARGS, NULL}, {"address_in", address_in, METH_O, NULL}, {0}};
     return !(start_name = PyUnicode_InternFromString("_start")) ||
            !(run_name = PyUnicode_InternFromString("_run")) ||
            !(stop_name = PyUnicode_InternFromString("_stop")) ||

@@ -17,6 +17,9 @@ typedef struct py_workers {
 py_workers *workers_new(PyTypeObject *type, const char *noun, PyObject *task,
                         void (*release)(void *handle));
 
+/* The same for a pool. */
+py_workers *pool_object_new(PyObject *task);
+
 /* Release the guard, and close if that was asked for meanwhile. False, with an exception, on
  * failure. */
 bool workers_end_call(py_workers *self, tdict_status status);
