@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import re
+from collections.abc import Sequence
 
 
 class WorkerError(RuntimeError):
@@ -14,13 +15,14 @@ class WorkerError(RuntimeError):
     - `worker`: its number.
     - `alive`: False if it has died, and needs Pool.restart(). Then see `exit_code` and `signal`.
     - `rows`: the rows of the pool's dicts, or of a map's output, that may be half written.
+      From a VectorEnv, the numbers of the worker's environments.
     """
 
     worker: int | None = None
     alive: bool | None = None
     exit_code: int | None = None
     signal: int | None = None
-    rows: range = range(0)
+    rows: Sequence[int] = range(0)
 
 
 class QueueClosed(EOFError):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -16,7 +17,7 @@ Path: TypeAlias = tuple[Any, ...]
 # An array, or dicts and tuples of them, as Gymnasium batches a space.
 Tree: TypeAlias = Any
 
-# Up to here, copying rows twice costs less than np.stack's own work.
+# Up to here, copying rows twice costs less than copying them one by one.
 _SMALL_ROW_BYTES = 4096
 
 
@@ -47,81 +48,63 @@ def leaves(tree: Tree, path: Path = ()) -> Iterator[tuple[Path, Array]]:
             yield from leaves(branch, (*path, key))
 
 
-def _shared(tree: Tree, rows: int) -> Tree:
-    # Numbered, since a space's keys need not be strings.
-    numbered = {str(number): leaf for number, (_, leaf) in enumerate(leaves(tree))}
-    shared = TensorDict(numbered, [rows]).share_memory_()
-    keys = iter(numbered)
-    return map_tree(lambda _: shared[next(keys)], tree)
-
-
+@dataclass(frozen=True, slots=True)
 class Buffers:
     """A row for each environment. `observations` and `actions` are None if they are pickled."""
 
-    def __init__(self, arrays: dict[str, Tree]) -> None:
-        self._arrays = arrays
-        self.observations: Tree = arrays.get("observations")
-        self.actions: Tree = arrays.get("actions")
-        self.rewards: Array = arrays["rewards"]
-        self.terminations: Array = arrays["terminations"]
-        self.truncations: Array = arrays["truncations"]
-        self._observation_leaves = list(leaves(self.observations))
-        self._action_leaves = list(leaves(self.actions))
+    observations: Tree
+    actions: Tree
+    rewards: Array
+    terminations: Array
+    truncations: Array
+    selected: Array
+    """Which environments a worker steps, when it is not to step them all."""
 
     @classmethod
     def share(
         cls, observations: spaces.Space[Any] | None, actions: spaces.Space[Any], rows: int
     ) -> Buffers:
-        arrays: dict[str, Tree] = {
-            "rewards": np.zeros(rows),
-            "terminations": np.zeros(rows, bool),
-            "truncations": np.zeros(rows, bool),
-        }
+        arrays: dict[str, Tree] = {"rewards": np.zeros(rows)}
+        for name in "terminations", "truncations", "selected":
+            arrays[name] = np.zeros(rows, bool)
         for name, space in ("observations", observations), ("actions", actions):
             if space is not None and holds_only_arrays(space):
                 arrays[name] = create_empty_array(space, rows, np.zeros)
-        return cls(_shared(arrays, rows))
-
-    def view(self, rows: range) -> Buffers:
-        return Buffers(map_tree(lambda leaf: leaf[rows.start : rows.stop], self._arrays))
-
-    def write_actions(self, actions: Any) -> bool:
-        """False if the environments would then get something other than was given."""
-        for path, leaf in self._action_leaves:
-            given = actions
-            for key in path:
-                given = given[key]
-            if (
-                type(given) is not np.ndarray
-                or given.dtype != leaf.dtype
-                or given.shape != leaf.shape
-            ):
-                return False
-            leaf[...] = given
-        return bool(self._action_leaves)
-
-    def write_observations(self, observations: Sequence[Any], first_env: int) -> None:
-        for path, leaf in self._observation_leaves:
-            rows = observations
-            for key in path:
-                rows = [row[key] for row in rows]
-            try:
-                _stack(rows, leaf)
-            except ValueError:
-                for env, row in enumerate(rows, first_env):
-                    if np.shape(row) != leaf.shape[1:]:
-                        place = "".join(f"[{key!r}]" for key in path)
-                        raise ValueError(
-                            f"environment {env} gave an observation{place} of shape "
-                            f"{np.shape(row)}, but its space has shape {leaf.shape[1:]}"
-                        ) from None
-                raise
+        # Numbered, since a space's keys need not be strings.
+        numbered = {str(number): leaf for number, (_, leaf) in enumerate(leaves(arrays))}
+        td, keys = TensorDict(numbered, [rows]).share_memory_(), iter(numbered)
+        shared = map_tree(lambda _: td[next(keys)], arrays)
+        return cls(shared.pop("observations", None), shared.pop("actions", None), **shared)
 
 
-def _stack(rows: Sequence[Any], out: Array) -> None:
-    if out.strides[0] <= _SMALL_ROW_BYTES:
-        stacked = np.array(rows)
-        if stacked.shape == out.shape and stacked.dtype == out.dtype:
-            out[...] = stacked
-            return
-    np.stack(rows, out=out)
+def at_path(tree: Tree, path: Path) -> Any:
+    for key in path:
+        tree = tree[key]
+    return tree
+
+
+def write_rows(leaf: Array, path: Path, envs: Array, rows: Sequence[Any]) -> None:
+    """Write those environments' observations, with np.stack's rules for shapes and casts."""
+    for key in path:
+        rows = [row[key] for row in rows]
+    if leaf.strides[0] <= _SMALL_ROW_BYTES:
+        try:
+            stacked = np.array(rows)
+            if stacked.shape[1:] == leaf.shape[1:] and stacked.dtype == leaf.dtype:
+                leaf[envs] = stacked
+                return
+        except ValueError:
+            pass  # the loop says which environment it is
+    for env, row in zip(envs.tolist(), rows, strict=True):
+        write_row(leaf[env, ...], path, env, row)
+
+
+def write_row(out: Array, path: Path, env: int, row: Any) -> None:
+    row = np.asarray(row)
+    if row.shape != out.shape:
+        place = "".join(f"[{key!r}]" for key in path)
+        raise ValueError(
+            f"environment {env} gave an observation{place} of shape {row.shape}, "
+            f"but its space has shape {out.shape}"
+        )
+    np.copyto(out, row)

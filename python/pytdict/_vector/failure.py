@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import pickle
 import traceback
+from collections.abc import Sequence
 from typing import Any
 
 from pytdict._errors import WorkerError
@@ -29,8 +30,15 @@ def _known_exceptions() -> dict[tuple[int, str], type[Exception]]:
     return {_identity(kind): kind for kind in kinds}
 
 
+def named(envs: Sequence[int]) -> str:
+    most = 8
+    listed = ", ".join(map(str, envs[:most]))
+    rest = f" and {len(envs) - most} more" if len(envs) > most else ""
+    return f"environment{'s' * (len(envs) > 1)} {listed}{rest}"
+
+
 class Failure:
-    def __init__(self, error: Exception, rows: range) -> None:
+    def __init__(self, error: Exception, rows: Sequence[int]) -> None:
         self._rows = rows
         self._traceback = "".join(traceback.format_exception(error)).rstrip()
         self._whole = _pickled(error)
@@ -56,8 +64,7 @@ class Failure:
 
     def exception(self) -> Exception:
         """With the worker's traceback as its cause."""
-        first, last = self._rows[0], self._rows[-1]
-        cause = WorkerError(f"in the worker of environments {first} to {last}\n{self._traceback}")
+        cause = WorkerError(f"in the worker of {named(self._rows)}\n{self._traceback}")
         cause.alive, cause.rows = True, self._rows
         error = self._rebuild()
         error.__cause__ = cause

@@ -1,79 +1,128 @@
-"""The workers of a vector environment. Each steps one group, and this process may step another."""
+"""The pool of a vector environment, whatever kind of environments it steps."""
 
 from __future__ import annotations
 
-import itertools
 import multiprocessing
-import os
-import pickle
-import time
-import zlib
-from typing import Any
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from functools import partial
+from itertools import chain
+from typing import Any, TypeAlias
 
 import numpy as np
-from gymnasium.vector.utils import clear_mpi_env_vars
 
 from pytdict._errors import WorkerError
 from pytdict._ipc.pool import Pool
-from pytdict._vector.failure import Failure
-from pytdict._vector.group import NOTHING, EnvGroup, GroupConfig, run_in_worker
+from pytdict._vector.buffers import Array, Buffers
+from pytdict._vector.failure import Failure, named
+from pytdict._vector.infos import Info
+
+Seed: TypeAlias = int | list[int | None] | None
+Step: TypeAlias = tuple[Any, Array, Array, Array, Info]
 
 
-class Workers:
-    def __init__(self, config: GroupConfig, workers: int, isolated: bool, pin: bool) -> None:
-        groups = workers if isolated else workers + 1
-        # Rounded so that this process, which comes last and has other work, never has the most.
-        bounds = [-(-len(config.env_fns) * group // groups) for group in range(groups + 1)]
-        shares = [range(*pair) for pair in itertools.pairwise(bounds)]
-        self._shares = shares
-        self._local = None if isolated else EnvGroup(config, shares[-1])
-        self._command: Any = None
+class Workers(ABC):
+    def __init__(self, pool: Pool, buffers: Buffers, shares: Sequence[Sequence[int]]) -> None:
+        self.pool, self.buffers = pool, buffers
+        self.shares = shares
+        """Each process's environments. One more than the pool has workers is this process."""
         self.is_drained = True
         """False from a send() until all its answers are in, which an exception can prevent."""
-        # The CPU that wakes the workers is busy just then, so the kernel would put two on another.
-        cpus = sorted(os.sched_getaffinity(0))
-        with clear_mpi_env_vars():
-            self.pool = Pool(
-                run_in_worker,
-                workers=workers,
-                cpus=cpus if pin and workers == len(cpus) else None,
-                init=lambda task: EnvGroup(config, shares[task.worker]),
-                exit=lambda task: task.context.close(),
-                # Workers' global generators repeat from run to run only if this process's does.
-                seed=zlib.crc32(pickle.dumps(np.random.get_state())),
-            )
+        # The environments that have no episode, until they are reset.
+        self._lost = np.ones(len(buffers.rewards), bool)
 
-    def drain(self) -> None:
-        """Let an abandoned command finish, and drop its answers."""
-        while not self.is_drained:
-            try:
-                self.pool.run(NOTHING)
-                self.is_drained = True
-            except WorkerError as error:
-                if not error.alive:
-                    self._explain(error)
-                    raise
+    # In lock-step
 
-    def send(self, command: Any) -> None:
+    @abstractmethod
+    def send_reset(
+        self, seed: Seed, options: Info | None, mask: Array, in_lock_step: bool
+    ) -> None: ...
+
+    @abstractmethod
+    def send_step(self, actions: Any) -> None: ...
+
+    @abstractmethod
+    def send_call(self, method: str, name: str, *args: Any) -> None:
+        """Have each environment's attribute `name` called, or set."""
+
+    @abstractmethod
+    def results(self, answers: list[Any], stepped: bool) -> tuple[Any, Info]:
+        """The observations and infos of all environments."""
+
+    def step(self, actions: Any) -> Step:
+        self.send_step(actions)
+        return self.step_results(self.gather())
+
+    def step_results(self, answers: list[Any]) -> Step:
+        observations, infos = self.results(answers, True)
+        buffers = self.buffers
+        return (
+            observations,
+            buffers.rewards.copy(),
+            buffers.terminations.copy(),
+            buffers.truncations.copy(),
+            infos,
+        )
+
+    def send(self, command: Any, worker: int | None = None) -> None:
         self.is_drained = False
-        self._command = command
-        self.pool.send(command)
+        try:
+            self.pool.send(command, worker)
+        except WorkerError as error:
+            self._explain(error)
+            raise
 
     def gather(self, timeout: float | None = None) -> list[Any]:
-        """Do this process's share. Returns every group's answer, in order."""
-        own = []
-        if self._local:
-            started = 0 if timeout is None else time.monotonic()
-            own.append(self._local.execute(self._command))
-            timeout = timeout and max(started + timeout - time.monotonic(), 0)
+        """Every process's answer, in order."""
+        answers = list(self._await(self.pool.wait, timeout).values())
+        self.is_drained = True
+        return self._unless_failed(answers)
+
+    def by_env(self, answers: list[list[Any]]) -> tuple[Any, ...]:
+        """From each process's list of results, one in the order of the environments."""
+        results = dict(zip(chain(*self.shares), chain(*answers), strict=True))
+        return tuple(results[env] for env in range(len(results)))
+
+    # Out of lock-step
+
+    def leave_lock_step(self) -> Array | None:
+        """While idle. If take() must follow an order, returns where each result's place is kept."""
+        return None
+
+    @abstractmethod
+    def set_actions(self, envs: Array, actions: Any) -> None:
+        """Keep the actions of idle environments for step_selected()."""
+
+    @abstractmethod
+    def step_selected(self, worker: int) -> None: ...
+
+    def keep(self, answer: Any) -> None:  # noqa: B027
+        """Keep what a worker has sent besides shared memory, for take()."""
+
+    @abstractmethod
+    def take(self, envs: Array) -> tuple[Any, Info]:
+        """The observations and infos of those environments."""
+
+    def receive(self, count: int, timeout: float | None) -> list[int]:
+        """Wait for the next so many workers to finish, and return their numbers."""
+        answers = self._await(partial(self.pool.receive, count), timeout)
+        for answer in self._unless_failed(list(filter(None, answers.values()))):
+            self.keep(answer)
+        return list(answers)
+
+    # Failures
+
+    def _await(self, wait: Any, timeout: float | None) -> Any:
         try:
-            answers = [*self.pool.wait(timeout=timeout).values(), *own]
+            return wait(timeout=timeout)
         except TimeoutError:
             raise multiprocessing.TimeoutError("the environments did not answer in time") from None
         except WorkerError as error:
             self._explain(error)
             raise
-        self.is_drained = True
+
+    @staticmethod
+    def _unless_failed(answers: list[Any]) -> list[Any]:
         for answer in answers:
             if type(answer) is Failure:
                 raise answer.exception()
@@ -81,15 +130,37 @@ class Workers:
 
     def _explain(self, error: WorkerError) -> None:
         if error.worker is not None:
-            rows = error.rows = self._shares[error.worker]
-            error.add_note(f"That worker had environments {rows[0]} to {rows[-1]}.")
+            error.rows = self.shares[error.worker]
+            error.add_note(f"That worker had {named(error.rows)}.")
 
-    def run(self, *command: Any, timeout: float | None = None) -> list[Any]:
-        self.send(command)
-        return self.gather(timeout)
+    def drain(self, despite_deaths: bool = False) -> None:
+        """Let abandoned commands finish, and drop their answers."""
+        while not self.is_drained:
+            try:
+                self._await(self.pool.wait, None)
+                self.is_drained = True
+            except WorkerError as error:
+                if not error.alive and not despite_deaths:
+                    raise
 
-    def close(self) -> None:
-        """Workers get only the pool's grace to close any environments that are still open."""
+    def recover(self, worker: int | None) -> Array:
+        """Replace that worker and any dead ones. Returns which environments need a reset."""
+        if worker is not None:
+            self._replace(worker)
+        self.is_drained = False
+        self.drain(despite_deaths=True)
+        for number, pid in enumerate(self.pool.pids):
+            if pid is None:
+                self._replace(number)
+        self._reopen()
+        return self._lost | self.buffers.terminations | self.buffers.truncations
+
+    def _replace(self, worker: int) -> None:
+        self._lost[list(self.shares[worker])] = True
+        self.pool.restart(worker)
+
+    def _reopen(self) -> None:  # noqa: B027
+        """Give new workers their environments."""
+
+    def close(self, timeout: float | None, terminate: bool) -> None:
         self.pool.close()
-        if self._local:
-            self._local.close()

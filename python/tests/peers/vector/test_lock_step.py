@@ -1,6 +1,5 @@
 """VectorEnv against SyncVectorEnv, step for step, and how it fails."""
 
-import contextlib
 import copy
 import gc
 import itertools
@@ -24,130 +23,21 @@ from gymnasium.wrappers import vector as wrappers
 from pytdict import WorkerError, _core
 from pytdict.vector import VectorEnv
 
-ENVS = 5
-ZEROS = np.zeros(ENVS, np.int64)
-BOX = spaces.Box(-1, 1, (3,))
-cart_pole = partial(gym.make, "CartPole-v1", max_episode_steps=12)
-both_ways = pytest.mark.parametrize("isolated", [True, False])
-
-
-class Words(gym.Space):
-    def sample(self):
-        return "word" * int(self.np_random.integers(4))
-
-    def __eq__(self, other):
-        return isinstance(other, Words)
-
-
-class Thirds(spaces.Box):
-    def sample(self):
-        return np.full(self.shape, self.np_random.integers(3), self.dtype) / 3
-
-
-class Echo(gym.Env):
-    """Observes samples of its space, and reports the action before this one, which it kept."""
-
-    metadata = {"render_modes": ["ansi"]}
-    render_mode = "ansi"
-
-    def __init__(self, observation_space=BOX, action_space=BOX):
-        self.observation_space = copy.deepcopy(observation_space)
-        self.action_space = action_space
-        self.kept = self.label = None
-
-    def reset(self, *, seed=None, options=None):
-        super().reset(seed=seed)
-        self.observation_space.seed(int(self.np_random.integers(1000)))
-        return self.observation_space.sample(), {"options": repr(options)}
-
-    def step(self, action):
-        info = {"kept": repr(self.kept), "type": type(action).__name__}
-        self.kept = action
-        luck = self.np_random.random()
-        if luck < 0.5:
-            info |= {"nested": {"luck": np.float32(luck), "pair": np.arange(2)}, "count": 1}
-        return self.observation_space.sample(), np.float32(luck), luck < 0.2, luck > 0.9, info
-
-    def render(self):
-        return f"<{self.label}>"
-
-    def add(self, left, name=0):
-        return left + name
-
-
-class Scripted(gym.Env):
-    """Calls `effect` on the action 1, and observes what it returns."""
-
-    observation_space = BOX
-    action_space = spaces.Discrete(2)
-
-    def __init__(self, effect=None, on_close=None):
-        self.effect, self.on_close = effect, on_close
-
-    def reset(self, *, seed=None, options=None):
-        return np.zeros(3, np.float32), {}
-
-    def step(self, action):
-        seen = self.effect() if action else None
-        info = {"acted": True} if action else {}
-        return np.ones(3, np.float32) if seen is None else seen, 1, False, False, info
-
-    def close(self):
-        if self.on_close:
-            self.on_close()
-
-
-def only(env):
-    return np.eye(ENVS, dtype=np.int64)[env]
-
-
-def throw(error):
-    raise error
-
-
-def assert_same(ours, theirs):
-    assert type(ours) is type(theirs)
-    if isinstance(ours, dict):
-        assert list(ours) == list(theirs)
-        assert_same(list(ours.values()), list(theirs.values()))
-    elif isinstance(ours, tuple | list):
-        for pair in zip(ours, theirs, strict=True):
-            assert_same(*pair)
-    elif isinstance(ours, np.ndarray):
-        assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
-        assert_same(ours.tolist(), theirs.tolist())
-    else:
-        assert ours == theirs
-
-
-@pytest.fixture
-def make():
-    with contextlib.ExitStack() as stack:
-
-        def make(env_fns, **options):
-            env_fns = [env_fns] * ENVS if callable(env_fns) else env_fns
-            envs = VectorEnv(env_fns, **{"workers": 2, **options})
-            stack.callback(envs.close, terminate=True)
-            return envs
-
-        yield make
-
-
-def assert_same_run(ours, theirs, steps=25, convert=lambda actions: actions):
-    assert ours.observation_space == theirs.observation_space
-    assert ours.action_space == theirs.action_space
-    assert ours.metadata == theirs.metadata
-    theirs.action_space.seed(1)
-    # Compared at the end, so that results which a later step overwrites are caught.
-    results = [(ours.reset(seed=7), copy.deepcopy(theirs.reset(seed=7)))]
-    for _ in range(steps):
-        actions = convert(theirs.action_space.sample())
-        results.append((ours.step(actions), copy.deepcopy(theirs.step(actions))))
-        ended = results[-1][1][2] | results[-1][1][3]
-        if ours.metadata["autoreset_mode"] is AutoresetMode.DISABLED and ended.any():
-            results.append([envs.reset(options={"reset_mask": ended}) for envs in (ours, theirs)])
-    for pair in results:
-        assert_same(*pair)
+from .environments import (
+    BOX,
+    ENVS,
+    ZEROS,
+    Echo,
+    Scripted,
+    Thirds,
+    Words,
+    assert_same,
+    assert_same_run,
+    both_ways,
+    cart_pole,
+    only,
+    throw,
+)
 
 
 @both_ways
@@ -259,6 +149,30 @@ def test_final_observation_and_info_outlast_the_reset(make, isolated):
     assert infos["final_info"]["log"].tolist() == [["stepped"]] * ENVS
 
 
+@pytest.mark.parametrize(
+    "infos",
+    [
+        [{"a": 1, "b": 0.5, "c": True, "d": np.float32(2), "e": np.uint8(3)}] * 2,
+        [{"a": 1}, {"a": 1.5}],
+        [{"a": 1, "b": 2}, {"b": 3, "a": 4}],
+        [{"a": np.True_}] * 2,
+        [{"final_obs": 1}] * 2,
+        [{"a": 1, "_a": 0}] * 2,
+        [{}, {"a": 1}],
+        [{"a": np.float32(0.1), "b": np.int8(-1)}, {"a": 0.1, "c": "text"}],
+        [{"a": 0.5}, {"a": 2**70}],
+        [{str(key): key for key in range(16)}] * 2,
+        [{"long" * 300: 1}] * 2,
+    ],
+)
+def test_infos_are_batched_as_gymnasium_does(make, infos):
+    class Telling(Scripted):
+        def reset(self, *, seed=None, options=None):
+            return BOX.low, infos[seed]
+
+    assert_same(make([Telling] * 2).reset(seed=0), SyncVectorEnv([Telling] * 2).reset(seed=0))
+
+
 def test_reward_and_flags_of_one_element(make):
     class Boxed(Scripted):
         def step(self, action):
@@ -294,7 +208,7 @@ def test_observation_modes(make):
     for mode in "different", custom:
         ours = make(env_fns, observation_mode=mode)
         assert_same_run(ours, SyncVectorEnv(env_fns, observation_mode=mode), steps=3)
-    with pytest.raises(RuntimeError, match="environment 1 .*observation_mode='different'"):
+    with pytest.raises(RuntimeError, match="environment [13] .*observation_mode='different'"):
         make(env_fns)
     with pytest.raises(RuntimeError, match="environment 1 .*shape or dtype"):
         make([Echo, env_fns[0]], observation_mode="different")
@@ -337,7 +251,7 @@ def test_the_default_count_of_workers_is_within_the_cpu_quota(make, monkeypatch)
     assert os.sched_getaffinity(pid) == os.sched_getaffinity(0)
 
 
-def test_workers_are_pinned_only_if_there_is_one_for_each_cpu(make):
+def test_pin_binds_workers_only_if_there_is_one_for_each_cpu(make):
     allowed = os.sched_getaffinity(0)
     if min(len(allowed), _core.cpu_quota()) < 2:
         pytest.skip("needs two CPUs")
@@ -346,12 +260,14 @@ def test_workers_are_pinned_only_if_there_is_one_for_each_cpu(make):
     os.sched_setaffinity(0, both)
     try:
         for options, expected in [
-            ({"workers": None}, [{first}, {second}]),
+            ({"workers": None, "pin": True}, [{first}, {second}]),
             ({"workers": None, "pin": False}, [both] * 2),
-            ({"workers": None, "isolated": False}, [both]),
-            ({"workers": 3}, [both] * 3),
+            ({"workers": None, "pin": True, "isolated": False}, [both]),
+            ({"workers": 3, "pin": True}, [both] * 3),
+            ({"workers": None}, [both] * 2),
         ]:
-            assert [os.sched_getaffinity(pid) for pid in make(Echo, **options).pids] == expected
+            envs = make([partial(Scripted, partial(os.sched_getaffinity, 0))] * 3, **options)
+            assert list(envs.call("effect")[: len(expected)]) == expected
     finally:
         os.sched_setaffinity(0, allowed)
 
@@ -395,6 +311,9 @@ def test_episode_statistics(make):
         ({"env_fns": []}, ValueError, "empty"),
         ({"workers": 0}, ValueError, "workers must"),
         ({"max_concurrency": 1.5}, ValueError, "max_concurrency must"),
+        ({"batch_size": 0}, ValueError, "batch_size must"),
+        ({"batch_size": 2}, ValueError, "at most 1"),
+        ({"batch_size": 1, "isolated": False}, ValueError, "isolated"),
         ({"context": "spawn"}, ValueError, "forked"),
         ({"worker": 2}, ValueError, "`workers`"),
         ({"observation_mode": "other"}, ValueError, "observation_mode"),
@@ -525,20 +444,46 @@ def test_a_killed_worker(make, while_idle, isolated):
     with pytest.raises(WorkerError, match="worker 0") as caught:
         envs.step(ZEROS if while_idle else only(0))
     assert caught.value.signal == signal.SIGKILL
-    assert caught.value.rows == range(3 if isolated else 2)
+    assert caught.value.rows == ([0, 3, 4] if isolated else [0, 3])
     with pytest.raises(WorkerError, match="worker 0"):
         envs.reset()
     envs.close()
     assert envs.closed
 
 
-@pytest.fixture
-def gate():
-    """A call that blocks, and one that lets it return."""
-    read, write = os.pipe()
-    yield lambda: os.read(read, 1) and None, lambda: os.write(write, b".")
-    os.close(read)
-    os.close(write)
+@both_ways
+@pytest.mark.parametrize("shared_memory", [True, False])
+def test_a_restart_resets_only_what_was_lost(make, isolated, shared_memory):
+    envs = make(
+        partial(cart_pole, max_episode_steps=50), isolated=isolated, shared_memory=shared_memory
+    )
+    theirs = SyncVectorEnv([partial(cart_pole, max_episode_steps=50)] * ENVS)
+    for each in envs, theirs:
+        each.reset(seed=1)
+        before = each.step(ZEROS)[0]
+    os.kill(envs.pids[0], signal.SIGKILL)
+    with pytest.raises(WorkerError) as caught:
+        envs.get_attr("gravity")
+    observations, infos = envs.restart()
+    kept = ~infos["reset_mask"]
+    assert np.flatnonzero(~kept).tolist() == caught.value.rows
+    assert_same(observations[kept], before[kept])
+    assert abs(observations[~kept]).max() <= 0.05
+    assert_same(envs.step(ZEROS)[0][kept], theirs.step(ZEROS)[0][kept])
+
+
+def test_a_restart_replaces_a_hung_worker_and_ends_the_episodes_whose_end_was_lost(make, gate):
+    envs = make(
+        [partial(Scripted, gate[0]), lambda: gym.wrappers.TimeLimit(Scripted(), 1), Scripted],
+        workers=3,
+    )
+    envs.reset()
+    envs.step_async(np.array([1, 0, 0]))
+    with pytest.raises(IndexError, match="no worker 3"):
+        envs.restart(3)
+    observations, infos = envs.restart(0)
+    assert infos["reset_mask"].tolist() == [True, True, False]
+    assert observations[:, 0].tolist() == [0, 0, 1]
 
 
 @both_ways

@@ -1,0 +1,1 @@
+"""VectorEnv, which needs only Gymnasium."""
