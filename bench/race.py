@@ -1,6 +1,6 @@
 """Race libtdict against its peers and the floor, and write the tables and a chart.
 
-With no SUITE it runs all, which takes some 35 minutes, and wants a machine with nothing else to do.
+With no SUITE it runs all, which takes some 50 minutes, and wants a machine with nothing else to do.
 """
 
 from __future__ import annotations
@@ -30,13 +30,17 @@ class Suite:
     packages: tuple[str, ...] = ("tensordict", "torch", "numpy")
 
 
+SIMULATORS = ("gymnasium", "ale-py", "envpool", "pufferlib-core")
 SUITES = {
     "runtime": Suite("from_c", "views, writes, copies, sharing and opening, from C"),
     "workers": Suite("from_c", "pools, replay buffers and boards", ("torchrl", "cpprb")),
+    "pauses": Suite("pauses", "a pool's round after a pause, on two cores", ("pytdict",)),
+    "pauses_all_cores": Suite("pauses", "the same on every core", ("pytdict",)),
     "queues": Suite("queues", "items from one process to another", ("faster-fifo",)),
     "python": Suite("from_python", "the same code on pytdict and tensordict"),
     "everyday": Suite("everyday", "31 small operations on pytdict and tensordict"),
-    "vector": Suite("vector", "16 environments", ("gymnasium", "torchrl", "pufferlib-core")),
+    "vector": Suite("vector", "environments, on two cores", (*SIMULATORS, "torchrl")),
+    "vector_all_cores": Suite("vector", "the same on every core", SIMULATORS),
     "training": Suite("training", "the embedding bag and the optimizer", ("torch",)),
     "files": Suite("files", "opening and saving 500 MB", ("safetensors",)),
     "frames": Suite("frames", "replay of Atari frames, and its memory", ("torchrl", "cpprb")),
@@ -112,7 +116,7 @@ def parse() -> argparse.Namespace:
         description=__doc__,
         formatter_class=argparse.RawDescriptionHelpFormatter,
         epilog="suites:\n"
-        + "".join(f"  {name:10}{suite.about}\n" for name, suite in SUITES.items())
+        + "".join(f"  {name:18}{suite.about}\n" for name, suite in SUITES.items())
         + "\nWith --gpu or --mpi first, it prints the figures for a GPU or for MPI instead.",
     )
     add = parser.add_argument
