@@ -81,6 +81,19 @@ START_TEST(a_full_pool_sleeps_pinned_and_runs_tasks_unpinned)
 }
 END_TEST
 
+START_TEST(an_affinity_that_is_set_while_a_worker_sleeps_stands)
+{
+    NEED_CPUS(2);
+    AUTO_POOL tdict_pool *pool = new_pool(POOL_OPTS(.run = count_own_cpus));
+    AWAIT(sleeps_pinned_apart(pool));
+    cpu_set_t other = {0};
+    CPU_SET(pool->control->schedule.cpus[1], &other);
+    ck_assert_int_eq(sched_setaffinity(tdict_pool_pid(pool, 0), sizeof other, &other), 0);
+    OK(tdict_pool_send(pool, 0, 1));
+    OK(tdict_pool_wait(pool, PATIENCE));
+}
+END_TEST
+
 START_TEST(workers_that_the_caller_has_placed_are_left_alone)
 {
     NEED_CPUS(2);
@@ -227,6 +240,7 @@ Suite *test_suite(void)
     TCase *tests = add_pool_case(suite, "pool scheduling");
     tcase_add_test(tests, a_pool_spins_only_if_each_worker_has_a_cpu);
     tcase_add_test(tests, a_full_pool_sleeps_pinned_and_runs_tasks_unpinned);
+    tcase_add_test(tests, an_affinity_that_is_set_while_a_worker_sleeps_stands);
     tcase_add_test(tests, workers_that_the_caller_has_placed_are_left_alone);
     tcase_add_test(tests, an_affinity_that_a_worker_sets_itself_stands);
     tcase_add_loop_test(tests, a_pool_notices_when_others_want_its_cpus, 1, 3);

@@ -70,8 +70,8 @@ static bool is_movable(const tdi_scheduler *self)
 static void pin(tdi_scheduler *self, cpu_set_t cpus)
 {
     self->affinity = own_affinity();
-    CPU_AND(&cpus, &cpus, &self->affinity);
-    self->is_pinned = !sched_setaffinity(0, sizeof cpus, &cpus);
+    CPU_AND(&self->pinned_to, &cpus, &self->affinity);
+    self->is_pinned = !sched_setaffinity(0, sizeof cpus, &self->pinned_to);
 }
 
 static void pin_to(tdi_scheduler *self, int cpu)
@@ -94,9 +94,12 @@ static void publish_cpu(tdi_scheduler *self)
 void tdi_place_for_work(tdi_scheduler *self)
 {
     publish_cpu(self);
-    if (self->is_pinned)
-        sched_setaffinity(0, sizeof self->affinity, &self->affinity);
+    if (!self->is_pinned)
+        return;
     self->is_pinned = false;
+    cpu_set_t now = own_affinity();
+    if (CPU_EQUAL(&now, &self->pinned_to)) /* or someone else has set it meanwhile */
+        sched_setaffinity(0, sizeof self->affinity, &self->affinity);
 }
 
 bool tdi_is_in_the_way(const tdi_scheduler *self)

@@ -41,7 +41,7 @@ typedef struct tdi_scheduler {
     int64_t waking;    /* the time that the owner took to give the tasks */
     int64_t next_move;
     bool is_pinned, has_short_slice;
-    cpu_set_t affinity; /* to go back to */
+    cpu_set_t pinned_to, affinity; /* the second is what to go back to */
 } tdi_scheduler;
 
 typedef enum tdi_wait_status {
