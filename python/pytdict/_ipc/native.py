@@ -18,14 +18,14 @@ def is_native(callback: object) -> bool:
 
 def address_of(value: Any) -> int:
     """What a pointer or capsule points to, or where a buffer's memory is. None is NULL."""
-    if value is None or isinstance(value, int):
-        return value or 0
+    if value is None:
+        return 0
     if isinstance(value, _POINTERS):
         return ctypes.cast(value, ctypes.c_void_p).value or 0
     try:
         return _core.address_in(value)
     except TypeError:
         raise TypeError(
-            "a native callback's context must be an address, a pointer, a capsule or a buffer, "
+            "a native callback's context must be a ctypes pointer, a capsule or a buffer, "
             f"not {type(value).__name__}"
         ) from None

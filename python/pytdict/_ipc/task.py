@@ -17,7 +17,7 @@ import numpy as np
 
 from pytdict import _core
 from pytdict._backend.arrays import Backend
-from pytdict._dict.base import is_tensordict
+from pytdict._dict.base import is_foreign, is_tensordict
 from pytdict._interop import convert
 from pytdict._interop.literals import in_full
 from pytdict._ipc.mailbox import FOR_ALL, Mailbox
@@ -98,6 +98,7 @@ class Task(_core.Task):
         # NumPy loads it on first use: in every worker, or in a thread that the fork cuts short.
         importlib.import_module("numpy.random")
         self._hooks = run, init, exit
+        self._native_hooks: tuple[Any, ...] = ()  # kept, so that they stay valid
         self.context = context
         if any(map(is_native, self._hooks)):
             self._use_native_hooks()
@@ -117,7 +118,7 @@ class Task(_core.Task):
         for address in filter(None, (run, init, exit)):
             _core.check_library_of(address)
         self._set_native(run, init, exit, address_of(self.context))
-        self._kept_alive, self._hooks = self._hooks, (None, None, None)
+        self._native_hooks, self._hooks = self._hooks, (None, None, None)
 
     @property
     def worker(self) -> int:
@@ -151,6 +152,13 @@ class Task(_core.Task):
         if isinstance(td, _core.Dict):
             return convert.for_caller(handle, self._backend)
         return convert.torch_layer().rows_of(td, self.rows, self._backend)
+
+    def _native_rows(self, td: Any, handle: Any) -> Any:
+        if not is_foreign(td):
+            return handle
+        # Without the Python objects, since a write to those would stay in this worker.
+        tensors = td.select(*td.keys(True, True))[self.rows.start : self.rows.stop]
+        return _core.locked_copy(convert.target(tensors, to_keep=True))
 
     @property
     def seed(self) -> int:
@@ -188,6 +196,9 @@ class Task(_core.Task):
             self._own_seed = self.seed
             if self._forked:
                 _seed_generators(self._own_seed)
+            if self._native_hooks and any(map(is_foreign, self._given)):
+                self._native_dicts = tuple(map(self._native_rows, self._given, self._dicts()))
+                self._set_native_dicts(self._native_dicts)
             if init := self._hooks[1]:
                 self.context = init(self)
         except BaseException as error:

@@ -7,6 +7,9 @@ typedef struct py_task {
     tdict_task_fn *native_run, *native_init;
     void (*native_exit)(tdict_task *task);
     void *native_context;
+    /* The worker's rows, as the pool has them and in full. It does not know every torch leaf. */
+    tdict *const *pool_dicts;
+    dicts_argument native_dicts;
 } py_task;
 
 PyTypeObject *task_type;
@@ -36,12 +39,16 @@ static tdict_status call_hook(tdict_task *task, PyObject *name)
 }
 
 /* A native callback sees a context of its own in place of the Task. */
-#define WITH_NATIVE_CONTEXT(self, task, call)                                                      \
+#define CALL_NATIVE(self, task, call)                                                              \
     do {                                                                                           \
+        tdict *const *given_ = (task)->dicts;                                                      \
+        if (given_ == (self)->pool_dicts)                                                          \
+            (task)->dicts = (self)->native_dicts.dicts;                                            \
         (task)->context = (self)->native_context;                                                  \
         call;                                                                                      \
         (self)->native_context = (task)->context;                                                  \
         (task)->context = (self);                                                                  \
+        (task)->dicts = given_;                                                                    \
     } while (0)
 
 tdict_status task_start(tdict_task *task)
@@ -49,7 +56,7 @@ tdict_status task_start(tdict_task *task)
     py_task *self = task->context;
     tdict_status status = call_hook(task, start_name);
     if (!status && self->native_init)
-        WITH_NATIVE_CONTEXT(self, task, status = self->native_init(task));
+        CALL_NATIVE(self, task, status = self->native_init(task));
     return status;
 }
 
@@ -59,7 +66,7 @@ tdict_status task_run(tdict_task *task)
     if (!self->native_run)
         return call_hook(task, run_name);
     tdict_status status;
-    WITH_NATIVE_CONTEXT(self, task, status = self->native_run(task));
+    CALL_NATIVE(self, task, status = self->native_run(task));
     return status;
 }
 
@@ -67,7 +74,7 @@ void task_stop(tdict_task *task)
 {
     py_task *self = task->context;
     if (self->native_exit)
-        WITH_NATIVE_CONTEXT(self, task, self->native_exit(task));
+        CALL_NATIVE(self, task, self->native_exit(task));
     if (!Py_IsInitialized())
         return;
     PyObject *type, *value, *traceback;
@@ -148,6 +155,16 @@ static PyObject *set_native(PyObject *object, PyObject *args)
                : NULL;
 }
 
+/* In a forked worker, once. The caller keeps the dicts alive. */
+static PyObject *set_native_dicts(PyObject *object, PyObject *dicts)
+{
+    py_task *self = (py_task *)object;
+    if (!current(object) || !to_dicts(dicts, &self->native_dicts))
+        return NULL;
+    self->pool_dicts = self->task->dicts;
+    Py_RETURN_NONE;
+}
+
 /* The pointer in a capsule, or the memory of a contiguous buffer. */
 static PyObject *address_in(PyObject *Py_UNUSED(module), PyObject *object)
 {
@@ -178,8 +195,10 @@ int add_task(PyObject *module)
                                        {.name = "_command", .get = get_command},
                                        {.name = "_cancelled", .get = get_cancelled},
                                        {0}};
-    static PyMethodDef methods[] = {
-        {"_dicts", dicts, METH_NOARGS, NULL}, {"_set_native", set_native, METH_VARARGS, NULL}, {0}};
+    static PyMethodDef methods[] = {{"_dicts", dicts, METH_NOARGS, NULL},
+                                    {"_set_native_dicts", set_native_dicts, METH_O, NULL},
+                                    {"_set_native", set_native, METH_VARARGS, NULL},
+                                    {0}};
     static PyType_Slot slots[] = {{Py_tp_getset, properties}, {Py_tp_methods, methods}, {0}};
     static PyType_Spec spec = {"pytdict._core.Task", sizeof(py_task), 0,
                                Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE, slots};

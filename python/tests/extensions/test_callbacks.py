@@ -40,7 +40,6 @@ def test_all_three_hooks(native, td, wrap, capfd):
 @pytest.mark.parametrize(
     "context",
     [
-        lambda: ctypes.addressof(FACTOR),
         lambda: ctypes.pointer(FACTOR),
         lambda: ctypes.byref(FACTOR),
         lambda: ctypes.c_void_p(ctypes.addressof(FACTOR)),
@@ -79,6 +78,19 @@ def test_autograd_sees_the_writes(native):
         loss.backward()
 
 
+@pytest.mark.parametrize("package", ["pytdict.torch", "tensordict"])
+@pytest.mark.parametrize("mapped", [False, True])
+def test_every_kind_of_torch_dict_comes_whole(native, package, mapped, tmp_path):
+    torch = pytest.importorskip("torch", reason="it needs PyTorch")
+    td = pytest.importorskip(package).TensorDict({"x": torch.zeros(4), "name": "text"}, [4])
+    td = td.memmap_(tmp_path) if mapped else td.share_memory_()
+    out = TensorDict({"x": np.zeros(2)}, [2])
+    with Pool(native.fill, td, workers=2, init=native.start, context=FACTOR) as pool:
+        pool.run(1)
+        pool.map(out.clone(), out, 9)
+    assert td["x"].tolist() == [2, 2, 3, 3] and out["x"].min() >= 18
+
+
 def test_failures(native, td):
     with Pool(native.fill, td, workers=1, context=FACTOR) as pool:
         with pytest.raises(WorkerError, match="no command -2"):
@@ -98,7 +110,7 @@ def test_bad_construction(native):
     for kind, text, run, options in [
         (TypeError, "all native or all Python", native.fill, {"init": print}),
         (TypeError, "all native or all Python", print, {"exit": native.stop}),
-        (TypeError, "context must be", native.fill, {"context": "text"}),
+        (TypeError, "context must be", native.fill, {"context": 2}),
         (ValueError, "NULL", ctypes.CFUNCTYPE(ctypes.c_int)(), {}),
         (WorkerError, "there is no factor", native.fill, {"init": native.start}),
     ]:
