@@ -105,12 +105,12 @@ typedef struct bench_case {
     data_set data;
     bool forked;     /* `prepare` and `run` happen in a child, and the parent checks too */
     bool needs_name; /* it needs a name or a descriptor, so it cannot run on the heap */
+    bool spins;      /* so a sample waits until the other side has stopped */
     step_fn *set_up, *prepare, *run;
     step_fn *floors[3]; /* the fastest one counts */
     bool (*verify)(work *w);
     double sample_ns;               /* if not the usual */
     long least_repeats;             /* in a sample, if not 1 */
-    bool spins;                     /* so a sample waits until the other side has stopped */
     double (*clock)(const work *w); /* if not the wall clock */
 } bench_case;
 

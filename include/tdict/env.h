@@ -31,7 +31,7 @@ typedef struct tdict_space {
 
 /** The environments of one process. Each array has a row for each of them, and is row-major. */
 typedef struct tdict_env_block {
-    void *state;        /**< Yours. It starts as `state_size` zeroed bytes for each environment. */
+    void *state; /**< Yours to set. It starts as `state_size` zeroed bytes for each row, or NULL. */
     const char *config; /**< The user's text, or "". */
     int64_t count;      /**< How many environments there are here. */
     int64_t first;      /**< The number of row 0 among those of all processes. */
@@ -66,5 +66,27 @@ typedef struct tdict_env {
 extern TDICT_API const tdict_env tdict_environment;
 
 TDICT_END_DECLS
+
+#if defined(__cpp_exceptions) && __cplusplus >= 201703L
+extern "C++" {
+#include <exception>
+#include <string>
+
+/** For C++: `tdict_env_catch<step>` makes an `open`, `reset` or `step` from a function that returns
+ *  nothing and may throw. The exception's text becomes the reason. */
+template <auto function, typename... Rows>
+const char *tdict_env_catch(tdict_env_block *block, Rows... rows) noexcept
+{
+    static std::string reason;
+    try {
+        function(block, rows...);
+        return nullptr;
+    } catch (const std::exception &failure) {
+        reason = failure.what();
+        return reason.c_str();
+    }
+}
+}
+#endif
 
 #endif

@@ -27,7 +27,9 @@ TDICT_BEGIN_DECLS
 enum {
     TDICT_ENV_STEP = 0,
     TDICT_ENV_RESET = 1,
-    TDICT_ENV_SELECTED = 2 /**< Add it to either, to leave out the rows that are not "selected". */
+    TDICT_ENV_SELECTED = 2, /**< Add it to either, to leave out rows that are not "selected". */
+    /** Call the simulator's `close`. Releasing the pool does too, but gives it only a second. */
+    TDICT_ENV_CLOSE = 4
 };
 
 /** When an episode that has ended gives way to the next, as in Gymnasium. */
@@ -45,9 +47,13 @@ typedef struct tdict_env_pool_opts {
     const char *config; /**< For the simulator; may be NULL. */
 } tdict_env_pool_opts;
 
-/** Load the shared library at @p path, which is not searched for, and check its definition. It
- *  stays loaded. If the file has been rebuilt since an earlier call, this gives the new one. */
-TDICT_API tdict_status tdict_env_load(const char *path, const tdict_env **out);
+/** Read and check the definition in the shared library at @p path, which is not searched for. Only
+ *  other processes load the library, so the result's functions are not for the caller. Its pools
+ *  keep to this build of the file, and a later call gives whichever is there then. */
+TDICT_API tdict_status tdict_env_load(const char *path, tdict_env **out);
+
+/** NULL is fine. */
+TDICT_API void tdict_env_release(tdict_env *env);
 
 /** Make the shared dict for @p count environments, and a pool that has opened them.
  *  @param env  From tdict_env_load(), or this program's own. It must outlive the pool. */

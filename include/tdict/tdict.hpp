@@ -184,6 +184,7 @@ struct releaser {
     void operator()(tdict_bag *it) const noexcept { tdict_bag_release(it); }
     void operator()(tdict_board *it) const noexcept { tdict_board_release(it); }
     void operator()(tdict_cache *it) const noexcept { tdict_cache_release(it); }
+    void operator()(tdict_env *it) const noexcept { tdict_env_release(it); }
     void operator()(tdict_feed *it) const noexcept { tdict_feed_release(it); }
     void operator()(tdict_ipc_handle *it) const noexcept { tdict_ipc_handle_release(it); }
     void operator()(tdict_key_list *it) const noexcept { tdict_key_list_release(it); }

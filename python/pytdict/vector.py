@@ -7,7 +7,7 @@ import multiprocessing
 import operator
 import os
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Sized
 from typing import Any, Self, TypeAlias
 
 import gymnasium
@@ -24,7 +24,7 @@ from pytdict._vector.asynchronous import AsyncSteps
 from pytdict._vector.buffers import Array, Buffers
 from pytdict._vector.group import EnvGroup, EnvMaker, GroupConfig
 from pytdict._vector.gymnasium_workers import GymnasiumWorkers
-from pytdict._vector.infos import Info, InfoTable
+from pytdict._vector.infos import Info, InfoTable, add_own
 from pytdict._vector.library_workers import LibraryWorkers
 from pytdict._vector.observations import Observations
 from pytdict._vector.workers import Seed, Step, Workers
@@ -35,6 +35,8 @@ _Seed: TypeAlias = int | Sequence[int | None] | None
 
 # Out of lock-step, a CPU needs another worker to run while one waits for the caller.
 _ASYNC_WORKERS_PER_CPU = 2
+# Out of lock-step, a worker may have hung with nobody noticing.
+_SECONDS_TO_FINISH = 30
 
 
 class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Array]):
@@ -44,7 +46,7 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Array]):
     this process, and may have children.
 
     - `workers`: the number of processes, each with several environments. By default there is one
-      for each CPU, within the cgroup's quota, or two with a `batch_size`.
+      for each CPU, within the cgroup's quota, or two for each with a `batch_size`.
     - `batch_size`: how many environments recv() returns. By default it is all of them.
     - `balance`: first time a spare copy of each environment on random actions, and give the workers
       equal work. Otherwise they get equal numbers of environments.
@@ -92,6 +94,11 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Array]):
         self.autoreset_mode = AutoresetMode(autoreset_mode)
         if not self.env_fns:
             raise ValueError("env_fns is empty")
+        if wrong := [type(it).__name__ for it in self.env_fns if not callable(it)]:
+            raise TypeError(
+                f"env_fns must hold functions that make environments, not {wrong[0]}; "
+                "for a shared library, use VectorEnv.from_library()"
+            )
         if context not in (None, "fork"):
             raise ValueError(f"workers are always forked, so context cannot be {context!r}")
         if worker is not None:
@@ -117,8 +124,8 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Array]):
     ) -> Self:
         """Run `count` environments of a simulator: a shared library that follows tdict/env.h.
 
-        The workers run no Python. `config` is text for the simulator, and the other arguments are
-        as for the class. Such environments have no attributes, rendering or reset options.
+        The workers run no Python. `config` is text for the simulator, and the other keywords here
+        are as for the class. Such environments have no attributes, rendering or reset options.
         """
         _check_count("count", count)
         self = cls.__new__(cls)
@@ -200,11 +207,15 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Array]):
             workers.drain()
         return workers
 
-    def _workers_to_step(self) -> Workers:
+    def _check_all_are_held(self, call: str) -> None:
         if self._async_steps and not self._async_steps.all_are_held():
             raise AlreadyPendingCallError(
-                "step() needs all the environments, so recv() the rest first, or reset()", "send"
+                f"{call} needs all the environments, so recv() the rest first, or reset all", "send"
             )
+
+    def _workers_to_step(self) -> Workers:
+        if self._async_steps:
+            self._check_all_are_held("step()")
         workers = self._idle_workers("step_async")
         self._async_steps = None
         return workers
@@ -237,6 +248,7 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Array]):
         if options is not None and "reset_mask" in options:
             # Gymnasium's own take it out of the caller's dict too.
             mask = _checked_mask(options.pop("reset_mask"), self.num_envs)
+            self._check_all_are_held("a reset_mask")
         self._async_steps = None
         workers = self._idle_workers("reset_async")
         workers.send_reset(seed, options, mask, in_lock_step=True)
@@ -264,7 +276,7 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Array]):
 
     def async_reset(self, seed: _Seed = None, options: Info | None = None) -> None:
         """Start to reset every environment. Their first observations come from recv()."""
-        self._check_isolated()
+        self._check_may_leave_lock_step()
         if options and "reset_mask" in options:
             raise ValueError("async_reset() resets every environment, and takes no reset_mask")
         seed = _checked_seed(seed, self.num_envs)
@@ -296,31 +308,37 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Array]):
             _check_count("count", count)
         return self._out_of_lock_step("recv").recv(count or self.batch_size, timeout)
 
-    def _check_isolated(self) -> None:
+    def _check_may_leave_lock_step(self) -> None:
         if not self.isolated:
             raise ValueError("send() and recv() do not go with isolated=False")
+        if self.autoreset_mode is AutoresetMode.DISABLED:
+            raise ValueError("send() and recv() need an autoreset mode other than Disabled")
 
     def _out_of_lock_step(self, call: str) -> AsyncSteps:
         if self._pending or not self._async_steps:
-            self._check_isolated()
+            self._check_may_leave_lock_step()
             self._async_steps = AsyncSteps(self._idle_workers(call))
         return self._async_steps
 
-    def restart(self, worker: int | None = None) -> tuple[Any, Info]:
-        """Replace every worker that has died, and `worker` even if it lives. Reset what they had.
+    def restart(
+        self, worker: int | None = None, *, timeout: float | None = None
+    ) -> tuple[Any, Info]:
+        """Recover from a crash, a failure or a hang, and reset the environments that it touched.
 
-        Steps that were under way are finished, and their results dropped. Episodes that had just
-        ended are reset too. It returns what reset() does, and `infos["reset_mask"]` says which
-        environments have begun a new episode.
+        It replaces `worker`, every dead worker, and those still busy after `timeout` seconds. The
+        results of steps that were under way are dropped. It returns what a reset with a mask does,
+        and `infos["reset_mask"]` says which environments have begun a new episode.
         """
         workers = self._open_workers()
         if worker is not None and worker not in range(self.workers):
             raise IndexError(f"there is no worker {worker!r} among {self.workers}")
         self._pending = self._async_steps = None
-        mask = workers.recover(worker)
+        if worker is not None:
+            workers.replace(worker)
+        mask = workers.recover(timeout)
         workers.send_reset(None, None, mask, in_lock_step=True)
         observations, infos = workers.results(workers.gather(), False)
-        return observations, {**infos, "reset_mask": mask}
+        return observations, add_own(infos, "reset_mask", mask)
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Call the method `name` of each environment, or if it is no method read its value."""
@@ -391,8 +409,8 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Array]):
                 if self._pending and not terminate:
                     warnings.warn(f"close() was called before {self._pending}_wait()", stacklevel=3)
                     workers.gather(timeout)
-                elif steps and steps.is_consistent and not terminate:
-                    workers.gather(timeout)
+                elif steps and steps.is_consistent and not steps.is_late and not terminate:
+                    workers.drain(_SECONDS_TO_FINISH if timeout is None else timeout)
             finally:
                 workers.close(timeout, terminate)
 
@@ -416,8 +434,10 @@ def _processes(
     ):
         if count is not None:
             _check_count(name, count)
-    if batch and (batch > envs or not isolated):
-        raise ValueError(f"batch_size must be at most {envs}, and does not go with isolated=False")
+    if batch and not isolated:
+        raise ValueError("batch_size does not go with isolated=False")
+    if batch and batch > envs:
+        raise ValueError(f"batch_size must be at most {envs}, the number of environments")
     cpus = min(len(os.sched_getaffinity(0)), _core.cpu_quota())
     usual = cpus * _ASYNC_WORKERS_PER_CPU if batch and batch < envs else cpus
     wanted = usual if workers is None else workers + (not isolated)
@@ -428,6 +448,8 @@ def _processes(
 def _checked_seed(seed: _Seed, envs: int) -> Seed:
     if seed is None or isinstance(seed, int | np.integer):
         return seed if seed is None else operator.index(seed)
+    if not isinstance(seed, Sized):
+        raise TypeError(f"seed must be an integer or a list of them, not {type(seed).__name__}")
     if len(seed) != envs:
         raise ValueError(f"got {len(seed)} seeds for {envs} environments")
     return list(seed)

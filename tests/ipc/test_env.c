@@ -166,10 +166,12 @@ START_TEST(the_simulator_never_sees_a_bad_action_or_command)
     FAILS(step_with(4, 4), TDICT_E_WORKER,
           "environment 4 got the action 4, which is not from 0 to 3");
     FAILS(step_with(4, INT64_MIN), TDICT_E_WORKER, "environment 4 got the action -9");
-    FAILS(tdict_pool_run(pool, 4, PATIENCE), TDICT_E_WORKER, "4 is not a command");
+    FAILS(tdict_pool_run(pool, 5, PATIENCE), TDICT_E_WORKER, "5 is not a command");
     FAILS(tdict_pool_map(pool, data, NULL, NULL, PATIENCE), TDICT_E_WORKER, "cannot map");
     OK(step_with(0, STAY));
     assert_lengths("11111");
+    OK(tdict_pool_run(pool, TDICT_ENV_CLOSE, PATIENCE));
+    FAILS(step_with(0, STAY), TDICT_E_WORKER, "has been closed");
 }
 END_TEST
 
@@ -189,6 +191,7 @@ START_TEST(a_bad_definition_is_refused)
     REFUSED(env.max_episode_steps = -1, TDICT_E_ARG, "negative");
     REFUSED(env.action[0].dtype = 0, TDICT_E_ARG, "'action' needs a space");
     REFUSED(env.action[0].dtype = TDICT_INT32, TDICT_E_DTYPE, "action[0]: a discrete space must");
+    REFUSED(env.action[0].high = 0, TDICT_E_ARG, "needs its last choice");
     REFUSED(env.action[0].high = 1.5, TDICT_E_ARG, "cannot range from 0 to 1.5");
     REFUSED(env.observation[0].lows = ((double[]){0, NAN}), TDICT_E_ARG, "element 1 cannot");
     REFUSED(env.observation[0].dtype = TDICT_BFLOAT16, TDICT_E_DTYPE, "cannot be bfloat16");
@@ -202,7 +205,7 @@ START_TEST(a_bad_definition_is_refused)
           "not a tdict_autoreset");
     FAILS(tdict_env_pool_new(&counter, 1, OPTS(.workers = -1), 1, &data, &pool), TDICT_E_ARG,
           "-1 workers");
-    const tdict_env *loaded;
+    tdict_env *loaded;
     FAILS(tdict_env_load("nowhere.so", &loaded), TDICT_E_NOT_FOUND, "nowhere.so: cannot open");
     FAILS(tdict_env_load(FAKE_CUDA_PATH, &loaded), TDICT_E_FORMAT, "does not define");
 }

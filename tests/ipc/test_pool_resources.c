@@ -325,30 +325,31 @@ START_TEST(a_map_can_send_more_descriptors_than_may_be_on_their_way)
 }
 END_TEST
 
-static tdict_status new_simulator_pool(const tdict_env *env, tdict_pool **pool)
+static tdict_status new_simulator_pool(tdict_env **env, tdict_pool **pool)
 {
     AUTO tdict *data = NULL;
-    return tdict_env_pool_new(env, 4, NULL, PATIENCE, &data, pool);
+    tdict_status status = tdict_env_load(CARTPOLE_PATH, env);
+    return status ? status : tdict_env_pool_new(*env, 4, NULL, PATIENCE, &data, pool);
 }
 
 START_TEST(running_out_of_memory_at_any_point_of_the_start_leaves_nothing_behind)
 {
-    const tdict_env *env;
-    OK(tdict_env_load(CARTPOLE_PATH, &env));
     AUTO tdict *td = new_shared_rows(4);
     holdings before = count_holdings();
     const tdict_pool_opts *opts = SCRIPTED(.workers = 2, ONE_DICT(td), .cpus = (int[]){-1, -1});
     int position = 0;
     for (tdict_status status = TDICT_E_NO_MEMORY; status; position++) {
-        tdict_pool *pool;
+        tdict_pool *pool = NULL;
+        tdict_env *env = NULL;
         fault_arm((fault){.error = ENOMEM, .position = position, .persistent = true});
-        status = _i ? new_simulator_pool(env, &pool) : tdict_pool_new(opts, PATIENCE, &pool);
+        status = _i ? new_simulator_pool(&env, &pool) : tdict_pool_new(opts, PATIENCE, &pool);
         bool in_the_owner = fault_disarm();
         if (in_the_owner)
             ck_assert_int_eq(status, TDICT_E_NO_MEMORY);
         else if (status)
             FAILS(status, TDICT_E_WORKER, "could not start: out of memory");
         tdict_pool_release(pool);
+        tdict_env_release(env);
         assert_nothing_is_left(before);
     }
     ck_assert_int_gt(position, 3);

@@ -2,6 +2,8 @@
 #include "../../examples/cartpole_env.h"
 #include "support/files.h"
 
+#include <dlfcn.h>
+
 enum { STEPS = 2000 };
 
 static const void *recorded(const tdict *steps, tdict_key key, tdict_dtype dtype)
@@ -9,13 +11,6 @@ static const void *recorded(const tdict *steps, tdict_key key, tdict_dtype dtype
     const void *values = tdict_data(steps, key, dtype);
     ck_assert_msg(values, "%s", tdict_last_error());
     return values;
-}
-
-static const tdict_env *cartpole(void)
-{
-    const tdict_env *env;
-    OK(tdict_env_load(CARTPOLE_PATH, &env));
-    return env;
 }
 
 START_TEST(every_step_and_termination_is_as_in_gymnasium)
@@ -34,7 +29,9 @@ START_TEST(every_step_and_termination_is_as_in_gymnasium)
                              .observation = {next},
                              .reward = reward,
                              .terminated = fell};
-    ck_assert_ptr_null(cartpole()->step(&block, 0, STEPS));
+    const tdict_env *env = dlsym(dlopen(CARTPOLE_PATH, RTLD_NOW), "tdict_environment");
+    ck_assert_ptr_nonnull(env);
+    ck_assert_ptr_null(env->step(&block, 0, STEPS));
     ck_assert_mem_eq(state, next, sizeof state);
     int falls = 0;
     for (int step = 0; step < STEPS; step++) {
@@ -55,9 +52,13 @@ START_TEST(a_reset_spreads_each_value_over_the_range_that_gymnasium_uses)
     cart least = {0}, most = {0};
     AUTO tdict *data = NULL;
     tdict_pool *pool;
-    OK(tdict_env_pool_new(cartpole(), STEPS, NULL, 40, &data, &pool));
+    tdict_env *loaded;
+    OK(tdict_env_load(CARTPOLE_PATH, &loaded));
+    ck_assert(loaded->observation[0].highs[X] == 4.8);
+    OK(tdict_env_pool_new(loaded, STEPS, NULL, 40, &data, &pool));
     OK(tdict_pool_run(pool, TDICT_ENV_RESET, 40));
     tdict_pool_release(pool);
+    tdict_env_release(loaded);
     const cart *start = recorded(data, TDICT_KEY("observation"), TDICT_FLOAT32);
     for (int env = 0; env < STEPS; env++)
         for (int i = 0; i < STATE_SIZE; i++) {

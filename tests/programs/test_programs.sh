@@ -61,7 +61,7 @@ exports() {
         echo "SKIPPED the exported symbols: there is no $library in this build"
         return
     fi
-    declared=$(sed -n 's/^TDICT_API [^(]*\(tdict_[a-z_]*\)(.*/\1/p' "$@" | sort)
+    declared=$(sed -n 's/^TDICT_\(API\|INLINE_\) [^(]*\(tdict_[a-z_]*\)(.*/\2/p' "$@" | sort)
     exported=$(nm -D --defined-only "$library" | sed -n 's/.* [A-Z] \(.*\)@@TDICT_[^P].*/\1/p' |
         grep -v '^TDICT_' | sort)
     [ "$declared" = "$exported" ] || fail "$library and its headers have different functions"

@@ -2,14 +2,9 @@
 
 #include "base/dtype.h"
 
-#include <dlfcn.h>
-#include <errno.h>
 #include <inttypes.h>
-#include <limits.h>
 #include <math.h>
-#include <stdlib.h>
 #include <string.h>
-#include <sys/stat.h>
 
 tdict_shape tdi_space_shape(const tdict_space *space)
 {
@@ -41,6 +36,8 @@ static tdict_status check_space(const tdict_space *space)
         return tdi_fail(TDICT_E_DTYPE, "a space cannot be %s", dtype);
     if (space->discrete && space->dtype != TDICT_INT64)
         return tdi_fail(TDICT_E_DTYPE, "a discrete space must be int64, not %s", dtype);
+    if (space->discrete && !space->low && !space->high && !space->lows && !space->highs)
+        return tdi_fail(TDICT_E_ARG, "a discrete space needs its last choice, in 'high'");
     int64_t elements = tdi_space_elements(space);
     if (elements < 0)
         return tdi_fail(TDICT_E_SHAPE, "its shape is negative or too large");
@@ -93,40 +90,4 @@ tdict_status tdi_env_check(const tdict_env *env)
     TDI_TRY(check_spaces("observation", env->observation, false));
     TDI_TRY(check_spaces("action", env->action, false));
     return check_spaces("info", env->info, true);
-}
-
-static tdict_status load(const char *path, const tdict_env **out)
-{
-    char name[PATH_MAX + 3 * 64], *end = name, absolute[PATH_MAX];
-    struct stat file;
-    if (!realpath(path, absolute) || stat(absolute, &file))
-        return tdi_fail_os(errno, "cannot open");
-    /* dlopen() knows a library by its name first, and would give the one from before a rebuild.
-     * So the name spells out the inode, in parts that change nothing. */
-    for (ino_t bits = file.st_ino; bits; bits >>= 1)
-        end = stpcpy(end, bits & 1 ? "//." : "/.");
-    stpcpy(end, absolute);
-    void *library = dlopen(name, RTLD_NOW | RTLD_LOCAL);
-    if (!library) {
-        const char *why = dlerror();
-        size_t length = strlen(name);
-        return tdi_fail(TDICT_E_FORMAT, "cannot load: %s",
-                        strncmp(why, name, length) == 0 ? why + length + strlen(": ") : why);
-    }
-    const tdict_env *env = dlsym(library, "tdict_environment");
-    tdict_status status =
-        env ? tdi_env_check(env)
-            : tdi_fail(TDICT_E_FORMAT, "it does not define 'tdict_environment'; see tdict/env.h");
-    if (status)
-        dlclose(library);
-    else
-        *out = env;
-    return status;
-}
-
-tdict_status tdict_env_load(const char *path, const tdict_env **out)
-{
-    TDI_RESULT(out);
-    TDI_REQUIRE(path);
-    return tdi_in_file(load(path, out), path);
 }

@@ -6,9 +6,8 @@
 
 #include <tdict/env_pool.h>
 
-#define TDI_EACH_SPACE(space, list)                                                                \
-    for (const tdict_space *space = (list); space < (list) + TDICT_MAX_SPACES && space->dtype;     \
-         space++)
+#define TDI_EACH_SPACE(it, list)                                                                   \
+    for (const tdict_space *(it) = (list); (it) < (list) + TDICT_MAX_SPACES && (it)->dtype; (it)++)
 
 tdict_status tdi_env_check(const tdict_env *env);
 

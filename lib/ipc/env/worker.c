@@ -2,6 +2,7 @@
 
 #include "base/dtype.h"
 #include "base/random.h"
+#include "ipc/env/library.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -18,6 +19,7 @@ typedef struct output {
 /* A process is one worker at most. */
 static struct {
     const tdi_env_setup *setup;
+    const tdict_env *env; /* NULL once it is closed */
     tdict_task *task;
     const tdict *data;
     int64_t rows;
@@ -82,7 +84,8 @@ tdict_status tdi_env_open(tdict_task *task)
     self.task = task;
     self.data = task->dicts[0];
     self.rows = task->rows;
-    const tdict_env *env = self.setup->env;
+    TDI_TRY(tdi_env_resolve(self.setup->env, &self.env));
+    const tdict_env *env = self.env;
     self.seed = new_rows(sizeof *self.seed);
     self.steps = new_rows(sizeof *self.steps);
     self.phase = new_rows(sizeof *self.phase);
@@ -103,8 +106,9 @@ tdict_status tdi_env_open(tdict_task *task)
 void tdi_env_close(tdict_task *task)
 {
     (void)task;
-    if (self.setup->env->close)
-        self.setup->env->close(&self.block);
+    const tdict_env *env = TDI_TAKE(self.env);
+    if (env && env->close)
+        env->close(&self.block);
 }
 
 /* Each of these works on rows [begin, end). */
@@ -141,7 +145,7 @@ static tdict_status start_episodes(int64_t begin, int64_t end)
         self.phase[row] = IN_EPISODE;
         self.steps[row] = 0;
     }
-    const char *why = self.setup->env->reset(&self.block, begin, end);
+    const char *why = self.env->reset(&self.block, begin, end);
     return why ? simulator_failed(why) : TDICT_OK;
 }
 
@@ -153,7 +157,7 @@ static tdict_status reset(int64_t begin, int64_t end)
 
 static tdict_status advance(int64_t begin, int64_t end)
 {
-    const tdict_env *env = self.setup->env;
+    const tdict_env *env = self.env;
     const char *why = env->step(&self.block, begin, end);
     if (why)
         return simulator_failed(why);
@@ -165,7 +169,7 @@ static tdict_status advance(int64_t begin, int64_t end)
     for (int64_t row = begin; row < end; row++) {
         if (TDI_UNLIKELY(++steps[row] >= limit))
             truncated[row] = true;
-        phase[row] = terminated[row] | truncated[row] ? ENDED : IN_EPISODE;
+        phase[row] = (terminated[row] | truncated[row]) ? ENDED : IN_EPISODE;
     }
     return TDICT_OK;
 }
@@ -233,7 +237,7 @@ static tdict_status check_can_step(int64_t begin, int64_t end)
         return tdict_task_fail(self.task, "environment %" PRId64 " %sneeds a reset",
                                self.task->first_row + (stuck - self.phase),
                                *stuck == ENDED ? "has ended and " : "");
-    const tdict_space *actions = self.setup->env->action;
+    const tdict_space *actions = self.env->action;
     TDI_EACH_SPACE (space, actions)
         if (space->discrete)
             TDI_TRY(check_choices(space, self.block.action[space - actions], begin, end));
@@ -251,6 +255,10 @@ tdict_status tdi_env_run(tdict_task *task)
 {
     if (task->dicts[0] != self.data)
         return tdict_task_fail(task, "a pool of environments cannot map");
+    if (!self.env)
+        return tdict_task_fail(task, "the simulator has been closed");
+    if (task->command == TDICT_ENV_CLOSE)
+        return tdi_env_close(task), TDICT_OK;
     if (task->command & ~(int64_t)(TDICT_ENV_RESET | TDICT_ENV_SELECTED))
         return tdict_task_fail(task, "%" PRId64 " is not a command of tdict/env_pool.h",
                                task->command);

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from pytdict._vector.buffers import Array
-from pytdict._vector.infos import Info
+from pytdict._vector.infos import Info, add_own
 from pytdict._vector.workers import Seed, Step, Workers
 
 # Each environment goes round these states. The caller holds one whose result it has received.
@@ -35,13 +35,16 @@ class AsyncSteps:
         self._last_received: Array = np.arange(size)
         self.is_consistent = True
         """An exception in the middle of a call leaves it False."""
+        self.is_late = False
+        """Whether the latest wait timed out."""
 
     def reset(self, seed: Seed, options: Info | None) -> None:
         self._workers.send_reset(seed, options, np.ones(len(self._state), bool), in_lock_step=False)
         self._state[:], self._is_idle[:] = _RUNNING, False
 
     def all_are_held(self) -> bool:
-        return self.is_consistent and not self._state.any()
+        self._check_consistent()
+        return not self._state.any()
 
     def _check_consistent(self) -> None:
         if not self.is_consistent:
@@ -69,6 +72,8 @@ class AsyncSteps:
                 f"environment {envs[states != _HELD][0]} has a result that recv() has not returned"
             )
         if len(envs):
+            if self._is_idle.all():
+                self._workers.drain()  # a call() may have been abandoned
             self._workers.set_actions(envs, actions)
             self.is_consistent = False
             self._state[envs] = _QUEUED
@@ -89,9 +94,9 @@ class AsyncSteps:
         try:
             done = self._workers.receive(tasks, deadline and max(deadline - time.monotonic(), 0))
         except multiprocessing.TimeoutError:
-            self.is_consistent = True
+            self.is_consistent = self.is_late = True
             raise
-        self._is_idle[done] = True
+        self._is_idle[done], self.is_late = True, False
         ready = self._is_idle[self._worker_of] & (self._state == _RUNNING)
         self._state[ready] = _READY
         self._line_up(ready.nonzero()[0])
@@ -123,7 +128,7 @@ class AsyncSteps:
         envs = self._last_received = np.array(self._ready[:count])
         del self._ready[:count]
         observations, infos = self._workers.take(envs)
-        infos["env_id"] = envs.copy()
+        add_own(infos, "env_id", envs.copy())
         buffers = self._workers.buffers
         step = buffers.rewards[envs], buffers.terminations[envs], buffers.truncations[envs]
         self._state[envs] = _HELD

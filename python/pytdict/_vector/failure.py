@@ -38,8 +38,8 @@ def named(envs: Sequence[int]) -> str:
 
 
 class Failure:
-    def __init__(self, error: Exception, rows: Sequence[int]) -> None:
-        self._rows = rows
+    def __init__(self, error: Exception, envs: Sequence[int]) -> None:
+        self.envs = envs
         self._traceback = "".join(traceback.format_exception(error)).rstrip()
         self._whole = _pickled(error)
         self._state = _pickled((error.args, vars(error)))
@@ -64,8 +64,8 @@ class Failure:
 
     def exception(self) -> Exception:
         """With the worker's traceback as its cause."""
-        cause = WorkerError(f"in the worker of {named(self._rows)}\n{self._traceback}")
-        cause.alive, cause.rows = True, self._rows
+        cause = WorkerError(f"in the worker of {named(self.envs)}\n{self._traceback}")
+        cause.alive, cause.rows = True, self.envs
         error = self._rebuild()
         error.__cause__ = cause
         return error

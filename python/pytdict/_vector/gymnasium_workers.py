@@ -71,7 +71,11 @@ class GymnasiumWorkers(Workers):
         if not self._local:
             return super().gather(timeout)
         started = 0 if timeout is None else time.monotonic()
-        own = self._local.execute(self._command)
+        try:
+            own = self._local.execute(self._command)
+        except BaseException:
+            self._lose(self._local.numbers)
+            raise
         return [*super().gather(timeout and max(started + timeout - time.monotonic(), 0)), own]
 
     def run(self, *command: Any, timeout: float | None = None) -> list[Any]:
@@ -82,11 +86,11 @@ class GymnasiumWorkers(Workers):
         if not isinstance(seed, list):
             seed = [None if seed is None else seed + env for env in range(self._size)]
         self._actions, self._infos = {}, {}
-        self._lost[mask] = False
         if in_lock_step:
             self._config.observations.in_lock_step()
         self._config.info_table.clear(...)
         self._send_to_all((EnvGroup.reset, seed, options, mask.tolist()))
+        self._note_reset(mask)
 
     def _share_actions(self, envs: Any, count: int, actions: Any) -> bool:
         """False if the environments would then get something other than was given."""
@@ -185,12 +189,12 @@ class GymnasiumWorkers(Workers):
     def _reopen(self) -> None:
         self.run(EnvGroup.start)
 
+    def _close_environments(self, timeout: float | None) -> None:
+        self.run(EnvGroup.close, timeout=timeout)
+
     def close(self, timeout: float | None, terminate: bool) -> None:
-        """With `terminate`, workers get only the pool's grace to close their environments."""
         try:
-            if self.is_drained and not terminate:
-                self.run(EnvGroup.close, timeout=timeout)
+            super().close(timeout, terminate)
         finally:
-            self.pool.close()
             if self._local:
                 self._local.close()

@@ -125,3 +125,11 @@ class InfoTable:
         for row, info in sorted(pickled, key=lambda pair: pair[0]):
             batch = batcher._add_info(batch, info, row)
         return batch
+
+
+def add_own(infos: Info, key: str, value: Array) -> Info:
+    """Add a key of the vector environment's own."""
+    if key in infos:
+        raise ValueError(f"the environments' infos have the key {key!r}, which this call needs")
+    infos[key] = value
+    return infos

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
+from gymnasium.error import ResetNeeded
 from gymnasium.vector import AutoresetMode
 
 from pytdict import _core
@@ -71,6 +72,8 @@ class _ActionLeaf:
         )
 
     def checked(self, actions: Any, envs: Any, count: int) -> Array:
+        if self.path and not (hasattr(actions, "keys") and self.path[0] in actions):
+            raise ValueError(f"actions must be a dict of arrays, with the key {self.path[0]!r}")
         given, leaf = np.asarray(at_path(actions, self.path)), self.leaf
         if given.shape != (shape := (count, *leaf.shape[1:])):
             raise ValueError(f"{self._name} must have shape {shape}, not {given.shape}")
@@ -111,6 +114,8 @@ class LibraryWorkers(Workers):
         config: str,
         copy: bool,
     ) -> None:
+        if not isinstance(config, str):
+            raise TypeError(f"config must be a string, not {type(config).__name__}")
         env, observation, action, info = _core.load_env(os.fsencode(path))
         self.observation_space, self.action_space = map(_whole_space, (observation, action))
         seed = secrets.randbits(64)
@@ -123,6 +128,7 @@ class LibraryWorkers(Workers):
         )
         super().__init__(pool, buffers, [pool.rows(worker) for worker in range(workers)])
         self._size, self._seeds = count, data["seed"]
+        self._never_resets = mode is AutoresetMode.DISABLED
         self._export = np.ndarray.copy if copy else np.asarray
         self._infos: dict[str, Array] = _tree(data, "info", info)
         self._reset_mask = np.ones(count, bool)
@@ -147,10 +153,22 @@ class LibraryWorkers(Workers):
             raise ValueError("a seed must be an integer from 0 to 2**64 - 1")
         self._seeds[list(given)] = np.array(list(given.values()), np.uint64)
         self.buffers.selected[:] = self._reset_mask[:] = mask
-        self._lost[mask] = False
         self.send(_core.ENV_RESET | _core.ENV_SELECTED)
+        self._note_reset(mask)
+
+    def _check_in_episodes(self, envs: Any) -> None:
+        """A worker would refuse too, but only when the others had stepped."""
+        buffers, stuck = self.buffers, self._lost
+        if self._never_resets:
+            stuck = stuck | buffers.terminations | buffers.truncations
+        # A dead worker has an error of its own.
+        if np.count_nonzero(stuck[envs]) and None not in self.pool.pids:
+            env = np.arange(self._size)[envs][stuck[envs]][0]
+            raise ResetNeeded(f"environment {env} is not in an episode, and needs a reset")
 
     def set_actions(self, envs: Any, actions: Any) -> None:
+        if self._any_lost or self._never_resets:
+            self._check_in_episodes(envs)
         count = self._size if envs is ... else len(envs)
         for it in self._actions:
             it.leaf[envs] = it.checked(actions, envs, count)
@@ -215,6 +233,6 @@ class LibraryWorkers(Workers):
             self._add_final(infos, envs)
         return map_tree(lambda leaf: leaf.take(envs, 0), self.buffers.observations), infos
 
-    def _explain(self, error: WorkerError) -> None:
-        super()._explain(error)
-        self._lost[error.rows] = True
+    def _close_environments(self, timeout: float | None) -> None:
+        self.send(_core.ENV_CLOSE)
+        self.gather(timeout)

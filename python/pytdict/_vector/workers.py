@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import multiprocessing
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from itertools import chain
 from typing import Any, TypeAlias
@@ -28,8 +28,9 @@ class Workers(ABC):
         """Each process's environments. One more than the pool has workers is this process."""
         self.is_drained = True
         """False from a send() until all its answers are in, which an exception can prevent."""
-        # The environments that have no episode, until they are reset.
+        # The environments that have no episode, or whose step failed, until they are reset.
         self._lost = np.ones(len(buffers.rewards), bool)
+        self._any_lost = True
 
     # In lock-step
 
@@ -116,51 +117,82 @@ class Workers(ABC):
         try:
             return wait(timeout=timeout)
         except TimeoutError:
-            raise multiprocessing.TimeoutError("the environments did not answer in time") from None
+            late = self._at_work()
+            error = multiprocessing.TimeoutError("the environments did not answer in time")
+            for worker in late:
+                error.add_note(f"Worker {worker} is still busy, with {named(self.shares[worker])}.")
+            raise error from None
         except WorkerError as error:
             self._explain(error)
             raise
 
-    @staticmethod
-    def _unless_failed(answers: list[Any]) -> list[Any]:
-        for answer in answers:
-            if type(answer) is Failure:
-                raise answer.exception()
+    def _at_work(self) -> list[int]:
+        states = [info.state for info in self.pool.describe()]
+        return [worker for worker, state in enumerate(states) if state in ("busy", "stopped")]
+
+    def _note_failures(self, answers: Iterable[Any]) -> list[Failure]:
+        failures = [answer for answer in answers if type(answer) is Failure]
+        for failure in failures:
+            self._lose(failure.envs)
+        return failures
+
+    def _unless_failed(self, answers: list[Any]) -> list[Any]:
+        if failures := any(answers) and self._note_failures(answers):
+            raise failures[0].exception()
         return answers
+
+    def _lose(self, envs: Sequence[int]) -> None:
+        self._lost[list(envs)] = self._any_lost = True
+
+    def _note_reset(self, mask: Array) -> None:
+        self._lost[mask] = False
+        self._any_lost = bool(self._lost.any())
 
     def _explain(self, error: WorkerError) -> None:
         if error.worker is not None:
             error.rows = self.shares[error.worker]
             error.add_note(f"That worker had {named(error.rows)}.")
+            self._lose(error.rows)
 
-    def drain(self, despite_deaths: bool = False) -> None:
+    def drain(self, timeout: float | None = None, despite_deaths: bool = False) -> None:
         """Let abandoned commands finish, and drop their answers."""
         while not self.is_drained:
             try:
-                self._await(self.pool.wait, None)
+                self._note_failures(self._await(self.pool.wait, timeout).values())
                 self.is_drained = True
             except WorkerError as error:
                 if not error.alive and not despite_deaths:
                     raise
 
-    def recover(self, worker: int | None) -> Array:
-        """Replace that worker and any dead ones. Returns which environments need a reset."""
-        if worker is not None:
-            self._replace(worker)
+    def recover(self, timeout: float | None) -> Array:
+        """Replace workers that are dead or take too long. Returns which environments to reset."""
         self.is_drained = False
-        self.drain(despite_deaths=True)
-        for number, pid in enumerate(self.pool.pids):
+        while not self.is_drained:
+            try:
+                self.drain(timeout, despite_deaths=True)
+            except multiprocessing.TimeoutError:
+                for worker in self._at_work():
+                    self.replace(worker)
+        for worker, pid in enumerate(self.pool.pids):
             if pid is None:
-                self._replace(number)
+                self.replace(worker)
         self._reopen()
         return self._lost | self.buffers.terminations | self.buffers.truncations
 
-    def _replace(self, worker: int) -> None:
-        self._lost[list(self.shares[worker])] = True
+    def replace(self, worker: int) -> None:
+        self._lose(self.shares[worker])
         self.pool.restart(worker)
 
     def _reopen(self) -> None:  # noqa: B027
         """Give new workers their environments."""
 
+    @abstractmethod
+    def _close_environments(self, timeout: float | None) -> None: ...
+
     def close(self, timeout: float | None, terminate: bool) -> None:
-        self.pool.close()
+        """With `terminate`, workers get only the pool's grace to close their environments."""
+        try:
+            if self.is_drained and not terminate:
+                self._close_environments(timeout)
+        finally:
+            self.pool.close()

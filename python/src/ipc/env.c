@@ -3,6 +3,11 @@
 
 static const char capsule_name[] = "pytdict._core.env";
 
+static void release_env(PyObject *capsule)
+{
+    tdict_env_release(PyCapsule_GetPointer(capsule, capsule_name));
+}
+
 /* A float, or the bytes of one for each element. */
 static PyObject *bound_of(double scalar, const double *each, tdict_shape shape)
 {
@@ -33,12 +38,12 @@ static PyObject *spaces_of(const tdict_space *spaces)
 static PyObject *load_env(PyObject *Py_UNUSED(module), PyObject *args)
 {
     const char *path;
-    const tdict_env *env;
+    tdict_env *env = NULL;
     if (!PyArg_ParseTuple(args, "y", &path))
         return NULL;
-    tdict_status status = tdict_env_load(path, &env);
+    tdict_status status = WAIT(NULL, NULL, 0, tdict_env_load(path, &env));
     return status ? raise_status(status)
-                  : Py_BuildValue("NNNN", PyCapsule_New((void *)env, capsule_name, NULL),
+                  : Py_BuildValue("NNNN", PyCapsule_New(env, capsule_name, release_env),
                                   spaces_of(env->observation), spaces_of(env->action),
                                   spaces_of(env->info));
 }

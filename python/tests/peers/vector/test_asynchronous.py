@@ -87,6 +87,8 @@ def test_misuse_changes_nothing(make):
         (ValueError, "count must", lambda: envs.recv(0)),
         (AlreadyPendingCallError, "recv", lambda: envs.step(ZEROS)),
         (ValueError, "reset_mask", lambda: envs.async_reset(options={"reset_mask": only(0) > 0})),
+        (AlreadyPendingCallError, "recv", lambda: envs.reset(options={"reset_mask": only(0) > 0})),
+        (ValueError, "Disabled", make(cart_pole, autoreset_mode="Disabled").async_reset),
         (ValueError, "isolated", make(cart_pole, isolated=False).async_reset),
     ]:
         with pytest.raises(kind, match=text):
@@ -130,3 +132,36 @@ def test_close_closes_the_environments_while_steps_are_under_way(make, tmp_path)
     envs.async_reset()
     envs.close()
     assert all((tmp_path / str(pid)).exists() for pid in pids)
+
+
+def test_close_does_not_wait_again_for_a_step_that_has_timed_out(make, gate, monkeypatch):
+    monkeypatch.setattr("pytdict.vector._SECONDS_TO_FINISH", None)
+    envs = make(partial(Scripted, gate[0]))
+    envs.send(only(0))
+    with pytest.raises(multiprocessing.TimeoutError):
+        envs.recv(timeout=0.2)
+    envs.close()
+    assert envs.closed
+
+
+def test_send_waits_for_a_call_that_has_timed_out(make, gate):
+    envs = make([partial(Scripted, gate[0])])
+    envs.async_reset()
+    envs.call_async("effect")
+    with pytest.raises(multiprocessing.TimeoutError):
+        envs.call_wait(0.01)
+    gate[1]()
+    envs.recv()
+    envs.send(ZEROS[:1])
+    assert envs.recv()[1].tolist() == [1]
+
+
+def test_an_info_called_env_id_is_not_overwritten(make):
+    class Named(Scripted):
+        def reset(self, *, seed=None, options=None):
+            return BOX.low, {"env_id": 7}
+
+    envs = make(Named)
+    envs.async_reset()
+    with pytest.raises(ValueError, match="the key 'env_id'"):
+        envs.recv()

@@ -1,6 +1,7 @@
 """VectorEnv.from_library() against SyncVectorEnv over the same environment in Python."""
 
 import contextlib
+import shutil
 import signal
 from pathlib import Path
 
@@ -159,7 +160,7 @@ def test_without_copy_observations_are_the_shared_rows(make, cartpole):
 
 def test_bad_calls_change_nothing(make):
     envs, theirs = make(), in_python()
-    with pytest.raises(WorkerError, match="needs a reset"):
+    with pytest.raises(gym.error.ResetNeeded, match="environment 0 .* needs a reset"):
         envs.step(standing_still())
     assert_same(envs.reset(seed=1), theirs.reset(seed=1))
     for kind, text, change in [
@@ -174,6 +175,8 @@ def test_bad_calls_change_nothing(make):
     for kind, text, call in [
         (ValueError, "seed must", lambda: envs.reset(seed=-1)),
         (ValueError, "seed must", lambda: envs.reset(seed=[1, 2, 3, 4, 0.5])),
+        (TypeError, "seed must", lambda: envs.reset(seed=1.5)),
+        (ValueError, "dict of arrays, with the key 'gain'", lambda: envs.step({"move": only(0)})),
         (ValueError, "no reset options", lambda: envs.reset(options={"level": 1})),
         (AttributeError, "gravity", lambda: envs.get_attr("gravity")),
     ]:
@@ -195,7 +198,7 @@ def test_an_action_outside_a_plain_discrete_space(make, cartpole, action):
 def test_stepping_an_ended_environment_without_autoreset(make):
     envs = make(autoreset_mode="Disabled")
     envs.reset(seed=1)
-    with pytest.raises(WorkerError, match="has ended and needs a reset"):
+    with pytest.raises(gym.error.ResetNeeded, match="needs a reset"):
         for _ in range(8):
             envs.step(standing_still())
 
@@ -226,18 +229,44 @@ def test_all_dead_workers_are_restarted(make):
     assert rows_of(envs.step(standing_still())[4], 4) == {"number": 4}
 
 
-def test_close_reaches_the_simulator(make, tmp_path):
-    make(config=str(tmp_path / "log")).close()
+@pytest.mark.parametrize("terminate", [False, True])
+def test_close_reaches_the_simulator_once(make, tmp_path, terminate):
+    make(config=str(tmp_path / "log")).close(terminate=terminate)
     assert sorted((tmp_path / "log").read_text().splitlines()) == ["0 2", "2 3"]
 
 
-def test_a_rebuilt_library_is_loaded_afresh(make, scratch):
-    both = []
-    for steps in 1, 2:
-        build(WALK, "walk.so", f"-DMAX_STEPS={steps}", library="-lc")
-        both.append(make("walk.so"))
-        both[-1].reset(seed=1)
-    assert [envs.step(standing_still())[3].all() for envs in both] == [True, False]
+def build_falling(name, gravity):
+    return build(WALK.with_name("fall_env.cpp"), name, f"-DGRAVITY={gravity}", library="-lc")
+
+
+def test_a_slow_close_is_waited_for(make, scratch):
+    make(build_falling("fall.so", 1), workers=1, config="saved").close()
+    assert Path("saved").exists()
+
+
+def test_an_exceptions_text_arrives(make, scratch):
+    envs = make(build_falling("fall.so", 1))
+    envs.reset()
+    with pytest.raises(WorkerError, match="row 1 has no engine") as caught:
+        envs.step(only(1))
+    assert caught.value.alive
+
+
+def test_each_vector_environment_keeps_to_the_build_that_it_was_made_from(make, scratch):
+    first = make(build_falling("fall.so", 1))
+    second = make(build_falling("fall.so", 2))
+    assert [envs.restart(0)[0].tolist() for envs in (first, second)] == [[1] * ENVS, [2] * ENVS]
+    second.close()
+    third = make("fall.so")
+    shutil.copyfile(build_falling("other.so", 3), "fall.so")
+    assert make("fall.so").reset()[0].tolist() == [3] * ENVS
+    with pytest.raises(WorkerError, match="has been overwritten"):
+        third.restart(0)
+
+
+def test_a_crash_while_loading(make, scratch):
+    with pytest.raises(WorkerError, match="fall.so: the process that loaded it was killed by"):
+        make(build_falling("fall.so", "(std::abort(), 0)"))
 
 
 def test_bad_construction(make, tmp_path):
@@ -245,6 +274,7 @@ def test_bad_construction(make, tmp_path):
         (FileNotFoundError, "nowhere.so", {"path": "nowhere.so"}),
         (RuntimeError, "walk_env.c: cannot load: invalid ELF", {"path": WALK}),
         (RuntimeError, "does not define", {"path": np._core._multiarray_umath.__file__}),
+        (TypeError, "config must", {"config": {}}),
         (ValueError, "count must", {"count": 0}),
         (ValueError, "at most 5", {"batch_size": 6}),
         (WorkerError, "could not start: there is no licence", {"config": "refuse"}),

@@ -309,6 +309,7 @@ def test_episode_statistics(make):
     ("options", "kind", "text"),
     [
         ({"env_fns": []}, ValueError, "empty"),
+        ({"env_fns": "sim.so"}, TypeError, "from_library"),
         ({"workers": 0}, ValueError, "workers must"),
         ({"max_concurrency": 1.5}, ValueError, "max_concurrency must"),
         ({"batch_size": 0}, ValueError, "batch_size must"),
@@ -484,6 +485,43 @@ def test_a_restart_replaces_a_hung_worker_and_ends_the_episodes_whose_end_was_lo
     observations, infos = envs.restart(0)
     assert infos["reset_mask"].tolist() == [True, True, False]
     assert observations[:, 0].tolist() == [0, 0, 1]
+
+
+def test_a_timeout_names_the_hung_workers_and_a_restart_replaces_them(make):
+    entered = multiprocessing.Semaphore(0)
+    envs = make([partial(Scripted, lambda: entered.release() or time.sleep(600))] * 3, workers=3)
+    envs.reset()
+    envs.step_async(np.array([1, 0, 1]))
+    entered.acquire(), entered.acquire()
+    with pytest.raises(multiprocessing.TimeoutError, match="Worker 2 is still busy"):
+        envs.step_wait(0.01)
+    assert envs.restart(timeout=0.5)[1]["reset_mask"][[0, 2]].all()
+    assert envs.step(ZEROS[:3])[1].all()
+
+
+def test_a_restart_can_be_tried_again(make, tmp_path):
+    class Flaky(Scripted):
+        def reset(self, *, seed=None, options=None):
+            (tmp_path / "licence").read_text()
+            return super().reset()
+
+    envs = make(Flaky)
+    with pytest.raises(FileNotFoundError):
+        envs.restart(0)
+    (tmp_path / "licence").touch()
+    assert envs.restart()[1]["reset_mask"].all()
+
+
+@both_ways
+@pytest.mark.parametrize("failing", [1, 3])
+def test_a_restart_resets_the_other_environments_of_a_group_that_raised(make, isolated, failing):
+    failing_env = partial(Scripted, partial(throw, KeyError("key")))
+    envs = make([failing_env] * 4, workers=1 + isolated, isolated=isolated)
+    envs.reset()
+    with pytest.raises(KeyError):
+        envs.step(only(failing)[:4])
+    reset = np.flatnonzero(envs.restart()[1]["reset_mask"]).tolist()
+    assert reset == {1: [1, 2], 3: [0, 3]}[failing]
 
 
 @both_ways
