@@ -33,7 +33,7 @@ for page, text in PAGES.items():
 NEEDS = {
     "torch": "torch",
     "tensordict": "import tensordict",
-    "gymnasium": "gymnasium",
+    "gymnasium": "gymnasium|pytdict.vector",
     "pybind11": "pybind11",
     "Cython": "Cython",
     "setuptools": "setuptools",
@@ -72,7 +72,7 @@ def run(code, directory):
 def test_example_runs_and_prints_what_its_comments_say(name, tmp_path):
     sources = "".join([EXAMPLES[name], *FILES[name].values()])
     for package, sign in NEEDS.items():
-        if sign in sources and not importlib.util.find_spec(package):
+        if re.search(sign, sources) and not importlib.util.find_spec(package):
             pytest.skip(f"it needs {package}")
     if "mpi4py" in EXAMPLES[name] and (reason := why_not_mpi()):
         pytest.skip(reason)

@@ -49,7 +49,7 @@ class _Transform(Task):
     """Runs a transform. A result that does not fit the batch's prefetch slot goes to `results`."""
 
     def __init__(self, transform: Callable[[Any], Any], backend: Backend, slots: int) -> None:
-        super().__init__(_Transform._apply, None, None, backend)  # type: ignore[arg-type]
+        super().__init__(_Transform._apply, None, None, backend)
         self._transform, self.slots, self.results = transform, slots, ResultStore(slots)
 
     def _apply(self) -> None:

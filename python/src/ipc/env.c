@@ -42,10 +42,10 @@ static PyObject *load_env(PyObject *Py_UNUSED(module), PyObject *args)
     if (!PyArg_ParseTuple(args, "y", &path))
         return NULL;
     tdict_status status = WAIT(NULL, NULL, 0, tdict_env_load(path, &env));
-    return status ? raise_status(status)
-                  : Py_BuildValue("NNNN", PyCapsule_New(env, capsule_name, release_env),
-                                  spaces_of(env->observation), spaces_of(env->action),
-                                  spaces_of(env->info));
+    return !env ? raise_status(status)
+                : Py_BuildValue("NNNN", PyCapsule_New(env, capsule_name, release_env),
+                                spaces_of(env->observation), spaces_of(env->action),
+                                spaces_of(env->info));
 }
 
 /* env_pool(env, count, workers, autoreset, seed, config) gives the pool and its dict. */
