@@ -25,7 +25,7 @@ import vector_forms as forms
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 from pytdict.vector import VectorEnv
 from results import FLOOR, Result, Settings
-from vector_forms import EnvMaker, Form, first_ready, lock_step
+from vector_forms import EnvMaker, Form, cores, first_ready, lock_step
 
 OURS = "pytdict"
 SLOWEST = "the slowest process"
@@ -43,10 +43,6 @@ class Case:
     seconds: float = 0.3
     floor: list[EnvMaker] = field(default_factory=list)
     busy_processes: int = 0
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0))
 
 
 def cart_pole() -> gymnasium.Env[Any, Any]:

@@ -26,6 +26,10 @@ EnvMaker = Callable[[], gymnasium.Env[Any, Any]]
 Step = Callable[[Any], Any]
 
 
+def cores() -> int:
+    return len(os.sched_getaffinity(0))
+
+
 @contextlib.contextmanager
 def lock_step(make: Callable[..., Any], *args: Any, **options: Any) -> Iterator[Step]:
     with contextlib.closing(make(*args, **options)) as envs:
@@ -52,8 +56,7 @@ def first_ready(make: Callable[..., Any], *args: Any, **options: Any) -> Iterato
 def ale_pong(count: int, batch_size: int) -> Iterator[Step]:
     from ale_py import AtariVectorEnv
 
-    threads = len(os.sched_getaffinity(0))
-    envs: Any = AtariVectorEnv("pong", count, batch_size=batch_size, num_threads=threads)
+    envs: Any = AtariVectorEnv("pong", count, batch_size=batch_size, num_threads=cores())
 
     def step(actions: Any) -> Any:
         return [envs.step(batch)[0] for batch in actions.reshape(-1, batch_size)][-1]
@@ -66,7 +69,7 @@ def ale_pong(count: int, batch_size: int) -> Iterator[Step]:
 def envpool(task: str, count: int, batch_size: int | None = None) -> Any:
     from envpool import make_gymnasium
 
-    options = {"num_envs": count, "num_threads": len(os.sched_getaffinity(0))}
+    options = {"num_envs": count, "num_threads": cores()}
     if batch_size:
         return first_ready(make_gymnasium, task, batch_size=batch_size, **options)
     return lock_step(make_gymnasium, task, **options)

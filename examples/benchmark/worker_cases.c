@@ -45,10 +45,15 @@ static void make_row(work *w, int workers)
     remember_rows(w);
 }
 
+static void start_pipes(work *w, int workers)
+{
+    make_row(w, workers);
+    w->bare_pool = start_bare_pool(w, workers, false);
+}
+
 static void pipes_only(work *w)
 {
-    make_row(w, w->with->workers);
-    w->bare_pool = start_bare_pool(w, w->workers, false);
+    start_pipes(w, w->with->workers);
 }
 
 static void pool_and_spinners(work *w)
@@ -106,8 +111,7 @@ static void default_pool(work *w)
 
 static void default_pipes(work *w)
 {
-    make_row(w, workers_by_default(w));
-    w->bare_pool = start_bare_pool(w, w->workers, false);
+    start_pipes(w, workers_by_default(w));
 }
 
 static void compute(work *w)

@@ -7,7 +7,8 @@
 #include <tdict/env_pool.h>
 
 #define TDI_EACH_SPACE(it, list)                                                                   \
-    for (const tdict_space *(it) = (list); (it) < (list) + TDICT_MAX_SPACES && (it)->dtype; (it)++)
+    for (__typeof__(*(list)) *(it) = (list); (it) < (list) + TDICT_MAX_SPACES && (it)->dtype;      \
+         (it)++)
 
 tdict_status tdi_env_check(const tdict_env *env);
 

@@ -73,7 +73,7 @@ static void *stow(FILE *file, const void *pointer, size_t bytes)
 
 static void stow_spaces(FILE *file, tdict_space *list)
 {
-    for (tdict_space *it = list; it < list + TDICT_MAX_SPACES && it->dtype; it++) {
+    TDI_EACH_SPACE (it, list) {
         size_t bytes = (size_t)tdi_space_elements(it) * sizeof(double);
         it->name = stow(file, it->name, it->name ? strlen(it->name) + 1 : 0);
         it->lows = stow(file, it->lows, bytes);
@@ -109,7 +109,7 @@ static const void *unstow(const library *self, const void *offset)
 
 static void unstow_spaces(const library *self, tdict_space *list)
 {
-    for (tdict_space *it = list; it < list + TDICT_MAX_SPACES && it->dtype; it++) {
+    TDI_EACH_SPACE (it, list) {
         it->name = unstow(self, it->name);
         it->lows = unstow(self, it->lows);
         it->highs = unstow(self, it->highs);

@@ -33,7 +33,7 @@ int tdi_usable_cpus(void)
     return TDI_MIN(count, quota);
 }
 
-void tdi_schedule_init(tdi_schedule *schedule, const tdict_pool_opts *opts)
+int tdi_schedule_init(tdi_schedule *schedule, const tdict_pool_opts *opts)
 {
     int workers = opts->workers, forked = workers - opts->attached;
     cpu_set_t usable = own_affinity(), taken = {0};
@@ -58,6 +58,7 @@ void tdi_schedule_init(tdi_schedule *schedule, const tdict_pool_opts *opts)
     schedule->owner_cpu = -1;
     for (int worker = 0; worker < workers; worker++)
         schedule->cpus[worker] = -1;
+    return TDI_MIN(cpus, quota);
 }
 
 static bool is_movable(const tdi_scheduler *self)

@@ -158,9 +158,8 @@ static tdict_status start(tdict_pool *pool, const tdict_pool_opts *opts, tdi_wai
     if (!tdi_private_open(&pool->ownership, fcntl(pool->segment->fd, F_DUPFD_CLOEXEC, 0)))
         return tdi_fail_os(errno, "cannot duplicate a descriptor");
 
-    tdi_schedule_init(&pool->control->schedule, opts);
+    int cpus = tdi_schedule_init(&pool->control->schedule, opts), threads = tdict_threads();
     pool->scheduler = (tdi_scheduler){.schedule = &pool->control->schedule, .worker = TDI_OWNER};
-    int cpus = tdi_usable_cpus(), threads = tdict_threads();
     pool->worker_template = (tdi_worker_template){
         .model = {.control = pool->control,
                   .whole_dicts = pool->dicts,

@@ -55,7 +55,8 @@ typedef enum tdi_wait_status {
 /* The CPUs that this thread may use, within the cgroup's quota. */
 int tdi_usable_cpus(void);
 
-void tdi_schedule_init(tdi_schedule *schedule, const tdict_pool_opts *opts);
+/* Returns the pool's number of CPUs: those, and any that its workers are pinned to. */
+int tdi_schedule_init(tdi_schedule *schedule, const tdict_pool_opts *opts);
 
 /* Tell the others where this process is. A worker that is in another's way moves. */
 void tdi_scheduler_locate(tdi_scheduler *self);

@@ -13,8 +13,7 @@ enum {
     LONGEST_BACKOFF = 1000000000
 };
 
-/* A contended pool tries again so rarely that it loses only one part in this many of its time.
- */
+/* A contended pool tries again so rarely that it loses one part in this many of its time. */
 enum { TOLERATED_LOSS = 64 };
 
 static long count_preemptions(void)

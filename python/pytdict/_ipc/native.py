@@ -16,7 +16,7 @@ def is_native(callback: object) -> bool:
     return isinstance(callback, _FUNCTION) or type(callback).__name__ == "PyCapsule"
 
 
-def address_of(value: Any) -> int:
+def as_address(value: Any) -> int:
     """What a pointer or capsule points to, or where a buffer's memory is. None is NULL."""
     if value is None:
         return 0

@@ -7,7 +7,7 @@ import re
 import time
 from collections.abc import Callable, Sequence
 from numbers import Integral
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeAlias, TypeVar
 
 from pytdict import _core
 from pytdict._backend.arrays import NUMPY, Backend
@@ -22,8 +22,11 @@ from pytdict._ipc.result_store import ResultStore
 from pytdict._ipc.results import joined
 from pytdict._ipc.task import Task, flush_output
 
+if TYPE_CHECKING:
+    from typing_extensions import CapsuleType
+
 # A function of a Task, or a ctypes function or a capsule with a type of tdict/pool.h.
-Callback = Callable[[Task], Any] | object
+Callback: TypeAlias = "Callable[[Task], Any] | CapsuleType"
 _Result = TypeVar("_Result")
 
 

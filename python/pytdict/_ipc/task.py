@@ -21,7 +21,7 @@ from pytdict._dict.base import is_foreign, is_tensordict
 from pytdict._interop import convert
 from pytdict._interop.literals import in_full
 from pytdict._ipc.mailbox import FOR_ALL, Mailbox
-from pytdict._ipc.native import address_of, is_native
+from pytdict._ipc.native import as_address, is_native
 from pytdict._ipc.result_store import ResultStore
 from pytdict._ipc.results import as_rows, write_to_output
 
@@ -112,12 +112,12 @@ class Task(_core.Task):
     def _use_native_hooks(self) -> None:
         if not all(hook is None or is_native(hook) for hook in self._hooks):
             raise TypeError("`run`, `init` and `exit` must be all native or all Python")
-        run, init, exit = map(address_of, self._hooks)
+        run, init, exit = map(as_address, self._hooks)
         if not run:
             raise ValueError("`run` is a NULL pointer")
         for address in filter(None, (run, init, exit)):
             _core.check_library_of(address)
-        self._set_native(run, init, exit, address_of(self.context))
+        self._set_native(run, init, exit, as_address(self.context))
         self._native_hooks, self._hooks = self._hooks, (None, None, None)
 
     @property

@@ -83,6 +83,10 @@ def at_path(tree: Tree, path: Path) -> Any:
     return tree
 
 
+def subscripts(path: Path) -> str:
+    return "".join(f"[{key!r}]" for key in path)
+
+
 def write_rows(leaf: Array, path: Path, envs: Array, rows: Sequence[Any]) -> None:
     """Write those environments' observations, with np.stack's rules for shapes and casts."""
     for key in path:
@@ -102,9 +106,8 @@ def write_rows(leaf: Array, path: Path, envs: Array, rows: Sequence[Any]) -> Non
 def write_row(out: Array, path: Path, env: int, row: Any) -> None:
     row = np.asarray(row)
     if row.shape != out.shape:
-        place = "".join(f"[{key!r}]" for key in path)
         raise ValueError(
-            f"environment {env} gave an observation{place} of shape {row.shape}, "
+            f"environment {env} gave an observation{subscripts(path)} of shape {row.shape}, "
             f"but its space has shape {out.shape}"
         )
     np.copyto(out, row)

@@ -14,7 +14,16 @@ from gymnasium.vector import AutoresetMode
 from pytdict import _core
 from pytdict._errors import WorkerError
 from pytdict._ipc.pool import Pool
-from pytdict._vector.buffers import Array, Buffers, Path, Tree, at_path, leaves, map_tree
+from pytdict._vector.buffers import (
+    Array,
+    Buffers,
+    Path,
+    Tree,
+    at_path,
+    leaves,
+    map_tree,
+    subscripts,
+)
 from pytdict._vector.infos import Info
 from pytdict._vector.workers import Seed, Step, Workers
 
@@ -64,7 +73,7 @@ def _tree(data: Any, group: str, described: list[Any]) -> Tree:
 class _ActionLeaf:
     def __init__(self, path: Path, leaf: Array, space: spaces.Space[Any]) -> None:
         self.path, self.leaf = path, leaf
-        self._name = "actions" + "".join(f"[{key!r}]" for key in path)
+        self._name = "actions" + subscripts(path)
         self._first: Any = getattr(space, "start", None)
         self._count: Any = getattr(space, "n", getattr(space, "nvec", None))
         self._from_zero = (
@@ -131,7 +140,7 @@ class LibraryWorkers(Workers):
         self._never_resets = mode is AutoresetMode.DISABLED
         self._export = np.ndarray.copy if copy else np.asarray
         self._infos: dict[str, Array] = _tree(data, "info", info)
-        self._reset_mask = np.ones(count, bool)
+        self._all, self._reset_mask = np.ones((2, count), bool)
         self._actions = [
             _ActionLeaf(path, leaf, at_path(self.action_space, path))
             for path, leaf in leaves(buffers.actions)
@@ -215,22 +224,21 @@ class LibraryWorkers(Workers):
         infos["final_info"] = self._with_masks(self._final[1], envs, ended)
         infos["_final_info"] = ended.copy()
 
-    def results(self, answers: list[Any], stepped: bool) -> tuple[Any, Info]:
-        infos: Info = {}
-        if self._infos:
-            mask = np.ones(self._size, bool) if stepped else self._reset_mask
-            infos = self._with_masks(self._infos, ..., mask)
+    def _infos_of(self, envs: Any, mask: Array, stepped: bool) -> Info:
+        infos = self._with_masks(self._infos, envs, mask)
         if self._final and stepped:
-            self._add_final(infos, ...)
+            self._add_final(infos, envs)
+        return infos
+
+    def results(self, answers: list[Any], stepped: bool) -> tuple[Any, Info]:
+        infos = self._infos_of(..., self._all if stepped else self._reset_mask, stepped)
         return map_tree(self._export, self.buffers.observations), infos
 
     def step_selected(self, worker: int) -> None:
         self.send(_core.ENV_STEP | _core.ENV_SELECTED, worker)
 
     def take(self, envs: Array) -> tuple[Any, Info]:
-        infos = self._with_masks(self._infos, envs, np.ones(len(envs), bool))
-        if self._final:
-            self._add_final(infos, envs)
+        infos = self._infos_of(envs, self._all[: len(envs)], True)
         return map_tree(lambda leaf: leaf.take(envs, 0), self.buffers.observations), infos
 
     def _close_environments(self, timeout: float | None) -> None:
