@@ -1,0 +1,39 @@
+"""Which environments can run in forked workers."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+# Their threads do not survive a fork, and a child that uses them hangs.
+_RUNTIMES = "jax", "tensorflow"
+# Nor does an OpenGL context, which the environment that gave the specs will have made.
+_RENDERERS = "glfw", "OpenGL"
+
+
+def obstacle_to_pool(env: Any) -> str | None:
+    """Why a ParallelEnv needs TorchRL's own processes, if it does."""
+    if env._mp_start_method not in (None, "fork"):
+        return f"mp_start_method is {env._mp_start_method!r}"
+    if env._metadata_from_workers:
+        return "metadata_from_workers is set"
+    if env.num_sub_threads != 1:
+        return "num_sub_threads is not 1"
+    if not (env._share_memory or env._memmap):
+        return "shared_memory and memmap are both off"
+    described = env.meta_data if isinstance(env.meta_data, list) else [env.meta_data]
+    devices = {device for it in described for device in (it.device, *it.device_map.values())}
+    if not env._use_buffers:
+        devices.add(env.device)  # the workers get the caller's own tensors
+    if any(device is not None and device.type != "cpu" for device in devices):
+        return "the environments' tensors are not all on the CPU"
+    renders = any("pixels" in str(key) for it in described for key in it.device_map)
+    for module in _RUNTIMES + _RENDERERS * renders:
+        if module in sys.modules:
+            return f"{module} has been imported"
+    return None
+
+
+def is_due_to_fork(error: Exception) -> bool:
+    """PyTorch's refusal of a GPU, to an environment whose specs did not show that it uses one."""
+    return isinstance(error, RuntimeError) and "forked subprocess" in str(error)

@@ -1,0 +1,126 @@
+"""The owner's side of the pool, which looks to TorchRL's code like a pipe to each environment."""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torchrl.envs.utils import clear_mpi_env_vars
+
+from pytdict._errors import WorkerError
+from pytdict._ipc.pool import Pool
+from pytdict._torchrl.envs.group import START, Group, GroupConfig, run_in_worker
+from pytdict._torchrl.envs.messages import ByValue
+from pytdict._vector.failure import Failure, named
+from pytdict._vector.shares import deal
+
+
+class Workers:
+    def __init__(self, config: GroupConfig, processes: int, grace: float, timeout: float) -> None:
+        self._shares = shares = deal(len(config.makers), processes)
+        self._worker_of = {env: worker for worker, share in enumerate(shares) for env in share}
+        self._timeout = timeout
+        self._is_drained = True
+        self.messages: dict[int, tuple[Any, Any]] = {}
+        """By environment. They wait for deliver(), so that each worker gets one task."""
+        self.answers: dict[int, Any] = {}
+        # A worker keeps the modes in which it was forked.
+        with clear_mpi_env_vars(), torch.inference_mode(False), torch.enable_grad():
+            self._pool = Pool(
+                run_in_worker,
+                workers=processes,
+                init=lambda task: Group(config, shares[task.worker]),
+                exit=lambda task: task.context.close(),
+                seed=secrets.randbits(63),  # the default would draw from the caller's generator
+                grace=grace * len(shares[0]),
+            )
+        try:
+            self.are_independent = all(self.run(START))
+            """False if environments in one worker have turned out to share an object."""
+        except BaseException:
+            self.close()
+            raise
+
+    def _await(self, wait: Callable[..., Any], *args: Any) -> Any:
+        self._is_drained = False
+        try:
+            result = wait(*args, timeout=self._timeout)
+        except WorkerError as error:
+            if error.worker is not None:
+                error.rows = self._shares[error.worker]
+                error.add_note(f"That worker had {named(error.rows)}.")
+            raise
+        except TimeoutError:
+            raise RuntimeError(
+                f"the environments did not answer within {self._timeout} s, which is the limit "
+                "that the environment variable BATCHED_PIPE_TIMEOUT sets"
+            ) from None
+        self._is_drained = True
+        return result
+
+    def run(self, command: int) -> list[Any]:
+        return _unless_failed(self._await(self._pool.run, command))
+
+    def drain(self) -> None:
+        """Before the buffers are written, let a call that was interrupted finish, and forget it."""
+        self.messages = {}
+        if not self._is_drained:
+            self._await(self._pool.wait)
+
+    def _exchange(self, commands: dict[int, Any], timeout: float) -> list[Any]:
+        for worker, command in commands.items():
+            self._pool.send(command, worker)
+        return list(self._pool.wait(timeout).values())
+
+    def deliver(self) -> None:
+        messages, self.answers = self.messages, {}
+        self.drain()
+        commands: dict[int, dict[int, Any]] = {}
+        for env, message in messages.items():
+            commands.setdefault(self._worker_of[env], {})[env] = message
+        for answers in _unless_failed(self._await(self._exchange, commands)):
+            self.answers |= answers or {}
+
+    def pid(self, env: int) -> int | None:
+        return self._pool.pids[self._worker_of[env]]
+
+    def close(self) -> None:
+        self._is_drained = True
+        self._pool.close()
+
+
+def _unless_failed(answers: list[Any]) -> list[Any]:
+    for answer in answers:
+        if type(answer) is Failure:
+            raise answer.exception()
+    return answers
+
+
+class Channel:
+    """Stands for both the pipe and the process that TorchRL has for an environment."""
+
+    # This turns off TorchRL's search for dead processes, which the pool reports itself.
+    _closed = True
+
+    def __init__(self, workers: Workers, env: int, has_buffers: bool) -> None:
+        self._workers, self._env, self._has_buffers = workers, env, has_buffers
+
+    def send(self, message: tuple[Any, Any]) -> None:
+        name, data = message
+        # Other messages may hold tensors that are meant to stay shared, such as VecNorm's.
+        is_data = name == "step" or name == "reset" and not self._has_buffers
+        self._workers.messages[self._env] = name, ByValue(data) if is_data else data
+
+    def recv(self) -> Any:
+        if self._workers.messages:
+            self._workers.deliver()
+        return self._workers.answers.pop(self._env)
+
+    @property
+    def pid(self) -> int | None:
+        return self._workers.pid(self._env)
+
+    def is_alive(self) -> bool:
+        return self.pid is not None
