@@ -22,7 +22,12 @@ def _pages(size: int) -> int:
     return -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
 
 
-def _arrays_like(model: Tree, memory: Array) -> Tree:
+def bytes_for(model: Tree) -> int:
+    """How much memory arrays_like() needs."""
+    return sum(_pages(leaf.nbytes) for _, leaf in leaves(model))
+
+
+def arrays_like(model: Tree, memory: Array) -> Tree:
     offset = 0
 
     def carve(leaf: Array) -> Array:
@@ -74,11 +79,11 @@ class Slots:
 
     def __init__(self, model: Tree, rows: int, count: int) -> None:
         self._model = map_tree(lambda leaf: leaf[:rows], model)
-        self._bytes = sum(_pages(leaf.nbytes) for _, leaf in leaves(self._model))
+        self._bytes = bytes_for(self._model)
         self._file = SparseFile()
         os.ftruncate(self._file.fd, count * self._bytes)
         whole = np.frombuffer(mmap.mmap(self._file.fd, count * self._bytes), np.uint8)
-        self.trees = [_arrays_like(self._model, part) for part in whole.reshape(count, -1)]
+        self.trees = [arrays_like(self._model, part) for part in whole.reshape(count, -1)]
         self.leaves = [list(leaves(tree)) for tree in self.trees]
         self._mappings: dict[int, _Mapping] = {}
 
@@ -97,4 +102,4 @@ class Slots:
             _mappings[id(mapping)] = mapping
         memory = np.frombuffer(mapping, np.uint8)  # the base of every view of those arrays
         mapping.loan = weakref.ref(memory)
-        return _arrays_like(self._model, memory)
+        return arrays_like(self._model, memory)

@@ -1,0 +1,1 @@
+"""What pytdict.sb3 is made of."""

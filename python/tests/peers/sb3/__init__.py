@@ -1,0 +1,1 @@
+"""pytdict.sb3, which needs only Stable-Baselines3."""
