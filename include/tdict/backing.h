@@ -38,7 +38,7 @@ typedef struct tdict_place {
      *  $TMPDIR, or else /var/tmp. */
     const char *name;
     uint32_t mode;  /**< Permissions, before the umask. 0 is 0600 for shm and 0666 for a file. */
-    uint32_t flags; /**< For files: TDICT_REPLACE, TDICT_SPARSE. */
+    uint32_t flags; /**< TDICT_SPARSE; and for files, TDICT_REPLACE. */
     /** If not 0, every non-tensor entry gets room for a value per element, of at least this many
      *  bytes of JSON. See non_tensor.h. */
     uint64_t non_tensor_bytes;

@@ -147,6 +147,9 @@ TDICT_API int64_t tdict_replay_longest_episode(const tdict_replay *replay);
  *  has no rows. */
 TDICT_API const tdict *tdict_replay_data(const tdict_replay *replay);
 
+/** tdict_replay_data() less the frame stacks, and so with rows in any buffer. */
+TDICT_API const tdict *tdict_replay_data_without_stacks(const tdict_replay *replay);
+
 /** @name Adding
  *  Rows need exactly the buffer's keys and shapes. Other dtypes are converted, but a conversion
  *  that would change a value, other than by rounding a float, is TDICT_E_DTYPE. New rows replace
@@ -345,6 +348,12 @@ TDICT_API void tdict_sample_plan_release(tdict_sample_plan *plan);
  *  overwritten is ignored, and so is TDICT_NO_ROW. Where an id repeats, the last value wins. */
 TDICT_API tdict_status tdict_replay_set_priorities(tdict_replay *replay, const int64_t *ids,
                                                    const float *priorities, int64_t count);
+
+/** The priorities of the rows with these ids, worked back from the floats that the buffer keeps of
+ *  `(priority + eps) ^ alpha`. A row that is gone or incomplete gives NaN. On a GPU it is
+ *  TDICT_E_UNSUPPORTED. */
+TDICT_API tdict_status tdict_replay_get_priorities(tdict_replay *replay, const int64_t *ids,
+                                                   float *priorities, int64_t count);
 
 /** tdict_replay_set_priorities() with the values that the arrays have when @p stream gets here; see
  *  transfer.h. Neither the host nor the stream waits. They are set as soon as they arrive, and this

@@ -6,8 +6,8 @@
 
 #include <tdict/status.h>
 
-#define TDICT_VERSION "0.1.0"
-#define TDICT_VERSION_NUMBER 100 /**< major * 10000 + minor * 100 + patch */
+#define TDICT_VERSION "0.2.0"
+#define TDICT_VERSION_NUMBER 200 /**< major * 10000 + minor * 100 + patch */
 
 TDICT_BEGIN_DECLS
 

@@ -192,7 +192,8 @@ enum {
     TDICT_LEAVES_ONLY = 1 << 3,    /**< Leave out nested dicts and non-tensor entries. */
     TDICT_REPLACE = 1 << 4,        /**< Replace what is there, rather than TDICT_E_EXISTS. */
     TDICT_NO_REPLACE = 1 << 5,     /**< TDICT_E_EXISTS, from calls that replace by default. */
-    /** Reserve no disk space for a file's zeros. A write that finds the disk full is SIGBUS. */
+    /** Reserve no disk space for a file's zeros. A write that finds the disk full is SIGBUS. A
+     *  segment without a name takes its memory as it is used, like the heap. */
     TDICT_SPARSE = 1 << 6,
     TDICT_NO_WRITE = 1 << 7,   /**< An array, or a cache's slots, will only be read. */
     TDICT_NO_SHUFFLE = 1 << 8, /**< Take the rows in order. */

@@ -95,19 +95,27 @@ tdict_status tdi_check_priorities(const tdict_replay *ring, const float *priorit
     return TDICT_OK;
 }
 
-static tdict_status check_update(const tdict_replay *ring, const int64_t *ids,
-                                 const float *priorities, int64_t count)
+static tdict_status check_ids(const tdict_replay *ring, const int64_t *ids, const float *priorities,
+                              int64_t count)
 {
-    TDI_TRY(tdi_ring_check_writable(ring));
+    if (!ring->priorities.levels)
+        return tdi_no_priorities();
     if (count < 0 || (count && (!ids || !priorities)))
         return tdi_fail(TDICT_E_ARG, "%" PRId64 " priorities, or NULL for them or their ids",
                         count);
-    TDI_TRY(tdi_check_priorities(ring, priorities, count));
     int64_t cursor = tdict_replay_cursor(ring);
     for (int64_t i = 0; i < count; i++)
         if (ids[i] < TDICT_NO_ROW || ids[i] >= cursor)
             return tdi_fail(TDICT_E_INDEX, "no row has had id %" PRId64, ids[i]);
     return TDICT_OK;
+}
+
+static tdict_status check_update(const tdict_replay *ring, const int64_t *ids,
+                                 const float *priorities, int64_t count)
+{
+    TDI_TRY(tdi_ring_check_writable(ring));
+    TDI_TRY(check_ids(ring, ids, priorities, count));
+    return tdi_check_priorities(ring, priorities, count);
 }
 
 static bool set_mass(const tdict_replay *ring, int64_t slot, int64_t lap, uint32_t mass)
@@ -154,6 +162,29 @@ tdict_status tdict_replay_set_priorities(tdict_replay *replay, const int64_t *id
     TDI_REQUIRE(replay);
     TDI_TRY(tdi_pending_priorities_check(replay->pending_priorities, true));
     return tdi_set_priorities(replay, ids, priorities, count);
+}
+
+static float priority_of(const tdict_replay *ring, int64_t id)
+{
+    uint64_t stamp = id == TDICT_NO_ROW ? 0 : tdi_verified_stamp_at(ring, id % ring->capacity);
+    if (!tdi_holds_lap(stamp, id / ring->capacity))
+        return NAN;
+    double sum = pow(tdi_mass_in(stamp), 1 / ring->settings.alpha);
+    return (float)fmax(sum - ring->settings.eps, 0);
+}
+
+tdict_status tdict_replay_get_priorities(tdict_replay *replay, const int64_t *ids,
+                                         float *priorities, int64_t count)
+{
+    TDI_REQUIRE(replay);
+    if (replay->gpu)
+        return tdi_fail(TDICT_E_UNSUPPORTED, "the priorities of a buffer on a GPU cannot be read");
+    TDI_TRY(tdi_pending_priorities_check(replay->pending_priorities, true));
+    TDI_TRY(check_ids(replay, ids, priorities, count));
+    for (int64_t i = 0; i < count; i++)
+        priorities[i] =
+            ids[i] % replay->capacity < replay->positions ? priority_of(replay, ids[i]) : NAN;
+    return TDICT_OK;
 }
 
 static tdict_status check_arrays(const tdict_array *ids, const tdict_array *priorities)

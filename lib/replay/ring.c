@@ -355,6 +355,11 @@ const tdict *tdict_replay_data(const tdict_replay *replay)
     return replay ? replay->model : NULL;
 }
 
+const tdict *tdict_replay_data_without_stacks(const tdict_replay *replay)
+{
+    return replay ? replay->data : NULL;
+}
+
 bool tdi_ring_overlaps(const tdict_replay *ring, const tdict *td)
 {
     return tdi_lies_in(td, ring->gpu ? ring->gpu->arena : ring->arena);

@@ -155,6 +155,9 @@ tdict_status tdi_shm_new(const tdict_place *place, int64_t size, int64_t hole, b
     if (place->name) {
         TDI_TRY(path_of(place->name, path));
         TDI_TRY(reserve_named(path, mode, size, hole, &temp));
+    } else if (place->flags & TDICT_SPARSE) {
+        /* A memfd, since a write that found /dev/shm full would be SIGBUS. */
+        TDI_TRY(reserve_nameless(mode, size, size, true, &temp));
     } else {
         TDI_TRY(reserve_nameless(mode, size, hole, grows, &temp));
     }

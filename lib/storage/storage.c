@@ -34,8 +34,10 @@ tdict_status tdi_place_read(const tdict_place *given, tdict_place *place)
     if (place->non_tensor_bytes > MAX_NON_TENSOR_BYTES)
         return tdi_fail(TDICT_E_LIMIT, "non_tensor_bytes is over the limit of %d",
                         MAX_NON_TENSOR_BYTES);
-    return tdi_flags_check(place->flags,
-                           place->backing == TDICT_FILE ? TDICT_REPLACE | TDICT_SPARSE : 0);
+    if (place->backing == TDICT_FILE)
+        return tdi_flags_check(place->flags, TDICT_REPLACE | TDICT_SPARSE);
+    bool is_nameless_segment = place->backing == TDICT_SHM && !place->name;
+    return tdi_flags_check(place->flags, is_nameless_segment ? TDICT_SPARSE : 0);
 }
 
 tdict_status tdi_access_check(tdict_access access)

@@ -332,6 +332,21 @@ static PyObject *set_priorities(PyObject *self, PyObject *args)
         WORK(cost, NULL, 0, tdict_replay_set_priorities(replay, ids.buf, priorities.buf, count)));
 }
 
+/* get_priorities(ids, out) */
+static PyObject *get_priorities(PyObject *self, PyObject *args)
+{
+    BUFFER_ARGUMENT(ids);
+    BUFFER_ARGUMENT(priorities);
+    if (!PyArg_ParseTuple(args, "y*O&", &ids, to_output, &priorities))
+        return NULL;
+    int64_t count = ids.len / (Py_ssize_t)sizeof(int64_t);
+    if (!has_room(&priorities, sizeof(float), count))
+        return NULL;
+    tdict_replay *replay = replay_of(self);
+    return none_unless(
+        WITHOUT_GIL(tdict_replay_get_priorities(replay, ids.buf, priorities.buf, count)));
+}
+
 static PyObject *save(PyObject *self, PyObject *args)
 {
     const tdict_replay *replay = replay_of(self);
@@ -342,11 +357,20 @@ static PyObject *save(PyObject *self, PyObject *args)
 }
 
 /* A view, so that nobody can change the buffer's own keys. */
-static PyObject *data(PyObject *self, PyObject *Py_UNUSED(args))
+static PyObject *view_of(const tdict *td)
 {
     tdict *out;
-    return dict_unless(
-        tdict_index(tdict_replay_data(replay_of(self)), TDICT_RANGE(0, TDICT_END), &out), &out);
+    return dict_unless(tdict_index(td, TDICT_RANGE(0, TDICT_END), &out), &out);
+}
+
+static PyObject *data(PyObject *self, PyObject *Py_UNUSED(args))
+{
+    return view_of(tdict_replay_data(replay_of(self)));
+}
+
+static PyObject *data_without_stacks(PyObject *self, PyObject *Py_UNUSED(args))
+{
+    return view_of(tdict_replay_data_without_stacks(replay_of(self)));
 }
 
 /* (size, cursor, capacity, added) */
@@ -388,6 +412,8 @@ int add_replay(PyObject *module)
                                     {"restore", restore, METH_VARARGS, NULL},
                                     {"first_gap", first_gap, METH_NOARGS, NULL},
                                     {"set_priorities", set_priorities, METH_VARARGS, NULL},
+                                    {"get_priorities", get_priorities, METH_VARARGS, NULL},
+                                    {"data_without_stacks", data_without_stacks, METH_NOARGS, NULL},
                                     {"save", save, METH_VARARGS, NULL},
                                     {"data", data, METH_NOARGS, NULL},
                                     {"counts", counts, METH_NOARGS, NULL},

@@ -54,6 +54,34 @@ static FAST_CALL(clone_dict)
     return or_decline(gather_rows(args[0], NULL));
 }
 
+typedef struct allocation {
+    copier *copies;
+    int64_t rows;
+} allocation;
+
+static PyObject *allocate_leaf(PyObject *tensor, const node *Py_UNUSED(level), void *context)
+{
+    const allocation *self = context;
+    int64_t shape[TDICT_MAX_RANK];
+    strided model, made;
+    if (!describe(tensor, &model) || !model.at.rank)
+        return NULL;
+    memcpy(shape, model.at.shape, (size_t)model.at.rank * sizeof *shape);
+    shape[0] = self->rows;
+    OWNED PyObject *dtype = dtype_of(tensor);
+    return new_leaf(self->copies, dtype, model.at.rank, shape, &made);
+}
+
+/* torch_new_rows(td, count): a dict on the host with that many rows like those of `td`. */
+static FAST_CALL(new_rows)
+{
+    EXPECT_ARGUMENTS(2);
+    COPIER(copies);
+    allocation each = {&copies, PyLong_AsLongLong(args[1])};
+    rebatch how = {1, 1, &each.rows, .keeps_names = true};
+    return or_decline(each.rows < 0 ? NULL : rebuild(args[0], &how, allocate_leaf, &each, 0));
+}
+
 typedef struct conversion {
     copier *copies;
     PyObject *dtype;
@@ -301,8 +329,7 @@ static FAST_CALL(stack_into)
     return or_decline(join_all(args[1], PyLong_AsLong(args[2]), true, args[0]));
 }
 
-PyMethodDef copy_functions[] = {FAST_METHOD("clone", clone_dict),
-                                FAST_METHOD("convert", convert),
-                                FAST_METHOD("join", join_new),
-                                FAST_METHOD("stack_into", stack_into),
-                                {0}};
+PyMethodDef copy_functions[] = {
+    FAST_METHOD("clone", clone_dict),      FAST_METHOD("new_rows", new_rows),
+    FAST_METHOD("convert", convert),       FAST_METHOD("join", join_new),
+    FAST_METHOD("stack_into", stack_into), {0}};
