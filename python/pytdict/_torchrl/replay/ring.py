@@ -1,0 +1,137 @@
+"""A ring as TorchRL sees one: torch dicts, found by their positions."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from pytdict import _core
+from pytdict._device.places import PathLike
+from pytdict._ipc.shared_object import SharedObject
+from pytdict._replay.windows import FrameStack, stack_arguments
+from pytdict._torch import handles
+from pytdict._torch.dicts import TensorDict
+
+Positions = NDArray[np.int64]
+Floats = NDArray[np.float32]
+
+_NO_MARKS = (None,) * 4
+_WAIT_FOR_WRITER = 10.0  # seconds
+
+
+class Ring(SharedObject):
+    """Its alpha is 1 or 0, so a priority is what it draws by, and the sampler's alpha can change."""
+
+    def __init__(self, core: _core.Replay) -> None:
+        self._core = core
+        self.capacity = core.counts()[2]
+        self.model = handles.from_handle(core.data()[:0]).clone()
+        self._no_keys = self.model.empty()
+
+    @classmethod
+    def new(
+        cls,
+        model: Any,
+        capacity: int,
+        place: _core.Place,
+        has_priorities: bool,
+        frames: Sequence[FrameStack] = (),
+    ) -> Self:
+        priorities = (1, sys.float_info.min) if has_priorities else (0, 0)
+        options = (0, *priorities, _NO_MARKS, stack_arguments(frames), 0, 0, 0)
+        return cls(_core.new_replay(handles.to_handle(model), capacity, place, *options))
+
+    @classmethod
+    def open(cls, path: PathLike) -> Self:
+        return cls(_core.open_replay(os.fsencode(path)))
+
+    @classmethod
+    def _from_descriptor(cls, fd: int) -> Self:
+        return cls(_core.attach_replay(None, fd))
+
+    def _describe_segment(self) -> tuple[int, tuple[Any, ...]]:
+        return self._core.fileno(), ()
+
+    def __reduce__(self) -> Any:
+        return self._reduce_to_descriptor()
+
+    def __len__(self) -> int:
+        return self._core.counts()[0]
+
+    @property
+    def next_id(self) -> int:
+        return self._core.counts()[1]
+
+    @property
+    def added(self) -> int:
+        return self._core.counts()[3]
+
+    def clear(self) -> None:
+        self._core.clear()
+
+    def views(self) -> Any:
+        """Every position, filled or not, of all but the frame stacks."""
+        found = handles.from_handle(self._core.data_without_stacks())
+        return TensorDict(found.copy(), found.batch_size, device=self.model.device)
+
+    def new_rows(self, count: int) -> Any:
+        return _core.torch_new_rows(self.model, count)
+
+    def extend(self, handle: Any, priority: float | Floats | None) -> Positions:
+        """Add the rows of one of the library's dicts, and return their ids."""
+        ids = np.empty(len(handle), np.int64)
+        given = None if priority is None else np.full(len(ids), priority, np.float32)
+        self._core.extend(handle, ids, None, None, given)
+        return ids
+
+    def write(self, where: Positions, rows: Any, flags: int = 0) -> None:
+        self._core.write(where, handles.to_handle(rows), flags, None)
+
+    def read(self, positions: Positions, waits: bool = True) -> tuple[Any, Positions]:
+        """A copy of the rows, and their positions. Whole rows stand in for unfinished ones."""
+        rows, ids = self.new_rows(len(positions)), np.empty_like(positions)
+        timeout = _WAIT_FOR_WRITER * waits
+        count = self._core.read(positions, _core.torch_wrap_dict(rows), 0, ids, timeout)
+        if count == len(positions):
+            return rows, positions
+        others, where, _ = self.draw(len(positions) - count, 0, None)
+        rows[count:] = others
+        found, order, taken = ids[:count] % self.capacity, [], 0
+        for i, position in enumerate(positions):
+            is_found = taken < count and found[taken] == position
+            order.append(taken if is_found else count + i - taken)
+            taken += int(is_found)
+        return rows[order], np.concatenate([found, where.numpy()])[order]
+
+    def draw(
+        self, count: int, seed: int, beta: float | None, with_rows: bool = True
+    ) -> tuple[Any, Any, Any]:
+        """The rows, their positions and their weights. They are drawn by priority given a `beta`."""
+        rows = _core.torch_new_rows(self.model if with_rows else self._no_keys, count)
+        ids, weights = np.empty(count, np.int64), np.empty(count, np.float32)
+        sampler = _core.SAMPLE_UNIFORM if beta is None else _core.SAMPLE_PRIORITIZED
+        options = (_core.SKIP_MISSING, 0, seed, beta or 0, ids, weights, False, _WAIT_FOR_WRITER)
+        self._core.sample(_core.torch_wrap_dict(rows), 1, sampler, None, None, *options)
+        ids %= self.capacity
+        return rows, torch.from_numpy(ids), torch.from_numpy(weights)
+
+    def _ids_at(self, positions: Positions) -> Positions:
+        """Of the latest rows that were put there. All of them are below len(self)."""
+        lap, cursor = divmod(self.next_id, self.capacity)
+        ids = positions + lap * self.capacity
+        return np.subtract(ids, self.capacity, out=ids, where=positions >= cursor)
+
+    def set_priorities(self, positions: Positions, priorities: Floats) -> None:
+        self._core.set_priorities(self._ids_at(positions), priorities)
+
+    def priorities(self) -> Floats:
+        """By position, with NaN for a row that is unfinished."""
+        found = np.empty(len(self), np.float32)
+        self._core.get_priorities(self._ids_at(np.arange(len(found))), found)
+        return found
