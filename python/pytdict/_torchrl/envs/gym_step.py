@@ -16,13 +16,15 @@ from torchrl.envs import GymEnv, GymWrapper
 from pytdict._torchrl.envs.buffers import Buffers
 
 _OUTPUTS = "observation", "reward", "terminated", "truncated", "done"
+# The methods that are bypassed. An instance may have been given its own.
+_REPLACED = {"step", "_step", "read_action", "read_obs", "read_reward", "read_done"}
 
 
 def _is_plain(env: Any, buffers: Buffers) -> bool:
     """Whether its step does nothing but convert one action, one observation and the flags."""
     return (
         type(env) in (GymEnv, GymWrapper)
-        and not any(callable(getattr(type(env), name, None)) for name in vars(env))
+        and _REPLACED.isdisjoint(vars(env))
         and not (env.batch_size or env._is_batched or env.info_dict_reader or env.run_type_checks)
         and env._convert_actions_to_numpy
         and not tensor_specs._CHECK_SPEC_ENCODE

@@ -7,14 +7,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torchrl.envs import EnvBase
 from torchrl.envs.batched_envs import _recursively_strip_locks_from_state_dict
+from torchrl.envs.utils import _update_during_reset
 
-from pytdict._torchrl.envs.buffers import Buffers
+from pytdict._torchrl.envs.buffers import Buffers, is_dense
 from pytdict._torchrl.envs.gym_step import direct_step
 from pytdict._torchrl.envs.messages import ByValue
-
-# A keyword of a reset, for the part of its input that the buffers cannot hold.
-NON_TENSOR_INPUT = "pytdict.non_tensor_input"
 
 
 class Member:
@@ -28,13 +27,28 @@ class Member:
         direct = self._buffers and direct_step(self.env, self._buffers)
         self.step = direct or self._step_in_buffers
         """Steps on the buffers' `root`, and fills their `next`."""
+        env, self._shapes = self.env, []
+        is_usual = type(env).step is EnvBase.step and "step" not in vars(env)
+        if is_usual and not env.run_type_checks and self._buffers and is_dense(self._buffers.next):
+            keys = env.reward_keys + env.done_keys
+            self._shapes = [(key, self._buffers.next[key].shape) for key in keys]
+
+    def _next(self, given: Any) -> Any:
+        """What env.step() puts under "next". Its repairs are slow, and seldom needed."""
+        if not self._shapes or "next" in given:
+            return self.env.step(given).get("next")
+        result = self.env._step(given)
+        for key, shape in self._shapes:
+            if (value := result.get(key, None)) is None or value.shape != shape:
+                return self.env._step_proc_data(result)
+        return result
 
     def _step_in_buffers(self, more_input: Any = None) -> Any:
         assert self._buffers
         given = self._buffers.root.clone()
         if more_input:
             given.update(more_input)
-        result = self.env.step(given).get("next")
+        result = self._next(given)
         with torch.no_grad():
             self._buffers.next.update_(result)
         return result
@@ -43,27 +57,31 @@ class Member:
         keys = self._non_tensor_keys
         return ByValue(("non_tensor", result.select(*keys, strict=False))) if keys else None
 
-    def _answer_step(self, data: Any) -> Any:
+    def _answer_step(self, data: Any, non_tensors: Any) -> Any:
         if not (buffers := self._buffers):
             return ByValue(self.env._step(data.unlock_()))
-        more_input = dict(data["non_tensor_data"].items()) if "non_tensor_data" in data else {}
+        more_input = {} if non_tensors is None else dict(non_tensors.items())
         if keys := data.get("next_td_passthrough_keys"):
             more_input["next"] = buffers.next.select(*keys).clone()
         result = self._step_in_buffers(more_input)
         buffers.observed.update_(buffers.next_observed)
         return self._non_tensors(result)
 
-    def _answer_reset(self, given: Any, kwargs: dict[str, Any]) -> Any:
+    def _answer_reset(self, given: Any, kwargs: dict[str, Any], non_tensors: Any) -> Any:
         if not (buffers := self._buffers):
             given = None if given is None or given.is_empty() else given.unlock_()
             return ByValue(self.env.reset(given, **kwargs))
         given = buffers.root_and_masks.select(*given, strict=False).clone() if given else None
-        if NON_TENSOR_INPUT in kwargs:
-            more_input = kwargs.pop(NON_TENSOR_INPUT)
-            given = more_input if given is None else given.update(more_input)
-        result = self.env.reset(given, **kwargs)
+        if non_tensors is not None:
+            given = non_tensors if given is None else given.update(non_tensors)
+        masks = None if given is None else given.select(*self.env.reset_keys, strict=False)
+        result = latest = self.env.reset(given, **kwargs)
+        if masks is not None and not masks.all():
+            # The result has zeros for the agents, or the rows of a batch, that were left out.
+            before = buffers.observed.clone().update(masks)
+            latest = _update_during_reset(result, before, self.env.reset_keys)
         with torch.no_grad():
-            buffers.observed.update_(result)
+            buffers.observed.update_(latest)
         # TorchRL looks there for the environments that a later reset leaves out.
         buffers.next_observed.update_(buffers.observed)
         return self._non_tensors(result)
@@ -86,9 +104,9 @@ class Member:
 
     def answer(self, name: Any, data: Any) -> Any:
         if name == "step":
-            return self._answer_step(data)
+            return self._answer_step(*data)
         if name == "reset":
-            return self._answer_reset(data[0], dict(data[1]))
+            return self._answer_reset(*data)
         if name == "seed":
             if data[0] is not None:
                 torch.default_generator.manual_seed(data[0])

@@ -18,7 +18,6 @@ from pytdict import _core
 from pytdict._torchrl.envs.buffers import Buffers, is_dense
 from pytdict._torchrl.envs.forking import is_due_to_fork, obstacle_to_pool
 from pytdict._torchrl.envs.group import STEP, GroupConfig
-from pytdict._torchrl.envs.member import NON_TENSOR_INPUT
 from pytdict._torchrl.envs.workers import Channel, Workers
 
 
@@ -107,7 +106,7 @@ class ParallelEnv(envs.ParallelEnv, metaclass=_Meta):
 
     def _use(self, pool: Workers) -> None:
         self._pool, numbers = pool, range(self.num_workers)
-        self.parent_channels = [Channel(pool, env, self._use_buffers) for env in numbers]
+        self.parent_channels = [Channel(pool, env) for env in numbers]
         self._workers, self._events = self.parent_channels, [None] * self.num_workers
         self.event = None
         if self._use_buffers and not self._non_tensor_keys:
@@ -152,6 +151,15 @@ class ParallelEnv(envs.ParallelEnv, metaclass=_Meta):
             self._pool.drain()
         return self._dense if self._owns_workers else None
 
+    def _pass_non_tensors(self, tensordict: Any) -> None:
+        """TorchRL's own messages lose them in a reset, and in a partial step."""
+        if self._pool and self._use_buffers and self._non_tensor_keys:
+            rows = [None] * self.num_workers
+            if tensordict is not None:
+                rows = tensordict.select(*self._non_tensor_keys, strict=False).unbind(0)
+            for channel, row in zip(self.parent_channels, rows, strict=True):
+                channel.non_tensors = None if row is None or row.is_empty() else row
+
     def _copy_out(self, td: Any) -> Any:
         td, device = td.clone(), self.device
         if td.device == device:
@@ -163,6 +171,7 @@ class ParallelEnv(envs.ParallelEnv, metaclass=_Meta):
     def _step(self, tensordict: Any) -> Any:
         dense = self._prepare()
         if not dense or not _is_plain_step(tensordict, dense):
+            self._pass_non_tensors(tensordict)
             return super()._step(tensordict)
         assert self._pool
         for key, leaf in self._inputs:
@@ -194,7 +203,7 @@ class ParallelEnv(envs.ParallelEnv, metaclass=_Meta):
         each = [own | kwargs for own in each]
         given = {} if tensordict is None or not dense else _fitting(tensordict, dense)
         if not dense or given is None:
-            self._add_non_tensor_input(tensordict, each)
+            self._pass_non_tensors(tensordict)
             return super()._reset(tensordict, list_of_kwargs=each)
         for key, value in given.items():
             dense.root_and_masks[key].copy_(value.detach())
@@ -210,13 +219,6 @@ class ParallelEnv(envs.ParallelEnv, metaclass=_Meta):
             mask = _aggregate_end_of_traj(tensordict, reset_keys=self.reset_keys)
         rows = mask.reshape(self.num_workers, -1).any(1).tolist()
         return [env for env, is_set in enumerate(rows) if is_set]
-
-    def _add_non_tensor_input(self, tensordict: Any, each: list[dict[str, Any]]) -> None:
-        if tensordict is not None and self._use_buffers and self._non_tensor_keys:
-            rows = tensordict.select(*self._non_tensor_keys, strict=False).unbind(0)
-            for kwargs, row in zip(each, rows, strict=True):
-                if not row.is_empty():
-                    kwargs[NON_TENSOR_INPUT] = row
 
     def load_state_dict(self, state_dict: Mapping[str, Any], **kwargs: Any) -> None:
         """Load what state_dict() gave, or one environment's state into all."""

@@ -104,14 +104,19 @@ class Channel:
     # This turns off TorchRL's search for dead processes, which the pool reports itself.
     _closed = True
 
-    def __init__(self, workers: Workers, env: int, has_buffers: bool) -> None:
-        self._workers, self._env, self._has_buffers = workers, env, has_buffers
+    def __init__(self, workers: Workers, env: int) -> None:
+        self._workers, self._env = workers, env
+        self.non_tensors: Any = None
+        """The part of a step's or a reset's input that the buffers cannot hold."""
 
     def send(self, message: tuple[Any, Any]) -> None:
         name, data = message
         # Other messages may hold tensors that are meant to stay shared, such as VecNorm's.
-        is_data = name == "step" or name == "reset" and not self._has_buffers
-        self._workers.messages[self._env] = name, ByValue(data) if is_data else data
+        if name == "step":
+            data = ByValue((data, self.non_tensors))
+        elif name == "reset":
+            data = ByValue(data[0]), data[1], ByValue(self.non_tensors)
+        self._workers.messages[self._env] = name, data
 
     def recv(self) -> Any:
         if self._workers.messages:

@@ -1,0 +1,1 @@
+"""ParallelEnv, against TorchRL's SerialEnv."""
