@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import mmap
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,6 +15,7 @@ from pytdict._torch.private_api.classes import THEIRS, recast
 from pytdict._torchrl.replay.ring import Ring
 
 _CHUNK_BYTES = 32 << 20
+_MAP_NORESERVE = 0x4000  # which Python names from 3.13 on
 _COUNTERS = ("_len_value", "_last_cursor_index_value", "_last_cursor")
 
 
@@ -33,10 +35,15 @@ def _fill(out: Any, ring: Ring, size: int) -> Any:
     return out
 
 
+def _unreserved_like(leaf: Any) -> Any:
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
+    memory = mmap.mmap(-1, leaf.nbytes + leaf.itemsize, flags)
+    return torch.frombuffer(memory, dtype=leaf.dtype)[:-1].view(leaf.shape)
+
+
 def in_memory(ring: Ring) -> Any:
-    """Its pages beyond the rows are never touched, and so take no memory."""
-    out = _every_position(ring).apply(lambda it: torch.empty(it.shape, dtype=it.dtype))
-    return _fill(out, ring, len(ring))
+    """Only the rows take memory, where to read the holes of a segment would fill them."""
+    return _fill(_every_position(ring).apply(_unreserved_like), ring, len(ring))
 
 
 def counters(capacity: int, size: int, last_cursor: int | None) -> dict[str, Any]:

@@ -26,7 +26,7 @@ _WAIT_FOR_WRITER = 10.0  # seconds
 
 
 class Ring(SharedObject):
-    """Its alpha is 1 or 0, so a priority is what it draws by, and the sampler's alpha can change."""
+    """It draws by the very priorities that it is given, so that a sampler's alpha can change."""
 
     def __init__(self, core: _core.Replay) -> None:
         self._core = core
@@ -112,7 +112,7 @@ class Ring(SharedObject):
     def draw(
         self, count: int, seed: int, beta: float | None, with_rows: bool = True
     ) -> tuple[Any, Any, Any]:
-        """The rows, their positions and their weights. They are drawn by priority given a `beta`."""
+        """Rows, their positions and their weights. Given a `beta`, they are drawn by priority."""
         rows = _core.torch_new_rows(self.model if with_rows else self._no_keys, count)
         ids, weights = np.empty(count, np.int64), np.empty(count, np.float32)
         sampler = _core.SAMPLE_UNIFORM if beta is None else _core.SAMPLE_PRIORITIZED

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import operator
 import os
+import shutil
 import threading
 import warnings
 import weakref
@@ -23,6 +24,7 @@ from pytdict._device.places import place
 from pytdict._replay.windows import FrameStack
 from pytdict._torch import handles
 from pytdict._torch.private_api import access
+from pytdict._torch.private_api.classes import THEIRS, recast
 from pytdict._torchrl.replay import checkpoints
 from pytdict._torchrl.replay.adoption import Adopted
 from pytdict._torchrl.replay.ring import Positions, Ring
@@ -62,9 +64,9 @@ def _is_level(value: Any) -> bool:
     return isinstance(value, TensorDictBase) and not is_non_tensor(value)
 
 
-def _remove(path: Path, owner: int) -> None:
+def _remove(directory: str, owner: int) -> None:
     if os.getpid() == owner:
-        path.unlink(missing_ok=True)
+        shutil.rmtree(directory, ignore_errors=True)
 
 
 def _keeps_files(storage: Any) -> bool:
@@ -181,8 +183,8 @@ class RingStorage(theirs.LazyTensorStorage, Adopted):
     def mark_shared(self) -> None:
         """From now on other processes may have the ring, so it cannot be given up."""
         self._check_views()
-        if self.shared_init and not self.is_shared and not _keeps_files(self):
-            weakref.finalize(self, _remove, self._shared_path(), self._owner)
+        if self.shared_init and self.cleanup_memmap and not self.is_shared:
+            weakref.finalize(self, _remove, self._init_directory, self._owner)
         self.is_shared = self._has_fixed_keys = True
         if self._views is not None:
             self._views.lock_()
@@ -223,11 +225,15 @@ class RingStorage(theirs.LazyTensorStorage, Adopted):
     def _state_for_child(self) -> dict[str, Any]:
         if self.ring is None and not self.shared_init:
             raise RuntimeError(
-                "a storage cannot go to another process before its first write, "
-                "unless it is made with shared_init=True"
+                "the storage cannot go to another process, as it has not been initialized yet; "
+                "write to it first, or make it with shared_init=True"
             )
         self.mark_shared()
-        return super()._state_for_child() | {"_views": None, "_leaves": None}
+        return super()._state_for_child() | {
+            "_views": None,
+            "_leaves": None,
+            "_auto_cleanup": False,
+        }
 
     # TorchRL's attributes.
 
@@ -270,11 +276,6 @@ class RingStorage(theirs.LazyTensorStorage, Adopted):
     @property
     def _last_cursor(self) -> int | None:
         return self._last_cursor_index
-
-    @property
-    def _mutation_revision(self) -> int:
-        edits: int = self._mutation_revision_value.get_obj().value
-        return edits if self.ring is None else edits + self._ring.next_id
 
     def __repr__(self) -> str:
         with without_stacks():
@@ -342,6 +343,8 @@ class RingStorage(theirs.LazyTensorStorage, Adopted):
             labels = _core.torch_new_rows(self._ring.model.select("index"), count)
             labels["index"].copy_(expand_as_right(torch.from_numpy(positions), labels))
             self._ring.write(ids, labels, _core.BY_ID)
+        # Writers race only where no sampler reads this, and a killed one would keep its lock.
+        self._mutation_revision_value.get_obj().value += 1
         return positions
 
     def seek(self, position: int) -> bool:
@@ -373,13 +376,16 @@ class RingStorage(theirs.LazyTensorStorage, Adopted):
         self._ring.write(positions.ravel(), rows.reshape(-1, *self._ring.model.shape[1:]))
         self._bump_mutation_revision()
 
-    def _empty(self) -> None:
+    def clear(self) -> None:
         if (ring := self.ring) is None:
             self._len_value.value = 0
-            return
-        count = self._writer._write_count
-        ring.clear()
-        self._writer._write_count = count
+        elif len(ring):
+            count = self._writer._write_count
+            ring.clear()
+            self._writer._write_count = count
+
+    def _empty(self) -> None:
+        self.clear()
         self._bump_mutation_revision()
 
     # Reading.
@@ -418,7 +424,12 @@ class RingStorage(theirs.LazyTensorStorage, Adopted):
     def _their_state(self) -> dict[str, Any]:
         if not self._check_views():
             return vars(self) | {"_auto_cleanup": False}
-        rows = None if self.ring is None else checkpoints.in_memory(self._ring)
+        if self.ring is None:
+            rows = None
+        elif isinstance(self, theirs.LazyMemmapStorage) and not self._frames:
+            rows = recast(self._storage, THEIRS)  # which may be more than fits in memory
+        else:
+            rows = checkpoints.in_memory(self._ring)
         counters = checkpoints.counters(self.max_size, len(self), self._last_cursor_index)
         return self._state_with(rows) | counters | {"_auto_cleanup": False}
 

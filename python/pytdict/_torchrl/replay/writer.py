@@ -85,6 +85,6 @@ class TensorDictRoundRobinWriter(theirs.TensorDictRoundRobinWriter, Adopted):
         return self.write_at(index, data)
 
     def _empty(self, empty_write_count: bool = True) -> None:
-        self._storage._empty()
+        self._storage.clear()
         if empty_write_count:
             self._write_count = 0

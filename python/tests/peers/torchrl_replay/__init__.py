@@ -1,0 +1,1 @@
+"""pytdict.torchrl's replay buffers, beside TorchRL's."""
