@@ -308,6 +308,8 @@ class DenseHooks(Hooks):
         value = TheirDict.__getitem__(self, index)
         return self._with_runs(value, index) if self._runs else value
 
+    __getitems__ = __getitem__  # how a DataLoader takes a batch
+
     def _with_runs(self: Any, part: Any, index: Any) -> Any:
         if type(index) is slice and index.step in (None, 1) and not is_dynamo_compiling():
             record_range(self, part, index.indices(len(self))[0])

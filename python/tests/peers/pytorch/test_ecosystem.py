@@ -184,6 +184,13 @@ def test_dataloader_workers_alias_the_dict(method, backing, tmp_path):
     assert td["seen"].all() and td["id"].tolist() == list(range(10, 16))
 
 
+def test_dataloader_gathers_a_batch_with_the_library(td, monkeypatch):
+    monkeypatch.setattr(TensorDict, "_index_tensordict", None)  # tensordict's way, leaf by leaf
+    (batch,) = DataLoader(td, batch_sampler=[[3, 0, 3]], collate_fn=as_it_is)
+    assert type(batch) is TensorDict and not batch.is_locked
+    assert all(torch.equal(batch[key], td[key][[3, 0, 3]]) for key in ["x", ("n", "y")])
+
+
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("by_rows", [False, True])
 def test_dataloader_collates_dicts(workers, by_rows):
