@@ -24,10 +24,10 @@ Leaves = dict[str, Tensor]
 
 # The collector takes this lock around each call of the policy. The rest is how a worker's loop
 # reaches the weights or their version number.
-_USES_OF_WEIGHTS = frozenset(
-    "_weight_update_lock rollout policy state_dict load_state_dict cascade_execute "
-    "get_distant_attr".split()
-)
+_USES_OF_WEIGHTS = {
+    "_weight_update_lock", "rollout", "policy", "state_dict", "load_state_dict", "cascade_execute",
+    "get_distant_attr",
+}  # fmt: skip
 # Beside the weights on a worker's own board: the version of the common board that they replace.
 _REPLACES = ".replaces"
 
@@ -156,7 +156,8 @@ class SharedMemWeightSyncScheme(weight_update.SharedMemWeightSyncScheme):
         return {**super().__getstate__(), "_sending": None}
 
     def _init_on_sender_impl(self, **options: Any) -> None:
-        collector, model_id = options.get("context"), options.get("model_id")
+        collector: Any = options.get("context")
+        model_id = options.get("model_id")
         if (
             self.atomic
             and model_id is not None
@@ -170,7 +171,7 @@ class SharedMemWeightSyncScheme(weight_update.SharedMemWeightSyncScheme):
             super()._init_on_sender_impl(**options)
             return
         self.model_id, self.context = model_id, collector
-        self.context.collector_class = _Worker
+        collector.collector_class = _Worker
 
     def _subscribe(self, collector: Any, model_id: str) -> list[_Subscription]:
         model, devices = _resolve_model(collector, model_id), list(collector.policy_device)
@@ -267,13 +268,13 @@ class SharedMemWeightSyncScheme(weight_update.SharedMemWeightSyncScheme):
         # TorchRL's schemes for other models come here on threads of their own.
         with vars(collector)["_weight_update_lock"]:
             leaves, updates = self._mine.latest()
-            missed, self._applied = updates - self._applied, updates
             self._drain_gpus(self._mine)
             self.strategy.apply_weights(self.model, leaves)
             self._drain_gpus(self._mine)
             mark_weight_update(self.model)
-            for _ in range(missed if self.model_id == "policy" else 0):
+            for _ in range(updates - self._applied if self.model_id == "policy" else 0):
                 collector.increment_version()
+            self._applied = updates
 
     @staticmethod
     def _drain_gpus(subscription: _Subscription) -> None:

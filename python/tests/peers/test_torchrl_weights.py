@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
@@ -11,14 +12,13 @@ import pytest
 pytest.importorskip("torchrl")
 
 import torch
+from pytdict.torchrl import SharedMemWeightSyncScheme
 from tensordict import TensorDict
 from tensordict.nn import TensorDictModule
 from torch import nn
 from torchrl.collectors import Collector, MultiAsyncCollector, MultiSyncCollector
 from torchrl.data import LazyMemmapStorage, LazyTensorStorage, ReplayBuffer
 from torchrl.envs import PendulumEnv
-
-from pytdict._torchrl.weights import SharedMemWeightSyncScheme
 
 
 class Reporter(nn.Module):
@@ -140,6 +140,17 @@ def test_a_bad_update_changes_no_worker():
         with pytest.raises(TypeError, match="module, a tensordict or a dict"):
             update([torch.ones(3)])
         assert seen(iter(collector)) == [[1, 1]] * 2
+
+
+@pytest.mark.filterwarnings("ignore:state_dict strategy is experimental")
+def test_threads_send_state_dicts_at_once():
+    scheme = SharedMemWeightSyncScheme("state_dict", sync=False)
+    policies = [reporter(float(value), width=100_000) for value in range(5)]
+    with collecting(policies[0], scheme=scheme, track_policy_version=True) as collector:
+        with ThreadPoolExecutor(4) as threads:
+            list(threads.map(collector.update_policy_weights_, policies[1:] * 10))
+        assert seen(iter(collector)) in [[[value, value]] * 2 for value in range(1, 5)]
+        assert collector.worker_policy_versions() == {0: 40, 1: 40}
 
 
 def test_a_factory_gets_the_weights_of_the_policy_beside_it():
