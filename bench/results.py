@@ -6,7 +6,8 @@ import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-FLOOR = "floor"
+PEER, OURS, FLOOR = "peer", "ours", "floor"
+MEAN = "geometric mean"
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,16 @@ class Settings:
 
     def wants(self, case: str) -> bool:
         return not self.only or any(word in case for word in self.only)
+
+
+@dataclass
+class Run:
+    """One side of a whole program."""
+
+    wall: float  # seconds from the start of its process to the exit
+    loop: float  # seconds of training
+    memory: float  # peak bytes of all its processes
+    scores: list[float]  # the first and the last
 
 
 @dataclass
@@ -33,6 +44,8 @@ class Result:
     targets: dict[str, float] = field(default_factory=dict)
     # Of replay buffers: ours under the variant's name, and each peer's.
     bytes_per_step: dict[str, float] = field(default_factory=dict)
+    # Of whole programs, by side.
+    runs: dict[str, Run] = field(default_factory=dict)
 
     def speed_up(self, over: str) -> float:
         return (self.peers | self.yardsticks)[over] / self.ours
@@ -59,4 +72,6 @@ class Heat:
     @classmethod
     def load(cls, path: Path) -> Heat:
         saved = json.loads(path.read_text())
+        for it in saved["results"]:
+            it["runs"] = {side: Run(**run) for side, run in it.get("runs", {}).items()}
         return cls(saved["machine"], saved["versions"], [Result(**it) for it in saved["results"]])

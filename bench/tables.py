@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from results import FLOOR, Heat, Result
+from results import FLOOR, OURS, PEER, Heat, Result
 
 
 def figure(value: float) -> str:
@@ -81,6 +81,27 @@ def table_with_buffers(results: list[Result]) -> str:
     ]
     heads = [["Buffer", *cases, "Bytes per step"], [":--", *["--:"] * (len(cases) + 1)]]
     return "\n".join([table(results), "", *map(line, heads + rows)])
+
+
+def table_of_programs(results: list[Result]) -> str:
+    def cells(result: Result) -> list[str]:
+        peer, ours = result.runs[PEER], result.runs[OURS]
+        speed_up = f"{figure(result.speed_up(PEER))}× (≥ {result.targets[PEER]:g})"
+        return [
+            result.case,
+            *(duration(result.runs[side].wall) for side in (PEER, OURS, FLOOR)),
+            speed_up if result.margins()[PEER] >= 1 else f"**missed: {speed_up}**",
+            f"{figure(peer.loop / ours.loop)}×",
+            *(f"{run.memory / 1e6:,.0f} MB" for run in (peer, ours)),
+            *(" to ".join(map(score, run.scores)) for run in (peer, ours)),
+        ]
+
+    def score(value: float) -> str:
+        return "−" * (value < 0) + figure(abs(value))
+
+    heads = ["Program", "Peer", "Ours", "Floor", "Speed-up (target)", "Training loop alone"]
+    heads += ["Peer's memory", "Our memory", "Peer's scores", "Our scores"]
+    return "\n".join(map(line, [heads, [":--", *["--:"] * 9], *map(cells, results)]))
 
 
 def setting(heat: Heat) -> str:
