@@ -31,7 +31,12 @@ class _Columns:
 
 def _column_of(values: Any, space: spaces.Space[Any]) -> Any:
     """A Discrete observation is stored with a dim of its own."""
-    return values.reshape(-1, 1) if isinstance(space, spaces.Discrete) else values
+    return values.reshape(-1, 1) if isinstance(space, spaces.Discrete) else np.asarray(values)
+
+
+def _draw_envs(envs: int, count: int) -> Array:
+    # A choice among one takes nothing from the generator, but randint() is slow to find that out.
+    return np.zeros(count, np.int64) if envs == 1 else np.random.randint(envs, size=count)
 
 
 class ReplayBuffer(buffers.ReplayBuffer):
@@ -63,16 +68,18 @@ class ReplayBuffer(buffers.ReplayBuffer):
 
     def _finish_add(self, action: Any, reward: Any, done: Any, infos: list[Any]) -> None:
         pos = self.pos
-        self.actions[pos], self.rewards[pos], self.dones[pos] = action, reward, done
+        self.actions[pos] = action
+        # An array may have leading dims of size 1 that its target lacks, and a list may not.
+        self.rewards[pos], self.dones[pos] = np.asarray(reward), np.asarray(done)
         if self.handle_timeout_termination:
-            self.timeouts[pos] = [info.get("TimeLimit.truncated", False) for info in infos]
+            self.timeouts[pos] = np.array([it.get("TimeLimit.truncated", False) for it in infos])
         self.pos = (pos + 1) % self.buffer_size
         if not self.pos:
             self.full = True
 
     def _gather(self, name: str, arrays: list[Array], steps: Array, envs: Array) -> list[Array]:
         # Programs and load_replay_buffer() may replace the arrays.
-        cache = vars(self).setdefault("_columns", {})
+        cache = self.__dict__.setdefault("_columns", {})
         if name not in cache or not cache[name].are(arrays):
             cache[name] = _Columns(arrays)
         rows: list[Array] = cache[name].gather(steps, envs)
@@ -97,7 +104,7 @@ class ReplayBuffer(buffers.ReplayBuffer):
         return self.to_torch(array, env is not None)
 
     def _get_samples(self, batch_inds: Any, env: Any = None) -> Any:
-        steps, envs = np.asarray(batch_inds), np.random.randint(self.n_envs, size=len(batch_inds))
+        steps, envs = np.asarray(batch_inds), _draw_envs(self.n_envs, len(batch_inds))
         if self.optimize_memory_usage:
             (obs,), fields = self._transitions([self.observations], steps, envs, env)
             following = (steps + 1) % self.buffer_size
@@ -132,7 +139,7 @@ class DictReplayBuffer(ReplayBuffer, buffers.DictReplayBuffer):
         self._finish_add(action, reward, done, infos)
 
     def _get_samples(self, batch_inds: Any, env: Any = None) -> Any:
-        steps, envs = np.asarray(batch_inds), np.random.randint(self.n_envs, size=len(batch_inds))
+        steps, envs = np.asarray(batch_inds), _draw_envs(self.n_envs, len(batch_inds))
         arrays = [*self.observations.values(), *self.next_observations.values()]
         rows, fields = self._transitions(arrays, steps, envs, env)
         remaining = iter(rows)

@@ -56,10 +56,13 @@ class Worker:
             observation, reset_info = self._env.reset()
         return self._publish(observation, reward, done, info, reset_info)
 
-    def _publish(self, observation: Any, *rest: Any) -> Outcome | None:
+    def _publish(
+        self, observation: Any, reward: Any, done: Any, info: Any, reset_info: Any
+    ) -> Outcome | None:
         """Returns the outcome only if it is not in shared memory."""
         exchange, number = self._exchange, self._number
-        outcome = *rest, () if exchange.put_observation(number, observation) else (observation,)
+        pickled = () if exchange.put_observation(number, observation) else (observation,)
+        outcome = reward, done, info, reset_info, pickled
         return None if exchange.put_message(number, outcome) else outcome
 
     def repeat(self, times: int, method: Callable[..., Any], *args: Any) -> list[Any]:

@@ -103,9 +103,26 @@ def test_arrays_may_be_edited_and_replaced():
         buffer.rewards *= 2
     assert_alike(pair)
     for buffer in pair:
-        buffer.actions = buffer.actions[..., ::2].astype(float)
+        buffer.actions = buffer.actions.astype(float)[::-1]
         buffer.observations["n"] = buffer.observations["n"] + 1
     assert_alike(pair)
+    add(pair, 2)
+    assert_alike(pair)
+
+
+def test_lists_with_a_leading_dim_are_taken():
+    pair, row = pair_of(n_envs=1), [[BOX.sample().tolist()]]
+    for buffer in pair:
+        buffer.add(row, row, np.ones(6), [[2]], [[1]], [{"TimeLimit.truncated": [1]}])
+    assert_alike(pair)
+
+
+def test_samples_are_aligned_as_tensors_are():
+    pair = pair_of()
+    add(pair, 2)
+    assert {field.data_ptr() % 64 for size in (1, 3, 7) for field in pair[0].sample(size)[:5]} == {
+        0
+    }
 
 
 @pytest.mark.parametrize("space", [BOX, DICT])

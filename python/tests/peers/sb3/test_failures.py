@@ -62,7 +62,10 @@ def test_a_death_is_reported_and_the_others_are_closed(ours, tmp_path):
 
 
 @pytest.mark.parametrize("then", ["step", "close"])
-def test_ctrl_c(ours, tmp_path, then):
+def test_ctrl_c(ours, tmp_path, request, then):
+    # A shell's background jobs start with it ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(partial(signal.signal, signal.SIGINT, before))
     owner, gate = os.getpid(), tmp_path / "gate"
 
     def interrupt(action):
