@@ -20,7 +20,7 @@ from results import FLOOR, MEAN, OURS, PEER, Result, Run, Settings
 FOLDER = Path(__file__).resolve().parent / "programs"
 PROGRAMS = ["torchrl_ppo", "torchrl_dqn", "torchrl_sac", "sb3_ppo", "offline"]
 SIDES = [PEER, OURS, FLOOR]
-SAMPLING_SHARE = 0.005  # of the cores' time, at most
+SAMPLING_SHARE = 0.01  # of the cores' time, at most
 
 
 def sizes_in(path: str) -> dict[str, int]:
