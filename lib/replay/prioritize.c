@@ -20,7 +20,8 @@ enum { MOST_SEARCHES_PER_LAP = 256 };
 
 uint32_t tdi_mass_of(const tdi_ring_settings *settings, double priority)
 {
-    return tdi_mass_bits(pow(priority + settings->eps, settings->alpha));
+    double sum = priority + settings->eps;
+    return tdi_mass_bits(settings->alpha == 1 ? sum : pow(sum, settings->alpha));
 }
 
 static uint64_t record_of(uint32_t mass, int64_t slot)

@@ -4,6 +4,7 @@
 #include "base/opts.h"
 #include "dict/write/txn.h"
 #include "replay/gpu/gpu.h"
+#include "storage/huge_pages.h"
 #include "storage/mapping.h"
 
 #include <inttypes.h>
@@ -160,6 +161,17 @@ static tdict_status fill_claim(adding *self, int64_t slot, int64_t lap, int64_t 
     return status;
 }
 
+/* A sparse segment fills by small pages. A large one has large rows, which gain little from huge
+ * pages and would take seconds to move. */
+static void after_first_lap(const tdict_replay *ring)
+{
+    enum { LARGEST_COLLAPSE = 1 << 30 };
+    const tdi_storage *arena = ring->arena;
+    if (ring->settings.sparse && arena->backing == TDICT_SHM && !ring->frames.count &&
+        arena->size <= LARGEST_COLLAPSE)
+        tdi_collapse_into_huge_pages(arena->base, arena->size);
+}
+
 /* Take ids for the next rows, and write to those of their positions that can be claimed. */
 static tdict_status add_some(adding *self, int64_t count)
 {
@@ -173,6 +185,8 @@ static tdict_status add_some(adding *self, int64_t count)
             claimed++;
         if (claimed)
             TDI_TRY(fill_claim(self, slot, lap, claimed));
+        if (slot + claimed == capacity && lap == self->ring->control->first_lap)
+            after_first_lap(self->ring);
         id += TDI_MAX(claimed, 1);
         left -= TDI_MAX(claimed, 1);
     }

@@ -55,3 +55,9 @@ void tdi_preallocate_huge_pages(int fd, int64_t offset, int64_t size)
             break;
     munmap(data, (size_t)size);
 }
+
+void tdi_collapse_into_huge_pages(void *start, int64_t size)
+{
+    if (size >= TDI_WORTH_HUGE_PAGES)
+        madvise(start, (size_t)(size / TDI_HUGE_PAGE * TDI_HUGE_PAGE), MADV_COLLAPSE);
+}

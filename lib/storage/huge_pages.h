@@ -14,4 +14,7 @@ void *tdi_map_aligned(int64_t size, int protection, int flags, int fd, int64_t o
 /* Back as much as possible of an unused part of a segment with huge pages. */
 void tdi_preallocate_huge_pages(int fd, int64_t offset, int64_t size);
 
+/* Move a mapping from tdi_map_aligned() to huge pages. That copies it, and fills its holes. */
+void tdi_collapse_into_huge_pages(void *start, int64_t size);
+
 #endif

@@ -141,6 +141,26 @@ START_TEST(the_odds_and_weights_stay_exact_through_many_updates_and_laps)
 }
 END_TEST
 
+START_TEST(priorities_are_read_back_for_the_rows_that_are_there)
+{
+    AUTO_REPLAY tdict_replay *replay = NEW_REPLAY(4, .alpha = _i ? 1 : 0.6, .eps = 0.01);
+    AUTO_REPLAY tdict_replay *plain = NEW_REPLAY(4);
+    const int64_t ids[] = {2, 3, 4, 0, TDICT_NO_ROW};
+    float found[COUNT(ids)];
+    add_rows(replay, 4);
+    OK(tdict_replay_set_priorities(replay, ids, (const float[]){7.5F, 0}, 2));
+    add_rows(replay, 1);
+    OK(tdict_replay_get_priorities(replay, ids, found, COUNT(ids)));
+    ck_assert_float_eq_tol(found[0], 7.5F, 1e-5F);
+    ck_assert_float_eq_tol(found[1], 0, 1e-5F);
+    ck_assert_float_eq_tol(found[2], 7.5F, 1e-5F);
+    ck_assert(isnan(found[3]) && isnan(found[4]));
+    FAILS(tdict_replay_get_priorities(replay, &(int64_t){5}, found, 1), TDICT_E_INDEX, "id 5");
+    FAILS(tdict_replay_get_priorities(replay, ids, NULL, 1), TDICT_E_ARG, "NULL");
+    FAILS(tdict_replay_get_priorities(plain, NULL, NULL, 0), TDICT_E_STATE, "no priorities");
+}
+END_TEST
+
 START_TEST(a_huge_priority_that_comes_and_goes_leaves_no_trace_in_the_sums)
 {
     AUTO_REPLAY tdict_replay *replay = NEW_REPLAY(70, .alpha = 1);
@@ -469,6 +489,7 @@ Suite *test_suite(void)
     tcase_add_loop_test(tests, priorities_set_the_odds_and_the_weights, 0, COUNT(spreads));
     tcase_add_loop_test(tests, the_odds_and_weights_stay_exact_through_many_updates_and_laps, 0,
                         COUNT(tree_capacities));
+    tcase_add_loop_test(tests, priorities_are_read_back_for_the_rows_that_are_there, 0, 2);
     tcase_add_test(tests, a_huge_priority_that_comes_and_goes_leaves_no_trace_in_the_sums);
     tcase_add_test(tests, a_new_row_has_the_highest_priority_that_was_set_on_a_row_still_there);
     tcase_add_loop_test(tests, a_buffer_uses_its_priorities_by_default, 0, 2);

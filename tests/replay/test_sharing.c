@@ -7,7 +7,7 @@
 #include <signal.h>
 #include <unistd.h>
 
-enum { NAMELESS, NAMED, IN_A_FILE, SPARSE_FILE, NAMELESS_FILE, PLACES };
+enum { NAMELESS, NAMED, IN_A_FILE, SPARSE_FILE, NAMELESS_FILE, SPARSE_SEGMENT, PLACES };
 
 static const char *segment_name(void)
 {
@@ -21,9 +21,12 @@ static tdict_replay *new_at(int place, int64_t capacity)
 {
     const char *path = scratch_path("ring");
     const tdict_place *places[PLACES] = {
-        NULL, TDICT_IN_SHM(segment_name()), TDICT_IN_FILE(path),
+        NULL,
+        TDICT_IN_SHM(segment_name()),
+        TDICT_IN_FILE(path),
         TDICT_OPTS(tdict_place, .backing = TDICT_FILE, .name = path, .flags = TDICT_SPARSE),
-        TDICT_IN_FILE(NULL)};
+        TDICT_IN_FILE(NULL),
+        TDICT_OPTS(tdict_place, .backing = TDICT_SHM, .flags = TDICT_SPARSE)};
     return NEW_REPLAY_AT(places[place], capacity, FOR_EVERY_SAMPLER);
 }
 
@@ -48,7 +51,7 @@ START_TEST(handles_that_join_share_the_rows_and_the_random_state)
     int descriptors = count_descriptors();
     tdict_replay *replay = new_at(_i, 10), *joined, *twin = new_at(NAMELESS, 10);
     ck_assert_int_eq(tdict_backing_of(tdict_replay_data(replay)),
-                     _i <= NAMED ? TDICT_SHM : TDICT_FILE);
+                     _i <= NAMED || _i == SPARSE_SEGMENT ? TDICT_SHM : TDICT_FILE);
     add_rows(replay, 6);
     assert_child_succeeds(start_child(join_and_add_seven, replay, _i));
     OK(join(replay, _i, &joined));
@@ -86,15 +89,40 @@ START_TEST(a_name_is_taken_until_its_buffer_goes_and_a_path_for_good)
 }
 END_TEST
 
-START_TEST(a_sparse_file_takes_room_only_for_the_rows_that_it_has)
+START_TEST(a_sparse_buffer_takes_room_only_for_the_rows_that_it_has)
 {
-    AUTO_REPLAY tdict_replay *replay = new_at(SPARSE_FILE, 2000000);
+    enum { CAPACITY = 2000000 };
+    int place = _i ? SPARSE_SEGMENT : SPARSE_FILE;
+    AUTO_REPLAY tdict_replay *replay = new_at(place, CAPACITY);
     AUTO_REPLAY tdict_replay *joined = NULL;
     add_rows(replay, 100);
-    OK(join(replay, SPARSE_FILE, &joined));
+    OK(join(replay, place, &joined));
     assert_holds_last_of(joined, 100);
-    struct stat file = stat_of(scratch_path("ring"));
+    struct stat file;
+    ck_assert(!fstat(tdict_replay_fd(replay), &file));
     ck_assert_int_lt(file.st_blocks * 512, file.st_size / 4);
+}
+END_TEST
+
+START_TEST(a_sparse_segment_keeps_its_rows_as_it_moves_to_huge_pages)
+{
+    enum { CAPACITY = 100000 };
+    AUTO_REPLAY tdict_replay *replay = new_at(SPARSE_SEGMENT, CAPACITY);
+    AUTO_REPLAY tdict_replay *joined = NULL;
+    OK(join(replay, SPARSE_SEGMENT, &joined));
+    add_rows(replay, CAPACITY + 10);
+    assert_holds_last_of(joined, CAPACITY + 10);
+}
+END_TEST
+
+START_TEST(a_named_segment_cannot_be_sparse)
+{
+    AUTO_REPLAY tdict_replay *model = new_at(NAMELESS, 1);
+    tdict_place place = *TDICT_IN_SHM(segment_name());
+    tdict_replay *replay;
+    place.flags = TDICT_SPARSE;
+    FAILS(tdict_replay_new(tdict_replay_data(model), 1, &place, NULL, &replay), TDICT_E_ARG,
+          "TDICT_SPARSE");
 }
 END_TEST
 
@@ -369,7 +397,9 @@ Suite *test_suite(void)
     tcase_add_loop_test(tests, handles_that_join_share_the_rows_and_the_random_state, 0, PLACES);
     tcase_add_loop_test(tests, a_name_is_taken_until_its_buffer_goes_and_a_path_for_good, NAMED,
                         IN_A_FILE + 1);
-    tcase_add_test(tests, a_sparse_file_takes_room_only_for_the_rows_that_it_has);
+    tcase_add_loop_test(tests, a_sparse_buffer_takes_room_only_for_the_rows_that_it_has, 0, 2);
+    tcase_add_test(tests, a_sparse_segment_keeps_its_rows_as_it_moves_to_huge_pages);
+    tcase_add_test(tests, a_named_segment_cannot_be_sparse);
     tcase_add_test(tests, a_buffer_larger_than_memory_gives_the_same_samples_and_checkpoints);
     tcase_add_test(tests, adding_is_refused_while_another_program_locks_the_whole_file);
     tests = add_case(suite, "damage");

@@ -51,6 +51,7 @@ START_TEST(every_sampler_gives_right_transitions_from_a_wrapped_ring)
     ck_assert_int_eq(count_whole_rows(replay), CAPACITY);
     ck_assert_int_eq(tdict_replay_longest_episode(replay), STEPS_IN_EPISODE);
     ck_assert_int_eq(tdict_batch_size(tdict_replay_data(replay)).dims[0], _i ? 0 : CAPACITY);
+    ck_assert_int_eq(tdict_batch_size(tdict_replay_data_without_stacks(replay)).dims[0], CAPACITY);
 }
 END_TEST
 

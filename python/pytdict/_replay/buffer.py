@@ -650,6 +650,19 @@ class ReplayBuffer(SharedObject):
         info |= {key: info[key][:, :length] for key in ("ids", "weights")}
         return batch if length == room else batch[:, :length].clone(), info
 
+    def get_priorities(self, ids: Any) -> Any:
+        """The priorities of the rows with these ids, and NaN for a row that has been overwritten.
+
+        >>> buffer = ReplayBuffer({"x": 0}, 2, alpha=0.5)
+        >>> ids = buffer.extend({"x": np.arange(3)}, priorities=[1.0, 4.0, 9.0])
+        >>> buffer.get_priorities(ids).tolist()
+        [nan, 4.0, 9.0]
+        """
+        numbers = self._as_ids(ids)
+        found = np.empty(numbers.shape, np.float32)
+        self._core.get_priorities(numbers.ravel(), found.reshape(-1))
+        return self._result_backend.from_numpy(found)
+
     def set_priorities(self, ids: Any, priorities: Any) -> None:
         """Set the priorities of the rows with these ids. Overwritten rows are skipped.
 
