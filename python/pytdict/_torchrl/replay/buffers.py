@@ -20,6 +20,7 @@ from pytdict._replay.windows import FrameStack
 from pytdict._torch.dicts import TensorDict
 from pytdict._torch.private_api import access
 from pytdict._torchrl.replay.sampler import PrioritizedSampler
+from pytdict._torchrl.replay.slices import SliceSampler
 from pytdict._torchrl.replay.storage import RingStorage, without_stacks
 
 Frames: TypeAlias = "Key | FrameStack | list[Key | FrameStack] | None"
@@ -68,6 +69,10 @@ def _shallow_copy(td: Any) -> Any:
     return td.copy() if copy is None else copy
 
 
+def _for_each_step(value: Any, rows: Any) -> Any:
+    return value if len(rows.batch_size) == 1 else expand_as_right(value, rows)
+
+
 class TensorDictReplayBuffer(theirs.TensorDictReplayBuffer, metaclass=_LikeTheirs):
     """TorchRL's buffer, with its arguments, whose rows and priorities are in a ring.
 
@@ -95,6 +100,8 @@ class TensorDictReplayBuffer(theirs.TensorDictReplayBuffer, metaclass=_LikeTheir
         if obstacle and self._frames:
             raise ValueError(f"`frames` does not go with {obstacle}")
         is_prioritized = not compilable and PrioritizedSampler.adopt(sampler, storage)
+        if not compilable:
+            SliceSampler.adopt(sampler)
         if not obstacle:
             RingStorage.adopt(
                 storage, self._writer, sampler if is_prioritized else None, self._frames
@@ -104,6 +111,7 @@ class TensorDictReplayBuffer(theirs.TensorDictReplayBuffer, metaclass=_LikeTheir
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        SliceSampler.adopt(self._sampler)
         parts = (self._storage, self._sampler, self._writer)
         # In a pickle of one of its parts, that part is still empty.
         if all(vars(it) for it in parts) and not isinstance(self._storage, RingStorage):
@@ -172,9 +180,10 @@ class TensorDictReplayBuffer(theirs.TensorDictReplayBuffer, metaclass=_LikeTheir
 
     def _draw(self, batch_size: int) -> tuple[Any, dict[str, Any]]:
         storage, sampler, unit = self._storage, self._sampler, self._sample_unit
-        in_ring = isinstance(storage, RingStorage) and storage.is_in_ring()
+        in_ring = isinstance(storage, RingStorage) and storage.is_read_through_ring()
         if in_ring and sampler is storage.ring_sampler and unit is None:
             rows, index, weights = sampler.draw(batch_size, True)
+            access.entries(rows)["index"] = _for_each_step(index, rows)
             return rows, {"priority_weight": weights, "index": index}
         with without_stacks() if self._frames else _NO_LOCK:
             index, info = sampler.sample(storage, batch_size)
@@ -249,10 +258,8 @@ class TensorDictReplayBuffer(theirs.TensorDictReplayBuffer, metaclass=_LikeTheir
             else:
                 self._sample_call_count_value += 1
                 self._sampled_item_count_value += rows.batch_size[0]
-        if len(rows.batch_size) == 1:
-            access.entries(rows).update(info)
-        else:
-            access.entries(rows).update({k: expand_as_right(it, rows) for k, it in info.items()})
+        for key, value in info.items():
+            access.entries(rows)[key] = _for_each_step(value, rows)
         return (rows, info) if return_info else rows
 
     def update_tensordict_priority(self, data: Any) -> Any:

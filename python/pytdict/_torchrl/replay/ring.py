@@ -10,6 +10,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from tensordict.utils import expand_as_right
 
 from pytdict import _core
 from pytdict._device.places import PathLike
@@ -32,7 +33,7 @@ class Ring(SharedObject):
         self._core = core
         self.capacity = core.counts()[2]
         self.model = handles.from_handle(core.data()[:0]).clone()
-        self._no_keys = self.model.empty()
+        self._no_keys, self._drawn_keys = self.model.empty(), self.model.exclude("index")
 
     @classmethod
     def new(
@@ -101,7 +102,7 @@ class Ring(SharedObject):
         if count == len(positions):
             return rows, positions
         others, where, _ = self.draw(len(positions) - count, 0, None)
-        rows[count:] = others
+        rows[count:] = others.set("index", expand_as_right(where, others))
         found, order, taken = ids[:count] % self.capacity, [], 0
         for i, position in enumerate(positions):
             is_found = taken < count and found[taken] == position
@@ -112,20 +113,20 @@ class Ring(SharedObject):
     def draw(
         self, count: int, seed: int, beta: float | None, with_rows: bool = True
     ) -> tuple[Any, Any, Any]:
-        """Rows, their positions and their weights. Given a `beta`, they are drawn by priority."""
-        rows = _core.torch_new_rows(self.model if with_rows else self._no_keys, count)
+        """Rows less their "index", their positions and their weights. A `beta` draws by priority."""
+        rows = _core.torch_new_rows(self._drawn_keys if with_rows else self._no_keys, count)
         ids, weights = np.empty(count, np.int64), np.empty(count, np.float32)
         sampler = _core.SAMPLE_UNIFORM if beta is None else _core.SAMPLE_PRIORITIZED
         options = (_core.SKIP_MISSING, 0, seed, beta or 0, ids, weights, False, _WAIT_FOR_WRITER)
         self._core.sample(_core.torch_wrap_dict(rows), 1, sampler, None, None, *options)
-        ids %= self.capacity
+        if self.next_id > self.capacity:
+            ids %= self.capacity
         return rows, torch.from_numpy(ids), torch.from_numpy(weights)
 
     def _ids_at(self, positions: Positions) -> Positions:
         """Of the latest rows that were put there. All of them are below len(self)."""
-        lap, cursor = divmod(self.next_id, self.capacity)
-        ids = positions + lap * self.capacity
-        return np.subtract(ids, self.capacity, out=ids, where=positions >= cursor)
+        oldest = self.next_id - self.capacity
+        return (positions - oldest) % self.capacity + oldest if oldest > 0 else positions
 
     def set_priorities(self, positions: Positions, priorities: Floats) -> None:
         self._core.set_priorities(self._ids_at(positions), priorities)

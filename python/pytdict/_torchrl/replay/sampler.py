@@ -199,15 +199,16 @@ class PrioritizedSampler(theirs.PrioritizedSampler, Adopted):
                 f"Got {len(values)} priorities for {len(positions)} indices."
             )
         ring = self._ring()
-        # As in TorchRL, -1 is a row that its writer refused.
-        is_there = positions.view(np.uint64) < len(ring)
-        if not is_there.all():
-            if positions.max() >= self.max_size:
-                raise IndexError(f"index {positions.max()} is beyond the sampler's capacity")
-            positions, values = positions[is_there], values[is_there]
         if not len(values):
             return
-        least, highest = float(values.min()), float(values.max())
+        # Each argmax() takes a fraction of the time of a max(), and finds a NaN too.
+        unsigned = positions.view(np.uint64)
+        if unsigned[unsigned.argmax()] >= len(ring):
+            if positions.max() >= self.max_size:
+                raise IndexError(f"index {positions.max()} is beyond the sampler's capacity")
+            is_there = unsigned < len(ring)  # -1 is a row that TorchRL's writer has refused
+            return self.update_priority(positions[is_there], values[is_there])
+        least, highest = float(values[values.argmin()]), float(values[values.argmax()])
         if not (least >= 0 and highest < math.inf):
             bad = highest if least >= 0 else least
             raise ValueError(f"a priority is {bad}; it must be finite and not negative")

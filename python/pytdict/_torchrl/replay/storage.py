@@ -218,6 +218,10 @@ class RingStorage(theirs.LazyTensorStorage, Adopted):
     def is_in_ring(self) -> bool:
         return self.ring is not None and self._check_views()
 
+    def is_read_through_ring(self) -> bool:
+        """Its views are quicker, but lack the stacks, and show rows that others are writing."""
+        return bool(self.is_shared or self._frames) and self.ring is not None
+
     def _state_with(self, rows: Any) -> dict[str, Any]:
         state = {name: it for name, it in vars(self).items() if name not in _OWN_ATTRIBUTES}
         return state | {"_storage": rows, "initialized": rows is not None}
