@@ -1,6 +1,6 @@
 """Race libtdict against its peers and the floor, and write the tables and a chart.
 
-With no SUITE it runs all, which takes some 50 minutes, and wants a machine with nothing else to do.
+With no SUITE it runs all, which takes about an hour, and wants a machine with nothing else to do.
 """
 
 from __future__ import annotations
@@ -31,7 +31,13 @@ class Suite:
 
 
 SIMULATORS = ("gymnasium", "ale-py", "envpool", "pufferlib-core")
+PROGRAMS = ("torchrl", "tensordict", "stable-baselines3", "torch", "gymnasium", "ale-py")
 SUITES = {
+    "programs": Suite("whole_programs", "five training programs, on two cores", PROGRAMS),
+    "programs_on_gpu": Suite("whole_programs", "the same on every core and a GPU", PROGRAMS),
+    "rollout": Suite("torchrl_rollout", "TorchRL's ParallelEnv", ("torchrl", "gymnasium")),
+    "torchrl_replay": Suite("torchrl_replay", "TorchRL's replay buffers", ("torchrl", "torch")),
+    "sb3": Suite("sb3_cases", "Stable-Baselines3's parts", ("stable-baselines3", "gymnasium")),
     "runtime": Suite("from_c", "views, writes, copies, sharing and opening, from C"),
     "workers": Suite("from_c", "pools, replay buffers and boards", ("torchrl", "cpprb")),
     "pauses": Suite("pauses", "a pool's round after a pause, on two cores", ("pytdict",)),
@@ -59,6 +65,8 @@ def machine() -> str:
 
 def run_here(name: str, settings: Settings, out: Path) -> None:
     suite = SUITES[name]
+    if "torchrl" not in suite.packages:
+        sys.path.insert(0, f"{sys.prefix}/newest")
     heat = Heat(machine(), {package: version(package) for package in suite.packages}, [])
     for result in getattr(importlib.import_module(suite.module), name)(settings):
         print(name, tables.line(tables.row(result)), file=sys.stderr, flush=True)
@@ -79,6 +87,7 @@ def run(name: str, settings: Settings, out: Path) -> None:
 
 def section(name: str, heat: Heat) -> str:
     special = {"cores": tables.table_by_cores, "frames": tables.table_with_buffers}
+    special |= dict.fromkeys(("programs", "programs_on_gpu"), tables.table_of_programs)
     table = special.get(name, tables.table)
     return f"{table(heat.results)}\n\n{tables.setting(heat)}"
 

@@ -33,6 +33,8 @@ for page, text in PAGES.items():
 NEEDS = {
     "torch": "torch",
     "tensordict": "import tensordict",
+    "torchrl": "torchrl",
+    "stable_baselines3": "stable_baselines3|pytdict.sb3",
     "gymnasium": "gymnasium|pytdict.vector",
     "pybind11": "pybind11",
     "Cython": "Cython",

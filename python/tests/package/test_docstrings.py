@@ -12,7 +12,9 @@ NEEDS = {
     "pytdict.extension": "numpy",
     "pytdict.memory": "numpy",
     "pytdict.mpi": "mpi4py",
+    "pytdict.sb3": "stable_baselines3",
     "pytdict.torch": "tensordict",
+    "pytdict.torchrl": "torchrl",
     "pytdict.vector": "gymnasium",
 }
 

@@ -11,7 +11,7 @@ ROOT = Path(pytdict.__file__).parent
 # Each imports only from those before it. The public modules come last.
 LAYERS = """
     _errors _core _mpi _stored_names _base _device _backend _dict _torch _interop _ipc _replay
-    _distributed _train _vector
+    _distributed _train _vector _sb3 _torchrl
 """
 
 
