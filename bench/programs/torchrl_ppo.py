@@ -33,7 +33,7 @@ else:
 
 TASK, ENVS = "CartPole-v1", 8
 FRAMES_PER_BATCH, MINI_BATCH, EPOCHS = 2048, 64, 10
-BATCHES = max(1, round(20 * options.fraction))
+BATCHES = max(1, round(10 * options.fraction))
 LEARNING_RATE = 3e-4
 
 

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import re
 import sys
+from pathlib import Path
 from typing import Any
 
 # Their threads do not survive a fork, and a child that uses them hangs.
 _RUNTIMES = "jax", "tensorflow"
-# Nor does an OpenGL context, which the environment that gave the specs will have made.
-_RENDERERS = "glfw", "OpenGL"
+# Nor does a graphics context, which the environment that gave the specs will have made.
+_GRAPHICS_LIBRARY = re.compile(rb"/lib(EGL|GLX|OSMesa|vulkan)[._]")
+_LOADED_FILES = Path("/proc/self/maps")
 
 
 def obstacle_to_pool(env: Any) -> str | None:
@@ -28,7 +31,9 @@ def obstacle_to_pool(env: Any) -> str | None:
     if any(device is not None and device.type != "cpu" for device in devices):
         return "the environments' tensors are not all on the CPU"
     renders = any("pixels" in str(key) for it in described for key in it.device_map)
-    for module in _RUNTIMES + _RENDERERS * renders:
+    if renders and _GRAPHICS_LIBRARY.search(_LOADED_FILES.read_bytes()):
+        return "the environments may render with OpenGL or Vulkan"
+    for module in _RUNTIMES:
         if module in sys.modules:
             return f"{module} has been imported"
     return None

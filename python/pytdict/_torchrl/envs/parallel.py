@@ -129,7 +129,7 @@ class ParallelEnv(envs.ParallelEnv, metaclass=_Meta):
             return
         self._pool.close()
         self._pool = self._dense = None
-        self._inputs = self._events = []
+        self._inputs, self._events = [], []
         del self.parent_channels, self._workers
         if self._use_buffers:
             del self.shared_tensordicts, self.shared_tensordict_parent

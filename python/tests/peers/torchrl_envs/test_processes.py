@@ -166,6 +166,20 @@ def test_environments_that_a_fork_would_break(make, handed_over, monkeypatch):
         make(Walk, processes=None).reset()
 
 
+def test_pixels_need_torchrls_processes_only_with_opengl(make, handed_over, monkeypatch, tmp_path):
+    def with_pixels():
+        return envs.TransformedEnv(Walk(), envs.RenameTransform(["position"], ["pixels"]))
+
+    maps = tmp_path / "maps"
+    monkeypatch.setattr("pytdict._torchrl.envs.forking._LOADED_FILES", maps)
+    maps.write_text("/usr/lib/libglfw.so.3\n")
+    assert "pixels" in make(with_pixels).reset()
+    maps.write_text("/usr/lib/libEGL.so.1\n")
+    assert "position" in make(Walk).reset()
+    with handed_over():
+        make(with_pixels, processes=None).reset()
+
+
 def test_torchrls_processes_work_through_the_subclass(make):
     env = make(Walk, processes=None, mp_start_method="fork", metadata_from_workers=True)
     env.load_state_dict(env.state_dict())
