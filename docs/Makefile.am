@@ -30,7 +30,7 @@ uninstall-local:
 doc_DATA = CONTRIBUTING.md LICENSE README.md
 
 DOXYGEN = doxygen
-# Of a Python environment that has pytdict, built with MPI, and its extras `torch` and `vector`.
+# Of a Python environment that has pytdict, built with MPI, and its extras `torchrl` and `sb3`.
 SPHINX_BUILD = sphinx-build
 
 .PHONY: reference c-reference python-reference
@@ -45,7 +45,7 @@ c-reference:
 
 python-reference:
 	@command -v $(SPHINX_BUILD) >/dev/null || { \
-	    echo "The reference needs Sphinx and pytdict: pip install sphinx '.[torch,vector]'" >&2; \
+	    echo "The reference needs Sphinx and pytdict: pip install sphinx '.[torchrl,sb3]'" >&2; \
 	    exit 1; }
 	$(AM_V_GEN)rm -rf reference/python && \
 	    $(SPHINX_BUILD) -q -W $(top_srcdir)/docs/python-reference reference/python

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import os
-import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -13,9 +12,7 @@ import numpy as np
 import torch
 
 from pytdict._vector.buffers import Array
-
-# Their threads do not survive a fork, and an environment that used them would hang.
-_THREADED_RUNTIMES = "jax", "tensorflow"
+from pytdict._vector.forking import obstacle_to_fork, reseed, unseeded_generators
 
 
 def _cuda_has_started() -> bool:
@@ -30,7 +27,7 @@ def _cuda_has_started() -> bool:
 def may_fork(start_method: str | None) -> bool:
     if start_method is not None:
         return start_method == "fork"
-    return not (any(map(sys.modules.get, _THREADED_RUNTIMES)) or _cuda_has_started())
+    return not (obstacle_to_fork() or _cuda_has_started())
 
 
 def _set_generators(numpy_state: Any, torch_state: Array) -> None:
@@ -38,6 +35,8 @@ def _set_generators(numpy_state: Any, torch_state: Array) -> None:
     torch.set_rng_state(torch.from_numpy(torch_state))
 
 
-def inherited_generators() -> Callable[[], None]:
-    """What gives a worker this process's random states, which a plain fork would have kept."""
+def preparation(start_method: str | None) -> Callable[[], None]:
+    """What gives a worker the random states that it would have had with this start method."""
+    if start_method is None:
+        return partial(reseed, unseeded_generators())
     return partial(_set_generators, np.random.get_state(), torch.get_rng_state().numpy())

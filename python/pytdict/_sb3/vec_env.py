@@ -13,7 +13,7 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices
 
 from pytdict import _core
 from pytdict._errors import WorkerError
-from pytdict._sb3.forking import inherited_generators, may_fork
+from pytdict._sb3.forking import may_fork, preparation
 from pytdict._sb3.worker import Worker
 from pytdict._sb3.workers import Workers
 from pytdict._vector.group import EnvMaker
@@ -43,7 +43,7 @@ class SubprocVecEnv(vec_env.SubprocVecEnv):
             super().__init__(env_fns, start_method)
             return
         self.waiting = self.closed = False
-        self._workers = Workers(list(env_fns), inherited_generators() if start_method else None)
+        self._workers = Workers(list(env_fns), preparation(start_method))
         try:
             vec_env.VecEnv.__init__(self, len(env_fns), *self._workers.spaces)
         except BaseException:

@@ -24,13 +24,14 @@ Outcome: TypeAlias = tuple[Any, Any, Any, Any, tuple[Any, ...]]
 
 
 class Worker:
-    def __init__(self, number: int, make_env: EnvMaker, file: SparseFile) -> None:
+    def __init__(
+        self, number: int, make_env: EnvMaker, file: SparseFile, prepare: Callable[[], None]
+    ) -> None:
         self._number, self._make_env, self._file = number, make_env, file
         self._env: Any = None
+        prepare()
 
-    def start(self, prepare: Callable[[], None] | None) -> None:
-        if prepare:
-            prepare()
+    def start(self) -> None:
         self._env = _patch_env(self._make_env())
 
     def spaces(self) -> tuple[Space[Any], Space[Any]]:

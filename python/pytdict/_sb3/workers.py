@@ -33,7 +33,7 @@ class Workers:
     for sockets, or drive a simulator of which a process can have only one.
     """
 
-    def __init__(self, env_fns: Sequence[EnvMaker], prepare: Callable[[], None] | None) -> None:
+    def __init__(self, env_fns: Sequence[EnvMaker], prepare: Callable[[], None]) -> None:
         # Only the workers make environments, so the file gets its size after the fork.
         file = SparseFile()
         self._envs = range(len(env_fns))
@@ -43,13 +43,13 @@ class Workers:
         self._pool = Pool(
             run_in_worker,
             workers=len(env_fns),
-            init=lambda task: Worker(task.worker, env_fns[task.worker], file),
+            init=lambda task: Worker(task.worker, env_fns[task.worker], file, prepare),
             exit=lambda task: task.context.close(),
             # The default would take a draw from the generator that the program has seeded.
             seed=secrets.randbits(63),
         )
         try:
-            self._run(Worker.start, prepare)
+            self._run(Worker.start)
             (self.spaces,) = self.call([0], Worker.spaces)
             self._exchange = Exchange(file, len(env_fns), *self.spaces)
             self._run(Worker.connect, len(env_fns), *self.spaces)

@@ -18,7 +18,8 @@ from torchrl._utils import mark_weight_update
 from torchrl.collectors import Collector, MultiCollector
 from torchrl.weight_update.utils import _resolve_model
 
-from pytdict.torch import Board
+from pytdict._backend.tensors import TORCH
+from pytdict._ipc import board
 
 Leaves = dict[str, Tensor]
 
@@ -30,6 +31,10 @@ _USES_OF_WEIGHTS = {
 }  # fmt: skip
 # Beside the weights on a worker's own board: the version of the common board that they replace.
 _REPLACES = ".replaces"
+
+
+class Board(board.Board):
+    _backend = TORCH
 
 
 def _leaves(weights: Any) -> Leaves:
@@ -138,6 +143,8 @@ class SharedMemWeightSyncScheme(weight_update.SharedMemWeightSyncScheme):
     for no worker, whatever `sync` is. `atomic` defaults to True; with False, TorchRL's own code
     runs, and workers read the learner's tensors while they change.
     """
+
+    __module__ = "pytdict.torchrl"
 
     def __init__(
         self,

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import re
-import sys
 from pathlib import Path
 from typing import Any
 
-# Their threads do not survive a fork, and a child that uses them hangs.
-_RUNTIMES = "jax", "tensorflow"
-# Nor does a graphics context, which the environment that gave the specs will have made.
+from pytdict._vector.forking import obstacle_to_fork
+
+# A graphics context does not survive a fork, and the environment that gave the specs has made one.
 _GRAPHICS_LIBRARY = re.compile(rb"/lib(EGL|GLX|OSMesa|vulkan)[._]")
 _LOADED_FILES = Path("/proc/self/maps")
 
@@ -33,10 +32,7 @@ def obstacle_to_pool(env: Any) -> str | None:
     renders = any("pixels" in str(key) for it in described for key in it.device_map)
     if renders and _GRAPHICS_LIBRARY.search(_LOADED_FILES.read_bytes()):
         return "the environments may render with OpenGL or Vulkan"
-    for module in _RUNTIMES:
-        if module in sys.modules:
-            return f"{module} has been imported"
-    return None
+    return obstacle_to_fork()
 
 
 def is_due_to_fork(error: Exception) -> bool:

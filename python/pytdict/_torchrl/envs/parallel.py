@@ -19,9 +19,10 @@ from pytdict._torchrl.envs.buffers import Buffers, is_dense
 from pytdict._torchrl.envs.forking import is_due_to_fork, obstacle_to_pool
 from pytdict._torchrl.envs.group import STEP, GroupConfig
 from pytdict._torchrl.envs.workers import Channel, Workers
+from pytdict._torchrl.instances import LikeTheirs
 
 
-class _Meta(_PEnvMeta):
+class _Meta(LikeTheirs, _PEnvMeta):
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
         # TorchRL then makes a SerialEnv, which does not know this keyword.
         if kwargs.get("serial_for_single") and (args[0] if args else kwargs["num_workers"]) == 1:
@@ -39,12 +40,15 @@ class ParallelEnv(envs.ParallelEnv, metaclass=_Meta):
 
     Environments that a fork would break, such as those on a GPU, run in TorchRL's own processes.
 
-    >>> env = ParallelEnv(4, functools.partial(GymEnv, "Pendulum-v1"))
+    >>> from functools import partial
+    >>> from torchrl.envs import GymEnv
+    >>> env = ParallelEnv(4, partial(GymEnv, "Pendulum-v1"))
     >>> env.rollout(10).shape
     torch.Size([4, 10])
     >>> env.close()
     """
 
+    __module__ = "pytdict.torchrl"
     _pool: Workers | None = None
     # Of all the environments, if there is a pool and every entry is a plain tensor.
     _dense: Buffers | None = None

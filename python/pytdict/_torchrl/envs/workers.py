@@ -14,6 +14,7 @@ from pytdict._ipc.pool import Pool
 from pytdict._torchrl.envs.group import START, Group, GroupConfig, run_in_worker
 from pytdict._torchrl.envs.messages import ByValue
 from pytdict._vector.failure import Failure, named
+from pytdict._vector.forking import reseed, unseeded_generators
 from pytdict._vector.shares import deal
 
 
@@ -26,12 +27,18 @@ class Workers:
         self.messages: dict[int, tuple[Any, Any]] = {}
         """By environment. They wait for deliver(), so that each worker gets one task."""
         self.answers: dict[int, Any] = {}
+        unseeded = unseeded_generators()
+
+        def begin(task: Any) -> Group:
+            reseed(unseeded)
+            return Group(config, shares[task.worker])
+
         # A worker keeps the modes in which it was forked.
         with clear_mpi_env_vars(), torch.inference_mode(False), torch.enable_grad():
             self._pool = Pool(
                 run_in_worker,
                 workers=processes,
-                init=lambda task: Group(config, shares[task.worker]),
+                init=begin,
                 exit=lambda task: task.context.close(),
                 seed=secrets.randbits(63),  # the default would draw from the caller's generator
                 grace=grace * len(shares[0]),

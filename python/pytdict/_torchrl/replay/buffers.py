@@ -19,6 +19,7 @@ from pytdict._dict.keys import Key
 from pytdict._replay.windows import FrameStack
 from pytdict._torch.dicts import TensorDict
 from pytdict._torch.private_api import access
+from pytdict._torchrl.instances import LikeTheirs
 from pytdict._torchrl.replay.sampler import PrioritizedSampler
 from pytdict._torchrl.replay.slices import SliceSampler
 from pytdict._torchrl.replay.storage import RingStorage, without_stacks
@@ -45,13 +46,8 @@ class _Polling(contextlib.nullcontext[None]):
         time.sleep(min(timeout or 1, 0.001))
 
 
-class _LikeTheirs(type(theirs.ReplayBuffer)):  # type: ignore[misc]
-    """A changed import must not change what isinstance() says of TorchRL's own buffers."""
-
-    def __instancecheck__(cls, instance: Any) -> bool:
-        if cls.__module__ == "pytdict.torchrl":
-            return isinstance(instance, cls.__bases__[-1])
-        return super().__instancecheck__(instance)  # type: ignore[no-any-return]
+class _Meta(LikeTheirs, type(theirs.ReplayBuffer)):  # type: ignore[misc]
+    pass
 
 
 def _as_list(frames: Frames) -> Sequence[Key | FrameStack]:
@@ -73,11 +69,20 @@ def _for_each_step(value: Any, rows: Any) -> Any:
     return value if len(rows.batch_size) == 1 else expand_as_right(value, rows)
 
 
-class TensorDictReplayBuffer(theirs.TensorDictReplayBuffer, metaclass=_LikeTheirs):
+class TensorDictReplayBuffer(theirs.TensorDictReplayBuffer, metaclass=_Meta):
     """TorchRL's buffer, with its arguments, whose rows and priorities are in a ring.
 
     - `frames`: the key of a stack of frames, such as "pixels", a `FrameStack`, or a list of those.
       Each frame is then stored once, whichever rows have it there or under "next".
+
+    >>> import torch
+    >>> from torchrl.data import LazyTensorStorage
+    >>> from pytdict.torch import TensorDict
+    >>> buffer = TensorDictReplayBuffer(storage=LazyTensorStorage(100), batch_size=8)
+    >>> buffer.extend(TensorDict({"observation": torch.zeros(3, 4)}, [3]))
+    tensor([0, 1, 2])
+    >>> buffer.sample()["observation"].shape
+    torch.Size([8, 4])
     """
 
     __module__ = "pytdict.torchrl"
@@ -123,6 +128,7 @@ class TensorDictReplayBuffer(theirs.TensorDictReplayBuffer, metaclass=_LikeTheir
     # Processes.
 
     def share(self, shared: bool = True) -> Any:
+        """Let other processes use it. From then on its rows cannot gain keys."""
         super().share(shared)
         if shared:
             self._readiness_condition = _Polling()
@@ -149,7 +155,7 @@ class TensorDictReplayBuffer(theirs.TensorDictReplayBuffer, metaclass=_LikeTheir
 
     @_write_lock.setter
     def _write_lock(self, lock: Any) -> None:
-        vars(self)["_write_lock"] = lock
+        self.__dict__["_write_lock"] = lock
 
     # Adding.
 
@@ -167,11 +173,13 @@ class TensorDictReplayBuffer(theirs.TensorDictReplayBuffer, metaclass=_LikeTheir
         )
 
     def add(self, data: Any) -> Any:
+        """Add one row, and return its position."""
         if not self._writes_directly(data) or data.ndim:
             return super().add(data)
         return self._add(_shallow_copy(data))
 
     def extend(self, tensordicts: Any, *, update_priority: bool | None = None) -> Any:
+        """Add the rows along batch dim 0, and return their positions."""
         if not self._writes_directly(tensordicts):
             return super().extend(tensordicts, update_priority=update_priority)
         return self._extend(_shallow_copy(tensordicts))
@@ -216,7 +224,7 @@ class TensorDictReplayBuffer(theirs.TensorDictReplayBuffer, metaclass=_LikeTheir
             return self._sample_directly(batch_size)
         return super()._sample(batch_size)
 
-    @pin_memory_output
+    @pin_memory_output  # type: ignore[untyped-decorator]
     def _sample_directly(self, batch_size: int) -> Any:
         with self._replay_lock, self._write_lock:
             rows, info = self._draw(batch_size)
@@ -246,6 +254,7 @@ class TensorDictReplayBuffer(theirs.TensorDictReplayBuffer, metaclass=_LikeTheir
     def sample(
         self, batch_size: int | None = None, return_info: bool = False, *args: Any, **options: Any
     ) -> Any:
+        """Draw a batch, which has the rows' "index", and their "priority_weight" if any."""
         size = self._batch_size if batch_size is None else batch_size
         if args or options or not self._only_draws(size):
             return super().sample(batch_size, return_info, *args, **options)
@@ -263,6 +272,7 @@ class TensorDictReplayBuffer(theirs.TensorDictReplayBuffer, metaclass=_LikeTheir
         return (rows, info) if return_info else rows
 
     def update_tensordict_priority(self, data: Any) -> Any:
+        """Give the rows at the batch's "index" the priorities under `priority_key`."""
         if self._initialized and type(self._sampler) is PrioritizedSampler and data.ndim == 1:
             index, priority = data.get("index", None), data.get(self.priority_key, None)
             if (

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import mmap
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -14,14 +13,8 @@ from torchrl.data import replay_buffers as theirs
 from pytdict._torch.private_api.classes import THEIRS, recast
 from pytdict._torchrl.replay.ring import Ring
 
-_CHUNK_BYTES = 32 << 20
 _MAP_NORESERVE = 0x4000  # which Python names from 3.13 on
 _COUNTERS = ("_len_value", "_last_cursor_index_value", "_last_cursor")
-
-
-def chunks(ring: Ring, start: int, stop: int) -> Iterator[slice]:
-    step = _CHUNK_BYTES // ring.new_rows(1).bytes() + 1
-    return (slice(at, min(at + step, stop)) for at in range(start, stop, step))
 
 
 def _every_position(ring: Ring) -> Any:
@@ -30,7 +23,7 @@ def _every_position(ring: Ring) -> Any:
 
 
 def _fill(out: Any, ring: Ring, size: int) -> Any:
-    for part in chunks(ring, 0, size):
+    for part in ring.chunks(0, size):
         out[part] = ring.read(np.arange(part.start, part.stop))[0]
     return out
 

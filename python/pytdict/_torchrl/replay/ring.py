@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -22,7 +22,8 @@ from pytdict._torch.dicts import TensorDict
 Positions = NDArray[np.int64]
 Floats = NDArray[np.float32]
 
-_NO_MARKS = (None,) * 4
+_CHUNK_BYTES = 32 << 20
+_NO_MARKS = (None, None, None, None)
 _WAIT_FOR_WRITER = 10.0  # seconds
 
 
@@ -44,8 +45,8 @@ class Ring(SharedObject):
         has_priorities: bool,
         frames: Sequence[FrameStack] = (),
     ) -> Self:
-        priorities = (1, sys.float_info.min) if has_priorities else (0, 0)
-        options = (0, *priorities, _NO_MARKS, stack_arguments(frames), 0, 0, 0)
+        alpha, eps = (1, sys.float_info.min) if has_priorities else (0, 0)
+        options = (0, alpha, eps, _NO_MARKS, stack_arguments(frames), 0, 0, 0)
         return cls(_core.new_replay(handles.to_handle(model), capacity, place, *options))
 
     @classmethod
@@ -91,6 +92,22 @@ class Ring(SharedObject):
         self._core.extend(handle, ids, None, None, given)
         return ids
 
+    def chunks(self, start: int, stop: int) -> Iterator[slice]:
+        step = _CHUNK_BYTES // self.new_rows(1).bytes() + 1
+        return (slice(at, min(at + step, stop)) for at in range(start, stop, step))
+
+    def seek(self, position: int) -> None:
+        """Move the cursor of a full ring, by adding the rows before that position again."""
+        try:
+            priorities = np.nan_to_num(self.priorities(), nan=1)
+        except RuntimeError:  # it has none
+            priorities = None
+        start = self.next_id
+        for part in self.chunks(start, start + (position - start) % self.capacity):
+            positions = np.arange(part.start, part.stop) % self.capacity
+            rows = _core.torch_wrap_dict(self.read(positions)[0])
+            self.extend(rows, None if priorities is None else priorities[positions])
+
     def write(self, where: Positions, rows: Any, flags: int = 0) -> None:
         self._core.write(where, handles.to_handle(rows), flags, None)
 
@@ -113,7 +130,7 @@ class Ring(SharedObject):
     def draw(
         self, count: int, seed: int, beta: float | None, with_rows: bool = True
     ) -> tuple[Any, Any, Any]:
-        """Rows less their "index", their positions and their weights. A `beta` draws by priority."""
+        """Rows less their "index", with positions and weights. A `beta` draws by priority."""
         rows = _core.torch_new_rows(self._drawn_keys if with_rows else self._no_keys, count)
         ids, weights = np.empty(count, np.int64), np.empty(count, np.float32)
         sampler = _core.SAMPLE_UNIFORM if beta is None else _core.SAMPLE_PRIORITIZED

@@ -48,6 +48,8 @@ class PrioritizedSampler(theirs.PrioritizedSampler, Adopted):
     """It uses the ring of its storage, or if that has none, a ring of blank rows."""
 
     their_class = theirs.PrioritizedSampler
+    _storage_ring: Ring | None
+    _shared: Any  # the alpha and the highest priority, which writers need too
 
     @classmethod
     def adopt(cls, sampler: Any, storage: Any) -> bool:
@@ -83,7 +85,7 @@ class PrioritizedSampler(theirs.PrioritizedSampler, Adopted):
     def _ring(self) -> Ring:
         size = len(self._storage)  # by which it may find a ring that another process has made
         if self._storage_ring is not None:
-            return self._storage_ring  # type: ignore[no-any-return]
+            return self._storage_ring
         ring: Ring = self._blank_ring
         if len(ring) > size:
             ring.clear()

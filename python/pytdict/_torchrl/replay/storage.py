@@ -16,7 +16,6 @@ from typing import Any
 import numpy as np
 import torch
 from tensordict import TensorDictBase, is_non_tensor
-from tensordict.utils import expand_as_right
 from torchrl.data import replay_buffers as theirs
 
 from pytdict import _core
@@ -28,7 +27,7 @@ from pytdict._torch.private_api.classes import THEIRS, recast
 from pytdict._torchrl.replay import checkpoints
 from pytdict._torchrl.replay.adoption import Adopted
 from pytdict._torchrl.replay.ring import Positions, Ring
-from pytdict._torchrl.replay.writer import TensorDictRoundRobinWriter
+from pytdict._torchrl.replay.writer import RingWriter
 
 _FILE_NAME = "replay.tdict"
 _NOT_PLAIN = "rows that are not tensordicts of plain tensors on the CPU, without gradients"
@@ -84,6 +83,12 @@ class RingStorage(theirs.LazyTensorStorage, Adopted):
     """`_storage` is a dict of views of the ring, so what is inherited reads and edits the rows."""
 
     their_class = theirs.LazyTensorStorage
+    device: Any
+    ring_sampler: Any  # the sampler that keeps its priorities in the ring, or None
+    is_shared: bool
+    _ring: Any  # None until the first write
+    _views: Any
+    _leaves: Any  # of `_views`, as they were made
 
     @staticmethod
     def obstacle(storage: Any, writer: Any, has_frames: bool) -> str | None:
@@ -97,7 +102,7 @@ class RingStorage(theirs.LazyTensorStorage, Adopted):
             "a storage of more than one dim": storage.ndim != 1,
             "compilable=True": storage._compilable,
             "a storage that another buffer has": len(storage._attached_entities) > 1,
-            "this writer": not TensorDictRoundRobinWriter.suits(writer),
+            "this writer": not RingWriter.suits(writer),
             # Others may expect tensordict's files there, or hold views of the rows.
             "a scratch_dir that is kept": _keeps_files(storage) and not has_frames,
             "a storage that is in use": storage.initialized and not has_frames,
@@ -116,7 +121,7 @@ class RingStorage(theirs.LazyTensorStorage, Adopted):
         storage._writer, storage._frames, storage._owner = writer, frames, os.getpid()
         storage.ring_sampler = sampler
         storage._has_fixed_keys = bool(frames) or isinstance(storage, theirs.LazyMemmapStorage)
-        TensorDictRoundRobinWriter.adopt(writer)
+        writer.__class__ = RingWriter
         if before.initialized:
             storage._take(before)
             writer._cursor, writer._write_count = cursor, count
@@ -130,7 +135,8 @@ class RingStorage(theirs.LazyTensorStorage, Adopted):
         """None until the first write. With `shared_init`, that may be another process's."""
         if self._ring is None and self.shared_init and self._shared_path().exists():
             self._begin(Ring.open(self._shared_path()))
-        return self._ring  # type: ignore[no-any-return]
+        ring: Ring | None = self._ring
+        return ring
 
     def _shared_path(self) -> Path:
         return Path(self._init_directory, _FILE_NAME)
@@ -156,7 +162,7 @@ class RingStorage(theirs.LazyTensorStorage, Adopted):
 
     def _open_for(self, row: Any) -> bool:
         """Make a ring of such rows, or else release the storage."""
-        model = None
+        model: Any = None
         if _is_level(row) and (self.device != "auto" or row.device is None or row.is_cpu):
             model = row.unsqueeze(0).to("cpu").clone()
         if _core.torch_wrap_dict(model) is None or model.is_empty():
@@ -214,9 +220,6 @@ class RingStorage(theirs.LazyTensorStorage, Adopted):
             return True
         self.release("an entry replaced")
         return False
-
-    def is_in_ring(self) -> bool:
-        return self.ring is not None and self._check_views()
 
     def is_read_through_ring(self) -> bool:
         """Its views are quicker, but lack the stacks, and show rows that others are writing."""
@@ -283,7 +286,7 @@ class RingStorage(theirs.LazyTensorStorage, Adopted):
 
     def __repr__(self) -> str:
         with without_stacks():
-            return super().__repr__()
+            return str(super().__repr__())
 
     # Writing.
 
@@ -291,7 +294,8 @@ class RingStorage(theirs.LazyTensorStorage, Adopted):
         """A copy with the ring's keys and dtypes; or None, once it is released."""
         given, wanted = _leaf_keys(data), _leaf_keys(self._ring.model)
         if not self._has_fixed_keys and (given - wanted or data.requires_grad):
-            return self.release("other keys, or gradients")
+            self.release("other keys, or gradients")
+            return None
         is_mapped = self.shared_init or isinstance(self, theirs.LazyMemmapStorage)
         if given - wanted and not is_mapped:  # TorchRL's mapped storages leave such keys out
             what = f"keys that its first write did not have: {sorted(given - wanted, key=str)}"
@@ -308,7 +312,6 @@ class RingStorage(theirs.LazyTensorStorage, Adopted):
         return rows
 
     def _extend(self, data: Any, is_one_row: bool = False) -> Positions | None:
-        """The new rows' ids; or None, once it is released."""
         priority = self.ring_sampler and self.ring_sampler.scaled_default
         if (handle := _core.torch_wrap_dict(data)) is not None:
             try:
@@ -323,53 +326,26 @@ class RingStorage(theirs.LazyTensorStorage, Adopted):
             raise ValueError("the rows have other batch dims than the first")
         if self._leaves:
             torch.autograd.graph.increment_version(self._leaves)
-        return self._ring.extend(handle, priority)  # type: ignore[no-any-return]
+        ids: Positions = self._ring.extend(handle, priority)
+        return ids
+
+    def takes(self, data: Any) -> bool:
+        """False, once it is released, if that is no tensordict or the views have changed."""
+        if _is_level(data):
+            return self._check_views()
+        self.release(_NOT_PLAIN)
+        return False
 
     def append(self, data: Any, is_one_row: bool) -> Positions | None:
-        """Give rows their "index" and add them. Returns their positions, or None once released."""
-        if not _is_level(data):
-            return self.release(_NOT_PLAIN)
-        ring = self.ring
-        first, count = 0 if ring is None else ring.next_id, 1 if is_one_row else len(data)
-        expected = np.arange(first, first + count)
-        positions = expected % self.max_size
-        index = torch.from_numpy(positions.reshape(()) if is_one_row else positions)
-        data.set("index", index if index.ndim == data.ndim else expand_as_right(index, data))
-        if ring is None:
-            if not self._open_for(data if is_one_row else data[0]):
-                return None
-        elif not self._check_views():
+        """The new rows' ids; or None, once it is released."""
+        if self.ring is None and not self._open_for(data if is_one_row else data[0]):
             return None
-        if (ids := self._extend(data, is_one_row)) is None:
-            return None
-        if count and (ids[0] != first or ids[-1] != expected[-1]):  # another writer came first
-            positions = ids % self.max_size
-            labels = _core.torch_new_rows(self._ring.model.select("index"), count)
-            labels["index"].copy_(expand_as_right(torch.from_numpy(positions), labels))
-            self._ring.write(ids, labels, _core.BY_ID)
-        # Writers race only where no sampler reads this, and a killed one would keep its lock.
-        self._mutation_revision_value.get_obj().value += 1
-        return positions
+        if (ids := self._extend(data, is_one_row)) is not None:
+            # Writers race only where no sampler reads this, and a killed one would keep its lock.
+            self._mutation_revision_value.get_obj().value += 1
+        return ids
 
-    def seek(self, position: int) -> bool:
-        """Put the cursor there, by adding the rows before it again. False once it is released."""
-        if position == self._writer._cursor:
-            return True
-        if len(self) < self.max_size or not self.is_in_ring():
-            if isinstance(self, RingStorage):
-                self.release("its cursor moved")
-            return False
-        ring, count = self._ring, self._writer._write_count
-        priorities = ring.priorities() if self.ring_sampler else None
-        start = self._writer._cursor
-        for part in checkpoints.chunks(ring, start, start + (position - start) % ring.capacity):
-            positions = np.arange(part.start, part.stop) % ring.capacity
-            scaled = None if priorities is None else np.nan_to_num(priorities[positions], nan=1)
-            ring.extend(_core.torch_wrap_dict(ring.read(positions)[0]), scaled)
-        self._writer._write_count = count
-        return True
-
-    def set(self, cursor: Any, data: Any, *, set_cursor: bool = True) -> None:
+    def set(self, cursor: Any, data: Any, *, set_cursor: bool = True) -> Any:
         if set_cursor or self.ring is None:
             self.release("rows added by another writer than its own")
             return self.set(cursor, data, set_cursor=set_cursor)
@@ -397,7 +373,7 @@ class RingStorage(theirs.LazyTensorStorage, Adopted):
     def _positions(self, index: Any) -> Positions:
         if isinstance(index, slice):
             return np.arange(*index.indices(len(self)))
-        return torch.arange(len(self))[index].numpy()  # type: ignore[no-any-return]
+        return np.asarray(torch.arange(len(self))[index])
 
     def get(self, index: Any) -> Any:
         if not self._frames or getattr(_this_thread, "skips_stacks", False):
@@ -453,7 +429,7 @@ class RingStorage(theirs.LazyTensorStorage, Adopted):
             return False
         self._empty()
         count = self._writer._write_count
-        for part in checkpoints.chunks(self._ring, 0, size):
+        for part in self._ring.chunks(0, size):
             self._extend(rows[part])
         self._writer._write_count = count
         return True
@@ -466,9 +442,12 @@ class RingStorage(theirs.LazyTensorStorage, Adopted):
             self.load_state_dict(state_dict)
 
     def dumps(self, path: Any) -> None:
-        if self.is_in_ring() and checkpoints.is_plain(self.checkpointer):
-            return checkpoints.dump(self._ring, self.checkpointer, path)
-        self.checkpointer.dumps(self.in_their_class() if isinstance(self, Adopted) else self, path)
+        if not self._check_views():
+            self.dumps(path)
+        elif self.ring is not None and checkpoints.is_plain(self.checkpointer):
+            checkpoints.dump(self._ring, self.checkpointer, path)
+        else:
+            self.in_their_class().dumps(path)
 
     def loads(self, path: Any) -> None:
         if checkpoints.is_plain(self.checkpointer):

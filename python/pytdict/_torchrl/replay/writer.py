@@ -4,13 +4,17 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 import torch
+from tensordict.utils import expand_as_right
 from torchrl.data import replay_buffers as theirs
 
+from pytdict import _core
 from pytdict._torchrl.replay.adoption import Adopted
+from pytdict._torchrl.replay.ring import Positions, Ring
 
 
-class TensorDictRoundRobinWriter(theirs.TensorDictRoundRobinWriter, Adopted):
+class RingWriter(theirs.TensorDictRoundRobinWriter, Adopted):
     """TorchRL's shared count of writes holds only those that the ring does not count."""
 
     their_class = theirs.TensorDictRoundRobinWriter
@@ -20,65 +24,85 @@ class TensorDictRoundRobinWriter(theirs.TensorDictRoundRobinWriter, Adopted):
         is_usual = type(writer) is cls.their_class and not writer._compilable
         return is_usual and not writer.tracks_generations
 
-    @classmethod
-    def adopt(cls, writer: Any) -> None:
-        writer.__class__ = cls
-
     def release(self) -> None:
-        if self._storage.ring is None:  # other processes may be counting already
-            self.__class__ = self.their_class
-            return
-        cursor, count = self._cursor, self._write_count
+        ring, cursor, count = self._ring, self._cursor, self._write_count
         self.__class__ = self.their_class
-        self._cursor, self._write_count = cursor, count
+        if ring is not None:  # or else other processes may be counting already
+            self._cursor, self._write_count = cursor, count
 
     def _their_state(self) -> dict[str, Any]:
         copy = self.their_class()
         copy._cursor, copy._write_count = self._cursor, self._write_count
-        return vars(copy) | {"_storage": self._storage, "_rng": self._rng}
+        return {**vars(copy), "_storage": self._storage, "_rng": self._rng}
+
+    @property
+    def _ring(self) -> Ring | None:
+        ring: Ring | None = self._storage.ring
+        return ring
 
     @property
     def _cursor(self) -> int:
-        ring = self._storage.ring
-        if ring is None:
-            return self._cursor_value.value  # type: ignore[no-any-return]
-        return ring.next_id % ring.capacity  # type: ignore[no-any-return]
+        ring = self._ring
+        return int(self._cursor_value.value) if ring is None else ring.next_id % ring.capacity
 
     @_cursor.setter
     def _cursor(self, position: int) -> None:
-        if not self._storage.seek(position):
+        if position == self._cursor:
+            return
+        ring = self._ring
+        if ring is None or len(ring) < ring.capacity:
+            self._storage.release("its cursor moved")
             self._cursor = position
+            return
+        count = self._write_count
+        ring.seek(position)
+        self._write_count = count
 
     def _in_ring(self) -> int:
-        ring = self._storage.ring
-        return 0 if ring is None else ring.added  # type: ignore[no-any-return]
+        return 0 if (ring := self._ring) is None else ring.added
 
     @property
     def _write_count(self) -> int:
-        return self._write_count_value.get_obj().value + self._in_ring()  # type: ignore[no-any-return]
+        return int(self._write_count_value.get_obj().value) + self._in_ring()
 
     @_write_count.setter
     def _write_count(self, count: int) -> None:
         self._write_count_value.get_obj().value = count - self._in_ring()
 
-    def _after_writing(self, index: Any) -> None:
+    def _write(self, data: Any, is_one_row: bool) -> Positions | None:
+        """Give rows their "index" and add them. Returns their positions, or None once released."""
+        storage, ring = self._storage, self._ring
+        if not storage.takes(data):
+            return None
+        first, count = 0 if ring is None else ring.next_id, 1 if is_one_row else len(data)
+        positions: Positions = np.arange(first, first + count) % storage.max_size
+        index = torch.from_numpy(positions.reshape(()) if is_one_row else positions)
+        data.set("index", index if index.ndim == data.ndim else expand_as_right(index, data))
+        if (ids := storage.append(data, is_one_row)) is None:
+            return None
+        if count and (ids[0] != first or ids[-1] != first + count - 1):  # another writer came first
+            positions = ids % storage.max_size
+            labels = _core.torch_new_rows(storage.ring.model.select("index"), count)
+            labels["index"].copy_(expand_as_right(torch.from_numpy(positions), labels))
+            storage.ring.write(ids, labels, _core.BY_ID)
+        return positions
+
+    def _mark_update_entities(self, index: Any) -> None:
         for buffer in self._storage._attached_entities:
             if buffer._sampler is not self._storage.ring_sampler:
                 buffer.mark_update(index)
 
     def add(self, data: Any) -> Any:
-        positions = self._storage.append(data, is_one_row=True)
-        if positions is None:
+        if (positions := self._write(data, is_one_row=True)) is None:
             return self.add(data)
-        self._after_writing(index := int(positions[0]))
+        self._mark_update_entities(index := int(positions[0]))
         return index
 
     def extend(self, data: Any) -> Any:
-        positions = self._storage.append(data, is_one_row=False)
-        if positions is None:
+        if (positions := self._write(data, is_one_row=False)) is None:
             return self.extend(data)
-        self._after_writing(index := torch.from_numpy(positions))
-        return index if data.is_cpu or data.device is None else index.to(data.device)
+        self._mark_update_entities(index := torch.from_numpy(positions))
+        return index if data.device is None else index.to(data.device)
 
     def write_at(self, index: Any, data: Any) -> Any:
         self._storage.release("write_at()")

@@ -75,7 +75,7 @@ def test_fork_passes_on_the_global_generators(ours, theirs):
 
 def test_by_default_workers_draw_apart_and_leave_our_generators(closing, monkeypatch):
     monkeypatch.setattr(forking, "_cuda_has_started", lambda: False)
-    monkeypatch.setattr(forking, "_THREADED_RUNTIMES", ())
+    monkeypatch.setattr(forking, "obstacle_to_fork", lambda: None)
     before = np.random.get_state(), torch.get_rng_state()
     envs = closing(SubprocVecEnv([Global] * ENVS))
     assert envs.uses_pool

@@ -38,7 +38,8 @@ def prioritized(package, capacity=20, storage=LazyTensorStorage, **options):
 
 
 def is_in_ring(buffer):
-    return isinstance(buffer.storage, RingStorage) and buffer.storage.is_in_ring()
+    storage = buffer.storage
+    return isinstance(storage, RingStorage) and storage.initialized and storage._check_views()
 
 
 def masses(buffer):
