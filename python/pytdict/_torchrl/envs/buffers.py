@@ -8,7 +8,7 @@ from typing import Any
 import tensordict
 import torch
 
-from pytdict.torch import TensorDict
+from pytdict._torch.dicts import TensorDict
 
 
 def is_dense(td: Any) -> bool:
