@@ -83,7 +83,7 @@ class Agent:
 
 
 def make_collector(agent: Agent, batches: int) -> Any:
-    envs = ParallelEnv(ENVS, partial(GymEnv, TASK))
+    envs = ParallelEnv(ENVS, partial(GymEnv, TASK, device="cpu"))
     env = TransformedEnv(envs, Compose(RewardSum(), StepCounter()))
     env.set_seed(options.seed)
     return Collector(
@@ -92,6 +92,8 @@ def make_collector(agent: Agent, batches: int) -> Any:
         frames_per_batch=FRAMES_PER_BATCH,
         total_frames=batches * FRAMES_PER_BATCH,
         policy_device=options.device,
+        env_device="cpu",
+        storing_device="cpu",
         auto_register_policy_transforms=False,
     )
 
