@@ -86,8 +86,9 @@ START_TEST(an_affinity_that_is_set_while_a_worker_sleeps_stands)
     NEED_CPUS(2);
     AUTO_POOL tdict_pool *pool = new_pool(POOL_OPTS(.run = count_own_cpus));
     AWAIT(sleeps_pinned_apart(pool));
-    cpu_set_t other = {0};
-    CPU_SET(pool->control->schedule.cpus[1], &other);
+    cpu_set_t own, other = {0};
+    ck_assert_int_eq(sched_getaffinity(tdict_pool_pid(pool, 0), sizeof own, &own), 0);
+    CPU_SET(CPU_ISSET(cpus[0], &own) ? cpus[1] : cpus[0], &other);
     ck_assert_int_eq(sched_setaffinity(tdict_pool_pid(pool, 0), sizeof other, &other), 0);
     OK(tdict_pool_send(pool, 0, 1));
     OK(tdict_pool_wait(pool, PATIENCE));

@@ -65,6 +65,7 @@ typedef struct tdi_books_job {
 
     int64_t id, change; /* for books_find_one, and books_hold */
     bool will_write : 1, holds : 1, counts_uses : 1, counts_time : 1; /* for books_admit */
+    uint64_t unused : 60; /* named, so that initializers clear it */
 } tdi_books_job;
 
 TDI_STEP uint64_t tdi_first_bucket(const tdi_books *books, int64_t id)

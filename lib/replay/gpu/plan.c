@@ -85,7 +85,7 @@ static tdict_status plan_next_source(const planning *self, const tdict_window *w
                                      tdict_key rest, const tdict_entry_info *source,
                                      tdi_column *column)
 {
-    tdict_entry_info next;
+    tdict_entry_info next = {0};
     TDI_TRY(find_source(self, window->next_source, rest, &next, &column->source[1]));
     tdict_shape shape = {source->rank, source->shape}, next_shape = {next.rank, next.shape};
     if (next.dtype == source->dtype && tdi_same_shape(shape, next_shape))
@@ -100,7 +100,7 @@ static tdict_status plan_values(const planning *self, const tdict_window *window
                                 const tdict_entry_info *leaf, tdi_column *column)
 {
     tdict_key rest = key_after(key, window->key.count);
-    tdict_entry_info source, parent = {.rank = self->model->map.rank};
+    tdict_entry_info source = {0}, parent = {.rank = self->model->map.rank};
     TDI_TRY(find_source(self, window->source, rest, &source, column->source));
     if (window->next_source.count)
         TDI_TRY(plan_next_source(self, window, rest, &source, column));
@@ -116,7 +116,7 @@ static tdict_status plan_values(const planning *self, const tdict_window *window
 
 static tdict_status plan_returns(const planning *self, tdict_key key, tdi_column *column)
 {
-    tdict_entry_info reward;
+    tdict_entry_info reward = {0};
     TDI_TRY(find_source(self, key, TDICT_ROOT, &reward, column->source));
     column->kind = TDI_RETURNS;
     column->dtype = (uint8_t)reward.dtype;
