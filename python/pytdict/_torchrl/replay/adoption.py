@@ -31,3 +31,8 @@ class Adopted:
 
     def _state_for_child(self) -> dict[str, Any]:
         return vars(self) | {"_rng": None}
+
+
+def is_ours(buffer: Any) -> bool:
+    """False for a user's subclass, whose overrides a short path would skip."""
+    return type(buffer).__module__ == "pytdict.torchrl"

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from multiprocessing.context import get_spawning_popen
 from typing import Any, TypeAlias
 
 import torch
 from tensordict import unravel_key
 from tensordict.utils import expand_as_right
 from torchrl.data import replay_buffers as theirs
+from torchrl.data.replay_buffers.replay_buffers.base import _storage_index
 from torchrl.data.replay_buffers.storages.utils import _collate_id
 from torchrl.data.replay_buffers.utils import pin_memory_output
 
@@ -20,20 +22,16 @@ from pytdict._replay.windows import FrameStack
 from pytdict._torch.dicts import TensorDict
 from pytdict._torch.private_api import access
 from pytdict._torchrl.instances import LikeTheirs
+from pytdict._torchrl.replay.adoption import is_ours
 from pytdict._torchrl.replay.sampler import PrioritizedSampler
 from pytdict._torchrl.replay.slices import SliceSampler
 from pytdict._torchrl.replay.storage import RingStorage, without_stacks
 
 Frames: TypeAlias = "Key | FrameStack | list[Key | FrameStack] | None"
 
-_NO_LOCK = contextlib.nullcontext()
+_NO_CONTEXT = contextlib.nullcontext()
 _TENSOR_STORAGES = (theirs.TensorStorage, theirs.LazyTensorStorage, theirs.LazyMemmapStorage)
 _ROW_SAMPLERS = (theirs.RandomSampler, theirs.SamplerWithoutReplacement, PrioritizedSampler)
-_PLAIN_UPDATES = (
-    theirs.TensorDictReplayBuffer.update_priority,
-    theirs.TensorDictPrioritizedReplayBuffer.update_priority,
-)
-_CPU = torch.device("cpu")
 
 
 class _Polling(contextlib.nullcontext[None]):
@@ -101,7 +99,7 @@ class TensorDictReplayBuffer(theirs.TensorDictReplayBuffer, metaclass=_Meta):
     def _adopt(self, compilable: bool) -> None:
         storage, sampler = self._storage, self._sampler
         compilable = compilable or storage._compilable
-        obstacle = RingStorage.obstacle(storage, self._writer, bool(self._frames))
+        obstacle = RingStorage.obstacle(storage, self._writer, sampler, bool(self._frames))
         if obstacle and self._frames:
             raise ValueError(f"`frames` does not go with {obstacle}")
         is_prioritized = not compilable and PrioritizedSampler.adopt(sampler, storage)
@@ -112,14 +110,15 @@ class TensorDictReplayBuffer(theirs.TensorDictReplayBuffer, metaclass=_Meta):
                 storage, self._writer, sampler if is_prioritized else None, self._frames
             )
         if self.shared:
-            self.share()
+            self._mark_shared()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        is_copy = "_sample_calls_context" in state  # or else it is the parent process's buffer
         super().__setstate__(state)
         SliceSampler.adopt(self._sampler)
         parts = (self._storage, self._sampler, self._writer)
         # In a pickle of one of its parts, that part is still empty.
-        if all(vars(it) for it in parts) and not isinstance(self._storage, RingStorage):
+        if is_copy and all(vars(it) for it in parts):
             self._adopt(False)
 
     def _has_transform(self) -> bool:
@@ -132,9 +131,23 @@ class TensorDictReplayBuffer(theirs.TensorDictReplayBuffer, metaclass=_Meta):
         super().share(shared)
         if shared:
             self._readiness_condition = _Polling()
-            if isinstance(storage := getattr(self, "_storage", None), RingStorage):
-                storage.mark_shared()
+            self._mark_shared()
         return self
+
+    def _mark_shared(self) -> None:
+        for part in (getattr(self, "_storage", None), getattr(self, "_sampler", None)):
+            if isinstance(part, RingStorage | PrioritizedSampler):
+                part.mark_shared()
+
+    @contextlib.contextmanager
+    def _capture_prefetch_state(self, **options: Any) -> Iterator[Any]:
+        """TorchRL makes each kind of checkpoint within this."""
+        with super()._capture_prefetch_state(**options) as state, contextlib.ExitStack() as stack:
+            if self.shared and get_spawning_popen() is None:
+                stack.enter_context(self._write_lock)
+                if isinstance(self._storage, RingStorage) and self._storage.ring is not None:
+                    stack.enter_context(self._storage.ring.counts_frozen())
+            yield state
 
     def _needs_no_lock(self) -> bool:
         """Whether each row is drawn by itself, from a ring, which gives only whole ones."""
@@ -151,7 +164,7 @@ class TensorDictReplayBuffer(theirs.TensorDictReplayBuffer, metaclass=_Meta):
     @property
     def _write_lock(self) -> Any:
         lock = vars(self)["_write_lock"]
-        return _NO_LOCK if self.shared and self._needs_no_lock() else lock
+        return _NO_CONTEXT if self.shared and self._needs_no_lock() else lock
 
     @_write_lock.setter
     def _write_lock(self, lock: Any) -> None:
@@ -163,11 +176,11 @@ class TensorDictReplayBuffer(theirs.TensorDictReplayBuffer, metaclass=_Meta):
         """Whether there is nothing to do but the write."""
         return (
             self._initialized
+            and is_ours(self)
             and isinstance(self._storage, RingStorage)
             and self._sync
             and not self._has_transform()
             and not self._dim_extend
-            and not self._is_consuming()
             and isinstance(data, TensorDict)
             and data.get(self.priority_key, None) is None
         )
@@ -193,12 +206,16 @@ class TensorDictReplayBuffer(theirs.TensorDictReplayBuffer, metaclass=_Meta):
             rows, index, weights = sampler.draw(batch_size, True)
             access.entries(rows)["index"] = _for_each_step(index, rows)
             return rows, {"priority_weight": weights, "index": index}
-        with without_stacks() if self._frames else _NO_LOCK:
+        with without_stacks() if self._frames else _NO_CONTEXT:
             index, info = sampler.sample(storage, batch_size)
             if unit is not None:
                 index, info = unit.expand(index, info, storage)
         rows, drawn = None, index[0] if type(index) is tuple and len(index) == 1 else index
-        if type(drawn) is torch.Tensor and drawn.dtype is torch.int64 and drawn.is_cpu:
+        if (
+            type(drawn) is torch.Tensor
+            and drawn.dtype is torch.int64
+            and drawn.device == storage.device
+        ):
             if in_ring:
                 # To wait for a writer is of no use if any other row will do.
                 rows, drawn = storage.gather(drawn, waits=not self._needs_no_lock())
@@ -206,13 +223,13 @@ class TensorDictReplayBuffer(theirs.TensorDictReplayBuffer, metaclass=_Meta):
             elif storage.initialized:
                 rows = _core.torch_index(storage._storage, drawn)
         info["index"] = index
-        return storage.get(index) if rows is None else rows, info
+        return storage.get(_storage_index(index, storage)) if rows is None else rows, info
 
     def _draws_directly(self) -> bool:
         storage = self._storage
         return (
             (isinstance(storage, RingStorage) or type(storage) in _TENSOR_STORAGES)
-            and storage.device == _CPU
+            and storage.device != "auto"
             and storage.ndim == 1
             and not storage._compilable
             and not self._writer.tracks_generations
@@ -246,7 +263,7 @@ class TensorDictReplayBuffer(theirs.TensorDictReplayBuffer, metaclass=_Meta):
             and self._sample_dependency is None
             and not (self._prefetch or self._pin_memory or self._service_shutdown)
             and not self._has_transform()
-            and type(self)._sample is TensorDictReplayBuffer._sample
+            and is_ours(self)
             and self._draws_directly()
             and isinstance(self._storage._storage, TensorDict)
         )
@@ -277,7 +294,7 @@ class TensorDictReplayBuffer(theirs.TensorDictReplayBuffer, metaclass=_Meta):
             index, priority = data.get("index", None), data.get(self.priority_key, None)
             if (
                 self._sample_unit is None
-                and type(self).update_priority in _PLAIN_UPDATES
+                and is_ours(self)
                 and index is not None
                 and priority is not None
                 and index.numel() == priority.numel() == data.batch_size[0]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 from collections.abc import Iterator, Sequence
@@ -14,6 +15,7 @@ from tensordict.utils import expand_as_right
 
 from pytdict import _core
 from pytdict._device.places import PathLike
+from pytdict._dict.classes import TensorDict as Handle
 from pytdict._ipc.shared_object import SharedObject
 from pytdict._replay.windows import FrameStack, stack_arguments
 from pytdict._torch import handles
@@ -23,7 +25,6 @@ Positions = NDArray[np.int64]
 Floats = NDArray[np.float32]
 
 _CHUNK_BYTES = 32 << 20
-_NO_MARKS = (None, None, None, None)
 _WAIT_FOR_WRITER = 10.0  # seconds
 
 
@@ -31,7 +32,7 @@ class Ring(SharedObject):
     """It draws by the very priorities that it is given, so that a sampler's alpha can change."""
 
     def __init__(self, core: _core.Replay) -> None:
-        self._core = core
+        self._core, self._counts = core, core.counts
         self.capacity = core.counts()[2]
         self.model = handles.from_handle(core.data()[:0]).clone()
         self._no_keys, self._drawn_keys = self.model.empty(), self.model.exclude("index")
@@ -46,7 +47,8 @@ class Ring(SharedObject):
         frames: Sequence[FrameStack] = (),
     ) -> Self:
         alpha, eps = (1, sys.float_info.min) if has_priorities else (0, 0)
-        options = (0, alpha, eps, _NO_MARKS, stack_arguments(frames), 0, 0, 0)
+        seed, episode_keys, limits = 0, (None, None, None, None), (0, 0, 0)
+        options = (seed, alpha, eps, episode_keys, stack_arguments(frames), *limits)
         return cls(_core.new_replay(handles.to_handle(model), capacity, place, *options))
 
     @classmethod
@@ -64,15 +66,25 @@ class Ring(SharedObject):
         return self._reduce_to_descriptor()
 
     def __len__(self) -> int:
-        return self._core.counts()[0]
+        return self._counts()[0]
 
     @property
     def next_id(self) -> int:
-        return self._core.counts()[1]
+        return self._counts()[1]
 
     @property
     def added(self) -> int:
-        return self._core.counts()[3]
+        return self._counts()[3]
+
+    @contextlib.contextmanager
+    def counts_frozen(self) -> Iterator[None]:
+        """So that the parts of a checkpoint agree, while other processes go on adding."""
+        counts = self._core.counts()
+        self._counts = lambda: counts
+        try:
+            yield
+        finally:
+            self._counts = self._core.counts
 
     def clear(self) -> None:
         self._core.clear()
@@ -80,6 +92,12 @@ class Ring(SharedObject):
     def views(self) -> Any:
         """Every position, filled or not, of all but the frame stacks."""
         found = handles.from_handle(self._core.data_without_stacks())
+        return TensorDict(found.copy(), found.batch_size, device=self.model.device)
+
+    def copy_on_write(self) -> Any:
+        """views(), whose changes stay in this process."""
+        whole = Handle.open(f"/proc/self/fd/{self._core.fileno()}", "c")
+        found = handles.from_handle(whole["data"])
         return TensorDict(found.copy(), found.batch_size, device=self.model.device)
 
     def new_rows(self, count: int) -> Any:
@@ -134,8 +152,10 @@ class Ring(SharedObject):
         rows = _core.torch_new_rows(self._drawn_keys if with_rows else self._no_keys, count)
         ids, weights = np.empty(count, np.int64), np.empty(count, np.float32)
         sampler = _core.SAMPLE_UNIFORM if beta is None else _core.SAMPLE_PRIORITIZED
-        options = (_core.SKIP_MISSING, 0, seed, beta or 0, ids, weights, False, _WAIT_FOR_WRITER)
-        self._core.sample(_core.torch_wrap_dict(rows), 1, sampler, None, None, *options)
+        dims, mask_key, windows, min_size, drop_last = 1, None, None, 0, False
+        layout = (dims, sampler, mask_key, windows, _core.SKIP_MISSING)
+        options: Any = (min_size, seed, beta or 0, ids, weights, drop_last, _WAIT_FOR_WRITER)
+        self._core.sample(_core.torch_wrap_dict(rows), *(layout + options))
         if self.next_id > self.capacity:
             ids %= self.capacity
         return rows, torch.from_numpy(ids), torch.from_numpy(weights)

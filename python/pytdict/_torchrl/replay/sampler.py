@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import multiprocessing
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -22,6 +23,7 @@ from pytdict._torchrl.replay.ring import Floats, Ring
 EMPTY = "Cannot sample from an empty storage."
 
 _ALPHA, _HIGHEST = range(2)
+_OWN_ATTRIBUTES = ("_storage", "_storage_ring", "_blank_ring", "_shared", "_owner", "_early")
 _TREES = ("_sum_tree", "_min_tree")
 
 
@@ -49,6 +51,9 @@ class PrioritizedSampler(theirs.PrioritizedSampler, Adopted):
 
     their_class = theirs.PrioritizedSampler
     _storage_ring: Ring | None
+    _blank_ring: Ring | None
+    _early: Floats | None  # priorities that were loaded before their rows
+    _owner: int | None  # the process that it belongs to, unless it is shared
     _shared: Any  # the alpha and the highest priority, which writers need too
 
     @classmethod
@@ -69,10 +74,8 @@ class PrioritizedSampler(theirs.PrioritizedSampler, Adopted):
         for name in (*_TREES, "_alpha", "_max_priority"):
             del vars(sampler)[name]
         sampler.__class__ = cls
-        sampler._storage, sampler._storage_ring = storage, None
+        vars(sampler).update(dict.fromkeys(_OWN_ATTRIBUTES), _storage=storage, _owner=os.getpid())
         sampler._shared = multiprocessing.RawArray("d", 2)
-        where = place(_core.SHM, flags=_core.SPARSE)
-        sampler._blank_ring = Ring.new(_blank_rows(1), storage.max_size, where, True)
         sampler.take(before)
         return True
 
@@ -80,32 +83,70 @@ class PrioritizedSampler(theirs.PrioritizedSampler, Adopted):
         """Its storage calls this as it makes a ring, and with None as it gives that up."""
         before, self._storage_ring = self._storage_ring, ring
         if ring is None and before is not None:
-            self._set_all(before.priorities())
+            self.set_scaled_priorities(before.priorities())
+
+    def mark_shared(self) -> None:
+        self._owner = None
+        if self._storage_ring is None:
+            self._blanks()
+
+    def _state_for_child(self) -> dict[str, Any]:
+        self.mark_shared()
+        return super()._state_for_child()
+
+    def _leave_parent(self) -> None:
+        """After a fork, the priorities of a buffer that is not shared are this process's own."""
+        if self._owner in (None, os.getpid()):
+            return
+        ring = self._storage_ring if self._storage_ring is not None else self._blank_ring
+        self._owner, self._shared = os.getpid(), multiprocessing.RawArray("d", self._shared[:])
+        self._storage_ring = self._blank_ring = None
+        if getattr(self._storage, "ring_sampler", None) is self:
+            self._storage.ring_sampler = None
+        if ring is not None:
+            self.set_scaled_priorities(ring.priorities())
+
+    def _blanks(self) -> Ring:
+        if self._blank_ring is None:
+            where = place(_core.SHM, flags=_core.SPARSE)
+            self._blank_ring = Ring.new(_blank_rows(1), self._storage.max_size, where, True)
+        return self._blank_ring
 
     def _ring(self) -> Ring:
+        self._leave_parent()
         size = len(self._storage)  # by which it may find a ring that another process has made
         if self._storage_ring is not None:
             return self._storage_ring
-        ring: Ring = self._blank_ring
+        ring = self._blanks()
         if len(ring) > size:
             ring.clear()
         if missing := size - len(ring):
             ring.extend(handles.to_handle(_blank_rows(missing)), self.scaled_default)
+            if self._early is not None:
+                self.set_scaled_priorities(self._early)
         return ring
 
-    def _set_all(self, scaled: Floats) -> None:
-        ring = self._ring()
-        (known,) = np.nonzero(scaled[: len(ring)] > 0)
-        ring.set_priorities(known, scaled[known])
+    def scaled_priorities(self) -> Floats:
+        """By position. A sampler may be loaded before its storage, and so know of more rows."""
+        if self._early is not None:
+            return self._early
+        return self._ring().priorities() if len(self._storage) else np.empty(0, np.float32)
+
+    def set_scaled_priorities(self, scaled: Floats) -> None:
+        self._early = None
+        (known,) = np.nonzero(scaled > 0)
+        if len(there := known[known < len(self._storage)]):
+            self._ring().set_priorities(there, scaled[there])
+        if len(there) < len(known):
+            self._early = scaled
 
     def _their_state(self) -> dict[str, Any]:
-        ours = ("_storage", "_storage_ring", "_blank_ring", "_shared")
         copy = object.__new__(self.their_class)
-        copy.__dict__ = {name: it for name, it in vars(self).items() if name not in ours}
+        copy.__dict__ = {name: it for name, it in vars(self).items() if name not in _OWN_ATTRIBUTES}
         copy._alpha = self._alpha
         copy._init()
         copy._max_priority = self._max_priority
-        scaled = torch.from_numpy(self._ring().priorities())
+        scaled = torch.from_numpy(self.scaled_priorities())
         (known,) = torch.nonzero(scaled > 0, as_tuple=True)
         for name in _TREES:
             getattr(copy, name)[known] = scaled[known]
@@ -113,10 +154,12 @@ class PrioritizedSampler(theirs.PrioritizedSampler, Adopted):
 
     def take(self, other: Any) -> None:
         """Copy the settings and priorities of one of TorchRL's."""
+        self._leave_parent()
         highest = other._max_priority[0]
         self._shared[:] = other.alpha, -math.inf if highest is None else float(highest)
         self._beta, self._eps = other.beta, other._eps
-        self._set_all(other._sum_tree[np.arange(len(self._storage))])
+        if highest is not None:  # or else it has no priorities
+            self.set_scaled_priorities(other._sum_tree[np.arange(self._storage.max_size)])
 
     @contextlib.contextmanager
     def _changing(self) -> Iterator[Any]:
@@ -124,7 +167,7 @@ class PrioritizedSampler(theirs.PrioritizedSampler, Adopted):
         yield copy
         self.take(copy)
 
-    def _serves(self, storage: Any) -> bool:
+    def _keep_or_release(self, storage: Any) -> bool:
         """Given another storage than its own, it goes back to TorchRL."""
         if storage is None or storage is self._storage:
             return True
@@ -184,13 +227,13 @@ class PrioritizedSampler(theirs.PrioritizedSampler, Adopted):
         return ring.draw(batch_size, new_seed(self._rng), float(self._beta), with_rows)
 
     def sample(self, storage: Any, batch_size: int) -> tuple[Any, dict[str, Any]]:
-        if not self._serves(storage):
+        if not self._keep_or_release(storage):
             return self.sample(storage, batch_size)
         _, index, weights = self.draw(batch_size, False)
         return index, {"priority_weight": weights}
 
     def update_priority(self, index: Any, priority: Any, *, storage: Any = None) -> None:
-        if not self._serves(storage):
+        if not self._keep_or_release(storage):
             return self.update_priority(index, priority, storage=storage)
         positions, values = _on_host(index, np.int64), _on_host(priority, np.float32)
         if len(values) == 1:
@@ -200,7 +243,7 @@ class PrioritizedSampler(theirs.PrioritizedSampler, Adopted):
                 "priority should be a number or an iterable of the same length as index. "
                 f"Got {len(values)} priorities for {len(positions)} indices."
             )
-        ring = self._ring()
+        ring, self._early = self._ring(), None
         if not len(values):
             return
         # Each argmax() takes a fraction of the time of a max(), and finds a NaN too.
@@ -220,7 +263,10 @@ class PrioritizedSampler(theirs.PrioritizedSampler, Adopted):
             shared[_HIGHEST] = highest
 
     def _empty(self) -> None:
-        self._blank_ring.clear()
+        self._leave_parent()
+        if self._blank_ring is not None:
+            self._blank_ring.clear()
+        self._early = None
         self._shared[_HIGHEST] = -math.inf
 
     def state_dict(self) -> Any:

@@ -30,7 +30,7 @@ from pytdict._torchrl.replay.ring import Positions, Ring
 from pytdict._torchrl.replay.writer import RingWriter
 
 _FILE_NAME = "replay.tdict"
-_NOT_PLAIN = "rows that are not tensordicts of plain tensors on the CPU, without gradients"
+_NOT_PLAIN = "hold other rows than tensordicts of plain tensors on the CPU, without gradients"
 _OWN_ATTRIBUTES = (
     "ring_sampler",
     "is_shared",
@@ -40,7 +40,9 @@ _OWN_ATTRIBUTES = (
     "_owner",
     "_views",
     "_leaves",
+    "_keys",
     "_has_fixed_keys",
+    "_cleans_up",
 )
 _this_thread = threading.local()
 
@@ -75,8 +77,26 @@ def _keeps_files(storage: Any) -> bool:
 def _stack_for(key: Any, model: Any) -> FrameStack:
     if isinstance(key, FrameStack):
         return key
+    if model.ndim > 1:
+        raise ValueError(
+            f"`frames` needs one step in each row, and these have the batch size "
+            f"{list(model.shape[1:])}; flatten them with reshape(-1)"
+        )
+    if model.get(key, None) is None:
+        keys = sorted(_leaf_keys(model), key=str)
+        raise KeyError(f"`frames` names {key!r}, but the first write has only {keys}")
     later = ("next", *key) if isinstance(key, tuple) else ("next", key)
     return FrameStack(key, later if model.get(later, None) is not None else None)
+
+
+def _positions(index: Any, size: int) -> Positions:
+    if isinstance(index, slice):
+        return np.arange(*index.indices(size))
+    if isinstance(index, torch.Tensor) and index.dtype is torch.int64 and index.numel():
+        positions = index.numpy(force=True)
+        if 0 <= positions.min() <= positions.max() < size:
+            return positions  # type: ignore[no-any-return]
+    return np.asarray(torch.arange(size)[index])
 
 
 class RingStorage(theirs.LazyTensorStorage, Adopted):
@@ -89,9 +109,11 @@ class RingStorage(theirs.LazyTensorStorage, Adopted):
     _ring: Any  # None until the first write
     _views: Any
     _leaves: Any  # of `_views`, as they were made
+    _keys: Any  # likewise
+    _cleans_up: bool
 
     @staticmethod
-    def obstacle(storage: Any, writer: Any, has_frames: bool) -> str | None:
+    def obstacle(storage: Any, writer: Any, sampler: Any, has_frames: bool) -> str | None:
         """What keeps its rows out of a ring."""
         if type(storage) not in _CLASSES:
             return (
@@ -101,6 +123,8 @@ class RingStorage(theirs.LazyTensorStorage, Adopted):
             "a storage that is not on the CPU": str(storage.device) not in ("cpu", "auto"),
             "a storage of more than one dim": storage.ndim != 1,
             "compilable=True": storage._compilable,
+            "consolidated=True": storage.consolidated,
+            "consuming rows": isinstance(sampler, theirs.ConsumingSampler),
             "a storage that another buffer has": len(storage._attached_entities) > 1,
             "this writer": not RingWriter.suits(writer),
             # Others may expect tensordict's files there, or hold views of the rows.
@@ -123,7 +147,7 @@ class RingStorage(theirs.LazyTensorStorage, Adopted):
         storage._has_fixed_keys = bool(frames) or isinstance(storage, theirs.LazyMemmapStorage)
         writer.__class__ = RingWriter
         if before.initialized:
-            storage._take(before)
+            storage._load_or_release(before)
             writer._cursor, writer._write_count = cursor, count
         if priorities is not None:
             sampler.take(priorities)
@@ -133,7 +157,8 @@ class RingStorage(theirs.LazyTensorStorage, Adopted):
     @property
     def ring(self) -> Ring | None:
         """None until the first write. With `shared_init`, that may be another process's."""
-        if self._ring is None and self.shared_init and self._shared_path().exists():
+        is_elsewhere = self._ring is None and self.shared_init and self._init_event.is_set()
+        if is_elsewhere and self._shared_path().exists():
             self._begin(Ring.open(self._shared_path()))
         ring: Ring | None = self._ring
         return ring
@@ -150,18 +175,16 @@ class RingStorage(theirs.LazyTensorStorage, Adopted):
 
     def _place(self) -> _core.Place:
         """Sparse, since TorchRL's storages take their memory only as they fill."""
-        if self.shared_init:
-            return place(_core.FILE, self._shared_path(), flags=_core.SPARSE)
-        if not isinstance(self, theirs.LazyMemmapStorage):
-            return place(_core.SHM, flags=_core.SPARSE)
-        if self.scratch_dir is None:
-            return place(_core.FILE, flags=_core.SPARSE)
-        os.makedirs(self.scratch_dir, exist_ok=True)
-        flags = _core.SPARSE | _core.REPLACE * self.existsok
-        return place(_core.FILE, Path(self.scratch_dir, _FILE_NAME), flags=flags)
+        is_mapped = isinstance(self, theirs.LazyMemmapStorage)
+        directory = self._init_directory if self.shared_init else is_mapped and self.scratch_dir
+        if not directory:
+            return place(_core.FILE if is_mapped else _core.SHM, flags=_core.SPARSE)
+        os.makedirs(directory, exist_ok=True)
+        flags = _core.SPARSE | _core.REPLACE * (is_mapped and self.existsok)
+        return place(_core.FILE, Path(directory, _FILE_NAME), flags=flags)
 
-    def _open_for(self, row: Any) -> bool:
-        """Make a ring of such rows, or else release the storage."""
+    def _open_or_release(self, row: Any) -> bool:
+        """Make a ring of such rows. False if it has been released instead."""
         model: Any = None
         if _is_level(row) and (self.device != "auto" or row.device is None or row.is_cpu):
             model = row.unsqueeze(0).to("cpu").clone()
@@ -169,15 +192,12 @@ class RingStorage(theirs.LazyTensorStorage, Adopted):
             self.release(_NOT_PLAIN)
             return False
         frames = [_stack_for(it, model) for it in self._frames]
-        try:
-            ring = Ring.new(model, self.max_size, self._place(), bool(self.ring_sampler), frames)
-        except FileExistsError:
-            if not self.shared_init:
-                raise
-            ring = Ring.open(self._shared_path())
-        self._begin(ring)
-        if self.shared_init:
-            self._init_event.set()
+        with self._init_lock if self.shared_init else contextlib.nullcontext():
+            if self.ring is None:
+                has_priorities = self.ring_sampler is not None
+                self._begin(Ring.new(model, self.max_size, self._place(), has_priorities, frames))
+            if self.shared_init:
+                self._init_event.set()
         return True
 
     def _wait_for_init(self) -> None:
@@ -188,19 +208,21 @@ class RingStorage(theirs.LazyTensorStorage, Adopted):
 
     def mark_shared(self) -> None:
         """From now on other processes may have the ring, so it cannot be given up."""
-        self._check_views()
-        if self.shared_init and self.cleanup_memmap and not self.is_shared:
+        if not self.keep_or_release():
+            return
+        if self.shared_init and self.cleanup_memmap and not self._cleans_up:
             weakref.finalize(self, _remove, self._init_directory, self._owner)
+            self._cleans_up = True
         self.is_shared = self._has_fixed_keys = True
         if self._views is not None:
             self._views.lock_()
 
-    def release(self, cause: str) -> None:
-        """Go on as TorchRL's storage, in the same memory."""
+    def release(self, action: str) -> None:
+        """Go on as TorchRL's storage, in the same memory, as only that can do the `action`."""
         if self._frames:
-            raise ValueError(f"a buffer with `frames` cannot have {cause}")
+            raise ValueError(f"a buffer with `frames` cannot {action}")
         if self.is_shared and self._ring is not None:
-            raise RuntimeError(f"a buffer that processes share cannot have {cause}")
+            raise RuntimeError(f"a shared buffer of pytdict's cannot {action}; use TorchRL's class")
         state, size, last = self._state_with(self._storage), len(self), self._last_cursor_index
         sampler = self.ring_sampler
         self._writer.release()
@@ -211,14 +233,25 @@ class RingStorage(theirs.LazyTensorStorage, Adopted):
         if sampler is not None:
             sampler.use_ring(None)
 
-    def _check_views(self) -> bool:
-        """False, once it is released, if an entry of `_storage` has been replaced or added."""
-        if self._views is None or self._views.is_locked:
+    def _is_inherited(self) -> bool:
+        """Whether a fork has given this process rows that TorchRL would keep apart."""
+        return not (self._has_fixed_keys or self.shared_init or self._owner == os.getpid())
+
+    def keep_or_release(self) -> bool:
+        """False if it has been released, as `_storage` is no longer just the ring's views."""
+        if self._is_inherited() and self._ring is None:
+            self._owner = os.getpid()
+        elif self._is_inherited():
+            self._views = self._ring.copy_on_write()
+            self.release("be forked")
+            return False
+        if (views := self._views) is None:
             return True
-        now = _core.torch_leaves(self._views, access.VALUES) or ()
-        if len(now) == len(self._leaves) and all(map(operator.is_, now, self._leaves)):
+        now = _core.torch_leaves(views, access.VALUES) or ()
+        is_same = len(now) == len(self._leaves) and all(map(operator.is_, now, self._leaves))
+        if is_same and list(views.keys(True, True)) == self._keys:
             return True
-        self.release("an entry replaced")
+        self.release("have the entries of its storage replaced")
         return False
 
     def is_read_through_ring(self) -> bool:
@@ -253,12 +286,13 @@ class RingStorage(theirs.LazyTensorStorage, Adopted):
         if self._views is None and (ring := self.ring) is not None:
             views = ring.views()
             self._leaves = _core.torch_leaves(views, access.VALUES)
+            self._keys = list(views.keys(True, True))
             self._views = views.lock_() if self._has_fixed_keys else views
         return self._views
 
     @_storage.setter
     def _storage(self, rows: Any) -> None:
-        self.release("its rows replaced")
+        self.release("have its rows replaced")
         self._storage = rows
 
     def __len__(self) -> int:
@@ -272,7 +306,7 @@ class RingStorage(theirs.LazyTensorStorage, Adopted):
     @_len.setter
     def _len(self, size: int) -> None:
         if size != len(self):
-            self.release("its length set")
+            self.release("have its length set")
             self._len = size
 
     @property
@@ -290,19 +324,31 @@ class RingStorage(theirs.LazyTensorStorage, Adopted):
 
     # Writing.
 
+    def _check_keys(self, data: Any) -> None:
+        """For a storage whose keys are fixed. TorchRL's mapped ones leave new keys out too."""
+        new = _leaf_keys(data) - _leaf_keys(self._ring.model)
+        if not new or self.shared_init or isinstance(self, theirs.LazyMemmapStorage):
+            return
+        what = f"keys that its first write did not have: {sorted(new, key=str)}"
+        if self._frames or os.getpid() == self._owner:
+            raise KeyError(f"a buffer that is shared or has `frames` cannot take {what}")
+        # In TorchRL they would stay in this process, which is only a collector's.
+        warnings.warn(f"a shared buffer leaves out {what}", stacklevel=1)
+
     def _conformed(self, data: Any) -> Any:
         """A copy with the ring's keys and dtypes; or None, once it is released."""
-        given, wanted = _leaf_keys(data), _leaf_keys(self._ring.model)
-        if not self._has_fixed_keys and (given - wanted or data.requires_grad):
-            self.release("other keys, or gradients")
+        model = self._ring.model
+        given, wanted = _leaf_keys(data), _leaf_keys(model)
+        if data.shape[1:] != model.shape[1:]:
+            raise RuntimeError(
+                f"the rows have the batch size {list(data.shape[1:])}, and those of the first "
+                f"write had {list(model.shape[1:])}"
+            )
+        if self._has_fixed_keys:
+            self._check_keys(data)
+        elif given - wanted or data.requires_grad:
+            self.release("take new keys, or gradients")
             return None
-        is_mapped = self.shared_init or isinstance(self, theirs.LazyMemmapStorage)
-        if given - wanted and not is_mapped:  # TorchRL's mapped storages leave such keys out
-            what = f"keys that its first write did not have: {sorted(given - wanted, key=str)}"
-            if self._frames or os.getpid() == self._owner:
-                raise KeyError(f"a buffer that is shared or has `frames` cannot take {what}")
-            # In TorchRL they would stay in this process, which is only a collector's.
-            warnings.warn(f"a shared buffer leaves out {what}", stacklevel=1)
         rows = self._ring.new_rows(len(data))
         if wanted - given:
             rows.zero_()
@@ -329,16 +375,16 @@ class RingStorage(theirs.LazyTensorStorage, Adopted):
         ids: Positions = self._ring.extend(handle, priority)
         return ids
 
-    def takes(self, data: Any) -> bool:
+    def accept_or_release(self, data: Any) -> bool:
         """False, once it is released, if that is no tensordict or the views have changed."""
         if _is_level(data):
-            return self._check_views()
+            return self.keep_or_release()
         self.release(_NOT_PLAIN)
         return False
 
     def append(self, data: Any, is_one_row: bool) -> Positions | None:
         """The new rows' ids; or None, once it is released."""
-        if self.ring is None and not self._open_for(data if is_one_row else data[0]):
+        if self.ring is None and not self._open_or_release(data if is_one_row else data[0]):
             return None
         if (ids := self._extend(data, is_one_row)) is not None:
             # Writers race only where no sampler reads this, and a killed one would keep its lock.
@@ -347,13 +393,20 @@ class RingStorage(theirs.LazyTensorStorage, Adopted):
 
     def set(self, cursor: Any, data: Any, *, set_cursor: bool = True) -> Any:
         if set_cursor or self.ring is None:
-            self.release("rows added by another writer than its own")
-            return self.set(cursor, data, set_cursor=set_cursor)
+            self.release("take rows from another writer than its own")
+        elif self.keep_or_release():
+            return self._overwrite(cursor, data)
+        return self.set(cursor, data, set_cursor=set_cursor)
+
+    def _overwrite(self, index: Any, data: Any) -> None:
+        if self._has_fixed_keys and _is_level(data):
+            self._check_keys(data)
         if not self._frames:
-            return super().set(cursor, data, set_cursor=False)
-        positions = self._positions(cursor)
-        rows = data.expand(*positions.shape, *self._ring.model.shape[1:])
-        self._ring.write(positions.ravel(), rows.reshape(-1, *self._ring.model.shape[1:]))
+            super().set(index, data, set_cursor=False)
+            return
+        positions, row_shape = _positions(index, len(self)), self._ring.model.shape[1:]
+        rows = data.expand(*positions.shape, *row_shape)
+        self._ring.write(positions.ravel(), rows.reshape(-1, *row_shape))
         self._bump_mutation_revision()
 
     def clear(self) -> None:
@@ -364,33 +417,42 @@ class RingStorage(theirs.LazyTensorStorage, Adopted):
             ring.clear()
             self._writer._write_count = count
 
-    def _empty(self) -> None:
+    def _empty(self) -> Any:
+        if not self.keep_or_release():
+            return self._empty()
         self.clear()
         self._bump_mutation_revision()
 
     # Reading.
 
-    def _positions(self, index: Any) -> Positions:
-        if isinstance(index, slice):
-            return np.arange(*index.indices(len(self)))
-        return np.asarray(torch.arange(len(self))[index])
-
     def get(self, index: Any) -> Any:
-        if not self._frames or getattr(_this_thread, "skips_stacks", False):
-            return super().get(index)
-        if isinstance(index, tuple) and len(index) > 1:
-            return self.get(slice(None))[index]
-        views, wanted = super().get(index), self._positions(index)
+        if self._is_inherited() and not self.keep_or_release():
+            return self.get(index)
+        gives_views = isinstance(index, slice | int | np.integer)
+        is_one_dim = not isinstance(index, tuple) or len(index) == 1
+        needs_stacks = self._frames and not getattr(_this_thread, "skips_stacks", False)
+        if needs_stacks and self.ring is not None:
+            return self._read(index, gives_views) if is_one_dim else self[:][index]
+        if self.is_shared and isinstance(index, torch.Tensor) and not self._frames and self._ring:
+            return self._read(index, False)
+        rows = super().get(index)
+        # A buffer unlocks what it gets for its transforms, which replace entries.
+        is_fixed = isinstance(self, RingStorage) and self._has_fixed_keys
+        return rows.copy().lock_() if is_fixed and rows is self._views else rows
+
+    def _read(self, index: Any, with_views: bool) -> Any:
+        size = len(self)
+        wanted = _positions(index, size)
         rows, found = self._ring.read(positions := wanted.ravel())
         if found is not positions:
             position = positions[found != positions][0]
             raise IndexError(f"position {position} has no row, as its writer did not finish")
         rows = rows.view(*wanted.shape, *rows.shape[1:]) if wanted.ndim else rows[0]
-        if isinstance(index, slice) or not wanted.ndim:
-            # TorchRL gives views. A write to a stack would be lost, so it is refused.
+        if with_views:  # as TorchRL gives. A write to a stack would be lost, so it is refused
             handles.make_read_only(rows)
-            rows.update(views).lock_()
-        return rows
+            rows.update(self._storage[:size][index].copy())
+        # Where TorchRL gives its storage itself, a new entry would be lost too.
+        return rows.lock_() if with_views and wanted.size == self.max_size else rows
 
     def gather(self, index: Any, waits: bool) -> tuple[Any, Any]:
         """The rows that a sampler has drawn, and their index. See Ring.read()."""
@@ -402,7 +464,7 @@ class RingStorage(theirs.LazyTensorStorage, Adopted):
     # Checkpoints, which are in TorchRL's formats.
 
     def _their_state(self) -> dict[str, Any]:
-        if not self._check_views():
+        if not self.keep_or_release():
             return vars(self) | {"_auto_cleanup": False}
         if self.ring is None:
             rows = None
@@ -411,39 +473,47 @@ class RingStorage(theirs.LazyTensorStorage, Adopted):
         else:
             rows = checkpoints.in_memory(self._ring)
         counters = checkpoints.counters(self.max_size, len(self), self._last_cursor_index)
-        return self._state_with(rows) | counters | {"_auto_cleanup": False}
+        its_own = {"_auto_cleanup": False, "scratch_dir": None, "shared_init": False}
+        return self._state_with(rows) | counters | its_own
 
-    def _take(self, other: Any) -> bool:
+    def _load_or_release(self, other: Any) -> bool:
         """Replace the rows with those of one of TorchRL's storages. False once it is released."""
         if not other.initialized or not (size := len(other)):
             self._empty()
             return True
-        if size > self.max_size:
-            raise ValueError(f"{size} rows do not fit in a storage of {self.max_size}")
         rows = other._storage
         if not _is_level(rows) or other.ndim != 1:
             self.release(_NOT_PLAIN)
             return False
-        is_ready = self._open_for(rows[0]) if self.ring is None else self._check_views()
+        if len(rows) != self.max_size:
+            raise ValueError(
+                f"the checkpoint has the capacity {len(rows)}, and this storage {self.max_size}"
+            )
+        is_ready = self.keep_or_release() and (
+            self.ring is not None or self._open_or_release(rows[0])
+        )
         if not is_ready or self._conformed(rows[:1]) is None:
             return False
+        priorities = self.ring_sampler and self.ring_sampler.scaled_priorities()
         self._empty()
         count = self._writer._write_count
         for part in self._ring.chunks(0, size):
             self._extend(rows[part])
         self._writer._write_count = count
+        if priorities is not None:  # to load a storage does not change its sampler
+            self.ring_sampler.set_scaled_priorities(priorities)
         return True
 
     def state_dict(self) -> Any:
         return self.in_their_class().state_dict()
 
     def load_state_dict(self, state_dict: Any) -> None:
-        if not self._take(checkpoints.from_state_dict(state_dict, self.max_size)):
+        if not self._load_or_release(checkpoints.from_state_dict(state_dict, self.max_size)):
             self.load_state_dict(state_dict)
 
     def dumps(self, path: Any) -> None:
-        if not self._check_views():
-            self.dumps(path)
+        if not self.keep_or_release():
+            self.dumps(path)  # which is now TorchRL's
         elif self.ring is not None and checkpoints.is_plain(self.checkpointer):
             checkpoints.dump(self._ring, self.checkpointer, path)
         else:
@@ -455,7 +525,7 @@ class RingStorage(theirs.LazyTensorStorage, Adopted):
         else:
             other = theirs.LazyTensorStorage(self.max_size)
         self.checkpointer.loads(other, Path(path))
-        if not self._take(other):
+        if not self._load_or_release(other):
             self.loads(path)
 
 

@@ -10,7 +10,7 @@ from tensordict.utils import expand_as_right
 from torchrl.data import replay_buffers as theirs
 
 from pytdict import _core
-from pytdict._torchrl.replay.adoption import Adopted
+from pytdict._torchrl.replay.adoption import Adopted, is_ours
 from pytdict._torchrl.replay.ring import Positions, Ring
 
 
@@ -51,7 +51,7 @@ class RingWriter(theirs.TensorDictRoundRobinWriter, Adopted):
             return
         ring = self._ring
         if ring is None or len(ring) < ring.capacity:
-            self._storage.release("its cursor moved")
+            self._storage.release("have its cursor moved")
             self._cursor = position
             return
         count = self._write_count
@@ -72,7 +72,7 @@ class RingWriter(theirs.TensorDictRoundRobinWriter, Adopted):
     def _write(self, data: Any, is_one_row: bool) -> Positions | None:
         """Give rows their "index" and add them. Returns their positions, or None once released."""
         storage, ring = self._storage, self._ring
-        if not storage.takes(data):
+        if not storage.accept_or_release(data):
             return None
         first, count = 0 if ring is None else ring.next_id, 1 if is_one_row else len(data)
         positions: Positions = np.arange(first, first + count) % storage.max_size
@@ -89,7 +89,7 @@ class RingWriter(theirs.TensorDictRoundRobinWriter, Adopted):
 
     def _mark_update_entities(self, index: Any) -> None:
         for buffer in self._storage._attached_entities:
-            if buffer._sampler is not self._storage.ring_sampler:
+            if buffer._sampler is not self._storage.ring_sampler or not is_ours(buffer):
                 buffer.mark_update(index)
 
     def add(self, data: Any) -> Any:
@@ -105,10 +105,27 @@ class RingWriter(theirs.TensorDictRoundRobinWriter, Adopted):
         return index if data.device is None else index.to(data.device)
 
     def write_at(self, index: Any, data: Any) -> Any:
-        self._storage.release("write_at()")
+        self._storage.release("write at a position of its sampler's choice")
         return self.write_at(index, data)
 
-    def _empty(self, empty_write_count: bool = True) -> None:
+    def _go_on_from(self, other: Any) -> None:
+        ring = self._ring
+        # TorchRL saves the cursor after the rows, by when other processes may have moved it on.
+        if ring is not None and len(ring) == ring.capacity:
+            self._cursor = other._cursor
+        self._write_count = other._write_count
+
+    def load_state_dict(self, state_dict: Any) -> None:
+        (other := self.in_their_class()).load_state_dict(state_dict)
+        self._go_on_from(other)
+
+    def loads(self, path: Any) -> None:
+        (other := self.in_their_class()).loads(path)
+        self._go_on_from(other)
+
+    def _empty(self, empty_write_count: bool = True) -> Any:
+        if not self._storage.keep_or_release():
+            return self._empty(empty_write_count)
         self._storage.clear()
         if empty_write_count:
             self._write_count = 0

@@ -39,7 +39,7 @@ def prioritized(package, capacity=20, storage=LazyTensorStorage, **options):
 
 def is_in_ring(buffer):
     storage = buffer.storage
-    return isinstance(storage, RingStorage) and storage.initialized and storage._check_views()
+    return isinstance(storage, RingStorage) and storage.initialized and storage.keep_or_release()
 
 
 def masses(buffer):

@@ -8,7 +8,12 @@ import pytdict.torchrl
 import pytest
 import torch
 import torchrl.data
-from torchrl.data import LazyMemmapStorage, LazyTensorStorage, NestedStorageCheckpointer
+from torchrl.data import (
+    LazyMemmapStorage,
+    LazyTensorStorage,
+    ListStorage,
+    NestedStorageCheckpointer,
+)
 
 from .buffers import (
     PACKAGES,
@@ -124,9 +129,28 @@ def test_another_checkpointer_is_used(tmp_path):
     assert_same(*loaded)
 
 
-def test_a_checkpoint_that_does_not_fit_changes_nothing(tmp_path):
-    filled(uniform(pytdict.torchrl, 40), 30).dumps(tmp_path)
-    buffer = filled(uniform(pytdict.torchrl), 3)
-    with pytest.raises(ValueError, match="30 rows do not fit"):
-        buffer.loads(tmp_path)
-    assert buffer["n"].tolist() == [0, 1, 2]
+@pytest.mark.parametrize("move", [by_dumps, by_state_dict])
+@pytest.mark.parametrize("capacity", [10, 40])
+def test_a_checkpoint_of_another_capacity_changes_nothing(move, capacity, tmp_path):
+    buffer = filled(prioritized(pytdict.torchrl), 3)
+    with pytest.raises(ValueError, match=f"capacity {capacity}"):
+        move(filled(prioritized(pytdict.torchrl, capacity), 30), buffer, tmp_path)
+    assert_same_state(buffer, filled(prioritized(torchrl.data), 3))
+
+
+@pytest.mark.parametrize("storage", [LazyTensorStorage, ListStorage])
+def test_the_parts_load_in_any_order(storage):
+    source = filled(prioritized(pytdict.torchrl, 20, storage), 9)
+    target = prioritized(pytdict.torchrl, 20, storage)
+    for part in ("sampler", "writer", "storage"):
+        getattr(target, part).load_state_dict(getattr(source, part).state_dict())
+    assert_same_state(target, source)
+
+
+def test_a_cursor_beyond_the_rows_leaves_no_gap():
+    """TorchRL saves such a one while its collectors write."""
+    state, buffer = filled(uniform(torchrl.data), 6).state_dict(), uniform(pytdict.torchrl)
+    state["_writer"]["_cursor"] = 11
+    buffer.load_state_dict(state)
+    buffer.extend(steps(6, 2))
+    assert buffer["n"].tolist() == list(range(8))

@@ -44,6 +44,7 @@ def test_rows_come_back_as_they_went_in(frames, sampler):
             buffer.extend(stacked(start, 9))
             buffer.add(stacked(start + 9, 1)[0])
         buffer[3]["obs"].zero_()
+        buffer[5:7]["obs"] += 1
         buffer[torch.tensor([4, 7])] = stacked(0, 2).select("obs")
         buffer.set_("n", torch.arange(20))
         torch.manual_seed(0)
@@ -85,6 +86,8 @@ def test_a_kept_scratch_dir_has_the_ring(tmp_path):
     assert torch.equal(kept["pixels"], stacked(0, 5)["pixels"])
     with pytest.raises(FileExistsError):
         uniform(pytdict.torchrl, 20, storage, frames="pixels").extend(stacked(0, 5))
+    storage = partial(storage, existsok=True, shared_init=True)
+    assert len(uniform(pytdict.torchrl, 20, storage, frames="pixels")) == 0
 
 
 @pytest.mark.parametrize(
@@ -94,6 +97,7 @@ def test_a_kept_scratch_dir_has_the_ring(tmp_path):
         ({"storage": partial(LazyTensorStorage, ndim=2)}, None, ValueError, "more than one dim"),
         ({"frames": 4}, None, TypeError, "frames is a key"),
         ({"frames": "pixel"}, stacked(0, 2), KeyError, "pixel"),
+        ({}, stacked(0, 4).view(2, 2), ValueError, "one step in each row"),
         ({}, stacked(0, 2).set("note", "text"), ValueError, "plain tensors"),
     ],
 )

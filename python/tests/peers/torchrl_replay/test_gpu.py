@@ -36,7 +36,7 @@ def test_rows_and_priorities_come_from_a_gpu():
 
 
 @pytest.mark.parametrize("device", ["cuda", "auto"])
-def test_a_storage_on_a_gpu_is_torchrls(device):
+def test_a_storage_on_a_gpu_gives_torchrls_batches(device):
     batches = []
     for package in PACKAGES:
         buffer = uniform(package, storage=partial(LazyTensorStorage, device=device))

@@ -119,6 +119,51 @@ def test_a_shared_buffer_keeps_its_keys():
     assert buffer["n"].tolist() == [0, 1, 2, 3]
 
 
+def test_a_forked_child_has_its_own_copy_of_a_buffer_that_is_not_shared():
+    def change():
+        buffer.update_priority(0, 9.0)
+        buffer.set_("n", -torch.arange(3))
+        assert masses(buffer).tolist() == [9, 2, 1] and buffer.sample(9)["n"].le(0).all()
+
+    buffer = prioritized(pytdict.torchrl, alpha=1.0)
+    buffer.extend(steps(0, 3))
+    buffer.update_priority(1, 2.0)
+    finish(in_child(change))
+    assert masses(buffer).tolist() == [1, 2, 1] and buffer["n"].tolist() == [0, 1, 2]
+    assert buffer.sampler.default_priority == 2
+
+
+@pytest.mark.parametrize("frames", [None, "pixels"])
+def test_a_checkpoint_is_of_one_moment_while_others_write(frames, tmp_path):
+    def write():
+        for start in range(2, 10**5):
+            buffer.extend(stacked(start, 1))
+
+    buffer = prioritized(pytdict.torchrl, 10**5, shared=True, frames=frames)
+    buffer.extend(stacked(0, 2))
+    writer = in_child(write)
+    while len(buffer) < 10:
+        time.sleep(0.001)
+    state, rows = buffer.state_dict(), buffer[:]
+    writer.kill()
+    writer.join()
+    assert state["_storage"]["_len"] == state["_writer"]["_cursor"] <= len(rows)
+    buffer.load_state_dict(state)
+    assert buffer["n"].tolist() == list(range(buffer.write_count))
+
+
+def find_the_lock_taken(buffer):
+    assert not buffer._write_lock.acquire(False)
+
+
+def test_a_spawned_process_has_the_same_lock_for_torchrls_storage():
+    buffer = uniform(pytdict.torchrl, 20, partial(LazyTensorStorage, ndim=2), shared=True)
+    buffer.extend(steps(0, 4).view(2, 2))
+    with buffer._write_lock:
+        (child := multiprocessing.Process(target=find_the_lock_taken, args=[buffer])).start()
+        finish(child)
+
+
 def cartpole():
     return GymWrapper(gymnasium.make("CartPole-v1"))
 

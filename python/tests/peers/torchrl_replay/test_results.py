@@ -120,6 +120,8 @@ EDITS = {
 BEYOND_A_RING = {
     "an entry replaced": lambda it: it.__setitem__("obs", torch.ones(20, 3)),
     "an entry added": lambda it: it.__setitem__("extra", torch.ones(20)),
+    "an entry renamed": lambda it: it[:].rename_key_("index", "place").set("index", it["place"]),
+    "replaced, then locked": lambda it: it[:].set("obs", torch.ones(20, 3)).lock_(),
     "a new key": lambda it: it.extend(steps(50, 3).set("extra", torch.ones(3))),
     "a second writer": lambda it: torchrl.data.TensorDictReplayBuffer(storage=it.storage).extend(
         steps(50, 3)
@@ -145,6 +147,32 @@ def test_edits_reach_the_samples(make, edit):
     assert_same(batch.exclude("priority_weight", "index"), expected.exclude("index"))
     assert_same_state(ours, theirs)
     assert is_in_ring(ours) == (edit in EDITS)
+
+
+@pytest.mark.parametrize("options", [{"storage": LazyMemmapStorage}, {"shared": True}])
+def test_a_read_through_a_transform_leaves_a_full_storage_alone(options):
+    buffer = uniform(pytdict.torchrl, 4, transform=lambda td: td.set("n", -td["n"]), **options)
+    buffer.extend(steps(0, 4))
+    assert buffer["n"].tolist() == [0, -1, -2, -3]
+    buffer.extend(steps(100, 4))
+    assert buffer[:2]["n"].tolist() == [-100, -101] and buffer.sample(9)["n"].le(-100).all()
+
+
+def test_a_subclass_has_its_overrides_called():
+    def subclass(package):
+        class Buffer(package.TensorDictPrioritizedReplayBuffer):
+            def mark_update(self, index):
+                self.update_priority(index, 5.0)
+
+            def _get_priority_vector(self, tensordict):
+                return super()._get_priority_vector(tensordict) + 100
+
+        buffer = Buffer(alpha=1.0, beta=1.0, storage=LazyTensorStorage(20))
+        buffer.extend(steps(0, 4))
+        buffer.update_tensordict_priority(buffer[:1].set("td_error", torch.ones(1)))
+        return buffer
+
+    assert_same_state(*both(subclass))
 
 
 def test_the_callers_rows_are_left_alone():
@@ -179,6 +207,7 @@ THEIRS_ALONE = {
     "two dims": ({"storage": partial(LazyTensorStorage, ndim=2)}, lambda: steps(0, 6).view(2, 3)),
     "a list": ({"storage": ListStorage}, lambda: steps(0, 6)),
     "given rows": ({"storage": lambda n: TensorStorage(steps(0, n))}, lambda: steps(40, 6)),
+    "consumed rows": ({"consume_after_n_samples": 1, "shared": True}, lambda: steps(0, 6)),
     "the best rows": ({"writer": partial(TensorDictMaxValueWriter, "n")}, lambda: steps(0, 6)),
 }
 
