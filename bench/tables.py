@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from results import FLOOR, OURS, PEER, Heat, Result
+from results import FLOOR, OURS, PEER, Heat, Result, Run
 
 
 def figure(value: float) -> str:
@@ -83,6 +83,13 @@ def table_with_buffers(results: list[Result]) -> str:
     return "\n".join([table(results), "", *map(line, heads + rows)])
 
 
+def learn_alike(peer: Run, ours: Run) -> bool:
+    """Whether our last score is as near the peer's as a quarter of its first or last, by size."""
+    if not peer.scores:
+        return True
+    return abs(ours.scores[-1] - peer.scores[-1]) <= max(map(abs, peer.scores)) / 4
+
+
 def table_of_programs(results: list[Result]) -> str:
     def cells(result: Result) -> list[str]:
         peer, ours = result.runs[PEER], result.runs[OURS]
@@ -93,11 +100,12 @@ def table_of_programs(results: list[Result]) -> str:
             speed_up if result.margins()[PEER] >= 1 else f"**missed: {speed_up}**",
             f"{figure(peer.loop / ours.loop)}×",
             *(f"{run.memory / 1e6:,.0f} MB" for run in (peer, ours)),
-            *(" to ".join(map(score, run.scores)) for run in (peer, ours)),
+            scores(peer),
+            scores(ours) if learn_alike(peer, ours) else f"**unlike: {scores(ours)}**",
         ]
 
-    def score(value: float) -> str:
-        return "−" * (value < 0) + figure(abs(value))
+    def scores(run: Run) -> str:
+        return " to ".join("−" * (value < 0) + figure(abs(value)) for value in run.scores)
 
     heads = ["Program", "Peer", "Ours", "Floor", "Speed-up (target)", "Training loop alone"]
     heads += ["Peer's memory", "Our memory", "Peer's scores", "Our scores"]

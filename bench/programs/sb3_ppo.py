@@ -1,7 +1,8 @@
 """Stable-Baselines3's PPO on 8 CartPoles in a SubprocVecEnv.
 
 The settings are the RL Zoo's for CartPole-v1, from hyperparams/ppo.yml in
-https://github.com/DLR-RM/rl-baselines3-zoo.
+https://github.com/DLR-RM/rl-baselines3-zoo. The Zoo's default is DummyVecEnv, which is faster than
+either side for so small an environment.
 """
 
 from __future__ import annotations

@@ -1,8 +1,9 @@
 """Prioritized DQN on Pong.
 
 The settings are those of TorchRL's sota-implementations/dqn/config_atari.yaml, with the alpha and
-beta of Schaul et al. (2016), and frames stored as bytes. The run is the first 4,800 of its ten
-million steps, far too few to win a point, so the scores are mean losses.
+beta of Schaul et al. (2016). Gymnasium's wrappers prepare the frames in place of TorchRL's
+transforms, and leave them as bytes. The run has 4,800 steps in place of ten million, and 400 random
+ones in place of 50,000. That is far too few to win a point, so the scores are mean losses.
 """
 
 from __future__ import annotations

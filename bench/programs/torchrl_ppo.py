@@ -20,7 +20,15 @@ from common import options, training
 from tensordict.nn import TensorDictModule
 from torchrl.collectors import Collector
 from torchrl.data import LazyTensorStorage, SamplerWithoutReplacement
-from torchrl.envs import Compose, ExplorationType, GymEnv, RewardSum, StepCounter, TransformedEnv
+from torchrl.envs import (
+    Compose,
+    ExplorationType,
+    GymEnv,
+    RewardSum,
+    SerialEnv,
+    StepCounter,
+    TransformedEnv,
+)
 from torchrl.modules import MLP, OneHotCategorical, ProbabilisticActor, ValueOperator
 from torchrl.objectives import ClipPPOLoss
 from torchrl.objectives.value import GAE
@@ -82,7 +90,7 @@ class Agent:
         self.schedule.step()
 
 
-def make_collector(agent: Agent, batches: int) -> Any:
+def make_collector(agent: Agent) -> Any:
     envs = ParallelEnv(ENVS, partial(GymEnv, TASK, device="cpu"))
     env = TransformedEnv(envs, Compose(RewardSum(), StepCounter()))
     env.set_seed(options.seed)
@@ -90,7 +98,7 @@ def make_collector(agent: Agent, batches: int) -> Any:
         env,
         agent.actor,
         frames_per_batch=FRAMES_PER_BATCH,
-        total_frames=batches * FRAMES_PER_BATCH,
+        total_frames=BATCHES * FRAMES_PER_BATCH,
         policy_device=options.device,
         env_device="cpu",
         storing_device="cpu",
@@ -99,7 +107,7 @@ def make_collector(agent: Agent, batches: int) -> Any:
 
 
 def train(agent: Agent) -> None:
-    collector = make_collector(agent, BATCHES)
+    collector = make_collector(agent)
     buffer = TensorDictReplayBuffer(
         storage=LazyTensorStorage(FRAMES_PER_BATCH, device=options.device),
         sampler=SamplerWithoutReplacement(),
@@ -130,11 +138,11 @@ def step_bare(count: int, steps: int) -> None:
 
 def floor(agent: Agent) -> None:
     """As many policy calls, advantages and updates on a kept batch, and the bare environments."""
-    collector = make_collector(agent, 1)
-    data = next(iter(collector)).clone().to(options.device)
-    threads = torch.get_num_threads()  # which ParallelEnv has lowered, and restores at its end
-    collector.shutdown()
-    torch.set_num_threads(threads)
+    envs = SerialEnv(ENVS, partial(GymEnv, TASK, device="cpu"))
+    with torch.no_grad():
+        step = envs.rollout(1, agent.actor, auto_cast_to_device=True).to(options.device)
+    data = step.expand(ENVS, FRAMES_PER_BATCH // ENVS).clone()
+    torch.set_num_threads(max(1, torch.get_num_threads() - ENVS))  # as ParallelEnv does
     observed = data[:, 0].select("observation").clone()
     batch = agent.with_advantage(data)[:MINI_BATCH].clone()
     steps, cores = BATCHES * FRAMES_PER_BATCH // ENVS, min(len(os.sched_getaffinity(0)), ENVS)

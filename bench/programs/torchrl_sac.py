@@ -1,8 +1,8 @@
 """SAC on Pendulum, with collector processes that write into the replay buffer.
 
 The settings are those of TorchRL's sota-implementations/sac/config.yaml, whose eight environments
-are here in two collectors. The run is much shorter, so the learning rate is the one that RL
-Baselines3 Zoo gives SAC for Pendulum. The scores are mean returns of evaluation episodes.
+are here in two collectors. The run is much shorter, so the learning rate is 1e-3 in
+place of 3e-4. The scores are mean returns of evaluation episodes.
 """
 
 from __future__ import annotations
@@ -111,7 +111,7 @@ def train(env: Any, actor: Any, update: Callable[[Any], None]) -> None:
         device="cpu",
         replay_buffer=buffer,
         postproc=flatten,
-        weight_sync_schemes={"policy": SharedMemWeightSyncScheme(atomic=True)},
+        weight_sync_schemes={"policy": SharedMemWeightSyncScheme()},
     )
     collector.set_seed(options.seed)
     with training() as scores:
@@ -143,6 +143,7 @@ def floor(env: Any, actor: Any, update: Callable[[Any], None]) -> None:
     evaluated = (TRAINING_BATCHES + 1) * EPISODE * ENVS_EACH
     chosen = evaluated + (TRAINING_BATCHES - 1) * FRAMES_PER_BATCH
     cores = len(os.sched_getaffinity(0))
+    torch.set_num_threads(max(1, torch.get_num_threads() - COLLECTORS))  # as the collector does
     with multiprocessing.get_context("fork").Pool(cores) as pool, training():
         pool.map(step_bare, [(chosen + RANDOM_BATCHES * FRAMES_PER_BATCH) // cores] * cores)
         with torch.no_grad():

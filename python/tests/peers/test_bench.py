@@ -85,6 +85,14 @@ def test_the_table_of_programs_marks_each_miss(tmp_path):
     assert "| geometric mean | 40.0 s | 25.0 s | 8.00 s | **missed: 1.60× (≥ 2)** |" in lines[4]
 
 
+def test_the_table_of_programs_marks_a_side_that_learns_otherwise():
+    from tables import table_of_programs
+
+    results = heat_of_programs().results
+    results[0].runs["ours"].scores = [-1200, -900]
+    assert "**unlike: −1,200 to −900**" in table_of_programs(results)
+
+
 def test_the_chart_starts_with_the_programs_of_each_machine(tmp_path):
     pytest.importorskip("matplotlib")
     import chart
