@@ -11,6 +11,7 @@ from stable_baselines3.common import buffers
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 
 from pytdict._dict.classes import TensorDict
+from pytdict._sb3.instances import Meta
 from pytdict._vector.buffers import Array
 
 
@@ -39,7 +40,7 @@ def _draw_envs(envs: int, count: int) -> Array:
     return np.zeros(count, np.int64) if envs == 1 else np.random.randint(envs, size=count)
 
 
-class ReplayBuffer(buffers.ReplayBuffer):
+class ReplayBuffer(buffers.ReplayBuffer, metaclass=Meta):
     """Stable-Baselines3's buffer, with the same attributes and samples, and fewer copies.
 
     Give the class to an algorithm as its `replay_buffer_class`.

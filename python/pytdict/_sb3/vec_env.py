@@ -13,17 +13,21 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvIndices
 
 from pytdict import _core
 from pytdict._errors import WorkerError
-from pytdict._sb3.forking import may_fork, preparation
+from pytdict._sb3.forking import may_fork
+from pytdict._sb3.instances import Meta
 from pytdict._sb3.worker import Worker
 from pytdict._sb3.workers import Workers
 from pytdict._vector.group import EnvMaker
+from pytdict._vector.seeds import Seeds
 
 
-class SubprocVecEnv(vec_env.SubprocVecEnv):
+class SubprocVecEnv(vec_env.SubprocVecEnv, metaclass=Meta):
     """Steps each environment in a forked process, and passes the results in shared memory.
 
-    Stable-Baselines3's own code runs instead if `start_method` is "spawn" or "forkserver". So it
-    does by default if this process has started CUDA, or has imported JAX or TensorFlow.
+    Stable-Baselines3's own code runs instead if `start_method` is "spawn" or "forkserver", or if
+    there are more than 1,024 environments. So it does by default if this process has started CUDA,
+    has imported JAX or TensorFlow, or has a module that holds a random generator that may be
+    unseeded. `uses_pool` tells which it is.
 
     >>> import gymnasium
     >>> envs = SubprocVecEnv([lambda: gymnasium.make("CartPole-v1")] * 2, start_method="fork")
@@ -43,7 +47,7 @@ class SubprocVecEnv(vec_env.SubprocVecEnv):
             super().__init__(env_fns, start_method)
             return
         self.waiting = self.closed = False
-        self._workers = Workers(list(env_fns), preparation(start_method))
+        self._workers = Workers(list(env_fns), Seeds(start_method))
         try:
             vec_env.VecEnv.__init__(self, len(env_fns), *self._workers.spaces)
         except BaseException:

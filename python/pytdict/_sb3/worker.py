@@ -14,6 +14,7 @@ from pytdict._ipc.task import Task
 from pytdict._sb3.exchange import Exchange
 from pytdict._vector.failure import Failure
 from pytdict._vector.group import EnvMaker
+from pytdict._vector.seeds import Seeds
 
 # A step on the actions in shared memory. Any other command is a method of Worker and its arguments.
 STEP = 0
@@ -24,12 +25,10 @@ Outcome: TypeAlias = tuple[Any, Any, Any, Any, tuple[Any, ...]]
 
 
 class Worker:
-    def __init__(
-        self, number: int, make_env: EnvMaker, file: SparseFile, prepare: Callable[[], None]
-    ) -> None:
+    def __init__(self, number: int, make_env: EnvMaker, file: SparseFile, seeds: Seeds) -> None:
         self._number, self._make_env, self._file = number, make_env, file
         self._env: Any = None
-        prepare()
+        seeds.apply(number)
 
     def start(self) -> None:
         self._env = _patch_env(self._make_env())

@@ -2,28 +2,21 @@
 
 from __future__ import annotations
 
-import secrets
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 from stable_baselines3.common.vec_env.subproc_vec_env import _stack_obs
 
 from pytdict._errors import WorkerError
-from pytdict._ipc.pool import Pool
 from pytdict._ipc.sparse_file import SparseFile
 from pytdict._sb3.exchange import Exchange
 from pytdict._sb3.worker import STEP, Worker, run_in_worker
-from pytdict._vector.failure import Failure
+from pytdict._vector.failure import unless_failed
+from pytdict._vector.forking import forked_pool
 from pytdict._vector.group import EnvMaker
-
-
-def _unless_failed(answers: dict[int, Any]) -> dict[int, Any]:
-    for answer in answers.values():
-        if type(answer) is Failure:
-            raise answer.exception()
-    return answers
+from pytdict._vector.seeds import Seeds
 
 
 class Workers:
@@ -33,20 +26,15 @@ class Workers:
     for sockets, or drive a simulator of which a process can have only one.
     """
 
-    def __init__(self, env_fns: Sequence[EnvMaker], prepare: Callable[[], None]) -> None:
+    def __init__(self, env_fns: Sequence[EnvMaker], seeds: Seeds) -> None:
         # Only the workers make environments, so the file gets its size after the fork.
         file = SparseFile()
         self._envs = range(len(env_fns))
         self._is_idle, self._is_closed = True, False
         # The answers to a step that had to make way for a call.
         self._kept: dict[int, Any] | None = None
-        self._pool = Pool(
-            run_in_worker,
-            workers=len(env_fns),
-            init=lambda task: Worker(task.worker, env_fns[task.worker], file, prepare),
-            exit=lambda task: task.context.close(),
-            # The default would take a draw from the generator that the program has seeded.
-            seed=secrets.randbits(63),
+        self._pool = forked_pool(
+            run_in_worker, lambda env: Worker(env, env_fns[env], file, seeds), workers=len(env_fns)
         )
         try:
             self._run(Worker.start)
@@ -80,7 +68,7 @@ class Workers:
     def _run(self, *command: Any) -> dict[int, Any]:
         self._drain()
         self._send(command)
-        return _unless_failed(self._wait())
+        return unless_failed(self._wait())
 
     def reset(self, seeds: Sequence[int | None], options: Sequence[Any]) -> tuple[Any, ...]:
         return self._results(self._run(Worker.reset, seeds, options))
@@ -102,7 +90,7 @@ class Workers:
         self._kept = self._kept or self._wait()
 
     def finish_step(self) -> tuple[Any, ...]:
-        return self._results(_unless_failed(self._kept or self._wait()))
+        return self._results(unless_failed(self._kept or self._wait()))
 
     def _results(self, answers: dict[int, Any]) -> tuple[Any, ...]:
         """The stacked observations, and tuples of rewards, dones, infos and reset infos."""
@@ -120,7 +108,7 @@ class Workers:
         self._drain()
         for env, times in Counter(envs).items():
             self._send((Worker.repeat, times, *command), env)
-        answers = _unless_failed(self._wait())
+        answers = unless_failed(self._wait())
         return [answers[env].pop(0) for env in envs]
 
     def close(self) -> None:

@@ -7,6 +7,7 @@ of its policy, and copies what is new. There is no acknowledgment, so nobody wai
 from __future__ import annotations
 
 import threading
+import time
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +21,7 @@ from torchrl.weight_update.utils import _resolve_model
 
 from pytdict._backend.tensors import TORCH
 from pytdict._ipc import board
+from pytdict._torchrl.learner import attach
 
 Leaves = dict[str, Tensor]
 
@@ -31,6 +33,9 @@ _USES_OF_WEIGHTS = {
 }  # fmt: skip
 # Beside the weights on a worker's own board: the version of the common board that they replace.
 _REPLACES = ".replaces"
+# Beside the weights on each board: how many of its versions were updates that the program sent.
+_UPDATES = ".updates"
+_POLLING_SECONDS = 0.05
 
 
 class Board(board.Board):
@@ -56,6 +61,29 @@ def _on_host(leaves: Leaves) -> Leaves:
     return {name: leaf.cpu() for name, leaf in leaves.items()}
 
 
+def _is_publishable(model: Any) -> bool:
+    if not isinstance(model, nn.Module):
+        return False
+    try:
+        leaves = _leaves(weight_update.WeightStrategy().extract_weights(model)).values()
+    except TypeError:
+        return False
+    return not any(it.layout != torch.strided or it.is_quantized or it.is_nested for it in leaves)
+
+
+def _ties(leaves: Leaves) -> list[list[str]]:
+    """The names of each tensor that has several."""
+    names: dict[Any, list[str]] = {}
+    for name, it in leaves.items():
+        names.setdefault((it.data_ptr(), it.dtype, it.shape, it.stride()), []).append(name)
+    return [tied for tied in names.values() if len(tied) > 1]
+
+
+def _publish_on(board: Any, leaves: Leaves, is_update: bool) -> None:
+    updates = board.latest()[0][_UPDATES] + is_update
+    board.publish(leaves | {_UPDATES: updates})
+
+
 @dataclass
 class _Subscription:
     """One worker's weights: the later of those for all, and those sent to it by number."""
@@ -64,15 +92,16 @@ class _Subscription:
     own: Any
     like: Leaves  # without data
     devices: dict[str, torch.device]
+    ties: list[list[str]]
 
-    def updates(self) -> int:
-        return int(self.common.version + self.own.version - 2)
+    def versions(self) -> tuple[int, int]:
+        return self.common.version, self.own.version
 
     def latest(self) -> tuple[Leaves, int]:
         """Read-only weights, and the number of updates that led to them."""
-        (common, version), (own, own_version) = self.common.latest(), self.own.latest()
+        (common, version), (own, _) = self.common.latest(), self.own.latest()
         later = own if own[_REPLACES] >= version else common
-        return {name: later[name] for name in self.like}, version + own_version - 2
+        return {name: later[name] for name in self.like}, int(common[_UPDATES] + own[_UPDATES])
 
     def copy(self) -> Leaves:
         leaves = self.latest()[0]
@@ -93,10 +122,14 @@ class _Subscription:
     def completed(self, leaves: Leaves) -> Leaves:
         """A whole version, in which what is not in `leaves` stays as it is."""
         leaves = {name: leaf.to(self.like[name].dtype) for name, leaf in leaves.items()}
+        for tied in self.ties:
+            for given in leaves.keys() & tied:
+                leaves = dict.fromkeys(tied, leaves[given]) | leaves
         return leaves if len(leaves) == len(self.like) else self.latest()[0] | leaves
 
-    def publish_own(self, leaves: Leaves) -> None:
-        self.own.publish(self.completed(leaves) | {_REPLACES: torch.tensor(self.common.version)})
+    def publish_own(self, leaves: Leaves, is_update: bool) -> None:
+        replaces = {_REPLACES: torch.tensor(self.common.version)}
+        _publish_on(self.own, self.completed(leaves) | replaces, is_update)
 
 
 def _subscriptions(model: nn.Module, devices: list[Any]) -> list[_Subscription]:
@@ -106,6 +139,7 @@ def _subscriptions(model: nn.Module, devices: list[Any]) -> list[_Subscription]:
     like = {
         name: torch.empty(it.shape, dtype=it.dtype, device="meta") for name, it in first.items()
     }
+    first[_UPDATES] = torch.tensor(0)
     common = Board(first)
     return [
         _Subscription(
@@ -113,6 +147,7 @@ def _subscriptions(model: nn.Module, devices: list[Any]) -> list[_Subscription]:
             Board(first | {_REPLACES: torch.tensor(0)}),
             like,
             {name: device or leaf.device for name, leaf in leaves.items()},
+            _ties(leaves),
         )
         for device in devices
     ]
@@ -140,8 +175,9 @@ class SharedMemWeightSyncScheme(weight_update.SharedMemWeightSyncScheme):
 
     No call of a worker's policy mixes two versions. One that starts after
     `update_policy_weights_()` has returned uses that version or a later one, and the update waits
-    for no worker, whatever `sync` is. `atomic` defaults to True; with False, TorchRL's own code
-    runs, and workers read the learner's tensors while they change.
+    for no worker, whatever `sync` is. Until the first update, the workers follow the learner's
+    tensors unasked, unless `atomic` is True. If it is False, TorchRL's own code runs, and workers
+    read the learner's tensors while they change.
     """
 
     __module__ = "pytdict.torchrl"
@@ -153,20 +189,24 @@ class SharedMemWeightSyncScheme(weight_update.SharedMemWeightSyncScheme):
         per_worker_weights: bool = False,
         atomic: bool | None = None,
     ) -> None:
-        super().__init__(strategy, sync, per_worker_weights, atomic is None or atomic)
+        super().__init__(strategy, sync, per_worker_weights, bool(atomic))
+        self._given_atomic = atomic
+        # The learner's model, if TorchRL's workers would read its own tensors.
+        self._learner: Any = None
+        self._is_following = False
         self._subscriptions: list[_Subscription] = []  # none if TorchRL does the work
         self._mine: _Subscription | None = None
-        self._applied = 0
+        self._applied, self._versions = 0, (1, 1)
         self._sending = threading.Lock()  # a board refuses a second writer
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_sending": None}
+        return {**super().__getstate__(), "_sending": None, "_learner": None}
 
     def _init_on_sender_impl(self, **options: Any) -> None:
         collector: Any = options.get("context")
         model_id = options.get("model_id")
         if (
-            self.atomic
+            self._given_atomic is not False
             and model_id is not None
             and options.keys() <= {"context", "model_id", "ctx"}
             and isinstance(collector, MultiCollector)
@@ -179,6 +219,13 @@ class SharedMemWeightSyncScheme(weight_update.SharedMemWeightSyncScheme):
             return
         self.model_id, self.context = model_id, collector
         collector.collector_class = _Worker
+        self.atomic = True  # TorchRL then locks each call of the policy
+        attach(collector, self)
+        model = _resolve_model(collector, model_id)
+        if self._given_atomic is None and model is not None:
+            kinds = {it.device.type for it in self._leaves_of(model).values()}
+            if any(device is None or {device.type} == kinds for device in collector.policy_device):
+                self._learner, self._is_following = model, True
 
     def _subscribe(self, collector: Any, model_id: str) -> list[_Subscription]:
         model, devices = _resolve_model(collector, model_id), list(collector.policy_device)
@@ -190,7 +237,7 @@ class SharedMemWeightSyncScheme(weight_update.SharedMemWeightSyncScheme):
         else:
             groups = [(make(), [device]) for make, device in zip(factories, devices, strict=True)]
             self.per_worker_weights = True
-        if not all(isinstance(model, nn.Module) for model, _ in groups):
+        if not all(_is_publishable(model) for model, _ in groups):
             return []
         return [it for group in groups for it in _subscriptions(*group)]
 
@@ -210,20 +257,60 @@ class SharedMemWeightSyncScheme(weight_update.SharedMemWeightSyncScheme):
         if not self.synchronized_on_sender:
             raise RuntimeError("weights can be sent only by the learner, once it has connected")
         if isinstance(weights, dict) and weights and all(type(key) is int for key in weights):
-            if set(self._workers(list(weights))) != set(self._workers(worker_ids, list(weights))):
+            if worker_ids is not None and set(self._workers(worker_ids)) != set(weights):
                 raise ValueError(f"weights are for workers {list(weights)}, not {worker_ids}")
-            updates = {worker: self._extract(it) for worker, it in weights.items()}
+            updates = {worker: self._extract(weights[worker]) for worker in self._workers(weights)}
         else:
-            everyone = list(range(len(self._subscriptions)))
-            updates = dict.fromkeys(self._workers(worker_ids, everyone), self._extract(weights))
+            ids = range(len(self._subscriptions)) if worker_ids is None else worker_ids
+            updates = dict.fromkeys(self._workers(ids), self._extract(weights))
         for worker, leaves in updates.items():
             self._subscriptions[worker].check(leaves)
         with self._sending:
-            self._publish(updates)
+            self._is_following = False
+            self._publish(updates, is_update=True)
 
-    def _workers(self, ids: Any, default: list[int] | None = None) -> list[int]:
-        if ids is None:
-            return default or []
+    def _follow(self) -> None:
+        """Publish the learner's changes for a program that has never sent an update."""
+        with self._sending:
+            if not self._is_following:
+                return
+            leaves, latest = self._extract(self._learner), self._subscriptions[-1].latest()[0]
+            leaves = {name: leaves[name].to(latest[name].dtype) for name in latest.keys() & leaves}
+            if not all(torch.equal(it, latest[name]) for name, it in leaves.items()):
+                everyone = range(len(self._subscriptions))
+                self._publish(dict.fromkeys(everyone, leaves), is_update=False)
+
+    def _keep_following(self) -> None:
+        """After start(), nobody asks for batches."""
+
+        def poll() -> None:
+            while self._is_following:
+                time.sleep(_POLLING_SECONDS)
+                self._follow()
+
+        threading.Thread(target=poll, name="pytdict-weights", daemon=True).start()
+
+    def _restore(self, state: Any) -> None:
+        """The workers have loaded a checkpoint, which no later update may undo."""
+        if self.model_id != "policy":
+            return
+        with self._sending:
+            for worker, subscription in enumerate(self._subscriptions):
+                loaded = state[f"worker{worker}"]["policy_state_dict"]
+                leaves = {name: it for name, it in loaded.items() if name in subscription.like}
+                if any(name.startswith("__extra_state__") for name in subscription.like):
+                    leaves["__extra_state__"] = loaded["_extra_state"]
+                subscription.publish_own(self._extract(leaves), is_update=False)
+            if self._learner is not None:
+                self._learner.load_state_dict(loaded)
+
+    def _release(self) -> None:
+        with self._sending:
+            self._subscriptions, self._learner = [], None
+            self._is_following = self.synchronized_on_sender = False
+
+    def _workers(self, ids: Any) -> list[int]:
+        """Those with these numbers, or with their policy on these devices."""
         workers: list[int] = []
         for it in [ids] if isinstance(ids, int | torch.device) else ids:
             found = [
@@ -241,21 +328,23 @@ class SharedMemWeightSyncScheme(weight_update.SharedMemWeightSyncScheme):
             weights = _resolve_model(self.context, weights or self.model_id)
             if weights is None:
                 raise ValueError("the collector has only a policy_factory, so pass the weights")
-        if isinstance(weights, nn.Module):
-            weights = self.strategy.extract_weights(weights)
-        return _on_host(_leaves(weights))
+        return _on_host(self._leaves_of(weights))
 
-    def _publish(self, updates: dict[int, Leaves]) -> None:
+    def _leaves_of(self, weights: Any) -> Leaves:
+        is_module = isinstance(weights, nn.Module)
+        return _leaves(self.strategy.extract_weights(weights) if is_module else weights)
+
+    def _publish(self, updates: dict[int, Leaves], is_update: bool) -> None:
         first, leaves = self._subscriptions[0], updates.get(0, {})
         is_whole = len(leaves) == len(first.like)
         if is_whole and all(
             updates.get(worker) is leaves and it.common is first.common
             for worker, it in enumerate(self._subscriptions)
         ):
-            first.common.publish(first.completed(leaves))
+            _publish_on(first.common, first.completed(leaves), is_update)
         else:
             for worker, leaves in updates.items():
-                self._subscriptions[worker].publish_own(leaves)
+                self._subscriptions[worker].publish_own(leaves, is_update)
 
     def _setup_connection_and_weights_on_receiver_impl(
         self, *, worker_idx: int | None = None
@@ -269,11 +358,12 @@ class SharedMemWeightSyncScheme(weight_update.SharedMemWeightSyncScheme):
         self._mine = mine
 
     def _catch_up(self) -> None:
-        if self._mine is None or self._mine.updates() == self._applied:
+        if self._mine is None or self._mine.versions() == self._versions:
             return
         collector = self.context
         # TorchRL's schemes for other models come here on threads of their own.
         with vars(collector)["_weight_update_lock"]:
+            versions = self._mine.versions()
             leaves, updates = self._mine.latest()
             self._drain_gpus(self._mine)
             self.strategy.apply_weights(self.model, leaves)
@@ -281,7 +371,7 @@ class SharedMemWeightSyncScheme(weight_update.SharedMemWeightSyncScheme):
             mark_weight_update(self.model)
             for _ in range(updates - self._applied if self.model_id == "policy" else 0):
                 collector.increment_version()
-            self._applied = updates
+            self._applied, self._versions = updates, versions
 
     @staticmethod
     def _drain_gpus(subscription: _Subscription) -> None:

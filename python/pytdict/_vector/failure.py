@@ -6,9 +6,11 @@ import contextlib
 import pickle
 import traceback
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from pytdict._errors import WorkerError
+
+_Answers = TypeVar("_Answers", list[Any], dict[int, Any])
 
 
 def _pickled(value: Any) -> bytes:
@@ -69,3 +71,11 @@ class Failure:
         error = self._rebuild()
         error.__cause__ = cause
         return error
+
+
+def unless_failed(answers: _Answers) -> _Answers:
+    """Raises the first failure among workers' answers, which may be by worker number."""
+    for answer in answers.values() if isinstance(answers, dict) else answers:
+        if type(answer) is Failure:
+            raise answer.exception()
+    return answers

@@ -1,17 +1,20 @@
 """The weight-update scheme, in TorchRL's multi-process collectors."""
 
+import gc
 import multiprocessing
 import os
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 
 pytest.importorskip("torchrl")
 
 import torch
+from processes import wait_until
 from pytdict.torchrl import SharedMemWeightSyncScheme
 from tensordict import TensorDict
 from tensordict.nn import TensorDictModule
@@ -72,6 +75,7 @@ def test_every_form_of_update_reaches_parameters_and_buffers():
     policy = reporter(1.0)
     with collecting(policy) as collector:
         update, batches = collector.update_policy_weights_, iter(collector)
+        update()
         fill(policy, 2)
         assert seen(batches) == [[1, 1]] * 2
         forms = [
@@ -122,6 +126,60 @@ def test_an_idle_worker_shows_new_weights_and_a_loaded_state_replaces_them():
         assert scheme.weights["module", "first"].tolist() == [3] * 3
         collector.load_state_dict(state)
         assert seen(iter(collector)) == [[1, 1]] * 2
+
+
+def test_a_loaded_state_restores_the_learner_and_outlasts_updates():
+    policy = reporter(1.0)
+    with collecting(policy) as collector:
+        update, batches = collector.update_policy_weights_, iter(collector)
+        state = collector.state_dict()
+        update(fill(policy, 2))
+        collector.load_state_dict(state)
+        update({"module.last": torch.full((3,), 3.0)})
+        assert seen(batches) == [[1, 3]] * 2
+        update()
+        assert seen(batches) == [[1, 1]] * 2
+
+
+@pytest.mark.parametrize("atomic", [None, True])
+def test_workers_follow_a_learner_that_sends_no_updates(atomic):
+    policy, scheme = reporter(), SharedMemWeightSyncScheme(atomic=atomic)
+    with collecting(policy, scheme=scheme, track_policy_version=True) as collector:
+        batches = iter(collector)
+        for value in 1, 2:
+            fill(policy, value)
+            assert seen(batches) == [[0 if atomic else value] * 2] * 2
+        assert collector.worker_policy_versions() == {0: 0, 1: 0}
+
+
+def test_running_workers_follow_it_too():
+    policy, buffer = reporter(), ReplayBuffer(storage=LazyMemmapStorage(100_000), shared=True)
+    with collecting(policy, replay_buffer=buffer) as collector:
+        collector.start()
+        fill(policy, 1)
+        wait_until(lambda: len(buffer) and buffer[len(buffer) - 1]["seen"].all())
+
+
+def test_tied_weights_need_only_one_of_their_names():
+    policy = reporter()
+    del policy.module.last
+    policy.module.last = policy.module.first
+    with collecting(policy) as collector:
+        collector.update_policy_weights_(dict(fill(policy, 1).named_parameters()))
+        assert seen(iter(collector)) == [[1, 1]] * 2
+
+
+def test_a_shutdown_unmaps_the_boards():
+    def mappings():
+        gc.collect()
+        return Path("/proc/self/maps").read_text().count("/memfd:")
+
+    before = mappings()
+    with collecting(reporter()) as collector:
+        assert mappings() > before
+    assert mappings() <= before
+    with pytest.raises(RuntimeError):
+        collector.update_policy_weights_()
 
 
 def test_a_bad_update_changes_no_worker():
@@ -221,6 +279,7 @@ def test_running_workers_never_mix_versions_or_fall_behind(kind):
     policy = reporter()
     buffer = ReplayBuffer(storage=LazyMemmapStorage(100_000), shared=True)
     with collecting(policy, kind, replay_buffer=buffer) as collector:
+        collector.update_policy_weights_()
         collector.start()
         version = 0
         while version < 50 or len(buffer) < 100:
@@ -264,18 +323,20 @@ class OwnCollector(Collector):
     pass
 
 
-@pytest.mark.parametrize("case", ["own collector", "initialized by hand", "not atomic"])
+@pytest.mark.parametrize("case", ["own collector", "initialized by hand", "not atomic", "sparse"])
 def test_the_rest_is_handed_to_torchrl(case):
     policy = reporter()
     scheme = SharedMemWeightSyncScheme(atomic=False if case == "not atomic" else None)
+    if case == "sparse":
+        policy.register_buffer("graph", torch.eye(3).to_sparse())
     if case == "initialized by hand":
         scheme.init_on_sender(model_id="policy", model=policy, devices=[torch.device("cpu")] * 2)
     inner = OwnCollector if case == "own collector" else None
     with collecting(policy, scheme=scheme, collector_class=inner) as collector:
         batches = iter(collector)
         assert collector.collector_class is inner
-        fill(policy, 1)
-        assert seen(batches) == [[case == "not atomic"] * 2] * 2
+        fill(policy.module, 1)
+        assert seen(batches) == [[1, 1]] * 2
         collector.update_policy_weights_(policy)
         assert seen(batches) == [[1, 1]] * 2
 
@@ -297,8 +358,8 @@ def test_spawned_workers(learner, workers):
     devices = {"policy_device": workers, "env_device": "cpu", "storing_device": "cpu"}
     with collecting(policy, start="spawn", **devices) as collector:
         batches = iter(collector)
-        fill(policy, 2)
         assert seen(batches) == [[1, 1]] * 2
+        fill(policy, 2)
         collector.update_policy_weights_()
         collector.update_policy_weights_(fill(policy, 3), worker_ids=1)
         assert seen(batches) == [[2, 2], [3, 3]]

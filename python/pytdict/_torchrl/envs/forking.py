@@ -32,7 +32,7 @@ def obstacle_to_pool(env: Any) -> str | None:
     renders = any("pixels" in str(key) for it in described for key in it.device_map)
     if renders and _GRAPHICS_LIBRARY.search(_LOADED_FILES.read_bytes()):
         return "the environments may render with OpenGL or Vulkan"
-    return obstacle_to_fork()
+    return None if env._mp_start_method == "fork" else obstacle_to_fork()
 
 
 def is_due_to_fork(error: Exception) -> bool:

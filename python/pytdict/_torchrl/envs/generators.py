@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import pickle
 import random
-import secrets
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
+
+from pytdict._vector.seeds import Seeds
 
 _Result = TypeVar("_Result")
 
@@ -24,25 +25,26 @@ class Generators:
     """Swaps in an environment's states for the length of a call.
 
     PyTorch's is always swapped, since set_seed() seeds it. NumPy's and Python's are slow to swap,
-    so the environments draw from one unseeded stream until one is seen to seed it or draw from it.
+    so the environments draw from one common stream until one is seen to seed it or draw from it.
     """
 
-    def __init__(self, envs: list[int]) -> None:
-        self._swapped: list[_Generator] = []
-        self._unused: list[_Generator] = []
-        if len(envs) == 1:
-            return
+    def __init__(self, envs: list[int], seeds: Seeds) -> None:
         of_torch = torch.default_generator
-        kinds: list[tuple[list[_Generator], Any, Any, Any]] = [
-            (self._swapped, of_torch.manual_seed, of_torch.get_state, of_torch.set_state),
-            (self._unused, np.random.seed, np.random.get_state, np.random.set_state),
-            (self._unused, random.seed, random.getstate, random.setstate),
+        generators = [
+            _Generator(of_torch.get_state, of_torch.set_state, {}),
+            _Generator(np.random.get_state, np.random.set_state, {}),
+            _Generator(random.getstate, random.setstate, {}),
         ]
-        for generators, seed, get_state, set_state in kinds:
-            generators.append(_Generator(get_state, set_state, {}))
-            for env in envs:
-                generators[-1].states[env] = get_state()
-                seed(secrets.randbits(32))
+        for env in envs:
+            seeds.apply(env)
+            for get_state, _, states in generators:
+                states[env] = get_state()
+        if len(envs) == 1:
+            generators = []
+        else:
+            seeds.apply(-1 - envs[0])  # the common stream is no environment's own
+        always = 2 if seeds.are_copies else 1
+        self._swapped, self._unused = generators[:always], generators[always:]
 
     def call(self, env: int, function: Callable[..., _Result], *args: Any) -> _Result:
         swapped = self._swapped

@@ -4,21 +4,23 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 import torchrl
+from torchrl.envs.utils import set_exploration_type
 
 from pytdict._ipc.task import Task
 from pytdict._torchrl.envs.buffers import Buffers
 from pytdict._torchrl.envs.generators import Generators
 from pytdict._torchrl.envs.member import Member
+from pytdict._torchrl.envs.sharing import Sharing
 from pytdict._vector.failure import Failure
+from pytdict._vector.seeds import Seeds
 
 # Integer commands are not pickled. Any other is a message for each of some environments.
-START, STEP = range(2)
+START, START_IF_SAFE, STEP = range(3)
 
 
 @dataclass(frozen=True)
@@ -29,22 +31,17 @@ class GroupConfig:
     shared_rows: Sequence[Any] | None
     reset_keys: Sequence[Any]
     non_tensor_keys: Sequence[Any]
-
-
-def _parts(env: Any) -> Iterator[Any]:
-    """The objects that hold its state: its base environments, transforms and simulators."""
-    for module in env.modules():
-        yield module
-        if (simulator := vars(module).get("_env")) is not None:
-            yield getattr(simulator, "unwrapped", simulator)
+    seeds: Seeds
 
 
 class Group:
     def __init__(self, config: GroupConfig, envs: list[int]) -> None:
+        set_exploration_type(None).__enter__()  # the caller's of that moment would stay for good
         self._config, self._envs = config, envs
         self._members: dict[int, Member] = {}
-        self._generators = Generators(envs)
-        # Those whose latest message was a reset. One may put off seeding until its next reset.
+        self._generators = Generators(envs, config.seeds)
+        # Those that have been reset since their last message other than a step or a reset. The
+        # others may have put off seeding until their next reset.
         self._settled: set[int] = set()
         if torchrl.filter_warnings_subprocess:
             warnings.simplefilter("ignore")
@@ -52,16 +49,10 @@ class Group:
     def _make(self, number: int) -> None:
         config = self._config
         env = config.makers[number]().set_spec_lock_()
-        # OpenMP's threads did not survive the fork, whatever the environment has asked for.
-        torch.set_num_threads(1)
         buffers = None
         if config.shared_rows is not None:
             buffers = Buffers(config.shared_rows[number], config.reset_keys, env.device)
         self._members[number] = Member(env, buffers, config.non_tensor_keys)
-
-    def _are_independent(self) -> bool:
-        parts = [set(map(id, _parts(member.env))) for member in self._members.values()]
-        return len(set().union(*parts)) == sum(map(len, parts))
 
     def _answer(self, env: int, name: Any, data: Any) -> Any:
         is_routine = name == "step" or name == "reset" and env in self._settled and not data[1]
@@ -79,10 +70,14 @@ class Group:
                 for env, member in self._members.items():
                     self._generators.call(env, member.step)
                 return None
-            if command == START:
+            if command in (START, START_IF_SAFE):
+                sharing = Sharing() if command == START_IF_SAFE and len(self._envs) > 1 else None
                 for env in self._envs:
                     self._generators.watch(env, self._make, env)
-                return self._are_independent()
+                    # Stop at the first doubt, as a simulator may not allow a second instance.
+                    if sharing and not sharing.admits(self._members[env].env):
+                        return False
+                return True
             answers = {}
             for env, (name, data) in command.items():
                 if (answer := self._answer(env, name, data)) is not None:

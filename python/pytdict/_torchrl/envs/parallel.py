@@ -15,11 +15,15 @@ from torchrl.envs.batched_envs import _check_start, _PEnvMeta
 from torchrl.envs.utils import _aggregate_end_of_traj
 
 from pytdict import _core
+from pytdict._base.instances import LikeTheirs
 from pytdict._torchrl.envs.buffers import Buffers, is_dense
 from pytdict._torchrl.envs.forking import is_due_to_fork, obstacle_to_pool
-from pytdict._torchrl.envs.group import STEP, GroupConfig
+from pytdict._torchrl.envs.group import START, START_IF_SAFE, STEP, GroupConfig
 from pytdict._torchrl.envs.workers import Channel, Workers
-from pytdict._torchrl.instances import LikeTheirs
+from pytdict._vector.seeds import Seeds
+
+# TorchRL has its check that a view's parent is open only as a decorator.
+_check_view = _check_start(lambda env: None)
 
 
 class _Meta(LikeTheirs, _PEnvMeta):
@@ -31,12 +35,12 @@ class _Meta(LikeTheirs, _PEnvMeta):
 
 
 class ParallelEnv(envs.ParallelEnv, metaclass=_Meta):
-    """TorchRL's ParallelEnv, with several environments in each of a few forked workers.
+    """TorchRL's ParallelEnv, in forked workers that may have several environments each.
 
     It takes TorchRL's arguments, so `num_workers` is the number of environments. It has one more:
 
-    - `processes`: the most workers. By default there is one for each CPU. Give `num_workers` for
-      environments that wait more than they compute, or that cannot share a process.
+    - `processes`: the most workers. By default, environments made only of Gymnasium's, ALE's and
+      TorchRL's classes share a worker for each CPU, and any others have a worker each.
 
     Environments that a fork would break, such as those on a GPU, run in TorchRL's own processes.
 
@@ -86,15 +90,15 @@ class ParallelEnv(envs.ParallelEnv, metaclass=_Meta):
             self.shared_tensordicts if self._use_buffers else None,
             self.reset_keys,
             self._non_tensor_keys if self._use_buffers else (),
+            Seeds(self._mp_start_method),
         )
         limits = self.shutdown_timeout, torchrl._utils.BATCHED_PIPE_TIMEOUT
         cpus = min(len(os.sched_getaffinity(0)), _core.cpu_quota())
         pool = Workers(config, int(min(self._processes or cpus, self.num_workers)), *limits)
-        if pool.are_independent:
-            return pool
-        pool.close()
-        self._require_process_each("they are made from the same objects")
-        return Workers(config, self.num_workers, *limits)
+        if not pool.start(START if self._processes else START_IF_SAFE):
+            pool = Workers(config, self.num_workers, *limits)
+            pool.start(START)
+        return pool
 
     def _start_workers(self) -> None:
         if not (obstacle := obstacle_to_pool(self)):
@@ -148,7 +152,7 @@ class ParallelEnv(envs.ParallelEnv, metaclass=_Meta):
     def _prepare(self) -> Buffers | None:
         """Have the workers started and idle. Returns the buffers if the fast paths apply."""
         if not self._owns_workers:
-            _check_start(lambda self: None)(self)
+            _check_view(self)
         elif self.is_closed:
             self.start()
         if self._pool:

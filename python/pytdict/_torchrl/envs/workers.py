@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import secrets
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torchrl.envs.utils import clear_mpi_env_vars
 
 from pytdict._errors import WorkerError
-from pytdict._ipc.pool import Pool
-from pytdict._torchrl.envs.group import START, Group, GroupConfig, run_in_worker
+from pytdict._torchrl.envs.group import Group, GroupConfig, run_in_worker
 from pytdict._torchrl.envs.messages import ByValue
-from pytdict._vector.failure import Failure, named
-from pytdict._vector.forking import reseed, unseeded_generators
+from pytdict._vector.failure import named, unless_failed
+from pytdict._vector.forking import forked_pool
 from pytdict._vector.shares import deal
 
 
@@ -27,28 +24,23 @@ class Workers:
         self.messages: dict[int, tuple[Any, Any]] = {}
         """By environment. They wait for deliver(), so that each worker gets one task."""
         self.answers: dict[int, Any] = {}
-        unseeded = unseeded_generators()
-
-        def begin(task: Any) -> Group:
-            reseed(unseeded)
-            return Group(config, shares[task.worker])
-
-        # A worker keeps the modes in which it was forked.
-        with clear_mpi_env_vars(), torch.inference_mode(False), torch.enable_grad():
-            self._pool = Pool(
+        with clear_mpi_env_vars():
+            self._pool = forked_pool(
                 run_in_worker,
+                lambda worker: Group(config, shares[worker]),
                 workers=processes,
-                init=begin,
-                exit=lambda task: task.context.close(),
-                seed=secrets.randbits(63),  # the default would draw from the caller's generator
                 grace=grace * len(shares[0]),
             )
+
+    def start(self, command: int) -> bool:
+        """Make the environments, or else close."""
+        is_started = False
         try:
-            self.are_independent = all(self.run(START))
-            """False if environments in one worker have turned out to share an object."""
-        except BaseException:
-            self.close()
-            raise
+            is_started = all(self.run(command))
+        finally:
+            if not is_started:
+                self.close()
+        return is_started
 
     def _await(self, wait: Callable[..., Any], *args: Any) -> Any:
         self._is_drained = False
@@ -68,7 +60,8 @@ class Workers:
         return result
 
     def run(self, command: int) -> list[Any]:
-        return _unless_failed(self._await(self._pool.run, command))
+        answers: list[Any] = self._await(self._pool.run, command)
+        return unless_failed(answers)
 
     def drain(self) -> None:
         """Before the buffers are written, let a call that was interrupted finish, and forget it."""
@@ -87,7 +80,7 @@ class Workers:
         commands: dict[int, dict[int, Any]] = {}
         for env, message in messages.items():
             commands.setdefault(self._worker_of[env], {})[env] = message
-        for answers in _unless_failed(self._await(self._exchange, commands)):
+        for answers in unless_failed(self._await(self._exchange, commands)):
             self.answers |= answers or {}
 
     def pid(self, env: int) -> int | None:
@@ -96,13 +89,6 @@ class Workers:
     def close(self) -> None:
         self._is_drained = True
         self._pool.close()
-
-
-def _unless_failed(answers: list[Any]) -> list[Any]:
-    for answer in answers:
-        if type(answer) is Failure:
-            raise answer.exception()
-    return answers
 
 
 class Channel:

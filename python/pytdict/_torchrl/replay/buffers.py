@@ -17,11 +17,11 @@ from torchrl.data.replay_buffers.storages.utils import _collate_id
 from torchrl.data.replay_buffers.utils import pin_memory_output
 
 from pytdict import _core
+from pytdict._base.instances import LikeTheirs
 from pytdict._dict.keys import Key
 from pytdict._replay.windows import FrameStack
 from pytdict._torch.dicts import TensorDict
 from pytdict._torch.private_api import access
-from pytdict._torchrl.instances import LikeTheirs
 from pytdict._torchrl.replay.adoption import is_ours
 from pytdict._torchrl.replay.sampler import PrioritizedSampler
 from pytdict._torchrl.replay.slices import SliceSampler

@@ -114,7 +114,12 @@ def test_an_environment_may_use_torch_after_our_threads_have_run(ours):
     torch.set_num_threads(2)
     matrix = torch.ones(512, 512)
     matrix.exp().sum()
-    envs = ours([partial(Sampled, reward=lambda _: (matrix + matrix).sum().item())] * 2)
+
+    def reward(_):
+        torch.set_num_threads(2)
+        return (matrix + matrix).sum().item()
+
+    envs = ours([partial(Sampled, reward=reward)] * 2)
     envs.reset()
     assert envs.step(np.zeros((2, 2, 3), np.float32))[1].tolist() == [2 * 512**2] * 2
 

@@ -10,8 +10,8 @@ import pytest
 import torch
 from gymnasium import spaces
 from pytdict._sb3 import forking
-from pytdict.sb3 import SubprocVecEnv
-from stable_baselines3.common import vec_env
+from pytdict.sb3 import DictReplayBuffer, ReplayBuffer, SubprocVecEnv
+from stable_baselines3.common import buffers, vec_env
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.monitor import Monitor
 
@@ -179,6 +179,13 @@ def test_the_driver_says_that_cuda_has_started():
         pytest.skip("it needs a GPU")
     torch.zeros(1, device="cuda")
     assert not forking.may_fork(None)
+
+
+def test_the_originals_objects_are_instances(theirs):
+    assert isinstance(theirs([Sampled]), SubprocVecEnv)
+    buffer = buffers.ReplayBuffer(2, BOX, BOX, "cpu")
+    assert isinstance(buffer, ReplayBuffer) and not isinstance(buffer, DictReplayBuffer)
+    assert isinstance(DictReplayBuffer(2, spaces.Dict(PLAIN), BOX, "cpu"), ReplayBuffer)
 
 
 def test_an_unknown_start_method_is_refused():

@@ -7,9 +7,11 @@ import sys
 import time
 from functools import partial
 
+import gymnasium
 import pytest
 import torch
 import torchrl
+from gymnasium.wrappers import TransformReward
 from processes import descriptor_count, is_running, wait_until
 from pytdict import WorkerError
 from pytdict.torchrl import ParallelEnv
@@ -79,7 +81,7 @@ def test_a_hang_meets_torchrls_time_limit(make, monkeypatch):
 
 
 @pytest.mark.parametrize("by_close", [True, False])
-def test_nothing_is_left_behind(tmp_path, by_close):
+def test_nothing_is_left_behind(make, tmp_path, by_close):
     class Recorded(Walk):
         def close(self, **options):
             (tmp_path / f"{os.getpid()}-{id(self)}").touch()
@@ -102,6 +104,7 @@ def test_workers_use_torch_after_this_process_has_used_its_threads(make):
         def __init__(self):
             super().__init__()
             torch.set_num_threads(2)
+            torch.ones(1 << 20).exp()
 
         def _step(self, tensordict):
             weight = torch.ones(1 << 20, requires_grad=True)
@@ -113,6 +116,41 @@ def test_workers_use_torch_after_this_process_has_used_its_threads(make):
     with torch.inference_mode():
         env.reset()
     assert env.rollout(9).shape == (ENVS, 3)
+
+
+def test_workers_do_not_keep_the_modes_of_the_first_call(make):
+    class Moody(Walk):
+        def modes(self):
+            return torch.is_autocast_enabled("cpu"), envs.exploration_type()
+
+    env = make(Moody)
+    with torch.autocast("cpu"), envs.set_exploration_type(envs.ExplorationType.MEAN):
+        env.reset()
+    assert env.modes() == [(False, None)] * ENVS
+
+
+def rewarded(loc):
+    return envs.TransformedEnv(envs.GymEnv("CartPole-v1"), envs.RewardScaling(loc, 1))
+
+
+@pytest.mark.parametrize(
+    "maker, workers",
+    [
+        (partial(envs.GymEnv, "Pendulum-v1", device="cpu"), 1),
+        (partial(rewarded, 2.0), 1),
+        (partial(rewarded, torch.ones(())), ENVS),
+        (Walk, ENVS),
+        (
+            lambda: envs.GymWrapper(TransformReward(gymnasium.make("CartPole-v1"), lambda r: r)),
+            ENVS,
+        ),
+    ],
+)
+def test_only_known_environments_share_a_worker(make, monkeypatch, maker, workers):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0})
+    env = make(maker, processes=None)
+    env.reset()
+    assert len({it.pid for it in env._workers}) == workers
 
 
 def test_starting_draws_no_random_number(make):

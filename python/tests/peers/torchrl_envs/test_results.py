@@ -4,6 +4,7 @@ import pickle
 from functools import partial
 
 import gymnasium
+import numpy as np
 import pytest
 import tensordict
 import torch
@@ -194,6 +195,33 @@ def test_each_environment_has_its_own_global_generators(make):
     assert torch.equal(results[0], results[1]) and torch.equal(results[0], results[2])
 
 
+def test_an_explicit_fork_passes_on_the_global_generators(make):
+    class Drawing(Walk):
+        def _observe(self):
+            return super()._observe().set("position", torch.rand(2) + np.random.rand())
+
+    results = []
+    for kind in envs.ParallelEnv, ParallelEnv:
+        env = make(Drawing, kind, mp_start_method="fork")
+        np.random.seed(0), torch.manual_seed(0)
+        results.append(env.rollout(3)["next", "position"])
+    assert torch.equal(*results)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+@pytest.mark.parametrize("inner", [None, "cpu"])
+def test_results_on_a_gpu(make, inner):
+    results = []
+    # SerialEnv's partial reset on a GPU fails if its environments have no device.
+    for kind, device in (ParallelEnv, inner), (SerialEnv, "cpu"):
+        env = make(partial(GymEnv, "CartPole-v1", device=device), kind, device="cuda")
+        env.set_seed(0)
+        torch.manual_seed(0)
+        results.append(env.rollout(60, break_when_any_done=False))
+    assert_same(*results)
+    assert results[0]["next", "done"].is_cuda and results[0]["next", "done"].any()
+
+
 def test_unseeded_environments_draw_different_numbers(make):
     draws = make(Dice).rollout(8, break_when_any_done=False)["next", "position"]
     assert len(draws.unique()) == draws.numel()
@@ -203,8 +231,6 @@ def test_environments_made_from_one_object_do_not_share_it(make):
     base = Walk()
     env = make(counted(lambda: base), processes=None)
     assert env.rollout(9).shape == (ENVS, 3)
-    with pytest.raises(ValueError, match="made from the same objects"):
-        make(counted(lambda: base)).reset()
 
 
 def test_state_dicts(compare):

@@ -2,11 +2,9 @@
 
 from functools import partial
 
-import pytdict.torchrl
 import pytest
 import torch
 from torchrl.data import LazyTensorStorage
-from torchrl.envs import GymEnv, SerialEnv
 
 from .buffers import (
     PACKAGES,
@@ -45,15 +43,3 @@ def test_a_storage_on_a_gpu_gives_torchrls_batches(device):
         batches.append(buffer.sample(5))
     assert_same(*batches)
     assert batches[0]["obs"].is_cuda
-
-
-def test_parallel_environments_give_their_results_on_a_gpu():
-    rollouts = []
-    for kind in (pytdict.torchrl.ParallelEnv, SerialEnv):
-        env = kind(3, partial(GymEnv, "CartPole-v1"), device="cuda")
-        env.set_seed(0)
-        torch.manual_seed(0)
-        rollouts.append(env.rollout(60, break_when_any_done=False))
-        env.close()
-    assert_same(*rollouts)
-    assert rollouts[0]["next", "done"].any()
