@@ -40,7 +40,8 @@ typedef struct tdi_gather_job {
     const uint32_t *frame_numbers;
     int64_t numbers_in_row, n_step;
     double gamma;
-    bool counts_draw; /* which the draw cannot, as its threads read the count */
+    bool counts_draw;     /* which the draw cannot, as its threads read the count */
+    uint64_t unused : 56; /* named, so that initializers clear it */
     tdi_column columns[TDI_COLUMNS_AT_ONCE];
 } tdi_gather_job;
 

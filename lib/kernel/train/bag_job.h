@@ -54,6 +54,7 @@ typedef struct tdi_bag_job {
     int32_t *sizes;             /* of the groups without padding, which TDI_BAG_MEAN writes */
     float *rates;               /* Adagrad's */
     bool wide;                  /* a step is four columns, and all rows are aligned for that */
+    uint64_t unused : 56;       /* named, so that initializers clear it */
 } tdi_bag_job;
 
 static inline char *tdi_row_at(tdi_rows rows, int64_t row, int64_t column)

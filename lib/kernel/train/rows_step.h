@@ -57,6 +57,7 @@ typedef struct tdi_rows_job {
     int64_t hit_task, task; /* for the rows that this call has found resident, and for the rest */
     int64_t *again;         /* TDI_ROW_TRY_STORE lists the slots that it loaded, and else -1 */
     bool exposed : 1, writable : 1;
+    uint64_t unused : 62; /* named, so that initializers clear it */
 
     const tdi_leaf_rows *leaves;
     int64_t leaf_count;
