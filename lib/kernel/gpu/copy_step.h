@@ -44,7 +44,7 @@ typedef struct tdi_gpu_piece {
     uint64_t item; /* repeated */
     uint32_t end;  /* of its steps, which follow those of the piece before */
     uint32_t words;
-    uint8_t word, kind, indexed;
+    uint8_t word, kind, indexed, unused[5]; /* named, so that initializers clear it */
 } tdi_gpu_piece;
 
 /* A kernel's argument may have 4 KiB. */

@@ -1,4 +1,4 @@
-/* Made by make-ptx from sources with the checksum 1532826860 17618. Do not edit. */
+/* Made by make-ptx from sources with the checksum 2596259056 17672. Do not edit. */
 /* clang-format off */
 static const char tdi_copy_ptx[] =
 ".version 4.0\n"

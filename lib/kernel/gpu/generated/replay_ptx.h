@@ -1,4 +1,4 @@
-/* Made by make-ptx from sources with the checksum 2709175045 152240. Do not edit. */
+/* Made by make-ptx from sources with the checksum 2996628080 152402. Do not edit. */
 /* clang-format off */
 static const char tdi_replay_ptx[] =
 ".version 4.0\n"
