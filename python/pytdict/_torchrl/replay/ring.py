@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import sys
 from collections.abc import Iterator, Sequence
@@ -15,6 +16,7 @@ from tensordict.utils import expand_as_right
 
 from pytdict import _core
 from pytdict._device.places import PathLike
+from pytdict._dict.base import new_dict
 from pytdict._dict.classes import TensorDict as Handle
 from pytdict._ipc.shared_object import SharedObject
 from pytdict._replay.windows import FrameStack, stack_arguments
@@ -28,6 +30,11 @@ _CHUNK_BYTES = 32 << 20
 _WAIT_FOR_WRITER = 10.0  # seconds
 
 
+@functools.lru_cache(16)
+def _without_keys(count: int, row_shape: tuple[int, ...]) -> Any:
+    return new_dict((count, *row_shape))
+
+
 class Ring(SharedObject):
     """It draws by the very priorities that it is given, so that a sampler's alpha can change."""
 
@@ -35,7 +42,8 @@ class Ring(SharedObject):
         self._core, self._counts = core, core.counts
         self.capacity = core.counts()[2]
         self.model = handles.from_handle(core.data()[:0]).clone()
-        self._no_keys, self._drawn_keys = self.model.empty(), self.model.exclude("index")
+        self._row_shape = tuple(self.model.batch_size[1:])
+        self._drawn_keys = self.model.exclude("index")
 
     @classmethod
     def new(
@@ -149,13 +157,16 @@ class Ring(SharedObject):
         self, count: int, seed: int, beta: float | None, with_rows: bool = True
     ) -> tuple[Any, Any, Any]:
         """Rows less their "index", with positions and weights. A `beta` draws by priority."""
-        rows = _core.torch_new_rows(self._drawn_keys if with_rows else self._no_keys, count)
+        if with_rows:
+            out = _core.torch_wrap_dict(rows := _core.torch_new_rows(self._drawn_keys, count))
+        else:
+            rows, out = None, _without_keys(count, self._row_shape)
         ids, weights = np.empty(count, np.int64), np.empty(count, np.float32)
         sampler = _core.SAMPLE_UNIFORM if beta is None else _core.SAMPLE_PRIORITIZED
         dims, mask_key, windows, min_size, drop_last = 1, None, None, 0, False
         layout = (dims, sampler, mask_key, windows, _core.SKIP_MISSING)
         options: Any = (min_size, seed, beta or 0, ids, weights, drop_last, _WAIT_FOR_WRITER)
-        self._core.sample(_core.torch_wrap_dict(rows), *(layout + options))
+        self._core.sample(out, *(layout + options))
         if self.next_id > self.capacity:
             ids %= self.capacity
         return rows, torch.from_numpy(ids), torch.from_numpy(weights)

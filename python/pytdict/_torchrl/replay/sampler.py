@@ -40,9 +40,13 @@ def _blank_rows(count: int) -> Any:
 
 def _on_host(numbers: Any, dtype: Any) -> Any:
     if isinstance(numbers, torch.Tensor):
-        if numbers.dtype is torch.bfloat16:
-            numbers = numbers.float()
-        numbers = numbers.numpy(force=True)
+        try:
+            numbers = numbers.numpy()
+        except (
+            TypeError,
+            RuntimeError,
+        ):  # on a GPU, with a gradient, or of a dtype such as bfloat16
+            numbers = numbers.detach().cpu().double().numpy()
     return np.asarray(numbers, dtype).ravel()
 
 
@@ -114,7 +118,8 @@ class PrioritizedSampler(theirs.PrioritizedSampler, Adopted):
 
     def _ring(self) -> Ring:
         self._leave_parent()
-        size = len(self._storage)  # by which it may find a ring that another process has made
+        # By its length the storage may find a ring that another process has made.
+        size = len(self._storage) if self._storage_ring is None else 0
         if self._storage_ring is not None:
             return self._storage_ring
         ring = self._blanks()
