@@ -97,7 +97,7 @@ def test_no_example_is_overlooked():
 
 
 def test_readme_has_an_example():
-    assert "from pytdict import" in EXAMPLES["README-0"]
+    assert "from pytdict import" in EXAMPLES["README-1"]
 
 
 def test_numpy_is_the_only_import(tmp_path):
