@@ -20,9 +20,6 @@ class Adopted:
         copy.__dict__ = self._their_state()
         return copy
 
-    def _become(self, theirs: Any) -> None:
-        self.__dict__, self.__class__ = vars(theirs), type(theirs)
-
     def __reduce_ex__(self, protocol: Any) -> Any:
         """A new process shares the ring. A pickle is a copy, which needs only TorchRL to load."""
         if get_spawning_popen() is not None:

@@ -99,13 +99,14 @@ class Ring(SharedObject):
 
     def views(self) -> Any:
         """Every position, filled or not, of all but the frame stacks."""
-        found = handles.from_handle(self._core.data_without_stacks())
-        return TensorDict(found.copy(), found.batch_size, device=self.model.device)
+        return self._unlocked(self._core.data_without_stacks())
 
     def copy_on_write(self) -> Any:
         """views(), whose changes stay in this process."""
-        whole = Handle.open(f"/proc/self/fd/{self._core.fileno()}", "c")
-        found = handles.from_handle(whole["data"])
+        return self._unlocked(Handle.open(f"/proc/self/fd/{self._core.fileno()}", "c")["data"])
+
+    def _unlocked(self, handle: Any) -> Any:
+        found = handles.from_handle(handle)
         return TensorDict(found.copy(), found.batch_size, device=self.model.device)
 
     def new_rows(self, count: int) -> Any:

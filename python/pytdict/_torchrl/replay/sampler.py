@@ -20,8 +20,6 @@ from pytdict._torch.dicts import TensorDict
 from pytdict._torchrl.replay.adoption import Adopted
 from pytdict._torchrl.replay.ring import Floats, Ring
 
-EMPTY = "Cannot sample from an empty storage."
-
 _ALPHA, _HIGHEST = range(2)
 _OWN_ATTRIBUTES = ("_storage", "_storage_ring", "_blank_ring", "_shared", "_owner", "_early")
 _TREES = ("_sum_tree", "_min_tree")
@@ -42,10 +40,7 @@ def _on_host(numbers: Any, dtype: Any) -> Any:
     if isinstance(numbers, torch.Tensor):
         try:
             numbers = numbers.numpy()
-        except (
-            TypeError,
-            RuntimeError,
-        ):  # on a GPU, with a gradient, or of a dtype such as bfloat16
+        except (TypeError, RuntimeError):  # on a GPU, with a gradient, or bfloat16
             numbers = numbers.detach().cpu().double().numpy()
     return np.asarray(numbers, dtype).ravel()
 
@@ -178,7 +173,7 @@ class PrioritizedSampler(theirs.PrioritizedSampler, Adopted):
             return True
         if getattr(self._storage, "ring_sampler", None) is self:
             self._storage.ring_sampler = None
-        self._become(self.in_their_class())
+        self.__dict__, self.__class__ = self._their_state(), self.their_class
         return False
 
     @property
@@ -228,7 +223,7 @@ class PrioritizedSampler(theirs.PrioritizedSampler, Adopted):
 
     def draw(self, batch_size: int, with_rows: bool) -> tuple[Any, Any, Any]:
         if not len(ring := self._ring()):
-            raise RuntimeError(EMPTY)
+            raise RuntimeError("Cannot sample from an empty storage.")
         return ring.draw(batch_size, new_seed(self._rng), float(self._beta), with_rows)
 
     def sample(self, storage: Any, batch_size: int) -> tuple[Any, dict[str, Any]]:

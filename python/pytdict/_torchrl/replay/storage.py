@@ -413,9 +413,8 @@ class RingStorage(theirs.LazyTensorStorage, Adopted):
         if (ring := self.ring) is None:
             self._len_value.value = 0
         elif len(ring):
-            count = self._writer._write_count
-            ring.clear()
-            self._writer._write_count = count
+            with self._writer.count_kept():
+                ring.clear()
 
     def _empty(self) -> Any:
         if not self.keep_or_release():
@@ -496,10 +495,9 @@ class RingStorage(theirs.LazyTensorStorage, Adopted):
             return False
         priorities = self.ring_sampler and self.ring_sampler.scaled_priorities()
         self._empty()
-        count = self._writer._write_count
-        for part in self._ring.chunks(0, size):
-            self._extend(rows[part])
-        self._writer._write_count = count
+        with self._writer.count_kept():
+            for part in self._ring.chunks(0, size):
+                self._extend(rows[part])
         if priorities is not None:  # to load a storage does not change its sampler
             self.ring_sampler.set_scaled_priorities(priorities)
         return True

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -54,8 +56,14 @@ class RingWriter(theirs.TensorDictRoundRobinWriter, Adopted):
             self._storage.release("have its cursor moved")
             self._cursor = position
             return
+        with self.count_kept():
+            ring.seek(position)
+
+    @contextlib.contextmanager
+    def count_kept(self) -> Iterator[None]:
+        """For changes to the ring that are no writes of the program's."""
         count = self._write_count
-        ring.seek(position)
+        yield
         self._write_count = count
 
     def _in_ring(self) -> int:
