@@ -9,7 +9,42 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
+import torch
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 from torchrl.collectors import MultiCollector
+
+
+class OptimizerSteps:
+    """Tells another thread whether any optimizer has stepped while it read some weights."""
+
+    def __init__(self) -> None:
+        self._begun = 0
+        self._running: set[int] = set()
+        self._hooks = (
+            register_optimizer_step_pre_hook(self._begin),
+            register_optimizer_step_post_hook(self._end),
+        )
+
+    def _begin(self, optimizer: Any, *_: Any) -> None:
+        if not torch.compiler.is_compiling():  # where a counter would recompile the step
+            self._running.add(id(optimizer))
+            self._begun += 1
+
+    def _end(self, optimizer: Any, *_: Any) -> None:
+        if not torch.compiler.is_compiling():
+            self._running.discard(id(optimizer))
+
+    def mark(self) -> int | None:
+        """None during a step. Two equal marks had no step between them."""
+        begun = self._begun
+        return None if self._running else begun
+
+    def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
 
 
 class _Learner(MultiCollector):

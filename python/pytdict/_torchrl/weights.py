@@ -21,7 +21,7 @@ from torchrl.weight_update.utils import _resolve_model
 
 from pytdict._backend.tensors import TORCH
 from pytdict._ipc import board
-from pytdict._torchrl.learner import attach
+from pytdict._torchrl.learner import OptimizerSteps, attach
 
 Leaves = dict[str, Tensor]
 
@@ -194,13 +194,14 @@ class SharedMemWeightSyncScheme(weight_update.SharedMemWeightSyncScheme):
         # The learner's model, if TorchRL's workers would read its own tensors.
         self._learner: Any = None
         self._is_following = False
+        self._steps: OptimizerSteps | None = None  # while a thread follows the learner
         self._subscriptions: list[_Subscription] = []  # none if TorchRL does the work
         self._mine: _Subscription | None = None
         self._applied, self._versions = 0, (1, 1)
         self._sending = threading.Lock()  # a board refuses a second writer
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_sending": None, "_learner": None}
+        return {**super().__getstate__(), "_sending": None, "_learner": None, "_steps": None}
 
     def _init_on_sender_impl(self, **options: Any) -> None:
         collector: Any = options.get("context")
@@ -266,7 +267,7 @@ class SharedMemWeightSyncScheme(weight_update.SharedMemWeightSyncScheme):
         for worker, leaves in updates.items():
             self._subscriptions[worker].check(leaves)
         with self._sending:
-            self._is_following = False
+            self._stop_following()
             self._publish(updates, is_update=True)
 
     def _follow(self) -> None:
@@ -274,11 +275,16 @@ class SharedMemWeightSyncScheme(weight_update.SharedMemWeightSyncScheme):
         with self._sending:
             if not self._is_following:
                 return
+            mark = self._steps and self._steps.mark()
             leaves, latest = self._extract(self._learner), self._subscriptions[-1].latest()[0]
             leaves = {name: leaves[name].to(latest[name].dtype) for name in latest.keys() & leaves}
-            if not all(torch.equal(it, latest[name]) for name, it in leaves.items()):
-                everyone = range(len(self._subscriptions))
-                self._publish(dict.fromkeys(everyone, leaves), is_update=False)
+            if all(torch.equal(it, latest[name]) for name, it in leaves.items()):
+                return
+            if self._steps:
+                leaves = {name: it.clone() for name, it in leaves.items()}
+                if mark is None or mark != self._steps.mark():
+                    return
+            self._publish(dict.fromkeys(range(len(self._subscriptions)), leaves), is_update=False)
 
     def _keep_following(self) -> None:
         """After start(), nobody asks for batches."""
@@ -288,7 +294,14 @@ class SharedMemWeightSyncScheme(weight_update.SharedMemWeightSyncScheme):
                 time.sleep(_POLLING_SECONDS)
                 self._follow()
 
-        threading.Thread(target=poll, name="pytdict-weights", daemon=True).start()
+        if self._is_following and not self._steps:
+            self._steps = OptimizerSteps()
+            threading.Thread(target=poll, name="pytdict-weights", daemon=True).start()
+
+    def _stop_following(self) -> None:
+        if self._steps:
+            self._steps.close()
+        self._is_following, self._steps = False, None
 
     def _restore(self, state: Any) -> None:
         """The workers have loaded a checkpoint, which no later update may undo."""
@@ -307,7 +320,8 @@ class SharedMemWeightSyncScheme(weight_update.SharedMemWeightSyncScheme):
     def _release(self) -> None:
         with self._sending:
             self._subscriptions, self._learner = [], None
-            self._is_following = self.synchronized_on_sender = False
+            self._stop_following()
+            self.synchronized_on_sender = False
 
     def _workers(self, ids: Any) -> list[int]:
         """Those with these numbers, or with their policy on these devices."""

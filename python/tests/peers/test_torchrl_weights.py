@@ -160,6 +160,23 @@ def test_running_workers_follow_it_too():
         wait_until(lambda: len(buffer) and buffer[len(buffer) - 1]["seen"].all())
 
 
+def test_running_workers_that_follow_it_never_see_half_a_step():
+    class Slow(torch.optim.SGD):
+        def step(self):
+            policy.module.first.data.fill_(1)
+            time.sleep(0.3)
+            policy.module.last.fill_(1)
+
+    policy, buffer = reporter(), ReplayBuffer(storage=LazyMemmapStorage(100_000), shared=True)
+    optimizer = Slow(policy.parameters())
+    with collecting(policy, replay_buffer=buffer) as collector:
+        collector.start()
+        optimizer.step()
+        wait_until(lambda: len(buffer) and buffer[len(buffer) - 1]["seen"].all())
+    first, last = buffer[:]["seen"].unbind(-1)
+    assert first.tolist() == last.tolist()
+
+
 def test_tied_weights_need_only_one_of_their_names():
     policy = reporter()
     del policy.module.last
